@@ -1,0 +1,36 @@
+"""A deep-learning I/O emulator and benchmark. The names here are the public API; everything else is internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dlio.errors import DlioError
+    from dlio.library.api import generate, run
+    from dlio.library.loader import Loader
+    from dlio.metrics.result import Result
+    from dlio.pipeline.batch import Batch
+    from dlio.workload import Workload, load_workload
+
+__version__ = "0.1.0"
+__all__ = ["Batch", "DlioError", "Loader", "Result", "Workload", "generate", "load_workload", "run"]
+
+_HOMES = {
+    "Batch": "pipeline.batch",
+    "DlioError": "errors",
+    "Loader": "library.loader",
+    "Result": "metrics.result",
+    "Workload": "workload",
+    "generate": "library.api",
+    "load_workload": "workload",
+    "run": "library.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dlio' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dlio.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,5 @@
+import sys
+
+from dlio.cli import main
+
+sys.exit(main())

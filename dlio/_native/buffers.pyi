@@ -1,0 +1,10 @@
+from typing import final
+
+from dlio._native.columns import Bytes, Ints
+
+@final
+class Pool:
+    def take(self, size: int) -> Bytes: ...
+    def close(self) -> None: ...
+
+def gather(buffers: dict[int, Bytes], samples: Ints, out: Bytes, alignment: int) -> None: ...

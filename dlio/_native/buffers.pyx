@@ -1,0 +1,132 @@
+"""Pooled buffers that go back to their pool when the last view of them dies."""
+
+import numpy as np
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
+from posix.mman cimport (
+    MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, mremap, munmap,
+)
+
+from dlio._native.tables cimport AT, BUFFER, LENGTH
+
+cdef extern from "<sys/mman.h>":
+    enum:
+        MREMAP_MAYMOVE
+
+cdef enum:
+    MOST_IDLE = 256
+    HUGE_PAGE = 2097152
+    SMALLEST_POOLED = 131072  # below this malloc recycles memory itself, and mappings are a limited resource
+
+
+cdef struct Block:
+    void* start
+    size_t size
+
+
+@cython.final
+cdef class Pool:
+    """Reuses memory, because faulting in fresh pages costs more than reading into them.
+
+    It never waits, and maps a new block only when none is idle, so it holds no more than was once in use together.
+    Its state is guarded by the GIL, in code that runs no Python.
+    """
+
+    cdef Block[MOST_IDLE] idle
+    cdef int idle_count
+    cdef bint closed
+
+    def take(self, size_t size):
+        """Return an array of `size` bytes, with stale contents."""
+        if size < SMALLEST_POOLED:
+            return np.empty(size, np.uint8)
+        cdef Lease lease = Lease.__new__(Lease)
+        cdef Block block = Block(NULL, 0)
+        cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED
+        cdef size_t wanted = (size + grain - 1) // grain * grain
+        cdef int i, chosen = self.idle_count - 1
+        cdef void* start
+        for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
+            if size <= self.idle[i].size <= wanted + grain:
+                chosen, wanted = i, self.idle[i].size
+                break
+        if chosen >= 0:
+            block = self.idle[chosen]
+            self.idle_count -= 1
+            for i in range(chosen, self.idle_count):
+                self.idle[i] = self.idle[i + 1]
+        if block.size != wanted:
+            with nogil:
+                if block.start:
+                    start = mremap(block.start, block.size, wanted, MREMAP_MAYMOVE)
+                else:
+                    start = mmap(NULL, wanted, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                if start != MAP_FAILED:
+                    madvise(start, wanted, MADV_HUGEPAGE)
+                elif block.start:
+                    munmap(block.start, block.size)
+            if start == MAP_FAILED:
+                raise MemoryError(f"cannot allocate a buffer of {size} bytes")
+            block = Block(start, wanted)
+        lease.pool, lease.block, lease.size = self, block, size
+        return np.frombuffer(lease, np.uint8)
+
+    cdef void give_back(self, Block block) noexcept:
+        if self.closed or self.idle_count == MOST_IDLE:
+            munmap(block.start, block.size)
+        else:
+            self.idle[self.idle_count] = block
+            self.idle_count += 1
+
+    cdef void empty(self) noexcept:
+        self.closed = True
+        while self.idle_count:
+            self.idle_count -= 1
+            self.give_back(self.idle[self.idle_count])
+
+    def close(self):
+        """Free the idle memory now, and the rest as its views die."""
+        self.empty()
+
+    def __dealloc__(self):
+        self.empty()
+
+
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """The owner of one block, and the base of every array that views it."""
+
+    cdef Pool pool
+    cdef Block block
+    cdef size_t size
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.block.start, self.size, 0, flags)
+
+    def __dealloc__(self):
+        if self.block.start:
+            self.pool.give_back(self.block)
+
+
+def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alignment):
+    """Copy `samples` from their `buffers` into `out`, each at the next multiple of `alignment`, and update AT."""
+    cdef const uint8_t[::1] source = None
+    cdef size_t[::1] sources = np.empty(samples.shape[0], np.uintp)
+    cdef Py_ssize_t i
+    cdef int64_t used = 0, serial = -1
+    for i in range(samples.shape[0]):
+        if samples[i, BUFFER] != serial:
+            serial = samples[i, BUFFER]
+            source = buffers[serial]
+        used += -used & (alignment - 1)
+        if samples[i, AT] + samples[i, LENGTH] > source.shape[0] or used + samples[i, LENGTH] > out.shape[0]:
+            raise ValueError(f"sample {i} does not fit")
+        sources[i], samples[i, AT] = <size_t>&source[samples[i, AT]], used
+        used += samples[i, LENGTH]
+    with nogil:
+        for i in range(samples.shape[0]):
+            memcpy(&out[samples[i, AT]], <const void*>sources[i], samples[i, LENGTH])

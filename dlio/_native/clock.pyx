@@ -1,0 +1,55 @@
+"""Waits that release the GIL and end on time."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t
+
+cdef enum:
+    SLICE_NS = 50000000  # how long Ctrl-C may go unnoticed
+    LEAST_MARGIN_NS = 20000
+    MOST_MARGIN_NS = 500000
+
+
+cdef class Waiter:
+    """Passes time by spinning (`busy`), or by sleeping until shortly before the end and spinning the rest.
+
+    A sleep ends late by an amount that depends on the kernel and the machine, so the margin follows what it sees.
+    """
+
+    cdef bint busy
+    cdef int64_t margin_ns
+
+    def __init__(self, bint busy):
+        self.busy, self.margin_ns = busy, 100000
+
+    cdef int64_t pass_until(self, int64_t until, bint last) noexcept nogil:
+        cdef int64_t now = now_ns(), wake = until - (self.margin_ns if last else 0)
+        if not self.busy and now < wake:
+            while now < wake:
+                nap_until(wake)
+                now = now_ns()
+            # Nine steps up for one down: the margin settles where a tenth of the sleeps overrun it.
+            if last:
+                self.margin_ns += 9000 if now > until else -1000
+                self.margin_ns = max(<int64_t>LEAST_MARGIN_NS, min(self.margin_ns, <int64_t>MOST_MARGIN_NS))
+        elif not self.busy:
+            self.margin_ns = max(<int64_t>LEAST_MARGIN_NS, self.margin_ns - 100)
+        while now < until:
+            now = now_ns()
+        return now
+
+    def wait(self, double seconds, check=None):
+        """Pass `seconds` and return the seconds that really passed. A long wait calls `check` now and then."""
+        if seconds <= 0:
+            return 0.0
+        cdef int64_t start = now_ns()
+        cdef int64_t now = start, end = start + <int64_t>(seconds * 1e9)
+        while end - now > 2 * SLICE_NS:
+            with nogil:
+                self.pass_until(now + SLICE_NS, False)
+            PyErr_CheckSignals()
+            if check is not None:
+                check()
+            now = now_ns()
+        with nogil:
+            now = self.pass_until(end, True)
+        return (now - start) * 1e-9

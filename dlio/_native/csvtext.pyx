@@ -1,0 +1,233 @@
+"""CSV rows: found, parsed into float64, and generated."""
+
+import numpy as np
+
+from dlio.errors import DamageError
+
+from libc.math cimport NAN
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdio cimport snprintf
+from libc.string cimport memchr, memcmp, memcpy
+
+from dlio._native.seeded cimport draw
+from dlio._native.tables cimport AT, LENGTH, OFFSET
+
+cdef extern from "numbers.h" nogil:
+    bint number_prepare()
+    const uint8_t* number_quickly(const uint8_t* start, const uint8_t* end, double* out)
+    bint number_slowly(const uint8_t* start, const uint8_t* end, double* out)
+
+cdef enum:
+    FIELD = 9  # a generated field is `0.dddddd` and a separator
+
+    SOUND = 0
+    NOT_A_NUMBER = 1
+    TOO_FEW = 2
+    TOO_MANY = 3
+
+FIELD_BYTES = FIELD
+
+if not number_prepare():
+    raise MemoryError
+
+cdef char[1000][4] TRIPLES
+for _number in range(1000):
+    snprintf(TRIPLES[_number], 4, "%03u", <unsigned>_number % 1000U)
+
+
+cdef class RowFinder:
+    """Finds where rows start in text that arrives in blocks. Blank lines are no rows; a quoted newline ends none."""
+
+    cdef bint in_row
+    cdef readonly bint in_quotes
+    cdef uint8_t before  # the last byte of the previous block
+    cdef int64_t closed_at  # the offset of the last closing quote
+
+    def __init__(self):
+        self.closed_at = -2
+
+    def find(self, const uint8_t[::1] block, int64_t offset):
+        """Return the offsets of the rows that start in `block`, which lies at `offset`."""
+        result = np.empty(block.shape[0] // 2 + 1, np.int64)
+        if not block.shape[0]:
+            return result[:0]
+        cdef int64_t[::1] starts = result
+        cdef Py_ssize_t found = 0
+        cdef const uint8_t* base = &block[0]
+        cdef const uint8_t* at = base
+        cdef const uint8_t* end = base + block.shape[0]
+        cdef const uint8_t* quote = NULL
+        cdef const uint8_t* newline = NULL
+        cdef uint8_t before
+        with nogil:
+            while at < end:
+                if not self.in_row:
+                    if at[0] == b"\n" or at[0] == b"\r":
+                        at += 1
+                        continue
+                    starts[found] = offset + (at - base)
+                    found += 1
+                    self.in_row = True
+                    self.closed_at = offset + (at - base) - 1  # so that a quote here opens a field
+                if quote < at:
+                    quote = find(at, end, b'"')
+                if newline < at:
+                    newline = find(at, end, b"\n")
+                if not self.in_quotes and newline < quote:
+                    at, self.in_row = newline + 1, False
+                    continue
+                if quote == end:
+                    break
+                # A quote opens at the start of a field, or doubles the one that just closed. Elsewhere it is text.
+                before = last(quote) if quote > base else self.before
+                if self.in_quotes:
+                    self.in_quotes, self.closed_at = False, offset + (quote - base)
+                else:
+                    self.in_quotes = before == b"," or self.closed_at == offset + (quote - base) - 1
+                at = quote + 1
+            self.before = last(end)
+        return result[:found].copy()
+
+
+cdef inline uint8_t last(const uint8_t* end) noexcept nogil:
+    return (end - 1)[0]
+
+
+cdef inline const uint8_t* find(const uint8_t* start, const uint8_t* end, int byte) noexcept nogil:
+    cdef const void* found = memchr(start, byte, end - start)
+    return <const uint8_t*>found if found else end
+
+
+cdef const uint8_t* field_end(const uint8_t* at, const uint8_t* end) noexcept nogil:
+    while at < end and at[0] == b'"':
+        at = find(at + 1, end, b'"')
+        at += at < end
+    return find(at, end, b",")
+
+
+cdef bint is_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
+    cdef const uint8_t* word = b"|NA|N/A|n/a|#N/A|<NA>|NULL|null|None|"
+    cdef const uint8_t* end = word + 37
+    cdef const uint8_t* bar
+    while True:
+        bar = find(word, end, b"|")
+        if bar - word == length and not memcmp(word, start, length):
+            return True
+        word = bar + 1
+        if word >= end:
+            return False
+
+
+cdef bint field_value(const uint8_t* start, const uint8_t* end, double* out) noexcept nogil:
+    if end - start >= 2 and start[0] == b'"' and last(end) == b'"':
+        start, end = start + 1, end - 1
+    while start < end and start[0] == b" ":
+        start += 1
+    while start < end and last(end) == b" ":
+        end -= 1
+    if number_quickly(start, end, out) == end or number_slowly(start, end, out):
+        return True
+    out[0] = NAN
+    return is_missing(start, end - start)
+
+
+def is_number(bytes field):
+    """Whether a field is a number or a missing value."""
+    cdef const uint8_t* start = field
+    cdef double value
+    return field_value(start, start + len(field), &value)
+
+
+cdef int parse_row(
+    const uint8_t** cursor, const uint8_t* end, double* out, Py_ssize_t columns, const uint8_t* is_text,
+) noexcept nogil:
+    # On failure, `cursor` is at the field at fault.
+    cdef const uint8_t* at = cursor[0]
+    cdef const uint8_t* stop
+    cdef Py_ssize_t column
+    while end > at and (last(end) == b"\n" or last(end) == b"\r"):
+        end -= 1
+    for column in range(columns):
+        if at > end:
+            return TOO_FEW
+        if is_text and is_text[column]:
+            stop = field_end(at, end)
+        else:
+            stop = number_quickly(at, end, out)
+            if not stop or (stop < end and stop[0] != b","):
+                stop = field_end(at, end)
+                if not field_value(at, stop, out):
+                    cursor[0] = at
+                    return NOT_A_NUMBER
+            out += 1
+        at = stop + 1
+    return TOO_MANY if at <= end else SOUND
+
+
+def parse(
+    const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const int64_t[:, ::1] samples, uint8_t[::1] out,
+    const uint8_t[::1] is_text,
+):
+    """Parse each piece as one row, into its sample's place in `out`, which it must fill exactly.
+
+    `is_text` marks the columns to pass over; it is empty where every column is a number.
+    """
+    cdef Py_ssize_t i, columns = is_text.shape[0], numeric = 0
+    cdef const uint8_t* mask = &is_text[0] if columns else NULL
+    cdef const uint8_t* at = NULL
+    cdef int outcome = SOUND
+    for i in range(columns):
+        numeric += not is_text[i]
+    for i in range(samples.shape[0]):
+        if (
+            i >= pieces.shape[0] or samples[i, AT] + samples[i, LENGTH] > out.shape[0]
+            or (mask and samples[i, LENGTH] != 8 * numeric)
+        ):
+            raise ValueError(f"sample {i} has no piece or no room")
+    with nogil:
+        for i in range(samples.shape[0]):
+            at = &raw[pieces[i, AT]]
+            if not mask:
+                columns = samples[i, LENGTH] // 8
+            outcome = parse_row(&at, at + pieces[i, LENGTH], <double*>&out[samples[i, AT]], columns, mask)
+            if outcome != SOUND:
+                break
+    if outcome == SOUND:
+        return
+    cdef int64_t within = at - &raw[pieces[i, AT]]
+    if outcome == NOT_A_NUMBER:
+        text = at[:min(pieces[i, LENGTH] - within, 40)].split(b",")[0].strip().decode(errors="replace")
+        raise DamageError(pieces[i, OFFSET] + within, f"{text!r} is in a column of numbers", i)
+    comparison = "fewer" if outcome == TOO_FEW else "more"
+    raise DamageError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the first", i)
+
+
+def generate(uint8_t[::1] out, uint64_t key, uint64_t row, int64_t column, int64_t end_row, int64_t row_bytes):
+    """Write generated fields to `out`, from `column` of `row` until `end_row` or until it is nearly full.
+
+    A row's last field has the digits that make it exactly `row_bytes` long. Return (bytes, row, column).
+    """
+    if row_bytes < 4 or out.shape[0] < 4 * FIELD:
+        raise ValueError("the row or the buffer is too small")
+    cdef int64_t final = max(<int64_t>1, row_bytes // FIELD) - 1, _
+    cdef uint8_t* at = &out[0]
+    cdef uint8_t* limit = at + out.shape[0] - 2 * FIELD
+    cdef uint64_t bits, row_key = draw(key, row)
+    with nogil:
+        while <int64_t>row < end_row and at < limit:
+            bits = draw(row_key, column)
+            at[0], at[1] = b"0", b"."
+            if column < final:
+                memcpy(at + 2, TRIPLES[(bits >> 32) * 1000 >> 32], 4)
+                memcpy(at + 5, TRIPLES[(bits & 0xFFFFFFFFULL) * 1000 >> 32], 4)
+                at[8] = b","
+                at, column = at + FIELD, column + 1
+                continue
+            at += 2
+            for _ in range(row_bytes - final * FIELD - 3):
+                at[0] = 48 + bits % 10
+                at, bits = at + 1, bits // 10
+            at[0] = b"\n"
+            at, column, row = at + 1, 0, row + 1
+            row_key = draw(key, row)
+    return at - &out[0], row, column

@@ -1,0 +1,52 @@
+"""A log-linear histogram of durations that merges without loss."""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+
+@cython.final
+cdef class Histogram:
+    """Durations, from one thread. The count, mean and maximum are exact.
+
+    Each power of two has 64 buckets, so a bucket is at most 1/64 of its lower edge wide, and its middle is within
+    1/128 (0.8%) of every value in it.
+    """
+
+    def add(self, double seconds):
+        """Record one duration."""
+        self.record(<int64_t>(max(seconds, 0.0) * 1e9 + 0.5))
+
+    def merge(self, Histogram other not None):
+        """Add everything that `other` recorded."""
+        cdef int i
+        if not other.count:
+            return
+        for i in range(BUCKETS):
+            self.buckets[i] += other.buckets[i]
+        self.least_ns = min(self.least_ns, other.least_ns) if self.count else other.least_ns
+        self.most_ns = max(self.most_ns, other.most_ns)
+        self.count += other.count
+        self.total_ns += other.total_ns
+
+    def quantile(self, double share):
+        """Return the least duration, in seconds, that `share` of the durations do not exceed."""
+        cdef int64_t seen = 0, middle
+        cdef int i, shift
+        if not self.count:
+            raise ValueError("nothing was recorded")
+        for i in range(BUCKETS):
+            seen += self.buckets[i]
+            if seen and seen >= share * self.count:
+                break
+        shift = max(0, (i >> SUB_BITS) - 1)
+        middle = ((i - (<int64_t>shift << SUB_BITS)) << shift) + ((<int64_t>1 << shift) >> 1)
+        return max(self.least_ns, min(middle, self.most_ns)) * 1e-9
+
+    def __reduce__(self):
+        used = {i: self.buckets[i] for i in range(BUCKETS) if self.buckets[i]}
+        return Histogram, (), (used, self.count, self.total_ns, self.least_ns, self.most_ns)
+
+    def __setstate__(self, state):
+        used, self.count, self.total_ns, self.least_ns, self.most_ns = state
+        for i, count in used.items():
+            self.buckets[i] = count

@@ -1,0 +1,131 @@
+"""A dataset's file names, without a Python object for each, and the passes that visit every file."""
+
+import os
+
+import numpy as np
+
+from libc.errno cimport ENAMETOOLONG, errno
+from libc.stdint cimport int64_t
+from libc.stdio cimport snprintf
+from libc.string cimport memcpy
+from posix.fcntl cimport O_RDONLY, open as open_file
+from posix.stat cimport stat, struct_stat
+from posix.unistd cimport close, fdatasync
+
+cdef extern from "<fcntl.h>" nogil:
+    enum:
+        O_CLOEXEC
+        POSIX_FADV_DONTNEED
+    int posix_fadvise(int fd, long offset, long length, int advice)
+
+cdef extern from "<unistd.h>" nogil:
+    int syncfs(int fd)
+
+
+cdef class Paths:
+    """A sequence of paths that kernels can spell without the GIL."""
+
+    cdef bint spell(self, int64_t file, char* out) noexcept nogil:
+        # Write the path to `out`, which holds PATH_BYTES. Return whether it fits.
+        return False
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return map(self.__getitem__, range(self.count))
+
+    def __getitem__(self, int64_t file):
+        cdef char[PATH_BYTES] path
+        if not 0 <= file < self.count:
+            raise IndexError(file)
+        if not self.spell(file, path):
+            raise OSError(ENAMETOOLONG, os.strerror(ENAMETOOLONG))
+        return os.fsdecode(<bytes>path)
+
+    def sizes(self, const int64_t[:] files):
+        """Return the size of each of `files`, or the negated errno where it cannot be had."""
+        result = np.empty(files.shape[0], np.int64)
+        cdef int64_t[::1] out = result
+        cdef char[PATH_BYTES] path
+        cdef struct_stat status
+        cdef Py_ssize_t i
+        with nogil:
+            for i in range(files.shape[0]):
+                if not self.spell(files[i], path):
+                    out[i] = -ENAMETOOLONG
+                else:
+                    out[i] = -errno if stat(path, &status) else status.st_size
+        return result
+
+    def evict(self, const int64_t[:] files):
+        """Drop `files` from the page cache. Return how many could not be dropped."""
+        cdef char[PATH_BYTES] path
+        cdef Py_ssize_t i, failures = 0
+        cdef int fd
+        with nogil:
+            for i in range(files.shape[0]):
+                fd = open_file(path, O_RDONLY | O_CLOEXEC) if self.spell(files[i], path) else -1
+                if fd < 0:
+                    failures += 1
+                    continue
+                fdatasync(fd)  # the kernel keeps dirty pages, whatever the advice
+                failures += posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) != 0
+                close(fd)
+        return failures
+
+
+cdef class ListedPaths(Paths):
+    """Paths that were found by listing, packed end to end."""
+
+    cdef bytes packed
+    cdef const char* text
+    cdef const int64_t[::1] starts
+
+    def __init__(self, paths):
+        encoded = [os.fsencode(path) + b"\0" for path in paths]
+        self.count, self.packed = len(encoded), b"".join(encoded)
+        self.text = self.packed
+        self.starts = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+
+    cdef bint spell(self, int64_t file, char* out) noexcept nogil:
+        if not 0 <= file < self.count or self.starts[file + 1] - self.starts[file] > PATH_BYTES:
+            return False
+        memcpy(out, self.text + self.starts[file], self.starts[file + 1] - self.starts[file])
+        return True
+
+
+cdef class NumberedPaths(Paths):
+    """The first `count` of `<folder>/[<i mod subfolders>/]<prefix>_<i>_of_<total><suffix>`, numbers padded."""
+
+    cdef tuple owners
+    cdef const char* folder
+    cdef const char* prefix
+    cdef const char* suffix
+    cdef long long total, subfolders
+    cdef int digits, subfolder_digits
+
+    def __init__(self, folder, prefix, suffix, total, subfolders, count):
+        self.owners = (os.fsencode(folder), os.fsencode(prefix), os.fsencode(suffix))
+        self.folder, self.prefix, self.suffix = self.owners[0], self.owners[1], self.owners[2]
+        self.count, self.total, self.subfolders = count, total, subfolders
+        self.digits, self.subfolder_digits = len(str(total)), len(str(subfolders))
+
+    cdef bint spell(self, int64_t file, char* out) noexcept nogil:
+        cdef char[32] subfolder
+        subfolder[0] = 0
+        if self.subfolders > 1:
+            snprintf(subfolder, 32, "%0*lld/", self.subfolder_digits, <long long>file % self.subfolders)
+        return snprintf(
+            out, PATH_BYTES, "%s/%s%s_%0*lld_of_%lld%s",
+            self.folder, subfolder, self.prefix, self.digits, <long long>file, self.total, self.suffix,
+        ) < PATH_BYTES
+
+
+def sync_file_system(int fd):
+    """Write out everything that this host has cached for the file system that holds `fd`."""
+    cdef int failure
+    with nogil:
+        failure = errno if syncfs(fd) else 0
+    if failure:
+        raise OSError(failure, os.strerror(failure))

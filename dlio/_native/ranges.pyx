@@ -1,0 +1,73 @@
+"""From the pieces that a format needs to the requests that an engine reads, and the jobs that threads take."""
+
+import numpy as np
+
+from libc.stdint cimport int64_t
+
+from dlio._native.tables cimport AT, FILE, LEAD, LENGTH, OFFSET, ONCE, PIECE, ROW, SAMPLE, WIDTH
+
+cdef enum:
+    ALIGNMENT = 64
+
+
+def to_requests(
+    const int64_t[:, ::1] samples, int64_t[:, ::1] pieces, const int64_t[:] counts, const int64_t[:] file_bytes,
+    int64_t longest, int64_t widest_gap,
+):
+    """Cover `pieces` with requests, and give each of both its place in a buffer. Return the requests and its size.
+
+    A piece joins the request before it if it follows within `widest_gap` and the two span at most `longest`.
+    A file of one sample is one request for all of it, unless `file_bytes` is None.
+    """
+    result = np.empty((pieces.shape[0], WIDTH), np.int64)
+    cdef int64_t[:, ::1] requests = result
+    cdef int64_t* request = NULL
+    cdef Py_ssize_t i, made = 0
+    cdef int64_t file, offset, end, row, first_row = 0, used = 0, lead
+    cdef bint whole, sized = file_bytes is not None
+    with nogil:
+        for i in range(pieces.shape[0]):
+            file, offset, row = pieces[i, FILE], pieces[i, OFFSET], samples[pieces[i, SAMPLE], ROW]
+            end = offset + pieces[i, LENGTH]
+            whole = sized and counts[file] == 1
+            if not (
+                request and request[FILE] == file and (
+                    whole or (
+                        0 <= offset - request[OFFSET] - request[LENGTH] <= widest_gap
+                        and end - request[OFFSET] <= longest
+                    )
+                )
+            ):
+                request = &requests[made, 0]
+                made += 1
+                request[FILE], request[PIECE], first_row = file, i, row
+                request[OFFSET] = 0 if whole else offset
+                request[LENGTH] = file_bytes[file] if whole else 0
+                # Data behind a header starts on a boundary, so that views of it are aligned for any type.
+                lead = offset - request[OFFSET] + pieces[i, LEAD]
+                request[AT] = used + (-(used + lead) & (ALIGNMENT - 1) if lead else 0)
+            request[LENGTH] = max(request[LENGTH], end - request[OFFSET])
+            request[ONCE] = first_row == 0 and row == counts[file] - 1
+            pieces[i, AT] = request[AT] + offset - request[OFFSET]
+            used = request[AT] + request[LENGTH]
+    return result[:made], used
+
+
+def to_jobs(const int64_t[:, ::1] pieces, const int64_t[:, ::1] requests, Py_ssize_t samples, Py_ssize_t jobs):
+    """Cut requests into at most `jobs` runs of about equal bytes, between samples.
+
+    Return the (request, piece, sample) at which each run starts, and those at which the last one ends.
+    """
+    cuts = [(0, 0, 0)]
+    cdef Py_ssize_t i, piece, count = requests.shape[0], made = 1
+    cdef double total = requests[count - 1, AT] + requests[count - 1, LENGTH] if count else 0
+    for i in range(1, count):
+        piece = requests[i, PIECE]
+        if (
+            made < jobs and requests[i, AT] + requests[i, LENGTH] / 2.0 >= total * made / jobs
+            and pieces[piece, SAMPLE] != pieces[piece - 1, SAMPLE]
+        ):
+            cuts.append((i, piece, pieces[piece, SAMPLE]))
+            made += 1
+    cuts.append((count, pieces.shape[0], samples))
+    return cuts

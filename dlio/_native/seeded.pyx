@@ -1,0 +1,71 @@
+"""Bytes and random numbers as pure functions of a key. Stored datasets depend on every constant here."""
+
+from libc.math cimport M_PI, cos, log, sqrt
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy
+
+cdef extern from *:
+    """
+    static inline uint64_t folded_product(uint64_t a, uint64_t b) {
+        __uint128_t product = (__uint128_t)a * b;
+        return (uint64_t)product ^ (uint64_t)(product >> 64);
+    }
+    """
+    uint64_t folded_product(uint64_t a, uint64_t b) nogil
+
+cdef uint64_t STEP = 0xA0761D6478BD642FULL
+
+
+cdef void fill_bytes(uint8_t* out, size_t length, uint64_t key, uint64_t sample, uint64_t offset) noexcept nogil:
+    # One multiplication a word. Each sample has its own start and its own mask, so two samples share no run of words
+    # even where their counters overlap.
+    cdef uint64_t start = draw(key, sample)
+    cdef uint64_t mask = mix(start), state = start + (offset >> 3) * STEP, step = STEP, word
+    cdef size_t skip = offset & 7, take
+    if skip:
+        word = folded_product(state, state ^ mask)
+        take = min(length, 8 - skip)
+        memcpy(out, <uint8_t*>&word + skip, take)
+        out, length, state = out + take, length - take, state + step
+    while length >= 8:
+        word = folded_product(state, state ^ mask)
+        memcpy(out, &word, 8)
+        out, length, state = out + 8, length - 8, state + step
+    word = folded_product(state, state ^ mask)
+    memcpy(out, &word, length)
+
+
+def derive(seed, *labels):
+    """Return the key for one use of a seed. Other labels give an unrelated key."""
+    cdef uint64_t key = mix(seed & 0xFFFFFFFFFFFFFFFF)
+    for label in labels:
+        for number in label.encode() if isinstance(label, str) else (label,):
+            key = draw(key, number)
+    return key
+
+
+def fill(uint8_t[::1] out, uint64_t key, uint64_t sample, uint64_t offset, uint64_t sample_bytes):
+    """Fill `out` from byte `offset` of `sample`, running on into the next samples, each of `sample_bytes`."""
+    cdef size_t done = 0, total = out.shape[0], take
+    if sample_bytes == 0:
+        raise ValueError("samples must not be empty")
+    sample, offset = sample + offset // sample_bytes, offset % sample_bytes
+    with nogil:
+        while done < total:
+            take = min(total - done, sample_bytes - offset)
+            fill_bytes(&out[done], take, key, sample, offset)
+            done, sample, offset = done + take, sample + 1, 0
+
+
+def normals(double[::1] out, uint64_t key, const int64_t[:] counters):
+    """Fill `out` with one standard normal deviate for each counter."""
+    cdef Py_ssize_t i
+    cdef uint64_t bits
+    if out.shape[0] != counters.shape[0]:
+        raise ValueError("one output for each counter")
+    with nogil:
+        for i in range(out.shape[0]):
+            bits = draw(key, counters[i])
+            out[i] = sqrt(-2 * log(((bits >> 32) + 0.5) / 4294967296.0)) * cos(
+                2 * M_PI * (bits & 0xFFFFFFFFULL) / 4294967296.0
+            )

@@ -1,0 +1,329 @@
+"""TFRecord framing and tf.Example, packed and parsed without TensorFlow.
+
+A record is its length (8 bytes), the length's checksum (4), the payload, and the payload's checksum (4).
+"""
+
+import numpy as np
+
+from dlio.errors import DamageError
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
+
+from dlio._native.checksum cimport extend_crc32c
+from dlio._native.seeded cimport fill_bytes
+from dlio._native.tables cimport AT, LENGTH, OFFSET
+
+cdef enum:
+    HEAD = 12
+    FRAME = 16
+    MOST_AROUND = 128  # the framing and protobuf bytes on either side of a generated image
+
+    # What a sample is. The numbers of the lists are their field numbers in tf.train.Feature.
+    RECORD = 0
+    BYTES_LIST = 1
+    FLOAT_LIST = 2
+    INT64_LIST = 3
+
+WHOLE_RECORD, BYTES, FLOATS, INTEGERS = RECORD, BYTES_LIST, FLOAT_LIST, INT64_LIST
+FRAME_BYTES = FRAME
+
+
+cdef struct Span:
+    const uint8_t* start
+    const uint8_t* end
+
+
+cdef inline uint32_t masked(uint32_t crc) noexcept nogil:
+    return ((crc >> 15) | (crc << 17)) + <uint32_t>0xA282EAD8U
+
+
+cdef inline bint checks(const uint8_t* data, size_t length) noexcept nogil:
+    # Whether the four bytes after the data are its checksum.
+    cdef uint32_t stated
+    memcpy(&stated, data + length, 4)
+    return masked(extend_crc32c(0, data, length)) == stated
+
+
+# Packing. A generated record is Example{features{"image": bytes_list[sample], "size": int64_list[its length]}}.
+
+cdef inline uint64_t varint_bytes(uint64_t value) noexcept nogil:
+    return 1 if value < 128 else 1 + varint_bytes(value >> 7)
+
+
+cdef inline uint64_t wrapped(uint64_t length) noexcept nogil:
+    return 1 + varint_bytes(length) + length
+
+
+cdef inline uint8_t* put_varint(uint8_t* out, uint64_t value) noexcept nogil:
+    while value >= 128:
+        out[0] = <uint8_t>(value | 128)
+        out, value = out + 1, value >> 7
+    out[0] = <uint8_t>value
+    return out + 1
+
+
+cdef inline uint8_t* put_field(uint8_t* out, int number, uint64_t length) noexcept nogil:
+    out[0] = number << 3 | 2
+    return put_varint(out + 1, length)
+
+
+cdef inline uint64_t entry_bytes(uint64_t name, uint64_t value) noexcept nogil:
+    return wrapped(name) + wrapped(wrapped(wrapped(value)))
+
+
+cdef inline uint64_t features_bytes(uint64_t size) noexcept nogil:
+    return wrapped(entry_bytes(5, size)) + wrapped(entry_bytes(4, varint_bytes(size)))
+
+
+cdef uint8_t* put_entry(uint8_t* out, const char* name, int name_bytes, int kind, uint64_t value) noexcept nogil:
+    # Everything of one feature but the `value` bytes that end it.
+    out = put_field(put_field(out, 1, entry_bytes(name_bytes, value)), 1, name_bytes)
+    memcpy(out, name, name_bytes)
+    out = put_field(out + name_bytes, 2, wrapped(wrapped(value)))
+    return put_field(put_field(out, kind, wrapped(value)), 1, value)
+
+
+def record_bytes(const int64_t[:] sizes):
+    """Return the bytes on disk of generated records whose samples have `sizes`."""
+    result = np.empty(sizes.shape[0], np.int64)
+    cdef int64_t[::1] out = result
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(sizes.shape[0]):
+            out[i] = FRAME + wrapped(features_bytes(sizes[i]))
+    return result
+
+
+cdef class Packer:
+    """Streams generated records through a buffer of any size. Samples `first`, `first + 1`, ... have `sizes`."""
+
+    cdef const int64_t[:] sizes
+    cdef uint64_t key, first
+    cdef Py_ssize_t record
+    cdef int64_t filled  # bytes of the current sample that are out, or -1 before its head is
+    cdef uint32_t crc
+
+    def __init__(self, uint64_t key, uint64_t first, const int64_t[:] sizes):
+        self.key, self.first, self.sizes, self.filled = key, first, sizes, -1
+
+    def pack(self, uint8_t[::1] buffer):
+        """Write the next bytes to `buffer` and return how many. 0 is the end."""
+        if buffer.shape[0] < 4 * MOST_AROUND:
+            raise ValueError("the buffer is too small")
+        cdef uint8_t* out = &buffer[0]
+        cdef uint8_t* limit = out + buffer.shape[0] - 2 * MOST_AROUND
+        cdef uint8_t* unchecked
+        cdef uint64_t payload
+        cdef uint32_t check
+        cdef int64_t size, take
+        with nogil:
+            while self.record < self.sizes.shape[0] and out < limit:
+                size, unchecked = self.sizes[self.record], out
+                if self.filled < 0:
+                    payload = wrapped(features_bytes(size))
+                    memcpy(out, &payload, 8)
+                    check = masked(extend_crc32c(0, out, 8))
+                    memcpy(out + 8, &check, 4)
+                    unchecked = out + HEAD
+                    out = put_entry(put_field(unchecked, 1, features_bytes(size)), "image", 5, BYTES_LIST, size)
+                    self.filled, self.crc = 0, 0
+                take = min(size - self.filled, limit + MOST_AROUND - out)
+                fill_bytes(out, take, self.key, self.first + self.record, self.filled)
+                out += take
+                self.filled += take
+                if self.filled == size:
+                    out = put_varint(put_entry(out, "size", 4, INT64_LIST, varint_bytes(size)), size)
+                self.crc = extend_crc32c(self.crc, unchecked, out - unchecked)
+                if self.filled == size:
+                    check = masked(self.crc)
+                    memcpy(out, &check, 4)
+                    out += 4
+                    self.record, self.filled = self.record + 1, -1
+        return out - &buffer[0]
+
+
+# Scanning and parsing.
+
+def scan(const uint8_t[::1] data, int64_t offset):
+    """Follow the records whose heads lie in `data`, which starts with one, at `offset` in its file.
+
+    Return the offset at which each ends; the last may end beyond `data`.
+    """
+    result = np.empty(data.shape[0] // FRAME + 1, np.int64)
+    cdef int64_t[::1] ends = result
+    cdef int64_t at = 0
+    cdef uint64_t length
+    cdef Py_ssize_t found = 0
+    cdef bint sound = True
+    with nogil:
+        while at + HEAD <= data.shape[0]:
+            memcpy(&length, &data[at], 8)
+            sound = checks(&data[at], 8) and length < <uint64_t>1 << 56
+            if not sound:
+                break
+            at += FRAME + length
+            ends[found] = offset + at
+            found += 1
+    if not sound:
+        raise DamageError(offset + at, "a record's length fails its checksum")
+    return result[:found].copy()
+
+
+cdef inline bint get_varint(Span* span, uint64_t* value) noexcept nogil:
+    cdef int shift = 0
+    value[0] = 0
+    while span.start < span.end and shift < 64:
+        value[0] |= <uint64_t>(span.start[0] & 127) << shift
+        span.start += 1
+        if (span.start - 1)[0] < 128:
+            return True
+        shift += 7
+    return False
+
+
+cdef int next_field(Span* message, Span* value) noexcept nogil:
+    # Return the next field's number and set `value` to its bytes. 0 is the end, and -1 is not protobuf.
+    cdef uint64_t tag, length
+    if message.start == message.end:
+        return 0
+    if not get_varint(message, &tag) or tag < 8 or tag >> 32:
+        return -1
+    if tag & 7 == 0:
+        value.start = message.start
+        if not get_varint(message, &length):
+            return -1
+    else:
+        length = 8 if tag & 7 == 1 else 4
+        if tag & 7 not in (1, 2, 5) or (tag & 7 == 2 and not get_varint(message, &length)):
+            return -1
+        if length > <uint64_t>(message.end - message.start):
+            return -1
+        value.start = message.start
+        message.start += length
+    value.end = message.start
+    return <int>(tag >> 3)
+
+
+cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
+    # Return the kind of list in one entry of the feature map, 0 if it has none, or -1.
+    cdef Span field, feature = Span(NULL, NULL)
+    cdef int number
+    name[0] = feature
+    while True:
+        number = next_field(&entry, &field)
+        if number <= 0:
+            return number or next_field(&feature, values)
+        if number == 1:
+            name[0] = field
+        elif number == 2:
+            feature = field
+
+
+cdef int find_feature(Span example, Span key, Span* found) noexcept nogil:
+    # Return the kind of the feature `key`, 0 if there is none, or -1. As in protobuf, the last of one name counts.
+    cdef Span features, entry, name, values
+    cdef int outer, inner, kind, result = 0
+    cdef Py_ssize_t length = key.end - key.start
+    while True:
+        outer = next_field(&example, &features)
+        if outer <= 0:
+            return outer or result
+        while outer == 1:
+            inner = next_field(&features, &entry)
+            if inner == 0:
+                break
+            kind = split_entry(entry, &name, &values) if inner == 1 else min(inner, 0)
+            if kind < 0:
+                return -1
+            if kind and name.end - name.start == length and not memcmp(name.start, key.start, length):
+                result, found[0] = kind, values
+
+
+def features(const uint8_t[::1] payload):
+    """Return the kind of each feature of a tf.Example by name; nothing for any other payload."""
+    cdef Span example = Span(&payload[0], &payload[0] + payload.shape[0])
+    cdef Span inside, entry, name, values
+    cdef int kind
+    kinds = {}
+    while example.start < example.end:
+        if next_field(&example, &inside) < 1:
+            return {}
+        while inside.start < inside.end:
+            kind = split_entry(entry, &name, &values) if next_field(&inside, &entry) == 1 else -1
+            if not 0 <= kind <= INT64_LIST:
+                return {}
+            if kind and name.start:
+                kinds.setdefault(name.start[:name.end - name.start].decode(errors="replace"), kind)
+    return kinds
+
+
+cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) noexcept nogil:
+    # Point `sample` at a list's values, or decode them to `out` where they are integers. Return what is wrong, if any.
+    cdef Span field
+    cdef uint64_t integer
+    cdef int number, fields = 0
+    sample[0] = Span(out, out) if kind == INT64_LIST else Span(values.end, values.end)
+    while True:
+        number = next_field(&values, &field)
+        if number == 0:
+            return NULL
+        if number != 1:
+            return "its feature is malformed"
+        fields += 1
+        if kind != INT64_LIST:
+            if fields > 1:
+                return "its feature holds several values, where a sample must be one"
+            if kind == FLOAT_LIST and (field.end - field.start) % 4:
+                return "its feature is malformed"
+            sample[0] = field
+        while kind == INT64_LIST and field.start < field.end:
+            if not get_varint(&field, &integer):
+                return "its feature is malformed"
+            memcpy(<uint8_t*>sample.end, &integer, 8)
+            sample.end += 8
+
+
+def parse(
+    const uint8_t[::1] raw, const int64_t[:, ::1] pieces, int64_t[:, ::1] samples, uint8_t[::1] out, bytes key,
+    int kind, bint verify,
+):
+    """Check each piece as one record, and point its sample at the feature `key` or, for WHOLE_RECORD, the payload.
+
+    Samples stay in `raw`, but for INTEGERS. Those go to `out`, where each must have eight times its record's room.
+    """
+    cdef const uint8_t* name = key
+    cdef Span wanted = Span(name, name + len(key)), sample, values
+    cdef const uint8_t* record
+    cdef const char* problem = NULL
+    cdef uint64_t length
+    cdef Py_ssize_t i
+    cdef int found
+    if pieces.shape[0] != samples.shape[0]:
+        raise ValueError("one piece for each sample")
+    with nogil:
+        for i in range(pieces.shape[0]):
+            record = &raw[pieces[i, AT]]
+            if pieces[i, LENGTH] >= FRAME:
+                memcpy(&length, record, 8)
+            if pieces[i, LENGTH] < FRAME or length != <uint64_t>pieces[i, LENGTH] - FRAME:
+                problem = "its length is not the one that was indexed"
+            elif verify and not checks(record, 8):
+                problem = "its length fails its checksum"
+            elif verify and not checks(record + HEAD, length):
+                problem = "it fails its CRC-32C checksum"
+            else:
+                sample = Span(record + HEAD, record + HEAD + length)
+                if kind != RECORD:
+                    found = find_feature(sample, wanted, &values)
+                    if found < 0:
+                        problem = "it is not a tf.Example"
+                    elif found != kind:
+                        problem = "it lacks the feature that holds the sample"
+                    else:
+                        problem = take_values(values, kind, &out[samples[i, AT]], &sample)
+            if problem:
+                break
+            samples[i, AT], samples[i, LENGTH] = sample.start - &out[0], sample.end - sample.start
+    if problem:
+        raise DamageError(pieces[i, OFFSET], f"a record starts there, and {problem.decode()}", i)

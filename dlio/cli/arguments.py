@@ -1,0 +1,74 @@
+"""What the commands' command lines share."""
+
+import argparse
+import logging
+import os
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dlio.cli.terminal import Terminal
+from dlio.errors import UsageError
+from dlio.metrics.progress import log
+from dlio.workload import Workload, load_workload
+from dlio.workload.reference import key_rows
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports mistakes as any other error is reported: once, whatever the number of ranks."""
+
+    def __init__(self, command: str, description: str, terminal: Terminal, *, keys: bool = True) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(command, description=description, formatter_class=formatter, allow_abbrev=False)
+        self._terminal, self._lists_keys = terminal, keys
+        self.add_argument("--json", action="store_true", help="print one JSON document, and nothing else, on stdout")
+        self.add_argument(
+            "--log-level",
+            type=str.lower,
+            choices=("debug", "info", "warning", "error"),
+            help="what to write on stderr (default: info, which includes progress)",
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def print_help(self, file: Any = None) -> None:
+        if self._lists_keys:
+            entries = (
+                f"  {key}={default}  ({values})\n" + textwrap.indent(textwrap.fill(meaning, 90), " " * 6)
+                for key, values, default, meaning in key_rows()
+            )
+            self.epilog = "keys, with their defaults:\n" + "\n".join(entries).replace("`", "")
+        if self._terminal.speaks:
+            super().print_help(file)
+
+    def add_workload(self) -> None:
+        self.add_argument("words", nargs="*", metavar="[WORKLOAD] KEY=VALUE", help="a preset or a YAML file; overrides")
+
+
+def split_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """Read KEY=VALUE words. Values stay text, for the key's own type to read, but for `null` and `[1,2]`."""
+    overrides: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise UsageError(f"expected KEY=VALUE, not {word}. A workload's name comes first, and only once.")
+        is_list = key.endswith("_dims") and text.lower() != "null"
+        items = text.strip("[]() ").replace(",", " ").split()
+        overrides[key] = items if is_list else None if text.lower() == "null" else text
+    return overrides
+
+
+def load(source: str | None, overrides: dict[str, Any], options: argparse.Namespace, terminal: Terminal) -> Workload:
+    """Load the workload on rank 0, which alone need see its file, and set the log level."""
+    with terminal.cluster.together():
+        workload = terminal.cluster.first(lambda: load_workload(source, overrides))
+    log.setLevel((options.log_level or "").upper() or (logging.DEBUG if workload.workflow.debug else logging.INFO))
+    return workload
+
+
+def workload_from(options: argparse.Namespace, terminal: Terminal) -> Workload:
+    """Load the workload that `[WORKLOAD] KEY=VALUE ...` describes."""
+    words = options.words
+    named = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
+    return load(words[0] if named else None, split_overrides(words[named:]), options, terminal)

@@ -1,0 +1,69 @@
+"""`dlio run`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from dlio.cli.arguments import Parser, workload_from
+from dlio.cli.layout import columns
+from dlio.cli.terminal import Terminal
+from dlio.runner import Run
+from dlio.units import format_bytes, format_seconds, plural
+from dlio.workload import Workload
+
+
+def main(words: Sequence[str], terminal: Terminal) -> None:
+    parser = Parser("dlio run", "Generate a dataset if asked, run the training loop and report.", terminal)
+    parser.add_workload()
+    run(workload_from(parser.parse_intermixed_args(words), terminal), terminal)
+
+
+def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) -> None:
+    job = Run(workload, terminal.cluster, terminal, warnings)
+    try:
+        job.execute()
+    finally:
+        if job.document:
+            terminal.answer(job.document, summary)
+
+
+def summary(result: dict[str, Any]) -> str:
+    train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
+    if result["status"] == "failed" or not train["samples"]:
+        return ""
+    reader, au, seconds = keys["reader"], train["au_percent"], train["seconds"]
+    if not keys["train"]["computation_time"]:
+        utilisation = "none to measure: train.computation_time is 0"
+    else:
+        utilisation = "needs two steps in an epoch" if au is None else f"{au:.1f}%"
+    cached = "" if io["cached_percent"] is None else f", {io['cached_percent']:.0f}% from the page cache"
+    shares = {"computing": "compute_seconds", "waiting for data": "stall_seconds"}
+    if result["ranks"] > 1:
+        shares["waiting for other ranks"] = "sync_seconds"
+    rows = [
+        (
+            "Dataset",
+            f"{plural(dataset['files'], keys['dataset']['format'] + ' file')}, {plural(dataset['samples'], 'sample')}, "
+            f"{format_bytes(dataset['bytes'])}; {reader['access']} access",
+        ),
+        (
+            "Run",
+            f"{plural(result['accelerators'], 'accelerator')}, {plural(len(train['epochs']), 'epoch')}, "
+            f"{plural(train['steps'], 'step')} of {plural(reader['batch_size'], 'sample')}, "
+            f"in {format_seconds(seconds)}",
+        ),
+        ("Throughput", f"{train['samples_per_second']:,.1f} samples/s, {format_bytes(io['bytes_per_second'])}/s"),
+        ("Utilisation (AU)", utilisation),
+        ("Time", ", ".join(f"{train[field] / seconds:.0%} {name}" for name, field in shares.items())),
+        ("Read", f"{format_bytes(io['bytes_read'])} in {plural(io['reads'], 'request')}{cached}"),
+    ]
+    if io["reads"]:
+        median, tail = (format_seconds(io["read_seconds"][name]) for name in ("p50", "p99"))
+        rows.append(("Request time", f"median {median}, 99th percentile {tail}"))
+    if count := result["checkpoint"]["count"]:
+        size, took = result["checkpoint"]["bytes_written"], result["checkpoint"]["write_seconds"]
+        rows.append(("Checkpoints", f"{count:,}, {format_bytes(size)} in {format_seconds(took)}"))
+    if result["verdict"]["text"]:
+        rows.append(("Verdict", result["verdict"]["text"]))
+    rows.append(("Result", os.path.join(keys["output"]["folder"], "result.json")))
+    return columns(rows)

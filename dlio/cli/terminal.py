@@ -1,0 +1,80 @@
+"""Where the command line's words go: answers to standard output, from rank 0; all else to standard error."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dlio.cluster import Cluster
+from dlio.metrics.progress import Progress, log
+from dlio.units import format_bytes
+
+_LINE_SECONDS = 10
+
+
+class _Lines(logging.Handler):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self._prefix = f"rank {cluster.rank}: " if cluster.size > 1 else ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.DEBUG: f"debug: {self._prefix}", logging.WARNING: "warning: "}.get(record.levelno, "")
+        sys.stderr.write(f"{prefix}{record.getMessage()}\n")  # in one write, so that ranks do not cut into each other
+        sys.stderr.flush()
+
+
+class Terminal(Progress):
+    def __init__(self, cluster: Cluster, *, as_json: bool) -> None:
+        self.cluster, self.speaks, self.answered = cluster, cluster.rank == 0, False
+        self._as_json = as_json
+        log.handlers[:] = [_Lines(cluster)]
+        log.setLevel(logging.INFO)
+
+    def answer(self, document: dict[str, Any], describe: Callable[[dict[str, Any]], str]) -> None:
+        """Print a command's outcome, as JSON or in words, and its warnings."""
+        if self.speaks:
+            for warning in document.get("warnings", ()):
+                log.warning("%s", warning)
+            self.answered = True
+            if text := json.dumps(document, indent=2) if self._as_json else describe(document):
+                print(text, flush=True)
+
+    @contextmanager
+    def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+        if not self.speaks or not log.isEnabledFor(logging.INFO):
+            yield lambda done: None
+            return
+        with (_bar if sys.stderr.isatty() else _plain_lines)(title, total, unit) as show:
+            yield lambda done: show(min(done, total))
+
+
+def _amount(done: int, total: int, unit: str) -> str:
+    return f"{format_bytes(done)} of {format_bytes(total)}" if unit == "bytes" else f"{done:,} of {total:,} {unit}"
+
+
+@contextmanager
+def _plain_lines(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    due = time.monotonic() + _LINE_SECONDS
+
+    def show(done: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LINE_SECONDS
+            log.info("%s: %s (%d%%)", title, _amount(done, total, unit), 100 * done // total)
+
+    yield show
+
+
+@contextmanager
+def _bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (title, progress.BarColumn(), "{task.description}", progress.TimeRemainingColumn())
+    # Drawn by rich's own thread, so that the step's thread pays for an update of a number and no more.
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
+        task = bars.add_task(_amount(0, total, unit), total=total)
+        yield lambda done: bars.update(task, completed=done, description=_amount(done, total, unit))

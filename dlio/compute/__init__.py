@@ -1,0 +1,18 @@
+"""The step: what an accelerator would do with a batch."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from dlio.compute.emulated import EmulatedStep
+from dlio.pipeline.batch import Batch
+from dlio.workload import Workload
+
+
+class Step(Protocol):
+    def __call__(self, batch: Batch, /) -> float:
+        """Take one step, and return the seconds that it took."""
+
+
+def make_step(workload: Workload, rank: int, check: Callable[[], None]) -> Step:
+    """Return the workload's step. A long one calls `check` now and then, which may raise."""
+    return EmulatedStep(workload, rank, check)

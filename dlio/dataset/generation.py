@@ -1,0 +1,150 @@
+"""Writes a dataset, with every rank and thread."""
+
+import functools
+import operator
+import os
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from dlio.cluster import Cluster
+from dlio.dataset.manifest import FILES_AT_ONCE, check_files, paths_of
+from dlio.dataset.site import Site, flush
+from dlio.errors import DlioError
+from dlio.formats import format_named
+from dlio.formats.base import Writer
+from dlio.formats.recipe import Recipe
+from dlio.metrics.progress import Progress, log
+from dlio.storage.sink import Sink
+from dlio.storage.workers import in_threads
+from dlio.units import format_bytes, format_seconds, plural
+from dlio.workload import Workload
+
+_SMALLEST_PART_BYTES = 4 << 20
+_MOST_THREADS = 64
+
+
+class Generated(NamedTuple):
+    """`seconds` is None where a whole dataset was reused."""
+
+    folder: str
+    files: int
+    samples: int
+    bytes: int
+    reused: bool
+    seconds: float | None
+
+
+def writer_for(recipe: Recipe) -> Writer:
+    """Return the writer of a recipe, or refuse a recipe that its format cannot hold."""
+    form = format_named(recipe.format)
+    form.check_compression(recipe.compression)
+    return form.writer(recipe)
+
+
+def expected_bytes(writer: Writer) -> int:
+    """Return about how much space a dataset takes."""
+    recipe = writer.recipe
+    mean: float = recipe.record_length_bytes
+    if recipe.record_length_bytes_stdev:  # a few draws can lie far from their mean
+        draws = recipe.samples if recipe.format == "tfrecord" else recipe.num_files_train
+        mean = float(recipe.sizes(0, min(draws, 256 * FILES_AT_ONCE)).mean())
+    return round(recipe.num_files_train * writer.file_bytes(mean))
+
+
+class _Writing:
+    """This rank's part of the work. Where files are few and their layout allows, each is written in several parts."""
+
+    def __init__(self, folder: Path, writer: Writer, workload: Workload, cluster: Cluster) -> None:
+        self._writer, self._cluster, self._paths = writer, cluster, paths_of(folder, writer.recipe)
+        cores = len(os.sched_getaffinity(0))
+        share = min(cores, -(-(os.cpu_count() or 1) // len(cluster.neighbours)), _MOST_THREADS)
+        self._threads = max(share, workload.reader.read_threads)
+        self._bytes, files = expected_bytes(writer), len(self._paths)
+        wanted = -(-2 * sum(cluster.gather(self._threads)) // files) if writer.splits else 1
+        self._parts = max(
+            1, min(wanted, writer.recipe.num_samples_per_file, self._bytes // files // _SMALLEST_PART_BYTES)
+        )
+        self._terms: list[tuple[int, int]] = []
+        self._written, self._lock, self._stopped = 0, threading.Lock(), threading.Event()
+
+    def _wrote(self, length: int) -> None:
+        if self._stopped.is_set():
+            raise DlioError("writing was stopped")
+        with self._lock:
+            self._written += length
+
+    def _write_part(self, pool: ThreadPoolExecutor | None, number: int) -> None:
+        (file, part), count = divmod(number, self._parts), self._writer.recipe.num_samples_per_file
+        rows = range(count * part // self._parts, count * (part + 1) // self._parts)
+        with Sink(self._paths[file], self._wrote, existing=self._parts > 1) as sink:
+            term = self._writer.write(sink, file, rows, pool)
+            if self._parts > 1:
+                self._terms.append((file, term))
+            else:
+                self._writer.finish(sink, file, term)
+
+    def _create_files(self) -> None:
+        for path in self._paths:
+            Sink(path).close()
+
+    def _finish_files(self, terms: list[tuple[int, int]]) -> None:
+        for file, path in enumerate(self._paths):
+            with Sink(path, existing=True) as sink:
+                self._writer.finish(sink, file, functools.reduce(operator.xor, (t for f, t in terms if f == file)))
+
+    def write(self, progress: Progress) -> None:
+        cluster, everyones = self._cluster, len(self._paths) * self._parts
+        mine = range(cluster.rank, everyones, cluster.size)
+        if self._parts > 1:
+            cluster.first(self._create_files)
+        with ExitStack() as stack:
+            show = stack.enter_context(progress.task("Generating", self._bytes, "bytes"))
+            pool = stack.enter_context(ThreadPoolExecutor(self._threads)) if len(mine) < self._threads else None
+
+            def tick() -> None:
+                show(self._written * everyones // len(mine))  # the other ranks are taken to keep pace
+                cluster.check()
+
+            work = functools.partial(self._write_part, pool)
+            in_threads(work, mine, min(self._threads, len(mine)), tick, self._stopped.set)
+        if self._parts > 1:
+            terms = [term for rank_terms in cluster.gather(self._terms) for term in rank_terms]
+            cluster.first(lambda: self._finish_files(terms))
+
+
+@contextmanager
+def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep: bool) -> Iterator[Generated]:
+    """Make the workload's dataset, or reuse a whole one. Unless `keep`, what was made is removed on the way out."""
+    folder, recipe = Path(workload.dataset.data_folder), Recipe.of(workload)
+    writer, site, start = writer_for(recipe), Site(folder, recipe), time.perf_counter()
+    try:
+        with cluster.together():  # so that no rank is still at work when the files are removed
+            manifest = cluster.first(lambda: site.claim(expected_bytes(writer)))
+            reused = manifest is not None
+            if manifest:
+                check_files(paths_of(folder, recipe), manifest, cluster)
+            else:
+                _Writing(folder, writer, workload, cluster).write(progress)
+                if cluster.rank == cluster.neighbours[0]:
+                    flush(folder)
+                cluster.sync()
+                manifest = cluster.first(site.finish)
+            files, seconds = recipe.num_files_train, time.perf_counter() - start
+            size = int(manifest.sizes(files).sum())
+            what = f"{plural(files, f'{recipe.format} file')}, {plural(recipe.samples, 'sample')}, {format_bytes(size)}"
+            if cluster.rank == 0 and reused:
+                log.info("Reusing the dataset in %s, which is whole and matches: %s.", folder, what)
+            elif cluster.rank == 0:
+                log.info("Generated %s in %s, in %s.", what, folder, format_seconds(seconds))
+            yield Generated(str(folder), files, recipe.samples, size, reused, None if reused else seconds)
+    finally:
+        try:
+            if not keep:
+                site.remove()
+        finally:
+            site.release()

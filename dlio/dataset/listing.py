@@ -1,0 +1,107 @@
+"""Finds the files of a dataset that has no manifest."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.paths import ListedPaths
+from dlio.dataset.manifest import MANIFEST, MARKER, sizes_on_disk
+from dlio.errors import UsageError, failed
+from dlio.formats import NAME_PATTERNS
+from dlio.units import plural
+
+_STRAY = re.compile(r"^[._]|^readme|^licen[cs]e|\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh)$", re.IGNORECASE)
+
+
+class Listing(NamedTuple):
+    format: str
+    paths: list[str]
+    sizes: Ints
+    warnings: list[str]
+
+
+def format_by_name(path: str) -> str | None:
+    """Return the format that a file's name stands for."""
+    name = os.path.basename(path)
+    return None if _STRAY.search(name) else next((f for f, names in NAME_PATTERNS.items() if names.search(name)), None)
+
+
+def files_under(folder: str | Path) -> Iterator[str]:
+    """Yield every file below a folder, through links, but not in hidden folders."""
+
+    def refuse(error: OSError) -> None:
+        raise failed("list", error.filename, error)
+
+    visited = set()
+    for place, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = os.path.realpath(place)
+        folders[:] = [] if real in visited else sorted(name for name in folders if not name.startswith("."))
+        if real not in visited:
+            visited.add(real)
+            yield from (os.path.join(place, name) for name in names)
+
+
+def _natural(path: str) -> tuple[list[int | str], str]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
+
+
+def _candidates(place: str) -> list[str]:
+    if os.path.isdir(place):
+        train = os.path.join(place, "train")
+        return list(files_under(train if os.path.isdir(train) else place))
+    if os.path.exists(place):
+        return [place]
+    matches = glob.glob(place, recursive=True)
+    if not matches:
+        what = "matches nothing" if glob.has_magic(place) else "does not exist"
+        raise UsageError(
+            f"the data folder {place} {what}. "
+            "Correct dataset.data_folder (-df), or make the dataset with workflow.generate_data=true (-gd 1)."
+        )
+    return list({file: None for match in matches for file in (files_under(match) if os.path.isdir(match) else [match])})
+
+
+def _refuse_unfinished(place: str, paths: list[str]) -> None:
+    folders = {Path(place)}
+    for parent in {os.path.dirname(path) for path in paths}:
+        folders.update(Path(parent).absolute().parents[:2])
+    for folder in folders:
+        if os.path.exists(folder / MARKER) and not os.path.exists(folder / MANIFEST):
+            raise UsageError(
+                f"the dataset in {folder} is incomplete: its generation is under way or did not finish. "
+                "Generate it again."
+            )
+
+
+def list_files(place: str, stated_format: str | None) -> Listing:
+    """Return the data files of a folder, file or glob, in the natural order of their names."""
+    found = _candidates(place)
+    _refuse_unfinished(place, found)
+    by_format = defaultdict(list)
+    for path in found:
+        if found == [place] or not _STRAY.search(os.path.basename(path)):
+            by_format[format_by_name(path)].append(path)
+    unnamed = by_format.pop(None, [])
+    seen = " and ".join(sorted(map(str, by_format)))
+    if stated_format is None and len(by_format) > 1:
+        raise UsageError(f"{place} holds {seen} files. Set dataset.format (-f) to the one to read.")
+    name = stated_format or next(iter(by_format), None)
+    if name is None and unnamed:
+        raise UsageError(f"the names of the files in {place} do not show their format. Set dataset.format (-f).")
+    paths = by_format.get(name, []) if by_format else unnamed
+    if name is None or not paths:
+        if by_format:
+            raise UsageError(f"{place} holds {seen} files, and no {name} files. Correct dataset.format (-f).")
+        raise UsageError(f"there are no data files in {place}. Make them with workflow.generate_data=true (-gd 1).")
+    paths.sort(key=_natural)
+    warnings = []
+    if others := set(found).difference(paths):
+        warnings.append(f"Passed over {plural(len(others), 'file')} with no {name} name, such as {min(others)}.")
+    return Listing(name, paths, sizes_on_disk(ListedPaths(paths), np.arange(len(paths))), warnings)

@@ -1,0 +1,95 @@
+"""The two files that describe a generated dataset: a marker while it is being made, and a manifest once it is whole."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.paths import NumberedPaths, Paths
+from dlio.cluster import Cluster
+from dlio.errors import DlioError, UsageError, damaged, failed
+from dlio.formats import format_named
+from dlio.formats.recipe import Recipe
+from dlio.workload import load_workload
+
+VERSION = 1
+MANIFEST = "dlio-manifest.json"
+MARKER = "dlio-in-progress.json"
+FILES_AT_ONCE = 1 << 12  # passes over all files take them in runs of this many, so memory stays flat
+
+
+@dataclass(frozen=True)
+class Manifest:
+    recipe: Recipe
+    file_bytes: int | list[int]  # one number where all files have the same size
+
+    def sizes(self, count: int) -> Ints:
+        """Return the sizes of the first `count` files."""
+        sizes = self.file_bytes if isinstance(self.file_bytes, int) else self.file_bytes[:count]
+        return np.broadcast_to(np.array(sizes, np.int64), count)
+
+    def text(self) -> str:
+        return json.dumps({"version": VERSION, "recipe": asdict(self.recipe), "file_bytes": self.file_bytes}) + "\n"
+
+
+def workload_key(field: str) -> str:
+    """Return the key that sets a field of a recipe."""
+    return "train.seed" if field == "seed" else f"dataset.{field}"
+
+
+def parse(text: bytes, path: Path) -> Manifest:
+    """Read a manifest, or a marker, which is one whose sizes are 0."""
+    try:
+        stored: dict[str, Any] = json.loads(text)
+        if stored["version"] != VERSION:
+            raise DlioError(f"{path} has version {stored['version']}, and this dlio reads {VERSION}. Upgrade dlio.")
+        # The same checks as for a workload: the recipe names the files that a later run may remove.
+        keys = {workload_key(field): stored["recipe"][field] for field in Recipe.__annotations__}
+        manifest = Manifest(Recipe.of(load_workload(None, keys)), stored["file_bytes"])
+        manifest.sizes(manifest.recipe.num_files_train)
+    except (ValueError, KeyError, TypeError, OverflowError, UsageError) as error:
+        raise DlioError(
+            f"{path} is damaged ({type(error).__name__}: {error}). Remove it to read the files as anyone's dataset."
+        ) from None
+    return manifest
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        return parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise failed("read", folder / MANIFEST, error) from None
+
+
+def paths_of(folder: Path, recipe: Recipe, count: int | None = None) -> Paths:
+    """Return the names of a recipe's files, or of the first `count`."""
+    suffix = format_named(recipe.format).writer(recipe).suffix
+    total = recipe.num_files_train
+    return NumberedPaths(
+        str(folder / "train"), recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total
+    )
+
+
+def sizes_on_disk(paths: Paths, files: Ints) -> Ints:
+    sizes = paths.sizes(files)
+    for file, code in zip(files[sizes < 0], -sizes[sizes < 0], strict=True):
+        raise failed("find", paths[file], OSError(code, os.strerror(code)))
+    return sizes
+
+
+def check_files(paths: Paths, manifest: Manifest, cluster: Cluster) -> None:
+    """Refuse a generated dataset with a file that is missing or has another size. The ranks share the work."""
+    expected = manifest.sizes(len(paths))
+    for first in range(cluster.rank * FILES_AT_ONCE, len(paths), cluster.size * FILES_AT_ONCE):
+        files = np.arange(first, min(first + FILES_AT_ONCE, len(paths)))
+        sizes = sizes_on_disk(paths, files)
+        for file in files[sizes != expected[files]]:
+            size, wanted = int(sizes[file - first]), int(expected[file])
+            raise damaged(paths[file], min(size, wanted), f"it has {size} bytes, and was generated with {wanted}")
+    cluster.sync()

@@ -1,0 +1,111 @@
+"""Which samples a rank reads in an epoch, and in which order. Nothing is stored for each sample."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.order import permute
+from dlio._native.seeded import derive
+from dlio.dataset.manifest import FILES_AT_ONCE
+from dlio.formats.base import Index
+from dlio.workload import Workload
+
+
+class Keys(NamedTuple):
+    """The keys of an epoch's two shuffles. None is no shuffle."""
+
+    files: int | None
+    samples: int | None
+
+    @classmethod
+    def of(cls, workload: Workload, epoch: int, random_seed: int) -> "Keys":
+        """`random_seed` serves the shuffles that are `random`. It is drawn once, for all ranks."""
+
+        def key(mode: str, use: str) -> int | None:
+            if mode == "random":
+                return derive(random_seed, use, epoch)
+            turn = epoch if workload.train.seed_change_epoch else 0
+            return derive(workload.train.seed, use, turn) if mode == "seed" else None
+
+        return cls(key(workload.reader.file_shuffle, "files"), key(workload.reader.sample_shuffle, "samples"))
+
+
+def dealt(workload: Workload, files: int, count_each: int, ranks: int) -> Ints:
+    """Return how many samples each rank is dealt, from files of equal counts."""
+    things, each = (files, count_each) if workload.reader.file_access == "multi" else (files * count_each, 1)
+    return (things // ranks + (np.arange(ranks) < things % ranks)) * each
+
+
+def delivered(workload: Workload, sizes: Ints) -> Ints:
+    """Return how many of the samples that each rank is dealt reach its steps."""
+    batch, most_steps = workload.reader.batch_size, workload.train.total_training_steps
+    if workload.reader.drop_last:
+        sizes = np.full_like(sizes, sizes.min() // batch * batch)
+    return np.minimum(sizes, min(most_steps * batch, 2**62)) if most_steps else sizes
+
+
+class Share:
+    """One rank's samples in one epoch.
+
+    The files are put in the epoch's order. `multi` takes every `ranks`th of them and all their samples. `shared` takes
+    all of them, and one slice of the sequence of their samples; `indexed` shuffles that sequence before it is sliced.
+    """
+
+    def __init__(self, index: Index, workload: Workload, keys: Keys, rank: int, ranks: int) -> None:
+        self._index, self._keys = index, keys
+        files, multi = len(index.paths), workload.reader.file_access == "multi"
+        self._places = range(rank, files, ranks) if multi else range(files)  # of our files, in the epoch's order
+        if index.count_each is not None:
+            sizes = dealt(workload, files, index.count_each, ranks)
+        else:
+            counts = index.counts[self._shuffled(np.arange(files))]
+            self._starts = np.concatenate(([0], np.cumsum(counts[rank::ranks] if multi else counts)))
+            by_files = np.array([counts[other::ranks].sum() for other in range(ranks)])
+            sizes = by_files if multi else dealt(workload, index.samples, 1, ranks)
+        self._first = 0 if multi else int(sizes[:rank].sum())
+        self._dealt = int(sizes[rank])
+        self._sequence = self._dealt if multi else index.samples
+        self.sizes = delivered(workload, sizes)  # of every rank
+        self.size = int(self.sizes[rank])
+        self.shuffle_key = None if keys.samples is None else derive(keys.samples, rank)  # for this rank alone
+        self._sequence_key = self.shuffle_key if multi else keys.samples
+
+    def _shuffled(self, places: Ints) -> Ints:
+        return places if self._keys.files is None else permute(places, len(self._index.paths), self._keys.files)
+
+    def _files(self, numbers: Ints) -> Ints:
+        return self._shuffled(self._places.start + numbers * self._places.step)
+
+    def _start_of(self, numbers: Ints) -> Ints:
+        return self._starts[numbers] if self._index.count_each is None else numbers * self._index.count_each
+
+    def _number_at(self, positions: Ints) -> Ints:
+        if self._index.count_each is None:
+            return np.searchsorted(self._starts, positions, "right") - 1
+        return positions // self._index.count_each
+
+    def ids(self, start: int, stop: int) -> Ints:
+        """Return the ids at these positions of `indexed` order."""
+        positions = np.arange(self._first + start, self._first + stop)
+        if self._sequence_key is not None:
+            positions = permute(positions, self._sequence, self._sequence_key)
+        if self._keys.files is None and self._places.step == 1:
+            return positions
+        numbers = self._number_at(positions)
+        return self._index.first_ids(self._files(numbers)) + positions - self._start_of(numbers)
+
+    def runs(self) -> Iterator[Ints]:
+        """Yield tables of (file, first id, end id): what `stream` reads of each file, in order."""
+        if not self._dealt:
+            return
+        begin, end = self._first, self._first + self._dealt
+        first, last = self._number_at(np.array([begin, end - 1])).tolist()
+        for number in range(first, last + 1, FILES_AT_ONCE):
+            numbers = np.arange(number, min(number + FILES_AT_ONCE, last + 1))
+            files, starts = self._files(numbers), self._start_of(numbers)
+            shift = self._index.first_ids(files) - starts
+            ends = np.minimum(starts + self._index.counts[files], end)
+            runs = np.column_stack((files, np.maximum(starts, begin) + shift, ends + shift))
+            yield runs[runs[:, 2] > runs[:, 1]]

@@ -1,0 +1,182 @@
+"""The folder that a dataset is generated in: what may be there already, and what may be removed.
+
+Only files that a marker or a manifest names are ever removed.
+"""
+
+import errno
+import fcntl
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from dlio._native.paths import sync_file_system
+from dlio.atomic import write_atomically
+from dlio.dataset.listing import files_under, format_by_name
+from dlio.dataset.manifest import (
+    FILES_AT_ONCE,
+    MANIFEST,
+    MARKER,
+    Manifest,
+    parse,
+    paths_of,
+    read_manifest,
+    sizes_on_disk,
+    workload_key,
+)
+from dlio.errors import UsageError, failed
+from dlio.formats.recipe import Recipe
+from dlio.metrics.progress import log
+from dlio.storage.folders import check_space, check_writable, make_folder
+
+_NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.[\w.]+$")
+
+
+class Site:
+    """One rank holds this, from `claim` until the dataset is whole or removed."""
+
+    def __init__(self, folder: Path, recipe: Recipe) -> None:
+        self._folder, self._recipe = folder, recipe
+        self._new_folders: list[Path] = []
+        self._marker: int | None = None
+        self._ours = False  # whether this run began to write the files
+
+    def claim(self, needed_bytes: int) -> Manifest | None:
+        """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
+        folder, recipe = self._folder, self._recipe
+        if manifest := read_manifest(folder):
+            self._check_matches(manifest.recipe)
+            return manifest
+        check_writable(folder, "dataset.data_folder")
+        try:
+            unfinished = self._unfinished_files()
+            reclaimed = sum(os.stat(path).st_blocks * 512 for path in unfinished)
+            check_space(folder, "the dataset", needed_bytes, recipe.num_files_train, reclaimed)
+            if self._marker is None:
+                self._new_folders = make_folder(folder)
+                self._lock(os.O_CREAT | os.O_EXCL)
+            else:
+                log.info("Redoing the unfinished dataset in %s.", folder)
+            for path in unfinished:
+                os.unlink(path)
+            self._ours = True
+            self._write_marker()
+            paths = paths_of(folder, recipe)
+            for file in range(min(len(paths), recipe.num_subfolders_train or 1)):
+                self._new_folders[:0] = make_folder(Path(paths[file]).parent)
+        except OSError as error:
+            raise failed("prepare", error.filename or folder, error) from None
+        return None
+
+    def _check_matches(self, found: Recipe) -> None:
+        wanted = asdict(self._recipe)
+        if differences := [
+            f"{workload_key(field)} is {value} there and {wanted[field]} here"
+            for field, value in asdict(found).items()
+            if value != wanted[field]
+        ]:
+            raise UsageError(
+                f"{self._folder} holds a different dataset: {'; '.join(differences)}. "
+                "Choose another dataset.data_folder, or remove that dataset yourself."
+            )
+
+    def _lock(self, flags: int) -> None:
+        busy = UsageError(f"another run is generating a dataset in {self._folder}. Wait for it to end.")
+        try:
+            self._marker = os.open(self._folder / MARKER, os.O_RDWR | flags, 0o666)
+            fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (FileExistsError, BlockingIOError):
+            raise busy from None
+        except OSError as error:  # Lustre mounted without flock, for one, has no locks to take
+            if self._marker is None or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        if not os.path.exists(self._folder / MARKER):  # its owner finished while we opened it
+            raise busy
+
+    def _unfinished_files(self) -> list[str]:
+        """Return the files of a marked dataset. Refuse any other file that is in the way."""
+        folder, train = self._folder, self._folder / "train"
+        marked = None
+        if os.path.exists(folder / MARKER):
+            self._lock(0)
+            if text := (folder / MARKER).read_bytes():  # an empty one was cut short before any file was made
+                marked = paths_of(folder, parse(text, folder / MARKER).recipe)
+
+        def is_marked(path: str) -> bool:
+            number = _NUMBER.search(path)
+            return bool(marked and number and int(number[1]) < len(marked) and marked[int(number[1])] == path)
+
+        found = list(files_under(train)) if train.is_dir() else [str(train)] * os.path.lexists(train)
+        foreign = [path for path in found if not is_marked(path) and not os.path.basename(path).startswith(".")]
+        if folder.is_dir() and not train.is_dir():  # a new train/ would hide these from later runs
+            foreign += [entry.path for entry in os.scandir(folder) if entry.is_file() and format_by_name(entry.name)]
+        if foreign:
+            raise UsageError(
+                f"{min(foreign)} is in the way: it is not part of a dataset that dlio generated. "
+                "Choose another dataset.data_folder, or read the files there with workflow.generate_data=false."
+            )
+        return list(filter(is_marked, found))
+
+    def _write_marker(self) -> None:
+        assert self._marker is not None
+        os.ftruncate(self._marker, 0)
+        os.pwrite(self._marker, Manifest(self._recipe, 0).text().encode(), 0)
+        os.fsync(self._marker)
+
+    def finish(self) -> Manifest:
+        """Write the manifest, which makes the dataset whole."""
+        paths, sizes = paths_of(self._folder, self._recipe), list[int]()
+        for first in range(0, len(paths), FILES_AT_ONCE):
+            run = sizes_on_disk(paths, np.arange(first, min(first + FILES_AT_ONCE, len(paths))))
+            if first and len(sizes) == 1 and (run != sizes[0]).any():
+                sizes *= first
+            if len(sizes) > 1 or (run != run[0]).any():
+                sizes += run.tolist()
+            else:
+                sizes = [int(run[0])]
+        manifest = Manifest(self._recipe, sizes[0] if len(sizes) == 1 else sizes)
+        write_atomically(self._folder / MANIFEST, manifest.text())
+        with suppress(OSError):
+            os.unlink(self._folder / MARKER)
+        self.release()
+        return manifest
+
+    def release(self) -> None:
+        """Let other runs have the folder."""
+        if self._marker is not None:
+            os.close(self._marker)
+            self._marker = None
+
+    def remove(self) -> None:
+        """Remove the files that this run generated, and the folders that it made if they are then empty."""
+        if not self._ours:
+            return
+        folder, self._ours = self._folder, False
+        try:
+            with suppress(FileNotFoundError):
+                os.replace(folder / MANIFEST, folder / MARKER)  # from here on it is not whole
+            for path in paths_of(folder, self._recipe):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+            (folder / MARKER).unlink(missing_ok=True)
+        except OSError as error:
+            raise failed("remove", error.filename, error) from None
+        for place in self._new_folders:
+            with suppress(OSError):
+                place.rmdir()
+        log.info("Removed the generated files from %s.", folder)
+
+
+def flush(folder: Path) -> None:
+    """Wait until what this host wrote to a folder's file system is on the storage."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync_file_system(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise failed("write", folder, error) from None

@@ -1,0 +1,37 @@
+"""The errors that dlio expects. Each message says what happened, where, and what to do."""
+
+import os
+
+
+class DlioError(Exception):
+    """A run cannot start or go on. The message is complete without a traceback."""
+
+    exit_status = 1
+
+
+class UsageError(DlioError):
+    """The command line or the workload is wrong."""
+
+    exit_status = 2
+
+
+class DamageError(Exception):
+    """Bytes that break their format, found by code that does not know which file they are from.
+
+    `piece` is the row of the pieces table that holds them, where there is such a table.
+    """
+
+    def __init__(self, offset: int, reason: str, piece: int = 0) -> None:
+        super().__init__(offset, reason, piece)
+        self.offset, self.reason, self.piece = offset, reason, piece
+
+
+def damaged(path: str, offset: int, reason: str, *, decompressed: bool = False) -> DlioError:
+    """Return the error for a truncated or corrupt file."""
+    where = f"offset {offset} of its decompressed data" if decompressed else f"offset {offset}"
+    return DlioError(f"{path} is truncated or corrupt at {where}: {reason}. Restore the file or make it again.")
+
+
+def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioError:
+    """Return the error for a system call that failed, as in "cannot read PATH: Permission denied"."""
+    return DlioError(f"cannot {action} {os.fspath(path)}: {error.strerror or error}.")

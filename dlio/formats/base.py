@@ -1,0 +1,231 @@
+"""What a format provides: a scan that gives a file's layout, an index over layouts, and a writer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlio._native import seeded
+from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints, table
+from dlio._native.paths import Paths
+from dlio.cluster import Cluster
+from dlio.errors import DamageError, DlioError, UsageError, damaged
+from dlio.formats.codecs import Stream
+from dlio.formats.recipe import Recipe
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+BLOCK_BYTES = 1 << 20  # what scans read, and writers write, at a time
+USUAL_KEYS = ("image", "records", "records_0", "x")
+
+
+@dataclass(slots=True)
+class Layout:
+    """Where the samples of one file lie. In a file that is compressed whole, offsets are into the decompressed data."""
+
+    count: int
+    start: int = 0  # sample i lies at start + i * stride,
+    stride: int = 0
+    bounds: Ints | None = None  # or else from bounds[i] to bounds[i + 1]
+    record_bytes: float = 0  # a sample's mean size, as dataset.record_length_bytes means it
+    decoded_bytes: int = 0  # a sample's size where decoding copies it to another buffer
+    dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.uint8))
+    shape: tuple[int, ...] = (-1,)
+    stream: Stream | None = None
+    repeats: bool = True  # whether every file of its recipe has this layout, given samples of one size
+    notes: tuple[str, ...] = ()
+    detail: Any = None  # for the format's own index
+
+    def place(self, bounds: Ints) -> None:
+        """Take the samples' bounds, as a stride where they are evenly spaced."""
+        lengths = np.diff(bounds)
+        self.count, self.start = len(lengths), int(bounds[0])
+        if self.count and lengths.min() != lengths.max():
+            self.bounds = bounds
+        elif self.count:
+            self.stride = int(lengths[0])
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.count * self.stride if self.bounds is None else int(self.bounds[-1]) - self.start
+
+
+class Job(NamedTuple):
+    """Samples whose pieces have been read into `raw`. Decoding leaves them in `out`, which may be the same."""
+
+    samples: Ints
+    pieces: Ints
+    raw: Bytes
+    out: Bytes
+    source: Callable[[int, int], Source]  # from a file's number and size, for a library that reads for itself
+
+
+class Index:
+    """Finds any sample of a dataset. As it stands, a sample is one range of bytes, with no decoding.
+
+    `layouts` has one entry for each file, or one that stands for all of them.
+    """
+
+    copies = False  # whether `locate` sets each sample's LENGTH, for `decode` to fill in a second buffer
+    together = 1  # how many neighbouring samples share their pieces
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        self.paths, self.file_bytes, self.layouts = paths, file_bytes, layouts
+        self.verify = workload.reader.verify != "none"
+        self.counts = self.column(lambda layout: layout.count)
+        self.solid = any(layout.stream for layout in layouts)  # some file can only be read from its start
+        counts = {layout.count for layout in layouts}
+        self.count_each = counts.pop() if len(counts) == 1 else None
+        if self.count_each is None:
+            self._first_ids = np.concatenate(([0], np.cumsum(self.counts)))
+        self.samples = int(self.total(lambda layout: layout.count))
+        self._starts = self.column(lambda layout: layout.start)
+        self._strides = self.column(lambda layout: layout.stride)
+        self._bounds = None
+        if any(layout.bounds is not None for layout in layouts):
+            self._bounds = np.concatenate(
+                [x.start + x.stride * np.arange(x.count + 1) if x.bounds is None else x.bounds for x in layouts]
+            )
+            self._first_bounds = self.bases(lambda layout: layout.count + 1)
+
+    def column(self, value: Callable[[Layout], int]) -> Ints:
+        """Return a value for each file. It takes no memory where one layout stands for all."""
+        return np.broadcast_to(np.array([value(layout) for layout in self.layouts], np.int64), len(self.paths))
+
+    def bases(self, length: Callable[[Layout], int]) -> Ints:
+        """Return where each file's part begins in an array that joins one part from each layout."""
+        lengths = np.array([length(layout) for layout in self.layouts], np.int64)
+        return np.broadcast_to(np.cumsum(lengths) - lengths, len(self.paths))
+
+    def total(self, value: Callable[[Layout], float]) -> float:
+        """Return the sum of a value over all files."""
+        return sum(map(value, self.layouts)) * (len(self.paths) // len(self.layouts))
+
+    def layout(self, file: int) -> Layout:
+        return self.layouts[file % len(self.layouts)]
+
+    def stored_bytes(self) -> float:
+        """Return the bytes that are read, or decompressed, for the mean sample."""
+        if self.count_each == 1 and not self.solid:
+            return float(self.file_bytes.mean())
+        return self.total(lambda layout: layout.stored_bytes) / self.samples
+
+    def decoded_bytes(self) -> float:
+        """Return the bytes that the mean sample takes in the second buffer."""
+        return self.total(lambda layout: layout.count * layout.decoded_bytes) / self.samples if self.copies else 0
+
+    def first_ids(self, files: Ints) -> Ints:
+        """Return the id of the first sample of each file."""
+        return self._first_ids[files] if self.count_each is None else files * self.count_each
+
+    def find(self, ids: Ints) -> Ints:
+        """Return the table of these samples, with the file and row of each."""
+        samples = table(len(ids))
+        samples[:, ID] = ids
+        if self.count_each is None:
+            samples[:, FILE] = files = np.searchsorted(self._first_ids, ids, "right") - 1
+            samples[:, ROW] = ids - self._first_ids[files]
+        else:
+            np.divmod(ids, self.count_each, samples[:, FILE], samples[:, ROW])
+        return samples
+
+    def locate(self, samples: Ints) -> Ints:
+        """Return the table of pieces that these samples need, in their order."""
+        pieces = table(len(samples))
+        files, rows = samples[:, FILE], samples[:, ROW]
+        pieces[:, FILE], pieces[:, SAMPLE] = files, np.arange(len(samples))
+        if self._bounds is None:
+            pieces[:, LENGTH] = strides = self._strides[files]
+            pieces[:, OFFSET] = self._starts[files] + rows * strides
+        else:
+            places = self._first_bounds[files] + rows
+            pieces[:, OFFSET] = offsets = self._bounds[places]
+            pieces[:, LENGTH] = self._bounds[places + 1] - offsets
+        return pieces
+
+    def decode(self, job: Job) -> None:
+        """Check the samples, and leave their AT and LENGTH pointing at their data. Many threads call this at once."""
+        job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
+        job.samples[:, LENGTH] = job.pieces[:, LENGTH] - job.pieces[:, LEAD]
+
+    def begin_epoch(self) -> None:
+        """Forget the checks that an earlier epoch left unfinished."""
+
+    def end_epoch(self, cluster: Cluster) -> None:
+        """Finish the checks that need what other ranks read. Every rank calls this."""
+
+    def blame(self, job: Job, damage: DamageError) -> DlioError:
+        """Return the error that names the file in which `decode` found damage."""
+        file = int(job.pieces[damage.piece, FILE])
+        return damaged(self.paths[file], damage.offset, damage.reason, decompressed=bool(self.layout(file).stream))
+
+
+class Writer(ABC):
+    """Writes the files of one recipe, in bounded memory. Many threads share one."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.suffix = f".{recipe.format}"
+        self.splits = recipe.compression == "none"  # whether the parts of a file can be written apart
+
+    @abstractmethod
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        """Write the samples `rows` of a file in their place; all of them, unless it `splits`.
+
+        `pool` has idle threads to compress with. Return a checksum term for `finish`.
+        """
+
+    def finish(self, sink: Sink, file: int, terms: int) -> None:  # noqa: B027
+        """Write what surrounds the samples. `terms` is the exclusive or of what `write` returned for the file."""
+
+    def file_bytes(self, record_bytes: float) -> float:
+        """Return about how large a file is whose mean sample has `record_bytes`."""
+        return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
+
+    def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
+        """Yield the bytes of rows of a file that holds a rectangle. Each block overwrites the one before."""
+        size, key = self.recipe.size_in(file), self.recipe.key
+        first, total = file * self.recipe.num_samples_per_file + rows.start, len(rows) * size
+        scratch = np.empty(min(total, BLOCK_BYTES), np.uint8)
+        for done in range(0, total, BLOCK_BYTES):
+            block = scratch[: total - done]
+            seeded.fill(block, key, first, done, size)
+            yield block
+
+
+@dataclass(frozen=True)
+class Format:
+    """`scan(source, workload, recipe)` is given the recipe of a generated file, which may spare it reading."""
+
+    title: str
+    access: str  # how its usual loader reads it
+    compressions: tuple[str, ...]
+    scan: Callable[[Source, Workload, Recipe | None], Layout]
+    index: Callable[[Paths, Ints, Sequence[Layout], Workload], Index]
+    writer: Callable[[Recipe], Writer]
+
+    def check_compression(self, compression: str) -> None:
+        """Refuse a compression that this format lacks."""
+        if compression not in ("none", *self.compressions):
+            raise UsageError(
+                f"{self.title} has no {compression} compression. "
+                f"Set dataset.compression (-co) to one of: none, {', '.join(self.compressions)}."
+            )
+
+
+def choose_key(path: str, names: Sequence[str], wanted: str | None) -> str:
+    """Return the array of a file that holds the samples."""
+    for name in USUAL_KEYS if wanted is None else (wanted.strip("/"),):
+        if name in names:
+            return name
+    if wanted is None and len(names) == 1:
+        return names[0]
+    if not names:
+        raise UsageError(f"{path} holds no array.")
+    choices = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    problem = "several arrays" if wanted is None else f"nothing named {wanted}"
+    raise UsageError(f"{path} holds {problem}. Set dataset.key to one of: {choices}.")

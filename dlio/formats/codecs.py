@@ -1,0 +1,206 @@
+"""Files that are compressed whole: decompressed in order from bytes that the caller reads, and compressed in blocks."""
+
+import bz2
+import lzma
+import struct
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from isal import igzip_lib, isal_zlib
+
+from dlio._native.checksum import crc32
+from dlio._native.columns import Bytes
+from dlio.errors import damaged
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_STEP_BYTES = 1 << 20
+_LOOKAHEAD = 32  # blocks being compressed at once
+
+
+class Stream(NamedTuple):
+    """Compressed data from `start` to `end` of a file, or to its end. A zip member states its `crc`."""
+
+    codec: str
+    start: int = 0
+    end: int | None = None
+    crc: int | None = None
+
+
+class _Stored:
+    """A decompressor for a plain file in a dataset of compressed ones, or a zip member that is not compressed."""
+
+    eof, unused_data = False, b""
+
+    def __init__(self) -> None:
+        self._held = b""
+
+    @property
+    def needs_input(self) -> bool:
+        return not self._held
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        held = self._held + data
+        self._held = held[most:]
+        return held[:most]
+
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP),
+    "zlib": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB),
+    "deflate": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_DEFLATE),
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    "stored": _Stored,
+}
+
+
+def sniff(head: bytes) -> Stream | None:
+    """Recognise gzip, bz2 and xz by a file's first ten bytes."""
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return Stream("bz2")
+    if head.startswith(b"\xfd7zXZ\0"):
+        return Stream("xz")
+    return Stream("gzip") if head.startswith(b"\x1f\x8b\x08") else None
+
+
+class Inflater:
+    """Decompresses one stream. When `take` gives nothing and it is not `finished`, feed it the bytes at `offset`."""
+
+    def __init__(self, path: str, stream: Stream, file_bytes: int) -> None:
+        self.offset, self.end = stream.start, file_bytes if stream.end is None else stream.end
+        self.position = 0  # in the decompressed data
+        self.finished = False
+        self.path, self._stream = path, stream
+        self._decompressor = _DECOMPRESSORS[stream.codec]()
+        self._input, self._crc, self._fed = b"", 0, stream.start
+
+    def feed(self, data: Bytes) -> None:
+        self._input, self._fed = data.tobytes(), self.offset
+        self.offset += len(data)
+
+    def take(self, most: int) -> bytes:
+        """Return up to `most` decompressed bytes."""
+        while not self.finished:
+            if self._decompressor.eof:
+                self._input = self._input.lstrip(b"\0")  # members may be padded
+                if self._input and self._stream.codec != "deflate":
+                    self._decompressor = _DECOMPRESSORS[self._stream.codec]()
+                    continue
+                if self.offset < self.end:
+                    break
+                self._finish()
+                break
+            data = self._decompress(min(most, _STEP_BYTES))
+            if data:
+                return data
+            if not self._decompressor.eof and self._decompressor.needs_input:
+                if self.offset < self.end:
+                    break
+                if self._stream.codec != "stored":
+                    raise damaged(self.path, self.end, f"its {self._stream.codec} data ends too soon")
+                self._finish()
+        return b""
+
+    def _decompress(self, most: int) -> bytes:
+        try:
+            data: bytes = self._decompressor.decompress(self._input, most)
+        except (isal_zlib.error, lzma.LZMAError, OSError) as error:
+            reason = f"the {self._stream.codec} data up to offset {self.offset} does not decompress ({error})"
+            raise damaged(self.path, self._fed, reason) from None
+        self._input = self._decompressor.unused_data if self._decompressor.eof else b""
+        self.position += len(data)
+        if self._stream.crc is not None:
+            self._crc = crc32(data, self._crc)
+        return data
+
+    def _finish(self) -> None:
+        self.finished = True
+        if self._stream.crc not in (None, self._crc):
+            raise damaged(self.path, self._stream.start, "the zip member there fails its CRC-32 checksum")
+
+
+class Inflated:
+    """The decompressed data of a file, read as a `Source` is, at offsets that never go back."""
+
+    def __init__(self, source: Source, stream: Stream) -> None:
+        self._source, self._inflater = source, Inflater(source.path, stream, source.size)
+        self._held = bytearray()  # the bytes just before the inflater's position
+
+    @property
+    def size(self) -> int:
+        """The size of the data, once a read has come up short."""
+        return self._inflater.position
+
+    def read_at(self, offset: int, length: int) -> Bytes:
+        inflater = self._inflater
+        while True:
+            del self._held[: max(0, offset - (inflater.position - len(self._held)))]
+            missing = offset + length - inflater.position
+            if missing <= 0 or inflater.finished:
+                return np.frombuffer(self._held[:length], np.uint8)
+            data = inflater.take(missing)
+            self._held += data
+            if not data and not inflater.finished:
+                wanted = min(max(missing, 1 << 16), _STEP_BYTES, inflater.end - inflater.offset)
+                compressed = self._source.read_at(inflater.offset, wanted)
+                if not len(compressed):
+                    raise damaged(self._source.path, self._source.size, "its compressed data ends too soon")
+                inflater.feed(compressed)
+
+
+def in_order(work: Callable[[T], R], items: Iterable[T], pool: Executor | None) -> Iterator[R]:
+    """Map `work` over `items`, on `pool` if there is one, a bounded way ahead of the caller."""
+    if pool is None:
+        yield from map(work, items)
+        return
+    pending: deque[Future[R]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
+        if len(pending) == _LOOKAHEAD:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _compress(codec: str, level: int, block: bytes) -> bytes:
+    # zlib, not isal: isal has four levels, and its output depends on the CPU, so hosts would write different bytes.
+    if codec == "bz2":
+        return bz2.compress(block, max(level, 1))
+    if codec == "xz":
+        return lzma.compress(block, filters=[{"id": lzma.FILTER_LZMA2, "preset": level, "dict_size": _STEP_BYTES}])
+    deflater = zlib.compressobj(level, wbits=-15)
+    return deflater.compress(block) + deflater.flush(zlib.Z_SYNC_FLUSH)
+
+
+def write_compressed(
+    sink: Sink, blocks: Iterable[Bytes | bytes], codec: str, level: int, pool: Executor | None
+) -> tuple[int, int]:
+    """Write `blocks` as one stream, and return their length and checksum.
+
+    Each block is compressed on its own, so any number of threads gives the same bytes.
+    """
+    extend = zlib.adler32 if codec == "zlib" else crc32
+    length, check = 0, extend(b"")
+
+    def copies() -> Iterator[bytes]:
+        nonlocal length, check
+        for block in map(bytes, blocks):
+            length, check = length + len(block), extend(block, check)
+            yield block
+
+    sink.write({"gzip": b"\x1f\x8b\x08\0\0\0\0\0\0\xff", "zlib": b"\x78\x9c"}.get(codec, b""))
+    for compressed in in_order(partial(_compress, codec, level), copies(), pool):
+        sink.write(compressed)
+    if codec not in ("bz2", "xz"):
+        trailers = {"gzip": struct.pack("<II", check, length % 2**32), "zlib": struct.pack(">I", check)}
+        sink.write(b"\x03\0" + trailers.get(codec, b""))  # an empty last block
+    return length, check

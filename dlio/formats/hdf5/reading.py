@@ -1,0 +1,199 @@
+"""h5py holds one lock for the whole process, so it is asked only where the bytes lie, and the engine reads them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from isal import igzip_lib, isal_zlib
+
+from dlio._native import chunks as kernel
+from dlio._native.columns import AT, FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Ints, table
+from dlio._native.paths import Paths
+from dlio.errors import UsageError, damaged
+from dlio.formats.base import USUAL_KEYS, Index, Job, Layout, choose_key
+from dlio.formats.recipe import Recipe
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+
+class _Storage(NamedTuple):
+    """How a dataset is stored. A contiguous one is a single chunk."""
+
+    key: str
+    chunk: tuple[int, ...]
+    filters: tuple[int, ...]
+    chunks: Ints | None  # (offset, size, filters skipped) in C order of the grid; None where only h5py can read it
+    contiguous: bool = False
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    try:
+        with h5py.File(source, "r") as file:
+            yield file
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        offset = source.size if "truncated file" in str(error) else min(source.tell(), source.size)
+        raise damaged(source.path, offset, f"HDF5 says: {error}") from None
+
+
+def _dataset(file: Any, path: str, wanted: str | None) -> Any:
+    for name in USUAL_KEYS if wanted is None else (wanted,):
+        if name in file and not isinstance(file.get(name, getlink=True), h5py.ExternalLink):
+            found = file[name]
+            if isinstance(found, h5py.Dataset):
+                return found
+    names: list[str] = []
+    file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    return file[choose_key(path, names, wanted)]
+
+
+def _chunk_table(dataset: Any) -> Ints | None:
+    """Return every chunk, or None if some were never written."""
+    grid = [-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
+    if dataset.id.get_num_chunks() != math.prod(grid):
+        return None
+    rows = np.empty((math.prod(grid), 3 + len(grid)), np.int64)
+    places = iter(range(len(rows)))
+
+    def note(info: Any) -> None:
+        rows[next(places)] = (info.byte_offset, info.size, info.filter_mask, *info.chunk_offset)
+
+    dataset.id.chunk_iter(note)
+    found = np.zeros((len(rows), 3), np.int64)
+    found[np.ravel_multi_index(tuple((rows[:, 3:] // dataset.chunks).T), grid)] = rows[:, :3]
+    return found
+
+
+def _storage(dataset: Any, path: str) -> tuple[_Storage, str]:
+    """Return how a dataset is stored, and why only h5py can read it, where that is so."""
+    properties = dataset.id.get_create_plist()
+    filters = tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
+    storage = _Storage(dataset.name, dataset.chunks or dataset.shape or (1,), filters, None)
+    for number in filters:
+        if not h5py.h5z.filter_avail(number):
+            raise UsageError(f"{path} needs HDF5 filter {number}, which is not installed. Set HDF5_PLUGIN_PATH to it.")
+    if not set(filters) <= set(kernel.FILTERS):
+        return storage, "a filter other than gzip, lzf and shuffle"
+    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True) or dataset.dtype.subdtype:
+        return storage, "a type that must be converted"
+    if dataset.chunks is None:
+        offset = dataset.id.get_offset()
+        if offset is None or not dataset.id.get_storage_size():
+            return storage, "compact or unwritten data"
+        return storage._replace(chunks=np.array([[offset, dataset.nbytes, 0]]), contiguous=True), ""
+    if dataset.file.userblock_size:  # HDF5's versions disagree on whether a chunk's offset includes it
+        return storage, "chunks behind a user block"
+    found = _chunk_table(dataset)
+    return storage._replace(chunks=found), "unwritten chunks" if found is None else ""
+
+
+def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    with _opened(source) as file:
+        dataset = _dataset(file, source.path, workload.dataset.key)
+        what = f"the dataset {dataset.name} in {source.path}"
+        if dataset.dtype.hasobject or dataset.is_virtual or dataset.external:
+            raise UsageError(f"{what} has variable-length values or lies in other files, which dlio does not read.")
+        count, *shape = (0,) if dataset.shape is None else dataset.shape or (1,)
+        size = math.prod(shape) * dataset.dtype.itemsize
+        if not count:
+            return Layout(0)
+        if not size:
+            raise UsageError(f"{what} has the shape {dataset.shape}, so its samples are empty.")
+        storage, obstacle = _storage(dataset, source.path)
+        layout = Layout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
+        layout.dtype, layout.shape = dataset.dtype.base, (*shape, *dataset.dtype.shape)
+    layout.repeats = not storage.filters
+    if storage.chunks is None:
+        layout.notes = (
+            f"The HDF5 data has {obstacle}, so h5py reads it, with blocking calls on one thread at a time. "
+            "The figures may show h5py's limit and not the storage's.",
+        )
+        return layout
+    offsets, sizes, _ = storage.chunks.T
+    if offsets.min() <= 0 or sizes.min() <= 0 or (offsets + sizes).max() > source.size:
+        raise damaged(source.path, source.size, f"it ends before the data of {storage.key} does")
+    layout.start, layout.stride = int(offsets[0]), -(-int(sizes.sum()) // count)
+    return layout
+
+
+def _inflate(data: memoryview, size: int) -> bytes:
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    try:
+        chunk = inflater.decompress(data, size + 1)
+    except isal_zlib.error:
+        return b""
+    return chunk if inflater.eof else b""
+
+
+class _CopyingIndex(Index):
+    copies = True
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        self._sample_bytes = self.column(lambda layout: layout.decoded_bytes)
+        self.together = max(x.detail.chunk[0] if x.count and x.detail.filters else 1 for x in layouts)
+
+
+class _ChunkIndex(_CopyingIndex):
+    """One piece for each chunk that a sample crosses: the whole chunk if it is filtered, else the sample's part."""
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+
+        def geometry(x: Layout) -> tuple[tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]:
+            return (x.shape, x.detail.chunk, x.dtype.itemsize, x.detail.filters) if x.count else ((), (1,), 1, ())
+
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(map(geometry, layouts)))}
+        self._grids = [kernel.Grid(*key) for key in numbers]
+        self._grid_numbers = self.column(lambda layout: numbers[geometry(layout)])
+        self._measures = np.array([(x.depth, x.tiles, x.tile_bytes, x.filtered) for x in self._grids], np.int64)
+        self._chunks = np.concatenate([layout.detail.chunks for layout in layouts if layout.count])
+        self._first_chunks = self.bases(lambda layout: len(layout.detail.chunks) if layout.count else 0)
+
+    def locate(self, samples: Ints) -> Ints:
+        files = samples[:, FILE]
+        samples[:, LENGTH] = self._sample_bytes[files]
+        depth, tiles, tile_bytes, filtered = self._measures[self._grid_numbers[files]].T
+        layer, within = np.divmod(samples[:, ROW], depth)
+        first = self._first_chunks[files] + layer * tiles
+        if self.together > 1:
+            tiles[1:][(filtered[1:] != 0) & (first[1:] == first[:-1]) & (files[1:] == files[:-1])] = 0
+        owners = np.repeat(np.arange(len(samples)), tiles)
+        chunks = self._chunks[(first + tiles - np.cumsum(tiles))[owners] + np.arange(len(owners))]
+        pieces = table(len(owners))
+        pieces[:, FILE], pieces[:, SAMPLE], pieces[:, SKIPPED] = files[owners], owners, chunks[:, 2]
+        pieces[:, OFFSET] = chunks[:, 0] + (within * tile_bytes * (1 - filtered))[owners]
+        pieces[:, LENGTH] = np.where(filtered[owners], chunks[:, 1], tile_bytes[owners])
+        return pieces
+
+    def decode(self, job: Job) -> None:
+        grid_numbers = self._grid_numbers[job.samples[:, FILE]]
+        kernel.assemble(job.raw, job.pieces, job.samples, job.out, self._grids, grid_numbers, _inflate)
+
+
+class _H5pyIndex(_CopyingIndex):
+    """No pieces: h5py reads each sample while it is decoded."""
+
+    def locate(self, samples: Ints) -> Ints:
+        samples[:, LENGTH] = self._sample_bytes[samples[:, FILE]]
+        return table(0)
+
+    def decode(self, job: Job) -> None:
+        for number in np.unique(job.samples[:, FILE]).tolist():
+            with _opened(job.source(number, int(self.file_bytes[number]))) as file:
+                dataset = file[self.layout(number).detail.key]
+                for at, length, row in job.samples[job.samples[:, FILE] == number][:, (AT, LENGTH, ROW)].tolist():
+                    sample = dataset[row : row + 1] if dataset.shape else dataset[...]
+                    job.out[at : at + length] = np.frombuffer(sample.tobytes(), np.uint8)
+
+
+def make_index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:
+    stored = [layout.detail for layout in layouts if layout.count]
+    if any(storage.chunks is None for storage in stored):
+        return _H5pyIndex(paths, file_bytes, layouts, workload)
+    if all(storage.contiguous for storage in stored):
+        return Index(paths, file_bytes, layouts, workload)
+    return _ChunkIndex(paths, file_bytes, layouts, workload)

@@ -1,0 +1,194 @@
+"""Generated HDF5 files hold `records`, and a label of 0 for each sample in `labels`."""
+
+import functools
+import io
+import itertools
+import math
+import operator
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native import seeded
+from dlio.errors import UsageError
+from dlio.formats.base import BLOCK_BYTES, Writer
+from dlio.formats.codecs import in_order
+from dlio.formats.recipe import Recipe
+from dlio.storage.sink import Sink
+
+_USUAL_CHUNK_BYTES = 4 << 20
+_LARGEST_CHUNK_BYTES = 2**31
+
+_Slab = tuple[tuple[int, ...], NDArray[Any]]  # a corner in the dataset, and the values from there
+
+
+def _box(corner: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + length) for at, length in zip(corner, shape, strict=True))
+
+
+def _reserve(file: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    """Make a contiguous dataset without writing its data, and return its offset."""
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    properties.set_obj_track_times(False)
+    space = h5py.h5s.create_simple(shape)
+    return int(h5py.h5d.create(file.id, name.encode(), h5py.h5t.py_create(dtype), space, properties).get_offset())
+
+
+class _Skeleton(io.RawIOBase):
+    """What HDF5 writes around a contiguous dataset, kept in memory so that many files can be made from it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.writes: dict[int, bytes] = {}
+        self.size = self._position = 0
+        with h5py.File(self, "w") as file:
+            _reserve(file, "labels", shape[:1], np.dtype(np.int64))
+            self.data_offset = _reserve(file, "records", shape, dtype)
+
+    def write(self, data: Any) -> int:
+        self.writes.pop(self._position, None)
+        self.writes[self._position] = written = bytes(data)
+        self._position += len(written)
+        self.size = max(self.size, self._position)
+        return len(written)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = size or 0
+        return self.size
+
+
+_skeleton = functools.lru_cache(64)(_Skeleton)
+
+
+class _ContiguousWriter(Writer):
+    def _skeleton(self, file: int) -> _Skeleton:
+        return _skeleton((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        sink.seek(self._skeleton(file).data_offset + rows.start * self.recipe.size_in(file))
+        for block in self.blocks(file, rows):
+            sink.write(block)
+        return 0
+
+    def finish(self, sink: Sink, file: int, terms: int) -> None:
+        skeleton = self._skeleton(file)
+        for offset, data in skeleton.writes.items():
+            sink.write_at(offset, data)
+        sink.truncate(skeleton.size)
+
+
+class _Guard:
+    """Keeps a sink's errors from HDF5, which cannot close a file after a failed write."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.read, self.readinto, self.seek, self.tell = sink.read, sink.readinto, sink.seek, sink.tell
+        self.flush = sink.flush
+        self.write, self.truncate = (functools.partial(self._call, method) for method in (sink.write, sink.truncate))
+        self._error: BaseException | None = None
+
+    def _call(self, method: Any, argument: Any) -> None:
+        try:
+            method(argument)
+        except BaseException as error:
+            self._error = self._error or error
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+
+class _ChunkedWriter(Writer):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.splits = False
+        axes = len(recipe.shape_in(0))
+        if recipe.chunk_dims and len(recipe.chunk_dims) not in (axes, axes + 1):
+            raise UsageError(
+                f"dataset.chunk_dims has {len(recipe.chunk_dims)} axes, and a sample has {axes}. "
+                "Give one number for each axis of dataset.record_dims, and if you like one for the samples first."
+            )
+        if math.prod(self._chunk(recipe.shape_in(0))) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
+            raise UsageError("a chunk would exceed 2 GiB. Lower dataset.chunk_size or dataset.chunk_dims.")
+
+    def file_bytes(self, record_bytes: float) -> float:
+        recipe = self.recipe
+        shape = recipe.record_dims or (max(1, round(record_bytes) // recipe.dtype.itemsize),)
+        chunk = self._chunk(shape)
+        chunks = math.prod(-(-n // c) for n, c in zip((recipe.num_samples_per_file, *shape), chunk, strict=True))
+        if recipe.compression != "none":
+            return super().file_bytes(record_bytes) + 64 * chunks
+        return super().file_bytes(0) + chunks * (math.prod(chunk) * recipe.dtype.itemsize + 48)
+
+    def _chunk(self, sample: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the chunk's shape: as stated, or as much of the last axes as fits its size."""
+        recipe = self.recipe
+        shape = (recipe.num_samples_per_file, *sample)
+        if recipe.chunk_dims:
+            return tuple(map(min, (1, *recipe.chunk_dims)[-len(shape) :], shape))
+        size = recipe.chunk_size or min(math.prod(sample) * recipe.dtype.itemsize, _USUAL_CHUNK_BYTES)
+        room, chunk = size // recipe.dtype.itemsize, []
+        for length in reversed(shape):
+            chunk.append(max(1, min(length, room)))
+            room //= length
+        return tuple(reversed(chunk))
+
+    def _slabs(self, file: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[_Slab]:
+        """Yield the dataset in slabs of whole chunks, of about a block where the chunks allow."""
+        recipe = self.recipe
+        size, first_id = recipe.size_in(file), file * recipe.num_samples_per_file
+        row_bytes = size // shape[1]
+        depth = chunk[0] * max(1, BLOCK_BYTES // (chunk[0] * size))
+        height = chunk[1] * max(1, BLOCK_BYTES // (depth * chunk[1] * row_bytes))
+        height = shape[1] if depth > chunk[0] else height
+        for sample, row in itertools.product(range(0, shape[0], depth), range(0, shape[1], height)):
+            slab = np.empty((min(depth, shape[0] - sample), min(height, shape[1] - row), *shape[2:]), recipe.dtype)
+            parts = slab.reshape(1 if height >= shape[1] else len(slab), -1).view(np.uint8)
+            for i, part in enumerate(parts):
+                seeded.fill(part, recipe.key, first_id + sample + i, row * row_bytes, size)
+            yield (sample, row, *(0 for _ in shape[2:])), slab
+
+    def _deflate(self, chunk: tuple[int, ...], slab: _Slab) -> list[tuple[tuple[int, ...], bytes]]:
+        corner, values = slab
+        values = np.pad(values, [(0, -length % step) for length, step in zip(values.shape, chunk, strict=True)])
+        deflated = []
+        for place in itertools.product(*map(range, itertools.repeat(0), values.shape, chunk)):
+            data = zlib.compress(values[_box(place, chunk)].tobytes(), self.recipe.compression_level)
+            deflated.append((tuple(map(operator.add, corner, place)), data))
+        return deflated
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        recipe, guard = self.recipe, _Guard(sink)
+        shape = (recipe.num_samples_per_file, *recipe.shape_in(file))
+        chunk = self._chunk(shape[1:])
+        slabs = self._slabs(file, shape, chunk)
+        with h5py.File(guard, "w") as out:
+            _reserve(out, "labels", shape[:1], np.dtype(np.int64))
+            compression = {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression]
+            records = out.create_dataset(
+                "records", shape, recipe.dtype, chunks=chunk, compression=compression, track_times=False
+            )
+            if recipe.compression == "gzip":  # compressed outside h5py's lock, so that threads help
+                for deflated in in_order(functools.partial(self._deflate, chunk), slabs, pool):
+                    for corner, data in deflated:
+                        records.id.write_direct_chunk(corner, data)
+                    guard.check()
+            else:
+                for corner, values in slabs:
+                    records[_box(corner, values.shape)] = values
+                    guard.check()
+        guard.check()
+        return 0
+
+
+def make_writer(recipe: Recipe) -> Writer:
+    return _ChunkedWriter(recipe) if recipe.enable_chunking else _ContiguousWriter(recipe)

@@ -1,0 +1,100 @@
+"""Everything that decides the bytes of a generated dataset. The manifest stores it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dlio._native import csvtext, seeded
+from dlio._native.columns import Ints
+from dlio.errors import UsageError
+from dlio.workload import Workload
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The fields are the `dataset.*` keys of the same names, and `train.seed`. Those with no effect are at rest."""
+
+    format: str
+    num_files_train: int
+    num_samples_per_file: int
+    num_subfolders_train: int
+    file_prefix: str
+    record_length_bytes: int
+    record_length_bytes_stdev: int
+    record_dims: tuple[int, ...]
+    record_element_type: str
+    compression: str
+    compression_level: int
+    enable_chunking: bool
+    chunk_size: int
+    chunk_dims: tuple[int, ...]
+    seed: int
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Recipe":
+        """Return the recipe that a workload asks for."""
+        keys = workload.dataset
+        name = keys.format or "tfrecord"
+        chunked = name == "hdf5" and (keys.enable_chunking or bool(keys.chunk_dims) or keys.compression != "none")
+        recipe = cls(
+            format=name,
+            num_files_train=keys.num_files_train or 8,
+            num_samples_per_file=keys.num_samples_per_file or 1,
+            num_subfolders_train=keys.num_subfolders_train if keys.num_subfolders_train > 1 else 0,
+            file_prefix=keys.file_prefix,
+            record_length_bytes=keys.record_length_bytes or 65536,
+            record_length_bytes_stdev=0 if keys.record_dims else keys.record_length_bytes_stdev,
+            record_dims=keys.record_dims,
+            record_element_type="uint8" if name == "csv" else keys.record_element_type,
+            compression=keys.compression,
+            compression_level=4 if keys.compression in ("none", "lzf") else keys.compression_level,
+            enable_chunking=chunked,
+            chunk_size=keys.chunk_size if chunked and not keys.chunk_dims else 0,
+            chunk_dims=keys.chunk_dims if chunked else (),
+            seed=workload.train.seed,
+        )
+        if keys.record_dims:
+            element = csvtext.FIELD_BYTES if name == "csv" else recipe.dtype.itemsize
+            recipe = replace(recipe, record_length_bytes=math.prod(keys.record_dims) * element)
+        if recipe.record_length_bytes % recipe.dtype.itemsize:
+            raise UsageError(
+                f"dataset.record_length_bytes is {recipe.record_length_bytes}, which is no whole number of "
+                f"{recipe.record_element_type} values. Make it a multiple of {recipe.dtype.itemsize}."
+            )
+        if recipe.samples * recipe.record_length_bytes >= 2**61:
+            raise UsageError("the dataset would exceed 2 EiB, which no disk has space for. Ask for less.")
+        return recipe
+
+    @property
+    def samples(self) -> int:
+        return self.num_files_train * self.num_samples_per_file
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return np.dtype(self.record_element_type)
+
+    @property
+    def key(self) -> int:
+        """The key of the samples' bytes."""
+        return seeded.derive(self.seed, "bytes")
+
+    def sizes(self, first: int, end: int) -> Ints:
+        """Return the sizes of the samples, or of the files' samples, numbered from `first` up to `end`."""
+        mean, element = self.record_length_bytes, self.dtype.itemsize
+        if not self.record_length_bytes_stdev:
+            return np.broadcast_to(np.int64(mean), end - first)
+        deviates = np.empty(end - first)
+        seeded.normals(deviates, seeded.derive(self.seed, "sizes"), np.arange(first, end))
+        reach = mean // element - 1  # cut both tails alike, so that no sample is empty and the mean holds
+        steps = np.clip(np.rint(deviates * (self.record_length_bytes_stdev / element)), -reach, reach)
+        sizes: Ints = mean + element * steps.astype(np.int64)
+        return sizes
+
+    def size_in(self, file: int) -> int:
+        """Return the size of each sample of a file that holds a rectangle."""
+        return int(self.sizes(file, file + 1)[0]) if self.record_length_bytes_stdev else self.record_length_bytes
+
+    def shape_in(self, file: int) -> tuple[int, ...]:
+        """Return the shape of each sample of such a file."""
+        return self.record_dims or (self.size_in(file) // self.dtype.itemsize,)

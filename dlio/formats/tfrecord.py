@@ -1,0 +1,164 @@
+"""TFRecord files of tf.Example or any other payload: plain, gzip or zlib."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+
+from dlio._native import tfrecord as kernel
+from dlio._native.columns import LENGTH, Bytes, Ints, table
+from dlio._native.paths import Paths
+from dlio.errors import DamageError, UsageError, damaged
+from dlio.formats import codecs
+from dlio.formats.base import BLOCK_BYTES, USUAL_KEYS, Format, Index, Job, Layout, Writer
+from dlio.formats.recipe import Recipe
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+_HEAD_BYTES = 12
+_HOP_BYTES = 32 << 10  # past this, reading each record's head alone is cheaper than reading through
+_SIZES_AT_ONCE = 1 << 16
+_TYPES = {kernel.WHOLE_RECORD: "u1", kernel.BYTES: "u1", kernel.FLOATS: "<f4", kernel.INTEGERS: "<i8"}
+
+
+def _stream_of(source: Source) -> codecs.Stream | None:
+    head = source.read_at(0, _HEAD_BYTES).tobytes()
+    try:
+        kernel.scan(head, 0)
+    except DamageError:
+        is_zlib = head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
+        return codecs.sniff(head) or (codecs.Stream("zlib") if is_zlib else None)
+    return codecs.Stream("zlib") if head[:1] == b"x" and len(head) < _HEAD_BYTES else None
+
+
+def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
+    ends = [np.array([0, first_end])]
+    at, last = first_end, first_end
+    while len(block := data.read_at(at, _HEAD_BYTES if last > _HOP_BYTES else BLOCK_BYTES)):
+        found = kernel.scan(block, at)
+        if not len(found):
+            raise DamageError(at, "the file ends inside the head of the record there")
+        ends.append(found)
+        at, last = int(found[-1]), int(found[-1] - (found[-2] if len(found) > 1 else at))
+    if at > data.size:
+        raise DamageError(at - last, f"the record there needs {last} bytes, and the file ends at {data.size}")
+    return np.concatenate(ends)
+
+
+def _first_record(data: Source | codecs.Inflated) -> Bytes:
+    head = data.read_at(0, _HEAD_BYTES)
+    if not len(head):
+        return head
+    ends = kernel.scan(head, 0)
+    record = data.read_at(0, int(ends[0])) if len(ends) else head
+    if not len(ends) or len(record) < ends[0]:
+        raise DamageError(0, f"the file ends at {data.size}, inside the record there")
+    return record
+
+
+def _describe(layout: Layout, record: Bytes, path: str, wanted: str | None) -> int:
+    """Choose the feature from a file's first record. Return the bytes of the record that are not the sample."""
+    pieces, samples = table(1), table(1)
+    pieces[0, LENGTH] = len(record)
+    kinds = kernel.features(record[_HEAD_BYTES:-4])
+    key = next((name for name in (USUAL_KEYS if wanted is None else (wanted,)) if name in kinds), None)
+    if key is None:
+        kernel.parse(record, pieces, samples, record, b"", kernel.WHOLE_RECORD, True)  # damage may hide the feature
+        if wanted is not None:
+            choices = f"Set dataset.key to one of: {', '.join(sorted(kinds))}" if kinds else "Leave dataset.key unset"
+            raise UsageError(f"the first record of {path} has no feature named {wanted}. {choices}.")
+    kind = kernel.WHOLE_RECORD if key is None else kinds[key]
+    layout.detail, layout.dtype = ((key or "").encode(), kind), np.dtype(_TYPES[kind])
+    out = np.empty(8 * len(record), np.uint8) if kind == kernel.INTEGERS else record
+    layout.decoded_bytes = len(out)
+    kernel.parse(record, pieces, samples, out, (key or "").encode(), kind, False)
+    return len(record) - int(samples[0, LENGTH])
+
+
+def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    layout = Layout(0, stream=_stream_of(source))
+    data = codecs.Inflated(source, layout.stream) if layout.stream else source
+    try:
+        if recipe and workload.dataset.key in (None, "image"):
+            layout.detail, layout.dtype, layout.shape = (
+                (b"image", kernel.BYTES),
+                recipe.dtype,
+                recipe.record_dims or (-1,),
+            )
+            record_bytes = int(kernel.record_bytes(np.array([recipe.record_length_bytes]))[0])
+            overhead = record_bytes - recipe.record_length_bytes
+            if not recipe.record_length_bytes_stdev:
+                layout.count, layout.stride = recipe.num_samples_per_file, record_bytes
+            elif len(ends := kernel.scan(data.read_at(0, _HEAD_BYTES), 0)):
+                layout.place(_record_bounds(data, int(ends[0])))
+        elif len(record := _first_record(data)):
+            overhead = _describe(layout, record, source.path, workload.dataset.key)
+            layout.place(_record_bounds(data, len(record)))
+    except DamageError as damage:
+        raise damaged(source.path, damage.offset, damage.reason, decompressed=bool(layout.stream)) from None
+    if layout.count:
+        layout.record_bytes = layout.stored_bytes / layout.count - overhead
+    return layout
+
+
+class _Index(Index):
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        choices: dict[tuple[bytes, int], int] = {
+            layout.detail: file for file, layout in enumerate(layouts) if layout.count
+        }
+        if len(choices) > 1:
+            one, other, *_ = choices.values()
+            raise UsageError(
+                f"{paths[one]} and {paths[other]} hold their samples in different features. "
+                "Set dataset.key to one that both have, or keep them in different folders."
+            )
+        self._key, self._kind = next(iter(choices), (b"", kernel.WHOLE_RECORD))
+        self.copies = self._kind == kernel.INTEGERS
+
+    def locate(self, samples: Ints) -> Ints:
+        pieces = super().locate(samples)
+        if self.copies:
+            samples[:, LENGTH] = 8 * pieces[:, LENGTH]
+        return pieces
+
+    def decode(self, job: Job) -> None:
+        kernel.parse(job.raw, job.pieces, job.samples, job.out, self._key, self._kind, self.verify)
+
+
+class _Writer(Writer):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        if recipe.record_length_bytes > 2**31 - 128:
+            raise UsageError(
+                "a tf.Example holds less than 2 GiB. Lower dataset.record_length_bytes, or use npz or hdf5."
+            )
+
+    def file_bytes(self, record_bytes: float) -> float:
+        return self.recipe.num_samples_per_file * int(kernel.record_bytes(np.array([round(record_bytes)]))[0])
+
+    def _sizes(self, file: int, rows: range) -> Iterator[tuple[int, Ints]]:
+        base = file * self.recipe.num_samples_per_file
+        for first in range(base + rows.start, base + rows.stop, _SIZES_AT_ONCE):
+            yield first, self.recipe.sizes(first, min(first + _SIZES_AT_ONCE, base + rows.stop))
+
+    def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
+        scratch = np.empty(BLOCK_BYTES, np.uint8)
+        for first, sizes in self._sizes(file, rows):
+            packer = kernel.Packer(self.recipe.key, first, sizes)
+            while length := packer.pack(scratch):
+                yield scratch[:length]
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        recipe = self.recipe
+        if recipe.compression != "none":
+            codecs.write_compressed(sink, self.blocks(file, rows), recipe.compression, recipe.compression_level, pool)
+            return 0
+        sink.seek(sum(int(kernel.record_bytes(sizes).sum()) for _, sizes in self._sizes(file, range(rows.start))))
+        for block in self.blocks(file, rows):
+            sink.write(block)
+        return 0
+
+
+FORMAT = Format("TFRecord", "stream", ("gzip", "zlib"), _scan, _Index, _Writer)

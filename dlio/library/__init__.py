@@ -1,0 +1,1 @@
+"""What `import dlio` offers. It never prints, exits or installs a signal handler."""

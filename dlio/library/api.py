@@ -1,0 +1,26 @@
+"""Generate and run, from Python."""
+
+from dlio import runner
+from dlio.cluster import connect
+from dlio.errors import UsageError
+from dlio.metrics.progress import SILENT, log
+from dlio.metrics.result import Result
+from dlio.workload import Workload
+
+
+def checked(workload: object) -> Workload:
+    if not isinstance(workload, Workload):
+        raise UsageError(f"expected a workload, not {type(workload).__name__}. Make one with dlio.load_workload.")
+    return workload
+
+
+def generate(workload: Workload) -> None:
+    """Generate the workload's dataset and keep it, or reuse a whole one that matches. Every rank calls this."""
+    _, warnings = runner.generate(checked(workload), connect(), SILENT)
+    for warning in warnings:
+        log.warning("%s", warning)
+
+
+def run(workload: Workload) -> Result:
+    """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
+    return Result(runner.Run(checked(workload), connect(), SILENT).execute())

@@ -1,0 +1,69 @@
+"""Samples in buffers, as the pipeline passes them on and as users see them."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.buffers import gather
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, Bytes, Ints
+from dlio.errors import DlioError
+from dlio.formats.base import Index
+
+
+class Samples(NamedTuple):
+    """A table of samples, and the buffers that it points into, by serial number."""
+
+    table: Ints
+    buffers: dict[int, Bytes]
+
+
+class Batch:
+    """One step's samples. They never change, however long the batch or an array from it is kept."""
+
+    __slots__ = ("_buffers", "_index", "_table")
+
+    def __init__(self, table: Ints, buffers: dict[int, Bytes], index: Index) -> None:
+        self._table, self._buffers, self._index = table, buffers, index
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __repr__(self) -> str:
+        return f"<dlio.Batch of {len(self)} samples>"
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """Each sample's number, counting through the files in the natural order of their names."""
+        return self._table[:, ID].copy()
+
+    def __getitem__(self, position: int) -> NDArray[Any]:
+        """Return one sample as a view, in its own dtype and shape."""
+        sample = self._table[operator.index(position)].tolist()
+        layout = self._index.layout(sample[FILE])
+        data = self._buffers[sample[BUFFER]][sample[AT] : sample[AT] + sample[LENGTH]]
+        return data.view(layout.dtype).reshape(layout.shape)
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def array(self) -> NDArray[Any]:
+        """Return the samples stacked: a view where they lie end to end in memory, and else a copy."""
+        table, first = self._table, self[0]
+        files = np.unique(table[:, FILE]).tolist() if len(self._index.layouts) > 1 else [0]
+        kinds = {(layout.dtype, layout.shape) for layout in map(self._index.layout, files)}
+        if len(kinds) > 1 or (table[:, LENGTH] != first.nbytes).any():
+            other = next(sample for sample in self if (sample.shape, sample.dtype) != (first.shape, first.dtype))
+            raise DlioError(
+                f"this batch cannot be stacked: it has samples of {first.dtype}{list(first.shape)} and "
+                f"{other.dtype}{list(other.shape)}. Take them one at a time, with batch[i]."
+            )
+        at, serial, size = int(table[0, AT]), int(table[0, BUFFER]), len(table) * first.nbytes
+        if (table[:, BUFFER] == serial).all() and (np.diff(table[:, AT]) == first.nbytes).all():
+            data = self._buffers[serial][at : at + size]
+        else:
+            data = np.empty(size, np.uint8)
+            gather(self._buffers, table.copy(), data, 1)
+        return data.view(first.dtype).reshape(len(table), *first.shape)

@@ -1,0 +1,123 @@
+"""The bounded queue between the event loop's thread and the thread that takes batches."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_CHECK_SECONDS = 0.05
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None:
+        with suppress(RuntimeError):  # its loop has ended
+            waiter.get_loop().call_soon_threadsafe(lambda: None if waiter.done() else waiter.set_result(None))
+
+
+class BoundedQueue(Generic[T]):
+    """Room is reserved before a read begins and released when its batches are taken, so the bound covers both.
+
+    With `in_turn`, room is given only while nothing is held and the consumer is waiting.
+    """
+
+    def __init__(self, most_bytes: int, most_batches: int | None, *, in_turn: bool) -> None:
+        self._most_bytes, self._most_batches, self._in_turn = most_bytes, most_batches or float("inf"), in_turn
+        self._bytes = self._batches = self.peak_bytes = 0
+        self._items: deque[T] = deque()
+        self._failure: BaseException | None = None
+        self._ended = self._wanted = False
+        self._changed = threading.Condition(threading.Lock())
+        self._producers: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
+        self._consumer: asyncio.Future[None] | None = None
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        while True:
+            with self._changed:
+                if ready():
+                    return
+                waiter = asyncio.get_running_loop().create_future()
+                self._producers.append((ready, waiter))
+            await waiter
+
+    def _wake_producers(self) -> None:
+        for entry in [entry for entry in self._producers if entry[0]()]:
+            self._producers.remove(entry)
+            _wake(entry[1])
+
+    async def reserve(self, size: int, batches: int) -> None:
+        """Wait for room. An empty queue has room for anything."""
+
+        def has_room() -> bool:
+            if self._in_turn or not self._batches:
+                return not self._batches and (self._wanted or not self._in_turn)
+            return self._bytes + size <= self._most_bytes and self._batches + batches <= self._most_batches
+
+        await self._until(has_room)
+        with self._changed:
+            self._bytes, self._batches = self._bytes + size, self._batches + batches
+            self.peak_bytes = max(self.peak_bytes, self._bytes)
+
+    async def turn(self) -> None:
+        """With `in_turn`, wait until the consumer is waiting."""
+        await self._until(lambda: self._wanted or not self._in_turn)
+
+    def release(self, size: int, batches: int) -> None:
+        with self._changed:
+            self._bytes, self._batches = self._bytes - size, self._batches - batches
+            if self._producers:
+                self._wake_producers()
+
+    def put(self, item: T) -> None:
+        with self._changed:
+            self._items.append(item)
+            self._wake_consumer()
+
+    def end(self, failure: BaseException | None = None) -> None:
+        """Let the consumer take what is queued, and then get None, or `failure`."""
+        with self._changed:
+            if not self._ended:
+                self._ended, self._failure = True, failure
+            self._wake_consumer()
+
+    def clear(self) -> None:
+        with self._changed:
+            self._items.clear()
+
+    def _wake_consumer(self) -> None:
+        self._wanted = False
+        self._changed.notify()
+        _wake(self._consumer)
+        self._consumer = None
+
+    def _is_ready(self) -> bool:
+        if self._items or self._ended:
+            return True
+        if self._in_turn and not self._wanted:
+            self._wanted = True
+            self._wake_producers()
+        return False
+
+    def get(self, check: Callable[[], None]) -> T | None:
+        """Take the next item. A long wait calls `check` now and then, which may raise."""
+        while True:
+            with self._changed:
+                if self._is_ready() or (self._changed.wait(_CHECK_SECONDS) and self._is_ready()):
+                    if self._items:
+                        return self._items.popleft()
+                    if self._failure:
+                        raise self._failure
+                    return None
+            check()
+
+    async def ready(self) -> None:
+        """Wait, in any event loop, until `get` would not block."""
+        while True:
+            with self._changed:
+                if self._is_ready():
+                    return
+                waiter = self._consumer = asyncio.get_running_loop().create_future()
+            await waiter

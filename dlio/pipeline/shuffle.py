@@ -1,0 +1,62 @@
+"""The shuffle buffer of `stream` access."""
+
+import numpy as np
+
+from dlio._native.buffers import Pool, gather
+from dlio._native.columns import BUFFER, LENGTH, Bytes, Ints, table
+from dlio._native.order import exchange, permute
+from dlio.pipeline.batch import Samples
+
+_ALIGNMENT = 16
+# A buffer is emptied once less than this share of it is still wanted. Buffers then average about half full, and about
+# a third of the samples are copied once.
+_SPARSE = 1 / 4
+PINNED_PER_BYTE = 2
+
+
+class ShuffleBuffer:
+    """Once full, each sample that arrives takes the place of a random one, which leaves; as in tf.data.
+
+    Only table rows move. The samples stay in the buffers that they were read into, but for the last few of each.
+    """
+
+    def __init__(self, size: int, key: int, pool: Pool) -> None:
+        self.size, self._key, self._pool = size, key, pool
+        self._held, self._filled = table(size), 0
+        self._buffers: dict[int, Bytes] = {}
+        self._exchanged = self._swept = 0
+
+    def push(self, samples: Samples, *, last: bool) -> Samples:
+        """Return the samples that these push out. After the `last` of them, return all the rest too."""
+        self._buffers.update(samples.buffers)
+        room = min(self.size - self._filled, len(samples.table))
+        self._held[self._filled : self._filled + room] = samples.table[:room]
+        self._filled += room
+        leaving = samples.table[room:].copy()
+        exchange(self._held, leaving, self._key, self._exchanged)
+        self._exchanged += len(leaving)
+        if last:
+            rest = self._held[permute(np.arange(self._filled), self._filled, self._key)]
+            buffers, self._buffers = self._buffers, {}
+            return Samples(np.concatenate((leaving, rest)), buffers)
+        result = Samples(leaving, self._buffers_of(leaving))
+        if self._exchanged - self._swept > self.size // 8:
+            self._sweep()
+        return result
+
+    def _buffers_of(self, rows: Ints) -> dict[int, Bytes]:
+        return {serial: self._buffers[serial] for serial in np.unique(rows[:, BUFFER]).tolist()}
+
+    def _sweep(self) -> None:
+        """Let go of the buffers that are no longer wanted, and move the last samples out of the sparse ones."""
+        self._swept = self._exchanged
+        serials, owners = np.unique(self._held[:, BUFFER], return_inverse=True)
+        sizes = np.array([len(self._buffers[serial]) for serial in serials.tolist()])
+        moving = (np.bincount(owners, self._held[:, LENGTH] + _ALIGNMENT) < _SPARSE * sizes)[owners]
+        if moving.any():
+            rows = self._held[moving]
+            home = self._pool.take(int(rows[:, LENGTH].sum()) + _ALIGNMENT * len(rows))
+            gather(self._buffers, rows, home, _ALIGNMENT)
+            rows[:, BUFFER] = serial = -self._exchanged  # windows count up from 0
+            self._held[moving], self._buffers[serial] = rows, home
+        self._buffers = self._buffers_of(self._held)

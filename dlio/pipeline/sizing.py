@@ -1,0 +1,62 @@
+"""How large windows, requests and the queue are."""
+
+from typing import NamedTuple
+
+import psutil
+
+from dlio.formats.base import Index
+from dlio.workload import Workload
+
+# Handing a job to a thread and back costs tens of microseconds, which a job of this size makes a few percent.
+_JOB_BYTES = 2 << 20
+_SMALLEST_JOB_BYTES = 32 << 10
+# The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
+_WINDOWS_AN_EPOCH = 32
+_WINDOWS_QUEUED = 3  # one being used, one being read, and one for the threads to go on with
+SAMPLE_OVERHEAD_BYTES = 160  # a sample's rows in the tables, which matter where samples are tiny
+
+
+class Shape(NamedTuple):
+    """What sizing needs to know of a dataset and of this rank's share of it."""
+
+    stored_bytes: float  # read for the mean sample
+    decoded_bytes: float  # and taken by its decoded copy, if it has one
+    samples_a_file: float
+    samples: int  # in the share
+    together: int = 1  # neighbouring samples that are stored as one
+
+    @classmethod
+    def of(cls, index: Index, ranks: int) -> "Shape":
+        a_file, a_rank = index.samples / len(index.paths), -(-index.samples // ranks)
+        return cls(index.stored_bytes(), index.decoded_bytes(), a_file, a_rank, index.together)
+
+
+class Sizing(NamedTuple):
+    window_batches: int  # at most
+    longest_request: int  # when `stream` joins samples
+    queue_bytes: int
+    queue_batches: int | None  # None where only bytes bound the queue
+    cramped: bool  # whether the bound leaves some readers nothing to do
+
+
+def size_pipeline(workload: Workload, shape: Shape, ranks_on_host: int) -> Sizing:
+    reader, stream = workload.reader, workload.reader.access == "stream"
+    lanes = max(reader.read_threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
+    held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
+    stored = max(shape.stored_bytes, 1)
+    batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
+    transfer = min(reader.transfer_size or 0, stored * shape.samples_a_file) if stream else 0
+
+    job_bytes = max(_JOB_BYTES * stored / held if stored < 1024 else _JOB_BYTES, 4 * transfer)
+    job_bytes = min(job_bytes, max(shape.samples * stored / _WINDOWS_AN_EPOCH / lanes, _SMALLEST_JOB_BYTES))
+    if transfer:
+        job_bytes = max(1, job_bytes // transfer) * transfer
+    job_samples = int(job_bytes / stored)
+    if stream or reader.sample_shuffle == "off":
+        job_samples = max(job_samples, 2 * shape.together - 2)
+
+    bound = reader.queue_bytes or psutil.virtual_memory().total // 2 // ranks_on_host
+    window = max(1, min(lanes * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
+    batches = None if reader.queue_bytes else max(reader.prefetch_size, 2 * lanes, _WINDOWS_QUEUED * window)
+    cramped = workload.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
+    return Sizing(window, int((job_samples + 1.5) * stored) if job_samples else 0, bound, batches, cramped)

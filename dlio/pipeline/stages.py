@@ -1,0 +1,183 @@
+"""One epoch's coroutines: plan and start windows, collect them in order, shuffle, preprocess, and queue."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio._native import seeded
+from dlio._native.buffers import Pool
+from dlio._native.columns import ID, Ints
+from dlio._native.order import Interleaver
+from dlio.dataset.order import Share
+from dlio.formats.base import Index
+from dlio.pipeline.batch import Samples
+from dlio.pipeline.fetch import Fetcher
+from dlio.pipeline.queue import BoundedQueue
+from dlio.pipeline.shuffle import ShuffleBuffer
+from dlio.pipeline.sizing import Sizing
+from dlio.storage.engine import Engine
+from dlio.workload import Workload
+
+_WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
+_JOBS_A_THREAD = 4  # started and not yet collected
+
+
+class Delivery(NamedTuple):
+    """Whole batches, and the room in the queue that taking the last of them frees."""
+
+    samples: Samples
+    held_bytes: int
+    held_batches: int
+
+
+class _Window(NamedTuple):
+    jobs: list[asyncio.Future[None]]
+    finish: Callable[[], Samples]
+    held_bytes: int
+    held_batches: int
+    ended_files: Ints | None
+    started: float
+    last: bool
+
+
+class Stages:
+    """Lives for one epoch, on the event loop's thread."""
+
+    def __init__(
+        self,
+        index: Index,
+        workload: Workload,
+        share: Share,
+        sizing: Sizing,
+        engine: Engine,
+        pool: Pool,
+        queue: BoundedQueue[Delivery],
+        stopped: threading.Event,
+    ) -> None:
+        reader = workload.reader
+        self._workload, self._share, self._sizing = workload, share, sizing
+        self._engine, self._queue, self._stopped = engine, queue, stopped
+        self._batch, self._threads = reader.batch_size, reader.computation_threads or reader.read_threads
+        stream = reader.access == "stream"
+        # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
+        in_order = stream or (index.solid and share.shuffle_key is None)
+        self._interleaver = Interleaver(share.runs(), (stream and reader.interleave_files) or 1) if in_order else None
+        self._shuffle = None
+        if stream and share.shuffle_key is not None and share.size:
+            self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.size), share.shuffle_key, pool)
+        self.fetcher = Fetcher(index, workload, sizing, engine, pool, in_order=in_order)
+        # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then
+        # delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
+        unbound = index.count_each == 1 or not (stream or index.solid or index.together > 1)
+        self._window_batches = 1 if unbound else sizing.window_batches
+        self._paced = unbound and workload.train.overlap
+        self._windows: asyncio.Queue[_Window] = asyncio.Queue()
+        self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], Delivery] | None] = asyncio.Queue(
+            _JOBS_A_THREAD * self._threads
+        )
+        self._jobs_out, self._collected = 0, asyncio.Event()
+        self.preprocess_seconds = 0.0
+
+    async def read(self, keep: Callable[[Samples], None] | None) -> None:
+        """Read this rank's share into the queue. `keep` is given all that is delivered."""
+        if self._share.size:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._start_windows())
+                group.create_task(self._collect_windows(keep))
+                group.create_task(self._finish_preprocessing())
+
+    async def replay(self, samples: Samples) -> None:
+        """Deliver samples that are already in memory."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._finish_preprocessing())
+            step = self._sizing.window_batches * self._batch
+            for start in range(0, len(samples.table), step):
+                await self._queue.reserve(0, self._sizing.window_batches)
+                part = Samples(samples.table[start : start + step], samples.buffers)
+                await self._deliver(Delivery(part, 0, self._sizing.window_batches))
+            await self._preprocessing.put(None)
+
+    async def _start_windows(self) -> None:
+        position, size, batch = 0, self._share.size, self._batch
+        absorbed = self._shuffle.size if self._shuffle else 0
+        most_jobs = _JOBS_A_THREAD * max(self._threads, self._workload.reader.read_threads)
+        while position < size:
+            while self._jobs_out >= most_jobs:
+                self._collected.clear()
+                await self._collected.wait()
+            # Windows end where the shuffle buffer, having absorbed its fill, lets out whole batches.
+            count = min(self._window_batches * batch - (position - absorbed) % batch, size - position)
+            if self._interleaver:
+                ids, ended_files = self._interleaver.take(count)
+            else:
+                ids, ended_files = self._share.ids(position, position + count), None
+            plan, batches = self.fetcher.plan(ids), -(-count // batch)
+            await self._queue.reserve(plan.held_bytes, batches)
+            jobs, finish = self.fetcher.start(plan)
+            position, self._jobs_out = position + count, self._jobs_out + len(jobs)
+            self._windows.put_nowait(
+                _Window(jobs, finish, plan.held_bytes, batches, ended_files, time.perf_counter(), position == size)
+            )
+            del jobs, finish  # or they would keep the window's buffer for as long as the next one waits
+
+    async def _collect_windows(self, keep: Callable[[Samples], None] | None) -> None:
+        last, collected_at = False, 0.0
+        while not last:
+            window = await self._windows.get()
+            for job in window.jobs:
+                await job
+            now = time.perf_counter()
+            if self._paced:
+                fitting = window.held_batches * _WINDOW_SECONDS / max(now - max(window.started, collected_at), 1e-6)
+                self._window_batches = max(1, int(min(fitting, 4 * window.held_batches, self._sizing.window_batches)))
+            last, collected_at, self._jobs_out = window.last, now, self._jobs_out - len(window.jobs)
+            self._collected.set()
+            if window.ended_files is not None and len(window.ended_files):
+                self._engine.close_files(window.ended_files)
+            samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
+            if keep:
+                keep(samples)
+            await self._deliver(Delivery(samples, window.held_bytes, window.held_batches))
+            del window, samples
+        await self._preprocessing.put(None)
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        (table, buffers), reader = delivery.samples, self._workload.reader
+        if not len(table):
+            self._queue.release(delivery.held_bytes, delivery.held_batches)
+            return
+        if not reader.preprocess_time:
+            self._queue.put(delivery)
+            return
+        batches = int(_WINDOW_SECONDS * self._threads / reader.preprocess_time / self._batch)
+        step = self._batch * (max(1, batches) if self._workload.train.overlap else 1)
+        for start in range(0, len(table), step):
+            await self._queue.turn()
+            part = Samples(table[start : start + step], buffers)
+            shares = np.array_split(part.table[:, ID], min(self._threads, len(part.table)))
+            jobs = [self.fetcher.run(partial(self._preprocess, ids)) for ids in shares]
+            final = start + step >= len(table)
+            await self._preprocessing.put((jobs, delivery._replace(samples=part) if final else Delivery(part, 0, 0)))
+            if not self._workload.train.overlap:
+                await self._preprocessing.join()
+
+    def _preprocess(self, ids: Ints) -> None:
+        reader, start = self._workload.reader, time.perf_counter()
+        deviates = np.empty(len(ids))
+        seeded.normals(deviates, seeded.derive(self._workload.train.seed, "preprocess"), ids)
+        self._stopped.wait(np.maximum(reader.preprocess_time + reader.preprocess_time_stdev * deviates, 0).sum())
+        seconds = time.perf_counter() - start
+        self.preprocess_seconds += seconds
+
+    async def _finish_preprocessing(self) -> None:
+        while entry := await self._preprocessing.get():
+            for job in entry[0]:
+                await job
+            self._queue.put(entry[1])
+            self._preprocessing.task_done()
+            del entry

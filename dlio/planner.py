@@ -1,0 +1,107 @@
+"""What a run would do, worked out without writing anything."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from dlio.checkpoint.simple import RANK_BYTES, count_due
+from dlio.cluster import Cluster
+from dlio.dataset.discovery import discover, resolve_recipe
+from dlio.dataset.generation import expected_bytes, writer_for
+from dlio.dataset.manifest import MANIFEST
+from dlio.dataset.order import Keys, Share, dealt, delivered
+from dlio.formats.recipe import Recipe
+from dlio.pipeline.shuffle import PINNED_PER_BYTE
+from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES, Shape, size_pipeline
+from dlio.storage.folders import free_bytes
+from dlio.units import format_bytes
+from dlio.workload import Workload
+
+
+def _is_described(workload: Workload) -> bool:
+    """Whether to plan from the keys, and not from files."""
+    keys = workload.dataset
+    if workload.workflow.generate_data or (
+        keys.num_files_train and keys.num_samples_per_file and keys.record_length_bytes
+    ):
+        return True
+    place = keys.data_folder
+    return not os.path.exists(place) and not any(mark in place for mark in "*?[")
+
+
+def plan(workload: Workload, ranks: int) -> dict[str, Any]:
+    """Return the bytes, steps and memory of a run on `ranks` ranks, all taken to share this host."""
+    folder = workload.dataset.data_folder
+    if _is_described(workload):
+        writer = writer_for(Recipe.of(workload))
+        recipe, size = writer.recipe, expected_bytes(writer)
+        files, samples, source = recipe.num_files_train, recipe.samples, "keys"
+        workload, warnings = resolve_recipe(workload, recipe, ranks, files)
+        sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
+        copied = recipe.enable_chunking or recipe.format == "csv"
+        stored, decoded = recipe.record_length_bytes, copied * recipe.record_length_bytes
+        if not workload.workflow.generate_data and not os.path.exists(folder):
+            warnings.append(f"{folder} does not exist, and workflow.generate_data is false.")
+        elif workload.workflow.generate_data and not Path(folder, MANIFEST).exists() and size > free_bytes(folder):
+            warnings.append(f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free.")
+        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks))
+    else:
+        dataset = discover(workload, Cluster(), ranks=ranks)
+        workload, warnings, index = dataset.workload, dataset.warnings, dataset.index
+        files, samples, size, source = len(index.paths), index.samples, int(index.file_bytes.sum()), "files"
+        sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
+        shape = Shape.of(index, ranks)
+
+    reader, train = workload.reader, workload.train
+    epochs = train.epochs if workload.workflow.train else 0
+    most, each_epoch = int(sizes.max()), int(sizes.sum())
+    steps, sizing = -(-most // reader.batch_size), size_pipeline(workload, shape, ranks)
+    held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
+    kept = (shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
+    batches = sizing.queue_batches if train.overlap else sizing.window_batches
+    batch_bytes = min(reader.batch_size, most) * held
+    queue = min(max(sizing.queue_bytes, batch_bytes), (batches or most) * batch_bytes, most * held)
+    shuffled = min(reader.shuffle_size, most) if reader.access == "stream" and reader.sample_shuffle != "off" else 0
+    memory = {
+        "batch_bytes": round(batch_bytes),
+        "queue_bytes": round(queue),
+        "shuffle_bytes": round(min(PINNED_PER_BYTE * shuffled, most) * kept),
+        "kept_bytes": round(most * kept) if reader.read_type == "memory" else 0,
+    }
+    checkpoints = count_due(workload, steps) if epochs else 0
+    reading_epochs = min(epochs, 1) if reader.read_type == "memory" else epochs
+    return {
+        "schema": 1,
+        "workload": workload.model_dump(mode="json"),
+        "ranks": ranks,
+        "dataset": {
+            "found_from": source,
+            "files": files,
+            "samples": samples,
+            "sample_bytes": samples * (workload.dataset.record_length_bytes or 0),
+            "bytes": size,
+        },
+        "train": {
+            "epochs": epochs,
+            "steps_per_epoch": steps,
+            "steps": epochs * steps,
+            "samples": epochs * each_epoch,
+            "samples_dropped": epochs * (samples - each_epoch),
+            "compute_seconds": epochs * steps * train.computation_time,
+        },
+        "io": {
+            "bytes_read": reading_epochs * size * each_epoch // samples,
+            "bytes_per_second_needed": (
+                size * each_epoch / samples / steps / train.computation_time
+                if train.computation_time and steps
+                else None
+            ),
+        },
+        "memory": memory | {"bytes_per_rank": sum(memory.values())},
+        "checkpoint": {
+            "count": checkpoints,
+            "bytes_per_checkpoint": RANK_BYTES * ranks if workload.workflow.checkpoint else None,
+            "bytes_written": checkpoints * RANK_BYTES * ranks,
+        },
+        "warnings": warnings,
+    }

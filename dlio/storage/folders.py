@@ -1,0 +1,65 @@
+"""What can be known about a folder before work begins."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from dlio.errors import DlioError, UsageError, failed
+from dlio.units import format_bytes
+
+
+def nearest_existing(path: str | Path) -> Path:
+    """Return the path, or its closest ancestor that exists."""
+    path = Path(path).absolute()
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def check_writable(folder: str | Path, key: str) -> None:
+    """Refuse a folder that cannot be made or written to. It creates nothing."""
+    place = nearest_existing(folder)
+    if not place.is_dir():
+        raise UsageError(f"{key} is {folder}, but {place} is not a folder. Choose another.")
+    if not os.access(place, os.W_OK | os.X_OK):
+        raise UsageError(f"{key} is {folder}, but {place} is not writable. Choose another.")
+
+
+def make_folder(folder: str | Path) -> list[Path]:
+    """Make a folder and its ancestors. Return those that are new, the innermost first."""
+    folder = Path(folder).absolute()
+    new = [place for place in (folder, *folder.parents) if not os.path.lexists(place)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise failed("create", folder, error) from None
+    return new
+
+
+def free_bytes(folder: str | Path) -> int:
+    """Return the space that this user may still fill."""
+    status = os.statvfs(nearest_existing(folder))
+    return status.f_bavail * status.f_frsize
+
+
+def check_space(folder: str | Path, what: str, size: int, files: int, reclaimed: int = 0) -> None:
+    """Refuse to write `size` bytes in `files` files where they cannot fit, once `reclaimed` bytes are freed."""
+    status = os.statvfs(nearest_existing(folder))
+    if not status.f_blocks:  # this file system does not say
+        return
+    needed, free = size + files * min(status.f_frsize, 4096), free_bytes(folder) + reclaimed
+    if needed > free:
+        raise DlioError(
+            f"not enough space in {folder}: {what} needs {format_bytes(needed)}, and {format_bytes(free)} is free. "
+            "Free some space, choose another folder or ask for less."
+        )
+    if status.f_files and not reclaimed and files > status.f_favail:
+        raise DlioError(
+            f"not enough space in {folder}: {what} needs {files:,} files, and {status.f_favail:,} inodes are free."
+        )
+
+
+def file_system_type(path: str) -> str | None:
+    """Return the type of the file system that holds `path`, such as `ext4`."""
+    real = Path(os.path.realpath(path))
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[place] for place in (real, *real.parents) if place in mounts), None)

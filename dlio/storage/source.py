@@ -1,0 +1,53 @@
+"""One file, read with blocking calls that are counted like any other: for indexing, and for libraries."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio._native.reads import Meter, Reader
+
+
+class Source(io.RawIOBase):
+    """A read-only file object for h5py and zipfile, with `read_at` for the formats' own scans."""
+
+    def __init__(self, reader: Reader, meter: Meter, file: int, path: str, size: int) -> None:
+        self._reader, self._meter, self._file = reader, meter, file
+        self.path, self.size = path, size
+        self._position = 0
+
+    def _fill(self, offset: int, out: Bytes) -> int:
+        length = max(0, min(len(out), self.size - offset))
+        if length:
+            self._reader.read(np.array([[self._file, 0, length, offset, 0, 0]], np.int64), out, self._meter)
+        return length
+
+    def read_at(self, offset: int, length: int) -> Bytes:
+        """Return `length` bytes, or as many as the file has from `offset` on."""
+        out = np.empty(max(0, min(length, self.size - offset)), np.uint8)
+        self._fill(offset, out)
+        return out
+
+    def readinto(self, buffer: Any) -> int:
+        length = self._fill(self._position, np.frombuffer(buffer, np.uint8))
+        self._position += length
+        return length
+
+    def read(self, size: int = -1, /) -> bytes:
+        data = self.read_at(self._position, self.size if size < 0 else size).tobytes()
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True

@@ -1,0 +1,44 @@
+"""Sizes and times as people write and read them."""
+
+import re
+from decimal import Decimal
+
+_PREFIXES = "KMGTP"
+_SIZE = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtp])(i?)b?|b)?", re.IGNORECASE)
+
+
+def parse_bytes(text: str) -> int:
+    """Read `4096`, `256KiB` or `1.5 GB`. KiB and a bare K are 1024 bytes; KB is 1000."""
+    text = text.strip()
+    match = _SIZE.fullmatch(text)
+    if not match or float(match[1]) >= 2**63:
+        raise ValueError("should be a size, such as 4096 or 256KiB")
+    number, prefix, binary = match.groups()
+    if not prefix:
+        return round(Decimal(number))
+    base = 1000 if text[-1] in "bB" and not binary else 1024
+    scale: int = base ** (_PREFIXES.index(prefix.upper()) + 1)
+    return round(Decimal(number) * scale)
+
+
+def format_bytes(count: float) -> str:
+    """Write a size in binary units."""
+    if count < 1023.5:
+        return f"{count:.0f} B"
+    for prefix in _PREFIXES:
+        count /= 1024
+        if count < 1023.95 or prefix == _PREFIXES[-1]:
+            break
+    return f"{count:.1f} {prefix}iB"
+
+
+def format_seconds(seconds: float) -> str:
+    """Write a time with three or more significant digits."""
+    if seconds >= 0.9995 or seconds == 0:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
+
+
+def plural(count: int, noun: str) -> str:
+    """Write `1 file` or `1,024 files`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

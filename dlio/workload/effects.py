@@ -1,0 +1,62 @@
+"""Finds keys that were set but change nothing, so that none is ignored in silence."""
+
+from dlio.workload.schema import Workload, changed, declared_keys
+
+_SHAPING = (
+    "dataset.num_subfolders_train",
+    "dataset.file_prefix",
+    "dataset.record_length_bytes_stdev",
+    "dataset.record_dims",
+    "dataset.record_element_type",
+    "dataset.compression",
+    "dataset.compression_level",
+    "dataset.enable_chunking",
+    "dataset.chunk_size",
+    "dataset.chunk_dims",
+)
+
+
+def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
+    """Return a warning for each such key of a workload whose format and access are known."""
+    dataset, reader, train, workflow = workload.dataset, workload.reader, workload.train, workload.workflow
+    chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims")
+    buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
+    checkpoint = tuple(key for key, _ in declared_keys() if key.startswith("checkpoint."))
+    chunked = dataset.enable_chunking or dataset.compression != "none"
+    loader_access = {"tensorflow": "stream", "pytorch": "indexed", None: reader.access}[reader.data_loader]
+    rules: list[tuple[bool, tuple[str, ...], str]] = [
+        (not from_manifest, _SHAPING, "it shapes generated files, and these are read as they are"),
+        (dataset.format != "hdf5", chunking, "only HDF5 has chunks"),
+        (bool(dataset.chunk_dims), ("dataset.chunk_size",), "dataset.chunk_dims is set"),
+        (not chunked, ("dataset.chunk_size",), "dataset.enable_chunking is false"),
+        (dataset.compression in ("none", "lzf"), ("dataset.compression_level",), "this compression has no levels"),
+        (bool(dataset.record_dims), ("dataset.record_length_bytes_stdev",), "dataset.record_dims is set"),
+        (dataset.format == "csv", ("dataset.key", "dataset.record_element_type"), "a CSV sample is a row of float64"),
+        (dataset.format != "csv", ("dataset.csv_header",), "the format is not CSV"),
+    ]
+    if workflow.train:
+        rules += [
+            (reader.access != loader_access, ("reader.data_loader",), "reader.access is set"),
+            (reader.access == "indexed", (*buffer, "reader.interleave_files"), "reader.access is indexed"),
+            (reader.sample_shuffle == "off", buffer, "reader.sample_shuffle is off"),
+            (not train.overlap, ("reader.queue_bytes",), "train.overlap is false"),
+            (not train.computation_time, ("train.compute", "train.computation_time_stdev"), "a step takes no time"),
+            (not reader.preprocess_time, ("reader.preprocess_time_stdev",), "reader.preprocess_time is 0"),
+            (not workflow.checkpoint, checkpoint, "workflow.checkpoint is false"),
+            (
+                workload.checkpoint.steps_between_checkpoints is not None,
+                ("checkpoint.epochs_between_checkpoints",),
+                "checkpoint.steps_between_checkpoints is set",
+            ),
+            (not workflow.profiling, ("profiling.logdir",), "workflow.profiling is false"),
+        ]
+        if reader.prefetch_size:
+            rules += [
+                (not train.overlap, ("reader.prefetch_size",), "train.overlap is false"),
+                (reader.queue_bytes is not None, ("reader.prefetch_size",), "reader.queue_bytes is set"),
+            ]
+    reasons: dict[str, str] = {}
+    for applies, keys, reason in rules:
+        for key in changed(workload, *keys) if applies else ():
+            reasons.setdefault(key, reason)
+    return [f"{key} has no effect: {reason}." for key, reason in reasons.items()]

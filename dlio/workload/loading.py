@@ -1,0 +1,127 @@
+"""From a preset or a YAML file, and overrides, to a workload or one clear message."""
+
+import difflib
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from dlio.errors import UsageError, failed
+from dlio.workload.schema import Workload, declared_keys
+
+_KEYS = dict(declared_keys())
+_SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
+_OLDER_NAMES = {
+    "dataset.record_length": "dataset.record_length_bytes",
+    "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",
+    "model": "model.name",
+}
+
+
+def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Workload:
+    """Load a preset by name, a YAML file by path, or the defaults for None, and apply `overrides`.
+
+    Overrides map dotted keys to values, as in `{"reader.batch_size": 8}`; nested mappings work too.
+    """
+    if not isinstance(source, str | os.PathLike | None):
+        raise UsageError(f"a workload's source is a preset's name, a path or None, not {type(source).__name__}.")
+    values = {} if source is None else dict(_flatten(_read(_find(source)), f" in {os.fspath(source)}"))
+    values.update(_flatten(overrides or {}, ""))
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if value is not None:
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Workload.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(str(part) for part in problem["loc"][:2])
+        wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+        if problem["type"] == "tuple_type":
+            wanted = "should be a list of whole numbers, such as [3,224,224]"
+        raise UsageError(f"bad value {values.get(key)!r} for {key}: it {wanted}.") from None
+
+
+def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
+            yield from _flatten(value or {}, where, f"{key}.")
+            continue
+        key = _OLDER_NAMES.get(key, key)
+        if key in _SECTIONS:
+            example = next(known for known in _KEYS if known.startswith(f"{key}."))
+            raise UsageError(f"{key}{where} is a section, not a key. Set one of its keys, such as {example}.")
+        if key not in _KEYS:
+            if isinstance(value, Mapping) and value:
+                key = f"{key}.{next(iter(value))}"
+            raise UsageError(f"unknown key {key}{where}. The nearest is {_nearest(key)}.")
+        yield key, value
+
+
+def _nearest(key: str) -> str:
+    def likeness(known: str) -> float:
+        pairs = (key, known), (key.rpartition(".")[2], known.rpartition(".")[2])
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return max(_KEYS, key=likeness)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for name, _ in node.value:
+            if isinstance(name, yaml.ScalarNode):
+                if name.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{name.value} is set twice", problem_mark=name.start_mark)
+                seen.add(name.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> Mapping[Any, Any]:
+    try:
+        with path.open("rb") as text:
+            tree = yaml.load(text, _Loader)
+    except OSError as error:
+        raise UsageError(str(failed("read", path, error))) from None
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path} is not a valid workload{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+    if not isinstance(tree, Mapping | None):
+        raise UsageError(f"{path} is not a workload: it should hold sections, such as `dataset:` and `reader:`.")
+    return tree or {}
+
+
+def _presets() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    installed = package / "presets"
+    folder = installed if installed.is_dir() else package.parent / "workloads"  # the latter in a checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def preset_names() -> list[str]:
+    """Return the names of the presets."""
+    return list(_presets())
+
+
+def preset_summary(name: str) -> str:
+    """Return the comment that opens a preset."""
+    return _presets()[name].read_text().splitlines()[0].removeprefix("# ")
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    presets = _presets()
+    if isinstance(source, str) and source in presets:
+        return presets[source]
+    path = Path(os.path.expanduser(source))
+    if os.path.exists(path):
+        return path
+    nearest = difflib.get_close_matches(path.stem, presets, 1)
+    hint = f"The nearest preset is {nearest[0]}." if nearest else "`dlio workloads` lists the presets."
+    raise UsageError(f"there is no preset or file named {os.fspath(source)}. {hint}")

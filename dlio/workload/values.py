@@ -1,0 +1,78 @@
+"""The types of workload values. Each accepts the spellings that people use in YAML and on a command line."""
+
+import math
+import os
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from dlio.units import parse_bytes
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip().startswith("-"):
+        return parse_bytes(value)
+    return round(value) if isinstance(value, float) and math.isfinite(value) else _number(value)
+
+
+def _rate(value: Any) -> Any:
+    return _size(value.removesuffix("/s") if isinstance(value, str) else value)
+
+
+def _word(value: Any) -> Any:
+    if value is False:  # YAML reads a bare `off` as false
+        return "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _path(value: Any) -> Any:
+    if isinstance(value, os.PathLike | int) and not isinstance(value, bool):
+        value = str(value) if isinstance(value, int) else os.fspath(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("should be a path")
+    if "://" in value:
+        raise ValueError("should be a path on a mounted file system")
+    return os.path.expanduser(value)
+
+
+def _file_name(value: str) -> str:
+    if not value or value.startswith(".") or "/" in value or "\0" in value or len(os.fsencode(value)) > 200:
+        raise ValueError("should be the start of a file's name: up to 200 bytes, with no slash and no leading dot")
+    return value
+
+
+def _element_type(value: str) -> str:
+    try:
+        dtype = np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "iufc" or not dtype.isnative:
+        raise ValueError("should be a NumPy number type, such as uint8 or float32")
+    return dtype.name
+
+
+def _unset_if_negative(value: Any) -> Any:
+    return None if str(value).strip() == "-1" else value  # DLIO writes "no limit" as -1
+
+
+Word = BeforeValidator(_word)
+Whole = Annotated[int, BeforeValidator(_number), Field(ge=0, le=2**48)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=2**48)]
+Threads = Annotated[int, BeforeValidator(_number), Field(ge=1, le=1024)]
+Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**64)]
+Limit = Annotated[Count | None, BeforeValidator(_unset_if_negative)]
+Size = Annotated[int, BeforeValidator(_size), Field(ge=1, le=2**56)]
+SizeOrZero = Annotated[int, BeforeValidator(_size), Field(ge=0, le=2**56)]
+Rate = Annotated[int, BeforeValidator(_rate), Field(ge=1, le=2**56)]
+Seconds = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e6, allow_inf_nan=False)]
+Folder = Annotated[str, BeforeValidator(_path)]
+FileName = Annotated[str, AfterValidator(_file_name)]
+ElementType = Annotated[str, AfterValidator(_element_type)]
+Shuffle = Annotated[Literal["off", "seed", "random"], Word]
