@@ -48,9 +48,6 @@ cdef enum:
 cdef class Meter:
     """What one thread read."""
 
-    cdef public int64_t bytes_read, opens
-    cdef public Histogram reads
-
     def __init__(self):
         self.reads = Histogram()
 
@@ -58,10 +55,6 @@ cdef class Meter:
 @cython.final
 cdef class Throttle:
     """Slower storage: each request takes `latency` longer, and all threads share one link of `bandwidth`."""
-
-    cdef int64_t latency_ns, link_free_ns
-    cdef double ns_per_byte
-    cdef readonly bint active
 
     def __init__(self, double latency, double bandwidth):
         self.latency_ns = <int64_t>(latency * 1e9)
@@ -82,18 +75,11 @@ cdef class Throttle:
         return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
 
 
-@cython.final
 cdef class Reader:
     """Reads from a set of files, for any number of threads at once.
 
     A file stays open until `close`, while fewer than `most_open` are; beyond that it is opened for each request.
     """
-
-    cdef Paths paths
-    cdef Throttle throttle
-    cdef int32_t* descriptors
-    cdef int64_t transfer_size, most_open, open_now
-    cdef int32_t stopped
 
     def __cinit__(self, Paths paths not None, int64_t transfer_size, Throttle throttle not None, int64_t most_open):
         self.paths, self.throttle, self.most_open = paths, throttle, most_open
@@ -164,6 +150,18 @@ cdef class Reader:
                 return SHORT
             moved[0] += got
         return DONE
+
+    cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
+        # For kernels that follow a chain through a file. Return whether it worked; `read` would say why not.
+        cdef int64_t moved = 0, late = 0
+        cdef bint once = False
+        cdef int fd = self.descriptor(file, &once, meter) if 0 <= file < self.paths.count else -1
+        if fd < 0:
+            return False
+        cdef int outcome = self.move(fd, out, offset, length, meter, &moved, &late)
+        if once:
+            close(fd)
+        return outcome == DONE
 
     def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None):
         """Read every request, whole, into `buffer`."""

@@ -11,6 +11,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from dlio._native.checksum cimport extend_crc32c
+from dlio._native.reads cimport Meter, Reader
 from dlio._native.seeded cimport fill_bytes
 from dlio._native.tables cimport AT, LENGTH, OFFSET
 
@@ -145,6 +146,33 @@ cdef class Packer:
 
 # Scanning and parsing.
 
+cdef inline int64_t stated_bytes(const uint8_t* head) noexcept nogil:
+    # The size of the record that `head` begins, or 0 if it is damaged.
+    cdef uint64_t length
+    memcpy(&length, head, 8)
+    return FRAME + length if checks(head, 8) and length < <uint64_t>1 << 56 else 0
+
+
+def hop(Reader reader not None, Meter meter not None, int64_t file, int64_t offset, int64_t size, int64_t least):
+    """Follow records from `offset` by reading only their heads, and return the offset at which each ends.
+
+    It stops, for `scan` to go on, at anything wrong and where records average less than `least` bytes.
+    """
+    result = np.empty(4096, np.int64)
+    cdef int64_t[::1] ends = result
+    cdef uint8_t[HEAD] head
+    cdef Py_ssize_t found = 0
+    cdef int64_t start = offset
+    with nogil:
+        while found < ends.shape[0] and offset + HEAD <= size and offset - start >= (found - 8) * least:
+            if not reader.read_one(file, head, offset, HEAD, meter) or not stated_bytes(head):
+                break
+            offset += stated_bytes(head)
+            ends[found] = offset
+            found += 1
+    return result[:found].copy()
+
+
 def scan(const uint8_t[::1] data, int64_t offset):
     """Follow the records whose heads lie in `data`, which starts with one, at `offset` in its file.
 
@@ -153,19 +181,17 @@ def scan(const uint8_t[::1] data, int64_t offset):
     result = np.empty(data.shape[0] // FRAME + 1, np.int64)
     cdef int64_t[::1] ends = result
     cdef int64_t at = 0
-    cdef uint64_t length
+    cdef int64_t length = 1
     cdef Py_ssize_t found = 0
-    cdef bint sound = True
     with nogil:
         while at + HEAD <= data.shape[0]:
-            memcpy(&length, &data[at], 8)
-            sound = checks(&data[at], 8) and length < <uint64_t>1 << 56
-            if not sound:
+            length = stated_bytes(&data[at])
+            if not length:
                 break
-            at += FRAME + length
+            at += length
             ends[found] = offset + at
             found += 1
-    if not sound:
+    if not length:
         raise DamageError(offset + at, "a record's length fails its checksum")
     return result[:found].copy()
 

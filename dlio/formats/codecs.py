@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 
 from dlio._native.checksum import crc32
 from dlio._native.columns import Bytes
@@ -22,6 +22,7 @@ from dlio.storage.source import Source
 T = TypeVar("T")
 R = TypeVar("R")
 
+INFLATE_ERROR = cast(type[Exception], igzip_lib.IsalError)  # its stub calls the class an instance
 _STEP_BYTES = 1 << 20
 _LOOKAHEAD = 32  # blocks being compressed at once
 
@@ -113,7 +114,7 @@ class Inflater:
     def _decompress(self, most: int) -> bytes:
         try:
             data: bytes = self._decompressor.decompress(self._input, most)
-        except (isal_zlib.error, lzma.LZMAError, OSError) as error:
+        except (INFLATE_ERROR, lzma.LZMAError, OSError) as error:
             reason = f"the {self._stream.codec} data up to offset {self.offset} does not decompress ({error})"
             raise damaged(self.path, self._fed, reason) from None
         self._input = self._decompressor.unused_data if self._decompressor.eof else b""

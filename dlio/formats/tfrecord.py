@@ -35,8 +35,15 @@ def _stream_of(source: Source) -> codecs.Stream | None:
 def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
     ends = [np.array([0, first_end])]
     at, last = first_end, first_end
-    while len(block := data.read_at(at, _HEAD_BYTES if last > _HOP_BYTES else BLOCK_BYTES)):
-        found = kernel.scan(block, at)
+    while True:
+        found = ends[0][:0]
+        if last > _HOP_BYTES and isinstance(data, Source):
+            found = kernel.hop(data.reader, data.meter, data.file, at, data.size, _HOP_BYTES)
+        if not len(found):
+            block = data.read_at(at, BLOCK_BYTES)
+            if not len(block):
+                break
+            found = kernel.scan(block, at)
         if not len(found):
             raise DamageError(at, "the file ends inside the head of the record there")
         ends.append(found)

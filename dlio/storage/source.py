@@ -13,14 +13,14 @@ class Source(io.RawIOBase):
     """A read-only file object for h5py and zipfile, with `read_at` for the formats' own scans."""
 
     def __init__(self, reader: Reader, meter: Meter, file: int, path: str, size: int) -> None:
-        self._reader, self._meter, self._file = reader, meter, file
+        self.reader, self.meter, self.file = reader, meter, file
         self.path, self.size = path, size
         self._position = 0
 
     def _fill(self, offset: int, out: Bytes) -> int:
         length = max(0, min(len(out), self.size - offset))
         if length:
-            self._reader.read(np.array([[self._file, 0, length, offset, 0, 0]], np.int64), out, self._meter)
+            self.reader.read(np.array([[self.file, 0, length, offset, 0, 0]], np.int64), out, self.meter)
         return length
 
     def read_at(self, offset: int, length: int) -> Bytes:

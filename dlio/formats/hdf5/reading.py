@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from h5py._objects import phil
+from isal import igzip_lib
 
 from dlio._native import chunks as kernel
 from dlio._native.columns import AT, FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import UsageError, damaged
 from dlio.formats.base import USUAL_KEYS, Index, Job, Layout, choose_key
+from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.recipe import Recipe
 from dlio.storage.source import Source
 from dlio.workload import Workload
@@ -32,7 +34,7 @@ class _Storage(NamedTuple):
 @contextmanager
 def _opened(source: Source) -> Iterator[Any]:
     try:
-        with h5py.File(source, "r") as file:
+        with phil, h5py.File(source, "r") as file:  # not all of its low-level calls take its lock themselves
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         offset = source.size if "truncated file" in str(error) else min(source.tell(), source.size)
@@ -123,7 +125,7 @@ def _inflate(data: memoryview, size: int) -> bytes:
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
     try:
         chunk = inflater.decompress(data, size + 1)
-    except isal_zlib.error:
+    except INFLATE_ERROR:
         return b""
     return chunk if inflater.eof else b""
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 from numpy.typing import NDArray
 
 from dlio._native import seeded
@@ -47,7 +48,7 @@ class _Skeleton(io.RawIOBase):
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.writes: dict[int, bytes] = {}
         self.size = self._position = 0
-        with h5py.File(self, "w") as file:
+        with phil, h5py.File(self, "w") as file:
             _reserve(file, "labels", shape[:1], np.dtype(np.int64))
             self.data_offset = _reserve(file, "records", shape, dtype)
 
@@ -172,15 +173,17 @@ class _ChunkedWriter(Writer):
         chunk = self._chunk(shape[1:])
         slabs = self._slabs(file, shape, chunk)
         with h5py.File(guard, "w") as out:
-            _reserve(out, "labels", shape[:1], np.dtype(np.int64))
+            with phil:
+                _reserve(out, "labels", shape[:1], np.dtype(np.int64))
             compression = {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression]
             records = out.create_dataset(
                 "records", shape, recipe.dtype, chunks=chunk, compression=compression, track_times=False
             )
             if recipe.compression == "gzip":  # compressed outside h5py's lock, so that threads help
                 for deflated in in_order(functools.partial(self._deflate, chunk), slabs, pool):
-                    for corner, data in deflated:
-                        records.id.write_direct_chunk(corner, data)
+                    with phil:  # this call does not take the lock itself, and HDF5 is not safe without it
+                        for corner, data in deflated:
+                            records.id.write_direct_chunk(corner, data)
                     guard.check()
             else:
                 for corner, values in slabs:

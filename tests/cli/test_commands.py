@@ -1,0 +1,155 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dlio.cli import terminal
+from dlio.cluster import Cluster
+from tests.support import BIN, answer, command, error_of, generate, tree
+
+APPLICATIONS = {
+    "imagenet": ("tfrecord", "multi", 1024, 1024, 262_144),
+    "cosmoflow": ("tfrecord", "multi", 1024, 512, 131_072),
+    "cosmic_tagger": ("hdf5", "shared", 1, 43_000, 40_960),
+    "ffn": ("hdf5", "shared", 1, 43_008, 32_768),
+    "frnn": ("npz", "multi", 28_000, 1024, 2048),
+    "candle": ("csv", "shared", 1, 1120, 262_144),
+}
+COUNTS = ("num_files_train", "num_samples_per_file", "record_length_bytes")
+
+
+def test_the_demo_prints_a_summary_and_cleans_up():
+    done = command("run", "demo", "train.epochs=1")
+    assert "256.1 MiB" in done.stdout
+    assert "Utilisation (AU)" in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+    assert [str(path) for path in Path().rglob("*")] == ["output", "output/result.json"]
+
+
+def test_workloads_lists_the_presets():
+    assert {entry["name"] for entry in answer("workloads")["workloads"]} == {"demo", *APPLICATIONS}
+    assert "cosmic_tagger" in command("workloads").stdout
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_the_2020_applications_plan_at_full_size_and_run_scaled_down(name):
+    planned = answer("plan", name)
+    keys = planned["workload"]
+    found = (keys["dataset"]["format"], keys["reader"]["file_access"], *(keys["dataset"][key] for key in COUNTS))
+    assert found == APPLICATIONS[name]
+    assert planned["train"]["steps"] == found[2] * found[3]
+    assert not list(Path().iterdir())
+    result = answer("run", name, "dataset.num_files_train=1", "dataset.num_samples_per_file=6")
+    assert result["train"]["samples"] == 6
+
+
+@pytest.mark.parametrize("name", ["tfrecord", "hdf5", "npz", "csv"])
+def test_a_plan_foretells_the_run(name):
+    sizes = f"dataset.format={name} dataset.num_files_train=5 dataset.num_samples_per_file=9".split()
+    keys = ["reader.batch_size=4", "train.epochs=2", "workflow.checkpoint=true"]
+    from_keys = answer("plan", *sizes, *keys, "--ranks", 2)
+    result = answer("run", *sizes, *keys, "workflow.generate_data=true", ranks=2)
+    before = tree()
+    for planned in (from_keys, answer("plan", *keys, "--ranks", 2)):
+        assert planned["train"]["steps"] == result["train"]["steps"]
+        assert planned["train"]["samples"] == result["train"]["samples"]
+        assert planned["checkpoint"]["bytes_written"] == result["checkpoint"]["bytes_written"]
+        assert planned["io"]["bytes_read"] == pytest.approx(result["io"]["bytes_read"], rel=0.01)
+        assert planned["memory"]["queue_bytes"] >= 0.95 * result["io"]["queue_peak_bytes"]
+    assert "Memory a rank" in command("plan", *keys).stdout
+    assert tree() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("rnu", 2, "The nearest is run"),
+        ("run demo reader.bach_size=1", 2, "The nearest is reader.batch_size"),
+        ("run demo reader.batch_size=-1", 2, "bad value '-1' for reader.batch_size"),
+        ("run demo extra", 2, "expected KEY=VALUE"),
+        ("run demo --jsn", 2, "unrecognized arguments: --jsn"),
+        ("run dataset.data_folder=absent", 2, "absent does not exist"),
+        ("run demo dataset.compression=lzf", 2, "TFRecord has no lzf compression"),
+        ("plan dataset.format=npz dataset.compression=xz", 2, "NPZ has no xz compression"),
+        ("plan demo reader.file_access=multi --ranks 17", 2, "17 ranks for 16 files"),
+        ("generate dataset.record_length_bytes=3GiB", 2, "less than 2 GiB"),
+        ("generate dataset.record_length_bytes=7 dataset.record_element_type=float32", 2, "multiple of 4"),
+        ("generate demo dataset.num_samples_per_file=1000000000", 1, "not enough space"),
+        ("-fa shared -nf 2", 2, "-fa shared has all ranks read one file"),
+        ("-k perhaps", 2, "expected yes or no"),
+        ("-nf 0", 2, "for -nf (dataset.num_files_train)"),
+        ("-f hdf5 -co zip", 2, "HDF5 has no zip compression"),
+        ("-gd 0", 2, "does not exist"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_work(line, status, message):
+    assert message in error_of(*line.split(), status=status)
+    assert not list(Path().iterdir())
+
+
+def test_json_is_the_only_output_even_of_a_failure():
+    assert answer("run", "reader.x=1", status=2)["status"] == "failed"
+    assert answer("generate", "dataset.record_dims=[2,3]")["generate"]["reused"] is False
+    assert answer("generate", "dataset.record_dims=[2,3]")["generate"]["reused"] is True
+    assert answer("run", "--log-level", "debug") == json.loads(Path("output/result.json").read_text())
+
+
+def test_log_levels():
+    generate()
+    levels = {level: command("run", "reader.cache=keep", "reader.shuffle_size=2", "--log-level", level).stderr
+              for level in ("debug", "info", "warning", "error")}  # fmt: skip
+    assert [[word in text for word in ("debug:", "Epoch 1/1", "warning:")] for text in levels.values()] == [
+        [True, True, True],
+        [False, True, True],
+        [False, False, True],
+        [False, False, False],
+    ]
+
+
+def test_help_and_version():
+    assert "--num-files" in command("-h").stdout
+    assert "reader.batch_size" in command("run", "--help").stdout
+    version = subprocess.run([sys.executable, "-m", "dlio", "--version"], capture_output=True, text=True, check=True)
+    assert version.stdout.startswith("dlio 0.")
+
+
+def test_a_terminal_gets_a_bar():
+    generate()
+    ours, theirs = pty.openpty()
+    line, text = [BIN / "dlio", "run", "train.computation_time=0.06"], b""
+    with subprocess.Popen(
+        line, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "TTY_COMPATIBLE": "1"}
+    ):
+        os.close(theirs)
+        while b"result.json" not in text:
+            text += os.read(ours, 4096)
+    os.close(ours)
+    assert b"of 10 steps" in text
+    assert b"\x1b[" in text
+
+
+def test_a_batch_log_gets_plain_lines(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(terminal.log, "handlers", [])
+    with terminal.Terminal(Cluster(), as_json=False).task("Generating", 4096, "bytes") as show:
+        show(1024)
+    assert capsys.readouterr().err == "Generating: 1.0 KiB of 4.0 KiB (25%)\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_what_was_measured(number):
+    generate()
+    line = [BIN / "dlio", "run", "train.epochs=100000", "train.computation_time=0.01"]
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().startswith("Epoch 1/")
+        process.send_signal(number)
+        assert process.stderr.read().endswith("dlio: interrupted\n")
+    assert process.returncode == 130
+    result = json.loads(Path("output/result.json").read_text())
+    assert result["status"] == "interrupted"
+    assert result["train"]["samples"] >= 10

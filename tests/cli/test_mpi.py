@@ -1,0 +1,86 @@
+"""Under a real mpiexec."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import FORMATS, answer, error_of, flip, generate, launcher
+
+EVERY_ACCESS = """if True:
+    import itertools, json, dlio
+    from mpi4py import MPI
+    shuffles = ("off", "seed", "random")
+    shares = []
+    for values in itertools.product(("stream", "indexed"), ("multi", "shared"), shuffles, shuffles):
+        keys = dict(zip(("reader.access", "reader.file_access", "reader.file_shuffle", "reader.sample_shuffle"), values))
+        with dlio.Loader(dlio.load_workload(None, keys | {"reader.batch_size": 4}), epoch=1) as loader:
+            shares.append(MPI.COMM_WORLD.gather([number for batch in loader for number in batch.ids.tolist()]))
+    if MPI.COMM_WORLD.rank == 0:
+        print(json.dumps(shares))
+"""
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_ranks_loaders_give_each_sample_once(name):
+    generate(name, 5, 7)
+    line = [*launcher(3), sys.executable, "-c", EVERY_ACCESS]
+    cases = json.loads(subprocess.run(line, capture_output=True, timeout=120, check=True).stdout)
+    assert len(cases) == 36
+    for shares in cases:
+        assert sorted(number for share in shares for number in share) == list(range(35))
+        assert list(map(len, shares)) in ([14, 14, 7], [12, 12, 11])
+
+
+def test_ranks_that_run_out_keep_in_step():
+    generate("tfrecord", 4, 5)
+    train = answer("run", "train.computation_time=0.02", ranks=3)["train"]
+    assert (train["samples"], train["steps"], train["empty_steps"]) == (20, 10, 10)
+    assert train["sync_seconds"] >= 0.05  # two of three ranks wait out five steps
+    dropped = answer("run", "reader.drop_last=true", "reader.batch_size=2", ranks=3)["train"]
+    assert (dropped["samples"], dropped["samples_dropped"], dropped["steps"]) == (12, 8, 2)
+
+
+def test_more_ranks_than_samples():
+    generate("hdf5", 1, 3)
+    assert [rank["samples"] for rank in answer("run", "train.epochs=2", ranks=4)["per_rank"]] == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_ranks_share_one_file_without_reading_it_twice(name):
+    result = answer("-f", name, "-fa", "shared", "-nf", 1, "-sf", 100, "-rl", 10_000, ranks=3)
+    assert [rank["samples"] for rank in result["per_rank"]] == [34, 33, 33]
+    assert result["io"]["bytes_read"] == pytest.approx(1_000_000, rel=0.01)
+    assert not Path("data").exists()
+
+
+def test_bad_input_gets_one_message_from_all_ranks():
+    assert error_of("-nf", 2, status=2, ranks=3).startswith("multi file access")
+    assert "unknown key" in error_of("run", "a.b=1", status=2, ranks=3)
+    assert "does not exist" in error_of("run", status=2, ranks=3)
+    assert "unrecognized" in error_of("run", "--x", status=2, ranks=3)
+    assert not list(Path().iterdir())
+
+
+def test_one_ranks_corrupt_file_ends_all_of_them():
+    flip(generate("tfrecord", 3, 5)[2], 100)
+    message = error_of("run", "train.computation_time=1000", status=1, ranks=3)
+    assert message.startswith("rank 2: data/train/img_2_of_3.tfrecord is truncated or corrupt at offset 0")
+    assert json.loads(Path("output/result.json").read_text())["status"] == "failed"
+
+
+def test_an_npz_checksum_is_completed_across_ranks():
+    flip(generate("npz", 1, 30)[0], 5000)
+    assert "CRC-32" in error_of("run", status=1, ranks=3)
+
+
+def test_a_launcher_that_does_not_match_the_library_is_explained():
+    assert "sees this one alone" in error_of("run", "demo", status=2, env=os.environ | {"OMPI_COMM_WORLD_SIZE": "4"})
+
+
+def test_a_launcher_with_no_library_is_explained():
+    environment = os.environ | {"PMI_SIZE": "2", "MPI4PY_LIBMPI": "/absent/libmpi.so"}
+    assert "no MPI library loads" in error_of("run", "demo", status=2, env=environment)

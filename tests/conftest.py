@@ -1,0 +1,36 @@
+import gc
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def _open_files_below(folder):
+    links = (os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir())
+    return [link for link in links if link.startswith(str(folder))]
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_no_leaks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    if _open_files_below(tmp_path):
+        gc.collect()  # other libraries leave theirs to the collector; ours are bare descriptors, which it never closes
+    assert not _open_files_below(tmp_path)
+    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("dlio")]
+
+
+@pytest.fixture
+def samples_folder():
+    folder = Path(__file__).parents[2] / "shared" / "samples"
+    if not folder.is_dir():
+        pytest.skip("other projects' sample files are not beside this checkout")
+    return folder

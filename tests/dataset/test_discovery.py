@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+
+import dlio
+from tests.support import FORMATS, generate, load, run
+
+
+@pytest.fixture(params=["manifest", "listing"])
+def found_by(request):
+    def make(*arguments, **keys):
+        paths = generate(*arguments, **keys)
+        if request.param == "listing":
+            Path("data/dlio-manifest.json").unlink()
+        return paths
+
+    return make
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_format_counts_and_sizes_are_found(found_by, name):
+    found_by(name, 3, 4, 900)
+    keys = run()["workload"]
+    found = [
+        keys["dataset"][key] for key in ("format", "num_files_train", "num_samples_per_file", "record_length_bytes")
+    ]
+    assert found == [name, 3, 4, 900]
+    stream = name in ("tfrecord", "csv")
+    assert (keys["reader"]["access"], keys["reader"]["file_access"]) == (("indexed", "shared"), ("stream", "multi"))[
+        stream
+    ]
+    assert dlio.run(dlio.load_workload(None, keys)).to_dict()["train"]["samples"] == 12
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"num_files_train": 4}, "is 4, but data holds 3 files"),
+        ({"num_samples_per_file": 5}, "is 5, but .* holds 4 samples"),
+        ({"format": "npz"}, "holds tfrecord files"),
+    ],
+)
+def test_what_is_stated_must_be_there(found_by, keys, message):
+    found_by("tfrecord", 3, 4)
+    with pytest.raises(dlio.DlioError, match=message):
+        load(dataset=keys)
+
+
+def test_fewer_files_and_another_size_get_warnings(found_by):
+    found_by("npz", 3, 4, 300)
+    result = run(dataset={"num_files_train": 2, "record_length_bytes": 999})
+    assert result["train"]["samples"] == 8
+    assert "Only the first 2 of the 3 files in data are read." in result["warnings"]
+    assert "dataset.record_length_bytes is 999, but the files have 300." in result["warnings"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_manifest_spares_the_scan(name):
+    generate(name, 40, 50, 1000)
+    assert run()["index"]["bytes_read"] < 5000
+
+
+def test_a_file_a_glob_and_strays():
+    paths = generate("npz", 3, 2)
+    Path("data/dlio-manifest.json").unlink()
+    for stray in ("_SUCCESS", ".DS_Store", "README.md", "._img.npz"):
+        Path("data/train", stray).write_text("x")
+    assert [len(load(place)) for place in ("data", "data/train", paths[1], "data/*/img_[01]*")] == [6, 6, 2, 4]
+    assert any(warning.startswith("Passed over 4 files") for warning in run()["warnings"])
+
+
+def test_places_with_nothing_to_read():
+    Path("empty").mkdir()
+    Path("mixed").mkdir()
+    for name in ("a.csv", "a.npz"):
+        Path("mixed", name).touch()
+    for place, message in {
+        "absent": "absent does not exist",
+        "a*b": "matches nothing",
+        "empty": "no data files",
+        "mixed": "csv and npz",
+        "mixed/a.csv": "hold no samples",
+    }.items():
+        with pytest.raises(dlio.DlioError, match=message):
+            load(place)

@@ -1,0 +1,205 @@
+import fcntl
+import json
+import logging
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import dlio
+from dlio.dataset import manifest, site
+from tests.support import BIN, COMPRESSIONS, FORMATS, answer, command, data_files, error_of, generate, load, run, tree
+
+MANIFEST, MARKER = Path("data/dlio-manifest.json"), Path("data/dlio-in-progress.json")
+
+
+def test_files_are_named_as_dlio_names_them():
+    assert [str(path) for path in generate("hdf5", 10, folder="a")][::9] == [
+        "a/train/img_00_of_10.hdf5",
+        "a/train/img_09_of_10.hdf5",
+    ]
+    paths = generate("csv", 3, folder="b", file_prefix="part", num_subfolders_train=2, compression="gzip")
+    assert [str(path) for path in paths] == [f"b/train/{i % 2}/part_{i}_of_3.csv.gz" for i in range(3)]
+
+
+@pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
+def test_any_number_of_ranks_and_threads_gives_the_same_bytes(name, compression):
+    # One file, large enough to be written in parts or compressed by several threads.
+    keys = {"format": name, "compression": compression, "compression_level": 0, "num_files_train": 1}
+    keys |= {"num_samples_per_file": 61 if compression == "none" else 9, "record_length_bytes": 300_007}
+    words = [f"dataset.{key}={value}" for key, value in keys.items()] + ["dataset.record_length_bytes_stdev=9000"]
+    command("generate", *words, "dataset.data_folder=one")
+    command("generate", *words, "dataset.data_folder=three", "reader.read_threads=3", ranks=3)
+    assert tree("one") == tree("three")
+    assert len(load("three")) == keys["num_samples_per_file"]
+
+
+def test_many_files_are_shared_out_over_ranks():
+    for folder, ranks in (("one", 1), ("three", 3)):
+        command("generate", "dataset.num_files_train=7", f"dataset.data_folder={folder}", ranks=ranks)
+    assert tree("one") == tree("three")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_memory_does_not_grow_with_a_sample(name):
+    keys = f"dataset.format={name} dataset.num_files_train=1 dataset.record_length_bytes=400MiB".split()
+    result = answer("run", *keys, "workflow.generate_data=true", "workflow.train=false")
+    shutil.rmtree("data")
+    assert result["per_rank"][0]["peak_rss_bytes"] < 150 << 20
+
+
+def test_a_matching_dataset_is_reused(caplog):
+    paths = generate()
+    times = [path.stat().st_mtime_ns for path in paths]
+    with caplog.at_level(logging.INFO, "dlio"):
+        generate()
+    assert "Reusing" in caplog.text
+    assert [path.stat().st_mtime_ns for path in paths] == times
+    assert not MARKER.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"size": 301}, "dataset.record_length_bytes is 300 there and 301 here"),
+        ({"files": 3}, "dataset.num_files_train is 2 there and 3 here"),
+        ({"name": "npz"}, "dataset.format is tfrecord there and npz here"),
+        ({"compression": "gzip"}, "dataset.compression is none there and gzip here"),
+    ],
+)
+def test_a_different_dataset_is_refused_and_untouched(change, named):
+    generate()
+    before = tree()
+    with pytest.raises(dlio.DlioError, match=named):
+        generate(**change)
+    assert tree() == before
+
+
+@pytest.mark.parametrize("path", ["data/train/img_0_of_2.tfrecord", "data/train/a/notes.txt", "data/mine.npz"])
+def test_other_peoples_files_are_refused_and_untouched(path):
+    Path(path).parent.mkdir(parents=True)
+    Path(path).write_text("precious")
+    with pytest.raises(dlio.DlioError, match=f"{path} is in the way"):
+        generate()
+    assert tree() == {path: b"precious"}
+
+
+def test_a_dataset_that_lost_a_file_is_not_reused_or_read():
+    generate()[1].unlink()
+    for attempt in (generate, load):
+        with pytest.raises(dlio.DlioError, match=r"img_1_of_2\.tfrecord: No such file"):
+            attempt()
+
+
+def start_slow_generation(*keys):
+    sizes = "dataset.format=csv dataset.compression=xz dataset.num_files_train=999 dataset.record_length_bytes=1MiB"
+    process = subprocess.Popen([BIN / "dlio", "run", "workflow.generate_data=true", *sizes.split(), *keys])
+    while len(data_files()) < 2:
+        assert process.poll() is None
+        time.sleep(0.01)
+    return process
+
+
+def test_a_killed_generation_is_never_read_and_is_redone():
+    with start_slow_generation() as process:
+        with pytest.raises(dlio.DlioError, match="another run is generating"):
+            generate()
+        process.kill()
+    assert MARKER.exists()
+    assert not MANIFEST.exists()
+    for place in ("data", "data/train", "data/train/*"):
+        with pytest.raises(dlio.DlioError, match="incomplete"):
+            load(place)
+    Path("data/train/mine.txt").write_text("precious")
+    before = tree()
+    with pytest.raises(dlio.DlioError, match=r"mine\.txt is in the way"):
+        generate()
+    assert tree() == before
+    Path("data/train/mine.txt").unlink()
+    generate()
+    generate(folder="fresh")
+    assert tree("data") == tree("fresh")
+
+
+def test_an_interrupted_generation_that_is_not_to_be_kept_is_removed():
+    with start_slow_generation("dataset.keep_files=false") as process:
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 130
+    assert not Path("data").exists()
+
+
+def test_a_file_system_without_locks_still_works(monkeypatch):
+    def unsupported(*_):
+        raise OSError(38, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert len(generate()) == 2
+
+
+def test_space_is_checked_before_anything_is_made():
+    with pytest.raises(dlio.DlioError, match=r"not enough space in data: the dataset needs 1\.0 PiB"):
+        generate("npz", 1024, 1024, "1GiB")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(("name", "compression"), [(name, "none") for name in FORMATS] + [("hdf5", "gzip")])
+def test_a_write_that_fails_leaves_no_manifest(name, compression):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    keys = (f"dataset.format={name}", f"dataset.compression={compression}", "dataset.num_samples_per_file=4")
+    assert "cannot write data/train/img_" in error_of("generate", *keys, status=1, preexec_fn=limit)
+    assert MARKER.exists()
+    assert not MANIFEST.exists()
+
+
+def test_only_what_this_run_generated_is_removed():
+    keys = {"workflow": {"generate_data": True}, "dataset": {"keep_files": False}}
+    assert run("new/data", **keys)["train"]["samples"] == 8
+    assert not Path("new").exists()
+
+    Path("data").mkdir()
+    Path("data/notes.txt").write_text("precious")
+    run(**keys)
+    assert list(Path("data").iterdir()) == [Path("data/notes.txt")]
+
+    run(workflow={"generate_data": True})
+    before = tree("data")
+    for result in (run(**keys), run(dataset={"keep_files": False})):
+        assert any("is kept" in warning for warning in result["warnings"])
+    assert tree("data") == before
+
+
+@pytest.mark.parametrize("stdev", [0, 50])
+def test_the_manifest_has_the_size_of_every_file(monkeypatch, stdev):
+    monkeypatch.setattr(site, "FILES_AT_ONCE", 1)
+    monkeypatch.setattr(manifest, "FILES_AT_ONCE", 2)
+    sizes = [path.stat().st_size for path in generate("npz", 5, record_length_bytes_stdev=stdev)]
+    assert json.loads(MANIFEST.read_text())["file_bytes"] == (sizes if stdev else sizes[0])
+    assert len(load()) == 25
+
+
+def test_a_version_1_manifest_opens():
+    generate("npz", 1, 2, 10)
+    MANIFEST.write_text(
+        '{"version": 1, "recipe": {"format": "npz", "num_files_train": 1, "num_samples_per_file": 2, '
+        '"num_subfolders_train": 0, "file_prefix": "img", "record_length_bytes": 10, "record_length_bytes_stdev": 0, '
+        '"record_dims": [], "record_element_type": "uint8", "compression": "none", "compression_level": 4, '
+        '"enable_chunking": false, "chunk_size": 0, "chunk_dims": [], "seed": 123}, "file_bytes": 658}'
+    )
+    assert len(load()) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"version": 1', '"version": 2', "Upgrade"), ("}", "", "damaged"), ('"img"', '"../../x"', "damaged")],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(old, new, message):
+    generate()
+    MANIFEST.write_text(MANIFEST.read_text().replace(old, new))
+    with pytest.raises(dlio.DlioError, match=message):
+        load()

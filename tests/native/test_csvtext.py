@@ -1,0 +1,64 @@
+import csv
+import io
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dlio._native import csvtext
+from dlio._native.columns import LENGTH, table
+from dlio.errors import DamageError
+
+
+def parse(row, columns):
+    pieces, samples, out = table(1), table(1), np.empty(columns)
+    pieces[0, LENGTH], samples[0, LENGTH] = len(row), out.nbytes
+    csvtext.parse(np.frombuffer(row, np.uint8), pieces, samples, out.view(np.uint8), b"")
+    return out
+
+
+def assert_parsed_as_python_does(fields):
+    assert parse(",".join(fields).encode(), len(fields)).tobytes() == np.array(list(map(float, fields))).tobytes()
+
+
+@given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=8), st.sampled_from(["", ".18e", ".6f", ".3G"]))
+def test_any_float_is_rounded_correctly(values, style):
+    assert_parsed_as_python_does([format(value, style) for value in values])
+
+
+def test_long_digit_strings_are_rounded_correctly():
+    draw, fields = random.Random(0), []
+    for _ in range(200_000):
+        digits = str(draw.randrange(10 ** draw.randint(1, 21)))
+        point = draw.randint(0, len(digits))
+        fields.append(f"{draw.choice(['', '-', '+'])}{digits[:point]}.{digits[point:]}e{draw.randint(-12, 12)}")
+    ties = [str(2**53 + 1), str(2**53 + 3), str(2**63 + 2**10), "0." + "0" * 30 + "1", "1e-400", "1e400", "-0"]
+    assert_parsed_as_python_does(fields + ties)
+
+
+def test_missing_quoted_and_padded_values():
+    values = parse(b',NA,null,nan,"2.5", 3 ,-inf,\r\n', 8)
+    np.testing.assert_array_equal(values, [np.nan] * 4 + [2.5, 3, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("field", [b"abc", b"1e", b"-", b".", b"1.2.3", b"0x10", b"1 2", b"1\0", b"--1", b"\xff"])
+def test_other_text_is_damage_at_its_offset(field):
+    with pytest.raises(DamageError) as caught:
+        parse(b"1.5," + field + b",22222222", 3)
+    assert caught.value.offset == 4
+
+
+@pytest.mark.parametrize(("columns", "word"), [(2, "more"), (4, "fewer")])
+def test_the_count_of_fields_is_checked(columns, word):
+    with pytest.raises(DamageError, match=word):
+        parse(b"1,2,3\n", columns)
+
+
+@given(st.text('a,"\n', max_size=40), st.integers(1, 9))
+def test_rows_are_found_where_the_csv_module_finds_them(text, block):
+    finder, data = csvtext.RowFinder(), text.encode()
+    starts = [at for i in range(0, len(data), block) for at in finder.find(data[i : i + block], i).tolist()]
+    found = [next(csv.reader(io.StringIO(text[at:], newline=""))) for at in starts]
+    assert found == [row for row in csv.reader(io.StringIO(text, newline="")) if row]

@@ -1,0 +1,49 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dlio._native.order import Interleaver, permute
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 16, 17, 255, 256, 257, 1025, 65_537])
+def test_permute_is_a_permutation(size):
+    assert sorted(permute(np.arange(size), size, size).tolist()) == list(range(size))
+
+
+def test_small_permutations_are_about_equally_likely():
+    counts = Counter(tuple(permute(np.arange(4), 4, key).tolist()) for key in range(12_000))
+    assert len(counts) == 24
+    assert 400 < min(counts.values()) <= max(counts.values()) < 600
+
+
+@pytest.mark.parametrize("size", [4097, 65_537])
+def test_order_past_a_power_of_two_shows_no_pattern(size):
+    values = permute(np.arange(size), size, 9)
+    assert abs(np.corrcoef(np.arange(size), values)[0, 1]) < 0.05
+    assert abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.05
+
+
+def test_a_position_outside_is_refused():
+    with pytest.raises(ValueError, match="outside"):
+        permute(np.array([5]), 5, 0)
+
+
+@given(st.lists(st.integers(1, 5), max_size=9), st.integers(1, 4), st.integers(1, 7))
+def test_interleaving_matches_a_plain_reference(lengths, width, at_once):
+    waiting = [list(range(100 * i, 100 * i + length)) for i, length in enumerate(lengths)]
+    tables = [np.array([[i, run[0], run[-1] + 1]]) for i, run in enumerate(waiting)]
+    turns, waiting, expected = waiting[:width], waiting[width:], []
+    while turns:
+        run = turns.pop(0)
+        expected.append(run.pop(0))
+        turns += [run] if run else [waiting.pop(0)] if waiting else []
+    interleaver, ids, ended = Interleaver(tables, width), [], []
+    while len((taken := interleaver.take(at_once))[0]):
+        ids += taken[0].tolist()
+        ended += taken[1].tolist()
+        assert all(100 * file + lengths[file] - 1 in taken[0] for file in taken[1])
+    assert ids == expected
+    assert sorted(ended) == list(range(len(lengths)))

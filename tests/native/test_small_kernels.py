@@ -1,0 +1,74 @@
+import importlib
+import pickle
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dlio._native import columns
+from dlio._native.buffers import Pool
+from dlio._native.clock import Waiter
+from dlio._native.histogram import Histogram
+
+NATIVE = Path(columns.__file__).parent
+
+
+def test_merged_histograms_give_quantiles_within_their_bound():
+    values = np.random.default_rng(0).lognormal(-8, 2, 20_000)
+    merged, other = Histogram(), Histogram()
+    for i, value in enumerate(values):
+        (merged if i % 3 else other).add(value)
+    merged.merge(pickle.loads(pickle.dumps(other)))
+    assert merged.count == len(values)
+    assert merged.most_ns == pytest.approx(values.max() * 1e9, abs=1)
+    assert merged.total_ns == pytest.approx(values.sum() * 1e9)
+    for share in (0.01, 0.5, 0.99, 1):
+        assert merged.quantile(share) == pytest.approx(np.quantile(values, share, method="inverted_cdf"), rel=1 / 128)
+
+
+def test_a_buffer_is_reused_only_after_its_last_view_dies():
+    pool = Pool()
+    first = pool.take(1 << 20)
+    address, view = first.ctypes.data, first[100:].view(np.float32)
+    del first
+    second = pool.take(1 << 20)
+    assert second.ctypes.data != address
+    del view
+    assert pool.take(1 << 20).ctypes.data == address
+    pool.close()
+    second[:] = 1
+    assert second.sum() == 1 << 20
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_wait_is_never_short_and_releases_the_gil(busy):
+    go, order, interval = threading.Event(), [], sys.getswitchinterval()
+    other = threading.Thread(target=lambda: go.wait() and order.append("other"))
+    other.start()
+    sys.setswitchinterval(1000)  # now only a release of the GIL lets the other thread run
+    try:
+        go.set()
+        start, waited = time.monotonic(), Waiter(busy).wait(0.3)
+        order.append("waiter")
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+    assert 0.3 <= waited + 1e-9 <= time.monotonic() - start + 1e-9
+    assert order == ["other", "waiter"]
+
+
+def test_python_and_cython_agree_on_the_columns():
+    declared = re.findall(r"^    ([A-Z]+) = (\d)", (NATIVE / "tables.pxd").read_text(), re.MULTILINE)
+    assert {name: int(value) for name, value in declared} == {k: v for k, v in vars(columns).items() if k.isupper()}
+
+
+@pytest.mark.parametrize("source", sorted(NATIVE.glob("*.pyx")), ids=lambda path: path.stem)
+def test_stubs_name_what_the_kernels_define(source):
+    module, stub = importlib.import_module(f"dlio._native.{source.stem}"), source.with_suffix(".pyi").read_text()
+    assert all(hasattr(module, name) for name in re.findall(r"^(?:def |class |(?=[A-Z]))(\w+)", stub, re.MULTILINE))
+    public = r"^ *def ([a-z]\w+)"
+    assert set(re.findall(public, stub, re.MULTILINE)) == set(re.findall(public, source.read_text(), re.MULTILINE))

@@ -1,0 +1,125 @@
+"""What the tests share: workloads, the command line, mpiexec, and other libraries' readers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import dlio
+
+BIN = Path(sys.executable).parent
+FORMATS = ("tfrecord", "hdf5", "npz", "csv")
+COMPRESSIONS = [
+    (name, compression)
+    for name, compressions in {
+        "tfrecord": ("none", "gzip", "zlib"),
+        "hdf5": ("none", "gzip", "lzf"),
+        "npz": ("none", "zip"),
+        "csv": ("none", "gzip", "bz2", "zip", "xz"),
+    }.items()
+    for compression in compressions
+]
+
+
+def workload(folder="data", **sections):
+    """`workload(dataset={"format": "npz"})`, in `folder`. Tests run in a folder of their own."""
+    keys = {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+    return dlio.load_workload(None, {"dataset.data_folder": folder, "reader.cache": "keep"} | keys)
+
+
+def generate(name="tfrecord", files=2, samples=5, size=300, folder="data", **keys):
+    """Generate a dataset, and return its files."""
+    counts = {"format": name, "num_files_train": files, "num_samples_per_file": samples, "record_length_bytes": size}
+    dlio.generate(workload(folder, dataset=counts | keys))
+    return data_files(folder)
+
+
+def data_files(folder="data"):
+    return sorted((path for path in Path(folder, "train").rglob("*") if path.is_file()), key=lambda path: path.name)
+
+
+def tree(folder="."):
+    """Every file below a folder, with its bytes."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def load(folder="data", epoch=0, **sections):
+    """Return an epoch's samples by id, in the order of delivery. None may come twice."""
+    with dlio.Loader(workload(folder, **sections), epoch=epoch) as loader:
+        pairs = [pair for batch in loader for pair in zip(batch.ids.tolist(), batch, strict=True)]
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+def run(folder="data", **sections):
+    return dlio.run(workload(folder, **sections)).to_dict()
+
+
+def assert_samples(loaded, expected):
+    assert sorted(loaded) == list(range(len(expected)))
+    for number, sample in loaded.items():
+        wanted = np.asarray(expected[number])
+        assert (sample.dtype, sample.shape) == (wanted.dtype, wanted.shape), number
+        assert sample.tobytes() == wanted.tobytes(), number
+
+
+def read_with_library(name, paths, compression="none"):
+    """Return the samples of generated files, as TensorFlow, h5py, NumPy or pandas reads them."""
+    if name == "tfrecord":
+        import tensorflow as tf
+
+        kind = "" if compression == "none" else compression.upper()
+        records = tf.data.TFRecordDataset(list(map(str, paths)), kind).as_numpy_iterator()
+        features = [tf.train.Example.FromString(record).features.feature for record in records]
+        assert all(one["size"].int64_list.value == [len(one["image"].bytes_list.value[0])] for one in features)
+        return [np.frombuffer(one["image"].bytes_list.value[0], np.uint8) for one in features]
+    samples = []
+    for path in paths:
+        if name == "hdf5":
+            import h5py
+
+            with h5py.File(path) as file:
+                rows, labels = file["records"][...], file["labels"][...]
+        elif name == "npz":
+            with np.load(path) as file:
+                rows, labels = file["x"], file["y"]
+        else:
+            import pandas
+
+            rows = pandas.read_csv(path, header=None).to_numpy()
+            labels = np.zeros(len(rows))
+        assert labels.tolist() == [0] * len(rows)
+        samples += list(rows)
+    return samples
+
+
+def launcher(ranks):
+    return [str(BIN / "mpiexec"), "-n", str(ranks)] if ranks > 1 else []
+
+
+def command(*words, ranks=1, status=0, **options):
+    """Run `dlio`, and check its exit status."""
+    line = [*launcher(ranks), str(BIN / "dlio"), *map(str, words)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=False, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def answer(*words, **options):
+    return json.loads(command(*words, "--json", **options).stdout)
+
+
+def error_of(*words, status, **options):
+    """Return the one message of a command that fails."""
+    stderr = command(*words, status=status, **options).stderr
+    assert stderr.count("dlio: error: ") == 1, stderr
+    return stderr.split("dlio: error: ")[1]
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
