@@ -128,16 +128,11 @@ class Site:
 
     def finish(self) -> Manifest:
         """Write the manifest, which makes the dataset whole."""
-        paths, sizes = paths_of(self._folder, self._recipe), list[int]()
-        for first in range(0, len(paths), FILES_AT_ONCE):
-            run = sizes_on_disk(paths, np.arange(first, min(first + FILES_AT_ONCE, len(paths))))
-            if first and len(sizes) == 1 and (run != sizes[0]).any():
-                sizes *= first
-            if len(sizes) > 1 or (run != run[0]).any():
-                sizes += run.tolist()
-            else:
-                sizes = [int(run[0])]
-        manifest = Manifest(self._recipe, sizes[0] if len(sizes) == 1 else sizes)
+        paths = paths_of(self._folder, self._recipe)
+        files, size = len(paths), int(sizes_on_disk(paths, np.arange(1))[0])
+        runs = (np.arange(first, min(first + FILES_AT_ONCE, files)) for first in range(0, files, FILES_AT_ONCE))
+        alike = all((sizes_on_disk(paths, run) == size).all() for run in runs)
+        manifest = Manifest(self._recipe, size if alike else sizes_on_disk(paths, np.arange(files)).tolist())
         write_atomically(self._folder / MANIFEST, manifest.text())
         with suppress(OSError):
             os.unlink(self._folder / MARKER)
