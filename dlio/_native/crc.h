@@ -14,13 +14,14 @@
 #endif
 
 enum { CRC_TABLES, CRC_HARDWARE, CRC_WIDE };
+enum { CRC_STRIPE = 256 };
 
 typedef struct {
     uint32_t polynomial;
     int castagnoli;
     uint32_t table[8][256];
     uint32_t zeros[8][256]; /* zeros[d][k] = x^(8 * k * 256^d): what a run of zero bytes multiplies a state by */
-    uint64_t fold16[2], fold64[2], fold128[2];
+    uint64_t fold16[2], fold64[2], fold128[2], stripe[2], two_stripes[2];
 } crc_kind;
 
 static inline uint64_t crc_load(const uint8_t *p) {
@@ -75,6 +76,8 @@ static void crc_prepare(crc_kind *kind, int castagnoli) {
     crc_fold_constants(kind, kind->fold16, 16);
     crc_fold_constants(kind, kind->fold64, 64);
     crc_fold_constants(kind, kind->fold128, 128);
+    crc_fold_constants(kind, kind->stripe, CRC_STRIPE);
+    crc_fold_constants(kind, kind->two_stripes, 2 * CRC_STRIPE);
 }
 
 static uint32_t crc_by_tables(const crc_kind *kind, uint32_t state, const uint8_t *p, size_t n) {
@@ -112,6 +115,22 @@ CRC_SSE static uint32_t crc_short(const crc_kind *kind, uint32_t state, const ui
     for (; n >= 8; p += 8, n -= 8) state = (uint32_t)_mm_crc32_u64(state, crc_load(p));
     for (; n; p++, n--) state = _mm_crc32_u8(state, *p);
     return state;
+}
+
+/* That instruction takes three cycles and can start in each, so three stripes go side by side. */
+CRC_SSE static uint32_t crc_striped(const crc_kind *kind, uint32_t state, const uint8_t *p, size_t n) {
+    for (; n >= 3 * CRC_STRIPE; p += 3 * CRC_STRIPE, n -= 3 * CRC_STRIPE) {
+        uint64_t a = state, b = 0, c = 0;
+        for (int i = 0; i < CRC_STRIPE; i += 8) {
+            a = _mm_crc32_u64(a, crc_load(p + i));
+            b = _mm_crc32_u64(b, crc_load(p + i + CRC_STRIPE));
+            c = _mm_crc32_u64(c, crc_load(p + i + 2 * CRC_STRIPE));
+        }
+        __m128i moved = _mm_clmulepi64_si128(_mm_cvtsi64_si128(a), CRC_LOAD16(kind->two_stripes), 0x10) ^
+                        _mm_clmulepi64_si128(_mm_cvtsi64_si128(b), CRC_LOAD16(kind->stripe), 0x10);
+        state = (uint32_t)(_mm_crc32_u64(0, _mm_cvtsi128_si64(moved)) ^ c);
+    }
+    return crc_short(kind, state, p, n);
 }
 
 /* Fold the lanes and the rest of the input into 16 bytes that have the same checksum as all of it. */
@@ -153,7 +172,8 @@ CRC_AVX static uint32_t crc_folded_wide(const crc_kind *kind, uint32_t state, co
 static inline uint32_t crc_advance(const crc_kind *kind, int level, uint32_t state, const uint8_t *p, size_t n) {
     if (level == CRC_TABLES) return crc_by_tables(kind, state, p, n);
     if (n < 128) return crc_short(kind, state, p, n);
-    return level == CRC_WIDE && n >= 512 ? crc_folded_wide(kind, state, p, n) : crc_folded(kind, state, p, n);
+    if (level == CRC_WIDE && n >= 512) return crc_folded_wide(kind, state, p, n);
+    return kind->castagnoli ? crc_striped(kind, state, p, n) : crc_folded(kind, state, p, n);
 }
 
 #elif defined(__aarch64__) && defined(__linux__)

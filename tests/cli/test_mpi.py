@@ -14,9 +14,10 @@ EVERY_ACCESS = """if True:
     import itertools, json, dlio
     from mpi4py import MPI
     shuffles = ("off", "seed", "random")
+    names = ("reader.access", "reader.file_access", "reader.file_shuffle", "reader.sample_shuffle")
     shares = []
     for values in itertools.product(("stream", "indexed"), ("multi", "shared"), shuffles, shuffles):
-        keys = dict(zip(("reader.access", "reader.file_access", "reader.file_shuffle", "reader.sample_shuffle"), values))
+        keys = dict(zip(names, values))
         with dlio.Loader(dlio.load_workload(None, keys | {"reader.batch_size": 4}), epoch=1) as loader:
             shares.append(MPI.COMM_WORLD.gather([number for batch in loader for number in batch.ids.tolist()]))
     if MPI.COMM_WORLD.rank == 0:
