@@ -6,13 +6,13 @@ import os
 class DlioError(Exception):
     """A run cannot start or go on. The message is complete without a traceback."""
 
-    exit_status = 1
-
 
 class UsageError(DlioError):
     """The command line or the workload is wrong."""
 
-    exit_status = 2
+
+class KnockOnError(DlioError):
+    """This rank cannot go on because of another, which the message names."""
 
 
 class DamageError(Exception):
@@ -35,3 +35,8 @@ def damaged(path: str, offset: int, reason: str, *, decompressed: bool = False) 
 def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioError:
     """Return the error for a system call that failed, as in "cannot read PATH: Permission denied"."""
     return DlioError(f"cannot {action} {os.fspath(path)}: {error.strerror or error}.")
+
+
+def exit_status(error: BaseException) -> int:
+    """Return the status that the command line ends with."""
+    return 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 1

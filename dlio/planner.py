@@ -6,13 +6,21 @@ from typing import Any
 
 from dlio.checkpoint.simple import RANK_BYTES, count_due
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover, resolve_recipe
+from dlio.dataset.discovery import discover, rereading, resolve_recipe
 from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
-from dlio.dataset.order import Keys, Share, dealt, delivered
+from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
 from dlio.formats.recipe import Recipe
+from dlio.pipeline.feed import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
-from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES, Shape, size_pipeline
+from dlio.pipeline.sizing import (
+    ROUNDS_AT_ONCE,
+    SAMPLE_OVERHEAD_BYTES,
+    Shape,
+    for_all_accelerators,
+    memory_share,
+    size_pipeline,
+)
 from dlio.storage.folders import free_bytes
 from dlio.units import format_bytes
 from dlio.workload import Workload
@@ -38,13 +46,14 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         files, samples, source = recipe.num_files_train, recipe.samples, "keys"
         workload, warnings = resolve_recipe(workload, recipe, ranks, files)
         sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
+        warnings += rereading(workload, ranks, solid=writer.solid, together=writer.together)
         copied = recipe.enable_chunking or recipe.format == "csv"
         stored, decoded = recipe.record_length_bytes, copied * recipe.record_length_bytes
         if not workload.workflow.generate_data and not os.path.exists(folder):
             warnings.append(f"{folder} does not exist, and workflow.generate_data is false.")
         elif workload.workflow.generate_data and not Path(folder, MANIFEST).exists() and size > free_bytes(folder):
             warnings.append(f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free.")
-        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks))
+        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), writer.together)
     else:
         dataset = discover(workload, Cluster(), ranks=ranks)
         workload, warnings, index = dataset.workload, dataset.warnings, dataset.index
@@ -55,17 +64,21 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
     reader, train = workload.reader, workload.train
     epochs = train.epochs if workload.workflow.train else 0
     most, each_epoch = int(sizes.max()), int(sizes.sum())
-    steps, sizing = -(-most // reader.batch_size), size_pipeline(workload, shape, ranks)
+    groups = collective_groups(workload, ["this host"] * ranks)
+    in_rounds, steps = 0 < len(groups) < ranks, steps_for(workload, most)
+    sizing = size_pipeline(for_all_accelerators(workload), shape, memory_share(ranks), in_rounds=in_rounds)
     held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
     kept = (shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
     batches = sizing.queue_batches if train.overlap else sizing.window_batches
     batch_bytes = min(reader.batch_size, most) * held
     queue = min(max(sizing.queue_bytes, batch_bytes), (batches or most) * batch_bytes, most * held)
+    round_bytes = min(sizing.window_batches * reader.batch_size, most) * shape.stored_bytes
     shuffled = min(reader.shuffle_size, most) if reader.access == "stream" and reader.sample_shuffle != "off" else 0
     memory = {
-        "batch_bytes": round(batch_bytes),
+        "batch_bytes": round(min(reader.batch_size * train.accelerators_per_rank, most) * held),
         "queue_bytes": round(queue),
         "shuffle_bytes": round(min(PINNED_PER_BYTE * shuffled, most) * kept),
+        "collective_bytes": round(in_rounds and ROUNDS_AT_ONCE * max(map(len, groups)) * round_bytes),
         "kept_bytes": round(most * kept) if reader.read_type == "memory" else 0,
     }
     checkpoints = count_due(workload, steps) if epochs else 0
@@ -74,6 +87,7 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         "schema": 1,
         "workload": workload.model_dump(mode="json"),
         "ranks": ranks,
+        "accelerators": ranks * train.accelerators_per_rank,
         "dataset": {
             "found_from": source,
             "files": files,

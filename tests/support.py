@@ -1,6 +1,7 @@
 """What the tests share: workloads, the command line, mpiexec, and other libraries' readers."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -96,7 +97,13 @@ def read_with_library(name, paths, compression="none"):
 
 
 def launcher(ranks):
-    return [str(BIN / "mpiexec"), "-n", str(ranks)] if ranks > 1 else []
+    return [os.environ.get("MPIEXEC", str(BIN / "mpiexec")), "-n", str(ranks)] if ranks > 1 else []
+
+
+def program(name, *words, ranks, before=()):
+    """Run one of tests/mpi/programs on every rank, and return its process."""
+    line = [*before, *launcher(ranks), sys.executable, Path(__file__).parent / "mpi" / "programs" / name, *words]
+    return subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=200, check=False)
 
 
 def command(*words, ranks=1, status=0, **options):

@@ -105,7 +105,7 @@ cdef const uint8_t* field_end(const uint8_t* at, const uint8_t* end) noexcept no
     return find(at, end, b",")
 
 
-cdef bint is_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
+cdef bint means_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
     cdef const uint8_t* word = b"|NA|N/A|n/a|#N/A|<NA>|NULL|null|None|"
     cdef const uint8_t* end = word + 37
     cdef const uint8_t* bar
@@ -128,7 +128,7 @@ cdef bint field_value(const uint8_t* start, const uint8_t* end, double* out) noe
     if number_quickly(start, end, out) == end or number_slowly(start, end, out):
         return True
     out[0] = NAN
-    return is_missing(start, end - start)
+    return means_missing(start, end - start)
 
 
 def is_number(bytes field):
@@ -136,6 +136,13 @@ def is_number(bytes field):
     cdef const uint8_t* start = field
     cdef double value
     return field_value(start, start + len(field), &value)
+
+
+def is_missing(bytes field):
+    """Whether a field is empty, or a word for no value."""
+    cdef const uint8_t* start = field
+    cdef double value
+    return field_value(start, start + len(field), &value) and value != value
 
 
 cdef int parse_row(

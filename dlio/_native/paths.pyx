@@ -8,7 +8,7 @@ from libc.errno cimport ENAMETOOLONG, errno
 from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy
-from posix.fcntl cimport O_RDONLY, open as open_file
+from posix.fcntl cimport O_NONBLOCK, O_RDONLY, open as open_file
 from posix.stat cimport stat, struct_stat
 from posix.unistd cimport close, fdatasync
 
@@ -65,7 +65,7 @@ cdef class Paths:
         cdef int fd
         with nogil:
             for i in range(files.shape[0]):
-                fd = open_file(path, O_RDONLY | O_CLOEXEC) if self.spell(files[i], path) else -1
+                fd = open_file(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) if self.spell(files[i], path) else -1
                 if fd < 0:
                     failures += 1
                     continue

@@ -9,6 +9,7 @@ from dlio._native.paths cimport Paths
 cdef class Meter:
     cdef public int64_t bytes_read, opens
     cdef public Histogram reads
+    cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
 
 
 @cython.final

@@ -51,6 +51,18 @@ cdef class Meter:
     def __init__(self):
         self.reads = Histogram()
 
+    def begin(self, int64_t file):
+        """Note that a call on `file` is under way. The native reader does this itself."""
+        self.file, self.since_ns = file, now_ns()
+
+    def end(self):
+        self.since_ns = 0
+
+    def waiting(self):
+        """Return the file and the seconds so far of the call under way. The seconds are 0 if there is none."""
+        cdef int64_t since = shared_load(&self.since_ns)
+        return self.file, (now_ns() - since) * 1e-9 if since else 0.0
+
 
 @cython.final
 cdef class Throttle:
@@ -89,6 +101,12 @@ cdef class Reader:
             raise MemoryError
 
     def __dealloc__(self):
+        cdef int64_t file = 0
+        while self.open_now:  # only where a thread was stuck when its engine closed
+            if self.descriptors[file] > 0:
+                close(self.descriptors[file] - 1)
+                self.open_now -= 1
+            file += 1
         free(self.descriptors)
 
     cdef int open_path(self, int64_t file, Meter meter) noexcept nogil:
@@ -97,6 +115,7 @@ cdef class Reader:
         cdef int fd
         if not self.paths.spell(file, path):
             return -ENAMETOOLONG
+        meter.since_ns = now_ns()
         while True:
             fd = open_file(path, O_RDONLY | O_CLOEXEC)
             if fd >= 0:
@@ -108,11 +127,14 @@ cdef class Reader:
     cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil:
         cdef int32_t* entry = &self.descriptors[file]
         cdef int fd
+        meter.file = file
         while not once[0]:
             fd = shared_load(entry)
             if fd > 0:
                 return fd - 1
             if fd == OPENING:
+                if shared_load(&self.stopped):
+                    return -EINTR
                 nap_until(now_ns() + 10000)
             elif shared_load(&self.open_now) >= self.most_open:
                 once[0] = True
@@ -131,7 +153,7 @@ cdef class Reader:
         while moved[0] < length:
             if shared_load(&self.stopped):
                 return STOPPED
-            began = now_ns()
+            began = meter.since_ns = now_ns()
             got = pread(fd, out + moved[0], min(length - moved[0], self.transfer_size), offset + moved[0])
             if got < 0:
                 if errno == EINTR:
@@ -156,11 +178,10 @@ cdef class Reader:
         cdef int64_t moved = 0, late = 0
         cdef bint once = False
         cdef int fd = self.descriptor(file, &once, meter) if 0 <= file < self.paths.count else -1
-        if fd < 0:
-            return False
-        cdef int outcome = self.move(fd, out, offset, length, meter, &moved, &late)
-        if once:
+        cdef int outcome = self.move(fd, out, offset, length, meter, &moved, &late) if fd >= 0 else SHORT
+        if once and fd >= 0:
             close(fd)
+        meter.since_ns = 0
         return outcome == DONE
 
     def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None):
@@ -191,6 +212,7 @@ cdef class Reader:
                     close(fd)
                 if outcome != DONE:
                     break
+            meter.since_ns = 0
         if outcome == DONE:
             return
         path, offset = self.paths[requests[i, FILE]], requests[i, OFFSET] + moved

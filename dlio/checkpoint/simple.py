@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dlio._native import seeded
+from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed
 from dlio.metrics.tally import Checkpointing
 from dlio.storage.folders import make_folder
@@ -40,25 +41,26 @@ def count_due(workload: Workload, steps: int) -> int:
 
 
 class Checkpointer:
-    def __init__(self, workload: Workload, rank: int, tally: Checkpointing) -> None:
-        self._workload, self._rank, self._tally = workload, rank, tally
+    def __init__(self, workload: Workload, cluster: Cluster, tally: Checkpointing) -> None:
+        self._workload, self._rank, self._watchdog, self._tally = workload, cluster.rank, cluster.watchdog, tally
 
     def write(self, epoch: int, step: int) -> None:
         """Write this rank's files. Only the writing is timed."""
         keys = self._workload.checkpoint
         folder = Path(keys.checkpoint_folder, f"global_epoch{epoch + 1}_step{step}")
         key = seeded.derive(self._workload.train.seed, "checkpoint", epoch, step, self._rank)
-        make_folder(folder)
         for number, (name, size) in enumerate(FILE_BYTES.items()):
             data, path = np.empty(size, np.uint8), folder / f"{name}_{self._rank}.bin"
             seeded.fill(data, key, number, 0, size)
             data[: len(_SIGNATURE)] = list(_SIGNATURE)
-            _remove_earlier(path)
-            start = time.perf_counter()
-            with Sink(str(path)) as sink:
-                sink.write(data)
-                if keys.fsync:
-                    sink.fsync()
+            with self._watchdog.doing(f"writing {path}"):
+                make_folder(folder)
+                _remove_earlier(path)
+                start = time.perf_counter()
+                with Sink(str(path)) as sink:
+                    sink.write(data)
+                    if keys.fsync:
+                        sink.fsync()
             self._tally.write_seconds += time.perf_counter() - start
             self._tally.bytes_written += size
         self._tally.count += 1

@@ -2,15 +2,20 @@
 
 import difflib
 import importlib
-import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import dlio
-from dlio.errors import DlioError, UsageError
+from dlio.errors import DlioError, UsageError, exit_status
+
+if TYPE_CHECKING:
+    from dlio.cli.terminal import Terminal
+    from dlio.cluster import Cluster
 
 _COMMANDS = {
     "run": "generate a dataset if asked, run the training loop and report",
@@ -18,7 +23,7 @@ _COMMANDS = {
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "workloads": "list the presets",
 }
-_INTERRUPTED = 130
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _overview() -> str:
@@ -30,12 +35,32 @@ def _overview() -> str:
     )
 
 
-def _interrupt(_signal: int, _frame: FrameType | None) -> None:
-    # A second signal ends the process at once. Under a launcher, which may pass one signal on twice, it does not.
-    again = signal.SIG_DFL if sys.modules.get("mpi4py.MPI") is None else signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, again)
-    raise KeyboardInterrupt
+def _catch_signals(cluster: "Cluster") -> None:
+    def interrupt(_signal: int, _frame: FrameType | None) -> None:
+        cluster.fail(KeyboardInterrupt())
+        if cluster.size == 1:  # among other ranks, one may leave only where they agree to
+            for number in _SIGNALS:
+                signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+            cluster.check()
+
+    for number in _SIGNALS:
+        signal.signal(number, interrupt)
+
+
+def _dispatch(words: list[str], terminal: "Terminal") -> None:
+    try:
+        if not words or words[0].startswith("-"):
+            importlib.import_module("dlio.cli.flags2020").main(words or ["--help"], terminal, _overview())
+        elif words[0] in _COMMANDS:
+            importlib.import_module(f"dlio.cli.{words[0]}").main(words[1:], terminal)
+        else:
+            nearest = difflib.get_close_matches(words[0], _COMMANDS, 1)
+            hint = f"The nearest is {nearest[0]}." if nearest else f"The commands are {', '.join(_COMMANDS)}."
+            raise UsageError(f"unknown command {words[0]}. {hint}")
+        sys.stdout.flush()
+    except (OSError, MemoryError) as error:  # such as a standard output that is full or closed
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise DlioError(f"{str(error) or 'out of memory'}.") from None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,32 +71,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
-    terminal = None
-    try:
-        from dlio.cli.terminal import Terminal
-        from dlio.cluster import connect
+    early: list[int] = []  # a rank that left while the others start MPI would leave them waiting
+    for number in _SIGNALS:
+        signal.signal(number, lambda number, _frame: early.append(number))
+    from dlio.cli.terminal import Terminal
+    from dlio.cluster import Cluster, connect, launched_rank
 
+    terminal = Terminal(Cluster(), as_json="--json" in words)
+    terminal.speaks = launched_rank() == 0
+    try:
         terminal = Terminal(connect(), as_json="--json" in words)
-        if not words or words[0].startswith("-"):
-            importlib.import_module("dlio.cli.flags2020").main(words or ["--help"], terminal, _overview())
-        elif words[0] in _COMMANDS:
-            importlib.import_module(f"dlio.cli.{words[0]}").main(words[1:], terminal)
-        else:
-            nearest = difflib.get_close_matches(words[0], _COMMANDS, 1)
-            hint = f"The nearest is {nearest[0]}." if nearest else f"The commands are {', '.join(_COMMANDS)}."
-            raise UsageError(f"unknown command {words[0]}. {hint}")
-        sys.stdout.flush()
-    except BrokenPipeError:  # as in `dlio workloads | head -1`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        _catch_signals(terminal.cluster)
+        with terminal.cluster.together():
+            if early:
+                raise KeyboardInterrupt
+            _dispatch(words, terminal)
     except (DlioError, KeyboardInterrupt) as error:
-        known = error if isinstance(error, DlioError) else None
-        if terminal is None or terminal.speaks:
-            if "--json" in words and not (terminal and terminal.answered):
-                status = "failed" if known else "interrupted"
-                print(json.dumps({"schema": 1, "status": status, "error": str(known or status)}), flush=True)
-            print(f"dlio: error: {known}" if known else "dlio: interrupted", file=sys.stderr, flush=True)
-        return known.exit_status if known else _INTERRUPTED
+        if terminal.speaks:
+            terminal.explain(error)
+        elif terminal.cluster.size == 1:  # with no MPI to wait on: a launcher ends every process once one has failed
+            time.sleep(1)
+        return exit_status(error)
     return 0

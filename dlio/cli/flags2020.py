@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.run import run
 from dlio.cli.terminal import Terminal
+from dlio.dataset.listing import list_files
 from dlio.errors import UsageError
 from dlio.workload import load_workload
 
@@ -21,7 +22,14 @@ class Flag(NamedTuple):
 
 FLAGS = (
     Flag("-f", "--format", "dataset.format", "tfrecord", "tfrecord, hdf5, csv or npz"),
-    Flag("-fa", "--file-access", "reader.file_access", "multi", "multi: whole files a rank; shared: one file"),
+    Flag(
+        "-fa",
+        "--file-access",
+        "reader.file_access",
+        "multi",
+        "multi (whole files a rank), shared (one file) or collective",
+    ),
+    Flag("-cg", "--collective-groups", "reader.collective_groups", None, "groups for -fa collective; unset: hosts"),
     Flag("-nf", "--num-files", "dataset.num_files_train", 8, "files"),
     Flag("-sf", "--num-samples", "dataset.num_samples_per_file", 1024, "samples a file"),
     Flag("-rl", "--record-length", "dataset.record_length_bytes", 65536, "bytes a sample"),
@@ -92,10 +100,11 @@ def to_keys(given: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str,
     indexed = reader.access == "indexed" or (reader.access is None and dataset.format in ("hdf5", "npz"))
     if "-ms" not in given and (reader.sample_shuffle == "off" or indexed):  # a default that is idle needs no warning
         keys["reader.shuffle_bytes"] = overrides.get("reader.shuffle_bytes")
-    files = dataset.num_files_train or 8
-    if str(given.get("-fa")).lower() == "shared" and files != 1:
+    shared = str(given.get("-fa")).lower() == "shared"
+    files = (dataset.num_files_train or len(list_files(dataset.data_folder, dataset.format).paths)) if shared else 1
+    if files != 1:
         raise UsageError(
-            f"-fa shared has all ranks read one file, but -nf is {files}. "
+            f"-fa shared has all ranks read one file, but there are {files} (-nf). "
             "Give -nf 1, or use reader.file_access=shared to deal the samples of many files."
         )
     return keys, warnings
@@ -119,7 +128,7 @@ def main(words: Sequence[str], terminal: Terminal, overview: str) -> None:
     options = parser.parse_intermixed_args(words)
     given = {flag.short: value for flag in FLAGS if (value := getattr(options, flag.short)) is not None}
     try:
-        keys, warnings = to_keys(given, split_overrides(options.words))
+        keys, warnings = terminal.cluster.first(lambda: to_keys(given, split_overrides(options.words)))
     except UsageError as error:
         message = str(error)
         for flag in FLAGS:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.terminal import Terminal
-from dlio.runner import generate
+from dlio.job import generate
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio generate", "Generate a dataset and keep it, or reuse a whole one that matches.", terminal)
     parser.add_workload()
-    made, warnings = generate(workload_from(parser.parse_intermixed_args(words), terminal), terminal.cluster, terminal)
+    workload = workload_from(parser.parse_intermixed_args(words), terminal)
+    made, warnings = generate(workload, terminal.cluster, terminal, terminal.explain)
     document = {"schema": 1, "status": "ok", "error": None, "generate": made._asdict(), "warnings": warnings}
     terminal.answer(document, lambda _: "")  # the log has said what was made

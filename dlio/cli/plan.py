@@ -29,6 +29,7 @@ def _describe(planned: dict[str, Any]) -> str:
     keys, dataset, train, memory = planned["workload"], planned["dataset"], planned["train"], planned["memory"]
     reader, rate = keys["reader"], planned["io"]["bytes_per_second_needed"]
     parts = {"queue": "queue", "batch in use": "batch", "shuffle buffer": "shuffle", "samples kept": "kept"}
+    parts["as its group's reader"] = "collective"
     held = (f"{name} {format_bytes(size)}" for name, part in parts.items() if (size := memory[f"{part}_bytes"]))
     rows = [
         (
@@ -44,7 +45,7 @@ def _describe(planned: dict[str, Any]) -> str:
         ),
         (
             "Read",
-            format_bytes(planned["io"]["bytes_read"])
+            f"at least {format_bytes(planned['io']['bytes_read'])}"
             + (f", at {format_bytes(rate)}/s to keep the accelerators busy" if rate else ""),
         ),
         ("Memory a rank", f"about {format_bytes(memory['bytes_per_rank'])}: {', '.join(held)}"),

@@ -7,7 +7,7 @@ from typing import Any
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.runner import Run
+from dlio.job import Job
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
 
@@ -19,17 +19,25 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 
 def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) -> None:
-    job = Run(workload, terminal.cluster, terminal, warnings)
-    try:
-        job.execute()
-    finally:
+    job = Job(workload, terminal.cluster, terminal, warnings)
+
+    def answer() -> None:
         if job.document:
             terminal.answer(job.document, summary)
+
+    def last_words(error: BaseException) -> None:
+        answer()
+        terminal.explain(error)
+
+    try:
+        job.execute(last_words)
+    finally:
+        answer()
 
 
 def summary(result: dict[str, Any]) -> str:
     train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
-    if result["status"] == "failed" or not train["samples"]:
+    if result["status"] == "failed" or not train or not train["samples"]:
         return ""
     reader, au, seconds = keys["reader"], train["au_percent"], train["seconds"]
     if not keys["train"]["computation_time"]:
@@ -49,7 +57,7 @@ def summary(result: dict[str, Any]) -> str:
         (
             "Run",
             f"{plural(result['accelerators'], 'accelerator')}, {plural(len(train['epochs']), 'epoch')}, "
-            f"{plural(train['steps'], 'step')} of {plural(reader['batch_size'], 'sample')}, "
+            f"{plural(train['steps'], 'step')} with batches of up to {plural(reader['batch_size'], 'sample')}, "
             f"in {format_seconds(seconds)}",
         ),
         ("Throughput", f"{train['samples_per_second']:,.1f} samples/s, {format_bytes(io['bytes_per_second'])}/s"),
@@ -60,6 +68,10 @@ def summary(result: dict[str, Any]) -> str:
     if io["reads"]:
         median, tail = (format_seconds(io["read_seconds"][name]) for name in ("p50", "p99"))
         rows.append(("Request time", f"median {median}, 99th percentile {tail}"))
+    if shared := result["collective"]:
+        merged = f"{shared['requests_before_merging']:,} requests merged into {shared['requests_after_merging']:,}"
+        sent = f"{format_bytes(shared['bytes_sent'])} sent in {format_seconds(shared['send_seconds'])}"
+        rows.append(("Collective", f"{plural(len(shared['groups']), 'group')}; {merged}; {sent}"))
     if count := result["checkpoint"]["count"]:
         size, took = result["checkpoint"]["bytes_written"], result["checkpoint"]["write_seconds"]
         rows.append(("Checkpoints", f"{count:,}, {format_bytes(size)} in {format_seconds(took)}"))

@@ -28,7 +28,7 @@ class _Lines(logging.Handler):
 
 class Terminal(Progress):
     def __init__(self, cluster: Cluster, *, as_json: bool) -> None:
-        self.cluster, self.speaks, self.answered = cluster, cluster.rank == 0, False
+        self.cluster, self.speaks, self._answered = cluster, cluster.rank == 0, False
         self._as_json = as_json
         log.handlers[:] = [_Lines(cluster)]
         log.setLevel(logging.INFO)
@@ -38,9 +38,17 @@ class Terminal(Progress):
         if self.speaks:
             for warning in document.get("warnings", ()):
                 log.warning("%s", warning)
-            self.answered = True
+            self._answered = True
             if text := json.dumps(document, indent=2) if self._as_json else describe(document):
                 print(text, flush=True)
+
+    def explain(self, error: BaseException) -> None:
+        """Print why a command ended early."""
+        interrupted = isinstance(error, KeyboardInterrupt)
+        status = "interrupted" if interrupted else "failed"
+        print("dlio: interrupted" if interrupted else f"dlio: error: {error}", file=sys.stderr, flush=True)
+        if self._as_json and not self._answered:
+            print(json.dumps({"schema": 1, "status": status, "error": str(error) or status}), flush=True)
 
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:

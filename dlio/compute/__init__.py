@@ -1,6 +1,6 @@
 """The step: what an accelerator would do with a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dlio.compute.emulated import EmulatedStep
@@ -9,8 +9,8 @@ from dlio.workload import Workload
 
 
 class Step(Protocol):
-    def __call__(self, batch: Batch, /) -> float:
-        """Take one step, and return the seconds that it took."""
+    def __call__(self, batches: Sequence[Batch], /) -> float:
+        """Take one step, with a batch for each accelerator that has one, and return the seconds that it took."""
 
 
 def make_step(workload: Workload, rank: int, check: Callable[[], None]) -> Step:

@@ -1,7 +1,7 @@
 """A step that only takes time."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dlio._native.clock import Waiter
 from dlio._native.seeded import derive
@@ -19,5 +19,5 @@ class EmulatedStep:
         self._random = random.Random(derive(train.seed, "steps", rank))
         self._wait, self._check = Waiter(train.compute == "busy").wait, check
 
-    def __call__(self, batch: Batch, /) -> float:
+    def __call__(self, batches: Sequence[Batch], /) -> float:
         return self._wait(self._random.gauss(self._mean, self._stdev) if self._stdev else self._mean, self._check)

@@ -10,14 +10,15 @@ from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths, Paths
 from dlio._native.reads import Meter, Reader, Throttle
 from dlio.cluster import Cluster
-from dlio.dataset.listing import list_files
+from dlio.dataset.listing import anchored, list_files
 from dlio.dataset.manifest import check_files, paths_of, read_manifest, workload_key
+from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
 from dlio.formats import format_named
 from dlio.formats.base import Format, Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import SILENT, Progress
-from dlio.storage.engine import most_open_files
+from dlio.storage.engine import calls_under_way, most_open_files
 from dlio.storage.source import Source
 from dlio.storage.workers import in_threads
 from dlio.units import plural
@@ -50,8 +51,14 @@ def resolve_reader(workload: Workload, ranks: int) -> Workload:
             f"multi file access gives each rank its own files, but there are {ranks} ranks for "
             f"{plural(dataset.num_files_train, 'file')}. Use more files, fewer ranks, or reader.file_access=shared."
         )
-    file_access = reader.file_access or ("shared" if access == "indexed" or too_few else "multi")
-    return completed(workload, {"reader.access": access, "reader.file_access": file_access})
+    if reader.file_access == "collective" and (reader.collective_groups or 1) > ranks:
+        raise UsageError(
+            f"reader.collective_groups is {reader.collective_groups}, but there {'is' if ranks == 1 else 'are'} "
+            f"only {plural(ranks, 'rank')}. Give at most one group for each rank."
+        )
+    workload = completed(workload, {"reader.access": access})
+    file_access = reader.file_access or ("multi" if deals_files(workload, ranks) else "shared")
+    return completed(workload, {"reader.file_access": file_access})
 
 
 def resolve_recipe(workload: Workload, recipe: Recipe, ranks: int, files: int) -> tuple[Workload, list[str]]:
@@ -107,16 +114,19 @@ class _Scanner:
         mine = range(cluster.rank, files, cluster.size)
         reader = Reader(paths, keys.transfer_size or 0, Throttle(0, 0), most_open_files())
         done: dict[int, tuple[Layout, int]] = {}
+        meters: dict[int, Meter] = {}
 
         def scan_file(file: int) -> None:
-            meter = Meter()
+            meters[file] = meter = Meter()
             try:
                 layout = form.scan(Source(reader, meter, file, paths[file], int(sizes[file])), self._workload, recipe)
             finally:
                 reader.close(np.array([file]))
+                del meters[file]
             done[file] = layout, meter.bytes_read
 
-        with self._progress.task("Indexing", len(mine), "files") as show:
+        watching = cluster.watchdog.watching(lambda: calls_under_way(paths, meters.values()))
+        with watching, self._progress.task("Indexing", len(mine), "files") as show:
 
             def tick() -> None:
                 show(len(done))
@@ -141,20 +151,25 @@ def _check_counts(workload: Workload, index: Index) -> None:
         )
 
 
-def _rereading(workload: Workload, index: Index, ranks: int) -> list[str]:
-    reader = workload.reader
-    if not index.solid or index.count_each == 1:
+def rereading(workload: Workload, ranks: int, *, solid: bool, together: int) -> list[str]:
+    """Return a warning where the workload reads bytes more than once an epoch."""
+    reader, dataset = workload.reader, workload.dataset
+    scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
+    if scattered and together > 1:
+        return [f"A compressed chunk holds {together} samples, so shuffled indexed access reads it for each of them."]
+    if not solid or dataset.num_samples_per_file == 1:
         return []
     cost = "These files can be decompressed only from their start, so"
-    if reader.access == "indexed" and reader.sample_shuffle != "off":
+    if scattered:
         return [f"{cost} shuffled indexed access reads each many times. reader.access=stream reads each once."]
-    if reader.file_access == "shared" and ranks > 1 and len(index.paths) % ranks:
+    if not deals_files(workload, ranks) and (dataset.num_files_train or 0) % ranks:
         return [f"{cost} ranks that share a file each read it up to their own part."]
     return []
 
 
 def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, ranks: int = 0) -> Dataset:
     """Index the workload's dataset, without writing anything. Every rank calls this; a plan gives other `ranks`."""
+    workload = anchored(workload, cluster)
     start, keys, ranks = time.perf_counter(), workload.dataset, ranks or cluster.size
     folder, scanner = Path(keys.data_folder), _Scanner(workload, cluster, progress)
     if keys.format:
@@ -183,11 +198,13 @@ def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, 
         paths, sizes = ListedPaths(listing.paths[:files]), listing.sizes[:files]
         index = form.index(paths, sizes, scanner.scan(form, paths, sizes, files, None), workload)
         _check_counts(workload, index)
+        if len(empty := np.flatnonzero(index.counts == 0)):
+            notes.append(f"No samples are in {plural(len(empty), 'file')}, such as {paths[int(empty[0])]}.")
         mean = round(index.total(lambda layout: layout.count * layout.record_bytes) / index.samples)
         if keys.record_length_bytes and abs(keys.record_length_bytes - mean) > 0.01 * mean:
             notes.append(f"dataset.record_length_bytes is {keys.record_length_bytes}, but the files have {mean}.")
         measured = {"dataset.num_samples_per_file": index.count_each, "dataset.record_length_bytes": mean or None}
         resolved = _resolve_buffers(completed(resolved, measured))
-    warnings += notes + _rereading(resolved, index, ranks)
+    warnings += notes + rereading(resolved, ranks, solid=index.solid, together=index.together)
     warnings += dict.fromkeys(note for layout in index.layouts for note in layout.notes)
     return Dataset(resolved, index, time.perf_counter() - start, scanner.bytes_read, warnings)

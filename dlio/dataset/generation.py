@@ -5,14 +5,15 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from dlio.cluster import Cluster
-from dlio.dataset.manifest import FILES_AT_ONCE, check_files, paths_of
+from dlio.dataset.listing import anchored
+from dlio.dataset.manifest import FILES_AT_ONCE, MARKER, check_files, paths_of
 from dlio.dataset.site import Site, flush
 from dlio.errors import DlioError
 from dlio.formats import format_named
@@ -72,7 +73,8 @@ class _Writing:
         self._terms: list[tuple[int, int]] = []
         self._written, self._lock, self._stopped = 0, threading.Lock(), threading.Event()
 
-    def _wrote(self, length: int) -> None:
+    def _wrote(self, progress: Callable[[], None], length: int) -> None:
+        progress()
         if self._stopped.is_set():
             raise DlioError("writing was stopped")
         with self._lock:
@@ -81,7 +83,10 @@ class _Writing:
     def _write_part(self, pool: ThreadPoolExecutor | None, number: int) -> None:
         (file, part), count = divmod(number, self._parts), self._writer.recipe.num_samples_per_file
         rows = range(count * part // self._parts, count * (part + 1) // self._parts)
-        with Sink(self._paths[file], self._wrote, existing=self._parts > 1) as sink:
+        with (
+            self._cluster.watchdog.doing(f"writing {self._paths[file]}") as progress,
+            Sink(self._paths[file], functools.partial(self._wrote, progress), existing=self._parts > 1) as sink,
+        ):
             term = self._writer.write(sink, file, rows, pool)
             if self._parts > 1:
                 self._terms.append((file, term))
@@ -120,7 +125,7 @@ class _Writing:
 @contextmanager
 def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep: bool) -> Iterator[Generated]:
     """Make the workload's dataset, or reuse a whole one. Unless `keep`, what was made is removed on the way out."""
-    folder, recipe = Path(workload.dataset.data_folder), Recipe.of(workload)
+    folder, recipe = Path(anchored(workload, cluster).dataset.data_folder), Recipe.of(workload)
     writer, site, start = writer_for(recipe), Site(folder, recipe), time.perf_counter()
     try:
         with cluster.together():  # so that no rank is still at work when the files are removed
@@ -129,6 +134,11 @@ def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep:
             if manifest:
                 check_files(paths_of(folder, recipe), manifest, cluster)
             else:
+                if not os.path.exists(folder / MARKER):
+                    raise DlioError(
+                        f"{folder} on {cluster.hosts[cluster.rank]} is not the folder that rank 0 sees. "
+                        "Generate on a file system that all hosts share, or on each host by itself."
+                    )
                 _Writing(folder, writer, workload, cluster).write(progress)
                 if cluster.rank == cluster.neighbours[0]:
                     flush(folder)
@@ -142,9 +152,15 @@ def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep:
             elif cluster.rank == 0:
                 log.info("Generated %s in %s, in %s.", what, folder, format_seconds(seconds))
             yield Generated(str(folder), files, recipe.samples, size, reused, None if reused else seconds)
-    finally:
+    except BaseException:
         try:
             if not keep:
                 site.remove()
-        finally:
-            site.release()
+        except DlioError as error:  # the ranks have agreed on the first failure
+            log.warning("%s", error)
+        raise
+    else:
+        if not keep:
+            site.remove()
+    finally:
+        site.release()

@@ -12,10 +12,13 @@ import numpy as np
 
 from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths
+from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST, MARKER, sizes_on_disk
 from dlio.errors import UsageError, failed
 from dlio.formats import NAME_PATTERNS
 from dlio.units import plural
+from dlio.workload import Workload
+from dlio.workload.schema import completed
 
 _STRAY = re.compile(r"^[._]|^readme|^licen[cs]e|\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh)$", re.IGNORECASE)
 
@@ -25,6 +28,19 @@ class Listing(NamedTuple):
     paths: list[str]
     sizes: Ints
     warnings: list[str]
+
+
+def absolute(place: str) -> str:
+    """Return a data folder, file or glob as it is from any working directory."""
+    here = os.getcwd()
+    return os.path.join(glob.escape(here) if glob.has_magic(place) and not os.path.exists(place) else here, place)
+
+
+def anchored(workload: Workload, cluster: Cluster) -> Workload:
+    """Where ranks have different working directories, make a relative data folder mean rank 0's."""
+    place = workload.dataset.data_folder
+    places = [place] if os.path.isabs(place) else cluster.gather(absolute(place))
+    return workload if len(set(places)) == 1 else completed(workload, {"dataset.data_folder": places[0]})
 
 
 def format_by_name(path: str) -> str | None:
@@ -104,4 +120,8 @@ def list_files(place: str, stated_format: str | None) -> Listing:
     warnings = []
     if others := set(found).difference(paths):
         warnings.append(f"Passed over {plural(len(others), 'file')} with no {name} name, such as {min(others)}.")
-    return Listing(name, paths, sizes_on_disk(ListedPaths(paths), np.arange(len(paths))), warnings)
+    sizes = sizes_on_disk(ListedPaths(paths), np.arange(len(paths)))
+    for file in np.flatnonzero(sizes == 0):
+        if not os.path.isfile(paths[file]):
+            raise UsageError(f"{paths[file]} is a pipe or a device, and not a file. Move it out of the dataset.")
+    return Listing(name, paths, sizes, warnings)

@@ -88,7 +88,14 @@ def check_files(paths: Paths, manifest: Manifest, cluster: Cluster) -> None:
     expected = manifest.sizes(len(paths))
     for first in range(cluster.rank * FILES_AT_ONCE, len(paths), cluster.size * FILES_AT_ONCE):
         files = np.arange(first, min(first + FILES_AT_ONCE, len(paths)))
-        sizes = sizes_on_disk(paths, files)
+        with cluster.watchdog.doing(f"looking at the files from {paths[first]} on"):
+            try:
+                sizes = sizes_on_disk(paths, files)
+            except DlioError as error:
+                raise DlioError(
+                    f"{error} {MANIFEST} lists it: restore it, or remove the dataset and make it again."
+                ) from None
+        cluster.check()
         for file in files[sizes != expected[files]]:
             size, wanted = int(sizes[file - first]), int(expected[file])
             raise damaged(paths[file], min(size, wanted), f"it has {size} bytes, and was generated with {wanted}")

@@ -32,15 +32,31 @@ class Keys(NamedTuple):
         return cls(key(workload.reader.file_shuffle, "files"), key(workload.reader.sample_shuffle, "samples"))
 
 
+def deals_files(workload: Workload, ranks: int) -> bool:
+    """Return whether ranks get whole files, and not samples. The access and the count of files must be known."""
+    if workload.reader.file_access in ("multi", "shared"):
+        return workload.reader.file_access == "multi"
+    return workload.reader.access == "stream" and (workload.dataset.num_files_train or 0) >= ranks
+
+
 def dealt(workload: Workload, files: int, count_each: int, ranks: int) -> Ints:
     """Return how many samples each rank is dealt, from files of equal counts."""
-    things, each = (files, count_each) if workload.reader.file_access == "multi" else (files * count_each, 1)
+    things, each = (files, count_each) if deals_files(workload, ranks) else (files * count_each, 1)
     return (things // ranks + (np.arange(ranks) < things % ranks)) * each
+
+
+def _step_samples(workload: Workload) -> int:
+    return workload.reader.batch_size * workload.train.accelerators_per_rank
+
+
+def steps_for(workload: Workload, samples: int) -> int:
+    """Return the steps in which one rank takes so many samples."""
+    return -(-samples // _step_samples(workload))
 
 
 def delivered(workload: Workload, sizes: Ints) -> Ints:
     """Return how many of the samples that each rank is dealt reach its steps."""
-    batch, most_steps = workload.reader.batch_size, workload.train.total_training_steps
+    batch, most_steps = _step_samples(workload), workload.train.total_training_steps
     if workload.reader.drop_last:
         sizes = np.full_like(sizes, sizes.min() // batch * batch)
     return np.minimum(sizes, min(most_steps * batch, 2**62)) if most_steps else sizes
@@ -55,7 +71,7 @@ class Share:
 
     def __init__(self, index: Index, workload: Workload, keys: Keys, rank: int, ranks: int) -> None:
         self._index, self._keys = index, keys
-        files, multi = len(index.paths), workload.reader.file_access == "multi"
+        files, multi = len(index.paths), deals_files(workload, ranks)
         self._places = range(rank, files, ranks) if multi else range(files)  # of our files, in the epoch's order
         if index.count_each is not None:
             sizes = dealt(workload, files, index.count_each, ranks)

@@ -7,8 +7,10 @@ import errno
 import fcntl
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,13 @@ from dlio.storage.folders import check_space, check_writable, make_folder
 _NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.[\w.]+$")
 
 
+def _data_files(folder: Path) -> Iterator[str]:
+    """Yield the data files below a folder, but for those of folders that are datasets of their own."""
+    for place, folders, names in os.walk(folder):
+        yield from (os.path.join(place, name) for name in names if format_by_name(name))
+        folders[:] = [name for name in folders if name[0] != "." and not Path(place, name, "train").is_dir()]
+
+
 class Site:
     """One rank holds this, from `claim` until the dataset is whole or removed."""
 
@@ -47,7 +56,8 @@ class Site:
     def claim(self, needed_bytes: int) -> Manifest | None:
         """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
         folder, recipe = self._folder, self._recipe
-        if manifest := read_manifest(folder):
+        manifest = read_manifest(folder)
+        if manifest and (folder / "train").is_dir() and any(files_under(folder / "train")):
             self._check_matches(manifest.recipe)
             return manifest
         check_writable(folder, "dataset.data_folder")
@@ -62,6 +72,7 @@ class Site:
                 log.info("Redoing the unfinished dataset in %s.", folder)
             for path in unfinished:
                 os.unlink(path)
+            (folder / MANIFEST).unlink(missing_ok=True)  # one that has outlived all of its files
             self._ours = True
             self._write_marker()
             paths = paths_of(folder, recipe)
@@ -112,7 +123,7 @@ class Site:
         found = list(files_under(train)) if train.is_dir() else [str(train)] * os.path.lexists(train)
         foreign = [path for path in found if not is_marked(path) and not os.path.basename(path).startswith(".")]
         if folder.is_dir() and not train.is_dir():  # a new train/ would hide these from later runs
-            foreign += [entry.path for entry in os.scandir(folder) if entry.is_file() and format_by_name(entry.name)]
+            foreign += islice(_data_files(folder), 1)
         if foreign:
             raise UsageError(
                 f"{min(foreign)} is in the way: it is not part of a dataset that dlio generated. "

@@ -61,7 +61,6 @@ class Job(NamedTuple):
     pieces: Ints
     raw: Bytes
     out: Bytes
-    source: Callable[[int, int], Source]  # from a file's number and size, for a library that reads for itself
 
 
 class Index:
@@ -71,6 +70,7 @@ class Index:
     """
 
     copies = False  # whether `locate` sets each sample's LENGTH, for `decode` to fill in a second buffer
+    by_library = False  # whether requests are ranges of the samples end to end, for `read_by_library`
     together = 1  # how many neighbouring samples share their pieces
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
@@ -110,7 +110,7 @@ class Index:
 
     def stored_bytes(self) -> float:
         """Return the bytes that are read, or decompressed, for the mean sample."""
-        if self.count_each == 1 and not self.solid:
+        if self.count_each == 1 and not self.solid and not self.by_library:
             return float(self.file_bytes.mean())
         return self.total(lambda layout: layout.stored_bytes) / self.samples
 
@@ -147,6 +147,10 @@ class Index:
             pieces[:, LENGTH] = self._bounds[places + 1] - offsets
         return pieces
 
+    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
+        """Serve requests for whole samples. `source` gives a file object from a file's number and size."""
+        raise NotImplementedError
+
     def decode(self, job: Job) -> None:
         """Check the samples, and leave their AT and LENGTH pointing at their data. Many threads call this at once."""
         job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
@@ -170,6 +174,7 @@ class Writer(ABC):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.suffix = f".{recipe.format}"
+        self.solid, self.together = recipe.compression != "none", 1  # what its files' `Index` will say
         self.splits = recipe.compression == "none"  # whether the parts of a file can be written apart
 
     @abstractmethod

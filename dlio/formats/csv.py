@@ -22,8 +22,8 @@ from dlio.workload import Workload
 
 _BOM = b"\xef\xbb\xbf"
 _SHORTEST_ROW_BYTES = 4
-_ROWS_JUDGED = 32  # how many rows decide which columns are text
-_BYTES_JUDGED = 64 << 10
+_ROWS_JUDGED = 1000  # how many rows decide which columns are text
+_BYTES_JUDGED = 32 << 10
 _ONLY_NUMBERS = re.compile(rb"[\d.,+\r\n-]*(?:(?<=\d)[eE][+-]?\d[\d.,+\r\n-]*)*")
 _QUOTED = re.compile(rb'"[^"]*"')
 _SUFFIXES = {"none": "", "gzip": ".gz", "bz2": ".bz2", "zip": ".zip", "xz": ".xz"}
@@ -31,6 +31,8 @@ _SUFFIXES = {"none": "", "gzip": ".gz", "bz2": ".bz2", "zip": ".zip", "xz": ".xz
 
 def _stream_of(source: Source) -> codecs.Stream | None:
     head = source.read_at(0, 10).tobytes()
+    if not head and source.path.lower().endswith((".gz", ".bz2", ".zip", ".xz")):
+        raise damaged(source.path, 0, "it is empty, which no compressed file is")
     if not head.startswith(b"PK\3\4"):
         return codecs.sniff(head)
     members = [info for name, info in zips.read_directory(source).items() if not name.startswith("__MACOSX/")]
@@ -45,7 +47,7 @@ def _find_rows(data: Source | codecs.Inflated, path: str) -> tuple[Ints, list[by
     finder, starts, opening, base = csvtext.RowFinder(), [np.empty(0, np.int64)], bytearray(), at
     found = 0
     while len(block := data.read_at(at, BLOCK_BYTES)):
-        if found < 3:
+        if found < 3 or len(opening) < _BYTES_JUDGED:
             opening += block.data
         starts.append(finder.find(block, at))
         found, at = found + len(starts[-1]), at + len(block)
@@ -112,9 +114,13 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     layout.place(bounds[int(header) :])
     if not layout.count:
         return layout
-    # A column is text if most of its first cells are. A stray word among numbers is damage, which parsing reports.
-    body = [row for row in text[int(header) :] if len(row) == len(text[int(header)])]
-    is_text = 2 * np.sum(body, axis=0) > len(body) if any(map(any, body)) else np.zeros(len(body[0]), bool)
+    # A column is text if most of its first values are. A stray word among numbers is damage, which parsing reports.
+    width = len(text[int(header)])
+    body = [number for number in range(int(header), len(rows)) if len(text[number]) == width]
+    is_text = np.zeros(width, bool)
+    if any(any(text[number]) for number in body):
+        present = [[not csvtext.is_missing(field) for field in _fields(rows[number])] for number in body]
+        is_text = 2 * np.sum([text[number] for number in body], axis=0) > np.sum(present, axis=0)
     if is_text.all():
         raise UsageError(f"{source.path} has no column of numbers.")
     if is_text.any():

@@ -1,11 +1,14 @@
 """One epoch of batches, for a loop of your own."""
 
 import operator
+import os
 import weakref
 from typing import Self
 
 from dlio.cluster import connect
+from dlio.cluster.watchdog import Watchdog
 from dlio.dataset.discovery import discover
+from dlio.dataset.listing import absolute
 from dlio.errors import DlioError, UsageError
 from dlio.library.api import checked
 from dlio.metrics.progress import log
@@ -13,11 +16,13 @@ from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.feed import Feed
 from dlio.workload import Workload
+from dlio.workload.schema import completed
 
 
-def _close(epoch: Epoch, feed: Feed) -> None:
-    epoch.close()
-    feed.close()
+def _close(epoch: Epoch, feed: Feed, process: int, *, abort: bool) -> None:
+    if os.getpid() == process:
+        epoch.close(abort=abort)
+        feed.close()
 
 
 class Loader:
@@ -30,31 +35,43 @@ class Loader:
     def __init__(self, workload: Workload, epoch: int = 0) -> None:
         if not 0 <= operator.index(epoch) < 2**63:
             raise UsageError(f"an epoch is counted from 0, and cannot be {epoch}.")
-        cluster = connect()
+        cluster, self._process, self._taken = connect(), os.getpid(), 0
         with cluster.together():
-            dataset = discover(checked(workload), cluster)
-            feed = Feed(dataset, cluster, remember=False)
-            self._epoch = feed.epoch(int(epoch))
-            self._close = weakref.finalize(self, _close, self._epoch, feed)
-        self._taken = 0
+            folder = cluster.first(lambda: absolute(checked(workload).dataset.data_folder))  # the caller may chdir
+            dataset = discover(completed(workload, {"dataset.data_folder": folder}), cluster)
+            self._feed = Feed(dataset, cluster, remember=False)
+            self._epoch = self._feed.epoch(int(epoch))
+            self._abort = weakref.finalize(self, _close, self._epoch, self._feed, self._process, abort=True)
+        self._watchdog = Watchdog(cluster.rank)
+        self._watchdog.timeout = workload.storage.stall_timeout
         for warning in dataset.warnings:
             log.warning("%s", warning)
 
     def __len__(self) -> int:
         """Return the number of batches."""
-        return self._epoch.steps
+        return self._epoch.batches
 
     def close(self) -> None:
         """Stop reading, end the threads and close the files. Batches that were taken stay valid."""
-        self._close()
+        if self._abort.detach():
+            _close(self._epoch, self._feed, self._process, abort=False)
+
+    def _start(self) -> None:
+        if os.getpid() != self._process:
+            raise DlioError("a Loader's threads do not survive a fork. Make it in the process that uses it.")
+        self._epoch.start()
+
+    def _check(self) -> None:
+        with self._watchdog.watching(self._epoch.stalls):
+            self._watchdog.inspect()
 
     def _take(self) -> Batch | None:
-        self._epoch.start()
-        batch = self._epoch.take()
+        batch = self._epoch.take(self._check)
         if batch is not None:
             self._taken += 1
             return batch
-        self.close()
+        if not self._epoch.serves_others:  # closing would wait for them, and they may be waiting for the caller
+            self.close()
         if self._taken < len(self):
             raise DlioError("this Loader was closed before its last batch. Make another.")
         return None
@@ -65,6 +82,7 @@ class Loader:
         return self
 
     def __next__(self) -> Batch:
+        self._start()
         batch = self._take()
         if batch is None:
             raise StopIteration
@@ -74,22 +92,24 @@ class Loader:
         return self.__iter__()
 
     async def __anext__(self) -> Batch:
-        self._epoch.start()
-        await self._epoch.ready()
+        self._start()
+        await self._epoch.ready(self._check)
         batch = self._take()
         if batch is None:
             raise StopAsyncIteration
         return batch
 
     def __enter__(self) -> Self:
-        self._epoch.start()
+        self._start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            self._abort()
         self.close()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.__exit__(failure)

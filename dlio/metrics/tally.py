@@ -7,6 +7,16 @@ from dlio._native.histogram import Histogram
 
 
 @dataclass
+class Sharing:
+    """A rank's work as its group's reader in one epoch."""
+
+    requests_before: int = 0
+    requests_after: int = 0
+    bytes_sent: int = 0
+    send_seconds: float = 0
+
+
+@dataclass
 class Reading:
     """The pipeline's work in one epoch. Seconds are summed over its threads."""
 
@@ -16,7 +26,10 @@ class Reading:
     sample_bytes: int = 0
     decode_seconds: float = 0
     preprocess_seconds: float = 0
+    active_seconds: float = 0  # in which some window was being read or decoded: not a sum
     queue_peak_bytes: int = 0
+    sharing: Sharing | None = None
+    hints: dict[str, str] | None = None
 
 
 @dataclass
@@ -36,6 +49,24 @@ class EpochTally:
     later_compute_seconds: float = 0
     cpu_seconds: float = 0
     device_bytes_read: int | None = None
+    first_stall_seconds: float = 0
+
+    def add_step(self, samples: int, compute: float | None, stall: float, sync: float, seconds: float) -> None:
+        """Count a step of `seconds` in all. `compute` is None where the rank had no batch."""
+        self.seconds += seconds
+        self.stall_seconds += stall
+        self.sync_seconds += sync
+        if compute is None:
+            self.empty_steps += 1
+            return
+        if self.samples:
+            self.later_seconds += seconds
+            self.later_compute_seconds += compute
+        else:
+            self.first_stall_seconds = stall
+        self.samples += samples
+        self.compute_seconds += compute
+        self.step_seconds.add(compute)
 
 
 @dataclass

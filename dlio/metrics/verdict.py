@@ -5,6 +5,9 @@ from typing import Any
 from dlio.units import format_bytes, format_seconds
 from dlio.workload import Workload
 
+# AU leaves out each epoch's first step. Where waiting for that takes more of the run than this, AU hides the storage.
+MOST_HIDDEN = 0.25
+
 
 def judge(workload: Workload, result: dict[str, Any], *, cramped: bool) -> dict[str, str | None]:
     train = result["train"]
@@ -13,34 +16,39 @@ def judge(workload: Workload, result: dict[str, Any], *, cramped: bool) -> dict[
     bound, text = _bound(workload, result)
     if cramped and bound in ("storage", "client"):
         text += " The queue's bound in bytes left some readers idle: raise reader.queue_bytes."
+    if not workload.train.overlap and workload.train.computation_time and bound in ("storage", "client"):
+        text += " With train.overlap=false, all reading is waited for."
     return {"bound": bound, "text": text}
 
 
 def _bound(workload: Workload, result: dict[str, Any]) -> tuple[str, str]:
     train, io, storage = result["train"], result["io"], workload.storage
     seconds, stall, sync = train["seconds"], train["stall_seconds"], train["sync_seconds"]
-    busy = train["au_percent"] if train["au_percent"] is not None else 100 * train["compute_seconds"] / seconds
+    busy = train["au_percent"]
+    if busy is None or train["first_stall_seconds"] > MOST_HIDDEN * seconds:
+        busy = 100 * train["compute_seconds"] / seconds
     if busy >= 100 * workload.metric.au:
-        return "compute", f"The storage kept up: the accelerators computed for {busy:.1f}% of the time."
+        when = "the steps in which they had a batch" if train["empty_steps"] else "the time"
+        return "compute", f"The storage kept up: the accelerators computed for {busy:.1f}% of {when}."
     if sync > stall:
         return "sync", (
             f"Ranks waited for each other for {sync / seconds:.0%} of the time, and for data for "
             f"{stall / seconds:.0%}. Look for uneven shares, a slow host, or more ranks than cores."
         )
     waited = f"Steps waited for data for {stall / seconds:.0%} of the time"
-    reading = (io["read_seconds"]["mean"] or 0) * io["reads"]
+    reading, active = (io["read_seconds"]["mean"] or 0) * io["reads"], io["active_seconds"]
     working = io["decode_seconds"] + io["preprocess_seconds"]
     if working > reading:
         return "client", (
             f"{waited}, and threads spent {format_seconds(working)} decoding and preprocessing against "
             f"{format_seconds(reading)} reading. Try more threads, if there are cores for them."
         )
-    if reading + working < 0.5 * seconds * result["ranks"] * (1 if workload.train.overlap else stall / seconds):
+    if min(reading, active) < stall / 2:
         return "client", (
-            f"{waited}, but reads were under way for only {reading / seconds / result['ranks']:.0%} of it. "
-            "This client's own work for each step is the limit: try a larger reader.batch_size."
+            f"{waited}, but reads were under way for only {min(reading, active) / seconds:.0%} of it. "
+            "The rest is this client's own work for each step and batch, which a longer step or a larger batch hides."
         )
-    rate = f"{format_bytes(io['bytes_per_second'])}/s"
+    rate = f"{format_bytes(io['bytes_read'] / active)}/s while it was being read"
     if storage.added_latency or storage.bandwidth_limit:
         return "storage", f"{waited}. The storage, slowed on purpose, gave {rate}."
     if (io["cached_percent"] or 0) >= 90:

@@ -2,22 +2,20 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack
 
-from dlio._native.buffers import Pool
 from dlio._native.columns import LENGTH, table
-from dlio.dataset.order import Share
+from dlio._native.reads import Meter
+from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
-from dlio.formats.base import Index
+from dlio.futures import settle, settle_from_thread
 from dlio.metrics.tally import Reading
 from dlio.pipeline.batch import Batch, Samples
 from dlio.pipeline.queue import BoundedQueue
-from dlio.pipeline.sizing import Sizing
-from dlio.pipeline.stages import Delivery, Stages
+from dlio.pipeline.stages import Delivery, Setting, Stages
 from dlio.storage import open_engine
-from dlio.storage.engine import Engine
-from dlio.workload import Workload
+from dlio.storage.engine import Engine, calls_under_way
 
 _NOTHING = Delivery(Samples(table(0), {}), 0, 0)
 
@@ -25,80 +23,91 @@ _NOTHING = Delivery(Samples(table(0), {}), 0, 0)
 class Epoch:
     """Its threads exist from the start, read nothing until `start`, and end with the last read or at `close`."""
 
-    def __init__(
-        self,
-        index: Index,
-        workload: Workload,
-        share: Share,
-        sizing: Sizing,
-        pool: Pool,
-        produce: Callable[[Stages], Awaitable[None]],
-    ) -> None:
+    def __init__(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
+        index, workload, share, sizing = setting.index, setting.workload, setting.share, setting.sizing
         self._index, self._batch = index, workload.reader.batch_size
-        self.steps = -(-share.size // self._batch)
-        self.all_steps = -(-int(share.sizes.max()) // self._batch)  # of the rank that has the most
+        self.batches = -(-share.size // self._batch)
+        self.steps = steps_for(workload, int(share.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(share.sizes.sum())  # by all ranks
+        self.serves_others = setting.join is not None
         self.reading = Reading()  # complete once it is closed
-        self._queue = BoundedQueue[Delivery](
-            sizing.queue_bytes, sizing.queue_batches, in_turn=not workload.train.overlap
-        )
+        in_turn = not workload.train.overlap
+        self._queue = BoundedQueue[Delivery](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
         self._current, self._position = _NOTHING, 0
-        self._go, self._stopped, ready = threading.Event(), threading.Event(), threading.Event()
-        self._engine: Engine | None = None
-        self._producer: asyncio.Future[None] | None = None
-
-        async def main() -> None:
-            engine = self._engine = open_engine(index.paths, workload)
-            stages = None
-            try:
-                stages = Stages(index, workload, share, sizing, engine, pool, self._queue, self._stopped)
-                self._producer = asyncio.ensure_future(produce(stages))
-                ready.set()
-                self._go.wait()
-                if self._stopped.is_set():
-                    self._producer.cancel()
-                await self._producer
-            finally:
-                await self._wind_down(engine, stages)
-
-        self._thread = threading.Thread(target=self._run, args=(main, ready), name="dlio-loop", daemon=True)
-        self._thread.start()
-        ready.wait()
-
-    def _run(self, main: Callable[[], Awaitable[None]], ready: threading.Event) -> None:
-        loop, failure = asyncio.new_event_loop(), None
+        self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
+        self._meters: list[Meter] = []
+        self._loop = asyncio.new_event_loop()
         # The first failure is reported. Jobs that failed after it, or because of it, have nothing to add.
-        loop.set_exception_handler(lambda _loop, _context: None)
-        try:
-            loop.run_until_complete(main())
-        except asyncio.CancelledError:
-            pass
-        except BaseException as error:
-            failure = error
-            while isinstance(failure, BaseExceptionGroup):
-                failure = failure.exceptions[0]
-            if isinstance(failure, MemoryError):
-                failure = DlioError(f"out of memory ({failure}). Lower reader.batch_size or reader.queue_bytes.")
-        finally:
-            loop.close()
-            self._queue.end(failure)
-            ready.set()
+        self._loop.set_exception_handler(lambda _loop, _context: None)
+        self._closing: asyncio.Future[None] = self._loop.create_future()
+        self._aborting: asyncio.Future[None] = self._loop.create_future()
+        self._thread = threading.Thread(target=self._run, args=(setting, produce), name="dlio-loop", daemon=True)
+        self._thread.start()
+        self._ready.wait()
 
-    async def _wind_down(self, engine: Engine, stages: Stages | None) -> None:
+    def _run(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
+        try:
+            self._loop.run_until_complete(self._main(setting, produce))
+        except BaseException as error:
+            self._end(error)
+        finally:
+            self._loop.close()
+            self._ready.set()
+
+    def _end(self, failure: BaseException | None) -> None:
+        while isinstance(failure, BaseExceptionGroup):
+            failure = failure.exceptions[0]
+        if isinstance(failure, MemoryError):
+            failure = DlioError(f"out of memory ({failure}). Lower reader.batch_size or reader.queue_bytes.")
+        self._queue.end(failure)
+
+    async def _main(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
+        async with AsyncExitStack() as stack:
+            engine = open_engine(setting.index.paths, setting.workload)
+            self._meters = engine.meters
+            stack.push_async_callback(self._close_engine, engine)
+            stages = Stages(setting, engine, self._queue, self._stopped)
+            stack.push_async_callback(self._close_stages, stages)
+            self._ready.set()
+            self._go.wait()
+            if not self._stopped.is_set():
+                producer = asyncio.ensure_future(produce(stages))
+                await asyncio.wait((producer, self._closing), return_when=asyncio.FIRST_COMPLETED)
+                producer.cancel()
+                await asyncio.wait((producer,))
+                failure = None if producer.cancelled() else producer.exception()
+                self._end(failure)
+                if failure:
+                    settle(self._aborting)
+
+    async def _close_stages(self, stages: Stages) -> None:
         self._stopped.set()
-        engine.stop()
-        if stages:
-            await stages.fetcher.close()
+        try:
+            if stages.rounds:
+                self.reading.sharing = stages.rounds.tally
+                await stages.rounds.leave(self._aborting)
+        finally:
+            await stages.supply.close()
+        self.reading.decode_seconds = stages.supply.decode_seconds
+        self.reading.preprocess_seconds, self.reading.active_seconds = stages.preprocess_seconds, stages.active_seconds
+
+    async def _close_engine(self, engine: Engine) -> None:
         await engine.close()
         reading = self.reading
         for meter in engine.meters:
             reading.bytes_read += meter.bytes_read
             reading.opens += meter.opens
             reading.reads.merge(meter.reads)
-        reading.queue_peak_bytes = self._queue.peak_bytes
-        if stages:
-            reading.decode_seconds = stages.fetcher.decode_seconds
-            reading.preprocess_seconds = stages.preprocess_seconds
+        reading.queue_peak_bytes, reading.hints = self._queue.peak_bytes, engine.hints
+
+    def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
+        """For the watchdog: the calls under way. It raises a failure that queued batches still hide from `take`."""
+        if self._queue.failure:
+            raise self._queue.failure
+        return self.stalls()
+
+    def stalls(self) -> Iterator[tuple[float, Callable[[], str]]]:
+        return calls_under_way(self._index.paths, self._meters)
 
     def start(self) -> None:
         self._go.set()
@@ -119,23 +128,24 @@ class Epoch:
             self._queue.release(held_bytes, held_batches)
         return Batch(rows[start:stop], buffers, self._index)
 
-    async def ready(self) -> None:
+    async def ready(self, check: Callable[[], None]) -> None:
         """Wait, without blocking the caller's event loop, until `take` would not block."""
         if self._current is _NOTHING:
-            await self._queue.ready()
+            await self._queue.ready(check)
 
-    def close(self) -> None:
-        """Stop reading, and wait until every thread has ended and every file is closed."""
+    def close(self, *, abort: bool = False) -> None:
+        """Stop reading, and wait until every thread has ended and every file is closed.
+
+        A rank that reads for others first serves them to their end, unless it is to `abort`.
+        """
         self._queue.end()
         self._stopped.set()
-        if self._engine:
-            self._engine.stop()
-        if self._producer:
-            with suppress(RuntimeError):  # the loop has ended
-                self._producer.get_loop().call_soon_threadsafe(self._producer.cancel)
+        settle_from_thread(self._closing)
+        if abort:
+            settle_from_thread(self._aborting)
         self._go.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
         self.reading.sample_bytes -= int(self._current.samples.table[self._position :, LENGTH].sum())
-        self._current, self._producer = _NOTHING, None
+        self._current = _NOTHING
         self._queue.clear()

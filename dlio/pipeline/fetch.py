@@ -1,7 +1,6 @@
 """Turns the ids of one window into requests, and those into jobs for the reader threads."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -15,10 +14,9 @@ from dlio._native.ranges import to_jobs, to_requests
 from dlio.errors import DamageError
 from dlio.formats.base import Index, Job
 from dlio.pipeline.batch import Samples
+from dlio.pipeline.rounds import Rounds
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES, Sizing
-from dlio.pipeline.solid import SolidReader
-from dlio.storage.engine import Engine
-from dlio.storage.workers import Workers
+from dlio.pipeline.supply import Supply
 from dlio.workload import Workload
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
@@ -43,19 +41,14 @@ class Fetcher:
     """Lives for one epoch, on the event loop's thread."""
 
     def __init__(
-        self, index: Index, workload: Workload, sizing: Sizing, engine: Engine, pool: Pool, *, in_order: bool
+        self, index: Index, workload: Workload, sizing: Sizing, supply: Supply, pool: Pool, rounds: Rounds | None
     ) -> None:
         reader = workload.reader
-        self._index, self._engine, self._pool, self._serial = index, engine, pool, 0
-        self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
-        self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
-        self.decode_seconds = 0.0
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, pool, rounds, 0
         self._jobs = max(reader.read_threads, reader.computation_threads or 1)
         self._sorts = reader.access == "stream" or index.solid
         self._longest, self._gap = (sizing.longest_request, _WIDEST_GAP_BYTES) if self._sorts else (0, -1)
-        self._file_bytes = None if index.solid else index.file_bytes
-        self._solid = SolidReader(index, engine, self._timed_run, reader.transfer_size, in_order=in_order)
+        self._file_bytes = None if index.solid or index.by_library else index.file_bytes
 
     def plan(self, ids: Ints) -> Plan:
         index = self._index
@@ -69,56 +62,36 @@ class Fetcher:
             samples[:, AT], out_bytes = (ends - lengths if order is None else (ends - lengths)[order]), int(ends[-1])
         return Plan(samples, order, pieces, requests, raw_bytes, out_bytes)
 
-    def start(self, plan: Plan) -> tuple[list[asyncio.Future[None]], Callable[[], Samples]]:
-        """Start a window's jobs. Return them, and a function that gives its samples once they are done."""
+    def start(self, plan: Plan, ended_files: Ints) -> tuple[list[asyncio.Future[None]], Callable[[], Samples]]:
+        """Start a window's jobs. Return them, and a function to call once they and all earlier jobs are done.
+
+        That gives the window's samples, and closes `ended_files`, whose last samples are among them.
+        """
         samples, order, pieces, requests, raw_bytes, out_bytes = plan
         raw = self._pool.take(raw_bytes)
         out = self._pool.take(out_bytes) if self._index.copies else raw
         samples[:, BUFFER] = serial = self._serial = self._serial + 1
-        cuts = to_jobs(pieces, requests, len(samples), self._jobs)
-        jobs = []
+        arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
+        cuts, jobs = to_jobs(pieces, requests, len(samples), self._jobs), []
         for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
-            job = Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out, self._engine.source)
-            jobs.append(self._start_job(requests[request:request_end], job))
-        return jobs, lambda: Samples(_in_window_order(samples, order), {serial: out})
+            decode = partial(self._decode, Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out))
+            if arrival:
+                jobs.append(self._supply.decode_after(arrival, decode))
+            else:
+                jobs.append(self._supply.read_and_decode(requests[request:request_end], raw, decode))
 
-    def _start_job(self, requests: Ints, job: Job) -> asyncio.Future[None]:
-        decode = partial(self._decode, job)
-        if not self._index.solid and not self._decoders:
-            return self._engine.read(requests, job.raw, partial(self._timed, decode))  # while it is in the CPU's cache
-        reading = self._solid.read(requests, job.raw) if self._index.solid else self._engine.read(requests, job.raw)
+        def finish() -> Samples:
+            if len(ended_files) and not self._rounds:
+                self._supply.engine.close_files(ended_files)
+            return Samples(_in_window_order(samples, order), {serial: out})
 
-        async def read_then_decode() -> None:
-            await reading
-            await self._timed_run(decode)
-
-        task = asyncio.create_task(read_then_decode())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return jobs, finish
 
     def _decode(self, job: Job) -> None:
         try:
             self._index.decode(job)
         except DamageError as damage:
             raise self._index.blame(job, damage) from None
-
-    def _timed(self, work: Callable[[], None]) -> None:
-        start = time.perf_counter()
-        work()
-        seconds = time.perf_counter() - start
-        self.decode_seconds += seconds
-
-    def _timed_run(self, work: Callable[[], None]) -> asyncio.Future[None]:
-        return self.run(partial(self._timed, work))
-
-    async def close(self) -> None:
-        await asyncio.sleep(0)  # a task that is cancelled before it begins would leave its read unawaited
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._decoders:
-            self._decoders.close()
 
 
 def _in_window_order(rows: Ints, order: Ints | None) -> Ints:

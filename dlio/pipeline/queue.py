@@ -4,18 +4,13 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Generic, TypeVar
+
+from dlio.futures import settle_from_thread
 
 T = TypeVar("T")
 
 _CHECK_SECONDS = 0.05
-
-
-def _wake(waiter: asyncio.Future[None] | None) -> None:
-    if waiter is not None:
-        with suppress(RuntimeError):  # its loop has ended
-            waiter.get_loop().call_soon_threadsafe(lambda: None if waiter.done() else waiter.set_result(None))
 
 
 class BoundedQueue(Generic[T]):
@@ -28,7 +23,7 @@ class BoundedQueue(Generic[T]):
         self._most_bytes, self._most_batches, self._in_turn = most_bytes, most_batches or float("inf"), in_turn
         self._bytes = self._batches = self.peak_bytes = 0
         self._items: deque[T] = deque()
-        self._failure: BaseException | None = None
+        self.failure: BaseException | None = None
         self._ended = self._wanted = False
         self._changed = threading.Condition(threading.Lock())
         self._producers: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
@@ -46,7 +41,7 @@ class BoundedQueue(Generic[T]):
     def _wake_producers(self) -> None:
         for entry in [entry for entry in self._producers if entry[0]()]:
             self._producers.remove(entry)
-            _wake(entry[1])
+            settle_from_thread(entry[1])
 
     async def reserve(self, size: int, batches: int) -> None:
         """Wait for room. An empty queue has room for anything."""
@@ -80,7 +75,7 @@ class BoundedQueue(Generic[T]):
         """Let the consumer take what is queued, and then get None, or `failure`."""
         with self._changed:
             if not self._ended:
-                self._ended, self._failure = True, failure
+                self._ended, self.failure = True, failure
             self._wake_consumer()
 
     def clear(self) -> None:
@@ -90,7 +85,8 @@ class BoundedQueue(Generic[T]):
     def _wake_consumer(self) -> None:
         self._wanted = False
         self._changed.notify()
-        _wake(self._consumer)
+        if self._consumer:
+            settle_from_thread(self._consumer)
         self._consumer = None
 
     def _is_ready(self) -> bool:
@@ -108,16 +104,17 @@ class BoundedQueue(Generic[T]):
                 if self._is_ready() or (self._changed.wait(_CHECK_SECONDS) and self._is_ready()):
                     if self._items:
                         return self._items.popleft()
-                    if self._failure:
-                        raise self._failure
+                    if self.failure:
+                        raise self.failure
                     return None
             check()
 
-    async def ready(self) -> None:
+    async def ready(self, check: Callable[[], None]) -> None:
         """Wait, in any event loop, until `get` would not block."""
         while True:
             with self._changed:
                 if self._is_ready():
                     return
                 waiter = self._consumer = asyncio.get_running_loop().create_future()
-            await waiter
+            await asyncio.wait((waiter,), timeout=_CHECK_SECONDS)
+            check()

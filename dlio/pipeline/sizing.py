@@ -1,11 +1,13 @@
 """How large windows, requests and the queue are."""
 
+import math
 from typing import NamedTuple
 
 import psutil
 
 from dlio.formats.base import Index
 from dlio.workload import Workload
+from dlio.workload.schema import completed
 
 # Handing a job to a thread and back costs tens of microseconds, which a job of this size makes a few percent.
 _JOB_BYTES = 2 << 20
@@ -13,7 +15,13 @@ _SMALLEST_JOB_BYTES = 32 << 10
 # The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
 _WINDOWS_AN_EPOCH = 32
 _WINDOWS_QUEUED = 3  # one being used, one being read, and one for the threads to go on with
+_SMALLEST_ROUND_BYTES = 1 << 20  # for each rank, where ranks read together
+ROUNDS_AT_ONCE = 2  # a group's reader reads one while it sends another
 SAMPLE_OVERHEAD_BYTES = 160  # a sample's rows in the tables, which matter where samples are tiny
+
+
+def memory_share(ranks_on_host: int) -> int:
+    return psutil.virtual_memory().total // ranks_on_host
 
 
 class Shape(NamedTuple):
@@ -39,7 +47,15 @@ class Sizing(NamedTuple):
     cramped: bool  # whether the bound leaves some readers nothing to do
 
 
-def size_pipeline(workload: Workload, shape: Shape, ranks_on_host: int) -> Sizing:
+def for_all_accelerators(workload: Workload) -> Workload:
+    """Return the workload with the reader's keys that count for each accelerator made to count for a rank."""
+    reader, times = workload.reader, workload.train.accelerators_per_rank
+    names = ("read_threads", "computation_threads", "interleave_files", "prefetch_size")
+    return completed(workload, {f"reader.{name}": times * value for name in names if (value := getattr(reader, name))})
+
+
+def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rounds: bool) -> Sizing:
+    """`workload` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
     reader, stream = workload.reader, workload.reader.access == "stream"
     lanes = max(reader.read_threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
     held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
@@ -55,8 +71,11 @@ def size_pipeline(workload: Workload, shape: Shape, ranks_on_host: int) -> Sizin
     if stream or reader.sample_shuffle == "off":
         job_samples = max(job_samples, 2 * shape.together - 2)
 
-    bound = reader.queue_bytes or psutil.virtual_memory().total // 2 // ranks_on_host
+    bound = reader.queue_bytes or memory_bytes // 2
     window = max(1, min(lanes * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
+    if in_rounds:
+        least = math.ceil(_SMALLEST_ROUND_BYTES / stored / reader.batch_size)
+        window = max(window, min(least, int(bound / batch_bytes)))
     batches = None if reader.queue_bytes else max(reader.prefetch_size, 2 * lanes, _WINDOWS_QUEUED * window)
     cramped = workload.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
     return Sizing(window, int((job_samples + 1.5) * stored) if job_samples else 0, bound, batches, cramped)

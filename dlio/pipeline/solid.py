@@ -1,8 +1,9 @@
 """Reads from files that are compressed whole, whose requests are ranges of the decompressed data."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -31,36 +32,37 @@ class SolidReader:
         self._index, self._engine, self._decode, self._in_order = index, engine, decode, in_order
         transfer = transfer_size or _INPUT_BYTES
         self._input_bytes = max(1, _INPUT_BYTES // transfer) * transfer
-        self._inflaters: dict[int, Inflater] = {}
-        self._last_turns: dict[int, asyncio.Event] = {}
+        self._inflaters: dict[tuple[int, int], Inflater] = {}
+        self._last_turns: dict[tuple[int, int], asyncio.Event] = {}
 
-    def read(self, requests: Ints, buffer: Bytes) -> Awaitable[None]:
+    def read(self, requests: Ints, buffer: Bytes, for_rank: int) -> Coroutine[Any, Any, None]:
         """Take a place in line for each file now. Awaited, fill `buffer` from `requests`, which ascend in a file."""
         turns = []
         for file_requests in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
-            file, mine = int(file_requests[0, FILE]), asyncio.Event()
-            turns.append((file, file_requests, self._last_turns.get(file), mine))
-            self._last_turns[file] = mine
+            key, mine = (int(file_requests[0, FILE]), for_rank), asyncio.Event()
+            turns.append((key, file_requests, self._last_turns.get(key), mine))
+            self._last_turns[key] = mine
 
         async def job() -> None:
-            for file, file_requests, before, mine in turns:
+            for key, file_requests, before, mine in turns:
                 if before:
                     await before.wait()
-                await self._read_file(file, file_requests, buffer)
-                if self._last_turns[file] is mine:
-                    del self._last_turns[file]
+                await self._read_file(key, file_requests, buffer)
+                if self._last_turns[key] is mine:
+                    del self._last_turns[key]
                     if not self._in_order:
-                        self._inflaters.pop(file, None)
+                        self._inflaters.pop(key, None)
                 mine.set()
 
         return job()
 
-    async def _read_file(self, file: int, requests: Ints, buffer: Bytes) -> None:
-        layout, inflater = self._index.layout(file), self._inflaters.get(file)
+    async def _read_file(self, key: tuple[int, int], requests: Ints, buffer: Bytes) -> None:
+        file = key[0]
+        layout, inflater = self._index.layout(file), self._inflaters.get(key)
         wanted = [(offset, length, at) for _, at, length, offset, *_ in reversed(requests.tolist())]
         if inflater is None or inflater.position > wanted[-1][0]:
             stream, size = layout.stream or Stream("stored"), int(self._index.file_bytes[file])
-            inflater = self._inflaters[file] = Inflater(self._index.paths[file], stream, size)
+            inflater = self._inflaters[key] = Inflater(self._index.paths[file], stream, size)
         if wanted[0][0] + wanted[0][1] == layout.start + layout.stored_bytes:
             wanted.insert(0, (_REST, 0, 0))  # after the last sample, go on to the stream's checksum
         while True:
@@ -71,8 +73,7 @@ class SolidReader:
             await self._engine.read(np.array([[file, 0, len(compressed), inflater.offset, 0, 0]]), compressed)
             inflater.feed(compressed)
         if inflater.finished:
-            del self._inflaters[file]
-            self._engine.close_files(np.array([file]))
+            del self._inflaters[key]
 
 
 def _inflate(inflater: Inflater, wanted: list[tuple[int, int, int]], buffer: Bytes) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -18,13 +19,16 @@ from dlio.formats.base import Index
 from dlio.pipeline.batch import Samples
 from dlio.pipeline.fetch import Fetcher
 from dlio.pipeline.queue import BoundedQueue
+from dlio.pipeline.rounds import Rounds
 from dlio.pipeline.shuffle import ShuffleBuffer
 from dlio.pipeline.sizing import Sizing
+from dlio.pipeline.supply import Supply
 from dlio.storage.engine import Engine
 from dlio.workload import Workload
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
 _JOBS_A_THREAD = 4  # started and not yet collected
+_NO_FILES = np.empty(0, np.int64)
 
 
 class Delivery(NamedTuple):
@@ -40,28 +44,31 @@ class _Window(NamedTuple):
     finish: Callable[[], Samples]
     held_bytes: int
     held_batches: int
-    ended_files: Ints | None
     started: float
     last: bool
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an epoch reads, and with what. `join` gives this rank's part in reading that ranks do together."""
+
+    index: Index
+    workload: Workload
+    share: Share
+    sizing: Sizing
+    pool: Pool
+    join: Callable[[Supply], Rounds] | None
 
 
 class Stages:
     """Lives for one epoch, on the event loop's thread."""
 
     def __init__(
-        self,
-        index: Index,
-        workload: Workload,
-        share: Share,
-        sizing: Sizing,
-        engine: Engine,
-        pool: Pool,
-        queue: BoundedQueue[Delivery],
-        stopped: threading.Event,
+        self, setting: Setting, engine: Engine, queue: BoundedQueue[Delivery], stopped: threading.Event
     ) -> None:
-        reader = workload.reader
-        self._workload, self._share, self._sizing = workload, share, sizing
-        self._engine, self._queue, self._stopped = engine, queue, stopped
+        index, workload, share, sizing = setting.index, setting.workload, setting.share, setting.sizing
+        reader, pool, join = workload.reader, setting.pool, setting.join
+        self._workload, self._share, self._sizing, self._queue, self._stopped = workload, share, sizing, queue, stopped
         self._batch, self._threads = reader.batch_size, reader.computation_threads or reader.read_threads
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
@@ -70,18 +77,21 @@ class Stages:
         self._shuffle = None
         if stream and share.shuffle_key is not None and share.size:
             self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.size), share.shuffle_key, pool)
-        self.fetcher = Fetcher(index, workload, sizing, engine, pool, in_order=in_order)
+        self.supply = Supply(index, workload, engine, in_order=in_order)
+        self.rounds = join(self.supply) if join else None
+        self._fetcher = Fetcher(index, workload, sizing, self.supply, pool, self.rounds)
         # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then
         # delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
-        unbound = index.count_each == 1 or not (stream or index.solid or index.together > 1)
-        self._window_batches = 1 if unbound else sizing.window_batches
+        unbound = not join and (index.count_each == 1 or not (stream or index.solid or index.together > 1))
         self._paced = unbound and workload.train.overlap
+        step_batches = 1 if self._paced else workload.train.accelerators_per_rank
+        self._window_batches = step_batches if unbound else sizing.window_batches
         self._windows: asyncio.Queue[_Window] = asyncio.Queue()
         self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], Delivery] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
         )
         self._jobs_out, self._collected = 0, asyncio.Event()
-        self.preprocess_seconds = 0.0
+        self.preprocess_seconds = self.active_seconds = 0.0
 
     async def read(self, keep: Callable[[Samples], None] | None) -> None:
         """Read this rank's share into the queue. `keep` is given all that is delivered."""
@@ -115,13 +125,13 @@ class Stages:
             if self._interleaver:
                 ids, ended_files = self._interleaver.take(count)
             else:
-                ids, ended_files = self._share.ids(position, position + count), None
-            plan, batches = self.fetcher.plan(ids), -(-count // batch)
+                ids, ended_files = self._share.ids(position, position + count), _NO_FILES
+            plan, batches = self._fetcher.plan(ids), -(-count // batch)
             await self._queue.reserve(plan.held_bytes, batches)
-            jobs, finish = self.fetcher.start(plan)
+            jobs, finish = self._fetcher.start(plan, ended_files)
             position, self._jobs_out = position + count, self._jobs_out + len(jobs)
             self._windows.put_nowait(
-                _Window(jobs, finish, plan.held_bytes, batches, ended_files, time.perf_counter(), position == size)
+                _Window(jobs, finish, plan.held_bytes, batches, time.perf_counter(), position == size)
             )
             del jobs, finish  # or they would keep the window's buffer for as long as the next one waits
 
@@ -132,13 +142,13 @@ class Stages:
             for job in window.jobs:
                 await job
             now = time.perf_counter()
+            took = now - max(window.started, collected_at)
+            self.active_seconds += took
             if self._paced:
-                fitting = window.held_batches * _WINDOW_SECONDS / max(now - max(window.started, collected_at), 1e-6)
+                fitting = window.held_batches * _WINDOW_SECONDS / max(took, 1e-6)
                 self._window_batches = max(1, int(min(fitting, 4 * window.held_batches, self._sizing.window_batches)))
             last, collected_at, self._jobs_out = window.last, now, self._jobs_out - len(window.jobs)
             self._collected.set()
-            if window.ended_files is not None and len(window.ended_files):
-                self._engine.close_files(window.ended_files)
             samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
             if keep:
                 keep(samples)
@@ -155,12 +165,14 @@ class Stages:
             self._queue.put(delivery)
             return
         batches = int(_WINDOW_SECONDS * self._threads / reader.preprocess_time / self._batch)
-        step = self._batch * (max(1, batches) if self._workload.train.overlap else 1)
+        step = self._batch * (
+            max(1, batches) if self._workload.train.overlap else self._workload.train.accelerators_per_rank
+        )
         for start in range(0, len(table), step):
             await self._queue.turn()
             part = Samples(table[start : start + step], buffers)
             shares = np.array_split(part.table[:, ID], min(self._threads, len(part.table)))
-            jobs = [self.fetcher.run(partial(self._preprocess, ids)) for ids in shares]
+            jobs = [self.supply.run(partial(self._preprocess, ids)) for ids in shares]
             final = start + step >= len(table)
             await self._preprocessing.put((jobs, delivery._replace(samples=part) if final else Delivery(part, 0, 0)))
             if not self._workload.train.overlap:

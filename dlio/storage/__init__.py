@@ -1,15 +1,16 @@
 """Engines move byte ranges into buffers. They know no format."""
 
+import importlib
+
 from dlio._native.paths import Paths
 from dlio.storage.engine import Engine
-from dlio.storage.pread import PreadEngine
 from dlio.workload import Workload
+
+_ENGINES = {"pread": ("engine", "Engine"), "aiofiles": ("aio", "AiofilesEngine"), "mpiio": ("mpiio", "MpiioEngine")}
 
 
 def open_engine(paths: Paths, workload: Workload) -> Engine:
     """Start the workload's engine, for one epoch."""
-    if workload.storage.engine == "aiofiles":
-        from dlio.storage.aio import AiofilesEngine
-
-        return AiofilesEngine(paths, workload)
-    return PreadEngine(paths, workload)
+    module, name = _ENGINES[workload.storage.engine]
+    engine: Engine = getattr(importlib.import_module(f"dlio.storage.{module}"), name)(paths, workload)
+    return engine

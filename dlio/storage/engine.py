@@ -1,15 +1,18 @@
-"""What every engine does."""
+"""The `pread` engine, which makes one call without the GIL for each table of requests. The others build on it."""
 
 import asyncio
 import resource
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter, Reader, Throttle
+from dlio.errors import DlioError, damaged
 from dlio.storage.source import Source
+from dlio.storage.workers import Workers
 from dlio.workload import Workload
 
 
@@ -18,7 +21,15 @@ def most_open_files() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**20) // 2
 
 
-class Engine(ABC):
+def calls_under_way(paths: Paths, meters: Iterable[Meter]) -> Iterator[tuple[float, Callable[[], str]]]:
+    """Yield what the watchdog wants to know of each open or read that has not returned."""
+    for meter in list(meters):
+        file, seconds = meter.waiting()
+        if seconds:
+            yield seconds, partial(lambda file: f"reading {paths[file]}", file)
+
+
+class Engine:
     """Reads tables of requests for one epoch, `reader.read_threads` at a time, and counts what it moves.
 
     `read` and `run` are called from the event loop.
@@ -26,10 +37,12 @@ class Engine(ABC):
 
     def __init__(self, paths: Paths, workload: Workload) -> None:
         self.meters: list[Meter] = []
+        self.hints: dict[str, str] | None = None  # those that MPI-IO says are in effect
         self._paths = paths
         self._throttle = Throttle(workload.storage.added_latency or 0, workload.storage.bandwidth_limit or 0)
         self._reader = Reader(paths, workload.reader.transfer_size or 0, self._throttle, most_open_files())
-        self._local = threading.local()
+        self._workers = Workers(workload.reader.read_threads, "dlio-read")
+        self._local, self._stopped = threading.local(), threading.Event()
 
     def _meter(self) -> Meter:
         """Return this thread's meter."""
@@ -39,26 +52,45 @@ class Engine(ABC):
             self.meters.append(meter)
         return meter
 
-    @abstractmethod
+    def _read(self, requests: Ints, buffer: Bytes) -> None:
+        self._reader.read(requests, buffer, self._meter())
+
+    def _slow_down(self, began: float, length: int) -> None:
+        """Hold back a request that began then, by time.monotonic, for as long as the throttle says."""
+        if self._throttle.active:
+            self._stopped.wait(self._throttle.due(began, time.monotonic() - began, length) - time.monotonic())
+
+    def _too_short(self, file: int, offset: int, missing: int) -> DlioError:
+        return damaged(self._paths[file], offset, f"the file ends {missing} or more bytes too soon")
+
     def read(self, requests: Ints, buffer: Bytes, then: Callable[[], None] | None = None) -> asyncio.Future[None]:
         """Read `requests` in order. Then call `then` on a reader thread, the same one if possible."""
 
-    @abstractmethod
+        def work() -> None:
+            self._read(requests, buffer)
+            if then:
+                then()
+
+        return self._workers.run(work)
+
     def run(self, work: Callable[[], object]) -> asyncio.Future[None]:
         """Do `work` on a reader thread."""
+        return self._workers.run(work)
 
     def source(self, file: int, size: int) -> Source:
         """Return a blocking file object, for the calling thread."""
         return Source(self._reader, self._meter(), file, self._paths[file], size)
 
-    def close_files(self, files: Ints) -> None:
-        """Close files that no request is reading any more."""
+    def close_files(self, files: Ints | None) -> None:
+        """Close files, or all of them, that no request is reading any more."""
         self._reader.close(files)
 
     def stop(self) -> None:
         """Cut short the reads that are under way. Any thread may call this."""
         self._reader.stop()
+        self._stopped.set()
 
     async def close(self) -> None:
-        """End the threads and close every file."""
-        self._reader.close()
+        """End the threads and close every file. If a thread is stuck in a call, the files close when it returns."""
+        if self._workers.close():
+            self.close_files(None)

@@ -2,37 +2,79 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from dlio.errors import DlioError
+from dlio.futures import settle_from_thread
 
 T = TypeVar("T")
 
-_TICK_SECONDS = 0.1
+STUCK_SECONDS = 1.5  # a thread that has been told to stop, and has not after this, is left behind
+_TICK_SECONDS = 0.05
 
 
-class Workers:
+def _start(started: list[threading.Thread], serve: Callable[[], None], name: str, count: int) -> None:
+    for number in range(count):
+        thread = threading.Thread(target=serve, name=f"{name}-{number}", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            raise DlioError(
+                f"this process cannot start {count} more threads. Ask for fewer, or raise its limits."
+            ) from None
+        started.append(thread)
+
+
+def _join(threads: list[threading.Thread]) -> bool:
+    deadline = time.monotonic() + STUCK_SECONDS
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)
+
+
+class Workers(Executor):
     """A pool of threads that an event loop hands work to, first in, first out.
 
-    `loop.run_in_executor` does the same through two futures and several locks. benchmarks/test_kernels.py times both.
+    A ThreadPoolExecutor does the same through two futures and several locks, and a thread of its that is stuck in a
+    read keeps the process from ending. benchmarks/test_kernels.py times both.
     """
 
     def __init__(self, count: int, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], object], asyncio.Future[None]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Callable[[], object], Callable[[Any], None]] | None] = SimpleQueue()
         self._closing = False
-        self._threads = [threading.Thread(target=self._serve, name=f"{name}-{i}", daemon=True) for i in range(count)]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        try:
+            _start(self._threads, self._serve, name, count)
+        except DlioError:
+            self.close()
+            raise
 
     def run(self, work: Callable[[], object]) -> asyncio.Future[None]:
         """Do `work` on one of the threads."""
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._jobs.put((work, future))
+        self._jobs.put((work, partial(settle_from_thread, future)))
+        return future
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        """The same, for libraries that want an executor."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put(
+            (
+                lambda: future.set_result(function(*arguments, **options)),
+                lambda failure: future.set_exception(failure) if failure else None,
+            )
+        )
         return future
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            work, future = job
+            work, done = job
             failure = None
             try:
                 if not self._closing:
@@ -40,24 +82,14 @@ class Workers:
             except BaseException as error:
                 failure = error
             del job, work  # an idle thread must not keep the job's buffer out of the pool
-            future.get_loop().call_soon_threadsafe(_settle, future, failure)
+            done(failure)
 
-    def close(self) -> None:
-        """Drop the work that has not begun, and wait for the rest."""
+    def close(self) -> bool:
+        """Drop the work that has not begun, and wait for the rest. Return False if a thread is stuck."""
         self._closing = True
         for _ in self._threads:
             self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
-
-
-def _settle(future: asyncio.Future[None], failure: BaseException | None) -> None:
-    if future.cancelled():
-        return
-    if failure:
-        future.set_exception(failure)
-    else:
-        future.set_result(None)
+        return _join(self._threads)
 
 
 def in_threads(
@@ -86,18 +118,16 @@ def in_threads(
             failures.append(error)
             abort()
 
-    pool = [threading.Thread(target=serve, name=f"dlio-work-{i}", daemon=True) for i in range(threads)]
-    for thread in pool:
-        thread.start()
+    pool: list[threading.Thread] = []
     try:
+        _start(pool, serve, "dlio-work", threads)
         for thread in pool:
-            while thread.is_alive():
+            while thread.is_alive() and not failures:
                 thread.join(_TICK_SECONDS)
                 tick()
     except BaseException as error:
         failures.insert(0, error)
         abort()
-        for thread in pool:
-            thread.join()
     if failures:
+        _join(pool)
         raise failures[0]

@@ -16,11 +16,26 @@ _SHAPING = (
 )
 
 
+def idle_without_training(workload: Workload) -> list[str]:
+    """Return a warning for the keys that only training uses, in a run that only generates."""
+    used = (
+        "reader.read_threads",
+        "reader.file_access",
+        "reader.prefetch_size",
+        "train.seed",
+        "train.seed_change_epoch",
+    )
+    sections = ("reader.", "train.", "checkpoint.", "workflow.checkpoint", "workflow.profiling")
+    idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
+    return [f"Nothing is trained, so these have no effect: {', '.join(idle)}."] if idle else []
+
+
 def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     """Return a warning for each such key of a workload whose format and access are known."""
     dataset, reader, train, workflow = workload.dataset, workload.reader, workload.train, workload.workflow
     chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims")
     buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
+    collective = ("reader.collective_groups", "reader.collective_gap_bytes")
     checkpoint = tuple(key for key, _ in declared_keys() if key.startswith("checkpoint."))
     chunked = dataset.enable_chunking or dataset.compression != "none"
     loader_access = {"tensorflow": "stream", "pytorch": "indexed", None: reader.access}[reader.data_loader]
@@ -48,6 +63,8 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
                 ("checkpoint.epochs_between_checkpoints",),
                 "checkpoint.steps_between_checkpoints is set",
             ),
+            (reader.file_access != "collective", collective, "reader.file_access is not collective"),
+            (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),
             (not workflow.profiling, ("profiling.logdir",), "workflow.profiling is false"),
         ]
         if reader.prefetch_size:

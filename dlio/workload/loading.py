@@ -14,6 +14,7 @@ from dlio.workload.schema import Workload, declared_keys
 
 _KEYS = dict(declared_keys())
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
+_HINTS = "storage.mpiio_hints"
 _OLDER_NAMES = {
     "dataset.record_length": "dataset.record_length_bytes",
     "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",
@@ -28,11 +29,15 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
     """
     if not isinstance(source, str | os.PathLike | None):
         raise UsageError(f"a workload's source is a preset's name, a path or None, not {type(source).__name__}.")
+    if not isinstance(overrides, Mapping | None):
+        raise UsageError(f"overrides are a mapping from keys to values, not {type(overrides).__name__}.")
     values = {} if source is None else dict(_flatten(_read(_find(source)), f" in {os.fspath(source)}"))
     values.update(_flatten(overrides or {}, ""))
     nested: dict[str, Any] = {}
     for key, value in values.items():
-        if value is not None:
+        if value is not None and key.startswith(f"{_HINTS}."):
+            nested.setdefault("storage", {}).setdefault("mpiio_hints", {})[key.removeprefix(f"{_HINTS}.")] = value
+        elif value is not None:
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
@@ -40,6 +45,7 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"][:2])
+        key = f"{key}.{problem['loc'][2]}" if key == _HINTS else key
         wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
         if problem["type"] == "tuple_type":
             wanted = "should be a list of whole numbers, such as [3,224,224]"
@@ -49,7 +55,12 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
 def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
+        if key == _HINTS and not isinstance(value, Mapping | None):
+            raise UsageError(f"{key}{where} holds names and values. Set each as {key}.NAME=VALUE.")
+        if key.startswith(f"{_HINTS}."):
+            yield key, value
+            continue
+        if key in {*_SECTIONS, _HINTS} and (value is None or isinstance(value, Mapping)):
             yield from _flatten(value or {}, where, f"{key}.")
             continue
         key = _OLDER_NAMES.get(key, key)

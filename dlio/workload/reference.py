@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from dlio.workload.schema import declared_keys
 
-_KINDS = {bool: "true, false", int: "whole number", float: "number", str: "text", tuple: "list"}
+_KINDS = {bool: "true, false", int: "whole number", float: "number", str: "text", tuple: "list", dict: "mapping"}
 
 
 def _values(annotation: Any) -> str:

@@ -58,6 +58,10 @@ def _element_type(value: str) -> str:
     return dtype.name
 
 
+def _hint(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
 def _unset_if_negative(value: Any) -> Any:
     return None if str(value).strip() == "-1" else value  # DLIO writes "no limit" as -1
 
@@ -75,4 +79,6 @@ Seconds = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e6, allow_i
 Folder = Annotated[str, BeforeValidator(_path)]
 FileName = Annotated[str, AfterValidator(_file_name)]
 ElementType = Annotated[str, AfterValidator(_element_type)]
+HintName = Annotated[str, Field(min_length=1, max_length=35)]  # the least that MPI libraries allow
+Hint = Annotated[str, BeforeValidator(_hint), Field(min_length=1, max_length=255)]
 Shuffle = Annotated[Literal["off", "seed", "random"], Word]

@@ -153,3 +153,9 @@ def test_an_interrupt_leaves_what_was_measured(number):
     result = json.loads(Path("output/result.json").read_text())
     assert result["status"] == "interrupted"
     assert result["train"]["samples"] >= 10
+
+
+def test_a_full_standard_output_gets_a_message():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([BIN / "dlio", "workloads"], stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, "dlio: error: [Errno 28] No space left on device.\n")

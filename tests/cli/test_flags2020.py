@@ -38,7 +38,9 @@ def test_every_flag_takes_effect(spelling):
         "-k": "T", "-p": "y", "-l": "l", "-s": 7, "-se": "true", "-c": 1, "-sc": 3, "-ts": 100, "-tr": 2, "-tc": 3,
         "-ct": 0.001, "-rp": 1, "-ps": 9, "-ec": 1, "-cs": 500, "-co": "gzip", "-cl": 2, "-d": 1,
     }  # fmt: skip
-    result = answer(*(word for flag in FLAGS for word in (getattr(flag, spelling), given[flag.short])))
+    result = answer(
+        *(word for flag in FLAGS if flag.short in given for word in (getattr(flag, spelling), given[flag.short]))
+    )
     expected = {
         "dataset": {"format": "hdf5", "chunk_size": 500, "compression": "gzip", "compression_level": 2},
         "reader": {"file_access": "shared", "file_shuffle": "seed", "sample_shuffle": "random", "shuffle_size": 5}
@@ -62,3 +64,11 @@ def test_generate_only_keeps_and_a_later_run_finds_the_counts_and_removes_nothin
 
 def test_a_prefetch_size_without_prefetch_gets_a_warning():
     assert "-ps has no effect without -rp 1." in answer("-sf", 1, "-ps", 4)["warnings"]
+
+
+def test_shared_counts_the_files_that_it_finds():
+    command("-nf", 1, "-sf", 4, "-go", 1, "-df", "one")
+    assert answer("-gd", 0, "-fa", "shared", "-df", "one")["train"]["samples"] == 4
+    warnings = answer("-nf", 2, "-sf", 4, "-go", 1, "-df", "two", "-bs", 2, "-c", 1)["warnings"]
+    assert "have no effect: workflow.checkpoint, reader.batch_size" in warnings[0]
+    assert "there are 2" in command("-gd", 0, "-fa", "shared", "-df", "two", status=2).stderr

@@ -1,8 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
 
 import dlio
+from dlio.planner import plan
 from tests.support import FORMATS, generate, load, run
 
 
@@ -35,7 +37,7 @@ def test_format_counts_and_sizes_are_found(found_by, name):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"num_files_train": 4}, "is 4, but data holds 3 files"),
+        ({"num_files_train": 4}, "is 4, but .*data holds 3 files"),
         ({"num_samples_per_file": 5}, "is 5, but .* holds 4 samples"),
         ({"format": "npz"}, "holds tfrecord files"),
     ],
@@ -83,3 +85,25 @@ def test_places_with_nothing_to_read():
     }.items():
         with pytest.raises(dlio.DlioError, match=message):
             load(place)
+
+
+def test_empty_files_and_pipes_are_named():
+    Path("a.csv").write_text("1,2\n")
+    Path("b.csv").touch()
+    assert "No samples are in 1 file, such as ./b.csv." in run(".")["warnings"]
+    Path("b.csv").rename("b.csv.gz")
+    with pytest.raises(dlio.DlioError, match=r"b\.csv\.gz is truncated"):
+        load(".")
+    os.mkfifo("c.csv")
+    with pytest.raises(dlio.DlioError, match=r"c\.csv is a pipe"):
+        load(".")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"name": "npz", "compression": "zip"}, {"name": "hdf5", "compression": "lzf", "chunk_size": 900}]
+)
+def test_reading_bytes_many_times_gets_a_warning_from_the_run_and_the_plan(keys):
+    generate(**keys)
+    result = run(reader={"sample_shuffle": "seed"})
+    planned = plan(dlio.load_workload(None, result["workload"]), 1)
+    assert all(any("shuffled indexed access" in text for text in one["warnings"]) for one in (result, planned))

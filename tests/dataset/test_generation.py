@@ -79,7 +79,9 @@ def test_a_different_dataset_is_refused_and_untouched(change, named):
     assert tree() == before
 
 
-@pytest.mark.parametrize("path", ["data/train/img_0_of_2.tfrecord", "data/train/a/notes.txt", "data/mine.npz"])
+@pytest.mark.parametrize(
+    "path", ["data/train/img_0_of_2.tfrecord", "data/train/a/notes.txt", "data/mine.npz", "data/a/b.h5"]
+)
 def test_other_peoples_files_are_refused_and_untouched(path):
     Path(path).parent.mkdir(parents=True)
     Path(path).write_text("precious")
@@ -93,6 +95,13 @@ def test_a_dataset_that_lost_a_file_is_not_reused_or_read():
     for attempt in (generate, load):
         with pytest.raises(dlio.DlioError, match=r"img_1_of_2\.tfrecord: No such file"):
             attempt()
+
+
+def test_a_manifest_that_outlived_its_files_is_replaced_and_a_dataset_below_is_no_obstacle():
+    generate(folder="data/other")
+    generate("npz")
+    shutil.rmtree("data/train")
+    assert len(generate("csv")) == 2
 
 
 def start_slow_generation(*keys):

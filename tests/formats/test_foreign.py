@@ -194,6 +194,7 @@ def test_csv_from_pandas(suffix, header):
         b"\xef\xbb\xbf1,2.5\r\n\r\n3,4\r\n\r\n",
         b'"a, b","c\nd"\n"1","2.5"\n3,4\n',
         b'x,name,y\n1,"one, ""1""\nuno",2.5\n3,5" disk,4\n',
+        b"x,sparse,y\n1,,2.5\n3,bob,4\n",
         b"2020-01-01,1,2.5\n2020-01-02,3,4\n",
     ],
 )

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import os
 import subprocess
 import sys
 
@@ -111,3 +112,21 @@ def test_the_public_names():
     assert all(getattr(dlio, name).__doc__ for name in dlio.__all__)
     with pytest.raises(dlio.DlioError, match="load_workload"):
         dlio.run("demo")
+
+
+def test_a_loader_survives_a_change_of_directory_and_refuses_a_fork(monkeypatch):
+    generate()
+    loader = dlio.Loader(workload())
+    monkeypatch.chdir("/")
+    with monkeypatch.context() as child:
+        child.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(dlio.DlioError, match="fork"):
+            next(loader)
+    assert len(list(loader)) == 10
+
+
+def test_a_loader_that_stalls_names_the_file():
+    generate()
+    slow = workload(storage={"added_latency": 1000, "stall_timeout": 0.2})
+    with pytest.raises(dlio.DlioError, match=r"stalled: reading .*img_0_of_2"), dlio.Loader(slow) as loader:
+        next(loader)

@@ -19,9 +19,10 @@ SHUFFLES = st.sampled_from(["off", "seed", "random"])
 
 
 class Rank(Cluster):
-    """One of several ranks, played in turn. tests/cli/test_mpi.py checks the same under mpiexec."""
+    """One of several ranks, played in turn. tests/mpi checks the same under mpiexec."""
 
     def __init__(self, rank, size):
+        super().__init__()
         self.rank, self.size, self.hosts = rank, size, ("host",) * size
 
 
@@ -35,7 +36,7 @@ def epochs_of(folder, ranks, epochs=1, **sections):
                 with closing(feed.epoch(number)) as epoch:
                     epoch.start()
                     result[number].append(list(iter(epoch.take, None)))
-                    assert len(result[number][-1]) == epoch.steps <= epoch.all_steps
+                    assert len(result[number][-1]) == epoch.batches <= epoch.steps
     return result
 
 

@@ -1,8 +1,9 @@
 """h5py holds one lock for the whole process, so it is asked only where the bytes lie, and the engine reads them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import h5py
@@ -11,7 +12,7 @@ from h5py._objects import phil
 from isal import igzip_lib
 
 from dlio._native import chunks as kernel
-from dlio._native.columns import AT, FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Ints, table
+from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import UsageError, damaged
 from dlio.formats.base import USUAL_KEYS, Index, Job, Layout, choose_key
@@ -130,20 +131,15 @@ def _inflate(data: memoryview, size: int) -> bytes:
     return chunk if inflater.eof else b""
 
 
-class _CopyingIndex(Index):
+class _ChunkIndex(Index):
+    """One piece for each chunk that a sample crosses: the whole chunk if it is filtered, else the sample's part."""
+
     copies = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
         super().__init__(paths, file_bytes, layouts, workload)
         self._sample_bytes = self.column(lambda layout: layout.decoded_bytes)
         self.together = max(x.detail.chunk[0] if x.count and x.detail.filters else 1 for x in layouts)
-
-
-class _ChunkIndex(_CopyingIndex):
-    """One piece for each chunk that a sample crosses: the whole chunk if it is filtered, else the sample's part."""
-
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
 
         def geometry(x: Layout) -> tuple[tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]:
             return (x.shape, x.detail.chunk, x.dtype.itemsize, x.detail.filters) if x.count else ((), (1,), 1, ())
@@ -176,20 +172,22 @@ class _ChunkIndex(_CopyingIndex):
         kernel.assemble(job.raw, job.pieces, job.samples, job.out, self._grids, grid_numbers, _inflate)
 
 
-class _H5pyIndex(_CopyingIndex):
-    """No pieces: h5py reads each sample while it is decoded."""
+class _H5pyIndex(Index):
+    by_library = True
 
-    def locate(self, samples: Ints) -> Ints:
-        samples[:, LENGTH] = self._sample_bytes[samples[:, FILE]]
-        return table(0)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, [replace(x, start=0, stride=x.decoded_bytes) for x in layouts], workload)
 
-    def decode(self, job: Job) -> None:
-        for number in np.unique(job.samples[:, FILE]).tolist():
-            with _opened(job.source(number, int(self.file_bytes[number]))) as file:
-                dataset = file[self.layout(number).detail.key]
-                for at, length, row in job.samples[job.samples[:, FILE] == number][:, (AT, LENGTH, ROW)].tolist():
-                    sample = dataset[row : row + 1] if dataset.shape else dataset[...]
-                    job.out[at : at + length] = np.frombuffer(sample.tobytes(), np.uint8)
+    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
+        for number in np.unique(requests[:, FILE]).tolist():
+            layout = self.layout(number)
+            with _opened(source(number, int(self.file_bytes[number]))) as file:
+                dataset = file[layout.detail.key]
+                for _, at, length, offset, *_ in requests[requests[:, FILE] == number].tolist():
+                    rows = slice(offset // layout.stride, (offset + length) // layout.stride)
+                    buffer[at : at + length] = np.frombuffer(
+                        dataset[rows if dataset.shape else ...].tobytes(), np.uint8
+                    )
 
 
 def make_index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:

@@ -111,7 +111,7 @@ class _Guard:
 class _ChunkedWriter(Writer):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.splits = False
+        self.splits = self.solid = False
         axes = len(recipe.shape_in(0))
         if recipe.chunk_dims and len(recipe.chunk_dims) not in (axes, axes + 1):
             raise UsageError(
@@ -120,6 +120,8 @@ class _ChunkedWriter(Writer):
             )
         if math.prod(self._chunk(recipe.shape_in(0))) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
             raise UsageError("a chunk would exceed 2 GiB. Lower dataset.chunk_size or dataset.chunk_dims.")
+        if recipe.compression != "none":
+            self.together = self._chunk(recipe.shape_in(0))[0]
 
     def file_bytes(self, record_bytes: float) -> float:
         recipe = self.recipe

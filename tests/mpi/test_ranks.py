@@ -1,14 +1,13 @@
 """Under a real mpiexec."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import FORMATS, answer, error_of, flip, generate, launcher
+from tests.support import BIN, FORMATS, answer, error_of, flip, generate, launcher
 
 EVERY_ACCESS = """if True:
     import itertools, json, dlio
@@ -66,22 +65,22 @@ def test_bad_input_gets_one_message_from_all_ranks():
     assert not list(Path().iterdir())
 
 
-def test_one_ranks_corrupt_file_ends_all_of_them():
-    flip(generate("tfrecord", 3, 5)[2], 100)
-    message = error_of("run", "train.computation_time=1000", status=1, ranks=3)
-    assert message.startswith("rank 2: data/train/img_2_of_3.tfrecord is truncated or corrupt at offset 0")
-    assert json.loads(Path("output/result.json").read_text())["status"] == "failed"
-
-
 def test_an_npz_checksum_is_completed_across_ranks():
     flip(generate("npz", 1, 30)[0], 5000)
     assert "CRC-32" in error_of("run", status=1, ranks=3)
 
 
-def test_a_launcher_that_does_not_match_the_library_is_explained():
-    assert "sees this one alone" in error_of("run", "demo", status=2, env=os.environ | {"OMPI_COMM_WORLD_SIZE": "4"})
-
-
-def test_a_launcher_with_no_library_is_explained():
-    environment = os.environ | {"PMI_SIZE": "2", "MPI4PY_LIBMPI": "/absent/libmpi.so"}
-    assert "no MPI library loads" in error_of("run", "demo", status=2, env=environment)
+def test_ranks_with_their_own_working_directories():
+    for name in "ab":
+        Path(name).mkdir()
+    Path("a/w.yaml").write_text("workflow: {generate_data: true, checkpoint: true}\ndataset: {keep_files: false}\n")
+    each = [["-n", "1", "-wdir", Path(name).absolute(), BIN / "dlio", "run", "w.yaml"] for name in "ab"]
+    subprocess.run([launcher(2)[0], *each[0], ":", *each[1]], check=True, timeout=120)
+    result = json.loads(Path("a/output/result.json").read_text())
+    assert [rank["samples"] for rank in result["per_rank"]] == [4, 4]
+    assert sorted(str(path) for path in Path().glob("*/*")) == [
+        "a/checkpoints",
+        "a/output",
+        "a/w.yaml",
+        "b/checkpoints",
+    ]

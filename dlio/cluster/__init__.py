@@ -1,0 +1,67 @@
+"""Ranks, and how they fail together. This is the one place that loads MPI, and only when it is needed."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from dlio.cluster.alone import Cluster
+from dlio.errors import UsageError
+
+__all__ = ["Cluster", "connect", "launched_rank", "load_mpi"]
+
+_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_LAUNCHER_RANKS = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
+
+
+def load_mpi(reason: str, *, threads: bool = False) -> Any:
+    """Return `mpi4py.MPI`. `reason` is what needs it, and `threads` whether that calls it from several threads."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UsageError(
+            f"{reason} needs MPI, but no MPI library loads ({str(error).splitlines()[0]}). "
+            "Load your site's MPI module, or run `pip install mpich` and use its mpiexec."
+        ) from error
+    if threads and MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise UsageError(
+            f"{reason} needs MPI_THREAD_MULTIPLE, which {_library(MPI)} did not grant. Use a build that has it; "
+            "some need it switched on, as Cray's does with MPICH_MAX_THREAD_SAFETY=multiple."
+        )
+    return MPI
+
+
+def _library(mpi: Any) -> str:
+    return " ".join(mpi.Get_library_version().split("\n")[0].split(",")[0].strip("\0").split())
+
+
+@functools.cache
+def _world() -> Cluster:
+    from dlio.cluster.world import World
+
+    return World(load_mpi("a run on several ranks"))
+
+
+def launched_rank() -> int:
+    """Return this process's rank as its launcher states it, for when MPI cannot."""
+    stated = (os.environ.get(name, "") for name in ("OMPI_COMM_WORLD_RANK", *_LAUNCHER_RANKS, "SLURM_PROCID"))
+    return next((int(rank) for rank in stated if rank.isdigit()), 0)
+
+
+def connect() -> Cluster:
+    """Return the ranks that were launched with this process."""
+    sizes = [int(os.environ[name]) for name in _LAUNCHER_SIZES if os.environ.get(name, "").isdigit()]
+    launched = sizes[0] > 1 if sizes else any(name in os.environ for name in _LAUNCHER_RANKS)
+    loaded = sys.modules.get("mpi4py.MPI")
+    if not launched and not (loaded and loaded.Is_initialized()):
+        return Cluster()
+    mpi = load_mpi("a process that an MPI launcher started")
+    if mpi.COMM_WORLD.Get_size() > 1:
+        return _world()
+    if (sizes and sizes[0] > 1) or launched_rank():
+        raise UsageError(
+            f"the launcher started several processes, but the MPI library ({_library(mpi)}) sees this one alone. "
+            "Use the mpiexec that belongs to that library (with srun, a --mpi= type that it supports), "
+            "or point MPI4PY_LIBMPI at the launcher's library."
+        )
+    return Cluster()

@@ -1,0 +1,221 @@
+"""Several ranks under MPI.
+
+Every collective call starts with `sync`, which also carries "has anyone failed?". A rank that fails joins the next
+`sync` with a yes, so all ranks leave at the same one and none waits for a call that will never come. In a guarded run
+it also sends every rank a notice, to call them away from long work, and each rank tells the next that it is alive.
+"""
+
+import logging
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio.cluster.alone import GRACE_SECONDS, Cluster, LastWords
+from dlio.errors import DlioError, KnockOnError, UsageError
+
+T = TypeVar("T")
+
+# A blocking MPI wait spins a core that a reader could use, and a sleep overshoots a short wait: yield, then sleep.
+YIELD_SECONDS = 200e-6
+_LONGEST_NAP_SECONDS = 1e-3
+_NOTICE, _HEARTBEAT = 1, 2
+_LONGEST_NOTICE = 1000  # short enough for MPI to send without waiting for the receiver
+
+
+def nap_seconds(waited: float) -> float:
+    """Return how long to sleep between polls, so that a wait grows by at most 3%."""
+    return min(waited / 32, _LONGEST_NAP_SECONDS)
+
+
+class _Cause(NamedTuple):
+    kind: type[BaseException]
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "_Cause":
+        for kind in (KnockOnError, UsageError, DlioError, KeyboardInterrupt):
+            if isinstance(error, kind):
+                return cls(kind, str(error))
+        return cls(DlioError, f"{type(error).__name__}: {error}")
+
+    def on(self, rank: int) -> BaseException:
+        return self.kind(
+            self.message if self.kind in (KeyboardInterrupt, KnockOnError) else f"rank {rank}: {self.message}"
+        )
+
+
+class _PeerFailed(BaseException):
+    """Unwinds a healthy rank to `together`. It holds the other rank's error, where a notice has brought that."""
+
+
+class World(Cluster):
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._comm, self._side = mpi, mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+        super().__init__()
+        self.hosts = tuple(self._comm.allgather(socket.gethostname()))
+        self._threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        self._votes = np.zeros(1, np.int32)
+        self._pending: Any = None
+        self._agreed: list[BaseException] = []
+        self._guarded = self._notified = False
+        self._sends: list[Any] = []
+        self._unread = 0  # messages that were sent to this rank, as far as it knows, less those it has taken
+        self._beats, self._beat_at, self._heard_at = 0, 0.0, 0.0
+
+    def check(self) -> None:
+        if self._guarded and not self._threaded:
+            self._exchange_notices()
+        super().check()
+
+    def sync(self) -> None:
+        super().check()
+        self._votes[0] = 0
+        self._pending = self._comm.Iallreduce(self._mpi.IN_PLACE, self._votes)
+        if self._await_vote(self.check if self._guarded else None):
+            raise _PeerFailed
+
+    def _await_vote(self, check: Callable[[], None] | None) -> bool:
+        start = time.perf_counter()
+        while not self._pending.Test():
+            waited = time.perf_counter() - start
+            if waited < YIELD_SECONDS:
+                os.sched_yield()
+                continue
+            time.sleep(nap_seconds(waited))
+            if check:
+                check()
+        return bool(self._votes[0])
+
+    def gather(self, value: T) -> list[T]:
+        self.sync()
+        values: list[T] = self._comm.allgather(value)
+        return values
+
+    def first(self, work: Callable[[], T]) -> T:
+        value = work() if self.rank == 0 else None
+        self.sync()
+        shared: T = self._comm.bcast(value)
+        return shared
+
+    def reduce(self, values: NDArray[Any], operation: Literal["SUM", "BXOR"]) -> None:
+        self.sync()
+        self._comm.Allreduce(self._mpi.IN_PLACE, values, getattr(self._mpi, operation))
+
+    def private_communicator(self) -> Any:
+        self.sync()
+        return self._comm.Dup()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+            self.sync()
+        except BaseException as error:
+            if error in self._agreed:
+                raise
+            agreed = self._agree(error)
+            self._agreed = [*self._agreed[-3:], agreed]
+            if agreed is error:
+                raise
+            raise agreed from (None if isinstance(error, _PeerFailed) else error)
+
+    def _agree(self, error: BaseException) -> BaseException:
+        """Bring every rank here, and return what this one should raise."""
+        if self._guarded:
+            self.fail(error)
+            self._exchange_notices()
+        if self._pending is None or not self._await_vote(None):  # the last vote may have been cut short
+            self._votes[0] = 1
+            self._pending = self._comm.Iallreduce(self._mpi.IN_PLACE, self._votes)
+            self._await_vote(None)
+        self._pending = None
+        if isinstance(error, _PeerFailed):
+            error = self._failure or error
+        self._settle()
+        mine = None if isinstance(error, _PeerFailed) else _Cause.of(error)
+        everyones: list[_Cause | None] = self._comm.allgather(mine)
+        causes = [(rank, cause) for rank, cause in enumerate(everyones) if cause]
+        rank, cause = min(causes, key=lambda entry: entry[1].kind is KnockOnError)
+        if isinstance(error, SystemExit):
+            return error
+        if isinstance(error, Exception) and not isinstance(error, DlioError):
+            logging.getLogger("dlio").debug("%s", "".join(traceback.format_exception(error)))
+        # A wrong workload is wrong for all ranks, whichever saw it first.
+        if cause.kind is UsageError or everyones == [cause] * self.size:
+            return error if mine == cause and isinstance(error, cause.kind) else cause.kind(cause.message)
+        return cause.on(rank)
+
+    @contextmanager
+    def guarded(self, stall_timeout: float, last_words: LastWords | None) -> Iterator[None]:
+        with self.together():
+            self.sync()
+        self._guarded, self._notified, self._beats = True, False, 0
+        self._beat_at = self._heard_at = time.monotonic()
+        try:
+            # Where only the main thread may call MPI, the guard's thread cannot abort the job.
+            with super().guarded(stall_timeout, last_words if self._threaded else None):
+                yield
+        finally:
+            self._guarded = False
+            sent = self._side.allgather((self._notified, self._beats))
+            self._unread += sum(notified for notified, _ in sent) - self._notified + sent[self.rank - 1][1]
+            for _ in range(self._unread):
+                self._side.recv()
+            self._mpi.Request.waitall(self._sends)
+            self._sends, self._unread = [], 0
+
+    def _tick(self) -> None:
+        super()._tick()
+        if self._threaded:
+            self._exchange_heartbeats()
+            self._exchange_notices()
+
+    def _exchange_notices(self) -> None:
+        with self._lock:
+            while message := self._side.improbe(tag=_NOTICE):
+                rank, cause = message.recv()
+                self._unread -= 1
+                self.fail(_PeerFailed(cause.on(rank)))
+            if self._failure and not isinstance(self._failure, _PeerFailed) and not self._notified:
+                self._notified, (kind, text) = True, _Cause.of(self._failure)
+                notice = self.rank, _Cause(kind, text[:_LONGEST_NOTICE])
+                self._sends += [self._side.isend(notice, to, _NOTICE) for to in range(self.size) if to != self.rank]
+
+    def _exchange_heartbeats(self) -> None:
+        timeout, now, before = self.watchdog.timeout, time.monotonic(), (self.rank - 1) % self.size
+        if not timeout:
+            return
+        with self._lock:
+            if now - self._beat_at > timeout / 2:  # this rank was stopped too, as a suspended job's ranks are
+                self._heard_at = now
+            if now - self._beat_at > timeout / 8:
+                self._sends = [send for send in self._sends if not send.Test()]
+                self._sends.append(self._side.isend(None, (self.rank + 1) % self.size, _HEARTBEAT))
+                self._beats, self._beat_at = self._beats + 1, now
+            while message := self._side.improbe(before, _HEARTBEAT):
+                message.recv()
+                self._unread, self._heard_at = self._unread - 1, now
+        if now - self._heard_at > timeout:
+            silent = f"rank {before}, on {self.hosts[before]}, has given no sign of life for {timeout:g} s"
+            self._over = False  # even a run that is ending waits for that rank
+            self.fail(KnockOnError(f"stalled: {silent}. Check that host, or raise storage.stall_timeout."))
+
+    def _grace_seconds(self) -> float:
+        # Rank 0 speaks, and writes the result. If it is the stuck one, the rank that found the failure speaks.
+        return GRACE_SECONDS + (0 if self.rank == 0 else 3 if self._notified else 6)
+
+    def _worded(self, failure: BaseException) -> BaseException:
+        if not isinstance(failure, _PeerFailed):
+            return _Cause.of(failure).on(self.rank)
+        return failure.args[0] if failure.args else DlioError("another rank failed, and some rank is stuck.")
+
+    def _abort(self, status: int) -> None:
+        self._comm.Abort(status)

@@ -1,0 +1,167 @@
+"""A whole run: the checks, generation, discovery, training and the result."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from dlio.atomic import write_atomically
+from dlio.checkpoint.simple import FILE_BYTES, RANK_BYTES, count_due
+from dlio.cluster import Cluster
+from dlio.cluster.alone import LastWords
+from dlio.dataset.discovery import Dataset, discover, resolve_recipe
+from dlio.dataset.generation import Generated, generated, writer_for
+from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
+from dlio.errors import DlioError, UsageError
+from dlio.formats.recipe import Recipe
+from dlio.metrics.progress import Progress, log
+from dlio.metrics.result import Document, Facts, build_bare_document, build_document
+from dlio.metrics.tally import RankTally, peak_rss_bytes
+from dlio.metrics.trace import Trace
+from dlio.pipeline.feed import Feed, check_mpi
+from dlio.runner import Runner
+from dlio.storage.folders import check_space, check_writable, file_system_type, make_folder
+from dlio.units import format_seconds
+from dlio.workload import Workload
+from dlio.workload.effects import idle_without_training
+from dlio.workload.schema import completed
+
+
+class Job:
+    """One run of a workload, on every rank. After `execute`, even if that raises, `document` may hold a result."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, warnings: Sequence[str] = ()) -> None:
+        self._workload, self._cluster, self._progress = workload, cluster, progress
+        self._facts = Facts(workload, cluster.hosts, datetime.now(UTC).isoformat(timespec="seconds"))
+        self._facts.warnings += warnings
+        self._tally = RankTally()
+        self.document: Document | None = None
+
+    def _check_before_work(self) -> None:
+        workload, cluster, workflow = self._workload, self._cluster, self._workload.workflow
+        if not workflow.generate_data and not workflow.train:
+            raise UsageError("there is nothing to do: workflow.generate_data and workflow.train are both false.")
+        cluster.first(lambda: check_writable(workload.output.folder, "output.folder"))
+        if not workflow.train:
+            self._facts.workload, warnings = _resolved_for_generating(workload)
+            self._facts.warnings += warnings + idle_without_training(workload)
+            return
+        check_mpi(workload, cluster.hosts)
+        if workflow.checkpoint:
+            check_writable(workload.checkpoint.checkpoint_folder, "checkpoint.checkpoint_folder")
+        if workflow.profiling:
+            check_writable(workload.profiling.logdir, "profiling.logdir")
+        if workflow.generate_data:
+            recipe = writer_for(Recipe.of(workload)).recipe
+            files = recipe.num_files_train
+            resolved, _ = resolve_recipe(workload, recipe, cluster.size, files)
+            sizes = delivered(resolved, dealt(resolved, files, recipe.num_samples_per_file, cluster.size))
+            self._check_steps(steps_for(workload, int(sizes.max())))
+        cluster.sync()
+
+    def _check_steps(self, steps: int) -> list[str]:
+        """Refuse a run whose epochs of so many steps cannot work. Return warnings."""
+        workload = self._workload
+        if not steps:
+            raise UsageError(
+                "reader.drop_last leaves nothing: a rank has less than one step's samples. "
+                "Use a smaller batch or more samples."
+            )
+        if not workload.workflow.checkpoint:
+            return []
+        writes = count_due(workload, steps) * self._cluster.size
+        folder = workload.checkpoint.checkpoint_folder
+        check_space(folder, "checkpointing", writes * RANK_BYTES, writes * len(FILE_BYTES))
+        return [] if writes else [f"No checkpoint is due in {workload.train.epochs} epochs of {steps} steps."]
+
+    def _note(self, dataset: Dataset) -> None:
+        facts, index, workload = self._facts, dataset.index, dataset.workload
+        file_system, size = file_system_type(index.paths[0]), int(index.file_bytes.sum())
+        sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, self._cluster.size).sizes
+        facts.workload = workload
+        facts.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
+        facts.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
+        facts.warnings += dataset.warnings + self._check_steps(steps_for(workload, int(sizes.max())))
+        log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds))
+
+    def _work(self) -> None:
+        workload, cluster, facts = self._workload, self._cluster, self._facts
+        workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
+        self._check_before_work()
+        with ExitStack() as stack:
+            made = trace = None
+            if workflow.generate_data:
+                made = stack.enter_context(generated(workload, cluster, self._progress, keep=keep))
+                facts.generated = made._asdict()
+            if not workflow.train:
+                return
+            if not keep and (made is None or made.reused):
+                facts.warnings.append("The dataset is kept: dataset.keep_files=false removes only what a run makes.")
+            dataset = discover(workload, cluster, self._progress)
+            self._note(dataset)
+            if workflow.profiling:
+                stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
+                path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
+                trace = stack.enter_context(closing(Trace(path, cluster.rank)))
+            feed = stack.enter_context(closing(Feed(dataset, cluster)))
+            facts.random_seed, facts.cramped = feed.random_seed, feed.sizing.cramped
+            facts.groups, facts.readers, facts.shares_a_file = feed.groups, feed.readers, feed.shares_a_file
+            if feed.groups:
+                facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
+            Runner(dataset, cluster, self._tally, self._progress, trace).train(feed)
+
+    def _write(self) -> None:
+        if self._cluster.rank == 0:
+            folder = Path(self._workload.output.folder)
+            make_folder(folder)
+            write_atomically(folder / "result.json", json.dumps(self.document, indent=2) + "\n", keep_earlier=True)
+
+    def _report(self, error: BaseException | None) -> None:
+        self._tally.peak_rss_bytes = peak_rss_bytes()
+        with self._cluster.together():
+            tallies = self._cluster.gather(self._tally)
+            self.document = self._cluster.first(lambda: build_document(self._facts, tallies, error))
+            self._write()
+
+    def execute(self, last_words: LastWords | None = None) -> Document:
+        """Do the run and write its result, which a failure or an interrupt leaves too, unless the workload is wrong.
+
+        With `last_words`, a failure that leaves a rank stuck ends the processes, once they are said.
+        """
+
+        def give_up(error: BaseException) -> None:
+            assert last_words
+            self.document = build_bare_document(self._facts, error)
+            with suppress(DlioError):
+                self._write()
+            last_words(error)
+
+        try:
+            with self._cluster.guarded(self._workload.storage.stall_timeout, last_words and give_up):
+                self._work()
+        except UsageError:
+            raise
+        except BaseException as error:
+            with suppress(DlioError):  # the first failure is the one to tell
+                self._report(error)
+            raise
+        self._report(None)
+        assert self.document is not None
+        return self.document
+
+
+def _resolved_for_generating(workload: Workload) -> tuple[Workload, list[str]]:
+    recipe = writer_for(Recipe.of(workload)).recipe
+    workload = completed(workload, {"workflow.train": False, "reader.collective_groups": None})
+    return resolve_recipe(workload, recipe, 1, recipe.num_files_train)
+
+
+def generate(
+    workload: Workload, cluster: Cluster, progress: Progress, last_words: LastWords | None = None
+) -> tuple[Generated, list[str]]:
+    """Generate a workload's dataset and keep it. Return what was made, and warnings."""
+    with cluster.guarded(workload.storage.stall_timeout, last_words):
+        _, warnings = _resolved_for_generating(workload)
+        with generated(workload, cluster, progress, keep=True) as made:
+            return made, warnings

@@ -1,0 +1,223 @@
+"""Collective reads: one rank reads for its group, and sends each member the bytes of its window.
+
+A member sends a head (rows, bytes) and then its table of requests; a head of no rows is its goodbye. The reader answers
+with a head of 0 and then the bytes, laid out as the member's buffer is, so that they arrive in place. If the read
+failed, the head is the length of the message that follows instead.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlio._native import merging
+from dlio._native.buffers import Pool
+from dlio._native.columns import AT, FILE, LENGTH, Bytes, Ints, table
+from dlio.errors import KnockOnError
+from dlio.futures import settle
+from dlio.pipeline.rounds import Ask, Rounds
+from dlio.pipeline.sizing import ROUNDS_AT_ONCE
+from dlio.pipeline.supply import Supply
+from dlio.workload import Workload
+
+_ASK, _ANSWER = 1, 2
+_ENDED = -1  # as a LENGTH: the row names a file that its sender has finished with
+_LONGEST_READ_BYTES = 4 << 20
+# What a request costs, and the rate that a gap is read at, where the workload does not slow the storage: a local SSD's.
+_REQUEST_SECONDS = 32e-6
+_BYTES_PER_SECOND = 1 << 30
+
+
+def widest_gap(workload: Workload) -> int:
+    """Return the gap that takes as long to read as one more request would."""
+    storage = workload.storage
+    if workload.reader.collective_gap_bytes is not None:
+        return workload.reader.collective_gap_bytes
+    rate = min(storage.bandwidth_limit or _BYTES_PER_SECOND, _BYTES_PER_SECOND)
+    return int((_REQUEST_SECONDS + (storage.added_latency or 0)) * rate)
+
+
+def _message(requests: Ints, ended_files: Ints) -> Ints:
+    ended = table(len(ended_files))
+    ended[:, FILE], ended[:, LENGTH] = ended_files, _ENDED
+    return np.concatenate((requests, ended))
+
+
+class Member(Rounds):
+    """A rank that is read for."""
+
+    def __init__(self, communicator: Any, supply: Supply, reader: int) -> None:
+        super().__init__(communicator, supply)
+        self._reader = reader
+        self._sends: list[asyncio.Future[None]] = []
+
+    def _send(self, data: Ints) -> None:
+        self._sends = [send for send in self._sends if not send.done()]
+        self._sends.append(self._links.send(data, self._reader, _ASK))
+
+    def fetch(self, requests: Ints, ended_files: Ints, buffer: Bytes) -> asyncio.Future[None]:
+        message = _message(requests, ended_files)
+        self._send(np.array([len(message), len(buffer)]))
+        self._send(message)
+        return super().fetch(requests, ended_files, buffer)
+
+    def _finish(self) -> None:
+        self._send(np.zeros(2, np.int64))
+        super()._finish()
+
+    async def _take_part(self) -> None:
+        head = np.zeros(1, np.int64)
+        while ask := await self._asks.get():
+            await self._links.receive(head, self._reader, _ANSWER)
+            body = np.empty(head[0], np.uint8) if head[0] else ask.buffer
+            await self._links.receive(body, self._reader, _ANSWER, hurry=True)
+            failure = KnockOnError(f"rank {self._reader}: {body.tobytes().decode()}") if head[0] else None
+            settle(ask.arrival, failure)
+            del ask, body
+        await asyncio.gather(*self._sends)
+
+
+class _Part(NamedTuple):
+    """What one rank wants of a round. `own` is set for the reader itself."""
+
+    rank: int
+    rows: Ints
+    size: int
+    own: Ask | None
+
+
+class _Round(NamedTuple):
+    parts: list[_Part]
+    starts: list[int]  # of each part in the arena
+    arena: Bytes
+    files: Ints
+    reading: asyncio.Future[Any]
+
+
+class Server(Rounds):
+    """The rank that reads for `group`, itself included."""
+
+    def __init__(
+        self,
+        communicator: Any,
+        supply: Supply,
+        rank: int,
+        group: Sequence[int],
+        workload: Workload,
+        pool: Pool,
+        solid: bool,
+    ) -> None:
+        super().__init__(communicator, supply)
+        self._rank, self._group, self._pool, self._solid = rank, group, pool, solid
+        self._gap, self._lanes = widest_gap(workload), workload.reader.read_threads
+        self._rounds: asyncio.Queue[_Round | None] = asyncio.Queue()
+        self._room = asyncio.Semaphore(ROUNDS_AT_ONCE)
+        self._in_use: list[Ints] = []  # the files of each round that is under way
+        self._ended = np.empty(0, np.int64)
+
+    async def _take_part(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._start_rounds())
+            tasks.create_task(self._answer_rounds())
+
+    async def _part_of(self, rank: int) -> _Part | None:
+        if rank == self._rank:
+            ask = await self._asks.get()
+            return ask and _Part(rank, _message(ask.requests, ask.ended_files), len(ask.buffer), ask)
+        head = np.zeros(2, np.int64)
+        await self._links.receive(head, rank, _ASK)
+        if not head[0]:
+            return None
+        rows = table(head[0])
+        await self._links.receive(rows, rank, _ASK, hurry=True)
+        return _Part(rank, rows, int(head[1]), None)
+
+    async def _start_rounds(self) -> None:
+        ranks = list(self._group)
+        while parts := [part for part in await asyncio.gather(*map(self._part_of, ranks)) if part]:
+            ranks = [part.rank for part in parts]
+            await self._room.acquire()
+            self._rounds.put_nowait(self._start(parts))
+            del parts
+        self._rounds.put_nowait(None)
+
+    def _start(self, parts: list[_Part]) -> _Round:
+        *starts, size = np.cumsum([0, *(part.size for part in parts)]).tolist()
+        tables = [part.rows[part.rows[:, LENGTH] != _ENDED] for part in parts]
+        for requests, start in zip(tables, starts, strict=True):
+            requests[:, AT] += start
+        wanted = np.concatenate(tables)
+        self.tally.requests_before += len(wanted)
+        if self._solid:  # each rank's ranges continue its own inflaters, so there is nothing to merge
+            arena, self.tally.requests_after = self._pool.take(size), self.tally.requests_after + len(wanted)
+            jobs = [self._supply.read(requests, arena, part.rank) for requests, part in zip(tables, parts, strict=True)]
+        else:
+            arena, jobs = self._read_merged(wanted, size)
+        self._in_use.append(np.unique(wanted[:, FILE]))
+        return _Round(parts, starts, arena, self._in_use[-1], asyncio.gather(*jobs))
+
+    def _read_merged(self, wanted: Ints, size: int) -> tuple[Bytes, list[asyncio.Future[None]]]:
+        """Reads that serve one place go straight there. Each lane has room after the parts for the others."""
+        reads = merging.merge(wanted, self._gap, _LONGEST_READ_BYTES)
+        self.tally.requests_after += len(reads)
+        ends = np.cumsum(reads[:, LENGTH])
+        job_bytes = min(-(-int(ends[-1]) // self._lanes), _LONGEST_READ_BYTES)
+        cuts = [0, *(np.flatnonzero(np.diff((ends - 1) // job_bytes)) + 1).tolist(), len(reads)]
+        room = int(np.add.reduceat(reads[:, LENGTH] * (reads[:, AT] < 0), cuts[:-1]).max())
+        lanes = min(self._lanes, len(cuts) - 1)
+        arena, jobs = self._pool.take(size + lanes * room), pairwise(cuts)
+
+        async def lane(at: int) -> None:
+            for first, end in jobs:
+                moves = merging.stage(wanted, reads, first, end, at)
+                await self._supply.read(reads[first:end], arena)
+                if len(moves):
+                    await self._supply.engine.run(partial(merging.move, arena, arena, moves))
+
+        return arena, [self._supply.spawn(lane(size + number * room)) for number in range(lanes)]
+
+    async def _answer_rounds(self) -> None:
+        failure: BaseException | None = None
+        while current := await self._rounds.get():
+            if not failure and not self._aborted:
+                await asyncio.wait((current.reading,))
+            if self._aborted:
+                failure = failure or KnockOnError("it stopped reading for its group.")
+            failure = failure or current.reading.exception()
+            if not failure:
+                self._close_ended(current)
+            start = time.perf_counter()
+            await asyncio.gather(
+                *(self._answer(part, current.arena[at:], failure) for part, at in zip(*current[:2], strict=True))
+            )
+            self.tally.send_seconds += time.perf_counter() - start
+            del current
+            self._room.release()
+
+    def _close_ended(self, done: _Round) -> None:
+        """Close the files that a rank has finished with, once no round is reading them for another."""
+        del self._in_use[0]
+        ended = np.concatenate([self._ended, *(part.rows[part.rows[:, LENGTH] == _ENDED, FILE] for part in done.parts)])
+        if len(ended):
+            busy = np.isin(ended, np.concatenate([ended[:0], *self._in_use]))
+            self._supply.engine.close_files(ended[~busy])
+            self._ended = ended[busy]
+
+    async def _answer(self, part: _Part, data: Bytes, failure: BaseException | None) -> None:
+        if part.own:
+            if not failure:
+                await self._supply.engine.run(
+                    partial(merging.move, data, part.own.buffer, np.array([[0, 0, part.size]]))
+                )
+            settle(part.own.arrival, failure)
+            return
+        text = np.frombuffer((str(failure) or repr(failure)).encode(errors="replace") if failure else b"", np.uint8)
+        await asyncio.gather(
+            self._links.send(np.array([len(text)]), part.rank, _ANSWER),
+            self._links.send(text if failure else data[: part.size], part.rank, _ANSWER, hurry=True),
+        )
+        self.tally.bytes_sent += 0 if failure else part.size

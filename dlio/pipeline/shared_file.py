@@ -1,0 +1,75 @@
+"""All ranks read one file with MPI-IO's collective call, a round at a time."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dlio._native import merging
+from dlio._native.buffers import Pool
+from dlio._native.columns import AT, LENGTH, OFFSET, Ints
+from dlio.cluster.files import LARGEST_READ_BYTES
+from dlio.errors import DlioError, KnockOnError
+from dlio.futures import settle
+from dlio.pipeline.rounds import Ask, Rounds
+from dlio.pipeline.supply import Supply
+from dlio.storage.mpiio import MpiioEngine
+from dlio.workload import Workload
+
+
+def _calls(reads: Ints, most_bytes: int) -> list[tuple[Ints, Ints, int]]:
+    """Cut ascending reads that lie end to end in a buffer into (offsets, lengths, at) of at most `most_bytes`."""
+    total = int(reads[-1, AT] + reads[-1, LENGTH])
+    starts = np.union1d(reads[:, AT], np.arange(0, total, most_bytes))
+    owners = reads[np.searchsorted(reads[:, AT], starts, "right") - 1]
+    offsets, lengths = owners[:, OFFSET] + starts - owners[:, AT], np.diff(starts, append=total)
+    cuts = np.flatnonzero(starts % most_bytes == 0)[1:]
+    return list(zip(np.split(offsets, cuts), np.split(lengths, cuts), range(0, total, most_bytes), strict=True))
+
+
+class SharedFile(Rounds):
+    """Before each round the ranks agree on how many calls it takes, so a rank with fewer, or none, joins them all."""
+
+    def __init__(self, communicator: Any, supply: Supply, workload: Workload, pool: Pool) -> None:
+        super().__init__(communicator, supply)
+        assert isinstance(supply.engine, MpiioEngine)
+        self._engine, self._communicator, self._pool = supply.engine, communicator, pool
+        self._most_bytes = min(workload.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
+        self._failure: DlioError | None = None
+
+    async def _take_part(self) -> None:
+        ask = await self._asks.get()
+        while await self._round(ask):
+            ask = ask and await self._asks.get()
+        await self._engine.run(self._engine.close_shared)
+        while ask:
+            settle(ask.arrival, self._failure or KnockOnError("another rank stopped reading the shared file."))
+            ask = await self._asks.get()
+
+    async def _round(self, ask: Ask | None) -> bool:
+        """Return whether there was a round."""
+        calls, staged, moves = [], np.empty(0, np.uint8), np.empty((0, 3), np.int64)
+        if ask:
+            wanted = ask.requests.copy()
+            reads = merging.merge(wanted, 0, self._most_bytes)  # a view must ascend, and should not overlap itself
+            reads[:, AT] = -1
+            moves = merging.stage(wanted, reads, 0, len(reads), 0)
+            calls, staged = _calls(reads, self._most_bytes), self._pool.take(int(reads[:, LENGTH].sum()))
+        agreed = np.array([len(calls), self._aborted or self._failure is not None], np.int64)
+        await self._links.maximum(agreed)
+        if agreed[1] or not agreed[0]:
+            return False
+        nothing = np.empty(0, np.int64)
+        for offsets, lengths, at in calls + [(nothing, nothing, 0)] * (agreed[0] - len(calls)):
+            read = partial(
+                self._engine.read_shared, self._communicator, offsets, lengths, staged[at : at + lengths.sum()]
+            )
+            try:
+                await self._engine.run(read)
+            except DlioError as error:
+                self._failure = self._failure or error
+        if ask:
+            if not self._failure:
+                await self._engine.run(partial(merging.move, staged, ask.buffer, moves))
+            settle(ask.arrival, self._failure)
+        return True

@@ -1,0 +1,78 @@
+"""Where a window's raw bytes come from, and the threads that decode them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from dlio._native.columns import Bytes, Ints
+from dlio.formats.base import Index
+from dlio.pipeline.solid import SolidReader
+from dlio.storage.engine import Engine
+from dlio.storage.workers import Workers
+from dlio.workload import Workload
+
+
+class Supply:
+    """Serves requests from the engine: directly, through an inflater, or through the library that a format needs.
+
+    It lives for one epoch, on the event loop's thread.
+    """
+
+    def __init__(self, index: Index, workload: Workload, engine: Engine, *, in_order: bool) -> None:
+        reader = workload.reader
+        self._index, self.engine = index, engine
+        self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
+        self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
+        self.decode_seconds = 0.0
+        self._solid = SolidReader(index, engine, self.decode, reader.transfer_size, in_order=in_order)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:
+        """Fill `buffer`. Each rank that is read for has its own places in compressed files."""
+        if self._index.solid:
+            return self.spawn(self._solid.read(requests, buffer, for_rank))
+        if self._index.by_library:
+            return self.engine.run(partial(self._index.read_by_library, requests, buffer, self.engine.source))
+        return self.engine.read(requests, buffer)
+
+    def read_and_decode(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
+        if self._index.solid or self._index.by_library or self._decoders:
+            return self.decode_after(self.read(requests, buffer), decode)
+        return self.engine.read(requests, buffer, partial(self._timed, decode))  # while it is in the CPU's cache
+
+    def decode_after(self, arrival: asyncio.Future[None], decode: Callable[[], None]) -> asyncio.Future[None]:
+        async def job() -> None:
+            await arrival
+            await self.decode(decode)
+
+        return self.spawn(job())
+
+    def decode(self, work: Callable[[], None]) -> asyncio.Future[None]:
+        return self.run(partial(self._timed, work))
+
+    def _timed(self, work: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        self.decode_seconds += seconds
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that `close` cancels."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def cancel(self) -> None:
+        """End the work that is under way."""
+        self.engine.stop()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        await self.cancel()
+        if self._decoders:
+            self._decoders.close()

@@ -1,0 +1,42 @@
+"""Open files, for engines whose handles serve one request at a time."""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from dlio._native.columns import Ints
+
+H = TypeVar("H")
+
+
+class Handles(Generic[H]):
+    """Keeps up to `most` idle handles."""
+
+    def __init__(self, close: Callable[[H], None], most: int) -> None:
+        self._close, self._room = close, most
+        self._idle: dict[int, list[H]] = {}
+        self._lock = threading.Lock()
+
+    def borrow(self, file: int) -> H | None:
+        with self._lock:
+            if not self._idle.get(file):
+                return None
+            self._room += 1
+            return self._idle[file].pop()
+
+    def give_back(self, file: int, handle: H, *, keep: bool) -> None:
+        with self._lock:
+            if keep and self._room:
+                self._room -= 1
+                self._idle.setdefault(file, []).append(handle)
+                return
+        self._close(handle)
+
+    def close(self, files: Ints | None) -> None:
+        """Close the idle handles of `files`, or of all."""
+        with self._lock:
+            names = list(self._idle) if files is None else files.tolist()
+            handles = [handle for file in names for handle in self._idle.pop(file, ())]
+            self._room += len(handles)
+        for handle in handles:
+            self._close(handle)
