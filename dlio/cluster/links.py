@@ -4,9 +4,9 @@ import asyncio
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,9 @@ class Links:
 
     def __init__(self, communicator: Any) -> None:
         self._comm, self._mpi = communicator, load_mpi("reading collectively", threads=True)
-        self._new: SimpleQueue[Callable[[], _Transfer] | None] = SimpleQueue()
+        # Not a SimpleQueue: its `get` can wait for ever when a timeout of microseconds runs out at the wrong moment.
+        self._new: deque[Callable[[], _Transfer]] = deque()
+        self._wake, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._serve, name="dlio-links", daemon=True)
         self._thread.start()
 
@@ -60,30 +62,26 @@ class Links:
                 settle_from_thread(future, error)
                 return _Transfer([], future, hurry, receives)
 
-        self._new.put(start)
+        self._new.append(start)
+        self._wake.set()
         return future
 
     def _serve(self) -> None:
         active: list[_Transfer] = []
         last_event = 0.0
-        while True:
-            quiet = time.perf_counter() - last_event
-            eager = quiet < (_HURRY_SECONDS if any(transfer.hurry for transfer in active) else YIELD_SECONDS)
-            try:
-                start = self._new.get(not (eager and active), nap_seconds(quiet) if active else None)
-            except Empty:
-                if eager:
-                    os.sched_yield()
-            else:
-                if start is None:
-                    break
-                active.append(start())
-                last_event, start = time.perf_counter(), None
-                if not self._new.empty():
-                    continue
+        while not self._closing:
+            self._wake.clear()
+            while self._new:
+                active.append(self._new.popleft()())
+                last_event = time.perf_counter()
             waiting = [transfer for transfer in active if not self._has_ended(transfer)]
             if len(waiting) < len(active):
                 active, last_event = waiting, time.perf_counter()
+            quiet = time.perf_counter() - last_event
+            if active and quiet < (_HURRY_SECONDS if any(transfer.hurry for transfer in active) else YIELD_SECONDS):
+                os.sched_yield()
+            elif not self._closing:
+                self._wake.wait(nap_seconds(quiet) if active else None)
         for transfer in active:
             for request in transfer.requests if transfer.receives else ():
                 with suppress(self._mpi.Exception):
@@ -102,7 +100,8 @@ class Links:
         return True
 
     def close(self) -> None:
-        self._new.put(None)
+        self._closing = True
+        self._wake.set()
         self._thread.join()
 
 

@@ -66,7 +66,11 @@ class Loader:
             self._watchdog.inspect()
 
     def _take(self) -> Batch | None:
-        batch = self._epoch.take(self._check)
+        try:
+            batch = self._epoch.take(self._check)
+        except DlioError:
+            self._abort()
+            raise
         if batch is not None:
             self._taken += 1
             return batch
