@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 from typing import Any
 
 from dlio.cluster.alone import Cluster
@@ -14,21 +15,46 @@ _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "S
 _LAUNCHER_RANKS = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
 
 
+def _start_mpi() -> Any:
+    """Load the library, and start it unless it belongs to another launcher, which it would answer with a crash."""
+    import mpi4py
+
+    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+        from mpi4py import MPI
+    if MPI.get_vendor()[0] == "Open MPI":
+        if "MPI_LOCALNRANKS" in os.environ and "PMIX_RANK" not in os.environ:
+            raise _mismatch(MPI, "is that of MPICH or Intel MPI")
+    elif "OMPI_COMM_WORLD_SIZE" in os.environ and "--with-pmix" not in MPI.Get_library_version():
+        raise _mismatch(MPI, "is Open MPI's")
+    MPI.Init_thread(getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
+    return MPI
+
+
+def _mismatch(mpi: Any, evidence: str) -> UsageError:
+    return UsageError(
+        f"the launcher does not match the MPI library ({_library(mpi)}): it {evidence}, so every process would run "
+        "alone. Use the mpiexec that belongs to that library (with srun, a --mpi= type that it supports), "
+        "or point MPI4PY_LIBMPI at the launcher's library."
+    )
+
+
 def load_mpi(reason: str, *, threads: bool = False) -> Any:
     """Return `mpi4py.MPI`. `reason` is what needs it, and `threads` whether that calls it from several threads."""
     try:
-        from mpi4py import MPI
+        mpi = sys.modules.get("mpi4py.MPI") or _start_mpi()
     except (ImportError, RuntimeError) as error:
         raise UsageError(
             f"{reason} needs MPI, but no MPI library loads ({str(error).splitlines()[0]}). "
             "Load your site's MPI module, or run `pip install mpich` and use its mpiexec."
         ) from error
-    if threads and MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+    if threads and mpi.Query_thread() < mpi.THREAD_MULTIPLE:
         raise UsageError(
-            f"{reason} needs MPI_THREAD_MULTIPLE, which {_library(MPI)} did not grant. Use a build that has it; "
+            f"{reason} needs MPI_THREAD_MULTIPLE, which {_library(mpi)} did not grant. Use a build that has it; "
             "some need it switched on, as Cray's does with MPICH_MAX_THREAD_SAFETY=multiple."
         )
-    return MPI
+    return mpi
 
 
 def _library(mpi: Any) -> str:
@@ -59,9 +85,5 @@ def connect() -> Cluster:
     if mpi.COMM_WORLD.Get_size() > 1:
         return _world()
     if (sizes and sizes[0] > 1) or launched_rank():
-        raise UsageError(
-            f"the launcher started several processes, but the MPI library ({_library(mpi)}) sees this one alone. "
-            "Use the mpiexec that belongs to that library (with srun, a --mpi= type that it supports), "
-            "or point MPI4PY_LIBMPI at the launcher's library."
-        )
+        raise _mismatch(mpi, "started several processes, and the library sees one")
     return Cluster()

@@ -180,8 +180,16 @@ def test_an_mpi_without_threads_runs_plain_reads_and_refuses_collective_ones():
     assert message_of(done).startswith("rank 1: ")
 
 
-def test_a_launcher_of_another_mpi_is_explained():
-    assert "sees this one alone" in error_of("run", "demo", status=2, env=os.environ | {"SLURM_STEP_NUM_TASKS": "4"})
+def test_a_launcher_that_the_library_does_not_notice_is_explained():
+    assert "the library sees one" in error_of("run", "demo", status=2, env=os.environ | {"SLURM_STEP_NUM_TASKS": "4"})
+
+
+@pytest.mark.skipif("MPIEXEC" not in os.environ, reason="needs the two MPIs that `make test-openmpi` has")
+@pytest.mark.parametrize("dropped", ["MPIEXEC", "MPI4PY_LIBMPI"])
+def test_the_launcher_of_another_mpi_is_explained(dropped, monkeypatch):
+    monkeypatch.delenv(dropped)
+    assert "the launcher does not match the MPI library" in error_of("run", "demo", status=2, ranks=3)
+    assert not list(Path().iterdir())
 
 
 def test_a_launcher_with_no_library_is_explained():
