@@ -45,10 +45,11 @@ class Runner:
                 arrived = perf_counter()
                 computed = step(batches) if batches else None
                 stepped = perf_counter()
-                sync()
-                ended = perf_counter()
-
-                tally.add_step(sum(map(len, batches)), computed, arrived - began, ended - stepped, ended - began)
+                try:
+                    sync()
+                finally:  # the step was taken, even if the run ends here
+                    ended = perf_counter()
+                    tally.add_step(sum(map(len, batches)), computed, arrived - began, ended - stepped, ended - began)
                 del batches  # their buffers may serve the next reads
                 if trace:
                     trace.span("wait", began, arrived)
