@@ -17,7 +17,7 @@ import numpy as np
 from dlio._native import merging
 from dlio._native.buffers import Pool
 from dlio._native.columns import AT, FILE, LENGTH, Bytes, Ints, table
-from dlio.errors import KnockOnError
+from dlio.errors import DlioError, KnockOnError
 from dlio.futures import settle
 from dlio.pipeline.rounds import Ask, Rounds
 from dlio.pipeline.sizing import ROUNDS_AT_ONCE
@@ -92,9 +92,7 @@ class _Part(NamedTuple):
 
 class _Round(NamedTuple):
     parts: list[_Part]
-    starts: list[int]  # of each part in the arena
-    arena: Bytes
-    files: Ints
+    data: list[Bytes]  # for each part
     reading: asyncio.Future[Any]
 
 
@@ -141,7 +139,12 @@ class Server(Rounds):
         while parts := [part for part in await asyncio.gather(*map(self._part_of, ranks)) if part]:
             ranks = [part.rank for part in parts]
             await self._room.acquire()
-            self._rounds.put_nowait(self._start(parts))
+            try:
+                self._rounds.put_nowait(self._start(parts))
+            except MemoryError as error:  # the members must still be answered
+                failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+                failed.set_exception(DlioError(f"out of memory ({error}). Use more groups or smaller batches."))
+                self._rounds.put_nowait(_Round(parts, [np.empty(0, np.uint8)] * len(parts), failed))
             del parts
         self._rounds.put_nowait(None)
 
@@ -153,12 +156,14 @@ class Server(Rounds):
         wanted = np.concatenate(tables)
         self.tally.requests_before += len(wanted)
         if self._solid:  # each rank's ranges continue its own inflaters, so there is nothing to merge
-            arena, self.tally.requests_after = self._pool.take(size), self.tally.requests_after + len(wanted)
+            arena = self._pool.take(size)
+            self.tally.requests_after += len(wanted)
             jobs = [self._supply.read(requests, arena, part.rank) for requests, part in zip(tables, parts, strict=True)]
         else:
             arena, jobs = self._read_merged(wanted, size)
         self._in_use.append(np.unique(wanted[:, FILE]))
-        return _Round(parts, starts, arena, self._in_use[-1], asyncio.gather(*jobs))
+        data = [arena[start : start + part.size] for part, start in zip(parts, starts, strict=True)]
+        return _Round(parts, data, asyncio.gather(*jobs))
 
     def _read_merged(self, wanted: Ints, size: int) -> tuple[Bytes, list[asyncio.Future[None]]]:
         """Reads that serve one place go straight there. Each lane has room after the parts for the others."""
@@ -191,9 +196,7 @@ class Server(Rounds):
             if not failure:
                 self._close_ended(current)
             start = time.perf_counter()
-            await asyncio.gather(
-                *(self._answer(part, current.arena[at:], failure) for part, at in zip(*current[:2], strict=True))
-            )
+            await asyncio.gather(*map(partial(self._answer, failure), current.parts, current.data))
             self.tally.send_seconds += time.perf_counter() - start
             del current
             self._room.release()
@@ -207,7 +210,7 @@ class Server(Rounds):
             self._supply.engine.close_files(ended[~busy])
             self._ended = ended[busy]
 
-    async def _answer(self, part: _Part, data: Bytes, failure: BaseException | None) -> None:
+    async def _answer(self, failure: BaseException | None, part: _Part, data: Bytes) -> None:
         if part.own:
             if not failure:
                 await self._supply.engine.run(
@@ -218,6 +221,6 @@ class Server(Rounds):
         text = np.frombuffer((str(failure) or repr(failure)).encode(errors="replace") if failure else b"", np.uint8)
         await asyncio.gather(
             self._links.send(np.array([len(text)]), part.rank, _ANSWER),
-            self._links.send(text if failure else data[: part.size], part.rank, _ANSWER, hurry=True),
+            self._links.send(text if failure else data, part.rank, _ANSWER, hurry=True),
         )
         self.tally.bytes_sent += 0 if failure else part.size

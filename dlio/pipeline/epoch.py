@@ -72,10 +72,12 @@ class Epoch:
             self._go.wait()
             if not self._stopped.is_set():
                 producer = asyncio.ensure_future(produce(stages))
-                await asyncio.wait((producer, self._closing), return_when=asyncio.FIRST_COMPLETED)
+                rounds = [stages.rounds.protocol] if stages.rounds else []  # which ends this early only by failing
+                await asyncio.wait((producer, self._closing, *rounds), return_when=asyncio.FIRST_COMPLETED)
                 producer.cancel()
                 await asyncio.wait((producer,))
-                failure = None if producer.cancelled() else producer.exception()
+                ended = [task for task in (producer, *rounds) if task.done() and not task.cancelled()]
+                failure = next(filter(None, (task.exception() for task in ended)), None)
                 self._end(failure)
                 if failure:
                     settle(self._aborting)

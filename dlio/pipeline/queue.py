@@ -74,8 +74,7 @@ class BoundedQueue(Generic[T]):
     def end(self, failure: BaseException | None = None) -> None:
         """Let the consumer take what is queued, and then get None, or `failure`."""
         with self._changed:
-            if not self._ended:
-                self._ended, self.failure = True, failure
+            self._ended, self.failure = True, self.failure or failure
             self._wake_consumer()
 
     def clear(self) -> None:

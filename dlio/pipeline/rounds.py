@@ -34,7 +34,7 @@ class Rounds(ABC):
         self._links, self._supply = Links(communicator), supply
         self._asks: asyncio.Queue[Ask | None] = asyncio.Queue()
         self._aborted = False
-        self._protocol = asyncio.create_task(self._take_part())
+        self.protocol = asyncio.create_task(self._take_part())
 
     @abstractmethod
     async def _take_part(self) -> None:
@@ -53,14 +53,14 @@ class Rounds(ABC):
         """Ask for nothing more, and wait until the other ranks can do without this one, or `abort` completes."""
         self._finish()
         try:
-            await asyncio.wait((self._protocol, abort), return_when=asyncio.FIRST_COMPLETED)
-            if not self._protocol.done():
+            await asyncio.wait((self.protocol, abort), return_when=asyncio.FIRST_COMPLETED)
+            if not self.protocol.done():
                 self._aborted = True
                 await self._supply.cancel()
-                await asyncio.wait((self._protocol,), timeout=_GOODBYE_SECONDS)
-            if self._protocol.done():
-                self._protocol.result()
+                await asyncio.wait((self.protocol,), timeout=_GOODBYE_SECONDS)
+            if self.protocol.done():
+                self.protocol.result()
         finally:
-            self._protocol.cancel()
-            await asyncio.wait((self._protocol,))
+            self.protocol.cancel()
+            await asyncio.wait((self.protocol,))
             self._links.close()

@@ -141,6 +141,16 @@ def test_an_open_that_never_returns(ranks, engine):
     assert result()["train"]["samples"] >= 9
 
 
+@pytest.mark.parametrize(("fault", "cause"), [("no-memory", "out of memory"), ("broken-round", "ZeroDivisionError")])
+@pytest.mark.parametrize("samples", [1, 30])
+def test_a_groups_reader_that_cannot_start_a_round(fault, cause, samples):
+    """With one sample, which is rank 0's, a reader that is another rank has no read of its own to fail."""
+    generate("hdf5", 1, samples)
+    seed = next(seed for seed in range(99) if draw_readers([[0, 1, 2]], seed, 0) == [2])
+    done = program("faulty.py", fault, "run", "reader.file_access=collective", f"train.seed={seed}", ranks=3)
+    assert message_of(done).startswith(f"rank 2: {cause}")
+
+
 def test_a_groups_reader_that_stalls():
     (path,) = generate("hdf5", 1, 30)
     keys = ["storage.added_latency=1000", "storage.stall_timeout=2", "reader.file_access=collective"]

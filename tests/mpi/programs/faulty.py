@@ -16,6 +16,7 @@ from mpi4py import MPI  # noqa: E402
 
 from dlio import cli, runner  # noqa: E402
 from dlio.checkpoint import simple  # noqa: E402
+from dlio.pipeline import collective  # noqa: E402
 
 
 def in_third_step(action):
@@ -37,6 +38,10 @@ if MPI.COMM_WORLD.rank == int(rank or MPI.COMM_WORLD.size - 1):
         in_third_step(lambda: os.kill(os.getpid(), signal.SIGTERM))
     elif fault == "full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    elif fault == "no-memory":
+        collective.Server._start = lambda *_: bytes(2**60)
+    elif fault == "broken-round":
+        collective.Server._start = lambda *_: 1 / 0
     elif fault == "stuck-write":
         simple.Sink.write = lambda *_: time.sleep(1000)
 sys.exit(cli.main(sys.argv[2:]))
