@@ -12,9 +12,10 @@ import pytest
 import tensorflow as tf
 from isal import isal_zlib
 
-from dlio._native import checksum, csvtext, order, seeded, tfrecord
+from dlio._native import checksum, csvtext, order, tfrecord
 from dlio._native.clock import Waiter
 from dlio._native.columns import AT, LENGTH, OFFSET, table
+from dlio._native.content import Content
 from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter, Reader, Throttle
 from dlio.storage.workers import Workers
@@ -45,7 +46,7 @@ def test_crc32(beside, peer):
 
 def test_seeded_bytes(beside):
     out, peer = np.empty(1 << 20, np.uint8), np.random.SFC64()
-    ours = repeated(lambda: seeded.fill(out, 1, 0, 0, 4096))
+    ours = repeated(lambda: Content(1).fill(out, 0, 0, 4096))
     beside(ours, "NumPy's SFC64", repeated(lambda: peer.random_raw(1 << 17)), 64, "MiB")
 
 
@@ -58,7 +59,7 @@ def test_permutation(beside):
 def packed_records(count):
     sizes = np.full(count, 2500)
     raw = np.empty(tfrecord.record_bytes(sizes).sum() + 1024, np.uint8)
-    return lambda: raw[: tfrecord.Packer(1, 0, sizes).pack(raw)]
+    return lambda: raw[: tfrecord.Packer(Content(1), 0, sizes).pack(raw)]
 
 
 def test_tfrecord_packing(beside):

@@ -10,21 +10,23 @@ from dlio.atomic import write_atomically
 from dlio.checkpoint.simple import FILE_BYTES, RANK_BYTES, count_due
 from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
-from dlio.dataset.discovery import Dataset, discover, resolve_recipe
+from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.generation import Generated, generated, writer_for
 from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
+from dlio.dataset.resolving import check_comparable, resolve_recipe
 from dlio.errors import DlioError, UsageError
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.result import Document, Facts, build_bare_document, build_document
 from dlio.metrics.tally import RankTally, peak_rss_bytes
 from dlio.metrics.trace import Trace
-from dlio.pipeline.feed import Feed, check_mpi
+from dlio.metrics.verdict import Means
+from dlio.pipeline.feed import Feed, check_means
 from dlio.runner import Runner
 from dlio.storage.folders import check_space, check_writable, file_system_type, make_folder
 from dlio.units import format_seconds
 from dlio.workload import Workload
-from dlio.workload.effects import idle_without_training
+from dlio.workload.effects import idle_without_training, without_reading
 from dlio.workload.schema import completed
 
 
@@ -37,6 +39,7 @@ class Job:
         self._facts.warnings += warnings
         self._tally = RankTally()
         self.document: Document | None = None
+        self.written: Path | None = None
 
     def _check_before_work(self) -> None:
         workload, cluster, workflow = self._workload, self._cluster, self._workload.workflow
@@ -47,15 +50,19 @@ class Job:
             self._facts.workload, warnings = _resolved_for_generating(workload)
             self._facts.warnings += warnings + idle_without_training(workload)
             return
-        check_mpi(workload, cluster.hosts)
+        check_means(workload, cluster.hosts)
+        where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
         if workflow.checkpoint:
-            check_writable(workload.checkpoint.checkpoint_folder, "checkpoint.checkpoint_folder")
+            check_writable(workload.checkpoint.checkpoint_folder, f"{where}checkpoint.checkpoint_folder")
         if workflow.profiling:
-            check_writable(workload.profiling.logdir, "profiling.logdir")
+            check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
         if workflow.generate_data:
             recipe = writer_for(Recipe.of(workload)).recipe
-            files = recipe.num_files_train
-            resolved, _ = resolve_recipe(workload, recipe, cluster.size, files)
+            files, reads = recipe.num_files_train, workload.reader.data_loader != "synthetic"
+            resolved, _ = resolve_recipe(
+                workload if reads else without_reading(workload)[0], recipe, cluster.size, files
+            )
+            check_comparable(resolved, recipe)
             sizes = delivered(resolved, dealt(resolved, files, recipe.num_samples_per_file, cluster.size))
             self._check_steps(steps_for(workload, int(sizes.max())))
         cluster.sync()
@@ -77,13 +84,14 @@ class Job:
 
     def _note(self, dataset: Dataset) -> None:
         facts, index, workload = self._facts, dataset.index, dataset.workload
-        file_system, size = file_system_type(index.paths[0]), int(index.file_bytes.sum())
+        file_system = None if workload.reader.data_loader == "synthetic" else file_system_type(index.paths[0])
+        size, facts.own_bytes = int(index.file_bytes.sum()), index.own_bytes()
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, self._cluster.size).sizes
         facts.workload = workload
         facts.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
         facts.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
         facts.warnings += dataset.warnings + self._check_steps(steps_for(workload, int(sizes.max())))
-        log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds))
+        log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
     def _work(self) -> None:
         workload, cluster, facts = self._workload, self._cluster, self._facts
@@ -105,8 +113,12 @@ class Job:
                 path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
                 trace = stack.enter_context(closing(Trace(path, cluster.rank)))
             feed = stack.enter_context(closing(Feed(dataset, cluster)))
-            facts.random_seed, facts.cramped = feed.random_seed, feed.sizing.cramped
+            facts.random_seed, facts.means = feed.random_seed, Means(feed.sizing.decode_threads, feed.sizing.cramped)
             facts.groups, facts.readers, facts.shares_a_file = feed.groups, feed.readers, feed.shares_a_file
+            if feed.shares_a_file and workload.reader.read_threads > 1:
+                facts.warnings.append(
+                    "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
+                )
             if feed.groups:
                 facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
             Runner(dataset, cluster, self._tally, self._progress, trace).train(feed)
@@ -116,6 +128,7 @@ class Job:
             folder = Path(self._workload.output.folder)
             make_folder(folder)
             write_atomically(folder / "result.json", json.dumps(self.document, indent=2) + "\n", keep_earlier=True)
+            self.written = folder / "result.json"
 
     def _report(self, error: BaseException | None) -> None:
         self._tally.peak_rss_bytes = peak_rss_bytes()

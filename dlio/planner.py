@@ -6,10 +6,11 @@ from typing import Any
 
 from dlio.checkpoint.simple import RANK_BYTES, count_due
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover, rereading, resolve_recipe
+from dlio.dataset.discovery import discover
 from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
+from dlio.dataset.resolving import is_described, rereading, resolve_recipe
 from dlio.formats.recipe import Recipe
 from dlio.pipeline.feed import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
@@ -26,21 +27,10 @@ from dlio.units import format_bytes
 from dlio.workload import Workload
 
 
-def _is_described(workload: Workload) -> bool:
-    """Whether to plan from the keys, and not from files."""
-    keys = workload.dataset
-    if workload.workflow.generate_data or (
-        keys.num_files_train and keys.num_samples_per_file and keys.record_length_bytes
-    ):
-        return True
-    place = keys.data_folder
-    return not os.path.exists(place) and not any(mark in place for mark in "*?[")
-
-
 def plan(workload: Workload, ranks: int) -> dict[str, Any]:
     """Return the bytes, steps and memory of a run on `ranks` ranks, all taken to share this host."""
-    folder = workload.dataset.data_folder
-    if _is_described(workload):
+    folder, reads = workload.dataset.data_folder, workload.reader.data_loader != "synthetic"
+    if reads and is_described(workload):
         writer = writer_for(Recipe.of(workload))
         recipe, size = writer.recipe, expected_bytes(writer)
         files, samples, source = recipe.num_files_train, recipe.samples, "keys"
@@ -57,7 +47,8 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
     else:
         dataset = discover(workload, Cluster(), ranks=ranks)
         workload, warnings, index = dataset.workload, dataset.warnings, dataset.index
-        files, samples, size, source = len(index.paths), index.samples, int(index.file_bytes.sum()), "files"
+        files, samples, size = len(index.paths), index.samples, int(index.file_bytes.sum())
+        source = "keys" if dataset.index_seconds is None else "files"
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
         shape = Shape.of(index, ranks)
 
@@ -73,16 +64,18 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
     batch_bytes = min(reader.batch_size, most) * held
     queue = min(max(sizing.queue_bytes, batch_bytes), (batches or most) * batch_bytes, most * held)
     round_bytes = min(sizing.window_batches * reader.batch_size, most) * shape.stored_bytes
-    shuffled = min(reader.shuffle_size, most) if reader.access == "stream" and reader.sample_shuffle != "off" else 0
+    shuffled = (
+        min(reader.shuffle_size, most) if reads and reader.access == "stream" and reader.sample_shuffle != "off" else 0
+    )
     memory = {
         "batch_bytes": round(min(reader.batch_size * train.accelerators_per_rank, most) * held),
-        "queue_bytes": round(queue),
+        "queue_bytes": round(reads * queue),
         "shuffle_bytes": round(min(PINNED_PER_BYTE * shuffled, most) * kept),
         "collective_bytes": round(in_rounds and ROUNDS_AT_ONCE * max(map(len, groups)) * round_bytes),
         "kept_bytes": round(most * kept) if reader.read_type == "memory" else 0,
     }
     checkpoints = count_due(workload, steps) if epochs else 0
-    reading_epochs = min(epochs, 1) if reader.read_type == "memory" else epochs
+    reading_epochs = reads * (min(epochs, 1) if reader.read_type == "memory" else epochs)
     return {
         "schema": 1,
         "workload": workload.model_dump(mode="json"),
@@ -107,7 +100,7 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
             "bytes_read": reading_epochs * size * each_epoch // samples,
             "bytes_per_second_needed": (
                 size * each_epoch / samples / steps / train.computation_time
-                if train.computation_time and steps
+                if reads and train.computation_time and steps
                 else None
             ),
         },

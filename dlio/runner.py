@@ -9,6 +9,7 @@ from dlio.checkpoint.simple import Checkpointer, due_steps
 from dlio.cluster import Cluster
 from dlio.compute import make_step
 from dlio.dataset.discovery import Dataset
+from dlio.errors import KnockOnError
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.tally import EpochTally, RankTally, device_bytes_read
 from dlio.metrics.trace import Trace
@@ -46,7 +47,7 @@ class Runner:
                 computed = step(batches) if batches else None
                 stepped = perf_counter()
                 try:
-                    sync()
+                    tally.longest_stall_seconds += sync(arrived - began)
                 finally:  # the step was taken, even if the run ends here
                     ended = perf_counter()
                     tally.add_step(sum(map(len, batches)), computed, arrived - began, ended - stepped, ended - began)
@@ -75,8 +76,11 @@ class Runner:
             with self._cluster.watchdog.watching(epoch.probe):
                 self._steps(number, epoch, tally)
         except BaseException as error:
+            own = epoch.failure  # other ranks may have failed because of it, and told this one first
             self._cluster.fail(error)  # before closing, which may wait for ranks that do not know yet
             epoch.close(abort=True)
+            if own and own is not error and not isinstance(own, KnockOnError):
+                raise own from None
             raise
         finally:
             tally.cpu_seconds, after = time.process_time() - cpu, device_bytes_read()
@@ -87,7 +91,6 @@ class Runner:
         epochs = self._workload.train.epochs
         for number in range(epochs):
             with closing(feed.epoch(number)) as epoch:
-                self._tally.eviction_failures = feed.eviction_failures
                 tally = self._epoch(number, epoch)
             self._index.end_epoch(self._cluster)
             if self._cluster.rank == 0:

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import threading
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from dlio.storage.folders import IN_MEMORY, file_system_type
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 pytest.register_assert_rewrite("tests.support")
@@ -26,6 +29,31 @@ def _own_folder_and_no_leaks(tmp_path, monkeypatch):
         gc.collect()  # other libraries leave theirs to the collector; ours are bare descriptors, which it never closes
     assert not _open_files_below(tmp_path)
     assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("dlio")]
+
+
+@pytest.fixture
+def direct_reads():
+    try:
+        os.close(os.open("probe", os.O_CREAT | os.O_DIRECT))
+    except OSError:
+        pytest.skip("this folder's file system has no O_DIRECT")
+    if file_system_type(".") in IN_MEMORY:
+        pytest.skip("this folder is in memory")
+
+
+@pytest.fixture
+def io_uring():
+    descriptor = ctypes.CDLL(None).syscall(425, 1, ctypes.create_string_buffer(120))  # io_uring_setup
+    if descriptor < 0:
+        pytest.skip("this kernel or container has no io_uring")
+    os.close(descriptor)
+
+
+@pytest.fixture(params=["pread", "aiofiles", "io_uring"])
+def engine(request):
+    if request.param == "io_uring":
+        request.getfixturevalue("io_uring")
+    return request.param
 
 
 @pytest.fixture

@@ -39,10 +39,17 @@ cdef class Pool:
     cdef int idle_count
     cdef bint closed
 
-    def take(self, size_t size):
-        """Return an array of `size` bytes, with stale contents."""
+    def take(self, size_t size, size_t alignment=0):
+        """Return an array of `size` bytes, with stale contents. It starts on any `alignment` up to a page's."""
+        cdef uint8_t[::1] small
+        cdef size_t skip
         if size < SMALLEST_POOLED:
-            return np.empty(size, np.uint8)
+            array = np.empty(size + alignment, np.uint8)
+            if not alignment:
+                return array
+            small = array
+            skip = -<size_t>&small[0] & (alignment - 1)
+            return array[skip:skip + size]
         cdef Lease lease = Lease.__new__(Lease)
         cdef Block block = Block(NULL, 0)
         cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED

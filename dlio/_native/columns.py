@@ -12,8 +12,9 @@ FILE, AT, LENGTH = 0, 1, 2
 ID, ROW, BUFFER = 3, 4, 5
 OFFSET, SAMPLE, LEAD = 3, 4, 5
 SKIPPED = 5
-PIECE, ONCE = 4, 5
+PIECE, FLAGS = 4, 5
 WIDTH = 6
+ONCE, PADDED = 1, 2
 
 
 def table(rows: int) -> Ints:

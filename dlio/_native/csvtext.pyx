@@ -9,8 +9,9 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memchr, memcmp, memcpy
 
+from dlio._native.content cimport first_difference
 from dlio._native.seeded cimport draw
-from dlio._native.tables cimport AT, LENGTH, OFFSET
+from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef extern from "numbers.h" nogil:
     bint number_prepare()
@@ -19,6 +20,7 @@ cdef extern from "numbers.h" nogil:
 
 cdef enum:
     FIELD = 9  # a generated field is `0.dddddd` and a separator
+    CHECKED_AT_ONCE = 16384
 
     SOUND = 0
     NOT_A_NUMBER = 1
@@ -209,32 +211,73 @@ def parse(
     raise DamageError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the first", i)
 
 
-def generate(uint8_t[::1] out, uint64_t key, uint64_t row, int64_t column, int64_t end_row, int64_t row_bytes):
+cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:
+    # Write a row's fields until it ends, which sets `next_column` to 0, or until less than 2 * FIELD past `limit`.
+    # The last field has the digits that make the row exactly `size` long.
+    cdef int64_t column = next_column[0], final = max(<int64_t>1, size // FIELD) - 1, _
+    cdef uint64_t bits
+    while at < limit:
+        bits = draw(key, column)
+        at[0], at[1] = b"0", b"."
+        if column < final:
+            memcpy(at + 2, TRIPLES[(bits >> 32) * 1000 >> 32], 4)
+            memcpy(at + 5, TRIPLES[(bits & 0xFFFFFFFFULL) * 1000 >> 32], 4)
+            at[8] = b","
+            at, column = at + FIELD, column + 1
+            continue
+        at += 2
+        for _ in range(size - final * FIELD - 3):
+            at[0] = 48 + bits % 10
+            at, bits = at + 1, bits // 10
+        at[0] = b"\n"
+        at, column = at + 1, 0
+        break
+    next_column[0] = column
+    return at
+
+
+def generate(uint8_t[::1] out, uint64_t key, int64_t row, int64_t column, int64_t end_row, int64_t row_bytes):
     """Write generated fields to `out`, from `column` of `row` until `end_row` or until it is nearly full.
 
-    A row's last field has the digits that make it exactly `row_bytes` long. Return (bytes, row, column).
+    Return (bytes, row, column).
     """
     if row_bytes < 4 or out.shape[0] < 4 * FIELD:
         raise ValueError("the row or the buffer is too small")
-    cdef int64_t final = max(<int64_t>1, row_bytes // FIELD) - 1, _
     cdef uint8_t* at = &out[0]
     cdef uint8_t* limit = at + out.shape[0] - 2 * FIELD
-    cdef uint64_t bits, row_key = draw(key, row)
     with nogil:
-        while <int64_t>row < end_row and at < limit:
-            bits = draw(row_key, column)
-            at[0], at[1] = b"0", b"."
-            if column < final:
-                memcpy(at + 2, TRIPLES[(bits >> 32) * 1000 >> 32], 4)
-                memcpy(at + 5, TRIPLES[(bits & 0xFFFFFFFFULL) * 1000 >> 32], 4)
-                at[8] = b","
-                at, column = at + FIELD, column + 1
-                continue
-            at += 2
-            for _ in range(row_bytes - final * FIELD - 3):
-                at[0] = 48 + bits % 10
-                at, bits = at + 1, bits // 10
-            at[0] = b"\n"
-            at, column, row = at + 1, 0, row + 1
-            row_key = draw(key, row)
+        while row < end_row and at < limit:
+            at = put_fields(at, limit, draw(key, row), &column, row_bytes)
+            row += not column
     return at - &out[0], row, column
+
+
+def compare(
+    uint64_t key, const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const int64_t[:, ::1] samples,
+    const int64_t[:] row_bytes,
+):
+    """Return the first wrong byte of generated rows as (piece, offset in it, found, wanted), or None.
+
+    A row of another length differs where one of the two has its newline.
+    """
+    cdef uint8_t[CHECKED_AT_ONCE + 2 * FIELD] wanted
+    cdef const uint8_t* found = NULL
+    cdef Py_ssize_t i
+    cdef int64_t done = 0, take, column, wrong = -1
+    if not pieces.shape[0] == samples.shape[0] == row_bytes.shape[0]:
+        raise ValueError("one piece and one size for each sample")
+    with nogil:
+        for i in range(pieces.shape[0]):
+            done = column = 0
+            while done < min(pieces[i, LENGTH], row_bytes[i]):
+                found = &raw[pieces[i, AT] + done]
+                take = put_fields(
+                    wanted, &wanted[CHECKED_AT_ONCE], draw(key, samples[i, ID]), &column, row_bytes[i]
+                ) - &wanted[0]
+                wrong = first_difference(found, wanted, min(take, pieces[i, LENGTH] - done))
+                if wrong >= 0:
+                    break
+                done += take
+            if wrong >= 0:
+                break
+    return None if wrong < 0 else (i, done + wrong, found[wrong], wanted[wrong])

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcpy
 
-from dlio._native.tables cimport AT, FILE, LENGTH, OFFSET, ONCE, PIECE, WIDTH
+from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, PIECE, WIDTH
 
 cdef enum:
     # A move's columns. Its length is in LENGTH.
@@ -44,7 +44,7 @@ def merge(int64_t[:, ::1] wanted, int64_t widest_gap, int64_t longest):
                     if gap or read[AT] < 0 or wanted[i, AT] != read[AT] + read[LENGTH]:
                         read[AT] = -1
                     read[LENGTH] = max(read[LENGTH], end - read[OFFSET])
-                    read[ONCE] &= wanted[i, ONCE]
+                    read[FLAGS] &= wanted[i, FLAGS]
                     continue
             read = &reads[made, 0]
             made += 1

@@ -1,4 +1,4 @@
-"""A dataset's file names, without a Python object for each, and the passes that visit every file."""
+"""A dataset's file names, without a Python object for each, and their sizes."""
 
 import os
 
@@ -8,15 +8,7 @@ from libc.errno cimport ENAMETOOLONG, errno
 from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy
-from posix.fcntl cimport O_NONBLOCK, O_RDONLY, open as open_file
 from posix.stat cimport stat, struct_stat
-from posix.unistd cimport close, fdatasync
-
-cdef extern from "<fcntl.h>" nogil:
-    enum:
-        O_CLOEXEC
-        POSIX_FADV_DONTNEED
-    int posix_fadvise(int fd, long offset, long length, int advice)
 
 cdef extern from "<unistd.h>" nogil:
     int syncfs(int fd)
@@ -57,22 +49,6 @@ cdef class Paths:
                 else:
                     out[i] = -errno if stat(path, &status) else status.st_size
         return result
-
-    def evict(self, const int64_t[:] files):
-        """Drop `files` from the page cache. Return how many could not be dropped."""
-        cdef char[PATH_BYTES] path
-        cdef Py_ssize_t i, failures = 0
-        cdef int fd
-        with nogil:
-            for i in range(files.shape[0]):
-                fd = open_file(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) if self.spell(files[i], path) else -1
-                if fd < 0:
-                    failures += 1
-                    continue
-                fdatasync(fd)  # the kernel keeps dirty pages, whatever the advice
-                failures += posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) != 0
-                close(fd)
-        return failures
 
 
 cdef class ListedPaths(Paths):

@@ -1,6 +1,6 @@
 from dlio._native.columns import Ints
 
 def to_requests(
-    samples: Ints, pieces: Ints, counts: Ints, file_bytes: Ints | None, longest: int, widest_gap: int
+    samples: Ints, pieces: Ints, counts: Ints, file_bytes: Ints | None, longest: int, widest_gap: int, block: int
 ) -> tuple[Ints, int]: ...
 def to_jobs(pieces: Ints, requests: Ints, samples: int, jobs: int) -> list[tuple[int, int, int]]: ...

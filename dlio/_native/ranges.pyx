@@ -4,7 +4,7 @@ import numpy as np
 
 from libc.stdint cimport int64_t
 
-from dlio._native.tables cimport AT, FILE, LEAD, LENGTH, OFFSET, ONCE, PIECE, ROW, SAMPLE, WIDTH
+from dlio._native.tables cimport AT, FILE, FLAGS, LEAD, LENGTH, OFFSET, ONCE, PADDED, PIECE, ROW, SAMPLE, WIDTH
 
 cdef enum:
     ALIGNMENT = 64
@@ -12,12 +12,13 @@ cdef enum:
 
 def to_requests(
     const int64_t[:, ::1] samples, int64_t[:, ::1] pieces, const int64_t[:] counts, const int64_t[:] file_bytes,
-    int64_t longest, int64_t widest_gap,
+    int64_t longest, int64_t widest_gap, int64_t block,
 ):
     """Cover `pieces` with requests, and give each of both its place in a buffer. Return the requests and its size.
 
     A piece joins the request before it if it follows within `widest_gap` and the two span at most `longest`.
     A file of one sample is one request for all of it, unless `file_bytes` is None.
+    With a `block` other than 0, requests are PADDED to it, for a buffer that starts on such a boundary.
     """
     result = np.empty((pieces.shape[0], WIDTH), np.int64)
     cdef int64_t[:, ::1] requests = result
@@ -46,10 +47,14 @@ def to_requests(
                 # Data behind a header starts on a boundary, so that views of it are aligned for any type.
                 lead = offset - request[OFFSET] + pieces[i, LEAD]
                 request[AT] = used + (-(used + lead) & (ALIGNMENT - 1) if lead else 0)
+                if block:
+                    request[AT] = used + (request[OFFSET] & (block - 1))
             request[LENGTH] = max(request[LENGTH], end - request[OFFSET])
-            request[ONCE] = first_row == 0 and row == counts[file] - 1
+            request[FLAGS] = ONCE * (first_row == 0 and row == counts[file] - 1) + PADDED * (block != 0)
             pieces[i, AT] = request[AT] + offset - request[OFFSET]
             used = request[AT] + request[LENGTH]
+            if block:
+                used += -used & (block - 1)
     return result[:made], used
 
 

@@ -4,11 +4,49 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 from dlio._native.histogram cimport Histogram
 from dlio._native.paths cimport Paths
 
+cdef extern from *:
+    """
+    #define shared_load(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+    #define shared_store(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
+    #define shared_add(p, v) __atomic_add_fetch(p, v, __ATOMIC_RELAXED)
+    #define shared_swap(p, before, after) __sync_bool_compare_and_swap(p, before, after)
+    """
+    int64_t shared_load(void* p) nogil
+    void shared_store(void* p, int64_t value) nogil
+    int64_t shared_add(void* p, int64_t value) nogil
+    bint shared_swap(void* p, int64_t before, int64_t after) nogil
+
+cdef enum:
+    # What `claim` answers, beside a descriptor.
+    BEING_OPENED = -1
+    OPEN_FOR_ALL = -2
+    OPEN_FOR_ONE = -3
+
+    # Outcomes of a request, beside an errno.
+    DONE = 0
+    SHORT = -1
+    STOPPED = -2
+
+    LONGEST_NAP_NS = 20000000  # how long a throttled wait may overlook `stop`
+
+
+cdef struct Move:
+    # One request on its way: `length` bytes from `offset` to `out`.
+    uint8_t* out
+    int64_t offset, length, moved
+    bint padded
+    # Its next system call.
+    uint8_t* target
+    int64_t start, size
+    # For direct reads that have no aligned place. Its owner frees it.
+    uint8_t* scratch
+    int64_t scratch_bytes
+
 
 @cython.final
 cdef class Meter:
-    cdef public int64_t bytes_read, opens
-    cdef public Histogram reads
+    cdef public int64_t bytes_read
+    cdef readonly Histogram opens, reads
     cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
 
 
@@ -25,13 +63,19 @@ cdef class Reader:
     cdef Paths paths
     cdef Throttle throttle
     cdef int32_t* descriptors
-    cdef int64_t transfer_size, most_open, open_now
+    cdef int64_t transfer_size, most_open, open_now, block
     cdef int32_t stopped
+    cdef int open_flags
 
+    cdef int claim(self, int64_t file, bint once) noexcept nogil
+    cdef void publish(self, int64_t file, int fd) noexcept nogil
+    cdef void begin(self, Move* move, const int64_t* request, uint8_t* buffer) noexcept nogil
+    cdef int aim(self, Move* move) noexcept nogil
+    cdef int land(self, Move* move, int64_t got) noexcept nogil
+    cdef check(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer)
+    cdef error(self, const int64_t* request, int outcome, int64_t moved, bint opening)
     cdef int open_path(self, int64_t file, Meter meter) noexcept nogil
     cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil
-    cdef int move(
-        self, int fd, uint8_t* out, int64_t offset, int64_t length, Meter meter, int64_t* moved, int64_t* late,
-    ) noexcept nogil
+    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late) noexcept nogil
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil
     cdef void close_file(self, int64_t file) noexcept nogil

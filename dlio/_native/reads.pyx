@@ -5,43 +5,31 @@ import os
 from dlio.errors import DlioError, damaged, failed
 
 cimport cython
-from libc.errno cimport EINTR, ENAMETOOLONG, errno
+from libc.errno cimport EINTR, EINVAL, ENAMETOOLONG, ENOMEM, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
 from posix.fcntl cimport O_RDONLY, open as open_file
+from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close, pread
 
 from dlio._native.clock cimport nap_until, now_ns
 from dlio._native.histogram cimport Histogram
 from dlio._native.paths cimport PATH_BYTES, Paths
-from dlio._native.tables cimport AT, FILE, LENGTH, OFFSET, ONCE, WIDTH
+from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, PADDED, WIDTH
 
 cdef extern from "<fcntl.h>":
     enum:
         O_CLOEXEC
-
-cdef extern from *:
-    """
-    #define shared_load(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
-    #define shared_store(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
-    #define shared_add(p, v) __atomic_add_fetch(p, v, __ATOMIC_RELAXED)
-    #define shared_swap(p, before, after) __sync_bool_compare_and_swap(p, before, after)
-    """
-    int64_t shared_load(void* p) nogil
-    void shared_store(void* p, int64_t value) nogil
-    int64_t shared_add(void* p, int64_t value) nogil
-    bint shared_swap(void* p, int64_t before, int64_t after) nogil
+        O_DIRECT
 
 cdef enum:
     # A file's entry in the table of descriptors is its descriptor plus one, or one of these.
     CLOSED = 0
     OPENING = -1
-    # Outcomes of a request, beside an errno.
-    DONE = 0
-    SHORT = -1
-    STOPPED = -2
 
     LARGEST_READ = 0x7FFFF000  # Linux moves no more in one call
+    LARGEST_SCRATCH = 16777216
 
 
 @cython.final
@@ -49,7 +37,7 @@ cdef class Meter:
     """What one thread read."""
 
     def __init__(self):
-        self.reads = Histogram()
+        self.opens, self.reads = Histogram(), Histogram()
 
     def begin(self, int64_t file):
         """Note that a call on `file` is under way. The native reader does this itself."""
@@ -91,11 +79,18 @@ cdef class Reader:
     """Reads from a set of files, for any number of threads at once.
 
     A file stays open until `close`, while fewer than `most_open` are; beyond that it is opened for each request.
+    With a `block`, a power of two no larger than the transfer size, it reads whole blocks with O_DIRECT.
     """
 
-    def __cinit__(self, Paths paths not None, int64_t transfer_size, Throttle throttle not None, int64_t most_open):
-        self.paths, self.throttle, self.most_open = paths, throttle, most_open
-        self.transfer_size = min(transfer_size or LARGEST_READ, <int64_t>LARGEST_READ)
+    def __cinit__(
+        self, Paths paths not None, int64_t transfer_size, Throttle throttle not None, int64_t most_open,
+        int64_t block=0,
+    ):
+        self.paths, self.throttle, self.most_open, self.block = paths, throttle, most_open, block
+        self.transfer_size = min(transfer_size or LARGEST_READ, <int64_t>LARGEST_READ) & -(block or 1)
+        if block & (block - 1) or self.transfer_size <= 0:
+            raise ValueError(f"blocks of {block} bytes do not suit transfers of {transfer_size}")
+        self.open_flags = O_RDONLY | O_CLOEXEC | (O_DIRECT if block else 0)
         self.descriptors = <int32_t*>calloc(paths.count + 1, sizeof(int32_t))
         if not self.descriptors:
             raise MemoryError
@@ -109,6 +104,88 @@ cdef class Reader:
             file += 1
         free(self.descriptors)
 
+    # The steps of a request, which a ring takes too.
+
+    cdef int claim(self, int64_t file, bint once) noexcept nogil:
+        # Return the file's descriptor, or what to do for one. OPEN_FOR_ALL must be followed by `publish`.
+        cdef int entry
+        while not once:
+            entry = shared_load(&self.descriptors[file])
+            if entry != CLOSED:
+                return BEING_OPENED if entry == OPENING else entry - 1
+            once = shared_load(&self.open_now) >= self.most_open
+            if not once and shared_swap(&self.descriptors[file], CLOSED, OPENING):
+                return OPEN_FOR_ALL
+        return OPEN_FOR_ONE
+
+    cdef void publish(self, int64_t file, int fd) noexcept nogil:
+        shared_add(&self.open_now, fd >= 0)
+        shared_store(&self.descriptors[file], fd + 1 if fd >= 0 else CLOSED)
+
+    cdef void begin(self, Move* move, const int64_t* request, uint8_t* buffer) noexcept nogil:
+        move.out, move.offset, move.length, move.moved = buffer + request[AT], request[OFFSET], request[LENGTH], 0
+        move.padded = request[FLAGS] & PADDED or not (<int64_t>move.out | move.offset | move.length) & (self.block - 1)
+
+    cdef int aim(self, Move* move) noexcept nogil:
+        # Set the next call of a move that has bytes left. Return DONE, or why there is none.
+        cdef int64_t mask = -(self.block or 1)
+        if shared_load(&self.stopped):
+            return STOPPED
+        move.start = (move.offset + move.moved) & mask
+        move.size = min(((move.offset + move.length + ~mask) & mask) - move.start, self.transfer_size)
+        move.target = move.out + (move.start - move.offset)
+        if self.block and not move.padded:
+            move.size = min(move.size, <int64_t>LARGEST_SCRATCH)
+            if move.size > move.scratch_bytes:
+                free(move.scratch)
+                move.scratch, move.scratch_bytes = NULL, 0
+                if posix_memalign(<void**>&move.scratch, max(self.block, <int64_t>sizeof(void*)), move.size):
+                    return ENOMEM
+                move.scratch_bytes = move.size
+            move.target = move.scratch
+        return DONE
+
+    cdef int land(self, Move* move, int64_t got) noexcept nogil:
+        cdef int64_t before = move.offset + move.moved - move.start
+        cdef int64_t useful = min(got - before, move.length - move.moved)
+        if useful <= 0:
+            return SHORT
+        if move.target == move.scratch:
+            memcpy(move.out + move.moved, move.scratch + before, useful)
+        move.moved += useful
+        return DONE
+
+    cdef check(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer):
+        cdef Py_ssize_t i
+        cdef int64_t start, end
+        if requests.shape[1] != WIDTH:
+            raise ValueError("not a table of requests")
+        for i in range(requests.shape[0]):
+            start, end = requests[i, AT], requests[i, AT] + requests[i, LENGTH]
+            if self.block and requests[i, FLAGS] & PADDED:
+                start -= requests[i, OFFSET] & (self.block - 1)
+                end += -(requests[i, OFFSET] + requests[i, LENGTH]) & (self.block - 1)
+            if not (
+                0 <= requests[i, FILE] < self.paths.count and requests[i, LENGTH] >= 0
+                and 0 <= start <= end <= buffer.shape[0]
+            ):
+                raise ValueError(f"request {i} names no file or does not fit the buffer")
+
+    cdef error(self, const int64_t* request, int outcome, int64_t moved, bint opening):
+        path, offset = self.paths[request[FILE]], request[OFFSET] + moved
+        if outcome == SHORT:
+            return damaged(path, offset, f"the file ends {request[LENGTH] - moved} or more bytes too soon")
+        if outcome == STOPPED:
+            return DlioError("reading was stopped")
+        if outcome == EINVAL and self.block:
+            return DlioError(
+                f"{path} cannot be read with O_DIRECT in blocks of {self.block} bytes. Set reader.odirect=false."
+            )
+        cause = OSError(outcome, os.strerror(outcome))
+        return failed("open", path, cause) if opening else failed("read", f"{path} at offset {offset}", cause)
+
+    # Those steps with blocking calls.
+
     cdef int open_path(self, int64_t file, Meter meter) noexcept nogil:
         # Return a descriptor or a negated errno.
         cdef char[PATH_BYTES] path
@@ -117,44 +194,37 @@ cdef class Reader:
             return -ENAMETOOLONG
         meter.since_ns = now_ns()
         while True:
-            fd = open_file(path, O_RDONLY | O_CLOEXEC)
+            fd = open_file(path, self.open_flags)
             if fd >= 0:
-                meter.opens += 1
+                meter.opens.record(now_ns() - meter.since_ns)
                 return fd
             if errno != EINTR:
                 return -errno
 
     cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil:
-        cdef int32_t* entry = &self.descriptors[file]
-        cdef int fd
+        cdef int fd, claimed = self.claim(file, once[0])
         meter.file = file
-        while not once[0]:
-            fd = shared_load(entry)
-            if fd > 0:
-                return fd - 1
-            if fd == OPENING:
-                if shared_load(&self.stopped):
-                    return -EINTR
-                nap_until(now_ns() + 10000)
-            elif shared_load(&self.open_now) >= self.most_open:
-                once[0] = True
-            elif shared_swap(entry, CLOSED, OPENING):
-                fd = self.open_path(file, meter)
-                shared_add(&self.open_now, fd >= 0)
-                shared_store(entry, fd + 1 if fd >= 0 else CLOSED)
-                return fd
-        return self.open_path(file, meter)
+        while claimed == BEING_OPENED:
+            if shared_load(&self.stopped):
+                return -EINTR
+            nap_until(now_ns() + 10000)
+            claimed = self.claim(file, False)
+        once[0] = claimed == OPEN_FOR_ONE
+        fd = claimed if claimed >= 0 else self.open_path(file, meter)
+        if claimed == OPEN_FOR_ALL:
+            self.publish(file, fd)
+        return fd
 
-    cdef int move(
-        self, int fd, uint8_t* out, int64_t offset, int64_t length, Meter meter, int64_t* moved, int64_t* late,
-    ) noexcept nogil:
+    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late) noexcept nogil:
         # `late` is how far the last throttled wait overran. The next is that much shorter, so overruns do not add up.
         cdef int64_t got, began, ended, due
-        while moved[0] < length:
-            if shared_load(&self.stopped):
-                return STOPPED
+        cdef int outcome = DONE
+        while move.moved < move.length and outcome == DONE:
+            outcome = self.aim(move)
+            if outcome != DONE:
+                break
             began = meter.since_ns = now_ns()
-            got = pread(fd, out + moved[0], min(length - moved[0], self.transfer_size), offset + moved[0])
+            got = pread(fd, move.target, move.size, move.start)
             if got < 0:
                 if errno == EINTR:
                     continue
@@ -163,66 +233,55 @@ cdef class Reader:
             if self.throttle.active:
                 due = self.throttle.due_ns(began - late[0], ended - began, got)
                 while ended < due and not shared_load(&self.stopped):
-                    nap_until(min(due, ended + 20000000))
+                    nap_until(min(due, ended + LONGEST_NAP_NS))
                     ended = now_ns()
                 late[0] = max(<int64_t>0, ended - due)
             meter.reads.record(ended - began)
             meter.bytes_read += got
-            if got == 0:
-                return SHORT
-            moved[0] += got
-        return DONE
+            outcome = self.land(move, got)
+        return outcome
 
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
         # For kernels that follow a chain through a file. Return whether it worked; `read` would say why not.
-        cdef int64_t moved = 0, late = 0
+        cdef int64_t late = 0
         cdef bint once = False
+        cdef Move move
+        memset(&move, 0, sizeof(Move))
+        move.out, move.offset, move.length = out, offset, length
         cdef int fd = self.descriptor(file, &once, meter) if 0 <= file < self.paths.count else -1
-        cdef int outcome = self.move(fd, out, offset, length, meter, &moved, &late) if fd >= 0 else SHORT
+        cdef int outcome = self.finish(fd, &move, meter, &late) if fd >= 0 else SHORT
         if once and fd >= 0:
             close(fd)
+        free(move.scratch)
         meter.since_ns = 0
         return outcome == DONE
 
     def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None):
         """Read every request, whole, into `buffer`."""
         cdef Py_ssize_t i
-        cdef int64_t moved = 0, late = 0
+        cdef int64_t late = 0
         cdef int fd = 0, outcome = DONE
         cdef bint once
-        if requests.shape[1] != WIDTH:
-            raise ValueError("not a table of requests")
-        for i in range(requests.shape[0]):
-            if not (
-                0 <= requests[i, FILE] < self.paths.count and requests[i, LENGTH] >= 0
-                and 0 <= requests[i, AT] <= buffer.shape[0] - requests[i, LENGTH]
-            ):
-                raise ValueError(f"request {i} names no file or does not fit the buffer")
+        cdef Move move
+        self.check(requests, buffer)
         with nogil:
+            memset(&move, 0, sizeof(Move))
             for i in range(requests.shape[0]):
-                once, moved = requests[i, ONCE], 0
+                self.begin(&move, &requests[i, 0], &buffer[0])
+                once = requests[i, FLAGS] & ONCE
                 fd = self.descriptor(requests[i, FILE], &once, meter)
                 if fd < 0:
                     outcome = -fd
                     break
-                outcome = self.move(
-                    fd, &buffer[requests[i, AT]], requests[i, OFFSET], requests[i, LENGTH], meter, &moved, &late
-                )
+                outcome = self.finish(fd, &move, meter, &late)
                 if once:
                     close(fd)
                 if outcome != DONE:
                     break
+            free(move.scratch)
             meter.since_ns = 0
-        if outcome == DONE:
-            return
-        path, offset = self.paths[requests[i, FILE]], requests[i, OFFSET] + moved
-        if outcome == SHORT:
-            raise damaged(path, offset, f"the file ends {requests[i, LENGTH] - moved} or more bytes too soon")
-        if outcome == STOPPED:
-            raise DlioError("reading was stopped")
-        if fd < 0:
-            raise failed("open", path, OSError(outcome, os.strerror(outcome)))
-        raise failed("read", f"{path} at offset {offset}", OSError(outcome, os.strerror(outcome)))
+        if outcome != DONE:
+            raise self.error(&requests[i, 0], outcome, move.moved, fd < 0)
 
     cdef void close_file(self, int64_t file) noexcept nogil:
         if 0 <= file < self.paths.count and self.descriptors[file] > 0:

@@ -1,8 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import Bytes, Ints
+from dlio._native.columns import Ints
 
 def derive(seed: int, *labels: str | int) -> int: ...
-def fill(out: Bytes, key: int, sample: int, offset: int, sample_bytes: int) -> None: ...
 def normals(out: NDArray[np.float64], key: int, counters: Ints) -> None: ...

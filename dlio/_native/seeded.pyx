@@ -44,19 +44,6 @@ def derive(seed, *labels):
     return key
 
 
-def fill(uint8_t[::1] out, uint64_t key, uint64_t sample, uint64_t offset, uint64_t sample_bytes):
-    """Fill `out` from byte `offset` of `sample`, running on into the next samples, each of `sample_bytes`."""
-    cdef size_t done = 0, total = out.shape[0], take
-    if sample_bytes == 0:
-        raise ValueError("samples must not be empty")
-    sample, offset = sample + offset // sample_bytes, offset % sample_bytes
-    with nogil:
-        while done < total:
-            take = min(total - done, sample_bytes - offset)
-            fill_bytes(&out[done], take, key, sample, offset)
-            done, sample, offset = done + take, sample + 1, 0
-
-
 def normals(double[::1] out, uint64_t key, const int64_t[:] counters):
     """Fill `out` with one standard normal deviate for each counter."""
     cdef Py_ssize_t i

@@ -17,6 +17,9 @@ cdef enum:
     LEAD = 5  # piece: bytes of header before the sample's data
     SKIPPED = 5  # piece, in a chunked file, which has no such headers: bit k is set if filter k was not applied
     PIECE = 4  # request: the row of its first piece
-    ONCE = 5  # request: open the file for this request alone
+    FLAGS = 5  # request: the sum of those below
 
     WIDTH = 6
+
+    ONCE = 1  # open the file for this request alone
+    PADDED = 2  # for O_DIRECT: the buffer has room for the whole blocks that it touches, on a boundary

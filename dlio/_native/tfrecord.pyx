@@ -11,14 +11,15 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from dlio._native.checksum cimport extend_crc32c
+from dlio._native.content cimport Content, first_difference
 from dlio._native.reads cimport Meter, Reader
-from dlio._native.seeded cimport fill_bytes
-from dlio._native.tables cimport AT, LENGTH, OFFSET
+from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef enum:
     HEAD = 12
     FRAME = 16
     MOST_AROUND = 128  # the framing and protobuf bytes on either side of a generated image
+    CHECKED_AT_ONCE = 16384
 
     # What a sample is. The numbers of the lists are their field numbers in tf.train.Feature.
     RECORD = 0
@@ -96,17 +97,52 @@ def record_bytes(const int64_t[:] sizes):
     return result
 
 
+cdef struct Packing:
+    int64_t sample, size
+    int64_t filled  # bytes of the sample that are out; -1 before the record's head is, and past `size` after its tail
+    uint32_t crc
+
+
+cdef uint8_t* pack_part(Content content, Packing* record, uint8_t* out, uint8_t* limit) noexcept nogil:
+    # Write a record's next bytes from `out`, which is before `limit`, and return their end. That is less than
+    # 2 * MOST_AROUND past `limit`.
+    cdef uint8_t* unchecked = out
+    cdef int64_t size = record.size, take
+    cdef uint64_t payload
+    cdef uint32_t check
+    if record.filled < 0:
+        payload = wrapped(features_bytes(size))
+        memcpy(out, &payload, 8)
+        check = masked(extend_crc32c(0, out, 8))
+        memcpy(out + 8, &check, 4)
+        unchecked = out + HEAD
+        out = put_entry(put_field(unchecked, 1, features_bytes(size)), "image", 5, BYTES_LIST, size)
+        record.filled, record.crc = 0, 0
+    take = min(size - record.filled, limit + MOST_AROUND - out)
+    content.put(out, take, record.sample, record.filled, size)
+    out += take
+    record.filled += take
+    if record.filled == size:
+        out = put_varint(put_entry(out, "size", 4, INT64_LIST, varint_bytes(size)), size)
+    record.crc = extend_crc32c(record.crc, unchecked, out - unchecked)
+    if record.filled < size:
+        return out
+    check, record.filled = masked(record.crc), size + 1
+    memcpy(out, &check, 4)
+    return out + 4
+
+
 cdef class Packer:
     """Streams generated records through a buffer of any size. Samples `first`, `first + 1`, ... have `sizes`."""
 
+    cdef Content content
     cdef const int64_t[:] sizes
-    cdef uint64_t key, first
-    cdef Py_ssize_t record
-    cdef int64_t filled  # bytes of the current sample that are out, or -1 before its head is
-    cdef uint32_t crc
+    cdef int64_t first
+    cdef Py_ssize_t started
+    cdef Packing record
 
-    def __init__(self, uint64_t key, uint64_t first, const int64_t[:] sizes):
-        self.key, self.first, self.sizes, self.filled = key, first, sizes, -1
+    def __init__(self, Content content not None, int64_t first, const int64_t[:] sizes):
+        self.content, self.first, self.sizes, self.record = content, first, sizes, Packing(0, 0, 1, 0)
 
     def pack(self, uint8_t[::1] buffer):
         """Write the next bytes to `buffer` and return how many. 0 is the end."""
@@ -114,34 +150,45 @@ cdef class Packer:
             raise ValueError("the buffer is too small")
         cdef uint8_t* out = &buffer[0]
         cdef uint8_t* limit = out + buffer.shape[0] - 2 * MOST_AROUND
-        cdef uint8_t* unchecked
-        cdef uint64_t payload
-        cdef uint32_t check
-        cdef int64_t size, take
         with nogil:
-            while self.record < self.sizes.shape[0] and out < limit:
-                size, unchecked = self.sizes[self.record], out
-                if self.filled < 0:
-                    payload = wrapped(features_bytes(size))
-                    memcpy(out, &payload, 8)
-                    check = masked(extend_crc32c(0, out, 8))
-                    memcpy(out + 8, &check, 4)
-                    unchecked = out + HEAD
-                    out = put_entry(put_field(unchecked, 1, features_bytes(size)), "image", 5, BYTES_LIST, size)
-                    self.filled, self.crc = 0, 0
-                take = min(size - self.filled, limit + MOST_AROUND - out)
-                fill_bytes(out, take, self.key, self.first + self.record, self.filled)
-                out += take
-                self.filled += take
-                if self.filled == size:
-                    out = put_varint(put_entry(out, "size", 4, INT64_LIST, varint_bytes(size)), size)
-                self.crc = extend_crc32c(self.crc, unchecked, out - unchecked)
-                if self.filled == size:
-                    check = masked(self.crc)
-                    memcpy(out, &check, 4)
-                    out += 4
-                    self.record, self.filled = self.record + 1, -1
+            while out < limit:
+                if self.record.filled > self.record.size:
+                    if self.started == self.sizes.shape[0]:
+                        break
+                    self.record = Packing(self.first + self.started, self.sizes[self.started], -1, 0)
+                    self.started += 1
+                out = pack_part(self.content, &self.record, out, limit)
         return out - &buffer[0]
+
+
+def compare(
+    Content content not None, const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const int64_t[:, ::1] samples,
+    const int64_t[:] sizes,
+):
+    """Return the first wrong byte of generated records as (piece, offset in it, found, wanted), or None.
+
+    A record of another length differs in its first bytes, which state that.
+    """
+    cdef uint8_t[CHECKED_AT_ONCE + 2 * MOST_AROUND] wanted
+    cdef const uint8_t* found = NULL
+    cdef Packing record
+    cdef Py_ssize_t i
+    cdef int64_t done = 0, take, wrong = -1
+    if not pieces.shape[0] == samples.shape[0] == sizes.shape[0]:
+        raise ValueError("one piece and one size for each sample")
+    with nogil:
+        for i in range(pieces.shape[0]):
+            record, done = Packing(samples[i, ID], sizes[i], -1, 0), 0
+            while record.filled <= record.size and done < pieces[i, LENGTH]:
+                found = &raw[pieces[i, AT] + done]
+                take = pack_part(content, &record, wanted, &wanted[CHECKED_AT_ONCE]) - &wanted[0]
+                wrong = first_difference(found, wanted, min(take, pieces[i, LENGTH] - done))
+                if wrong >= 0:
+                    break
+                done += take
+            if wrong >= 0:
+                break
+    return None if wrong < 0 else (i, done + wrong, found[wrong], wanted[wrong])
 
 
 # Scanning and parsing.

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dlio._native import seeded
+from dlio._native.content import Content
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed
 from dlio.metrics.tally import Checkpointing
@@ -48,10 +49,10 @@ class Checkpointer:
         """Write this rank's files. Only the writing is timed."""
         keys = self._workload.checkpoint
         folder = Path(keys.checkpoint_folder, f"global_epoch{epoch + 1}_step{step}")
-        key = seeded.derive(self._workload.train.seed, "checkpoint", epoch, step, self._rank)
+        content = Content(seeded.derive(self._workload.train.seed, "checkpoint", epoch, step, self._rank))
         for number, (name, size) in enumerate(FILE_BYTES.items()):
             data, path = np.empty(size, np.uint8), folder / f"{name}_{self._rank}.bin"
-            seeded.fill(data, key, number, 0, size)
+            content.fill(data, number, 0, size)
             data[: len(_SIGNATURE)] = list(_SIGNATURE)
             with self._watchdog.doing(f"writing {path}"):
                 make_folder(folder)

@@ -76,6 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         signal.signal(number, lambda number, _frame: early.append(number))
     from dlio.cli.terminal import Terminal
     from dlio.cluster import Cluster, connect, launched_rank
+    from dlio.metrics.progress import log
 
     terminal = Terminal(Cluster(), as_json="--json" in words)
     terminal.speaks = launched_rank() == 0
@@ -85,6 +86,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with terminal.cluster.together():
             if early:
                 raise KeyboardInterrupt
+            others = [rank for rank, theirs in enumerate(terminal.cluster.gather(words)) if theirs != words]
+            if others and terminal.speaks:
+                log.warning("Rank %d has another command line. Only rank 0's workload counts.", others[0])
             _dispatch(words, terminal)
     except (DlioError, KeyboardInterrupt) as error:
         if terminal.speaks:

@@ -41,7 +41,8 @@ def _describe(planned: dict[str, Any]) -> str:
         (
             "Steps",
             f"{plural(train['epochs'], 'epoch')} of {plural(train['steps_per_epoch'], 'step')} of "
-            f"{plural(reader['batch_size'], 'sample')}; {format_seconds(train['compute_seconds'])} of compute",
+            f"{plural(reader['batch_size'], 'sample')} on {plural(planned['accelerators'], 'accelerator')}; "
+            f"{format_seconds(train['compute_seconds'])} of compute",
         ),
         (
             "Read",

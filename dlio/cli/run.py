@@ -1,7 +1,7 @@
 """`dlio run`."""
 
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser, workload_from
@@ -23,7 +23,7 @@ def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) ->
 
     def answer() -> None:
         if job.document:
-            terminal.answer(job.document, summary)
+            terminal.answer(job.document, lambda result: summary(result, job.written))
 
     def last_words(error: BaseException) -> None:
         answer()
@@ -35,7 +35,7 @@ def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) ->
         answer()
 
 
-def summary(result: dict[str, Any]) -> str:
+def summary(result: dict[str, Any], written: Path | None) -> str:
     train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
     if result["status"] == "failed" or not train or not train["samples"]:
         return ""
@@ -67,7 +67,8 @@ def summary(result: dict[str, Any]) -> str:
     ]
     if io["reads"]:
         median, tail = (format_seconds(io["read_seconds"][name]) for name in ("p50", "p99"))
-        rows.append(("Request time", f"median {median}, 99th percentile {tail}"))
+        opening = f"; an open, median {format_seconds(io['open_seconds']['p50'])}" if io["opens"] else ""
+        rows.append(("Request time", f"median {median}, 99th percentile {tail}{opening}"))
     if shared := result["collective"]:
         merged = f"{shared['requests_before_merging']:,} requests merged into {shared['requests_after_merging']:,}"
         sent = f"{format_bytes(shared['bytes_sent'])} sent in {format_seconds(shared['send_seconds'])}"
@@ -77,5 +78,6 @@ def summary(result: dict[str, Any]) -> str:
         rows.append(("Checkpoints", f"{count:,}, {format_bytes(size)} in {format_seconds(took)}"))
     if result["verdict"]["text"]:
         rows.append(("Verdict", result["verdict"]["text"]))
-    rows.append(("Result", os.path.join(keys["output"]["folder"], "result.json")))
+    if written:
+        rows.append(("Result", str(written)))
     return columns(rows)

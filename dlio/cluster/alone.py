@@ -44,9 +44,10 @@ class Cluster:
         if self._failure:
             raise self._failure
 
-    def sync(self) -> None:
-        """Wait for every rank."""
+    def sync(self, figure: float = 0) -> float:
+        """Wait for every rank, and return the largest `figure` that any gave."""
         self.check()
+        return figure
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
@@ -68,6 +69,9 @@ class Cluster:
         with self._lock:
             if not self._over and not self._failure:
                 self._failed_at, self._failure = time.monotonic(), error
+
+    def note_lone_failure(self, error: BaseException) -> None:
+        """Note a failure that other ranks know nothing of, for them to be told if this process now ends."""
 
     def _settle(self) -> None:
         with self._lock:

@@ -5,16 +5,18 @@ Every collective call starts with `sync`, which also carries "has anyone failed?
 it also sends every rank a notice, to call them away from long work, and each rank tells the next that it is alive.
 """
 
+import atexit
 import logging
 import os
 import socket
+import sys
 import time
 import traceback
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from dlio.cluster.alone import GRACE_SECONDS, Cluster, LastWords
@@ -25,7 +27,7 @@ T = TypeVar("T")
 # A blocking MPI wait spins a core that a reader could use, and a sleep overshoots a short wait: yield, then sleep.
 YIELD_SECONDS = 200e-6
 _LONGEST_NAP_SECONDS = 1e-3
-_NOTICE, _HEARTBEAT = 1, 2
+_NOTICE, _HEARTBEAT, _FAREWELL = 1, 2, 3
 _LONGEST_NOTICE = 1000  # short enough for MPI to send without waiting for the receiver
 
 
@@ -62,25 +64,52 @@ class World(Cluster):
         super().__init__()
         self.hosts = tuple(self._comm.allgather(socket.gethostname()))
         self._threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self._votes = np.zeros(1, np.int32)
+        self._votes = array("d", (0, 0))  # whether a rank has failed, and the figure of `sync`
         self._pending: Any = None
         self._agreed: list[BaseException] = []
         self._guarded = self._notified = False
         self._sends: list[Any] = []
         self._unread = 0  # messages that were sent to this rank, as far as it knows, less those it has taken
         self._beats, self._beat_at, self._heard_at = 0, 0.0, 0.0
+        self._ballots, self._process = 0, os.getpid()
+        self._lone_failure: BaseException | None = None  # since the last vote
+        self._farewell: tuple[int, DlioError] | None = None  # the votes that a rank cast before it ended, and why
+        atexit.register(self._say_farewell)
+
+    def note_lone_failure(self, error: BaseException) -> None:
+        self._lone_failure = error
+
+    def _say_farewell(self) -> None:
+        """A program that ends on one rank waits in MPI_Finalize, so the others must not wait for its vote."""
+        error = getattr(sys, "last_value", None) or self._lone_failure
+        if error and error not in self._agreed and os.getpid() == self._process and not self._mpi.Is_finalized():
+            words = f"rank {self.rank} has ended: {_Cause.of(error).message or type(error).__name__}"
+            for rank in set(range(self.size)) - {self.rank}:
+                self._side.send((self._ballots, DlioError(words[:_LONGEST_NOTICE])), rank, _FAREWELL)
+
+    def _check_farewells(self) -> None:
+        if not self._farewell and (message := self._side.improbe(tag=_FAREWELL)):
+            self._farewell = message.recv()
+        if self._farewell and self._farewell[0] < self._ballots:
+            self._agreed.append(self._farewell[1])  # there can be no agreeing without that rank
+            raise self._farewell[1]
 
     def check(self) -> None:
         if self._guarded and not self._threaded:
             self._exchange_notices()
         super().check()
 
-    def sync(self) -> None:
+    def sync(self, figure: float = 0) -> float:
         super().check()
-        self._votes[0] = 0
-        self._pending = self._comm.Iallreduce(self._mpi.IN_PLACE, self._votes)
+        self._vote(0, figure)
         if self._await_vote(self.check if self._guarded else None):
             raise _PeerFailed
+        return self._votes[1]
+
+    def _vote(self, failed: int, figure: float) -> None:
+        self._votes[0], self._votes[1] = failed, figure
+        self._ballots, self._lone_failure = self._ballots + 1, None
+        self._pending = self._comm.Iallreduce(self._mpi.IN_PLACE, self._votes, self._mpi.MAX)
 
     def _await_vote(self, check: Callable[[], None] | None) -> bool:
         start = time.perf_counter()
@@ -92,6 +121,8 @@ class World(Cluster):
             time.sleep(nap_seconds(waited))
             if check:
                 check()
+            if not self._guarded:
+                self._check_farewells()
         return bool(self._votes[0])
 
     def gather(self, value: T) -> list[T]:
@@ -133,8 +164,7 @@ class World(Cluster):
             self.fail(error)
             self._exchange_notices()
         if self._pending is None or not self._await_vote(None):  # the last vote may have been cut short
-            self._votes[0] = 1
-            self._pending = self._comm.Iallreduce(self._mpi.IN_PLACE, self._votes)
+            self._vote(1, 0)
             self._await_vote(None)
         self._pending = None
         if isinstance(error, _PeerFailed):

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from dlio.cluster import Cluster
 from dlio.dataset.listing import anchored
 from dlio.dataset.manifest import FILES_AT_ONCE, MARKER, check_files, paths_of
@@ -52,8 +54,10 @@ def expected_bytes(writer: Writer) -> int:
     recipe = writer.recipe
     mean: float = recipe.record_length_bytes
     if recipe.record_length_bytes_stdev:  # a few draws can lie far from their mean
-        draws = recipe.samples if recipe.format == "tfrecord" else recipe.num_files_train
-        mean = float(recipe.sizes(0, min(draws, 256 * FILES_AT_ONCE)).mean())
+        draws = recipe.samples if recipe.draws_each_sample else recipe.num_files_train
+        mean = float(recipe.sizes(np.arange(min(draws, 256 * FILES_AT_ONCE))).mean())
+    if recipe.compression != "none" and recipe.compression_level:
+        mean = min(mean, 1.1 * mean / recipe.compress_ratio)
     return round(recipe.num_files_train * writer.file_bytes(mean))
 
 

@@ -47,8 +47,9 @@ def parse(text: bytes, path: Path) -> Manifest:
         stored: dict[str, Any] = json.loads(text)
         if stored["version"] != VERSION:
             raise DlioError(f"{path} has version {stored['version']}, and this dlio reads {VERSION}. Upgrade dlio.")
+        fields = {"compress_ratio": 1, "dedup_ratio": 1} | stored["recipe"]
         # The same checks as for a workload: the recipe names the files that a later run may remove.
-        keys = {workload_key(field): stored["recipe"][field] for field in Recipe.__annotations__}
+        keys = {workload_key(field): fields[field] for field in Recipe.__annotations__}
         manifest = Manifest(Recipe.of(load_workload(None, keys)), stored["file_bytes"])
         manifest.sizes(manifest.recipe.num_files_train)
     except (ValueError, KeyError, TypeError, OverflowError, UsageError) as error:

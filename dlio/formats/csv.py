@@ -151,6 +151,10 @@ class _Index(Index):
     def decode(self, job: Job) -> None:
         csvtext.parse(job.raw, job.pieces, job.samples, job.out, self._is_text)
 
+    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+        row_bytes = np.maximum(recipe.sizes(job.samples[:, FILE]), _SHORTEST_ROW_BYTES)
+        return csvtext.compare(recipe.key, job.raw, job.pieces, job.samples, row_bytes)
+
 
 class _Writer(Writer):
     def __init__(self, recipe: Recipe) -> None:

@@ -1,5 +1,6 @@
 """Everything that decides the bytes of a generated dataset. The manifest stores it."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from dlio._native import csvtext, seeded
 from dlio._native.columns import Ints
+from dlio._native.content import Content
 from dlio.errors import UsageError
+from dlio.formats.copies import choose_copies
 from dlio.workload import Workload
 
 
@@ -29,6 +32,8 @@ class Recipe:
     enable_chunking: bool
     chunk_size: int
     chunk_dims: tuple[int, ...]
+    compress_ratio: float
+    dedup_ratio: float
     seed: int
 
     @classmethod
@@ -52,6 +57,8 @@ class Recipe:
             enable_chunking=chunked,
             chunk_size=keys.chunk_size if chunked and not keys.chunk_dims else 0,
             chunk_dims=keys.chunk_dims if chunked else (),
+            compress_ratio=1.0 if name == "csv" else keys.compress_ratio,
+            dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
             seed=workload.train.seed,
         )
         if keys.record_dims:
@@ -64,6 +71,12 @@ class Recipe:
             )
         if recipe.samples * recipe.record_length_bytes >= 2**61:
             raise UsageError("the dataset would exceed 2 EiB, which no disk has space for. Ask for less.")
+        if recipe.compress_ratio > 1 and recipe.record_length_bytes < 32 * recipe.compress_ratio:
+            raise UsageError(
+                f"samples of {recipe.record_length_bytes} bytes cannot both differ and shrink "
+                f"{recipe.compress_ratio:g} times. Lower dataset.compress_ratio, or make them larger."
+            )
+        _content_of(recipe)  # which refuses a dedup_ratio that is out of reach
         return recipe
 
     @property
@@ -79,13 +92,22 @@ class Recipe:
         """The key of the samples' bytes."""
         return seeded.derive(self.seed, "bytes")
 
-    def sizes(self, first: int, end: int) -> Ints:
-        """Return the sizes of the samples, or of the files' samples, numbered from `first` up to `end`."""
+    @property
+    def content(self) -> Content:
+        return _content_of(self)
+
+    @property
+    def draws_each_sample(self) -> bool:
+        """Whether each sample has a size of its own, and not each file."""
+        return self.format == "tfrecord"
+
+    def sizes(self, numbers: Ints) -> Ints:
+        """Return the sizes of these samples, or else of these files' samples."""
         mean, element = self.record_length_bytes, self.dtype.itemsize
         if not self.record_length_bytes_stdev:
-            return np.broadcast_to(np.int64(mean), end - first)
-        deviates = np.empty(end - first)
-        seeded.normals(deviates, seeded.derive(self.seed, "sizes"), np.arange(first, end))
+            return np.broadcast_to(np.int64(mean), len(numbers))
+        deviates, each = np.empty(len(numbers)), 1 if self.draws_each_sample else self.num_samples_per_file
+        seeded.normals(deviates, seeded.derive(self.seed, "sizes"), self.content.origins(numbers * each) // each)
         reach = mean // element - 1  # cut both tails alike, so that no sample is empty and the mean holds
         steps = np.clip(np.rint(deviates * (self.record_length_bytes_stdev / element)), -reach, reach)
         sizes: Ints = mean + element * steps.astype(np.int64)
@@ -93,8 +115,15 @@ class Recipe:
 
     def size_in(self, file: int) -> int:
         """Return the size of each sample of a file that holds a rectangle."""
-        return int(self.sizes(file, file + 1)[0]) if self.record_length_bytes_stdev else self.record_length_bytes
+        return int(self.sizes(np.array([file]))[0]) if self.record_length_bytes_stdev else self.record_length_bytes
 
     def shape_in(self, file: int) -> tuple[int, ...]:
         """Return the shape of each sample of such a file."""
         return self.record_dims or (self.size_in(file) // self.dtype.itemsize,)
+
+
+@functools.lru_cache(16)
+def _content_of(recipe: Recipe) -> Content:
+    varies_by = ("sample" if recipe.draws_each_sample else "file") if recipe.record_length_bytes_stdev else None
+    counts = recipe.num_files_train, recipe.num_samples_per_file, recipe.record_length_bytes
+    return Content(recipe.key, recipe.compress_ratio, *choose_copies(recipe.dedup_ratio, *counts, varies_by))

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 import numpy as np
 
 from dlio._native import tfrecord as kernel
-from dlio._native.columns import LENGTH, Bytes, Ints, table
+from dlio._native.columns import ID, LENGTH, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import DamageError, UsageError, damaged
 from dlio.formats import codecs
@@ -133,6 +133,9 @@ class _Index(Index):
     def decode(self, job: Job) -> None:
         kernel.parse(job.raw, job.pieces, job.samples, job.out, self._key, self._kind, self.verify)
 
+    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+        return kernel.compare(recipe.content, job.raw, job.pieces, job.samples, recipe.sizes(job.samples[:, ID]))
+
 
 class _Writer(Writer):
     def __init__(self, recipe: Recipe) -> None:
@@ -148,12 +151,12 @@ class _Writer(Writer):
     def _sizes(self, file: int, rows: range) -> Iterator[tuple[int, Ints]]:
         base = file * self.recipe.num_samples_per_file
         for first in range(base + rows.start, base + rows.stop, _SIZES_AT_ONCE):
-            yield first, self.recipe.sizes(first, min(first + _SIZES_AT_ONCE, base + rows.stop))
+            yield first, self.recipe.sizes(np.arange(first, min(first + _SIZES_AT_ONCE, base + rows.stop)))
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         scratch = np.empty(BLOCK_BYTES, np.uint8)
         for first, sizes in self._sizes(file, rows):
-            packer = kernel.Packer(self.recipe.key, first, sizes)
+            packer = kernel.Packer(self.recipe.content, first, sizes)
             while length := packer.pack(scratch):
                 yield scratch[:length]
 

@@ -39,10 +39,10 @@ class Loader:
         with cluster.together():
             folder = cluster.first(lambda: absolute(checked(workload).dataset.data_folder))  # the caller may chdir
             dataset = discover(completed(workload, {"dataset.data_folder": folder}), cluster)
-            self._feed = Feed(dataset, cluster, remember=False)
+            self._feed = Feed(dataset, cluster, single=True)
             self._epoch = self._feed.epoch(int(epoch))
             self._abort = weakref.finalize(self, _close, self._epoch, self._feed, self._process, abort=True)
-        self._watchdog = Watchdog(cluster.rank)
+        self._cluster, self._watchdog = cluster, Watchdog(cluster.rank)
         self._watchdog.timeout = workload.storage.stall_timeout
         for warning in dataset.warnings:
             log.warning("%s", warning)
@@ -68,7 +68,8 @@ class Loader:
     def _take(self) -> Batch | None:
         try:
             batch = self._epoch.take(self._check)
-        except DlioError:
+        except DlioError as error:
+            self._cluster.note_lone_failure(error)
             self._abort()
             raise
         if batch is not None:

@@ -1,6 +1,8 @@
 """What one rank counts. Rank 0 turns the tallies of all ranks into the result."""
 
+import os
 import resource
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dlio._native.histogram import Histogram
@@ -17,16 +19,29 @@ class Sharing:
 
 
 @dataclass
+class Caching:
+    """What a rank saw of its host's page cache before an epoch, after any eviction."""
+
+    refusals: int = 0  # files that the kernel would not evict
+    seen_bytes: int = 0  # of the files that it looked at
+    known_bytes: int = 0  # of those whose pages the kernel showed
+    resident_bytes: float = 0
+
+
+@dataclass
 class Reading:
     """The pipeline's work in one epoch. Seconds are summed over its threads."""
 
+    caching: Caching
     bytes_read: int = 0
-    opens: int = 0
+    opens: Histogram = field(default_factory=Histogram)
     reads: Histogram = field(default_factory=Histogram)
     sample_bytes: int = 0
     decode_seconds: float = 0
     preprocess_seconds: float = 0
     active_seconds: float = 0  # in which some window was being read or decoded: not a sum
+    queued_seconds: float = 0  # from ready until taken, summed over batches
+    queue_full_seconds: float = 0
     queue_peak_bytes: int = 0
     sharing: Sharing | None = None
     hints: dict[str, str] | None = None
@@ -50,6 +65,7 @@ class EpochTally:
     cpu_seconds: float = 0
     device_bytes_read: int | None = None
     first_stall_seconds: float = 0
+    longest_stall_seconds: float = 0  # the sum, over steps, of the longest stall of any rank
 
     def add_step(self, samples: int, compute: float | None, stall: float, sync: float, seconds: float) -> None:
         """Count a step of `seconds` in all. `compute` is None where the rank had no batch."""
@@ -80,8 +96,19 @@ class Checkpointing:
 class RankTally:
     epochs: list[EpochTally] = field(default_factory=list)
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
-    eviction_failures: int = 0
+    cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
     peak_rss_bytes: int = 0
+
+
+def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
+    """Merge histograms of times, and return the figures that a result gives for them."""
+    merged = Histogram()
+    for histogram in histograms:
+        merged.merge(histogram)
+    if not merged.count:
+        return dict.fromkeys(("mean", "p50", "p99", "max"))
+    mean, most = merged.total_ns / merged.count / 1e9, merged.most_ns * 1e-9
+    return {"mean": mean, "p50": merged.quantile(0.5), "p99": merged.quantile(0.99), "max": most}
 
 
 def peak_rss_bytes() -> int:

@@ -2,18 +2,19 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 
 from dlio._native.columns import LENGTH, table
-from dlio._native.reads import Meter
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
 from dlio.futures import settle, settle_from_thread
 from dlio.metrics.tally import Reading
 from dlio.pipeline.batch import Batch, Samples
 from dlio.pipeline.queue import BoundedQueue
-from dlio.pipeline.stages import Delivery, Setting, Stages
+from dlio.pipeline.setting import Setting
+from dlio.pipeline.stages import Delivery, Stages
 from dlio.storage import open_engine
 from dlio.storage.engine import Engine, calls_under_way
 
@@ -30,12 +31,12 @@ class Epoch:
         self.steps = steps_for(workload, int(share.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(share.sizes.sum())  # by all ranks
         self.serves_others = setting.join is not None
-        self.reading = Reading()  # complete once it is closed
+        self.reading = Reading(setting.caching)  # complete once it is closed
         in_turn = not workload.train.overlap
         self._queue = BoundedQueue[Delivery](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
-        self._current, self._position = _NOTHING, 0
+        self._current, self._position, self._queued_at = _NOTHING, 0, 0.0
         self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
-        self._meters: list[Meter] = []
+        self._waiting: Callable[[], list[tuple[int, float]]] = list
         self._loop = asyncio.new_event_loop()
         # The first failure is reported. Jobs that failed after it, or because of it, have nothing to add.
         self._loop.set_exception_handler(lambda _loop, _context: None)
@@ -63,8 +64,8 @@ class Epoch:
 
     async def _main(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
-            engine = open_engine(setting.index.paths, setting.workload)
-            self._meters = engine.meters
+            engine = open_engine(setting.index.paths, setting.workload, setting.block)
+            self._waiting = engine.waiting
             stack.push_async_callback(self._close_engine, engine)
             stages = Stages(setting, engine, self._queue, self._stopped)
             stack.push_async_callback(self._close_stages, stages)
@@ -98,18 +99,24 @@ class Epoch:
         reading = self.reading
         for meter in engine.meters:
             reading.bytes_read += meter.bytes_read
-            reading.opens += meter.opens
+            reading.opens.merge(meter.opens)
             reading.reads.merge(meter.reads)
         reading.queue_peak_bytes, reading.hints = self._queue.peak_bytes, engine.hints
+        reading.queue_full_seconds = self._queue.full_seconds
+
+    @property
+    def failure(self) -> BaseException | None:
+        """What has ended the reading, though queued batches may still hide it from `take`."""
+        return self._queue.failure
 
     def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
-        """For the watchdog: the calls under way. It raises a failure that queued batches still hide from `take`."""
-        if self._queue.failure:
-            raise self._queue.failure
+        """For the watchdog: the calls under way. It raises any `failure`."""
+        if self.failure:
+            raise self.failure
         return self.stalls()
 
     def stalls(self) -> Iterator[tuple[float, Callable[[], str]]]:
-        return calls_under_way(self._index.paths, self._meters)
+        return calls_under_way(self._index.paths, self._waiting())
 
     def start(self) -> None:
         self._go.set()
@@ -117,11 +124,12 @@ class Epoch:
     def take(self, check: Callable[[], None] = lambda: None) -> Batch | None:
         """Return the next batch, or None after the last. A long wait calls `check` now and then."""
         if self._current is _NOTHING:
-            delivery = self._queue.get(check)
-            if delivery is None:
+            queued = self._queue.get(check)
+            if queued is None:
                 return None
-            self._current, self._position = delivery, 0
-            self.reading.sample_bytes += int(delivery.samples.table[:, LENGTH].sum())
+            (self._current, self._queued_at), self._position = queued, 0
+            self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH].sum())
+        self.reading.queued_seconds += time.perf_counter() - self._queued_at
         (rows, buffers), held_bytes, held_batches = self._current
         start = self._position
         self._position = stop = start + self._batch

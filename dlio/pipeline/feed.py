@@ -11,19 +11,23 @@ from dlio._native.columns import FILE, Bytes, table
 from dlio._native.order import permute
 from dlio._native.seeded import derive
 from dlio.cluster import Cluster, load_mpi
-from dlio.cluster.files import load_mpi_io
 from dlio.cluster.groups import draw_readers, split_ranks
 from dlio.dataset.discovery import Dataset
-from dlio.dataset.manifest import FILES_AT_ONCE
 from dlio.dataset.order import Keys, Share
+from dlio.metrics.tally import Caching
 from dlio.pipeline.batch import Samples
+from dlio.pipeline.cache import prepare_cache
 from dlio.pipeline.collective import Member, Server
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.rounds import Rounds
-from dlio.pipeline.shared_file import SharedFile
+from dlio.pipeline.setting import Setting
+from dlio.pipeline.shared_file import SharedFile, wait_until_free
 from dlio.pipeline.sizing import Shape, for_all_accelerators, memory_share, size_pipeline
-from dlio.pipeline.stages import Setting, Stages
+from dlio.pipeline.stages import Stages
 from dlio.pipeline.supply import Supply
+from dlio.pipeline.synthetic import Invented
+from dlio.storage import engine_of
+from dlio.storage.direct import check_direct, direct_block
 from dlio.workload import Workload
 
 
@@ -34,31 +38,35 @@ def collective_groups(workload: Workload, hosts: Sequence[str]) -> list[list[int
     return split_ranks(hosts, workload.reader.collective_groups or len(set(hosts)))
 
 
-def check_mpi(workload: Workload, hosts: Sequence[str]) -> None:
-    """Refuse a workload that needs more of MPI than there is."""
-    if workload.storage.engine == "mpiio":
-        load_mpi_io()
+def check_means(workload: Workload, hosts: Sequence[str]) -> None:
+    """Refuse a workload that needs more of the kernel or of MPI than there is."""
+    if workload.reader.data_loader == "synthetic":
+        return
+    check_direct(workload, workload.dataset.data_folder)
+    engine_of(workload).check(for_all_accelerators(workload))
     if 0 < len(collective_groups(workload, hosts)) < len(hosts):
         load_mpi("reader.file_access=collective", threads=True)
 
 
 class Feed:
-    """Every rank makes one, and asks it for the same epochs. `remember` is False where there will be only one."""
+    """Every rank makes one, and asks it for the same epochs. A `single` epoch is neither remembered nor reported."""
 
-    def __init__(self, dataset: Dataset, cluster: Cluster, *, remember: bool = True) -> None:
+    def __init__(self, dataset: Dataset, cluster: Cluster, *, single: bool = False) -> None:
         self._index, self._workload, self._cluster = dataset.index, for_all_accelerators(dataset.workload), cluster
         index, reader = self._index, self._workload.reader
         self.random_seed = None
         if "random" in (reader.file_shuffle, reader.sample_shuffle):
             self.random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6)))
-        self.eviction_failures = 0
+        self._recipe, self._measures = dataset.recipe, not single
         self._pool = Pool()
-        self._kept: list[Samples] | None = [] if remember and reader.read_type == "memory" else None
+        self._kept: list[Samples] | None = [] if not single and reader.read_type == "memory" else None
         self._first: tuple[Keys, Share] | None = None
 
         self.groups = collective_groups(self._workload, cluster.hosts)
         self.readers: list[list[int]] = []  # of each group, in each epoch that read
-        check_mpi(self._workload, cluster.hosts)
+        check_means(dataset.workload, cluster.hosts)
+        self._block = direct_block(self._workload, index.paths[0])
+        self._invented = Invented(index, reader.batch_size) if reader.data_loader == "synthetic" else None
         self.shares_a_file = (
             self._workload.storage.engine == "mpiio"
             and not self.groups
@@ -73,20 +81,26 @@ class Feed:
 
     def epoch(self, number: int) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
-        cluster, keys = self._cluster, Keys.of(self._workload, number, self.random_seed or 0)
-        self._index.begin_epoch()
-        if self._first and self._kept is not None:
-            share, join = self._first[1], None
-            produce = partial(Stages.replay, samples=self._reordered(self._kept, self._first[0], keys))
+        cluster, index, workload = self._cluster, self._index, self._workload
+        keys, caching, join = Keys.of(workload, number, self.random_seed or 0), Caching(), None
+        share = self._first[1] if self._first else Share(index, workload, keys, cluster.rank, cluster.size)
+        index.begin_epoch()
+        if self._invented:
+            produce = partial(Stages.replay, rows=partial(self._invented.rows, share), buffers=self._invented.buffers)
+        elif self._first and self._kept is not None:
+            rows, buffers = self._reordered(self._kept, self._first[0], keys)
+            produce = partial(Stages.replay, rows=lambda start, stop: rows[start:stop], buffers=buffers)
         else:
-            share, join = Share(self._index, self._workload, keys, cluster.rank, cluster.size), self._joiner(number)
             produce = partial(Stages.read, keep=None if self._kept is None else self._kept.append)
-            self._first = keys, share
-            if self._workload.reader.cache == "evict":
-                self._evict()
+            self._first, join = None if self._kept is None else (keys, share), self._joiner(number)
+            if self._measures or workload.reader.cache == "evict":
+                caching = prepare_cache(index, workload, cluster)
+        if self.shares_a_file:
+            wait_until_free()
         if self._communicator:
             cluster.sync()  # either every rank takes part in the rounds, or none does
-        return Epoch(Setting(self._index, self._workload, share, self.sizing, self._pool, join), produce)
+        setting = Setting(index, self._recipe, workload, share, self.sizing, self._pool, self._block, caching, join)
+        return Epoch(setting, produce)
 
     def _joiner(self, number: int) -> Callable[[Supply], Rounds] | None:
         """Return how this rank takes part in an epoch's rounds."""
@@ -102,16 +116,6 @@ class Feed:
         if rank != reader:
             return lambda supply: Member(communicator, supply, reader)
         return lambda supply: Server(communicator, supply, rank, group, workload, pool, self._index.solid)
-
-    def _evict(self) -> None:
-        """Each host has its own page cache, so the ranks of each share out all of the files."""
-        cluster, paths = self._cluster, self._index.paths
-        neighbours = cluster.neighbours
-        for first in range(neighbours.index(cluster.rank), len(paths), len(neighbours) * FILES_AT_ONCE):
-            end = min(first + len(neighbours) * FILES_AT_ONCE, len(paths))
-            with cluster.watchdog.doing(f"evicting the files from {paths[first]} on"):
-                self.eviction_failures += paths.evict(np.arange(first, end, len(neighbours)))
-            cluster.check()
 
     def _reordered(self, kept: list[Samples], first: Keys, keys: Keys) -> Samples:
         """Return what this rank read in its first epoch, shuffled again if this epoch's keys differ."""

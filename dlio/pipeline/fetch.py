@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.buffers import Pool
 from dlio._native.columns import AT, BUFFER, LENGTH, Ints
 from dlio._native.ranges import to_jobs, to_requests
 from dlio.errors import DamageError
-from dlio.formats.base import Index, Job
+from dlio.formats.base import Job
 from dlio.pipeline.batch import Samples
 from dlio.pipeline.rounds import Rounds
-from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES, Sizing
+from dlio.pipeline.setting import Setting
+from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.pipeline.supply import Supply
-from dlio.workload import Workload
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
 
@@ -40,12 +39,13 @@ class Plan(NamedTuple):
 class Fetcher:
     """Lives for one epoch, on the event loop's thread."""
 
-    def __init__(
-        self, index: Index, workload: Workload, sizing: Sizing, supply: Supply, pool: Pool, rounds: Rounds | None
-    ) -> None:
-        reader = workload.reader
-        self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, pool, rounds, 0
-        self._jobs = max(reader.read_threads, reader.computation_threads or 1)
+    def __init__(self, setting: Setting, supply: Supply, rounds: Rounds | None) -> None:
+        index, reader, sizing = setting.index, setting.workload.reader, setting.sizing
+        self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, setting.pool, rounds, 0
+        self._jobs = max(supply.engine.threads(setting.workload), reader.computation_threads or 1)
+        self._recipe = setting.recipe if reader.verify == "content" else None
+        # Blocks land in place where these requests reach the engine as they are. Elsewhere the engine copies from them.
+        self._block = 0 if rounds or index.solid or index.by_library else setting.block
         self._sorts = reader.access == "stream" or index.solid
         self._longest, self._gap = (sizing.longest_request, _WIDEST_GAP_BYTES) if self._sorts else (0, -1)
         self._file_bytes = None if index.solid or index.by_library else index.file_bytes
@@ -55,7 +55,9 @@ class Fetcher:
         order = np.argsort(ids, kind="stable") if self._sorts and len(ids) > 1 else None
         samples = index.find(ids if order is None else ids[order])
         pieces, out_bytes = index.locate(samples), 0
-        requests, raw_bytes = to_requests(samples, pieces, index.counts, self._file_bytes, self._longest, self._gap)
+        requests, raw_bytes = to_requests(
+            samples, pieces, index.counts, self._file_bytes, self._longest, self._gap, self._block
+        )
         if index.copies:  # the copies lie in the order of delivery, so that a batch of them is one array
             lengths = _in_window_order(samples[:, LENGTH], order)
             ends = np.cumsum(lengths)
@@ -68,7 +70,7 @@ class Fetcher:
         That gives the window's samples, and closes `ended_files`, whose last samples are among them.
         """
         samples, order, pieces, requests, raw_bytes, out_bytes = plan
-        raw = self._pool.take(raw_bytes)
+        raw = self._pool.take(raw_bytes, self._block)
         out = self._pool.take(out_bytes) if self._index.copies else raw
         samples[:, BUFFER] = serial = self._serial = self._serial + 1
         arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
@@ -89,7 +91,10 @@ class Fetcher:
 
     def _decode(self, job: Job) -> None:
         try:
-            self._index.decode(job)
+            if self._recipe:
+                self._index.decode_generated(job, self._recipe)
+            else:
+                self._index.decode(job)
         except DamageError as damage:
             raise self._index.blame(job, damage) from None
 

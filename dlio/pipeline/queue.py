@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -22,7 +23,8 @@ class BoundedQueue(Generic[T]):
     def __init__(self, most_bytes: int, most_batches: int | None, *, in_turn: bool) -> None:
         self._most_bytes, self._most_batches, self._in_turn = most_bytes, most_batches or float("inf"), in_turn
         self._bytes = self._batches = self.peak_bytes = 0
-        self._items: deque[T] = deque()
+        self._items: deque[tuple[T, float]] = deque()
+        self.full_seconds = 0.0  # spent waiting for room
         self.failure: BaseException | None = None
         self._ended = self._wanted = False
         self._changed = threading.Condition(threading.Lock())
@@ -51,7 +53,9 @@ class BoundedQueue(Generic[T]):
                 return not self._batches and (self._wanted or not self._in_turn)
             return self._bytes + size <= self._most_bytes and self._batches + batches <= self._most_batches
 
+        began = time.perf_counter()
         await self._until(has_room)
+        self.full_seconds += time.perf_counter() - began
         with self._changed:
             self._bytes, self._batches = self._bytes + size, self._batches + batches
             self.peak_bytes = max(self.peak_bytes, self._bytes)
@@ -68,7 +72,7 @@ class BoundedQueue(Generic[T]):
 
     def put(self, item: T) -> None:
         with self._changed:
-            self._items.append(item)
+            self._items.append((item, time.perf_counter()))
             self._wake_consumer()
 
     def end(self, failure: BaseException | None = None) -> None:
@@ -96,8 +100,8 @@ class BoundedQueue(Generic[T]):
             self._wake_producers()
         return False
 
-    def get(self, check: Callable[[], None]) -> T | None:
-        """Take the next item. A long wait calls `check` now and then, which may raise."""
+    def get(self, check: Callable[[], None]) -> tuple[T, float] | None:
+        """Take the next item, and when it was put. A long wait calls `check` now and then, which may raise."""
         while True:
             with self._changed:
                 if self._is_ready() or (self._changed.wait(_CHECK_SECONDS) and self._is_ready()):

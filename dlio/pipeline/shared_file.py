@@ -1,5 +1,7 @@
 """All ranks read one file with MPI-IO's collective call, a round at a time."""
 
+import asyncio
+import threading
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,26 @@ from dlio._native import merging
 from dlio._native.buffers import Pool
 from dlio._native.columns import AT, LENGTH, OFFSET, Ints
 from dlio.cluster.files import LARGEST_READ_BYTES
-from dlio.errors import DlioError, KnockOnError
+from dlio.errors import DlioError, KnockOnError, UsageError
 from dlio.futures import settle
 from dlio.pipeline.rounds import Ask, Rounds
 from dlio.pipeline.supply import Supply
 from dlio.storage.mpiio import MpiioEngine
 from dlio.workload import Workload
+
+# MPI-IO libraries hold one lock for the process through a collective call, so two threads' calls would deadlock.
+_free = threading.Event()
+_free.set()
+_ENDING_SECONDS = 3
+
+
+def wait_until_free() -> None:
+    """Refuse to begin while another epoch of this process reads a shared file."""
+    if not _free.wait(_ENDING_SECONDS):
+        raise UsageError(
+            "only one Loader at a time can read a shared file with storage.engine=mpiio. "
+            "Close the other one first, or use another engine."
+        )
 
 
 def _calls(reads: Ints, most_bytes: int) -> list[tuple[Ints, Ints, int]]:
@@ -36,6 +52,13 @@ class SharedFile(Rounds):
         self._engine, self._communicator, self._pool = supply.engine, communicator, pool
         self._most_bytes = min(workload.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
         self._failure: DlioError | None = None
+        _free.clear()
+
+    async def leave(self, abort: asyncio.Future[None]) -> None:
+        try:
+            await super().leave(abort)
+        finally:
+            _free.set()
 
     async def _take_part(self) -> None:
         ask = await self._asks.get()
@@ -43,7 +66,10 @@ class SharedFile(Rounds):
             ask = ask and await self._asks.get()
         await self._engine.run(self._engine.close_shared)
         while ask:
-            settle(ask.arrival, self._failure or KnockOnError("another rank stopped reading the shared file."))
+            settle(
+                ask.arrival,
+                self._failure or KnockOnError("another rank failed or left the shared file early; see its message."),
+            )
             ask = await self._asks.get()
 
     async def _round(self, ask: Ask | None) -> bool:

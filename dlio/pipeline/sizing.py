@@ -6,6 +6,7 @@ from typing import NamedTuple
 import psutil
 
 from dlio.formats.base import Index
+from dlio.storage import engine_of
 from dlio.workload import Workload
 from dlio.workload.schema import completed
 
@@ -45,6 +46,7 @@ class Sizing(NamedTuple):
     queue_bytes: int
     queue_batches: int | None  # None where only bytes bound the queue
     cramped: bool  # whether the bound leaves some readers nothing to do
+    decode_threads: int
 
 
 def for_all_accelerators(workload: Workload) -> Workload:
@@ -57,7 +59,8 @@ def for_all_accelerators(workload: Workload) -> Workload:
 def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rounds: bool) -> Sizing:
     """`workload` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
     reader, stream = workload.reader, workload.reader.access == "stream"
-    lanes = max(reader.read_threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
+    threads = engine_of(workload).threads(workload)
+    lanes = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
     held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
     stored = max(shape.stored_bytes, 1)
     batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
@@ -76,6 +79,11 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
     if in_rounds:
         least = math.ceil(_SMALLEST_ROUND_BYTES / stored / reader.batch_size)
         window = max(window, min(least, int(bound / batch_bytes)))
-    batches = None if reader.queue_bytes else max(reader.prefetch_size, 2 * lanes, _WINDOWS_QUEUED * window)
+    batches = (
+        None
+        if reader.queue_bytes
+        else max(reader.prefetch_size, 2 * max(lanes, reader.read_threads), _WINDOWS_QUEUED * window)
+    )
     cramped = workload.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
-    return Sizing(window, int((job_samples + 1.5) * stored) if job_samples else 0, bound, batches, cramped)
+    longest = int((job_samples + 1.5) * stored) if job_samples else 0
+    return Sizing(window, longest, bound, batches, cramped, reader.computation_threads or threads)

@@ -4,27 +4,21 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dlio._native import seeded
-from dlio._native.buffers import Pool
-from dlio._native.columns import ID, Ints
+from dlio._native.columns import ID, Bytes, Ints
 from dlio._native.order import Interleaver
-from dlio.dataset.order import Share
-from dlio.formats.base import Index
 from dlio.pipeline.batch import Samples
 from dlio.pipeline.fetch import Fetcher
 from dlio.pipeline.queue import BoundedQueue
-from dlio.pipeline.rounds import Rounds
+from dlio.pipeline.setting import Setting
 from dlio.pipeline.shuffle import ShuffleBuffer
-from dlio.pipeline.sizing import Sizing
 from dlio.pipeline.supply import Supply
 from dlio.storage.engine import Engine
-from dlio.workload import Workload
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
 _JOBS_A_THREAD = 4  # started and not yet collected
@@ -48,18 +42,6 @@ class _Window(NamedTuple):
     last: bool
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What an epoch reads, and with what. `join` gives this rank's part in reading that ranks do together."""
-
-    index: Index
-    workload: Workload
-    share: Share
-    sizing: Sizing
-    pool: Pool
-    join: Callable[[Supply], Rounds] | None
-
-
 class Stages:
     """Lives for one epoch, on the event loop's thread."""
 
@@ -79,7 +61,7 @@ class Stages:
             self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.size), share.shuffle_key, pool)
         self.supply = Supply(index, workload, engine, in_order=in_order)
         self.rounds = join(self.supply) if join else None
-        self._fetcher = Fetcher(index, workload, sizing, self.supply, pool, self.rounds)
+        self._fetcher = Fetcher(setting, self.supply, self.rounds)
         # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then
         # delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
         unbound = not join and (index.count_each == 1 or not (stream or index.solid or index.together > 1))
@@ -101,14 +83,14 @@ class Stages:
                 group.create_task(self._collect_windows(keep))
                 group.create_task(self._finish_preprocessing())
 
-    async def replay(self, samples: Samples) -> None:
-        """Deliver samples that are already in memory."""
+    async def replay(self, rows: Callable[[int, int], Ints], buffers: dict[int, Bytes]) -> None:
+        """Deliver samples that are already in memory. `rows` gives the table of those from one position to another."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._finish_preprocessing())
-            step = self._sizing.window_batches * self._batch
-            for start in range(0, len(samples.table), step):
+            step, size = self._sizing.window_batches * self._batch, self._share.size
+            for start in range(0, size, step):
                 await self._queue.reserve(0, self._sizing.window_batches)
-                part = Samples(samples.table[start : start + step], samples.buffers)
+                part = Samples(rows(start, min(start + step, size)), buffers)
                 await self._deliver(Delivery(part, 0, self._sizing.window_batches))
             await self._preprocessing.put(None)
 

@@ -6,11 +6,20 @@ from dlio._native.paths import Paths
 from dlio.storage.engine import Engine
 from dlio.workload import Workload
 
-_ENGINES = {"pread": ("engine", "Engine"), "aiofiles": ("aio", "AiofilesEngine"), "mpiio": ("mpiio", "MpiioEngine")}
+_ENGINES = {
+    "pread": ("engine", "Engine"),
+    "aiofiles": ("aio", "AiofilesEngine"),
+    "io_uring": ("uring", "UringEngine"),
+    "mpiio": ("mpiio", "MpiioEngine"),
+}
 
 
-def open_engine(paths: Paths, workload: Workload) -> Engine:
-    """Start the workload's engine, for one epoch."""
+def engine_of(workload: Workload) -> type[Engine]:
     module, name = _ENGINES[workload.storage.engine]
-    engine: Engine = getattr(importlib.import_module(f"dlio.storage.{module}"), name)(paths, workload)
-    return engine
+    kind: type[Engine] = getattr(importlib.import_module(f"dlio.storage.{module}"), name)
+    return kind
+
+
+def open_engine(paths: Paths, workload: Workload, block: int) -> Engine:
+    """Start the workload's engine, for one epoch. `block` is that of O_DIRECT, or 0."""
+    return engine_of(workload)(paths, workload, block)

@@ -23,8 +23,8 @@ def _close(entry: tuple[AsyncFileIO, int]) -> None:
 
 
 class AiofilesEngine(Engine):
-    def __init__(self, paths: Paths, workload: Workload) -> None:
-        super().__init__(paths, workload)
+    def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
+        super().__init__(paths, workload, block)
         self._transfer_size = workload.reader.transfer_size
         self._slots: asyncio.Queue[Meter] = asyncio.Queue()  # a request in flight holds one
         for _ in range(workload.reader.read_threads):
@@ -65,11 +65,12 @@ class AiofilesEngine(Engine):
     async def _open(self, file: int, meter: Meter) -> tuple[AsyncFileIO, int]:
         if self._stopped.is_set():
             raise DlioError("reading was stopped")
+        began = time.monotonic()
         try:
             handle = await aiofiles.open(self._paths[file], "rb", buffering=0, executor=self._workers)
         except OSError as error:
             raise failed("open", self._paths[file], error) from None
-        meter.opens += 1
+        meter.opens.add(time.monotonic() - began)
         return handle, 0
 
     async def _fill(self, handle: AsyncFileIO, file: int, offset: int, out: Bytes, meter: Meter) -> None:

@@ -21,10 +21,9 @@ def most_open_files() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**20) // 2
 
 
-def calls_under_way(paths: Paths, meters: Iterable[Meter]) -> Iterator[tuple[float, Callable[[], str]]]:
-    """Yield what the watchdog wants to know of each open or read that has not returned."""
-    for meter in list(meters):
-        file, seconds = meter.waiting()
+def calls_under_way(paths: Paths, waiting: Iterable[tuple[int, float]]) -> Iterator[tuple[float, Callable[[], str]]]:
+    """Yield what the watchdog wants to know of each open or read that has not returned, from `Meter.waiting`."""
+    for file, seconds in waiting:
         if seconds:
             yield seconds, partial(lambda file: f"reading {paths[file]}", file)
 
@@ -35,13 +34,22 @@ class Engine:
     `read` and `run` are called from the event loop.
     """
 
-    def __init__(self, paths: Paths, workload: Workload) -> None:
+    @staticmethod
+    def check(workload: Workload) -> None:
+        """Refuse to run where this host lacks what the engine needs."""
+
+    @staticmethod
+    def threads(workload: Workload) -> int:
+        """Return how many threads `run` has."""
+        return workload.reader.read_threads
+
+    def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
         self.meters: list[Meter] = []
         self.hints: dict[str, str] | None = None  # those that MPI-IO says are in effect
         self._paths = paths
         self._throttle = Throttle(workload.storage.added_latency or 0, workload.storage.bandwidth_limit or 0)
-        self._reader = Reader(paths, workload.reader.transfer_size or 0, self._throttle, most_open_files())
-        self._workers = Workers(workload.reader.read_threads, "dlio-read")
+        self._reader = Reader(paths, workload.reader.transfer_size or 0, self._throttle, most_open_files(), block)
+        self._workers = Workers(self.threads(workload), "dlio-read")
         self._local, self._stopped = threading.local(), threading.Event()
 
     def _meter(self) -> Meter:
@@ -76,6 +84,10 @@ class Engine:
     def run(self, work: Callable[[], object]) -> asyncio.Future[None]:
         """Do `work` on a reader thread."""
         return self._workers.run(work)
+
+    def waiting(self) -> list[tuple[int, float]]:
+        """Return the file and the seconds so far of calls under way. Any thread may call this."""
+        return [meter.waiting() for meter in list(self.meters)]
 
     def source(self, file: int, size: int) -> Source:
         """Return a blocking file object, for the calling thread."""

@@ -8,6 +8,8 @@ import psutil
 from dlio.errors import DlioError, UsageError, failed
 from dlio.units import format_bytes
 
+IN_MEMORY = ("tmpfs", "ramfs")
+
 
 def nearest_existing(path: str | Path) -> Path:
     """Return the path, or its closest ancestor that exists."""

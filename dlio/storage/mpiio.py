@@ -7,7 +7,7 @@ from typing import Any
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio.cluster.files import LARGEST_READ_BYTES, MpiFile
+from dlio.cluster.files import LARGEST_READ_BYTES, MpiFile, load_mpi_io
 from dlio.errors import DlioError
 from dlio.storage.engine import Engine
 from dlio.storage.handles import Handles
@@ -17,8 +17,12 @@ _MOST_OPEN = 256  # each open file takes one of the library's few thousand commu
 
 
 class MpiioEngine(Engine):
-    def __init__(self, paths: Paths, workload: Workload) -> None:
-        super().__init__(paths, workload)
+    @staticmethod
+    def check(workload: Workload) -> None:
+        load_mpi_io()
+
+    def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
+        super().__init__(paths, workload, block)
         self._wanted_hints = workload.storage.mpiio_hints
         self._transfer_size = min(workload.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
         self._opening = threading.Lock()  # an open is a collective call, even on COMM_SELF
@@ -30,10 +34,11 @@ class MpiioEngine(Engine):
         meter.begin(file)
         try:
             with self._opening:
+                began = time.monotonic()
                 handle = MpiFile(self._paths[file], self._wanted_hints, communicator)
         finally:
             meter.end()
-        meter.opens += 1
+        meter.opens.add(time.monotonic() - began)
         if self.hints is None:
             self.hints = handle.hints()
         return handle

@@ -54,9 +54,9 @@ class Workers(Executor):
             self.close()
             raise
 
-    def run(self, work: Callable[[], object]) -> asyncio.Future[None]:
-        """Do `work` on one of the threads."""
-        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    def run(self, work: Callable[[], object], future: asyncio.Future[None] | None = None) -> asyncio.Future[None]:
+        """Do `work` on one of the threads, and then complete `future`, or a new one."""
+        future = future or asyncio.get_running_loop().create_future()
         self._jobs.put((work, partial(settle_from_thread, future)))
         return future
 

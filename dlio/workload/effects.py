@@ -1,6 +1,6 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
-from dlio.workload.schema import Workload, changed, declared_keys
+from dlio.workload.schema import Workload, changed, completed, declared_keys, value_of
 
 _SHAPING = (
     "dataset.num_subfolders_train",
@@ -13,7 +13,28 @@ _SHAPING = (
     "dataset.enable_chunking",
     "dataset.chunk_size",
     "dataset.chunk_dims",
+    "dataset.compress_ratio",
+    "dataset.dedup_ratio",
 )
+_READING = (
+    "reader.read_threads",
+    "reader.interleave_files",
+    "reader.transfer_size",
+    "reader.odirect",
+    "reader.queue_bytes",
+    "reader.shuffle_size",
+    "reader.shuffle_bytes",
+    "reader.read_type",
+    "reader.cache",
+    "reader.verify",
+    "reader.collective_groups",
+    "reader.collective_gap_bytes",
+    "storage.engine",
+    "storage.added_latency",
+    "storage.bandwidth_limit",
+    "storage.mpiio_hints",
+)
+LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed"}
 
 
 def idle_without_training(workload: Workload) -> list[str]:
@@ -30,6 +51,21 @@ def idle_without_training(workload: Workload) -> list[str]:
     return [f"Nothing is trained, so these have no effect: {', '.join(idle)}."] if idle else []
 
 
+def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
+    """Return a synthetic workload with the keys that only reading uses at rest, and a warning that names them."""
+    reader = workload.reader
+    preprocessing = ("reader.read_threads",) if reader.preprocess_time and not reader.computation_threads else ()
+    idle = changed(workload, *(key for key in _READING if key not in preprocessing))
+    idle += ["reader.file_access"] * (reader.file_access == "collective")
+    defaults = Workload.model_construct()
+    rested = completed(workload, {key: value_of(defaults, key) for key in idle})
+    if reader.computation_threads and not reader.preprocess_time:
+        idle.append("reader.computation_threads")
+    if not workload.workflow.generate_data:
+        idle += changed(workload, *(key for key in _SHAPING if "record_dims" not in key and "type" not in key))
+    return rested, [f"Nothing is read, so these have no effect: {', '.join(idle)}."] if idle else []
+
+
 def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     """Return a warning for each such key of a workload whose format and access are known."""
     dataset, reader, train, workflow = workload.dataset, workload.reader, workload.train, workload.workflow
@@ -38,7 +74,7 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
     checkpoint = tuple(key for key, _ in declared_keys() if key.startswith("checkpoint."))
     chunked = dataset.enable_chunking or dataset.compression != "none"
-    loader_access = {"tensorflow": "stream", "pytorch": "indexed", None: reader.access}[reader.data_loader]
+    loader_access = LOADER_ACCESS.get(reader.data_loader or "", reader.access)
     rules: list[tuple[bool, tuple[str, ...], str]] = [
         (not from_manifest, _SHAPING, "it shapes generated files, and these are read as they are"),
         (dataset.format != "hdf5", chunking, "only HDF5 has chunks"),
@@ -47,6 +83,7 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
         (dataset.compression in ("none", "lzf"), ("dataset.compression_level",), "this compression has no levels"),
         (bool(dataset.record_dims), ("dataset.record_length_bytes_stdev",), "dataset.record_dims is set"),
         (dataset.format == "csv", ("dataset.key", "dataset.record_element_type"), "a CSV sample is a row of float64"),
+        (dataset.format == "csv", ("dataset.compress_ratio", "dataset.dedup_ratio"), "CSV is text of random digits"),
         (dataset.format != "csv", ("dataset.csv_header",), "the format is not CSV"),
     ]
     if workflow.train:

@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from dlio.errors import UsageError, failed
+from dlio.units import parse_bytes
 from dlio.workload.schema import Workload, declared_keys
 
 _KEYS = dict(declared_keys())
@@ -36,7 +38,8 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if value is not None and key.startswith(f"{_HINTS}."):
-            nested.setdefault("storage", {}).setdefault("mpiio_hints", {})[key.removeprefix(f"{_HINTS}.")] = value
+            hints = nested.setdefault("storage", {}).setdefault("mpiio_hints", {})
+            hints[key.removeprefix(f"{_HINTS}.")] = _hint(key, value)
         elif value is not None:
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -50,6 +53,18 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
         if problem["type"] == "tuple_type":
             wanted = "should be a list of whole numbers, such as [3,224,224]"
         raise UsageError(f"bad value {values.get(key)!r} for {key}: it {wanted}.") from None
+
+
+def _hint(key: str, value: Any) -> Any:
+    """MPI libraries take `4MiB` for 4 bytes, and crash on 0, so sizes go to them as plain positive numbers."""
+    if value == "":
+        raise UsageError(f"bad value '' for {key}: it should not be empty.")
+    if not key.endswith(("buffer_size", "block_size", "striping_unit")):
+        return value
+    with suppress(ValueError):
+        if 0 < (size := parse_bytes(str(value))) < 2**31:
+            return size
+    raise UsageError(f"bad value {value!r} for {key}: it should be a size from 1 byte to under 2GiB, such as 4MiB.")
 
 
 def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,7 @@ from dlio.workload.values import (
     HintName,
     Limit,
     Rate,
+    Ratio,
     Seconds,
     Seed,
     Shuffle,
@@ -66,6 +67,10 @@ class Dataset(_Section):
     enable_chunking: bool = _key(False, "Generate chunked HDF5. Compression and `chunk_dims` imply it.")
     chunk_size: SizeOrZero = _key(0, "Bytes a chunk. 0: one sample, up to 4 MiB.")
     chunk_dims: tuple[Count, ...] = _key((), "The shape of a chunk, with or without the samples' axis first.")
+    compress_ratio: Ratio = _key(
+        1.0, "How many times smaller a compressor can make generated samples, up to 20.", le=20
+    )
+    dedup_ratio: Ratio = _key(1.0, "How many times smaller deduplication can make them.")
     keep_files: bool = _key(True, "False: after training, remove the files that this same run generated.")
     key: str | None = _key(
         None,
@@ -82,8 +87,10 @@ class Reader(_Section):
         "`stream` reads files front to back; `indexed` reads each sample on its own. "
         "Unset: from `data_loader`; else `stream` for TFRecord and CSV, `indexed` for the rest.",
     )
-    data_loader: Annotated[Literal["tensorflow", "pytorch"], Word] | None = _key(
-        None, "Whose access pattern to emulate: `stream` for `tensorflow`, `indexed` for `pytorch`."
+    data_loader: Annotated[Literal["tensorflow", "pytorch", "synthetic"], Word] | None = _key(
+        None,
+        "Whose access pattern to emulate: `stream` for `tensorflow`, `indexed` for `pytorch`. "
+        "`synthetic` reads nothing.",
     )
     file_access: Annotated[Literal["multi", "shared", "collective"], Word] | None = _key(
         None,
@@ -101,6 +108,7 @@ class Reader(_Section):
     )
     interleave_files: Threads | None = _key(None, "Files that `stream` reads at once. Unset: `read_threads`.")
     transfer_size: Size | None = _key(None, "No request is larger.")
+    odirect: bool = _key(False, "Read with O_DIRECT, past the page cache.")
     prefetch_size: Whole = _key(2, "The queue has room for at least this many batches.")
     queue_bytes: Size | None = _key(
         None, "Bound on queued and in-flight data, in place of `prefetch_size`. One batch is always admitted."
@@ -118,13 +126,15 @@ class Reader(_Section):
     cache: Annotated[Literal["evict", "keep"], Word] = _key(
         "evict", "Whether to drop the dataset from the page cache before each epoch."
     )
-    verify: Annotated[Literal["checksum", "none"], Word] = _key(
-        "checksum", "Whether to check the checksums of TFRecord and stored NPZ."
+    verify: Annotated[Literal["checksum", "content", "none"], Word] = _key(
+        "checksum",
+        "`checksum` checks those of TFRecord and stored NPZ. "
+        "`content` also compares each byte of a generated dataset's samples with the seed.",
     )
 
 
 class Storage(_Section):
-    engine: Annotated[Literal["pread", "aiofiles", "mpiio"], Word] = _key("pread", "How bytes move.")
+    engine: Annotated[Literal["pread", "aiofiles", "io_uring", "mpiio"], Word] = _key("pread", "How bytes move.")
     added_latency: Seconds | None = _key(None, "Seconds added to each read request.")
     bandwidth_limit: Rate | None = _key(None, "Bytes a second that each rank may read.")
     mpiio_hints: dict[HintName, Hint] = _key({}, "Hints for `mpiio`, each set as `storage.mpiio_hints.NAME=VALUE`.")

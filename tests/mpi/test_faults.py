@@ -205,3 +205,25 @@ def test_the_launcher_of_another_mpi_is_explained(dropped, monkeypatch):
 def test_a_launcher_with_no_library_is_explained():
     environment = os.environ | {"PMI_SIZE": "2", "MPI4PY_LIBMPI": "/absent/libmpi.so"}
     assert "no MPI library loads" in error_of("run", "demo", status=2, env=environment)
+
+
+@pytest.mark.parametrize("handling", ["raise", "catch"])
+def test_ranks_do_not_wait_for_one_whose_loader_failed_and_whose_program_ended(handling):
+    (path,) = generate("tfrecord", 1, 30)
+    flip(path, path.stat().st_size - 100)
+    lines = program("epochs.py", handling, ranks=3).stdout.splitlines()
+    assert sum(f"{path} is truncated or corrupt" in line for line in lines) == 3
+    assert sum(line.startswith("rank 2 has ended: ") for line in lines) == 2
+
+
+def test_a_second_loader_of_a_shared_file_is_refused_by_mpiio():
+    generate("hdf5", 1, 30)
+    done = program("epochs.py", "two", "storage.engine=mpiio", "reader.queue_bytes=1", ranks=2)
+    assert done.stdout.count("only one Loader at a time") == 2
+
+
+def test_a_reader_names_its_own_damage_and_not_that_its_group_lost_it():
+    (path,) = generate("tfrecord", 1, 600, 20_000)
+    flip(path, path.stat().st_size * (4 * READER + 2) // 12 + 100)
+    for _ in range(4):
+        assert "corrupt" in error_of("run", "reader.file_access=collective", status=1, ranks=3)

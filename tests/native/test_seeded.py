@@ -5,13 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlio._native import seeded
+from dlio._native.content import Content
 
 MASK = 2**64 - 1
 
 
 def filled(length, key=1, sample=0, offset=0, size=2**40):
     out = np.empty(length, np.uint8)
-    seeded.fill(out, key, sample, offset, size)
+    Content(key).fill(out, sample, offset, size)
     return out.tobytes()
 
 

@@ -9,10 +9,7 @@ import pytest
 
 import dlio
 from dlio.pipeline.queue import BoundedQueue
-from dlio.storage.folders import file_system_type
 from tests.support import FORMATS, answer, generate, run, workload
-
-ENGINES = pytest.mark.parametrize("engine", ["pread", "aiofiles"])
 
 
 def kernel_bytes_read():
@@ -20,7 +17,7 @@ def kernel_bytes_read():
         return int(lines.readline().split()[1])
 
 
-@ENGINES
+@pytest.mark.parametrize("engine", ["pread", "aiofiles"])  # this count of the kernel's leaves out io_uring
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_epoch_reads_everything_again_as_the_kernel_confirms(name, engine):
     stored = sum(path.stat().st_size for path in generate(name, 3, 40, 50_000))
@@ -32,7 +29,6 @@ def test_each_epoch_reads_everything_again_as_the_kernel_confirms(name, engine):
     assert result["io"]["opens"] == 9 or engine == "aiofiles"
 
 
-@ENGINES
 @pytest.mark.parametrize("name", FORMATS)
 def test_indexed_reads_each_sample_alone_and_stream_joins_them(name, engine):
     generate(name, 2, 100, 1000)
@@ -41,7 +37,6 @@ def test_indexed_reads_each_sample_alone_and_stream_joins_them(name, engine):
         assert result["io"]["reads"] in reads
 
 
-@ENGINES
 @pytest.mark.parametrize("access", ["stream", "indexed"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_file_of_one_sample_is_opened_and_read_whole(name, access, engine):
@@ -50,7 +45,6 @@ def test_a_file_of_one_sample_is_opened_and_read_whole(name, access, engine):
     assert (io["opens"], io["reads"], io["bytes_read"]) == (18, 18, 2 * stored)
 
 
-@ENGINES
 def test_no_request_exceeds_the_transfer_size(engine):
     generate("hdf5", 1, 10, 10_000)
     assert run(reader={"transfer_size": "4KiB"}, storage={"engine": engine})["io"]["reads"] == 30
@@ -79,7 +73,6 @@ def test_memory_reads_in_the_first_epoch_alone():
     assert result["io"]["preprocess_seconds"] >= 0.03
 
 
-@ENGINES
 def test_slowed_storage_is_never_faster_than_asked(engine):
     generate("hdf5", 1, 20, 10_000)
     late = run(storage={"engine": engine, "added_latency": 0.005}, reader={"read_threads": 2})
@@ -121,7 +114,6 @@ def test_reading_runs_ahead_to_the_bound_and_no_further(sections, ahead):
         assert (kernel_bytes_read() - before) // size == 1 + ahead
 
 
-@ENGINES
 def test_more_files_than_descriptors(engine):
     generate("npz", 150, 3)
 
@@ -130,16 +122,6 @@ def test_more_files_than_descriptors(engine):
 
     keys = ("reader.sample_shuffle=seed", "reader.read_threads=3", f"storage.engine={engine}")
     assert answer("run", *keys, preexec_fn=limit)["train"]["samples"] == 450
-
-
-def test_eviction_makes_the_storage_do_the_work():
-    if file_system_type(".") not in ("ext4", "xfs", "btrfs"):
-        pytest.skip("this folder is not on a block device")
-    generate("tfrecord", 2, 50, 100_000)
-    cold, warm = run(reader={"cache": "evict"}, train={"epochs": 2}), run()
-    assert cold["io"]["cached_percent"] < 10
-    assert warm["io"]["cached_percent"] > 90
-    assert any("from this host's memory" in warning for warning in warm["warnings"])
 
 
 def test_a_failure_reaches_the_consumer_after_what_was_queued():
@@ -154,7 +136,7 @@ def test_a_failure_reaches_the_consumer_after_what_was_queued():
     producer = threading.Thread(target=asyncio.run, args=(produce(),))
     producer.start()
     for item in range(5):
-        assert queue.get(lambda: None) == item
+        assert queue.get(lambda: None)[0] == item
         queue.release(6, 1)
     with pytest.raises(dlio.DlioError, match="broken"):
         queue.get(lambda: None)

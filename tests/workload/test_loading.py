@@ -123,3 +123,11 @@ def test_the_manual_lists_every_key_as_it_is_declared():
     manual = (Path(__file__).parents[2] / "docs" / "workloads.md").read_text()
     rows = [f"| `{key}` | {values} | `{default}` | {meaning} |" for key, values, default, meaning in key_rows()]
     assert "\n".join(rows) in manual, "docs/workloads.md should hold these rows:\n" + "\n".join(rows)
+
+
+def test_hints_of_sizes_reach_mpi_as_plain_numbers():
+    key = "storage.mpiio_hints.cb_buffer_size"
+    assert dlio.load_workload(None, {key: "4MiB"}).storage.mpiio_hints == {"cb_buffer_size": "4194304"}
+    for value in (0, "", "big", "2GiB"):
+        with pytest.raises(dlio.DlioError, match=f"for {key}: it should"):
+            dlio.load_workload(None, {key: value})

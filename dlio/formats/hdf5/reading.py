@@ -14,8 +14,8 @@ from isal import igzip_lib
 from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Bytes, Ints, table
 from dlio._native.paths import Paths
-from dlio.errors import UsageError, damaged
-from dlio.formats.base import USUAL_KEYS, Index, Job, Layout, choose_key
+from dlio.errors import DlioError, UsageError, damaged
+from dlio.formats.base import USUAL_KEYS, Index, Job, Layout, choose_key, differs
 from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.recipe import Recipe
 from dlio.storage.source import Source
@@ -131,7 +131,20 @@ def _inflate(data: memoryview, size: int) -> bytes:
     return chunk if inflater.eof else b""
 
 
-class _ChunkIndex(Index):
+class _ScatteredIndex(Index):
+    """A sample is not one range of its file, so a wrong byte is named by its place in the sample."""
+
+    def decode_generated(self, job: Job, recipe: Recipe) -> None:
+        self.decode(job)
+        if found := recipe.content.compare(job.out, job.samples):
+            row, within, *values = found
+            raise DlioError(
+                f"{self.paths[job.samples[row, FILE]]} is corrupt: byte {within} of its sample {job.samples[row, ROW]} "
+                f"{differs(*values)}. Restore the file or make it again."
+            )
+
+
+class _ChunkIndex(_ScatteredIndex):
     """One piece for each chunk that a sample crosses: the whole chunk if it is filtered, else the sample's part."""
 
     copies = True
@@ -172,7 +185,7 @@ class _ChunkIndex(Index):
         kernel.assemble(job.raw, job.pieces, job.samples, job.out, self._grids, grid_numbers, _inflate)
 
 
-class _H5pyIndex(Index):
+class _H5pyIndex(_ScatteredIndex):
     by_library = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:

@@ -15,7 +15,6 @@ import numpy as np
 from h5py._objects import phil
 from numpy.typing import NDArray
 
-from dlio._native import seeded
 from dlio.errors import UsageError
 from dlio.formats.base import BLOCK_BYTES, Writer
 from dlio.formats.codecs import in_order
@@ -157,7 +156,7 @@ class _ChunkedWriter(Writer):
             slab = np.empty((min(depth, shape[0] - sample), min(height, shape[1] - row), *shape[2:]), recipe.dtype)
             parts = slab.reshape(1 if height >= shape[1] else len(slab), -1).view(np.uint8)
             for i, part in enumerate(parts):
-                seeded.fill(part, recipe.key, first_id + sample + i, row * row_bytes, size)
+                recipe.content.fill(part, first_id + sample + i, row * row_bytes, size)
             yield (sample, row, *(0 for _ in shape[2:])), slab
 
     def _deflate(self, chunk: tuple[int, ...], slab: _Slab) -> list[tuple[tuple[int, ...], bytes]]:

@@ -1,0 +1,29 @@
+"""The samples of `reader.data_loader=synthetic`, which are never read."""
+
+import numpy as np
+
+from dlio._native.columns import AT, LENGTH, Bytes, Ints
+from dlio._native.content import Content
+from dlio.dataset.order import Share
+from dlio.errors import DlioError
+from dlio.formats.base import Index
+from dlio.units import format_bytes
+
+
+class Invented:
+    """Every batch has its own ids, and is a read-only view of the same bytes."""
+
+    def __init__(self, index: Index, batch_size: int) -> None:
+        self._index, self._batch, self._size = index, min(batch_size, index.samples), index.layouts[0].stride
+        try:
+            data = np.empty(self._batch * self._size, np.uint8)
+        except MemoryError:
+            raise DlioError(f"a batch of {format_bytes(self._batch * self._size)} does not fit in memory.") from None
+        Content(0).fill(data, 0, 0, self._size)
+        data.flags.writeable = False
+        self.buffers: dict[int, Bytes] = {0: data}
+
+    def rows(self, share: Share, start: int, stop: int) -> Ints:
+        samples = self._index.find(share.ids(start, stop))
+        samples[:, AT], samples[:, LENGTH] = np.arange(start, stop) % self._batch * self._size, self._size
+        return samples

@@ -1,0 +1,71 @@
+"""Each run is built to have one bound, by a margin that a busy machine does not close."""
+
+import json
+
+import pytest
+
+from dlio.metrics.verdict import find_straggler
+from tests.support import answer, generate, program, run
+
+
+def test_compute():
+    generate("hdf5", 1, 10)
+    verdict = run(train={"computation_time": 0.1})["verdict"]
+    assert verdict["bound"] == "compute"
+    assert "computed for" in verdict["text"]
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_storage_even_where_ranks_wait_for_each_others_data(ranks):
+    generate("tfrecord", 4, 100, 10_000)
+    result = answer("run", "storage.bandwidth_limit=2MB/s", "train.computation_time=0.0005", ranks=ranks)
+    assert (result["verdict"]["bound"], result["straggler"]) == ("storage", None)
+
+
+@pytest.mark.parametrize("cache", ["keep", "evict"])
+def test_client(cache):
+    generate("csv", 1, 200, 20_000, compression="bz2")
+    verdict = run(reader={"cache": cache}, train={"computation_time": 0.0001})["verdict"]
+    assert verdict["bound"] == "client"
+    assert "decoding" in verdict["text"]
+
+
+def test_sync_from_steps_that_vary():
+    generate("hdf5", 1, 90)
+    verdict = answer("run", "train.computation_time=0.02", "train.computation_time_stdev=0.02", ranks=3)["verdict"]
+    assert verdict["bound"] == "sync"
+    assert "steps vary" in verdict["text"]
+
+
+def test_sync_from_uneven_shares():
+    generate("tfrecord", 3, 10)
+    result = answer("run", "train.computation_time=0.04", ranks=2)
+    assert result["verdict"]["bound"] == "sync"
+    assert (result["straggler"]["rank"], result["straggler"]["cause"]) == (0, "share")
+
+
+@pytest.mark.parametrize("cause", ["data", "compute"])
+def test_a_straggler_is_named(cause):
+    generate("hdf5", 1, 45)
+    result = json.loads(program("straggling.py", cause, ranks=3).stdout)
+    assert (result["straggler"]["rank"], result["straggler"]["cause"]) == (1, cause)
+    assert result["verdict"]["bound"] == "sync"
+    assert "Rank 1, on " in result["verdict"]["text"]
+    assert any("straggled" in warning for warning in result["warnings"])
+
+
+def test_ranks_that_keep_pace_have_no_straggler():
+    ranks = [{"rank": n, "host": "a", "samples": 9, "compute_seconds": 8, "stall_seconds": n / 2} for n in range(4)]
+    assert find_straggler(ranks, 10) is None
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_one_or_two_steps_give_no_false_zero(steps):
+    generate("npz", 1, steps)
+    result = run(train={"computation_time": 0.01})
+    train, io = result["train"], result["io"]
+    assert train["au_percent"] is None if steps == 1 else train["au_percent"] > 0
+    figures = [train["samples_per_second"], io["bytes_per_second"], result["per_rank"][0]["cpu_seconds"]]
+    for spread in (train["step_seconds"], io["read_seconds"], io["open_seconds"]):
+        figures += spread.values()
+    assert min(figures) > 0
