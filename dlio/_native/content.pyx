@@ -58,11 +58,14 @@ cdef class Content:
 
     cdef void thin(self, uint8_t* out, int64_t length, int64_t sample, int64_t offset, int64_t size) noexcept nogil:
         cdef int64_t start = offset - offset % SEGMENT, end = offset + length, room, share, kept
+        cdef int64_t tail = size % SEGMENT
         while start < end:
             room = min(size - start, <int64_t>SEGMENT)
             # In 256ths of a byte; the fractions are spread over the segments.
-            share = max(<int64_t>(256 * room * self.noise) - 256 * RUN_COST, 256 * min(room, <int64_t>8))
-            kept = (share + (start // SEGMENT + sample) * 159 % 256) >> 8
+            share = <int64_t>(256 * room * self.noise) - 256 * RUN_COST
+            if start + SEGMENT == size - tail:  # this one makes up for a tail that costs more than its share
+                share -= max(256 * min(tail, <int64_t>(8 + RUN_COST)) - <int64_t>(256 * tail * self.noise), <int64_t>0)
+            kept = (max(share, 256 * min(room, <int64_t>8)) + (start // SEGMENT + sample) * 159 % 256) >> 8
             kept, room = max(start + kept, offset), min(start + room, end)
             if kept < room:
                 memset(out + kept - offset, 0, room - kept)

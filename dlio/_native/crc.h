@@ -21,7 +21,7 @@ typedef struct {
     int castagnoli;
     uint32_t table[8][256];
     uint32_t zeros[8][256]; /* zeros[d][k] = x^(8 * k * 256^d): what a run of zero bytes multiplies a state by */
-    uint64_t fold16[2], fold64[2], fold128[2], stripe[2], two_stripes[2];
+    uint64_t fold16[2], fold64[2], fold128[2], past_stripes[2], stripe[2], two_stripes[2];
 } crc_kind;
 
 static inline uint64_t crc_load(const uint8_t *p) {
@@ -76,6 +76,7 @@ static void crc_prepare(crc_kind *kind, int castagnoli) {
     crc_fold_constants(kind, kind->fold16, 16);
     crc_fold_constants(kind, kind->fold64, 64);
     crc_fold_constants(kind, kind->fold128, 128);
+    crc_fold_constants(kind, kind->past_stripes, 128 + 3 * CRC_STRIPE);
     crc_fold_constants(kind, kind->stripe, CRC_STRIPE);
     crc_fold_constants(kind, kind->two_stripes, 2 * CRC_STRIPE);
 }
@@ -117,6 +118,13 @@ CRC_SSE static uint32_t crc_short(const crc_kind *kind, uint32_t state, const ui
     return state;
 }
 
+/* The state after three stripes, from that of each. */
+CRC_SSE static inline uint32_t crc_join(const crc_kind *kind, uint64_t a, uint64_t b, uint64_t c) {
+    __m128i moved = _mm_clmulepi64_si128(_mm_cvtsi64_si128(a), CRC_LOAD16(kind->two_stripes), 0x10) ^
+                    _mm_clmulepi64_si128(_mm_cvtsi64_si128(b), CRC_LOAD16(kind->stripe), 0x10);
+    return (uint32_t)(_mm_crc32_u64(0, _mm_cvtsi128_si64(moved)) ^ c);
+}
+
 /* That instruction takes three cycles and can start in each, so three stripes go side by side. */
 CRC_SSE static uint32_t crc_striped(const crc_kind *kind, uint32_t state, const uint8_t *p, size_t n) {
     for (; n >= 3 * CRC_STRIPE; p += 3 * CRC_STRIPE, n -= 3 * CRC_STRIPE) {
@@ -126,9 +134,7 @@ CRC_SSE static uint32_t crc_striped(const crc_kind *kind, uint32_t state, const 
             b = _mm_crc32_u64(b, crc_load(p + i + CRC_STRIPE));
             c = _mm_crc32_u64(c, crc_load(p + i + 2 * CRC_STRIPE));
         }
-        __m128i moved = _mm_clmulepi64_si128(_mm_cvtsi64_si128(a), CRC_LOAD16(kind->two_stripes), 0x10) ^
-                        _mm_clmulepi64_si128(_mm_cvtsi64_si128(b), CRC_LOAD16(kind->stripe), 0x10);
-        state = (uint32_t)(_mm_crc32_u64(0, _mm_cvtsi128_si64(moved)) ^ c);
+        state = crc_join(kind, a, b, c);
     }
     return crc_short(kind, state, p, n);
 }
@@ -158,7 +164,31 @@ CRC_AVX static uint32_t crc_folded_wide(const crc_kind *kind, uint32_t state, co
     __m256i k = _mm256_broadcastsi128_si256(CRC_LOAD16(kind->fold128));
     __m256i a = CRC_LOAD32(p) ^ _mm256_set_epi64x(0, 0, 0, state);
     __m256i b = CRC_LOAD32(p + 32), c = CRC_LOAD32(p + 64), d = CRC_LOAD32(p + 96);
-    for (p += 128, n -= 128; n >= 128; p += 128, n -= 128) {
+    p += 128, n -= 128;
+    /* Folding and the CRC-32C instruction use different units, so both run at once. A block is seven folds, three
+     * stripes, and an eighth fold that jumps over the stripes and takes in their state. */
+    enum { FOLDED = 7 * 128, BLOCK = FOLDED + 3 * CRC_STRIPE + 128 };
+    for (; kind->castagnoli && n >= BLOCK; p += BLOCK, n -= BLOCK) {
+        uint64_t x = 0, y = 0, z = 0;
+#pragma GCC unroll 8
+        for (int round = 0; round < 8; round++) {
+#pragma GCC unroll 4
+            for (int word = 0; word < CRC_STRIPE / 64; word++) {
+                const uint8_t *at = p + FOLDED + round * (CRC_STRIPE / 8) + 8 * word;
+                x = _mm_crc32_u64(x, crc_load(at));
+                y = _mm_crc32_u64(y, crc_load(at + CRC_STRIPE));
+                z = _mm_crc32_u64(z, crc_load(at + 2 * CRC_STRIPE));
+            }
+            const uint8_t *next = p + (round < 7 ? 128 * round : BLOCK - 128);
+            __m256i by = round < 7 ? k : _mm256_broadcastsi128_si256(CRC_LOAD16(kind->past_stripes));
+            a = CRC_FOLD32(a, by, CRC_LOAD32(next));
+            b = CRC_FOLD32(b, by, CRC_LOAD32(next + 32));
+            c = CRC_FOLD32(c, by, CRC_LOAD32(next + 64));
+            d = CRC_FOLD32(d, by, CRC_LOAD32(next + 96));
+        }
+        a ^= _mm256_set_epi64x(0, 0, 0, crc_join(kind, x, y, z));
+    }
+    for (; n >= 128; p += 128, n -= 128) {
         a = CRC_FOLD32(a, k, CRC_LOAD32(p));
         b = CRC_FOLD32(b, k, CRC_LOAD32(p + 32));
         c = CRC_FOLD32(c, k, CRC_LOAD32(p + 64));

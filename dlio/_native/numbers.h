@@ -14,6 +14,7 @@ static const uint64_t number_whole_tens[] = {1, 10, 100, 1000, 10000, 100000, 10
 
 /* Append the run of digits at p to *value, and return where it ends. Up to eight go at once, with no branch on how
  * many there are: such a branch is mispredicted at every field whose length differs from the one before. */
+__attribute__((always_inline))
 static inline const uint8_t *number_digits(const uint8_t *p, const uint8_t *end, uint64_t *value) {
     while (end - p >= 8) {
         uint64_t word;
@@ -55,6 +56,7 @@ static inline int number_exactly(uint64_t digits, int64_t exponent, double *out)
 }
 
 /* Parse the plain number at p and return where it ends, or NULL where number_slowly must decide. */
+__attribute__((always_inline))
 static inline const uint8_t *number_quickly(const uint8_t *p, const uint8_t *end, double *out) {
     if (p == end) return NULL;
     int negative = *p == '-';

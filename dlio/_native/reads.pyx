@@ -11,7 +11,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.fcntl cimport O_RDONLY, open as open_file
 from posix.stdlib cimport posix_memalign
-from posix.unistd cimport close, pread
+from posix.unistd cimport close
 
 from dlio._native.clock cimport nap_until, now_ns
 from dlio._native.histogram cimport Histogram
@@ -22,6 +22,14 @@ cdef extern from "<fcntl.h>":
     enum:
         O_CLOEXEC
         O_DIRECT
+
+cdef extern from * nogil:
+    """
+    #include <sys/syscall.h>
+    /* The C library's pread is a cancellation point, which costs two atomic operations that wait for the copy. */
+    #define plain_pread(fd, out, size, offset) syscall(SYS_pread64, fd, out, size, offset)
+    """
+    int64_t plain_pread(long fd, void* out, int64_t size, int64_t offset)
 
 cdef enum:
     # A file's entry in the table of descriptors is its descriptor plus one, or one of these.
@@ -224,7 +232,7 @@ cdef class Reader:
             if outcome != DONE:
                 break
             began = meter.since_ns = now_ns()
-            got = pread(fd, move.target, move.size, move.start)
+            got = plain_pread(fd, move.target, move.size, move.start)
             if got < 0:
                 if errno == EINTR:
                     continue
