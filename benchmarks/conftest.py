@@ -1,6 +1,7 @@
 """Each benchmark times dlio, and its peer straight after, so that the ratio comes from one run."""
 
 import os
+import shutil
 import statistics
 import time
 
@@ -16,9 +17,7 @@ _lines = []
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    for path in tmp_path.rglob("*"):  # pytest would keep these gigabytes for several runs
-        if path.is_file():
-            path.unlink()
+    shutil.rmtree(tmp_path)  # pytest would keep these gigabytes for several runs
 
 
 @pytest.fixture

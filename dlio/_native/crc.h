@@ -179,6 +179,9 @@ CRC_AVX static uint32_t crc_folded_wide(const crc_kind *kind, uint32_t state, co
                 y = _mm_crc32_u64(y, crc_load(at + CRC_STRIPE));
                 z = _mm_crc32_u64(z, crc_load(at + 2 * CRC_STRIPE));
             }
+#pragma GCC unroll 4
+            for (int line = 0; line < 4; line++) /* the CPU's own prefetcher cannot follow four short streams */
+                __builtin_prefetch(p + 2 * BLOCK + round * (BLOCK / 8) + 64 * line);
             const uint8_t *next = p + (round < 7 ? 128 * round : BLOCK - 128);
             __m256i by = round < 7 ? k : _mm256_broadcastsi128_si256(CRC_LOAD16(kind->past_stripes));
             a = CRC_FOLD32(a, by, CRC_LOAD32(next));
@@ -189,6 +192,8 @@ CRC_AVX static uint32_t crc_folded_wide(const crc_kind *kind, uint32_t state, co
         a ^= _mm256_set_epi64x(0, 0, 0, crc_join(kind, x, y, z));
     }
     for (; n >= 128; p += 128, n -= 128) {
+        __builtin_prefetch(p + 4096);
+        __builtin_prefetch(p + 4096 + 64);
         a = CRC_FOLD32(a, k, CRC_LOAD32(p));
         b = CRC_FOLD32(b, k, CRC_LOAD32(p + 32));
         c = CRC_FOLD32(c, k, CRC_LOAD32(p + 64));

@@ -10,8 +10,9 @@ from dlio.storage import engine_of
 from dlio.workload import Workload
 from dlio.workload.schema import completed
 
-# Handing a job to a thread and back costs tens of microseconds, which a job of this size makes a few percent.
-_JOB_BYTES = 2 << 20
+# Planning a job and handing it to a thread and back costs about 200 us with cold caches. A stream's job is one request,
+# which is decoded best while it is small.
+_JOB_BYTES = {"stream": 2 << 20, "indexed": 4 << 20}
 _SMALLEST_JOB_BYTES = 32 << 10
 # The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
 _WINDOWS_AN_EPOCH = 32
@@ -66,7 +67,8 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
     batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
     transfer = min(reader.transfer_size or 0, stored * shape.samples_a_file) if stream else 0
 
-    job_bytes = max(_JOB_BYTES * stored / held if stored < 1024 else _JOB_BYTES, 4 * transfer)
+    usual = _JOB_BYTES["stream" if stream else "indexed"]
+    job_bytes = max(usual * stored / held if stored < 1024 else usual, 4 * transfer)
     job_bytes = min(job_bytes, max(shape.samples * stored / _WINDOWS_AN_EPOCH / lanes, _SMALLEST_JOB_BYTES))
     if transfer:
         job_bytes = max(1, job_bytes // transfer) * transfer
