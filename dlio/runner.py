@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from time import perf_counter
 
@@ -36,7 +37,7 @@ class Runner:
         step, sync, check, trace = self._step, self._cluster.sync, self._cluster.check, self._trace
         checkpoints = due_steps(self._workload, number, epoch.steps)
         accelerators = self._workload.train.accelerators_per_rank
-        arriving = islice(iter(lambda: epoch.take(check), None), epoch.batches)
+        arriving = islice(iter(partial(epoch.take, check), None), epoch.batches)
         with self._progress.task(f"Epoch {number + 1}/{self._workload.train.epochs}", epoch.steps, "steps") as show:
             sync()
             began = shown = perf_counter()
@@ -44,13 +45,13 @@ class Runner:
             for count in range(1, epoch.steps + 1):
                 batches = list(islice(arriving, accelerators))
                 arrived = perf_counter()
-                computed = step(batches) if batches else None
-                stepped = perf_counter()
+                computed = step(batches) if batches else 0.0
+                stepped, longest_stall = perf_counter(), 0.0
                 try:
-                    tally.longest_stall_seconds += sync(arrived - began)
+                    longest_stall = sync(arrived - began)
                 finally:  # the step was taken, even if the run ends here
                     ended = perf_counter()
-                    tally.add_step(sum(map(len, batches)), computed, arrived - began, ended - stepped, ended - began)
+                    tally.add(batches, computed, began, arrived, stepped, ended, longest_stall)
                 del batches  # their buffers may serve the next reads
                 if trace:
                     trace.span("wait", began, arrived)

@@ -12,7 +12,6 @@ import socket
 import sys
 import time
 import traceback
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -20,6 +19,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from numpy.typing import NDArray
 
 from dlio.cluster.alone import GRACE_SECONDS, Cluster, LastWords
+from dlio.cluster.ballots import open_ballot
 from dlio.errors import DlioError, KnockOnError, UsageError
 
 T = TypeVar("T")
@@ -64,14 +64,14 @@ class World(Cluster):
         super().__init__()
         self.hosts = tuple(self._comm.allgather(socket.gethostname()))
         self._threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self._votes = array("d", (0, 0))  # whether a rank has failed, and the figure of `sync`
-        self._pending: Any = None
+        self._ballot = open_ballot(mpi, self._comm)
+        self._voting = False  # whether there has been a vote since the ranks last agreed on a failure
         self._agreed: list[BaseException] = []
         self._guarded = self._notified = False
         self._sends: list[Any] = []
         self._unread = 0  # messages that were sent to this rank, as far as it knows, less those it has taken
         self._beats, self._beat_at, self._heard_at = 0, 0.0, 0.0
-        self._ballots, self._process = 0, os.getpid()
+        self._process = os.getpid()
         self._lone_failure: BaseException | None = None  # since the last vote
         self._farewell: tuple[int, DlioError] | None = None  # the votes that a rank cast before it ended, and why
         atexit.register(self._say_farewell)
@@ -85,12 +85,12 @@ class World(Cluster):
         if error and error not in self._agreed and os.getpid() == self._process and not self._mpi.Is_finalized():
             words = f"rank {self.rank} has ended: {_Cause.of(error).message or type(error).__name__}"
             for rank in set(range(self.size)) - {self.rank}:
-                self._side.send((self._ballots, DlioError(words[:_LONGEST_NOTICE])), rank, _FAREWELL)
+                self._side.send((self._ballot.votes, DlioError(words[:_LONGEST_NOTICE])), rank, _FAREWELL)
 
     def _check_farewells(self) -> None:
         if not self._farewell and (message := self._side.improbe(tag=_FAREWELL)):
             self._farewell = message.recv()
-        if self._farewell and self._farewell[0] < self._ballots:
+        if self._farewell and self._farewell[0] < self._ballot.votes:
             self._agreed.append(self._farewell[1])  # there can be no agreeing without that rank
             raise self._farewell[1]
 
@@ -100,30 +100,25 @@ class World(Cluster):
         super().check()
 
     def sync(self, figure: float = 0) -> float:
-        super().check()
-        self._vote(0, figure)
-        if self._await_vote(self.check if self._guarded else None):
+        if self._failure:
+            raise self._failure
+        ballot, self._voting, self._lone_failure = self._ballot, True, None
+        ballot.cast(0, figure)
+        if not ballot.count(YIELD_SECONDS):
+            self._await_vote(self.check if self._guarded else None)
+        if ballot.failed:
             raise _PeerFailed
-        return self._votes[1]
-
-    def _vote(self, failed: int, figure: float) -> None:
-        self._votes[0], self._votes[1] = failed, figure
-        self._ballots, self._lone_failure = self._ballots + 1, None
-        self._pending = self._comm.Iallreduce(self._mpi.IN_PLACE, self._votes, self._mpi.MAX)
+        return ballot.figure
 
     def _await_vote(self, check: Callable[[], None] | None) -> bool:
-        start = time.perf_counter()
-        while not self._pending.Test():
-            waited = time.perf_counter() - start
-            if waited < YIELD_SECONDS:
-                os.sched_yield()
-                continue
-            time.sleep(nap_seconds(waited))
+        start = time.perf_counter() - YIELD_SECONDS
+        while not self._ballot.count(0):
+            time.sleep(nap_seconds(time.perf_counter() - start))
             if check:
                 check()
             if not self._guarded:
                 self._check_farewells()
-        return bool(self._votes[0])
+        return bool(self._ballot.failed)
 
     def gather(self, value: T) -> list[T]:
         self.sync()
@@ -163,10 +158,10 @@ class World(Cluster):
         if self._guarded:
             self.fail(error)
             self._exchange_notices()
-        if self._pending is None or not self._await_vote(None):  # the last vote may have been cut short
-            self._vote(1, 0)
+        if not self._voting or not self._await_vote(None):  # the last vote may have been cut short
+            self._ballot.cast(1, 0)
             self._await_vote(None)
-        self._pending = None
+        self._voting, self._lone_failure = False, None
         if isinstance(error, _PeerFailed):
             error = self._failure or error
         self._settle()

@@ -15,4 +15,4 @@ class Step(Protocol):
 
 def make_step(workload: Workload, rank: int, check: Callable[[], None]) -> Step:
     """Return the workload's step. A long one calls `check` now and then, which may raise."""
-    return EmulatedStep(workload, rank, check)
+    return EmulatedStep(workload, rank, check).take

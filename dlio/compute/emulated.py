@@ -19,5 +19,5 @@ class EmulatedStep:
         self._random = random.Random(derive(train.seed, "steps", rank))
         self._wait, self._check = Waiter(train.compute == "busy").wait, check
 
-    def __call__(self, batches: Sequence[Batch], /) -> float:
+    def take(self, batches: Sequence[Batch], /) -> float:
         return self._wait(self._random.gauss(self._mean, self._stdev) if self._stdev else self._mean, self._check)

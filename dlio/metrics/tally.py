@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dlio._native.histogram import Histogram
+from dlio._native.steps import Steps
 
 
 @dataclass
@@ -40,49 +41,20 @@ class Reading:
     decode_seconds: float = 0
     preprocess_seconds: float = 0
     active_seconds: float = 0  # in which some window was being read or decoded: not a sum
-    queued_seconds: float = 0  # from ready until taken, summed over batches
+    queued_seconds: float = 0  # in which some batch was ready and not yet taken: not a sum
     queue_full_seconds: float = 0
     queue_peak_bytes: int = 0
     sharing: Sharing | None = None
     hints: dict[str, str] | None = None
 
 
-@dataclass
-class EpochTally:
-    """Times leave out checkpoints. The `later_` ones leave out the first step and the empty ones too, as AU does."""
+class EpochTally(Steps):
+    """Times leave out checkpoints."""
 
-    reading: Reading
-    samples_dropped: int
-    samples: int = 0
-    empty_steps: int = 0
-    step_seconds: Histogram = field(default_factory=Histogram)
-    seconds: float = 0
-    compute_seconds: float = 0
-    stall_seconds: float = 0
-    sync_seconds: float = 0
-    later_seconds: float = 0
-    later_compute_seconds: float = 0
-    cpu_seconds: float = 0
-    device_bytes_read: int | None = None
-    first_stall_seconds: float = 0
-    longest_stall_seconds: float = 0  # the sum, over steps, of the longest stall of any rank
-
-    def add_step(self, samples: int, compute: float | None, stall: float, sync: float, seconds: float) -> None:
-        """Count a step of `seconds` in all. `compute` is None where the rank had no batch."""
-        self.seconds += seconds
-        self.stall_seconds += stall
-        self.sync_seconds += sync
-        if compute is None:
-            self.empty_steps += 1
-            return
-        if self.samples:
-            self.later_seconds += seconds
-            self.later_compute_seconds += compute
-        else:
-            self.first_stall_seconds = stall
-        self.samples += samples
-        self.compute_seconds += compute
-        self.step_seconds.add(compute)
+    def __init__(self, reading: Reading, samples_dropped: int) -> None:
+        super().__init__()
+        self.reading, self.samples_dropped, self.cpu_seconds = reading, samples_dropped, 0.0
+        self.device_bytes_read: int | None = None
 
 
 @dataclass

@@ -19,6 +19,7 @@ from dlio.storage import open_engine
 from dlio.storage.engine import Engine, calls_under_way
 
 _NOTHING = Delivery(Samples(table(0), {}), 0, 0)
+_CUT_AT_ONCE = 256  # batches; one at a time, between steps that leave the CPU's caches cold, each costs ten times more
 
 
 class Epoch:
@@ -35,6 +36,7 @@ class Epoch:
         in_turn = not workload.train.overlap
         self._queue = BoundedQueue[Delivery](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
         self._current, self._position, self._queued_at = _NOTHING, 0, 0.0
+        self._cut: list[Batch] = []  # those before `_position` that are not yet taken, the next one last
         self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
         self._loop = asyncio.new_event_loop()
@@ -123,20 +125,24 @@ class Epoch:
 
     def take(self, check: Callable[[], None] = lambda: None) -> Batch | None:
         """Return the next batch, or None after the last. A long wait calls `check` now and then."""
+        if self._cut:
+            return self._cut.pop()
         if self._current is _NOTHING:
             queued = self._queue.get(check)
             if queued is None:
                 return None
-            (self._current, self._queued_at), self._position = queued, 0
+            self._current, self._position, self._queued_at = queued[0], 0, max(queued[1], self._queued_at)
             self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH].sum())
-        self.reading.queued_seconds += time.perf_counter() - self._queued_at
         (rows, buffers), held_bytes, held_batches = self._current
-        start = self._position
-        self._position = stop = start + self._batch
-        if stop >= len(rows):
-            self._current = _NOTHING
-            self._queue.release(held_bytes, held_batches)
-        return Batch(rows[start:stop], buffers, self._index)
+        size, index, first = self._batch, self._index, self._position
+        if starts := range(first, len(rows) - size, size)[:_CUT_AT_ONCE]:  # never the last, which frees the room
+            self._position = starts[-1] + size
+            self._cut = [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
+            return self._cut.pop()
+        self._current, now = _NOTHING, time.perf_counter()
+        self.reading.queued_seconds, self._queued_at = self.reading.queued_seconds + now - self._queued_at, now
+        self._queue.release(held_bytes, held_batches)
+        return Batch(rows[first:], buffers, index)
 
     async def ready(self, check: Callable[[], None]) -> None:
         """Wait, without blocking the caller's event loop, until `take` would not block."""
@@ -156,6 +162,7 @@ class Epoch:
         self._go.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
-        self.reading.sample_bytes -= int(self._current.samples.table[self._position :, LENGTH].sum())
-        self._current = _NOTHING
+        untaken = self._position - len(self._cut) * self._batch
+        self.reading.sample_bytes -= int(self._current.samples.table[untaken:, LENGTH].sum())
+        self._current, self._cut = _NOTHING, []
         self._queue.clear()

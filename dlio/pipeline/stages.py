@@ -22,6 +22,7 @@ from dlio.storage.engine import Engine
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
 _JOBS_A_THREAD = 4  # started and not yet collected
+_REPLAYED_AT_ONCE = 8192  # samples, of which only the table takes memory
 _NO_FILES = np.empty(0, np.int64)
 
 
@@ -87,7 +88,7 @@ class Stages:
         """Deliver samples that are already in memory. `rows` gives the table of those from one position to another."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._finish_preprocessing())
-            step, size = self._sizing.window_batches * self._batch, self._share.size
+            step, size = max(1, _REPLAYED_AT_ONCE // self._batch) * self._batch, self._share.size
             for start in range(0, size, step):
                 await self._queue.reserve(0, self._sizing.window_batches)
                 part = Samples(rows(start, min(start + step, size)), buffers)
