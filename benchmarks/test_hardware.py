@@ -20,19 +20,20 @@ DEPTH = 4
 DIRECT = {
     "tfrecord-stream": ("tfrecord", "stream", 8, 1024, 114_660, 64),
     "tfrecord-2.8MB": ("tfrecord", "indexed", 320, 1, 2_828_486, 1),
-    "hdf5-4KiB": ("hdf5", "indexed", 1, 32_768, 4096, 64),
-    "hdf5-5003B": ("hdf5", "indexed", 1, 32_768, 5003, 64),
+    "hdf5-4KiB": ("hdf5", "indexed", 1, 65_536, 4096, 64),
+    "hdf5-5003B": ("hdf5", "indexed", 1, 65_536, 5003, 64),
     "npz-150KB": ("npz", "indexed", 8, 768, 150_001, 32),
     "npz-16MiB": ("npz", "indexed", 64, 1, 16 << 20, 4),
     "csv-stream": ("csv", "stream", 8, 8192, 4607, 64),
-    "csv-indexed": ("csv", "indexed", 8, 4096, 4607, 64),
+    "csv-indexed": ("csv", "indexed", 8, 8192, 4607, 64),
 }
 
 
 def fio(direction, *options):
     """Return the bytes a second that fio moves."""
     line = ["fio", "--name=peer", "--output-format=json", "--thread", "--group_reporting", *options]
-    text = subprocess.run(line, capture_output=True, text=True, check=True).stdout
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # as dlio's buffers have; large direct reads gain much
+    text = subprocess.run(line, capture_output=True, text=True, check=True, env=os.environ | huge_pages).stdout
     return json.loads(text[text.index("{") :])["jobs"][0][direction]["bw_bytes"]
 
 
@@ -62,10 +63,11 @@ def compare_reads(by_turns, case, engine, depth):
         pytest.skip(str(error))
     smallest = min(path.stat().st_size for path in Path("data/train").iterdir())
     request = min(round(io["bytes_read"] / io["reads"] / 512), smallest // 512) * 512
+    milliseconds = max(500, round(1000 * io["bytes_read"] / io["bytes_per_second"]))
     jobs = depth if engine == "pread" else 1
     options = ["--opendir=data/train", "--readonly", "--direct=1", f"--bs={request}", f"--numjobs={jobs}"]
     options += [f"--ioengine={'psync' if engine == 'pread' else engine}", f"--iodepth={depth // jobs}"]
-    options += ["--rw=randread", "--norandommap", "--file_service_type=random", "--time_based", "--runtime=1"]
+    options += ["--rw=randread", "--norandommap", "--file_service_type=random", "--time_based", f"--runtime={milliseconds}ms"]
     by_turns(
         lambda: dlio.run(workload).to_dict()["io"]["bytes_per_second"],
         lambda: fio("read", *options),

@@ -3,7 +3,6 @@
 import time
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from time import perf_counter
 
 from dlio.checkpoint.simple import Checkpointer, due_steps
@@ -18,7 +17,7 @@ from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.feed import Feed
 from dlio.units import format_seconds
 
-_SHOW_SECONDS = 0.1
+_STRETCH_SECONDS = 0.1
 
 
 class Runner:
@@ -33,41 +32,34 @@ class Runner:
         self._checkpointer = Checkpointer(self._workload, cluster, tally.checkpointing)
 
     def _steps(self, number: int, epoch: Epoch, tally: EpochTally) -> None:
-        """Wait for the batches, take a step, wait for the other ranks."""
-        step, sync, check, trace = self._step, self._cluster.sync, self._cluster.check, self._trace
-        checkpoints = due_steps(self._workload, number, epoch.steps)
-        accelerators = self._workload.train.accelerators_per_rank
-        arriving = islice(iter(partial(epoch.take, check), None), epoch.batches)
-        with self._progress.task(f"Epoch {number + 1}/{self._workload.train.epochs}", epoch.steps, "steps") as show:
-            sync()
-            began = shown = perf_counter()
+        """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
+        cluster, train, trace = self._cluster, self._workload.train, self._trace
+        stretch = partial(
+            tally.run,
+            epoch,
+            train.accelerators_per_rank,
+            self._step,
+            cluster,
+            perf_counter,
+            trace.step if trace else None,
+        )
+        checkpoints, count = iter(due_steps(self._workload, number, epoch.steps)), 0
+        due = next(checkpoints, None)
+        with self._progress.task(f"Epoch {number + 1}/{train.epochs}", epoch.steps, "steps") as show:
+            cluster.sync()
+            tally.began = perf_counter()
             epoch.start()
-            for count in range(1, epoch.steps + 1):
-                batches = list(islice(arriving, accelerators))
-                arrived = perf_counter()
-                computed = step(batches) if batches else 0.0
-                stepped, longest_stall = perf_counter(), 0.0
-                try:
-                    longest_stall = sync(arrived - began)
-                finally:  # the step was taken, even if the run ends here
-                    ended = perf_counter()
-                    tally.add(batches, computed, began, arrived, stepped, ended, longest_stall)
-                del batches  # their buffers may serve the next reads
-                if trace:
-                    trace.span("wait", began, arrived)
-                    trace.span("step", arrived, stepped)
-                    trace.span("sync", stepped, ended)
-                began = ended
-                if count in checkpoints:
+            while count < epoch.steps:
+                cluster.check()
+                count += stretch((due or epoch.steps) - count, _STRETCH_SECONDS)
+                if count == due:
                     self._checkpointer.write(number, count)
-                    sync()
-                    began = perf_counter()
+                    cluster.sync()
+                    ended, tally.began, due = tally.began, perf_counter(), next(checkpoints, None)
                     if trace:
-                        trace.span("checkpoint", ended, began)
-                if ended - shown > _SHOW_SECONDS:
-                    show(count)
-                    shown = ended
-        epoch.take(check)  # there is no batch left, but there may be an error
+                        trace.span("checkpoint", ended, tally.began)
+                show(count)
+        epoch.take(cluster.check)  # there is no batch left, but there may be an error
 
     def _epoch(self, number: int, epoch: Epoch) -> EpochTally:
         tally = EpochTally(epoch.reading, epoch.samples_dropped)

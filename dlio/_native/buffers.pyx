@@ -31,12 +31,13 @@ cdef struct Block:
 cdef class Pool:
     """Reuses memory, because faulting in fresh pages costs more than reading into them.
 
-    It never waits, and maps a new block only when none is idle, so it holds no more than was once in use together.
+    It never waits, and holds no more bytes than were once in use together.
     Its state is guarded by the GIL, in code that runs no Python.
     """
 
     cdef Block[MOST_IDLE] idle
     cdef int idle_count
+    cdef size_t leased_bytes, most_bytes
     cdef bint closed
 
     def take(self, size_t size, size_t alignment=0):
@@ -65,6 +66,8 @@ cdef class Pool:
             self.idle_count -= 1
             for i in range(chosen, self.idle_count):
                 self.idle[i] = self.idle[i + 1]
+        self.most_bytes = max(self.most_bytes, self.leased_bytes + wanted)
+        self.trim(self.most_bytes - self.leased_bytes - wanted)
         if block.size != wanted:
             with nogil:
                 if block.start:
@@ -78,10 +81,27 @@ cdef class Pool:
             if start == MAP_FAILED:
                 raise MemoryError(f"cannot allocate a buffer of {size} bytes")
             block = Block(start, wanted)
+        self.leased_bytes += block.size
         lease.pool, lease.block, lease.size = self, block, size
         return np.frombuffer(lease, np.uint8)
 
+    cdef void trim(self, size_t room) noexcept:
+        # Keep the newest idle blocks that fit in `room`.
+        cdef int i, kept = 0
+        for i in range(self.idle_count - 1, -1, -1):
+            if self.idle[i].size <= room:
+                room -= self.idle[i].size
+            else:
+                munmap(self.idle[i].start, self.idle[i].size)
+                self.idle[i].size = 0
+        for i in range(self.idle_count):
+            if self.idle[i].size:
+                self.idle[kept] = self.idle[i]
+                kept += 1
+        self.idle_count = kept
+
     cdef void give_back(self, Block block) noexcept:
+        self.leased_bytes -= block.size
         if self.closed or self.idle_count == MOST_IDLE:
             munmap(block.start, block.size)
         else:
@@ -90,9 +110,7 @@ cdef class Pool:
 
     cdef void empty(self) noexcept:
         self.closed = True
-        while self.idle_count:
-            self.idle_count -= 1
-            self.give_back(self.idle[self.idle_count])
+        self.trim(0)
 
     def close(self):
         """Free the idle memory now, and the rest as its views die."""

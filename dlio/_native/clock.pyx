@@ -1,5 +1,6 @@
 """Waits that release the GIL and end on time."""
 
+cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
@@ -9,6 +10,7 @@ cdef enum:
     MOST_MARGIN_NS = 500000
 
 
+@cython.final
 cdef class Waiter:
     """Passes time by spinning (`busy`), or by sleeping until shortly before the end and spinning the rest.
 
@@ -17,9 +19,12 @@ cdef class Waiter:
 
     cdef bint busy
     cdef int64_t margin_ns
+    cdef double usual_seconds
+    cdef object check
 
-    def __init__(self, bint busy):
-        self.busy, self.margin_ns = busy, 100000
+    def __init__(self, bint busy, double usual_seconds=0, check=None):
+        """A long wait calls `check` now and then."""
+        self.busy, self.margin_ns, self.usual_seconds, self.check = busy, 100000, usual_seconds, check
 
     cdef int64_t pass_until(self, int64_t until, bint last) noexcept nogil:
         cdef int64_t now = now_ns(), wake = until - (self.margin_ns if last else 0)
@@ -37,8 +42,12 @@ cdef class Waiter:
             now = now_ns()
         return now
 
-    def wait(self, double seconds, check=None):
-        """Pass `seconds` and return the seconds that really passed. A long wait calls `check` now and then."""
+    def step(self, batches):
+        """Wait for the usual time."""
+        return self.wait(self.usual_seconds)
+
+    cpdef double wait(self, double seconds) except -1:
+        """Pass `seconds` and return the seconds that really passed."""
         if seconds <= 0:
             return 0.0
         cdef int64_t start = now_ns()
@@ -47,8 +56,8 @@ cdef class Waiter:
             with nogil:
                 self.pass_until(now + SLICE_NS, False)
             PyErr_CheckSignals()
-            if check is not None:
-                check()
+            if self.check is not None:
+                self.check()
             now = now_ns()
         with nogil:
             now = self.pass_until(end, True)

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from dlio._native.histogram import Histogram
@@ -14,14 +15,16 @@ class Steps:
     later_compute_seconds: float
     first_stall_seconds: float
     longest_stall_seconds: float
+    began: float
     def __init__(self) -> None: ...
-    def add(
+    def run(
         self,
-        batches: list[Any],
+        epoch: Any,
+        accelerators: int,
+        step: Callable[[list[Any]], float],
+        cluster: Any,
+        clock: Callable[[], float],
+        trace: Callable[[float, float, float, float], None] | None,
+        most: int,
         seconds: float,
-        began: float,
-        arrived: float,
-        stepped: float,
-        ended: float,
-        longest: float,
-    ) -> None: ...
+    ) -> int: ...

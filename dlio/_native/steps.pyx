@@ -1,5 +1,6 @@
-"""Counts steps. After a step the CPU's caches are cold, and the same sums in Python cost a percent of a short one."""
+"""The innermost loop. A step leaves the CPU's caches cold, and Python would then take 3% of a short one to go round."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 from dlio._native.histogram cimport Histogram
@@ -13,27 +14,52 @@ cdef class Steps:
     cdef readonly double seconds, compute_seconds, stall_seconds, sync_seconds
     cdef readonly double later_seconds, later_compute_seconds, first_stall_seconds
     cdef readonly double longest_stall_seconds  # the sum, over steps, of the longest stall of any rank
+    cdef public double began  # when the next step's time starts
 
     def __init__(self):
         self.step_seconds = Histogram()
 
-    def add(
-        self, list batches, double seconds, double began, double arrived, double stepped, double ended, double longest
-    ):
-        """Count a step from its moments. It computed for `seconds`, and some rank stalled for `longest`."""
-        self.seconds += ended - began
-        self.stall_seconds += arrived - began
-        self.sync_seconds += ended - stepped
-        self.longest_stall_seconds += max(longest, arrived - began)
-        if not batches:
+    def run(self, epoch, int64_t accelerators, step, cluster, clock, trace, int64_t most, double seconds):
+        """Wait for the batches, take a step, wait for the other ranks: `most` times, or until `seconds` have passed."""
+        cdef list cut = epoch.cut, batches
+        cdef int64_t samples, count, taken = 0, left = epoch.batches - accelerators * self.step_seconds.count
+        cdef double arrived, computed, stepped, ended, longest, until = self.began + seconds
+        take, check, sync = epoch.take, cluster.check, cluster.sync if cluster.size > 1 else None
+        while taken < most and self.began < until:
+            batches, samples, count, longest = [], 0, max(<int64_t>0, min(accelerators, left)), 0
+            for _ in range(count):
+                batches.append(cut.pop() if cut else take(check))
+                samples += len(batches[len(batches) - 1]._table)
+            left -= count
+            arrived = clock()
+            computed = step(batches) if count else 0
+            ended = stepped = clock()
+            try:
+                if sync is not None:
+                    longest = sync(arrived - self.began)
+            finally:  # the step was taken, even if the run ends here
+                if sync is not None:
+                    ended = clock()
+                self.add(samples, computed, arrived - self.began, longest, ended - stepped, ended - self.began)
+            if trace is not None:
+                trace(self.began, arrived, stepped, ended)
+            self.began, taken = ended, taken + 1
+            PyErr_CheckSignals()
+        return taken
+
+    cdef void add(self, int64_t samples, double compute, double stall, double longest, double sync, double seconds):
+        self.seconds += seconds
+        self.stall_seconds += stall
+        self.sync_seconds += sync
+        self.longest_stall_seconds += max(longest, stall)
+        if not samples:
             self.empty_steps += 1
             return
         if self.samples:
-            self.later_seconds += ended - began
-            self.later_compute_seconds += seconds
+            self.later_seconds += seconds
+            self.later_compute_seconds += compute
         else:
-            self.first_stall_seconds = arrived - began
-        for batch in batches:
-            self.samples += len(batch._table)
-        self.compute_seconds += seconds
-        self.step_seconds.record(<int64_t>(seconds * 1e9 + 0.5))
+            self.first_stall_seconds = stall
+        self.samples += samples
+        self.compute_seconds += compute
+        self.step_seconds.record(<int64_t>(compute * 1e9 + 0.5))

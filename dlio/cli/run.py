@@ -1,5 +1,6 @@
 """`dlio run`."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 
 def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) -> None:
+    gc.freeze()  # a full collection through all that was imported would stop the steps for 30 ms
     job = Job(workload, terminal.cluster, terminal, warnings)
 
     def answer() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dlio.compute.emulated import EmulatedStep
+from dlio.compute.emulated import emulated_step
 from dlio.pipeline.batch import Batch
 from dlio.workload import Workload
 
@@ -15,4 +15,4 @@ class Step(Protocol):
 
 def make_step(workload: Workload, rank: int, check: Callable[[], None]) -> Step:
     """Return the workload's step. A long one calls `check` now and then, which may raise."""
-    return EmulatedStep(workload, rank, check).take
+    return emulated_step(workload, rank, check)

@@ -9,15 +9,9 @@ from dlio.pipeline.batch import Batch
 from dlio.workload import Workload
 
 
-class EmulatedStep:
-    """Sleeps or spins without the GIL, so the readers run beside it."""
-
-    def __init__(self, workload: Workload, rank: int, check: Callable[[], None]) -> None:
-        train = workload.train
-        self._mean = train.computation_time
-        self._stdev = train.computation_time_stdev if self._mean else 0
-        self._random = random.Random(derive(train.seed, "steps", rank))
-        self._wait, self._check = Waiter(train.compute == "busy").wait, check
-
-    def take(self, batches: Sequence[Batch], /) -> float:
-        return self._wait(self._random.gauss(self._mean, self._stdev) if self._stdev else self._mean, self._check)
+def emulated_step(workload: Workload, rank: int, check: Callable[[], None]) -> Callable[[Sequence[Batch]], float]:
+    """Return a step that sleeps or spins without the GIL, so the readers run beside it."""
+    train = workload.train
+    mean, stdev = train.computation_time, train.computation_time_stdev
+    waiter, gauss = Waiter(train.compute == "busy", mean, check), random.Random(derive(train.seed, "steps", rank)).gauss
+    return (lambda _: waiter.wait(gauss(mean, stdev))) if mean and stdev else waiter.step

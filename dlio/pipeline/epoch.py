@@ -36,7 +36,7 @@ class Epoch:
         in_turn = not workload.train.overlap
         self._queue = BoundedQueue[Delivery](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
         self._current, self._position, self._queued_at = _NOTHING, 0, 0.0
-        self._cut: list[Batch] = []  # those before `_position` that are not yet taken, the next one last
+        self.cut: list[Batch] = []  # ready to be taken, the next one last; the runner pops them itself
         self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
         self._loop = asyncio.new_event_loop()
@@ -125,8 +125,8 @@ class Epoch:
 
     def take(self, check: Callable[[], None] = lambda: None) -> Batch | None:
         """Return the next batch, or None after the last. A long wait calls `check` now and then."""
-        if self._cut:
-            return self._cut.pop()
+        if self.cut:
+            return self.cut.pop()
         if self._current is _NOTHING:
             queued = self._queue.get(check)
             if queued is None:
@@ -137,8 +137,8 @@ class Epoch:
         size, index, first = self._batch, self._index, self._position
         if starts := range(first, len(rows) - size, size)[:_CUT_AT_ONCE]:  # never the last, which frees the room
             self._position = starts[-1] + size
-            self._cut = [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
-            return self._cut.pop()
+            self.cut += [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
+            return self.cut.pop()
         self._current, now = _NOTHING, time.perf_counter()
         self.reading.queued_seconds, self._queued_at = self.reading.queued_seconds + now - self._queued_at, now
         self._queue.release(held_bytes, held_batches)
@@ -162,7 +162,8 @@ class Epoch:
         self._go.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
-        untaken = self._position - len(self._cut) * self._batch
+        untaken = self._position - len(self.cut) * self._batch
         self.reading.sample_bytes -= int(self._current.samples.table[untaken:, LENGTH].sum())
-        self._current, self._cut = _NOTHING, []
+        self._current = _NOTHING
+        self.cut.clear()
         self._queue.clear()

@@ -21,6 +21,7 @@ from dlio.formats.codecs import in_order
 from dlio.formats.recipe import Recipe
 from dlio.storage.sink import Sink
 
+_PAGE_BYTES = 4096
 _USUAL_CHUNK_BYTES = 4 << 20
 _LARGEST_CHUNK_BYTES = 2**31
 
@@ -47,7 +48,10 @@ class _Skeleton(io.RawIOBase):
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.writes: dict[int, bytes] = {}
         self.size = self._position = 0
-        with phil, h5py.File(self, "w") as file:
+        # Samples of whole pages start on one, or reading each would touch one page more.
+        in_pages = shape[0] > 1 and math.prod(shape[1:]) * dtype.itemsize % _PAGE_BYTES == 0
+        alignment = {"alignment_threshold": 2 * _PAGE_BYTES, "alignment_interval": _PAGE_BYTES} if in_pages else {}
+        with phil, h5py.File(self, "w", **alignment) as file:
             _reserve(file, "labels", shape[:1], np.dtype(np.int64))
             self.data_offset = _reserve(file, "records", shape, dtype)
 
