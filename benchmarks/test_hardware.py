@@ -67,7 +67,13 @@ def compare_reads(by_turns, case, engine, depth):
     jobs = depth if engine == "pread" else 1
     options = ["--opendir=data/train", "--readonly", "--direct=1", f"--bs={request}", f"--numjobs={jobs}"]
     options += [f"--ioengine={'psync' if engine == 'pread' else engine}", f"--iodepth={depth // jobs}"]
-    options += ["--rw=randread", "--norandommap", "--file_service_type=random", "--time_based", f"--runtime={milliseconds}ms"]
+    options += [
+        "--rw=randread",
+        "--norandommap",
+        "--file_service_type=random",
+        "--time_based",
+        f"--runtime={milliseconds}ms",
+    ]
     by_turns(
         lambda: dlio.run(workload).to_dict()["io"]["bytes_per_second"],
         lambda: fio("read", *options),

@@ -4,14 +4,35 @@ import os
 
 import numpy as np
 
-from libc.errno cimport ENAMETOOLONG, errno
-from libc.stdint cimport int64_t
+from libc.errno cimport EINTR, ENAMETOOLONG, errno
+from libc.stdint cimport int64_t, uint8_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy
+from posix.fcntl cimport O_CREAT, O_EXCL, O_WRONLY, open as open_file
 from posix.stat cimport stat, struct_stat
+from posix.unistd cimport close, write
 
 cdef extern from "<unistd.h>" nogil:
     int syncfs(int fd)
+
+cdef extern from "<fcntl.h>":
+    enum:
+        O_CLOEXEC
+
+
+cdef int create_file(const char* path, const uint8_t* data, int64_t length) noexcept nogil:
+    # Return 0 or an errno.
+    cdef int failure = 0, fd = open_file(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0o666)
+    cdef int64_t written
+    if fd < 0:
+        return errno
+    while length and not failure:
+        written = write(fd, data, length)
+        if written >= 0:
+            data, length = data + written, length - written
+        elif errno != EINTR:
+            failure = errno
+    return errno if close(fd) and not failure else failure
 
 
 cdef class Paths:
@@ -49,6 +70,23 @@ cdef class Paths:
                 else:
                     out[i] = -errno if stat(path, &status) else status.st_size
         return result
+
+    def create(self, const int64_t[:] files, const uint8_t[::1] data, const int64_t[:] bounds):
+        """Make new `files`, each of `data` between two `bounds`. An OSError names the first that fails."""
+        cdef char[PATH_BYTES] path
+        cdef Py_ssize_t i
+        cdef int failure = 0
+        if bounds.shape[0] != files.shape[0] + 1 or (np.diff(bounds, prepend=0, append=data.shape[0]) < 0).any():
+            raise ValueError("the bounds do not fit the files or the data")
+        with nogil:
+            for i in range(files.shape[0]):
+                failure = ENAMETOOLONG
+                if self.spell(files[i], path):
+                    failure = create_file(path, &data[bounds[i]], bounds[i + 1] - bounds[i])
+                if failure:
+                    break
+        if failure:
+            raise OSError(failure, os.strerror(failure), self[files[i]])
 
 
 cdef class ListedPaths(Paths):

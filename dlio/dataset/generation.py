@@ -17,18 +17,20 @@ from dlio.cluster import Cluster
 from dlio.dataset.listing import anchored
 from dlio.dataset.manifest import FILES_AT_ONCE, MARKER, check_files, paths_of
 from dlio.dataset.site import Site, flush
-from dlio.errors import DlioError
+from dlio.errors import DlioError, failed
 from dlio.formats import format_named
 from dlio.formats.base import Writer
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import Progress, log
-from dlio.storage.sink import Sink
+from dlio.storage.sink import Draft, Sink
 from dlio.storage.workers import in_threads
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
 
 _SMALLEST_PART_BYTES = 4 << 20
 _MOST_THREADS = 64
+_SMALL_FILE_BYTES = 128 << 10
+_SMALL_FILES_AT_ONCE = 64
 
 
 class Generated(NamedTuple):
@@ -76,6 +78,7 @@ class _Writing:
         )
         self._terms: list[tuple[int, int]] = []
         self._written, self._lock, self._stopped = 0, threading.Lock(), threading.Event()
+        self._drafting = threading.Lock()
 
     def _wrote(self, progress: Callable[[], None], length: int) -> None:
         progress()
@@ -96,6 +99,22 @@ class _Writing:
                 self._terms.append((file, term))
             else:
                 self._writer.finish(sink, file, term)
+
+    def _write_small(self, files: range) -> None:
+        """Threads that each make many short calls would spend their time handing over the GIL, so one drafts."""
+        writer, rows, drafts = self._writer, range(self._writer.recipe.num_samples_per_file), []
+        with self._drafting:
+            for file in files:
+                draft = Draft()
+                writer.finish(draft, file, writer.write(draft, file, rows, None))
+                drafts.append(draft.data)
+            data, bounds = b"".join(drafts), np.cumsum([0, *map(len, drafts)])
+        with self._cluster.watchdog.doing(f"writing {self._paths[files[0]]} and the files after it") as progress:
+            try:
+                self._paths.create(np.array(files), data, bounds)
+            except OSError as error:
+                raise failed("write", error.filename, error) from None
+            self._wrote(progress, len(data))
 
     def _create_files(self) -> None:
         for path in self._paths:
@@ -119,8 +138,16 @@ class _Writing:
                 show(self._written * everyones // len(mine))  # the other ranks are taken to keep pace
                 cluster.check()
 
-            work = functools.partial(self._write_part, pool)
-            in_threads(work, mine, min(self._threads, len(mine)), tick, self._stopped.set)
+            threads, many = min(self._threads, len(mine)), _SMALL_FILES_AT_ONCE
+            if (
+                self._writer.splits
+                and self._bytes <= _SMALL_FILE_BYTES * len(self._paths)
+                and len(mine) >= many * threads
+            ):
+                runs = (mine[first : first + many] for first in range(0, len(mine), many))
+                in_threads(self._write_small, runs, threads, tick, self._stopped.set)
+            else:
+                in_threads(functools.partial(self._write_part, pool), mine, threads, tick, self._stopped.set)
         if self._parts > 1:
             terms = [term for rank_terms in cluster.gather(self._terms) for term in rank_terms]
             cluster.first(lambda: self._finish_files(terms))

@@ -71,3 +71,23 @@ class Sink(io.RawIOBase):
             function(self._fd, *arguments)
         except OSError as error:
             raise failed("write", self.path, error) from None
+
+
+class Draft(Sink):
+    """A small file, put together in memory so that many can be written in one call."""
+
+    def __init__(self) -> None:
+        self.data, self._position, self._fd = bytearray(), 0, -1
+
+    def write(self, data: Any) -> int:
+        view, start = memoryview(data), self._position
+        if start > len(self.data):
+            self.truncate(start)
+        self._position += view.nbytes
+        self.data[start : self._position] = view
+        return view.nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        size = self._position if size is None else size
+        self.data[size:] = bytes(max(0, size - len(self.data)))
+        return size

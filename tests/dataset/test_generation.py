@@ -212,3 +212,13 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(old, new, message):
     MANIFEST.write_text(MANIFEST.read_text().replace(old, new))
     with pytest.raises(dlio.DlioError, match=message):
         load()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_small_files_that_are_written_together_have_the_same_bytes(name, monkeypatch):
+    keys = {"record_length_bytes_stdev": 100, "num_subfolders_train": 3}
+    generate(name, 70, 2, folder="apart", **keys)
+    monkeypatch.setattr("dlio.dataset.generation._SMALL_FILES_AT_ONCE", 1)
+    monkeypatch.setattr("dlio.dataset.generation._Writing._write_part", None)
+    generate(name, 70, 2, folder="together", **keys)
+    assert tree("together") == tree("apart")
