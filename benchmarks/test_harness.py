@@ -4,6 +4,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +18,12 @@ def run(*keys, ranks=1):
     launcher = [BIN / "mpiexec", "-n", str(ranks)] if ranks > 1 else []
     done = subprocess.run([*launcher, BIN / "dlio", "run", *keys, "--json"], capture_output=True, check=True)
     return json.loads(done.stdout)
+
+
+@pytest.fixture
+def tmpfs():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield folder
 
 
 @pytest.mark.parametrize("compute", ["sleep", "busy"])
@@ -54,19 +61,21 @@ def test_start_up(benchmark, note, name):
         pytest.param("npz", (100_000, 2), (1_000_000, 2), id="files-indexed"),
     ],
 )
-def test_ten_times_the_dataset(benchmark, note, name, small, large):
+@pytest.mark.timeout(900)
+def test_ten_times_the_dataset(benchmark, note, tmpfs, name, small, large):
+    """On tmpfs, where the kernel's own cost for a file does not grow with their number."""
     keys = [f"dataset.format={name}", "dataset.record_length_bytes=16", "reader.batch_size=256", "reader.cache=keep"]
     keys += ["reader.read_threads=2", "reader.sample_shuffle=seed", "dataset.num_subfolders_train=100"]
 
     def measure(files, samples, epochs):
         counts = [f"dataset.num_files_train={files}", f"dataset.num_samples_per_file={samples}"]
-        place = [f"dataset.data_folder={files}", f"train.epochs={epochs}"]
+        place = [f"dataset.data_folder={tmpfs}/{files}", f"train.epochs={epochs}"]
         run(*keys, *counts, *place, "workflow.generate_data=true", "workflow.train=false")
         result = run(*keys, *counts, *place)
         rate = statistics.median(epoch["samples_per_second"] for epoch in result["train"]["epochs"])
         return result["per_rank"][0]["peak_rss_bytes"], rate
 
-    (rss, rate), (large_rss, large_rate) = measure(*small, 9), benchmark.pedantic(measure, (*large, 3))
+    (rss, rate), (large_rss, large_rate) = measure(*small, 5), benchmark.pedantic(measure, (*large, 1))
     memory, slower = large_rss / rss, rate / large_rate
     note(
         f"{memory:12.2f}x the memory ({large_rss >> 20} MiB), {slower:.2f}x the time a sample",

@@ -59,6 +59,7 @@ cdef enum:
     THE_THROTTLE = 3
 
     MOST_TABLES = 1024  # submitted and not yet collected
+    SENT_AT_ONCE = 8  # the device idles while the kernel prepares more than a few
     LOOK_AGAIN_NS = 20000  # for a file that another slot is opening
 
 
@@ -232,6 +233,8 @@ cdef class Ring:
             self.current += table.started == table.count
             self.reader.begin(&slot.move, slot.request, table.buffer)
             self.find_descriptor(slot)
+            if self.ring.unsent >= SENT_AT_ONCE:
+                uring_enter(&self.ring, 0)  # `serve` reports a failure, when its own call has the same
 
     cdef void hand_over(self, Table* table) noexcept nogil:
         if table.ended == table.count:

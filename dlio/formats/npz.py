@@ -1,5 +1,6 @@
 """NumPy's NPZ: a zip archive of arrays, stored or deflated, with samples on the first axis."""
 
+import functools
 import io
 import math
 import threading
@@ -102,11 +103,12 @@ class _Index(Index):
         self._header_bytes = self.column(lambda x: x.detail.header_bytes if x.detail else 0)
         self._crcs = self.column(lambda x: x.detail.crc if x.detail else 0)
         self._lock = threading.Lock()
-        self.begin_epoch()
+        files = len(paths) if self.verify and self.count_each != 1 else 0
+        counter = np.min_scalar_type(max(layout.count for layout in layouts))
+        self._sums, self._seen = np.zeros(files, np.uint32), np.zeros(files, counter)
 
     def begin_epoch(self) -> None:
-        files = len(self.paths) if self.verify and self.count_each != 1 else 0
-        self._sums, self._seen = np.zeros(files, np.uint32), np.zeros(files, np.int64)
+        self._sums[:] = self._seen[:] = 0
 
     def locate(self, samples: Ints) -> Ints:
         pieces = super().locate(samples)
@@ -128,7 +130,7 @@ class _Index(Index):
         if self.count_each != 1:
             with self._lock:
                 np.bitwise_xor.at(self._sums, files, terms)
-                np.add.at(self._seen, files, 1)
+                np.add.at(self._seen, files, self._seen.dtype.type(1))
                 terms = self._sums[files] * (self._seen[files] == self.counts[files])
         if terms.any():
             raise self._mismatch(int(files[terms != 0][0]))
@@ -146,6 +148,7 @@ class _Index(Index):
         return damaged(self.paths[file], layout.start, reason)
 
 
+@functools.lru_cache(64)
 def _array_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     out = io.BytesIO()
     npy.write_array_header_1_0(out, {"descr": dtype.str, "fortran_order": False, "shape": shape})

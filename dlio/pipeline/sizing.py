@@ -14,6 +14,7 @@ from dlio.workload.schema import completed
 # which is decoded best while it is small.
 _JOB_BYTES = {"stream": 2 << 20, "indexed": 4 << 20}
 _SMALLEST_JOB_BYTES = 32 << 10
+_JOB_FILES = 1024  # opening so many takes longer than reading a job of the usual size
 # The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
 _WINDOWS_AN_EPOCH = 32
 _WINDOWS_QUEUED = 3  # one being used, one being read, and one for the threads to go on with
@@ -72,7 +73,7 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
     job_bytes = min(job_bytes, max(shape.samples * stored / _WINDOWS_AN_EPOCH / lanes, _SMALLEST_JOB_BYTES))
     if transfer:
         job_bytes = max(1, job_bytes // transfer) * transfer
-    job_samples = int(job_bytes / stored)
+    job_samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))
     if stream or reader.sample_shuffle == "off":
         job_samples = max(job_samples, 2 * shape.together - 2)
 

@@ -21,6 +21,7 @@ from dlio.pipeline.supply import Supply
 from dlio.storage.engine import Engine
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
+_LONGEST_WINDOW_SECONDS = 0.04  # which windows grow to as an epoch goes on, and waiting for one matters less
 _JOBS_A_THREAD = 4  # started and not yet collected
 _REPLAYED_AT_ONCE = 8192  # samples, of which only the table takes memory
 _NO_FILES = np.empty(0, np.int64)
@@ -128,7 +129,8 @@ class Stages:
             took = now - max(window.started, collected_at)
             self.active_seconds += took
             if self._paced:
-                fitting = window.held_batches * _WINDOW_SECONDS / max(took, 1e-6)
+                wanted = min(max(self.active_seconds / 16, _WINDOW_SECONDS), _LONGEST_WINDOW_SECONDS)
+                fitting = window.held_batches * wanted / max(took, 1e-6)
                 self._window_batches = max(1, int(min(fitting, 4 * window.held_batches, self._sizing.window_batches)))
             last, collected_at, self._jobs_out = window.last, now, self._jobs_out - len(window.jobs)
             self._collected.set()
