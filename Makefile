@@ -26,7 +26,7 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(BUILD_INPUTS))
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/cython-lint $(filter %.pyx %.pxd,$(BUILD_INPUTS))
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed-for-tests

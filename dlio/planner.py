@@ -11,6 +11,7 @@ from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
 from dlio.dataset.resolving import is_described, rereading, resolve_recipe
+from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.pipeline.feed import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
@@ -22,6 +23,7 @@ from dlio.pipeline.sizing import (
     memory_share,
     size_pipeline,
 )
+from dlio.storage.direct import check_direct
 from dlio.storage.folders import free_bytes
 from dlio.units import format_bytes
 from dlio.workload import Workload
@@ -52,6 +54,10 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
         shape = Shape.of(index, ranks)
 
+    try:
+        check_direct(workload, folder)
+    except UsageError as refusal:  # the run may be meant for another host
+        warnings.append(f"A run here would be refused: {refusal}")
     reader, train = workload.reader, workload.train
     epochs = train.epochs if workload.workflow.train else 0
     most, each_epoch = int(sizes.max()), int(sizes.sum())

@@ -63,7 +63,7 @@ def test_limits_drop_samples_and_say_so():
     ):
         result = run(**sections)
         assert (result["train"]["samples"], result["train"]["samples_dropped"]) == (samples, 10 - samples)
-        assert any("were not read" in warning for warning in result["warnings"])
+        assert any("were dropped" in warning for warning in result["warnings"])
     with pytest.raises(dlio.DlioError, match="leaves nothing"):
         run(reader={"batch_size": 11, "drop_last": True})
 

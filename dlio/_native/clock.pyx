@@ -44,10 +44,13 @@ cdef class Waiter:
 
     def step(self, batches):
         """Wait for the usual time."""
-        return self.wait(self.usual_seconds)
+        return self.pass_for(self.usual_seconds)
 
-    cpdef double wait(self, double seconds) except -1:
+    def wait(self, double seconds):
         """Pass `seconds` and return the seconds that really passed."""
+        return self.pass_for(seconds)
+
+    cdef double pass_for(self, double seconds) except -1:
         if seconds <= 0:
             return 0.0
         cdef int64_t start = now_ns()

@@ -81,8 +81,8 @@ class Share:
             by_files = np.array([counts[other::ranks].sum() for other in range(ranks)])
             sizes = by_files if multi else dealt(workload, index.samples, 1, ranks)
         self._first = 0 if multi else int(sizes[:rank].sum())
-        self._dealt = int(sizes[rank])
-        self._sequence = self._dealt if multi else index.samples
+        self.dealt = int(sizes[rank])
+        self._sequence = self.dealt if multi else index.samples
         self.sizes = delivered(workload, sizes)  # of every rank
         self.size = int(self.sizes[rank])
         self.shuffle_key = None if keys.samples is None else derive(keys.samples, rank)  # for this rank alone
@@ -114,9 +114,9 @@ class Share:
 
     def runs(self) -> Iterator[Ints]:
         """Yield tables of (file, first id, end id): what `stream` reads of each file, in order."""
-        if not self._dealt:
+        if not self.dealt:
             return
-        begin, end = self._first, self._first + self._dealt
+        begin, end = self._first, self._first + self.dealt
         first, last = self._number_at(np.array([begin, end - 1])).tolist()
         for number in range(first, last + 1, FILES_AT_ONCE):
             numbers = np.arange(number, min(number + FILES_AT_ONCE, last + 1))

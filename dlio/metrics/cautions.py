@@ -3,24 +3,25 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dlio.metrics.straggler import straggling
 from dlio.metrics.tally import Caching
 from dlio.metrics.traffic import resident_share
-from dlio.metrics.verdict import MOST_HIDDEN, straggling
+from dlio.metrics.verdict import MOST_AMPLIFICATION, MOST_HIDDEN, slowed_by
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
 
-_MOST_AMPLIFICATION = 1.5
 _NOTICEABLE_BYTES = 1 << 20
 
 
-def _of_the_cache(workload: Workload, io: dict[str, Any], cachings: Sequence[Caching]) -> Iterator[str]:
+def _of_the_cache(workload: Workload, result: dict[str, Any], cachings: Sequence[Caching]) -> Iterator[str]:
+    io = result["io"]
     if workload.reader.cache == "evict":
         if refusals := sum(caching.refusals for caching in cachings):
             yield f"Eviction from the page cache failed {plural(refusals, 'time')}: the kernel refused it."
         if (resident := resident_share(cachings) or 0) > 0.1:
             cause = "Its file system is memory" if io["cached_from"] == "file system" else "Another process may hold it"
             yield f"Eviction failed: {resident:.0%} of the dataset stayed in the page cache. {cause}."
-    if (io["cached_percent"] or 0) >= 50 and not (workload.storage.added_latency or workload.storage.bandwidth_limit):
+    if (io["cached_percent"] or 0) >= 50 and not slowed_by(workload, result):
         yield (
             f"{io['cached_percent']:.0f}% of the bytes came from this host's memory, and not from storage, "
             "so the figures do not describe a storage device."
@@ -29,12 +30,12 @@ def _of_the_cache(workload: Workload, io: dict[str, Any], cachings: Sequence[Cac
 
 def _of_amplification(io: dict[str, Any]) -> Iterator[str]:
     times, device = io["read_amplification"] or 0, io["device_bytes_read"] or 0
-    if times >= _MOST_AMPLIFICATION and io["bytes_read"] > _NOTICEABLE_BYTES:
+    if times >= MOST_AMPLIFICATION and io["bytes_read"] > _NOTICEABLE_BYTES:
         yield (
             f"Read amplification: {times:.1f} bytes were read for each stored byte of the samples delivered, "
             "so bytes a second overstates the useful rate."
         )
-    if device >= _MOST_AMPLIFICATION * io["bytes_read"] > _NOTICEABLE_BYTES:
+    if device >= MOST_AMPLIFICATION * io["bytes_read"] > _NOTICEABLE_BYTES:
         yield (
             f"Read amplification: the kernel fetched {format_bytes(device)} to serve {format_bytes(io['bytes_read'])}, "
             "in whole pages and by reading ahead. reader.odirect=true reads only what is asked for."
@@ -58,13 +59,13 @@ def _of_the_steps(workload: Workload, result: dict[str, Any]) -> Iterator[str]:
         yield straggling(result)
     if train["samples_dropped"]:
         cause = "reader.drop_last" if workload.reader.drop_last else "train.total_training_steps"
-        yield f"{train['samples_dropped']} samples were not read, because of {cause}."
+        yield f"{train['samples_dropped']} samples were dropped, because of {cause}."
 
 
 def cautions(workload: Workload, result: dict[str, Any], cachings: Sequence[Caching]) -> Iterator[str]:
     if not result["train"]["samples"]:
         return
-    yield from _of_the_cache(workload, result["io"], cachings)
+    yield from _of_the_cache(workload, result, cachings)
     if result["status"] == "ok":  # a run that is cut short has read ahead of its steps
         yield from _of_amplification(result["io"])
     for name, value in workload.storage.mpiio_hints.items() if result["mpiio"] else ():

@@ -7,9 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from dlio.metrics.cautions import cautions
+from dlio.metrics.straggler import find_straggler
 from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
 from dlio.metrics.traffic import io_section
-from dlio.metrics.verdict import Means, find_straggler, judge
+from dlio.metrics.verdict import Means, judge
 from dlio.workload import Workload
 
 SCHEMA = 1
@@ -119,6 +120,7 @@ def _per_rank(hosts: Sequence[str], tallies: Sequence[RankTally]) -> list[Docume
             "samples": sum(epoch.samples for epoch in tally.epochs),
             "bytes_read": sum(epoch.reading.bytes_read for epoch in tally.epochs),
             **{name: sum(getattr(epoch, name) for epoch in tally.epochs) if tally.epochs else None for name in times},
+            "active_seconds": sum(epoch.reading.active_seconds for epoch in tally.epochs),
             "peak_rss_bytes": tally.peak_rss_bytes,
         }
         for rank, (host, tally) in enumerate(zip(hosts, tallies, strict=True))

@@ -1,16 +1,15 @@
 """What bound a run, in plain words, from the figures in its result."""
 
-from collections.abc import Sequence
-from statistics import median
 from typing import Any, NamedTuple
 
+from dlio.metrics.straggler import BRIEF_SECONDS, straggling
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
 
 # AU leaves out each epoch's first step. Where waiting for that takes more of the run than this, AU hides the storage.
 MOST_HIDDEN = 0.25
 _SATURATED = 0.85  # of a host's cores
-_BRIEF_SECONDS = 0.1  # a scheduler's hiccup is a large part of anything shorter
+MOST_AMPLIFICATION = 1.5
 
 Document = dict[str, Any]
 
@@ -22,50 +21,22 @@ class Means(NamedTuple):
     cramped: bool = False  # the queue's bound left some readers idle
 
 
-def find_straggler(ranks: Sequence[Document], seconds: float | None) -> Document | None:
-    """Return the rank that the others waited for through a fifth of the run or more, if there is one."""
-    working = [rank for rank in ranks if rank["samples"]]
-    if len(working) < 2 or not seconds:
-        return None
-    slowest = max(working, key=lambda rank: rank["compute_seconds"] + rank["stall_seconds"])
-
-    def excess(name: str) -> float:
-        return float(slowest[name] - median(rank[name] for rank in working if rank is not slowest))
-
-    behind, own = (
-        excess("compute_seconds") + excess("stall_seconds"),
-        slowest["compute_seconds"] + slowest["stall_seconds"],
-    )
-    if behind < max(seconds / 5, _BRIEF_SECONDS):
-        return None
-    if excess("samples") / slowest["samples"] > 0.5 * behind / own:
-        cause = "share"
-    else:
-        cause = "data" if excess("stall_seconds") > excess("compute_seconds") else "compute"
-    return {"rank": slowest["rank"], "host": slowest["host"], "cause": cause, "seconds": behind}
-
-
-def straggling(result: Document) -> str:
-    straggler = result["straggler"]
-    cause = {
-        "share": "it was dealt more samples. Even out the files, or use reader.file_access=shared",
-        "data": "its data came more slowly. Look at that host's path to the storage, and at the files that it read",
-        "compute": "its steps took longer. Look for other work on that host, or more ranks than cores",
-    }[straggler["cause"]]
-    share = straggler["seconds"] / result["train"]["seconds"]
-    return f"Rank {straggler['rank']}, on {straggler['host']}, straggled for {share:.0%} of the run: {cause}."
-
-
 def judge(workload: Workload, result: Document, means: Means) -> dict[str, str | None]:
     train = result["train"]
     if result["status"] != "ok" or not train["samples"]:
         return {"bound": None, "text": None}
-    bound, text = _compute(workload, result) or _sync(result) or _data(workload, result, means)
+    bound, text = (
+        _compute(workload, result) or _spinning(workload, result) or _sync(result) or _data(workload, result, means)
+    )
+    if (times := result["io"]["read_amplification"] or 0) >= 2 * MOST_AMPLIFICATION and bound in ("storage", "client"):
+        text += (
+            f" {times:.1f} times the samples' bytes were read: smaller chunks or reader.access=stream may save that."
+        )
     if means.cramped and bound in ("storage", "client"):
         text += " The queue's bound in bytes left some readers idle: raise reader.queue_bytes."
     if not workload.train.overlap and workload.train.computation_time and bound in ("storage", "client"):
         text += " With train.overlap=false, all reading is waited for."
-    if train["seconds"] < _BRIEF_SECONDS:
+    if train["seconds"] < BRIEF_SECONDS:
         text += f" A run of {format_seconds(train['seconds'])} is too short to rely on: use more samples."
     return {"bound": bound, "text": text}
 
@@ -82,8 +53,14 @@ def _compute(workload: Workload, result: Document) -> tuple[str, str] | None:
     computed = f"the accelerators computed for {busy:.1f}% of {when}"
     if not result["io"]["reads"]:
         return "compute", f"Nothing was read, and {computed}. That is the most that a run with these steps can reach."
-    if (result["io"]["cached_percent"] or 0) >= 50:
-        return "compute", f"Reading kept up: {computed}. The data came from memory; evict it to test the storage."
+    if workload.reader.read_type == "memory" and workload.train.epochs > 1:
+        return (
+            "compute",
+            f"Only the first epoch read, and {computed}. To test the storage, use reader.read_type=on_demand.",
+        )
+    if (cached := result["io"]["cached_percent"] or 0) >= 50 and not slowed_by(workload, result):
+        advice = _past_the_cache(workload, result["io"])
+        return "compute", f"Reading kept up: {computed}. But {cached:.0f}% of the data came from memory. {advice}"
     return "compute", f"The storage kept up: {computed}. To find its limit, add accelerators or shorten the step."
 
 
@@ -117,49 +94,99 @@ def _sync(result: Document) -> tuple[str, str] | None:
     return "sync", f"{waited}, and for data for {for_data / seconds:.0%}. {advice}"
 
 
-def _fullest_host(workload: Workload, result: Document) -> tuple[float, str]:
-    """Return the largest share of a host's cores that was in use, apart from steps that spin, and that host."""
+def _cores_in_use(workload: Workload, result: Document, *, but_spinning: bool) -> tuple[float, str]:
+    """Return the largest share of a host's cores that was in use, and that host."""
     used: dict[str, float] = {}
     room: dict[str, float] = {}
     for rank in result["per_rank"]:
-        host, spinning = rank["host"], rank["compute_seconds"] * (workload.train.compute == "busy")
+        host, spinning = rank["host"], rank["compute_seconds"] * (but_spinning and workload.train.compute == "busy")
         used[host] = used.get(host, 0) + rank["cpu_seconds"] - spinning
         room[host] = room.get(host, rank["host_cores"] * result["train"]["seconds"]) - spinning
-    return max((used[host] / room[host] if room[host] > 0 else 1, host) for host in used)
+    return max((min(used[host] / room[host], 1) if room[host] > 0 else 1, host) for host in used)
+
+
+def _spinning(workload: Workload, result: Document) -> tuple[str, str] | None:
+    full, host = _cores_in_use(workload, result, but_spinning=False)
+    ranks = [rank for rank in result["per_rank"] if rank["host"] == host]
+    busy = workload.train.compute == "busy" and workload.train.computation_time
+    if not busy or len(ranks) < ranks[0]["host_cores"] or full < _SATURATED or slowed_by(workload, result):
+        return None
+    return "client", (
+        f"The steps of {plural(len(ranks), 'rank')} spin on the {plural(ranks[0]['host_cores'], 'core')} of {host}, "
+        f"which were {full:.0%} busy, so reading has no core of its own. Use fewer ranks or train.compute=sleep."
+    )
+
+
+def slowed_by(workload: Workload, result: Document) -> str | None:
+    """Return the key that slows the storage on purpose, if one accounts for half of the reading or more."""
+    io, storage, most = result["io"], workload.storage, max(rank["bytes_read"] for rank in result["per_rank"])
+    if not io["reading_seconds"] or not io["active_seconds"]:
+        return None
+    latency = (storage.added_latency or 0) / io["read_seconds"]["mean"]
+    link = (
+        most / storage.bandwidth_limit / min(io["active_seconds"], io["reading_seconds"])
+        if storage.bandwidth_limit
+        else 0
+    )
+    return (
+        None
+        if latency + link < 0.5
+        else "storage.bandwidth_limit"
+        if link > min(latency, 0.8)
+        else "storage.added_latency"
+    )
+
+
+def _past_the_cache(workload: Workload, io: Document) -> str:
+    if io["cached_from"] == "file system":
+        return "To test a storage device, put the dataset on one."
+    if workload.reader.odirect:
+        return "This file system caches even direct reads."
+    evicting = "" if workload.reader.cache == "evict" else "reader.cache=evict or "
+    return f"To test the storage, use {evicting}reader.odirect=true."
 
 
 def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]:
-    train, io, storage, reader = result["train"], result["io"], workload.storage, workload.reader
+    train, io, reader = result["train"], result["io"], workload.reader
     seconds, stall, active = train["seconds"], train["stall_seconds"], io["active_seconds"]
     waited = f"Steps waited for data for {train['longest_stall_seconds'] / seconds:.0%} of the time"
     reading, working = io["reading_seconds"] + io["opening_seconds"], io["decode_seconds"] + io["preprocess_seconds"]
     in_step = result["mpiio"] and result["mpiio"]["collective"]  # one call at a time, whatever the threads
     lanes = 1 if in_step else reader.read_threads * workload.train.accelerators_per_rank
     more = "more ranks, or other storage.mpiio_hints" if in_step else "more reader.read_threads"
-    if working / means.decode_threads > reading / lanes:
+    reading_ranks = max(1, len(result["collective"]["groups"]) if result["collective"] else result["ranks"])
+    a_decoder, a_reader = working / means.decode_threads / result["ranks"], reading / lanes / reading_ranks
+    if a_decoder > a_reader and working > stall / 4:
+        key = "reader.computation_threads" if reader.computation_threads else "reader.read_threads"
         return "client", (
-            f"{waited}, and threads spent {format_seconds(working)} decoding and preprocessing against "
-            f"{format_seconds(reading)} reading. Try more threads, if there are cores for them."
+            f"{waited}. A thread spent {format_seconds(a_decoder)} decoding and preprocessing, against "
+            f"{format_seconds(a_reader)} reading. Try more {key}, if there are cores for them."
         )
     if min(reading, active) <= stall / 2:
-        return "client", (
-            f"{waited}, but reads were under way for only {min(reading, active) / seconds:.0%} of it. "
-            "The rest is this client's own work for each step and batch, which a longer step or a larger batch hides."
+        idle = (
+            f"reads were under way for only {min(reading, active) / seconds:.0%} of it"
+            if reading
+            else "nothing was read"
         )
-    rate = f"{format_bytes(io['bytes_read'] / active)}/s while it was being read"
-    full, host = _fullest_host(workload, result)
-    if full >= _SATURATED and seconds >= _BRIEF_SECONDS:
         return "client", (
-            f"{waited}, and the ranks on {host} used {min(full, 1):.0%} of their cores, reading {rate}. "
+            f"{waited}, but {idle}. "
+            "The limit is this client's own work for each step and batch, which a longer step or a larger batch hides."
+        )
+    in_turn = not reader.computation_threads and workload.storage.engine != "io_uring" and not result["collective"]
+    rate = f"{format_bytes(io['bytes_read'] / active * (1 + in_turn * working / reading))}/s"
+    full, host = _cores_in_use(workload, result, but_spinning=True)
+    if full >= _SATURATED and seconds >= BRIEF_SECONDS:
+        return "client", (
+            f"{waited}, and the ranks on {host} used {full:.0%} of their cores. "
             "This client's CPU is the limit: use more cores or hosts, or larger requests."
         )
-    if storage.added_latency or storage.bandwidth_limit:
-        remedy = "Raise storage.bandwidth_limit" if storage.bandwidth_limit else f"Try {more}"
-        return "storage", f"{waited}. The storage, slowed on purpose, gave {rate}. {remedy}."
+    if key_of_limit := slowed_by(workload, result):
+        remedy = "Raise that limit" if key_of_limit == "storage.bandwidth_limit" else f"Try {more}"
+        return "storage", f"{waited}. The storage, slowed by {key_of_limit}, gave {rate} while it was read. {remedy}."
     if (io["cached_percent"] or 0) >= 90:
         return "client", (
-            f"{waited}, though the data came from memory, at {rate}. This client's CPU is the limit: "
-            f"try {more}. To test the storage, use reader.cache=evict or reader.odirect=true."
+            f"{waited}, though the data came from memory, at {rate}. This client's CPU is the limit: try {more}. "
+            + _past_the_cache(workload, io)
         )
     took = f"{format_seconds(io['read_seconds']['mean'])} a request"
     if io["opening_seconds"] > io["reading_seconds"]:
@@ -168,6 +195,6 @@ def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]
             f"so its metadata is the limit. Try fewer and larger files, or {more}."
         )
     return "storage", (
-        f"{waited}. The storage gave {rate}, and took {took}. "
+        f"{waited}. The storage gave {rate} while it was read, and took {took}. "
         f"Try {more}; if the rate stays the same, that is the storage's limit."
     )

@@ -58,9 +58,12 @@ class Stages:
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
         in_order = stream or (index.solid and share.shuffle_key is None)
         self._interleaver = Interleaver(share.runs(), (stream and reader.interleave_files) or 1) if in_order else None
-        self._shuffle = None
+        self._shuffle, self._to_read = None, share.size
         if stream and share.shuffle_key is not None and share.size:
-            self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.size), share.shuffle_key, pool)
+            self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.dealt), share.shuffle_key, pool)
+            self._to_read = min(
+                share.size + reader.shuffle_size, share.dealt
+            )  # an epoch that is cut short fills it too
         self.supply = Supply(index, workload, engine, in_order=in_order)
         self.rounds = join(self.supply) if join else None
         self._fetcher = Fetcher(setting, self.supply, self.rounds)
@@ -97,7 +100,7 @@ class Stages:
             await self._preprocessing.put(None)
 
     async def _start_windows(self) -> None:
-        position, size, batch = 0, self._share.size, self._batch
+        position, size, batch = 0, self._to_read, self._batch
         absorbed = self._shuffle.size if self._shuffle else 0
         most_jobs = _JOBS_A_THREAD * max(self._threads, self._workload.reader.read_threads)
         while position < size:
@@ -120,7 +123,7 @@ class Stages:
             del jobs, finish  # or they would keep the window's buffer for as long as the next one waits
 
     async def _collect_windows(self, keep: Callable[[Samples], None] | None) -> None:
-        last, collected_at = False, 0.0
+        last, collected_at, owed = False, 0.0, self._share.size
         while not last:
             window = await self._windows.get()
             for job in window.jobs:
@@ -135,6 +138,9 @@ class Stages:
             last, collected_at, self._jobs_out = window.last, now, self._jobs_out - len(window.jobs)
             self._collected.set()
             samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
+            if len(samples.table) > owed:
+                samples = Samples(samples.table[:owed], samples.buffers)
+            owed -= len(samples.table)
             if keep:
                 keep(samples)
             await self._deliver(Delivery(samples, window.held_bytes, window.held_batches))

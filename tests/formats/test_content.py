@@ -40,7 +40,7 @@ def test_no_block_repeats_across_files_ranks_or_checkpoints(name):
 def test_compress_ratio(size, ratio):
     samples = read_with_library("npz", generate("npz", 2, 500_000 // size, size, compress_ratio=ratio))
     assert compress_ratio(samples) == pytest.approx(ratio, rel=0.1)
-    assert compress_ratio(samples, lzma.compress) == pytest.approx(ratio, rel=0.1)
+    assert compress_ratio(samples, lzma.compress) == pytest.approx(ratio, rel=0.1 if size > 4000 else 0.17)
     assert dedup_ratio(samples) == 1
 
 

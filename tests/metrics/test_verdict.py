@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dlio.metrics.verdict import find_straggler
+from dlio.metrics.straggler import find_straggler
 from tests.support import answer, generate, program, run
 
 
@@ -54,9 +54,32 @@ def test_a_straggler_is_named(cause):
     assert any("straggled" in warning for warning in result["warnings"])
 
 
-def test_ranks_that_keep_pace_have_no_straggler():
-    ranks = [{"rank": n, "host": "a", "samples": 9, "compute_seconds": 8, "stall_seconds": n / 2} for n in range(4)]
-    assert find_straggler(ranks, 10) is None
+def test_of_ranks_that_read_equally_fast_the_one_that_stalls_is_no_straggler():
+    alike = {"host": "a", "samples": 9, "compute_seconds": 1, "active_seconds": 9}
+    assert find_straggler([alike | {"rank": n, "stall_seconds": 9 * n} for n in range(2)], 10) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "bound", "words"),
+    [
+        ("storage.added_latency=0.03", "storage", "more reader.read_threads"),
+        ("storage.added_latency=0.03 storage.bandwidth_limit=1TB", "storage", "slowed by storage.added_latency"),
+        ("storage.bandwidth_limit=5MB reader.file_access=collective", "storage", "slowed by storage.bandwidth_limit"),
+        ("reader.preprocess_time=0.03 reader.computation_threads=1", "client", "more reader.computation_threads"),
+    ],
+)
+def test_ranks_that_are_alike(keys, bound, words):
+    generate("npz", 4, 12, 100_000)
+    result = answer("run", *keys.split(), "train.computation_time=0.002", ranks=2)
+    assert (result["verdict"]["bound"], result["straggler"]) == (bound, None)
+    assert words in result["verdict"]["text"]
+
+
+def test_a_slowing_that_changes_nothing_does_not_hide_the_cache():
+    generate("hdf5", 1, 20, 1_000_000)
+    result = run(storage={"added_latency": 1e-7})
+    assert result["verdict"]["bound"] == "client"
+    assert any("from this host's memory" in warning for warning in result["warnings"])
 
 
 @pytest.mark.parametrize("steps", [1, 2])

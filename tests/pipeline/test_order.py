@@ -151,3 +151,11 @@ def test_what_changes_a_shuffle(shuffle, access, read_type):
     assert orders(seed_change_epoch=False) == [first, first]
     assert orders(seed=1)[0] != first
     assert list(load(reader=reader | {shuffle: "random"})) != list(load(reader=reader | {shuffle: "random"}))
+
+
+@pytest.mark.parametrize("steps", [1, 20, 23, 30])
+@pytest.mark.parametrize("name", ["tfrecord", "npz"])
+def test_an_epoch_that_is_cut_short_is_the_start_of_the_whole_one(name, steps):
+    generate(name, 4, 25)
+    reader = {"sample_shuffle": "seed", "batch_size": 3, "shuffle_size": 31}
+    assert list(load(reader=reader, train={"total_training_steps": steps})) == list(load(reader=reader))[: 3 * steps]

@@ -1,0 +1,43 @@
+"""The rank that the others wait for."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+BRIEF_SECONDS = 0.1  # a scheduler's hiccup is a large part of anything shorter
+
+_CAUSES = {
+    "share": "it was dealt more samples. Even out the files, or use reader.file_access=shared",
+    "data": "its data came more slowly. Look at that host's path to the storage, and at the files that it read",
+    "compute": "its steps took longer. Look for other work on that host, or more ranks than cores",
+}
+
+
+def find_straggler(ranks: Sequence[dict[str, Any]], seconds: float | None) -> dict[str, Any] | None:
+    """Return the rank that the others waited for through a fifth of the run or more, if there is one."""
+    working = [rank for rank in ranks if rank["samples"]]
+    if len(working) < 2 or not seconds:
+        return None
+    slowest = max(working, key=lambda rank: rank["compute_seconds"] + rank["stall_seconds"])
+
+    def excess(name: str) -> float:
+        return float(slowest[name] - median(rank[name] for rank in working if rank is not slowest))
+
+    behind = excess("compute_seconds") + excess("stall_seconds")
+    if behind < max(seconds / 5, BRIEF_SECONDS):
+        return None
+    if excess("samples") / slowest["samples"] * (slowest["compute_seconds"] + slowest["stall_seconds"]) > behind / 2:
+        cause = "share"
+    elif excess("compute_seconds") > behind / 2:
+        cause = "compute"
+    elif excess("active_seconds") > max(behind / 2, slowest["active_seconds"] / 5):
+        cause = "data"
+    else:  # of ranks that read equally fast, the one that is a little behind does all the stalling
+        return None
+    return {"rank": slowest["rank"], "host": slowest["host"], "cause": cause, "seconds": behind}
+
+
+def straggling(result: dict[str, Any]) -> str:
+    rank, host, cause, seconds = result["straggler"].values()
+    share = seconds / result["train"]["seconds"]
+    return f"Rank {rank}, on {host}, straggled for {share:.0%} of the run: {_CAUSES[cause]}."
