@@ -92,6 +92,9 @@ class Reader(_Section):
         "Whose access pattern to emulate: `stream` for `tensorflow`, `indexed` for `pytorch`. "
         "`synthetic` reads nothing.",
     )
+    use_framework_loader: bool = _key(
+        False, "Read with the real `tf.data` (for `stream`) or PyTorch `DataLoader` (for `indexed`)."
+    )
     file_access: Annotated[Literal["multi", "shared", "collective"], Word] | None = _key(
         None,
         "`multi` deals whole files to ranks, `shared` deals samples. "
