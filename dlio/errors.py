@@ -11,6 +11,14 @@ class UsageError(DlioError):
     """The command line or the workload is wrong."""
 
 
+class ChoiceError(UsageError):
+    """A file holds several arrays, and `dataset.key` names none of them."""
+
+    def __init__(self, message: str, choices: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.choices = choices
+
+
 class KnockOnError(DlioError):
     """This rank cannot go on because of another, which the message names."""
 

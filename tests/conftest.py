@@ -24,6 +24,7 @@ def _open_files_below(folder):
 @pytest.fixture(autouse=True)
 def _own_folder_and_no_leaks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", f"{tmp_path}-cache")
     yield
     if _open_files_below(tmp_path):
         gc.collect()  # other libraries leave theirs to the collector; ours are bare descriptors, which it never closes

@@ -18,6 +18,7 @@ COMPRESSIONS = [
         "tfrecord": ("none", "gzip", "zlib"),
         "hdf5": ("none", "gzip", "lzf"),
         "npz": ("none", "zip"),
+        "npy": ("none",),
         "csv": ("none", "gzip", "bz2", "zip", "xz"),
     }.items()
     for compression in compressions
@@ -66,6 +67,16 @@ def assert_samples(loaded, expected):
         assert sample.tobytes() == wanted.tobytes(), number
 
 
+def assert_read(place, expected, **dataset):
+    """Under each access."""
+    for reader in (
+        {"access": "stream", "batch_size": 3, "read_threads": 2},
+        {"access": "indexed", "batch_size": 5},
+        {"access": "indexed", "batch_size": 4, "read_threads": 3, "sample_shuffle": "seed"},
+    ):
+        assert_samples(load(place, dataset=dataset, reader=reader), expected)
+
+
 def read_with_library(name, paths, compression="none"):
     """Return the samples of generated files, as TensorFlow, h5py, NumPy or pandas reads them."""
     if name == "tfrecord":
@@ -83,6 +94,9 @@ def read_with_library(name, paths, compression="none"):
 
             with h5py.File(path) as file:
                 rows, labels = file["records"][...], file["labels"][...]
+        elif name == "npy":
+            rows = np.load(path)
+            labels = np.zeros(len(rows))
         elif name == "npz":
             with np.load(path) as file:
                 rows, labels = file["x"], file["y"]

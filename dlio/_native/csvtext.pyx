@@ -37,16 +37,25 @@ for _number in range(1000):
     snprintf(TRIPLES[_number], 4, "%03u", <unsigned>_number % 1000U)
 
 
-cdef class RowFinder:
-    """Finds where rows start in text that arrives in blocks. Blank lines are no rows; a quoted newline ends none."""
+cdef inline bint is_blank(uint8_t byte) noexcept nogil:
+    return byte == b"," or byte == b" " or byte == b"\t" or byte == b"\r" or byte == b"\n"
 
-    cdef bint in_row
+
+cdef class RowFinder:
+    """Finds where rows start in text that arrives in blocks.
+
+    A quoted newline ends none. A line of only blanks and commas is none; `empty_rows` counts those with commas.
+    """
+
+    cdef bint in_row, has_comma
     cdef readonly bint in_quotes
+    cdef readonly int64_t empty_rows
     cdef uint8_t before  # the last byte of the previous block
+    cdef int64_t line_at  # the offset of the line that may yet turn out blank, or -1
     cdef int64_t closed_at  # the offset of the last closing quote
 
     def __init__(self):
-        self.closed_at = -2
+        self.closed_at, self.line_at = -2, -1
 
     def find(self, const uint8_t[::1] block, int64_t offset):
         """Return the offsets of the rows that start in `block`, which lies at `offset`."""
@@ -64,13 +73,18 @@ cdef class RowFinder:
         with nogil:
             while at < end:
                 if not self.in_row:
-                    if at[0] == b"\n" or at[0] == b"\r":
+                    if at[0] == b"\n":
+                        self.empty_rows, self.line_at, self.has_comma = self.empty_rows + self.has_comma, -1, False
+                    elif self.line_at < 0:
+                        self.line_at = offset + (at - base)
+                    if is_blank(at[0]):
+                        self.has_comma |= at[0] == b","
                         at += 1
                         continue
-                    starts[found] = offset + (at - base)
+                    starts[found] = self.line_at
                     found += 1
-                    self.in_row = True
-                    self.closed_at = offset + (at - base) - 1  # so that a quote here opens a field
+                    self.closed_at = self.line_at - 1  # so that a quote there opens a field
+                    self.in_row, self.line_at, self.has_comma = True, -1, False
                 if quote < at:
                     quote = find(at, end, b'"')
                 if newline < at:
@@ -108,8 +122,8 @@ cdef const uint8_t* field_end(const uint8_t* at, const uint8_t* end) noexcept no
 
 
 cdef bint means_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
-    cdef const uint8_t* word = b"|NA|N/A|n/a|#N/A|<NA>|NULL|null|None|"
-    cdef const uint8_t* end = word + 37
+    cdef const uint8_t* word = b"|NA|N/A|n/a|#N/A|#NA|<NA>|NULL|null|None|"
+    cdef const uint8_t* end = word + 41
     cdef const uint8_t* bar
     while True:
         bar = find(word, end, b"|")
@@ -123,9 +137,9 @@ cdef bint means_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
 cdef bint field_value(const uint8_t* start, const uint8_t* end, double* out) noexcept nogil:
     if end - start >= 2 and start[0] == b'"' and last(end) == b'"':
         start, end = start + 1, end - 1
-    while start < end and start[0] == b" ":
+    while start < end and (start[0] == b" " or start[0] == b"\t"):
         start += 1
-    while start < end and last(end) == b" ":
+    while start < end and (last(end) == b" " or last(end) == b"\t"):
         end -= 1
     if number_quickly(start, end, out) == end or number_slowly(start, end, out):
         return True
@@ -147,6 +161,85 @@ def is_missing(bytes field):
     return field_value(start, start + len(field), &value) and value != value
 
 
+cdef const uint8_t* row_end(const uint8_t* start, const uint8_t* end) noexcept nogil:
+    # A row's piece runs on through its newline and the blank lines after it.
+    cdef const uint8_t* at = end
+    while at > start and is_blank(last(at)):
+        at -= 1
+        if at[0] == b"\n" or at[0] == b"\r":
+            end = at
+    return end
+
+
+def row_lengths(const uint8_t[::1] text, const int64_t[:, ::1] pieces):
+    """Return the length of each piece without its line ends."""
+    result = np.empty(pieces.shape[0], np.int64)
+    cdef int64_t[::1] out = result
+    cdef const uint8_t* start
+    cdef Py_ssize_t i
+    check_pieces(pieces, text.shape[0])
+    with nogil:
+        for i in range(pieces.shape[0]):
+            start = &text[pieces[i, AT]]
+            out[i] = row_end(start, start + pieces[i, LENGTH]) - start
+    return result
+
+
+cdef check_pieces(const int64_t[:, ::1] pieces, int64_t size):
+    cdef Py_ssize_t i
+    for i in range(pieces.shape[0]):
+        if not 0 <= pieces[i, AT] <= pieces[i, AT] + pieces[i, LENGTH] <= size:
+            raise ValueError(f"piece {i} is not in the buffer")
+
+
+def normalise(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const uint8_t[::1] table, int width, int low):
+    """Copy pieces as one byte for each character, by `table`. Return that text, and the pieces in it.
+
+    A character has `width` bytes, 1 or 2, of which the one at `low` is the less significant.
+    """
+    if table.shape[0] != 256 or not 0 <= low < width <= 2:
+        raise ValueError("no such encoding")
+    check_pieces(pieces, raw.shape[0])
+    placed = np.array(pieces)
+    placed[:, LENGTH] //= width
+    placed[:, AT] = np.cumsum(placed[:, LENGTH]) - placed[:, LENGTH]
+    result = np.empty(placed[:, LENGTH].sum(), np.uint8)
+    cdef uint8_t[::1] out = result
+    cdef const uint8_t* at
+    cdef Py_ssize_t i, _, done = 0
+    with nogil:
+        for i in range(pieces.shape[0]):
+            at = &raw[pieces[i, AT]]
+            for _ in range(pieces[i, LENGTH] // width):
+                out[done] = 63 if width == 2 and at[1 - low] else table[at[low]]
+                at, done = at + width, done + 1
+    return result, placed
+
+
+def count_kinds(const uint8_t[::1] text, const int64_t[:] bounds, int64_t[::1] words, int64_t[::1] numbers):
+    """Add up, for each column of the rows between `bounds`, its fields of text and its numbers."""
+    cdef const uint8_t* at
+    cdef const uint8_t* end
+    cdef const uint8_t* stop
+    cdef Py_ssize_t i, column
+    cdef double value
+    if words.shape[0] != numbers.shape[0] or (np.diff(bounds, prepend=0, append=text.shape[0]) < 0).any():
+        raise ValueError("the bounds or the columns do not fit")
+    with nogil:
+        for i in range(bounds.shape[0] - 1):
+            at = &text[bounds[i]]
+            end = row_end(at, &text[bounds[i + 1]])
+            for column in range(words.shape[0]):
+                if at > end:
+                    break
+                stop = field_end(at, end)
+                if field_value(at, stop, &value):
+                    numbers[column] += value == value
+                else:
+                    words[column] += 1
+                at = stop + 1
+
+
 cdef int parse_row(
     const uint8_t** cursor, const uint8_t* end, double* out, Py_ssize_t columns, const uint8_t* is_text,
 ) noexcept nogil:
@@ -154,8 +247,7 @@ cdef int parse_row(
     cdef const uint8_t* at = cursor[0]
     cdef const uint8_t* stop
     cdef Py_ssize_t column
-    while end > at and (last(end) == b"\n" or last(end) == b"\r"):
-        end -= 1
+    end = row_end(at, end)
     for column in range(columns):
         if at > end:
             return TOO_FEW
@@ -187,6 +279,7 @@ def parse(
     cdef int outcome = SOUND
     for i in range(columns):
         numeric += not is_text[i]
+    check_pieces(pieces, raw.shape[0])
     for i in range(samples.shape[0]):
         if (
             i >= pieces.shape[0] or samples[i, AT] + samples[i, LENGTH] > out.shape[0]

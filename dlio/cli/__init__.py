@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": "generate a dataset if asked, run the training loop and report",
     "generate": "generate a dataset and keep it",
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
+    "inspect": "describe a dataset, and write a workload that imitates it",
     "workloads": "list the presets",
 }
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

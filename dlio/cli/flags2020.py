@@ -21,7 +21,7 @@ class Flag(NamedTuple):
 
 
 FLAGS = (
-    Flag("-f", "--format", "dataset.format", "tfrecord", "tfrecord, hdf5, csv or npz"),
+    Flag("-f", "--format", "dataset.format", "tfrecord", "tfrecord, hdf5, csv, npz or npy"),
     Flag(
         "-fa",
         "--file-access",
@@ -97,7 +97,7 @@ def to_keys(given: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str,
     dataset, reader = workload.dataset, workload.reader
     if workload.workflow.checkpoint:
         keys.setdefault("checkpoint.checkpoint_folder", workload.output.folder)
-    indexed = reader.access == "indexed" or (reader.access is None and dataset.format in ("hdf5", "npz"))
+    indexed = reader.access == "indexed" or (reader.access is None and dataset.format in ("hdf5", "npz", "npy"))
     if "-ms" not in given and (reader.sample_shuffle == "off" or indexed):  # a default that is idle needs no warning
         keys["reader.shuffle_bytes"] = overrides.get("reader.shuffle_bytes")
     shared = str(given.get("-fa")).lower() == "shared"

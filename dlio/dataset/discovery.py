@@ -1,14 +1,13 @@
 """Finds a dataset's files and samples, and completes the workload from them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths, Paths
-from dlio._native.reads import Meter, Reader, Throttle
 from dlio.cluster import Cluster
 from dlio.dataset.listing import anchored, list_files
 from dlio.dataset.manifest import check_files, paths_of, read_manifest
@@ -20,14 +19,12 @@ from dlio.dataset.resolving import (
     resolve_reader,
     resolve_recipe,
 )
+from dlio.dataset.scanning import Scanner
 from dlio.errors import UsageError
 from dlio.formats import format_named
-from dlio.formats.base import Format, Index, Layout
+from dlio.formats.base import Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import SILENT, Progress
-from dlio.storage.engine import calls_under_way, most_open_files
-from dlio.storage.source import Source
-from dlio.storage.workers import in_threads
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.effects import idle_keys, without_reading
@@ -44,6 +41,8 @@ class Dataset:
     index_bytes_read: int
     warnings: list[str]
     recipe: Recipe | None = None  # of a generated dataset
+    scanned: Sequence[Layout] = ()  # the layouts as the format gave them
+    passed_over: int = 0  # stray files
 
 
 def _files_wanted(workload: Workload, found: int, warnings: list[str]) -> int:
@@ -56,43 +55,6 @@ def _files_wanted(workload: Workload, found: int, warnings: list[str]) -> int:
     if wanted < found:
         warnings.append(f"Only the first {wanted} of the {found} files in {place} are read.")
     return wanted
-
-
-class _Scanner:
-    """Scans files, shared out over ranks and threads."""
-
-    def __init__(self, workload: Workload, cluster: Cluster, progress: Progress) -> None:
-        self._workload, self._cluster, self._progress = workload, cluster, progress
-        self.bytes_read = 0
-
-    def scan(self, form: Format, paths: Paths, sizes: Ints, files: int, recipe: Recipe | None) -> list[Layout]:
-        cluster, keys = self._cluster, self._workload.reader
-        mine = range(cluster.rank, files, cluster.size)
-        reader = Reader(paths, keys.transfer_size or 0, Throttle(0, 0), most_open_files())
-        done: dict[int, tuple[Layout, int]] = {}
-        meters: dict[int, Meter] = {}
-
-        def scan_file(file: int) -> None:
-            meters[file] = meter = Meter()
-            try:
-                layout = form.scan(Source(reader, meter, file, paths[file], int(sizes[file])), self._workload, recipe)
-            finally:
-                reader.close(np.array([file]))
-                del meters[file]
-            done[file] = layout, meter.bytes_read
-
-        watching = cluster.watchdog.watching(lambda: calls_under_way(paths, map(Meter.waiting, list(meters.values()))))
-        with watching, self._progress.task("Indexing", len(mine), "files") as show:
-
-            def tick() -> None:
-                show(len(done))
-                cluster.check()
-
-            in_threads(scan_file, mine, min(keys.read_threads, len(mine)), tick, reader.stop)
-        everyone = cluster.gather(done)
-        scanned = [everyone[file % cluster.size][file] for file in range(files)]
-        self.bytes_read += sum(bytes_read for _, bytes_read in scanned)
-        return [layout for layout, _ in scanned]
 
 
 def _check_counts(workload: Workload, index: Index) -> None:
@@ -113,7 +75,7 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
     if cluster.first(lambda: is_described(workload)):
         recipe = Recipe.of(workload)
         files, size = recipe.num_files_train, recipe.record_length_bytes
-        resolved, notes = resolve_recipe(workload, recipe, ranks, files)
+        resolved, notes = resolve_recipe(workload, recipe, ranks or cluster.size, files)
         layout = Layout(recipe.num_samples_per_file, 0, size, dtype=recipe.dtype, shape=recipe.record_dims or (-1,))
         paths = paths_of(Path(workload.dataset.data_folder), recipe)
         index = Index(paths, np.broadcast_to(layout.stored_bytes, files), [layout], resolved)
@@ -129,18 +91,23 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
 
 
 def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, ranks: int = 0) -> Dataset:
-    """Index the workload's dataset, without writing anything. Every rank calls this; a plan gives other `ranks`."""
+    """Index the workload's dataset, and write only to the cache of indexes. Every rank calls this.
+
+    A plan gives `ranks` of its own, and writes nothing.
+    """
     find = _invent if workload.reader.data_loader == "synthetic" else _index
-    return find(anchored(workload, cluster), cluster, progress, ranks or cluster.size)
+    return find(anchored(workload, cluster), cluster, progress, ranks)
 
 
 def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Dataset:
     start, keys = time.perf_counter(), workload.dataset
-    folder, scanner = Path(keys.data_folder), _Scanner(workload, cluster, progress)
+    folder, scanner = Path(keys.data_folder), Scanner(workload, cluster, progress, saves=not ranks)
+    ranks = ranks or cluster.size
     if keys.format:
         format_named(keys.format).check_compression(keys.compression)
     warnings: list[str] = []
     paths: Paths
+    passed_over = 0
     manifest = cluster.first(lambda: read_manifest(folder))
     if manifest:
         check_comparable(workload, manifest.recipe)
@@ -151,9 +118,9 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
         resolved, notes = resolve_recipe(workload, recipe, ranks, files)
         paths, sizes = paths_of(folder, recipe, files), manifest.sizes(files)
         check_files(paths, manifest, cluster)
-        layouts = [] if recipe.record_length_bytes_stdev else scanner.scan(form, paths, sizes, 1, recipe)
+        layouts = [] if recipe.record_length_bytes_stdev else [scanner.scan(form, paths, sizes, [0], recipe)[0]]
         if not layouts or (files > 1 and not layouts[0].repeats):
-            layouts = scanner.scan(form, paths, sizes, files, recipe)
+            layouts = scanner.layouts(recipe.format, paths, sizes, recipe)
         index = form.index(paths, sizes, layouts, workload)
         _check_counts(workload, index)
     else:
@@ -164,7 +131,8 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
         resolved = resolve_reader(completed(workload, found), ranks)
         notes = listing.warnings + idle_keys(resolved, from_manifest=False)
         paths, sizes = ListedPaths(listing.paths[:files]), listing.sizes[:files]
-        index = form.index(paths, sizes, scanner.scan(form, paths, sizes, files, None), workload)
+        layouts, passed_over = scanner.layouts(listing.format, paths, sizes, None), listing.passed_over
+        index = form.index(paths, sizes, layouts, workload)
         _check_counts(workload, index)
         if len(empty := np.flatnonzero(index.counts == 0)):
             notes.append(f"No samples are in {plural(len(empty), 'file')}, such as {paths[int(empty[0])]}.")
@@ -173,7 +141,12 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
             notes.append(f"dataset.record_length_bytes is {keys.record_length_bytes}, but the files have {mean}.")
         measured = {"dataset.num_samples_per_file": index.count_each, "dataset.record_length_bytes": mean or None}
         resolved = resolve_buffers(completed(resolved, measured))
-    warnings += notes + rereading(resolved, ranks, solid=index.solid, together=index.together)
+    warnings += notes + scanner.warnings + rereading(resolved, ranks, solid=index.solid, together=index.together)
     warnings += dict.fromkeys(note for layout in index.layouts for note in layout.notes)
+    if any(layout.scattered for layout in layouts):
+        warnings.append(
+            "The samples are not contiguous in their arrays, so each is read whole, and kept until its last sample."
+        )
     seconds = time.perf_counter() - start
-    return Dataset(resolved, index, seconds, scanner.bytes_read, warnings, manifest.recipe if manifest else None)
+    made_from = manifest.recipe if manifest else None
+    return Dataset(resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over)

@@ -5,22 +5,32 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from dlio import plugins
 from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST, MARKER, sizes_on_disk
 from dlio.errors import UsageError, failed
 from dlio.formats import NAME_PATTERNS
+from dlio.formats.recognising import format_by_content
 from dlio.units import plural
-from dlio.workload import Workload
+from dlio.workload import Workload, entries
+from dlio.workload.entries import instance
 from dlio.workload.schema import completed
 
-_STRAY = re.compile(r"^[._]|^readme|^licen[cs]e|\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh)$", re.IGNORECASE)
+_STRAY = re.compile(
+    r"^[._]|^~\$|^readme|^licen[cs]e|^(md5|sha\d+)sums|^thumbs\.db$|"
+    r"\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh|ini|html?|xml|ipynb|lock)$",
+    re.IGNORECASE,
+)
+
+_FILES_TRIED = 64
 
 
 class Listing(NamedTuple):
@@ -28,6 +38,7 @@ class Listing(NamedTuple):
     paths: list[str]
     sizes: Ints
     warnings: list[str]
+    passed_over: int
 
 
 def absolute(place: str) -> str:
@@ -96,22 +107,56 @@ def _refuse_unfinished(place: str, paths: list[str]) -> None:
             )
 
 
+def _family(path: str) -> str:
+    return re.sub(r"\d+", "0", os.path.basename(path))
+
+
+def _by_format(paths: list[str]) -> dict[str | None, list[str]]:
+    """Files whose names differ only in their numbers go together, so an empty or damaged shard stays among its kin.
+
+    The first of a kind that has a known content decides for them all. A name decides only where no content does.
+    """
+    kinds = defaultdict(list)
+    for path in paths:
+        name = format_by_name(path)
+        kinds[name, os.path.splitext(path)[1] if name else _family(path)].append(path)
+    unnamed = any(name is None for name, _ in kinds)
+    added = {name: instance("formats", name, plugins.Format) for name in (entries.added("formats") if unnamed else ())}
+    by_format: dict[str | None, list[str]] = defaultdict(list)
+    texts = []
+    for (name, _), kin in kinds.items():
+        name = name or next((key for key, plugin in added.items() if kin[0].endswith(tuple(plugin.suffixes))), None)
+        contents = (format_by_content(path, added) for path in filter(os.path.isfile, kin if name not in added else ()))
+        content = next(filter(None, islice(contents, _FILES_TRIED)), None)
+        if content == "csv" and name is None:
+            texts += kin
+        else:
+            by_format[name if content in (None, "csv") else content] += kin
+    if texts and set(by_format) <= {None}:  # beside other data, they are notes or labels
+        by_format["csv"] = texts
+    return by_format
+
+
 def list_files(place: str, stated_format: str | None) -> Listing:
     """Return the data files of a folder, file or glob, in the natural order of their names."""
     found = _candidates(place)
     _refuse_unfinished(place, found)
-    by_format = defaultdict(list)
-    for path in found:
-        if found == [place] or not _STRAY.search(os.path.basename(path)):
-            by_format[format_by_name(path)].append(path)
-    unnamed = by_format.pop(None, [])
+    candidates = [path for path in found if found == [place] or not _STRAY.search(os.path.basename(path))]
+    for path in candidates:
+        if os.path.exists(path) and not os.path.isfile(path) and (format_by_name(path) or found == [place]):
+            raise UsageError(f"{path} is a pipe or a device, and not a file. Move it out of the dataset.")
+    by_format = _by_format(candidates)
+    unknown = by_format.pop(None, [])
     seen = " and ".join(sorted(map(str, by_format)))
     if stated_format is None and len(by_format) > 1:
         raise UsageError(f"{place} holds {seen} files. Set dataset.format (-f) to the one to read.")
     name = stated_format or next(iter(by_format), None)
-    if name is None and unnamed:
-        raise UsageError(f"the names of the files in {place} do not show their format. Set dataset.format (-f).")
-    paths = by_format.get(name, []) if by_format else unnamed
+    if name is None and unknown:
+        raise UsageError(
+            f"no file in {place} is of a format that dlio knows ({', '.join(NAME_PATTERNS)}): see {min(unknown)}. "
+            "If they are damaged, dataset.format (-f) will show where."
+        )
+    paths = by_format.get(name, []) if by_format else unknown
     if name is None or not paths:
         if by_format:
             raise UsageError(f"{place} holds {seen} files, and no {name} files. Correct dataset.format (-f).")
@@ -119,9 +164,5 @@ def list_files(place: str, stated_format: str | None) -> Listing:
     paths.sort(key=_natural)
     warnings = []
     if others := set(found).difference(paths):
-        warnings.append(f"Passed over {plural(len(others), 'file')} with no {name} name, such as {min(others)}.")
-    sizes = sizes_on_disk(ListedPaths(paths), np.arange(len(paths)))
-    for file in np.flatnonzero(sizes == 0):
-        if not os.path.isfile(paths[file]):
-            raise UsageError(f"{paths[file]} is a pipe or a device, and not a file. Move it out of the dataset.")
-    return Listing(name, paths, sizes, warnings)
+        warnings.append(f"Passed over {plural(len(others), 'file')} of no {name} data, such as {min(others)}.")
+    return Listing(name, paths, sizes_on_disk(ListedPaths(paths), np.arange(len(paths))), warnings, len(others))

@@ -94,8 +94,13 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
             "Name the folder that holds it, or use reader.verify=checksum."
         )
     generated_key = {"tfrecord": "image", "hdf5": "records", "npz": "x"}.get(recipe.format)
-    if keys.csv_header if generated_key is None else (keys.key or generated_key).strip("/") != generated_key:
-        key = "dataset.key" if generated_key else "dataset.csv_header"
+    other_key = generated_key and (keys.key or generated_key).strip("/") != generated_key
+    altered = {
+        "key": other_key,
+        "csv_header": keys.csv_header and recipe.format == "csv",
+        "sample_axis": keys.sample_axis,
+    }
+    for key in (f"dataset.{name}" for name, differs in altered.items() if differs):
         raise UsageError(f"reader.verify=content compares the samples as they were generated. Leave {key} unset.")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
-from dlio.errors import DamageError, DlioError, UsageError, damaged
+from dlio.errors import ChoiceError, DamageError, DlioError, UsageError, damaged
 from dlio.formats.codecs import Stream
 from dlio.formats.recipe import Recipe
 from dlio.storage.sink import Sink
@@ -36,6 +36,7 @@ class Layout:
     shape: tuple[int, ...] = (-1,)
     stream: Stream | None = None
     repeats: bool = True  # whether every file of its recipe has this layout, given samples of one size
+    scattered: bool = False  # whether the samples are not the rows of a C-order array, so that it is read whole
     notes: tuple[str, ...] = ()
     detail: Any = None  # for the format's own index
 
@@ -51,6 +52,20 @@ class Layout:
     @property
     def stored_bytes(self) -> int:
         return self.count * self.stride if self.bounds is None else int(self.bounds[-1]) - self.start
+
+    def lengths(self) -> Ints:
+        """Return the bytes that each sample takes, or one number for all."""
+        return np.array([self.stride]) if self.bounds is None else np.diff(self.bounds)
+
+
+class Description(NamedTuple):
+    """A file in words, for `dlio inspect`."""
+
+    layout: str
+    compression: str = "none"
+    key: str | None = None
+    keys: tuple[str, ...] = ()
+    chunk: tuple[int, ...] = ()
 
 
 class Job(NamedTuple):
@@ -231,6 +246,7 @@ class Format:
     scan: Callable[[Source, Workload, Recipe | None], Layout]
     index: Callable[[Paths, Ints, Sequence[Layout], Workload], Index]
     writer: Callable[[Recipe], Writer]
+    describe: Callable[[Source, Layout, Workload], Description]
 
     def check_compression(self, compression: str) -> None:
         """Refuse a compression that this format lacks."""
@@ -256,4 +272,4 @@ def choose_key(path: str, names: Sequence[str], wanted: str | None) -> str:
         raise UsageError(f"{path} holds no array.")
     choices = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     problem = "several arrays" if wanted is None else f"nothing named {wanted}"
-    raise UsageError(f"{path} holds {problem}. Set dataset.key to one of: {choices}.")
+    raise ChoiceError(f"{path} holds {problem}. Set dataset.key to one of: {choices}.", tuple(names))

@@ -16,6 +16,7 @@ from isal import igzip_lib
 from dlio._native.checksum import crc32
 from dlio._native.columns import Bytes
 from dlio.errors import damaged
+from dlio.formats.limits import check_expansion
 from dlio.storage.sink import Sink
 from dlio.storage.source import Source
 
@@ -119,6 +120,7 @@ class Inflater:
             raise damaged(self.path, self._fed, reason) from None
         self._input = self._decompressor.unused_data if self._decompressor.eof else b""
         self.position += len(data)
+        check_expansion(self.path, self.position, self.end)
         if self._stream.crc is not None:
             self._crc = crc32(data, self._crc)
         return data

@@ -1,41 +1,26 @@
-"""NumPy's NPZ: a zip archive of arrays, stored or deflated, with samples on the first axis."""
+"""NumPy's NPZ: a zip archive of arrays, stored or deflated."""
 
-import functools
-import io
-import math
 import threading
-import tokenize
 import zipfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib import format as npy
 
 from dlio._native import checksum
 from dlio._native.columns import FILE, LEAD, LENGTH, OFFSET, ROW, Ints
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
-from dlio.errors import DlioError, UsageError, damaged
-from dlio.formats import codecs, zips
-from dlio.formats.base import BLOCK_BYTES, Format, Index, Job, Layout, Writer, choose_key
+from dlio.errors import DlioError, damaged
+from dlio.formats import arrays, zips
+from dlio.formats.base import BLOCK_BYTES, Description, Format, Index, Job, Layout, Writer, choose_key
 from dlio.formats.recipe import Recipe
 from dlio.storage.sink import Sink
 from dlio.storage.source import Source
 from dlio.workload import Workload
-
-_LARGEST_HEADER_BYTES = 1 << 20
-
-
-class _Array(NamedTuple):
-    shape: tuple[int, ...]
-    fortran: bool
-    dtype: np.dtype[Any]
-    header_bytes: int
-    stream: codecs.Stream
-    header_crc: int
 
 
 class _StoredMember(NamedTuple):
@@ -44,53 +29,44 @@ class _StoredMember(NamedTuple):
     crc: int  # -1 where the zip header has it, which lets one layout stand for files with different bytes
 
 
-def _read_array_header(source: Source, info: zipfile.ZipInfo) -> _Array:
-    stream, header_crc = zips.open_member(source, info)
-    data, base = (source, stream.start) if stream.codec == "stored" else (codecs.Inflated(source, stream), 0)
-    head = data.read_at(base, 12).tobytes()
-    try:
-        text = io.BytesIO(head)
-        major, _ = npy.read_magic(text)
-        length = int.from_bytes(text.read(2 if major == 1 else 4), "little") + text.tell()
-        text = io.BytesIO(data.read_at(base, min(length, _LARGEST_HEADER_BYTES)).tobytes()[8:])
-        read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, fortran, dtype = read(text, max_header_size=_LARGEST_HEADER_BYTES)
-    except (ValueError, SyntaxError, TypeError, tokenize.TokenError):
-        raise damaged(source.path, stream.start, f"{info.filename} does not begin as a NumPy array does") from None
-    return _Array(shape, fortran, dtype, length, stream, header_crc)
+class _Detail(NamedTuple):
+    array: arrays.Array
+    stored: _StoredMember | None
+
+
+def _members(source: Source) -> dict[str, zipfile.ZipInfo]:
+    members = zips.read_directory(source)
+    return {name.removesuffix(".npy"): info for name, info in members.items() if name.endswith(".npy")} or members
 
 
 def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    members = {name.removesuffix(".npy"): info for name, info in zips.read_directory(source).items()}
+    members = _members(source)
     key = choose_key(source.path, list(members), workload.dataset.key)
-    info, what = members[key], f"the array {key} in {source.path}"
-    array = _read_array_header(source, info)
-    if array.dtype.hasobject:
-        raise UsageError(f"{what} holds pickled Python objects, which dlio never loads. Save it as numbers.")
-    if array.fortran and sum(length > 1 for length in array.shape) > 1:
-        raise UsageError(f"{what} is in Fortran order, so its samples are not contiguous. Save it in C order.")
-    if key == "x" and "y" in members and len(array.shape) > 2:
-        labels = _read_array_header(source, members["y"]).shape
-        if labels == array.shape[-1:] != array.shape[:1]:
-            raise UsageError(f"{what} has its samples on the last axis. Save it with the samples first.")
-    count, *shape = array.shape or (1,)
-    size = math.prod(shape) * array.dtype.itemsize
-    stream = array.stream
-    stored = stream.codec == "stored"
-    if min(array.shape, default=0) < 0 or array.header_bytes + count * size != (
-        info.compress_size if stored else info.file_size
-    ):
-        raise damaged(source.path, stream.start, f"the size of {info.filename} does not fit its shape {array.shape}")
-    if not size and count:
-        raise UsageError(f"{what} has the shape {array.shape}, so its samples are empty.")
-    layout = Layout(count, array.header_bytes, size, record_bytes=size, dtype=array.dtype, shape=tuple(shape))
-    if stored:
-        layout.start += stream.start
-        crc = -1 if array.header_crc == info.CRC else info.CRC
-        layout.detail = _StoredMember(info.header_offset, stream.start - info.header_offset, crc)
-    else:
-        layout.stream, layout.repeats = stream, False
+    info, labels = members[key], None
+    stream, header_crc = zips.open_member(source, info)
+    array = arrays.read_header(source, stream, info.filename)
+    if key == "x" and "y" in members and len(array.shape) == 3 and not recipe:
+        shape = arrays.read_header(source, zips.open_member(source, members["y"])[0], "y.npy").shape
+        labels = shape[0] if len(shape) == 1 else None
+    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, labels, workload, bool(recipe)))
+    size = info.compress_size if stream.codec == "stored" else info.file_size
+    layout = arrays.layout_of(source, array, f"the array {key} in {source.path}", size)
+    crc = -1 if header_crc == info.CRC else info.CRC
+    stored = _StoredMember(info.header_offset, stream.start - info.header_offset, crc)
+    layout.detail = _Detail(array, stored if stream.codec == "stored" and layout.count else None)
     return layout
+
+
+def _index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:
+    if any(layout.scattered for layout in layouts):
+        return arrays.ScatteredIndex(paths, file_bytes, [replace(x, detail=x.detail.array) for x in layouts], workload)
+    return _Index(paths, file_bytes, [replace(x, detail=x.detail.stored) for x in layouts], workload)
+
+
+def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    array, names = layout.detail.array, tuple(_members(source))
+    compression = "none" if array.stream.codec == "stored" else "zip"
+    return Description(arrays.in_words(array), compression, choose_key(source.path, names, workload.dataset.key), names)
 
 
 class _Index(Index):
@@ -148,23 +124,16 @@ class _Index(Index):
         return damaged(self.paths[file], layout.start, reason)
 
 
-@functools.lru_cache(64)
-def _array_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    out = io.BytesIO()
-    npy.write_array_header_1_0(out, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-    return out.getvalue()
-
-
 class _Writer(Writer):
     """Writes the samples as `x`, and a label of 0 for each as `y`."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._labels_header = _array_header((recipe.num_samples_per_file,), np.dtype("<i8"))
+        self._labels_header = arrays.header_of((recipe.num_samples_per_file,), np.dtype("<i8"))
         self._labels_bytes = 8 * recipe.num_samples_per_file
 
     def _header(self, file: int) -> bytes:
-        return _array_header((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
+        return arrays.header_of((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
 
     def _labels(self) -> Iterator[bytes]:
         yield self._labels_header
@@ -197,4 +166,4 @@ class _Writer(Writer):
         zips.write_directory(sink, [x, y])
 
 
-FORMAT = Format("NPZ", "indexed", ("zip",), _scan, _Index, _Writer)
+FORMAT = Format("NPZ", "indexed", ("zip",), _scan, _index, _Writer, _describe)

@@ -10,7 +10,7 @@ from dlio._native.columns import ID, LENGTH, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import DamageError, UsageError, damaged
 from dlio.formats import codecs
-from dlio.formats.base import BLOCK_BYTES, USUAL_KEYS, Format, Index, Job, Layout, Writer
+from dlio.formats.base import BLOCK_BYTES, USUAL_KEYS, Description, Format, Index, Job, Layout, Writer
 from dlio.formats.recipe import Recipe
 from dlio.storage.sink import Sink
 from dlio.storage.source import Source
@@ -64,7 +64,7 @@ def _first_record(data: Source | codecs.Inflated) -> Bytes:
     return record
 
 
-def _describe(layout: Layout, record: Bytes, path: str, wanted: str | None) -> int:
+def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None) -> int:
     """Choose the feature from a file's first record. Return the bytes of the record that are not the sample."""
     pieces, samples = table(1), table(1)
     pieces[0, LENGTH] = len(record)
@@ -100,13 +100,20 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
             elif len(ends := kernel.scan(data.read_at(0, _HEAD_BYTES), 0)):
                 layout.place(_record_bounds(data, int(ends[0])))
         elif len(record := _first_record(data)):
-            overhead = _describe(layout, record, source.path, workload.dataset.key)
+            overhead = _choose_feature(layout, record, source.path, workload.dataset.key)
             layout.place(_record_bounds(data, len(record)))
     except DamageError as damage:
         raise damaged(source.path, damage.offset, damage.reason, decompressed=bool(layout.stream)) from None
     if layout.count:
         layout.record_bytes = layout.stored_bytes / layout.count - overhead
     return layout
+
+
+def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    record = _first_record(codecs.Inflated(source, layout.stream) if layout.stream else source)
+    names, key = tuple(sorted(kernel.features(record[_HEAD_BYTES:-4]))), layout.detail[0].decode() or None
+    words = f"{'tf.Example' if names else 'opaque'} records; a sample is {'a feature' if key else 'a whole record'}"
+    return Description(words, layout.stream.codec if layout.stream else "none", key, names)
 
 
 class _Index(Index):
@@ -171,4 +178,4 @@ class _Writer(Writer):
         return 0
 
 
-FORMAT = Format("TFRecord", "stream", ("gzip", "zlib"), _scan, _Index, _Writer)
+FORMAT = Format("TFRecord", "stream", ("gzip", "zlib"), _scan, _Index, _Writer, _describe)

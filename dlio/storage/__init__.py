@@ -15,7 +15,7 @@ _ENGINES = {
 
 
 def engine_of(workload: Workload) -> type[Engine]:
-    module, name = _ENGINES[workload.storage.engine]
+    module, name = _ENGINES.get(workload.storage.engine, ("calls", "AddedEngine"))
     kind: type[Engine] = getattr(importlib.import_module(f"dlio.storage.{module}"), name)
     return kind
 

@@ -70,6 +70,7 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     """Return a warning for each such key of a workload whose format and access are known."""
     dataset, reader, train, workflow = workload.dataset, workload.reader, workload.train, workload.workflow
     chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims")
+    csv = ("dataset.csv_header", "dataset.csv_delimiter", "dataset.csv_decimal")
     buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
     checkpoint = tuple(key for key, _ in declared_keys() if key.startswith("checkpoint."))
@@ -84,7 +85,9 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
         (bool(dataset.record_dims), ("dataset.record_length_bytes_stdev",), "dataset.record_dims is set"),
         (dataset.format == "csv", ("dataset.key", "dataset.record_element_type"), "a CSV sample is a row of float64"),
         (dataset.format == "csv", ("dataset.compress_ratio", "dataset.dedup_ratio"), "CSV is text of random digits"),
-        (dataset.format != "csv", ("dataset.csv_header",), "the format is not CSV"),
+        (dataset.format != "csv", csv, "the format is not CSV"),
+        (dataset.format not in ("npz", "npy", "hdf5"), ("dataset.sample_axis",), "this format holds no array"),
+        (dataset.format not in ("tfrecord", "hdf5", "npz"), ("dataset.key",), "this format names no samples"),
     ]
     if workflow.train:
         rules += [

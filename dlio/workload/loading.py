@@ -17,6 +17,7 @@ from dlio.workload.schema import Workload, declared_keys
 _KEYS = dict(declared_keys())
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _HINTS = "storage.mpiio_hints"
+_LARGEST_FILE_BYTES, _MOST_DEPTH, _MOST_VALUES = 1 << 20, 32, 20_000
 _OLDER_NAMES = {
     "dataset.record_length": "dataset.record_length_bytes",
     "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",
@@ -33,7 +34,11 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
         raise UsageError(f"a workload's source is a preset's name, a path or None, not {type(source).__name__}.")
     if not isinstance(overrides, Mapping | None):
         raise UsageError(f"overrides are a mapping from keys to values, not {type(overrides).__name__}.")
-    values = {} if source is None else dict(_flatten(_read(_find(source)), f" in {os.fspath(source)}"))
+    values: dict[str, Any] = {}
+    for key, value in () if source is None else _flatten(_read(_find(source)), f" in {os.fspath(source)}"):
+        if key in values:
+            raise UsageError(f"{key} is set twice in {source}, under two spellings. Remove one.")
+        values[key] = value
     values.update(_flatten(overrides or {}, ""))
     nested: dict[str, Any] = {}
     for key, value in values.items():
@@ -98,6 +103,29 @@ def _nearest(key: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses duplicate keys, deep nesting, and aliases that would unfold into a huge tree."""
+
+    def __init__(self, text: bytes) -> None:
+        super().__init__(text)
+        self._depth, self._sizes = 0, dict[int, int]()
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        self._depth += 1
+        if self._depth > _MOST_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it nests more than {_MOST_DEPTH} deep", problem_mark=self.get_mark())
+        alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        assert node
+        if not alias:
+            inside = [] if isinstance(node, yaml.ScalarNode) else node.value
+            parts = [part for entry in inside for part in (entry if isinstance(entry, tuple) else (entry,))]
+            self._sizes[id(node)] = 1 + sum(self._sizes[id(part)] for part in parts)
+        if self._sizes.get(id(node), _MOST_VALUES + 1) > _MOST_VALUES:  # an alias of its own ancestor has no size
+            raise yaml.MarkedYAMLError(
+                problem=f"it has more than {_MOST_VALUES:,} values", problem_mark=node.start_mark
+            )
+        self._depth -= 1
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for name, _ in node.value:
@@ -110,8 +138,16 @@ class _Loader(yaml.SafeLoader):
 
 def _read(path: Path) -> Mapping[Any, Any]:
     try:
-        with path.open("rb") as text:
-            tree = yaml.load(text, _Loader)
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_FILE_BYTES + 1)
+        if len(text) > _LARGEST_FILE_BYTES:
+            raise UsageError(f"{path} is not a workload: it exceeds the limit of 1 MiB.")
+        if not text.startswith((b"\xff\xfe", b"\xfe\xff")):
+            try:
+                text.decode()
+            except UnicodeDecodeError:
+                text = text.decode("cp1252").encode()
+        tree = yaml.load(text, _Loader)
     except OSError as error:
         raise UsageError(str(failed("read", path, error))) from None
     except yaml.MarkedYAMLError as error:

@@ -7,10 +7,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 from dlio.workload.values import (
+    Axis,
     Count,
+    Delimiter,
     ElementType,
+    EngineName,
     FileName,
     Folder,
+    FormatName,
     Hint,
     HintName,
     Limit,
@@ -45,8 +49,9 @@ class Workflow(_Section):
 
 class Dataset(_Section):
     data_folder: Folder = _key("data", "A folder, with or without `train/`; for reading, also one file or a glob.")
-    format: Annotated[Literal["tfrecord", "hdf5", "npz", "csv"], Word] | None = _key(
-        None, "Unset: found from the files; `tfrecord` when generating."
+    format: FormatName | None = _key(
+        None,
+        "`tfrecord`, `hdf5`, `npz`, `npy`, `csv` or a plug-in's. Unset: from the files; `tfrecord` to generate.",
     )
     num_files_train: Count | None = _key(None, "Files. Unset: all that are found; 8 when generating.")
     num_samples_per_file: Count | None = _key(None, "Unset: found from the files; 1 when generating.")
@@ -78,6 +83,12 @@ class Dataset(_Section):
         "else the whole TFRecord record, or the file's only array.",
     )
     csv_header: bool | None = _key(None, "Whether a CSV file's first row names its columns. Unset: judged from it.")
+    csv_delimiter: Delimiter | None = _key(None, "One mark, or `tab` or `space`. Unset: judged from each file.")
+    csv_decimal: Literal[".", ","] | None = _key(None, "The decimal mark. Unset: judged from each file.")
+    sample_axis: Axis | None = _key(
+        None, "The axis of an NPZ or NPY array that counts samples. Unset: the first, or the last where DLIO wrote it."
+    )
+    index_cache: bool = _key(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
 
 
 class Reader(_Section):
@@ -137,7 +148,7 @@ class Reader(_Section):
 
 
 class Storage(_Section):
-    engine: Annotated[Literal["pread", "aiofiles", "io_uring", "mpiio"], Word] = _key("pread", "How bytes move.")
+    engine: EngineName = _key("pread", "How bytes move: `pread`, `aiofiles`, `io_uring`, `mpiio` or a plug-in's.")
     added_latency: Seconds | None = _key(None, "Seconds added to each read request.")
     bandwidth_limit: Rate | None = _key(None, "Bytes a second that each rank may read.")
     mpiio_hints: dict[HintName, Hint] = _key({}, "Hints for `mpiio`, each set as `storage.mpiio_hints.NAME=VALUE`.")

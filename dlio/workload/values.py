@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.units import parse_bytes
+from dlio.workload.entries import added
 
 
 def _number(value: Any) -> Any:
@@ -83,3 +84,26 @@ ElementType = Annotated[str, AfterValidator(_element_type)]
 HintName = Annotated[str, Field(min_length=1, max_length=35)]  # the least that MPI libraries allow
 Hint = Annotated[str, BeforeValidator(_hint), Field(min_length=1, max_length=255)]
 Shuffle = Annotated[Literal["off", "seed", "random"], Word]
+
+
+def _own_or_added(kind: str, own: tuple[str, ...]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in own and value not in added(kind):
+            raise ValueError(f"should be one of {', '.join((*own, *added(kind)))}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _delimiter(value: Any) -> Any:
+    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value) if isinstance(value, str) else value
+    if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value.isalnum() or value in '"\r\n\0.+-':
+        raise ValueError("should be one mark, such as ; or |, or the word tab or space")
+    return value
+
+
+FORMATS, ENGINES = ("tfrecord", "hdf5", "npz", "npy", "csv"), ("pread", "aiofiles", "io_uring", "mpiio")
+FormatName = Annotated[str, Word, _own_or_added("formats", FORMATS)]
+EngineName = Annotated[str, Word, _own_or_added("engines", ENGINES)]
+Delimiter = Annotated[str, BeforeValidator(_delimiter)]
+Axis = Annotated[int, BeforeValidator(_number), Field(ge=-32, lt=32)]

@@ -1,11 +1,13 @@
 import os
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 
 import dlio
 from dlio.planner import plan
-from tests.support import FORMATS, generate, load, run
+from tests.support import COMPRESSIONS, FORMATS, assert_samples, generate, load, run
 
 
 @pytest.fixture(params=["manifest", "listing"])
@@ -69,6 +71,37 @@ def test_a_file_a_glob_and_strays():
         Path("data/train", stray).write_text("x")
     assert [len(load(place)) for place in ("data", "data/train", paths[1], "data/*/img_[01]*")] == [6, 6, 2, 4]
     assert any(warning.startswith("Passed over 4 files") for warning in run()["warnings"])
+
+
+@pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
+@pytest.mark.parametrize("pattern", ["shard-{}", "{}.dat", "{}.h5"])
+def test_formats_are_known_by_their_content(name, compression, pattern):
+    if (name, pattern) == ("csv", "{}.h5"):
+        pattern = "{}.txt"
+    Path("bare").mkdir()
+    paths, expected = generate(name, 3, 4, compression=compression), load()
+    for number, path in enumerate(paths):
+        path.rename(f"bare/{pattern.format(number)}")
+    Path("bare/photo.jpg").write_bytes(b"\xff\xd8\xff\xe0\0")
+    if name != "csv":
+        Path("bare/labels.txt").write_text("cat\ndog\n")
+    assert_samples(load("bare"), expected)
+
+
+def test_a_damaged_shard_with_no_suffix_is_not_passed_over():
+    for number, path in enumerate(generate("tfrecord", 3, 4)):
+        path.rename(f"part-{number}")
+    Path("part-0").write_bytes(b"\0rubbish" * 9)
+    with pytest.raises(dlio.DlioError, match="part-0 is truncated or corrupt"):
+        load("part-*")
+
+
+def test_the_layout_of_2020():
+    for number in range(2):
+        np.savez(f"img_{number}_of_2.npz", x=np.ones((8, 8, 5)), y=np.zeros(5))
+        pandas.DataFrame(np.ones((5, 64))).to_csv(f"img_{number}_of_2.csv")
+    assert [x.shape for x in load(".", dataset={"format": "npz"}).values()] == [(8, 8)] * 10
+    assert [x.shape for x in load(".", dataset={"format": "csv"}).values()] == [(65,)] * 10
 
 
 def test_places_with_nothing_to_read():

@@ -1,9 +1,11 @@
 """A truncated or corrupt file gets an error with its name and an offset."""
 
+import bz2
 import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dlio
@@ -45,7 +47,8 @@ def test_truncation_after_indexing(name, engine):
 @pytest.mark.parametrize("samples", [1, 6])
 @pytest.mark.parametrize("access", ["stream", "indexed"])
 @pytest.mark.parametrize(
-    ("name", "compression"), [pair for pair in COMPRESSIONS if pair not in (("hdf5", "none"), ("hdf5", "lzf"))]
+    ("name", "compression"),
+    [pair for pair in COMPRESSIONS if pair not in (("hdf5", "none"), ("hdf5", "lzf"), ("npy", "none"))],
 )
 def test_a_flipped_bit(name, compression, access, samples):
     path = generate(name, 3, samples, 20_000, compression=compression)[1]
@@ -61,21 +64,54 @@ def test_the_offset_is_that_of_the_damaged_record():
     assert len(load(reader={"verify": "none"})) == 6
 
 
-@pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
-def test_any_damage_gives_the_right_samples_or_an_error(name, compression):
-    (path,) = generate(name, 1, 4, 120, compression=compression)
-    forget_manifest()
-    whole, expected, draw = path.read_bytes(), load(), random.Random(0)
-    checked = name in ("tfrecord", "npz") or (name == "csv" and compression != "none")
-    refused = 0
-    for _ in range(120):
-        data, at = bytearray(whole), draw.randrange(len(whole))
+def altered(whole, draw):
+    data, at, kind = bytearray(whole), draw.randrange(len(whole)), draw.random()
+    if kind < 0.5:
         data[at] ^= 1 << draw.randrange(8)
-        path.write_bytes(data if draw.random() < 0.8 else whole[:at])
+    elif kind < 0.7:  # as a length
+        data[at : at + 4] = draw.choice([b"\xff\xff\xff\x7f", b"\xff" * 4, bytes(4)])
+    elif kind < 0.8:
+        del data[at : at + draw.randint(1, 9)]
+    else:
+        del data[at:]
+    return data
+
+
+def assert_right_or_refused(path, place, *, checked):
+    whole, expected, draw, refused = path.read_bytes(), load(place), random.Random(0), 0
+    for _ in range(120):
+        path.write_bytes(altered(whole, draw))
         try:
-            loaded = load()
+            loaded = load(place)
         except dlio.DlioError:
             refused += 1
         else:
             assert not checked or all(loaded[i].tobytes() == expected[i].tobytes() for i in loaded)
-    assert refused >= 15
+    assert refused >= 10
+
+
+@pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
+def test_any_damage_gives_the_right_samples_or_an_error(name, compression):
+    (path,) = generate(name, 1, 6, 120, compression=compression)
+    forget_manifest()
+    assert_right_or_refused(
+        path, "data", checked=name in ("tfrecord", "npz") or (name == "csv" and compression != "none")
+    )
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_any_damage_to_an_array_that_is_read_whole(save):
+    save("a.npz", x=np.asfortranarray(np.arange(60).reshape(5, 12)))
+    assert_right_or_refused(Path("a.npz"), "a.npz", checked=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_any_damage_to_a_spreadsheet(encoding):
+    Path("a.csv").write_text("Größen\r\n\r\nx;name;y\r\n" + '1,5;"a;\nb";2\r\n' * 6, encoding)
+    assert_right_or_refused(Path("a.csv"), "a.csv", checked=False)
+
+
+def test_a_bomb_is_refused():
+    Path("a.csv.bz2").write_bytes(bz2.compress(b"\n" * 2**24) * 40)
+    with pytest.raises(dlio.DlioError, match=r"beyond the limit|exceeds"):
+        load("a.csv.bz2")

@@ -1,31 +1,18 @@
 """We read what other libraries write."""
 
-import gzip
 import io
-import logging
 import zipfile
 from pathlib import Path
 
 import h5py
 import numpy as np
-import pandas
 import pytest
 import tensorflow as tf
 
 import dlio
-from tests.support import assert_samples, load, run
+from tests.support import assert_read, load, run
 
 RANDOM = np.random.default_rng(0)
-READERS = [
-    {"access": "stream", "batch_size": 3, "read_threads": 2},
-    {"access": "indexed", "batch_size": 5},
-    {"access": "indexed", "batch_size": 4, "read_threads": 3, "sample_shuffle": "seed"},
-]
-
-
-def assert_read(place, expected, **dataset):
-    for reader in READERS:
-        assert_samples(load(place, dataset=dataset, reader=reader), expected)
 
 
 def write_records(path, records, compression=""):
@@ -163,71 +150,33 @@ def test_an_npz_that_was_streamed_has_its_checksum_only_in_the_directory():
     assert_read("a.npz", data)
 
 
-@pytest.mark.parametrize(
-    ("arrays", "cause"),
-    [
-        ({"x": np.array([{}, 1], object)}, "pickled"),
-        ({"x": np.asfortranarray(np.ones((3, 4)))}, "Fortran"),
-        ({"x": np.ones((4, 4, 3)), "y": np.zeros(3)}, "last axis"),
-    ],
-)
-def test_npz_that_would_be_misread_is_refused(arrays, cause):
-    np.savez("a.npz", **arrays)
-    with pytest.raises(dlio.DlioError, match=cause):
-        load("a.npz")
+def test_hdf5_values_of_variable_length():
+    blobs = [RANDOM.integers(0, 9, size).astype("<i2") for size in (3, 0, 0, 700, 1, 0)]
+    words = ["one", "", "zwölf"]
+    with h5py.File("a.h5", "w") as file:
+        records = file.create_dataset("blobs", len(blobs), h5py.vlen_dtype("<i2"))
+        for number, blob in enumerate(blobs):
+            records[number] = blob
+        file["words"], file["word"] = words, "alone"
+        file.create_dataset("links", 2, h5py.ref_dtype)
+    assert_read("a.h5", blobs, key="blobs")
+    assert_read("a.h5", [np.frombuffer(word.encode(), np.uint8) for word in words], key="words")
+    assert_read("a.h5", [np.frombuffer(b"alone", np.uint8)], key="word")
+    with pytest.raises(dlio.DlioError, match="references"):
+        load("a.h5", dataset={"key": "links"})
 
 
-@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".zip", ".xz"])
-@pytest.mark.parametrize("header", [False, True, list("abcde")])
-def test_csv_from_pandas(suffix, header):
-    data = RANDOM.normal(size=(23, 5)) * 10.0 ** RANDOM.integers(-9, 9, (23, 5))
-    data[4, 2] = np.nan
-    for number, part in enumerate((data[:9], data[9:])):
-        pandas.DataFrame(part).to_csv(f"{number}.csv{suffix}", header=header, index=False)
-    assert_read(".", data)
+def test_hdf5_that_claims_far_more_than_it_holds_is_refused():
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("records", (2, 2**40), "u1", chunks=(1, 1024))
+    with pytest.raises(dlio.DlioError, match="beyond the limit"):
+        load("a.h5")
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        b"1,2.5\n3,4",
-        b"\xef\xbb\xbf1,2.5\r\n\r\n3,4\r\n\r\n",
-        b'"a, b","c\nd"\n"1","2.5"\n3,4\n',
-        b'x,name,y\n1,"one, ""1""\nuno",2.5\n3,5" disk,4\n',
-        b"x,sparse,y\n1,,2.5\n3,bob,4\n",
-        b"2020-01-01,1,2.5\n2020-01-02,3,4\n",
-    ],
-)
-def test_csv_as_it_is_commonly_saved(text):
-    Path("a.csv").write_bytes(text)
-    assert_read("a.csv", np.array([[1, 2.5], [3, 4]]))
-
-
-def test_text_columns_are_named_in_a_warning():
-    Path("a.csv").write_text("x,name\n1,a\n2,b\n")
-    assert "CSV columns of text are left out: name." in run("a.csv")["warnings"]
-
-
-def test_an_ambiguous_csv_header_gets_a_warning_and_a_key(caplog):
-    Path("a.csv").write_text("0,1,2\n7,7,7\n")
-    with caplog.at_level(logging.WARNING, "dlio"):
-        assert_read("a.csv", np.full((1, 3), 7.0))
-    assert "dataset.csv_header=false" in caplog.text
-    assert_read("a.csv", np.array([[0.0, 1, 2], [7, 7, 7]]), csv_header=False)
-
-
-@pytest.mark.parametrize("text", [b"1,5;2,5\n3,5;4,5\n", b"1\t2\n3\t4\n", "1,2\n".encode("utf-16"), b"1,2\r3,4\r"])
-def test_other_csv_dialects_are_refused(text):
-    Path("a.csv").write_bytes(text)
-    with pytest.raises(dlio.DlioError, match="not comma-separated"):
-        load("a.csv")
-
-
-def test_gzip_files_of_several_members():
-    Path("a.csv.gz").write_bytes(gzip.compress(b"1,2\n3,") + gzip.compress(b"") + gzip.compress(b"4\n") + bytes(9))
-    assert_read("a.csv.gz", np.array([[1.0, 2], [3, 4]]))
-
-
-@pytest.mark.parametrize("name", ["tfrecord", "hdf5", "csv"])
-def test_datasets_that_dlio_2_wrote(samples_folder, name):
-    assert [sample.size for sample in load(samples_folder / "dlio-made" / name).values()] == [256] * 12
+def test_hdf5_that_a_writer_left_open_is_refused():
+    with h5py.File("open.h5", "w", libver="latest") as file:
+        file["records"] = np.ones(3)
+        file.flush()
+        Path("a.h5").write_bytes(Path("open.h5").read_bytes())
+    with pytest.raises(dlio.DlioError, match="open for writing"):
+        load("a.h5")

@@ -61,4 +61,5 @@ def test_rows_are_found_where_the_csv_module_finds_them(text, block):
     finder, data = csvtext.RowFinder(), text.encode()
     starts = [at for i in range(0, len(data), block) for at in finder.find(data[i : i + block], i).tolist()]
     found = [next(csv.reader(io.StringIO(text[at:], newline=""))) for at in starts]
-    assert found == [row for row in csv.reader(io.StringIO(text, newline="")) if row]
+    rows, lines = csv.reader(io.StringIO(text, newline="")), text.split("\n")
+    assert found == [row for row in rows if any(row) or '"' in lines[rows.line_num - 1]]

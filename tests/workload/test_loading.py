@@ -131,3 +131,33 @@ def test_hints_of_sizes_reach_mpi_as_plain_numbers():
     for value in (0, "", "big", "2GiB"):
         with pytest.raises(dlio.DlioError, match=f"for {key}: it should"):
             dlio.load_workload(None, {key: value})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_people_type_it(encoding, tmp_path):
+    text = "workflow: {generate_data: Yes}\r\ndataset:\r\n  format: NPZ\r\n  data_folder: ~/größe\r\n"
+    text += "train.computation_time: 1e-3\r\n"
+    (tmp_path / "w.yaml").write_bytes(text.encode(encoding))
+    found = dlio.load_workload("w.yaml")
+    assert (found.workflow.generate_data, found.dataset.format, found.train.computation_time) == (True, "npz", 0.001)
+    assert found.dataset.data_folder == str(tmp_path.home() / "größe")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {epochs: 1}\ntrain.epochs: 2", "set twice"),
+        ("#" * 2**20 + "\n", "1 MiB"),
+        ("train: " + "[" * 5000, "nests more than"),
+        ("train: &a {epochs: *a}", "more than 20,000 values"),
+        (
+            "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+            "more than 20,000 values",
+        ),
+    ],
+    ids=range(5),
+)
+def test_a_file_beyond_the_limits(text, message, tmp_path):
+    (tmp_path / "w.yaml").write_text(text)
+    with pytest.raises(dlio.DlioError, match=message):
+        dlio.load_workload("w.yaml")

@@ -1,8 +1,9 @@
 """h5py holds one lock for the whole process, so it is asked only where the bytes lie, and the engine reads them."""
 
+import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,11 +16,14 @@ from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import DlioError, UsageError, damaged
-from dlio.formats.base import USUAL_KEYS, Index, Job, Layout, choose_key, differs
+from dlio.formats.base import USUAL_KEYS, Description, Index, Job, Layout, choose_key, differs
 from dlio.formats.codecs import INFLATE_ERROR
+from dlio.formats.limits import check_expansion
 from dlio.formats.recipe import Recipe
 from dlio.storage.source import Source
 from dlio.workload import Workload
+
+_ROWS_AT_ONCE = 64
 
 
 class _Storage(NamedTuple):
@@ -37,20 +41,62 @@ def _opened(source: Source) -> Iterator[Any]:
     try:
         with phil, h5py.File(source, "r") as file:  # not all of its low-level calls take its lock themselves
             yield file
-    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError) as error:
+        if "already open for write" in str(error):
+            raise DlioError(
+                f"{source.path} is open for writing, or its writer left it so. Close it, or run `h5clear -s` on it."
+            ) from None
         offset = source.size if "truncated file" in str(error) else min(source.tell(), source.size)
         raise damaged(source.path, offset, f"HDF5 says: {error}") from None
+
+
+def _names(file: Any) -> list[str]:
+    names: list[str] = []
+    file.visititems(lambda name, item: names.append(str(name)) if isinstance(item, h5py.Dataset) else None)
+    return names
 
 
 def _dataset(file: Any, path: str, wanted: str | None) -> Any:
     for name in USUAL_KEYS if wanted is None else (wanted,):
         if name in file and not isinstance(file.get(name, getlink=True), h5py.ExternalLink):
-            found = file[name]
+            found = file.get(name)
             if isinstance(found, h5py.Dataset):
                 return found
-    names: list[str] = []
-    file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-    return file[choose_key(path, names, wanted)]
+    return file[choose_key(path, _names(file), wanted)]
+
+
+def _bytes_of(value: Any) -> bytes:
+    """Return a sample's bytes: an array's, a string's, or those of a row of strings end to end."""
+    if isinstance(value, bytes):
+        return value
+    return b"".join(map(_bytes_of, value.flat)) if value.dtype.hasobject else bytes(value.tobytes())
+
+
+def _rows(dataset: Any, first: int, end: int) -> Any:
+    return dataset[first:end] if dataset.shape else np.array(dataset[...])[None]
+
+
+def _varying(dataset: Any, count: int, what: str, source: Source) -> Layout:
+    """Return the layout of strings or arrays of many lengths, which only reading them all can tell."""
+    element = h5py.check_vlen_dtype(dataset.dtype)
+    dtype = np.dtype(np.uint8 if element in (str, bytes) else element or object)
+    if dtype.hasobject:
+        raise UsageError(f"{what} holds references, or variable-length values within others, which dlio does not read.")
+    bounds = [0]
+    for first in range(0, count, _ROWS_AT_ONCE):
+        for row in _rows(dataset, first, first + _ROWS_AT_ONCE):
+            bounds.append(bounds[-1] + len(_bytes_of(row)))
+        check_expansion(source.path, bounds[-1] + 32 * len(bounds), source.size)
+    layout = Layout(count, bounds=np.array(bounds), record_bytes=bounds[-1] / count, dtype=dtype, repeats=False)
+    layout.detail, layout.notes = _Storage(dataset.name, (1,), (), None), _by_h5py("values of variable length")
+    return layout
+
+
+def _by_h5py(obstacle: str) -> tuple[str]:
+    return (
+        f"The HDF5 data has {obstacle}, so h5py reads it, with blocking calls on one thread at a time. "
+        "The figures may show h5py's limit and not the storage's.",
+    )
 
 
 def _chunk_table(dataset: Any) -> Ints | None:
@@ -77,7 +123,13 @@ def _storage(dataset: Any, path: str) -> tuple[_Storage, str]:
     storage = _Storage(dataset.name, dataset.chunks or dataset.shape or (1,), filters, None)
     for number in filters:
         if not h5py.h5z.filter_avail(number):
-            raise UsageError(f"{path} needs HDF5 filter {number}, which is not installed. Set HDF5_PLUGIN_PATH to it.")
+            with suppress(ImportError):
+                importlib.import_module("hdf5plugin")  # which registers its filters
+        if not h5py.h5z.filter_avail(number):
+            raise UsageError(
+                f"{path} needs HDF5 filter {number}, which is not installed. "
+                "Run `pip install hdf5plugin`, or set HDF5_PLUGIN_PATH to it."
+            )
     if not set(filters) <= set(kernel.FILTERS):
         return storage, "a filter other than gzip, lzf and shuffle"
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True) or dataset.dtype.subdtype:
@@ -97,23 +149,27 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     with _opened(source) as file:
         dataset = _dataset(file, source.path, workload.dataset.key)
         what = f"the dataset {dataset.name} in {source.path}"
-        if dataset.dtype.hasobject or dataset.is_virtual or dataset.external:
-            raise UsageError(f"{what} has variable-length values or lies in other files, which dlio does not read.")
+        if dataset.is_virtual or dataset.external:
+            raise UsageError(f"{what} lies in other files. Name those files, or copy the data with h5repack.")
+        if workload.dataset.sample_axis:
+            raise UsageError("HDF5 samples lie on the first axis. Leave dataset.sample_axis unset.")
         count, *shape = (0,) if dataset.shape is None else dataset.shape or (1,)
         size = math.prod(shape) * dataset.dtype.itemsize
         if not count:
             return Layout(0)
         if not size:
             raise UsageError(f"{what} has the shape {dataset.shape}, so its samples are empty.")
+        check_expansion(
+            source.path, max(count * size, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize), source.size
+        )
+        if dataset.dtype.hasobject:
+            return _varying(dataset, count, what, source)
         storage, obstacle = _storage(dataset, source.path)
         layout = Layout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
         layout.dtype, layout.shape = dataset.dtype.base, (*shape, *dataset.dtype.shape)
     layout.repeats = not storage.filters
     if storage.chunks is None:
-        layout.notes = (
-            f"The HDF5 data has {obstacle}, so h5py reads it, with blocking calls on one thread at a time. "
-            "The figures may show h5py's limit and not the storage's.",
-        )
+        layout.notes = _by_h5py(obstacle)
         return layout
     offsets, sizes, _ = storage.chunks.T
     if offsets.min() <= 0 or sizes.min() <= 0 or (offsets + sizes).max() > source.size:
@@ -197,10 +253,22 @@ class _H5pyIndex(_ScatteredIndex):
             with _opened(source(number, int(self.file_bytes[number]))) as file:
                 dataset = file[layout.detail.key]
                 for _, at, length, offset, *_ in requests[requests[:, FILE] == number].tolist():
-                    rows = slice(offset // layout.stride, (offset + length) // layout.stride)
-                    buffer[at : at + length] = np.frombuffer(
-                        dataset[rows if dataset.shape else ...].tobytes(), np.uint8
+                    ends = np.array([offset, offset + length])
+                    first, end = (
+                        ends // layout.stride if layout.bounds is None else np.searchsorted(layout.bounds, ends)
                     )
+                    if length:
+                        buffer[at : at + length] = np.frombuffer(_bytes_of(_rows(dataset, first, end)), np.uint8)
+
+
+def describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    with _opened(source) as file:
+        dataset = file[layout.detail.key]
+        filters = [name for name in ("shuffle", "fletcher32") if getattr(dataset, name)]
+        words = f"in chunks of {list(dataset.chunks)}" if dataset.chunks else "contiguous"
+        words = ", ".join((f"a dataset of {list(dataset.shape)}", words, *filters))
+        compression = dataset.compression or ("other" if set(layout.detail.filters) - {2, 3} else "none")
+        return Description(words, compression, dataset.name.strip("/"), tuple(_names(file)), dataset.chunks or ())
 
 
 def make_index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:

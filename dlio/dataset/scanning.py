@@ -1,0 +1,67 @@
+"""Asks a format where the samples of each file lie."""
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.paths import Paths
+from dlio._native.reads import Meter, Reader, Throttle
+from dlio.cluster import Cluster
+from dlio.dataset.index_cache import IndexCache
+from dlio.formats import NAME_PATTERNS, format_named
+from dlio.formats.base import Format, Layout
+from dlio.formats.recipe import Recipe
+from dlio.metrics.progress import Progress
+from dlio.storage.engine import calls_under_way, most_open_files
+from dlio.storage.source import Source
+from dlio.storage.workers import in_threads
+from dlio.workload import Workload
+
+
+class Scanner:
+    """Scans files, shared out over ranks and threads."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, *, saves: bool) -> None:
+        self._workload, self._cluster, self._progress, self._saves = workload, cluster, progress, saves
+        self.bytes_read = 0
+        self.warnings: list[str] = []
+
+    def layouts(self, name: str, paths: Paths, sizes: Ints, recipe: Recipe | None) -> list[Layout]:
+        """Return the layout of every file: from the cache, unless it has changed."""
+        cluster, cache = self._cluster, None
+        if cluster.rank == 0 and self._workload.dataset.index_cache and name in NAME_PATTERNS:
+            cache = IndexCache(self._workload, name, list(paths), bool(recipe))
+        known = cluster.first(lambda: cache.load() if cache else {})
+        if missing := [file for file in range(len(paths)) if file not in known]:
+            known.update(self.scan(format_named(name), paths, sizes, missing, recipe))
+            self.warnings += cluster.first(lambda: cache.save(known) if cache and self._saves else [])
+        return [known[file] for file in range(len(paths))]
+
+    def scan(
+        self, form: Format, paths: Paths, sizes: Ints, files: list[int], recipe: Recipe | None
+    ) -> dict[int, Layout]:
+        cluster, keys = self._cluster, self._workload.reader
+        mine = files[cluster.rank :: cluster.size]
+        reader = Reader(paths, keys.transfer_size or 0, Throttle(0, 0), most_open_files())
+        done: dict[int, tuple[Layout, int]] = {}
+        meters: dict[int, Meter] = {}
+
+        def scan_file(file: int) -> None:
+            meters[file] = meter = Meter()
+            try:
+                layout = form.scan(Source(reader, meter, file, paths[file], int(sizes[file])), self._workload, recipe)
+            finally:
+                reader.close(np.array([file]))
+                del meters[file]
+            done[file] = layout, meter.bytes_read
+
+        watching = cluster.watchdog.watching(lambda: calls_under_way(paths, map(Meter.waiting, list(meters.values()))))
+        with watching, self._progress.task("Indexing", len(mine), "files") as show:
+
+            def tick() -> None:
+                show(len(done))
+                cluster.check()
+
+            in_threads(scan_file, mine, min(keys.read_threads, len(mine)), tick, reader.stop)
+        scanned = {file: entry for theirs in cluster.gather(done) for file, entry in theirs.items()}
+        self.bytes_read += sum(bytes_read for _, bytes_read in scanned.values())
+        return {file: layout for file, (layout, _) in scanned.items()}

@@ -1,0 +1,198 @@
+"""What NPY and NPZ share: the array's header, its axis of samples, and arrays whose samples are not contiguous."""
+
+import functools
+import io
+import math
+import os
+import re
+import threading
+import tokenize
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from dlio._native.checksum import crc32
+from dlio._native.columns import Bytes, Ints
+from dlio._native.paths import Paths
+from dlio.errors import UsageError, damaged
+from dlio.formats import codecs
+from dlio.formats.base import BLOCK_BYTES, Index, Layout
+from dlio.formats.limits import LARGEST_HEADER_BYTES, LARGEST_SCATTERED_BYTES, check_expansion
+from dlio.storage.source import Source
+from dlio.units import format_bytes
+from dlio.workload import Workload
+
+MAGIC = b"\x93NUMPY"
+_DLIO_NAME = re.compile(r"_\d+_of_\d+\.np[yz]$")
+_PYTHON_2_LONG = re.compile(rb"(?<=[(, ])(\d+)L(?=[,)])")
+_KEPT_BYTES = 1 << 30  # of arrays that were loaded whole and have samples left
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+    header_bytes: int
+    stream: codecs.Stream
+    axis: int = 0  # of the samples
+
+    @property
+    def data_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_header(source: Source, stream: codecs.Stream, name: str) -> Array:
+    data, base = (source, stream.start) if stream.codec == "stored" else (codecs.Inflated(source, stream), 0)
+    head = data.read_at(base, 12).tobytes()
+    lead = 10 if head[6:7] == b"\1" else 12
+    length = int.from_bytes(head[8:lead], "little")
+    if not head.startswith(MAGIC) or head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
+        raise damaged(source.path, stream.start, f"{name} does not begin as a NumPy array does")
+    if length > LARGEST_HEADER_BYTES:
+        raise damaged(source.path, stream.start, f"the header of {name} exceeds {format_bytes(LARGEST_HEADER_BYTES)}")
+    text = _PYTHON_2_LONG.sub(rb"\1", data.read_at(base, lead + length).tobytes()[lead:])
+    try:
+        if head[6] == 3:  # NumPy has no public reader for this version, which differs only in being UTF-8
+            text = text.decode().encode("ascii", "backslashreplace")
+        header = io.BytesIO(len(text).to_bytes(4, "little") + text)
+        shape, fortran, dtype = npy.read_array_header_2_0(header, max_header_size=len(text))
+    except (ValueError, SyntaxError, TypeError, IndexError, RecursionError, MemoryError, tokenize.TokenError):
+        raise damaged(source.path, stream.start, f"the header of {name} is not that of a NumPy array") from None
+    if min(shape, default=0) < 0 or len(shape) > 32 or dtype.subdtype:
+        raise damaged(source.path, stream.start, f"{name} cannot have the shape {shape} and the type {dtype}")
+    return Array(tuple(map(int, shape)), fortran, dtype, lead + length, stream)
+
+
+@functools.lru_cache(64)
+def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    out = io.BytesIO()
+    npy.write_array_header_1_0(out, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return out.getvalue()
+
+
+def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, workload: Workload, generated: bool) -> int:
+    """DLIO writes (height, width, samples), in NPZ beside a label for each sample. All else has its samples first."""
+    stated, count = workload.dataset.sample_axis, labels or workload.dataset.num_samples_per_file
+    if stated is not None:
+        if not -len(shape) <= stated < len(shape) and stated:
+            raise UsageError(f"dataset.sample_axis is {stated}, but the array in {path} has the shape {shape}.")
+        return stated % max(len(shape), 1)
+    named = bool(_DLIO_NAME.search(os.path.basename(path)))
+    if generated or len(shape) != 3 or not (named or labels):
+        return 0
+    first, last = (count == shape[0], count == shape[2]) if count else (shape[1] == shape[2], shape[0] == shape[1])
+    if last and not first and (named or shape[0] == shape[1]):
+        return 2
+    if (count and not last) or (first and not (last and named)):
+        return 0
+    raise UsageError(
+        f"the array in {path} has the shape {shape}, so its samples may lie on the first axis or, as DLIO writes them, "
+        "on the last axis. Set dataset.sample_axis to 0 or -1."
+    )
+
+
+def layout_of(source: Source, array: Array, what: str, stated_bytes: int) -> Layout:
+    """`stated_bytes` is the size of the header and the data, by whatever holds them."""
+    if array.dtype.hasobject:
+        raise UsageError(f"{what} holds pickled Python objects, which dlio never loads. Save it as numbers.")
+    if array.header_bytes + array.data_bytes != stated_bytes:
+        offset = min(array.stream.start + stated_bytes, source.size)
+        raise damaged(source.path, offset, f"its {stated_bytes} bytes do not fit an array of {array.shape}")
+    check_expansion(source.path, stated_bytes, source.size)
+    shape = list(array.shape or (1,))
+    count = shape.pop(array.axis)
+    size = math.prod(shape) * array.dtype.itemsize
+    if not count:
+        return Layout(0)
+    if not size:
+        raise UsageError(f"{what} has the shape {array.shape}, so its samples are empty.")
+    layout = Layout(count, array.header_bytes, size, record_bytes=size, dtype=array.dtype, shape=tuple(shape))
+    long_axes = [axis for axis, length in enumerate(array.shape) if length > 1]
+    layout.scattered = (array.fortran and len(long_axes) > 1) or (count > 1 and long_axes[0] != array.axis)
+    if layout.scattered and array.data_bytes > LARGEST_SCATTERED_BYTES:
+        raise UsageError(
+            f"the samples of {what} are not contiguous, so it must be loaded whole, and it exceeds "
+            f"{format_bytes(LARGEST_SCATTERED_BYTES)}. Save it in C order with the samples first, or in several files."
+        )
+    if array.stream.codec == "stored":
+        layout.start += array.stream.start
+    else:
+        layout.stream = array.stream
+    layout.repeats, layout.detail = layout.stream is None and not layout.scattered, array
+    return layout
+
+
+def in_words(array: Array) -> str:
+    order = "Fortran" if array.fortran else "C"
+    return f"an array of {list(array.shape)} in {order} order, with the samples on axis {array.axis}"
+
+
+@dataclass
+class _Loaded:
+    left: int  # samples
+    rows: NDArray[Any] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ScatteredIndex(Index):
+    """Loads an array whole for its first sample, and keeps it until its last, while there is room."""
+
+    by_library = True
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, [replace(x, start=0, stream=None) for x in layouts], workload)
+        self._loaded: dict[int, _Loaded] = {}  # the least recently used first
+        self._held = 0
+        self._lock, self._room = threading.Lock(), workload.reader.queue_bytes or _KEPT_BYTES
+        self._at_once = 2 * max(workload.reader.read_threads, workload.reader.interleave_files or 1)
+
+    def own_bytes(self) -> float:
+        return int(self.file_bytes.sum()) / self.samples
+
+    def begin_epoch(self) -> None:
+        self._loaded, self._held = {}, 0
+
+    def _load(self, source: Source, array: Array) -> NDArray[Any]:
+        stream, size = array.stream, array.header_bytes + array.data_bytes
+        if stream.codec == "stored":
+            data = source.read_at(stream.start, size)
+            if self.verify and stream.crc is not None and crc32(data) != stream.crc:
+                raise damaged(source.path, stream.start, "the zip member there fails its CRC-32 checksum")
+        else:
+            inflated, data = codecs.Inflated(source, stream), np.empty(size, np.uint8)
+            for at in range(0, size + 1, BLOCK_BYTES):  # one more byte reaches the checksum
+                block = inflated.read_at(at, BLOCK_BYTES)
+                if len(block) != len(data[at : at + BLOCK_BYTES]):
+                    raise damaged(source.path, at, "the array there is not of its stated size", decompressed=True)
+                data[at : at + len(block)] = block
+        items = data[array.header_bytes :].view((np.void, array.dtype.itemsize))  # a copy by fields would skip padding
+        return np.moveaxis(items.reshape(array.shape or 1, order="F" if array.fortran else "C"), array.axis, 0)
+
+    def _entry(self, file: int, count: int) -> _Loaded:
+        with self._lock:
+            entry = self._loaded.pop(file, None)
+            if entry is None:
+                entry, self._held = _Loaded(self.layout(file).count), self._held + self.layout(file).stored_bytes
+            entry.left -= count
+            if entry.left > 0:
+                self._loaded[file] = entry
+            else:
+                self._held -= self.layout(file).stored_bytes
+            while self._held > self._room and len(self._loaded) > self._at_once:
+                del self._loaded[oldest := next(iter(self._loaded))]
+                self._held -= self.layout(oldest).stored_bytes
+            return entry
+
+    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
+        for file, at, length, offset, *_ in requests.tolist():
+            layout = self.layout(file)
+            entry = self._entry(file, length // layout.stride)
+            with entry.lock:
+                if entry.rows is None:
+                    entry.rows = self._load(source(file, int(self.file_bytes[file])), layout.detail)
+            rows = entry.rows[offset // layout.stride : (offset + length) // layout.stride]
+            buffer[at : at + length].view(rows.dtype).reshape(rows.shape)[...] = rows

@@ -1,0 +1,92 @@
+"""Turns rows into samples."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from dlio._native import csvtext
+from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
+from dlio._native.paths import Paths
+from dlio.errors import DamageError, UsageError
+from dlio.formats.base import Index, Job, Layout
+from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
+from dlio.formats.recipe import Recipe
+from dlio.workload import Workload
+
+
+class _RowIndex(Index):
+    """A sample is its row's bytes, without the line end."""
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        self._dialects = list(dict.fromkeys(layout.detail.dialect for layout in layouts))
+        self._dialect_numbers = self.column(lambda layout: self._dialects.index(layout.detail.dialect))
+
+    def _runs(self, job: Job) -> Iterator[tuple[slice, Bytes, Ints, int]]:
+        """Yield each run of rows of one dialect, its plain text, its pieces in that, and the bytes of a character."""
+        cuts = [0, len(job.samples)]
+        if len(self._dialects) > 1:
+            cuts[1:1] = (np.flatnonzero(np.diff(self._dialect_numbers[job.samples[:, FILE]])) + 1).tolist()
+        for first, end in pairwise(cuts):
+            dialect = self._dialects[self._dialect_numbers[job.samples[first, FILE]]]
+            text, pieces = dialect.normalised(job.raw, job.pieces[first:end])
+            yield slice(first, end), text, pieces, dialect.width
+
+    def decode(self, job: Job) -> None:
+        job.samples[:, AT] = job.pieces[:, AT]
+        for rows, text, pieces, width in self._runs(job):
+            job.samples[rows, LENGTH] = width * csvtext.row_lengths(text, pieces)
+
+
+class _NumberIndex(_RowIndex):
+    copies = True
+
+    def __init__(
+        self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload, is_text: bytes
+    ) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        self._decoded_bytes, self._is_text = self.column(lambda layout: layout.decoded_bytes), is_text
+
+    def locate(self, samples: Ints) -> Ints:
+        samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
+        return super().locate(samples)
+
+    def decode(self, job: Job) -> None:
+        for rows, text, pieces, width in self._runs(job):
+            try:
+                csvtext.parse(text, pieces, job.samples[rows], job.out, self._is_text)
+            except DamageError as damage:
+                start = int(pieces[damage.piece, OFFSET])
+                offset = start + width * (damage.offset - start)
+                raise DamageError(offset, damage.reason, rows.start + damage.piece) from None
+
+    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+        row_bytes = np.maximum(recipe.sizes(job.samples[:, FILE]), SHORTEST_ROW_BYTES)
+        return csvtext.compare(recipe.key, job.raw, job.pieces, job.samples, row_bytes)
+
+
+def make_index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:
+    """A column that is text in any file is left out of all, so that every sample has the same columns."""
+    filled = {file: layout for file, layout in enumerate(layouts) if layout.count}
+    masks = {layout.detail.is_text for layout in filled.values()} - {b""}
+    if not masks:
+        return _NumberIndex(paths, file_bytes, layouts, workload, b"")
+    widths = {x.decoded_bytes // 8 + sum(x.detail.is_text): file for file, x in filled.items()}
+    if all(x.detail.is_text and all(x.detail.is_text) for x in filled.values()):
+        is_text = np.ones(1, bool)
+    elif len(widths) > 1:
+        one, other, *_ = widths.values()
+        raise UsageError(f"{paths[one]} and {paths[other]} have different columns, some of text. Read them apart.")
+    else:
+        is_text = np.any([np.frombuffer(mask, bool) for mask in masks], axis=0)
+    if is_text.all():
+        note = "The CSV data has no numeric column, so a sample is its row's bytes."
+        rows = [replace(x, dtype=np.dtype(np.uint8), decoded_bytes=0, notes=(*x.notes, note)) for x in layouts]
+        return _RowIndex(paths, file_bytes, rows, workload)
+    names = next(iter(filled.values())).detail.names
+    left_out = ", ".join(names[i] if names else str(i + 1) for i in np.flatnonzero(is_text))
+    note = f"CSV columns of text are left out: {left_out}."
+    rows = [replace(x, decoded_bytes=8 * int((~is_text).sum()), notes=(*x.notes, note)) for x in layouts]
+    return _NumberIndex(paths, file_bytes, rows, workload, is_text.tobytes())

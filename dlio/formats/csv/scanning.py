@@ -1,0 +1,131 @@
+"""Finds a CSV file's rows, and which of its columns are numbers."""
+
+import csv
+import io
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio._native import csvtext
+from dlio._native.columns import Ints
+from dlio.errors import UsageError, damaged
+from dlio.formats import codecs, zips
+from dlio.formats.base import BLOCK_BYTES, Description, Layout
+from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, judge_dialect
+from dlio.formats.csv.heading import judge_heading
+from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
+from dlio.formats.limits import LARGEST_ROW_BYTES
+from dlio.formats.recipe import Recipe
+from dlio.storage.source import Source
+from dlio.units import format_bytes, plural
+from dlio.workload import Workload
+
+_BYTES_JUDGED = 32 << 10
+_ROWS_JUDGED = (12, 64)  # the least, however long they are, and the most
+_Data = Source | codecs.Inflated
+
+
+class Table(NamedTuple):
+    dialect: Dialect = Dialect()
+    is_text: bytes = b""  # for each column; empty where none is
+    names: tuple[str, ...] = ()
+
+
+def _stream_of(source: Source) -> codecs.Stream | None:
+    head = source.read_at(0, 10).tobytes()
+    if not head and source.path.lower().endswith((".gz", ".bz2", ".zip", ".xz")):
+        raise damaged(source.path, 0, "it is empty, which no compressed file is")
+    if not head.startswith(b"PK\3\4"):
+        return codecs.sniff(head)
+    members = [info for name, info in zips.read_directory(source).items() if not name.startswith("__MACOSX/")]
+    if len(members) != 1:
+        raise UsageError(f"{source.path} holds {len(members)} files, where a zipped CSV holds one. Unpack it.")
+    return zips.open_member(source, members[0])[0]
+
+
+def _find_rows(data: _Data, path: str, dialect: Dialect, start: int) -> tuple[Ints, int, int]:
+    """Return the bounds of all rows, where the last block with more than digits ends, and the count of empty rows."""
+    finder, starts, at, words_end, last = csvtext.RowFinder(), [np.empty(0, np.int64)], start, 0, start
+    while len(block := data.read_at(at, BLOCK_BYTES)):
+        text = dialect.plain(block)
+        starts.append(finder.find(text, (at - start) // dialect.width) * dialect.width + start)
+        last, at = int(starts[-1][-1]) if len(starts[-1]) else last, at + len(block)
+        if text.tobytes().translate(None, NUMERIC_BYTES):
+            words_end = at
+        if at - last > LARGEST_ROW_BYTES:
+            raise damaged(
+                path, last, f"the row there exceeds {format_bytes(LARGEST_ROW_BYTES)}, or never closes a quote"
+            )
+    bounds, decompressed = np.concatenate([*starts, [at]]), isinstance(data, codecs.Inflated)
+    if finder.in_quotes:
+        raise damaged(path, int(bounds[-2]), "a quote in the row there is never closed", decompressed=decompressed)
+    if (at - start) % dialect.width:
+        raise damaged(path, at, "it ends inside a UTF-16 character", decompressed=decompressed)
+    return bounds, words_end, finder.empty_rows
+
+
+def _text_columns(data: _Data, dialect: Dialect, bounds: Ints, columns: int) -> bytes:
+    """As in pandas, text anywhere makes a column text. But one word among numbers is damage, which parsing reports."""
+    words, numbers = np.zeros((2, columns), np.int64)
+    cuts = np.unique(np.searchsorted(bounds, [*range(bounds[0], bounds[-1], BLOCK_BYTES), bounds[-1]]))
+    for first, end in pairwise(cuts):
+        edges = bounds[first : end + 1] - bounds[first]
+        text = dialect.plain(data.read_at(int(bounds[first]), int(edges[-1])))
+        csvtext.count_kinds(text, np.minimum(edges // dialect.width, len(text)), words, numbers)
+    is_text = (words > 1) | ((words == 1) & (numbers < 3))
+    if is_text.any() and not numbers[~is_text].any():  # the others are empty
+        is_text[:] = True
+    return is_text.tobytes() if is_text.any() else b""
+
+
+def _names(row: bytes, dialect: Dialect) -> tuple[str, ...]:
+    with suppress(csv.Error):
+        return tuple(next(csv.reader(io.StringIO(dialect.text(row), newline=""), delimiter=dialect.delimiter)))
+    return ()
+
+
+def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    stream, stated = _stream_of(source), workload.dataset.csv_header
+    layout = Layout(0, dtype=np.dtype(np.float64), stream=stream, detail=Table())
+    layout.repeats = stream is None or stream.crc is None
+    if recipe and not recipe.record_length_bytes_stdev and not stated:
+        layout.count, layout.stride = recipe.num_samples_per_file, max(recipe.record_length_bytes, SHORTEST_ROW_BYTES)
+        layout.record_bytes, layout.decoded_bytes = layout.stride, 8 * max(1, layout.stride // csvtext.FIELD_BYTES)
+        return layout
+
+    def opened() -> _Data:
+        return codecs.Inflated(source, stream) if stream else source
+
+    head = opened().read_at(0, _BYTES_JUDGED).tobytes()
+    dialect, start = judge_dialect(source.path, head, len(head) < _BYTES_JUDGED, workload)
+    bounds, words_end, empty_rows = _find_rows(opened(), source.path, dialect, start)
+    if len(bounds) == 1:
+        return layout
+    fitting = np.searchsorted(bounds, [_BYTES_JUDGED, 8 * BLOCK_BYTES])
+    edges = bounds[: max(3, min(_ROWS_JUDGED[0], fitting[1]), min(_ROWS_JUDGED[1], fitting[0]))].tolist()
+    data = opened()
+    raw_rows = [data.read_at(at, end - at) for at, end in pairwise(edges)]
+    rows = [dialect.plain(row) for row in raw_rows]
+    rows = [row[: csvtext.row_lengths(row, np.array([[0, 0, len(row), 0, 0, 0]]))[0]] for row in rows]
+    heading = judge_heading(source.path, rows, bool(stated) if recipe else stated)
+    layout.place(bounds[heading.rows :])
+    layout.notes = heading.notes + (("CSV rows with no value at all are passed over.",) if empty_rows else ())
+    if not layout.count:
+        return layout
+    # Where only the first block has anything but digits, such as a header, only that block can have text.
+    judged = bounds[heading.rows : max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))]
+    is_text = b"" if recipe else _text_columns(opened(), dialect, judged, heading.columns)
+    names = _names(raw_rows[heading.rows - 1].tobytes(), dialect) if heading.named else ()
+    layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else ())
+    layout.record_bytes, layout.decoded_bytes = layout.stored_bytes / layout.count, 8 * (heading.columns - sum(is_text))
+    return layout
+
+
+def describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    found: Table = layout.detail
+    numeric = plural(layout.decoded_bytes // 8, "numeric column")
+    words = f"{numeric} and {sum(found.is_text)} of text, {found.dialect.in_words()}"
+    codec = "none" if layout.stream is None else "zip" if layout.stream.crc is not None else layout.stream.codec
+    return Description(words, codec, None, found.names)

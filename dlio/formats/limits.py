@@ -1,0 +1,20 @@
+"""Limits far above real use, so that a corrupt length or a bomb is refused before it takes the host's memory."""
+
+from dlio.errors import DlioError
+from dlio.units import format_bytes
+
+LARGEST_HEADER_BYTES = 1 << 20  # of a NumPy array
+LARGEST_ROW_BYTES = 64 << 20  # of CSV
+LARGEST_SCATTERED_BYTES = 16 << 30  # an array that must be loaded whole
+_MOST_EXPANSION = 2000  # deflate reaches 1,032
+_FREE_BYTES = 256 << 20
+
+
+def check_expansion(path: str, decoded_bytes: int, file_bytes: int) -> None:
+    """Refuse a file that claims, or gives, far more data than it can hold."""
+    if decoded_bytes > _FREE_BYTES + _MOST_EXPANSION * file_bytes:
+        raise DlioError(
+            f"{path} has {format_bytes(file_bytes)} and expands to {format_bytes(decoded_bytes)} or more, beyond the "
+            f"limit of {_MOST_EXPANSION:,} times its size plus {format_bytes(_FREE_BYTES)}. "
+            "It is corrupt, or too empty to test storage with."
+        )

@@ -1,0 +1,48 @@
+"""NumPy's NPY: one array."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+from dlio._native.columns import Ints
+from dlio._native.paths import Paths
+from dlio.formats import arrays, codecs
+from dlio.formats.base import Description, Format, Index, Layout, Writer
+from dlio.formats.recipe import Recipe
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+
+def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    array = arrays.read_header(source, codecs.Stream("stored"), "it")
+    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, None, workload, bool(recipe)))
+    size = min(source.size, array.header_bytes + array.data_bytes)
+    layout = arrays.layout_of(source, array, source.path, size)
+    if size < source.size:
+        layout.notes += ("An NPY file has more bytes after its array. As numpy.load does, dlio leaves them out.",)
+    return layout
+
+
+def _index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:
+    return (arrays.ScatteredIndex if any(x.scattered for x in layouts) else Index)(paths, file_bytes, layouts, workload)
+
+
+def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    return Description(arrays.in_words(layout.detail))
+
+
+class _Writer(Writer):
+    def _header(self, file: int) -> bytes:
+        return arrays.header_of((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        sink.seek(len(self._header(file)) + rows.start * self.recipe.size_in(file))
+        for block in self.blocks(file, rows):
+            sink.write(block)
+        return 0
+
+    def finish(self, sink: Sink, file: int, terms: int) -> None:
+        sink.write_at(0, self._header(file))
+
+
+FORMAT = Format("NPY", "indexed", (), _scan, _index, _Writer, _describe)

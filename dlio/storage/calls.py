@@ -1,0 +1,106 @@
+"""Engines that make one Python call for each request: MPI-IO's, and those that other packages add."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from dlio import plugins
+from dlio._native.columns import Bytes, Ints
+from dlio._native.paths import Paths
+from dlio.errors import DlioError, failed
+from dlio.storage.engine import Engine, most_open_files
+from dlio.storage.handles import Handles
+from dlio.workload import Workload
+from dlio.workload.entries import instance
+
+
+class CallEngine(Engine):
+    """Counts, times and slows the calls of `_open`, `_read_at` and `_close`, which subclasses provide."""
+
+    def __init__(self, paths: Paths, workload: Workload, block: int, most_open: int, most_bytes: int) -> None:
+        super().__init__(paths, workload, block)
+        self._transfer_size = min(workload.reader.transfer_size or most_bytes, most_bytes)
+        self._handles = Handles[tuple[Any]](lambda entry: self._close(entry[0]), most_open)
+
+    def _open(self, file: int) -> Any:
+        raise NotImplementedError
+
+    def _read_at(self, handle: Any, file: int, offset: int, out: Bytes) -> int:
+        raise NotImplementedError
+
+    def _close(self, handle: Any) -> None:
+        raise NotImplementedError
+
+    def _opened(self, file: int, call: Callable[[], Any]) -> Any:
+        meter, began = self._meter(), time.monotonic()
+        meter.begin(file)
+        try:
+            handle = call()
+        finally:
+            meter.end()
+        meter.opens.add(time.monotonic() - began)
+        return handle
+
+    def _counted(self, file: int, read: Callable[[], int]) -> int:
+        meter, began = self._meter(), time.monotonic()
+        meter.begin(file)
+        try:
+            got = read()
+            self._slow_down(began, got)
+        finally:
+            meter.end()
+        meter.reads.add(time.monotonic() - began)
+        meter.bytes_read += got
+        return got
+
+    def _read(self, requests: Ints, buffer: Bytes) -> None:
+        for file, at, length, offset, _, once in requests.tolist():
+            entry = self._handles.borrow(file) or (self._open(file),)  # a handle itself may be 0
+            try:
+                self._fill(entry[0], file, offset, buffer[at : at + length])
+            finally:
+                self._handles.give_back(file, entry, keep=not once)
+
+    def _fill(self, handle: Any, file: int, offset: int, out: Bytes) -> None:
+        done = 0
+        while done < len(out):
+            if self._stopped.is_set():
+                raise DlioError("reading was stopped")
+            part = out[done:][: self._transfer_size]
+            got = self._counted(file, partial(self._read_at, handle, file, offset + done, part))
+            if not got:
+                raise self._too_short(file, offset + done, len(out) - done)
+            done += got
+
+    def close_files(self, files: Ints | None) -> None:
+        super().close_files(files)
+        self._handles.close(files)
+
+
+class AddedEngine(CallEngine):
+    @staticmethod
+    def check(workload: Workload) -> None:
+        instance("engines", workload.storage.engine, plugins.Engine)
+
+    def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
+        self._plugin: plugins.Engine = instance("engines", workload.storage.engine, plugins.Engine)
+        super().__init__(paths, workload, block, most_open_files(), 2**62)
+
+    def _open(self, file: int) -> Any:
+        try:
+            return self._opened(file, lambda: self._plugin.open(self._paths[file]))
+        except OSError as error:
+            raise failed("open", self._paths[file], error) from None
+
+    def _read_at(self, handle: Any, file: int, offset: int, out: Bytes) -> int:
+        try:
+            got = self._plugin.read(handle, offset, out.data)
+        except OSError as error:
+            raise failed("read", f"{self._paths[file]} at offset {offset}", error) from None
+        if not isinstance(got, int) or not 0 <= got <= len(out):
+            raise DlioError(f"{type(self._plugin).__name__}.read returned {got!r} for a request of {len(out)} bytes.")
+        return got
+
+    def _close(self, handle: Any) -> None:
+        self._plugin.close(handle)

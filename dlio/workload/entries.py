@@ -1,0 +1,25 @@
+"""The formats and engines that other packages add through entry points."""
+
+from typing import Any
+
+from dlio.errors import UsageError
+
+
+def added(kind: str) -> dict[str, Any]:
+    """Return the entry points of the "formats" or the "engines" by name."""
+    from importlib.metadata import entry_points  # which takes longer to import than most runs need
+
+    return {entry.name.lower(): entry for entry in entry_points(group=f"dlio.{kind}")}
+
+
+def instance(kind: str, name: str, base: type) -> Any:
+    entry = added(kind)[name]
+    try:
+        made = entry.load()()
+    except Exception as error:
+        raise UsageError(
+            f"the plug-in {name} ({entry.value}) does not load: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(made, base):
+        raise UsageError(f"the plug-in {name} ({entry.value}) is not a subclass of dlio.plugins.{base.__name__}.")
+    return made

@@ -1,0 +1,78 @@
+"""Feeds the native parsers what a coverage-guided fuzzer makes up. docs/development.md says how to run it."""
+
+import sys
+from contextlib import suppress
+
+import atheris
+import numpy as np
+
+from dlio._native import checksum, chunks, csvtext, tfrecord
+from dlio._native.columns import AT, LENGTH, ROW, SKIPPED, Bytes, Ints, table
+from dlio._native.content import Content
+from dlio.errors import DamageError
+
+
+def whole(length: int) -> Ints:
+    rows = table(1)
+    rows[0, LENGTH] = length
+    return rows
+
+
+def exact(data: bytes) -> Bytes:
+    """A copy with no byte to spare, so that the sanitizer sees any read past its end."""
+    return np.frombuffer(data, np.uint8).copy()
+
+
+def records(data: bytes, option: int) -> None:
+    raw = exact(len(data).to_bytes(8, "little") + bytes(4) + data + bytes(4))
+    tfrecord.features(exact(data))
+    out = np.empty(8 * len(raw), np.uint8) if option % 4 == tfrecord.INTEGERS else raw
+    tfrecord.compare(Content(1), raw, whole(len(raw)), table(1), np.array([option]))
+    tfrecord.parse(raw, whole(len(raw)), table(1), out, b"image", option % 4, False)
+
+
+def frames(data: bytes, option: int) -> None:
+    raw = exact(data)
+    for level in range(checksum.BEST_LEVEL + 1):
+        assert checksum.crc32c(raw, option, level) == checksum.crc32c(raw, option, 0)
+        assert checksum.crc32(raw, option, level) == checksum.crc32(raw, option, 0)
+    crc = checksum.crc32c(raw[:8])
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    raw = exact(data[:8] + masked.to_bytes(4, "little") + data[8:])
+    tfrecord.scan(raw, 0)
+    tfrecord.parse(raw, whole(len(raw)), table(1), raw, b"", tfrecord.WHOLE_RECORD, True)
+
+
+def rows(data: bytes, option: int) -> None:
+    finder, columns, cut = csvtext.RowFinder(), option % 4 + 1, option // 4
+    text, _ = csvtext.normalise(exact(data), whole(len(data)), bytes(range(256)), 1 + (option > 240), 0)
+    starts = [finder.find(text[:cut].copy(), 0), finder.find(text[cut:].copy(), len(text[:cut]))]
+    bounds = np.concatenate([*starts, [len(text)]])
+    words, numbers = np.zeros((2, columns), np.int64)
+    csvtext.count_kinds(text, bounds, words, numbers)
+    pieces, samples = table(len(bounds) - 1), table(len(bounds) - 1)
+    pieces[:, AT], pieces[:, LENGTH] = bounds[:-1], np.diff(bounds)
+    assert (csvtext.row_lengths(text, pieces) <= pieces[:, LENGTH]).all()
+    csvtext.compare(1, text, pieces, samples, np.full(len(pieces), 4 + option))
+    samples[:, LENGTH] = size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
+    csvtext.parse(text, pieces, samples, np.empty(size, np.uint8), (words > 0).tobytes() if option & 4 else b"")
+
+
+def chunk(data: bytes, option: int) -> None:
+    filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000)][option % 5]
+    grid = chunks.Grid((3, 5), (2, 4, 6), 1 + option // 64, filters)
+    pieces, samples = whole(len(data)), table(1)
+    pieces[0, SKIPPED], samples[0, ROW] = option >> 3 & 3, option & 1
+    out = np.empty(grid.sample_bytes, np.uint8)
+    chunks.assemble(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64), lambda view, _: bytes(view))
+
+
+def one_input(data: bytes) -> None:
+    if len(data) > 2:
+        with suppress(DamageError):
+            (records, frames, rows, chunk)[data[0] % 4](data[2:], data[1])
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, one_input)
+    atheris.Fuzz()

@@ -1,0 +1,140 @@
+"""CSV as people save it."""
+
+import gzip
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dlio
+from tests.support import assert_read, assert_samples, load, run
+
+RANDOM = np.random.default_rng(0)
+TWO_ROWS = np.array([[1, 2.5], [3, 4]])
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".zip", ".xz"])
+@pytest.mark.parametrize("header", [False, True, list("abcde")])
+def test_from_pandas(suffix, header):
+    data = RANDOM.normal(size=(23, 5)) * 10.0 ** RANDOM.integers(-9, 9, (23, 5))
+    data[4, 2] = np.nan
+    for number, part in enumerate((data[:9], data[9:])):
+        pandas.DataFrame(part).to_csv(f"{number}.csv{suffix}", header=header, index=False)
+    assert_read(".", data)
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", "."), ("\t", ","), ("|", ".")]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["", "Größen, 2020\n\n", "A title\nby; someone\n"]),
+    st.sampled_from([0, 1, 2]),
+    st.sampled_from([3, 40, 3000]),
+    st.booleans(),
+)
+def test_any_spelling_of_one_table(marks, encoding, newline, title, quoting, rows, final_newline):
+    draw = np.random.default_rng(rows)
+    frame = pandas.DataFrame({"größe": draw.normal(size=rows), "n": np.arange(rows), "y": draw.random(rows)})
+    frame.loc[1, "y"] = np.nan
+    expected = frame.to_numpy()
+    frame.insert(1, "note; text", ['a, "b"\n€', "plain", "x;y\tz"] * (rows // 3) + ["w"] * (rows % 3))
+    text = frame.to_csv(sep=marks[0], decimal=marks[1], index=False, lineterminator=newline, quoting=quoting)
+    text = title.replace("\n", newline) + (text if final_newline else text.rstrip("\r\n"))
+    Path("a.csv").write_bytes(text.encode(encoding))
+    assert_samples(load("a.csv", reader={"batch_size": 500}), expected)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"1,2.5\n3,4",
+        b"\xef\xbb\xbf1,2.5\r\n\r\n3,4\r\n\r\n",
+        b"1,2.5\r3,4\r",
+        b"1 2.5\n3 4\n",
+        b"1;2,5\n3;4\n",
+        b" 1, 2.5\n 3, 4\n",
+        b"sep=;\nx;y\n1;2,5\n3;4\n",
+        b"Title,\n,\nx,y\nkg,m\n1,2.5\n,\n  \n3,4\n,\n",
+        b"# made by hand\n1,2.5\n3,4\n",
+        b'"a, b","c\nd"\n"1","2.5"\n3,4\n',
+        b'x,name,y\n1,"one, ""1""\nuno",2.5\n3,5" disk,4\n',
+        b"x,sparse,y\n1,,2.5\n3,bob,4\n",
+        b"x,mixed,y\n1,7,2.5\n3,bob,4\n",
+        b"1,a;b,2.5\n3,c;d,4\n",
+        b"2020-01-01,1,2.5\n2020-01-02,3,4\n",
+    ],
+)
+def test_as_it_is_commonly_saved(text):
+    Path("a.csv").write_bytes(text)
+    assert_read("a.csv", TWO_ROWS)
+
+
+def test_files_of_several_dialects_and_a_column_that_is_text_in_one():
+    Path("1.csv").write_text("x;id;y\n1;7;2,5\n3;8;4\n", "utf-16")
+    Path("2.csv").write_text("x,id,y\n1,a7,2.5\n3,b8,4\n")
+    assert_read(".", [*TWO_ROWS, *TWO_ROWS])
+
+
+def test_text_columns_are_named_in_a_warning():
+    Path("a.csv").write_text("x;größe\n1;a\n2;b\n", "cp1252")
+    assert "CSV columns of text are left out: größe." in run("a.csv")["warnings"]
+
+
+def test_text_far_down_makes_a_column_text_but_one_word_is_damage():
+    rows = "id,x\n" + "7,1.5\n" * 300_000
+    Path("a.csv").write_text(f"{rows}C7,1.5\n")
+    with pytest.raises(dlio.DlioError, match=f"offset {len(rows)}: 'C7' is in a column of numbers"):
+        run("a.csv", reader={"batch_size": 10_000})
+    Path("a.csv").write_text(rows + "C7,1.5\n" * 2)
+    assert run("a.csv", reader={"batch_size": 10_000})["train"]["sample_bytes"] == 8 * 300_002
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_with_no_numeric_column_a_sample_is_the_rows_bytes(encoding):
+    rows = ["name,city", 'ann,"a\nb"', "bob,zürich"]
+    Path("a.csv").write_bytes("\r\n\r\n".join(rows).encode(encoding))
+    expected = [np.frombuffer(row.encode(encoding), np.uint8) for row in rows]
+    assert_read("a.csv", expected)
+    assert_read("a.csv", expected[1:], csv_header=True)
+    assert any("dataset.csv_header=true" in warning for warning in run("a.csv")["warnings"])
+
+
+def test_an_ambiguous_header_gets_a_warning_and_a_key(caplog):
+    Path("a.csv").write_text("0,1,2\n7,7,7\n")
+    with caplog.at_level(logging.WARNING, "dlio"):
+        assert_read("a.csv", np.full((1, 3), 7.0))
+    assert "dataset.csv_header=false" in caplog.text
+    assert_read("a.csv", np.array([[0.0, 1, 2], [7, 7, 7]]), csv_header=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("1,234\t2\n5,678\t3\n", [[1.234, 2], [5.678, 3]]), ("x\n1,5\n2,25\n", [[1.5], [2.25]])],
+)
+def test_an_ambiguous_decimal_mark_gets_a_message_and_a_key(text, expected):
+    Path("a.csv").write_text(text)
+    with pytest.raises(dlio.DlioError, match=r"dataset\.csv_decimal"):
+        load("a.csv")
+    assert_read("a.csv", np.array(expected), csv_decimal=",")
+
+
+def test_a_stated_delimiter():
+    Path("a.csv").write_text("1:2.5\n3:4\n")
+    assert_read("a.csv", TWO_ROWS, csv_delimiter=":")
+
+
+@pytest.mark.parametrize("text", ["1,2\n3,4,5\n6,7,8\n", "1,2\n3,4\n5\n", '1,2\n3,"4\n'])
+def test_rows_that_do_not_fit_are_damage(text):
+    Path("a.csv").write_text(text)
+    with pytest.raises(dlio.DlioError, match="truncated or corrupt"):
+        load("a.csv")
+
+
+def test_gzip_files_of_several_members():
+    Path("a.csv.gz").write_bytes(gzip.compress(b"1,2\n3,") + gzip.compress(b"") + gzip.compress(b"4\n") + bytes(9))
+    assert_read("a.csv.gz", np.array([[1.0, 2], [3, 4]]))
