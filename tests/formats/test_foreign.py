@@ -173,6 +173,14 @@ def test_hdf5_that_claims_far_more_than_it_holds_is_refused():
         load("a.h5")
 
 
+def test_a_missing_filter_is_named_before_any_choice_of_array():
+    with h5py.File("a.h5", "w") as file:
+        for name in "ab":
+            file.create_dataset(name, (2, 3), "u1", compression=399, allow_unknown_filter=True)
+    with pytest.raises(dlio.DlioError, match="needs HDF5 filter 399"):
+        load("a.h5")
+
+
 def test_hdf5_that_a_writer_left_open_is_refused():
     with h5py.File("open.h5", "w", libver="latest") as file:
         file["records"] = np.ones(3)

@@ -63,9 +63,13 @@ def test_public_files(samples_folder, name):
     for path in paths:
         if path.name in REFUSED:
             with pytest.raises(dlio.DlioError, match=REFUSED[path.name]):
-                load(path, dataset={"key": "i1"} if "blosc" in path.name else {})
+                load(path)
             continue
         for key, expected in ORACLES[name](path).items():
+            if not len(expected):
+                with pytest.raises(dlio.DlioError, match="no samples"):
+                    load(path, dataset={"key": key})
+                continue
             assert_samples(load(path, dataset={"key": key}, reader={"batch_size": 16}), expected)
 
 

@@ -75,7 +75,9 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
     if stated is None and len(kinds[above]) == columns:
         rest = np.array([row for row in kinds[above + 1 :] if len(row) == columns]).reshape(-1, columns)
         word_above_numbers = (kinds[above] == 2) & (rest == 1).any(axis=0) & ~(rest == 2).any(axis=0)
-        header, notes = (True, ()) if word_above_numbers.any() else _has_numbers_as_names(text)
+        header, notes = _has_numbers_as_names(text)
+        if word_above_numbers.any() and not named and not header:
+            header, notes = True, (_advice("a row of words and numbers", True),) * bool((kinds[above] == 1).any())
         if header and not (named and notes):
             above = named = above + 1
     elif stated and not named:

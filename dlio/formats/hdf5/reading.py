@@ -42,10 +42,6 @@ def _opened(source: Source) -> Iterator[Any]:
         with phil, h5py.File(source, "r") as file:  # not all of its low-level calls take its lock themselves
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError) as error:
-        if "already open for write" in str(error):
-            raise DlioError(
-                f"{source.path} is open for writing, or its writer left it so. Close it, or run `h5clear -s` on it."
-            ) from None
         offset = source.size if "truncated file" in str(error) else min(source.tell(), source.size)
         raise damaged(source.path, offset, f"HDF5 says: {error}") from None
 
@@ -62,7 +58,33 @@ def _dataset(file: Any, path: str, wanted: str | None) -> Any:
             found = file.get(name)
             if isinstance(found, h5py.Dataset):
                 return found
-    return file[choose_key(path, _names(file), wanted)]
+    names = _names(file)
+    if names and all(_missing_filter(file[name], path) for name in names):  # choosing among them would not help
+        return file[names[0]]
+    return file[choose_key(path, names, wanted)]
+
+
+def _missing_filter(dataset: Any, path: str) -> UsageError | None:
+    properties = dataset.id.get_create_plist()
+    for number, *_, name in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            with suppress(ImportError):
+                importlib.import_module("hdf5plugin")  # which registers its filters
+        if not h5py.h5z.filter_avail(number):
+            return UsageError(
+                f"{path} needs HDF5 filter {number} ({name.decode(errors='replace')}), which is not installed. "
+                "Run `pip install hdf5plugin`, or set HDF5_PLUGIN_PATH to it."
+            )
+    return None
+
+
+def _check_closed(file: Any, source: Source) -> None:
+    """HDF5 refuses such a file by its path, but not through a file object."""
+    version, _, _, flags = source.read_at(file.userblock_size + 8, 4).tolist()
+    if version >= 3 and flags & 0b101:
+        raise DlioError(
+            f"{source.path} is open for writing, or its writer left it so. Close it, or run `h5clear -s` on it."
+        )
 
 
 def _bytes_of(value: Any) -> bytes:
@@ -121,15 +143,8 @@ def _storage(dataset: Any, path: str) -> tuple[_Storage, str]:
     properties = dataset.id.get_create_plist()
     filters = tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
     storage = _Storage(dataset.name, dataset.chunks or dataset.shape or (1,), filters, None)
-    for number in filters:
-        if not h5py.h5z.filter_avail(number):
-            with suppress(ImportError):
-                importlib.import_module("hdf5plugin")  # which registers its filters
-        if not h5py.h5z.filter_avail(number):
-            raise UsageError(
-                f"{path} needs HDF5 filter {number}, which is not installed. "
-                "Run `pip install hdf5plugin`, or set HDF5_PLUGIN_PATH to it."
-            )
+    if missing := _missing_filter(dataset, path):
+        raise missing
     if not set(filters) <= set(kernel.FILTERS):
         return storage, "a filter other than gzip, lzf and shuffle"
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True) or dataset.dtype.subdtype:
@@ -147,6 +162,7 @@ def _storage(dataset: Any, path: str) -> tuple[_Storage, str]:
 
 def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     with _opened(source) as file:
+        _check_closed(file, source)
         dataset = _dataset(file, source.path, workload.dataset.key)
         what = f"the dataset {dataset.name} in {source.path}"
         if dataset.is_virtual or dataset.external:
