@@ -66,6 +66,7 @@ def test_any_spelling_of_one_table(marks, encoding, newline, title, quoting, row
         b"x,sparse,y\n1,,2.5\n3,bob,4\n",
         b"x,mixed,y\n1,7,2.5\n3,bob,4\n",
         b"x,mixed,y\n1,bob,2.5\n3,7,4\n",
+        b"x,y,\n1,2.5,\n3,4,\n",
         b"1,a;b,2.5\n3,c;d,4\n",
         b"2020-01-01,1,2.5\n2020-01-02,3,4\n",
     ],

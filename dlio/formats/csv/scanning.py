@@ -66,7 +66,7 @@ def _find_rows(data: _Data, path: str, dialect: Dialect, start: int) -> tuple[In
     return bounds, words_end, finder.empty_rows
 
 
-def _text_columns(data: _Data, dialect: Dialect, bounds: Ints, columns: int) -> bytes:
+def _text_columns(data: _Data, dialect: Dialect, bounds: Ints, columns: int, trailing: bool) -> bytes:
     """As in pandas, text anywhere makes a column text. But one word among numbers is damage, which parsing reports."""
     words, numbers = np.zeros((2, columns), np.int64)
     cuts = np.unique(np.searchsorted(bounds, [*range(bounds[0], bounds[-1], BLOCK_BYTES), bounds[-1]]))
@@ -75,6 +75,7 @@ def _text_columns(data: _Data, dialect: Dialect, bounds: Ints, columns: int) -> 
         text = dialect.plain(data.read_at(int(bounds[first]), int(edges[-1])))
         csvtext.count_kinds(text, np.minimum(edges // dialect.width, len(text)), words, numbers)
     is_text = (words > 1) | ((words == 1) & (numbers < 3))
+    is_text[-1] |= trailing and not numbers[-1]
     if is_text.any() and not numbers[~is_text].any():  # the others are empty
         is_text[:] = True
     return is_text.tobytes() if is_text.any() else b""
@@ -114,10 +115,11 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     layout.notes = heading.notes + (("CSV rows with no value at all are passed over.",) if empty_rows else ())
     if not layout.count:
         return layout
-    # Where only the first block has anything but digits, such as a header, only that block can have text.
-    judged = bounds[heading.rows : max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))]
-    is_text = b"" if recipe else _text_columns(opened(), dialect, judged, heading.columns)
     names = _names(raw_rows[heading.rows - 1].tobytes(), dialect) if heading.named else ()
+    trailing = len(names) > 1 and not names[-1]  # each row may end in a delimiter
+    # Past the last block that has anything but digits, such as a header, there can be no text.
+    judged = bounds[heading.rows : None if trailing else max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))]
+    is_text = b"" if recipe else _text_columns(opened(), dialect, judged, heading.columns, trailing)
     layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else ())
     layout.record_bytes, layout.decoded_bytes = layout.stored_bytes / layout.count, 8 * (heading.columns - sum(is_text))
     return layout
