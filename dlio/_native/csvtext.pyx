@@ -38,7 +38,7 @@ for _number in range(1000):
 
 
 cdef inline bint is_blank(uint8_t byte) noexcept nogil:
-    return byte == b"," or byte == b" " or byte == b"\t" or byte == b"\r" or byte == b"\n"
+    return byte == b"," or byte == b" " or byte == b"\t" or byte == b"\r" or byte == b"\n" or byte == 26  # DOS's end
 
 
 cdef class RowFinder:
@@ -299,9 +299,10 @@ def parse(
     cdef int64_t within = at - &raw[pieces[i, AT]]
     if outcome == NOT_A_NUMBER:
         text = at[:min(pieces[i, LENGTH] - within, 40)].split(b",")[0].strip().decode(errors="replace")
-        raise DamageError(pieces[i, OFFSET] + within, f"{text!r} is in a column of numbers", i)
+        reason = f"{text!r} is in a column of numbers, where a missing one is empty or NA"
+        raise DamageError(pieces[i, OFFSET] + within, reason, i)
     comparison = "fewer" if outcome == TOO_FEW else "more"
-    raise DamageError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the first", i)
+    raise DamageError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the table", i)
 
 
 cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:

@@ -346,7 +346,7 @@ cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) 
         fields += 1
         if kind != INT64_LIST:
             if fields > 1:
-                return "its feature holds several values, where a sample must be one"
+                return "its feature holds several values, where a sample must be one (dataset.key names another)"
             if kind == FLOAT_LIST and (field.end - field.start) % 4:
                 return "its feature is malformed"
             sample[0] = field
@@ -392,7 +392,7 @@ def parse(
                     if found < 0:
                         problem = "it is not a tf.Example"
                     elif found != kind:
-                        problem = "it lacks the feature that holds the sample"
+                        problem = "it lacks the feature of the first record, or its type (dataset.key names another)"
                     else:
                         problem = take_values(values, kind, &out[samples[i, AT]], &sample)
             if problem:

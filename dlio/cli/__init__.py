@@ -5,6 +5,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from types import FrameType
@@ -96,5 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             terminal.explain(error)
         elif terminal.cluster.size == 1:  # with no MPI to wait on: a launcher ends every process once one has failed
             time.sleep(1)
+        if terminal.cluster.size == 1 and any(thread.name.startswith("dlio-") for thread in threading.enumerate()):
+            os._exit(exit_status(error))  # a thread that is stuck inside HDF5 holds a lock that an orderly exit needs
         return exit_status(error)
     return 0

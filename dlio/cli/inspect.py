@@ -8,6 +8,7 @@ import yaml
 from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
+from dlio.cluster import Cluster
 from dlio.dataset.inspection import inspect
 from dlio.errors import DlioError, UsageError, failed
 from dlio.metrics.progress import log
@@ -23,12 +24,12 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     workload = load(None, split_overrides(options.words) | {"dataset.data_folder": options.path}, options, terminal)
 
     def work() -> dict[str, Any]:
-        found = inspect(workload, terminal)
+        found = inspect(workload, terminal.cluster if terminal.cluster.size == 1 else Cluster(), terminal)
         if options.write_workload:
             _write(options.write_workload, found)
         return found
 
-    with terminal.cluster.together():
+    with terminal.cluster.guarded(workload.storage.stall_timeout, terminal.explain):
         found = terminal.cluster.first(work)
     terminal.answer(found, _describe)
 

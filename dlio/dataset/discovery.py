@@ -1,7 +1,7 @@
 """Finds a dataset's files and samples, and completes the workload from them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,6 +67,21 @@ def _check_counts(workload: Workload, index: Index) -> None:
             f"dataset.num_samples_per_file (-sf) is {stated}, but {index.paths[file]} holds "
             f"{plural(int(index.counts[file]), 'sample')}. Correct it, or leave it unset."
         )
+
+
+def _of_layouts(workload: Workload, paths: Paths, layouts: Sequence[Layout]) -> Iterator[str]:
+    if any(layout.scattered for layout in layouts):
+        guessed = workload.dataset.sample_axis is None and any(layout.last_axis for layout in layouts)
+        guess = " They are taken to lie on the last axis, as DLIO writes them; dataset.sample_axis overrules that."
+        yield (
+            "Samples are not contiguous, so each array is read whole, and kept until its last sample." + guess * guessed
+        )
+    for part in range(2):
+        kinds = {x.holds[part]: file for file, x in enumerate(layouts) if x.count and x.holds[part:] and x.holds[part]}
+        if len(kinds) > 1:
+            one, other = (f"{paths[file]} has {kind[:80]}" for kind, file in list(kinds.items())[:2])
+            yield f"The files' samples are not alike: {one}, and {other}."
+            break
 
 
 def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Dataset:
@@ -143,10 +158,7 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
         resolved = resolve_buffers(completed(resolved, measured))
     warnings += notes + scanner.warnings + rereading(resolved, ranks, solid=index.solid, together=index.together)
     warnings += dict.fromkeys(note for layout in index.layouts for note in layout.notes)
-    if any(layout.scattered for layout in layouts):
-        warnings.append(
-            "The samples are not contiguous in their arrays, so each is read whole, and kept until its last sample."
-        )
+    warnings += _of_layouts(workload, paths, layouts)
     seconds = time.perf_counter() - start
     made_from = manifest.recipe if manifest else None
     return Dataset(resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over)

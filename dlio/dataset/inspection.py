@@ -45,14 +45,14 @@ def _sample_sizes(layouts: Sequence[Layout]) -> Document:
     return _distribution(np.concatenate(sizes).clip(0), np.concatenate(weights))
 
 
-def _found(workload: Workload, progress: Progress) -> Dataset:
+def _found(workload: Workload, alone: Cluster, progress: Progress) -> Dataset:
     """Where the files hold several arrays, take the first that can be read."""
     try:
-        return discover(workload, Cluster(), progress)
+        return discover(workload, alone, progress)
     except ChoiceError as error:
         for key in () if workload.dataset.key else error.choices:
             try:
-                dataset = discover(completed(workload, {"dataset.key": key}), Cluster(), progress)
+                dataset = discover(completed(workload, {"dataset.key": key}), alone, progress)
             except UsageError:
                 continue
             dataset.warnings.append(
@@ -108,8 +108,8 @@ def _imitation(found: Document, description: Description, dataset: Dataset) -> D
     return keys
 
 
-def inspect(workload: Workload, progress: Progress) -> Document:
-    dataset = _found(workload, progress)
+def inspect(workload: Workload, alone: Cluster, progress: Progress) -> Document:
+    dataset = _found(workload, alone, progress)
     index, name = dataset.index, dataset.workload.dataset.format
     assert name
     layouts, description = [x for x in index.layouts if x.count], _describe(dataset, name)

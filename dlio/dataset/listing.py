@@ -25,11 +25,9 @@ from dlio.workload.entries import instance
 from dlio.workload.schema import completed
 
 _STRAY = re.compile(
-    r"^[._]|^~\$|^readme|^licen[cs]e|^(md5|sha\d+)sums|^thumbs\.db$|"
-    r"\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh|ini|html?|xml|ipynb|lock)$",
-    re.IGNORECASE,
+    r"^\.|^~\$|\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh|ini|html?|xml|ipynb|lock)$", re.IGNORECASE
 )
-
+_STRAY_WITHOUT_A_SUFFIX = re.compile(r"_|readme|licen[cs]e|(md5|sha\d+)sums|thumbs\.db$", re.IGNORECASE)
 _FILES_TRIED = 64
 
 
@@ -107,6 +105,11 @@ def _refuse_unfinished(place: str, paths: list[str]) -> None:
             )
 
 
+def _is_stray(path: str) -> bool:
+    name = os.path.basename(path)
+    return bool(_STRAY.search(name) or (_STRAY_WITHOUT_A_SUFFIX.match(name) and not format_by_name(path)))
+
+
 def _family(path: str) -> str:
     return re.sub(r"\d+", "0", os.path.basename(path))
 
@@ -141,7 +144,7 @@ def list_files(place: str, stated_format: str | None) -> Listing:
     """Return the data files of a folder, file or glob, in the natural order of their names."""
     found = _candidates(place)
     _refuse_unfinished(place, found)
-    candidates = [path for path in found if found == [place] or not _STRAY.search(os.path.basename(path))]
+    candidates = [path for path in found if found == [place] or not _is_stray(path)]
     for path in candidates:
         if os.path.exists(path) and not os.path.isfile(path) and (format_by_name(path) or found == [place]):
             raise UsageError(f"{path} is a pipe or a device, and not a file. Move it out of the dataset.")

@@ -48,7 +48,9 @@ class Scanner:
         def scan_file(file: int) -> None:
             meters[file] = meter = Meter()
             try:
-                layout = form.scan(Source(reader, meter, file, paths[file], int(sizes[file])), self._workload, recipe)
+                with cluster.watchdog.doing(f"indexing {paths[file]}") as progress:  # HDF5 can loop on a corrupt file
+                    source = Source(reader, meter, file, paths[file], int(sizes[file]), progress)
+                    layout = form.scan(source, self._workload, recipe)
             finally:
                 reader.close(np.array([file]))
                 del meters[file]

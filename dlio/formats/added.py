@@ -25,6 +25,10 @@ def _decodes(plugin: plugins.Format) -> bool:
 def _scan(plugin: plugins.Format, source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     try:
         found = plugin.locate(io.BufferedReader(source))
+        if not isinstance(found, plugins.Samples):
+            raise UsageError(
+                f"{type(plugin).__name__}.locate gives {type(found).__name__}, and not dlio.plugins.Samples."
+            )
         offsets, lengths = np.broadcast_arrays(*(np.array(x, np.int64, ndmin=1) for x in found[:2]))
     except DlioError:
         raise
@@ -39,7 +43,7 @@ def _scan(plugin: plugins.Format, source: Source, workload: Workload, recipe: Re
         or (offsets[1:] < ends[:-1]).any()
         or ends.max() > source.size
     ):
-        raise damaged(source.path, source.size, "its samples overlap, or do not lie in order within it")
+        raise damaged(source.path, source.size, "its samples overlap, descend or run past its end")
     size = abs(math.prod(shape)) * dtype.itemsize
     if dtype.hasobject or not size or (_decodes(plugin) and -1 in shape):
         raise UsageError(f"{type(plugin).__name__}.locate gives {dtype} and {shape}, which its samples cannot have.")

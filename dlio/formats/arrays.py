@@ -113,6 +113,7 @@ def layout_of(source: Source, array: Array, what: str, stated_bytes: int) -> Lay
     layout = Layout(count, array.header_bytes, size, record_bytes=size, dtype=array.dtype, shape=tuple(shape))
     long_axes = [axis for axis, length in enumerate(array.shape) if length > 1]
     layout.scattered = (array.fortran and len(long_axes) > 1) or (count > 1 and long_axes[0] != array.axis)
+    layout.last_axis = 0 < array.axis == len(shape)
     if layout.scattered and array.data_bytes > LARGEST_SCATTERED_BYTES:
         raise UsageError(
             f"the samples of {what} are not contiguous, so it must be loaded whole, and it exceeds "

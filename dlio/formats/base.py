@@ -37,6 +37,10 @@ class Layout:
     stream: Stream | None = None
     repeats: bool = True  # whether every file of its recipe has this layout, given samples of one size
     scattered: bool = False  # whether the samples are not the rows of a C-order array, so that it is read whole
+    last_axis: bool = False
+    holds: tuple[
+        str, ...
+    ] = ()  # what the samples are, in words that should agree between files; empty ones say nothing
     notes: tuple[str, ...] = ()
     detail: Any = None  # for the format's own index
 

@@ -51,6 +51,7 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     array = array._replace(axis=arrays.sample_axis(source.path, array.shape, labels, workload, bool(recipe)))
     size = info.compress_size if stream.codec == "stored" else info.file_size
     layout = arrays.layout_of(source, array, f"the array {key} in {source.path}", size)
+    layout.holds = (f"the array {key}",)
     crc = -1 if header_crc == info.CRC else info.CRC
     stored = _StoredMember(info.header_offset, stream.start - info.header_offset, crc)
     layout.detail = _Detail(array, stored if stream.codec == "stored" and layout.count else None)

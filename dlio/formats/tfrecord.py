@@ -38,6 +38,7 @@ def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
     while True:
         found = ends[0][:0]
         if last > _HOP_BYTES and isinstance(data, Source):
+            data.progress()
             found = kernel.hop(data.reader, data.meter, data.file, at, data.size, _HOP_BYTES)
         if not len(found):
             block = data.read_at(at, BLOCK_BYTES)
@@ -125,8 +126,8 @@ class _Index(Index):
         if len(choices) > 1:
             one, other, *_ = choices.values()
             raise UsageError(
-                f"{paths[one]} and {paths[other]} hold their samples in different features. "
-                "Set dataset.key to one that both have, or keep them in different folders."
+                f"{paths[one]} and {paths[other]} hold their samples in different features, or with different types. "
+                "Set dataset.key to one that is alike in both, or keep them in different folders."
             )
         self._key, self._kind = next(iter(choices), (b"", kernel.WHOLE_RECORD))
         self.copies = self._kind == kernel.INTEGERS

@@ -1,6 +1,7 @@
 """One file, read with blocking calls that are counted like any other: for indexing, and for libraries."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,18 @@ from dlio._native.reads import Meter, Reader
 class Source(io.RawIOBase):
     """A read-only file object for h5py and zipfile, with `read_at` for the formats' own scans."""
 
-    def __init__(self, reader: Reader, meter: Meter, file: int, path: str, size: int) -> None:
+    def __init__(
+        self, reader: Reader, meter: Meter, file: int, path: str, size: int, progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """`progress` is called before each read."""
+        self.progress = progress
         self.reader, self.meter, self.file = reader, meter, file
         self.path, self.size = path, size
         self._position = 0
 
     def _fill(self, offset: int, out: Bytes) -> int:
         length = max(0, min(len(out), self.size - offset))
+        self.progress()
         if length:
             self.reader.read(np.array([[self.file, 0, length, offset, 0, 0]], np.int64), out, self.meter)
         return length

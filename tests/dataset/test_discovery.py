@@ -96,6 +96,12 @@ def test_a_damaged_shard_with_no_suffix_is_not_passed_over():
         load("part-*")
 
 
+def test_a_data_suffix_outweighs_the_name_of_a_stray():
+    for name in ("_a", "license_plates", "readme_vectors"):
+        np.save(name, np.ones((2, 3)))
+    assert len(load(".")) == 6
+
+
 def test_the_layout_of_2020():
     for number in range(2):
         np.savez(f"img_{number}_of_2.npz", x=np.ones((8, 8, 5)), y=np.zeros(5))

@@ -67,6 +67,15 @@ def test_any_spelling_of_one_table(marks, encoding, newline, title, quoting, row
         b"x,mixed,y\n1,7,2.5\n3,bob,4\n",
         b"x,mixed,y\n1,bob,2.5\n3,7,4\n",
         b"x,y,\n1,2.5,\n3,4,\n",
+        b"Datum;a;b\n01.02.2024;1;2,5\n02.02.2024;3;4,0\n",
+        b"x;1;2,5\ny;3;4,0\n",
+        b"1\t7,8,9,6\t2.5\n3\t4,5,6,7\t4\n",
+        b'1,"a;5;b",2.5\n3,"c;6;d",4\n',
+        b"1,2.5,a;5\n3,4,b;6\n",
+        b"0,1,label\n1,2.5,cat\n3,4,cat\n",
+        b"name,2019,2020\nx,1,2.5\ny,3,4\n",
+        b"Report,2024\na,b\n1,2.5\n3,4\n",
+        b"a,b\r\n1,2.5\r\n3,4\r\n\x1a",
         b"1,a;b,2.5\n3,c;d,4\n",
         b"2020-01-01,1,2.5\n2020-01-02,3,4\n",
     ],
@@ -80,6 +89,19 @@ def test_files_of_several_dialects_and_a_column_that_is_text_in_one():
     Path("1.csv").write_text("x;id;y\n1;7;2,5\n3;8;4\n", "utf-16")
     Path("2.csv").write_text("x,id,y\n1,a7,2.5\n3,b8,4\n")
     assert_read(".", [*TWO_ROWS, *TWO_ROWS])
+
+
+def test_one_column_of_decimal_commas_beside_text():
+    frame = pandas.DataFrame({"Name": [f"x{i}" for i in range(300)], "Preis": np.arange(300) + 0.25})
+    frame.to_csv("a.csv", sep=";", decimal=",", index=False)
+    assert_read("a.csv", frame[["Preis"]].to_numpy())
+
+
+@pytest.mark.parametrize("other", ["b,a\n2,1\n", "1,2,3\n"])
+def test_files_with_other_columns_get_a_warning(other):
+    Path("1.csv").write_text("a,b\n1,2\n")
+    Path("2.csv").write_text(other)
+    assert any("not alike" in warning for warning in run("*.csv")["warnings"])
 
 
 def test_text_columns_are_named_in_a_warning():

@@ -5,11 +5,12 @@ import random
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
 import dlio
-from tests.support import COMPRESSIONS, FORMATS, flip, generate, load
+from tests.support import COMPRESSIONS, FORMATS, error_of, flip, generate, load
 
 
 def forget_manifest():
@@ -109,6 +110,16 @@ def test_any_damage_to_an_array_that_is_read_whole(save):
 def test_any_damage_to_a_spreadsheet(encoding):
     Path("a.csv").write_text("Größen\r\n\r\nx;name;y\r\n" + '1,5;"a;\nb";2\r\n' * 6, encoding)
     assert_right_or_refused(Path("a.csv"), "a.csv", checked=False)
+
+
+@pytest.mark.parametrize("words", [("inspect", "a.h5"), ("run", "dataset.data_folder=a.h5")])
+def test_a_file_on_which_hdf5_loops_for_ever_ends_a_command(words):
+    with h5py.File("a.h5", "w") as file:
+        file["d"] = ["a", "bcd"]
+    data = bytearray(Path("a.h5").read_bytes())
+    data[data.index(b"GCOL") + 72] = 0
+    Path("a.h5").write_bytes(data)
+    assert "a.h5" in error_of(*words, "storage.stall_timeout=0.5", status=1)
 
 
 def test_a_bomb_is_refused():

@@ -78,13 +78,36 @@ def _is_number(field: str, delimiter: str) -> bool:
     return bool(plain) and csvtext.is_number(plain if delimiter == "," else plain.replace(b",", b"."))
 
 
-def _fitness(text: str, delimiter: str) -> tuple[bool, float, int]:
-    """Return whether a delimiter gives most rows one width above 1, the share of numbers in them, and that width."""
+class _Fit(NamedTuple):
+    """How well a delimiter splits a text."""
+
+    flawless: bool  # every row has one width
+    numbers: float  # in a row
+
+
+def _fit(text: str, delimiter: str) -> _Fit | None:
+    """None unless it gives half of the rows one width above 1."""
     rows = _rows(text, delimiter) if delimiter in text else []
     width, count = Counter(map(len, reversed(rows))).most_common(1)[0] if rows else (1, 0)
-    fields = [field for row in rows[-20:] if len(row) == width for field in row[:50]]
-    share = sum(_is_number(field, delimiter) for field in fields) / max(len(fields), 1)
-    return (width > 1 and 2 * count >= len(rows) and (delimiter != " " or share > 0.7)), share, width
+    last = [row[:50] for row in rows if len(row) == width][-20:]
+    fields = [field for row in last for field in row]
+    numbers = sum(_is_number(field, delimiter) for field in fields)
+    if width == 1 or 2 * count < len(rows) or (delimiter == " " and numbers < 0.7 * len(fields)):
+        return None
+    cuts_quotes = delimiter != "," and any(field.count('"') % 2 and re.search(',"|",', field) for field in fields)
+    return None if cuts_quotes else _Fit(count == len(rows), numbers / len(last))
+
+
+def _delimiter(text: str) -> str:
+    """Decimal commas, and lists in a field, make a comma fit many tables that it does not separate."""
+    fits = {mark: fit for mark in ";\t| " if (fit := _fit(text, mark))}
+    comma, other = _fit(text, ","), max(fits, key=lambda mark: fits[mark][::-1], default=",")
+    if not comma or not fits:
+        return other
+    fit = fits[other]
+    if comma.flawless != fit.flawless and (fit.flawless or comma.numbers > fit.numbers):
+        return other if fit.flawless else ","
+    return other if fit.numbers >= comma.numbers or (other == "\t" and fit.numbers) else ","
 
 
 def _decimal(path: str, text: str, delimiter: str) -> str:
@@ -114,10 +137,7 @@ def judge_dialect(path: str, head: bytes, whole: bool, workload: Workload) -> tu
         delimiter, text = delimiter or stated[1], text[stated.end() :]
         start += len(stated[0].encode(encoding))
     if not delimiter and head[start:].translate(None, NUMERIC_BYTES):
-        fitness = {candidate: _fitness(text, candidate) for candidate in ",;\t| "}
-        delimiter = max(
-            (candidate for candidate in fitness if fitness[candidate][0]), key=fitness.__getitem__, default=None
-        )
+        delimiter = _delimiter(text)
     delimiter = delimiter or ","
     if delimiter == keys.csv_decimal and not keys.csv_delimiter:  # one column, which has no delimiter
         delimiter = ";"

@@ -10,8 +10,11 @@ import numpy as np
 from dlio._native import csvtext
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError
+from dlio.units import plural
 
 _QUOTED = re.compile(rb'(?<![^,])(?:"[^"]*")+')
+_FIELD = re.compile(rb'((?:"[^"]*")*[^,]*),')
+_YEAR = re.compile(rb"(19|20)\d\d")
 
 
 class Heading(NamedTuple):
@@ -36,15 +39,23 @@ def _advice(what: str, header: bool) -> str:
 
 
 def _has_numbers_as_names(rows: Sequence[bytes]) -> tuple[bool, tuple[str, ...]]:
-    """pandas writes the columns' numbers as the header of a frame that has no names."""
-    labels = rows[0].removeprefix(b",")
-    columns = labels.count(b",") + 1
-    if len(rows) < 2 or not labels.startswith(b"0") or labels != ",".join(map(str, range(columns))).encode():
+    """pandas writes the columns' numbers where a frame has no names, and many tables have a column for each year."""
+    if len(rows) < 2:
         return False, ()
-    if labels != rows[0] or b"." in rows[1]:
-        return True, ()
-    header = columns > 1 and not rows[1].startswith(b"%d," % columns)
-    return header, (_advice("the row 0,1,2,...", header),)
+    first, second = ([x.strip(b'" ') for x in _FIELD.findall(row + b",")] for row in rows)
+    pairs = [(a, b) for a, b in zip(first, second, strict=False) if a and csvtext.is_number(a)]
+    if not pairs or not all(above.isdigit() and len(above) < 10 for above, _ in pairs):
+        return False, ()
+    labels = [int(above) for above, _ in pairs]
+    if labels == list(range(len(labels))):
+        if not first[0] or any(b"." in below for _, below in pairs):
+            return True, ()
+        header = len(labels) > 1 and pairs[0][1] != b"%d" % len(labels)
+        return header, (_advice("the row 0,1,2,...", header),)
+    years = len(labels) > 1 and labels == sorted(set(labels)) and all(_YEAR.fullmatch(above) for above, _ in pairs)
+    if years and not any(_YEAR.fullmatch(below) for _, below in pairs):
+        return True, (_advice("a row of years", True),)
+    return False, ()
 
 
 def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Heading:
@@ -66,8 +77,11 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
     for number, row in enumerate(kinds[:-1], 1):
         if len(row) != columns and (row == 2).any():
             above = number
-        elif len(row) != columns or (row[numeric] == 1).any() or stated is False:
+        elif len(row) != columns or stated is False:
             break
+        elif (row[numeric] == 1).any():  # a title may have a number, but then a word too, and a header below it
+            if named or not (row[numeric] == 2).any():
+                break
         elif (row[numeric] == 2).any():
             above = named = number
     notes: tuple[str, ...] = ()
@@ -94,7 +108,5 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
             "Set dataset.csv_decimal=, for the first, or dataset.csv_header=false for the second."
         )
     if titles := above - bool(named):
-        notes += (
-            f"{titles} of the rows above a CSV table {'was' if titles == 1 else 'were'} passed over as its title.",
-        )
+        notes += (f"Passed over {plural(titles, 'row')} of text above the numbers of a CSV table, beside any header.",)
     return Heading(above, named == above > 0, columns, notes)

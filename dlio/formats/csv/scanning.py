@@ -2,6 +2,7 @@
 
 import csv
 import io
+import sys
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -121,6 +122,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     judged = bounds[heading.rows : None if trailing else max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))]
     is_text = b"" if recipe else _text_columns(opened(), dialect, judged, heading.columns, trailing)
     layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else ())
+    if not recipe:
+        layout.holds = (plural(heading.columns, "column"), sys.intern(",".join(layout.detail.names)))
     layout.record_bytes, layout.decoded_bytes = layout.stored_bytes / layout.count, 8 * (heading.columns - sum(is_text))
     return layout
 

@@ -182,6 +182,7 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
             return _varying(dataset, count, what, source)
         storage, obstacle = _storage(dataset, source.path)
         layout = Layout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
+        layout.holds = (f"the dataset {dataset.name}",)
         layout.dtype, layout.shape = dataset.dtype.base, (*shape, *dataset.dtype.shape)
     layout.repeats = not storage.filters
     if storage.chunks is None:
