@@ -75,7 +75,7 @@ def test_ten_times_the_dataset(benchmark, note, tmpfs, name, small, large):
         rate = statistics.median(epoch["samples_per_second"] for epoch in result["train"]["epochs"])
         return result["per_rank"][0]["peak_rss_bytes"], rate
 
-    (rss, rate), (large_rss, large_rate) = measure(*small, 5), benchmark.pedantic(measure, (*large, 1))
+    (rss, rate), (large_rss, large_rate) = measure(*small, 5), benchmark.pedantic(measure, (*large, 3 if large[0] > 1000 else 1))
     memory, slower = large_rss / rss, rate / large_rate
     note(
         f"{memory:12.2f}x the memory ({large_rss >> 20} MiB), {slower:.2f}x the time a sample",

@@ -32,9 +32,9 @@ cdef class Waiter:
             while now < wake:
                 nap_until(wake)
                 now = now_ns()
-            # Nine steps up for one down: the margin settles where a tenth of the sleeps overrun it.
+            # Up by what a sleep overran, and down by 1 us: the margin settles where the mean overrun is about that.
             if last:
-                self.margin_ns += 9000 if now > until else -1000
+                self.margin_ns += max(<int64_t>9000, min(now - until, <int64_t>100000)) if now > until else -1000
                 self.margin_ns = max(<int64_t>LEAST_MARGIN_NS, min(self.margin_ns, <int64_t>MOST_MARGIN_NS))
         elif not self.busy:
             self.margin_ns = max(<int64_t>LEAST_MARGIN_NS, self.margin_ns - 100)
