@@ -19,6 +19,8 @@ _JOB_FILES = 1024  # opening so many takes longer than reading a job of the usua
 _WINDOWS_AN_EPOCH = 32
 _WINDOWS_QUEUED = 3  # one being used, one being read, and one for the threads to go on with
 _SMALLEST_ROUND_BYTES = 1 << 20  # for each rank, where ranks read together
+_FEWEST_WINDOWS_AN_EPOCH = 8  # where larger ones save requests
+_MOST_EXTRA_REQUESTS = 0.05  # beside a reader whose every request is a whole transfer, as tf.data's are
 ROUNDS_AT_ONCE = 2  # a group's reader reads one while it sends another
 SAMPLE_OVERHEAD_BYTES = 160  # a sample's rows in the tables, which matter where samples are tiny
 
@@ -35,11 +37,13 @@ class Shape(NamedTuple):
     samples_a_file: float
     samples: int  # in the share
     together: int = 1  # neighbouring samples that are stored as one
+    even: bool = True  # whether samples are all of one size
 
     @classmethod
     def of(cls, index: Index, ranks: int) -> "Shape":
         a_file, a_rank = index.samples / len(index.paths), -(-index.samples // ranks)
-        return cls(index.stored_bytes(), index.decoded_bytes(), a_file, a_rank, index.together)
+        even = all(x.bounds is None for x in index.layouts) and len({x.stride for x in index.layouts if x.count}) == 1
+        return cls(index.stored_bytes(), index.decoded_bytes(), a_file, a_rank, index.together, even)
 
 
 class Sizing(NamedTuple):
@@ -56,6 +60,24 @@ def for_all_accelerators(workload: Workload) -> Workload:
     reader, times = workload.reader, workload.train.accelerators_per_rank
     names = ("read_threads", "computation_threads", "interleave_files", "prefetch_size")
     return completed(workload, {f"reader.{name}": times * value for name in names if (value := getattr(reader, name))})
+
+
+def _extra_requests(samples: float, transfers_each: float, *, even: bool) -> float:
+    """A run of whole samples ends in a short request. Return the share that those add, for runs of so many samples."""
+    if not even:
+        return 0.5 / (samples * transfers_each)
+    fewer, more = math.floor(samples), samples % 1
+    requests = (1 - more) * math.ceil(fewer * transfers_each) + more * math.ceil((fewer + 1) * transfers_each)
+    return requests / (samples * transfers_each) - 1
+
+
+def _in_whole_transfers(least: int, most: int, samples_a_batch: float, transfers_each: float, *, even: bool) -> int:
+    """Return the smallest window that adds few requests, or else the best. A batch has so many samples of each run."""
+    best, window = (math.inf, least), least
+    while window <= most and best[0] > _MOST_EXTRA_REQUESTS:
+        best = min(best, (_extra_requests(window * samples_a_batch, transfers_each, even=even), window))
+        window += 1 + window // 32
+    return best[1]
 
 
 def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rounds: bool) -> Sizing:
@@ -79,6 +101,15 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
 
     bound = reader.queue_bytes or memory_bytes // 2
     window = max(1, min(lanes * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
+    if 0 < transfer < stored * shape.samples_a_file and shape.samples_a_file > 1 and shape.together == 1:
+        most = min(
+            shape.samples // _FEWEST_WINDOWS_AN_EPOCH // reader.batch_size, bound / _WINDOWS_QUEUED // batch_bytes
+        )
+        even = shape.even and lanes == reader.interleave_files  # or else a file's run is cut for several threads
+        window = _in_whole_transfers(window, int(most), reader.batch_size / lanes, stored / transfer, even=even)
+        job_samples = max(
+            job_samples, min(window * reader.batch_size // lanes, int(1 / _MOST_EXTRA_REQUESTS * transfer / stored))
+        )
     if in_rounds:
         least = math.ceil(_SMALLEST_ROUND_BYTES / stored / reader.batch_size)
         window = max(window, min(least, int(bound / batch_bytes)))
