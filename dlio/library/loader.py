@@ -1,11 +1,12 @@
 """One epoch of batches, for a loop of your own."""
 
-import operator
 import os
 import weakref
+from collections.abc import AsyncIterator, Iterator
+from numbers import Integral
 from typing import Self
 
-from dlio.cluster import connect
+from dlio.cluster import Cluster, connect
 from dlio.cluster.watchdog import Watchdog
 from dlio.dataset.discovery import discover
 from dlio.dataset.listing import absolute
@@ -19,6 +20,20 @@ from dlio.workload import Workload
 from dlio.workload.schema import completed
 
 
+def checked_epoch(epoch: int) -> int:
+    if not isinstance(epoch, Integral) or not 0 <= epoch < 2**63:
+        raise UsageError(f"an epoch is counted from 0, and cannot be {epoch!r}.")
+    return int(epoch)
+
+
+def for_loading(workload: Workload, cluster: Cluster) -> Workload:
+    """Return the workload as the library's loaders read it. Every rank calls this."""
+    if checked(workload).reader.use_framework_loader:
+        log.warning("reader.use_framework_loader has no effect: only a run reads with a framework's loader.")
+    folder = cluster.first(lambda: absolute(workload.dataset.data_folder))  # the caller may chdir
+    return completed(workload, {"dataset.data_folder": folder, "reader.use_framework_loader": False})
+
+
 def _close(epoch: Epoch, feed: Feed, process: int, *, abort: bool) -> None:
     if os.getpid() == process:
         epoch.close(abort=abort)
@@ -29,18 +44,16 @@ class Loader:
     """The batches of one epoch of an existing dataset, for `for` or `async for`, once.
 
     Under mpiexec every rank makes one, and gets its own share. Reading begins at `with` or at the first batch.
-    Warnings go to the logger `dlio`.
+    Outside `with`, leaving a loop early closes it. Warnings go to the logger `dlio`.
     """
 
     def __init__(self, workload: Workload, epoch: int = 0) -> None:
-        if not 0 <= operator.index(epoch) < 2**63:
-            raise UsageError(f"an epoch is counted from 0, and cannot be {epoch}.")
-        cluster, self._process, self._taken = connect(), os.getpid(), 0
+        epoch, cluster = checked_epoch(epoch), connect()
+        self._process, self._taken, self._entered = os.getpid(), 0, False
         with cluster.together():
-            folder = cluster.first(lambda: absolute(checked(workload).dataset.data_folder))  # the caller may chdir
-            dataset = discover(completed(workload, {"dataset.data_folder": folder}), cluster)
+            dataset = discover(for_loading(workload, cluster), cluster)
             self._feed = Feed(dataset, cluster, single=True)
-            self._epoch = self._feed.epoch(int(epoch))
+            self._epoch = self._feed.epoch(epoch)
             self._abort = weakref.finalize(self, _close, self._epoch, self._feed, self._process, abort=True)
         self._cluster, self._watchdog = cluster, Watchdog(cluster.rank)
         self._watchdog.timeout = workload.storage.stall_timeout
@@ -65,12 +78,18 @@ class Loader:
         with self._watchdog.watching(self._epoch.stalls):
             self._watchdog.inspect()
 
+    def _fail(self, error: DlioError) -> None:
+        self._cluster.note_lone_failure(error)
+        self._abort()
+
     def _take(self) -> Batch | None:
         try:
             batch = self._epoch.take(self._check)
         except DlioError as error:
-            self._cluster.note_lone_failure(error)
-            self._abort()
+            self._fail(error)
+            raise
+        except BaseException:  # a notebook keeps the traceback of an interrupt
+            self._left()
             raise
         if batch is not None:
             self._taken += 1
@@ -81,10 +100,18 @@ class Loader:
             raise DlioError("this Loader was closed before its last batch. Make another.")
         return None
 
-    def __iter__(self) -> Self:
+    def _left(self) -> None:
+        """The caller has stopped taking batches. Closing could wait for other ranks, so their reader stays."""
+        if not self._entered and not self._epoch.serves_others:
+            self.close()
+
+    def _loop(self) -> "_Loop":
         if self._taken == len(self) > 0:
             raise DlioError("this Loader has given its one epoch. Make another: dlio.Loader(workload, epoch=N).")
-        return self
+        return _Loop(self)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._loop()
 
     def __next__(self) -> Batch:
         self._start()
@@ -93,12 +120,19 @@ class Loader:
             raise StopIteration
         return batch
 
-    def __aiter__(self) -> Self:
-        return self.__iter__()
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        return self._loop()
 
     async def __anext__(self) -> Batch:
         self._start()
-        await self._epoch.ready(self._check)
+        try:
+            await self._epoch.ready(self._check)
+        except DlioError as error:
+            self._fail(error)
+            raise
+        except BaseException:  # the traceback of a cancelled task keeps its loop alive
+            self._left()
+            raise
         batch = self._take()
         if batch is None:
             raise StopAsyncIteration
@@ -106,6 +140,7 @@ class Loader:
 
     def __enter__(self) -> Self:
         self._start()
+        self._entered = True
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -118,3 +153,28 @@ class Loader:
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self.__exit__(failure)
+
+
+class _Loop:
+    """What a `for` or an `async for` holds, and drops as it is left, however that happens.
+
+    An async generator would not do: it is closed only on a later turn of the event loop, if there is one.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        return next(self._loader)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        return await anext(self._loader)
+
+    def __del__(self) -> None:
+        self._loader._left()

@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
 import gc
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -90,6 +92,56 @@ def test_a_cancelled_task_ends_the_loader():
 
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(consume(), 0.2))
+
+
+def held():
+    return len(os.listdir("/proc/self/fd")), [one.name for one in threading.enumerate() if one.name.startswith("dlio")]
+
+
+def crowded_loader(**storage):
+    """Its queue is small, so that it is still reading when it is left."""
+    return dlio.Loader(workload(reader={"queue_bytes": "100KiB", "read_threads": 2}, storage=storage))
+
+
+@pytest.mark.parametrize("way", ["break", "raise", "async break", "cancel a step", "cancel a wait", "stall"])
+def test_leaving_a_loop_closes_a_loader_that_is_still_referred_to(way):
+    generate("tfrecord", 3, 50, 40_000)
+
+    async def consume(loader):
+        async for _ in loader:
+            if way == "async break":
+                break
+            await asyncio.sleep(1000)
+
+    async def main():
+        gc.collect()
+        before, waits = held(), way in ("cancel a wait", "stall")
+        loader = crowded_loader(added_latency=1000 if waits else None, stall_timeout=0.05 if way == "stall" else 0)
+        assert held() != before
+        if way in ("break", "raise"):
+            with contextlib.suppress(KeyError):
+                for _ in loader:
+                    if way == "raise":
+                        raise KeyError
+                    break
+        else:
+            task = asyncio.create_task(consume(loader))
+            await asyncio.wait([task], timeout=0.2 if way.startswith("cancel") else None)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled() or isinstance(task.exception(), dlio.DlioError) == (way == "stall")
+        assert held() == before
+        with pytest.raises(dlio.DlioError, match="closed"):
+            next(loader)
+
+    asyncio.run(main())
+
+
+def test_inside_with_a_loop_can_be_taken_up_again():
+    generate()
+    with dlio.Loader(workload()) as loader:
+        first = next(iter(loader))
+        assert [batch.ids[0] for batch in (first, *loader)] == list(range(10))
 
 
 def test_the_library_is_quiet_and_loads_no_mpi_or_framework():
