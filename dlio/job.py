@@ -16,6 +16,8 @@ from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
 from dlio.dataset.resolving import check_comparable, resolve_recipe
 from dlio.errors import DlioError, UsageError
 from dlio.formats.recipe import Recipe
+from dlio.frameworks.feed import FrameworkFeed
+from dlio.frameworks.keys import check_keys, check_packages, key_warnings
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.result import Document, Facts, build_bare_document, build_document
 from dlio.metrics.tally import RankTally, peak_rss_bytes
@@ -50,6 +52,8 @@ class Job:
             self._facts.workload, warnings = _resolved_for_generating(workload)
             self._facts.warnings += warnings + idle_without_training(workload)
             return
+        if workload.reader.use_framework_loader:
+            check_keys(workload)
         check_means(workload, cluster.hosts)
         where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
         if workflow.checkpoint:
@@ -63,6 +67,9 @@ class Job:
                 workload if reads else without_reading(workload)[0], recipe, cluster.size, files
             )
             check_comparable(resolved, recipe)
+            if workload.reader.use_framework_loader:
+                check_keys(resolved)
+                check_packages(resolved)
             sizes = delivered(resolved, dealt(resolved, files, recipe.num_samples_per_file, cluster.size))
             self._check_steps(steps_for(workload, int(sizes.max())))
         cluster.sync()
@@ -93,6 +100,22 @@ class Job:
         facts.warnings += dataset.warnings + self._check_steps(steps_for(workload, int(sizes.max())))
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
+    def _feed(self, dataset: Dataset, stack: ExitStack) -> Feed | FrameworkFeed:
+        facts, reader = self._facts, self._workload.reader
+        if reader.use_framework_loader:
+            facts.warnings += key_warnings(dataset.workload)
+            return FrameworkFeed(dataset, self._cluster)
+        feed = stack.enter_context(closing(Feed(dataset, self._cluster)))
+        facts.means = Means(feed.sizing.decode_threads, feed.sizing.cramped)
+        facts.groups, facts.readers, facts.shares_a_file = feed.groups, feed.readers, feed.shares_a_file
+        if feed.shares_a_file and reader.read_threads > 1:
+            facts.warnings.append(
+                "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
+            )
+        if feed.groups:
+            facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
+        return feed
+
     def _work(self) -> None:
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
@@ -112,15 +135,8 @@ class Job:
                 stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
                 path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
                 trace = stack.enter_context(closing(Trace(path, cluster.rank)))
-            feed = stack.enter_context(closing(Feed(dataset, cluster)))
-            facts.random_seed, facts.means = feed.random_seed, Means(feed.sizing.decode_threads, feed.sizing.cramped)
-            facts.groups, facts.readers, facts.shares_a_file = feed.groups, feed.readers, feed.shares_a_file
-            if feed.shares_a_file and workload.reader.read_threads > 1:
-                facts.warnings.append(
-                    "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
-                )
-            if feed.groups:
-                facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
+            feed = self._feed(dataset, stack)
+            facts.random_seed = feed.random_seed
             Runner(dataset, cluster, self._tally, self._progress, trace).train(feed)
 
     def _write(self) -> None:

@@ -13,6 +13,7 @@ from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
 from dlio.dataset.resolving import is_described, rereading, resolve_recipe
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
+from dlio.frameworks.keys import check_keys, key_warnings
 from dlio.pipeline.feed import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
 from dlio.pipeline.sizing import (
@@ -45,7 +46,8 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
             warnings.append(f"{folder} does not exist, and workflow.generate_data is false.")
         elif workload.workflow.generate_data and not Path(folder, MANIFEST).exists() and size > free_bytes(folder):
             warnings.append(f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free.")
-        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), writer.together)
+        even = not recipe.record_length_bytes_stdev
+        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), writer.together, even)
     else:
         dataset = discover(workload, Cluster(), ranks=ranks)
         workload, warnings, index = dataset.workload, dataset.warnings, dataset.index
@@ -54,6 +56,10 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
         shape = Shape.of(index, ranks)
 
+    if workload.reader.use_framework_loader:
+        check_keys(workload)
+        warnings += key_warnings(workload)
+        warnings.append("The bytes read and the memory are those of dlio's own pool. A framework's loader takes more.")
     try:
         check_direct(workload, folder)
     except UsageError as refusal:  # the run may be meant for another host

@@ -1,6 +1,5 @@
 """The loop."""
 
-import time
 from contextlib import closing
 from functools import partial
 from time import perf_counter
@@ -10,8 +9,10 @@ from dlio.cluster import Cluster
 from dlio.compute import make_step
 from dlio.dataset.discovery import Dataset
 from dlio.errors import KnockOnError
+from dlio.frameworks.epoch import FrameworkEpoch
+from dlio.frameworks.feed import FrameworkFeed
 from dlio.metrics.progress import Progress, log
-from dlio.metrics.tally import EpochTally, RankTally, device_bytes_read
+from dlio.metrics.tally import EpochTally, RankTally, cpu_seconds, device_bytes_read
 from dlio.metrics.trace import Trace
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.feed import Feed
@@ -31,7 +32,7 @@ class Runner:
         self._step = make_step(self._workload, cluster.rank, cluster.check)
         self._checkpointer = Checkpointer(self._workload, cluster, tally.checkpointing)
 
-    def _steps(self, number: int, epoch: Epoch, tally: EpochTally) -> None:
+    def _steps(self, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
         cluster, train, trace = self._cluster, self._workload.train, self._trace
         stretch = partial(
@@ -61,10 +62,10 @@ class Runner:
                 show(count)
         epoch.take(cluster.check)  # there is no batch left, but there may be an error
 
-    def _epoch(self, number: int, epoch: Epoch) -> EpochTally:
+    def _epoch(self, number: int, epoch: Epoch | FrameworkEpoch) -> EpochTally:
         tally = EpochTally(epoch.reading, epoch.samples_dropped)
         self._tally.epochs.append(tally)
-        cpu, device = time.process_time(), device_bytes_read()
+        cpu, device = cpu_seconds(), device_bytes_read()
         try:
             with self._cluster.watchdog.watching(epoch.probe):
                 self._steps(number, epoch, tally)
@@ -76,11 +77,11 @@ class Runner:
                 raise own from None
             raise
         finally:
-            tally.cpu_seconds, after = time.process_time() - cpu, device_bytes_read()
+            tally.cpu_seconds, after = cpu_seconds() - cpu, device_bytes_read()
             tally.device_bytes_read = None if device is None or after is None else after - device
         return tally
 
-    def train(self, feed: Feed) -> None:
+    def train(self, feed: Feed | FrameworkFeed) -> None:
         epochs = self._workload.train.epochs
         for number in range(epochs):
             with closing(feed.epoch(number)) as epoch:

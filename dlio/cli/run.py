@@ -50,6 +50,13 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
     shares = {"computing": "compute_seconds", "waiting for data": "stall_seconds"}
     if result["ranks"] > 1:
         shares["waiting for other ranks"] = "sync_seconds"
+    rate = f"{train['samples_per_second']:,.1f} samples/s"
+    if io["bytes_read"] is None:
+        rate += f", {format_bytes(train['sample_bytes'] / seconds)}/s of samples"
+        read = f"by {'tf.data' if reader['access'] == 'stream' else 'a DataLoader'}, whose requests are not counted"
+    else:
+        rate += f", {format_bytes(io['bytes_per_second'])}/s"
+        read = f"{format_bytes(io['bytes_read'])} in {plural(io['reads'], 'request')}"
     rows = [
         (
             "Dataset",
@@ -62,10 +69,10 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
             f"{plural(train['steps'], 'step')} with batches of up to {plural(reader['batch_size'], 'sample')}, "
             f"in {format_seconds(seconds)}",
         ),
-        ("Throughput", f"{train['samples_per_second']:,.1f} samples/s, {format_bytes(io['bytes_per_second'])}/s"),
+        ("Throughput", rate),
         ("Utilisation (AU)", utilisation),
         ("Time", ", ".join(f"{train[field] / seconds:.0%} {name}" for name, field in shares.items())),
-        ("Read", f"{format_bytes(io['bytes_read'])} in {plural(io['reads'], 'request')}{cached}"),
+        ("Read", read + cached),
     ]
     if io["reads"]:
         median, tail = (format_seconds(io["read_seconds"][name]) for name in ("p50", "p99"))

@@ -35,7 +35,7 @@ def _of_amplification(io: dict[str, Any]) -> Iterator[str]:
             f"Read amplification: {times:.1f} bytes were read for each stored byte of the samples delivered, "
             "so bytes a second overstates the useful rate."
         )
-    if device >= MOST_AMPLIFICATION * io["bytes_read"] > _NOTICEABLE_BYTES:
+    if device >= MOST_AMPLIFICATION * (io["bytes_read"] or 0) > _NOTICEABLE_BYTES:
         yield (
             f"Read amplification: the kernel fetched {format_bytes(device)} to serve {format_bytes(io['bytes_read'])}, "
             "in whole pages and by reading ahead. reader.odirect=true reads only what is asked for."

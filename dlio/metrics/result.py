@@ -19,13 +19,13 @@ Document = dict[str, Any]
 
 
 class Result:
-    """What a run measured."""
+    """What a run, or `stress`, measured."""
 
     def __init__(self, document: Document) -> None:
         self._document = document
 
     def to_dict(self) -> Document:
-        """Return what `result.json` holds."""
+        """Return what `result.json` holds; from `stress`, the fields that apply."""
         return copy.deepcopy(self._document)
 
     def __repr__(self) -> str:
@@ -132,7 +132,9 @@ def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseExcept
     epochs = list(zip(*(tally.epochs for tally in tallies), strict=False))
     train: Document = _train(epochs) | {"epochs": [_train([epoch]) for epoch in epochs]}
     file_system = facts.dataset["file_system"] if facts.dataset else None
-    io = io_section(epochs, train["seconds"], file_system, facts.own_bytes, direct=facts.workload.reader.odirect)
+    reader = facts.workload.reader
+    counted = not reader.use_framework_loader
+    io = io_section(epochs, train["seconds"], file_system, facts.own_bytes, direct=reader.odirect, counted=counted)
     per_rank = _per_rank(facts.hosts, tallies)
     checkpointed = any(tally.checkpointing.count for tally in tallies)
     interrupted = isinstance(error, KeyboardInterrupt)
@@ -163,6 +165,8 @@ def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseExcept
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }
+    for rank in () if counted else per_rank:
+        rank.update(bytes_read=None, active_seconds=None)
     cachings = [tally.reading.caching for epoch in epochs for tally in epoch]
     document["warnings"] = [*facts.warnings, *cautions(facts.workload, document, cachings)]
     document["verdict"] = judge(facts.workload, document, facts.means)

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -81,6 +82,12 @@ def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
         return dict.fromkeys(("mean", "p50", "p99", "max"))
     mean, most = merged.total_ns / merged.count / 1e9, merged.most_ns * 1e-9
     return {"mean": mean, "p50": merged.quantile(0.5), "p99": merged.quantile(0.99), "max": most}
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of this process, and of the workers that it has seen to their end."""
+    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + workers.ru_utime + workers.ru_stime
 
 
 def peak_rss_bytes() -> int:

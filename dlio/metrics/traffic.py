@@ -37,6 +37,13 @@ def _cache(tallies: Sequence[EpochTally], bytes_read: int, file_system: str | No
     return {"device_bytes_read": device, "cached_percent": cached, "cached_from": source}
 
 
+def _seen_by_the_kernel(tallies: Sequence[EpochTally], needed: float, file_system: str | None) -> dict[str, Any]:
+    """With no count of the bytes read, those `needed` by the samples stand in for it."""
+    cache = _cache(tallies, round(needed), file_system, direct=False)
+    device = cache["device_bytes_read"]
+    return cache | {"device_amplification": device / needed if needed and device is not None else None}
+
+
 def io_section(
     epochs: Sequence[Sequence[EpochTally]],
     seconds: float | None,
@@ -44,8 +51,12 @@ def io_section(
     own_bytes: float,
     *,
     direct: bool,
+    counted: bool,
 ) -> dict[str, Any]:
-    """`epochs` holds, for each epoch, the tallies of the ranks. The mean sample takes `own_bytes` on the storage."""
+    """`epochs` holds, for each epoch, the tallies of the ranks. The mean sample takes `own_bytes` on the storage.
+
+    The calls of someone else's loader are not `counted`.
+    """
     tallies = [tally for epoch in epochs for tally in epoch]
     readings = [tally.reading for tally in tallies]
     bytes_read = sum(reading.bytes_read for reading in readings)
@@ -53,7 +64,7 @@ def io_section(
     needed = own_bytes * sum(tally.samples for epoch in from_storage for tally in epoch)
     cache = _cache(tallies, bytes_read, file_system, direct)
     device = cache["device_bytes_read"]
-    return {
+    section: dict[str, Any] = {
         "bytes_read": bytes_read,
         "bytes_per_second": bytes_read / seconds if seconds else None,
         "reads": sum(reading.reads.count for reading in readings),
@@ -72,3 +83,7 @@ def io_section(
         "queue_full_seconds": sum(reading.queue_full_seconds for reading in readings),
         "queue_peak_bytes": max((reading.queue_peak_bytes for reading in readings), default=None),
     }
+    if counted:
+        return section
+    unknown = {name: spread(()) if isinstance(value, dict) else None for name, value in section.items()}
+    return unknown | _seen_by_the_kernel(tallies, own_bytes * sum(tally.samples for tally in tallies), file_system)

@@ -8,7 +8,7 @@ from dlio.workload import Workload
 
 # AU leaves out each epoch's first step. Where waiting for that takes more of the run than this, AU hides the storage.
 MOST_HIDDEN = 0.25
-_SATURATED = 0.85  # of a host's cores
+SATURATED = 0.85  # of a host's cores
 MOST_AMPLIFICATION = 1.5
 
 Document = dict[str, Any]
@@ -26,7 +26,11 @@ def judge(workload: Workload, result: Document, means: Means) -> dict[str, str |
     if result["status"] != "ok" or not train["samples"]:
         return {"bound": None, "text": None}
     bound, text = (
-        _compute(workload, result) or _spinning(workload, result) or _sync(result) or _data(workload, result, means)
+        _compute(workload, result)
+        or _spinning(workload, result)
+        or _sync(result)
+        or _framework(workload, result)
+        or _data(workload, result, means)
     )
     if (times := result["io"]["read_amplification"] or 0) >= 2 * MOST_AMPLIFICATION and bound in ("storage", "client"):
         text += (
@@ -51,7 +55,7 @@ def _compute(workload: Workload, result: Document) -> tuple[str, str] | None:
         return None
     when = "the steps in which they had a batch" if train["empty_steps"] and not idle_ranks else "the time"
     computed = f"the accelerators computed for {busy:.1f}% of {when}"
-    if not result["io"]["reads"]:
+    if result["io"]["reads"] == 0:
         return "compute", f"Nothing was read, and {computed}. That is the most that a run with these steps can reach."
     if workload.reader.read_type == "memory" and workload.train.epochs > 1:
         return (
@@ -109,7 +113,7 @@ def _spinning(workload: Workload, result: Document) -> tuple[str, str] | None:
     full, host = _cores_in_use(workload, result, but_spinning=False)
     ranks = [rank for rank in result["per_rank"] if rank["host"] == host]
     busy = workload.train.compute == "busy" and workload.train.computation_time
-    if not busy or len(ranks) < ranks[0]["host_cores"] or full < _SATURATED or slowed_by(workload, result):
+    if not busy or len(ranks) < ranks[0]["host_cores"] or full < SATURATED or slowed_by(workload, result):
         return None
     return "client", (
         f"The steps of {plural(len(ranks), 'rank')} spin on the {plural(ranks[0]['host_cores'], 'core')} of {host}, "
@@ -119,9 +123,10 @@ def _spinning(workload: Workload, result: Document) -> tuple[str, str] | None:
 
 def slowed_by(workload: Workload, result: Document) -> str | None:
     """Return the key that slows the storage on purpose, if one accounts for half of the reading or more."""
-    io, storage, most = result["io"], workload.storage, max(rank["bytes_read"] for rank in result["per_rank"])
+    io, storage = result["io"], workload.storage
     if not io["reading_seconds"] or not io["active_seconds"]:
         return None
+    most = max(rank["bytes_read"] for rank in result["per_rank"])
     latency = (storage.added_latency or 0) / io["read_seconds"]["mean"]
     link = (
         most / storage.bandwidth_limit / min(io["active_seconds"], io["reading_seconds"])
@@ -142,8 +147,33 @@ def _past_the_cache(workload: Workload, io: Document) -> str:
         return "To test a storage device, put the dataset on one."
     if workload.reader.odirect:
         return "This file system caches even direct reads."
+    if workload.reader.use_framework_loader:
+        evicts = workload.reader.cache == "evict"
+        return "To test the storage, " + ("let nothing else hold the files." if evicts else "use reader.cache=evict.")
     evicting = "" if workload.reader.cache == "evict" else "reader.cache=evict or "
     return f"To test the storage, use {evicting}reader.odirect=true."
+
+
+def _framework(workload: Workload, result: Document) -> tuple[str, str] | None:
+    """A framework's loader shows no timings, so its CPU time has to tell computing from waiting."""
+    if not workload.reader.use_framework_loader:
+        return None
+    train, reader, ranks = result["train"], workload.reader, result["per_rank"]
+    name, seconds = "tf.data" if reader.access == "stream" else "the DataLoader", train["seconds"]
+    waited = f"Steps waited for data for {train['longest_stall_seconds'] / seconds:.0%} of the time"
+    spinning = workload.train.compute == "busy"
+    cores = max(rank["cpu_seconds"] - spinning * rank["compute_seconds"] for rank in ranks) / seconds
+    lanes = reader.read_threads * workload.train.accelerators_per_rank
+    if reader.access == "stream" and workload.dataset.format != "tfrecord":
+        lanes = 1  # the generators share one interpreter
+    compare = "Compare with reader.use_framework_loader=false, which times each request."
+    if cores >= lanes / 2 or _cores_in_use(workload, result, but_spinning=True)[0] >= SATURATED:
+        return "client", f"{waited}, and {name} used {cores:.0%} of a core, so its own work is the limit. {compare}"
+    if reader.preprocess_time * train["samples"] / len(ranks) / (reader.computation_threads or lanes) > seconds / 2:
+        return "client", f"{waited}, mostly for reader.preprocess_time. Try more threads."
+    if (result["io"]["cached_percent"] or 0) >= 90:
+        return "client", f"{waited}, though the data came from memory. {_past_the_cache(workload, result['io'])}"
+    return "storage", f"{waited}, and {name} used only {cores:.0%} of a core, so it waited for the storage. {compare}"
 
 
 def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]:
@@ -175,7 +205,7 @@ def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]
     in_turn = not reader.computation_threads and workload.storage.engine != "io_uring" and not result["collective"]
     rate = f"{format_bytes(io['bytes_read'] / active * (1 + in_turn * working / reading))}/s"
     full, host = _cores_in_use(workload, result, but_spinning=True)
-    if full >= _SATURATED and seconds >= BRIEF_SECONDS:
+    if full >= SATURATED and seconds >= BRIEF_SECONDS:
         return "client", (
             f"{waited}, and the ranks on {host} used {full:.0%} of their cores. "
             "This client's CPU is the limit: use more cores or hosts, or larger requests."

@@ -1,6 +1,5 @@
 """A dataset's epochs, and what outlives one: the buffer pool, and the samples that `read_type=memory` keeps."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -20,6 +19,7 @@ from dlio.pipeline.cache import prepare_cache
 from dlio.pipeline.collective import Member, Server
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.rounds import Rounds
+from dlio.pipeline.seat import Seat
 from dlio.pipeline.setting import Setting
 from dlio.pipeline.shared_file import SharedFile, wait_until_free
 from dlio.pipeline.sizing import Shape, for_all_accelerators, memory_share, size_pipeline
@@ -49,15 +49,17 @@ def check_means(workload: Workload, hosts: Sequence[str]) -> None:
 
 
 class Feed:
-    """Every rank makes one, and asks it for the same epochs. A `single` epoch is neither remembered nor reported."""
+    """Every rank makes one, and asks it for the same epochs. A `single` epoch is neither remembered nor reported.
 
-    def __init__(self, dataset: Dataset, cluster: Cluster, *, single: bool = False) -> None:
+    With a `seat`, a process that is alone reads the samples of that seat, and leaves the page cache as it is.
+    """
+
+    def __init__(self, dataset: Dataset, cluster: Cluster, *, single: bool = False, seat: Seat | None = None) -> None:
         self._index, self._workload, self._cluster = dataset.index, for_all_accelerators(dataset.workload), cluster
         index, reader = self._index, self._workload.reader
-        self.random_seed = None
-        if "random" in (reader.file_shuffle, reader.sample_shuffle):
-            self.random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6)))
-        self._recipe, self._measures = dataset.recipe, not single
+        self._prepares_cache = not seat and (not single or reader.cache == "evict")
+        self._seat = seat = seat or Seat.of(self._workload, cluster)
+        self._recipe, self.random_seed = dataset.recipe, seat.random_seed
         self._pool = Pool()
         self._kept: list[Samples] | None = [] if not single and reader.read_type == "memory" else None
         self._first: tuple[Keys, Share] | None = None
@@ -74,16 +76,17 @@ class Feed:
             and not (index.solid or index.by_library)
         )
         in_rounds = self.shares_a_file or 0 < len(self.groups) < cluster.size
-        memory = memory_share(len(cluster.neighbours))
+        memory = memory_share(seat.ranks_on_host * seat.workers)
         self._communicator = cluster.private_communicator() if in_rounds else None
         memory = min(cluster.gather(memory)) if in_rounds else memory  # for windows of one size on every rank
-        self.sizing = size_pipeline(self._workload, Shape.of(index, cluster.size), memory, in_rounds=in_rounds)
+        shape = Shape.of(index, seat.ranks * seat.workers)
+        self.sizing = size_pipeline(self._workload, shape, memory, in_rounds=in_rounds)
 
     def epoch(self, number: int) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
         cluster, index, workload = self._cluster, self._index, self._workload
-        keys, caching, join = Keys.of(workload, number, self.random_seed or 0), Caching(), None
-        share = self._first[1] if self._first else Share(index, workload, keys, cluster.rank, cluster.size)
+        keys, caching, join = self._seat.keys(workload, number), Caching(), None
+        share = self._first[1] if self._first else self._seat.share(index, workload, number)
         index.begin_epoch()
         if self._invented:
             produce = partial(Stages.replay, rows=partial(self._invented.rows, share), buffers=self._invented.buffers)
@@ -93,7 +96,7 @@ class Feed:
         else:
             produce = partial(Stages.read, keep=None if self._kept is None else self._kept.append)
             self._first, join = None if self._kept is None else (keys, share), self._joiner(number)
-            if self._measures or workload.reader.cache == "evict":
+            if self._prepares_cache:
                 caching = prepare_cache(index, workload, cluster)
         if self.shares_a_file:
             wait_until_free()

@@ -1,0 +1,91 @@
+"""`indexed` access through a real `torch.utils.data.DataLoader`, in the order that the pool would read."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from dlio._native.columns import FILE, ROW
+from dlio.dataset.order import Share
+from dlio.errors import DlioError
+from dlio.formats.base import Index
+from dlio.frameworks.epoch import Batches, Loaded
+from dlio.frameworks.libraries import Library
+from dlio.workload import Workload
+
+_FILES_KEPT_OPEN = 64  # by each worker
+_IDS_AT_ONCE = 8192
+
+
+def _ids(share: Share) -> Iterator[int]:
+    for start in range(0, share.size, _IDS_AT_ONCE):
+        yield from share.ids(start, min(start + _IDS_AT_ONCE, share.size)).tolist()
+
+
+class Samples:
+    """A map-style dataset. Only the workers, each with its own copy, ever open a file."""
+
+    def __init__(self, index: Index, workload: Workload, library: Library) -> None:
+        self._index, self._workload, self._library = index, workload, library
+        self._open: dict[int, tuple[Any, ExitStack]] = {}
+
+    def __len__(self) -> int:
+        return self._index.samples
+
+    def _array(self, file: int) -> Any:
+        if file not in self._open:
+            if len(self._open) >= (1 if self._library.loads_whole else _FILES_KEPT_OPEN):
+                self._open.pop(next(iter(self._open)))[1].close()
+            stack = ExitStack()
+            self._open[file] = self._library.open(file, stack), stack
+        return self._open[file][0]
+
+    def __getitem__(self, number: int) -> Any:
+        """An error is returned: one that is raised would reach the user with the worker's traceback in its message."""
+        file, row = self._index.find(np.array([number]))[0, [FILE, ROW]].tolist()
+        try:
+            sample = self._library.rows(file, self._array(file), row, row + 1)[0]
+        except DlioError as error:
+            return error
+        if self._index.layout(file).count == 1:
+            self._open.pop(file)[1].close()
+        if seconds := self._workload.reader.preprocess_time:
+            time.sleep(seconds)
+        return torch.from_numpy(sample)
+
+    def _collate(self, samples: list[Any]) -> Any:
+        if error := next((sample for sample in samples if isinstance(sample, DlioError)), None):
+            return error
+        return default_collate(samples) if self._library.uniform else torch.cat(samples), len(samples)
+
+    def load(self, share: Share) -> Batches:
+        reader = self._workload.reader
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores hide latency
+            batches = iter(
+                DataLoader(
+                    self,
+                    reader.batch_size,
+                    sampler=_ids(share),
+                    num_workers=reader.read_threads,
+                    collate_fn=self._collate,
+                    timeout=self._workload.storage.stall_timeout,
+                    multiprocessing_context="fork",  # the workers inherit the index
+                    prefetch_factor=max(2, -(-reader.prefetch_size // reader.read_threads)),
+                    generator=torch.Generator(),  # or it would draw from the caller's
+                )
+            )
+        try:
+            for batch in batches:
+                if isinstance(batch, DlioError):
+                    raise batch
+                yield Loaded(batch[0], batch[1], batch[0].nbytes)
+        except RuntimeError as error:  # a worker was killed, ran out of shared memory or did not answer
+            raise DlioError(f"the DataLoader failed: {str(error).strip().splitlines()[-1]}") from None
+        finally:
+            del batches  # which ends the workers, though a traceback may keep this frame

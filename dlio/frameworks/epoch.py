@@ -1,0 +1,67 @@
+"""One epoch of a framework's loader, as the runner takes it."""
+
+from collections.abc import Callable, Generator, Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from dlio.dataset.order import Share, steps_for
+from dlio.errors import DlioError
+from dlio.formats.base import Index
+from dlio.metrics.tally import Caching, Reading
+from dlio.workload import Workload
+
+
+class Loaded(NamedTuple):
+    """A framework's batch."""
+
+    data: Any
+    samples: int
+    sample_bytes: int
+
+    @property
+    def _table(self) -> range:
+        """The native loop counts a batch's samples by the length of this."""
+        return range(self.samples)
+
+
+Batches = Generator[Loaded, None, None]
+
+
+class FrameworkEpoch:
+    """`batches` reads nothing before its first item is asked for, and stops its workers when it is closed."""
+
+    failure = None  # one is known only when `take` raises it
+
+    def __init__(self, batches: Batches, index: Index, workload: Workload, share: Share, caching: Caching) -> None:
+        self._source, self._owed, self._asked_at = batches, share.size, 0.0
+        self.batches = -(-share.size // workload.reader.batch_size)
+        self.steps = steps_for(workload, int(share.sizes.max()))
+        self.samples_dropped = index.samples - int(share.sizes.sum())
+        self.reading = Reading(caching)
+        self.cut: list[Loaded] = []
+
+    def start(self) -> None:
+        """Starting the workers is part of the wait for the first batch, as it is in training."""
+
+    def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
+        if asked_at := self._asked_at:
+            yield perf_counter() - asked_at, lambda: "waiting for the framework's loader"
+
+    def take(self, check: Callable[[], None] = lambda: None) -> Loaded | None:
+        check()
+        if not self._owed:
+            self.close()  # the workers' CPU time and reads are known only once they have ended
+            return None
+        self._asked_at = perf_counter()
+        try:
+            batch = next(self._source, None)
+        finally:
+            self._asked_at = 0.0
+        if batch is None:
+            raise DlioError(f"the framework's loader ended {self._owed} samples early. Did the files change?")
+        self._owed -= batch.samples
+        self.reading.sample_bytes += batch.sample_bytes
+        return batch
+
+    def close(self, *, abort: bool = False) -> None:
+        self._source.close()

@@ -1,0 +1,86 @@
+"""A dataset's epochs, from a framework's loader."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import numpy as np
+
+from dlio.cluster import Cluster
+from dlio.dataset.discovery import Dataset
+from dlio.dataset.order import Share
+from dlio.frameworks.epoch import Batches, FrameworkEpoch
+from dlio.frameworks.keys import check_keys, check_packages, refusal
+from dlio.frameworks.libraries import Library
+from dlio.pipeline.cache import prepare_cache
+from dlio.pipeline.feed import Feed
+from dlio.pipeline.seat import Seat
+from dlio.pipeline.sizing import for_all_accelerators
+from dlio.workload.schema import completed
+
+_FIRST_SAMPLE = {
+    "reader.batch_size": 1,
+    "reader.file_shuffle": "off",
+    "reader.sample_shuffle": "off",
+    "reader.interleave_files": 1,
+    "reader.preprocess_time": 0,
+    "train.accelerators_per_rank": 1,
+    "train.total_training_steps": 1,
+}
+
+
+def _check_layouts(dataset: Dataset, library: Library) -> None:
+    """Refuse files that the library would misread. Its defaults suit one CSV dialect, and only values can tell."""
+    index = dataset.index
+    for file, layout in enumerate(index.layouts):
+        if getattr(layout, "scattered", False):
+            raise refusal(f"{index.paths[file]} is in Fortran order, or has its samples on another axis than the first")
+    probe = replace(dataset, workload=completed(dataset.workload, _FIRST_SAMPLE))
+    with (
+        closing(Feed(probe, Cluster(), single=True, seat=Seat(0, 1, 1, None))) as feed,
+        closing(feed.epoch(0)) as epoch,
+    ):
+        epoch.start()
+        batch = epoch.take()
+    assert batch is not None
+    ours, file = batch[0], int(np.argmax(index.counts > 0))
+    with ExitStack() as stack:
+        theirs = library.rows(file, library.open(file, stack), 0, 1)[0]
+    if library.name == "pandas":  # whose parser may be off in the last digits
+        same = ours.dtype == np.float64 and np.allclose(ours, theirs.view(np.float64), 1e-9, 0, equal_nan=True)
+    else:
+        same = ours.dtype.names is not None or ours.tobytes() == theirs.tobytes()  # a record's padding is arbitrary
+    if not same:
+        raise refusal(f"{library.name}, with its defaults, reads other values from {index.paths[file]} than it holds")
+
+
+class FrameworkFeed:
+    """Every rank makes one, and asks it for the same epochs."""
+
+    def __init__(self, dataset: Dataset, cluster: Cluster) -> None:
+        check_keys(dataset.workload)
+        check_packages(dataset.workload)
+        self._index, self._workload, self._cluster = dataset.index, for_all_accelerators(dataset.workload), cluster
+        library = None if self._workload.dataset.format == "tfrecord" else Library(dataset)
+        if library:
+            cluster.first(lambda: _check_layouts(dataset, library))
+        self._load: Callable[[Share], Batches]
+        if self._workload.reader.access == "stream":
+            from dlio.frameworks.tf_data import TfData
+
+            self._load = TfData(self._index, self._workload, library).load
+        else:
+            from dlio.frameworks.data_loader import Samples
+
+            assert library
+            self._load = Samples(self._index, self._workload, library).load
+        self._seat = Seat.of(self._workload, cluster)
+        self.random_seed = self._seat.random_seed
+
+    def epoch(self, number: int) -> FrameworkEpoch:
+        """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
+        index, workload = self._index, self._workload
+        share = self._seat.share(index, workload, number)
+        index.begin_epoch()
+        caching = prepare_cache(index, workload, self._cluster)
+        return FrameworkEpoch(self._load(share), index, workload, share, caching)

@@ -1,0 +1,78 @@
+"""Files of arrays, read as people read them: with h5py, numpy.load or pandas."""
+
+import importlib
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.dataset.discovery import Dataset
+from dlio.errors import DlioError
+from dlio.formats.base import Layout, choose_key
+from dlio.frameworks.keys import LIBRARIES, refusal
+
+_PANDAS_CODECS = {"deflate": "zip", "stored": "zip"}
+_BOM_BYTES = 3
+
+
+def sample_bytes(layout: Layout) -> int:
+    return layout.decoded_bytes if -1 in layout.shape else math.prod(layout.shape) * layout.dtype.itemsize
+
+
+class Library:
+    """Gives samples as rows of bytes, since a tensor cannot hold every type that a file can."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._index, self._keys = dataset.index, dataset.workload.dataset
+        self.name = LIBRARIES[str(self._keys.format)]
+        self._package = importlib.import_module(self.name)
+        self.loads_whole = str(self._keys.format) in ("npz", "csv")
+        self.uniform = len({sample_bytes(layout) for layout in self._index.layouts if layout.count}) == 1
+
+    @contextmanager
+    def _reading(self, file: int) -> Iterator[None]:
+        try:
+            yield
+        except DlioError:
+            raise
+        except Exception as error:  # each library has errors of its own, and lets those of its codecs through
+            raise DlioError(
+                f"{self.name} cannot read {self._index.paths[file]}: {str(error).strip() or type(error).__name__}. "
+                "Without reader.use_framework_loader, dlio reads it or says what is wrong with it."
+            ) from None
+
+    def open(self, file: int, stack: ExitStack) -> Any:
+        """Return a file's samples, for `rows`, until `stack` is closed. They must be those that the index has."""
+        path, layout = self._index.paths[file], self._index.layout(file)
+        with self._reading(file):
+            array = self._load(path, layout, stack)
+        whole = layout.count == 1 or array.shape[:1] == (layout.count,)
+        if not whole or array.nbytes != layout.count * sample_bytes(layout):
+            raise refusal(
+                f"{self.name} finds an array of the shape {array.shape} in {path}, "
+                f"which does not hold its {layout.count} samples of {sample_bytes(layout)} bytes as rows"
+            )
+        return array
+
+    def _load(self, path: str, layout: Layout, stack: ExitStack) -> Any:
+        if self.name == "h5py":
+            return stack.enter_context(self._package.File(path, "r"))[layout.detail.key]
+        if self.name == "pandas":
+            codec = _PANDAS_CODECS.get(layout.stream.codec, layout.stream.codec) if layout.stream else None
+            header = None if layout.start in (0, _BOM_BYTES) else 0
+            frame = self._package.read_csv(path, header=header, compression=codec, low_memory=False)
+            return frame.select_dtypes("number").to_numpy(np.float64)
+        if not self.loads_whole:
+            return np.load(path, mmap_mode="r" if layout.count > 1 else None)
+        with np.load(path) as archive:
+            return archive[choose_key(path, archive.files, self._keys.key)]
+
+    def rows(self, file: int, array: Any, start: int, stop: int) -> Bytes:
+        with self._reading(file):
+            rows = np.asarray(array[...] if self._index.layout(file).count == 1 else array[start:stop])
+            # A mapped file is read only when it is copied.
+            rows = np.require(rows, requirements=["C", "W"])
+        return rows.reshape(-1).view(np.uint8).reshape(stop - start, -1)

@@ -1,0 +1,53 @@
+"""Reading a rank's share, or a part of it, in a process that may not talk to the other ranks."""
+
+import os
+from typing import NamedTuple
+
+from dlio._native.seeded import derive
+from dlio.cluster import Cluster
+from dlio.dataset.order import Keys, Share
+from dlio.formats.base import Index
+from dlio.workload import Workload
+
+
+class Seat(NamedTuple):
+    """All that a process must know of the others to find its own samples."""
+
+    rank: int
+    ranks: int
+    ranks_on_host: int
+    random_seed: int | None  # of the shuffles that are `random`
+    worker: int = 0  # of the processes that divide the rank's share
+    workers: int = 1
+
+    @classmethod
+    def of(cls, workload: Workload, cluster: Cluster) -> "Seat":
+        """Every rank calls this."""
+        draws = "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle)
+        random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6))) if draws else None
+        return cls(cluster.rank, cluster.size, len(cluster.neighbours), random_seed)
+
+    def keys(self, workload: Workload, epoch: int) -> Keys:
+        return Keys.of(workload, epoch, self.random_seed or 0)
+
+    def share(self, index: Index, workload: Workload, epoch: int) -> Share:
+        keys = self.keys(workload, epoch)
+        return (
+            Share(index, workload, keys, self.rank, self.ranks)
+            if self.workers == 1
+            else _Part(index, workload, keys, self)
+        )
+
+
+class _Part(Share):
+    """A slice of a rank's share in whole batches, so that neither its samples nor its batches vary with the workers."""
+
+    def __init__(self, index: Index, workload: Workload, keys: Keys, seat: Seat) -> None:
+        super().__init__(index, workload, keys, seat.rank, seat.ranks)
+        batch = workload.reader.batch_size
+        batches = -(-self.size // batch)
+        start, stop = (min(batches * n // seat.workers * batch, self.size) for n in (seat.worker, seat.worker + 1))
+        self._first += start
+        self.dealt = (self.dealt if seat.worker == seat.workers - 1 else stop) - start
+        self.size = stop - start
+        self.shuffle_key = None if self.shuffle_key is None else derive(self.shuffle_key, seat.worker)
