@@ -10,7 +10,7 @@ demo: $(VENV)/installed
 	$(BIN)/dlio run demo
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 # The tests under mpiexec again, with Open MPI in place of MPICH.
 test-openmpi: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec

@@ -5,14 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dlio.errors import DlioError
+    from dlio.library.adapters import tf_dataset, torch_dataset
     from dlio.library.api import generate, run
     from dlio.library.loader import Loader
+    from dlio.library.stress import stress, stress_async
     from dlio.metrics.result import Result
     from dlio.pipeline.batch import Batch
     from dlio.workload import Workload, load_workload
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "DlioError", "Loader", "Result", "Workload", "generate", "load_workload", "run"]
+__all__ = [
+    "Batch",
+    "DlioError",
+    "Loader",
+    "Result",
+    "Workload",
+    "generate",
+    "load_workload",
+    "run",
+    "stress",
+    "stress_async",
+    "tf_dataset",
+    "torch_dataset",
+]
 
 _HOMES = {
     "Batch": "pipeline.batch",
@@ -23,6 +38,10 @@ _HOMES = {
     "generate": "library.api",
     "load_workload": "workload",
     "run": "library.api",
+    "stress": "library.stress",
+    "stress_async": "library.stress",
+    "tf_dataset": "library.adapters",
+    "torch_dataset": "library.adapters",
 }
 
 

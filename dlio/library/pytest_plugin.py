@@ -1,0 +1,94 @@
+"""Fixtures for pytest. Every pytest run on the machine imports this, so it imports the rest of dlio only when used."""
+
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import pytest
+
+import dlio
+
+_SAVED = (
+    ("train", "samples_per_second"),
+    ("train", "au_percent"),
+    ("train", "stall_seconds"),
+    ("io", "bytes_per_second"),
+    ("io", "cached_percent"),
+)
+
+
+@pytest.fixture(scope="session")
+def dlio_dataset(tmp_path_factory: pytest.TempPathFactory) -> "Iterator[Callable[..., dlio.Workload]]":
+    """A function like `dlio.load_workload` that also generates the dataset, once a session, in a temporary folder."""
+    folders: dict[tuple[str, int], Path] = {}
+
+    def make(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> dlio.Workload:
+        keys: dict[str, Any] = {**(overrides or {}), "workflow.generate_data": False}
+        workload = dlio.load_workload(source, keys)
+        if "dataset.data_folder" not in keys and "data_folder" not in keys.get("dataset", ()):
+            recipe = workload.dataset.model_dump_json(), workload.train.seed
+            if recipe not in folders:
+                folders[recipe] = tmp_path_factory.mktemp("dlio-dataset")
+            workload = dlio.load_workload(source, keys | {"dataset.data_folder": str(folders[recipe])})
+        dlio.generate(workload)
+        return workload
+
+    yield make
+    for folder in folders.values():  # pytest would keep three sessions' worth
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def _dlio_has_benchmark(pytestconfig: pytest.Config) -> None:
+    if not pytestconfig.pluginmanager.has_plugin("pytest-benchmark"):
+        pytest.fail("dlio_benchmark needs pytest-benchmark. Run `pip install pytest-benchmark`.", pytrace=False)
+
+
+@pytest.fixture
+def dlio_benchmark(
+    _dlio_has_benchmark: None, benchmark: Any, tmp_path_factory: pytest.TempPathFactory
+) -> "Callable[..., dlio.Result]":
+    """A function that times a workload, or a function that makes a loader, and returns the median round's result."""
+
+    def measure(subject: dlio.Workload | Callable[[], Any], *, rounds: int = 3, **options: Any) -> dlio.Result:
+        if not isinstance(rounds, int) or rounds < 1:
+            raise dlio.DlioError(f"rounds must be 1 or more, and not {rounds!r}.")
+        once, results = _round(subject, options, tmp_path_factory), list[dlio.Result]()
+        benchmark.pedantic(lambda: results.append(once()), rounds=rounds)
+        documents = [result.to_dict() for result in results]
+        seconds = [document["train"]["seconds"] for document in documents]
+        if benchmark.stats:  # the call's own time includes indexing and eviction, which would hide a regression
+            benchmark.stats.stats.data[:] = seconds[-rounds:]
+        for section, name in _SAVED:
+            figures = [document[section][name] for document in documents]
+            benchmark.extra_info[name] = None if None in figures else median(figures)
+        middle = seconds.index(sorted(seconds)[len(seconds) // 2])
+        benchmark.extra_info["bound"] = documents[middle]["verdict"]["bound"]
+        return results[middle]
+
+    return measure
+
+
+def _round(subject: object, options: dict[str, Any], folders: pytest.TempPathFactory) -> "Callable[[], dlio.Result]":
+    from dlio.workload.schema import changed, completed
+
+    if callable(subject):
+        return lambda: dlio.stress(subject(), **options)
+    if not isinstance(subject, dlio.Workload):
+        raise dlio.DlioError(
+            f"dlio_benchmark takes a workload, or a function that makes a loader for each round, "
+            f"and not {type(subject).__name__}. Try `lambda: loader`."
+        )
+    if options:
+        raise dlio.DlioError(
+            f"{', '.join(options)} is for a loader. A workload has keys, such as train.computation_time."
+        )
+    if not subject.workflow.train:
+        raise dlio.DlioError("there is nothing to time: workflow.train is false.")
+    home = folders.mktemp("dlio-run")
+    written = ("output.folder", "checkpoint.checkpoint_folder" if subject.workflow.checkpoint else "")
+    moved = {key: str(home / key.split(".")[0]) for key in written if key and not changed(subject, key)}
+    workload = completed(subject, moved)
+    return lambda: dlio.run(workload)

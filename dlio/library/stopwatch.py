@@ -1,0 +1,95 @@
+"""The clock and the counts of one call to `dlio.stress`, the same for sync and async loaders."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Integral, Real
+from time import perf_counter, thread_time
+from typing import Any
+
+from dlio.errors import UsageError
+from dlio.library.counting import count_bytes, count_samples
+from dlio.metrics.family import Family
+from dlio.metrics.result import Result
+from dlio.metrics.stressed import Drive, stress_document
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+class Stopwatch:
+    """It runs from when it is made. Each batch has `arrived`, and is then `stepped`."""
+
+    def __init__(
+        self, loader: Any, step_seconds: float, steps: int | None, samples_in: Callable[[Any], int] | None
+    ) -> None:
+        if not _is(step_seconds, Real) or not 0 <= step_seconds < 1e9:
+            raise UsageError(f"step_seconds must be a number of seconds, 0 or more, and not {step_seconds!r}.")
+        if steps is not None and (not _is(steps, Integral) or steps < 1):
+            raise UsageError(f"steps must be 1 or more, or None for all of the loader's batches, and not {steps!r}.")
+        if samples_in is not None and not callable(samples_in):
+            raise UsageError(f"samples_in must be a function from a batch to its count, and not {samples_in!r}.")
+        self.step_seconds, self._most, self._samples_in = float(step_seconds), steps or math.inf, samples_in
+        self._length = None
+        with suppress(TypeError, NotImplementedError):
+            self._length = len(loader)
+        self._drive, self._family = Drive(), Family()
+        self._cpu, self._began = thread_time(), perf_counter()
+        self._arrived = self._began
+
+    @property
+    def done(self) -> bool:
+        return self._drive.steps.count >= self._most
+
+    def arrived(self, batch: object) -> float:
+        """Return when the step is to end. The batch is counted within the step, where that costs the loader nothing."""
+        self._arrived, drive = perf_counter(), self._drive
+        drive.stall_cpu_seconds += (cpu := thread_time()) - self._cpu
+        self._cpu = cpu
+        if not drive.steps.count:
+            self._family.settled()
+        if drive.samples is not None:
+            count = self._count(batch)
+            drive.samples = None if count is None else drive.samples + count
+        if drive.sample_bytes is not None:
+            size = count_bytes(batch)
+            drive.sample_bytes = None if size is None else drive.sample_bytes + size
+        return self._arrived + self.step_seconds
+
+    def _count(self, batch: object) -> int | None:
+        if self._samples_in is None:
+            return count_samples(batch)
+        if not _is(count := self._samples_in(batch), Integral) or count < 0:
+            raise UsageError(f"samples_in must return a count of samples, and returned {count!r}.")
+        return int(count)
+
+    def stepped(self, *, shared: bool) -> None:
+        """On a `shared` thread the loader runs during the step, and if it holds the thread longer, that is a stall."""
+        now, cpu, drive = perf_counter(), thread_time(), self._drive
+        if shared and self.step_seconds:
+            now = self._arrived + self.step_seconds
+        else:
+            drive.step_cpu_seconds += cpu - self._cpu
+        stall, compute = self._arrived - self._began, now - self._arrived if self.step_seconds else 0
+        if drive.steps.count:
+            drive.later_stalls.add(stall)
+            drive.later_seconds += now - self._began
+            drive.later_compute_seconds += compute
+        else:
+            drive.first_stall_seconds = stall
+        drive.steps.add(compute)
+        drive.seconds += now - self._began
+        self._began, self._cpu = now, cpu
+        if drive.steps.count == self._length and not self.done:  # asking for one more will end its workers
+            self._family.look()
+            self._cpu, self._began = thread_time(), perf_counter()
+
+    def result(self) -> Result:
+        """Call this while the loader's workers are still there."""
+        if not self._drive.steps.count:
+            raise UsageError("the loader gave no batch. If it has been used up, make another.")
+        return Result(stress_document(self._drive, self._family.usage(self._began, exhausted=not self.done)))
+
+    def close(self) -> None:
+        self._family.close()

@@ -1,0 +1,105 @@
+"""The CPU time and the memory of this process and all its descendants, watched from a thread."""
+
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from dlio.metrics.tally import cpu_seconds
+
+_SHORTEST_PAUSE_SECONDS = 0.05
+_PAUSE_PER_LOOK = 25  # a look walks the page tables; this keeps looking below 4% of a core
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float
+    busiest_worker_seconds: float
+    workers: int
+    peak_memory_bytes: int | None
+    memory_growth_bytes: int | None
+
+
+class _Look(NamedTuple):
+    ended: float
+    memory_bytes: int | None
+    worker_seconds: dict[int, float]  # by process, with that of the children that it has waited for
+
+
+def _memory_bytes(pid: int) -> int:
+    """Return the proportional set size: forked workers share pages, and copying one on a write is growth.
+
+    Mapped files are left out where the kernel tells them apart. Their share changes as unrelated programs come and go.
+    """
+    with open(f"/proc/{pid}/smaps_rollup") as lines:
+        sizes = {name: int(size) for name, size, *_ in map(str.split, lines) if name.startswith("Pss")}
+    return 1024 * (sizes.get("Pss:", 0) - sizes.get("Pss_File:", 0))
+
+
+def _look() -> _Look:
+    me, memory, seconds = psutil.Process(), 0, {}
+    complete = True
+    for process in (me, *me.children(recursive=True)):
+        try:
+            with suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
+                if process is not me:
+                    seconds[process.pid] = sum(process.cpu_times()[:4])
+                memory += _memory_bytes(process.pid)
+        except (psutil.AccessDenied, OSError):
+            complete = False
+    return _Look(time.perf_counter(), memory if complete and memory else None, seconds)
+
+
+class Family:
+    """Counts CPU time from when it is made, and memory from `settled`, when the workers are up."""
+
+    def __init__(self) -> None:
+        self._before, self._looks = _look(), list[_Look]()
+        self._settled, self._stopped, self._own_seconds = threading.Event(), threading.Event(), 0.0
+        self._thread = threading.Thread(target=self._watch, name="dlio-family", daemon=True)
+        self._thread.start()
+        self._cpu_before = cpu_seconds()
+
+    def _watch(self) -> None:
+        self._settled.wait()
+        pause = 0.0
+        while not self._stopped.wait(pause):
+            began = time.thread_time()
+            self._looks.append(_look())
+            self._own_seconds = time.thread_time()
+            pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_LOOK * (self._own_seconds - began))
+
+    def settled(self) -> None:
+        self._settled.set()
+
+    def look(self) -> None:
+        """Look now, on the caller's time."""
+        began = time.thread_time()
+        self._looks.append(_look())
+        self._cpu_before += time.thread_time() - began
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._settled.set()
+        self._thread.join()
+
+    def usage(self, until: float, *, exhausted: bool) -> Usage:
+        """`until` is the end of the last step. A loader that is `exhausted` has let go of its memory since."""
+        self.close()
+        cpu, last = cpu_seconds() - self._cpu_before - self._own_seconds, _look()
+        before = self._before.worker_seconds
+        cpu += sum(last.worker_seconds.values()) - sum(before.values())
+        everything = [*self._looks, last]
+        workers = {pid: spent - before.get(pid, 0) for look in everything for pid, spent in look.worker_seconds.items()}
+        looks = sorted((look for look in self._looks if look.ended <= until), key=lambda look: look.ended)
+        if not exhausted or (len(looks) < 2 and not workers):
+            looks.append(last)
+        first, final = (looks[0].memory_bytes, looks[-1].memory_bytes) if len(looks) > 1 else (None, None)
+        return Usage(
+            max(cpu, 0),
+            max(workers.values(), default=0),
+            sum(pid not in before or spent > 0 for pid, spent in workers.items()),
+            max((look.memory_bytes for look in everything if look.memory_bytes), default=None),
+            None if first is None or final is None else final - first,
+        )

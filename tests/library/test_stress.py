@@ -1,0 +1,184 @@
+"""A sleep or a spin lasts at least as long as it was told to, so these tests bound times from below only."""
+
+import asyncio
+import itertools
+import json
+import os
+import time
+
+import numpy as np
+import pytest
+
+import dlio
+from dlio.metrics.family import Usage
+from dlio.metrics.stressed import Drive, stress_document
+from tests.support import generate, run, workload
+
+BATCH = np.zeros((4, 10), np.float32)
+
+
+def slow(count, seconds):
+    for _ in range(count):
+        time.sleep(seconds)
+        yield BATCH
+
+
+async def slow_async(count, seconds):
+    for _ in range(count):
+        await asyncio.sleep(seconds)
+        yield BATCH
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+@pytest.mark.parametrize("source", [slow, slow_async])
+def test_the_figures_of_a_loader_that_sleeps(source, in_a_loop, capfd):
+    async def notebook():
+        return dlio.stress(source(6, 0.02), step_seconds=0.005)
+
+    result = (asyncio.run(notebook()) if in_a_loop else dlio.stress(source(6, 0.02), step_seconds=0.005)).to_dict()
+    train, first = result["train"], result["train"]["first_stall_seconds"]
+    assert (train["steps"], train["samples"], train["sample_bytes"]) == (6, 24, 6 * 160)
+    assert min(first, train["step_stall_seconds"]["p50"]) > 0.019
+    assert train["step_seconds"]["p50"] > 0.0049
+    assert train["stall_seconds"] == pytest.approx(first + 5 * train["step_stall_seconds"]["mean"])
+    assert train["seconds"] == pytest.approx(train["stall_seconds"] + train["compute_seconds"])
+    assert 0 < train["au_percent"] < 100
+    assert result["io"]["bytes_read"] is None
+    assert json.loads(json.dumps(result)) == result
+    assert (os.listdir(), capfd.readouterr()) == ([], ("", ""))
+
+
+def test_fields_have_the_names_of_a_run():
+    generate()
+    ran, stressed = run(), dlio.stress(dlio.Loader(workload(reader={"batch_size": 3}))).to_dict()
+    assert set(stressed) - set(ran) == {"loader"}
+    assert set(stressed["train"]) - set(ran["train"]) == {"step_stall_seconds"}
+    assert set(stressed["io"]) == set(ran["io"])
+    assert [stressed["train"][name] for name in ("steps", "samples", "sample_bytes")] == [4, 10, 3000]
+
+
+def test_steps_takes_no_batch_too_many_and_closes_only_its_own_iterator():
+    theirs = (np.zeros(count) for count in itertools.count(1))
+    assert dlio.stress(theirs, steps=3).to_dict()["train"]["samples"] == 6
+    assert len(next(theirs)) == 4
+    generate("tfrecord", 2, 50, 40_000)
+    loader = dlio.Loader(workload(reader={"queue_bytes": "100KiB"}))
+    one = dlio.stress(loader, 0.001, 1).to_dict()["train"]
+    assert (one["au_percent"], one["step_stall_seconds"]["p99"]) == (None, None)
+    with pytest.raises(dlio.DlioError, match="closed"):
+        next(loader)
+
+
+def test_tasks_of_the_callers_loop_run_during_a_step_and_it_can_be_cancelled():
+    async def main():
+        queue, made = asyncio.Queue(1), []
+
+        async def produce():
+            while True:
+                made.append(await queue.put(BATCH))
+
+        async def batches():
+            while True:
+                yield await queue.get()
+
+        producer = asyncio.create_task(produce())
+        assert (await dlio.stress_async(batches(), 0.002, 5)).to_dict()["train"]["samples"] == 20
+        assert len(made) == 6  # the last came while the fifth step was taken
+        for step_seconds in (0, 1000):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(dlio.stress_async(batches(), step_seconds), 0.05)
+        producer.cancel()
+
+    asyncio.run(main())
+
+
+class Leaky:
+    """Each sample costs its worker 10 ms of CPU time, and 2 MiB that it never frees."""
+
+    def __init__(self):
+        self.kept = []
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, number):
+        self.kept.append(np.ones(2 << 20, np.uint8))
+        until = time.process_time() + 0.01
+        while time.process_time() < until:
+            pass
+        return np.zeros(3), number
+
+
+@pytest.mark.parametrize("steps", [None, 35])
+def test_the_cpu_and_memory_of_workers_count(steps):
+    from torch.utils.data import DataLoader
+
+    result = dlio.stress(DataLoader(Leaky(), 2, num_workers=2), 0.04, steps).to_dict()
+    loader, samples = result["loader"], result["train"]["samples"]
+    assert (samples, loader["workers"]) == (2 * (steps or 40), 2)
+    assert loader["cpu_seconds"] > 0.009 * samples
+    assert loader["peak_memory_bytes"] > loader["memory_growth_bytes"] > 20 << 20
+
+
+def test_samples_are_counted_or_null():
+    import tensorflow as tf
+    import torch
+
+    def counts(batch, **options):
+        train = dlio.stress([batch], **options).to_dict()["train"]
+        return train["samples"], train["sample_bytes"]
+
+    assert counts({"x": BATCH, "y": np.zeros(4, np.uint8)}) == (4, 164)
+    assert counts([torch.zeros(4, 10), torch.zeros(4)]) == (4, 176)
+    assert counts((tf.zeros((4, 10)), tf.constant(["a"] * 4))) == (4, None)
+    assert counts([np.zeros(5, np.uint8)] * 3) == (3, 15)
+    assert counts([b"ab", b"c"]) == (2, 3)
+    assert counts([torch.zeros(4)] * 2) == (None, 32)  # two samples, or four pairs
+    assert counts(object(), samples_in=lambda _: 7) == (7, None)
+    unknown = dlio.stress([object()]).to_dict()
+    assert unknown["train"]["samples_per_second"] is None
+    assert "samples_in" in unknown["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("stall", "own_cpu", "worker_cpu", "bound", "words"),
+    [
+        (0.05, 0.05, 0, "compute", "kept up"),
+        (0.6, 0.5, 0, "client", "own thread"),
+        (0.6, 0, 0.8, "client", "more workers"),
+        (0.6, 0.1, 0.2, "storage", "was waiting"),
+    ],
+)
+def test_the_verdict(stall, own_cpu, worker_cpu, bound, words):
+    drive = Drive(seconds=1, later_seconds=1, later_compute_seconds=1 - stall, stall_cpu_seconds=own_cpu)
+    drive.steps.add(1 - stall)
+    drive.later_stalls.add(stall)
+    verdict = stress_document(drive, Usage(own_cpu + worker_cpu, worker_cpu, bool(worker_cpu), None, None))["verdict"]
+    assert (verdict["bound"], words in verdict["text"]) == (bound, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((5,), "not int"),
+        (([],), "no batch"),
+        (([1], -1), "step_seconds"),
+        (([1], float("nan")), "step_seconds"),
+        (([1], "1"), "step_seconds"),
+        (([1], 0, 0), "steps must"),
+        (([1], 0, 1.5), "steps must"),
+    ],
+)
+def test_bad_input(arguments, words):
+    with pytest.raises(dlio.DlioError, match=words):
+        dlio.stress(*arguments)
+
+
+def test_the_loaders_exception_passes_through():
+    async def broken():
+        yield BATCH
+        raise KeyError("mine")
+
+    for loader in (broken(), ({0: BATCH}[number] for number in range(2))):
+        with pytest.raises(KeyError):
+            dlio.stress(loader)
