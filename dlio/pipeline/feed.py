@@ -85,8 +85,9 @@ class Feed:
     def epoch(self, number: int) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
         cluster, index, workload = self._cluster, self._index, self._workload
-        keys, caching, join = self._seat.keys(workload, number), Caching(), None
-        share = self._first[1] if self._first else self._seat.share(index, workload, number)
+        seat = self._seat._replace(random_seed=self.random_seed)
+        keys, caching, join = seat.keys(workload, number), Caching(), None
+        share = self._first[1] if self._first else seat.share(index, workload, number)
         index.begin_epoch()
         if self._invented:
             produce = partial(Stages.replay, rows=partial(self._invented.rows, share), buffers=self._invented.buffers)
