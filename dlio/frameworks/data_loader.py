@@ -86,6 +86,9 @@ class Samples:
                     raise batch
                 yield Loaded(batch[0], batch[1], batch[0].nbytes)
         except RuntimeError as error:  # a worker was killed, ran out of shared memory or did not answer
-            raise DlioError(f"the DataLoader failed: {str(error).strip().splitlines()[-1]}") from None
+            reason = str(error).strip().rpartition("\n")[2].rstrip(".")
+            raise DlioError(
+                f"the DataLoader failed: {reason}. Check the storage, storage.stall_timeout, and the room in /dev/shm."
+            ) from None
         finally:
-            del batches  # which ends the workers, though a traceback may keep this frame
+            batches._shutdown_workers()  # the public way is to drop the iterator, but a traceback may hold it

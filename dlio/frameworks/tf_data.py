@@ -2,6 +2,7 @@
 
 import re
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -113,6 +114,7 @@ class TfData:
                     break
                 yield Loaded(data, int(count), int(size))
         except tf.errors.OpError as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the iterator, and so its files
             reason = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", error.message, flags=re.DOTALL)
             raise DlioError(
                 f"tf.data failed: {' '.join(reason.split())}. "

@@ -141,8 +141,11 @@ def test_a_missing_framework_gives_the_install_command(monkeypatch):
 @pytest.mark.parametrize(("name", "access"), [("tfrecord", "stream"), ("npz", "stream"), ("npz", "indexed")])
 def test_damage_is_one_message(name, access, capfd):
     flip(generate(name, 2, 5, 3000)[1], 7000)
+    children = psutil.Process().children()
     with pytest.raises(dlio.DlioError, match=r"(?i)corrupt|CRC") as caught:
         run(reader=REAL | {"access": access})
+    assert psutil.Process().children() == children
+    assert not [file for file in psutil.Process().open_files() if "/data/train/" in file.path]
     assert "Traceback" not in str(caught.value) + capfd.readouterr().err
 
 
@@ -151,6 +154,16 @@ def test_csv_as_pandas_reads_it(text):
     Path("data").mkdir()
     Path("data/a.csv").write_bytes(text.encode())
     np.testing.assert_array_equal(np.frombuffer(b"".join(delivered(access="indexed"))), np.frombuffer(b"".join(ours())))
+
+
+def test_other_values_than_the_pools_are_refused(monkeypatch):
+    import pandas
+
+    generate("csv")
+    read_csv = pandas.read_csv
+    monkeypatch.setattr(pandas, "read_csv", lambda *given, **options: read_csv(*given, **options) + 1)
+    with pytest.raises(dlio.DlioError, match="reads other values"):
+        run(reader=REAL | {"access": "indexed"})
 
 
 def test_a_file_that_the_library_reads_otherwise_is_refused():
