@@ -75,7 +75,7 @@ cdef class Content:
         # Write `length` bytes from `offset` of a sample of `size`.
         cdef int64_t take, period = self.period(size)
         sample = self.origin(sample)
-        if offset >= period:
+        if offset >= period > 0:
             offset %= period
         while length > 0:
             take = min(length, period - offset)

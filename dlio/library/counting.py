@@ -22,6 +22,10 @@ def count_samples(batch: Any) -> int | None:
 
 def _count_list(batch: list[Any]) -> int | None:
     """A list usually holds samples, but PyTorch collates (x, y) into the list [xs, ys]."""
+    if 1 < len(batch) < 4 and all(isinstance(member, Mapping | tuple) for member in batch):
+        texts = all(isinstance(member, tuple) and all(isinstance(x, str) for x in member) for member in batch)
+        if {len(member) if texts else count_samples(member) for member in batch} - {None, len(batch)}:
+            return None  # a few samples, or the collated parts of many
     if not any(len(getattr(member, "shape", ())) for member in batch[:2]):
         return len(batch)
     kinds = {(len(getattr(member, "shape", ())), getattr(member, "dtype", None)) for member in batch}

@@ -97,7 +97,10 @@ class Loader:
         if not self._epoch.serves_others:  # closing would wait for them, and they may be waiting for the caller
             self.close()
         if self._taken < len(self):
-            raise DlioError("this Loader was closed before its last batch. Make another.")
+            raise DlioError(
+                "this Loader was closed before its last batch, as dropping an iterator over it does outside `with`. "
+                "Make another."
+            )
         return None
 
     def _left(self) -> None:

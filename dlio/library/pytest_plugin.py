@@ -2,8 +2,10 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from itertools import zip_longest
 from pathlib import Path
 from statistics import median
+from time import perf_counter
 from typing import Any
 
 import pytest
@@ -56,9 +58,11 @@ def dlio_benchmark(
         if not isinstance(rounds, int) or rounds < 1:
             raise dlio.DlioError(f"rounds must be 1 or more, and not {rounds!r}.")
         once, results = _round(subject, options, tmp_path_factory), list[dlio.Result]()
-        benchmark.pedantic(lambda: results.append(once()), rounds=rounds)
+        setups = list[float]()
+        benchmark.pedantic(lambda: results.append(once(setups.append)), rounds=rounds)
         documents = [result.to_dict() for result in results]
-        seconds = [document["train"]["seconds"] for document in documents]
+        seconds = [one["train"]["seconds"] + one["train"].get("last_stall_seconds", 0) for one in documents]
+        seconds = [sum(parts) for parts in zip_longest(seconds, setups, fillvalue=0)]
         if benchmark.stats:  # the call's own time includes indexing and eviction, which would hide a regression
             benchmark.stats.stats.data[:] = seconds[-rounds:]
         for section, name in _SAVED:
@@ -71,11 +75,20 @@ def dlio_benchmark(
     return measure
 
 
-def _round(subject: object, options: dict[str, Any], folders: pytest.TempPathFactory) -> "Callable[[], dlio.Result]":
+def _round(
+    subject: object, options: dict[str, Any], folders: pytest.TempPathFactory
+) -> "Callable[[Callable[[float], None]], dlio.Result]":
+    """Return one round, which reports any time that it spends making a loader."""
     from dlio.workload.schema import changed, completed
 
+    def stressing(report: Callable[[float], None]) -> dlio.Result:
+        assert callable(subject)
+        start, loader = perf_counter(), subject()
+        report(perf_counter() - start)
+        return dlio.stress(loader, **options)
+
     if callable(subject):
-        return lambda: dlio.stress(subject(), **options)
+        return stressing
     if not isinstance(subject, dlio.Workload):
         raise dlio.DlioError(
             f"dlio_benchmark takes a workload, or a function that makes a loader for each round, "
@@ -91,4 +104,4 @@ def _round(subject: object, options: dict[str, Any], folders: pytest.TempPathFac
     written = ("output.folder", "checkpoint.checkpoint_folder" if subject.workflow.checkpoint else "")
     moved = {key: str(home / key.split(".")[0]) for key in written if key and not changed(subject, key)}
     workload = completed(subject, moved)
-    return lambda: dlio.run(workload)
+    return lambda _: dlio.run(workload)

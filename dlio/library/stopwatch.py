@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Integral, Real
-from time import perf_counter, thread_time
+from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from dlio.errors import UsageError
@@ -36,7 +36,7 @@ class Stopwatch:
             self._length = len(loader)
         self._drive, self._family = Drive(), Family()
         self._cpu, self._began = thread_time(), perf_counter()
-        self._arrived = self._began
+        self._arrived, self._process = self._began, process_time()
 
     @property
     def done(self) -> bool:
@@ -47,8 +47,8 @@ class Stopwatch:
         self._arrived, drive = perf_counter(), self._drive
         drive.stall_cpu_seconds += (cpu := thread_time()) - self._cpu
         self._cpu = cpu
-        if not drive.steps.count:
-            self._family.settled()
+        drive.stall_process_seconds += process_time() - self._process
+        self._family.glance(self._arrived)
         if drive.samples is not None:
             count = self._count(batch)
             drive.samples = None if count is None else drive.samples + count
@@ -80,13 +80,14 @@ class Stopwatch:
             drive.first_stall_seconds = stall
         drive.steps.add(compute)
         drive.seconds += now - self._began
-        self._began, self._cpu = now, cpu
+        self._began, self._cpu, self._process = now, cpu, process_time()
         if drive.steps.count == self._length and not self.done:  # asking for one more will end its workers
             self._family.look()
             self._cpu, self._began = thread_time(), perf_counter()
 
     def result(self) -> Result:
         """Call this while the loader's workers are still there."""
+        self._drive.last_stall_seconds = 0 if self.done else perf_counter() - self._began
         if not self._drive.steps.count:
             raise UsageError("the loader gave no batch. If it has been used up, make another.")
         return Result(stress_document(self._drive, self._family.usage(self._began, exhausted=not self.done)))

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from time import perf_counter
@@ -31,7 +31,7 @@ def stress(
     """
     if isinstance(iterable, AsyncIterable) and not isinstance(iterable, Iterable):
         return _in_own_loop(stress_async(iterable, step_seconds, steps, samples_in=samples_in))
-    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+    if isinstance(iterable, str | bytes) or not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise UsageError(f"expected a loader that `for` or `async for` can take, not {type(iterable).__name__}.")
     waiter = Waiter(False)
     with closing(Stopwatch(iterable, step_seconds, steps, samples_in)) as watch:
@@ -42,7 +42,7 @@ def stress(
                 watch.stepped(shared=False)
             return watch.result()
         finally:
-            if batches is not iterable and hasattr(batches, "close"):  # an iterator of the caller's stays the caller's
+            if batches is not iterable and isinstance(batches, Generator):  # any other may be the caller's own
                 batches.close()
             del batches  # a traceback would keep its workers
 
@@ -82,7 +82,7 @@ async def stress_async(
             return watch.result()
         finally:
             ended.set()
-            if batches is not iterable and hasattr(batches, "aclose"):
+            if batches is not iterable and isinstance(batches, AsyncGenerator):
                 await batches.aclose()
             del batches
 

@@ -1,5 +1,6 @@
 """The CPU time and the memory of this process and all its descendants, watched from a thread."""
 
+import mmap
 import threading
 import time
 from contextlib import suppress
@@ -10,21 +11,24 @@ import psutil
 from dlio.metrics.tally import cpu_seconds
 
 _SHORTEST_PAUSE_SECONDS = 0.05
+_GLANCE_SECONDS = 0.001
 _PAUSE_PER_LOOK = 25  # a look walks the page tables; this keeps looking below 4% of a core
 
 
 class Usage(NamedTuple):
     cpu_seconds: float
-    busiest_worker_seconds: float
+    busiest_worker_seconds: float  # on a core, or waiting for one
     workers: int
     peak_memory_bytes: int | None
     memory_growth_bytes: int | None
+    strangers: int = 0  # workers that were there before, and so may be nothing to the loader
 
 
 class _Look(NamedTuple):
     ended: float
     memory_bytes: int | None
     worker_seconds: dict[int, float]  # by process, with that of the children that it has waited for
+    queued_seconds: dict[int, float]  # in which it was ready to run, and had no core
 
 
 def _memory_bytes(pid: int) -> int:
@@ -37,28 +41,43 @@ def _memory_bytes(pid: int) -> int:
     return 1024 * (sizes.get("Pss:", 0) - sizes.get("Pss_File:", 0))
 
 
+def _queued_seconds(pid: int) -> float:
+    with suppress(OSError), open(f"/proc/{pid}/schedstat") as line:
+        return int(line.read().split()[1]) / 1e9
+    return 0
+
+
+def _own_bytes() -> int:
+    """Return this process's private resident memory, in a few microseconds."""
+    with open("/proc/self/statm", "rb", buffering=0) as line:
+        _, resident, of_files, *_ = map(int, line.read(200).split())
+    return (resident - of_files) * mmap.PAGESIZE
+
+
 def _look() -> _Look:
-    me, memory, seconds = psutil.Process(), 0, {}
+    me, memory, seconds, queued = psutil.Process(), 0, {}, {}
     complete = True
     for process in (me, *me.children(recursive=True)):
         try:
             with suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
                 if process is not me:
                     seconds[process.pid] = sum(process.cpu_times()[:4])
+                    queued[process.pid] = _queued_seconds(process.pid)
                 memory += _memory_bytes(process.pid)
         except (psutil.AccessDenied, OSError):
             complete = False
-    return _Look(time.perf_counter(), memory if complete and memory else None, seconds)
+    return _Look(time.perf_counter(), memory if complete and memory else None, seconds, queued)
 
 
 class Family:
-    """Counts CPU time from when it is made, and memory from `settled`, when the workers are up."""
+    """Counts CPU time from when it is made, and memory from the first `glance`, when the workers are up."""
 
     def __init__(self) -> None:
         self._before, self._looks = _look(), list[_Look]()
         self._settled, self._stopped, self._own_seconds = threading.Event(), threading.Event(), 0.0
         self._thread = threading.Thread(target=self._watch, name="dlio-family", daemon=True)
         self._thread.start()
+        self._glanced, self._first_bytes, self._last_bytes, self._most_bytes = 0.0, 0, 0, 0
         self._cpu_before = cpu_seconds()
 
     def _watch(self) -> None:
@@ -70,8 +89,14 @@ class Family:
             self._own_seconds = time.thread_time()
             pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_LOOK * (self._own_seconds - began))
 
-    def settled(self) -> None:
-        self._settled.set()
+    def glance(self, now: float) -> None:
+        """Note this process's memory as a batch arrives. An ended loader has let go of it, and looks are far apart."""
+        if now - self._glanced > _GLANCE_SECONDS:
+            self._glanced, self._last_bytes = now, _own_bytes()
+            self._most_bytes = max(self._most_bytes, self._last_bytes)
+            if not self._first_bytes:
+                self._first_bytes, self._last_bytes = self._last_bytes, 0
+                self._settled.set()
 
     def look(self) -> None:
         """Look now, on the caller's time."""
@@ -93,13 +118,20 @@ class Family:
         everything = [*self._looks, last]
         workers = {pid: spent - before.get(pid, 0) for look in everything for pid, spent in look.worker_seconds.items()}
         looks = sorted((look for look in self._looks if look.ended <= until), key=lambda look: look.ended)
-        if not exhausted or (len(looks) < 2 and not workers):
+        if not exhausted:
             looks.append(last)
         first, final = (looks[0].memory_bytes, looks[-1].memory_bytes) if len(looks) > 1 else (None, None)
+        peaks = [look.memory_bytes for look in everything if look.memory_bytes]
+        working = [pid for pid, spent in workers.items() if pid not in before or spent > 0]
+        if not working:
+            first, final, peaks = self._first_bytes, self._last_bytes or None, [*peaks, self._most_bytes]
+        queued = {pid: spent for look in everything for pid, spent in look.queued_seconds.items()}
+        wanted = [workers[pid] + queued.get(pid, 0) - self._before.queued_seconds.get(pid, 0) for pid in working]
         return Usage(
             max(cpu, 0),
-            max(workers.values(), default=0),
-            sum(pid not in before or spent > 0 for pid, spent in workers.items()),
-            max((look.memory_bytes for look in everything if look.memory_bytes), default=None),
+            max(wanted, default=0),
+            len(working),
+            max(peaks, default=None),
             None if first is None or final is None else final - first,
+            sum(pid in before for pid in working),
         )

@@ -31,6 +31,8 @@ class Drive:
     later_seconds: float = 0
     later_compute_seconds: float = 0
     stall_cpu_seconds: float = 0  # of the thread that steps, while it asked for batches
+    stall_process_seconds: float = 0  # of all its threads
+    last_stall_seconds: float = 0  # after the last step, until the loader said that it had ended
     step_cpu_seconds: float = 0  # that the emulated step itself used
 
 
@@ -46,13 +48,18 @@ def _judge(drive: Drive, train: Document, usage: Usage, cpu_seconds: float) -> t
             f"{waited}, and for {min(drive.stall_cpu_seconds / stall, 1):.0%} of that the loader computed on the "
             "steps' own thread. Move that work to workers that run ahead, or make it cheaper."
         )
+    if drive.stall_process_seconds > stall / 2 and not usage.workers:
+        return (
+            "client",
+            f"{waited}, while the loader's threads computed. Let more of them run ahead, or do less a sample.",
+        )
     if cpu_seconds >= SATURATED * cores * seconds:
         return "client", f"{waited}, and the loader kept {plural(cores, 'core')} busy. Use more, or do less a sample."
     busiest = usage.busiest_worker_seconds if usage.workers else cpu_seconds
     if busiest >= _BUSY * seconds:
         return "client", (
-            f"{waited}, and one of the loader's processes used {busiest / seconds:.0%} of a core. "
-            "Try more workers, or do less for each sample."
+            f"{waited}, and one of the loader's processes had or wanted a core for {min(busiest / seconds, 1):.0%} "
+            "of it. Try more workers, if there are cores for them, or do less for each sample."
         )
     return "storage", (
         f"{waited}, and the loader used only {cpu_seconds / seconds:.0%} of a core. So it was waiting too: for its "
@@ -72,6 +79,7 @@ def stress_document(drive: Drive, usage: Usage) -> Document:
         "compute_seconds": drive.steps.total_ns / 1e9,
         "stall_seconds": drive.first_stall_seconds + drive.later_stalls.total_ns / 1e9,
         "first_stall_seconds": drive.first_stall_seconds,
+        "last_stall_seconds": drive.last_stall_seconds,
         "step_stall_seconds": spread([drive.later_stalls]),
         "au_percent": 100 * drive.later_compute_seconds / drive.later_seconds if drive.later_seconds else None,
         "step_seconds": spread([drive.steps]),
@@ -83,6 +91,10 @@ def stress_document(drive: Drive, usage: Usage) -> Document:
         warnings.append("The samples in a batch could not be counted. Pass samples_in, a function that counts them.")
     if train["au_percent"] and (hidden := drive.first_stall_seconds / seconds) > MOST_HIDDEN:
         warnings.append(f"Waiting for the first batch took {hidden:.0%} of the run, and AU leaves that out.")
+    if drive.last_stall_seconds > max(seconds / 10, BRIEF_SECONDS):
+        warnings.append(f"The loader took {format_seconds(drive.last_stall_seconds)} to end, which is left out.")
+    if usage.strangers:
+        warnings.append(f"{usage.strangers} of the processes that count as the loader's were running before the call.")
     unseen = io_section([], None, None, 0, direct=False, counted=False)
     return {
         "schema": SCHEMA,

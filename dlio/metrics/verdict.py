@@ -167,13 +167,14 @@ def _framework(workload: Workload, result: Document) -> tuple[str, str] | None:
     if reader.access == "stream" and workload.dataset.format != "tfrecord":
         lanes = 1  # the generators share one interpreter
     compare = "Compare with reader.use_framework_loader=false, which times each request."
+    used = f"{name} used {cores:.1f} cores for {plural(lanes, 'reader')}"
     if cores >= lanes / 2 or _cores_in_use(workload, result, but_spinning=True)[0] >= SATURATED:
-        return "client", f"{waited}, and {name} used {cores:.0%} of a core, so its own work is the limit. {compare}"
+        return "client", f"{waited}, and {used}, so its own work is the limit. {compare}"
     if reader.preprocess_time * train["samples"] / len(ranks) / (reader.computation_threads or lanes) > seconds / 2:
         return "client", f"{waited}, mostly for reader.preprocess_time. Try more threads."
     if (result["io"]["cached_percent"] or 0) >= 90:
         return "client", f"{waited}, though the data came from memory. {_past_the_cache(workload, result['io'])}"
-    return "storage", f"{waited}, and {name} used only {cores:.0%} of a core, so it waited for the storage. {compare}"
+    return "storage", f"{waited}, and {used}, so they mostly waited: for the storage, or to start. {compare}"
 
 
 def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]:

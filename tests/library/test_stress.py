@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import mmap
 import os
 import time
 
@@ -52,7 +53,7 @@ def test_fields_have_the_names_of_a_run():
     generate()
     ran, stressed = run(), dlio.stress(dlio.Loader(workload(reader={"batch_size": 3}))).to_dict()
     assert set(stressed) - set(ran) == {"loader"}
-    assert set(stressed["train"]) - set(ran["train"]) == {"step_stall_seconds"}
+    assert set(stressed["train"]) - set(ran["train"]) == {"step_stall_seconds", "last_stall_seconds"}
     assert set(stressed["io"]) == set(ran["io"])
     assert [stressed["train"][name] for name in ("steps", "samples", "sample_bytes")] == [4, 10, 3000]
 
@@ -120,6 +121,21 @@ def test_the_cpu_and_memory_of_workers_count(steps):
     assert loader["peak_memory_bytes"] > loader["memory_growth_bytes"] > 20 << 20
 
 
+def test_a_leak_shows_though_the_loader_frees_it_as_it_ends_and_a_slow_end_is_reported():
+    def leaking():
+        kept = []
+        for _ in range(20):
+            time.sleep(0.002)
+            kept.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            yield BATCH
+        time.sleep(0.3)
+
+    result = dlio.stress(leaking()).to_dict()
+    assert result["loader"]["memory_growth_bytes"] == pytest.approx(19 << 20, rel=0.2)
+    assert result["train"]["last_stall_seconds"] >= 0.3
+    assert any("to end" in warning for warning in result["warnings"])
+
+
 def test_samples_are_counted_or_null():
     import tensorflow as tf
     import torch
@@ -134,6 +150,7 @@ def test_samples_are_counted_or_null():
     assert counts([np.zeros(5, np.uint8)] * 3) == (3, 15)
     assert counts([b"ab", b"c"]) == (2, 3)
     assert counts([torch.zeros(4)] * 2) == (None, 32)  # two samples, or four pairs
+    assert counts([{"a": torch.zeros(8)}, {"b": torch.zeros(8)}])[0] is counts([("a",) * 8, ("b",) * 8])[0] is None
     assert counts(object(), samples_in=lambda _: 7) == (7, None)
     unknown = dlio.stress([object()]).to_dict()
     assert unknown["train"]["samples_per_second"] is None
@@ -162,6 +179,7 @@ def test_the_verdict(stall, own_cpu, worker_cpu, bound, words):
     [
         ((5,), "not int"),
         (([],), "no batch"),
+        (("/data/images",), "not str"),
         (([1], -1), "step_seconds"),
         (([1], float("nan")), "step_seconds"),
         (([1], "1"), "step_seconds"),

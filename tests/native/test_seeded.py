@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlio._native import seeded
+from dlio._native import seeded, tfrecord
 from dlio._native.content import Content
 
 MASK = 2**64 - 1
@@ -49,3 +49,10 @@ def test_normals_are_standard_and_depend_only_on_their_counter():
     assert abs(many.mean()) < 0.01
     assert abs(many.std() - 1) < 0.01
     assert 0.04 < (abs(many) > 2).mean() < 0.05
+
+
+def test_an_empty_record_is_packed():
+    out = np.empty(1024, np.uint8)
+    assert tfrecord.Packer(Content(1), 0, np.zeros(1, np.int64)).pack(out) == tfrecord.record_bytes(
+        np.zeros(1, np.int64)
+    )
