@@ -5,7 +5,7 @@ from typing import Any
 
 from dlio.errors import UsageError
 
-_INSTALLS = {"torch": "'dlio[torch]'", "tensorflow": "'dlio[tensorflow]'"}
+_INSTALLS = {"pyarrow": "'dlio[parquet]'", "torch": "'dlio[torch]'", "tensorflow": "'dlio[tensorflow]'"}
 
 
 def need(package: str, reason: str) -> Any:
@@ -15,5 +15,5 @@ def need(package: str, reason: str) -> Any:
     except ImportError as error:
         raise UsageError(
             f"{reason} needs {package}, which does not load ({error}). "
-            f"Run `pip install {_INSTALLS.get(package, package)}`."
+            f"Run `pip install {_INSTALLS.get(package.partition('.')[0], package)}`."
         ) from error

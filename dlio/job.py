@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from dlio.atomic import write_atomically
-from dlio.checkpoint.simple import FILE_BYTES, RANK_BYTES, count_due
+from dlio.checkpoint import Checkpointer, check_place, check_room
 from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
 from dlio.dataset.discovery import Dataset, discover
@@ -25,10 +25,11 @@ from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
 from dlio.pipeline.feed import Feed, check_means
 from dlio.runner import Runner
-from dlio.storage.folders import check_space, check_writable, file_system_type, make_folder
+from dlio.storage.folders import check_writable, file_system_type, make_folder
 from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.effects import idle_without_training, without_reading
+from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.schema import completed
 
 
@@ -45,19 +46,25 @@ class Job:
 
     def _check_before_work(self) -> None:
         workload, cluster, workflow = self._workload, self._cluster, self._workload.workflow
-        if not workflow.generate_data and not workflow.train:
+        if not workflow.generate_data and not workflow.train and not runs_alone(workload):
             raise UsageError("there is nothing to do: workflow.generate_data and workflow.train are both false.")
         cluster.first(lambda: check_writable(workload.output.folder, "output.folder"))
         if not workflow.train:
-            self._facts.workload, warnings = _resolved_for_generating(workload)
-            self._facts.warnings += warnings + idle_without_training(workload)
+            if workflow.generate_data:
+                self._facts.workload, warnings = _resolved_for_generating(workload)
+                self._facts.warnings += warnings
+            self._facts.warnings += idle_without_training(workload)
+            if runs_alone(workload):
+                check_place(workload, cluster)
+                self._facts.warnings += check_room(workload, cluster, 0)
+                cluster.sync()
             return
         if workload.reader.use_framework_loader:
             check_keys(workload)
         check_means(workload, cluster.hosts)
         where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
         if workflow.checkpoint:
-            check_writable(workload.checkpoint.checkpoint_folder, f"{where}checkpoint.checkpoint_folder")
+            check_place(workload, cluster)
         if workflow.profiling:
             check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
         if workflow.generate_data:
@@ -82,12 +89,7 @@ class Job:
                 "reader.drop_last leaves nothing: a rank has less than one step's samples. "
                 "Use a smaller batch or more samples."
             )
-        if not workload.workflow.checkpoint:
-            return []
-        writes = count_due(workload, steps) * self._cluster.size
-        folder = workload.checkpoint.checkpoint_folder
-        check_space(folder, "checkpointing", writes * RANK_BYTES, writes * len(FILE_BYTES))
-        return [] if writes else [f"No checkpoint is due in {workload.train.epochs} epochs of {steps} steps."]
+        return check_room(workload, self._cluster, steps) if workload.workflow.checkpoint else []
 
     def _note(self, dataset: Dataset) -> None:
         facts, index, workload = self._facts, dataset.index, dataset.workload
@@ -116,6 +118,9 @@ class Job:
             facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
         return feed
 
+    def _checkpointer(self, stack: ExitStack) -> Checkpointer:
+        return stack.enter_context(closing(Checkpointer(self._workload, self._cluster, self._tally, self._progress)))
+
     def _work(self) -> None:
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
@@ -126,6 +131,8 @@ class Job:
                 made = stack.enter_context(generated(workload, cluster, self._progress, keep=keep))
                 facts.generated = made._asdict()
             if not workflow.train:
+                if runs_alone(workload):
+                    self._checkpointer(stack).finish()
                 return
             if not keep and (made is None or made.reused):
                 facts.warnings.append("The dataset is kept: dataset.keep_files=false removes only what a run makes.")
@@ -137,7 +144,10 @@ class Job:
                 trace = stack.enter_context(closing(Trace(path, cluster.rank)))
             feed = self._feed(dataset, stack)
             facts.random_seed = feed.random_seed
-            Runner(dataset, cluster, self._tally, self._progress, trace).train(feed)
+            checkpointer = self._checkpointer(stack) if workflow.checkpoint else None
+            Runner(dataset, cluster, self._tally, self._progress, trace, checkpointer).train(feed)
+            if checkpointer:
+                checkpointer.finish()
 
     def _write(self) -> None:
         if self._cluster.rank == 0:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dlio.checkpoint.simple import RANK_BYTES, count_due
+from dlio.checkpoint import plan_checkpoints
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
 from dlio.dataset.generation import expected_bytes, writer_for
@@ -44,7 +44,11 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         stored, decoded = recipe.record_length_bytes, copied * recipe.record_length_bytes
         if not workload.workflow.generate_data and not os.path.exists(folder):
             warnings.append(f"{folder} does not exist, and workflow.generate_data is false.")
-        elif workload.workflow.generate_data and not Path(folder, MANIFEST).exists() and size > free_bytes(folder):
+        elif (
+            workload.workflow.generate_data
+            and not Path(folder, MANIFEST["train"]).exists()
+            and size > free_bytes(folder)
+        ):
             warnings.append(f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free.")
         even = not recipe.record_length_bytes_stdev
         shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), writer.together, even)
@@ -86,7 +90,8 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         "collective_bytes": round(in_rounds and ROUNDS_AT_ONCE * max(map(len, groups)) * round_bytes),
         "kept_bytes": round(most * kept) if reader.read_type == "memory" else 0,
     }
-    checkpoints = count_due(workload, steps) if epochs else 0
+    checkpoint, notes = plan_checkpoints(workload, ranks, steps if epochs else 0)
+    warnings += notes
     reading_epochs = reads * (min(epochs, 1) if reader.read_type == "memory" else epochs)
     return {
         "schema": 1,
@@ -117,10 +122,6 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
             ),
         },
         "memory": memory | {"bytes_per_rank": sum(memory.values())},
-        "checkpoint": {
-            "count": checkpoints,
-            "bytes_per_checkpoint": RANK_BYTES * ranks if workload.workflow.checkpoint else None,
-            "bytes_written": checkpoints * RANK_BYTES * ranks,
-        },
+        "checkpoint": checkpoint,
         "warnings": warnings,
     }

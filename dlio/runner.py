@@ -4,7 +4,7 @@ from contextlib import closing
 from functools import partial
 from time import perf_counter
 
-from dlio.checkpoint.simple import Checkpointer, due_steps
+from dlio.checkpoint import Checkpointer, due_steps
 from dlio.cluster import Cluster
 from dlio.compute import make_step
 from dlio.dataset.discovery import Dataset
@@ -25,12 +25,18 @@ class Runner:
     """Trains on one rank, and counts into `tally`, which a failure leaves as it stood."""
 
     def __init__(
-        self, dataset: Dataset, cluster: Cluster, tally: RankTally, progress: Progress, trace: Trace | None
+        self,
+        dataset: Dataset,
+        cluster: Cluster,
+        tally: RankTally,
+        progress: Progress,
+        trace: Trace | None,
+        checkpointer: Checkpointer | None,
     ) -> None:
         self._workload, self._index = dataset.workload, dataset.index
         self._cluster, self._tally, self._progress, self._trace = cluster, tally, progress, trace
         self._step = make_step(self._workload, cluster.rank, cluster.check)
-        self._checkpointer = Checkpointer(self._workload, cluster, tally.checkpointing)
+        self._checkpointer = checkpointer
 
     def _steps(self, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
@@ -53,7 +59,7 @@ class Runner:
             while count < epoch.steps:
                 cluster.check()
                 count += stretch((due or epoch.steps) - count, _STRETCH_SECONDS)
-                if count == due:
+                if count == due and self._checkpointer:
                     self._checkpointer.write(number, count)
                     cluster.sync()
                     ended, tally.began, due = tally.began, perf_counter(), next(checkpoints, None)

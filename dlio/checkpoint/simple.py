@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from dlio._native import seeded
 from dlio._native.content import Content
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed
-from dlio.metrics.tally import Checkpointing
-from dlio.storage.folders import make_folder
+from dlio.metrics.progress import Progress
+from dlio.metrics.tally import RankTally
+from dlio.storage.folders import check_space, check_writable, make_folder
 from dlio.storage.sink import Sink
 from dlio.workload import Workload
 
@@ -41,9 +43,38 @@ def count_due(workload: Workload, steps: int) -> int:
     return len(epochs) * len(due_steps(workload, epochs.start, steps))
 
 
+def check_place(workload: Workload, cluster: Cluster) -> None:
+    """Refuse, before any work, checkpoints that cannot be written. Every rank calls this."""
+    where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
+    check_writable(workload.checkpoint.checkpoint_folder, f"{where}checkpoint.checkpoint_folder")
+
+
+def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
+    """Refuse the checkpoints of epochs of so many steps, or 0 with no training, unless they fit. Return warnings."""
+    writes = count_due(workload, steps) * cluster.size
+    check_space(workload.checkpoint.checkpoint_folder, "checkpointing", writes * RANK_BYTES, writes * len(FILE_BYTES))
+    return [] if writes else [f"No checkpoint is due in {workload.train.epochs} epochs of {steps} steps."]
+
+
+def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[dict[str, Any], list[str]]:
+    """Return a plan's section for epochs of so many steps, or 0 with no training; and warnings."""
+    count = count_due(workload, steps)
+    each = RANK_BYTES * ranks if workload.workflow.checkpoint else None
+    return {"count": count, "bytes_per_checkpoint": each, "bytes_written": count * RANK_BYTES * ranks}, []
+
+
 class Checkpointer:
-    def __init__(self, workload: Workload, cluster: Cluster, tally: Checkpointing) -> None:
-        self._workload, self._rank, self._watchdog, self._tally = workload, cluster.rank, cluster.watchdog, tally
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, tally: RankTally, progress: Progress) -> None:
+        self._workload, self._rank, self._watchdog = workload, cluster.rank, cluster.watchdog
+        self._tally = tally.checkpointing
+
+    def finish(self) -> None:
+        """Do what follows the training, if there was any."""
+
+    def close(self) -> None:
+        """Let go of everything, after a failure too."""
 
     def write(self, epoch: int, step: int) -> None:
         """Write this rank's files. Only the writing is timed."""

@@ -11,6 +11,7 @@ from dlio.cli.terminal import Terminal
 from dlio.errors import UsageError
 from dlio.metrics.progress import log
 from dlio.workload import Workload, load_workload
+from dlio.workload.loading import value_from_text
 from dlio.workload.reference import key_rows
 
 
@@ -47,15 +48,13 @@ class Parser(argparse.ArgumentParser):
 
 
 def split_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """Read KEY=VALUE words. Values stay text, for the key's own type to read, but for `null` and `[1,2]`."""
+    """Read KEY=VALUE words."""
     overrides: dict[str, Any] = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
             raise UsageError(f"expected KEY=VALUE, not {word}. A workload's name comes first, and only once.")
-        is_list = key.endswith("_dims") and text.lower() != "null"
-        items = text.strip("[]() ").replace(",", " ").split()
-        overrides[key] = items if is_list else None if text.lower() == "null" else text
+        overrides[key] = value_from_text(key, text)
     return overrides
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, workload_from
+from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.planner import plan
@@ -51,6 +52,4 @@ def _describe(planned: dict[str, Any]) -> str:
         ),
         ("Memory a rank", f"about {format_bytes(memory['bytes_per_rank'])}: {', '.join(held)}"),
     ]
-    if count := planned["checkpoint"]["count"]:
-        rows.append(("Checkpoints", f"{count:,} of {format_bytes(planned['checkpoint']['bytes_per_checkpoint'])}"))
-    return columns(rows)
+    return columns(rows + plan_rows(planned))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser, workload_from
+from dlio.cli.checkpoints import result_rows
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.job import Job
@@ -38,9 +39,20 @@ def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) ->
 
 
 def summary(result: dict[str, Any], written: Path | None) -> str:
-    train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
-    if result["status"] == "failed" or not train or not train["samples"]:
+    if result["status"] == "failed" or not result["train"]:
         return ""
+    rows = (_training_rows(result) if result["train"]["samples"] else []) + result_rows(result)
+    if not rows:
+        return ""
+    if result["verdict"]["text"]:
+        rows.append(("Verdict", result["verdict"]["text"]))
+    if written:
+        rows.append(("Result", str(written)))
+    return columns(rows)
+
+
+def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
     reader, au, seconds = keys["reader"], train["au_percent"], train["seconds"]
     if not keys["train"]["computation_time"]:
         utilisation = "none to measure: train.computation_time is 0"
@@ -82,11 +94,4 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
         merged = f"{shared['requests_before_merging']:,} requests merged into {shared['requests_after_merging']:,}"
         sent = f"{format_bytes(shared['bytes_sent'])} sent in {format_seconds(shared['send_seconds'])}"
         rows.append(("Collective", f"{plural(len(shared['groups']), 'group')}; {merged}; {sent}"))
-    if count := result["checkpoint"]["count"]:
-        size, took = result["checkpoint"]["bytes_written"], result["checkpoint"]["write_seconds"]
-        rows.append(("Checkpoints", f"{count:,}, {format_bytes(size)} in {format_seconds(took)}"))
-    if result["verdict"]["text"]:
-        rows.append(("Verdict", result["verdict"]["text"]))
-    if written:
-        rows.append(("Result", str(written)))
-    return columns(rows)
+    return rows

@@ -47,10 +47,12 @@ class Dataset:
 
 def _files_wanted(workload: Workload, found: int, warnings: list[str]) -> int:
     wanted, place = workload.dataset.num_files_train or found, workload.dataset.data_folder
+    key = "dataset.num_files_train (-nf)"
+    if workload.dataset.split == "valid":
+        key, place = "dataset.num_files_eval", f"{place.rstrip('/')}/valid"
     if wanted > found:
         raise UsageError(
-            f"dataset.num_files_train (-nf) is {wanted}, but {place} holds {plural(found, 'file')}. "
-            "Correct it, or leave it unset."
+            f"{key} is {wanted}, but {place} holds {plural(found, 'file')}. Correct it, or leave it unset."
         )
     if wanted < found:
         warnings.append(f"Only the first {wanted} of the {found} files in {place} are read.")
@@ -123,7 +125,7 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
     warnings: list[str] = []
     paths: Paths
     passed_over = 0
-    manifest = cluster.first(lambda: read_manifest(folder))
+    manifest = cluster.first(lambda: read_manifest(folder, keys.split))
     if manifest:
         check_comparable(workload, manifest.recipe)
         recipe, form = manifest.recipe, format_named(manifest.recipe.format)
@@ -139,7 +141,7 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
         index = form.index(paths, sizes, layouts, workload)
         _check_counts(workload, index)
     else:
-        listing = cluster.first(lambda: list_files(keys.data_folder, keys.format))
+        listing = cluster.first(lambda: list_files(keys.data_folder, keys.format, keys.split))
         check_comparable(workload, None)
         files, form = _files_wanted(workload, len(listing.paths), warnings), format_named(listing.format)
         found = {"dataset.format": listing.format, "dataset.num_files_train": files}

@@ -78,7 +78,7 @@ class _Writing:
         )
         self._terms: list[tuple[int, int]] = []
         self._written, self._lock, self._stopped = 0, threading.Lock(), threading.Event()
-        self._drafting = threading.Lock()
+        self._drafting, self._companions = threading.Lock(), format_named(writer.recipe.format).companions
 
     def _wrote(self, progress: Callable[[], None], length: int) -> None:
         progress()
@@ -98,7 +98,13 @@ class _Writing:
             if self._parts > 1:
                 self._terms.append((file, term))
             else:
-                self._writer.finish(sink, file, term)
+                self._finish(sink, file, term)
+
+    def _finish(self, sink: Sink, file: int, terms: int) -> None:
+        self._writer.finish(sink, file, terms)
+        for suffix in self._companions:
+            with Sink(self._paths[file] + suffix) as beside:
+                self._writer.write_companion(beside, file, suffix)
 
     def _write_small(self, files: range) -> None:
         """Threads that each make many short calls would spend their time handing over the GIL, so one drafts."""
@@ -123,7 +129,7 @@ class _Writing:
     def _finish_files(self, terms: list[tuple[int, int]]) -> None:
         for file, path in enumerate(self._paths):
             with Sink(path, existing=True) as sink:
-                self._writer.finish(sink, file, functools.reduce(operator.xor, (t for f, t in terms if f == file)))
+                self._finish(sink, file, functools.reduce(operator.xor, (t for f, t in terms if f == file)))
 
     def write(self, progress: Progress) -> None:
         cluster, everyones = self._cluster, len(self._paths) * self._parts
@@ -141,6 +147,7 @@ class _Writing:
             threads, many = min(self._threads, len(mine)), _SMALL_FILES_AT_ONCE
             if (
                 self._writer.splits
+                and not self._companions
                 and self._bytes <= _SMALL_FILE_BYTES * len(self._paths)
                 and len(mine) >= many * threads
             ):
@@ -165,7 +172,7 @@ def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep:
             if manifest:
                 check_files(paths_of(folder, recipe), manifest, cluster)
             else:
-                if not os.path.exists(folder / MARKER):
+                if not os.path.exists(folder / MARKER[recipe.split]):
                     raise DlioError(
                         f"{folder} on {cluster.hosts[cluster.rank]} is not the folder that rank 0 sees. "
                         "Generate on a file system that all hosts share, or on each host by itself."
@@ -178,6 +185,7 @@ def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep:
             files, seconds = recipe.num_files_train, time.perf_counter() - start
             size = int(manifest.sizes(files).sum())
             what = f"{plural(files, f'{recipe.format} file')}, {plural(recipe.samples, 'sample')}, {format_bytes(size)}"
+            what += " to evaluate on" * (recipe.split == "valid")
             if cluster.rank == 0 and reused:
                 log.info("Reusing the dataset in %s, which is whole and matches: %s.", folder, what)
             elif cluster.rank == 0:

@@ -47,7 +47,9 @@ class IndexCache:
         ]
         self._place = os.path.realpath(workload.dataset.data_folder)
         keys = [getattr(workload.dataset, key) for key in _SCAN_KEYS]
-        digest = hashlib.sha256(repr((self._place, name, generated, keys, code, np.__version__)).encode()).hexdigest()
+        digest = hashlib.sha256(
+            repr((self._place, workload.dataset.split, name, generated, keys, code, np.__version__)).encode()
+        ).hexdigest()
         self._path = _folder() / f"{digest[:32]}.index"
         self._stamps = [_stamp(path) for path in paths]
 

@@ -77,10 +77,16 @@ def _natural(path: str) -> tuple[list[int | str], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
 
 
-def _candidates(place: str) -> list[str]:
+def _candidates(place: str, split: str) -> list[str]:
+    if os.path.isdir(part := os.path.join(place, split)):
+        return list(files_under(part))
+    if split == "valid":
+        raise UsageError(
+            f"workflow.evaluation reads {part}, which is not a folder. "
+            "Generate it with dataset.num_files_eval, or set workflow.evaluation=false."
+        )
     if os.path.isdir(place):
-        train = os.path.join(place, "train")
-        return list(files_under(train if os.path.isdir(train) else place))
+        return list(files_under(place))
     if os.path.exists(place):
         return [place]
     matches = glob.glob(place, recursive=True)
@@ -93,12 +99,12 @@ def _candidates(place: str) -> list[str]:
     return list({file: None for match in matches for file in (files_under(match) if os.path.isdir(match) else [match])})
 
 
-def _refuse_unfinished(place: str, paths: list[str]) -> None:
+def _refuse_unfinished(place: str, paths: list[str], split: str) -> None:
     folders = {Path(place)}
     for parent in {os.path.dirname(path) for path in paths}:
         folders.update(Path(parent).absolute().parents[:2])
     for folder in folders:
-        if os.path.exists(folder / MARKER) and not os.path.exists(folder / MANIFEST):
+        if os.path.exists(folder / MARKER[split]) and not os.path.exists(folder / MANIFEST[split]):
             raise UsageError(
                 f"the dataset in {folder} is incomplete: its generation is under way or did not finish. "
                 "Generate it again."
@@ -140,10 +146,10 @@ def _by_format(paths: list[str]) -> dict[str | None, list[str]]:
     return by_format
 
 
-def list_files(place: str, stated_format: str | None) -> Listing:
+def list_files(place: str, stated_format: str | None, split: str = "train") -> Listing:
     """Return the data files of a folder, file or glob, in the natural order of their names."""
-    found = _candidates(place)
-    _refuse_unfinished(place, found)
+    found = _candidates(place, split)
+    _refuse_unfinished(place, found, split)
     candidates = [path for path in found if found == [place] or not _is_stray(path)]
     for path in candidates:
         if os.path.exists(path) and not os.path.isfile(path) and (format_by_name(path) or found == [place]):

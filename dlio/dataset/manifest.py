@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass
+from dataclasses import fields as fields_of
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from dlio._native.paths import NumberedPaths, Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError, damaged, failed
 from dlio.formats import format_named
-from dlio.formats.recipe import Recipe
+from dlio.formats.recipe import Recipe, workload_key
 from dlio.workload import load_workload
+from dlio.workload.schema import completed
 
 VERSION = 1
-MANIFEST = "dlio-manifest.json"
-MARKER = "dlio-in-progress.json"
+# By split. Each is a dataset of its own.
+MANIFEST = {"train": "dlio-manifest.json", "valid": "dlio-manifest-valid.json"}
+MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.json"}
 FILES_AT_ONCE = 1 << 12  # passes over all files take them in runs of this many, so memory stays flat
 
 
@@ -36,11 +39,6 @@ class Manifest:
         return json.dumps({"version": VERSION, "recipe": asdict(self.recipe), "file_bytes": self.file_bytes}) + "\n"
 
 
-def workload_key(field: str) -> str:
-    """Return the key that sets a field of a recipe."""
-    return "train.seed" if field == "seed" else f"dataset.{field}"
-
-
 def parse(text: bytes, path: Path) -> Manifest:
     """Read a manifest, or a marker, which is one whose sizes are 0."""
     try:
@@ -49,8 +47,14 @@ def parse(text: bytes, path: Path) -> Manifest:
             raise DlioError(f"{path} has version {stored['version']}, and this dlio reads {VERSION}. Upgrade dlio.")
         fields = {"compress_ratio": 1, "dedup_ratio": 1} | stored["recipe"]
         # The same checks as for a workload: the recipe names the files that a later run may remove.
-        keys = {workload_key(field): fields[field] for field in Recipe.__annotations__}
-        manifest = Manifest(Recipe.of(load_workload(None, keys)), stored["file_bytes"])
+        # A field that a manifest lacks is one that came later, and is at its default.
+        keys = {workload_key(field): value for field, value in fields.items() if field != "split"}
+        keys |= {
+            workload_key(field.name): fields[field.name] for field in fields_of(Recipe) if field.default is MISSING
+        }
+        split = "valid" if fields.get("split") == "valid" else "train"
+        workload = completed(load_workload(None, keys), {"dataset.split": split})
+        manifest = Manifest(Recipe.of(workload), stored["file_bytes"])
         manifest.sizes(manifest.recipe.num_files_train)
     except (ValueError, KeyError, TypeError, OverflowError, UsageError) as error:
         raise DlioError(
@@ -59,13 +63,14 @@ def parse(text: bytes, path: Path) -> Manifest:
     return manifest
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Path, split: str) -> Manifest | None:
+    path = folder / MANIFEST[split]
     try:
-        return parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+        return parse(path.read_bytes(), path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise failed("read", folder / MANIFEST, error) from None
+        raise failed("read", path, error) from None
 
 
 def paths_of(folder: Path, recipe: Recipe, count: int | None = None) -> Paths:
@@ -73,7 +78,7 @@ def paths_of(folder: Path, recipe: Recipe, count: int | None = None) -> Paths:
     suffix = format_named(recipe.format).writer(recipe).suffix
     total = recipe.num_files_train
     return NumberedPaths(
-        str(folder / "train"), recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total
+        str(folder / recipe.split), recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total
     )
 
 
@@ -94,7 +99,8 @@ def check_files(paths: Paths, manifest: Manifest, cluster: Cluster) -> None:
                 sizes = sizes_on_disk(paths, files)
             except DlioError as error:
                 raise DlioError(
-                    f"{error} {MANIFEST} lists it: restore it, or remove the dataset and make it again."
+                    f"{error} {MANIFEST[manifest.recipe.split]} lists it: "
+                    "restore it, or remove the dataset and make it again."
                 ) from None
         cluster.check()
         for file in files[sizes != expected[files]]:

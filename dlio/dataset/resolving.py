@@ -4,11 +4,11 @@ import glob
 import os
 from dataclasses import asdict
 
-from dlio.dataset.manifest import MANIFEST, workload_key
+from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
 from dlio.formats import format_named
-from dlio.formats.recipe import Recipe
+from dlio.formats.recipe import Recipe, workload_key
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.effects import LOADER_ACCESS, idle_keys
@@ -39,7 +39,7 @@ def resolve_reader(workload: Workload, ranks: int) -> Workload:
 
 def resolve_recipe(workload: Workload, recipe: Recipe, ranks: int, files: int) -> tuple[Workload, list[str]]:
     """Complete a workload that reads `files` of the files of `recipe`. Return it, and warnings."""
-    found = {workload_key(field): value for field, value in asdict(recipe).items() if field != "seed"}
+    found = {workload_key(field): value for field, value in asdict(recipe).items() if field not in ("seed", "split")}
     counts = {key: found.pop(key) for key in ("dataset.format", "dataset.num_samples_per_file")}
     counts["dataset.num_files_train"] = files
     del found["dataset.num_files_train"]
@@ -90,8 +90,8 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
         return
     if recipe is None:
         raise UsageError(
-            f"reader.verify=content needs a dataset that dlio generated, and {keys.data_folder} has no {MANIFEST}. "
-            "Name the folder that holds it, or use reader.verify=checksum."
+            f"reader.verify=content needs a dataset that dlio generated, and {keys.data_folder} has no "
+            f"{MANIFEST[keys.split]}. Name the folder that holds it, or use reader.verify=checksum."
         )
     generated_key = {"tfrecord": "image", "hdf5": "records", "npz": "x"}.get(recipe.format)
     other_key = generated_key and (keys.key or generated_key).strip("/") != generated_key

@@ -27,10 +27,10 @@ from dlio.dataset.manifest import (
     paths_of,
     read_manifest,
     sizes_on_disk,
-    workload_key,
 )
 from dlio.errors import UsageError, failed
-from dlio.formats.recipe import Recipe
+from dlio.formats import format_named
+from dlio.formats.recipe import Recipe, workload_key
 from dlio.metrics.progress import log
 from dlio.storage.folders import check_space, check_writable, make_folder
 
@@ -42,6 +42,8 @@ def _data_files(folder: Path) -> Iterator[str]:
     for place, folders, names in os.walk(folder):
         yield from (os.path.join(place, name) for name in names if format_by_name(name))
         folders[:] = [name for name in folders if name[0] != "." and not Path(place, name, "train").is_dir()]
+        if any(Path(place, names["valid"]).exists() for names in (MANIFEST, MARKER)) and "valid" in folders:
+            folders.remove("valid")
 
 
 class Site:
@@ -49,6 +51,8 @@ class Site:
 
     def __init__(self, folder: Path, recipe: Recipe) -> None:
         self._folder, self._recipe = folder, recipe
+        self._manifest_path, self._marker_path = folder / MANIFEST[recipe.split], folder / MARKER[recipe.split]
+        self._companions = format_named(recipe.format).companions
         self._new_folders: list[Path] = []
         self._marker: int | None = None
         self._ours = False  # whether this run began to write the files
@@ -56,8 +60,8 @@ class Site:
     def claim(self, needed_bytes: int) -> Manifest | None:
         """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
         folder, recipe = self._folder, self._recipe
-        manifest = read_manifest(folder)
-        if manifest and (folder / "train").is_dir() and any(files_under(folder / "train")):
+        manifest = read_manifest(folder, recipe.split)
+        if manifest and (folder / recipe.split).is_dir() and any(files_under(folder / recipe.split)):
             self._check_matches(manifest.recipe)
             return manifest
         check_writable(folder, "dataset.data_folder")
@@ -72,7 +76,7 @@ class Site:
                 log.info("Redoing the unfinished dataset in %s.", folder)
             for path in unfinished:
                 os.unlink(path)
-            (folder / MANIFEST).unlink(missing_ok=True)  # one that has outlived all of its files
+            self._manifest_path.unlink(missing_ok=True)  # one that has outlived all of its files
             self._ours = True
             self._write_marker()
             paths = paths_of(folder, recipe)
@@ -85,7 +89,7 @@ class Site:
     def _check_matches(self, found: Recipe) -> None:
         wanted = asdict(self._recipe)
         if differences := [
-            f"{workload_key(field)} is {value} there and {wanted[field]} here"
+            f"{workload_key(field, found.split)} is {value} there and {wanted[field]} here"
             for field, value in asdict(found).items()
             if value != wanted[field]
         ]:
@@ -97,32 +101,35 @@ class Site:
     def _lock(self, flags: int) -> None:
         busy = UsageError(f"another run is generating a dataset in {self._folder}. Wait for it to end.")
         try:
-            self._marker = os.open(self._folder / MARKER, os.O_RDWR | flags, 0o666)
+            self._marker = os.open(self._marker_path, os.O_RDWR | flags, 0o666)
             fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (FileExistsError, BlockingIOError):
             raise busy from None
         except OSError as error:  # Lustre mounted without flock, for one, has no locks to take
             if self._marker is None or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-        if not os.path.exists(self._folder / MARKER):  # its owner finished while we opened it
+        if not os.path.exists(self._marker_path):  # its owner finished while we opened it
             raise busy
 
     def _unfinished_files(self) -> list[str]:
         """Return the files of a marked dataset. Refuse any other file that is in the way."""
-        folder, train = self._folder, self._folder / "train"
-        marked = None
-        if os.path.exists(folder / MARKER):
+        folder, train = self._folder, self._folder / self._recipe.split
+        marked, companions = None, tuple[str, ...]()
+        if os.path.exists(self._marker_path):
             self._lock(0)
-            if text := (folder / MARKER).read_bytes():  # an empty one was cut short before any file was made
-                marked = paths_of(folder, parse(text, folder / MARKER).recipe)
+            if text := self._marker_path.read_bytes():  # an empty one was cut short before any file was made
+                recipe = parse(text, self._marker_path).recipe
+                marked, companions = paths_of(folder, recipe), format_named(recipe.format).companions
 
         def is_marked(path: str) -> bool:
             number = _NUMBER.search(path)
-            return bool(marked and number and int(number[1]) < len(marked) and marked[int(number[1])] == path)
+            if not marked or not number or int(number[1]) >= len(marked):
+                return False
+            return any(marked[int(number[1])] + suffix == path for suffix in ("", *companions))
 
         found = list(files_under(train)) if train.is_dir() else [str(train)] * os.path.lexists(train)
         foreign = [path for path in found if not is_marked(path) and not os.path.basename(path).startswith(".")]
-        if folder.is_dir() and not train.is_dir():  # a new train/ would hide these from later runs
+        if folder.is_dir() and not (folder / "train").is_dir():  # a new train/ would hide these from later runs
             foreign += islice(_data_files(folder), 1)
         if foreign:
             raise UsageError(
@@ -144,9 +151,9 @@ class Site:
         runs = (np.arange(first, min(first + FILES_AT_ONCE, files)) for first in range(0, files, FILES_AT_ONCE))
         alike = all((sizes_on_disk(paths, run) == size).all() for run in runs)
         manifest = Manifest(self._recipe, size if alike else sizes_on_disk(paths, np.arange(files)).tolist())
-        write_atomically(self._folder / MANIFEST, manifest.text())
+        write_atomically(self._manifest_path, manifest.text())
         with suppress(OSError):
-            os.unlink(self._folder / MARKER)
+            os.unlink(self._marker_path)
         self.release()
         return manifest
 
@@ -163,11 +170,12 @@ class Site:
         folder, self._ours = self._folder, False
         try:
             with suppress(FileNotFoundError):
-                os.replace(folder / MANIFEST, folder / MARKER)  # from here on it is not whole
+                os.replace(self._manifest_path, self._marker_path)  # from here on it is not whole
             for path in paths_of(folder, self._recipe):
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
-            (folder / MARKER).unlink(missing_ok=True)
+                for suffix in ("", *self._companions):
+                    with suppress(FileNotFoundError):
+                        os.unlink(path + suffix)
+            self._marker_path.unlink(missing_ok=True)
         except OSError as error:
             raise failed("remove", error.filename, error) from None
         for place in self._new_folders:

@@ -225,6 +225,10 @@ class Writer(ABC):
     def finish(self, sink: Sink, file: int, terms: int) -> None:  # noqa: B027
         """Write what surrounds the samples. `terms` is the exclusive or of what `write` returned for the file."""
 
+    def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
+        """Write one of the format's `companions`."""
+        raise NotImplementedError
+
     def file_bytes(self, record_bytes: float) -> float:
         """Return about how large a file is whose mean sample has `record_bytes`."""
         return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
@@ -251,6 +255,7 @@ class Format:
     index: Callable[[Paths, Ints, Sequence[Layout], Workload], Index]
     writer: Callable[[Recipe], Writer]
     describe: Callable[[Source, Layout, Workload], Description]
+    companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
 
     def check_compression(self, compression: str) -> None:
         """Refuse a compression that this format lacks."""

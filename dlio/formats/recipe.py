@@ -35,6 +35,7 @@ class Recipe:
     compress_ratio: float
     dedup_ratio: float
     seed: int
+    split: str = "train"  # the folder that the files lie in
 
     @classmethod
     def of(cls, workload: Workload) -> "Recipe":
@@ -60,6 +61,7 @@ class Recipe:
             compress_ratio=1.0 if name == "csv" else keys.compress_ratio,
             dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
             seed=workload.train.seed,
+            split=keys.split,
         )
         if keys.record_dims:
             element = csvtext.FIELD_BYTES if name == "csv" else recipe.dtype.itemsize
@@ -87,10 +89,13 @@ class Recipe:
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(self.record_element_type)
 
+    def _key_for(self, use: str) -> int:
+        return seeded.derive(self.seed, use if self.split == "train" else f"{self.split} {use}")
+
     @property
     def key(self) -> int:
         """The key of the samples' bytes."""
-        return seeded.derive(self.seed, "bytes")
+        return self._key_for("bytes")
 
     @property
     def content(self) -> Content:
@@ -107,7 +112,7 @@ class Recipe:
         if not self.record_length_bytes_stdev:
             return np.broadcast_to(np.int64(mean), len(numbers))
         deviates, each = np.empty(len(numbers)), 1 if self.draws_each_sample else self.num_samples_per_file
-        seeded.normals(deviates, seeded.derive(self.seed, "sizes"), self.content.origins(numbers * each) // each)
+        seeded.normals(deviates, self._key_for("sizes"), self.content.origins(numbers * each) // each)
         reach = mean // element - 1  # cut both tails alike, so that no sample is empty and the mean holds
         steps = np.clip(np.rint(deviates * (self.record_length_bytes_stdev / element)), -reach, reach)
         sizes: Ints = mean + element * steps.astype(np.int64)
@@ -120,6 +125,12 @@ class Recipe:
     def shape_in(self, file: int) -> tuple[int, ...]:
         """Return the shape of each sample of such a file."""
         return self.record_dims or (self.size_in(file) // self.dtype.itemsize,)
+
+
+def workload_key(field: str, split: str = "train") -> str:
+    """Return the key that sets a field of a recipe."""
+    field = field.replace("_train", "_eval") if split == "valid" else field
+    return "train.seed" if field == "seed" else f"dataset.{field}"
 
 
 @functools.lru_cache(16)

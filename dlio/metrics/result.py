@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from dlio.metrics.cautions import cautions
+from dlio.metrics.checkpoints import checkpoint_section
 from dlio.metrics.straggler import find_straggler
 from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
 from dlio.metrics.traffic import io_section
@@ -136,7 +137,7 @@ def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseExcept
     counted = not reader.use_framework_loader
     io = io_section(epochs, train["seconds"], file_system, facts.own_bytes, direct=reader.odirect, counted=counted)
     per_rank = _per_rank(facts.hosts, tallies)
-    checkpointed = any(tally.checkpointing.count for tally in tallies)
+    checkpoint, notes = checkpoint_section(facts.workload, tallies)
     interrupted = isinstance(error, KeyboardInterrupt)
     document: Document = {
         "schema": SCHEMA,
@@ -155,20 +156,14 @@ def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseExcept
         "io": io,
         "collective": _collective(facts, tallies),
         "mpiio": _mpiio(facts, tallies),
-        "checkpoint": {
-            "count": min(tally.checkpointing.count for tally in tallies),
-            "bytes_written": sum(tally.checkpointing.bytes_written for tally in tallies),
-            "write_seconds": max(tally.checkpointing.write_seconds for tally in tallies) if checkpointed else None,
-            "bytes_read": 0,
-            "read_seconds": None,
-        },
+        "checkpoint": checkpoint,
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }
     for rank in () if counted else per_rank:
         rank.update(bytes_read=None, active_seconds=None)
     cachings = [tally.reading.caching for epoch in epochs for tally in epoch]
-    document["warnings"] = [*facts.warnings, *cautions(facts.workload, document, cachings)]
+    document["warnings"] = [*facts.warnings, *notes, *cautions(facts.workload, document, cachings)]
     document["verdict"] = judge(facts.workload, document, facts.means)
     return document
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from dlio._native.histogram import Histogram
 from dlio._native.steps import Steps
+from dlio.metrics.checkpoints import Checkpointing
 
 
 @dataclass
@@ -56,13 +57,6 @@ class EpochTally(Steps):
         super().__init__()
         self.reading, self.samples_dropped, self.cpu_seconds = reading, samples_dropped, 0.0
         self.device_bytes_read: int | None = None
-
-
-@dataclass
-class Checkpointing:
-    count: int = 0
-    bytes_written: int = 0
-    write_seconds: float = 0
 
 
 @dataclass

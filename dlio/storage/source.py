@@ -1,13 +1,16 @@
 """One file, read with blocking calls that are counted like any other: for indexing, and for libraries."""
 
 import io
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio._native.reads import Meter, Reader
+from dlio._native.paths import ListedPaths
+from dlio._native.reads import Meter, Reader, Throttle
+from dlio.errors import failed
 
 
 class Source(io.RawIOBase):
@@ -34,6 +37,17 @@ class Source(io.RawIOBase):
         out = np.empty(max(0, min(length, self.size - offset)), np.uint8)
         self._fill(offset, out)
         return out
+
+    def beside(self, suffix: str) -> "Source | None":
+        """Return the file whose name is this one's and `suffix`, if there is one. Its reads count with this one's."""
+        path = self.path + suffix
+        try:
+            size = os.stat(path).st_size
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise failed("find", path, error) from None
+        return Source(Reader(ListedPaths([path]), 0, Throttle(0, 0), 0), self.meter, 0, path, size, self.progress)
 
     def readinto(self, buffer: Any) -> int:
         length = self._fill(self._position, np.frombuffer(buffer, np.uint8))

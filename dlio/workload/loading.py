@@ -2,8 +2,11 @@
 
 import difflib
 import os
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from functools import reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,14 @@ from pydantic import ValidationError
 
 from dlio.errors import UsageError, failed
 from dlio.units import parse_bytes
+from dlio.workload.keys import checkpoint, dataset, storage
 from dlio.workload.schema import Workload, declared_keys
 
 _KEYS = dict(declared_keys())
-_SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
+_OTHER_NAMES = dataset.OTHER_NAMES | checkpoint.OTHER_NAMES | storage.OTHER_NAMES
+_SECTIONS = {key[:dot] for key in (*_KEYS, *_OTHER_NAMES) for dot, mark in enumerate(key) if mark == "."}
 _HINTS = "storage.mpiio_hints"
 _LARGEST_FILE_BYTES, _MOST_DEPTH, _MOST_VALUES = 1 << 20, 32, 20_000
-_OLDER_NAMES = {
-    "dataset.record_length": "dataset.record_length_bytes",
-    "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",
-    "model": "model.name",
-}
 
 
 def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Workload:
@@ -46,18 +46,27 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
             hints = nested.setdefault("storage", {}).setdefault("mpiio_hints", {})
             hints[key.removeprefix(f"{_HINTS}.")] = _hint(key, value)
         elif value is not None:
-            section, _, name = key.rpartition(".")
-            (nested.setdefault(section, {}) if section else nested)[name] = value
+            *sections, name = key.split(".")
+            reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested)[name] = value
     try:
-        return Workload.model_validate(nested)
+        return storage.rooted(Workload.model_validate(nested))
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(str(part) for part in problem["loc"][:2])
-        key = f"{key}.{problem['loc'][2]}" if key == _HINTS else key
-        wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-        if problem["type"] == "tuple_type":
-            wanted = "should be a list of whole numbers, such as [3,224,224]"
-        raise UsageError(f"bad value {values.get(key)!r} for {key}: it {wanted}.") from None
+        raise UsageError(_explain(error.errors()[0], values)) from None
+
+
+def _explain(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+    path = [str(part) for part in problem["loc"]]
+    key = next((key for key in accumulate(path, "{}.{}".format) if key in values), None)
+    wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+    if key is None:  # a section's own check of its keys, whose message is whole
+        return f"{wanted}."
+    inside = path[key.count(".") + 1 :]
+    if problem["type"] == "tuple_type" and not inside:
+        wanted = "should be a list, such as [3,224,224]"
+    if len(inside) > 1 and inside[0].isdigit():
+        return f"bad entry {int(inside[0]) + 1} of {key}: {'.'.join(inside[1:])}: {wanted}."
+    shown = "" if key in storage.SECRET_KEYS else f" {values[key]!r}"
+    return f"bad value{shown} for {key}: it {wanted}."
 
 
 def _hint(key: str, value: Any) -> Any:
@@ -83,9 +92,9 @@ def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[
         if key in {*_SECTIONS, _HINTS} and (value is None or isinstance(value, Mapping)):
             yield from _flatten(value or {}, where, f"{key}.")
             continue
-        key = _OLDER_NAMES.get(key, key)
+        key = _OTHER_NAMES.get(key, key)
         if key in _SECTIONS:
-            example = next(known for known in _KEYS if known.startswith(f"{key}."))
+            example = next(known for known in (*_KEYS, *_OTHER_NAMES) if known.startswith(f"{key}."))
             raise UsageError(f"{key}{where} is a section, not a key. Set one of its keys, such as {example}.")
         if key not in _KEYS:
             if isinstance(value, Mapping) and value:
@@ -187,3 +196,17 @@ def _find(source: str | os.PathLike[str]) -> Path:
     nearest = difflib.get_close_matches(path.stem, presets, 1)
     hint = f"The nearest preset is {nearest[0]}." if nearest else "`dlio workloads` lists the presets."
     raise UsageError(f"there is no preset or file named {os.fspath(source)}. {hint}")
+
+
+def value_from_text(key: str, text: str) -> Any:
+    """Read a value of a command line. It is text, for the key's type to read, but for `null`, lists and mappings."""
+    field = _KEYS.get(_OTHER_NAMES.get(key, key))
+    is_list = field is not None and isinstance(field.default, tuple)
+    if text.lower() == "null":
+        return None
+    if "{" in text and (is_list or key in _SECTIONS):
+        try:
+            return yaml.load(re.sub(r"([{,]\s*\w+:)", r"\1 ", text).encode(), _Loader)  # Hydra needs no space there
+        except (yaml.YAMLError, ValueError):
+            raise UsageError(f"bad value for {key}: its brackets should look like {{name: value, other: 2}}.") from None
+    return text.strip("[]() ").replace(",", " ").split() if is_list else text

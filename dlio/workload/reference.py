@@ -13,12 +13,16 @@ def _values(annotation: Any) -> str:
     origin = get_origin(annotation)
     if origin is Literal:
         return ", ".join(get_args(annotation))
+    if not origin and annotation not in _KINDS:
+        return "text"
     return _KINDS.get(origin or annotation) or _values(get_args(annotation)[0])
 
 
 def key_rows() -> Iterator[tuple[str, str, str, str]]:
     """Yield each key with its values, its default and its meaning."""
     for key, field in declared_keys():
-        is_size = key.endswith(("bytes", "bytes_stdev", "chunk_size", "transfer_size", "bandwidth_limit"))
+        is_size = key.endswith(
+            ("bytes", "bytes_stdev", "bytes_resize", "chunk_size", "transfer_size", "bandwidth_limit")
+        )
         default = field.default if isinstance(field.default, str) else json.dumps(field.default)
         yield key, "size" if is_size else _values(field.annotation), default, field.description or ""

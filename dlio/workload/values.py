@@ -86,7 +86,7 @@ Hint = Annotated[str, BeforeValidator(_hint), Field(min_length=1, max_length=255
 Shuffle = Annotated[Literal["off", "seed", "random"], Word]
 
 
-def _own_or_added(kind: str, own: tuple[str, ...]) -> AfterValidator:
+def own_or_added(kind: str, own: tuple[str, ...]) -> AfterValidator:
     def check(value: str) -> str:
         if value not in own and value not in added(kind):
             raise ValueError(f"should be one of {', '.join((*own, *added(kind)))}")
@@ -102,8 +102,5 @@ def _delimiter(value: Any) -> Any:
     return value
 
 
-FORMATS, ENGINES = ("tfrecord", "hdf5", "npz", "npy", "csv"), ("pread", "aiofiles", "io_uring", "mpiio")
-FormatName = Annotated[str, Word, _own_or_added("formats", FORMATS)]
-EngineName = Annotated[str, Word, _own_or_added("engines", ENGINES)]
 Delimiter = Annotated[str, BeforeValidator(_delimiter)]
 Axis = Annotated[int, BeforeValidator(_number), Field(ge=-32, lt=32)]
