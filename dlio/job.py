@@ -24,7 +24,13 @@ from dlio.metrics.tally import RankTally, peak_rss_bytes
 from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
 from dlio.pipeline.feed import Feed, check_means
-from dlio.runner import Runner
+from dlio.runner import Phase, Runner
+from dlio._native.columns import Ints
+from dlio.compute import make_step
+from dlio.metrics.mlperf import size_rule, too_small
+from dlio.metrics.output import logging_to_file, write_result
+from dlio.metrics.summary import Machine
+from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.storage.folders import check_writable, file_system_type, make_folder
 from dlio.units import format_seconds
 from dlio.workload import Workload
@@ -40,7 +46,7 @@ class Job:
         self._workload, self._cluster, self._progress = workload, cluster, progress
         self._facts = Facts(workload, cluster.hosts, datetime.now(UTC).isoformat(timespec="seconds"))
         self._facts.warnings += warnings
-        self._tally = RankTally()
+        self._tally, self._evaluation_tally, self._machines = RankTally(), RankTally(), list[Machine]()
         self.document: Document | None = None
         self.written: Path | None = None
 
@@ -68,42 +74,46 @@ class Job:
         if workflow.profiling:
             check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
         if workflow.generate_data:
-            recipe = writer_for(Recipe.of(workload)).recipe
-            files, reads = recipe.num_files_train, workload.reader.data_loader != "synthetic"
-            resolved, _ = resolve_recipe(
-                workload if reads else without_reading(workload)[0], recipe, cluster.size, files
-            )
-            check_comparable(resolved, recipe)
-            if workload.reader.use_framework_loader:
-                check_keys(resolved)
-                check_packages(resolved)
-            sizes = delivered(resolved, dealt(resolved, files, recipe.num_samples_per_file, cluster.size))
-            self._check_steps(steps_for(workload, int(sizes.max())))
+            self._check_to_come(workload)
+            if evaluated_epochs(workload):
+                with evaluating():
+                    self._check_to_come(for_evaluation(workload))
         cluster.sync()
 
-    def _check_steps(self, steps: int) -> list[str]:
-        """Refuse a run whose epochs of so many steps cannot work. Return warnings."""
-        workload = self._workload
-        if not steps:
+    def _check_to_come(self, workload: Workload) -> None:
+        """Refuse, before it is generated, a dataset that the workload could not read."""
+        recipe, ranks = writer_for(Recipe.of(workload)).recipe, self._cluster.size
+        files, reads = recipe.num_files_train, workload.reader.data_loader != "synthetic"
+        resolved, _ = resolve_recipe(workload if reads else without_reading(workload)[0], recipe, ranks, files)
+        check_comparable(resolved, recipe)
+        if workload.reader.use_framework_loader:
+            check_keys(resolved)
+            check_packages(resolved)
+        self._check_steps(workload, delivered(resolved, dealt(resolved, files, recipe.num_samples_per_file, ranks)))
+
+    def _check_steps(self, workload: Workload, sizes: Ints) -> list[str]:
+        """Refuse a run that cannot work where the ranks take so many samples an epoch. Return warnings."""
+        if not (steps := steps_for(workload, int(sizes.max()))):
             raise UsageError(
                 "reader.drop_last leaves nothing: a rank has less than one step's samples. "
-                "Use a smaller batch or more samples."
+                "Use a smaller reader.batch_size or more samples, or set reader.drop_last=false."
             )
-        return check_room(workload, self._cluster, steps) if workload.workflow.checkpoint else []
+        checkpoints = workload.workflow.checkpoint and workload.dataset.split == "train"
+        return check_room(workload, self._cluster, steps) if checkpoints else []
 
-    def _note(self, dataset: Dataset) -> None:
-        facts, index, workload = self._facts, dataset.index, dataset.workload
+    def _note(self, dataset: Dataset, facts: Facts) -> None:
+        index, workload = dataset.index, dataset.workload
         file_system = None if workload.reader.data_loader == "synthetic" else file_system_type(index.paths[0])
         size, facts.own_bytes = int(index.file_bytes.sum()), index.own_bytes()
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, self._cluster.size).sizes
         facts.workload = workload
         facts.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
         facts.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
-        facts.warnings += dataset.warnings + self._check_steps(steps_for(workload, int(sizes.max())))
+        facts.warnings += dataset.warnings + self._check_steps(workload, sizes)
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
-    def _feed(self, dataset: Dataset, stack: ExitStack) -> Feed | FrameworkFeed:
-        facts, reader = self._facts, self._workload.reader
+    def _feed(self, dataset: Dataset, facts: Facts, stack: ExitStack) -> Feed | FrameworkFeed:
+        reader = self._workload.reader
         if reader.use_framework_loader:
             facts.warnings += key_warnings(dataset.workload)
             return FrameworkFeed(dataset, self._cluster)
@@ -118,49 +128,63 @@ class Job:
             facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
         return feed
 
+    def _phase(self, workload: Workload, facts: Facts, tally: RankTally, stack: ExitStack) -> Phase:
+        dataset = discover(workload, self._cluster, self._progress)
+        self._note(dataset, facts)
+        feed = self._feed(dataset, facts, stack)
+        facts.random_seed = feed.random_seed
+        return Phase(dataset, feed, make_step(dataset.workload, self._cluster.rank, self._cluster.check), tally.epochs)
+
     def _checkpointer(self, stack: ExitStack) -> Checkpointer:
         return stack.enter_context(closing(Checkpointer(self._workload, self._cluster, self._tally, self._progress)))
+
+    def _train(self, stack: ExitStack) -> None:
+        workload, cluster, facts = self._workload, self._cluster, self._facts
+        training, evaluation, trace = self._phase(workload, facts, self._tally, stack), None, None
+        if workload.metric.size_rule:
+            index, memory = training.dataset.index, sum(machine.memory_bytes for machine in self._machines)
+            facts.size_rule = size_rule(facts.workload, cluster.size, memory, index.samples, len(index.paths))
+            facts.warnings += too_small(facts.size_rule, index.samples)
+        if evaluated_epochs(workload):
+            own = Facts(for_evaluation(workload), facts.hosts, facts.started)
+            with evaluating():
+                evaluation = self._phase(own.workload, own, self._evaluation_tally, stack)
+            facts.evaluation, facts.warnings = own, facts.warnings + of_evaluation(own.warnings, facts.warnings)
+        if workload.workflow.profiling:
+            stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
+            path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
+            trace = stack.enter_context(closing(Trace(path, cluster.rank)))
+        checkpointer = self._checkpointer(stack) if workload.workflow.checkpoint else None
+        Runner(cluster, self._progress, trace, checkpointer).run(training, evaluation)
+        if checkpointer:
+            checkpointer.finish()
 
     def _work(self) -> None:
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
+        self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
         self._check_before_work()
         with ExitStack() as stack:
-            made = trace = None
+            if workload.output.log_file and cluster.rank == 0:
+                stack.enter_context(logging_to_file(workload))
             if workflow.generate_data:
-                made = stack.enter_context(generated(workload, cluster, self._progress, keep=keep))
-                facts.generated = made._asdict()
-            if not workflow.train:
-                if runs_alone(workload):
-                    self._checkpointer(stack).finish()
-                return
-            if not keep and (made is None or made.reused):
+                facts.generated = _generate_all(workload, cluster, self._progress, stack, keep=keep)
+            if not keep and (not facts.generated or facts.generated["reused"]):
                 facts.warnings.append("The dataset is kept: dataset.keep_files=false removes only what a run makes.")
-            dataset = discover(workload, cluster, self._progress)
-            self._note(dataset)
-            if workflow.profiling:
-                stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
-                path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
-                trace = stack.enter_context(closing(Trace(path, cluster.rank)))
-            feed = self._feed(dataset, stack)
-            facts.random_seed = feed.random_seed
-            checkpointer = self._checkpointer(stack) if workflow.checkpoint else None
-            Runner(dataset, cluster, self._tally, self._progress, trace, checkpointer).train(feed)
-            if checkpointer:
-                checkpointer.finish()
+            if workflow.train:
+                self._train(stack)
+            elif runs_alone(workload):
+                self._checkpointer(stack).finish()
 
     def _write(self) -> None:
-        if self._cluster.rank == 0:
-            folder = Path(self._workload.output.folder)
-            make_folder(folder)
-            write_atomically(folder / "result.json", json.dumps(self.document, indent=2) + "\n", keep_earlier=True)
-            self.written = folder / "result.json"
+        if self._cluster.rank == 0 and self.document:
+            self.written = write_result(self._workload, self.document, self._cluster.hosts[0], self._machines)
 
     def _report(self, error: BaseException | None) -> None:
         self._tally.peak_rss_bytes = peak_rss_bytes()
         with self._cluster.together():
-            tallies = self._cluster.gather(self._tally)
-            self.document = self._cluster.first(lambda: build_document(self._facts, tallies, error))
+            tallies, evaluations = zip(*self._cluster.gather((self._tally, self._evaluation_tally)), strict=True)
+            self.document = self._cluster.first(lambda: build_document(self._facts, tallies, evaluations, error))
             self._write()
 
     def execute(self, last_words: LastWords | None = None) -> Document:
@@ -196,11 +220,16 @@ def _resolved_for_generating(workload: Workload) -> tuple[Workload, list[str]]:
     return resolve_recipe(workload, recipe, 1, recipe.num_files_train)
 
 
+def _generate_all(workload: Workload, cluster: Cluster, progress: Progress, stack: ExitStack, *, keep: bool) -> Document:
+    """Return what was made to train on, and under `valid` what was made to evaluate on."""
+    made = [stack.enter_context(generated(each, cluster, progress, keep=keep)) for each in datasets_of(workload)]
+    return made[0]._asdict() | {"valid": made[1]._asdict() if made[1:] else None}
+
+
 def generate(
     workload: Workload, cluster: Cluster, progress: Progress, last_words: LastWords | None = None
-) -> tuple[Generated, list[str]]:
+) -> tuple[Document, list[str]]:
     """Generate a workload's dataset and keep it. Return what was made, and warnings."""
-    with cluster.guarded(workload.storage.stall_timeout, last_words):
+    with cluster.guarded(workload.storage.stall_timeout, last_words), ExitStack() as stack:
         _, warnings = _resolved_for_generating(workload)
-        with generated(workload, cluster, progress, keep=True) as made:
-            return made, warnings
+        return _generate_all(workload, cluster, progress, stack, keep=True), warnings

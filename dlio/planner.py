@@ -2,7 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from dlio._native.columns import Ints
+from dlio.dataset.order import deals_files
+from dlio.dataset.resolving import resolve_reader
+from dlio.metrics.mlperf import size_rule, too_small
+from dlio.workload.effects import idle_without_training
+from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
+from dlio.workload.schema import completed
 
 from dlio.checkpoint import plan_checkpoints
 from dlio.cluster import Cluster
@@ -30,8 +39,30 @@ from dlio.units import format_bytes
 from dlio.workload import Workload
 
 
-def plan(workload: Workload, ranks: int) -> dict[str, Any]:
-    """Return the bytes, steps and memory of a run on `ranks` ranks, all taken to share this host."""
+Document = dict[str, Any]
+
+
+class Hosts(NamedTuple):
+    """The hosts that a run is meant for, which are all alike."""
+
+    count: int
+    memory_bytes: int  # of each
+
+
+class _Survey(NamedTuple):
+    workload: Workload  # completed
+    dataset: Document
+    sizes: Ints  # the samples that each rank takes in an epoch
+    shape: Shape
+    warnings: list[str]
+
+    @property
+    def steps(self) -> int:
+        return steps_for(self.workload, int(self.sizes.max()))
+
+
+def _survey(workload: Workload, ranks: int) -> _Survey:
+    """Find out what the dataset is: from the keys if they say it, and else from its files."""
     folder, reads = workload.dataset.data_folder, workload.reader.data_loader != "synthetic"
     if reads and is_described(workload):
         writer = writer_for(Recipe.of(workload))
@@ -46,7 +77,7 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
             warnings.append(f"{folder} does not exist, and workflow.generate_data is false.")
         elif (
             workload.workflow.generate_data
-            and not Path(folder, MANIFEST["train"]).exists()
+            and not Path(folder, MANIFEST[recipe.split]).exists()
             and size > free_bytes(folder)
         ):
             warnings.append(f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free.")
@@ -59,23 +90,22 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         source = "keys" if dataset.index_seconds is None else "files"
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
         shape = Shape.of(index, ranks)
+    if workload.workflow.train and not sizes.max():
+        warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
+    sample_bytes = samples * (workload.dataset.record_length_bytes or 0)
+    found = {"found_from": source, "files": files, "samples": samples, "sample_bytes": sample_bytes, "bytes": size}
+    return _Survey(workload, found, sizes, shape, warnings)
 
-    if workload.reader.use_framework_loader:
-        check_keys(workload)
-        warnings += key_warnings(workload)
-        warnings.append("The bytes read and the memory are those of dlio's own pool. A framework's loader takes more.")
-    try:
-        check_direct(workload, folder)
-    except UsageError as refusal:  # the run may be meant for another host
-        warnings.append(f"A run here would be refused: {refusal}")
-    reader, train = workload.reader, workload.train
-    epochs = train.epochs if workload.workflow.train else 0
-    most, each_epoch = int(sizes.max()), int(sizes.sum())
-    groups = collective_groups(workload, ["this host"] * ranks)
-    in_rounds, steps = 0 < len(groups) < ranks, steps_for(workload, most)
-    sizing = size_pipeline(for_all_accelerators(workload), shape, memory_share(ranks), in_rounds=in_rounds)
-    held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
-    kept = (shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
+
+def _memory(survey: _Survey, ranks: int, hosts: Hosts) -> Document:
+    workload, shape, most = survey.workload, survey.shape, int(survey.sizes.max())
+    reader, train, reads = workload.reader, workload.train, workload.reader.data_loader != "synthetic"
+    groups = collective_groups(workload, [str(rank * hosts.count // ranks) for rank in range(ranks)])
+    in_rounds, share = 0 < len(groups) < ranks, hosts.memory_bytes // -(-ranks // hosts.count)
+    sizing = size_pipeline(for_all_accelerators(workload), shape, share, in_rounds=in_rounds)
+    resized = resized_bytes(workload)
+    held = shape.stored_bytes + shape.decoded_bytes + resized + SAMPLE_OVERHEAD_BYTES
+    kept = (resized or shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
     batches = sizing.queue_batches if train.overlap else sizing.window_batches
     batch_bytes = min(reader.batch_size, most) * held
     queue = min(max(sizing.queue_bytes, batch_bytes), (batches or most) * batch_bytes, most * held)
@@ -84,44 +114,88 @@ def plan(workload: Workload, ranks: int) -> dict[str, Any]:
         min(reader.shuffle_size, most) if reads and reader.access == "stream" and reader.sample_shuffle != "off" else 0
     )
     memory = {
-        "batch_bytes": round(min(reader.batch_size * train.accelerators_per_rank, most) * held),
+        "batch_bytes": round(min(reader.batch_size * train.accelerators_per_rank, most) * (kept if resized else held)),
         "queue_bytes": round(reads * queue),
         "shuffle_bytes": round(min(PINNED_PER_BYTE * shuffled, most) * kept),
         "collective_bytes": round(in_rounds and ROUNDS_AT_ONCE * max(map(len, groups)) * round_bytes),
         "kept_bytes": round(most * kept) if reader.read_type == "memory" else 0,
     }
-    checkpoint, notes = plan_checkpoints(workload, ranks, steps if epochs else 0)
-    warnings += notes
-    reading_epochs = reads * (min(epochs, 1) if reader.read_type == "memory" else epochs)
+    return memory | {"bytes_per_rank": sum(memory.values())}
+
+
+def _phase(survey: _Survey, epochs: int) -> tuple[Document, Document]:
+    """Return the figures of the steps, and those of the reading."""
+    reader, step_seconds, steps = survey.workload.reader, survey.workload.train.computation_time, survey.steps
+    samples, each_epoch = survey.dataset["samples"], int(survey.sizes.sum())
+    read = (reader.data_loader != "synthetic") * survey.dataset["bytes"] * each_epoch // samples
     return {
-        "schema": 1,
-        "workload": workload.model_dump(mode="json"),
-        "ranks": ranks,
-        "accelerators": ranks * train.accelerators_per_rank,
-        "dataset": {
-            "found_from": source,
-            "files": files,
-            "samples": samples,
-            "sample_bytes": samples * (workload.dataset.record_length_bytes or 0),
-            "bytes": size,
-        },
-        "train": {
-            "epochs": epochs,
-            "steps_per_epoch": steps,
-            "steps": epochs * steps,
-            "samples": epochs * each_epoch,
-            "samples_dropped": epochs * (samples - each_epoch),
-            "compute_seconds": epochs * steps * train.computation_time,
-        },
-        "io": {
-            "bytes_read": reading_epochs * size * each_epoch // samples,
-            "bytes_per_second_needed": (
-                size * each_epoch / samples / steps / train.computation_time
-                if reads and train.computation_time and steps
-                else None
-            ),
-        },
-        "memory": memory | {"bytes_per_rank": sum(memory.values())},
-        "checkpoint": checkpoint,
-        "warnings": warnings,
+        "epochs": epochs,
+        "steps_per_epoch": steps,
+        "steps": epochs * steps,
+        "samples": epochs * each_epoch,
+        "samples_dropped": epochs * (samples - each_epoch),
+        "compute_seconds": epochs * steps * step_seconds,
+    }, {
+        "bytes_read": (min(epochs, 1) if reader.read_type == "memory" else epochs) * read,
+        "bytes_per_second_needed": read / steps / step_seconds if read and step_seconds else None,
     }
+
+
+def _evaluation(workload: Workload, ranks: int, warnings: list[str]) -> Document | None:
+    epochs = len(evaluated_epochs(workload))
+    if not epochs and not (workload.workflow.generate_data and workload.dataset.num_files_eval):
+        return None
+    with evaluating():
+        survey = _survey(for_evaluation(workload), ranks if epochs else 1)
+    warnings += of_evaluation(survey.warnings, warnings)
+    steps, io = _phase(survey, epochs)
+    return steps | {"dataset": survey.dataset, "io": io}
+
+
+def _of_the_means(workload: Workload) -> list[str]:
+    warnings = []
+    if workload.reader.use_framework_loader:
+        check_keys(workload)
+        warnings += key_warnings(workload)
+        warnings.append("The bytes read and the memory are those of dlio's own pool. A framework's loader takes more.")
+    try:
+        check_direct(workload, workload.dataset.data_folder)
+    except UsageError as refusal:  # the run may be meant for another host
+        warnings.append(f"A run here would be refused: {refusal}")
+    return warnings
+
+
+def _rule(survey: _Survey, ranks: int, hosts: Hosts) -> Document:
+    dataset = survey.dataset
+    return size_rule(survey.workload, ranks, hosts.count * hosts.memory_bytes, dataset["samples"], dataset["files"])
+
+
+def files_by_the_rule(workload: Workload, ranks: int, hosts: Hosts) -> int:
+    """Return the fewest files that meet MLPerf Storage's size rule, and give every rank as many where it gets files."""
+    if not workload.workflow.train and not workload.workflow.generate_data:
+        raise UsageError("the size rule is for a dataset, and this workload has none. Leave out --hosts and --host-memory.")
+    survey = _survey(workload, 1)
+    files: int = _rule(survey, ranks, hosts)["least_files"]
+    enough = resolve_reader(completed(survey.workload, {"dataset.num_files_train": max(files, ranks), "reader.file_access": workload.reader.file_access}), ranks)
+    return -(-files // ranks) * ranks if deals_files(enough, ranks) else files
+
+
+def plan(workload: Workload, ranks: int, hosts: Hosts) -> Document:
+    """Return the bytes, steps and memory of a run."""
+    document: Document = {"schema": 1, "ranks": ranks, "hosts": hosts.count}
+    document["accelerators"] = ranks * workload.train.accelerators_per_rank
+    document |= dict.fromkeys(("dataset", "train", "io", "evaluation", "memory", "size_rule"))
+    workflow, steps = workload.workflow, 0
+    warnings = [] if workflow.train else idle_without_training(workload)
+    if workflow.train or workflow.generate_data or not runs_alone(workload):
+        survey = _survey(workload, ranks)
+        steps, warnings = workflow.train * survey.steps, survey.warnings + warnings + _of_the_means(survey.workload)
+        document["dataset"], document["memory"] = survey.dataset, _memory(survey, ranks, hosts)
+        document["train"], document["io"] = _phase(survey, workflow.train * workload.train.epochs)
+        document["evaluation"] = _evaluation(workload, ranks, warnings)
+        if workload.metric.size_rule:
+            document["size_rule"] = _rule(survey, ranks, hosts)
+            warnings += too_small(document["size_rule"], survey.dataset["samples"])
+        workload = survey.workload
+    document["checkpoint"], notes = plan_checkpoints(workload, ranks, steps)
+    return document | {"workload": workload.model_dump(mode="json"), "warnings": warnings + notes}

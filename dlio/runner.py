@@ -3,56 +3,54 @@
 from contextlib import closing
 from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 
 from dlio.checkpoint import Checkpointer, due_steps
 from dlio.cluster import Cluster
-from dlio.compute import make_step
+from dlio.compute import Step
 from dlio.dataset.discovery import Dataset
 from dlio.errors import KnockOnError
 from dlio.frameworks.epoch import FrameworkEpoch
 from dlio.frameworks.feed import FrameworkFeed
 from dlio.metrics.progress import Progress, log
-from dlio.metrics.tally import EpochTally, RankTally, cpu_seconds, device_bytes_read
+from dlio.metrics.tally import EpochTally, cpu_seconds, device_bytes_read
 from dlio.metrics.trace import Trace
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.feed import Feed
 from dlio.units import format_seconds
+from dlio.workload import Workload
+from dlio.workload.phases import evaluated_epochs
 
 _STRETCH_SECONDS = 0.1
 
 
+class Phase(NamedTuple):
+    """Training or evaluation: where its batches come from, its step, and its epochs so far."""
+
+    dataset: Dataset
+    feed: Feed | FrameworkFeed
+    step: Step
+    tallies: list[EpochTally]
+
+
 class Runner:
-    """Trains on one rank, and counts into `tally`, which a failure leaves as it stood."""
+    """Trains on one rank, and counts into the phases' tallies, which a failure leaves as they stood."""
 
     def __init__(
-        self,
-        dataset: Dataset,
-        cluster: Cluster,
-        tally: RankTally,
-        progress: Progress,
-        trace: Trace | None,
-        checkpointer: Checkpointer | None,
+        self, cluster: Cluster, progress: Progress, trace: Trace | None, checkpointer: Checkpointer | None
     ) -> None:
-        self._workload, self._index = dataset.workload, dataset.index
-        self._cluster, self._tally, self._progress, self._trace = cluster, tally, progress, trace
-        self._step = make_step(self._workload, cluster.rank, cluster.check)
-        self._checkpointer = checkpointer
+        self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
 
-    def _steps(self, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally) -> None:
+    def _steps(self, workload: Workload, step: Step, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
-        cluster, train, trace = self._cluster, self._workload.train, self._trace
-        stretch = partial(
-            tally.run,
-            epoch,
-            train.accelerators_per_rank,
-            self._step,
-            cluster,
-            perf_counter,
-            trace.step if trace else None,
-        )
-        checkpoints, count = iter(due_steps(self._workload, number, epoch.steps)), 0
+        cluster, trace, accelerators = self._cluster, self._trace, workload.train.accelerators_per_rank
+        trains, metric = workload.dataset.split == "train", workload.metric
+        sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
+        tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
+        stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, perf_counter, trace and trace.step)
+        checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
         due = next(checkpoints, None)
-        with self._progress.task(f"Epoch {number + 1}/{train.epochs}", epoch.steps, "steps") as show:
+        with self._progress.task(_title(workload, number), epoch.steps, "steps") as show:
             cluster.sync()
             tally.began = perf_counter()
             epoch.start()
@@ -68,13 +66,13 @@ class Runner:
                 show(count)
         epoch.take(cluster.check)  # there is no batch left, but there may be an error
 
-    def _epoch(self, number: int, epoch: Epoch | FrameworkEpoch) -> EpochTally:
+    def _measure(self, phase: Phase, number: int, epoch: Epoch | FrameworkEpoch) -> EpochTally:
         tally = EpochTally(epoch.reading, epoch.samples_dropped)
-        self._tally.epochs.append(tally)
+        phase.tallies.append(tally)
         cpu, device = cpu_seconds(), device_bytes_read()
         try:
             with self._cluster.watchdog.watching(epoch.probe):
-                self._steps(number, epoch, tally)
+                self._steps(phase.dataset.workload, phase.step, number, epoch, tally)
         except BaseException as error:
             own = epoch.failure  # other ranks may have failed because of it, and told this one first
             self._cluster.fail(error)  # before closing, which may wait for ranks that do not know yet
@@ -87,12 +85,23 @@ class Runner:
             tally.device_bytes_read = None if device is None or after is None else after - device
         return tally
 
-    def train(self, feed: Feed | FrameworkFeed) -> None:
-        epochs = self._workload.train.epochs
-        for number in range(epochs):
-            with closing(feed.epoch(number)) as epoch:
-                tally = self._epoch(number, epoch)
-            self._index.end_epoch(self._cluster)
-            if self._cluster.rank == 0:
-                log.info("Epoch %d/%d took %s.", number + 1, epochs, format_seconds(tally.seconds))
-            log.debug("Epoch %d: %d samples, %d reads.", number + 1, tally.samples, tally.reading.reads.count)
+    def _epoch(self, phase: Phase) -> None:
+        number = len(phase.tallies)
+        with closing(phase.feed.epoch(number)) as epoch:
+            tally = self._measure(phase, number, epoch)
+        phase.dataset.index.end_epoch(self._cluster)
+        title = _title(phase.dataset.workload, number)
+        if self._cluster.rank == 0:
+            log.info("%s took %s.", title, format_seconds(tally.seconds))
+        log.debug("%s: %d samples, %d reads.", title, tally.samples, tally.reading.reads.count)
+
+    def run(self, training: Phase, evaluation: Phase | None) -> None:
+        workload = training.dataset.workload
+        for number in range(workload.train.epochs):
+            self._epoch(training)
+            if evaluation and number in evaluated_epochs(workload):
+                self._epoch(evaluation)
+
+
+def _title(workload: Workload, number: int) -> str:
+    return f"{'Epoch' if workload.dataset.split == 'train' else 'Evaluation'} {number + 1}/{workload.train.epochs}"

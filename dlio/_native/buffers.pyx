@@ -5,7 +5,7 @@ import numpy as np
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from posix.mman cimport (
     MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, mremap, munmap,
 )
@@ -16,7 +16,30 @@ cdef extern from "<sys/mman.h>":
     enum:
         MREMAP_MAYMOVE
 
+# An ordinary store first reads the line that it replaces, which is a third of the memory traffic of a copy.
+cdef extern from *:
+    """
+    #ifdef __SSE2__
+    #include <emmintrin.h>
+    static void copy_past_cache(uint8_t* target, const uint8_t* source, size_t length) {
+        size_t done = -(uintptr_t)target & 63;
+        memcpy(target, source, done = done < length ? done : length);
+        for (; done + 64 <= length; done += 64)
+            for (size_t at = done; at < done + 64; at += 16)
+                _mm_stream_si128((__m128i*)(target + at), _mm_loadu_si128((const __m128i*)(source + at)));
+        memcpy(target + done, source + done, length - done);
+    }
+    #define finish_copies _mm_sfence
+    #else
+    #define copy_past_cache memcpy
+    #define finish_copies()
+    #endif
+    """
+    void copy_past_cache(uint8_t* target, const uint8_t* source, size_t length) nogil
+    void finish_copies() nogil
+
 cdef enum:
+    LONG_SAMPLE = 4096
     MOST_IDLE = 256
     HUGE_PAGE = 2097152
     SMALLEST_POOLED = 131072  # below this malloc recycles memory itself, and mappings are a limited resource
@@ -155,3 +178,30 @@ def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alig
     with nogil:
         for i in range(samples.shape[0]):
             memcpy(&out[samples[i, AT]], <const void*>sources[i], samples[i, LENGTH])
+
+
+def resize(const uint8_t[::1] source, int64_t[:, ::1] samples, const int64_t[:] places, uint8_t[::1] out, int64_t size):
+    """Cut or repeat each sample to `size` bytes, as numpy.resize does, at its place in `out`. Update AT and LENGTH."""
+    cdef Py_ssize_t i
+    cdef int64_t length, done
+    cdef uint8_t* target
+    for i in range(samples.shape[0]):
+        if samples[i, AT] + samples[i, LENGTH] > source.shape[0] or (places[i] + 1) * size > out.shape[0]:
+            raise ValueError(f"sample {i} does not fit")
+    with nogil:
+        for i in range(samples.shape[0]):
+            target, length = &out[places[i] * size], min(samples[i, LENGTH], size)
+            if not length:
+                memset(target, 0, size)
+            elif length >= LONG_SAMPLE:
+                done = 0
+                while done < size:
+                    copy_past_cache(target + done, &source[samples[i, AT]], min(length, size - done))
+                    done += length
+            else:
+                memcpy(target, &source[samples[i, AT]], length)
+                while length < size:
+                    memcpy(target + length, target, min(length, size - length))
+                    length *= 2
+            samples[i, AT], samples[i, LENGTH] = places[i] * size, size
+        finish_copies()

@@ -17,12 +17,14 @@ class Steps:
     longest_stall_seconds: float
     began: float
     def __init__(self) -> None: ...
+    def count_only(self, first: int, end: int) -> None: ...
     def run(
         self,
         epoch: Any,
         accelerators: int,
         step: Callable[[list[Any]], float],
-        cluster: Any,
+        check: Callable[[], None],
+        sync: Callable[[float], float] | None,
         clock: Callable[[], float],
         trace: Callable[[float, float, float, float], None] | None,
         most: int,

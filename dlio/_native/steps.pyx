@@ -1,13 +1,13 @@
 """The innermost loop. A step leaves the CPU's caches cold, and Python would then take 3% of a short one to go round."""
 
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 
 from dlio._native.histogram cimport Histogram
 
 
 cdef class Steps:
-    """One rank's steps in one epoch. The `later_` times leave out the first step and the empty ones, as AU does."""
+    """One rank's steps in one epoch. The `later_` times are AU's: of the counted steps that have a batch."""
 
     cdef readonly int64_t samples, empty_steps
     cdef readonly Histogram step_seconds
@@ -16,15 +16,21 @@ cdef class Steps:
     cdef readonly double longest_stall_seconds  # the sum, over steps, of the longest stall of any rank
     cdef public double began  # when the next step's time starts
 
-    def __init__(self):
-        self.step_seconds = Histogram()
+    cdef int64_t first_counted, end_counted
 
-    def run(self, epoch, int64_t accelerators, step, cluster, clock, trace, int64_t most, double seconds):
-        """Wait for the batches, take a step, wait for the other ranks: `most` times, or until `seconds` have passed."""
+    def __init__(self):
+        self.step_seconds, self.first_counted, self.end_counted = Histogram(), 1, INT64_MAX
+
+    def count_only(self, int64_t first, int64_t end):
+        """Make the steps from `first`, counted from 0, up to `end` the counted ones."""
+        self.first_counted, self.end_counted = first, end
+
+    def run(self, epoch, int64_t accelerators, step, check, sync, clock, trace, int64_t most, double seconds):
+        """Wait for the batches, take a step, call any `sync`: `most` times, or until `seconds` have passed."""
         cdef list cut = epoch.cut, batches
         cdef int64_t samples, count, taken = 0, left = epoch.batches - accelerators * self.step_seconds.count
         cdef double arrived, computed, stepped, ended, longest, until = self.began + seconds
-        take, check, sync = epoch.take, cluster.check, cluster.sync if cluster.size > 1 else None
+        take = epoch.take
         while taken < most and self.began < until:
             batches, samples, count, longest = [], 0, max(<int64_t>0, min(accelerators, left)), 0
             for _ in range(count):
@@ -55,10 +61,10 @@ cdef class Steps:
         if not samples:
             self.empty_steps += 1
             return
-        if self.samples:
+        if self.first_counted <= self.step_seconds.count < self.end_counted:
             self.later_seconds += seconds
             self.later_compute_seconds += compute
-        else:
+        if not self.samples:
             self.first_stall_seconds = stall
         self.samples += samples
         self.compute_seconds += compute

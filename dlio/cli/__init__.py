@@ -1,4 +1,4 @@
-"""The `dlio` command: one module for each subcommand, and one for the flags of 2020."""
+"""The `dlio` command: one module for each subcommand, one for the flags of 2020, and one for DLIO's line."""
 
 import difflib
 import importlib
@@ -49,9 +49,11 @@ def _catch_signals(cluster: "Cluster") -> None:
         signal.signal(number, interrupt)
 
 
-def _dispatch(words: list[str], terminal: "Terminal") -> None:
+def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:
     try:
-        if not words or words[0].startswith("-"):
+        if as_dlio_benchmark:
+            importlib.import_module("dlio.cli.benchmark").main(words, terminal)
+        elif not words or words[0].startswith("-"):
             importlib.import_module("dlio.cli.flags2020").main(words or ["--help"], terminal, _overview())
         elif words[0] in _COMMANDS:
             importlib.import_module(f"dlio.cli.{words[0]}").main(words[1:], terminal)
@@ -65,7 +67,12 @@ def _dispatch(words: list[str], terminal: "Terminal") -> None:
         raise DlioError(f"{str(error) or 'out of memory'}.") from None
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def benchmark_main() -> int:
+    """The `dlio_benchmark` command."""
+    return main(as_dlio_benchmark=True)
+
+
+def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = False) -> int:
     """Run a command line, and return the exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words == ["--version"]:
@@ -91,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             others = [rank for rank, theirs in enumerate(terminal.cluster.gather(words)) if theirs != words]
             if others and terminal.speaks:
                 log.warning("Rank %d has another command line. Only rank 0's workload counts.", others[0])
-            _dispatch(words, terminal)
+            _dispatch(words, terminal, as_dlio_benchmark=as_dlio_benchmark)
     except (DlioError, KeyboardInterrupt) as error:
         if terminal.speaks:
             terminal.explain(error)

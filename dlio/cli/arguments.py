@@ -66,8 +66,12 @@ def load(source: str | None, overrides: dict[str, Any], options: argparse.Namesp
     return workload
 
 
+def source_and_overrides(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+    """Read `[WORKLOAD] KEY=VALUE ...`."""
+    named = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
+    return words[0] if named else None, split_overrides(words[named:])
+
+
 def workload_from(options: argparse.Namespace, terminal: Terminal) -> Workload:
     """Load the workload that `[WORKLOAD] KEY=VALUE ...` describes."""
-    words = options.words
-    named = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
-    return load(words[0] if named else None, split_overrides(words[named:]), options, terminal)
+    return load(*source_and_overrides(options.words), options, terminal)

@@ -12,5 +12,5 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser.add_workload()
     workload = workload_from(parser.parse_intermixed_args(words), terminal)
     made, warnings = generate(workload, terminal.cluster, terminal, terminal.explain)
-    document = {"schema": 1, "status": "ok", "error": None, "generate": made._asdict(), "warnings": warnings}
+    document = {"schema": 1, "status": "ok", "error": None, "generate": made, "warnings": warnings}
     terminal.answer(document, lambda _: "")  # the log has said what was made

@@ -1,32 +1,86 @@
 """`dlio plan`."""
 
+import argparse
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from dlio.cli.arguments import Parser, workload_from
+from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.planner import plan
+from dlio.planner import Hosts, files_by_the_rule, plan
+from dlio.metrics.mlperf import reason_of
+from dlio.metrics.summary import Machine
+from dlio.units import parse_bytes
+from dlio.workload.keys.storage import SECRET_KEYS
+from dlio.workload.schema import completed, value_of
 from dlio.units import format_bytes, format_seconds, plural
 
 _MOST_RANKS = 10**6
 
 
+def _memory_size(text: str) -> int:
+    try:
+        size = parse_bytes(text)
+    except ValueError:
+        size = 0
+    if size < 2**20:
+        raise argparse.ArgumentTypeError(f"expected a size with its unit, such as 512GiB, not {text!r}")
+    return size
+
+
 def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio plan", "Show the bytes, steps and memory of a run. Nothing is written.", terminal)
     parser.add_workload()
-    parser.add_argument("--ranks", type=int, default=terminal.cluster.size, help="default: as launched")
+    parser.add_argument("--ranks", type=int, help="default: as launched, or one for each of --hosts")
+    parser.add_argument("--hosts", type=int, help="size the dataset by MLPerf Storage's rule, for so many hosts")
+    parser.add_argument("--host-memory", type=_memory_size, metavar="SIZE", help="the same; default: this host's")
     options = parser.parse_intermixed_args(words)
-    if not 1 <= options.ranks <= _MOST_RANKS:
+    count = 1 if options.hosts is None else options.hosts
+    ranks = max(terminal.cluster.size, count) if options.ranks is None else options.ranks
+    if not 1 <= ranks <= _MOST_RANKS:
         parser.error(f"--ranks should be from 1 to {_MOST_RANKS}")
+    if not 1 <= count <= ranks:
+        parser.error(f"--hosts should be from 1 to the number of ranks, which is {ranks}")
     workload = workload_from(options, terminal)
+
+    def work() -> dict[str, Any]:
+        hosts, added = Hosts(count, options.host_memory or Machine.here().memory_bytes), dict[str, Any]()
+        if options.hosts or options.host_memory:
+            files, stated = files_by_the_rule(workload, ranks, hosts), source_and_overrides(options.words)[1]
+            added = {"dataset.num_files_train": files, "workflow.generate_data": True, "metric.size_rule": "mlperf"}
+            added = {key: value for key, value in added.items() if key not in stated and value != value_of(workload, key)}
+        command = _command(options.words, added, ranks)
+        return plan(completed(workload, added), ranks, hosts) | {"command": command}
+
     with terminal.cluster.together():
-        document = terminal.cluster.first(lambda: plan(workload, options.ranks))
+        document = terminal.cluster.first(work)
     terminal.answer(document, _describe)
 
 
+def _is_secret(word: str) -> bool:
+    key, _, value = word.partition("=")
+    return any(f"{secret}.".startswith(f"{key}.") for secret in SECRET_KEYS) or ("://" in value and "@" in value)
+
+
+def _command(words: Sequence[str], added: dict[str, Any], ranks: int) -> str:
+    """Return the line that does what was planned. It leaves out secrets, which the AWS variables can give."""
+    shown = (word for word in words if not _is_secret(word))
+    launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
+    return shlex.join([*launcher, "dlio", "run", *shown, *(f"{key}={str(value).lower()}" for key, value in added.items())])
+
+
 def _describe(planned: dict[str, Any]) -> str:
+    rows = (_dataset_rows(planned) if planned["dataset"] else []) + plan_rows(planned)
+    if rule := planned["size_rule"]:
+        least = f"at least {plural(rule['least_files'], 'file')}, for {reason_of(rule)}"
+        verdict = "This is a trial, too small" if rule["too_small"] else "This is large enough"
+        rows.append(("MLPerf Storage", f"{least}. {verdict}. Only MLCommons' own code gives official results."))
+    return (columns(rows) + "\n\n" if rows else "") + planned["command"]
+
+
+def _dataset_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
     keys, dataset, train, memory = planned["workload"], planned["dataset"], planned["train"], planned["memory"]
     reader, rate = keys["reader"], planned["io"]["bytes_per_second_needed"]
     parts = {"queue": "queue", "batch in use": "batch", "shuffle buffer": "shuffle", "samples kept": "kept"}
@@ -52,4 +106,8 @@ def _describe(planned: dict[str, Any]) -> str:
         ),
         ("Memory a rank", f"about {format_bytes(memory['bytes_per_rank'])}: {', '.join(held)}"),
     ]
-    return columns(rows + plan_rows(planned))
+    if evaluation := planned["evaluation"]:
+        files, steps = plural(evaluation["dataset"]["files"], "file"), plural(evaluation["steps_per_epoch"], "step")
+        size, times = format_bytes(evaluation["dataset"]["bytes"]), plural(evaluation["epochs"], "time")
+        rows.append(("Evaluation", f"{files}, {size}, in valid/; {steps}, {times}"))
+    return rows

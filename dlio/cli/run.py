@@ -57,7 +57,7 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     if not keys["train"]["computation_time"]:
         utilisation = "none to measure: train.computation_time is 0"
     else:
-        utilisation = "needs two steps in an epoch" if au is None else f"{au:.1f}%"
+        utilisation = "needs more steps in an epoch than it leaves out" if au is None else f"{au:.1f}%"
     cached = "" if io["cached_percent"] is None else f", {io['cached_percent']:.0f}% from the page cache"
     shares = {"computing": "compute_seconds", "waiting for data": "stall_seconds"}
     if result["ranks"] > 1:
@@ -90,6 +90,13 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         median, tail = (format_seconds(io["read_seconds"][name]) for name in ("p50", "p99"))
         opening = f"; an open, median {format_seconds(io['open_seconds']['p50'])}" if io["opens"] else ""
         rows.append(("Request time", f"median {median}, 99th percentile {tail}{opening}"))
+    if (evaluation := result["evaluation"]) and evaluation["samples"]:
+        figures = f"after {plural(len(evaluation['epochs']), 'epoch')}, {evaluation['samples_per_second']:,.1f} samples/s"
+        timed = keys["evaluation"]["eval_time"] and evaluation["au_percent"] is not None
+        rows.append(("Evaluation", figures + (f", AU {evaluation['au_percent']:.1f}%" if timed else "")))
+    if rule := result["size_rule"]:
+        size = "a trial, too small for the rules" if rule["too_small"] else "as large as the rules require"
+        rows.append(("MLPerf Storage", f"{size}; not an official result"))
     if shared := result["collective"]:
         merged = f"{shared['requests_before_merging']:,} requests merged into {shared['requests_after_merging']:,}"
         sent = f"{format_bytes(shared['bytes_sent'])} sent in {format_seconds(shared['send_seconds'])}"

@@ -1,17 +1,24 @@
 """A step that only takes time."""
 
-import random
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from dlio._native.clock import Waiter
 from dlio._native.seeded import derive
 from dlio.pipeline.batch import Batch
 from dlio.workload import Workload
+from dlio.workload.times import Timing
+
+_DRAWN_AT_ONCE = 4096
 
 
 def emulated_step(workload: Workload, rank: int, check: Callable[[], None]) -> Callable[[Sequence[Batch]], float]:
     """Return a step that sleeps or spins without the GIL, so the readers run beside it."""
-    train = workload.train
-    mean, stdev = train.computation_time, train.computation_time_stdev
-    waiter, gauss = Waiter(train.compute == "busy", mean, check), random.Random(derive(train.seed, "steps", rank)).gauss
-    return (lambda _: waiter.wait(gauss(mean, stdev))) if mean and stdev else waiter.step
+    timing = Timing.of(workload, "train.computation_time")
+    waiter = Waiter(workload.train.compute == "busy", timing.mean, check)
+    if not timing.varies:
+        return waiter.step
+    key = derive(workload.train.seed, "steps", workload.dataset.split, rank)
+    timing.draw(key, 1)  # which loads NumPy's generators, off the clock
+    times = (time for block in count() for time in timing.draw(derive(key, block), _DRAWN_AT_ONCE).tolist())
+    return lambda _: waiter.wait(next(times))

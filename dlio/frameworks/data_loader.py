@@ -17,6 +17,7 @@ from dlio.formats.base import Index
 from dlio.frameworks.epoch import Batches, Loaded
 from dlio.frameworks.libraries import Library
 from dlio.workload import Workload
+from dlio.workload.phases import resized_bytes
 
 _FILES_KEPT_OPEN = 64  # by each worker
 _IDS_AT_ONCE = 8192
@@ -32,6 +33,7 @@ class Samples:
 
     def __init__(self, index: Index, workload: Workload, library: Library) -> None:
         self._index, self._workload, self._library = index, workload, library
+        self._resized = resized_bytes(workload)
         self._open: dict[int, tuple[Any, ExitStack]] = {}
 
     def __len__(self) -> int:
@@ -56,12 +58,12 @@ class Samples:
             self._open.pop(file)[1].close()
         if seconds := self._workload.reader.preprocess_time:
             time.sleep(seconds)
-        return torch.from_numpy(sample)
+        return torch.from_numpy(np.resize(sample, self._resized) if self._resized else sample)
 
     def _collate(self, samples: list[Any]) -> Any:
         if error := next((sample for sample in samples if isinstance(sample, DlioError)), None):
             return error
-        return default_collate(samples) if self._library.uniform else torch.cat(samples), len(samples)
+        return default_collate(samples) if self._library.uniform or self._resized else torch.cat(samples), len(samples)
 
     def load(self, share: Share) -> Batches:
         reader = self._workload.reader

@@ -24,6 +24,8 @@ _FIRST_SAMPLE = {
     "reader.sample_shuffle": "off",
     "reader.interleave_files": 1,
     "reader.preprocess_time": 0,
+    "reader.transformed_record_dims": (),
+    "dataset.record_length_bytes_resize": 0,
     "train.accelerators_per_rank": 1,
     "train.total_training_steps": 1,
 }

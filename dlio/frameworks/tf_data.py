@@ -19,6 +19,7 @@ from dlio.frameworks.epoch import Batches, Loaded
 from dlio.frameworks.keys import refusal
 from dlio.frameworks.libraries import Library, sample_bytes
 from dlio.workload import Workload
+from dlio.workload.phases import resized_bytes
 
 _COMPRESSIONS = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}
 
@@ -28,6 +29,7 @@ class TfData:
 
     def __init__(self, index: Index, workload: Workload, library: Library | None) -> None:
         self._index, self._reader, self._library = index, workload.reader, library
+        self._resized = resized_bytes(workload)
         self._failures: list[DlioError] = []
         self._first = next(layout for layout in index.layouts if layout.count)
         for file, layout in enumerate(() if library else index.layouts):
@@ -70,6 +72,8 @@ class TfData:
             name, numbers = key.decode(), {kernel.FLOATS: tf.float32, kernel.INTEGERS: tf.int64}.get(kind)
             feature = tf.io.RaggedFeature(numbers) if numbers else tf.io.FixedLenFeature((), tf.string)
             batch = tf.io.parse_example(batch, {name: feature})[name]
+        if self._resized:
+            batch = _cut_or_padded(batch, self._resized)
         if batch.dtype == tf.string:
             size = tf.reduce_sum(tf.cast(tf.strings.length(batch), tf.int64))
         else:
@@ -124,6 +128,15 @@ class TfData:
             del batches  # which ends the reads, though a traceback may keep this frame
         if self._failures:
             raise self._failures[0]
+
+
+def _cut_or_padded(batch: Any, size: int) -> Any:
+    """Return a batch whose samples have `size` bytes each."""
+    if batch.dtype == tf.string:
+        return tf.io.decode_raw(batch, tf.uint8, fixed_length=size)
+    rows = batch if isinstance(batch, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(batch)
+    values = rows.to_tensor(shape=(None, -(-size // batch.dtype.size)))
+    return tf.reshape(tf.bitcast(values, tf.uint8), (rows.nrows(), -1))[:, :size]
 
 
 def _traced(function: Any) -> Any:

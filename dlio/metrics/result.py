@@ -13,6 +13,7 @@ from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
 from dlio.metrics.traffic import io_section
 from dlio.metrics.verdict import Means, judge
 from dlio.workload import Workload
+from dlio.workload.phases import evaluated_epochs
 
 SCHEMA = 1
 
@@ -50,6 +51,8 @@ class Facts:
     groups: list[list[int]] = field(default_factory=list)
     readers: list[list[int]] = field(default_factory=list)
     shares_a_file: bool = False
+    size_rule: Document | None = None
+    evaluation: "Facts | None" = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -128,14 +131,29 @@ def _per_rank(hosts: Sequence[str], tallies: Sequence[RankTally]) -> list[Docume
     ]
 
 
-def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseException | None) -> Document:
-    """Merge the tallies, which are in the order of the ranks."""
+def _phase(facts: Facts, tallies: Sequence[RankTally]) -> tuple[Document, Document]:
+    """Return the figures of the steps, and those of the reading."""
     epochs = list(zip(*(tally.epochs for tally in tallies), strict=False))
     train: Document = _train(epochs) | {"epochs": [_train([epoch]) for epoch in epochs]}
     file_system = facts.dataset["file_system"] if facts.dataset else None
     reader = facts.workload.reader
     counted = not reader.use_framework_loader
     io = io_section(epochs, train["seconds"], file_system, facts.own_bytes, direct=reader.odirect, counted=counted)
+    return train, io
+
+
+def _evaluation(workload: Workload, facts: Facts, tallies: Sequence[RankTally]) -> Document:
+    steps, io = _phase(facts, tallies)
+    for epoch, number in zip(steps["epochs"], evaluated_epochs(workload), strict=False):
+        epoch["after_epoch"] = number + 1
+    return steps | {"dataset": facts.dataset, "index": facts.index, "io": io}
+
+
+def build_document(
+    facts: Facts, tallies: Sequence[RankTally], evaluations: Sequence[RankTally], error: BaseException | None
+) -> Document:
+    """Merge the tallies of training and of evaluating, which are in the order of the ranks."""
+    train, io = _phase(facts, tallies)
     per_rank = _per_rank(facts.hosts, tallies)
     checkpoint, notes = checkpoint_section(facts.workload, tallies)
     interrupted = isinstance(error, KeyboardInterrupt)
@@ -154,15 +172,17 @@ def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseExcept
         "index": facts.index,
         "train": train,
         "io": io,
+        "evaluation": facts.evaluation and _evaluation(facts.workload, facts.evaluation, evaluations),
+        "size_rule": facts.size_rule,
         "collective": _collective(facts, tallies),
         "mpiio": _mpiio(facts, tallies),
         "checkpoint": checkpoint,
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }
-    for rank in () if counted else per_rank:
+    for rank in per_rank if facts.workload.reader.use_framework_loader else ():
         rank.update(bytes_read=None, active_seconds=None)
-    cachings = [tally.reading.caching for epoch in epochs for tally in epoch]
+    cachings = [tally.reading.caching for rank in tallies for tally in rank.epochs]
     document["warnings"] = [*facts.warnings, *notes, *cautions(facts.workload, document, cachings)]
     document["verdict"] = judge(facts.workload, document, facts.means)
     return document
@@ -170,6 +190,7 @@ def build_document(facts: Facts, tallies: Sequence[RankTally], error: BaseExcept
 
 def build_bare_document(facts: Facts, error: BaseException) -> Document:
     """Return the result of a run whose ranks' tallies cannot be gathered."""
-    document = build_document(facts, [RankTally() for _ in facts.hosts], error)
+    empty = [RankTally() for _ in facts.hosts]
+    document = build_document(facts, empty, empty, error)
     document["warnings"].append("A rank is stuck, so the ranks' figures could not be gathered.")
-    return document | dict.fromkeys(("train", "io", "collective", "mpiio", "checkpoint", "per_rank"))
+    return document | dict.fromkeys(("train", "io", "evaluation", "collective", "mpiio", "checkpoint", "per_rank"))

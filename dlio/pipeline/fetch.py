@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.columns import AT, BUFFER, LENGTH, Ints
+from dlio._native.columns import AT, BUFFER, LENGTH, Bytes, Ints
+from dlio._native.buffers import resize
+from dlio.workload.phases import resized_bytes
 from dlio._native.ranges import to_jobs, to_requests
 from dlio.errors import DamageError
 from dlio.formats.base import Job
@@ -30,10 +32,11 @@ class Plan(NamedTuple):
     requests: Ints
     raw_bytes: int
     out_bytes: int
+    resized_bytes: int
 
     @property
     def held_bytes(self) -> int:
-        return self.raw_bytes + self.out_bytes + SAMPLE_OVERHEAD_BYTES * len(self.samples)
+        return self.raw_bytes + self.out_bytes + self.resized_bytes + SAMPLE_OVERHEAD_BYTES * len(self.samples)
 
 
 class Fetcher:
@@ -43,6 +46,7 @@ class Fetcher:
         index, reader, sizing = setting.index, setting.workload.reader, setting.sizing
         self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, setting.pool, rounds, 0
         self._jobs = max(supply.engine.threads(setting.workload), reader.computation_threads or 1)
+        self._resized = resized_bytes(setting.workload)
         self._recipe = setting.recipe if reader.verify == "content" else None
         # Blocks land in place where these requests reach the engine as they are. Elsewhere the engine copies from them.
         self._block = 0 if rounds or index.solid or index.by_library else setting.block
@@ -62,21 +66,26 @@ class Fetcher:
             lengths = _in_window_order(samples[:, LENGTH], order)
             ends = np.cumsum(lengths)
             samples[:, AT], out_bytes = (ends - lengths if order is None else (ends - lengths)[order]), int(ends[-1])
-        return Plan(samples, order, pieces, requests, raw_bytes, out_bytes)
+        return Plan(samples, order, pieces, requests, raw_bytes, out_bytes, len(samples) * self._resized)
 
     def start(self, plan: Plan, ended_files: Ints) -> tuple[list[asyncio.Future[None]], Callable[[], Samples]]:
         """Start a window's jobs. Return them, and a function to call once they and all earlier jobs are done.
 
         That gives the window's samples, and closes `ended_files`, whose last samples are among them.
         """
-        samples, order, pieces, requests, raw_bytes, out_bytes = plan
+        samples, order, pieces, requests, raw_bytes, out_bytes, all_resized = plan
         raw = self._pool.take(raw_bytes, self._block)
         out = self._pool.take(out_bytes) if self._index.copies else raw
+        final = self._pool.take(all_resized) if all_resized else out
+        places = np.arange(len(samples)) if all_resized and order is None else order
         samples[:, BUFFER] = serial = self._serial = self._serial + 1
         arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
         cuts, jobs = to_jobs(pieces, requests, len(samples), self._jobs), []
         for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
-            decode = partial(self._decode, Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out))
+            job = Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
+            decode = partial(self._decode, job)
+            if all_resized and places is not None:
+                decode = partial(self._decode_and_resize, job, places[sample:sample_end], final)
             if arrival:
                 jobs.append(self._supply.decode_after(arrival, decode))
             else:
@@ -85,7 +94,7 @@ class Fetcher:
         def finish() -> Samples:
             if len(ended_files) and not self._rounds:
                 self._supply.engine.close_files(ended_files)
-            return Samples(_in_window_order(samples, order), {serial: out})
+            return Samples(_in_window_order(samples, order), {serial: final})
 
         return jobs, finish
 
@@ -97,6 +106,10 @@ class Fetcher:
                 self._index.decode(job)
         except DamageError as damage:
             raise self._index.blame(job, damage) from None
+
+    def _decode_and_resize(self, job: Job, places: Ints, out: Bytes) -> None:
+        self._decode(job)
+        resize(job.out, job.samples, places, out, self._resized)
 
 
 def _in_window_order(rows: Ints, order: Ints | None) -> Ints:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from dlio._native.buffers import Pool
 from dlio.dataset.order import Share
-from dlio.formats.base import Index
+from dlio.formats.base import Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.tally import Caching
 from dlio.pipeline.rounds import Rounds
 from dlio.pipeline.sizing import Sizing
 from dlio.pipeline.supply import Supply
 from dlio.workload import Workload
+from dlio.workload.phases import Resized
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,11 @@ class Setting:
     block: int  # of O_DIRECT, or 0
     caching: Caching
     join: Callable[[Supply], Rounds] | None  # gives this rank's part in reading that ranks do together
+
+    def as_delivered(self) -> Index:
+        """Return the index that gives the type and shape of a batch's samples."""
+        resized = Resized.of(self.workload)
+        if not resized:
+            return self.index
+        layout = Layout(1, 0, resized.bytes, dtype=resized.dtype, shape=resized.shape)
+        return Index(self.index.paths, self.index.file_bytes, [layout], self.workload)

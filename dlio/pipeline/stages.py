@@ -19,11 +19,13 @@ from dlio.pipeline.setting import Setting
 from dlio.pipeline.shuffle import ShuffleBuffer
 from dlio.pipeline.supply import Supply
 from dlio.storage.engine import Engine
+from dlio.workload.times import Timing
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
 _LONGEST_WINDOW_SECONDS = 0.04  # which windows grow to as an epoch goes on, and waiting for one matters less
 _JOBS_A_THREAD = 4  # started and not yet collected
 _REPLAYED_AT_ONCE = 8192  # samples, of which only the table takes memory
+_PREPROCESS_TIMES = 65521  # drawn once; a sample's id picks one, so that threads and timing do not change it
 _NO_FILES = np.empty(0, np.int64)
 
 
@@ -77,6 +79,8 @@ class Stages:
         self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], Delivery] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
         )
+        timing, key = Timing.of(workload, "reader.preprocess_time"), seeded.derive(workload.train.seed, "preprocess")
+        self._preprocess_times = timing.draw(key, _PREPROCESS_TIMES) if timing.varies else np.array([timing.mean])
         self._jobs_out, self._collected = 0, asyncio.Event()
         self.preprocess_seconds = self.active_seconds = 0.0
 
@@ -170,10 +174,8 @@ class Stages:
                 await self._preprocessing.join()
 
     def _preprocess(self, ids: Ints) -> None:
-        reader, start = self._workload.reader, time.perf_counter()
-        deviates = np.empty(len(ids))
-        seeded.normals(deviates, seeded.derive(self._workload.train.seed, "preprocess"), ids)
-        self._stopped.wait(np.maximum(reader.preprocess_time + reader.preprocess_time_stdev * deviates, 0).sum())
+        start = time.perf_counter()
+        self._stopped.wait(self._preprocess_times[ids % len(self._preprocess_times)].sum())
         seconds = time.perf_counter() - start
         self.preprocess_seconds += seconds
 

@@ -13,8 +13,9 @@ from dlio.units import format_bytes
 class Invented:
     """Every batch has its own ids, and is a read-only view of the same bytes."""
 
-    def __init__(self, index: Index, batch_size: int) -> None:
-        self._index, self._batch, self._size = index, min(batch_size, index.samples), index.layouts[0].stride
+    def __init__(self, index: Index, batch_size: int, resized_bytes: int = 0) -> None:
+        self._index, self._batch = index, min(batch_size, index.samples)
+        self._size = resized_bytes or index.layouts[0].stride
         try:
             data = np.empty(self._batch * self._size, np.uint8)
         except MemoryError:

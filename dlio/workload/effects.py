@@ -1,5 +1,7 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
+from dlio.workload import times
+from dlio.workload.phases import evaluated_epochs
 from dlio.workload.keys import Idle, checkpoint, dataset, storage
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.schema import Workload, changed, completed, declared_keys, value_of
@@ -22,7 +24,7 @@ _READING = (
     "storage.bandwidth_limit",
     "storage.mpiio_hints",
 )
-LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed"}
+LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed", "native_dali": "stream"}
 
 
 def idle_without_training(workload: Workload) -> list[str]:
@@ -35,6 +37,7 @@ def idle_without_training(workload: Workload) -> list[str]:
         "train.seed_change_epoch",
     )
     sections: tuple[str, ...] = ("reader.", "train.", "checkpoint.", "workflow.checkpoint", "workflow.profiling")
+    sections += ("evaluation.", "workflow.evaluation", "metric.exclude")
     alone = checkpoint.runs_alone(workload)
     sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
     idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
@@ -57,11 +60,27 @@ def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
     return rested, [f"Nothing is read, so these have no effect: {', '.join(idle)}."] if idle else []
 
 
+def _idle_in_evaluation(workload: Workload) -> list[Idle]:
+    workflow, files = workload.workflow, workload.dataset.num_files_eval
+    keys = (*(key for key, _ in declared_keys() if key.startswith("evaluation.")), "reader.batch_size_eval")
+    never = workflow.evaluation and not evaluated_epochs(workload)
+    late = workload.evaluation.eval_after_epoch > workload.train.epochs
+    unused = not workflow.evaluation and not workflow.generate_data
+    return [
+        (not workflow.evaluation, keys, "workflow.evaluation is false"),
+        (unused and bool(files), ("dataset.num_files_eval",), "workflow.evaluation is false"),
+        (unused or files == 0, ("dataset.num_subfolders_eval",), "no file is evaluated or generated in valid/"),
+        (never and late, ("workflow.evaluation",), "evaluation.eval_after_epoch is past the last epoch"),
+        (never, ("workflow.evaluation",), "dataset.num_files_eval gives it no files"),
+    ]
+
+
 def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     """Return a warning for each such key of a workload whose format and access are known."""
     reader, train, workflow = workload.reader, workload.train, workload.workflow
     buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
+    profilers, shaped = ("profiling.profiler", "profiling.iostat_devices"), bool(reader.transformed_record_dims)
     loader_access = LOADER_ACCESS.get(reader.data_loader or "", reader.access)
     rules = dataset.idle(workload, from_manifest=from_manifest)
     if workflow.train:
@@ -70,12 +89,19 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
             (reader.access == "indexed", (*buffer, "reader.interleave_files"), "reader.access is indexed"),
             (reader.sample_shuffle == "off", buffer, "reader.sample_shuffle is off"),
             (not train.overlap, ("reader.queue_bytes",), "train.overlap is false"),
-            (not train.computation_time, ("train.compute", "train.computation_time_stdev"), "a step takes no time"),
-            (not reader.preprocess_time, ("reader.preprocess_time_stdev",), "reader.preprocess_time is 0"),
+            (not train.computation_time and not workload.evaluation.eval_time, ("train.compute",), "a step takes no time"),
+            *_idle_in_evaluation(workload),
+            *(rule for time in times.TIMES for rule in times.idle(workload, time)),
+            (shaped, ("dataset.record_length_bytes_resize",), "reader.transformed_record_dims is set"),
+            (not shaped, ("reader.transformed_record_element_type",), "reader.transformed_record_dims is not set"),
+            (True, ("reader.pin_memory",), "an emulated step copies nothing to a device"),
+            (True, ("reader.multiprocessing_context",), "readers are threads, and a DataLoader's workers are forked"),
+            (workload.dataset.format != "mmap_indexed_binary", ("reader.dont_use_mmap",), "this format is never mapped"),
             *checkpoint.idle(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),
             *storage.idle(workload),
-            (not workflow.profiling, ("profiling.logdir",), "workflow.profiling is false"),
+            (not workflow.profiling, ("profiling.logdir", *profilers), "workflow.profiling is false"),
+            (True, profilers, "workflow.profiling writes dlio's own trace"),
         ]
         if reader.prefetch_size:
             rules += [

@@ -11,6 +11,9 @@ from dlio.workload.keys.dataset import Dataset
 from dlio.workload.keys.storage import Storage
 from dlio.workload.values import (
     Count,
+    Distribution,
+    ElementType,
+    OneOrMany,
     Folder,
     Limit,
     Seconds,
@@ -27,22 +30,24 @@ from dlio.workload.values import (
 class Workflow(Section):
     generate_data: bool = declare(False, "Generate the dataset first, or reuse a whole one that matches.")
     train: bool = declare(True, "Run the training loop.")
-    checkpoint: bool = declare(False, "Write checkpoints while training.")
+    evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
+    checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
     profiling: bool = declare(False, "Write each rank's trace of waits, steps, syncs and checkpoints.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 
 
 class Reader(Section):
     batch_size: Count = declare(1, "Samples a step, for each accelerator.")
+    batch_size_eval: Count = declare(1, "The same, in an evaluation.")
     access: Annotated[Literal["stream", "indexed"], Word] | None = declare(
         None,
         "`stream` reads files front to back; `indexed` reads each sample on its own. "
         "Unset: from `data_loader`; else `stream` for TFRecord and CSV, `indexed` for the rest.",
     )
-    data_loader: Annotated[Literal["tensorflow", "pytorch", "synthetic"], Word] | None = declare(
+    data_loader: Annotated[Literal["tensorflow", "pytorch", "dali", "native_dali", "synthetic"], Word] | None = declare(
         None,
-        "Whose access pattern to emulate: `stream` for `tensorflow`, `indexed` for `pytorch`. "
-        "`synthetic` reads nothing.",
+        "Whose access pattern to emulate: `stream` for `tensorflow` and `native_dali`, "
+        "`indexed` for `pytorch` and `dali`. `synthetic` reads nothing.",
     )
     use_framework_loader: bool = declare(
         False, "Read with the real `tf.data` (for `stream`) or PyTorch `DataLoader` (for `indexed`)."
@@ -64,6 +69,7 @@ class Reader(Section):
     interleave_files: Threads | None = declare(None, "Files that `stream` reads at once. Unset: `read_threads`.")
     transfer_size: Size | None = declare(None, "No request is larger.")
     odirect: bool = declare(False, "Read with O_DIRECT, past the page cache.")
+    dont_use_mmap: bool = declare(False, "Read `mmap_indexed_binary` with the engine, as any other format.")
     prefetch_size: Whole = declare(2, "The queue has room for at least this many batches.")
     queue_bytes: Size | None = declare(
         None, "Bound on queued and in-flight data, in place of `prefetch_size`. One batch is always admitted."
@@ -78,6 +84,15 @@ class Reader(Section):
     )
     preprocess_time: Seconds = declare(0.0, "Seconds that a thread sleeps for each sample.")
     preprocess_time_stdev: Seconds = declare(0.0, "Standard deviation of that.")
+    preprocess_time_distribution: Distribution = declare("normal", "How it varies.")
+    transformed_record_dims: tuple[Count, ...] = declare(
+        (), "Cut or repeat each sample to this shape once it is read.", max_length=31
+    )
+    transformed_record_element_type: ElementType = declare("uint8", "The NumPy type that its bytes are then seen as.")
+    pin_memory: bool = declare(True, "DLIO's, with no effect on an emulated step.")
+    multiprocessing_context: Annotated[Literal["fork", "spawn", "forkserver"], Word] = declare(
+        "fork", "DLIO's, with no effect."
+    )
     cache: Annotated[Literal["evict", "keep"], Word] = declare(
         "evict", "Whether to drop the dataset from the page cache before each epoch."
     )
@@ -92,6 +107,7 @@ class Train(Section):
     epochs: Count = declare(1, "Passes over the dataset.")
     computation_time: Seconds = declare(0.0, "Seconds a step.")
     computation_time_stdev: Seconds = declare(0.0, "Standard deviation of that.")
+    computation_time_distribution: Distribution = declare("normal", "How it varies.")
     compute: Annotated[Literal["sleep", "busy"], Word] = declare("sleep", "Whether a step sleeps or keeps a core busy.")
     accelerators_per_rank: Threads = declare(
         1, "Each step takes this many batches, and a rank's readers scale with it."
@@ -102,16 +118,34 @@ class Train(Section):
     seed_change_epoch: bool = declare(True, "Shuffle anew for each epoch.")
 
 
+class Evaluation(Section):
+    eval_time: Seconds = declare(0.0, "Seconds a step.")
+    eval_time_stdev: Seconds = declare(0.0, "Standard deviation of that.")
+    eval_time_distribution: Distribution = declare("normal", "How it varies.")
+    eval_after_epoch: Count = declare(1, "The first epoch, counted from 1, that an evaluation follows.")
+    epochs_between_evals: Count = declare(1, "From then on, evaluate every so many epochs.")
+
+
 class Metric(Section):
     au: float = declare(0.9, "The accelerator utilisation, from 0 to 1, at which a run counts as well fed.", gt=0, le=1)
+    exclude_start_steps: Whole = declare(1, "Steps at the start of each epoch that AU leaves out.")
+    exclude_end_steps: Whole = declare(0, "Steps at the end of each epoch that AU leaves out.")
+    size_rule: Annotated[Literal["mlperf"], Word] | None = declare(
+        None, "Say whether the dataset is as large as MLPerf Storage requires."
+    )
 
 
 class Output(Section):
-    folder: Folder = declare("output", "Where `result.json` goes.")
+    folder: Folder = declare("output", "Where `result.json` and `summary.json` go.")
+    log_file: Folder | None = declare(None, "A file there, to which rank 0 adds its log.")
 
 
 class Profiling(Section):
     logdir: Folder = declare("logdir", "Where traces go.")
+    profiler: Annotated[Literal["none", "iostat", "darshan", "tensorboard"], Word] = declare(
+        "none", "DLIO's, with no effect."
+    )
+    iostat_devices: Annotated[tuple[str, ...], OneOrMany] = declare((), "DLIO's, with no effect.")
 
 
 class Workload(Section):
@@ -122,6 +156,7 @@ class Workload(Section):
     reader: Reader = Reader.model_construct()
     storage: Storage = Storage.model_construct()
     train: Train = Train.model_construct()
+    evaluation: Evaluation = Evaluation.model_construct()
     checkpoint: Checkpoint = Checkpoint.model_construct()
     metric: Metric = Metric.model_construct()
     output: Output = Output.model_construct()

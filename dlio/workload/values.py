@@ -104,3 +104,5 @@ def _delimiter(value: Any) -> Any:
 
 Delimiter = Annotated[str, BeforeValidator(_delimiter)]
 Axis = Annotated[int, BeforeValidator(_number), Field(ge=-32, lt=32)]
+Distribution = Annotated[Literal["normal", "uniform", "gamma", "exponential", "poisson"], Word]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)

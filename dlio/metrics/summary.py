@@ -1,0 +1,97 @@
+"""`summary.json`: a result under the names that DLIO gives it, for tools that read DLIO's. MB and GB are binary."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from statistics import fmean, pstdev
+from typing import Any, NamedTuple
+
+import psutil
+
+Document = dict[str, Any]
+_MIB, _GIB = 2**20, 2**30
+
+
+class Machine(NamedTuple):
+    cores: int | None
+    memory_bytes: int
+
+    @classmethod
+    def here(cls) -> "Machine":
+        return cls(os.cpu_count(), psutil.virtual_memory().total)
+
+
+def _fields_of(path: str) -> dict[str, str]:
+    """Return the first block of `name: value` lines. Reading every core's would take long on a large host."""
+    fields = {}
+    with suppress(OSError), open(path, errors="replace") as lines:
+        for line in lines:
+            name, colon, value = line.partition(":")
+            if not colon:
+                break
+            fields[name.strip()] = value.strip()
+    return fields
+
+
+def _mean_and_stdev(pattern: str, values: Sequence[float | None]) -> Document:
+    known = [value for value in values if value is not None]
+    return {pattern % "mean": fmean(known) if known else None, pattern % "stdev": pstdev(known) if known else None}
+
+
+def _of_phase(name: str, phase: Document, keys: Document) -> Document:
+    epochs, au = phase["epochs"], phase["au_percent"]
+    utilisations, rates = ([epoch[field] for epoch in epochs] for field in ("au_percent", "samples_per_second"))
+    size = (keys["dataset"]["record_length_bytes"] or 0) / _MIB
+    return {
+        f"{name}_au_percentage": utilisations,
+        **_mean_and_stdev(f"{name}_au_%s_percentage", utilisations),
+        f"{name}_au_mean_percentage": au,  # the result's own, which weighs the epochs by their time
+        f"{name}_au_meet_expectation": "success" if au is not None and au >= 100 * keys["metric"]["au"] else "fail",
+        f"{name}_throughput_samples_per_second": rates,
+        **_mean_and_stdev(f"{name}_throughput_%s_samples_per_second", rates),
+        **_mean_and_stdev(f"{name}_io_%s_MB_per_second", [rate and rate * size for rate in rates]),
+    }
+
+
+def _of_checkpoints(section: Document) -> Document:
+    metric: Document = {}
+    for name, entries in (("save", section.get("writes")), ("load", section.get("reads"))):
+        if entries:
+            rates = [entry["bytes"] / _GIB / entry["seconds"] for entry in entries if entry["seconds"]]
+            metric |= _mean_and_stdev(f"{name}_checkpoint_io_%s_GB_per_second", rates)
+            metric |= _mean_and_stdev(f"{name}_checkpoint_duration_%s_seconds", [entry["seconds"] for entry in entries])
+            metric["checkpoint_size_GB"] = entries[0]["bytes"] / _GIB
+    return metric
+
+
+def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -> Document:
+    """A run that did not end well has no metrics, so that no tool takes a part of it for the whole."""
+    keys, evaluation, metric = result["workload"], result["evaluation"], {}
+    epochs = len(result["train"]["epochs"]) if result["train"] else 0
+    if result["status"] == "ok":
+        metric |= _of_phase("train", result["train"], keys) if epochs else {}
+        metric |= _of_phase("eval", evaluation, keys) if evaluation else {}
+        metric |= _of_checkpoints(result["checkpoint"])
+    each_host = (result["dataset"] or result["generate"] or {"bytes": 0})["bytes"] / result["hosts"]
+    return {
+        "schema": 1,
+        "status": result["status"],
+        "start": datetime.fromisoformat(result["started"]).astimezone().replace(tzinfo=None).isoformat("T", "microseconds"),
+        "num_accelerators": result["accelerators"],
+        "num_hosts": result["hosts"],
+        "hostname": hostname,
+        "metric": metric,
+        "num_files_train": keys["dataset"]["num_files_train"],
+        "num_files_eval": evaluation["dataset"]["files"] if evaluation else keys["dataset"]["num_files_eval"] or 0,
+        "num_samples_per_file": keys["dataset"]["num_samples_per_file"],
+        "host_cpu_count": [machine.cores for machine in machines],
+        "host_processor_name": os.uname().machine,
+        "potential_caching": [int(machine.memory_bytes > each_host) for machine in machines],
+        "host_cpuinfo": _fields_of("/proc/cpuinfo"),
+        "host_meminfo": _fields_of("/proc/meminfo"),
+        "host_memory_GB": [machine.memory_bytes / _GIB for machine in machines],
+        "data_size_per_host_GB": each_host / _GIB,
+        "epochs": epochs,
+        "end": datetime.now().isoformat("T", "microseconds"),
+    }

@@ -1,0 +1,133 @@
+"""Finds presets and workload files, and reads their YAML."""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dlio.errors import UsageError, failed
+
+_LARGEST_FILE_BYTES, _MOST_DEPTH, _MOST_VALUES = 1 << 20, 32, 20_000
+_MOST_FILES = 64
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses duplicate keys, deep nesting, and aliases that would unfold into a huge tree."""
+
+    def __init__(self, text: bytes) -> None:
+        super().__init__(text)
+        self._depth, self._sizes = 0, dict[int, int]()
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        self._depth += 1
+        if self._depth > _MOST_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it nests more than {_MOST_DEPTH} deep", problem_mark=self.get_mark())
+        alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        assert node
+        if not alias:
+            inside = [] if isinstance(node, yaml.ScalarNode) else node.value
+            parts = [part for entry in inside for part in (entry if isinstance(entry, tuple) else (entry,))]
+            self._sizes[id(node)] = 1 + sum(self._sizes[id(part)] for part in parts)
+        if self._sizes.get(id(node), _MOST_VALUES + 1) > _MOST_VALUES:  # an alias of its own ancestor has no size
+            raise yaml.MarkedYAMLError(
+                problem=f"it has more than {_MOST_VALUES:,} values", problem_mark=node.start_mark
+            )
+        self._depth -= 1
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for name, _ in node.value:
+            if isinstance(name, yaml.ScalarNode):
+                if name.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{name.value} is set twice", problem_mark=name.start_mark)
+                seen.add(name.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> Mapping[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_FILE_BYTES + 1)
+        if len(text) > _LARGEST_FILE_BYTES:
+            raise UsageError(f"{path} is not a workload: it exceeds the limit of 1 MiB.")
+        if not text.startswith((b"\xff\xfe", b"\xfe\xff")):
+            try:
+                text.decode()
+            except UnicodeDecodeError:
+                text = text.decode("cp1252").encode()
+        tree = yaml.load(text, _Loader)
+    except OSError as error:
+        raise UsageError(str(failed("read", path, error))) from None
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path} is not a valid workload{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+    if not isinstance(tree, Mapping | None):
+        raise UsageError(f"{path} is not a workload: it should hold sections, such as `dataset:` and `reader:`.")
+    inner = (tree or {}).get("workload")  # of a plan, a result, or the configuration that Hydra saves
+    return inner if isinstance(inner, Mapping) else tree or {}
+
+
+def layers(path: Path) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
+    """Yield a file's sections, and those of the files that its `defaults` list names. Later ones override."""
+    pending: list[tuple[Path, Mapping[Any, Any] | None]] = [(path, None)]
+    files = 0
+    while pending:
+        place, tree = pending.pop()
+        if tree is not None:
+            yield place, tree
+            continue
+        if (files := files + 1) > _MOST_FILES:
+            raise UsageError(f"the `defaults` of {path} go round in a circle, or name over {_MOST_FILES} files.")
+        tree = dict(_read(place))
+        names = tree.pop("defaults", None) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise UsageError(f"`defaults` in {place} should list presets, or files beside it, such as [unet3d_h100].")
+        for name in reversed(names if "_self_" in names else [*names, "_self_"]):
+            beside = place.parent / f"{name.removesuffix('.yaml')}.yaml"
+            base = place if name == "_self_" else beside if beside != place and beside.is_file() else find(name)
+            pending.append((base, tree if name == "_self_" else None))
+
+
+def parse_brackets(key: str, text: str) -> Any:
+    """Read a command line's list or mapping. As in Hydra, a colon needs no space after it."""
+    try:
+        return yaml.load(re.sub(r"([{,]\s*\w+:)", r"\1 ", text).encode(errors="replace"), _Loader)
+    except (yaml.YAMLError, ValueError):
+        raise UsageError(f"bad value for {key}: its brackets should look like {{name: value, other: 2}}.") from None
+
+
+def _presets() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    installed = package / "presets"
+    folder = installed if installed.is_dir() else package.parent / "workloads"  # the latter in a checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def preset_names() -> list[str]:
+    """Return the names of the presets."""
+    return list(_presets())
+
+
+def preset_summary(name: str) -> str:
+    """Return the comment that opens a preset."""
+    return _presets()[name].read_text().splitlines()[0].removeprefix("# ")
+
+
+def find(source: str | os.PathLike[str]) -> Path:
+    """Return the file of a preset's name, or of a path."""
+    presets = _presets()
+    if isinstance(source, str) and source in presets:
+        return presets[source]
+    path = Path(os.path.expanduser(source))
+    if os.path.exists(path):
+        return path
+    nearest = difflib.get_close_matches(path.stem, presets, 1)
+    hint = f"The nearest preset is {nearest[0]}." if nearest else "`dlio workloads` lists the presets."
+    raise UsageError(f"there is no preset or file named {os.fspath(source)}. {hint}")

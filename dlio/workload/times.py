@@ -1,0 +1,114 @@
+"""Times that vary. Each is held as a mean, a standard deviation and a distribution, however it was written."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio.errors import UsageError
+from dlio.workload.keys import Idle
+from dlio.workload.schema import Workload, value_of
+
+TIMES = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
+_PARAMETERS = {
+    "normal": ("mean", "stdev"),
+    "uniform": ("min", "max"),
+    "gamma": ("shape", "scale"),
+    "exponential": ("scale",),
+    "poisson": ("lam",),
+}
+PART_KEYS = {f"{time}.{part}" for time in TIMES for parts in _PARAMETERS.values() for part in ("type", *parts)}
+_SET_BY_THE_MEAN = ("exponential", "poisson")
+
+
+class Timing(NamedTuple):
+    mean: float
+    stdev: float
+    distribution: str
+
+    @classmethod
+    def of(cls, workload: Workload, time: str) -> "Timing":
+        return cls(*(value_of(workload, time + suffix) for suffix in ("", "_stdev", "_distribution")))
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.mean and (self.stdev or self.distribution in _SET_BY_THE_MEAN))
+
+    def draw(self, key: int, count: int) -> NDArray[np.float64]:
+        """Return so many times, none below 0, of one that `varies`."""
+        (mean, stdev, distribution), random = self, np.random.default_rng(key)
+        if distribution == "uniform":
+            times = random.uniform(mean - math.sqrt(3) * stdev, mean + math.sqrt(3) * stdev, count)
+        elif distribution == "gamma":
+            times = random.gamma((mean / stdev) ** 2, stdev**2 / mean, count)
+        elif distribution == "exponential":
+            times = random.exponential(mean, count)
+        elif distribution == "poisson":
+            times = random.poisson(mean, count).astype(np.float64)
+        else:
+            times = random.normal(mean, stdev, count)
+        return np.maximum(times, 0)
+
+
+def idle(workload: Workload, time: str) -> list[Idle]:
+    timing, stdev, distribution = Timing.of(workload, time), f"{time}_stdev", f"{time}_distribution"
+    return [
+        (not timing.mean, (stdev, distribution), f"{time} is 0"),
+        (timing.distribution in _SET_BY_THE_MEAN, (stdev,), "the mean of this distribution decides it"),
+        (not timing.varies, (distribution,), f"{stdev} is 0"),
+    ]
+
+
+def override(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    """Apply `layer`. A plain time replaces a distribution, and a new type the parameters that it has no use for."""
+    for time in TIMES:
+        kind = _kind(layer.get(f"{time}.type"))
+        kept = () if time in layer else _PARAMETERS.get(kind) if f"{time}.type" in layer else None
+        for key in [key for key in values if kept is not None and key.startswith(f"{time}.")]:
+            if key.rpartition(".")[2] not in (kept or ()):
+                del values[key]
+    values.update(layer)
+
+
+def _kind(value: Any) -> str:
+    return str(value or "normal").strip().lower()
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number <= 1e6:
+        raise UsageError(f"bad value {value!r} for {key}: it should be a number from 0 to 1000000.")
+    return number
+
+
+def fold(values: dict[str, Any]) -> None:
+    """Replace each time that is written as DLIO's distributions are, as in `{type: uniform, min: 1, max: 2}`."""
+    for time in TIMES:
+        parts = {key.rpartition(".")[2]: values.pop(key) for key in list(values) if key.startswith(f"{time}.")}
+        parts = {name: value for name, value in parts.items() if value is not None}
+        if not parts:
+            continue
+        kind = _kind(parts.pop("type", None))
+        if kind not in _PARAMETERS:
+            raise UsageError(f"bad value {kind!r} for {time}.type: it should be one of {', '.join(_PARAMETERS)}.")
+        if kind == "normal":
+            plain = {"mean": values.get(time), "stdev": values.get(f"{time}_stdev") or 0}
+            parts = {name: value for name, value in plain.items() if value is not None} | parts
+        if set(parts) != set(_PARAMETERS[kind]):
+            raise UsageError(
+                f"{time} is a {kind} distribution, which takes {' and '.join(_PARAMETERS[kind])}, "
+                f"but it has {' and '.join(parts) or 'none'}."
+            )
+        first, second, *_ = *(_number(f"{time}.{name}", parts[name]) for name in _PARAMETERS[kind]), 0.0
+        if kind == "uniform" and first > second:
+            raise UsageError(f"{time}.min is {first:g}, which is more than {time}.max.")
+        mean, stdev = {
+            "uniform": ((first + second) / 2, (second - first) / math.sqrt(12)),
+            "gamma": (first * second, math.sqrt(first) * second),
+        }.get(kind, (first, second))
+        values |= {time: mean, f"{time}_stdev": stdev, f"{time}_distribution": kind}
