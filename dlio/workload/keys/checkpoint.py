@@ -1,15 +1,47 @@
 """The `checkpoint` keys, and the `model` keys, which size a checkpoint."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
 from dlio.workload.keys.storage import Place
-from dlio.workload.values import Count, Limit
+from dlio.workload.values import Count, Limit, Seconds, SizeOrZero, Threads, Whole, Word
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-OTHER_NAMES = {"model": "model.name"}
+OTHER_NAMES = {
+    "model": "model.name",
+    "model.model_size": "model.model_size_bytes",
+    "checkpoint.model_size": "model.model_size_bytes",
+    "checkpoint.num_layers": "model.num_layers",
+    "checkpoint.layer_parameters": "model.layer_parameters",
+    "checkpoint.optimization_groups": "model.optimization_groups",
+    "checkpoint.tensor_parallelism": "model.parallelism.tensor",
+    "checkpoint.pipeline_parallelism": "model.parallelism.pipeline",
+}
+
+
+def _zero_if_unset(value: Any) -> Any:
+    return 0 if str(value).strip() in ("-1", "-1.0") else value  # DLIO writes "none" as -1
+
+
+def _no_class(value: str) -> str:
+    raise ValueError("names a subclass of DLIO's own code, which cannot run here. Choose a checkpoint.writer instead")
+
+
+Datatype = Annotated[Literal["fp16", "bf16", "fp32", "fp64", "int8", "uint8"], Word]
+Times = Annotated[Whole, BeforeValidator(_zero_if_unset), Field(le=10**6)]
+Degree = Annotated[Count, Field(le=10**6)]
+_KSM = "No effect: it tunes how DLIO shares the memory of its tensors."
+
+
+class Ksm(Section):
+    madv_mergeable_id: int | None = declare(None, _KSM)
+    high_ram_trigger: float | None = declare(None, _KSM)
+    low_ram_exit: float | None = declare(None, _KSM)
+    await_time: float | None = declare(None, _KSM)
 
 
 class Checkpoint(Section):
@@ -17,24 +49,127 @@ class Checkpoint(Section):
     steps_between_checkpoints: Limit = declare(None, "Write one every so many steps of an epoch. Unset: after epochs.")
     checkpoint_after_epoch: Count = declare(1, "The first epoch, counted from 1, that writes checkpoints.")
     epochs_between_checkpoints: Count = declare(1, "From then on, write one every so many epochs.")
-    fsync: bool = declare(False, "Wait until each checkpoint file is on the storage.")
+    num_checkpoints_write: Times = declare(0, "How many a run without training writes.")
+    num_checkpoints_read: Times = declare(0, "How many are restored and verified at the end of the run.")
+    time_between_checkpoints: Annotated[Seconds, BeforeValidator(_zero_if_unset)] = declare(
+        0.0, "Seconds between those writes and restores."
+    )
+    fsync: bool = declare(False, "Wait until each checkpoint's files and folders are on the storage.")
+    mode: Annotated[Literal["default", "subset"], Word] = declare(
+        "default", "`subset`: the ranks write their shares of a larger run, which `model.parallelism` describes."
+    )
+    recovery_rank_shift: bool = declare(False, "Each rank restores what a rank on the next host wrote.")
+    cache: Annotated[Literal["evict", "keep"], Word] = declare(
+        "evict", "Whether to drop a checkpoint from the page cache before it is restored."
+    )
+    keep_last: Limit = declare(None, "Remove this run's older checkpoints, so that this many stay. Unset: all stay.")
+    asynchronous: bool = declare(False, "Write in the background while training goes on.")
+    writer: Annotated[Literal["stream", "torch"], Word] = declare(
+        "stream", "`stream` makes the bytes as it writes them. `torch` holds real tensors and calls `torch.save`."
+    )
+    threads: Threads = declare(4, "Requests that each rank has in flight, in writing and in restoring.")
+    randomize_tensor: bool = declare(True, "False: every byte is the same, so the storage may compress it away.")
+    rank_sync: bool = declare(False, "No effect: a checkpoint's time is always the slowest rank's.")
+    type: Annotated[Literal["rank_zero", "all_ranks"], Word] | None = declare(
+        None, "No effect, as in DLIO: `model.parallelism` decides which ranks write."
+    )
+    checkpoint_mechanism_classname: Annotated[str, AfterValidator(_no_class)] | None = declare(
+        None, "Refused: such a class builds on DLIO's own code."
+    )
+    ksm: Ksm = Ksm.model_construct()
+
+
+class Parallelism(Section):
+    tensor: Degree = declare(1, "Ranks that share each layer.")
+    pipeline: Degree = declare(1, "Stages that the layers are dealt to.")
+    data: Annotated[Limit, Field(le=10**6)] = declare(None, "Replicas of the model. Unset: as many as the ranks make.")
+    zero_stage: Annotated[Whole, Field(le=3)] = declare(
+        0, "0: one replica writes all. 1 and 2: all ranks share the optimiser's state. 3: they share the model too."
+    )
+
+
+class Transformer(Section):
+    vocab_size: Count = declare(32000, "Tokens in the vocabulary.")
+    hidden_size: Count = declare(2048, "The width of the model.")
+    ffn_hidden_size: Count = declare(8192, "The width of its feed-forward layers.")
+    num_attention_heads: Count = declare(32, "Attention heads.")
+    num_kv_heads: Count = declare(8, "Key and value heads.")
 
 
 class Model(Section):
     name: str | None = declare(None, "A label, kept in the result.")
-    type: str | None = declare(None, "A label, kept in the result.")
+    type: str | None = declare(None, "A label. With `transformer` and `num_layers`, `model_size_bytes` is not used.")
+    model_size_bytes: SizeOrZero = declare(0, "A file of this size from each rank that writes a checkpoint.")
+    num_layers: Annotated[Limit, Field(le=10**5)] = declare(None, "Layers. A checkpoint then holds a transformer.")
+    model_datatype: Datatype = declare("fp16", "The type of a transformer's parameters.")
+    optimizer_datatype: Datatype = declare("fp32", "The type of the optimiser's three values for each parameter.")
+    layer_parameters: tuple[SizeOrZero, ...] = declare((), "The bytes of each tensor of a layer, in place of those.")
+    optimization_groups: tuple[SizeOrZero, ...] = declare(
+        (), "Groups of optimiser state, in place of a transformer's. A rank writes three times each one's bytes."
+    )
+    parallelism: Parallelism = Parallelism.model_construct()
+    transformer: Transformer = Transformer.model_construct()
+
+    @property
+    def sized(self) -> bool:
+        """Whether the keys give a checkpoint's size. If not, it is the four small files of 2020."""
+        return bool(self.model_size_bytes or self.num_layers or any(self.optimization_groups))
+
+
+def _keys_of(section: type[Section], prefix: str) -> tuple[str, ...]:
+    plain = (name for name, field in section.model_fields.items() if not isinstance(field.default, Section))
+    return tuple(f"{prefix}.{name}" for name in plain)
 
 
 def runs_alone(workload: "Workload") -> bool:
     """Return whether the run writes or reads checkpoints with no training."""
-    return False
+    workflow, keys = workload.workflow, workload.checkpoint
+    asked = keys.num_checkpoints_write or keys.num_checkpoints_read or not workflow.generate_data
+    return workflow.checkpoint and not workflow.train and bool(asked)
+
+
+def _idle_model(workload: "Workload") -> list[Idle]:
+    model = workload.model
+    shape, spread = _keys_of(Transformer, "model.transformer"), _keys_of(Parallelism, "model.parallelism")
+    types = ("model.model_datatype", "model.optimizer_datatype")
+    sizes = ("model.model_size_bytes", "model.num_layers", "model.layer_parameters", "model.optimization_groups")
+    no_size = "no model.num_layers, model.model_size_bytes or model.optimization_groups gives a checkpoint's size"
+    return [
+        (not workload.workflow.checkpoint, (*sizes, *types, *shape, *spread), "workflow.checkpoint is false"),
+        (not model.sized, (*spread, "checkpoint.mode", "checkpoint.randomize_tensor"), no_size),
+        (not model.num_layers, (*shape, *types, "model.layer_parameters"), "model.num_layers is unset"),
+        (model.type == "transformer" and bool(model.num_layers), sizes[:1], "model.type is transformer"),
+        (bool(model.layer_parameters), types[:1], "model.layer_parameters is set"),
+        (bool(model.optimization_groups), types[1:], "model.optimization_groups is set"),
+        (
+            bool(model.layer_parameters and model.optimization_groups),
+            shape,
+            "model.layer_parameters and model.optimization_groups are set",
+        ),
+    ]
 
 
 def idle(workload: "Workload") -> list[Idle]:
-    keys = workload.checkpoint
-    everything = tuple(f"checkpoint.{name}" for name in Checkpoint.model_fields)
+    keys, training = workload.checkpoint, workload.workflow.train
+    writes, reads = keys.num_checkpoints_write, keys.num_checkpoints_read
+
+    def named(*names: str) -> tuple[str, ...]:
+        return tuple(f"checkpoint.{name}" for name in names)
+
+    ksm = _keys_of(Ksm, "checkpoint.ksm")
+    in_training = ("steps_between_checkpoints", "checkpoint_after_epoch", "epochs_between_checkpoints", "asynchronous")
     by_steps = keys.steps_between_checkpoints is not None
     return [
-        (not workload.workflow.checkpoint, everything, "workflow.checkpoint is false"),
-        (by_steps, ("checkpoint.epochs_between_checkpoints",), "checkpoint.steps_between_checkpoints is set"),
+        (not workload.workflow.checkpoint, _keys_of(Checkpoint, "checkpoint") + ksm, "workflow.checkpoint is false"),
+        *_idle_model(workload),
+        (not training, named(*in_training), "workflow.train is false"),
+        (by_steps, named("epochs_between_checkpoints"), "checkpoint.steps_between_checkpoints is set"),
+        (training, named("num_checkpoints_write"), "the steps and epochs of the training decide when to write"),
+        (training and not reads, named("time_between_checkpoints"), "training runs between the checkpoints"),
+        (not reads, named("recovery_rank_shift"), "checkpoint.num_checkpoints_read is 0"),
+        (not reads and not keys.fsync, named("cache"), "checkpoint.num_checkpoints_read is 0"),
+        (not training and not writes, named("keep_last", "randomize_tensor"), "nothing is written"),
+        (True, named("rank_sync"), "a checkpoint's time is always the slowest rank's"),
+        (True, named("type"), "model.parallelism decides which ranks write, as it does in DLIO"),
+        (True, ksm, "it tunes how DLIO shares the memory of its tensors"),
     ]
