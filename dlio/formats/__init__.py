@@ -14,6 +14,12 @@ NAME_PATTERNS = {
     "npz": re.compile(r"\.npz$", re.IGNORECASE),
     "npy": re.compile(r"\.npy$", re.IGNORECASE),
     "csv": re.compile(r"\.[ct]sv(\.(gz|bz2|zip|xz))?$", re.IGNORECASE),
+    "jpeg": re.compile(r"\.jpe?g$", re.IGNORECASE),
+    "png": re.compile(r"\.png$", re.IGNORECASE),
+    "indexed_binary": re.compile(r"\.indexed_binary$", re.IGNORECASE),
+    "mmap_indexed_binary": re.compile(r"\.mmap_indexed_binary$", re.IGNORECASE),
+    "parquet": re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE),
+    "webdataset": re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.IGNORECASE),
 }
 
 

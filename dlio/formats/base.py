@@ -90,6 +90,8 @@ class Index:
     copies = False  # whether `locate` sets each sample's LENGTH, for `decode` to fill in a second buffer
     by_library = False  # whether requests are ranges of the samples end to end, for `read_by_library`
     together = 1  # how many neighbouring samples share their pieces
+    one_a_file = False  # whether a file is one sample, whatever dataset.num_samples_per_file says
+    read_share = 1.0  # how much of the files' bytes an epoch reads, where the format leaves some out
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
         self.paths, self.file_bytes, self.layouts = paths, file_bytes, layouts
@@ -233,6 +235,10 @@ class Writer(ABC):
         """Return about how large a file is whose mean sample has `record_bytes`."""
         return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
 
+    def read_share(self, workload: Workload) -> float:
+        """Return what its files' `Index` will say."""
+        return 1.0
+
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         """Yield the bytes of rows of a file that holds a rectangle. Each block overwrites the one before."""
         size, content = self.recipe.size_in(file), self.recipe.content
@@ -256,6 +262,8 @@ class Format:
     writer: Callable[[Recipe], Writer]
     describe: Callable[[Source, Layout, Workload], Description]
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
+    # Whether one file's layout stands for all, whoever made them and whatever their sizes.
+    scans_one: Callable[[Workload], bool] = lambda _: False
 
     def check_compression(self, compression: str) -> None:
         """Refuse a compression that this format lacks."""

@@ -12,6 +12,26 @@ from dlio._native.content import Content
 from dlio.errors import UsageError
 from dlio.formats.copies import choose_copies
 from dlio.workload import Workload
+from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS
+
+SMALLEST_IMAGE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of a generated Parquet file, with `size` values in each row."""
+
+    name: str
+    dtype: str
+    size: int
+
+    @property
+    def element(self) -> np.dtype[np.generic]:
+        return np.dtype({"string": "uint8", "binary": "uint8", "list": "float32"}.get(self.dtype, self.dtype))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size * self.element.itemsize
 
 
 @dataclass(frozen=True)
@@ -36,25 +56,31 @@ class Recipe:
     dedup_ratio: float
     seed: int
     split: str = "train"  # the folder that the files lie in
+    max_shape: tuple[int | None, ...] = ()
+    num_dset_per_record: int = 1
+    parquet_columns: tuple[Column, ...] = ()
+    parquet_row_group_size: int | None = None
 
     @classmethod
     def of(cls, workload: Workload) -> "Recipe":
         """Return the recipe that a workload asks for."""
         keys = workload.dataset
         name = keys.format or "tfrecord"
-        chunked = name == "hdf5" and (keys.enable_chunking or bool(keys.chunk_dims) or keys.compression != "none")
+        chunked = name == "hdf5" and (
+            keys.enable_chunking or bool(keys.chunk_dims or keys.max_shape) or keys.compression != "none"
+        )
         recipe = cls(
             format=name,
             num_files_train=keys.num_files_train or 8,
-            num_samples_per_file=keys.num_samples_per_file or 1,
+            num_samples_per_file=1 if name in IMAGES else keys.num_samples_per_file or 1,
             num_subfolders_train=keys.num_subfolders_train if keys.num_subfolders_train > 1 else 0,
             file_prefix=keys.file_prefix,
             record_length_bytes=keys.record_length_bytes or 65536,
             record_length_bytes_stdev=0 if keys.record_dims else keys.record_length_bytes_stdev,
             record_dims=keys.record_dims,
-            record_element_type="uint8" if name == "csv" else keys.record_element_type,
+            record_element_type="uint8" if name in ("csv", *IMAGES) else keys.record_element_type,
             compression=keys.compression,
-            compression_level=4 if keys.compression in ("none", "lzf") else keys.compression_level,
+            compression_level=4 if keys.compression in WITHOUT_LEVELS else keys.compression_level,
             enable_chunking=chunked,
             chunk_size=keys.chunk_size if chunked and not keys.chunk_dims else 0,
             chunk_dims=keys.chunk_dims if chunked else (),
@@ -62,8 +88,21 @@ class Recipe:
             dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
             seed=workload.train.seed,
             split=keys.split,
+            max_shape=keys.max_shape if chunked else (),
+            num_dset_per_record=keys.num_dset_per_record if name == "hdf5" else 1,
+            parquet_row_group_size=keys.parquet.row_group_size if name == "parquet" else None,
         )
-        if keys.record_dims:
+        if name == "parquet" and keys.parquet.columns:
+            columns = tuple(Column(each, x.dtype, x.size) for x in keys.parquet.columns for each in x.names())
+            recipe = replace(
+                recipe,
+                parquet_columns=columns,
+                record_length_bytes=sum(column.row_bytes for column in columns),
+                record_length_bytes_stdev=0,
+                record_dims=(),
+                record_element_type="uint8",
+            )
+        elif keys.record_dims:
             element = csvtext.FIELD_BYTES if name == "csv" else recipe.dtype.itemsize
             recipe = replace(recipe, record_length_bytes=math.prod(keys.record_dims) * element)
         if recipe.record_length_bytes % recipe.dtype.itemsize:
@@ -108,12 +147,13 @@ class Recipe:
 
     def sizes(self, numbers: Ints) -> Ints:
         """Return the sizes of these samples, or else of these files' samples."""
-        mean, element = self.record_length_bytes, self.dtype.itemsize
+        mean, element = self.record_length_bytes, self.dtype.itemsize * self.num_dset_per_record
         if not self.record_length_bytes_stdev:
             return np.broadcast_to(np.int64(mean), len(numbers))
         deviates, each = np.empty(len(numbers)), 1 if self.draws_each_sample else self.num_samples_per_file
         seeded.normals(deviates, self._key_for("sizes"), self.content.origins(numbers * each) // each)
-        reach = mean // element - 1  # cut both tails alike, so that no sample is empty and the mean holds
+        # Cut both tails alike, so that no sample is empty and the mean holds.
+        reach = max(0, mean // element - (SMALLEST_IMAGE_BYTES if self.format in IMAGES else 1))
         steps = np.clip(np.rint(deviates * (self.record_length_bytes_stdev / element)), -reach, reach)
         sizes: Ints = mean + element * steps.astype(np.int64)
         return sizes
@@ -130,7 +170,7 @@ class Recipe:
 def workload_key(field: str, split: str = "train") -> str:
     """Return the key that sets a field of a recipe."""
     field = field.replace("_train", "_eval") if split == "valid" else field
-    return "train.seed" if field == "seed" else f"dataset.{field}"
+    return "train.seed" if field == "seed" else f"dataset.{field.replace('parquet_', 'parquet.')}"
 
 
 @functools.lru_cache(16)

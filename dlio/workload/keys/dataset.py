@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
 from dlio.workload.keys import Idle, Section, declare
+from dlio.workload.keys.parquet import Parquet
 from dlio.workload.keys.storage import Place
 from dlio.workload.values import (
     Axis,
@@ -23,13 +25,19 @@ from dlio.workload.values import (
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-FORMATS = ("tfrecord", "hdf5", "npz", "npy", "csv")
+IMAGES = ("jpeg", "png")
+INDEXED_BINARY = ("indexed_binary", "mmap_indexed_binary")
+FORMATS = ("tfrecord", "hdf5", "npz", "npy", "csv", *IMAGES, *INDEXED_BINARY, "parquet", "webdataset")
+Compression = Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz", "snappy", "lz4", "zstd"]
+WITHOUT_LEVELS = ("none", "lzf", "snappy", "lz4")
 FormatName = Annotated[str, Word, own_or_added("formats", FORMATS)]
 OTHER_NAMES = {
     "dataset.record_length": "dataset.record_length_bytes",
     "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",
     "dataset.record_length_resize": "dataset.record_length_bytes_resize",
     "dataset.hdf5.chunk_dims": "dataset.chunk_dims",
+    "dataset.hdf5.max_shape": "dataset.max_shape",
+    "dataset.hdf5.num_dset_per_record": "dataset.num_dset_per_record",
 }
 SHAPING = (
     "dataset.num_subfolders_train",
@@ -44,6 +52,8 @@ SHAPING = (
     "dataset.chunk_dims",
     "dataset.compress_ratio",
     "dataset.dedup_ratio",
+    "dataset.max_shape",
+    "dataset.parquet.row_group_size",
 )
 
 
@@ -51,7 +61,7 @@ class Dataset(Section):
     data_folder: Place = declare("data", "A folder, with or without `train/`; for reading, also one file or a glob.")
     format: FormatName | None = declare(
         None,
-        "`tfrecord`, `hdf5`, `npz`, `npy`, `csv` or a plug-in's. Unset: from the files; `tfrecord` to generate.",
+        f"{', '.join(f'`{name}`' for name in FORMATS)} or a plug-in's. Unset: from the files; `tfrecord` to generate.",
     )
     num_files_train: Count | None = declare(None, "Files. Unset: all that are found; 8 when generating.")
     num_files_eval: Whole | None = declare(None, "Files in `valid/`. Unset: all that are found; none when generating.")
@@ -63,20 +73,28 @@ class Dataset(Section):
         None, "Bytes a sample. Unset: found from the files; 64 KiB when generating."
     )
     record_length_bytes_stdev: SizeOrZero = declare(
-        0, "Standard deviation of that: by sample in TFRecord, by file in the formats that hold a rectangle."
+        0, "Standard deviation of that: by sample in TFRecord, by file in the other formats."
     )
     record_length_bytes_resize: SizeOrZero = declare(0, "Cut or repeat each sample to this many bytes once it is read.")
     record_dims: tuple[Count, ...] = declare(
         (), "The shape of a generated sample, in place of its length.", max_length=31
     )
     record_element_type: ElementType = declare("uint8", "The NumPy type of a generated sample.")
-    compression: Annotated[Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz"], Word] = declare(
-        "none", "For generating. Reading finds it from the files."
-    )
+    record_element_bytes: Count | None = declare(None, "No effect: `record_element_type` decides.")
+    compression: Annotated[Compression, Word] = declare("none", "For generating. Reading finds it from the files.")
     compression_level: Whole = declare(4, "From 0 to 9.", le=9)
-    enable_chunking: bool = declare(False, "Generate chunked HDF5. Compression and `chunk_dims` imply it.")
+    enable_chunking: bool = declare(False, "Generate chunked HDF5. Compression, `chunk_dims` and `max_shape` imply it.")
     chunk_size: SizeOrZero = declare(0, "Bytes a chunk. 0: one sample, up to 4 MiB.")
     chunk_dims: tuple[Count, ...] = declare((), "The shape of a chunk, with or without the samples' axis first.")
+    max_shape: tuple[Count | None, ...] = declare(
+        (), "The shape that a generated HDF5 sample may grow to; `null` is no limit."
+    )
+    num_dset_per_record: Count = declare(
+        1, "An HDF5 sample is cut along its first axis into this many datasets, `records_0` and so on.", le=10_000
+    )
+    parquet: Parquet = Parquet.model_construct()
+    decode_images: bool = declare(False, "Decode JPEG and PNG to RGB with Pillow. False: a sample is the file's bytes.")
+    generation_buffer_size: SizeOrZero = declare(0, "No effect: files are generated in small blocks.")
     compress_ratio: Ratio = declare(
         1.0, "How many times smaller a compressor can make generated samples, up to 20.", le=20
     )
@@ -84,7 +102,8 @@ class Dataset(Section):
     keep_files: bool = declare(True, "False: after training, remove the files that this same run generated.")
     key: str | None = declare(
         None,
-        "The feature or array that holds the samples. Unset: `image`, `records`, `records_0` or `x`; "
+        "The feature, array, Parquet column or WebDataset extension that holds the samples. "
+        "Unset: `image`, `records`, `records_0` or `x`; "
         "else the whole TFRecord record, or the file's only array.",
     )
     csv_header: bool | None = declare(None, "Whether a CSV file's first row names its columns. Unset: judged from it.")
@@ -101,19 +120,41 @@ class Dataset(Section):
 def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:
     """The format must be known."""
     dataset = workload.dataset
-    chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims")
+    chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims", "dataset.max_shape")
+    parquet = ("dataset.parquet.columns", "dataset.parquet.row_group_size")
+    lengths = ("dataset.record_length_bytes_stdev", "dataset.record_dims", "dataset.record_element_type")
+    named = ("tfrecord", "hdf5", "npz", "parquet", "webdataset")
     csv = ("dataset.csv_header", "dataset.csv_delimiter", "dataset.csv_decimal")
-    chunked = dataset.enable_chunking or dataset.compression != "none"
+    chunked = dataset.enable_chunking or dataset.compression != "none" or bool(dataset.max_shape)
     return [
         (not from_manifest, SHAPING, "it shapes generated files, and these are read as they are"),
         (dataset.format != "hdf5", chunking, "only HDF5 has chunks"),
         (bool(dataset.chunk_dims), ("dataset.chunk_size",), "dataset.chunk_dims is set"),
         (not chunked, ("dataset.chunk_size",), "dataset.enable_chunking is false"),
-        (dataset.compression in ("none", "lzf"), ("dataset.compression_level",), "this compression has no levels"),
+        (dataset.compression in WITHOUT_LEVELS, ("dataset.compression_level",), "this compression has no levels"),
         (bool(dataset.record_dims), ("dataset.record_length_bytes_stdev",), "dataset.record_dims is set"),
         (dataset.format == "csv", ("dataset.key", "dataset.record_element_type"), "a CSV sample is a row of float64"),
         (dataset.format == "csv", ("dataset.compress_ratio", "dataset.dedup_ratio"), "CSV is text of random digits"),
         (dataset.format != "csv", csv, "the format is not CSV"),
         (dataset.format not in ("npz", "npy", "hdf5"), ("dataset.sample_axis",), "this format holds no array"),
-        (dataset.format not in ("tfrecord", "hdf5", "npz"), ("dataset.key",), "this format names no samples"),
+        (dataset.format not in named, ("dataset.key",), "this format names no samples"),
+        (dataset.format != "hdf5", ("dataset.num_dset_per_record",), "the format is not HDF5"),
+        (dataset.format != "parquet", parquet, "the format is not Parquet"),
+        (dataset.format == "parquet" and bool(dataset.parquet.columns), lengths, "dataset.parquet.columns is set"),
+        (True, ("dataset.parquet.read_mode",), "Parquet is read by row groups"),
+        (True, ("dataset.parquet.generation_batch_size",), "a row group is generated at a time"),
+        (True, ("dataset.parquet.partition_by",), "generated files are not partitioned"),
+        (dataset.format not in IMAGES, ("dataset.decode_images",), "the format is not JPEG or PNG"),
+        (dataset.format in IMAGES, ("dataset.record_element_type",), "an image is made of bytes"),
+        (
+            dataset.format in IMAGES and dataset.num_samples_per_file != 1,
+            ("dataset.num_samples_per_file",),
+            "an image file is one sample",
+        ),
+        (
+            dataset.record_element_bytes != np.dtype(dataset.record_element_type).itemsize,
+            ("dataset.record_element_bytes",),
+            "dataset.record_element_type decides the size of an element",
+        ),
+        (True, ("dataset.generation_buffer_size",), "files are generated in small blocks"),
     ]
