@@ -1,41 +1,39 @@
 """A whole run: the checks, generation, discovery, training and the result."""
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dlio.atomic import write_atomically
+from dlio._native.columns import Ints
 from dlio.checkpoint import Checkpointer, check_place, check_room
 from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
+from dlio.compute import make_step
 from dlio.dataset.discovery import Dataset, discover
-from dlio.dataset.generation import Generated, generated, writer_for
+from dlio.dataset.generation import generated, writer_for
 from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
 from dlio.dataset.resolving import check_comparable, resolve_recipe
 from dlio.errors import DlioError, UsageError
 from dlio.formats.recipe import Recipe
 from dlio.frameworks.feed import FrameworkFeed
 from dlio.frameworks.keys import check_keys, check_packages, key_warnings
+from dlio.metrics.mlperf import size_rule, too_small
+from dlio.metrics.output import logging_to_file, write_result
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.result import Document, Facts, build_bare_document, build_document
+from dlio.metrics.summary import Machine
 from dlio.metrics.tally import RankTally, peak_rss_bytes
 from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
 from dlio.pipeline.feed import Feed, check_means
 from dlio.runner import Phase, Runner
-from dlio._native.columns import Ints
-from dlio.compute import make_step
-from dlio.metrics.mlperf import size_rule, too_small
-from dlio.metrics.output import logging_to_file, write_result
-from dlio.metrics.summary import Machine
-from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
-from dlio.storage.folders import check_writable, file_system_type, make_folder
+from dlio.storage.folders import check_writable, file_system_type
 from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.effects import idle_without_training, without_reading
 from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.schema import completed
 
 
@@ -220,7 +218,9 @@ def _resolved_for_generating(workload: Workload) -> tuple[Workload, list[str]]:
     return resolve_recipe(workload, recipe, 1, recipe.num_files_train)
 
 
-def _generate_all(workload: Workload, cluster: Cluster, progress: Progress, stack: ExitStack, *, keep: bool) -> Document:
+def _generate_all(
+    workload: Workload, cluster: Cluster, progress: Progress, stack: ExitStack, *, keep: bool
+) -> Document:
     """Return what was made to train on, and under `valid` what was made to evaluate on."""
     made = [stack.enter_context(generated(each, cluster, progress, keep=keep)) for each in datasets_of(workload)]
     return made[0]._asdict() | {"valid": made[1]._asdict() if made[1:] else None}

@@ -5,24 +5,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlio._native.columns import Ints
-from dlio.dataset.order import deals_files
-from dlio.dataset.resolving import resolve_reader
-from dlio.metrics.mlperf import size_rule, too_small
-from dlio.workload.effects import idle_without_training
-from dlio.workload.keys.checkpoint import runs_alone
-from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
-from dlio.workload.schema import completed
-
 from dlio.checkpoint import plan_checkpoints
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
 from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
-from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
-from dlio.dataset.resolving import is_described, rereading, resolve_recipe
+from dlio.dataset.order import Keys, Share, deals_files, dealt, delivered, steps_for
+from dlio.dataset.resolving import is_described, rereading, resolve_reader, resolve_recipe
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.frameworks.keys import check_keys, key_warnings
+from dlio.metrics.mlperf import size_rule, too_small
 from dlio.pipeline.feed import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
 from dlio.pipeline.sizing import (
@@ -30,14 +23,16 @@ from dlio.pipeline.sizing import (
     SAMPLE_OVERHEAD_BYTES,
     Shape,
     for_all_accelerators,
-    memory_share,
     size_pipeline,
 )
 from dlio.storage.direct import check_direct
 from dlio.storage.folders import free_bytes
 from dlio.units import format_bytes
 from dlio.workload import Workload
-
+from dlio.workload.effects import idle_without_training
+from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
+from dlio.workload.schema import completed
 
 Document = dict[str, Any]
 
@@ -45,7 +40,7 @@ Document = dict[str, Any]
 class Hosts(NamedTuple):
     """The hosts that a run is meant for, which are all alike."""
 
-    count: int
+    number: int
     memory_bytes: int  # of each
 
 
@@ -54,6 +49,7 @@ class _Survey(NamedTuple):
     dataset: Document
     sizes: Ints  # the samples that each rank takes in an epoch
     shape: Shape
+    read_share: float  # of the files' bytes
     warnings: list[str]
 
     @property
@@ -68,6 +64,7 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         writer = writer_for(Recipe.of(workload))
         recipe, size = writer.recipe, expected_bytes(writer)
         files, samples, source = recipe.num_files_train, recipe.samples, "keys"
+        read_share = writer.read_share(workload)
         workload, warnings = resolve_recipe(workload, recipe, ranks, files)
         sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
         warnings += rereading(workload, ranks, solid=writer.solid, together=writer.together)
@@ -89,19 +86,19 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         files, samples, size = len(index.paths), index.samples, int(index.file_bytes.sum())
         source = "keys" if dataset.index_seconds is None else "files"
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
-        shape = Shape.of(index, ranks)
+        shape, read_share = Shape.of(index, ranks), index.read_share
     if workload.workflow.train and not sizes.max():
         warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
     sample_bytes = samples * (workload.dataset.record_length_bytes or 0)
     found = {"found_from": source, "files": files, "samples": samples, "sample_bytes": sample_bytes, "bytes": size}
-    return _Survey(workload, found, sizes, shape, warnings)
+    return _Survey(workload, found, sizes, shape, read_share, warnings)
 
 
 def _memory(survey: _Survey, ranks: int, hosts: Hosts) -> Document:
     workload, shape, most = survey.workload, survey.shape, int(survey.sizes.max())
     reader, train, reads = workload.reader, workload.train, workload.reader.data_loader != "synthetic"
-    groups = collective_groups(workload, [str(rank * hosts.count // ranks) for rank in range(ranks)])
-    in_rounds, share = 0 < len(groups) < ranks, hosts.memory_bytes // -(-ranks // hosts.count)
+    groups = collective_groups(workload, [str(rank * hosts.number // ranks) for rank in range(ranks)])
+    in_rounds, share = 0 < len(groups) < ranks, hosts.memory_bytes // -(-ranks // hosts.number)
     sizing = size_pipeline(for_all_accelerators(workload), shape, share, in_rounds=in_rounds)
     resized = resized_bytes(workload)
     held = shape.stored_bytes + shape.decoded_bytes + resized + SAMPLE_OVERHEAD_BYTES
@@ -127,7 +124,9 @@ def _phase(survey: _Survey, epochs: int) -> tuple[Document, Document]:
     """Return the figures of the steps, and those of the reading."""
     reader, step_seconds, steps = survey.workload.reader, survey.workload.train.computation_time, survey.steps
     samples, each_epoch = survey.dataset["samples"], int(survey.sizes.sum())
-    read = (reader.data_loader != "synthetic") * survey.dataset["bytes"] * each_epoch // samples
+    read = (
+        (reader.data_loader != "synthetic") * round(survey.dataset["bytes"] * survey.read_share) * each_epoch // samples
+    )
     return {
         "epochs": epochs,
         "steps_per_epoch": steps,
@@ -167,22 +166,30 @@ def _of_the_means(workload: Workload) -> list[str]:
 
 def _rule(survey: _Survey, ranks: int, hosts: Hosts) -> Document:
     dataset = survey.dataset
-    return size_rule(survey.workload, ranks, hosts.count * hosts.memory_bytes, dataset["samples"], dataset["files"])
+    return size_rule(survey.workload, ranks, hosts.number * hosts.memory_bytes, dataset["samples"], dataset["files"])
 
 
 def files_by_the_rule(workload: Workload, ranks: int, hosts: Hosts) -> int:
     """Return the fewest files that meet MLPerf Storage's size rule, and give every rank as many where it gets files."""
     if not workload.workflow.train and not workload.workflow.generate_data:
-        raise UsageError("the size rule is for a dataset, and this workload has none. Leave out --hosts and --host-memory.")
+        raise UsageError(
+            "the size rule is for a dataset, and this workload has none. Leave out --hosts and --host-memory."
+        )
     survey = _survey(workload, 1)
     files: int = _rule(survey, ranks, hosts)["least_files"]
-    enough = resolve_reader(completed(survey.workload, {"dataset.num_files_train": max(files, ranks), "reader.file_access": workload.reader.file_access}), ranks)
+    enough = resolve_reader(
+        completed(
+            survey.workload,
+            {"dataset.num_files_train": max(files, ranks), "reader.file_access": workload.reader.file_access},
+        ),
+        ranks,
+    )
     return -(-files // ranks) * ranks if deals_files(enough, ranks) else files
 
 
 def plan(workload: Workload, ranks: int, hosts: Hosts) -> Document:
     """Return the bytes, steps and memory of a run."""
-    document: Document = {"schema": 1, "ranks": ranks, "hosts": hosts.count}
+    document: Document = {"schema": 1, "ranks": ranks, "hosts": hosts.number}
     document["accelerators"] = ranks * workload.train.accelerators_per_rank
     document |= dict.fromkeys(("dataset", "train", "io", "evaluation", "memory", "size_rule"))
     workflow, steps = workload.workflow, 0

@@ -41,13 +41,16 @@ class Runner:
     ) -> None:
         self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
 
-    def _steps(self, workload: Workload, step: Step, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally) -> None:
+    def _steps(
+        self, workload: Workload, step: Step, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally
+    ) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
         cluster, trace, accelerators = self._cluster, self._trace, workload.train.accelerators_per_rank
         trains, metric = workload.dataset.split == "train", workload.metric
         sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
         tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
-        stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, perf_counter, trace and trace.step)
+        traced = trace.step if trace else None
+        stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, perf_counter, traced)
         checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
         due = next(checkpoints, None)
         with self._progress.task(_title(workload, number), epoch.steps, "steps") as show:

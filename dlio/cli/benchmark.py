@@ -73,7 +73,9 @@ def _with_output(line: _Line, folders: Sequence[str]) -> tuple[str, dict[str, An
     workload = load_workload(source, overrides)
     if "folder" not in workload.output.model_fields_set:
         folder = line.folder or _RUN_FOLDER
-        overrides["output.folder"] = folder if workload.model.name else folder.replace("${workload.model.name}", "default")
+        overrides["output.folder"] = (
+            folder if workload.model.name else folder.replace("${workload.model.name}", "default")
+        )
     elif line.folder:
         line.warnings.append("hydra.run.dir has no effect: output.folder is set.")
     if "output.log_file" not in overrides and not workload.output.log_file:
@@ -98,9 +100,16 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         _with_2020_flags(words, terminal)
         return
     parser = Parser("dlio_benchmark", _DESCRIPTION, terminal)
-    parser.add_argument("words", nargs="*", metavar="OVERRIDE", help="workload=NAME, ++workload.KEY=VALUE, ~workload.KEY, hydra.run.dir=DIR")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="OVERRIDE",
+        help="workload=NAME, ++workload.KEY=VALUE, ~workload.KEY, hydra.run.dir=DIR",
+    )
     spellings = ("--config-dir", "-cd", "--config-path", "-cp")
-    parser.add_argument(*spellings, action="append", default=[], metavar="DIR", help="look for NAME.yaml in DIR/workload/")
+    parser.add_argument(
+        *spellings, action="append", default=[], metavar="DIR", help="look for NAME.yaml in DIR/workload/"
+    )
     parser.add_argument("--config-name", "-cn", choices=("config", "config.yaml"), help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args(words)
     line = _Line(options.words)

@@ -9,13 +9,12 @@ from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.planner import Hosts, files_by_the_rule, plan
 from dlio.metrics.mlperf import reason_of
 from dlio.metrics.summary import Machine
-from dlio.units import parse_bytes
+from dlio.planner import Hosts, files_by_the_rule, plan
+from dlio.units import format_bytes, format_seconds, parse_bytes, plural
 from dlio.workload.keys.storage import SECRET_KEYS
 from dlio.workload.schema import completed, value_of
-from dlio.units import format_bytes, format_seconds, plural
 
 _MOST_RANKS = 10**6
 
@@ -50,7 +49,9 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         if options.hosts or options.host_memory:
             files, stated = files_by_the_rule(workload, ranks, hosts), source_and_overrides(options.words)[1]
             added = {"dataset.num_files_train": files, "workflow.generate_data": True, "metric.size_rule": "mlperf"}
-            added = {key: value for key, value in added.items() if key not in stated and value != value_of(workload, key)}
+            added = {
+                key: value for key, value in added.items() if key not in stated and value != value_of(workload, key)
+            }
         command = _command(options.words, added, ranks)
         return plan(completed(workload, added), ranks, hosts) | {"command": command}
 
@@ -68,7 +69,9 @@ def _command(words: Sequence[str], added: dict[str, Any], ranks: int) -> str:
     """Return the line that does what was planned. It leaves out secrets, which the AWS variables can give."""
     shown = (word for word in words if not _is_secret(word))
     launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
-    return shlex.join([*launcher, "dlio", "run", *shown, *(f"{key}={str(value).lower()}" for key, value in added.items())])
+    return shlex.join(
+        [*launcher, "dlio", "run", *shown, *(f"{key}={str(value).lower()}" for key, value in added.items())]
+    )
 
 
 def _describe(planned: dict[str, Any]) -> str:
@@ -77,7 +80,7 @@ def _describe(planned: dict[str, Any]) -> str:
         least = f"at least {plural(rule['least_files'], 'file')}, for {reason_of(rule)}"
         verdict = "This is a trial, too small" if rule["too_small"] else "This is large enough"
         rows.append(("MLPerf Storage", f"{least}. {verdict}. Only MLCommons' own code gives official results."))
-    return (columns(rows) + "\n\n" if rows else "") + planned["command"]
+    return (columns(rows) + "\n\n" if rows else "") + str(planned["command"])
 
 
 def _dataset_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:

@@ -91,7 +91,9 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         opening = f"; an open, median {format_seconds(io['open_seconds']['p50'])}" if io["opens"] else ""
         rows.append(("Request time", f"median {median}, 99th percentile {tail}{opening}"))
     if (evaluation := result["evaluation"]) and evaluation["samples"]:
-        figures = f"after {plural(len(evaluation['epochs']), 'epoch')}, {evaluation['samples_per_second']:,.1f} samples/s"
+        figures = (
+            f"after {plural(len(evaluation['epochs']), 'epoch')}, {evaluation['samples_per_second']:,.1f} samples/s"
+        )
         timed = keys["evaluation"]["eval_time"] and evaluation["au_percent"] is not None
         rows.append(("Evaluation", figures + (f", AU {evaluation['au_percent']:.1f}%" if timed else "")))
     if rule := result["size_rule"]:

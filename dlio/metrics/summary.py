@@ -67,7 +67,7 @@ def _of_checkpoints(section: Document) -> Document:
 
 def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -> Document:
     """A run that did not end well has no metrics, so that no tool takes a part of it for the whole."""
-    keys, evaluation, metric = result["workload"], result["evaluation"], {}
+    keys, evaluation, metric = result["workload"], result["evaluation"], Document()
     epochs = len(result["train"]["epochs"]) if result["train"] else 0
     if result["status"] == "ok":
         metric |= _of_phase("train", result["train"], keys) if epochs else {}
@@ -77,7 +77,10 @@ def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -
     return {
         "schema": 1,
         "status": result["status"],
-        "start": datetime.fromisoformat(result["started"]).astimezone().replace(tzinfo=None).isoformat("T", "microseconds"),
+        "start": datetime.fromisoformat(result["started"])
+        .astimezone()
+        .replace(tzinfo=None)
+        .isoformat("T", "microseconds"),
         "num_accelerators": result["accelerators"],
         "num_hosts": result["hosts"],
         "hostname": hostname,

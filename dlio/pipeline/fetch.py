@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.columns import AT, BUFFER, LENGTH, Bytes, Ints
 from dlio._native.buffers import resize
-from dlio.workload.phases import resized_bytes
+from dlio._native.columns import AT, BUFFER, LENGTH, Bytes, Ints
 from dlio._native.ranges import to_jobs, to_requests
 from dlio.errors import DamageError
 from dlio.formats.base import Job
@@ -19,6 +18,7 @@ from dlio.pipeline.rounds import Rounds
 from dlio.pipeline.setting import Setting
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.pipeline.supply import Supply
+from dlio.workload.phases import resized_bytes
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
 

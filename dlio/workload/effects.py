@@ -1,9 +1,9 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
 from dlio.workload import times
-from dlio.workload.phases import evaluated_epochs
 from dlio.workload.keys import Idle, checkpoint, dataset, storage
 from dlio.workload.keys.dataset import SHAPING
+from dlio.workload.phases import evaluated_epochs
 from dlio.workload.schema import Workload, changed, completed, declared_keys, value_of
 
 _READING = (
@@ -89,14 +89,17 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
             (reader.access == "indexed", (*buffer, "reader.interleave_files"), "reader.access is indexed"),
             (reader.sample_shuffle == "off", buffer, "reader.sample_shuffle is off"),
             (not train.overlap, ("reader.queue_bytes",), "train.overlap is false"),
-            (not train.computation_time and not workload.evaluation.eval_time, ("train.compute",), "a step takes no time"),
+            (
+                not train.computation_time and not workload.evaluation.eval_time,
+                ("train.compute",),
+                "a step takes no time",
+            ),
             *_idle_in_evaluation(workload),
             *(rule for time in times.TIMES for rule in times.idle(workload, time)),
             (shaped, ("dataset.record_length_bytes_resize",), "reader.transformed_record_dims is set"),
             (not shaped, ("reader.transformed_record_element_type",), "reader.transformed_record_dims is not set"),
             (True, ("reader.pin_memory",), "an emulated step copies nothing to a device"),
             (True, ("reader.multiprocessing_context",), "readers are threads, and a DataLoader's workers are forked"),
-            (workload.dataset.format != "mmap_indexed_binary", ("reader.dont_use_mmap",), "this format is never mapped"),
             *checkpoint.idle(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),
             *storage.idle(workload),

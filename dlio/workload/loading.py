@@ -2,27 +2,26 @@
 
 import difflib
 import os
-import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from dlio.errors import UsageError, failed
+from dlio.errors import UsageError
 from dlio.units import parse_bytes
 from dlio.workload import times
 from dlio.workload.files import find, layers, parse_brackets
 from dlio.workload.keys import storage
-from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS, REFUSED, interpolate, translate
 from dlio.workload.schema import Workload, declared_keys
+from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS, REFUSED, interpolate, translate
 
 _KEYS = dict(declared_keys())
-_SECTIONS = {key[:dot] for key in (*_KEYS, *OTHER_NAMES, *times.PART_KEYS) for dot, mark in enumerate(key) if mark == "."}
+_SECTIONS = {
+    key[:dot] for key in (*_KEYS, *OTHER_NAMES, *times.PART_KEYS) for dot, mark in enumerate(key) if mark == "."
+}
 _HINTS = "storage.mpiio_hints"
 
 

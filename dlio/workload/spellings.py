@@ -17,7 +17,9 @@ OTHER_NAMES = {
     "output.metric.exclude_end_steps": "metric.exclude_end_steps",
 }
 OTHER_SECTIONS = {"data_reader": "reader"}
-_OWN_CLASSES = "DLIO's classes do not load here. Add a format or an engine as a plug-in, or time a loader by dlio.stress"
+_OWN_CLASSES = (
+    "DLIO's classes do not load here. Add a format or an engine as a plug-in, or time a loader by dlio.stress"
+)
 REFUSED = dict.fromkeys(
     ("reader.reader_classname", "reader.data_loader_classname", "reader.data_loader_sampler"), _OWN_CLASSES
 )
