@@ -31,6 +31,7 @@ from dlio.units import format_bytes
 from dlio.workload import Workload
 from dlio.workload.effects import idle_without_training
 from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.storage import on_s3
 from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
 from dlio.workload.schema import completed
 
@@ -57,6 +58,15 @@ class _Survey(NamedTuple):
         return steps_for(self.workload, int(self.sizes.max()))
 
 
+def _of_the_folder(workload: Workload, size: int) -> list[str]:
+    folder = workload.dataset.data_folder
+    if not workload.workflow.generate_data:
+        return [] if os.path.exists(folder) else [f"{folder} does not exist, and workflow.generate_data is false."]
+    if Path(folder, MANIFEST[workload.dataset.split]).exists() or size <= free_bytes(folder):
+        return []
+    return [f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free."]
+
+
 def _survey(workload: Workload, ranks: int) -> _Survey:
     """Find out what the dataset is: from the keys if they say it, and else from its files."""
     folder, reads = workload.dataset.data_folder, workload.reader.data_loader != "synthetic"
@@ -70,14 +80,7 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         warnings += rereading(workload, ranks, solid=writer.solid, together=writer.together)
         copied = recipe.enable_chunking or recipe.format == "csv"
         stored, decoded = recipe.record_length_bytes, copied * recipe.record_length_bytes
-        if not workload.workflow.generate_data and not os.path.exists(folder):
-            warnings.append(f"{folder} does not exist, and workflow.generate_data is false.")
-        elif (
-            workload.workflow.generate_data
-            and not Path(folder, MANIFEST[recipe.split]).exists()
-            and size > free_bytes(folder)
-        ):
-            warnings.append(f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free.")
+        warnings += [] if on_s3(folder) else _of_the_folder(workload, size)
         even = not recipe.record_length_bytes_stdev
         shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), writer.together, even)
     else:

@@ -11,6 +11,7 @@ from dlio.cli.terminal import Terminal
 from dlio.errors import UsageError
 from dlio.metrics.progress import log
 from dlio.workload import Workload, load_workload
+from dlio.workload.keys.storage import SECRET_KEYS
 from dlio.workload.loading import value_from_text
 from dlio.workload.reference import key_rows
 
@@ -53,7 +54,10 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
-            raise UsageError(f"expected KEY=VALUE, not {word}. A workload's name comes first, and only once.")
+            secret = any(key in SECRET_KEYS for key in overrides)  # it may be the rest of one, cut off by a space
+            raise UsageError(
+                f"expected KEY=VALUE, not {'one word' if secret else word}. A workload's name comes first, and only once."
+            )
         overrides[key] = value_from_text(key, text)
     return overrides
 

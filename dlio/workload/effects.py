@@ -41,7 +41,7 @@ def idle_without_training(workload: Workload) -> list[str]:
     alone = checkpoint.runs_alone(workload)
     sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
     idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
-    warnings = warnings_of(workload, checkpoint.idle(workload)) if alone else []
+    warnings = warnings_of(workload, storage.idle_places(workload) + (checkpoint.idle(workload) if alone else []))
     return warnings + [f"Nothing is trained, so these have no effect: {', '.join(idle)}."] * bool(idle)
 
 
