@@ -3,6 +3,7 @@
 import importlib
 
 from dlio._native.paths import Paths
+from dlio.storage import forks  # noqa: F401 (it must be there before a fork)
 from dlio.storage.engine import Engine
 from dlio.workload import Workload
 

@@ -7,6 +7,7 @@ import psutil
 
 from dlio.errors import DlioError, UsageError, failed
 from dlio.units import format_bytes
+from dlio.workload.keys.storage import on_s3
 
 IN_MEMORY = ("tmpfs", "ramfs")
 
@@ -18,7 +19,9 @@ def nearest_existing(path: str | Path) -> Path:
 
 
 def check_writable(folder: str | Path, key: str) -> None:
-    """Refuse a folder that cannot be made or written to. It creates nothing."""
+    """Refuse a folder that cannot be made or written to. It creates nothing, and asks no object store."""
+    if on_s3(str(folder)):
+        return
     place = nearest_existing(folder)
     if not place.is_dir():
         raise UsageError(f"{key} is {folder}, but {place} is not a folder. Choose another.")
@@ -45,6 +48,8 @@ def free_bytes(folder: str | Path) -> int:
 
 def check_space(folder: str | Path, what: str, size: int, files: int, reclaimed: int = 0) -> None:
     """Refuse to write `size` bytes in `files` files where they cannot fit, once `reclaimed` bytes are freed."""
+    if on_s3(str(folder)):  # which does not say how much room it has
+        return
     status = os.statvfs(nearest_existing(folder))
     if not status.f_blocks:  # this file system does not say
         return
@@ -61,7 +66,9 @@ def check_space(folder: str | Path, what: str, size: int, files: int, reclaimed:
 
 
 def file_system_type(path: str) -> str | None:
-    """Return the type of the file system that holds `path`, such as `ext4`."""
+    """Return the type of the file system that holds `path`, such as `ext4`; or `s3`."""
+    if on_s3(path):
+        return "s3"
     real = Path(os.path.realpath(path))
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((mounts[place] for place in (real, *real.parents) if place in mounts), None)

@@ -1,21 +1,116 @@
-"""The `storage` keys."""
+"""The `storage` keys, and the places that they complete."""
 
-from typing import TYPE_CHECKING, Annotated
+import os
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+from urllib.parse import urlsplit
 
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, SecretStr, model_validator
+
+from dlio.errors import UsageError
 from dlio.workload.keys import Idle, Section, declare
-from dlio.workload.values import Folder, Hint, HintName, Rate, Seconds, Word, own_or_added
+from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Threads, Word, own_or_added
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
+S3 = "s3://"
 ENGINES = ("pread", "aiofiles", "io_uring", "mpiio")
-EngineName = Annotated[str, Word, own_or_added("engines", ENGINES)]
-Place = Folder  # where a dataset or checkpoints lie
+CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
 OTHER_NAMES: dict[str, str] = {}
-SECRET_KEYS: tuple[str, ...] = ()  # whose values no message may show
+_SECTIONS = ("storage.storage_options", "storage.checkpoint_options")
+# No message may show their values. An endpoint is refused for the very reason that it may hold a password.
+SECRET_KEYS = tuple(f"{section}.{name}" for section in _SECTIONS for name in (*CREDENTIALS, "endpoint_url"))
+_BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
+
+
+def on_s3(place: str) -> bool:
+    """Return whether a place or a path is in an object store, and not on a file system."""
+    return place.startswith(S3)
+
+
+def _place(value: Any) -> Any:
+    if isinstance(value, os.PathLike | int) and not isinstance(value, bool):
+        value = str(value) if isinstance(value, int) else os.fspath(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("should be a path, or s3://BUCKET/PREFIX")
+    return os.path.expanduser(value)  # `rooted` checks a URL, and does not repeat one that it refuses
+
+
+def endpoint(value: str) -> str:
+    """Return the URL of a server, or raise a ValueError that does not repeat it."""
+    try:
+        url = urlsplit(value.strip())
+        plain = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        plain = False
+    if not plain or not re.fullmatch(r"[\w.:/\[\]~-]+", value.strip(), re.ASCII):
+        raise ValueError("should look like http://HOST:PORT or https://HOST, with no user, password or query")
+    return url.geturl().rstrip("/")
+
+
+def _secret(value: Any) -> Any:
+    value = str(value) if type(value) is int else value
+    if isinstance(value, str) and not re.fullmatch(r"[ -~]+", value := value.strip()):
+        raise ValueError("should be one line of ASCII text")
+    return value
+
+
+EngineName = Annotated[str, Word, own_or_added("engines", ENGINES)]
+Place = Annotated[str, BeforeValidator(_place)]  # where a dataset or checkpoints lie
+# A dump has null in its place, so a result's workload loads again, and then takes its keys from the environment.
+Secret = Annotated[SecretStr, BeforeValidator(_secret), PlainSerializer(lambda _: None, return_type=None)]
+
+
+class Options(Section):
+    """How to reach an object store."""
+
+    endpoint_url: Annotated[str, AfterValidator(endpoint)] | None = declare(
+        None, "The server. Unset: `AWS_ENDPOINT_URL_S3`, `AWS_ENDPOINT_URL`, the profile's, or else Amazon's."
+    )
+    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")] | None = declare(
+        None, "Unset: `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile's, or else `us-east-1`."
+    )
+    access_key_id: Secret | None = declare(None, "Unset: `AWS_ACCESS_KEY_ID`, or the profile's.")
+    secret_access_key: Secret | None = declare(None, "Unset: `AWS_SECRET_ACCESS_KEY`, or the profile's.")
+    session_token: Secret | None = declare(None, "For temporary keys. Unset: it comes from where they do.")
+    anonymous: bool | None = declare(None, "True: sign no request, as for a public bucket.")
+    s3_force_path_style: bool | None = declare(
+        None, "Whether the bucket goes in a URL's path, and not in its host name. Unset: true with an endpoint."
+    )
+    s3_max_attempts: Count | None = declare(None, "How often a request is made before it fails. Unset: 5.", le=100)
+    part_bytes: Size | None = declare(
+        None, "A larger object is written in parts of this size. Unset: 16 MiB.", ge=5 << 20, le=5 << 30
+    )
+    parts_in_flight: Threads | None = declare(None, "Parts of one object that are sent at once. Unset: 4.")
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> "Options":
+        given = [getattr(self, name) is not None for name in CREDENTIALS]
+        if any(given) and not all(given[:2]):
+            raise ValueError("an object store's access_key_id and secret_access_key go together: set both, or neither")
+        if any(given) and self.anonymous:
+            raise ValueError("an object store's anonymous=true leaves its access_key_id unused: remove one of them")
+        return self
+
+
+class CheckpointOptions(Options):
+    """The same keys, for the store that holds checkpoints."""
+
+
+for _name, _field in CheckpointOptions.model_fields.items():
+    _field.description = f"For checkpoints. Unset: as `storage.storage_options.{_name}`."
 
 
 class Storage(Section):
+    storage_type: Annotated[Literal["local_fs", "parallel_fs", "s3"], Word] = declare(
+        "local_fs", "With `s3`, relative data and checkpoint folders are in a bucket. The other two act alike."
+    )
+    storage_root: Place | None = declare(
+        None, "The folder that holds a relative `dataset.data_folder`. With `s3`, the bucket, and any prefix."
+    )
+    storage_options: Options = Options.model_construct()
+    checkpoint_options: CheckpointOptions = CheckpointOptions.model_construct()
     engine: EngineName = declare("pread", "How bytes move: `pread`, `aiofiles`, `io_uring`, `mpiio` or a plug-in's.")
     added_latency: Seconds | None = declare(None, "Seconds added to each read request.")
     bandwidth_limit: Rate | None = declare(None, "Bytes a second that each rank may read.")
@@ -24,11 +119,92 @@ class Storage(Section):
         300.0, "End the run if an open, a read or a write, or a rank, does not answer for so many seconds. 0: never."
     )
 
+    def options(self, *, checkpoints: bool) -> Options:
+        """Return the options for the dataset's store, or the checkpoints'. Credentials are never mixed."""
+        own = {name: value for name, value in self.checkpoint_options if checkpoints and value is not None}
+        if "access_key_id" in own or own.get("anonymous"):
+            own = dict.fromkeys((*CREDENTIALS, "anonymous")) | own
+        return self.storage_options.model_copy(update=own)
+
+
+def _spelt_out(key: str, place: str) -> str:
+    """Return a path, or `s3://BUCKET[/PREFIX]` with no slash at its end."""
+    scheme, is_url, rest = place.partition("://")
+    if not is_url:
+        return place
+    if scheme.lower() == "file" and rest:
+        return os.path.abspath(rest)
+    if scheme.lower() not in ("s3", "s3a"):
+        raise UsageError(f"bad value for {key}: it should be a path on a mounted file system, or s3://BUCKET/PREFIX.")
+    bucket, *parts = rest.split("/")
+    if not _BUCKET.fullmatch(bucket) or ".." in parts or not rest.isprintable():
+        raise UsageError(
+            f"bad value for {key}: it should look like s3://BUCKET/PREFIX, with no `..`. "
+            "The endpoint and the keys go in storage.storage_options."
+        )
+    return S3 + "/".join([bucket, *(part for part in parts if part not in ("", "."))])
+
+
+def _root(storage: Storage, places: list[str]) -> str | None:
+    root = storage.storage_root
+    if root is not None and os.path.normpath(root) == ".":  # DLIO's default
+        root = None
+    if root is None:
+        buckets = ("/".join(place.split("/")[:3]) for place in places if on_s3(place))
+        return next(buckets, None) if storage.storage_type == "s3" else None
+    if storage.storage_type == "s3" and "://" not in root:
+        root = S3 + root.lstrip("/")
+    root = _spelt_out("storage.storage_root", root)
+    return root if on_s3(root) else os.path.abspath(root)
+
 
 def rooted(workload: "Workload") -> "Workload":
-    """Return a workload that has just been loaded, with its places spelt out in full."""
-    return workload
+    """Return a workload that has just been loaded, with its places spelt out in full. A second call changes nothing.
+
+    As in DLIO, a root on a file system holds the dataset alone, and a bucket holds the checkpoints too.
+    """
+    keys = ("dataset.data_folder", "checkpoint.checkpoint_folder")
+    places = list(map(_spelt_out, keys, (workload.dataset.data_folder, workload.checkpoint.checkpoint_folder)))
+    root = _root(workload.storage, places)
+    for number, place in enumerate(places[: 1 + workload.workflow.checkpoint]):
+        if on_s3(place) or os.path.isabs(place):
+            continue
+        if root and (on_s3(root) or number == 0):
+            places[number] = _spelt_out(keys[number], os.path.join(root, place))
+        elif workload.storage.storage_type == "s3":
+            raise UsageError(
+                f"storage.storage_type is s3, but nothing names the bucket of {keys[number]}. "
+                "Set storage.storage_root=BUCKET, or write the folder as s3://BUCKET/PREFIX."
+            )
+    return workload.model_copy(
+        update={
+            "dataset": workload.dataset.model_copy(update={"data_folder": places[0]}),
+            "checkpoint": workload.checkpoint.model_copy(update={"checkpoint_folder": places[1]}),
+        }
+    )
+
+
+def idle_places(workload: "Workload") -> list[Idle]:
+    """The rules that hold with training and without."""
+    workflow, storage = workload.workflow, workload.storage
+    data = [workload.dataset.data_folder] * (workflow.train or workflow.generate_data)
+    checkpoints = [workload.checkpoint.checkpoint_folder] * workflow.checkpoint
+    root = _root(storage, []) or ""
+    below = data + checkpoints * on_s3(root)
+    shared, own = (tuple(f"{section}.{name}" for name in Options.model_fields) for section in _SECTIONS)
+    writes = any(map(on_s3, data * workflow.generate_data + checkpoints))
+    typed = ("storage.storage_type",) * (storage.storage_type == "s3")
+    return [
+        (not any(map(on_s3, data + checkpoints)), (*typed, *shared), "nothing is in an object store"),
+        (not any(map(on_s3, checkpoints)), own, "no checkpoint is in an object store"),
+        (not writes, tuple(key for key in shared if ".part" in key), "no object is written"),
+        (not any(place.startswith(root) for place in below), ("storage.storage_root",), "no folder lies below it"),
+    ]
 
 
 def idle(workload: "Workload") -> list[Idle]:
-    return [(workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio")]
+    return [
+        (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),
+        (on_s3(workload.dataset.data_folder), ("reader.cache",), "objects do not pass through the page cache"),
+        *idle_places(workload),
+    ]

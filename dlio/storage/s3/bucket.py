@@ -1,0 +1,224 @@
+"""One bucket. A request that fails for a passing reason is counted and made again, up to a bound."""
+
+import base64
+import hashlib
+import random
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import unquote_plus
+from xml.etree.ElementTree import Element
+from xml.sax.saxutils import escape
+
+from dlio._native.columns import Bytes
+from dlio.errors import DlioError, damaged
+from dlio.storage import forks
+from dlio.storage.s3.access import access_to
+from dlio.storage.s3.faults import FaultError
+from dlio.storage.s3.signed import Client
+from dlio.storage.s3.upload import Upload
+from dlio.storage.sink import Sink
+from dlio.storage.store import Entry, Store, Wrote
+from dlio.workload import Workload
+from dlio.workload.keys.storage import S3
+
+if TYPE_CHECKING:
+    from dlio.storage.s3.transfers import Transfers
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10
+_KEYS_A_DELETE = 1000
+_ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # which obstore refuses, or takes for another
+
+
+class RefusedError(DlioError):
+    """A request failed for good."""
+
+    def __init__(self, message: str, status: int = 0, missing: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.missing = status, missing
+
+
+class Bucket(Store):
+    def __init__(self, place: str, workload: Workload, *, checkpoints: bool = False) -> None:
+        storage, name = workload.storage, place.split("/")[2]
+        self.options, self.root = storage.options(checkpoints=checkpoints), f"{S3}{name}/"
+        own = checkpoints and any(value is not None for _, value in storage.checkpoint_options)
+        self._section = "storage.checkpoint_options" if own else "storage.storage_options"
+        self.access, self.stall_seconds = access_to(name, self.options, self._section), storage.stall_timeout
+        self.client = Client(self.access, self.stall_seconds)
+        self.stopped, self._lock = threading.Event(), threading.Lock()
+        self._transfers: Transfers | None = None
+
+    def key(self, path: str) -> str:
+        assert f"{path}/".startswith(self.root)
+        return path[len(self.root) :]
+
+    def retrying(self, action: str, path: str, attempt: Callable[[], T], stopped: threading.Event | None = None) -> T:
+        """Return what `attempt` returns, or raise "cannot ACTION PATH". No attempt follows once `stopped` is set."""
+        made = 0
+        while True:
+            try:
+                return attempt()
+            except FaultError as error:
+                fault, made = error, made + 1
+            if not fault.passing or made == (self.options.s3_max_attempts or 5):
+                reason = fault.explain(self.access, self._section, made)
+                raise RefusedError(f"cannot {action} {path}: {reason}", fault.status, fault.missing)
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** (made - 1), _LONGEST_PAUSE_SECONDS)
+            if (stopped or self.stopped).wait(pause * random.uniform(0.5, 1)):  # so that ranks do not return together
+                raise DlioError(f"cannot {action} {path}: the run was stopped.")
+            with self._lock:
+                self.retries += 1
+
+    def transfers(self, key: str = "-") -> "Transfers | None":
+        """Return obstore, where it can be used for `key`."""
+        if forks.obstore_is_lost or _ODD_KEY.search(key):
+            return None
+        if self._transfers is None:
+            from dlio.storage.s3.transfers import Transfers
+
+            with self._lock:
+                self._transfers = self._transfers or Transfers(self.access, self.stall_seconds)
+        return self._transfers
+
+    def read_into(self, path: str, offset: int, out: Bytes, progress: Callable[[], None] = lambda: None) -> None:
+        """`progress` is called as a long body arrives, and may raise to end the request."""
+        if not len(out):
+            return
+        key, span = self.key(path), {"range": f"bytes={offset}-{offset + len(out) - 1}"}
+        transfers = self.transfers(key)
+
+        def attempt() -> int:
+            progress()
+            if transfers:
+                return transfers.read(key, offset, out, progress)
+            return self.client.request("GET", key, headers=span, out=out).filled
+
+        try:
+            got = self.retrying("read", path, attempt)
+        except RefusedError as error:
+            if error.status != 416:  # the range begins past the end
+                raise
+            got = 0
+        if got < len(out):
+            raise damaged(path, offset + got, f"the object ends {len(out) - got} or more bytes too soon")
+
+    @contextmanager
+    def writing(self, path: str, size: int, wrote: Wrote | None = None) -> Iterator[Sink]:
+        upload = Upload(self, path, size, wrote)
+        try:
+            yield upload
+            upload.complete()
+        finally:
+            upload.drop()
+
+    def put(self, path: str, data: bytes, *, replace: bool = True) -> bool:
+        attempts, headers = 0, {} if replace else {"if-none-match": "*"}
+
+        def attempt() -> None:
+            nonlocal attempts
+            attempts += 1
+            self.client.request("PUT", self.key(path), headers=headers, body=data)
+
+        try:
+            self.retrying("write", path, attempt)
+        except RefusedError as error:
+            if error.status != 412:
+                raise
+            return attempts > 1 and self.get(path) == data  # an attempt whose answer was lost may have made it
+        return True
+
+    def get(self, path: str) -> bytes | None:
+        try:
+            return self.retrying("read", path, lambda: self.client.request("GET", self.key(path))).body
+        except RefusedError as error:
+            if error.missing:
+                return None
+            raise
+
+    def entry(self, path: str) -> Entry | None:
+        if not self.key(path):
+            return None
+        try:
+            headers = self.retrying("find", path, lambda: self.client.request("HEAD", self.key(path))).headers
+        except RefusedError as error:
+            if error.missing:
+                return None
+            raise
+        return Entry(path, int(headers.get("content-length", 0)), headers.get("etag", "").strip('"'))
+
+    def size(self, path: str) -> int | None:
+        entry = self.entry(path)
+        return entry.size if entry else None
+
+    def _pages(self, path: str, name: str, query: dict[str, str], marks: dict[str, str]) -> Iterator[Element]:
+        """Yield the pages of a listing. `marks` maps what asks for the next page to the element that gives it."""
+        query |= {"prefix": self.key(path)}
+
+        def attempt() -> Element:
+            return self.client.request("GET", query=query).document(name)
+
+        while True:
+            page = self.retrying("list", path, attempt)
+            yield page
+            if page.findtext("IsTruncated") != "true":
+                return
+            following = {mark: page.findtext(element) or "" for mark, element in marks.items()}
+            if all(value in ("", query.get(mark)) for mark, value in following.items()):
+                raise DlioError(f"cannot list {path}: {self.access.server} says that there is more, but not where.")
+            query.update(following)
+
+    def starting_with(self, start: str) -> Iterator[Entry]:
+        """Yield the objects whose paths begin with `start`, but for the empty ones that stand for folders."""
+        query, marks = {"list-type": "2", "encoding-type": "url"}, {"continuation-token": "NextContinuationToken"}
+        for page in self._pages(start, "ListBucketResult", query, marks):
+            decode = unquote_plus if page.findtext("EncodingType") == "url" else str
+            for found in page.iterfind("Contents"):
+                if not (key := decode(found.findtext("Key", ""))).endswith("/"):
+                    tag = found.findtext("ETag", "").strip('"')
+                    yield Entry(self.root + key, int(found.findtext("Size", "0")), tag)
+
+    def entries(self, folder: str) -> Iterator[Entry]:
+        return self.starting_with(folder.rstrip("/") + "/")
+
+    def _delete(self, paths: list[str]) -> None:
+        keys = "".join(f"<Object><Key>{escape(self.key(path))}</Key></Object>" for path in paths)
+        body = f"<Delete><Quiet>true</Quiet>{keys}</Delete>".encode()
+        digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+        answer = self.client.request("POST", "", {"delete": ""}, {"content-md5": digest}, body)
+        for error in answer.document("DeleteResult").iterfind("Error"):
+            if (code := error.findtext("Code", "")) != "NoSuchKey":
+                raise FaultError(f"for {error.findtext('Key')}", 403 if code == "AccessDenied" else 500, code)
+
+    def delete(self, paths: Iterable[str]) -> None:
+        left = iter(paths)
+        while some := list(islice(left, _KEYS_A_DELETE)):
+            self.retrying("remove", some[0] + " and others" * (len(some) > 1), partial(self._delete, some))
+
+    def abort(self, path: str, upload: str, client: Client | None = None) -> None:
+        """End an upload, even after `close`."""
+        request = partial((client or self.client).request, "DELETE", self.key(path), {"uploadId": upload})
+        try:
+            self.retrying("drop the unfinished upload of", path, request, threading.Event())
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+
+    def abandon(self, paths: Iterable[str]) -> None:
+        marks = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
+        for path in paths:  # one at a time: MinIO finds uploads only by their whole keys
+            pages = self._pages(path, "ListMultipartUploadsResult", {"uploads": ""}, marks)
+            for upload in [upload for page in pages for upload in page.iterfind("Upload")]:
+                if upload.findtext("Key") == self.key(path):
+                    self.abort(path, upload.findtext("UploadId", ""))
+
+    def close(self) -> None:
+        self.stopped.set()
+        self.client.close()
+        self._transfers = None

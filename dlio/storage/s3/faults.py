@@ -1,0 +1,56 @@
+"""A request that failed: whether to make it again, and how to say what happened."""
+
+import html
+import re
+
+from dlio.storage.s3.access import Access
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "IncompleteBody")
+_WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+
+
+def _element(name: str, body: str) -> str:
+    found = re.search(f"<{name}>([^<]*)</{name}>", body)
+    return html.unescape(found[1]) if found else ""
+
+
+class FaultError(Exception):
+    """`status` is 0 where no whole answer came. Its words may hold secrets: show only what `explain` returns."""
+
+    def __init__(self, words: str, status: int = 0, code: str = "", *, lasting: bool = False) -> None:
+        super().__init__()
+        self.words, self.status, self.code = words, status, code
+        self.passing = not lasting and (not status or status in _PASSING_STATUSES or code in _PASSING_CODES)
+        self.missing = status == 404 and code in ("", "NoSuchKey")
+
+    @classmethod
+    def answered(cls, status: int, body: str) -> "FaultError":
+        return cls(_element("Message", body), status, _element("Code", body))
+
+    @classmethod
+    def stalled(cls, seconds: float) -> "FaultError":
+        return cls(f"stalled: nothing came for {seconds:g} s, which is storage.stall_timeout", lasting=True)
+
+    def explain(self, access: Access, section: str, attempts: int) -> str:
+        """Return the cause and the remedy. `section` holds the store's options."""
+        words, code = (
+            " ".join(access.without_secrets(text).split())[:200].rstrip(".") for text in (self.words, self.code)
+        )
+        answer = f"{access.server} answered {self.status} {code}".rstrip() + f" ({words})" * bool(words)
+        if self.passing:
+            cause = answer if self.status else f"{access.server}: {words}"
+            return (
+                f"{cause}, at attempt {attempts} of {attempts}. Check the server, or raise {section}.s3_max_attempts."
+            )
+        if not self.status:
+            return f"{access.server}: {words}. Check the server and {section}.endpoint_url."
+        if self.code == "NoSuchBucket":
+            return f"{access.server} has no bucket named {access.bucket}. Create it, or correct its name."
+        if self.missing:
+            return f"{access.server} has no such object."
+        if self.status in (301, 307) or self.code in _WRONG_REGION:
+            return f"{answer}. Check {section}.region, which is {access.region}."
+        if self.status in (401, 403) or "Token" in self.code:
+            return f"{answer}. Check the keys, which came from {access.keys_from}, and what they may do."
+        return f"{answer}."

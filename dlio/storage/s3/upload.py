@@ -1,0 +1,226 @@
+"""One object being written."""
+
+import io
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from xml.sax.saxutils import escape
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.errors import DlioError
+from dlio.storage.s3.faults import FaultError
+from dlio.storage.s3.signed import Client
+from dlio.storage.sink import Sink
+
+if TYPE_CHECKING:
+    from dlio.storage.s3.bucket import Bucket
+
+PART_BYTES = 16 << 20
+_MOST_PARTS = 10_000  # S3's limit
+_OPEN_PARTS = 3  # the first, and the two that were begun last
+_TICK_SECONDS = 0.05
+_ABORT_SECONDS = 3
+
+
+class RewoundError(DlioError):
+    """A writer went back to a part that has been sent."""
+
+
+def part_bytes(stated: int | None, size: int) -> int:
+    """Return the size of the parts of an object of about `size` bytes, with room for it to be a quarter larger."""
+    return max(stated or PART_BYTES, -(-size * 5 // 4 // _MOST_PARTS))
+
+
+class _Part:
+    def __init__(self, data: Bytes) -> None:
+        self.data, self.filled = data, 0
+
+    def through(self, end: int) -> Bytes:
+        """Return the bytes before `end`. Those that were never written are zeros, as in a file."""
+        self.data[self.filled : end] = 0
+        self.filled = max(self.filled, end)
+        return self.data[:end]
+
+
+class Upload(Sink):
+    """Sends parts, several at once, as the writer leaves them behind. An object of one part takes one request.
+
+    The first part and the last two are held back, since that is where formats go back to write their headers.
+    """
+
+    def __init__(self, bucket: "Bucket", path: str, size: int, wrote: Callable[[int], None] | None) -> None:
+        self.path, self._wrote, self._position, self._fd = path, wrote, 0, -1
+        self._bucket, self._key, self._size = bucket, bucket.key(path), 0
+        self._part_bytes = part_bytes(bucket.options.part_bytes, size)
+        self._most_in_flight = bucket.options.parts_in_flight or 4
+        self._open: dict[int, _Part] = {}
+        self._tags: dict[int, str] = {}  # of every part that has left, and empty until it has arrived
+        self._in_flight: set[Future[Bytes]] = set()
+        self._spare: list[Bytes] = []
+        self._id: str | None = None
+        self._sending: tuple[ThreadPoolExecutor, Client] | None = None
+        self._stopped = threading.Event()
+
+    def _rewound(self) -> RewoundError:
+        return RewoundError(f"cannot write {self.path}: its writer went back to a part that has been sent.")
+
+    def _part(self, number: int) -> _Part:
+        if number not in self._open:
+            if number in self._tags:
+                raise self._rewound()
+            if number >= _MOST_PARTS:
+                raise DlioError(
+                    f"cannot write {self.path}: it has over {_MOST_PARTS:,} parts. "
+                    "Raise storage.storage_options.part_bytes."
+                )
+            if len(self._open) >= _OPEN_PARTS:
+                self._send(next(filter(None, self._open)), self._part_bytes)
+            self._open[number] = _Part(self._spare.pop() if self._spare else np.empty(self._part_bytes, np.uint8))
+        return self._open[number]
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        left = np.frombuffer(view.cast("B") if view.nbytes else b"", np.uint8)
+        while len(left):
+            number, start = divmod(self._position, self._part_bytes)
+            part, piece = self._part(number), left[: self._part_bytes - start]
+            part.through(start)
+            part.data[start : start + len(piece)] = piece
+            part.filled = max(part.filled, start + len(piece))
+            left, self._position = left[len(piece) :], self._position + len(piece)
+            self._size = max(self._size, self._position)
+        if self._wrote:
+            self._wrote(view.nbytes)
+        return view.nbytes
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._position)]
+        done = 0
+        while done < len(out):
+            number, start = divmod(self._position, self._part_bytes)
+            piece = self._part(number).through(min(start + len(out) - done, self._part_bytes))[start:]
+            out[done : done + len(piece)] = piece
+            done, self._position = done + len(piece), self._position + len(piece)
+        return done
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        size = self._position if size is None else size
+        if any((number + 1) * self._part_bytes > size for number in self._tags):
+            raise self._rewound()
+        for number, part in self._open.items():
+            part.filled = max(0, min(part.filled, size - number * self._part_bytes))
+        self._size = size
+        return size
+
+    def fsync(self) -> None:
+        """An object is durable from the moment that it appears."""
+
+    def _begin(self) -> None:
+        bucket, attempts = self._bucket, 0
+
+        def attempt() -> str:
+            nonlocal attempts
+            attempts += 1
+            if attempts > 1:  # an attempt whose answer was lost may have begun one
+                with suppress(DlioError):
+                    bucket.abandon([self.path])
+            answer = bucket.client.request("POST", self._key, {"uploads": ""})
+            return answer.document("InitiateMultipartUploadResult").findtext("UploadId", "")
+
+        self._id = bucket.retrying("write", self.path, attempt)
+        self._sending = (
+            ThreadPoolExecutor(self._most_in_flight, "dlio-part"),
+            Client(bucket.access, bucket.stall_seconds),
+        )
+
+    def _put_part(self, client: Client, number: int, part: _Part, length: int) -> Bytes:
+        query = {"partNumber": str(number + 1), "uploadId": self._id or ""}
+        request = partial(client.request, "PUT", self._key, query, body=part.through(length))
+        self._tags[number] = self._bucket.retrying("write", self.path, request, self._stopped).headers.get("etag", "")
+        return part.data
+
+    def _wait(self, most: int) -> None:
+        while len(self._in_flight) > most:
+            done, self._in_flight = wait(self._in_flight, _TICK_SECONDS, FIRST_COMPLETED)
+            self._spare += [future.result() for future in done]
+            if self._bucket.stopped.is_set():
+                raise DlioError(f"cannot write {self.path}: the run was stopped.")
+            if done and self._wrote:
+                self._wrote(0)
+
+    def _send(self, number: int, length: int) -> None:
+        if not self._sending:
+            self._begin()
+        assert self._sending
+        self._wait(self._most_in_flight - 1)
+        (pool, client), self._tags[number] = self._sending, ""
+        part = self._open.pop(number, None) or _Part(np.empty(length, np.uint8))
+        self._in_flight.add(pool.submit(self._put_part, client, number, part, length))
+
+    def _put_whole(self) -> None:
+        bucket, data = self._bucket, self._part(0).through(self._size)
+        if transfers := bucket.transfers(self._key):
+            bucket.retrying("write", self.path, lambda: transfers.put(self._key, data))
+        else:
+            bucket.retrying("write", self.path, lambda: bucket.client.request("PUT", self._key, body=data))
+
+    def _join_parts(self) -> None:
+        parts = (
+            f"<Part><PartNumber>{number + 1}</PartNumber><ETag>{escape(tag)}</ETag></Part>"
+            for number, tag in sorted(self._tags.items())
+        )
+        body, attempts = f"<CompleteMultipartUpload>{''.join(parts)}</CompleteMultipartUpload>".encode(), 0
+
+        def attempt() -> None:
+            nonlocal attempts
+            attempts += 1
+            try:
+                answer = self._bucket.client.request("POST", self._key, {"uploadId": self._id or ""}, body=body)
+                answer.document("CompleteMultipartUploadResult")
+            except FaultError as fault:  # an attempt whose answer was lost may have joined them
+                if attempts == 1 or fault.code != "NoSuchUpload" or self._bucket.size(self.path) != self._size:
+                    raise
+
+        self._bucket.retrying("write", self.path, attempt)
+        self._id = None
+
+    def complete(self) -> None:
+        """Make the object appear."""
+        if not self._sending and self._size <= self._part_bytes:
+            self._put_whole()
+            return
+        for number, start in enumerate(range(0, self._size, self._part_bytes)):
+            if number not in self._tags:
+                self._send(number, min(self._part_bytes, self._size - start))
+        self._wait(0)
+        self._join_parts()
+
+    def drop(self) -> None:
+        """Let go of everything, and of the parts on the server unless they have become an object."""
+        self._stopped.set()
+        if self._sending:
+            pool, client = self._sending
+            while wait(self._in_flight, 0).not_done:
+                client.interrupt()
+                wait(self._in_flight, _TICK_SECONDS)
+            pool.shutdown()
+            client.close()
+        self._open, self._spare, self._in_flight = {}, [], set()
+        if self._id is not None:
+            client = Client(self._bucket.access, _ABORT_SECONDS)
+            try:
+                self._bucket.abort(self.path, self._id, client)
+            except DlioError as error:  # the failure that led here is the one to raise
+                logging.getLogger("dlio").warning("%s The next run that writes it drops the parts.", error)
+            finally:
+                client.close()
