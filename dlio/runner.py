@@ -61,8 +61,10 @@ class Runner:
                 cluster.check()
                 count += stretch((due or epoch.steps) - count, _STRETCH_SECONDS)
                 if count == due and self._checkpointer:
+                    cpu = cpu_seconds()
                     self._checkpointer.write(number, count)
                     cluster.sync()
+                    tally.cpu_seconds -= cpu_seconds() - cpu
                     ended, tally.began, due = tally.began, perf_counter(), next(checkpoints, None)
                     if trace:
                         trace.span("checkpoint", ended, tally.began)
@@ -84,7 +86,8 @@ class Runner:
                 raise own from None
             raise
         finally:
-            tally.cpu_seconds, after = cpu_seconds() - cpu, device_bytes_read()
+            tally.cpu_seconds += cpu_seconds() - cpu
+            after = device_bytes_read()
             tally.device_bytes_read = None if device is None or after is None else after - device
         return tally
 
