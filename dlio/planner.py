@@ -78,11 +78,11 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         workload, warnings = resolve_recipe(workload, recipe, ranks, files)
         sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
         warnings += rereading(workload, ranks, solid=writer.solid, together=writer.together)
-        copied = recipe.enable_chunking or recipe.format == "csv"
+        copied = recipe.enable_chunking or recipe.format == "csv" or workload.dataset.decode_images
         stored, decoded = recipe.record_length_bytes, copied * recipe.record_length_bytes
         warnings += [] if on_s3(folder) else _of_the_folder(workload, size)
-        even = not recipe.record_length_bytes_stdev
-        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), writer.together, even)
+        even, together = not recipe.record_length_bytes_stdev, 1 if writer.solid else writer.together
+        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), together, even)
     else:
         dataset = discover(workload, Cluster(), ranks=ranks)
         workload, warnings, index = dataset.workload, dataset.warnings, dataset.index

@@ -15,8 +15,8 @@ if fault == "funneled":
 from mpi4py import MPI  # noqa: E402
 
 from dlio import cli, runner  # noqa: E402
-from dlio.checkpoint import simple  # noqa: E402
 from dlio.pipeline import collective  # noqa: E402
+from dlio.storage.sink import Sink  # noqa: E402
 
 
 def in_third_step(action):
@@ -43,5 +43,5 @@ if MPI.COMM_WORLD.rank == int(rank or MPI.COMM_WORLD.size - 1):
     elif fault == "broken-round":
         collective.Server._start = lambda *_: 1 / 0
     elif fault == "stuck-write":
-        simple.Sink.write = lambda *_: time.sleep(1000)
+        Sink.write = lambda *_: time.sleep(1000)
 sys.exit(cli.main(sys.argv[2:]))

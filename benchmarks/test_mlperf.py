@@ -1,0 +1,18 @@
+"""How many accelerators of an MLPerf Storage workload this client can feed from memory."""
+
+import statistics
+
+import dlio
+from benchmarks.conftest import ROUNDS
+from tests.support import answer
+
+KEYS = {"dataset.num_files_train": 32, "reader.cache": "keep", "train.accelerators_per_rank": 20}
+
+
+def test_resnet50_for_20_accelerators(benchmark, note):
+    dlio.generate(dlio.load_workload("resnet50_h100", KEYS))
+    words, results = [f"{key}={value}" for key, value in KEYS.items()], []
+    benchmark.pedantic(lambda: results.append(answer("run", "resnet50_h100", *words)["train"]), rounds=ROUNDS)
+    au, rate = (statistics.median(result[name] for result in results) for name in ("au_percent", "samples_per_second"))
+    least = min(result["au_percent"] for result in results)
+    note(f"{rate:12,.0f} samples/s, AU {au:.1f}% (least {least:.1f}%)", au_percent=au, rate=rate)
