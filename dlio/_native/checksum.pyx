@@ -26,6 +26,10 @@ cdef uint32_t extend_crc32c(uint32_t value, const uint8_t* data, size_t length) 
     return ~crc_advance(&castagnoli, best, ~value, data, length)
 
 
+cdef uint32_t extend_crc32(uint32_t value, const uint8_t* data, size_t length) noexcept nogil:
+    return ~crc_advance(&ieee, best, ~value, data, length)
+
+
 cdef uint32_t extend(const crc_kind* kind, const uint8_t[::1] data, uint32_t value, int level) except? 0:
     if not 0 <= level <= best:
         raise ValueError(f"this CPU has checksum levels 0 to {best}, not {level}")

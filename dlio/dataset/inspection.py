@@ -13,11 +13,12 @@ from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.generation import writer_for
 from dlio.errors import ChoiceError, UsageError
 from dlio.formats import NAME_PATTERNS, format_named
-from dlio.formats.base import Description, Layout
+from dlio.formats.base import Description, Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import Progress
 from dlio.storage.source import Source
 from dlio.workload import Workload, load_workload
+from dlio.workload.keys.dataset import IMAGES
 from dlio.workload.schema import completed
 
 Document = dict[str, Any]
@@ -38,11 +39,10 @@ def _distribution(values: NDArray[Any], weights: NDArray[Any]) -> Document:
     }
 
 
-def _sample_sizes(layouts: Sequence[Layout]) -> Document:
-    """A sample's size is its stored length, less what its format adds to the mean one."""
-    sizes = [np.rint(x.lengths() - x.stored_bytes / x.count + x.record_bytes).astype(np.int64) for x in layouts]
+def _sample_sizes(index: Index, layouts: Sequence[Layout]) -> Document:
+    sizes = list(map(index.sample_sizes, layouts))
     weights = [np.full(len(size), x.count / len(size)) for size, x in zip(sizes, layouts, strict=True)]
-    return _distribution(np.concatenate(sizes).clip(0), np.concatenate(weights))
+    return _distribution(np.concatenate(sizes), np.concatenate(weights))
 
 
 def _found(workload: Workload, alone: Cluster, progress: Progress) -> Dataset:
@@ -82,7 +82,7 @@ def _imitation(found: Document, description: Description, dataset: Dataset) -> D
     if len(folders) > 1:
         keys["num_subfolders_train"] = len(folders)
     dtype = np.dtype(next(x.dtype for x in index.layouts if x.count))
-    typed = name not in ("csv", "tfrecord") and dtype.kind in "iufc" and found["dtype"] is not None
+    typed = name not in ("csv", "tfrecord", *IMAGES) and dtype.kind in "iufc" and found["dtype"] is not None
     shaped = typed and found["shape"] and -1 not in found["shape"]
     if typed:
         keys["record_element_type"] = dtype.name
@@ -101,6 +101,7 @@ def _imitation(found: Document, description: Description, dataset: Dataset) -> D
         keys["compression"] = description.compression if description.compression in known else known[0]
         ratio = min(sizes["mean"] / index.own_bytes(), sizes["mean"] // 32, 20) if index.own_bytes() else 1
         keys |= {"compress_ratio": round(ratio, 2)} if ratio > 1.05 and name != "csv" else {}
+    keys |= description.generating
     try:
         writer_for(Recipe.of(load_workload(None, {"dataset": keys})))
     except UsageError:
@@ -125,7 +126,7 @@ def inspect(workload: Workload, alone: Cluster, progress: Progress) -> Document:
         "bytes": int(index.file_bytes.sum()),
         "file_bytes": _distribution(index.file_bytes, each),
         "samples_per_file": _distribution(index.counts, each),
-        "sample_bytes": _sample_sizes(layouts),
+        "sample_bytes": _sample_sizes(index, layouts),
         "dtype": str(dtypes.pop()) if len(dtypes) == 1 else None,
         "shape": list(shapes.pop()) if len(shapes) == 1 else None,
         "key": description.key,

@@ -12,6 +12,7 @@ from dlio.formats.recipe import Recipe, workload_key
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.effects import LOADER_ACCESS, idle_keys
+from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import changed, completed, value_of
 
 
@@ -42,9 +43,10 @@ def resolve_recipe(workload: Workload, recipe: Recipe, ranks: int, files: int) -
     found = {workload_key(field): value for field, value in asdict(recipe).items() if field not in ("seed", "split")}
     counts = {key: found.pop(key) for key in ("dataset.format", "dataset.num_samples_per_file")}
     counts["dataset.num_files_train"] = files
-    del found["dataset.num_files_train"]
+    del found["dataset.num_files_train"], found["dataset.parquet.columns"]  # the workload's own say which are read
+    stated = {"dataset.num_samples_per_file": workload.dataset.num_samples_per_file or recipe.num_samples_per_file}
     workload = resolve_reader(completed(workload, counts), ranks)
-    warnings = idle_keys(workload, from_manifest=True)
+    warnings = idle_keys(completed(workload, stated), from_manifest=True)
     warnings += [
         f"{key} is {value_of(workload, key)}, but the files have {found[key]}."
         for key in changed(workload, *found)
@@ -67,10 +69,20 @@ def resolve_buffers(workload: Workload) -> Workload:
     return workload
 
 
+def _rereading_row_groups(workload: Workload, rows: int) -> list[str]:
+    cost = (
+        f"A row group holds up to {rows:,} samples and is read whole. Once the groups outgrow the room for them, "
+        "shuffled indexed access reads each many times. reader.access=stream reads each once."
+    )
+    return [cost] * (rows > 1)
+
+
 def rereading(workload: Workload, ranks: int, *, solid: bool, together: int) -> list[str]:
     """Return a warning where the workload reads bytes more than once an epoch."""
     reader, dataset = workload.reader, workload.dataset
     scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
+    if dataset.format == "parquet":
+        return _rereading_row_groups(workload, together) if scattered else []
     if scattered and together > 1:
         return [f"A compressed chunk holds {together} samples, so shuffled indexed access reads it for each of them."]
     if not solid or dataset.num_samples_per_file == 1:
@@ -93,7 +105,7 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
             f"reader.verify=content needs a dataset that dlio generated, and {keys.data_folder} has no "
             f"{MANIFEST[keys.split]}. Name the folder that holds it, or use reader.verify=checksum."
         )
-    generated_key = {"tfrecord": "image", "hdf5": "records", "npz": "x"}.get(recipe.format)
+    generated_key = {"tfrecord": "image", "hdf5": "records", "npz": "x", "webdataset": "bin"}.get(recipe.format)
     other_key = generated_key and (keys.key or generated_key).strip("/") != generated_key
     altered = {
         "key": other_key,
@@ -110,4 +122,4 @@ def is_described(workload: Workload) -> bool:
     counted = keys.num_files_train and keys.num_samples_per_file and (keys.record_length_bytes or keys.record_dims)
     if workload.workflow.generate_data or counted:
         return True
-    return not os.path.exists(keys.data_folder) and not glob.has_magic(keys.data_folder)
+    return not (on_s3(keys.data_folder) or os.path.exists(keys.data_folder) or glob.has_magic(keys.data_folder))

@@ -9,10 +9,10 @@ from typing import NoReturn
 import numpy as np
 
 from dlio import plugins
-from dlio._native.columns import AT, FILE, LENGTH, OFFSET, ROW, Ints
+from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Ints
 from dlio._native.paths import Paths
 from dlio.errors import DamageError, DlioError, UsageError, damaged
-from dlio.formats.base import Description, Format, Index, Job, Layout
+from dlio.formats.base import ApartIndex, Description, Format, Job, Layout
 from dlio.formats.recipe import Recipe
 from dlio.storage.source import Source
 from dlio.workload import Workload
@@ -54,22 +54,17 @@ def _scan(plugin: plugins.Format, source: Source, workload: Workload, recipe: Re
     return layout
 
 
-class _Index(Index):
-    """A layout's bounds give the lengths alone, since samples may lie apart."""
-
+class _Index(ApartIndex):
     def __init__(
         self, plugin: plugins.Format, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload
     ) -> None:
         super().__init__(paths, file_bytes, layouts, workload)
         self._plugin, self.copies = plugin, _decodes(plugin)
-        self._offsets = np.concatenate([np.empty(0, np.int64), *(x.detail for x in layouts if x.count)])
-        self._firsts, self._sizes = self.bases(lambda x: x.count), self.column(lambda x: x.decoded_bytes)
+        self._sizes = self.column(lambda x: x.decoded_bytes)
 
     def locate(self, samples: Ints) -> Ints:
-        pieces = super().locate(samples)
-        pieces[:, OFFSET] = self._offsets[self._firsts[samples[:, FILE]] + samples[:, ROW]]
         samples[:, LENGTH] = self._sizes[samples[:, FILE]]
-        return pieces
+        return super().locate(samples)
 
     def decode(self, job: Job) -> None:
         if not self.copies:

@@ -1,7 +1,7 @@
 """What a format provides: a scan that gives a file's layout, an index over layouts, and a writer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints, table
+from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.errors import ChoiceError, DamageError, DlioError, UsageError, damaged
@@ -70,6 +71,7 @@ class Description(NamedTuple):
     key: str | None = None
     keys: tuple[str, ...] = ()
     chunk: tuple[int, ...] = ()
+    generating: Mapping[str, Any] = {}  # more `dataset` keys, for a workload that imitates it
 
 
 class Job(NamedTuple):
@@ -97,7 +99,7 @@ class Index:
         self.paths, self.file_bytes, self.layouts = paths, file_bytes, layouts
         self.verify = workload.reader.verify != "none"
         self.counts = self.column(lambda layout: layout.count)
-        self.solid = any(layout.stream for layout in layouts)  # some file can only be read from its start
+        self.solid = any(layout.stream for layout in layouts)  # requests are ranges of the decoded data
         counts = {layout.count for layout in layouts}
         self.count_each = counts.pop() if len(counts) == 1 else None
         if self.count_each is None:
@@ -141,6 +143,13 @@ class Index:
     def decoded_bytes(self) -> float:
         """Return the bytes that the mean sample takes in the second buffer."""
         return self.total(lambda layout: layout.count * layout.decoded_bytes) / self.samples if self.copies else 0
+
+    def sample_sizes(self, layout: Layout) -> Ints:
+        """Return the size of each sample of a layout, or one for all: its stored length, less what its format adds."""
+        sizes: Ints = np.rint(layout.lengths() - layout.stored_bytes / layout.count + layout.record_bytes).astype(
+            np.int64
+        )
+        return sizes.clip(0)
 
     def first_ids(self, files: Ints) -> Ints:
         """Return the id of the first sample of each file."""
@@ -208,6 +217,45 @@ class Index:
         return damaged(self.paths[file], damage.offset, damage.reason, decompressed=bool(self.layout(file).stream))
 
 
+class ApartIndex(Index):
+    """A layout's `detail`, if it has one, is each sample's offset. Its bounds then give only the lengths."""
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+
+        def offsets(x: Layout) -> Ints:
+            if x.detail is not None:
+                return np.asarray(x.detail)
+            return x.start + x.stride * np.arange(x.count) if x.bounds is None else x.bounds[:-1]
+
+        self._offsets, self._firsts = np.concatenate(list(map(offsets, layouts))), self.bases(lambda x: x.count)
+
+    def locate(self, samples: Ints) -> Ints:
+        pieces = super().locate(samples)
+        pieces[:, OFFSET] = self._offsets[self._firsts[samples[:, FILE]] + samples[:, ROW]]
+        return pieces
+
+
+class GroupedIndex(Index, ABC):
+    """Samples are stored in groups, each of which is read and decoded whole. Offsets are into the decoded data."""
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        self.solid = True
+
+    @abstractmethod
+    def group_bounds(self, file: int) -> Ints:
+        """Return the offset at which each group of a file begins, and that at which the last ends."""
+
+    @abstractmethod
+    def group_requests(self, file: int, group: int) -> Ints:
+        """Return the ranges of the file that a group needs, to lie end to end in a buffer."""
+
+    @abstractmethod
+    def decode_group(self, file: int, group: int, raw: Bytes) -> Rows:
+        """Many threads call this at once."""
+
+
 class Writer(ABC):
     """Writes the files of one recipe, in bounded memory. Many threads share one."""
 
@@ -272,6 +320,13 @@ class Format:
                 f"{self.title} has no {compression} compression. "
                 f"Set dataset.compression (-co) to one of: none, {', '.join(self.compressions)}."
             )
+
+
+def first_difference(found: Bytes, wanted: Bytes) -> tuple[int, int, int] | None:
+    """Return the first place at which two runs of bytes differ, and the byte of each there."""
+    unequal = found[: len(wanted)] != wanted[: len(found)]
+    at = int(unequal.argmax())
+    return (at, int(found[at]), int(wanted[at])) if unequal[at] else None
 
 
 def differs(found: int, wanted: int) -> str:

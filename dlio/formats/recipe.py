@@ -13,6 +13,7 @@ from dlio.errors import UsageError
 from dlio.formats.copies import choose_copies
 from dlio.workload import Workload
 from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS
+from dlio.workload.keys.parquet import spelt_out
 
 SMALLEST_IMAGE_BYTES = 256
 
@@ -93,7 +94,7 @@ class Recipe:
             parquet_row_group_size=keys.parquet.row_group_size if name == "parquet" else None,
         )
         if name == "parquet" and keys.parquet.columns:
-            columns = tuple(Column(each, x.dtype, x.size) for x in keys.parquet.columns for each in x.names())
+            columns = tuple(Column(x.name, x.dtype, x.size) for x in spelt_out(keys.parquet.columns))
             recipe = replace(
                 recipe,
                 parquet_columns=columns,

@@ -3,6 +3,8 @@
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.workload import Workload
+from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
+from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import changed
 
 # Without one of these, the run would measure something other than what was asked for.
@@ -15,6 +17,7 @@ _ONLY_THE_POOL = (
     "train.overlap",
 )
 LIBRARIES = {"tfrecord": "tensorflow", "hdf5": "h5py", "npz": "numpy", "npy": "numpy", "csv": "pandas"}
+LIBRARIES |= dict.fromkeys(IMAGES, "PIL") | dict.fromkeys(INDEXED_BINARY, "numpy")
 
 
 def refusal(reason: str, remedy: str = "") -> UsageError:
@@ -31,6 +34,10 @@ def check_keys(workload: Workload) -> None:
     asked += ["reader.data_loader=synthetic"] * (reader.data_loader == "synthetic")
     if asked:
         raise refusal(f"a framework's loader cannot honour {', '.join(asked)}", "Leave that unset")
+    if on_s3(workload.dataset.data_folder):
+        raise refusal("the formats' libraries read from a file system, and the data is on S3")
+    if name in ("parquet", "webdataset"):
+        raise refusal(f"neither tf.data nor PyTorch's DataLoader has a reader for {name}")
     if name is not None and name not in LIBRARIES:
         raise refusal(f"no library is known for the format {name}")
     if name == "tfrecord" and (reader.access == "indexed" or (not reader.access and reader.data_loader == "pytorch")):
@@ -54,6 +61,7 @@ def key_warnings(workload: Workload) -> list[str]:
         (name != "tfrecord", "reader.transfer_size", "the format's library chooses the size of its requests"),
         (not stream, "reader.computation_threads", "a DataLoader's worker decodes what it has read"),
         (name in ("tfrecord", "npz"), "reader.verify", "the format's library always checks its checksums"),
+        (name == "png", "reader.verify", "Pillow checks what it decodes, and nothing else is checked"),
     ]
     warnings = [
         f"{key} has no effect with a framework's loader: {reason}."

@@ -1,4 +1,4 @@
-"""Files of arrays, read as people read them: with h5py, numpy.load or pandas."""
+"""Files read as people read them: with h5py, NumPy, pandas or Pillow."""
 
 import importlib
 import math
@@ -11,15 +11,41 @@ import numpy as np
 from dlio._native.columns import Bytes
 from dlio.dataset.discovery import Dataset
 from dlio.errors import DlioError
+from dlio.formats import images, indexed_binary
 from dlio.formats.base import Layout, choose_key
 from dlio.frameworks.keys import LIBRARIES, refusal
+from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
 
 _PANDAS_CODECS = {"deflate": "zip", "stored": "zip"}
 _BOM_BYTES = 3
 
 
 def sample_bytes(layout: Layout) -> int:
-    return layout.decoded_bytes if -1 in layout.shape else math.prod(layout.shape) * layout.dtype.itemsize
+    if -1 in layout.shape:
+        return layout.decoded_bytes or layout.stride or 1
+    return math.prod(layout.shape) * layout.dtype.itemsize
+
+
+class _IndexedBinary:
+    """Samples as DLIO's two readers take them: from a map of the file, or by a seek and a read."""
+
+    def __init__(self, path: str, stack: ExitStack, *, mapped: bool) -> None:
+        self._offsets, self._sizes = (
+            np.memmap(path + suffix, "<i8", "r") for suffix in indexed_binary.FORMAT.companions
+        )
+        self._map = np.memmap(path, np.uint8, "r") if mapped else None
+        self._file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+
+    def _sample(self, offset: int, size: int) -> Bytes:
+        if self._map is None:
+            self._file.seek(offset)
+        data = np.fromfile(self._file, np.uint8, size) if self._map is None else self._map[offset : offset + size]
+        if len(data) < size:
+            raise EOFError(f"it ends inside the sample at offset {offset}")
+        return data
+
+    def __getitem__(self, rows: Any) -> Bytes:
+        return np.stack(list(map(self._sample, self._offsets[rows].tolist(), self._sizes[rows].tolist())))
 
 
 class Library:
@@ -31,6 +57,14 @@ class Library:
         self._package = importlib.import_module(self.name)
         self.loads_whole = str(self._keys.format) in ("npz", "csv")
         self.uniform = len({sample_bytes(layout) for layout in self._index.layouts if layout.count}) == 1
+        reader, self._format = dataset.workload.reader, self._keys.format
+        self._mapped = self._format == "mmap_indexed_binary" and not reader.dont_use_mmap
+        if self._format in IMAGES and not self._keys.decode_images:
+            self.uniform = bool(self._index.file_bytes.min() == self._index.file_bytes.max())
+        if self._format in INDEXED_BINARY and any(layout.bounds is not None for layout in self._index.layouts):
+            self.uniform = False
+            if reader.access == "stream":
+                raise refusal("the samples of a file vary in size", "Use reader.access=indexed")
 
     @contextmanager
     def _reading(self, file: int) -> Iterator[None]:
@@ -49,6 +83,8 @@ class Library:
         path, layout = self._index.paths[file], self._index.layout(file)
         with self._reading(file):
             array = self._load(path, layout, stack)
+        if self._format in (*IMAGES, *INDEXED_BINARY):  # which have no axes to mistake
+            return array
         whole = layout.count == 1 or array.shape[:1] == (layout.count,)
         if not whole or array.nbytes != layout.count * sample_bytes(layout):
             raise refusal(
@@ -58,8 +94,15 @@ class Library:
         return array
 
     def _load(self, path: str, layout: Layout, stack: ExitStack) -> Any:
+        if self._format in INDEXED_BINARY:
+            return _IndexedBinary(path, stack, mapped=self._mapped)
+        if self._format in IMAGES:
+            with open(path, "rb") as file:
+                return images.rgb_of(images.opened(file)) if self._keys.decode_images else np.fromfile(file, np.uint8)
         if self.name == "h5py":
-            return stack.enter_context(self._package.File(path, "r"))[layout.detail.key]
+            from dlio.formats.hdf5.reading import samples_in
+
+            return samples_in(stack.enter_context(self._package.File(path, "r")), layout)
         if self.name == "pandas":
             codec = _PANDAS_CODECS.get(layout.stream.codec, layout.stream.codec) if layout.stream else None
             header = None if layout.start in (0, _BOM_BYTES) else 0

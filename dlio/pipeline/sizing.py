@@ -8,6 +8,7 @@ import psutil
 from dlio.formats.base import Index
 from dlio.storage import engine_of
 from dlio.workload import Workload
+from dlio.workload.phases import resized_bytes
 from dlio.workload.schema import completed
 
 # Planning a job and handing it to a thread and back costs about 200 us with cold caches. A stream's job is one request,
@@ -43,7 +44,8 @@ class Shape(NamedTuple):
     def of(cls, index: Index, ranks: int) -> "Shape":
         a_file, a_rank = index.samples / len(index.paths), -(-index.samples // ranks)
         even = all(x.bounds is None for x in index.layouts) and len({x.stride for x in index.layouts if x.count}) == 1
-        return cls(index.stored_bytes(), index.decoded_bytes(), a_file, a_rank, index.together, even)
+        together = 1 if index.solid else index.together  # a decoded row group is kept for the windows that follow
+        return cls(index.stored_bytes(), index.decoded_bytes(), a_file, a_rank, together, even)
 
 
 class Sizing(NamedTuple):
@@ -85,13 +87,14 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
     reader, stream = workload.reader, workload.reader.access == "stream"
     threads = engine_of(workload).threads(workload)
     lanes = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
-    held = shape.stored_bytes + shape.decoded_bytes + SAMPLE_OVERHEAD_BYTES
+    resized = resized_bytes(workload)
+    held = shape.stored_bytes + shape.decoded_bytes + resized + SAMPLE_OVERHEAD_BYTES
     stored = max(shape.stored_bytes, 1)
     batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
     transfer = min(reader.transfer_size or 0, stored * shape.samples_a_file) if stream else 0
 
     usual = _JOB_BYTES["stream" if stream else "indexed"]
-    job_bytes = max(usual * stored / held if stored < 1024 else usual, 4 * transfer)
+    job_bytes = max(usual * stored / held if stored < 1024 or resized > 2 * stored else usual, 4 * transfer)
     job_bytes = min(job_bytes, max(shape.samples * stored / _WINDOWS_AN_EPOCH / lanes, _SMALLEST_JOB_BYTES))
     if transfer:
         job_bytes = max(1, job_bytes // transfer) * transfer
@@ -119,5 +122,6 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
         else max(reader.prefetch_size, 2 * max(lanes, reader.read_threads), _WINDOWS_QUEUED * window)
     )
     cramped = workload.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
-    longest = int((job_samples + 1.5) * stored) if job_samples else 0
+    in_order = stream or reader.sample_shuffle == "off"  # else what lies between two samples is not wanted
+    longest = int((job_samples + 1.5) * stored) if job_samples and in_order else 0
     return Sizing(window, longest, bound, batches, cramped, reader.computation_threads or threads)

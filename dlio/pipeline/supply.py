@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from dlio._native.columns import Bytes, Ints
-from dlio.formats.base import Index
+from dlio.formats.base import GroupedIndex, Index
+from dlio.pipeline.grouped import GroupReader
 from dlio.pipeline.solid import SolidReader
 from dlio.storage.engine import Engine
 from dlio.storage.workers import Workers
@@ -15,7 +16,7 @@ from dlio.workload import Workload
 
 
 class Supply:
-    """Serves requests from the engine: directly, through an inflater, or through the library that a format needs.
+    """Serves requests from the engine: directly, by row groups, through an inflater, or through a format's library.
 
     It lives for one epoch, on the event loop's thread.
     """
@@ -27,10 +28,14 @@ class Supply:
         self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
         self.decode_seconds = 0.0
         self._solid = SolidReader(index, engine, self.decode, reader.transfer_size, in_order=in_order)
+        grouped = isinstance(index, GroupedIndex) and index
+        self._groups = GroupReader(grouped, workload, engine, self.decode, self.spawn) if grouped else None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:
         """Fill `buffer`. Each rank that is read for has its own places in compressed files."""
+        if self._groups:
+            return self.spawn(self._groups.read(requests, buffer))
         if self._index.solid:
             return self.spawn(self._solid.read(requests, buffer, for_rank))
         if self._index.by_library:
@@ -76,3 +81,5 @@ class Supply:
         await self.cancel()
         if self._decoders:
             self._decoders.close()
+        if self._groups:
+            self._groups.close()

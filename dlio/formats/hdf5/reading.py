@@ -34,6 +34,7 @@ class _Storage(NamedTuple):
     filters: tuple[int, ...]
     chunks: Ints | None  # (offset, size, filters skipped) in C order of the grid; None where only h5py can read it
     contiguous: bool = False
+    parts: tuple[str, ...] = ()  # the datasets of a sample that is in several. `chunk` then has an axis for them.
 
 
 @contextmanager
@@ -160,17 +161,44 @@ def _storage(dataset: Any, path: str) -> tuple[_Storage, str]:
     return storage._replace(chunks=found), "unwritten chunks" if found is None else ""
 
 
+def _parts(file: Any, path: str, count: int) -> list[Any]:
+    """Return the datasets that each hold a part of every sample."""
+    parts = [file.get(f"records_{number}") for number in range(count)]
+    for number, part in enumerate(parts):
+        if not isinstance(part, h5py.Dataset):
+            raise UsageError(f"dataset.num_dset_per_record is {count}, but {path} has no records_{number}. Correct it.")
+        if (part.shape, part.dtype) != (parts[0].shape, parts[0].dtype) or not part.shape or part.dtype.hasobject:
+            raise UsageError(
+                f"records_0 and records_{number} in {path} are not arrays of one shape and type. "
+                "Read one of them, with dataset.key."
+            )
+    return parts
+
+
+def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
+    """Several datasets are stored as one would be that had an axis for them after that of the samples."""
+    stored, obstacles = zip(*(_storage(part, path) for part in parts), strict=True)
+    (depth, *tile), names = stored[0].chunk, tuple(part.name for part in parts)
+    storage = _Storage(names[0], (depth, 1, *tile), stored[0].filters, None, parts=names)
+    if any(obstacles) or len({(x.chunk, x.filters) for x in stored}) > 1:
+        return storage, max(obstacles) or "datasets that are stored differently"
+    layers = -(-len(parts[0]) // depth)
+    return storage._replace(chunks=np.stack([x.chunks.reshape(layers, -1, 3) for x in stored], 1).reshape(-1, 3)), ""
+
+
 def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     with _opened(source) as file:
         _check_closed(file, source)
-        dataset = _dataset(file, source.path, workload.dataset.key)
+        key, several = workload.dataset.key, (recipe or workload.dataset).num_dset_per_record
+        parts = _parts(file, source.path, several) if several > 1 and not key else [_dataset(file, source.path, key)]
+        dataset = parts[0]
         what = f"the dataset {dataset.name} in {source.path}"
-        if dataset.is_virtual or dataset.external:
+        if any(part.is_virtual or part.external for part in parts):
             raise UsageError(f"{what} lies in other files. Name those files, or copy the data with h5repack.")
         if workload.dataset.sample_axis:
             raise UsageError("HDF5 samples lie on the first axis. Leave dataset.sample_axis unset.")
         count, *shape = (0,) if dataset.shape is None else dataset.shape or (1,)
-        size = math.prod(shape) * dataset.dtype.itemsize
+        size = len(parts) * math.prod(shape) * dataset.dtype.itemsize
         if not count:
             return Layout(0)
         if not size:
@@ -180,13 +208,17 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
         )
         if dataset.dtype.hasobject:
             return _varying(dataset, count, what, source)
-        storage, obstacle = _storage(dataset, source.path)
+        storage, obstacle = _joined_storage(parts, source.path) if parts[1:] else _storage(dataset, source.path)
+        if parts[1:]:
+            shape = [len(parts) * math.prod(shape[:1]), *shape[1:]]
         layout = Layout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
         layout.holds = (f"the dataset {dataset.name}",)
         layout.dtype, layout.shape = dataset.dtype.base, (*shape, *dataset.dtype.shape)
+        if not key and dataset.name == "/records_0" and f"records_{len(parts)}" in file:
+            layout.notes = (f"records_{len(parts)} is not read. dataset.num_dset_per_record says how many are.",)
     layout.repeats = not storage.filters
     if storage.chunks is None:
-        layout.notes = _by_h5py(obstacle)
+        layout.notes += _by_h5py(obstacle)
         return layout
     offsets, sizes, _ = storage.chunks.T
     if offsets.min() <= 0 or sizes.min() <= 0 or (offsets + sizes).max() > source.size:
@@ -228,7 +260,11 @@ class _ChunkIndex(_ScatteredIndex):
         self.together = max(x.detail.chunk[0] if x.count and x.detail.filters else 1 for x in layouts)
 
         def geometry(x: Layout) -> tuple[tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]:
-            return (x.shape, x.detail.chunk, x.dtype.itemsize, x.detail.filters) if x.count else ((), (1,), 1, ())
+            if not x.count:
+                return (), (1,), 1, ()
+            parts, chunk = len(x.detail.parts), x.detail.chunk
+            shape = (parts, x.shape[0] // parts, *x.shape[1:])[: len(chunk) - 1] if parts else x.shape
+            return shape, chunk, x.dtype.itemsize, x.detail.filters
 
         numbers = {key: number for number, key in enumerate(dict.fromkeys(map(geometry, layouts)))}
         self._grids = [kernel.Grid(*key) for key in numbers]
@@ -258,6 +294,21 @@ class _ChunkIndex(_ScatteredIndex):
         kernel.assemble(job.raw, job.pieces, job.samples, job.out, self._grids, grid_numbers, _inflate)
 
 
+class _Parts:
+    """Several datasets, to be sliced as one."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts, self.shape, self.nbytes = parts, parts[0].shape, len(parts) * parts[0].nbytes
+
+    def __getitem__(self, rows: Any) -> Any:
+        return np.stack([part[rows] for part in self._parts], 1)
+
+
+def samples_in(file: Any, layout: Layout) -> Any:
+    """Return what gives the samples of an open h5py file by slices."""
+    return _Parts([file[name] for name in layout.detail.parts]) if layout.detail.parts else file[layout.detail.key]
+
+
 class _H5pyIndex(_ScatteredIndex):
     by_library = True
 
@@ -268,7 +319,7 @@ class _H5pyIndex(_ScatteredIndex):
         for number in np.unique(requests[:, FILE]).tolist():
             layout = self.layout(number)
             with _opened(source(number, int(self.file_bytes[number]))) as file:
-                dataset = file[layout.detail.key]
+                dataset = samples_in(file, layout)
                 for _, at, length, offset, *_ in requests[requests[:, FILE] == number].tolist():
                     ends = np.array([offset, offset + length])
                     first, end = (
@@ -285,7 +336,11 @@ def describe(source: Source, layout: Layout, workload: Workload) -> Description:
         words = f"in chunks of {list(dataset.chunks)}" if dataset.chunks else "contiguous"
         words = ", ".join((f"a dataset of {list(dataset.shape)}", words, *filters))
         compression = dataset.compression or ("other" if set(layout.detail.filters) - {2, 3} else "none")
-        return Description(words, compression, dataset.name.strip("/"), tuple(_names(file)), dataset.chunks or ())
+        parts = {"num_dset_per_record": len(layout.detail.parts)} if layout.detail.parts else {}
+        words += f", and {len(layout.detail.parts) - 1} more like it" * bool(parts)
+        return Description(
+            words, compression, dataset.name.strip("/"), tuple(_names(file)), dataset.chunks or (), parts
+        )
 
 
 def make_index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:

@@ -1,4 +1,4 @@
-"""Generated HDF5 files hold `records`, and a label of 0 for each sample in `labels`."""
+"""Generated HDF5 files hold `records`, or `records_0` and so on, and a label of 0 for each sample in `labels`."""
 
 import functools
 import io
@@ -42,10 +42,19 @@ def _reserve(file: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any])
     return int(h5py.h5d.create(file.id, name.encode(), h5py.h5t.py_create(dtype), space, properties).get_offset())
 
 
+def _names(parts: int) -> list[str]:
+    return ["records"] if parts == 1 else [f"records_{number}" for number in range(parts)]
+
+
+def _part(recipe: Recipe, sample: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of what each dataset holds of a sample."""
+    return (max(1, sample[0] // recipe.num_dset_per_record), *sample[1:])
+
+
 class _Skeleton(io.RawIOBase):
     """What HDF5 writes around a contiguous dataset, kept in memory so that many files can be made from it."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], parts: int) -> None:
         self.writes: dict[int, bytes] = {}
         self.size = self._position = 0
         # Samples of whole pages start on one, or reading each would touch one page more.
@@ -53,7 +62,7 @@ class _Skeleton(io.RawIOBase):
         alignment = {"alignment_threshold": 2 * _PAGE_BYTES, "alignment_interval": _PAGE_BYTES} if in_pages else {}
         with phil, h5py.File(self, "w", **alignment) as file:
             _reserve(file, "labels", shape[:1], np.dtype(np.int64))
-            self.data_offset = _reserve(file, "records", shape, dtype)
+            self.data_offsets = [_reserve(file, name, shape, dtype) for name in _names(parts)]
 
     def write(self, data: Any) -> int:
         self.writes.pop(self._position, None)
@@ -76,12 +85,29 @@ _skeleton = functools.lru_cache(64)(_Skeleton)
 
 class _ContiguousWriter(Writer):
     def _skeleton(self, file: int) -> _Skeleton:
-        return _skeleton((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
+        recipe = self.recipe
+        shape = (recipe.num_samples_per_file, *_part(recipe, recipe.shape_in(file)))
+        return _skeleton(shape, recipe.dtype, recipe.num_dset_per_record)
+
+    def _part_blocks(self, file: int, rows: range, start: int, length: int) -> Iterator[NDArray[np.uint8]]:
+        """Yield `length` bytes from `start` of each sample."""
+        recipe, size = self.recipe, self.recipe.size_in(file)
+        first, step = file * recipe.num_samples_per_file, max(1, BLOCK_BYTES // length)
+        for row, at in itertools.product(range(rows.start, rows.stop, step), range(0, length, BLOCK_BYTES)):
+            block = np.empty((min(step, rows.stop - row), min(length - at, BLOCK_BYTES)), np.uint8)
+            for sample, part in enumerate(block, first + row):
+                recipe.content.fill(part, sample, start + at, size)
+            yield block
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        sink.seek(self._skeleton(file).data_offset + rows.start * self.recipe.size_in(file))
-        for block in self.blocks(file, rows):
-            sink.write(block)
+        offsets = self._skeleton(file).data_offsets
+        length = self.recipe.size_in(file) // len(offsets)
+        for number, offset in enumerate(offsets):
+            sink.seek(offset + rows.start * length)
+            for block in (
+                self._part_blocks(file, rows, number * length, length) if offsets[1:] else self.blocks(file, rows)
+            ):
+                sink.write(block)
         return 0
 
     def finish(self, sink: Sink, file: int, terms: int) -> None:
@@ -121,6 +147,14 @@ class _ChunkedWriter(Writer):
                 f"dataset.chunk_dims has {len(recipe.chunk_dims)} axes, and a sample has {axes}. "
                 "Give one number for each axis of dataset.record_dims, and if you like one for the samples first."
             )
+        limits = [limit or math.inf for limit in recipe.max_shape]
+        widest = int(recipe.sizes(np.arange(recipe.num_files_train)).argmax()) if limits else 0
+        largest = _part(recipe, recipe.shape_in(widest))
+        if limits and (len(limits) != axes or any(map(operator.lt, limits, largest))):
+            raise UsageError(
+                f"dataset.max_shape is {list(recipe.max_shape)}, and must hold samples of {list(largest)}. "
+                "Give one number, or null, for each of their axes."
+            )
         if math.prod(self._chunk(recipe.shape_in(0))) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
             raise UsageError("a chunk would exceed 2 GiB. Lower dataset.chunk_size or dataset.chunk_dims.")
         if recipe.compression != "none":
@@ -130,14 +164,15 @@ class _ChunkedWriter(Writer):
         recipe = self.recipe
         shape = recipe.record_dims or (max(1, round(record_bytes) // recipe.dtype.itemsize),)
         chunk = self._chunk(shape)
-        chunks = math.prod(-(-n // c) for n, c in zip((recipe.num_samples_per_file, *shape), chunk, strict=True))
+        whole = (recipe.num_samples_per_file, *_part(recipe, shape))
+        chunks = recipe.num_dset_per_record * math.prod(-(-n // c) for n, c in zip(whole, chunk, strict=True))
         if recipe.compression != "none":
             return super().file_bytes(record_bytes) + 64 * chunks
         return super().file_bytes(0) + chunks * (math.prod(chunk) * recipe.dtype.itemsize + 48)
 
     def _chunk(self, sample: tuple[int, ...]) -> tuple[int, ...]:
         """Return the chunk's shape: as stated, or as much of the last axes as fits its size."""
-        recipe = self.recipe
+        recipe, sample = self.recipe, _part(self.recipe, sample)
         shape = (recipe.num_samples_per_file, *sample)
         if recipe.chunk_dims:
             return tuple(map(min, (1, *recipe.chunk_dims)[-len(shape) :], shape))
@@ -148,19 +183,20 @@ class _ChunkedWriter(Writer):
             room //= length
         return tuple(reversed(chunk))
 
-    def _slabs(self, file: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[_Slab]:
-        """Yield the dataset in slabs of whole chunks, of about a block where the chunks allow."""
+    def _slabs(self, file: int, number: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[_Slab]:
+        """Yield a dataset in slabs of whole chunks, of about a block where the chunks allow."""
         recipe = self.recipe
-        size, first_id = recipe.size_in(file), file * recipe.num_samples_per_file
+        whole, first_id = recipe.size_in(file), file * recipe.num_samples_per_file
+        size = whole // recipe.num_dset_per_record
         row_bytes = size // shape[1]
         depth = chunk[0] * max(1, BLOCK_BYTES // (chunk[0] * size))
         height = chunk[1] * max(1, BLOCK_BYTES // (depth * chunk[1] * row_bytes))
         height = shape[1] if depth > chunk[0] else height
         for sample, row in itertools.product(range(0, shape[0], depth), range(0, shape[1], height)):
             slab = np.empty((min(depth, shape[0] - sample), min(height, shape[1] - row), *shape[2:]), recipe.dtype)
-            parts = slab.reshape(1 if height >= shape[1] else len(slab), -1).view(np.uint8)
+            parts = slab.reshape(1 if height >= shape[1] and size == whole else len(slab), -1).view(np.uint8)
             for i, part in enumerate(parts):
-                recipe.content.fill(part, first_id + sample + i, row * row_bytes, size)
+                recipe.content.fill(part, first_id + sample + i, number * size + row * row_bytes, whole)
             yield (sample, row, *(0 for _ in shape[2:])), slab
 
     def _deflate(self, chunk: tuple[int, ...], slab: _Slab) -> list[tuple[tuple[int, ...], bytes]]:
@@ -172,31 +208,41 @@ class _ChunkedWriter(Writer):
             deflated.append((tuple(map(operator.add, corner, place)), data))
         return deflated
 
+    def _fill(self, records: Any, slabs: Iterator[_Slab], guard: _Guard, pool: Executor | None) -> None:
+        if self.recipe.compression == "gzip":  # compressed outside h5py's lock, so that threads help
+            for deflated in in_order(functools.partial(self._deflate, records.chunks), slabs, pool):
+                with phil:  # this call does not take the lock itself, and HDF5 is not safe without it
+                    for corner, data in deflated:
+                        records.id.write_direct_chunk(corner, data)
+                guard.check()
+        else:
+            for corner, values in slabs:
+                records[_box(corner, values.shape)] = values
+                guard.check()
+
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
         recipe, guard = self.recipe, _Guard(sink)
-        shape = (recipe.num_samples_per_file, *recipe.shape_in(file))
-        chunk = self._chunk(shape[1:])
-        slabs = self._slabs(file, shape, chunk)
+        shape = (recipe.num_samples_per_file, *_part(recipe, recipe.shape_in(file)))
+        chunk = self._chunk(recipe.shape_in(file))
+        options = {
+            "compression": {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression],
+            "maxshape": (shape[0], *recipe.max_shape) if recipe.max_shape else None,
+        }
         with h5py.File(guard, "w") as out:
             with phil:
                 _reserve(out, "labels", shape[:1], np.dtype(np.int64))
-            compression = {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression]
-            records = out.create_dataset(
-                "records", shape, recipe.dtype, chunks=chunk, compression=compression, track_times=False
-            )
-            if recipe.compression == "gzip":  # compressed outside h5py's lock, so that threads help
-                for deflated in in_order(functools.partial(self._deflate, chunk), slabs, pool):
-                    with phil:  # this call does not take the lock itself, and HDF5 is not safe without it
-                        for corner, data in deflated:
-                            records.id.write_direct_chunk(corner, data)
-                    guard.check()
-            else:
-                for corner, values in slabs:
-                    records[_box(corner, values.shape)] = values
-                    guard.check()
+            for number, name in enumerate(_names(recipe.num_dset_per_record)):
+                records = out.create_dataset(name, shape, recipe.dtype, chunks=chunk, track_times=False, **options)
+                self._fill(records, self._slabs(file, number, shape, chunk), guard, pool)
         guard.check()
         return 0
 
 
 def make_writer(recipe: Recipe) -> Writer:
+    length = recipe.record_dims[0] if recipe.record_dims else recipe.record_length_bytes // recipe.dtype.itemsize
+    if length % recipe.num_dset_per_record:
+        raise UsageError(
+            f"dataset.num_dset_per_record is {recipe.num_dset_per_record}, which does not divide the {length} elements "
+            "of a sample's first axis. Change it, or dataset.record_dims."
+        )
     return _ChunkedWriter(recipe) if recipe.enable_chunking else _ContiguousWriter(recipe)

@@ -1,9 +1,9 @@
 """The `dataset` keys."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
 from dlio.workload.keys.parquet import Parquet
@@ -57,6 +57,10 @@ SHAPING = (
 )
 
 
+def _unlimited(value: Any) -> Any:
+    return None if str(value).lower() in ("null", "none", "-1") else value
+
+
 class Dataset(Section):
     data_folder: Place = declare("data", "A folder, with or without `train/`; for reading, also one file or a glob.")
     format: FormatName | None = declare(
@@ -86,7 +90,7 @@ class Dataset(Section):
     enable_chunking: bool = declare(False, "Generate chunked HDF5. Compression, `chunk_dims` and `max_shape` imply it.")
     chunk_size: SizeOrZero = declare(0, "Bytes a chunk. 0: one sample, up to 4 MiB.")
     chunk_dims: tuple[Count, ...] = declare((), "The shape of a chunk, with or without the samples' axis first.")
-    max_shape: tuple[Count | None, ...] = declare(
+    max_shape: tuple[Annotated[Count | None, BeforeValidator(_unlimited)], ...] = declare(
         (), "The shape that a generated HDF5 sample may grow to; `null` is no limit."
     )
     num_dset_per_record: Count = declare(
@@ -115,6 +119,15 @@ class Dataset(Section):
     index_cache: bool = declare(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
     # No key. In the workload of an evaluation it is `valid`, and the keys for training hold those for evaluating.
     split: Literal["train", "valid"] = Field("train", exclude=True)
+
+
+def unmapped(workload: "Workload") -> list[str]:
+    """Return a warning where other keys keep `mmap_indexed_binary` from being mapped."""
+    reader, engine = workload.reader, workload.storage.engine
+    if workload.dataset.format != "mmap_indexed_binary" or reader.dont_use_mmap:
+        return []
+    causes = ["reader.odirect is true"] * reader.odirect + [f"storage.engine is {engine}"] * (engine != "pread")
+    return [f"mmap_indexed_binary is read without mmap: {cause}." for cause in causes[:1]]
 
 
 def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:
@@ -157,4 +170,7 @@ def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:
             "dataset.record_element_type decides the size of an element",
         ),
         (True, ("dataset.generation_buffer_size",), "files are generated in small blocks"),
+        (dataset.format != "mmap_indexed_binary", ("reader.dont_use_mmap",), "this format is never mapped"),
+        (bool(dataset.key), ("dataset.num_dset_per_record",) * (not from_manifest), "dataset.key names one dataset"),
+        (bool(dataset.key), ("dataset.parquet.columns",) * (not from_manifest), "dataset.key names one column"),
     ]

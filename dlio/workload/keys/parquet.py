@@ -8,8 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from dlio.workload.keys import Section, declare
 from dlio.workload.values import Count, Whole, Word
 
-_MOST_COLUMNS = 10_000
-
 ColumnType = Literal[
     "float32", "float16", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "bool", "string", "binary", "list",
@@ -17,16 +15,28 @@ ColumnType = Literal[
 
 
 class Column(Section):
-    """With a `count`, it stands for so many columns, named `<name>_0`, `<name>_1` and so on."""
+    """With `at`, it stands for a column at each of those places in the file, named `<name>_<place>`."""
 
     name: str = Field(min_length=1)
     dtype: Annotated[ColumnType, Word] = "float32"
     size: Count = 1
     read: bool = True
-    count: Annotated[Count, Field(le=_MOST_COLUMNS)] = 1
+    at: tuple[Whole, ...] = ()
 
-    def names(self) -> list[str]:
-        return [self.name] if self.count == 1 else [f"{self.name}_{number}" for number in range(self.count)]
+
+def spelt_out(entries: tuple[Column, ...]) -> list[Column]:
+    """Return an entry for each column, in the file's order. Those without `at` take the places that are left."""
+    total = sum(len(entry.at) or 1 for entry in entries)
+    placed = {place: entry for entry in entries for place in entry.at}
+    others, digits = [entry for entry in reversed(entries) if not entry.at], len(str(total - 1))
+    if len(placed) + len(others) < total or max(placed, default=-1) >= total:
+        raise ValueError(f"should have places in `at` that differ, and are under its count of columns, {total}")
+    return [
+        placed[place].model_copy(update={"name": f"{placed[place].name}_{place:0{digits}}"})
+        if place in placed
+        else others.pop()
+        for place in range(total)
+    ]
 
 
 def _named(entry: Any) -> Any:
@@ -34,9 +44,7 @@ def _named(entry: Any) -> Any:
 
 
 def _distinct(columns: tuple[Column, ...]) -> tuple[Column, ...]:
-    if sum(column.count for column in columns) > _MOST_COLUMNS:
-        raise ValueError(f"should have at most {_MOST_COLUMNS:,} columns")
-    for name, times in Counter(name for column in columns for name in column.names()).items():
+    for name, times in Counter(column.name for column in spelt_out(columns)).items():
         if times > 1:
             raise ValueError(f"should name the column {name} only once")
     if columns and not any(column.read for column in columns):
@@ -47,7 +55,7 @@ def _distinct(columns: tuple[Column, ...]) -> tuple[Column, ...]:
 class Parquet(Section):
     columns: Annotated[tuple[Annotated[Column, BeforeValidator(_named)], ...], AfterValidator(_distinct)] = declare(
         (),
-        "Entries of `{name, dtype, size, read, count}`, or names. Only those with `read: true`, the default, are read. "
+        "Entries of `{name, dtype, size, read, at}`, or names. Only those with `read: true`, the default, are read. "
         "Unset: all are read, and one is generated.",
     )
     row_group_size: Count | None = declare(None, "Rows in a generated row group. Unset: 1,024, or what fits 32 MiB.")

@@ -1,0 +1,6 @@
+from typing import final
+
+from dlio._native.reads import Reader
+
+@final
+class MappedReader(Reader): ...

@@ -1,0 +1,138 @@
+"""Reads that copy from a memory map of the file, so that page faults do the I/O."""
+
+cimport cython
+from libc.errno cimport errno
+from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mmap, munmap
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport close
+
+from dlio._native.clock cimport nap_until, now_ns
+from dlio._native.reads cimport (
+    DONE, LONGEST_NAP_NS, SHORT, STOPPED, Meter, Reader, shared_load, shared_store, shared_swap,
+)
+from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE
+
+cdef enum:
+    # The states of a file's entry in the table of maps.
+    UNMAPPED = 0
+    BEING_MAPPED = 1
+    MAPPED = 2
+
+
+cdef struct Map:
+    uint8_t* start
+    int64_t size, state
+
+
+cdef int make_map(Map* made, int fd) noexcept nogil:
+    # Touching a page beyond the file's end would kill the process, so the map is of what the file holds now.
+    cdef struct_stat status
+    cdef void* start
+    made.start, made.size = NULL, 0
+    if fstat(fd, &status):
+        return errno
+    if status.st_size:
+        start = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, fd, 0)
+        if start == MAP_FAILED:
+            return errno
+        made.start, made.size = <uint8_t*>start, status.st_size
+    return DONE
+
+
+cdef void unmap(Map* made) noexcept nogil:
+    if made.start:
+        munmap(made.start, made.size)
+    made.start, made.size, made.state = NULL, 0, UNMAPPED
+
+
+@cython.final
+cdef class MappedReader(Reader):
+    """A file is mapped for as long as it is open. Each copy of up to a transfer counts as a read."""
+
+    cdef Map* maps
+    cdef int64_t files
+
+    def __cinit__(self):
+        self.maps = <Map*>calloc(self.paths.count + 1, sizeof(Map))
+        if not self.maps:
+            raise MemoryError
+        self.files = self.paths.count
+
+    def __dealloc__(self):
+        cdef int64_t file
+        for file in range(self.files if self.open_now else 0):
+            unmap(&self.maps[file])
+        free(self.maps)
+
+    cdef int share_map(self, Map* shared, int fd) noexcept nogil:
+        cdef int outcome
+        while shared_load(&shared.state) != MAPPED:
+            if shared_load(&self.stopped):
+                return STOPPED
+            if shared_swap(&shared.state, UNMAPPED, BEING_MAPPED):
+                outcome = make_map(shared, fd)
+                shared_store(&shared.state, MAPPED if outcome == DONE else UNMAPPED)
+                return outcome
+            nap_until(now_ns() + 10000)
+        return DONE
+
+    cdef int copy(
+        self, const Map* source, const int64_t* request, uint8_t* out, int64_t* moved, Meter meter
+    ) noexcept nogil:
+        cdef int64_t size, began, ended, due
+        if request[LENGTH] > source.size - request[OFFSET] or request[OFFSET] < 0:
+            moved[0] = max(source.size - request[OFFSET], <int64_t>0)
+            return SHORT
+        while moved[0] < request[LENGTH]:
+            if shared_load(&self.stopped):
+                return STOPPED
+            size = min(request[LENGTH] - moved[0], self.transfer_size)
+            began = meter.since_ns = now_ns()
+            memcpy(out + moved[0], source.start + request[OFFSET] + moved[0], size)
+            ended = now_ns()
+            if self.throttle.active:
+                due = self.throttle.due_ns(began, ended - began, size)
+                while ended < due and not shared_load(&self.stopped):
+                    nap_until(min(due, ended + LONGEST_NAP_NS))
+                    ended = now_ns()
+            meter.reads.record(ended - began)
+            meter.bytes_read += size
+            moved[0] += size
+        return DONE
+
+    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None):
+        """Read every request, whole, into `buffer`."""
+        cdef Py_ssize_t i = 0
+        cdef int64_t moved = 0
+        cdef int fd = 0, outcome = DONE
+        cdef bint once
+        cdef Map own
+        cdef Map* source
+        self.check(requests, buffer)
+        with nogil:
+            for i in range(requests.shape[0]):
+                once, moved = requests[i, FLAGS] & ONCE, 0
+                fd = self.descriptor(requests[i, FILE], &once, meter)
+                if fd < 0:
+                    outcome = -fd
+                    break
+                source = &own if once else &self.maps[requests[i, FILE]]
+                outcome = make_map(source, fd) if once else self.share_map(source, fd)
+                if outcome == DONE:
+                    outcome = self.copy(source, &requests[i, 0], &buffer[requests[i, AT]], &moved, meter)
+                if once:
+                    unmap(source)
+                    close(fd)
+                if outcome != DONE:
+                    break
+            meter.since_ns = 0
+        if outcome != DONE:
+            raise self.error(&requests[i, 0], outcome, moved, fd < 0)
+
+    cdef void close_file(self, int64_t file) noexcept nogil:
+        if 0 <= file < self.files and self.maps[file].state == MAPPED:
+            unmap(&self.maps[file])
+        Reader.close_file(self, file)

@@ -1,0 +1,172 @@
+"""What JPEG and PNG share. A file is one sample: its bytes, or the pixels that Pillow makes of them."""
+
+import io
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import AT, FILE, LENGTH, SAMPLE, Bytes, Ints, table
+from dlio._native.framing import check_images
+from dlio._native.paths import Paths
+from dlio.errors import DamageError, DlioError, UsageError, damaged
+from dlio.formats.base import Description, Format, Index, Job, Layout, Writer, first_difference
+from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+_LARGEST_BYTES = 1 << 30  # an image is put together in memory
+_LONGEST_SIDE = 65_500  # libjpeg's
+_HEAD_BYTES = 4096
+
+
+def opened(file: Any) -> Any:
+    """Either format is taken under either name, since ImageNet itself has a PNG that is named as a JPEG."""
+    from PIL import Image
+
+    return Image.open(file, formats=("JPEG", "PNG"))
+
+
+def rgb_of(image: Any) -> Bytes:
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _pillow_says(error: Exception) -> str:
+    return "Pillow finds no image in it" if "cannot identify" in str(error) else f"Pillow says: {error}".rstrip(".")
+
+
+def _heading(source: Source) -> tuple[int, int, str]:
+    """Return an image's height, width and mode."""
+    buffered = io.BufferedReader(source, _HEAD_BYTES)
+    try:
+        image = opened(buffered)
+    except DlioError:
+        raise
+    except Exception as error:  # Pillow's are of many types
+        raise damaged(source.path, 0, _pillow_says(error)) from None
+    finally:
+        buffered.detach()
+    return image.height, image.width, image.mode
+
+
+def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    layout = Layout(1, 0, source.size, record_bytes=source.size)
+    if workload.dataset.decode_images:
+        layout.shape = (*_heading(source)[:2], 3)
+        layout.decoded_bytes = math.prod(layout.shape)
+    return layout
+
+
+def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    height, width, mode = _heading(source)
+    return Description(f"an image a file; the first has {width} x {height} pixels, in mode {mode}")
+
+
+class ImageWriter(Writer):
+    """The pixels are as many as fit in the file's size. The few bytes that they leave over are a comment."""
+
+    channels: tuple[int, ...]
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        dims, size = recipe.record_dims, recipe.record_length_bytes
+        if dims and (len(dims) not in (2, 3) or (*dims, 1)[2] not in self.channels or max(dims) > _LONGEST_SIDE):
+            raise UsageError(
+                f"dataset.record_dims is {list(dims)}. For {recipe.format}, give [height, width] or [height, width, "
+                f"channels], with sides of up to {_LONGEST_SIDE:,} and one of {list(self.channels)} channels."
+            )
+        if size > _LARGEST_BYTES or (size < SMALLEST_IMAGE_BYTES and not dims):
+            raise UsageError(
+                f"a generated image has from {SMALLEST_IMAGE_BYTES} bytes to 1 GiB, not {size:,}. "
+                "Change dataset.record_length_bytes, or use npy."
+            )
+
+    @abstractmethod
+    def image(self, file: int) -> Bytes:
+        """Return the whole of a file."""
+
+    def noise(self, file: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        self.recipe.content.fill(data, file, 0, size)
+        return data
+
+    def file_bytes(self, record_bytes: float) -> float:
+        return record_bytes + SMALLEST_IMAGE_BYTES * bool(self.recipe.record_dims)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        sink.write(self.image(file))
+        return 0
+
+
+def nearly_square(cells: int, extra_a_row: int = 0) -> tuple[int, int]:
+    """Return the height and width, up to about 4:3, that leave the fewest of so many cells over."""
+    side = max(1, math.isqrt(cells) - extra_a_row)
+    widths = np.arange(side, side + side // 6 + 1)
+    width = int(widths[np.argmin(cells % (widths + extra_a_row))])
+    return cells // (width + extra_a_row), width
+
+
+class _Index(Index):
+    """The files' sizes say all that is needed, so that one layout can stand for files of any sizes."""
+
+    one_a_file = True
+
+    def __init__(
+        self,
+        writer: Callable[[Recipe], ImageWriter],
+        paths: Paths,
+        file_bytes: Ints,
+        layouts: Sequence[Layout],
+        workload: Workload,
+    ) -> None:
+        if len(layouts) == 1:
+            mean = float(file_bytes.mean())
+            layouts = [replace(layouts[0], stride=round(mean), record_bytes=mean)]
+        super().__init__(paths, file_bytes, layouts, workload)
+        self._writer, self.copies = writer, workload.dataset.decode_images
+        self._decoded_bytes = self.column(lambda layout: layout.decoded_bytes)
+
+    def sample_sizes(self, layout: Layout) -> Ints:
+        return self.file_bytes if len(self.layouts) == 1 else super().sample_sizes(layout)
+
+    def locate(self, samples: Ints) -> Ints:
+        pieces = table(len(samples))
+        pieces[:, FILE], pieces[:, SAMPLE] = samples[:, FILE], np.arange(len(samples))
+        pieces[:, LENGTH] = self.file_bytes[samples[:, FILE]]
+        if self.copies:
+            samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
+        return pieces
+
+    def decode(self, job: Job) -> None:
+        check_images(job.raw, job.pieces, self.verify)
+        if not self.copies:
+            super().decode(job)
+            return
+        for row, (sample, piece) in enumerate(zip(job.samples.tolist(), job.pieces.tolist(), strict=True)):
+            try:
+                pixels = rgb_of(opened(io.BytesIO(job.raw[piece[AT] : piece[AT] + piece[LENGTH]].data)))
+            except Exception as error:
+                raise DamageError(0, _pillow_says(error), row) from None
+            if pixels.shape != self.layout(sample[FILE]).shape:
+                raise DamageError(0, "it has other dimensions than it had when it was indexed", row)
+            job.out[sample[AT] : sample[AT] + sample[LENGTH]] = pixels.reshape(-1)
+
+    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+        writer = self._writer(recipe)
+        for row, (file, at, length, *_) in enumerate(job.pieces.tolist()):
+            if found := first_difference(job.raw[at : at + length], writer.image(file)):
+                return row, *found
+        return None
+
+
+def image_format(title: str, writer: Callable[[Recipe], ImageWriter]) -> Format:
+    def scans_one(workload: Workload) -> bool:
+        return not workload.dataset.decode_images
+
+    return Format(title, "indexed", (), _scan, partial(_Index, writer), writer, _describe, scans_one=scans_one)

@@ -1,0 +1,105 @@
+"""DLIO's indexed binary: samples with nothing around them, and two files of their 64-bit offsets and sizes."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.paths import Paths
+from dlio.errors import DlioError, damaged
+from dlio.formats.base import BLOCK_BYTES, ApartIndex, Description, Format, Index, Layout, Writer
+from dlio.formats.recipe import Recipe
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+_OFFSETS, _SIZES = ".off.idx", ".sz.idx"
+_ENTRY = np.dtype("<i8")
+
+
+def _companion(source: Source, suffix: str) -> Source:
+    found = source.beside(suffix)
+    if found is None:
+        raise DlioError(f"{source.path}{suffix} is missing, and says where the samples lie. Restore it.")
+    if found.size % _ENTRY.itemsize:
+        raise damaged(found.path, found.size, "it ends inside an entry")
+    return found
+
+
+def _entries(source: Source, offsets: Source, sizes: Source) -> Iterator[tuple[Ints, Ints]]:
+    """Yield the offsets and sizes of the samples, a block at a time."""
+    for at in range(0, offsets.size, BLOCK_BYTES):
+        starts, lengths = (file.read_at(at, BLOCK_BYTES).view(_ENTRY) for file in (offsets, sizes))
+        for row in np.flatnonzero((starts < 0) | (lengths < 0) | (lengths > source.size - starts))[:1].tolist():
+            start, length = int(starts[row]) % 2**64, int(lengths[row]) % 2**64
+            what = f"its sample {at // _ENTRY.itemsize + row} has {length} bytes from offset {start}"
+            raise damaged(source.path, source.size, f"it ends there, and its index files say that {what}")
+        yield starts, lengths
+
+
+def _even(entries: Iterator[tuple[Ints, Ints]]) -> Layout | None:
+    """Return the layout of samples of one size that lie end to end. That takes no memory for each."""
+    layout = Layout(0)
+    for starts, lengths in entries:
+        if not layout.count:
+            layout.start, layout.stride = int(starts[0]), int(lengths[0])
+        expected = layout.start + layout.stride * np.arange(layout.count, layout.count + len(starts))
+        if (lengths != layout.stride).any() or (starts != expected).any():
+            return None
+        layout.count += len(starts)
+    return layout
+
+
+def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    offsets, sizes = _companion(source, _OFFSETS), _companion(source, _SIZES)
+    wanted = recipe.num_samples_per_file * _ENTRY.itemsize if recipe else max(offsets.size, sizes.size)
+    for file in (offsets, sizes):
+        if file.size != wanted:
+            raise damaged(file.path, min(file.size, wanted), f"it has {file.size} bytes, and should have {wanted}")
+    if recipe:
+        size = source.size // recipe.num_samples_per_file
+        shape = recipe.record_dims or (-1,)
+        return Layout(recipe.num_samples_per_file, 0, size, record_bytes=size, dtype=recipe.dtype, shape=shape)
+    if not wanted and source.size:
+        raise damaged(offsets.path, 0, f"it is empty, and {source.path} is not")
+    layout = _even(_entries(source, offsets, sizes))
+    if layout is None:
+        starts, lengths = map(np.concatenate, zip(*_entries(source, offsets, sizes), strict=True))
+        bounds = starts[0] + np.concatenate(([0], np.cumsum(lengths)))
+        layout = Layout(len(starts), int(starts[0]), bounds=bounds)
+        layout.detail = None if (starts == bounds[:-1]).all() else starts
+    layout.record_bytes = layout.stored_bytes / max(layout.count, 1)
+    return layout
+
+
+def _index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> Index:
+    return (Index if all(x.detail is None for x in layouts) else ApartIndex)(paths, file_bytes, layouts, workload)
+
+
+def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    return Description(f"samples {'end to end' if layout.detail is None else 'apart'}, as {_OFFSETS} and {_SIZES} say")
+
+
+class _Writer(Writer):
+    def file_bytes(self, record_bytes: float) -> float:
+        return self.recipe.num_samples_per_file * (record_bytes + 2 * _ENTRY.itemsize)
+
+    def read_share(self, workload: Workload) -> float:
+        size = self.recipe.record_length_bytes
+        return self.recipe.num_samples_per_file * size / self.file_bytes(size)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        sink.seek(rows.start * self.recipe.size_in(file))
+        for block in self.blocks(file, rows):
+            sink.write(block)
+        return 0
+
+    def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
+        size, count, step = self.recipe.size_in(file), self.recipe.num_samples_per_file, BLOCK_BYTES // _ENTRY.itemsize
+        for first in range(0, count, step):
+            rows = np.arange(first, min(first + step, count), dtype=_ENTRY)
+            sink.write(rows * size if suffix == _OFFSETS else np.full_like(rows, size))
+
+
+FORMAT = Format("Indexed binary", "indexed", (), _scan, _index, _Writer, _describe, (_OFFSETS, _SIZES))

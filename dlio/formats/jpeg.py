@@ -1,0 +1,68 @@
+"""JPEG. A generated one is baseline, with Huffman tables under which nearly any byte is one coefficient.
+
+So random bytes are the image data, a byte for each pixel, with no encoder, and the file's size is known beforehand.
+"""
+
+import functools
+import struct
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio._native.framing import to_jpeg_scan
+from dlio.formats.images import ImageWriter, image_format, nearly_square
+
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_BLOCK_BYTES = 64
+_COMMENT_HEAD_BYTES = 4
+# One code of each length from 1 to 7 bits, for a value of 7 down to 1 bits after no zeros.
+_CODES = bytes([1] * 7 + [0] * 9) + bytes(range(7, 0, -1))
+
+
+def _segment(marker: int, body: bytes) -> bytes:
+    return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+
+def _opening() -> bytes:
+    return _START + _segment(0xE0, b"JFIF\0" + struct.pack(">BBBHHBB", 1, 1, 0, 1, 1, 0, 0))
+
+
+def _tables(height: int, width: int, channels: int) -> bytes:
+    """Return the quantiser, the frame's header, the Huffman tables and the scan's header."""
+    numbers = range(1, channels + 1)
+    frame = struct.pack(">BHHB", 8, height, width, channels) + b"".join(bytes([n, 0x11, 0]) for n in numbers)
+    scan = bytes([channels]) + b"".join(bytes([n, 0]) for n in numbers) + b"\0\x3f\0"
+    bodies = {0xDB: b"\0" + b"\1" * 64, 0xC0: frame, 0xC4: b"\0" + _CODES + b"\x10" + _CODES, 0xDA: scan}
+    return b"".join(_segment(marker, body) for marker, body in bodies.items())
+
+
+@functools.lru_cache(64)
+def _frame(size: int, dims: tuple[int, ...]) -> tuple[Bytes, int, Bytes, int]:
+    """Return what comes before the comment's text, its length, what comes after it, and the bytes of the scan."""
+    if dims:
+        height, width, channels = (*dims, 1)[:3]
+        blocks, spare = -(-height // 8) * -(-width // 8) * channels, 0
+    else:
+        room = size - len(_opening() + _tables(8, 8, 1) + _END) - _COMMENT_HEAD_BYTES
+        down, across = nearly_square(room // _BLOCK_BYTES)
+        height, width, channels, blocks = 8 * down, 8 * across, 1, down * across
+        spare = room - blocks * _BLOCK_BYTES
+    before, after = _opening() + struct.pack(">BBH", 0xFF, 0xFE, spare + 2), _tables(height, width, channels)
+    return np.frombuffer(before, np.uint8), spare, np.frombuffer(after, np.uint8), blocks * _BLOCK_BYTES
+
+
+class _Writer(ImageWriter):
+    channels = (1, 3)
+
+    def image(self, file: int) -> Bytes:
+        dims = self.recipe.record_dims
+        before, spare, after, scan_bytes = _frame(self.recipe.size_in(file), dims)
+        scan_at = len(before) + spare + len(after)
+        data = self.noise(file, scan_at + scan_bytes + len(_END))
+        data[: len(before)], data[scan_at - len(after) : scan_at], data[-2:] = before, after, tuple(_END)
+        data[len(before) : len(before) + spare] &= 0xFE  # so that no search for a marker finds one there
+        to_jpeg_scan(data[scan_at:-2], (*dims, 1, 1, 1)[2])
+        return data
+
+
+FORMAT = image_format("JPEG", _Writer)

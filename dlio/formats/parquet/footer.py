@@ -1,0 +1,66 @@
+"""Footers that describe one row group's selected columns, as they lie in a buffer.
+
+pyarrow decodes only with a footer, and a file's own can take a hundred megabytes once parsed. So it is parsed once, for
+the index, and each row group is then shown to pyarrow as a small file of its own. The numbers are Parquet's Thrift.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from dlio._native.columns import Bytes
+from dlio._native.parquet import schema_elements
+
+MAGIC = b"PAR1"
+TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
+# By pyarrow's names. It calls Hadoop's framing of LZ4 "UNKNOWN", or "LZ4_HADOOP".
+CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "UNKNOWN": 5, "LZ4_HADOOP": 5, "ZSTD": 6, "LZ4": 7}
+
+
+def _varint(value: int) -> bytes:
+    out = bytearray()
+    while value > 0x7F:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    out.append(value)
+    return bytes(out)
+
+
+def _integer(value: int) -> bytes:
+    return _varint(2 * value)
+
+
+def _structs(items: Sequence[bytes]) -> bytes:
+    return b"\xfc" + _varint(len(items)) + b"".join(items)
+
+
+def pruned_schema(footer: Bytes, wanted: Iterable[bool]) -> bytes:
+    """Return the schema of a footer with only those of its leaves that are `wanted`."""
+    elements, flags = iter(schema_elements(footer)), iter(wanted)
+
+    def subtree() -> Iterator[bytes]:
+        before, children, after = next(elements)
+        if not children:
+            if next(flags):
+                yield before + (b"" if children is None else _integer(0)) + after
+        elif kept := [found for _ in range(children) if (found := list(subtree()))]:
+            yield before + _integer(len(kept)) + after
+            for child in kept:
+                yield from child
+
+    return _structs(list(subtree()))
+
+
+def chunk_entry(kind: int, codec: int, values: int, at: int, size: int) -> bytes:
+    """Describe a column's chunk. Any dictionary is its first page, where pyarrow finds it unasked."""
+    sized = _integer(size)
+    # The type, no encodings, no path, the codec, the count of values, both sizes, and the first page's offset.
+    return b"\x26\0\x1c\x15%c\x19\x05\x19\x08\x15%c\x16%b\x16%b\x16%b\x26%b\0\0" % (
+        2 * kind, 2 * codec, _integer(values), sized, sized, _integer(at)
+    )  # fmt: skip
+
+
+def small_file(schema: bytes, rows: int = 0, chunks: Sequence[bytes] = ()) -> bytes:
+    """Return a file of nothing but its footer, with one row group if there are `chunks`."""
+    counted = b"\x16" + _integer(rows)
+    groups = [b"\x19" + _structs(chunks) + b"\x16\0" + counted + b"\0"] if chunks else []
+    footer = b"\x15\x02\x19" + schema + counted + b"\x19" + _structs(groups) + b"\0"
+    return MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC

@@ -1,0 +1,68 @@
+"""Where the selected columns of a file's row groups lie, and how a group's bytes become rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints, table
+from dlio._native.parquet import Rows, plain_rows
+from dlio.errors import damaged
+from dlio.formats.parquet.footer import chunk_entry, small_file
+from dlio.formats.parquet.leaves import Leaf, arrow, columns_of
+
+
+def pyarrow_says(error: Exception) -> str:
+    return f"pyarrow says: {(str(error).strip() or type(error).__name__).splitlines()[0].rstrip('.')}"
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The arrays have a row for each group, and a column for each leaf."""
+
+    schema: bytes
+    leaves: tuple[Leaf, ...]
+    types: tuple[int, ...]
+    first_rows: Ints  # and last the count of all
+    offsets: NDArray[Any]
+    sizes: NDArray[Any]
+    values: NDArray[Any]
+    codecs: NDArray[Any]
+    plain: Ints | None  # each leaf's part of the table that `plain_rows` takes, where all could be plain
+
+    def requests(self, file: int, group: int) -> Ints:
+        """Return the ranges of a group's chunks, to lie end to end in a buffer. Neighbours are one request."""
+        offsets, sizes = self.offsets[group].astype(np.int64), self.sizes[group].astype(np.int64)
+        firsts = np.flatnonzero(np.concatenate(([True], offsets[1:] != (offsets + sizes)[:-1])))
+        requests = table(len(firsts))
+        requests[:, FILE], requests[:, OFFSET] = file, offsets[firsts]
+        requests[:, LENGTH] = lengths = np.add.reduceat(sizes, firsts)
+        requests[:, AT] = np.cumsum(lengths) - lengths
+        return requests
+
+    def rows(self, path: str, group: int, raw: Bytes, *, verify: bool) -> Rows:
+        """Decode what `requests` has read."""
+        count, sizes = int(self.first_rows[group + 1] - self.first_rows[group]), self.sizes[group].astype(np.int64)
+        places = np.cumsum(sizes) - sizes
+        # pyarrow spends most of its time on levels and copies that plain values without nulls do not need.
+        if self.plain is not None and (rows := plain_rows(raw, np.column_stack((places, sizes, self.plain)), count)):
+            return rows
+        pa, figures = arrow(), (self.codecs[group], self.values[group], places, sizes)
+        chunks = list(map(chunk_entry, self.types, *(figure.tolist() for figure in figures)))
+        try:
+            metadata = pa.parquet.read_metadata(pa.BufferReader(small_file(self.schema, count, chunks)))
+            file = pa.parquet.ParquetFile(
+                pa.BufferReader(pa.py_buffer(raw)),
+                metadata=metadata,
+                pre_buffer=False,
+                page_checksum_verification=verify,
+            )
+            found = file.read_row_group(0, use_threads=False)
+            if found.num_rows != count:
+                raise ValueError(f"it has {found.num_rows} rows, and not {count}")
+            arrays = [x.chunk(0) if x.num_chunks == 1 else pa.concat_arrays(x.chunks) for x in found.columns]
+            return Rows(count, columns_of(arrays, self.leaves))
+        except (pa.ArrowException, OSError, ValueError) as error:
+            reason = f"its row group {group} does not decode. {pyarrow_says(error)}"
+            raise damaged(path, int(self.offsets[group].min()), reason) from None

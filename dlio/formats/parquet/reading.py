@@ -1,0 +1,59 @@
+"""Parquet's index. Offsets are into a file's decoded rows, as if they lay end to end."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlio._native.columns import AT, FILE, ID, LENGTH, ROW, Bytes, Ints
+from dlio._native.parquet import Rows
+from dlio._native.paths import Paths
+from dlio.errors import DlioError
+from dlio.formats.base import GroupedIndex, Job, Layout, differs, first_difference
+from dlio.formats.parquet.groups import Groups
+from dlio.formats.parquet.writing import columns_in, generated_rows
+from dlio.formats.recipe import Recipe
+from dlio.workload import Workload
+
+
+class ParquetIndex(GroupedIndex):
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        self.together = max(int(np.diff(x.detail.first_rows).max()) if x.count else 1 for x in layouts)
+        self._chunk_bytes = self.total(lambda x: int(x.detail.sizes.sum()) if x.count else 0)
+        self.read_share = self._chunk_bytes / int(file_bytes.sum())
+
+    def own_bytes(self) -> float:
+        return self._chunk_bytes / self.samples
+
+    def _groups(self, file: int) -> Groups:
+        groups: Groups = self.layout(file).detail
+        return groups
+
+    def group_bounds(self, file: int) -> Ints:
+        layout, rows = self.layout(file), self._groups(file).first_rows
+        return rows * layout.stride if layout.bounds is None else layout.bounds[rows]
+
+    def group_requests(self, file: int, group: int) -> Ints:
+        return self._groups(file).requests(file, group)
+
+    def decode_group(self, file: int, group: int, raw: Bytes) -> Rows:
+        return self._groups(file).rows(self.paths[file], group, raw, verify=self.verify)
+
+    def decode_generated(self, job: Job, recipe: Recipe) -> None:
+        self.decode(job)
+        apart = (np.diff(job.samples[:, ID]) != 1) | (np.diff(job.samples[:, FILE]) != 0)
+        apart |= np.diff(job.samples[:, AT]) != job.samples[:-1, LENGTH]
+        for run in np.split(job.samples, np.flatnonzero(apart) + 1):
+            file, at, row = run[0, [FILE, AT, ROW]].tolist()
+            names = {leaf.name for leaf in self._groups(file).leaves}
+            generated = generated_rows(recipe, file, range(row, row + len(run)))
+            kept = [(x, data) for x, data in zip(columns_in(recipe, file), generated, strict=True) if x.name in names]
+            wanted = np.concatenate([data for _, data in kept], axis=1)
+            if found := first_difference(job.out[at : at + wanted.size], wanted.reshape(-1)):
+                sample, within = divmod(found[0], wanted.shape[1])
+                ends = np.cumsum([column.row_bytes for column, _ in kept])
+                name = kept[np.searchsorted(ends, within, "right")][0].name
+                raise DlioError(
+                    f"{self.paths[file]} is corrupt: byte {within} of its sample {row + sample}, in the column {name}, "
+                    f"{differs(*found[1:])}. Restore the file or make it again."
+                )

@@ -1,0 +1,196 @@
+"""Reads a Parquet file's footer. Where rows vary in size, only decoding them all can tell their sizes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import Bytes, Ints
+from dlio.errors import ChoiceError, DamageError, UsageError, damaged
+from dlio.formats.base import Description, Layout
+from dlio.formats.limits import check_expansion
+from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, pruned_schema, small_file
+from dlio.formats.parquet.groups import Groups, pyarrow_says
+from dlio.formats.parquet.leaves import Leaf, arrow, leaves_of
+from dlio.formats.parquet.writing import columns_in, selected, wanted_names
+from dlio.formats.recipe import Recipe
+from dlio.storage.source import Source
+from dlio.workload import Workload
+from dlio.workload.keys.parquet import spelt_out
+
+_TAIL_BYTES = 8
+_VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
+
+
+def _footer(source: Source) -> tuple[Bytes, Any]:
+    """Return the footer with the tail after it, and pyarrow's reading of it."""
+    pa, end = arrow(), max(0, source.size - _TAIL_BYTES)
+    tail = source.read_at(end, _TAIL_BYTES).tobytes()
+    if tail[4:] == b"PARE":
+        raise UsageError(f"{source.path} is encrypted, and dlio has no keys. Give it a plain copy.")
+    length = int.from_bytes(tail[:4], "little")
+    if tail[4:] != MAGIC or length > end - len(MAGIC):
+        raise damaged(source.path, end, "it does not end as a Parquet file does")
+    footer = source.read_at(end - length, length + _TAIL_BYTES)
+    try:
+        return footer, pa.parquet.read_metadata(pa.BufferReader(pa.py_buffer(footer)))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise damaged(source.path, end - length, f"its footer does not parse. {pyarrow_says(error)}") from None
+
+
+def _leaves(metadata: Any) -> list[Leaf]:
+    return [leaf for field in metadata.schema.to_arrow_schema() for leaf in leaves_of(field.name, field.type)]
+
+
+def _select(path: str, leaves: list[Leaf], workload: Workload) -> list[bool]:
+    wanted, known = wanted_names(workload), [leaf.name for leaf in leaves]
+    for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
+        key = "dataset.key" if workload.dataset.key else "dataset.parquet.columns"
+        choices = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
+        raise ChoiceError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
+    return [selected(name, wanted) for name in known]
+
+
+def _as_decoded(stated: Leaf, decoded: Leaf, in_list: bool) -> Leaf:
+    """Only the file's own footer knows which lists have a fixed size, and only the small one what pyarrow will give."""
+    if not in_list or decoded.shape == (0,):
+        return decoded._replace(name=stated.name)
+    return stated._replace(dtype=decoded.dtype, shape=stated.shape if stated.dtype == decoded.dtype else None)
+
+
+def _plain(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
+    """Return how the leaves lie, if they would be stored as they are delivered in pages of plain values."""
+    rows = []
+    for column, leaf in zip(columns, leaves, strict=True):
+        stored = column.length if column.physical_type == TYPES[-1] else _VALUE_BYTES.get(column.physical_type)
+        width, listed = leaf.row_bytes, column.max_repetition_level > 0
+        if not stored or not width or width >= 2**31 or column.logical_type.type == "DECIMAL":
+            return None
+        if listed and (width % stored or (column.physical_type != TYPES[-1] and stored != leaf.dtype.itemsize)):
+            return None
+        if not listed and width > stored:
+            return None
+        rows.append((width // stored if listed else 1, stored, listed + (column.max_definition_level > 0), width))
+    return np.array(rows, np.int64)
+
+
+def _chunks(source: Source, metadata: Any, numbers: list[int]) -> tuple[Ints, Ints]:
+    """Return the rows of each group that has any, and its chunks' offsets, sizes, values, codecs and decoded sizes."""
+    counts, chunks = [], []
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if group.num_rows:
+            counts.append(group.num_rows)
+            for chunk in map(group.column, numbers):
+                if chunk.file_path or chunk.compression not in CODECS:
+                    what = "in other files" if chunk.file_path else f"compressed with {chunk.compression}"
+                    raise UsageError(f"{source.path} has its data {what}, which dlio does not read.")
+                first, dictionary = chunk.data_page_offset, chunk.dictionary_page_offset
+                offset = dictionary if dictionary and dictionary < first else first
+                sizes = chunk.total_compressed_size, chunk.num_values
+                chunks.append((offset, *sizes, CODECS[chunk.compression], chunk.total_uncompressed_size))
+    found = np.array(chunks, np.int64).reshape(len(counts), len(numbers), 5).transpose(2, 0, 1)
+    if counts and (min(counts) < 0 or found.min() < 0 or (found[1] > source.size - found[0]).any()):
+        raise damaged(source.path, source.size, "its footer places data outside it")
+    check_expansion(source.path, int(found[4].sum(dtype=float)), source.size)
+    return np.array(counts, np.int64), found
+
+
+def _small(values: Ints) -> NDArray[Any]:
+    """A dataset may have tens of millions of chunks."""
+    return values.astype(np.min_scalar_type(values.max()))
+
+
+def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups | None:
+    pa, (footer, metadata) = arrow(), _footer(source)
+    try:
+        stated = _leaves(metadata)
+        wanted = _select(source.path, stated, workload)
+        numbers = np.flatnonzero(wanted).tolist()
+        counts, chunks = _chunks(source, metadata, numbers)
+        if not chunks.size:
+            return None
+        schema, columns = pruned_schema(footer, wanted), list(map(metadata.schema.column, numbers))
+        decoded = _leaves(pa.parquet.read_metadata(pa.BufferReader(small_file(schema))))
+        leaves = [
+            _as_decoded(stated[number], leaf, column.max_repetition_level > 0)
+            for number, leaf, column in zip(numbers, decoded, columns, strict=True)
+        ]
+        types = tuple(TYPES.index(column.physical_type) for column in columns)
+    except (pa.ArrowException, OSError, ValueError, IndexError, RuntimeError, DamageError) as error:
+        raise damaged(source.path, source.size - len(footer), f"its footer is unsound. {pyarrow_says(error)}") from None
+    if recipe:
+        sizes = {column.name: column.size for column in columns_in(recipe, source.file)}
+        leaves = [x._replace(shape=(sizes[x.name],)) if x.shape is None and x.name in sizes else x for x in leaves]
+    plain = None if chunks[3].any() else _plain(columns, leaves)
+    first_rows = np.concatenate(([0], np.cumsum(counts)))
+    offsets, lengths, values, codecs = map(_small, chunks[:4])
+    return Groups(schema, tuple(leaves), types, first_rows, offsets, lengths, values, codecs, plain)
+
+
+def _bounds(source: Source, groups: Groups) -> Ints:
+    bounds = [np.zeros(1, np.int64)]
+    for group in range(len(groups.offsets)):
+        parts = [source.read_at(offset, length) for _, _, length, offset, *_ in groups.requests(0, group).tolist()]
+        rows = groups.rows(source.path, group, np.concatenate(parts), verify=False)
+        bounds.append(bounds[-1][-1] + rows.row_bounds()[1:])
+        check_expansion(source.path, int(bounds[-1][-1]), source.size)
+    return np.concatenate(bounds)
+
+
+def _typed(layout: Layout, leaves: tuple[Leaf, ...]) -> None:
+    if len(leaves) == 1:
+        layout.dtype, layout.shape = leaves[0].dtype, (-1,) if leaves[0].shape is None else leaves[0].shape
+    elif all(leaf.shape is not None for leaf in leaves) and len({leaf.name for leaf in leaves}) == len(leaves):
+        layout.dtype, layout.shape = np.dtype([(leaf.name, leaf.dtype, leaf.shape or ()) for leaf in leaves]), ()
+
+
+def _unlike(workload: Workload, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
+    """Return a note for the first column whose stated type or size is not the file's."""
+    found = {leaf.name: leaf for leaf in leaves if leaf.shape is not None}
+    for entry in (entry for entry in spelt_out(workload.dataset.parquet.columns) if entry.name in found):
+        leaf, stated = found[entry.name], entry.model_fields_set
+        size = math.prod(leaf.shape or ())
+        typed = "dtype" in stated and entry.dtype not in ("string", "binary", "list", leaf.dtype.name)
+        if typed or ("size" in stated and entry.size != size):
+            return (
+                f"The files' column {leaf.name} has {size} of {leaf.dtype}, whatever dataset.parquet.columns says.",
+            )
+    return ()
+
+
+def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    groups = _groups(source, workload, recipe)
+    if groups is None:
+        return Layout(0)
+    layout, widths = Layout(int(groups.first_rows[-1]), detail=groups), [leaf.row_bytes for leaf in groups.leaves]
+    layout.stride = sum(filter(None, widths))
+    check_expansion(source.path, layout.count * max(layout.stride, 1), source.size)
+    if None in widths:
+        layout.stride = 0
+        layout.place(_bounds(source, groups))
+    if not layout.stored_bytes:
+        raise UsageError(f"the selected columns of {source.path} hold no values. Select others.")
+    _typed(layout, groups.leaves)
+    if recipe and recipe.record_dims:
+        layout.shape = recipe.record_dims
+    layout.record_bytes, layout.repeats = layout.stored_bytes / layout.count, not groups.codecs.any()
+    layout.holds = (f"the columns {', '.join(f'{leaf.name} ({leaf.dtype})' for leaf in groups.leaves)}",)
+    layout.notes = _unlike(workload, groups.leaves)
+    return layout
+
+
+def describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    groups: Groups = layout.detail
+    names, rows = tuple(leaf.name for leaf in _leaves(_footer(source)[1])), int(np.diff(groups.first_rows).max())
+    codec = next(name for name, number in CODECS.items() if number == groups.codecs.max())
+    words = f"row groups of up to {rows:,} rows; a sample is a row of {len(groups.leaves)} of the {len(names)} columns"
+    generating: dict[str, Any] = {"row_group_size": rows}
+    if len(groups.leaves) > 1 and all(leaf.row_bytes for leaf in groups.leaves):
+        generating["columns"] = [
+            {"name": f"column{number}", "dtype": "binary" if leaf.dtype == np.uint8 else leaf.dtype.name}
+            | {"size": math.prod(leaf.shape or ())}
+            for number, leaf in enumerate(groups.leaves)
+        ]
+    compression = {"UNCOMPRESSED": "none", "UNKNOWN": "lz4"}.get(codec, codec.lower())
+    return Description(words, compression, workload.dataset.key, names, generating={"parquet": generating})

@@ -1,0 +1,140 @@
+"""Generated Parquet has plain values, and no dictionary, nulls or statistics, so that all its files have one layout."""
+
+from collections.abc import Collection
+from concurrent.futures import Executor
+from itertools import accumulate, pairwise
+from typing import Any, get_args
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.errors import UsageError
+from dlio.formats.base import Writer
+from dlio.formats.parquet.leaves import arrow
+from dlio.formats.recipe import Column, Recipe
+from dlio.storage.sink import Sink
+from dlio.workload import Workload
+from dlio.workload.keys.parquet import ColumnType, spelt_out
+
+_USUAL_ROWS, _USUAL_GROUP_BYTES = 1024, 32 << 20
+_LARGEST_CHUNK_BYTES = 2**31 - 2**20
+_BUFFER_BYTES = 1 << 20
+_CHUNK_OVERHEAD_BYTES = 90  # its page's header, and its entry in the footer
+
+
+def wanted_names(workload: Workload) -> Collection[str] | None:
+    """Return the columns that a workload reads, or None for all."""
+    keys = workload.dataset
+    names = [keys.key] if keys.key else [x.name for x in spelt_out(keys.parquet.columns) if x.read]
+    return dict.fromkeys(names) or None
+
+
+def selected(leaf: str, wanted: Collection[str] | None) -> bool:
+    """The name of a nested column selects all of its members."""
+    return wanted is None or any(name in wanted for name in accumulate(leaf.split("."), "{}.{}".format))
+
+
+def columns_in(recipe: Recipe, file: int) -> tuple[Column, ...]:
+    dtype = "binary" if recipe.dtype == np.uint8 else recipe.record_element_type
+    return recipe.parquet_columns or (Column("data", dtype, recipe.size_in(file) // recipe.dtype.itemsize),)
+
+
+def generated_rows(recipe: Recipe, file: int, rows: range) -> list[Bytes]:
+    """Return each column's bytes, in a row for each of `rows`."""
+    size, columns = recipe.size_in(file), columns_in(recipe, file)
+    data = np.empty((len(rows), size), np.uint8)
+    recipe.content.fill(data.reshape(-1), file * recipe.num_samples_per_file + rows.start, 0, size)
+    parts = [data[:, start:end] for start, end in pairwise(accumulate((x.row_bytes for x in columns), initial=0))]
+    for column, part in zip(columns, parts, strict=True):
+        if column.dtype == "bool":
+            part &= 1
+        elif column.dtype == "string":
+            part[...] = (part & 63) + ord("0")
+    return parts
+
+
+def _stored_bytes(column: Column) -> float:
+    """Parquet has no integers under 32 bits, and gives each string its length and each list a few bytes of levels."""
+    if column.dtype in ("string", "binary"):
+        return column.size + 4 * (column.dtype == "string")
+    each = 1 / 8 if column.dtype == "bool" else 2 if column.dtype == "float16" else max(4, column.element.itemsize)
+    return column.size * each + (column.size > 1) * min(column.size / 8, 5)
+
+
+def _array(column: Column, part: Bytes) -> Any:
+    pa, rows = arrow(), len(part)
+    if column.dtype in ("string", "binary"):
+        data = pa.py_buffer(np.ascontiguousarray(part))
+        if column.dtype == "binary":
+            return pa.Array.from_buffers(pa.binary(column.size), rows, [None, data])
+        offsets = np.arange(rows + 1, dtype=np.int32) * column.size
+        return pa.Array.from_buffers(pa.string(), rows, [None, pa.py_buffer(offsets), data])
+    values = np.ascontiguousarray(part.view(column.element))
+    data = pa.py_buffer(np.packbits(values, bitorder="little") if column.dtype == "bool" else values)
+    kind = pa.from_numpy_dtype(column.element)
+    flat = pa.Array.from_buffers(kind, values.size, [None, data])  # pyarrow.array would import pandas
+    if column.size == 1 and column.dtype != "list":
+        return flat
+    return pa.FixedSizeListArray.from_arrays(flat, type=pa.list_(pa.field("element", kind, False), column.size))
+
+
+class ParquetWriter(Writer):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        arrow()  # so that its absence is said before a folder is made
+        self.splits, self.solid = False, True
+        fitting = max(1, min(_USUAL_ROWS, _USUAL_GROUP_BYTES // recipe.record_length_bytes))
+        self.together = min(recipe.parquet_row_group_size or fitting, recipe.num_samples_per_file)
+        self._columns = columns_in(recipe, 0)
+        if self._columns[0].dtype not in get_args(ColumnType):
+            raise UsageError(f"Parquet has no {recipe.record_element_type}. Change dataset.record_element_type.")
+        if self.together * max(map(_stored_bytes, self._columns)) > _LARGEST_CHUNK_BYTES:
+            raise UsageError(
+                "a column would take 2 GiB in one row group. Lower its size, or dataset.parquet.row_group_size."
+            )
+
+    def _bytes_of(self, columns: Collection[Column]) -> float:
+        rows = self.recipe.num_samples_per_file
+        return rows * sum(map(_stored_bytes, columns))
+
+    def file_bytes(self, record_bytes: float) -> float:
+        chunks = -(-self.recipe.num_samples_per_file // self.together) * len(self._columns)
+        return self._bytes_of(self._columns) * record_bytes / self.recipe.size_in(0) + _CHUNK_OVERHEAD_BYTES * chunks
+
+    def read_share(self, workload: Workload) -> float:
+        wanted = wanted_names(workload)
+        read = self._bytes_of([column for column in self._columns if selected(column.name, wanted)])
+        return read / self.file_bytes(self.recipe.size_in(0))
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        pa, recipe, columns = arrow(), self.recipe, columns_in(self.recipe, file)
+        kinds = (_array(column, np.zeros((1, column.row_bytes), np.uint8)).type for column in columns)
+        schema = pa.schema(pa.field(column.name, kind, False) for column, kind in zip(columns, kinds, strict=True))
+        level = max(1, recipe.compression_level) if recipe.compression in ("gzip", "zstd") else None
+        out = pa.BufferedOutputStream(pa.PythonFile(_Lent(sink), "w"), _BUFFER_BYTES)
+        options = {"compression": recipe.compression, "compression_level": level}
+        with (
+            out,
+            pa.parquet.ParquetWriter(out, schema, use_dictionary=False, write_statistics=False, **options) as writer,
+        ):
+            for start in range(0, len(rows), self.together):
+                parts = generated_rows(recipe, file, rows[start : start + self.together])
+                writer.write_table(
+                    pa.Table.from_arrays(list(map(_array, columns, parts)), schema=schema), self.together
+                )
+        return 0
+
+
+class _Lent:
+    """A sink that pyarrow's closing leaves open."""
+
+    closed = False
+
+    def __init__(self, sink: Sink) -> None:
+        self.write = sink.write
+
+    def close(self) -> None:
+        self.closed = True
+
+    def flush(self) -> None:
+        pass

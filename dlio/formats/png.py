@@ -1,0 +1,61 @@
+"""PNG. A generated one holds random pixels in stored deflate blocks, since they would not compress."""
+
+import functools
+import struct
+
+import numpy as np
+from isal.isal_zlib import adler32
+
+from dlio._native.checksum import crc32
+from dlio._native.columns import Bytes
+from dlio.formats.images import ImageWriter, image_format, nearly_square
+
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by channels
+_BLOCK_BYTES, _BLOCK_HEAD_BYTES = 65_535, 5
+_FIXED_BYTES = len(_SIGNATURE) + 4 * 12 + 13 + 6  # with four chunks, IHDR's fields, and zlib's header and checksum
+
+
+def _chunk(kind: bytes, *parts: bytes | Bytes) -> list[bytes | Bytes]:
+    check = functools.reduce(lambda value, part: crc32(part, value), parts, crc32(kind))
+    return [struct.pack(">I", sum(map(len, parts))) + kind, *parts, struct.pack(">I", check)]
+
+
+def _stored_bytes(size: int) -> int:
+    return size + _BLOCK_HEAD_BYTES * -(-size // _BLOCK_BYTES)
+
+
+@functools.lru_cache(64)
+def _fit(size: int) -> tuple[int, int, int]:
+    """Return the height and width of a grey image in a file of `size`, and the bytes that it leaves."""
+    room = size - _FIXED_BYTES
+    height, width = nearly_square(2 * room - _stored_bytes(room), extra_a_row=1)
+    return height, width, room - _stored_bytes(height * (width + 1))
+
+
+class _Writer(ImageWriter):
+    channels = tuple(_COLOUR_TYPES)
+
+    def image(self, file: int) -> Bytes:
+        if dims := self.recipe.record_dims:
+            (height, width, channels), spare = (*dims, 1)[:3], 0
+        else:
+            (height, width, spare), channels = _fit(self.recipe.size_in(file)), 1
+        row_bytes = 1 + width * channels
+        noise = self.noise(file, height * row_bytes + spare)
+        rows, stream = noise[: height * row_bytes], list[bytes | Bytes]([b"\x78\x01"])
+        rows[::row_bytes] = 0  # each row begins with its filter, which is none
+        for at in range(0, len(rows), _BLOCK_BYTES):
+            block = rows[at : at + _BLOCK_BYTES]
+            stream += struct.pack("<BHH", at + len(block) == len(rows), len(block), len(block) ^ 0xFFFF), block
+        parts = [
+            _SIGNATURE,
+            *_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)),
+            *_chunk(b"paDd", noise[len(rows) :]),  # the case of its letters tells decoders to pass over it
+            *_chunk(b"IDAT", *stream, struct.pack(">I", adler32(rows.data))),
+            *_chunk(b"IEND"),
+        ]
+        return np.concatenate([np.frombuffer(part, np.uint8) for part in parts])
+
+
+FORMAT = image_format("PNG", _Writer)

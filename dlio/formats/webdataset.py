@@ -1,0 +1,244 @@
+"""WebDataset: tar files in which the neighbouring members `NAME.*` are one sample.
+
+All of a sample's members are read, with their headers, as its loaders read them. One member is delivered.
+"""
+
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlio._native.columns import AT, FILE, LEAD, LENGTH, ROW, Bytes, Ints
+from dlio._native.framing import check_tar_headers
+from dlio._native.paths import Paths
+from dlio.errors import ChoiceError, DlioError, UsageError, damaged
+from dlio.formats import codecs
+from dlio.formats.base import BLOCK_BYTES, USUAL_KEYS, Description, Format, Index, Job, Layout, Writer
+from dlio.formats.recipe import Recipe
+from dlio.storage.sink import Sink
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+_BLOCK = tarfile.BLOCKSIZE
+_DATA, _LABEL = "bin", "cls"
+_USUAL = (*USUAL_KEYS, "jpg", "jpeg", "png", "webp", "npy", _DATA, "flac", "wav", "mp4")
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+_METADATA = re.compile(r"__[^/]*__($|/)")
+_AHEAD_BYTES = 8 << 10  # a header, and the small members after it
+_LARGEST_HEADER_BYTES = 1 << 20
+_DIGITS = 16  # of a generated member's name
+
+
+class _Member(NamedTuple):
+    sample: str
+    extension: str
+    start: int  # of its headers
+    data: int
+    size: int
+
+
+class _Members(NamedTuple):
+    """The member that is delivered: how far into each sample its data lies, and its size. One number stands for all."""
+
+    key: str
+    keys: tuple[str, ...]
+    leads: Ints
+    sizes: Ints
+
+
+def _padded(size: int) -> int:
+    return size + -size % _BLOCK
+
+
+class _Forward:
+    """The file object that tarfile reads, over data that cannot go back."""
+
+    def __init__(self, source: Source, stream: codecs.Stream | None) -> None:
+        self.data = codecs.Inflated(source, stream) if stream else source
+        self._position, self._held_at, self._held = 0, 0, b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int) -> None:
+        self._position = offset
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _LARGEST_HEADER_BYTES or self._position < self._held_at:
+            raise tarfile.ReadError("a header has an impossible size")
+        if self._position + size > self._held_at + len(self._held):
+            self._held_at, self._held = self._position, self.data.read_at(self._position, size + _AHEAD_BYTES).tobytes()
+        data = self._held[self._position - self._held_at : self._position - self._held_at + size]
+        self._position += len(data)
+        return data
+
+
+def _members(source: Source, stream: codecs.Stream | None) -> Iterator[_Member]:
+    file: Any = _Forward(source, stream)
+    at = 0
+    try:
+        archive: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
+        while member := archive.next():
+            archive.members.clear()  # or it would keep them all
+            at = archive.offset
+            if member.issparse() or member.size < 0:
+                raise UsageError(f"{source.path} holds {member.name} as a sparse file. Pack it without --sparse.")
+            if member.isreg() and not _METADATA.match(member.name) and (name := _NAME.fullmatch(member.name)):
+                yield _Member(name[1], name[2].lower(), member.offset, member.offset_data, member.size)
+        file.seek(at)  # tarfile takes a broken header for the end
+        if file.read(_BLOCK) != bytes(_BLOCK):
+            raise tarfile.ReadError("there is neither a sound header nor the mark of the end")
+    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
+        offset = min(at, file.data.size)
+        raise damaged(source.path, offset, f"as a tar file: {error}", decompressed=bool(stream)) from None
+
+
+def _choose(path: str, names: tuple[str, ...], wanted: str | None) -> str:
+    for name in _USUAL if wanted is None else (wanted.lstrip(".").lower(),):
+        if name in names:
+            return name
+    if wanted is None and len(names) == 1:
+        return names[0]
+    problem = "several members" if wanted is None else f"no member .{wanted}"
+    raise ChoiceError(
+        f"the samples of {path} have {problem}. Set dataset.key to one of: {', '.join(names[:20])}.", names
+    )
+
+
+def _one_if_even(values: Ints) -> Ints:
+    return values[:1].copy() if values.min() == values.max() else values.copy()
+
+
+def _stride(size: int) -> int:
+    return _padded(size) + 3 * _BLOCK
+
+
+def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+    head, key = source.read_at(0, _BLOCK).tobytes(), workload.dataset.key
+    stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
+    if recipe and key in (None, _DATA):
+        size = recipe.size_in(source.file)
+        layout = Layout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream)
+        layout.dtype, layout.shape = recipe.dtype, recipe.record_dims or (-1,)
+        layout.detail = _Members(_DATA, (_DATA, _LABEL), np.array([_BLOCK]), np.array([size]))
+        return layout
+    rows: dict[str, list[tuple[int, int, int]]] = {}  # by extension
+    samples = end = 0
+    for _, members in groupby(_members(source, stream), lambda member: member.sample):
+        first, seen = next(members), set[str]()
+        for member in chain((first,), members):
+            if member.extension in seen:
+                raise DlioError(f"{source.path} holds {member.sample}.{member.extension} twice. Pack it again.")
+            seen.add(member.extension)
+            rows.setdefault(member.extension, []).append((first.start, member.data - first.start, member.size))
+        samples, end = samples + 1, member.data + _padded(member.size)
+    if not rows:
+        return Layout(0)
+    key = _choose(source.path, tuple(rows), key)
+    starts, leads, sizes = np.array(rows[key], np.int64).T
+    layout = Layout(0, record_bytes=float(sizes.mean()), stream=stream, holds=(f"its samples in .{key}",))
+    layout.place(np.append(starts, end))
+    layout.detail = _Members(key, tuple(rows), _one_if_even(leads), _one_if_even(sizes))
+    if samples > layout.count:
+        layout.notes = (f"Some samples of the tar files have no member .{key}, and are left out.",)
+    return layout
+
+
+def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+    codec = layout.stream.codec if layout.stream else "none"
+    return Description("tar members; a sample is those of one name", codec, layout.detail.key, layout.detail.keys)
+
+
+class _Index(Index):
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], workload: Workload) -> None:
+        super().__init__(paths, file_bytes, layouts, workload)
+        self._leads, self._sizes = self._joined("leads"), self._joined("sizes")
+
+    def _joined(self, name: str) -> tuple[Ints, Ints, Ints]:
+        """Return the values of all layouts, where each file's begin, and the step from one sample's to the next."""
+
+        def part(layout: Layout) -> Ints:
+            return getattr(layout.detail, name) if layout.count else np.zeros(1, np.int64)
+
+        values = np.concatenate([part(layout) for layout in self.layouts])
+        return values, self.bases(lambda x: len(part(x))), self.column(lambda x: len(part(x)) > 1)
+
+    def sample_sizes(self, layout: Layout) -> Ints:
+        sizes: Ints = layout.detail.sizes
+        return sizes
+
+    def locate(self, samples: Ints) -> Ints:
+        pieces, files, rows = super().locate(samples), samples[:, FILE], samples[:, ROW]
+        pieces[:, LEAD], samples[:, LENGTH] = (
+            values[firsts[files] + steps[files] * rows] for values, firsts, steps in (self._leads, self._sizes)
+        )
+        return pieces
+
+    def decode(self, job: Job) -> None:
+        if self.verify:
+            check_tar_headers(job.raw, job.pieces)
+        job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
+
+    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+        pieces = job.pieces.copy()
+        pieces[:, LENGTH] = pieces[:, LEAD] + job.samples[:, LENGTH]
+        return super()._first_difference(job._replace(pieces=pieces), recipe)
+
+
+def _headers(ids: Ints, extension: str, size: int) -> Bytes:
+    """Return a header for each sample. They differ only in the digits of their names, and so in their checksums."""
+    member = tarfile.TarInfo(f"{0:0{_DIGITS}}.{extension}")
+    member.size = size
+    model = member.tobuf(tarfile.GNU_FORMAT)  # whose sizes go beyond 8 GiB
+    headers = np.tile(np.frombuffer(model, np.uint8), (len(ids), 1))
+    digits = ids[:, None] // 10 ** np.arange(_DIGITS - 1, -1, -1) % 10
+    checksums = int(model[148:154], 8) + digits.sum(axis=1, keepdims=True)
+    headers[:, :_DIGITS], headers[:, 148:154] = digits + ord("0"), (checksums >> np.arange(15, -1, -3)) % 8 + ord("0")
+    return headers
+
+
+class _Writer(Writer):
+    """A sample is `<id>.bin`, and a label of 0 in `<id>.cls`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.suffix = ".tar" if recipe.compression == "none" else ".tar.gz"
+
+    def file_bytes(self, record_bytes: float) -> float:
+        size = round(record_bytes)
+        return self.recipe.num_samples_per_file * (size + 64 if self.solid else _stride(size)) + 2 * _BLOCK
+
+    def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
+        size, first = self.recipe.size_in(file), file * self.recipe.num_samples_per_file
+        large, step = size > BLOCK_BYTES, max(1, BLOCK_BYTES // _stride(size))
+        for start in range(rows.start, rows.stop, step):
+            part = range(start, min(start + step, rows.stop))
+            ids = np.arange(first + part.start, first + part.stop)
+            block = np.zeros((len(part), _stride(size) - large * size), np.uint8)
+            block[:, :_BLOCK], block[:, -2 * _BLOCK : -_BLOCK] = _headers(ids, _DATA, size), _headers(ids, _LABEL, 1)
+            block[:, -_BLOCK] = ord("0")
+            data = super().blocks(file, part)
+            if large:
+                yield from chain((block[0, :_BLOCK],), data, (block[0, _BLOCK:],))
+            else:
+                block[:, _BLOCK : _BLOCK + size] = next(data).reshape(len(part), size)
+                yield block.reshape(-1)
+        if rows.stop == self.recipe.num_samples_per_file:
+            yield np.zeros(2 * _BLOCK, np.uint8)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        recipe = self.recipe
+        if self.solid:
+            codecs.write_compressed(sink, self.blocks(file, rows), recipe.compression, recipe.compression_level, pool)
+            return 0
+        sink.seek(rows.start * _stride(recipe.size_in(file)))
+        for block in self.blocks(file, rows):
+            sink.write(block)
+        return 0
+
+
+FORMAT = Format("WebDataset", "stream", ("gzip",), _scan, _Index, _Writer, _describe)

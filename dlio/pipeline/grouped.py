@@ -1,0 +1,121 @@
+"""Reads from files that store their samples in groups, whose requests are ranges of the decoded data."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dlio._native.buffers import Pool
+from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
+from dlio._native.parquet import Rows
+from dlio.errors import DlioError
+from dlio.formats.base import GroupedIndex
+from dlio.storage.engine import Engine
+from dlio.workload import Workload
+
+_KEPT_BYTES = 1 << 30
+_JOB_BYTES = 16 << 20  # a larger group is read by several threads
+
+
+@dataclass
+class _Group:
+    size: int
+    left: int  # bytes that have not been asked for
+    loading: asyncio.Future[None] | None = None
+    rows: Rows | None = None
+
+
+class GroupReader:
+    """Reads and decodes a group for its first sample, and keeps it until its last, while there is room.
+
+    It lives for one epoch, on the event loop's thread.
+    """
+
+    def __init__(
+        self,
+        index: GroupedIndex,
+        workload: Workload,
+        engine: Engine,
+        decode: Callable[[Callable[[], None]], Awaitable[None]],
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Future[None]],
+    ) -> None:
+        reader = workload.reader
+        self._index, self._engine, self._decode, self._spawn, self._pool = index, engine, decode, spawn, Pool()
+        self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
+        self._held, self._room = 0, reader.queue_bytes or _KEPT_BYTES
+        self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
+        transfer = reader.transfer_size or _JOB_BYTES
+        self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
+
+    async def read(self, requests: Ints, buffer: Bytes) -> None:
+        """Fill `buffer` from `requests`, which ascend in a file."""
+        for of_file in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
+            file, starts, places = int(of_file[0, FILE]), of_file[:, OFFSET], of_file[:, AT]
+            ends, bounds = starts + of_file[:, LENGTH], self._index.group_bounds(file)
+            first, end = np.searchsorted(bounds, starts[0], "right") - 1, np.searchsorted(bounds, ends[-1])
+            lows = np.searchsorted(ends, bounds[first:end], "right")
+            highs = np.searchsorted(starts, bounds[first + 1 : end + 1])
+            for step in np.flatnonzero(highs > lows).tolist():
+                number, inside = int(first) + step, slice(lows[step], highs[step])
+                low, high = bounds[number : number + 2].tolist()
+                begins, stops = np.maximum(starts[inside], low), np.minimum(ends[inside], high)
+                if wanted := int((stops - begins).sum()):
+                    group = self._take(file, number, high - low, wanted)
+                    assert group.loading
+                    await asyncio.shield(group.loading)
+                    ranges = begins - low, stops - low, places[inside] + begins - starts[inside]
+                    await self._decode(partial(self._copy, file, group, *ranges, buffer))
+                    del group
+
+    def _take(self, file: int, number: int, size: int, wanted: int) -> _Group:
+        group = self._kept.pop((file, number), None)
+        if group is None:
+            group, self._held = _Group(size, size), self._held + size
+            group.loading = self._spawn(self._load(file, number, group))
+        group.left -= wanted
+        if group.left > 0:
+            self._kept[file, number] = group
+        else:
+            self._held -= size
+        while self._held > self._room and len(self._kept) > self._at_once:
+            self._held -= self._kept.pop(next(iter(self._kept))).size
+        return group
+
+    async def _load(self, file: int, number: int, group: _Group) -> None:
+        requests = self._index.group_requests(file, number)
+        raw = self._pool.take(int(requests[-1, AT] + requests[-1, LENGTH]))
+        if len(raw) <= self._job_bytes:
+            await self._engine.read(requests, raw)
+        else:
+            await asyncio.gather(*(self._engine.read(job, raw) for job in _cut(requests, self._job_bytes)))
+
+        def decode() -> None:
+            group.rows = self._index.decode_group(file, number, raw)
+
+        await self._decode(decode)
+
+    def _copy(self, file: int, group: _Group, starts: Ints, ends: Ints, places: Ints, buffer: Bytes) -> None:
+        assert group.rows
+        if group.rows.size != group.size or not group.rows.copy(starts, ends, places, buffer):
+            raise DlioError(
+                f"{self._index.paths[file]} is corrupt or has changed: its rows are not of their indexed sizes. "
+                "Restore the file or make it again."
+            )
+
+    def close(self) -> None:
+        self._kept.clear()
+        self._pool.close()
+
+
+def _cut(requests: Ints, most: int) -> list[Ints]:
+    """Return tables of about `most` bytes each, with longer requests cut to that."""
+    counts = np.maximum(1, -(-requests[:, LENGTH] // most))
+    parts = np.repeat(requests, counts, axis=0)
+    within = most * (np.arange(len(parts)) - np.repeat(np.cumsum(counts) - counts, counts))
+    parts[:, AT] += within
+    parts[:, OFFSET] += within
+    parts[:, LENGTH] = np.minimum(parts[:, LENGTH] - within, most)
+    return np.split(parts, np.flatnonzero(np.diff(parts[:, AT] // most)) + 1)
