@@ -56,7 +56,7 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
         if not equals:
             secret = any(key in SECRET_KEYS for key in overrides)  # it may be the rest of one, cut off by a space
             raise UsageError(
-                f"expected KEY=VALUE, not {'one word' if secret else word}. A workload's name comes first, and only once."
+                f"expected KEY=VALUE, not {'a word' if secret else word}. A workload's name comes first, and only once."
             )
         overrides[key] = value_from_text(key, text)
     return overrides
