@@ -7,7 +7,7 @@ from dlio.errors import DamageError
 cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy, memmove, memset
 
 cdef enum:
     # The types of Thrift's compact protocol.
@@ -24,6 +24,13 @@ cdef enum:
     SET = 10
     STRUCT = 12
     MOST_DEPTH = 16
+
+    # Parquet's kinds of page, and its encodings.
+    DATA_PAGE = 0
+    DATA_PAGE_V2 = 3
+    PLAIN = 0
+    RLE = 3
+    FIELDS = 8
 
     # The columns of a table of chunks, for `plain_rows`.
     CHUNK_AT = 0
@@ -135,43 +142,51 @@ def schema_elements(const uint8_t[::1] footer):
     return elements
 
 
-cdef int64_t plain_page(Cursor* cursor, int64_t levels, int64_t value_bytes) noexcept nogil:
-    # Pass a page of plain values with no null and no checksum, and return the bytes of those. -1 for any other page.
-    cdef int64_t number = 0, inner, size = -1, values = -1, value, _level
-    cdef uint32_t length
+cdef struct Header:
+    # By Thrift's field numbers: the 32-bit integers of a page's header, or of its kind's part. -1 if absent.
+    int64_t fields[FIELDS]
+
+
+cdef void read_header(Cursor* cursor, Header* header, Header* inner) noexcept nogil:
+    cdef int64_t number = 0
     cdef int kind = next_field(cursor, &number)
+    memset(header, -1, sizeof(Header))
     while kind:
-        if kind == I32:
-            value = integer(cursor)
-            if number == 4 or (number == 1 and value):
-                return -1
-            size = value if number == 3 else size
-        elif kind == STRUCT and number == 5:
-            inner = 0
-            kind = next_field(cursor, &inner)
-            while kind:
-                if kind == I32:
-                    value = integer(cursor)
-                    values = value if inner == 1 else values
-                    if (inner == 2 and value) or (inner > 2 and levels > inner - 3 and value != 3):  # PLAIN, and RLE
-                        return -1
-                else:
-                    skip(cursor, kind, 0)
-                kind = next_field(cursor, &inner)
+        if kind == I32 and number < FIELDS:
+            header.fields[number] = integer(cursor) & 0xFFFFFFFFLL
+        elif kind == STRUCT and inner and number in (5, 8):
+            read_header(cursor, inner, NULL)
         else:
             skip(cursor, kind, 0)
         kind = next_field(cursor, &number)
-    if cursor.broken or not 0 <= size <= cursor.end - cursor.at or not 0 <= values <= size // value_bytes:
+
+
+cdef int64_t plain_page(Cursor* cursor, int64_t levels, int64_t value_bytes) noexcept nogil:
+    # Pass a page of plain values with no null and no checksum, and return the bytes of those. -1 for any other page.
+    cdef Header header, inner
+    cdef uint32_t length
+    cdef int level
+    memset(&inner, -1, sizeof(Header))
+    read_header(cursor, &header, &inner)
+    cdef int64_t kind = header.fields[1], size = header.fields[3], values = inner.fields[1]
+    if cursor.broken or header.fields[4] != -1 or not 0 <= size <= cursor.end - cursor.at:
         return -1
     cdef Cursor page = Cursor(cursor.at, cursor.at + size, False)
     cursor.at += size
-    for _level in range(levels):
-        advance(&page, 4)
-        if page.broken:
-            return -1
-        memcpy(&length, page.at - 4, 4)
-        advance(&page, length)
-    return -1 if page.broken or page.end - page.at != values * value_bytes else values * value_bytes
+    if kind == DATA_PAGE_V2 and inner.fields[4] == PLAIN:
+        advance(&page, inner.fields[5])
+        advance(&page, inner.fields[6])
+    elif kind == DATA_PAGE and inner.fields[2] == PLAIN:
+        for level in range(levels):
+            advance(&page, 4)
+            if page.broken or inner.fields[3 + level] != RLE:
+                return -1
+            memcpy(&length, page.at - 4, 4)
+            advance(&page, length)
+    else:
+        return -1
+    size = page.end - page.at
+    return -1 if page.broken or size % value_bytes or size // value_bytes != values else size
 
 
 cdef const uint8_t* plain_chunk(uint8_t* raw, const int64_t* chunk, int64_t rows, bint join) noexcept nogil:
@@ -348,7 +363,7 @@ def plain_rows(uint8_t[::1] raw, const int64_t[:, ::1] chunks, int64_t count):
             chunks.shape[1] > WIDTH and chunk[CHUNK_AT] >= end
             and 0 <= chunk[CHUNK_BYTES] <= raw.shape[0] - chunk[CHUNK_AT]
             and 0 < chunk[VALUES_A_ROW] < 1LL << 31 and 0 < chunk[VALUE_BYTES] < 1LL << 31
-            and 0 < chunk[WIDTH] <= chunk[VALUES_A_ROW] * chunk[VALUE_BYTES]
+            and 0 < chunk[WIDTH] <= chunk[VALUES_A_ROW] * chunk[VALUE_BYTES] and 0 <= chunk[LEVELS] <= 2
         ):
             raise ValueError(f"chunk {i} is not one of those in the buffer")
         end = chunk[CHUNK_AT] + chunk[CHUNK_BYTES]

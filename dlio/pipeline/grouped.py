@@ -1,10 +1,10 @@
 """Reads from files that store their samples in groups, whose requests are ranges of the decoded data."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +13,15 @@ from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
 from dlio._native.parquet import Rows
 from dlio.errors import DlioError
 from dlio.formats.base import GroupedIndex
-from dlio.storage.engine import Engine
 from dlio.workload import Workload
+
+if TYPE_CHECKING:
+    from dlio.pipeline.supply import Supply
 
 _KEPT_BYTES = 1 << 30
 _JOB_BYTES = 16 << 20  # a larger group is read by several threads
+
+_Ranges = tuple[Ints, Ints, Ints]  # starts and ends in a group's decoded data, and places in a buffer
 
 
 @dataclass
@@ -34,16 +38,9 @@ class GroupReader:
     It lives for one epoch, on the event loop's thread.
     """
 
-    def __init__(
-        self,
-        index: GroupedIndex,
-        workload: Workload,
-        engine: Engine,
-        decode: Callable[[Callable[[], None]], Awaitable[None]],
-        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Future[None]],
-    ) -> None:
+    def __init__(self, index: GroupedIndex, workload: Workload, supply: "Supply") -> None:
         reader = workload.reader
-        self._index, self._engine, self._decode, self._spawn, self._pool = index, engine, decode, spawn, Pool()
+        self._index, self._supply, self._pool = index, supply, Pool()
         self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
         self._held, self._room = 0, reader.queue_bytes or _KEPT_BYTES
         self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
@@ -63,18 +60,22 @@ class GroupReader:
                 low, high = bounds[number : number + 2].tolist()
                 begins, stops = np.maximum(starts[inside], low), np.minimum(ends[inside], high)
                 if wanted := int((stops - begins).sum()):
-                    group = self._take(file, number, high - low, wanted)
-                    assert group.loading
-                    await asyncio.shield(group.loading)
                     ranges = begins - low, stops - low, places[inside] + begins - starts[inside]
-                    await self._decode(partial(self._copy, file, group, *ranges, buffer))
-                    del group
+                    await self._serve(file, number, self._take(file, number, high - low, wanted), ranges, buffer)
+
+    async def _serve(self, file: int, number: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
+        copy = partial(self._copy, file, group, ranges, buffer)
+        if group.loading is None:
+            group.loading = self._supply.spawn(self._load(file, number, group, copy))
+            await group.loading
+        else:
+            await group.loading
+            await self._supply.decode(copy)
 
     def _take(self, file: int, number: int, size: int, wanted: int) -> _Group:
         group = self._kept.pop((file, number), None)
         if group is None:
             group, self._held = _Group(size, size), self._held + size
-            group.loading = self._spawn(self._load(file, number, group))
         group.left -= wanted
         if group.left > 0:
             self._kept[file, number] = group
@@ -84,22 +85,23 @@ class GroupReader:
             self._held -= self._kept.pop(next(iter(self._kept))).size
         return group
 
-    async def _load(self, file: int, number: int, group: _Group) -> None:
+    async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:
         requests = self._index.group_requests(file, number)
         raw = self._pool.take(int(requests[-1, AT] + requests[-1, LENGTH]))
-        if len(raw) <= self._job_bytes:
-            await self._engine.read(requests, raw)
-        else:
-            await asyncio.gather(*(self._engine.read(job, raw) for job in _cut(requests, self._job_bytes)))
 
         def decode() -> None:
             group.rows = self._index.decode_group(file, number, raw)
+            then()
 
-        await self._decode(decode)
+        if len(raw) <= self._job_bytes:
+            await self._supply.read_stored(requests, raw, decode)
+        else:
+            await asyncio.gather(*(self._supply.engine.read(job, raw) for job in _cut(requests, self._job_bytes)))
+            await self._supply.decode(decode)
 
-    def _copy(self, file: int, group: _Group, starts: Ints, ends: Ints, places: Ints, buffer: Bytes) -> None:
+    def _copy(self, file: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
         assert group.rows
-        if group.rows.size != group.size or not group.rows.copy(starts, ends, places, buffer):
+        if group.rows.size != group.size or not group.rows.copy(*ranges, buffer):
             raise DlioError(
                 f"{self._index.paths[file]} is corrupt or has changed: its rows are not of their indexed sizes. "
                 "Restore the file or make it again."

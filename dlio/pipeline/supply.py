@@ -28,8 +28,7 @@ class Supply:
         self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
         self.decode_seconds = 0.0
         self._solid = SolidReader(index, engine, self.decode, reader.transfer_size, in_order=in_order)
-        grouped = isinstance(index, GroupedIndex) and index
-        self._groups = GroupReader(grouped, workload, engine, self.decode, self.spawn) if grouped else None
+        self._groups = GroupReader(index, workload, self) if isinstance(index, GroupedIndex) else None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:
@@ -43,8 +42,14 @@ class Supply:
         return self.engine.read(requests, buffer)
 
     def read_and_decode(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
-        if self._index.solid or self._index.by_library or self._decoders:
+        if self._index.solid or self._index.by_library:
             return self.decode_after(self.read(requests, buffer), decode)
+        return self.read_stored(requests, buffer, decode)
+
+    def read_stored(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
+        """Read ranges of the files as they are stored, and then decode."""
+        if self._decoders:
+            return self.decode_after(self.engine.read(requests, buffer), decode)
         return self.engine.read(requests, buffer, partial(self._timed, decode))  # while it is in the CPU's cache
 
     def decode_after(self, arrival: asyncio.Future[None], decode: Callable[[], None]) -> asyncio.Future[None]:
@@ -83,3 +88,4 @@ class Supply:
             self._decoders.close()
         if self._groups:
             self._groups.close()
+            self._groups = None

@@ -112,7 +112,7 @@ class ParquetWriter(Writer):
         schema = pa.schema(pa.field(column.name, kind, False) for column, kind in zip(columns, kinds, strict=True))
         level = max(1, recipe.compression_level) if recipe.compression in ("gzip", "zstd") else None
         out = pa.BufferedOutputStream(pa.PythonFile(_Lent(sink), "w"), _BUFFER_BYTES)
-        options = {"compression": recipe.compression, "compression_level": level}
+        options = {"compression": recipe.compression, "compression_level": level, "data_page_version": "1.0"}
         with (
             out,
             pa.parquet.ParquetWriter(out, schema, use_dictionary=False, write_statistics=False, **options) as writer,
