@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -20,14 +20,17 @@ from dlio.dataset.resolving import (
     resolve_recipe,
 )
 from dlio.dataset.scanning import Scanner
+from dlio.dataset.trees import ObjectTree, Tree
 from dlio.errors import UsageError
 from dlio.formats import format_named
 from dlio.formats.base import Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import SILENT, Progress
+from dlio.storage.store import Files, Store, open_bucket
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.effects import idle_keys, without_reading
+from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import completed
 
 
@@ -43,6 +46,7 @@ class Dataset:
     recipe: Recipe | None = None  # of a generated dataset
     scanned: Sequence[Layout] = ()  # the layouts as the format gave them
     passed_over: int = 0  # stray files
+    index_retries: int = 0
 
 
 def _files_wanted(workload: Workload, found: int, warnings: list[str]) -> int:
@@ -63,7 +67,7 @@ def _check_counts(workload: Workload, index: Index) -> None:
     stated = workload.dataset.num_samples_per_file
     if not index.samples:
         raise UsageError(f"the files in {workload.dataset.data_folder} hold no samples.")
-    if stated and index.count_each != stated:
+    if stated and index.count_each != stated and not index.one_a_file:
         file = int(np.argmax(index.counts != stated))
         raise UsageError(
             f"dataset.num_samples_per_file (-sf) is {stated}, but {index.paths[file]} holds "
@@ -94,7 +98,7 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
         files, size = recipe.num_files_train, recipe.record_length_bytes
         resolved, notes = resolve_recipe(workload, recipe, ranks or cluster.size, files)
         layout = Layout(recipe.num_samples_per_file, 0, size, dtype=recipe.dtype, shape=recipe.record_dims or (-1,))
-        paths = paths_of(Path(workload.dataset.data_folder), recipe)
+        paths = paths_of(workload.dataset.data_folder, recipe)
         index = Index(paths, np.broadcast_to(layout.stored_bytes, files), [layout], resolved)
         return Dataset(resolved, index, None, 0, warnings + notes)
     real = _index(workload, cluster, progress, ranks)
@@ -117,15 +121,20 @@ def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, 
 
 
 def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Dataset:
+    with tree_of(workload) as tree:
+        return _index_in(tree, workload, cluster, progress, ranks)
+
+
+def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Dataset:
     start, keys = time.perf_counter(), workload.dataset
-    folder, scanner = Path(keys.data_folder), Scanner(workload, cluster, progress, saves=not ranks)
+    folder, scanner = keys.data_folder, Scanner(workload, cluster, progress, store, saves=not ranks)
     ranks = ranks or cluster.size
     if keys.format:
         format_named(keys.format).check_compression(keys.compression)
     warnings: list[str] = []
     paths: Paths
     passed_over = 0
-    manifest = cluster.first(lambda: read_manifest(folder, keys.split))
+    manifest = cluster.first(lambda: read_manifest(folder, keys.split, store))
     if manifest:
         check_comparable(workload, manifest.recipe)
         recipe, form = manifest.recipe, format_named(manifest.recipe.format)
@@ -134,27 +143,32 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
         files = _files_wanted(workload, recipe.num_files_train, warnings)
         resolved, notes = resolve_recipe(workload, recipe, ranks, files)
         paths, sizes = paths_of(folder, recipe, files), manifest.sizes(files)
-        check_files(paths, manifest, cluster)
-        layouts = [] if recipe.record_length_bytes_stdev else [scanner.scan(form, paths, sizes, [0], recipe)[0]]
+        check_files(folder, manifest, files, cluster, store)
+        unlike = recipe.record_length_bytes_stdev and not form.scans_one(workload)
+        layouts = [] if unlike else [scanner.scan(form, paths, sizes, [0], recipe)[0]]
         if not layouts or (files > 1 and not layouts[0].repeats):
             layouts = scanner.layouts(recipe.format, paths, sizes, recipe)
         index = form.index(paths, sizes, layouts, workload)
         _check_counts(workload, index)
     else:
-        listing = cluster.first(lambda: list_files(keys.data_folder, keys.format, keys.split))
+        listing = cluster.first(lambda: list_files(folder, keys.format, keys.split, tree))
         check_comparable(workload, None)
         files, form = _files_wanted(workload, len(listing.paths), warnings), format_named(listing.format)
         found = {"dataset.format": listing.format, "dataset.num_files_train": files}
         resolved = resolve_reader(completed(workload, found), ranks)
         notes = listing.warnings + idle_keys(resolved, from_manifest=False)
         paths, sizes = ListedPaths(listing.paths[:files]), listing.sizes[:files]
-        layouts, passed_over = scanner.layouts(listing.format, paths, sizes, None), listing.passed_over
+        passed_over = listing.passed_over
+        if form.scans_one(workload):
+            layouts = [scanner.scan(form, paths, sizes, [0], None)[0]]
+        else:
+            layouts = scanner.layouts(listing.format, paths, sizes, None)
         index = form.index(paths, sizes, layouts, workload)
         _check_counts(workload, index)
         if len(empty := np.flatnonzero(index.counts == 0)):
             notes.append(f"No samples are in {plural(len(empty), 'file')}, such as {paths[int(empty[0])]}.")
         mean = round(index.total(lambda layout: layout.count * layout.record_bytes) / index.samples)
-        if keys.record_length_bytes and abs(keys.record_length_bytes - mean) > 0.01 * mean:
+        if keys.record_length_bytes and index.read_share == 1 and abs(keys.record_length_bytes - mean) > 0.01 * mean:
             notes.append(f"dataset.record_length_bytes is {keys.record_length_bytes}, but the files have {mean}.")
         measured = {"dataset.num_samples_per_file": index.count_each, "dataset.record_length_bytes": mean or None}
         resolved = resolve_buffers(completed(resolved, measured))
@@ -163,4 +177,6 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
     warnings += _of_layouts(workload, paths, layouts)
     seconds = time.perf_counter() - start
     made_from = manifest.recipe if manifest else None
-    return Dataset(resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over)
+    return Dataset(
+        resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over, scanner.retries
+    )

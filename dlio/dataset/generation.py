@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,14 @@ from dlio.formats.base import Writer
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import Progress, log
 from dlio.storage.sink import Draft, Sink
+from dlio.storage.store import Store, open_bucket, open_store
 from dlio.storage.workers import in_threads
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
+from dlio.workload.keys.storage import on_s3
+
+if TYPE_CHECKING:
+    from dlio.dataset.object_site import ObjectSite
 
 _SMALLEST_PART_BYTES = 4 << 20
 _MOST_THREADS = 64
@@ -42,6 +47,7 @@ class Generated(NamedTuple):
     bytes: int
     reused: bool
     seconds: float | None
+    retries: int = 0
 
 
 def writer_for(recipe: Recipe) -> Writer:
@@ -63,14 +69,17 @@ def expected_bytes(writer: Writer) -> int:
     return round(recipe.num_files_train * writer.file_bytes(mean))
 
 
+def _threads(workload: Workload, cluster: Cluster) -> int:
+    share = -(-(os.cpu_count() or 1) // len(cluster.neighbours))
+    return max(min(len(os.sched_getaffinity(0)), share, _MOST_THREADS), workload.reader.read_threads)
+
+
 class _Writing:
     """This rank's part of the work. Where files are few and their layout allows, each is written in several parts."""
 
     def __init__(self, folder: Path, writer: Writer, workload: Workload, cluster: Cluster) -> None:
         self._writer, self._cluster, self._paths = writer, cluster, paths_of(folder, writer.recipe)
-        cores = len(os.sched_getaffinity(0))
-        share = min(cores, -(-(os.cpu_count() or 1) // len(cluster.neighbours)), _MOST_THREADS)
-        self._threads = max(share, workload.reader.read_threads)
+        self._threads = _threads(workload, cluster)
         self._bytes, files = expected_bytes(writer), len(self._paths)
         wanted = -(-2 * sum(cluster.gather(self._threads)) // files) if writer.splits else 1
         self._parts = max(
@@ -160,46 +169,85 @@ class _Writing:
             cluster.first(lambda: self._finish_files(terms))
 
 
+def _write_files(place: str, writer: Writer, workload: Workload, cluster: Cluster, progress: Progress) -> int:
+    folder = Path(place)
+    if not os.path.exists(folder / MARKER[writer.recipe.split]):
+        raise DlioError(
+            f"{folder} on {cluster.hosts[cluster.rank]} is not the folder that rank 0 sees. "
+            "Generate on a file system that all hosts share, or on each host by itself."
+        )
+    _Writing(folder, writer, workload, cluster).write(progress)
+    if cluster.rank == cluster.neighbours[0]:
+        flush(folder)
+    return 0
+
+
+def _write_objects(place: str, writer: Writer, workload: Workload, cluster: Cluster, progress: Progress) -> int:
+    """Return this rank's retries."""
+    from dlio.dataset.uploading import Uploading
+
+    with closing(open_bucket(place, workload)) as bucket:  # its own, since a failure stops it
+        if cluster.rank and not bucket.entry(f"{place}/{MARKER[writer.recipe.split]}"):
+            raise DlioError(
+                f"{place} on {cluster.hosts[cluster.rank]} is not the one that rank 0 sees. "
+                "Give every rank the same endpoint, with storage.storage_options.endpoint_url."
+            )
+        Uploading(bucket, place, writer, expected_bytes(writer), _threads(workload, cluster), cluster).write(progress)
+        return bucket.retries
+
+
+def _site(folder: str, recipe: Recipe, workload: Workload, stack: ExitStack) -> "tuple[Site | ObjectSite, Store]":
+    if not on_s3(folder):
+        return Site(Path(folder), recipe), open_store(folder, workload)
+    from dlio.dataset.object_site import ObjectSite
+
+    bucket = stack.enter_context(closing(open_bucket(folder, workload)))
+    return ObjectSite(bucket, folder, recipe), bucket
+
+
+def _tell(made: Generated, recipe: Recipe) -> None:
+    what = (
+        f"{plural(made.files, f'{recipe.format} file')}, {plural(made.samples, 'sample')}, {format_bytes(made.bytes)}"
+    )
+    what += " to evaluate on" * (recipe.split == "valid")
+    if made.seconds is None:
+        log.info("Reusing the dataset in %s, which is whole and matches: %s.", made.folder, what)
+    else:
+        retried = f", with {plural(made.retries, 'request')} made again" * bool(made.retries)
+        log.info("Generated %s in %s, in %s%s.", what, made.folder, format_seconds(made.seconds), retried)
+
+
 @contextmanager
 def generated(workload: Workload, cluster: Cluster, progress: Progress, *, keep: bool) -> Iterator[Generated]:
     """Make the workload's dataset, or reuse a whole one. Unless `keep`, what was made is removed on the way out."""
-    folder, recipe = Path(anchored(workload, cluster).dataset.data_folder), Recipe.of(workload)
-    writer, site, start = writer_for(recipe), Site(folder, recipe), time.perf_counter()
-    try:
-        with cluster.together():  # so that no rank is still at work when the files are removed
-            manifest = cluster.first(lambda: site.claim(expected_bytes(writer)))
-            reused = manifest is not None
-            if manifest:
-                check_files(paths_of(folder, recipe), manifest, cluster)
-            else:
-                if not os.path.exists(folder / MARKER[recipe.split]):
-                    raise DlioError(
-                        f"{folder} on {cluster.hosts[cluster.rank]} is not the folder that rank 0 sees. "
-                        "Generate on a file system that all hosts share, or on each host by itself."
-                    )
-                _Writing(folder, writer, workload, cluster).write(progress)
-                if cluster.rank == cluster.neighbours[0]:
-                    flush(folder)
-                cluster.sync()
-                manifest = cluster.first(site.finish)
-            files, seconds = recipe.num_files_train, time.perf_counter() - start
-            size = int(manifest.sizes(files).sum())
-            what = f"{plural(files, f'{recipe.format} file')}, {plural(recipe.samples, 'sample')}, {format_bytes(size)}"
-            what += " to evaluate on" * (recipe.split == "valid")
-            if cluster.rank == 0 and reused:
-                log.info("Reusing the dataset in %s, which is whole and matches: %s.", folder, what)
-            elif cluster.rank == 0:
-                log.info("Generated %s in %s, in %s.", what, folder, format_seconds(seconds))
-            yield Generated(str(folder), files, recipe.samples, size, reused, None if reused else seconds)
-    except BaseException:
+    folder, recipe = anchored(workload, cluster).dataset.data_folder, Recipe.of(workload)
+    folder, write = (folder, _write_objects) if on_s3(folder) else (str(Path(folder)), _write_files)
+    writer, start, files = writer_for(recipe), time.perf_counter(), recipe.num_files_train
+    with ExitStack() as stack:
+        site, store = _site(folder, recipe, workload, stack)
+        stack.callback(site.release)
         try:
-            if not keep:
-                site.remove()
-        except DlioError as error:  # the ranks have agreed on the first failure
-            log.warning("%s", error)
-        raise
-    else:
+            with cluster.together():  # so that no rank is still at work when the files are removed
+                manifest = cluster.first(lambda: site.claim(expected_bytes(writer)))
+                reused, retries = manifest is not None, 0
+                if manifest:
+                    check_files(folder, manifest, files, cluster, store)
+                else:
+                    retries = write(folder, writer, workload, cluster, progress)
+                    cluster.sync()
+                    manifest = cluster.first(site.finish)
+                size, seconds = int(manifest.sizes(files).sum()), None if reused else time.perf_counter() - start
+                retries = sum(cluster.gather(retries + store.retries))
+                made = Generated(folder, files, recipe.samples, size, reused, seconds, retries)
+                if cluster.rank == 0:
+                    _tell(made, recipe)
+                yield made
+        except BaseException:
+            try:
+                if not keep:
+                    site.remove()
+            except DlioError as error:  # the ranks have agreed on the first failure
+                log.warning("%s", error)
+            raise
         if not keep:
             site.remove()
-    finally:
-        site.release()

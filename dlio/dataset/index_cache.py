@@ -3,7 +3,6 @@
 import hashlib
 import os
 import pickle
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,14 +10,24 @@ from pathlib import Path
 import numpy as np
 
 from dlio import formats
+from dlio.dataset.trees import Stamp, Tree
 from dlio.formats.base import Layout
 from dlio.workload import Workload
+from dlio.workload.keys.storage import on_s3
 
-_VERSION = b"dlio index 1\n"
+_VERSION = b"dlio index 2\n"
 _KEPT = (64, 2 << 30)  # the most recently used datasets, and their bytes
-_SCAN_KEYS = ("key", "sample_axis", "num_samples_per_file", "csv_header", "csv_delimiter", "csv_decimal")
-
-_Stamp = tuple[int, int, int, int]
+_SCAN_KEYS = (
+    "key",
+    "sample_axis",
+    "num_samples_per_file",
+    "csv_header",
+    "csv_delimiter",
+    "csv_decimal",
+    "parquet",
+    "decode_images",
+    "num_dset_per_record",
+)
 
 
 def _folder() -> Path:
@@ -26,34 +35,27 @@ def _folder() -> Path:
     return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "dlio")
 
 
-def _stamp(path: str) -> _Stamp | None:
-    """None for a file that could still change without its times changing, which move in ticks."""
-    with suppress(OSError):
-        status = os.stat(path)
-        tick_ns = 20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
-        if time.time_ns() - status.st_ctime_ns > tick_ns:
-            return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-    return None
-
-
 class IndexCache:
     """One rank makes this before a scan. It is found again only by the same code, keys and place."""
 
-    def __init__(self, workload: Workload, name: str, paths: Sequence[str], generated: bool) -> None:
+    def __init__(self, workload: Workload, name: str, paths: Sequence[str], generated: bool, tree: Tree) -> None:
         package = Path(formats.__file__).parent
         code = [
             file.stat().st_mtime_ns
             for file in (*sorted(package.rglob("*.py")), *sorted(package.parent.glob("_native/*.so")))
         ]
-        self._place = os.path.realpath(workload.dataset.data_folder)
+        place = workload.dataset.data_folder
+        self._place = place if on_s3(place) else os.path.realpath(place)
         keys = [getattr(workload.dataset, key) for key in _SCAN_KEYS]
         digest = hashlib.sha256(
             repr((self._place, workload.dataset.split, name, generated, keys, code, np.__version__)).encode()
         ).hexdigest()
         self._path = _folder() / f"{digest[:32]}.index"
-        self._stamps = [_stamp(path) for path in paths]
+        suffixes, stamp = ("", *formats.format_named(name).companions), tree.stamper(paths)
+        parts = (tuple(stamp(path + suffix) for suffix in suffixes) for path in paths)
+        self._stamps = [whole if whole[0] and None not in whole else None for whole in parts]
 
-    def _read(self) -> dict[_Stamp, Layout]:
+    def _read(self) -> dict[Stamp, Layout]:
         with suppress(OSError), self._path.open("rb") as file:
             status = os.fstat(file.fileno())
             if status.st_uid == os.getuid() and not status.st_mode & 0o022:  # loading it runs what it says
@@ -61,7 +63,7 @@ class IndexCache:
                 if (version, digest) == (_VERSION, hashlib.sha256(body).digest()):
                     with suppress(OSError):
                         os.utime(self._path)
-                    entries: dict[_Stamp, Layout] = pickle.loads(body)
+                    entries: dict[Stamp, Layout] = pickle.loads(body)
                     return entries
         return {}
 

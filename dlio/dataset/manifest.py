@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import MISSING, asdict, dataclass
 from dataclasses import fields as fields_of
 from pathlib import Path
@@ -15,13 +16,16 @@ from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError, damaged, failed
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
+from dlio.storage.store import Files, Store
 from dlio.workload import load_workload
+from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import completed
 
 VERSION = 1
 # By split. Each is a dataset of its own.
 MANIFEST = {"train": "dlio-manifest.json", "valid": "dlio-manifest-valid.json"}
 MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.json"}
+NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.[\w.]+$")  # in the name of a generated file
 FILES_AT_ONCE = 1 << 12  # passes over all files take them in runs of this many, so memory stays flat
 
 
@@ -39,7 +43,7 @@ class Manifest:
         return json.dumps({"version": VERSION, "recipe": asdict(self.recipe), "file_bytes": self.file_bytes}) + "\n"
 
 
-def parse(text: bytes, path: Path) -> Manifest:
+def parse(text: bytes, path: str | Path) -> Manifest:
     """Read a manifest, or a marker, which is one whose sizes are 0."""
     try:
         stored: dict[str, Any] = json.loads(text)
@@ -63,23 +67,18 @@ def parse(text: bytes, path: Path) -> Manifest:
     return manifest
 
 
-def read_manifest(folder: Path, split: str) -> Manifest | None:
-    path = folder / MANIFEST[split]
-    try:
-        return parse(path.read_bytes(), path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise failed("read", path, error) from None
+def read_manifest(folder: str | Path, split: str, store: Store | None = None) -> Manifest | None:
+    path = os.path.join(folder, MANIFEST[split])
+    text = (store or Files()).get(path)
+    return None if text is None else parse(text, path)
 
 
-def paths_of(folder: Path, recipe: Recipe, count: int | None = None) -> Paths:
+def paths_of(folder: str | Path, recipe: Recipe, count: int | None = None) -> Paths:
     """Return the names of a recipe's files, or of the first `count`."""
     suffix = format_named(recipe.format).writer(recipe).suffix
     total = recipe.num_files_train
-    return NumberedPaths(
-        str(folder / recipe.split), recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total
-    )
+    split = f"{folder}/{recipe.split}" if on_s3(str(folder)) else str(Path(folder, recipe.split))
+    return NumberedPaths(split, recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total)
 
 
 def sizes_on_disk(paths: Paths, files: Ints) -> Ints:
@@ -89,21 +88,37 @@ def sizes_on_disk(paths: Paths, files: Ints) -> Ints:
     return sizes
 
 
-def check_files(paths: Paths, manifest: Manifest, cluster: Cluster) -> None:
-    """Refuse a generated dataset with a file that is missing or has another size. The ranks share the work."""
-    expected = manifest.sizes(len(paths))
-    for first in range(cluster.rank * FILES_AT_ONCE, len(paths), cluster.size * FILES_AT_ONCE):
-        files = np.arange(first, min(first + FILES_AT_ONCE, len(paths)))
-        with cluster.watchdog.doing(f"looking at the files from {paths[first]} on"):
-            try:
-                sizes = sizes_on_disk(paths, files)
-            except DlioError as error:
-                raise DlioError(
-                    f"{error} {MANIFEST[manifest.recipe.split]} lists it: "
-                    "restore it, or remove the dataset and make it again."
-                ) from None
-        cluster.check()
-        for file in files[sizes != expected[files]]:
+def sizes_in_store(store: Store, folder: str, recipe: Recipe, count: int, remedy: str = "") -> Ints:
+    """Return the sizes of a recipe's first objects. A listing gives a thousand of them for one request."""
+    paths, sizes = paths_of(folder, recipe, count), np.full(count, -1)
+    for path, size, _ in store.entries(f"{folder}/{recipe.split}"):
+        if (number := NUMBER.search(path)) and (file := int(number[1])) < count and paths[file] == path:
+            sizes[file] = size
+    for file in np.flatnonzero(sizes < 0):
+        raise DlioError(f"cannot find {paths[file]}: there is no such object.{remedy}")
+    return sizes
+
+
+def check_files(folder: str, manifest: Manifest, count: int, cluster: Cluster, store: Store) -> None:
+    """Refuse a generated dataset if one of its first `count` files is missing or has another size."""
+    recipe = manifest.recipe
+    paths, expected = paths_of(folder, recipe, count), manifest.sizes(count)
+    remedy = f" {MANIFEST[recipe.split]} lists it: restore it, or remove the dataset and make it again."
+
+    def compare(first: int, sizes: Ints) -> None:
+        for file in first + np.flatnonzero(sizes != expected[first : first + len(sizes)]):
             size, wanted = int(sizes[file - first]), int(expected[file])
             raise damaged(paths[file], min(size, wanted), f"it has {size} bytes, and was generated with {wanted}")
+
+    if on_s3(folder):
+        cluster.first(lambda: compare(0, sizes_in_store(store, folder, recipe, count, remedy)))
+        return
+    for first in range(cluster.rank * FILES_AT_ONCE, count, cluster.size * FILES_AT_ONCE):
+        with cluster.watchdog.doing(f"looking at the files from {paths[first]} on"):
+            try:
+                sizes = sizes_on_disk(paths, np.arange(first, min(first + FILES_AT_ONCE, count)))
+            except DlioError as error:
+                raise DlioError(f"{error}{remedy}") from None
+        cluster.check()
+        compare(first, sizes)
     cluster.sync()

@@ -6,8 +6,7 @@ Only files that a marker or a manifest names are ever removed.
 import errno
 import fcntl
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
@@ -17,24 +16,63 @@ import numpy as np
 
 from dlio._native.paths import sync_file_system
 from dlio.atomic import write_atomically
-from dlio.dataset.listing import files_under, format_by_name
+from dlio.dataset.listing import format_by_name
 from dlio.dataset.manifest import (
     FILES_AT_ONCE,
     MANIFEST,
     MARKER,
+    NUMBER,
     Manifest,
     parse,
     paths_of,
     read_manifest,
     sizes_on_disk,
 )
+from dlio.dataset.trees import files_under
 from dlio.errors import UsageError, failed
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
 from dlio.metrics.progress import log
 from dlio.storage.folders import check_space, check_writable, make_folder
 
-_NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.[\w.]+$")
+
+def busy(folder: str | Path) -> UsageError:
+    return UsageError(f"another run is generating a dataset in {folder}. Wait for it to end.")
+
+
+def in_the_way(path: str) -> UsageError:
+    return UsageError(
+        f"{path} is in the way: it is not part of a dataset that dlio generated. "
+        "Choose another dataset.data_folder, or read the files there with workflow.generate_data=false."
+    )
+
+
+def check_matches(folder: str | Path, found: Recipe, recipe: Recipe) -> None:
+    wanted = asdict(recipe)
+    if differences := [
+        f"{workload_key(field, found.split)} is {value} there and {wanted[field]} here"
+        for field, value in asdict(found).items()
+        if value != wanted[field]
+    ]:
+        raise UsageError(
+            f"{folder} holds a different dataset: {'; '.join(differences)}. "
+            "Choose another dataset.data_folder, or remove that dataset yourself."
+        )
+
+
+def named_by(folder: str | Path, recipe: Recipe | None) -> Callable[[str], bool]:
+    """Return the test of whether a path is one of a recipe's files, or a companion of one."""
+    if recipe is None:
+        return lambda _: False
+    paths, suffixes = paths_of(folder, recipe), ("", *format_named(recipe.format).companions)
+
+    def is_named(path: str) -> bool:
+        number = NUMBER.search(path)
+        if not number or int(number[1]) >= len(paths):
+            return False
+        return any(paths[int(number[1])] + suffix == path for suffix in suffixes)
+
+    return is_named
 
 
 def _data_files(folder: Path) -> Iterator[str]:
@@ -62,7 +100,7 @@ class Site:
         folder, recipe = self._folder, self._recipe
         manifest = read_manifest(folder, recipe.split)
         if manifest and (folder / recipe.split).is_dir() and any(files_under(folder / recipe.split)):
-            self._check_matches(manifest.recipe)
+            check_matches(folder, manifest.recipe, recipe)
             return manifest
         check_writable(folder, "dataset.data_folder")
         try:
@@ -86,56 +124,34 @@ class Site:
             raise failed("prepare", error.filename or folder, error) from None
         return None
 
-    def _check_matches(self, found: Recipe) -> None:
-        wanted = asdict(self._recipe)
-        if differences := [
-            f"{workload_key(field, found.split)} is {value} there and {wanted[field]} here"
-            for field, value in asdict(found).items()
-            if value != wanted[field]
-        ]:
-            raise UsageError(
-                f"{self._folder} holds a different dataset: {'; '.join(differences)}. "
-                "Choose another dataset.data_folder, or remove that dataset yourself."
-            )
-
     def _lock(self, flags: int) -> None:
-        busy = UsageError(f"another run is generating a dataset in {self._folder}. Wait for it to end.")
         try:
             self._marker = os.open(self._marker_path, os.O_RDWR | flags, 0o666)
             fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (FileExistsError, BlockingIOError):
-            raise busy from None
+            raise busy(self._folder) from None
         except OSError as error:  # Lustre mounted without flock, for one, has no locks to take
             if self._marker is None or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
         if not os.path.exists(self._marker_path):  # its owner finished while we opened it
-            raise busy
+            raise busy(self._folder)
 
     def _unfinished_files(self) -> list[str]:
         """Return the files of a marked dataset. Refuse any other file that is in the way."""
         folder, train = self._folder, self._folder / self._recipe.split
-        marked, companions = None, tuple[str, ...]()
+        marked = None
         if os.path.exists(self._marker_path):
             self._lock(0)
             if text := self._marker_path.read_bytes():  # an empty one was cut short before any file was made
-                recipe = parse(text, self._marker_path).recipe
-                marked, companions = paths_of(folder, recipe), format_named(recipe.format).companions
+                marked = parse(text, self._marker_path).recipe
 
-        def is_marked(path: str) -> bool:
-            number = _NUMBER.search(path)
-            if not marked or not number or int(number[1]) >= len(marked):
-                return False
-            return any(marked[int(number[1])] + suffix == path for suffix in ("", *companions))
-
+        is_marked = named_by(folder, marked)
         found = list(files_under(train)) if train.is_dir() else [str(train)] * os.path.lexists(train)
         foreign = [path for path in found if not is_marked(path) and not os.path.basename(path).startswith(".")]
         if folder.is_dir() and not (folder / "train").is_dir():  # a new train/ would hide these from later runs
             foreign += islice(_data_files(folder), 1)
         if foreign:
-            raise UsageError(
-                f"{min(foreign)} is in the way: it is not part of a dataset that dlio generated. "
-                "Choose another dataset.data_folder, or read the files there with workflow.generate_data=false."
-            )
+            raise in_the_way(min(foreign))
         return list(filter(is_marked, found))
 
     def _write_marker(self) -> None:

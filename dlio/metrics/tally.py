@@ -37,6 +37,7 @@ class Reading:
 
     caching: Caching
     bytes_read: int = 0
+    retries: int = 0
     opens: Histogram = field(default_factory=Histogram)
     reads: Histogram = field(default_factory=Histogram)
     sample_bytes: int = 0

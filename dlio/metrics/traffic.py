@@ -21,6 +21,8 @@ def resident_share(cachings: Sequence[Caching]) -> float | None:
 
 
 def _cache(tallies: Sequence[EpochTally], bytes_read: int, file_system: str | None, direct: bool) -> dict[str, Any]:
+    if file_system == "s3":  # whatever a server caches, its clients cannot see
+        return dict.fromkeys(("device_bytes_read", "cached_percent", "cached_from"))
     counts = [tally.device_bytes_read for tally in tallies if tally.device_bytes_read is not None]
     device = sum(counts) if tallies and len(counts) == len(tallies) else None
     resident = None if direct or file_system in _OWN_CACHE else resident_share([t.reading.caching for t in tallies])
@@ -69,6 +71,7 @@ def io_section(
         "bytes_per_second": bytes_read / seconds if seconds else None,
         "reads": sum(reading.reads.count for reading in readings),
         "opens": sum(reading.opens.count for reading in readings),
+        "retries": sum(reading.retries for reading in readings),
         **cache,
         "read_amplification": bytes_read / needed if needed else None,
         "device_amplification": device / needed if needed and device is not None else None,

@@ -36,6 +36,8 @@ def judge(workload: Workload, result: Document, means: Means) -> dict[str, str |
         text += (
             f" {times:.1f} times the samples' bytes were read: smaller chunks or reader.access=stream may save that."
         )
+    if retries := result["io"].get("retries"):
+        text += f" {plural(retries, 'request')} failed and had to be made again, and the times include that."
     if means.cramped and bound in ("storage", "client"):
         text += " The queue's bound in bytes left some readers idle: raise reader.queue_bytes."
     if not workload.train.overlap and workload.train.computation_time and bound in ("storage", "client"):

@@ -9,12 +9,15 @@ from dlio.formats.base import Index
 from dlio.metrics.tally import Caching
 from dlio.storage.workers import in_threads
 from dlio.workload import Workload
+from dlio.workload.keys.storage import on_s3
 
 _FILES_SAMPLED = 256  # by each rank, where it does not have to open them all to evict them
 
 
 def prepare_cache(index: Index, workload: Workload, cluster: Cluster) -> Caching:
     """Each host has its own page cache, so the ranks of each share out all of the files."""
+    if on_s3(workload.dataset.data_folder):
+        return Caching()
     paths, neighbours, evicts = index.paths, cluster.neighbours, workload.reader.cache == "evict"
     mine = range(neighbours.index(cluster.rank), len(paths), len(neighbours))
     if not evicts:

@@ -27,7 +27,7 @@ class Epoch:
 
     def __init__(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
         index, workload, share, sizing = setting.index, setting.workload, setting.share, setting.sizing
-        self._index, self._batch = index, workload.reader.batch_size
+        self._index, self._batch = setting.as_delivered(), workload.reader.batch_size
         self.batches = -(-share.size // self._batch)
         self.steps = steps_for(workload, int(share.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(share.sizes.sum())  # by all ranks
@@ -104,7 +104,7 @@ class Epoch:
             reading.opens.merge(meter.opens)
             reading.reads.merge(meter.reads)
         reading.queue_peak_bytes, reading.hints = self._queue.peak_bytes, engine.hints
-        reading.queue_full_seconds = self._queue.full_seconds
+        reading.queue_full_seconds, reading.retries = self._queue.full_seconds, engine.retries
 
     @property
     def failure(self) -> BaseException | None:

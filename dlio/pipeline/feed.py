@@ -29,6 +29,8 @@ from dlio.pipeline.synthetic import Invented
 from dlio.storage import engine_of
 from dlio.storage.direct import check_direct, direct_block
 from dlio.workload import Workload
+from dlio.workload.keys.storage import check_reading
+from dlio.workload.phases import resized_bytes
 
 
 def collective_groups(workload: Workload, hosts: Sequence[str]) -> list[list[int]]:
@@ -42,6 +44,7 @@ def check_means(workload: Workload, hosts: Sequence[str]) -> None:
     """Refuse a workload that needs more of the kernel or of MPI than there is."""
     if workload.reader.data_loader == "synthetic":
         return
+    check_reading(workload)
     check_direct(workload, workload.dataset.data_folder)
     engine_of(workload).check(for_all_accelerators(workload))
     if 0 < len(collective_groups(workload, hosts)) < len(hosts):
@@ -68,7 +71,11 @@ class Feed:
         self.readers: list[list[int]] = []  # of each group, in each epoch that read
         check_means(dataset.workload, cluster.hosts)
         self._block = direct_block(self._workload, index.paths[0])
-        self._invented = Invented(index, reader.batch_size) if reader.data_loader == "synthetic" else None
+        self._invented = (
+            Invented(index, reader.batch_size, resized_bytes(self._workload))
+            if reader.data_loader == "synthetic"
+            else None
+        )
         self.shares_a_file = (
             self._workload.storage.engine == "mpiio"
             and not self.groups

@@ -6,6 +6,7 @@ from dlio._native.paths import Paths
 from dlio.storage import forks  # noqa: F401 (it must be there before a fork)
 from dlio.storage.engine import Engine
 from dlio.workload import Workload
+from dlio.workload.keys.storage import on_s3
 
 _ENGINES = {
     "pread": ("engine", "Engine"),
@@ -17,6 +18,11 @@ _ENGINES = {
 
 def engine_of(workload: Workload) -> type[Engine]:
     module, name = _ENGINES.get(workload.storage.engine, ("calls", "AddedEngine"))
+    reader = workload.reader
+    if on_s3(workload.dataset.data_folder):
+        module, name = "s3.engine", "ObjectEngine"
+    elif workload.dataset.format == "mmap_indexed_binary" and module == "engine":
+        module, name = (module, name) if reader.dont_use_mmap or reader.odirect else ("mapped", "MappedEngine")
     kind: type[Engine] = getattr(importlib.import_module(f"dlio.storage.{module}"), name)
     return kind
 

@@ -7,6 +7,7 @@ from dlio._native.pages import direct_alignment
 from dlio.errors import UsageError, failed
 from dlio.storage.folders import IN_MEMORY, file_system_type
 from dlio.workload import Workload
+from dlio.workload.keys.storage import on_s3
 
 _USUAL_BLOCK_BYTES = 4096  # where the kernel does not say; devices need this or less
 
@@ -19,6 +20,8 @@ def check_direct(workload: Workload, place: str) -> None:
     """Refuse O_DIRECT where that can be known with no file at hand."""
     if not workload.reader.odirect:
         return
+    if on_s3(place):
+        raise _refusal(f"{place} is in an object store, whose reads never pass through the page cache")
     if workload.storage.engine not in ("pread", "io_uring"):
         raise UsageError(
             f"storage.engine={workload.storage.engine} cannot read with reader.odirect=true. Use pread or io_uring."

@@ -45,6 +45,7 @@ class Engine:
 
     def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
         self.meters: list[Meter] = []
+        self.retries = 0  # known once it is closed
         self.hints: dict[str, str] | None = None  # those that MPI-IO says are in effect
         self._paths = paths
         self._throttle = Throttle(workload.storage.added_latency or 0, workload.storage.bandwidth_limit or 0)

@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from dlio._native.columns import Bytes
 from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter, Reader, Throttle
-from dlio.errors import failed
+from dlio.errors import DlioError, failed
 
 
 class Source(io.RawIOBase):
@@ -23,13 +24,28 @@ class Source(io.RawIOBase):
         self.progress = progress
         self.reader, self.meter, self.file = reader, meter, file
         self.path, self.size = path, size
+        self.failures: list[DlioError] = []  # of an object store, which `watched` keeps from being lost
         self._position = 0
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Raise a request's failure, though a library has taken it for a damaged file, or for one of another kind."""
+        try:
+            yield
+        except Exception:
+            if not self.failures:
+                raise
+        if self.failures:
+            raise self.failures[0]
+
+    def _read(self, offset: int, out: Bytes) -> None:
+        self.reader.read(np.array([[self.file, 0, len(out), offset, 0, 0]], np.int64), out, self.meter)
 
     def _fill(self, offset: int, out: Bytes) -> int:
         length = max(0, min(len(out), self.size - offset))
         self.progress()
         if length:
-            self.reader.read(np.array([[self.file, 0, length, offset, 0, 0]], np.int64), out, self.meter)
+            self._read(offset, out[:length])
         return length
 
     def read_at(self, offset: int, length: int) -> Bytes:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dlio._native.columns import Bytes
 from dlio.errors import damaged, failed
@@ -13,6 +13,9 @@ from dlio.storage.folders import make_folder
 from dlio.storage.sink import Sink
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3
+
+if TYPE_CHECKING:
+    from dlio.storage.s3.bucket import Bucket
 
 Wrote = Callable[[int], None]
 
@@ -29,10 +32,13 @@ class Store(ABC):
     retries = 0  # requests that failed and were made again
 
     @abstractmethod
-    def writing(self, path: str, size: int, wrote: Wrote | None = None) -> AbstractContextManager[Sink]:
+    def writing(
+        self, path: str, size: int, wrote: Wrote | None = None, threads: int = 0
+    ) -> AbstractContextManager[Sink]:
         """Write about `size` bytes in bounded memory. They appear at `path` when the block ends, unless it fails.
 
-        `wrote` is told the size of each write, and may raise to stop the writer.
+        `wrote` is told the size of each write, and may raise to stop the writer. A bucket sends `threads` parts at once,
+        unless its options say how many.
         """
 
     @abstractmethod
@@ -88,7 +94,9 @@ class Files(Store):
             with suppress(OSError):
                 os.unlink(draft)
 
-    def writing(self, path: str, size: int, wrote: Wrote | None = None) -> AbstractContextManager[Sink]:
+    def writing(
+        self, path: str, size: int, wrote: Wrote | None = None, threads: int = 0
+    ) -> AbstractContextManager[Sink]:
         return self._draft(path, wrote, os.replace)
 
     def put(self, path: str, data: bytes, *, replace: bool = True) -> bool:
@@ -143,10 +151,12 @@ class Files(Store):
                 raise failed("remove", path, error) from None
 
 
-def open_store(place: str, workload: Workload, *, checkpoints: bool = False) -> Store:
-    """Return the store that holds a place. It makes no request yet. Close it."""
-    if not on_s3(place):
-        return Files()
+def open_bucket(place: str, workload: Workload, *, checkpoints: bool = False) -> "Bucket":
     from dlio.storage.s3.bucket import Bucket
 
     return Bucket(place, workload, checkpoints=checkpoints)
+
+
+def open_store(place: str, workload: Workload, *, checkpoints: bool = False) -> Store:
+    """Return the store that holds a place. It makes no request yet. Close it."""
+    return open_bucket(place, workload, checkpoints=checkpoints) if on_s3(place) else Files()

@@ -16,8 +16,7 @@ DATA = np.random.default_rng(1).bytes(5 * PART + 123)
 
 
 @pytest.fixture
-def remote(bucket, proxy, monkeypatch):
-    monkeypatch.setattr("dlio.storage.s3.bucket._FIRST_PAUSE_SECONDS", 0.001)
+def remote(bucket, proxy):
     keys = bucket.keys(proxy.endpoint, part_bytes=PART, s3_max_attempts=3, parts_in_flight=2)
     with closing(open_store(bucket.url, dlio.load_workload(None, keys))) as store:
         yield store

@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
@@ -19,7 +20,7 @@ from dlio.errors import DlioError, damaged
 from dlio.storage import forks
 from dlio.storage.s3.access import access_to
 from dlio.storage.s3.faults import FaultError
-from dlio.storage.s3.signed import Client
+from dlio.storage.s3.signed import HURRIED_SECONDS, Client
 from dlio.storage.s3.upload import Upload
 from dlio.storage.sink import Sink
 from dlio.storage.store import Entry, Store, Wrote
@@ -94,10 +95,15 @@ class Bucket(Store):
         key, span = self.key(path), {"range": f"bytes={offset}-{offset + len(out) - 1}"}
         transfers = self.transfers(key)
 
-        def attempt() -> int:
+        def arriving() -> None:
+            if self.stopped.is_set():
+                raise DlioError("reading was stopped")
             progress()
+
+        def attempt() -> int:
+            arriving()
             if transfers:
-                return transfers.read(key, offset, out, progress)
+                return transfers.read(key, offset, out, arriving)
             return self.client.request("GET", key, headers=span, out=out).filled
 
         try:
@@ -110,8 +116,8 @@ class Bucket(Store):
             raise damaged(path, offset + got, f"the object ends {len(out) - got} or more bytes too soon")
 
     @contextmanager
-    def writing(self, path: str, size: int, wrote: Wrote | None = None) -> Iterator[Sink]:
-        upload = Upload(self, path, size, wrote)
+    def writing(self, path: str, size: int, wrote: Wrote | None = None, threads: int = 0) -> Iterator[Sink]:
+        upload = Upload(self, path, size, wrote, threads)
         try:
             yield upload
             upload.complete()
@@ -156,6 +162,16 @@ class Bucket(Store):
     def size(self, path: str) -> int | None:
         entry = self.entry(path)
         return entry.size if entry else None
+
+    def age_seconds(self, path: str) -> float:
+        """Return how long ago an object was written, by the server's own clock."""
+        headers = self.retrying("find", path, lambda: self.client.request("HEAD", self.key(path))).headers
+        try:
+            return (
+                parsedate_to_datetime(headers["date"]) - parsedate_to_datetime(headers["last-modified"])
+            ).total_seconds()
+        except (TypeError, ValueError):
+            return 0
 
     def _pages(self, path: str, name: str, query: dict[str, str], marks: dict[str, str]) -> Iterator[Element]:
         """Yield the pages of a listing. `marks` maps what asks for the next page to the element that gives it."""
@@ -218,7 +234,22 @@ class Bucket(Store):
                 if upload.findtext("Key") == self.key(path):
                     self.abort(path, upload.findtext("UploadId", ""))
 
-    def close(self) -> None:
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """Wait little for the server, to tidy up after a failure. No other thread may be making requests."""
+        usual, self.client = self.client, Client(self.access, HURRIED_SECONDS)
+        try:
+            yield
+        finally:
+            self.client.close()
+            self.client = usual
+
+    def stop(self) -> None:
+        """Cut short the requests that are under way, as far as that can be done. Any thread may call this."""
         self.stopped.set()
+        self.client.interrupt()
+
+    def close(self) -> None:
+        self.stop()
         self.client.close()
         self._transfers = None

@@ -5,6 +5,7 @@ sent last. It lists no unfinished uploads, its calls do not yield to Ctrl-C, and
 """
 
 import base64
+import functools
 import hashlib
 import hmac
 import http.client
@@ -26,6 +27,7 @@ from dlio.storage.s3.access import Access
 from dlio.storage.s3.faults import FaultError
 
 CONNECT_SECONDS = 3.1  # just past the time at which Linux sends its third SYN
+HURRIED_SECONDS = 3  # the wait for an answer, in tidying up after a failure
 _SEND_BYTES = 4 << 20  # a socket's timeout bounds one whole call
 _LARGEST_ERROR_BYTES = 1 << 16
 
@@ -62,6 +64,14 @@ def authorities() -> bytes | None:
         raise UsageError(f"AWS_CA_BUNDLE is {path}, which gives no certificates: {error.strerror}.") from None
 
 
+@functools.lru_cache(1)
+def _context(bundle: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if authorities():
+        context.load_verify_locations(bundle)
+    return context
+
+
 class Client:
     """Makes one attempt at a request, signed with AWS's Signature Version 4. Threads share its connections."""
 
@@ -69,9 +79,7 @@ class Client:
         self._access, self._url, self._stall_seconds = access, urlsplit(access.url), stall_seconds
         self._idle: list[http.client.HTTPConnection] = []
         self._busy: set[http.client.HTTPConnection] = set()
-        self._context = ssl.create_default_context() if self._url.scheme == "https" else None
-        if self._context and authorities():
-            self._context.load_verify_locations(os.environ["AWS_CA_BUNDLE"])
+        self._context = _context(os.environ.get("AWS_CA_BUNDLE")) if self._url.scheme == "https" else None
         proxies = {} if urllib.request.proxy_bypass(self._url.netloc) else urllib.request.getproxies()
         proxy = proxies.get(self._url.scheme) or proxies.get("all")
         self._proxy = urlsplit(proxy if "://" in proxy else f"http://{proxy}") if proxy else None

@@ -15,7 +15,7 @@ import numpy as np
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError
 from dlio.storage.s3.faults import FaultError
-from dlio.storage.s3.signed import Client
+from dlio.storage.s3.signed import HURRIED_SECONDS, Client
 from dlio.storage.sink import Sink
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000  # S3's limit
 _OPEN_PARTS = 3  # the first, and the two that were begun last
 _TICK_SECONDS = 0.05
-_ABORT_SECONDS = 3
 
 
 class RewoundError(DlioError):
@@ -54,11 +53,13 @@ class Upload(Sink):
     The first part and the last two are held back, since that is where formats go back to write their headers.
     """
 
-    def __init__(self, bucket: "Bucket", path: str, size: int, wrote: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, bucket: "Bucket", path: str, size: int, wrote: Callable[[int], None] | None, threads: int
+    ) -> None:
         self.path, self._wrote, self._position, self._fd = path, wrote, 0, -1
         self._bucket, self._key, self._size = bucket, bucket.key(path), 0
         self._part_bytes = part_bytes(bucket.options.part_bytes, size)
-        self._most_in_flight = bucket.options.parts_in_flight or 4
+        self._most_in_flight = bucket.options.parts_in_flight or threads or 4
         self._open: dict[int, _Part] = {}
         self._tags: dict[int, str] = {}  # of every part that has left, and empty until it has arrived
         self._in_flight: set[Future[Bytes]] = set()
@@ -217,7 +218,7 @@ class Upload(Sink):
             client.close()
         self._open, self._spare, self._in_flight = {}, [], set()
         if self._id is not None:
-            client = Client(self._bucket.access, _ABORT_SECONDS)
+            client = Client(self._bucket.access, HURRIED_SECONDS)
             try:
                 self._bucket.abort(self.path, self._id, client)
             except DlioError as error:  # the failure that led here is the one to raise

@@ -184,6 +184,20 @@ def rooted(workload: "Workload") -> "Workload":
     )
 
 
+def check_reading(workload: "Workload") -> None:
+    """Refuse the ways of reading that need a file system, where the dataset is in an object store."""
+    place = workload.dataset.data_folder
+    if on_s3(place) and workload.storage.engine != "pread":
+        raise UsageError(
+            f"storage.engine={workload.storage.engine} reads files, and {place} is in an object store. Leave it unset."
+        )
+    if on_s3(place) and workload.reader.use_framework_loader:
+        raise UsageError(
+            f"reader.use_framework_loader=true reads files, and {place} is in an object store. "
+            "Leave it unset. dlio.torch_dataset and dlio.tf_dataset feed a framework from there."
+        )
+
+
 def idle_places(workload: "Workload") -> list[Idle]:
     """The rules that hold with training and without."""
     workflow, storage = workload.workflow, workload.storage

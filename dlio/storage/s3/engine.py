@@ -1,0 +1,50 @@
+"""The engine for a dataset in an object store: one ranged GET where `pread` makes one call."""
+
+import time
+from functools import partial
+
+from dlio._native.columns import Bytes, Ints
+from dlio._native.paths import Paths
+from dlio.storage.engine import Engine
+from dlio.storage.s3.bucket import Bucket
+from dlio.storage.s3.sources import ObjectSource
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+
+class ObjectEngine(Engine):
+    """A request's time includes its retries. Its bytes count once."""
+
+    def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
+        self._bucket = Bucket(paths[0], workload)
+        self._bucket.transfers()  # now, while the clock is not running
+        self._transfer_size = workload.reader.transfer_size or 2**62
+        super().__init__(paths, workload, block)
+
+    def _get(self, file: int, offset: int, out: Bytes) -> None:
+        meter, path = self._meter(), self._paths[file]
+        for done in range(0, len(out), self._transfer_size):
+            part, began = out[done : done + self._transfer_size], time.monotonic()
+            try:
+                self._bucket.read_into(path, offset + done, part, partial(meter.begin, file))
+                self._slow_down(began, len(part))
+            finally:
+                meter.end()
+            meter.reads.add(time.monotonic() - began)
+            meter.bytes_read += len(part)
+
+    def _read(self, requests: Ints, buffer: Bytes) -> None:
+        for file, at, length, offset, *_ in requests.tolist():
+            self._get(file, offset, buffer[at : at + length])
+
+    def source(self, file: int, size: int) -> Source:
+        return ObjectSource(partial(self._get, file), self._meter(), file, self._paths[file], size)
+
+    def stop(self) -> None:
+        super().stop()
+        self._bucket.stop()
+
+    async def close(self) -> None:
+        await super().close()
+        self.retries = self._bucket.retries
+        self._bucket.close()

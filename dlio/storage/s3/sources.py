@@ -1,0 +1,106 @@
+"""Objects as file objects."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from dlio._native.columns import Bytes, Ints
+from dlio._native.paths import ListedPaths, Paths
+from dlio._native.reads import Meter, Reader, Throttle
+from dlio.errors import DlioError
+from dlio.storage.s3.bucket import Bucket
+from dlio.storage.source import Source
+from dlio.workload import Workload
+
+_LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 64 << 10, 8 << 20
+_WINDOWS_KEPT = 4
+# A kernel that hops from record to record gets nothing from this, and its caller then reads in blocks.
+_NO_FILES = Reader(ListedPaths([]), 0, Throttle(0, 0), 0)
+
+
+class ObjectSource(Source):
+    """Each read is one call of `fetch(offset, out)`."""
+
+    def __init__(self, fetch: Callable[[int, Bytes], None], meter: Meter, file: int, path: str, size: int) -> None:
+        super().__init__(_NO_FILES, meter, file, path, size)
+        self._fetch = fetch
+
+    def _read(self, offset: int, out: Bytes) -> None:
+        try:
+            self._fetch(offset, out)
+        except DlioError as error:
+            self.failures.append(error)
+            raise
+
+
+class ScannedObject(ObjectSource):
+    """A scan makes many short reads, and a request takes as long as many kilobytes do. So this reads ahead."""
+
+    def __init__(self, bucket: Bucket, path: str, size: int, meter: Meter, file: int = 0, transfer: int = 0) -> None:
+        super().__init__(self._from_windows, meter, file, path, size)
+        self._bucket, self._transfer = bucket, transfer
+        self._windows: deque[tuple[int, Bytes]] = deque(maxlen=_WINDOWS_KEPT)
+        self._ahead, self._end = _LEAST_AHEAD_BYTES, -_MOST_AHEAD_BYTES
+
+    def _from_windows(self, offset: int, out: Bytes) -> None:
+        for start, window in reversed(self._windows):
+            if start <= offset < start + len(window):
+                held = window[offset - start :][: len(out)]
+                out[: len(held)] = held
+                offset, out = offset + len(held), out[len(held) :]
+        if not len(out):
+            return
+        onward = 0 <= offset - self._end <= max(self._ahead, 4 * _LEAST_AHEAD_BYTES)
+        self._ahead = min(2 * self._ahead, _MOST_AHEAD_BYTES) if onward else _LEAST_AHEAD_BYTES
+        self._end = min(offset + max(len(out), self._ahead), self.size)
+        if len(out) >= self._ahead:
+            self._get(offset, out)
+            return
+        start = max(0, min(offset, self.size - _LEAST_AHEAD_BYTES))  # an archive is read backwards from its end
+        window = np.empty(self._end - start, np.uint8)
+        self._get(start, window)
+        self._windows.append((start, window))
+        out[:] = window[offset - start :][: len(out)]
+
+    def _get(self, offset: int, out: Bytes) -> None:
+        for done in range(0, len(out), self._transfer or len(out)):
+            self._bucket.read_into(self.path, offset + done, out[done:][: self._transfer or None], self.progress)
+        self.meter.bytes_read += len(out)
+
+    def beside(self, suffix: str) -> Source | None:
+        size = self._bucket.size(self.path + suffix)
+        if size is None:
+            return None
+        other = ScannedObject(self._bucket, self.path + suffix, size, self.meter, self.file, self._transfer)
+        other.progress, other.failures = self.progress, self.failures
+        return other
+
+    def close(self) -> None:
+        self._windows.clear()
+        super().close()
+
+
+class ObjectReaders:
+    def __init__(self, paths: Paths, workload: Workload) -> None:
+        self._bucket = bucket = Bucket(paths[0], workload)
+        self._paths, self._scanned = paths, partial(ScannedObject, bucket, transfer=workload.reader.transfer_size or 0)
+
+    @property
+    def retries(self) -> int:
+        return self._bucket.retries
+
+    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = lambda: None) -> Source:
+        source = self._scanned(self._paths[file], size, meter, file)
+        source.progress = progress
+        return source
+
+    def close_files(self, files: Ints) -> None:
+        """Nothing is open."""
+
+    def stop(self) -> None:
+        self._bucket.stop()
+
+    def close(self) -> None:
+        self._bucket.close()
