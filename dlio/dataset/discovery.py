@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,17 +19,15 @@ from dlio.dataset.resolving import (
     resolve_recipe,
 )
 from dlio.dataset.scanning import Scanner
-from dlio.dataset.trees import ObjectTree, Tree
+from dlio.dataset.trees import Tree, tree_of
 from dlio.errors import UsageError
 from dlio.formats import format_named
 from dlio.formats.base import Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import SILENT, Progress
-from dlio.storage.store import Files, Store, open_bucket
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.effects import idle_keys, without_reading
-from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import completed
 
 
@@ -127,14 +124,14 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
 
 def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Dataset:
     start, keys = time.perf_counter(), workload.dataset
-    folder, scanner = keys.data_folder, Scanner(workload, cluster, progress, store, saves=not ranks)
+    folder, scanner = keys.data_folder, Scanner(workload, cluster, progress, tree, saves=not ranks)
     ranks = ranks or cluster.size
     if keys.format:
         format_named(keys.format).check_compression(keys.compression)
     warnings: list[str] = []
     paths: Paths
     passed_over = 0
-    manifest = cluster.first(lambda: read_manifest(folder, keys.split, store))
+    manifest = cluster.first(lambda: read_manifest(folder, keys.split, tree.store))
     if manifest:
         check_comparable(workload, manifest.recipe)
         recipe, form = manifest.recipe, format_named(manifest.recipe.format)
@@ -143,7 +140,7 @@ def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progre
         files = _files_wanted(workload, recipe.num_files_train, warnings)
         resolved, notes = resolve_recipe(workload, recipe, ranks, files)
         paths, sizes = paths_of(folder, recipe, files), manifest.sizes(files)
-        check_files(folder, manifest, files, cluster, store)
+        check_files(folder, manifest, files, cluster, tree.store)
         unlike = recipe.record_length_bytes_stdev and not form.scans_one(workload)
         layouts = [] if unlike else [scanner.scan(form, paths, sizes, [0], recipe)[0]]
         if not layouts or (files > 1 and not layouts[0].repeats):
@@ -175,8 +172,9 @@ def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progre
     warnings += notes + scanner.warnings + rereading(resolved, ranks, solid=index.solid, together=index.together)
     warnings += dict.fromkeys(note for layout in index.layouts for note in layout.notes)
     warnings += _of_layouts(workload, paths, layouts)
+    retries = sum(cluster.gather(scanner.retries + tree.store.retries))
     seconds = time.perf_counter() - start
     made_from = manifest.recipe if manifest else None
     return Dataset(
-        resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over, scanner.retries
+        resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over, retries
     )

@@ -94,7 +94,7 @@ def sizes_in_store(store: Store, folder: str, recipe: Recipe, count: int, remedy
     for path, size, _ in store.entries(f"{folder}/{recipe.split}"):
         if (number := NUMBER.search(path)) and (file := int(number[1])) < count and paths[file] == path:
             sizes[file] = size
-    for file in np.flatnonzero(sizes < 0):
+    for file in np.flatnonzero(sizes < 0)[:1].tolist():
         raise DlioError(f"cannot find {paths[file]}: there is no such object.{remedy}")
     return sizes
 
@@ -106,7 +106,7 @@ def check_files(folder: str, manifest: Manifest, count: int, cluster: Cluster, s
     remedy = f" {MANIFEST[recipe.split]} lists it: restore it, or remove the dataset and make it again."
 
     def compare(first: int, sizes: Ints) -> None:
-        for file in first + np.flatnonzero(sizes != expected[first : first + len(sizes)]):
+        for file in (first + np.flatnonzero(sizes != expected[first : first + len(sizes)])).tolist():
             size, wanted = int(sizes[file - first]), int(expected[file])
             raise damaged(paths[file], min(size, wanted), f"it has {size} bytes, and was generated with {wanted}")
 

@@ -1,6 +1,6 @@
 """The prefix that a dataset is generated under. It keeps the promises of a folder's `Site`, with no lock to take.
 
-The marker names its owner, who writes it again every few seconds. One that has no owner, or is stale, may be taken over.
+The marker names its owner, who writes it again every few seconds. One with no owner, or stale, may be taken over.
 """
 
 import json

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from dlio.errors import UsageError
 from dlio.extras import need
+from dlio.formats.base import Layout
 from dlio.library.loader import checked_epoch
 from dlio.library.portion import Portion
 from dlio.workload import Workload
+from dlio.workload.phases import Resized
 
 
 def torch_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> Any:
@@ -33,6 +35,8 @@ def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> 
     tf, epochs = need("tensorflow", "dlio.tf_dataset"), itertools.count(checked_epoch(epoch))
     portion = Portion(workload, batched=batched)
     layouts = [layout for layout in portion.dataset.index.layouts if layout.count]
+    if resized := Resized.of(portion.dataset.workload):
+        layouts = [Layout(1, dtype=resized.dtype, shape=resized.shape)]
     kinds = {(layout.dtype.newbyteorder("="), len(layout.shape)) for layout in layouts}
     if len(kinds) > 1:
         found = " and ".join(sorted(f"{dtype} with {axes} axes" for dtype, axes in kinds))

@@ -17,6 +17,7 @@ from dlio.pipeline.cache import prepare_cache
 from dlio.pipeline.feed import Feed
 from dlio.pipeline.seat import Seat
 from dlio.workload import Workload
+from dlio.workload.phases import Resized
 
 
 class Portion:
@@ -35,7 +36,7 @@ class Portion:
             self._seat = Seat.of(workload, self._cluster)
         for warning in self.dataset.warnings:
             log.warning("%s", warning)
-        for layout in self.dataset.index.layouts:
+        for layout in () if Resized.of(self.dataset.workload) else self.dataset.index.layouts:
             if layout.count and (layout.dtype.kind not in "biufc" or layout.dtype.char in "gG"):
                 raise UsageError(f"a tensor cannot hold samples of the type {layout.dtype}. Use dlio.Loader.")
 

@@ -37,8 +37,8 @@ class Store(ABC):
     ) -> AbstractContextManager[Sink]:
         """Write about `size` bytes in bounded memory. They appear at `path` when the block ends, unless it fails.
 
-        `wrote` is told the size of each write, and may raise to stop the writer. A bucket sends `threads` parts at once,
-        unless its options say how many.
+        `wrote` is told the size of each write, and may raise to stop the writer.
+        A bucket sends `threads` parts at once, unless its options say how many.
         """
 
     @abstractmethod

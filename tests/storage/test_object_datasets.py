@@ -3,12 +3,10 @@
 import io
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +66,8 @@ def test_every_format_is_written_and_read_as_in_a_folder(on_s3, bucket, variant)
 
 @pytest.mark.parametrize(
     "variant",
-    [{"format": name} for name in ("tfrecord", "npz", "hdf5")] + [{"format": "hdf5", "chunk_size": 1 << 16, "enable_chunking": True}],
+    [{"format": name} for name in ("tfrecord", "npz", "hdf5")]
+    + [{"format": "hdf5", "chunk_size": 1 << 16, "enable_chunking": True}],
     ids=str,
 )
 def test_a_large_file_goes_up_in_parts_in_bounded_memory(on_s3, bucket, variant):
@@ -240,7 +239,8 @@ def test_a_store_can_be_slowed(on_s3):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"reader": {"odirect": True}}, {"storage": {"engine": "aiofiles"}}, {"reader": {"use_framework_loader": True}}]
+    "keys",
+    [{"reader": {"odirect": True}}, {"storage": {"engine": "aiofiles"}}, {"reader": {"use_framework_loader": True}}],
 )
 def test_what_needs_a_file_system_is_refused_before_any_request(on_s3, proxy, keys):
     with pytest.raises(dlio.DlioError, match="is in an object store"):

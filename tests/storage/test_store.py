@@ -1,6 +1,7 @@
 """One suite for a folder and a bucket, and then what only a bucket does."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -35,6 +36,12 @@ def write(store, path, data=DATA):
             sink.write(data[start : start + 3_000_001])
 
 
+def aside(call, *arguments):
+    """In a thread that is not the main one, obstore moves the bytes."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call, *arguments).result()
+
+
 def read(store, path, offset, length):
     out = np.empty(length, np.uint8)
     store.read_into(path, offset, out)
@@ -54,6 +61,9 @@ def test_small_things_are_put_found_read_and_removed(anywhere):
     for offset in (3, 9):
         with pytest.raises(dlio.DlioError, match="too soon"):
             read(store, odd, offset, 4)
+        with pytest.raises(dlio.DlioError, match="too soon"):
+            aside(read, store, odd, offset, 4)
+    assert aside(read, store, odd, 1, 3) == b"irs"
     store.delete([odd, f"{place}/absent"])
     assert [entry.path for entry in store.entries(place)] == [f"{place}/empty"]
 
@@ -76,7 +86,7 @@ def test_a_stream_appears_only_when_it_is_whole(anywhere):
 
 @pytest.mark.parametrize("size", [0, 1, PART, PART + 1, 4 * PART])
 def test_boto3_reads_what_is_written_in_parts(remote, bucket, proxy, size):
-    write(remote, f"{bucket.url}/x", DATA[:size])
+    aside(write, remote, f"{bucket.url}/x", DATA[:size])
     assert bucket.get("x") == DATA[:size]
     assert len(proxy.seen("partNumber")) == (-(-size // PART) if size > PART else 0)
     assert proxy.most_at_once <= 2
@@ -98,7 +108,7 @@ def test_each_step_of_an_upload_is_retried_and_counted(remote, bucket, proxy, fa
     for step in (r"POST .*\?uploads", "partNumber=2", r"POST .*\?uploadId", "PUT .*/small"):
         proxy.fail(fault, step, times=2)
     write(remote, f"{bucket.url}/x")
-    write(remote, f"{bucket.url}/small", b"small")
+    aside(write, remote, f"{bucket.url}/small", b"small")
     assert (remote.retries, bucket.tree(), bucket.uploads()) == (8, {"x": DATA, "small": b"small"}, [])
 
 
@@ -117,7 +127,8 @@ def test_a_fault_is_never_taken_for_nothing(remote, bucket, proxy, fault):
     calls = [
         (lambda: remote.get(path), DATA[:PART]),
         (lambda: read(remote, path, 1, 99), DATA[1:100]),
-        (lambda: read(remote, path, 0, PART), DATA[:PART]),
+        (lambda: aside(read, remote, path, 1, 99), DATA[1:100]),
+        (lambda: aside(read, remote, path, 0, PART), DATA[:PART]),
         (lambda: [entry.path for entry in remote.entries(f"{bucket.url}/a")], [path]),
         *[(lambda: remote.size(path), PART)] * (fault != "cut"),
     ]

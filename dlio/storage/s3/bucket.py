@@ -78,8 +78,8 @@ class Bucket(Store):
                 self.retries += 1
 
     def transfers(self, key: str = "-") -> "Transfers | None":
-        """Return obstore, where it can be used for `key`."""
-        if forks.obstore_is_lost or _ODD_KEY.search(key):
+        """Return obstore, where it can be used for `key`. In the main thread it would hold up a Ctrl-C."""
+        if forks.obstore_is_lost or threading.current_thread() is threading.main_thread() or _ODD_KEY.search(key):
             return None
         if self._transfers is None:
             from dlio.storage.s3.transfers import Transfers
