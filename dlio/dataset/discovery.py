@@ -175,6 +175,4 @@ def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progre
     retries = sum(cluster.gather(scanner.retries + tree.store.retries))
     seconds = time.perf_counter() - start
     made_from = manifest.recipe if manifest else None
-    return Dataset(
-        resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over, retries
-    )
+    return Dataset(resolved, index, seconds, scanner.bytes_read, warnings, made_from, layouts, passed_over, retries)

@@ -31,6 +31,7 @@ _INDEXED = ("indexed_binary", "mmap_indexed_binary")  # the same files, read in 
 _OFFSETS, _SIZES = ".off.idx", ".sz.idx"  # which lie beside each of those
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*_INDEXED, "jpeg", "png")
+_OFTEN_BESIDE = ("jpeg", "png", "webdataset")  # a few of these among other data are previews, or its download
 
 
 class Listing(NamedTuple):
@@ -151,6 +152,10 @@ def list_files(place: str, stated_format: str | None, split: str = "train", tree
         everything.add(place + _OFFSETS)
     by_format = _by_format(tree, candidates, everything, stated_format)
     unknown = by_format.pop(None, [])
+    most = max((len(kin) for kind, kin in by_format.items() if kind not in _OFTEN_BESIDE), default=0)
+    for kind in () if stated_format else _OFTEN_BESIDE:
+        if len(by_format.get(kind, ())) <= most:
+            by_format.pop(kind, None)
     seen = " and ".join(sorted(map(str, by_format)))
     if stated_format is None and len(by_format) > 1:
         raise UsageError(f"{place} holds {seen} files. Set dataset.format (-f) to the one to read.")
