@@ -2,19 +2,53 @@
 
 from typing import Any
 
-from dlio.units import format_bytes, format_seconds
+from dlio.units import format_bytes, format_seconds, plural
+
+
+def _moved(entries: list[dict[str, Any]], size: int, seconds: float) -> str:
+    text = f"{len(entries):,}, {format_bytes(size)} in {format_seconds(seconds)}: {format_bytes(size / seconds)}/s"
+    times = [entry["seconds"] for entry in entries]
+    return text + (f", each {format_seconds(min(times))} to {format_seconds(max(times))}" if times[1:] else "")
+
+
+def _cost(overlap: dict[str, Any]) -> str:
+    def side(steps: dict[str, Any]) -> str:
+        stall = format_seconds(max(0, steps["stall_seconds_per_step"]))
+        return f"{steps['samples_per_second']:,.1f} samples/s and a wait of {stall} a step"
+
+    return f"{side(overlap['during_writes'])} during writes; {side(overlap['between_writes'])} between them"
 
 
 def result_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    section = result["checkpoint"]
-    if not section["count"]:
-        return []
-    size, took = format_bytes(section["bytes_written"]), format_seconds(section["write_seconds"])
-    return [("Checkpoints", f"{section['count']:,}, {size} in {took}")]
+    section, rows = result["checkpoint"], []
+    if section["write_seconds"]:
+        rows.append(("Checkpoints", _moved(section["writes"], section["bytes_written"], section["write_seconds"])))
+    if section["read_seconds"]:
+        share = section["cached_percent"]
+        cached = "" if share is None else f", {share:.0f}% from the page cache"
+        read = _moved(section["reads"], section["bytes_read"], section["read_seconds"])
+        rows.append(("Restores", f"{read}; verified{cached}"))
+    if rows and section["subset"]:
+        rows.append(("Subset", f"the shares of {result['ranks']:,} of {section['whole_ranks']:,} ranks"))
+    if overlap := section["asynchronous"]:
+        rows.append(("Training blocked", f"{format_seconds(section['blocked_seconds'])}, by asynchronous checkpoints"))
+        if overlap["slowdown_percent"] is not None:
+            rows.append(("Cost to readers", _cost(overlap)))
+    return rows
 
 
 def plan_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
     section = planned["checkpoint"]
-    if not section["count"]:
+    if not section["count"] and not section["read_count"]:
         return []
-    return [("Checkpoints", f"{section['count']:,} of {format_bytes(section['bytes_per_checkpoint'])}")]
+    each, ranks = format_bytes(section["bytes_per_checkpoint"]), plural(section["ranks"], "rank")
+    if section["ranks"] < section["whole_ranks"]:
+        ranks = f"{section['ranks']:,} of {section['whole_ranks']:,} ranks (a subset)"
+    rows = [("Model", f"{section['parameters']:,} parameters")] if section["parameters"] else []
+    if section["count"]:
+        space = format_bytes(section["space_bytes"])
+        rows.append(("Checkpoints", f"{section['count']:,} of {each}, which need {space} of space"))
+    if section["read_count"]:
+        rows.append(("Restores", f"{section['read_count']:,} of {each}"))
+    held = ", which torch.save needs in memory" if section["tensor_memory_bytes"] else ""
+    return [*rows, ("Shares", f"{ranks}, with up to {format_bytes(section['largest_rank_bytes'])} each{held}")]

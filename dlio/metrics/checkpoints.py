@@ -1,29 +1,155 @@
 """What a rank counts of its checkpoints, and their section of the result."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import add, sub
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dlio._native.steps import Steps
 from dlio.workload import Workload
 
 if TYPE_CHECKING:
     from dlio.metrics.tally import RankTally
 
+_MOST_CACHED_PERCENT = 5
+_FEWEST_STEPS = 10  # on each side of a comparison
+
+
+class Moved(NamedTuple):
+    """One rank's part in one write or restore."""
+
+    name: str
+    bytes: int
+    seconds: float
+    cached_bytes: float | None = None  # as the restore began
+    device_bytes_read: int | None = None
+
+
+class Training(NamedTuple):
+    """Sums over some of a rank's steps."""
+
+    steps: float = 0
+    samples: float = 0
+    seconds: float = 0
+    stall_seconds: float = 0
+    later_seconds: float = 0
+    later_compute_seconds: float = 0
+
+    @classmethod
+    def of(cls, epochs: Iterable[Steps]) -> "Training":
+        rows = ((epoch.step_seconds.count, *(getattr(epoch, name) for name in cls._fields[1:])) for epoch in epochs)
+        return cls(*map(sum, zip(*rows, strict=True)))
+
+    def plus(self, other: "Training") -> "Training":
+        return Training(*map(add, self, other))
+
+    def minus(self, other: "Training") -> "Training":
+        return Training(*map(sub, self, other))
+
 
 @dataclass
 class Checkpointing:
-    count: int = 0
-    bytes_written: int = 0
-    write_seconds: float = 0
+    bytes_per_checkpoint: int | None = None  # of all ranks
+    whole_ranks: int | None = None
+    writes: list[Moved] = field(default_factory=list)
+    reads: list[Moved] = field(default_factory=list)
+    blocked_seconds: float = 0
+    drain_seconds: float | None = None
+    overlapped: Training = field(default_factory=Training)  # while a write was under way
+    removed: int = 0
+    remove_seconds: float = 0
+    retries: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+def _entry(ranks: Sequence[Moved]) -> dict[str, Any]:
+    size, seconds = sum(rank.bytes for rank in ranks), max(rank.seconds for rank in ranks)
+    return {"name": ranks[0].name, "bytes": size, "seconds": seconds, "bytes_per_second": _ratio(size, seconds)}
+
+
+def _ratio(amount: float | None, whole: float | None) -> float | None:
+    return amount / whole if amount is not None and whole else None
+
+
+def _cache(parts: Sequence[Moved]) -> dict[str, Any]:
+    cached, device = [part.cached_bytes for part in parts], [part.device_bytes_read for part in parts]
+    known = None if None in cached else 100 * sum(filter(None, cached))
+    percent = _ratio(known, sum(part.bytes for part in parts))
+    counted = sum(filter(None, device))  # the kernel counts nothing for a network's file systems or an object store
+    return {"cached_percent": percent, "device_bytes_read": counted if counted or percent == 100 else None}
+
+
+def _steps(ranks: Sequence[Training]) -> dict[str, Any]:
+    total = Training(*map(sum, zip(*ranks, strict=True)))
+    if not total.steps:
+        total = Training()  # and not what rounding leaves of a difference
+    later = total.later_seconds if total.later_seconds > 1e-9 else None
+    return {
+        "steps": round(total.steps / len(ranks)),
+        "seconds": total.seconds / len(ranks),
+        "samples_per_second": _ratio(total.samples * len(ranks), total.seconds),
+        "stall_seconds_per_step": _ratio(total.stall_seconds, total.steps),
+        "au_percent": _ratio(100 * total.later_compute_seconds, later),
+    }
+
+
+def _overlap(tallies: Sequence["RankTally"]) -> dict[str, Any]:
+    during = _steps([tally.checkpointing.overlapped for tally in tallies])
+    between = _steps([Training.of(tally.epochs).minus(tally.checkpointing.overlapped) for tally in tallies])
+    share = _ratio(during["samples_per_second"], between["samples_per_second"])
+    drains = [tally.checkpointing.drain_seconds for tally in tallies]
+    return {
+        "during_writes": during,
+        "between_writes": between,
+        "slowdown_percent": None if share is None else 100 * (1 - share),
+        "drain_seconds": None if None in drains else max(filter(None, drains), default=0.0),
+    }
+
+
+def _cautions(workload: Workload, section: dict[str, Any]) -> list[str]:
+    warnings, cached, overlap = [], section["cached_percent"], section["asynchronous"]
+    if cached is not None and cached > _MOST_CACHED_PERCENT:
+        why = "checkpoint.cache is keep" if workload.checkpoint.cache == "keep" else "they could not be evicted"
+        warnings.append(f"{cached:.0f}% of the restored bytes were in memory, as {why}: the rate is not the storage's.")
+    if overlap and min(overlap[side]["steps"] for side in ("during_writes", "between_writes")) < _FEWEST_STEPS:
+        warnings.append(
+            f"{overlap['during_writes']['steps']} steps ran during checkpoint writes and "
+            f"{overlap['between_writes']['steps']} between them: too few to tell what the writes cost the readers."
+        )
+    if section["retries"]:
+        warnings.append(f"Checkpoint requests were made again {section['retries']:,} times, and the times include it.")
+    return warnings
 
 
 def checkpoint_section(workload: Workload, tallies: Sequence["RankTally"]) -> tuple[dict[str, Any], list[str]]:
-    """Return the section, and warnings."""
+    """Return the section, and warnings. Only what every rank finished counts."""
     ranks = [tally.checkpointing for tally in tallies]
-    return {
-        "count": min(rank.count for rank in ranks),
-        "bytes_written": sum(rank.bytes_written for rank in ranks),
-        "write_seconds": max(rank.write_seconds for rank in ranks) if any(rank.count for rank in ranks) else None,
-        "bytes_read": 0,
-        "read_seconds": None,
-    }, []
+    restores = list(zip(*(rank.reads for rank in ranks), strict=False))
+    writes = [_entry(parts) for parts in zip(*(rank.writes for rank in ranks), strict=False)]
+    reads = [_entry(parts) | _cache(parts) for parts in restores]
+    written, read = (sum(entry["bytes"] for entry in entries) for entries in (writes, reads))
+    writing, reading = (sum(entry["seconds"] for entry in entries) or None for entries in (writes, reads))
+    in_training, whole_ranks = bool(writes) and workload.workflow.train, ranks[0].whole_ranks
+    section = {
+        "count": len(writes),
+        "bytes_per_checkpoint": ranks[0].bytes_per_checkpoint,
+        "whole_ranks": whole_ranks,
+        "subset": whole_ranks is not None and whole_ranks > len(ranks),
+        "bytes_written": written,
+        "write_seconds": writing,
+        "write_bytes_per_second": _ratio(written, writing),
+        "read_count": len(reads),
+        "bytes_read": read,
+        "read_seconds": reading,
+        "read_bytes_per_second": _ratio(read, reading),
+        **_cache([part for parts in restores for part in parts]),
+        "blocked_seconds": max(rank.blocked_seconds for rank in ranks) if in_training else None,
+        "asynchronous": _overlap(tallies) if in_training and workload.checkpoint.asynchronous else None,
+        "removed": max(rank.removed for rank in ranks),
+        "remove_seconds": max(rank.remove_seconds for rank in ranks) if writes else None,
+        "retries": sum(rank.retries for rank in ranks),
+        "writes": writes,
+        "reads": reads,
+    }
+    said = dict.fromkeys(warning for rank in ranks for warning in rank.warnings)
+    return section, [*said, *_cautions(workload, section)]

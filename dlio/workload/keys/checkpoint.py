@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
-from dlio.workload.keys.storage import Place
+from dlio.workload.keys.storage import Place, on_s3
 from dlio.workload.values import Count, Limit, Seconds, SizeOrZero, Threads, Whole, Word
 
 if TYPE_CHECKING:
@@ -27,13 +27,20 @@ def _zero_if_unset(value: Any) -> Any:
     return 0 if str(value).strip() in ("-1", "-1.0") else value  # DLIO writes "none" as -1
 
 
+def _at_most_a_million(value: int | None) -> int | None:
+    if value and value > 10**6:
+        raise ValueError("should be at most 1,000,000")
+    return value
+
+
 def _no_class(value: str) -> str:
     raise ValueError("names a subclass of DLIO's own code, which cannot run here. Choose a checkpoint.writer instead")
 
 
 Datatype = Annotated[Literal["fp16", "bf16", "fp32", "fp64", "int8", "uint8"], Word]
-Times = Annotated[Whole, BeforeValidator(_zero_if_unset), Field(le=10**6)]
-Degree = Annotated[Count, Field(le=10**6)]
+Times = Annotated[Whole, BeforeValidator(_zero_if_unset), AfterValidator(_at_most_a_million)]
+DegreeOrUnset = Annotated[Limit, AfterValidator(_at_most_a_million)]
+Degree = Annotated[Count, AfterValidator(_at_most_a_million)]
 _KSM = "No effect: it tunes how DLIO shares the memory of its tensors."
 
 
@@ -67,7 +74,8 @@ class Checkpoint(Section):
     writer: Annotated[Literal["stream", "torch"], Word] = declare(
         "stream", "`stream` makes the bytes as it writes them. `torch` holds real tensors and calls `torch.save`."
     )
-    threads: Threads = declare(4, "Requests that each rank has in flight, in writing and in restoring.")
+    write_threads: Threads = declare(2, "Threads of each rank that make bytes and write them to a file system.")
+    read_threads: Threads = declare(4, "Threads of each rank that read a checkpoint and verify it.")
     randomize_tensor: bool = declare(True, "False: every byte is the same, so the storage may compress it away.")
     rank_sync: bool = declare(False, "No effect: a checkpoint's time is always the slowest rank's.")
     type: Annotated[Literal["rank_zero", "all_ranks"], Word] | None = declare(
@@ -82,7 +90,7 @@ class Checkpoint(Section):
 class Parallelism(Section):
     tensor: Degree = declare(1, "Ranks that share each layer.")
     pipeline: Degree = declare(1, "Stages that the layers are dealt to.")
-    data: Annotated[Limit, Field(le=10**6)] = declare(None, "Replicas of the model. Unset: as many as the ranks make.")
+    data: DegreeOrUnset = declare(None, "Replicas of the model. Unset: as many as the ranks make.")
     zero_stage: Annotated[Whole, Field(le=3)] = declare(
         0, "0: one replica writes all. 1 and 2: all ranks share the optimiser's state. 3: they share the model too."
     )
@@ -100,7 +108,7 @@ class Model(Section):
     name: str | None = declare(None, "A label, kept in the result.")
     type: str | None = declare(None, "A label. With `transformer` and `num_layers`, `model_size_bytes` is not used.")
     model_size_bytes: SizeOrZero = declare(0, "A file of this size from each rank that writes a checkpoint.")
-    num_layers: Annotated[Limit, Field(le=10**5)] = declare(None, "Layers. A checkpoint then holds a transformer.")
+    num_layers: DegreeOrUnset = declare(None, "Layers. A checkpoint then holds a transformer.")
     model_datatype: Datatype = declare("fp16", "The type of a transformer's parameters.")
     optimizer_datatype: Datatype = declare("fp32", "The type of the optimiser's three values for each parameter.")
     layer_parameters: tuple[SizeOrZero, ...] = declare((), "The bytes of each tensor of a layer, in place of those.")
@@ -133,10 +141,11 @@ def _idle_model(workload: "Workload") -> list[Idle]:
     shape, spread = _keys_of(Transformer, "model.transformer"), _keys_of(Parallelism, "model.parallelism")
     types = ("model.model_datatype", "model.optimizer_datatype")
     sizes = ("model.model_size_bytes", "model.num_layers", "model.layer_parameters", "model.optimization_groups")
+    large = ("checkpoint.mode", "checkpoint.randomize_tensor", "checkpoint.write_threads", "checkpoint.read_threads")
     no_size = "no model.num_layers, model.model_size_bytes or model.optimization_groups gives a checkpoint's size"
     return [
         (not workload.workflow.checkpoint, (*sizes, *types, *shape, *spread), "workflow.checkpoint is false"),
-        (not model.sized, (*spread, "checkpoint.mode", "checkpoint.randomize_tensor"), no_size),
+        (not model.sized, (*spread, *large), no_size),
         (not model.num_layers, (*shape, *types, "model.layer_parameters"), "model.num_layers is unset"),
         (model.type == "transformer" and bool(model.num_layers), sizes[:1], "model.type is transformer"),
         (bool(model.layer_parameters), types[:1], "model.layer_parameters is set"),
@@ -158,6 +167,8 @@ def idle(workload: "Workload") -> list[Idle]:
 
     ksm = _keys_of(Ksm, "checkpoint.ksm")
     in_training = ("steps_between_checkpoints", "checkpoint_after_epoch", "epochs_between_checkpoints", "asynchronous")
+    writing = named("keep_last", "randomize_tensor", "write_threads")
+    objects = on_s3(keys.checkpoint_folder)
     by_steps = keys.steps_between_checkpoints is not None
     return [
         (not workload.workflow.checkpoint, _keys_of(Checkpoint, "checkpoint") + ksm, "workflow.checkpoint is false"),
@@ -166,9 +177,12 @@ def idle(workload: "Workload") -> list[Idle]:
         (by_steps, named("epochs_between_checkpoints"), "checkpoint.steps_between_checkpoints is set"),
         (training, named("num_checkpoints_write"), "the steps and epochs of the training decide when to write"),
         (training and not reads, named("time_between_checkpoints"), "training runs between the checkpoints"),
-        (not reads, named("recovery_rank_shift"), "checkpoint.num_checkpoints_read is 0"),
+        (objects, named("cache"), "objects do not pass through the page cache"),
+        (objects, named("write_threads"), "an object store's parts_in_flight decides how much is sent at once"),
+        (keys.writer == "torch", named("write_threads", "read_threads"), "checkpoint.writer is torch"),
+        (not reads, named("recovery_rank_shift", "read_threads"), "checkpoint.num_checkpoints_read is 0"),
         (not reads and not keys.fsync, named("cache"), "checkpoint.num_checkpoints_read is 0"),
-        (not training and not writes, named("keep_last", "randomize_tensor"), "nothing is written"),
+        (not training and not writes, writing, "nothing is written"),
         (True, named("rank_sync"), "a checkpoint's time is always the slowest rank's"),
         (True, named("type"), "model.parallelism decides which ranks write, as it does in DLIO"),
         (True, ksm, "it tunes how DLIO shares the memory of its tensors"),

@@ -1,0 +1,219 @@
+"""One rank's part in a run's checkpoints."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+
+from dlio._native import seeded
+from dlio._native.clock import Waiter
+from dlio.checkpoint.background import Background
+from dlio.checkpoint.layout import Layout
+from dlio.checkpoint.pace import Pace
+from dlio.checkpoint.planning import open_shelf
+from dlio.checkpoint.record import SIMPLE, Record
+from dlio.checkpoint.restoring import find_stored, restore, shift_of, writer_name
+from dlio.checkpoint.schedule import name_of
+from dlio.checkpoint.shelf import Listing
+from dlio.checkpoint.tensors import Tensors
+from dlio.checkpoint.writers import Stream
+from dlio.cluster import Cluster
+from dlio.errors import DlioError, UsageError
+from dlio.metrics.checkpoints import Moved
+from dlio.metrics.progress import Progress, log
+from dlio.metrics.tally import RankTally
+from dlio.units import format_bytes, format_seconds
+from dlio.workload import Workload
+
+_LINE_SECONDS = 10
+
+
+class Checkpointer:
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, tally: RankTally, progress: Progress) -> None:
+        self._workload, self._keys, self._cluster, self._progress = workload, workload.checkpoint, cluster, progress
+        self._counts, self._layout = tally.checkpointing, Layout(workload, cluster.size)
+        self._counts.bytes_per_checkpoint = self._layout.written_bytes()
+        self._counts.whole_ranks = self._layout.whole_ranks
+        self._shards, self._shelf = self._layout.shards(cluster.rank), open_shelf(workload)
+        self._writes = workload.workflow.train or bool(self._keys.num_checkpoints_write)
+        self._files: dict[str, int] = {}  # of all ranks, which only a keeper needs
+        self._earlier: dict[str, tuple[Record | None, Listing]] = {}  # what a keeper found, and may replace
+        self._kept: deque[tuple[Record, Listing]] = deque()
+        self._background: Background | None = None
+        try:
+            self._writer = (Tensors if writer_name(workload) == "torch" else Stream)(self._shelf)
+            if self._writes:
+                self._claim()
+            if self._keys.asynchronous and workload.workflow.train:
+                self._background = Background(cluster, tally)
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self) -> None:
+        """Earlier files are looked into now, so that no read of ours counts as one of the training's."""
+        shelf, cluster = self._shelf, self._cluster
+        shelf.claim(cluster)
+        if not shelf.shared and self._keys.num_checkpoints_read and shift_of(self._workload, cluster.hosts):
+            raise UsageError(
+                f"checkpoint.recovery_rank_shift needs a folder that all ranks share, and {shelf.place} is not one. "
+                "Choose another checkpoint.checkpoint_folder, or restore without the shift."
+            )
+        if shelf.keeper:
+            self._files = self._layout.files(range(cluster.size))
+            for name in shelf.names():
+                with cluster.watchdog.doing(f"looking at {shelf.path(name)}"):
+                    try:
+                        self._earlier[name] = shelf.survey(name)
+                    except DlioError as error:  # it matters only if this run comes to that name
+                        log.debug("%s", error)
+                cluster.check()
+        cluster.sync()
+
+    @contextmanager
+    def _showing(self, title: str, total: int, *, training: bool) -> Iterator[Callable[[int], None]]:
+        """While training, the display is the epoch's, so a long checkpoint speaks in lines."""
+        if not training:
+            with self._progress.task(title, max(total, 1), "bytes") as show:
+                yield show
+            return
+        due = time.monotonic() + _LINE_SECONDS
+
+        def say(done: int) -> None:
+            nonlocal due
+            if self._cluster.rank == 0 and time.monotonic() >= due:
+                due = time.monotonic() + _LINE_SECONDS
+                log.info("%s: %s of %s", title, format_bytes(done), format_bytes(total))
+
+        yield say
+
+    def _title(self, verb: str, name: str) -> str:
+        return f"{verb} {name}" + " (rank 0's share)" * (self._cluster.size > 1)
+
+    def _tell(self, verb: str, name: str, began: float) -> None:
+        if self._cluster.rank == 0 and self._layout.model.sized:
+            log.info("%s %s in %s.", verb, name, format_seconds(perf_counter() - began))
+
+    def _record(self, name: str, key: int) -> Record:
+        writer = writer_name(self._workload)
+        return Record(name, writer, key, writer == SIMPLE or self._keys.randomize_tensor, time.time(), self._files)
+
+    def _check_unchanged(self, name: str) -> None:
+        if (file := self._shelf.intruder(name, self._earlier.get(name, (None, {}))[1])) is not None:
+            raise self._shelf.in_the_way(name, file)
+
+    def _begin(self, name: str) -> int:
+        """Return the checkpoint's key. One that replaces another has new bytes, or a store could deduplicate them."""
+        key, earlier = self._workload.train.seed, self._earlier.get(name, (None, {}))[0]
+        if self._layout.model.sized:
+            key = seeded.derive(key, "checkpoint", name, "" if earlier is None else str(earlier.key))
+        with self._cluster.watchdog.doing(f"preparing {self._shelf.path(name)}"):
+            self._check_unchanged(name)
+            self._shelf.begin(self._record(name, key), earlier)
+        return key
+
+    def _save(self, name: str, agree: Callable[[int], int], check: Callable[[], None]) -> None:
+        """`agree` waits for all ranks, and returns the largest number that any gave it."""
+        shelf, writer, cluster = self._shelf, self._writer, self._cluster
+        record = self._record(name, agree(self._begin(name) if shelf.keeper else 0))
+        size, training = sum(shard.size for shard in self._shards), self._workload.workflow.train
+        writer.prepare(record, self._shards, check)
+        with self._showing(self._title("Writing", name), size, training=training) as show:
+            pace = Pace(cluster, check, show)
+            agree(0)
+            began = perf_counter()
+            for shard in self._shards:
+                with pace.doing(f"writing {shelf.path(name, shard.name)}"):
+                    writer.write(record, shard, pace)
+            agree(0)
+            if shelf.keeper:
+                with pace.doing(f"completing {shelf.path(name)}"):
+                    if shelf.replaces_at_commit:
+                        self._check_unchanged(name)
+                    shelf.commit(record)
+            seconds = perf_counter() - began
+            agree(0)
+        self._counts.writes.append(Moved(name, size, seconds))
+        self._tell("Wrote", name, began)
+        writer.release()
+        self._prune(record)
+
+    def _prune(self, record: Record) -> None:
+        shelf, limit, began = self._shelf, self._keys.keep_last, perf_counter()
+        self._earlier.pop(record.name, None)
+        with self._cluster.watchdog.doing(f"removing an older checkpoint from {shelf.place}"):
+            shelf.sweep()
+            self._kept.append((record, shelf.listing(record.name) if limit and shelf.keeper else {}))
+            if limit and len(self._kept) > limit:
+                oldest, listing = self._kept.popleft()
+                if shelf.keeper and (file := shelf.intruder(oldest.name, listing)) is not None:
+                    self._counts.warnings.append(
+                        f"{shelf.path(oldest.name)} is kept, despite checkpoint.keep_last: dlio did not write {file}."
+                    )
+                elif shelf.keeper:
+                    shelf.remove(oldest)
+                    self._counts.removed += 1
+        self._counts.remove_seconds += perf_counter() - began
+
+    def write(self, epoch: int, step: int) -> None:
+        """Write a checkpoint; or, if that is asynchronous, wait for the one before it and start it."""
+        name, began, cluster = name_of(epoch, step), perf_counter(), self._cluster
+        try:
+            if background := self._background:
+                background.wait()
+                background.start(partial(self._save, name, background.agree, background.check))
+            else:
+                self._save(name, lambda value: max(cluster.gather(value)), cluster.check)
+        except BaseException as error:
+            cluster.fail(error)  # so that the other ranks stop while this one clears up
+            raise
+        finally:
+            self._counts.blocked_seconds += perf_counter() - began
+
+    def _pause(self) -> None:
+        if seconds := self._keys.time_between_checkpoints:
+            Waiter(False, seconds, self._cluster.check).wait(seconds)
+
+    def _restore(self) -> None:
+        cluster, wanted = self._cluster, self._keys.num_checkpoints_read
+        if self._writes:
+            records = [record for record, _ in self._kept]
+        else:
+            records = cluster.first(lambda: find_stored(self._shelf, self._layout))
+        records = records[-wanted:]
+        source = (cluster.rank + shift_of(self._workload, cluster.hosts)) % cluster.size
+        size = sum(self._layout.files([source]).values())
+        for number in range(wanted if records else 0):
+            record = records[number % len(records)]
+            if number or self._writes:
+                self._pause()
+            with self._showing(self._title("Restoring", record.name), size, training=False) as show:
+                moved = restore(record, self._layout, self._writer, cluster, Pace(cluster, cluster.check, show))
+            self._counts.reads.append(moved)
+            self._tell("Restored", record.name, perf_counter() - cluster.sync(moved.seconds))
+
+    def finish(self) -> None:
+        """Do what follows the training, if there was any: the writes of a run without it, and then the restores."""
+        if self._background:
+            began = perf_counter()
+            self._background.wait()
+            self._counts.drain_seconds = perf_counter() - began
+        if not self._workload.workflow.train:
+            for number in range(self._keys.num_checkpoints_write):
+                if number:
+                    self._pause()
+                self.write(0, number + 1)
+        self._cluster.sync()
+        if self._keys.num_checkpoints_read:
+            self._restore()
+
+    def close(self) -> None:
+        """Let go of everything, after a failure too."""
+        if self._background:
+            self._background.close()
+        self._shelf.close()
+        self._counts.retries = self._shelf.store.retries

@@ -1,0 +1,134 @@
+"""Checkpoints in an object store, which cannot rename. One is whole once its record is there, which is put last.
+
+Until then a marker beside it names its objects, so that the next run can tell a killed run's from anyone else's.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.checkpoint.pace import Pace
+from dlio.checkpoint.payload import BLOCK_BYTES, Payload
+from dlio.checkpoint.record import RECORD, Record
+from dlio.checkpoint.schedule import NAME
+from dlio.checkpoint.shelf import PARTIAL, SPAN_BYTES, Listing, Reading, Shelf
+from dlio.cluster import Cluster
+from dlio.errors import DlioError
+from dlio.metrics.progress import log
+from dlio.storage.s3.bucket import Bucket
+from dlio.storage.sink import Sink
+from dlio.workload import Workload
+
+_CLEARING_SECONDS = 2  # after a failure, which may be that the store does not answer
+
+
+class _ObjectReading(Reading):
+    request_bytes = SPAN_BYTES
+
+    def __init__(self, bucket: Bucket, path: str, pace: Pace) -> None:
+        self._bucket, self._path, self._pace = bucket, path, pace
+
+    def read(self, offset: int, out: Bytes) -> None:
+        self._bucket.read_into(self._path, offset, out, self._pace.moved)
+
+
+class Objects(Shelf):
+    store: Bucket
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self._begun: Record | None = None
+        self._alone = True
+
+    def _marker(self, name: str) -> str:
+        return self.path(f".{name}{PARTIAL}")
+
+    def _starting_with(self, start: str) -> Iterator[str]:
+        return (entry.path.removeprefix(self.path("")) for entry in self.store.starting_with(self.path(start)))
+
+    def names(self) -> list[str]:
+        return sorted(filter(NAME.fullmatch, {path.partition("/")[0] for path in self._starting_with("global_epoch")}))
+
+    def listing(self, name: str) -> Listing:
+        folder = self.path(name, "")
+        return {entry.path.removeprefix(folder): entry.size for entry in self.store.entries(folder)}
+
+    def _unfinished(self, name: str) -> Record | None:
+        text = self.store.get(self._marker(name))
+        return None if text is None else Record.decode(text, self._marker(name))
+
+    def survey(self, name: str) -> tuple[Record | None, Listing]:
+        marked, listing = self._unfinished(name), self.listing(name)
+        if marked and RECORD not in listing and all(self.is_ours(marked, name, *one) for one in listing.items()):
+            return None, {}  # as it will be after `claim`
+        return super().survey(name)
+
+    def _clear(self, marked: Record, *, unmark: bool = True) -> None:
+        name, listing = marked.name, self.listing(marked.name)
+        if RECORD not in listing:
+            self.store.delete([self.path(name, one[0]) for one in listing.items() if self.is_ours(marked, name, *one)])
+            self.store.abandon([self.path(name, file) for file in marked.files])
+        if unmark:
+            self.store.delete([self._marker(name)])
+
+    def claim(self, cluster: Cluster) -> None:
+        self.keeper, self._alone = cluster.rank == 0, cluster.size == 1
+        for path in list(self._starting_with(".global_epoch")) if self.keeper else ():
+            name = path[1:].removesuffix(PARTIAL)
+            if path.endswith(PARTIAL) and NAME.fullmatch(name) and (marked := self._unfinished(name)):
+                log.info("Clearing %s, which an earlier run left unfinished.", self.path(name))
+                self._clear(marked)
+
+    def begin(self, record: Record, earlier: Record | None) -> None:
+        if earlier:
+            self.remove(earlier)
+        self.store.put(self._marker(record.name), record.encode())
+        self._begun = record
+
+    @contextmanager
+    def writing(self, name: str, file: str, size: int, pace: Pace) -> Iterator[Sink]:
+        with self.store.writing(self.path(name, file), size, pace.moved) as sink:
+            yield sink
+
+    def write(self, name: str, file: str, payload: Payload, size: int, pace: Pace) -> None:
+        def work(_: int) -> None:
+            buffer = np.empty(BLOCK_BYTES, np.uint8)
+            with self.writing(name, file, size, pace) as sink:
+                for offset in range(0, size, BLOCK_BYTES):
+                    payload.fill(piece := buffer[: size - offset], offset)
+                    sink.write(piece)
+
+        pace.share(work, [0], 1, self.abort)  # this thread stays free to end a request that hangs
+
+    def commit(self, record: Record) -> None:
+        self.store.put(self.path(record.name, RECORD), record.encode())
+        self._begun = None
+        self.store.delete([self._marker(record.name)])
+
+    def remove(self, record: Record) -> None:
+        self.store.put(self._marker(record.name), record.encode())
+        self.store.delete([self.path(record.name, RECORD)])
+        self.store.delete([self.path(record.name, file) for file in record.files])
+        self.store.delete([self._marker(record.name)])
+
+    def reading(self, path: str, pace: Pace) -> Reading:
+        return _ObjectReading(self.store, path, pace)
+
+    def close(self) -> None:
+        super().close()
+        if not (begun := self._begun):
+            return
+        self._begun = None
+        with closing(Objects(self.workload)) as fresh:  # this one's store has been stopped
+
+            def clear() -> None:
+                with suppress(DlioError):  # the marker stays for the next run, as it does while others may yet write
+                    fresh._clear(begun, unmark=self._alone)
+
+            thread = threading.Thread(target=clear, name="dlio-checkpoint-clear", daemon=True)
+            thread.start()
+            thread.join(_CLEARING_SECONDS)
+        thread.join(_CLEARING_SECONDS / 4)

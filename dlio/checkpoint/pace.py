@@ -1,0 +1,56 @@
+"""What a rank's threads do between requests: show progress, feed the watchdog, and stop when the run does."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import TypeVar
+
+from dlio.cluster import Cluster
+from dlio.errors import KnockOnError
+from dlio.storage.workers import in_threads
+
+T = TypeVar("T")
+
+_SHOW_SECONDS = 0.1
+
+
+class Pace:
+    """One for each write or restore, made by the thread that leads it. `check` raises once the run has failed."""
+
+    def __init__(self, cluster: Cluster, check: Callable[[], None], show: Callable[[int], None]) -> None:
+        self._watchdog, self._check, self._show = cluster.watchdog, check, show
+        self._leader, self._lock = threading.get_ident(), threading.Lock()
+        self._bytes, self._shown_at, self._stopped = 0, 0.0, False
+        self._alive: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        """Have the watchdog expect calls to `moved`."""
+        with self._watchdog.doing(what) as self._alive:
+            yield
+
+    def moved(self, length: int = 0) -> None:
+        """Any thread calls this after a request."""
+        with self._lock:
+            self._bytes += length
+        self._alive()
+        if self._stopped:
+            raise KnockOnError("the checkpoint was stopped.")
+        if threading.get_ident() == self._leader:
+            self._tick()
+
+    def _tick(self) -> None:
+        self._check()
+        if monotonic() - self._shown_at > _SHOW_SECONDS:
+            self._shown_at = monotonic()
+            self._show(self._bytes)
+
+    def share(self, work: Callable[[T], None], items: Iterable[T], threads: int, abort: Callable[[], None]) -> None:
+        """Do `work` for each item on other threads. `abort` should cut their requests short after a failure."""
+
+        def stop() -> None:
+            self._stopped = True
+            abort()
+
+        in_threads(work, items, threads, self._tick, stop)
