@@ -177,7 +177,10 @@ def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[dict[s
     _check_keys(workload)
     layout = Layout(workload, ranks)
     each, largest, warnings = layout.written_bytes(), layout.largest_share(), _warnings(workload, layout, steps)
-    reads, space = keys.num_checkpoints_read * (count > 0 or runs_alone(workload)), _most_at_once(workload, count) * each
+    reads, space = (
+        keys.num_checkpoints_read * (count > 0 or runs_alone(workload)),
+        _most_at_once(workload, count) * each,
+    )
     if layout.misfit:
         warnings.insert(0, f"The checkpoints are planned for {plural(layout.ranks, 'rank')}: {layout.misfit}")
     if not on_s3(keys.checkpoint_folder) and space > (free := free_bytes(keys.checkpoint_folder)):

@@ -41,7 +41,8 @@ def find_stored(shelf: Shelf, layout: Layout) -> list[Record]:
     fitting = [
         record
         for record in records
-        if record.writer == writer and (files.keys() <= record.files.keys() if writer == SIMPLE else files == record.files)
+        if record.writer == writer
+        and (files.keys() <= record.files.keys() if writer == SIMPLE else files == record.files)
     ]
     if records and not fitting:
         raise UsageError(
