@@ -1,4 +1,5 @@
 # MLPerf Storage: ImageNet for an H100, in TFRecord files of 1,251 samples of 112 KiB.
+# DLIO's file also sets record_length_bytes_resize, for which it copies nothing. Here that would add a copy of each sample.
 model:
   name: resnet50
   type: cnn
@@ -9,7 +10,6 @@ dataset:
   num_files_train: 1024
   num_samples_per_file: 1251
   record_length_bytes: 114660
-  record_length_bytes_resize: 150528
 reader:
   data_loader: tensorflow
   batch_size: 400

@@ -1,6 +1,8 @@
 """A dataset's epochs, and what outlives one: the buffer pool, and the samples that `read_type=memory` keeps."""
 
+import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -63,7 +65,7 @@ class Feed:
         self._prepares_cache = not seat and (not single or reader.cache == "evict")
         self._seat = seat = seat or Seat.of(self._workload, cluster)
         self._recipe, self.random_seed = dataset.recipe, seat.random_seed
-        self._pool = Pool()
+        self._pool, self._job_pool = Pool(), Pool()
         self._kept: list[Samples] | None = [] if not single and reader.read_type == "memory" else None
         self._first: tuple[Keys, Share] | None = None
 
@@ -88,6 +90,18 @@ class Feed:
         memory = min(cluster.gather(memory)) if in_rounds else memory  # for windows of one size on every rank
         shape = Shape.of(index, seat.ranks * seat.workers)
         self.sizing = size_pipeline(self._workload, shape, memory, in_rounds=in_rounds)
+        if not single and not self._invented and self._workload.train.overlap:
+            self._fill_pool(shape)
+
+    def _fill_pool(self, shape: Shape) -> None:
+        """Touch, off the clock, the memory that two steps and a window are sure to take. A first touch is slow."""
+        batch, window = self._workload.reader.batch_size, self.sizing.window_batches
+        each = resized_bytes(self._workload) or shape.decoded_bytes or shape.stored_bytes
+        samples = min((2 * self._workload.train.accelerators_per_rank + window) * batch, shape.samples)
+        count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
+        with suppress(MemoryError):  # the epoch will say so, and what to lower
+            for buffer in [self._pool.take(int(window * batch * each)) for _ in range(count)]:
+                buffer[:: mmap.PAGESIZE] = 0
 
     def epoch(self, number: int) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
@@ -110,7 +124,8 @@ class Feed:
             wait_until_free()
         if self._communicator:
             cluster.sync()  # either every rank takes part in the rounds, or none does
-        setting = Setting(index, self._recipe, workload, share, self.sizing, self._pool, self._block, caching, join)
+        pools = self._pool, self._job_pool
+        setting = Setting(index, self._recipe, workload, share, self.sizing, *pools, self._block, caching, join)
         return Epoch(setting, produce)
 
     def _joiner(self, number: int) -> Callable[[Supply], Rounds] | None:
@@ -144,5 +159,6 @@ class Feed:
     def close(self) -> None:
         self._kept = None
         self._pool.close()
+        self._job_pool.close()
         if self._communicator:
             self._communicator.Free()

@@ -21,6 +21,7 @@ from dlio.pipeline.supply import Supply
 from dlio.workload.phases import resized_bytes
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
+_ALIGNMENT, _NO_BYTES = 64, np.empty(0, np.uint8)
 
 
 class Plan(NamedTuple):
@@ -46,7 +47,9 @@ class Fetcher:
         index, reader, sizing = setting.index, setting.workload.reader, setting.sizing
         self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, setting.pool, rounds, 0
         self._jobs = max(supply.engine.threads(setting.workload), reader.computation_threads or 1)
-        self._resized = resized_bytes(setting.workload)
+        self._resized, self._job_pool = resized_bytes(setting.workload), setting.job_pool
+        # Samples that are resized need their stored bytes only until their job ends.
+        self._brief = bool(self._resized and supply.in_one_call and not (rounds or index.copies))
         self._recipe = setting.recipe if reader.verify == "content" else None
         # Blocks land in place where these requests reach the engine as they are. Elsewhere the engine copies from them.
         self._block = 0 if rounds or index.solid or index.by_library else setting.block
@@ -74,7 +77,8 @@ class Fetcher:
         That gives the window's samples, and closes `ended_files`, whose last samples are among them.
         """
         samples, order, pieces, requests, raw_bytes, out_bytes, all_resized = plan
-        raw = self._pool.take(raw_bytes, self._block)
+        brief = self._brief
+        raw = _NO_BYTES if brief else self._pool.take(raw_bytes, self._block)
         out = self._pool.take(out_bytes) if self._index.copies else raw
         final = self._pool.take(all_resized) if all_resized else out
         places = np.arange(len(samples)) if all_resized and order is None else order
@@ -86,7 +90,9 @@ class Fetcher:
             decode = partial(self._decode, job)
             if all_resized and places is not None:
                 decode = partial(self._decode_and_resize, job, places[sample:sample_end], final)
-            if arrival:
+            if brief and places is not None:
+                jobs.append(self._start_brief(job, requests[request:request_end], places[sample:sample_end], final))
+            elif arrival:
                 jobs.append(self._supply.decode_after(arrival, decode))
             else:
                 jobs.append(self._supply.read_and_decode(requests[request:request_end], raw, decode))
@@ -97,6 +103,18 @@ class Fetcher:
             return Samples(_in_window_order(samples, order), {serial: final})
 
         return jobs, finish
+
+    def _start_brief(self, job: Job, requests: Ints, places: Ints, final: Bytes) -> asyncio.Future[None]:
+        alignment = max(self._block, _ALIGNMENT)
+        start, end = int(requests[0, AT]) & -alignment, int(requests[-1, AT] + requests[-1, LENGTH])
+        requests[:, AT] -= start
+        job.pieces[:, AT] -= start
+
+        def decode(raw: Bytes) -> None:
+            self._decode_and_resize(job._replace(raw=raw, out=raw), places, final)
+
+        take = partial(self._job_pool.take, end + -end % alignment - start, self._block)
+        return self._supply.read_briefly(requests, take, decode)
 
     def _decode(self, job: Job) -> None:
         try:

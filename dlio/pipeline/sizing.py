@@ -95,7 +95,9 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
 
     usual = _JOB_BYTES["stream" if stream else "indexed"]
     job_bytes = max(usual * stored / held if stored < 1024 or resized > 2 * stored else usual, 4 * transfer)
-    job_bytes = min(job_bytes, max(shape.samples * stored / _WINDOWS_AN_EPOCH / lanes, _SMALLEST_JOB_BYTES))
+    step_samples = min(reader.batch_size * workload.train.accelerators_per_rank, shape.samples)  # it waits for all
+    window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
+    job_bytes = min(job_bytes, max(window_bytes / lanes, _SMALLEST_JOB_BYTES))
     if transfer:
         job_bytes = max(1, job_bytes // transfer) * transfer
     job_samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))

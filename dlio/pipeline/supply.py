@@ -1,6 +1,7 @@
 """Where a window's raw bytes come from, and the threads that decode them."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -26,6 +27,11 @@ class Supply:
         self._index, self.engine = index, engine
         self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
         self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
+        # A checksum alone costs less than a hop to another thread. A reader takes it, where that breaks no bound.
+        at_once = min(engine.threads(workload), len(os.sched_getaffinity(0)))
+        light = not (index.copies or workload.dataset.decode_images or reader.verify == "content")
+        self._hops = bool(reader.computation_threads and (not light or reader.computation_threads < at_once))
+        self.in_one_call = engine.blocks and not (self._hops or index.solid or index.by_library)
         self.decode_seconds = 0.0
         self._solid = SolidReader(index, engine, self.decode, reader.transfer_size, in_order=in_order)
         self._groups = GroupReader(index, workload, self) if isinstance(index, GroupedIndex) else None
@@ -48,9 +54,23 @@ class Supply:
 
     def read_stored(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
         """Read ranges of the files as they are stored, and then decode."""
-        if self._decoders:
+        if self._hops:
             return self.decode_after(self.engine.read(requests, buffer), decode)
         return self.engine.read(requests, buffer, partial(self._timed, decode))  # while it is in the CPU's cache
+
+    def read_briefly(
+        self, requests: Ints, take: Callable[[], Bytes], decode: Callable[[Bytes], None]
+    ) -> asyncio.Future[None]:
+        """Where `in_one_call` holds: read into a buffer that is taken as the job begins, and that `decode` uses up.
+
+        The few such buffers stay in the CPU's cache, where those of whole windows would not.
+        """
+
+        def work() -> None:
+            self.engine.read_here(requests, buffer := take())
+            self._timed(partial(decode, buffer))
+
+        return self.engine.run(work)
 
     def decode_after(self, arrival: asyncio.Future[None], decode: Callable[[], None]) -> asyncio.Future[None]:
         async def job() -> None:

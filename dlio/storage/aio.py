@@ -23,6 +23,8 @@ def _close(entry: tuple[AsyncFileIO, int]) -> None:
 
 
 class AiofilesEngine(Engine):
+    blocks = False
+
     def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
         super().__init__(paths, workload, block)
         self._transfer_size = workload.reader.transfer_size

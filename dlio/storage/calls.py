@@ -54,7 +54,7 @@ class CallEngine(Engine):
         meter.bytes_read += got
         return got
 
-    def _read(self, requests: Ints, buffer: Bytes) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes) -> None:
         for file, at, length, offset, _, once in requests.tolist():
             entry = self._handles.borrow(file) or (self._open(file),)  # a handle itself may be 0
             try:

@@ -34,6 +34,8 @@ class Engine:
     `read` and `run` are called from the event loop.
     """
 
+    blocks = True  # whether a read holds one of the threads, so that `read_here` serves as well as `read`
+
     @staticmethod
     def check(workload: Workload) -> None:
         """Refuse to run where this host lacks what the engine needs."""
@@ -61,7 +63,8 @@ class Engine:
             self.meters.append(meter)
         return meter
 
-    def _read(self, requests: Ints, buffer: Bytes) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes) -> None:
+        """Read on the calling thread."""
         self._reader.read(requests, buffer, self._meter())
 
     def _slow_down(self, began: float, length: int) -> None:
@@ -76,7 +79,7 @@ class Engine:
         """Read `requests` in order. Then call `then` on a reader thread, the same one if possible."""
 
         def work() -> None:
-            self._read(requests, buffer)
+            self.read_here(requests, buffer)
             if then:
                 then()
 

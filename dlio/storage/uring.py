@@ -37,6 +37,8 @@ def _open_ring(reader: Reader, meter: Meter, depth: int) -> Ring:
 
 
 class UringEngine(Engine):
+    blocks = False
+
     @staticmethod
     def check(workload: Workload) -> None:
         _open_ring(Reader(ListedPaths([]), 0, Throttle(0, 0), 0), Meter(), workload.reader.read_threads).close()

@@ -66,3 +66,12 @@ def test_small_samples_that_grow_stay_within_the_queues_bound():
     generate(samples=200, size=16)
     result = run(dataset={"record_length_bytes_resize": "256KiB"}, reader={"queue_bytes": "4MiB"})
     assert 256 << 10 < result["io"]["queue_peak_bytes"] <= 4 << 20
+
+
+@pytest.mark.parametrize("name", ["tfrecord", "hdf5", "npz"])
+def test_every_engine_resizes_many_jobs_of_direct_reads(name, engine, direct_reads):
+    generate(name, files=3, samples=40, size=9001)
+    expected = [np.resize(sample, 10_000) for _, sample in sorted(load().items())]
+    reader = {"odirect": engine != "aiofiles", "read_threads": 3, "computation_threads": 3, "batch_size": 30}
+    dataset = {"record_length_bytes_resize": 10_000}
+    assert_samples(load(dataset=dataset, reader=reader, storage={"engine": engine}), expected)

@@ -12,6 +12,7 @@ from dlio.workload.schema import declared_keys, value_of
 HOSTS = Hosts(1, 64 << 30)
 # Where a preset says more than DLIO's file of its name, or leaves out what has no effect there.
 OWN_WORDS = ("reader.drop_last", "metric.size_rule", "profiling.profiler", "model.name", "model.type")
+LEFT_OUT = (("dlrm", "dataset.num_files_eval"), ("resnet50", "dataset.record_length_bytes_resize"))
 
 
 def load(text, **overrides):
@@ -33,7 +34,7 @@ def test_presets_mean_what_dlios_files_of_their_names_mean(samples_folder):
     for path in files:
         ours, theirs = dlio.load_workload(path.stem), dlio.load_workload(path)
         for key, _ in declared_keys():
-            if key not in OWN_WORDS and (path.stem, key) != ("dlrm", "dataset.num_files_eval"):
+            if key not in OWN_WORDS and (path.stem.split("_")[0], key) not in LEFT_OUT:
                 assert str(value_of(ours, key)) == str(value_of(theirs, key)).rstrip("/"), (path.stem, key)
 
 

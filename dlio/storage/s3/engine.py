@@ -33,7 +33,7 @@ class ObjectEngine(Engine):
             meter.reads.add(time.monotonic() - began)
             meter.bytes_read += len(part)
 
-    def _read(self, requests: Ints, buffer: Bytes) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes) -> None:
         for file, at, length, offset, *_ in requests.tolist():
             self._get(file, offset, buffer[at : at + length])
 
