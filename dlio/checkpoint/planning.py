@@ -32,6 +32,15 @@ def open_shelf(workload: Workload) -> Shelf:
     return Objects(workload)
 
 
+def ranks_needed(workload: Workload, least: int) -> int:
+    """Return the ranks to plan for where no number is given: `least`, unless the model is spread over others."""
+    model, spread = workload.model, workload.model.parallelism
+    if not workload.workflow.checkpoint or not model.sized or workload.checkpoint.mode == "subset":
+        return least
+    full = MLPERF.get(model.name or "")
+    return Layout(workload, max(least, spread.tensor * spread.pipeline * (full.data if full else 1))).ranks
+
+
 def _check_keys(workload: Workload) -> None:
     keys = workload.checkpoint
     writes, reads = keys.num_checkpoints_write, keys.num_checkpoints_read
@@ -94,9 +103,8 @@ def _warnings(workload: Workload, layout: Layout, steps: int) -> list[str]:
             f"{format_bytes(layout.written_bytes())} of {format_bytes(layout.whole_bytes())}."
         )
     if steps and not count:
-        warnings.append(
-            f"No checkpoint is due in {workload.train.epochs} epochs of {steps} steps{', so none is restored' * bool(reads)}."
-        )
+        length = f"{plural(workload.train.epochs, 'epoch')} of {plural(steps, 'step')}"
+        warnings.append(f"No checkpoint is due in {length}{', so none is restored' * bool(reads)}.")
     if 0 < left < reads:
         warnings.append(f"The run leaves {plural(left, 'checkpoint')}, so its {reads} restores read some again.")
     if count and sized and not keys.fsync and not on_s3(keys.checkpoint_folder):

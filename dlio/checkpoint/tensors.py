@@ -112,7 +112,7 @@ class Tensors(Writer):
         seconds = perf_counter() - began
         for number, tensor in enumerate(shard.tensors):
             name, payload = f"{TENSOR_PREFIX}{number}", Payload(record, shard.name, number)
-            found = state.get(name) if isinstance(state, dict) else None
+            found: Any = state.get(name) if isinstance(state, dict) else None
             if not self._torch.is_tensor(found) or found.nbytes != tensor.size or found.dim() != 1:
                 raise _corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")
             data = found.contiguous().view(self._torch.uint8).numpy()

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from dlio.checkpoint import ranks_needed
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
@@ -32,17 +33,18 @@ def _memory_size(text: str) -> int:
 def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio plan", "Show the bytes, steps and memory of a run. Nothing is written.", terminal)
     parser.add_workload()
-    parser.add_argument("--ranks", type=int, help="default: as launched, or one for each of --hosts")
+    parser.add_argument("--ranks", type=int, help="default: as launched, else what the model needs, else one a host")
     parser.add_argument("--hosts", type=int, help="size the dataset by MLPerf Storage's rule, for so many hosts")
     parser.add_argument("--host-memory", type=_memory_size, metavar="SIZE", help="the same; default: this host's")
     options = parser.parse_intermixed_args(words)
     count = 1 if options.hosts is None else options.hosts
-    ranks = max(terminal.cluster.size, count) if options.ranks is None else options.ranks
+    workload, ranks = workload_from(options, terminal), options.ranks
+    if ranks is None:
+        ranks = max(terminal.cluster.size, count) if terminal.cluster.size > 1 else ranks_needed(workload, count)
     if not 1 <= ranks <= _MOST_RANKS:
         parser.error(f"--ranks should be from 1 to {_MOST_RANKS}")
     if not 1 <= count <= ranks:
         parser.error(f"--hosts should be from 1 to the number of ranks, which is {ranks}")
-    workload = workload_from(options, terminal)
 
     def work() -> dict[str, Any]:
         hosts, added = Hosts(count, options.host_memory or Machine.here().memory_bytes), dict[str, Any]()
