@@ -8,10 +8,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pandas
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+import webdataset
+from PIL import Image
 
 import dlio
+from dlio.workload.keys.parquet import spelt_out
 
 # format, compression, files, samples a file, bytes a sample, batch
 CASES = {
@@ -22,6 +26,11 @@ CASES = {
     "npz-16MiB": ("npz", "none", 32, 1, 16 << 20, 4),
     "csv": ("csv", "none", 8, 2_048, 4_608, 64),
     "csv-gzip": ("csv", "gzip", 8, 1_024, 4_608, 64),
+    "jpeg-315KiB": ("jpeg", "none", 2_048, 1, 322_957, 24),
+    "png-315KiB": ("png", "none", 2_048, 1, 322_957, 24),
+    "webdataset-112KiB": ("webdataset", "none", 8, 512, 114_660, 64),
+    "indexed-2KiB": ("indexed_binary", "none", 1, 262_144, 2_048, 1_024),
+    "mmap-2KiB": ("mmap_indexed_binary", "none", 1, 262_144, 2_048, 1_024),
 }
 
 
@@ -30,7 +39,7 @@ def workload_of(case, **more):
     dataset = {"format": name, "compression": compression, "num_files_train": files}
     dataset |= {"num_samples_per_file": samples, "record_length_bytes": size}
     reader = {"batch_size": batch, "read_threads": 2, "cache": "keep"}
-    reader["sample_shuffle"] = "seed" if name in ("hdf5", "npz") else "off"
+    reader["sample_shuffle"] = "off" if name in ("tfrecord", "csv", "webdataset") else "seed"
     return dlio.load_workload(None, {"dataset": dataset, "reader": reader} | more)
 
 
@@ -64,7 +73,28 @@ def pandas_in_two_threads(paths, _):
     return lambda: in_two_threads(lambda path: len(pandas.read_csv(path, header=None).to_numpy()), paths)
 
 
+def plain_reads_in_two_threads(paths, _):
+    halves = np.random.default_rng(0).permutation(paths).reshape(2, -1).tolist()
+    return lambda: in_two_threads(lambda half: sum(bool(Path(path).read_bytes()) for path in half), halves)
+
+
+def webdataset_package(paths, _):
+    """In one thread: it is pure Python, and two are slower."""
+    return lambda: sum(bool(sample["bin"]) for sample in webdataset.WebDataset(paths, shardshuffle=False))
+
+
+def numpy_memmap_by_batch(paths, batch):
+    def epoch():
+        rows = np.asarray(np.memmap(paths[0], np.uint8, "r")).reshape(os.path.getsize(paths[1]) // 8, -1)
+        halves = np.random.default_rng(0).permutation(len(rows)).reshape(2, -1, batch)
+        return in_two_threads(lambda half: sum(len(rows.take(ids, 0)) for ids in half), halves)
+
+    return epoch
+
+
 PEERS = {"tfrecord": tf_data, "hdf5": h5py_by_batch, "npz": numpy_in_two_threads, "csv": pandas_in_two_threads}
+PEERS |= {"jpeg": plain_reads_in_two_threads, "png": plain_reads_in_two_threads, "webdataset": webdataset_package}
+PEERS |= {"indexed_binary": numpy_memmap_by_batch, "mmap_indexed_binary": numpy_memmap_by_batch}
 
 
 def epoch_of(workload):
@@ -97,6 +127,46 @@ def test_read_hdf5_gzip_chunks(beside):
     reader = {"batch_size": 32, "read_threads": 2, "cache": "keep", "sample_shuffle": "seed"}
     ours = epoch_of(dlio.load_workload(None, {"dataset.data_folder": "a.h5", "reader": reader}))
     beside(ours, "h5py by sample", peer, 2048, "samples")
+
+
+@pytest.mark.parametrize("name", ["jpeg", "png"])
+def test_decode_images(beside, name):
+    dataset = {"format": name, "num_files_train": 256, "record_dims": [256, 256, 3], "decode_images": True}
+    reader = {"batch_size": 16, "read_threads": 2, "cache": "keep"}
+    dlio.generate(workload := dlio.load_workload(None, {"dataset": dataset, "reader": reader}))
+
+    def decode(path):
+        with Image.open(path) as image:
+            return np.asarray(image).shape == (256, 256, 3)
+
+    def peer():
+        return in_two_threads(decode, Path("data/train").iterdir())
+
+    assert epoch_of(workload)() == peer() == 256
+    beside(epoch_of(workload), "Pillow in two threads", peer, 256, "samples")
+
+
+@pytest.mark.parametrize(
+    ("preset", "rows", "compression"),
+    [("dlrm_b200", 393_216, "none"), ("dlrm_b200", 393_216, "snappy"), ("flux_b200", 96, "none")],
+)
+def test_read_parquet(beside, preset, rows, compression):
+    """pyarrow stops at columns. dlio also copies them into rows."""
+    dataset = {"data_folder": "data", "num_files_train": 2, "num_samples_per_file": rows, "compression": compression}
+    workload = dlio.load_workload(preset, {"dataset": dataset, "reader.read_threads": 2, "reader.cache": "keep"})
+    dlio.generate(workload)
+    names = [column.name for column in spelt_out(workload.dataset.parquet.columns) if column.read]
+
+    def read(path):
+        with pq.ParquetFile(path) as file:
+            groups = range(file.num_row_groups)
+            return sum(file.read_row_group(group, names, use_threads=False).num_rows for group in groups)
+
+    def peer():
+        return in_two_threads(read, Path("data/train").iterdir())
+
+    assert epoch_of(workload)() == peer() == 2 * rows
+    beside(epoch_of(workload), "pyarrow in two threads", peer, 2 * rows, "samples")
 
 
 @pytest.mark.parametrize("case", ["tfrecord-112KiB", "hdf5-4KiB", "npz-16MiB", "csv"])

@@ -6,8 +6,8 @@ from contextlib import suppress
 import atheris
 import numpy as np
 
-from dlio._native import checksum, chunks, csvtext, tfrecord
-from dlio._native.columns import AT, LENGTH, ROW, SKIPPED, Bytes, Ints, table
+from dlio._native import checksum, chunks, csvtext, framing, parquet, tfrecord
+from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, Bytes, Ints, table
 from dlio._native.content import Content
 from dlio.errors import DamageError
 
@@ -67,10 +67,53 @@ def chunk(data: bytes, option: int) -> None:
     chunks.assemble(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64), lambda view, _: bytes(view))
 
 
+def image(data: bytes, option: int) -> None:
+    raw = exact((b"", b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")[option % 3] + data)
+    framing.to_jpeg_scan(exact(data[: len(data) // 64 * 64]), 1 + option % 3)
+    framing.check_images(raw, whole(len(raw)), option > 127)
+
+
+def tar_header(data: bytes, option: int) -> None:
+    pieces = whole(len(data))
+    pieces[0, LEAD] = 4 * option
+    framing.check_tar_headers(exact(data), pieces)
+
+
+def footer(data: bytes, option: int) -> None:
+    with suppress(DamageError):
+        parquet.row_groups(exact(data), bytes(option >> leaf & 1 for leaf in range(option >> 6)))
+    parquet.schema_elements(exact(parquet.without_row_groups(exact(data))))
+
+
+def pages(data: bytes, option: int) -> None:
+    """Two columns, cut apart where the first byte says, of as many rows as the second says."""
+    raw, cut = exact(data[2:]), min(data[0], len(data[2:]))
+    shape = [1 + (option & 1), 1 << (option >> 1 & 3), (option >> 3) % 3, 1 << (option >> 1 & 3) >> (option > 200) or 1]
+    table_of_chunks = np.array([[0, cut, *shape], [cut, len(raw) - cut, *shape]])
+    if found := parquet.plain_rows(raw, table_of_chunks[: 1 + (cut < len(raw))], sum(data[1:2]) % 16):
+        copy_out(found, option)
+
+
+def leaves(data: bytes, option: int) -> None:
+    count = option % 8
+    bounds = np.frombuffer(data[: count + 1], np.int8).astype(np.int64)
+    with suppress(ValueError):
+        copy_out(parquet.Rows(count, [(exact(data), option // 8), (exact(data), bounds)]), data[-1])
+
+
+def copy_out(found: parquet.Rows, cut: int) -> None:
+    bounds, out = found.row_bounds(), np.empty(found.size, np.uint8)
+    assert found.copy(bounds[:-1], bounds[1:], bounds[:-1], out)
+    found.copy(np.array([cut]), bounds[-1:], np.array([cut % 3]), out[cut:].copy())
+
+
+PARSERS = (records, frames, rows, chunk, image, tar_header, footer, pages, leaves)
+
+
 def one_input(data: bytes) -> None:
     if len(data) > 2:
         with suppress(DamageError):
-            (records, frames, rows, chunk)[data[0] % 4](data[2:], data[1])
+            PARSERS[data[0] % len(PARSERS)](data[2:], data[1])
 
 
 if __name__ == "__main__":
