@@ -1,7 +1,7 @@
 """Footers that describe one row group's selected columns, as they lie in a buffer.
 
-pyarrow decodes only with a footer, and a file's own can take a hundred megabytes once parsed. So it is parsed once, for
-the index, and each row group is then shown to pyarrow as a small file of its own. The numbers are Parquet's Thrift.
+pyarrow decodes only with a footer, and a file's own can take a hundred megabytes once parsed. So a kernel
+indexes it, and each row group is then shown to pyarrow as a small file of its own. The numbers are Parquet's Thrift.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +11,7 @@ from dlio._native.parquet import schema_elements
 
 MAGIC = b"PAR1"
 TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
-# By pyarrow's names. It calls Hadoop's framing of LZ4 "UNKNOWN", or "LZ4_HADOOP".
-CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "UNKNOWN": 5, "LZ4_HADOOP": 5, "ZSTD": 6, "LZ4": 7}
+CODECS = {"none": 0, "snappy": 1, "gzip": 2, "brotli": 4, "lz4_hadoop": 5, "zstd": 6, "lz4": 7}
 
 
 def _varint(value: int) -> bytes:
@@ -62,5 +61,8 @@ def small_file(schema: bytes, rows: int = 0, chunks: Sequence[bytes] = ()) -> by
     """Return a file of nothing but its footer, with one row group if there are `chunks`."""
     counted = b"\x16" + _integer(rows)
     groups = [b"\x19" + _structs(chunks) + b"\x16\0" + counted + b"\0"] if chunks else []
-    footer = b"\x15\x02\x19" + schema + counted + b"\x19" + _structs(groups) + b"\0"
+    return as_file(b"\x15\x02\x19" + schema + counted + b"\x19" + _structs(groups) + b"\0")
+
+
+def as_file(footer: bytes) -> bytes:
     return MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.parquet import row_groups, without_row_groups
 from dlio.errors import ChoiceError, DamageError, UsageError, damaged
 from dlio.formats.base import Description, Layout
 from dlio.formats.limits import check_expansion
-from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, pruned_schema, small_file
+from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, as_file, pruned_schema, small_file
 from dlio.formats.parquet.groups import Groups, pyarrow_says
 from dlio.formats.parquet.leaves import Leaf, arrow, leaves_of
 from dlio.formats.parquet.writing import columns_in, selected, wanted_names
@@ -23,8 +24,15 @@ _TAIL_BYTES = 8
 _VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
+def _reason(error: Exception) -> str:
+    return error.reason.capitalize() if isinstance(error, DamageError) else pyarrow_says(error)
+
+
 def _footer(source: Source) -> tuple[Bytes, Any]:
-    """Return the footer with the tail after it, and pyarrow's reading of it."""
+    """Return the footer, and pyarrow's reading of its schema.
+
+    pyarrow is not shown the row groups: it is slow to parse them, and a damaged one can make it abort the process.
+    """
     pa, end = arrow(), max(0, source.size - _TAIL_BYTES)
     tail = source.read_at(end, _TAIL_BYTES).tobytes()
     if tail[4:] == b"PARE":
@@ -32,11 +40,11 @@ def _footer(source: Source) -> tuple[Bytes, Any]:
     length = int.from_bytes(tail[:4], "little")
     if tail[4:] != MAGIC or length > end - len(MAGIC):
         raise damaged(source.path, end, "it does not end as a Parquet file does")
-    footer = source.read_at(end - length, length + _TAIL_BYTES)
+    footer = source.read_at(end - length, length)
     try:
-        return footer, pa.parquet.read_metadata(pa.BufferReader(pa.py_buffer(footer)))
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise damaged(source.path, end - length, f"its footer does not parse. {pyarrow_says(error)}") from None
+        return footer, pa.parquet.read_metadata(pa.BufferReader(as_file(without_row_groups(footer))))
+    except (pa.ArrowException, OSError, ValueError, DamageError) as error:
+        raise damaged(source.path, end - length, f"its footer does not parse. {_reason(error)}") from None
 
 
 def _leaves(metadata: Any) -> list[Leaf]:
@@ -75,25 +83,17 @@ def _plain(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
     return np.array(rows, np.int64)
 
 
-def _chunks(source: Source, metadata: Any, numbers: list[int]) -> tuple[Ints, Ints]:
+def _chunks(source: Source, footer: Bytes, wanted: list[bool]) -> tuple[Ints, Ints]:
     """Return the rows of each group that has any, and its chunks' offsets, sizes, values, codecs and decoded sizes."""
-    counts, chunks = [], []
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        if group.num_rows:
-            counts.append(group.num_rows)
-            for chunk in map(group.column, numbers):
-                if chunk.file_path or chunk.compression not in CODECS:
-                    what = "in other files" if chunk.file_path else f"compressed with {chunk.compression}"
-                    raise UsageError(f"{source.path} has its data {what}, which dlio does not read.")
-                first, dictionary = chunk.data_page_offset, chunk.dictionary_page_offset
-                offset = dictionary if dictionary and dictionary < first else first
-                sizes = chunk.total_compressed_size, chunk.num_values
-                chunks.append((offset, *sizes, CODECS[chunk.compression], chunk.total_uncompressed_size))
-    found = np.array(chunks, np.int64).reshape(len(counts), len(numbers), 5).transpose(2, 0, 1)
-    if counts and (min(counts) < 0 or found.min() < 0 or (found[1] > source.size - found[0]).any()):
+    counts, chunks = row_groups(footer, bytes(wanted))
+    found = chunks[counts > 0].transpose(2, 0, 1)
+    if found.size and (found.min() < 0 or (found[1] > source.size - found[0]).any()):
         raise damaged(source.path, source.size, "its footer places data outside it")
+    if found[5].any() or not np.isin(found[3], list(CODECS.values())).all():
+        what = "in other files" if found[5].any() else "compressed with LZO or an unknown codec"
+        raise UsageError(f"{source.path} has its data {what}, which dlio does not read.")
     check_expansion(source.path, int(found[4].sum(dtype=float)), source.size)
-    return np.array(counts, np.int64), found
+    return counts[counts > 0], found
 
 
 def _small(values: Ints) -> NDArray[Any]:
@@ -107,7 +107,7 @@ def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups
         stated = _leaves(metadata)
         wanted = _select(source.path, stated, workload)
         numbers = np.flatnonzero(wanted).tolist()
-        counts, chunks = _chunks(source, metadata, numbers)
+        counts, chunks = _chunks(source, footer, wanted)
         if not chunks.size:
             return None
         schema, columns = pruned_schema(footer, wanted), list(map(metadata.schema.column, numbers))
@@ -118,7 +118,8 @@ def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups
         ]
         types = tuple(TYPES.index(column.physical_type) for column in columns)
     except (pa.ArrowException, OSError, ValueError, IndexError, RuntimeError, DamageError) as error:
-        raise damaged(source.path, source.size - len(footer), f"its footer is unsound. {pyarrow_says(error)}") from None
+        offset = source.size - _TAIL_BYTES - len(footer)
+        raise damaged(source.path, offset, f"its footer is unsound. {_reason(error)}") from None
     if recipe:
         sizes = {column.name: column.size for column in columns_in(recipe, source.file)}
         leaves = [x._replace(shape=(sizes[x.name],)) if x.shape is None and x.name in sizes else x for x in leaves]
@@ -192,5 +193,5 @@ def describe(source: Source, layout: Layout, workload: Workload) -> Description:
             | {"size": math.prod(leaf.shape or ())}
             for number, leaf in enumerate(groups.leaves)
         ]
-    compression = {"UNCOMPRESSED": "none", "UNKNOWN": "lz4"}.get(codec, codec.lower())
+    compression = codec.removesuffix("_hadoop")
     return Description(words, compression, workload.dataset.key, names, generating={"parquet": generating})
