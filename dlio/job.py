@@ -107,6 +107,7 @@ class Job:
         facts.workload = workload
         facts.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
         facts.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
+        facts.index["retries"] = dataset.index_retries
         facts.warnings += dataset.warnings + self._check_steps(workload, sizes)
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 

@@ -63,8 +63,9 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 
 def _is_secret(word: str) -> bool:
-    key, _, value = word.partition("=")
-    return any(f"{secret}.".startswith(f"{key}.") for secret in SECRET_KEYS) or ("://" in value and "@" in value)
+    """An endpoint that has loaded holds no password, and without it the line would reach another server."""
+    key = word.partition("=")[0]
+    return not key.endswith(".endpoint_url") and any(f"{secret}.".startswith(f"{key}.") for secret in SECRET_KEYS)
 
 
 def _command(words: Sequence[str], added: dict[str, Any], ranks: int) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,9 @@ from dlio.metrics.progress import Progress, log
 from dlio.units import format_bytes
 
 _LINE_SECONDS = 10
+
+# A message may repeat a mistyped word of the command line.
+_SECRET_IN_A_WORD = re.compile(r"((?:key_id|access_key|session_token)[=:]|--\S*(?:key_id|access_key|token) )\S+")
 
 
 class _Lines(logging.Handler):
@@ -46,9 +50,10 @@ class Terminal(Progress):
         """Print why a command ended early."""
         interrupted = isinstance(error, KeyboardInterrupt)
         status = "interrupted" if interrupted else "failed"
-        print("dlio: interrupted" if interrupted else f"dlio: error: {error}", file=sys.stderr, flush=True)
+        message = _SECRET_IN_A_WORD.sub(r"\1***", str(error))
+        print("dlio: interrupted" if interrupted else f"dlio: error: {message}", file=sys.stderr, flush=True)
         if self._as_json and not self._answered:
-            print(json.dumps({"schema": 1, "status": status, "error": str(error) or status}), flush=True)
+            print(json.dumps({"schema": 1, "status": status, "error": message or status}), flush=True)
 
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.generation import writer_for
@@ -16,7 +17,7 @@ from dlio.formats import NAME_PATTERNS, format_named
 from dlio.formats.base import Description, Index, Layout
 from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import Progress
-from dlio.storage.source import Source
+from dlio.storage.readers import open_reader
 from dlio.workload import Workload, load_workload
 from dlio.workload.keys.dataset import IMAGES
 from dlio.workload.schema import completed
@@ -65,10 +66,9 @@ def _found(workload: Workload, alone: Cluster, progress: Progress) -> Dataset:
 def _describe(dataset: Dataset, name: str) -> Description:
     index = dataset.index
     file = next(file for file, layout in enumerate(dataset.scanned) if layout.count)
-    source = Source(
-        Reader(index.paths, 0, Throttle(0, 0), 0), Meter(), file, index.paths[file], int(index.file_bytes[file])
-    )
-    return format_named(name).describe(source, dataset.scanned[file], dataset.workload)
+    with closing(open_reader(index.paths, dataset.workload)) as reader:
+        source = reader.source(file, int(index.file_bytes[file]), Meter())
+        return format_named(name).describe(source, dataset.scanned[file], dataset.workload)
 
 
 def _imitation(found: Document, description: Description, dataset: Dataset) -> Document | None:

@@ -67,6 +67,13 @@ def _natural(path: str) -> tuple[list[int | str], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
 
 
+def _put_in_order(paths: list[str]) -> None:
+    """Files that were generated as one series, and dealt into subfolders, keep the order of their numbers."""
+    names = set(map(os.path.basename, paths))
+    dealt = len(names) == len(paths) and len({re.sub(r"_\d+_of_(?=\d)", "/", name) for name in names}) == 1
+    paths.sort(key=lambda path: _natural(os.path.basename(path) if dealt else path))
+
+
 def _candidates(tree: Tree, place: str, split: str) -> list[str]:
     if (found := tree.below(part := os.path.join(place, split))) is not None:
         return found
@@ -170,7 +177,7 @@ def list_files(place: str, stated_format: str | None, split: str = "train", tree
         if by_format:
             raise UsageError(f"{place} holds {seen} files, and no {name} files. Correct dataset.format (-f).")
         raise UsageError(f"there are no data files in {place}. Make them with workflow.generate_data=true (-gd 1).")
-    paths.sort(key=_natural)
+    _put_in_order(paths)
     warnings = []
     companions = (path + suffix for path in paths for suffix in (_OFFSETS, _SIZES)) if name in _INDEXED else ()
     if others := set(found).difference(paths, companions):

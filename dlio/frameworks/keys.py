@@ -4,7 +4,7 @@ from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.workload import Workload
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
-from dlio.workload.keys.storage import on_s3
+from dlio.workload.keys.storage import check_reading
 from dlio.workload.schema import changed
 
 # Without one of these, the run would measure something other than what was asked for.
@@ -34,8 +34,7 @@ def check_keys(workload: Workload) -> None:
     asked += ["reader.data_loader=synthetic"] * (reader.data_loader == "synthetic")
     if asked:
         raise refusal(f"a framework's loader cannot honour {', '.join(asked)}", "Leave that unset")
-    if on_s3(workload.dataset.data_folder):
-        raise refusal("the formats' libraries read from a file system, and the data is on S3")
+    check_reading(workload)
     if name in ("parquet", "webdataset"):
         raise refusal(f"neither tf.data nor PyTorch's DataLoader has a reader for {name}")
     if name is not None and name not in LIBRARIES:

@@ -11,6 +11,7 @@ _READING = (
     "reader.interleave_files",
     "reader.transfer_size",
     "reader.odirect",
+    "reader.dont_use_mmap",
     "reader.queue_bytes",
     "reader.shuffle_size",
     "reader.shuffle_bytes",
@@ -111,7 +112,7 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
                 (not train.overlap, ("reader.prefetch_size",), "train.overlap is false"),
                 (reader.queue_bytes is not None, ("reader.prefetch_size",), "reader.queue_bytes is set"),
             ]
-    return warnings_of(workload, rules)
+    return warnings_of(workload, rules) + dataset.unmapped(workload) * workflow.train
 
 
 def warnings_of(workload: Workload, rules: list[Idle]) -> list[str]:

@@ -5,9 +5,10 @@ import numpy as np
 import pandas
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import dlio
-from tests.support import assert_samples, load
+from tests.support import assert_read, assert_samples, load, run
 
 REFUSED = {
     "py3-objarr.npy": "pickled",
@@ -73,6 +74,38 @@ def test_public_files(samples_folder, name):
             assert_samples(load(path, dataset={"key": key}, reader={"batch_size": 16}), expected)
 
 
-@pytest.mark.parametrize("name", ORACLES)
-def test_datasets_that_dlio_2_wrote(samples_folder, name):
-    assert [sample.size for sample in load(samples_folder / "dlio-made" / name).values()] == [256] * 12
+def dlios_records(path):
+    examples = map(tf.train.Example.FromString, tf.data.TFRecordDataset(str(path)).as_numpy_iterator())
+    return [np.frombuffer(one.features.feature["image"].bytes_list.value[0], np.uint8) for one in examples]
+
+
+def dlios_binary(path):
+    offsets, sizes = (np.fromfile(f"{path}.{kind}.idx", np.uint64).tolist() for kind in ("off", "sz"))
+    return [np.fromfile(path, np.uint8, size, offset=offset) for offset, size in zip(offsets, sizes, strict=True)]
+
+
+DLIO_ORACLES = {
+    "tfrecord": dlios_records,
+    "hdf5": lambda path: hdf5_arrays(path)["records_0"],
+    "npz": lambda path: np.moveaxis(np.load(path)["x"], -1, 0),
+    "npy": lambda path: np.moveaxis(np.load(path), -1, 0),
+    "csv": lambda path: pandas.read_csv(path, header=None).to_numpy(float),
+    "jpeg": lambda path: [np.fromfile(path, np.uint8)],
+    "png": lambda path: [np.fromfile(path, np.uint8)],
+    "indexed_binary": dlios_binary,
+}
+
+
+def test_every_dataset_that_dlio_2_wrote(samples_folder):
+    folders = [folder for folder in (samples_folder / "dlio-made").iterdir() if folder.is_dir()]
+    assert {folder.name for folder in folders} == set(DLIO_ORACLES)
+    for folder in folders:
+        name, paths = folder.name, sorted(folder.glob(f"train/*/*.{folder.name}"), key=lambda path: path.name)
+        expected = [sample for path in paths for sample in DLIO_ORACLES[name](path)]
+        assert len(expected) == (4 if name in ("jpeg", "png") else 12)
+        assert_read(folder, expected)
+        assert run(folder)["train"]["sample_bytes"] == sum(sample.nbytes for sample in expected)
+        if name in ("jpeg", "png"):
+            assert_read(folder, [np.asarray(Image.open(path).convert("RGB")) for path in paths], decode_images=True)
+        if name == "indexed_binary":
+            assert_read(folder, expected, format="mmap_indexed_binary")

@@ -266,7 +266,8 @@ def test_forked_workers_read_after_their_parent_has(on_s3):
     assert sorted(sample.numpy().tobytes() for sample in loader) == expected
 
 
-def test_inspect_describes_a_prefix(on_s3, bucket):
-    dlio.generate(on_s3(dataset=SMALL | {"format": "hdf5"}))
+@pytest.mark.parametrize(("name", "key"), [("hdf5", "records"), ("parquet", None)])
+def test_inspect_describes_a_prefix(on_s3, bucket, name, key):
+    dlio.generate(on_s3(dataset=SMALL | {"format": name}))
     found = support.answer("inspect", f"{bucket.url}/data/", *bucket.words())
-    assert (found["format"], found["samples"], found["key"]) == ("hdf5", 12, "records")
+    assert (found["format"], found["samples"], found["key"]) == (name, 12, key)

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
 from dlio.workload.keys.parquet import Parquet
-from dlio.workload.keys.storage import Place
+from dlio.workload.keys.storage import Place, on_s3
 from dlio.workload.values import (
     Axis,
     Count,
@@ -126,7 +126,8 @@ def unmapped(workload: "Workload") -> list[str]:
     reader, engine = workload.reader, workload.storage.engine
     if workload.dataset.format != "mmap_indexed_binary" or reader.dont_use_mmap:
         return []
-    causes = ["reader.odirect is true"] * reader.odirect + [f"storage.engine is {engine}"] * (engine != "pread")
+    causes = ["an object cannot be mapped"] * on_s3(workload.dataset.data_folder)
+    causes += ["reader.odirect is true"] * reader.odirect + [f"storage.engine is {engine}"] * (engine != "pread")
     return [f"mmap_indexed_binary is read without mmap: {cause}." for cause in causes[:1]]
 
 
