@@ -19,4 +19,7 @@ workflow:
   checkpoint: true
 checkpoint:
   checkpoint_folder: checkpoints/llama_1t
+  num_checkpoints_write: 10
+  num_checkpoints_read: 10
+  time_between_checkpoints: 5
   fsync: true

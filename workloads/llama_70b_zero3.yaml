@@ -18,7 +18,7 @@ workflow:
   train: false
   checkpoint: true
 checkpoint:
-  checkpoint_folder: checkpoints/llama_70b_zero3
+  checkpoint_folder: checkpoints/llama_70b
   num_checkpoints_write: 10
   num_checkpoints_read: 10
   time_between_checkpoints: 5

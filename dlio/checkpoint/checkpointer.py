@@ -66,7 +66,7 @@ class Checkpointer:
         if shelf.keeper:
             self._files = self._layout.files(range(cluster.size))
             for name in shelf.names():
-                with cluster.watchdog.doing(f"looking at {shelf.path(name)}"):
+                with shelf.watched(cluster, f"looking at {shelf.path(name)}"):
                     try:
                         self._earlier[name] = shelf.survey(name)
                     except DlioError as error:  # it matters only if this run comes to that name
@@ -145,7 +145,7 @@ class Checkpointer:
     def _prune(self, record: Record) -> None:
         shelf, limit, began = self._shelf, self._keys.keep_last, perf_counter()
         self._earlier.pop(record.name, None)
-        with self._cluster.watchdog.doing(f"removing an older checkpoint from {shelf.place}"):
+        with shelf.watched(self._cluster, f"removing an older checkpoint from {shelf.place}"):
             shelf.sweep()
             self._kept.append((record, shelf.listing(record.name) if limit and shelf.keeper else {}))
             if limit and len(self._kept) > limit:

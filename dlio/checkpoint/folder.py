@@ -20,7 +20,7 @@ from dlio.checkpoint.pace import Pace
 from dlio.checkpoint.payload import Payload
 from dlio.checkpoint.record import RECORD, SIMPLE, Record
 from dlio.checkpoint.schedule import NAME
-from dlio.checkpoint.shelf import PARTIAL, SPAN_BYTES, Listing, Reading, Shelf
+from dlio.checkpoint.shelf import PARTIAL, SPAN_BYTES, Listing, Reading, Shelf, Stamp
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, KnockOnError, UsageError, failed
 from dlio.metrics.progress import log
@@ -50,6 +50,11 @@ def _fsync_folder(path: str | Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _stamp(entry: os.DirEntry[str]) -> Stamp:
+    status = entry.stat(follow_symlinks=False)
+    return Stamp(status.st_size if entry.is_file(follow_symlinks=False) else -1, str(status.st_mtime_ns))
 
 
 class Folder(Shelf):
@@ -84,7 +89,7 @@ class Folder(Shelf):
         if os.path.islink(path) or not os.path.isdir(path):
             raise self.in_the_way(name)
         with _trying("list", path), os.scandir(path) as entries:
-            return {one.name: one.stat().st_size if one.is_file(follow_symlinks=False) else -1 for one in entries}
+            return {one.name: _stamp(one) for one in entries}
 
     def is_ours(self, record: Record, name: str, file: str, size: int) -> bool:
         return size >= 0 and super().is_ours(record, name, file, size)
@@ -132,7 +137,8 @@ class Folder(Shelf):
         for name in filter(LEFTOVER.fullmatch, self._contents()) if self.keeper else ():
             log.info("Removing %s, which an earlier run left unfinished.", self.path(name))
             self._aside.append(self.path(name))
-        self.sweep()
+        with self.watched(cluster, f"clearing {self.place}"):
+            self.sweep()
 
     def begin(self, record: Record, earlier: Record | None) -> None:
         with _trying("create", self._partial(record.name)):
@@ -204,8 +210,12 @@ class Folder(Shelf):
 
     def sweep(self) -> None:
         while self._aside:
-            with _trying("remove", self._aside[-1]):
-                shutil.rmtree(self._aside.pop())
+            folder = Path(self._aside.pop())
+            with _trying("remove", str(folder)):
+                for path in () if folder.is_symlink() else list(folder.glob("*.pt")):
+                    path.unlink()
+                    self._alive()
+                shutil.rmtree(folder)
 
     def reading(self, path: str, pace: Pace) -> Reading:
         return FileReading(path)

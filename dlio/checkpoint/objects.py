@@ -14,7 +14,7 @@ from dlio.checkpoint.pace import Pace
 from dlio.checkpoint.payload import BLOCK_BYTES, Payload
 from dlio.checkpoint.record import RECORD, Record
 from dlio.checkpoint.schedule import NAME
-from dlio.checkpoint.shelf import PARTIAL, SPAN_BYTES, Listing, Reading, Shelf
+from dlio.checkpoint.shelf import PARTIAL, SPAN_BYTES, Listing, Reading, Shelf, Stamp
 from dlio.cluster import Cluster
 from dlio.errors import DlioError
 from dlio.metrics.progress import log
@@ -54,22 +54,25 @@ class Objects(Shelf):
 
     def listing(self, name: str) -> Listing:
         folder = self.path(name, "")
-        return {entry.path.removeprefix(folder): entry.size for entry in self.store.entries(folder)}
+        return {one.path.removeprefix(folder): Stamp(one.size, one.tag) for one in self.store.entries(folder)}
 
     def _unfinished(self, name: str) -> Record | None:
         text = self.store.get(self._marker(name))
         return None if text is None else Record.decode(text, self._marker(name))
 
+    def _own(self, marked: Record, listing: Listing) -> list[str]:
+        return [file for file, (size, _) in listing.items() if self.is_ours(marked, marked.name, file, size)]
+
     def survey(self, name: str) -> tuple[Record | None, Listing]:
         marked, listing = self._unfinished(name), self.listing(name)
-        if marked and RECORD not in listing and all(self.is_ours(marked, name, *one) for one in listing.items()):
+        if marked and RECORD not in listing and len(self._own(marked, listing)) == len(listing):
             return None, {}  # as it will be after `claim`
         return super().survey(name)
 
     def _clear(self, marked: Record, *, unmark: bool = True) -> None:
         name, listing = marked.name, self.listing(marked.name)
         if RECORD not in listing:
-            self.store.delete([self.path(name, one[0]) for one in listing.items() if self.is_ours(marked, name, *one)])
+            self.store.delete([self.path(name, file) for file in self._own(marked, listing)])
             self.store.abandon([self.path(name, file) for file in marked.files])
         if unmark:
             self.store.delete([self._marker(name)])
@@ -104,6 +107,11 @@ class Objects(Shelf):
         pace.share(work, [0], 1, self.abort)  # this thread stays free to end a request that hangs
 
     def commit(self, record: Record) -> None:
+        if gone := sorted(record.files.keys() - self.listing(record.name).keys()):
+            raise DlioError(
+                f"{self.path(record.name, gone[0])} has gone since it was written. "
+                "If another run uses this checkpoint.checkpoint_folder, give each its own."
+            )
         self.store.put(self.path(record.name, RECORD), record.encode())
         self._begun = None
         self.store.delete([self._marker(record.name)])

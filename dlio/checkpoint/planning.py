@@ -149,8 +149,8 @@ def _check_shelf(shelf: Shelf, layout: Layout, cluster: Cluster, steps: int) -> 
     due = (name for name in shelf.names() if moment_of(name)[0] in epochs and moment_of(name)[1] in each)
     replaced = []
     for name in due:
-        with cluster.watchdog.doing(f"looking at {shelf.path(name)}"):
-            replaced.append(sum(shelf.survey(name)[1].values()))
+        with shelf.watched(cluster, f"looking at {shelf.path(name)}"):
+            replaced.append(sum(stamp.size for stamp in shelf.survey(name)[1].values()))
     if isinstance(shelf, Folder):
         files = layout.files(cluster.neighbours if file_system_type(shelf.place) in _LOCAL else range(cluster.size))
         count = _most_at_once(workload, len(epochs) * len(each))

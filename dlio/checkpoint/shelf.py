@@ -1,7 +1,9 @@
 """The place that holds checkpoints: which of them are dlio's, and how one comes to be visible."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,13 @@ from dlio.workload import Workload
 SPAN_BYTES = 16 << 20  # that a thread moves before it takes the next that no other has
 PARTIAL = ".dlio-partial"
 
-Listing = dict[str, int]  # the size of each file
+
+class Stamp(NamedTuple):
+    size: int  # or -1, for what is not a plain file
+    tag: str  # which changes when the file is written
+
+
+Listing = dict[str, Stamp]
 
 
 class Reading(ABC):
@@ -43,6 +51,13 @@ class Shelf(ABC):
         self.workload, self.place = workload, workload.checkpoint.checkpoint_folder.rstrip("/") or "/"
         self.store = open_store(self.place, workload, checkpoints=True)
         self.keeper, self.shared = False, True
+        self._alive: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def watched(self, cluster: Cluster, what: str) -> Iterator[None]:
+        """Have the watchdog time each file's part of some work, since a checkpoint may have thousands."""
+        with cluster.watchdog.doing(what) as self._alive:
+            yield
 
     def path(self, *names: str) -> str:
         return "/".join((self.place, *names))
@@ -58,6 +73,7 @@ class Shelf(ABC):
             return False
         head = np.empty(min(size, HEAD_BYTES), np.uint8)
         self.store.read_into(self.path(name, file), 0, head)
+        self._alive()
         return begins_as_written(record, file, head.tobytes())
 
     def in_the_way(self, *names: str) -> DlioError:
@@ -69,14 +85,14 @@ class Shelf(ABC):
         """Return the checkpoint that has this name, and its files. Refuse one with any file of someone else's."""
         listing = self.listing(name)
         record = self.record(name) if listing else None
-        for file, size in sorted(listing.items()):
+        for file, (size, _) in sorted(listing.items()):
             if file != RECORD and not (record and self.is_ours(record, name, file, size)):
                 raise self.in_the_way(name, file)
         return record, listing
 
     def intruder(self, name: str, known: Listing) -> str | None:
         """Return a file of a checkpoint that is not as it was when it was `known`."""
-        return next((file for file, size in sorted(self.listing(name).items()) if known.get(file) != size), None)
+        return next((file for file, now in sorted(self.listing(name).items()) if known.get(file) != now), None)
 
     @abstractmethod
     def names(self) -> list[str]:

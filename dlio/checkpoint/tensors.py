@@ -63,7 +63,9 @@ class _In(_File):
         return self._in_pieces(np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._position)], self._read)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:  # as a damaged archive asks
+            raise ValueError("it points before its own start")
+        self._position = position
         return self._position
 
 
