@@ -29,4 +29,3 @@ train:
 checkpoint:
   checkpoint_folder: checkpoints/megatron-deepspeed
   steps_between_checkpoints: 1000
-  type: all_ranks

@@ -1,4 +1,5 @@
 import json
+import os
 from datetime import datetime
 from pathlib import Path
 
@@ -11,7 +12,14 @@ from dlio.workload.schema import declared_keys, value_of
 
 HOSTS = Hosts(1, 64 << 30)
 # Where a preset says more than DLIO's file of its name, or leaves out what has no effect there.
-OWN_WORDS = ("reader.drop_last", "metric.size_rule", "profiling.profiler", "model.name", "model.type")
+OWN_WORDS = (
+    "reader.drop_last",
+    "metric.size_rule",
+    "profiling.profiler",
+    "model.name",
+    "model.type",
+    "checkpoint.type",
+)
 
 
 def load(text, **overrides):
@@ -20,7 +28,9 @@ def load(text, **overrides):
 
 
 @pytest.mark.parametrize("name", preset_names())
-def test_a_presets_plan_loads_as_the_same_workload_and_has_no_idle_key(name):
+def test_a_presets_plan_loads_as_the_same_workload_and_has_no_idle_key(name, monkeypatch):
+    space = os.statvfs(".")
+    monkeypatch.setattr(os, "statvfs", lambda _: space)  # a warning gives the free space, which other tests change
     planned = plan(dlio.load_workload(name), None, HOSTS)
     assert not [warning for warning in planned["warnings"] if "no effect" in warning and not name.startswith("llama_")]
     Path("plan.json").write_text(json.dumps(planned))

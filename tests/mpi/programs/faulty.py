@@ -14,19 +14,19 @@ if fault == "funneled":
 
 from mpi4py import MPI  # noqa: E402
 
-from dlio import cli, runner  # noqa: E402
+from dlio import cli, job  # noqa: E402
 from dlio.pipeline import collective  # noqa: E402
 from dlio.storage.sink import Sink  # noqa: E402
 
 
 def in_third_step(action):
-    make_step = runner.make_step
+    make_step = job.make_step
 
     def make(*arguments):
         step, count = make_step(*arguments), iter(range(10**9))
         return lambda batches: (next(count) == 2 and action()) or step(batches)
 
-    runner.make_step = make
+    job.make_step = make
 
 
 if MPI.COMM_WORLD.rank == int(rank or MPI.COMM_WORLD.size - 1):
