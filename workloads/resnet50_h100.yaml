@@ -1,5 +1,5 @@
 # MLPerf Storage: ImageNet for an H100, in TFRecord files of 1,251 samples of 112 KiB.
-# DLIO's file also sets record_length_bytes_resize, for which it copies nothing. Here that would add a copy of each sample.
+# DLIO's file also sets record_length_bytes_resize, for which it copies nothing. Here it would add a copy.
 model:
   name: resnet50
   type: cnn

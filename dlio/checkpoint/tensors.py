@@ -63,7 +63,9 @@ class _In(_File):
         return self._in_pieces(np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._position)], self._read)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:  # as a damaged archive asks
+            raise ValueError("it points before its own start")
+        self._position = position
         return self._position
 
 
@@ -112,7 +114,7 @@ class Tensors(Writer):
         seconds = perf_counter() - began
         for number, tensor in enumerate(shard.tensors):
             name, payload = f"{TENSOR_PREFIX}{number}", Payload(record, shard.name, number)
-            found = state.get(name) if isinstance(state, dict) else None
+            found: Any = state.get(name) if isinstance(state, dict) else None
             if not self._torch.is_tensor(found) or found.nbytes != tensor.size or found.dim() != 1:
                 raise _corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")
             data = found.contiguous().view(self._torch.uint8).numpy()

@@ -1,4 +1,5 @@
 import json
+import os
 from datetime import datetime
 from pathlib import Path
 
@@ -11,7 +12,14 @@ from dlio.workload.schema import declared_keys, value_of
 
 HOSTS = Hosts(1, 64 << 30)
 # Where a preset says more than DLIO's file of its name, or leaves out what has no effect there.
-OWN_WORDS = ("reader.drop_last", "metric.size_rule", "profiling.profiler", "model.name", "model.type")
+OWN_WORDS = (
+    "reader.drop_last",
+    "metric.size_rule",
+    "profiling.profiler",
+    "model.name",
+    "model.type",
+    "checkpoint.type",
+)
 LEFT_OUT = (("dlrm", "dataset.num_files_eval"), ("resnet50", "dataset.record_length_bytes_resize"))
 
 
@@ -21,7 +29,9 @@ def load(text, **overrides):
 
 
 @pytest.mark.parametrize("name", preset_names())
-def test_a_presets_plan_loads_as_the_same_workload_and_has_no_idle_key(name):
+def test_a_presets_plan_loads_as_the_same_workload_and_has_no_idle_key(name, monkeypatch):
+    space = os.statvfs(".")
+    monkeypatch.setattr(os, "statvfs", lambda _: space)  # a warning gives the free space, which other tests change
     planned = plan(dlio.load_workload(name), None, HOSTS)
     assert not [warning for warning in planned["warnings"] if "no effect" in warning and not name.startswith("llama_")]
     Path("plan.json").write_text(json.dumps(planned))
@@ -113,3 +123,20 @@ def test_dlios_other_words():
     assert (loaded.dataset.chunk_dims, loaded.profiling.iostat_devices) == ((2,), ("sda",))
     assert load("reader: {data_loader: tensorflow, read_threads: 0}").train.overlap
     assert load("dataset: {format: synthetic}").reader.data_loader == "synthetic"
+
+
+def test_each_of_dlios_files_runs_when_scaled_down(samples_folder):
+    files = [path for path in (samples_folder / "dlio-workloads").iterdir() if not path.stem.endswith("_s3")]
+    trained = 0
+    for path in files:
+        assert plan(dlio.load_workload(path), None, HOSTS)["schema"] == 1
+        if not dlio.load_workload(path).workflow.train:
+            continue  # checkpoints alone, which their own tests run
+        dataset = {"num_files_train": 2, "num_files_eval": 2, "num_samples_per_file": 4, "record_length_bytes": 2048}
+        dataset |= {"record_length_bytes_stdev": 0, "data_folder": f"data/{path.stem}"}
+        keys = {f"dataset.{name}": value for name, value in dataset.items()}
+        keys |= {"reader.batch_size": 2, "reader.batch_size_eval": 2, "train.epochs": 2, "train.computation_time": 1e-3}
+        keys |= {"evaluation.eval_time": 1e-3, "workflow.generate_data": True, "workflow.checkpoint": False}
+        assert dlio.run(dlio.load_workload(path, keys)).to_dict()["train"]["samples"] == 16, path.stem
+        trained += 1
+    assert trained >= 8
