@@ -35,8 +35,8 @@ def client_of(endpoint):
 
 
 @contextmanager
-def serving(folder):
-    """Run MinIO with its data in `folder`, and yield its URL."""
+def serving(folder, scheme="http"):
+    """Run MinIO with its data in `folder`, and yield its URL. For https it wants a certificate in `.minio/certs`."""
     program = shutil.which("minio", path=f"{sys.prefix}/minio/bin{os.pathsep}{os.environ.get('PATH', '')}")
     if not program:
         (pytest.fail if os.environ.get("DLIO_TEST_S3") else pytest.skip)("there is no minio: `make test` installs it")
@@ -52,8 +52,8 @@ def serving(folder):
                 assert server.poll() is None, (folder / "log").read_text()
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
-            client_of(f"http://127.0.0.1:{port}").list_buckets()  # it answers 503 until it is ready
-            yield f"http://127.0.0.1:{port}"
+            client_of(f"{scheme}://127.0.0.1:{port}").list_buckets()  # it answers 503 until it is ready
+            yield f"{scheme}://127.0.0.1:{port}"
         finally:
             server.kill()
     shutil.rmtree(folder / "data", ignore_errors=True)

@@ -15,11 +15,17 @@ from dlio._native.reads cimport (
 )
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE
 
+cdef extern from *:
+    void __builtin_prefetch(const void* address) noexcept nogil
+
 cdef enum:
     # The states of a file's entry in the table of maps.
     UNMAPPED = 0
     BEING_MAPPED = 1
     MAPPED = 2
+
+    AHEAD_BYTES = 1024
+    LINE_BYTES = 64
 
 
 cdef struct Map:
@@ -40,6 +46,14 @@ cdef int make_map(Map* made, int fd) noexcept nogil:
             return errno
         made.start, made.size = <uint8_t*>start, status.st_size
     return DONE
+
+
+cdef inline void look_ahead(const Map* source, int64_t offset, int64_t length) noexcept nogil:
+    # Overlap the next copy's misses in the CPU's cache with this one. A hint causes no page fault, and so no I/O.
+    cdef int64_t end = min(offset + min(length, <int64_t>AHEAD_BYTES), source.size)
+    while 0 <= offset < end:
+        __builtin_prefetch(source.start + offset)
+        offset += LINE_BYTES
 
 
 cdef void unmap(Map* made) noexcept nogil:
@@ -122,6 +136,8 @@ cdef class MappedReader(Reader):
                 source = &own if once else &self.maps[requests[i, FILE]]
                 outcome = make_map(source, fd) if once else self.share_map(source, fd)
                 if outcome == DONE:
+                    if i + 1 < requests.shape[0] and requests[i + 1, FILE] == requests[i, FILE]:
+                        look_ahead(source, requests[i + 1, OFFSET], requests[i + 1, LENGTH])
                     outcome = self.copy(source, &requests[i, 0], &buffer[requests[i, AT]], &moved, meter)
                 if once:
                     unmap(source)

@@ -140,7 +140,8 @@ def _by_format(tree: Tree, paths: list[str], everything: set[str], stated: str |
             texts += kin
         else:
             by_format[name if content in (None, "csv") else content] += kin
-    if texts and set(by_format) <= {None}:  # beside other data, they are notes or labels
+    known = {name: len(kin) for name, kin in by_format.items() if name}
+    if set(known) <= set(_OFTEN_BESIDE) and len(texts) > 2 * sum(known.values()):  # else they are notes or labels
         by_format["csv"] = texts
     return by_format
 

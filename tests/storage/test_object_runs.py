@@ -1,6 +1,8 @@
 """Whole runs against a bucket: faults, where the keys come from, and where they must never go."""
 
 import json
+import shutil
+import subprocess
 import traceback
 from pathlib import Path
 from urllib.parse import quote
@@ -9,7 +11,7 @@ import pytest
 
 import dlio
 from tests import support
-from tests.s3 import KEY_ID, SECRET
+from tests.s3 import KEY_ID, SECRET, Bucket, client_of, serving
 
 SMALL = {"format": "npy", "num_files_train": 2, "num_samples_per_file": 3, "record_length_bytes": 500}
 LAST_SAMPLE = r"GET .*img_1_of_2\.npy bytes=\d{4}"
@@ -22,8 +24,16 @@ def dataset(bucket):
     return f"{bucket.url}/data"
 
 
+@pytest.fixture(params=["socket", "obstore"])
+def client(request, monkeypatch):
+    """The proxy speaks no TLS, so obstore must be made to read from it."""
+    if request.param == "obstore":
+        monkeypatch.setattr("dlio.storage.s3.ranges.RangeClient.usable", False)
+
+
 @pytest.mark.parametrize("fault", [503, "cut", "reset"])
 @pytest.mark.parametrize("size", [500, 1_500_000])  # the larger arrives in pieces
+@pytest.mark.usefixtures("client")
 def test_a_fault_is_retried_and_counted_and_then_names_the_object(on_s3, bucket, proxy, fault, size):
     dlio.generate(on_s3(dataset=SMALL | {"record_length_bytes": size}, direct=True))
     workload = on_s3(reader={"verify": "content"}, options={"s3_max_attempts": 3})
@@ -48,6 +58,32 @@ def test_a_fault_in_indexing_is_not_taken_for_an_empty_or_damaged_file(on_s3, bu
         dlio.Loader(workload)
 
 
+@pytest.mark.usefixtures("client")
+def test_a_server_that_stops_answering_ends_the_run(on_s3, dataset, proxy):
+    proxy.fail("hang", LAST_SAMPLE)
+    with pytest.raises(dlio.DlioError, match=r"(?s)(?=.*img_1_of_2.npy).*stall_timeout"):
+        dlio.run(on_s3(storage={"stall_timeout": 0.5}))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="there is no openssl to make a certificate")
+@pytest.mark.usefixtures("s3_server")
+def test_tls_with_a_bundle_of_certificates(tmp_path, monkeypatch):
+    (certificates := tmp_path / ".minio/certs").mkdir(parents=True)
+    line = "openssl req -x509 -nodes -newkey rsa:2048 -keyout private.key -out public.crt -subj /CN=test"
+    line += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(line.split(), cwd=certificates, check=True, capture_output=True)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificates / "public.crt"))
+    with serving(tmp_path, "https") as endpoint:
+        secure = Bucket(endpoint, client_of(endpoint))
+        keys = {"dataset": SMALL | {"data_folder": secure.url}, "reader.verify": "content"} | secure.keys()
+        workload = dlio.load_workload(None, keys | {"workflow.generate_data": True})
+        assert dlio.run(workload).to_dict()["io"]["bytes_read"] == 3000
+        monkeypatch.delenv("AWS_CA_BUNDLE")
+        with pytest.raises(dlio.DlioError, match="certificate"):
+            dlio.run(workload)
+
+
+@pytest.mark.usefixtures("client")
 def test_a_refusal_is_not_retried(on_s3, dataset, proxy):
     proxy.fail(403, LAST_SAMPLE)
     with pytest.raises(dlio.DlioError, match=r"img_1_of_2.npy: .* Check the keys, which came from the workload"):

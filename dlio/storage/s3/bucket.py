@@ -20,6 +20,7 @@ from dlio.errors import DlioError, damaged
 from dlio.storage import forks
 from dlio.storage.s3.access import access_to
 from dlio.storage.s3.faults import FaultError
+from dlio.storage.s3.ranges import RangeClient
 from dlio.storage.s3.signed import HURRIED_SECONDS, Client
 from dlio.storage.s3.upload import Upload
 from dlio.storage.sink import Sink
@@ -53,6 +54,7 @@ class Bucket(Store):
         self._section = "storage.checkpoint_options" if own else "storage.storage_options"
         self.access, self.stall_seconds = access_to(name, self.options, self._section), storage.stall_timeout
         self.client = Client(self.access, self.stall_seconds)
+        self.ranges = RangeClient(self.access, self.stall_seconds)
         self.stopped, self._lock = threading.Event(), threading.Lock()
         self._transfers: Transfers | None = None
 
@@ -92,8 +94,8 @@ class Bucket(Store):
         """`progress` is called as a long body arrives, and may raise to end the request."""
         if not len(out):
             return
-        key, span = self.key(path), {"range": f"bytes={offset}-{offset + len(out) - 1}"}
-        transfers = self.transfers(key)
+        key = self.key(path)
+        reader = self.ranges if self.ranges.usable else self.transfers(key)
 
         def arriving() -> None:
             if self.stopped.is_set():
@@ -102,8 +104,9 @@ class Bucket(Store):
 
         def attempt() -> int:
             arriving()
-            if transfers:
-                return transfers.read(key, offset, out, arriving)
+            if reader:
+                return reader.read(key, offset, out, arriving)
+            span = {"range": f"bytes={offset}-{offset + len(out) - 1}"}
             return self.client.request("GET", key, headers=span, out=out).filled
 
         try:
@@ -248,8 +251,10 @@ class Bucket(Store):
         """Cut short the requests that are under way, as far as that can be done. Any thread may call this."""
         self.stopped.set()
         self.client.interrupt()
+        self.ranges.interrupt()
 
     def close(self) -> None:
         self.stop()
         self.client.close()
+        self.ranges.close()
         self._transfers = None

@@ -17,7 +17,8 @@ class ObjectEngine(Engine):
 
     def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
         self._bucket = Bucket(paths[0], workload)
-        self._bucket.transfers()  # now, while the clock is not running
+        if not self._bucket.ranges.usable:
+            self._bucket.transfers()  # now, while the clock is not running
         self._transfer_size = workload.reader.transfer_size or 2**62
         super().__init__(paths, workload, block)
 

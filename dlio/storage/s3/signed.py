@@ -15,8 +15,8 @@ import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 from xml.etree import ElementTree
@@ -72,6 +72,14 @@ def _context(bundle: str | None) -> ssl.SSLContext:
     return context
 
 
+@functools.lru_cache(4)
+def _signer(secret: str, scope: tuple[str, ...]) -> hmac.HMAC:
+    key = f"AWS4{secret}".encode()
+    for part in scope:
+        key = hmac.digest(key, part.encode(), "sha256")
+    return hmac.new(key, digestmod="sha256")
+
+
 class Client:
     """Makes one attempt at a request, signed with AWS's Signature Version 4. Threads share its connections."""
 
@@ -98,9 +106,9 @@ class Client:
         lines = (f"{name}:{headers[name]}" for name in names)
         request = "\n".join((method, path, query, *lines, "", ";".join(names), "UNSIGNED-PAYLOAD"))
         text = "\n".join(("AWS4-HMAC-SHA256", now, "/".join(scope), hashlib.sha256(request.encode()).hexdigest()))
-        signature = f"AWS4{keys.secret}".encode()
-        for part in (*scope, text):
-            signature = hmac.digest(signature, part.encode(), "sha256")
+        signer = _signer(keys.secret, scope).copy()
+        signer.update(text.encode())
+        signature = signer.digest()
         fields = f"Credential={keys.id}/{'/'.join(scope)}, SignedHeaders={';'.join(names)}, Signature={signature.hex()}"
         return headers | {"authorization": f"AWS4-HMAC-SHA256 {fields}"}
 
@@ -146,18 +154,24 @@ class Client:
             sent["content-length"] = str(len(view))
         if self._proxy and not self._context:
             target, sent = f"http://{self._url.netloc}{target}", sent | self._for_proxy
-        connection = self._connection()
-        self._busy.add(connection)
-        try:
+        with self._using() as connection:
             connection.request(method, target, None, sent)
             with suppress(ConnectionError):  # a server may refuse, and say why, before it has read the body
                 for start in range(0, len(view), _SEND_BYTES):
                     connection.send(view[start : start + _SEND_BYTES])
             with connection.getresponse() as response:
-                answer = _whole(response, out)
+                return whole(response, out)
+
+    @contextmanager
+    def _using(self) -> Iterator[http.client.HTTPConnection]:
+        """Lend a connection for one request, and turn its failure into a FaultError."""
+        connection = self._connection()
+        self._busy.add(connection)
+        try:
+            yield connection
         except BaseException as error:
             connection.close()
-            if isinstance(error, TimeoutError) and not error.errno:
+            if isinstance(error, BlockingIOError) or (isinstance(error, TimeoutError) and not error.errno):
                 raise FaultError.stalled(self._stall_seconds) from None
             if isinstance(error, OSError | http.client.HTTPException):
                 cause = getattr(error, "strerror", None) or type(error).__name__
@@ -167,7 +181,6 @@ class Client:
             self._busy.discard(connection)
         if connection.sock:
             self._idle.append(connection)
-        return answer
 
     def interrupt(self) -> None:
         """Break the requests that are under way."""
@@ -181,7 +194,7 @@ class Client:
                 self._idle.pop().close()
 
 
-def _whole(response: http.client.HTTPResponse, out: Bytes | None) -> Answer:
+def whole(response: http.client.HTTPResponse, out: Bytes | None) -> Answer:
     if response.status >= 300:
         raise FaultError.answered(response.status, response.read(_LARGEST_ERROR_BYTES).decode(errors="replace"))
     if out is None:

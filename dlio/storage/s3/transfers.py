@@ -1,4 +1,4 @@
-"""Ranged reads, and objects that are written whole, by obstore. Each call is one attempt: the caller counts them."""
+"""Ranged reads through TLS or a proxy, and objects that are written whole, by obstore. Each call is one attempt."""
 
 import re
 from collections.abc import Callable
