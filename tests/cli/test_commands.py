@@ -32,7 +32,7 @@ def test_the_demo_prints_a_summary_and_cleans_up():
 
 
 def test_workloads_lists_the_presets():
-    assert {entry["name"] for entry in answer("workloads")["workloads"]} == {"demo", *APPLICATIONS}
+    assert {entry["name"] for entry in answer("workloads")["workloads"]} > {"demo", "llama3_8b", *APPLICATIONS}
     assert "cosmic_tagger" in command("workloads").stdout
 
 

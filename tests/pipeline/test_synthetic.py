@@ -14,7 +14,7 @@ def test_nothing_is_read_and_no_dataset_is_needed():
     result = run(dataset=COUNTS, reader=SYNTHETIC | {"batch_size": 4}, train={"epochs": 2})
     assert [result["train"][name] for name in ("samples", "steps", "sample_bytes")] == [42, 12, 42 * 65536]
     assert [result["io"][name] for name in ("bytes_read", "opens", "cached_percent")] == [0, 0, None]
-    assert list(tree()) == ["output/result.json"]
+    assert set(tree()) == {"output/result.json", "output/summary.json"}
 
 
 def test_batches_have_the_stated_shape_and_cannot_be_changed():
