@@ -1,6 +1,7 @@
 """The errors that dlio expects. Each message says what happened, where, and what to do."""
 
 import os
+import re
 
 
 class DlioError(Exception):
@@ -48,3 +49,9 @@ def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioErr
 def exit_status(error: BaseException) -> int:
     """Return the status that the command line ends with."""
     return 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 1
+
+
+def gist(error: BaseException) -> str:
+    """Return a library's message, which may fill pages, as one short line."""
+    words = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split()).rstrip(".") or type(error).__name__
+    return words if len(words) <= 400 else f"{words[:200]} ... {words[-200:]}"

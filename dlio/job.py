@@ -10,6 +10,8 @@ from dlio.checkpoint import Checkpointer, check_place, check_room
 from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
 from dlio.compute import make_step
+from dlio.compute.choosing import resolve_step
+from dlio.compute.real import Model
 from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.generation import generated, writer_for
 from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
@@ -33,6 +35,7 @@ from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.effects import idle_without_training, without_reading
 from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.network import is_real
 from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.schema import completed
 
@@ -45,6 +48,7 @@ class Job:
         self._facts = Facts(workload, cluster.hosts, datetime.now(UTC).isoformat(timespec="seconds"))
         self._facts.warnings += warnings
         self._tally, self._evaluation_tally, self._machines = RankTally(), RankTally(), list[Machine]()
+        self._model: Model | None = None
         self.document: Document | None = None
         self.written: Path | None = None
 
@@ -132,7 +136,8 @@ class Job:
         self._note(dataset, facts)
         feed = self._feed(dataset, facts, stack)
         facts.random_seed = feed.random_seed
-        return Phase(dataset, feed, make_step(dataset.workload, self._cluster.rank, self._cluster.check), tally.epochs)
+        step = make_step(dataset.workload, self._cluster.rank, self._cluster.check, self._model)
+        return Phase(dataset, feed, step, tally.epochs)
 
     def _checkpointer(self, stack: ExitStack) -> Checkpointer:
         return stack.enter_context(closing(Checkpointer(self._workload, self._cluster, self._tally, self._progress)))
@@ -157,8 +162,11 @@ class Job:
         Runner(cluster, self._progress, trace, checkpointer).run(training, evaluation)
         if checkpointer:
             checkpointer.finish()
+        if self._model:
+            self._model.finish()
 
     def _work(self) -> None:
+        self._workload = self._facts.workload = resolve_step(self._workload)
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
         self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
@@ -166,6 +174,9 @@ class Job:
         with ExitStack() as stack:
             if workload.output.log_file and cluster.rank == 0:
                 stack.enter_context(logging_to_file(workload))
+            if is_real(workload):  # before the dataset, which may take hours, since a GPU may be missing
+                self._model = stack.enter_context(closing(Model(workload, cluster)))
+                self._tally.model = self._model.tally
             if workflow.generate_data:
                 facts.generated = _generate_all(workload, cluster, self._progress, stack, keep=keep)
             if not keep and (not facts.generated or facts.generated["reused"]):

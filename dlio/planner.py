@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from dlio._native.columns import Ints
 from dlio.checkpoint import plan_checkpoints, ranks_needed
 from dlio.cluster import Cluster
+from dlio.compute.choosing import resolve_step
 from dlio.dataset.discovery import discover
 from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
@@ -192,7 +193,7 @@ def files_by_the_rule(workload: Workload, ranks: int, hosts: Hosts) -> int:
 
 def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> Document:
     """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
-    ranks = ranks or ranks_needed(workload, hosts.number)
+    workload, ranks = resolve_step(workload), ranks or ranks_needed(workload, hosts.number)
     document: Document = {"schema": 1, "ranks": ranks, "hosts": hosts.number}
     document["accelerators"] = ranks * workload.train.accelerators_per_rank
     document |= dict.fromkeys(("dataset", "train", "io", "evaluation", "memory", "size_rule"))

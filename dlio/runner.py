@@ -1,6 +1,6 @@
 """The loop."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from typing import NamedTuple
 from dlio.checkpoint import Checkpointer, due_steps
 from dlio.cluster import Cluster
 from dlio.compute import Step
+from dlio.compute.real import RealStep
+from dlio.compute.staging import StagedEpoch
 from dlio.dataset.discovery import Dataset
 from dlio.errors import KnockOnError
 from dlio.frameworks.epoch import FrameworkEpoch
@@ -22,6 +24,8 @@ from dlio.workload import Workload
 from dlio.workload.phases import evaluated_epochs
 
 _STRETCH_SECONDS = 0.1
+
+AnyEpoch = Epoch | FrameworkEpoch | StagedEpoch
 
 
 class Phase(NamedTuple):
@@ -41,16 +45,15 @@ class Runner:
     ) -> None:
         self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
 
-    def _steps(
-        self, workload: Workload, step: Step, number: int, epoch: Epoch | FrameworkEpoch, tally: EpochTally
-    ) -> None:
+    def _steps(self, workload: Workload, step: Step, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
         cluster, trace, accelerators = self._cluster, self._trace, workload.train.accelerators_per_rank
         trains, metric = workload.dataset.split == "train", workload.metric
         sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
         tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
         traced = trace.step if trace else None
-        stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, perf_counter, traced)
+        reduces = isinstance(step, RealStep) and step.reduces
+        stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
         checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
         due = next(checkpoints, None)
         with self._progress.task(_title(workload, number), epoch.steps, "steps") as show:
@@ -71,7 +74,7 @@ class Runner:
                 show(count)
         epoch.take(cluster.check)  # there is no batch left, but there may be an error
 
-    def _measure(self, phase: Phase, number: int, epoch: Epoch | FrameworkEpoch) -> EpochTally:
+    def _measure(self, phase: Phase, number: int, epoch: AnyEpoch) -> EpochTally:
         tally = EpochTally(epoch.reading, epoch.samples_dropped)
         phase.tallies.append(tally)
         cpu, device = cpu_seconds(), device_bytes_read()
@@ -93,7 +96,9 @@ class Runner:
 
     def _epoch(self, phase: Phase) -> None:
         number = len(phase.tallies)
-        with closing(phase.feed.epoch(number)) as epoch:
+        with ExitStack() as stack:
+            read = stack.enter_context(closing(phase.feed.epoch(number)))
+            epoch = stack.enter_context(closing(phase.step.staged(read))) if isinstance(phase.step, RealStep) else read
             tally = self._measure(phase, number, epoch)
         phase.dataset.index.end_epoch(self._cluster)
         title = _title(phase.dataset.workload, number)

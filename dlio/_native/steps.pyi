@@ -25,8 +25,9 @@ class Steps:
         step: Callable[[list[Any]], float],
         check: Callable[[], None],
         sync: Callable[[float], float] | None,
+        reduces: bool,
         clock: Callable[[], float],
-        trace: Callable[[float, float, float, float], None] | None,
+        trace: Callable[[float, float, float, float, float], None] | None,
         most: int,
         seconds: float,
     ) -> int: ...

@@ -25,11 +25,17 @@ cdef class Steps:
         """Make the steps from `first`, counted from 0, up to `end` the counted ones."""
         self.first_counted, self.end_counted = first, end
 
-    def run(self, epoch, int64_t accelerators, step, check, sync, clock, trace, int64_t most, double seconds):
-        """Wait for the batches, take a step, call any `sync`: `most` times, or until `seconds` have passed."""
+    def run(
+        self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, trace, int64_t most, double seconds
+    ):
+        """Wait for the batches, take a step, call any `sync`: `most` times, or until `seconds` have passed.
+
+        A step that `reduces` waits for the other ranks itself, and is taken even with no batch. They then meet before
+        it, or their waits for data would count as this rank's computing.
+        """
         cdef list cut = epoch.cut, batches
         cdef int64_t samples, count, taken = 0, left = epoch.batches - accelerators * self.step_seconds.count
-        cdef double arrived, computed, stepped, ended, longest, until = self.began + seconds
+        cdef double arrived, met, computed, stepped, ended, waited, longest, until = self.began + seconds
         take = epoch.take
         while taken < most and self.began < until:
             batches, samples, count, longest = [], 0, max(<int64_t>0, min(accelerators, left)), 0
@@ -37,18 +43,21 @@ cdef class Steps:
                 batches.append(cut.pop() if cut else take(check))
                 samples += len(batches[len(batches) - 1]._table)
             left -= count
-            arrived = clock()
-            computed = step(batches) if count else 0
+            met = arrived = clock()
+            if reduces:
+                longest, met = sync(arrived - self.began), clock()
+            computed = step(batches) if count or reduces else 0
             ended = stepped = clock()
             try:
-                if sync is not None:
+                if sync is not None and not reduces:
                     longest = sync(arrived - self.began)
             finally:  # the step was taken, even if the run ends here
                 if sync is not None:
                     ended = clock()
-                self.add(samples, computed, arrived - self.began, longest, ended - stepped, ended - self.began)
+                waited = met - arrived + ended - (stepped if count else met)
+                self.add(samples, computed, arrived - self.began, longest, waited, ended - self.began)
             if trace is not None:
-                trace(self.began, arrived, stepped, ended)
+                trace(self.began, arrived, met, stepped, ended)
             self.began, taken = ended, taken + 1
             PyErr_CheckSignals()
         return taken

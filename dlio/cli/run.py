@@ -8,6 +8,7 @@ from typing import Any
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.checkpoints import result_rows
 from dlio.cli.layout import columns
+from dlio.cli.real_step import model_rows
 from dlio.cli.terminal import Terminal
 from dlio.job import Job
 from dlio.units import format_bytes, format_seconds, plural
@@ -54,7 +55,7 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
 def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
     reader, au, seconds = keys["reader"], train["au_percent"], train["seconds"]
-    if not keys["train"]["computation_time"]:
+    if not keys["train"]["computation_time"] and not result["model"]:
         utilisation = "none to measure: train.computation_time is 0"
     else:
         utilisation = "needs more steps in an epoch than it leaves out" if au is None else f"{au:.1f}%"
@@ -81,6 +82,7 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
             f"{plural(train['steps'], 'step')} with batches of up to {plural(reader['batch_size'], 'sample')}, "
             f"in {format_seconds(seconds)}",
         ),
+        *model_rows(result),
         ("Throughput", rate),
         ("Utilisation (AU)", utilisation),
         ("Time", ", ".join(f"{train[field] / seconds:.0%} {name}" for name, field in shares.items())),
@@ -94,7 +96,7 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         figures = (
             f"after {plural(len(evaluation['epochs']), 'epoch')}, {evaluation['samples_per_second']:,.1f} samples/s"
         )
-        timed = keys["evaluation"]["eval_time"] and evaluation["au_percent"] is not None
+        timed = (keys["evaluation"]["eval_time"] or result["model"]) and evaluation["au_percent"] is not None
         rows.append(("Evaluation", figures + (f", AU {evaluation['au_percent']:.1f}%" if timed else "")))
     if rule := result["size_rule"]:
         size = "a trial, too small for the rules" if rule["too_small"] else "as large as the rules require"

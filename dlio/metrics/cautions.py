@@ -9,6 +9,7 @@ from dlio.metrics.traffic import resident_share
 from dlio.metrics.verdict import MOST_AMPLIFICATION, MOST_HIDDEN, slowed_by
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
+from dlio.workload.keys.network import takes_time
 from dlio.workload.schema import changed
 
 _NOTICEABLE_BYTES = 1 << 20
@@ -49,7 +50,7 @@ def _of_the_steps(workload: Workload, result: dict[str, Any]) -> Iterator[str]:
     metric, excludes = workload.metric, changed(workload, "metric.exclude_start_steps", "metric.exclude_end_steps")
     if excludes and train["au_percent"] is None and result["status"] == "ok":
         yield f"AU is unknown: {' and '.join(excludes)} leave none of an epoch's steps."
-    if workload.train.computation_time and train["au_percent"] and metric.exclude_start_steps and hidden > MOST_HIDDEN:
+    if takes_time(workload) and train["au_percent"] and metric.exclude_start_steps and hidden > MOST_HIDDEN:
         yield (
             f"Waiting for the first batch of each epoch took {hidden:.0%} of the run, and AU leaves that out. "
             "Use more samples or a smaller shuffle buffer."

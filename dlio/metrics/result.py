@@ -8,6 +8,7 @@ from typing import Any
 
 from dlio.metrics.cautions import cautions
 from dlio.metrics.checkpoints import checkpoint_section
+from dlio.metrics.model import model_section
 from dlio.metrics.straggler import find_straggler
 from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
 from dlio.metrics.traffic import io_section
@@ -156,6 +157,7 @@ def build_document(
     train, io = _phase(facts, tallies)
     per_rank = _per_rank(facts.hosts, tallies)
     checkpoint, notes = checkpoint_section(facts.workload, tallies)
+    model, of_the_model = model_section(facts.workload, [tally.model for tally in tallies], train)
     interrupted = isinstance(error, KeyboardInterrupt)
     document: Document = {
         "schema": SCHEMA,
@@ -172,6 +174,7 @@ def build_document(
         "index": facts.index,
         "train": train,
         "io": io,
+        "model": model,
         "evaluation": facts.evaluation and _evaluation(facts.workload, facts.evaluation, evaluations),
         "size_rule": facts.size_rule,
         "collective": _collective(facts, tallies),
@@ -183,7 +186,7 @@ def build_document(
     for rank in per_rank if facts.workload.reader.use_framework_loader else ():
         rank.update(bytes_read=None, active_seconds=None)
     cachings = [tally.reading.caching for rank in tallies for tally in rank.epochs]
-    document["warnings"] = [*facts.warnings, *notes, *cautions(facts.workload, document, cachings)]
+    document["warnings"] = [*facts.warnings, *notes, *of_the_model, *cautions(facts.workload, document, cachings)]
     document["verdict"] = judge(facts.workload, document, facts.means)
     return document
 

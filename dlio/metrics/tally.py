@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from dlio._native.histogram import Histogram
 from dlio._native.steps import Steps
 from dlio.metrics.checkpoints import Checkpointing
+from dlio.metrics.model import ModelTally
 
 
 @dataclass
@@ -66,6 +67,7 @@ class RankTally:
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
     peak_rss_bytes: int = 0
+    model: ModelTally | None = None
 
 
 def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from dlio.metrics.straggler import BRIEF_SECONDS, straggling
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
+from dlio.workload.keys.network import takes_time
 
 # AU leaves out each epoch's first step. Where waiting for that takes more of the run than this, AU hides the storage.
 MOST_HIDDEN = 0.25
@@ -40,7 +41,7 @@ def judge(workload: Workload, result: Document, means: Means) -> dict[str, str |
         text += f" {plural(retries, 'request')} failed and had to be made again, and the times include that."
     if means.cramped and bound in ("storage", "client"):
         text += " The queue's bound in bytes left some readers idle: raise reader.queue_bytes."
-    if not workload.train.overlap and workload.train.computation_time and bound in ("storage", "client"):
+    if not workload.train.overlap and takes_time(workload) and bound in ("storage", "client"):
         text += " With train.overlap=false, all reading is waited for."
     if train["seconds"] < BRIEF_SECONDS:
         text += f" A run of {format_seconds(train['seconds'])} is too short to rely on: use more samples."

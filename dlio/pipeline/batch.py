@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.buffers import gather
+from dlio._native.buffers import gather, resize
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, Bytes, Ints
 from dlio.errors import DlioError
 from dlio.formats.base import Index
@@ -48,6 +48,11 @@ class Batch:
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return map(self.__getitem__, range(len(self)))
+
+    def _resize_into(self, rows: Bytes) -> None:
+        for serial in np.unique(self._table[:, BUFFER]).tolist():
+            (places,) = np.nonzero(self._table[:, BUFFER] == serial)
+            resize(self._buffers[serial], self._table[places], places, rows.reshape(-1), rows.shape[1])
 
     def array(self) -> NDArray[Any]:
         """Return the samples stacked: a view where they lie end to end in memory, and else a copy."""

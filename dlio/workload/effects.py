@@ -1,7 +1,7 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
 from dlio.workload import times
-from dlio.workload.keys import Idle, checkpoint, dataset, storage
+from dlio.workload.keys import Idle, checkpoint, dataset, network, storage
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.phases import evaluated_epochs
 from dlio.workload.schema import Workload, changed, completed, declared_keys, value_of
@@ -38,7 +38,7 @@ def idle_without_training(workload: Workload) -> list[str]:
         "train.seed_change_epoch",
     )
     sections: tuple[str, ...] = ("reader.", "train.", "checkpoint.", "workflow.checkpoint", "workflow.profiling")
-    sections += ("evaluation.", "workflow.evaluation", "metric.exclude")
+    sections += ("evaluation.", "workflow.evaluation", "metric.exclude", *network.NETWORK_KEYS)
     alone = checkpoint.runs_alone(workload)
     sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
     idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
@@ -86,12 +86,13 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     rules = dataset.idle(workload, from_manifest=from_manifest)
     if workflow.train:
         rules += [
+            *network.idle(workload),
             (reader.access != loader_access, ("reader.data_loader",), "reader.access is set"),
             (reader.access == "indexed", (*buffer, "reader.interleave_files"), "reader.access is indexed"),
             (reader.sample_shuffle == "off", buffer, "reader.sample_shuffle is off"),
             (not train.overlap, ("reader.queue_bytes",), "train.overlap is false"),
             (
-                not train.computation_time and not workload.evaluation.eval_time,
+                not network.takes_time(workload) and not workload.evaluation.eval_time,
                 ("train.compute",),
                 "a step takes no time",
             ),
@@ -99,7 +100,6 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
             *(rule for time in times.TIMES for rule in times.idle(workload, time)),
             (shaped, ("dataset.record_length_bytes_resize",), "reader.transformed_record_dims is set"),
             (not shaped, ("reader.transformed_record_element_type",), "reader.transformed_record_dims is not set"),
-            (True, ("reader.pin_memory",), "an emulated step copies nothing to a device"),
             (True, ("reader.multiprocessing_context",), "readers are threads, and a DataLoader's workers are forked"),
             *checkpoint.idle(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),

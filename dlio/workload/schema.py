@@ -89,7 +89,7 @@ class Reader(Section):
         (), "Cut or repeat each sample to this shape once it is read.", max_length=31
     )
     transformed_record_element_type: ElementType = declare("uint8", "The NumPy type that its bytes are then seen as.")
-    pin_memory: bool = declare(True, "DLIO's, with no effect on an emulated step.")
+    pin_memory: bool = declare(True, "Copy a real step's batches to a GPU from pinned memory.")
     multiprocessing_context: Annotated[Literal["fork", "spawn", "forkserver"], Word] = declare(
         "fork", "DLIO's, with no effect."
     )
@@ -108,7 +108,13 @@ class Train(Section):
     computation_time: Seconds = declare(0.0, "Seconds a step.")
     computation_time_stdev: Seconds = declare(0.0, "Standard deviation of that.")
     computation_time_distribution: Distribution = declare("normal", "How it varies.")
-    compute: Annotated[Literal["sleep", "busy"], Word] = declare("sleep", "Whether a step sleeps or keeps a core busy.")
+    compute: Annotated[Literal["sleep", "busy", "model"], Word] = declare(
+        "sleep", "Whether a step sleeps, keeps a core busy, or runs the network `model.name`."
+    )
+    phase: Annotated[Literal["training", "inference"], Word] | None = declare(
+        None, "What a real step does. Unset: training, unless the framework or the model can only infer."
+    )
+    warmup_steps: Whole = declare(2, "Real steps on synthetic input before the first epoch, off the clock.")
     accelerators_per_rank: Threads = declare(
         1, "Each step takes this many batches, and a rank's readers scale with it."
     )
@@ -162,7 +168,9 @@ class Workload(Section):
     output: Output = Output.model_construct()
     profiling: Profiling = Profiling.model_construct()
     model: Model = Model.model_construct()
-    framework: Annotated[Literal["tensorflow", "pytorch"], Word] | None = declare(None, "A label, kept in the result.")
+    framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
+        None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."
+    )
 
 
 def declared_keys(section: type[Section] = Workload, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

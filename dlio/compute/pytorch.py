@@ -1,0 +1,200 @@
+"""Training and inference in PyTorch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import Bytes
+from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, padded
+from dlio.compute.rendezvous import listening, on_one_host
+from dlio.compute.targets import Task
+from dlio.errors import UsageError
+from dlio.extras import need
+from dlio.models.own import for_torch
+from dlio.units import plural
+
+torch = need("torch", "framework=pytorch")
+
+_MEETING = timedelta(minutes=5)
+
+
+class _Staged(NamedTuple):
+    inputs: Any
+    targets: Any
+
+
+def cuda_device(name: str) -> Any:
+    """Return the GPU of that name, or say why there is none."""
+    device, count = torch.device(name), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (device.index or 0) < count:
+        return torch.device("cuda", device.index or 0)
+    if not torch.backends.cuda.is_built():
+        raise UsageError(f"there is no {name}: PyTorch {torch.__version__} is built for the CPU alone. Install a CUDA build.")
+    raise UsageError(
+        f"there is no {name}: PyTorch sees {plural(count, 'GPU')}. "
+        "Check the driver and CUDA_VISIBLE_DEVICES, and start no more ranks on a host than it has GPUs."
+    )
+
+
+def _tensors(output: Any) -> list[Any]:
+    if isinstance(output, torch.Tensor):
+        return [output]
+    parts = output.values() if hasattr(output, "values") else output if isinstance(output, list | tuple) else ()
+    return [tensor for part in parts for tensor in _tensors(part)]
+
+
+class PyTorch(Trainer):
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._undo, self.version = setup, ExitStack(), str(torch.__version__)
+        try:
+            self._take_device()
+            self._load()
+            if setup.trains:
+                self._prepare_training()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        """These settings are the process's, which may be a user's program."""
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def _take_device(self) -> None:
+        setup, self._copies = self._setup, None
+        self._device = torch.device("cpu") if setup.device == "cpu" else cuda_device(setup.device)
+        if setup.threads:
+            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(setup.threads)
+        if self._device.type == "cuda":
+            self._undo.enter_context(torch.cuda.device(self._device))
+            if setup.keys.precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+                raise UsageError(f"{torch.cuda.get_device_name()} has no bfloat16. Set model.precision=float16.")
+            self._set(torch.backends.cuda.matmul, "allow_tf32", setup.keys.tensor_cores)
+            self._set(torch.backends.cudnn, "allow_tf32", setup.keys.tensor_cores)
+            self._set(torch.backends.cudnn, "benchmark", True)
+            self.device_name, self._copies = torch.cuda.get_device_name(), torch.cuda.Stream()
+
+    def _load(self) -> None:
+        setup, self._precision = self._setup, getattr(torch, self._setup.keys.precision)
+        loaded = for_torch(setup.source, setup.seed, setup.keys.input_shape)
+        self._graph, self.fixed_batch, self.input_shape = loaded.graph, loaded.fixed_batch, loaded.input_shape
+        # Training keeps float32 weights and casts as it goes. Inference casts the weights once.
+        self._input_type = torch.float32 if setup.trains else self._precision
+        self._network = loaded.network.to(self._device)
+        if setup.source.kind != "exported":
+            self._network.to(self._input_type).eval()
+        else:
+            loaded.check_stored(setup.source, setup.keys.precision)
+        self.parameters = sum(value.numel() for value in self._network.parameters() if value.requires_grad)
+        self._in_training, self._autocast = False, nullcontext()
+        self._task: Task | None = None
+
+    def _prepare_training(self) -> None:
+        keys, device = self._setup.keys, self._device
+        weights = [value for value in self._network.parameters() if value.requires_grad]
+        if not weights:
+            raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
+        shape = self._graph.output_shape if self._graph else self.outputs(np.zeros((1, *self.input_shape), "f4"))[0].shape[1:]
+        self._task = Task.of(self._graph, shape, classes_last=False)
+        if keys.optimizer == "adam":
+            self._optimizer = torch.optim.Adam(weights, keys.learning_rate)
+        else:
+            self._optimizer = torch.optim.SGD(weights, keys.learning_rate, momentum=0.9)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=keys.precision == "float16")
+        if keys.precision != "float32":
+            self._autocast = torch.autocast(device.type, self._precision)
+        self._replica = self._network if self._setup.cluster.size == 1 else self._distributed()
+
+    def _distributed(self) -> Any:
+        cluster, distributed = self._setup.cluster, torch.distributed
+        if not distributed.is_initialized():  # or else it is the user's own group
+            if on_one_host(cluster):  # whose name need not resolve
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            listener, address, port = listening(cluster)
+            with listener:
+                address, port = cluster.first(lambda: (address, port))
+                serves = {"is_master": True, "master_listen_fd": listener.detach()} if cluster.rank == 0 else {}
+                store = distributed.TCPStore(address, port, cluster.size, timeout=_MEETING, **serves)
+            engine = "nccl" if self._copies else "gloo"
+            distributed.init_process_group(engine, store=store, rank=cluster.rank, world_size=cluster.size)
+            self._undo.callback(distributed.destroy_process_group)
+        cluster.sync()
+        # A user's network may have outputs that the loss leaves out, such as an auxiliary head.
+        options = {"gradient_as_bucket_view": True, "find_unused_parameters": self._graph is None}
+        return torch.nn.parallel.DistributedDataParallel(self._network, **options)
+
+    def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
+        if not (self._copies and self._setup.pins):
+            return super().host_buffer(samples, sample_bytes)
+        with torch.cuda.device(self._device):
+            buffer: Bytes = torch.empty((samples, sample_bytes), dtype=torch.uint8, pin_memory=True).numpy()
+        return buffer
+
+    def stage(self, data: Bytes) -> _Staged:
+        data, shape = padded(data, self.fixed_batch), (-1, *self.input_shape)
+        targets = torch.from_numpy(self._task.targets(data)) if self._task else None
+        if not self._copies:  # in NumPy, since PyTorch would start a second team of threads beside the step's
+            return _Staged(torch.from_numpy(as_inputs(data)).view(shape).to(self._input_type), targets)
+        with torch.cuda.stream(self._copies):
+            inputs = torch.from_numpy(data).to(self._device, non_blocking=True).to(self._input_type)
+            inputs = inputs.sub_(MIDDLE_BYTE).div_(MIDDLE_BYTE).view(shape)
+            staged = _Staged(inputs, None if targets is None else targets.to(self._device))
+        self._copies.synchronize()  # this thread waits, and the step does not
+        for tensor in _tensors(staged):
+            tensor.record_stream(torch.cuda.default_stream(self._device))
+        return staged
+
+    def _mode(self, *, training: bool) -> None:
+        if training != self._in_training:
+            self._network.train(training)
+            self._in_training = training
+
+    def infer(self, staged: _Staged) -> None:
+        self._mode(training=False)
+        with torch.inference_mode(), self._autocast:
+            self._network(staged.inputs)
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._copies:
+            torch.cuda.current_stream().synchronize()
+
+    def _loss(self, output: Any, targets: Any) -> Any:
+        assert self._task
+        functional, output = torch.nn.functional, _tensors(output)[0].float()
+        if self._task.loss == "classes":
+            return functional.cross_entropy(output, targets)
+        if self._task.loss == "regression":
+            return functional.mse_loss(output, targets)
+        count, frames, labels = len(output), output.shape[1], targets.shape[1]
+        return functional.ctc_loss(output.log_softmax(2).transpose(0, 1), targets, [frames] * count, [labels] * count)
+
+    def train(self, staged: _Staged, weight: float = 1) -> float:
+        self._mode(training=True)
+        self._optimizer.zero_grad()
+        with self._autocast:
+            output = self._replica(staged.inputs)
+        loss = self._loss(output, staged.targets)
+        self._scaler.scale(loss if weight == 1 else loss * weight).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        return float(loss.item())  # which is queued behind the update, and so waits for the device
+
+    def outputs(self, inputs: Floats) -> list[Floats]:
+        self._mode(training=False)
+        with torch.no_grad():
+            output = self._network(torch.tensor(inputs).to(self._device, self._input_type))
+        return [tensor.float().cpu().numpy() for tensor in _tensors(output)]
+
+    def weights(self) -> Iterator[NDArray[Any]]:
+        return (value.detach().cpu().numpy() for value in self._network.parameters() if value.requires_grad)
+
+    def close(self) -> None:
+        self._replica = None
+        self._undo.close()

@@ -1,0 +1,113 @@
+"""A step that runs a real network."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dlio.cluster import Cluster
+from dlio.compute.backend import Runtime, Trainer, explained, explanation
+from dlio.compute.choosing import open_backend, setup_of
+from dlio.compute.staging import Staged, StagedEpoch, fill
+from dlio.errors import DlioError, UsageError
+from dlio.frameworks.epoch import FrameworkEpoch, Loaded
+from dlio.metrics.model import ModelTally, fingerprint
+from dlio.pipeline.batch import Batch
+from dlio.pipeline.epoch import Epoch
+from dlio.workload import Workload
+
+
+class Model:
+    """A rank's network, for all of a run. Every rank makes one."""
+
+    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+        self.setup = setup = setup_of(workload, cluster)
+        self.backend = backend = open_backend(setup)
+        self.tally = ModelTally(
+            backend.parameters, backend.input_shape, backend.version, setup.device, backend.device_name, setup.threads
+        )
+        self.sample_bytes = math.prod(backend.input_shape)
+        self.synthetic = cache(self._synthetic)
+
+    def _synthetic(self, samples: int) -> Any:
+        """Return a batch of this rank's own random bytes, which stays on the device."""
+        random = np.random.default_rng((self.setup.seed, self.setup.cluster.rank))
+        with explained(self.setup, "making a batch for"):
+            return self.backend.stage(random.integers(0, 256, (samples, self.sample_bytes), np.uint8))
+
+    def finish(self) -> None:
+        if self.setup.trains and isinstance(self.backend, Trainer):
+            self.tally.weights_crc = fingerprint(self.backend.weights())
+
+    def close(self) -> None:
+        self.synthetic.cache_clear()
+        self.backend.close()
+
+
+class RealStep:
+    """The step of training, of inference or of an evaluation. Every rank makes one, which warms it up."""
+
+    def __init__(self, model: Model, workload: Workload) -> None:
+        self._model, self._workload, self._batch = model, workload, workload.reader.batch_size
+        backend, setup, evaluates = model.backend, model.setup, workload.dataset.split == "valid"
+        self._trainer = backend if isinstance(backend, Trainer) and setup.trains and not evaluates else None
+        self._runtime = backend if isinstance(backend, Runtime) and setup.keys.requests else None
+        self.reduces = self._trainer is not None and setup.cluster.size > 1  # then every rank takes every step
+        if (backend.fixed_batch or self._batch) < self._batch:
+            raise UsageError(f"{setup.source.name} takes batches of {backend.fixed_batch} at most.")
+        self._tally = model.tally.blank()
+        count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (setup.keys.requests or 0))
+        for number in range(count):
+            setup.cluster.sync()
+            self([Staged(model.synthetic(self._batch), self._batch, number == count - 1)])
+        self._tally = model.tally.blank() if evaluates else model.tally
+
+    def staged(self, epoch: Epoch | FrameworkEpoch) -> StagedEpoch:
+        """Return the epoch whose batches this step takes."""
+        model, workload = self._model, self._workload
+        if workload.reader.data_loader == "synthetic":
+            model.synthetic(self._batch)  # off the clock
+            return StagedEpoch(epoch, lambda batch: model.synthetic(len(batch._table)), ahead=False)
+        with explained(model.setup, "making a batch for"):
+            buffer = model.backend.host_buffer(self._batch, model.sample_bytes)
+
+        def stage(batch: Batch | Loaded) -> Any:
+            fill(rows := buffer[: len(batch._table)], batch)
+            with explained(model.setup, "making a batch for"):
+                return model.backend.stage(rows)
+
+        return StagedEpoch(epoch, stage, ahead=workload.train.overlap)
+
+    def _take(self, batch: Staged, latency: Callable[[float], None]) -> None:
+        if self._runtime:
+            self._runtime.submit(batch.tensors, latency)
+            if batch.last:
+                self._runtime.drain()
+        elif self._trainer:
+            self._tally.note_loss(self._trainer.train(batch.tensors))
+        else:
+            self._model.backend.infer(batch.tensors)
+
+    def __call__(self, batches: Sequence[Any]) -> float:
+        tally, setup = self._tally, self._model.setup
+        try:
+            if not batches:  # the other ranks need this one's gradients, which are then zeros
+                assert self._trainer
+                self._trainer.train(self._model.synthetic(self._batch), 0)
+                return 0
+            (batch,) = batches
+            latencies = tally.latencies if batch.samples == self._batch else tally.short_latencies
+            start = perf_counter()
+            self._take(batch, latencies.append)
+            seconds = perf_counter() - start
+        except DlioError:
+            raise
+        except Exception as error:
+            setup.cluster.check()  # if another rank failed first, that is the cause
+            raise explanation(setup, "running", error) from error
+        if not self._runtime:
+            latencies.append(seconds)
+        return seconds

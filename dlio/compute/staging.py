@@ -1,0 +1,103 @@
+"""Turns an epoch's batches into tensors on the device, on a thread of its own, while the step before runs."""
+
+import threading
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.frameworks.epoch import FrameworkEpoch, Loaded
+from dlio.pipeline.batch import Batch
+from dlio.pipeline.epoch import Epoch
+
+_AHEAD = 2  # batches on the device, beside the step's own
+_CHECK_SECONDS = 0.05
+
+
+class Staged(NamedTuple):
+    tensors: Any
+    samples: int
+    last: bool  # of its epoch
+
+    @property
+    def _table(self) -> range:
+        """The native loop counts a batch's samples by the length of this."""
+        return range(self.samples)
+
+
+def fill(rows: Bytes, batch: Batch | Loaded) -> None:
+    """Cut or repeat the bytes of each sample to fill its row."""
+    if isinstance(batch, Batch):
+        batch._resize_into(rows)
+        return
+    data = batch.data.numpy()
+    # A DataLoader joins samples of unlike sizes end to end, and only their count is known.
+    for row, sample in zip(rows, data if len(data) == len(rows) else np.array_split(data, len(rows)), strict=True):
+        row[:] = np.resize(np.frombuffer(sample if isinstance(sample, bytes) else sample.tobytes(), np.uint8), len(row))
+
+
+class StagedEpoch:
+    """Stands for an epoch in the loop. Without `ahead`, a batch is staged when the step asks for it."""
+
+    def __init__(self, epoch: Epoch | FrameworkEpoch, stage: Callable[[Batch | Loaded], Any], *, ahead: bool) -> None:
+        self._epoch, self._stage, self._left = epoch, stage, epoch.batches
+        self.batches, self.steps, self.reading = epoch.batches, epoch.steps, epoch.reading
+        self.samples_dropped, self.cut = epoch.samples_dropped, list[Staged]()
+        self._ready: SimpleQueue[Staged | BaseException | None] = SimpleQueue()
+        self._room, self._closing = threading.Semaphore(_AHEAD), False
+        self._thread = threading.Thread(target=self._run, name="dlio-stage", daemon=True) if ahead else None
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._epoch.failure
+
+    def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
+        return self._epoch.probe()
+
+    def start(self) -> None:
+        self._epoch.start()
+        if self._thread:
+            self._thread.start()
+
+    def _next(self, check: Callable[[], None]) -> Staged | None:
+        if (batch := self._epoch.take(check)) is None:
+            return None
+        self._left -= 1
+        return Staged(self._stage(batch), len(batch._table), not self._left)
+
+    def _check_closing(self) -> None:
+        if self._closing:
+            raise InterruptedError
+
+    def _run(self) -> None:
+        try:
+            while self._left and self._room.acquire():
+                self._check_closing()
+                self._ready.put(self._next(self._check_closing))
+            self._ready.put(None)
+        except BaseException as error:
+            self._ready.put(error)
+
+    def take(self, check: Callable[[], None]) -> Staged | None:
+        while self._thread:
+            try:
+                entry = self._ready.get(timeout=_CHECK_SECONDS)
+            except Empty:
+                check()
+                continue
+            if isinstance(entry, BaseException):
+                raise entry
+            if entry is None:
+                break
+            self._room.release()
+            return entry
+        return self._next(check)
+
+    def close(self, *, abort: bool = False) -> None:
+        self._closing = True
+        self._room.release()
+        if self._thread and self._thread.is_alive():
+            self._thread.join()
+        self._epoch.close(abort=abort)

@@ -1,0 +1,189 @@
+"""Training and inference in TensorFlow."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import Bytes
+from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, padded
+from dlio.compute.rendezvous import listening
+from dlio.compute.targets import Task
+from dlio.errors import UsageError
+from dlio.extras import need
+from dlio.models import in_keras
+from dlio.models.own import for_tensorflow
+from dlio.units import plural
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+tf = need("tensorflow", "framework=tensorflow")
+
+
+def _too_late(what: str) -> UsageError:
+    return UsageError(
+        f"TensorFlow can {what} only as it starts, and it has already run in this process. Start a new process."
+    )
+
+
+def _take_device(setup: Setup) -> tuple[str, str | None]:
+    """Return TensorFlow's name for the device, and its model."""
+    if setup.threads:
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(setup.threads)
+        except RuntimeError:
+            raise _too_late("take model.threads, or a share of the cores,") from None
+    gpus, number = tf.config.list_physical_devices("GPU"), int(setup.device.partition(":")[2] or 0)
+    if setup.device != "cpu" and number >= len(gpus):
+        remedy = "Check the driver and CUDA_VISIBLE_DEVICES" if tf.test.is_built_with_cuda() else "Install a CUDA build"
+        raise UsageError(f"there is no {setup.device}: TensorFlow {tf.__version__} sees {plural(len(gpus), 'GPU')}. {remedy}.")
+    own = [] if setup.device == "cpu" else [gpus[number]]
+    try:
+        tf.config.set_visible_devices(own, "GPU")  # or it would take the memory of all
+    except RuntimeError:
+        raise _too_late("choose its GPU") from None
+    return ("/GPU:0", tf.config.experimental.get_device_details(own[0]).get("device_name")) if own else ("/CPU:0", None)
+
+
+def _strategy(setup: Setup) -> Any:
+    cluster = setup.cluster
+    if not setup.trains or cluster.size == 1:
+        return tf.distribute.get_strategy()
+    listener, address, port = listening(cluster)
+    with listener:  # it holds the port until every rank has one
+        workers = tf.train.ClusterSpec({"worker": cluster.gather(f"{address}:{port}")})
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        workers, task_type="worker", task_id=cluster.rank, num_accelerators={"GPU": int(setup.device != "cpu")}
+    )
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except RuntimeError:
+        raise _too_late("join other ranks") from None
+
+
+class TensorFlow(Trainer):
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._undo, self.version = setup, ExitStack(), tf.__version__
+        self._device, self.device_name = _take_device(setup)
+        self._strategy = _strategy(setup)
+        self._task: Task | None = None
+        with self._strategy.scope():
+            self._load()
+            if setup.trains:
+                self._prepare_training()
+        inputs = tf.TensorSpec((self.fixed_batch, *self.input_shape), self._input_type)
+        self._forward = tf.function(self._call, input_signature=[inputs], autograph=False)
+        self._to_gpu = tf.function(self._copied, input_signature=[tf.TensorSpec((None, None), tf.uint8)], autograph=False)
+        if self._task:
+            kind = tf.float32 if self._task.loss == "regression" else tf.int64
+            signature = [inputs, tf.TensorSpec((None, *self._task.shape), kind), tf.TensorSpec(())]
+            self._step = tf.function(self._distributed_step, input_signature=signature, autograph=False)
+        self._native_shape, self._one = self.input_shape, tf.constant(1.0)
+        self.input_shape = self._graph.input_shape if self._graph else self.input_shape
+        tensor_cores = tf.config.experimental.enable_tensor_float_32_execution
+        self._undo.callback(tensor_cores, tf.config.experimental.tensor_float_32_execution_enabled())
+        tensor_cores(setup.keys.tensor_cores)
+
+    def _load(self) -> None:
+        setup, policies = self._setup, tf.keras.mixed_precision
+        precision, before = setup.keys.precision, policies.global_policy()
+        # Training keeps float32 weights and casts as it goes. Inference holds the weights in the precision.
+        policies.set_global_policy(f"mixed_{precision}" if setup.trains and precision != "float32" else precision)
+        try:
+            loaded = for_tensorflow(setup.source, setup.seed, setup.keys.input_shape)
+        finally:
+            policies.set_global_policy(before)
+        self._network, self._graph, self._stored = loaded.network, loaded.graph, setup.source.kind == "saved_model"
+        self.input_shape, self.fixed_batch = loaded.input_shape, loaded.fixed_batch
+        if self._stored:
+            loaded.check_stored(setup.source, precision)
+            self._input_type, self._weights = loaded.dtype, self._network.variables
+        else:
+            if not self._network.built:
+                self._network(np.zeros((1, *self.input_shape), np.float32))
+            if (own := {layer.compute_dtype for layer in self._network.layers if layer.weights}) and precision not in own:
+                raise UsageError(f"{setup.source.name} computes in {min(own)}. Set model.precision={min(own)}.")
+            self._input_type, self._weights = "float32", self._network.trainable_variables
+        self.parameters = sum(math.prod(value.shape) for value in self._weights)
+
+    def _prepare_training(self) -> None:
+        keys, optimizers = self._setup.keys, tf.keras.optimizers
+        if not self._weights:
+            raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
+        output = tf.nest.flatten(self._network(tf.keras.Input(self.input_shape)))[0]
+        self._task = Task.of(self._graph, tuple(output.shape[1:]), classes_last=True)
+        rate = keys.learning_rate
+        self._optimizer = optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=0.9)
+        if keys.precision == "float16":
+            self._optimizer = optimizers.LossScaleOptimizer(self._optimizer)
+        self._optimizer.build(self._weights)
+
+    def _call(self, inputs: Any) -> Any:
+        return tf.nest.flatten(self._network(inputs) if self._stored else self._network(inputs, training=False))
+
+    def _loss(self, output: Any, targets: Any) -> Any:
+        assert self._task
+        output = tf.cast(tf.nest.flatten(output)[0], tf.float32)
+        if self._task.loss == "classes":
+            return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, output))
+        if self._task.loss == "regression":
+            return tf.reduce_mean(tf.square(output - targets))
+        (labels,), count = self._task.shape, tf.shape(output)[:1]
+        sparse, frames = tf.sparse.from_dense(tf.cast(targets, tf.int32)), tf.fill(count, output.shape[1])
+        return tf.reduce_mean(tf.nn.ctc_loss(sparse, output, None, frames, False, blank_index=0)) / labels
+
+    def _replica_step(self, inputs: Any, targets: Any, weight: Any) -> Any:
+        with tf.GradientTape() as tape:
+            loss = self._loss(self._network(inputs, training=True), targets)
+            scaled = self._optimizer.scale_loss(loss * weight / self._setup.cluster.size)  # the ranks' are summed
+        gradients = tape.gradient(scaled, self._weights, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        self._optimizer.apply_gradients(zip(gradients, self._weights, strict=True))
+        return loss
+
+    def _distributed_step(self, *arguments: Any) -> Any:
+        return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, arguments))[0]
+
+    def _copied(self, data: Any) -> Any:
+        if self._setup.pins:  # TensorFlow pins what an operation on the CPU makes for a GPU
+            with tf.device("/CPU:0"):
+                data = tf.raw_ops.DeepCopy(x=data)
+        with tf.device(self._device):
+            inputs = (tf.cast(data, self._input_type) - MIDDLE_BYTE) / MIDDLE_BYTE
+            return tf.reshape(inputs, (-1, *self._native_shape))
+
+    def stage(self, data: Bytes) -> tuple[Any, Any]:
+        data = padded(data, self.fixed_batch)
+        if self._setup.device == "cpu":
+            inputs = tf.cast(as_inputs(data).reshape(-1, *self._native_shape), self._input_type)
+        else:
+            inputs = self._to_gpu(data)
+        with tf.device(self._device):
+            return inputs, tf.identity(self._task.targets(data)) if self._task else None
+
+    def infer(self, staged: tuple[Any, Any]) -> None:
+        self._forward(staged[0])
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._setup.device != "cpu":
+            tf.test.experimental.sync_devices()
+
+    def train(self, staged: tuple[Any, Any], weight: float = 1) -> float:
+        loss = self._step(*staged, self._one if weight == 1 else tf.constant(weight, tf.float32))
+        self._wait()
+        return float(loss)
+
+    def outputs(self, inputs: Floats) -> list[Floats]:
+        graph = self._graph
+        native = tf.cast(in_keras.to_native(graph, inputs) if graph else inputs, self._input_type)
+        outputs = [tf.cast(output, tf.float32).numpy() for output in self._forward(native)]
+        return [in_keras.from_native(graph, output) for output in outputs] if graph else outputs
+
+    def weights(self) -> Iterator[NDArray[Any]]:
+        return (value.numpy() for value in self._weights)
+
+    def close(self) -> None:
+        self._undo.close()

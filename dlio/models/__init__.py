@@ -1,0 +1,1 @@
+"""The networks: our own, described once and built in each framework, and those that users bring."""

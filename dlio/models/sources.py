@@ -1,0 +1,82 @@
+"""What kind of model `model.name` names, and which frameworks can run it."""
+
+import difflib
+import os
+import re
+from typing import NamedTuple
+
+from dlio.errors import UsageError
+from dlio.models import zoo
+
+# The first framework of each kind is its own. The runtimes take the others' models once `dlio convert` has written them.
+FRAMEWORKS = {
+    "builtin": ("pytorch", "tensorflow", "onnxruntime", "openvino"),
+    "function": ("pytorch", "tensorflow"),
+    "torchvision": ("pytorch",),
+    "keras": ("tensorflow",),
+    "onnx": ("onnxruntime", "openvino"),
+    "ir": ("openvino",),
+    "keras_file": ("tensorflow",),
+    "saved_model": ("tensorflow",),
+    "exported": ("pytorch",),
+    "torchscript": ("pytorch",),
+}
+_SUFFIXES = {
+    ".onnx": "onnx",
+    ".xml": "ir",
+    ".keras": "keras_file",
+    ".h5": "keras_file",
+    ".pt2": "exported",
+    ".pt": "torchscript",
+    ".pth": "torchscript",
+}
+_ONLY_INFER = ("onnx", "ir", "saved_model", "exported")
+
+
+class Source(NamedTuple):
+    name: str  # as the user wrote it
+    kind: str
+    target: str  # a path, or what follows `torchvision:` or `keras:`; else the name
+
+    @property
+    def frameworks(self) -> tuple[str, ...]:
+        return FRAMEWORKS[self.kind]
+
+    @property
+    def trains(self) -> bool:
+        return self.kind not in _ONLY_INFER
+
+
+def _stored(name: str) -> Source | None:
+    path = os.path.expanduser(name)
+    folder = os.path.dirname(path) or "." if os.path.basename(path) == "saved_model.pb" else path
+    if os.path.isfile(os.path.join(folder, "saved_model.pb")):
+        return Source(name, "saved_model", folder)
+    kind = _SUFFIXES.get(os.path.splitext(path)[1].lower())
+    if kind and os.path.isfile(path):
+        return Source(name, kind, path)
+    if os.path.exists(path):
+        raise UsageError(
+            f"{name} is not a model that dlio knows. It takes a folder with saved_model.pb, "
+            f"and files that end in {', '.join(_SUFFIXES)}."
+        )
+    if kind or "/" in name:
+        raise UsageError(f"the model {name} does not exist.")
+    return None
+
+
+def source_of(name: str | None) -> Source:
+    """Find out what a name stands for, without loading a framework."""
+    if not name:
+        raise UsageError("a real step needs model.name. `dlio models` lists the built-in networks.")
+    if name in zoo.names():
+        return Source(name, "builtin", name)
+    library, _, rest = name.partition(":")
+    if library in ("torchvision", "keras") and rest:
+        return Source(name, library, rest)
+    if re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name):
+        return Source(name, "function", name)
+    if source := _stored(name):
+        return source
+    nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(name.lower(), zoo.names(), 1))
+    raise UsageError(f"there is no model {name}.{nearest} `dlio models` lists the built-in networks.")
