@@ -10,6 +10,30 @@ cdef enum:
     ALIGNMENT = 64
 
 
+def even_pieces(const int64_t[:, ::1] samples, const int64_t[:] starts, const int64_t[:] strides):
+    """Return a piece for each sample, where a file's samples are of one size and lie end to end."""
+    result = np.empty((samples.shape[0], WIDTH), np.int64)
+    cdef int64_t[:, ::1] pieces = result
+    cdef Py_ssize_t i
+    cdef int64_t file
+    for i in range(samples.shape[0]):
+        file = samples[i, FILE]
+        if not 0 <= file < min(starts.shape[0], strides.shape[0]):
+            raise IndexError(f"there is no file {file}")
+        pieces[i, FILE], pieces[i, AT], pieces[i, LENGTH] = file, 0, strides[file]
+        pieces[i, OFFSET], pieces[i, SAMPLE], pieces[i, LEAD] = starts[file] + samples[i, ROW] * strides[file], i, 0
+    return result
+
+
+def point_at_data(int64_t[:, ::1] samples, const int64_t[:, ::1] pieces):
+    """Give each sample the place and length of its one piece, less the piece's header."""
+    cdef Py_ssize_t i
+    if samples.shape[0] != pieces.shape[0]:
+        raise ValueError("a piece for each sample")
+    for i in range(samples.shape[0]):
+        samples[i, AT], samples[i, LENGTH] = pieces[i, AT] + pieces[i, LEAD], pieces[i, LENGTH] - pieces[i, LEAD]
+
+
 def to_requests(
     const int64_t[:, ::1] samples, int64_t[:, ::1] pieces, const int64_t[:] counts, const int64_t[:] file_bytes,
     int64_t longest, int64_t widest_gap, int64_t block,

@@ -11,6 +11,7 @@ import numpy as np
 from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints, table
 from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
+from dlio._native.ranges import even_pieces, point_at_data
 from dlio.cluster import Cluster
 from dlio.errors import ChoiceError, DamageError, DlioError, UsageError, damaged
 from dlio.formats.codecs import Stream
@@ -168,16 +169,13 @@ class Index:
 
     def locate(self, samples: Ints) -> Ints:
         """Return the table of pieces that these samples need, in their order."""
-        pieces = table(len(samples))
-        files, rows = samples[:, FILE], samples[:, ROW]
-        pieces[:, FILE], pieces[:, SAMPLE] = files, np.arange(len(samples))
         if self._bounds is None:
-            pieces[:, LENGTH] = strides = self._strides[files]
-            pieces[:, OFFSET] = self._starts[files] + rows * strides
-        else:
-            places = self._first_bounds[files] + rows
-            pieces[:, OFFSET] = offsets = self._bounds[places]
-            pieces[:, LENGTH] = self._bounds[places + 1] - offsets
+            return even_pieces(samples, self._starts, self._strides)
+        pieces, files, rows = table(len(samples)), samples[:, FILE], samples[:, ROW]
+        pieces[:, FILE], pieces[:, SAMPLE] = files, np.arange(len(samples))
+        places = self._first_bounds[files] + rows
+        pieces[:, OFFSET] = offsets = self._bounds[places]
+        pieces[:, LENGTH] = self._bounds[places + 1] - offsets
         return pieces
 
     def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
@@ -186,8 +184,7 @@ class Index:
 
     def decode(self, job: Job) -> None:
         """Check the samples, and leave their AT and LENGTH pointing at their data. Many threads call this at once."""
-        job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
-        job.samples[:, LENGTH] = job.pieces[:, LENGTH] - job.pieces[:, LEAD]
+        point_at_data(job.samples, job.pieces)
 
     def decode_generated(self, job: Job, recipe: Recipe) -> None:
         """Compare the samples with what was generated, and decode them. A checksum could not name the wrong byte."""
