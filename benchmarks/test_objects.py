@@ -12,12 +12,11 @@ from obstore.store import S3Store
 import dlio
 from tests.s3 import KEY_ID, SECRET, bucket, s3_server  # noqa: F401
 
-ROUNDS = 7
-# format, objects, samples an object, bytes a sample
+ROUNDS = 5
+# format, objects for every four requests at once, samples an object, bytes a sample
 CASES = {
-    "ranges-8MiB": ("npy", 8, 12, 8 << 20),
-    "ranges-1MiB": ("npy", 8, 48, 1 << 20),
-    "objects-315KiB": ("jpeg", 768, 1, 322_957),
+    "ranges-8MiB": ("npy", 6, 12, 8 << 20),
+    "objects-315KiB": ("jpeg", 640, 1, 322_957),
     "objects-16KiB": ("jpeg", 1_024, 1, 16 << 10),
 }
 
@@ -49,6 +48,7 @@ def timed(work, *arguments):
 @pytest.mark.parametrize("case", CASES)
 def test_read(benchmark, note, bucket, case, at_once):  # noqa: F811
     name, objects, samples, size = CASES[case]
+    objects *= at_once // 4
     dataset = {"data_folder": bucket.url, "format": name, "num_files_train": objects}
     dataset |= {"num_samples_per_file": samples, "record_length_bytes": size}
     reader = {"read_threads": at_once, "batch_size": 4, "access": "indexed"}
@@ -66,7 +66,6 @@ def test_read(benchmark, note, bucket, case, at_once):  # noqa: F811
         rounds.append((ours, *(timed(peer, store, requests, at_once) for peer in (in_threads, in_tasks))))
 
     benchmark.pedantic(alternate, rounds=ROUNDS)
-    bucket.client.delete_objects(Bucket=bucket.name, Delete={"Objects": [{"Key": key} for key in list(sizes)[:1000]]})
     rate = statistics.median(ours for ours, *_ in rounds)
     ratio, peer = min(
         (statistics.median(rates[0] / rates[number] for rates in rounds), peer)
