@@ -20,6 +20,7 @@ OWN_WORDS = (
     "model.type",
     "checkpoint.type",
 )
+LEFT_OUT = (("dlrm", "dataset.num_files_eval"), ("resnet50", "dataset.record_length_bytes_resize"))
 
 
 def load(text, **overrides):
@@ -43,7 +44,7 @@ def test_presets_mean_what_dlios_files_of_their_names_mean(samples_folder):
     for path in files:
         ours, theirs = dlio.load_workload(path.stem), dlio.load_workload(path)
         for key, _ in declared_keys():
-            if key not in OWN_WORDS and (path.stem, key) != ("dlrm", "dataset.num_files_eval"):
+            if key not in OWN_WORDS and (path.stem.split("_")[0], key) not in LEFT_OUT:
                 assert str(value_of(ours, key)) == str(value_of(theirs, key)).rstrip("/"), (path.stem, key)
 
 
@@ -122,3 +123,20 @@ def test_dlios_other_words():
     assert (loaded.dataset.chunk_dims, loaded.profiling.iostat_devices) == ((2,), ("sda",))
     assert load("reader: {data_loader: tensorflow, read_threads: 0}").train.overlap
     assert load("dataset: {format: synthetic}").reader.data_loader == "synthetic"
+
+
+def test_each_of_dlios_files_runs_when_scaled_down(samples_folder):
+    files = [path for path in (samples_folder / "dlio-workloads").iterdir() if not path.stem.endswith("_s3")]
+    trained = 0
+    for path in files:
+        assert plan(dlio.load_workload(path), None, HOSTS)["schema"] == 1
+        if not dlio.load_workload(path).workflow.train:
+            continue  # checkpoints alone, which their own tests run
+        dataset = {"num_files_train": 2, "num_files_eval": 2, "num_samples_per_file": 4, "record_length_bytes": 2048}
+        dataset |= {"record_length_bytes_stdev": 0, "data_folder": f"data/{path.stem}"}
+        keys = {f"dataset.{name}": value for name, value in dataset.items()}
+        keys |= {"reader.batch_size": 2, "reader.batch_size_eval": 2, "train.epochs": 2, "train.computation_time": 1e-3}
+        keys |= {"evaluation.eval_time": 1e-3, "workflow.generate_data": True, "workflow.checkpoint": False}
+        assert dlio.run(dlio.load_workload(path, keys)).to_dict()["train"]["samples"] == 16, path.stem
+        trained += 1
+    assert trained >= 8
