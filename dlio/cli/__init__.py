@@ -23,6 +23,8 @@ _COMMANDS = {
     "generate": "generate a dataset and keep it",
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "inspect": "describe a dataset, and write a workload that imitates it",
+    "calibrate": "time a real step, and write a workload that emulates it",
+    "bandwidth": "time copies to a GPU and back",
     "workloads": "list the presets",
 }
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -48,6 +48,13 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("words", nargs="*", metavar="[WORKLOAD] KEY=VALUE", help="a preset or a YAML file; overrides")
 
 
+def count(text: str) -> int:
+    """An option's type."""
+    if not text.isdecimal() or not 0 < int(text) <= 10**9:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number from 1 up")
+    return int(text)
+
+
 def split_overrides(words: Sequence[str]) -> dict[str, Any]:
     """Read KEY=VALUE words."""
     overrides: dict[str, Any] = {}

@@ -20,19 +20,23 @@ _BACKENDS = {
 }
 
 
-def _check_means(workload: Workload, framework: str) -> None:
-    keys, kinds = workload.model, {device.partition(":")[0] for device in workload.model.device}
-    runtimes_own = changed(workload, "model.requests", "model.streams")
-    if framework not in RUNTIMES and (runtimes_own or keys.precision == "int8"):
-        key = runtimes_own[0] if runtimes_own else "model.precision=int8"
-        raise UsageError(f"{key} is for the inference runtimes. Set framework to onnxruntime or openvino.")
-    if keys.provider and framework != "onnxruntime":
-        raise UsageError("model.provider is ONNX Runtime's. Set framework=onnxruntime, or leave it unset.")
+def check_devices(devices: tuple[str, ...], framework: str) -> None:
+    kinds = {device.partition(":")[0] for device in devices}
     known = ("cpu", "gpu", "npu") if framework == "openvino" else ("cpu", "cuda")
     if unknown := kinds.difference(known):
         raise UsageError(f"{framework} has no device {min(unknown)}. Set model.device to {' or '.join(known)}.")
     if len(kinds) > 1:
         raise UsageError("model.device mixes kinds of device, whose steps would not be alike. List one kind.")
+
+
+def _check_means(workload: Workload, framework: str) -> None:
+    keys, runtimes_own = workload.model, changed(workload, "model.requests", "model.streams")
+    if framework not in RUNTIMES and (runtimes_own or keys.precision == "int8"):
+        key = runtimes_own[0] if runtimes_own else "model.precision=int8"
+        raise UsageError(f"{key} is for the inference runtimes. Set framework to onnxruntime or openvino.")
+    if keys.provider and framework != "onnxruntime":
+        raise UsageError("model.provider is ONNX Runtime's. Set framework=onnxruntime, or leave it unset.")
+    check_devices(keys.device, framework)
     if workload.train.accelerators_per_rank > 1:
         raise UsageError(
             "a real step runs on one device. Leave train.accelerators_per_rank at 1, and start a rank for each device."
@@ -78,6 +82,10 @@ def device_of(devices: tuple[str, ...], hosts: tuple[str, ...], shown: list[str 
     return devices[place]
 
 
+def own_device(devices: tuple[str, ...], cluster: Cluster) -> str:
+    return device_of(devices, tuple(cluster.hosts), cluster.gather(os.environ.get("CUDA_VISIBLE_DEVICES")), cluster.rank)
+
+
 def _share_of_cores(cluster: Cluster) -> int | None:
     """Left to itself, each rank's framework would start a thread for every core that the ranks share."""
     cores = os.sched_getaffinity(0)
@@ -89,14 +97,14 @@ def _share_of_cores(cluster: Cluster) -> int | None:
 def setup_of(workload: Workload, cluster: Cluster) -> Setup:
     """Every rank calls this."""
     workload = resolve_step(workload)
-    keys, shown = workload.model, cluster.gather(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    keys = workload.model
     assert workload.framework
     return Setup(
         source_of(keys.name),
         workload.framework,
         keys,
         workload.reader.batch_size,
-        device_of(keys.device, tuple(cluster.hosts), shown, cluster.rank),
+        own_device(keys.device, cluster),
         workload.train.phase == "training",
         workload.train.seed,
         keys.threads or _share_of_cores(cluster),

@@ -15,6 +15,7 @@ from dlio.workload import Workload
 Document = dict[str, Any]
 
 _PERCENTILES = (50, 90, 95, 99)
+_PROFILE_PARTS = 50
 
 
 @dataclass
@@ -94,12 +95,14 @@ def model_section(
             {"device": one.device, "last_loss": _mean_loss([one.last_loss]), "weights_crc32": one.weights_crc}
             for one in tallies
         ],
-        **dict.fromkeys(("latency_seconds", "dlbs", "dli")),
+        **dict.fromkeys(("latency_seconds", "latency_profile", "dlbs", "dli")),
     }
     warnings, times = [], np.concatenate([np.asarray(tally.latencies) for tally in tallies])
     if len(times) and train["seconds"]:
         batch, rate = workload.reader.batch_size * len(tallies), train["samples_per_second"]
         section["latency_seconds"] = _spread(times)
+        parts = np.array_split(np.sort(times), min(len(times), _PROFILE_PARTS))
+        section["latency_profile"] = [float(part.mean()) for part in parts]
         section["dlbs"] = {"effective_batch": batch, "batch_seconds": batch / rate, "throughput": rate}
         section["dli"] = _dli(times, batch, train, asynchronous=bool(keys.requests))
     elif train["samples"]:

@@ -30,10 +30,11 @@ class Trace:
         at, length = (start + self._to_wall) * 1e6, (end - start) * 1e6
         self._write(f',\n{{"name":"{name}","ph":"X","pid":{self._rank},"tid":0,"ts":{at:.1f},"dur":{length:.1f}}}')
 
-    def step(self, began: float, arrived: float, stepped: float, ended: float) -> None:
+    def step(self, began: float, arrived: float, met: float, stepped: float, ended: float) -> None:
+        """Ranks synchronise after a step, or else before it, until `met`."""
         self.span("wait", began, arrived)
-        self.span("step", arrived, stepped)
-        self.span("sync", stepped, ended)
+        self.span("step", met, stepped)
+        self.span("sync", *((arrived, met) if met > arrived else (stepped, ended)))
 
     def close(self) -> None:
         self._write("]\n")

@@ -30,9 +30,8 @@ def for_evaluation(workload: Workload) -> Workload:
     """Return the workload whose training is this one's evaluation."""
     values = {key: value_of(workload, own) for key, own in _EVALUATIONS_KEYS.items()}
     epochs = len(evaluated_epochs(workload)) or 1
-    return completed(
-        workload, values | {"dataset.split": "valid", "train.total_training_steps": None, "train.epochs": epochs}
-    )
+    values |= {"train.total_training_steps": None, "train.computation_time_shape": (), "train.epochs": epochs}
+    return completed(workload, values | {"dataset.split": "valid"})
 
 
 def datasets_of(workload: Workload) -> list[Workload]:

@@ -108,6 +108,9 @@ class Train(Section):
     computation_time: Seconds = declare(0.0, "Seconds a step.")
     computation_time_stdev: Seconds = declare(0.0, "Standard deviation of that.")
     computation_time_distribution: Distribution = declare("normal", "How it varies.")
+    computation_time_shape: tuple[Seconds, ...] = declare(
+        (), "Measured times to draw from, in place of that distribution. They are fitted to the mean and the deviation."
+    )
     compute: Annotated[Literal["sleep", "busy", "model"], Word] = declare(
         "sleep", "Whether a step sleeps, keeps a core busy, or runs the network `model.name`."
     )

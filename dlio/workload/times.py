@@ -27,10 +27,13 @@ class Timing(NamedTuple):
     mean: float
     stdev: float
     distribution: str
+    shape: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, workload: Workload, time: str) -> "Timing":
-        return cls(*(value_of(workload, time + suffix) for suffix in ("", "_stdev", "_distribution")))
+        mean, stdev, distribution = (value_of(workload, time + suffix) for suffix in ("", "_stdev", "_distribution"))
+        shape = workload.train.computation_time_shape if time == TIMES[0] else ()
+        return cls(mean, stdev, "normal" if shape else distribution, shape)
 
     @property
     def varies(self) -> bool:
@@ -38,8 +41,12 @@ class Timing(NamedTuple):
 
     def draw(self, key: int, count: int) -> NDArray[np.float64]:
         """Return so many times, none below 0, of one that `varies`."""
-        (mean, stdev, distribution), random = self, np.random.default_rng(key)
-        if distribution == "uniform":
+        (mean, stdev, distribution, shape), random = self, np.random.default_rng(key)
+        if shape:  # each is drawn once before any is drawn again, so that a short run has the mean too
+            spread = (np.array(shape) - np.mean(shape)) / (np.std(shape) if len(set(shape)) > 1 else np.inf)
+            rounds = np.tile(mean + stdev * spread, (-(-count // len(shape)), 1))
+            times = random.permuted(rounds, axis=1).reshape(-1)[:count]
+        elif distribution == "uniform":
             times = random.uniform(mean - math.sqrt(3) * stdev, mean + math.sqrt(3) * stdev, count)
         elif distribution == "gamma":
             times = random.gamma((mean / stdev) ** 2, stdev**2 / mean, count)
@@ -54,10 +61,12 @@ class Timing(NamedTuple):
 
 def idle(workload: Workload, time: str) -> list[Idle]:
     timing, stdev, distribution = Timing.of(workload, time), f"{time}_stdev", f"{time}_distribution"
+    shape = (f"{time}_shape",) * bool(timing.shape)
     return [
-        (not timing.mean, (stdev, distribution), f"{time} is 0"),
+        (not timing.mean, (stdev, distribution, *shape), f"{time} is 0"),
+        (bool(shape), (distribution,), f"{time}_shape is set"),
         (timing.distribution in _SET_BY_THE_MEAN, (stdev,), "the mean of this distribution decides it"),
-        (not timing.varies, (distribution,), f"{stdev} is 0"),
+        (not timing.varies, (distribution, *shape), f"{stdev} is 0"),
     ]
 
 

@@ -54,7 +54,10 @@ class Network(Section):
 
 
 NETWORK_KEYS = tuple(f"model.{name}" for name in Network.model_fields if name != "name")
-_TIMES = ("train.computation_time", "evaluation.eval_time")
+EMULATION_KEYS = (
+    *(time + part for time in ("train.computation_time", "evaluation.eval_time") for part in ("", "_stdev", "_distribution")),
+    "train.computation_time_shape",
+)
 
 
 def is_real(workload: "Workload") -> bool:
@@ -68,11 +71,10 @@ def takes_time(workload: "Workload") -> bool:
 
 def idle(workload: "Workload") -> list[Idle]:
     real, on_cpu = is_real(workload), set(workload.model.device) == {"cpu"}
-    times = tuple(time + part for time in _TIMES for part in ("", "_stdev", "_distribution"))
     return [
         (not real, (*NETWORK_KEYS, "train.phase", "train.warmup_steps"), "train.compute is not model"),
         (not real, ("reader.pin_memory",), "an emulated step copies nothing to a device"),
-        (real, times, "the step is a real one"),
+        (real, EMULATION_KEYS, "the step is a real one"),
         (on_cpu, ("model.tensor_cores", "reader.pin_memory"), "the model is on the CPU"),
         (workload.framework in RUNTIMES, ("reader.pin_memory",), "the runtime makes its own copies"),
         (workload.reader.data_loader == "synthetic", ("reader.pin_memory",), "synthetic input is on the device already"),
