@@ -231,7 +231,8 @@ def test_the_first_wrong_byte_is_named_by_its_column():
 
 @pytest.mark.parametrize(
     ("preset", "rows", "stored", "read"),
-    [("dlrm_mi355", 16_384, 761, 160), ("flux_b200", 2, 2_164_832, 2_164_832)],
+    [(f"dlrm_{kind}", 16_384, 761, 160) for kind in ("b200", "mi355")]
+    + [(f"flux_{kind}", 2, 2_164_832, 2_164_832) for kind in ("b200", "mi355")],
 )
 def test_the_presets_scale_down(preset, rows, stored, read):
     keys = {"num_files_train": 1, "num_samples_per_file": rows, "data_folder": "data"}
