@@ -24,6 +24,7 @@ _COMMANDS = {
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "inspect": "describe a dataset, and write a workload that imitates it",
     "workloads": "list the presets",
+    "models": "list the built-in networks",
 }
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
