@@ -26,6 +26,7 @@ _COMMANDS = {
     "calibrate": "time a real step, and write a workload that emulates it",
     "bandwidth": "time copies to a GPU and back",
     "workloads": "list the presets",
+    "models": "list the built-in networks",
 }
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
