@@ -1,6 +1,8 @@
 import ctypes
 import gc
 import os
+import shutil
+import subprocess
 import threading
 from pathlib import Path
 
@@ -64,3 +66,16 @@ def samples_folder():
     if not folder.is_dir():
         pytest.skip("other projects' sample files are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def gpus():
+    """As the driver counts them, so that a framework that misses its GPU fails, and does not skip."""
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
+    return listed.stdout.count("GPU ") if listed and not listed.returncode else 0
+
+
+@pytest.fixture(autouse=True)
+def _skip_without_a_gpu(request):
+    if request.node.get_closest_marker("gpu") and not request.getfixturevalue("gpus"):
+        pytest.skip("there is no GPU")
