@@ -1,1 +1,1 @@
-"""The networks: our own, described once and built in each framework, and those that users bring."""
+"""Networks for real steps: each is described once, and built natively in every framework."""
