@@ -71,7 +71,9 @@ def samples_folder():
 @pytest.fixture(scope="session")
 def gpus():
     """As the driver counts them, so that a framework that misses its GPU fails, and does not skip."""
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
+    listed = (
+        subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
+    )
     return listed.stdout.count("GPU ") if listed and not listed.returncode else 0
 
 

@@ -33,7 +33,13 @@ def _of_one_size(device: Any, size: int, repeats: int, cluster: Cluster) -> Iter
         for direction, pair in {"host_to_device": (there, here), "device_to_host": (here, there)}.items():
             times = list(_copy_seconds(*pair, device, _WARMUP_COPIES + repeats, cluster))[_WARMUP_COPIES:]
             seconds = statistics.median(times)
-            yield {"direction": direction, "memory": memory, "bytes": size, "seconds": seconds, "bytes_per_second": size / seconds}
+            yield {
+                "direction": direction,
+                "memory": memory,
+                "bytes": size,
+                "seconds": seconds,
+                "bytes_per_second": size / seconds,
+            }
 
 
 def measure(name: str, sizes: Sequence[int], repeats: int, cluster: Cluster) -> Document:
@@ -43,6 +49,14 @@ def measure(name: str, sizes: Sequence[int], repeats: int, cluster: Cluster) -> 
         try:
             copies += _of_one_size(device, size, repeats, cluster)
         except RuntimeError as error:
-            raise DlioError(f"copying {format_bytes(size)} to {name} failed: {gist(error)}. Try a smaller --size.") from error
+            raise DlioError(
+                f"copying {format_bytes(size)} to {name} failed: {gist(error)}. Try a smaller --size."
+            ) from error
     model = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    return {"rank": cluster.rank, "host": cluster.hosts[cluster.rank], "device": name, "device_name": model, "copies": copies}
+    return {
+        "rank": cluster.rank,
+        "host": cluster.hosts[cluster.rank],
+        "device": name,
+        "device_name": model,
+        "copies": copies,
+    }

@@ -76,14 +76,16 @@ def device_of(devices: tuple[str, ...], hosts: tuple[str, ...], shown: list[str 
     numbered = {device for device in devices if ":" in device}
     if len(devices) != count or len(numbered) != count:
         raise UsageError(
-            f"model.device is {','.join(devices)}, and {hosts[rank]} has {plural(count, 'rank')}. Each rank takes a GPU "
-            f"of its own: start a rank for each, and list each once by its number or set {first.partition(':')[0]}."
+            f"model.device is {','.join(devices)}, and {hosts[rank]} has {plural(count, 'rank')}. "
+            f"Each rank takes a GPU of its own: list one for each rank, or set {first.partition(':')[0]}."
         )
     return devices[place]
 
 
 def own_device(devices: tuple[str, ...], cluster: Cluster) -> str:
-    return device_of(devices, tuple(cluster.hosts), cluster.gather(os.environ.get("CUDA_VISIBLE_DEVICES")), cluster.rank)
+    return device_of(
+        devices, tuple(cluster.hosts), cluster.gather(os.environ.get("CUDA_VISIBLE_DEVICES")), cluster.rank
+    )
 
 
 def _share_of_cores(cluster: Cluster) -> int | None:

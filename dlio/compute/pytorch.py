@@ -34,7 +34,9 @@ def cuda_device(name: str) -> Any:
     if (device.index or 0) < count:
         return torch.device("cuda", device.index or 0)
     if not torch.backends.cuda.is_built():
-        raise UsageError(f"there is no {name}: PyTorch {torch.__version__} is built for the CPU alone. Install a CUDA build.")
+        raise UsageError(
+            f"there is no {name}: PyTorch {torch.__version__} is built for the CPU alone. Install a CUDA build."
+        )
     raise UsageError(
         f"there is no {name}: PyTorch sees {plural(count, 'GPU')}. "
         "Check the driver and CUDA_VISIBLE_DEVICES, and start no more ranks on a host than it has GPUs."
@@ -91,16 +93,20 @@ class PyTorch(Trainer):
             self._network.to(self._input_type).eval()
         else:
             loaded.check_stored(setup.source, setup.keys.precision)
-        self.parameters = sum(value.numel() for value in self._network.parameters() if value.requires_grad)
+        self._weights = [value for value in self._network.parameters() if value.requires_grad]
+        self.parameters = sum(value.numel() for value in self._weights)
         self._in_training, self._autocast = False, nullcontext()
         self._task: Task | None = None
 
     def _prepare_training(self) -> None:
-        keys, device = self._setup.keys, self._device
-        weights = [value for value in self._network.parameters() if value.requires_grad]
+        keys, device, weights = self._setup.keys, self._device, self._weights
         if not weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
-        shape = self._graph.output_shape if self._graph else self.outputs(np.zeros((1, *self.input_shape), "f4"))[0].shape[1:]
+        shape = (
+            self._graph.output_shape
+            if self._graph
+            else self.outputs(np.zeros((1, *self.input_shape), "f4"))[0].shape[1:]
+        )
         self._task = Task.of(self._graph, shape, classes_last=False)
         if keys.optimizer == "adam":
             self._optimizer = torch.optim.Adam(weights, keys.learning_rate)
@@ -125,9 +131,17 @@ class PyTorch(Trainer):
             distributed.init_process_group(engine, store=store, rank=cluster.rank, world_size=cluster.size)
             self._undo.callback(distributed.destroy_process_group)
         cluster.sync()
-        # A user's network may have outputs that the loss leaves out, such as an auxiliary head.
-        options = {"gradient_as_bucket_view": True, "find_unused_parameters": self._graph is None}
+        options = {
+            "gradient_as_bucket_view": True,
+            "find_unused_parameters": not self._graph and self._has_idle_weights(),
+        }
         return torch.nn.parallel.DistributedDataParallel(self._network, **options)
+
+    def _has_idle_weights(self) -> bool:
+        """A user's network may have outputs that the loss leaves out, such as an auxiliary head."""
+        self._mode(training=True)
+        output = _tensors(self._network(torch.zeros((2, *self.input_shape), device=self._device)))[0]
+        return any(gradient is None for gradient in torch.autograd.grad(output.sum(), self._weights, allow_unused=True))
 
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
         if not (self._copies and self._setup.pins):
@@ -193,7 +207,7 @@ class PyTorch(Trainer):
         return [tensor.float().cpu().numpy() for tensor in _tensors(output)]
 
     def weights(self) -> Iterator[NDArray[Any]]:
-        return (value.detach().cpu().numpy() for value in self._network.parameters() if value.requires_grad)
+        return (value.detach().cpu().numpy() for value in self._weights)
 
     def close(self) -> None:
         self._replica = None

@@ -39,7 +39,9 @@ def _take_device(setup: Setup) -> tuple[str, str | None]:
     gpus, number = tf.config.list_physical_devices("GPU"), int(setup.device.partition(":")[2] or 0)
     if setup.device != "cpu" and number >= len(gpus):
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES" if tf.test.is_built_with_cuda() else "Install a CUDA build"
-        raise UsageError(f"there is no {setup.device}: TensorFlow {tf.__version__} sees {plural(len(gpus), 'GPU')}. {remedy}.")
+        raise UsageError(
+            f"there is no {setup.device}: TensorFlow {tf.__version__} sees {plural(len(gpus), 'GPU')}. {remedy}."
+        )
     own = [] if setup.device == "cpu" else [gpus[number]]
     try:
         tf.config.set_visible_devices(own, "GPU")  # or it would take the memory of all
@@ -76,11 +78,13 @@ class TensorFlow(Trainer):
                 self._prepare_training()
         inputs = tf.TensorSpec((self.fixed_batch, *self.input_shape), self._input_type)
         self._forward = tf.function(self._call, input_signature=[inputs], autograph=False)
-        self._to_gpu = tf.function(self._copied, input_signature=[tf.TensorSpec((None, None), tf.uint8)], autograph=False)
+        self._to_gpu = tf.function(
+            self._copied, input_signature=[tf.TensorSpec((None, None), tf.uint8)], autograph=False
+        )
         if self._task:
             kind = tf.float32 if self._task.loss == "regression" else tf.int64
             signature = [inputs, tf.TensorSpec((None, *self._task.shape), kind), tf.TensorSpec(())]
-            self._step = tf.function(self._distributed_step, input_signature=signature, autograph=False)
+            self._step: Any = tf.function(self._distributed_step, input_signature=signature, autograph=False)
         self._native_shape, self._one = self.input_shape, tf.constant(1.0)
         self.input_shape = self._graph.input_shape if self._graph else self.input_shape
         tensor_cores = tf.config.experimental.enable_tensor_float_32_execution
@@ -104,7 +108,9 @@ class TensorFlow(Trainer):
         else:
             if not self._network.built:
                 self._network(np.zeros((1, *self.input_shape), np.float32))
-            if (own := {layer.compute_dtype for layer in self._network.layers if layer.weights}) and precision not in own:
+            if (
+                own := {layer.compute_dtype for layer in self._network.layers if layer.weights}
+            ) and precision not in own:
                 raise UsageError(f"{setup.source.name} computes in {min(own)}. Set model.precision={min(own)}.")
             self._input_type, self._weights = "float32", self._network.trainable_variables
         self.parameters = sum(math.prod(value.shape) for value in self._weights)

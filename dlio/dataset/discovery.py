@@ -17,6 +17,7 @@ from dlio.dataset.resolving import (
     resolve_buffers,
     resolve_reader,
     resolve_recipe,
+    with_steps_enough,
 )
 from dlio.dataset.scanning import Scanner
 from dlio.dataset.trees import Tree, tree_of
@@ -91,6 +92,7 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
     """Return a dataset that is never read, whose samples all have the mean size of the real one's."""
     workload, warnings = without_reading(workload)
     if cluster.first(lambda: is_described(workload)):
+        workload = with_steps_enough(workload, ranks or cluster.size)
         recipe = Recipe.of(workload)
         files, size = recipe.num_files_train, recipe.record_length_bytes
         resolved, notes = resolve_recipe(workload, recipe, ranks or cluster.size, files)

@@ -12,8 +12,11 @@ from dlio.formats.recipe import Recipe, workload_key
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.effects import LOADER_ACCESS, idle_keys
+from dlio.workload.keys.network import is_real
 from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import changed, completed, value_of
+
+_SYNTHETIC_STEPS = 100  # as in DLBS
 
 
 def resolve_reader(workload: Workload, ranks: int) -> Workload:
@@ -123,3 +126,12 @@ def is_described(workload: Workload) -> bool:
     if workload.workflow.generate_data or counted:
         return True
     return not (on_s3(keys.data_folder) or os.path.exists(keys.data_folder) or glob.has_magic(keys.data_folder))
+
+
+def with_steps_enough(workload: Workload, ranks: int) -> Workload:
+    """Give a real step on synthetic input a full batch for each step, where no key counts the samples."""
+    keys = workload.dataset
+    if not is_real(workload) or workload.workflow.generate_data or keys.num_files_train or keys.num_samples_per_file:
+        return workload
+    samples = (workload.train.total_training_steps or _SYNTHETIC_STEPS) * workload.reader.batch_size
+    return completed(workload, {"dataset.num_files_train": ranks, "dataset.num_samples_per_file": samples})

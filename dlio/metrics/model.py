@@ -108,7 +108,9 @@ def model_section(
     elif train["samples"]:
         warnings.append("No batch was full, so there is no latency. Use more samples or a smaller reader.batch_size.")
     if section["last_loss"] is None and first.last_loss is not None:
-        warnings.append("The loss is not finite, and such numbers can change a step's speed. Lower model.learning_rate.")
+        warnings.append(
+            "The loss is not finite, and such numbers can change a step's speed. Lower model.learning_rate."
+        )
     if section["weights_equal"] is False:
         warnings.append("The ranks' weights differ at the end, though their gradients were reduced.")
     return section, warnings

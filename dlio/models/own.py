@@ -26,7 +26,9 @@ class Loaded(NamedTuple):
     def check_stored(self, source: Source, precision: str) -> None:
         """Refuse a precision that a stored graph was not made in."""
         if self.dtype not in ("float32", "float16", "bfloat16"):
-            raise UsageError(f"{source.name} takes {self.dtype}, and dlio gives a model floats. Wrap it in one that casts.")
+            raise UsageError(
+                f"{source.name} takes {self.dtype}, and dlio gives a model floats. Wrap it in one that casts."
+            )
         if precision != self.dtype:
             raise UsageError(f"{source.name} is stored in {self.dtype}. Set model.precision={self.dtype}.")
 
@@ -54,7 +56,9 @@ def _shape(source: Source, own: Any, stated: tuple[int, ...]) -> tuple[int, ...]
 
 def _one_input(source: Source, inputs: list[Any]) -> Any:
     if len(inputs) != 1:
-        raise UsageError(f"{source.name} takes {len(inputs)} inputs, and dlio gives a model one. Wrap it in a model of one.")
+        raise UsageError(
+            f"{source.name} takes {len(inputs)} inputs, and dlio gives a model one. Wrap it in a model of one."
+        )
     return inputs[0]
 
 
@@ -77,8 +81,8 @@ def _torchscript(source: Source) -> Any:
             return need("torch", source.name).jit.load(source.target, "cpu")
     except RuntimeError:
         raise UsageError(
-            f"{source.name} is not TorchScript. Weights alone are not a model: save it with torch.export as a .pt2 file, "
-            "or set model.name to a package.module:function that builds it."
+            f"{source.name} is not TorchScript. Weights alone are not a model: save it with torch.export as a .pt2 "
+            "file, or set model.name to a package.module:function that builds it."
         ) from None
 
 
@@ -96,7 +100,9 @@ def for_torch(source: Source, seed: int, stated_shape: tuple[int, ...]) -> Loade
         if source.kind == "torchvision":
             models = need("torchvision", source.name).models
             if source.target.lower() not in models.list_models():
-                raise UsageError(f"torchvision has no model {source.target}. torchvision.models.list_models() names them.")
+                raise UsageError(
+                    f"torchvision has no model {source.target}. torchvision.models.list_models() names them."
+                )
             shape = stated_shape or _TORCHVISION_SHAPES.get(source.target.lower(), (3, 224, 224))
             # With no weights for a backbone either, nothing is downloaded.
             takes = inspect.signature(models.get_model_builder(source.target)).parameters

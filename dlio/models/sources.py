@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dlio.errors import UsageError
 from dlio.models import zoo
 
-# The first framework of each kind is its own. The runtimes take the others' models once `dlio convert` has written them.
+# The first framework of each kind is its own. A runtime takes the other kinds through `dlio convert`.
 FRAMEWORKS = {
     "builtin": ("pytorch", "tensorflow", "onnxruntime", "openvino"),
     "function": ("pytorch", "tensorflow"),

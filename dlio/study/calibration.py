@@ -20,7 +20,7 @@ from dlio.workload.schema import changed, completed, declared_keys, value_of
 Document = dict[str, Any]
 
 _REAL_KEYS = (*NETWORK_KEYS, "train.compute", "train.phase", "train.warmup_steps", "reader.pin_memory")
-_ALONE = {f"workflow.{name}": False for name in ("generate_data", "evaluation", "checkpoint", "profiling")}
+_ALONE: Document = {f"workflow.{name}": False for name in ("generate_data", "evaluation", "checkpoint", "profiling")}
 _ALONE |= {"workflow.train": True, "train.compute": "model", "metric.size_rule": None, "output.log_file": None}
 
 
@@ -68,7 +68,9 @@ def _short(seconds: float) -> float:
 def calibrate(workload: Workload, steps: int, cluster: Cluster, progress: Progress, *, synthetic: bool) -> Document:
     """Every rank calls this. The step is timed on the workload's files where they are here, unless `synthetic`."""
     if workload.model.requests:
-        raise UsageError("an emulated step is one wait, and cannot stand for several requests. Leave model.requests unset.")
+        raise UsageError(
+            "an emulated step is one wait, and cannot stand for several requests. Leave model.requests unset."
+        )
     real = resolve_step(completed(workload, _ALONE))
     reads = not synthetic and cluster.first(lambda: _has_files(workload))
     trial = completed(real, {"train.total_training_steps": steps, "train.epochs": 1})

@@ -42,6 +42,7 @@ class Timing(NamedTuple):
     def draw(self, key: int, count: int) -> NDArray[np.float64]:
         """Return so many times, none below 0, of one that `varies`."""
         (mean, stdev, distribution, shape), random = self, np.random.default_rng(key)
+        times: NDArray[np.float64]
         if shape:  # each is drawn once before any is drawn again, so that a short run has the mean too
             spread = (np.array(shape) - np.mean(shape)) / (np.std(shape) if len(set(shape)) > 1 else np.inf)
             rounds = np.tile(mean + stdev * spread, (-(-count // len(shape)), 1))
@@ -56,7 +57,7 @@ class Timing(NamedTuple):
             times = random.poisson(mean, count).astype(np.float64)
         else:
             times = random.normal(mean, stdev, count)
-        return np.maximum(times, 0)
+        return times.clip(0)
 
 
 def idle(workload: Workload, time: str) -> list[Idle]:

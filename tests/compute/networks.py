@@ -49,5 +49,5 @@ def keras_greedy():
     import tensorflow as tf
     from keras import Input, Sequential, layers
 
-    tiled = layers.Lambda(lambda x: tf.reduce_max(tf.tile(x, [2**20, 2**20])) + x, output_shape=(48,))
+    tiled = layers.Lambda(lambda x: tf.reduce_max(tf.tile(x, [2**20, 2**22])) + x, output_shape=(48,))
     return Sequential([Input((48,)), tiled])

@@ -28,7 +28,12 @@ def test_two_ranks_on_their_own_data_learn_what_one_would_from_both(framework):
 
 def test_a_rank_that_runs_out_still_reduces_and_waits_are_not_computing():
     generate("npy", files=3, samples=4, size=784)
-    keys = {"reader.file_access": "multi", "reader.batch_size": 2, "storage.added_latency": 0.15, "train.overlap": False}
+    keys = {
+        "reader.file_access": "multi",
+        "reader.batch_size": 2,
+        "storage.added_latency": 0.15,
+        "train.overlap": False,
+    }
     result = answer("run", *words(keys), ranks=2)
     assert (result["train"]["samples"], result["train"]["empty_steps"]) == (12, 2)
     assert result["model"]["weights_equal"]

@@ -47,7 +47,9 @@ class Network(Section):
     input_shape: tuple[Count, ...] = declare((), "One sample's shape, for a model that does not say.", max_length=8)
     optimizer: Annotated[Literal["sgd", "adam"], Word] = declare("sgd", "`sgd` has a momentum of 0.9.")
     learning_rate: float = declare(0.001, "The optimiser's.", ge=0, le=1e3)
-    threads: Threads | None = declare(None, "Threads of a step. Unset: the framework's choice, or a rank's share of the cores.")
+    threads: Threads | None = declare(
+        None, "Threads of a step. Unset: the framework's choice, or a rank's share of the cores."
+    )
     requests: Threads | None = declare(None, "Inferences in flight at once, in a runtime. Unset: each is waited for.")
     streams: Threads | None = declare(None, "OpenVINO's streams, or ONNX Runtime's threads between operators.")
     provider: str | None = declare(None, "ONNX Runtime's execution provider, such as `tensorrt`. Unset: the device's.")
@@ -55,7 +57,11 @@ class Network(Section):
 
 NETWORK_KEYS = tuple(f"model.{name}" for name in Network.model_fields if name != "name")
 EMULATION_KEYS = (
-    *(time + part for time in ("train.computation_time", "evaluation.eval_time") for part in ("", "_stdev", "_distribution")),
+    *(
+        time + part
+        for time in ("train.computation_time", "evaluation.eval_time")
+        for part in ("", "_stdev", "_distribution")
+    ),
     "train.computation_time_shape",
 )
 
@@ -77,6 +83,10 @@ def idle(workload: "Workload") -> list[Idle]:
         (real, EMULATION_KEYS, "the step is a real one"),
         (on_cpu, ("model.tensor_cores", "reader.pin_memory"), "the model is on the CPU"),
         (workload.framework in RUNTIMES, ("reader.pin_memory",), "the runtime makes its own copies"),
-        (workload.reader.data_loader == "synthetic", ("reader.pin_memory",), "synthetic input is on the device already"),
+        (
+            workload.reader.data_loader == "synthetic",
+            ("reader.pin_memory",),
+            "synthetic input is on the device already",
+        ),
         (workload.train.phase == "inference", ("model.optimizer", "model.learning_rate"), "train.phase is inference"),
     ]
