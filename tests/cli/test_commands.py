@@ -28,7 +28,7 @@ def test_the_demo_prints_a_summary_and_cleans_up():
     assert "256.1 MiB" in done.stdout
     assert "Utilisation (AU)" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
-    assert [str(path) for path in Path().rglob("*")] == ["output", "output/result.json"]
+    assert sorted(map(str, Path().rglob("*"))) == ["output", "output/result.json", "output/summary.json"]
 
 
 def test_workloads_lists_the_presets():
