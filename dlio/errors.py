@@ -20,6 +20,10 @@ class ChoiceError(UsageError):
         self.choices = choices
 
 
+class UnmetError(DlioError):
+    """All ran, and what was checked does not hold."""
+
+
 class KnockOnError(DlioError):
     """This rank cannot go on because of another, which the message names."""
 
@@ -48,6 +52,8 @@ def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioErr
 
 def exit_status(error: BaseException) -> int:
     """Return the status that the command line ends with."""
+    if isinstance(error, UnmetError):
+        return 3
     return 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 1
 
 

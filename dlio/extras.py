@@ -1,15 +1,27 @@
 """Heavy packages that are imported only when they are used."""
 
 import importlib
+import os
 from typing import Any
 
 from dlio.errors import UsageError
 
-_INSTALLS = {"pyarrow": "'dlio[parquet]'", "torch": "'dlio[torch]'", "tensorflow": "'dlio[tensorflow]'"}
+_INSTALLS = {
+    "pyarrow": "'dlio[parquet]'",
+    "torch": "'dlio[torch]'",
+    "tensorflow": "'dlio[tensorflow]'",
+    "onnx": "'dlio[onnx]'",
+    "onnxruntime": "'dlio[onnx]'",
+    "onnxscript": "'dlio[onnx]'",
+    "openvino": "'dlio[openvino]'",
+}
+# Each runtime reports to its maker as it is imported, unless these are set. A converter may import one.
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 
 
 def need(package: str, reason: str) -> Any:
     """Return a package that `reason` needs."""
+    os.environ.update(_NO_TELEMETRY)
     try:
         return importlib.import_module(package)
     except ImportError as error:

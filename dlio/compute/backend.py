@@ -46,6 +46,9 @@ class Backend(ABC):
     fixed_batch: int | None = None  # the one size of batch that a stored graph takes
     device_name: str | None = None  # such as the GPU's model, or the runtime's provider
 
+    def prepare(self, batch: int) -> None:  # noqa: B027
+        """Get ready, off the clock, for full batches of this size."""
+
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
         """Return memory of that shape for `stage`, pinned where that speeds up the copy."""
         return np.empty((samples, sample_bytes), np.uint8)

@@ -115,10 +115,16 @@ def setup_of(workload: Workload, cluster: Cluster) -> Setup:
     )
 
 
-def open_backend(setup: Setup) -> Backend:
+def load_backend(setup: Setup) -> Backend:
+    """Return the backend, whatever batches it takes."""
     module, name = _BACKENDS[setup.framework]
     with explained(setup, "loading"):
         backend: Backend = getattr(importlib.import_module(f"dlio.compute.{module}"), name)(setup)
+    return backend
+
+
+def open_backend(setup: Setup) -> Backend:
+    backend = load_backend(setup)
     if setup.keys.input_shape not in ((), backend.input_shape):
         misfit = f"samples of {list(backend.input_shape)}. Leave model.input_shape unset"
     elif backend.fixed_batch not in (None, setup.batch_size):

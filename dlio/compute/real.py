@@ -58,6 +58,8 @@ class RealStep:
         self.reduces = self._trainer is not None and setup.cluster.size > 1  # then every rank takes every step
         if (backend.fixed_batch or self._batch) < self._batch:
             raise UsageError(f"{setup.source.name} takes batches of {backend.fixed_batch} at most.")
+        with explained(setup, "loading"):
+            backend.prepare(self._batch)
         self._tally = model.tally.blank()
         count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (setup.keys.requests or 0))
         for number in range(count):

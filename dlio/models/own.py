@@ -45,7 +45,7 @@ def _call(source: Source) -> Any:
     return function()
 
 
-def _shape(source: Source, own: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
+def sample_shape(source: Source, own: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
     """`own` is the shape of the model's batches, with None for a free axis, or None if it does not say."""
     if own is not None and all(isinstance(size, int) for size in own[1:]):
         return tuple(own[1:])
@@ -54,7 +54,7 @@ def _shape(source: Source, own: Any, stated: tuple[int, ...]) -> tuple[int, ...]
     return stated
 
 
-def _one_input(source: Source, inputs: list[Any]) -> Any:
+def one_input(source: Source, inputs: list[Any]) -> Any:
     if len(inputs) != 1:
         raise UsageError(
             f"{source.name} takes {len(inputs)} inputs, and dlio gives a model one. Wrap it in a model of one."
@@ -69,9 +69,9 @@ def _batch(shape: Any) -> int | None:
 def _exported(source: Source, stated: tuple[int, ...]) -> Loaded:
     program = need("torch", source.name).export.load(source.target)
     names = program.graph_signature.user_inputs
-    example = _one_input(source, [node.meta["val"] for node in program.graph.nodes if node.name in names])
+    example = one_input(source, [node.meta["val"] for node in program.graph.nodes if node.name in names])
     shape, dtype = tuple(example.shape), str(example.dtype).removeprefix("torch.")
-    return Loaded(program.module(), _shape(source, shape, stated), None, _batch(shape), dtype)
+    return Loaded(program.module(), sample_shape(source, shape, stated), None, _batch(shape), dtype)
 
 
 def _torchscript(source: Source) -> Any:
@@ -114,7 +114,7 @@ def for_torch(source: Source, seed: int, stated_shape: tuple[int, ...]) -> Loade
             f"{source.name} returned a {type(network).__name__}, and not a torch.nn.Module. "
             "For a Keras model, set framework=tensorflow."
         )
-    return Loaded(network, _shape(source, None, stated_shape or tuple(getattr(network, "input_shape", ()))))
+    return Loaded(network, sample_shape(source, None, stated_shape or tuple(getattr(network, "input_shape", ()))))
 
 
 def _saved_model(source: Source, stated: tuple[int, ...]) -> Loaded:
@@ -122,14 +122,14 @@ def _saved_model(source: Source, stated: tuple[int, ...]) -> Loaded:
     if not saved.signatures:
         raise UsageError(f"{source.name} has no signature to call. Save it with one, as keras.Model.export does.")
     function = saved.signatures.get("serving_default") or next(iter(saved.signatures.values()))
-    name, spec = _one_input(source, list(function.structured_input_signature[1].items()))
+    name, spec = one_input(source, list(function.structured_input_signature[1].items()))
     shape = None if spec.shape.rank is None else spec.shape.as_list()
 
     def network(inputs: Any) -> Any:
         return function(**{name: inputs})
 
     vars(network).update(saved=saved, variables=function.variables)  # they die with `saved`
-    return Loaded(network, _shape(source, shape, stated), None, _batch(shape), spec.dtype.name)
+    return Loaded(network, sample_shape(source, shape, stated), None, _batch(shape), spec.dtype.name)
 
 
 def _application(keras: Any, source: Source, stated: tuple[int, ...]) -> Any:
@@ -159,6 +159,6 @@ def for_tensorflow(source: Source, seed: int, stated_shape: tuple[int, ...]) -> 
             "For a PyTorch module, set framework=pytorch."
         )
     if not (inputs := getattr(network, "inputs", None)):
-        return Loaded(network, _shape(source, None, stated_shape))
-    only = _one_input(source, inputs)
-    return Loaded(network, _shape(source, only.shape, stated_shape), None, _batch(only.shape), only.dtype)
+        return Loaded(network, sample_shape(source, None, stated_shape))
+    only = one_input(source, inputs)
+    return Loaded(network, sample_shape(source, only.shape, stated_shape), None, _batch(only.shape), only.dtype)

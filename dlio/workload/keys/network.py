@@ -82,6 +82,7 @@ def idle(workload: "Workload") -> list[Idle]:
         (not real, ("reader.pin_memory",), "an emulated step copies nothing to a device"),
         (real, EMULATION_KEYS, "the step is a real one"),
         (on_cpu, ("model.tensor_cores", "reader.pin_memory"), "the model is on the CPU"),
+        (workload.framework == "openvino", ("model.tensor_cores",), "OpenVINO has no TF32"),
         (workload.framework in RUNTIMES, ("reader.pin_memory",), "the runtime makes its own copies"),
         (
             workload.reader.data_loader == "synthetic",
