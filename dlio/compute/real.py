@@ -11,7 +11,7 @@ import numpy as np
 from dlio.cluster import Cluster
 from dlio.compute.backend import Runtime, Trainer, explained, explanation
 from dlio.compute.choosing import open_backend, setup_of
-from dlio.compute.staging import Staged, StagedEpoch, fill
+from dlio.compute.staging import Staged, StagedEpoch, SyntheticEpoch, fill
 from dlio.errors import DlioError, UsageError
 from dlio.frameworks.epoch import FrameworkEpoch, Loaded
 from dlio.metrics.model import ModelTally, fingerprint
@@ -70,7 +70,7 @@ class RealStep:
         model, workload = self._model, self._workload
         if workload.reader.data_loader == "synthetic":
             model.synthetic(self._batch)  # off the clock
-            return StagedEpoch(epoch, lambda batch: model.synthetic(len(batch._table)), ahead=False)
+            return SyntheticEpoch(epoch, model.synthetic)
         with explained(model.setup, "making a batch for"):
             buffer = model.backend.host_buffer(self._batch, model.sample_bytes)
 

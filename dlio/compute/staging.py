@@ -101,3 +101,22 @@ class StagedEpoch:
         if self._thread and self._thread.is_alive():
             self._thread.join()
         self._epoch.close(abort=abort)
+
+
+class SyntheticEpoch(StagedEpoch):
+    """Its batches are on the device already, so the native loop is given many at a time."""
+
+    def __init__(self, epoch: Epoch | FrameworkEpoch, of_size: Callable[[int], Any]) -> None:
+        super().__init__(epoch, lambda batch: of_size(len(batch._table)), ahead=False)
+
+    def take(self, check: Callable[[], None]) -> Staged | None:
+        self._epoch.cut.clear()
+        staged, count = self._next(check), len(self._epoch.cut)  # which are full, and never the last
+        if staged:
+            self.cut += [staged] * count
+            self._left -= count
+        return staged
+
+    def close(self, *, abort: bool = False) -> None:
+        del self._epoch.cut[len(self.cut) :]
+        super().close(abort=abort)

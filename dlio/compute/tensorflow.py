@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,12 @@ def _strategy(setup: Setup) -> Any:
         raise _too_late("join other ranks") from None
 
 
+def _traced(function: Callable[..., Any], *signature: Any) -> Callable[..., Any]:
+    """Trace a function at its first call, for batches of any size. Later calls skip tf.function's dispatch."""
+    graph = cache(lambda: tf.function(function).get_concrete_function(*signature))
+    return lambda *tensors: graph()(*tensors)
+
+
 class TensorFlow(Trainer):
     def __init__(self, setup: Setup) -> None:
         self._setup, self._undo, self.version = setup, ExitStack(), tf.__version__
@@ -77,14 +84,12 @@ class TensorFlow(Trainer):
             if setup.trains:
                 self._prepare_training()
         inputs = tf.TensorSpec((self.fixed_batch, *self.input_shape), self._input_type)
-        self._forward = tf.function(self._call, input_signature=[inputs], autograph=False)
-        self._to_gpu = tf.function(
-            self._copied, input_signature=[tf.TensorSpec((None, None), tf.uint8)], autograph=False
-        )
+        self._forward = _traced(self._call, inputs)
+        self._to_gpu = _traced(self._copied, tf.TensorSpec((None, None), tf.uint8))
         if self._task:
             kind = tf.float32 if self._task.loss == "regression" else tf.int64
             signature = [inputs, tf.TensorSpec((None, *self._task.shape), kind), tf.TensorSpec(())]
-            self._step: Any = tf.function(self._distributed_step, input_signature=signature, autograph=False)
+            self._step: Any = _traced(self._distributed_step, *signature)
         self._native_shape, self._one = self.input_shape, tf.constant(1.0)
         self.input_shape = self._graph.input_shape if self._graph else self.input_shape
         tensor_cores = tf.config.experimental.enable_tensor_float_32_execution
