@@ -1,6 +1,7 @@
-"""A graph's outputs in inference mode, from each runtime."""
+"""A graph's outputs in inference mode from each runtime, and a training step in each framework."""
 
 import importlib
+import math
 import os
 
 import numpy as np
@@ -50,3 +51,61 @@ def in_openvino(graph, inputs, batch=None):
 
 
 RUNTIMES = {"pytorch": in_pytorch, "tensorflow": in_tensorflow, "onnxruntime": in_onnx_runtime, "openvino": in_openvino}
+
+
+def targets_for(graph, size):
+    """Return what the graph's loss compares a batch's outputs to."""
+    random, shape = np.random.default_rng(2), graph.output_shape
+    if graph.loss == "regression":
+        return random.uniform(-1, 1, (size, *shape)).astype(np.float32)
+    if graph.loss == "ctc":
+        return random.integers(1, shape[1], (size, shape[0] // 3))
+    return random.integers(0, shape[0], (size, *shape[1:]))
+
+
+def step_in_pytorch(graph, model, inputs, rate):
+    """Take a step of plain SGD, and return the loss before it."""
+    import torch
+    from torch.nn import functional
+
+    outputs, targets = model.train()(torch.tensor(inputs)).float(), torch.tensor(targets_for(graph, len(inputs)))
+    if graph.loss == "ctc":
+        lengths = [[length] * len(inputs) for length in (outputs.shape[1], targets.shape[1])]
+        loss = functional.ctc_loss(outputs.log_softmax(2).transpose(0, 1), targets, *lengths)
+    else:
+        loss = (functional.cross_entropy if graph.loss == "classes" else functional.mse_loss)(outputs, targets)
+    loss.backward()
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            assert weight.grad is not None, f"{name} is unused, which DistributedDataParallel refuses"
+            assert weight.grad.isfinite().all(), name
+            weight.detach().sub_(weight.grad, alpha=rate)
+    return loss.item()
+
+
+def step_in_tensorflow(graph, model, inputs, rate):
+    """Take a step of plain SGD, and return the loss before it."""
+    import keras
+    import tensorflow as tf
+
+    targets = targets_for(graph, len(inputs))
+    with tf.GradientTape() as tape:
+        outputs = tf.cast(model(in_keras.to_native(graph, inputs), training=True), tf.float32)
+        if graph.loss == "ctc":
+            loss = keras.losses.CTC()(targets, outputs) / targets.shape[1]  # as PyTorch's mean is for each label
+        elif graph.loss == "classes":
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(targets, outputs)
+        else:
+            loss = keras.losses.MeanSquaredError()(targets, outputs)
+    for weight, gradient in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights), strict=True):
+        assert np.isfinite(gradient).all(), weight.path
+        weight.assign_sub(rate * gradient)
+    return float(loss)
+
+
+def trainable_in_pytorch(model):
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+
+
+def trainable_in_tensorflow(model):
+    return sum(math.prod(weight.shape) for weight in model.trainable_weights)
