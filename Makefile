@@ -6,7 +6,7 @@ MINIO := $(abspath $(VENV))/minio
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h)
 
-.PHONY: demo test test-openmpi lint bench
+.PHONY: demo test test-slow test-openmpi lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/dlio run demo
@@ -14,6 +14,10 @@ demo: $(VENV)/installed
 # With DLIO_TEST_S3, a test that finds no S3 server fails, where it would skip.
 test: $(VENV)/installed-for-tests $(MINIO)/bin/minio
 	DLIO_TEST_S3=1 $(BIN)/pytest -n 2
+
+# One at a time, for the memory that the largest networks take.
+test-slow: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m slow
 
 # The tests under mpiexec again, with Open MPI in place of MPICH.
 test-openmpi: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec
