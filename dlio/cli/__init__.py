@@ -24,6 +24,8 @@ _COMMANDS = {
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "inspect": "describe a dataset, and write a workload that imitates it",
     "calibrate": "time a real step, and write a workload that emulates it",
+    "convert": "write a model as ONNX or as OpenVINO IR",
+    "validate": "check that runtimes agree on a model, and measure its accuracy",
     "bandwidth": "time copies to a GPU and back",
     "workloads": "list the presets",
     "models": "list the built-in networks",

@@ -1,0 +1,238 @@
+"""Inference in ONNX Runtime."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from queue import SimpleQueue
+from threading import Thread
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.compute.backend import Floats, Runtime, Setup, as_inputs, padded
+from dlio.compute.runtimes import as_onnx, fitting
+from dlio.errors import UsageError, gist
+from dlio.extras import need
+from dlio.models import onnx_graphs
+from dlio.models.precisions import hushed
+
+ort = need("onnxruntime", "framework=onnxruntime")
+ort.disable_telemetry_events()  # in case the user's program imported it first
+
+_SUFFIX = "ExecutionProvider"
+_CPU, _CUDA, _TENSORRT = (name + _SUFFIX for name in ("CPU", "CUDA", "Tensorrt"))
+_ON_A_GPU = (_CUDA, _TENSORRT, f"MIGraphX{_SUFFIX}", f"ROCM{_SUFFIX}")
+_FATAL = 4  # an error is raised, and need not be logged too
+
+
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix(_SUFFIX.lower())
+
+
+def _provider(setup: Setup) -> str:
+    on_cpu, present = setup.device == "cpu", ort.get_available_providers()
+    wanted = _short(setup.keys.provider or (_CPU if on_cpu else _CUDA))
+    provider: str | None = {_short(name): name for name in (*ort.get_all_providers(), *present)}.get(wanted)
+    if provider is None or provider not in present:
+        remedy = (
+            "Install onnxruntime-gpu in its place" if provider in (_CUDA, _TENSORRT) else "Set model.provider to one"
+        )
+        names = ", ".join(map(_short, present))
+        raise UsageError(
+            f"ONNX Runtime {ort.__version__} has no provider {wanted} here, only {names}. {remedy}."
+        )
+    if on_cpu == (provider in _ON_A_GPU):
+        raise UsageError(
+            f"the provider {wanted} does not run on {setup.device}. Set model.device={'cuda' if on_cpu else 'cpu'}."
+        )
+    return provider
+
+
+def _check_keys(setup: Setup, provider: str) -> None:
+    keys, name = setup.keys, _short(provider)
+    if keys.precision == "int8" and provider == _CUDA:
+        raise UsageError("the provider cuda would compute an int8 model in floats. Set model.provider=tensorrt.")
+    if keys.precision == "bfloat16" and provider == _CPU:
+        raise UsageError("ONNX Runtime has no bfloat16 on a CPU. Set model.precision=float32, or framework=openvino.")
+    if provider in _ON_A_GPU and keys.streams:
+        raise UsageError(
+            f"the provider {name} takes operators in turn, so model.streams cannot apply. Use model.requests."
+        )
+    if provider in _ON_A_GPU and provider != _CUDA and not keys.tensor_cores:
+        raise UsageError(f"the provider {name} has no switch for tensor cores. Leave model.tensor_cores unset.")
+
+
+def _providers(setup: Setup, provider: str) -> list[tuple[str, dict[str, Any]]]:
+    keys, device = setup.keys, {"device_id": int(setup.device.partition(":")[2] or 0)}
+    cuda = (_CUDA, device | {"use_tf32": int(keys.tensor_cores)})
+    if provider == _TENSORRT:
+        flag = {"float16": "trt_fp16_enable", "bfloat16": "trt_bf16_enable", "int8": "trt_int8_enable"}.get(
+            keys.precision
+        )
+        return [(provider, device | ({flag: True} if flag else {})), cuda]
+    return [cuda if provider == _CUDA else (provider, device if provider in _ON_A_GPU else {})]
+
+
+class _Requests:
+    """Threads that each run one inference at a time.
+
+    The session's own `run_async` takes its threads from those of the operators, and refuses to work with only one.
+    """
+
+    def __init__(self, count: int, infer: Callable[[Any], None]) -> None:
+        self._jobs: SimpleQueue[tuple[Any, Callable[[float], None]] | None] = SimpleQueue()
+        self._ended: SimpleQueue[Exception | None] = SimpleQueue()
+        self._in_flight = 0
+        self._threads = [
+            Thread(target=self._serve, args=(infer,), name="dlio-request", daemon=True) for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _serve(self, infer: Callable[[Any], None]) -> None:
+        while job := self._jobs.get():
+            try:
+                start = perf_counter()
+                infer(job[0])
+                job[1](perf_counter() - start)
+            except Exception as error:
+                self._ended.put(error)
+            else:
+                self._ended.put(None)
+
+    def _wait_until(self, in_flight: int) -> None:
+        while self._in_flight > in_flight:
+            error = self._ended.get()
+            self._in_flight -= 1
+            if error:
+                raise error
+
+    def submit(self, staged: Any, done: Callable[[float], None]) -> None:
+        self._wait_until(len(self._threads) - 1)
+        self._in_flight += 1
+        self._jobs.put((staged, done))
+
+    def drain(self) -> None:
+        self._wait_until(0)
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self.version, source = setup, ort.__version__, setup.source
+        self._provider = self.device_name = _provider(setup)
+        _check_keys(setup, self._provider)
+        stored = as_onnx(setup, setup.keys.precision, symmetric=self._provider == _TENSORRT)
+        self.parameters, self.input_shape = stored.parameters, stored.input_shape
+        self.fixed_batch, self._type = (
+            onnx_graphs.fixed_batch(source, stored.model),
+            onnx_graphs.input_type(source, stored.model),
+        )
+        self._input = onnx_graphs.input_of(source, stored.model).name
+        precision = onnx_graphs.precision_of(stored.model)
+        self._session = self._open(source.target if stored.is_the_file else stored.model.SerializeToString(), precision)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._gpu = int(setup.device.partition(":")[2] or 0) if self._provider in (_CUDA, _TENSORRT) else None
+        self._sizes = {self.fixed_batch} if self.fixed_batch else set()
+        self._requests = _Requests(setup.keys.requests, self.infer) if setup.keys.requests else None
+
+    def _open(self, model: str | bytes, stored: str) -> Any:
+        setup, options = self._setup, ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = _FATAL, setup.threads or 0
+        if setup.keys.streams:
+            options.execution_mode, options.inter_op_num_threads = ort.ExecutionMode.ORT_PARALLEL, setup.keys.streams
+        if self._provider != _CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            self._check_precision(stored)
+            return self._placed(model, options)
+        if stored == "float32":
+            return ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
+        if stored == "bfloat16":
+            raise UsageError(
+                f"{setup.source.name} is in bfloat16, which ONNX Runtime lacks on a CPU. Set framework=openvino."
+            )
+        # Where a CPU lacks the kernels, ONNX Runtime casts to float32 without a word. Its optimised graph shows that.
+        with tempfile.TemporaryDirectory(prefix="dlio-onnx-") as folder:
+            options.optimized_model_filepath = path = os.path.join(folder, "optimised.onnx")
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            session = ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
+            used = onnx_graphs.read(setup.source._replace(target=path), weights=False)
+        self._check_precision("int8" if onnx_graphs.computes_in_integers(used) else onnx_graphs.weights_precision(used))
+        return session
+
+    def _check_precision(self, used: str) -> None:
+        setup = self._setup
+        if used != setup.keys.precision:
+            raise UsageError(
+                f"ONNX Runtime's provider {_short(self._provider)} would compute {setup.source.name} in {used}, and "
+                f"not in {setup.keys.precision}. Set model.precision={used}, or use another device."
+            )
+
+    def _placed(self, model: str | bytes, options: Any) -> Any:
+        """Return a session whose arithmetic is all on the provider. Left alone, it would move to the CPU."""
+        setup, provider, name = self._setup, self._provider, _short(self._provider)
+        if provider in (_CUDA, _TENSORRT):
+            with hushed():
+                ort.preload_dlls()  # CUDA's libraries, where pip installed them
+        unusable = f"ONNX Runtime's provider {name} does not start on {setup.device}"
+        remedy = "Check the driver, its libraries and CUDA_VISIBLE_DEVICES"
+        try:
+            session = ort.InferenceSession(model, options, _providers(setup, provider), enable_fallback=False)
+        except RuntimeError as error:  # a fault of the model's has a class of its own
+            raise UsageError(f"{unusable}: {gist(error)}. {remedy}.") from error
+        if provider not in session.get_providers():
+            raise UsageError(f"{unusable}. {remedy}.")
+        parts = session.get_provider_graph_assignment_info()
+        left = {node.op_type for part in parts if part.ep_name != provider for node in part.get_nodes()}
+        heavy = {kind for kind in left if any(word in kind for word in onnx_graphs.HEAVY)}
+        if heavy or all(part.ep_name != provider for part in parts):
+            raise UsageError(
+                f"ONNX Runtime's provider {name} would leave {', '.join(sorted(heavy or left))} of {setup.source.name} "
+                "to another. Choose another model.provider or model.precision."
+            )
+        return session
+
+    def prepare(self, batch: int) -> None:
+        if self._provider == _TENSORRT and not self.fixed_batch:  # it would build an engine for an epoch's last batch
+            self._sizes.add(batch)
+
+    def stage(self, data: Bytes) -> dict[str, Any]:
+        inputs = as_inputs(padded(data, fitting(self._sizes, len(data))))
+        inputs = inputs.reshape(-1, *self.input_shape).astype(self._type, copy=False)
+        return {
+            self._input: inputs if self._gpu is None else ort.OrtValue.ortvalue_from_numpy(inputs, "cuda", self._gpu)
+        }
+
+    def infer(self, staged: dict[str, Any]) -> None:
+        if self._gpu is None:
+            self._session.run(self._outputs, staged)
+            return
+        binding = self._session.io_binding()  # each run's own, since several requests may hold one batch
+        binding.bind_ortvalue_input(self._input, staged[self._input])
+        for name in self._outputs:
+            binding.bind_output(name, "cuda", self._gpu)
+        self._session.run_with_iobinding(binding)  # which waits for the device
+
+    def submit(self, staged: dict[str, Any], done: Callable[[float], None]) -> None:
+        assert self._requests
+        self._requests.submit(staged, done)
+
+    def drain(self) -> None:
+        if self._requests:
+            self._requests.drain()
+
+    def outputs(self, inputs: Floats) -> list[Floats]:
+        outputs = self._session.run(self._outputs, {self._input: inputs.astype(self._type, copy=False)})
+        return [output.astype(np.float32, copy=False) for output in outputs if isinstance(output, np.ndarray)]
+
+    def close(self) -> None:
+        if self._requests:
+            self._requests.close()
+            self._requests = None

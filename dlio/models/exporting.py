@@ -1,0 +1,62 @@
+"""Any source as an ONNX model, by its framework's own exporter."""
+
+import os
+import tempfile
+from typing import Any
+
+from dlio.errors import UsageError
+from dlio.extras import need
+from dlio.models import in_onnx, onnx_graphs, zoo
+from dlio.models.own import Loaded, for_tensorflow, for_torch
+from dlio.models.precisions import hushed
+from dlio.models.sources import Source
+
+_TORCH_OPSET = 18  # the oldest that its exporter writes
+_EXAMPLE_BATCH = 2  # a tracer takes an axis of 1 for a constant
+
+
+def _batch(source: Source, loaded: Loaded, batch: int | None) -> int | None:
+    if batch and loaded.fixed_batch not in (None, batch):
+        raise UsageError(f"{source.name} takes only batches of {loaded.fixed_batch}. Ask for that size.")
+    return batch or loaded.fixed_batch
+
+
+def _from_torch(source: Source, loaded: Loaded, batch: int | None) -> Any:
+    torch, network = need("torch", source.name), loaded.network
+    example = (torch.zeros((batch or _EXAMPLE_BATCH, *loaded.input_shape), dtype=getattr(torch, loaded.dtype)),)
+    if source.kind != "exported":
+        network.float().eval()
+    if source.kind == "torchscript":  # which only the older exporter takes
+        with tempfile.TemporaryDirectory(prefix="dlio-export-") as folder:
+            path, axes = os.path.join(folder, "model.onnx"), None if batch else {"input": {0: "batch"}}
+            options = {"input_names": ["input"], "dynamic_axes": axes, "opset_version": in_onnx.OPSET}
+            torch.onnx.export(network, example, path, dynamo=False, **options)
+            return need("onnx", source.name).load(path)
+    need("onnxscript", "converting a PyTorch model")
+    shapes = None if batch else ({0: torch.export.Dim.AUTO},)
+    options = {"input_names": ["input"], "dynamic_shapes": shapes, "opset_version": _TORCH_OPSET}
+    return torch.onnx.export(network, example, dynamo=True, verbose=False, **options).model_proto
+
+
+def _from_tensorflow(source: Source, loaded: Loaded, batch: int | None) -> Any:
+    tf, converter = need("tensorflow", source.name), need("tf2onnx", "converting a TensorFlow model").convert
+    network, mode = loaded.network, {} if source.kind == "saved_model" else {"training": False}
+    signature = [tf.TensorSpec((batch, *loaded.input_shape), loaded.dtype, "input")]
+    forward = tf.function(lambda x: tf.nest.flatten(network(x, **mode)), input_signature=signature, autograph=False)
+    return converter.from_function(forward, signature, opset=in_onnx.OPSET)[0]
+
+
+def exported(source: Source, framework: str, seed: int, stated_shape: tuple[int, ...], batch: int | None) -> Any:
+    """Return an onnx.ModelProto. With no `batch`, that axis is free wherever the source lets it be."""
+    if source.kind in ("builtin", "onnx"):
+        built = source.kind == "builtin"
+        model = in_onnx.build(zoo.graph_named(source.target), seed, batch) if built else onnx_graphs.read(source)
+        onnx_graphs.reshape(source, model, batch, onnx_graphs.input_shape(source, model, stated_shape))
+        return model
+    load, export = (for_torch, _from_torch) if framework == "pytorch" else (for_tensorflow, _from_tensorflow)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    with hushed():
+        loaded = load(source, seed, stated_shape)
+        onnx_graphs.checked_type(source, loaded.dtype)
+        onnx_graphs.fitted(source, [None, *loaded.input_shape], stated_shape)
+        return export(source, loaded, _batch(source, loaded, batch))

@@ -1,0 +1,125 @@
+"""A float32 ONNX model in a smaller precision. It takes and gives float32 as before."""
+
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio.errors import UsageError
+from dlio.extras import need
+from dlio.models import onnx_graphs
+from dlio.models.sources import Source
+
+_PER_CHANNEL_OPSET, _BFLOAT16_OPSET = 13, 22
+_IR_VERSIONS = {_PER_CHANNEL_OPSET: 7, _BFLOAT16_OPSET: 10}
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Converters print, log and warn of their own affairs, some of it where `--json` has its document."""
+    root, sink, level = logging.getLogger(), logging.NullHandler(), logging.root.manager.disable
+    root.addHandler(sink)  # or their first line would give the root logger a handler for good
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+        root.removeHandler(sink)
+
+
+def _at_least(model: Any, opset: int) -> Any:
+    if max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) < opset:
+        model = need("onnx.version_converter", "a smaller precision").convert_version(model, opset)
+        model.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
+    return model
+
+
+def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
+    for graph in onnx_graphs.graphs(model.graph):
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+        for node in graph.node:
+            yield from ((node.output[0], attribute.t) for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _float16(model: Any) -> Any:
+    converter = need("onnxruntime.transformers.float16", "float16 in ONNX")
+    model = converter.convert_float_to_float16(model, keep_io_types=True)
+    # It appends its casts, and the format wants each node after its inputs.
+    need("onnxruntime.transformers.onnx_model", "float16 in ONNX").OnnxModel.graph_topological_sort(model.graph)
+    return model
+
+
+def _bfloat16(model: Any) -> Any:
+    """No library converts to bfloat16, so the converter to float16 says which values change type."""
+    onnx, model = need("onnx", "bfloat16 in ONNX"), _at_least(model, _BFLOAT16_OPSET)
+    half, brain = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+    exact = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in _tensors(model)}
+    model = _float16(model)
+    for name, tensor in _tensors(model):
+        if tensor.data_type == half:
+            values = exact[name] if name in exact else onnx.numpy_helper.to_array(tensor)
+            values = values.astype(onnx.helper.tensor_dtype_to_np_dtype(brain))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    for graph in onnx_graphs.graphs(model.graph):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type == half:
+                value.type.tensor_type.elem_type = brain
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            if attribute.name in ("to", "dtype") and attribute.i == half:
+                attribute.i = brain
+    return model
+
+
+def _int8(source: Source, model: Any, batches: Iterable[NDArray[np.float32]], *, symmetric: bool) -> Any:
+    onnx, tools = need("onnx", "int8"), need("onnxruntime.quantization", "int8")
+    name = onnx_graphs.input_of(source, model).name
+    feeds = ({name: batch} for batch in batches)
+    with tempfile.TemporaryDirectory(prefix="dlio-int8-") as folder:
+        plain, folded, quantised = (os.path.join(folder, f"{step}.onnx") for step in ("plain", "folded", "quantised"))
+        onnx.save(_at_least(model, _PER_CHANNEL_OPSET), plain)
+        # A batch norm that was not folded into its convolution would keep the two in floats.
+        tools.quant_pre_process(plain, folded, skip_symbolic_shape=True)
+        tools.quantize_static(
+            folded,
+            quantised,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            per_channel=True,
+            activation_type=tools.QuantType.QInt8 if symmetric else tools.QuantType.QUInt8,
+            extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric},
+        )
+        model = onnx.load(quantised)
+    if onnx_graphs.precision_of(model) != "int8":
+        raise UsageError(f"{source.name} has no operator that can be quantised. Leave its precision at float32.")
+    return model
+
+
+def random_batches(shape: tuple[int, ...], samples: int, batch: int, seed: int) -> Iterator[NDArray[np.float32]]:
+    """Yield seeded samples, spread evenly over the range that a run's inputs have."""
+    random = np.random.default_rng(seed)
+    for start in range(0, samples, batch):
+        yield random.random((min(batch, samples - start), *shape), np.float32) * 2 - 1
+
+
+def in_precision(
+    source: Source, model: Any, precision: str, calibration: Iterable[NDArray[np.float32]], *, symmetric: bool = False
+) -> Any:
+    """Return `model`, which may be changed, in that precision. TensorRT takes only `symmetric` int8."""
+    if (stored := onnx_graphs.precision_of(model)) == precision:
+        return model
+    if stored != "float32":
+        raise UsageError(f"{source.name} is stored in {stored}. Ask for {stored}, or start from a model in float32.")
+    with hushed():
+        if precision != "int8":
+            return _float16(model) if precision == "float16" else _bfloat16(model)
+        batch = onnx_graphs.fixed_batch(source, model)
+        full = (np.resize(one, (batch or len(one), *one.shape[1:])) for one in calibration)
+        return _int8(source, model, full, symmetric=symmetric)

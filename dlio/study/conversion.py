@@ -1,0 +1,204 @@
+"""Writes a model as ONNX or as OpenVINO IR."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlio.compute.backend import Floats
+from dlio.errors import DlioError, UsageError, failed, gist
+from dlio.extras import need
+from dlio.models import ir, onnx_graphs
+from dlio.models.exporting import exported
+from dlio.models.precisions import in_precision, random_batches
+from dlio.models.sources import Source
+from dlio.models.stored import facts_of
+from dlio.study.images import Preparation, images_in, spread
+
+SUFFIXES = {"onnx": ".onnx", "openvino": ".xml"}
+CALIBRATION_SAMPLES = 32
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: Source
+    framework: str  # that loads the source
+    format: str
+    output: Path  # a file, or a folder
+    precision: str | None = None  # or the source's
+    batches: tuple[int | None, ...] = (None,)
+    input_shape: tuple[int, ...] = ()
+    seed: int = 0
+    samples: int = CALIBRATION_SAMPLES
+    images: Path | None = None
+    preparation: Preparation = field(default_factory=Preparation)
+    symmetric: bool = False
+
+
+def _paths(job: Conversion, precision: str) -> list[Path]:
+    suffix = SUFFIXES[job.format]
+    if job.output.suffix.lower() == suffix:
+        if len(job.batches) == 1:
+            return [job.output]
+        return [job.output.with_stem(f"{job.output.stem}-b{batch}") for batch in job.batches]
+    target = job.source.target
+    stem = Path(os.path.abspath(target)).stem if os.path.exists(target) else target.rpartition(":")[2]
+    return [job.output / f"{stem}-{precision}{f'-b{batch}' if batch else ''}{suffix}" for batch in job.batches]
+
+
+def _parts(path: Path) -> list[Path]:
+    """The weights come first, so that a model which can be seen is whole."""
+    return [path.with_suffix(".bin"), path] if path.suffix.lower() == ".xml" else [path]
+
+
+def _taken(path: Path) -> UsageError:
+    return UsageError(f"{path} exists. Name another file or folder with --output.")
+
+
+@contextmanager
+def _all_or_none(paths: list[Path]) -> Iterator[Path]:
+    """Yield a folder to write files of these names in, which then take their places together."""
+    folder, placed = paths[0].parent, []
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise _taken(taken[0])
+    made = [one for one in (folder, *folder.parents) if not os.path.lexists(one)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        drafts = Path(tempfile.mkdtemp(prefix=".dlio-convert-", dir=folder))
+        try:
+            yield drafts
+            for path in paths:
+                with (drafts / path.name).open("rb") as draft:
+                    os.fsync(draft.fileno())
+            for path in paths:
+                try:
+                    path.touch(exist_ok=False)  # a rename alone would replace a file that came meanwhile
+                except FileExistsError:
+                    raise _taken(path) from None
+                placed.append(path)
+                (drafts / path.name).replace(path)
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
+    except BaseException as error:
+        for undo in (*(path.unlink for path in placed), *(one.rmdir for one in made)):
+            with suppress(OSError):
+                undo()
+        if isinstance(error, OSError):
+            raise failed("write in", folder, error) from None
+        raise
+
+
+def _try(source: Source, model: Any, batch: int, shape: tuple[int, ...], before: int | None) -> None:
+    """Run a graph that was made for another size of batch, which may hold that size in a constant."""
+    ort = need("onnxruntime", "another size of batch")
+    options, name = ort.SessionOptions(), onnx_graphs.input_of(source, model).name
+    options.log_severity_level = 4
+    zeros = np.zeros((batch, *shape), onnx_graphs.input_type(source, model))
+    tied = f"{source.name} does not run with batches of {batch}, since its graph holds {before}"
+    try:
+        session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        outputs = session.run(None, {name: zeros})
+    except Exception as error:
+        raise UsageError(f"{tied}: {gist(error)}. Ask for that size.") from error
+    for output, declared in zip(outputs, model.graph.output, strict=True):
+        if onnx_graphs.first_axis(declared) == batch and len(output) != batch:
+            raise UsageError(f"{tied}. Ask for that size.")
+
+
+class _Converter:
+    def __init__(self, job: Conversion) -> None:
+        self.job, (self._stored, self._stored_batch) = job, facts_of(job.source)
+        self.precision = job.precision or self._stored
+        self._quantises = self.precision == "int8" != self._stored
+        self._images: list[Path] = []
+        if not self._quantises and (job.images or job.symmetric or job.samples != CALIBRATION_SAMPLES):
+            raise UsageError("--images, --samples and --symmetric are for quantising a model, with --precision int8.")
+        if job.images:
+            paths = images_in(job.images)
+            self._images = [paths[place] for place in spread(len(paths), job.samples)]
+
+    @property
+    def calibration(self) -> Document | None:
+        if not self._quantises:
+            return None
+        folder = self.job.images and str(self.job.images)
+        samples = len(self._images) or self.job.samples
+        return {"input": "images" if folder else "random", "folder": folder, "samples": samples}
+
+    def _samples(self, shape: tuple[int, ...], batch: int) -> Iterator[Floats]:
+        if self._images:
+            return self.job.preparation.batches(self._images, shape, batch)
+        return random_batches(shape, self.job.samples, batch, self.job.seed)
+
+    def _onnx(self, batch: int | None, precision: str | None) -> Any:
+        job, source = self.job, self.job.source
+        model = exported(source, job.framework, job.seed, job.input_shape, batch)
+        shape, own = onnx_graphs.input_shape(source, model, job.input_shape), onnx_graphs.fixed_batch(source, model)
+        if own and self._stored_batch not in (None, own):
+            _try(source, model, own, shape, self._stored_batch)
+        if precision is None:
+            return model
+        return in_precision(source, model, precision, self._samples(shape, own or 1), symmetric=job.symmetric)
+
+    def _ir(self, batch: int | None) -> Any:
+        job, source = self.job, self.job.source
+        compresses = (self._stored, self.precision) == ("float32", "float16")  # as the file is saved
+        if source.kind != "ir":
+            return ir.read(source, self._onnx(batch, None if compresses else self.precision))
+        if self.precision != self._stored and not compresses:
+            raise UsageError(
+                f"{source.name} is IR in {self._stored}, which cannot become {self.precision}. "
+                "Convert the model that it came from."
+            )
+        model = ir.read(source)
+        return ir.reshaped(source, model, batch, ir.input_shape(source, model, job.input_shape))
+
+    def write(self, path: Path, batch: int | None) -> Document:
+        job, source = self.job, self.job.source
+        if job.format == "onnx":
+            model = self._onnx(batch, self.precision)
+            path.write_bytes(model.SerializeToString())
+        else:
+            model = self._ir(batch)
+            need("openvino", "IR").save_model(model, path, compress_to_fp16=self.precision == "float16")
+        kind = onnx_graphs if job.format == "onnx" else ir
+        return {
+            "batch_size": kind.fixed_batch(source, model),
+            "input_shape": list(kind.input_shape(source, model, job.input_shape)),
+            "bytes": sum(part.stat().st_size for part in _parts(path)),
+        }
+
+
+def convert(job: Conversion) -> Document:
+    """Write a file for each size of batch: all of them, or none."""
+    source, files = job.source, []
+    if source.kind == "ir" and job.format == "onnx":
+        raise UsageError(f"no library writes IR as ONNX. Convert the model that {source.name} came from.")
+    need("onnx" if job.format == "onnx" else "openvino", "dlio convert")
+    converter = _Converter(job)
+    paths = _paths(job, converter.precision)
+    with _all_or_none([part for path in paths for part in _parts(path)]) as drafts:
+        for path, batch in zip(paths, job.batches, strict=True):
+            try:
+                files.append({"path": str(path)} | converter.write(drafts / path.name, batch))
+            except (DlioError, OSError):
+                raise
+            except Exception as error:
+                raise DlioError(f"converting {source.name} failed: {gist(error.__cause__ or error)}.") from error
+    return {
+        "schema": 1,
+        "model": source.name,
+        "format": job.format,
+        "precision": converter.precision,
+        "seed": job.seed,
+        "calibration": converter.calibration,
+        "files": files,
+    }
