@@ -19,7 +19,13 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser.add_argument("model", metavar="MODEL", help="as model.name")
     parser.add_argument("-o", "--output", type=Path, default=Path(), help="a folder, or a .onnx or .xml file (here)")
     parser.add_argument("--to", choices=SUFFIXES, help="the format (that of --output, or onnx)")
-    parser.add_argument("--batch-size", type=several(count), action="extend", metavar="N[,N...]", help="a file for each (one, with a free batch axis)")
+    parser.add_argument(
+        "--batch-size",
+        type=several(count),
+        action="extend",
+        metavar="N[,N...]",
+        help="a file for each (one, with a free batch axis)",
+    )
     parser.add_argument("--framework", choices=("pytorch", "tensorflow"), help="of a package.module:function (pytorch)")
     parser.add_argument("--symmetric", action="store_true", help="quantise as TensorRT needs")
     samples = f"how many to calibrate int8 on ({CALIBRATION_SAMPLES})"
@@ -31,7 +37,9 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         source = source_of(options.model)
         named = {suffix: name for name, suffix in SUFFIXES.items()}.get(options.output.suffix.lower())
         if named and options.to not in (None, named):
-            raise UsageError(f"--to is {options.to}, whose files end in {SUFFIXES[options.to]}. Rename {options.output}.")
+            raise UsageError(
+                f"--to is {options.to}, whose files end in {SUFFIXES[options.to]}. Rename {options.output}."
+            )
         if options.framework and source.kind != "function":
             raise UsageError(f"--framework is only for a package.module:function, and {source.name} is not one.")
         job = Conversion(

@@ -35,18 +35,28 @@ def several(kind: Callable[[str], float]) -> Callable[[str], tuple[float, ...]]:
 
 def add_model_options(parser: Parser, precision: str, images: str, samples: str) -> None:
     parser.add_argument("--precision", help=f"float32, float16, bfloat16 or int8 ({precision})")
-    parser.add_argument("--input-shape", type=several(count), default=(), metavar="N,N,...", help="of one sample, if the model does not say")
+    parser.add_argument(
+        "--input-shape",
+        type=several(count),
+        default=(),
+        metavar="N,N,...",
+        help="of one sample, if the model does not say",
+    )
     parser.add_argument("--seed", help="of the weights that are not stored, and of random input (as train.seed)")
     parser.add_argument("--samples", type=count, metavar="N", help=samples)
     group = parser.add_argument_group("images", "Each value becomes (pixel - mean) / scale, for pixels from 0 to 255.")
     group.add_argument("--images", type=Path, metavar="FOLDER", help=images)
     sizing = group.add_mutually_exclusive_group()
-    sizing.add_argument("--resize", type=count, metavar="N", help="scale the shorter side to N, then cut out the centre")
+    sizing.add_argument(
+        "--resize", type=count, metavar="N", help="scale the shorter side to N, then cut out the centre"
+    )
     share = number("above 0, up to 1", lambda value: 0 < value <= 1)
     sizing.add_argument("--crop", type=share, metavar="SHARE", help="keep this much of each side, then stretch")
     for name, kind in (("mean", number("a number", lambda _: True)), ("scale", number("a number, and not 0", bool))):
         group.add_argument(f"--{name}", type=several(kind), metavar="X[,X,X]", help="for all channels, or each (128)")
-    group.add_argument("--bgr", action="store_true", default=None, help="put blue first, before --mean and --scale apply")
+    group.add_argument(
+        "--bgr", action="store_true", default=None, help="put blue first, before --mean and --scale apply"
+    )
 
 
 def preparation_from(options: argparse.Namespace) -> Preparation:

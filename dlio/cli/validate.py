@@ -18,18 +18,37 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     description = "Check that frameworks and runtimes give a model's outputs alike, and measure its accuracy."
     parser = Parser("dlio validate", description, terminal, keys=False)
     parser.add_argument("model", metavar="MODEL", help="as model.name; on the CPU, it is the reference")
-    parser.add_argument("others", nargs="*", metavar="OTHER", help="what to compare with it (itself, in other frameworks)")
-    parser.add_argument("--framework", choices=FRAMEWORKS["builtin"], action="append", help="of what is compared; may be repeated (all that can)")
+    parser.add_argument(
+        "others", nargs="*", metavar="OTHER", help="what to compare with it (itself, in other frameworks)"
+    )
+    parser.add_argument(
+        "--framework",
+        choices=FRAMEWORKS["builtin"],
+        action="append",
+        help="of what is compared; may be repeated (all that can)",
+    )
     parser.add_argument("--device", help="of what is compared, as model.device (cpu)")
     parser.add_argument("--provider", help="of what is compared, as model.provider")
     parser.add_argument("--batch-size", type=count, default=4, metavar="N", help="for a free batch axis (%(default)s)")
     defaults = ", ".join(f"{value:g} for {name}" for name, value in TOLERANCES.items())
-    parser.add_argument("--tolerance", type=number("0 or more", lambda value: value >= 0), metavar="SHARE", help=f"of an output's largest value ({defaults})")
+    parser.add_argument(
+        "--tolerance",
+        type=number("0 or more", lambda value: value >= 0),
+        metavar="SHARE",
+        help=f"of an output's largest value ({defaults})",
+    )
     samples = f"how many to run (every image, or {RANDOM_SAMPLES} random ones)"
     add_model_options(parser, "of what is compared", "run these; a subfolder for each class gives accuracy", samples)
-    parser.add_argument("--labels", type=Path, metavar="FILE", help="lines of an image's path in --images, and its class")
+    parser.add_argument(
+        "--labels", type=Path, metavar="FILE", help="lines of an image's path in --images, and its class"
+    )
     for top in (1, 5):
-        parser.add_argument(f"--min-top{top}", type=number("from 0 to 1", lambda value: 0 <= value <= 1), metavar="SHARE", help=f"the top-{top} accuracy that each must reach")
+        parser.add_argument(
+            f"--min-top{top}",
+            type=number("from 0 to 1", lambda value: 0 <= value <= 1),
+            metavar="SHARE",
+            help=f"the top-{top} accuracy that each must reach",
+        )
     options = parser.parse_intermixed_args(words)
     keys = keys_from(options, terminal)
 

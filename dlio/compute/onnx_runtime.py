@@ -40,9 +40,7 @@ def _provider(setup: Setup) -> str:
             "Install onnxruntime-gpu in its place" if provider in (_CUDA, _TENSORRT) else "Set model.provider to one"
         )
         names = ", ".join(map(_short, present))
-        raise UsageError(
-            f"ONNX Runtime {ort.__version__} has no provider {wanted} here, only {names}. {remedy}."
-        )
+        raise UsageError(f"ONNX Runtime {ort.__version__} has no provider {wanted} here, only {names}. {remedy}.")
     if on_cpu == (provider in _ON_A_GPU):
         raise UsageError(
             f"the provider {wanted} does not run on {setup.device}. Set model.device={'cuda' if on_cpu else 'cpu'}."

@@ -23,6 +23,7 @@ def _batch(source: Source, loaded: Loaded, batch: int | None) -> int | None:
 
 def _from_torch(source: Source, loaded: Loaded, batch: int | None) -> Any:
     torch, network = need("torch", source.name), loaded.network
+    options: dict[str, Any]
     example = (torch.zeros((batch or _EXAMPLE_BATCH, *loaded.input_shape), dtype=getattr(torch, loaded.dtype)),)
     if source.kind != "exported":
         network.float().eval()

@@ -32,7 +32,9 @@ class Preparation:
         channels, height, width = shape if first else (shape[2], *shape[:2])
         for option, values in (("--mean", self.mean), ("--scale", self.scale)):
             if len(values) not in (1, channels):
-                raise UsageError(f"{option} has {len(values)} numbers. Give one, or one for each of {channels} channels.")
+                raise UsageError(
+                    f"{option} has {len(values)} numbers. Give one, or one for each of {channels} channels."
+                )
         if self.bgr and channels == 1:
             raise UsageError("the model takes grey images, so --bgr cannot apply.")
         if self.resize and self.resize < max(height, width):
@@ -56,7 +58,7 @@ class Preparation:
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise DlioError(f"cannot read the image {path}: {gist(error)}. Restore it or move it away.") from None
         pixels = np.asarray(sized, np.float32).reshape(height, width, channels)[..., :: -1 if self.bgr else 1]
-        values: Floats = (pixels - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32)
+        values = np.asarray((pixels - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32), np.float32)
         return values.transpose(2, 0, 1) if first else values
 
     def batches(self, paths: Sequence[Path], shape: tuple[int, ...], batch: int) -> Iterator[Floats]:
@@ -103,7 +105,9 @@ def _listed(folder: Path, labels: Path) -> dict[Path, int]:
         if len(words) != 2 or not words[1].isdecimal() or len(words[1]) > 9:
             raise UsageError(f"line {number} of {labels} should be an image's path and its class, counted from 0.")
         if not (path := folder / words[0]).is_file() or path in found:
-            raise UsageError(f"line {number} of {labels} names {path}, which {'came before' if path in found else 'is missing'}.")
+            raise UsageError(
+                f"line {number} of {labels} names {path}, which {'came before' if path in found else 'is missing'}."
+            )
         found[path] = int(words[1])
     if not found:
         raise UsageError(f"{labels} names no image.")

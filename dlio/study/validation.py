@@ -82,7 +82,9 @@ class _Run:
 
     def score(self, output: Floats, classes: NDArray[np.int64]) -> None:
         if len(output) != len(classes) or sum(size > 1 for size in output.shape[1:]) != 1:
-            raise UsageError(f"{self} gives {list(output.shape[1:])} for an image, which is not a score for each class.")
+            raise UsageError(
+                f"{self} gives {list(output.shape[1:])} for an image, which is not a score for each class."
+            )
         scores = output.reshape(len(classes), -1)
         if classes.max() >= scores.shape[1]:
             raise UsageError(f"an image has the class {classes.max()}, and {self} has only 0 to {scores.shape[1] - 1}.")
@@ -131,9 +133,14 @@ def _reference(job: Validation, stack: ExitStack) -> _Run:
 
 def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[list[_Run], list[Document]]:
     """Return the runs to compare with the reference, and why others cannot be made."""
-    runs, skipped = [], []
+    runs: list[_Run] = []
+    skipped: list[Document] = []
     for source in job.sources[1:] or job.sources:
-        able = (reference.setup.framework,) if source == job.sources[0] and source.kind == "function" else source.frameworks
+        able = (
+            (reference.setup.framework,)
+            if source == job.sources[0] and source.kind == "function"
+            else source.frameworks
+        )
         frameworks = [framework for framework in able if framework in (job.frameworks or able)]
         if not frameworks:
             raise UsageError(f"{' and '.join(job.frameworks)} cannot run {source.name}. Only {' or '.join(able)} can.")
@@ -185,7 +192,9 @@ def _row(job: Validation, run: _Run, reference: _Run, peaks: dict[int, float], l
     tolerance = max(TOLERANCES.get(one, 0) for one in precisions) if job.tolerance is None else job.tolerance
     shares = [difference / (peaks[index] or 1) for index, difference in run.differences.items()]
     difference = None if fault or run is reference else max(shares, default=0)
-    accuracy = {top: hits / labelled_images if labelled_images and not fault else None for top, hits in run.hits.items()}
+    accuracy = {
+        top: hits / labelled_images if labelled_images and not fault else None for top, hits in run.hits.items()
+    }
     if difference is not None and difference > tolerance:
         fault = f"it differs by {difference:.2g}, and {tolerance:g} is allowed"
     for top, least in job.least.items():
@@ -224,7 +233,9 @@ def validate(job: Validation, progress: Progress) -> Document:
         others, skipped = _candidates(job, reference, stack)
         if not others and classes is None:
             reasons = "".join(f" {one['reason']}" for one in skipped)
-            raise UsageError(f"there is nothing to compare {reference} with. Name another model too, or labelled --images.{reasons}")
+            raise UsageError(
+                f"there is nothing to compare {reference} with. Name another model too, or labelled --images.{reasons}"
+            )
         assert reference.backend
         shape = reference.backend.input_shape
         for run in others:
