@@ -51,7 +51,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             tuple(dict.fromkeys(options.batch_size or [None])),
             options.input_shape,
             keys.train.seed,
-            options.samples or CALIBRATION_SAMPLES,
+            options.samples,
             options.images,
             preparation_from(options),
             options.symmetric,

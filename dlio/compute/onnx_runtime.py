@@ -146,16 +146,17 @@ class OnnxRuntime(Runtime):
         options.log_severity_level, options.intra_op_num_threads = _FATAL, setup.threads or 0
         if setup.keys.streams:
             options.execution_mode, options.inter_op_num_threads = ort.ExecutionMode.ORT_PARALLEL, setup.keys.streams
+        if stored == "float64" or (stored, self._provider) == ("bfloat16", _CPU):
+            raise UsageError(
+                f"{setup.source.name} is stored in {stored}, which ONNX Runtime does not turn into "
+                f"{setup.keys.precision}. Set framework=openvino, which does."
+            )
         if self._provider != _CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             self._check_precision(stored)
             return self._placed(model, options)
         if stored == "float32":
             return ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
-        if stored == "bfloat16":
-            raise UsageError(
-                f"{setup.source.name} is in bfloat16, which ONNX Runtime lacks on a CPU. Set framework=openvino."
-            )
         # Where a CPU lacks the kernels, ONNX Runtime casts to float32 without a word. Its optimised graph shows that.
         with tempfile.TemporaryDirectory(prefix="dlio-onnx-") as folder:
             options.optimized_model_filepath = path = os.path.join(folder, "optimised.onnx")

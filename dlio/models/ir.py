@@ -10,7 +10,7 @@ from dlio.models import onnx_graphs
 from dlio.models.own import one_input
 from dlio.models.sources import Source
 
-_TYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f64": "float64", "i8": "int8", "u8": "uint8"}
+_KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
 class TiedBatchError(UsageError):
@@ -19,7 +19,8 @@ class TiedBatchError(UsageError):
 
 def type_name(element_type: Any) -> str:
     short: str = element_type.get_type_name()
-    return _TYPE_NAMES.get(short, short)
+    kind = short.rstrip("0123456789")
+    return _KINDS.get(kind, kind) + short.removeprefix(kind)
 
 
 def read(source: Source, onnx_model: Any = None) -> Any:

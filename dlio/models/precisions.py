@@ -79,6 +79,21 @@ def _bfloat16(model: Any) -> Any:
     return model
 
 
+def _named(model: Any) -> Any:
+    for number, node in enumerate(model.graph.node):
+        node.name = node.name or f"unnamed_{number}"
+    return model
+
+
+def _left_in_floats(model: Any) -> list[str]:
+    """Neither runtime normalises in integers. OpenVINO crashes on DenseNet if its norms, or the joins that feed them,
+    are quantised."""
+    norms = [node for node in model.graph.node if node.op_type.endswith("Normalization")]
+    normed = {node.input[0] for node in norms}
+    joins = [node for node in model.graph.node if node.op_type == "Concat" and node.output[0] in normed]
+    return [node.name for node in (*norms, *joins)]
+
+
 def _int8(source: Source, model: Any, batches: Iterable[NDArray[np.float32]], *, symmetric: bool) -> Any:
     onnx, tools = need("onnx", "int8"), need("onnxruntime.quantization", "int8")
     name = onnx_graphs.input_of(source, model).name
@@ -88,10 +103,12 @@ def _int8(source: Source, model: Any, batches: Iterable[NDArray[np.float32]], *,
         onnx.save(_at_least(model, _PER_CHANNEL_OPSET), plain)
         # A batch norm that was not folded into its convolution would keep the two in floats.
         tools.quant_pre_process(plain, folded, skip_symbolic_shape=True)
+        onnx.save(model := _named(onnx.load(folded)), folded)
         tools.quantize_static(
             folded,
             quantised,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
+            nodes_to_exclude=_left_in_floats(model),
             per_channel=True,
             activation_type=tools.QuantType.QInt8 if symmetric else tools.QuantType.QUInt8,
             extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric},

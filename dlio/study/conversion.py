@@ -37,7 +37,7 @@ class Conversion:
     batches: tuple[int | None, ...] = (None,)
     input_shape: tuple[int, ...] = ()
     seed: int = 0
-    samples: int = CALIBRATION_SAMPLES
+    samples: int | None = None
     images: Path | None = None
     preparation: Preparation = field(default_factory=Preparation)
     symmetric: bool = False
@@ -118,25 +118,25 @@ class _Converter:
         self.job, (self._stored, self._stored_batch) = job, facts_of(job.source)
         self.precision = job.precision or self._stored
         self._quantises = self.precision == "int8" != self._stored
-        self._images: list[Path] = []
-        if not self._quantises and (job.images or job.symmetric or job.samples != CALIBRATION_SAMPLES):
+        self._count, self._images = job.samples or CALIBRATION_SAMPLES, list[Path]()
+        if not self._quantises and (job.images or job.symmetric or job.samples):
             raise UsageError("--images, --samples and --symmetric are for quantising a model, with --precision int8.")
         if job.images:
             paths = images_in(job.images)
-            self._images = [paths[place] for place in spread(len(paths), job.samples)]
+            self._images = [paths[place] for place in spread(len(paths), self._count)]
 
     @property
     def calibration(self) -> Document | None:
         if not self._quantises:
             return None
         folder = self.job.images and str(self.job.images)
-        samples = len(self._images) or self.job.samples
+        samples = len(self._images) or self._count
         return {"input": "images" if folder else "random", "folder": folder, "samples": samples}
 
     def _samples(self, shape: tuple[int, ...], batch: int) -> Iterator[Floats]:
         if self._images:
             return self.job.preparation.batches(self._images, shape, batch)
-        return random_batches(shape, self.job.samples, batch, self.job.seed)
+        return random_batches(shape, self._count, batch, self.job.seed)
 
     def _onnx(self, batch: int | None, precision: str | None) -> Any:
         job, source = self.job, self.job.source

@@ -19,8 +19,9 @@ from dlio.models.stored import Facts, facts_of
 from dlio.study.images import Preparation, labelled, spread
 from dlio.workload.keys.network import RUNTIMES, Network
 
-# Of the largest difference in an output, as a share of the reference's largest value there.
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.15}
+# Of the largest difference in an output, as a share of the reference's largest value there. In float32,
+# most networks differ by 1e-6, and one that normalises over a whole volume by 3e-4.
+TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.15}
 RANDOM_SAMPLES = 4
 
 Document = dict[str, Any]
@@ -96,7 +97,7 @@ class _Run:
 def _run_of(job: Validation, source: Source, facts: Facts, framework: str, *, plain: bool) -> _Run:
     """A `plain` run is on the CPU, in float32 unless the model is quantised."""
     device = "cpu" if plain else job.device if job.device in ("cpu", "npu") or ":" in job.device else f"{job.device}:0"
-    own = facts.precision if facts.precision == "int8" or device != "cpu" else "float32"
+    own = facts.precision if facts.precision in (("int8",) if device == "cpu" else TOLERANCES) else "float32"
     provider = job.provider if framework == "onnxruntime" and not plain else None
     keys = {
         "precision": own if plain else job.precision or own,

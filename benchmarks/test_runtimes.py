@@ -1,0 +1,64 @@
+"""A runtime's step in dlio's loop beside a bare loop, and asynchronous requests and int8 beside plain inference."""
+
+import statistics
+import time
+
+import numpy as np
+import pytest
+
+import dlio
+from dlio.compute import real
+
+ROUNDS = 21
+CASES = {"sensor_net": (64, 50), "resnet18": (1, 8)}  # the batch, and steps a round
+RUNTIMES = ["onnxruntime", "openvino"]
+
+
+def run(framework, name, batch, steps, epochs, **model):
+    keys = {"framework": framework, "model": {"name": name} | model}
+    keys["reader"] = {"batch_size": batch, "data_loader": "synthetic"}
+    keys["train"] = {"compute": "model", "total_training_steps": steps, "epochs": epochs}
+    return dlio.run(dlio.load_workload(None, keys)).to_dict()
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("framework", RUNTIMES)
+def test_runtime_step(benchmark, note, monkeypatch, framework, name):
+    """A round of the bare loop follows each epoch, on the same session: another's idle threads would spin beside it."""
+    (batch, steps), opened, theirs, open_backend = CASES[name], [], [], real.open_backend
+    monkeypatch.setattr(real, "open_backend", lambda setup: opened.append(open_backend(setup)) or opened[0])
+
+    def bare_round(*_):
+        (backend,) = opened
+        inputs = np.random.default_rng(0).uniform(-1, 1, (batch, *backend.input_shape)).astype("f4")
+        if framework == "onnxruntime":
+            session, feed, start = backend._session, {"input": inputs}, time.perf_counter()
+            for _ in range(steps):
+                session.run(["output"], feed)
+        else:
+            request, start = backend._compiled[batch].request, time.perf_counter()
+            for _ in range(steps):
+                request.infer(inputs, share_inputs=True, share_outputs=True)
+        theirs.append(time.perf_counter() - start)
+
+    monkeypatch.setattr("dlio.formats.base.Index.end_epoch", bare_round)
+    result = benchmark.pedantic(run, (framework, name, batch, steps, ROUNDS), rounds=1)
+    ours = [epoch["seconds"] - epoch["first_stall_seconds"] for epoch in result["train"]["epochs"]]
+    ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+    note(f"{statistics.median(ours) / steps * 1e3:12,.2f} ms {ratio:6.3f}x the time of a bare loop", ratio=ratio)
+
+
+@pytest.mark.parametrize("framework", RUNTIMES)
+def test_modes(benchmark, note, framework):
+    """ONNX Runtime's requests share one pool of threads, so each of two on two cores is given only its own."""
+    requests = {"requests": 2} | ({"threads": 1} if framework == "onnxruntime" else {})
+    int8 = {"precision": "int8"}
+    modes = {"float32": {}, "float32, async": requests, "int8": int8, "int8, async": int8 | requests}
+
+    def rate(keys):
+        epochs = run(framework, "resnet18", 1, 40, 5, **keys)["train"]["epochs"]
+        return statistics.median(40 / epoch["seconds"] for epoch in epochs)
+
+    rates = benchmark.pedantic(lambda: {mode: rate(keys) for mode, keys in modes.items()}, rounds=1)
+    for mode, value in rates.items():
+        note(f"{value:12,.1f} samples/s {value / rates['float32']:5.2f}x; {mode}", **{mode: value})
