@@ -1,7 +1,17 @@
-"""Futures that another thread completes."""
+"""Futures that another thread completes, and their event loop."""
 
 import asyncio
 from contextlib import suppress
+
+
+class OwnedLoop(asyncio.SelectorEventLoop):
+    """An event loop that only its owner closes.
+
+    asyncio's own closes itself when collected, and prints a traceback if a signal or an error left it half made.
+    """
+
+    def __del__(self) -> None:
+        pass
 
 
 def settle(future: asyncio.Future[None], failure: BaseException | None = None) -> None:

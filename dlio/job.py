@@ -159,6 +159,7 @@ class Job:
             path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
             trace = stack.enter_context(closing(Trace(path, cluster.rank)))
         checkpointer = self._checkpointer(stack) if workload.workflow.checkpoint else None
+        self._progress.warn(facts.warnings)
         Runner(cluster, self._progress, trace, checkpointer).run(training, evaluation)
         if checkpointer:
             checkpointer.finish()
@@ -171,6 +172,7 @@ class Job:
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
         self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
         self._check_before_work()
+        self._progress.warn(facts.warnings)
         with ExitStack() as stack:
             if workload.output.log_file and cluster.rank == 0:
                 stack.enter_context(logging_to_file(workload))

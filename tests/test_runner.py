@@ -57,13 +57,14 @@ def test_one_step_has_no_au():
 
 def test_limits_drop_samples_and_say_so():
     generate()
-    for sections, samples in (
-        ({"reader": {"batch_size": 4, "drop_last": True}}, 8),
-        ({"train": {"total_training_steps": 3}}, 3),
+    for sections, samples, cause in (
+        ({"reader": {"batch_size": 4, "drop_last": True}, "train": {"total_training_steps": 3}}, 8, "reader.drop_last"),
+        ({"train": {"total_training_steps": 3}}, 3, "train.total_training_steps"),
+        ({"reader": {"drop_last": True}, "train": {"total_training_steps": 3}}, 3, "train.total_training_steps"),
     ):
         result = run(**sections)
         assert (result["train"]["samples"], result["train"]["samples_dropped"]) == (samples, 10 - samples)
-        assert any("were dropped" in warning for warning in result["warnings"])
+        assert f"{10 - samples} samples were dropped, because of {cause}." in result["warnings"]
     with pytest.raises(dlio.DlioError, match="leaves nothing"):
         run(reader={"batch_size": 11, "drop_last": True})
 

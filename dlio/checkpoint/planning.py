@@ -41,6 +41,11 @@ def ranks_needed(workload: Workload, least: int) -> int:
     return Layout(workload, max(least, spread.tensor * spread.pipeline * (full.data if full else 1))).ranks
 
 
+def ranks_that_fit(workload: Workload, ranks: int) -> int:
+    """Return `ranks`, or the nearest number that the model can be spread over."""
+    return Layout(workload, ranks).ranks if workload.workflow.checkpoint else ranks
+
+
 def _check_keys(workload: Workload) -> None:
     keys = workload.checkpoint
     writes, reads = keys.num_checkpoints_write, keys.num_checkpoints_read

@@ -33,7 +33,7 @@ class _Line:
         for word in words:
             match = _OVERRIDE.fullmatch(word)
             if not match or (match[4] is None and match[1] != "~"):
-                key = word.partition("=")[0].lstrip("+~")
+                key = word.partition("=")[0].lstrip("+~").removeprefix("workload.")
                 example = f"++workload.{key}=VALUE" if "." in key else "workload=NAME or ++workload.KEY=VALUE"
                 raise UsageError(f"{word.partition('=')[0]} is not an override. Write {example}.")
             self._take(match[2], (match[3] or "")[1:], "null" if match[1] == "~" else _unquoted(match[4]))
@@ -95,6 +95,9 @@ def _with_2020_flags(words: Sequence[str], terminal: Terminal) -> None:
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:
+    named = any(word.lstrip("+").startswith("workload=") for word in words)
+    if "--multirun" in words or ("-m" in words and named):  # alone, -m is a flag of 2020
+        raise UsageError("there is no --multirun (-m). Start a run for each value.")
     older = {name for flag in flags2020.FLAGS for name in (flag.short, flag.long)}
     if any(word.partition("=")[0] in older for word in words):
         _with_2020_flags(words, terminal)

@@ -51,4 +51,4 @@ def plan_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
     if section["read_count"]:
         rows.append(("Restores", f"{section['read_count']:,} of {each}"))
     held = ", which torch.save needs in memory" if section["tensor_memory_bytes"] else ""
-    return [*rows, ("Shares", f"{ranks}, with up to {format_bytes(section['largest_rank_bytes'])} each{held}")]
+    return [*rows, ("Shares", f"of {ranks}; the largest is {format_bytes(section['largest_rank_bytes'])}{held}")]

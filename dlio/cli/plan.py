@@ -2,10 +2,10 @@
 
 import argparse
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dlio.checkpoint import ranks_needed
+from dlio.checkpoint import ranks_needed, ranks_that_fit
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
@@ -15,6 +15,7 @@ from dlio.metrics.summary import Machine
 from dlio.planner import Hosts, files_by_the_rule, plan
 from dlio.units import format_bytes, format_seconds, parse_bytes, plural
 from dlio.workload.keys.storage import SECRET_KEYS
+from dlio.workload.loading import value_from_text
 from dlio.workload.schema import completed, value_of
 
 _MOST_RANKS = 10**6
@@ -48,13 +49,14 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
     def work() -> dict[str, Any]:
         hosts, added = Hosts(count, options.host_memory or Machine.here().memory_bytes), dict[str, Any]()
+        launched = ranks_that_fit(workload, ranks)  # a run on any other number would be refused
         if options.hosts or options.host_memory:
-            files, stated = files_by_the_rule(workload, ranks, hosts), source_and_overrides(options.words)[1]
+            files, stated = files_by_the_rule(workload, launched, hosts), source_and_overrides(options.words)[1]
             added = {"dataset.num_files_train": files, "workflow.generate_data": True, "metric.size_rule": "mlperf"}
             added = {
                 key: value for key, value in added.items() if key not in stated and value != value_of(workload, key)
             }
-        command = _command(options.words, added, ranks)
+        command = _command(options.words, added, launched)
         return plan(completed(workload, added), ranks, hosts) | {"command": command}
 
     with terminal.cluster.together():
@@ -62,15 +64,25 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     terminal.answer(document, _describe)
 
 
-def _is_secret(word: str) -> bool:
-    """An endpoint that has loaded holds no password, and without it the line would reach another server."""
-    key = word.partition("=")[0]
-    return not key.endswith(".endpoint_url") and any(f"{secret}.".startswith(f"{key}.") for secret in SECRET_KEYS)
+def _without_secrets(key: str, value: Any) -> Iterator[str]:
+    """Yield an override, a word for each key. A secret is unset, so that the AWS variables count, and not a file's."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _without_secrets(f"{key}.{name}", inner)
+    else:  # an endpoint that has loaded holds no password, and without it the line would reach another server
+        hidden = value is None or (key in SECRET_KEYS and not key.endswith(".endpoint_url"))
+        yield f"{key}={'null' if hidden else value}"
+
+
+def _shown(word: str) -> Iterable[str]:
+    key, equals, text = word.partition("=")
+    holds_secrets = equals and any(f"{secret}.".startswith(f"{key}.") for secret in SECRET_KEYS)
+    return _without_secrets(key, value_from_text(key, text)) if holds_secrets else [word]
 
 
 def _command(words: Sequence[str], added: dict[str, Any], ranks: int) -> str:
     """Return the line that does what was planned. It leaves out secrets, which the AWS variables can give."""
-    shown = (word for word in words if not _is_secret(word))
+    shown = (part for word in words for part in _shown(word))
     launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
     return shlex.join(
         [*launcher, "dlio", "run", *shown, *(f"{key}={str(value).lower()}" for key, value in added.items())]

@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,15 +33,21 @@ class _Lines(logging.Handler):
 class Terminal(Progress):
     def __init__(self, cluster: Cluster, *, as_json: bool) -> None:
         self.cluster, self.speaks, self._answered = cluster, cluster.rank == 0, False
-        self._as_json = as_json
-        log.handlers[:] = [_Lines(cluster)]
+        self._as_json, self._lines, self._warned = as_json, _Lines(cluster), set[str]()
+        log.handlers[:] = [self._lines]
         log.setLevel(logging.INFO)
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Print those that are new. They pass by `output.log_file`, which gets them all from the result."""
+        for text in warnings if self.speaks and log.isEnabledFor(logging.WARNING) else ():
+            if text not in self._warned:
+                self._warned.add(text)
+                self._lines.handle(logging.makeLogRecord({"levelno": logging.WARNING, "msg": text}))
 
     def answer(self, document: dict[str, Any], describe: Callable[[dict[str, Any]], str]) -> None:
         """Print a command's outcome, as JSON or in words, and its warnings."""
         if self.speaks:
-            for warning in document.get("warnings", ()):
-                log.warning("%s", warning)
+            self.warn(document.get("warnings", ()))
             self._answered = True
             if text := json.dumps(document, indent=2) if self._as_json else describe(document):
                 print(text, flush=True)

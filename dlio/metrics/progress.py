@@ -1,7 +1,7 @@
 """How long work tells of its progress. The library shows nothing; the command line supplies a display."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("dlio")
@@ -9,6 +9,9 @@ log.addHandler(logging.NullHandler())
 
 
 class Progress:
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Be told the warnings so far, before long work that the user may want to stop. The result has them too."""
+
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         """Yield a function that is told how many of `total` are done, up to ten times a second."""

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from dlio._native.columns import LENGTH, table
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
-from dlio.futures import settle, settle_from_thread
+from dlio.futures import OwnedLoop, settle, settle_from_thread
 from dlio.metrics.tally import Reading
 from dlio.pipeline.batch import Batch, Samples
 from dlio.pipeline.queue import BoundedQueue
@@ -39,7 +39,7 @@ class Epoch:
         self.cut: list[Batch] = []  # ready to be taken, the next one last; the runner pops them itself
         self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
-        self._loop = asyncio.new_event_loop()
+        self._loop = OwnedLoop()
         # The first failure is reported. Jobs that failed after it, or because of it, have nothing to add.
         self._loop.set_exception_handler(lambda _loop, _context: None)
         self._closing: asyncio.Future[None] = self._loop.create_future()

@@ -29,8 +29,8 @@ LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed"
 
 
 def idle_without_training(workload: Workload) -> list[str]:
-    """Return a warning for the keys that only training uses, in a run that only generates."""
-    used = (
+    """Return a warning for the keys that only training uses, in a run that only generates or checkpoints."""
+    used: tuple[str, ...] = (
         "reader.read_threads",
         "reader.file_access",
         "reader.prefetch_size",
@@ -39,7 +39,10 @@ def idle_without_training(workload: Workload) -> list[str]:
     )
     sections: tuple[str, ...] = ("reader.", "train.", "checkpoint.", "workflow.checkpoint", "workflow.profiling")
     sections += ("evaluation.", "workflow.evaluation", "metric.exclude", *network.NETWORK_KEYS)
+    sections += ("profiling.", "dataset.record_length_bytes_resize", *(key for key in _READING if "storage." in key))
     alone = checkpoint.runs_alone(workload)
+    if alone and not workload.workflow.generate_data:
+        sections, used = (*sections, "dataset."), ("train.seed",)
     sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
     idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
     warnings = warnings_of(workload, storage.idle_places(workload) + (checkpoint.idle(workload) if alone else []))

@@ -49,6 +49,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _problem(error: yaml.MarkedYAMLError) -> str | None:
+    """YAML takes a value that begins with * or ! for a name, and would repeat it, though it may be a secret."""
+    if re.search("undefined (alias|tag)|for the tag", error.problem or ""):
+        return "it names an alias or a tag that does not exist. Put quotes around a value that begins with * or !"
+    return error.problem
+
+
 def _read(path: Path) -> Mapping[Any, Any]:
     try:
         with path.open("rb") as file:
@@ -65,7 +72,7 @@ def _read(path: Path) -> Mapping[Any, Any]:
         raise UsageError(str(failed("read", path, error))) from None
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path} is not a valid workload{line}: {error.problem}.") from None
+        raise UsageError(f"{path} is not a valid workload{line}: {_problem(error)}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
     if not isinstance(tree, Mapping | None):

@@ -132,3 +132,15 @@ def test_dlios_llama_files_are_planned_and_run_when_scaled_down(samples_folder):
         smaller |= {"checkpoint.num_checkpoints_write": 2, "checkpoint.num_checkpoints_read": 2}
         result = dlio.run(dlio.load_workload(path, smaller)).to_dict()["checkpoint"]
         assert (result["bytes_per_checkpoint"], result["bytes_read"]) == (14 * PARAMETERS, 28 * PARAMETERS)
+
+
+def test_a_plan_for_ranks_that_do_not_fit_ends_with_a_command_that_runs(capfd):
+    document = planned(capfd, "llama_70b", "--ranks", "8")
+    assert document["warnings"][0].startswith("The checkpoints are planned for 32 ranks")
+    assert document["command"] == "mpiexec -n 32 dlio run llama_70b"
+
+
+def test_keys_for_reading_a_dataset_are_not_ignored_in_silence(capfd):
+    keys = ["dataset.num_files_train", "reader.read_threads", "storage.added_latency", "storage.bandwidth_limit"]
+    warnings = planned(capfd, "llama3_8b", *(f"{key}=2" for key in keys))["warnings"]
+    assert f"Nothing is trained, so these have no effect: {', '.join(keys)}." in warnings

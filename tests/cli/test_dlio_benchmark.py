@@ -29,6 +29,16 @@ def test_the_default_workload_runs_where_dlio_would_put_it():
     assert summary["start"] < summary["end"]
 
 
+def test_what_is_known_before_training_is_said_before_it_and_once():
+    generate()
+    words = ["workload.dataset.data_folder=data", "workload.reader.pin_memory=false", "hydra.run.dir=o", "hydra.x=1"]
+    Path("mine.yaml").touch()
+    said = command("workload=mine.yaml", *words, **BENCHMARK).stderr
+    for warning in ("hydra.x has no effect", "reader.pin_memory has no effect"):
+        assert said.index(warning) < said.index("Epoch 1/1 took")
+        assert said.count(warning) == Path("o/dlio.log").read_text().count(warning) == 1
+
+
 def test_the_summary_has_every_key_of_dlios_with_its_type(samples_folder):
     generate()
     run(train={"computation_time": 0.001})
@@ -87,6 +97,8 @@ def test_it_takes_the_flags_of_2020():
         (["++workload.reader.batchsize=2"], "The nearest is reader.batch_size"),
         (["workload=x", "--config-dir", "."], "there is no ./workload/x.yaml"),
         (["workload=demo", "-nf", "2"], "cannot be mixed"),
+        (["workload=demo", "-m"], "there is no --multirun"),
+        (["++workload.train.epochs"], "Write ++workload.train.epochs=VALUE"),
     ],
 )
 def test_mistakes(words, message):

@@ -1,6 +1,7 @@
 """The I/O that is asked for is the I/O that happens."""
 
 import asyncio
+import gc
 import resource
 import threading
 import time
@@ -142,3 +143,17 @@ def test_a_failure_reaches_the_consumer_after_what_was_queued():
         queue.get(lambda: None)
     producer.join()
     assert queue.peak_bytes == 6
+
+
+def test_an_interrupt_while_the_event_loop_is_made_leaves_nothing_to_complain(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    generate()
+    complaints = []
+    monkeypatch.setattr("socket.socketpair", interrupt)
+    monkeypatch.setattr("sys.unraisablehook", complaints.append)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    gc.collect()
+    assert not complaints

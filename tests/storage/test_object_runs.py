@@ -10,6 +10,7 @@ from urllib.parse import quote
 import pytest
 
 import dlio
+from dlio import cli
 from tests import support
 from tests.s3 import KEY_ID, SECRET, Bucket, client_of, serving
 
@@ -157,8 +158,10 @@ def test_no_secret_is_shown_or_written(dataset, bucket, proxy):
         f"storage: [{{storage_options: {{secret_access_key: {SECRET}}}}}]",
         f"storage: {{storage_options: {{endpoint_url: 'http://{KEY_ID}:{SECRET}@127.0.0.1'}}}}",
         f"dataset: {{data_folder: 's3://{KEY_ID}:{SECRET}@bucket'}}",
+        f"storage: {{storage_options: {{secret_access_key: !{SECRET} }}}}",
+        f"storage: {{storage_options: {{secret_access_key: *{KEY_ID} }}}}",
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_mistake_in_a_workload_does_not_show_its_secret(text):
     Path("w.yaml").write_text(text)
@@ -179,6 +182,15 @@ def test_a_mistake_in_a_workload_does_not_show_its_secret(text):
 )
 def test_a_mistake_on_the_command_line_does_not_show_its_secret(program, words):
     shown_and_written(*words.format(SECRET).split(), program=program, status=2)
+
+
+def test_a_plans_command_keeps_the_server_and_unsets_the_keys_of_the_file(capfd, bucket):
+    Path("w.yaml").write_text("storage: {storage_options: {access_key_id: old, secret_access_key: older}}")
+    options = ", ".join(f"{name}: {value}" for name, value in bucket.options().items())
+    words = ["w.yaml", "workflow.generate_data=true", f"dataset.data_folder={bucket.url}"]
+    assert cli.main(["plan", *words, f"storage.storage_options={{{options}}}"]) == 0
+    unset = bucket.words(access_key_id="null", secret_access_key="null")
+    assert capfd.readouterr().out.splitlines()[-1].split() == ["dlio", "run", *words, *unset]
 
 
 def test_dlios_own_file_for_s3_runs_when_scaled_down(samples_folder, bucket):
