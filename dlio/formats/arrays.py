@@ -84,6 +84,8 @@ def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, workload:
     named = bool(_DLIO_NAME.search(os.path.basename(path)))
     if generated or len(shape) != 3 or not (named or labels):
         return 0
+    if not labels and count not in (shape[0], shape[2]):  # a wrong count must not move the axis of its correction
+        count = None
     first, last = (count == shape[0], count == shape[2]) if count else (shape[1] == shape[2], shape[0] == shape[1])
     if last and not first and (named or shape[0] == shape[1]):
         return 2

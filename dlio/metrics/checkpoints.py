@@ -6,6 +6,7 @@ from operator import add, sub
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlio._native.steps import Steps
+from dlio.units import plural
 from dlio.workload import Workload
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ def _cautions(workload: Workload, section: dict[str, Any]) -> list[str]:
             f"{overlap['between_writes']['steps']} between them: too few to tell what the writes cost the readers."
         )
     if section["retries"]:
-        warnings.append(f"Checkpoint requests were made again {section['retries']:,} times, and the times include it.")
+        warnings.append(f"The checkpoints' times include {plural(section['retries'], 'request')} made again.")
     return warnings
 
 

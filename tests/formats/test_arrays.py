@@ -66,6 +66,12 @@ def test_a_cube_with_dlios_name_is_ambiguous(save):
         load(".")
 
 
+def test_a_wrong_count_is_corrected_by_dlios_axis():
+    np.save("img_0_of_1", np.ones((16, 16, 3)))
+    with pytest.raises(dlio.DlioError, match="holds 3 samples"):
+        load(".", dataset={"num_samples_per_file": 1})
+
+
 def test_images_beside_their_labels_have_their_samples_first():
     np.savez("a", x=np.ones((4, 4, 4)), y=np.zeros(4))
     np.save("b", np.ones((5, 5, 3)))
