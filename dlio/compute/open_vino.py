@@ -56,6 +56,7 @@ class OpenVino(Runtime):
         self._settings = self._configuration()
         self._model = self._load()
         self._compiled: dict[int, _Compiled] = {}
+        self._last: _Staged | None = None
         try:
             self.prepare(setup.batch_size)
         except ir.TiedBatchError:
@@ -164,7 +165,9 @@ class OpenVino(Runtime):
 
     def infer(self, staged: _Staged) -> None:
         request = staged.compiled.request
-        request.set_input_tensor(staged.tensor)
+        if staged is not self._last:
+            request.set_input_tensor(staged.tensor)
+            self._last = staged
         request.infer(share_outputs=True)
 
     def submit(self, staged: _Staged, done: Callable[[float], None]) -> None:
@@ -184,3 +187,4 @@ class OpenVino(Runtime):
         with suppress(RuntimeError):  # a failure was raised already, or is not why the run ends
             self.drain()
         self._compiled.clear()
+        self._last = None

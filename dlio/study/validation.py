@@ -170,8 +170,8 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
                 runs.append(run)
         if tried == len(runs):
             raise UsageError(" ".join(dict.fromkeys(map(str, errors))))
-    if job.provider and all(run.setup.framework != "onnxruntime" for run in (reference, *runs)):
-        raise UsageError("--provider is ONNX Runtime's, which runs none of these models.")
+    if job.provider and all(run.setup.framework != "onnxruntime" for run in runs):
+        raise UsageError("--provider is ONNX Runtime's, which runs none of the models that are compared.")
     return runs, skipped
 
 
