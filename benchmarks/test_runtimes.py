@@ -8,8 +8,9 @@ import pytest
 
 import dlio
 from dlio.compute import real
+from tests.support import command
 
-ROUNDS = 21
+ROUNDS = 41
 CASES = {"sensor_net": (64, 50), "resnet18": (1, 8)}  # the batch, and steps a round
 RUNTIMES = ["onnxruntime", "openvino"]
 
@@ -52,13 +53,17 @@ def test_runtime_step(benchmark, note, monkeypatch, framework, name):
 def test_modes(benchmark, note, framework):
     """ONNX Runtime's requests share one pool of threads, so each of two on two cores is given only its own."""
     requests = {"requests": 2} | ({"threads": 1} if framework == "onnxruntime" else {})
-    int8 = {"precision": "int8"}
-    modes = {"float32": {}, "float32, async": requests, "int8": int8, "int8, async": int8 | requests}
+    for precision in ("float32", "int8"):
+        command("convert", "resnet18", "--precision", precision, "--output", f"{precision}.onnx")
+    modes = [(precision, keys) for precision in ("float32", "int8") for keys in ({}, requests)]
 
-    def rate(keys):
-        epochs = run(framework, "resnet18", 1, 40, 5, **keys)["train"]["epochs"]
-        return statistics.median(40 / epoch["seconds"] for epoch in epochs)
+    def rate(precision, keys):
+        epochs = run(framework, f"{precision}.onnx", 1, 20, 3, precision=precision, **keys)["train"]["epochs"]
+        return statistics.median(20 / epoch["seconds"] for epoch in epochs)
 
-    rates = benchmark.pedantic(lambda: {mode: rate(keys) for mode, keys in modes.items()}, rounds=1)
-    for mode, value in rates.items():
-        note(f"{value:12,.1f} samples/s {value / rates['float32']:5.2f}x; {mode}", **{mode: value})
+    rounds = []  # the modes take turns, since this machine's speed drifts
+    benchmark.pedantic(lambda: rounds.append([rate(*mode) for mode in modes]), rounds=5)
+    rates = np.array(rounds)
+    for (precision, keys), value, ratio in zip(modes, *np.median([rates, rates / rates[:, :1]], axis=1), strict=True):
+        mode = precision + ", async" * bool(keys)
+        note(f"{value:12,.1f} samples/s {ratio:5.2f}x; {mode}", **{mode: float(value)})
