@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from typing import Any, assert_never
 
 import numpy as np
@@ -42,7 +43,13 @@ def build(graph: Graph, seed: int) -> Any:
     values = {graph.nodes[0]: keras.Input(native_shape(graph), name="input")}
     for name, node, weights in graph.with_weights(seed):
         values[node] = _apply(keras, name, node, weights, [values[source] for source in node.inputs])
-    return keras.Model(values[graph.nodes[0]], values[graph.nodes[-1]])
+    # Keras walks the graph with a call for each layer, and resnet269 alone takes 900 of Python's 1000.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + len(graph.nodes))
+    try:
+        return keras.Model(values[graph.nodes[0]], values[graph.nodes[-1]])
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]) -> Any:

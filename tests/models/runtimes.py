@@ -1,11 +1,10 @@
 """A graph's outputs in inference mode from each runtime, and a training step in each framework."""
 
-import importlib
 import math
-import os
 
 import numpy as np
 
+from dlio.extras import need  # which turns the runtimes' telemetry off
 from dlio.models import in_keras, in_onnx, in_torch
 
 SEED = 7
@@ -18,11 +17,6 @@ def batch_for(graph, size):
 def assert_close(actual, expected, tolerance):
     """Compare within a share of the largest value."""
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), strict=True)
-
-
-def without_telemetry(package):
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
-    return importlib.import_module(package)
 
 
 def in_pytorch(graph, inputs, model=None):
@@ -40,12 +34,12 @@ def in_tensorflow(graph, inputs, model=None):
 
 def in_onnx_runtime(graph, inputs, batch=None):
     model = in_onnx.build(graph, SEED, batch).SerializeToString()
-    session = without_telemetry("onnxruntime").InferenceSession(model, providers=["CPUExecutionProvider"])
+    session = need("onnxruntime", "this test").InferenceSession(model, providers=["CPUExecutionProvider"])
     return session.run(["output"], {"input": inputs})[0]
 
 
 def in_openvino(graph, inputs, batch=None):
-    core = without_telemetry("openvino").Core()
+    core = need("openvino", "this test").Core()
     model = core.read_model(in_onnx.build(graph, SEED, batch).SerializeToString())
     return core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})({"input": inputs})["output"]
 
@@ -88,16 +82,20 @@ def step_in_tensorflow(graph, model, inputs, rate):
     import keras
     import tensorflow as tf
 
-    targets = targets_for(graph, len(inputs))
-    with tf.GradientTape() as tape:
-        outputs = tf.cast(model(in_keras.to_native(graph, inputs), training=True), tf.float32)
-        if graph.loss == "ctc":
-            loss = keras.losses.CTC()(targets, outputs) / targets.shape[1]  # as PyTorch's mean is for each label
-        elif graph.loss == "classes":
-            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(targets, outputs)
-        else:
-            loss = keras.losses.MeanSquaredError()(targets, outputs)
-    for weight, gradient in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights), strict=True):
+    @tf.function(autograph=False)  # an eager tape would keep 13 GB of unet3d's tensors
+    def differentiate(inputs, targets):
+        with tf.GradientTape() as tape:
+            outputs = tf.cast(model(inputs, training=True), tf.float32)
+            if graph.loss == "ctc":
+                loss = keras.losses.CTC()(targets, outputs) / targets.shape[1]  # as PyTorch's mean is for each label
+            elif graph.loss == "classes":
+                loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(targets, outputs)
+            else:
+                loss = keras.losses.MeanSquaredError()(targets, outputs)
+        return loss, tape.gradient(loss, model.trainable_weights)
+
+    loss, gradients = differentiate(in_keras.to_native(graph, inputs), targets_for(graph, len(inputs)))
+    for weight, gradient in zip(model.trainable_weights, gradients, strict=True):
         assert np.isfinite(gradient).all(), weight.path
         weight.assign_sub(rate * gradient)
     return float(loss)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+import sys
 import typing
 
 import numpy as np
@@ -136,6 +137,14 @@ def test_keras_builds_in_a_distribution_scope_whatever_its_default_layout(keras)
     assert all(isinstance(weight.value, tf.distribute.DistributedValues) for weight in model.weights)
     inputs = batch_for(EVERY_KIND, 2)
     assert_close(in_tensorflow(EVERY_KIND, inputs, model), in_pytorch(EVERY_KIND, inputs), 1e-4)
+
+
+def test_keras_builds_a_graph_that_is_deeper_than_the_stack():
+    x, limit = sample(2), sys.getrecursionlimit()
+    for _ in range(limit):
+        x = x.relu()
+    assert len(in_keras.build(Graph(x), SEED).layers) == limit + 1
+    assert sys.getrecursionlimit() == limit
 
 
 def test_keras_on_another_backend_is_refused(keras, monkeypatch):

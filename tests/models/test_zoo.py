@@ -1,5 +1,6 @@
 """The built-in networks: their sizes, and a step of each."""
 
+import gc
 import json
 import math
 import re
@@ -39,6 +40,13 @@ DLBS = {
 IN_KERAS = {"densenet121": "DenseNet121", "mobilenet_v2": "MobileNetV2", "inception_resnet_v2": "InceptionResNetV2"}
 SMALL = {"deep_mnist", "resnet18", "sensor_net", "text_cnn", "transformer"}
 EVERY_MODEL = [pytest.param(name, marks=() if name in SMALL else pytest.mark.slow) for name in zoo.names()]
+
+
+@pytest.fixture(autouse=True)
+def _large_models_are_freed(request):
+    yield
+    if request.node.get_closest_marker("slow"):
+        gc.collect()  # both frameworks' models are reference cycles, which would pile up by the gigabyte
 
 
 def _norms(graph):
