@@ -77,6 +77,7 @@ def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -
     return {
         "schema": 1,
         "status": result["status"],
+        "size_rule": result["size_rule"],
         "start": datetime.fromisoformat(result["started"])
         .astimezone()
         .replace(tzinfo=None)

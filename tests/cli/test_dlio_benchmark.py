@@ -144,4 +144,5 @@ def test_a_plan_runs_as_it_stands_and_a_small_run_is_labelled():
     for result in (answer(*shlex.split(line)[1:]), answer("run", "plan.json")):
         assert result["train"]["steps"] == planned["train"]["steps"] == 510
         assert result["size_rule"]["too_small"]  # for this host, which has more memory than was planned for
+        assert json.loads(Path("output/summary.json").read_text())["size_rule"] == result["size_rule"]
         assert any(warning.startswith("This is a trial, too small for MLPerf") for warning in result["warnings"])

@@ -33,13 +33,13 @@ def test_a_distribution_draws_what_numpy_draws_from_its_parameters(time, written
 def test_overrides_change_a_part_or_replace_the_whole():
     Path("w.yaml").write_text("train:\n  computation_time: {type: gamma, shape: 4, scale: 0.5}\n")
     Path("plain.yaml").write_text("train: {computation_time: 3, computation_time_stdev: 0.5}\n")
-    assert timing("w.yaml") == (2, 1, "gamma")
-    assert timing("w.yaml", {"train.computation_time.shape": "16"}) == (8, 2, "gamma")
-    assert timing("w.yaml", {"train.computation_time": 0.1}) == (0.1, 0, "normal")
-    assert timing("w.yaml", {"train.computation_time.type": "exponential"}) == (0.5, 0, "exponential")
-    assert timing("plain.yaml", {"train.computation_time.stdev": 1}) == (3, 1, "normal")
-    assert timing("plain.yaml", {"train.computation_time.mean": 1}) == (1, 0.5, "normal")
-    assert timing("plain.yaml", {"train.computation_time": {"type": "poisson", "lam": 2}}) == (2, 0, "poisson")
+    assert timing("w.yaml") == Timing(2, 1, "gamma")
+    assert timing("w.yaml", {"train.computation_time.shape": "16"}) == Timing(8, 2, "gamma")
+    assert timing("w.yaml", {"train.computation_time": 0.1}) == Timing(0.1, 0, "normal")
+    assert timing("w.yaml", {"train.computation_time.type": "exponential"}) == Timing(0.5, 0, "exponential")
+    assert timing("plain.yaml", {"train.computation_time.stdev": 1}) == Timing(3, 1, "normal")
+    assert timing("plain.yaml", {"train.computation_time.mean": 1}) == Timing(1, 0.5, "normal")
+    assert timing("plain.yaml", {"train.computation_time": {"type": "poisson", "lam": 2}}) == Timing(2, 0, "poisson")
 
 
 @pytest.mark.parametrize(
