@@ -1,5 +1,6 @@
 """What the tool itself costs: for each step, at start-up, and as datasets grow."""
 
+import compileall
 import json
 import statistics
 import subprocess
@@ -9,6 +10,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+import dlio
 
 BIN = Path(sys.executable).parent
 STEP_SECONDS = 375e-6
@@ -40,6 +43,7 @@ def test_short_steps(benchmark, note, ranks, compute):
 @pytest.mark.parametrize("name", ["tfrecord", "hdf5"])
 def test_start_up(benchmark, note, name):
     run("workflow.generate_data=true", f"dataset.format={name}")
+    compileall.compile_dir(Path(dlio.__file__).parent, quiet=1)  # as an installation does, and NumPy's did
     peer_seconds = []
 
     def peer():

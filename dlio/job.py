@@ -4,21 +4,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dlio._native.columns import Ints
-from dlio.checkpoint import Checkpointer, check_place, check_room
 from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
 from dlio.compute import make_step
-from dlio.compute.choosing import resolve_step
-from dlio.compute.real import Model
 from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.generation import generated, writer_for
 from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
 from dlio.dataset.resolving import check_comparable, resolve_recipe
 from dlio.errors import DlioError, UsageError
 from dlio.formats.recipe import Recipe
-from dlio.frameworks.feed import FrameworkFeed
 from dlio.frameworks.keys import check_keys, check_packages, key_warnings
 from dlio.metrics.mlperf import size_rule, too_small
 from dlio.metrics.output import logging_to_file, write_result
@@ -38,6 +35,12 @@ from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.network import is_real
 from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.schema import completed
+
+# These, like a format, are imported only by a run that uses them, since start-up is timed too.
+if TYPE_CHECKING:
+    from dlio.checkpoint.checkpointer import Checkpointer
+    from dlio.compute.real import Model
+    from dlio.frameworks.feed import FrameworkFeed
 
 
 class Job:
@@ -63,6 +66,8 @@ class Job:
                 self._facts.warnings += warnings
             self._facts.warnings += idle_without_training(workload)
             if runs_alone(workload):
+                from dlio.checkpoint.planning import check_place, check_room
+
                 check_place(workload, cluster)
                 self._facts.warnings += check_room(workload, cluster, 0)
                 cluster.sync()
@@ -72,6 +77,8 @@ class Job:
         check_means(workload, cluster.hosts)
         where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
         if workflow.checkpoint:
+            from dlio.checkpoint.planning import check_place
+
             check_place(workload, cluster)
         if workflow.profiling:
             check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
@@ -100,8 +107,11 @@ class Job:
                 "reader.drop_last leaves nothing: a rank has less than one step's samples. "
                 "Use a smaller reader.batch_size or more samples, or set reader.drop_last=false."
             )
-        checkpoints = workload.workflow.checkpoint and workload.dataset.split == "train"
-        return check_room(workload, self._cluster, steps) if checkpoints else []
+        if not workload.workflow.checkpoint or workload.dataset.split != "train":
+            return []
+        from dlio.checkpoint.planning import check_room
+
+        return check_room(workload, self._cluster, steps)
 
     def _note(self, dataset: Dataset, facts: Facts) -> None:
         index, workload = dataset.index, dataset.workload
@@ -115,9 +125,11 @@ class Job:
         facts.warnings += dataset.warnings + self._check_steps(workload, sizes)
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
-    def _feed(self, dataset: Dataset, facts: Facts, stack: ExitStack) -> Feed | FrameworkFeed:
+    def _feed(self, dataset: Dataset, facts: Facts, stack: ExitStack) -> "Feed | FrameworkFeed":
         reader = self._workload.reader
         if reader.use_framework_loader:
+            from dlio.frameworks.feed import FrameworkFeed
+
             facts.warnings += key_warnings(dataset.workload)
             return FrameworkFeed(dataset, self._cluster)
         feed = stack.enter_context(closing(Feed(dataset, self._cluster)))
@@ -136,10 +148,13 @@ class Job:
         self._note(dataset, facts)
         feed = self._feed(dataset, facts, stack)
         facts.random_seed = feed.random_seed
-        step = make_step(dataset.workload, self._cluster.rank, self._cluster.check, self._model)
-        return Phase(dataset, feed, step, tally.epochs)
+        real = self._model.step_for(dataset.workload) if self._model else None
+        step = real or make_step(dataset.workload, self._cluster.rank, self._cluster.check)
+        return Phase(dataset, feed, step, tally.epochs, real)
 
-    def _checkpointer(self, stack: ExitStack) -> Checkpointer:
+    def _checkpointer(self, stack: ExitStack) -> "Checkpointer":
+        from dlio.checkpoint.checkpointer import Checkpointer
+
         return stack.enter_context(closing(Checkpointer(self._workload, self._cluster, self._tally, self._progress)))
 
     def _train(self, stack: ExitStack) -> None:
@@ -167,7 +182,10 @@ class Job:
             self._model.finish()
 
     def _work(self) -> None:
-        self._workload = self._facts.workload = resolve_step(self._workload)
+        if is_real(self._workload):
+            from dlio.compute.choosing import resolve_step
+
+            self._workload = self._facts.workload = resolve_step(self._workload)
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
         self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
@@ -177,6 +195,8 @@ class Job:
             if workload.output.log_file and cluster.rank == 0:
                 stack.enter_context(logging_to_file(workload))
             if is_real(workload):  # before the dataset, which may take hours, since a GPU may be missing
+                from dlio.compute.real import Model
+
                 self._model = stack.enter_context(closing(Model(workload, cluster)))
                 self._tally.model = self._model.tally
             if workflow.generate_data:

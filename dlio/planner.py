@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlio._native.columns import Ints
-from dlio.checkpoint import plan_checkpoints, ranks_needed
+from dlio.checkpoint.planning import plan_checkpoints, ranks_needed
 from dlio.cluster import Cluster
 from dlio.compute.choosing import resolve_step
 from dlio.dataset.discovery import discover

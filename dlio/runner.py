@@ -3,17 +3,13 @@
 from contextlib import ExitStack, closing
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from dlio.checkpoint import Checkpointer, due_steps
+from dlio.checkpoint.schedule import due_steps
 from dlio.cluster import Cluster
 from dlio.compute import Step
-from dlio.compute.real import RealStep
-from dlio.compute.staging import StagedEpoch
 from dlio.dataset.discovery import Dataset
 from dlio.errors import KnockOnError
-from dlio.frameworks.epoch import FrameworkEpoch
-from dlio.frameworks.feed import FrameworkFeed
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.tally import EpochTally, cpu_seconds, device_bytes_read
 from dlio.metrics.trace import Trace
@@ -23,36 +19,45 @@ from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.phases import evaluated_epochs
 
+if TYPE_CHECKING:
+    from dlio.checkpoint.checkpointer import Checkpointer
+    from dlio.compute.real import RealStep
+    from dlio.compute.staging import StagedEpoch
+    from dlio.frameworks.epoch import FrameworkEpoch
+    from dlio.frameworks.feed import FrameworkFeed
+
 _STRETCH_SECONDS = 0.1
 
-AnyEpoch = Epoch | FrameworkEpoch | StagedEpoch
+AnyEpoch: TypeAlias = "Epoch | FrameworkEpoch | StagedEpoch"
 
 
 class Phase(NamedTuple):
     """Training or evaluation: where its batches come from, its step, and its epochs so far."""
 
     dataset: Dataset
-    feed: Feed | FrameworkFeed
+    feed: "Feed | FrameworkFeed"
     step: Step
     tallies: list[EpochTally]
+    real: "RealStep | None" = None  # the step again, if it is one
 
 
 class Runner:
     """Trains on one rank, and counts into the phases' tallies, which a failure leaves as they stood."""
 
     def __init__(
-        self, cluster: Cluster, progress: Progress, trace: Trace | None, checkpointer: Checkpointer | None
+        self, cluster: Cluster, progress: Progress, trace: Trace | None, checkpointer: "Checkpointer | None"
     ) -> None:
         self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
 
-    def _steps(self, workload: Workload, step: Step, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
+    def _steps(self, phase: Phase, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
+        workload, step = phase.dataset.workload, phase.step
         cluster, trace, accelerators = self._cluster, self._trace, workload.train.accelerators_per_rank
         trains, metric = workload.dataset.split == "train", workload.metric
         sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
         tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
         traced = trace.step if trace else None
-        reduces = isinstance(step, RealStep) and step.reduces
+        reduces = bool(phase.real and phase.real.reduces)
         stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
         checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
         due = next(checkpoints, None)
@@ -80,7 +85,7 @@ class Runner:
         cpu, device = cpu_seconds(), device_bytes_read()
         try:
             with self._cluster.watchdog.watching(epoch.probe):
-                self._steps(phase.dataset.workload, phase.step, number, epoch, tally)
+                self._steps(phase, number, epoch, tally)
         except BaseException as error:
             own = epoch.failure  # other ranks may have failed because of it, and told this one first
             self._cluster.fail(error)  # before closing, which may wait for ranks that do not know yet
@@ -98,7 +103,7 @@ class Runner:
         number = len(phase.tallies)
         with ExitStack() as stack:
             read = stack.enter_context(closing(phase.feed.epoch(number)))
-            epoch = stack.enter_context(closing(phase.step.staged(read))) if isinstance(phase.step, RealStep) else read
+            epoch = stack.enter_context(closing(phase.real.staged(read))) if phase.real else read
             tally = self._measure(phase, number, epoch)
         phase.dataset.index.end_epoch(self._cluster)
         title = _title(phase.dataset.workload, number)

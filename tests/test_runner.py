@@ -44,7 +44,7 @@ def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
     monkeypatch.setattr(runner.Epoch, "take", slow_take)
     monkeypatch.setattr("dlio.pipeline.epoch._CUT_AT_ONCE", 1)
     monkeypatch.setattr("dlio.job.make_step", lambda *_: lambda batches: passing(3))
-    monkeypatch.setattr(runner.Checkpointer, "write", lambda *_: passing(100))
+    monkeypatch.setattr("dlio.checkpoint.checkpointer.Checkpointer.write", lambda *_: passing(100))
     generate("npz", 1, 5)
     train = run(workflow={"checkpoint": True}, checkpoint={"steps_between_checkpoints": 2})["train"]
     assert [train[key] for key in ("au_percent", "seconds", "compute_seconds", "stall_seconds")] == [75, 69, 15, 54]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dlio.checkpoint import ranks_needed, ranks_that_fit
+from dlio.checkpoint.planning import ranks_needed, ranks_that_fit
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns

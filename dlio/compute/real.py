@@ -38,6 +38,9 @@ class Model:
         with explained(self.setup, "making a batch for"):
             return self.backend.stage(random.integers(0, 256, (samples, self.sample_bytes), np.uint8))
 
+    def step_for(self, workload: Workload) -> "RealStep":
+        return RealStep(self, workload)
+
     def finish(self) -> None:
         if self.setup.trains and isinstance(self.backend, Trainer):
             self.tally.weights_crc = fingerprint(self.backend.weights())
