@@ -32,6 +32,7 @@ from dlio.units import format_bytes
 from dlio.workload import Workload
 from dlio.workload.effects import idle_without_training
 from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.network import is_real
 from dlio.workload.keys.storage import on_s3
 from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
 from dlio.workload.schema import completed
@@ -126,7 +127,8 @@ def _memory(survey: _Survey, ranks: int, hosts: Hosts) -> Document:
 
 def _phase(survey: _Survey, epochs: int) -> tuple[Document, Document]:
     """Return the figures of the steps, and those of the reading."""
-    reader, step_seconds, steps = survey.workload.reader, survey.workload.train.computation_time, survey.steps
+    reader, steps = survey.workload.reader, survey.steps
+    step_seconds = None if is_real(survey.workload) else survey.workload.train.computation_time
     samples, each_epoch = survey.dataset["samples"], int(survey.sizes.sum())
     read = (
         (reader.data_loader != "synthetic") * round(survey.dataset["bytes"] * survey.read_share) * each_epoch // samples
@@ -137,7 +139,7 @@ def _phase(survey: _Survey, epochs: int) -> tuple[Document, Document]:
         "steps": epochs * steps,
         "samples": epochs * each_epoch,
         "samples_dropped": epochs * (samples - each_epoch),
-        "compute_seconds": epochs * steps * step_seconds,
+        "compute_seconds": None if step_seconds is None else epochs * steps * step_seconds,
     }, {
         "bytes_read": (min(epochs, 1) if reader.read_type == "memory" else epochs) * read,
         "bytes_per_second_needed": read / steps / step_seconds if read and step_seconds else None,

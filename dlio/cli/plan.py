@@ -115,7 +115,11 @@ def _dataset_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
             "Steps",
             f"{plural(train['epochs'], 'epoch')} of {plural(train['steps_per_epoch'], 'step')} of "
             f"{plural(reader['batch_size'], 'sample')} on {plural(planned['accelerators'], 'accelerator')}; "
-            f"{format_seconds(train['compute_seconds'])} of compute",
+            + (
+                "a real step"
+                if train["compute_seconds"] is None
+                else f"{format_seconds(train['compute_seconds'])} of compute"
+            ),
         ),
         (
             "Read",

@@ -223,7 +223,8 @@ def test_a_missing_framework_gives_its_install_command(tmp_path):
     Path("torch.py").write_text("raise ImportError('not here')")
     words = ("run", "train.compute=model", "model.name=sensor_net")
     assert "pip install 'dlio[torch]'" in error_of(*words, status=2, env={"PYTHONPATH": str(tmp_path)})
-    assert answer("plan", *words[1:], env={"PYTHONPATH": str(tmp_path)})["workload"]["framework"] == "pytorch"
+    planned = answer("plan", *words[1:], "train.computation_time=1", env={"PYTHONPATH": str(tmp_path)})
+    assert (planned["workload"]["framework"], planned["train"]["compute_seconds"]) == ("pytorch", None)
 
 
 def test_keys_with_no_effect_are_named():
