@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dlio.checkpoint import ranks_needed, ranks_that_fit
+from dlio.checkpoint.planning import ranks_needed, ranks_that_fit
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
@@ -115,7 +115,11 @@ def _dataset_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
             "Steps",
             f"{plural(train['epochs'], 'epoch')} of {plural(train['steps_per_epoch'], 'step')} of "
             f"{plural(reader['batch_size'], 'sample')} on {plural(planned['accelerators'], 'accelerator')}; "
-            f"{format_seconds(train['compute_seconds'])} of compute",
+            + (
+                "a real step"
+                if train["compute_seconds"] is None
+                else f"{format_seconds(train['compute_seconds'])} of compute"
+            ),
         ),
         (
             "Read",
