@@ -68,7 +68,7 @@ def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool
             raise UsageError(f"unknown command {words[0]}. {hint}")
         sys.stdout.flush()
     except (OSError, MemoryError) as error:  # such as a standard output that is full or closed
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), terminal.out.fileno())
         raise DlioError(f"{str(error) or 'out of memory'}.") from None
 
 
@@ -88,14 +88,17 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     early: list[int] = []  # a rank that left while the others start MPI would leave them waiting
     for number in _SIGNALS:
         signal.signal(number, lambda number, _frame: early.append(number))
-    from dlio.cli.terminal import Terminal
+    from dlio.cli.terminal import Terminal, reserve_stdout
     from dlio.cluster import Cluster, connect, launched_rank
     from dlio.metrics.progress import log
 
-    terminal = Terminal(Cluster(), as_json="--json" in words)
+    # A user's model, a plug-in or a library may print. A caller that gives `arguments` keeps its own streams.
+    as_json = "--json" in words
+    out = reserve_stdout() if as_json and arguments is None else sys.stdout
+    terminal = Terminal(Cluster(), as_json=as_json, out=out)
     terminal.speaks = launched_rank() == 0
     try:
-        terminal = Terminal(connect(), as_json="--json" in words)
+        terminal = Terminal(connect(), as_json=as_json, out=out)
         _catch_signals(terminal.cluster)
         with terminal.cluster.together():
             if early:

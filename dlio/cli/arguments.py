@@ -42,7 +42,8 @@ class Parser(argparse.ArgumentParser):
             )
             self.epilog = "keys, with their defaults:\n" + "\n".join(entries).replace("`", "")
         if self._terminal.speaks:
-            super().print_help(file)
+            super().print_help(file or self._terminal.out)
+            self._terminal.out.flush()
 
     def add_workload(self) -> None:
         self.add_argument("words", nargs="*", metavar="[WORKLOAD] KEY=VALUE", help="a preset or a YAML file; overrides")

@@ -2,12 +2,13 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from dlio.cluster import Cluster
 from dlio.metrics.progress import Progress, log
@@ -30,8 +31,18 @@ class _Lines(logging.Handler):
         sys.stderr.flush()
 
 
+def reserve_stdout() -> TextIO:
+    """Return standard output, and from now on send what else the process prints there to standard error."""
+    with suppress(OSError, AttributeError):  # one of the two is closed
+        out = open(os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding)  # noqa: SIM115
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        return out
+    return sys.stdout
+
+
 class Terminal(Progress):
-    def __init__(self, cluster: Cluster, *, as_json: bool) -> None:
+    def __init__(self, cluster: Cluster, *, as_json: bool, out: TextIO | None = None) -> None:
+        self.out = out or sys.stdout
         self.cluster, self.speaks, self._answered = cluster, cluster.rank == 0, False
         self._as_json, self._lines, self._warned = as_json, _Lines(cluster), set[str]()
         log.handlers[:] = [self._lines]
@@ -50,7 +61,7 @@ class Terminal(Progress):
             self.warn(document.get("warnings", ()))
             self._answered = True
             if text := json.dumps(document, indent=2) if self._as_json else describe(document):
-                print(text, flush=True)
+                print(text, file=self.out, flush=True)
 
     def explain(self, error: BaseException) -> None:
         """Print why a command ended early."""
@@ -59,7 +70,7 @@ class Terminal(Progress):
         message = _SECRET_IN_A_WORD.sub(r"\1***", str(error))
         print("dlio: interrupted" if interrupted else f"dlio: error: {message}", file=sys.stderr, flush=True)
         if self._as_json and not self._answered:
-            print(json.dumps({"schema": 1, "status": status, "error": message or status}), flush=True)
+            print(json.dumps({"schema": 1, "status": status, "error": message or status}), file=self.out, flush=True)
 
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
