@@ -1,7 +1,8 @@
 """What a framework or a runtime provides, to put a real network in the loop."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
 from dlio.cluster import Cluster
-from dlio.errors import DlioError, gist
+from dlio.errors import DlioError, UsageError, gist
 from dlio.models.sources import Source
 from dlio.workload.keys.network import Network
 
@@ -19,6 +20,12 @@ Floats: TypeAlias = NDArray[np.float32]
 
 MIDDLE_BYTE = 128  # a byte b becomes the input (b - 128) / 128
 _NO_MEMORY = ("out of memory", "allocate memory", "failed to allocate", "bad_alloc", "bad allocation", "oom when")
+# TensorFlow puts a traceback before the cause, and Keras a layer's arguments after it.
+_TRACEBACK = re.compile(r"\A.*File \"[^\n]*, line \d+.*?\n\s*(?=\w+(?:Error|Exception): )", re.DOTALL)
+_AFTERWORD = re.compile(r"\s*(?:Arguments received by |\[\[\{\{node ).*", re.DOTALL)
+_NO_KERNEL = re.compile(  # TensorFlow's words in a graph and outside one, and PyTorch's
+    r"registered to support Op '(\w+)'|All kernels registered for op (\w+)|\"(\w+)\" not implemented for '"
+)
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,17 @@ def padded(data: Bytes, batch: int | None) -> Bytes:
     return np.resize(data, (batch, data.shape[1])) if batch and len(data) < batch else data
 
 
+def probe(setup: Setup, input_shape: tuple[int, ...], fixed_batch: int | None) -> Floats:
+    """Return a batch with which to find out what a user's network gives."""
+    shape = (fixed_batch or setup.batch_size, *input_shape)
+    return as_inputs(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+
+
+def head(floats: Sequence[Any]) -> Any:
+    """Return the output that the loss is taken of. A network may put a loss of its own, a scalar, before it."""
+    return next((output for output in floats if len(output.shape)), floats[0] if floats else None)
+
+
 @contextmanager
 def explained(setup: Setup, doing: str) -> Iterator[None]:
     """Turn whatever a framework raises into one message."""
@@ -122,4 +140,13 @@ def explanation(setup: Setup, doing: str, error: Exception) -> DlioError:
             f"out of memory while {what}, with batches of {setup.batch_size}. "
             "Lower reader.batch_size, or use a smaller model or precision."
         )
-    return DlioError(f"{what} failed: {gist(error)}.")
+    if (missing := _NO_KERNEL.search(str(error))) and setup.keys.precision != "float32":
+        return UsageError(
+            f"{setup.framework} has no {missing[missing.lastindex or 0]} in {setup.keys.precision} on {setup.device}, "
+            f"which {setup.source.name} needs. Choose another model.precision or framework."
+        )
+    if "more than 1 value per channel" in str(error):
+        remedy = "Raise reader.batch_size" if setup.batch_size == 1 else "Set reader.drop_last=true"
+        return DlioError(f"{what} failed: its batch norm cannot train on a batch of one sample. {remedy}.")
+    cause = _AFTERWORD.sub("", _TRACEBACK.sub("", str(error)))
+    return DlioError(f"{what} failed: {gist(Exception(cause) if cause else error)}.")

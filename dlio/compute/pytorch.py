@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import fields, is_dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
-from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, padded
+from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, head, padded, probe
 from dlio.compute.rendezvous import listening, on_one_host
-from dlio.compute.targets import Task
+from dlio.compute.targets import LEAST_PROBABILITY, Task
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models.own import for_torch
@@ -46,8 +47,14 @@ def cuda_device(name: str) -> Any:
 def _tensors(output: Any) -> list[Any]:
     if isinstance(output, torch.Tensor):
         return [output]
+    if is_dataclass(output):
+        output = [getattr(output, field.name) for field in fields(output)]
     parts = output.values() if hasattr(output, "values") else output if isinstance(output, list | tuple) else ()
     return [tensor for part in parts for tensor in _tensors(part)]
+
+
+def _head(output: Any) -> Any:
+    return head([tensor for tensor in _tensors(output) if tensor.is_floating_point()])
 
 
 class PyTorch(Trainer):
@@ -84,7 +91,7 @@ class PyTorch(Trainer):
 
     def _load(self) -> None:
         setup, self._precision = self._setup, getattr(torch, self._setup.keys.precision)
-        loaded = for_torch(setup.source, setup.seed, setup.keys.input_shape)
+        loaded = for_torch(setup.source, setup.seed, setup.keys.input_shape, self._device)
         self._graph, self.fixed_batch, self.input_shape = loaded.graph, loaded.fixed_batch, loaded.input_shape
         # Training keeps float32 weights and casts as it goes. Inference casts the weights once.
         self._input_type = torch.float32 if setup.trains else self._precision
@@ -102,12 +109,8 @@ class PyTorch(Trainer):
         keys, device, weights = self._setup.keys, self._device, self._weights
         if not weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
-        shape = (
-            self._graph.output_shape
-            if self._graph
-            else self.outputs(np.zeros((1, *self.input_shape), "f4"))[0].shape[1:]
-        )
-        self._task = Task.of(self._graph, shape, classes_last=False)
+        self._seed_dropout()
+        self._task = Task.of(self._graph, self._graph.output_shape, classes_last=False) if self._graph else self._seen()
         if keys.optimizer == "adam":
             self._optimizer = torch.optim.Adam(weights, keys.learning_rate)
         else:
@@ -116,6 +119,22 @@ class PyTorch(Trainer):
         if keys.precision != "float32":
             self._autocast = torch.autocast(device.type, self._precision)
         self._replica = self._network if self._setup.cluster.size == 1 else self._distributed()
+
+    def _seed_dropout(self) -> None:
+        """Each rank draws masks of its own, and a user's program gets its generators back."""
+        gpus = [self._device.index] if self._copies else []
+        self._undo.enter_context(torch.random.fork_rng(devices=gpus))
+        seed = int(np.random.default_rng((self._setup.seed, self._setup.cluster.rank)).integers(2**63))
+        (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(seed)
+
+    def _probe(self) -> Any:
+        return torch.from_numpy(probe(self._setup, self.input_shape, self.fixed_batch)).to(self._device)
+
+    def _seen(self) -> Task:
+        with torch.no_grad():
+            output = _head(self._network(self._probe()))
+        output = None if output is None else output.float().cpu().numpy()
+        return Task.seen(self._setup.source.name, output, self._setup.batch_size, classes_last=False)
 
     def _distributed(self) -> Any:
         cluster, distributed = self._setup.cluster, torch.distributed
@@ -140,7 +159,7 @@ class PyTorch(Trainer):
     def _has_idle_weights(self) -> bool:
         """A user's network may have outputs that the loss leaves out, such as an auxiliary head."""
         self._mode(training=True)
-        output = _tensors(self._network(torch.zeros((2, *self.input_shape), device=self._device)))[0]
+        output = _head(self._network(self._probe()))
         return any(gradient is None for gradient in torch.autograd.grad(output.sum(), self._weights, allow_unused=True))
 
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
@@ -181,7 +200,11 @@ class PyTorch(Trainer):
 
     def _loss(self, output: Any, targets: Any) -> Any:
         assert self._task
-        functional, output = torch.nn.functional, _tensors(output)[0].float()
+        functional, output = torch.nn.functional, _head(output).float()
+        if len(targets) == 1 and output.shape[:1] != (1,):  # it was squeezed
+            output = output[None]
+        if self._task.probabilities:
+            return functional.nll_loss((output + LEAST_PROBABILITY).log(), targets)
         if self._task.loss == "classes":
             return functional.cross_entropy(output, targets)
         if self._task.loss == "regression":

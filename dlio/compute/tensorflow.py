@@ -2,18 +2,18 @@
 
 import math
 import os
+import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
-from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, padded
+from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, head, padded, probe
 from dlio.compute.rendezvous import listening
-from dlio.compute.targets import Task
+from dlio.compute.targets import LEAST_PROBABILITY, Task
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models import in_keras
@@ -22,6 +22,8 @@ from dlio.units import plural
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 tf = need("tensorflow", "framework=tensorflow")
+
+_BFLOAT16_FROM = (8, 0)  # a compute capability
 
 
 def _too_late(what: str) -> UsageError:
@@ -48,7 +50,13 @@ def _take_device(setup: Setup) -> tuple[str, str | None]:
         tf.config.set_visible_devices(own, "GPU")  # or it would take the memory of all
     except RuntimeError:
         raise _too_late("choose its GPU") from None
-    return ("/GPU:0", tf.config.experimental.get_device_details(own[0]).get("device_name")) if own else ("/CPU:0", None)
+    if not own:
+        return "/CPU:0", None
+    details = tf.config.experimental.get_device_details(own[0])
+    # Older GPUs would compute in float32, and cast around each operation.
+    if setup.keys.precision == "bfloat16" and details.get("compute_capability", _BFLOAT16_FROM) < _BFLOAT16_FROM:
+        raise UsageError(f"{details.get('device_name', setup.device)} has no bfloat16. Set model.precision=float16.")
+    return "/GPU:0", details.get("device_name")
 
 
 def _strategy(setup: Setup) -> Any:
@@ -65,12 +73,28 @@ def _strategy(setup: Setup) -> Any:
         return tf.distribute.MultiWorkerMirroredStrategy(resolver)
     except RuntimeError:
         raise _too_late("join other ranks") from None
+    finally:
+        # TensorFlow takes SIGTERM as the notice of a preemption, and goes on. Only the main thread can undo that.
+        with suppress(ValueError, TypeError):
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
 
 def _traced(function: Callable[..., Any], *signature: Any) -> Callable[..., Any]:
     """Trace a function at its first call, for batches of any size. Later calls skip tf.function's dispatch."""
     graph = cache(lambda: tf.function(function).get_concrete_function(*signature))
     return lambda *tensors: graph()(*tensors)
+
+
+def _tensors(output: Any) -> list[Any]:
+    """Unlike tf.nest, this keeps the order of a dict."""
+    if tf.is_tensor(output):
+        return [output]
+    parts = output.values() if hasattr(output, "values") else output if isinstance(output, list | tuple) else ()
+    return [tensor for part in parts for tensor in _tensors(part)]
+
+
+def _head(output: Any) -> Any:
+    return head([tensor for tensor in _tensors(output) if tensor.dtype.is_floating])
 
 
 class TensorFlow(Trainer):
@@ -111,8 +135,8 @@ class TensorFlow(Trainer):
             loaded.check_stored(setup.source, precision)
             self._input_type, self._weights = loaded.dtype, self._network.variables
         else:
-            if not self._network.built:
-                self._network(np.zeros((1, *self.input_shape), np.float32))
+            if "float" not in loaded.dtype:  # Keras would cast the input, and leave almost nothing of it
+                loaded.check_floats(setup.source)
             if (
                 own := {layer.compute_dtype for layer in self._network.layers if layer.weights}
             ) and precision not in own:
@@ -124,8 +148,13 @@ class TensorFlow(Trainer):
         keys, optimizers = self._setup.keys, tf.keras.optimizers
         if not self._weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
-        output = tf.nest.flatten(self._network(tf.keras.Input(self.input_shape)))[0]
-        self._task = Task.of(self._graph, tuple(output.shape[1:]), classes_last=True)
+        if self._graph:
+            self._task = Task.of(self._graph, tuple(self._network.outputs[0].shape[1:]), classes_last=True)
+        else:
+            inputs = probe(self._setup, self.input_shape, self.fixed_batch)
+            output = _head(self._network(inputs, training=False))
+            output = None if output is None else tf.cast(output, tf.float32).numpy()
+            self._task = Task.seen(self._setup.source.name, output, len(inputs), classes_last=True)
         rate = keys.learning_rate
         self._optimizer = optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=0.9)
         if keys.precision == "float16":
@@ -137,7 +166,9 @@ class TensorFlow(Trainer):
 
     def _loss(self, output: Any, targets: Any) -> Any:
         assert self._task
-        output = tf.cast(tf.nest.flatten(output)[0], tf.float32)
+        output = tf.cast(_head(output), tf.float32)
+        if self._task.probabilities:
+            output = tf.math.log(output + LEAST_PROBABILITY)
         if self._task.loss == "classes":
             return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, output))
         if self._task.loss == "regression":
@@ -149,10 +180,21 @@ class TensorFlow(Trainer):
     def _replica_step(self, inputs: Any, targets: Any, weight: Any) -> Any:
         with tf.GradientTape() as tape:
             loss = self._loss(self._network(inputs, training=True), targets)
+            for penalty in self._network.losses:  # its regularisers, as in keras.Model.fit
+                loss += tf.cast(tf.reduce_sum(penalty), tf.float32)
             scaled = self._optimizer.scale_loss(loss * weight / self._setup.cluster.size)  # the ranks' are summed
-        gradients = tape.gradient(scaled, self._weights, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        self._optimizer.apply_gradients(zip(gradients, self._weights, strict=True))
+        pairs = zip(tape.gradient(scaled, self._weights), self._weights, strict=True)
+        gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)  # not of other outputs
+        if self._setup.keys.precision == "float16" and self._setup.cluster.size > 1:
+            gradients = self._overflowing_together(gradients)
+        self._optimizer.apply_gradients(zip(gradients, weights, strict=True))
         return loss
+
+    def _overflowing_together(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Keras skips the reduction on a rank whose own gradients overflow, and the others would wait for ever."""
+        own = tf.where(self._optimizer.check_finite(gradients), 0.0, math.nan)
+        anyones = tf.distribute.get_replica_context().all_reduce("SUM", own)
+        return (*gradients[:-1], tf.convert_to_tensor(gradients[-1]) + anyones)
 
     def _distributed_step(self, *arguments: Any) -> Any:
         return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, arguments))[0]

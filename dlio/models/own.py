@@ -3,9 +3,15 @@
 import importlib
 import inspect
 import os
+import random
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from dlio.errors import UsageError, gist
 from dlio.extras import need
@@ -23,26 +29,43 @@ class Loaded(NamedTuple):
     fixed_batch: int | None = None
     dtype: str = "float32"  # of the input
 
-    def check_stored(self, source: Source, precision: str) -> None:
-        """Refuse a precision that a stored graph was not made in."""
+    def check_floats(self, source: Source) -> None:
         if self.dtype not in ("float32", "float16", "bfloat16"):
             raise UsageError(
                 f"{source.name} takes {self.dtype}, and dlio gives a model floats. Wrap it in one that casts."
             )
+
+    def check_stored(self, source: Source, precision: str) -> None:
+        """Refuse a precision that a stored graph was not made in."""
+        self.check_floats(source)
         if precision != self.dtype:
             raise UsageError(f"{source.name} is stored in {self.dtype}. Set model.precision={self.dtype}.")
 
 
-def _call(source: Source) -> Any:
+def _function(source: Source) -> Any:
     module, _, name = source.target.partition(":")
-    sys.path.append(os.getcwd())  # as `python -m` would find it
     try:
         function = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise UsageError(f"model.name is {source.name}, which does not load: {gist(error)}.") from error
+        hint = " Leave out the .py." * module.endswith(".py")
+        raise UsageError(f"model.name is {source.name}, which does not load: {gist(error)}.{hint}") from error
+    if not inspect.isclass(function) and (hasattr(function, "forward") or hasattr(function, "layers")):
+        raise UsageError(f"{source.name} is a network. Name a function that returns it.")
+    return function
+
+
+def _call(source: Source, seed: Callable[[], object]) -> Any:
+    sys.path.append(folder := os.getcwd())  # the function may import from there too
+    try:
+        function = _function(source)
+        seed()  # again, since a module may draw numbers at its first import
+        return function()
+    except SystemExit:
+        raise UsageError(
+            f"{source.name} exits as it loads. If it reads the command line, do that under `if __name__ == '__main__'`."
+        ) from None
     finally:
-        sys.path.remove(os.getcwd())
-    return function()
+        sys.path.remove(folder)
 
 
 def sample_shape(source: Source, own: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
@@ -66,8 +89,10 @@ def _batch(shape: Any) -> int | None:
     return shape[0] if shape and isinstance(shape[0], int) else None
 
 
-def _exported(source: Source, stated: tuple[int, ...]) -> Loaded:
+def _exported(source: Source, stated: tuple[int, ...], device: Any) -> Loaded:
     program = need("torch", source.name).export.load(source.target)
+    # Module.to would miss the graph's constants, and the device of the tensors that it makes.
+    program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)
     names = program.graph_signature.user_inputs
     example = one_input(source, [node.meta["val"] for node in program.graph.nodes if node.name in names])
     shape, dtype = tuple(example.shape), str(example.dtype).removeprefix("torch.")
@@ -86,7 +111,23 @@ def _torchscript(source: Source) -> Any:
         ) from None
 
 
-def for_torch(source: Source, seed: int, stated_shape: tuple[int, ...]) -> Loaded:
+def _module(torch: Any, source: Source, seed: int, stated: tuple[int, ...]) -> Loaded:
+    reseed = partial(torch.default_generator.manual_seed, seed)
+    network = _torchscript(source) if source.kind == "torchscript" else _call(source, reseed)
+    if not isinstance(network, torch.nn.Module):
+        raise UsageError(
+            f"{source.name} returned a {type(network).__name__}, and not a torch.nn.Module. "
+            "For a Keras model, set framework=tensorflow."
+        )
+    shape = sample_shape(source, None, stated or tuple(getattr(network, "input_shape", ())))
+    if any(map(torch.nn.parameter.is_lazy, network.state_dict(keep_vars=True).values())):
+        with torch.no_grad():  # a lazy layer makes its weights at its first call
+            network.cpu().eval()(torch.zeros((2, *shape)))
+    return Loaded(network, shape)
+
+
+def for_torch(source: Source, seed: int, stated_shape: tuple[int, ...], device: Any = "cpu") -> Loaded:
+    """An exported program comes back on `device`. The caller moves any other network."""
     torch = need("torch", "framework=pytorch")
     if source.kind == "builtin":
         from dlio.models import in_torch
@@ -94,7 +135,7 @@ def for_torch(source: Source, seed: int, stated_shape: tuple[int, ...]) -> Loade
         graph = zoo.graph_named(source.target)
         return Loaded(in_torch.build(graph, seed), graph.input_shape, graph)
     if source.kind == "exported":
-        return _exported(source, stated_shape)
+        return _exported(source, stated_shape, device)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if source.kind == "torchvision":
@@ -108,13 +149,7 @@ def for_torch(source: Source, seed: int, stated_shape: tuple[int, ...]) -> Loade
             takes = inspect.signature(models.get_model_builder(source.target)).parameters
             options = dict.fromkeys({"weights", "weights_backbone"}.intersection(takes))
             return Loaded(models.get_model(source.target, **options), shape)
-        network = _torchscript(source) if source.kind == "torchscript" else _call(source)
-    if not isinstance(network, torch.nn.Module):
-        raise UsageError(
-            f"{source.name} returned a {type(network).__name__}, and not a torch.nn.Module. "
-            "For a Keras model, set framework=tensorflow."
-        )
-    return Loaded(network, sample_shape(source, None, stated_shape or tuple(getattr(network, "input_shape", ()))))
+        return _module(torch, source, seed, stated_shape)
 
 
 def _saved_model(source: Source, stated: tuple[int, ...]) -> Loaded:
@@ -139,6 +174,19 @@ def _application(keras: Any, source: Source, stated: tuple[int, ...]) -> Any:
     return builders[source.target.lower()](weights=None, input_shape=stated or None, classifier_activation=None)
 
 
+@contextmanager
+def _seeded(keras: Any, seed: int) -> Iterator[Callable[[], object]]:
+    """Keras seeds Python's and NumPy's generators too, which may be a user's program's."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    reseed = partial(keras.utils.set_random_seed, seed % 2**31)
+    reseed()
+    try:
+        yield reseed
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
 def for_tensorflow(source: Source, seed: int, stated_shape: tuple[int, ...]) -> Loaded:
     keras = need("tensorflow", "framework=tensorflow").keras
     if source.kind == "builtin":
@@ -148,17 +196,23 @@ def for_tensorflow(source: Source, seed: int, stated_shape: tuple[int, ...]) -> 
         return Loaded(in_keras.build(graph, seed), in_keras.native_shape(graph), graph)
     if source.kind == "saved_model":
         return _saved_model(source, stated_shape)
-    keras.utils.set_random_seed(seed % 2**31)
+    with _seeded(keras, seed) as reseed:
+        return _keras_model(keras, source, reseed, stated_shape)
+
+
+def _keras_model(keras: Any, source: Source, reseed: Callable[[], object], stated_shape: tuple[int, ...]) -> Loaded:
     if source.kind == "keras_file":
         network = keras.models.load_model(source.target, compile=False)
     else:
-        network = _application(keras, source, stated_shape) if source.kind == "keras" else _call(source)
+        network = _application(keras, source, stated_shape) if source.kind == "keras" else _call(source, reseed)
     if not isinstance(network, keras.Model):
         raise UsageError(
             f"{source.name} returned a {type(network).__name__}, and not a keras.Model. "
             "For a PyTorch module, set framework=pytorch."
         )
     if not (inputs := getattr(network, "inputs", None)):
-        return Loaded(network, sample_shape(source, None, stated_shape))
+        shape = sample_shape(source, None, stated_shape)
+        network(np.zeros((1, *shape), np.float32))  # which makes its weights, under the seed and the precision
+        return Loaded(network, shape)
     only = one_input(source, inputs)
     return Loaded(network, sample_shape(source, only.shape, stated_shape), None, _batch(only.shape), only.dtype)

@@ -1,3 +1,4 @@
+import random
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 import dlio
 from dlio.cluster import Cluster
 from dlio.compute.choosing import device_of
+from dlio.models.own import for_torch
+from dlio.models.sources import source_of
 from dlio.planner import Hosts, plan
 from tests.compute import networks
 from tests.support import answer, error_of, generate, load
@@ -168,6 +171,73 @@ def test_stored_and_named_tensorflow_models():
             step(name, **FIXED_BATCH, **{"model.precision": "bfloat16"})
     keys = {"train.phase": "inference", "model.input_shape": [32, 32, 3]}
     assert step("keras:mobilenet", **FIXED_BATCH, **keys)["model"]["parameters"] == 4_231_976
+
+
+@pytest.mark.parametrize(
+    ("framework", "ending"),
+    [("pytorch", ending) for ending in networks.TORCH_ENDINGS] + [("tensorflow", "dict"), ("tensorflow", "softmax")],
+)
+def test_the_loss_is_of_the_logits_however_a_network_returns_them(framework, ending, monkeypatch):
+    generate(samples=9, files=1)  # so that the last batch has one sample
+    name, losses = OWN + ("torch" if framework == "pytorch" else "keras") + "_two_heads", []
+    for each in ("logits", ending):
+        monkeypatch.setattr(networks, "ENDING", each)
+        model = step(name, framework)["model"]
+        losses.append((model["first_loss"], model["last_loss"]))
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+def test_a_keras_models_regulariser_is_in_the_loss_and_the_callers_generators_are_left_alone():
+    before = random.getstate()
+    model = step(OWN + "keras_regularised", "tensorflow", **FIXED_BATCH, **{"model.learning_rate": 0})["model"]
+    assert 100 * 48 < model["last_loss"] < 100 * 48 + 500
+    assert random.getstate() == before
+
+
+def test_a_function_imports_from_the_current_folder_and_the_seed_decides_its_weights_and_masks():
+    import torch
+
+    Path("trial_layers.py").write_text("from torch.nn import Dropout, Flatten, LazyLinear, Sequential")
+    Path("trial_network.py").write_text(
+        "import torch\nnoise = torch.rand(1)\n"
+        "def make():\n    import trial_layers as nn\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.LazyLinear(5))"
+    )
+    before = torch.get_rng_state()
+    first = step("trial_network:make", **FIXED_BATCH, **{"model.input_shape": [48]})["model"]
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.rand(1)
+    again = step("trial_network:make", **FIXED_BATCH, **{"model.input_shape": [48]})["model"]
+    assert (first["last_loss"], first["parameters"]) == (again["last_loss"], 49 * 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "framework", "keys", "message"),
+    [
+        (OWN + "torch_classifier", None, {}, "batch of one sample. Set reader.drop_last=true"),
+        (OWN + "torch_scalar", None, {}, "no tensor of floats with a row for each sample"),
+        ("sys:exit", None, {}, "exits as it loads"),
+        (OWN + "keras_of_tokens", "tensorflow", {}, "takes int32"),
+        (OWN + "keras_pooling", "tensorflow", {"model.precision": "float16"}, "has no MaxPool3D in float16 on cpu"),
+        (OWN + "keras_of_a_known_batch", "tensorflow", {"model.input_shape": [48]}, "failed: TypeError: [^•]*$"),
+    ],
+)
+def test_a_network_that_cannot_take_the_step_gets_the_cause(name, framework, keys, message):
+    generate(samples=5, files=1)
+    with pytest.raises(dlio.DlioError, match=message):
+        step(name, framework, **keys)
+
+
+def test_an_exported_program_makes_its_tensors_on_the_device():
+    import torch
+
+    class Shifted(torch.nn.Module):
+        def forward(self, inputs):
+            return inputs + torch.arange(3)
+
+    torch.export.save(torch.export.export(Shifted(), (torch.zeros(2, 3),)), "shifted.pt2")
+    network = for_torch(source_of("shifted.pt2"), 0, (), "meta").network
+    assert network(torch.zeros(2, 3, device="meta")).is_meta
 
 
 def test_a_torchvision_model():

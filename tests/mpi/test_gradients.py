@@ -40,6 +40,13 @@ def test_a_rank_that_runs_out_still_reduces_and_waits_are_not_computing():
     assert result["per_rank"][1]["sync_seconds"] >= 0.5
 
 
+def test_tensorflows_ranks_overflow_together_heed_sigterm_and_keep_stdout_for_the_answer():
+    keys = {"model.name": "tests.compute.networks:keras_unruly", "framework": "tensorflow"}
+    keys |= {"model.precision": "float16", "reader.data_loader": "synthetic"}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    assert answer("run", *words(keys), ranks=2, status=130, env=environment)["status"] == "interrupted"
+
+
 def test_a_failure_inside_one_ranks_step_ends_both():
     keys = {"model.name": "tests.compute.networks:torch_failing_on_rank_1", "model.input_shape": 48}
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
