@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.planner import plan
+from dlio.planner import Hosts, plan
 from tests.support import FORMATS, answer, assert_samples, generate, load, run, tree, workload
 
 
@@ -29,7 +29,7 @@ def foreign(name, **keys):
 def test_a_second_run_reads_no_index_and_the_dataset_is_untouched(name):
     foreign(name, record_length_bytes_stdev=50)
     before, expected = tree("data"), load(dataset={"index_cache": False})
-    plan(workload(), 1)
+    plan(workload(), 1, Hosts(1, 2**34))
     assert not cached()
     assert [run()["index"]["bytes_read"] > 0 for _ in range(2)] == [True, False]
     assert_samples(load(), expected)

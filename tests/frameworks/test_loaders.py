@@ -11,7 +11,7 @@ from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
 from dlio.frameworks.feed import FrameworkFeed
 from dlio.pipeline.seat import Seat
-from dlio.planner import plan
+from dlio.planner import Hosts, plan
 from tests.support import answer, flip, generate, load, run, workload
 
 REAL = {"use_framework_loader": True}
@@ -110,7 +110,7 @@ def test_under_mpiexec():
 def test_the_summary_and_the_plan():
     generate("npz")
     assert "by a DataLoader" in summary(run(reader=REAL), None)
-    assert "own pool" in plan(workload(reader=REAL), 1)["warnings"][-1]
+    assert "own pool" in plan(workload(reader=REAL), 1, Hosts(1, 2**34))["warnings"][-1]
 
 
 @pytest.mark.parametrize(

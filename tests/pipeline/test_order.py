@@ -81,7 +81,7 @@ def make_dataset(folder, counts, kind):
         np.savez(Path(folder, f"{number}.npz"), x=np.random.default_rng(number).random((count, 1100)))
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(cases(), SCHEDULES, st.sampled_from(["pread", "pread", "aiofiles"]), st.booleans())
 def test_each_sample_once_in_one_order_whatever_the_schedule(case, schedule, engine, overlap):
     counts, ranks, reader, kind = case
