@@ -55,6 +55,8 @@ def _catch_signals(cluster: "Cluster") -> None:
 
 
 def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:
+    if sys.stdout is None:
+        raise UsageError("standard output is closed. To discard the answer, send it to /dev/null.")
     try:
         if as_dlio_benchmark:
             importlib.import_module("dlio.cli.benchmark").main(words, terminal)

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -90,6 +91,8 @@ def _batch(shape: Any) -> int | None:
 
 
 def _exported(source: Source, stated: tuple[int, ...], device: Any) -> Loaded:
+    if not zipfile.is_zipfile(source.target):  # PyTorch would log a traceback
+        raise UsageError(f"{source.name} is not a whole exported program. Write it again with torch.export.save.")
     program = need("torch", source.name).export.load(source.target)
     # Module.to would miss the graph's constants, and the device of the tensors that it makes.
     program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)

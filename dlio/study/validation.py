@@ -113,7 +113,7 @@ def _open(run: _Run, stack: ExitStack) -> _Run:
     setup = run.setup
     check_devices((setup.device,), setup.framework)
     if setup.keys.precision == "int8" and setup.framework not in RUNTIMES:
-        raise UsageError("int8 is for the inference runtimes.")
+        raise UsageError("int8 is for the inference runtimes. Name a file from `dlio convert` to compare with.")
     run.backend = load_backend(setup)
     stack.callback(run.backend.close)
     if setup.keys.input_shape not in ((), run.backend.input_shape):

@@ -137,6 +137,7 @@ def test_stored_pytorch_models():
     torch.export.save(torch.export.export(network, (torch.zeros(4, 4, 12),)), "fixed.pt2")
     torch.jit.script(network).save("scripted.pt")
     torch.save(network.state_dict(), "weights.pth")
+    Path("cut.pt2").write_bytes(Path("fixed.pt2").read_bytes()[:1000])
     generate()
     exported = step("fixed.pt2")  # whose last batch is short
     assert (exported["model"]["phase"], exported["model"]["input_shape"]) == ("inference", [4, 12])
@@ -146,6 +147,7 @@ def test_stored_pytorch_models():
         ("fixed.pt2", {"reader.batch_size": 5}, "only batches of 4"),
         ("fixed.pt2", {"model.precision": "float16"}, "stored in float32"),
         ("fixed.pt2", {"train.phase": "training"}, "can only infer"),
+        ("cut.pt2", {}, "not a whole exported program"),
         ("scripted.pt", {}, "Set model.input_shape"),
         ("scripted.pt", {"model.input_shape": [7]}, "scripted.pt in pytorch on cpu failed"),
         ("weights.pth", {}, "Weights alone are not a model"),
