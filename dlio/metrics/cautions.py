@@ -65,7 +65,8 @@ def _of_the_steps(workload: Workload, result: dict[str, Any]) -> Iterator[str]:
     if train["samples_dropped"]:
         limited = train["epochs"][0]["steps"] == workload.train.total_training_steps
         cause = "reader.drop_last" if workload.reader.drop_last and not limited else "train.total_training_steps"
-        yield f"{train['samples_dropped']:,} samples were dropped, because of {cause}."
+        count = train["samples_dropped"]
+        yield f"{count:,} {'sample was' if count == 1 else 'samples were'} dropped, because of {cause}."
 
 
 def cautions(workload: Workload, result: dict[str, Any], cachings: Sequence[Caching]) -> Iterator[str]:
