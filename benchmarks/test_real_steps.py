@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import dlio
+from dlio.cluster import Cluster
+from dlio.metrics.progress import SILENT
 from dlio.models import in_keras, in_torch, zoo
-from tests.support import answer
+from dlio.study.calibration import calibrate
 
 ROUNDS = 21
 CASES = {"sensor_net": (16, 20), "resnet18": (2, 2)}  # the batch, and steps a round in training
@@ -80,19 +82,22 @@ def test_step(benchmark, note, monkeypatch, framework, name, phase):
 
 @pytest.mark.parametrize("framework", ["pytorch", "tensorflow"])
 def test_calibration(benchmark, note, framework):
-    words = [f"framework={framework}", "model.name=deep_mnist", "model.threads=1", "reader.batch_size=32"]
-    words += ["dataset.num_files_train=8", "dataset.num_samples_per_file=240", "dataset.record_length_bytes=64KiB"]
-    answer("generate", *words[3:])
-    pairs = []
+    """Many short rounds in one process, since this machine's speed drifts between calibrating and running."""
+    keys = {"framework": framework, "model.name": "deep_mnist", "reader.batch_size": 32}
+    keys["dataset"] = {"num_files_train": 4, "num_samples_per_file": 320, "record_length_bytes": 65536}
+    dlio.generate(workload := dlio.load_workload(None, keys))
+    fed = calibrate(workload, 40, Cluster(), SILENT, synthetic=False)["model"]["latency_seconds"]["mean"]
+    pairs, keys["storage.bandwidth_limit"] = [], 0.7 * 32 * 65536 / fed
 
     def both():
-        name = f"calibrated-{len(pairs)}.yaml"
-        seconds = answer("calibrate", *words, "--output", name)["model"]["latency_seconds"]["mean"]
-        slowed = f"storage.bandwidth_limit={round(0.7 * 32 * 65536 / seconds)}"
-        runs = (*words, "train.compute=model"), (name,)
-        pairs.append([answer("run", *run, slowed)["train"]["au_percent"] for run in runs])
+        emulation = calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=False)["workload"]
+        runs = (dlio.load_workload(None, one) for one in (keys | {"train.compute": "model"}, emulation))
+        pairs.append([dlio.run(run).to_dict()["train"]["au_percent"] for run in runs])
 
-    benchmark.pedantic(both, rounds=3)
-    gap = statistics.median(abs(real - emulated) for real, emulated in pairs)
-    figures = ", ".join(f"{real:.1f} and {emulated:.1f}" for real, emulated in pairs)
-    note(f"{gap:12.1f} points of AU apart; real and emulated: {figures}", gap=gap)
+    benchmark.pedantic(both, rounds=13)
+    real, emulated = map(statistics.median, zip(*pairs, strict=True))
+    low, gap, high = statistics.quantiles(other - one for one, other in pairs)
+    note(
+        f"{real:12.1f}% AU real, {emulated:.1f}% emulated; {gap:+.1f} a round (quartiles {low:+.1f}, {high:+.1f})",
+        gap=gap,
+    )

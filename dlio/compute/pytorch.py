@@ -102,7 +102,7 @@ class PyTorch(Trainer):
             loaded.check_stored(setup.source, setup.keys.precision)
         self._weights = [value for value in self._network.parameters() if value.requires_grad]
         self.parameters = sum(value.numel() for value in self._weights)
-        self._in_training, self._autocast = False, nullcontext()
+        self._in_training, self._autocast, self._inferring = False, nullcontext(), torch.inference_mode()
         self._task: Task | None = None
 
     def _prepare_training(self) -> None:
@@ -189,12 +189,14 @@ class PyTorch(Trainer):
             self._in_training = training
 
     def infer(self, staged: _Staged) -> None:
-        self._mode(training=False)
-        with torch.inference_mode(), self._autocast:
-            self._network(staged.inputs)
-        self._wait()
-
-    def _wait(self) -> None:
+        """A step leaves the caches cold, so each call of Python adds 0.3% to one of a millisecond."""
+        if self._setup.trains:  # an evaluation
+            self._mode(training=False)
+            with self._inferring, self._autocast:
+                self._network(staged.inputs)
+        else:
+            with self._inferring:
+                self._network(staged.inputs)
         if self._copies:
             torch.cuda.current_stream().synchronize()
 

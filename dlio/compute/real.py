@@ -1,7 +1,7 @@
 """A step that runs a real network."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from time import perf_counter
 from typing import Any
@@ -86,16 +86,6 @@ class RealStep:
 
         return StagedEpoch(epoch, stage, ahead=workload.train.overlap)
 
-    def _take(self, batch: Staged, latency: Callable[[float], None]) -> None:
-        if self._runtime:
-            self._runtime.submit(batch.tensors, latency)
-            if batch.last:
-                self._runtime.drain()
-        elif self._trainer:
-            self._tally.note_loss(self._trainer.train(batch.tensors))
-        else:
-            self._model.backend.infer(batch.tensors)
-
     def __call__(self, batches: Sequence[Any]) -> float:
         tally, setup = self._tally, self._model.setup
         try:
@@ -106,7 +96,14 @@ class RealStep:
             (batch,) = batches
             latencies = tally.latencies if batch.samples == self._batch else tally.short_latencies
             start = perf_counter()
-            self._take(batch, latencies.append)
+            if self._runtime:
+                self._runtime.submit(batch.tensors, latencies.append)
+                if batch.last:
+                    self._runtime.drain()
+            elif self._trainer:
+                tally.note_loss(self._trainer.train(batch.tensors))
+            else:
+                self._model.backend.infer(batch.tensors)
             seconds = perf_counter() - start
         except DlioError:
             raise

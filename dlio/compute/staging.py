@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +16,12 @@ _AHEAD = 2  # batches on the device, beside the step's own
 _CHECK_SECONDS = 0.05
 
 
-class Staged(NamedTuple):
-    tensors: Any
-    samples: int
-    last: bool  # of its epoch
+class Staged:
+    __slots__ = ("_table", "last", "samples", "tensors")
 
-    @property
-    def _table(self) -> range:
-        """The native loop counts a batch's samples by the length of this."""
-        return range(self.samples)
+    def __init__(self, tensors: Any, samples: int, last: bool) -> None:
+        self.tensors, self.samples, self.last = tensors, samples, last  # the last of its epoch
+        self._table = range(samples)  # the native loop counts a batch's samples by the length of this
 
 
 def fill(rows: Bytes, batch: Batch | Loaded) -> None:

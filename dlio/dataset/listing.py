@@ -15,7 +15,6 @@ from dlio.dataset.manifest import MANIFEST, MARKER
 from dlio.dataset.trees import Tree
 from dlio.errors import UsageError
 from dlio.formats import NAME_PATTERNS
-from dlio.formats.recognising import format_by_content
 from dlio.units import plural
 from dlio.workload import Workload, entries
 from dlio.workload.entries import instance
@@ -112,6 +111,8 @@ def _family(path: str) -> str:
 
 
 def _content(tree: Tree, path: str, added: Mapping[str, plugins.Format]) -> str | None:
+    from dlio.formats.recognising import format_by_content  # a generated dataset needs none of its parsers
+
     with tree.reading(path) as file:
         return format_by_content(file, added)
 

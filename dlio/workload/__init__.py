@@ -1,6 +1,6 @@
 """The workload: its keys, and how files and overrides become one frozen value."""
 
-from dlio.workload.files import preset_names, preset_summary
+from dlio.workload.finding import preset_names, preset_summary
 from dlio.workload.loading import load_workload
 from dlio.workload.schema import Workload
 

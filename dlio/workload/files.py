@@ -1,7 +1,5 @@
-"""Finds presets and workload files, and reads their YAML."""
+"""Reads the YAML of workload files. Only a run that has one imports this."""
 
-import difflib
-import os
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 import yaml
 
 from dlio.errors import UsageError, failed
+from dlio.workload.finding import find
 
 _LARGEST_FILE_BYTES, _MOST_DEPTH, _MOST_VALUES = 1 << 20, 32, 20_000
 _MOST_FILES = 64
@@ -108,33 +107,3 @@ def parse_brackets(key: str, text: str) -> Any:
         return yaml.load(re.sub(r"([{,]\s*\w+:)", r"\1 ", text).encode(errors="replace"), _Loader)
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"bad value for {key}: its brackets should look like {{name: value, other: 2}}.") from None
-
-
-def _presets() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
-    installed = package / "presets"
-    folder = installed if installed.is_dir() else package.parent / "workloads"  # the latter in a checkout
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def preset_names() -> list[str]:
-    """Return the names of the presets."""
-    return list(_presets())
-
-
-def preset_summary(name: str) -> str:
-    """Return the comment that opens a preset."""
-    return _presets()[name].read_text().splitlines()[0].removeprefix("# ")
-
-
-def find(source: str | os.PathLike[str]) -> Path:
-    """Return the file of a preset's name, or of a path."""
-    presets = _presets()
-    if isinstance(source, str) and source in presets:
-        return presets[source]
-    path = Path(os.path.expanduser(source))
-    if os.path.exists(path):
-        return path
-    nearest = difflib.get_close_matches(path.stem, presets, 1)
-    hint = f"The nearest preset is {nearest[0]}." if nearest else "`dlio workloads` lists the presets."
-    raise UsageError(f"there is no preset or file named {os.fspath(source)}. {hint}")

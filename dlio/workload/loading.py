@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from dlio.errors import UsageError
 from dlio.units import parse_bytes
 from dlio.workload import times
-from dlio.workload.files import find, layers, parse_brackets
+from dlio.workload.finding import find
 from dlio.workload.keys import storage
 from dlio.workload.schema import Workload, declared_keys
 from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS, REFUSED, interpolate, translate
@@ -35,7 +36,7 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
     if not isinstance(overrides, Mapping | None):
         raise UsageError(f"overrides are a mapping from keys to values, not {type(overrides).__name__}.")
     values: dict[str, Any] = {}
-    for path, tree in () if source is None else layers(find(source)):
+    for path, tree in () if source is None else _layers(source):
         layer: dict[str, Any] = {}
         for key, value in _flatten(tree, f" in {path}"):
             if key in layer:
@@ -58,6 +59,12 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
         return storage.rooted(Workload.model_validate(nested))
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], values)) from None
+
+
+def _layers(source: str | os.PathLike[str]) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
+    from dlio.workload.files import layers
+
+    return layers(find(source))
 
 
 def _explain(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
@@ -130,5 +137,7 @@ def value_from_text(key: str, text: str) -> Any:
     if text.lower() == "null":
         return None
     if "{" in text.replace("${", "") and (is_list or key in _SECTIONS):
+        from dlio.workload.files import parse_brackets
+
         return parse_brackets(key, text)
     return text.strip("[]() ").replace(",", " ").split() if is_list else text
