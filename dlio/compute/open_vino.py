@@ -50,7 +50,7 @@ def _ended(request: Any, job: tuple[Callable[[float], None], Any]) -> None:
 
 class OpenVino(Runtime):
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._core, self.version = setup, ov.Core(), ov.__version__.partition("-")[0]
+        self._setup, self._core, self.version = setup, ir.shared_core(), ov.__version__.partition("-")[0]
         self._device = _device(self._core, setup.device)
         self.device_name = self._core.get_property(self._device, "FULL_DEVICE_NAME").strip()
         self._settings = self._configuration()

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from typing import Any
 
 from dlio.errors import DlioError, UsageError, gist
@@ -17,6 +18,16 @@ class TiedBatchError(UsageError):
     """A graph cannot take another size of batch."""
 
 
+@cache
+def shared_core() -> Any:
+    """Return the process's one Core, which is never freed.
+
+    Each one's CPU plug-in puts in a stack for signals, and puts the one before back as it is freed. Two that are freed
+    out of turn leave a stack that is gone, and the next signal, such as a child's end, then crashes the process.
+    """
+    return need("openvino", "OpenVINO").Core()
+
+
 def type_name(element_type: Any) -> str:
     short: str = element_type.get_type_name()
     kind = short.rstrip("0123456789")
@@ -25,11 +36,10 @@ def type_name(element_type: Any) -> str:
 
 def read(source: Source, onnx_model: Any = None) -> Any:
     """Return an openvino.Model from the source's file, or from an onnx.ModelProto that stands for it."""
-    core = need("openvino", source.name).Core()
     if onnx_model is not None:
-        return core.read_model(onnx_model.SerializeToString())
+        return shared_core().read_model(onnx_model.SerializeToString())
     try:
-        return core.read_model(source.target)
+        return shared_core().read_model(source.target)
     except RuntimeError as error:
         weights = f"{os.path.splitext(source.target)[0]}.bin"
         if source.kind == "ir" and not os.path.exists(weights):

@@ -262,3 +262,20 @@ def test_a_gpu_gives_the_cpus_outputs(provider, precision):
     assert answer("validate", "sensor_net", *means)["runs"][1]["device"] == "cuda:0"
     keys = {"model": {"device": "cuda", "provider": provider, "precision": precision, "requests": 2}}
     assert step("sensor_net", "onnxruntime", **SYNTHETIC, **keys)["model"]["device_name"].lower().startswith(provider)
+
+
+def test_a_signal_is_handled_after_openvino_backends_end_out_of_turn():
+    program = """
+import gc, os, signal
+import dlio
+from dlio.cluster import Cluster
+from dlio.compute.choosing import open_backend, setup_of
+keys = {"train.compute": "model", "model.name": "text_cnn", "framework": "openvino"}
+backends = [open_backend(setup_of(dlio.load_workload(None, keys), Cluster())) for _ in range(2)]
+while backends:
+    backends.pop(0).close()
+    gc.collect()
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+os.kill(os.getpid(), signal.SIGUSR1)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "handled\n"

@@ -6,6 +6,7 @@ import numpy as np
 
 from dlio.extras import need  # which turns the runtimes' telemetry off
 from dlio.models import in_keras, in_onnx, in_torch
+from dlio.models.ir import shared_core
 
 SEED = 7
 
@@ -39,7 +40,7 @@ def in_onnx_runtime(graph, inputs, batch=None):
 
 
 def in_openvino(graph, inputs, batch=None):
-    core = need("openvino", "this test").Core()
+    core = shared_core()
     model = core.read_model(in_onnx.build(graph, SEED, batch).SerializeToString())
     return core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})({"input": inputs})["output"]
 

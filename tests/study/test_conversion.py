@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import dlio
-from dlio.extras import need
 from dlio.models import in_onnx
 from dlio.models.graph import Graph, concatenate, sample
+from dlio.models.ir import shared_core
 from tests.compute import graphs, networks
 from tests.support import tree
 
@@ -23,7 +23,7 @@ def paths(found):
 
 
 def in_openvino(path, inputs):
-    compiled = need("openvino", "").Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = shared_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return compiled(inputs)[0]
 
 
