@@ -24,7 +24,7 @@ test-slow: $(VENV)/installed-for-tests
 test-openmpi: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec
 	MPIEXEC=$(OPENMPI)/bin/mpiexec MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
-	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm $(BIN)/pytest -n 2 tests/mpi
+	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=sm $(BIN)/pytest -n 2 tests/mpi
 
 $(OPENMPI)/bin/mpiexec: | $(BIN)/pip
 	$(BIN)/python -m venv $(OPENMPI)

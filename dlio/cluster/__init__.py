@@ -28,6 +28,8 @@ def _start_mpi() -> Any:
             raise _mismatch(MPI, "is that of MPICH or Intel MPI")
     elif "OMPI_COMM_WORLD_SIZE" in os.environ and "--with-pmix" not in MPI.Get_library_version():
         raise _mismatch(MPI, "is Open MPI's")
+    # Our one window is in shared memory. Asked about it, Open MPI's UCX component declines with an "Error" on stderr.
+    os.environ.setdefault("OMPI_MCA_osc", "^ucx")
     MPI.Init_thread(getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
     return MPI
 
