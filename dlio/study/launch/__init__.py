@@ -1,0 +1,1 @@
+"""Where runs happen: under a launcher, in a container, or on other hosts."""
