@@ -1,0 +1,82 @@
+"""One run of any tool, flat, under the names of dlio's own keys and fields."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+Document = dict[str, Any]
+Value = str | int | float | bool | None
+
+THROUGHPUT = "train.samples_per_second"
+
+
+@dataclass
+class Record:
+    path: str  # of its file; for a row of a table, with the line
+    status: str  # `ok`, or what else became of it
+    settings: dict[str, Value]  # runs in which these are equal are repeats
+    figures: dict[str, float] = field(default_factory=dict)  # without those that were not measured
+    labels: dict[str, Value] = field(default_factory=dict)  # what follows from the settings, or changes nothing
+    epochs: list[dict[str, float]] = field(default_factory=list)  # the `train.*` figures of each
+    system: dict[str, Value] = field(default_factory=dict)
+    varied: list[str] = field(default_factory=list)  # the keys that its sweep varied
+    warnings: list[str] = field(default_factory=list)  # about reading it
+    result: Document | None = None  # where dlio ran it
+
+    def __post_init__(self) -> None:
+        batch, count = (number(self.settings.get(key)) for key in ("reader.batch_size", "accelerators"))
+        if batch and count:
+            self.labels.setdefault("effective_batch", batch * count)
+            if rate := self.figures.get(THROUGHPUT):
+                self.figures.setdefault("batch_seconds", batch * count / rate)
+
+    @cached_property
+    def flat(self) -> dict[str, Value]:
+        """All that is known of it, by key."""
+        return self.figures | self.system | self.labels | self.settings | {"path": self.path, "status": self.status}
+
+
+def number(value: Any) -> float | None:
+    """Return `value` if it is a finite number."""
+    return value if type(value) in (int, float) and abs(value) < 1e300 else None
+
+
+def dig(tree: Any, path: str) -> Any:
+    """Return the part of a document at a dotted path, or None. Older results and failed runs lack some."""
+    for name in path.split("."):
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def listed(tree: Any, path: str) -> list[Any]:
+    """Return the list at a dotted path, or an empty one."""
+    return found if isinstance(found := dig(tree, path), list) else []
+
+
+def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items() if isinstance(tree, Mapping) else ():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _plain(value: Any) -> Value:
+    if isinstance(value, list):
+        return ",".join(one if isinstance(one, str) else json.dumps(one, default=str) for one in value) or None
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if isinstance(value, Value) else str(value)
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Value]:
+    """Return the values that are set, by dotted key. A list becomes text."""
+    return {key: plain for key, value in _leaves(tree, prefix) if (plain := _plain(value)) not in (None, "")}
+
+
+def numbers(tree: Any, prefix: str = "") -> dict[str, float]:
+    """Return the finite numbers, by dotted key."""
+    return {key: value for key, value in _leaves(tree, prefix) if number(value) is not None}

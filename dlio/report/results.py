@@ -1,0 +1,117 @@
+"""Records from dlio's `result.json` and `run.json`, and from DLIO's `summary.json`."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from dlio.errors import UsageError
+from dlio.metrics.result import SCHEMA
+from dlio.report.dlbs import our_key, split_parameters
+from dlio.report.record import THROUGHPUT, Document, Record, Value, dig, flatten, listed, numbers
+
+_FIGURES = ("train", "io", "checkpoint", "evaluation", "dataset", "index", "collective", "loader")
+_MODEL_FIGURES = ("latency_seconds", "dli")
+_INCIDENTAL = ("output.", "profiling.logdir", "workflow.debug", "workflow.generate_data", "dataset.keep_files")
+# DLIO's name for a figure, ours, and the size of its unit in ours.
+_METRICS = {
+    "train_throughput_mean_samples_per_second": (THROUGHPUT, 1),
+    "train_au_mean_percentage": ("train.au_percent", 1),
+    "train_io_mean_MB_per_second": ("io.bytes_per_second", 2**20),
+    "eval_throughput_mean_samples_per_second": ("evaluation.samples_per_second", 1),
+    "eval_au_mean_percentage": ("evaluation.au_percent", 1),
+    "save_checkpoint_io_mean_GB_per_second": ("checkpoint.write_bytes_per_second", 2**30),
+    "load_checkpoint_io_mean_GB_per_second": ("checkpoint.read_bytes_per_second", 2**30),
+}
+_OF_EPOCHS = {"train_throughput_samples_per_second": THROUGHPUT, "train_au_percentage": "train.au_percent"}
+
+
+def _split(path: Path, workload: object) -> tuple[dict[str, Value], dict[str, Value]]:
+    """Return settings and labels. A run whose workload is not known is a repeat of no other."""
+    keys = flatten(workload)
+    labels = {key: keys.pop(key) for key in list(keys) if key.startswith(_INCIDENTAL)}
+    return keys or {"path": str(path)}, labels
+
+
+def _system(result: Document) -> dict[str, Value]:
+    """Where hosts differ, a key has the value of each kind."""
+    kinds = []
+    for kind in listed(result, "system"):
+        gpus, links = listed(kind, "gpus"), listed(kind, "network")
+        lists = {
+            "hosts": None,
+            "gpus": {"count": len(gpus) or None}
+            | {name: _distinct(dig(gpu, name) for gpu in gpus) for name in ("name", "driver", "power_limit_watts")},
+            "network": {name: [dig(link, name) for link in links] for name in ("bits_per_second", "mtu")},
+        }
+        kinds.append(flatten(kind | lists, "system."))
+    keys = dict.fromkeys(key for kind in kinds for key in kind)
+    return {key: _distinct(kind.get(key) for kind in kinds) for key in keys}
+
+
+def _distinct(values: Iterable[Value]) -> Value:
+    known = [value for value in dict.fromkeys(values) if value is not None]
+    return " / ".join(map(str, known)) if known[1:] else next(iter(known), None)
+
+
+def from_result(path: Path, result: Document) -> Record:
+    if result["schema"] != SCHEMA:
+        raise UsageError(f"{path} has schema {result['schema']!r}, and this dlio reads {SCHEMA}. Upgrade dlio.")
+    settings, labels = _split(path, result["workload"])
+    first = next(iter(listed(result, "per_rank")), None)
+    counts = {name: result.get(name) for name in ("accelerators", "ranks", "hosts")}
+    settings |= flatten(counts | {"tool": "dlio", "host": dig(first, "host")})
+    device = str(dig(result, "model.device") or settings.get("model.device"))
+    real = settings.get("train.compute") == "model"
+    labels["device_type"] = ("cpu" if device.lower() == "cpu" else "gpu") if real else "emulated"
+    labels |= flatten({name: result.get(name) for name in ("started", "error", "verdict")})
+    figures = numbers({name: result.get(name) for name in _FIGURES})
+    figures |= numbers({name: dig(result, f"model.{name}") for name in _MODEL_FIGURES}, "model.")
+    epochs = [numbers(epoch, "train.") for epoch in listed(result, "train.epochs")]
+    system = _system(result)
+    return Record(str(path), str(result.get("status")), settings, figures, labels, epochs, system, result=result)
+
+
+def from_sweep(folder: Path, run: Document, ran: Record | None, variables: list[str]) -> Record:
+    """`run` is a sweep's `run.json`, and `ran` the result beside it."""
+    settings, labels = split_parameters(flatten(run["parameters"]))
+    labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
+    if "launch.ranks" in settings:
+        settings["ranks"] = labels["launch.ranks"] = settings.pop("launch.ranks")
+    labels |= flatten({"sweep.id": run.get("id"), "sweep.repeat": run.get("repeat"), "error": run.get("message")})
+    ran = ran or Record(str(folder), "", {"tool": "dlio"})
+    varied = [our_key(name) for name in variables]
+    settings, labels = settings | ran.settings, labels | ran.labels
+    return replace(ran, status=str(run.get("status")), settings=settings, labels=labels, varied=varied)
+
+
+def _hydra_workload(folder: Path) -> object:
+    """Hydra leaves DLIO's workload beside the summary. MLPerf Storage has it use the second of these folders."""
+    for name in (".hydra", "dlio_config"):
+        with suppress(OSError, yaml.YAMLError):
+            return dig(yaml.safe_load((folder / name / "config.yaml").read_bytes()), "workload")
+    return None
+
+
+def from_summary(path: Path, summary: Document) -> Record:
+    settings, labels = _split(path, _hydra_workload(path.parent))
+    names = {
+        "accelerators": "num_accelerators",
+        "hosts": "num_hosts",
+        "host": "hostname",
+        "dataset.num_files_train": "num_files_train",
+        "dataset.num_samples_per_file": "num_samples_per_file",
+        "train.epochs": "epochs",
+    }
+    settings |= flatten({ours: summary.get(theirs) for ours, theirs in names.items()} | {"tool": "DLIO"})
+    labels |= flatten({"device_type": "emulated", "started": summary.get("start")})
+    metric = numbers(summary["metric"])
+    figures = {ours: metric[theirs] * unit for theirs, (ours, unit) in _METRICS.items() if theirs in metric}
+    series = [listed(summary, f"metric.{name}") for name in _OF_EPOCHS]
+    epochs = [numbers(dict(zip(_OF_EPOCHS.values(), epoch, strict=True))) for epoch in zip(*series, strict=False)]
+    hosts = {name: summary.get(f"host_{name}") for name in ("cpu_count", "memory_GB", "processor_name")}
+    system = flatten(hosts | {"cpu.model": dig(summary, "host_cpuinfo.model name")}, "system.")
+    status = str(summary.get("status") or ("ok" if figures else "failed"))
+    return Record(str(path), status, settings, figures, labels, epochs, system)
