@@ -23,6 +23,7 @@ from dlio.metrics.progress import Progress, log
 from dlio.metrics.result import Document, Facts, build_bare_document, build_document
 from dlio.metrics.summary import Machine
 from dlio.metrics.tally import RankTally, peak_rss_bytes
+from dlio.metrics.timeline import Sampler
 from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
 from dlio.pipeline.feed import Feed, check_means
@@ -175,7 +176,7 @@ class Job:
             trace = stack.enter_context(closing(Trace(path, cluster.rank)))
         checkpointer = self._checkpointer(stack) if workload.workflow.checkpoint else None
         self._progress.warn(facts.warnings)
-        Runner(cluster, self._progress, trace, checkpointer).run(training, evaluation)
+        Runner(cluster, self._progress, Sampler(self._tally.timeline), trace, checkpointer).run(training, evaluation)
         if checkpointer:
             checkpointer.finish()
         if self._model:

@@ -12,6 +12,7 @@ from dlio.dataset.discovery import Dataset
 from dlio.errors import KnockOnError
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.tally import EpochTally, cpu_seconds, device_bytes_read
+from dlio.metrics.timeline import Sampler
 from dlio.metrics.trace import Trace
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.feed import Feed
@@ -45,9 +46,23 @@ class Runner:
     """Trains on one rank, and counts into the phases' tallies, which a failure leaves as they stood."""
 
     def __init__(
-        self, cluster: Cluster, progress: Progress, trace: Trace | None, checkpointer: "Checkpointer | None"
+        self,
+        cluster: Cluster,
+        progress: Progress,
+        sampler: Sampler,
+        trace: Trace | None,
+        checkpointer: "Checkpointer | None",
     ) -> None:
         self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
+        self._sampler = sampler
+
+    def _span(self, name: str, start: float) -> float:
+        """End a span now, and return that time."""
+        end = perf_counter()
+        self._sampler.span(name, start, end)
+        if self._trace:
+            self._trace.span(name, start, end)
+        return end
 
     def _steps(self, phase: Phase, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
@@ -61,9 +76,12 @@ class Runner:
         stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
         checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
         due = next(checkpoints, None)
-        with self._progress.task(_title(workload, number), epoch.steps, "steps") as show:
+        with self._progress.task(_title(workload, number), epoch.steps, "steps") as show, ExitStack() as stack:
+            begin = stack.enter_context(self._sampler.following(tally, epoch.gauge))
             cluster.sync()
             tally.began = perf_counter()
+            begin()
+            stack.callback(self._span, "epoch" if trains else "evaluation", tally.began)
             epoch.start()
             while count < epoch.steps:
                 cluster.check()
@@ -73,9 +91,7 @@ class Runner:
                     self._checkpointer.write(number, count)
                     cluster.sync()
                     tally.cpu_seconds -= cpu_seconds() - cpu
-                    ended, tally.began, due = tally.began, perf_counter(), next(checkpoints, None)
-                    if trace:
-                        trace.span("checkpoint", ended, tally.began)
+                    tally.began, due = self._span("checkpoint", tally.began), next(checkpoints, None)
                 show(count)
         epoch.take(cluster.check)  # there is no batch left, but there may be an error
 

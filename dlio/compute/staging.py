@@ -53,6 +53,10 @@ class StagedEpoch:
     def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
         return self._epoch.probe()
 
+    def gauge(self) -> tuple[int, int]:
+        bytes_read, ready = self._epoch.gauge()
+        return bytes_read, ready + self._ready.qsize()
+
     def start(self) -> None:
         self._epoch.start()
         if self._thread:

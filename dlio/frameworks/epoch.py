@@ -47,6 +47,10 @@ class FrameworkEpoch:
         if asked_at := self._asked_at:
             yield perf_counter() - asked_at, lambda: "waiting for the framework's loader"
 
+    def gauge(self) -> tuple[int, int]:
+        """The loader shows neither its reads nor its queue."""
+        return 0, 0
+
     def take(self, check: Callable[[], None] = lambda: None) -> Loaded | None:
         check()
         if not self._owed:

@@ -11,6 +11,7 @@ from dlio.metrics.checkpoints import checkpoint_section
 from dlio.metrics.model import model_section
 from dlio.metrics.straggler import find_straggler
 from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
+from dlio.metrics.timeline import timeline_section
 from dlio.metrics.traffic import io_section
 from dlio.metrics.verdict import Means, judge
 from dlio.workload import Workload
@@ -174,6 +175,7 @@ def build_document(
         "index": facts.index,
         "train": train,
         "io": io,
+        "timeline": timeline_section([tally.timeline for tally in tallies], counted=io["bytes_read"] is not None),
         "model": model,
         "evaluation": facts.evaluation and _evaluation(facts.workload, facts.evaluation, evaluations),
         "size_rule": facts.size_rule,

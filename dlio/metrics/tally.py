@@ -10,6 +10,7 @@ from dlio._native.histogram import Histogram
 from dlio._native.steps import Steps
 from dlio.metrics.checkpoints import Checkpointing
 from dlio.metrics.model import ModelTally
+from dlio.metrics.timeline import Timeline
 
 
 @dataclass
@@ -68,6 +69,7 @@ class RankTally:
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
     peak_rss_bytes: int = 0
     model: ModelTally | None = None
+    timeline: Timeline = field(default_factory=Timeline)
 
 
 def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:

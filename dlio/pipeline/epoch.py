@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 
 from dlio._native.columns import LENGTH, table
+from dlio._native.reads import Meter
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
 from dlio.futures import OwnedLoop, settle, settle_from_thread
@@ -39,6 +40,7 @@ class Epoch:
         self.cut: list[Batch] = []  # ready to be taken, the next one last; the runner pops them itself
         self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
+        self._meters: list[Meter] = []
         self._loop = OwnedLoop()
         # The first failure is reported. Jobs that failed after it, or because of it, have nothing to add.
         self._loop.set_exception_handler(lambda _loop, _context: None)
@@ -67,7 +69,7 @@ class Epoch:
     async def _main(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
             engine = open_engine(setting.index.paths, setting.workload, setting.block)
-            self._waiting = engine.waiting
+            self._waiting, self._meters = engine.waiting, engine.meters
             stack.push_async_callback(self._close_engine, engine)
             stages = Stages(setting, engine, self._queue, self._stopped)
             stack.push_async_callback(self._close_stages, stages)
@@ -119,6 +121,13 @@ class Epoch:
 
     def stalls(self) -> Iterator[tuple[float, Callable[[], str]]]:
         return calls_under_way(self._index.paths, self._waiting())
+
+    def gauge(self) -> tuple[int, int]:
+        """Return the bytes read so far, and the batches that are ready to be taken. Any thread may call this."""
+        rows = [len(delivery.samples.table) for delivery in self._queue.items()]
+        rows.append(max(0, len(self._current.samples.table) - self._position))
+        ready = len(self.cut) + sum(-(-count // self._batch) for count in rows)
+        return sum(meter.bytes_read for meter in list(self._meters)), ready
 
     def start(self) -> None:
         self._go.set()

@@ -81,6 +81,10 @@ class BoundedQueue(Generic[T]):
             self._ended, self.failure = True, self.failure or failure
             self._wake_consumer()
 
+    def items(self) -> list[T]:
+        with self._changed:
+            return [item for item, _ in self._items]
+
     def clear(self) -> None:
         with self._changed:
             self._items.clear()
