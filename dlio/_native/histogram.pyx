@@ -42,6 +42,21 @@ cdef class Histogram:
         middle = ((i - (<int64_t>shift << SUB_BITS)) << shift) + ((<int64_t>1 << shift) >> 1)
         return max(self.least_ns, min(middle, self.most_ns)) * 1e-9
 
+    def bins(self):
+        """Return the two edges, in seconds, and the count of each quarter of a power of two that is not empty."""
+        cdef int first, i, shift, width = 1 << (SUB_BITS - 2)
+        cdef int64_t count, low
+        found = []
+        for first in range(0, BUCKETS, width):
+            count = 0
+            for i in range(first, first + width):
+                count += self.buckets[i]
+            if count:
+                shift = max(0, (first >> SUB_BITS) - 1)
+                low = first - (<int64_t>shift << SUB_BITS)
+                found.append([(low << shift) / 1e9, ((low + width) << shift) / 1e9, count])
+        return found
+
     def __reduce__(self):
         used = {i: self.buckets[i] for i in range(BUCKETS) if self.buckets[i]}
         return Histogram, (), (used, self.count, self.total_ns, self.least_ns, self.most_ns)

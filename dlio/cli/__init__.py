@@ -22,6 +22,7 @@ _COMMANDS = {
     "run": "generate a dataset if asked, run the training loop and report",
     "generate": "generate a dataset and keep it",
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
+    "report": "make tables, CSV or a page from results, sweeps and other tools' logs",
     "inspect": "describe a dataset, and write a workload that imitates it",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",

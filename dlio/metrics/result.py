@@ -10,7 +10,7 @@ from dlio.metrics.cautions import cautions
 from dlio.metrics.checkpoints import checkpoint_section
 from dlio.metrics.model import model_section
 from dlio.metrics.straggler import find_straggler
-from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
+from dlio.metrics.tally import EpochTally, RankTally, Sharing, merge, spread
 from dlio.metrics.timeline import timeline_section
 from dlio.metrics.traffic import io_section
 from dlio.metrics.verdict import Means, judge
@@ -137,6 +137,7 @@ def _phase(facts: Facts, tallies: Sequence[RankTally]) -> tuple[Document, Docume
     """Return the figures of the steps, and those of the reading."""
     epochs = list(zip(*(tally.epochs for tally in tallies), strict=False))
     train: Document = _train(epochs) | {"epochs": [_train([epoch]) for epoch in epochs]}
+    train["step_histogram"] = merge(tally.step_seconds for epoch in epochs for tally in epoch).bins()
     file_system = facts.dataset["file_system"] if facts.dataset else None
     reader = facts.workload.reader
     counted = not reader.use_framework_loader

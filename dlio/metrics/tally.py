@@ -72,11 +72,16 @@ class RankTally:
     timeline: Timeline = field(default_factory=Timeline)
 
 
-def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
-    """Merge histograms of times, and return the figures that a result gives for them."""
+def merge(histograms: Iterable[Histogram]) -> Histogram:
     merged = Histogram()
     for histogram in histograms:
         merged.merge(histogram)
+    return merged
+
+
+def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
+    """Merge histograms of times, and return the figures that a result gives for them."""
+    merged = merge(histograms)
     if not merged.count:
         return dict.fromkeys(("mean", "p50", "p99", "max"))
     mean, most = merged.total_ns / merged.count / 1e9, merged.most_ns * 1e-9

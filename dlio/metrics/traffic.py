@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dlio.metrics.tally import Caching, EpochTally, spread
+from dlio.metrics.tally import Caching, EpochTally, merge, spread
 
 _IN_MEMORY = ("tmpfs", "ramfs")
 # Reads from these reach the kernel's count of bytes from storage. On others a count of 0 may be a false "all cached".
@@ -77,6 +77,8 @@ def io_section(
         "device_amplification": device / needed if needed and device is not None else None,
         "read_seconds": spread(reading.reads for reading in readings),
         "open_seconds": spread(reading.opens for reading in readings),
+        "read_histogram": merge(reading.reads for reading in readings).bins(),
+        "open_histogram": merge(reading.opens for reading in readings).bins(),
         "active_seconds": sum(max(tally.reading.active_seconds for tally in epoch) for epoch in epochs),
         "reading_seconds": sum(reading.reads.total_ns for reading in readings) / 1e9,
         "opening_seconds": sum(reading.opens.total_ns for reading in readings) / 1e9,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -37,6 +38,16 @@ class Record:
     def flat(self) -> dict[str, Value]:
         """All that is known of it, by key."""
         return self.figures | self.system | self.labels | self.settings | {"path": self.path, "status": self.status}
+
+    @property
+    def cautions(self) -> list[str]:
+        """The run's own warnings."""
+        return list(map(str, listed(self.result, "warnings")))
+
+
+def natural(name: str) -> list[str]:
+    """A key that sorts `run9` before `run10`."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def number(value: Any) -> float | None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.report import dlbs, dli, results
-from dlio.report.record import Document, Record, dig, listed
+from dlio.report.record import Document, Record, dig, listed, natural
+from dlio.report.words import printable
 from dlio.units import plural
 
 _KINDS = "a result or a sweep of dlio's, DLIO's summary.json, a DLBS log or a DLI table"
@@ -23,14 +24,15 @@ def read_records(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Record],
     for path in map(Path, paths):
         try:
             reader.add(path)
-        except OSError as error:
-            raise UsageError(str(failed("read", error.filename or path, error))) from None
+        except (DlioError, OSError) as error:
+            raise UsageError(printable(_explained(error, path))) from None
     records = reader.records()
-    return records, [*reader.warnings, *(text for record in records for text in record.warnings)]
+    warnings = [*reader.warnings, *(text for record in records for text in record.warnings)]
+    return records, list(map(printable, warnings))
 
 
-def _natural(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+def _explained(error: Exception, path: Path) -> str:
+    return str(failed("read", error.filename or path, error) if isinstance(error, OSError) else error)
 
 
 def _json(path: Path) -> Document:
@@ -83,12 +85,12 @@ class _Reader:
             try:
                 count += self._file(path, named=False)
             except (DlioError, OSError) as error:
-                self.warnings.append(str(failed("read", path, error) if isinstance(error, OSError) else error))
+                self.warnings.append(_explained(error, path))
         return count
 
     def _files_below(self, top: Path) -> Iterator[Path]:
         def unreadable(error: OSError) -> None:
-            self.warnings.append(str(failed("read", error.filename, error)))
+            self.warnings.append(_explained(error, top))
 
         seen = set()
         for name, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
@@ -97,12 +99,12 @@ class _Reader:
                 folders.clear()
                 continue
             seen.add(real)
-            folders[:] = sorted((one for one in folders if not one.startswith(".")), key=_natural)
+            folders[:] = sorted((one for one in folders if not one.startswith(".")), key=natural)
             if "sweep.json" in files and (sweep := _of_a_sweep(folder / "sweep.json", "runs")):
                 folders[:] = [one for one in folders if one not in ("runs", "earlier")]
                 yield from self._planned(folder, sweep)
             wanted = (one for one in files if one.endswith((".json", ".log", ".csv")) and not one.startswith("."))
-            yield from filter(Path.is_file, (folder / one for one in sorted(wanted, key=_natural)))
+            yield from filter(Path.is_file, (folder / one for one in sorted(wanted, key=natural)))
 
     def _planned(self, folder: Path, sweep: Document) -> list[Path]:
         finished = {path.parent.name: path for path in folder.glob("runs/*/run.json")}

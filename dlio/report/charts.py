@@ -1,0 +1,226 @@
+"""The charts of one run, as Plotly's JSON. No label holds users' text, which Plotly would read as markup."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlio.report.record import THROUGHPUT, Document, Record, dig, listed, number
+
+_GREEN, _ORANGE, _SAND, _PURPLE, _BLUE, _GREY = "#2a9d78", "#e0702b", "#f0b779", "#8a63c9", "#2f6fd0", "#aab2bd"
+_MIB, _GIB = 2**-20, 2**-30
+_MOST_BARS = 64  # beyond this, one area is drawn in place of a shape for each rank
+_OF_A_STEP = {
+    "Computing": ("compute_seconds", _GREEN),
+    "Waiting for data": ("stall_seconds", _ORANGE),
+    "Waiting for ranks": ("sync_seconds", _PURPLE),
+}
+_SPANS = {"evaluation": _BLUE, "checkpoint": _PURPLE}
+# The title and the scale of each chart, and the names of its series.
+_MONITOR = (
+    ("CPU (% of the host)", 1, {"cpu_percent": "Busy", "iowait_percent": "Waiting for I/O"}),
+    ("Memory (GiB)", _GIB, {"memory_used_bytes": "Used", "page_cache_bytes": "Page cache", "process_resident_bytes": "Ranks"}),
+    ("Disks (MiB/s)", _MIB, {"disk_read_bytes_per_second": "Read", "disk_write_bytes_per_second": "Written"}),
+    ("Network (MiB/s)", _MIB, {"network_receive_bytes_per_second": "Received", "network_send_bytes_per_second": "Sent"}),
+    ("GPU use (%)", 1, {"use_percent": "Use"}),
+    ("GPU memory (GiB)", _GIB, {"memory_bytes": "Used"}),
+    ("GPU power (W)", 1, {"power_watts": "Power"}),
+)  # fmt: skip
+
+
+def _scaled(values: Sequence[Any], scale: float = 1) -> list[float | None]:
+    return [None if number(value) is None else float(f"{value * scale:.6g}") for value in values]
+
+
+def _chart(title: str, traces: list[Document], x: str | Document, **layout: Any) -> Iterator[Document]:
+    """Yield a chart, unless it would be empty."""
+    if traces := [trace for trace in traces if any(value is not None for value in trace["y"])]:
+        axis = x if isinstance(x, dict) else {"title": {"text": x}}
+        yield {"title": title, "data": traces, "layout": {"xaxis": axis, "showlegend": len(traces) > 1} | layout}
+
+
+def _line(name: str, x: Sequence[Any], y: Sequence[Any], colour: str, dash: str = "solid") -> Document:
+    mode = "lines" if len(x) > 2 else "lines+markers"
+    return {"name": name, "x": x, "y": y, "mode": mode, "line": {"color": colour, "dash": dash}}
+
+
+def _bars(name: str, x: Sequence[Any], y: Sequence[Any], colour: str) -> Document:
+    if len(x) <= _MOST_BARS:
+        return {"name": name, "x": x, "y": y, "type": "bar", "marker": {"color": colour}}
+    line = {"color": colour, "width": 0.5, "shape": "hvh"}
+    return {"name": name, "x": x, "y": y, "stackgroup": "all", "fillcolor": colour, "line": line}
+
+
+def _whole(title: str, count: int) -> Document:
+    """An axis of whole numbers."""
+    return {"title": {"text": title}} | ({"dtick": 1} if count < 12 else {})
+
+
+def _shares(title: str, parts: list[tuple[str, float, str]]) -> Iterator[Document]:
+    total = sum(max(seconds, 0) for _, seconds, _ in parts)
+    traces = [
+        {
+            "name": f"{name}, {seconds / total:.1%}",
+            "type": "bar",
+            "orientation": "h",
+            "x": [seconds],
+            "y": [0],
+            "marker": {"color": colour},
+            "hovertemplate": f"{name}: %{{x:.3~f}} s<extra></extra>",
+        }
+        for name, seconds, colour in parts
+        if seconds > total / 2000
+    ]
+    axis = {"ticksuffix": " s", "range": [0, total]}
+    yield from _chart(title, traces, axis, yaxis={"visible": False}, height=130, showlegend=True, hovermode="closest")
+
+
+def _time(record: Record) -> Iterator[Document]:
+    def seconds(key: str) -> float:
+        return record.figures.get(f"{key}seconds", 0)
+
+    first, stall = seconds("train.first_stall_"), seconds("train.stall_")
+    compute, sync = seconds("train.compute_"), seconds("train.sync_")
+    of_steps = [
+        ("Computing", compute, _GREEN),
+        ("Waiting for data", stall - first, _ORANGE),
+        ("Waiting for first batches", first, _SAND),
+        ("Waiting for ranks", sync, _PURPLE),
+        ("Checkpoints", seconds("checkpoint.blocked_") or seconds("checkpoint.write_"), _BLUE),
+        ("Restores", seconds("checkpoint.read_"), "#7fb0ee"),
+        ("Evaluating", seconds("evaluation."), "#86cdb5"),
+        ("Other", seconds("train.") - compute - stall - sync, _GREY),
+    ]
+    yield from _shares("The steps, as the mean over ranks", of_steps)
+    of_readers = [
+        ("Reading", seconds("io.reading_"), _BLUE),
+        ("Opening", seconds("io.opening_"), _SAND),
+        ("Decoding", seconds("io.decode_"), _PURPLE),
+        ("Preprocessing", seconds("io.preprocess_"), _GREY),
+    ]
+    yield from _shares("The readers, summed over threads", of_readers)
+
+
+def _spans(timeline: Document) -> list[Document]:
+    shapes, named = [], set()
+    for span in listed(timeline, "spans"):
+        name, (start, end) = str(dig(span, "name")), _scaled([dig(span, "start_seconds"), dig(span, "end_seconds")])
+        shape = {"yref": "paper", "y0": 0, "y1": 1, "x0": start, "x1": end, "layer": "below"}
+        if name in _SPANS:
+            fill = {"fillcolor": _SPANS[name], "opacity": 0.15, "line": {"width": 0}}
+            shapes.append(shape | fill | {"name": name.capitalize(), "showlegend": name not in named})
+            named.add(name)
+        elif start and len(listed(timeline, "spans")) <= _MOST_BARS:
+            shapes.append(shape | {"type": "line", "x1": start, "line": {"color": _GREY, "width": 1, "dash": "dot"}})
+    return shapes[: 4 * _MOST_BARS]
+
+
+def _over_time(record: Record) -> Iterator[Document]:
+    if not (timeline := dig(record.result, "timeline")):
+        epochs = list(range(1, len(record.epochs) + 1))
+        for key, title in ((THROUGHPUT, "Samples a second"), ("train.au_percent", "Utilisation (%)")):
+            bars = _bars(title, epochs, [epoch.get(key) for epoch in record.epochs], _BLUE)
+            yield from _chart(f"{title}, by epoch", [bars], _whole("Epoch", len(epochs)))
+        return
+
+    def line(name: str, key: str, colour: str, scale: float = 1) -> Document:
+        return _line(name, _scaled(listed(timeline, "seconds")), _scaled(listed(timeline, key), scale), colour)
+
+    queue = [line("Mean", "queued_batches", _PURPLE)]
+    queue += [line("Emptiest rank", "least_queued_batches", _ORANGE)] * (record.settings.get("ranks") != 1)
+    shapes = _spans(timeline)
+    legend = {"showlegend": True} if any(shape.get("showlegend") for shape in shapes) else {}
+    for title, traces in (
+        ("Samples a second", [line("Samples", "samples_per_second", _GREEN)]),
+        ("Read (MiB/s)", [line("Read", "bytes_per_second", _BLUE, _MIB)]),
+        ("Batches ready in the queue", queue),
+    ):
+        yield from _chart(title, traces, "Seconds", shapes=shapes, **legend)
+
+
+def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
+    rows = [row for row in bins if isinstance(row, list) and len(row) == 3 and all(map(number, row)) and min(row) > 0]
+    if not rows:
+        return
+    lows, highs, counts = np.array(rows, float).T
+    # Bars on a logarithmic axis have no one width, so the axis is linear and holds the logarithms.
+    left, right = np.log10(lows), np.log10(highs)
+    bars = {
+        "type": "bar",
+        "x": _scaled(((left + right) / 2).tolist()),
+        "width": _scaled((right - left).tolist()),
+        "y": _scaled((100 * counts / counts.sum()).tolist()),
+        "hovertext": [f"{_tick(low)} to {_tick(high)}: {count:,.0f}" for low, high, count in rows],
+        "hoverinfo": "text",
+        "marker": {"color": colour, "line": {"color": "white", "width": 0.5}},
+    }
+    least, most = left.min() - 0.3, right.max() + 0.3
+    steps = (1, 2, 5) if most - least < 2.5 else (1,)
+    ticks = [step * 10.0**power for power in range(math.floor(least), math.ceil(most)) for step in steps]
+    axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(_tick, ticks)), "range": [least, most]}
+    yield from _chart(title, [bars], axis, yaxis={"ticksuffix": "%"}, hovermode="x")
+
+
+def _tick(seconds: float) -> str:
+    size, unit = next((pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if seconds >= 0.9995 * pair[0]), (1e-9, "ns"))
+    return f"{seconds / size:.3g} {unit}"
+
+
+def _latency(record: Record) -> Iterator[Document]:
+    yield from _histogram("Reads", listed(record.result, "io.read_histogram"), _BLUE)
+    yield from _histogram("Opens", listed(record.result, "io.open_histogram"), _SAND)
+    yield from _histogram("Steps", listed(record.result, "train.step_histogram"), _GREEN)
+
+
+def _ranks(record: Record) -> Iterator[Document]:
+    ranks = listed(record.result, "per_rank")
+    if len(ranks) < 2:
+        return
+
+    def bars(name: str, key: str, colour: str, scale: float = 1) -> Document:
+        return _bars(name, list(range(len(ranks))), _scaled([dig(rank, key) for rank in ranks], scale), colour)
+
+    axis = _whole("Rank", len(ranks))
+    yield from _chart("Time (s)", [bars(name, *rest) for name, rest in _OF_A_STEP.items()], axis)
+    yield from _chart("Read (MiB)", [bars("Read", "bytes_read", _BLUE, _MIB)], axis)
+    yield from _chart("CPU time (s)", [bars("CPU time", "cpu_seconds", _GREY)], axis)
+
+
+def _checkpoints(record: Record) -> Iterator[Document]:
+    for title, key, colour in (("Writes (MiB/s)", "writes", _BLUE), ("Restores (MiB/s)", "reads", _GREEN)):
+        rates = _scaled([dig(one, "bytes_per_second") for one in listed(record.result, f"checkpoint.{key}")], _MIB)
+        bars = _bars(title, list(range(1, len(rates) + 1)), rates, colour)
+        yield from _chart(title, [bars], _whole("Checkpoint", len(rates)))
+
+
+def _series(hosts: list[Document], key: str, name: str, scale: float, colour: str) -> list[Document]:
+    """Several hosts or GPUs give their mean and their highest, at the times of the longest series."""
+    found = []
+    for host in hosts:
+        for source in (host, *listed(host, "gpus")):
+            pairs = zip(listed(host, "seconds"), listed(source, key), strict=False)
+            if points := [pair for pair in pairs if None not in map(number, pair)]:
+                found.append(np.array(points, float).T)
+    if not found:
+        return []
+    times = max(found, key=np.size)[0]
+    values, x = np.array([np.interp(times, *one) for one in found]), _scaled(times.tolist())
+    mean, most = (_scaled(one.tolist(), scale) for one in (values.mean(0), values.max(0)))
+    if len(found) == 1:
+        return [_line(name, x, mean, colour)]
+    return [_line(f"{name}, mean", x, mean, colour), _line(f"{name}, highest", x, most, colour, "dot")]
+
+
+def _monitor(record: Record) -> Iterator[Document]:
+    hosts = listed(record.result, "monitor")
+    for title, scale, names in _MONITOR:
+        each = zip(names.items(), (_BLUE, _ORANGE, _GREEN), strict=False)
+        traces = [trace for (key, name), colour in each for trace in _series(hosts, key, name, scale, colour)]
+        yield from _chart(title, traces, "Seconds")
+
+
+def of_run(record: Record) -> dict[str, list[Document]]:
+    """Return the charts of each section of the page."""
+    sections = (_time, _over_time, _latency, _ranks, _checkpoints, _monitor)
+    return {section.__name__[1:]: list(section(record)) for section in sections}

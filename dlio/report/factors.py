@@ -1,0 +1,51 @@
+"""Which keys tell runs apart. Runs that none tells apart are repeats, and only those are ever averaged."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from dlio.report.record import Record, Value
+from dlio.report.words import TITLES
+
+_UNSTEADY = re.compile(r"system\..*(size_bytes|memory_)")  # these change by themselves on one machine
+_COUNTS = {"accelerators", "ranks", "hosts", "launch.ranks", "exp.num_gpus", "exp.num_replicas", "exp.gpus"}
+
+
+class Factors:
+    """The settings and the facts of the system that differ among some runs."""
+
+    def __init__(self, records: Sequence[Record], ignored: Collection[str] = ()) -> None:
+        self.records = records
+        traits = dict.fromkeys(key for part in ("settings", "system") for one in records for key in vars(one)[part])
+        varied = dict.fromkeys(key for record in records for key in record.varied if key in traits)
+        known = [key for key in TITLES if key in traits or key == "device_type"]
+        ordered = sorted(dict.fromkeys([*known, *varied, *traits]), key=lambda key: key == "path")
+        values = {key: self.column(key) for key in ordered if key not in ignored and not _UNSTEADY.match(key)}
+        self.differing = {key: column for key, column in values.items() if len(set(column)) > 1}
+        self.varied = [key for key in varied if key in self.differing]
+
+    def column(self, key: str) -> list[Value]:
+        return [record.flat.get(key) for record in self.records]
+
+    def _groups(self, keys: Sequence[str]) -> list[tuple[Value, ...]]:
+        return [tuple(map(record.flat.get, keys)) for record in self.records]
+
+    def beyond(self, keys: Sequence[str]) -> list[str]:
+        """Return the few other keys that it takes to tell all unlike runs apart."""
+        groups, needed = self._groups(keys), []
+        for key, column in self.differing.items():
+            finer = [(*group, value) for group, value in zip(groups, column, strict=True)]
+            if len(set(finer)) > len(set(groups)):
+                groups, needed = finer, [*needed, key]
+        return needed
+
+    def alongside(self, rows: Sequence[str], key: str) -> list[str]:
+        """Return what else changes along rows in which `key` is meant to be the only change."""
+        groups, own = self._groups(rows), self.column(key)
+        expected = {*_COUNTS} if key in _COUNTS else set()
+        if "effective_batch" in (*rows, key):
+            expected.add("reader.batch_size")
+        return [
+            other
+            for other, column in self.differing.items()
+            if other not in expected and column != own and len(set(zip(groups, column, strict=True))) > len(set(groups))
+        ]

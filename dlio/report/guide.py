@@ -1,0 +1,47 @@
+"""What the page of many runs holds. Its script sorts, filters and draws; which runs are alike is decided here."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from dlio.report.factors import Factors
+from dlio.report.record import Document, Record
+from dlio.report.tables import list_keys, named
+from dlio.report.words import FIGURES, spell, title
+from dlio.units import plural
+
+
+def guide(records: Sequence[Record], ignored: Collection[str]) -> Document:
+    shown, figures = list_keys(records, ignored)
+    factors = Factors([record for record in records if record.status == "ok"], ignored)
+    axes = []
+    for key in (key for key in shown if key in factors.differing):
+        rest = factors.beyond([key])
+        axes.append({"key": key, "by": rest, "also": named(factors.alongside(rest, key))})
+    unlike = factors.beyond([])
+    last = [key for key in ("verdict.bound", "error") if any(key in record.labels for record in records)]
+    statuses = Counter(record.status for record in records)
+    last = ["status"] * (set(statuses) != {"ok"}) + last
+    keys = dict.fromkeys([*shown, *unlike, *(key for axis in axes for key in axis["by"]), *last, "status", "path"])
+    data = {
+        "runs": [
+            {key: record.flat.get(key) for key in keys} | {key: FIGURES[key].of(record) for key in figures}
+            for record in records
+        ],
+        "titles": {key: title(key) for key in (*keys, *figures)},
+        "columns": [*shown, *figures, *last, "path"],
+        "filters": [*shown, *(key for key in last if key != "error")],
+        "figures": [{"key": key, "sign": -1 if FIGURES[key].lower_is_better else 1} for key in figures],
+        "axes": axes,
+        "unlike": unlike,
+    }
+    first, *others = (record.system | record.settings for record in factors.records or records)
+    common = [(key, spell(value)) for key, value in first.items() if all(other.get(key) == value for other in others)]
+    ended = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+    cautions = Counter(text for record in records for text in record.cautions)
+    return {
+        "title": plural(len(records), "run"),
+        "subtitle": ended,
+        "data": data,
+        "common": sorted(common),
+        "cautions": [(text, plural(count, "run")) for text, count in cautions.most_common()],
+    }

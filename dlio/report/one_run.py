@@ -1,0 +1,107 @@
+"""What the page of one run says. `charts.py` has what it draws."""
+
+from collections.abc import Callable, Mapping
+
+from dlio.report import charts
+from dlio.report.record import THROUGHPUT, Document, Record, Value, dig, flatten, listed, number
+from dlio.report.words import spell
+from dlio.units import format_bytes, format_seconds, plural
+from dlio.workload import load_workload
+
+_HEADLINES = {
+    "compute": "The accelerators were kept busy",
+    "storage": "Bound by the storage",
+    "client": "Bound by the client",
+    "sync": "Bound by waiting for other ranks",
+}
+
+
+def _rate(count: float) -> str:
+    return f"{format_bytes(count)}/s"
+
+
+_TILES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "train.au_percent": ("Utilisation (AU)", "{:.1f}%".format),
+    THROUGHPUT: ("Samples a second", "{:,.1f}".format),
+    "io.bytes_per_second": ("Read", _rate),
+    "batch_seconds": ("Batch time", format_seconds),
+    "io.cached_percent": ("From the page cache", "{:.0f}%".format),
+    "train.seconds": ("Training time", format_seconds),
+    "checkpoint.write_bytes_per_second": ("Checkpoints", _rate),
+    "checkpoint.read_bytes_per_second": ("Restores", _rate),
+}
+_LATENCIES = {
+    "A read": "io.read_seconds",
+    "An open": "io.open_seconds",
+    "A step": "train.step_seconds",
+    "A batch in the model": "model.latency_seconds",
+}
+_OF_A_RANK = {
+    "Rank": "rank",
+    "Host": "host",
+    "Samples": "samples",
+    "Read": "bytes_read",
+    "Computing": "compute_seconds",
+    "Waiting for data": "stall_seconds",
+    "Waiting for ranks": "sync_seconds",
+    "CPU time": "cpu_seconds",
+    "Peak memory": "peak_rss_bytes",
+}
+
+
+def _amount(key: str, value: Value) -> str:
+    """Write a value in the unit that its key names."""
+    if (size := number(value)) is None:
+        return spell(value)
+    if "bytes" in key:
+        return _rate(size) if key.endswith("per_second") else format_bytes(size)
+    return format_seconds(size) if "seconds" in key else f"{size:,}" if isinstance(size, int) else f"{size:,.2f}"
+
+
+def _amounts(values: Mapping[str, Value], prefix: str = "") -> list[tuple[str, str]]:
+    return [(key.removeprefix(prefix), _amount(key, value)) for key, value in values.items()]
+
+
+def _verdict(record: Record) -> Document:
+    bound, text = record.labels.get("verdict.bound"), record.labels.get("verdict.text")
+    if record.status != "ok":
+        text = record.labels.get("error") or "It left no reason."
+        return {"mood": "bad", "headline": f"This run did not end well: {record.status}", "text": text}
+    if str(bound) in _HEADLINES:
+        return {"mood": "good" if bound == "compute" else "poor", "headline": _HEADLINES[str(bound)], "text": text or ""}
+    why = "It took no steps to judge." if record.result else "This file does not say what bound it."
+    return {"mood": "plain", "headline": "The run ended well", "text": text or why}
+
+
+def _subtitle(record: Record) -> str:
+    counts = ((number(record.settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
+    parts = [plural(int(count), noun) for count, noun in counts if count]
+    return " · ".join(map(spell, filter(None, [*parts, record.labels.get("started"), record.path])))
+
+
+def one_run(record: Record) -> Document:
+    figures, settings = record.figures, record.settings
+    defaults = flatten(load_workload().model_dump(mode="json")) if record.result else {}
+    workload = flatten(dig(record.result, "workload")) | settings
+    latencies = [
+        [name, *(_amount(key, figures.get(f"{key}.{part}")) for part in ("mean", "p50", "p99", "max"))]
+        for name, key in _LATENCIES.items()
+        if f"{key}.p50" in figures
+    ]
+    ranks = [flatten(rank) for rank in listed(record.result, "per_rank")]
+    return {
+        "title": spell(settings.get("model.name") or settings.get("dataset.format") or settings["tool"]),
+        "subtitle": _subtitle(record),
+        "verdict": _verdict(record),
+        "cautions": record.cautions,
+        "tiles": [(name, write(figures[key])) for key, (name, write) in _TILES.items() if key in figures],
+        "data": charts.of_run(record),
+        "latencies": latencies,
+        "rank_columns": list(_OF_A_RANK),
+        "ranks": [[_amount(key, rank.get(key)) for key in _OF_A_RANK.values()] for rank in ranks],
+        "straggler": dict(_amounts(flatten(dig(record.result, "straggler")))),
+        "changed": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) != value],
+        "defaults": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) == value],
+        "system": _amounts(record.system, "system."),
+        "figures": _amounts(figures),
+    }

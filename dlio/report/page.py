@@ -1,0 +1,24 @@
+"""One HTML file with all that it needs inside: the data, its own script and Plotly's."""
+
+from collections.abc import Collection, Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+import dlio
+from dlio.report.guide import guide
+from dlio.report.one_run import one_run
+from dlio.report.record import Record
+
+
+def page(records: Sequence[Record], warnings: Sequence[str], ignored: Collection[str] = ()) -> str:
+    templates = Environment(
+        loader=PackageLoader("dlio.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    name, content = ("runs", guide(records, ignored)) if records[1:] else ("run", one_run(records[0]))
+    shared = {"version": dlio.__version__, "plotly": get_plotlyjs(), "warnings": warnings}
+    return templates.get_template(f"{name}.html").render(shared | content)

@@ -1,0 +1,70 @@
+"""A report's files: CSV that a spreadsheet takes as data, and writing that replaces only an earlier report."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from dlio.atomic import write_atomically
+from dlio.errors import UsageError, failed
+from dlio.report.record import Record, Value
+from dlio.report.tables import Table
+from dlio.report.words import printable, spell
+
+# How each kind of report begins.
+_BEGINNINGS = {
+    "CSV": (b"dlio_run,", b"dlio_table,"),
+    "HTML": (b'<!DOCTYPE html>\n<html lang="en" data-dlio-report=',),
+}
+# A spreadsheet that splits at semicolons starts a cell after each.
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+
+
+def check_target(name: str, kind: str) -> Path:
+    """Return where to write, unless something other than a report of that kind is there."""
+    path = Path(os.path.realpath(name))
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(100)
+            if not head or head.startswith(_BEGINNINGS[kind]):
+                return path
+    except OSError as error:
+        raise failed("read", name, error) from None
+    if os.path.lexists(path) or os.path.exists(name):
+        raise UsageError(f"{name} exists, and is no {kind} report of dlio's. Name another file, or remove it.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write {name}: its folder is missing or read-only.")
+    return path
+
+
+def save(name: str, kind: str, text: str) -> None:
+    # A file's name need not be UTF-8.
+    write_atomically(check_target(name, kind), text.encode(errors="backslashreplace").decode())
+
+
+def _cell(value: Value) -> Value:
+    return _FORMULA.sub("'", printable(spell(value))) if isinstance(value, str | bool) else value
+
+
+def _csv(rows: Iterable[Sequence[Value]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def runs_csv(records: Sequence[Record], first: Sequence[str]) -> str:
+    """A row for each run, and a column for each key."""
+    keys = dict.fromkeys(["path", "status", *first, *sorted({key for record in records for key in record.flat})])
+    rows = ([place, *map(record.flat.get, keys)] for place, record in enumerate(records, 1))
+    return _csv([["dlio_run", *keys], *rows])
+
+
+def tables_csv(tables: Sequence[Table]) -> str:
+    """The tables, which have the same rows and columns, one below another."""
+    first = tables[0]
+    heading = ["dlio_table", *first.row_keys, *(f"{first.column_key}={spell(value)}" for value in first.columns)]
+    rows = ([one.title, *row, *values] for one in tables for row, values in zip(one.rows, one.values, strict=True))
+    return _csv([heading, *rows])
