@@ -28,7 +28,7 @@ def records(data: bytes, option: int) -> None:
     tfrecord.features(exact(data))
     out = np.empty(8 * len(raw), np.uint8) if option % 4 == tfrecord.INTEGERS else raw
     tfrecord.compare(Content(1), raw, whole(len(raw)), table(1), np.array([option]))
-    tfrecord.parse(raw, whole(len(raw)), table(1), out, b"image", option % 4, False)
+    tfrecord.Parser(raw, whole(len(raw)), table(1), out, b"image", option % 4, False).finish()
 
 
 def frames(data: bytes, option: int) -> None:
@@ -40,7 +40,7 @@ def frames(data: bytes, option: int) -> None:
     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
     raw = exact(data[:8] + masked.to_bytes(4, "little") + data[8:])
     tfrecord.scan(raw, 0)
-    tfrecord.parse(raw, whole(len(raw)), table(1), raw, b"", tfrecord.WHOLE_RECORD, True)
+    tfrecord.Parser(raw, whole(len(raw)), table(1), raw, b"", tfrecord.WHOLE_RECORD, True).finish()
 
 
 def rows(data: bytes, option: int) -> None:

@@ -18,7 +18,7 @@ crc_prepare(&castagnoli, 1)
 crc_prepare(&ieee, 0)
 cdef int best = crc_best_level()
 
-# 0 is the portable code, 1 the CPU's CRC and carry-less instructions, 2 those on 256-bit registers.
+# 0 is the portable code, 1 the CPU's CRC and carry-less instructions, 2 and 3 those on 256 and 512 bits.
 BEST_LEVEL = best
 
 

@@ -13,7 +13,7 @@
 #error "dlio needs a little-endian machine"
 #endif
 
-enum { CRC_TABLES, CRC_HARDWARE, CRC_WIDE };
+enum { CRC_TABLES, CRC_HARDWARE, CRC_WIDE, CRC_WIDEST };
 enum { CRC_STRIPE = 256 };
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
     int castagnoli;
     uint32_t table[8][256];
     uint32_t zeros[8][256]; /* zeros[d][k] = x^(8 * k * 256^d): what a run of zero bytes multiplies a state by */
-    uint64_t fold16[2], fold64[2], fold128[2], past_stripes[2], stripe[2], two_stripes[2];
+    uint64_t fold16[2], fold64[2], fold128[2], fold256[2], past_stripes[2], stripe[2], two_stripes[2];
 } crc_kind;
 
 static inline uint64_t crc_load(const uint8_t *p) {
@@ -76,6 +76,7 @@ static void crc_prepare(crc_kind *kind, int castagnoli) {
     crc_fold_constants(kind, kind->fold16, 16);
     crc_fold_constants(kind, kind->fold64, 64);
     crc_fold_constants(kind, kind->fold128, 128);
+    crc_fold_constants(kind, kind->fold256, 256);
     crc_fold_constants(kind, kind->past_stripes, 128 + 3 * CRC_STRIPE);
     crc_fold_constants(kind, kind->stripe, CRC_STRIPE);
     crc_fold_constants(kind, kind->two_stripes, 2 * CRC_STRIPE);
@@ -98,16 +99,21 @@ static uint32_t crc_by_tables(const crc_kind *kind, uint32_t state, const uint8_
 
 #define CRC_SSE __attribute__((target("sse4.2,pclmul")))
 #define CRC_AVX __attribute__((target("sse4.2,pclmul,avx2,vpclmulqdq")))
+#define CRC_AVX512 __attribute__((target("sse4.2,pclmul,avx512f,vpclmulqdq")))
 #define CRC_LOAD16(p) _mm_loadu_si128((const __m128i *)(p))
 #define CRC_LOAD32(p) _mm256_loadu_si256((const __m256i *)(p))
 #define CRC_FOLD16(x, k, next) (_mm_clmulepi64_si128(x, k, 0x00) ^ _mm_clmulepi64_si128(x, k, 0x11) ^ (next))
 #define CRC_FOLD32(x, k, next) (_mm256_clmulepi64_epi128(x, k, 0x00) ^ _mm256_clmulepi64_epi128(x, k, 0x11) ^ (next))
+#define CRC_FOLD64(x, k, next) /* 0x96 is the exclusive or of three */ \
+    _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(x, k, 0x00), _mm512_clmulepi64_epi128(x, k, 0x11), next, 0x96)
 
 static int crc_best_level(void) {
     unsigned a, b, c = 0, d;
     if (!__builtin_cpu_supports("sse4.2") || !__builtin_cpu_supports("pclmul")) return CRC_TABLES;
     __get_cpuid_count(7, 0, &a, &b, &c, &d);
-    return __builtin_cpu_supports("avx2") && (c & bit_VPCLMULQDQ) ? CRC_WIDE : CRC_HARDWARE;
+    if (!__builtin_cpu_supports("avx2") || !(c & bit_VPCLMULQDQ)) return CRC_HARDWARE;
+    /* Zen 4 takes a 512-bit product in two halves, so it gains nothing by one and loses the stripes. */
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_is("intel") ? CRC_WIDEST : CRC_WIDE;
 }
 
 /* x86 has an instruction for CRC-32C only. */
@@ -204,10 +210,31 @@ CRC_AVX static uint32_t crc_folded_wide(const crc_kind *kind, uint32_t state, co
     return crc_finish(kind, (const __m128i *)lanes, 8, p, n);
 }
 
+CRC_AVX512 static uint32_t crc_folded_widest(const crc_kind *kind, uint32_t state, const uint8_t *p, size_t n) {
+    size_t lead = -(uintptr_t)p & 63; /* or every load would straddle two cache lines */
+    state = crc_short(kind, state, p, lead);
+    const __m512i *line = (const __m512i *)(p + lead), k = _mm512_broadcast_i32x4(CRC_LOAD16(kind->fold256));
+    __m512i a = line[0] ^ _mm512_set_epi64(0, 0, 0, 0, 0, 0, 0, state), b = line[1], c = line[2], d = line[3];
+    for (line += 4, n -= lead + 256; n >= 256; line += 4, n -= 256) {
+        for (int i = 0; i < 4; i++) __builtin_prefetch(line + 64 + i);
+        a = CRC_FOLD64(a, k, line[0]);
+        b = CRC_FOLD64(b, k, line[1]);
+        c = CRC_FOLD64(c, k, line[2]);
+        d = CRC_FOLD64(d, k, line[3]);
+    }
+    const __m512i by_line = _mm512_broadcast_i32x4(CRC_LOAD16(kind->fold64));
+    a = CRC_FOLD64(a, by_line, b);
+    a = CRC_FOLD64(a, by_line, c);
+    a = CRC_FOLD64(a, by_line, d);
+    _mm256_zeroupper();
+    return crc_finish(kind, (const __m128i *)&a, 4, (const uint8_t *)line, n);
+}
+
 static inline uint32_t crc_advance(const crc_kind *kind, int level, uint32_t state, const uint8_t *p, size_t n) {
     if (level == CRC_TABLES) return crc_by_tables(kind, state, p, n);
     if (n < 128) return crc_short(kind, state, p, n);
-    if (level == CRC_WIDE && n >= 512) return crc_folded_wide(kind, state, p, n);
+    if (level == CRC_WIDEST && n >= 1024) return crc_folded_widest(kind, state, p, n);
+    if (level >= CRC_WIDE && n >= 512) return crc_folded_wide(kind, state, p, n);
     return kind->castagnoli ? crc_striped(kind, state, p, n) : crc_folded(kind, state, p, n);
 }
 

@@ -59,6 +59,12 @@ cdef class Throttle:
     cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil
 
 
+cdef class Follower:
+    cdef readonly int64_t busy_ns
+
+    cdef void follow(self, const uint8_t* end) noexcept nogil
+
+
 cdef class Reader:
     cdef Paths paths
     cdef Throttle throttle
@@ -76,6 +82,6 @@ cdef class Reader:
     cdef error(self, const int64_t* request, int outcome, int64_t moved, bint opening)
     cdef int open_path(self, int64_t file, Meter meter) noexcept nogil
     cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil
-    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late) noexcept nogil
+    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, Follower follower) noexcept nogil
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil
     cdef void close_file(self, int64_t file) noexcept nogil

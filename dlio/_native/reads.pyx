@@ -83,6 +83,18 @@ cdef class Throttle:
         return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
 
 
+cdef class Follower:
+    """Decodes a buffer as it fills, between system calls, while each one's bytes are still in the core's own cache."""
+
+    cdef void follow(self, const uint8_t* end) noexcept nogil:
+        # All that is wanted before `end` has landed.
+        pass
+
+    def finish(self):
+        """Decode what is left of a full buffer, and raise for any damage."""
+        raise NotImplementedError
+
+
 cdef class Reader:
     """Reads from a set of files, for any number of threads at once.
 
@@ -223,7 +235,7 @@ cdef class Reader:
             self.publish(file, fd)
         return fd
 
-    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late) noexcept nogil:
+    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, Follower follower) noexcept nogil:
         # `late` is how far the last throttled wait overran. The next is that much shorter, so overruns do not add up.
         cdef int64_t got, began, ended, due
         cdef int outcome = DONE
@@ -247,6 +259,9 @@ cdef class Reader:
             meter.reads.record(ended - began)
             meter.bytes_read += got
             outcome = self.land(move, got)
+            if follower is not None:
+                follower.follow(move.out + move.moved)
+                follower.busy_ns += now_ns() - ended
         return outcome
 
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
@@ -257,15 +272,15 @@ cdef class Reader:
         memset(&move, 0, sizeof(Move))
         move.out, move.offset, move.length = out, offset, length
         cdef int fd = self.descriptor(file, &once, meter) if 0 <= file < self.paths.count else -1
-        cdef int outcome = self.finish(fd, &move, meter, &late) if fd >= 0 else SHORT
+        cdef int outcome = self.finish(fd, &move, meter, &late, None) if fd >= 0 else SHORT
         if once and fd >= 0:
             close(fd)
         free(move.scratch)
         meter.since_ns = 0
         return outcome == DONE
 
-    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None):
-        """Read every request, whole, into `buffer`."""
+    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, Follower follower=None):
+        """Read every request, whole, into `buffer`. For a `follower`, they must fill it from front to back."""
         cdef Py_ssize_t i
         cdef int64_t late = 0
         cdef int fd = 0, outcome = DONE
@@ -281,7 +296,7 @@ cdef class Reader:
                 if fd < 0:
                     outcome = -fd
                     break
-                outcome = self.finish(fd, &move, meter, &late)
+                outcome = self.finish(fd, &move, meter, &late, follower)
                 if once:
                     close(fd)
                 if outcome != DONE:

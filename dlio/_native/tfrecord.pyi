@@ -1,6 +1,6 @@
 from dlio._native.columns import Bytes, Ints
 from dlio._native.content import Content
-from dlio._native.reads import Meter, Reader
+from dlio._native.reads import Follower, Meter, Reader
 
 WHOLE_RECORD: int
 BYTES: int
@@ -20,4 +20,8 @@ def compare(
 def hop(reader: Reader, meter: Meter, file: int, offset: int, size: int, least: int) -> Ints: ...
 def scan(data: bytes | Bytes, offset: int) -> Ints: ...
 def features(payload: bytes | Bytes) -> dict[str, int]: ...
-def parse(raw: Bytes, pieces: Ints, samples: Ints, out: Bytes, key: bytes, kind: int, verify: bool) -> None: ...
+
+class Parser(Follower):
+    def __init__(
+        self, raw: Bytes, pieces: Ints, samples: Ints, out: Bytes, key: bytes, kind: int, verify: bool
+    ) -> None: ...

@@ -12,7 +12,7 @@ from libc.string cimport memcmp, memcpy
 
 from dlio._native.checksum cimport extend_crc32c
 from dlio._native.content cimport Content, first_difference
-from dlio._native.reads cimport Meter, Reader
+from dlio._native.reads cimport Follower, Meter, Reader
 from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef enum:
@@ -357,46 +357,67 @@ cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) 
             sample.end += 8
 
 
-def parse(
-    const uint8_t[::1] raw, const int64_t[:, ::1] pieces, int64_t[:, ::1] samples, uint8_t[::1] out, bytes key,
-    int kind, bint verify,
-):
-    """Check each piece as one record, and point its sample at the feature `key` or, for WHOLE_RECORD, the payload.
+cdef class Parser(Follower):
+    """Checks each piece as one record, and points its sample at the feature `key` or, for WHOLE_RECORD, the payload.
 
     Samples stay in `raw`, but for INTEGERS. Those go to `out`, where each must have eight times its record's room.
     """
-    cdef const uint8_t* name = key
-    cdef Span wanted = Span(name, name + len(key)), sample, values
-    cdef const uint8_t* record
-    cdef const char* problem = NULL
-    cdef uint64_t length
-    cdef Py_ssize_t i
-    cdef int found
-    if pieces.shape[0] != samples.shape[0]:
-        raise ValueError("one piece for each sample")
-    with nogil:
-        for i in range(pieces.shape[0]):
-            record = &raw[pieces[i, AT]]
-            if pieces[i, LENGTH] >= FRAME:
-                memcpy(&length, record, 8)
-            if pieces[i, LENGTH] < FRAME or length != <uint64_t>pieces[i, LENGTH] - FRAME:
-                problem = "its length is not the one that was indexed"
-            elif verify and not checks(record, 8):
-                problem = "its length fails its checksum"
-            elif verify and not checks(record + HEAD, length):
-                problem = "it fails its CRC-32C checksum"
-            else:
-                sample = Span(record + HEAD, record + HEAD + length)
-                if kind != RECORD:
-                    found = find_feature(sample, wanted, &values)
-                    if found < 0:
-                        problem = "it is not a tf.Example"
-                    elif found != kind:
-                        problem = "it lacks the feature of the first record, or its type (dataset.key names another)"
-                    else:
-                        problem = take_values(values, kind, &out[samples[i, AT]], &sample)
-            if problem:
+
+    cdef const uint8_t[::1] raw
+    cdef const int64_t[:, ::1] pieces
+    cdef int64_t[:, ::1] samples
+    cdef uint8_t[::1] out
+    cdef bytes key
+    cdef Span wanted
+    cdef int kind
+    cdef bint verify
+    cdef Py_ssize_t done
+    cdef const char* problem  # with the piece after those that are done
+
+    def __init__(self, raw, pieces, samples, out, bytes key, int kind, bint verify):
+        cdef const uint8_t* name = key
+        self.raw, self.pieces, self.samples, self.out = raw, pieces, samples, out
+        self.key, self.wanted, self.kind, self.verify = key, Span(name, name + len(key)), kind, verify
+        if self.pieces.shape[0] != self.samples.shape[0]:
+            raise ValueError("one piece for each sample")
+
+    cdef const char* parse(self, const uint8_t* record, int64_t size, int64_t* row) noexcept nogil:
+        # Return what is wrong, if anything.
+        cdef uint64_t length = 0
+        cdef const char* problem = NULL
+        cdef Span values
+        if size >= FRAME:
+            memcpy(&length, record, 8)
+        if size < FRAME or length != <uint64_t>size - FRAME:
+            return "its length is not the one that was indexed"
+        if self.verify and not checks(record, 8):
+            return "its length fails its checksum"
+        if self.verify and not checks(record + HEAD, length):
+            return "it fails its CRC-32C checksum"
+        cdef Span sample = Span(record + HEAD, record + HEAD + length)
+        cdef int found = RECORD if self.kind == RECORD else find_feature(sample, self.wanted, &values)
+        if found < 0:
+            return "it is not a tf.Example"
+        if found != self.kind:
+            return "it lacks the feature of the first record, or its type (dataset.key names another)"
+        if found != RECORD:
+            problem = take_values(values, found, &self.out[row[AT]], &sample)
+        row[AT], row[LENGTH] = sample.start - &self.out[0], sample.end - sample.start
+        return problem
+
+    cdef void follow(self, const uint8_t* end) noexcept nogil:
+        cdef const int64_t* piece
+        while self.done < self.pieces.shape[0] and not self.problem:
+            piece = &self.pieces[self.done, 0]
+            if end and &self.raw[piece[AT]] + piece[LENGTH] > end:
                 break
-            samples[i, AT], samples[i, LENGTH] = sample.start - &out[0], sample.end - sample.start
-    if problem:
-        raise DamageError(pieces[i, OFFSET], f"a record starts there, and {problem.decode()}", i)
+            self.problem = self.parse(&self.raw[piece[AT]], piece[LENGTH], &self.samples[self.done, 0])
+            self.done += not self.problem
+
+    def finish(self):
+        if self.done < self.pieces.shape[0]:  # giving up the GIL for nothing could mean a wait to get it back
+            with nogil:
+                self.follow(NULL)
+        if self.problem:
+            reason = f"a record starts there, and {self.problem.decode()}"
+            raise DamageError(self.pieces[self.done, OFFSET], reason, self.done)

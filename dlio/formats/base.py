@@ -12,6 +12,7 @@ from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE
 from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
 from dlio._native.ranges import even_pieces, point_at_data
+from dlio._native.reads import Follower
 from dlio.cluster import Cluster
 from dlio.errors import ChoiceError, DamageError, DlioError, UsageError, damaged
 from dlio.formats.codecs import Stream
@@ -185,6 +186,10 @@ class Index:
     def decode(self, job: Job) -> None:
         """Check the samples, and leave their AT and LENGTH pointing at their data. Many threads call this at once."""
         point_at_data(job.samples, job.pieces)
+
+    def follower(self, job: Job) -> Follower | None:
+        """Return what does the work of `decode` while the job is being read, if the format has such a kernel."""
+        return None
 
     def decode_generated(self, job: Job, recipe: Recipe) -> None:
         """Compare the samples with what was generated, and decode them. A checksum could not name the wrong byte."""

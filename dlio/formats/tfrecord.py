@@ -72,7 +72,8 @@ def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None
     kinds = kernel.features(record[_HEAD_BYTES:-4])
     key = next((name for name in (USUAL_KEYS if wanted is None else (wanted,)) if name in kinds), None)
     if key is None:
-        kernel.parse(record, pieces, samples, record, b"", kernel.WHOLE_RECORD, True)  # damage may hide the feature
+        # Damage may be what hides the feature.
+        kernel.Parser(record, pieces, samples, record, b"", kernel.WHOLE_RECORD, True).finish()
         if wanted is not None:
             choices = f"Set dataset.key to one of: {', '.join(sorted(kinds))}" if kinds else "Leave dataset.key unset"
             raise UsageError(f"the first record of {path} has no feature named {wanted}. {choices}.")
@@ -80,7 +81,7 @@ def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None
     layout.detail, layout.dtype = ((key or "").encode(), kind), np.dtype(_TYPES[kind])
     out = np.empty(8 * len(record), np.uint8) if kind == kernel.INTEGERS else record
     layout.decoded_bytes = len(out)
-    kernel.parse(record, pieces, samples, out, (key or "").encode(), kind, False)
+    kernel.Parser(record, pieces, samples, out, (key or "").encode(), kind, False).finish()
     return len(record) - int(samples[0, LENGTH])
 
 
@@ -138,8 +139,11 @@ class _Index(Index):
             samples[:, LENGTH] = 8 * pieces[:, LENGTH]
         return pieces
 
+    def follower(self, job: Job) -> kernel.Parser:
+        return kernel.Parser(job.raw, job.pieces, job.samples, job.out, self._key, self._kind, self.verify)
+
     def decode(self, job: Job) -> None:
-        kernel.parse(job.raw, job.pieces, job.samples, job.out, self._key, self._kind, self.verify)
+        self.follower(job).finish()
 
     def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
         return kernel.compare(recipe.content, job.raw, job.pieces, job.samples, recipe.sizes(job.samples[:, ID]))

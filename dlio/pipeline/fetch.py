@@ -11,6 +11,7 @@ import numpy as np
 from dlio._native.buffers import resize
 from dlio._native.columns import AT, BUFFER, LENGTH, Bytes, Ints
 from dlio._native.ranges import to_jobs, to_requests
+from dlio._native.reads import Follower
 from dlio.errors import DamageError
 from dlio.formats.base import Job
 from dlio.pipeline.batch import Samples
@@ -40,6 +41,13 @@ class Plan(NamedTuple):
         return self.raw_bytes + self.out_bytes + self.resized_bytes + SAMPLE_OVERHEAD_BYTES * len(self.samples)
 
 
+class _Resizing(NamedTuple):
+    """Where a job's samples go: each to its place in `out`."""
+
+    places: Ints
+    out: Bytes
+
+
 class Fetcher:
     """Lives for one epoch, on the event loop's thread."""
 
@@ -48,8 +56,10 @@ class Fetcher:
         self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, setting.pool, rounds, 0
         self._jobs = max(supply.engine.threads(setting.workload), reader.computation_threads or 1)
         self._resized, self._job_pool = resized_bytes(setting.workload), setting.job_pool
-        # Samples that are resized need their stored bytes only until their job ends.
-        self._brief = bool(self._resized and supply.in_one_call and not (rounds or index.copies))
+        self._in_one_call = supply.in_one_call and not rounds
+        # Samples that are resized need their stored bytes only until their job ends. The few buffers of running jobs
+        # stay in the CPU's cache, where those of whole windows would not.
+        self._brief = bool(self._resized and self._in_one_call and not index.copies)
         self._recipe = setting.recipe if reader.verify == "content" else None
         # Blocks land in place where these requests reach the engine as they are. Elsewhere the engine copies from them.
         self._block = 0 if rounds or index.solid or index.by_library else setting.block
@@ -77,8 +87,7 @@ class Fetcher:
         That gives the window's samples, and closes `ended_files`, whose last samples are among them.
         """
         samples, order, pieces, requests, raw_bytes, out_bytes, all_resized = plan
-        brief = self._brief
-        raw = _NO_BYTES if brief else self._pool.take(raw_bytes, self._block)
+        raw = _NO_BYTES if self._brief else self._pool.take(raw_bytes, self._block)
         out = self._pool.take(out_bytes) if self._index.copies else raw
         final = self._pool.take(all_resized) if all_resized else out
         places = np.arange(len(samples)) if all_resized and order is None else order
@@ -87,15 +96,14 @@ class Fetcher:
         cuts, jobs = to_jobs(pieces, requests, len(samples), self._jobs), []
         for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
             job = Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
-            decode = partial(self._decode, job)
-            if all_resized and places is not None:
-                decode = partial(self._decode_and_resize, job, places[sample:sample_end], final)
-            if brief and places is not None:
-                jobs.append(self._start_brief(job, requests[request:request_end], places[sample:sample_end], final))
+            own = requests[request:request_end]
+            resizing = _Resizing(places[sample:sample_end], final) if all_resized and places is not None else None
+            if self._in_one_call:
+                jobs.append(self._supply.engine.run(partial(self._read_and_decode, job, own, resizing)))
             elif arrival:
-                jobs.append(self._supply.decode_after(arrival, decode))
+                jobs.append(self._supply.decode_after(arrival, partial(self._decode, job, resizing)))
             else:
-                jobs.append(self._supply.read_and_decode(requests[request:request_end], raw, decode))
+                jobs.append(self._supply.read_and_decode(own, raw, partial(self._decode, job, resizing)))
 
         def finish() -> Samples:
             if len(ended_files) and not self._rounds:
@@ -104,30 +112,32 @@ class Fetcher:
 
         return jobs, finish
 
-    def _start_brief(self, job: Job, requests: Ints, places: Ints, final: Bytes) -> asyncio.Future[None]:
+    def _with_own_buffer(self, job: Job, requests: Ints) -> Job:
         alignment = max(self._block, _ALIGNMENT)
         start, end = int(requests[0, AT]) & -alignment, int(requests[-1, AT] + requests[-1, LENGTH])
         requests[:, AT] -= start
         job.pieces[:, AT] -= start
+        raw = self._job_pool.take(end + -end % alignment - start, self._block)
+        return job._replace(raw=raw, out=raw)
 
-        def decode(raw: Bytes) -> None:
-            self._decode_and_resize(job._replace(raw=raw, out=raw), places, final)
+    def _read_and_decode(self, job: Job, requests: Ints, resizing: _Resizing | None) -> None:
+        if self._brief:
+            job = self._with_own_buffer(job, requests)
+        follower = None if self._recipe else self._index.follower(job)
+        self._supply.read_here(requests, job.raw, follower, partial(self._decode, job, resizing, follower))
 
-        take = partial(self._job_pool.take, end + -end % alignment - start, self._block)
-        return self._supply.read_briefly(requests, take, decode)
-
-    def _decode(self, job: Job) -> None:
+    def _decode(self, job: Job, resizing: _Resizing | None, follower: Follower | None = None) -> None:
         try:
-            if self._recipe:
+            if follower:
+                follower.finish()
+            elif self._recipe:
                 self._index.decode_generated(job, self._recipe)
             else:
                 self._index.decode(job)
         except DamageError as damage:
             raise self._index.blame(job, damage) from None
-
-    def _decode_and_resize(self, job: Job, places: Ints, out: Bytes) -> None:
-        self._decode(job)
-        resize(job.out, job.samples, places, out, self._resized)
+        if resizing:
+            resize(job.out, job.samples, *resizing, self._resized)
 
 
 def _in_window_order(rows: Ints, order: Ints | None) -> Ints:

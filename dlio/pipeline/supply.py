@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.reads import Follower
 from dlio.formats.base import GroupedIndex, Index
 from dlio.pipeline.grouped import GroupReader
 from dlio.pipeline.solid import SolidReader
@@ -58,19 +59,12 @@ class Supply:
             return self.decode_after(self.engine.read(requests, buffer), decode)
         return self.engine.read(requests, buffer, partial(self._timed, decode))  # while it is in the CPU's cache
 
-    def read_briefly(
-        self, requests: Ints, take: Callable[[], Bytes], decode: Callable[[Bytes], None]
-    ) -> asyncio.Future[None]:
-        """Where `in_one_call` holds: read into a buffer that is taken as the job begins, and that `decode` uses up.
-
-        The few such buffers stay in the CPU's cache, where those of whole windows would not.
-        """
-
-        def work() -> None:
-            self.engine.read_here(requests, buffer := take())
-            self._timed(partial(decode, buffer))
-
-        return self.engine.run(work)
+    def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None, decode: Callable[[], None]) -> None:
+        """Where `in_one_call` holds, on one of the engine's threads: read, and then decode what is left."""
+        self.engine.read_here(requests, buffer, follower)
+        self._timed(decode)
+        if follower:
+            self.decode_seconds += follower.busy_ns * 1e-9
 
     def decode_after(self, arrival: asyncio.Future[None], decode: Callable[[], None]) -> asyncio.Future[None]:
         async def job() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from dlio import plugins
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
+from dlio._native.reads import Follower
 from dlio.errors import DlioError, failed
 from dlio.storage.engine import Engine, most_open_files
 from dlio.storage.handles import Handles
@@ -54,7 +55,7 @@ class CallEngine(Engine):
         meter.bytes_read += got
         return got
 
-    def read_here(self, requests: Ints, buffer: Bytes) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
         for file, at, length, offset, _, once in requests.tolist():
             entry = self._handles.borrow(file) or (self._open(file),)  # a handle itself may be 0
             try:

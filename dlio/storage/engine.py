@@ -9,7 +9,7 @@ from functools import partial
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Follower, Meter, Reader, Throttle
 from dlio.errors import DlioError, damaged
 from dlio.storage.source import Source
 from dlio.storage.workers import Workers
@@ -63,9 +63,9 @@ class Engine:
             self.meters.append(meter)
         return meter
 
-    def read_here(self, requests: Ints, buffer: Bytes) -> None:
-        """Read on the calling thread."""
-        self._reader.read(requests, buffer, self._meter())
+    def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
+        """Read on the calling thread. An engine may leave all of the `follower`'s work for it to finish."""
+        self._reader.read(requests, buffer, self._meter(), follower)
 
     def _slow_down(self, began: float, length: int) -> None:
         """Hold back a request that began then, by time.monotonic, for as long as the throttle says."""

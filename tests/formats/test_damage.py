@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dlio
-from tests.support import COMPRESSIONS, FORMATS, error_of, flip, generate, load
+from tests.support import COMPRESSIONS, FORMATS, assert_samples, error_of, flip, generate, load, read_with_library
 
 
 def forget_manifest():
@@ -57,12 +57,16 @@ def test_a_flipped_bit(name, compression, access, samples):
     assert damage_at(path, reader={"access": access, "sample_shuffle": "seed", "batch_size": 2}) <= 125_000
 
 
-def test_the_offset_is_that_of_the_damaged_record():
+@pytest.mark.parametrize("transfer_size", [None, 512, 5000])  # records are checked as their last bytes land
+def test_the_offset_is_that_of_the_first_damaged_record(transfer_size):
     (path,) = generate("tfrecord", 1, 6, 2000)
     record_bytes = path.stat().st_size // 6
+    reader = {"batch_size": 6, "transfer_size": transfer_size}
+    assert_samples(load(reader=reader), read_with_library("tfrecord", [path]))
     flip(path, 4 * record_bytes + 1000)
-    assert damage_at(path) == 4 * record_bytes
-    assert len(load(reader={"verify": "none"})) == 6
+    flip(path, 5 * record_bytes + 1000)
+    assert damage_at(path, reader=reader) == 4 * record_bytes
+    assert len(load(reader=reader | {"verify": "none"})) == 6
 
 
 def altered(whole, draw):

@@ -5,6 +5,7 @@ from functools import partial
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
+from dlio._native.reads import Follower
 from dlio.storage.engine import Engine
 from dlio.storage.s3.bucket import Bucket
 from dlio.storage.s3.sources import ObjectSource
@@ -34,7 +35,7 @@ class ObjectEngine(Engine):
             meter.reads.add(time.monotonic() - began)
             meter.bytes_read += len(part)
 
-    def read_here(self, requests: Ints, buffer: Bytes) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
         for file, at, length, offset, *_ in requests.tolist():
             self._get(file, offset, buffer[at : at + length])
 
