@@ -21,7 +21,7 @@ from dlio.metrics.mlperf import size_rule, too_small
 from dlio.metrics.output import logging_to_file, write_result
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.result import Document, Facts, build_bare_document, build_document
-from dlio.metrics.summary import Machine
+from dlio.metrics.system import each_host, system_of
 from dlio.metrics.tally import RankTally, peak_rss_bytes
 from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
@@ -50,7 +50,7 @@ class Job:
         self._workload, self._cluster, self._progress = workload, cluster, progress
         self._facts = Facts(workload, cluster.hosts, datetime.now(UTC).isoformat(timespec="seconds"))
         self._facts.warnings += warnings
-        self._tally, self._evaluation_tally, self._machines = RankTally(), RankTally(), list[Machine]()
+        self._tally, self._evaluation_tally = RankTally(), RankTally()
         self._model: Model | None = None
         self.document: Document | None = None
         self.written: Path | None = None
@@ -161,7 +161,7 @@ class Job:
         workload, cluster, facts = self._workload, self._cluster, self._facts
         training, evaluation, trace = self._phase(workload, facts, self._tally, stack), None, None
         if workload.metric.size_rule:
-            index, memory = training.dataset.index, sum(machine.memory_bytes for machine in self._machines)
+            index, memory = training.dataset.index, sum(host["memory_bytes"] for host in each_host(facts.system))
             facts.size_rule = size_rule(facts.workload, cluster.size, memory, index.samples, len(index.paths))
             facts.warnings += too_small(facts.size_rule, index.samples)
         if evaluated_epochs(workload):
@@ -188,12 +188,16 @@ class Job:
             self._workload = self._facts.workload = resolve_step(self._workload)
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
-        self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
+        facts.system = system_of(workload, cluster)
         self._check_before_work()
         self._progress.warn(facts.warnings)
         with ExitStack() as stack:
             if workload.output.log_file and cluster.rank == 0:
                 stack.enter_context(logging_to_file(workload))
+            if workload.monitor.frequency:
+                from dlio.metrics.monitor import monitoring
+
+                stack.enter_context(monitoring(workload, cluster, self._tally))
             if is_real(workload):  # before the dataset, which may take hours, since a GPU may be missing
                 from dlio.compute.real import Model
 
@@ -210,7 +214,7 @@ class Job:
 
     def _write(self) -> None:
         if self._cluster.rank == 0 and self.document:
-            self.written = write_result(self._workload, self.document, self._cluster.hosts[0], self._machines)
+            self.written = write_result(self._workload, self.document, self._cluster.hosts[0])
 
     def _report(self, error: BaseException | None) -> None:
         self._tally.peak_rss_bytes = peak_rss_bytes()

@@ -27,6 +27,7 @@ _COMMANDS = {
     "convert": "write a model as ONNX or as OpenVINO IR",
     "validate": "check that runtimes agree on a model, and measure its accuracy",
     "bandwidth": "time copies to a GPU and back",
+    "sysinfo": "describe the hosts, and the storage under a folder",
     "workloads": "list the presets",
     "models": "list the built-in networks",
 }

@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import psutil
+
 from dlio.checkpoint.planning import ranks_needed, ranks_that_fit
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.metrics.mlperf import reason_of
-from dlio.metrics.summary import Machine
 from dlio.planner import Hosts, files_by_the_rule, plan
 from dlio.units import format_bytes, format_seconds, parse_bytes, plural
 from dlio.workload.keys.storage import SECRET_KEYS
@@ -48,7 +49,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         parser.error(f"--hosts should be from 1 to the number of ranks, which is {ranks}")
 
     def work() -> dict[str, Any]:
-        hosts, added = Hosts(count, options.host_memory or Machine.here().memory_bytes), dict[str, Any]()
+        hosts, added = Hosts(count, options.host_memory or psutil.virtual_memory().total), dict[str, Any]()
         launched = ranks_that_fit(workload, ranks)  # a run on any other number would be refused
         if options.hosts or options.host_memory:
             files, stated = files_by_the_rule(workload, launched, hosts), source_and_overrides(options.words)[1]

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from dlio.atomic import write_atomically
 from dlio.errors import failed
 from dlio.metrics.progress import log
 from dlio.metrics.result import Document
-from dlio.metrics.summary import Machine, dlio_summary
+from dlio.metrics.summary import dlio_summary
 from dlio.workload import Workload
 
 
@@ -41,14 +41,14 @@ def logging_to_file(workload: Workload) -> Iterator[None]:
             log.removeHandler(handler)
 
 
-def write_result(workload: Workload, result: Document, hostname: str, machines: Sequence[Machine]) -> Path:
+def write_result(workload: Workload, result: Document, hostname: str) -> Path:
     """Write the result and its summary beside any earlier ones, and return where the result is."""
     folder = Path(workload.output.folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise failed("create", folder.absolute(), error) from None
-    for name, document in (("result", result), ("summary", dlio_summary(result, hostname, machines))):
+    for name, document in (("result", result), ("summary", dlio_summary(result, hostname))):
         write_atomically(folder / f"{name}.json", json.dumps(document, indent=2) + "\n", keep_earlier=True)
     if workload.output.log_file:
         ending = result["error"] or result["verdict"]["text"] or "The run has ended."

@@ -43,6 +43,7 @@ class Facts:
     workload: Workload
     hosts: Sequence[str]  # of each rank
     started: str
+    system: list[Document] = field(default_factory=list)
     generated: Document | None = None
     dataset: Document | None = None
     index: Document = field(default_factory=lambda: {"seconds": None, "bytes_read": None})
@@ -180,6 +181,8 @@ def build_document(
         "collective": _collective(facts, tallies),
         "mpiio": _mpiio(facts, tallies),
         "checkpoint": checkpoint,
+        "system": facts.system,
+        "monitor": [tally.monitor for tally in tallies if tally.monitor] or None,
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }

@@ -2,36 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
 from statistics import fmean, pstdev
-from typing import Any, NamedTuple
+from typing import Any
 
-import psutil
+from dlio.metrics.system import each_host, proc_fields
 
 Document = dict[str, Any]
 _MIB, _GIB = 2**20, 2**30
-
-
-class Machine(NamedTuple):
-    cores: int | None
-    memory_bytes: int
-
-    @classmethod
-    def here(cls) -> "Machine":
-        return cls(os.cpu_count(), psutil.virtual_memory().total)
-
-
-def _fields_of(path: str) -> dict[str, str]:
-    """Return the first block of `name: value` lines. Reading every core's would take long on a large host."""
-    fields = {}
-    with suppress(OSError), open(path, errors="replace") as lines:
-        for line in lines:
-            name, colon, value = line.partition(":")
-            if not colon:
-                break
-            fields[name.strip()] = value.strip()
-    return fields
 
 
 def _mean_and_stdev(pattern: str, values: Sequence[float | None]) -> Document:
@@ -65,7 +43,7 @@ def _of_checkpoints(section: Document) -> Document:
     return metric
 
 
-def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -> Document:
+def dlio_summary(result: Document, hostname: str) -> Document:
     """A run that did not end well has no metrics, so that no tool takes a part of it for the whole."""
     keys, evaluation, metric = result["workload"], result["evaluation"], Document()
     epochs = len(result["train"]["epochs"]) if result["train"] else 0
@@ -73,7 +51,8 @@ def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -
         metric |= _of_phase("train", result["train"], keys) if epochs else {}
         metric |= _of_phase("eval", evaluation, keys) if evaluation else {}
         metric |= _of_checkpoints(result["checkpoint"])
-    each_host = (result["dataset"] or result["generate"] or {"bytes": 0})["bytes"] / result["hosts"]
+    machines = each_host(result["system"])
+    per_host = (result["dataset"] or result["generate"] or {"bytes": 0})["bytes"] / result["hosts"]
     return {
         "schema": 1,
         "status": result["status"],
@@ -89,13 +68,13 @@ def dlio_summary(result: Document, hostname: str, machines: Sequence[Machine]) -
         "num_files_train": keys["dataset"]["num_files_train"],
         "num_files_eval": evaluation["dataset"]["files"] if evaluation else keys["dataset"]["num_files_eval"] or 0,
         "num_samples_per_file": keys["dataset"]["num_samples_per_file"],
-        "host_cpu_count": [machine.cores for machine in machines],
+        "host_cpu_count": [machine["cpu"]["threads"] for machine in machines],
         "host_processor_name": os.uname().machine,
-        "potential_caching": [int(machine.memory_bytes > each_host) for machine in machines],
-        "host_cpuinfo": _fields_of("/proc/cpuinfo"),
-        "host_meminfo": _fields_of("/proc/meminfo"),
-        "host_memory_GB": [machine.memory_bytes / _GIB for machine in machines],
-        "data_size_per_host_GB": each_host / _GIB,
+        "potential_caching": [int(machine["memory_bytes"] > per_host) for machine in machines],
+        "host_cpuinfo": proc_fields("cpuinfo"),
+        "host_meminfo": proc_fields("meminfo"),
+        "host_memory_GB": [machine["memory_bytes"] / _GIB for machine in machines],
+        "data_size_per_host_GB": per_host / _GIB,
         "epochs": epochs,
         "end": datetime.now().isoformat("T", "microseconds"),
     }

@@ -5,6 +5,7 @@ import resource
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from dlio._native.histogram import Histogram
 from dlio._native.steps import Steps
@@ -68,6 +69,7 @@ class RankTally:
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
     peak_rss_bytes: int = 0
     model: ModelTally | None = None
+    monitor: dict[str, Any] | None = None  # the series of its host, if it is the first rank there
 
 
 def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:

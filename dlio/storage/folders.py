@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-import psutil
-
 from dlio.errors import DlioError, UsageError, failed
+from dlio.metrics.system import mount_of
 from dlio.units import format_bytes
 from dlio.workload.keys.storage import on_s3
 
@@ -69,6 +68,5 @@ def file_system_type(path: str) -> str | None:
     """Return the type of the file system that holds `path`, such as `ext4`; or `s3`."""
     if on_s3(path):
         return "s3"
-    real = Path(os.path.realpath(path))
-    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((mounts[place] for place in (real, *real.parents) if place in mounts), None)
+    mount = mount_of(path)
+    return mount.fstype if mount else None

@@ -14,6 +14,7 @@ from dlio.workload.values import (
     Distribution,
     ElementType,
     Folder,
+    Interval,
     Limit,
     OneOrMany,
     Seconds,
@@ -157,6 +158,10 @@ class Profiling(Section):
     iostat_devices: Annotated[tuple[str, ...], OneOrMany] = declare((), "DLIO's, with no effect.")
 
 
+class Monitor(Section):
+    frequency: Interval = declare(0.0, "Seconds between samples of CPU, memory, disks, network and GPUs. 0: none.")
+
+
 class Workload(Section):
     """What to generate, read and emulate. It is frozen; make one with `load_workload`."""
 
@@ -170,6 +175,7 @@ class Workload(Section):
     metric: Metric = Metric.model_construct()
     output: Output = Output.model_construct()
     profiling: Profiling = Profiling.model_construct()
+    monitor: Monitor = Monitor.model_construct()
     model: Model = Model.model_construct()
     framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
         None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."

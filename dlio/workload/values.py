@@ -63,6 +63,12 @@ def _hint(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def _interval(value: float) -> float:
+    if 0 < value < 0.01:
+        raise ValueError("should be 0, or at least 0.01 seconds, which is the tick of the kernel's counters")
+    return value
+
+
 def _unset_if_negative(value: Any) -> Any:
     return None if str(value).strip() == "-1" else value  # DLIO writes "no limit" as -1
 
@@ -77,6 +83,7 @@ Size = Annotated[int, BeforeValidator(_size), Field(ge=1, le=2**56)]
 SizeOrZero = Annotated[int, BeforeValidator(_size), Field(ge=0, le=2**56)]
 Rate = Annotated[int, BeforeValidator(_rate), Field(ge=1, le=2**56)]
 Seconds = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e6, allow_inf_nan=False)]
+Interval = Annotated[Seconds, AfterValidator(_interval)]
 Ratio = Annotated[float, BeforeValidator(_number), Field(ge=1, le=1e6, allow_inf_nan=False)]
 Folder = Annotated[str, BeforeValidator(_path)]
 FileName = Annotated[str, AfterValidator(_file_name)]
