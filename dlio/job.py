@@ -1,4 +1,4 @@
-"""A whole run: the checks, generation, discovery, training and the result."""
+"""A whole run: generation, discovery, training and the result."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -6,17 +6,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dlio._native.columns import Ints
+from dlio.checks import check_before_work, check_steps, resolved_for_generating
 from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
 from dlio.compute import make_step
 from dlio.dataset.discovery import Dataset, discover
-from dlio.dataset.generation import generated, writer_for
-from dlio.dataset.order import Keys, Share, dealt, delivered, steps_for
-from dlio.dataset.resolving import check_comparable, resolve_recipe
+from dlio.dataset.generation import generated
+from dlio.dataset.order import Keys, Share
 from dlio.errors import DlioError, UsageError
-from dlio.formats.recipe import Recipe
-from dlio.frameworks.keys import check_keys, check_packages, key_warnings
+from dlio.frameworks.keys import key_warnings
 from dlio.metrics.mlperf import size_rule, too_small
 from dlio.metrics.output import logging_to_file, write_result
 from dlio.metrics.progress import Progress, log
@@ -25,12 +23,11 @@ from dlio.metrics.summary import Machine
 from dlio.metrics.tally import RankTally, peak_rss_bytes
 from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
-from dlio.pipeline.feed import Feed, check_means
+from dlio.pipeline.feed import Feed
 from dlio.runner import Phase, Runner
-from dlio.storage.folders import check_writable, file_system_type
+from dlio.storage.folders import file_system_type
 from dlio.units import format_seconds
 from dlio.workload import Workload
-from dlio.workload.effects import idle_without_training, without_reading
 from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.network import is_real
 from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
@@ -55,64 +52,6 @@ class Job:
         self.document: Document | None = None
         self.written: Path | None = None
 
-    def _check_before_work(self) -> None:
-        workload, cluster, workflow = self._workload, self._cluster, self._workload.workflow
-        if not workflow.generate_data and not workflow.train and not runs_alone(workload):
-            raise UsageError("there is nothing to do: workflow.generate_data and workflow.train are both false.")
-        cluster.first(lambda: check_writable(workload.output.folder, "output.folder"))
-        if not workflow.train:
-            if workflow.generate_data:
-                self._facts.workload, warnings = _resolved_for_generating(workload)
-                self._facts.warnings += warnings
-            self._facts.warnings += idle_without_training(workload)
-            if runs_alone(workload):
-                from dlio.checkpoint.planning import check_place, check_room
-
-                check_place(workload, cluster)
-                self._facts.warnings += check_room(workload, cluster, 0)
-                cluster.sync()
-            return
-        if workload.reader.use_framework_loader:
-            check_keys(workload)
-        check_means(workload, cluster.hosts)
-        where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
-        if workflow.checkpoint:
-            from dlio.checkpoint.planning import check_place
-
-            check_place(workload, cluster)
-        if workflow.profiling:
-            check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
-        if workflow.generate_data:
-            self._check_to_come(workload)
-            if evaluated_epochs(workload):
-                with evaluating():
-                    self._check_to_come(for_evaluation(workload))
-        cluster.sync()
-
-    def _check_to_come(self, workload: Workload) -> None:
-        """Refuse, before it is generated, a dataset that the workload could not read."""
-        recipe, ranks = writer_for(Recipe.of(workload)).recipe, self._cluster.size
-        files, reads = recipe.num_files_train, workload.reader.data_loader != "synthetic"
-        resolved, _ = resolve_recipe(workload if reads else without_reading(workload)[0], recipe, ranks, files)
-        check_comparable(resolved, recipe)
-        if workload.reader.use_framework_loader:
-            check_keys(resolved)
-            check_packages(resolved)
-        self._check_steps(workload, delivered(resolved, dealt(resolved, files, recipe.num_samples_per_file, ranks)))
-
-    def _check_steps(self, workload: Workload, sizes: Ints) -> list[str]:
-        """Refuse a run that cannot work where the ranks take so many samples an epoch. Return warnings."""
-        if not (steps := steps_for(workload, int(sizes.max()))):
-            raise UsageError(
-                "reader.drop_last leaves nothing: a rank has less than one step's samples. "
-                "Use a smaller reader.batch_size or more samples, or set reader.drop_last=false."
-            )
-        if not workload.workflow.checkpoint or workload.dataset.split != "train":
-            return []
-        from dlio.checkpoint.planning import check_room
-
-        return check_room(workload, self._cluster, steps)
-
     def _note(self, dataset: Dataset, facts: Facts) -> None:
         index, workload = dataset.index, dataset.workload
         file_system = None if workload.reader.data_loader == "synthetic" else file_system_type(index.paths[0])
@@ -122,7 +61,7 @@ class Job:
         facts.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
         facts.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
         facts.index["retries"] = dataset.index_retries
-        facts.warnings += dataset.warnings + self._check_steps(workload, sizes)
+        facts.warnings += dataset.warnings + check_steps(workload, self._cluster, sizes)
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
     def _feed(self, dataset: Dataset, facts: Facts, stack: ExitStack) -> "Feed | FrameworkFeed":
@@ -143,8 +82,7 @@ class Job:
             facts.workload = completed(facts.workload, {"reader.collective_groups": len(feed.groups)})
         return feed
 
-    def _phase(self, workload: Workload, facts: Facts, tally: RankTally, stack: ExitStack) -> Phase:
-        dataset = discover(workload, self._cluster, self._progress)
+    def _phase(self, dataset: Dataset, facts: Facts, tally: RankTally, stack: ExitStack) -> Phase:
         self._note(dataset, facts)
         feed = self._feed(dataset, facts, stack)
         facts.random_seed = feed.random_seed
@@ -157,9 +95,9 @@ class Job:
 
         return stack.enter_context(closing(Checkpointer(self._workload, self._cluster, self._tally, self._progress)))
 
-    def _train(self, stack: ExitStack) -> None:
+    def _train(self, dataset: Dataset, stack: ExitStack) -> None:
         workload, cluster, facts = self._workload, self._cluster, self._facts
-        training, evaluation, trace = self._phase(workload, facts, self._tally, stack), None, None
+        training, evaluation, trace = self._phase(dataset, facts, self._tally, stack), None, None
         if workload.metric.size_rule:
             index, memory = training.dataset.index, sum(machine.memory_bytes for machine in self._machines)
             facts.size_rule = size_rule(facts.workload, cluster.size, memory, index.samples, len(index.paths))
@@ -167,7 +105,8 @@ class Job:
         if evaluated_epochs(workload):
             own = Facts(for_evaluation(workload), facts.hosts, facts.started)
             with evaluating():
-                evaluation = self._phase(own.workload, own, self._evaluation_tally, stack)
+                valid = discover(own.workload, cluster, self._progress)
+                evaluation = self._phase(valid, own, self._evaluation_tally, stack)
             facts.evaluation, facts.warnings = own, facts.warnings + of_evaluation(own.warnings, facts.warnings)
         if workload.workflow.profiling:
             stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
@@ -189,7 +128,8 @@ class Job:
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
         self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
-        self._check_before_work()
+        facts.workload, warnings = check_before_work(workload, cluster)
+        facts.warnings += warnings
         self._progress.warn(facts.warnings)
         with ExitStack() as stack:
             if workload.output.log_file and cluster.rank == 0:
@@ -204,7 +144,7 @@ class Job:
             if not keep and (not facts.generated or facts.generated["reused"]):
                 facts.warnings.append("The dataset is kept: dataset.keep_files=false removes only what a run makes.")
             if workflow.train:
-                self._train(stack)
+                self._train(discover(workload, cluster, self._progress), stack)
             elif runs_alone(workload):
                 self._checkpointer(stack).finish()
 
@@ -212,12 +152,21 @@ class Job:
         if self._cluster.rank == 0 and self.document:
             self.written = write_result(self._workload, self.document, self._cluster.hosts[0], self._machines)
 
-    def _report(self, error: BaseException | None) -> None:
+    def _gathered(self, error: BaseException | None) -> Document:
         self._tally.peak_rss_bytes = peak_rss_bytes()
+        tallies, evaluations = zip(*self._cluster.gather((self._tally, self._evaluation_tally)), strict=True)
+        return self._cluster.first(lambda: build_document(self._facts, tallies, evaluations, error))
+
+    def _report(self, error: BaseException | None) -> None:
         with self._cluster.together():
-            tallies, evaluations = zip(*self._cluster.gather((self._tally, self._evaluation_tally)), strict=True)
-            self.document = self._cluster.first(lambda: build_document(self._facts, tallies, evaluations, error))
+            self.document = self._gathered(error)
             self._write()
+
+    def measure(self, dataset: Dataset) -> Document:
+        """Only train, on a dataset that is indexed already, and write no result. The caller guards the cluster."""
+        with ExitStack() as stack:
+            self._train(dataset, stack)
+        return self._gathered(None)
 
     def execute(self, last_words: LastWords | None = None) -> Document:
         """Do the run and write its result, which a failure or an interrupt leaves too, unless the workload is wrong.
@@ -246,12 +195,6 @@ class Job:
         return self.document
 
 
-def _resolved_for_generating(workload: Workload) -> tuple[Workload, list[str]]:
-    recipe = writer_for(Recipe.of(workload)).recipe
-    workload = completed(workload, {"workflow.train": False, "reader.collective_groups": None})
-    return resolve_recipe(workload, recipe, 1, recipe.num_files_train)
-
-
 def _generate_all(
     workload: Workload, cluster: Cluster, progress: Progress, stack: ExitStack, *, keep: bool
 ) -> Document:
@@ -265,5 +208,5 @@ def generate(
 ) -> tuple[Document, list[str]]:
     """Generate a workload's dataset and keep it. Return what was made, and warnings."""
     with cluster.guarded(workload.storage.stall_timeout, last_words), ExitStack() as stack:
-        _, warnings = _resolved_for_generating(workload)
+        _, warnings = resolved_for_generating(workload)
         return _generate_all(workload, cluster, progress, stack, keep=True), warnings

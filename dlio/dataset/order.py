@@ -82,6 +82,7 @@ class Share:
             sizes = by_files if multi else dealt(workload, index.samples, 1, ranks)
         self._first = 0 if multi else int(sizes[:rank].sum())
         self.dealt = int(sizes[rank])
+        self._skipped = workload.train.skipped_samples % max(self.dealt, 1)
         self._sequence = self.dealt if multi else index.samples
         self.sizes = delivered(workload, sizes)  # of every rank
         self.size = int(self.sizes[rank])
@@ -105,6 +106,8 @@ class Share:
     def ids(self, start: int, stop: int) -> Ints:
         """Return the ids at these positions of `indexed` order."""
         positions = np.arange(self._first + start, self._first + stop)
+        if self._skipped:
+            positions = self._first + (positions - self._first + self._skipped) % self.dealt
         if self._sequence_key is not None:
             positions = permute(positions, self._sequence, self._sequence_key)
         if self._keys.files is None and self._places.step == 1:
@@ -117,9 +120,10 @@ class Share:
         if not self.dealt:
             return
         begin, end = self._first, self._first + self.dealt
-        first, last = self._number_at(np.array([begin, end - 1])).tolist()
-        for number in range(first, last + 1, FILES_AT_ONCE):
-            numbers = np.arange(number, min(number + FILES_AT_ONCE, last + 1))
+        first, turn, last = self._number_at(np.array([begin, begin + self._skipped, end - 1])).tolist()
+        count = last + 1 - first
+        for done in range(0, count, FILES_AT_ONCE):
+            numbers = first + (turn - first + np.arange(done, min(done + FILES_AT_ONCE, count))) % count
             files, starts = self._files(numbers), self._start_of(numbers)
             shift = self._index.first_ids(files) - starts
             ends = np.minimum(starts + self._index.counts[files], end)
