@@ -128,14 +128,9 @@ class Job:
             self._workload = self._facts.workload = resolve_step(self._workload)
         workload, cluster, facts = self._workload, self._cluster, self._facts
         workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
-<<<<<<< HEAD
         facts.system = system_of(workload, cluster)
-        self._check_before_work()
-=======
-        self._machines = list(dict(zip(cluster.hosts, cluster.gather(Machine.here()), strict=True)).values())
         facts.workload, warnings = check_before_work(workload, cluster)
         facts.warnings += warnings
->>>>>>> main
         self._progress.warn(facts.warnings)
         with ExitStack() as stack:
             if workload.output.log_file and cluster.rank == 0:

@@ -70,11 +70,8 @@ class RankTally:
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
     peak_rss_bytes: int = 0
     model: ModelTally | None = None
-<<<<<<< HEAD
     monitor: dict[str, Any] | None = None  # the series of its host, if it is the first rank there
-=======
     timeline: Timeline = field(default_factory=Timeline)
->>>>>>> main
 
 
 def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
