@@ -1,7 +1,9 @@
 """A real step in dlio's loop beside a bare loop, and its calibrated emulation beside the real thing."""
 
+import shutil
 import statistics
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,23 +14,37 @@ from dlio.metrics.progress import SILENT
 from dlio.models import in_keras, in_torch, zoo
 from dlio.study.calibration import calibrate
 
-ROUNDS = 21
-CASES = {"sensor_net": (16, 20), "resnet18": (2, 2)}  # the batch, and steps a round in training
+ROUNDS = 41
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU")]
+GPU = {"model.device": "cuda", "model.precision": "bfloat16"}
 
 
-def bare_pytorch(graph, batch, phase):
+def bare_pytorch(graph, batch, phase, device="cpu", precision="float32"):
+    """Like any loop that logs its loss, it waits for the device after each step."""
     import torch
 
-    network = in_torch.build(graph, 123).train(phase == "training")
+    trains, dtype = phase == "training", getattr(torch, precision)
+    network = in_torch.build(graph, 123).train(trains).to(device)
     optimizer = torch.optim.SGD(network.parameters(), 0.001, momentum=0.9)
-    inputs, labels = torch.rand(batch, *graph.input_shape) * 2 - 1, torch.randint(graph.output_shape[0], (batch,))
+    inputs = torch.rand(batch, *graph.input_shape, device=device, dtype=torch.float32 if trains else dtype) * 2 - 1
+    labels = torch.randint(graph.output_shape[0], (batch,), device=device)
+    casting = torch.autocast(device, dtype) if precision != "float32" else nullcontext()
 
     def train():
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(network(inputs), labels).backward()
+        with casting:
+            loss = torch.nn.functional.cross_entropy(network(inputs), labels)
+        loss.backward()
         optimizer.step()
+        return loss.item()
 
-    return train if phase == "training" else torch.inference_mode()(lambda: network(inputs))
+    @torch.inference_mode()
+    def infer():
+        network(inputs)
+        if device != "cpu":
+            torch.cuda.synchronize()
+
+    return train if trains else infer
 
 
 def bare_tensorflow(graph, batch, phase):
@@ -52,20 +68,27 @@ def bare_tensorflow(graph, batch, phase):
 
 
 @pytest.mark.parametrize("phase", ["training", "inference"])
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("framework", ["pytorch", "tensorflow"])
-def test_step(benchmark, note, monkeypatch, framework, name, phase):
-    """A round of the bare loop follows each epoch, since this machine's speed drifts from one run to the next."""
-    batch, steps = CASES[name]
+@pytest.mark.parametrize(
+    ("framework", "name", "batch", "steps", "means"),  # steps a round, in training
+    [
+        *((framework, "sensor_net", 16, 20, {}) for framework in ("pytorch", "tensorflow")),
+        *((framework, "resnet18", 2, 1, {}) for framework in ("pytorch", "tensorflow")),
+        pytest.param("pytorch", "resnet18", 16, 10, GPU, marks=on_gpu),
+        pytest.param("pytorch", "resnet50", 256, 1, GPU, marks=on_gpu),
+    ],
+    ids=lambda value: value.get("model.device", "cpu") if isinstance(value, dict) else None,
+)
+def test_step(benchmark, note, monkeypatch, framework, name, batch, steps, means, phase):
+    """A round of the bare loop follows each epoch, since a machine's speed drifts from one run to the next."""
     steps *= 1 if phase == "training" else 5
-    module = in_torch if framework == "pytorch" else in_keras
+    module, make = (in_torch, bare_pytorch) if framework == "pytorch" else (in_keras, bare_tensorflow)
     network = module.build(zoo.graph_named(name), 123)
     monkeypatch.setattr(module, "build", lambda *_: network)  # where its weights lie in memory changes its speed
-    bare = {"pytorch": bare_pytorch, "tensorflow": bare_tensorflow}[framework](zoo.graph_named(name), batch, phase)
-    theirs = []
-    bare(), bare()
+    bare, theirs = make(zoo.graph_named(name), batch, phase, *means.values()), []
 
     def bare_round(*_):
+        for _ in range(0 if theirs else 2):
+            bare()
         start = time.perf_counter()
         for _ in range(steps):
             bare()
@@ -74,30 +97,57 @@ def test_step(benchmark, note, monkeypatch, framework, name, phase):
     keys = {"framework": framework, "model.name": name, "reader": {"batch_size": batch, "data_loader": "synthetic"}}
     keys["train"] = {"compute": "model", "phase": phase, "total_training_steps": steps, "epochs": ROUNDS}
     monkeypatch.setattr("dlio.formats.base.Index.end_epoch", bare_round)
-    result = benchmark.pedantic(lambda: dlio.run(dlio.load_workload(None, keys)).to_dict(), rounds=1)
+    result = benchmark.pedantic(lambda: dlio.run(dlio.load_workload(None, keys | means)).to_dict(), rounds=1)
     ours = [epoch["seconds"] - epoch["first_stall_seconds"] for epoch in result["train"]["epochs"]]
     ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
     note(f"{statistics.median(ours) / steps * 1e3:12,.2f} ms {ratio:6.3f}x the time of a bare loop", ratio=ratio)
 
 
-@pytest.mark.parametrize("framework", ["pytorch", "tensorflow"])
-def test_calibration(benchmark, note, framework):
-    """Many short rounds in one process, since this machine's speed drifts between calibrating and running."""
-    keys = {"framework": framework, "model.name": "deep_mnist", "reader.batch_size": 32}
-    keys["dataset"] = {"num_files_train": 4, "num_samples_per_file": 320, "record_length_bytes": 65536}
-    dlio.generate(workload := dlio.load_workload(None, keys))
-    fed = calibrate(workload, 40, Cluster(), SILENT, synthetic=False)["model"]["latency_seconds"]["mean"]
-    pairs, keys["storage.bandwidth_limit"] = [], 0.7 * 32 * 65536 / fed
+@pytest.mark.parametrize(
+    ("framework", "name", "batch", "means", "rounds"),
+    [
+        ("pytorch", "deep_mnist", 32, {}, 13),
+        ("tensorflow", "deep_mnist", 32, {}, 13),
+        pytest.param("pytorch", "resnet50", 128, GPU, 3, marks=on_gpu),
+    ],
+    ids=["pytorch", "tensorflow", "pytorch-cuda"],
+)
+def test_calibration(benchmark, note, framework, name, batch, means, rounds):
+    """Short rounds in one process, since a machine's speed drifts between calibrating and running.
+
+    A CPU's step is slower after a wait for data, so it is timed on the slowed storage. A GPU's is timed with no files.
+    """
+    keys = {"framework": framework, "model.name": name, "reader.batch_size": batch} | means
+    keys["dataset"] = {"num_files_train": 4, "num_samples_per_file": 10 * batch, "record_length_bytes": 65536}
+    dlio.generate(dlio.load_workload(None, keys))
+
+    def calibrated():
+        return calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=bool(means))
 
     def both():
-        emulation = calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=False)["workload"]
-        runs = (dlio.load_workload(None, one) for one in (keys | {"train.compute": "model"}, emulation))
+        runs = (dlio.load_workload(None, one) for one in (keys | {"train.compute": "model"}, calibrated()["workload"]))
         pairs.append([dlio.run(run).to_dict()["train"]["au_percent"] for run in runs])
 
-    benchmark.pedantic(both, rounds=13)
+    pairs, keys["storage.bandwidth_limit"] = [], 0.7 * batch * 65536 / calibrated()["model"]["latency_seconds"]["mean"]
+    benchmark.pedantic(both, rounds=rounds)
     real, emulated = map(statistics.median, zip(*pairs, strict=True))
     low, gap, high = statistics.quantiles(other - one for one, other in pairs)
     note(
         f"{real:12.1f}% AU real, {emulated:.1f}% emulated; {gap:+.1f} a round (quartiles {low:+.1f}, {high:+.1f})",
         gap=gap,
     )
+
+
+@pytest.mark.parametrize("phase", [pytest.param(phase, marks=on_gpu) for phase in ("training", "inference")])
+def test_copies_overlap_the_step(benchmark, note, phase):
+    """MLPerf's resnet50 from the page cache. Its 11,259 samples end in a short batch."""
+    keys = {"train": {"compute": "model", "phase": phase, "epochs": 1}, "dataset.num_files_train": 9} | GPU
+    keys |= {"framework": "pytorch", "reader": {"cache": "keep", "drop_last": False}}
+    dlio.generate(dlio.load_workload("resnet50_h100", keys))
+
+    def rate(more):
+        return dlio.run(dlio.load_workload("resnet50_h100", keys | more)).to_dict()["train"]["samples_per_second"]
+
+    fed = benchmark.pedantic(lambda: rate({}), rounds=1)
+    synthetic, in_turn = rate({"reader.data_loader": "synthetic"}), rate({"train.overlap": False})
+    note(f"{fed:12,.0f} samples/s {fed / synthetic:5.2f}x synthetic input, {fed / in_turn:.2f}x no overlap", rate=fed)
