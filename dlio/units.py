@@ -42,3 +42,8 @@ def format_seconds(seconds: float) -> str:
 def plural(count: int, noun: str) -> str:
     """Write `1 file` or `1,024 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural(name: str) -> tuple[list[int | str], str]:
+    """A key that sorts `run9` before `run10`."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))], name

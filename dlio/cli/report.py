@@ -22,7 +22,12 @@ from dlio.units import plural
 def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
     parser = Parser("dlio report", "List runs, or make tables or a page of them.", terminal, keys=False)
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a result, a sweep, a DLIO summary, a DLBS log, a DLI table or a folder")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a result, a sweep, a DLIO summary, a DLBS log, a DLI table or a folder",
+    )
     table = parser.add_mutually_exclusive_group().add_argument
     table("--report", choices=REPORTS, help="DLBS's tables: by batch size, or of weak or strong scaling")
     table("--pivot", nargs=2, metavar=("ROWS", "COLUMNS"), help="a table over two keys; ROWS may be KEY,KEY")
@@ -116,7 +121,9 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
 
 def _one_run(record: Record) -> str:
     rows = [("Run", record.path), ("Status", record.status)]
-    rows += [(one.title, f"{digits(one.of(record))} {one.unit}") for key, one in FIGURES.items() if key in record.figures]
+    rows += [
+        (one.title, f"{digits(one.of(record))} {one.unit}") for key, one in FIGURES.items() if key in record.figures
+    ]
     texts = {"Error": "error", "Verdict": "verdict.text"}
     rows += [(name, spell(record.labels[key])) for name, key in texts.items() if key in record.labels]
     rows += [("Warning", text) for text in record.cautions]

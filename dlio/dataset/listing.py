@@ -15,7 +15,7 @@ from dlio.dataset.manifest import MANIFEST, MARKER
 from dlio.dataset.trees import Tree
 from dlio.errors import UsageError
 from dlio.formats import NAME_PATTERNS
-from dlio.units import plural
+from dlio.units import natural, plural
 from dlio.workload import Workload, entries
 from dlio.workload.entries import instance
 from dlio.workload.keys.storage import on_s3
@@ -62,15 +62,11 @@ def format_by_name(path: str) -> str | None:
     return None if _STRAY.search(name) else next((f for f, names in NAME_PATTERNS.items() if names.search(name)), None)
 
 
-def _natural(path: str) -> tuple[list[int | str], str]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
-
-
 def _put_in_order(paths: list[str]) -> None:
     """Files that were generated as one series, and dealt into subfolders, keep the order of their numbers."""
     names = set(map(os.path.basename, paths))
     dealt = len(names) == len(paths) and len({re.sub(r"_\d+_of_(?=\d)", "/", name) for name in names}) == 1
-    paths.sort(key=lambda path: _natural(os.path.basename(path) if dealt else path))
+    paths.sort(key=lambda path: natural(os.path.basename(path) if dealt else path))
 
 
 def _candidates(tree: Tree, place: str, split: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlio.report.record import THROUGHPUT, Document, Record, dig, listed, number
+from dlio.units import format_seconds
 
 _GREEN, _ORANGE, _SAND, _PURPLE, _BLUE, _GREY = "#2a9d78", "#e0702b", "#f0b779", "#8a63c9", "#2f6fd0", "#aab2bd"
 _MIB, _GIB = 2**-20, 2**-30
@@ -16,17 +17,26 @@ _OF_A_STEP = {
     "Waiting for data": ("stall_seconds", _ORANGE),
     "Waiting for ranks": ("sync_seconds", _PURPLE),
 }
+_AT_LEAST_ONE = {"autorangeoptions": {"include": [1]}}  # so that a flicker does not fill a chart
 _SPANS = {"evaluation": _BLUE, "checkpoint": _PURPLE}
 # The title and the scale of each chart, and the names of its series.
 _MONITOR = (
     ("CPU (% of the host)", 1, {"cpu_percent": "Busy", "iowait_percent": "Waiting for I/O"}),
-    ("Memory (GiB)", _GIB, {"memory_used_bytes": "Used", "page_cache_bytes": "Page cache", "process_resident_bytes": "Ranks"}),
+    (
+        "Memory (GiB)",
+        _GIB,
+        {"memory_used_bytes": "Used", "page_cache_bytes": "Page cache", "process_resident_bytes": "Ranks"},
+    ),
     ("Disks (MiB/s)", _MIB, {"disk_read_bytes_per_second": "Read", "disk_write_bytes_per_second": "Written"}),
-    ("Network (MiB/s)", _MIB, {"network_receive_bytes_per_second": "Received", "network_send_bytes_per_second": "Sent"}),
+    (
+        "Network (MiB/s)",
+        _MIB,
+        {"network_receive_bytes_per_second": "Received", "network_send_bytes_per_second": "Sent"},
+    ),
     ("GPU use (%)", 1, {"use_percent": "Use"}),
     ("GPU memory (GiB)", _GIB, {"memory_bytes": "Used"}),
     ("GPU power (W)", 1, {"power_watts": "Power"}),
-)  # fmt: skip
+)
 
 
 def _scaled(values: Sequence[Any], scale: float = 1) -> list[float | None]:
@@ -59,21 +69,20 @@ def _whole(title: str, count: int) -> Document:
 
 def _shares(title: str, parts: list[tuple[str, float, str]]) -> Iterator[Document]:
     total = sum(max(seconds, 0) for _, seconds, _ in parts)
-    traces = [
-        {
-            "name": f"{name}, {seconds / total:.1%}",
-            "type": "bar",
-            "orientation": "h",
-            "x": [seconds],
-            "y": [0],
-            "marker": {"color": colour},
-            "hovertemplate": f"{name}: %{{x:.3~f}} s<extra></extra>",
-        }
-        for name, seconds, colour in parts
-        if seconds > total / 2000
-    ]
-    axis = {"ticksuffix": " s", "range": [0, total]}
-    yield from _chart(title, traces, axis, yaxis={"visible": False}, height=130, showlegend=True, hovermode="closest")
+    shown = [part for part in parts if part[1] > total / 2000]
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [name for name, _, _ in shown],
+        "x": [seconds for _, seconds, _ in shown],
+        "text": [f"{seconds / total:.1%}, {format_seconds(seconds)}" for _, seconds, _ in shown],
+        "marker": {"color": [colour for _, _, colour in shown]},
+        "textposition": "auto",
+        "textangle": 0,
+    }
+    names = {"autorange": "reversed", "showgrid": False, "ticklabelstandoff": 8}
+    axis = {"visible": False, "range": [0, total]}
+    yield from _chart(title, [bars], axis, yaxis=names, height=16 + 28 * len(shown), hovermode=False, barmode="group")
 
 
 def _time(record: Record) -> Iterator[Document]:
@@ -136,7 +145,7 @@ def _over_time(record: Record) -> Iterator[Document]:
         ("Read (MiB/s)", [line("Read", "bytes_per_second", _BLUE, _MIB)]),
         ("Batches ready in the queue", queue),
     ):
-        yield from _chart(title, traces, "Seconds", shapes=shapes, **legend)
+        yield from _chart(title, traces, "Seconds of training", shapes=shapes, yaxis=_AT_LEAST_ONE, **legend)
 
 
 def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
@@ -151,20 +160,15 @@ def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
         "x": _scaled(((left + right) / 2).tolist()),
         "width": _scaled((right - left).tolist()),
         "y": _scaled((100 * counts / counts.sum()).tolist()),
-        "hovertext": [f"{_tick(low)} to {_tick(high)}: {count:,.0f}" for low, high, count in rows],
+        "hovertext": [f"{format_seconds(low)} to {format_seconds(high)}: {count:,.0f}" for low, high, count in rows],
         "hoverinfo": "text",
         "marker": {"color": colour, "line": {"color": "white", "width": 0.5}},
     }
     least, most = left.min() - 0.3, right.max() + 0.3
     steps = (1, 2, 5) if most - least < 2.5 else (1,)
     ticks = [step * 10.0**power for power in range(math.floor(least), math.ceil(most)) for step in steps]
-    axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(_tick, ticks)), "range": [least, most]}
+    axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(format_seconds, ticks)), "range": [least, most]}
     yield from _chart(title, [bars], axis, yaxis={"ticksuffix": "%"}, hovermode="x")
-
-
-def _tick(seconds: float) -> str:
-    size, unit = next((pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if seconds >= 0.9995 * pair[0]), (1e-9, "ns"))
-    return f"{seconds / size:.3g} {unit}"
 
 
 def _latency(record: Record) -> Iterator[Document]:
@@ -217,7 +221,7 @@ def _monitor(record: Record) -> Iterator[Document]:
     for title, scale, names in _MONITOR:
         each = zip(names.items(), (_BLUE, _ORANGE, _GREEN), strict=False)
         traces = [trace for (key, name), colour in each for trace in _series(hosts, key, name, scale, colour)]
-        yield from _chart(title, traces, "Seconds")
+        yield from _chart(title, traces, "Seconds of the whole run", yaxis=_AT_LEAST_ONE)
 
 
 def of_run(record: Record) -> dict[str, list[Document]]:

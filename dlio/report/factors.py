@@ -31,7 +31,7 @@ class Factors:
 
     def beyond(self, keys: Sequence[str]) -> list[str]:
         """Return the few other keys that it takes to tell all unlike runs apart."""
-        groups, needed = self._groups(keys), []
+        groups, needed = self._groups(keys), list[str]()
         for key, column in self.differing.items():
             finer = [(*group, value) for group, value in zip(groups, column, strict=True)]
             if len(set(finer)) > len(set(groups)):

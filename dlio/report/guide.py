@@ -1,5 +1,6 @@
 """What the page of many runs holds. Its script sorts, filters and draws; which runs are alike is decided here."""
 
+import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -21,14 +22,20 @@ def guide(records: Sequence[Record], ignored: Collection[str]) -> Document:
     last = [key for key in ("verdict.bound", "error") if any(key in record.labels for record in records)]
     statuses = Counter(record.status for record in records)
     last = ["status"] * (set(statuses) != {"ok"}) + last
-    keys = dict.fromkeys([*shown, *unlike, *(key for axis in axes for key in axis["by"]), *last, "status", "path"])
+    more = [key for key in factors.differing if key not in (*shown, "path")]
+    keys = dict.fromkeys([*shown, *more, *last, "status"])
+    paths = [record.path for record in records]
+    folder = os.path.commonprefix(paths).rpartition("/")[0]
     data = {
         "runs": [
-            {key: record.flat.get(key) for key in keys} | {key: FIGURES[key].of(record) for key in figures}
+            {key: record.flat.get(key) for key in keys}
+            | {key: FIGURES[key].of(record) for key in figures}
+            | {"path": record.path.removeprefix(f"{folder}/") if folder else record.path}
             for record in records
         ],
-        "titles": {key: title(key) for key in (*keys, *figures)},
-        "columns": [*shown, *figures, *last, "path"],
+        "titles": {key: title(key) for key in (*keys, *figures, "path")},
+        "columns": [*shown, *more, *figures, *last, "path"],
+        "more": more,
         "filters": [*shown, *(key for key in last if key != "error")],
         "figures": [{"key": key, "sign": -1 if FIGURES[key].lower_is_better else 1} for key in figures],
         "axes": axes,
@@ -40,7 +47,7 @@ def guide(records: Sequence[Record], ignored: Collection[str]) -> Document:
     cautions = Counter(text for record in records for text in record.cautions)
     return {
         "title": plural(len(records), "run"),
-        "subtitle": ended,
+        "subtitle": f"{ended} · {folder}" if folder else ended,
         "data": data,
         "common": sorted(common),
         "cautions": [(text, plural(count, "run")) for text, count in cautions.most_common()],

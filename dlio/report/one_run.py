@@ -25,7 +25,7 @@ _TILES: dict[str, tuple[str, Callable[[float], str]]] = {
     THROUGHPUT: ("Samples a second", "{:,.1f}".format),
     "io.bytes_per_second": ("Read", _rate),
     "batch_seconds": ("Batch time", format_seconds),
-    "io.cached_percent": ("From the page cache", "{:.0f}%".format),
+    "io.cached_percent": ("From page cache", "{:.0f}%".format),
     "train.seconds": ("Training time", format_seconds),
     "checkpoint.write_bytes_per_second": ("Checkpoints", _rate),
     "checkpoint.read_bytes_per_second": ("Restores", _rate),
@@ -68,15 +68,22 @@ def _verdict(record: Record) -> Document:
         text = record.labels.get("error") or "It left no reason."
         return {"mood": "bad", "headline": f"This run did not end well: {record.status}", "text": text}
     if str(bound) in _HEADLINES:
-        return {"mood": "good" if bound == "compute" else "poor", "headline": _HEADLINES[str(bound)], "text": text or ""}
+        return {
+            "mood": "good" if bound == "compute" else "poor",
+            "headline": _HEADLINES[str(bound)],
+            "text": text or "",
+        }
     why = "It took no steps to judge." if record.result else "This file does not say what bound it."
     return {"mood": "plain", "headline": "The run ended well", "text": text or why}
 
 
-def _subtitle(record: Record) -> str:
-    counts = ((number(record.settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
-    parts = [plural(int(count), noun) for count, noun in counts if count]
-    return " · ".join(map(spell, filter(None, [*parts, record.labels.get("started"), record.path])))
+def _heading(record: Record) -> Document:
+    settings = record.settings
+    name = spell(settings.get("model.name") or settings.get("dataset.format") or "A run")
+    counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
+    first, *others = [plural(int(count), noun) for count, noun in counts if count] or [None]
+    facts = filter(None, [*others, record.labels.get("started"), record.path])
+    return {"title": f"{name} on {first}" if first else name, "subtitle": " · ".join(map(spell, facts))}
 
 
 def one_run(record: Record) -> Document:
@@ -90,8 +97,7 @@ def one_run(record: Record) -> Document:
     ]
     ranks = [flatten(rank) for rank in listed(record.result, "per_rank")]
     return {
-        "title": spell(settings.get("model.name") or settings.get("dataset.format") or settings["tool"]),
-        "subtitle": _subtitle(record),
+        **_heading(record),
         "verdict": _verdict(record),
         "cautions": record.cautions,
         "tiles": [(name, write(figures[key])) for key, (name, write) in _TILES.items() if key in figures],

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -43,11 +42,6 @@ class Record:
     def cautions(self) -> list[str]:
         """The run's own warnings."""
         return list(map(str, listed(self.result, "warnings")))
-
-
-def natural(name: str) -> list[str]:
-    """A key that sorts `run9` before `run10`."""
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def number(value: Any) -> float | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.report import dlbs, dli, results
-from dlio.report.record import Document, Record, dig, listed, natural
+from dlio.report.record import Document, Record, dig, listed
 from dlio.report.words import printable
-from dlio.units import plural
+from dlio.units import natural, plural
 
 _KINDS = "a result or a sweep of dlio's, DLIO's summary.json, a DLBS log or a DLI table"
 _SWEEP_VERSION = 1

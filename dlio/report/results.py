@@ -44,7 +44,7 @@ def _system(result: Document) -> dict[str, Value]:
             "hosts": None,
             "gpus": {"count": len(gpus) or None}
             | {name: _distinct(dig(gpu, name) for gpu in gpus) for name in ("name", "driver", "power_limit_watts")},
-            "network": {name: [dig(link, name) for link in links] for name in ("bits_per_second", "mtu")},
+            "network": {name: _distinct(dig(link, name) for link in links) for name in ("bits_per_second", "mtu")},
         }
         kinds.append(flatten(kind | lists, "system."))
     keys = dict.fromkeys(key for kind in kinds for key in kind)

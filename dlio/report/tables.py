@@ -9,9 +9,9 @@ from rich.cells import cell_len
 
 from dlio.errors import UsageError
 from dlio.report.factors import Factors
-from dlio.report.record import THROUGHPUT, Record, Value, natural, number
+from dlio.report.record import THROUGHPUT, Record, Value, number
 from dlio.report.words import FIGURES, digits, figure_of, printable, spell, title
-from dlio.units import plural
+from dlio.units import natural, plural
 
 # The keys of the rows, and that of the columns.
 REPORTS = {
@@ -33,8 +33,8 @@ class Table:
     counts: list[list[int]]  # of the repeats in each cell
 
 
-def _order(value: Value) -> tuple[bool, float, list[str]]:
-    return (False, size, []) if (size := number(value)) is not None else (True, 0, natural(spell(value)))
+def _order(value: Value) -> tuple[bool, object]:
+    return (True, natural(spell(value))) if number(value) is None else (False, value)
 
 
 def named(keys: Sequence[str]) -> str:
@@ -82,7 +82,10 @@ def dlbs_report(records: Sequence[Record], name: str, ignored: Collection[str]) 
     sizes = [number(count) for count in rates.columns]
     speedups = [[rate / row[0] if rate and row[0] else None for rate in row] for row in rates.values]
     efficiencies = [
-        [100 * gain * sizes[0] / size if gain and size and sizes[0] else None for gain, size in zip(row, sizes, strict=True)]
+        [
+            100 * gain * sizes[0] / size if gain and size and sizes[0] else None
+            for gain, size in zip(row, sizes, strict=True)
+        ]
         for row in speedups
     ]
     base = f"against {spell(rates.columns[0])} accelerator{'s' * (sizes[0] != 1)}"

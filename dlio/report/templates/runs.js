@@ -75,11 +75,11 @@ function showChoices(runs, figure) {
   }
   const rows = worths.sort((a, b) => b.gain - a.gain).map(({ axis, value, gain, wins, met }) => [
     textCell(data.titles[axis.key] + (axis.also && `, with ${axis.also}`)),
+    numberCell(`${gain.toFixed(2)}×`, "best"),
     textCell(value),
     numberCell(`${wins} of ${met}`),
-    numberCell(`${gain.toFixed(2)}×`),
   ]);
-  fill("choices", ["Setting", "Best value", "Best in", "Gain"], rows);
+  fill("choices", ["Setting", "Gain", "Best value", "Best in"], rows);
 }
 
 function showBest(runs, figure) {
@@ -118,6 +118,7 @@ function showCurves(runs, figure) {
   const curves = all.sort((a, b) => figure.sign * (b[0].mean - a[0].mean)).slice(0, MOST_CURVES_LISTED);
   const values = valuesOf(runs, axis.key);
   const by = axis.by.filter((key) => valuesOf(runs, key).length > 1);
+  const heading = (value) => (typeof value === "number" ? `${data.titles[axis.key]} ${value}` : spell(value));
   const rows = curves.map((points, place) => [
     element("td", {}, element("i", { className: "swatch", style: `background: ${COLOURS[place] ?? "none"}` })),
     ...by.map((key) => textCell(points[0].run[key])),
@@ -126,7 +127,7 @@ function showCurves(runs, figure) {
       return numberCell(point ? meanOf(point) : "-", point === points[0] && points.length > 1 ? "best" : "");
     }),
   ]);
-  fill("curves", ["", ...by.map((key) => data.titles[key]), ...values.map(spell)], rows);
+  fill("curves", ["", ...by.map((key) => data.titles[key]), ...values.map(heading)], rows);
   const notes = [
     axis.also && `Along a curve, this also changes: ${axis.also}.`,
     all.length > curves.length && `These are the best ${curves.length} of ${all.length} rows. Filter to see the others.`,
@@ -158,9 +159,12 @@ function showCurves(runs, figure) {
   });
 }
 
+const markExtra = (cell, place) => cell.classList.toggle("extra", data.more.includes(data.columns[place]));
+
 // The rows of the table of runs are made once. Filtering hides them, and sorting moves them.
 const lines = data.runs.map((run) => {
   const cells = data.columns.map((key) => (isFigure(key) ? numberCell(digits(run[key])) : textCell(run[key])));
+  cells.forEach(markExtra);
   const words = cells.map((cell) => cell.textContent.toLowerCase()).join("\n");
   return { run, words, row: element("tr", { className: run.status === "ok" ? "" : "unwell" }, ...cells) };
 });
@@ -169,6 +173,7 @@ const headings = data.columns.map((key) => {
   const button = element("button", { onclick: () => sortBy(key) }, data.titles[key]);
   return element("th", { className: isFigure(key) ? "number" : "" }, button);
 });
+headings.forEach(markExtra);
 byId("runs").querySelector("table").append(element("thead", {}, element("tr", {}, ...headings)), body);
 
 function sortBy(key) {
@@ -210,5 +215,5 @@ async function update() {
   document.body.ariaBusy = false;
 }
 
-document.addEventListener("input", update);
+for (const id of ["filters", "axis"]) byId(id).addEventListener("input", update);
 update();
