@@ -24,8 +24,7 @@ def guide(records: Sequence[Record], ignored: Collection[str]) -> Document:
     last = ["status"] * (set(statuses) != {"ok"}) + last
     more = [key for key in factors.differing if key not in (*shown, "path")]
     keys = dict.fromkeys([*shown, *more, *last, "status"])
-    paths = [record.path for record in records]
-    folder = os.path.commonprefix(paths).rpartition("/")[0]
+    folder = os.path.commonprefix([record.path for record in records]).rpartition("/")[0]  # noqa: RUF071
     data = {
         "runs": [
             {key: record.flat.get(key) for key in keys}

@@ -81,7 +81,7 @@ def _heading(record: Record) -> Document:
     settings = record.settings
     name = spell(settings.get("model.name") or settings.get("dataset.format") or "A run")
     counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
-    first, *others = [plural(int(count), noun) for count, noun in counts if count] or [None]
+    first, *others = [plural(int(count), noun) for count, noun in counts if count] or [""]
     facts = filter(None, [*others, record.labels.get("started"), record.path])
     return {"title": f"{name} on {first}" if first else name, "subtitle": " · ".join(map(spell, facts))}
 
