@@ -13,13 +13,19 @@ _OURS = {
     "exp.dtype": "model.precision",
     "exp.phase": "train.phase",
     "exp.replica_batch": "reader.batch_size",
+    "launch.ranks": "ranks",
     "exp.num_nodes": "hosts",
     "exp.device_type": "device_type",
 }
+# A log holds the parameters of all of these, and only its own framework's change anything.
+_FRAMEWORKS = (
+    *("caffe", "bvlc_caffe", "nvidia_caffe", "intel_caffe", "caffe2", "mxnet"),
+    *("tensorflow", "nvcnn", "nvtfcnn", "pytorch", "tensorrt", "openvino"),
+)
 # These name a run, or DLBS computes them from others.
 _DERIVED = re.compile(
     r"exp\.(id|log_file|status|status_msg|rerun|model_title|gpus|effective_batch|num_\w*(gpus|replicas))"
-    r"|runtime\.(visible_gpus|EXPORT_\w+)|\w+\.(args|env|(docker|model|mpi)_args|(model|solver)_(file|dir)|solver)"
+    r"|sweep\..*|runtime\.(visible_gpus|EXPORT_\w+)|\w+\.(args|env|(docker|model|mpi)_args|(model|solver)_(file|dir)|solver)"
 )
 
 
@@ -47,11 +53,10 @@ def split_parameters(keys: dict[str, Value]) -> tuple[dict[str, Value], dict[str
 
 
 def from_log(path: Path, found: Document, warnings: list[str]) -> Record:
-    # A log holds the parameters of every framework, and those of the others change nothing.
-    own = {"exp", "runtime", *(str(found.get(f"exp.{name}")) for name in ("framework", "framework_family"))}
-    keys = flatten({key: value for key, value in found.items() if key.partition(".")[0] in own})
+    others = {"results", *_FRAMEWORKS} - {str(found.get(f"exp.{name}")) for name in ("framework", "framework_family")}
+    keys = flatten({key: value for key, value in found.items() if key.partition(".")[0] not in others})
     settings, labels = split_parameters(keys)
-    count = keys.get("exp.num_replicas") or keys.get("exp.num_gpus") or 1
+    count = keys.get("launch.ranks") or keys.get("exp.num_replicas") or keys.get("exp.num_gpus") or 1
     settings |= flatten({"tool": "DLBS", "model.name": keys.get("exp.model_title"), "accelerators": count})
     labels |= flatten({"effective_batch": keys.get("exp.effective_batch"), "error": keys.get("exp.status_msg")})
     milliseconds, rate = (number(found.get(f"results.{name}")) for name in ("time", "throughput"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.report import dlbs, dli, results
-from dlio.report.record import Document, Record, dig, listed
+from dlio.report.record import THROUGHPUT, Document, Record, dig, listed
 from dlio.report.words import printable
 from dlio.units import natural, plural
 
@@ -53,6 +53,10 @@ def _of_a_sweep(path: Path, field: str) -> Document | None:
     return document
 
 
+def _identity(record: Record) -> tuple[object, ...]:
+    return record.labels.get("sweep.id"), record.figures.get(THROUGHPUT)
+
+
 class _Reader:
     def __init__(self) -> None:
         self.warnings: list[str] = []
@@ -62,8 +66,9 @@ class _Reader:
 
     def records(self) -> list[Record]:
         kept = [record for path, some in self._found.items() if path not in self._copies for record in some]
-        ids = {record.labels.get("exp.id") for record in kept if "sweep.id" in record.labels} - {None}
-        return [record for record in kept if "sweep.id" in record.labels or record.labels.get("exp.id") not in ids]
+        # A log may have been copied or moved since its sweep wrote it.
+        own = {_identity(record) for record in kept if record.result and "sweep.id" in record.labels}
+        return [record for record in kept if record.result or _identity(record) not in own]
 
     def add(self, path: Path) -> None:
         before = len(self.warnings)

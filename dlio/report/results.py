@@ -78,8 +78,6 @@ def from_sweep(folder: Path, run: Document, ran: Record | None, variables: list[
     """`run` is a sweep's `run.json`, and `ran` the result beside it."""
     settings, labels = split_parameters(flatten(run["parameters"]))
     labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
-    if "launch.ranks" in settings:
-        settings["ranks"] = labels["launch.ranks"] = settings.pop("launch.ranks")
     labels |= flatten({"sweep.id": run.get("id"), "sweep.repeat": run.get("repeat"), "error": run.get("message")})
     ran = ran or Record(str(folder), "", {"tool": "dlio"})
     varied = [our_key(name) for name in variables]
