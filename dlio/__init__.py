@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dlio.library.stress import stress, stress_async
     from dlio.metrics.result import Result
     from dlio.pipeline.batch import Batch
+    from dlio.study.sweep.running import sweep
     from dlio.workload import Workload, load_workload
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "run",
     "stress",
     "stress_async",
+    "sweep",
     "tf_dataset",
     "torch_dataset",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "run": "library.api",
     "stress": "library.stress",
     "stress_async": "library.stress",
+    "sweep": "study.sweep.running",
     "tf_dataset": "library.adapters",
     "torch_dataset": "library.adapters",
 }

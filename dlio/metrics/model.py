@@ -15,7 +15,7 @@ from dlio.workload import Workload
 Document = dict[str, Any]
 
 _PERCENTILES = (50, 90, 95, 99)
-_PROFILE_PARTS = 50
+_PROFILE_PARTS, _MOST_TIMES = 50, 1000
 
 
 @dataclass
@@ -104,6 +104,7 @@ def model_section(
         parts = np.array_split(np.sort(times), min(len(times), _PROFILE_PARTS))
         section["latency_profile"] = [float(part.mean()) for part in parts]
         section["dlbs"] = {"effective_batch": batch, "batch_seconds": batch / rate, "throughput": rate}
+        section["dlbs"]["step_seconds"] = list(first.latencies[:_MOST_TIMES])
         section["dli"] = _dli(times, batch, train, asynchronous=bool(keys.requests))
     elif train["samples"]:
         warnings.append("No batch was full, so there is no latency. Use more samples or a smaller reader.batch_size.")

@@ -55,25 +55,30 @@ def _problem(error: yaml.MarkedYAMLError) -> str | None:
     return error.problem
 
 
-def _read(path: Path) -> Mapping[Any, Any]:
+def parse_yaml(text: bytes, place: object, kind: str) -> Any:
+    """`place` is where the text is from, and `kind` what it should be."""
+    if len(text) > _LARGEST_FILE_BYTES:
+        raise UsageError(f"{place} is not a {kind}: it exceeds the limit of 1 MiB.")
     try:
-        with path.open("rb") as file:
-            text = file.read(_LARGEST_FILE_BYTES + 1)
-        if len(text) > _LARGEST_FILE_BYTES:
-            raise UsageError(f"{path} is not a workload: it exceeds the limit of 1 MiB.")
         if not text.startswith((b"\xff\xfe", b"\xfe\xff")):
             try:
                 text.decode()
             except UnicodeDecodeError:
                 text = text.decode("cp1252").encode()
-        tree = yaml.load(text, _Loader)
-    except OSError as error:
-        raise UsageError(str(failed("read", path, error))) from None
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path} is not a valid workload{line}: {_problem(error)}.") from None
+        raise UsageError(f"{place} is not a valid {kind}{line}: {_problem(error)}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+        raise UsageError(f"{place} is not YAML text: {str(error).splitlines()[0]}.") from None
+
+
+def _read(path: Path) -> Mapping[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            tree = parse_yaml(file.read(_LARGEST_FILE_BYTES + 1), path, "workload")
+    except OSError as error:
+        raise UsageError(str(failed("read", path, error))) from None
     if not isinstance(tree, Mapping | None):
         raise UsageError(f"{path} is not a workload: it should hold sections, such as `dataset:` and `reader:`.")
     inner = (tree or {}).get("workload")  # of a plan, a result, or the configuration that Hydra saves

@@ -1,0 +1,106 @@
+"""A sweep's folder: its locks, and which runs it already holds."""
+
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from dlio.atomic import write_atomically
+from dlio.errors import UsageError
+from dlio.metrics.progress import log
+from dlio.report.dlbs import parameters_in
+from dlio.study.sweep.planning import Experiment
+
+Document = dict[str, Any]
+
+VERSION = 1
+
+
+def read_json(path: Path) -> Document:
+    """Return an empty document for a file that is missing or damaged."""
+    with suppress(OSError, ValueError):
+        return found if isinstance(found := json.loads(path.read_bytes()), dict) else {}
+    return {}
+
+
+def write_json(path: Path, document: Document) -> None:
+    write_atomically(path, json.dumps(document, indent=2) + "\n")
+
+
+def _set_aside(path: Path, place: Path) -> None:
+    place.parent.mkdir(exist_ok=True)
+    path.rename(next(name for number in count(1) if not os.path.lexists(name := f"{place}.{number}")))
+
+
+def keep_and_write(path: Path, text: str) -> None:
+    """Write a file, and keep another that is there as NAME.1, which no reader takes for a log or a table."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_file() and path.read_bytes() != text.encode():
+        _set_aside(path, path)
+    write_atomically(path, text)
+
+
+def _try_lock(descriptor: int, how: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | how)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some mounts have no locks
+            raise
+    return True
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Yield a lock for each run's process to inherit. It outlives a killed sweep until that run has ended."""
+    index = folder / "sweep.json"
+    if os.path.lexists(index) and (read_json(index).get("version") != VERSION or "runs" not in read_json(index)):
+        raise UsageError(f"{index} is not one that this release of dlio wrote. Name another folder with --output.")
+    (folder / "runs").mkdir(parents=True, exist_ok=True)
+    with (folder / ".sweep.lock").open("a") as own, (folder / ".run.lock").open("a") as inherited:
+        if not _try_lock(own.fileno(), fcntl.LOCK_NB):
+            raise UsageError(f"another sweep is at work in {folder}. Wait for it, or name another with --output.")
+        if not _try_lock(inherited.fileno(), fcntl.LOCK_NB):
+            log.info("Waiting for the last run of an interrupted sweep to end.")
+            _try_lock(inherited.fileno(), 0)
+        yield inherited.fileno()
+
+
+def fresh(place: Path) -> None:
+    """Make a run's folder. An attempt that started a process is kept."""
+    if (place / "workload.yaml").exists():
+        _set_aside(place, place.parent.parent / "earlier" / place.name)
+    place.mkdir(exist_ok=True)
+
+
+def _logged(path: str | None) -> Document:
+    return parameters_in(Path(path))[0] if path and os.path.isfile(path) else {}
+
+
+def finished(one: Experiment, place: Path) -> Document | None:
+    """Return the `run.json` of an attempt that came to its own end, and all of whose files are there."""
+    run = read_json(place / "run.json")
+    if run.get("version") != VERSION or run.get("id") != one.id or not run.get("command"):
+        return None
+    limited = run["cause"] == "time_limit" and run["parameters"]["sweep.time_limit"] != one.setting("sweep.time_limit")
+    lost = run["status"] == "ok" and read_json(place / "result.json").get("status") != "ok"
+    if limited or lost or run["cause"] == "killed" or (one.log and _logged(run["log"]).get("sweep.id") != one.id):
+        return None
+    return run
+
+
+def is_logged_elsewhere(one: Experiment, place: Path) -> bool:
+    """Return whether `exp.log_file` tells of this experiment's success, under DLBS or in another sweep's folder."""
+    if place.exists() or "results.time" not in (found := _logged(one.log)):
+        return False
+    if "sweep.id" in found:
+        return bool(found["sweep.id"] == one.id)
+    stated = {name: value for name, value in one.stated.items() if name != "exp.log_file"}
+    measured = isinstance(found["results.time"], int | float) and found["results.time"] > 0
+    return measured and all(str(found.get(name, value)) == str(value) for name, value in stated.items())

@@ -1,0 +1,274 @@
+"""From a sweep to its experiments: the product of the variables, the extensions, and each one's workload."""
+
+import difflib
+import hashlib
+import json
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial, reduce
+from itertools import product
+from typing import Any
+
+from dlio.errors import UsageError
+from dlio.formats.recipe import Recipe
+from dlio.study.launch.keys import Launch, launch_from
+from dlio.study.launch.places import shown
+from dlio.study.sweep import dlbs
+from dlio.study.sweep.config import Extension, Sweep, flat
+from dlio.study.sweep.expressions import matched
+from dlio.study.sweep.names import Names, as_text
+from dlio.units import plural
+from dlio.workload import Workload, load_workload
+from dlio.workload.keys.storage import CREDENTIALS, SECRET_KEYS
+from dlio.workload.phases import datasets_of
+from dlio.workload.schema import completed, declared_keys
+from dlio.workload.spellings import OTHER_SECTIONS
+from dlio.workload.values import Seconds
+
+Document = dict[str, Any]
+
+MOST_RUNS = 10_000
+_MOST_SECONDS, _MOST_CHARACTERS = 120, 1 << 27
+_TYPES = dlbs.TYPES | {"sweep.time_limit": Seconds, "workload": str}
+_WORKLOAD_KEYS = [key for key, _ in declared_keys()]
+_KEYS = [*_WORKLOAD_KEYS, *(f"launch.{name}" for name in Launch.model_fields), "sweep.time_limit"]
+# These say whether to run, and not what, so changing one does not make another run of it.
+STEERING = ("exp.status", "exp.status_msg", "exp.rerun", "exp.ignore_past_errors", "sweep.time_limit", "sweep.repeat")
+
+
+@dataclass
+class Experiment:
+    """One run. With a `status`, it is settled without a process, for the reason in `message`."""
+
+    parameters: Document  # without secrets
+    setting: Callable[[str], Any]  # also gives the defaults that `parameters` leaves out
+    stated: Document  # those of the parameters that were written, and that every plan gives the same value
+    id: str = ""
+    title: str = ""
+    status: str | None = None
+    message: str | None = None
+    log: str | None = None
+    workload: Workload = field(default_factory=Workload.model_construct)
+    launch: Launch = field(default_factory=Launch.model_construct)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def repeat(self) -> int:
+        return int(self.parameters["sweep.repeat"])
+
+    @property
+    def keys(self) -> Document:
+        """The workload, nested, without its defaults and its secrets."""
+        return self.workload.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+
+
+@dataclass
+class Plan:
+    experiments: list[Experiment]
+    variables: list[str]
+    warnings: list[str]
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _is_workload_key(name: str) -> bool:
+    section, dot, _ = name.partition(".")
+    in_a_section = bool(dot) and section in (*Workload.model_fields, *OTHER_SECTIONS)
+    return name in _WORKLOAD_KEYS or (in_a_section and name not in dlbs.DEFAULTS)
+
+
+def _hidden(name: str, value: Any) -> Any:
+    return value if name not in SECRET_KEYS else "***" if name.endswith(CREDENTIALS) else shown(str(value))
+
+
+def _too_large(count: int) -> None:
+    if count > MOST_RUNS:
+        raise UsageError(f"the sweep has over {MOST_RUNS:,} runs, which is the limit. Vary less, or split it.")
+
+
+class _Planner:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, self._deadline, self._size = sweep, time.monotonic() + _MOST_SECONDS, 0
+        self._base = cache(lambda source: load_workload(source).model_dump(mode="json"))
+        self.written, self.used = dict[str, None](), {name for one in sweep.extensions for name in one.condition}
+
+    def _outside(self, written: Mapping[str, Any], names: Names, name: str) -> Any:
+        if name in _WORKLOAD_KEYS:
+            base = self._base(names["workload"] if "workload" in written else None)
+            return reduce(dict.__getitem__, name.split("."), base)
+        return Launch.model_fields[name[7:]].default if name.startswith("launch.") else dlbs.default(name, written)
+
+    def _names(self, written: Mapping[str, Any]) -> Names:
+        if time.monotonic() > self._deadline or self._size > _MOST_CHARACTERS:
+            raise UsageError(f"the plan takes over {_MOST_SECONDS} s or 128 MiB to work out. Vary less, or split it.")
+        return Names(written, _TYPES, partial(self._outside, written))
+
+    def _groups(self, written: Document, condition: Document) -> dict[str, Any] | None:
+        """Return what `${__condition.NAME_N}` stands for, or None if the condition is not met."""
+        names, groups = self._names(written), {}
+        for name, wanted in condition.items():
+            try:
+                found = [value := names[name]]
+                if isinstance(wanted, str) and wanted:
+                    match = matched(wanted, as_text(value))
+                    found = [value, *match.groups("")] if match else []
+                elif value not in (wanted if isinstance(wanted, list) else [wanted]):
+                    found = []
+            except KeyError:  # as in DLBS, a name that is missing matches
+                continue
+            except (ValueError, TimeoutError) as error:
+                raise UsageError(f"cannot match the condition on {name}: {error}.") from None
+            if not found:
+                return None
+            groups |= {f"${{__condition.{name}_{number}}}": text for number, text in enumerate(found)}
+        return groups
+
+    def _extended(self, written: Document, extension: Extension) -> Iterator[Document]:
+        def filled(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(filled, value))
+            for reference, text in (groups or {}).items():
+                value = value.replace(reference, as_text(text)) if isinstance(value, str) else value
+            self._size += len(str(value))
+            return value
+
+        if (groups := self._groups(written, extension.condition)) is None:
+            yield written
+            return
+        for case in extension.cases or ({},):
+            yield written | {name: filled(value) for name, value in (extension.parameters | case).items()}
+
+    def combinations(self) -> list[Document]:
+        sweep, made = self._sweep, list[Document]()
+        starts = sweep.experiments or ({},)
+        _too_large(math.prod(map(len, (starts, *sweep.variables.values()))) * sweep.repeats)
+        base = {"sweep.time_limit": sweep.time_limit} | ({"workload": sweep.workload} if sweep.workload else {})
+        for repeat, start, *values in product(range(1, sweep.repeats + 1), starts, *sweep.variables.values()):
+            varied = flat(dict(zip(sweep.variables, values, strict=True)))
+            some = [base | sweep.parameters | start | varied | {"sweep.repeat": repeat}]
+            for extension in sweep.extensions:
+                earlier, some = some, []
+                for extended in (new for one in earlier for new in self._extended(one, extension)):
+                    some.append(extended)
+                    _too_large(len(made) + len(some))
+            made += some
+        return made
+
+    def experiment(self, written: Document) -> Experiment:
+        names, is_dlbs = self._names(written), dlbs.is_dlbs(written)
+        values = {name: names[name] for name in (*written, *(dlbs.DEFAULTS if is_dlbs else ()))}
+        parameters = {name: _hidden(name, value) for name, value in values.items()}
+        stated = {name: parameters[name] for name in written if name not in (*STEERING, *names.random)}
+        one = Experiment(parameters, names.__getitem__, stated, log=values.get("exp.log_file") or None)
+        self._size += len(str(parameters))
+        self.written |= dict.fromkeys(written)
+        self.used |= names.referred
+        if (status := names["exp.status"]) in ("disabled", "inactive"):
+            one.status = "inactive"
+        elif reason := names["exp.status_msg"] or "exp.status says so." if status == "skipped" else dlbs.obstacle(names):
+            one.status, one.message, parameters["exp.status_msg"] = "skipped", reason, reason
+        else:
+            try:
+                derived = dlbs.own_keys(names, written)
+                keys = derived | {name: values[name] for name in written}
+                one.parameters = parameters | {key: value for key, value in derived.items() if key not in written}
+                one.launch, one.environment = launch_from(keys), dlbs.environment(names, written)
+                overrides = {name: value for name, value in keys.items() if _is_workload_key(name)}
+                one.workload = load_workload(values.get("workload") or None, overrides)
+            except UsageError as error:
+                if str(error).startswith("unknown key"):
+                    raise
+                one.status, one.message = "failed", str(error)
+        return one
+
+
+def _labels(planner: _Planner) -> list[str]:
+    """Refuse a name that looks like a mistyped key, and warn of the others that change nothing."""
+    idle = []
+    for name in planner.written:
+        known = _is_workload_key(name) or dlbs.is_known(name) or name.startswith(("launch.", "dli."))
+        if known or name in (*planner.used, *STEERING, "workload"):
+            continue
+        nearest = [key for key in _KEYS if name in ("ranks", "batch_size", "repeats") and key.endswith(f".{name}")]
+        nearest += difflib.get_close_matches(name, (*_KEYS, *dlbs.DEFAULTS), 1, 0.9)
+        if nearest or name.startswith("sweep."):
+            hint = f"The nearest is {nearest[0]}." if nearest else "A sweep can vary sweep.time_limit."
+            raise UsageError(f"unknown key {name}. {hint}")
+        idle.append(name)
+    return [f"These are only labels, since they are no keys and nothing refers to them: {', '.join(idle)}."] * bool(idle)
+
+
+def _varied(sweep: Sweep, experiments: list[Experiment]) -> list[str]:
+    cases = [case for extension in sweep.extensions for case in extension.cases]
+    chosen = [flat({name: value}) for name, values in sweep.variables.items() for value in values]
+    names = dict.fromkeys(name for one in (*sweep.experiments, *chosen, *cases) for name in one)
+    return [name for name in names if len({str(one.parameters.get(name)) for one in experiments}) > 1]
+
+
+def _name(experiments: list[Experiment], variables: list[str], repeats: int) -> None:
+    """A run's id follows from all that it would do, so a changed configuration never finds an old run."""
+    seen = Counter[str]()
+    for one in experiments:
+        what = digest(one.stated, one.keys, one.launch.model_dump(exclude_defaults=True), one.environment, one.repeat)
+        seen[what] += 1
+        one.id = digest(what, seen[what])
+        words = [f"{name}={as_text(one.parameters[name])}" for name in variables if name in one.parameters]
+        one.title = " ".join(words + [f"repeat {one.repeat}"] * (repeats > 1)) or one.id
+
+
+def _place_logs(experiments: list[Experiment], folder: str) -> list[str]:
+    def rename(one: Experiment, mark: str) -> None:
+        stem, suffix = os.path.splitext(one.parameters["exp.log_file"])
+        one.parameters["exp.log_file"] = name = os.path.expanduser(stem) + mark + suffix
+        one.log = name if "/" in name else os.path.join(folder, name)
+
+    logged, firsts = [one for one in experiments if one.log], {one.log for one in experiments if one.repeat == 1}
+    for one in logged:
+        rename(one, f"_r{one.repeat}" if one.repeat > 1 and one.log in firsts else "")
+    counts = Counter(os.path.abspath(str(one.log)) for one in logged)
+    shared = [one for one in logged if counts[os.path.abspath(str(one.log))] > 1]
+    for one in shared:
+        rename(one, f"_{one.id[:8]}")
+    return [f"{len(shared)} runs would share logs, so exp.log_file ends in each one's id."] * bool(shared)
+
+
+def _place_datasets(experiments: list[Experiment]) -> list[str]:
+    """Generation refuses a folder that holds another dataset, so those that would meet get folders of their own."""
+    places: dict[str, dict[str, list[Experiment]]] = {}
+    for one in experiments:
+        if not one.status and one.workload.workflow.generate_data:
+            try:
+                recipes = [Recipe.of(each) for each in datasets_of(one.workload)]
+            except UsageError as error:
+                one.status, one.message = "failed", str(error)
+                continue
+            name = f"{recipes[0].format}-{digest(*map(vars, recipes))[:8]}"
+            places.setdefault(one.workload.dataset.data_folder, {}).setdefault(name, []).append(one)
+    crowded = {place: datasets for place, datasets in places.items() if len(datasets) > 1}
+    for place, datasets in crowded.items():
+        for name, sharing in datasets.items():
+            for one in sharing:
+                one.workload = completed(one.workload, {"dataset.data_folder": os.path.join(place, name)})
+    return [f"{len(each)} datasets are generated in {place}, each in a subfolder." for place, each in crowded.items()]
+
+
+def plan(sweep: Sweep) -> Plan:
+    """Work out every experiment, and touch nothing."""
+    planner = _Planner(sweep)
+    experiments = [planner.experiment(written) for written in planner.combinations()]
+    active, variables = [one for one in experiments if one.status != "inactive"], _varied(sweep, experiments)
+    _name(active, variables, sweep.repeats)
+    warnings = _labels(planner) + _place_logs(active, sweep.output) + _place_datasets(active)
+    faults = Counter(one.message for one in active if one.status == "failed")
+    if faults and all(one.status for one in active):
+        raise UsageError(next(iter(faults)))
+    warnings += [f"{plural(count, 'run')} will fail: {message}" for message, count in faults.items()]
+    if any("folder" in one.keys.get("output", ()) for one in active):
+        warnings.append(f"output.folder has no effect: each run has its own in {sweep.output}/runs.")
+    return Plan(experiments, variables, warnings)

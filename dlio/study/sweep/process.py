@@ -1,0 +1,137 @@
+"""One run's process: its command, its time limit, and how it ended."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dlio.errors import UsageError
+from dlio.study.launch import tether
+from dlio.study.launch.keys import DOCKERS
+from dlio.study.launch.lines import command_line
+from dlio.study.sweep.folder import read_json
+from dlio.study.sweep.planning import Experiment
+from dlio.units import format_seconds
+from dlio.workload import Workload
+from dlio.workload.keys.storage import CREDENTIALS, SECRET_KEYS, on_s3
+from dlio.workload.schema import value_of
+
+Document = dict[str, Any]
+
+_KILLED = (9, 15, 130, 137, 143)  # as mpiexec gives a signal, and as a shell does
+
+
+def _secrets(workload: Workload) -> dict[str, str]:
+    keys = (key for key in SECRET_KEYS if key.endswith(CREDENTIALS))
+    return {key: secret.get_secret_value() for key in keys if (secret := value_of(workload, key))}
+
+
+def _variable(key: str) -> str:
+    return f"DLIO_{key.replace('.', '_').upper()}"
+
+
+def _folders(workload: Workload) -> dict[str, bool]:
+    """Return those that a container must see, and whether the run writes there."""
+    workflow, model = workload.workflow, os.path.expanduser(workload.model.name or "")
+    folders = {os.path.dirname(model): False, re.sub(r"[^/]*[*?[].*", "", workload.dataset.data_folder): False}
+    folders |= {workload.dataset.data_folder: True} if workflow.generate_data else {}
+    folders |= {workload.checkpoint.checkpoint_folder: True} if workflow.checkpoint else {}
+    folders |= {workload.profiling.logdir: True} if workflow.profiling else {}
+    return {path: writes for path, writes in folders.items() if not on_s3(path) and (writes or os.path.exists(path))}
+
+
+def command(one: Experiment, place: Path) -> list[str]:
+    launch = one.launch
+    if one.setting("exp.docker") and not launch.container:
+        raise UsageError("exp.docker is true, and exp.docker_image names no image. Name one, or set exp.docker=false.")
+    if launch.container in DOCKERS:  # a bare name passes the value on without showing it
+        passed = (f"--env={_variable(key)}" for key in _secrets(one.workload))
+        launch = launch.model_copy(update={"container_args": (*launch.container_args, *passed)})
+    arguments = ["run", str(place.absolute() / "workload.yaml")]
+    return command_line(launch, arguments, [place, *_folders(one.workload)], one.environment)
+
+
+def _prepare(one: Experiment, place: Path, line: list[str]) -> None:
+    if not shutil.which(line[0]):
+        remedy = "set exp.docker=false" if one.setting("exp.docker") else "choose another in the launch keys"
+        raise UsageError(f"{line[0]} is not installed. Install it, or {remedy}.")
+    for path, writes in _folders(one.workload).items() if one.launch.container else ():
+        if writes:
+            os.makedirs(path, exist_ok=True)
+    keys = one.keys
+    keys.setdefault("output", {})["folder"] = str(place.absolute())
+    for key in _secrets(one.workload):
+        section, options, name = key.split(".")
+        keys[section][options][name] = f"${{oc.env:{_variable(key)}}}"
+    (place / "workload.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
+
+
+def _memory_kills() -> int:
+    """Return how many processes the kernel has ended for want of memory."""
+    with suppress(OSError):
+        return sum(map(int, re.findall(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text())))
+    return 0
+
+
+def _wait(one: Experiment, place: Path, line: list[str], lock: int) -> int | None:
+    """Return the exit status, or None at the time limit.
+
+    The process ends when its input closes, which happens however the sweep ends. Docker's is tethered inside.
+    """
+    tethered = line if one.launch.container in DOCKERS else [sys.executable, "-I", "-S", tether.__file__, *line]
+    environment = os.environ | {_variable(key): secret for key, secret in _secrets(one.workload).items()}
+    with (place / "run.log").open("a") as out:
+        print(f"\n$ {shlex.join(line)}\n", file=out, flush=True)
+        process = subprocess.Popen(
+            tethered, -1, None, subprocess.PIPE, out, out, env=environment, start_new_session=True, pass_fds=[lock]
+        )
+    with process:
+        try:
+            return process.wait(one.setting("sweep.time_limit") or None)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            assert process.stdin
+            process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(tether.GRACE_SECONDS + 5)
+            process.kill()
+
+
+def _last_words(place: Path, status: int) -> str:
+    said = (place / "run.log").read_text(errors="replace").rpartition("\n$ ")[2].strip().splitlines()[1:]
+    errors = [line.partition("dlio: error: ")[2] for line in said if "dlio: error: " in line]
+    return errors[0] if errors else f"it ended with status {status}: {said[-1][:300] if said else 'no output'}"
+
+
+def execute(one: Experiment, place: Path, lock: int) -> Document:
+    """Run an experiment in its folder, and return the fields of `run.json` that tell how it went."""
+    try:
+        line = command(one, place)
+        _prepare(one, place, line)
+    except UsageError as error:
+        return {"status": "failed", "cause": "error", "message": str(error)}
+    began, kills = time.monotonic(), _memory_kills()
+    status = _wait(one, place, line, lock)
+    ran = {"command": line, "seconds": round(time.monotonic() - began, 3)}
+    result = read_json(place / "result.json")
+    if status == 0 and result.get("status") == "ok":
+        return ran | {"status": "ok"}
+    if status is None:
+        cause, message = "time_limit", f"it passed its time limit of {format_seconds(one.setting('sweep.time_limit'))}."
+    elif result.get("status") == "failed" or abs(status) not in _KILLED:
+        message = result.get("error") or _last_words(place, status)
+        cause = "memory" if "out of memory" in message else "error"
+    elif _memory_kills() > kills:
+        cause, message = "memory", "the kernel killed it, out of memory."
+    else:
+        cause, message = "killed", f"it was ended from outside, with status {status}."
+    return ran | {"status": "failed", "cause": cause, "message": message}
