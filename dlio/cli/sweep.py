@@ -24,7 +24,9 @@ def _json(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise UsageError(f"""the value of {where} is not JSON. Write text as '"npz"', and a list as '[1,2]'.""") from None
+        raise UsageError(
+            f"""the value of {where} is not JSON. Write text as '"npz"', and a list as '[1,2]'."""
+        ) from None
 
 
 def _pairs(words: Sequence[str], flag: str) -> dict[str, Any]:
@@ -84,7 +86,10 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 def _listing(plan: Plan) -> str:
     active = [one for one in plan.experiments if one.status != "inactive"]
-    lines = [one.title + f" > {one.log}" * bool(one.log) + f" ({one.status}: {one.message})" * bool(one.status) for one in active]
+    lines = [
+        one.title + f" > {one.log}" * bool(one.log) + f" ({one.status}: {one.message})" * bool(one.status)
+        for one in active
+    ]
     return "\n".join([*lines, f"{plural(len(plan.experiments), 'experiment')}, of which {len(active):,} active."])
 
 

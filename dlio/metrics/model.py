@@ -103,8 +103,8 @@ def model_section(
         section["latency_seconds"] = _spread(times)
         parts = np.array_split(np.sort(times), min(len(times), _PROFILE_PARTS))
         section["latency_profile"] = [float(part.mean()) for part in parts]
-        section["dlbs"] = {"effective_batch": batch, "batch_seconds": batch / rate, "throughput": rate}
-        section["dlbs"]["step_seconds"] = list(first.latencies[:_MOST_TIMES])
+        figures = {"effective_batch": batch, "batch_seconds": batch / rate, "throughput": rate}
+        section["dlbs"] = figures | {"step_seconds": list(first.latencies[:_MOST_TIMES])}
         section["dli"] = _dli(times, batch, train, asynchronous=bool(keys.requests))
     elif train["samples"]:
         warnings.append("No batch was full, so there is no latency. Use more samples or a smaller reader.batch_size.")

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 from dlio.errors import UsageError
 from dlio.models import zoo
-from dlio.study.launch.hosts import parse_xml
+from dlio.study.safe_xml import parse_xml
 
 Document = dict[str, Any]
 

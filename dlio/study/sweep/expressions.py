@@ -75,12 +75,26 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: _product, ast.Pow: _power, ast.Mod: _remainder},
-    **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Not: operator.not_},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Is: operator.is_, ast.IsNot: operator.is_not},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
-    **{ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: _product,
+    ast.Pow: _power,
+    ast.Mod: _remainder,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Not: operator.not_,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (abs, bool, float, int, len, list, max, min, sorted, str, sum)},

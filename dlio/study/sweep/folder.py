@@ -77,6 +77,7 @@ def fresh(place: Path) -> None:
     if (place / "workload.yaml").exists():
         _set_aside(place, place.parent.parent / "earlier" / place.name)
     place.mkdir(exist_ok=True)
+    (place / "run.json").unlink(missing_ok=True)
 
 
 def _logged(path: str | None) -> Document:

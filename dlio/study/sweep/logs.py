@@ -1,12 +1,13 @@
 """The `__key__=value` lines of a run's log, which DLBS's tools read."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
 Document = dict[str, Any]
 
+_CASTS: dict[str, Callable[[Any], Any]]
 _CASTS = {"str": str, "int": lambda value: round(float(value)), "float": float, "bool": bool}
 _IN_KIB = ("process_virtual_bytes", "process_resident_bytes", "process_shared_bytes")
 

@@ -111,7 +111,7 @@ class _Planner:
 
     def _groups(self, written: Document, condition: Document) -> dict[str, Any] | None:
         """Return what `${__condition.NAME_N}` stands for, or None if the condition is not met."""
-        names, groups = self._names(written), {}
+        names, groups = self._names(written), Document()
         for name, wanted in condition.items():
             try:
                 found = [value := names[name]]
@@ -149,7 +149,7 @@ class _Planner:
         starts = sweep.experiments or ({},)
         _too_large(math.prod(map(len, (starts, *sweep.variables.values()))) * sweep.repeats)
         base = {"sweep.time_limit": sweep.time_limit} | ({"workload": sweep.workload} if sweep.workload else {})
-        for repeat, start, *values in product(range(1, sweep.repeats + 1), starts, *sweep.variables.values()):
+        for repeat, start, values in product(range(1, sweep.repeats + 1), starts, product(*sweep.variables.values())):
             varied = flat(dict(zip(sweep.variables, values, strict=True)))
             some = [base | sweep.parameters | start | varied | {"sweep.repeat": repeat}]
             for extension in sweep.extensions:
@@ -171,7 +171,9 @@ class _Planner:
         self.used |= names.referred
         if (status := names["exp.status"]) in ("disabled", "inactive"):
             one.status = "inactive"
-        elif reason := names["exp.status_msg"] or "exp.status says so." if status == "skipped" else dlbs.obstacle(names):
+        elif (
+            reason := names["exp.status_msg"] or "exp.status says so." if status == "skipped" else dlbs.obstacle(names)
+        ):
             one.status, one.message, parameters["exp.status_msg"] = "skipped", reason, reason
         else:
             try:
@@ -201,7 +203,9 @@ def _labels(planner: _Planner) -> list[str]:
             hint = f"The nearest is {nearest[0]}." if nearest else "A sweep can vary sweep.time_limit."
             raise UsageError(f"unknown key {name}. {hint}")
         idle.append(name)
-    return [f"These are only labels, since they are no keys and nothing refers to them: {', '.join(idle)}."] * bool(idle)
+    return [f"These are only labels, since they are no keys and nothing refers to them: {', '.join(idle)}."] * bool(
+        idle
+    )
 
 
 def _varied(sweep: Sweep, experiments: list[Experiment]) -> list[str]:

@@ -26,6 +26,7 @@ from dlio.workload.schema import value_of
 
 Document = dict[str, Any]
 
+_PATIENCE_SECONDS = 30  # more than the tether gives a run to end
 _KILLED = (9, 15, 130, 137, 143)  # as mpiexec gives a signal, and as a shell does
 
 
@@ -102,7 +103,7 @@ def _wait(one: Experiment, place: Path, line: list[str], lock: int) -> int | Non
             assert process.stdin
             process.stdin.close()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(tether.GRACE_SECONDS + 5)
+                process.wait(_PATIENCE_SECONDS)
             process.kill()
 
 

@@ -19,8 +19,16 @@ from dlio.metrics.progress import log
 from dlio.study.launch.places import is_url, shown, write_text
 from dlio.study.sweep import dli, logs, process
 from dlio.study.sweep.config import Sweep, load_sweep
-from dlio.study.sweep.folder import VERSION, finished, fresh, is_logged_elsewhere, keep_and_write, locked
-from dlio.study.sweep.folder import read_json, write_json
+from dlio.study.sweep.folder import (
+    VERSION,
+    finished,
+    fresh,
+    is_logged_elsewhere,
+    keep_and_write,
+    locked,
+    read_json,
+    write_json,
+)
 from dlio.study.sweep.planning import Experiment, Plan, digest, plan
 from dlio.units import format_seconds, plural
 
@@ -67,7 +75,14 @@ class Study:
         whole = counts["planned"] == self._counts.total() - counts["existing_failed"]
         status = "interrupted" if not whole else "failed" if counts["failed"] + counts["existing_failed"] else "ok"
         places = {"folder": str(self._folder), "table": self._table, "seconds": time.monotonic() - self._began}
-        return {"schema": 1, "status": status, **places, "counts": counts, "runs": self._runs, "warnings": self.warnings}
+        return {
+            "schema": 1,
+            "status": status,
+            **places,
+            "counts": counts,
+            "runs": self._runs,
+            "warnings": self.warnings,
+        }
 
     def _place(self, name: str) -> Path:
         return self._folder / "runs" / name
@@ -82,6 +97,7 @@ class Study:
 
     def _attempt(self, one: Experiment, blank: Document, lock: int) -> Document:
         place, limit = self._place(one.id), self._too_large.get(_kind(one))
+        earlier = read_json(place / "run.json")
         fresh(place)
         hardware, warnings = ({}, []) if one.status else self._inventory(one.setting("exp.sys_info"))
         heading = one.parameters | hardware | {"results.start_time": logs.stamp(datetime.now())}
@@ -98,10 +114,9 @@ class Study:
         self.warnings += [text for text in warnings if text not in self.warnings]
         with (place / "run.log").open("a") as out:
             out.write("\n" + logs.lines(logs.outcome(run, result, one.setting("monitor.timeseries"))))
-        earlier = read_json(place / "run.json")
         write_json(place / "run.json", run)
         # The log goes to its place only when it is whole. One that would only say the same again stays.
-        if one.log and not (earlier.get("message") == run["message"] is not None and os.path.exists(one.log)):
+        if one.log and not (earlier and not run["command"] and os.path.exists(one.log) and not earlier["command"]):
             keep_and_write(Path(one.log), (place / "run.log").read_text(errors="replace"))
         return run
 
