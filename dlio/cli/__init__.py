@@ -24,6 +24,7 @@ _COMMANDS = {
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "report": "make tables, CSV or a page from results, sweeps and other tools' logs",
     "inspect": "describe a dataset, and write a workload that imitates it",
+    "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
     "validate": "check that runtimes agree on a model, and measure its accuracy",
