@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -14,7 +15,7 @@ from dlio.metrics.progress import log
 from dlio.report.record import THROUGHPUT, Record
 from dlio.report.records import read_records
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
-from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, named, pivot, table_text
+from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, named, pivot, tables_text
 from dlio.report.words import FIGURES, digits, means, printable, spell
 from dlio.units import plural
 
@@ -40,7 +41,7 @@ def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
     options = parser.parse_intermixed_args(words)
     if options.value and not options.pivot:
         parser.error("--value needs --pivot")
-    if options.csv is not None and options.csv == options.html:
+    if options.csv and options.html and os.path.realpath(options.csv) == os.path.realpath(options.html):
         parser.error("--csv and --html name the same file")
     return options
 
@@ -109,8 +110,7 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
 
     def describe(_document: object) -> str:
         if tables:
-            repeats = any(count > 1 for table in tables for row in table.counts for count in row)
-            return "\n\n".join([*map(table_text, tables), *["(n): the mean of n repeats"] * repeats])
+            return tables_text(tables)
         if options.csv or options.html:
             return ""
         return list_text(records, ignored) if records[1:] else _one_run(records[0])

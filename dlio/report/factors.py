@@ -44,6 +44,9 @@ class Factors:
         expected = {*_COUNTS} if key in _COUNTS else set()
         if "effective_batch" in (*rows, key):
             expected.add("reader.batch_size")
+        sweeps = {record.labels.get("sweep.folder") if key in record.varied else None for record in self.records}
+        if len(sweeps) == 1 and None not in sweeps:  # within one plan, all else follows from its variables
+            expected |= self.differing.keys() - self.varied
         return [
             other
             for other, column in self.differing.items()

@@ -15,6 +15,7 @@ from dlio.units import natural, plural
 _KINDS = "a result or a sweep of dlio's, DLIO's summary.json, a DLBS log or a DLI table"
 _SWEEP_VERSION = 1
 _HEAD_BYTES = 4096
+_CANDIDATE = re.compile(r"(?!\.|sweep\.json$).+\.(json|log|csv)", re.DOTALL)
 _OUR_NAME = re.compile(r"(result|summary)(\.\d+)?\.json")
 
 
@@ -105,13 +106,24 @@ class _Reader:
                 continue
             seen.add(real)
             folders[:] = sorted((one for one in folders if not one.startswith(".")), key=natural)
-            if "sweep.json" in files and (sweep := _of_a_sweep(folder / "sweep.json", "runs")):
-                folders[:] = [one for one in folders if one not in ("runs", "earlier")]
-                yield from self._planned(folder, sweep)
-            wanted = (one for one in files if one.endswith((".json", ".log", ".csv")) and not one.startswith("."))
+            if "sweep.json" in files:
+                planned = self._planned(folder)
+                folders[:] = [one for one in folders if planned is None or one not in ("runs", "earlier")]
+                yield from planned or ()
+            elif folder.name == "runs" and folder.with_name("sweep.json").exists():
+                folders.clear()
+                yield from sorted(folder.glob("*/run.json"))
+            wanted = (one for one in files if _CANDIDATE.fullmatch(one))
             yield from filter(Path.is_file, (folder / one for one in sorted(wanted, key=natural)))
 
-    def _planned(self, folder: Path, sweep: Document) -> list[Path]:
+    def _planned(self, folder: Path) -> list[Path] | None:
+        """Return the finished runs of a sweep's last plan, or None if `folder` is no sweep's."""
+        try:
+            if not (sweep := _of_a_sweep(folder / "sweep.json", "runs")):
+                return None
+        except (DlioError, OSError) as error:
+            self.warnings.append(_explained(error, folder))
+            return []
         finished = {path.parent.name: path for path in folder.glob("runs/*/run.json")}
         planned = [str(name) for name in listed(sweep, "runs")]
         if missing := len(set(planned) - set(finished)):

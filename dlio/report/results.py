@@ -46,7 +46,7 @@ def _system(result: Document) -> dict[str, Value]:
             | {name: _distinct(dig(gpu, name) for gpu in gpus) for name in ("name", "driver", "power_limit_watts")},
             "network": {name: _distinct(dig(link, name) for link in links) for name in ("bits_per_second", "mtu")},
         }
-        kinds.append(flatten(kind | lists, "system."))
+        kinds.append(flatten(isinstance(kind, dict) and kind | lists, "system."))
     keys = dict.fromkeys(key for kind in kinds for key in kind)
     return {key: _distinct(kind.get(key) for kind in kinds) for key in keys}
 
@@ -63,9 +63,8 @@ def from_result(path: Path, result: Document) -> Record:
     first = next(iter(listed(result, "per_rank")), None)
     counts = {name: result.get(name) for name in ("accelerators", "ranks", "hosts")}
     settings |= flatten(counts | {"tool": "dlio", "host": dig(first, "host")})
-    device = str(dig(result, "model.device") or settings.get("model.device"))
-    real = settings.get("train.compute") == "model"
-    labels["device_type"] = ("cpu" if device.lower() == "cpu" else "gpu") if real else "emulated"
+    device = str(dig(result, "model.device") or settings.get("model.device")).lower().partition(":")[0]
+    labels["device_type"] = device.replace("cuda", "gpu") if settings.get("train.compute") == "model" else "emulated"
     labels |= flatten({name: result.get(name) for name in ("started", "error", "verdict")})
     figures = numbers({name: result.get(name) for name in _FIGURES})
     figures |= numbers({name: dig(result, f"model.{name}") for name in _MODEL_FIGURES}, "model.")
@@ -78,7 +77,8 @@ def from_sweep(folder: Path, run: Document, ran: Record | None, variables: list[
     """`run` is a sweep's `run.json`, and `ran` the result beside it."""
     settings, labels = split_parameters(flatten(run["parameters"]))
     labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
-    labels |= flatten({"sweep.id": run.get("id"), "sweep.repeat": run.get("repeat"), "error": run.get("message")})
+    labels |= flatten({"id": run.get("id"), "repeat": run.get("repeat"), "folder": folder.parent.parent}, "sweep.")
+    labels |= flatten({"error": run.get("message")})
     ran = ran or Record(str(folder), "", {"tool": "dlio"})
     varied = [our_key(name) for name in variables]
     settings, labels = settings | ran.settings, labels | ran.labels

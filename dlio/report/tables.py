@@ -51,8 +51,9 @@ def pivot(
     factors, warnings = Factors(good, ignored), []
     if len(good) < len(records):
         left = plural(len(records) - len(good), "run")
-        warnings.append(f"The tables leave out {left} that did not end well, or that lack their figures.")
-    row_keys = row_keys + factors.beyond([*row_keys, column_key])
+        warnings.append(f"The tables leave out {left} that did not end well or did not measure this.")
+    row_keys = [key for key in row_keys if set(factors.column(key)) != {None}]
+    row_keys += factors.beyond([*row_keys, column_key])
     if others := factors.alongside(row_keys, column_key):
         unknown = " (a run whose workload is unknown)" * ("path" in others)
         warnings.append(f"Along a row, not only {column_key} changes but also {named(others)}{unknown}.")
@@ -114,11 +115,18 @@ def _grid(rows: list[list[str]], right: Collection[int]) -> list[str]:
     return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in rows]
 
 
-def table_text(table: Table) -> str:
+def tables_text(tables: Sequence[Table]) -> str:
+    counts = {count for table in tables for row in table.counts for count in row if count}
+    uneven, most = len(counts) > 1, max(counts)
+    note = "(n): the mean of n repeats" if uneven else f"Each figure is from the mean of {most} repeats."
+    return "\n\n".join([*(_table_text(table, marked=uneven) for table in tables), *[note] * (most > 1)])
+
+
+def _table_text(table: Table, *, marked: bool) -> str:
     count = len(table.row_keys)
     rows = [[*map(title, table.row_keys), *map(spell, table.columns)]]
     for row, values, counts in zip(table.rows, table.values, table.counts, strict=True):
-        marks = (f" ({n})" if n > 1 and value is not None else "" for value, n in zip(values, counts, strict=True))
+        marks = (f" ({n})" if marked and value is not None else "" for value, n in zip(values, counts, strict=True))
         rows.append([*map(spell, row), *(digits(value) + mark for value, mark in zip(values, marks, strict=True))])
     indent = max(map(cell_len, _grid([[*row[:count], "|"] for row in rows], ()))) - 1
     lines = [" " * indent + printable(title(table.column_key)), *_grid(rows, range(count, len(rows[0])))]

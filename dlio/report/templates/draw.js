@@ -14,7 +14,7 @@ function draw(place, traces, layout) {
     xaxis: { ...axis, showgrid: false, showline: true, ticks: "outside", tickcolor: axis.linecolor, ...layout.xaxis },
     yaxis: { ...axis, rangemode: "tozero", ...layout.yaxis },
   };
-  // Only buttons that work offline.
-  const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+  const modeBarButtons = [["toImage", "resetScale2d"]]; // those that work offline
+  const config = { responsive: true, displaylogo: false, typesetMath: false, modeBarButtons };
   return Plotly.react(place, traces, whole, config);
 }
