@@ -63,6 +63,10 @@ def _hint(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _interval(value: float) -> float:
     if 0 < value < 0.01:
         raise ValueError("should be 0, or at least 0.01 seconds, which is the tick of the kernel's counters")
@@ -112,4 +116,4 @@ def _delimiter(value: Any) -> Any:
 Delimiter = Annotated[str, BeforeValidator(_delimiter)]
 Axis = Annotated[int, BeforeValidator(_number), Field(ge=-32, lt=32)]
 Distribution = Annotated[Literal["normal", "uniform", "gamma", "exponential", "poisson"], Word]
-OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(_one_or_many)

@@ -1,0 +1,137 @@
+"""`dlio compare`."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from dlio.cli.arguments import Parser
+from dlio.cli.layout import columns
+from dlio.cli.report import full_key
+from dlio.cli.terminal import Terminal
+from dlio.errors import UnmetError
+from dlio.metrics.progress import log
+from dlio.report.record import Document
+from dlio.report.records import read_records
+from dlio.report.tables import grid, named
+from dlio.report.words import digits, printable, spell
+from dlio.study.comparison import COMPARED, NOISE_PERCENT, RATES, SAME_PERCENT, compare, rates_of, regressions
+from dlio.units import plural
+
+_WORDS = {"unclear": "cannot tell", "same": "the same"}
+_SENTENCES = {
+    "slower": "B is slower",
+    "faster": "B is faster",
+    "mixed": "B is slower in some respects, and faster in others",
+    "same": f"B is as fast as A, to within {SAME_PERCENT:g}%",
+    "unclear": "The data cannot tell whether B is slower or faster",
+}
+
+
+def _percent(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (percent := float(text.removesuffix("%"))) < 100:
+            return percent
+    raise argparse.ArgumentTypeError(f"{text!r} should be a percentage from 0 to under 100, such as 5")
+
+
+def main(words: Sequence[str], terminal: Terminal) -> None:
+    description = "Show what differs between two sets of runs, and how each figure changed from A to B."
+    parser = Parser("dlio compare", description, terminal, keys=False)
+    add = parser.add_argument
+    add("a", metavar="A", help="the baseline: a result, a folder of repeats, a sweep, or whatever `dlio report` reads")
+    add("b", metavar="B", help="what to hold against it")
+    add("--fail-if-slower", type=_percent, metavar="PERCENT", help="exit with 3 if a rate fell by more than this")
+    noise = "the deviation between runs to assume where there are no repeats (%(default)g)"
+    add("--noise", type=_percent, metavar="PERCENT", default=NOISE_PERCENT, help=noise)
+    add("--ignore", metavar="KEY", action="append", default=[], help="take runs that differ only in this as repeats")
+    options = parser.parse_intermixed_args(words)
+    log.setLevel((options.log_level or "info").upper())
+    with terminal.cluster.together():
+        terminal.cluster.first(lambda: _compare(options, terminal))
+
+
+def _compare(options: argparse.Namespace, terminal: Terminal) -> None:
+    (a, about_a), (b, about_b) = read_records([options.a]), read_records([options.b])
+    keys = {key for record in a + b for key in record.flat}
+    found = compare(a, b, [full_key(name, keys) for name in options.ignore], options.noise)
+    found["failure"] = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
+    found["warnings"] = [*about_a, *about_b, *found["warnings"]]
+    terminal.answer(found, lambda found: "\n\n".join(_sections(found, options)))
+    if found["failure"]:
+        raise UnmetError(printable(found["failure"]))
+
+
+def _failure(found: Document, percent: float) -> str | None:
+    fallen, doubtful = regressions(found, percent)
+    if not any(change["interval_percent"] for *_, change in rates_of(found)):
+        found["warnings"].append("With no repeats and one epoch, --fail-if-slower goes by the bare figures.")
+    elif doubtful and not fallen:
+        found["warnings"].append(f"The data cannot rule out a fall of over {percent:g}%. More repeats would tell.")
+    if fallen:
+        return f"B is slower than A by more than {percent:g}%: {named([_rate(*rate) for rate in fallen])}."
+    if (lost := found["only_in"]["a"]) and found["failed_runs"]["b"]:
+        return f"B has runs that failed, and no figures for {named(list(map(_name, lost)))}."
+    return None
+
+
+def _name(keys: Document | None) -> str:
+    return "all together" if keys is None else " ".join(f"{key}={spell(value)}" for key, value in keys.items())
+
+
+def _signed(percent: float | None) -> str:
+    if percent is None:
+        return "-"
+    return f"{percent:+.1f}%" if percent < 999.95 else f"x{1 + percent / 100:.3g}"
+
+
+def _rate(keys: Document | None, key: str, change: Document) -> str:
+    where = f" ({_name(keys)})" if _name(keys) else ""
+    return f"{COMPARED[key].title.lower()} {_signed(change['change_percent'])}{where}"
+
+
+def _row(key: str, change: Document) -> list[str]:
+    figure, interval = COMPARED[key], change["interval_percent"]
+    return [
+        figure.heading,
+        *(digits(change[side] and change[side] * figure.scale) for side in "ab"),
+        _signed(change["change_percent"]),
+        " to ".join(map(_signed, interval)) if interval else "-",
+        change["basis"] or "-",
+        _WORDS.get(change["verdict"], change["verdict"]),
+    ]
+
+
+def _figures(found: Document) -> list[str]:
+    """Of many experiments, only the rates are shown."""
+    heading, (first, *others) = ["Figure", "A", "B", "Change", "Interval", "From", "B is"], found["experiments"]
+    if not others:
+        return grid([heading, *(_row(*figure) for figure in first["figures"].items())], range(1, 5))
+    names, rates = list(first["keys"]), sorted(rates_of(found), key=lambda rate: rate[0] is None)
+    rows = [[*(spell(keys[name]) if keys else "all" for name in names), *_row(*rest)] for keys, *rest in rates]
+    return grid([names + heading, *rows], range(len(names) + 1, len(names) + 5))
+
+
+def _verdict(found: Document) -> str:
+    rates = rates_of(found)
+    if moved := [_rate(*rate) for rate in rates if rate[2]["verdict"] in ("worse", "better")]:
+        return f"{_SENTENCES[found['verdict']]}: {named(moved)}."
+    advice = "More repeats on each side would narrow the intervals."
+    if not any(change["interval_percent"] for *_, change in rates):
+        advice = "An interval takes repeats, or two epochs or more."
+    return f"{_SENTENCES[found['verdict']]}." + f" {advice}" * (found["verdict"] == "unclear")
+
+
+def _sections(found: Document, options: argparse.Namespace) -> Iterator[str]:
+    experiments, rows = found["experiments"], []
+    for side in "ab":
+        runs = plural(sum(experiment["runs"][side] for experiment in experiments), "run")
+        of = f" of {len(experiments):,} experiments" if experiments[1:] else ""
+        rows.append((side.upper(), f"{getattr(options, side)}: {runs}{of}"))
+    if not experiments[1:] and experiments[0]["keys"]:
+        rows.append(("Matched", _name(experiments[0]["keys"])))
+    rows += [(f"Only in {side.upper()}", named(list(map(_name, lone)))) for side, lone in found["only_in"].items() if lone]
+    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict(found))]])
+    for part, keys in found["differences"].items():
+        lines = [[key, *(named(list(map(spell, values[side]))) for side in "ab")] for key, values in keys.items()]
+        yield "\n".join(grid([[part.title(), "A", "B"], *lines], ())) if lines else f"No difference in the {part}."
+    yield "\n".join(_figures(found))

@@ -1,0 +1,55 @@
+"""Confidence intervals for the ratio of two positive figures. Noise is taken to multiply, so all is in logarithms."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+_ANGLES = np.pi / 2 * np.linspace(0, 1, 4096)[1:] ** 3
+
+
+class Error(NamedTuple):
+    """The uncertainty of a logarithm: a variance estimated with so many degrees of freedom, and one that is assumed."""
+
+    variance: float
+    freedom: float
+    assumed_variance: float = 0
+
+    def half_width(self, risk: float) -> float:
+        """Return how far the truth may lie to either side, but for a chance of `risk`."""
+        return math.hypot(
+            t_quantile(risk / 2, self.freedom) * math.sqrt(self.variance),
+            NormalDist().inv_cdf(risk / 2) * math.sqrt(self.assumed_variance),
+        )
+
+
+def t_quantile(tail: float, freedom: float) -> float:
+    """Return what Student's t exceeds with the chance `tail`, to 0.1%. SciPy would be a large dependency for this.
+
+    Put t = sqrt(freedom) / tan(angle), and the angle's density is sin(angle) ** (freedom - 1), up to a factor.
+    """
+    density = np.sin(_ANGLES) ** (freedom - 1)
+    steps = np.diff(_ANGLES) * (density[1:] + density[:-1]) / 2
+    area = np.cumsum(np.append(_ANGLES[0] * density[0] / freedom, steps))
+    return math.sqrt(freedom) / math.tan(np.interp(2 * tail * area[-1], area, _ANGLES))
+
+
+def _variance(values: Sequence[float]) -> float:
+    return float(np.log(values).var(ddof=1))
+
+
+def of_mean(values: Sequence[float]) -> Error:
+    """Return the error of the geometric mean of two values or more."""
+    return Error(_variance(values) / len(values), len(values) - 1)
+
+
+def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
+    """Return Welch's error for the ratio of two geometric means. A lone value is taken to vary as the others do."""
+    if len(first) == 1 or len(second) == 1:
+        several = max(first, second, key=len)
+        return Error(_variance(several) * (1 + 1 / len(several)), len(several) - 1)
+    parts = of_mean(first), of_mean(second)
+    variance, weights = sum(part.variance for part in parts), sum(part.variance**2 / part.freedom for part in parts)
+    return Error(variance, variance**2 / weights if weights else 1)

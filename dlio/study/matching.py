@@ -1,0 +1,65 @@
+"""Pairs the like experiments of two sets of runs, and finds what else differs between them."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from dlio.report.factors import Factors
+from dlio.report.record import Document, Record, Value, number
+
+_CHANCE = ("host", "train.seed")  # where these differ, runs are repeats all the same
+
+
+class Pair(NamedTuple):
+    """An experiment, by the keys that tell it from the others, with its repeats on each side."""
+
+    keys: dict[str, Value]
+    a: list[Record]
+    b: list[Record]
+
+
+def match(a: Sequence[Record], b: Sequence[Record], ignored: Collection[str]) -> list[Pair]:
+    """Return every experiment. One that a side lacks has no runs there.
+
+    A key that has one value in A and one in B is the change under test, and so plays no part.
+    """
+    sides = [Factors(side, (*_CHANCE, *ignored)) for side in (a, b)]
+    keys = list(dict.fromkeys(key for side in sides for key in side.varied))
+    for side in sides:
+        keys += side.beyond(keys)
+    pairs: dict[tuple[Value, ...], Pair] = {}
+    for name, records in (("a", a), ("b", b)):
+        for record in records:
+            values = {key: record.flat.get(key) for key in keys}
+            getattr(pairs.setdefault(tuple(values.values()), Pair(values, [], [])), name).append(record)
+    return list(pairs.values())
+
+
+def _values(records: Sequence[Record], part: str) -> dict[str, list[Value]]:
+    tables = [getattr(record, part) for record in records]
+    keys = dict.fromkeys(key for table in tables for key in table if key != "path")
+    return {key: list(dict.fromkeys(table.get(key) for table in tables)) for key in keys}
+
+
+def _alike(key: str, first: list[Value], second: list[Value]) -> bool:
+    sizes = [size for size in map(number, first + second) if size]
+    if key.startswith("system.") and "memory" in key and len(sizes) == len(first + second):
+        return math.isclose(min(sizes), max(sizes), rel_tol=0.005)  # it changes a little with each boot
+    return set(first) == set(second)
+
+
+def differences(pairs: Sequence[Pair]) -> Document:
+    """Return the keys that differ within some pair, each with its values in those pairs."""
+    found: dict[str, dict[str, Document]] = {"workload": {}, "system": {}}
+    for pair in pairs:
+        one_tool = len({record.settings.get("tool") for record in pair.a + pair.b}) == 1
+        for part in ("settings", "system"):
+            a, b = _values(pair.a, part), _values(pair.b, part)
+            # What one side's tool does not record is unknown, and not unset.
+            for key in a | b if one_tool and a and b else [key for key in a if key in b]:
+                values = {"a": a.get(key, [None]), "b": b.get(key, [None])}
+                if not _alike(key, *values.values()):
+                    section = found["system" if part == "system" or key == "host" else "workload"]
+                    for side, seen in section.setdefault(key, {"a": [], "b": []}).items():
+                        seen += [value for value in values[side] if value not in seen]
+    return found

@@ -1,0 +1,131 @@
+"""JSON Schemas of files, for editors. They allow the spellings that the loader reads, and not only the types."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from dlio.workload import times
+from dlio.workload.entries import added
+from dlio.workload.finding import preset_names
+from dlio.workload.keys.dataset import FORMATS
+from dlio.workload.keys.storage import ENGINES
+from dlio.workload.schema import declared_keys
+from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS
+
+Schema = dict[str, Any]
+
+_NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*"  # YAML 1.1 takes 1e-3 for text
+_LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_UNSET_OR_LATER: Schema = {"type": ["null", "string"], "pattern": r"\$[{(]"}
+
+
+def _sizes(ending: str) -> list[Schema]:
+    with_a_unit = {"type": "string", "pattern": f"{_NUMBER}([KMGTPkmgtp][iI]?)?[bB]?{ending}$"}
+    return [with_a_unit, {"type": "number", "minimum": 0, "not": {"multipleOf": 1}}]
+
+
+# What else each validator that runs before a type lets through, by its name.
+_SPELLINGS: dict[str, list[Schema]] = {
+    "_number": [{"type": "string", "pattern": f"{_NUMBER}$"}],
+    "_size": _sizes(""),
+    "_rate": _sizes("(/s)?"),
+    "_unset_if_negative": [{"const": -1}],
+    "_zero_if_unset": [{"const": -1}],
+    "_unlimited": [{"enum": [-1, "None", "none"]}],
+    "_precision": [{"enum": ["fp32", "fp16", "bf16"]}],
+    "_hint": [{"type": "boolean"}],
+    "_named": [{"type": "string"}],
+    "_one_or_many": [{"type": "string"}],
+    "_words": [{"type": "string"}],
+}
+
+
+class _Lenient(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> Schema:
+        plain = super().function_before_schema(schema)
+        others = _SPELLINGS.get(schema["function"]["function"].__name__, [])
+        if "off" in plain.get("enum", ()):
+            others = [{"const": False}]
+        return {"anyOf": [plain, *others]} if others else plain
+
+    def generate_inner(self, schema: Any) -> Schema:
+        """Pydantic leaves the limits that follow a validator under its own names."""
+        return {_LIMITS.get(name, name): value for name, value in super().generate_inner(schema).items()}
+
+    def str_schema(self, schema: Any) -> Schema:
+        return super().str_schema(schema) | {"type": ["string", "number"]}
+
+
+def _reference(key: str) -> Schema:
+    return {"$ref": f"#/$defs/{key}"}
+
+
+def _whole(*schemas: Schema) -> Schema:
+    return {"anyOf": [*schemas, _reference("unset_or_later")]}
+
+
+def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
+    """Return a schema for each dotted key, and under names without a dot for the models inside them."""
+    found = {"unset_or_later": _UNSET_OR_LATER}
+    for key, field in fields:
+        kind: Any = Annotated[field.annotation, *field.metadata, key]  # type: ignore[name-defined]
+        schema = TypeAdapter(kind).json_schema(schema_generator=_Lenient)
+        found |= schema.pop("$defs", {})
+        found[key] = {"description": field.description, "default": field.default, **_whole(schema)}
+    return found
+
+
+def workload_definitions() -> tuple[dict[str, Schema], list[str]]:
+    """Return the definitions, and the names among them that are a workload's keys."""
+    keys = dict(declared_keys())
+    found, names = definitions(keys.items()), list(keys)
+    found["dataset.format"] |= _whole({"enum": [*FORMATS, *added("formats"), "synthetic"]})
+    found["storage.engine"] |= _whole({"enum": [*ENGINES, *added("engines")]})
+    for key in ("reader.read_threads", "reader.computation_threads"):
+        found[key]["anyOf"].append({"const": 0})
+    others = {old: {**_reference(new), "description": f"DLIO's name for `{new}`."} for old, new in OTHER_NAMES.items()}
+    for key in sorted(times.PART_KEYS):
+        time, _, part = key.rpartition(".")
+        others[key] = _reference(f"{time}_distribution") if part == "type" else _whole(*found[time]["anyOf"])
+    return found | others, [*names, *others]
+
+
+def nested(leaves: Mapping[str, Schema], *, closed: bool = True) -> Schema:
+    """Return the schema of a mapping in which dotted keys may be written whole, or as sections."""
+    properties: Schema = {}
+    for name in dict.fromkeys(key.partition(".")[0] for key in leaves):
+        inner = {key.partition(".")[2]: leaf for key, leaf in leaves.items() if key.startswith(f"{name}.")}
+        properties[name] = nested(inner) if inner else leaves[name]
+        if inner and name in leaves:  # as a time is a number or a distribution
+            properties[name] = {"if": {"type": "object"}, "then": properties[name], "else": leaves[name]}
+    # Patterns are checked, and do not crowd an editor's list of completions.
+    dotted = {f"^{re.escape(key)}$": leaf for key, leaf in leaves.items() if "." in key}
+    shape = {"properties": properties, "patternProperties": dotted, "additionalProperties": not closed}
+    return {"type": ["object", "null"], **shape}
+
+
+def references(keys: Iterable[str]) -> dict[str, Schema]:
+    return {key: _reference(key) for key in keys}
+
+
+def document(title: str, root: Schema, defined: Mapping[str, Schema]) -> Schema:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": title, **root, "$defs": defined}
+
+
+def workload_schema() -> Schema:
+    defined, keys = workload_definitions()
+    root = nested(references(keys))
+    properties = root["properties"]
+    properties |= {old: {"$ref": f"#/properties/{new}"} for old, new in OTHER_SECTIONS.items()}
+    properties["workload"] = {"$ref": "#"}  # as Hydra saves it
+    properties["defaults"] = {
+        "description": "Presets, or files beside this one, to start from.",
+        "type": "array",
+        "items": {"type": "string", "examples": preset_names()},
+    }
+    root["patternProperties"][r"^storage\.mpiio_hints\."] = True
+    return document("A dlio workload", root, defined)
