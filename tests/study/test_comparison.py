@@ -1,0 +1,138 @@
+import copy
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import dlio
+from dlio.report.record import THROUGHPUT, Record
+from dlio.study.comparison import compare, regressions
+from dlio.study.intervals import of_ratio, t_quantile
+from tests.support import answer, command, error_of, run
+
+FIGURES = {THROUGHPUT: 1000, "train.au_percent": 60, "train.stall_seconds": 4, "io.read_seconds.p99": 0.01}
+
+
+def simulated(random, repeats, speed=1.0, *, between_runs=0.02, epochs=5, **settings):
+    """Runs whose figures each have noise of their own, which is the worst case for false alarms."""
+    records = []
+    for _ in range(repeats):
+        noise = random.normal(0, between_runs, len(FIGURES)) + random.normal(0, 0.01, (epochs, len(FIGURES)))
+        values = np.array(list(FIGURES.values())) * (1 + noise)
+        values[:, 0] *= speed
+        mean, *each = (dict(zip(FIGURES, row, strict=True)) for row in [values.mean(0).tolist(), *values.tolist()])
+        records.append(Record(str(random.random()), "ok", {"tool": "dlio"} | settings, mean, epochs=each))
+    return records
+
+
+def sweep(random, repeats, speed=1.0, sizes=range(1, 9), **more):
+    return [one for size in sizes for one in simulated(random, repeats, speed * size, size=size, **more)]
+
+
+def alarms(found):
+    tables = [found["overall"], *(experiment["figures"] for experiment in found["experiments"])]
+    return any(change["verdict"] in ("worse", "better") for table in tables for change in table.values())
+
+
+@pytest.mark.parametrize(
+    ("make", "repeats", "options", "power"),
+    [
+        (simulated, (1, 1), {}, 0.85),
+        (simulated, (3, 3), {}, 0.9),
+        (simulated, (10, 1), {}, 0.9),
+        (simulated, (10, 10), {"between_runs": 0.04}, 0.95),
+        (sweep, (1, 1), {"epochs": 1}, 0.95),
+        (sweep, (3, 3), {}, 0.95),
+    ],
+)
+def test_a_slowdown_of_a_tenth_is_flagged_and_few_equal_pairs_are(make, repeats, options, power):
+    random = np.random.default_rng(1)
+
+    def pairs(speed, count):
+        sides = ((make(random, repeats[0], **options), make(random, repeats[1], speed, **options)) for _ in range(count))
+        return [compare(*pair) for pair in sides]
+
+    assert np.mean([alarms(found) for found in pairs(1, 200 if make is sweep else 1000)]) <= 0.05
+    slowed = pairs(0.9, 100)
+    assert np.mean([found["verdict"] == "slower" and bool(regressions(found, 5)[0]) for found in slowed]) >= power
+
+
+@pytest.mark.parametrize("freedom", [1, 1.3, 2, 4.7, 30, 5000])
+@pytest.mark.parametrize("tail", [0.025, 1e-3, 1e-7])
+def test_t_is_scipys(tail, freedom):
+    assert t_quantile(tail, freedom) == pytest.approx(stats.t.isf(tail, freedom), rel=1e-3)
+
+
+@pytest.mark.parametrize("second", [[9.0, 9.4, 8.1, 9.9, 9.3], [9.0]])
+def test_the_interval_is_scipys(second):
+    first = [10.0, 10.3, 9.8]
+    low, high = stats.ttest_ind(np.log(first), np.log(second), equal_var=len(second) == 1).confidence_interval(0.97)
+    assert of_ratio(first, second).half_width(0.03) == pytest.approx((high - low) / 2, rel=1e-3)
+
+
+def test_one_run_of_one_epoch_cannot_tell_and_the_gate_goes_by_the_figures():
+    random = np.random.default_rng(0)
+    found = compare(simulated(random, 1, epochs=1), simulated(random, 1, 0.5, epochs=1))
+    assert found["verdict"] == "unclear"
+    assert found["experiments"][0]["figures"][THROUGHPUT]["interval_percent"] is None
+    assert regressions(found, 40)[0]
+    assert not regressions(found, 60)[0]
+
+
+def test_noise_hides_a_fall_and_the_gate_doubts():
+    a, b = ([Record(str(rate), "ok", {}, {THROUGHPUT: rate}) for rate in side] for side in ([80, 100, 120], [70, 110]))
+    found = compare(a, b)
+    assert (found["verdict"], regressions(found, 5)) == ("unclear", ([], True))
+
+
+def test_like_experiments_are_matched_whatever_else_changed():
+    random = np.random.default_rng(0)
+    a = sweep(random, 3, sizes=[1, 2, 3], between_runs=0, engine="pread")
+    b = sweep(random, 2, 2, sizes=[4, 3, 2], between_runs=0, engine="io_uring")
+    for number, record in enumerate(a + b):
+        record.settings |= {"host": f"node{number % 2}", "derived": record.settings["size"] * len(record.settings["engine"])}
+        record.system |= {"system.memory_bytes": 2**36 + number * 4096, "system.kernel": "5" if record in a else "6"}
+    found = compare(a, [*b, Record("lost", "failed", {"size": 1})])
+    assert [(one["keys"], one["runs"]) for one in found["experiments"]] == [
+        ({"size": size}, {"a": 3, "b": 2}) for size in (2, 3)
+    ]
+    assert found["only_in"] == {"a": [{"size": 1}], "b": [{"size": 4}]}
+    assert found["differences"]["workload"]["engine"] == {"a": ["pread"], "b": ["io_uring"]}
+    assert found["differences"]["system"] == {"system.kernel": {"a": ["5"], "b": ["6"]}}
+    assert found["overall"][THROUGHPUT]["change_percent"] == pytest.approx(100, abs=3)
+    assert (found["verdict"], found["failed_runs"]) == ("faster", {"a": 0, "b": 1})
+    with pytest.raises(dlio.DlioError, match="no experiment is in both A and B: they are told apart by size"):
+        compare(a[:3], b[:4])
+
+
+def test_checkpoints_of_one_run_give_an_interval():
+    def record(rate):
+        writes = [{"bytes_per_second": rate * share} for share in (0.99, 1, 1.01)]
+        figures = {"checkpoint.write_bytes_per_second": rate}
+        return [Record(str(rate), "ok", {}, figures, result={"checkpoint": {"writes": writes}})]
+
+    assert compare(record(1e9), record(8e8))["verdict"] == "slower"
+
+
+def test_the_command_on_folders_of_repeats():
+    result = run(reader={"data_loader": "synthetic"}, train={"epochs": 2})
+    for folder, rates, name in (("a", [100, 101, 99], "plain"), ("b", [90, 89.1, 90.9], "\x1b[2J[red]=1\n")):
+        Path(folder).mkdir()
+        for number, rate in enumerate(rates):
+            changed = copy.deepcopy(result)
+            changed["train"]["samples_per_second"], changed["workload"]["model"]["name"] = rate, name
+            Path(folder, f"result.{number}.json").write_text(json.dumps(changed))
+    found = answer("compare", "a", "b", "--fail-if-slower", "5", status=3)
+    change = found["experiments"][0]["figures"][THROUGHPUT]
+    half = stats.t.isf(0.015, 4) * math.sqrt(2 / 3) * np.log([100, 101, 99]).std(ddof=1)
+    assert change["interval_percent"] == pytest.approx([90 * math.exp(-half) - 100, 90 * math.exp(half) - 100], abs=0.01)
+    assert found["failure"] == "B is slower than A by more than 5%: throughput -10.0%."
+    assert list(found["differences"]["workload"]) == ["model.name"]
+    text = command("compare", "a", "b", "--fail-if-slower", "15%").stdout
+    assert "B is slower: throughput -10.0%." in text
+    assert r"\x1b[2J[red]=1\n" in text
+    assert "B is faster" in command("compare", "b", "a", "--fail-if-slower", "0").stdout
+    assert "cannot read absent" in error_of("compare", "a", "absent", status=2)
