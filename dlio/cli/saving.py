@@ -13,22 +13,25 @@ def _taken(path: str) -> UsageError:
 
 
 def check_new(path: str) -> None:
-    """Refuse, before long work, a name that `write_workload` would refuse."""
+    """Refuse, before long work, a name that `write_new` would refuse."""
     if os.path.lexists(path):
         raise _taken(path)
     if not os.access(os.path.dirname(path) or ".", os.W_OK):
         raise UsageError(f"cannot write {path}: its folder is missing or read-only.")
 
 
-def write_workload(path: str, heading: str, keys: dict[str, Any]) -> None:
+def write_new(path: str, text: str) -> None:
     try:
         with open(path, "x", encoding="utf-8") as out:
-            out.write(f"# {' '.join(heading.split())}\n")
-            yaml.dump(keys, out, _Dumper, sort_keys=False, width=100)
+            out.write(text)
     except FileExistsError:
         raise _taken(path) from None
     except OSError as error:
         raise failed("write", path, error) from None
+
+
+def write_workload(path: str, heading: str, keys: dict[str, Any]) -> None:
+    write_new(path, f"# {' '.join(heading.split())}\n{yaml.dump(keys, None, _Dumper, sort_keys=False, width=100)}")
 
 
 class _Dumper(yaml.SafeDumper):

@@ -44,7 +44,7 @@ _SPELLINGS: dict[str, list[Schema]] = {
 }
 
 
-class _Lenient(GenerateJsonSchema):
+class Lenient(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> Schema:
         plain = super().function_before_schema(schema)
         others = _SPELLINGS.get(schema["function"]["function"].__name__, [])
@@ -60,12 +60,12 @@ class _Lenient(GenerateJsonSchema):
         return super().str_schema(schema) | {"type": ["string", "number"]}
 
 
-def _reference(key: str) -> Schema:
+def reference(key: str) -> Schema:
     return {"$ref": f"#/$defs/{key}"}
 
 
 def _whole(*schemas: Schema) -> Schema:
-    return {"anyOf": [*schemas, _reference("unset_or_later")]}
+    return {"anyOf": [*schemas, reference("unset_or_later")]}
 
 
 def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
@@ -73,7 +73,7 @@ def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
     found = {"unset_or_later": _UNSET_OR_LATER}
     for key, field in fields:
         kind: Any = Annotated[field.annotation, *field.metadata, key]  # type: ignore[name-defined]
-        schema = TypeAdapter(kind).json_schema(schema_generator=_Lenient)
+        schema = TypeAdapter(kind).json_schema(schema_generator=Lenient)
         found |= schema.pop("$defs", {})
         found[key] = {"description": field.description, "default": field.default, **_whole(schema)}
     return found
@@ -87,14 +87,14 @@ def workload_definitions() -> tuple[dict[str, Schema], list[str]]:
     found["storage.engine"] |= _whole({"enum": [*ENGINES, *added("engines")]})
     for key in ("reader.read_threads", "reader.computation_threads"):
         found[key]["anyOf"].append({"const": 0})
-    others = {old: {**_reference(new), "description": f"DLIO's name for `{new}`."} for old, new in OTHER_NAMES.items()}
+    others = {old: {**reference(new), "description": f"DLIO's name for `{new}`."} for old, new in OTHER_NAMES.items()}
     for key in sorted(times.PART_KEYS):
         time, _, part = key.rpartition(".")
-        others[key] = _reference(f"{time}_distribution") if part == "type" else _whole(*found[time]["anyOf"])
+        others[key] = reference(f"{time}_distribution") if part == "type" else _whole(*found[time]["anyOf"])
     return found | others, [*names, *others]
 
 
-def nested(leaves: Mapping[str, Schema], *, closed: bool = True) -> Schema:
+def nested(leaves: Mapping[str, Schema]) -> Schema:
     """Return the schema of a mapping in which dotted keys may be written whole, or as sections."""
     properties: Schema = {}
     for name in dict.fromkeys(key.partition(".")[0] for key in leaves):
@@ -104,12 +104,8 @@ def nested(leaves: Mapping[str, Schema], *, closed: bool = True) -> Schema:
             properties[name] = {"if": {"type": "object"}, "then": properties[name], "else": leaves[name]}
     # Patterns are checked, and do not crowd an editor's list of completions.
     dotted = {f"^{re.escape(key)}$": leaf for key, leaf in leaves.items() if "." in key}
-    shape = {"properties": properties, "patternProperties": dotted, "additionalProperties": not closed}
+    shape = {"properties": properties, "patternProperties": dotted, "additionalProperties": False}
     return {"type": ["object", "null"], **shape}
-
-
-def references(keys: Iterable[str]) -> dict[str, Schema]:
-    return {key: _reference(key) for key in keys}
 
 
 def document(title: str, root: Schema, defined: Mapping[str, Schema]) -> Schema:
@@ -118,7 +114,7 @@ def document(title: str, root: Schema, defined: Mapping[str, Schema]) -> Schema:
 
 def workload_schema() -> Schema:
     defined, keys = workload_definitions()
-    root = nested(references(keys))
+    root = nested({key: reference(key) for key in keys})
     properties = root["properties"]
     properties |= {old: {"$ref": f"#/properties/{new}"} for old, new in OTHER_SECTIONS.items()}
     properties["workload"] = {"$ref": "#"}  # as Hydra saves it
