@@ -23,6 +23,8 @@ _COMMANDS = {
     "generate": "generate a dataset and keep it",
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "report": "make tables, CSV or a page from results, sweeps and other tools' logs",
+    "compare": "show what changed between two results or sweeps, and whether the data can tell",
+    "init": "write a commented workload or sweep, from questions or flags",
     "inspect": "describe a dataset, and write a workload that imitates it",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "calibrate": "time a real step, and write a workload that emulates it",

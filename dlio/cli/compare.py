@@ -14,10 +14,10 @@ from dlio.report.record import Document
 from dlio.report.records import read_records
 from dlio.report.tables import grid, named
 from dlio.report.words import digits, printable, spell
-from dlio.study.comparison import COMPARED, NOISE_PERCENT, RATES, SAME_PERCENT, compare, rates_of, regressions
+from dlio.study.comparison import COMPARED, NOISE_PERCENT, SAME_PERCENT, compare, rates_of, regressions
 from dlio.units import plural
 
-_WORDS = {"unclear": "cannot tell", "same": "the same"}
+_WORDS = {"better": "better", "worse": "worse", "same": "the same", "unclear": "cannot tell"}
 _SENTENCES = {
     "slower": "B is slower",
     "faster": "B is faster",
@@ -97,7 +97,7 @@ def _row(key: str, change: Document) -> list[str]:
         _signed(change["change_percent"]),
         " to ".join(map(_signed, interval)) if interval else "-",
         change["basis"] or "-",
-        _WORDS.get(change["verdict"], change["verdict"]),
+        _WORDS[change["verdict"]],
     ]
 
 
@@ -107,7 +107,7 @@ def _figures(found: Document) -> list[str]:
     if not others:
         return grid([heading, *(_row(*figure) for figure in first["figures"].items())], range(1, 5))
     names, rates = list(first["keys"]), sorted(rates_of(found), key=lambda rate: rate[0] is None)
-    rows = [[*(spell(keys[name]) if keys else "all" for name in names), *_row(*rest)] for keys, *rest in rates]
+    rows = [[*(spell(keys[name]) if keys else "all" for name in names), *_row(key, one)] for keys, key, one in rates]
     return grid([names + heading, *rows], range(len(names) + 1, len(names) + 5))
 
 
@@ -118,7 +118,7 @@ def _verdict(found: Document) -> str:
     advice = "More repeats on each side would narrow the intervals."
     if not any(change["interval_percent"] for *_, change in rates):
         advice = "An interval takes repeats, or two epochs or more."
-    return f"{_SENTENCES[found['verdict']]}." + f" {advice}" * (found["verdict"] == "unclear")
+    return f"{_SENTENCES[found['verdict']]}." + (f" {advice}" if found["verdict"] == "unclear" else "")
 
 
 def _sections(found: Document, options: argparse.Namespace) -> Iterator[str]:
@@ -129,7 +129,9 @@ def _sections(found: Document, options: argparse.Namespace) -> Iterator[str]:
         rows.append((side.upper(), f"{getattr(options, side)}: {runs}{of}"))
     if not experiments[1:] and experiments[0]["keys"]:
         rows.append(("Matched", _name(experiments[0]["keys"])))
-    rows += [(f"Only in {side.upper()}", named(list(map(_name, lone)))) for side, lone in found["only_in"].items() if lone]
+    rows += [
+        (f"Only in {side.upper()}", named(list(map(_name, lone)))) for side, lone in found["only_in"].items() if lone
+    ]
     yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict(found))]])
     for part, keys in found["differences"].items():
         lines = [[key, *(named(list(map(spell, values[side]))) for side in "ab")] for key, values in keys.items()]

@@ -16,12 +16,15 @@ from dlio.cli.arguments import Parser, count, split_overrides
 from dlio.cli.saving import check_new, write_new
 from dlio.cli.template import commented, in_sections
 from dlio.cli.terminal import Terminal
+from dlio.dataset.generation import writer_for
 from dlio.errors import UsageError
+from dlio.formats.recipe import Recipe
 from dlio.metrics.progress import log
 from dlio.report.record import Document, dig
+from dlio.study.launch.keys import launch_from
 from dlio.study.sweep.config import load_sweep
+from dlio.study.sweep.json_schema import sweep_schema
 from dlio.study.sweep.planning import plan
-from dlio.study.sweep_schema import sweep_schema
 from dlio.units import plural
 from dlio.workload import load_workload
 from dlio.workload.finding import preset_names
@@ -100,11 +103,17 @@ class _Interview:
                 print(error, file=sys.stderr)
 
 
-def _tidy(key: str, value: Any, context: Document | None = None) -> Any:
+def _of(values: Document, *, launch: bool) -> Document:
+    return {key: value for key, value in values.items() if key.startswith("launch.") == launch}
+
+
+def _tidy(key: str, value: Any, context: Document) -> Any:
     """Check a value, and return it as its own type, unless that would lose a spelling such as `128KiB` or `~`."""
     if key.startswith("launch."):
-        return int(value) if str(value).isdecimal() else value
-    loaded = dig(load_workload(None, (context or {}) | {key: value}).model_dump(mode="json"), key)
+        value = int(value) if str(value).isdecimal() else {"true": True, "false": False}.get(value, value)
+        launch_from(_of(context, launch=True) | {key: value})
+        return value
+    loaded = dig(load_workload(None, _of(context, launch=False) | {key: value}).model_dump(mode="json"), key)
     with suppress(TypeError, ValueError):
         if isinstance(loaded, bool | list) or loaded == str(value).lower() or loaded == float(value):
             return loaded
@@ -131,13 +140,13 @@ def _keys(given: Document, preset: str | None, interview: _Interview) -> Documen
     return values | {key: _tidy(key, values.pop(key), given) for key in given if key not in _QUESTIONS}
 
 
-def _variables(words: Sequence[str]) -> Document:
+def _variables(words: Sequence[str], context: Document) -> Document:
     variables = {}
     for word in words:
         key, equals, texts = word.partition("=")
         if not equals or not all(texts.split(",")):
             raise UsageError(f"what to vary should look like {_USUAL_VARIABLE}, not {word}.")
-        variables[key] = [_tidy(key, value_from_text(key, text)) for text in texts.split(",")]
+        variables[key] = [_tidy(key, value_from_text(key, text), context) for text in texts.split(",")]
     return variables
 
 
@@ -153,19 +162,24 @@ def _init(options: argparse.Namespace) -> Document:
     path, preset, warnings = options.output or f"{kind}.yaml", options.preset, list[str]()
     check_new(path)
     flagged = {key: text for key, text in vars(options).items() if key in _QUESTIONS and text is not None}
-    given, variables = flagged | split_overrides(options.words), _variables(options.vary)
+    others = split_overrides(options.words)
+    if twice := [key for key in others if key in flagged]:
+        raise UsageError(f"{twice[0]} is set twice, by a flag and by its name. Leave one out.")
+    given = flagged | others
+    variables = _variables(options.vary, given)
     if twice := [key for key in variables if key in given]:
         raise UsageError(f"{twice[0]} is both set and varied. Leave one out.")
     piped = not (given or preset or variables or options.repeats)  # a script that has flags means them to be all
     interview = _Interview(asks=not options.yes and sys.stdin is not None and (piped or sys.stdin.isatty()))
     values = _keys(given | {key: each[0] for key, each in variables.items()}, preset, interview)
     if kind == "workload":
-        load_workload(preset, values)
-        tree = {"defaults": [preset]} if preset else {}
+        if (workload := load_workload(preset, values)).workflow.generate_data:
+            writer_for(Recipe.of(workload))
+        tree: Document = {"defaults": [preset]} if preset else {}
         tree, heading = tree | in_sections(values), "A workload. `dlio run --help` lists every key."
     else:
         question = "Which keys vary, with spaces between them"
-        variables = variables or interview.ask(question, _USUAL_VARIABLE, lambda text: _variables(text.split()))
+        variables = variables or interview.ask(question, _USUAL_VARIABLE, lambda text: _variables(text.split(), values))
         tree = {"workload": preset} if preset else {}
         tree |= {"parameters": {key: value for key, value in values.items() if key not in variables}}
         tree |= {"variables": variables, "repeats": options.repeats or interview.ask("How many repeats", "3", _repeats)}

@@ -52,7 +52,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         terminal.cluster.first(lambda: _report(options, terminal))
 
 
-def _key(name: str, keys: Collection[str]) -> str:
+def full_key(name: str, keys: Collection[str]) -> str:
     """A key may be given by its end, as in `read_threads`."""
     matches = [name] if name in keys else sorted(key for key in keys if key.endswith(f".{name}"))
     if len(matches) == 1:
@@ -69,7 +69,7 @@ def _select(records: list[Record], conditions: Sequence[str], keys: Collection[s
         name, equals, text = condition.partition("=")
         if not equals:
             raise UsageError(f"--where takes KEY=VALUE, not {printable(condition)}.")
-        wanted.setdefault(_key(name, keys), []).append(text)
+        wanted.setdefault(full_key(name, keys), []).append(text)
     for key, texts in wanted.items():
         values = [record.flat.get(key) for record in records]
         kept = [any(means(text, value) for text in texts) for value in values]
@@ -86,17 +86,19 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
             check_target(name, kind)
     records, warnings = read_records(options.paths)
     keys = {key for record in records for key in record.flat}
-    records, ignored = _select(records, options.where, keys), [_key(name, keys) for name in options.ignore]
+    records, ignored = _select(records, options.where, keys), [full_key(name, keys) for name in options.ignore]
     tables: list[Table] = []
     notes: list[str] = []
     if options.report:
         tables, notes = dlbs_report(records, options.report, ignored)
     elif options.pivot:
         rows, figures = options.pivot[0].split(","), {key for record in records for key in record.figures}
-        values = [_key(name, figures) for name in options.value] or [
+        values = [full_key(name, figures) for name in options.value] or [
             next((key for key in FIGURES if key in figures), THROUGHPUT)
         ]
-        tables, notes = pivot(records, [_key(row, keys) for row in rows], _key(options.pivot[1], keys), values, ignored)
+        tables, notes = pivot(
+            records, [full_key(row, keys) for row in rows], full_key(options.pivot[1], keys), values, ignored
+        )
     if options.csv:
         first = [key for part in list_keys(records, ignored) for key in part]
         save(options.csv, "CSV", tables_csv(tables) if tables else runs_csv(records, first))

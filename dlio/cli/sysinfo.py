@@ -10,6 +10,7 @@ from dlio.cli.terminal import Terminal
 from dlio.errors import UsageError
 from dlio.metrics.inventory import SOURCES, inventory
 from dlio.metrics.system import describe_system
+from dlio.report.words import printable
 from dlio.units import format_bytes, plural
 from dlio.workload.keys.storage import on_s3
 
@@ -69,4 +70,4 @@ def _rows(kind: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _describe(found: dict[str, Any]) -> str:
-    return "\n\n".join(columns(list(_rows(kind))) for kind in found["system"])
+    return "\n\n".join(columns([(name, printable(text)) for name, text in _rows(kind)]) for kind in found["system"])

@@ -103,7 +103,7 @@ def list_keys(records: Sequence[Record], ignored: Collection[str]) -> tuple[list
     return keys, [key for key in FIGURES if any(key in record.figures for record in records)]
 
 
-def _grid(rows: list[list[str]], right: Collection[int]) -> list[str]:
+def grid(rows: list[list[str]], right: Collection[int]) -> list[str]:
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
@@ -120,8 +120,8 @@ def table_text(table: Table) -> str:
     for row, values, counts in zip(table.rows, table.values, table.counts, strict=True):
         marks = (f" ({n})" if n > 1 and value is not None else "" for value, n in zip(values, counts, strict=True))
         rows.append([*map(spell, row), *(digits(value) + mark for value, mark in zip(values, marks, strict=True))])
-    indent = max(map(cell_len, _grid([[*row[:count], "|"] for row in rows], ()))) - 1
-    lines = [" " * indent + printable(title(table.column_key)), *_grid(rows, range(count, len(rows[0])))]
+    indent = max(map(cell_len, grid([[*row[:count], "|"] for row in rows], ()))) - 1
+    lines = [" " * indent + printable(title(table.column_key)), *grid(rows, range(count, len(rows[0])))]
     return "\n".join([printable(table.title), *(f"  {line}" for line in lines)])
 
 
@@ -134,4 +134,4 @@ def list_text(records: Sequence[Record], ignored: Collection[str]) -> str:
         measured = (digits(figure_of(key).of(record)) for key in figures)
         cells = [spell(record.flat.get(key)) for key in (*keys, *last)]
         rows.append([*cells[: len(keys)], *measured, *cells[len(keys) :]])
-    return "\n".join(_grid(rows, range(len(keys), len(keys) + len(figures))))
+    return "\n".join(grid(rows, range(len(keys), len(keys) + len(figures))))

@@ -149,11 +149,13 @@ def compare(
     for name, side in (("a", a), ("b", b)):
         good.append([record for record in side if record.status == "ok" and record.figures.keys() & RATES])
         if not good[-1]:
-            raise UsageError(f"{name.upper()} has no run that ended well and measured a rate. `dlio report` lists them.")
+            raise UsageError(
+                f"{name.upper()} has no run that ended well and measured a rate. `dlio report` lists them."
+            )
         failed[name] = sum(record.status not in ("ok", "skipped", "disabled") for record in side)
         if left := len(side) - len(good[-1]):
             warnings.append(f"{name.upper()} has {plural(left, 'run')} with no figures to compare, left out.")
-    everything = match(*good, ignored)
+    everything = match(good[0], good[1], ignored)
     pairs = [pair for pair in everything if pair.a and pair.b]
     if not pairs:
         raise UsageError(

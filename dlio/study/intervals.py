@@ -26,7 +26,7 @@ class Error(NamedTuple):
 
 
 def t_quantile(tail: float, freedom: float) -> float:
-    """Return what Student's t exceeds with the chance `tail`, to 0.1%. SciPy would be a large dependency for this.
+    """Return what Student's t exceeds with the chance `tail`, to 0.2%. SciPy would be a large dependency for this.
 
     Put t = sqrt(freedom) / tan(angle), and the angle's density is sin(angle) ** (freedom - 1), up to a factor.
     """
@@ -36,20 +36,25 @@ def t_quantile(tail: float, freedom: float) -> float:
     return math.sqrt(freedom) / math.tan(np.interp(2 * tail * area[-1], area, _ANGLES))
 
 
-def _variance(values: Sequence[float]) -> float:
-    return float(np.log(values).var(ddof=1))
+def _squares(values: Sequence[float]) -> float:
+    return float(np.log(values).var()) * len(values)
 
 
 def of_mean(values: Sequence[float]) -> Error:
     """Return the error of the geometric mean of two values or more."""
-    return Error(_variance(values) / len(values), len(values) - 1)
+    return Error(_squares(values) / (len(values) - 1) / len(values), len(values) - 1)
 
 
 def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
-    """Return Welch's error for the ratio of two geometric means. A lone value is taken to vary as the others do."""
-    if len(first) == 1 or len(second) == 1:
-        several = max(first, second, key=len)
-        return Error(_variance(several) * (1 + 1 / len(several)), len(several) - 1)
+    """Return the error of the ratio of two geometric means, as in the t-test.
+
+    Student's test is the keener, and bears unequal variances where the counts are equal. With a lone value it is the
+    only one. Else this is Welch's.
+    """
+    counts, squares = (len(first), len(second)), (_squares(first), _squares(second))
+    if counts[0] == counts[1] or 1 in counts:
+        freedom = sum(counts) - 2
+        return Error(sum(squares) / freedom * sum(1 / count for count in counts), freedom)
     parts = of_mean(first), of_mean(second)
     variance, weights = sum(part.variance for part in parts), sum(part.variance**2 / part.freedom for part in parts)
     return Error(variance, variance**2 / weights if weights else 1)

@@ -72,7 +72,7 @@ def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
     """Return a schema for each dotted key, and under names without a dot for the models inside them."""
     found = {"unset_or_later": _UNSET_OR_LATER}
     for key, field in fields:
-        kind: Any = Annotated[field.annotation, *field.metadata, key]  # type: ignore[name-defined]
+        kind: Any = Annotated[field.annotation, *field.metadata, key]
         schema = TypeAdapter(kind).json_schema(schema_generator=Lenient)
         found |= schema.pop("$defs", {})
         found[key] = {"description": field.description, "default": field.default, **_whole(schema)}

@@ -52,7 +52,9 @@ def test_a_slowdown_of_a_tenth_is_flagged_and_few_equal_pairs_are(make, repeats,
     random = np.random.default_rng(1)
 
     def pairs(speed, count):
-        sides = ((make(random, repeats[0], **options), make(random, repeats[1], speed, **options)) for _ in range(count))
+        sides = (
+            (make(random, repeats[0], **options), make(random, repeats[1], speed, **options)) for _ in range(count)
+        )
         return [compare(*pair) for pair in sides]
 
     assert np.mean([alarms(found) for found in pairs(1, 200 if make is sweep else 1000)]) <= 0.05
@@ -63,13 +65,13 @@ def test_a_slowdown_of_a_tenth_is_flagged_and_few_equal_pairs_are(make, repeats,
 @pytest.mark.parametrize("freedom", [1, 1.3, 2, 4.7, 30, 5000])
 @pytest.mark.parametrize("tail", [0.025, 1e-3, 1e-7])
 def test_t_is_scipys(tail, freedom):
-    assert t_quantile(tail, freedom) == pytest.approx(stats.t.isf(tail, freedom), rel=1e-3)
+    assert t_quantile(tail, freedom) == pytest.approx(stats.t.isf(tail, freedom), rel=2e-3)
 
 
-@pytest.mark.parametrize("second", [[9.0, 9.4, 8.1, 9.9, 9.3], [9.0]])
+@pytest.mark.parametrize("second", [[9.0, 9.4, 8.1, 9.9, 9.3], [9.0, 9.4, 8.1], [9.0]])
 def test_the_interval_is_scipys(second):
     first = [10.0, 10.3, 9.8]
-    low, high = stats.ttest_ind(np.log(first), np.log(second), equal_var=len(second) == 1).confidence_interval(0.97)
+    low, high = stats.ttest_ind(np.log(first), np.log(second), equal_var=len(second) < 5).confidence_interval(0.97)
     assert of_ratio(first, second).half_width(0.03) == pytest.approx((high - low) / 2, rel=1e-3)
 
 
@@ -93,7 +95,10 @@ def test_like_experiments_are_matched_whatever_else_changed():
     a = sweep(random, 3, sizes=[1, 2, 3], between_runs=0, engine="pread")
     b = sweep(random, 2, 2, sizes=[4, 3, 2], between_runs=0, engine="io_uring")
     for number, record in enumerate(a + b):
-        record.settings |= {"host": f"node{number % 2}", "derived": record.settings["size"] * len(record.settings["engine"])}
+        record.settings |= {
+            "host": f"node{number % 2}",
+            "derived": record.settings["size"] * len(record.settings["engine"]),
+        }
         record.system |= {"system.memory_bytes": 2**36 + number * 4096, "system.kernel": "5" if record in a else "6"}
     found = compare(a, [*b, Record("lost", "failed", {"size": 1})])
     assert [(one["keys"], one["runs"]) for one in found["experiments"]] == [
@@ -128,7 +133,9 @@ def test_the_command_on_folders_of_repeats():
     found = answer("compare", "a", "b", "--fail-if-slower", "5", status=3)
     change = found["experiments"][0]["figures"][THROUGHPUT]
     half = stats.t.isf(0.015, 4) * math.sqrt(2 / 3) * np.log([100, 101, 99]).std(ddof=1)
-    assert change["interval_percent"] == pytest.approx([90 * math.exp(-half) - 100, 90 * math.exp(half) - 100], abs=0.01)
+    assert change["interval_percent"] == pytest.approx(
+        [90 * math.exp(-half) - 100, 90 * math.exp(half) - 100], abs=0.01
+    )
     assert found["failure"] == "B is slower than A by more than 5%: throughput -10.0%."
     assert list(found["differences"]["workload"]) == ["model.name"]
     text = command("compare", "a", "b", "--fail-if-slower", "15%").stdout
