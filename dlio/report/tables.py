@@ -126,6 +126,8 @@ def _table_text(table: Table, *, marked: bool) -> str:
     count = len(table.row_keys)
     rows = [[*map(title, table.row_keys), *map(spell, table.columns)]]
     for row, values, counts in zip(table.rows, table.values, table.counts, strict=True):
+        if set(values) == {None}:
+            continue
         marks = (f" ({n})" if marked and value is not None else "" for value, n in zip(values, counts, strict=True))
         rows.append([*map(spell, row), *(digits(value) + mark for value, mark in zip(values, marks, strict=True))])
     indent = max(map(cell_len, grid([[*row[:count], "|"] for row in rows], ()))) - 1

@@ -93,8 +93,8 @@ def test_many_runs_are_sorted_filtered_and_judged(page_of):
     dlbs_log("failed.log", None, gpus=2, **{"exp.dtype": "float16"})
     with page_of(".") as page:
         assert cells(page, "choices") == [
-            ["Accelerators", "4.72×", "10", "2 of 2"],
-            ["Precision", "2.00×", "float16", "3 of 3"],
+            ["Accelerators", "4.72\u00d7", "10", "2 of 2"],
+            ["Precision", "2.00\u00d7", "float16", "3 of 3"],
         ]
         assert cells(page, "best")[0] == ["400.00", "float16", "10"]
         assert cells(page, "curves")[0] == ["", "float16", "90.00 (2)", "128.00", "400.00"]
