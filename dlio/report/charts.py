@@ -80,7 +80,7 @@ def _shares(title: str, parts: list[tuple[str, float, str]]) -> Iterator[Documen
         "textposition": "auto",
         "textangle": 0,
     }
-    names = {"autorange": "reversed", "showgrid": False, "ticklabelstandoff": 8}
+    names = {"autorange": "reversed", "showgrid": False}
     axis = {"visible": False, "range": [0, total]}
     yield from _chart(title, [bars], axis, yaxis=names, height=16 + 28 * len(shown), hovermode=False, barmode="group")
 

@@ -18,7 +18,7 @@ class Factors:
         traits = dict.fromkeys(key for part in ("settings", "system") for one in records for key in vars(one)[part])
         varied = dict.fromkeys(key for record in records for key in record.varied if key in traits)
         known = [key for key in TITLES if key in traits or key == "device_type"]
-        ordered = sorted(dict.fromkeys([*known, *varied, *traits]), key=lambda key: key == "path")
+        ordered = sorted(dict.fromkeys([*known, *varied, *traits]), key=lambda key: (key not in varied, key == "path"))
         values = {key: self.column(key) for key in ordered if key not in ignored and not _UNSTEADY.match(key)}
         self.differing = {key: column for key, column in values.items() if len(set(column)) > 1}
         self.varied = [key for key in varied if key in self.differing]

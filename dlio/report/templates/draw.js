@@ -2,7 +2,8 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
 function draw(place, traces, layout) {
-  const axis = { gridcolor: "#e8ebef", linecolor: "#c9cfd7", zeroline: false, automargin: true };
+  const axis = { gridcolor: "#e8ebef", linecolor: "#c9cfd7", tickcolor: "#c9cfd7", zeroline: false, automargin: true };
+  const titled = (own) => ({ ...own, title: { font: { size: 12 }, standoff: 10, ...own?.title } });
   const whole = {
     height: 220,
     margin: { l: 8, r: 12, t: 8, b: 8 },
@@ -11,8 +12,8 @@ function draw(place, traces, layout) {
     barmode: "stack",
     hovermode: "x unified",
     ...layout,
-    xaxis: { ...axis, showgrid: false, showline: true, ticks: "outside", tickcolor: axis.linecolor, ...layout.xaxis },
-    yaxis: { ...axis, rangemode: "tozero", ...layout.yaxis },
+    xaxis: { ...axis, showgrid: false, showline: true, ticks: "outside", ...titled(layout.xaxis) },
+    yaxis: { ...axis, rangemode: "tozero", ticklabelstandoff: 6, ...titled(layout.yaxis) },
   };
   const modeBarButtons = [["toImage", "resetScale2d"]]; // those that work offline
   const config = { responsive: true, displaylogo: false, typesetMath: false, modeBarButtons };

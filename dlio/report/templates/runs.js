@@ -195,8 +195,9 @@ for (const filter of filters) {
 }
 byId("figure").append(...data.figures.map(({ key }) => option(data.titles[key])));
 byId("axis").append(...data.axes.map(({ key }) => option(data.titles[key])));
-const firstNumeric = data.axes.findIndex(({ key }) => data.runs.some((run) => typeof run[key] === "number"));
-byId("axis").selectedIndex = Math.max(0, firstNumeric);
+const isNumeric = ({ key }) => data.runs.some((run) => typeof run[key] === "number");
+const firstAxis = data.axes.find(({ key }) => COUNTS.includes(key)) ?? data.axes.find(isNumeric);
+byId("axis").selectedIndex = Math.max(0, data.axes.indexOf(firstAxis));
 
 async function update() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
