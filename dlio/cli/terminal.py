@@ -61,7 +61,10 @@ class Terminal(Progress):
             self.warn(document.get("warnings", ()))
             self._answered = True
             if text := json.dumps(document, indent=2) if self._as_json else describe(document):
-                print(text, file=self.out, flush=True)
+                try:
+                    print(text, file=self.out, flush=True)
+                except UnicodeEncodeError:  # users' text, in a locale that lacks its letters
+                    print(text.encode("ascii", "backslashreplace").decode(), file=self.out, flush=True)
 
     def explain(self, error: BaseException) -> None:
         """Print why a command ended early."""

@@ -13,12 +13,12 @@ _GREEN, _ORANGE, _SAND, _PURPLE, _BLUE, _GREY = "#2a9d78", "#e0702b", "#f0b779",
 _MIB, _GIB = 2**-20, 2**-30
 _MOST_BARS = 64  # beyond this, one area is drawn in place of a shape for each rank
 _OF_A_STEP = {
-    "Computing": ("compute_seconds", _GREEN),
-    "Waiting for data": ("stall_seconds", _ORANGE),
-    "Waiting for ranks": ("sync_seconds", _PURPLE),
+    "Compute": ("compute_seconds", _GREEN),
+    "Stall": ("stall_seconds", _ORANGE),
+    "Sync": ("sync_seconds", _PURPLE),
 }
 _AT_LEAST_ONE = {"autorangeoptions": {"include": [1]}}  # so that a flicker does not fill a chart
-_SPANS = {"evaluation": _BLUE, "checkpoint": _PURPLE}
+_SPANS = {"evaluation": "#d6e3f7", "checkpoint": "#e4daf4"}
 # The title and the scale of each chart, and the names of its series.
 _MONITOR = (
     ("CPU (% of the host)", 1, {"cpu_percent": "Busy", "iowait_percent": "Waiting for I/O"}),
@@ -47,7 +47,11 @@ def _chart(title: str, traces: list[Document], x: str | Document, **layout: Any)
     """Yield a chart, unless it would be empty."""
     if traces := [trace for trace in traces if any(value is not None for value in trace["y"])]:
         axis = x if isinstance(x, dict) else {"title": {"text": x}}
-        yield {"title": title, "data": traces, "layout": {"xaxis": axis, "showlegend": len(traces) > 1} | layout}
+        # The page writes the legend. Plotly's own squeezes a small chart when it wraps.
+        named = [trace for trace in traces if traces[1:] and dig(trace, "line.dash") != "dot"]
+        legend = {trace["name"]: dig(trace, "line.color") or trace["marker"]["color"] for trace in named}
+        legend |= {shape["name"]: shape["fillcolor"] for shape in layout.get("shapes", ()) if "name" in shape}
+        yield {"title": title, "legend": legend, "data": traces, "layout": {"xaxis": axis} | layout}
 
 
 def _line(name: str, x: Sequence[Any], y: Sequence[Any], colour: str, dash: str = "solid") -> Document:
@@ -82,7 +86,8 @@ def _shares(title: str, parts: list[tuple[str, float, str]]) -> Iterator[Documen
     }
     names = {"autorange": "reversed", "showgrid": False}
     axis = {"visible": False, "range": [0, total]}
-    yield from _chart(title, [bars], axis, yaxis=names, height=16 + 28 * len(shown), hovermode=False, barmode="group")
+    size = {"height": 12 + 28 * len(shown), "margin": {"l": 165, "b": 4}}
+    yield from _chart(title, [bars], axis, yaxis=names, hovermode=False, barmode="group", **size)
 
 
 def _time(record: Record) -> Iterator[Document]:
@@ -112,17 +117,15 @@ def _time(record: Record) -> Iterator[Document]:
 
 
 def _spans(timeline: Document) -> list[Document]:
-    shapes, named = [], set()
+    shapes = []
     for span in listed(timeline, "spans"):
         name, (start, end) = str(dig(span, "name")), _scaled([dig(span, "start_seconds"), dig(span, "end_seconds")])
         shape = {"yref": "paper", "y0": 0, "y1": 1, "x0": start, "x1": end, "layer": "below"}
         if name in _SPANS:
-            fill = {"fillcolor": _SPANS[name], "opacity": 0.15, "line": {"width": 0}}
-            shapes.append(shape | fill | {"name": name.capitalize(), "showlegend": name not in named})
-            named.add(name)
+            shapes.append(shape | {"name": name.capitalize(), "fillcolor": _SPANS[name], "line": {"width": 0}})
         elif start and len(listed(timeline, "spans")) <= _MOST_BARS:
             shapes.append(shape | {"type": "line", "x1": start, "line": {"color": _GREY, "width": 1, "dash": "dot"}})
-    return shapes[: 4 * _MOST_BARS]
+    return shapes
 
 
 def _over_time(record: Record) -> Iterator[Document]:
@@ -137,15 +140,14 @@ def _over_time(record: Record) -> Iterator[Document]:
         return _line(name, _scaled(listed(timeline, "seconds")), _scaled(listed(timeline, key), scale), colour)
 
     queue = [line("Mean", "queued_batches", _PURPLE)]
-    queue += [line("Emptiest rank", "least_queued_batches", _ORANGE)] * (record.settings.get("ranks") != 1)
+    queue += [line("Least", "least_queued_batches", _ORANGE)] * (record.settings.get("ranks") != 1)
     shapes = _spans(timeline)
-    legend = {"showlegend": True} if any(shape.get("showlegend") for shape in shapes) else {}
     for title, traces in (
         ("Samples a second", [line("Samples", "samples_per_second", _GREEN)]),
         ("Read (MiB/s)", [line("Read", "bytes_per_second", _BLUE, _MIB)]),
-        ("Batches ready in the queue", queue),
+        ("Queued batches", queue),
     ):
-        yield from _chart(title, traces, "Seconds of training", shapes=shapes, yaxis=_AT_LEAST_ONE, **legend)
+        yield from _chart(title, traces, "Seconds of training", shapes=shapes, yaxis=_AT_LEAST_ONE)
 
 
 def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
@@ -168,7 +170,7 @@ def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
     steps = (1, 2, 5) if most - least < 2.5 else (1,)
     ticks = [step * 10.0**power for power in range(math.floor(least), math.ceil(most)) for step in steps]
     axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(format_seconds, ticks)), "range": [least, most]}
-    yield from _chart(title, [bars], axis, yaxis={"ticksuffix": "%"}, hovermode="x")
+    yield from _chart(title, [bars], axis, yaxis={"ticksuffix": "%"}, hovermode="x", margin={"b": 30})
 
 
 def _latency(record: Record) -> Iterator[Document]:
@@ -213,7 +215,7 @@ def _series(hosts: list[Document], key: str, name: str, scale: float, colour: st
     mean, most = (_scaled(one.tolist(), scale) for one in (values.mean(0), values.max(0)))
     if len(found) == 1:
         return [_line(name, x, mean, colour)]
-    return [_line(f"{name}, mean", x, mean, colour), _line(f"{name}, highest", x, most, colour, "dot")]
+    return [_line(name, x, mean, colour), _line(f"{name}, highest", x, most, colour, "dot")]
 
 
 def _monitor(record: Record) -> Iterator[Document]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dlio.errors import UsageError
 from dlio.report.record import THROUGHPUT, Record, Value
+from dlio.units import plural
 
 _SETTINGS = {
     "topology name": "model.name",
@@ -38,7 +39,7 @@ def _key(name: str) -> str:
 
 
 def _value(text: str) -> Value:
-    return int(text) if re.fullmatch(r"\d{1,18}", text) else text
+    return int(whole[1]) if (whole := re.fullmatch(r"(\d{1,18})([.,]0)?", text)) else text  # pandas writes 8.0
 
 
 def _pairs(column: str, text: str) -> dict[str, Value]:
@@ -49,7 +50,8 @@ def _pairs(column: str, text: str) -> dict[str, Value]:
 
 
 def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> Record:
-    status = "ok" if cells.pop("status", "success").lower() == "success" else "failed"
+    said = cells.pop("status", "success").lower() or "failed"
+    status = "ok" if said == "success" else said
     settings: dict[str, Value] = {"tool": "DLI", "train.phase": "inference", "accelerators": 1}
     labels: dict[str, Value] = {}
     figures, warnings = {}, []
@@ -84,7 +86,9 @@ def _rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
                 names = lowered
             elif names and any(cells):
                 if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise csv.Error(f"it has {len(cells)} cells, and the heading {len(names)}")
+                    raise csv.Error(f"it has {plural(len(cells), 'cell')}, and the heading {len(names)}")
+                if not cells[names.index("topology name")]:
+                    raise csv.Error("it names no topology, so it is no run")
                 yield reader.line_num, {name: cell for name, cell in zip(names, cells, strict=False) if name}
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Mend or remove that line.") from None

@@ -76,6 +76,7 @@ def _quoted(text, delimiter):
         str,
         lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"),
         lambda text: "Results of May\n" + text.replace("\n", f"\n{DLI_HEADING}\n"),
+        lambda text: text.replace(";8;", ";8.0;"),
         lambda text: _quoted(text, ","),
         lambda text: text.replace(";", "\t"),
         lambda text: re.sub(r"(\d)\.(\d)", r"\1,\2", text),
@@ -100,6 +101,7 @@ def test_dli_tables_as_people_save_them(saved):
         ("result.json", '{"schema": 1, "sta', "is not whole JSON"),
         ("result.json", {"schema": 2, "status": 0, "started": 0, "workload": 0, "verdict": 0}, "Upgrade dlio"),
         ("t.csv", f"{DLI_HEADING}\n{dli_row()[:-9]}", "line 2: it has 14 cells"),
+        ("t.csv", f"{DLI_HEADING}\n{dli_row()}\nTotal{';' * 14}9", "line 3: it names no topology"),
         ("sweep.json", {"version": 2, "runs": []}, "Upgrade dlio"),
     ],
 )

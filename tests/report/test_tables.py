@@ -134,6 +134,11 @@ def test_text_cannot_steer_a_terminal(capsys):
     assert (text + capsys.readouterr().err + str(error.value)).replace("\n", "").isprintable()
 
 
+def test_letters_that_the_locale_lacks_are_spelled_out():
+    dlbs_log("é.log", 10)
+    assert r"\xe9.log" in command("report", ".", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_only_an_earlier_report_is_replaced():
     log = Path(dlbs_log("a.log", 10))
     before = log.read_bytes()

@@ -2,16 +2,17 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
 function draw(place, traces, layout) {
-  const axis = { gridcolor: "#e8ebef", linecolor: "#c9cfd7", tickcolor: "#c9cfd7", zeroline: false, automargin: true };
+  const axis = { gridcolor: "#e8ebef", linecolor: "#c9cfd7", tickcolor: "#c9cfd7", zeroline: false };
   const titled = (own) => ({ ...own, title: { font: { size: 12 }, standoff: 10, ...own?.title } });
   const whole = {
-    height: 220,
-    margin: { l: 8, r: 12, t: 8, b: 8 },
+    height: 200,
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#4b5563" },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
+    showlegend: false,
+    legend: { x: 0.01, y: 0.98 },
     barmode: "stack",
     hovermode: "x unified",
     ...layout,
+    margin: { l: 52, r: 16, t: 10, b: 50, ...layout.margin },
     xaxis: { ...axis, showgrid: false, showline: true, ticks: "outside", ...titled(layout.xaxis) },
     yaxis: { ...axis, rangemode: "tozero", ticklabelstandoff: 6, ...titled(layout.yaxis) },
   };

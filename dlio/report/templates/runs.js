@@ -154,7 +154,8 @@ function showCurves(runs, figure) {
     barmode: "group",
     hovermode: "closest",
     showlegend: scales,
-    xaxis: { title: { text: label(data.titles[axis.key]) }, type: logarithmic ? "log" : "linear", ...ticks },
+    margin: { l: 76 },
+    xaxis: { title: { text: label(data.titles[axis.key]) }, type: logarithmic ? "log" : "linear", automargin: true, ...ticks },
     yaxis: { title: { text: label(data.titles[figure.key]) } },
   });
 }
