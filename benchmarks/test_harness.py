@@ -40,6 +40,22 @@ def test_short_steps(benchmark, note, ranks, compute):
     note(f"{au:12.1f}% AU, with a mean step of {step * 1e6:.1f} us", au_percent=au, step_seconds=step)
 
 
+@pytest.mark.parametrize("frequency", [0.1, 0.01])
+def test_the_monitor_beside_short_steps(benchmark, note, frequency):
+    keys = [
+        "reader.data_loader=synthetic",
+        "dataset.num_samples_per_file=500",
+        f"train.computation_time={STEP_SECONDS}",
+    ]
+
+    def ratio():
+        watched, alone = (run(*keys, f"monitor.frequency={seconds}")["train"] for seconds in (frequency, 0))
+        return watched["seconds"] / alone["seconds"]
+
+    median = benchmark.pedantic(lambda: statistics.median(ratio() for _ in range(5)))
+    note(f"{median:12.3f}x the time without it", ratio=median)
+
+
 @pytest.mark.parametrize("name", ["tfrecord", "hdf5"])
 def test_start_up(benchmark, note, name):
     run("workflow.generate_data=true", f"dataset.format={name}")

@@ -45,11 +45,28 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
     rows = (_training_rows(result) if result["train"]["samples"] else []) + result_rows(result)
     if not rows:
         return ""
+    if hosts := result["monitor"]:
+        rows.append(("Monitor", _peaks(hosts)))
     if result["verdict"]["text"]:
         rows.append(("Verdict", result["verdict"]["text"]))
     if written:
         rows.append(("Result", str(written)))
     return columns(rows)
+
+
+def _peaks(hosts: list[dict[str, Any]]) -> str:
+    gpus = [gpu for host in hosts for gpu in host["gpus"] or ()]
+    peaks = []
+    for name, sources, series, words in (
+        ("CPU", hosts, "cpu_percent", "{:.0f}%".format),
+        ("memory", hosts, "memory_used_bytes", format_bytes),
+        ("disk reads", hosts, "disk_read_bytes_per_second", lambda rate: f"{format_bytes(rate)}/s"),
+        ("network in", hosts, "network_receive_bytes_per_second", lambda rate: f"{format_bytes(rate)}/s"),
+        ("GPU", gpus, "use_percent", "{:.0f}%".format),
+    ):
+        if known := [value for source in sources for value in source[series] or () if value is not None]:
+            peaks.append(f"{name} {words(max(known))}")
+    return f"a host's peaks: {', '.join(peaks)}"
 
 
 def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:

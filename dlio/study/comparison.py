@@ -34,6 +34,7 @@ SAME_PERCENT = 2.0
 # They leave a margin below 5%, since Welch's interval is approximate and noise is not quite log-normal.
 _RISK_OF_RATES, _RISK_OF_OTHERS = 0.03, 0.01
 _PARTS = {
+    "io.bytes_per_second": ("train.epochs", "samples_per_second"),  # only the spread counts, which is the same
     "evaluation.samples_per_second": ("evaluation.epochs", "samples_per_second"),
     "checkpoint.write_bytes_per_second": ("checkpoint.writes", "bytes_per_second"),
     "checkpoint.read_bytes_per_second": ("checkpoint.reads", "bytes_per_second"),

@@ -5,9 +5,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import dlio
+from dlio.cli.run import summary
 from dlio.metrics.monitor import Series
 from tests.support import answer, generate, run
 
@@ -56,6 +58,14 @@ def test_the_disks_show_what_a_short_run_read(direct_reads):
     (host,) = result["monitor"]
     assert len(host["seconds"]) == 1
     assert integral(host, "disk_read_bytes_per_second") > 0.95 * (16 << 20)
+
+
+def test_the_series_count_a_dataloaders_workers():
+    generate("npz", samples=4)
+    keys = {"access": "indexed", "use_framework_loader": True, "read_threads": 2}
+    result = run(reader=keys, train={"computation_time": 0.05}, monitor={"frequency": 0.05})
+    assert max(result["monitor"][0]["process_virtual_bytes"]) > 2 * psutil.Process().memory_info().vms
+    assert "a host's peaks: CPU" in summary(result, None)
 
 
 def test_a_failed_run_keeps_its_series():
