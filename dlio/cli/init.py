@@ -26,11 +26,12 @@ from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.json_schema import sweep_schema
 from dlio.study.sweep.planning import plan
 from dlio.units import plural
-from dlio.workload import load_workload
+from dlio.workload import Workload, load_workload
 from dlio.workload.finding import preset_names
 from dlio.workload.json_schema import workload_schema
 from dlio.workload.keys.dataset import FORMATS, IMAGES
 from dlio.workload.loading import value_from_text
+from dlio.workload.spellings import OTHER_SECTIONS
 
 _SCHEMAS = {"workload": workload_schema, "sweep": sweep_schema}
 # For each key: its flag, its question and the usual answer.
@@ -92,7 +93,10 @@ class _Interview:
             line = ""
             if self._asks:
                 print(f"{question}? [{usual}] ", end="", file=sys.stderr, flush=True)
-                self._asks = bool(line := sys.stdin.readline())
+                try:
+                    self._asks = bool(line := sys.stdin.readline())
+                except UnicodeDecodeError:
+                    raise UsageError(f"the answers are not {sys.stdin.encoding} text.") from None
                 if not self._asks or not sys.stdin.isatty():
                     print(file=sys.stderr)
             try:
@@ -103,17 +107,19 @@ class _Interview:
                 print(error, file=sys.stderr)
 
 
-def _of(values: Document, *, launch: bool) -> Document:
-    return {key: value for key, value in values.items() if key.startswith("launch.") == launch}
+def _of_a_workload(key: str) -> bool:
+    """The others are a sweep's: `launch.*`, DLBS's, and labels."""
+    return key.partition(".")[0] in (*Workload.model_fields, *OTHER_SECTIONS)
 
 
 def _tidy(key: str, value: Any, context: Document) -> Any:
     """Check a value, and return it as its own type, unless that would lose a spelling such as `128KiB` or `~`."""
-    if key.startswith("launch."):
+    if not _of_a_workload(key):
         value = int(value) if str(value).isdecimal() else {"true": True, "false": False}.get(value, value)
-        launch_from(_of(context, launch=True) | {key: value})
+        launch_from(context | {key: value})
         return value
-    loaded = dig(load_workload(None, _of(context, launch=False) | {key: value}).model_dump(mode="json"), key)
+    others = {name: other for name, other in context.items() if _of_a_workload(name)}
+    loaded = dig(load_workload(None, others | {key: value}).model_dump(mode="json"), key)
     with suppress(TypeError, ValueError):
         if isinstance(loaded, bool | list) or loaded == str(value).lower() or loaded == float(value):
             return loaded
@@ -131,11 +137,13 @@ def _keys(given: Document, preset: str | None, interview: _Interview) -> Documen
     for key, (_, question, usual) in list(_QUESTIONS.items())[: 2 if preset else None]:
         if key == generates and _has_files(str(values["dataset.data_folder"])):
             usual = "no"
-        if key == "dataset.num_samples_per_file" and values.get("dataset.format") in IMAGES:
-            continue
+        follows = {
+            "dataset.num_samples_per_file": values.get("dataset.format") in IMAGES,
+            "dataset.record_length_bytes": "dataset.record_dims" in values,
+        }
         if key in given:
             values[key] = _tidy(key, values.pop(key), given)
-        elif not key.startswith("dataset.") or values.get(generates, True):
+        elif not follows.get(key) and (values.get(generates, True) or not key.startswith("dataset.")):
             values[key] = interview.ask(question, usual, partial(_tidy, key, context=values))
     return values | {key: _tidy(key, values.pop(key), given) for key in given if key not in _QUESTIONS}
 
@@ -173,6 +181,8 @@ def _init(options: argparse.Namespace) -> Document:
     interview = _Interview(asks=not options.yes and sys.stdin is not None and (piped or sys.stdin.isatty()))
     values = _keys(given | {key: each[0] for key, each in variables.items()}, preset, interview)
     if kind == "workload":
+        if launching := [key for key in values if key.startswith("launch.")]:
+            raise UsageError(f"{launching[0]} is a sweep's key. Add --sweep, or start the workload under mpiexec.")
         if (workload := load_workload(preset, values)).workflow.generate_data:
             writer_for(Recipe.of(workload))
         tree: Document = {"defaults": [preset]} if preset else {}

@@ -1,14 +1,14 @@
 """Says how each figure changed from the runs A to the runs B, and whether the data can tell."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from dlio.errors import UsageError
 from dlio.report.record import THROUGHPUT, Document, Record, listed, numbers
 from dlio.report.words import FIGURES, Figure
-from dlio.study.intervals import Error, of_mean, of_ratio
+from dlio.study.intervals import Error, of_mean, of_ratio, of_sum
 from dlio.study.matching import Pair, differences, match
 from dlio.units import plural
 
@@ -75,14 +75,15 @@ def _estimate(pair: Pair, key: str, noise: float) -> _Estimate | None:
     return _Estimate(key, first, second, second / first, "epochs", error)
 
 
-def _overall(estimates: Sequence[_Estimate]) -> list[_Estimate]:
+def _overall(estimates: Sequence[_Estimate]) -> Iterator[_Estimate]:
     """Experiments are runs of their own, so a change that they share shows even where none was repeated."""
-    ratios = {key: [one.ratio for one in estimates if one.key == key and one.ratio] for key in RATES}
-    return [
-        _Estimate(key, None, None, geometric_mean(each), "experiments", of_mean(each))
-        for key, each in ratios.items()
-        if each[1:]
-    ]
+    for key in RATES:
+        each = [(one.ratio, one.error, one.basis) for one in estimates if one.key == key and one.ratio]
+        if each[1:]:
+            ratios, errors, bases = zip(*each, strict=True)
+            basis = "repeats" if set(bases) == {"repeats"} else "experiments"
+            error = of_sum(errors, 1 / len(each)) if basis == "repeats" else of_mean(ratios)
+            yield _Estimate(key, None, None, geometric_mean(ratios), basis, error)
 
 
 def _judged(estimate: _Estimate, risk: float) -> Document:
@@ -103,7 +104,7 @@ def _changes(pairs: Sequence[Pair], noise: float) -> tuple[list[Document], Docum
     """Return each pair's figures and the overall rates. Each risk is shared out, as by Bonferroni."""
     each = [[found for key in COMPARED if (found := _estimate(pair, key, noise))] for pair in pairs]
     everything = [estimate for estimates in each for estimate in estimates]
-    overall, tested = _overall(everything), [one.key in RATES for one in everything if one.error]
+    overall, tested = list(_overall(everything)), [one.key in RATES for one in everything if one.error]
     share = _RISK_OF_RATES / (2 if overall and any(tested) else 1)
     risks = {True: share / max(1, sum(tested)), False: _RISK_OF_OTHERS / max(1, tested.count(False))}
     return (

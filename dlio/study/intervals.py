@@ -45,6 +45,12 @@ def of_mean(values: Sequence[float]) -> Error:
     return Error(_squares(values) / (len(values) - 1) / len(values), len(values) - 1)
 
 
+def of_sum(parts: Sequence[Error], scale: float = 1) -> Error:
+    """Return the error of a scaled sum of independent logarithms, with Satterthwaite's degrees of freedom."""
+    variance, weights = sum(part.variance for part in parts), sum(part.variance**2 / part.freedom for part in parts)
+    return Error(variance * scale**2, variance**2 / weights if weights else 1)
+
+
 def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
     """Return the error of the ratio of two geometric means, as in the t-test.
 
@@ -55,6 +61,4 @@ def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
     if counts[0] == counts[1] or 1 in counts:
         freedom = sum(counts) - 2
         return Error(sum(squares) / freedom * sum(1 / count for count in counts), freedom)
-    parts = of_mean(first), of_mean(second)
-    variance, weights = sum(part.variance for part in parts), sum(part.variance**2 / part.freedom for part in parts)
-    return Error(variance, variance**2 / weights if weights else 1)
+    return of_sum([of_mean(first), of_mean(second)])

@@ -82,6 +82,8 @@ def test_a_sweep_from_a_preset_plans(init):
         (["reader.batchsize=1"], "The nearest is reader.batch_size"),
         (["--vary", "reader.batch_size=1,0"], "bad value '0' for reader.batch_size"),
         (["--vary", "launch.ranks=1,0"], "bad value 0 for launch.ranks"),
+        (["launch.ranks=2"], "Add --sweep"),
+        (["--vary", "raeder.batch_size=1,2"], "The nearest is reader.batch_size"),
         (["--vary", "train.epochs=1,2", "--epochs", "1"], "both set and varied"),
         (["--files", "2", "dataset.num_files_train=3"], "set twice"),
         (["--format", "npy", "dataset.compression=gzip"], "compression"),

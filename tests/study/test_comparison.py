@@ -144,5 +144,6 @@ def test_the_command_on_folders_of_repeats():
     text = command("compare", "a", "b", "--fail-if-slower", "15%").stdout
     assert "B is slower: throughput -10.0%." in text
     assert r"\x1b[2J[red]=1\n" in text
+    assert "cannot tell" in command("compare", "a/result.0.json", "a/result.1.json").stdout
     assert "B is faster" in command("compare", "b", "a", "--fail-if-slower", "0").stdout
     assert "cannot read absent" in error_of("compare", "a", "absent", status=2)
