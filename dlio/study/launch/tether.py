@@ -1,7 +1,7 @@
 """Runs a command for as long as standard input is open.
 
-Killing `docker run` or `ssh` does not end what it started, but it does close that command's input. This file imports
-only the standard library, since it also runs on hosts that have no dlio yet.
+Killing `docker run` or `ssh` does not end what it started, but it does close that command's input. This file is also sent
+to hosts that have no dlio yet, so it imports only the standard library, and Python 3.6 can run it.
 """
 
 import os
@@ -9,13 +9,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 
-_GRACE_SECONDS = 20  # for an interrupted run to write its result
+GRACE_SECONDS = 20  # for an interrupted run to write its result
+BEGINNING = b"\0dlio\n"  # of the answer; a login script may print before it
 
 
-def tethered(line: Sequence[str]) -> int:
+def _tethered(*line: str) -> int:
     """Return the command's exit status, as a shell gives it."""
     process = subprocess.Popen(line, stdin=subprocess.DEVNULL, start_new_session=True)
 
@@ -24,7 +24,7 @@ def tethered(line: Sequence[str]) -> int:
             os.killpg(process.pid, number)
 
     def end(*_: object) -> None:
-        signal.alarm(signal.alarm(0) or _GRACE_SECONDS)
+        signal.alarm(signal.alarm(0) or GRACE_SECONDS)
         send(signal.SIGTERM)
 
     def watch() -> None:
@@ -43,8 +43,20 @@ def tethered(line: Sequence[str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-if __name__ == "__main__":
+def main(*line: str, folder: str = "", reads: bool = False) -> None:
+    """Run a command. One for another host has a `folder`. One that `reads` its input ends with that, untethered."""
     try:
-        sys.exit(tethered(sys.argv[1:]))
+        if folder:
+            os.makedirs(os.path.expanduser(folder), exist_ok=True)
+            os.chdir(os.path.expanduser(folder))
+            os.write(1, BEGINNING)
+            line = (os.path.expanduser(line[0]), *line[1:])
+        if reads:
+            os.execvp(line[0], line)
+        sys.exit(_tethered(*line))
     except OSError as error:
-        sys.exit(f"dlio: error: cannot start {sys.argv[1]}: {error.strerror}.")
+        sys.exit(f"dlio: error: cannot use {error.filename or line[0]}: {error.strerror}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

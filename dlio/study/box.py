@@ -1,0 +1,139 @@
+"""A box: a sweep's configuration, this very dlio, and what builds and runs an image of them. The layout is MLBox's."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import dlio
+from dlio.errors import UsageError, failed
+from dlio.study.launch.package import check_extras, packed
+
+ENGINES = ("docker", "nvidia-docker", "podman", "buildah", "apptainer", "singularity")
+ROOTS = {"CONFIG_ROOT": "/workspace/config", "LOGS_ROOT": "/workspace/logs", "DATA_ROOT": "/workspace/data"}
+
+_IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
+_ROOTS = " ".join(f"{name}={path}" for name, path in ROOTS.items())
+
+_DOCKERFILE = """\
+# dlio {version}. The base image needs Python 3.11 or later, as python3.
+FROM {base}
+COPY package /opt/dlio/package
+RUN {install}
+ENV PATH=/opt/dlio/env/bin:$PATH {roots}
+WORKDIR /workspace
+ENTRYPOINT [{entrypoint}]
+"""
+
+_DEFINITION = """\
+Bootstrap: docker
+From: {base}
+
+%files
+    package /opt/dlio/package
+
+%post
+    {install}
+    mkdir -p {mount_points}
+
+%environment
+    export PATH=/opt/dlio/env/bin:$PATH {roots}
+
+%runscript
+    cd /workspace && exec {sweep} "$@"
+"""
+
+_SCRIPT = """\
+#!/usr/bin/env bash
+# {usage}
+set -euo pipefail
+box=$(cd -- "$(dirname -- "$0")" && pwd)
+engine=${{ENGINE:-{engine}}}
+image={image}
+
+{body}
+*) echo "ENGINE should be one of: {engines}" >&2; exit 2 ;;
+esac
+"""
+
+_BUILD = """\
+cd "$box/mlbox"
+case $engine in
+docker | nvidia-docker | podman | buildah)
+    # Named with no value, a proxy is taken from the environment, and its password stays off the command line.
+    exec "$engine" build --build-arg=http_proxy --build-arg=https_proxy --build-arg=no_proxy --tag="$image" "$@" . ;;
+apptainer | singularity)
+    exec "$engine" build "$@" "$box/box.sif" Apptainer.def ;;"""
+
+_RUN = """\
+gpus=${{GPUS:-{gpus}}}
+data=${{DATA_ROOT:-$box/data}} logs=${{LOGS_ROOT:-$box/logs}}
+mkdir -p -- "$data" "$logs"
+mounts=("$box/config:/workspace/config:ro" "$(realpath -- "$data"):/workspace/data" "$(realpath -- "$logs"):/workspace/logs")
+read -ra options <<<"${{ENGINE_ARGS:-}}"
+case $engine:$gpus in
+docker:true) options+=(--gpus=all) ;;
+podman:true) options+=(--device=nvidia.com/gpu=all) ;;
+apptainer:true | singularity:true) options+=(--nv) ;;
+buildah:true) echo "buildah gives a container no GPU. Set another ENGINE, or GPUS=false." >&2; exit 2 ;;
+esac
+
+case $engine in
+docker | nvidia-docker | podman)
+    # Podman maps its root to the user. Docker's would leave files that the user cannot remove.
+    [ "$engine" = podman ] || options=(--user="$(id -u):$(id -g)" --env=HOME=/tmp --env=USER=dlio "${{options[@]}}")
+    exec "$engine" run --rm --ipc=host "${{mounts[@]/#/--volume=}}" "${{options[@]}}" "$image" "$@" ;;
+buildah)
+    container=$(buildah from --pull=never "$image")
+    trap 'buildah rm "$container" >/dev/null' EXIT
+    buildah run "${{mounts[@]/#/--volume=}}" "${{options[@]}}" "$container" -- {sweep} "$@" ;;
+apptainer | singularity)
+    exec "$engine" run "${{mounts[@]/#/--bind=}}" "${{options[@]}}" "$box/box.sif" "$@" ;;"""
+
+
+def write_box(
+    folder: Path, name: str, config: bytes, *, base: str, image: str, engine: str, extras: Sequence[str], gpus: bool
+) -> list[str]:
+    """Make a box in a new or empty folder, with `config` as config/`name`. Return the names of its files."""
+    for reference in (base, image):
+        if not _IMAGE.fullmatch(reference):
+            raise UsageError(f"{reference!r} should be the name of an image, such as python:3.11-slim.")
+    check_extras(extras)
+    # A run is in the box already, and DLBS's default would start a container for it.
+    sweep = ["dlio", "sweep", f"--config={ROOTS['CONFIG_ROOT']}/{name}", f"--output={ROOTS['LOGS_ROOT']}"]
+    fields = {
+        "version": dlio.__version__,
+        "base": base,
+        "image": image,
+        "engine": engine,
+        "engines": " ".join(ENGINES),
+        "gpus": str(gpus).lower(),
+        "roots": _ROOTS,
+        "mount_points": " ".join(ROOTS.values()),
+        "install": " ".join(["python3", "/opt/dlio/package/install.py", "/opt/dlio/env", *extras]),
+        "entrypoint": ", ".join(f'"{word}"' for word in sweep),
+        "sweep": shlex.join(sweep),
+    }
+    build = "Builds the image. Arguments go to the engine, which ENGINE may name."
+    run = "Runs the sweep. Arguments go to `dlio sweep`. ENGINE, ENGINE_ARGS, GPUS, DATA_ROOT and LOGS_ROOT may be set."
+    texts = {
+        "mlbox/Dockerfile": _DOCKERFILE.format(**fields),
+        "mlbox/Apptainer.def": _DEFINITION.format(**fields),
+        "build.sh": _SCRIPT.format(usage=build, body=_BUILD, **fields),
+        "run.sh": _SCRIPT.format(usage=run, body=_RUN.format(**fields), **fields),
+    }
+    files = {path: text.encode() for path, text in texts.items()} | {f"config/{name}": config}
+    files |= {f"mlbox/package/{path}": data for path, data in packed().items()}
+
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
+        for empty in ("config", "data", "logs", "mlbox/package"):
+            (folder / empty).mkdir(parents=True)  # fails if another box is being made here
+        for path, data in files.items():
+            (folder / path).write_bytes(data)
+        for script in (folder / "build.sh", folder / "run.sh"):
+            script.chmod(script.stat().st_mode | 0o111)
+    except OSError as error:
+        raise failed("write", error.filename or folder, error) from None
+    return sorted(files)

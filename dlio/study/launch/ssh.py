@@ -1,0 +1,129 @@
+"""Runs commands on a host with the user's own ssh, so with their keys, their configuration and their host checks."""
+
+import io
+import json
+import subprocess
+import tarfile
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from dlio.errors import DlioError, failed
+from dlio.metrics.progress import log
+from dlio.study.launch import tether
+from dlio.study.launch.hosts import Host
+
+# ssh joins its arguments into a line for the host's shell. So the line is always this one, and what to run follows on
+# standard input as JSON. Unbuffered, so that the rest of the input is left for the command.
+_LINE = (
+    """python3 -c 'import json; code, line, how = json.loads(open(0, "rb", 0).readline().decode()); """
+    """names = dict(__name__="tether"); exec(code, names); names["main"](*line, **how)'"""
+)
+# Hosts run side by side, so none may prompt. ssh keeps an option's first value, so the user's own come before these.
+_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15", "-oServerAliveCountMax=8")
+_SSH_FAILED = 255
+
+
+def ssh_line(client: Sequence[str], host: Host) -> list[str]:
+    login = [*(["-l", host.user] if host.user else []), *(["-p", str(host.port)] if host.port else [])]
+    return [*client, *_OPTIONS, *login, "--", host.address, _LINE]
+
+
+class Remote:
+    """One host. What its commands print on standard error goes to `journal`."""
+
+    def __init__(self, host: Host, client: Sequence[str], journal: Path) -> None:
+        self.host, self._client, self._journal = host, client, journal
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock, self._ended = threading.Lock(), False
+
+    def end(self) -> None:
+        """From another thread: end the command that is running on the host, and start no more."""
+        with self._lock:
+            self._ended = True
+            if self._process and self._process.stdin:
+                self._process.stdin.close()
+                timer = threading.Timer(tether.GRACE_SECONDS + 5, self._process.kill)
+                timer.daemon = True
+                timer.start()
+
+    @contextmanager
+    def call(
+        self, folder: str, *line: str, feed: Callable[[IO[bytes]], object] | None = None, fine: Sequence[int] = (0,)
+    ) -> Iterator[IO[bytes]]:
+        """Run a command to its end, and yield its standard output. `feed` writes its standard input."""
+        request = [Path(tether.__file__).read_text(), line, {"folder": folder, "reads": bool(feed)}]
+        with tempfile.TemporaryFile() as answer, self._start(answer) as process:
+            assert process.stdin
+            assert process.stderr
+            # If ssh has gone, or `end` has closed the pipe, the exit status says so.
+            with suppress(BrokenPipeError, ValueError):
+                process.stdin.write(f"{json.dumps(request)}\n".encode())
+                if feed:
+                    feed(process.stdin)
+                    process.stdin.close()
+            last = self._relay(process.stderr)
+            status = process.wait()
+            answer.seek(0)
+            began = any(row.endswith(tether.BEGINNING) for row in answer)
+            if status == _SSH_FAILED:
+                raise DlioError(f"{last}. Check that `ssh {self.host.name}` logs in with no question.")
+            if status not in fine or not began:
+                with self._journal.open("ab") as journal:
+                    journal.write(answer.read(1 << 20))
+                raise DlioError(f"{last or f'{line[0]} ended with status {status}'}. See {self._journal}.")
+            yield answer
+
+    def _start(self, answer: IO[bytes]) -> "subprocess.Popen[bytes]":
+        with self._lock:
+            if self._ended:
+                raise DlioError("interrupted.")
+            try:  # in a session of its own: Ctrl-C would kill ssh before the host had stopped
+                self._process = subprocess.Popen(
+                    ssh_line(self._client, self.host),
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=answer,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise failed("start", self._client[0], error) from None
+            return self._process
+
+    def _relay(self, errors: IO[bytes]) -> str:
+        """Show the lines as they come, and return the last."""
+        last = ""
+        with self._journal.open("ab", buffering=0) as journal:
+            for row in errors:
+                journal.write(row)
+                if text := row.decode(errors="replace").strip():
+                    log.info("%s: %s", self.host.name, last := text)
+        return last.removeprefix("dlio: error: ").rstrip(".")
+
+    def send(self, folder: str, files: Mapping[str, bytes | Path]) -> None:
+        def feed(pipe: IO[bytes]) -> None:
+            with tarfile.open(fileobj=pipe, mode="w|", dereference=True) as archive:
+                for name, content in files.items():
+                    if isinstance(content, Path):
+                        archive.add(content, name)
+                    else:
+                        entry = tarfile.TarInfo(name)
+                        entry.size, entry.mode = len(content), 0o600  # a configuration may hold a secret
+                        archive.addfile(entry, io.BytesIO(content))
+
+        with self.call(folder, "tar", "-xmof", "-", feed=feed):
+            pass
+
+    def files(self, folder: str) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+        """Yield the plain files below a folder. No name leads out of it, whatever the host sends."""
+        with self.call(folder, "tar", "-cf", "-", ".") as answer, tarfile.open(fileobj=answer, mode="r|") as archive:
+            for entry in archive:
+                name = PurePosixPath(entry.name)
+                if entry.isfile() and not name.is_absolute() and ".." not in name.parts:
+                    content = archive.extractfile(entry)
+                    assert content
+                    yield name, content
