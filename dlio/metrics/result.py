@@ -11,6 +11,7 @@ from dlio.metrics.checkpoints import checkpoint_section
 from dlio.metrics.model import model_section
 from dlio.metrics.straggler import find_straggler
 from dlio.metrics.tally import EpochTally, RankTally, Sharing, spread
+from dlio.metrics.timeline import timeline_section
 from dlio.metrics.traffic import io_section
 from dlio.metrics.verdict import Means, judge
 from dlio.workload import Workload
@@ -43,6 +44,7 @@ class Facts:
     workload: Workload
     hosts: Sequence[str]  # of each rank
     started: str
+    system: list[Document] = field(default_factory=list)
     generated: Document | None = None
     dataset: Document | None = None
     index: Document = field(default_factory=lambda: {"seconds": None, "bytes_read": None})
@@ -174,12 +176,15 @@ def build_document(
         "index": facts.index,
         "train": train,
         "io": io,
+        "timeline": timeline_section([tally.timeline for tally in tallies], counted=io["bytes_read"] is not None),
         "model": model,
         "evaluation": facts.evaluation and _evaluation(facts.workload, facts.evaluation, evaluations),
         "size_rule": facts.size_rule,
         "collective": _collective(facts, tallies),
         "mpiio": _mpiio(facts, tallies),
         "checkpoint": checkpoint,
+        "system": facts.system,
+        "monitor": [tally.monitor for tally in tallies if tally.monitor] or None,
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }
