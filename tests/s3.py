@@ -20,7 +20,12 @@ import pytest
 KEY_ID, SECRET = "AKIDLIOTESTKEY", "dlio/test+secret0123"
 
 
-def _listens(port):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def listens(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
         return True
     return False
@@ -40,15 +45,14 @@ def serving(folder, scheme="http"):
     program = shutil.which("minio", path=f"{sys.prefix}/minio/bin{os.pathsep}{os.environ.get('PATH', '')}")
     if not program:
         (pytest.fail if os.environ.get("DLIO_TEST_S3") else pytest.skip)("there is no minio: `make test` installs it")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     settings = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
     settings |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
     line = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder / "data")]
     with (folder / "log").open("w") as log, subprocess.Popen(line, env=settings, stdout=log, stderr=log) as server:
         try:
             deadline = time.monotonic() + 60
-            while not _listens(port):
+            while not listens(port):
                 assert server.poll() is None, (folder / "log").read_text()
                 assert time.monotonic() < deadline
                 time.sleep(0.05)

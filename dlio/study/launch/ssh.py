@@ -45,10 +45,11 @@ class Remote:
         with self._lock:
             self._ended = True
             if self._process and self._process.stdin:
-                self._process.stdin.close()
                 timer = threading.Timer(tether.GRACE_SECONDS + 5, self._process.kill)
                 timer.daemon = True
                 timer.start()
+                with suppress(BrokenPipeError):
+                    self._process.stdin.close()
 
     @contextmanager
     def call(
@@ -62,11 +63,13 @@ class Remote:
             # If ssh has gone, or `end` has closed the pipe, the exit status says so.
             with suppress(BrokenPipeError, ValueError):
                 process.stdin.write(f"{json.dumps(request)}\n".encode())
+                process.stdin.flush()
                 if feed:
                     feed(process.stdin)
                     process.stdin.close()
-            last = self._relay(process.stderr)
-            status = process.wait()
+            last, status = self._relay(process.stderr), process.wait()
+            with suppress(BrokenPipeError):
+                process.stdin.close()
             answer.seek(0)
             began = any(row.endswith(tether.BEGINNING) for row in answer)
             if status == _SSH_FAILED:
@@ -84,7 +87,6 @@ class Remote:
             try:  # in a session of its own: Ctrl-C would kill ssh before the host had stopped
                 self._process = subprocess.Popen(
                     ssh_line(self._client, self.host),
-                    bufsize=0,
                     stdin=subprocess.PIPE,
                     stdout=answer,
                     stderr=subprocess.PIPE,
