@@ -36,15 +36,15 @@ class Remote:
     """One host. What its commands print on standard error goes to `journal`."""
 
     def __init__(self, host: Host, client: Sequence[str], journal: Path) -> None:
-        self.host, self._client, self._journal = host, client, journal
+        self.host, self._client, self.journal = host, client, journal
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock, self._ended = threading.Lock(), False
+        self._lock, self.ended = threading.Lock(), False
 
     def end(self) -> None:
         """From another thread: end the command that is running on the host, and start no more."""
         with self._lock:
-            self._ended = True
-            if self._process and self._process.stdin:
+            self.ended = True
+            if self._process and self._process.stdin and self._process.returncode is None:
                 timer = threading.Timer(tether.GRACE_SECONDS + 5, self._process.kill)
                 timer.daemon = True
                 timer.start()
@@ -75,14 +75,14 @@ class Remote:
             if status == _SSH_FAILED:
                 raise DlioError(f"{last}. Check that `ssh {self.host.name}` logs in with no question.")
             if status not in fine or not began:
-                with self._journal.open("ab") as journal:
+                with self.journal.open("ab") as journal:
                     journal.write(answer.read(1 << 20))
-                raise DlioError(f"{last or f'{line[0]} ended with status {status}'}. See {self._journal}.")
+                raise DlioError(f"{last or f'{line[0]} ended with status {status}'}. See {self.journal}.")
             yield answer
 
     def _start(self, answer: IO[bytes]) -> "subprocess.Popen[bytes]":
         with self._lock:
-            if self._ended:
+            if self.ended:
                 raise DlioError("interrupted.")
             try:  # in a session of its own: Ctrl-C would kill ssh before the host had stopped
                 self._process = subprocess.Popen(
@@ -99,7 +99,7 @@ class Remote:
     def _relay(self, errors: IO[bytes]) -> str:
         """Show the lines as they come, and return the last."""
         last = ""
-        with self._journal.open("ab", buffering=0) as journal:
+        with self.journal.open("ab", buffering=0) as journal:
             for row in errors:
                 journal.write(row)
                 if text := row.decode(errors="replace").strip():
@@ -120,9 +120,9 @@ class Remote:
         with self.call(folder, "tar", "-xmof", "-", feed=feed):
             pass
 
-    def files(self, folder: str) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
-        """Yield the plain files below a folder. No name leads out of it, whatever the host sends."""
-        with self.call(folder, "tar", "-cf", "-", ".") as answer, tarfile.open(fileobj=answer, mode="r|") as archive:
+    def files(self, folder: str, names: Sequence[str]) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+        """Yield the plain files below `names`. No name leads out of `folder`, whatever the host sends."""
+        with self.call(folder, "tar", "-cf", "-", "--", *names) as answer, tarfile.open(fileobj=answer, mode="r|") as archive:
             for entry in archive:
                 name = PurePosixPath(entry.name)
                 if entry.isfile() and not name.is_absolute() and ".." not in name.parts:

@@ -1,0 +1,213 @@
+"""One sweep on each of several hosts, at the same time, gathered into one sweep's folder here."""
+
+import json
+import os
+import re
+import shutil
+import tarfile
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlio.errors import DlioError, UsageError, failed, gist
+from dlio.metrics.progress import log
+from dlio.study.launch.deploying import deploy_image, deploy_package
+from dlio.study.launch.hosts import Host, read_hosts
+from dlio.study.launch.package import packed
+from dlio.study.launch.places import shown
+from dlio.study.launch.ssh import Remote
+from dlio.study.sweep.config import load_sweep
+from dlio.study.sweep.folder import VERSION, fresh, locked, read_json, write_json
+from dlio.study.sweep.parcel import parcel
+from dlio.study.sweep.planning import digest
+from dlio.study.sweep.running import Study, write_table
+
+Document = dict[str, Any]
+
+_HOST_KEY = "sweep.host"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """How to reach the hosts, and what to put there."""
+
+    hosts: str
+    ssh: Sequence[str]
+    host_python: str
+    host_folder: str
+    extra: Sequence[str]
+    send: Sequence[Path]
+    image: Path | None
+
+
+class _Share:
+    """One host's part."""
+
+    def __init__(self, host: Host, config: str | None, changes: Mapping[str, Any], how: Deployment) -> None:
+        self.host, self._how, self._changes = host, how, changes
+        self.slug, self._config = re.sub(r"[^\w.-]", "_", host.name), config or {}
+        self.sweep, self.warnings = load_sweep(self._config, **changes)
+        self._files, self._arguments = parcel(config, self.sweep, "config")
+        self.request = digest(self._files, changes["parameters"], self.sweep.model_dump(exclude={"output", "table"}))
+        self._folder = Path(self.sweep.output)
+        self.remote = Remote(host, how.ssh, self._folder / "hosts" / f"{self.slug}.txt")
+        self.answer: Document = {"status": "interrupted", "error": None}
+
+        self._keys: Document = {}
+        if how.image or host.in_container:
+            self._keys["launch.container"] = "apptainer" if how.image and how.image.suffix == ".sif" else "docker"
+        if host.mounts and (self._keys or "launch.container" in self.sweep.parameters):
+            self._keys["launch.mounts"] = host.mounts
+        elif host.mounts:
+            self.warnings.append("DatasetFolder and ModelFolder are for a container, and there is none.")
+
+    def _options(self, image: str) -> Document:
+        """The command line's sections, with the keys that the deployment implies and the user has not set."""
+        keys = self._keys | ({"launch.image": image} if image else {})
+        keys = {key: value for key, value in keys.items() if key not in self.sweep.parameters | self.sweep.variables}
+        return {**self._changes, "parameters": keys | self._changes["parameters"]}
+
+    def planned(self) -> Study:
+        return Study(*load_sweep(self._config, **self._options(str(self._how.image or ""))))
+
+    def _sweep(self, package: Mapping[str, bytes], name: str) -> None:
+        how, remote = self._how, self.remote
+        if self.host.system != "linux":
+            raise DlioError(f"dlio runs on Linux, and its OS is {self.host.system}.")
+        home = f"{self.host.folder or how.host_folder}/{self.slug}"  # hosts may share a file system
+        log.info("%s: deploying to %s.", self.host.name, folder := f"{home}/{name}")
+        python = deploy_package(remote, home, package, how.host_python, how.extra)
+        remote.send(folder, {**self._files, **{os.path.basename(os.path.abspath(path)): path for path in how.send}})
+        engine = (self._keys | self.sweep.parameters).get("launch.container", "")
+        options = self._options(deploy_image(remote, folder, how.image, str(engine)) if how.image else "")
+        words = [f"--{flag.replace('_', '-')}={options[flag]}" for flag in ("workload", "repeats", "time_limit") if options[flag] is not None]
+        for flag, section in {"-P": "parameters", "-V": "variables"}.items():
+            words += [f"{flag}{key}={json.dumps(value)}" for key, value in options[section].items()]
+        words += [f"-E{json.dumps(extension)}" for extension in options["extensions"]]
+        words += [*self._arguments, "--output=sweep", "--table=", "--json"]
+        with remote.call(folder, f"../{python}", "-m", "dlio", "sweep", *words, fine=(0, 1)) as printed:
+            answer = json.loads(printed.read() or "{}")
+        if "runs" not in answer:
+            raise DlioError(answer.get("error") or f"its sweep ended with no answer. See {remote.journal}.")
+        answer["runs"] = self._fetch(f"{folder}/sweep/runs", answer["runs"])
+        self.answer = answer | {"error": None, "folder": f"{folder}/sweep"}
+
+    def _fetch(self, folder: str, runs: list[Document]) -> list[Document]:
+        """Copy the runs that are not here yet, and return all under their names here."""
+        wanted, here = {}, []
+        for run in runs:
+            if not re.fullmatch(r"\w+", theirs := run["id"]):
+                raise ValueError(f"a run named {theirs!r}")
+            parameters = run["parameters"] | {_HOST_KEY: self.host.name}
+            here.append(run := run | {"id": f"{theirs}-{self.slug}", "parameters": parameters, "log": None})
+            stored = {key: value for key, value in run.items() if key not in ("existing", "samples_per_second")}
+            has_a_folder = run["command"] or run["status"] != "ok"  # else only exp.log_file tells of it
+            if has_a_folder and read_json((place := self._folder / "runs" / run["id"]) / "run.json") != stored:
+                wanted[theirs] = place, stored
+        begun = set()
+        for name, content in self.remote.files(folder, list(wanted)) if wanted else ():
+            if name.parts[1:] and name.parts[0] in wanted and name.parts[1:] != ("run.json",):
+                place = wanted[name.parts[0]][0]
+                if place not in begun:
+                    begun.add(place)
+                    fresh(place)
+                (path := place.joinpath(*name.parts[1:])).parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+        for place, stored in wanted.values():
+            write_json(place / "run.json", stored)
+        return here
+
+    def execute(self, package: Mapping[str, bytes], name: str) -> None:
+        try:
+            self._sweep(package, name)
+        except (DlioError, OSError, ValueError, tarfile.TarError) as error:
+            if not self.remote.ended:
+                self.answer = {"status": "failed", "error": f"{gist(error)}."}
+
+
+def _config_of(host: Host, config: str | None, warnings: list[str]) -> str | None:
+    """DLI's hosts name their files by a path on an FTP server, so a `config` that ends in / is where those begin."""
+    if config and config.endswith("/"):
+        if not host.config:
+            raise UsageError(f"{shown(config)} is a folder, and {host.name} names no configuration in it.")
+        return config + host.config.lstrip("/")
+    if config and host.config:
+        warnings.append(f"All hosts run {shown(config)}, and not the configurations that they name.")
+    return config or host.config
+
+
+class Fleet:
+    """As `Study`, for the hosts of `how`. `changes` are the command line's sections."""
+
+    def __init__(self, config: str | None, changes: Mapping[str, Any], how: Deployment) -> None:
+        for path in (*how.send, *filter(None, [how.image])):
+            if not os.access(path, os.R_OK):
+                raise UsageError(f"cannot read {path}, which is to go to the hosts.")
+        self.warnings, self._began = list[str](), time.monotonic()
+        hosts = read_hosts(how.hosts, self.warnings)
+        self._shares = [_Share(host, _config_of(host, config, self.warnings), changes, how) for host in hosts]
+        self.warnings = list(dict.fromkeys(self.warnings + [text for one in self._shares for text in one.warnings]))
+        self._sweep, self._table = self._shares[0].sweep, None
+        if any((one.sweep.output, one.sweep.table) != (self._sweep.output, self._sweep.table) for one in self._shares):
+            raise UsageError("the hosts' configurations differ in `output` or `table`. Give --output and --table.")
+        self._folder = Path(self._sweep.output)
+
+    def planned(self) -> dict[str, Study]:
+        """Each host's plan, as it comes out with this machine's files and environment."""
+        return {one.host.name: one.planned() for one in self._shares}
+
+    def document(self) -> Document:
+        counts, runs, hosts = Counter[str](), [], []
+        for one in self._shares:
+            counts.update(one.answer.get("counts", {}))
+            runs += one.answer.get("runs", [])
+            fields = ("status", "error", "folder", "counts", "warnings")
+            hosts.append({"name": one.host.name} | {field: one.answer.get(field) for field in fields})
+        status = min((host["status"] for host in hosts), key=("interrupted", "failed", "ok").index)
+        places = {"folder": str(self._folder), "table": self._table, "seconds": time.monotonic() - self._began}
+        found = {"counts": dict(counts), "runs": runs, "hosts": hosts, "warnings": self.warnings}
+        return {"schema": 1, "status": status, **places, **found}
+
+    def _gather(self, index: Document) -> None:
+        """List the runs of all hosts. One that gave no answer keeps those that it gave for the same request."""
+        hosts, variables = {}, {_HOST_KEY: None}
+        for one in self._shares:
+            known = index["hosts"].get(one.host.name, {})
+            if "runs" in one.answer:
+                ids = [run["id"] for run in one.answer["runs"]]
+                known = {"request": one.request, "variables": one.answer["variables"], "runs": ids}
+            if known.get("request") == one.request:
+                hosts[one.host.name] = known
+                variables |= dict.fromkeys(known["variables"])
+        names = [name for known in hosts.values() for name in known["runs"]]
+        write_json(self._folder / "sweep.json", index | {"variables": list(variables), "runs": names, "hosts": hosts})
+        if runs := [run for name in names if (run := read_json(self._folder / "runs" / name / "run.json"))]:
+            self._table = write_table(self._sweep, runs)
+
+    def _run_all(self) -> None:
+        # The name of the folder on each host is kept here, so a new folder here begins afresh there.
+        blank = {"version": VERSION, "variables": [], "runs": [], "hosts": {}, "on_hosts": f"sweep-{os.urandom(6).hex()}"}
+        write_json(self._folder / "sweep.json", index := blank | read_json(self._folder / "sweep.json"))
+        (self._folder / "hosts").mkdir(exist_ok=True)
+        package = packed()
+        try:
+            with ThreadPoolExecutor(len(self._shares)) as pool:
+                try:
+                    list(pool.map(lambda one: one.execute(package, index["on_hosts"]), self._shares))
+                finally:
+                    for one in self._shares:
+                        one.remote.end()
+        finally:
+            self._gather(index)
+
+    def execute(self) -> None:
+        try:
+            with locked(self._folder):
+                self._run_all()
+        except OSError as error:
+            raise failed("use", error.filename or self._folder, error) from None
