@@ -25,6 +25,7 @@ _COMMANDS = {
     "report": "make tables, CSV or a page from results, sweeps and other tools' logs",
     "inspect": "describe a dataset, and write a workload that imitates it",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
+    "box": "package a sweep with this dlio, for Docker, Podman or Apptainer",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
     "validate": "check that runtimes agree on a model, and measure its accuracy",

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, count, load
+from dlio.cli.hosts import add_host_options, fleet_from
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.errors import DlioError, UsageError
 from dlio.study.sweep.config import load_sweep
-from dlio.study.sweep.planning import Plan
+from dlio.study.sweep.planning import Experiment
 from dlio.study.sweep.running import Study
 from dlio.units import format_seconds, plural
 
@@ -49,6 +50,7 @@ def _parser(terminal: Terminal) -> Parser:
     parser.add_argument("--output", "-o", metavar="DIR", help="the sweep's folder (default: sweep)")
     parser.add_argument("--table", metavar="FILE", help="also write DLI's table to this path or ftp:// URL")
     parser.add_argument("--dry-run", action="store_true", help="list the experiments, and touch nothing")
+    add_host_options(parser)
     return parser
 
 
@@ -59,15 +61,15 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     files = [*options.files[options.files[:1] == ["run"] :], *([options.config] if options.config else [])]
     if files[1:]:
         parser.error("a sweep has one file. Give a value as -PKEY=JSON, and values to try as -VKEY=JSON")
-    if not (files or options.workload or options.P or options.V or options.E):
+    if not (files or options.workload or options.P or options.V or options.E or options.hosts):
         parser.error("name a file, or give values with -P and -V")
     changes = {name: getattr(options, name) for name in ("workload", "repeats", "time_limit", "output", "table")}
     changes |= {"parameters": _pairs(options.P, "-P"), "variables": _pairs(options.V, "-V")}
-    extensions = [_json(text, "-E") for text in options.E]
-    study = Study(*load_sweep(files[0] if files else {}, extensions=extensions, **changes))
+    changes["extensions"], config = [_json(text, "-E") for text in options.E], files[0] if files else None
+    study = fleet_from(parser, options, config, changes) or Study(*load_sweep(config or {}, **changes))
     terminal.warn(study.warnings)
     if options.dry_run:
-        terminal.answer(study.dry_run(), lambda _: _listing(study.plan))
+        terminal.answer(study.dry_run(), lambda _: _listing(study.experiments))
         return
     try:
         study.execute()
@@ -75,6 +77,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         terminal.answer(study.document(), _summary)
         raise
     terminal.answer(document := study.document(), _summary)
+    if lost := [host for host in document.get("hosts", ()) if host["error"]]:
+        raise DlioError(" ".join(f"On {host['name']}: {host['error']}" for host in lost))
     if failures := [run for run in document["runs"] if run["status"] == "failed"]:
         again = " To try again those that failed earlier, add -Pexp.rerun='\"onfail\"'."
         raise DlioError(
@@ -84,18 +88,19 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         )
 
 
-def _listing(plan: Plan) -> str:
-    active = [one for one in plan.experiments if one.status != "inactive"]
+def _listing(experiments: Sequence[Experiment]) -> str:
+    active = [one for one in experiments if one.status != "inactive"]
     lines = [
         one.title + f" > {one.log}" * bool(one.log) + f" ({one.status}: {one.message})" * bool(one.status)
         for one in active
     ]
-    return "\n".join([*lines, f"{plural(len(plan.experiments), 'experiment')}, of which {len(active):,} active."])
+    return "\n".join([*lines, f"{plural(len(experiments), 'experiment')}, of which {len(active):,} active."])
 
 
 def _summary(document: dict[str, Any]) -> str:
     counts = document["counts"]
     rows = {name.title(): f"{number:,}" for name, number in counts.items() if name != "existing_failed"}
     rows["Existing"] += f", of which {counts['existing_failed']:,} failed" * bool(counts["existing_failed"])
+    rows |= {f"Host {host['name']}": host["status"] for host in document.get("hosts", ())}
     rows |= {"Time": format_seconds(document["seconds"]), "Folder": document["folder"], "Table": document["table"]}
     return columns([(name, value) for name, value in rows.items() if value])

@@ -1,19 +1,22 @@
 """A box: a sweep's configuration, this very dlio, and what builds and runs an image of them. The layout is MLBox's."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import dlio
 from dlio.errors import UsageError, failed
-from dlio.study.launch.package import check_extras, packed
+from dlio.study.launch.package import packed
+from dlio.study.sweep.config import load_sweep
+from dlio.study.sweep.parcel import parcel
 
 ENGINES = ("docker", "nvidia-docker", "podman", "buildah", "apptainer", "singularity")
-ROOTS = {"CONFIG_ROOT": "/workspace/config", "LOGS_ROOT": "/workspace/logs", "DATA_ROOT": "/workspace/data"}
 
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
-_ROOTS = " ".join(f"{name}={path}" for name, path in ROOTS.items())
+_ROOTS = {"CONFIG_ROOT": "/workspace/config", "LOGS_ROOT": "/workspace/logs", "DATA_ROOT": "/workspace/data"}
 
 _DOCKERFILE = """\
 # dlio {version}. The base image needs Python 3.11 or later, as python3.
@@ -21,8 +24,8 @@ FROM {base}
 COPY package /opt/dlio/package
 RUN {install}
 ENV PATH=/opt/dlio/env/bin:$PATH {roots}
-WORKDIR /workspace
-ENTRYPOINT [{entrypoint}]
+WORKDIR /workspace/data
+ENTRYPOINT {entrypoint}
 """
 
 _DEFINITION = """\
@@ -40,7 +43,7 @@ From: {base}
     export PATH=/opt/dlio/env/bin:$PATH {roots}
 
 %runscript
-    cd /workspace && exec {sweep} "$@"
+    cd /workspace/data && exec {sweep} "$@"
 """
 
 _SCRIPT = """\
@@ -69,7 +72,8 @@ _RUN = """\
 gpus=${{GPUS:-{gpus}}}
 data=${{DATA_ROOT:-$box/data}} logs=${{LOGS_ROOT:-$box/logs}}
 mkdir -p -- "$data" "$logs"
-mounts=("$box/config:/workspace/config:ro" "$(realpath -- "$data"):/workspace/data" "$(realpath -- "$logs"):/workspace/logs")
+data=$(realpath -- "$data") logs=$(realpath -- "$logs")
+mounts=("$box/config:/workspace/config:ro" "$data:/workspace/data" "$logs:/workspace/logs")
 read -ra options <<<"${{ENGINE_ARGS:-}}"
 case $engine:$gpus in
 docker:true) options+=(--gpus=all) ;;
@@ -92,26 +96,26 @@ apptainer | singularity)
 
 
 def write_box(
-    folder: Path, name: str, config: bytes, *, base: str, image: str, engine: str, extras: Sequence[str], gpus: bool
-) -> list[str]:
-    """Make a box in a new or empty folder, with `config` as config/`name`. Return the names of its files."""
-    for reference in (base, image):
+    config: str, folder: Path, *, base_image: str, image: str, engine: str, extra: Sequence[str], gpus: bool
+) -> dict[str, Any]:
+    """Make a box in a new or empty folder."""
+    for reference in (base_image, image):
         if not _IMAGE.fullmatch(reference):
-            raise UsageError(f"{reference!r} should be the name of an image, such as python:3.11-slim.")
-    check_extras(extras)
-    # A run is in the box already, and DLBS's default would start a container for it.
-    sweep = ["dlio", "sweep", f"--config={ROOTS['CONFIG_ROOT']}/{name}", f"--output={ROOTS['LOGS_ROOT']}"]
+            raise UsageError(f"{reference!r} should be the name of an image, such as python:3.12.")
+    files, arguments = parcel(config, load_sweep(config)[0], "/workspace")
+    # A run is in a container already, where DLBS's default would start another.
+    sweep = ["dlio", "sweep", *arguments, f"--output={_ROOTS['LOGS_ROOT']}", "-Pexp.docker=false"]
     fields = {
         "version": dlio.__version__,
-        "base": base,
+        "base": base_image,
         "image": image,
         "engine": engine,
         "engines": " ".join(ENGINES),
         "gpus": str(gpus).lower(),
-        "roots": _ROOTS,
-        "mount_points": " ".join(ROOTS.values()),
-        "install": " ".join(["python3", "/opt/dlio/package/install.py", "/opt/dlio/env", *extras]),
-        "entrypoint": ", ".join(f'"{word}"' for word in sweep),
+        "roots": " ".join(f"{name}={path}" for name, path in _ROOTS.items()),
+        "mount_points": " ".join(_ROOTS.values()),
+        "install": " ".join(["python3", "/opt/dlio/package/install.py", "/opt/dlio/env", *extra]),
+        "entrypoint": json.dumps(sweep),
         "sweep": shlex.join(sweep),
     }
     build = "Builds the image. Arguments go to the engine, which ENGINE may name."
@@ -122,18 +126,19 @@ def write_box(
         "build.sh": _SCRIPT.format(usage=build, body=_BUILD, **fields),
         "run.sh": _SCRIPT.format(usage=run, body=_RUN.format(**fields), **fields),
     }
-    files = {path: text.encode() for path, text in texts.items()} | {f"config/{name}": config}
+    files |= {path: text.encode() for path, text in texts.items()}
     files |= {f"mlbox/package/{path}": data for path, data in packed().items()}
 
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
-        for empty in ("config", "data", "logs", "mlbox/package"):
+        for empty in ("data", "logs"):
             (folder / empty).mkdir(parents=True)  # fails if another box is being made here
         for path, data in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(data)
         for script in (folder / "build.sh", folder / "run.sh"):
             script.chmod(script.stat().st_mode | 0o111)
     except OSError as error:
         raise failed("write", error.filename or folder, error) from None
-    return sorted(files)
+    return {"schema": 1, "folder": str(folder), "files": sorted(files)}

@@ -23,8 +23,8 @@ from dlio.study.launch.ssh import Remote
 from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.folder import VERSION, fresh, locked, read_json, write_json
 from dlio.study.sweep.parcel import parcel
-from dlio.study.sweep.planning import digest
-from dlio.study.sweep.running import Study, write_table
+from dlio.study.sweep.planning import Experiment, Plan, digest, plan
+from dlio.study.sweep.running import COUNTS, write_table
 
 Document = dict[str, Any]
 
@@ -49,10 +49,10 @@ class _Share:
 
     def __init__(self, host: Host, config: str | None, changes: Mapping[str, Any], how: Deployment) -> None:
         self.host, self._how, self._changes = host, how, changes
-        self.slug, self._config = re.sub(r"[^\w.-]", "_", host.name), config or {}
-        self.sweep, self.warnings = load_sweep(self._config, **changes)
-        self._files, self._arguments = parcel(config, self.sweep, "config")
-        self.request = digest(self._files, changes["parameters"], self.sweep.model_dump(exclude={"output", "table"}))
+        self.slug, self._config = re.sub(r"[^\w.-]", "_", host.name), config
+        self.sweep, self.warnings = load_sweep(config or {}, **changes)
+        self._files, self._arguments = parcel(config, self.sweep, ".")
+        self.request = digest(self._files, self.sweep.model_dump(exclude={"output", "table"}))
         self._folder = Path(self.sweep.output)
         self.remote = Remote(host, how.ssh, self._folder / "hosts" / f"{self.slug}.txt")
         self.answer: Document = {"status": "interrupted", "error": None}
@@ -71,8 +71,8 @@ class _Share:
         keys = {key: value for key, value in keys.items() if key not in self.sweep.parameters | self.sweep.variables}
         return {**self._changes, "parameters": keys | self._changes["parameters"]}
 
-    def planned(self) -> Study:
-        return Study(*load_sweep(self._config, **self._options(str(self._how.image or ""))))
+    def planned(self) -> Plan:
+        return plan(load_sweep(self._config or {}, **self._options(str(self._how.image or "")))[0])
 
     def _sweep(self, package: Mapping[str, bytes], name: str) -> None:
         how, remote = self._how, self.remote
@@ -84,7 +84,11 @@ class _Share:
         remote.send(folder, {**self._files, **{os.path.basename(os.path.abspath(path)): path for path in how.send}})
         engine = (self._keys | self.sweep.parameters).get("launch.container", "")
         options = self._options(deploy_image(remote, folder, how.image, str(engine)) if how.image else "")
-        words = [f"--{flag.replace('_', '-')}={options[flag]}" for flag in ("workload", "repeats", "time_limit") if options[flag] is not None]
+        words = [
+            f"--{flag.replace('_', '-')}={options[flag]}"
+            for flag in ("workload", "repeats", "time_limit")
+            if options[flag] is not None
+        ]
         for flag, section in {"-P": "parameters", "-V": "variables"}.items():
             words += [f"{flag}{key}={json.dumps(value)}" for key, value in options[section].items()]
         words += [f"-E{json.dumps(extension)}" for extension in options["extensions"]]
@@ -148,21 +152,33 @@ class Fleet:
         for path in (*how.send, *filter(None, [how.image])):
             if not os.access(path, os.R_OK):
                 raise UsageError(f"cannot read {path}, which is to go to the hosts.")
-        self.warnings, self._began = list[str](), time.monotonic()
+        self.warnings, self.experiments, self._began = list[str](), list[Experiment](), time.monotonic()
         hosts = read_hosts(how.hosts, self.warnings)
         self._shares = [_Share(host, _config_of(host, config, self.warnings), changes, how) for host in hosts]
         self.warnings = list(dict.fromkeys(self.warnings + [text for one in self._shares for text in one.warnings]))
-        self._sweep, self._table = self._shares[0].sweep, None
+        self._sweep = self._shares[0].sweep
+        self._table: str | None = None
         if any((one.sweep.output, one.sweep.table) != (self._sweep.output, self._sweep.table) for one in self._shares):
             raise UsageError("the hosts' configurations differ in `output` or `table`. Give --output and --table.")
         self._folder = Path(self._sweep.output)
 
-    def planned(self) -> dict[str, Study]:
+    def dry_run(self) -> Document:
         """Each host's plan, as it comes out with this machine's files and environment."""
-        return {one.host.name: one.planned() for one in self._shares}
+        variables, warnings = {_HOST_KEY: None}, dict.fromkeys(self.warnings)
+        for share in self._shares:
+            planned = share.planned()
+            for one in planned.experiments:
+                one.title, one.parameters[_HOST_KEY] = f"{share.host.name}: {one.title}", share.host.name
+            self.experiments += planned.experiments
+            variables, warnings = (
+                variables | dict.fromkeys(planned.variables),
+                warnings | dict.fromkeys(planned.warnings),
+            )
+        experiments = [one.parameters for one in self.experiments]
+        return {"schema": 1, "experiments": experiments, "variables": list(variables), "warnings": list(warnings)}
 
     def document(self) -> Document:
-        counts, runs, hosts = Counter[str](), [], []
+        counts, runs, hosts = Counter(dict.fromkeys(("planned", *COUNTS), 0)), [], []
         for one in self._shares:
             counts.update(one.answer.get("counts", {}))
             runs += one.answer.get("runs", [])
@@ -191,7 +207,13 @@ class Fleet:
 
     def _run_all(self) -> None:
         # The name of the folder on each host is kept here, so a new folder here begins afresh there.
-        blank = {"version": VERSION, "variables": [], "runs": [], "hosts": {}, "on_hosts": f"sweep-{os.urandom(6).hex()}"}
+        blank = {
+            "version": VERSION,
+            "variables": [],
+            "runs": [],
+            "hosts": {},
+            "on_hosts": f"sweep-{os.urandom(6).hex()}",
+        }
         write_json(self._folder / "sweep.json", index := blank | read_json(self._folder / "sweep.json"))
         (self._folder / "hosts").mkdir(exist_ok=True)
         package = packed()

@@ -58,7 +58,7 @@ def _host(name: str, place: str) -> Host:
 
 
 def _computers(root: Element, place: str, warnings: list[str]) -> list[Host]:
-    hosts, unused = [], set()
+    hosts, unused = list[Host](), set[str]()
     for computer in root.iter("Computer"):
         # Older files have BenchmarkConfig where newer ones have Benchmark/Config.
         pairs = [(field.tag, field.text) for field in computer if not len(field)]

@@ -34,7 +34,10 @@ def _inherit(folder: Path) -> None:
     outer = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
     lines = [f"import site; [*map(site.addsitedir, {outer!r})]\n"]
     # An MPI wheel's library and its mpiexec are looked for only in the environment that runs.
-    library, mpiexec = min(Path(sys.prefix, "lib").glob("libmpi.so.*"), default=None), Path(sys.prefix, "bin", "mpiexec")
+    library, mpiexec = (
+        min(Path(sys.prefix, "lib").glob("libmpi.so.*"), default=None),
+        Path(sys.prefix, "bin", "mpiexec"),
+    )
     if library and mpiexec.exists():
         lines.append(f"import os; os.environ.setdefault('MPI4PY_LIBMPI', {str(library)!r})\n")
         (folder / "bin" / "mpiexec").write_text(f'#!/bin/sh\nexec {shlex.quote(str(mpiexec))} "$@"\n')
@@ -49,13 +52,17 @@ def install(folder: Path, extras: str) -> None:
     (wheel,), (sources,) = here.glob("dlio-*.whl"), here.glob("dlio-*.zip")
     venv.create(folder, symlinks=True, with_pip=not importlib.util.find_spec("pip"))
     _inherit(folder)
-    pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check"]
+
+    def pip(*words: str) -> None:  # in `here`, since pip finds meanings in a path's marks
+        line = [str(folder / "bin" / "python"), "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check"]
+        subprocess.run([*line, *words], cwd=here, check=True)
+
     if _kernels_load(wheel):
-        subprocess.run([*pip, "--no-deps", "--ignore-installed", wheel], check=True)  # the outer Python may have a dlio
-        subprocess.run([*pip, f"{wheel}{extras}"], check=True)
+        pip("--no-deps", "--ignore-installed", f"./{wheel.name}")  # the outer Python may have another dlio
+        pip(f"./{wheel.name}{extras}")
     else:
-        print(f"{wheel.name} does not fit this Python. Building dlio, which needs a C compiler.", flush=True)
-        subprocess.run([*pip, f"{sources}{extras}"], check=True)
+        print(f"{wheel.name} does not fit this Python. Building dlio, which needs a C compiler.", file=sys.stderr)
+        pip(f"./{sources.name}{extras}")
     (folder / "installed").touch()
 
 

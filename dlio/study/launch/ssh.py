@@ -19,7 +19,7 @@ from dlio.study.launch.hosts import Host
 # ssh joins its arguments into a line for the host's shell. So the line is always this one, and what to run follows on
 # standard input as JSON. Unbuffered, so that the rest of the input is left for the command.
 _LINE = (
-    """python3 -c 'import json; code, line, how = json.loads(open(0, "rb", 0).readline().decode()); """
+    """python3 -c 'import json, sys; code, line, how = json.loads(sys.stdin.buffer.raw.readline()); """
     """names = dict(__name__="tether"); exec(code, names); names["main"](*line, **how)'"""
 )
 # Hosts run side by side, so none may prompt. ssh keeps an option's first value, so the user's own come before these.
@@ -122,7 +122,10 @@ class Remote:
 
     def files(self, folder: str, names: Sequence[str]) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
         """Yield the plain files below `names`. No name leads out of `folder`, whatever the host sends."""
-        with self.call(folder, "tar", "-cf", "-", "--", *names) as answer, tarfile.open(fileobj=answer, mode="r|") as archive:
+        with (
+            self.call(folder, "tar", "-cf", "-", "--", *names) as answer,
+            tarfile.open(fileobj=answer, mode="r|") as archive,
+        ):
             for entry in archive:
                 name = PurePosixPath(entry.name)
                 if entry.isfile() and not name.is_absolute() and ".." not in name.parts:

@@ -1,7 +1,7 @@
 """Runs a command for as long as standard input is open.
 
-Killing `docker run` or `ssh` does not end what it started, but it does close that command's input. This file is also sent
-to hosts that have no dlio yet, so it imports only the standard library, and Python 3.6 can run it.
+Killing `docker run` or `ssh` does not end what it started, but it does close that command's input. This file is also
+sent to hosts that have no dlio yet, so it imports only the standard library, and Python 3.6 can run it.
 """
 
 import os

@@ -154,6 +154,8 @@ def _row(run: Document, result: Document) -> list[Any]:
     batch = result["workload"]["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
     settings = {"Device": given.get("dli.device") or str(model.get("device", "Undefined")).upper()}
     settings |= {title: given[key] for key, title in _IN_THE_TABLE.items() if given.get(key)}
+    machine = [f"Host: {given['sweep.host']}"] if "sweep.host" in given else []
+    machine += map(_infrastructure, (result.get("system") or [])[:1])
     figures = ["", "", ""]
     if measured := model.get("dli"):
         passes = model["dlbs"]["batch_seconds"] if given.get("model.requests") else model["latency_seconds"]["mean"]
@@ -170,7 +172,7 @@ def _row(run: Document, result: Document) -> list[Any]:
         batch,
         "Async" if given.get("model.requests") else "Sync",
         ", ".join(f"{name}: {value}" for name, value in settings.items()),
-        _infrastructure(result["system"][0]) if result.get("system") else "Undefined",
+        ", ".join(machine) or "Undefined",
         *figures,
     ]
 

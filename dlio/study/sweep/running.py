@@ -34,7 +34,7 @@ from dlio.units import format_seconds, plural
 
 Document = dict[str, Any]
 
-_COUNTS = ("inactive", "existing", "existing_failed", "successful", "failed", "skipped")
+COUNTS = ("inactive", "existing", "existing_failed", "successful", "failed", "skipped")
 
 
 def _kind(one: Experiment) -> str:
@@ -55,13 +55,24 @@ def _shortfalls(one: Experiment, result: Document) -> list[str]:
     return warnings
 
 
+def write_table(sweep: Sweep, runs: list[Document]) -> str | None:
+    """Write DLI's table, if it was asked for or the runs are DLI's tests, and return where."""
+    if not sweep.table and not any("dli.framework" in run["parameters"] for run in runs):
+        return None
+    text = dli.table((run, read_json(Path(sweep.output, "runs", run["id"], "result.json"))) for run in runs)
+    write_atomically(own := Path(sweep.output, "table.csv"), text)
+    if table := sweep.table:
+        write_text(table, text) if is_url(table) else keep_and_write(Path(table).expanduser(), text)
+    return shown(sweep.table or own)
+
+
 class Study:
     """A planned sweep. After `execute`, even if that raises, `document` tells how far it came."""
 
     def __init__(self, sweep: Sweep, warnings: list[str]) -> None:
         self._sweep, self._folder = sweep, Path(sweep.output)
         self.plan: Plan = plan(sweep)
-        self.warnings = warnings + self.plan.warnings
+        self.experiments, self.warnings = self.plan.experiments, warnings + self.plan.warnings
         self._counts, self._runs, self._began = Counter[str](), list[Document](), time.monotonic()
         self._too_large: dict[str, int] = {}  # the smallest batch that ran out of memory, for each kind
         self._inventory, self._table = cache(inventory), None if sweep.table is None else shown(sweep.table)
@@ -71,7 +82,7 @@ class Study:
         return {"schema": 1, "experiments": experiments, "variables": self.plan.variables, "warnings": self.warnings}
 
     def document(self) -> Document:
-        counts = {"planned": len(self.plan.experiments)} | {name: self._counts[name] for name in _COUNTS}
+        counts = {"planned": len(self.plan.experiments)} | {name: self._counts[name] for name in COUNTS}
         whole = counts["planned"] == self._counts.total() - counts["existing_failed"]
         status = "interrupted" if not whole else "failed" if counts["failed"] + counts["existing_failed"] else "ok"
         places = {"folder": str(self._folder), "table": self._table, "seconds": time.monotonic() - self._began}
@@ -80,6 +91,7 @@ class Study:
             "status": status,
             **places,
             "counts": counts,
+            "variables": self.plan.variables,
             "runs": self._runs,
             "warnings": self.warnings,
         }
@@ -138,15 +150,6 @@ class Study:
         said = f"{rate:,.1f} samples/s" if rate else run["message"]
         log.info("%s %s%s%s", " " * len(position), run["status"], how, f": {said}" if said else "")
 
-    def _write_table(self) -> None:
-        if not self._sweep.table and not any("dli.framework" in one.parameters for one in self.plan.experiments):
-            return
-        text = dli.table((run, read_json(self._place(run["id"]) / "result.json")) for run in self._runs)
-        write_atomically(own := self._folder / "table.csv", text)
-        self._table = self._table or str(own)
-        if table := self._sweep.table:
-            write_text(table, text) if is_url(table) else keep_and_write(Path(table).expanduser(), text)
-
     def _run_all(self) -> None:
         active = []
         for one in self.plan.experiments:
@@ -164,9 +167,9 @@ class Study:
                     self._settle(one, f"[{number}/{len(active)}]", lock)
             except KeyboardInterrupt:
                 with suppress(DlioError, OSError):
-                    self._write_table()
+                    self._table = write_table(self._sweep, self._runs)
                 raise
-            self._write_table()
+            self._table = write_table(self._sweep, self._runs)
 
     def execute(self) -> None:
         if connect().size > 1:

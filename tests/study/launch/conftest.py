@@ -33,7 +33,9 @@ def ftp(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("ftp"), free_port()
     line = ["-m", "pyftpdlib", "-i", "127.0.0.1", "-p", port, "-d", folder, "-w", "-u", "admin", "-P", "s3cret/@"]
     with _serving([sys.executable, *line], port):
-        yield SimpleNamespace(folder=folder, server=f"127.0.0.1:{port}", url=f"ftp://admin:s3cret%2F%40@127.0.0.1:{port}")
+        yield SimpleNamespace(
+            folder=folder, server=f"127.0.0.1:{port}", url=f"ftp://admin:s3cret%2F%40@127.0.0.1:{port}"
+        )
 
 
 @pytest.fixture(scope="session")
