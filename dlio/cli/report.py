@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -14,7 +15,7 @@ from dlio.metrics.progress import log
 from dlio.report.record import THROUGHPUT, Record
 from dlio.report.records import read_records
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
-from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, named, pivot, table_text
+from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, named, pivot, tables_text
 from dlio.report.words import FIGURES, digits, means, printable, spell
 from dlio.units import plural
 
@@ -40,7 +41,7 @@ def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
     options = parser.parse_intermixed_args(words)
     if options.value and not options.pivot:
         parser.error("--value needs --pivot")
-    if options.csv is not None and options.csv == options.html:
+    if options.csv and options.html and os.path.realpath(options.csv) == os.path.realpath(options.html):
         parser.error("--csv and --html name the same file")
     return options
 
@@ -52,7 +53,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         terminal.cluster.first(lambda: _report(options, terminal))
 
 
-def _key(name: str, keys: Collection[str]) -> str:
+def full_key(name: str, keys: Collection[str]) -> str:
     """A key may be given by its end, as in `read_threads`."""
     matches = [name] if name in keys else sorted(key for key in keys if key.endswith(f".{name}"))
     if len(matches) == 1:
@@ -69,7 +70,7 @@ def _select(records: list[Record], conditions: Sequence[str], keys: Collection[s
         name, equals, text = condition.partition("=")
         if not equals:
             raise UsageError(f"--where takes KEY=VALUE, not {printable(condition)}.")
-        wanted.setdefault(_key(name, keys), []).append(text)
+        wanted.setdefault(full_key(name, keys), []).append(text)
     for key, texts in wanted.items():
         values = [record.flat.get(key) for record in records]
         kept = [any(means(text, value) for text in texts) for value in values]
@@ -86,17 +87,19 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
             check_target(name, kind)
     records, warnings = read_records(options.paths)
     keys = {key for record in records for key in record.flat}
-    records, ignored = _select(records, options.where, keys), [_key(name, keys) for name in options.ignore]
+    records, ignored = _select(records, options.where, keys), [full_key(name, keys) for name in options.ignore]
     tables: list[Table] = []
     notes: list[str] = []
     if options.report:
         tables, notes = dlbs_report(records, options.report, ignored)
     elif options.pivot:
         rows, figures = options.pivot[0].split(","), {key for record in records for key in record.figures}
-        values = [_key(name, figures) for name in options.value] or [
+        values = [full_key(name, figures) for name in options.value] or [
             next((key for key in FIGURES if key in figures), THROUGHPUT)
         ]
-        tables, notes = pivot(records, [_key(row, keys) for row in rows], _key(options.pivot[1], keys), values, ignored)
+        tables, notes = pivot(
+            records, [full_key(row, keys) for row in rows], full_key(options.pivot[1], keys), values, ignored
+        )
     if options.csv:
         first = [key for part in list_keys(records, ignored) for key in part]
         save(options.csv, "CSV", tables_csv(tables) if tables else runs_csv(records, first))
@@ -109,8 +112,7 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
 
     def describe(_document: object) -> str:
         if tables:
-            repeats = any(count > 1 for table in tables for row in table.counts for count in row)
-            return "\n\n".join([*map(table_text, tables), *["(n): the mean of n repeats"] * repeats])
+            return tables_text(tables)
         if options.csv or options.html:
             return ""
         return list_text(records, ignored) if records[1:] else _one_run(records[0])
