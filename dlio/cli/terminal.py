@@ -17,7 +17,9 @@ from dlio.units import format_bytes
 _LINE_SECONDS = 10
 
 # A message may repeat a mistyped word of the command line.
-_SECRET_IN_A_WORD = re.compile(r"((?:key_id|access_key|session_token)[=:]|--\S*(?:key_id|access_key|token) )\S+")
+_SECRET_IN_A_WORD = re.compile(
+    r"((?:key_id|access_key|session_token)[=:]|--\S*(?:key_id|access_key|token) |ftp://(?!USER:)[^\s:]*:(?=\S*@))\S+"
+)
 
 
 class _Lines(logging.Handler):

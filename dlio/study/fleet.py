@@ -51,6 +51,8 @@ class _Share:
         self.host, self._how, self._changes = host, how, changes
         self.slug, self._config = re.sub(r"[^\w.-]", "_", host.name), config
         self.sweep, self.warnings = load_sweep(config or {}, **changes)
+        if not config and not any(changes[name] for name in ("workload", "parameters", "variables", "extensions")):
+            raise UsageError(f"there is nothing to run on {host.name}. Name a file, or give values with -P and -V.")
         self._files, self._arguments = parcel(config, self.sweep, ".")
         self.request = digest(self._files, self.sweep.model_dump(exclude={"output", "table"}))
         self._folder = Path(self.sweep.output)

@@ -59,7 +59,7 @@ def ssh(tmp_path_factory):
         StrictModes no
         PidFile none
         LogLevel ERROR
-        SetEnv HOME={folder} PIP_NO_INDEX=1
+        SetEnv HOME={folder} PIP_NO_INDEX=1 PATH={folder}:{os.path.dirname(sys.executable)}:{os.defpath}
         ForceCommand echo "$SSH_ORIGINAL_COMMAND" >>{folder}/lines; printf 'Welcome\\n$ '; eval "$SSH_ORIGINAL_COMMAND"
     """)
     (folder / "config").write_text(f"""

@@ -132,9 +132,13 @@ def test_hosts_run_a_sweep_from_ftp_into_one_table(cli, ssh, ftp):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_a_run_on_a_host_ends_with_the_sweep_here(ssh, tmp_path, number, status):
+    """The run is a stand-in for the engine, which starts only if the image has arrived."""
     begun = tmp_path / "begun"
-    prefix = ["sh", "-c", 'echo $$ >"$0.new"; mv "$0.new" "$0"; exec sleep 200', str(begun)]
-    line = [BIN / "dlio", "sweep", "--hosts=one", f"-Plaunch.prefix={json.dumps(prefix)}", *reaching(ssh)]
+    Path("box.sif").write_text("image")
+    script = f'[ -f "$5" ] && echo $$ >{begun}.new && mv {begun}.new {begun} && exec sleep 200'
+    (ssh.home / "apptainer").write_text(f"#!/bin/sh\n{script}")
+    (ssh.home / "apptainer").chmod(0o755)
+    line = [BIN / "dlio", "sweep", "--hosts=one", "--image=box.sif", "-Ptrain.epochs=2", *reaching(ssh)]
     with subprocess.Popen(line) as sweep:
         while not begun.exists():
             assert sweep.poll() is None
@@ -161,3 +165,7 @@ def test_images_reach_a_host(ssh, tmp_path):
 
 def test_options_for_hosts_need_hosts(cli):
     assert "--image needs --hosts" in cli("sweep", "--workload=demo", "--image=box.sif", status=2)["error"]
+
+
+def test_a_mistyped_option_shows_no_password(cli, ftp):
+    assert "--tabel=ftp://admin:***" in cli("sweep", f"--tabel={ftp.url}/a.csv", status=2)["error"]
