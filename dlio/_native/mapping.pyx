@@ -112,8 +112,7 @@ cdef class MappedReader(Reader):
                 while ended < due and not shared_load(&self.stopped):
                     nap_until(min(due, ended + LONGEST_NAP_NS))
                     ended = now_ns()
-            meter.reads.record(ended - began)
-            meter.bytes_read += size
+            meter.moved(0, began, ended, request[FILE], request[OFFSET] + moved[0], size)
             moved[0] += size
         return DONE
 

@@ -3,6 +3,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from dlio._native.histogram cimport Histogram
 from dlio._native.paths cimport Paths
+from dlio._native.spans cimport Lane
 
 cdef extern from *:
     """
@@ -48,6 +49,20 @@ cdef class Meter:
     cdef public int64_t bytes_read
     cdef readonly Histogram opens, reads
     cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
+    cdef public Lane lane  # of a trace, or None
+
+    cdef inline void opened(self, int64_t slot, int64_t began, int64_t ended, int64_t file) noexcept nogil:
+        self.opens.record(ended - began)
+        if self.lane is not None:
+            self.lane.call("open", slot, began, ended, file, 0, -1)
+
+    cdef inline void moved(
+        self, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
+    ) noexcept nogil:
+        self.reads.record(ended - began)
+        self.bytes_read += size
+        if self.lane is not None:
+            self.lane.call("read", slot, began, ended, file, offset, size)
 
 
 @cython.final

@@ -3,15 +3,19 @@ from typing import final
 from dlio._native.columns import Bytes, Ints
 from dlio._native.histogram import Histogram
 from dlio._native.paths import Paths
+from dlio._native.spans import Lane
 
 @final
 class Meter:
     bytes_read: int
     opens: Histogram
     reads: Histogram
+    lane: Lane | None
     def __init__(self) -> None: ...
     def begin(self, file: int) -> None: ...
     def end(self) -> None: ...
+    def count_open(self, file: int, began: float) -> None: ...
+    def count_read(self, file: int, began: float, offset: int, size: int) -> None: ...
     def waiting(self) -> tuple[int, float]: ...
 
 @final

@@ -7,11 +7,11 @@ from dlio.errors import DlioError, damaged, failed
 cimport cython
 from libc.errno cimport EINTR, EINVAL, ENAMETOOLONG, ENOMEM, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, getenv
 from libc.string cimport memcpy, memset
 from posix.fcntl cimport O_RDONLY, open as open_file
 from posix.stdlib cimport posix_memalign
-from posix.unistd cimport close
+from posix.unistd cimport close, pread
 
 from dlio._native.clock cimport nap_until, now_ns
 from dlio._native.histogram cimport Histogram
@@ -39,6 +39,9 @@ cdef enum:
     LARGEST_READ = 0x7FFFF000  # Linux moves no more in one call
     LARGEST_SCRATCH = 16777216
 
+# A preloaded library, such as Darshan, sees only the calls that go through the C library.
+cdef bint through_libc = getenv("LD_PRELOAD") != NULL
+
 
 @cython.final
 cdef class Meter:
@@ -53,6 +56,13 @@ cdef class Meter:
 
     def end(self):
         self.since_ns = 0
+
+    def count_open(self, int64_t file, double began):
+        """Count an open that `began` then, by time.monotonic, and has just ended."""
+        self.opened(0, <int64_t>(began * 1e9), now_ns(), file)
+
+    def count_read(self, int64_t file, double began, int64_t offset, int64_t size):
+        self.moved(0, <int64_t>(began * 1e9), now_ns(), file, offset, size)
 
     def waiting(self):
         """Return the file and the seconds so far of the call under way. The seconds are 0 if there is none."""
@@ -216,7 +226,7 @@ cdef class Reader:
         while True:
             fd = open_file(path, self.open_flags)
             if fd >= 0:
-                meter.opens.record(now_ns() - meter.since_ns)
+                meter.opened(0, meter.since_ns, now_ns(), file)
                 return fd
             if errno != EINTR:
                 return -errno
@@ -244,7 +254,10 @@ cdef class Reader:
             if outcome != DONE:
                 break
             began = meter.since_ns = now_ns()
-            got = plain_pread(fd, move.target, move.size, move.start)
+            if through_libc:
+                got = pread(fd, move.target, move.size, move.start)
+            else:
+                got = plain_pread(fd, move.target, move.size, move.start)
             if got < 0:
                 if errno == EINTR:
                     continue
@@ -256,8 +269,7 @@ cdef class Reader:
                     nap_until(min(due, ended + LONGEST_NAP_NS))
                     ended = now_ns()
                 late[0] = max(<int64_t>0, ended - due)
-            meter.reads.record(ended - began)
-            meter.bytes_read += got
+            meter.moved(0, began, ended, meter.file, move.start, got)
             outcome = self.land(move, got)
             if follower is not None:
                 follower.follow(move.out + move.moved)

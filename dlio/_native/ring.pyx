@@ -295,7 +295,7 @@ cdef class Ring:
                 self.end(slot, -result)
                 return
             slot.fd = result
-            self.meter.opens.record(now - slot.since_ns)
+            self.meter.opened(slot - self.slots, slot.since_ns, now, slot.file)
             self.transfer(slot)
         elif slot.state == A_READ and result == -EINTR:
             self.transfer(slot)
@@ -310,8 +310,7 @@ cdef class Ring:
                 self.nap(slot, THE_THROTTLE, min(slot.due_ns, now + LONGEST_NAP_NS))
                 return
             slot.late_ns = max(<int64_t>0, now - slot.due_ns)
-            self.meter.reads.record(now - slot.since_ns)
-            self.meter.bytes_read += slot.got
+            self.meter.moved(slot - self.slots, slot.since_ns, now, slot.file, slot.move.start, slot.got)
             outcome = self.reader.land(&slot.move, slot.got)
             if outcome == DONE:
                 self.transfer(slot)

@@ -79,8 +79,8 @@ class FrameworkFeed:
         self._seat = Seat.of(self._workload, cluster)
         self.random_seed = self._seat.random_seed
 
-    def epoch(self, number: int) -> FrameworkEpoch:
-        """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
+    def epoch(self, number: int, _trace: object = None) -> FrameworkEpoch:
+        """Evict the dataset if that is asked for, and return an epoch that is ready to start. Its reads are unseen."""
         index, workload = self._index, self._workload
         share = self._seat.share(index, workload, number)
         index.begin_epoch()

@@ -1,44 +1,128 @@
-"""A rank's timeline in Chrome's trace format, which Perfetto opens."""
+"""A rank's spans, streamed to a file in Chrome's trace format, which Perfetto opens."""
 
+import json
 import os
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from dlio._native.paths import Paths
+from dlio._native.spans import Lane, Spans
+from dlio.cluster import Cluster
 from dlio.errors import failed
+
+VERSION = 1
+OPENING, ENDING = b"[", b"\n]\n"
+_TEXT_BYTES = 256 << 10  # spelt at once, and written while they are in the CPU's cache
+_FLUSH_SECONDS = 0.025
+_CLOCK_ROUNDS = 16
+
+
+def offset_bounds(own: list[tuple[int, int]], first: list[tuple[int, int]]) -> tuple[int, int]:
+    """Return what rank 0's clock is ahead of this rank's, at least and at most.
+
+    Each list has when a rank entered and left the same barriers. Neither can leave one before the other has entered.
+    """
+    pairs = list(zip(own, first, strict=True))
+    return max(theirs[0] - ours[1] for ours, theirs in pairs), min(theirs[1] - ours[0] for ours, theirs in pairs)
 
 
 class Trace:
-    """Streams spans to a new file. Times are given by `time.perf_counter`, and written by the host's wall clock."""
+    """Every rank makes one. Its file is whole JSON after each write, so even a killed run leaves it readable.
 
-    def __init__(self, path: Path, rank: int) -> None:
-        self._path, self._rank = path, rank
-        self._to_wall = time.time() - time.perf_counter()
+    A write that fails ends the trace and not the run, and leaves a warning in `failure`.
+    """
+
+    def __init__(self, path: Path, cluster: Cluster) -> None:
+        self.path, self._cluster, self._spans = path, cluster, Spans(cluster.rank, cluster.size)
+        self.failure: str | None = None
+        self.clock_error_seconds = 0.0
+        self._origin_ns, unix_seconds = cluster.first(lambda: (time.monotonic_ns(), time.time()))
+        self._spans.shift_ns = -self._origin_ns
+        self.align()
+        self._lanes: dict[str, int] = {}
+        self._lock, self._closing, self._size = threading.Lock(), threading.Event(), 0
+        self._unwritten: list[bytes] = []
         try:
             os.makedirs(path.parent, exist_ok=True)
-            self._out = path.open("x", buffering=1 << 20)
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         except OSError as error:
             raise failed("create", path, error) from None
-        self._write(f'[{{"name":"process_name","ph":"M","pid":{rank},"args":{{"name":"rank {rank}"}}}}')
+        name = f"rank {cluster.rank} on {cluster.hosts[cluster.rank]}"
+        self._write(OPENING + self._note("process_name", name=name, schema=VERSION, unix_seconds=unix_seconds))
+        self._local = threading.local()
+        self.steps = self._local.lane = self.lane("steps")
+        self._thread = threading.Thread(target=self._serve, name="dlio-trace", daemon=True)
+        self._thread.start()
 
-    def _write(self, text: str) -> None:
+    def _note(self, kind: str, lane: int = 0, **arguments: object) -> bytes:
+        ids = {"pid": self._cluster.rank, "tid": self._spans.thread_id(lane)}
+        return json.dumps({"name": kind, "ph": "M", **ids, "args": arguments}).encode()
+
+    def align(self) -> None:
+        """Set this rank's clock by rank 0's. Every rank calls this. One that may be right, as on its host, stays."""
+        cluster, rounds = self._cluster, []
+        for _ in range(_CLOCK_ROUNDS):
+            entered = time.monotonic_ns()
+            cluster.sync()
+            rounds.append((entered, time.monotonic_ns()))
+        least, most = offset_bounds(rounds, cluster.first(lambda: rounds))
+        offset = self._spans.shift_ns + self._origin_ns
+        if not least <= offset <= most:
+            offset = (least + most) // 2
+        self._spans.shift_ns = offset - self._origin_ns
+        if offset:
+            self.clock_error_seconds = max(self.clock_error_seconds, (offset - least) / 1e9, (most - offset) / 1e9)
+
+    def lane(self, name: str | None = None, paths: Paths | None = None) -> Lane:
+        """Return the lane of that name, or the calling thread's. Lanes are numbered as they are first asked for."""
+        name = name or threading.current_thread().name.removeprefix("dlio-")
+        with self._lock:
+            if name not in self._lanes:
+                self._lanes[name] = len(self._lanes)
+                self._unwritten.append(b",\n" + self._note("thread_name", self._lanes[name], name=name))
+        return Lane(self._spans, self._lanes[name], paths)
+
+    def span(self, name: str, began: float, ended: float) -> None:
+        """Add a span of the calling thread's. Times are by `time.perf_counter`."""
         try:
-            self._out.write(text)
+            lane = self._local.lane
+        except AttributeError:
+            lane = self._local.lane = self.lane()
+        lane.span(name, began, ended)
+
+    def _write(self, events: bytes | bytearray) -> None:
+        if self.failure or not events:
+            return
+        if not events.isascii():  # a file's name need not be UTF-8
+            events = events.decode(errors="replace").encode()
+        try:
+            done, text = 0, memoryview(events + ENDING)
+            while done < len(text):
+                done += os.pwrite(self._file, text[done:], self._size + done)
+            self._size += len(events)
         except OSError as error:
-            raise failed("write", self._path, error) from None
+            self.failure = f"The trace ends early: {failed('write', self.path, error)}"
+            with suppress(OSError):
+                os.ftruncate(self._file, self._size)
+                os.pwrite(self._file, ENDING if self._size else OPENING + ENDING, self._size)
 
-    def span(self, name: str, start: float, end: float) -> None:
-        at, length = (start + self._to_wall) * 1e6, (end - start) * 1e6
-        self._write(f',\n{{"name":"{name}","ph":"X","pid":{self._rank},"tid":0,"ts":{at:.1f},"dur":{length:.1f}}}')
-
-    def step(self, began: float, arrived: float, met: float, stepped: float, ended: float) -> None:
-        """Ranks synchronise after a step, or else before it, until `met`."""
-        self.span("wait", began, arrived)
-        self.span("step", met, stepped)
-        self.span("sync", *((arrived, met) if met > arrived else (stepped, ended)))
+    def _serve(self) -> None:
+        text, over = bytearray(_TEXT_BYTES), False
+        while not over:
+            over, count = self._closing.wait(_FLUSH_SECONDS), _TEXT_BYTES
+            while count > _TEXT_BYTES // 2:
+                with self._lock:
+                    notes, self._unwritten = b"".join(self._unwritten), []
+                self._write(notes)
+                self._write(text[: (count := self._spans.take(text))])
+        self._spans.closed = True
 
     def close(self) -> None:
-        self._write("]\n")
+        self._closing.set()
+        self._thread.join()
         try:
-            self._out.close()
+            os.close(self._file)
         except OSError as error:
-            raise failed("write", self._path, error) from None
+            self.failure = self.failure or f"The trace may end early: {failed('write', self.path, error)}"

@@ -71,6 +71,8 @@ class Epoch:
             engine = open_engine(setting.index.paths, setting.workload, setting.block)
             self._waiting, self._meters = engine.waiting, engine.meters
             stack.push_async_callback(self._close_engine, engine)
+            if setting.trace:
+                engine.trace_to(setting.trace)
             stages = Stages(setting, engine, self._queue, self._stopped)
             stack.push_async_callback(self._close_stages, stages)
             self._ready.set()

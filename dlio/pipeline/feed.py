@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -33,6 +34,9 @@ from dlio.storage.direct import check_direct, direct_block
 from dlio.workload import Workload
 from dlio.workload.keys.storage import check_reading
 from dlio.workload.phases import resized_bytes
+
+if TYPE_CHECKING:
+    from dlio.metrics.trace import Trace
 
 
 def collective_groups(workload: Workload, hosts: Sequence[str]) -> list[list[int]]:
@@ -103,7 +107,7 @@ class Feed:
             for buffer in [self._pool.take(int(window * batch * each)) for _ in range(count)]:
                 buffer[:: mmap.PAGESIZE] = 0
 
-    def epoch(self, number: int) -> Epoch:
+    def epoch(self, number: int, trace: "Trace | None" = None) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
         cluster, index, workload = self._cluster, self._index, self._workload
         seat = self._seat._replace(random_seed=self.random_seed)
@@ -125,7 +129,7 @@ class Feed:
         if self._communicator:
             cluster.sync()  # either every rank takes part in the rounds, or none does
         pools = self._pool, self._job_pool
-        setting = Setting(index, self._recipe, workload, share, self.sizing, *pools, self._block, caching, join)
+        setting = Setting(index, self._recipe, workload, share, self.sizing, *pools, self._block, caching, join, trace)
         return Epoch(setting, produce)
 
     def _joiner(self, number: int) -> Callable[[Supply], Rounds] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dlio._native.buffers import Pool
 from dlio.dataset.order import Share
@@ -13,6 +14,9 @@ from dlio.pipeline.sizing import Sizing
 from dlio.pipeline.supply import Supply
 from dlio.workload import Workload
 from dlio.workload.phases import Resized
+
+if TYPE_CHECKING:
+    from dlio.metrics.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Setting:
     block: int  # of O_DIRECT, or 0
     caching: Caching
     join: Callable[[Supply], Rounds] | None  # gives this rank's part in reading that ranks do together
+    trace: "Trace | None"
 
     def as_delivered(self) -> Index:
         """Return the index that gives the type and shape of a batch's samples."""

@@ -178,6 +178,8 @@ class Stages:
         self._stopped.wait(self._preprocess_times[ids % len(self._preprocess_times)].sum())
         seconds = time.perf_counter() - start
         self.preprocess_seconds += seconds
+        if trace := self.supply.engine.trace:
+            trace.span("preprocess", start, start + seconds)
 
     async def _finish_preprocessing(self) -> None:
         while entry := await self._preprocessing.get():

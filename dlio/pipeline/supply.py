@@ -81,6 +81,8 @@ class Supply:
         work()
         seconds = time.perf_counter() - start
         self.decode_seconds += seconds
+        if trace := self.engine.trace:
+            trace.span("decode", start, start + seconds)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task that `close` cancels."""

@@ -72,7 +72,7 @@ class AiofilesEngine(Engine):
             handle = await aiofiles.open(self._paths[file], "rb", buffering=0, executor=self._workers)
         except OSError as error:
             raise failed("open", self._paths[file], error) from None
-        meter.opens.add(time.monotonic() - began)
+        meter.count_open(file, began)
         return handle, 0
 
     async def _fill(self, handle: AsyncFileIO, file: int, offset: int, out: Bytes, meter: Meter) -> None:
@@ -84,8 +84,7 @@ class AiofilesEngine(Engine):
             got = await handle.readinto(out[: self._transfer_size].data) or 0
             if self._throttle.active:
                 await self.run(partial(self._slow_down, began, got))  # the loop's own timers round up to 1 ms
-            meter.reads.add(time.monotonic() - began)
-            meter.bytes_read += got
+            meter.count_read(file, began, offset, got)
             if not got:
                 raise self._too_short(file, offset, len(out))
             out, offset = out[got:], offset + got

@@ -40,10 +40,10 @@ class CallEngine(Engine):
             handle = call()
         finally:
             meter.end()
-        meter.opens.add(time.monotonic() - began)
+        meter.count_open(file, began)
         return handle
 
-    def _counted(self, file: int, read: Callable[[], int]) -> int:
+    def _counted(self, file: int, offset: int, read: Callable[[], int]) -> int:
         meter, began = self._meter(), time.monotonic()
         meter.begin(file)
         try:
@@ -51,8 +51,7 @@ class CallEngine(Engine):
             self._slow_down(began, got)
         finally:
             meter.end()
-        meter.reads.add(time.monotonic() - began)
-        meter.bytes_read += got
+        meter.count_read(file, began, offset, got)
         return got
 
     def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
@@ -69,7 +68,7 @@ class CallEngine(Engine):
             if self._stopped.is_set():
                 raise DlioError("reading was stopped")
             part = out[done:][: self._transfer_size]
-            got = self._counted(file, partial(self._read_at, handle, file, offset + done, part))
+            got = self._counted(file, offset + done, partial(self._read_at, handle, file, offset + done, part))
             if not got:
                 raise self._too_short(file, offset + done, len(out) - done)
             done += got

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
@@ -14,6 +15,9 @@ from dlio.errors import DlioError, damaged
 from dlio.storage.source import Source
 from dlio.storage.workers import Workers
 from dlio.workload import Workload
+
+if TYPE_CHECKING:
+    from dlio.metrics.trace import Trace
 
 
 def most_open_files() -> int:
@@ -49,17 +53,25 @@ class Engine:
         self.meters: list[Meter] = []
         self.retries = 0  # known once it is closed
         self.hints: dict[str, str] | None = None  # those that MPI-IO says are in effect
+        self.trace: Trace | None = None
         self._paths = paths
         self._throttle = Throttle(workload.storage.added_latency or 0, workload.storage.bandwidth_limit or 0)
         self._reader = Reader(paths, workload.reader.transfer_size or 0, self._throttle, most_open_files(), block)
         self._workers = Workers(self.threads(workload), "dlio-read")
         self._local, self._stopped = threading.local(), threading.Event()
 
+    def trace_to(self, trace: "Trace") -> None:
+        """Call this before the first read. A meter that exists by then is no thread's, but a request's in flight."""
+        self.trace = trace
+        for number, meter in enumerate(self.meters):
+            meter.lane = trace.lane(f"request-{number}", self._paths)
+
     def _meter(self) -> Meter:
         """Return this thread's meter."""
         meter: Meter | None = getattr(self._local, "meter", None)
         if meter is None:
             meter = self._local.meter = Meter()
+            meter.lane = self.trace.lane(paths=self._paths) if self.trace else None
             self.meters.append(meter)
         return meter
 

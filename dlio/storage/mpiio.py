@@ -47,7 +47,7 @@ class MpiioEngine(CallEngine):
             handle.read_all(offsets, lengths, out)
             return len(out)
 
-        self._counted(0, read)
+        self._counted(0, int(offsets[0]), read)
         end, size = int(offsets[-1] + lengths[-1]), handle.size()  # a collective read does not say if it came up short
         if size < end:
             raise self._too_short(0, size, end - size)

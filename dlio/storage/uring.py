@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import ListedPaths, Paths
@@ -17,6 +17,9 @@ from dlio.futures import settle
 from dlio.storage.engine import Engine
 from dlio.storage.workers import STUCK_SECONDS
 from dlio.workload import Workload
+
+if TYPE_CHECKING:
+    from dlio.metrics.trace import Trace
 
 
 class _Job(NamedTuple):
@@ -52,18 +55,23 @@ class UringEngine(Engine):
     def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
         super().__init__(paths, workload, block)
         self.meters.append(Meter())
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._depth = asyncio.get_running_loop(), workload.reader.read_threads
         self._waiting: deque[_Job] = deque()  # for room in the ring
         self._submitted: dict[int, _Job] = {}
         self._failure: DlioError | None = None
         self._thread = threading.Thread(target=self._serve, name="dlio-ring", daemon=True)
         try:
-            self._ring = _open_ring(self._reader, self.meters[0], workload.reader.read_threads)
+            self._ring = _open_ring(self._reader, self.meters[0], self._depth)
             self._thread.start()
         except BaseException:
             self._workers.close()
             raise
         self._loop.add_reader(self._ring.ready_fd, self._collect)
+
+    def trace_to(self, trace: "Trace") -> None:
+        super().trace_to(trace)
+        for slot in range(1, self._depth):  # the ring's one meter uses the lanes that follow its own
+            trace.lane(f"request-{slot}")
 
     def _serve(self) -> None:
         try:

@@ -32,8 +32,7 @@ class ObjectEngine(Engine):
                 self._slow_down(began, len(part))
             finally:
                 meter.end()
-            meter.reads.add(time.monotonic() - began)
-            meter.bytes_read += len(part)
+            meter.count_read(file, began, offset + done, len(part))
 
     def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
         for file, at, length, offset, *_ in requests.tolist():

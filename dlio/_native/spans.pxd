@@ -1,0 +1,44 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from dlio._native.paths cimport Paths
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t* mutex, void* options)
+    int pthread_mutex_lock(pthread_mutex_t* mutex)
+    int pthread_mutex_unlock(pthread_mutex_t* mutex)
+
+
+cdef struct Span:
+    const char* name
+    void* paths  # of a call to the storage, and else NULL
+    int64_t lane, began, ended, file
+    int64_t offset, size  # a size of -1 is none
+
+
+@cython.final
+cdef class Spans:
+    cdef Span* ring
+    cdef int64_t added, taken, rank, ranks
+    cdef pthread_mutex_t mutex
+    cdef dict held
+    cdef public int64_t shift_ns
+    cdef public bint closed
+
+    cdef bint offer(self, const Span* span) noexcept nogil
+    cdef void add(self, const Span* span) noexcept nogil
+    cdef char* spell(self, char* at, const Span* span) noexcept nogil
+
+
+@cython.final
+cdef class Lane:
+    cdef Spans spans
+    cdef Paths paths
+    cdef int64_t number
+
+    cdef void call(
+        self, const char* name, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
+    ) noexcept nogil
+    cdef void add(self, const char* name, double began, double ended) noexcept

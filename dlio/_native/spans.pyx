@@ -1,0 +1,165 @@
+"""A trace's spans: any thread adds one to a ring, and one thread spells them as events in Chrome's format."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, strlen, strrchr
+
+from dlio._native.clock cimport nap_until, now_ns
+from dlio._native.paths cimport PATH_BYTES, Paths
+
+cdef enum:
+    RING_SPANS = 65536
+    LONGEST_EVENT = 6 * PATH_BYTES + 512  # a byte of a path may take an escape
+
+
+cdef void nap() noexcept with gil:
+    # The caller may have the GIL or not, and the thread that makes room needs it.
+    with nogil:
+        nap_until(now_ns() + 1000000)
+
+
+# With snprintf, spelling an event would take longer than reading 4 KiB does.
+cdef inline char* put(char* at, const char* text) noexcept nogil:
+    cdef size_t length = strlen(text)
+    memcpy(at, text, length)
+    return at + length
+
+
+cdef inline char* put_number(char* at, unsigned long long number) noexcept nogil:
+    cdef char[40] digits
+    cdef int first = 20
+    while number or first == 20:
+        first -= 1
+        digits[first], number = <char>(48 + number % 10), number // 10
+    memcpy(at, digits + first, 20)  # a fixed size needs no call
+    return at + 20 - first
+
+
+cdef inline char* put_microseconds(char* at, int64_t ns) noexcept nogil:
+    ns = max(ns, <int64_t>0)
+    at = put_number(at, ns // 1000)
+    put_number(at, 1000 + ns % 1000)
+    at[0] = b"."
+    return at + 4
+
+
+cdef inline char* put_escaped(char* at, const char* text) noexcept nogil:
+    cdef const char* hexadecimal = "0123456789abcdef"
+    while text[0]:
+        if <uint8_t>text[0] < 32 or text[0] == b'"' or text[0] == b"\\":
+            at = put(at, "\\u00") + 2
+            at[-2], at[-1] = hexadecimal[text[0] >> 4], hexadecimal[text[0] & 15]
+        else:
+            at[0], at = text[0], at + 1
+        text += 1
+    return at
+
+
+@cython.final
+cdef class Spans:
+    """One rank's. A thread that finds the ring full waits, so none is lost until it is `closed`.
+
+    `shift_ns` turns this host's monotonic clock into the trace's.
+    """
+
+    def __cinit__(self, int64_t rank, int64_t ranks):
+        self.rank, self.ranks, self.held = rank, ranks, {}
+        pthread_mutex_init(&self.mutex, NULL)
+        self.ring = <Span*>malloc(RING_SPANS * sizeof(Span))
+        if not self.ring:
+            raise MemoryError
+
+    def __dealloc__(self):
+        free(self.ring)
+
+    def thread_id(self, int64_t lane):
+        """Perfetto wants those of all ranks to differ, and takes 0 for the kernel's."""
+        return (lane + 1) * self.ranks + self.rank
+
+    cdef bint offer(self, const Span* span) noexcept nogil:
+        cdef Span* place
+        pthread_mutex_lock(&self.mutex)
+        cdef bint room = self.added - self.taken < RING_SPANS
+        if room:
+            place = &self.ring[self.added % RING_SPANS]
+            place[0] = span[0]
+            place.began, place.ended = span.began + self.shift_ns, span.ended + self.shift_ns
+            self.added += 1
+        pthread_mutex_unlock(&self.mutex)
+        return room
+
+    cdef void add(self, const Span* span) noexcept nogil:
+        while not self.offer(span) and not self.closed:
+            nap()
+
+    cdef char* spell(self, char* at, const Span* span) noexcept nogil:
+        cdef char[PATH_BYTES] path
+        cdef const char* last
+        at = put(put(put(at, ',\n{"name":"'), span.name), '","ph":"X","pid":')
+        at = put_number(put(put_number(at, self.rank), ',"tid":'), (span.lane + 1) * self.ranks + self.rank)
+        at = put_microseconds(put(at, ',"ts":'), span.began)
+        at = put_microseconds(put(at, ',"dur":'), span.ended - span.began)
+        if not span.paths:
+            return put(at, "}")
+        if not (<Paths>span.paths).spell(span.file, path):
+            path[0] = 0
+        if span.size < 0:
+            return put(put_escaped(put(at, ',"args":{"path":"'), path), '"}}')
+        last = strrchr(path, b"/")
+        at = put_escaped(put(at, ',"args":{"file":"'), last + 1 if last else path)
+        at = put_number(put(put_number(put(at, '","offset":'), span.offset), ',"bytes":'), span.size)
+        return put(at, "}}")
+
+    def take(self, uint8_t[::1] out):
+        """Fill `out` with events, each after a comma, and return their bytes: 0 if there are none."""
+        cdef char* start = <char*>&out[0]
+        cdef char* at = start
+        cdef int64_t added, taken = self.taken
+        if out.shape[0] < LONGEST_EVENT:
+            raise ValueError("the buffer may not hold an event")
+        with nogil:
+            pthread_mutex_lock(&self.mutex)
+            added = self.added
+            pthread_mutex_unlock(&self.mutex)
+            while taken < added and at - start <= out.shape[0] - LONGEST_EVENT:
+                at = self.spell(at, &self.ring[taken % RING_SPANS])
+                taken += 1
+            pthread_mutex_lock(&self.mutex)
+            self.taken = taken
+            pthread_mutex_unlock(&self.mutex)
+        return at - start
+
+
+@cython.final
+cdef class Lane:
+    """A row of the trace. Times in seconds are by `time.perf_counter`. The lane of a meter has its `paths`."""
+
+    def __init__(self, Spans spans not None, int64_t number, Paths paths=None):
+        self.spans, self.number, self.paths = spans, number, paths
+        spans.held[paths] = paths  # for as long as the ring may point to them
+
+    cdef void call(
+        self, const char* name, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
+    ) noexcept nogil:
+        # Calls that one meter has under way at once each have a `slot`, and so one of the lanes that follow this one.
+        cdef Span span = Span(name, <void*>self.paths, self.number + slot, began, ended, file, offset, size)
+        self.spans.add(&span)
+
+    cdef void add(self, const char* name, double began, double ended) noexcept:
+        cdef Span span = Span(name, NULL, self.number, <int64_t>(began * 1e9), <int64_t>(ended * 1e9), 0, 0, -1)
+        self.spans.add(&span)
+
+    def span(self, str name not None, double began, double ended):
+        """`name` is one of a few plain words."""
+        cdef bytes word = self.spans.held.get(name) or self.spans.held.setdefault(name, name.encode()[:64])
+        self.add(word, began, ended)
+
+    def step(self, double began, double arrived, double met, double stepped, double ended):
+        """Ranks synchronise after a step, or else before it, until `met`."""
+        self.add("wait", began, arrived)
+        if met > arrived:
+            self.add("sync", arrived, met)
+        self.add("step", met, stepped)
+        if met == arrived and ended > stepped:
+            self.add("sync", stepped, ended)
