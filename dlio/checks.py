@@ -36,7 +36,7 @@ def check_before_work(workload: Workload, cluster: Cluster) -> tuple[Workload, l
 
         check_place(workload, cluster)
         warnings += [] if workflow.train else check_room(workload, cluster, 0)
-    if workflow.train and workflow.profiling:
+    if workflow.profiling and (workflow.train or runs_alone(workload)):
         where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
         check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
     if workflow.train and workflow.generate_data:

@@ -8,6 +8,7 @@ from dlio.errors import UsageError
 
 _INSTALLS = {
     "pyarrow": "'dlio[parquet]'",
+    "darshan": "'dlio[darshan]'",
     "torch": "'dlio[torch]'",
     "tensorflow": "'dlio[tensorflow]'",
     "onnx": "'dlio[onnx]'",

@@ -22,7 +22,6 @@ from dlio.metrics.result import Document, Facts, build_bare_document, build_docu
 from dlio.metrics.system import each_host, system_of
 from dlio.metrics.tally import RankTally, peak_rss_bytes
 from dlio.metrics.timeline import Sampler
-from dlio.metrics.trace import Trace
 from dlio.metrics.verdict import Means
 from dlio.pipeline.feed import Feed
 from dlio.runner import Phase, Runner
@@ -31,6 +30,7 @@ from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.network import is_real
+from dlio.workload.keys.profiling import monitor_seconds, wants
 from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.schema import completed
 
@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from dlio.checkpoint.checkpointer import Checkpointer
     from dlio.compute.real import Model
     from dlio.frameworks.feed import FrameworkFeed
+    from dlio.metrics.profilers.session import Profilers
+    from dlio.metrics.profilers.trace import Trace
 
 
 class Job:
@@ -50,6 +52,7 @@ class Job:
         self._facts.warnings += warnings
         self._tally, self._evaluation_tally = RankTally(), RankTally()
         self._model: Model | None = None
+        self._profilers: Profilers | None = None
         self.document: Document | None = None
         self.written: Path | None = None
 
@@ -91,14 +94,24 @@ class Job:
         step = real or make_step(dataset.workload, self._cluster.rank, self._cluster.check)
         return Phase(dataset, feed, step, tally.epochs, real)
 
-    def _checkpointer(self, stack: ExitStack) -> "Checkpointer":
+    def _profile(self, stack: ExitStack) -> "Trace | None":
+        if not self._workload.workflow.profiling:
+            return None
+        from dlio.metrics.profilers.session import Profilers
+
+        self._profilers = Profilers(self._workload, self._cluster)
+        self._facts.profile = self._profilers.section
+        return stack.enter_context(closing(self._profilers.trace))
+
+    def _checkpointer(self, trace: "Trace | None", stack: ExitStack) -> "Checkpointer":
         from dlio.checkpoint.checkpointer import Checkpointer
 
-        return stack.enter_context(closing(Checkpointer(self._workload, self._cluster, self._tally, self._progress)))
+        checkpointer = Checkpointer(self._workload, self._cluster, self._tally, self._progress, trace)
+        return stack.enter_context(closing(checkpointer))
 
     def _train(self, dataset: Dataset, stack: ExitStack) -> None:
         workload, cluster, facts = self._workload, self._cluster, self._facts
-        training, evaluation, trace = self._phase(dataset, facts, self._tally, stack), None, None
+        training, evaluation = self._phase(dataset, facts, self._tally, stack), None
         if workload.metric.size_rule:
             index, memory = training.dataset.index, sum(host["memory_bytes"] for host in each_host(facts.system))
             facts.size_rule = size_rule(facts.workload, cluster.size, memory, index.samples, len(index.paths))
@@ -109,11 +122,12 @@ class Job:
                 valid = discover(own.workload, cluster, self._progress)
                 evaluation = self._phase(valid, own, self._evaluation_tally, stack)
             facts.evaluation, facts.warnings = own, facts.warnings + of_evaluation(own.warnings, facts.warnings)
-        if workload.workflow.profiling:
-            stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
-            path = Path(workload.profiling.logdir, stamp, f"trace-rank{cluster.rank}.json")
-            trace = stack.enter_context(closing(Trace(path, cluster.rank)))
-        checkpointer = self._checkpointer(stack) if workload.workflow.checkpoint else None
+        trace = self._profile(stack)
+        checkpointer = self._checkpointer(trace, stack) if workload.workflow.checkpoint else None
+        if profilers := self._profilers:
+            facts.warnings += profilers.watch_reads(dataset.workload, dataset.index.paths)
+            if training.real and wants(workload, "tensorboard"):
+                training = training._replace(profiler=training.real.profiler(profilers.folder, facts.warnings))
         self._progress.warn(facts.warnings)
         Runner(cluster, self._progress, Sampler(self._tally.timeline), trace, checkpointer).run(training, evaluation)
         if checkpointer:
@@ -135,7 +149,7 @@ class Job:
         with ExitStack() as stack:
             if workload.output.log_file and cluster.rank == 0:
                 stack.enter_context(logging_to_file(workload))
-            if workload.monitor.frequency:
+            if monitor_seconds(workload):
                 from dlio.metrics.monitor import monitoring
 
                 stack.enter_context(monitoring(workload, cluster, self._tally))
@@ -151,7 +165,7 @@ class Job:
             if workflow.train:
                 self._train(discover(workload, cluster, self._progress), stack)
             elif runs_alone(workload):
-                self._checkpointer(stack).finish()
+                self._checkpointer(self._profile(stack), stack).finish()
 
     def _write(self) -> None:
         if self._cluster.rank == 0 and self.document:
@@ -160,7 +174,10 @@ class Job:
     def _gathered(self, error: BaseException | None) -> Document:
         self._tally.peak_rss_bytes = peak_rss_bytes()
         tallies, evaluations = zip(*self._cluster.gather((self._tally, self._evaluation_tally)), strict=True)
-        return self._cluster.first(lambda: build_document(self._facts, tallies, evaluations, error))
+        document = self._cluster.first(lambda: build_document(self._facts, tallies, evaluations, error))
+        if self._workload.workflow.profiling and all(self._cluster.gather(bool(self._profilers))) and self._profilers:
+            self._profilers.finish(document)
+        return document
 
     def _report(self, error: BaseException | None) -> None:
         with self._cluster.together():

@@ -1,5 +1,6 @@
 """The loop."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from time import perf_counter
@@ -13,7 +14,6 @@ from dlio.errors import KnockOnError
 from dlio.metrics.progress import Progress, log
 from dlio.metrics.tally import EpochTally, cpu_seconds, device_bytes_read
 from dlio.metrics.timeline import Sampler
-from dlio.metrics.trace import Trace
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.feed import Feed
 from dlio.units import format_seconds
@@ -22,10 +22,12 @@ from dlio.workload.phases import evaluated_epochs
 
 if TYPE_CHECKING:
     from dlio.checkpoint.checkpointer import Checkpointer
+    from dlio.compute.profiler import StepProfiler
     from dlio.compute.real import RealStep
     from dlio.compute.staging import StagedEpoch
     from dlio.frameworks.epoch import FrameworkEpoch
     from dlio.frameworks.feed import FrameworkFeed
+    from dlio.metrics.profilers.trace import Trace
 
 _STRETCH_SECONDS = 0.1
 
@@ -40,6 +42,7 @@ class Phase(NamedTuple):
     step: Step
     tallies: list[EpochTally]
     real: "RealStep | None" = None  # the step again, if it is one
+    profiler: "StepProfiler | None" = None  # and again, as the first epoch takes it
 
 
 class Runner:
@@ -50,7 +53,7 @@ class Runner:
         cluster: Cluster,
         progress: Progress,
         sampler: Sampler,
-        trace: Trace | None,
+        trace: "Trace | None",
         checkpointer: "Checkpointer | None",
     ) -> None:
         self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
@@ -64,34 +67,47 @@ class Runner:
             self._trace.span(name, start, end)
         return end
 
+    def _off_the_clock(self, name: str, work: Callable[[], None], tally: EpochTally) -> None:
+        cpu = cpu_seconds()
+        work()
+        self._cluster.sync()
+        tally.cpu_seconds -= cpu_seconds() - cpu
+        tally.began = self._span(name, tally.began)
+
     def _steps(self, phase: Phase, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to show progress."""
-        workload, step = phase.dataset.workload, phase.step
+        workload, profiler = phase.dataset.workload, None if number else phase.profiler
+        step, profiled = profiler or phase.step, min(profiler.steps, epoch.steps) if profiler else None
         cluster, trace, accelerators = self._cluster, self._trace, workload.train.accelerators_per_rank
         trains, metric = workload.dataset.split == "train", workload.metric
         sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
         tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
-        traced = trace.step if trace else None
+        traced = trace.steps.step if trace else None
         reduces = bool(phase.real and phase.real.reduces)
         stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
         checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
         due = next(checkpoints, None)
         with self._progress.task(_title(workload, number), epoch.steps, "steps") as show, ExitStack() as stack:
             begin = stack.enter_context(self._sampler.following(tally, epoch.gauge))
+            if profiler:
+                stack.enter_context(closing(profiler)).start()
+            ready = perf_counter()
             cluster.sync()
             tally.began = perf_counter()
+            if trace:
+                trace.span("sync", ready, tally.began)
             begin()
             stack.callback(self._span, "epoch" if trains else "evaluation", tally.began)
             epoch.start()
             while count < epoch.steps:
                 cluster.check()
-                count += stretch((due or epoch.steps) - count, _STRETCH_SECONDS)
+                count += stretch(min(due or epoch.steps, profiled or epoch.steps) - count, _STRETCH_SECONDS)
+                if count == profiled and profiler:
+                    self._off_the_clock("profiler", profiler.close, tally)
+                    profiled = None
                 if count == due and self._checkpointer:
-                    cpu = cpu_seconds()
-                    self._checkpointer.write(number, count)
-                    cluster.sync()
-                    tally.cpu_seconds -= cpu_seconds() - cpu
-                    tally.began, due = self._span("checkpoint", tally.began), next(checkpoints, None)
+                    self._off_the_clock("checkpoint", partial(self._checkpointer.write, number, count), tally)
+                    due = next(checkpoints, None)
                 show(count)
         epoch.take(cluster.check)  # there is no batch left, but there may be an error
 
@@ -117,8 +133,10 @@ class Runner:
 
     def _epoch(self, phase: Phase) -> None:
         number = len(phase.tallies)
+        if self._trace:
+            self._trace.align()  # the clocks of hosts drift apart
         with ExitStack() as stack:
-            read = stack.enter_context(closing(phase.feed.epoch(number)))
+            read = stack.enter_context(closing(phase.feed.epoch(number, self._trace)))
             epoch = stack.enter_context(closing(phase.real.staged(read))) if phase.real else read
             tally = self._measure(phase, number, epoch)
         phase.dataset.index.end_epoch(self._cluster)

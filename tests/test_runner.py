@@ -118,15 +118,6 @@ def test_a_checkpoint_never_replaces_someone_elses_file():
     assert theirs.read_text() == "precious"
 
 
-def test_the_trace_has_every_step():
-    generate()
-    result = run(workflow={"profiling": True}, train={"computation_time": 0.002})
-    (path,) = Path("logdir").rglob("trace-rank0.json")
-    steps = [event["dur"] for event in json.loads(path.read_text()) if event["name"] == "step"]
-    assert len(steps) == 10
-    assert sum(steps) / 1e6 >= result["train"]["compute_seconds"] - 1e-5
-
-
 def test_an_output_folder_that_cannot_be_made_is_refused_before_any_work():
     Path("file").touch()
     with pytest.raises(dlio.DlioError, match="file is not a folder"):

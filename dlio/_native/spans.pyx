@@ -48,8 +48,8 @@ cdef inline char* put_escaped(char* at, const char* text) noexcept nogil:
     cdef const char* hexadecimal = "0123456789abcdef"
     while text[0]:
         if <uint8_t>text[0] < 32 or text[0] == b'"' or text[0] == b"\\":
-            at = put(at, "\\u00") + 2
-            at[-2], at[-1] = hexadecimal[text[0] >> 4], hexadecimal[text[0] & 15]
+            at = put(at, "\\u00")
+            at[0], at[1], at = hexadecimal[text[0] >> 4], hexadecimal[text[0] & 15], at + 2
         else:
             at[0], at = text[0], at + 1
         text += 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from dlio._native import seeded
 from dlio._native.clock import Waiter
@@ -27,13 +28,19 @@ from dlio.metrics.tally import RankTally
 from dlio.units import format_bytes, format_seconds
 from dlio.workload import Workload
 
+if TYPE_CHECKING:
+    from dlio.metrics.profilers.trace import Trace
+
 _LINE_SECONDS = 10
 
 
 class Checkpointer:
     """Every rank makes one, and makes the same calls."""
 
-    def __init__(self, workload: Workload, cluster: Cluster, tally: RankTally, progress: Progress) -> None:
+    def __init__(
+        self, workload: Workload, cluster: Cluster, tally: RankTally, progress: Progress, trace: "Trace | None"
+    ) -> None:
+        self._span = trace.span if trace else lambda _name, _began, _ended: None
         self._workload, self._keys, self._cluster, self._progress = workload, workload.checkpoint, cluster, progress
         self._counts, self._layout = tally.checkpointing, Layout(workload, cluster.size)
         self._counts.bytes_per_checkpoint = self._layout.written_bytes()
@@ -137,6 +144,7 @@ class Checkpointer:
                     shelf.commit(record)
             seconds = perf_counter() - began
             agree(0)
+        self._span("checkpoint write", began, began + seconds)
         self._counts.writes.append(Moved(name, size, seconds))
         self._tell("Wrote", name, began)
         writer.release()
@@ -192,7 +200,9 @@ class Checkpointer:
             if number or self._writes:
                 self._pause()
             with self._showing(self._title("Restoring", record.name), size, training=False) as show:
+                began = perf_counter()
                 moved = restore(record, self._layout, self._writer, cluster, Pace(cluster, cluster.check, show))
+            self._span("checkpoint restore", began, perf_counter())
             self._counts.reads.append(moved)
             self._tell("Restored", record.name, perf_counter() - cluster.sync(moved.seconds))
 

@@ -86,6 +86,9 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     if words == ["--version"]:
         print(f"dlio {dlio.__version__}")
         return 0
+    runs = as_dlio_benchmark or "".join(words[:1]).startswith(("run", "-"))
+    if (library := os.environ.get("DLIO_DARSHAN")) and runs and arguments is None:
+        importlib.import_module("dlio.cli.preload").preload(library)
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     early: list[int] = []  # a rank that left while the others start MPI would leave them waiting

@@ -45,8 +45,10 @@ FLAGS = (
     Flag("-of", "--output-folder", "output.folder", "./output", "where the result and checkpoints go"),
     Flag("-fp", "--file-prefix", "dataset.file_prefix", "img", "how the names of generated files begin"),
     Flag("-k", "--keep-files", "dataset.keep_files", False, "keep the files that this run generates"),
-    Flag("-p", "--profiling", "workflow.profiling", False, "write a trace for each rank"),
-    Flag("-l", "--logdir", "profiling.logdir", "logdir", "where traces go"),
+    Flag(
+        "-p", "--profiling", "workflow.profiling", False, "write a trace, and run TensorBoard's and Darshan's profilers"
+    ),
+    Flag("-l", "--logdir", "profiling.logdir", "logdir", "where their files go"),
     Flag("-s", "--seed", "train.seed", 123, "decides the bytes and the shuffles"),
     Flag("-se", "--seed-change-epoch", "train.seed_change_epoch", False, "shuffle anew for each epoch"),
     Flag("-c", "--checkpoint", "workflow.checkpoint", False, "write checkpoints"),
@@ -92,7 +94,7 @@ def to_keys(given: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str,
     if "-ms" not in given and "reader.shuffle_size" in overrides:
         values["-ms"] = None
     keys = {flag.key: values[flag.short] for flag in FLAGS if flag.key} | {"workflow.train": not values["-go"]}
-    keys.update(overrides)
+    keys.update({"profiling.profiler": "all"} if values["-p"] else {}, **overrides)
     workload = load_workload(None, keys)
     dataset, reader = workload.dataset, workload.reader
     if workload.workflow.checkpoint:

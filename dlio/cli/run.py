@@ -1,6 +1,7 @@
 """`dlio run`."""
 
 import gc
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,25 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
         return ""
     if result["verdict"]["text"]:
         rows.append(("Verdict", result["verdict"]["text"]))
+    rows += _profile_rows(result)
     if written:
         rows.append(("Result", str(written)))
     return columns(rows)
+
+
+def _profile_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    profile, rows = result["profile"] or {}, []
+    if (darshan := profile.get("darshan")) and darshan["reads"] is not None:
+        theirs, ours = (
+            "nothing" if each["reads"] is None else f"{each['bytes_read']:,} bytes in {plural(each['reads'], 'read')}"
+            for each in (darshan, result["io"])
+        )
+        rows.append(("Darshan", f"counts {theirs}; dlio counts {ours}"))
+    if profile.get("trace"):
+        rows.append(("Trace", f"{profile['trace']}, for ui.perfetto.dev"))
+    if profile.get("scalars"):
+        rows.append(("TensorBoard", f"tensorboard --logdir {shlex.quote(profile['folder'])}"))
+    return rows
 
 
 def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:

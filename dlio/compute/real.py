@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from dlio.cluster import Cluster
 from dlio.compute.backend import Runtime, Trainer, explained, explanation
 from dlio.compute.choosing import open_backend, setup_of
+from dlio.compute.profiler import PROFILERS, StepProfiler
 from dlio.compute.staging import Staged, StagedEpoch, SyntheticEpoch, fill
 from dlio.errors import DlioError, UsageError
 from dlio.frameworks.epoch import FrameworkEpoch, Loaded
@@ -85,6 +87,14 @@ class RealStep:
                 return model.backend.stage(rows)
 
         return StagedEpoch(epoch, stage, ahead=workload.train.overlap)
+
+    def profiler(self, folder: Path, warnings: list[str]) -> StepProfiler | None:
+        """Return this step under its framework's own profiler, or add to `warnings` that there is none."""
+        setup = self._model.setup
+        if setup.framework in PROFILERS:
+            return StepProfiler(self, setup, folder, self._workload.profiling.steps)
+        warnings.append(f"TensorBoard gets only scalars: dlio runs no profiler of {setup.framework}'s.")
+        return None
 
     def __call__(self, batches: Sequence[Any]) -> float:
         tally, setup = self._tally, self._model.setup

@@ -15,6 +15,7 @@ from dlio.metrics.gpus import Gpu, gpus
 from dlio.metrics.system import hardware
 from dlio.metrics.tally import RankTally
 from dlio.workload import Workload
+from dlio.workload.keys.profiling import disks, monitor_seconds
 
 Document = dict[str, Any]
 Sample = dict[str, float | None]
@@ -75,9 +76,9 @@ def _totals(read: Callable[[], Any], devices: Sequence[str], **fields: str) -> S
 
 
 class _Sampler:
-    def __init__(self, ranks: Sequence[int], devices: Sequence[Gpu], *, with_workers: bool) -> None:
-        self._ranks, self._gpus, self._with_workers = ranks, devices, with_workers
-        self._disks, self._interfaces = hardware("/sys/block"), hardware("/sys/class/net")
+    def __init__(self, ranks: Sequence[int], devices: Sequence[Gpu], workload: Workload) -> None:
+        self._ranks, self._gpus, self._with_workers = ranks, devices, workload.reader.use_framework_loader
+        self._disks, self._interfaces = disks(workload) or hardware("/sys/block"), hardware("/sys/class/net")
         if not self._interfaces:  # a container sees only its own
             self._interfaces = [name for name in psutil.net_if_stats() if name != "lo"]
         self._time, self._times, self._counters = time.monotonic(), psutil.cpu_times(), self._read()[0]
@@ -147,13 +148,13 @@ def _watch(sampler: _Sampler, series: Series, interval: float, stopped: threadin
 @contextmanager
 def monitoring(workload: Workload, cluster: Cluster, tally: RankTally) -> Iterator[None]:
     """Leave the series of this host in the tally of its first rank, also after a failure. Every rank calls this."""
-    pids, interval = _pids_of_neighbours(cluster), workload.monitor.frequency
+    pids, interval = _pids_of_neighbours(cluster), monitor_seconds(workload)
     if cluster.rank != cluster.neighbours[0]:
         yield
         return
     series = Series(max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_ALL_HOSTS // len(set(cluster.hosts)))))
     with gpus() as devices:
-        sampler = _Sampler(pids, devices or (), with_workers=workload.reader.use_framework_loader)
+        sampler = _Sampler(pids, devices or (), workload)
         started, stopped = datetime.now(UTC).isoformat(timespec="milliseconds"), threading.Event()
         thread = threading.Thread(None, _watch, "dlio-monitor", (sampler, series, interval, stopped), daemon=True)
         thread.start()

@@ -55,6 +55,7 @@ class Facts:
     readers: list[list[int]] = field(default_factory=list)
     shares_a_file: bool = False
     size_rule: Document | None = None
+    profile: Document | None = None
     evaluation: "Facts | None" = None
     warnings: list[str] = field(default_factory=list)
 
@@ -185,6 +186,7 @@ def build_document(
         "checkpoint": checkpoint,
         "system": facts.system,
         "monitor": [tally.monitor for tally in tallies if tally.monitor] or None,
+        "profile": facts.profile,
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }

@@ -36,7 +36,7 @@ from dlio.workload.keys.storage import check_reading
 from dlio.workload.phases import resized_bytes
 
 if TYPE_CHECKING:
-    from dlio.metrics.trace import Trace
+    from dlio.metrics.profilers.trace import Trace
 
 
 def collective_groups(workload: Workload, hosts: Sequence[str]) -> list[list[int]]:

@@ -16,7 +16,7 @@ from dlio.workload import Workload
 from dlio.workload.phases import Resized
 
 if TYPE_CHECKING:
-    from dlio.metrics.trace import Trace
+    from dlio.metrics.profilers.trace import Trace
 
 
 @dataclass(frozen=True)

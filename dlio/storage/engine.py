@@ -17,7 +17,7 @@ from dlio.storage.workers import Workers
 from dlio.workload import Workload
 
 if TYPE_CHECKING:
-    from dlio.metrics.trace import Trace
+    from dlio.metrics.profilers.trace import Trace
 
 
 def most_open_files() -> int:

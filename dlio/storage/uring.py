@@ -19,7 +19,7 @@ from dlio.storage.workers import STUCK_SECONDS
 from dlio.workload import Workload
 
 if TYPE_CHECKING:
-    from dlio.metrics.trace import Trace
+    from dlio.metrics.profilers.trace import Trace
 
 
 class _Job(NamedTuple):

@@ -1,7 +1,7 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
 from dlio.workload import times
-from dlio.workload.keys import Idle, checkpoint, dataset, network, storage
+from dlio.workload.keys import Idle, checkpoint, dataset, network, profiling, storage
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.phases import evaluated_epochs
 from dlio.workload.schema import Workload, changed, completed, declared_keys, value_of
@@ -44,6 +44,7 @@ def idle_without_training(workload: Workload) -> list[str]:
     if alone and not workload.workflow.generate_data:
         sections, used = (*sections, "dataset."), ("train.seed",)
     sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
+    used += ("workflow.profiling", "profiling.logdir") if alone and workload.workflow.profiling else ()
     idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
     warnings = warnings_of(workload, storage.idle_places(workload) + (checkpoint.idle(workload) if alone else []))
     return warnings + [f"Nothing is trained, so these have no effect: {', '.join(idle)}."] * bool(idle)
@@ -84,7 +85,7 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     reader, train, workflow = workload.reader, workload.train, workload.workflow
     buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
-    profilers, shaped = ("profiling.profiler", "profiling.iostat_devices"), bool(reader.transformed_record_dims)
+    shaped = bool(reader.transformed_record_dims)
     loader_access = LOADER_ACCESS.get(reader.data_loader or "", reader.access)
     rules = dataset.idle(workload, from_manifest=from_manifest)
     if workflow.train:
@@ -107,8 +108,7 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
             *checkpoint.idle(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),
             *storage.idle(workload),
-            (not workflow.profiling, ("profiling.logdir", *profilers), "workflow.profiling is false"),
-            (True, profilers, "workflow.profiling writes dlio's own trace"),
+            *profiling.idle(workload),
         ]
         if reader.prefetch_size:
             rules += [

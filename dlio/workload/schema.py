@@ -8,6 +8,7 @@ from pydantic.fields import Field, FieldInfo
 from dlio.workload.keys import Section, declare
 from dlio.workload.keys.checkpoint import Checkpoint, Model
 from dlio.workload.keys.dataset import Dataset
+from dlio.workload.keys.profiling import Profiling
 from dlio.workload.keys.storage import Storage
 from dlio.workload.values import (
     Count,
@@ -16,7 +17,6 @@ from dlio.workload.values import (
     Folder,
     Interval,
     Limit,
-    OneOrMany,
     Seconds,
     Seed,
     Shuffle,
@@ -33,7 +33,7 @@ class Workflow(Section):
     train: bool = declare(True, "Run the training loop.")
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
-    profiling: bool = declare(False, "Write each rank's trace of waits, steps, syncs and checkpoints.")
+    profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 
 
@@ -150,14 +150,6 @@ class Metric(Section):
 class Output(Section):
     folder: Folder = declare("output", "Where `result.json` and `summary.json` go.")
     log_file: Folder | None = declare(None, "A file there, to which rank 0 adds its log.")
-
-
-class Profiling(Section):
-    logdir: Folder = declare("logdir", "Where traces go.")
-    profiler: Annotated[Literal["none", "iostat", "darshan", "tensorboard"], Word] = declare(
-        "none", "DLIO's, with no effect."
-    )
-    iostat_devices: Annotated[tuple[str, ...], OneOrMany] = declare((), "DLIO's, with no effect.")
 
 
 class Monitor(Section):

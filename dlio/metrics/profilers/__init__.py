@@ -1,0 +1,1 @@
+"""What `workflow.profiling` leaves in `profiling.logdir`. Only a run that asks for it imports this."""

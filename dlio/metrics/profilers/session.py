@@ -1,0 +1,67 @@
+"""One run's profilers: started after indexing, and finished once the result is known."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+
+from dlio._native.paths import Paths
+from dlio.cluster import Cluster
+from dlio.errors import DlioError
+from dlio.metrics.profilers.darshan import Darshan, absence
+from dlio.metrics.profilers.scalars import write_scalars
+from dlio.metrics.profilers.trace import Trace
+from dlio.metrics.result import Document
+from dlio.workload import Workload
+from dlio.workload.keys.profiling import disks, wants
+
+
+class Profilers:
+    """Every rank makes one, and makes the same calls. `section` is the result's `profile`."""
+
+    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+        stamp = cluster.first(lambda: datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
+        self._cluster, self.folder = cluster, Path(workload.profiling.logdir, stamp)
+        self.trace = Trace(self.folder / f"trace-rank{cluster.rank}.json", cluster)
+        self.section: Document = {"folder": str(self.folder)}
+        self.section |= dict.fromkeys(("trace", "clock_error_seconds", "scalars", "darshan"))
+        self._darshan: Darshan | None = None
+
+    def watch_reads(self, workload: Workload, paths: Paths) -> list[str]:
+        """Start Darshan, if it is asked for. Return warnings of what the profilers will not see."""
+        absent = (name for name in disks(workload) if not os.path.exists(f"/sys/class/block/{name}"))
+        warnings = [f"profiling.iostat_devices names {name}, which is no disk of this host." for name in absent]
+        if wants(workload, "darshan"):
+            if not (warning := absence(self._cluster)):
+                self._darshan = Darshan(self.folder, self._cluster, workload, paths)
+                warning = self._darshan.blind_spot
+            warnings += filter(None, [warning])
+        return warnings
+
+    def finish(self, result: Document) -> None:
+        """Add to a result, after a failure too, once the trace is closed. What goes wrong here is only a warning."""
+        cluster, trace, section = self._cluster, self.trace, result["profile"]
+        failures, errors, darshans = zip(
+            *cluster.gather((trace.failure, trace.clock_error_seconds, bool(self._darshan))), strict=True
+        )
+        warnings: list[str] = result["warnings"]
+        warnings += [failure for failure in failures if failure][:1]
+        if self._darshan and all(darshans):
+            section["darshan"], doubts = self._darshan.finish(result)
+            warnings += doubts
+        section.update(trace=str(self.folder / "trace-rank0.json"), clock_error_seconds=max(errors))
+        if cluster.size > 1:
+            from dlio.metrics.profilers.joining import join
+
+            warning = join(trace.path, whole := self.folder / "trace.json.gz", cluster)
+            if warning := cluster.first(lambda: warning):
+                warnings.append(warning)
+            else:
+                section["trace"] = str(whole)
+        section["scalars"], warning = cluster.first(lambda: self._scalars(result))
+        warnings += filter(None, [warning])
+
+    def _scalars(self, result: Document) -> tuple[str | None, str | None]:
+        try:
+            return str(write_scalars(self.folder, result)) if result["timeline"] else None, None
+        except DlioError as error:
+            return None, f"There are no scalars for TensorBoard: {error}"
