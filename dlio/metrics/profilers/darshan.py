@@ -106,21 +106,25 @@ class Darshan:
 
     def _counts(self) -> Document:
         """Return what this rank's log says of the dataset's files."""
-        package = need("darshan", "A summary of Darshan's log")
+        package, counts = need("darshan", "A summary of Darshan's log"), dict.fromkeys(_COUNTERS, 0)
         try:
             with package.DarshanReport(str(self._log), read_all=False) as report:
-                records, partial = [], any(module["partial_flag"] for module in report.modules.values())
-                if "POSIX" in report.modules:
-                    report.mod_read_all_records("POSIX", dtype="dict")
-                    records = report.records["POSIX"].to_dict()
+                if "POSIX" not in report.modules:
+                    return counts | {"partial": False}
+                report.mod_read_all_records("POSIX")
                 names = {number: os.path.abspath(name) for number, name in report.name_records.items()}
+                ours, keys = (
+                    set(names.values()).intersection(map(os.path.abspath, self._paths)),
+                    report.counters["POSIX"],
+                )
+                places = {name: (keys["counters"] + keys["fcounters"]).index(key) for name, key in _COUNTERS.items()}
+                for record in report.records["POSIX"].to_numpy():
+                    if names[record["id"]] in ours:
+                        values = record["counters"].tolist() + record["fcounters"].tolist()
+                        counts = {name: count + values[places[name]] for name, count in counts.items()}
+                return counts | {"partial": report.modules["POSIX"]["partial_flag"]}
         except Exception as error:
             raise DlioError(f"PyDarshan cannot read {self._log}: {gist(error)}.") from None
-        ours = set(names.values()).intersection(map(os.path.abspath, self._paths))
-        counters = [record["counters"] | record["fcounters"] for record in records if names[record["id"]] in ours]
-        return {"partial": partial} | {
-            name: sum(one[key].item() for one in counters) for name, key in _COUNTERS.items()
-        }
 
     def finish(self, result: Document) -> tuple[Document, list[str]]:
         """Every rank calls this. Return the result's `profile.darshan`, and warnings."""

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
-from isal import igzip
+from isal import isal_zlib
 
 from dlio.cluster import Cluster
 from dlio.errors import failed
 from dlio.metrics.profilers.trace import ENDING, OPENING
 
 _PIECE_BYTES = 4 << 20
+_GZIP = 16 + isal_zlib.MAX_WBITS
 
 
 def _events(path: Path) -> Iterator[bytes | OSError]:
@@ -51,14 +53,14 @@ def join(own: Path, whole: Path, cluster: Cluster) -> str | None:
 
 
 def _write(whole: Path, pieces: Iterator[bytes | OSError]) -> str | None:
+    packer = isal_zlib.compressobj(1, wbits=_GZIP)
     try:
-        with whole.open("xb") as file, igzip.IGzipFile(None, "wb", 1, file) as out:
-            out.write(OPENING)
-            for piece in pieces:
+        with whole.open("xb") as out:
+            for piece in chain([OPENING], pieces, [ENDING]):
                 if isinstance(piece, OSError):
                     raise piece
-                out.write(piece)
-            out.write(ENDING)
+                out.write(packer.compress(piece))
+            out.write(packer.flush())
     except OSError as error:
         for _ in pieces:  # the other ranks wait until theirs are taken
             pass
