@@ -23,6 +23,7 @@ _COMMANDS = {
     "generate": "generate a dataset and keep it",
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
     "inspect": "describe a dataset, and write a workload that imitates it",
+    "capacity": "find how many accelerators the storage can feed, and why no more",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
     "validate": "check that runtimes agree on a model, and measure its accuracy",

@@ -152,6 +152,15 @@ def _evaluation(workload: Workload, facts: Facts, tallies: Sequence[RankTally]) 
     return steps | {"dataset": facts.dataset, "index": facts.index, "io": io}
 
 
+def outcome(error: BaseException | None) -> Document:
+    """Return the `status` and the `error` of work that ended so."""
+    if error is None:
+        return {"status": "ok", "error": None}
+    if isinstance(error, KeyboardInterrupt):
+        return {"status": "interrupted", "error": "interrupted"}
+    return {"status": "failed", "error": str(error) or type(error).__name__}
+
+
 def build_document(
     facts: Facts, tallies: Sequence[RankTally], evaluations: Sequence[RankTally], error: BaseException | None
 ) -> Document:
@@ -160,11 +169,9 @@ def build_document(
     per_rank = _per_rank(facts.hosts, tallies)
     checkpoint, notes = checkpoint_section(facts.workload, tallies)
     model, of_the_model = model_section(facts.workload, [tally.model for tally in tallies], train)
-    interrupted = isinstance(error, KeyboardInterrupt)
     document: Document = {
         "schema": SCHEMA,
-        "status": "ok" if error is None else "interrupted" if interrupted else "failed",
-        "error": None if error is None else "interrupted" if interrupted else str(error) or type(error).__name__,
+        **outcome(error),
         "started": facts.started,
         "workload": facts.workload.model_dump(mode="json"),
         "random_seed": facts.random_seed,

@@ -57,6 +57,11 @@ class Sizing(NamedTuple):
     decode_threads: int
 
 
+def held_bytes(workload: Workload, shape: Shape) -> float:
+    """Return the room that the mean sample takes in the queue."""
+    return shape.stored_bytes + shape.decoded_bytes + resized_bytes(workload) + SAMPLE_OVERHEAD_BYTES
+
+
 def for_all_accelerators(workload: Workload) -> Workload:
     """Return the workload with the reader's keys that count for each accelerator made to count for a rank."""
     reader, times = workload.reader, workload.train.accelerators_per_rank
@@ -88,7 +93,7 @@ def size_pipeline(workload: Workload, shape: Shape, memory_bytes: int, *, in_rou
     threads = engine_of(workload).threads(workload)
     lanes = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
     resized = resized_bytes(workload)
-    held = shape.stored_bytes + shape.decoded_bytes + resized + SAMPLE_OVERHEAD_BYTES
+    held = held_bytes(workload, shape)
     stored = max(shape.stored_bytes, 1)
     batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
     transfer = min(reader.transfer_size or 0, stored * shape.samples_a_file) if stream else 0

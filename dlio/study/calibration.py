@@ -15,17 +15,13 @@ from dlio.metrics.progress import Progress
 from dlio.workload import Workload
 from dlio.workload.keys.network import EMULATION_KEYS, NETWORK_KEYS
 from dlio.workload.phases import evaluated_epochs
-from dlio.workload.schema import changed, completed, declared_keys, value_of
+from dlio.workload.schema import at_rest, changed, completed, declared_keys, value_of
 
 Document = dict[str, Any]
 
 _REAL_KEYS = (*NETWORK_KEYS, "train.compute", "train.phase", "train.warmup_steps", "reader.pin_memory")
 _ALONE: Document = {f"workflow.{name}": False for name in ("generate_data", "evaluation", "checkpoint", "profiling")}
 _ALONE |= {"workflow.train": True, "train.compute": "model", "metric.size_rule": None, "output.log_file": None}
-
-
-def _at_rest(workload: Workload, *keys: str) -> Workload:
-    return completed(workload, {key: value_of(Workload.model_construct(), key) for key in keys})
 
 
 def _has_files(workload: Workload) -> bool:
@@ -97,6 +93,6 @@ def calibrate(workload: Workload, steps: int, cluster: Cluster, progress: Progre
         "ranks": cluster.size,
         "steps": result["train"]["steps"],
         "model": model,
-        "workload": _as_keys(completed(_at_rest(workload, *_REAL_KEYS, *EMULATION_KEYS), values)),
+        "workload": _as_keys(completed(at_rest(workload, *_REAL_KEYS, *EMULATION_KEYS), values)),
         "warnings": warnings,
     }

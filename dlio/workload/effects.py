@@ -4,7 +4,7 @@ from dlio.workload import times
 from dlio.workload.keys import Idle, checkpoint, dataset, network, storage
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.phases import evaluated_epochs
-from dlio.workload.schema import Workload, changed, completed, declared_keys, value_of
+from dlio.workload.schema import Workload, at_rest, changed, declared_keys
 
 _READING = (
     "reader.read_threads",
@@ -55,8 +55,7 @@ def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
     preprocessing = ("reader.read_threads",) if reader.preprocess_time and not reader.computation_threads else ()
     idle = changed(workload, *(key for key in _READING if key not in preprocessing))
     idle += ["reader.file_access"] * (reader.file_access == "collective")
-    defaults = Workload.model_construct()
-    rested = completed(workload, {key: value_of(defaults, key) for key in idle})
+    rested = at_rest(workload, *idle)
     if reader.computation_threads and not reader.preprocess_time:
         idle.append("reader.computation_threads")
     if not workload.workflow.generate_data:

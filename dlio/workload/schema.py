@@ -217,3 +217,9 @@ def completed(workload: Workload, values: Mapping[str, Any]) -> Workload:
     for key, value in values.items():
         workload = put(workload, key.split("."), value)
     return workload
+
+
+def at_rest(workload: Workload, *keys: str) -> Workload:
+    """Return a copy with `keys` at their defaults."""
+    defaults = Workload.model_construct()
+    return completed(workload, {key: value_of(defaults, key) for key in keys})
