@@ -38,6 +38,11 @@ class Record:
         """All that is known of it, by key."""
         return self.figures | self.system | self.labels | self.settings | {"path": self.path, "status": self.status}
 
+    @property
+    def cautions(self) -> list[str]:
+        """The run's own warnings."""
+        return list(map(str, listed(self.result, "warnings")))
+
 
 def number(value: Any) -> float | None:
     """Return `value` if it is a finite number."""
