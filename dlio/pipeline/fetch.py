@@ -1,6 +1,7 @@
 """Turns the ids of one window into requests, and those into jobs for the reader threads."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -22,6 +23,7 @@ from dlio.pipeline.supply import Supply
 from dlio.workload.phases import resized_bytes
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
+_REQUESTS_APART = 3  # a thread; up to so many, each of a window's requests is a job
 _ALIGNMENT, _NO_BYTES = 64, np.empty(0, np.uint8)
 
 
@@ -63,6 +65,7 @@ class Fetcher:
         self._recipe = setting.recipe if reader.verify == "content" else None
         # Blocks land in place where these requests reach the engine as they are. Elsewhere the engine copies from them.
         self._block = 0 if rounds or index.solid or index.by_library else setting.block
+        self._streams = reader.access == "stream" and not index.solid
         self._sorts = reader.access == "stream" or index.solid
         self._longest, self._gap = (sizing.longest_request, _WIDEST_GAP_BYTES) if self._sorts else (0, -1)
         self._file_bytes = None if index.solid or index.by_library else index.file_bytes
@@ -93,7 +96,10 @@ class Fetcher:
         places = np.arange(len(samples)) if all_resized and order is None else order
         samples[:, BUFFER] = serial = self._serial = self._serial + 1
         arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
-        cuts, jobs = to_jobs(pieces, requests, len(samples), self._jobs), []
+        # Where a stream's files end together, equal bytes would put all their short last requests in one job. The
+        # windows behind would then wait for it, fill the queue, and leave the storage idle.
+        apart = self._streams and 1 < self._jobs < len(requests) <= _REQUESTS_APART * self._jobs
+        cuts, jobs = to_jobs(pieces, requests, len(samples), sys.maxsize if apart else self._jobs), []
         for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
             job = Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
             own = requests[request:request_end]

@@ -20,7 +20,10 @@ def _why(fed: Document | None, unfed: Document | None, ceiling: Ceiling, ranks: 
         return ceiling.bound, ceiling.text
     count, au = unfed["accelerators"], f"AU was {unfed['au_percent']:.1f}%. {unfed['text']}"
     if fed or count > ranks:
-        return unfed["bound"], f"With {count:,}, {au}"
+        gap = count - (fed["accelerators"] if fed else 0) > ranks
+        return unfed[
+            "bound"
+        ], f"With {count:,}, {au}" + " The trials ran out before the counts between were settled." * gap
     if ranks == 1:
         return unfed["bound"], f"Not even one is fed: {au}"
     return unfed["bound"], f"Not even one a rank is fed: {au} To try fewer than {ranks:,}, start fewer ranks."

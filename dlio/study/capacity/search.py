@@ -1,5 +1,6 @@
 """Which trial comes next. Counts of accelerators are those of one rank."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 MOST_TRIALS = 12
 _KEPT_FOR_CONFIRMING = 3
-_DOUBTFUL = 0.9  # of what fewer accelerators were given
-_LAST_MARGIN = 0.8
+_DOUBTFUL = 0.9  # a trial that was given less than this share of what a smaller one took is repeated
+_LAST_MARGIN = 0.9  # below the estimate, for the last chance to confirm anything
 
 THREADS, TRANSFER, PREFETCH = "reader.read_threads", "reader.transfer_size", "reader.prefetch_size"
 _TRANSFERS = (64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, None)
@@ -45,14 +46,15 @@ def _next(trials: Sequence[Trial], most: int, *, last: bool) -> int | None:
         # Each accelerator brings its own readers, so the estimate falls short where those, and not the link, were busy.
         assert fed
         return min(most, max(int(fed.estimate) + 1, low << (len(trials) + 1) // 2)) if low < most else None
-    once = sum(trial.each == unfed.each for trial in trials) == 1
-    if fed and once and not unfed.long and unfed.each * unfed.au < _DOUBTFUL * low * fed.au:
+    repeated = len({trial.each for trial in trials}) < len(trials)
+    if fed and not repeated and not unfed.long and unfed.each * unfed.au < _DOUBTFUL * low * fed.au:
         return unfed.each  # a hiccup may have spoilt it
     if unfed.each == low + 1:
         return None
-    guess = int(unfed.estimate * (_LAST_MARGIN if last and not fed else 1))
-    if guess < low or sum(not trial.fed for trial in trials[-3:]) == 3:  # the estimates have proved wrong
-        guess = (low + unfed.each) // 2
+    misses = len(list(takewhile(lambda trial: not trial.fed, reversed(trials))))  # each makes the step down bolder
+    share = (unfed.estimate / unfed.each) ** max(misses, 1) * (_LAST_MARGIN if last and not fed else 1)
+    if (guess := int(unfed.each * share)) < low:  # the estimate has proved wrong
+        guess = round(math.sqrt(low * unfed.each))
     return min(max(guess, low + 1), unfed.each - 1)
 
 
@@ -63,11 +65,11 @@ def search(attempt: Attempt, first: int, most: int) -> tuple[Trial | None, Trial
         short.append(attempt(each, {}, long=False))
     found, _ = bracket(short)
     long, left = [attempt(found.each if found else 1, {}, long=True)], MOST_TRIALS - len(short)
-    if not found or not long[0].fed:  # the short trials may have misled, so long ones decide
-        while len(long) < left and (each := _next(long, most, last=len(long) == left - 1)):
-            long.append(attempt(each, {}, long=True))
+    trusted = short if found and long[0].fed else []  # or else they may have misled, and long ones alone decide
+    while len(long) < left and (each := _next(trusted + long, most, last=len(long) == left - 1)):
+        long.append(attempt(each, {}, long=True))
     fed = bracket(long)[0] or bracket(short + long)[0]
-    return fed, bracket([trial for trial in short + long if not fed or (trial.each > fed.each and not trial.fed)])[1]
+    return fed, bracket([trial for trial in short + long if not fed or trial.each > fed.each])[1]
 
 
 def _least(values: Sequence[Any], enough: Callable[[Any], bool]) -> Any:

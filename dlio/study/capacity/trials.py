@@ -18,9 +18,11 @@ from dlio.study.capacity.search import THREADS, Settings, Trial
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.schema import completed
+from dlio.workload.times import Timing
 
 Document = dict[str, Any]
 
+_LATE = 1.01
 _BUSY = 0.9  # of the time, for readers that nothing holds back
 
 
@@ -96,9 +98,12 @@ class Trials:
     def _judge(self, plan: Plan, result: Document, *, long: bool) -> Trial:
         train, target, each = result["train"], self._workload.metric.au, plan.workload.train.accelerators_per_rank
         au = pace = train["au_percent"] / 100
+        timing, computed = Timing.of(plan.workload, "train.computation_time"), train["compute_seconds"]
+        asked = computed if timing.varies else timing.mean * train["steps"]
         if active := result["io"]["active_seconds"]:  # a framework's loader does not tell
-            pace = train["compute_seconds"] / active * self._samples_read(plan) / train["samples"]
-        if plan.whole:
+            pace = asked / active * self._samples_read(plan) / train["samples"]
+        # Reading ahead of a short epoch raises AU, and so do steps that a busy host ends late. Neither speeds reading.
+        if plan.whole or computed > _LATE * asked:
             au = min(au, pace)
         if plan.workload.train.overlap:
             estimate = each * (max(au, pace) if au >= target else au) / target
