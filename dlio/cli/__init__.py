@@ -26,6 +26,7 @@ _COMMANDS = {
     "compare": "show what changed between two results or sweeps, and whether the data can tell",
     "init": "write a commented workload or sweep, from questions or flags",
     "inspect": "describe a dataset, and write a workload that imitates it",
+    "capacity": "find how many accelerators the storage can feed, and why no more",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
