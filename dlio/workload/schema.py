@@ -8,6 +8,7 @@ from pydantic.fields import Field, FieldInfo
 from dlio.workload.keys import Section, declare
 from dlio.workload.keys.checkpoint import Checkpoint, Model
 from dlio.workload.keys.dataset import Dataset
+from dlio.workload.keys.profiling import Profiling
 from dlio.workload.keys.storage import Storage
 from dlio.workload.values import (
     Count,
@@ -16,7 +17,6 @@ from dlio.workload.values import (
     Folder,
     Interval,
     Limit,
-    OneOrMany,
     Seconds,
     Seed,
     Shuffle,
@@ -33,7 +33,7 @@ class Workflow(Section):
     train: bool = declare(True, "Run the training loop.")
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
-    profiling: bool = declare(False, "Write each rank's trace of waits, steps, syncs and checkpoints.")
+    profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 
 
@@ -152,14 +152,6 @@ class Output(Section):
     log_file: Folder | None = declare(None, "A file there, to which rank 0 adds its log.")
 
 
-class Profiling(Section):
-    logdir: Folder = declare("logdir", "Where traces go.")
-    profiler: Annotated[Literal["none", "iostat", "darshan", "tensorboard"], Word] = declare(
-        "none", "DLIO's, with no effect."
-    )
-    iostat_devices: Annotated[tuple[str, ...], OneOrMany] = declare((), "DLIO's, with no effect.")
-
-
 class Monitor(Section):
     frequency: Interval = declare(0.0, "Seconds between samples of CPU, memory, disks, network and GPUs. 0: none.")
 
@@ -217,3 +209,9 @@ def completed(workload: Workload, values: Mapping[str, Any]) -> Workload:
     for key, value in values.items():
         workload = put(workload, key.split("."), value)
     return workload
+
+
+def at_rest(workload: Workload, *keys: str) -> Workload:
+    """Return a copy with `keys` at their defaults."""
+    defaults = Workload.model_construct()
+    return completed(workload, {key: value_of(defaults, key) for key in keys})
