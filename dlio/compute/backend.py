@@ -85,6 +85,10 @@ class Trainer(Backend):
         """Take a step with the other ranks, wait for the device and return the loss. `weight` scales the gradients."""
 
     @abstractmethod
+    def rehearse(self, staged: Any) -> None:
+        """Run the kernels of a step on this rank alone, and leave the weights as they are."""
+
+    @abstractmethod
     def weights(self) -> Iterator[NDArray[Any]]:
         """Yield the trainable values."""
 

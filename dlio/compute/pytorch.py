@@ -225,6 +225,15 @@ class PyTorch(Trainer):
         self._scaler.update()
         return float(loss.item())  # which is queued behind the update, and so waits for the device
 
+    def rehearse(self, staged: _Staged) -> None:
+        self._mode(training=True)
+        with self._autocast:
+            output = self._network(staged.inputs)
+        loss = self._loss(output, staged.targets)
+        torch.autograd.grad(loss, self._weights, allow_unused=True)
+        if self._copies:
+            torch.cuda.current_stream().synchronize()
+
     def outputs(self, inputs: Floats) -> list[Floats]:
         self._mode(training=False)
         with torch.no_grad():

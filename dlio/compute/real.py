@@ -20,6 +20,10 @@ from dlio.pipeline.epoch import Epoch
 from dlio.workload import Workload
 
 
+def _ignore(_seconds: float) -> None:
+    """A short batch's time is no latency of the network at its batch size."""
+
+
 class Model:
     """A rank's network, for all of a run. Every rank makes one."""
 
@@ -30,9 +34,9 @@ class Model:
             backend.parameters, backend.input_shape, backend.version, setup.device, backend.device_name, setup.threads
         )
         self.sample_bytes = math.prod(backend.input_shape)
-        self.synthetic = cache(self._synthetic)
+        self.synthetic = cache(self.random_batch)
 
-    def _synthetic(self, samples: int) -> Any:
+    def random_batch(self, samples: int) -> Any:
         """Return a batch of this rank's own random bytes, which stays on the device."""
         random = np.random.default_rng((self.setup.seed, self.setup.cluster.rank))
         with explained(self.setup, "making a batch for"):
@@ -63,16 +67,26 @@ class RealStep:
             raise UsageError(f"{setup.source.name} takes batches of {backend.fixed_batch} at most.")
         with explained(setup, "loading"):
             backend.prepare(self._batch)
-        self._tally = model.tally.blank()
+        self._tally, self._sizes_seen = model.tally.blank(), {0}
         count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (setup.keys.requests or 0))
         for number in range(count):
             setup.cluster.sync()
             self([Staged(model.synthetic(self._batch), self._batch, number == count - 1)])
         self._tally = model.tally.blank() if evaluates else model.tally
 
+    def _rehearse(self, samples: int) -> None:
+        """A GPU's libraries try out kernels for each new size of batch, which takes as long as hundreds of steps."""
+        model = self._model
+        if samples in self._sizes_seen or model.setup.device == "cpu" or not self._workload.train.warmup_steps:
+            return
+        self._sizes_seen.add(samples)
+        with explained(model.setup, "running"):
+            (self._trainer.rehearse if self._trainer else model.backend.infer)(model.random_batch(samples))
+
     def staged(self, epoch: Epoch | FrameworkEpoch) -> StagedEpoch:
         """Return the epoch whose batches this step takes."""
         model, workload = self._model, self._workload
+        self._rehearse(epoch.samples % self._batch)
         if workload.reader.data_loader == "synthetic":
             model.synthetic(self._batch)  # off the clock
             return SyntheticEpoch(epoch, model.synthetic)
@@ -94,10 +108,10 @@ class RealStep:
                 self._trainer.train(self._model.synthetic(self._batch), 0)
                 return 0
             (batch,) = batches
-            latencies = tally.latencies if batch.samples == self._batch else tally.short_latencies
+            note = tally.latencies.append if batch.samples == self._batch else _ignore
             start = perf_counter()
             if self._runtime:
-                self._runtime.submit(batch.tensors, latencies.append)
+                self._runtime.submit(batch.tensors, note)
                 if batch.last:
                     self._runtime.drain()
             elif self._trainer:
@@ -111,5 +125,5 @@ class RealStep:
             setup.cluster.check()  # if another rank failed first, that is the cause
             raise explanation(setup, "running", error) from error
         if not self._runtime:
-            latencies.append(seconds)
+            note(seconds)
         return seconds

@@ -229,6 +229,12 @@ class TensorFlow(Trainer):
         self._wait()
         return float(loss)
 
+    def rehearse(self, staged: tuple[Any, Any]) -> None:
+        with tf.device(self._device), tf.GradientTape() as tape:
+            loss = self._loss(self._network(staged[0], training=False), staged[1])
+        tape.gradient(loss, self._weights)
+        self._wait()
+
     def outputs(self, inputs: Floats) -> list[Floats]:
         graph = self._graph
         native = tf.cast(in_keras.to_native(graph, inputs) if graph else inputs, self._input_type)

@@ -34,7 +34,7 @@ class FrameworkEpoch:
 
     def __init__(self, batches: Batches, index: Index, workload: Workload, share: Share, caching: Caching) -> None:
         self._source, self._owed, self._asked_at = batches, share.size, 0.0
-        self.batches = -(-share.size // workload.reader.batch_size)
+        self.samples, self.batches = share.size, -(-share.size // workload.reader.batch_size)
         self.steps = steps_for(workload, int(share.sizes.max()))
         self.samples_dropped = index.samples - int(share.sizes.sum())
         self.reading = Reading(caching)

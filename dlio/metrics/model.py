@@ -29,7 +29,6 @@ class ModelTally:
     device_name: str | None
     threads: int | None
     latencies: "array[float]" = field(default_factory=lambda: array("d"))  # of full batches, in order
-    short_latencies: "array[float]" = field(default_factory=lambda: array("d"))
     first_loss: float | None = None
     last_loss: float | None = None
     weights_crc: int | None = None

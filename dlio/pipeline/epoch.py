@@ -29,7 +29,7 @@ class Epoch:
     def __init__(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
         index, workload, share, sizing = setting.index, setting.workload, setting.share, setting.sizing
         self._index, self._batch = setting.as_delivered(), workload.reader.batch_size
-        self.batches = -(-share.size // self._batch)
+        self.samples, self.batches = share.size, -(-share.size // self._batch)
         self.steps = steps_for(workload, int(share.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(share.sizes.sum())  # by all ranks
         self.serves_others = setting.join is not None

@@ -67,6 +67,14 @@ def test_batches_that_are_copied_ahead_are_those_that_are_copied_in_turn():
     assert ahead["per_rank"] == in_turn["per_rank"]
 
 
+def test_a_short_last_batch_is_rehearsed_once_before_the_clock_starts(monkeypatch):
+    sizes = []
+    monkeypatch.setattr("dlio.compute.pytorch.PyTorch.rehearse", lambda _, staged: sizes.append(len(staged.inputs)))
+    generate(samples=5, size=784)
+    assert step("sensor_net", **{"model.device": "cuda", "train.epochs": 2})["train"]["samples"] == 20
+    assert sizes == [2]
+
+
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", zoo.names())
 def test_every_network_trains_in_pytorch(name, precision):

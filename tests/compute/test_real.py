@@ -1,5 +1,6 @@
 import random
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import dlio
 from dlio.cluster import Cluster
 from dlio.compute.choosing import device_of
+from dlio.compute.real import Model
 from dlio.models.own import for_torch
 from dlio.models.sources import source_of
 from dlio.planner import Hosts, plan
@@ -88,6 +90,17 @@ def test_the_network_gets_each_samples_bytes_cut_or_repeated(name, size, keys):
     seen = [(row * 128 + 128).astype(np.uint8).tobytes() for _, inputs in networks.SEEN[3:] for row in inputs.numpy()]
     assert sorted(seen) == sorted(np.resize(sample, 48).tobytes() for sample in load().values())
     assert (result["model"]["last_loss"], len(result["model"]["latency_profile"])) == (None, 2)
+
+
+@both
+def test_a_rehearsal_leaves_the_steps_as_they_were(framework):
+    def losses(*sizes):
+        with closing(Model(real("sensor_net", framework), Cluster())) as model:
+            for size in sizes:
+                model.backend.rehearse(model.synthetic(size))
+            return [model.backend.train(model.synthetic(4)) for _ in range(2)]
+
+    assert losses(3) == losses()
 
 
 def test_an_evaluation_runs_the_trained_network_forward():
