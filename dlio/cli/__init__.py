@@ -26,6 +26,7 @@ _COMMANDS = {
     "compare": "show what changed between two results or sweeps, and whether the data can tell",
     "init": "write a commented workload or sweep, from questions or flags",
     "inspect": "describe a dataset, and write a workload that imitates it",
+    "capacity": "find how many accelerators the storage can feed, and why no more",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
@@ -90,6 +91,9 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     if words == ["--version"]:
         print(f"dlio {dlio.__version__}")
         return 0
+    runs = as_dlio_benchmark or "".join(words[:1]).startswith(("run", "-"))
+    if (library := os.environ.get("DLIO_DARSHAN")) and runs and arguments is None:
+        importlib.import_module("dlio.cli.preload").preload(library)
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     early: list[int] = []  # a rank that left while the others start MPI would leave them waiting
