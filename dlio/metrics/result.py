@@ -55,6 +55,7 @@ class Facts:
     readers: list[list[int]] = field(default_factory=list)
     shares_a_file: bool = False
     size_rule: Document | None = None
+    profile: Document | None = None
     evaluation: "Facts | None" = None
     warnings: list[str] = field(default_factory=list)
 
@@ -153,6 +154,15 @@ def _evaluation(workload: Workload, facts: Facts, tallies: Sequence[RankTally]) 
     return steps | {"dataset": facts.dataset, "index": facts.index, "io": io}
 
 
+def outcome(error: BaseException | None) -> Document:
+    """Return the `status` and the `error` of work that ended so."""
+    if error is None:
+        return {"status": "ok", "error": None}
+    if isinstance(error, KeyboardInterrupt):
+        return {"status": "interrupted", "error": "interrupted"}
+    return {"status": "failed", "error": str(error) or type(error).__name__}
+
+
 def build_document(
     facts: Facts, tallies: Sequence[RankTally], evaluations: Sequence[RankTally], error: BaseException | None
 ) -> Document:
@@ -161,11 +171,9 @@ def build_document(
     per_rank = _per_rank(facts.hosts, tallies)
     checkpoint, notes = checkpoint_section(facts.workload, tallies)
     model, of_the_model = model_section(facts.workload, [tally.model for tally in tallies], train)
-    interrupted = isinstance(error, KeyboardInterrupt)
     document: Document = {
         "schema": SCHEMA,
-        "status": "ok" if error is None else "interrupted" if interrupted else "failed",
-        "error": None if error is None else "interrupted" if interrupted else str(error) or type(error).__name__,
+        **outcome(error),
         "started": facts.started,
         "workload": facts.workload.model_dump(mode="json"),
         "random_seed": facts.random_seed,
@@ -186,6 +194,7 @@ def build_document(
         "checkpoint": checkpoint,
         "system": facts.system,
         "monitor": [tally.monitor for tally in tallies if tally.monitor] or None,
+        "profile": facts.profile,
         "per_rank": per_rank,
         "straggler": find_straggler(per_rank, train["seconds"]),
     }
