@@ -12,6 +12,7 @@ from dlio.units import format_seconds
 _GREEN, _ORANGE, _SAND, _PURPLE, _BLUE, _GREY = "#2a9d78", "#e0702b", "#f0b779", "#8a63c9", "#2f6fd0", "#aab2bd"
 _MIB, _GIB = 2**-20, 2**-30
 _MOST_BARS = 64  # beyond this, one area is drawn in place of a shape for each rank
+_MOST_SPANS = 200
 _OF_A_STEP = {
     "Compute": ("compute_seconds", _GREEN),
     "Stall": ("stall_seconds", _ORANGE),
@@ -117,13 +118,14 @@ def _time(record: Record) -> Iterator[Document]:
 
 
 def _spans(timeline: Document) -> list[Document]:
-    shapes = []
-    for span in listed(timeline, "spans"):
+    """Shade checkpoints and evaluations and mark each epoch's start, unless they would cover the chart."""
+    shapes, spans = [], listed(timeline, "spans")
+    for span in spans if len(spans) <= _MOST_SPANS else ():
         name, (start, end) = str(dig(span, "name")), _scaled([dig(span, "start_seconds"), dig(span, "end_seconds")])
         shape = {"yref": "paper", "y0": 0, "y1": 1, "x0": start, "x1": end, "layer": "below"}
         if name in _SPANS:
             shapes.append(shape | {"name": name.capitalize(), "fillcolor": _SPANS[name], "line": {"width": 0}})
-        elif start and len(listed(timeline, "spans")) <= _MOST_BARS:
+        elif start and len(spans) <= _MOST_SPANS / 4:
             shapes.append(shape | {"type": "line", "x1": start, "line": {"color": _GREY, "width": 1, "dash": "dot"}})
     return shapes
 
