@@ -68,8 +68,7 @@ def _model(tags: dict[str, str], name: str) -> str:
     path, module = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", ""), tags.pop("Model/Module", "")
     if path:
         inside = [Path(path, name + suffix) for suffix in (".xml", ".onnx")]  # older files name the folder
-        weights = Path(tags.get("Model/WeightsPath", path))
-        if weights in (Path(path), Path(path).with_suffix(".bin")):
+        if tags.get("Model/WeightsPath") in (path, path.removesuffix(".xml") + ".bin"):
             tags.pop("Model/WeightsPath", None)
         return next((str(file) for file in inside if file.is_file()), path)
     name = re.sub(r"-(pytorch|tf2?|onnx)$", "", name)
@@ -78,9 +77,9 @@ def _model(tags: dict[str, str], name: str) -> str:
     return f"{module}:{name}" if module else {_plain(own): own for own in zoo.names()}.get(_plain(name), name)
 
 
-def _shape(text: str, framework: str) -> list[str]:
+def _shape(text: str, framework: str) -> list[int]:
     """TensorFlow's tests give a sample's shape, and the others a batch's, as in `data[1,3,224,224]`."""
-    sizes = re.findall(r"-?\d+", re.sub(r"^[^\[(]*[\[(]", "", text))
+    sizes = list(map(int, re.findall(r"-?\d+", re.sub(r"^[^\[(]*[\[(]", "", text))))
     return sizes if framework == "tensorflow" and len(sizes) < 4 else sizes[1:]
 
 

@@ -19,6 +19,7 @@ from dlio.study.sweep.planning import Experiment
 Document = dict[str, Any]
 
 VERSION = 1
+_OF_THE_STEP = [f"exp.{name}" for name in ("phase", "dtype", "gpus", "data", "replica_batch", "num_batches")]
 
 
 def read_json(path: Path) -> Document:
@@ -102,6 +103,7 @@ def is_logged_elsewhere(one: Experiment, place: Path) -> bool:
         return False
     if "sweep.id" in found:
         return bool(found["sweep.id"] == one.id)
-    stated = {name: value for name, value in one.stated.items() if name != "exp.log_file"}
+    wanted = {name: one.setting(name) for name in _OF_THE_STEP} | one.stated
+    logged = {name: value for name, value in wanted.items() if name.startswith("exp.")} | found
     measured = isinstance(found["results.time"], int | float) and found["results.time"] > 0
-    return measured and all(str(found.get(name, value)) == str(value) for name, value in stated.items())
+    return measured and all(str(logged.get(name)) == str(wanted[name]) for name in wanted if name != "exp.log_file")

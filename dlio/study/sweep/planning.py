@@ -222,7 +222,7 @@ def _name(experiments: list[Experiment], variables: list[str], repeats: int) -> 
         what = digest(one.stated, one.keys, one.launch.model_dump(exclude_defaults=True), one.environment, one.repeat)
         seen[what] += 1
         one.id = digest(what, seen[what])
-        words = [f"{name}={as_text(one.parameters[name])}" for name in variables if name in one.parameters]
+        words = [f"{name}={as_text(one.stated[name])}" for name in variables if name in one.stated]
         one.title = " ".join(words + [f"repeat {one.repeat}"] * (repeats > 1)) or one.id
 
 

@@ -1,0 +1,204 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import dlio
+from dlio.study.sweep.expressions import evaluate
+
+
+def planned(**sections):
+    return dlio.sweep(sections, dry_run=True)["experiments"]
+
+
+def values(name, **sections):
+    return [one.get(name) for one in planned(**sections)]
+
+
+def test_the_samples_of_dlbs(samples_folder, cli, monkeypatch):
+    monkeypatch.setenv("BENCH_ROOT", "/b")
+    monkeypatch.setenv("LOGS_ROOT", "/l")
+    advanced, scaling, box = (
+        cli("sweep", "run", f"--config={samples_folder}/dlbs/{name}.json", "--dry-run")["experiments"]
+        for name in ("advanced", "scaling", "mlbox")
+    )
+    enabled = [one for one in advanced if one["exp.status"] != "disabled"]
+    assert (len(advanced), len(enabled)) == (540, 204)
+    assert enabled[-1]["exp.log_file"] == "/b/mxnet/0.1.2.3_resnet152_256.log"
+    assert {one["exp.framework"] for one in enabled if not one["exp.status_msg"]} == {"tensorflow"}
+    assert [one["exp.log_file"] for one in scaling] == [f"/b/logs/{n}_resnet50_{128 * n}.log" for n in (1, 2, 4, 8)]
+    names = [f"/l/{kind}_resnet50_{batch}.log" for batch in (2, 4, 8, 16) for kind in ("float16", "float32")]
+    assert [one["exp.log_file"] for one in box] == names
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("form", ["yaml", "json"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_command_line_overrides_the_file(cli, form, encoding):
+    text = "parameters:\n  reader: {batch_size: 2}\nvariables:\n  train.epochs: [1, 2]\n  launch: {ranks: [1, 2]}\n"
+    sections = {"parameters": {"reader.batch_size": {"val": 2, "desc": "x"}}}
+    sections["variables"] = {"train.epochs": [1, 2], "launch.ranks": [1, 2]}
+    Path("a").write_text(text if form == "yaml" else json.dumps(sections, indent="\t"), encoding)
+    extension = '{"condition": {"launch.ranks": 4}, "parameters": {"reader.batch_size": 9}}'
+    found = cli("sweep", "a", "-Ptrain.epochs=7", "-V", "launch.ranks=[3,4]", "-E", extension, "--dry-run")
+    picked = [(one["train.epochs"], one["launch.ranks"], one["reader.batch_size"]) for one in found["experiments"]]
+    assert picked == [(7, 3, 2), (7, 4, 9)]
+
+
+def test_extensions_apply_in_order():
+    extensions = [
+        {"condition": {"net": r"res(\w)et(\d+)", "absent": 1}, "parameters": {"depth": "${__condition.net_2}"}},
+        {"condition": {"net": "net"}, "parameters": {"depth": "not at the start"}},
+        {"condition": {"net": ["vgg"], "exp.phase": "training"}, "cases": [{"depth": 11}, {"depth": 13}]},
+        {"condition": {"depth": 13}, "parameters": {"depth": 19}},
+        {"condition": {"net": ""}, "parameters": {"depth": "only for an empty one"}},
+    ]
+    assert values("depth", variables={"net": ["resnet50", "vgg"]}, extensions=extensions) == ["50", 11, 19]
+
+
+def test_references_nest_and_read_the_workload_and_the_environment(monkeypatch):
+    monkeypatch.setenv("PLACE", "/mnt")
+    monkeypatch.setenv("kind", "overridden")
+    parameters = {"kind": "b", "b.size": 3, "reader.read_threads": "$(${${kind}.size} * ${reader.batch_size})$"}
+    parameters |= {
+        "dataset.data_folder": "${PLACE}/${dataset.format}-${sweep.repeat}",
+        "launch.prefix": ["x", "${kind}"],
+    }
+    first, second = planned(workload="demo", parameters=parameters, repeats=2)
+    assert (first["reader.read_threads"], first["launch.prefix"]) == (96, ["x", "b"])
+    assert second["dataset.data_folder"] == "/mnt/tfrecord-2"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 + 2 * 3 ** 2 - 7 // 2 + 7 % 4 / 2",
+        "'a' if 1 < 2 <= 2 and not '' else 'b'",
+        "0 or None or 'x' in ('x', 'y')",
+        "'0,1:2'.replace(',', '.').split(':')[-1].zfill(3)[1:]",
+        "','.join(str(n) for n in range(5) if n != 2)",
+        "'{}_{:03d}'.format('a', 4) + '%02d' % 3 + 'ab' * 2",
+        "{'fp16': 2}['fp16'] * max(1, round(2.567, 1))",
+        "re.sub('(a)[:,]', r'\\1\\1', 'a:a,b') + os.path.basename('/a/b')",
+    ],
+)
+def test_an_expression_means_what_it_does_in_python(text):
+    assert evaluate(text) == eval(text, {"re": __import__("re"), "os": __import__("os")})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("__import__('os').mkdir('made')", "may not use"),
+        ("open('made', 'w')", "may not use"),
+        ("''.__class__", "may not use"),
+        ("(lambda: 1)()", "may not use"),
+        ("'{0.__class__}'.format(1)", "plain fields"),
+        ("resnet", "Put quotes"),
+        ("9 ** 9 ** 9", "more than 4096"),
+        ("'a' * 10 ** 12", "more than 4096"),
+        ("[[0] * 1000] * 1000", "more than 4096"),
+        ("'a'.zfill(10 ** 12)", "more than 4096"),
+        ("range(10 ** 12)", "more than 4096"),
+        ("round(1, -10 ** 12)", "more than 4096"),
+        ("'%99999999999d' % 1", "three digits"),
+        ("'{:99999999999}'.format(1)", "plain fields"),
+        ("[sum(1 for a in range(500)) for b in range(500)]", "steps"),
+        ("re.sub('(?=(.*))', r'\\1' * 999, 'a' * 4000)", "more than 4096"),
+        ("re.sub('(a{999}){999}', '', 'a')", "too large"),
+        ("re.sub('(a|aa)+$', '', 'a' * 99 + '!')", "more than 1 s"),
+        ("-" * 3000 + "1", "too deep"),
+        ("1 / 0", "by zero"),
+        ("[1][2]", "no such item"),
+        ("1 +", "syntax"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_expressions_that_are_refused(text, words):
+    with pytest.raises(dlio.DlioError, match=f"cannot evaluate .* in a: .*{words}"):
+        planned(parameters={"a": f"$({text})$"})
+    assert not Path("made").exists()
+
+
+_DOUBLING = {f"a{n}": f"${{a{n + 1}}}" * 2 for n in range(40)} | {"a40": "x"}
+
+
+@pytest.mark.parametrize(
+    ("sections", "words"),
+    [
+        ({"parameters": {"a": "${b}", "b": "x${a}"}}, "cycle: a -> b -> a"),
+        ({"parameters": {"a": "${sise}", "size": 1}}, r"a refers to \${sise}, which is undefined.*nearest is size"),
+        ({"parameters": {"a": "${b"}}, "does not end"),
+        ({"parameters": {"a": "$(1"}}, "does not end"),
+        ({"parameters": _DOUBLING}, "grows past"),
+        ({"parameters": {f"a{n}": f"${{a{n + 1}}}" for n in range(999)}}, "chain of more than"),
+        ({"variables": {name: list(range(1000)) for name in "abcd"}}, "over 10,000 runs"),
+        ({"extensions": [{"cases": [{"a": n} for n in range(200)]}] * 9}, "over 10,000 runs"),
+        ({"repeats": 10**9}, "over 10,000 runs"),
+        ({"variables": {"a": []}}, "give a at least one value"),
+        ({"variable": {}}, "nearest is variables"),
+        ({"dataset": {"format": "npz"}}, "under `parameters:`"),
+        ({"extensions": [{"conditions": {}}]}, "extensions.1.conditions.*nearest is condition"),
+        ({"extensions": [{"condition": {"a": "("}}], "parameters": {"a": 1}}, "not a regular expression"),
+        ({"parameters": {"a": object()}}, "only text, numbers"),
+        ({"variables": {"reader.batchsize": [1]}}, "nearest is reader.batch_size"),
+        ({"variables": {"raeder.batch_size": [1]}}, "nearest is reader.batch_size"),
+        ({"variables": {"exp.replica_bach": [1]}}, "nearest is exp.replica_batch"),
+        ({"variables": {"ranks": [1]}}, "nearest is launch.ranks"),
+        ({"variables": {"launch.rank": [1]}}, "nearest is launch.ranks"),
+        ({"parameters": {"reader.batch_size": 0}}, "bad value 0 for reader.batch_size"),
+        ({"parameters": {"exp.gpus": "all"}}, "bad value 'all' for exp.gpus"),
+        ({"parameters": {"exp.replica_batch": 4, "reader.batch_size": 8}}, "one setting"),
+        ({"parameters": {"exp.gpus": "0,1", "exp.effective_batch": 7}}, "exp.effective_batch=7 is not"),
+        ({"workload": "dem"}, "nearest preset is demo"),
+    ],
+)
+def test_plans_that_are_refused(sections, words):
+    with pytest.raises(dlio.DlioError, match=words):
+        planned(**sections)
+
+
+def test_mistakes_on_the_command_line(cli):
+    assert "is not JSON" in cli("sweep", "-Pdataset.format=npz", status=2)["error"]
+    assert "one file" in cli("sweep", "a.yaml", "reader.batch_size=2", status=2)["error"]
+    assert "name a file" in cli("sweep", status=2)["error"]
+    Path("a.json").write_text('{\n"parameters": {,}}')
+    assert "line 2" in cli("sweep", "a.json", status=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("given", "derived"),
+    [
+        (
+            {"exp.gpus": "2,3", "exp.num_nodes": 4, "nvcnn.docker_image": "box", "launch.launcher": "mpiexec"},
+            {"exp.num_gpus": 8, "exp.effective_batch": 128, "exp.log_file": "2.3_vgg11_128.log", "launch.ranks": 8}
+            | {"model.device": "cuda", "launch.container": "nvidia-docker", "launch.image": "box"}
+            | {"runtime.EXPORT_CUDA_CACHE_PATH": "CUDA_CACHE_PATH=/workspace/cuda_cache", "framework": "tensorflow"},
+        ),
+        (
+            {"exp.gpus": "", "exp.docker": False, "exp.dtype": "float", "runtime.launcher": "nice -n 1"},
+            {"exp.device_type": "cpu", "exp.num_replicas": 1, "exp.docker_launcher": "docker", "model.device": "cpu"}
+            | {"monitor.backend_pid_folder": "/dev/shm/monitor", "model.precision": "float32"}
+            | {"launch.prefix": "nice -n 1", "reader.data_loader": "synthetic", "train.total_training_steps": 100},
+        ),
+        ({"exp.gpus": "0,1", "exp.effective_batch": 64}, {"exp.replica_batch": 32, "reader.batch_size": 32}),
+        ({"reader.batch_size": 3}, {"exp.replica_batch": 3, "exp.effective_batch": 3}),
+        ({"nvcnn.data_dir": "/d"}, {"exp.data": "real", "dataset.data_folder": "/d", "reader.data_loader": None}),
+        ({"exp.gpus": "0:1,2:3"}, {"exp.num_gpus": 4, "exp.num_replicas": 2, "runtime.visible_gpus": "0,1,2,3"}),
+        ({"exp.framework": "tensorrt"}, {"model.provider": "tensorrt", "train.phase": "inference"}),
+        ({"exp.framework": "bvlc_caffe"}, {"exp.framework_family": "caffe", "framework": None}),
+    ],
+)
+def test_what_follows_from_the_parameters_of_dlbs(given, derived):
+    (found,) = planned(parameters={"exp.framework": "nvcnn", "exp.model": "vgg11"} | given)
+    assert {name: found.get(name) for name in derived} == derived
+
+
+def test_no_two_runs_share_a_log_and_idle_names_are_told():
+    sections = {"variables": {"exp.dtype": ["float32", "float16"]}, "parameters": {"exp.model": "a", "pytorch.x": 1}}
+    found = dlio.sweep(sections | {"repeats": 2}, dry_run=True)
+    assert len({one["exp.log_file"] for one in found["experiments"]}) == 4
+    assert [text.partition(",")[0] for text in found["warnings"]] == [
+        "These are only labels",
+        "4 runs would share logs",
+    ]
