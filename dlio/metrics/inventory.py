@@ -10,6 +10,7 @@ from dlio.errors import UsageError, gist
 from dlio.metrics.system import fields_of, proc_fields
 
 _PATIENCE_SECONDS = 60
+_OF_THE_BOARD = ("board_name", "board_vendor", "product_name", "sys_vendor")
 
 
 def _lines_of(*command: str) -> list[str]:
@@ -44,6 +45,7 @@ SOURCES: dict[str, Callable[[], Any]] = {
     "meminfo": lambda: proc_fields("meminfo"),
     "lscpu": lambda: fields_of(_lines_of("lscpu")),
     "nvidiasmi": lambda: _tree(_lines_of("nvidia-smi", "-q")),
+    "dmi": lambda: {name: Path("/sys/class/dmi/id", name).read_text().strip() for name in _OF_THE_BOARD},
 }
 
 

@@ -59,6 +59,9 @@ DEFAULTS: dict[str, Any] = {f"exp.{name}": "" for name in _LABELS.split()} | {
     "runtime.EXPORT_CUDA_CACHE_PATH": "CUDA_CACHE_PATH=$('/workspace/cuda_cache' "
     "if ${exp.docker} and '${runtime.cuda_cache}' else '${runtime.cuda_cache}')$",
 }
+# What else DLBS defines that its users' files refer to. The environment comes first.
+_UNLISTED = {"DLBS_ROOT": ".", "CUDA_CACHE_PATH": "", "http_proxy": "", "https_proxy": "", "caffe2.rank": 0}
+_UNLISTED |= {"pytorch.distributed_rank": 0, "caffe.fork": "$('${exp.framework}'.split('_')[0])$"}
 # Parameters that are a key of ours under another name. Where the key is set, it is their default.
 _KEYS = {
     "exp.model": "model.name",
@@ -131,8 +134,8 @@ def default(name: str, written: Mapping[str, Any]) -> Any:
         return False if name == "exp.docker" else ""
     if name == "exp.docker" and "launch.container" in written:
         return False
-    if name == "DLBS_ROOT" and name not in os.environ:
-        return "."
+    if name in _UNLISTED and name not in os.environ:
+        return _UNLISTED[name]
     return "" if name.endswith((".docker_image", ".data_dir")) and name not in DEFAULTS else DEFAULTS[name]
 
 

@@ -130,7 +130,7 @@ def execute(one: Experiment, place: Path, lock: int) -> Document:
         cause, message = "time_limit", f"it passed its time limit of {format_seconds(one.setting('sweep.time_limit'))}."
     elif result.get("status") == "failed" or abs(status) not in _KILLED:
         message = result.get("error") or _last_words(place, status)
-        cause = "memory" if "out of memory" in message else "error"
+        cause = "memory" if re.search("out of memory|not fit in memory", message) else "error"
     elif _memory_kills() > kills:
         cause, message = "memory", "the kernel killed it, out of memory."
     else:

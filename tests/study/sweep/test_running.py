@@ -95,7 +95,7 @@ def test_only_a_whole_run_of_the_same_configuration_is_reused():
     assert len(os.listdir("sweep/earlier")) == 3
     assert counts(dlio.sweep(sections | {"repeats": 2})) == {"existing": 1, "successful": 1}
     Path("base.yaml").write_text("reader: {batch_size: 4}")
-    assert results(dlio.sweep(sections))[0]["train"]["samples"] == 12
+    assert results(dlio.sweep(sections))[0]["workload"]["reader"]["batch_size"] == 4
 
 
 def test_failures_do_not_stop_the_sweep(cli):
@@ -123,9 +123,18 @@ def test_failures_do_not_stop_the_sweep(cli):
     assert counts(dlio.sweep(again)) == {"existing": 1, "successful": 1}
 
 
+@pytest.mark.slow
+def test_a_network_that_runs_out_of_memory(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    step = {"exp.model": "tests.compute.networks:torch_greedy", "model.input_shape": [48], "exp.gpus": ""}
+    sections = {"parameters": step | {"exp.docker": False}, "variables": {"exp.replica_batch": [2, 4]}}
+    first, second = dlio.sweep(sections)["runs"]
+    assert (first["message"][:19], first["cause"], second["status"]) == ("out of memory while", "memory", "skipped")
+
+
 def test_larger_batches_are_skipped_after_one_runs_out_of_memory():
-    step = {"exp.framework": "onnxruntime", "exp.model": "sensor_net", "exp.docker": False, "exp.gpus": ""}
-    sections = {"parameters": step | {"exp.num_batches": 1}, "variables": {"exp.replica_batch": [2**40, 2**41, 1]}}
+    sizes = {"dataset.num_samples_per_file": 2**30, "exp.log_file": "a.log"}
+    sections = {"parameters": QUICK | sizes, "variables": {"reader.batch_size": [2**32, 2**33, 1]}}
     for existing in (False, True):
         runs = dlio.sweep(sections)["runs"]
         assert [(run["status"], run["cause"]) for run in runs] == [
