@@ -82,7 +82,7 @@ class Runner:
         trains, metric = workload.dataset.split == "train", workload.metric
         sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
         tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
-        traced = trace.steps.step if trace else None
+        traced = trace.steps if trace else None
         reduces = bool(phase.real and phase.real.reduces)
         stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
         checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0

@@ -6,7 +6,6 @@ import numpy as np
 
 from libc.errno cimport EINTR, ENAMETOOLONG, errno
 from libc.stdint cimport int64_t, uint8_t
-from libc.stdio cimport snprintf
 from libc.string cimport memcpy
 from posix.fcntl cimport O_CREAT, O_EXCL, O_WRONLY, open as open_file
 from posix.stat cimport stat, struct_stat
@@ -14,6 +13,9 @@ from posix.unistd cimport close, write
 
 cdef extern from "<unistd.h>" nogil:
     int syncfs(int fd)
+
+cdef extern from "<string.h>" nogil:
+    char* stpcpy(char* out, const char* text)
 
 cdef extern from "<fcntl.h>":
     enum:
@@ -33,6 +35,13 @@ cdef int create_file(const char* path, const uint8_t* data, int64_t length) noex
         elif errno != EINTR:
             failure = errno
     return errno if close(fd) and not failure else failure
+
+
+cdef inline char* put_digits(char* out, unsigned long long number, int64_t count) noexcept nogil:
+    cdef int64_t i
+    for i in range(count - 1, -1, -1):
+        out[i], number = <char>(48 + number % 10), number // 10
+    return out + count
 
 
 cdef class Paths:
@@ -115,25 +124,24 @@ cdef class NumberedPaths(Paths):
     cdef tuple owners
     cdef const char* folder
     cdef const char* prefix
-    cdef const char* suffix
-    cdef long long total, subfolders
-    cdef int digits, subfolder_digits
+    cdef const char* ending
+    cdef int64_t subfolders, digits, subfolder_digits, length
 
     def __init__(self, folder, prefix, suffix, total, subfolders, count):
-        self.owners = (os.fsencode(folder), os.fsencode(prefix), os.fsencode(suffix))
-        self.folder, self.prefix, self.suffix = self.owners[0], self.owners[1], self.owners[2]
-        self.count, self.total, self.subfolders = count, total, subfolders
-        self.digits, self.subfolder_digits = len(str(total)), len(str(subfolders))
+        self.count, self.subfolders, self.digits = count, subfolders, len(str(total))
+        self.subfolder_digits = len(str(subfolders)) if subfolders > 1 else 0
+        parts = f"{folder}/", f"{'/' * (subfolders > 1)}{prefix}_", f"_of_{total}{suffix}"
+        self.owners = tuple(map(os.fsencode, parts))
+        self.folder, self.prefix, self.ending = self.owners[0], self.owners[1], self.owners[2]
+        self.length = sum(map(len, self.owners)) + self.subfolder_digits + self.digits
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:
-        cdef char[32] subfolder
-        subfolder[0] = 0
-        if self.subfolders > 1:
-            snprintf(subfolder, 32, "%0*lld/", self.subfolder_digits, <long long>file % self.subfolders)
-        return snprintf(
-            out, PATH_BYTES, "%s/%s%s_%0*lld_of_%lld%s",
-            self.folder, subfolder, self.prefix, self.digits, <long long>file, self.total, self.suffix,
-        ) < PATH_BYTES
+        # snprintf takes 250 ns, and a trace spells a path for each open and each read.
+        if self.length >= PATH_BYTES:
+            return False
+        out = put_digits(stpcpy(out, self.folder), file % max(self.subfolders, 1), self.subfolder_digits)
+        stpcpy(put_digits(stpcpy(out, self.prefix), file, self.digits), self.ending)
+        return True
 
 
 def sync_file_system(int fd):

@@ -27,8 +27,7 @@ cdef class Spans:
     cdef public int64_t shift_ns
     cdef public bint closed
 
-    cdef bint offer(self, const Span* span) noexcept nogil
-    cdef void add(self, const Span* span) noexcept nogil
+    cdef void add(self, Span* spans, int count) noexcept nogil
     cdef char* spell(self, char* at, const Span* span) noexcept nogil
 
 
@@ -41,4 +40,5 @@ cdef class Lane:
     cdef void call(
         self, const char* name, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
     ) noexcept nogil
-    cdef void add(self, const char* name, double began, double ended) noexcept
+    cdef Span plain(self, const char* name, double began, double ended) noexcept
+    cdef void step(self, double began, double arrived, double met, double stepped, double ended) noexcept

@@ -12,6 +12,9 @@ cdef enum:
     RING_SPANS = 65536
     LONGEST_EVENT = 6 * PATH_BYTES + 512  # a byte of a path may take an escape
 
+cdef bytes all_triples = b"".join([b"%03d" % number for number in range(1000)])
+cdef const char* triples = all_triples
+
 
 cdef void nap() noexcept with gil:
     # The caller may have the GIL or not, and the thread that makes room needs it.
@@ -27,21 +30,23 @@ cdef inline char* put(char* at, const char* text) noexcept nogil:
 
 
 cdef inline char* put_number(char* at, unsigned long long number) noexcept nogil:
-    cdef char[40] digits
-    cdef int first = 20
-    while number or first == 20:
-        first -= 1
-        digits[first], number = <char>(48 + number % 10), number // 10
-    memcpy(at, digits + first, 20)  # a fixed size needs no call
-    return at + 20 - first
+    # From its first group of three digits, without the zeros, to its last. It may write three bytes beyond the end.
+    cdef int zeros
+    if number >= 1000:
+        return put_triple(put_number(at, number // 1000), number % 1000)
+    zeros = (number < 100) + (number < 10)
+    memcpy(at, triples + 3 * number + zeros, 4)
+    return at + 3 - zeros
+
+
+cdef inline char* put_triple(char* at, unsigned long long number) noexcept nogil:
+    memcpy(at, triples + 3 * number, 4)
+    return at + 3
 
 
 cdef inline char* put_microseconds(char* at, int64_t ns) noexcept nogil:
     ns = max(ns, <int64_t>0)
-    at = put_number(at, ns // 1000)
-    put_number(at, 1000 + ns % 1000)
-    at[0] = b"."
-    return at + 4
+    return put_triple(put(put_number(at, ns // 1000), "."), ns % 1000)
 
 
 cdef inline char* put_escaped(char* at, const char* text) noexcept nogil:
@@ -77,21 +82,20 @@ cdef class Spans:
         """Perfetto wants those of all ranks to differ, and takes 0 for the kernel's."""
         return (lane + 1) * self.ranks + self.rank
 
-    cdef bint offer(self, const Span* span) noexcept nogil:
-        cdef Span* place
+    cdef void add(self, Span* spans, int count) noexcept nogil:
+        cdef int i
         pthread_mutex_lock(&self.mutex)
-        cdef bint room = self.added - self.taken < RING_SPANS
-        if room:
-            place = &self.ring[self.added % RING_SPANS]
-            place[0] = span[0]
-            place.began, place.ended = span.began + self.shift_ns, span.ended + self.shift_ns
-            self.added += 1
-        pthread_mutex_unlock(&self.mutex)
-        return room
-
-    cdef void add(self, const Span* span) noexcept nogil:
-        while not self.offer(span) and not self.closed:
+        while self.added + count - self.taken > RING_SPANS:
+            pthread_mutex_unlock(&self.mutex)
+            if self.closed:
+                return
             nap()
+            pthread_mutex_lock(&self.mutex)
+        for i in range(count):
+            spans[i].began, spans[i].ended = spans[i].began + self.shift_ns, spans[i].ended + self.shift_ns
+            self.ring[(self.added + i) % RING_SPANS] = spans[i]
+        self.added += count
+        pthread_mutex_unlock(&self.mutex)
 
     cdef char* spell(self, char* at, const Span* span) noexcept nogil:
         cdef char[PATH_BYTES] path
@@ -144,22 +148,20 @@ cdef class Lane:
     ) noexcept nogil:
         # Calls that one meter has under way at once each have a `slot`, and so one of the lanes that follow this one.
         cdef Span span = Span(name, <void*>self.paths, self.number + slot, began, ended, file, offset, size)
-        self.spans.add(&span)
+        self.spans.add(&span, 1)
 
-    cdef void add(self, const char* name, double began, double ended) noexcept:
-        cdef Span span = Span(name, NULL, self.number, <int64_t>(began * 1e9), <int64_t>(ended * 1e9), 0, 0, -1)
-        self.spans.add(&span)
+    cdef Span plain(self, const char* name, double began, double ended) noexcept:
+        return Span(name, NULL, self.number, <int64_t>(began * 1e9), <int64_t>(ended * 1e9), 0, 0, -1)
 
     def span(self, str name not None, double began, double ended):
         """`name` is one of a few plain words."""
         cdef bytes word = self.spans.held.get(name) or self.spans.held.setdefault(name, name.encode()[:64])
-        self.add(word, began, ended)
+        cdef Span span = self.plain(word, began, ended)
+        self.spans.add(&span, 1)
 
-    def step(self, double began, double arrived, double met, double stepped, double ended):
-        """Ranks synchronise after a step, or else before it, until `met`."""
-        self.add("wait", began, arrived)
-        if met > arrived:
-            self.add("sync", arrived, met)
-        self.add("step", met, stepped)
-        if met == arrived and ended > stepped:
-            self.add("sync", stepped, ended)
+    cdef void step(self, double began, double arrived, double met, double stepped, double ended) noexcept:
+        # Ranks synchronise after a step, or else before it, until `met`. One that is alone does neither.
+        cdef Span[3] spans
+        spans[0], spans[1] = self.plain("wait", began, arrived), self.plain("step", met, stepped)
+        spans[2] = self.plain("sync", arrived, met) if met > arrived else self.plain("sync", stepped, ended)
+        self.spans.add(spans, 2 + (spans[2].ended > spans[2].began))

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlio._native.histogram import Histogram
+from dlio._native.spans import Lane
 
 class Steps:
     samples: int
@@ -27,7 +28,7 @@ class Steps:
         sync: Callable[[float], float] | None,
         reduces: bool,
         clock: Callable[[], float],
-        trace: Callable[[float, float, float, float, float], None] | None,
+        trace: Lane | None,
         most: int,
         seconds: float,
     ) -> int: ...

@@ -4,6 +4,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport INT64_MAX, int64_t
 
 from dlio._native.histogram cimport Histogram
+from dlio._native.spans cimport Lane
 
 
 cdef class Steps:
@@ -26,7 +27,8 @@ cdef class Steps:
         self.first_counted, self.end_counted = first, end
 
     def run(
-        self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, trace, int64_t most, double seconds
+        self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, Lane trace, int64_t most,
+        double seconds,
     ):
         """Wait for the batches, take a step, call any `sync`: `most` times, or until `seconds` have passed.
 
@@ -57,7 +59,7 @@ cdef class Steps:
                 waited = met - arrived + ended - (stepped if count else met)
                 self.add(samples, computed, arrived - self.began, longest, waited, ended - self.began)
             if trace is not None:
-                trace(self.began, arrived, met, stepped, ended)
+                trace.step(self.began, arrived, met, stepped, ended)
             self.began, taken = ended, taken + 1
             PyErr_CheckSignals()
         return taken

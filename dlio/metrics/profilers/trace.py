@@ -86,21 +86,17 @@ class Trace:
 
     def span(self, name: str, began: float, ended: float) -> None:
         """Add a span of the calling thread's. Times are by `time.perf_counter`."""
-        try:
-            lane = self._local.lane
-        except AttributeError:
+        if not (lane := getattr(self._local, "lane", None)):
             lane = self._local.lane = self.lane()
         lane.span(name, began, ended)
 
-    def _write(self, events: bytes | bytearray) -> None:
+    def _write(self, events: bytes | memoryview) -> None:
         if self.failure or not events:
             return
-        if not events.isascii():  # a file's name need not be UTF-8
-            events = events.decode(errors="replace").encode()
         try:
-            done, text = 0, memoryview(events + ENDING)
-            while done < len(text):
-                done += os.pwrite(self._file, text[done:], self._size + done)
+            done = os.pwritev(self._file, (events, ENDING), self._size)
+            while done < len(events) + len(ENDING):  # the next call says why
+                done += os.pwrite(self._file, b"".join((events, ENDING))[done:], self._size + done)
             self._size += len(events)
         except OSError as error:
             self.failure = f"The trace ends early: {failed('write', self.path, error)}"
@@ -116,7 +112,9 @@ class Trace:
                 with self._lock:
                     notes, self._unwritten = b"".join(self._unwritten), []
                 self._write(notes)
-                self._write(text[: (count := self._spans.take(text))])
+                events = memoryview(text)[: (count := self._spans.take(text))]
+                # A file's name need not be UTF-8.
+                self._write(events if text.isascii() else str(events, "utf-8", "replace").encode())
         self._spans.closed = True
 
     def close(self) -> None:
