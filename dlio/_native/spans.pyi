@@ -1,0 +1,16 @@
+from typing import final
+
+from dlio._native.paths import Paths
+
+@final
+class Spans:
+    shift_ns: int
+    closed: bool
+    def __init__(self, rank: int, ranks: int) -> None: ...
+    def thread_id(self, lane: int) -> int: ...
+    def take(self, out: bytearray) -> int: ...
+
+@final
+class Lane:
+    def __init__(self, spans: Spans, number: int, paths: Paths | None = None) -> None: ...
+    def span(self, name: str, began: float, ended: float) -> None: ...
