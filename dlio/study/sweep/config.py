@@ -112,11 +112,14 @@ def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any], **changes: An
     sweep = _checked(tree, shown(str(source)) if is_place else "the configuration")
     new = _checked({name: value for name, value in changes.items() if value is not None}, "the options")
 
+    options = {"workload": "workload", "time_limit": "sweep.time_limit"}  # a file may set these as parameters
+    given = {key: getattr(new, name) for name, key in options.items() if name in new.model_fields_set} | new.parameters
+
     def without(sets: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
-        return tuple({name: value for name, value in one.items() if name not in new.parameters} for one in sets)
+        return tuple({name: value for name, value in one.items() if name not in given} for one in sets)
 
     merged = {name: getattr(new, name) for name in new.model_fields_set} | {
-        "parameters": sweep.parameters | new.parameters,
+        "parameters": sweep.parameters | given,
         "variables": without([sweep.variables])[0] | new.variables,
         "experiments": without(sweep.experiments),
         "extensions": sweep.extensions + new.extensions,

@@ -101,7 +101,7 @@ class Study:
 
     def _existing(self, one: Experiment, blank: Document) -> Document | None:
         place, rerun = self._place(one.id), one.setting("exp.rerun")
-        if one.status or rerun in (True, "always"):
+        if one.status == "failed" or (rerun in (True, "always") and not one.status):
             return None
         if run := finished(one, place):
             return None if rerun == "onfail" and run["status"] != "ok" else run

@@ -13,7 +13,8 @@ def written(*each):
         f"<Test><Model><Task>classification</Task><Name>net</Name><Precision>FP32</Precision><Path>{path}</Path></Model>"
         f"<FrameworkIndependent><InferenceFramework>{framework}</InferenceFramework><BatchSize>2</BatchSize>"
         "<Device>CPU</Device><IterationCount>6</IterationCount><TestTimeLimit>3</TestTimeLimit></FrameworkIndependent>"
-        f"<FrameworkDependent>{''.join(f'<{tag}>{text}</{tag}>' for tag, text in tags.items())}</FrameworkDependent></Test>"
+        f"<FrameworkDependent>{''.join(f'<{tag}>{text}</{tag}>' for tag, text in tags.items())}"
+        "</FrameworkDependent></Test>"
         for framework, path, tags in each
     )
     Path("tests.xml").write_text(f"<Tests>{text}</Tests>")
@@ -42,6 +43,7 @@ def test_tests_run_and_give_the_table(cli):
     assert float(first["FPS"]) == pytest.approx(2 / float(first["Average time of single pass (s)"]), rel=0.02)
     assert float(second["FPS"]) == pytest.approx(2 / float(second["Latency"]), rel=0.02)
     assert [run["parameters"]["sweep.time_limit"] for run in document["runs"]] == [180] * 3
+    assert cli("sweep", file, "--time-limit", 5, "--dry-run")["experiments"][0]["sweep.time_limit"] == 5
     assert document["runs"][2]["message"] == "dlio has no framework Caffe."
 
 
