@@ -6,7 +6,7 @@ from contextlib import suppress
 import atheris
 import numpy as np
 
-from dlio._native import checksum, chunks, csvtext, framing, parquet, tfrecord
+from dlio._native import checksum, chunks, csvtext, framing, parquet, parquet_footer, tfrecord
 from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, Bytes, Ints, table
 from dlio._native.content import Content
 from dlio.errors import DamageError
@@ -81,8 +81,8 @@ def tar_header(data: bytes, option: int) -> None:
 
 def footer(data: bytes, option: int) -> None:
     with suppress(DamageError):
-        parquet.row_groups(exact(data), bytes(option >> leaf & 1 for leaf in range(option >> 6)))
-    parquet.schema_elements(exact(parquet.without_row_groups(exact(data))))
+        parquet_footer.row_groups(exact(data), bytes(option >> leaf & 1 for leaf in range(option >> 6)))
+    parquet_footer.schema_elements(exact(parquet_footer.without_row_groups(exact(data))))
 
 
 def pages(data: bytes, option: int) -> None:

@@ -2,10 +2,6 @@ from typing import final
 
 from dlio._native.columns import Bytes, Ints
 
-def schema_elements(footer: Bytes) -> list[tuple[bytes, int | None, bytes]]: ...
-def without_row_groups(footer: Bytes) -> bytes: ...
-def row_groups(footer: Bytes, wanted: bytes) -> tuple[Ints, Ints]: ...
-
 @final
 class Rows:
     size: int

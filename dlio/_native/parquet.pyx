@@ -1,38 +1,21 @@
-"""Parquet: the little of its Thrift that locates data, and the copying of columns into rows."""
+"""Parquet's pages, and the copying of their columns into rows."""
 
 import numpy as np
 
-from dlio.errors import DamageError
-
 cimport cython
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memmove, memset
 
-cdef enum:
-    # The types of Thrift's compact protocol.
-    STOP = 0
-    TRUE = 1
-    FALSE = 2
-    BYTE = 3
-    I16 = 4
-    I32 = 5
-    I64 = 6
-    DOUBLE = 7
-    BINARY = 8
-    LIST = 9
-    SET = 10
-    STRUCT = 12
-    MOST_DEPTH = 16
+from dlio._native.thrift cimport I32, STRUCT, Cursor, advance, integer, next_field, skip
 
+cdef enum:
     # Parquet's kinds of page, and its encodings.
     DATA_PAGE = 0
     DATA_PAGE_V2 = 3
     PLAIN = 0
     RLE = 3
     FIELDS = 8
-    CHUNK_FIELDS = 12
-    CHUNK_FIGURES = 6  # that `row_groups` returns
 
     # The columns of a table of chunks, for `plain_rows`.
     CHUNK_AT = 0
@@ -43,203 +26,6 @@ cdef enum:
     WIDTH = 5  # the bytes of a row to keep
 
     BLOCK_BYTES = 16384  # of rows, which stay in the CPU's first cache while each column is added
-
-
-cdef struct Cursor:
-    const uint8_t* at
-    const uint8_t* end
-    bint broken  # from then on it is at its end, and reads zeros
-
-
-cdef inline void advance(Cursor* cursor, uint64_t length) noexcept nogil:
-    cursor.broken |= length > <uint64_t>(cursor.end - cursor.at)
-    cursor.at = cursor.end if cursor.broken else cursor.at + length
-
-
-cdef inline uint8_t next_byte(Cursor* cursor) noexcept nogil:
-    advance(cursor, 1)
-    return 0 if cursor.broken else cursor.at[-1]
-
-
-cdef uint64_t varint(Cursor* cursor) noexcept nogil:
-    cdef uint64_t value = 0, part
-    cdef int shift
-    for shift in range(0, 70, 7):
-        part = next_byte(cursor)
-        value |= (part & 0x7F) << shift
-        if part < 0x80:
-            return value
-    advance(cursor, <uint64_t>-1)
-    return 0
-
-
-cdef inline int64_t integer(Cursor* cursor) noexcept nogil:
-    cdef uint64_t value = varint(cursor)
-    return <int64_t>(value >> 1) ^ -<int64_t>(value & 1)
-
-
-cdef inline int next_field(Cursor* cursor, int64_t* number) noexcept nogil:
-    # Return its type, or STOP.
-    cdef uint8_t head = next_byte(cursor)
-    if head & 15:
-        number[0] = number[0] + (head >> 4) if head >> 4 else integer(cursor) & 0xFFFF
-    return head & 15
-
-
-cdef inline uint64_t list_length(Cursor* cursor, int* kind) noexcept nogil:
-    cdef uint8_t head = next_byte(cursor)
-    kind[0] = BYTE if head & 15 in (TRUE, FALSE) else head & 15
-    return varint(cursor) if head >> 4 == 15 else head >> 4
-
-
-cdef void skip(Cursor* cursor, int kind, int depth) noexcept nogil:
-    cdef uint64_t left
-    cdef int64_t number = 0
-    if kind in (I16, I32, I64):
-        varint(cursor)
-    elif kind in (BYTE, DOUBLE, BINARY):
-        advance(cursor, 1 if kind == BYTE else 8 if kind == DOUBLE else varint(cursor))
-    elif kind in (LIST, SET) and depth < MOST_DEPTH:
-        left = list_length(cursor, &kind)
-        while left and not cursor.broken:
-            skip(cursor, kind, depth + 1)
-            left -= 1
-    elif kind == STRUCT and depth < MOST_DEPTH:
-        kind = next_field(cursor, &number)
-        while kind:
-            skip(cursor, kind, depth + 1)
-            kind = next_field(cursor, &number)
-    elif kind not in (TRUE, FALSE):
-        advance(cursor, <uint64_t>-1)
-
-
-def schema_elements(const uint8_t[::1] footer):
-    """Return each element of a footer's schema as (bytes before, count of children, bytes after).
-
-    The count of a leaf is None, and all of its bytes come before.
-    """
-    cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
-    cdef const uint8_t* start
-    cdef int64_t number = 0
-    cdef int kind = next_field(&cursor, &number)
-    while kind and (number != 2 or kind != LIST):
-        skip(&cursor, kind, 0)
-        kind = next_field(&cursor, &number)
-    cdef uint64_t left = list_length(&cursor, &kind) if kind else 0
-    elements = []
-    while left and not cursor.broken:
-        start, number, left, before, children = cursor.at, 0, left - 1, None, None
-        kind = next_field(&cursor, &number)
-        while kind:
-            if number == 5 and kind == I32:
-                before, children = start[:cursor.at - start], integer(&cursor)
-                start = cursor.at
-            else:
-                skip(&cursor, kind, 0)
-            kind = next_field(&cursor, &number)
-        rest = start[:cursor.at - start]
-        elements.append((rest, None, b"") if before is None else (before, children, rest))
-    if cursor.broken or not elements:
-        raise DamageError(cursor.at - &footer[0], "the footer has no schema")
-    return elements
-
-
-cdef void read_chunk(Cursor* cursor, int64_t* fields, bint inner) noexcept nogil:
-    # Keep the integers of a ColumnChunk's metadata by their field numbers, and in place 0 whether it names a file.
-    cdef int64_t number = 0
-    cdef int kind = next_field(cursor, &number)
-    while kind:
-        if inner and kind in (I32, I64) and 0 < number < CHUNK_FIELDS:
-            fields[number] = integer(cursor)
-        elif not inner and kind == STRUCT and number == 3:
-            read_chunk(cursor, fields, True)
-        elif not inner and kind == BINARY and number == 1:
-            fields[0] = varint(cursor)
-            advance(cursor, fields[0])
-        else:
-            skip(cursor, kind, 0)
-        kind = next_field(cursor, &number)
-
-
-cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, int64_t* out) noexcept nogil:
-    # Return its count of rows, or -1 where it lacks that or its columns.
-    cdef int64_t fields[CHUNK_FIELDS]
-    cdef int64_t number = 0, rows = -1
-    cdef uint64_t leaf
-    cdef bint seen = False
-    cdef int kind = next_field(cursor, &number)
-    while kind:
-        if number == 1 and kind == LIST:
-            if seen or list_length(cursor, &kind) != leaves:
-                return -1
-            seen = True
-            for leaf in range(leaves):
-                if not wanted[leaf]:
-                    skip(cursor, STRUCT, 0)
-                    continue
-                memset(fields, -1, sizeof(fields))
-                read_chunk(cursor, fields, False)
-                out[0] = fields[11] if 0 < fields[11] < fields[9] else fields[9]  # a dictionary comes first
-                out[1], out[2], out[3], out[4], out[5] = fields[7], fields[5], fields[4], fields[6], fields[0] > 0
-                out += CHUNK_FIGURES
-        elif number == 3 and kind == I64:
-            rows = integer(cursor)
-        else:
-            skip(cursor, kind, 0)
-        kind = next_field(cursor, &number)
-    return rows if seen else -1
-
-
-cdef uint64_t to_row_groups(Cursor* cursor, const uint8_t** start) noexcept nogil:
-    # Go into a footer's list of row groups, which begins at `start`, and return its length.
-    cdef int64_t number = 0
-    cdef int kind = next_field(cursor, &number)
-    while kind and (number != 4 or kind != LIST):
-        skip(cursor, kind, 0)
-        kind = next_field(cursor, &number)
-    start[0] = cursor.at
-    cdef uint64_t length = list_length(cursor, &kind) if kind else 0
-    if kind == STOP and cursor.at == start[0] or length > <uint64_t>(cursor.end - cursor.at):
-        advance(cursor, <uint64_t>-1)
-    return 0 if cursor.broken else length
-
-
-def without_row_groups(const uint8_t[::1] footer):
-    """Return a footer with its list of row groups emptied."""
-    cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
-    cdef const uint8_t* start = NULL
-    cdef uint64_t left
-    with nogil:
-        left = to_row_groups(&cursor, &start)
-        while left and not cursor.broken:
-            skip(&cursor, STRUCT, 0)
-            left -= 1
-    if cursor.broken:
-        raise DamageError(start - &footer[0], "it has no whole list of row groups")
-    return (&footer[0])[:start - &footer[0]] + b"\x0c" + cursor.at[:cursor.end - cursor.at]
-
-
-def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
-    """Return each row group's count of rows, and a table by group and `wanted` leaf.
-
-    It has a chunk's offset, size, count of values, codec and decoded size, or -1, and whether it is in another file.
-    """
-    cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
-    cdef const uint8_t* start = NULL
-    cdef Py_ssize_t group, groups = to_row_groups(&cursor, &start)
-    if cursor.broken or groups * wanted.shape[0] > footer.shape[0]:
-        raise DamageError(start - &footer[0], "it has no whole list of row groups")
-    counts, chunks = np.empty(groups, np.int64), np.empty((groups, np.count_nonzero(wanted), CHUNK_FIGURES), np.int64)
-    cdef int64_t[::1] rows = counts
-    cdef int64_t[:, :, ::1] out = chunks
-    with nogil:
-        for group in range(groups):
-            rows[group] = read_group(&cursor, &wanted[0], wanted.shape[0], &out[group, 0, 0])
-            if rows[group] < 0:
-                advance(&cursor, <uint64_t>-1)
-    if cursor.broken:
-        raise DamageError(start - &footer[0], "a row group lacks its columns or its count of rows")
-    return counts, chunks
 
 
 cdef struct Header:

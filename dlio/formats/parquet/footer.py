@@ -7,7 +7,7 @@ indexes it, and each row group is then shown to pyarrow as a small file of its o
 from collections.abc import Iterable, Iterator, Sequence
 
 from dlio._native.columns import Bytes
-from dlio._native.parquet import schema_elements
+from dlio._native.parquet_footer import schema_elements
 
 MAGIC = b"PAR1"
 TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.parquet import row_groups, without_row_groups
+from dlio._native.parquet_footer import row_groups, without_row_groups
 from dlio.errors import ChoiceError, DamageError, UsageError, damaged
 from dlio.formats.base import Description, Layout
 from dlio.formats.limits import check_expansion

@@ -1,0 +1,145 @@
+"""The little of a Parquet footer that locates data."""
+
+import numpy as np
+
+from dlio.errors import DamageError
+
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memset
+
+from dlio._native.thrift cimport (
+    BINARY, I32, I64, LIST, STOP, STRUCT, Cursor, advance, integer, list_length, next_field, skip, varint
+)
+
+cdef enum:
+    CHUNK_FIELDS = 12
+    CHUNK_FIGURES = 6  # that `row_groups` returns
+
+
+def schema_elements(const uint8_t[::1] footer):
+    """Return each element of a footer's schema as (bytes before, count of children, bytes after).
+
+    The count of a leaf is None, and all of its bytes come before.
+    """
+    cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
+    cdef const uint8_t* start
+    cdef int64_t number = 0
+    cdef int kind = next_field(&cursor, &number)
+    while kind and (number != 2 or kind != LIST):
+        skip(&cursor, kind, 0)
+        kind = next_field(&cursor, &number)
+    cdef uint64_t left = list_length(&cursor, &kind) if kind else 0
+    elements = []
+    while left and not cursor.broken:
+        start, number, left, before, children = cursor.at, 0, left - 1, None, None
+        kind = next_field(&cursor, &number)
+        while kind:
+            if number == 5 and kind == I32:
+                before, children = start[:cursor.at - start], integer(&cursor)
+                start = cursor.at
+            else:
+                skip(&cursor, kind, 0)
+            kind = next_field(&cursor, &number)
+        rest = start[:cursor.at - start]
+        elements.append((rest, None, b"") if before is None else (before, children, rest))
+    if cursor.broken or not elements:
+        raise DamageError(cursor.at - &footer[0], "the footer has no schema")
+    return elements
+
+
+cdef void read_chunk(Cursor* cursor, int64_t* fields, bint inner) noexcept nogil:
+    # Keep the integers of a ColumnChunk's metadata by their field numbers, and in place 0 whether it names a file.
+    cdef int64_t number = 0
+    cdef int kind = next_field(cursor, &number)
+    while kind:
+        if inner and kind in (I32, I64) and 0 < number < CHUNK_FIELDS:
+            fields[number] = integer(cursor)
+        elif not inner and kind == STRUCT and number == 3:
+            read_chunk(cursor, fields, True)
+        elif not inner and kind == BINARY and number == 1:
+            fields[0] = varint(cursor)
+            advance(cursor, fields[0])
+        else:
+            skip(cursor, kind, 0)
+        kind = next_field(cursor, &number)
+
+
+cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, int64_t* out) noexcept nogil:
+    # Return its count of rows, or -1 where it lacks that or its columns.
+    cdef int64_t fields[CHUNK_FIELDS]
+    cdef int64_t number = 0, rows = -1
+    cdef uint64_t leaf
+    cdef bint seen = False
+    cdef int kind = next_field(cursor, &number)
+    while kind:
+        if number == 1 and kind == LIST:
+            if seen or list_length(cursor, &kind) != leaves:
+                return -1
+            seen = True
+            for leaf in range(leaves):
+                if not wanted[leaf]:
+                    skip(cursor, STRUCT, 0)
+                    continue
+                memset(fields, -1, sizeof(fields))
+                read_chunk(cursor, fields, False)
+                out[0] = fields[11] if 0 < fields[11] < fields[9] else fields[9]  # a dictionary comes first
+                out[1], out[2], out[3], out[4], out[5] = fields[7], fields[5], fields[4], fields[6], fields[0] > 0
+                out += CHUNK_FIGURES
+        elif number == 3 and kind == I64:
+            rows = integer(cursor)
+        else:
+            skip(cursor, kind, 0)
+        kind = next_field(cursor, &number)
+    return rows if seen else -1
+
+
+cdef uint64_t to_row_groups(Cursor* cursor, const uint8_t** start) noexcept nogil:
+    # Go into a footer's list of row groups, which begins at `start`, and return its length.
+    cdef int64_t number = 0
+    cdef int kind = next_field(cursor, &number)
+    while kind and (number != 4 or kind != LIST):
+        skip(cursor, kind, 0)
+        kind = next_field(cursor, &number)
+    start[0] = cursor.at
+    cdef uint64_t length = list_length(cursor, &kind) if kind else 0
+    if kind == STOP and cursor.at == start[0] or length > <uint64_t>(cursor.end - cursor.at):
+        advance(cursor, <uint64_t>-1)
+    return 0 if cursor.broken else length
+
+
+def without_row_groups(const uint8_t[::1] footer):
+    """Return a footer with its list of row groups emptied."""
+    cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
+    cdef const uint8_t* start = NULL
+    cdef uint64_t left
+    with nogil:
+        left = to_row_groups(&cursor, &start)
+        while left and not cursor.broken:
+            skip(&cursor, STRUCT, 0)
+            left -= 1
+    if cursor.broken:
+        raise DamageError(start - &footer[0], "it has no whole list of row groups")
+    return (&footer[0])[:start - &footer[0]] + b"\x0c" + cursor.at[:cursor.end - cursor.at]
+
+
+def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
+    """Return each row group's count of rows, and a table by group and `wanted` leaf.
+
+    It has a chunk's offset, size, count of values, codec and decoded size, or -1, and whether it is in another file.
+    """
+    cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
+    cdef const uint8_t* start = NULL
+    cdef Py_ssize_t group, groups = to_row_groups(&cursor, &start)
+    if cursor.broken or groups * wanted.shape[0] > footer.shape[0]:
+        raise DamageError(start - &footer[0], "it has no whole list of row groups")
+    counts, chunks = np.empty(groups, np.int64), np.empty((groups, np.count_nonzero(wanted), CHUNK_FIGURES), np.int64)
+    cdef int64_t[::1] rows = counts
+    cdef int64_t[:, :, ::1] out = chunks
+    with nogil:
+        for group in range(groups):
+            rows[group] = read_group(&cursor, &wanted[0], wanted.shape[0], &out[group, 0, 0])
+            if rows[group] < 0:
+                advance(&cursor, <uint64_t>-1)
+    if cursor.broken:
+        raise DamageError(start - &footer[0], "a row group lacks its columns or its count of rows")
+    return counts, chunks
