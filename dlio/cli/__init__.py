@@ -28,6 +28,7 @@ _COMMANDS = {
     "inspect": "describe a dataset, and write a workload that imitates it",
     "capacity": "find how many accelerators the storage can feed, and why no more",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
+    "box": "package a sweep with this dlio, for Docker, Podman or Apptainer",
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
     "validate": "check that runtimes agree on a model, and measure its accuracy",

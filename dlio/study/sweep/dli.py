@@ -68,8 +68,7 @@ def _model(tags: dict[str, str], name: str) -> str:
     path, module = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", ""), tags.pop("Model/Module", "")
     if path:
         inside = [Path(path, name + suffix) for suffix in (".xml", ".onnx")]  # older files name the folder
-        weights = Path(tags.get("Model/WeightsPath", path))
-        if weights in (Path(path), Path(path).with_suffix(".bin")):
+        if tags.get("Model/WeightsPath") in (path, path.removesuffix(".xml") + ".bin"):
             tags.pop("Model/WeightsPath", None)
         return next((str(file) for file in inside if file.is_file()), path)
     name = re.sub(r"-(pytorch|tf2?|onnx)$", "", name)
@@ -78,9 +77,9 @@ def _model(tags: dict[str, str], name: str) -> str:
     return f"{module}:{name}" if module else {_plain(own): own for own in zoo.names()}.get(_plain(name), name)
 
 
-def _shape(text: str, framework: str) -> list[str]:
+def _shape(text: str, framework: str) -> list[int]:
     """TensorFlow's tests give a sample's shape, and the others a batch's, as in `data[1,3,224,224]`."""
-    sizes = re.findall(r"-?\d+", re.sub(r"^[^\[(]*[\[(]", "", text))
+    sizes = list(map(int, re.findall(r"-?\d+", re.sub(r"^[^\[(]*[\[(]", "", text))))
     return sizes if framework == "tensorflow" and len(sizes) < 4 else sizes[1:]
 
 
@@ -154,6 +153,8 @@ def _row(run: Document, result: Document) -> list[Any]:
     batch = result["workload"]["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
     settings = {"Device": given.get("dli.device") or str(model.get("device", "Undefined")).upper()}
     settings |= {title: given[key] for key, title in _IN_THE_TABLE.items() if given.get(key)}
+    machine = [f"Host: {given['sweep.host']}"] if "sweep.host" in given else []
+    machine += map(_infrastructure, (result.get("system") or [])[:1])
     figures = ["", "", ""]
     if measured := model.get("dli"):
         passes = model["dlbs"]["batch_seconds"] if given.get("model.requests") else model["latency_seconds"]["mean"]
@@ -170,7 +171,7 @@ def _row(run: Document, result: Document) -> list[Any]:
         batch,
         "Async" if given.get("model.requests") else "Sync",
         ", ".join(f"{name}: {value}" for name, value in settings.items()),
-        _infrastructure(result["system"][0]) if result.get("system") else "Undefined",
+        ", ".join(machine) or "Undefined",
         *figures,
     ]
 
