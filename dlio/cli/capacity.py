@@ -10,6 +10,7 @@ from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.study.capacity.finding import Search
 from dlio.study.capacity.planning import LONGER
+from dlio.study.capacity.trials import au_text, overrides
 from dlio.units import format_bytes, format_seconds, plural
 
 _BAR = 20
@@ -49,7 +50,7 @@ def _curve(trials: list[dict[str, Any]]) -> str:
     for trial in sorted(trials, key=lambda trial: trial["accelerators"]):
         au, outcome = trial["au_percent"], ("fed" if trial["fed"] else "not fed") + ", long" * trial["long"]
         figures = (
-            f"{int(10 * au) / 10}%",
+            au_text(au),
             "#" * round(au / 100 * _BAR),
             *_rates(trial),
             format_seconds(trial["seconds"]),
@@ -62,7 +63,7 @@ def _tuned(found: dict[str, Any]) -> str:
     settings, trials = found["tuning"]["settings"], found["tuning"]["trials"]
     if not settings:
         return f"nothing that was tried, in {plural(len(trials), 'more trial')}, was confirmed to feed them"
-    words = " ".join(f"{key}={'null' if value is None else value}" for key, value in settings.items())
+    words = overrides(settings)
     if found["accelerators"]:
         return f"{words}, found in {plural(len(trials), 'more trial')}"
     return f"{words} feed {plural(trials[-1]['accelerators'], 'accelerator')}. Search again with these."

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from dlio.cli.arguments import Parser
 from dlio.cli.layout import columns
-from dlio.cli.report import full_key
 from dlio.cli.terminal import Terminal
 from dlio.errors import UnmetError
 from dlio.metrics.progress import log
+from dlio.report.keys import full_key
 from dlio.report.record import Document
 from dlio.report.records import read_records
 from dlio.report.tables import grid, named
@@ -52,8 +52,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 def _compare(options: argparse.Namespace, terminal: Terminal) -> None:
     (a, about_a), (b, about_b) = read_records([options.a]), read_records([options.b])
-    keys = {key for record in a + b for key in record.flat}
-    found = compare(a, b, [full_key(name, keys) for name in options.ignore], options.noise)
+    found = compare(a, b, [full_key(name, a + b) for name in options.ignore], options.noise)
     found["failure"] = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
     found["warnings"] = [*about_a, *about_b, *found["warnings"]]
     terminal.answer(found, lambda found: "\n\n".join(_sections(found, options)))
@@ -81,7 +80,9 @@ def _name(keys: Document | None) -> str:
 def _signed(percent: float | None) -> str:
     if percent is None:
         return "-"
-    return f"{percent:+.1f}%" if percent < 999.95 else f"x{1 + percent / 100:.3g}"
+    if percent < 999.95:
+        return f"{percent:+.1f}%"
+    return f"x{times:.3g}" if (times := 1 + percent / 100) < 999.5 or times >= 1e6 else f"x{times:,.0f}"
 
 
 def _rate(keys: Document | None, key: str, change: Document) -> str:

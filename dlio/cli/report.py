@@ -1,9 +1,8 @@
 """`dlio report`."""
 
 import argparse
-import difflib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +11,7 @@ from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.errors import UsageError
 from dlio.metrics.progress import log
+from dlio.report.keys import full_key
 from dlio.report.record import THROUGHPUT, Record
 from dlio.report.records import read_records
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
@@ -53,24 +53,13 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         terminal.cluster.first(lambda: _report(options, terminal))
 
 
-def full_key(name: str, keys: Collection[str]) -> str:
-    """A key may be given by its end, as in `read_threads`."""
-    matches = [name] if name in keys else sorted(key for key in keys if key.endswith(f".{name}"))
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise UsageError(printable(f"{name} could be {named(matches)}. Give one of them."))
-    nearest = "".join(f"The nearest is {key}. " for key in difflib.get_close_matches(name, keys, 1))
-    raise UsageError(printable(f"no run has a value for {name}. {nearest}--json shows every key."))
-
-
-def _select(records: list[Record], conditions: Sequence[str], keys: Collection[str]) -> list[Record]:
+def _select(records: list[Record], conditions: Sequence[str]) -> list[Record]:
     wanted: dict[str, list[str]] = {}
     for condition in conditions:
         name, equals, text = condition.partition("=")
         if not equals:
             raise UsageError(f"--where takes KEY=VALUE, not {printable(condition)}.")
-        wanted.setdefault(full_key(name, keys), []).append(text)
+        wanted.setdefault(full_key(name, records), []).append(text)
     for key, texts in wanted.items():
         values = [record.flat.get(key) for record in records]
         kept = [any(means(text, value) for text in texts) for value in values]
@@ -85,21 +74,19 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
     for name, kind in ((options.csv, "CSV"), (options.html, "HTML")):
         if name is not None:
             check_target(name, kind)
-    records, warnings = read_records(options.paths)
-    keys = {key for record in records for key in record.flat}
-    records, ignored = _select(records, options.where, keys), [full_key(name, keys) for name in options.ignore]
+    read, warnings = read_records(options.paths)
+    records, ignored = _select(read, options.where), [full_key(name, read) for name in options.ignore]
     tables: list[Table] = []
     notes: list[str] = []
     if options.report:
         tables, notes = dlbs_report(records, options.report, ignored)
     elif options.pivot:
-        rows, figures = options.pivot[0].split(","), {key for record in records for key in record.figures}
-        values = [full_key(name, figures) for name in options.value] or [
-            next((key for key in FIGURES if key in figures), THROUGHPUT)
-        ]
-        tables, notes = pivot(
-            records, [full_key(row, keys) for row in rows], full_key(options.pivot[1], keys), values, ignored
-        )
+        *rows, column = (full_key(name, read) for name in (*options.pivot[0].split(","), options.pivot[1]))
+        if column in rows:
+            raise UsageError(printable(f"--pivot has {column} as both its rows and its columns. Name two keys."))
+        measured = (key for key in FIGURES if any(key in record.figures for record in records))
+        values = [full_key(name, records, figure=True) for name in options.value] or [next(measured, THROUGHPUT)]
+        tables, notes = pivot(records, rows, column, values, ignored)
     if options.csv:
         first = [key for part in list_keys(records, ignored) for key in part]
         save(options.csv, "CSV", tables_csv(tables) if tables else runs_csv(records, first))

@@ -19,9 +19,22 @@ class Factors:
         varied = dict.fromkeys(key for record in records for key in record.varied if key in traits)
         known = [key for key in TITLES if key in traits or key == "device_type"]
         ordered = sorted(dict.fromkeys([*known, *varied, *traits]), key=lambda key: (key not in varied, key == "path"))
+        ignored = {*ignored, *self._following(list(varied), ignored)}
         values = {key: self.column(key) for key in ordered if key not in ignored and not _UNSTEADY.match(key)}
         self.differing = {key: column for key, column in values.items() if len(set(column)) > 1}
         self.varied = [key for key in varied if key in self.differing]
+
+    def _following(self, varied: Sequence[str], ignored: Collection[str]) -> list[str]:
+        """Return the settings that follow from a sweep's variables, such as its datasets' folders, if one is ignored.
+
+        They would go on telling apart the runs that only this variable does.
+        """
+        folders = {record.labels.get("sweep.folder") for record in self.records}
+        if len(folders) > 1 or not set(varied) & set(ignored):
+            return []
+        others = {key for record in self.records for key in record.settings} - {*varied, "host"}
+        count = len(set(self._groups(varied)))
+        return [key for key in others if len(set(self._groups([*varied, key]))) == count]
 
     def column(self, key: str) -> list[Value]:
         return [record.flat.get(key) for record in self.records]

@@ -176,4 +176,6 @@ class _Reader:
             return [results.from_result(path, document)]
         if "num_accelerators" in document and isinstance(dig(document, "metric"), dict):
             return [results.from_summary(path, document)]
+        if {"schema", "trials", "bound"} <= document.keys():
+            raise UsageError(f"{path} is the answer of `dlio capacity`, whose trials are not kept as runs.")
         return []

@@ -24,6 +24,8 @@ _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])"
 
 def check_target(name: str, kind: str) -> Path:
     """Return where to write, unless something other than a report of that kind is there."""
+    if name in ("", "-", "/dev/stdout"):
+        raise UsageError(f"--{kind.lower()} takes the name of a file, not {name!r}. For a pipe, use --json.")
     path = Path(os.path.realpath(name))
     try:
         if path.is_file():

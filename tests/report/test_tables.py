@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 from dlio.errors import UsageError
+from dlio.report.factors import Factors
+from dlio.report.keys import full_key
+from dlio.report.record import Record
 from tests.report.support import changed, dlbs_log, report, reported, write
 from tests.support import command
 
@@ -83,6 +86,32 @@ def test_a_pivot_in_words_and_as_csv():
 
 
 @pytest.mark.usefixtures("results")
+def test_a_key_by_its_heading_or_by_an_end_that_several_have():
+    tables = reported(".", "--pivot", "Format", "read_threads", "--value", "AU", "--value", "throughput")["tables"]
+    assert [(table["title"], table["column_key"]) for table in tables] == [
+        (title, "reader.read_threads") for title in ("AU (%)", "Throughput (samples/s)")
+    ]
+    records = [Record("", "ok", {"a.size": 1, "b.size": size}) for size in (1, 2)]
+    assert full_key("size", records) == "b.size"
+
+
+def test_ignoring_a_sweep_s_variable_ignores_what_follows_from_it():
+    def record(name, threads, host="a"):
+        settings = {"format": name, "threads": threads, "folder": f"data/{name}", "host": host}
+        return Record("", "ok", settings, labels={"sweep.folder": "sweep"}, varied=["format", "threads"])
+
+    records = [record(name, threads) for name in ("npz", "csv") for threads in (1, 2)]
+    assert Factors(records, ["format"]).beyond([]) == ["threads"]
+    assert Factors([*records, record("csv", 3, "b")], ["format", "threads"]).beyond([]) == ["host"]
+
+
+def test_the_answer_of_a_capacity_search_is_named():
+    write("output/capacity.json", {"schema": 1, "started": "", "bound": "storage", "trials": []})
+    with pytest.raises(UsageError, match=r"holds no runs.* the answer of `dlio capacity`"):
+        report("output")
+
+
+@pytest.mark.usefixtures("results")
 def test_the_list_shows_what_differs(result):
     heading, *rows = report(".", "--where", "record_length_bytes=4KiB").splitlines()
     assert heading.startswith("Format  Read threads  Throughput")
@@ -98,6 +127,10 @@ def test_the_list_shows_what_differs(result):
         ("--pivot format reader.read_thread", "The nearest is reader.read_threads"),
         ("--pivot format seconds", "could be index.seconds, train.seconds"),
         ("--pivot format ranks --value format", "no run has a value for format"),
+        ("--pivot format au_percnt", "The nearest is train.au_percent"),
+        ("--pivot format dataset.format", "both its rows and its columns"),
+        ("--csv -", "takes the name of a file"),
+        ("--html=", "takes the name of a file"),
         ("--value io.reads", "needs --pivot"),
         ("--where format", "takes KEY=VALUE"),
         ("--where format=hdf5", "They have csv, npz"),

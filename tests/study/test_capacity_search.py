@@ -62,6 +62,12 @@ def test_one_hiccup_does_not_lower_the_answer(spoilt):
     assert (fed.each, fed.long) == (20, True)
 
 
+def test_a_slow_spell_during_the_short_trials_does_not_lower_the_answer():
+    storage = Storage(lambda each, *_: link(1 if len(storage.trials) < 2 else 6)(each))
+    fed, unfed = storage.search()
+    assert (fed.each, fed.long, unfed.each, unfed.long) == (6, True, 7, True)
+
+
 @pytest.mark.parametrize("power", [0.3, 3])
 def test_a_storage_that_does_not_follow_the_estimates(power):
     for known in range(1, 40):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlio.study.capacity.planning import QUEUES, Ceiling
-from dlio.study.capacity.trials import Document
+from dlio.study.capacity.trials import Document, au_text
 from dlio.units import plural
 
 _RATES = ("needed_bytes_per_second", "reached_bytes_per_second")
@@ -18,12 +18,11 @@ def _why(fed: Document | None, unfed: Document | None, ceiling: Ceiling, ranks: 
         if fed["accelerators"] < ceiling.each * ranks:
             return None, "The trials ran out before one went short of data."
         return ceiling.bound, ceiling.text
-    count, au = unfed["accelerators"], f"AU was {unfed['au_percent']:.1f}%. {unfed['text']}"
+    count, au = unfed["accelerators"], f"AU was {au_text(unfed['au_percent'])}. {unfed['text']}"
     if fed or count > ranks:
         gap = count - (fed["accelerators"] if fed else 0) > ranks
-        return unfed[
-            "bound"
-        ], f"With {count:,}, {au}" + " The trials ran out before the counts between were settled." * gap
+        unsettled = " The trials ran out before the counts between were settled." * gap
+        return unfed["bound"], f"With {count:,}, {au}{unsettled}"
     if ranks == 1:
         return unfed["bound"], f"Not even one is fed: {au}"
     return unfed["bound"], f"Not even one a rank is fed: {au} To try fewer than {ranks:,}, start fewer ranks."

@@ -63,9 +63,11 @@ def search(attempt: Attempt, first: int, most: int) -> tuple[Trial | None, Trial
     short = [attempt(min(first, most), {}, long=False)]
     while len(short) < MOST_TRIALS - _KEPT_FOR_CONFIRMING and (each := _next(short, most, last=False)):
         short.append(attempt(each, {}, long=False))
-    found, _ = bracket(short)
+    found, beyond = bracket(short)
     long, left = [attempt(found.each if found else 1, {}, long=True)], MOST_TRIALS - len(short)
     trusted = short if found and long[0].fed else []  # or else they may have misled, and long ones alone decide
+    if trusted and beyond and _DOUBTFUL * long[0].estimate >= beyond.each:  # the storage was slower then than now
+        long.append(attempt(beyond.each, {}, long=True))
     while len(long) < left and (each := _next(trusted + long, most, last=len(long) == left - 1)):
         long.append(attempt(each, {}, long=True))
     fed = bracket(long)[0] or bracket(short + long)[0]

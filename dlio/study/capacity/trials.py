@@ -26,6 +26,16 @@ _LATE = 1.01
 _BUSY = 0.9  # of the time, for readers that nothing holds back
 
 
+def au_text(percent: float) -> str:
+    """Round down, so that a trial that just missed 90% does not show it."""
+    return f"{int(10 * percent) / 10}%"
+
+
+def overrides(settings: Settings) -> str:
+    """Write settings as they would be typed."""
+    return " ".join(f"{key}={'null' if value is None else value}" for key, value in settings.items())
+
+
 class _OneBar(Progress):
     """Shows a trial's epochs as one task."""
 
@@ -74,13 +84,14 @@ class Trials:
         if self._interleaves and THREADS in settings:
             keys["reader.interleave_files"] = settings[THREADS]
         plan = self._planner.plan(completed(self._workload, keys), long=long)
-        title = f"Trial {len(self.records) + 1}, {plural(each * self._cluster.size, 'accelerator')}"
+        title = f"Trial {len(self.records) + 1}, {plural(each * self._cluster.size, 'accelerator')}" + ", long" * long
+        title += f", {overrides(settings)}" * bool(settings)
         result = self._measure(plan.workload, title)
         trial = self._judge(plan, result, long=long)
         self._trials.append(trial)
         self.records.append(self._record(plan, result, trial) | {"settings": settings})
         if self._cluster.rank == 0:
-            log.info("%s: AU %.1f%%.", title, 100 * trial.au)
+            log.info("%s: AU %s.", title, au_text(100 * trial.au))
         return trial
 
     def _measure(self, workload: Workload, title: str) -> Document:
