@@ -12,7 +12,7 @@ _KINDS = {bool: "true, false", int: "whole number", float: "number", str: "text"
 def _values(annotation: Any) -> str:
     origin = get_origin(annotation)
     if origin is Literal:
-        return ", ".join(get_args(annotation))
+        return ", ".join(f'"{word}"' if len(word) == 1 else word for word in get_args(annotation))
     if not origin and annotation not in _KINDS:
         return "text"
     return _KINDS.get(origin or annotation) or _values(get_args(annotation)[0])
