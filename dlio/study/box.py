@@ -9,8 +9,9 @@ from typing import Any
 
 import dlio
 from dlio.errors import UsageError, failed
+from dlio.study.foresight import foresee, missing_extras
 from dlio.study.launch.package import packed
-from dlio.study.sweep.config import load_sweep
+from dlio.study.sweep.config import Sweep, load_sweep
 from dlio.study.sweep.parcel import parcel
 
 ENGINES = ("docker", "nvidia-docker", "podman", "buildah", "apptainer", "singularity")
@@ -70,6 +71,7 @@ apptainer | singularity)
 
 _RUN = """\
 gpus=${{GPUS:-{gpus}}}
+[ "$gpus" = true ] || [ "$gpus" = false ] || {{ echo "GPUS should be true or false." >&2; exit 2; }}
 data=${{DATA_ROOT:-$box/data}} logs=${{LOGS_ROOT:-$box/logs}}
 mkdir -p -- "$data" "$logs"
 data=$(realpath -- "$data") logs=$(realpath -- "$logs")
@@ -95,6 +97,20 @@ apptainer | singularity)
     exec "$engine" run "${{mounts[@]/#/--bind=}}" "${{options[@]}}" "$box/box.sif" "$@" ;;"""
 
 
+def _obstacles(sweep: Sweep, extra: Sequence[str], *, gpus: bool) -> list[str]:
+    """Return warnings of what would otherwise show only once the image is built."""
+    inside = sweep.model_copy(update={"parameters": _ROOTS | sweep.parameters | {"exp.docker": False}})
+    runs, warnings = foresee(inside)
+    if missing := missing_extras(runs, extra):
+        flags = " ".join(f"--extra {name}" for name in missing)
+        warnings.append(f"The sweep needs {' and '.join(missing.values())}. If the base image lacks that, add {flags}.")
+    if not gpus and any(device.startswith("cuda") for one in runs for device in one.workload.model.device):
+        warnings.append("The sweep uses GPUs. Add --gpus, or set GPUS=true for run.sh.")
+    if engine := next((one.launch.container for one in runs if one.launch.container), None):
+        warnings.append(f"launch.container would start {engine} inside the box. Remove it from the box's config/.")
+    return warnings
+
+
 def write_box(
     config: str, folder: Path, *, base_image: str, image: str, engine: str, extra: Sequence[str], gpus: bool
 ) -> dict[str, Any]:
@@ -102,7 +118,11 @@ def write_box(
     for reference in (base_image, image):
         if not _IMAGE.fullmatch(reference):
             raise UsageError(f"{reference!r} should be the name of an image, such as python:3.12.")
-    files, arguments = parcel(config, load_sweep(config)[0], "/workspace")
+    if (name := re.sub(r":[^/]*$", "", image).rpartition("/")[2]) != name.lower():
+        raise UsageError(f"the engines want an image's name in lower case, and {image!r} is not.")
+    loaded, warnings = load_sweep(config)
+    files, arguments = parcel(config, loaded, "/workspace")
+    warnings += _obstacles(loaded, extra, gpus=gpus or engine == "nvidia-docker")
     # A run is in a container already, where DLBS's default would start another.
     sweep = ["dlio", "sweep", *arguments, f"--output={_ROOTS['LOGS_ROOT']}", "-Pexp.docker=false"]
     fields = {
@@ -141,4 +161,4 @@ def write_box(
             script.chmod(script.stat().st_mode | 0o111)
     except OSError as error:
         raise failed("write", error.filename or folder, error) from None
-    return {"schema": 1, "folder": str(folder), "files": sorted(files)}
+    return {"schema": 1, "folder": str(folder), "files": sorted(files), "warnings": warnings}

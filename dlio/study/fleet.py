@@ -15,20 +15,22 @@ from typing import Any
 
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.metrics.progress import log
+from dlio.study.foresight import foresee
 from dlio.study.launch.deploying import deploy_image, deploy_package
 from dlio.study.launch.hosts import Host, read_hosts
 from dlio.study.launch.package import packed
-from dlio.study.launch.places import shown
+from dlio.study.launch.places import check_destination, shown
 from dlio.study.launch.ssh import Remote
-from dlio.study.sweep.config import load_sweep
+from dlio.study.sweep.config import Sweep, load_sweep
 from dlio.study.sweep.folder import VERSION, fresh, locked, read_json, write_json
 from dlio.study.sweep.parcel import parcel
-from dlio.study.sweep.planning import Experiment, Plan, digest, plan
+from dlio.study.sweep.planning import STEERING, Experiment, digest, plan
 from dlio.study.sweep.running import COUNTS, write_table
 
 Document = dict[str, Any]
 
 _HOST_KEY = "sweep.host"
+_OWN_NAMES = ("config", "sweep", "image.sif")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,26 @@ class Deployment:
     send: Sequence[Path]
     image: Path | None
 
+    def __post_init__(self) -> None:
+        if not self.ssh or not self.host_python or not self.host_folder:
+            raise UsageError("--ssh, --host-python and --host-folder cannot be empty.")
+        for path in (*self.send, *filter(None, [self.image])):
+            if not os.access(path, os.R_OK):
+                raise UsageError(f"cannot read {path}, which is to go to the hosts.")
+        if self.image and not self.image.is_file():
+            raise UsageError(f"--image takes a .sif, or what `docker save` wrote, and {self.image} is not a file.")
+        self.sent()
+
+    def sent(self) -> dict[str, Path]:
+        """Return what `send` names, by its name in the sweep's folder on a host."""
+        named: dict[str, Path] = {}
+        for path in self.send:
+            if (name := os.path.basename(os.path.abspath(path))) in (*named, *_OWN_NAMES):
+                other = named.get(name, f"dlio's own {name}")
+                raise UsageError(f"on a host, {path} would take the place of {other}. Send it under another name.")
+            named[name] = path
+        return named
+
 
 class _Share:
     """One host's part."""
@@ -54,11 +76,14 @@ class _Share:
         if not config and not any(changes[name] for name in ("workload", "parameters", "variables", "extensions")):
             raise UsageError(f"there is nothing to run on {host.name}. Name a file, or give values with -P and -V.")
         self._files, self._arguments = parcel(config, self.sweep, ".")
-        self.request = digest(self._files, self.sweep.model_dump(exclude={"output", "table"}))
+        steering: Document = {"output": True, "table": True, "time_limit": True, "parameters": set(STEERING)}
+        self.request = digest(self._files, self.sweep.model_dump(exclude=steering))
         self._folder = Path(self.sweep.output)
         self.remote = Remote(host, how.ssh, self._folder / "hosts" / f"{self.slug}.txt")
         self.answer: Document = {"status": "interrupted", "error": None}
 
+        if how.image and "launch.image" in self.sweep.parameters | self.sweep.variables:
+            raise UsageError("--image and launch.image both name the image to run in. Leave one out.")
         self._keys: Document = {}
         if how.image or host.in_container:
             self._keys["launch.container"] = "apptainer" if how.image and how.image.suffix == ".sif" else "docker"
@@ -73,8 +98,8 @@ class _Share:
         keys = {key: value for key, value in keys.items() if key not in self.sweep.parameters | self.sweep.variables}
         return {**self._changes, "parameters": keys | self._changes["parameters"]}
 
-    def planned(self) -> Plan:
-        return plan(load_sweep(self._config or {}, **self._options(str(self._how.image or "")))[0])
+    def as_deployed(self) -> Sweep:
+        return load_sweep(self._config or {}, **self._options(str(self._how.image or "")))[0]
 
     def _sweep(self, package: Mapping[str, bytes], name: str) -> None:
         how, remote = self._how, self.remote
@@ -83,7 +108,7 @@ class _Share:
         home = f"{self.host.folder or how.host_folder}/{self.slug}"  # hosts may share a file system
         log.info("%s: deploying to %s.", self.host.name, folder := f"{home}/{name}")
         python = deploy_package(remote, home, package, how.host_python, how.extra)
-        remote.send(folder, {**self._files, **{os.path.basename(os.path.abspath(path)): path for path in how.send}})
+        remote.send(folder, {**self._files, **how.sent()})
         engine = (self._keys | self.sweep.parameters).get("launch.container", "")
         options = self._options(deploy_image(remote, folder, how.image, str(engine)) if how.image else "")
         words = [
@@ -151,9 +176,6 @@ class Fleet:
     """As `Study`, for the hosts of `how`. `changes` are the command line's sections."""
 
     def __init__(self, config: str | None, changes: Mapping[str, Any], how: Deployment) -> None:
-        for path in (*how.send, *filter(None, [how.image])):
-            if not os.access(path, os.R_OK):
-                raise UsageError(f"cannot read {path}, which is to go to the hosts.")
         self.warnings, self.experiments, self._began = list[str](), list[Experiment](), time.monotonic()
         hosts = read_hosts(how.hosts, self.warnings)
         self._shares = [_Share(host, _config_of(host, config, self.warnings), changes, how) for host in hosts]
@@ -168,7 +190,7 @@ class Fleet:
         """Each host's plan, as it comes out with this machine's files and environment."""
         variables, warnings = {_HOST_KEY: None}, dict.fromkeys(self.warnings)
         for share in self._shares:
-            planned = share.planned()
+            planned = plan(share.as_deployed())
             for one in planned.experiments:
                 one.title, one.parameters[_HOST_KEY] = f"{share.host.name}: {one.title}", share.host.name
             self.experiments += planned.experiments
@@ -192,8 +214,9 @@ class Fleet:
         return {"schema": 1, "status": status, **places, **found}
 
     def _gather(self, index: Document) -> None:
-        """List the runs of all hosts. One that gave no answer keeps those that it gave for the same request."""
-        hosts, variables = {}, {_HOST_KEY: None}
+        """List the runs of all hosts. One that gave no answer, or was not asked, keeps those of the same request."""
+        asked, requests = {one.host.name for one in self._shares}, {one.request for one in self._shares}
+        hosts = {name: old for name, old in index["hosts"].items() if name not in asked and old["request"] in requests}
         for one in self._shares:
             known = index["hosts"].get(one.host.name, {})
             if "runs" in one.answer:
@@ -201,7 +224,7 @@ class Fleet:
                 known = {"request": one.request, "variables": one.answer["variables"], "runs": ids}
             if known.get("request") == one.request:
                 hosts[one.host.name] = known
-                variables |= dict.fromkeys(known["variables"])
+        variables = dict.fromkeys([_HOST_KEY, *(name for known in hosts.values() for name in known["variables"])])
         names = [name for known in hosts.values() for name in known["runs"]]
         write_json(self._folder / "sweep.json", index | {"variables": list(variables), "runs": names, "hosts": hosts})
         if runs := [run for name in names if (run := read_json(self._folder / "runs" / name / "run.json"))]:
@@ -230,6 +253,9 @@ class Fleet:
             self._gather(index)
 
     def execute(self) -> None:
+        for one in {one.request: one for one in self._shares}.values():
+            foresee(one.as_deployed())  # a mistyped key should not wait for dlio to be installed everywhere
+        check_destination(self._sweep.table)
         try:
             with locked(self._folder):
                 self._run_all()

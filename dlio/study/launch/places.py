@@ -85,6 +85,16 @@ def read_text(place: Place) -> str:
         raise UsageError(f"{shown(place)} is not Unicode text. Save it as UTF-8.") from None
 
 
+def check_destination(place: Place | None) -> None:
+    """Try a URL's form, login and folder now, for a file that is written only after hours of work."""
+    if place and is_url(place):
+        with _server(place, "write", UsageError) as (server, path):
+            if path.endswith("/"):
+                raise UsageError(f"{shown(place)} is a folder. Add the file's name.")
+            if folder := posixpath.dirname(path):
+                server.cwd(folder)
+
+
 def write_text(place: Place, text: str) -> None:
     """Write a file, which takes the place of an earlier one only when it is whole."""
     if not is_url(place):

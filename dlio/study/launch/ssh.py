@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import subprocess
 import tarfile
 import tempfile
@@ -27,9 +28,12 @@ _OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterv
 _SSH_FAILED = 255
 
 
+def _login(host: Host) -> list[str]:
+    return [*(["-l", host.user] if host.user else []), *(["-p", str(host.port)] if host.port else [])]
+
+
 def ssh_line(client: Sequence[str], host: Host) -> list[str]:
-    login = [*(["-l", host.user] if host.user else []), *(["-p", str(host.port)] if host.port else [])]
-    return [*client, *_OPTIONS, *login, "--", host.address, _LINE]
+    return [*client, *_OPTIONS, *_login(host), "--", host.address, _LINE]
 
 
 class Remote:
@@ -73,7 +77,8 @@ class Remote:
             answer.seek(0)
             began = any(row.endswith(tether.BEGINNING) for row in answer)
             if status == _SSH_FAILED:
-                raise DlioError(f"{last}. Check that `ssh {self.host.name}` logs in with no question.")
+                by_hand = shlex.join([*self._client, *_login(self.host), self.host.address])
+                raise DlioError(f"{last or 'ssh failed'}. Check that `{by_hand}` logs in with no question.")
             if status not in fine or not began:
                 with self.journal.open("ab") as journal:
                     journal.write(answer.read(1 << 20))
@@ -104,7 +109,7 @@ class Remote:
                 journal.write(row)
                 if text := row.decode(errors="replace").strip():
                     log.info("%s: %s", self.host.name, last := text)
-        return last.removeprefix("dlio: error: ").rstrip(".")
+        return last.removeprefix("dlio: error: ").rstrip(".?")
 
     def send(self, folder: str, files: Mapping[str, bytes | Path]) -> None:
         def feed(pipe: IO[bytes]) -> None:

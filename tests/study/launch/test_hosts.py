@@ -101,6 +101,7 @@ def test_hosts_run_a_sweep_from_ftp_into_one_table(cli, ssh, ftp):
     answer = cli(*words, status=1)
     dead, one, stranger, two = answer["hosts"]
     assert "Connection refused" in dead["error"]
+    assert f"`{ssh.client} dead`" in dead["error"]
     assert "Host key verification failed" in stranger["error"]
     assert (one["status"], two["status"], answer["counts"]["successful"]) == ("ok", "ok", 3)
     assert all(run["parameters"]["note"] == NASTY for run in answer["runs"])
@@ -124,10 +125,14 @@ def test_hosts_run_a_sweep_from_ftp_into_one_table(cli, ssh, ftp):
     # A second call runs nothing, and a host that has died since keeps its rows.
     words += ["--ssh", ssh.client.replace("/config", "/config-without-two")]
     (ssh.home / "config-without-two").write_text(f"Host two\nHostKeyAlias gone\n{(ssh.home / 'config').read_text()}")
-    again = cli(*words, status=1)
+    again = cli(*words, '-Pexp.rerun="onfail"', status=1)
     assert (again["counts"]["existing"], again["counts"]["successful"], again["hosts"][3]["status"]) == (2, 0, "failed")
     assert (ftp.folder / "all.csv").read_text() == table
     assert not Path("sweep/earlier").exists()
+
+    # Trying one host again leaves the rows of those that ran the same sweep.
+    cli(*words, "--hosts=dead", f"--config={ftp.url}/a.json", status=1)
+    assert (ftp.folder / "all.csv").read_text().splitlines() == table.splitlines()[:3]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
@@ -161,6 +166,34 @@ def test_images_reach_a_host(ssh, tmp_path):
     assert tree("there") == {"load": image, "image.sif": image}
     with pytest.raises(DlioError, match=r"cannot use \S+/absent: No such file"):
         deploy_image(remote(ssh), f"{tmp_path}/there", Path("box.tar"), f"{tmp_path}/absent")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--ssh="], "cannot be empty"),
+        (["--send=absent"], "cannot read absent"),
+        (["--send=a/model", "--send=b/model"], "b/model would take the place of a/model"),
+        (["--send=a/config"], "dlio's own config"),
+        (["--image=a"], "a is not a file"),
+        (["--image=box.sif", '-Plaunch.image="other"'], "Leave one out"),
+        (["-Preader.read_thread=2"], "The nearest is reader.read_threads"),
+        (["--table={url}/absent/all.csv"], "550"),
+    ],
+)
+def test_mistakes_are_refused_before_any_host_is_reached(cli, ftp, words, message):
+    for folder in ("a/model", "b/model", "a/config"):
+        Path(folder).mkdir(parents=True)
+    Path("box.sif").touch()
+    words = [word.format(url=ftp.url) for word in words]
+    assert message in cli("sweep", "--workload=demo", "--hosts=one", "--ssh=false", *words, status=2)["error"]
+    assert not Path("sweep").exists()
+
+
+@pytest.mark.parametrize(("table", "message"), [("{url}/absent/a.csv", "550"), ("{url}/a/", "is a folder")])
+def test_a_table_that_cannot_be_sent_stops_a_sweep_before_it_begins(cli, ftp, table, message):
+    assert message in cli("sweep", "--workload=demo", f"--table={table.format(url=ftp.url)}", status=2)["error"]
+    assert not Path("sweep").exists()
 
 
 def test_options_for_hosts_need_hosts(cli):
