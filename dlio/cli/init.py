@@ -158,6 +158,17 @@ def _variables(words: Sequence[str], context: Document) -> Document:
     return variables
 
 
+def _sweep(preset: str | None, values: Document, variables: Document) -> Document:
+    parameters = {key: value for key, value in values.items() if key not in variables}
+    return ({"workload": preset} if preset else {}) | {"parameters": parameters, "variables": variables}
+
+
+def _sweep_that_varies(answer: str, preset: str | None, values: Document) -> Document:
+    tree = _sweep(preset, values, _variables(answer.split(), values))
+    plan(load_sweep(tree)[0])  # only a plan knows a mistyped key from a label, and it can still be asked for again
+    return tree
+
+
 def _repeats(text: str) -> int:
     try:
         return count(text)
@@ -189,10 +200,9 @@ def _init(options: argparse.Namespace) -> Document:
         tree, heading = tree | in_sections(values), "A workload. `dlio run --help` lists every key."
     else:
         question = "Which keys vary, with spaces between them"
-        variables = variables or interview.ask(question, _USUAL_VARIABLE, lambda text: _variables(text.split(), values))
-        tree = {"workload": preset} if preset else {}
-        tree |= {"parameters": {key: value for key, value in values.items() if key not in variables}}
-        tree |= {"variables": variables, "repeats": options.repeats or interview.ask("How many repeats", "3", _repeats)}
+        read = partial(_sweep_that_varies, preset=preset, values=values)
+        tree = _sweep(preset, values, variables) if variables else interview.ask(question, _USUAL_VARIABLE, read)
+        tree["repeats"] = options.repeats or interview.ask("How many repeats", "3", _repeats)
         planned = plan(load_sweep(tree)[0])
         warnings, heading = planned.warnings, f"A sweep, which began as {plural(len(planned.experiments), 'run')}."
     schema, text = Path(path).with_name(f"dlio-{kind}.schema.json"), json.dumps(_SCHEMAS[kind]()) + "\n"

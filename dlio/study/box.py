@@ -88,7 +88,8 @@ case $engine in
 docker | nvidia-docker | podman)
     # Podman maps its root to the user. Docker's would leave files that the user cannot remove.
     [ "$engine" = podman ] || options=(--user="$(id -u):$(id -g)" --env=HOME=/tmp --env=USER=dlio "${{options[@]}}")
-    exec "$engine" run --rm --ipc=host "${{mounts[@]/#/--volume=}}" "${{options[@]}}" "$image" "$@" ;;
+    exec "$engine" run --rm --ipc=host --hostname="$HOSTNAME" "${{mounts[@]/#/--volume=}}" \\
+        "${{options[@]}}" "$image" "$@" ;;
 buildah)
     container=$(buildah from --pull=never "$image")
     trap 'buildah rm "$container" >/dev/null' EXIT

@@ -131,3 +131,9 @@ def test_dlbss_files_are_valid_sweeps(sweeps, samples_folder):
     Draft202012Validator.check_schema(sweeps.schema)
     for name in ("advanced", "scaling", "mlbox"):
         sweeps.validate(json.loads((samples_folder / "dlbs" / f"{name}.json").read_text()))
+
+
+def test_a_mistyped_key_to_vary_is_asked_for_again(init):
+    asked = init("--sweep", "--preset=demo", typed="\n\nbatch_size=1,2\nreader.batch_size=1,2\n", terminal=True).err
+    assert "The nearest is reader.batch_size" in asked
+    assert checked("sweep.yaml")["variables"] == {"reader.batch_size": [1, 2]}

@@ -24,6 +24,7 @@ SWEEP = {
     },
     "variables": {"dataset.format": ["npz", "tfrecord"]},
 }
+RUN = f"run --rm --ipc=host --hostname={os.uname().nodename}"
 PROXIES = "--build-arg=http_proxy --build-arg=https_proxy --build-arg=no_proxy"
 MOUNTS = "{0}={{box}}/config:/workspace/config:ro {0}={{box}}/data:/workspace/data {0}={{box}}/logs:/workspace/logs"
 VOLUMES, USER = MOUNTS.format("--volume"), f"--user={os.getuid()}:{os.getgid()} --env=HOME=/tmp --env=USER=dlio"
@@ -48,9 +49,9 @@ def test_the_scripts_command_lines(cli, tmp_path):
     docker = f"build {PROXIES} --tag=lab/io:1 {{word}} ."
     apptainer = ("build {word} {box}/box.sif Apptainer.def", f"run {MOUNTS.format('--bind')} -x --nv {{box}}/box.sif")
     for engine, (build, run) in {
-        "docker": (docker, f"run --rm --ipc=host {VOLUMES} {USER} -x --gpus=all lab/io:1"),
-        "nvidia-docker": (docker, f"run --rm --ipc=host {VOLUMES} {USER} -x lab/io:1"),
-        "podman": (docker, f"run --rm --ipc=host {VOLUMES} -x --device=nvidia.com/gpu=all lab/io:1"),
+        "docker": (docker, f"{RUN} {VOLUMES} {USER} -x --gpus=all lab/io:1"),
+        "nvidia-docker": (docker, f"{RUN} {VOLUMES} {USER} -x lab/io:1"),
+        "podman": (docker, f"{RUN} {VOLUMES} -x --device=nvidia.com/gpu=all lab/io:1"),
         "apptainer": apptainer,
         "singularity": apptainer,
     }.items():

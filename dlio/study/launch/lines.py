@@ -33,6 +33,9 @@ def command_line(
     # Podman maps its root to the user. Docker's would leave files that the user cannot remove.
     user = [f"--user={os.getuid()}:{os.getgid()}", "--env=HOME=/tmp", "--env=USER=dlio"]
     engine = [launch.container, "run", "--rm", "--interactive", "--ipc=host", f"--workdir={os.getcwd()}"]
+    # Else each run would name a new host, and a report would not take repeats for repeats. Only srun knows its node.
+    if launch.launcher != "srun" and not any(word.startswith("--uts") for word in launch.container_args):
+        engine.append(f"--hostname={os.uname().nodename}")
     engine += [*(user if launch.container != "podman" else []), *options, f"--entrypoint={python}", *image]
     engine += ["-m", "dlio.study.launch.tether"]
     return [*starter, *engine, *rank] if launch.launcher == "srun" else [*engine, *starter, *rank]

@@ -14,7 +14,8 @@ from dlio.study.launch.keys import launch_from
 from dlio.study.launch.lines import command_line
 from tests.support import BIN
 
-DOCKER = "run --rm --interactive --ipc=host --workdir={cwd}"
+NAMELESS = "run --rm --interactive --ipc=host --workdir={cwd}"
+DOCKER = f"{NAMELESS} --hostname={os.uname().nodename}"
 USER = "--user={uid}:{gid} --env=HOME=/tmp --env=USER=dlio"
 VOLUMES = "--volume={cwd}:{cwd} --volume=/data:/data"
 TETHERED = "--entrypoint=python3 box -m dlio.study.launch.tether"
@@ -43,7 +44,7 @@ def line(arguments=("run",), folders=("/data",), environment=None, **keys):
         ({"container": "nvidia-docker", "gpus": True}, f"nvidia-docker {DOCKER} {USER} {VOLUMES} {TETHERED} python3"),
         (
             {"container": "podman", "gpus": True, "launcher": "srun"},
-            f"srun --ntasks=1 --kill-on-bad-exit=1 podman {DOCKER} {VOLUMES} --device=nvidia.com/gpu=all {TETHERED} "
+            f"srun --ntasks=1 --kill-on-bad-exit=1 podman {NAMELESS} {VOLUMES} --device=nvidia.com/gpu=all {TETHERED} "
             "python3",
         ),
         (
