@@ -13,17 +13,29 @@ from contextlib import suppress
 
 GRACE_SECONDS = 20  # for an interrupted run to write its result
 BEGINNING = b"\0dlio\n"  # of the answer; a login script may print before it
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _adopt_orphans() -> None:
+    with suppress(ImportError):  # a host's Python may have been built without it
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def _tethered(*line: str) -> int:
     """Return the command's exit status, as a shell gives it."""
+    _adopt_orphans()
     process = subprocess.Popen(line, stdin=subprocess.DEVNULL, start_new_session=True)
+    ending = False
 
     def send(number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, number)
 
     def end(*_: object) -> None:
+        nonlocal ending
+        ending = True
         signal.alarm(signal.alarm(0) or GRACE_SECONDS)
         send(signal.SIGTERM)
 
@@ -39,6 +51,10 @@ def _tethered(*line: str) -> int:
         signal.signal(number, end)
     threading.Thread(target=watch, daemon=True).start()
     status = process.wait()
+    # A prefix such as `time` dies of SIGTERM at once, while the run below it is still ending, or never will.
+    with suppress(ChildProcessError):
+        while ending:
+            os.waitpid(-process.pid, 0)
     signal.alarm(0)
     return status if status >= 0 else 128 - status
 

@@ -93,14 +93,21 @@ def test_refusals(keys, message):
         line(**keys)
 
 
-@pytest.mark.parametrize(("stubborn", "status"), [("", 128 + signal.SIGTERM), ("trap '' TERM;", 128 + signal.SIGKILL)])
-def test_a_tethered_command_and_its_children_end_with_its_input(stubborn, status):
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("sleep 100 & echo $!; wait", 128 + signal.SIGTERM),
+        ("trap '' TERM; sleep 100 & echo $!; wait", 128 + signal.SIGKILL),
+        ("trap '' TERM; sleep 100 & trap - TERM; echo $!; wait", 128 + signal.SIGTERM),  # as under `time`
+    ],
+)
+def test_a_tethered_command_and_its_children_end_with_its_input(script, status):
     hurried = Path(tether.__file__).read_text().replace("GRACE_SECONDS = 20", "GRACE_SECONDS = 1")
-    words = [sys.executable, "-c", hurried, "sh", "-c", f"{stubborn} sleep 100 & echo $!; wait"]
+    words = [sys.executable, "-c", hurried, "sh", "-c", script]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         child = psutil.Process(int(process.stdout.readline()))
         time.sleep(0.1)
         assert child.status() != psutil.STATUS_ZOMBIE
         process.stdin.close()
         assert process.wait(30) == status
-        assert process.stdout.read() == b""  # which waits for the child, too
+        assert not child.is_running()
