@@ -1,6 +1,6 @@
 """A whole run: generation, discovery, training and the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -184,6 +184,10 @@ class Job:
             self.document = self._gathered(error)
             self._write()
 
+    def _report_alone(self, error: BaseException) -> None:
+        self.document = build_bare_document(self._facts, error)
+        self._write()
+
     def measure(self, dataset: Dataset) -> Document:
         """Only train, on a dataset that is indexed already, and write no result. The caller guards the cluster."""
         with ExitStack() as stack:
@@ -191,30 +195,41 @@ class Job:
         return self._gathered(None)
 
     def execute(self, last_words: LastWords | None = None) -> Document:
-        """Do the run and write its result, which a failure or an interrupt leaves too, unless the workload is wrong.
-
-        With `last_words`, a failure that leaves a rank stuck ends the processes, once they are said.
-        """
-
-        def give_up(error: BaseException) -> None:
-            assert last_words
-            self.document = build_bare_document(self._facts, error)
-            with suppress(DlioError):
-                self._write()
-            last_words(error)
-
-        try:
-            with self._cluster.guarded(self._workload.storage.stall_timeout, last_words and give_up):
-                self._work()
-        except UsageError:
-            raise
-        except BaseException as error:
-            with suppress(DlioError):  # the first failure is the one to tell
-                self._report(error)
-            raise
-        self._report(None)
+        """Do the run and write its result."""
+        run_and_report(self._workload, self._cluster, self._work, self._report, self._report_alone, last_words)
         assert self.document is not None
         return self.document
+
+
+def run_and_report(
+    workload: Workload,
+    cluster: Cluster,
+    work: Callable[[], None],
+    report: Callable[[BaseException | None], None],
+    report_alone: Callable[[BaseException], None],
+    last_words: LastWords | None,
+) -> None:
+    """Work and report. A failure or an interrupt is reported too, unless the workload is wrong.
+
+    With `last_words`, a failure that leaves a rank stuck is reported alone, and ends the processes once they are said.
+    """
+
+    def give_up(error: BaseException) -> None:
+        assert last_words
+        with suppress(DlioError):
+            report_alone(error)
+        last_words(error)
+
+    try:
+        with cluster.guarded(workload.storage.stall_timeout, last_words and give_up):
+            work()
+    except UsageError:
+        raise
+    except BaseException as error:
+        with suppress(DlioError):  # the first failure is the one to tell
+            report(error)
+        raise
+    report(None)
 
 
 def _generate_all(

@@ -1,7 +1,7 @@
 """A whole search: the checks, generation, the trials, and the answer in `capacity.json`."""
 
 import json
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +12,8 @@ from dlio.cluster import Cluster
 from dlio.cluster.alone import LastWords
 from dlio.dataset.discovery import discover
 from dlio.dataset.generation import generated
-from dlio.errors import DlioError, UsageError
+from dlio.errors import UsageError
+from dlio.job import run_and_report
 from dlio.metrics.output import logging_to_file
 from dlio.metrics.progress import Progress
 from dlio.metrics.result import outcome
@@ -130,24 +131,12 @@ class Search:
             self.written = path
 
     def execute(self, last_words: LastWords | None = None) -> Document:
-        """As `Job.execute`: a failure or an interrupt leaves the trials so far, unless the workload is wrong."""
+        """Search and write the result. A failure or an interrupt leaves the trials so far."""
 
-        def give_up(error: BaseException) -> None:
-            assert last_words
-            with suppress(DlioError):
-                self._report(error)
-            last_words(error)
-
-        try:
-            timeout = self._workload.storage.stall_timeout
-            with self._cluster.guarded(timeout, last_words and give_up), ExitStack() as stack:
+        def work() -> None:
+            with ExitStack() as stack:
                 self._work(stack)
-        except UsageError:
-            raise
-        except BaseException as error:
-            with suppress(DlioError):  # the first failure is the one to tell
-                self._report(error)
-            raise
-        self._report(None)
+
+        run_and_report(self._workload, self._cluster, work, self._report, self._report, last_words)
         assert self.document is not None
         return self.document
