@@ -1,3 +1,4 @@
+import itertools
 import json
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import dlio
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
 from dlio.metrics.progress import SILENT
-from dlio.study.capacity import planning
+from dlio.study.capacity import planning, trials
 from dlio.study.capacity.finding import Search
 from dlio.workload.schema import completed
 from tests.support import BIN, answer, command, generate, tree, workload
@@ -97,6 +98,21 @@ def test_preprocessing_is_the_client_s_limit(find):
     generate(samples=2)
     found = find(reader={"preprocess_time": 0.002, "read_threads": 1}, train={"computation_time": 0.0005})
     assert (found["accelerators"], found["bound"], found["lower_bound"]) == (0, "client", True)
+
+
+@pytest.mark.parametrize(
+    ("busy", "on_purpose", "bound"), [(5, False, "storage"), (95, False, "client"), (95, True, "storage")]
+)
+def test_other_work_on_the_host_is_not_blamed_on_the_storage(find, monkeypatch, busy, on_purpose, bound):
+    generate(files=2, samples=2, size=4000)
+    ticks = itertools.count()
+    monkeypatch.setattr(trials, "_core_seconds", lambda: ((tick := next(ticks)) * busy, tick * (100 - busy)))
+    monkeypatch.setattr(trials, "BRIEF_SECONDS", 0)
+    monkeypatch.setattr(trials, "slowed_by", lambda *_: on_purpose)
+    monkeypatch.setattr(planning, "QUEUES", 1)
+    found = find(storage={"added_latency": 0.004}, train={"computation_time": 0.003}, reader={"transfer_size": 2048})
+    assert (found["accelerators"], found["bound"], found["lower_bound"]) == (0, bound, bound == "client")
+    assert ("95% busy" in found["text"]) == (busy == 95)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import psutil
+
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import Dataset
 from dlio.job import Job
 from dlio.metrics.progress import Progress, log
-from dlio.metrics.verdict import slowed_by
+from dlio.metrics.straggler import BRIEF_SECONDS
+from dlio.metrics.verdict import SATURATED, slowed_by
 from dlio.pipeline.sizing import memory_share
 from dlio.study.capacity.planning import Plan, Planner
 from dlio.study.capacity.search import THREADS, Settings, Trial
@@ -52,6 +55,13 @@ def _is_not_news(record: logging.LogRecord) -> bool:
     return record.levelno != logging.INFO
 
 
+def _core_seconds() -> tuple[float, float]:
+    """Return the time that this host's cores have spent on any process or on other guests, and idle."""
+    times = psutil.cpu_times()
+    idle = times.idle + times.iowait
+    return sum(times) - times.guest - times.guest_nice - idle, idle  # `user` and `nice` include those two
+
+
 def _unshuffled_between_trials(workload: Workload, cluster: Cluster) -> Workload:
     """Trials read on through one order, so a `random` shuffle is drawn once for all of them."""
     drawn = {
@@ -86,10 +96,13 @@ class Trials:
         plan = self._planner.plan(completed(self._workload, keys), long=long)
         title = f"Trial {len(self.records) + 1}, {plural(each * self._cluster.size, 'accelerator')}" + ", long" * long
         title += f", {overrides(settings)}" * bool(settings)
+        before = _core_seconds()
         result = self._measure(plan.workload, title)
+        busy, idle = (now - then for now, then in zip(_core_seconds(), before, strict=True))
+        load = max(self._cluster.gather(busy / (busy + idle) if busy > 0 else 0))
         trial = self._judge(plan, result, long=long)
         self._trials.append(trial)
-        self.records.append(self._record(plan, result, trial) | {"settings": settings})
+        self.records.append(self._record(plan, result, trial, load) | {"settings": settings})
         if self._cluster.rank == 0:
             log.info("%s: AU %s.", title, au_text(100 * trial.au))
         return trial
@@ -122,7 +135,8 @@ class Trials:
             estimate = each * (1 / target - 1) / max(1 / au - 1, 1e-6)
         return Trial(each, long, au >= target, au, estimate)
 
-    def _record(self, plan: Plan, result: Document, trial: Trial) -> Document:
+    def _record(self, plan: Plan, result: Document, trial: Trial, load: float) -> Document:
+        """`load` is the share of its cores that the busiest host used."""
         workload, train, io, verdict = plan.workload, result["train"], result["io"], result["verdict"]
         sample_bytes = (
             io["bytes_read"] / self._samples_read(plan) if io["bytes_read"] else self._dataset.index.own_bytes()
@@ -133,6 +147,13 @@ class Trials:
         elif plan.cramped and verdict["bound"] == "storage" and io["active_seconds"] < _BUSY * train["seconds"]:
             text = "The queue's bound in bytes held the readers back. Raise reader.queue_bytes, or use more hosts."
             verdict = {"bound": "client", "text": text}
+        elif load >= SATURATED and verdict["bound"] in ("storage", "sync") and train["seconds"] >= BRIEF_SECONDS:
+            # A run's verdict knows only its own CPU time, and a reader that waits for a core looks like a slow read.
+            text = f"A host's cores were {load:.0%} busy, other processes included. Search again on idle hosts."
+            if verdict["bound"] == "storage" and not slowed_by(workload, result):
+                verdict = {"bound": "client", "text": text}
+            else:
+                verdict = verdict | {"text": f"{verdict['text']} {text}"}
         return {
             "accelerators": result["accelerators"],
             "long": trial.long,
