@@ -1,6 +1,8 @@
 """`dlio sweep`."""
 
 import json
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.planning import Experiment
 from dlio.study.sweep.running import Study
 from dlio.units import format_seconds, plural
+from dlio.workload.finding import preset_names
 
 _DESCRIPTION = """Run many workloads, each in a process of its own. Call it again to resume. For example:
 
@@ -26,7 +29,7 @@ def _json(text: str, where: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         raise UsageError(
-            f"""the value of {where} is not JSON. Write text as '"npz"', and a list as '[1,2]'."""
+            f"""the value of {where} is not JSON. Write text as '"npz"', a list as '[1,2]', and False as false."""
         ) from None
 
 
@@ -34,13 +37,22 @@ def _pairs(words: Sequence[str], flag: str) -> dict[str, Any]:
     pairs = [word.partition("=") for word in words]
     if not all(key and equals for key, equals, _ in pairs):
         raise UsageError(f"{flag} takes KEY=JSON, as in {flag}reader.batch_size=8.")
+    keys = [key for key, _, _ in pairs]
+    if flag == "-V" and (twice := [key for key in keys if keys.count(key) > 1]):
+        raise UsageError(f"-V{twice[0]} is given twice. Put all its values in one list.")
     return {key: _json(text, flag + key) for key, _, text in pairs}
 
 
 def _parser(terminal: Terminal) -> Parser:
     parser = Parser("dlio sweep", _DESCRIPTION, terminal, keys=False)
     parser.add_argument("files", nargs="*", metavar="FILE", help="the same as --config")
-    parser.add_argument("--config", metavar="FILE", help="YAML, DLBS's JSON or DLI's XML, at a path or an ftp:// URL")
+    parser.add_argument(
+        "--config",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="YAML, DLBS's JSON or DLI's XML, at a path or an ftp:// URL",
+    )
     parser.add_argument("--workload", help="the preset or YAML file that each experiment starts from")
     parser.add_argument("-P", action="append", default=[], metavar="KEY=JSON", help="a value for all experiments")
     parser.add_argument("-V", action="append", default=[], metavar="KEY=JSON", help="a list of values to try")
@@ -58,7 +70,14 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = _parser(terminal)
     options = parser.parse_intermixed_args(words)
     load(None, {}, options, terminal)
-    files = [*options.files[options.files[:1] == ["run"] :], *([options.config] if options.config else [])]
+    files = [*options.files[options.files[:1] == ["run"] :], *options.config]
+    for word in (word for word in options.files if not os.path.exists(word)):
+        if word in ("build", "validate"):
+            parser.error(f"use --dry-run in place of DLBS's {word}")
+        if word in preset_names():
+            parser.error(f"{word} is a preset, and no sweep's file. Write --workload {word}")
+        if re.match(r"[\w.+]+=", word):
+            parser.error(f"{word.partition('=')[0]} needs -P before it for one value, or -V for a list of them")
     if files[1:]:
         parser.error("a sweep has one file. Give a value as -PKEY=JSON, and values to try as -VKEY=JSON")
     if not (files or options.workload or options.P or options.V or options.E or options.hosts):

@@ -3,7 +3,8 @@
 import difflib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError
@@ -19,6 +20,15 @@ from dlio.workload.values import Count, Folder, Seconds
 _DECLARATION = {"val", "type", "desc", "val_domain", "val_regex", "val_regexp"}
 
 
+def _once(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"sets {name} twice")
+        found[name] = value
+    return found
+
+
 def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return dotted names for nested ones, and the value of a parameter that is declared in DLBS's long form."""
 
@@ -31,7 +41,7 @@ def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             else:
                 yield prefix + name, value
 
-    return dict(pairs())
+    return _once(pairs())
 
 
 def _as_lists(variables: dict[str, Any]) -> dict[str, list[Any]]:
@@ -77,12 +87,14 @@ def _read(place: str | os.PathLike[str]) -> tuple[Any, list[str]]:
         from dlio.study.sweep.dli import read_tests
 
         return read_tests(data, name)
-    if start != "{" or name.endswith((".yaml", ".yml")):
+    if not name.endswith(".json") and (start != "{" or name.endswith((".yaml", ".yml"))):
         return parse_yaml(data, name, "sweep"), []
     try:
-        return json.loads(data), []
-    except (ValueError, RecursionError) as error:
+        return json.loads(data, object_pairs_hook=_once), []
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{name} is not valid JSON: {error}.") from None
+    except ValueError as error:
+        raise UsageError(f"cannot read {name}: it {error}.") from None
 
 
 def _checked(tree: Any, where: str) -> Sweep:
@@ -102,7 +114,8 @@ def _checked(tree: Any, where: str) -> Sweep:
         nearest = difflib.get_close_matches(str(problem["loc"][-1]), known, 1, 0)[0]
         raise UsageError(f"unknown section {place} in {where}. The nearest is {nearest}.")
     wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-    raise UsageError(f"bad {place} in {where}: it {wanted.replace('valid tuple', 'list')}.")
+    wanted = re.sub("valid dictionary.*", "mapping of names to values", wanted.replace("valid tuple", "list"))
+    raise UsageError(f"bad {place} in {where}: it {wanted}.")
 
 
 def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any], **changes: Any) -> tuple[Sweep, list[str]]:
@@ -114,6 +127,8 @@ def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any], **changes: An
 
     options = {"workload": "workload", "time_limit": "sweep.time_limit"}  # a file may set these as parameters
     given = {key: getattr(new, name) for name, key in options.items() if name in new.model_fields_set} | new.parameters
+    if both := [name for name in new.variables if name in given]:
+        raise UsageError(f"the options give {both[0]} one value, and also vary it. Remove one of the two.")
 
     def without(sets: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
         return tuple({name: value for name, value in one.items() if name not in given} for one in sets)

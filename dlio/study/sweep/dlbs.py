@@ -103,6 +103,7 @@ TYPES: dict[str, Any] = dict.fromkeys(DEFAULTS, str) | {
     "exp.rerun": bool | Literal["never", "always", "onfail"],
     "exp.phase": Annotated[Literal["training", "inference"], Word],
     "exp.device_type": Annotated[Literal["cpu", "gpu"], Word],
+    "exp.data": _matching(r"(?i)synthetic|real.*", "be synthetic or real"),
     "exp.gpus": _matching(r"(\d+([:, ] ?\d+)*)?", 'list GPUs, as "0,1" does, or be "" for the CPU'),
     "exp.sys_info": _matching(rf"(({_SOURCES})(, ?|$))*", f"list some of {', '.join(SOURCES)}"),
     "monitor.frequency": Seconds,
@@ -142,14 +143,14 @@ def default(name: str, written: Mapping[str, Any]) -> Any:
 def obstacle(names: Names) -> str | None:
     """Return why dlio cannot run an experiment of DLBS's."""
     if (family := names["exp.framework_family"]) and family.lower() not in _FRAMEWORKS:
-        return f"dlio has no framework {names['exp.framework']}. It runs {', '.join(_FRAMEWORKS)}."
+        return f"dlio has no framework {family}. It runs {', '.join(_FRAMEWORKS)}."
     if ":" in names["exp.gpus"] and names["exp.device_type"] == "gpu":
         return "a replica runs on one GPU, and exp.gpus gives it several."
     return None
 
 
 def _step_keys(names: Names, written: Mapping[str, Any]) -> dict[str, Any]:
-    family, real = names["exp.framework_family"].lower(), names["exp.data"] != "synthetic"
+    family, real = names["exp.framework_family"].lower(), names["exp.data"].lower() != "synthetic"
     if names["exp.effective_batch"] != names["exp.replica_batch"] * names["exp.num_replicas"]:
         raise UsageError(
             f"exp.effective_batch={names['exp.effective_batch']} is not exp.replica_batch={names['exp.replica_batch']} "

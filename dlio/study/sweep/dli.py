@@ -60,7 +60,9 @@ def _tags(test: Element) -> dict[str, str]:
     for section in test:
         for tag in section:
             if (text := (tag.text or "").strip()) and text != "None":
-                tags[f"{section.tag}/{tag.tag}" if section.tag in ("Model", "Dataset") else tag.tag] = text
+                name = f"{section.tag}/{tag.tag}" if section.tag in ("Model", "Dataset") else tag.tag
+                if tags.setdefault(name, text) != text:
+                    raise ValueError(f"it has two values of {name}")
     return tags
 
 
@@ -92,9 +94,11 @@ def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
     keys |= {key: int(value) for key, value in keys.items() if key in _KEYS.values() and value.isdecimal()}
     framework, device = _FRAMEWORKS.get(_plain(keys["dli.framework"])), tags.pop("Device", "CPU")
     mode, minutes = tags.pop("Mode", "sync").lower(), tags.pop("TestTimeLimit", "0")
-    if mode not in ("sync", "async") or not re.fullmatch(r"\d+\.?\d*", minutes):
-        raise ValueError("its Mode should be sync or async, and its TestTimeLimit a number of minutes")
-    keys |= {"dli.device": device, "sweep.time_limit": float(minutes) * 60}
+    if mode not in ("sync", "async"):
+        raise ValueError(f"its Mode is {mode}, and should be sync or async")
+    if not re.fullmatch(r"\d+\.?\d*", minutes):
+        raise ValueError(f"its TestTimeLimit is {minutes}, and should be a number of minutes, such as 1.5")
+    keys |= {"dli.device": device, "dli.mode": mode, "sweep.time_limit": float(minutes) * 60}
     gpu = "gpu" if framework == "openvino" else "cuda"
     kind, _, number = device.lower().partition(".")
     ours = {"cpu": "cpu", "npu": "npu", "gpu": gpu, "nvidia_gpu": "cuda", "cuda": "cuda"}.get(kind)

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -30,13 +30,18 @@ def as_text(value: Any) -> str:
 class Names:
     """Resolves a name when it is first asked for: from `written`, then `outside`, then the environment.
 
-    `outside` raises KeyError for a name that it lacks. `types` holds those of the names that have one.
+    `outside` raises KeyError for a name that it lacks. `types` holds those of the names that have one, and `keys`
+    are further names to suggest for a mistyped one.
     """
 
     def __init__(
-        self, written: Mapping[str, Any], types: Mapping[str, Any], outside: Callable[["Names", str], Any]
+        self,
+        written: Mapping[str, Any],
+        types: Mapping[str, Any],
+        outside: Callable[["Names", str], Any],
+        keys: Sequence[str],
     ) -> None:
-        self._written, self._types, self._outside = written, types, outside
+        self._written, self._types, self._outside, self._keys = written, types, outside, keys
         self._values: dict[str, Any] = {}
         self._askers: list[str] = []
         self.referred: set[str] = set()
@@ -77,7 +82,8 @@ class Names:
         except KeyError:
             if name in os.environ:
                 return os.environ[name]
-        nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(name, self._written, 1))
+        known = [one for one in (*self._written, *self._types, *self._keys) if one not in self._askers]
+        nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(name, known, 1))
         raise UsageError(
             f"{self._askers[-1]} refers to ${{{name}}}, which is undefined. "
             f"Set it as a parameter or in the environment.{nearest}"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ from typing import Any
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.study.launch.keys import Launch, launch_from
-from dlio.study.launch.places import shown
+from dlio.study.launch.places import is_url, shown
 from dlio.study.sweep import dlbs
 from dlio.study.sweep.config import Extension, Sweep, flat
 from dlio.study.sweep.expressions import matched
@@ -36,6 +37,7 @@ _MOST_SECONDS, _MOST_CHARACTERS = 120, 1 << 27
 _TYPES = dlbs.TYPES | {"sweep.time_limit": Seconds, "workload": str}
 _WORKLOAD_KEYS = [key for key, _ in declared_keys()]
 _KEYS = [*_WORKLOAD_KEYS, *(f"launch.{name}" for name in Launch.model_fields), "sweep.time_limit"]
+_SUBJECTS = ("exp.model", "model.name", "workload", "dli.model")  # for the title of a run in which nothing is varied
 # These say whether to run, and not what, so changing one does not make another run of it.
 STEERING = ("exp.status", "exp.status_msg", "exp.rerun", "exp.ignore_past_errors", "sweep.time_limit", "sweep.repeat")
 
@@ -97,6 +99,9 @@ class _Planner:
         self._sweep, self._deadline, self._size = sweep, time.monotonic() + _MOST_SECONDS, 0
         self._base = cache(lambda source: load_workload(source).model_dump(mode="json"))
         self.written, self.used = dict[str, None](), {name for one in sweep.extensions for name in one.condition}
+        # Of the names in conditions, those that some experiment lacked, and those that some had.
+        self.missed, self.had = dict[str, None](), set[str]()
+        self.met = set[int]()  # the numbers of extensions
 
     def _outside(self, written: Mapping[str, Any], names: Names, name: str) -> Any:
         if name in _WORKLOAD_KEYS:
@@ -107,7 +112,7 @@ class _Planner:
     def _names(self, written: Mapping[str, Any]) -> Names:
         if time.monotonic() > self._deadline or self._size > _MOST_CHARACTERS:
             raise UsageError(f"the plan takes over {_MOST_SECONDS} s or 128 MiB to work out. Vary less, or split it.")
-        return Names(written, _TYPES, partial(self._outside, written))
+        return Names(written, _TYPES, partial(self._outside, written), _KEYS)
 
     def _groups(self, written: Document, condition: Document) -> dict[str, Any] | None:
         """Return what `${__condition.NAME_N}` stands for, or None if the condition is not met."""
@@ -115,12 +120,15 @@ class _Planner:
         for name, wanted in condition.items():
             try:
                 found = [value := names[name]]
+                self.had.add(name)
+                listed = wanted if isinstance(wanted, list) else [wanted]
                 if isinstance(wanted, str) and wanted:
                     match = matched(wanted, as_text(value))
                     found = [value, *match.groups("")] if match else []
-                elif value not in (wanted if isinstance(wanted, list) else [wanted]):
+                elif value not in listed and as_text(value) not in map(as_text, listed):
                     found = []
             except KeyError:  # as in DLBS, a name that is missing matches
+                self.missed[name] = None
                 continue
             except (ValueError, TimeoutError) as error:
                 raise UsageError(f"cannot match the condition on {name}: {error}.") from None
@@ -129,7 +137,7 @@ class _Planner:
             groups |= {f"${{__condition.{name}_{number}}}": text for number, text in enumerate(found)}
         return groups
 
-    def _extended(self, written: Document, extension: Extension) -> Iterator[Document]:
+    def _extended(self, written: Document, number: int, extension: Extension) -> Iterator[Document]:
         def filled(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(filled, value))
@@ -141,6 +149,7 @@ class _Planner:
         if (groups := self._groups(written, extension.condition)) is None:
             yield written
             return
+        self.met.add(number)
         for case in extension.cases or ({},):
             yield written | {name: filled(value) for name, value in (extension.parameters | case).items()}
 
@@ -150,11 +159,14 @@ class _Planner:
         _too_large(math.prod(map(len, (starts, *sweep.variables.values()))) * sweep.repeats)
         base = {"sweep.time_limit": sweep.time_limit} | ({"workload": sweep.workload} if sweep.workload else {})
         for repeat, start, values in product(range(1, sweep.repeats + 1), starts, product(*sweep.variables.values())):
-            varied = flat(dict(zip(sweep.variables, values, strict=True)))
+            try:
+                varied = flat(dict(zip(sweep.variables, values, strict=True)))
+            except ValueError as error:
+                raise UsageError(f"a combination of the variables {error}. Remove one.") from None
             some = [base | sweep.parameters | start | varied | {"sweep.repeat": repeat}]
-            for extension in sweep.extensions:
+            for number, extension in enumerate(sweep.extensions, 1):
                 earlier, some = some, []
-                for extended in (new for one in earlier for new in self._extended(one, extension)):
+                for extended in (new for one in earlier for new in self._extended(one, number, extension)):
                     some.append(extended)
                     _too_large(len(made) + len(some))
             made += some
@@ -186,8 +198,33 @@ class _Planner:
             except UsageError as error:
                 if str(error).startswith("unknown key"):
                     raise
-                one.status, one.message = "failed", str(error)
+                hint = " To try each value, make it a variable (-V)." * str(error).startswith("bad value [")
+                one.status, one.message = "failed", f"{error}{hint}"
         return one
+
+
+def _refuse_if_mistyped(name: str, where: str = "") -> None:
+    bare = re.sub(r"^\+*(workload\.)?", "", name)  # as Hydra's command line has it
+    if name in ("repeats", "time_limit", "output", "table"):
+        raise UsageError(f"{name} is a section of a sweep, and no key. Set it at the top of the file, or as an option.")
+    nearest = [key for key in _KEYS if key == bare or key.endswith(f".{bare}")]
+    if nearest := nearest or difflib.get_close_matches(bare, (*_KEYS, *dlbs.DEFAULTS), 1, 0.9):
+        raise UsageError(f"unknown key {name}{where}. The nearest is {' or '.join(nearest)}.")
+    if name.startswith("sweep."):
+        raise UsageError(f"unknown key {name}{where}. A sweep can vary sweep.time_limit.")
+
+
+def _conditions(planner: _Planner, count: int) -> list[str]:
+    """Warn of the conditions that choose nothing. `count` is the number of extensions."""
+    warnings = []
+    if absent := [name for name in planner.missed if name not in planner.had]:
+        for name in absent:
+            if name not in (*planner.written, *_KEYS, "workload"):
+                _refuse_if_mistyped(name, " in a condition")
+        warnings.append(f"These have no value, so every experiment meets a condition on them: {', '.join(absent)}.")
+    if unmet := [str(number) for number in range(1, count + 1) if number not in planner.met]:
+        warnings.append(f"No experiment meets the conditions of these extensions: {', '.join(unmet)}.")
+    return warnings
 
 
 def _labels(planner: _Planner) -> list[str]:
@@ -197,11 +234,7 @@ def _labels(planner: _Planner) -> list[str]:
         known = _is_workload_key(name) or dlbs.is_known(name) or name.startswith(("launch.", "dli."))
         if known or name in (*planner.used, *STEERING, "workload"):
             continue
-        nearest = [key for key in _KEYS if name in ("ranks", "batch_size", "repeats") and key.endswith(f".{name}")]
-        nearest += difflib.get_close_matches(name, (*_KEYS, *dlbs.DEFAULTS), 1, 0.9)
-        if nearest or name.startswith("sweep."):
-            hint = f"The nearest is {nearest[0]}." if nearest else "A sweep can vary sweep.time_limit."
-            raise UsageError(f"unknown key {name}. {hint}")
+        _refuse_if_mistyped(name)
         idle.append(name)
     return [f"These are only labels, since they are no keys and nothing refers to them: {', '.join(idle)}."] * bool(
         idle
@@ -223,10 +256,15 @@ def _name(experiments: list[Experiment], variables: list[str], repeats: int) -> 
         seen[what] += 1
         one.id = digest(what, seen[what])
         words = [f"{name}={as_text(one.stated[name])}" for name in variables if name in one.stated]
-        one.title = " ".join(words + [f"repeat {one.repeat}"] * (repeats > 1)) or one.id
+        words = words or [f"{name}={one.stated[name]}" for name in _SUBJECTS if one.stated.get(name)][:1] or [one.id]
+        one.title = " ".join(words + [f"repeat {one.repeat}"] * (repeats > 1))
 
 
 def _place_logs(experiments: list[Experiment], folder: str) -> list[str]:
+    for one in experiments:
+        if one.log and (one.log.endswith("/") or ("/" in one.log and os.path.isdir(os.path.expanduser(one.log)))):
+            raise UsageError(f"exp.log_file names a folder, {one.log}. Add a file's name.")
+
     def rename(one: Experiment, mark: str) -> None:
         stem, suffix = os.path.splitext(one.parameters["exp.log_file"])
         one.parameters["exp.log_file"] = name = os.path.expanduser(stem) + mark + suffix
@@ -264,11 +302,18 @@ def _place_datasets(experiments: list[Experiment]) -> list[str]:
 
 def plan(sweep: Sweep) -> Plan:
     """Work out every experiment, and touch nothing."""
+    if (table := sweep.table) and (
+        not table.startswith("ftp://")
+        if is_url(table)
+        else table.endswith("/") or os.path.isdir(os.path.expanduser(table))
+    ):
+        raise UsageError(f"the table should go to a file or an ftp:// URL, and {shown(table)} is neither.")
     planner = _Planner(sweep)
     experiments = [planner.experiment(written) for written in planner.combinations()]
     active, variables = [one for one in experiments if one.status != "inactive"], _varied(sweep, experiments)
     _name(active, variables, sweep.repeats)
-    warnings = _labels(planner) + _place_logs(active, sweep.output) + _place_datasets(active)
+    warnings = _labels(planner) + _conditions(planner, len(sweep.extensions))
+    warnings += _place_logs(active, sweep.output) + _place_datasets(active)
     faults = Counter(one.message for one in active if one.status == "failed")
     if faults and all(one.status for one in active):
         raise UsageError(next(iter(faults)))

@@ -110,6 +110,8 @@ class Study:
     def _attempt(self, one: Experiment, blank: Document, lock: int) -> Document:
         place, limit = self._place(one.id), self._too_large.get(_kind(one))
         earlier = read_json(place / "run.json")
+        if one.log:  # so that a bad place is told before the run, and not after it
+            Path(one.log).parent.mkdir(parents=True, exist_ok=True)
         fresh(place)
         hardware, warnings = ({}, []) if one.status else self._inventory(one.setting("exp.sys_info"))
         heading = one.parameters | hardware | {"results.start_time": logs.stamp(datetime.now())}

@@ -12,7 +12,7 @@ def written(*each):
     text = "".join(
         f"<Test><Model><Task>classification</Task><Name>net</Name><Precision>FP32</Precision><Path>{path}</Path></Model>"
         f"<FrameworkIndependent><InferenceFramework>{framework}</InferenceFramework><BatchSize>2</BatchSize>"
-        "<Device>CPU</Device><IterationCount>6</IterationCount><TestTimeLimit>3</TestTimeLimit></FrameworkIndependent>"
+        "<IterationCount>6</IterationCount><TestTimeLimit>3</TestTimeLimit></FrameworkIndependent>"
         f"<FrameworkDependent>{''.join(f'<{tag}>{text}</{tag}>' for tag, text in tags.items())}"
         "</FrameworkDependent></Test>"
         for framework, path, tags in each
@@ -56,12 +56,12 @@ def test_tests_run_and_give_the_table(cli):
             {"model.input_shape": [32, 32, 3], "model.threads": 2},
         ),
         ("PyTorch", {"InputShape": "data0[1,3,8,8]", "Mean": 1}, {"model.input_shape": [3, 8, 8], "dli.Mean": "1"}),
-        ("PyTorch", {"Device": "NVIDIA_GPU"}, {"model.device": "cuda"}),
         (
             "OpenVINO DLDT",
             {"Device": "GPU.1", "Mode": "async", "StreamCount": 4},
             {"model.device": "gpu:1", "model.requests": 4},
         ),
+        ("PyTorch", {"Device": "NVIDIA_GPU"}, {"model.device": "cuda", "dli.mode": "sync"}),
         ("OpenVINO DLDT", {"Device": "MYRIAD"}, {"exp.status_msg": "dlio has no device MYRIAD."}),
     ],
 )
@@ -77,6 +77,7 @@ def test_tags_become_keys(framework, tags, keys):
         ('<!DOCTYPE a SYSTEM "a.dtd"><Tests/>', "DOCTYPE"),
         ("<Tests>&b;</Tests>", "undefined entity"),
         ("<Tests>", "not valid XML"),
+        ("<Tests><Test><A><Mode>sync</Mode><Mode>async</Mode></A></Test></Tests>", "two values of Mode"),
         ("<Computers/>", "has no <Test>"),
         ("<Tests><Test/></Tests>", "test 1 of a.xml: it has no InferenceFramework"),
     ],

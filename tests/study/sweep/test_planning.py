@@ -56,6 +56,14 @@ def test_extensions_apply_in_order():
     assert values("depth", variables={"net": ["resnet50", "vgg"]}, extensions=extensions) == ["50", 11, 19]
 
 
+def test_conditions_that_choose_nothing_are_told():
+    conditions = [{"exp.gpus": [1]}, {"exp.gpus": [2]}, {"colour": "red"}]
+    extensions = [{"condition": one, "parameters": {"exp.proj": n}} for n, one in enumerate(conditions)]
+    found = dlio.sweep({"variables": {"exp.gpus": ["0", "1"]}, "extensions": extensions[::-1]}, dry_run=True)
+    assert [one["exp.proj"] for one in found["experiments"]] == ["2", "0"]
+    assert [text.rpartition(": ")[2] for text in found["warnings"]] == ["colour.", "2."]
+
+
 def test_references_nest_and_read_the_workload_and_the_environment(monkeypatch):
     monkeypatch.setenv("PLACE", "/mnt")
     monkeypatch.setenv("kind", "overridden")
@@ -106,7 +114,7 @@ def test_an_expression_means_what_it_does_in_python(text):
         ("[sum(1 for a in range(500)) for b in range(500)]", "steps"),
         ("re.sub('(?=(.*))', r'\\1' * 999, 'a' * 4000)", "more than 4096"),
         ("re.sub('(a{999}){999}', '', 'a')", "too large"),
-        ("re.sub('(a|aa)+$', '', 'a' * 99 + '!')", "more than 1 s"),
+        ("re.sub('(a|aa)+$', '', 'a' * 99 + '!')", "more than 0.1 s"),
         ("-" * 3000 + "1", "too deep"),
         ("1 / 0", "by zero"),
         ("[1][2]", "no such item"),
@@ -114,7 +122,8 @@ def test_an_expression_means_what_it_does_in_python(text):
     ],
     ids=lambda value: value[:30],
 )
-def test_expressions_that_are_refused(text, words):
+def test_expressions_that_are_refused(text, words, monkeypatch):
+    monkeypatch.setattr("dlio.study.sweep.expressions._MATCH_SECONDS", 0.1 if "0.1 s" in words else 9)
     with pytest.raises(dlio.DlioError, match=f"cannot evaluate .* in a: .*{words}"):
         planned(parameters={"a": f"$({text})$"})
     assert not Path("made").exists()
@@ -145,6 +154,17 @@ _DOUBLING = {f"a{n}": f"${{a{n + 1}}}" * 2 for n in range(40)} | {"a40": "x"}
         ({"variables": {"raeder.batch_size": [1]}}, "nearest is reader.batch_size"),
         ({"variables": {"exp.replica_bach": [1]}}, "nearest is exp.replica_batch"),
         ({"variables": {"ranks": [1]}}, "nearest is launch.ranks"),
+        ({"variables": {"read_threads": [1]}}, "nearest is reader.read_threads"),
+        ({"variables": {"++workload.train.epochs": [1]}}, "nearest is train.epochs"),
+        ({"parameters": {"repeats": 3}}, "repeats is a section"),
+        ({"parameters": {"a": "${dataset.formt}"}}, "nearest is dataset.format"),
+        ({"parameters": {"train.epochs": 1, "train": {"epochs": 2}}}, "sets train.epochs twice"),
+        ({"parameters": {"train.epochs": [1, 2]}}, "make it a variable"),
+        ({"extensions": [{"condition": {"reader.batchsize": 1}}]}, "in a condition. The nearest is reader.batch_size"),
+        ({"parameters": {"exp.data": "synthetc"}}, "synthetic or real"),
+        ({"parameters": {"exp.log_file": "logs/"}}, "names a folder"),
+        ({"variables": {"train": [{"epochs": 1}], "train.epochs": [2]}}, "variables sets train.epochs twice"),
+        ({"table": "."}, "file or an ftp"),
         ({"variables": {"launch.rank": [1]}}, "nearest is launch.ranks"),
         ({"parameters": {"reader.batch_size": 0}}, "bad value 0 for reader.batch_size"),
         ({"parameters": {"exp.gpus": "all"}}, "bad value 'all' for exp.gpus"),
@@ -160,7 +180,14 @@ def test_plans_that_are_refused(sections, words):
 
 def test_mistakes_on_the_command_line(cli):
     assert "is not JSON" in cli("sweep", "-Pdataset.format=npz", status=2)["error"]
-    assert "one file" in cli("sweep", "a.yaml", "reader.batch_size=2", status=2)["error"]
+    assert "one file" in cli("sweep", "--config", "a.yaml", "--config", "b.yaml", status=2)["error"]
+    assert "needs -P" in cli("sweep", "a.yaml", "reader.batch_size=2", status=2)["error"]
+    assert "--workload demo" in cli("sweep", "demo", status=2)["error"]
+    assert "--dry-run" in cli("sweep", "build", "--config", "a.json", status=2)["error"]
+    assert "given twice" in cli("sweep", "-Va=[1]", "-Va=[2]", status=2)["error"]
+    assert "also vary" in cli("sweep", "-Pa=1", "-Va=[2]", status=2)["error"]
+    Path("a.json").write_text('{"parameters": {"a": 1, "a": 2}}')
+    assert "sets a twice" in cli("sweep", "a.json", status=2)["error"]
     assert "name a file" in cli("sweep", status=2)["error"]
     Path("a.json").write_text('{\n"parameters": {,}}')
     assert "line 2" in cli("sweep", "a.json", status=2)["error"]

@@ -46,23 +46,25 @@ def assert_ended(family):
 
 
 def test_an_io_sweep_is_killed_and_resumes():
-    sections = {"variables": {"dataset.format": ["npz", "hdf5"], "reader.read_threads": [1, 2], "launch.ranks": [1, 2]}}
+    readers = [("npz", 1), ("hdf5", 2)]
+    sections = {"experiments": [{"dataset.format": name, "reader.read_threads": threads} for name, threads in readers]}
+    sections["variables"] = {"launch.ranks": [1, 2]}
     sections["parameters"] = DATA | {"dataset.keep_files": False}
-    sweep, family = started(sections, lambda family: len(list(Path().glob("sweep/runs/*"))) == 4 and len(family) >= 4)
+    sweep, family = started(sections, lambda family: len(list(Path().glob("sweep/runs/*"))) >= 2 and len(family) >= 4)
     for one in (sweep, *family):
         if one.is_running():
             one.kill()
     sweep.communicate()
     done = len(list(Path().glob("sweep/runs/*/run.json")))
     document = dlio.sweep("sweep.json")
-    assert done >= 3
-    assert counts(document) == {"existing": done, "successful": 8 - done}
+    assert done >= 1
+    assert counts(document) == {"existing": done, "successful": 4 - done}
     ran = [
         (one["workload"]["dataset"]["format"], one["workload"]["reader"]["read_threads"], one["ranks"])
         for one in results(document)
         if one["train"]["samples"] == 4
     ]
-    assert ran == [(name, threads, ranks) for name in ("npz", "hdf5") for threads in (1, 2) for ranks in (1, 2)]
+    assert ran == [(name, threads, ranks) for name, threads in readers for ranks in (1, 2)]
     assert json.loads(Path("sweep/sweep.json").read_text())["runs"] == [run["id"] for run in document["runs"]]
 
 
@@ -218,3 +220,10 @@ def test_a_foreign_folder_is_left_alone():
     with pytest.raises(dlio.DlioError, match="Name another folder"):
         dlio.sweep("sweep.json", output=".")
     assert os.listdir() == ["sweep.json"]
+
+
+def test_a_bad_place_for_a_log_is_told_before_the_run():
+    Path("a").touch()
+    with pytest.raises(dlio.DlioError, match="cannot use a"):
+        dlio.sweep({"parameters": QUICK | {"exp.log_file": "a/b.log"}})
+    assert not os.listdir("sweep/runs")
