@@ -198,7 +198,8 @@ class _Planner:
             except UsageError as error:
                 if str(error).startswith("unknown key"):
                     raise
-                hint = " To try each value, make it a variable (-V)." * str(error).startswith("bad value [")
+                listed = re.match(r"bad value \[.*: it should be (a valid|')", str(error))
+                hint = " To try each value, make it a variable (-V)." if listed else ""
                 one.status, one.message = "failed", f"{error}{hint}"
         return one
 
