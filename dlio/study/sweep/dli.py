@@ -56,7 +56,7 @@ def _plain(name: str) -> str:
 
 
 def _tags(test: Element) -> dict[str, str]:
-    tags = {}
+    tags: dict[str, str] = {}
     for section in test:
         for tag in section:
             if (text := (tag.text or "").strip()) and text != "None":
