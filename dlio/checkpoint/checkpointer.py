@@ -101,9 +101,9 @@ class Checkpointer:
     def _title(self, verb: str, name: str) -> str:
         return f"{verb} {name}" + " (rank 0's share)" * (self._cluster.size > 1)
 
-    def _tell(self, verb: str, name: str, began: float) -> None:
+    def _tell(self, verb: str, name: str, seconds: float) -> None:
         if self._cluster.rank == 0 and self._layout.model.sized:
-            log.info("%s %s in %s.", verb, name, format_seconds(perf_counter() - began))
+            log.info("%s %s in %s.", verb, name, format_seconds(seconds))
 
     def _record(self, name: str, key: int) -> Record:
         writer = writer_name(self._workload)
@@ -143,10 +143,10 @@ class Checkpointer:
                         self._check_unchanged(name)
                     shelf.commit(record)
             seconds = perf_counter() - began
-            agree(0)
+            slowest_seconds = agree(round(seconds * 1e9)) / 1e9
         self._span("checkpoint write", began, began + seconds)
         self._counts.writes.append(Moved(name, size, seconds))
-        self._tell("Wrote", name, began)
+        self._tell("Wrote", name, slowest_seconds)
         writer.release()
         self._prune(record)
 
@@ -204,7 +204,7 @@ class Checkpointer:
                 moved = restore(record, self._layout, self._writer, cluster, Pace(cluster, cluster.check, show))
             self._span("checkpoint restore", began, perf_counter())
             self._counts.reads.append(moved)
-            self._tell("Restored", record.name, perf_counter() - cluster.sync(moved.seconds))
+            self._tell("Restored", record.name, cluster.sync(moved.seconds))
 
     def finish(self) -> None:
         """Do what follows the training, if there was any: the writes of a run without it, and then the restores."""

@@ -51,6 +51,7 @@ def _spread(figures: dict[str, Any], spell: Callable[[float], str]) -> str:
 def _describe(found: dict[str, Any]) -> str:
     keys, shape = found["keys"], found["shape"]
     shaped = "several shapes" if shape is None else "one axis" if shape == [-1] else str(shape)
+    typed = (found["dtype"] or "several types") + ("" if shape == [] else f" in {shaped}")
     rows = [
         ("Format", f"{found['format']}, compression: {found['compression']}"),
         (
@@ -59,10 +60,7 @@ def _describe(found: dict[str, Any]) -> str:
         ),
         ("A file", _spread(found["file_bytes"], format_bytes)),
         ("Samples a file", _spread(found["samples_per_file"], lambda count: f"{count:,.0f}")),
-        (
-            "A sample",
-            f"{_spread(found['sample_bytes'], format_bytes)}; {found['dtype'] or 'several types'} in {shaped}",
-        ),
+        ("A sample", f"{_spread(found['sample_bytes'], format_bytes)}; {typed}"),
         ("Layout", found["layout"]),
     ]
     if keys:

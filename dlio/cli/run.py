@@ -98,7 +98,11 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     if result["ranks"] > 1:
         shares["waiting for other ranks"] = "sync_seconds"
     rate = f"{train['samples_per_second']:,.1f} samples/s"
-    if io["bytes_read"] is None:
+    files = plural(dataset["files"], keys["dataset"]["format"] + " file")
+    synthetic = reader["data_loader"] == "synthetic"
+    if synthetic:
+        read = "nothing"
+    elif io["bytes_read"] is None:
         rate += f", {format_bytes(train['sample_bytes'] / seconds)}/s of samples"
         read = f"by {'tf.data' if reader['access'] == 'stream' else 'a DataLoader'}, whose requests are not counted"
     else:
@@ -107,7 +111,7 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
         (
             "Dataset",
-            f"{plural(dataset['files'], keys['dataset']['format'] + ' file')}, {plural(dataset['samples'], 'sample')}, "
+            f"{'synthetic' if synthetic else files}, {plural(dataset['samples'], 'sample')}, "
             f"{format_bytes(dataset['bytes'])}; {reader['access']} access",
         ),
         (

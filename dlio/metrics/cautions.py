@@ -51,9 +51,10 @@ def _of_the_steps(workload: Workload, result: dict[str, Any]) -> Iterator[str]:
     if excludes and train["au_percent"] is None and result["status"] == "ok":
         yield f"AU is unknown: {' and '.join(excludes)} leave none of an epoch's steps."
     if takes_time(workload) and train["au_percent"] and metric.exclude_start_steps and hidden > MOST_HIDDEN:
+        buffered = workload.reader.access == "stream" and workload.reader.sample_shuffle != "off"
         yield (
             f"Waiting for the first batch of each epoch took {hidden:.0%} of the run, and AU leaves that out. "
-            "Use more samples or a smaller shuffle buffer."
+            f"Use {'a smaller shuffle buffer or ' if buffered else ''}more steps in an epoch."
         )
     if train["empty_steps"] > 0.05 * steps:
         yield (

@@ -91,14 +91,14 @@ def _sync(result: Document) -> tuple[str, str] | None:
         advice = (
             f"Each step lasts as long as the slowest rank's, and steps vary: the median is "
             f"{format_seconds(steps['p50'])} and the 99th percentile {format_seconds(steps['p99'])}. "
-            "Look at train.computation_time_stdev, and for more ranks than cores."
+            "Check train.computation_time_stdev, and that no host has more ranks than cores."
         )
     else:
         advice = (
             f"Synchronising took {format_seconds(train['sync_seconds'] / train['steps'])} a step. "
             "Try larger batches with longer steps, or fewer ranks with train.accelerators_per_rank."
         )
-    return "sync", f"{waited}, and for data for {for_data / seconds:.0%}. {advice}"
+    return "sync", f"{waited}, and for their own data for {train['stall_seconds'] / seconds:.0%}. {advice}"
 
 
 def _cores_in_use(workload: Workload, result: Document, *, but_spinning: bool) -> tuple[float, str]:
@@ -192,9 +192,10 @@ def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]
     a_decoder, a_reader = working / means.decode_threads / result["ranks"], reading / lanes / reading_ranks
     if a_decoder > a_reader and working > stall / 4:
         key = "reader.computation_threads" if reader.computation_threads else "reader.read_threads"
+        needs_cores = ", if there are cores for them" if io["decode_seconds"] > io["preprocess_seconds"] else ""
         return "client", (
             f"{waited}. A thread spent {format_seconds(a_decoder)} decoding and preprocessing, against "
-            f"{format_seconds(a_reader)} reading. Try more {key}, if there are cores for them."
+            f"{format_seconds(a_reader)} reading. Try more {key}{needs_cores}."
         )
     if min(reading, active) <= stall / 2:
         idle = (

@@ -92,3 +92,12 @@ def test_one_or_two_steps_give_no_false_zero(steps):
     for spread in (train["step_seconds"], io["read_seconds"], io["open_seconds"]):
         figures += spread.values()
     assert min(figures) > 0
+
+
+@pytest.mark.parametrize("shuffle", ["off", "seed"])
+def test_advice_fits_the_settings(shuffle):
+    generate("tfrecord", 1, 2)
+    result = run(reader={"sample_shuffle": shuffle, "preprocess_time": 0.05}, train={"computation_time": 0.001})
+    assert "if there are cores" not in result["verdict"]["text"]  # preprocessing sleeps
+    (warning,) = (text for text in result["warnings"] if "first batch" in text)
+    assert ("shuffle buffer" in warning) == (shuffle == "seed")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dlio
+from dlio.cli.run import summary
 from tests.support import FORMATS, answer, generate, load, run, tree, workload
 
 SYNTHETIC = {"data_loader": "synthetic"}
@@ -43,3 +44,9 @@ def test_keys_of_reading_are_named_as_idle_and_ranks_share_the_samples():
         assert (result["train"]["samples"], result["train"]["steps"], result["io"]["bytes_read"]) == (8, 3, 0)
         idle = "reader.odirect, reader.verify, storage.engine, reader.file_access"
         assert result["warnings"][0] == f"Nothing is read, so these have no effect: {idle}."
+
+
+def test_the_summary_names_no_files():
+    text = summary(run(dataset=COUNTS, reader=SYNTHETIC), None)
+    assert "synthetic, 21 samples" in text
+    assert "tfrecord" not in text
