@@ -33,6 +33,14 @@ def _word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def local_path(value: str) -> str:
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"should be a path in this locale's encoding, {error.encoding}. Try LC_ALL=C.UTF-8") from None
+    return os.path.expanduser(value)
+
+
 def _path(value: Any) -> Any:
     if isinstance(value, os.PathLike | int) and not isinstance(value, bool):
         value = str(value) if isinstance(value, int) else os.fspath(value)
@@ -40,7 +48,7 @@ def _path(value: Any) -> Any:
         raise ValueError("should be a path")
     if "://" in value:
         raise ValueError("should be a path on a mounted file system")
-    return os.path.expanduser(value)
+    return local_path(value)
 
 
 def _file_name(value: str) -> str:

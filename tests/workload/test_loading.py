@@ -57,6 +57,8 @@ def test_an_unknown_key_names_the_nearest(key, nearest):
         ("reader.transfer_size", "-1"),
         ("reader.transfer_size", "1e999"),
         ("reader.sample_shuffle", True),
+        ("dataset.data_folder", "\ud800"),  # no locale encodes it
+        ("output.folder", "\ud800"),
         ("train.computation_time", "nan"),
         ("train.computation_time", -1),
         ("train.overlap", "maybe"),

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Se
 
 from dlio.errors import UsageError
 from dlio.workload.keys import Idle, Section, declare
-from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Threads, Word, own_or_added
+from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Threads, Word, local_path, own_or_added
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
@@ -34,7 +34,8 @@ def _place(value: Any) -> Any:
         value = str(value) if isinstance(value, int) else os.fspath(value)
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError("should be a path, or s3://BUCKET/PREFIX")
-    return os.path.expanduser(value)  # `rooted` checks a URL, and does not repeat one that it refuses
+    # `rooted` checks a URL, and does not repeat one that it refuses.
+    return value if "://" in value else local_path(value)
 
 
 def endpoint(value: str) -> str:
