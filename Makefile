@@ -56,6 +56,7 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# Most of the frameworks' modules are never imported, and compiling them all takes a minute.
 $(VENV)/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
 	touch $@ $(VENV)/installed
