@@ -47,13 +47,7 @@ def _pairs(words: Sequence[str], flag: str) -> dict[str, Any]:
 def _parser(terminal: Terminal) -> Parser:
     parser = Parser("dlio sweep", _DESCRIPTION, terminal, keys=False)
     parser.add_argument("files", nargs="*", metavar="FILE", help="the same as --config")
-    parser.add_argument(
-        "--config",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="YAML, DLBS's JSON or DLI's XML, at a path or an ftp:// URL",
-    )
+    parser.add_argument("--config", metavar="FILE", help="YAML, DLBS's JSON or DLI's XML, at a path or an ftp:// URL")
     parser.add_argument("--workload", help="the preset or YAML file that each experiment starts from")
     parser.add_argument("-P", action="append", default=[], metavar="KEY=JSON", help="a value for all experiments")
     parser.add_argument("-V", action="append", default=[], metavar="KEY=JSON", help="a list of values to try")
@@ -78,7 +72,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = _parser(terminal)
     options = parser.parse_intermixed_args(words)
     load(None, {}, options, terminal)
-    files = [*options.files[options.files[:1] == ["run"] :], *options.config]
+    files = [*options.files[options.files[:1] == ["run"] :], *([options.config] if options.config else [])]
     for word in (word for word in options.files if not os.path.exists(word)):
         if word in ("build", "validate"):
             parser.error(f"use --dry-run in place of DLBS's {word}")

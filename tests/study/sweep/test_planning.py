@@ -180,7 +180,7 @@ def test_plans_that_are_refused(sections, words):
 
 def test_mistakes_on_the_command_line(cli):
     assert "is not JSON" in cli("sweep", "-Pdataset.format=npz", status=2)["error"]
-    assert "one file" in cli("sweep", "--config", "a.yaml", "--config", "b.yaml", status=2)["error"]
+    assert "one file" in cli("sweep", "a.yaml", "--config", "b.yaml", status=2)["error"]
     assert "needs -P" in cli("sweep", "a.yaml", "reader.batch_size=2", status=2)["error"]
     assert "--workload demo" in cli("sweep", "demo", status=2)["error"]
     assert "--dry-run" in cli("sweep", "build", "--config", "a.json", status=2)["error"]
