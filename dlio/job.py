@@ -125,7 +125,8 @@ class Job:
         trace = self._profile(stack)
         checkpointer = self._checkpointer(trace, stack) if workload.workflow.checkpoint else None
         if profilers := self._profilers:
-            facts.warnings += profilers.watch_reads(dataset.workload, dataset.index.paths)
+            evaluation_files = len(evaluation.dataset.index.paths) if evaluation else 0
+            facts.warnings += profilers.watch_reads(dataset.workload, dataset.index.paths, evaluation_files)
             if training.real and wants(workload, "tensorboard"):
                 training = training._replace(profiler=training.real.profiler(profilers.folder, facts.warnings))
         self._progress.warn(facts.warnings)

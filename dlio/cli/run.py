@@ -60,10 +60,12 @@ def _profile_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     profile, rows = result["profile"] or {}, []
     if (darshan := profile.get("darshan")) and darshan["reads"] is not None:
         theirs, ours = (
-            "nothing" if each["reads"] is None else f"{each['bytes_read']:,} bytes in {plural(each['reads'], 'read')}"
+            "cannot count a framework's reads"
+            if each["reads"] is None
+            else f"counts {each['bytes_read']:,} bytes in {plural(each['reads'], 'read')}"
             for each in (darshan, result["io"])
         )
-        rows.append(("Darshan", f"counts {theirs}; dlio counts {ours}"))
+        rows.append(("Darshan", f"{theirs}; dlio {ours}"))
     if profile.get("trace"):
         rows.append(("Trace", f"{profile['trace']}, for ui.perfetto.dev"))
     if profile.get("scalars"):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlio
+from dlio.cli.run import _profile_rows
 from dlio.metrics.profilers.darshan import _blind_spot
 from tests.support import answer, command, generate, run, workload
 
@@ -99,12 +100,25 @@ def test_what_darshan_cannot_see(sections, unseen):
     assert unseen in warning if unseen else warning is None
 
 
+@pytest.mark.parametrize(
+    ("io", "ours"),
+    [
+        ({"bytes_read": 900, "reads": 1}, "counts 900 bytes in 1 read"),
+        ({"reads": None}, "cannot count a framework's reads"),
+    ],
+)
+def test_darshan_s_count_stands_beside_ours(io, ours):
+    rows = _profile_rows({"profile": {"darshan": {"bytes_read": 1000, "reads": 2}}, "io": io})
+    assert rows == [("Darshan", f"counts 1,000 bytes in 2 reads; dlio {ours}")]
+
+
 @pytest.mark.skipif(not LIBRARY, reason="DLIO_DARSHAN does not name Darshan's library")
 @pytest.mark.parametrize(("ranks", "kind"), [(1, "pread"), (1, "aiofiles"), (2, "pread"), (2, "mpiio")])
 def test_darshan_counts_what_we_count(ranks, kind):
     keys = ["dataset.num_files_train=1500", "dataset.num_samples_per_file=3", "dataset.record_length_bytes=1000"]
     keys += ["workflow.generate_data=true", "train.epochs=2", "reader.read_threads=2", f"storage.engine={kind}"]
     keys += ["workflow.profiling=true", "profiling.profiler=darshan"]
+    keys += ["workflow.evaluation=true", "dataset.num_files_eval=1500"] * (kind == "pread")  # these take records too
     result = answer("run", *keys, ranks=ranks, env=os.environ | {"DLIO_DARSHAN": LIBRARY})
     darshan, io = result["profile"]["darshan"], result["io"]
     assert (darshan["bytes_read"], darshan["reads"], darshan["partial"]) == (io["bytes_read"], io["reads"], False)

@@ -128,6 +128,20 @@ def test_checkpoints_evaluations_and_preprocessing(asynchronous):
     assert {("checkpoint write", "checkpoint" if asynchronous else "steps"), ("preprocess", "decode-0")} <= found
 
 
+def test_an_evaluation_s_reads_are_in_the_trace_too():
+    generate(num_files_eval=1)
+    result = run(workflow=ON | {"evaluation": True})
+    traced = sum(span["args"]["bytes"] for span in spans_of(result["profile"]["trace"]) if span["name"] == "read")
+    assert traced - result["io"]["bytes_read"] == result["evaluation"]["io"]["bytes_read"] > 0
+
+
+def test_a_framework_s_loader_hides_its_reads():
+    generate("npy")
+    result = run(workflow=ON, reader={"use_framework_loader": True, "data_loader": "pytorch"})
+    assert {span["name"] for span in spans_of(result["profile"]["trace"])} == {"epoch", "sync", "wait", "step"}
+    assert [warning for warning in result["warnings"] if warning.startswith("The trace has no opens, reads")]
+
+
 def test_a_run_that_only_checkpoints():
     keys = {"num_checkpoints_write": 2}
     result = run(workflow=ON | {"checkpoint": True, "train": False}, model={"model_size_bytes": 4096}, checkpoint=keys)

@@ -83,11 +83,12 @@ def _environment(values: dict[str, str | None]) -> Iterator[None]:
 class Darshan:
     """Every rank makes one. A library that was built with MPI writes one log for all, and another one for each."""
 
-    def __init__(self, folder: Path, cluster: Cluster, workload: Workload, paths: Paths) -> None:
+    def __init__(self, folder: Path, cluster: Cluster, workload: Workload, paths: Paths, other_files: int) -> None:
         self.blind_spot = _blind_spot(workload)
         self._cluster, self._paths, self._library = cluster, paths, ctypes.CDLL(None)
         self._log = folder.absolute() / f"rank{cluster.rank}.darshan"
-        records, settings = min(len(paths) + _SPARE_RECORDS, _MOST_RECORDS), self._log.with_suffix(".conf")
+        records = min(len(paths) + other_files + _SPARE_RECORDS, _MOST_RECORDS)
+        settings = self._log.with_suffix(".conf")
         try:  # by default it stops at 1,024 files
             settings.write_text(
                 f"MAX_RECORDS {records} POSIX,MPI-IO\nMODMEM {4 + records // 512}\nNAMEMEM {1 + records // 2048}\n"

@@ -26,13 +26,15 @@ class Profilers:
         self.section |= dict.fromkeys(("trace", "clock_error_seconds", "scalars", "darshan"))
         self._darshan: Darshan | None = None
 
-    def watch_reads(self, workload: Workload, paths: Paths) -> list[str]:
+    def watch_reads(self, workload: Workload, paths: Paths, evaluation_files: int) -> list[str]:
         """Start Darshan, if it is asked for. Return warnings of what the profilers will not see."""
         absent = (name for name in disks(workload) if not os.path.exists(f"/sys/class/block/{name}"))
         warnings = [f"profiling.iostat_devices names {name}, which is no disk of this host." for name in absent]
+        if workload.reader.use_framework_loader:
+            warnings.append("The trace has no opens, reads or decoding: reader.use_framework_loader hides them.")
         if wants(workload, "darshan"):
             if not (warning := absence(self._cluster)):
-                self._darshan = Darshan(self.folder, self._cluster, workload, paths)
+                self._darshan = Darshan(self.folder, self._cluster, workload, paths, evaluation_files)
                 warning = self._darshan.blind_spot
             warnings += filter(None, [warning])
         return warnings
