@@ -60,10 +60,12 @@ def _profile_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     profile, rows = result["profile"] or {}, []
     if (darshan := profile.get("darshan")) and darshan["reads"] is not None:
         theirs, ours = (
-            "nothing" if each["reads"] is None else f"{each['bytes_read']:,} bytes in {plural(each['reads'], 'read')}"
+            "cannot count a framework's reads"
+            if each["reads"] is None
+            else f"counts {each['bytes_read']:,} bytes in {plural(each['reads'], 'read')}"
             for each in (darshan, result["io"])
         )
-        rows.append(("Darshan", f"counts {theirs}; dlio counts {ours}"))
+        rows.append(("Darshan", f"{theirs}; dlio {ours}"))
     if profile.get("trace"):
         rows.append(("Trace", f"{profile['trace']}, for ui.perfetto.dev"))
     if profile.get("scalars"):
@@ -98,7 +100,11 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     if result["ranks"] > 1:
         shares["waiting for other ranks"] = "sync_seconds"
     rate = f"{train['samples_per_second']:,.1f} samples/s"
-    if io["bytes_read"] is None:
+    files = plural(dataset["files"], keys["dataset"]["format"] + " file")
+    synthetic = reader["data_loader"] == "synthetic"
+    if synthetic:
+        read = "nothing"
+    elif io["bytes_read"] is None:
         rate += f", {format_bytes(train['sample_bytes'] / seconds)}/s of samples"
         read = f"by {'tf.data' if reader['access'] == 'stream' else 'a DataLoader'}, whose requests are not counted"
     else:
@@ -107,7 +113,7 @@ def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
         (
             "Dataset",
-            f"{plural(dataset['files'], keys['dataset']['format'] + ' file')}, {plural(dataset['samples'], 'sample')}, "
+            f"{'synthetic' if synthetic else files}, {plural(dataset['samples'], 'sample')}, "
             f"{format_bytes(dataset['bytes'])}; {reader['access']} access",
         ),
         (

@@ -1,6 +1,8 @@
 """`dlio sweep`."""
 
 import json
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.planning import Experiment
 from dlio.study.sweep.running import Study
 from dlio.units import format_seconds, plural
+from dlio.workload.finding import preset_names
 
 _DESCRIPTION = """Run many workloads, each in a process of its own. Call it again to resume. For example:
 
@@ -27,7 +30,7 @@ def _json(text: str, where: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         raise UsageError(
-            f"""the value of {where} is not JSON. Write text as '"npz"', and a list as '[1,2]'."""
+            f"""the value of {where} is not JSON. Write text as '"npz"', a list as '[1,2]', and False as false."""
         ) from None
 
 
@@ -35,6 +38,9 @@ def _pairs(words: Sequence[str], flag: str) -> dict[str, Any]:
     pairs = [word.partition("=") for word in words]
     if not all(key and equals for key, equals, _ in pairs):
         raise UsageError(f"{flag} takes KEY=JSON, as in {flag}reader.batch_size=8.")
+    keys = [key for key, _, _ in pairs]
+    if flag == "-V" and (twice := [key for key in keys if keys.count(key) > 1]):
+        raise UsageError(f"-V{twice[0]} is given twice. Put all its values in one list.")
     return {key: _json(text, flag + key) for key, _, text in pairs}
 
 
@@ -67,6 +73,13 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     options = parser.parse_intermixed_args(words)
     load(None, {}, options, terminal)
     files = [*options.files[options.files[:1] == ["run"] :], *([options.config] if options.config else [])]
+    for word in (word for word in options.files if not os.path.exists(word)):
+        if word in ("build", "validate"):
+            parser.error(f"use --dry-run in place of DLBS's {word}")
+        if word in preset_names():
+            parser.error(f"{word} is a preset, and no sweep's file. Write --workload {word}")
+        if re.match(r"[\w.+]+=", word):
+            parser.error(f"{word.partition('=')[0]} needs -P before it for one value, or -V for a list of them")
     if files[1:]:
         parser.error("a sweep has one file. Give a value as -PKEY=JSON, and values to try as -VKEY=JSON")
     if not (files or options.workload or options.P or options.V or options.E or options.hosts):
