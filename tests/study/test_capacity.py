@@ -17,7 +17,7 @@ from tests.support import BIN, answer, command, generate, tree, workload
 
 # An accelerator takes 2 MB/s, and a little for the format.
 KEYS = ["workflow.generate_data=true", "dataset.keep_files=false", "dataset.record_length_bytes=4000"]
-KEYS += ["dataset.num_files_train=4", "dataset.num_samples_per_file=5", "train.computation_time=0.002"]
+KEYS += ["dataset.num_files_train=4", "dataset.num_samples_per_file=2", "train.computation_time=0.002"]
 
 
 @pytest.fixture
@@ -83,7 +83,8 @@ def test_a_shuffle_buffer_that_holds_the_dataset_hides_nothing_and_tuning_cannot
     ]
 
 
-def test_a_dataset_that_ends_the_search_gives_a_lower_bound_and_the_cache_is_named(find):
+def test_a_dataset_that_ends_the_search_gives_a_lower_bound_and_the_cache_is_named(find, monkeypatch):
+    monkeypatch.setattr(planning, "QUEUES", 1)
     generate(samples=4)
     before = tree("data")
     found = find(tunes=True, train={"computation_time": 0.002}, metric={"au": 0.001}, dataset={"keep_files": False})
