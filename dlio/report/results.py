@@ -81,7 +81,7 @@ def from_sweep(folder: Path, run: Document, ran: Record | None, variables: list[
     labels |= flatten({"error": run.get("message")})
     ran = ran or Record(str(folder), "", {"tool": "dlio"})
     varied = [our_key(name) for name in variables]
-    settings, labels = settings | ran.settings, labels | ran.labels
+    settings, labels = settings | ran.settings | flatten({"host": labels.get("sweep.host")}), labels | ran.labels
     return replace(ran, status=str(run.get("status")), settings=settings, labels=labels, varied=varied)
 
 

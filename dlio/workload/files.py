@@ -48,6 +48,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _SweepLoader(_Loader):
+    """Takes `1:2`, which names two GPUs in DLBS, for text. In YAML 1.1 it is 62, a number in base 60."""
+
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and re.fullmatch(r"\d+(:\d+)+", value or ""):
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+
 def _problem(error: yaml.MarkedYAMLError) -> str | None:
     """YAML takes a value that begins with * or ! for a name, and would repeat it, though it may be a secret."""
     if re.search("undefined (alias|tag)|for the tag", error.problem or ""):
@@ -65,7 +74,7 @@ def parse_yaml(text: bytes, place: object, kind: str) -> Any:
                 text.decode()
             except UnicodeDecodeError:
                 text = text.decode("cp1252").encode()
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _SweepLoader if kind == "sweep" else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{place} is not a valid {kind}{line}: {_problem(error)}.") from None

@@ -145,3 +145,11 @@ def test_a_sweeps_run_counts_once(result):
         assert [(record.settings["tag"], record.status) for record in records] == [("a", "ok"), ("b", "failed")]
         assert json.dumps(warnings).count("1 of its 3 runs") == json.dumps(warnings).count("1 run of earlier") == 1
     assert [record.settings["tag"] for record in read_records(["s/runs"])[0]] == ["a", "b", "old"]
+
+
+def test_a_sweep_names_its_hosts_as_they_were_given(result):
+    write("s/sweep.json", {"version": 1, "variables": [], "runs": ["a", "b"]})
+    for name in "ab":
+        write(f"s/runs/{name}/run.json", {"version": 1, "id": name, "parameters": {"sweep.host": name}, "status": "ok"})
+        write(f"s/runs/{name}/result.json", result)
+    assert [record.settings["host"] for record in read_records(["s"])[0]] == ["a", "b"]

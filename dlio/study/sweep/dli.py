@@ -163,8 +163,10 @@ def _row(run: Document, result: Document) -> list[Any]:
     if measured := model.get("dli"):
         passes = model["dlbs"]["batch_seconds"] if given.get("model.requests") else model["latency_seconds"]["mean"]
         figures = [f"{passes:.6f}", f"{measured['latency_seconds']:.6f}", f"{measured['fps']:.3f}"]
+    elif run["status"] == "ok" and (rate := (result.get("train") or {}).get("samples_per_second")):
+        figures[2] = f"{rate:.3f}"
     return [
-        "Success" if measured else "Failed",
+        "Success" if run["status"] == "ok" else "Failed",
         given.get("dli.task"),
         given.get("dli.model", given.get("model.name", model.get("name"))),
         given.get("dli.dataset"),

@@ -47,6 +47,13 @@ def test_tests_run_and_give_the_table(cli):
     assert document["runs"][2]["message"] == "dlio has no framework Caffe."
 
 
+def test_an_emulated_run_is_a_success_with_its_throughput():
+    keys = {"reader.data_loader": "synthetic", "train.total_training_steps": 3}
+    (run,) = dlio.sweep({"parameters": keys, "table": "all.csv"})["runs"]
+    (row,) = rows("all.csv")
+    assert (row["Status"], row["Latency"], row["FPS"]) == ("Success", "", f"{run['samples_per_second']:.3f}")
+
+
 @pytest.mark.parametrize(
     ("framework", "tags", "keys"),
     [

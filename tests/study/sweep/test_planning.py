@@ -229,3 +229,8 @@ def test_no_two_runs_share_a_log_and_idle_names_are_told():
         "These are only labels",
         "4 runs would share logs",
     ]
+
+
+def test_gpus_with_a_colon_are_no_number_in_base_60():
+    Path("a.yaml").write_text("parameters:\n  exp.model: vgg11\n  exp.gpus: 1:2\n")
+    assert dlio.sweep("a.yaml", dry_run=True)["experiments"][0]["exp.gpus"] == "1:2"
