@@ -47,17 +47,19 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     options = parser.parse_intermixed_args(words)
     log.setLevel((options.log_level or "info").upper())
     with terminal.cluster.together():
-        terminal.cluster.first(lambda: _compare(options, terminal))
+        failure = terminal.cluster.first(lambda: _compare(options, terminal))
+    if failure:  # on every rank, so that mpiexec passes on its exit status
+        raise UnmetError(printable(failure))
 
 
-def _compare(options: argparse.Namespace, terminal: Terminal) -> None:
+def _compare(options: argparse.Namespace, terminal: Terminal) -> str | None:
+    """Print the comparison, and return why --fail-if-slower fails, if it does."""
     (a, about_a), (b, about_b) = read_records([options.a]), read_records([options.b])
     found = compare(a, b, [full_key(name, a + b) for name in options.ignore], options.noise)
-    found["failure"] = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
+    failure = found["failure"] = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
     found["warnings"] = [*about_a, *about_b, *found["warnings"]]
     terminal.answer(found, lambda found: "\n\n".join(_sections(found, options)))
-    if found["failure"]:
-        raise UnmetError(printable(found["failure"]))
+    return failure
 
 
 def _failure(found: Document, percent: float) -> str | None:

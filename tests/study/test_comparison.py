@@ -133,7 +133,7 @@ def test_the_command_on_folders_of_repeats():
             changed = copy.deepcopy(result)
             changed["train"]["samples_per_second"], changed["workload"]["model"]["name"] = rate, name
             Path(folder, f"result.{number}.json").write_text(json.dumps(changed))
-    found = answer("compare", "a", "b", "--fail-if-slower", "5", status=3)
+    found = answer("compare", "a", "b", "--fail-if-slower", "5", status=3, ranks=2)
     change = found["experiments"][0]["figures"][THROUGHPUT]
     half = stats.t.isf(0.015, 4) * math.sqrt(2 / 3) * np.log([100, 101, 99]).std(ddof=1)
     assert change["interval_percent"] == pytest.approx(
