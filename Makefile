@@ -20,11 +20,12 @@ test: $(VENV)/installed-for-tests $(MINIO)/bin/minio
 test-slow: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m slow
 
-# The tests under mpiexec again, with Open MPI in place of MPICH.
+# The tests under mpiexec again, with Open MPI in place of MPICH. Left out are long ones in which the MPI matters little.
 test-openmpi: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec
 	MPIEXEC=$(OPENMPI)/bin/mpiexec MPI4PY_LIBMPI=$(OPENMPI)/lib/libmpi.so.40 \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
-	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=sm $(BIN)/pytest -n 2 tests/mpi
+	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=sm \
+	$(BIN)/pytest -n 2 tests/mpi -k "not (test_gradients and tensorflow) and not (every_engine and not mpiio)"
 
 $(OPENMPI)/bin/mpiexec: | $(BIN)/pip
 	$(BIN)/python -m venv $(OPENMPI)
@@ -56,7 +57,6 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Most of the frameworks' modules are never imported, and compiling them all takes a minute.
 $(VENV)/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@ $(VENV)/installed

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -170,7 +171,8 @@ def test_16_bits_are_real_or_refused(framework, precision):
         refusal = str(error)
     else:
         return
-    assert "Set model.precision=float32" in refusal
+    assert re.search(r"Set model.precision=(float32|bfloat16)", refusal)
+    assert f"Set model.precision={precision}" not in refusal
 
 
 def test_threads_and_streams_reach_the_runtimes():

@@ -1,5 +1,6 @@
 """Whole runs against a bucket: faults, where the keys come from, and where they must never go."""
 
+import gzip
 import json
 import shutil
 import subprocess
@@ -126,7 +127,8 @@ def without_secrets(text):
 
 def shown_and_written(*words, **options):
     done, files = support.command(*words, **options), support.tree("out").values()
-    return without_secrets(done.stdout + done.stderr + b"".join(files).decode())
+    written = b"".join(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data for data in files)
+    return without_secrets(done.stdout + done.stderr + written.decode(errors="replace"))
 
 
 def test_no_secret_is_shown_or_written(dataset, bucket, proxy):
