@@ -31,14 +31,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         if search.document:
             terminal.answer(search.document, lambda found: _describe(found, search.written))
 
-    def last_words(error: BaseException) -> None:
-        answer()
-        terminal.explain(error)
-
-    try:
-        search.execute(last_words)
-    finally:
-        answer()
+    terminal.execute(search.execute, answer)
 
 
 def _rates(figures: dict[str, Any]) -> list[str]:

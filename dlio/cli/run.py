@@ -30,14 +30,7 @@ def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) ->
         if job.document:
             terminal.answer(job.document, lambda result: summary(result, job.written))
 
-    def last_words(error: BaseException) -> None:
-        answer()
-        terminal.explain(error)
-
-    try:
-        job.execute(last_words)
-    finally:
-        answer()
+    terminal.execute(job.execute, answer)
 
 
 def summary(result: dict[str, Any], written: Path | None) -> str:

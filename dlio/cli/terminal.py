@@ -68,6 +68,18 @@ class Terminal(Progress):
                 except UnicodeEncodeError:  # users' text, in a locale that lacks its letters
                     print(text.encode("ascii", "backslashreplace").decode(), file=self.out, flush=True)
 
+    def execute(self, work: Callable[[Callable[[BaseException], None]], object], answer: Callable[[], None]) -> None:
+        """Give the answer however `work` ends, even if a stuck rank makes it end the processes."""
+
+        def last_words(error: BaseException) -> None:
+            answer()
+            self.explain(error)
+
+        try:
+            work(last_words)
+        finally:
+            answer()
+
     def explain(self, error: BaseException) -> None:
         """Print why a command ended early."""
         interrupted = isinstance(error, KeyboardInterrupt)
