@@ -18,9 +18,17 @@ cdef extern from "numbers.h" nogil:
     const uint8_t* number_quickly(const uint8_t* start, const uint8_t* end, double* out)
     bint number_slowly(const uint8_t* start, const uint8_t* end, double* out)
 
+cdef extern from "fields.h" nogil:
+    void fields_prepare()
+    Py_ssize_t fields_parse(
+        const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t most
+    )
+
 cdef enum:
     FIELD = 9  # a generated field is `0.dddddd` and a separator
     CHECKED_AT_ONCE = 16384
+    SHORTEST_RUN = 4  # fewer fields are parsed faster one by one
+    RETRY_AFTER = 32  # the fields parsed one by one after a run that was too short
 
     SOUND = 0
     NOT_A_NUMBER = 1
@@ -31,6 +39,7 @@ FIELD_BYTES = FIELD
 
 if not number_prepare():
     raise MemoryError
+fields_prepare()
 
 cdef char[1000][4] TRIPLES
 for _number in range(1000):
@@ -241,17 +250,27 @@ def count_kinds(const uint8_t[::1] text, const int64_t[:] bounds, int64_t[::1] w
 
 
 cdef int parse_row(
-    const uint8_t** cursor, const uint8_t* end, double* out, Py_ssize_t columns, const uint8_t* is_text,
+    const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t columns,
+    const uint8_t* is_text,
 ) noexcept nogil:
     # On failure, `cursor` is at the field at fault.
     cdef const uint8_t* at = cursor[0]
     cdef const uint8_t* stop
-    cdef Py_ssize_t column
+    cdef Py_ssize_t column = 0, next_run = 0, next_text = -1 if is_text else columns, taken
     end = row_end(at, end)
-    for column in range(columns):
+    while column < columns:
         if at > end:
             return TOO_FEW
-        if is_text and is_text[column]:
+        if next_text < column:
+            next_text = find(is_text + column, is_text + columns, True) - is_text
+        if column >= next_run and next_text - column > SHORTEST_RUN:
+            # The last field of a run is left to the code below, since a comma may not end it.
+            cursor[0] = at
+            taken = fields_parse(cursor, end, readable, out, next_text - column - 1)
+            at, out, column = cursor[0], out + taken, column + taken
+            if taken < SHORTEST_RUN:
+                next_run = column + RETRY_AFTER
+        if column == next_text:
             stop = field_end(at, end)
         else:
             stop = number_quickly(at, end, out)
@@ -261,7 +280,7 @@ cdef int parse_row(
                     cursor[0] = at
                     return NOT_A_NUMBER
             out += 1
-        at = stop + 1
+        at, column = stop + 1, column + 1
     return TOO_MANY if at <= end else SOUND
 
 
@@ -276,6 +295,7 @@ def parse(
     cdef Py_ssize_t i, columns = is_text.shape[0], numeric = 0
     cdef const uint8_t* mask = &is_text[0] if columns else NULL
     cdef const uint8_t* at = NULL
+    cdef const uint8_t* readable = &raw[0] + raw.shape[0]
     cdef int outcome = SOUND
     for i in range(columns):
         numeric += not is_text[i]
@@ -291,7 +311,7 @@ def parse(
             at = &raw[pieces[i, AT]]
             if not mask:
                 columns = samples[i, LENGTH] // 8
-            outcome = parse_row(&at, at + pieces[i, LENGTH], <double*>&out[samples[i, AT]], columns, mask)
+            outcome = parse_row(&at, at + pieces[i, LENGTH], readable, <double*>&out[samples[i, AT]], columns, mask)
             if outcome != SOUND:
                 break
     if outcome == SOUND:

@@ -12,10 +12,20 @@ from dlio._native.columns import LENGTH, table
 from dlio.errors import DamageError
 
 
-def parse(row, columns):
-    pieces, samples, out = table(1), table(1), np.empty(columns)
-    pieces[0, LENGTH], samples[0, LENGTH] = len(row), out.nbytes
-    csvtext.parse(np.frombuffer(row, np.uint8), pieces, samples, out.view(np.uint8), b"")
+def parse(row, columns, is_text=b""):
+    """Alone, the end of a row is parsed field by field. With more behind it in the buffer, it goes in blocks."""
+    outcomes = []
+    for text in (row, row + b"9," * 50):
+        pieces, samples, out = table(1), table(1), np.empty(columns)
+        pieces[0, LENGTH], samples[0, LENGTH] = len(row), out.nbytes
+        try:
+            csvtext.parse(np.frombuffer(text, np.uint8), pieces, samples, out.view(np.uint8), is_text)
+            outcomes.append(out.tobytes())
+        except DamageError as error:
+            outcomes.append(error.args)
+    assert outcomes[0] == outcomes[1]
+    if isinstance(outcomes[0], tuple):
+        raise DamageError(*outcomes[0])
     return out
 
 
@@ -38,12 +48,32 @@ def test_long_digit_strings_are_rounded_correctly():
     assert_parsed_as_python_does(fields + ties)
 
 
+def test_every_length_and_place_of_the_point():
+    draw, fields = random.Random(0), []
+    for length in [*range(1, 20)] * 50:
+        digits = "".join(draw.choices("0123456789", k=length))
+        shapes = [digits, "9" * length, *(f"{digits[:point]}.{digits[point:]}" for point in range(length + 1))]
+        fields += [draw.choice(["", "-"]) + shape for shape in shapes]
+    draw.shuffle(fields)
+    assert_parsed_as_python_does(fields)
+
+
+@given(st.lists(st.sampled_from(["1.5", "-20", "3e2", "", " 4", "word", "7", '"a,5,b"']), min_size=1, max_size=60))
+def test_columns_of_text_are_passed_over(fields):
+    fields = [*fields, "1"]
+    is_text = [field in ("word", "7", '"a,5,b"') for field in fields]
+    wanted = [float(field or "nan") for field, text in zip(fields, is_text, strict=True) if not text]
+    np.testing.assert_array_equal(parse(",".join(fields).encode(), len(wanted), bytes(is_text)), wanted)
+
+
 def test_missing_quoted_and_padded_values():
     values = parse(b',NA,null,nan,"2.5", 3 ,-inf,\r\n', 8)
     np.testing.assert_array_equal(values, [np.nan] * 4 + [2.5, 3, -np.inf, np.nan])
 
 
-@pytest.mark.parametrize("field", [b"abc", b"1e", b"-", b".", b"1.2.3", b"0x10", b"1 2", b"1\0", b"--1", b"\xff"])
+@pytest.mark.parametrize(
+    "field", [b"abc", b"1e", b"-", b".", b"-.", b"1.2.3", b"0x10", b"1 2", b"1\0", b"--1", b"1-", b"1/", b"1:", b"\xff"]
+)
 def test_other_text_is_damage_at_its_offset(field):
     with pytest.raises(DamageError) as caught:
         parse(b"1.5," + field + b",22222222", 3)
