@@ -9,6 +9,7 @@ from dlio.workload.keys.network import takes_time
 
 # AU leaves out each epoch's first step. Where waiting for that takes more of the run than this, AU hides the storage.
 MOST_HIDDEN = 0.25
+_WORTH_TELLING = 0.02  # from there on, AU and the share of waiting visibly add up to more than the whole
 SATURATED = 0.85  # of a host's cores
 MOST_AMPLIFICATION = 1.5
 
@@ -157,13 +158,21 @@ def _past_the_cache(workload: Workload, io: Document) -> str:
     return f"To test the storage, use {evicting}reader.odirect=true."
 
 
+def _waited(train: Document) -> str:
+    text = f"Steps waited for data for {train['longest_stall_seconds'] / train['seconds']:.0%} of the time"
+    first = train["first_stall_seconds"] / train["seconds"]
+    if train["au_percent"] and first >= _WORTH_TELLING:
+        text += f" ({first:.0%} for an epoch's first batch, which AU leaves out)"
+    return text
+
+
 def _framework(workload: Workload, result: Document) -> tuple[str, str] | None:
     """A framework's loader shows no timings, so its CPU time has to tell computing from waiting."""
     if not workload.reader.use_framework_loader:
         return None
     train, reader, ranks = result["train"], workload.reader, result["per_rank"]
     name, seconds = "tf.data" if reader.access == "stream" else "the DataLoader", train["seconds"]
-    waited = f"Steps waited for data for {train['longest_stall_seconds'] / seconds:.0%} of the time"
+    waited = _waited(train)
     spinning = workload.train.compute == "busy"
     cores = max(rank["cpu_seconds"] - spinning * rank["compute_seconds"] for rank in ranks) / seconds
     lanes = reader.read_threads * workload.train.accelerators_per_rank
@@ -183,7 +192,7 @@ def _framework(workload: Workload, result: Document) -> tuple[str, str] | None:
 def _data(workload: Workload, result: Document, means: Means) -> tuple[str, str]:
     train, io, reader = result["train"], result["io"], workload.reader
     seconds, stall, active = train["seconds"], train["stall_seconds"], io["active_seconds"]
-    waited = f"Steps waited for data for {train['longest_stall_seconds'] / seconds:.0%} of the time"
+    waited = _waited(train)
     reading, working = io["reading_seconds"] + io["opening_seconds"], io["decode_seconds"] + io["preprocess_seconds"]
     in_step = result["mpiio"] and result["mpiio"]["collective"]  # one call at a time, whatever the threads
     lanes = 1 if in_step else reader.read_threads * workload.train.accelerators_per_rank

@@ -22,6 +22,13 @@ def test_storage_even_where_ranks_wait_for_each_others_data(ranks):
     assert (result["verdict"]["bound"], result["straggler"]) == ("storage", None)
 
 
+def test_waiting_that_au_leaves_out_is_told_apart():
+    generate("hdf5", 1, 8)
+    result = run(storage={"added_latency": 0.05}, reader={"read_threads": 1}, train={"computation_time": 0.001})
+    share = result["train"]["first_stall_seconds"] / result["train"]["seconds"]
+    assert f"({share:.0%} for an epoch's first batch, which AU leaves out)" in result["verdict"]["text"]
+
+
 @pytest.mark.parametrize("cache", ["keep", "evict"])
 def test_client(cache):
     generate("csv", 1, 200, 20_000, compression="bz2")
