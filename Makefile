@@ -6,6 +6,9 @@ MINIO := $(abspath $(VENV))/minio
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h)
 
+# pip would compile every file of PyTorch and TensorFlow. Python keeps the bytecode of the few that get imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-openmpi lint bench
 
 demo: $(VENV)/installed
@@ -13,7 +16,6 @@ demo: $(VENV)/installed
 
 # With DLIO_TEST_S3, a test that finds no S3 server fails, where it would skip.
 test: $(VENV)/installed-for-tests $(MINIO)/bin/minio
-	$(BIN)/python -m compileall -q dlio
 	DLIO_TEST_S3=1 $(BIN)/pytest -n 2
 
 # One at a time, for the memory that the largest networks take.
@@ -58,5 +60,5 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@
 
 $(VENV)/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
 	touch $@ $(VENV)/installed
