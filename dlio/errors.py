@@ -12,6 +12,10 @@ class UsageError(DlioError):
     """The command line or the workload is wrong."""
 
 
+class UnknownKeyError(UsageError):
+    """A key is mistyped, which is wrong on any machine and with any value."""
+
+
 class ChoiceError(UsageError):
     """A file holds several arrays, and `dataset.key` names none of them."""
 

@@ -11,7 +11,6 @@ from dlio.cli.hosts import add_host_options, fleet_from
 from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
 from dlio.errors import DlioError, UsageError
-from dlio.study.launch.places import check_destination
 from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.planning import Experiment
 from dlio.study.sweep.running import Study
@@ -61,13 +60,6 @@ def _parser(terminal: Terminal) -> Parser:
     return parser
 
 
-def _here(config: str | None, changes: dict[str, Any], *, dry_run: bool) -> Study:
-    sweep, warnings = load_sweep(config or {}, **changes)
-    if not dry_run:
-        check_destination(sweep.table)
-    return Study(sweep, warnings)
-
-
 def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = _parser(terminal)
     options = parser.parse_intermixed_args(words)
@@ -87,7 +79,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     changes = {name: getattr(options, name) for name in ("workload", "repeats", "time_limit", "output", "table")}
     changes |= {"parameters": _pairs(options.P, "-P"), "variables": _pairs(options.V, "-V")}
     changes["extensions"], config = [_json(text, "-E") for text in options.E], files[0] if files else None
-    study = fleet_from(parser, options, config, changes) or _here(config, changes, dry_run=options.dry_run)
+    study = fleet_from(parser, options, config, changes) or Study(*load_sweep(config or {}, **changes))
     terminal.warn(study.warnings)
     if options.dry_run:
         terminal.answer(study.dry_run(), lambda _: _listing(study.experiments))

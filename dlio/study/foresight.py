@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dlio.errors import UsageError
+from dlio.errors import UnknownKeyError, UsageError
 from dlio.study.sweep.config import Sweep
 from dlio.study.sweep.planning import Experiment, plan
 
@@ -16,9 +16,9 @@ def foresee(sweep: Sweep) -> tuple[list[Experiment], list[str]]:
     """
     try:
         return [one for one in plan(sweep).experiments if not one.status], []
+    except UnknownKeyError:
+        raise
     except UsageError as error:
-        if str(error).startswith("unknown key"):
-            raise
         return [], [f"With this machine's files and variables, the sweep would be refused: {error}"]
 
 

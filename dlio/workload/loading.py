@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dlio.errors import UsageError
+from dlio.errors import UnknownKeyError, UsageError
 from dlio.units import parse_bytes
 from dlio.workload import times
 from dlio.workload.finding import find
@@ -118,7 +118,7 @@ def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[
         if key not in _KEYS:
             if isinstance(value, Mapping) and value:
                 key = f"{key}.{next(iter(value))}"
-            raise UsageError(f"unknown key {key}{where}. The nearest is {_nearest(key)}.")
+            raise UnknownKeyError(f"unknown key {key}{where}. The nearest is {_nearest(key)}.")
         yield key, value
 
 

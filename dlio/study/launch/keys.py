@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from dlio.errors import UsageError
+from dlio.errors import UnknownKeyError, UsageError
 from dlio.workload.keys import Section, declare
 from dlio.workload.values import Count, OneOrMany, Word
 
@@ -73,7 +73,7 @@ def launch_from(parameters: Mapping[str, Any]) -> Launch:
     name = str(problem["loc"][0])
     if name not in Launch.model_fields:
         nearest = difflib.get_close_matches(name, Launch.model_fields, 1, 0)[0]
-        raise UsageError(f"unknown key launch.{name}. The nearest is launch.{nearest}.")
+        raise UnknownKeyError(f"unknown key launch.{name}. The nearest is launch.{nearest}.")
     if problem["type"].startswith(("string", "tuple")):
         wanted = "should be text" if name in ("image", "python") else "should be text, or a list of words"
     raise UsageError(f"bad value {keys[name]!r} for launch.{name}: it {wanted}.")

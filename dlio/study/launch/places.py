@@ -86,13 +86,19 @@ def read_text(place: Place) -> str:
 
 
 def check_destination(place: Place | None) -> None:
-    """Try a URL's form, login and folder now, for a file that is written only after hours of work."""
-    if place and is_url(place):
-        with _server(place, "write", UsageError) as (server, path):
-            if path.endswith("/"):
-                raise UsageError(f"{shown(place)} is a folder. Add the file's name.")
-            if folder := posixpath.dirname(path):
-                server.cwd(folder)
+    """Try a place's folder, and a URL's form and login, for a file that is written only after hours of work."""
+    if not place:
+        return
+    if not is_url(place):
+        folder = next(filter(os.path.lexists, Path(place).expanduser().absolute().parents))
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+            raise UsageError(f"cannot write {shown(place)}: {folder} is not a folder that you may write to.")
+        return
+    with _server(place, "write", UsageError) as (server, path):
+        if path.endswith("/"):
+            raise UsageError(f"{shown(place)} is a folder. Add the file's name.")
+        if remote := posixpath.dirname(path):
+            server.cwd(remote)
 
 
 def write_text(place: Place, text: str) -> None:

@@ -14,7 +14,8 @@ from functools import cache, partial, reduce
 from itertools import product
 from typing import Any
 
-from dlio.errors import UsageError
+from dlio.compute.choosing import resolve_step
+from dlio.errors import UnknownKeyError, UsageError
 from dlio.formats.recipe import Recipe
 from dlio.study.launch.keys import Launch, launch_from
 from dlio.study.launch.places import is_url, shown
@@ -195,9 +196,9 @@ class _Planner:
                 one.launch, one.environment = launch_from(keys), dlbs.environment(names, written)
                 overrides = {name: value for name, value in keys.items() if _is_workload_key(name)}
                 one.workload = load_workload(values.get("workload") or None, overrides)
+            except UnknownKeyError:
+                raise
             except UsageError as error:
-                if str(error).startswith("unknown key"):
-                    raise
                 listed = re.match(r"bad value \[.*: it should be (a valid|')", str(error))
                 hint = " To try each value, make it a variable (-V)." if listed else ""
                 one.status, one.message = "failed", f"{error}{hint}"
@@ -210,9 +211,9 @@ def _refuse_if_mistyped(name: str, where: str = "") -> None:
         raise UsageError(f"{name} is a section of a sweep, and no key. Set it at the top of the file, or as an option.")
     nearest = [key for key in _KEYS if key == bare or key.endswith(f".{bare}")]
     if nearest := nearest or difflib.get_close_matches(bare, (*_KEYS, *dlbs.DEFAULTS), 1, 0.9):
-        raise UsageError(f"unknown key {name}{where}. The nearest is {' or '.join(nearest)}.")
+        raise UnknownKeyError(f"unknown key {name}{where}. The nearest is {' or '.join(nearest)}.")
     if name.startswith("sweep."):
-        raise UsageError(f"unknown key {name}{where}. A sweep can vary sweep.time_limit.")
+        raise UnknownKeyError(f"unknown key {name}{where}. A sweep can vary sweep.time_limit.")
 
 
 def _conditions(planner: _Planner, count: int) -> list[str]:
@@ -301,6 +302,18 @@ def _place_datasets(experiments: list[Experiment]) -> list[str]:
     return [f"{len(each)} datasets are generated in {place}, each in a subfolder." for place, each in crowded.items()]
 
 
+def _doubtful_steps(experiments: list[Experiment]) -> list[str]:
+    """Only warn: a model's file may be made before its run begins. A container has files of its own."""
+    faults = Counter[str]()
+    for one in experiments:
+        if not one.status and not one.launch.container:
+            try:
+                resolve_step(one.workload)
+            except UsageError as error:
+                faults[str(error)] += 1
+    return [f"As things stand, {plural(count, 'run')} will fail: {message}" for message, count in faults.items()]
+
+
 def plan(sweep: Sweep) -> Plan:
     """Work out every experiment, and touch nothing."""
     if (table := sweep.table) and (
@@ -319,6 +332,7 @@ def plan(sweep: Sweep) -> Plan:
     if faults and all(one.status for one in active):
         raise UsageError(next(iter(faults)))
     warnings += [f"{plural(count, 'run')} will fail: {message}" for message, count in faults.items()]
+    warnings += _doubtful_steps(active)
     if any("folder" in one.keys.get("output", ()) for one in active):
         warnings.append(f"output.folder has no effect: each run has its own in {sweep.output}/runs.")
     return Plan(experiments, variables, warnings)

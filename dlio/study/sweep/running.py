@@ -16,7 +16,7 @@ from dlio.cluster import connect
 from dlio.errors import DlioError, UsageError, failed
 from dlio.metrics.inventory import inventory
 from dlio.metrics.progress import log
-from dlio.study.launch.places import is_url, shown, write_text
+from dlio.study.launch.places import check_destination, is_url, shown, write_text
 from dlio.study.sweep import dli, logs, process
 from dlio.study.sweep.config import Sweep, load_sweep
 from dlio.study.sweep.folder import (
@@ -176,6 +176,7 @@ class Study:
     def execute(self) -> None:
         if connect().size > 1:
             raise UsageError("a sweep starts its own ranks. Run it without mpiexec, and set launch.ranks.")
+        check_destination(self._sweep.table)
         try:
             self._run_all()
         except OSError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import dlio
 from dlio.errors import DlioError, UsageError
 from dlio.report.records import read_records
 from dlio.study.launch.deploying import deploy_image
@@ -190,9 +191,15 @@ def test_mistakes_are_refused_before_any_host_is_reached(cli, ftp, words, messag
     assert not Path("sweep").exists()
 
 
-@pytest.mark.parametrize(("table", "message"), [("{url}/absent/a.csv", "550"), ("{url}/a/", "is a folder")])
-def test_a_table_that_cannot_be_sent_stops_a_sweep_before_it_begins(cli, ftp, table, message):
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [("{url}/absent/a.csv", "550"), ("{url}/a/", "is a folder"), ("notes/new/a.csv", "notes is not a folder")],
+)
+def test_a_table_that_cannot_be_written_stops_a_sweep_before_it_begins(cli, ftp, table, message):
+    Path("notes").touch()
     assert message in cli("sweep", "--workload=demo", f"--table={table.format(url=ftp.url)}", status=2)["error"]
+    with pytest.raises(dlio.DlioError, match=message):
+        dlio.sweep({"workload": "demo", "table": table.format(url=ftp.url)})
     assert not Path("sweep").exists()
 
 

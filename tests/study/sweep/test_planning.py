@@ -59,7 +59,8 @@ def test_extensions_apply_in_order():
 def test_conditions_that_choose_nothing_are_told():
     conditions = [{"exp.gpus": [1]}, {"exp.gpus": [2]}, {"colour": "red"}]
     extensions = [{"condition": one, "parameters": {"exp.proj": n}} for n, one in enumerate(conditions)]
-    found = dlio.sweep({"variables": {"exp.gpus": ["0", "1"]}, "extensions": extensions[::-1]}, dry_run=True)
+    sections = {"parameters": {"exp.model": "resnet50"}, "variables": {"exp.gpus": ["0", "1"]}}
+    found = dlio.sweep(sections | {"extensions": extensions[::-1]}, dry_run=True)
     assert [one["exp.proj"] for one in found["experiments"]] == ["2", "0"]
     assert [text.rpartition(": ")[2] for text in found["warnings"]] == ["colour.", "2."]
 
@@ -222,8 +223,8 @@ def test_what_follows_from_the_parameters_of_dlbs(given, derived):
 
 
 def test_no_two_runs_share_a_log_and_idle_names_are_told():
-    sections = {"variables": {"exp.dtype": ["float32", "float16"]}, "parameters": {"exp.model": "a", "pytorch.x": 1}}
-    found = dlio.sweep(sections | {"repeats": 2}, dry_run=True)
+    sections = {"variables": {"exp.dtype": ["float32", "float16"]}, "repeats": 2}
+    found = dlio.sweep(sections | {"parameters": {"exp.model": "vgg11", "pytorch.x": 1}}, dry_run=True)
     assert len({one["exp.log_file"] for one in found["experiments"]}) == 4
     assert [text.partition(",")[0] for text in found["warnings"]] == [
         "These are only labels",
@@ -234,3 +235,11 @@ def test_no_two_runs_share_a_log_and_idle_names_are_told():
 def test_gpus_with_a_colon_are_no_number_in_base_60():
     Path("a.yaml").write_text("parameters:\n  exp.model: vgg11\n  exp.gpus: 1:2\n")
     assert dlio.sweep("a.yaml", dry_run=True)["experiments"][0]["exp.gpus"] == "1:2"
+
+
+def test_a_model_that_is_not_here_is_announced_unless_a_container_may_have_it():
+    sections = {"parameters": {"train.compute": "model"}, "variables": {"model.name": ["resnet50", "resnet05"]}}
+    (warning,) = dlio.sweep(sections, dry_run=True)["warnings"]
+    assert "1 run will fail: there is no model resnet05" in warning
+    sections["parameters"] |= {"launch.container": "docker", "launch.image": "mine"}
+    assert dlio.sweep(sections, dry_run=True)["warnings"] == []
