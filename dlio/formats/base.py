@@ -254,8 +254,8 @@ class GroupedIndex(Index, ABC):
         """Return the ranges of the file that a group needs, to lie end to end in a buffer."""
 
     @abstractmethod
-    def decode_group(self, file: int, group: int, raw: Bytes) -> Rows:
-        """Many threads call this at once."""
+    def decode_group(self, file: int, group: int, requests: Ints, raw: Bytes) -> Rows:
+        """Decode its `requests`, which may have been moved apart in `raw`. Many threads call this at once."""
 
 
 class Writer(ABC):

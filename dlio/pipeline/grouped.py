@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dlio._native.buffers import Pool
-from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
+from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
 from dlio._native.parquet import Rows
 from dlio.errors import DlioError
 from dlio.formats.base import GroupedIndex
@@ -38,9 +38,9 @@ class GroupReader:
     It lives for one epoch, on the event loop's thread.
     """
 
-    def __init__(self, index: GroupedIndex, workload: Workload, supply: "Supply") -> None:
+    def __init__(self, index: GroupedIndex, workload: Workload, supply: "Supply", pool: Pool) -> None:
         reader = workload.reader
-        self._index, self._supply, self._pool = index, supply, Pool()
+        self._index, self._supply, self._pool = index, supply, pool
         self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
         self._held, self._room = 0, reader.queue_bytes or _KEPT_BYTES
         self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
@@ -86,11 +86,11 @@ class GroupReader:
         return group
 
     async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:
-        requests = self._index.group_requests(file, number)
-        raw = self._pool.take(int(requests[-1, AT] + requests[-1, LENGTH]))
+        requests, block = self._index.group_requests(file, number), self._supply.engine.block
+        raw = self._pool.take(_pad(requests, block) if block else int(requests[:, LENGTH].sum()), block)
 
         def decode() -> None:
-            group.rows = self._index.decode_group(file, number, raw)
+            group.rows = self._index.decode_group(file, number, requests, raw)
             then()
 
         if len(raw) <= self._job_bytes:
@@ -109,7 +109,14 @@ class GroupReader:
 
     def close(self) -> None:
         self._kept.clear()
-        self._pool.close()
+
+
+def _pad(requests: Ints, block: int) -> int:
+    """Give each request room for its whole blocks, so that O_DIRECT reads them in place. Return the bytes of all."""
+    leads = requests[:, OFFSET] % block
+    rooms = (leads + requests[:, LENGTH] + block - 1) & -block
+    requests[:, AT], requests[:, FLAGS] = np.cumsum(rooms) - rooms + leads, PADDED
+    return int(rooms.sum())
 
 
 def _cut(requests: Ints, most: int) -> list[Ints]:

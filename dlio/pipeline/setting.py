@@ -27,7 +27,7 @@ class Setting:
     share: Share
     sizing: Sizing
     pool: Pool
-    job_pool: Pool  # for buffers that end with their job; in one pool, they would whittle down those of windows
+    job_pool: Pool  # for buffers that end with a job or a row group; in one pool, they would whittle down windows'
     block: int  # of O_DIRECT, or 0
     caching: Caching
     join: Callable[[Supply], Rounds] | None  # gives this rank's part in reading that ranks do together

@@ -54,6 +54,20 @@ def test_the_same_samples_come_in_the_same_order(name, files, samples, size, rea
 
 
 @ENGINES
+@pytest.mark.parametrize("compression", ["none", "snappy"])
+@pytest.mark.parametrize("job_bytes", [5000, 1 << 20])
+def test_columns_of_parquet_that_lie_apart(monkeypatch, engine, compression, job_bytes):
+    monkeypatch.setattr("dlio.pipeline.grouped._JOB_BYTES", job_bytes)
+    columns = [{"name": f"c{n}", "dtype": "int32", "size": 3**n, "read": n % 3 != 1} for n in range(6)]
+    dataset = {"format": "parquet", "compression": compression, "num_files_train": 2, "num_samples_per_file": 70}
+    dataset["parquet"] = {"columns": columns, "row_group_size": 31}
+    reader = {"odirect": True, "read_threads": 3, "verify": "content"}
+    workload = dlio.load_workload(None, {"dataset": dataset, "reader": reader, "storage.engine": engine})
+    dlio.generate(workload)
+    assert dlio.run(workload).to_dict()["train"]["sample_bytes"] == 140 * 4 * (1 + 9 + 27 + 243)
+
+
+@ENGINES
 def test_direct_reads_pass_a_warm_cache_and_count_their_padding(engine):
     generate("hdf5", 1, 200, 5003)
     assert run()["io"]["bytes_read"] == 200 * 5003

@@ -41,10 +41,11 @@ class Groups:
         requests[:, AT] = np.cumsum(lengths) - lengths
         return requests
 
-    def rows(self, path: str, group: int, raw: Bytes, *, verify: bool) -> Rows:
-        """Decode what `requests` has read."""
+    def rows(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> Rows:
+        """Decode what the group's `requests` have read, wherever they put it in `raw`."""
         count, sizes = int(self.first_rows[group + 1] - self.first_rows[group]), self.sizes[group].astype(np.int64)
-        places = np.cumsum(sizes) - sizes
+        places, starts = np.cumsum(sizes) - sizes, np.cumsum(requests[:, LENGTH]) - requests[:, LENGTH]
+        places += (requests[:, AT] - starts)[np.searchsorted(starts, places, "right") - 1]
         # pyarrow spends most of its time on levels and copies that plain values without nulls do not need.
         if self.plain is not None and (rows := plain_rows(raw, np.column_stack((places, sizes, self.plain)), count)):
             return rows

@@ -36,8 +36,8 @@ class ParquetIndex(GroupedIndex):
     def group_requests(self, file: int, group: int) -> Ints:
         return self._groups(file).requests(file, group)
 
-    def decode_group(self, file: int, group: int, raw: Bytes) -> Rows:
-        return self._groups(file).rows(self.paths[file], group, raw, verify=self.verify)
+    def decode_group(self, file: int, group: int, requests: Ints, raw: Bytes) -> Rows:
+        return self._groups(file).rows(self.paths[file], group, requests, raw, verify=self.verify)
 
     def decode_generated(self, job: Job, recipe: Recipe) -> None:
         self.decode(job)

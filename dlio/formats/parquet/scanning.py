@@ -132,8 +132,9 @@ def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups
 def _bounds(source: Source, groups: Groups) -> Ints:
     bounds = [np.zeros(1, np.int64)]
     for group in range(len(groups.offsets)):
-        parts = [source.read_at(offset, length) for _, _, length, offset, *_ in groups.requests(0, group).tolist()]
-        rows = groups.rows(source.path, group, np.concatenate(parts), verify=False)
+        requests = groups.requests(0, group)
+        parts = [source.read_at(offset, length) for _, _, length, offset, *_ in requests.tolist()]
+        rows = groups.rows(source.path, group, requests, np.concatenate(parts), verify=False)
         bounds.append(bounds[-1][-1] + rows.row_bounds()[1:])
         check_expansion(source.path, int(bounds[-1][-1]), source.size)
     return np.concatenate(bounds)
