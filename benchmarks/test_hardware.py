@@ -26,26 +26,43 @@ DIRECT = {
     "npz-16MiB": ("npz", "indexed", 64, 1, 16 << 20, 4),
     "csv-stream": ("csv", "stream", 8, 8192, 4607, 64),
     "csv-indexed": ("csv", "indexed", 8, 8192, 4607, 64),
+    "npy": ("npy", "indexed", 8, 768, 150_001, 32),
+    "indexed_binary": ("indexed_binary", "indexed", 8, 8192, 5003, 64),
+    "webdataset": ("webdataset", "stream", 8, 1024, 114_661, 64),
+    "parquet": ("parquet", "stream", 8, 1024, 114_661, 64),
+    "jpeg": ("jpeg", "indexed", 3072, 1, 322_957, 24),
+    "png": ("png", "indexed", 3072, 1, 322_957, 24),
 }
 
 
-def fio(direction, *options):
+# dlio's buffers are huge pages, from which large direct reads gain much. This puts fio's amid a heap of them.
+HUGE_PAGES = ":".join(f"glibc.malloc.{one}" for one in ("hugetlb=1", "mmap_max=0", "arena_max=1", "top_pad=67108864"))
+
+
+def fio(direction, *options, huge_pages=False):
     """Return the bytes a second that fio moves."""
     line = ["fio", "--name=peer", "--output-format=json", "--thread", "--group_reporting", *options]
-    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # as dlio's buffers have; large direct reads gain much
-    text = subprocess.run(line, capture_output=True, text=True, check=True, env=os.environ | huge_pages).stdout
+    if huge_pages:
+        line = ["env", f"GLIBC_TUNABLES={HUGE_PAGES}", *line, "--iomem_align=4194304"]
+    text = subprocess.run(line, capture_output=True, text=True, check=True).stdout
     return json.loads(text[text.index("{") :])["jobs"][0][direction]["bw_bytes"]
 
 
 @pytest.fixture
 def by_turns(benchmark, note):
-    """Call `ours` and `peer`, which each return bytes a second, and note the median of their ratios."""
+    """Call `ours` and `peers`, which each return bytes a second, and note the median of our ratios to each."""
 
-    def compare(ours, peer, what):
-        rates, peer_rates = [], []
-        benchmark.pedantic(lambda: rates.append(ours()), teardown=lambda: peer_rates.append(peer()), rounds=ROUNDS)
-        rate, ratio = statistics.median(rates), statistics.median(map(float.__truediv__, rates, peer_rates))
-        note(f"{rate / 2**20:12,.0f} MiB/s {ratio:6.2f}x fio, {what}", rate=rate, ratio=ratio)
+    def compare(what, ours, **peers):
+        rates, ratios = [], {name: [] for name in peers}
+
+        def follow():
+            for name, peer in peers.items():
+                ratios[name].append(rates[-1] / peer())
+
+        benchmark.pedantic(lambda: rates.append(ours()), teardown=follow, rounds=ROUNDS)
+        rate, medians = statistics.median(rates), {name: statistics.median(each) for name, each in ratios.items()}
+        beside = ", ".join(f"{ratio:.2f}x {name.replace('_', ' ')}" for name, ratio in medians.items())
+        note(f"{rate / 2**20:12,.0f} MiB/s   {beside}; {what}", rate=rate, ratios=medians)
 
     return compare
 
@@ -75,9 +92,10 @@ def compare_reads(by_turns, case, engine, depth):
         f"--runtime={milliseconds}ms",
     ]
     by_turns(
-        lambda: dlio.run(workload).to_dict()["io"]["bytes_per_second"],
-        lambda: fio("read", *options),
         f"requests of {request:,} B at depth {depth}",
+        lambda: dlio.run(workload).to_dict()["io"]["bytes_per_second"],
+        fio=lambda: fio("read", *options),
+        fio_on_huge_pages=lambda: fio("read", *options, huge_pages=True),
     )
 
 
@@ -108,4 +126,4 @@ def test_generate_on_tmpfs(by_turns, name):
             options = [f"--directory={folder}", f"--numjobs={threads}", f"--size={896 // threads}M", "--nrfiles=4"]
             return fio("write", *options, "--rw=write", "--bs=1M", "--refill_buffers", "--fallocate=none")
 
-    by_turns(ours, peer, f"{threads} threads")
+    by_turns(f"{threads} threads", ours, fio=peer)
