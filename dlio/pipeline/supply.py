@@ -105,4 +105,4 @@ class Supply:
             self._decoders.close()
         if self._groups:
             self._groups.close()
-            self._groups = None
+        del self._solid, self._groups  # they refer back to this, and would keep the engine until a garbage collection

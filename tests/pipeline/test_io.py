@@ -10,6 +10,7 @@ import pytest
 
 import dlio
 from dlio.pipeline.queue import BoundedQueue
+from dlio.storage.engine import Engine
 from tests.support import FORMATS, answer, generate, run, workload
 
 
@@ -157,3 +158,19 @@ def test_an_interrupt_while_the_event_loop_is_made_leaves_nothing_to_complain(mo
         run()
     gc.collect()
     assert not complaints
+
+
+@pytest.mark.parametrize("engine", ["pread", "aiofiles"])
+@pytest.mark.parametrize(("name", "compression"), [("npz", "none"), ("tfrecord", "gzip"), ("parquet", "none")])
+def test_no_epoch_leaves_its_table_of_files_to_the_garbage_collector(name, compression, engine):
+    def engines():
+        return sum(issubclass(type(one), Engine) for one in gc.get_objects())
+
+    generate(name, compression=compression)
+    gc.disable()
+    try:
+        before = engines()
+        run(train={"epochs": 3}, storage={"engine": engine})
+        assert engines() == before
+    finally:
+        gc.enable()
