@@ -122,14 +122,19 @@ def test_calibration(benchmark, note, framework, name, batch, means, rounds):
     dlio.generate(dlio.load_workload(None, keys))
 
     def calibrated():
-        return calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=bool(means))
+        """Return the emulation, and slow the storage to 0.7 of what the step needs now."""
+        found = calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=bool(means))
+        keys["storage.bandwidth_limit"] = limit = 0.7 * batch * 65536 / found["model"]["latency_seconds"]["mean"]
+        return found["workload"] | {"storage": {"bandwidth_limit": limit}}
 
     def both():
-        runs = (dlio.load_workload(None, one) for one in (keys | {"train.compute": "model"}, calibrated()["workload"]))
+        emulation = calibrated()
+        runs = (dlio.load_workload(None, one) for one in (keys | {"train.compute": "model"}, emulation))
         pairs.append([dlio.run(run).to_dict()["train"]["au_percent"] for run in runs])
 
-    pairs, keys["storage.bandwidth_limit"] = [], 0.7 * batch * 65536 / calibrated()["model"]["latency_seconds"]["mean"]
-    benchmark.pedantic(both, rounds=rounds)
+    pairs = []
+    benchmark.pedantic(both, warmup_rounds=1, rounds=rounds)
+    del pairs[0]  # its step was timed on storage that kept up
     real, emulated = map(statistics.median, zip(*pairs, strict=True))
     low, gap, high = statistics.quantiles(other - one for one, other in pairs)
     note(
