@@ -4,7 +4,8 @@ import pytest
 
 from tests.support import answer
 
-STEP_SECONDS, BATCH, SAMPLE_BYTES, AU = 0.01, 4, 32_768, 0.9
+BATCH, SAMPLE_BYTES, AU = 4, 32_768, 0.9
+MOST_SECONDS = 280  # Parquet's row groups make its trials long
 CASES = [
     *(
         (name, access, 1, known)
@@ -22,6 +23,8 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "access", "ranks", "known"), CASES)
 def test_capacity(benchmark, note, name, access, ranks, known):
+    """The answer is known only while the limit is far below what the machine can do, so 40 take a longer step."""
+    step_seconds = 0.01 if ranks * known < 40 else 0.02
     keys = {
         "workflow.generate_data": True,
         "dataset.format": name,
@@ -31,11 +34,11 @@ def test_capacity(benchmark, note, name, access, ranks, known):
         "reader.access": access,
         "reader.batch_size": BATCH,
         "reader.sample_shuffle": "seed",
-        "train.computation_time": STEP_SECONDS,
-        "storage.bandwidth_limit": round((known + 0.5) * AU * BATCH * SAMPLE_BYTES / STEP_SECONDS),
+        "train.computation_time": step_seconds,
+        "storage.bandwidth_limit": round((known + 0.5) * AU * BATCH * SAMPLE_BYTES / step_seconds),
     }
     words = [f"{key}={value}" for key, value in keys.items()]
-    found = benchmark.pedantic(answer, ("capacity", *words), {"ranks": ranks})
+    found = benchmark.pedantic(answer, ("capacity", *words), {"ranks": ranks, "timeout": MOST_SECONDS})
     count, trials = found["accelerators"], len(found["trials"])
     note(f"{count:12} of {ranks * known} accelerators, in {trials} trials", accelerators=count, trials=trials)
     assert abs(count - ranks * known) <= ranks

@@ -120,10 +120,10 @@ def program(name, *words, ranks, before=()):
     return subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=200, check=False)
 
 
-def command(*words, ranks=1, status=0, program="dlio", **options):
+def command(*words, ranks=1, status=0, program="dlio", timeout=120, **options):
     """Run `dlio`, or another of its programs, and check its exit status."""
     line = [*launcher(ranks), str(BIN / program), *map(str, words)]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=False, **options)
+    done = subprocess.run(line, capture_output=True, text=True, timeout=timeout, check=False, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
