@@ -110,6 +110,7 @@ def _int8(source: Source, model: Any, batches: Iterable[NDArray[np.float32]], *,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             nodes_to_exclude=_left_in_floats(model),
             per_channel=True,
+            reduce_range=True,  # without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights overflow
             activation_type=tools.QuantType.QInt8 if symmetric else tools.QuantType.QUInt8,
             extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric},
         )

@@ -77,8 +77,9 @@ def test_files_that_do_not_load_or_fit_fail(cli):
     assert {run["model"] for run in runs if faults[run["model"]] in run["fault"]} == set(faults)
 
 
-def test_a_precision_is_compared_with_float32(cli):
-    found = cli("validate", "text_cnn", "--precision", "int8")
+@pytest.mark.parametrize("name", ["text_cnn", "sensor_net"])  # the second's sums overflow first
+def test_a_precision_is_compared_with_float32(cli, name):
+    found = cli("validate", name, "--precision", "int8")
     assert [(run["framework"], run["precision"]) for run in found["runs"]] == [
         ("pytorch", "float32"),
         ("onnxruntime", "int8"),
