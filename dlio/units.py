@@ -1,6 +1,7 @@
 """Sizes and times as people write and read them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 _PREFIXES = "KMGTP"
@@ -42,6 +43,10 @@ def format_seconds(seconds: float) -> str:
 def plural(count: int, noun: str) -> str:
     """Write `1 file` or `1,024 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def named(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def natural(name: str) -> tuple[list[int | str], str]:

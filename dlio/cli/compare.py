@@ -12,10 +12,10 @@ from dlio.metrics.progress import log
 from dlio.report.keys import full_key
 from dlio.report.record import Document
 from dlio.report.records import read_records
-from dlio.report.tables import grid, named
+from dlio.report.tables import grid
 from dlio.report.words import digits, printable, spell
 from dlio.study.comparison import COMPARED, NOISE_PERCENT, SAME_PERCENT, compare, rates_of, regressions
-from dlio.units import plural
+from dlio.units import named, plural
 
 _WORDS = {"better": "better", "worse": "worse", "same": "the same", "unclear": "cannot tell"}
 _SENTENCES = {

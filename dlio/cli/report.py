@@ -15,9 +15,9 @@ from dlio.report.keys import full_key
 from dlio.report.record import THROUGHPUT, Record
 from dlio.report.records import read_records
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
-from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, named, pivot, tables_text
+from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, pivot, tables_text
 from dlio.report.words import FIGURES, digits, means, printable, spell
-from dlio.units import plural
+from dlio.units import named, plural
 
 
 def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:

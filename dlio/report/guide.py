@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from dlio.report.factors import Factors
 from dlio.report.record import Document, Record
-from dlio.report.tables import list_keys, named
+from dlio.report.tables import list_keys
 from dlio.report.words import FIGURES, spell, title
-from dlio.units import plural
+from dlio.units import named, plural
 
 
 def guide(records: Sequence[Record], ignored: Collection[str]) -> Document:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from dlio.errors import UsageError
 from dlio.report.record import Record
-from dlio.report.tables import named
 from dlio.report.words import FIGURES, TITLES, printable
+from dlio.units import named
 
 _TITLED = {title.casefold(): key for key, title in (TITLES | {k: one.title for k, one in FIGURES.items()}).items()}
 

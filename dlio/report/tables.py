@@ -11,7 +11,7 @@ from dlio.errors import UsageError
 from dlio.report.factors import Factors
 from dlio.report.record import THROUGHPUT, Record, Value, number
 from dlio.report.words import FIGURES, digits, figure_of, printable, spell, title
-from dlio.units import natural, plural
+from dlio.units import named, natural, plural
 
 # The keys of the rows, and that of the columns.
 REPORTS = {
@@ -19,7 +19,6 @@ REPORTS = {
     "weak": (["model.name", "reader.batch_size"], "accelerators"),
     "strong": (["model.name", "effective_batch"], "accelerators"),
 }
-_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,6 @@ class Table:
 
 def _order(value: Value) -> tuple[bool, object]:
     return (True, natural(spell(value))) if number(value) is None else (False, value)
-
-
-def named(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:_MOST_NAMED]) + (f" and {len(keys) - _MOST_NAMED} more" if keys[_MOST_NAMED:] else "")
 
 
 def pivot(

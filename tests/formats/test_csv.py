@@ -31,7 +31,7 @@ def test_from_pandas(suffix, header):
 @given(
     st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", "."), ("\t", ","), ("|", ".")]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"]),
-    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["", "Größen, 2020\n\n", "A title\nby; someone\n"]),
     st.sampled_from([0, 1, 2]),
     st.sampled_from([3, 40, 3000]),
@@ -107,6 +107,8 @@ def test_files_with_other_columns_get_a_warning(other):
 def test_text_columns_are_named_in_a_warning():
     Path("a.csv").write_text("x;größe\n1;a\n2;b\n", "cp1252")
     assert "CSV columns of text are left out: größe." in run("a.csv")["warnings"]
+    Path("b.csv").write_text("".join(f"{row}{',word' * 100}\n" for row in range(3)))
+    assert any(warning.endswith("column 9 and 92 more.") for warning in run("b.csv")["warnings"])
 
 
 def test_text_far_down_makes_a_column_text_but_one_word_is_damage():

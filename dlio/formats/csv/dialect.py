@@ -16,6 +16,7 @@ from dlio.workload import Workload
 NUMERIC_BYTES = b"0123456789.,+-eE\r\n"
 _MARKS = {b"\xef\xbb\xbf": "utf-8", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 _ROWS_JUDGED = 200
+_QUOTED = re.compile(r'"[^"]*"?')  # the head may end within one
 _WITH_COMMA = re.compile(r"\s*[+-]?\d*,\d+([eE][+-]?\d+)?\s*")
 _WITH_POINT = re.compile(r"\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
@@ -130,7 +131,7 @@ def judge_dialect(path: str, head: bytes, whole: bool, workload: Workload) -> tu
     if encoding is None:
         raise UsageError(f"{path} is not text in UTF-8, UTF-16 or an encoding of single bytes: it has NUL characters.")
     text = head[start:].decode("latin-1" if encoding == "utf-8" else encoding, "replace")
-    lone_returns, delimiter = "\r" in text[:-1] and "\n" not in text, keys.csv_delimiter
+    lone_returns, delimiter = "\r" in text[:-1] and "\n" not in _QUOTED.sub("", text), keys.csv_delimiter
     if not whole:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1] or text
     if stated := re.match(r"sep=([ -~\t])\r?[\r\n]", text):  # Excel's own line

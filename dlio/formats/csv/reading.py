@@ -13,6 +13,7 @@ from dlio.errors import DamageError, UsageError
 from dlio.formats.base import Index, Job, Layout
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
+from dlio.units import named
 from dlio.workload import Workload
 
 
@@ -86,7 +87,7 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Sequence[Layout], worklo
         rows = [replace(x, dtype=np.dtype(np.uint8), decoded_bytes=0, notes=(*x.notes, note)) for x in layouts]
         return _RowIndex(paths, file_bytes, rows, workload)
     names = next(iter(filled.values())).detail.names
-    left_out = ", ".join((names and names[i]) or f"column {i + 1}" for i in np.flatnonzero(is_text))
+    left_out = named([(names and names[i]) or f"column {i + 1}" for i in np.flatnonzero(is_text)])
     note = f"CSV columns of text are left out: {left_out}."
     rows = [replace(x, decoded_bytes=8 * int((~is_text).sum()), notes=(*x.notes, note)) for x in layouts]
     return _NumberIndex(paths, file_bytes, rows, workload, is_text.tobytes())
