@@ -6,6 +6,7 @@ import netrc
 import os
 import posixpath
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from io import BytesIO
@@ -91,8 +92,10 @@ def check_destination(place: Place | None) -> None:
         return
     if not is_url(place):
         folder = next(filter(os.path.lexists, Path(place).expanduser().absolute().parents))
-        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-            raise UsageError(f"cannot write {shown(place)}: {folder} is not a folder that you may write to.")
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError:
+            raise UsageError(f"cannot write {shown(place)}: {folder} is not a folder that you may write to.") from None
         return
     with _server(place, "write", UsageError) as (server, path):
         if path.endswith("/"):

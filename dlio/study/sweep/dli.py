@@ -49,6 +49,7 @@ _IN_THE_TABLE = {
     "model.streams": "Stream count",
     "model.provider": "Execution Providers",
 }
+_WITH_COLUMNS = ("model.name", "framework", "model.precision", "reader.batch_size")
 
 
 def _plain(name: str) -> str:
@@ -152,11 +153,12 @@ def _infrastructure(host: Document) -> str:
     return ", ".join(f"{name}: {value or 'Undefined'}" for name, value in facts.items())
 
 
-def _row(run: Document, result: Document) -> list[Any]:
+def _row(run: Document, result: Document, varied: Iterable[str]) -> list[Any]:
     given, model = run["parameters"], (result.get("model") or {}) if run["status"] == "ok" else {}
     batch = result["workload"]["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
     settings = {"Device": given.get("dli.device") or str(model.get("device", "Undefined")).upper()}
     settings |= {title: given[key] for key, title in _IN_THE_TABLE.items() if given.get(key)}
+    settings |= {re.sub(r"[\W_]+", " ", key).capitalize(): given[key] for key in varied if key in given}
     machine = [f"Host: {given['sweep.host']}"] if "sweep.host" in given else []
     machine += map(_infrastructure, (result.get("system") or [])[:1])
     figures = ["", "", ""]
@@ -165,10 +167,11 @@ def _row(run: Document, result: Document) -> list[Any]:
         figures = [f"{passes:.6f}", f"{measured['latency_seconds']:.6f}", f"{measured['fps']:.3f}"]
     elif run["status"] == "ok" and (rate := (result.get("train") or {}).get("samples_per_second")):
         figures[2] = f"{rate:.3f}"
+    names = given.get("dli.model"), given.get("model.name"), model.get("name"), given.get("exp.model")
     return [
         "Success" if run["status"] == "ok" else "Failed",
         given.get("dli.task"),
-        given.get("dli.model", given.get("model.name", model.get("name"))),
+        next(filter(None, names), "Undefined"),
         given.get("dli.dataset"),
         given.get("dli.source_framework"),
         given.get("dli.framework", model.get("framework")),
@@ -182,8 +185,9 @@ def _row(run: Document, result: Document) -> list[Any]:
     ]
 
 
-def table(runs: Iterable[tuple[Document, Document]]) -> str:
+def table(runs: Iterable[tuple[Document, Document]], variables: Iterable[str]) -> str:
     """Return the table for pairs of a `run.json` and its result, which is empty where there is none."""
-    out = io.StringIO()
-    csv.writer(out, delimiter=";", lineterminator="\n").writerows([_COLUMNS.split(";"), *(_row(*run) for run in runs)])
+    out, varied = io.StringIO(), [key for key in variables if key not in (*_WITH_COLUMNS, *_IN_THE_TABLE)]
+    rows = [_COLUMNS.split(";"), *(_row(run, result, varied) for run, result in runs)]
+    csv.writer(out, delimiter=";", lineterminator="\n").writerows(rows)
     return out.getvalue()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from dlio.compute.choosing import resolve_step
@@ -322,6 +323,8 @@ def plan(sweep: Sweep) -> Plan:
         else table.endswith("/") or os.path.isdir(os.path.expanduser(table))
     ):
         raise UsageError(f"the table should go to a file or an ftp:// URL, and {shown(table)} is neither.")
+    if table and Path(table).expanduser().resolve() == Path(sweep.output, "sweep.json").resolve():
+        raise UsageError(f"{table} holds the sweep's plan. Give the table another name.")
     planner = _Planner(sweep)
     experiments = [planner.experiment(written) for written in planner.combinations()]
     active, variables = [one for one in experiments if one.status != "inactive"], _varied(sweep, experiments)

@@ -59,7 +59,8 @@ def write_table(sweep: Sweep, runs: list[Document]) -> str | None:
     """Write DLI's table, if it was asked for or the runs are DLI's tests, and return where."""
     if not sweep.table and not any("dli.framework" in run["parameters"] for run in runs):
         return None
-    text = dli.table((run, read_json(Path(sweep.output, "runs", run["id"], "result.json"))) for run in runs)
+    results = (read_json(Path(sweep.output, "runs", run["id"], "result.json")) for run in runs)
+    text = dli.table(zip(runs, results, strict=True), sweep.variables)
     write_atomically(own := Path(sweep.output, "table.csv"), text)
     if table := sweep.table:
         write_text(table, text) if is_url(table) else keep_and_write(Path(table).expanduser(), text)

@@ -54,6 +54,12 @@ def test_an_emulated_run_is_a_success_with_its_throughput():
     assert (row["Status"], row["Latency"], row["FPS"]) == ("Success", "", f"{run['samples_per_second']:.3f}")
 
 
+def test_a_report_reads_the_table_and_tells_its_rows_apart(cli):
+    keys = {"reader.data_loader": "synthetic", "train.total_training_steps": 3}
+    dlio.sweep({"parameters": keys, "variables": {"reader.read_threads": [2, "many"]}, "table": "all.csv"})
+    assert [run["dli.reader_read_threads"] for run in cli("report", "all.csv")["runs"]] == [2, "many"]
+
+
 @pytest.mark.parametrize(
     ("framework", "tags", "keys"),
     [

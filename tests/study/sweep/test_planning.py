@@ -166,6 +166,7 @@ _DOUBLING = {f"a{n}": f"${{a{n + 1}}}" * 2 for n in range(40)} | {"a40": "x"}
         ({"parameters": {"exp.log_file": "logs/"}}, "names a folder"),
         ({"variables": {"train": [{"epochs": 1}], "train.epochs": [2]}}, "variables sets train.epochs twice"),
         ({"table": "."}, "file or an ftp"),
+        ({"table": "./sweep/sweep.json"}, "holds the sweep's plan"),
         ({"variables": {"launch.rank": [1]}}, "nearest is launch.ranks"),
         ({"parameters": {"reader.batch_size": 0}}, "bad value 0 for reader.batch_size"),
         ({"parameters": {"exp.gpus": "all"}}, "bad value 'all' for exp.gpus"),
