@@ -22,7 +22,7 @@ def written(*each):
 
 
 def rows(path):
-    return list(csv.DictReader(Path(path).read_text().splitlines(), delimiter=";"))
+    return list(csv.DictReader(Path(path).read_text(errors="replace").splitlines(), delimiter=";"))
 
 
 def test_tests_run_and_give_the_table(cli):
