@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dlio._native.buffers import Pool
 from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
 from dlio._native.parquet import Rows
 from dlio.errors import DlioError
 from dlio.formats.base import GroupedIndex
-from dlio.workload import Workload
 
 if TYPE_CHECKING:
+    from dlio.pipeline.setting import Setting
     from dlio.pipeline.supply import Supply
 
 _KEPT_BYTES = 1 << 30
@@ -38,9 +37,9 @@ class GroupReader:
     It lives for one epoch, on the event loop's thread.
     """
 
-    def __init__(self, index: GroupedIndex, workload: Workload, supply: "Supply", pool: Pool) -> None:
-        reader = workload.reader
-        self._index, self._supply, self._pool = index, supply, pool
+    def __init__(self, index: GroupedIndex, setting: "Setting", supply: "Supply") -> None:
+        reader = setting.workload.reader
+        self._index, self._supply, self._pool, self._block = index, supply, setting.job_pool, setting.block
         self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
         self._held, self._room = 0, reader.queue_bytes or _KEPT_BYTES
         self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
@@ -86,7 +85,7 @@ class GroupReader:
         return group
 
     async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:
-        requests, block = self._index.group_requests(file, number), self._supply.engine.block
+        requests, block = self._index.group_requests(file, number), self._block
         raw = self._pool.take(_pad(requests, block) if block else int(requests[:, LENGTH].sum()), block)
 
         def decode() -> None:

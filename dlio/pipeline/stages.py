@@ -66,7 +66,7 @@ class Stages:
             self._to_read = min(
                 share.size + reader.shuffle_size, share.dealt
             )  # an epoch that is cut short fills it too
-        self.supply = Supply(index, workload, engine, setting.job_pool, in_order=in_order)
+        self.supply = Supply(setting, engine, in_order=in_order)
         self.rounds = join(self.supply) if join else None
         self._fetcher = Fetcher(setting, self.supply, self.rounds)
         # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then

@@ -5,17 +5,18 @@ import os
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlio._native.buffers import Pool
 from dlio._native.columns import Bytes, Ints
 from dlio._native.reads import Follower
-from dlio.formats.base import GroupedIndex, Index
+from dlio.formats.base import GroupedIndex
 from dlio.pipeline.grouped import GroupReader
 from dlio.pipeline.solid import SolidReader
 from dlio.storage.engine import Engine
 from dlio.storage.workers import Workers
-from dlio.workload import Workload
+
+if TYPE_CHECKING:
+    from dlio.pipeline.setting import Setting
 
 
 class Supply:
@@ -24,8 +25,8 @@ class Supply:
     It lives for one epoch, on the event loop's thread.
     """
 
-    def __init__(self, index: Index, workload: Workload, engine: Engine, job_pool: Pool, *, in_order: bool) -> None:
-        reader = workload.reader
+    def __init__(self, setting: "Setting", engine: Engine, *, in_order: bool) -> None:
+        index, workload, reader = setting.index, setting.workload, setting.workload.reader
         self._index, self.engine = index, engine
         self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
         self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
@@ -36,7 +37,7 @@ class Supply:
         self.in_one_call = engine.blocks and not (self._hops or index.solid or index.by_library)
         self.decode_seconds = 0.0
         self._solid = SolidReader(index, engine, self.decode, reader.transfer_size, in_order=in_order)
-        self._groups = GroupReader(index, workload, self, job_pool) if isinstance(index, GroupedIndex) else None
+        self._groups = GroupReader(index, setting, self) if isinstance(index, GroupedIndex) else None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:

@@ -54,7 +54,6 @@ class Engine:
         self.retries = 0  # known once it is closed
         self.hints: dict[str, str] | None = None  # those that MPI-IO says are in effect
         self.trace: Trace | None = None
-        self.block = block  # of O_DIRECT, or 0
         self._paths = paths
         self._throttle = Throttle(workload.storage.added_latency or 0, workload.storage.bandwidth_limit or 0)
         self._reader = Reader(paths, workload.reader.transfer_size or 0, self._throttle, most_open_files(), block)

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from dlio.atomic import write_atomically
 from dlio.errors import DlioError, UsageError, failed, gist
+from dlio.storage.folders import nearest_existing
 
 Place = str | os.PathLike[str]
 
@@ -91,7 +92,7 @@ def check_destination(place: Place | None) -> None:
     if not place:
         return
     if not is_url(place):
-        folder = next(filter(os.path.lexists, Path(place).expanduser().absolute().parents))
+        folder = nearest_existing(Path(place).expanduser().parent)
         try:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError:
