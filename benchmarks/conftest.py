@@ -42,7 +42,8 @@ def beside(benchmark, note):
             start = time.perf_counter()
             peer()
             times.append(time.perf_counter() - start)
-        rate, peer_rate = amount / benchmark.stats["median"], amount / statistics.median(times[1:])
+        rate = amount / benchmark.stats["median"]
+        peer_rate = amount / statistics.median(times[1:])
         note(f"{rate:12,.0f} {unit}/s {rate / peer_rate:6.1f}x {peer_name}", rate=rate, peer_rate=peer_rate)
 
     return compare

@@ -4,7 +4,9 @@ import pytest
 
 from tests.support import answer
 
-BATCH, SAMPLE_BYTES, AU = 4, 32_768, 0.9
+BATCH = 4
+SAMPLE_BYTES = 32_768
+AU = 0.9
 MOST_SECONDS = 280  # Parquet's row groups make its trials long
 CASES = [
     *(
@@ -39,7 +41,8 @@ def test_capacity(benchmark, note, name, access, ranks, known):
     }
     words = [f"{key}={value}" for key, value in keys.items()]
     found = benchmark.pedantic(answer, ("capacity", *words), {"ranks": ranks, "timeout": MOST_SECONDS})
-    count, trials = found["accelerators"], len(found["trials"])
+    count = found["accelerators"]
+    trials = len(found["trials"])
     note(f"{count:12} of {ranks * known} accelerators, in {trials} trials", accelerators=count, trials=trials)
     assert abs(count - ranks * known) <= ranks
     assert (found["bound"], found["confirmed"], trials <= 12) == ("storage", True, True)

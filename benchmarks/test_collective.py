@@ -11,7 +11,8 @@ import pytest
 import dlio
 
 BIN = Path(sys.executable).parent
-RANKS, REPEATS = 4, 3
+RANKS = 4
+REPEATS = 3
 # samples, bytes a sample, batch, shuffle; all in one HDF5 file, read from the page cache
 CASES = {
     "4KiB-in-order": (16_384, 4096, 64, "off"),
@@ -36,6 +37,8 @@ def test_collective(benchmark, note, case, latency):
         result = json.loads(subprocess.run([*line, *keys.split()], capture_output=True, check=True).stdout)
         return statistics.median(epoch["samples_per_second"] for epoch in result["train"]["epochs"])
 
-    apart, pairs, together = rate(RANKS), rate(2), benchmark.pedantic(rate, (1,))
+    apart = rate(RANKS)
+    pairs = rate(2)
+    together = benchmark.pedantic(rate, (1,))
     text = f"{apart:12,.0f} samples/s at g=4; g=2 {pairs / apart:5.2f}x; g=1 {together / apart:5.2f}x"
     note(text, apart=apart, pairs=pairs, together=together)

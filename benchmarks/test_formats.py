@@ -109,7 +109,8 @@ def epoch_of(workload):
 def test_read(beside, case):
     name, _, files, samples, _, batch = CASES[case]
     dlio.generate(workload_of(case))
-    ours, peer = epoch_of(workload_of(case)), PEERS[name](sorted(map(str, Path("data/train").iterdir())), batch)
+    ours = epoch_of(workload_of(case))
+    peer = PEERS[name](sorted(map(str, Path("data/train").iterdir())), batch)
     assert ours() == peer() == files * samples
     beside(ours, PEERS[name].__name__.replace("_", " "), peer, files * samples, "samples")
 
@@ -173,7 +174,8 @@ def test_read_parquet(beside, preset, rows, compression):
 def test_generate(beside, case):
     """Beside two threads that write as many bytes from one ready buffer and flush them."""
     _, _, files, samples, size, _ = CASES[case]
-    mebibytes, block = files * samples * size >> 20, np.random.default_rng(0).bytes(1 << 20)
+    mebibytes = files * samples * size >> 20
+    block = np.random.default_rng(0).bytes(1 << 20)
 
     def ours():
         dlio.generate(workload_of(case))

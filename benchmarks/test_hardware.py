@@ -53,14 +53,16 @@ def by_turns(benchmark, note):
     """Call `ours` and `peers`, which each return bytes a second, and note the median of our ratios to each."""
 
     def compare(what, ours, **peers):
-        rates, ratios = [], {name: [] for name in peers}
+        rates = []
+        ratios = {name: [] for name in peers}
 
         def follow():
             for name, peer in peers.items():
                 ratios[name].append(rates[-1] / peer())
 
         benchmark.pedantic(lambda: rates.append(ours()), teardown=follow, rounds=ROUNDS)
-        rate, medians = statistics.median(rates), {name: statistics.median(each) for name, each in ratios.items()}
+        rate = statistics.median(rates)
+        medians = {name: statistics.median(each) for name, each in ratios.items()}
         beside = ", ".join(f"{ratio:.2f}x {name.replace('_', ' ')}" for name, ratio in medians.items())
         note(f"{rate / 2**20:12,.0f} MiB/s   {beside}; {what}", rate=rate, ratios=medians)
 

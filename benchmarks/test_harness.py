@@ -95,11 +95,10 @@ def test_ten_times_the_dataset(benchmark, note, tmpfs, name, small, large):
         rate = statistics.median(epoch["samples_per_second"] for epoch in result["train"]["epochs"])
         return result["per_rank"][0]["peak_rss_bytes"], rate
 
-    (rss, rate), (large_rss, large_rate) = (
-        measure(*small, 5),
-        benchmark.pedantic(measure, (*large, 3 if large[0] > 1000 else 1)),
-    )
-    memory, slower = large_rss / rss, rate / large_rate
+    (rss, rate) = measure(*small, 5)
+    (large_rss, large_rate) = benchmark.pedantic(measure, (*large, 3 if large[0] > 1000 else 1))
+    memory = large_rss / rss
+    slower = rate / large_rate
     note(
         f"{memory:12.2f}x the memory ({large_rss >> 20} MiB), {slower:.2f}x the time a sample",
         memory=memory,
@@ -115,6 +114,7 @@ def test_memory_with_large_samples(benchmark, note, stdev):
     result = benchmark.pedantic(lambda: run(*keys, "reader.batch_size=2", "train.computation_time=0.5"))
     sizes = [path.stat().st_size for path in sorted(Path("data/train").iterdir())]
     batch = max(map(sum, zip(sizes[::2], sizes[1::2], strict=True)))
-    rss, allowed = result["per_rank"][0]["peak_rss_bytes"], (600 << 20) + batch + (150 << 20)
+    rss = result["per_rank"][0]["peak_rss_bytes"]
+    allowed = (600 << 20) + batch + (150 << 20)
     note(f"{rss >> 20:12,} MiB, of {allowed >> 20:,} for the queue, the batch and 150 more", ratio=rss / allowed)
     assert rss <= allowed

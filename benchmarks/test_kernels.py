@@ -29,7 +29,8 @@ def repeated(work, times=64):
 
 def pieces_between(bounds):
     pieces = table(len(bounds) - 1)
-    pieces[:, AT], pieces[:, LENGTH] = bounds[:-1], np.diff(bounds)
+    pieces[:, AT] = bounds[:-1]
+    pieces[:, LENGTH] = np.diff(bounds)
     return pieces
 
 
@@ -45,14 +46,16 @@ def test_crc32(beside, peer):
 
 
 def test_seeded_bytes(beside):
-    out, peer = np.empty(1 << 20, np.uint8), np.random.SFC64()
+    out = np.empty(1 << 20, np.uint8)
+    peer = np.random.SFC64()
     ours = repeated(lambda: Content(1).fill(out, 0, 0, 4096))
     beside(ours, "NumPy's SFC64", repeated(lambda: peer.random_raw(1 << 17)), 64, "MiB")
 
 
 def test_permutation(beside):
     size = 2**20 + 1  # the worst case: nearly half of the values must go through twice
-    positions, peer = np.arange(size), np.random.default_rng(0)
+    positions = np.arange(size)
+    peer = np.random.default_rng(0)
     beside(lambda: order.permute(positions, size, 1), "NumPy's stored one", lambda: peer.permutation(size), size, "ids")
 
 
@@ -88,9 +91,11 @@ def test_tfrecord_scanning_and_parsing(beside):
 
 @pytest.mark.parametrize("style", ["%.6f", "%.18e"])
 def test_csv_numbers(beside, style):
-    text, values = io.BytesIO(), np.random.default_rng(0).normal(size=(2000, 256))
+    text = io.BytesIO()
+    values = np.random.default_rng(0).normal(size=(2000, 256))
     np.savetxt(text, values, style, ",")
-    raw, out = np.frombuffer(text.getvalue(), np.uint8), np.empty(values.nbytes, np.uint8)
+    raw = np.frombuffer(text.getvalue(), np.uint8)
+    out = np.empty(values.nbytes, np.uint8)
     samples = pieces_between(np.arange(len(values) + 1) * values[0].nbytes)
 
     def ours():
@@ -101,9 +106,11 @@ def test_csv_numbers(beside, style):
 
 def test_batched_reads_of_4_kib(beside):
     Path("file").write_bytes(BLOCK * 64)
-    requests, out = pieces_between(np.arange(257) * 4096), np.empty(1 << 20, np.uint8)
+    requests = pieces_between(np.arange(257) * 4096)
+    out = np.empty(1 << 20, np.uint8)
     requests[:, OFFSET] = np.random.default_rng(0).permutation(16_384)[:256] * 4096
-    reader, meter = Reader(ListedPaths(["file"]), 0, Throttle(0, 0), 1), Meter()
+    reader = Reader(ListedPaths(["file"]), 0, Throttle(0, 0), 1)
+    meter = Meter()
     places = [([out[at : at + 4096]], offset) for at, offset in requests[:, (AT, OFFSET)].tolist()]
     with open("file", "rb") as file:
         peer = repeated(lambda: [os.preadv(file.fileno(), *place) for place in places])
@@ -112,7 +119,8 @@ def test_batched_reads_of_4_kib(beside):
 
 
 def test_handing_work_to_a_thread(beside):
-    workers, executor = Workers(2, "bench"), ThreadPoolExecutor(2)
+    workers = Workers(2, "bench")
+    executor = ThreadPoolExecutor(2)
 
     async def hops(submit):
         for _ in range(500):

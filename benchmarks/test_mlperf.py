@@ -13,7 +13,8 @@ KEYS = {"dataset.num_files_train": 32, "reader.cache": "keep", "train.accelerato
 def test_resnet50_for_20_accelerators(benchmark, note):
     dlio.generate(dlio.load_workload("resnet50_h100", KEYS))
     os.sync()  # or writing the files back would share the cores
-    words, results = [f"{key}={value}" for key, value in KEYS.items()], []
+    words = [f"{key}={value}" for key, value in KEYS.items()]
+    results = []
     benchmark.pedantic(lambda: results.append(answer("run", "resnet50_h100", *words)["train"]), rounds=ROUNDS)
     au, rate = (statistics.median(result[name] for result in results) for name in ("au_percent", "samples_per_second"))
     least = min(result["au_percent"] for result in results)

@@ -4,7 +4,9 @@ import pytest
 
 import dlio
 
-STEP_SECONDS, BATCH, SAMPLE_BYTES = 0.01, 4, 65_536
+STEP_SECONDS = 0.01
+BATCH = 4
+SAMPLE_BYTES = 65_536
 SLOWED = {
     "tfrecord": {"bandwidth_limit": BATCH * SAMPLE_BYTES / STEP_SECONDS},
     "hdf5": {"added_latency": STEP_SECONDS / BATCH},
@@ -25,6 +27,7 @@ def test_overlap(benchmark, note, compute, name):
     def seconds(overlap):
         return dlio.run(dlio.load_workload(None, keys | {"train.overlap": overlap})).to_dict()["train"]["seconds"]
 
-    in_turn, overlapped = seconds(False), benchmark.pedantic(seconds, (True,))
+    in_turn = seconds(False)
+    overlapped = benchmark.pedantic(seconds, (True,))
     note(f"{overlapped / in_turn:12.2f} of the time in turn", overlapped=overlapped, in_turn=in_turn)
     assert overlapped <= 0.6 * in_turn

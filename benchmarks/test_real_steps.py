@@ -23,7 +23,8 @@ def bare_pytorch(graph, batch, phase, device="cpu", precision="float32"):
     """Like any loop that logs its loss, it waits for the device after each step."""
     import torch
 
-    trains, dtype = phase == "training", getattr(torch, precision)
+    trains = phase == "training"
+    dtype = getattr(torch, precision)
     network = in_torch.build(graph, 123).train(trains).to(device)
     optimizer = torch.optim.SGD(network.parameters(), 0.001, momentum=0.9)
     inputs = torch.rand(batch, *graph.input_shape, device=device, dtype=torch.float32 if trains else dtype) * 2 - 1
@@ -50,7 +51,8 @@ def bare_pytorch(graph, batch, phase, device="cpu", precision="float32"):
 def bare_tensorflow(graph, batch, phase):
     import tensorflow as tf
 
-    network, optimizer = in_keras.build(graph, 123), tf.keras.optimizers.SGD(0.001, momentum=0.9)
+    network = in_keras.build(graph, 123)
+    optimizer = tf.keras.optimizers.SGD(0.001, momentum=0.9)
     inputs = tf.random.uniform((batch, *in_keras.native_shape(graph)), -1, 1)
     labels = tf.constant(np.arange(batch) % graph.output_shape[0])
 
@@ -81,10 +83,16 @@ def bare_tensorflow(graph, batch, phase):
 def test_step(benchmark, note, monkeypatch, framework, name, batch, steps, means, phase):
     """A round of the bare loop follows each epoch, since a machine's speed drifts from one run to the next."""
     steps *= 1 if phase == "training" else 5
-    module, make = (in_torch, bare_pytorch) if framework == "pytorch" else (in_keras, bare_tensorflow)
+    if framework == "pytorch":
+        module = in_torch
+        make = bare_pytorch
+    else:
+        module = in_keras
+        make = bare_tensorflow
     network = module.build(zoo.graph_named(name), 123)
     monkeypatch.setattr(module, "build", lambda *_: network)  # where its weights lie in memory changes its speed
-    bare, theirs = make(zoo.graph_named(name), batch, phase, *means.values()), []
+    bare = make(zoo.graph_named(name), batch, phase, *means.values())
+    theirs = []
 
     def bare_round(*_):
         for _ in range(0 if theirs else 2):
@@ -124,7 +132,8 @@ def test_calibration(benchmark, note, framework, name, batch, means, rounds):
     def calibrated():
         """Return the emulation, and slow the storage to 0.7 of what the step needs now."""
         found = calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=bool(means))
-        keys["storage.bandwidth_limit"] = limit = 0.7 * batch * 65536 / found["model"]["latency_seconds"]["mean"]
+        limit = 0.7 * batch * 65536 / found["model"]["latency_seconds"]["mean"]
+        keys["storage.bandwidth_limit"] = limit
         return found["workload"] | {"storage": {"bandwidth_limit": limit}}
 
     def both():
@@ -154,5 +163,6 @@ def test_copies_overlap_the_step(benchmark, note, phase):
         return dlio.run(dlio.load_workload("resnet50_h100", keys | more)).to_dict()["train"]["samples_per_second"]
 
     fed = benchmark.pedantic(lambda: rate({}), rounds=1)
-    synthetic, in_turn = rate({"reader.data_loader": "synthetic"}), rate({"train.overlap": False})
+    synthetic = rate({"reader.data_loader": "synthetic"})
+    in_turn = rate({"train.overlap": False})
     note(f"{fed:12,.0f} samples/s {fed / synthetic:5.2f}x synthetic input, {fed / in_turn:.2f}x no overlap", rate=fed)

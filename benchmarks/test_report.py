@@ -30,7 +30,8 @@ def _result():
 
 def _measure(benchmark, note, path, **actions):
     benchmark.pedantic(command, ("report", path, "--html", "page.html"), rounds=ROUNDS)
-    loads, taken = [], {}
+    loads = []
+    taken = {}
     with chromium() as browser:
         for _ in range(ROUNDS):
             start = time.perf_counter()
@@ -38,13 +39,15 @@ def _measure(benchmark, note, path, **actions):
                 loads.append(time.perf_counter() - start)
                 for name, action in actions.items():
                     taken.setdefault(name, []).extend(page.evaluate(_TIMED % action) for _ in range(2))
-    size, load = Path("page.html").stat().st_size / 2**20, statistics.median(loads)
+    size = Path("page.html").stat().st_size / 2**20
+    load = statistics.median(loads)
     text = f"written in {benchmark.stats['median']:.2f} s, {size:.1f} MiB, drawn in {load:.2f} s"
     note(text + "".join(f", {name} {statistics.median(times):.0f} ms" for name, times in taken.items()), load=load)
 
 
 def test_page_of_1000_runs(benchmark, note):
-    result, rates = _result(), random.Random(0)
+    result = _result()
+    rates = random.Random(0)
     keys = ("workload.dataset.format", "workload.reader.read_threads", "workload.reader.batch_size", "accelerators")
     grid = itertools.product(("tfrecord", "npz", "hdf5", "csv"), *[(1, 2, 4, 8, 16)] * 3, range(2))
     for place, (*values, _repeat) in enumerate(grid):

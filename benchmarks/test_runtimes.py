@@ -26,18 +26,24 @@ def run(framework, name, batch, steps, epochs, **model):
 @pytest.mark.parametrize("framework", RUNTIMES)
 def test_runtime_step(benchmark, note, monkeypatch, framework, name):
     """A round of the bare loop follows each epoch, on the same session: another's idle threads would spin beside it."""
-    (batch, steps), opened, theirs, open_backend = CASES[name], [], [], real.open_backend
+    (batch, steps) = CASES[name]
+    opened = []
+    theirs = []
+    open_backend = real.open_backend
     monkeypatch.setattr(real, "open_backend", lambda setup: opened.append(open_backend(setup)) or opened[0])
 
     def bare_round(*_):
         (backend,) = opened
         inputs = np.random.default_rng(0).uniform(-1, 1, (batch, *backend.input_shape)).astype("f4")
         if framework == "onnxruntime":
-            session, feed, start = backend._session, {"input": inputs}, time.perf_counter()
+            session = backend._session
+            feed = {"input": inputs}
+            start = time.perf_counter()
             for _ in range(steps):
                 session.run(["output"], feed)
         else:
-            request, start = backend._compiled[batch].request, time.perf_counter()
+            request = backend._compiled[batch].request
+            start = time.perf_counter()
             for _ in range(steps):
                 request.infer(inputs, share_inputs=True, share_outputs=True)
         theirs.append(time.perf_counter() - start)

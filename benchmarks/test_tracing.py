@@ -7,7 +7,9 @@ import pytest
 
 import dlio
 
-SAMPLES, SAMPLE_BYTES, PAIRS = 4000, 112 << 10, 31
+SAMPLES = 4000
+SAMPLE_BYTES = 112 << 10
+PAIRS = 31
 LAYOUTS = {"tfrecord": 1000, "hdf5": 1000, "npy": 1}  # samples a file: streamed, a read for each, an open for each
 
 

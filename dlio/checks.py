@@ -34,7 +34,9 @@ def check_counts(workload: Workload) -> None:
 
 def check_before_work(workload: Workload, cluster: Cluster) -> tuple[Workload, list[str]]:
     """Every rank calls this. Return the workload, resolved if no discovery will do that, and warnings."""
-    workflow, resolved, warnings = workload.workflow, workload, list[str]()
+    workflow = workload.workflow
+    resolved = workload
+    warnings = list[str]()
     if not workflow.generate_data and not workflow.train and not runs_alone(workload):
         raise UsageError("there is nothing to do: workflow.generate_data and workflow.train are both false.")
     check_counts(workload)
@@ -74,8 +76,10 @@ def resolved_for_generating(workload: Workload) -> tuple[Workload, list[str]]:
 
 def _check_to_come(workload: Workload, cluster: Cluster) -> None:
     """Refuse, before it is generated, a dataset that the workload could not read."""
-    recipe, ranks = writer_for(Recipe.of(workload)).recipe, cluster.size
-    files, reads = recipe.num_files_train, workload.reader.data_loader != "synthetic"
+    recipe = writer_for(Recipe.of(workload)).recipe
+    ranks = cluster.size
+    files = recipe.num_files_train
+    reads = workload.reader.data_loader != "synthetic"
     resolved, _ = resolve_recipe(workload if reads else without_reading(workload)[0], recipe, ranks, files)
     check_comparable(resolved, recipe)
     shape = Shape(recipe.record_length_bytes, 0, recipe.num_samples_per_file, -(-recipe.samples // ranks))

@@ -45,7 +45,9 @@ class DamageError(Exception):
 
     def __init__(self, offset: int, reason: str, piece: int = 0) -> None:
         super().__init__(offset, reason, piece)
-        self.offset, self.reason, self.piece = offset, reason, piece
+        self.offset = offset
+        self.reason = reason
+        self.piece = piece
 
 
 def damaged(path: str, offset: int, reason: str, *, decompressed: bool = False) -> DlioError:

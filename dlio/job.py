@@ -51,19 +51,24 @@ class Job:
     """One run of a workload, on every rank. After `execute`, even if that raises, `document` may hold a result."""
 
     def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, warnings: Sequence[str] = ()) -> None:
-        self._workload, self._cluster, self._progress = workload, cluster, progress
+        self._workload = workload
+        self._cluster = cluster
+        self._progress = progress
         self._facts = Facts(workload, cluster.hosts, datetime.now(UTC).isoformat(timespec="seconds"))
         self._facts.warnings += warnings
-        self._tally, self._evaluation_tally = RankTally(), RankTally()
+        self._tally = RankTally()
+        self._evaluation_tally = RankTally()
         self._model: Model | None = None
         self._profilers: Profilers | None = None
         self.document: Document | None = None
         self.written: Path | None = None
 
     def _note(self, dataset: Dataset, facts: Facts) -> None:
-        index, workload = dataset.index, dataset.workload
+        index = dataset.index
+        workload = dataset.workload
         file_system = None if workload.reader.data_loader == "synthetic" else file_system_type(index.paths[0])
-        size, facts.own_bytes = int(index.file_bytes.sum()), index.own_bytes()
+        size = int(index.file_bytes.sum())
+        facts.own_bytes = index.own_bytes()
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, self._cluster.size).sizes
         facts.workload = workload
         facts.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
@@ -82,7 +87,9 @@ class Job:
             return FrameworkFeed(dataset, self._cluster)
         feed = stack.enter_context(closing(Feed(dataset, self._cluster)))
         facts.reader_limits = ReaderLimits(feed.sizing.decode_threads, feed.sizing.cramped)
-        facts.groups, facts.readers, facts.shares_a_file = feed.groups, feed.readers, feed.shares_a_file
+        facts.groups = feed.groups
+        facts.readers = feed.readers
+        facts.shares_a_file = feed.shares_a_file
         if feed.shares_a_file and reader.read_threads > 1:
             facts.warnings.append(
                 "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
@@ -115,10 +122,14 @@ class Job:
         return stack.enter_context(closing(checkpointer))
 
     def _train(self, dataset: Dataset, stack: ExitStack) -> None:
-        workload, cluster, facts = self._workload, self._cluster, self._facts
-        training, evaluation = self._phase(dataset, facts, self._tally, stack), None
+        workload = self._workload
+        cluster = self._cluster
+        facts = self._facts
+        training = self._phase(dataset, facts, self._tally, stack)
+        evaluation = None
         if workload.metric.size_rule:
-            index, memory = training.dataset.index, sum(host["memory_bytes"] for host in each_host(facts.system))
+            index = training.dataset.index
+            memory = sum(host["memory_bytes"] for host in each_host(facts.system))
             facts.size_rule = size_rule(facts.workload, cluster.size, memory, index.samples, len(index.paths))
             facts.warnings += too_small(facts.size_rule, index.samples)
         if evaluated_epochs(workload):
@@ -126,7 +137,8 @@ class Job:
             with evaluating():
                 valid = discover_and_hold(own.workload, cluster, stack, self._progress)
                 evaluation = self._phase(valid, own, self._evaluation_tally, stack)
-            facts.evaluation, facts.warnings = own, facts.warnings + of_evaluation(own.warnings, facts.warnings)
+            facts.evaluation = own
+            facts.warnings = facts.warnings + of_evaluation(own.warnings, facts.warnings)
         trace = self._profile(stack)
         checkpointer = self._checkpointer(trace, stack) if workload.workflow.checkpoint else None
         if profilers := self._profilers:
@@ -145,9 +157,13 @@ class Job:
         if is_real(self._workload):
             from dlio.compute.choosing import resolve_step
 
-            self._workload = self._facts.workload = resolve_step(self._workload)
-        workload, cluster, facts = self._workload, self._cluster, self._facts
-        workflow, keep = workload.workflow, workload.dataset.keep_files or not workload.workflow.train
+            self._workload = resolve_step(self._workload)
+            self._facts.workload = self._workload
+        workload = self._workload
+        cluster = self._cluster
+        facts = self._facts
+        workflow = workload.workflow
+        keep = workload.dataset.keep_files or not workload.workflow.train
         facts.system = system_of(workload, cluster)
         facts.workload, warnings = check_before_work(workload, cluster)
         facts.warnings += warnings

@@ -74,28 +74,39 @@ def _of_the_folder(workload: Workload, size: int) -> list[str]:
 
 def _survey(workload: Workload, ranks: int) -> _Survey:
     """Find out what the dataset is: from the keys if they say it, and else from its files."""
-    folder, reads = workload.dataset.data_folder, workload.reader.data_loader != "synthetic"
+    folder = workload.dataset.data_folder
+    reads = workload.reader.data_loader != "synthetic"
     if reads and is_described(workload):
         writer = writer_for(Recipe.of(workload))
-        recipe, size = writer.recipe, expected_bytes(writer)
-        files, samples, source = recipe.num_files_train, recipe.samples, "keys"
+        recipe = writer.recipe
+        size = expected_bytes(writer)
+        files = recipe.num_files_train
+        samples = recipe.samples
+        source = "keys"
         read_share = writer.read_share(workload)
         workload, warnings = resolve_recipe(workload, recipe, ranks, files)
         sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
         warnings += rereading(workload, ranks, solid=writer.solid, together=writer.together)
         copied = recipe.enable_chunking or recipe.format == "csv" or workload.dataset.decode_images
-        stored, decoded = recipe.record_length_bytes, copied * recipe.record_length_bytes
+        stored = recipe.record_length_bytes
+        decoded = copied * recipe.record_length_bytes
         warnings += [] if on_s3(folder) else _of_the_folder(workload, size)
-        even, together = not recipe.record_length_bytes_stdev, 1 if writer.solid else writer.together
+        even = not recipe.record_length_bytes_stdev
+        together = 1 if writer.solid else writer.together
         group = writer.together if writer.solid else 1
         shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), together, even, group)
     else:
         dataset = discover(workload, Cluster(), ranks=ranks)
-        workload, warnings, index = dataset.workload, dataset.warnings, dataset.index
-        files, samples, size = len(index.paths), index.samples, int(index.file_bytes.sum())
+        workload = dataset.workload
+        warnings = dataset.warnings
+        index = dataset.index
+        files = len(index.paths)
+        samples = index.samples
+        size = int(index.file_bytes.sum())
         source = "keys" if dataset.index_seconds is None else "files"
         sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
-        shape, read_share = Shape.of(index, ranks), index.read_share
+        shape = Shape.of(index, ranks)
+        read_share = index.read_share
     if workload.workflow.train and not sizes.max():
         warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
     sample_bytes = samples * (workload.dataset.record_length_bytes or 0)
@@ -104,10 +115,15 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
 
 
 def _memory(survey: _Survey, ranks: int, hosts: Hosts, warnings: list[str]) -> Document:
-    workload, shape, most = survey.workload, survey.shape, int(survey.sizes.max())
-    reader, train, reads = workload.reader, workload.train, workload.reader.data_loader != "synthetic"
+    workload = survey.workload
+    shape = survey.shape
+    most = int(survey.sizes.max())
+    reader = workload.reader
+    train = workload.train
+    reads = workload.reader.data_loader != "synthetic"
     groups = collective_groups(workload, [str(rank * hosts.number // ranks) for rank in range(ranks)])
-    in_rounds, share = 0 < len(groups) < ranks, hosts.memory_bytes // -(-ranks // hosts.number)
+    in_rounds = 0 < len(groups) < ranks
+    share = hosts.memory_bytes // -(-ranks // hosts.number)
     sizing = size_pipeline(for_all_accelerators(workload), shape, share, in_rounds=in_rounds, refuses=False)
     if workload.workflow.train and (excess := beyond_memory(workload, shape, share)):
         warnings.append(f"A run would be refused: {excess}")
@@ -133,10 +149,12 @@ def _memory(survey: _Survey, ranks: int, hosts: Hosts, warnings: list[str]) -> D
 
 def _phase(survey: _Survey, epochs: int) -> tuple[Document, Document]:
     """Return the figures of the steps, and those of the reading."""
-    reader, steps = survey.workload.reader, survey.steps
+    reader = survey.workload.reader
+    steps = survey.steps
     timing = Timing.of(survey.workload, "train.computation_time")
     step_seconds = None if is_real(survey.workload) else timing.drawn_mean()
-    samples, each_epoch = survey.dataset["samples"], int(survey.sizes.sum())
+    samples = survey.dataset["samples"]
+    each_epoch = int(survey.sizes.sum())
     read = (
         (reader.data_loader != "synthetic") * round(survey.dataset["bytes"] * survey.read_share) * each_epoch // samples
     )
@@ -203,16 +221,20 @@ def files_by_the_rule(workload: Workload, ranks: int, hosts: Hosts) -> int:
 def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> Document:
     """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
     check_counts(workload)
-    workload, ranks = resolve_step(workload), ranks or ranks_needed(workload, hosts.number)
+    ranks = ranks or ranks_needed(workload, hosts.number)
+    workload = resolve_step(workload)
     document: Document = {"schema": 1, "ranks": ranks, "hosts": hosts.number}
     document["accelerators"] = ranks * workload.train.accelerators_per_rank
     document |= dict.fromkeys(("dataset", "train", "io", "evaluation", "memory", "size_rule"))
-    workflow, steps = workload.workflow, 0
+    workflow = workload.workflow
+    steps = 0
     warnings = [] if workflow.train else idle_without_training(workload)
     if workflow.train or workflow.generate_data or not runs_alone(workload):
         survey = _survey(workload, ranks)
-        steps, warnings = workflow.train * survey.steps, survey.warnings + warnings + _of_the_means(survey.workload)
-        document["dataset"], document["memory"] = survey.dataset, _memory(survey, ranks, hosts, warnings)
+        steps = workflow.train * survey.steps
+        warnings = survey.warnings + warnings + _of_the_means(survey.workload)
+        document["dataset"] = survey.dataset
+        document["memory"] = _memory(survey, ranks, hosts, warnings)
         document["train"], document["io"] = _phase(survey, workflow.train * workload.train.epochs)
         document["evaluation"] = _evaluation(workload, ranks, warnings)
         if workload.metric.size_rule:

@@ -60,7 +60,10 @@ class Runner:
         trace: "Trace | None",
         checkpointer: "Checkpointer | None",
     ) -> None:
-        self._cluster, self._progress, self._trace, self._checkpointer = cluster, progress, trace, checkpointer
+        self._cluster = cluster
+        self._progress = progress
+        self._trace = trace
+        self._checkpointer = checkpointer
         self._sampler = sampler
 
     def _span(self, name: str, start: float) -> float:
@@ -90,16 +93,22 @@ class Runner:
 
     def _steps(self, phase: Phase, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
         """Take the steps in stretches, which end at each checkpoint and often enough to notice a failure."""
-        workload, profiler = phase.dataset.workload, None if number else phase.profiler
-        step, profiled = profiler or phase.step, min(profiler.steps, epoch.steps) if profiler else None
-        cluster, trace, accelerators = self._cluster, self._trace, workload.train.accelerators_per_rank
-        trains, metric = workload.dataset.split == "train", workload.metric
+        workload = phase.dataset.workload
+        profiler = None if number else phase.profiler
+        step = profiler or phase.step
+        profiled = min(profiler.steps, epoch.steps) if profiler else None
+        cluster = self._cluster
+        trace = self._trace
+        accelerators = workload.train.accelerators_per_rank
+        trains = workload.dataset.split == "train"
+        metric = workload.metric
         sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
         tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
         traced = trace.steps if trace else None
         reduces = bool(phase.real and phase.real.reduces)
         stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
-        checkpoints, count = iter(due_steps(workload, number, epoch.steps) if trains else ()), 0
+        checkpoints = iter(due_steps(workload, number, epoch.steps) if trains else ())
+        count = 0
         due = next(checkpoints, None)
         stretch_seconds = _ARRIVAL_SECONDS if tally.arrivals else _STRETCH_SECONDS
         with self._progress.task(_title(workload, number), epoch.steps, "steps") as show, ExitStack() as stack:

@@ -44,25 +44,32 @@ def frames(data: bytes, option: int) -> None:
 
 
 def rows(data: bytes, option: int) -> None:
-    finder, columns, cut = csvtext.RowFinder(), option % 4 + 1, option // 4
+    finder = csvtext.RowFinder()
+    columns = option % 4 + 1
+    cut = option // 4
     text, _ = csvtext.normalise(exact(data), whole(len(data)), bytes(range(256)), 1 + (option > 240), 0)
     starts = [finder.find(text[:cut].copy(), 0), finder.find(text[cut:].copy(), len(text[:cut]))]
     bounds = np.concatenate([*starts, [len(text)]])
     words, numbers = np.zeros((2, columns), np.int64)
     csvtext.count_kinds(text, bounds, words, numbers)
-    pieces, samples = table(len(bounds) - 1), table(len(bounds) - 1)
-    pieces[:, AT], pieces[:, LENGTH] = bounds[:-1], np.diff(bounds)
+    pieces = table(len(bounds) - 1)
+    samples = table(len(bounds) - 1)
+    pieces[:, AT] = bounds[:-1]
+    pieces[:, LENGTH] = np.diff(bounds)
     assert (csvtext.row_lengths(text, pieces) <= pieces[:, LENGTH]).all()
     csvtext.compare(1, text, pieces, samples, np.full(len(pieces), 4 + option))
-    samples[:, LENGTH] = size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
+    size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
+    samples[:, LENGTH] = size
     csvtext.parse(text, pieces, samples, np.empty(size, np.uint8), (words > 0).tobytes() if option & 4 else b"")
 
 
 def chunk(data: bytes, option: int) -> None:
     filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000)][option % 5]
     grid = chunks.Grid((3, 5), (2, 4, 6), 1 + option // 64, filters)
-    pieces, samples = whole(len(data)), table(1)
-    pieces[0, SKIPPED], samples[0, ROW] = option >> 3 & 3, option & 1
+    pieces = whole(len(data))
+    samples = table(1)
+    pieces[0, SKIPPED] = option >> 3 & 3
+    samples[0, ROW] = option & 1
     out = np.empty(grid.sample_bytes, np.uint8)
     chunks.assemble(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64), lambda view, _: bytes(view))
 
@@ -87,7 +94,8 @@ def footer(data: bytes, option: int) -> None:
 
 def pages(data: bytes, option: int) -> None:
     """Two columns, cut apart where the first byte says, of as many rows as the second says."""
-    raw, cut = exact(data[2:]), min(data[0], len(data[2:]))
+    raw = exact(data[2:])
+    cut = min(data[0], len(data[2:]))
     shape = [1 + (option & 1), 1 << (option >> 1 & 3), (option >> 3) % 3, 1 << (option >> 1 & 3) >> (option > 200) or 1]
     table_of_chunks = np.array([[0, cut, *shape], [cut, len(raw) - cut, *shape]])
     if found := parquet.plain_rows(raw, table_of_chunks[: 1 + (cut < len(raw))], sum(data[1:2]) % 16):
@@ -102,7 +110,8 @@ def leaves(data: bytes, option: int) -> None:
 
 
 def copy_out(found: parquet.Rows, cut: int) -> None:
-    bounds, out = found.row_bounds(), np.empty(found.size, np.uint8)
+    bounds = found.row_bounds()
+    out = np.empty(found.size, np.uint8)
     assert found.copy(bounds[:-1], bounds[1:], bounds[:-1], out)
     found.copy(np.array([cut]), bounds[-1:], np.array([cut % 3]), out[cut:].copy())
 

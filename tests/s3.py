@@ -20,7 +20,8 @@ from pathlib import Path
 
 import pytest
 
-KEY_ID, SECRET = "AKIDLIOTESTKEY", "dlio/test+secret0123"
+KEY_ID = "AKIDLIOTESTKEY"
+SECRET = "dlio/test+secret0123"
 _MOTO = """
 import sys
 from moto.server import create_backend_app
@@ -88,7 +89,9 @@ class Bucket:
     """A new bucket. `url` is its place, and `keys()` the overrides that reach it."""
 
     def __init__(self, endpoint, client):
-        self.endpoint, self.client, self.name = endpoint, client, f"test-{os.urandom(6).hex()}"
+        self.endpoint = endpoint
+        self.client = client
+        self.name = f"test-{os.urandom(6).hex()}"
         self.url = f"s3://{self.name}"
         client.create_bucket(Bucket=self.name)
 
@@ -135,7 +138,8 @@ class _Rule:
 
 
 class _Relay(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def log_message(self, *_):
         pass
@@ -158,7 +162,8 @@ class _Relay(BaseHTTPRequestHandler):
         self.close_connection = cut
 
     def _relay(self):
-        proxy, length = self.server, int(self.headers.get("content-length", 0))
+        proxy = self.server
+        length = int(self.headers.get("content-length", 0))
         body = self.rfile.read(length)
         if len(body) < length:
             return self._reset()
@@ -188,7 +193,11 @@ class _Relay(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in response.getheaders() if name.lower() != "transfer-encoding"}
         return self._answer(response.status, headers, data, fault == "cut")
 
-    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = _relay
+    do_GET = _relay
+    do_PUT = do_GET
+    do_POST = do_GET
+    do_HEAD = do_GET
+    do_DELETE = do_GET
 
 
 class Proxy(ThreadingHTTPServer):
@@ -198,9 +207,16 @@ class Proxy(ThreadingHTTPServer):
 
     def __init__(self, endpoint):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.target, self.endpoint = endpoint.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.faults, self.most_at_once, self.delay_seconds = [], 0, 0, 0
-        self.closing, self._rules, self._at_once, self._lock = threading.Event(), [], 0, threading.Lock()
+        self.target = endpoint.removeprefix("http://")
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.faults = 0
+        self.most_at_once = 0
+        self.delay_seconds = 0
+        self.closing = threading.Event()
+        self._rules = []
+        self._at_once = 0
+        self._lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def fail(self, fault, pattern="", times=float("inf"), after=0):
@@ -228,7 +244,9 @@ class Proxy(ThreadingHTTPServer):
                 if fault is None and rule.times and re.search(rule.pattern, line):
                     rule.after -= 1
                     if rule.after < 0:
-                        fault, rule.times, self.faults = rule.fault, rule.times - 1, self.faults + 1
+                        fault = rule.fault
+                        rule.times = rule.times - 1
+                        self.faults = self.faults + 1
         try:
             yield fault
         finally:

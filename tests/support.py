@@ -93,13 +93,15 @@ def read_with_library(name, paths, compression="none"):
             import h5py
 
             with h5py.File(path) as file:
-                rows, labels = file["records"][...], file["labels"][...]
+                rows = file["records"][...]
+                labels = file["labels"][...]
         elif name == "npy":
             rows = np.load(path)
             labels = np.zeros(len(rows))
         elif name == "npz":
             with np.load(path) as file:
-                rows, labels = file["x"], file["y"]
+                rows = file["x"]
+                labels = file["y"]
         else:
             import pandas
 

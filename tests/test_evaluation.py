@@ -105,8 +105,10 @@ def test_au_is_of_the_steps_that_are_not_excluded(start, end):
     waits, steps = (
         np.array([event["dur"] for event in events if event["name"] == name]) / 1e6 for name in ("wait", "step")
     )
-    counted, unspent = slice(start, 6 - end), steps.sum() - result["train"]["compute_seconds"]
-    most, elapsed = steps[counted].sum(), (waits + steps)[counted].sum()
+    counted = slice(start, 6 - end)
+    unspent = steps.sum() - result["train"]["compute_seconds"]
+    most = steps[counted].sum()
+    elapsed = (waits + steps)[counted].sum()
     assert (most - unspent - 1e-5) / elapsed <= result["train"]["au_percent"] / 100 <= (most + 1e-5) / elapsed
 
 

@@ -30,7 +30,8 @@ def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
     """On a clock that only these move: the first batch takes 50 s, later ones 1 s, a step 3 s, a checkpoint 100 s."""
     from dlio import runner
 
-    now, take = [0.0], runner.Epoch.take
+    now = [0.0]
+    take = runner.Epoch.take
 
     def passing(seconds):
         now[0] += seconds

@@ -35,12 +35,18 @@ cdef class SharedBallot:
     def __init__(self, uint8_t[::1] memory, Py_ssize_t rank, Py_ssize_t size):
         if not 0 <= rank < size <= memory.shape[0] // SLOT:
             raise ValueError("no room for these ranks")
-        self.memory, self.rank, self.size = memory, rank, size
+        self.memory = memory
+        self.rank = rank
+        self.size = size
 
     def cast(self, double failed, double figure):
         cdef Slot* mine = <Slot*>&self.memory[SLOT * self.rank]
-        self.votes, self.counted, self.failed, self.figure = self.votes + 1, 0, failed, figure
-        mine.failed[self.votes & 1], mine.figure[self.votes & 1] = failed, figure
+        self.votes += 1
+        self.counted = 0
+        self.failed = failed
+        self.figure = figure
+        mine.failed[self.votes & 1] = failed
+        mine.figure[self.votes & 1] = figure
         shared_store(&mine.votes, self.votes)
 
     cdef bint is_whole(self) noexcept nogil:
@@ -58,7 +64,8 @@ cdef class SharedBallot:
         """Poll for up to `seconds`, and return whether every rank has voted."""
         if self.is_whole():
             return True
-        cdef int64_t start = now_ns(), waited = 0
+        cdef int64_t start = now_ns()
+        cdef int64_t waited = 0
         with nogil:
             while not self.is_whole() and waited < seconds * 1e9:
                 if waited > SPIN_NS:

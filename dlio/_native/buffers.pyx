@@ -78,11 +78,13 @@ cdef class Pool:
         cdef Block block = Block(NULL, 0)
         cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED
         cdef size_t wanted = (size + grain - 1) // grain * grain
-        cdef int i, chosen = self.idle_count - 1
+        cdef int i
+        cdef int chosen = self.idle_count - 1
         cdef void* start
         for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
             if size <= self.idle[i].size <= wanted + grain:
-                chosen, wanted = i, self.idle[i].size
+                chosen = i
+                wanted = self.idle[i].size
                 break
         if chosen >= 0:
             block = self.idle[chosen]
@@ -105,12 +107,15 @@ cdef class Pool:
                 raise MemoryError(f"cannot allocate a buffer of {size} bytes")
             block = Block(start, wanted)
         self.leased_bytes += block.size
-        lease.pool, lease.block, lease.size = self, block, size
+        lease.pool = self
+        lease.block = block
+        lease.size = size
         return np.frombuffer(lease, np.uint8)
 
     cdef void trim(self, size_t room) noexcept:
         # Keep the newest idle blocks that fit in `room`.
-        cdef int i, kept = 0
+        cdef int i
+        cdef int kept = 0
         for i in range(self.idle_count - 1, -1, -1):
             if self.idle[i].size <= room:
                 room -= self.idle[i].size
@@ -165,7 +170,8 @@ def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alig
     cdef const uint8_t[::1] source = None
     cdef size_t[::1] sources = np.empty(samples.shape[0], np.uintp)
     cdef Py_ssize_t i
-    cdef int64_t used = 0, serial = -1
+    cdef int64_t used = 0
+    cdef int64_t serial = -1
     for i in range(samples.shape[0]):
         if samples[i, BUFFER] != serial:
             serial = samples[i, BUFFER]
@@ -173,7 +179,8 @@ def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alig
         used += -used & (alignment - 1)
         if samples[i, AT] + samples[i, LENGTH] > source.shape[0] or used + samples[i, LENGTH] > out.shape[0]:
             raise ValueError(f"sample {i} does not fit")
-        sources[i], samples[i, AT] = <size_t>&source[samples[i, AT]], used
+        sources[i] = <size_t>&source[samples[i, AT]]
+        samples[i, AT] = used
         used += samples[i, LENGTH]
     with nogil:
         for i in range(samples.shape[0]):
@@ -190,7 +197,8 @@ def resize(const uint8_t[::1] source, int64_t[:, ::1] samples, const int64_t[:] 
             raise ValueError(f"sample {i} does not fit")
     with nogil:
         for i in range(samples.shape[0]):
-            target, length = &out[places[i] * size], min(samples[i, LENGTH], size)
+            target = &out[places[i] * size]
+            length = min(samples[i, LENGTH], size)
             if not length:
                 memset(target, 0, size)
             elif length >= LONG_SAMPLE:
@@ -203,5 +211,6 @@ def resize(const uint8_t[::1] source, int64_t[:, ::1] samples, const int64_t[:] 
                 while length < size:
                     memcpy(target + length, target, min(length, size - length))
                     length *= 2
-            samples[i, AT], samples[i, LENGTH] = places[i] * size, size
+            samples[i, AT] = places[i] * size
+            samples[i, LENGTH] = size
         finish_copies()

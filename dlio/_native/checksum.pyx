@@ -75,7 +75,10 @@ def member_terms(
         raise ValueError("one piece and one term for each sample")
     with nogil:
         for i in range(samples.shape[0]):
-            file, data, skip, expected = samples[i, FILE], &raw[pieces[i, AT]], 0, 0
+            file = samples[i, FILE]
+            data = &raw[pieces[i, AT]]
+            skip = 0
+            expected = 0
             if samples[i, ROW] == 0:
                 skip = zip_header_bytes[file]
                 expected = <uint32_t>stated[file]

@@ -24,7 +24,9 @@ FILTERS = (DEFLATE, SHUFFLE, LZF)
 
 cdef int64_t expand_lzf(const uint8_t* data, int64_t size, uint8_t* out, int64_t room) noexcept nogil:
     # Return the bytes written, or -1 where the data points outside itself or the room.
-    cdef int64_t read = 0, written = 0, length, back, i
+    cdef int64_t length, back, i
+    cdef int64_t read = 0
+    cdef int64_t written = 0
     cdef uint8_t control
     while read < size:
         control = data[read]
@@ -53,7 +55,8 @@ cdef int64_t expand_lzf(const uint8_t* data, int64_t size, uint8_t* out, int64_t
 
 
 cdef void unshuffle(const uint8_t* data, int64_t size, uint8_t* out, int64_t item_bytes) noexcept nogil:
-    cdef int64_t items = size // item_bytes, item, byte
+    cdef int64_t item, byte
+    cdef int64_t items = size // item_bytes
     for byte in range(item_bytes):
         for item in range(items):
             out[item * item_bytes + byte] = data[byte * items + item]
@@ -75,13 +78,20 @@ cdef class Grid:
         sample = tuple(sample) or (1,)
         if len(sample) != len(tile) or len(sample) > MOST_AXES or min(*chunk, *sample, item_bytes) < 1:
             raise ValueError(f"chunks of {chunk} cannot tile samples of {sample}")
-        self.axes, self.depth, self.item_bytes = len(sample), chunk[0], item_bytes
-        self.filters, self.filtered = tuple(filters), bool(filters)
-        self.tiles, self.tile_bytes, self.sample_bytes = 1, item_bytes, item_bytes
+        self.axes = len(sample)
+        self.depth = chunk[0]
+        self.item_bytes = item_bytes
+        self.filters = tuple(filters)
+        self.filtered = bool(filters)
+        self.tiles = 1
+        self.tile_bytes = item_bytes
+        self.sample_bytes = item_bytes
         for axis in reversed(range(self.axes)):
-            self.shape[axis], self.tile[axis] = sample[axis], tile[axis]
+            self.shape[axis] = sample[axis]
+            self.tile[axis] = tile[axis]
             self.across[axis] = -(-sample[axis] // tile[axis])
-            self.sample_stride[axis], self.tile_stride[axis] = self.sample_bytes, self.tile_bytes
+            self.sample_stride[axis] = self.sample_bytes
+            self.tile_stride[axis] = self.tile_bytes
             self.tiles *= self.across[axis]
             self.sample_bytes *= self.shape[axis]
             self.tile_bytes *= self.tile[axis]
@@ -116,8 +126,10 @@ def assemble(
     With filters a piece is a whole chunk, and the samples that follow with no pieces of their own share it.
     `inflate(data, size)` returns b"" on failure.
     """
-    cdef Py_ssize_t piece = 0, first, end, i, tile, step
-    cdef int64_t size, whole, base = pieces[0, SAMPLE] if pieces.shape[0] else 0
+    cdef Py_ssize_t first, end, i, tile, step
+    cdef Py_ssize_t piece = 0
+    cdef int64_t size, whole
+    cdef int64_t base = pieces[0, SAMPLE] if pieces.shape[0] else 0
     cdef const uint8_t* data
     cdef uint8_t[:, ::1] scratch = np.empty((2, 0), np.uint8)
     cdef uint8_t* spare
@@ -139,17 +151,20 @@ def assemble(
         if scratch.shape[1] < whole:
             scratch = np.empty((2, whole), np.uint8)
         for tile in range(grid.tiles):
-            data, size = &raw[pieces[piece, AT]], pieces[piece, LENGTH]
+            data = &raw[pieces[piece, AT]]
+            size = pieces[piece, LENGTH]
             for step in range(len(grid.filters) - 1, -1, -1):
                 if pieces[piece, SKIPPED] >> step & 1 or size <= 0:
                     continue
                 spare = &scratch[<int>(data == &scratch[0, 0]), 0]
                 if grid.filters[step] == DEFLATE:
                     inflated = inflate(PyMemoryView_FromMemory(<char*>data, size, PyBUF_READ), whole)
-                    data, size = inflated, len(inflated)
+                    data = inflated
+                    size = len(inflated)
                 elif grid.filters[step] == LZF:
                     with nogil:
-                        data, size = spare, expand_lzf(data, size, spare, whole)
+                        size = expand_lzf(data, size, spare, whole)
+                        data = spare
                 elif size == whole:
                     with nogil:
                         unshuffle(data, size, spare, grid.item_bytes)

@@ -11,5 +11,6 @@ cdef inline int64_t now_ns() noexcept nogil:
 cdef inline void nap_until(int64_t deadline_ns) noexcept nogil:
     # A signal may end it early.
     cdef timespec time
-    time.tv_sec, time.tv_nsec = deadline_ns // 1000000000, deadline_ns % 1000000000
+    time.tv_sec = deadline_ns // 1000000000
+    time.tv_nsec = deadline_ns % 1000000000
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL)

@@ -24,10 +24,14 @@ cdef class Waiter:
 
     def __init__(self, bint busy, double usual_seconds=0, check=None):
         """A long wait calls `check` now and then."""
-        self.busy, self.margin_ns, self.usual_seconds, self.check = busy, 100000, usual_seconds, check
+        self.busy = busy
+        self.margin_ns = 100000
+        self.usual_seconds = usual_seconds
+        self.check = check
 
     cdef int64_t pass_until(self, int64_t until, bint last) noexcept nogil:
-        cdef int64_t now = now_ns(), wake = until - (self.margin_ns if last else 0)
+        cdef int64_t now = now_ns()
+        cdef int64_t wake = until - (self.margin_ns if last else 0)
         if not self.busy and now < wake:
             while now < wake:
                 nap_until(wake)
@@ -55,7 +59,8 @@ cdef class Waiter:
         if seconds <= 0:
             return 0.0
         cdef int64_t start = now_ns()
-        cdef int64_t now = start, end = start + <int64_t>(seconds * 1e9)
+        cdef int64_t now = start
+        cdef int64_t end = start + <int64_t>(seconds * 1e9)
         while end - now > 2 * SLICE_NS:
             with nogil:
                 self.pass_until(now + SLICE_NS, False)

@@ -8,13 +8,21 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 Bytes: TypeAlias = NDArray[np.uint8]
 
-FILE, AT, LENGTH = 0, 1, 2
-ID, ROW, BUFFER = 3, 4, 5
-OFFSET, SAMPLE, LEAD = 3, 4, 5
+FILE = 0
+AT = 1
+LENGTH = 2
+ID = 3
+ROW = 4
+BUFFER = 5
+OFFSET = 3
+SAMPLE = 4
+LEAD = 5
 SKIPPED = 5
-PIECE, FLAGS = 4, 5
+PIECE = 4
+FLAGS = 5
 WIDTH = 6
-ONCE, PADDED = 1, 2
+ONCE = 1
+PADDED = 2
 
 
 def table(rows: int) -> Ints:

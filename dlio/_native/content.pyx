@@ -39,8 +39,12 @@ cdef class Content:
     ):
         if not (compress_ratio >= 1 and repeats >= 1 and 1 <= distinct <= group and least_grain >= SEGMENT):
             raise ValueError("no such content")
-        self.key, self.noise, self.unique = key, 1 / compress_ratio, 1 / repeats
-        self.group, self.distinct, self.least_grain = group, distinct, least_grain
+        self.key = key
+        self.noise = 1 / compress_ratio
+        self.unique = 1 / repeats
+        self.group = group
+        self.distinct = distinct
+        self.least_grain = least_grain
 
     cdef int64_t origin(self, int64_t sample) noexcept nogil:
         if self.group == self.distinct:
@@ -49,7 +53,8 @@ cdef class Content:
 
     cdef int64_t period(self, int64_t size) noexcept nogil:
         # The larger the grain, the larger the blocks that a deduplicating store can find again.
-        cdef int64_t wanted = <int64_t>(size * self.unique), grain = self.least_grain
+        cdef int64_t wanted = <int64_t>(size * self.unique)
+        cdef int64_t grain = self.least_grain
         if self.unique == 1:
             return size
         while 32 * grain <= wanted:
@@ -57,7 +62,9 @@ cdef class Content:
         return min(max((wanted + grain // 2) // grain, <int64_t>1) * grain, size)
 
     cdef void thin(self, uint8_t* out, int64_t length, int64_t sample, int64_t offset, int64_t size) noexcept nogil:
-        cdef int64_t start = offset - offset % SEGMENT, end = offset + length, room, share, kept
+        cdef int64_t room, share, kept
+        cdef int64_t start = offset - offset % SEGMENT
+        cdef int64_t end = offset + length
         cdef int64_t tail = size % SEGMENT
         while start < end:
             room = min(size - start, <int64_t>SEGMENT)
@@ -66,14 +73,16 @@ cdef class Content:
             if start + SEGMENT == size - tail:  # this one makes up for a tail that costs more than its share
                 share -= max(256 * min(tail, <int64_t>(8 + RUN_COST)) - <int64_t>(256 * tail * self.noise), <int64_t>0)
             kept = (max(share, 256 * min(room, <int64_t>8)) + (start // SEGMENT + sample) * 159 % 256) >> 8
-            kept, room = max(start + kept, offset), min(start + room, end)
+            kept = max(start + kept, offset)
+            room = min(start + room, end)
             if kept < room:
                 memset(out + kept - offset, 0, room - kept)
             start += SEGMENT
 
     cdef void put(self, uint8_t* out, int64_t length, int64_t sample, int64_t offset, int64_t size) noexcept nogil:
         # Write `length` bytes from `offset` of a sample of `size`.
-        cdef int64_t take, period = self.period(size)
+        cdef int64_t take
+        cdef int64_t period = self.period(size)
         sample = self.origin(sample)
         if offset >= period > 0:
             offset %= period
@@ -82,7 +91,9 @@ cdef class Content:
             fill_bytes(out, take, self.key, sample, offset)
             if self.noise < 1:
                 self.thin(out, take, sample, offset, period)
-            out, length, offset = out + take, length - take, 0
+            out += take
+            length -= take
+            offset = 0
 
     def origins(self, const int64_t[:] samples):
         """Return, for each of `samples`, the first that has the same bytes."""
@@ -99,22 +110,29 @@ cdef class Content:
 
     def fill(self, uint8_t[::1] out, int64_t sample, int64_t offset, int64_t size):
         """Fill `out` from byte `offset` of `sample`, running on into the next samples, each of `size`."""
-        cdef int64_t done = 0, total = out.shape[0], take
+        cdef int64_t take
+        cdef int64_t done = 0
+        cdef int64_t total = out.shape[0]
         if size <= 0:
             raise ValueError("samples must not be empty")
-        sample, offset = sample + offset // size, offset % size
+        sample = sample + offset // size
+        offset = offset % size
         with nogil:
             while done < total:
                 take = min(total - done, size - offset)
                 self.put(&out[done], take, sample, offset, size)
-                done, sample, offset = done + take, sample + 1, 0
+                done += take
+                sample += 1
+                offset = 0
 
     def compare(self, const uint8_t[::1] data, const int64_t[:, ::1] samples):
         """Return the first wrong byte of `samples` as (row, offset in the sample, found, wanted), or None."""
         cdef uint8_t[CHECKED_AT_ONCE] wanted
         cdef const uint8_t* found = NULL
         cdef Py_ssize_t i
-        cdef int64_t done = 0, take, wrong = -1
+        cdef int64_t take
+        cdef int64_t done = 0
+        cdef int64_t wrong = -1
         for i in range(samples.shape[0]):
             if not 0 <= samples[i, AT] <= samples[i, AT] + samples[i, LENGTH] <= data.shape[0]:
                 raise ValueError(f"sample {i} is not in the buffer")
@@ -122,7 +140,8 @@ cdef class Content:
             for i in range(samples.shape[0]):
                 done = 0
                 while done < samples[i, LENGTH]:
-                    found, take = &data[samples[i, AT] + done], min(samples[i, LENGTH] - done, <int64_t>CHECKED_AT_ONCE)
+                    found = &data[samples[i, AT] + done]
+                    take = min(samples[i, LENGTH] - done, <int64_t>CHECKED_AT_ONCE)
                     self.put(wanted, take, samples[i, ID], done, samples[i, LENGTH])
                     wrong = first_difference(found, wanted, take)
                     if wrong >= 0:

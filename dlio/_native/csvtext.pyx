@@ -64,7 +64,8 @@ cdef class RowFinder:
     cdef int64_t closed_at  # the offset of the last closing quote
 
     def __init__(self):
-        self.closed_at, self.line_at = -2, -1
+        self.closed_at = -2
+        self.line_at = -1
 
     def find(self, const uint8_t[::1] block, int64_t offset):
         """Return the offsets of the rows that start in `block`, which lies at `offset`."""
@@ -83,7 +84,9 @@ cdef class RowFinder:
             while at < end:
                 if not self.in_row:
                     if at[0] == b"\n":
-                        self.empty_rows, self.line_at, self.has_comma = self.empty_rows + self.has_comma, -1, False
+                        self.empty_rows += self.has_comma
+                        self.line_at = -1
+                        self.has_comma = False
                     elif self.line_at < 0:
                         self.line_at = offset + (at - base)
                     if is_blank(at[0]):
@@ -93,20 +96,24 @@ cdef class RowFinder:
                     starts[found] = self.line_at
                     found += 1
                     self.closed_at = self.line_at - 1  # so that a quote there opens a field
-                    self.in_row, self.line_at, self.has_comma = True, -1, False
+                    self.in_row = True
+                    self.line_at = -1
+                    self.has_comma = False
                 if quote < at:
                     quote = find(at, end, b'"')
                 if newline < at:
                     newline = find(at, end, b"\n")
                 if not self.in_quotes and newline < quote:
-                    at, self.in_row = newline + 1, False
+                    at = newline + 1
+                    self.in_row = False
                     continue
                 if quote == end:
                     break
                 # A quote opens at the start of a field, or doubles the one that just closed. Elsewhere it is text.
                 before = last(quote) if quote > base else self.before
                 if self.in_quotes:
-                    self.in_quotes, self.closed_at = False, offset + (quote - base)
+                    self.in_quotes = False
+                    self.closed_at = offset + (quote - base)
                 else:
                     self.in_quotes = before == b"," or self.closed_at == offset + (quote - base) - 1
                 at = quote + 1
@@ -145,7 +152,8 @@ cdef bint means_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
 
 cdef bint field_value(const uint8_t* start, const uint8_t* end, double* out) noexcept nogil:
     if end - start >= 2 and start[0] == b'"' and last(end) == b'"':
-        start, end = start + 1, end - 1
+        start += 1
+        end -= 1
     while start < end and (start[0] == b" " or start[0] == b"\t"):
         start += 1
     while start < end and (last(end) == b" " or last(end) == b"\t"):
@@ -215,13 +223,15 @@ def normalise(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const uint8_
     result = np.empty(placed[:, LENGTH].sum(), np.uint8)
     cdef uint8_t[::1] out = result
     cdef const uint8_t* at
-    cdef Py_ssize_t i, _, done = 0
+    cdef Py_ssize_t i, _
+    cdef Py_ssize_t done = 0
     with nogil:
         for i in range(pieces.shape[0]):
             at = &raw[pieces[i, AT]]
             for _ in range(pieces[i, LENGTH] // width):
                 out[done] = 63 if width == 2 and at[1 - low] else table[at[low]]
-                at, done = at + width, done + 1
+                at += width
+                done += 1
     return result, placed
 
 
@@ -256,7 +266,10 @@ cdef int parse_row(
     # On failure, `cursor` is at the field at fault.
     cdef const uint8_t* at = cursor[0]
     cdef const uint8_t* stop
-    cdef Py_ssize_t column = 0, next_run = 0, next_text = -1 if is_text else columns, taken
+    cdef Py_ssize_t taken
+    cdef Py_ssize_t column = 0
+    cdef Py_ssize_t next_run = 0
+    cdef Py_ssize_t next_text = -1 if is_text else columns
     end = row_end(at, end)
     while column < columns:
         if at > end:
@@ -267,7 +280,9 @@ cdef int parse_row(
             # The last field of a run is left to the code below, since a comma may not end it.
             cursor[0] = at
             taken = fields_parse(cursor, end, readable, out, next_text - column - 1)
-            at, out, column = cursor[0], out + taken, column + taken
+            at = cursor[0]
+            out += taken
+            column += taken
             if taken < SHORTEST_RUN:
                 next_run = column + RETRY_AFTER
         if column == next_text:
@@ -280,7 +295,8 @@ cdef int parse_row(
                     cursor[0] = at
                     return NOT_A_NUMBER
             out += 1
-        at, column = stop + 1, column + 1
+        at = stop + 1
+        column += 1
     return TOO_MANY if at <= end else SOUND
 
 
@@ -292,7 +308,9 @@ def parse(
 
     `is_text` marks the columns to pass over; it is empty where every column is a number.
     """
-    cdef Py_ssize_t i, columns = is_text.shape[0], numeric = 0
+    cdef Py_ssize_t i
+    cdef Py_ssize_t columns = is_text.shape[0]
+    cdef Py_ssize_t numeric = 0
     cdef const uint8_t* mask = &is_text[0] if columns else NULL
     cdef const uint8_t* at = NULL
     cdef const uint8_t* readable = &raw[0] + raw.shape[0]
@@ -328,23 +346,29 @@ def parse(
 cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:
     # Write a row's fields until it ends, which sets `next_column` to 0, or until less than 2 * FIELD past `limit`.
     # The last field has the digits that make the row exactly `size` long.
-    cdef int64_t column = next_column[0], final = max(<int64_t>1, size // FIELD) - 1, _
+    cdef int64_t _
+    cdef int64_t column = next_column[0]
+    cdef int64_t final = max(<int64_t>1, size // FIELD) - 1
     cdef uint64_t bits
     while at < limit:
         bits = draw(key, column)
-        at[0], at[1] = b"0", b"."
+        at[0] = b"0"
+        at[1] = b"."
         if column < final:
             memcpy(at + 2, TRIPLES[(bits >> 32) * 1000 >> 32], 4)
             memcpy(at + 5, TRIPLES[(bits & 0xFFFFFFFFULL) * 1000 >> 32], 4)
             at[8] = b","
-            at, column = at + FIELD, column + 1
+            at += FIELD
+            column += 1
             continue
         at += 2
         for _ in range(size - final * FIELD - 3):
             at[0] = 48 + bits % 10
-            at, bits = at + 1, bits // 10
+            at += 1
+            bits = bits // 10
         at[0] = b"\n"
-        at, column = at + 1, 0
+        at += 1
+        column = 0
         break
     next_column[0] = column
     return at
@@ -377,12 +401,15 @@ def compare(
     cdef uint8_t[CHECKED_AT_ONCE + 2 * FIELD] wanted
     cdef const uint8_t* found = NULL
     cdef Py_ssize_t i
-    cdef int64_t done = 0, take, column, wrong = -1
+    cdef int64_t take, column
+    cdef int64_t done = 0
+    cdef int64_t wrong = -1
     if not pieces.shape[0] == samples.shape[0] == row_bytes.shape[0]:
         raise ValueError("one piece and one size for each sample")
     with nogil:
         for i in range(pieces.shape[0]):
-            done = column = 0
+            done = 0
+            column = 0
             while done < min(pieces[i, LENGTH], row_bytes[i]):
                 found = &raw[pieces[i, AT] + done]
                 take = put_fields(

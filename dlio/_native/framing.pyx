@@ -77,7 +77,9 @@ def check_images(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, bint chec
 
 
 cdef bint header_is_sound(const uint8_t* header) noexcept nogil:
-    cdef uint32_t total = 8 * ord(" "), high = 0, stated = 0
+    cdef uint32_t total = 8 * ord(" ")
+    cdef uint32_t high = 0
+    cdef uint32_t stated = 0
     cdef int i
     for i in range(TAR_BLOCK):
         total += header[i]
@@ -111,9 +113,11 @@ def to_jpeg_scan(uint8_t[::1] data, int components):
     Such a byte is k ones, a zero, and a value of 7 - k bits. Stored datasets depend on every constant here.
     """
     cdef int[3] level = [0, 0, 0]
-    cdef int bits, mask, value, component = 0
+    cdef int bits, mask, value
+    cdef int component = 0
     cdef Py_ssize_t i
-    cdef uint64_t word, ones = 0x0101010101010101ULL
+    cdef uint64_t word
+    cdef uint64_t ones = 0x0101010101010101ULL
     if data.shape[0] % 64 or not 1 <= components <= 3:
         raise ValueError("not whole blocks of up to three components")
     with nogil:

@@ -30,7 +30,8 @@ cdef class Histogram:
 
     def quantile(self, double share):
         """Return the least duration, in seconds, that `share` of the durations do not exceed."""
-        cdef int64_t seen = 0, middle
+        cdef int64_t middle
+        cdef int64_t seen = 0
         cdef int i, shift
         if not self.count:
             raise ValueError("nothing was recorded")
@@ -44,7 +45,8 @@ cdef class Histogram:
 
     def bins(self):
         """Return the two edges, in seconds, and the count of each quarter of a power of two that is not empty."""
-        cdef int first, i, shift, width = 1 << (SUB_BITS - 2)
+        cdef int first, i, shift
+        cdef int width = 1 << (SUB_BITS - 2)
         cdef int64_t count, low
         found = []
         for first in range(0, BUCKETS, width):

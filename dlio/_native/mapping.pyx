@@ -37,14 +37,16 @@ cdef int make_map(Map* made, int fd) noexcept nogil:
     # Touching a page beyond the file's end would kill the process, so the map is of what the file holds now.
     cdef struct_stat status
     cdef void* start
-    made.start, made.size = NULL, 0
+    made.start = NULL
+    made.size = 0
     if fstat(fd, &status):
         return errno
     if status.st_size:
         start = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, fd, 0)
         if start == MAP_FAILED:
             return errno
-        made.start, made.size = <uint8_t*>start, status.st_size
+        made.start = <uint8_t*>start
+        made.size = status.st_size
     return DONE
 
 
@@ -59,7 +61,9 @@ cdef inline void look_ahead(const Map* source, int64_t offset, int64_t length) n
 cdef void unmap(Map* made) noexcept nogil:
     if made.start:
         munmap(made.start, made.size)
-    made.start, made.size, made.state = NULL, 0, UNMAPPED
+    made.start = NULL
+    made.size = 0
+    made.state = UNMAPPED
 
 
 @cython.final
@@ -104,7 +108,8 @@ cdef class MappedReader(Reader):
             if shared_load(&self.stopped):
                 return STOPPED
             size = min(request[LENGTH] - moved[0], self.transfer_size)
-            began = meter.since_ns = now_ns()
+            began = now_ns()
+            meter.since_ns = began
             memcpy(out + moved[0], source.start + request[OFFSET] + moved[0], size)
             ended = now_ns()
             if self.throttle.active:
@@ -120,14 +125,16 @@ cdef class MappedReader(Reader):
         """Read every request, whole, into `buffer`. A `follower` is left all of its work."""
         cdef Py_ssize_t i = 0
         cdef int64_t moved = 0
-        cdef int fd = 0, outcome = DONE
+        cdef int fd = 0
+        cdef int outcome = DONE
         cdef bint once
         cdef Map own
         cdef Map* source
         self.check(requests, buffer)
         with nogil:
             for i in range(requests.shape[0]):
-                once, moved = requests[i, FLAGS] & ONCE, 0
+                once = requests[i, FLAGS] & ONCE
+                moved = 0
                 fd = self.descriptor(requests[i, FILE], &once, meter)
                 if fd < 0:
                     outcome = -fd

@@ -31,7 +31,8 @@ def merge(int64_t[:, ::1] wanted, int64_t widest_gap, int64_t longest):
     cdef int64_t[:, ::1] reads = result
     cdef int64_t* read = NULL
     cdef int64_t end, gap
-    cdef Py_ssize_t i, made = 0
+    cdef Py_ssize_t i
+    cdef Py_ssize_t made = 0
     if wanted.shape[1] != WIDTH:
         raise ValueError("not a table of requests")
     with nogil:
@@ -60,7 +61,8 @@ def stage(const int64_t[:, ::1] wanted, int64_t[:, ::1] reads, Py_ssize_t first,
     cdef Py_ssize_t last = reads[end, PIECE] if end < reads.shape[0] else wanted.shape[0]
     result = np.empty((last - reads[first, PIECE], 3), np.int64)
     cdef int64_t[:, ::1] moves = result
-    cdef Py_ssize_t read, i, made = 0
+    cdef Py_ssize_t read, i
+    cdef Py_ssize_t made = 0
     with nogil:
         for read in range(first, end):
             if reads[read, AT] >= 0:
@@ -68,7 +70,8 @@ def stage(const int64_t[:, ::1] wanted, int64_t[:, ::1] reads, Py_ssize_t first,
             reads[read, AT] = at
             for i in range(reads[read, PIECE], reads[read + 1, PIECE] if read + 1 < end else last):
                 moves[made, SOURCE] = at + wanted[i, OFFSET] - reads[read, OFFSET]
-                moves[made, TARGET], moves[made, LENGTH] = wanted[i, AT], wanted[i, LENGTH]
+                moves[made, TARGET] = wanted[i, AT]
+                moves[made, LENGTH] = wanted[i, LENGTH]
                 made += 1
             at += reads[read, LENGTH]
     return result[:made]

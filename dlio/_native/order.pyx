@@ -23,7 +23,8 @@ def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
     while (<uint64_t>1 << bits) < size:
         bits += 1
     cdef int low_bits = bits // 2
-    cdef uint64_t low_mask = (<uint64_t>1 << low_bits) - 1, high_mask = (<uint64_t>1 << (bits - low_bits)) - 1
+    cdef uint64_t low_mask = (<uint64_t>1 << low_bits) - 1
+    cdef uint64_t high_mask = (<uint64_t>1 << (bits - low_bits)) - 1
     with nogil:
         for turn in range(6):
             keys[turn] = draw(key, turn)
@@ -33,7 +34,8 @@ def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
                 inside = False
                 break
             while True:
-                high, low = value >> low_bits, value & low_mask
+                high = value >> low_bits
+                low = value & low_mask
                 for turn in range(0, 6, 2):
                     high = (high + mix(keys[turn] + low)) & high_mask
                     low = (low + mix(keys[turn + 1] + high)) & low_mask
@@ -71,7 +73,8 @@ cdef class Interleaver:
                 table = next(self.source, None)
                 if table is None:
                     return 0
-                self.waiting, self.next_waiting = table, 0
+                self.waiting = table
+                self.next_waiting = 0
         return 1
 
     cdef void start(self, Py_ssize_t place) noexcept nogil:
@@ -82,9 +85,13 @@ cdef class Interleaver:
 
     def take(self, Py_ssize_t count):
         """Return the next `count` ids, or all that are left, and the files whose last sample is among them."""
-        ids_array, ended_array = np.empty(count, np.int64), np.empty(count, np.int64)
-        cdef int64_t[::1] ids = ids_array, ended = ended_array
-        cdef Py_ssize_t taken = 0, endings = 0, place, column
+        ids_array = np.empty(count, np.int64)
+        ended_array = np.empty(count, np.int64)
+        cdef int64_t[::1] ids = ids_array
+        cdef int64_t[::1] ended = ended_array
+        cdef Py_ssize_t place, column
+        cdef Py_ssize_t taken = 0
+        cdef Py_ssize_t endings = 0
         with nogil:
             while taken < count and self.width:
                 if self.turn >= self.width:

@@ -119,7 +119,9 @@ cdef int count_resident(int fd, int64_t first, int64_t count) noexcept nogil:
 cdef double resident_share(int fd) noexcept nogil:
     # Negative where it cannot be known.
     cdef struct_stat status
-    cdef int64_t pages, runs, run, first, count, seen = 0, resident = 0
+    cdef int64_t pages, runs, run, first, count
+    cdef int64_t seen = 0
+    cdef int64_t resident = 0
     cdef int found
     if fstat(fd, &status):
         return -1
@@ -131,7 +133,8 @@ cdef double resident_share(int fd) noexcept nogil:
         found = count_resident(fd, first, count)
         if found < 0:
             return -1
-        seen, resident = seen + count, resident + found
+        seen += count
+        resident += found
     # To a user who may not write to a file, the kernel says that every page is resident, even one past its end.
     if resident and resident == seen and count_resident(fd, pages + BEYOND_PAGES, 1):
         return -1
@@ -151,7 +154,9 @@ cdef double flush_and_drop(int fd) noexcept nogil:
 
 
 cdef int64_t bytes_between_holes(int fd, int64_t size) noexcept nogil:
-    cdef int64_t start, end = 0, written = 0
+    cdef int64_t start
+    cdef int64_t end = 0
+    cdef int64_t written = 0
     while end < size:
         start = lseek(fd, end, SEEK_DATA)
         if start < 0:

@@ -54,7 +54,9 @@ cdef int64_t plain_page(Cursor* cursor, int64_t levels, int64_t value_bytes) noe
     cdef int level
     memset(&inner, -1, sizeof(Header))
     read_header(cursor, &header, &inner)
-    cdef int64_t kind = header.fields[1], size = header.fields[3], values = inner.fields[1]
+    cdef int64_t kind = header.fields[1]
+    cdef int64_t size = header.fields[3]
+    cdef int64_t values = inner.fields[1]
     if cursor.broken or header.fields[4] != -1 or not 0 <= size <= cursor.end - cursor.at:
         return -1
     cdef Cursor page = Cursor(cursor.at, cursor.at + size, False)
@@ -79,7 +81,8 @@ cdef const uint8_t* plain_chunk(uint8_t* raw, const int64_t* chunk, int64_t rows
     # Return where the chunk's values begin, or NULL. `join` moves those of later pages up behind the first's.
     cdef Cursor cursor = Cursor(raw + chunk[CHUNK_AT], raw + chunk[CHUNK_AT] + chunk[CHUNK_BYTES], False)
     cdef uint8_t* first = NULL
-    cdef int64_t total = 0, size
+    cdef int64_t size
+    cdef int64_t total = 0
     while cursor.at < cursor.end:
         size = plain_page(&cursor, chunk[LEVELS], chunk[VALUE_BYTES])
         if size < 0:
@@ -107,10 +110,14 @@ cdef inline void spread(
         memcpy(out + out_step, data + step, width)
         memcpy(out + 2 * out_step, data + 2 * step, width)
         memcpy(out + 3 * out_step, data + 3 * step, width)
-        out, data, count = out + 4 * out_step, data + 4 * step, count - 4
+        out = out + 4 * out_step
+        data = data + 4 * step
+        count -= 4
     while count:
         memcpy(out, data, width)
-        out, data, count = out + out_step, data + step, count - 1
+        out += out_step
+        data += step
+        count -= 1
 
 
 @cython.final
@@ -129,7 +136,9 @@ cdef class Rows:
         """A column is its bytes and either their count in each row, or their bounds."""
         cdef const uint8_t[::1] data
         cdef const int64_t[::1] bounds
-        self.count, self.owners, totals = count, [], None
+        self.count = count
+        self.owners = []
+        totals = None
         self.reserve(len(columns))
         for data, extent in columns:
             self.owners.append(data)
@@ -142,11 +151,13 @@ cdef class Rows:
                 np.diff(extent, prepend=0) < 0
             ).any():
                 raise ValueError("a column's bounds are not within it")
-            bounds, totals = extent, extent - extent[0] + (0 if totals is None else totals)
+            bounds = extent
+            totals = extent - extent[0] + (0 if totals is None else totals)
             self.owners.append(bounds)
             self.add(&data[0], &bounds[0], 0, 0)
         if totals is not None:
-            self.bounds, self.varies = totals + self.row_bytes * np.arange(count + 1), True
+            self.bounds = totals + self.row_bytes * np.arange(count + 1)
+            self.varies = True
             self.size = self.bounds[count]
 
     def __dealloc__(self):
@@ -166,24 +177,31 @@ cdef class Rows:
 
     cdef int64_t row_at(self, int64_t offset) noexcept nogil:
         # The first row that begins there, or -1.
-        cdef int64_t low = 0, high = self.count, middle
+        cdef int64_t middle
+        cdef int64_t low = 0
+        cdef int64_t high = self.count
         if not 0 <= offset <= self.size:
             return -1
         if not self.varies:
             return 0 if not offset else -1 if offset % self.row_bytes else offset // self.row_bytes
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if self.bounds[middle] < offset else (low, middle)
+            if self.bounds[middle] < offset:
+                low = middle + 1
+            else:
+                high = middle
         return low if self.bounds[low] == offset else -1
 
     cdef void copy_even(self, uint8_t* out, int64_t row, int64_t end) noexcept nogil:
-        cdef int64_t count, across = self.row_bytes
+        cdef int64_t count
+        cdef int64_t across = self.row_bytes
         cdef const Leaf* leaf
         cdef const uint8_t* data
         cdef uint8_t* place
         cdef Py_ssize_t i
         while row < end:
-            count, place = min(end - row, 1 + BLOCK_BYTES // across), out
+            count = min(end - row, 1 + BLOCK_BYTES // across)
+            place = out
             for i in range(self.leaf_count):
                 leaf = &self.leaves[i]
                 data = leaf.data + row * leaf.step
@@ -199,7 +217,8 @@ cdef class Rows:
                 else:
                     spread(place, across, data, leaf.step, count, leaf.width)
                 place += leaf.width
-            out, row = out + count * across, row + count
+            out = out + count * across
+            row += count
 
     cdef void copy_varying(self, uint8_t* out, int64_t first, int64_t end) noexcept nogil:
         cdef int64_t row, start, length
@@ -220,12 +239,14 @@ cdef class Rows:
     def copy(self, const int64_t[:] starts, const int64_t[:] ends, const int64_t[:] places, uint8_t[::1] out):
         """Copy each range of bytes to its place in `out`. Return False if one is not of whole rows."""
         cdef Py_ssize_t i
-        cdef int64_t first = 0, end = 0
+        cdef int64_t first = 0
+        cdef int64_t end = 0
         if not starts.shape[0] == ends.shape[0] == places.shape[0]:
             raise ValueError("a start, an end and a place for each range")
         with nogil:
             for i in range(starts.shape[0]):
-                first, end = self.row_at(starts[i]), self.row_at(ends[i])
+                first = self.row_at(starts[i])
+                end = self.row_at(ends[i])
                 if not (0 <= first <= end and 0 <= places[i] <= out.shape[0] - (ends[i] - starts[i])):
                     first = -1
                     break

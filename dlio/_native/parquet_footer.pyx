@@ -31,11 +31,16 @@ def schema_elements(const uint8_t[::1] footer):
     cdef uint64_t left = list_length(&cursor, &kind) if kind else 0
     elements = []
     while left and not cursor.broken:
-        start, number, left, before, children = cursor.at, 0, left - 1, None, None
+        start = cursor.at
+        number = 0
+        left -= 1
+        before = None
+        children = None
         kind = next_field(&cursor, &number)
         while kind:
             if number == 5 and kind == I32:
-                before, children = start[:cursor.at - start], integer(&cursor)
+                before = start[:cursor.at - start]
+                children = integer(&cursor)
                 start = cursor.at
             else:
                 skip(&cursor, kind, 0)
@@ -67,7 +72,8 @@ cdef void read_chunk(Cursor* cursor, int64_t* fields, bint inner) noexcept nogil
 cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, int64_t* out) noexcept nogil:
     # Return its count of rows, or -1 where it lacks that or its columns.
     cdef int64_t fields[CHUNK_FIELDS]
-    cdef int64_t number = 0, rows = -1
+    cdef int64_t number = 0
+    cdef int64_t rows = -1
     cdef uint64_t leaf
     cdef bint seen = False
     cdef int kind = next_field(cursor, &number)
@@ -83,7 +89,11 @@ cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, 
                 memset(fields, -1, sizeof(fields))
                 read_chunk(cursor, fields, False)
                 out[0] = fields[11] if 0 < fields[11] < fields[9] else fields[9]  # a dictionary comes first
-                out[1], out[2], out[3], out[4], out[5] = fields[7], fields[5], fields[4], fields[6], fields[0] > 0
+                out[1] = fields[7]
+                out[2] = fields[5]
+                out[3] = fields[4]
+                out[4] = fields[6]
+                out[5] = fields[0] > 0
                 out += CHUNK_FIGURES
         elif number == 3 and kind == I64:
             rows = integer(cursor)
@@ -129,10 +139,12 @@ def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
     """
     cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
     cdef const uint8_t* start = NULL
-    cdef Py_ssize_t group, groups = to_row_groups(&cursor, &start)
+    cdef Py_ssize_t group
+    cdef Py_ssize_t groups = to_row_groups(&cursor, &start)
     if cursor.broken or groups * wanted.shape[0] > footer.shape[0]:
         raise DamageError(start - &footer[0], "it has no whole list of row groups")
-    counts, chunks = np.empty(groups, np.int64), np.empty((groups, np.count_nonzero(wanted), CHUNK_FIGURES), np.int64)
+    counts = np.empty(groups, np.int64)
+    chunks = np.empty((groups, np.count_nonzero(wanted), CHUNK_FIGURES), np.int64)
     cdef int64_t[::1] rows = counts
     cdef int64_t[:, :, ::1] out = chunks
     with nogil:

@@ -75,14 +75,16 @@ cdef inline int64_t fingerprint(const struct_stat* status) noexcept nogil:
 
 cdef int create_file(const char* path, const uint8_t* data, int64_t length) noexcept nogil:
     # Return 0 or an errno.
-    cdef int failure = 0, fd = open_file(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0o666)
+    cdef int failure = 0
+    cdef int fd = open_file(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0o666)
     cdef int64_t written
     if fd < 0:
         return errno
     while length and not failure:
         written = write(fd, data, length)
         if written >= 0:
-            data, length = data + written, length - written
+            data += written
+            length -= written
         elif errno != EINTR:
             failure = errno
     return errno if close(fd) and not failure else failure
@@ -91,7 +93,8 @@ cdef int create_file(const char* path, const uint8_t* data, int64_t length) noex
 cdef inline char* put_digits(char* out, unsigned long long number, int64_t count) noexcept nogil:
     cdef int64_t i
     for i in range(count - 1, -1, -1):
-        out[i], number = <char>(48 + number % 10), number // 10
+        out[i] = <char>(48 + number % 10)
+        number = number // 10
     return out + count
 
 
@@ -239,13 +242,18 @@ cdef class PathPacker:
 
     cdef Py_ssize_t shared_bytes(self, const uint8_t* text, Py_ssize_t length, Py_ssize_t offset) noexcept:
         cdef const uint8_t* model = self.model
-        cdef Py_ssize_t count = 0, most = min(length, len(self.model) - offset) if offset >= 0 else 0
+        cdef Py_ssize_t count = 0
+        cdef Py_ssize_t most = min(length, len(self.model) - offset) if offset >= 0 else 0
         while count < most and text[count] == model[offset + count]:
             count += 1
         return count
 
     cdef uint8_t* put_steps(self, uint8_t* out, const uint8_t* text, Py_ssize_t length) noexcept:
-        cdef Py_ssize_t at = 0, done = 0, offset, count, best = 0, best_offset = 0
+        cdef Py_ssize_t offset, count
+        cdef Py_ssize_t at = 0
+        cdef Py_ssize_t done = 0
+        cdef Py_ssize_t best = 0
+        cdef Py_ssize_t best_offset = 0
         while True:
             if at + SHORTEST_COPY <= length:
                 best = 0
@@ -273,7 +281,9 @@ cdef class PathPacker:
         cdef bytes text = PyUnicode_EncodeFSDefault(path) if type(path) is str else os.fsencode(path)
         cdef uint8_t[3 * PATH_BYTES] record
         cdef uint8_t* end
-        cdef Py_ssize_t at, start = len(self.data), length = len(text)
+        cdef Py_ssize_t at
+        cdef Py_ssize_t start = len(self.data)
+        cdef Py_ssize_t length = len(text)
         self.starts.append(start)
         # Once the records after a model have cost twice as much as it did, a closer one is worth its bytes.
         if self.model and length < PATH_BYTES and start - self.model_start < 3 * len(self.model):
@@ -306,8 +316,10 @@ cdef class ListedPaths(Paths):
         self.hold(np.frombuffer(packer.data, np.uint8), np.frombuffer(packer.starts, np.int64))
 
     cdef hold(self, data, starts):
-        self.records = self.data = data
-        self.record_starts = self.starts = starts
+        self.records = data
+        self.data = self.records
+        self.record_starts = starts
+        self.starts = self.record_starts
         self.count = len(starts)
 
     @staticmethod
@@ -326,7 +338,8 @@ cdef class ListedPaths(Paths):
         cdef uint64_t length, distance
         if not 0 <= file < self.count:
             return False
-        at = model = &self.records[self.record_starts[file]]
+        at = &self.records[self.record_starts[file]]
+        model = at
         distance = take_varint(&at)
         model = model - distance + 1
         if take_varint(&model) >= PATH_BYTES:
@@ -354,11 +367,15 @@ cdef class NumberedPaths(Paths):
     cdef int64_t subfolders, digits, subfolder_digits, length
 
     def __init__(self, folder, prefix, suffix, total, subfolders, count):
-        self.count, self.subfolders, self.digits = count, subfolders, len(str(total))
+        self.count = count
+        self.subfolders = subfolders
+        self.digits = len(str(total))
         self.subfolder_digits = len(str(subfolders)) if subfolders > 1 else 0
         parts = f"{folder}/", f"{'/' * (subfolders > 1)}{prefix}_", f"_of_{total}{suffix}"
         self.owners = tuple(map(os.fsencode, parts))
-        self.folder, self.prefix, self.ending = self.owners[0], self.owners[1], self.owners[2]
+        self.folder = self.owners[0]
+        self.prefix = self.owners[1]
+        self.ending = self.owners[2]
         self.length = sum(map(len, self.owners)) + self.subfolder_digits + self.digits
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:

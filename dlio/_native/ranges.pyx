@@ -20,8 +20,12 @@ def even_pieces(const int64_t[:, ::1] samples, const int64_t[:] starts, const in
         file = samples[i, FILE]
         if not 0 <= file < min(starts.shape[0], strides.shape[0]):
             raise IndexError(f"there is no file {file}")
-        pieces[i, FILE], pieces[i, AT], pieces[i, LENGTH] = file, 0, strides[file]
-        pieces[i, OFFSET], pieces[i, SAMPLE], pieces[i, LEAD] = starts[file] + samples[i, ROW] * strides[file], i, 0
+        pieces[i, FILE] = file
+        pieces[i, AT] = 0
+        pieces[i, LENGTH] = strides[file]
+        pieces[i, OFFSET] = starts[file] + samples[i, ROW] * strides[file]
+        pieces[i, SAMPLE] = i
+        pieces[i, LEAD] = 0
     return result
 
 
@@ -31,7 +35,8 @@ def point_at_data(int64_t[:, ::1] samples, const int64_t[:, ::1] pieces):
     if samples.shape[0] != pieces.shape[0]:
         raise ValueError("a piece for each sample")
     for i in range(samples.shape[0]):
-        samples[i, AT], samples[i, LENGTH] = pieces[i, AT] + pieces[i, LEAD], pieces[i, LENGTH] - pieces[i, LEAD]
+        samples[i, AT] = pieces[i, AT] + pieces[i, LEAD]
+        samples[i, LENGTH] = pieces[i, LENGTH] - pieces[i, LEAD]
 
 
 def to_requests(
@@ -47,12 +52,18 @@ def to_requests(
     result = np.empty((pieces.shape[0], WIDTH), np.int64)
     cdef int64_t[:, ::1] requests = result
     cdef int64_t* request = NULL
-    cdef Py_ssize_t i, made = 0
-    cdef int64_t file, offset, end, row, first_row = 0, used = 0, lead
-    cdef bint whole, sized = file_bytes is not None
+    cdef Py_ssize_t i
+    cdef Py_ssize_t made = 0
+    cdef int64_t file, offset, end, row, lead
+    cdef int64_t first_row = 0
+    cdef int64_t used = 0
+    cdef bint whole
+    cdef bint sized = file_bytes is not None
     with nogil:
         for i in range(pieces.shape[0]):
-            file, offset, row = pieces[i, FILE], pieces[i, OFFSET], samples[pieces[i, SAMPLE], ROW]
+            file = pieces[i, FILE]
+            offset = pieces[i, OFFSET]
+            row = samples[pieces[i, SAMPLE], ROW]
             end = offset + pieces[i, LENGTH]
             whole = sized and counts[file] == 1
             if not (
@@ -65,7 +76,9 @@ def to_requests(
             ):
                 request = &requests[made, 0]
                 made += 1
-                request[FILE], request[PIECE], first_row = file, i, row
+                request[FILE] = file
+                request[PIECE] = i
+                first_row = row
                 request[OFFSET] = 0 if whole else offset
                 request[LENGTH] = file_bytes[file] if whole else 0
                 # Data behind a header starts on a boundary, so that views of it are aligned for any type.
@@ -88,7 +101,9 @@ def to_jobs(const int64_t[:, ::1] pieces, const int64_t[:, ::1] requests, Py_ssi
     Return the (request, piece, sample) at which each run starts, and those at which the last one ends.
     """
     cuts = [(0, 0, 0)]
-    cdef Py_ssize_t i, piece, count = requests.shape[0], made = 1
+    cdef Py_ssize_t i, piece
+    cdef Py_ssize_t count = requests.shape[0]
+    cdef Py_ssize_t made = 1
     cdef double total = requests[count - 1, AT] + requests[count - 1, LENGTH] if count else 0
     for i in range(1, count):
         piece = requests[i, PIECE]

@@ -53,11 +53,13 @@ cdef class Meter:
     """What one thread read."""
 
     def __init__(self):
-        self.opens, self.reads = Histogram(), Histogram()
+        self.opens = Histogram()
+        self.reads = Histogram()
 
     def begin(self, int64_t file):
         """Note that a call on `file` is under way. The native reader does this itself."""
-        self.file, self.since_ns = file, now_ns()
+        self.file = file
+        self.since_ns = now_ns()
 
     def end(self):
         self.since_ns = 0
@@ -85,7 +87,8 @@ cdef class Throttle:
         self.active = latency > 0 or bandwidth > 0
 
     cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil:
-        cdef int64_t before, after = 0
+        cdef int64_t before
+        cdef int64_t after = 0
         while self.ns_per_byte:
             before = shared_load(&self.link_free_ns)
             after = max(before, began + self.latency_ns) + <int64_t>(length * self.ns_per_byte)
@@ -121,7 +124,10 @@ cdef class Reader:
         self, Paths paths not None, int64_t transfer_size, Throttle throttle not None, int64_t most_open,
         int64_t block=0,
     ):
-        self.paths, self.throttle, self.most_open, self.block = paths, throttle, most_open, block
+        self.paths = paths
+        self.throttle = throttle
+        self.most_open = most_open
+        self.block = block
         self.transfer_size = min(transfer_size or LARGEST_READ, <int64_t>LARGEST_READ) & -(block or 1)
         if block & (block - 1) or self.transfer_size <= 0:
             raise ValueError(f"blocks of {block} bytes do not suit transfers of {transfer_size}")
@@ -192,7 +198,10 @@ cdef class Reader:
         shared_store(&self.descriptors[file], fd + 1 if fd >= 0 else CLOSED)
 
     cdef void begin(self, Move* move, const int64_t* request, uint8_t* buffer) noexcept nogil:
-        move.out, move.offset, move.length, move.moved = buffer + request[AT], request[OFFSET], request[LENGTH], 0
+        move.out = buffer + request[AT]
+        move.offset = request[OFFSET]
+        move.length = request[LENGTH]
+        move.moved = 0
         move.padded = request[FLAGS] & PADDED or not (<int64_t>move.out | move.offset | move.length) & (self.block - 1)
 
     cdef int aim(self, Move* move) noexcept nogil:
@@ -207,7 +216,8 @@ cdef class Reader:
             move.size = min(move.size, <int64_t>LARGEST_SCRATCH)
             if move.size > move.scratch_bytes:
                 free(move.scratch)
-                move.scratch, move.scratch_bytes = NULL, 0
+                move.scratch = NULL
+                move.scratch_bytes = 0
                 if posix_memalign(<void**>&move.scratch, max(self.block, <int64_t>sizeof(void*)), move.size):
                     return ENOMEM
                 move.scratch_bytes = move.size
@@ -230,7 +240,8 @@ cdef class Reader:
         if requests.shape[1] != WIDTH:
             raise ValueError("not a table of requests")
         for i in range(requests.shape[0]):
-            start, end = requests[i, AT], requests[i, AT] + requests[i, LENGTH]
+            start = requests[i, AT]
+            end = requests[i, AT] + requests[i, LENGTH]
             if self.block and requests[i, FLAGS] & PADDED:
                 start -= requests[i, OFFSET] & (self.block - 1)
                 end += -(requests[i, OFFSET] + requests[i, LENGTH]) & (self.block - 1)
@@ -251,7 +262,8 @@ cdef class Reader:
         return self.paths.changed_error(file)
 
     cdef error(self, const int64_t* request, int outcome, int64_t moved, bint opening):
-        path, offset = self.paths[request[FILE]], request[OFFSET] + moved
+        path = self.paths[request[FILE]]
+        offset = request[OFFSET] + moved
         if outcome == SHORT:
             return damaged(path, offset, f"the file ends {request[LENGTH] - moved} or more bytes too soon")
         if outcome == CHANGED:
@@ -288,7 +300,8 @@ cdef class Reader:
         return fd
 
     cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil:
-        cdef int fd, claimed = self.claim(file, once[0])
+        cdef int fd
+        cdef int claimed = self.claim(file, once[0])
         meter.file = file
         while claimed == BEING_OPENED:
             if shared_load(&self.stopped):
@@ -309,7 +322,8 @@ cdef class Reader:
             outcome = self.aim(move)
             if outcome != DONE:
                 break
-            began = meter.since_ns = now_ns()
+            began = now_ns()
+            meter.since_ns = began
             if through_libc:
                 got = pread(fd, move.target, move.size, move.start)
             else:
@@ -338,7 +352,9 @@ cdef class Reader:
         cdef bint once = False
         cdef Move move
         memset(&move, 0, sizeof(Move))
-        move.out, move.offset, move.length = out, offset, length
+        move.out = out
+        move.offset = offset
+        move.length = length
         cdef int fd = self.descriptor(file, &once, meter) if 0 <= file < self.paths.count else -1
         cdef int outcome = self.finish(fd, &move, meter, &late, None) if fd >= 0 else SHORT
         if once and fd >= 0:
@@ -351,7 +367,8 @@ cdef class Reader:
         """Read every request, whole, into `buffer`. For a `follower`, they must fill it from front to back."""
         cdef Py_ssize_t i
         cdef int64_t late = 0
-        cdef int fd = 0, outcome = DONE
+        cdef int fd = 0
+        cdef int outcome = DONE
         cdef bint once
         cdef Move move
         self.check(requests, buffer)
@@ -376,7 +393,8 @@ cdef class Reader:
 
     def check_open(self, const int64_t[:] files=None):
         """Raise if one of `files`, or of all, is open and has been written to. No thread may be closing those."""
-        cdef int64_t i, file, culprit = -1
+        cdef int64_t i, file
+        cdef int64_t culprit = -1
         cdef int64_t count = self.paths.count if files is None else files.shape[0]
         cdef int entry
         with nogil:

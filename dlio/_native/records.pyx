@@ -121,15 +121,18 @@ cdef class Packer:
 
     def add(self, value, traits):
         """Append a value. Values are of one kind if their skeletons and their `traits` are equal."""
-        cdef list leaves = [], firsts
-        cdef Py_ssize_t number, start = len(self.data)
+        cdef list firsts
+        cdef list leaves = []
+        cdef Py_ssize_t number
+        cdef Py_ssize_t start = len(self.data)
         skeleton = skeleton_of(value, leaves)
         found = self.known.get((skeleton, traits))
         if found is None:
             for number in range(len(leaves)):
                 self.put_leaf(number, leaves[number])
             self.put_number(0)
-            found = self.known[skeleton, traits] = len(self.skeletons), leaves
+            found = len(self.skeletons), leaves
+            self.known[skeleton, traits] = found
             self.skeletons.append((skeleton, start))
             start = len(self.data)
         kind, firsts = found

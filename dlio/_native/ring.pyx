@@ -111,9 +111,15 @@ cdef class Ring:
     cdef dict held  # each ticket's arrays, which the kernel may be using
 
     def __cinit__(self, Reader reader not None, Meter meter not None, int depth):
-        self.ring.fd = self.work_fd = self.ready_fd = -1
-        self.reader, self.meter, self.depth, self.held = reader, meter, depth, {}
-        self.slots, self.idle = <Slot*>calloc(depth, sizeof(Slot)), <int*>calloc(depth, sizeof(int))
+        self.ring.fd = -1
+        self.work_fd = -1
+        self.ready_fd = -1
+        self.reader = reader
+        self.meter = meter
+        self.depth = depth
+        self.held = {}
+        self.slots = <Slot*>calloc(depth, sizeof(Slot))
+        self.idle = <int*>calloc(depth, sizeof(int))
         if not self.slots or not self.idle:
             raise MemoryError
         for i in range(depth):
@@ -121,7 +127,8 @@ cdef class Ring:
         self.idle_count = depth
         cdef int failure = uring_open(&self.ring, depth + 1)
         if not failure:
-            self.work_fd, self.ready_fd = eventfd(0, EFD_CLOEXEC), eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+            self.work_fd = eventfd(0, EFD_CLOEXEC)
+            self.ready_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
             failure = errno if min(self.work_fd, self.ready_fd) < 0 else 0
         if failure:
             raise OSError(failure, os.strerror(failure))
@@ -139,7 +146,8 @@ cdef class Ring:
             close(self.work_fd)
         if self.ready_fd >= 0:
             close(self.ready_fd)
-        self.work_fd = self.ready_fd = -1
+        self.work_fd = -1
+        self.ready_fd = -1
 
     def close(self):
         """Let go of everything, once `serve` has returned."""
@@ -181,12 +189,15 @@ cdef class Ring:
 
     def waiting(self):
         """Return the file and the seconds so far of the oldest call under way. The seconds are 0 if there is none."""
-        cdef int64_t since, now = now_ns()
-        cdef int64_t oldest = now, file = 0
+        cdef int64_t since
+        cdef int64_t now = now_ns()
+        cdef int64_t oldest = now
+        cdef int64_t file = 0
         for i in range(self.depth):
             since = shared_load(&self.slots[i].since_ns)
             if 0 < since < oldest:
-                oldest, file = since, self.slots[i].file
+                oldest = since
+                file = self.slots[i].file
         return file, (now - oldest) * 1e-9
 
     def finish(self):
@@ -225,13 +236,16 @@ cdef class Ring:
         while self.idle_count and self.current < shared_load(&self.submitted):
             table = &self.tables[self.current % MOST_TABLES]
             if table.outcome != DONE or not table.count:
-                table.count, self.current = table.started, self.current + 1
+                table.count = table.started
+                self.current += 1
                 self.hand_over(table)
                 continue
             self.idle_count -= 1
             slot = &self.slots[self.idle[self.idle_count]]
-            slot.table, slot.request = table, table.requests + WIDTH * table.started
-            slot.file, slot.fd = slot.request[FILE], -1
+            slot.table = table
+            slot.request = table.requests + WIDTH * table.started
+            slot.file = slot.request[FILE]
+            slot.fd = -1
             table.started += 1
             self.current += table.started == table.count
             self.reader.begin(&slot.move, slot.request, table.buffer)
@@ -248,7 +262,10 @@ cdef class Ring:
         cdef Table* table = slot.table
         cdef int64_t number = (slot.request - table.requests) // WIDTH
         if outcome != DONE and (table.outcome == DONE or number < table.culprit):
-            table.culprit, table.outcome, table.moved, table.opening = number, outcome, slot.move.moved, slot.fd < 0
+            table.culprit = number
+            table.outcome = outcome
+            table.moved = slot.move.moved
+            table.opening = slot.fd < 0
         if slot.claimed == OPEN_FOR_ONE and slot.fd >= 0:
             close(slot.fd)
         shared_store(&slot.since_ns, 0)
@@ -258,7 +275,9 @@ cdef class Ring:
         self.hand_over(table)
 
     cdef void nap(self, Slot* slot, int state, int64_t until) noexcept nogil:
-        slot.state, slot.alarm[0], slot.alarm[1] = state, until // 1000000000, until % 1000000000
+        slot.state = state
+        slot.alarm[0] = until // 1000000000
+        slot.alarm[1] = until % 1000000000
         uring_add(&self.ring, URING_TIMEOUT, -1, slot.alarm, 1, 0, URING_ABSOLUTE, slot - self.slots)
 
     cdef void find_descriptor(self, Slot* slot) noexcept nogil:
@@ -324,7 +343,8 @@ cdef class Ring:
             self.end(slot, -result)
         else:
             if slot.state == A_READ:
-                slot.got, slot.due_ns = result, now
+                slot.got = result
+                slot.due_ns = now
                 if self.reader.throttle.active:  # as in Reader.finish, a wait that overran shortens the next
                     slot.due_ns = self.reader.throttle.due_ns(slot.since_ns - slot.late_ns, now - slot.since_ns, result)
             if now < slot.due_ns and not shared_load(&self.reader.stopped):

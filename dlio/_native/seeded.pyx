@@ -20,17 +20,25 @@ cdef void fill_bytes(uint8_t* out, size_t length, uint64_t key, uint64_t sample,
     # One multiplication a word. Each sample has its own start and its own mask, so two samples share no run of words
     # even where their counters overlap.
     cdef uint64_t start = draw(key, sample)
-    cdef uint64_t mask = mix(start), state = start + (offset >> 3) * STEP, step = STEP, word
-    cdef size_t skip = offset & 7, take
+    cdef uint64_t word
+    cdef uint64_t mask = mix(start)
+    cdef uint64_t state = start + (offset >> 3) * STEP
+    cdef uint64_t step = STEP
+    cdef size_t take
+    cdef size_t skip = offset & 7
     if skip:
         word = folded_product(state, state ^ mask)
         take = min(length, 8 - skip)
         memcpy(out, <uint8_t*>&word + skip, take)
-        out, length, state = out + take, length - take, state + step
+        out += take
+        length -= take
+        state += step
     while length >= 8:
         word = folded_product(state, state ^ mask)
         memcpy(out, &word, 8)
-        out, length, state = out + 8, length - 8, state + step
+        out += 8
+        length -= 8
+        state += step
     word = folded_product(state, state ^ mask)
     memcpy(out, &word, length)
 

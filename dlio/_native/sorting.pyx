@@ -53,8 +53,10 @@ cdef int compare_numbers(const Text* one, Py_ssize_t* i, const Text* other, Py_s
 
 cdef bint naturally_before(str first, str second) except -1:
     # The order of `dlio.units.natural`.
-    cdef Text one = text_of(first), other = text_of(second)
-    cdef Py_ssize_t i = 0, j
+    cdef Text one = text_of(first)
+    cdef Text other = text_of(second)
+    cdef Py_ssize_t j
+    cdef Py_ssize_t i = 0
     cdef int difference = 0
     while i < one.length and character(&one, i) == character(&other, i):
         i += 1
@@ -90,17 +92,27 @@ def sorted_order(Paths paths not None, *, bint naturally, bint by_name=False):
 
     With `by_name`, folders do not count. It is a merge sort, which spells each path once in each pass.
     """
-    cdef int64_t[::1] source = np.arange(paths.count), target = np.empty(paths.count, np.int64)
-    cdef int64_t count = paths.count, width = 1, left = 0, right = 0, middle = 0, end = 0, at
-    cdef str one = None, other = None
+    cdef int64_t[::1] source = np.arange(paths.count)
+    cdef int64_t[::1] target = np.empty(paths.count, np.int64)
+    cdef int64_t at
+    cdef int64_t count = paths.count
+    cdef int64_t width = 1
+    cdef int64_t left = 0
+    cdef int64_t right = 0
+    cdef int64_t middle = 0
+    cdef int64_t end = 0
+    cdef str one = None
+    cdef str other = None
     while width < count:
         end = 0
         for at in range(count):
             if at == end:
                 left = at
-                right = middle = min(at + width, count)
+                right = min(at + width, count)
+                middle = right
                 end = min(middle + width, count)
-                one = other = None
+                one = None
+                other = None
             if left < middle and right < end:
                 one = one or key(paths, source[left], by_name)
                 other = other or key(paths, source[right], by_name)

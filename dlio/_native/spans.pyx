@@ -54,9 +54,12 @@ cdef inline char* put_escaped(char* at, const char* text) noexcept nogil:
     while text[0]:
         if <uint8_t>text[0] < 32 or text[0] == b'"' or text[0] == b"\\":
             at = put(at, "\\u00")
-            at[0], at[1], at = hexadecimal[text[0] >> 4], hexadecimal[text[0] & 15], at + 2
+            at[0] = hexadecimal[text[0] >> 4]
+            at[1] = hexadecimal[text[0] & 15]
+            at += 2
         else:
-            at[0], at = text[0], at + 1
+            at[0] = text[0]
+            at += 1
         text += 1
     return at
 
@@ -69,7 +72,9 @@ cdef class Spans:
     """
 
     def __cinit__(self, int64_t rank, int64_t ranks):
-        self.rank, self.ranks, self.held = rank, ranks, {}
+        self.rank = rank
+        self.ranks = ranks
+        self.held = {}
         pthread_mutex_init(&self.mutex, NULL)
         self.ring = <Span*>malloc(RING_SPANS * sizeof(Span))
         if not self.ring:
@@ -92,7 +97,8 @@ cdef class Spans:
             nap()
             pthread_mutex_lock(&self.mutex)
         for i in range(count):
-            spans[i].began, spans[i].ended = spans[i].began + self.shift_ns, spans[i].ended + self.shift_ns
+            spans[i].began += self.shift_ns
+            spans[i].ended += self.shift_ns
             self.ring[(self.added + i) % RING_SPANS] = spans[i]
         self.added += count
         pthread_mutex_unlock(&self.mutex)
@@ -140,7 +146,9 @@ cdef class Lane:
     """A row of the trace. Times in seconds are by `time.perf_counter`. The lane of a meter has its `paths`."""
 
     def __init__(self, Spans spans not None, int64_t number, Paths paths=None):
-        self.spans, self.number, self.paths = spans, number, paths
+        self.spans = spans
+        self.number = number
+        self.paths = paths
         spans.held[paths] = paths  # for as long as the ring may point to them
 
     cdef void call(
@@ -162,6 +170,7 @@ cdef class Lane:
     cdef void step(self, double began, double arrived, double met, double stepped, double ended) noexcept:
         # Ranks synchronise after a step, or else before it, until `met`. One that is alone does neither.
         cdef Span[3] spans
-        spans[0], spans[1] = self.plain("wait", began, arrived), self.plain("step", met, stepped)
+        spans[0] = self.plain("wait", began, arrived)
+        spans[1] = self.plain("step", met, stepped)
         spans[2] = self.plain("sync", arrived, met) if met > arrived else self.plain("sync", stepped, ended)
         self.spans.add(spans, 2 + (spans[2].ended > spans[2].began))

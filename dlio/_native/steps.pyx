@@ -22,11 +22,14 @@ cdef class Steps:
     cdef int64_t first_counted, end_counted
 
     def __init__(self):
-        self.step_seconds, self.first_counted, self.end_counted = Histogram(), 1, INT64_MAX
+        self.step_seconds = Histogram()
+        self.first_counted = 1
+        self.end_counted = INT64_MAX
 
     def count_only(self, int64_t first, int64_t end):
         """Make the steps from `first`, counted from 0, up to `end` the counted ones."""
-        self.first_counted, self.end_counted = first, end
+        self.first_counted = first
+        self.end_counted = end
 
     def run(
         self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, Lane trace, int64_t most,
@@ -37,21 +40,31 @@ cdef class Steps:
         A step that `reduces` waits for the other ranks itself, and is taken even with no batch. They then meet before
         it, or their waits for data would count as this rank's computing.
         """
-        cdef list cut = epoch.cut, batches
-        cdef int64_t samples, count, taken = 0, left = epoch.batches - accelerators * self.step_seconds.count
-        cdef double arrived, met, computed, stepped, ended, waited, longest, until = self.began + seconds
+        cdef list batches
+        cdef list cut = epoch.cut
+        cdef int64_t samples, count
+        cdef int64_t taken = 0
+        cdef int64_t left = epoch.batches - accelerators * self.step_seconds.count
+        cdef double arrived, met, computed, stepped, ended, waited, longest
+        cdef double until = self.began + seconds
         take = epoch.take
         while taken < most and self.began < until:
-            batches, samples, count, longest = [], 0, max(<int64_t>0, min(accelerators, left)), 0
+            batches = []
+            samples = 0
+            count = max(<int64_t>0, min(accelerators, left))
+            longest = 0
             for _ in range(count):
                 batches.append(cut.pop() if cut else take(check))
                 samples += len(batches[len(batches) - 1]._table)
             left -= count
-            met = arrived = clock()
+            met = clock()
+            arrived = met
             if reduces:
-                longest, met = sync(arrived - self.began), clock()
+                longest = sync(arrived - self.began)
+                met = clock()
             computed = step(batches) if count or reduces else 0
-            ended = stepped = clock()
+            ended = clock()
+            stepped = ended
             try:
                 if sync is not None and not reduces:
                     longest = sync(arrived - self.began)
@@ -62,7 +75,8 @@ cdef class Steps:
                 self.add(samples, computed, arrived - self.began, longest, waited, ended - self.began)
             if trace is not None:
                 trace.step(self.began, arrived, met, stepped, ended)
-            self.began, taken = ended, taken + 1
+            self.began = ended
+            taken += 1
             PyErr_CheckSignals()
         return taken
 

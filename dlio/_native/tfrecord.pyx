@@ -27,7 +27,10 @@ cdef enum:
     FLOAT_LIST = 2
     INT64_LIST = 3
 
-WHOLE_RECORD, BYTES, FLOATS, INTEGERS = RECORD, BYTES_LIST, FLOAT_LIST, INT64_LIST
+WHOLE_RECORD = RECORD
+BYTES = BYTES_LIST
+FLOATS = FLOAT_LIST
+INTEGERS = INT64_LIST
 FRAME_BYTES = FRAME
 
 
@@ -60,7 +63,8 @@ cdef inline uint64_t wrapped(uint64_t length) noexcept nogil:
 cdef inline uint8_t* put_varint(uint8_t* out, uint64_t value) noexcept nogil:
     while value >= 128:
         out[0] = <uint8_t>(value | 128)
-        out, value = out + 1, value >> 7
+        out += 1
+        value >>= 7
     out[0] = <uint8_t>value
     return out + 1
 
@@ -107,7 +111,8 @@ cdef uint8_t* pack_part(Content content, Packing* record, uint8_t* out, uint8_t*
     # Write a record's next bytes from `out`, which is before `limit`, and return their end. That is less than
     # 2 * MOST_AROUND past `limit`.
     cdef uint8_t* unchecked = out
-    cdef int64_t size = record.size, take
+    cdef int64_t take
+    cdef int64_t size = record.size
     cdef uint64_t payload
     cdef uint32_t check
     if record.filled < 0:
@@ -117,7 +122,8 @@ cdef uint8_t* pack_part(Content content, Packing* record, uint8_t* out, uint8_t*
         memcpy(out + 8, &check, 4)
         unchecked = out + HEAD
         out = put_entry(put_field(unchecked, 1, features_bytes(size)), "image", 5, BYTES_LIST, size)
-        record.filled, record.crc = 0, 0
+        record.filled = 0
+        record.crc = 0
     take = min(size - record.filled, limit + MOST_AROUND - out)
     content.put(out, take, record.sample, record.filled, size)
     out += take
@@ -127,7 +133,8 @@ cdef uint8_t* pack_part(Content content, Packing* record, uint8_t* out, uint8_t*
     record.crc = extend_crc32c(record.crc, unchecked, out - unchecked)
     if record.filled < size:
         return out
-    check, record.filled = masked(record.crc), size + 1
+    check = masked(record.crc)
+    record.filled = size + 1
     memcpy(out, &check, 4)
     return out + 4
 
@@ -142,7 +149,10 @@ cdef class Packer:
     cdef Packing record
 
     def __init__(self, Content content not None, int64_t first, const int64_t[:] sizes):
-        self.content, self.first, self.sizes, self.record = content, first, sizes, Packing(0, 0, 1, 0)
+        self.content = content
+        self.first = first
+        self.sizes = sizes
+        self.record = Packing(0, 0, 1, 0)
 
     def pack(self, uint8_t[::1] buffer):
         """Write the next bytes to `buffer` and return how many. 0 is the end."""
@@ -173,12 +183,15 @@ def compare(
     cdef const uint8_t* found = NULL
     cdef Packing record
     cdef Py_ssize_t i
-    cdef int64_t done = 0, take, wrong = -1
+    cdef int64_t take
+    cdef int64_t done = 0
+    cdef int64_t wrong = -1
     if not pieces.shape[0] == samples.shape[0] == sizes.shape[0]:
         raise ValueError("one piece and one size for each sample")
     with nogil:
         for i in range(pieces.shape[0]):
-            record, done = Packing(samples[i, ID], sizes[i], -1, 0), 0
+            record = Packing(samples[i, ID], sizes[i], -1, 0)
+            done = 0
             while record.filled <= record.size and done < pieces[i, LENGTH]:
                 found = &raw[pieces[i, AT] + done]
                 take = pack_part(content, &record, wanted, &wanted[CHECKED_AT_ONCE]) - &wanted[0]
@@ -280,7 +293,8 @@ cdef int next_field(Span* message, Span* value) noexcept nogil:
 
 cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
     # Return the kind of list in one entry of the feature map, 0 if it has none, or -1.
-    cdef Span field, feature = Span(NULL, NULL)
+    cdef Span field
+    cdef Span feature = Span(NULL, NULL)
     cdef int number
     name[0] = feature
     while True:
@@ -296,7 +310,8 @@ cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
 cdef int find_feature(Span example, Span key, Span* found) noexcept nogil:
     # Return the kind of the feature `key`, 0 if there is none, or -1. As in protobuf, the last of one name counts.
     cdef Span features, entry, name, values
-    cdef int outer, inner, kind, result = 0
+    cdef int outer, inner, kind
+    cdef int result = 0
     cdef Py_ssize_t length = key.end - key.start
     while True:
         outer = next_field(&example, &features)
@@ -310,7 +325,8 @@ cdef int find_feature(Span example, Span key, Span* found) noexcept nogil:
             if kind < 0:
                 return -1
             if kind and name.end - name.start == length and not memcmp(name.start, key.start, length):
-                result, found[0] = kind, values
+                result = kind
+                found[0] = values
 
 
 def features(const uint8_t[::1] payload):
@@ -335,7 +351,8 @@ cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) 
     # Point `sample` at a list's values, or decode them to `out` where they are integers. Return what is wrong, if any.
     cdef Span field
     cdef uint64_t integer
-    cdef int number, fields = 0
+    cdef int number
+    cdef int fields = 0
     sample[0] = Span(out, out) if kind == INT64_LIST else Span(values.end, values.end)
     while True:
         number = next_field(&values, &field)
@@ -376,8 +393,14 @@ cdef class Parser(Follower):
 
     def __init__(self, raw, pieces, samples, out, bytes key, int kind, bint verify):
         cdef const uint8_t* name = key
-        self.raw, self.pieces, self.samples, self.out = raw, pieces, samples, out
-        self.key, self.wanted, self.kind, self.verify = key, Span(name, name + len(key)), kind, verify
+        self.raw = raw
+        self.pieces = pieces
+        self.samples = samples
+        self.out = out
+        self.key = key
+        self.wanted = Span(name, name + len(key))
+        self.kind = kind
+        self.verify = verify
         if self.pieces.shape[0] != self.samples.shape[0]:
             raise ValueError("one piece for each sample")
 
@@ -402,7 +425,8 @@ cdef class Parser(Follower):
             return "it lacks the feature of the first record, or its type (dataset.key names another)"
         if found != RECORD:
             problem = take_values(values, found, &self.out[row[AT]], &sample)
-        row[AT], row[LENGTH] = sample.start - &self.out[0], sample.end - sample.start
+        row[AT] = sample.start - &self.out[0]
+        row[LENGTH] = sample.end - sample.start
         return problem
 
     cdef void follow(self, const uint8_t* end) noexcept nogil:

@@ -36,7 +36,8 @@ cdef inline uint8_t next_byte(Cursor* cursor) noexcept nogil:
 
 
 cdef inline uint64_t varint(Cursor* cursor) noexcept nogil:
-    cdef uint64_t value = 0, part
+    cdef uint64_t part
+    cdef uint64_t value = 0
     cdef int shift
     for shift in range(0, 70, 7):
         part = next_byte(cursor)

@@ -13,14 +13,16 @@ from dlio.metrics.checkpoints import Training
 from dlio.metrics.tally import RankTally
 from dlio.storage.workers import STUCK_SECONDS
 
-_POLL_SECONDS, _TICK_SECONDS = 0.002, 0.05
+_POLL_SECONDS = 0.002
+_TICK_SECONDS = 0.05
 
 
 class Background:
     """The main thread makes this and calls `start`, `wait` and `close`. The work calls `agree` and `check`."""
 
     def __init__(self, cluster: Cluster, tally: RankTally) -> None:
-        self._cluster, self._tally = cluster, tally
+        self._cluster = cluster
+        self._tally = tally
         self._thread: threading.Thread | None = None
         self._closing = False
         self._communicator: Any = None
@@ -49,7 +51,8 @@ class Background:
 
     def start(self, work: Callable[[], None]) -> None:
         """Begin `work`, and count the steps that are taken until it ends."""
-        epochs, counts = self._tally.epochs, self._tally.checkpointing
+        epochs = self._tally.epochs
+        counts = self._tally.checkpointing
         first = max(0, len(epochs) - 1)
         before = Training.of(epochs[first:])
 

@@ -46,12 +46,17 @@ class Checkpointer:
         self, workload: Workload, cluster: Cluster, tally: RankTally, progress: Progress, trace: "Trace | None"
     ) -> None:
         self._span = trace.span if trace else lambda _name, _began, _ended: None
-        self._workload, self._keys, self._cluster, self._progress = workload, workload.checkpoint, cluster, progress
-        self._counts, self._layout = tally.checkpointing, Layout(workload, cluster.size)
+        self._workload = workload
+        self._keys = workload.checkpoint
+        self._cluster = cluster
+        self._progress = progress
+        self._counts = tally.checkpointing
+        self._layout = Layout(workload, cluster.size)
         self._counts.bytes_per_checkpoint = self._layout.written_bytes()
         self._counts.whole_ranks = self._layout.whole_ranks
         self._note_place()
-        self._shards, self._shelf = self._layout.shards(cluster.rank), open_shelf(workload)
+        self._shards = self._layout.shards(cluster.rank)
+        self._shelf = open_shelf(workload)
         self._writes = workload.workflow.train or bool(self._keys.num_checkpoints_write)
         self._files: dict[str, int] = {}  # of all ranks, which only a keeper needs
         self._earlier: dict[str, tuple[Record | None, Listing]] = {}  # what a keeper found, and may replace
@@ -78,7 +83,8 @@ class Checkpointer:
 
     def _claim(self) -> None:
         """Earlier files are looked into now, so that no read of ours counts as one of the training's."""
-        shelf, cluster = self._shelf, self._cluster
+        shelf = self._shelf
+        cluster = self._cluster
         shelf.claim(cluster)
         if not shelf.shared and self._keys.num_checkpoints_read and shift_of(self._workload, cluster.hosts):
             raise UsageError(
@@ -131,7 +137,8 @@ class Checkpointer:
 
     def _begin(self, name: str) -> int:
         """Return the checkpoint's key. One that replaces another has new bytes, or a store could deduplicate them."""
-        key, earlier = self._workload.train.seed, self._earlier.get(name, (None, {}))[0]
+        key = self._workload.train.seed
+        earlier = self._earlier.get(name, (None, {}))[0]
         if self._layout.model.sized:
             key = seeded.derive(key, "checkpoint", name, "" if earlier is None else str(earlier.key))
         with self._cluster.watchdog.doing(f"preparing {self._shelf.path(name)}"):
@@ -141,9 +148,12 @@ class Checkpointer:
 
     def _save(self, name: str, agree: Callable[[int], int], check: Callable[[], None]) -> None:
         """`agree` waits for all ranks, and returns the largest number that any gave it."""
-        shelf, writer, cluster = self._shelf, self._writer, self._cluster
+        shelf = self._shelf
+        writer = self._writer
+        cluster = self._cluster
         record = self._record(name, agree(self._begin(name) if shelf.keeper else 0))
-        size, training = sum(shard.size for shard in self._shards), self._workload.workflow.train
+        size = sum(shard.size for shard in self._shards)
+        training = self._workload.workflow.train
         writer.prepare(record, self._shards, check)
         with self._showing(self._title("Writing", name), size, training=training) as show:
             pace = Pace(cluster, check, show)
@@ -167,7 +177,9 @@ class Checkpointer:
         self._prune(record)
 
     def _prune(self, record: Record) -> None:
-        shelf, limit, began = self._shelf, self._keys.keep_last, perf_counter()
+        shelf = self._shelf
+        limit = self._keys.keep_last
+        began = perf_counter()
         self._earlier.pop(record.name, None)
         with shelf.watched(self._cluster, f"removing an older checkpoint from {shelf.place}"):
             shelf.sweep()
@@ -205,7 +217,8 @@ class Checkpointer:
             Waiter(False, seconds, self._cluster.check).wait(seconds)
 
     def _restore(self) -> None:
-        cluster, wanted = self._cluster, self._keys.num_checkpoints_read
+        cluster = self._cluster
+        wanted = self._keys.num_checkpoints_read
         if self._writes:
             records = [record for record, _ in self._kept]
         else:

@@ -14,7 +14,8 @@ from dlio.storage.sink import Sink
 
 REQUEST_BYTES = 1 << 20  # which is still in the CPU's cache when the kernel copies it, or when it is verified
 _SPANS_BEHIND = 4  # of each thread, on their way to the storage
-_WRITE, _WRITE_AND_WAIT = 2, 7  # SYNC_FILE_RANGE_*
+_WRITE = 2
+_WRITE_AND_WAIT = 7  # SYNC_FILE_RANGE_*
 
 _sync_file_range = ctypes.CDLL(None, use_errno=True).sync_file_range
 _sync_file_range.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint

@@ -30,7 +30,9 @@ from dlio.storage.folders import file_system_type, make_folder
 from dlio.storage.sink import Sink
 from dlio.workload import Workload
 
-_LOCK, _BALLOT, _ASIDE = ".dlio-checkpoints.lock", ".dlio-keeper-", ".dlio-removed"
+_LOCK = ".dlio-checkpoints.lock"
+_BALLOT = ".dlio-keeper-"
+_ASIDE = ".dlio-removed"
 LEFTOVER = re.compile(rf"\.{NAME.pattern}({re.escape(PARTIAL)}|{re.escape(_ASIDE)})")
 
 
@@ -63,7 +65,8 @@ class Folder(Shelf):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
-        self._keys, self._pool = workload.checkpoint, Pool()
+        self._keys = workload.checkpoint
+        self._pool = Pool()
         self._lock: int | None = None
         self._begun: str | None = None
         self._aside: list[str] = []
@@ -166,8 +169,10 @@ class Folder(Shelf):
                 sink.fsync()
 
     def write(self, name: str, file: str, payload: Payload, size: int, pace: Pace) -> None:
-        spans, keys = range(0, size, SPAN_BYTES), self._keys
-        starts, threads = iter(spans), min(keys.write_threads, len(spans))
+        spans = range(0, size, SPAN_BYTES)
+        keys = self._keys
+        starts = iter(spans)
+        threads = min(keys.write_threads, len(spans))
 
         def work(_: int) -> None:
             with self._open(name, file, pace, existing=True) as sink:
@@ -189,7 +194,8 @@ class Folder(Shelf):
             self._aside.append(aside)
 
     def commit(self, record: Record) -> None:
-        name, durable = record.name, self._keys.fsync
+        name = record.name
+        durable = self._keys.fsync
         if record.writer != SIMPLE:
             with Sink(self._partial(name, RECORD)) as sink:
                 sink.write(record.encode())

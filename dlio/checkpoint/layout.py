@@ -60,8 +60,10 @@ def _part(count: int, parts: int, number: int) -> int:
 
 def _layer_shapes(model: Model, layer: int) -> list[int]:
     """Layer 0 is the embedding. The output layer and the last norm follow the transformer's layers."""
-    shape, layers = model.transformer, model.num_layers or 0
-    hidden, ffn = shape.hidden_size, shape.ffn_hidden_size
+    shape = model.transformer
+    layers = model.num_layers or 0
+    hidden = shape.hidden_size
+    ffn = shape.ffn_hidden_size
     if not 1 <= layer <= layers:
         return [hidden] if layer == layers + 2 else [shape.vocab_size * hidden]
     key_width = hidden // shape.num_attention_heads * shape.num_kv_heads
@@ -77,7 +79,8 @@ def count_parameters(model: Model) -> int:
 
 
 def _check_model(model: Model) -> None:
-    spread, shape = model.parallelism, model.transformer
+    spread = model.parallelism
+    shape = model.transformer
     if model.num_layers and model.num_layers < spread.pipeline:
         raise UsageError(
             f"model.num_layers is {model.num_layers}, which leaves some of the {spread.pipeline} stages of "
@@ -96,14 +99,20 @@ class Layout:
     """
 
     def __init__(self, workload: Workload, launched: int) -> None:
-        model = self.model = workload.model
-        self.parameters, self.misfit, self.subset = count_parameters(model), "", False
-        self.ranks = self.whole_ranks = self.data = launched
+        model = workload.model
+        self.model = model
+        self.parameters = count_parameters(model)
+        self.misfit = ""
+        self.subset = False
+        self.ranks = launched
+        self.whole_ranks = self.ranks
+        self.data = self.ranks
         self._replica = 1  # ranks that hold one copy of the model
         if not model.sized:
             return
         _check_model(model)
-        spread, subset = model.parallelism, workload.checkpoint.mode == "subset"
+        spread = model.parallelism
+        subset = workload.checkpoint.mode == "subset"
         self._replica = spread.tensor * spread.pipeline
         reference = MLPERF.get(model.name or "")
         data = spread.data or (reference.data if subset and reference else None)
@@ -131,7 +140,8 @@ class Layout:
         return f"model.parallelism ({degrees}) needs {needs}, not {launched:,}. {remedy}"
 
     def _stage_layers(self, stage: int) -> range:
-        layers, stages = self.model.num_layers or 0, self.model.parallelism.pipeline
+        layers = self.model.num_layers or 0
+        stages = self.model.parallelism.pipeline
         each, longer = divmod(layers, stages)
         first = 1 + stage * each + min(stage, longer)
         end = first + each + (stage < longer)
@@ -140,17 +150,20 @@ class Layout:
         return range(first if stage else 0, layers + 3 if stage == stages - 1 else end)
 
     def _layer(self, layer: int, rank: int) -> list[Tensor]:
-        model, spread = self.model, self.model.parallelism
+        model = self.model
+        spread = self.model.parallelism
         if model.layer_parameters:
             return [Tensor("int8", size // spread.tensor) for size in model.layer_parameters]
         parts = self.whole_ranks if spread.zero_stage == 3 else spread.tensor
         return [Tensor(model.model_datatype, _part(size, parts, rank % parts)) for size in _layer_shapes(model, layer)]
 
     def _model_shards(self, rank: int, prefix: str) -> list[Shard]:
-        spread, (replica, place) = self.model.parallelism, divmod(rank, self._replica)
+        spread = self.model.parallelism
+        (replica, place) = divmod(rank, self._replica)
         if replica and spread.zero_stage < 3:
             return []
-        inner, last = self._layer(1, rank), self.model.num_layers or 0
+        inner = self._layer(1, rank)
+        last = self.model.num_layers or 0
         layers = {
             layer: inner if 1 <= layer <= last else self._layer(layer, rank)
             for layer in self._stage_layers(place // spread.tensor)
@@ -195,7 +208,8 @@ class Layout:
 
     def whole_bytes(self) -> int:
         """Return the bytes of all ranks of the whole run, without going through them."""
-        model, spread = self.model, self.model.parallelism
+        model = self.model
+        spread = self.model.parallelism
         if not model.sized:
             return simple.RANK_BYTES * self.ranks
         weights = self.parameters * ELEMENT_BYTES[model.model_datatype]

@@ -29,7 +29,9 @@ class _ObjectReading(Reading):
     request_bytes = SPAN_BYTES
 
     def __init__(self, bucket: Bucket, path: str, pace: Pace) -> None:
-        self._bucket, self._path, self._pace = bucket, path, pace
+        self._bucket = bucket
+        self._path = path
+        self._pace = pace
 
     def read(self, offset: int, out: Bytes) -> None:
         self._bucket.read_into(self._path, offset, out, self._pace.moved)
@@ -64,13 +66,15 @@ class Objects(Shelf):
         return [file for file, (size, _) in listing.items() if self.is_ours(marked, marked.name, file, size)]
 
     def survey(self, name: str) -> tuple[Record | None, Listing]:
-        marked, listing = self._unfinished(name), self.listing(name)
+        marked = self._unfinished(name)
+        listing = self.listing(name)
         if marked and RECORD not in listing and len(self._own(marked, listing)) == len(listing):
             return None, {}  # as it will be after `claim`
         return super().survey(name)
 
     def _clear(self, marked: Record, *, unmark: bool = True) -> None:
-        name, listing = marked.name, self.listing(marked.name)
+        name = marked.name
+        listing = self.listing(marked.name)
         if RECORD not in listing:
             self.store.delete([self.path(name, file) for file in self._own(marked, listing)])
             self.store.abandon([self.path(name, file) for file in marked.files])
@@ -78,7 +82,8 @@ class Objects(Shelf):
             self.store.delete([self._marker(name)])
 
     def claim(self, cluster: Cluster) -> None:
-        self.keeper, self._alone = cluster.rank == 0, cluster.size == 1
+        self.keeper = cluster.rank == 0
+        self._alone = cluster.size == 1
         for path in list(self._starting_with(".global_epoch")) if self.keeper else ():
             name = path[1:].removesuffix(PARTIAL)
             if path.endswith(PARTIAL) and NAME.fullmatch(name) and (marked := self._unfinished(name)):

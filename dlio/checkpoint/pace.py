@@ -19,9 +19,14 @@ class Pace:
     """One for each write or restore, made by the thread that leads it. `check` raises once the run has failed."""
 
     def __init__(self, cluster: Cluster, check: Callable[[], None], show: Callable[[int], None]) -> None:
-        self._watchdog, self._check, self._show = cluster.watchdog, check, show
-        self._leader, self._lock = threading.get_ident(), threading.Lock()
-        self._bytes, self._shown_at, self._stopped = 0, 0.0, False
+        self._watchdog = cluster.watchdog
+        self._check = check
+        self._show = show
+        self._leader = threading.get_ident()
+        self._lock = threading.Lock()
+        self._bytes = 0
+        self._shown_at = 0.0
+        self._stopped = False
         self._alive: Callable[[], None] = lambda: None
 
     @contextmanager

@@ -18,7 +18,8 @@ class Payload:
     """One file's bytes, or one tensor's where `torch.save` frames them."""
 
     def __init__(self, record: Record, file: str, tensor: int = 0) -> None:
-        self._randomized, self._small = record.randomized, None
+        self._randomized = record.randomized
+        self._small = None
         self._content = Content(seeded.derive(record.key, file, tensor))
         if record.writer == SIMPLE and (match := simple.FILE_NAME.fullmatch(file)):
             self._small = list(simple.FILE_BYTES).index(match[1]), simple.FILE_BYTES[match[1]]
@@ -47,7 +48,8 @@ class Payload:
             return None
         starts = np.arange(0, len(data), BLOCK_BYTES)
         blocks = columns.table(len(starts))
-        blocks[:, columns.AT], blocks[:, columns.ID] = starts, (offset + starts) // BLOCK_BYTES
+        blocks[:, columns.AT] = starts
+        blocks[:, columns.ID] = (offset + starts) // BLOCK_BYTES
         blocks[:, columns.LENGTH] = np.minimum(len(data) - starts, BLOCK_BYTES)
         wrong = self._content.compare(data, blocks)
         return wrong and offset + wrong[0] * BLOCK_BYTES + wrong[1]

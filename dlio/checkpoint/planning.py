@@ -21,7 +21,9 @@ from dlio.workload.keys.storage import on_s3
 
 # Each host has its own space on these, so only its ranks' files count against it.
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "overlay", *IN_MEMORY)
-_MLPERF_TIMES, _MLPERF_PAUSE_SECONDS, _MLPERF_BYTES_A_PARAMETER = 10, 5, 14
+_MLPERF_TIMES = 10
+_MLPERF_PAUSE_SECONDS = 5
+_MLPERF_BYTES_A_PARAMETER = 14
 
 
 def open_shelf(workload: Workload) -> Shelf:
@@ -34,7 +36,8 @@ def open_shelf(workload: Workload) -> Shelf:
 
 def ranks_needed(workload: Workload, least: int) -> int:
     """Return the ranks to plan for where no number is given: `least`, unless the model is spread over others."""
-    model, spread = workload.model, workload.model.parallelism
+    model = workload.model
+    spread = workload.model.parallelism
     if not workload.workflow.checkpoint or not model.sized or workload.checkpoint.mode == "subset":
         return least
     full = MLPERF.get(model.name or "")
@@ -48,7 +51,8 @@ def ranks_that_fit(workload: Workload, ranks: int) -> int:
 
 def _check_keys(workload: Workload) -> None:
     keys = workload.checkpoint
-    writes, reads = keys.num_checkpoints_write, keys.num_checkpoints_read
+    writes = keys.num_checkpoints_write
+    reads = keys.num_checkpoints_read
     if keys.writer == "torch" and not workload.model.sized:
         raise UsageError(
             "checkpoint.writer=torch needs a model to save. Set model.model_size_bytes, or model.num_layers."
@@ -77,10 +81,13 @@ def _most_at_once(workload: Workload, count: int) -> int:
 
 
 def _unlike_mlperf(workload: Workload, layout: Layout) -> list[str]:
-    model, keys = workload.model, workload.checkpoint
+    model = workload.model
+    keys = workload.checkpoint
     if not (full := MLPERF.get(model.name or "")) or not model.sized:
         return []
-    spread, ranks, size = model.parallelism, full.tensor * full.pipeline * full.data, layout.whole_bytes()
+    spread = model.parallelism
+    ranks = full.tensor * full.pipeline * full.data
+    size = layout.whole_bytes()
     full_size = _MLPERF_BYTES_A_PARAMETER * full.parameters
     degrees = spread.tensor, spread.pipeline, spread.zero_stage
     differences = {
@@ -99,8 +106,11 @@ def _unlike_mlperf(workload: Workload, layout: Layout) -> list[str]:
 
 
 def _warnings(workload: Workload, layout: Layout, steps: int) -> list[str]:
-    keys, count, sized = workload.checkpoint, _count(workload, steps), workload.model.sized
-    reads, left = keys.num_checkpoints_read, min(count, keys.keep_last or count)
+    keys = workload.checkpoint
+    count = _count(workload, steps)
+    sized = workload.model.sized
+    reads = keys.num_checkpoints_read
+    left = min(count, keys.keep_last or count)
     warnings = _unlike_mlperf(workload, layout)
     if layout.subset:
         warnings.append(
@@ -127,14 +137,16 @@ def _host_memory(workload: Workload, layout: Layout, ranks: list[int]) -> int:
 
 def check_place(workload: Workload, cluster: Cluster) -> None:
     """Refuse, before any work, checkpoints that cannot be written. Every rank calls this."""
-    keys, layout = workload.checkpoint, Layout(workload, cluster.size)
+    keys = workload.checkpoint
+    layout = Layout(workload, cluster.size)
     _check_keys(workload)
     if layout.misfit:
         raise UsageError(layout.misfit)
     if keys.asynchronous and workload.workflow.train and cluster.size > 1:
         load_mpi("checkpoint.asynchronous", threads=True)
     if keys.writer == "torch":
-        needed, available = _host_memory(workload, layout, cluster.neighbours), available_memory_bytes()
+        needed = _host_memory(workload, layout, cluster.neighbours)
+        available = available_memory_bytes()
         if needed > available:
             raise UsageError(
                 f"checkpoint.writer=torch holds {format_bytes(needed)} of tensors on {cluster.hosts[cluster.rank]}, "
@@ -148,7 +160,8 @@ def check_place(workload: Workload, cluster: Cluster) -> None:
 
 
 def _check_shelf(shelf: Shelf, layout: Layout, cluster: Cluster, steps: int) -> None:
-    workload, (epochs, each) = shelf.workload, all_due(shelf.workload, steps)
+    workload = shelf.workload
+    (epochs, each) = all_due(shelf.workload, steps)
     due = (name for name in shelf.names() if moment_of(name)[0] in epochs and moment_of(name)[1] in each)
     replaced = []
     for name in due:
@@ -165,7 +178,8 @@ def _check_shelf(shelf: Shelf, layout: Layout, cluster: Cluster, steps: int) -> 
 
 def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
     """Refuse the checkpoints of epochs of so many steps, or 0 with no training, unless they fit. Return warnings."""
-    keys, layout = workload.checkpoint, Layout(workload, cluster.size)
+    keys = workload.checkpoint
+    layout = Layout(workload, cluster.size)
     looks = cluster.rank == (0 if on_s3(keys.checkpoint_folder) else cluster.neighbours[0])
     with closing(open_shelf(workload)) as shelf:
         if _count(workload, steps) and looks:
@@ -180,18 +194,19 @@ def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
 
 def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[dict[str, Any], list[str]]:
     """Return a plan's section for epochs of so many steps, or 0 with no training; and warnings."""
-    keys, count = workload.checkpoint, _count(workload, steps)
+    keys = workload.checkpoint
+    count = _count(workload, steps)
     if not workload.workflow.checkpoint:
         unknown = ("bytes_per_checkpoint", "whole_bytes", "largest_rank_bytes", "parameters", "ranks", "whole_ranks")
         nothing = ("count", "bytes_written", "read_count", "bytes_read", "space_bytes", "tensor_memory_bytes")
         return dict.fromkeys(nothing, 0) | dict.fromkeys(unknown), []
     _check_keys(workload)
     layout = Layout(workload, ranks)
-    each, largest, warnings = layout.written_bytes(), layout.largest_share(), _warnings(workload, layout, steps)
-    reads, space = (
-        keys.num_checkpoints_read * (count > 0 or runs_alone(workload)),
-        _most_at_once(workload, count) * each,
-    )
+    each = layout.written_bytes()
+    largest = layout.largest_share()
+    warnings = _warnings(workload, layout, steps)
+    reads = keys.num_checkpoints_read * (count > 0 or runs_alone(workload))
+    space = _most_at_once(workload, count) * each
     if layout.misfit:
         warnings.insert(0, f"The checkpoints are planned for {plural(layout.ranks, 'rank')}: {layout.misfit}")
     if not on_s3(keys.checkpoint_folder) and space > (free := free_bytes(keys.checkpoint_folder)):

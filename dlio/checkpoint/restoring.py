@@ -37,7 +37,8 @@ def _described(writer: str, files: dict[str, int]) -> str:
 
 def find_stored(shelf: Shelf, layout: Layout) -> list[Record]:
     """Return the checkpoints that an earlier run left for this one to restore, the oldest first."""
-    keys, writer = shelf.workload.checkpoint, writer_name(shelf.workload)
+    keys = shelf.workload.checkpoint
+    writer = writer_name(shelf.workload)
     files = layout.files(range(1 if writer == SIMPLE else layout.ranks))
     records = [record for name in shelf.names() if (record := shelf.record(name)) and record.name == name]
     fitting = [
@@ -63,8 +64,10 @@ def find_stored(shelf: Shelf, layout: Layout) -> list[Record]:
 
 def restore(record: Record, layout: Layout, writer: Writer, cluster: Cluster, pace: Pace) -> Moved:
     """Read and verify this rank's part of a checkpoint. Every rank calls this."""
-    shelf, source = writer.shelf, (cluster.rank + shift_of(writer.shelf.workload, cluster.hosts)) % cluster.size
-    shards, sizes = layout.shards(source), {}
+    shelf = writer.shelf
+    source = (cluster.rank + shift_of(writer.shelf.workload, cluster.hosts)) % cluster.size
+    shards = layout.shards(source)
+    sizes = {}
     with pace.doing(f"preparing to read {shelf.path(record.name)}"):
         for path in (shelf.path(record.name, shard.name) for shard in shards):
             if (size := shelf.store.size(path)) is None:
@@ -76,13 +79,15 @@ def restore(record: Record, layout: Layout, writer: Writer, cluster: Cluster, pa
             pace.moved()
         cached = shelf.cached_bytes(sizes)
     with counting_network(remote_mount_of(shelf.place), cluster) as network:  # which waits for every rank
-        seconds, before = 0.0, device_bytes_read()
+        seconds = 0.0
+        before = device_bytes_read()
         for shard, (path, size) in zip(shards, sizes.items(), strict=True):
             with pace.doing(f"reading {path}"):
                 seconds += writer.restore(record, shard, size, pace)
         after = device_bytes_read()
     cluster.sync()
-    payload, stored = sum(shard.size for shard in shards), sum(sizes.values())
+    payload = sum(shard.size for shard in shards)
+    stored = sum(sizes.values())
     device = None if before is None or after is None else after - before
     cached_payload = None if cached is None else cached * payload / (stored or 1)
     return Moved(record.name, payload, seconds, cached_payload, device, network)

@@ -48,9 +48,11 @@ class Shelf(ABC):
     replaces_at_commit = False  # or else an earlier checkpoint of the same name goes when the new one begins
 
     def __init__(self, workload: Workload) -> None:
-        self.workload, self.place = workload, workload.checkpoint.checkpoint_folder.rstrip("/") or "/"
+        self.workload = workload
+        self.place = workload.checkpoint.checkpoint_folder.rstrip("/") or "/"
         self.store = open_store(self.place, workload, checkpoints=True)
-        self.keeper, self.shared = False, True
+        self.keeper = False
+        self.shared = True
         self._alive: Callable[[], None] = lambda: None
 
     @contextmanager

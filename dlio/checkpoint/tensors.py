@@ -52,7 +52,10 @@ class _Out(_File):
 
 class _In(_File):
     def __init__(self, reading: Reading, size: int, pace: Pace) -> None:
-        self._reading, self._size, self._pace, self._position = reading, size, pace, 0
+        self._reading = reading
+        self._size = size
+        self._pace = pace
+        self._position = 0
 
     def _read(self, out: Bytes) -> None:
         self._reading.read(self._position, out)
@@ -80,9 +83,11 @@ class Tensors(Writer):
     def prepare(self, record: Record, shards: Sequence[Shard], check: Callable[[], None]) -> None:
         torch = self._torch
         for shard in shards:
-            state = self._states[shard.name] = {}
+            state = {}
+            self._states[shard.name] = state
             for number, tensor in enumerate(shard.tensors):
-                data, payload = np.empty(tensor.size, np.uint8), Payload(record, shard.name, number)
+                data = np.empty(tensor.size, np.uint8)
+                payload = Payload(record, shard.name, number)
                 for at in range(0, len(data), SPAN_BYTES):
                     payload.fill(data[at : at + SPAN_BYTES], at)
                     check()
@@ -109,11 +114,13 @@ class Tensors(Writer):
                 raise file.failure or _corrupt(path, f"torch.load says: {reason}") from None
 
     def restore(self, record: Record, shard: Shard, size: int, pace: Pace) -> float:
-        path, began = self.shelf.path(record.name, shard.name), perf_counter()
+        path = self.shelf.path(record.name, shard.name)
+        began = perf_counter()
         state = self._load(path, size, pace)
         seconds = perf_counter() - began
         for number, tensor in enumerate(shard.tensors):
-            name, payload = f"{TENSOR_PREFIX}{number}", Payload(record, shard.name, number)
+            name = f"{TENSOR_PREFIX}{number}"
+            payload = Payload(record, shard.name, number)
             found: Any = state.get(name) if isinstance(state, dict) else None
             if not self._torch.is_tensor(found) or found.nbytes != tensor.size or found.dim() != 1:
                 raise _corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")

@@ -42,11 +42,15 @@ class Stream(Writer):
         self.shelf.write(record.name, shard.name, Payload(record, shard.name), shard.size, pace)
 
     def restore(self, record: Record, shard: Shard, size: int, pace: Pace) -> float:
-        shelf, payload, began = self.shelf, Payload(record, shard.name), perf_counter()
-        path, spans = shelf.path(record.name, shard.name), range(0, size, SPAN_BYTES)
+        shelf = self.shelf
+        payload = Payload(record, shard.name)
+        began = perf_counter()
+        path = shelf.path(record.name, shard.name)
+        spans = range(0, size, SPAN_BYTES)
         if size != shard.size:
             raise damaged(path, min(size, shard.size), f"it has {size:,} bytes, and {shard.size:,} were written")
-        starts, threads = iter(spans), min(shelf.workload.checkpoint.read_threads, len(spans))
+        starts = iter(spans)
+        threads = min(shelf.workload.checkpoint.read_threads, len(spans))
 
         def work(_: int) -> None:
             with closing(shelf.reading(path, pace)) as reading:

@@ -22,7 +22,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, terminal: Terminal, *, keys: bool = True) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(command, description=description, formatter_class=formatter, allow_abbrev=False)
-        self._terminal, self._lists_keys = terminal, keys
+        self._terminal = terminal
+        self._lists_keys = keys
         self.add_argument("--json", action="store_true", help="print one JSON document, and nothing else, on stdout")
         self.add_argument(
             "--log-level",

@@ -28,7 +28,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser.add_argument("--device", default="cuda", help="as model.device (%(default)s); cpu times a copy in memory")
     parser.add_argument("--size", type=_size, action="append", help="of a copy; may be repeated (1, 16 and 256 MiB)")
     parser.add_argument("--repeats", type=count, default=20, help="copies whose median is given (%(default)s)")
-    options, cluster = parser.parse_args(words), terminal.cluster
+    options = parser.parse_args(words)
+    cluster = terminal.cluster
     devices = load(None, split_overrides([f"model.device={options.device}"]), options, terminal).model.device
     with cluster.together():
         check_devices(devices, "pytorch")

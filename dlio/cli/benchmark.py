@@ -69,7 +69,8 @@ def _source(name: str, folders: Sequence[str]) -> str:
 
 def _with_output(line: _Line, folders: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """Return the source and the overrides, with DLIO's places for the output where the workload names none."""
-    source, overrides = _source(line.name or "default", folders), split_overrides(line.keys)
+    source = _source(line.name or "default", folders)
+    overrides = split_overrides(line.keys)
     workload = load_workload(source, overrides)
     if "folder" not in workload.output.model_fields_set:
         folder = line.folder or _RUN_FOLDER

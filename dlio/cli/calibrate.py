@@ -18,7 +18,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", default="calibrated.yaml", help="a new file (%(default)s)")
     parser.add_argument("--steps", type=count, default=100, help="how many to time (%(default)s)")
     parser.add_argument("--synthetic", action="store_true", help="leave the dataset alone, even if it is here")
-    options, cluster = parser.parse_intermixed_args(words), terminal.cluster
+    options = parser.parse_intermixed_args(words)
+    cluster = terminal.cluster
     workload = workload_from(options, terminal)
     with cluster.together():
         cluster.first(lambda: check_new(options.output))

@@ -41,7 +41,8 @@ def _rates(figures: dict[str, Any]) -> list[str]:
 def _curve(trials: list[dict[str, Any]]) -> str:
     lines = [_ROW.format("Accelerators", "AU", "", "Needed", "Reached", "Took", "")]
     for trial in sorted(trials, key=lambda trial: trial["accelerators"]):
-        au, outcome = trial["au_percent"], ("fed" if trial["fed"] else "not fed") + ", long" * trial["long"]
+        au = trial["au_percent"]
+        outcome = ("fed" if trial["fed"] else "not fed") + ", long" * trial["long"]
         figures = (
             au_text(au),
             "#" * round(au / 100 * _BAR),
@@ -53,7 +54,8 @@ def _curve(trials: list[dict[str, Any]]) -> str:
 
 
 def _tuned(found: dict[str, Any]) -> str:
-    settings, trials = found["tuning"]["settings"], found["tuning"]["trials"]
+    settings = found["tuning"]["settings"]
+    trials = found["tuning"]["trials"]
     if not settings:
         return f"nothing that was tried, in {plural(len(trials), 'more trial')}, was confirmed to feed them"
     words = overrides(settings)
@@ -63,7 +65,9 @@ def _tuned(found: dict[str, Any]) -> str:
 
 
 def _describe(found: dict[str, Any], written: Path | None) -> str:
-    count, ranks, rows = found["accelerators"], found["ranks"], list[tuple[str, str]]()
+    count = found["accelerators"]
+    ranks = found["ranks"]
+    rows = list[tuple[str, str]]()
     if count is not None:
         amount = "at least " * bool(found["lower_bound"] and count) + plural(count, "accelerator")
         amount += f" ({count // ranks:,} for each of {ranks:,} ranks)" * bool(count and ranks > 1)

@@ -21,7 +21,8 @@ def _cost(overlap: dict[str, Any]) -> str:
 
 
 def result_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    section, rows = result["checkpoint"], []
+    section = result["checkpoint"]
+    rows = []
     if section["write_seconds"]:
         written = _moved(section["writes"], section["bytes_written"], section["write_seconds"])
         rows.append(("Checkpoints", f"{written}; {'durable' if section['durable'] else 'not durable'}"))
@@ -47,7 +48,8 @@ def plan_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
     section = planned["checkpoint"]
     if not section["count"] and not section["read_count"]:
         return []
-    each, ranks = format_bytes(section["bytes_per_checkpoint"]), plural(section["ranks"], "rank")
+    each = format_bytes(section["bytes_per_checkpoint"])
+    ranks = plural(section["ranks"], "rank")
     if section["ranks"] < section["whole_ranks"]:
         ranks = f"{section['ranks']:,} of {section['whole_ranks']:,} ranks (a subset)"
     rows = [("Model", f"{section['parameters']:,} parameters")] if section["parameters"] else []

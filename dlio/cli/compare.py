@@ -55,9 +55,11 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 def _compare(options: argparse.Namespace, terminal: Terminal) -> str | None:
     """Print the comparison, and return why --fail-if-slower fails, if it does."""
-    (a, about_a), (b, about_b) = read_records([options.a]), read_records([options.b])
+    (a, about_a) = read_records([options.a])
+    (b, about_b) = read_records([options.b])
     found = compare(a, b, [full_key(name, a + b) for name in options.ignore], options.noise)
-    failure = found["failure"] = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
+    failure = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
+    found["failure"] = failure
     found["warnings"] = [*about_a, *about_b, *found["warnings"]]
     terminal.answer(found, lambda found: "\n\n".join(_sections(found, options)))
     return failure
@@ -101,7 +103,8 @@ def _rate(keys: Document | None, key: str, change: Document) -> str:
 
 
 def _row(key: str, change: Document) -> list[str]:
-    figure, interval = COMPARED[key], change["interval_percent"]
+    figure = COMPARED[key]
+    interval = change["interval_percent"]
     return [
         figure.heading + _durability(change),
         *(digits(change[side] and change[side] * figure.scale) for side in "ab"),
@@ -114,10 +117,12 @@ def _row(key: str, change: Document) -> list[str]:
 
 def _figures(found: Document) -> list[str]:
     """Of many experiments, only the rates are shown."""
-    heading, (first, *others) = ["Figure", "A", "B", "Change", "Interval", "From", "B is"], found["experiments"]
+    heading = ["Figure", "A", "B", "Change", "Interval", "From", "B is"]
+    (first, *others) = found["experiments"]
     if not others:
         return grid([heading, *(_row(*figure) for figure in first["figures"].items())], range(1, 5))
-    names, rates = list(first["keys"]), sorted(rates_of(found), key=lambda rate: rate[0] is None)
+    names = list(first["keys"])
+    rates = sorted(rates_of(found), key=lambda rate: rate[0] is None)
     rows = [[*(spell(keys[name]) if keys else "all" for name in names), *_row(key, one)] for keys, key, one in rates]
     return grid([names + heading, *rows], range(len(names) + 1, len(names) + 5))
 
@@ -135,7 +140,8 @@ def _verdict(found: Document) -> str:
 
 
 def _sections(found: Document, options: argparse.Namespace) -> Iterator[str]:
-    experiments, rows = found["experiments"], []
+    experiments = found["experiments"]
+    rows = []
     for side in "ab":
         runs = plural(sum(experiment["runs"][side] for experiment in experiments), "run")
         of = f" of {len(experiments):,} experiments" if experiments[1:] else ""

@@ -96,7 +96,8 @@ def to_keys(given: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str,
     keys = {flag.key: values[flag.short] for flag in FLAGS if flag.key} | {"workflow.train": not values["-go"]}
     keys.update({"profiling.profiler": "all"} if values["-p"] else {}, **overrides)
     workload = load_workload(None, keys)
-    dataset, reader = workload.dataset, workload.reader
+    dataset = workload.dataset
+    reader = workload.reader
     if workload.workflow.checkpoint:
         keys.setdefault("checkpoint.checkpoint_folder", workload.output.folder)
     indexed = reader.access == "indexed" or (reader.access is None and dataset.format in ("hdf5", "npz", "npy"))

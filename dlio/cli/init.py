@@ -133,7 +133,8 @@ def _has_files(place: str) -> bool:
 
 def _keys(given: Document, preset: str | None, interview: _Interview) -> Document:
     """A preset answers all but where its dataset goes, and files that exist say what they hold."""
-    values, generates = dict(given), "workflow.generate_data"
+    values = dict(given)
+    generates = "workflow.generate_data"
     for key, (_, question, usual) in list(_QUESTIONS.items())[: 2 if preset else None]:
         if key == generates and _has_files(str(values["dataset.data_folder"])):
             usual = "no"
@@ -178,7 +179,9 @@ def _repeats(text: str) -> int:
 
 def _init(options: argparse.Namespace) -> Document:
     kind = "sweep" if options.sweep or options.vary or options.repeats else "workload"
-    path, preset, warnings = options.output or f"{kind}.yaml", options.preset, list[str]()
+    path = options.output or f"{kind}.yaml"
+    preset = options.preset
+    warnings = list[str]()
     check_new(path)
     flagged = {key: text for key, text in vars(options).items() if key in _QUESTIONS and text is not None}
     others = split_overrides(options.words)
@@ -197,15 +200,18 @@ def _init(options: argparse.Namespace) -> Document:
         if (workload := load_workload(preset, values)).workflow.generate_data:
             writer_for(Recipe.of(workload))
         tree: Document = {"defaults": [preset]} if preset else {}
-        tree, heading = tree | in_sections(values), "A workload. `dlio run --help` lists every key."
+        tree = tree | in_sections(values)
+        heading = "A workload. `dlio run --help` lists every key."
     else:
         question = "Which keys vary, with spaces between them"
         read = partial(_sweep_that_varies, preset=preset, values=values)
         tree = _sweep(preset, values, variables) if variables else interview.ask(question, _USUAL_VARIABLE, read)
         tree["repeats"] = options.repeats or interview.ask("How many repeats", "3", _repeats)
         planned = plan(load_sweep(tree)[0])
-        warnings, heading = planned.warnings, f"A sweep, which began as {plural(len(planned.experiments), 'run')}."
-    schema, text = Path(path).with_name(f"dlio-{kind}.schema.json"), json.dumps(_SCHEMAS[kind]()) + "\n"
+        warnings = planned.warnings
+        heading = f"A sweep, which began as {plural(len(planned.experiments), 'run')}."
+    schema = Path(path).with_name(f"dlio-{kind}.schema.json")
+    text = json.dumps(_SCHEMAS[kind]()) + "\n"
     write_new(path, commented(tree, schema.name, heading), tree)
     if not os.path.lexists(schema):
         write_new(str(schema), text)

@@ -51,7 +51,8 @@ def _spread(figures: dict[str, Any], spell: Callable[[float], str]) -> str:
 
 
 def _describe(found: dict[str, Any]) -> str:
-    keys, shape = found["keys"], found["shape"]
+    keys = found["keys"]
+    shape = found["shape"]
     shaped = "several shapes" if shape is None else "one axis" if shape == [-1] else str(shape)
     typed = (found["dtype"] or "several types") + ("" if shape == [] else f" in {shaped}")
     rows = [

@@ -16,7 +16,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     Parser("dlio models", "List the built-in networks. Shapes are of one sample.", terminal, keys=False).parse_args(
         words
     )
-    models, rows = [], [("name", _line("parameters", "input", "output", "loss"))]
+    models = []
+    rows = [("name", _line("parameters", "input", "output", "loss"))]
     for name in zoo.names():
         graph = zoo.graph_named(name)
         shapes = {"input_shape": list(graph.input_shape), "output_shape": list(graph.output_shape)}

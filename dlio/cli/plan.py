@@ -40,7 +40,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser.add_argument("--host-memory", type=_memory_size, metavar="SIZE", help="the same; default: this host's")
     options = parser.parse_intermixed_args(words)
     count = 1 if options.hosts is None else options.hosts
-    workload, ranks = workload_from(options, terminal), options.ranks
+    workload = workload_from(options, terminal)
+    ranks = options.ranks
     if ranks is None:
         ranks = max(terminal.cluster.size, count) if terminal.cluster.size > 1 else ranks_needed(workload, count)
     if not 1 <= ranks <= _MOST_RANKS:
@@ -49,10 +50,12 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         parser.error(f"--hosts should be from 1 to the number of ranks, which is {ranks}")
 
     def work() -> dict[str, Any]:
-        hosts, added = Hosts(count, options.host_memory or usable_memory_bytes()), dict[str, Any]()
+        hosts = Hosts(count, options.host_memory or usable_memory_bytes())
+        added = dict[str, Any]()
         launched = ranks_that_fit(workload, ranks)  # a run on any other number would be refused
         if options.hosts or options.host_memory:
-            files, stated = files_by_the_rule(workload, launched, hosts), source_and_overrides(options.words)[1]
+            files = files_by_the_rule(workload, launched, hosts)
+            stated = source_and_overrides(options.words)[1]
             added = {"dataset.num_files_train": files, "workflow.generate_data": True, "metric.size_rule": "mlperf"}
             added = {
                 key: value for key, value in added.items() if key not in stated and value != value_of(workload, key)
@@ -100,8 +103,12 @@ def _describe(planned: dict[str, Any]) -> str:
 
 
 def _dataset_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
-    keys, dataset, train, memory = planned["workload"], planned["dataset"], planned["train"], planned["memory"]
-    reader, rate = keys["reader"], planned["io"]["bytes_per_second_needed"]
+    keys = planned["workload"]
+    dataset = planned["dataset"]
+    train = planned["train"]
+    memory = planned["memory"]
+    reader = keys["reader"]
+    rate = planned["io"]["bytes_per_second_needed"]
     parts = {"queue": "queue", "batch in use": "batch", "shuffle buffer": "shuffle", "samples kept": "kept"}
     parts["as its group's reader"] = "collective"
     held = (f"{name} {format_bytes(size)}" for name, part in parts.items() if (size := memory[f"{part}_bytes"]))
@@ -130,7 +137,9 @@ def _dataset_rows(planned: dict[str, Any]) -> list[tuple[str, str]]:
         ("Memory a rank", f"about {format_bytes(memory['bytes_per_rank'])}: {', '.join(held)}"),
     ]
     if evaluation := planned["evaluation"]:
-        files, steps = plural(evaluation["dataset"]["files"], "file"), plural(evaluation["steps_per_epoch"], "step")
-        size, times = format_bytes(evaluation["dataset"]["bytes"]), plural(evaluation["epochs"], "time")
+        files = plural(evaluation["dataset"]["files"], "file")
+        steps = plural(evaluation["steps_per_epoch"], "step")
+        size = format_bytes(evaluation["dataset"]["bytes"])
+        times = plural(evaluation["epochs"], "time")
         rows.append(("Evaluation", f"{files}, {size}, in valid/; {steps}, {times}"))
     return rows

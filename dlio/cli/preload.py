@@ -6,7 +6,8 @@ import sys
 
 def preload(library: str) -> None:
     """Return if it is preloaded already, or cannot be, which a run that asks for Darshan then says."""
-    path, loaded = os.path.abspath(library), os.environ.get("LD_PRELOAD", "")
+    path = os.path.abspath(library)
+    loaded = os.environ.get("LD_PRELOAD", "")
     if path not in loaded and os.path.isfile(path):
         # Darshan stays off until a run starts it.
         changes = {"LD_PRELOAD": f"{path}:{loaded}".rstrip(":"), "DARSHAN_DISABLE": "1"}

@@ -75,7 +75,8 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
         if name is not None:
             check_target(name, kind)
     read, warnings = read_records(options.paths)
-    records, ignored = _select(read, options.where), [full_key(name, read) for name in options.ignore]
+    records = _select(read, options.where)
+    ignored = [full_key(name, read) for name in options.ignore]
     tables: list[Table] = []
     notes: list[str] = []
     if options.report:
@@ -104,7 +105,8 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
             return ""
         return list_text(records, ignored) if records[1:] else _one_run(records[0])
 
-    runs, said = [record.flat for record in records], [*warnings, *map(printable, notes)]
+    runs = [record.flat for record in records]
+    said = [*warnings, *map(printable, notes)]
     terminal.answer({"schema": 1, "runs": runs, "tables": list(map(asdict, tables)), "warnings": said}, describe)
 
 

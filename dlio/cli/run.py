@@ -51,7 +51,8 @@ def summary(result: dict[str, Any], written: Path | None) -> str:
 
 
 def _profile_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    profile, rows = result["profile"] or {}, []
+    profile = result["profile"] or {}
+    rows = []
     if (darshan := profile.get("darshan")) and darshan["reads"] is not None:
         theirs, ours = (
             "cannot count a framework's reads"
@@ -83,8 +84,13 @@ def _peaks(hosts: list[dict[str, Any]]) -> str:
 
 
 def _training_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    train, io, keys, dataset = result["train"], result["io"], result["workload"], result["dataset"]
-    reader, au, seconds = keys["reader"], train["au_percent"], train["seconds"]
+    train = result["train"]
+    io = result["io"]
+    keys = result["workload"]
+    dataset = result["dataset"]
+    reader = keys["reader"]
+    au = train["au_percent"]
+    seconds = train["seconds"]
     if not keys["train"]["computation_time"] and not result["model"]:
         utilisation = "none to measure: train.computation_time is 0"
     else:

@@ -78,7 +78,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         parser.error("name a file, or give values with -P and -V")
     changes = {name: getattr(options, name) for name in ("workload", "repeats", "time_limit", "output", "table")}
     changes |= {"parameters": _pairs(options.P, "-P"), "variables": _pairs(options.V, "-V")}
-    changes["extensions"], config = [_json(text, "-E") for text in options.E], files[0] if files else None
+    changes["extensions"] = [_json(text, "-E") for text in options.E]
+    config = files[0] if files else None
     study = fleet_from(parser, options, config, changes) or Study(*load_sweep(config or {}, **changes))
     terminal.warn(study.warnings)
     if options.dry_run:

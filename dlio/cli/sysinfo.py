@@ -23,7 +23,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser.add_argument("path", nargs="?", default=".", metavar="PATH", help="a data folder (the current one)")
     also = f"with --json, add what these say on rank 0's host, as DLBS's exp.sys_info does: {','.join(SOURCES)}"
     parser.add_argument("--sources", metavar="NAME,...", default="", help=also)
-    options, cluster = parser.parse_args(words), terminal.cluster
+    options = parser.parse_args(words)
+    cluster = terminal.cluster
     if options.sources and not options.json:
         parser.error("--sources needs --json")
     path = load(None, {"dataset.data_folder": options.path}, options, terminal).dataset.data_folder
@@ -44,7 +45,9 @@ def _sized(size: int | None, words: str = "") -> str | None:
 
 
 def _rows(kind: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    hosts, cpu, data = kind["hosts"], kind["cpu"], kind["data"]
+    hosts = kind["hosts"]
+    cpu = kind["cpu"]
+    data = kind["data"]
     more = len(hosts[_MOST_NAMES:])
     yield "Hosts" if hosts[1:] else "Host", _listed(*hosts[:_MOST_NAMES]) + f" and {more:,} more" * bool(more)
     yield "System", _listed(kind["product"], kind["os"], f"Linux {kind['kernel']}")

@@ -22,7 +22,8 @@ def _start_mpi() -> Any:
     """Load the library, and start it unless it belongs to another launcher, which it would answer with a crash."""
     import mpi4py
 
-    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    mpi4py.rc.initialize = False
+    mpi4py.rc.finalize = True
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "suspicious MPI execution environment")
         from mpi4py import MPI

@@ -80,7 +80,8 @@ class Cluster:
         """Make `check` raise, soon on every rank. Any thread may call this, and so may a signal handler."""
         with self._lock:
             if not self._over and not self._failure:
-                self._failed_at, self._failure = time.monotonic(), error
+                self._failed_at = time.monotonic()
+                self._failure = error
 
     def give_up(self, error: BaseException) -> None:
         """As `fail`, where the main thread is known to be stuck, so that the guard does not wait for it."""
@@ -92,7 +93,8 @@ class Cluster:
 
     def _settle(self) -> None:
         with self._lock:
-            self._over, self._failure = True, None
+            self._over = True
+            self._failure = None
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -109,7 +111,9 @@ class Cluster:
 
         If a failure leaves some rank stuck, that thread calls `last_words` and ends the job. Without them it cannot.
         """
-        self.watchdog.timeout, self._over, ended = stall_timeout, False, threading.Event()
+        self.watchdog.timeout = stall_timeout
+        self._over = False
+        ended = threading.Event()
 
         def guard() -> None:
             signals = StuckSignals(_SIGNAL_SECONDS)

@@ -14,11 +14,18 @@ class MpiBallot:
     """As `SharedBallot`, for ranks that share no memory."""
 
     def __init__(self, mpi: Any, communicator: Any) -> None:
-        self._mpi, self._comm, self._values, self._request = mpi, communicator, array("d", (0, 0)), mpi.REQUEST_NULL
-        self.votes, self.failed, self.figure = 0, 0.0, 0.0
+        self._mpi = mpi
+        self._comm = communicator
+        self._values = array("d", (0, 0))
+        self._request = mpi.REQUEST_NULL
+        self.votes = 0
+        self.failed = 0.0
+        self.figure = 0.0
 
     def cast(self, failed: float, figure: float) -> None:
-        self.votes, self._values[0], self._values[1] = self.votes + 1, failed, figure
+        self.votes = self.votes + 1
+        self._values[0] = failed
+        self._values[1] = figure
         self._request = self._comm.Iallreduce(self._mpi.IN_PLACE, self._values, self._mpi.MAX)
 
     def count(self, seconds: float) -> bool:
@@ -36,8 +43,10 @@ _windows: list[Any] = []  # freeing one is collective, so they last as long as t
 
 def open_ballot(mpi: Any, communicator: Any) -> SharedBallot | MpiBallot:
     """Every rank calls this."""
-    rank, size = communicator.Get_rank(), communicator.Get_size()
-    host, memory = communicator.Split_type(mpi.COMM_TYPE_SHARED), None
+    rank = communicator.Get_rank()
+    size = communicator.Get_size()
+    host = communicator.Split_type(mpi.COMM_TYPE_SHARED)
+    memory = None
     together = host.Get_size() == size
     host.Free()
     if not together:

@@ -19,7 +19,8 @@ class MpiFile:
     """Opened by this process alone, or by all ranks of `communicator`. One thread uses it at a time."""
 
     def __init__(self, path: str, hints: Mapping[str, str], communicator: Any = None) -> None:
-        self._path, self._mpi = path, load_mpi_io()
+        self._path = path
+        self._mpi = load_mpi_io()
         mpi = self._mpi
         self._info = mpi.Info.Create(dict(hints))
         with self._failing_to("open"):

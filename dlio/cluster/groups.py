@@ -16,7 +16,8 @@ def split_ranks(hosts: Sequence[str], count: int) -> list[list[int]]:
     if count <= len(ranks):
         parts = np.array_split(np.arange(len(ranks)), count)
         return [sorted(rank for host in part for rank in ranks[host]) for part in parts]
-    sizes, shares = np.array(list(map(len, ranks))), np.ones(len(ranks), np.int64)
+    sizes = np.array(list(map(len, ranks)))
+    shares = np.ones(len(ranks), np.int64)
     for _ in range(count - len(ranks)):
         shares[np.argmax(sizes / shares)] += 1
     return [part.tolist() for host, share in zip(ranks, shares, strict=True) for part in np.array_split(host, share)]

@@ -34,10 +34,12 @@ class Links:
     """Transfers between two ranks, with one tag, match in the order of the calls."""
 
     def __init__(self, communicator: Any) -> None:
-        self._comm, self._mpi = communicator, load_mpi("reading collectively", threads=True)
+        self._comm = communicator
+        self._mpi = load_mpi("reading collectively", threads=True)
         # Not a SimpleQueue: its `get` can wait for ever when a timeout of microseconds runs out at the wrong moment.
         self._new: deque[Callable[[], _Transfer]] = deque()
-        self._wake, self._closing = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self._thread = threading.Thread(target=self._serve, name="dlio-links", daemon=True)
         self._thread.start()
 
@@ -76,7 +78,8 @@ class Links:
                 last_event = time.perf_counter()
             waiting = [transfer for transfer in active if not self._has_ended(transfer)]
             if len(waiting) < len(active):
-                active, last_event = waiting, time.perf_counter()
+                active = waiting
+                last_event = time.perf_counter()
             quiet = time.perf_counter() - last_event
             if active and quiet < (_HURRY_SECONDS if any(transfer.hurry for transfer in active) else YIELD_SECONDS):
                 os.sched_yield()

@@ -27,7 +27,9 @@ T = TypeVar("T")
 # A blocking MPI wait spins a core that a reader could use, and a sleep overshoots a short wait: yield, then sleep.
 YIELD_SECONDS = 200e-6
 _LONGEST_NAP_SECONDS = 1e-3
-_NOTICE, _HEARTBEAT, _FAREWELL = 1, 2, 3
+_NOTICE = 1
+_HEARTBEAT = 2
+_FAREWELL = 3
 _LONGEST_NOTICE = 1000  # short enough for MPI to send without waiting for the receiver
 
 
@@ -59,18 +61,24 @@ class _PeerFailed(BaseException):
 
 class World(Cluster):
     def __init__(self, mpi: Any) -> None:
-        self._mpi, self._comm, self._side = mpi, mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
-        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+        self._mpi = mpi
+        self._comm = mpi.COMM_WORLD.Dup()
+        self._side = mpi.COMM_WORLD.Dup()
+        self.rank = self._comm.Get_rank()
+        self.size = self._comm.Get_size()
         super().__init__()
         self.hosts = tuple(self._comm.allgather(socket.gethostname()))
         self._threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self._ballot = open_ballot(mpi, self._comm)
         self._voting = False  # whether there has been a vote since the ranks last agreed on a failure
         self._agreed: list[BaseException] = []
-        self._guarded = self._notified = False
+        self._guarded = False
+        self._notified = False
         self._sends: list[Any] = []
         self._unread = 0  # messages that were sent to this rank, as far as it knows, less those it has taken
-        self._beats, self._beat_at, self._heard_at = 0, 0.0, 0.0
+        self._beats = 0
+        self._beat_at = 0.0
+        self._heard_at = 0.0
         self._process = os.getpid()
         self._lone_failure: BaseException | None = None  # since the last vote
         self._farewell: tuple[int, DlioError] | None = None  # the votes that a rank cast before it ended, and why
@@ -102,7 +110,9 @@ class World(Cluster):
     def sync(self, figure: float = 0) -> float:
         if self._failure:
             raise self._failure
-        ballot, self._voting, self._lone_failure = self._ballot, True, None
+        ballot = self._ballot
+        self._voting = True
+        self._lone_failure = None
         ballot.cast(0, figure)
         if not ballot.count(YIELD_SECONDS):
             self._await_vote(self.check if self._guarded else None)
@@ -161,7 +171,8 @@ class World(Cluster):
         if not self._voting or not self._await_vote(None):  # the last vote may have been cut short
             self._ballot.cast(1, 0)
             self._await_vote(None)
-        self._voting, self._lone_failure = False, None
+        self._voting = False
+        self._lone_failure = None
         if isinstance(error, _PeerFailed):
             error = self._failure or error
         self._settle()
@@ -182,8 +193,11 @@ class World(Cluster):
     def guarded(self, stall_timeout: float, last_words: LastWords | None) -> Iterator[None]:
         with self.together():
             self.sync()
-        self._guarded, self._notified, self._beats = True, False, 0
-        self._beat_at = self._heard_at = time.monotonic()
+        self._guarded = True
+        self._notified = False
+        self._beats = 0
+        self._beat_at = time.monotonic()
+        self._heard_at = self._beat_at
         try:
             # Where only the main thread may call MPI, the guard's thread cannot abort the job.
             with super().guarded(stall_timeout, last_words if self._threaded else None):
@@ -195,7 +209,8 @@ class World(Cluster):
             for _ in range(self._unread):
                 self._side.recv()
             self._mpi.Request.waitall(self._sends)
-            self._sends, self._unread = [], 0
+            self._sends = []
+            self._unread = 0
 
     def _tick(self) -> None:
         super()._tick()
@@ -210,12 +225,15 @@ class World(Cluster):
                 self._unread -= 1
                 self.fail(_PeerFailed(cause.on(rank)))
             if self._failure and not isinstance(self._failure, _PeerFailed) and not self._notified:
-                self._notified, (kind, text) = True, _Cause.of(self._failure)
+                self._notified = True
+                (kind, text) = _Cause.of(self._failure)
                 notice = self.rank, _Cause(kind, text[:_LONGEST_NOTICE])
                 self._sends += [self._side.isend(notice, to, _NOTICE) for to in range(self.size) if to != self.rank]
 
     def _exchange_heartbeats(self) -> None:
-        timeout, now, before = self.watchdog.timeout, time.monotonic(), (self.rank - 1) % self.size
+        timeout = self.watchdog.timeout
+        now = time.monotonic()
+        before = (self.rank - 1) % self.size
         if not timeout:
             return
         with self._lock:
@@ -224,10 +242,12 @@ class World(Cluster):
             if now - self._beat_at > timeout / 8:
                 self._sends = [send for send in self._sends if not send.Test()]
                 self._sends.append(self._side.isend(None, (self.rank + 1) % self.size, _HEARTBEAT))
-                self._beats, self._beat_at = self._beats + 1, now
+                self._beats = self._beats + 1
+                self._beat_at = now
             while message := self._side.improbe(before, _HEARTBEAT):
                 message.recv()
-                self._unread, self._heard_at = self._unread - 1, now
+                self._unread = self._unread - 1
+                self._heard_at = now
         if now - self._heard_at > timeout:
             silent = f"rank {before}, on {self.hosts[before]}, has given no sign of life for {timeout:g} s"
             self._over = False  # even a run that is ending waits for that rank

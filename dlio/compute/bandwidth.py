@@ -44,7 +44,8 @@ def _of_one_size(device: Any, size: int, repeats: int, cluster: Cluster) -> Iter
 
 def measure(name: str, sizes: Sequence[int], repeats: int, cluster: Cluster) -> Document:
     """Every rank calls this, with its own device."""
-    device, copies = torch.device("cpu") if name == "cpu" else cuda_device(name), list[Document]()
+    device = torch.device("cpu") if name == "cpu" else cuda_device(name)
+    copies = list[Document]()
     for size in sizes:
         try:
             copies += _of_one_size(device, size, repeats, cluster)

@@ -32,7 +32,8 @@ def check_devices(devices: tuple[str, ...], framework: str) -> None:
 
 
 def _check_means(workload: Workload, framework: str) -> None:
-    keys, runtimes_own = workload.model, changed(workload, "model.requests", "model.streams")
+    keys = workload.model
+    runtimes_own = changed(workload, "model.requests", "model.streams")
     if framework not in RUNTIMES and (runtimes_own or keys.precision == "int8"):
         key = runtimes_own[0] if runtimes_own else "model.precision=int8"
         raise UsageError(f"{key} is for the inference runtimes. Set framework to onnxruntime or openvino.")

@@ -32,7 +32,8 @@ def _short(provider: str) -> str:
 
 
 def _provider(setup: Setup) -> str:
-    on_cpu, present = setup.device == "cpu", ort.get_available_providers()
+    on_cpu = setup.device == "cpu"
+    present = ort.get_available_providers()
     wanted = _short(setup.keys.provider or (_CPU if on_cpu else _CUDA))
     provider: str | None = {_short(name): name for name in (*ort.get_all_providers(), *present)}.get(wanted)
     if provider is None or provider not in present:
@@ -49,7 +50,8 @@ def _provider(setup: Setup) -> str:
 
 
 def _check_keys(setup: Setup, provider: str) -> None:
-    keys, name = setup.keys, _short(provider)
+    keys = setup.keys
+    name = _short(provider)
     if keys.precision == "int8" and provider == _CUDA:
         raise UsageError("the provider cuda would compute an int8 model in floats. Set model.provider=tensorrt.")
     if keys.precision == "bfloat16" and provider == _CPU:
@@ -63,7 +65,8 @@ def _check_keys(setup: Setup, provider: str) -> None:
 
 
 def _providers(setup: Setup, provider: str) -> list[tuple[str, dict[str, Any]]]:
-    keys, device = setup.keys, {"device_id": int(setup.device.partition(":")[2] or 0)}
+    keys = setup.keys
+    device = {"device_id": int(setup.device.partition(":")[2] or 0)}
     cuda = (_CUDA, device | {"use_tf32": int(keys.tensor_cores)})
     if provider == _TENSORRT:
         flag = {"float16": "trt_fp16_enable", "bfloat16": "trt_bf16_enable", "int8": "trt_int8_enable"}.get(
@@ -124,15 +127,17 @@ class _Requests:
 
 class OnnxRuntime(Runtime):
     def __init__(self, setup: Setup) -> None:
-        self._setup, self.version, source = setup, ort.__version__, setup.source
-        self._provider = self.device_name = _provider(setup)
+        self._setup = setup
+        self.version = ort.__version__
+        source = setup.source
+        self._provider = _provider(setup)
+        self.device_name = self._provider
         _check_keys(setup, self._provider)
         stored = as_onnx(setup, setup.keys.precision, symmetric=self._provider == _TENSORRT)
-        self.parameters, self.input_shape = stored.parameters, stored.input_shape
-        self.fixed_batch, self._type = (
-            onnx_graphs.fixed_batch(source, stored.model),
-            onnx_graphs.input_type(source, stored.model),
-        )
+        self.parameters = stored.parameters
+        self.input_shape = stored.input_shape
+        self.fixed_batch = onnx_graphs.fixed_batch(source, stored.model)
+        self._type = onnx_graphs.input_type(source, stored.model)
         self._input = onnx_graphs.input_of(source, stored.model).name
         precision = onnx_graphs.precision_of(stored.model)
         self._session = self._open(source.target if stored.is_the_file else stored.model.SerializeToString(), precision)
@@ -142,10 +147,13 @@ class OnnxRuntime(Runtime):
         self._requests = _Requests(setup.keys.requests, self.infer) if setup.keys.requests else None
 
     def _open(self, model: str | bytes, stored: str) -> Any:
-        setup, options = self._setup, ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = _FATAL, setup.threads or 0
+        setup = self._setup
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL
+        options.intra_op_num_threads = setup.threads or 0
         if setup.keys.streams:
-            options.execution_mode, options.inter_op_num_threads = ort.ExecutionMode.ORT_PARALLEL, setup.keys.streams
+            options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+            options.inter_op_num_threads = setup.keys.streams
         if stored == "float64" or (stored, self._provider) == ("bfloat16", _CPU):
             raise UsageError(
                 f"{setup.source.name} is stored in {stored}, which ONNX Runtime does not turn into "
@@ -159,7 +167,8 @@ class OnnxRuntime(Runtime):
             return ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
         # Where a CPU lacks the kernels, ONNX Runtime casts to float32 without a word. Its optimised graph shows that.
         with tempfile.TemporaryDirectory(prefix="dlio-onnx-") as folder:
-            options.optimized_model_filepath = path = os.path.join(folder, "optimised.onnx")
+            path = os.path.join(folder, "optimised.onnx")
+            options.optimized_model_filepath = path
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
             session = ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
             used = onnx_graphs.read(setup.source._replace(target=path), weights=False)
@@ -176,7 +185,9 @@ class OnnxRuntime(Runtime):
 
     def _placed(self, model: str | bytes, options: Any) -> Any:
         """Return a session whose arithmetic is all on the provider. Left alone, it would move to the CPU."""
-        setup, provider, name = self._setup, self._provider, _short(self._provider)
+        setup = self._setup
+        provider = self._provider
+        name = _short(self._provider)
         if provider in (_CUDA, _TENSORRT):
             with hushed():
                 ort.preload_dlls()  # CUDA's libraries, where pip installed them

@@ -50,7 +50,9 @@ def _ended(request: Any, job: tuple[Callable[[float], None], Any]) -> None:
 
 class OpenVino(Runtime):
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._core, self.version = setup, ir.shared_core(), ov.__version__.partition("-")[0]
+        self._setup = setup
+        self._core = ir.shared_core()
+        self.version = ov.__version__.partition("-")[0]
         self._device = _device(self._core, setup.device)
         self.device_name = self._core.get_property(self._device, "FULL_DEVICE_NAME").strip()
         self._settings = self._configuration()
@@ -65,7 +67,8 @@ class OpenVino(Runtime):
             self._compile(self.fixed_batch)
 
     def _configuration(self) -> dict[str, Any]:
-        setup, keys = self._setup, self._setup.keys
+        setup = self._setup
+        keys = self._setup.keys
         settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if (keys.requests or 1) > 1 else "LATENCY"}
         # Unless told, OpenVINO picks 16 bits wherever the hardware has them. Off a CPU, int8 needs that for the rest.
         if hint := _HINTS.get(keys.precision, "f32" if self._device == "CPU" else None):
@@ -88,10 +91,13 @@ class OpenVino(Runtime):
         return settings
 
     def _load(self) -> Any:
-        setup, source, int8 = self._setup, self._setup.source, self._setup.keys.precision == "int8"
+        setup = self._setup
+        source = self._setup.source
+        int8 = self._setup.keys.precision == "int8"
         if source.kind == "ir":
             model = ir.read(source)
-            self.parameters, stored = ir.parameters_of(model), ir.precision_of(model)
+            self.parameters = ir.parameters_of(model)
+            stored = ir.precision_of(model)
             self.input_shape = ir.input_shape(source, model, setup.keys.input_shape)
             check_quantised(setup, stored)
             if int8 and stored != "int8":
@@ -100,7 +106,8 @@ class OpenVino(Runtime):
                 )
         else:
             found = as_onnx(setup, "int8" if int8 else None)
-            self.parameters, self.input_shape = found.parameters, found.input_shape
+            self.parameters = found.parameters
+            self.input_shape = found.input_shape
             model = ir.read(source, None if found.is_the_file else found.model)
         self._type = onnx_graphs.checked_type(source, ir.type_name(model.input().get_element_type()))
         steps = ov.preprocess.PrePostProcessor(model)
@@ -116,7 +123,8 @@ class OpenVino(Runtime):
     def _compile(self, batch: int) -> None:
         """Fixed shapes get the fastest kernels, and an NPU takes no others."""
         model = ir.reshaped(self._setup.source, self._model, batch, self.input_shape)
-        compiled, queue = self._core.compile_model(model, self._device, self._settings), None
+        compiled = self._core.compile_model(model, self._device, self._settings)
+        queue = None
         self._check_precision(compiled)
         self._check_counts(compiled)
         if self._setup.keys.requests:
@@ -126,7 +134,8 @@ class OpenVino(Runtime):
 
     def _check_precision(self, compiled: Any) -> None:
         """A precision is only a hint to OpenVINO."""
-        setup, used = self._setup, ir.type_name(compiled.get_property("INFERENCE_PRECISION_HINT"))
+        setup = self._setup
+        used = ir.type_name(compiled.get_property("INFERENCE_PRECISION_HINT"))
         if setup.keys.precision == "int8":
             if self._device.startswith("NPU"):  # whose compiler shows no layers
                 return

@@ -38,8 +38,12 @@ class StepProfiler:
     """
 
     def __init__(self, step: Step, setup: Setup, folder: Path, steps: int) -> None:
-        self._step, self._setup, self._folder, self.steps = step, setup, folder / setup.framework, steps
-        self._stack, self._count = ExitStack(), 0
+        self._step = step
+        self._setup = setup
+        self._folder = folder / setup.framework
+        self.steps = steps
+        self._stack = ExitStack()
+        self._count = 0
         self._mark: Mark | None = None
 
     def start(self) -> None:

@@ -31,7 +31,8 @@ class _Staged(NamedTuple):
 
 def cuda_device(name: str) -> Any:
     """Return the GPU of that name, or say why there is none."""
-    device, count = torch.device(name), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(name)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (device.index or 0) < count:
         return torch.device("cuda", device.index or 0)
     if not torch.backends.cuda.is_built():
@@ -59,7 +60,9 @@ def _head(output: Any) -> Any:
 
 class PyTorch(Trainer):
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._undo, self.version = setup, ExitStack(), str(torch.__version__)
+        self._setup = setup
+        self._undo = ExitStack()
+        self.version = str(torch.__version__)
         try:
             self._take_device()
             self._load()
@@ -75,7 +78,8 @@ class PyTorch(Trainer):
         setattr(owner, name, value)
 
     def _take_device(self) -> None:
-        setup, self._copies = self._setup, None
+        setup = self._setup
+        self._copies = None
         self._device = torch.device("cpu") if setup.device == "cpu" else cuda_device(setup.device)
         if setup.threads:
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -87,12 +91,16 @@ class PyTorch(Trainer):
             self._set(torch.backends.cuda.matmul, "allow_tf32", setup.keys.tensor_cores)
             self._set(torch.backends.cudnn, "allow_tf32", setup.keys.tensor_cores)
             self._set(torch.backends.cudnn, "benchmark", True)
-            self.device_name, self._copies = torch.cuda.get_device_name(), torch.cuda.Stream()
+            self.device_name = torch.cuda.get_device_name()
+            self._copies = torch.cuda.Stream()
 
     def _load(self) -> None:
-        setup, self._precision = self._setup, getattr(torch, self._setup.keys.precision)
+        setup = self._setup
+        self._precision = getattr(torch, self._setup.keys.precision)
         loaded = for_torch(setup.source, setup.seed, setup.keys.input_shape, self._device)
-        self._graph, self.fixed_batch, self.input_shape = loaded.graph, loaded.fixed_batch, loaded.input_shape
+        self._graph = loaded.graph
+        self.fixed_batch = loaded.fixed_batch
+        self.input_shape = loaded.input_shape
         # Training keeps float32 weights and casts as it goes. Inference casts the weights once.
         self._input_type = torch.float32 if setup.trains else self._precision
         self._network = loaded.network.to(self._device)
@@ -102,11 +110,15 @@ class PyTorch(Trainer):
             loaded.check_stored(setup.source, setup.keys.precision)
         self._weights = [value for value in self._network.parameters() if value.requires_grad]
         self.parameters = sum(value.numel() for value in self._weights)
-        self._in_training, self._autocast, self._inferring = False, nullcontext(), torch.inference_mode()
+        self._in_training = False
+        self._autocast = nullcontext()
+        self._inferring = torch.inference_mode()
         self._task: Task | None = None
 
     def _prepare_training(self) -> None:
-        keys, device, weights = self._setup.keys, self._device, self._weights
+        keys = self._setup.keys
+        device = self._device
+        weights = self._weights
         if not weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
         self._seed_dropout()
@@ -137,7 +149,8 @@ class PyTorch(Trainer):
         return Task.seen(self._setup.source.name, output, self._setup.batch_size, classes_last=False)
 
     def _distributed(self) -> Any:
-        cluster, distributed = self._setup.cluster, torch.distributed
+        cluster = self._setup.cluster
+        distributed = torch.distributed
         if not distributed.is_initialized():  # or else it is the user's own group
             if on_one_host(cluster):  # whose name need not resolve
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -170,7 +183,8 @@ class PyTorch(Trainer):
         return buffer
 
     def stage(self, data: Bytes) -> _Staged:
-        data, shape = padded(data, self.fixed_batch), (-1, *self.input_shape)
+        data = padded(data, self.fixed_batch)
+        shape = (-1, *self.input_shape)
         targets = torch.from_numpy(self._task.targets(data)) if self._task else None
         if not self._copies:  # in NumPy, since PyTorch would start a second team of threads beside the step's
             return _Staged(torch.from_numpy(as_inputs(data)).view(shape).to(self._input_type), targets)
@@ -202,7 +216,8 @@ class PyTorch(Trainer):
 
     def _loss(self, output: Any, targets: Any) -> Any:
         assert self._task
-        functional, output = torch.nn.functional, _head(output).float()
+        functional = torch.nn.functional
+        output = _head(output).float()
         if len(targets) == 1 and output.shape[:1] != (1,):  # it was squeezed
             output = output[None]
         if self._task.probabilities:
@@ -211,7 +226,9 @@ class PyTorch(Trainer):
             return functional.cross_entropy(output, targets)
         if self._task.loss == "regression":
             return functional.mse_loss(output, targets)
-        count, frames, labels = len(output), output.shape[1], targets.shape[1]
+        count = len(output)
+        frames = output.shape[1]
+        labels = targets.shape[1]
         return functional.ctc_loss(output.log_softmax(2).transpose(0, 1), targets, [frames] * count, [labels] * count)
 
     def train(self, staged: _Staged, weight: float = 1) -> float:

@@ -30,8 +30,10 @@ class Model:
     """A rank's network, for all of a run. Every rank makes one."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        self.setup = setup = setup_of(workload, cluster)
-        self.backend = backend = open_backend(setup)
+        setup = setup_of(workload, cluster)
+        self.setup = setup
+        backend = open_backend(setup)
+        self.backend = backend
         threads = setup.threads if backend.took_threads else None
         self.tally = ModelTally(
             backend.parameters,
@@ -66,8 +68,12 @@ class RealStep:
     """The step of training, of inference or of an evaluation. Every rank makes one, which warms it up."""
 
     def __init__(self, model: Model, workload: Workload) -> None:
-        self._model, self._workload, self._batch = model, workload, workload.reader.batch_size
-        backend, setup, evaluates = model.backend, model.setup, workload.dataset.split == "valid"
+        self._model = model
+        self._workload = workload
+        self._batch = workload.reader.batch_size
+        backend = model.backend
+        setup = model.setup
+        evaluates = workload.dataset.split == "valid"
         self._trainer = backend if isinstance(backend, Trainer) and setup.trains and not evaluates else None
         self._runtime = backend if isinstance(backend, Runtime) and setup.keys.requests else None
         self.reduces = self._trainer is not None and setup.cluster.size > 1  # then every rank takes every step
@@ -75,7 +81,8 @@ class RealStep:
             raise UsageError(f"{setup.source.name} takes batches of {backend.fixed_batch} at most.")
         with explained(setup, "loading"):
             backend.prepare(self._batch)
-        self._tally, self._sizes_seen = model.tally.blank(), {0}
+        self._tally = model.tally.blank()
+        self._sizes_seen = {0}
         count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (setup.keys.requests or 0))
         for number in range(count):
             setup.cluster.sync()
@@ -93,7 +100,8 @@ class RealStep:
 
     def staged(self, epoch: Epoch | FrameworkEpoch) -> StagedEpoch:
         """Return the epoch whose batches this step takes."""
-        model, workload = self._model, self._workload
+        model = self._model
+        workload = self._workload
         self._rehearse(epoch.samples % self._batch)
         if workload.reader.data_loader == "synthetic":
             model.synthetic(self._batch)  # off the clock
@@ -117,7 +125,8 @@ class RealStep:
         return None
 
     def __call__(self, batches: Sequence[Any]) -> float:
-        tally, setup = self._tally, self._model.setup
+        tally = self._tally
+        setup = self._model.setup
         try:
             if not batches:  # the other ranks need this one's gradients, which are then zeros
                 assert self._trainer

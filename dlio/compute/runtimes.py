@@ -29,11 +29,13 @@ def as_onnx(setup: Setup, precision: str | None, *, symmetric: bool = False) -> 
     parameters: int | None
     if source.kind == "builtin":
         graph = zoo.graph_named(source.target)
-        model, parameters = in_onnx.build(graph, setup.seed, None), graph.parameters
+        model = in_onnx.build(graph, setup.seed, None)
+        parameters = graph.parameters
     else:
         model = onnx_graphs.read(source, weights=False)
         parameters = onnx_graphs.parameters_of(model)
-    shape, stored = onnx_graphs.input_shape(source, model, setup.keys.input_shape), onnx_graphs.precision_of(model)
+    shape = onnx_graphs.input_shape(source, model, setup.keys.input_shape)
+    stored = onnx_graphs.precision_of(model)
     check_quantised(setup, stored)
     if precision is None or precision in (stored, "float32"):
         return Stored(model, parameters, shape, source.kind == "onnx")

@@ -21,7 +21,9 @@ class Staged:
     __slots__ = ("_table", "last", "samples", "tensors")
 
     def __init__(self, tensors: Any, samples: int, last: bool) -> None:
-        self.tensors, self.samples, self.last = tensors, samples, last  # the last of its epoch
+        self.tensors = tensors
+        self.samples = samples
+        self.last = last  # the last of its epoch
         self._table = range(samples)  # the native loop counts a batch's samples by the length of this
 
 
@@ -40,11 +42,17 @@ class StagedEpoch:
     """Stands for an epoch in the loop. Without `ahead`, a batch is staged when the step asks for it."""
 
     def __init__(self, epoch: Epoch | FrameworkEpoch, stage: Callable[[Batch | Loaded], Any], *, ahead: bool) -> None:
-        self._epoch, self._stage, self._left = epoch, stage, epoch.batches
-        self.batches, self.steps, self.reading = epoch.batches, epoch.steps, epoch.reading
-        self.samples_dropped, self.cut = epoch.samples_dropped, list[Staged]()
+        self._epoch = epoch
+        self._stage = stage
+        self._left = epoch.batches
+        self.batches = epoch.batches
+        self.steps = epoch.steps
+        self.reading = epoch.reading
+        self.samples_dropped = epoch.samples_dropped
+        self.cut = list[Staged]()
         self._ready: SimpleQueue[Staged | BaseException | None] = SimpleQueue()
-        self._room, self._closing = threading.Semaphore(_AHEAD), False
+        self._room = threading.Semaphore(_AHEAD)
+        self._closing = False
         self._thread = threading.Thread(target=self._run, name="dlio-stage", daemon=True) if ahead else None
 
     @property
@@ -113,7 +121,8 @@ class SyntheticEpoch(StagedEpoch):
 
     def take(self, check: Callable[[], None]) -> Staged | None:
         self._epoch.cut.clear()
-        staged, count = self._next(check), len(self._epoch.cut)  # which are full, and never the last
+        staged = self._next(check)
+        count = len(self._epoch.cut)  # which are full, and never the last
         if staged:
             self.cut += [staged] * count
             self._left -= count

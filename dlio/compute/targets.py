@@ -51,6 +51,7 @@ class Task(NamedTuple):
         first = data[:, :wanted] if wanted <= data.shape[1] else data[:, np.arange(wanted) % data.shape[1]]
         if self.loss == "regression":
             return as_inputs(first).reshape(len(data), *self.shape)
-        numbers, blanks = np.ascontiguousarray(first).view("<u2").astype(np.int64), self.loss == "ctc"
+        numbers = np.ascontiguousarray(first).view("<u2").astype(np.int64)
+        blanks = self.loss == "ctc"
         labels: NDArray[np.int64] = numbers % (self.classes - blanks) + blanks
         return labels.reshape(len(data), *self.shape)

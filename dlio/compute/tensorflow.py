@@ -52,7 +52,8 @@ def _take_threads(setup: Setup) -> bool:
 
 def _take_device(setup: Setup) -> tuple[str, str | None]:
     """Return TensorFlow's name for the device, and its model."""
-    gpus, number = tf.config.list_physical_devices("GPU"), int(setup.device.partition(":")[2] or 0)
+    gpus = tf.config.list_physical_devices("GPU")
+    number = int(setup.device.partition(":")[2] or 0)
     if setup.device != "cpu" and number >= len(gpus):
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES" if tf.test.is_built_with_cuda() else "Install a CUDA build"
         raise UsageError(
@@ -122,7 +123,9 @@ def _head(output: Any) -> Any:
 
 class TensorFlow(Trainer):
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._undo, self.version = setup, ExitStack(), tf.__version__
+        self._setup = setup
+        self._undo = ExitStack()
+        self.version = tf.__version__
         self.took_threads = _take_threads(setup)
         self._device, self.device_name = _take_device(setup)
         self._strategy = _strategy(setup)
@@ -138,26 +141,33 @@ class TensorFlow(Trainer):
             kind = tf.float32 if self._task.loss == "regression" else tf.int64
             signature = [inputs, tf.TensorSpec((None, *self._task.shape), kind), tf.TensorSpec(())]
             self._step: Any = _traced(self._distributed_step, *signature)
-        self._native_shape, self._one = self.input_shape, tf.constant(1.0)
+        self._native_shape = self.input_shape
+        self._one = tf.constant(1.0)
         self.input_shape = self._graph.input_shape if self._graph else self.input_shape
         tensor_cores = tf.config.experimental.enable_tensor_float_32_execution
         self._undo.callback(tensor_cores, tf.config.experimental.tensor_float_32_execution_enabled())
         tensor_cores(setup.keys.tensor_cores)
 
     def _load(self) -> None:
-        setup, policies = self._setup, tf.keras.mixed_precision
-        precision, before = setup.keys.precision, policies.global_policy()
+        setup = self._setup
+        policies = tf.keras.mixed_precision
+        precision = setup.keys.precision
+        before = policies.global_policy()
         # Training keeps float32 weights and casts as it goes. Inference holds the weights in the precision.
         policies.set_global_policy(f"mixed_{precision}" if setup.trains and precision != "float32" else precision)
         try:
             loaded = for_tensorflow(setup.source, setup.seed, setup.keys.input_shape)
         finally:
             policies.set_global_policy(before)
-        self._network, self._graph, self._stored = loaded.network, loaded.graph, setup.source.kind == "saved_model"
-        self.input_shape, self.fixed_batch = loaded.input_shape, loaded.fixed_batch
+        self._network = loaded.network
+        self._graph = loaded.graph
+        self._stored = setup.source.kind == "saved_model"
+        self.input_shape = loaded.input_shape
+        self.fixed_batch = loaded.fixed_batch
         if self._stored:
             loaded.check_stored(setup.source, precision)
-            self._input_type, self._weights = loaded.dtype, self._network.variables
+            self._input_type = loaded.dtype
+            self._weights = self._network.variables
         else:
             if "float" not in loaded.dtype:  # Keras would cast the input, and leave almost nothing of it
                 loaded.check_floats(setup.source)
@@ -165,11 +175,13 @@ class TensorFlow(Trainer):
                 own := {layer.compute_dtype for layer in self._network.layers if layer.weights}
             ) and precision not in own:
                 raise UsageError(f"{setup.source.name} computes in {min(own)}. Set model.precision={min(own)}.")
-            self._input_type, self._weights = "float32", self._network.trainable_variables
+            self._input_type = "float32"
+            self._weights = self._network.trainable_variables
         self.parameters = sum(math.prod(value.shape) for value in self._weights)
 
     def _prepare_training(self) -> None:
-        keys, optimizers = self._setup.keys, tf.keras.optimizers
+        keys = self._setup.keys
+        optimizers = tf.keras.optimizers
         if not self._weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
         if self._graph:
@@ -197,8 +209,10 @@ class TensorFlow(Trainer):
             return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, output))
         if self._task.loss == "regression":
             return tf.reduce_mean(tf.square(output - targets))
-        (labels,), count = self._task.shape, tf.shape(output)[:1]
-        sparse, frames = tf.sparse.from_dense(tf.cast(targets, tf.int32)), tf.fill(count, output.shape[1])
+        (labels,) = self._task.shape
+        count = tf.shape(output)[:1]
+        sparse = tf.sparse.from_dense(tf.cast(targets, tf.int32))
+        frames = tf.fill(count, output.shape[1])
         return tf.reduce_mean(tf.nn.ctc_loss(sparse, output, None, frames, False, blank_index=0)) / labels
 
     def _replica_step(self, inputs: Any, targets: Any, weight: Any) -> Any:

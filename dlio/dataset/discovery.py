@@ -53,10 +53,12 @@ class Dataset:
 
 
 def _files_wanted(workload: Workload, found: int, warnings: list[str]) -> int:
-    wanted, place = workload.dataset.num_files_train or found, workload.dataset.data_folder
+    wanted = workload.dataset.num_files_train or found
+    place = workload.dataset.data_folder
     key = "dataset.num_files_train (-nf)"
     if workload.dataset.split == "valid":
-        key, place = "dataset.num_files_eval", f"{place.rstrip('/')}/valid"
+        key = "dataset.num_files_eval"
+        place = f"{place.rstrip('/')}/valid"
     if wanted > found:
         raise UsageError(
             f"{key} is {wanted}, but {place} holds {plural(found, 'file')}. Correct it, or leave it unset."
@@ -108,14 +110,16 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
                 f"{MOST_SYNTHETIC_FILES:,}. Lower dataset.num_files_train, and raise dataset.num_samples_per_file."
             )
         recipe = Recipe.of(workload)
-        files, size = recipe.num_files_train, recipe.record_length_bytes
+        files = recipe.num_files_train
+        size = recipe.record_length_bytes
         resolved, notes = resolve_recipe(workload, recipe, ranks or cluster.size, files)
         layout = Layout(recipe.num_samples_per_file, 0, size, dtype=recipe.dtype, shape=recipe.record_dims or (-1,))
         paths = paths_of(workload.dataset.data_folder, recipe)
         index = Index(paths, np.broadcast_to(layout.stored_bytes, files), [layout], resolved)
         return Dataset(resolved, index, None, 0, warnings + notes)
     real = _index(workload, cluster, progress, ranks)
-    index, first = real.index, next(layout for layout in real.index.layouts if layout.count)
+    index = real.index
+    first = next(layout for layout in real.index.layouts if layout.count)
     mean = index.total(lambda x: x.count * (x.decoded_bytes if x.shape == (-1,) and index.copies else x.record_bytes))
     size = max(1, round(mean / index.samples / first.dtype.itemsize)) * first.dtype.itemsize
     shape = first.shape if all(x.shape == first.shape for x in index.layouts if x.count) else (-1,)
@@ -139,8 +143,10 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, ranks: int)
 
 
 def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Dataset:
-    start, keys = time.perf_counter(), workload.dataset
-    folder, scanner = keys.data_folder, Scanner(workload, cluster, progress, saves=not ranks)
+    start = time.perf_counter()
+    keys = workload.dataset
+    folder = keys.data_folder
+    scanner = Scanner(workload, cluster, progress, saves=not ranks)
     ranks = ranks or cluster.size
     if keys.format:
         format_named(keys.format).check_compression(keys.compression)
@@ -150,12 +156,14 @@ def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progre
     manifest = cluster.first(lambda: read_manifest(folder, keys.split, tree.store))
     if manifest:
         check_comparable(workload, manifest.recipe)
-        recipe, form = manifest.recipe, format_named(manifest.recipe.format)
+        recipe = manifest.recipe
+        form = format_named(manifest.recipe.format)
         if keys.format not in (None, recipe.format):
             raise UsageError(f"dataset.format (-f) is {keys.format}, but {folder} holds {recipe.format} files.")
         files = _files_wanted(workload, recipe.num_files_train, warnings)
         resolved, notes = resolve_recipe(workload, recipe, ranks, files)
-        paths, sizes = paths_of(folder, recipe, files), manifest.sizes(files)
+        paths = paths_of(folder, recipe, files)
+        sizes = manifest.sizes(files)
         expect_generated(paths, sizes, folder, manifest, cluster)
         check_files(folder, manifest, files, cluster, tree.store)
         unlike = recipe.record_length_bytes_stdev and not form.scans_one(workload)
@@ -168,7 +176,8 @@ def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progre
     else:
         listing = shared_listing(folder, keys.format, keys.split, tree, cluster)
         check_comparable(workload, None)
-        files, form = _files_wanted(workload, len(listing.paths), warnings), format_named(listing.format)
+        files = _files_wanted(workload, len(listing.paths), warnings)
+        form = format_named(listing.format)
         found = {"dataset.format": listing.format, "dataset.num_files_train": files}
         resolved = resolve_reader(completed(workload, found), ranks)
         notes = listing.warnings + idle_keys(resolved, from_manifest=False)

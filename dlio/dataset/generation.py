@@ -80,17 +80,23 @@ class _Writing:
     """This rank's part of the work. Where files are few and their layout allows, each is written in several parts."""
 
     def __init__(self, folder: Path, writer: Writer, workload: Workload, cluster: Cluster) -> None:
-        self._writer, self._cluster, self._paths = writer, cluster, paths_of(folder, writer.recipe)
+        self._writer = writer
+        self._cluster = cluster
+        self._paths = paths_of(folder, writer.recipe)
         self._threads = _threads(workload, cluster)
-        self._bytes, files = expected_bytes(writer), len(self._paths)
+        self._bytes = expected_bytes(writer)
+        files = len(self._paths)
         wanted = -(-2 * sum(cluster.gather(self._threads)) // files) if writer.splits else 1
         self._parts = max(
             1, min(wanted, writer.recipe.num_samples_per_file, self._bytes // files // _SMALLEST_PART_BYTES)
         )
         self._terms: list[tuple[int, int]] = []
         self.sizes = WrittenSizes()
-        self._written, self._lock, self._stopped = 0, threading.Lock(), threading.Event()
-        self._drafting, self._companions = threading.Lock(), format_named(writer.recipe.format).companions
+        self._written = 0
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._drafting = threading.Lock()
+        self._companions = format_named(writer.recipe.format).companions
 
     def _wrote(self, progress: Callable[[], None], length: int) -> None:
         progress()
@@ -100,7 +106,8 @@ class _Writing:
             self._written += length
 
     def _write_part(self, pool: ThreadPoolExecutor | None, number: int) -> None:
-        (file, part), count = divmod(number, self._parts), self._writer.recipe.num_samples_per_file
+        (file, part) = divmod(number, self._parts)
+        count = self._writer.recipe.num_samples_per_file
         rows = range(count * part // self._parts, count * (part + 1) // self._parts)
         with (
             self._cluster.watchdog.doing(f"writing {self._paths[file]}") as progress,
@@ -121,13 +128,16 @@ class _Writing:
 
     def _write_small(self, files: range) -> None:
         """Threads that each make many short calls would spend their time handing over the GIL, so one drafts."""
-        writer, rows, drafts = self._writer, range(self._writer.recipe.num_samples_per_file), []
+        writer = self._writer
+        rows = range(self._writer.recipe.num_samples_per_file)
+        drafts = []
         with self._drafting:
             for file in files:
                 draft = Draft()
                 writer.finish(draft, file, writer.write(draft, file, rows, None))
                 drafts.append(draft.data)
-            data, bounds = b"".join(drafts), np.cumsum([0, *map(len, drafts)])
+            data = b"".join(drafts)
+            bounds = np.cumsum([0, *map(len, drafts)])
         with self._cluster.watchdog.doing(f"writing {self._paths[files[0]]} and the files after it") as progress:
             try:
                 self._paths.create(np.array(files), data, bounds)
@@ -146,7 +156,8 @@ class _Writing:
                 self._finish(sink, file, functools.reduce(operator.xor, (t for f, t in terms if f == file)))
 
     def write(self, progress: Progress) -> None:
-        cluster, everyones = self._cluster, len(self._paths) * self._parts
+        cluster = self._cluster
+        everyones = len(self._paths) * self._parts
         mine = range(cluster.rank, everyones, cluster.size)
         if self._parts > 1:
             cluster.first(self._create_files)
@@ -158,7 +169,8 @@ class _Writing:
                 show(self._written * everyones // len(mine))  # the other ranks are taken to keep pace
                 cluster.check()
 
-            threads, many = min(self._threads, len(mine)), _SMALL_FILES_AT_ONCE
+            threads = min(self._threads, len(mine))
+            many = _SMALL_FILES_AT_ONCE
             if (
                 self._writer.splits
                 and not self._companions
@@ -238,9 +250,12 @@ def generated(
     Unless `keep`, what was made is removed on the way out. If another run needs it by then, it stays, and `warn` is
     told so on rank 0.
     """
-    folder, recipe = anchored(workload, cluster).dataset.data_folder, Recipe.of(workload)
+    folder = anchored(workload, cluster).dataset.data_folder
+    recipe = Recipe.of(workload)
     folder = folder if on_s3(folder) else str(Path(folder))
-    writer, start, files = writer_for(recipe), time.perf_counter(), recipe.num_files_train
+    writer = writer_for(recipe)
+    start = time.perf_counter()
+    files = recipe.num_files_train
     with ExitStack() as stack:
         site, store = _site(folder, recipe, workload, stack)
         stack.callback(site.release)
@@ -271,14 +286,16 @@ def generated(
         try:
             with cluster.together():  # so that no rank is still at work when the files are removed
                 manifest = cluster.first(claim)
-                reused, retries = manifest is not None, 0
+                reused = manifest is not None
+                retries = 0
                 if manifest:
                     check_files(folder, manifest, files, cluster, store)
                 elif isinstance(site, Site):
                     manifest = _write_files(site, folder, writer, workload, cluster, progress)
                 else:
                     manifest, retries = _write_objects(site, folder, writer, workload, cluster, progress)
-                size, seconds = int(manifest.sizes(files).sum()), None if reused else time.perf_counter() - start
+                size = int(manifest.sizes(files).sum())
+                seconds = None if reused else time.perf_counter() - start
                 retries = sum(cluster.gather(retries + store.retries))
                 made = Generated(folder, files, recipe.samples, size, reused, seconds, retries)
                 if cluster.rank == 0:

@@ -26,7 +26,8 @@ Document = dict[str, Any]
 
 
 def _distribution(values: NDArray[Any], weights: NDArray[Any]) -> Document:
-    order, mean = np.argsort(values), np.average(values, weights=weights)
+    order = np.argsort(values)
+    mean = np.average(values, weights=weights)
     ranks = np.searchsorted(np.cumsum(weights[order]), np.array([0.5, 0.99]) * weights.sum())
     median, tail = values[order][ranks].tolist()
     stdev = float(np.sqrt(np.average((values - mean) ** 2, weights=weights)))
@@ -79,7 +80,9 @@ def _describe(dataset: Dataset, name: str) -> Description:
 
 def _imitation(found: Document, description: Description, dataset: Dataset) -> Document | None:
     """Return the `dataset` keys that generate the like of it, with no name or byte of its own."""
-    name, sizes, index = found["format"], found["sample_bytes"], dataset.index
+    name = found["format"]
+    sizes = found["sample_bytes"]
+    index = dataset.index
     if name not in NAME_PATTERNS:
         return None
     files = int((index.counts > 0).sum())
@@ -117,7 +120,8 @@ def _imitation(found: Document, description: Description, dataset: Dataset) -> D
 
 def inspect(workload: Workload, alone: Cluster, progress: Progress) -> Document:
     dataset = _found(workload, alone, progress)
-    index, name = dataset.index, dataset.workload.dataset.format
+    index = dataset.index
+    name = dataset.workload.dataset.format
     assert name
     description = _describe(dataset, name)
     each = np.ones(len(index.paths))

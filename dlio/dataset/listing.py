@@ -35,7 +35,8 @@ _STRAY = re.compile(
 _STRAY_WITHOUT_A_SUFFIX = re.compile(r"_|readme|licen[cs]e|(md5|sha\d+)sums|thumbs\.db$", re.IGNORECASE)
 _FILES_TRIED = 64
 _INDEXED = ("indexed_binary", "mmap_indexed_binary")  # the same files, read in two ways
-_OFFSETS, _SIZES = ".off.idx", ".sz.idx"  # which lie beside each of those
+_OFFSETS = ".off.idx"
+_SIZES = ".sz.idx"  # which lie beside each of those
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*_INDEXED, "jpeg", "png")
 _OFTEN_BESIDE = ("jpeg", "png", "webdataset")  # a few of these among other data are previews, or its download

@@ -106,7 +106,8 @@ def check_files(folder: str, manifest: Manifest, count: int, cluster: Cluster, s
     if on_s3(folder):
         return
     recipe = manifest.recipe
-    paths, expected = paths_of(folder, recipe, count), manifest.sizes(count)
+    paths = paths_of(folder, recipe, count)
+    expected = manifest.sizes(count)
 
     small_bytes = most_small_bytes(os.path.join(folder, recipe.split))
     for first in range(cluster.rank * FILES_AT_ONCE, count, cluster.size * FILES_AT_ONCE):

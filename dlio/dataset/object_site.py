@@ -23,14 +23,17 @@ from dlio.storage.s3.bucket import Bucket
 from dlio.storage.s3.upload import PART_BYTES
 from dlio.storage.versions import resized
 
-_BEAT_SECONDS, _STALE_SECONDS = 10, 60
+_BEAT_SECONDS = 10
+_STALE_SECONDS = 60
 
 
 class ObjectSite:
     """One rank holds this, from `claim` until the dataset is whole or removed."""
 
     def __init__(self, bucket: Bucket, folder: str, recipe: Recipe) -> None:
-        self._bucket, self._folder, self._recipe = bucket, folder, recipe
+        self._bucket = bucket
+        self._folder = folder
+        self._recipe = recipe
         self._manifest_path, self._marker_path = (f"{folder}/{names[recipe.split]}" for names in (MANIFEST, MARKER))
         self._owner = this_process() | {"run": os.urandom(8).hex()}
         self.ours = False  # whether this run began to write the objects
@@ -67,7 +70,8 @@ class ObjectSite:
 
     def _hidden_by_train(self) -> Iterator[str]:
         """Yield the data files that a new train/ would hide from later runs: all but those of other datasets."""
-        folder, bucket = self._folder, self._bucket
+        folder = self._folder
+        bucket = self._bucket
         own_valid = any(bucket.entry(f"{folder}/{names['valid']}") for names in (MANIFEST, MARKER))
         for path, _, _ in bucket.entries(folder):
             first, *inner = path[len(folder) + 1 :].split("/")
@@ -77,7 +81,8 @@ class ObjectSite:
 
     def _unfinished(self, marked: Recipe | None) -> list[str]:
         """Return the objects of a marked dataset. Refuse any other that is in the way."""
-        found, is_marked = [], named_by(self._folder, marked)
+        found = []
+        is_marked = named_by(self._folder, marked)
         for path in self._objects(self._recipe.split):
             if is_marked(path):
                 found.append(path)
@@ -96,12 +101,15 @@ class ObjectSite:
 
     def claim(self, needed_bytes: int) -> Manifest | None:
         """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
-        bucket, folder, recipe = self._bucket, self._folder, self._recipe
+        bucket = self._bucket
+        folder = self._folder
+        recipe = self._recipe
         manifest = read_manifest(folder, recipe.split, bucket)
         if manifest and self._has_objects(manifest):
             return manifest
         text = bucket.get(self._marker_path)
-        marked, earlier = (parse(text, self._marker_path).recipe, json.loads(text)) if text else (None, {})
+        marked = parse(text, self._marker_path).recipe if text else None
+        earlier = json.loads(text) if text else {}
         owner = earlier.get("owner")
         if isinstance(owner, dict) and not has_ended(owner) and bucket.age_seconds(self._marker_path) < _STALE_SECONDS:
             raise UsageError(f"{busy(folder)} If it was killed, try again in {_STALE_SECONDS} s.")
@@ -133,7 +141,8 @@ class ObjectSite:
 
     def _stop_beating(self) -> bool:
         """Return whether the marker was ours."""
-        thread, self._beating = self._beating, None
+        thread = self._beating
+        self._beating = None
         self._released.set()
         while thread and thread.is_alive():
             self._bucket.client.interrupt()

@@ -43,7 +43,8 @@ class ObjectTree(Tree):
 
     def __init__(self, bucket: "Bucket", place: str, check: Callable[[], None]) -> None:
         super().__init__(check)
-        self.store = self._bucket = bucket
+        self.store = bucket
+        self._bucket = self.store
         self._place = place
 
     def _noted(self, entries: Iterable[Entry]) -> Found | None:

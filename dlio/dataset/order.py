@@ -41,7 +41,12 @@ def deals_files(workload: Workload, ranks: int) -> bool:
 
 def dealt(workload: Workload, files: int, count_each: int, ranks: int) -> Ints:
     """Return how many samples each rank is dealt, from files of equal counts."""
-    things, each = (files, count_each) if deals_files(workload, ranks) else (files * count_each, 1)
+    if deals_files(workload, ranks):
+        things = files
+        each = count_each
+    else:
+        things = files * count_each
+        each = 1
     return (things // ranks + (np.arange(ranks) < things % ranks)) * each
 
 
@@ -56,7 +61,8 @@ def steps_for(workload: Workload, samples: int) -> int:
 
 def delivered(workload: Workload, sizes: Ints) -> Ints:
     """Return how many of the samples that each rank is dealt reach its steps."""
-    batch, most_steps = _step_samples(workload), workload.train.total_training_steps
+    batch = _step_samples(workload)
+    most_steps = workload.train.total_training_steps
     if workload.reader.drop_last:
         sizes = np.full_like(sizes, sizes.min() // batch * batch)
     return np.minimum(sizes, min(most_steps * batch, 2**62)) if most_steps else sizes
@@ -70,8 +76,10 @@ class Share:
     """
 
     def __init__(self, index: Index, workload: Workload, keys: Keys, rank: int, ranks: int) -> None:
-        self._index, self._keys = index, keys
-        files, multi = len(index.paths), deals_files(workload, ranks)
+        self._index = index
+        self._keys = keys
+        files = len(index.paths)
+        multi = deals_files(workload, ranks)
         self._places = range(rank, files, ranks) if multi else range(files)  # of our files, in the epoch's order
         if index.count_each is not None:
             sizes = dealt(workload, files, index.count_each, ranks)
@@ -131,12 +139,14 @@ class Share:
         """Yield tables of (file, first id, end id): what `stream` reads of each file, in order."""
         if not self.dealt:
             return
-        begin, end = self._first, self._first + self.dealt
+        begin = self._first
+        end = self._first + self.dealt
         first, turn, last = self._number_at(np.array([begin, begin + self._skipped, end - 1])).tolist()
         count = last + 1 - first
         for done in range(0, count, FILES_AT_ONCE):
             numbers = first + (turn - first + np.arange(done, min(done + FILES_AT_ONCE, count))) % count
-            files, starts = self._files(numbers), self._start_of(numbers)
+            files = self._files(numbers)
+            starts = self._start_of(numbers)
             shift = self._index.first_ids(files) - starts
             ends = np.minimum(starts + self._index.counts[files], end)
             runs = np.column_stack((files, np.maximum(starts, begin) + shift, ends + shift))

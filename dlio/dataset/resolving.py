@@ -21,7 +21,8 @@ _SYNTHETIC_STEPS = 100  # as in DLBS
 
 def resolve_reader(workload: Workload, ranks: int) -> Workload:
     """Fill in the reader's keys that follow from the dataset's format and counts, and refuse what cannot work."""
-    dataset, reader = workload.dataset, workload.reader
+    dataset = workload.dataset
+    reader = workload.reader
     assert dataset.format
     assert dataset.num_files_train
     access = reader.access or LOADER_ACCESS.get(reader.data_loader or "", format_named(dataset.format).access)
@@ -64,7 +65,8 @@ def resolve_recipe(workload: Workload, recipe: Recipe, ranks: int, files: int) -
 
 
 def resolve_buffers(workload: Workload) -> Workload:
-    reader, record_bytes = workload.reader, workload.dataset.record_length_bytes or 1
+    reader = workload.reader
+    record_bytes = workload.dataset.record_length_bytes or 1
     if reader.access == "stream":
         workload = completed(workload, {"reader.interleave_files": reader.interleave_files or reader.read_threads})
     if reader.shuffle_bytes:
@@ -82,7 +84,8 @@ def _rereading_row_groups(workload: Workload, rows: int) -> list[str]:
 
 def rereading(workload: Workload, ranks: int, *, solid: bool, together: int) -> list[str]:
     """Return a warning where the workload reads bytes more than once an epoch."""
-    reader, dataset = workload.reader, workload.dataset
+    reader = workload.reader
+    dataset = workload.dataset
     scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
     if dataset.format == "parquet":
         return _rereading_row_groups(workload, together) if scattered else []

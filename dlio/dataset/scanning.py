@@ -74,7 +74,8 @@ class Scanner:
         collected = _Collected()
         cache = None
         whole = None
-        stamps = missing = np.arange(0 if cluster.rank else len(paths))
+        stamps = np.arange(0 if cluster.rank else len(paths))
+        missing = stamps
         if cluster.rank == 0 and self._workload.dataset.index_cache and name in NAME_PATTERNS:
             cache = IndexCache(self._workload, name, generated=bool(recipe))
             stamps = stamps_of()
@@ -122,7 +123,8 @@ class Scanner:
         meters: dict[int, Meter] = {}
 
         def scan_file(file: int) -> None:
-            meters[file] = meter = Meter()
+            meter = Meter()
+            meters[file] = meter
             try:
                 with (
                     cluster.watchdog.doing(f"indexing {paths[file]}") as progress,  # HDF5 can loop on a corrupt file

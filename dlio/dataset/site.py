@@ -60,7 +60,8 @@ def named_by(folder: str | Path, recipe: Recipe | None) -> Callable[[str], bool]
     """Return the test of whether a path is one of a recipe's files, or a companion of one."""
     if recipe is None:
         return lambda _: False
-    paths, suffixes = paths_of(folder, recipe), ("", *format_named(recipe.format).companions)
+    paths = paths_of(folder, recipe)
+    suffixes = ("", *format_named(recipe.format).companions)
 
     def is_named(path: str) -> bool:
         number = NUMBER.search(path)
@@ -84,8 +85,10 @@ class Site:
     """One rank holds this, from `claim` until the dataset is whole or removed."""
 
     def __init__(self, folder: Path, recipe: Recipe) -> None:
-        self._folder, self._recipe = folder, recipe
-        self._manifest_path, self._marker_path = folder / MANIFEST[recipe.split], folder / MARKER[recipe.split]
+        self._folder = folder
+        self._recipe = recipe
+        self._manifest_path = folder / MANIFEST[recipe.split]
+        self._marker_path = folder / MARKER[recipe.split]
         self._companions = format_named(recipe.format).companions
         self._new_folders: list[Path] = []
         self._marker: int | None = None
@@ -93,7 +96,8 @@ class Site:
 
     def claim(self, needed_bytes: int) -> Manifest | None:
         """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
-        folder, recipe = self._folder, self._recipe
+        folder = self._folder
+        recipe = self._recipe
         manifest = read_manifest(folder, recipe.split)
         if manifest and (folder / recipe.split).is_dir() and any(files_under(folder / recipe.split)):
             check_matches(folder, manifest.recipe, recipe)
@@ -134,7 +138,8 @@ class Site:
 
     def _unfinished_files(self) -> list[str]:
         """Return the files of a marked dataset. Refuse any other file that is in the way."""
-        folder, train = self._folder, self._folder / self._recipe.split
+        folder = self._folder
+        train = self._folder / self._recipe.split
         marked = None
         if os.path.exists(self._marker_path):
             self._lock(0)

@@ -29,13 +29,17 @@ class Uploading:
     """An object has one writer. `size` is about that of the whole dataset."""
 
     def __init__(self, bucket: Bucket, folder: str, writer: Writer, size: int, threads: int, cluster: Cluster) -> None:
-        self._bucket, self._writer, self._cluster, self._bytes = bucket, writer, cluster, size
+        self._bucket = bucket
+        self._writer = writer
+        self._cluster = cluster
+        self._bytes = size
         self._paths = paths_of(folder, writer.recipe)
         self._each = size // len(self._paths)
         self._threads = max(threads, _SMALL_OBJECT_THREADS * (self._each <= PART_BYTES // 4))
         # HDF5 goes back all over a chunked file. Any other writer that does is found out by its first file.
         self._spools = writer.recipe.enable_chunking and self._each > 2 * (bucket.options.part_bytes or PART_BYTES)
-        self._written, self._lock = 0, threading.Lock()
+        self._written = 0
+        self._lock = threading.Lock()
         self._sizes = np.zeros(len(self._paths), np.int64)  # of this rank's objects
 
     def _wrote(self, progress: Callable[[], None], counts: bool, length: int) -> None:
@@ -54,7 +58,8 @@ class Uploading:
             raise failed("create", f"a temporary file for {path}", error) from None
         with spool:
             fill(spool)
-            size, block = spool.seek(0, os.SEEK_END), np.empty(BLOCK_BYTES, np.uint8)
+            size = spool.seek(0, os.SEEK_END)
+            block = np.empty(BLOCK_BYTES, np.uint8)
             spool.seek(0)
             with self._bucket.writing(path, size, partial(self._wrote, progress, True)) as sink:
                 while length := spool.readinto(block):
@@ -74,7 +79,8 @@ class Uploading:
             return self._spooled(path, fill, progress)
 
     def _write_file(self, pool: ThreadPoolExecutor | None, file: int) -> None:
-        writer, rows = self._writer, range(self._writer.recipe.num_samples_per_file)
+        writer = self._writer
+        rows = range(self._writer.recipe.num_samples_per_file)
         self._sizes[file] = self._upload(
             self._paths[file], lambda sink: writer.finish(sink, file, writer.write(sink, file, rows, pool))
         )
@@ -83,7 +89,8 @@ class Uploading:
 
     def write(self, progress: Progress) -> Ints:
         """Return the sizes of all ranks' objects."""
-        cluster, files = self._cluster, len(self._paths)
+        cluster = self._cluster
+        files = len(self._paths)
         mine = range(cluster.rank, files, cluster.size)
         with ExitStack() as stack:
             show = stack.enter_context(progress.task("Generating", self._bytes, "bytes"))

@@ -33,7 +33,9 @@ def _scan(plugin: plugins.Format, source: Source, workload: Workload, recipe: Re
         raise
     except Exception as error:
         raise damaged(source.path, min(source.tell(), source.size), f"{type(error).__name__}: {error}") from error
-    dtype, shape, ends = np.dtype(found.dtype), tuple(found.shape), offsets + lengths
+    dtype = np.dtype(found.dtype)
+    shape = tuple(found.shape)
+    ends = offsets + lengths
     if not len(offsets):
         return Layout(0)
     if (
@@ -49,7 +51,9 @@ def _scan(plugin: plugins.Format, source: Source, workload: Workload, recipe: Re
     if not _decodes(plugin) and (lengths % size if -1 in shape else lengths != size).any():
         raise damaged(source.path, int(offsets[0]), f"the lengths of its samples do not fit {dtype} and {shape}")
     layout = Layout(len(offsets), bounds=np.concatenate(([0], np.cumsum(lengths))), dtype=dtype, shape=shape)
-    layout.record_bytes, layout.decoded_bytes, layout.detail = float(lengths.mean()), size, offsets.copy()
+    layout.record_bytes = float(lengths.mean())
+    layout.decoded_bytes = size
+    layout.detail = offsets.copy()
     return layout
 
 
@@ -58,7 +62,8 @@ class _Index(ApartIndex):
         self, plugin: plugins.Format, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload
     ) -> None:
         super().__init__(paths, file_bytes, layouts, workload)
-        self._plugin, self.copies = plugin, _decodes(plugin)
+        self._plugin = plugin
+        self.copies = _decodes(plugin)
         self._sizes = self.column("decoded_bytes")
 
     def locate(self, samples: Ints) -> Ints:
@@ -70,7 +75,8 @@ class _Index(ApartIndex):
             super().decode(job)
             return
         for row, (sample, piece) in enumerate(zip(job.samples.tolist(), job.pieces.tolist(), strict=True)):
-            layout, out = self.layout(sample[FILE]), job.out[sample[AT] : sample[AT] + sample[LENGTH]]
+            layout = self.layout(sample[FILE])
+            out = job.out[sample[AT] : sample[AT] + sample[LENGTH]]
             try:
                 values = np.asarray(self._plugin.decode(job.raw[piece[AT] : piece[AT] + piece[LENGTH]].data))
                 np.copyto(out.view(layout.dtype).reshape(layout.shape), values.reshape(layout.shape), "safe")

@@ -46,7 +46,12 @@ class Array(NamedTuple):
 
 
 def read_header(source: Source, stream: codecs.Stream, name: str) -> Array:
-    data, base = (source, stream.start) if stream.codec == "stored" else (codecs.Inflated(source, stream), 0)
+    if stream.codec == "stored":
+        data = source
+        base = stream.start
+    else:
+        data = codecs.Inflated(source, stream)
+        base = 0
     head = data.read_at(base, 12).tobytes()
     lead = 10 if head[6:7] == b"\1" else 12
     length = int.from_bytes(head[8:lead], "little")
@@ -76,7 +81,8 @@ def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, workload: Workload, generated: bool) -> int:
     """DLIO writes (height, width, samples), in NPZ beside a label for each sample. All else has its samples first."""
-    stated, count = workload.dataset.sample_axis, labels or workload.dataset.num_samples_per_file
+    stated = workload.dataset.sample_axis
+    count = labels or workload.dataset.num_samples_per_file
     if stated is not None:
         if not -len(shape) <= stated < len(shape) and stated:
             raise UsageError(f"dataset.sample_axis is {stated}, but the array in {path} has the shape {shape}.")
@@ -86,7 +92,8 @@ def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, workload:
         return 0
     if not labels and count not in (shape[0], shape[2]):  # a wrong count must not move the axis of its correction
         count = None
-    first, last = (count == shape[0], count == shape[2]) if count else (shape[1] == shape[2], shape[0] == shape[1])
+    first = count == shape[0] if count else shape[1] == shape[2]
+    last = count == shape[2] if count else shape[0] == shape[1]
     if last and not first and (named or shape[0] == shape[1]):
         return 2
     if (count and not last) or (first and not (last and named)):
@@ -125,7 +132,8 @@ def layout_of(source: Source, array: Array, what: str, stated_bytes: int) -> Lay
         layout.start += array.stream.start
     else:
         layout.stream = array.stream
-    layout.repeats, layout.detail = layout.stream is None and not layout.scattered, array
+    layout.repeats = layout.stream is None and not layout.scattered
+    layout.detail = array
     return layout
 
 
@@ -151,23 +159,27 @@ class ScatteredIndex(Index):
         super().__init__(paths, file_bytes, whole, workload)
         self._loaded: dict[int, _Loaded] = {}  # the least recently used first
         self._held = 0
-        self._lock, self._room = threading.Lock(), workload.reader.queue_bytes or _KEPT_BYTES
+        self._lock = threading.Lock()
+        self._room = workload.reader.queue_bytes or _KEPT_BYTES
         self._at_once = 2 * max(workload.reader.read_threads, workload.reader.interleave_files or 1)
 
     def own_bytes(self) -> float:
         return int(self.file_bytes.sum()) / self.samples
 
     def begin_epoch(self) -> None:
-        self._loaded, self._held = {}, 0
+        self._loaded = {}
+        self._held = 0
 
     def _load(self, source: Source, array: Array) -> NDArray[Any]:
-        stream, size = array.stream, array.header_bytes + array.data_bytes
+        stream = array.stream
+        size = array.header_bytes + array.data_bytes
         if stream.codec == "stored":
             data = source.read_at(stream.start, size)
             if self.verify and stream.crc is not None and crc32(data) != stream.crc:
                 raise damaged(source.path, stream.start, "the zip member there fails its CRC-32 checksum")
         else:
-            inflated, data = codecs.Inflated(source, stream), np.empty(size, np.uint8)
+            inflated = codecs.Inflated(source, stream)
+            data = np.empty(size, np.uint8)
             for at in range(0, size + 1, BLOCK_BYTES):  # one more byte reaches the checksum
                 block = inflated.read_at(at, BLOCK_BYTES)
                 if len(block) != len(data[at : at + BLOCK_BYTES]):
@@ -180,7 +192,8 @@ class ScatteredIndex(Index):
         with self._lock:
             entry = self._loaded.pop(file, None)
             if entry is None:
-                entry, self._held = _Loaded(self.layout(file).count), self._held + self.layout(file).stored_bytes
+                entry = _Loaded(self.layout(file).count)
+                self._held = self._held + self.layout(file).stored_bytes
             entry.left -= count
             if entry.left > 0:
                 self._loaded[file] = entry

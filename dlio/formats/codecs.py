@@ -40,7 +40,8 @@ class Stream(NamedTuple):
 class _Stored:
     """A decompressor for a plain file in a dataset of compressed ones, or a zip member that is not compressed."""
 
-    eof, unused_data = False, b""
+    eof = False
+    unused_data = b""
 
     def __init__(self) -> None:
         self._held = b""
@@ -78,15 +79,20 @@ class Inflater:
     """Decompresses one stream. When `take` gives nothing and it is not `finished`, feed it the bytes at `offset`."""
 
     def __init__(self, path: str, stream: Stream, file_bytes: int) -> None:
-        self.offset, self.end = stream.start, file_bytes if stream.end is None else stream.end
+        self.offset = stream.start
+        self.end = file_bytes if stream.end is None else stream.end
         self.position = 0  # in the decompressed data
         self.finished = False
-        self.path, self._stream = path, stream
+        self.path = path
+        self._stream = stream
         self._decompressor = _DECOMPRESSORS[stream.codec]()
-        self._input, self._crc, self._fed = b"", 0, stream.start
+        self._input = b""
+        self._crc = 0
+        self._fed = stream.start
 
     def feed(self, data: Bytes) -> None:
-        self._input, self._fed = data.tobytes(), self.offset
+        self._input = data.tobytes()
+        self._fed = self.offset
         self.offset += len(data)
 
     def take(self, most: int) -> bytes:
@@ -135,7 +141,8 @@ class Inflated:
     """The decompressed data of a file, read as a `Source` is, at offsets that never go back."""
 
     def __init__(self, source: Source, stream: Stream) -> None:
-        self._source, self._inflater = source, Inflater(source.path, stream, source.size)
+        self._source = source
+        self._inflater = Inflater(source.path, stream, source.size)
         self._held = bytearray()  # the bytes just before the inflater's position
 
     @property
@@ -192,12 +199,14 @@ def write_compressed(
     Each block is compressed on its own, so any number of threads gives the same bytes.
     """
     extend = zlib.adler32 if codec == "zlib" else crc32
-    length, check = 0, extend(b"")
+    length = 0
+    check = extend(b"")
 
     def copies() -> Iterator[bytes]:
         nonlocal length, check
         for block in map(bytes, blocks):
-            length, check = length + len(block), extend(block, check)
+            length = length + len(block)
+            check = extend(block, check)
             yield block
 
     sink.write({"gzip": b"\x1f\x8b\x08\0\0\0\0\0\0\xff", "zlib": b"\x78\x9c"}.get(codec, b""))

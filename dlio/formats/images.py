@@ -75,7 +75,8 @@ class ImageWriter(Writer):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        dims, size = recipe.record_dims, recipe.record_length_bytes
+        dims = recipe.record_dims
+        size = recipe.record_length_bytes
         if dims and (len(dims) not in (2, 3) or (*dims, 1)[2] not in self.channels or max(dims) > _LONGEST_SIDE):
             raise UsageError(
                 f"dataset.record_dims is {list(dims)}. For {recipe.format}, give [height, width] or [height, width, "
@@ -130,7 +131,8 @@ class _Index(Index):
             mean = float(file_bytes.mean())
             layouts = packed([replace(layouts[0], stride=round(mean), record_bytes=mean)])
         super().__init__(paths, file_bytes, layouts, workload)
-        self._writer, self.copies = writer, workload.dataset.decode_images
+        self._writer = writer
+        self.copies = workload.dataset.decode_images
         self._decoded_bytes = self.column("decoded_bytes")
 
     def sample_sizes(self, layout: Layout) -> Ints:
@@ -138,7 +140,8 @@ class _Index(Index):
 
     def locate(self, samples: Ints) -> Ints:
         pieces = table(len(samples))
-        pieces[:, FILE], pieces[:, SAMPLE] = samples[:, FILE], np.arange(len(samples))
+        pieces[:, FILE] = samples[:, FILE]
+        pieces[:, SAMPLE] = np.arange(len(samples))
         pieces[:, LENGTH] = self.file_bytes[samples[:, FILE]]
         if self.copies:
             samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]

@@ -14,7 +14,8 @@ from dlio.storage.sink import Sink
 from dlio.storage.source import Source
 from dlio.workload import Workload
 
-_OFFSETS, _SIZES = ".off.idx", ".sz.idx"
+_OFFSETS = ".off.idx"
+_SIZES = ".sz.idx"
 _ENTRY = np.dtype("<i8")
 
 
@@ -32,7 +33,8 @@ def _entries(source: Source, offsets: Source, sizes: Source) -> Iterator[tuple[I
     for at in range(0, offsets.size, BLOCK_BYTES):
         starts, lengths = (file.read_at(at, BLOCK_BYTES).view(_ENTRY) for file in (offsets, sizes))
         for row in np.flatnonzero((starts < 0) | (lengths < 0) | (lengths > source.size - starts))[:1].tolist():
-            start, length = int(starts[row]) % 2**64, int(lengths[row]) % 2**64
+            start = int(starts[row]) % 2**64
+            length = int(lengths[row]) % 2**64
             what = f"its sample {at // _ENTRY.itemsize + row} has {length} bytes from offset {start}"
             raise damaged(source.path, source.size, f"it ends there, and its index files say that {what}")
         yield starts, lengths
@@ -43,7 +45,8 @@ def _even(entries: Iterator[tuple[Ints, Ints]]) -> Layout | None:
     layout = Layout(0)
     for starts, lengths in entries:
         if not layout.count:
-            layout.start, layout.stride = int(starts[0]), int(lengths[0])
+            layout.start = int(starts[0])
+            layout.stride = int(lengths[0])
         expected = layout.start + layout.stride * np.arange(layout.count, layout.count + len(starts))
         if (lengths != layout.stride).any() or (starts != expected).any():
             return None
@@ -52,7 +55,8 @@ def _even(entries: Iterator[tuple[Ints, Ints]]) -> Layout | None:
 
 
 def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    offsets, sizes = _companion(source, _OFFSETS), _companion(source, _SIZES)
+    offsets = _companion(source, _OFFSETS)
+    sizes = _companion(source, _SIZES)
     wanted = recipe.num_samples_per_file * _ENTRY.itemsize if recipe else max(offsets.size, sizes.size)
     for file in (offsets, sizes):
         if file.size != wanted:
@@ -97,7 +101,9 @@ class _Writer(Writer):
         return 0
 
     def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
-        size, count, step = self.recipe.size_in(file), self.recipe.num_samples_per_file, BLOCK_BYTES // _ENTRY.itemsize
+        size = self.recipe.size_in(file)
+        count = self.recipe.num_samples_per_file
+        step = BLOCK_BYTES // _ENTRY.itemsize
         for first in range(0, count, step):
             rows = np.arange(first, min(first + step, count), dtype=_ENTRY)
             sink.write(rows * size if suffix == _OFFSETS else np.full_like(rows, size))

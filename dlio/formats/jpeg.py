@@ -12,7 +12,8 @@ from dlio._native.columns import Bytes
 from dlio._native.framing import to_jpeg_scan
 from dlio.formats.images import ImageWriter, image_format, nearly_square
 
-_START, _END = b"\xff\xd8", b"\xff\xd9"
+_START = b"\xff\xd8"
+_END = b"\xff\xd9"
 _BLOCK_BYTES = 64
 _COMMENT_HEAD_BYTES = 4
 # One code of each length from 1 to 7 bits, for a value of 7 down to 1 bits after no zeros.
@@ -41,13 +42,18 @@ def _frame(size: int, dims: tuple[int, ...]) -> tuple[Bytes, int, Bytes, int]:
     """Return what comes before the comment's text, its length, what comes after it, and the bytes of the scan."""
     if dims:
         height, width, channels = (*dims, 1)[:3]
-        blocks, spare = -(-height // 8) * -(-width // 8) * channels, 0
+        blocks = -(-height // 8) * -(-width // 8) * channels
+        spare = 0
     else:
         room = size - len(_opening() + _tables(8, 8, 1) + _END) - _COMMENT_HEAD_BYTES
         down, across = nearly_square(room // _BLOCK_BYTES)
-        height, width, channels, blocks = 8 * down, 8 * across, 1, down * across
+        height = 8 * down
+        width = 8 * across
+        channels = 1
+        blocks = down * across
         spare = room - blocks * _BLOCK_BYTES
-    before, after = _opening() + struct.pack(">BBH", 0xFF, 0xFE, spare + 2), _tables(height, width, channels)
+    before = _opening() + struct.pack(">BBH", 0xFF, 0xFE, spare + 2)
+    after = _tables(height, width, channels)
     return np.frombuffer(before, np.uint8), spare, np.frombuffer(after, np.uint8), blocks * _BLOCK_BYTES
 
 
@@ -59,7 +65,9 @@ class _Writer(ImageWriter):
         before, spare, after, scan_bytes = _frame(self.recipe.size_in(file), dims)
         scan_at = len(before) + spare + len(after)
         data = self.noise(file, scan_at + scan_bytes + len(_END))
-        data[: len(before)], data[scan_at - len(after) : scan_at], data[-2:] = before, after, tuple(_END)
+        data[: len(before)] = before
+        data[scan_at - len(after) : scan_at] = after
+        data[-2:] = tuple(_END)
         data[len(before) : len(before) + spare] &= 0xFE  # so that no search for a marker finds one there
         to_jpeg_scan(data[scan_at:-2], (*dims, 1, 1, 1)[2])
         return data

@@ -42,7 +42,8 @@ def _members(source: Source) -> dict[str, zipfile.ZipInfo]:
 def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     members = _members(source)
     key = choose_key(source.path, list(members), workload.dataset.key)
-    info, labels = members[key], None
+    info = members[key]
+    labels = None
     stream, header_crc = zips.open_member(source, info)
     array = arrays.read_header(source, stream, info.filename)
     if key == "x" and "y" in members and len(array.shape) == 3 and not recipe:
@@ -66,7 +67,8 @@ def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload)
 
 
 def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
-    array, names = layout.detail.array, tuple(_members(source))
+    array = layout.detail.array
+    names = tuple(_members(source))
     compression = "none" if array.stream.codec == "stored" else "zip"
     return Description(arrays.in_words(array), compression, choose_key(source.path, names, workload.dataset.key), names)
 
@@ -82,27 +84,33 @@ class _Index(Index):
         self._lock = threading.Lock()
         files = len(paths) if self.verify and self.count_each != 1 else 0
         counter = np.min_scalar_type(self.count_each or self.counts.max())
-        self._sums, self._seen = np.zeros(files, np.uint32), np.zeros(files, counter)
+        self._sums = np.zeros(files, np.uint32)
+        self._seen = np.zeros(files, counter)
 
     def begin_epoch(self) -> None:
-        self._sums[:] = self._seen[:] = 0
+        self._sums[:] = 0
+        self._seen[:] = 0
 
     def locate(self, samples: Ints) -> Ints:
         pieces = super().locate(samples)
-        pieces[:, LEAD] = leads = self._leads[samples[:, FILE]] * (samples[:, ROW] == 0)
+        leads = self._leads[samples[:, FILE]] * (samples[:, ROW] == 0)
+        pieces[:, LEAD] = leads
         pieces[:, OFFSET] -= leads
         pieces[:, LENGTH] += leads
         return pieces
 
     def decode(self, job: Job) -> None:
         super().decode(job)
-        samples, pieces = job.samples, job.pieces
+        samples = job.samples
+        pieces = job.pieces
         if self.solid:  # an inflater checks the deflated members
             stored = self._header_bytes[samples[:, FILE]] != 0
-            samples, pieces = samples[stored], pieces[stored]
+            samples = samples[stored]
+            pieces = pieces[stored]
         if not self.verify or not len(samples):
             return
-        files, terms = samples[:, FILE], np.empty(len(samples), np.uint32)
+        files = samples[:, FILE]
+        terms = np.empty(len(samples), np.uint32)
         checksum.member_terms(job.raw, samples, pieces, self.counts, self._header_bytes, self._crcs, terms)
         if self.count_each != 1:
             with self._lock:
@@ -142,7 +150,9 @@ class _Writer(Writer):
             yield bytes(min(BLOCK_BYTES, self._labels_bytes - done))
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        header, size, crc = self._header(file), self.recipe.size_in(file), 0
+        header = self._header(file)
+        size = self.recipe.size_in(file)
+        crc = 0
         if not self.splits:
             level = self.recipe.compression_level
             x = zips.write_deflated(sink, "x.npy", 0, chain([header], self.blocks(file, rows)), level, pool)
@@ -157,7 +167,8 @@ class _Writer(Writer):
     def finish(self, sink: Sink, file: int, terms: int) -> None:
         if not self.splits:
             return
-        header, data_bytes = self._header(file), self.recipe.num_samples_per_file * self.recipe.size_in(file)
+        header = self._header(file)
+        data_bytes = self.recipe.num_samples_per_file * self.recipe.size_in(file)
         crc = terms ^ checksum.crc32_term(checksum.crc32(header), data_bytes)
         x = zips.Member("x.npy", 0, len(header) + data_bytes, crc)
         crc = checksum.crc32_of_zeros(checksum.crc32(self._labels_header), self._labels_bytes)

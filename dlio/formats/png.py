@@ -12,7 +12,8 @@ from dlio.formats.images import ImageWriter, image_format, nearly_square
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by channels
-_BLOCK_BYTES, _BLOCK_HEAD_BYTES = 65_535, 5
+_BLOCK_BYTES = 65_535
+_BLOCK_HEAD_BYTES = 5
 _FIXED_BYTES = len(_SIGNATURE) + 4 * 12 + 13 + 6  # with four chunks, IHDR's fields, and zlib's header and checksum
 
 
@@ -38,12 +39,15 @@ class _Writer(ImageWriter):
 
     def image(self, file: int) -> Bytes:
         if dims := self.recipe.record_dims:
-            (height, width, channels), spare = (*dims, 1)[:3], 0
+            (height, width, channels) = (*dims, 1)[:3]
+            spare = 0
         else:
-            (height, width, spare), channels = _fit(self.recipe.size_in(file)), 1
+            (height, width, spare) = _fit(self.recipe.size_in(file))
+            channels = 1
         row_bytes = 1 + width * channels
         noise = self.noise(file, height * row_bytes + spare)
-        rows, stream = noise[: height * row_bytes], list[bytes | Bytes]([b"\x78\x01"])
+        rows = noise[: height * row_bytes]
+        stream = list[bytes | Bytes]([b"\x78\x01"])
         rows[::row_bytes] = 0  # each row begins with its filter, which is none
         for at in range(0, len(rows), _BLOCK_BYTES):
             block = rows[at : at + _BLOCK_BYTES]

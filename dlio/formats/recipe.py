@@ -154,10 +154,12 @@ class Recipe:
 
     def sizes(self, numbers: Ints) -> Ints:
         """Return the sizes of these samples, or else of these files' samples."""
-        mean, element = self.record_length_bytes, self.dtype.itemsize * self.num_dset_per_record
+        mean = self.record_length_bytes
+        element = self.dtype.itemsize * self.num_dset_per_record
         if not self.record_length_bytes_stdev:
             return np.broadcast_to(np.int64(mean), len(numbers))
-        deviates, each = np.empty(len(numbers)), 1 if self.draws_each_sample else self.num_samples_per_file
+        deviates = np.empty(len(numbers))
+        each = 1 if self.draws_each_sample else self.num_samples_per_file
         seeded.normals(deviates, self._key_for("sizes"), self.content.origins(numbers * each) // each)
         # Cut both tails alike, so that no sample is empty and the mean holds.
         reach = max(0, mean // element - (SMALLEST_IMAGE_BYTES if self.format in IMAGES else 1))

@@ -52,7 +52,8 @@ def _in_archive(file: BinaryIO) -> str | None:
 
 def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> str | None:
     """Any text counts as "csv"."""
-    head, at = file.read(_HEAD_BYTES), 512
+    head = file.read(_HEAD_BYTES)
+    at = 512
     if head.startswith((_HDF5, b"\x93NUMPY")):
         return "hdf5" if head.startswith(_HDF5) else "npy"
     if _is_tfrecord(head):

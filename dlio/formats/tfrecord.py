@@ -45,7 +45,8 @@ def _stream_of(source: Source) -> codecs.Stream | None:
 
 def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
     ends = [np.array([0, first_end])]
-    at, last = first_end, first_end
+    at = first_end
+    last = first_end
     while True:
         found = ends[0][:0]
         if last > _HOP_BYTES and isinstance(data, Source):
@@ -59,7 +60,8 @@ def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
         if not len(found):
             raise DamageError(at, "the file ends inside the head of the record there")
         ends.append(found)
-        at, last = int(found[-1]), int(found[-1] - (found[-2] if len(found) > 1 else at))
+        last = int(found[-1] - (found[-2] if len(found) > 1 else at))
+        at = int(found[-1])
     if at > data.size:
         raise DamageError(at - last, f"the record there needs {last} bytes, and the file ends at {data.size}")
     return np.concatenate(ends)
@@ -78,7 +80,8 @@ def _first_record(data: Source | codecs.Inflated) -> Bytes:
 
 def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None) -> int:
     """Choose the feature from a file's first record. Return the bytes of the record that are not the sample."""
-    pieces, samples = table(1), table(1)
+    pieces = table(1)
+    samples = table(1)
     pieces[0, LENGTH] = len(record)
     kinds = kernel.features(record[_HEAD_BYTES:-4])
     key = next((name for name in (USUAL_KEYS if wanted is None else (wanted,)) if name in kinds), None)
@@ -89,7 +92,8 @@ def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None
             choices = f"Set dataset.key to one of: {', '.join(sorted(kinds))}" if kinds else "Leave dataset.key unset"
             raise UsageError(f"the first record of {path} has no feature named {wanted}. {choices}.")
     kind = kernel.WHOLE_RECORD if key is None else kinds[key]
-    layout.detail, layout.dtype = ((key or "").encode(), kind), np.dtype(_TYPES[kind])
+    layout.detail = ((key or "").encode(), kind)
+    layout.dtype = np.dtype(_TYPES[kind])
     out = np.empty(8 * len(record), np.uint8) if kind == kernel.INTEGERS else record
     layout.decoded_bytes = len(out)
     kernel.Parser(record, pieces, samples, out, (key or "").encode(), kind, False).finish()
@@ -101,15 +105,14 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     data = codecs.Inflated(source, layout.stream) if layout.stream else source
     try:
         if recipe and workload.dataset.key in (None, "image"):
-            layout.detail, layout.dtype, layout.shape = (
-                (b"image", kernel.BYTES),
-                recipe.dtype,
-                recipe.record_dims or (-1,),
-            )
+            layout.detail = (b"image", kernel.BYTES)
+            layout.dtype = recipe.dtype
+            layout.shape = recipe.record_dims or (-1,)
             record_bytes = int(kernel.record_bytes(np.array([recipe.record_length_bytes]))[0])
             overhead = record_bytes - recipe.record_length_bytes
             if not recipe.record_length_bytes_stdev:
-                layout.count, layout.stride = recipe.num_samples_per_file, record_bytes
+                layout.count = recipe.num_samples_per_file
+                layout.stride = record_bytes
             elif len(ends := kernel.scan(data.read_at(0, _HEAD_BYTES), 0)):
                 layout.place(_record_bounds(data, int(ends[0])))
         elif len(record := _first_record(data)):
@@ -124,7 +127,8 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
 
 def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
     record = _first_record(codecs.Inflated(source, layout.stream) if layout.stream else source)
-    names, key = tuple(sorted(kernel.features(record[_HEAD_BYTES:-4]))), layout.detail[0].decode() or None
+    names = tuple(sorted(kernel.features(record[_HEAD_BYTES:-4])))
+    key = layout.detail[0].decode() or None
     words = f"{'tf.Example' if names else 'opaque'} records; a sample is {'a feature' if key else 'a whole record'}"
     return Description(words, layout.stream.codec if layout.stream else "none", key, names)
 

@@ -24,7 +24,8 @@ from dlio.storage.source import Source
 from dlio.workload import Workload
 
 _BLOCK = tarfile.BLOCKSIZE
-_DATA, _LABEL = "bin", "cls"
+_DATA = "bin"
+_LABEL = "cls"
 _USUAL = (*USUAL_KEYS, "jpg", "jpeg", "png", "webp", "npy", _DATA, "flac", "wav", "mp4")
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__($|/)")
@@ -59,7 +60,9 @@ class _Forward:
 
     def __init__(self, source: Source, stream: codecs.Stream | None) -> None:
         self.data = codecs.Inflated(source, stream) if stream else source
-        self._position, self._held_at, self._held = 0, 0, b""
+        self._position = 0
+        self._held_at = 0
+        self._held = b""
 
     def tell(self) -> int:
         return self._position
@@ -71,7 +74,8 @@ class _Forward:
         if not 0 <= size <= _LARGEST_HEADER_BYTES or self._position < self._held_at:
             raise tarfile.ReadError("a header has an impossible size")
         if self._position + size > self._held_at + len(self._held):
-            self._held_at, self._held = self._position, self.data.read_at(self._position, size + _AHEAD_BYTES).tobytes()
+            self._held_at = self._position
+            self._held = self.data.read_at(self._position, size + _AHEAD_BYTES).tobytes()
         data = self._held[self._position - self._held_at : self._position - self._held_at + size]
         self._position += len(data)
         return data
@@ -118,24 +122,29 @@ def _stride(size: int) -> int:
 
 
 def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    head, key = source.read_at(0, _BLOCK).tobytes(), workload.dataset.key
+    head = source.read_at(0, _BLOCK).tobytes()
+    key = workload.dataset.key
     stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
     if recipe and key in (None, _DATA):
         size = recipe.size_in(source.file)
         layout = Layout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream)
-        layout.dtype, layout.shape = recipe.dtype, recipe.record_dims or (-1,)
+        layout.dtype = recipe.dtype
+        layout.shape = recipe.record_dims or (-1,)
         layout.detail = _Members(_DATA, (_DATA, _LABEL), np.array([_BLOCK]), np.array([size]))
         return layout
     rows: dict[str, list[tuple[int, int, int]]] = {}  # by extension
-    samples = end = 0
+    samples = 0
+    end = 0
     for _, members in groupby(_members(source, stream), lambda member: member.sample):
-        first, seen = next(members), set[str]()
+        first = next(members)
+        seen = set[str]()
         for member in chain((first,), members):
             if member.extension in seen:
                 raise DlioError(f"{source.path} holds {member.sample}.{member.extension} twice. Pack it again.")
             seen.add(member.extension)
             rows.setdefault(member.extension, []).append((first.start, member.data - first.start, member.size))
-        samples, end = samples + 1, member.data + _padded(member.size)
+        samples = samples + 1
+        end = member.data + _padded(member.size)
     if not rows:
         return Layout(0)
     key = _choose(source.path, tuple(rows), key)
@@ -156,7 +165,8 @@ def _describe(source: Source, layout: Layout, workload: Workload) -> Description
 class _Index(Index):
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
         super().__init__(paths, file_bytes, layouts, workload)
-        self._leads, self._sizes = self._joined("leads"), self._joined("sizes")
+        self._leads = self._joined("leads")
+        self._sizes = self._joined("sizes")
 
     def _joined(self, name: str) -> tuple[Ints, Ints, Ints]:
         """Return what holds all layouts' values, where each file's begin, and the step from one to the next."""
@@ -168,7 +178,9 @@ class _Index(Index):
         return sizes
 
     def locate(self, samples: Ints) -> Ints:
-        pieces, files, rows = super().locate(samples), samples[:, FILE], samples[:, ROW]
+        pieces = super().locate(samples)
+        files = samples[:, FILE]
+        rows = samples[:, ROW]
         pieces[:, LEAD], samples[:, LENGTH] = (
             values[firsts[files] + steps[files] * rows] for values, firsts, steps in (self._leads, self._sizes)
         )
@@ -193,7 +205,8 @@ def _headers(ids: Ints, extension: str, size: int) -> Bytes:
     headers = np.tile(np.frombuffer(model, np.uint8), (len(ids), 1))
     digits = ids[:, None] // 10 ** np.arange(_DIGITS - 1, -1, -1) % 10
     checksums = int(model[148:154], 8) + digits.sum(axis=1, keepdims=True)
-    headers[:, :_DIGITS], headers[:, 148:154] = digits + ord("0"), (checksums >> np.arange(15, -1, -3)) % 8 + ord("0")
+    headers[:, :_DIGITS] = digits + ord("0")
+    headers[:, 148:154] = (checksums >> np.arange(15, -1, -3)) % 8 + ord("0")
     return headers
 
 
@@ -209,13 +222,16 @@ class _Writer(Writer):
         return self.recipe.num_samples_per_file * (size + 64 if self.solid else _stride(size)) + 2 * _BLOCK
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
-        size, first = self.recipe.size_in(file), file * self.recipe.num_samples_per_file
-        large, step = size > BLOCK_BYTES, max(1, BLOCK_BYTES // _stride(size))
+        size = self.recipe.size_in(file)
+        first = file * self.recipe.num_samples_per_file
+        large = size > BLOCK_BYTES
+        step = max(1, BLOCK_BYTES // _stride(size))
         for start in range(rows.start, rows.stop, step):
             part = range(start, min(start + step, rows.stop))
             ids = np.arange(first + part.start, first + part.stop)
             block = np.zeros((len(part), _stride(size) - large * size), np.uint8)
-            block[:, :_BLOCK], block[:, -2 * _BLOCK : -_BLOCK] = _headers(ids, _DATA, size), _headers(ids, _LABEL, 1)
+            block[:, :_BLOCK] = _headers(ids, _DATA, size)
+            block[:, -2 * _BLOCK : -_BLOCK] = _headers(ids, _LABEL, 1)
             block[:, -_BLOCK] = ord("0")
             data = super().blocks(file, part)
             if large:

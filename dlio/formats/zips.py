@@ -68,7 +68,9 @@ def write_directory(sink: Sink, members: Sequence[Member]) -> None:
     """Write the members' headers, and the directory after the last of them."""
     for member in members:
         sink.write_at(member.offset, member.header())
-    entries, start, count = b"".join(member.entry() for member in members), members[-1].end, len(members)
+    entries = b"".join(member.entry() for member in members)
+    start = members[-1].end
+    count = len(members)
     sink.write_at(
         start,
         entries

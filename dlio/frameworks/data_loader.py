@@ -32,7 +32,9 @@ class Samples:
     """A map-style dataset. Only the workers, each with its own copy, ever open a file."""
 
     def __init__(self, index: Index, workload: Workload, library: Library) -> None:
-        self._index, self._workload, self._library = index, workload, library
+        self._index = index
+        self._workload = workload
+        self._library = library
         self._resized = resized_bytes(workload)
         self._open: dict[int, tuple[Any, ExitStack]] = {}
 

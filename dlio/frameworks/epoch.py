@@ -35,8 +35,11 @@ class FrameworkEpoch:
     failure = None  # one is known only when `take` raises it
 
     def __init__(self, batches: Batches, index: Index, workload: Workload, share: Share, caching: Caching) -> None:
-        self._source, self._owed, self._asked_at = batches, share.size, 0.0
-        self.samples, self.batches = share.size, -(-share.size // workload.reader.batch_size)
+        self._source = batches
+        self._owed = share.size
+        self._asked_at = 0.0
+        self.samples = share.size
+        self.batches = -(-share.size // workload.reader.batch_size)
         self.steps = steps_for(workload, int(share.sizes.max()))
         self.samples_dropped = index.samples - int(share.sizes.sum())
         self.reading = Reading(caching)

@@ -45,7 +45,8 @@ def _check_layouts(dataset: Dataset, library: Library) -> None:
         epoch.start()
         batch = epoch.take()
     assert batch is not None
-    ours, file = batch[0], int(np.argmax(index.counts > 0))
+    ours = batch[0]
+    file = int(np.argmax(index.counts > 0))
     with ExitStack() as stack:
         theirs = library.rows(file, library.open(file, stack), 0, 1)[0]
     if library.name == "pandas":  # whose parser may be off in the last digits
@@ -62,7 +63,9 @@ class FrameworkFeed:
     def __init__(self, dataset: Dataset, cluster: Cluster) -> None:
         check_keys(dataset.workload)
         check_packages(dataset.workload)
-        self._index, self._workload, self._cluster = dataset.index, for_all_accelerators(dataset.workload), cluster
+        self._index = dataset.index
+        self._workload = for_all_accelerators(dataset.workload)
+        self._cluster = cluster
         library = None if self._workload.dataset.format == "tfrecord" else Library(dataset)
         if library:
             cluster.first(lambda: _check_layouts(dataset, library))
@@ -81,7 +84,8 @@ class FrameworkFeed:
 
     def epoch(self, number: int, _trace: object = None) -> FrameworkEpoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start. Its reads are unseen."""
-        index, workload = self._index, self._workload
+        index = self._index
+        workload = self._workload
         share = self._seat.share(index, workload, number)
         index.begin_epoch()
         caching = prepare_cache(index, workload, self._cluster)

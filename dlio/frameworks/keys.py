@@ -27,7 +27,8 @@ def refusal(reason: str, remedy: str = "") -> UsageError:
 
 def check_keys(workload: Workload) -> None:
     """Refuse what cannot work. The format and the access may be still unknown."""
-    reader, name = workload.reader, workload.dataset.format
+    reader = workload.reader
+    name = workload.dataset.format
     asked = changed(workload, *_ONLY_THE_POOL)
     asked += ["reader.file_access=collective"] * (reader.file_access == "collective")
     asked += ["reader.verify=content"] * (reader.verify == "content")
@@ -45,15 +46,18 @@ def check_keys(workload: Workload) -> None:
 
 def check_packages(workload: Workload) -> None:
     """The workload's format and access are known."""
-    access, name = workload.reader.access, str(workload.dataset.format)
+    access = workload.reader.access
+    name = str(workload.dataset.format)
     need("tensorflow" if access == "stream" else "torch", f"reader.use_framework_loader with {access} access")
     need(LIBRARIES[name], f"reader.use_framework_loader with {name} files")
 
 
 def key_warnings(workload: Workload) -> list[str]:
     """The workload's format and access are known."""
-    reader, name = workload.reader, workload.dataset.format
-    stream, scattered = reader.access == "stream", reader.access == "indexed" and reader.sample_shuffle != "off"
+    reader = workload.reader
+    name = workload.dataset.format
+    stream = reader.access == "stream"
+    scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
     rules = [
         (True, "reader.queue_bytes", "its queue is bounded in batches, by reader.prefetch_size"),
         (True, "reader.preprocess_time_stdev", "every sample takes the mean time"),

@@ -52,12 +52,14 @@ class Library:
     """Gives samples as rows of bytes, since a tensor cannot hold every type that a file can."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._index, self._keys = dataset.index, dataset.workload.dataset
+        self._index = dataset.index
+        self._keys = dataset.workload.dataset
         self.name = LIBRARIES[str(self._keys.format)]
         self._package = importlib.import_module(self.name)
         self.loads_whole = str(self._keys.format) in ("npz", "csv")
         self.uniform = len(examples(self._index.layouts, sample_bytes)) == 1
-        reader, self._format = dataset.workload.reader, self._keys.format
+        reader = dataset.workload.reader
+        self._format = self._keys.format
         self._mapped = self._format == "mmap_indexed_binary" and not reader.dont_use_mmap
         if self._format in IMAGES and not self._keys.decode_images:
             self.uniform = bool(self._index.file_bytes.min() == self._index.file_bytes.max())
@@ -81,7 +83,8 @@ class Library:
 
     def open(self, file: int, stack: ExitStack) -> Any:
         """Return a file's samples, for `rows`, until `stack` is closed. They must be those that the index has."""
-        path, layout = self._index.paths[file], self._index.layout(file)
+        path = self._index.paths[file]
+        layout = self._index.layout(file)
         with self._reading(file):
             array = self._load(path, layout, stack)
         self._index.paths.check(file)  # after the library has opened it, so that no change can come between

@@ -28,7 +28,9 @@ class TfData:
     """Without a `library`, the files are TFRecord."""
 
     def __init__(self, index: Index, workload: Workload, library: Library | None) -> None:
-        self._index, self._reader, self._library = index, workload.reader, library
+        self._index = index
+        self._reader = workload.reader
+        self._library = library
         self._resized = resized_bytes(workload)
         self._failures: list[DlioError] = []
         self._first = next(layout for layout in index.layouts if layout.count)
@@ -62,7 +64,8 @@ class TfData:
     def _blocks(self, file: int, start: int, stop: int) -> Iterator[Bytes]:
         """An error is kept for `_take`: TensorFlow would log one that is raised here, and change its type."""
         assert self._library
-        file, step = int(file), max(1, BLOCK_BYTES // sample_bytes(self._index.layout(int(file))))
+        step = max(1, BLOCK_BYTES // sample_bytes(self._index.layout(int(file))))
+        file = int(file)
         try:
             with ExitStack() as stack:
                 array = self._library.open(file, stack)
@@ -80,7 +83,8 @@ class TfData:
         count = batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch, tf.int64)[0]
         key, kind = (b"", kernel.WHOLE_RECORD) if self._library else self._first.detail
         if key:
-            name, numbers = key.decode(), {kernel.FLOATS: tf.float32, kernel.INTEGERS: tf.int64}.get(kind)
+            name = key.decode()
+            numbers = {kernel.FLOATS: tf.float32, kernel.INTEGERS: tf.int64}.get(kind)
             feature = tf.io.RaggedFeature(numbers) if numbers else tf.io.FixedLenFeature((), tf.string)
             batch = tf.io.parse_example(batch, {name: feature})[name]
         if self._resized:
@@ -98,8 +102,10 @@ class TfData:
         return count
 
     def _pipeline(self, share: Share) -> Any:
-        reader, runs = self._reader, np.concatenate(list(share.runs()))
-        files, firsts = runs[:, 0], self._index.first_ids(runs[:, 0])
+        reader = self._reader
+        runs = np.concatenate(list(share.runs()))
+        files = runs[:, 0]
+        firsts = self._index.first_ids(runs[:, 0])
         parts = tf.data.Dataset.from_tensor_slices((np.arange(len(runs)), files, *(runs[:, 1:].T - firsts)))
         width = reader.interleave_files or reader.read_threads
         read = self._rows if self._library else self._records(files.tolist())

@@ -31,7 +31,8 @@ def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> 
 
     With `batched`, each element is a stacked batch of `reader.batch_size`. Every rank calls this.
     """
-    tf, epochs = need("tensorflow", "dlio.tf_dataset"), itertools.count(checked_epoch(epoch))
+    tf = need("tensorflow", "dlio.tf_dataset")
+    epochs = itertools.count(checked_epoch(epoch))
     portion = Portion(workload, batched=batched)
     layouts = {(layout.dtype, layout.shape) for layout in portion.dataset.index.layouts if layout.count}
     if resized := Resized.of(portion.dataset.workload):

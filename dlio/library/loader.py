@@ -51,15 +51,19 @@ class Loader:
     """
 
     def __init__(self, workload: Workload, epoch: int = 0) -> None:
-        epoch, cluster = checked_epoch(epoch), connect()
-        self._process, self._taken, self._entered = os.getpid(), 0, False
+        epoch = checked_epoch(epoch)
+        cluster = connect()
+        self._process = os.getpid()
+        self._taken = 0
+        self._entered = False
         with cluster.together(), watching_mounts(checked(workload), cluster, only_data=True), ExitStack() as stack:
             dataset = discover_and_hold(for_loading(workload, cluster), cluster, stack, every_rank=True)
             self._feed = Feed(dataset, cluster, single=True)
             self._epoch = self._feed.epoch(epoch)
             self._held = stack.pop_all()
             self._abort = weakref.finalize(self, _close, self._epoch, self._feed, self._held, self._process, abort=True)
-        self._cluster, self._watchdog = cluster, Watchdog(cluster.rank)
+        self._cluster = cluster
+        self._watchdog = Watchdog(cluster.rank)
         self._watchdog.timeout = workload.storage.stall_timeout
         for warning in dataset.warnings:
             log.warning("%s", warning)

@@ -32,7 +32,8 @@ class Portion:
                 "a framework's workers may not call MPI, which reader.file_access=collective and "
                 "storage.engine=mpiio do. Leave those keys unset, or use dlio.Loader."
             )
-        self.batched, self._cluster = batched, connect()
+        self.batched = batched
+        self._cluster = connect()
         with self._cluster.together(), watching_mounts(workload, self._cluster, only_data=True), ExitStack() as stack:
             self._workload = for_loading(workload, self._cluster)
             self._found: Dataset | None = discover_and_hold(self._workload, self._cluster, stack, every_rank=True)
@@ -70,7 +71,8 @@ class Portion:
 
     def arrays(self, number: int, worker: int = 0, workers: int = 1) -> Generator[NDArray[Any], None, None]:
         """Yield one worker's items of an epoch. Dropping the generator ends its threads."""
-        seat, watchdog = self._seat._replace(worker=worker, workers=workers), Watchdog(self._seat.rank)
+        seat = self._seat._replace(worker=worker, workers=workers)
+        watchdog = Watchdog(self._seat.rank)
         watchdog.timeout = self._workload.storage.stall_timeout
         with (
             closing(Feed(self.dataset, Cluster(), single=True, seat=seat)) as feed,

@@ -58,7 +58,8 @@ def dlio_benchmark(
     def measure(subject: dlio.Workload | Callable[[], Any], *, rounds: int = 3, **options: Any) -> dlio.Result:
         if not isinstance(rounds, int) or rounds < 1:
             raise dlio.DlioError(f"rounds must be 1 or more, and not {rounds!r}.")
-        once, results = _round(subject, options, tmp_path_factory), list[dlio.Result]()
+        once = _round(subject, options, tmp_path_factory)
+        results = list[dlio.Result]()
         setups = list[float]()
         benchmark.pedantic(lambda: results.append(once(setups.append)), rounds=rounds)
         documents = [result.to_dict() for result in results]
@@ -84,7 +85,8 @@ def _round(
 
     def stressing(report: Callable[[float], None]) -> dlio.Result:
         assert callable(subject)
-        start, loader = perf_counter(), subject()
+        start = perf_counter()
+        loader = subject()
         report(perf_counter() - start)
         return dlio.stress(loader, **options)
 

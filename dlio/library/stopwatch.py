@@ -30,13 +30,18 @@ class Stopwatch:
             raise UsageError(f"steps must be 1 or more, or None for all of the loader's batches, and not {steps!r}.")
         if samples_in is not None and not callable(samples_in):
             raise UsageError(f"samples_in must be a function from a batch to its count, and not {samples_in!r}.")
-        self.step_seconds, self._most, self._samples_in = float(step_seconds), steps or math.inf, samples_in
+        self.step_seconds = float(step_seconds)
+        self._most = steps or math.inf
+        self._samples_in = samples_in
         self._length = None
         with suppress(TypeError, NotImplementedError):
             self._length = len(loader)
-        self._drive, self._family = Drive(), Family()
-        self._cpu, self._began = thread_time(), perf_counter()
-        self._arrived, self._process = self._began, process_time()
+        self._drive = Drive()
+        self._family = Family()
+        self._cpu = thread_time()
+        self._began = perf_counter()
+        self._arrived = self._began
+        self._process = process_time()
 
     @property
     def done(self) -> bool:
@@ -44,7 +49,8 @@ class Stopwatch:
 
     def arrived(self, batch: object) -> float:
         """Return when the step is to end. The batch is counted within the step, where that costs the loader nothing."""
-        self._arrived, drive = perf_counter(), self._drive
+        self._arrived = perf_counter()
+        drive = self._drive
         drive.stall_cpu_seconds += (cpu := thread_time()) - self._cpu
         self._cpu = cpu
         drive.stall_process_seconds += process_time() - self._process
@@ -66,16 +72,21 @@ class Stopwatch:
 
     def stepped(self, *, shared: bool) -> None:
         """On a `shared` thread the loader runs during the step, and if it holds the thread longer, that is a stall."""
-        now, cpu, drive = perf_counter(), thread_time(), self._drive
+        now = perf_counter()
+        cpu = thread_time()
+        drive = self._drive
         if shared and self.step_seconds:
             now = self._arrived + self.step_seconds
         else:
             drive.step_cpu_seconds += cpu - self._cpu
         drive.add_step(self._arrived - self._began, self.step_seconds, now - self._began)
-        self._began, self._cpu, self._process = now, cpu, process_time()
+        self._began = now
+        self._cpu = cpu
+        self._process = process_time()
         if drive.steps.count == self._length and not self.done:  # asking for one more will end its workers
             self._family.look()
-            self._cpu, self._began = thread_time(), perf_counter()
+            self._cpu = thread_time()
+            self._began = perf_counter()
 
     def result(self) -> Result:
         """Call this while the loader's workers are still there."""

@@ -59,7 +59,8 @@ async def stress_async(
         raise UsageError(
             f"expected a loader that `async for` can take, not {type(iterable).__name__}. Use dlio.stress."
         )
-    loop, ended = asyncio.get_running_loop(), threading.Event()
+    loop = asyncio.get_running_loop()
+    ended = threading.Event()
     with (
         ThreadPoolExecutor(1, "dlio-step") as timer,
         closing(Stopwatch(iterable, step_seconds, steps, samples_in)) as watch,

@@ -30,7 +30,8 @@ def _of_the_cache(workload: Workload, result: dict[str, Any], cachings: Sequence
 
 
 def _of_amplification(io: dict[str, Any]) -> Iterator[str]:
-    times, device = io["read_amplification"] or 0, io["device_bytes_read"] or io["network_bytes_read"] or 0
+    times = io["read_amplification"] or 0
+    device = io["device_bytes_read"] or io["network_bytes_read"] or 0
     if times >= MOST_AMPLIFICATION and io["bytes_read"] > _NOTICEABLE_BYTES:
         yield (
             f"Read amplification: {times:.1f} bytes were read for each stored byte of the samples delivered, "
@@ -45,8 +46,10 @@ def _of_amplification(io: dict[str, Any]) -> Iterator[str]:
 
 def _of_the_steps(workload: Workload, result: dict[str, Any]) -> Iterator[str]:
     train = result["train"]
-    hidden, steps = train["first_stall_seconds"] / train["seconds"], train["steps"] * result["ranks"]
-    metric, excludes = workload.metric, changed(workload, "metric.exclude_start_steps", "metric.exclude_end_steps")
+    hidden = train["first_stall_seconds"] / train["seconds"]
+    steps = train["steps"] * result["ranks"]
+    metric = workload.metric
+    excludes = changed(workload, "metric.exclude_start_steps", "metric.exclude_end_steps")
     if excludes and train["au_percent"] is None and result["status"] == "ok":
         yield f"AU is unknown: {' and '.join(excludes)} leave none of an epoch's steps."
     if takes_time(workload) and train["au_percent"] and metric.exclude_start_steps and hidden > MOST_HIDDEN:

@@ -71,7 +71,8 @@ class Checkpointing:
 
 
 def _entry(ranks: Sequence[Moved]) -> dict[str, Any]:
-    size, seconds = sum(rank.bytes for rank in ranks), max(rank.seconds for rank in ranks)
+    size = sum(rank.bytes for rank in ranks)
+    seconds = max(rank.seconds for rank in ranks)
     return {"name": ranks[0].name, "bytes": size, "seconds": seconds, "bytes_per_second": _ratio(size, seconds)}
 
 
@@ -80,7 +81,8 @@ def _ratio(amount: float | None, whole: float | None) -> float | None:
 
 
 def _cache(parts: Sequence[Moved]) -> dict[str, Any]:
-    cached, device = [part.cached_bytes for part in parts], [part.device_bytes_read for part in parts]
+    cached = [part.cached_bytes for part in parts]
+    device = [part.device_bytes_read for part in parts]
     known = None if None in cached else 100 * sum(filter(None, cached))
     percent = _ratio(known, sum(part.bytes for part in parts))
     counted = sum(filter(None, device))  # the kernel counts nothing for a network's file systems or an object store
@@ -121,7 +123,9 @@ def _overlap(tallies: Sequence["RankTally"]) -> dict[str, Any]:
 
 
 def _cautions(workload: Workload, section: dict[str, Any]) -> list[str]:
-    warnings, cached, overlap = [], section["cached_percent"], section["asynchronous"]
+    warnings = []
+    cached = section["cached_percent"]
+    overlap = section["asynchronous"]
     if cached is not None and cached > _MOST_CACHED_PERCENT:
         why = "checkpoint.cache is keep" if workload.checkpoint.cache == "keep" else "they could not be evicted"
         warnings.append(f"{cached:.0f}% of the restored bytes were in memory, as {why}: the rate is not the storage's.")
@@ -157,7 +161,8 @@ def checkpoint_section(workload: Workload, tallies: Sequence["RankTally"]) -> tu
     reads = [_entry(parts) | _cache(parts) for parts in restores]
     written, read = (sum(entry["bytes"] for entry in entries) for entries in (writes, reads))
     writing, reading = (sum(entry["seconds"] for entry in entries) or None for entries in (writes, reads))
-    in_training, whole_ranks = bool(writes) and workload.workflow.train, ranks[0].whole_ranks
+    in_training = bool(writes) and workload.workflow.train
+    whole_ranks = ranks[0].whole_ranks
     silences = [silence for rank in ranks for silence in rank.silences]
     section = {
         "folder": ranks[0].folder,

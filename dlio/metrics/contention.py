@@ -24,7 +24,8 @@ class CoreUse(NamedTuple):
     @classmethod
     def now(cls) -> "CoreUse":
         names = {f"cpu{core}" for core in os.sched_getaffinity(0)}
-        busy = idle = 0
+        busy = 0
+        idle = 0
         with suppress(OSError), open("/proc/stat") as lines:
             for name, *ticks in map(str.split, lines):
                 if not name.startswith("cpu"):

@@ -79,11 +79,17 @@ class Family:
     """Counts CPU time from when it is made, and memory from the first `glance`, when the workers are up."""
 
     def __init__(self) -> None:
-        self._before, self._looks = _look(), list[_Look]()
-        self._settled, self._stopped, self._own_seconds = threading.Event(), threading.Event(), 0.0
+        self._before = _look()
+        self._looks = list[_Look]()
+        self._settled = threading.Event()
+        self._stopped = threading.Event()
+        self._own_seconds = 0.0
         self._thread = threading.Thread(target=self._watch, name="dlio-family", daemon=True)
         self._thread.start()
-        self._glanced, self._first_bytes, self._last_bytes, self._most_bytes = 0.0, 0, 0, 0
+        self._glanced = 0.0
+        self._first_bytes = 0
+        self._last_bytes = 0
+        self._most_bytes = 0
         self._cpu_before = cpu_seconds()
 
     def _watch(self) -> None:
@@ -98,10 +104,12 @@ class Family:
     def glance(self, now: float) -> None:
         """Note this process's memory as a batch arrives. An ended loader has let go of it, and looks are far apart."""
         if now - self._glanced > _GLANCE_SECONDS:
-            self._glanced, self._last_bytes = now, _own_bytes()
+            self._glanced = now
+            self._last_bytes = _own_bytes()
             self._most_bytes = max(self._most_bytes, self._last_bytes)
             if not self._first_bytes:
-                self._first_bytes, self._last_bytes = self._last_bytes, 0
+                self._first_bytes = self._last_bytes
+                self._last_bytes = 0
                 self._settled.set()
 
     def look(self) -> None:
@@ -129,7 +137,8 @@ class Family:
     def usage(self, until: float, *, exhausted: bool) -> Usage:
         """`until` is the end of the last step. A loader that is `exhausted` has let go of its memory since."""
         self.close()
-        cpu, last = cpu_seconds() - self._cpu_before - self._own_seconds, _look()
+        cpu = cpu_seconds() - self._cpu_before - self._own_seconds
+        last = _look()
         before = self._before.worker_seconds
         cpu += sum(last.worker_seconds.values()) - sum(before.values())
         everything = [*self._looks, last]
@@ -137,11 +146,18 @@ class Family:
         looks = sorted((look for look in self._looks if look.ended <= until), key=lambda look: look.ended)
         if not exhausted:
             looks.append(last)
-        first, final = (looks[0].memory_bytes, looks[-1].memory_bytes) if len(looks) > 1 else (None, None)
+        if len(looks) > 1:
+            first = looks[0].memory_bytes
+            final = looks[-1].memory_bytes
+        else:
+            first = None
+            final = None
         peaks = [look.memory_bytes for look in everything if look.memory_bytes]
         working = [pid for pid, spent in workers.items() if pid not in before or spent > 0]
         if not working:
-            first, final, peaks = self._first_bytes, self._last_bytes or None, [*peaks, self._most_bytes]
+            first = self._first_bytes
+            final = self._last_bytes or None
+            peaks = [*peaks, self._most_bytes]
         waits = self._core_waits_by_process(everything)
         wanted = [workers[pid] + max(waits[pid], default=0) for pid in working]
         return Usage(

@@ -11,7 +11,8 @@ from dlio.metrics.progress import log
 
 class Gpu:
     def __init__(self, nvml: Any, index: int) -> None:
-        self._nvml, self._index = nvml, index
+        self._nvml = nvml
+        self._index = index
 
     def _ask(self, what: str, pick: Callable[[Any], Any], *arguments: Any) -> Any:
         """Not every GPU tells everything, and one that is split by MIG or has fallen off the bus tells little."""

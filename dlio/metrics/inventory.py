@@ -26,9 +26,11 @@ def _tree(lines: list[str]) -> dict[str, Any]:
     parents: list[tuple[int, dict[str, Any]]] = [(-1, {})]
     for line in lines:
         if line.strip() and not line.startswith("="):
-            depth, (name, colon, value) = len(line) - len(line.lstrip()), line.partition(" : ")
+            depth = len(line) - len(line.lstrip())
+            (name, colon, value) = line.partition(" : ")
             parents = [parent for parent in parents if parent[0] < depth]
-            entry = parents[-1][1][name.strip()] = value.strip() if colon else dict[str, Any]()
+            entry = value.strip() if colon else dict[str, Any]()
+            parents[-1][1][name.strip()] = entry
             if isinstance(entry, dict):
                 parents.append((depth, entry))
     return parents[0][1]
@@ -54,7 +56,8 @@ def inventory(sources: str) -> tuple[dict[str, Any], list[str]]:
     names = sources.replace(",", " ").split()
     if unknown := [name for name in names if name not in SOURCES]:
         raise UsageError(f"{unknown[0]!r} is no source of system information. They are {', '.join(SOURCES)}.")
-    found, warnings = dict.fromkeys(f"hw.{name}" for name in names), []
+    found = dict.fromkeys(f"hw.{name}" for name in names)
+    warnings = []
     for name in names:
         try:
             found[f"hw.{name}"] = SOURCES[name]()

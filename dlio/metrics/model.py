@@ -15,7 +15,8 @@ from dlio.workload import Workload
 Document = dict[str, Any]
 
 _PERCENTILES = (50, 90, 95, 99)
-_PROFILE_PARTS, _MOST_TIMES = 50, 1000
+_PROFILE_PARTS = 50
+_MOST_TIMES = 1000
 
 
 @dataclass
@@ -75,7 +76,9 @@ def model_section(
     tallies = [tally for tally in ranks if tally]
     if len(tallies) < len(ranks):
         return None, []
-    keys, first, crcs = workload.model, tallies[0], {tally.weights_crc for tally in tallies}
+    keys = workload.model
+    first = tallies[0]
+    crcs = {tally.weights_crc for tally in tallies}
     section = {
         "name": keys.name,
         "framework": workload.framework,
@@ -96,9 +99,11 @@ def model_section(
         ],
         **dict.fromkeys(("latency_seconds", "latency_profile", "dlbs", "dli")),
     }
-    warnings, times = [], np.concatenate([np.asarray(tally.latencies) for tally in tallies])
+    warnings = []
+    times = np.concatenate([np.asarray(tally.latencies) for tally in tallies])
     if len(times) and train["seconds"]:
-        batch, rate = workload.reader.batch_size * len(tallies), train["samples_per_second"]
+        batch = workload.reader.batch_size * len(tallies)
+        rate = train["samples_per_second"]
         section["latency_seconds"] = _spread(times)
         parts = np.array_split(np.sort(times), min(len(times), _PROFILE_PARTS))
         section["latency_profile"] = [float(part.mean()) for part in parts]

@@ -20,7 +20,9 @@ from dlio.workload.keys.profiling import disks, monitor_seconds
 Document = dict[str, Any]
 Sample = dict[str, float | None]
 
-_MOST_POINTS, _FEWEST_POINTS, _POINTS_OF_ALL_HOSTS = 512, 16, 8192
+_MOST_POINTS = 512
+_FEWEST_POINTS = 16
+_POINTS_OF_ALL_HOSTS = 8192
 
 
 class Series:
@@ -30,12 +32,15 @@ class Series:
     """
 
     def __init__(self, most: int) -> None:
-        self._most, self._count, self._points = most - most % 2, 0, list[tuple[float, Sample]]()
+        self._most = most - most % 2
+        self._count = 0
+        self._points = list[tuple[float, Sample]]()
         self.samples_per_point = 1
 
     @staticmethod
     def _merged(first: tuple[float, Sample], second: tuple[float, Sample]) -> tuple[float, Sample]:
-        seconds, merged = first[0] + second[0], Sample()
+        seconds = first[0] + second[0]
+        merged = Sample()
         for name, one in first[1].items():
             other = second[1][name]
             if one is None or other is None:
@@ -77,14 +82,21 @@ def _totals(read: Callable[[], Any], devices: Sequence[str], **fields: str) -> S
 
 class _Sampler:
     def __init__(self, ranks: Sequence[int], devices: Sequence[Gpu], workload: Workload) -> None:
-        self._ranks, self._gpus, self._with_workers = ranks, devices, workload.reader.use_framework_loader
-        self._disks, self._interfaces = disks(workload) or hardware("/sys/block"), hardware("/sys/class/net")
+        self._ranks = ranks
+        self._gpus = devices
+        self._with_workers = workload.reader.use_framework_loader
+        self._disks = disks(workload) or hardware("/sys/block")
+        self._interfaces = hardware("/sys/class/net")
         if not self._interfaces:  # a container sees only its own
             self._interfaces = [name for name in psutil.net_if_stats() if name != "lo"]
-        self._time, self._times, self._counters = time.monotonic(), psutil.cpu_times(), self._read()[0]
+        self._time = time.monotonic()
+        self._times = psutil.cpu_times()
+        self._counters = self._read()[0]
 
     def _of_processes(self) -> tuple[float | None, Sample]:
-        pids, seconds, sizes = list(self._ranks), [], []
+        pids = list(self._ranks)
+        seconds = []
+        sizes = []
         if self._with_workers:  # finding them takes a look at every process of the host
             pids += [one.pid for one in psutil.process_iter(["ppid"]) if one.info["ppid"] in self._ranks]
         for pid in pids:
@@ -98,7 +110,8 @@ class _Sampler:
 
     def _read(self) -> tuple[Sample, Sample]:
         """Return the counters, each under the name of its rate, and the levels."""
-        (cpu, levels), memory = self._of_processes(), psutil.virtual_memory()
+        (cpu, levels) = self._of_processes()
+        memory = psutil.virtual_memory()
         counters = _totals(
             lambda: psutil.disk_io_counters(perdisk=True, nowrap=False),
             self._disks,
@@ -117,7 +130,9 @@ class _Sampler:
 
     def sample(self) -> tuple[float, Sample]:
         """Return the seconds since the last sample, and the figures for them."""
-        now, times, (counters, levels) = time.monotonic(), psutil.cpu_times(), self._read()
+        now = time.monotonic()
+        times = psutil.cpu_times()
+        counters, levels = self._read()
         spent = {name: max(0, getattr(times, name) - getattr(self._times, name)) for name in times._fields}
         total = sum(spent.values()) - spent.get("guest", 0) - spent.get("guest_nice", 0)  # which `user` includes
         shares = {"cpu_percent": total - spent["idle"] - spent["iowait"], "iowait_percent": spent["iowait"]}
@@ -126,7 +141,9 @@ class _Sampler:
         for name, count in counters.items():
             before = self._counters[name]
             sample[name] = None if count is None or before is None or count < before else (count - before) / seconds
-        self._time, self._times, self._counters = now, times, counters
+        self._time = now
+        self._times = times
+        self._counters = counters
         return seconds, sample | levels
 
 
@@ -138,7 +155,8 @@ def _pids_of_neighbours(cluster: Cluster) -> list[int]:
 
 
 def _watch(sampler: _Sampler, series: Series, interval: float, stopped: threading.Event) -> None:
-    began, over = time.monotonic(), False
+    began = time.monotonic()
+    over = False
     while not over:
         over = stopped.wait(interval - (time.monotonic() - began) % interval)
         seconds, sample = sampler.sample()
@@ -148,14 +166,16 @@ def _watch(sampler: _Sampler, series: Series, interval: float, stopped: threadin
 @contextmanager
 def monitoring(workload: Workload, cluster: Cluster, tally: RankTally) -> Iterator[None]:
     """Leave the series of this host in the tally of its first rank, also after a failure. Every rank calls this."""
-    pids, interval = _pids_of_neighbours(cluster), monitor_seconds(workload)
+    pids = _pids_of_neighbours(cluster)
+    interval = monitor_seconds(workload)
     if cluster.rank != cluster.neighbours[0]:
         yield
         return
     series = Series(max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_ALL_HOSTS // len(set(cluster.hosts)))))
     with gpus() as devices:
         sampler = _Sampler(pids, devices or (), workload)
-        started, stopped = datetime.now(UTC).isoformat(timespec="milliseconds"), threading.Event()
+        started = datetime.now(UTC).isoformat(timespec="milliseconds")
+        stopped = threading.Event()
         thread = threading.Thread(None, _watch, "dlio-monitor", (sampler, series, interval, stopped), daemon=True)
         thread.start()
         try:

@@ -9,7 +9,8 @@ from typing import Any
 from dlio.metrics.system import each_host, proc_fields
 
 Document = dict[str, Any]
-_MIB, _GIB = 2**20, 2**30
+_MIB = 2**20
+_GIB = 2**30
 
 
 def _mean_and_stdev(pattern: str, values: Sequence[float | None]) -> Document:
@@ -64,7 +65,9 @@ def _of_checkpoints(section: Document) -> Document:
 
 def dlio_summary(result: Document, hostname: str) -> Document:
     """A run that did not end well has no metrics, so that no tool takes a part of it for the whole."""
-    keys, evaluation, metric = result["workload"], result["evaluation"], Document()
+    keys = result["workload"]
+    evaluation = result["evaluation"]
+    metric = Document()
     epochs = len(result["train"]["epochs"]) if result["train"] else 0
     if result["status"] == "ok":
         metric |= _of_phase("train", result["train"], result["dataset"], keys) if epochs else {}

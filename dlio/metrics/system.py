@@ -77,7 +77,8 @@ def _option(text: str) -> str:
 
 def _device(mount_point: str) -> Document:
     number = os.stat(mount_point).st_dev
-    name, status = f"{os.major(number)}:{os.minor(number)}", os.statvfs(mount_point)
+    name = f"{os.major(number)}:{os.minor(number)}"
+    status = os.statvfs(mount_point)
     disk = Path("/sys/dev/block", name).resolve()
     disk = disk.parent if (disk / "partition").exists() else disk
     rotational = _number(disk, "queue/rotational")

@@ -105,7 +105,8 @@ def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
     merged = merge(histograms)
     if not merged.count:
         return dict.fromkeys(("mean", "p50", "p99", "max"))
-    mean, most = merged.total_ns / merged.count / 1e9, merged.most_ns * 1e-9
+    mean = merged.total_ns / merged.count / 1e9
+    most = merged.most_ns * 1e-9
     return {"mean": mean, "p50": merged.quantile(0.5), "p99": merged.quantile(0.99), "max": most}
 
 

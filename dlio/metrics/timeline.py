@@ -14,7 +14,8 @@ from dlio._native.steps import Steps
 from dlio.workload import Workload
 
 MOST_INTERVALS = 200
-_SHORTEST_SECONDS, _LONGEST_NAP_SECONDS = 0.025, 0.25
+_SHORTEST_SECONDS = 0.025
+_LONGEST_NAP_SECONDS = 0.25
 
 SILENT_SECONDS = 1.0  # with no answer, from which on the storage may be out
 MOST_SILENCES = 1000
@@ -94,7 +95,10 @@ class Sampler:
     """Fills a timeline from a thread of its own, which also sees what happens during a long step or stall."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self._timeline, self._now, self._origin, self._interval = timeline, Point(), 0.0, _SHORTEST_SECONDS
+        self._timeline = timeline
+        self._now = Point()
+        self._origin = 0.0
+        self._interval = _SHORTEST_SECONDS
 
     def span(self, name: str, start: float, end: float) -> None:
         """Times are by `time.perf_counter`."""
@@ -170,7 +174,8 @@ def timeline_section(timelines: Sequence[Timeline], *, counted: bool) -> dict[st
     if not (seconds := max(timeline.points[-1].seconds for timeline in timelines)):
         return None
     count = min(MOST_INTERVALS, math.ceil(seconds / (2 * _SHORTEST_SECONDS)))
-    edges, interval = np.linspace(0, seconds, count + 1), seconds / count
+    edges = np.linspace(0, seconds, count + 1)
+    interval = seconds / count
     totals = []
     for timeline in timelines:
         at, bytes_read, queued, stepped, samples, read = np.array(timeline.points).T

@@ -22,14 +22,16 @@ def _batch(source: Source, loaded: Loaded, batch: int | None) -> int | None:
 
 
 def _from_torch(source: Source, loaded: Loaded, batch: int | None) -> Any:
-    torch, network = need("torch", source.name), loaded.network
+    torch = need("torch", source.name)
+    network = loaded.network
     options: dict[str, Any]
     example = (torch.zeros((batch or _EXAMPLE_BATCH, *loaded.input_shape), dtype=getattr(torch, loaded.dtype)),)
     if source.kind != "exported":
         network.float().eval()
     if source.kind == "torchscript":  # which only the older exporter takes
         with tempfile.TemporaryDirectory(prefix="dlio-export-") as folder:
-            path, axes = os.path.join(folder, "model.onnx"), None if batch else {"input": {0: "batch"}}
+            path = os.path.join(folder, "model.onnx")
+            axes = None if batch else {"input": {0: "batch"}}
             options = {"input_names": ["input"], "dynamic_axes": axes, "opset_version": in_onnx.OPSET}
             torch.onnx.export(network, example, path, dynamo=False, **options)
             return need("onnx", source.name).load(path)
@@ -40,8 +42,10 @@ def _from_torch(source: Source, loaded: Loaded, batch: int | None) -> Any:
 
 
 def _from_tensorflow(source: Source, loaded: Loaded, batch: int | None) -> Any:
-    tf, converter = need("tensorflow", source.name), need("tf2onnx", "converting a TensorFlow model").convert
-    network, mode = loaded.network, {} if source.kind == "saved_model" else {"training": False}
+    tf = need("tensorflow", source.name)
+    converter = need("tf2onnx", "converting a TensorFlow model").convert
+    network = loaded.network
+    mode = {} if source.kind == "saved_model" else {"training": False}
     signature = [tf.TensorSpec((batch, *loaded.input_shape), loaded.dtype, "input")]
     forward = tf.function(lambda x: tf.nest.flatten(network(x, **mode)), input_signature=signature, autograph=False)
     return converter.from_function(forward, signature, opset=in_onnx.OPSET)[0]
@@ -54,7 +58,12 @@ def exported(source: Source, framework: str, seed: int, stated_shape: tuple[int,
         model = in_onnx.build(zoo.graph_named(source.target), seed, batch) if built else onnx_graphs.read(source)
         onnx_graphs.reshape(source, model, batch, onnx_graphs.input_shape(source, model, stated_shape))
         return model
-    load, export = (for_torch, _from_torch) if framework == "pytorch" else (for_tensorflow, _from_tensorflow)
+    if framework == "pytorch":
+        load = for_torch
+        export = _from_torch
+    else:
+        load = for_tensorflow
+        export = _from_tensorflow
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     with hushed():
         loaded = load(source, seed, stated_shape)

@@ -74,7 +74,8 @@ class Node:
         self, kernel: Size, stride: Size, same: bool | tuple[bool, ...]
     ) -> tuple[tuple[Shape, Shape, Shape], Shape]:
         """Return the kernel, stride and padding of each axis, and the space that they leave."""
-        kernel, stride = self._each_axis(kernel), self._each_axis(stride)
+        kernel = self._each_axis(kernel)
+        stride = self._each_axis(stride)
         padding = tuple(
             (size - 1) // 2 if pads else 0 for size, pads in zip(kernel, self._each_axis(same), strict=True)
         )
@@ -112,7 +113,8 @@ class Node:
         return self._then(layers.Upsampling(factor), (channels, *space), weight=weight, bias=Weight((channels,)))
 
     def dense(self, units: int, *, gain: float = 2.0) -> Node:
-        fan_in, shape = (self.shape[1], (self.shape[0], units)) if self.sequence else (math.prod(self.shape), (units,))
+        fan_in = self.shape[1] if self.sequence else math.prod(self.shape)
+        shape = (self.shape[0], units) if self.sequence else (units,)
         return self._then(layers.Dense(), shape, weight=_kernel((units, fan_in), fan_in, gain), bias=Weight((units,)))
 
     def logits(self, classes: int) -> Node:
@@ -217,14 +219,16 @@ class Graph:
     def __init__(self, output: Node, loss: Loss = "classes") -> None:
         if output.sequence != (loss == "ctc"):
             raise ValueError("an output is a sequence if, and only if, its loss is ctc")
-        found, waiting = {output}, [output]
+        found = {output}
+        waiting = [output]
         while waiting:
             new = set(waiting.pop().inputs) - found
             found |= new
             waiting += new
         self.nodes = sorted(found, key=lambda node: node.serial)
         self.loss = loss
-        self.input_shape, self.output_shape = self.nodes[0].shape, output.shape
+        self.input_shape = self.nodes[0].shape
+        self.output_shape = output.shape
         weights = (weight for node in self.nodes for weight in node.weights.values())
         self.parameters = sum(math.prod(weight.shape) for weight in weights if weight.trainable)
 

@@ -53,7 +53,10 @@ def build(graph: Graph, seed: int) -> Any:
 
 
 def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]) -> Any:
-    kinds, layer, source, x = keras.layers, node.layer, node.inputs[0], inputs[0]
+    kinds = keras.layers
+    layer = node.layer
+    source = node.inputs[0]
+    x = inputs[0]
     axes = len(source.shape) - 1
     arrays = list(weights.values())  # in Keras's order; most kernels need another layout
 
@@ -76,7 +79,8 @@ def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]
             if axes and not source.sequence:  # reordering the weights once spares a transposition in every step
                 x = kinds.Flatten(**_LAST)(x)
                 arrays[0] = arrays[0].reshape(units, source.shape[0], -1).swapaxes(1, 2).reshape(units, -1)
-            native, arrays[0] = kinds.Dense(units, name=name, **_EMPTY), arrays[0].T
+            native = kinds.Dense(units, name=name, **_EMPTY)
+            arrays[0] = arrays[0].T
         case layers.Pooling(kind, kernel, stride):
             x, padding = _padded(keras, x, node, layer)
             native = getattr(kinds, f"{kind.title()}Pooling{axes}D")(kernel, stride, padding, name=name, **_LAST)
@@ -109,7 +113,8 @@ def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]
             native = _positions(keras)(name=name)
         case layers.Recurrence(units):
             one_way = kinds.SimpleRNN(units, "relu", return_sequences=True, recurrent_initializer="zeros", **_EMPTY)
-            native, arrays = kinds.Bidirectional(one_way, name=name), [both[way].T for way in (0, 1) for both in arrays]
+            native = kinds.Bidirectional(one_way, name=name)
+            arrays = [both[way].T for way in (0, 1) for both in arrays]
         case layers.Attention(heads):
             native = kinds.MultiHeadAttention(heads, node.shape[1] // heads, name=name, **_EMPTY)
             output = native(x, x)

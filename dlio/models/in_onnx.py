@@ -29,7 +29,8 @@ def build(graph: Graph, seed: int, batch: int | None) -> Any:
         producer_name="dlio",
         producer_version=dlio.__version__,
     )
-    writer, values = _Writer(onnx, model.graph), {graph.nodes[0]: "input"}
+    writer = _Writer(onnx, model.graph)
+    values = {graph.nodes[0]: "input"}
     for _, node, weights in graph.with_weights(seed):
         values[node] = writer.add(node, weights, [values[source] for source in node.inputs])
     model.graph.node[-1].output[0] = "output"
@@ -38,11 +39,13 @@ def build(graph: Graph, seed: int, batch: int | None) -> Any:
 
 class _Writer:
     def __init__(self, onnx: Any, graph: Any) -> None:
-        self._onnx, self._graph = onnx, graph
+        self._onnx = onnx
+        self._graph = graph
 
     def _op(self, kind: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
         """Append an operator, whose inputs are values by name or constants, and return its output's name."""
-        name, names = f"{kind}_{len(self._graph.node)}", []
+        name = f"{kind}_{len(self._graph.node)}"
+        names = []
         for index, value in enumerate(inputs):
             names.append(value if isinstance(value, str) else f"{name}.{index}")
             if not isinstance(value, str):
@@ -58,7 +61,11 @@ class _Writer:
 
     def add(self, node: Node, weights: Arrays, inputs: list[str]) -> str:
         """Append a node's operators, and return the name of its value."""
-        op, layer, source, x, arrays = self._op, node.layer, node.inputs[0], inputs[0], weights.values()
+        op = self._op
+        layer = node.layer
+        source = node.inputs[0]
+        x = inputs[0]
+        arrays = weights.values()
         axes = len(source.shape) - 1
 
         match layer:
@@ -115,8 +122,11 @@ class _Writer:
                 assert_never(layer)
 
     def _attention(self, x: str, weights: Arrays, heads: int, time: int, width: int) -> str:
-        op, by_head, transposed = self._op, [0, 2, 1, 3], [0, 2, 3, 1]
-        kernels, biases = np.split(weights["in_weight"], 3), np.split(weights["in_bias"], 3)
+        op = self._op
+        by_head = [0, 2, 1, 3]
+        transposed = [0, 2, 3, 1]
+        kernels = np.split(weights["in_weight"], 3)
+        biases = np.split(weights["in_bias"], 3)
         query, key, value = (
             op("Transpose", self._reshape(self._each_step(x, kernel, bias), time, heads, width // heads), perm=order)
             for kernel, bias, order in zip(kernels, biases, (by_head, transposed, by_head), strict=True)

@@ -28,14 +28,21 @@ class _Builder:
     def __init__(self, torch: Any, graph: Graph) -> None:
         self._torch = torch
         self._uses = Counter(source for node in graph.nodes for source in node.inputs)
-        self.root, self.code = torch.nn.Module(), torch.fx.Graph()
+        self.root = torch.nn.Module()
+        self.code = torch.fx.Graph()
         self.values = {graph.nodes[0]: self.code.placeholder("inputs")}
 
     def add(self, name: str, node: Node, weights: Arrays) -> Any:
         """Append a node's code, and return its value."""
-        torch, nn, code, layer = self._torch, self._torch.nn, self.code, node.layer
-        source, inputs = node.inputs[0], tuple(self.values[source] for source in node.inputs)
-        x, axes, channels = inputs[0], len(source.shape) - 1, source.shape[0]
+        torch = self._torch
+        nn = self._torch.nn
+        code = self.code
+        layer = node.layer
+        inputs = tuple(self.values[source] for source in node.inputs)
+        source = node.inputs[0]
+        x = inputs[0]
+        axes = len(source.shape) - 1
+        channels = source.shape[0]
         in_place = self._uses[source] == 1 and isinstance(source.layer, _OVERWRITABLE)
         empty = {"device": "meta"}  # spares PyTorch's own initial weights, and its random state
 
@@ -89,7 +96,8 @@ class _Builder:
                 options = {"nonlinearity": "relu", "batch_first": True, "bidirectional": True, **empty}
                 module = self._adopt(name, nn.RNN(source.shape[1], units, **options), _rnn_state(weights))
                 # Keras has one bias for each direction. PyTorch's second stays zero, so that both train the same.
-                module.bias_hh_l0.requires_grad = module.bias_hh_l0_reverse.requires_grad = False
+                module.bias_hh_l0.requires_grad = False
+                module.bias_hh_l0_reverse.requires_grad = False
                 return code.call_function(operator.getitem, (code.call_module(name, (x,)), 0))
             case layers.Attention(heads):
                 module = nn.MultiheadAttention(node.shape[1], heads, batch_first=True, **empty)

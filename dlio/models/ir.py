@@ -88,7 +88,8 @@ def input_shape(source: Source, model: Any, stated: tuple[int, ...]) -> tuple[in
 
 def reshaped(source: Source, model: Any, batch: int | None, shape: tuple[int, ...]) -> Any:
     """Return a copy that takes such batches. With no `batch`, that axis stays as it is."""
-    before, copy = fixed_batch(source, model), model.clone()
+    before = fixed_batch(source, model)
+    copy = model.clone()
     tied = TiedBatchError(
         f"{source.name} takes only batches of {before}, a size that its graph holds. Ask for that size."
     )

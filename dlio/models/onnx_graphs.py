@@ -126,7 +126,8 @@ def input_shape(source: Source, model: Any, stated: tuple[int, ...]) -> tuple[in
 
 def reshape(source: Source, model: Any, batch: int | None, shape: tuple[int, ...]) -> None:
     """Declare the input's axes. With no `batch`, that axis stays as it is."""
-    value, before = input_of(source, model), fixed_batch(source, model)
+    value = input_of(source, model)
+    before = fixed_batch(source, model)
     axes = value.type.tensor_type.shape.dim
     while len(axes) <= len(shape):
         axes.add()

@@ -98,7 +98,8 @@ def _exported(source: Source, stated: tuple[int, ...], device: Any) -> Loaded:
     program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)
     names = program.graph_signature.user_inputs
     example = one_input(source, [node.meta["val"] for node in program.graph.nodes if node.name in names])
-    shape, dtype = tuple(example.shape), str(example.dtype).removeprefix("torch.")
+    shape = tuple(example.shape)
+    dtype = str(example.dtype).removeprefix("torch.")
     return Loaded(program.module(), sample_shape(source, shape, stated), None, _batch(shape), dtype)
 
 
@@ -180,7 +181,8 @@ def _application(keras: Any, source: Source, stated: tuple[int, ...]) -> Any:
 @contextmanager
 def _seeded(keras: Any, seed: int) -> Iterator[Callable[[], object]]:
     """Keras seeds Python's and NumPy's generators too, which may be a user's program's."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+    pythons = random.getstate()
+    numpys = np.random.get_state()
     reseed = partial(keras.utils.set_random_seed, seed % 2**31)
     reseed()
     try:

@@ -18,14 +18,17 @@ from dlio.extras import need
 from dlio.models import onnx_graphs
 from dlio.models.sources import Source
 
-_PER_CHANNEL_OPSET, _BFLOAT16_OPSET = 13, 22
+_PER_CHANNEL_OPSET = 13
+_BFLOAT16_OPSET = 22
 _IR_VERSIONS = {_PER_CHANNEL_OPSET: 7, _BFLOAT16_OPSET: 10}
 
 
 @contextmanager
 def hushed() -> Iterator[None]:
     """Converters print, log and warn of their own affairs, some of it where `--json` has its document."""
-    root, sink, level = logging.getLogger(), logging.NullHandler(), logging.root.manager.disable
+    root = logging.getLogger()
+    sink = logging.NullHandler()
+    level = logging.root.manager.disable
     root.addHandler(sink)  # or their first line would give the root logger a handler for good
     logging.disable(logging.WARNING)
     try:
@@ -60,8 +63,10 @@ def _float16(model: Any) -> Any:
 
 def _bfloat16(model: Any) -> Any:
     """No library converts to bfloat16, so the converter to float16 says which values change type."""
-    onnx, model = need("onnx", "bfloat16 in ONNX"), _at_least(model, _BFLOAT16_OPSET)
-    half, brain = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+    onnx = need("onnx", "bfloat16 in ONNX")
+    model = _at_least(model, _BFLOAT16_OPSET)
+    half = onnx.TensorProto.FLOAT16
+    brain = onnx.TensorProto.BFLOAT16
     exact = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in _tensors(model)}
     model = _float16(model)
     for name, tensor in _tensors(model):
@@ -95,7 +100,8 @@ def _left_in_floats(model: Any) -> list[str]:
 
 
 def _int8(source: Source, model: Any, batches: Iterable[NDArray[np.float32]], *, symmetric: bool) -> Any:
-    onnx, tools = need("onnx", "int8"), need("onnxruntime.quantization", "int8")
+    onnx = need("onnx", "int8")
+    tools = need("onnxruntime.quantization", "int8")
     name = onnx_graphs.input_of(source, model).name
     feeds = ({name: batch} for batch in batches)
     with tempfile.TemporaryDirectory(prefix="dlio-int8-") as folder:

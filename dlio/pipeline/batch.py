@@ -26,7 +26,9 @@ class Batch:
     __slots__ = ("_buffers", "_index", "_table")
 
     def __init__(self, table: Ints, buffers: dict[int, Bytes], index: Index) -> None:
-        self._table, self._buffers, self._index = table, buffers, index
+        self._table = table
+        self._buffers = buffers
+        self._index = index
 
     def __len__(self) -> int:
         return len(self._table)
@@ -56,7 +58,8 @@ class Batch:
 
     def array(self) -> NDArray[Any]:
         """Return the samples stacked: a view where they lie end to end in memory, and else a copy."""
-        table, first = self._table, self[0]
+        table = self._table
+        first = self[0]
         files = np.unique(table[:, FILE]).tolist() if len(self._index.layouts) > 1 else [0]
         kinds = {(layout.dtype, layout.shape) for layout in map(self._index.layout, files)}
         if len(kinds) > 1 or (table[:, LENGTH] != first.nbytes).any():
@@ -65,7 +68,9 @@ class Batch:
                 f"this batch cannot be stacked: it has samples of {first.dtype}{list(first.shape)} and "
                 f"{other.dtype}{list(other.shape)}. Take them one at a time, with batch[i]."
             )
-        at, serial, size = int(table[0, AT]), int(table[0, BUFFER]), len(table) * first.nbytes
+        at = int(table[0, AT])
+        serial = int(table[0, BUFFER])
+        size = len(table) * first.nbytes
         if (table[:, BUFFER] == serial).all() and (np.diff(table[:, AT]) == first.nbytes).all():
             data = self._buffers[serial][at : at + size]
         else:

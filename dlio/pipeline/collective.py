@@ -24,7 +24,8 @@ from dlio.pipeline.sizing import ROUNDS_AT_ONCE
 from dlio.pipeline.supply import Supply
 from dlio.workload import Workload
 
-_ASK, _ANSWER = 1, 2
+_ASK = 1
+_ANSWER = 2
 _ENDED = -1  # as a LENGTH: the row names a file that its sender has finished with
 _LONGEST_READ_BYTES = 4 << 20
 # What a request costs, and the rate that a gap is read at, where the workload does not slow the storage: a local SSD's.
@@ -43,7 +44,8 @@ def widest_gap(workload: Workload) -> int:
 
 def _message(requests: Ints, ended_files: Ints) -> Ints:
     ended = table(len(ended_files))
-    ended[:, FILE], ended[:, LENGTH] = ended_files, _ENDED
+    ended[:, FILE] = ended_files
+    ended[:, LENGTH] = _ENDED
     return np.concatenate((requests, ended))
 
 
@@ -110,8 +112,12 @@ class Server(Rounds):
         solid: bool,
     ) -> None:
         super().__init__(communicator, supply)
-        self._rank, self._group, self._pool, self._solid = rank, group, pool, solid
-        self._gap, self._lanes = widest_gap(workload), workload.reader.read_threads
+        self._rank = rank
+        self._group = group
+        self._pool = pool
+        self._solid = solid
+        self._gap = widest_gap(workload)
+        self._lanes = workload.reader.read_threads
         self._rounds: asyncio.Queue[_Round | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(ROUNDS_AT_ONCE)
         self._in_use: list[Ints] = []  # the files of each round that is under way
@@ -174,7 +180,8 @@ class Server(Rounds):
         cuts = [0, *(np.flatnonzero(np.diff((ends - 1) // job_bytes)) + 1).tolist(), len(reads)]
         room = int(np.add.reduceat(reads[:, LENGTH] * (reads[:, AT] < 0), cuts[:-1]).max())
         lanes = min(self._lanes, len(cuts) - 1)
-        arena, jobs = self._pool.take(size + lanes * room), pairwise(cuts)
+        arena = self._pool.take(size + lanes * room)
+        jobs = pairwise(cuts)
 
         async def lane(at: int) -> None:
             for first, end in jobs:

@@ -29,18 +29,27 @@ class Epoch:
     """Its threads exist from the start, read nothing until `start`, and end with the last read or at `close`."""
 
     def __init__(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
-        index, workload, share, sizing = setting.index, setting.workload, setting.share, setting.sizing
-        self._index, self._batch = setting.as_delivered(), workload.reader.batch_size
-        self.samples, self.batches = share.size, -(-share.size // self._batch)
+        index = setting.index
+        workload = setting.workload
+        share = setting.share
+        sizing = setting.sizing
+        self._index = setting.as_delivered()
+        self._batch = workload.reader.batch_size
+        self.samples = share.size
+        self.batches = -(-share.size // self._batch)
         self.steps = steps_for(workload, int(share.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(share.sizes.sum())  # by all ranks
         self.serves_others = setting.join is not None
         self.reading = Reading(setting.caching)  # complete once it is closed
         in_turn = not workload.train.overlap
         self._queue = BoundedQueue[Delivery](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
-        self._current, self._position, self._queued_at = _NOTHING, 0, 0.0
+        self._current = _NOTHING
+        self._position = 0
+        self._queued_at = 0.0
         self.cut: list[Batch] = []  # ready to be taken, the next one last; the runner pops them itself
-        self._go, self._stopped, self._ready = threading.Event(), threading.Event(), threading.Event()
+        self._go = threading.Event()
+        self._stopped = threading.Event()
+        self._ready = threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
         self._meters: list[Meter] = []
         self._loop = OwnedLoop()
@@ -71,7 +80,8 @@ class Epoch:
     async def _main(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
             engine = open_engine(setting.index.paths, setting.workload, setting.block)
-            self._waiting, self._meters = engine.waiting, engine.meters
+            self._waiting = engine.waiting
+            self._meters = engine.meters
             stack.push_async_callback(self._close_engine, engine)
             if setting.trace:
                 engine.trace_to(setting.trace)
@@ -102,7 +112,8 @@ class Epoch:
         finally:
             await stages.supply.close()
         self.reading.decode_seconds = stages.supply.decode_seconds
-        self.reading.preprocess_seconds, self.reading.active_seconds = stages.preprocess_seconds, stages.active_seconds
+        self.reading.preprocess_seconds = stages.preprocess_seconds
+        self.reading.active_seconds = stages.active_seconds
 
     async def _close_engine(self, engine: Engine) -> None:
         await engine.close()
@@ -111,8 +122,10 @@ class Epoch:
             reading.bytes_read += meter.bytes_read
             reading.opens.merge(meter.opens)
             reading.reads.merge(meter.reads)
-        reading.queue_peak_bytes, reading.hints = self._queue.peak_bytes, engine.hints
-        reading.queue_full_seconds, reading.retries = self._queue.full_seconds, engine.retries
+        reading.queue_peak_bytes = self._queue.peak_bytes
+        reading.hints = engine.hints
+        reading.queue_full_seconds = self._queue.full_seconds
+        reading.retries = engine.retries
 
     @property
     def failure(self) -> BaseException | None:
@@ -148,16 +161,22 @@ class Epoch:
             queued = self._queue.get(check)
             if queued is None:
                 return None
-            self._current, self._position, self._queued_at = queued[0], 0, max(queued[1], self._queued_at)
+            self._current = queued[0]
+            self._position = 0
+            self._queued_at = max(queued[1], self._queued_at)
             self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH].sum())
         (rows, buffers), held_bytes, held_batches = self._current
-        size, index, first = self._batch, self._index, self._position
+        size = self._batch
+        index = self._index
+        first = self._position
         if starts := range(first, len(rows) - size, size)[:_CUT_AT_ONCE]:  # never the last, which frees the room
             self._position = starts[-1] + size
             self.cut += [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
             return self.cut.pop()
-        self._current, now = _NOTHING, time.perf_counter()
-        self.reading.queued_seconds, self._queued_at = self.reading.queued_seconds + now - self._queued_at, now
+        self._current = _NOTHING
+        now = time.perf_counter()
+        self.reading.queued_seconds = self.reading.queued_seconds + now - self._queued_at
+        self._queued_at = now
         self._queue.release(held_bytes, held_batches)
         return Batch(rows[first:], buffers, index)
 

@@ -64,12 +64,18 @@ class Feed:
     """
 
     def __init__(self, dataset: Dataset, cluster: Cluster, *, single: bool = False, seat: Seat | None = None) -> None:
-        self._index, self._workload, self._cluster = dataset.index, for_all_accelerators(dataset.workload), cluster
-        index, reader = self._index, self._workload.reader
+        self._index = dataset.index
+        self._workload = for_all_accelerators(dataset.workload)
+        self._cluster = cluster
+        index = self._index
+        reader = self._workload.reader
         self._prepares_cache = not seat and (not single or reader.cache == "evict")
-        self._seat = seat = seat or Seat.of(self._workload, cluster)
-        self._recipe, self.random_seed = dataset.recipe, seat.random_seed
-        self._pool, self._job_pool = Pool(), Pool()
+        seat = seat or Seat.of(self._workload, cluster)
+        self._seat = seat
+        self._recipe = dataset.recipe
+        self.random_seed = seat.random_seed
+        self._pool = Pool()
+        self._job_pool = Pool()
         self._kept: list[Samples] | None = [] if not single and reader.read_type == "memory" else None
         self._first: tuple[Keys, Share] | None = None
 
@@ -100,7 +106,8 @@ class Feed:
 
     def _fill_pool(self, shape: Shape) -> None:
         """Touch, off the clock, the memory that two steps and a window are sure to take. A first touch is slow."""
-        batch, window = self._workload.reader.batch_size, self.sizing.window_batches
+        batch = self._workload.reader.batch_size
+        window = self.sizing.window_batches
         each = resized_bytes(self._workload) or shape.decoded_bytes or shape.stored_bytes
         samples = min((2 * self._workload.train.accelerators_per_rank + window) * batch, shape.samples)
         count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
@@ -110,9 +117,13 @@ class Feed:
 
     def epoch(self, number: int, trace: "Trace | None" = None) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
-        cluster, index, workload = self._cluster, self._index, self._workload
+        cluster = self._cluster
+        index = self._index
+        workload = self._workload
         seat = self._seat._replace(random_seed=self.random_seed)
-        keys, caching, join = seat.keys(workload, number), Caching(), None
+        keys = seat.keys(workload, number)
+        caching = Caching()
+        join = None
         share = self._first[1] if self._first else seat.share(index, workload, number)
         index.begin_epoch()
         if self._invented:
@@ -122,7 +133,8 @@ class Feed:
             produce = partial(Stages.replay, rows=lambda start, stop: rows[start:stop], buffers=buffers)
         else:
             produce = partial(self._read, keep=None if self._kept is None else self._kept.append)
-            self._first, join = None if self._kept is None else (keys, share), self._joiner(number)
+            self._first = None if self._kept is None else (keys, share)
+            join = self._joiner(number)
             if self._prepares_cache:
                 caching = prepare_cache(index, workload, cluster)
         if self.shares_a_file:
@@ -142,7 +154,10 @@ class Feed:
 
     def _joiner(self, number: int) -> Callable[[Supply], Rounds] | None:
         """Return how this rank takes part in an epoch's rounds."""
-        workload, communicator, pool, rank = self._workload, self._communicator, self._pool, self._cluster.rank
+        workload = self._workload
+        communicator = self._communicator
+        pool = self._pool
+        rank = self._cluster.rank
         if self.shares_a_file:
             return lambda supply: SharedFile(communicator, supply, workload, pool)
         if not self.groups:

@@ -24,7 +24,8 @@ from dlio.workload.phases import resized_bytes
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
 _REQUESTS_APART = 3  # a thread; up to so many, each of a window's requests is a job
-_ALIGNMENT, _NO_BYTES = 64, np.empty(0, np.uint8)
+_ALIGNMENT = 64
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 class Plan(NamedTuple):
@@ -54,10 +55,17 @@ class Fetcher:
     """Lives for one epoch, on the event loop's thread."""
 
     def __init__(self, setting: Setting, supply: Supply, rounds: Rounds | None) -> None:
-        index, reader, sizing = setting.index, setting.workload.reader, setting.sizing
-        self._index, self._supply, self._pool, self._rounds, self._serial = index, supply, setting.pool, rounds, 0
+        index = setting.index
+        reader = setting.workload.reader
+        sizing = setting.sizing
+        self._index = index
+        self._supply = supply
+        self._pool = setting.pool
+        self._rounds = rounds
+        self._serial = 0
         self._jobs = max(supply.engine.threads(setting.workload), reader.computation_threads or 1)
-        self._resized, self._job_pool = resized_bytes(setting.workload), setting.job_pool
+        self._resized = resized_bytes(setting.workload)
+        self._job_pool = setting.job_pool
         self._in_one_call = supply.in_one_call and not rounds
         # Samples that are resized need their stored bytes only until their job ends. The few buffers of running jobs
         # stay in the CPU's cache, where those of whole windows would not.
@@ -67,21 +75,24 @@ class Fetcher:
         self._block = 0 if rounds or index.solid or index.by_library else setting.block
         self._streams = reader.access == "stream" and not index.solid
         self._sorts = reader.access == "stream" or index.solid
-        self._longest, self._gap = (sizing.longest_request, _WIDEST_GAP_BYTES) if self._sorts else (0, -1)
+        self._longest = sizing.longest_request if self._sorts else 0
+        self._gap = _WIDEST_GAP_BYTES if self._sorts else -1
         self._file_bytes = None if index.solid or index.by_library else index.file_bytes
 
     def plan(self, ids: Ints) -> Plan:
         index = self._index
         order = np.argsort(ids, kind="stable") if self._sorts and len(ids) > 1 else None
         samples = index.find(ids if order is None else ids[order])
-        pieces, out_bytes = index.locate(samples), 0
+        pieces = index.locate(samples)
+        out_bytes = 0
         requests, raw_bytes = to_requests(
             samples, pieces, index.counts, self._file_bytes, self._longest, self._gap, self._block
         )
         if index.copies:  # the copies lie in the order of delivery, so that a batch of them is one array
             lengths = _in_window_order(samples[:, LENGTH], order)
             ends = np.cumsum(lengths)
-            samples[:, AT], out_bytes = (ends - lengths if order is None else (ends - lengths)[order]), int(ends[-1])
+            samples[:, AT] = ends - lengths if order is None else (ends - lengths)[order]
+            out_bytes = int(ends[-1])
         return Plan(samples, order, pieces, requests, raw_bytes, out_bytes, len(samples) * self._resized)
 
     def start(self, plan: Plan, ended_files: Ints) -> tuple[list[asyncio.Future[None]], Callable[[], Samples]]:
@@ -94,12 +105,15 @@ class Fetcher:
         out = self._pool.take(out_bytes) if self._index.copies else raw
         final = self._pool.take(all_resized) if all_resized else out
         places = np.arange(len(samples)) if all_resized and order is None else order
-        samples[:, BUFFER] = serial = self._serial = self._serial + 1
+        serial = self._serial + 1
+        samples[:, BUFFER] = serial
+        self._serial = serial
         arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
         # Where a stream's files end together, equal bytes would put all their short last requests in one job. The
         # windows behind would then wait for it, fill the queue, and leave the storage idle.
         apart = self._streams and 1 < self._jobs < len(requests) <= _REQUESTS_APART * self._jobs
-        cuts, jobs = to_jobs(pieces, requests, len(samples), sys.maxsize if apart else self._jobs), []
+        cuts = to_jobs(pieces, requests, len(samples), sys.maxsize if apart else self._jobs)
+        jobs = []
         for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
             job = Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
             own = requests[request:request_end]
@@ -120,7 +134,8 @@ class Fetcher:
 
     def _with_own_buffer(self, job: Job, requests: Ints) -> Job:
         alignment = max(self._block, _ALIGNMENT)
-        start, end = int(requests[0, AT]) & -alignment, int(requests[-1, AT] + requests[-1, LENGTH])
+        start = int(requests[0, AT]) & -alignment
+        end = int(requests[-1, AT] + requests[-1, LENGTH])
         requests[:, AT] -= start
         job.pieces[:, AT] -= start
         raw = self._job_pool.take(end + -end % alignment - start, self._block)

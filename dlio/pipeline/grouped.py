@@ -39,9 +39,13 @@ class GroupReader:
 
     def __init__(self, index: GroupedIndex, setting: "Setting", supply: "Supply") -> None:
         reader = setting.workload.reader
-        self._index, self._supply, self._pool, self._block = index, supply, setting.job_pool, setting.block
+        self._index = index
+        self._supply = supply
+        self._pool = setting.job_pool
+        self._block = setting.block
         self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
-        self._held, self._room = 0, reader.queue_bytes or _KEPT_BYTES
+        self._held = 0
+        self._room = reader.queue_bytes or _KEPT_BYTES
         self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
         transfer = reader.transfer_size or _JOB_BYTES
         self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
@@ -49,15 +53,21 @@ class GroupReader:
     async def read(self, requests: Ints, buffer: Bytes) -> None:
         """Fill `buffer` from `requests`, which ascend in a file."""
         for of_file in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
-            file, starts, places = int(of_file[0, FILE]), of_file[:, OFFSET], of_file[:, AT]
-            ends, bounds = starts + of_file[:, LENGTH], self._index.group_bounds(file)
-            first, end = np.searchsorted(bounds, starts[0], "right") - 1, np.searchsorted(bounds, ends[-1])
+            file = int(of_file[0, FILE])
+            starts = of_file[:, OFFSET]
+            places = of_file[:, AT]
+            ends = starts + of_file[:, LENGTH]
+            bounds = self._index.group_bounds(file)
+            first = np.searchsorted(bounds, starts[0], "right") - 1
+            end = np.searchsorted(bounds, ends[-1])
             lows = np.searchsorted(ends, bounds[first:end], "right")
             highs = np.searchsorted(starts, bounds[first + 1 : end + 1])
             for step in np.flatnonzero(highs > lows).tolist():
-                number, inside = int(first) + step, slice(lows[step], highs[step])
+                number = int(first) + step
+                inside = slice(lows[step], highs[step])
                 low, high = bounds[number : number + 2].tolist()
-                begins, stops = np.maximum(starts[inside], low), np.minimum(ends[inside], high)
+                begins = np.maximum(starts[inside], low)
+                stops = np.minimum(ends[inside], high)
                 if wanted := int((stops - begins).sum()):
                     ranges = begins - low, stops - low, places[inside] + begins - starts[inside]
                     await self._serve(file, number, self._take(file, number, high - low, wanted), ranges, buffer)
@@ -74,7 +84,8 @@ class GroupReader:
     def _take(self, file: int, number: int, size: int, wanted: int) -> _Group:
         group = self._kept.pop((file, number), None)
         if group is None:
-            group, self._held = _Group(size, size), self._held + size
+            group = _Group(size, size)
+            self._held = self._held + size
         group.left -= wanted
         if group.left > 0:
             self._kept[file, number] = group
@@ -85,7 +96,8 @@ class GroupReader:
         return group
 
     async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:
-        requests, block = self._index.group_requests(file, number), self._block
+        requests = self._index.group_requests(file, number)
+        block = self._block
         raw = self._pool.take(_pad(requests, block) if block else int(requests[:, LENGTH].sum()), block)
 
         def decode() -> None:
@@ -114,7 +126,8 @@ def _pad(requests: Ints, block: int) -> int:
     """Give each request room for its whole blocks, so that O_DIRECT reads them in place. Return the bytes of all."""
     leads = requests[:, OFFSET] % block
     rooms = (leads + requests[:, LENGTH] + block - 1) & -block
-    requests[:, AT], requests[:, FLAGS] = np.cumsum(rooms) - rooms + leads, PADDED
+    requests[:, AT] = np.cumsum(rooms) - rooms + leads
+    requests[:, FLAGS] = PADDED
     return int(rooms.sum())
 
 

@@ -21,12 +21,17 @@ class BoundedQueue(Generic[T]):
     """
 
     def __init__(self, most_bytes: int, most_batches: int | None, *, in_turn: bool) -> None:
-        self._most_bytes, self._most_batches, self._in_turn = most_bytes, most_batches or float("inf"), in_turn
-        self._bytes = self._batches = self.peak_bytes = 0
+        self._most_bytes = most_bytes
+        self._most_batches = most_batches or float("inf")
+        self._in_turn = in_turn
+        self._bytes = 0
+        self._batches = 0
+        self.peak_bytes = 0
         self._items: deque[tuple[T, float]] = deque()
         self.full_seconds = 0.0  # spent waiting for room
         self.failure: BaseException | None = None
-        self._ended = self._wanted = False
+        self._ended = False
+        self._wanted = False
         self._changed = threading.Condition(threading.Lock())
         self._producers: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
         self._consumer: asyncio.Future[None] | None = None
@@ -57,7 +62,8 @@ class BoundedQueue(Generic[T]):
         await self._until(has_room)
         self.full_seconds += time.perf_counter() - began
         with self._changed:
-            self._bytes, self._batches = self._bytes + size, self._batches + batches
+            self._bytes = self._bytes + size
+            self._batches = self._batches + batches
             self.peak_bytes = max(self.peak_bytes, self._bytes)
 
     async def turn(self) -> None:
@@ -66,7 +72,8 @@ class BoundedQueue(Generic[T]):
 
     def release(self, size: int, batches: int) -> None:
         with self._changed:
-            self._bytes, self._batches = self._bytes - size, self._batches - batches
+            self._bytes = self._bytes - size
+            self._batches = self._batches - batches
             if self._producers:
                 self._wake_producers()
 
@@ -78,7 +85,8 @@ class BoundedQueue(Generic[T]):
     def end(self, failure: BaseException | None = None) -> None:
         """Let the consumer take what is queued, and then get None, or `failure`."""
         with self._changed:
-            self._ended, self.failure = True, self.failure or failure
+            self._ended = True
+            self.failure = self.failure or failure
             self._wake_consumer()
 
     def items(self) -> list[T]:
@@ -122,6 +130,7 @@ class BoundedQueue(Generic[T]):
             with self._changed:
                 if self._is_ready():
                     return
-                waiter = self._consumer = asyncio.get_running_loop().create_future()
+                waiter = asyncio.get_running_loop().create_future()
+                self._consumer = waiter
             await asyncio.wait((waiter,), timeout=_CHECK_SECONDS)
             check()

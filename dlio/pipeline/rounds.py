@@ -31,7 +31,8 @@ class Rounds(ABC):
 
     def __init__(self, communicator: Any, supply: Supply) -> None:
         self.tally = Sharing()
-        self._links, self._supply = Links(communicator), supply
+        self._links = Links(communicator)
+        self._supply = supply
         self._asks: asyncio.Queue[Ask | None] = asyncio.Queue()
         self._aborted = False
         self.protocol = asyncio.create_task(self._take_part())

@@ -38,7 +38,8 @@ def _calls(reads: Ints, most_bytes: int) -> list[tuple[Ints, Ints, int]]:
     total = int(reads[-1, AT] + reads[-1, LENGTH])
     starts = np.union1d(reads[:, AT], np.arange(0, total, most_bytes))
     owners = reads[np.searchsorted(reads[:, AT], starts, "right") - 1]
-    offsets, lengths = owners[:, OFFSET] + starts - owners[:, AT], np.diff(starts, append=total)
+    offsets = owners[:, OFFSET] + starts - owners[:, AT]
+    lengths = np.diff(starts, append=total)
     cuts = np.flatnonzero(starts % most_bytes == 0)[1:]
     return list(zip(np.split(offsets, cuts), np.split(lengths, cuts), range(0, total, most_bytes), strict=True))
 
@@ -49,7 +50,9 @@ class SharedFile(Rounds):
     def __init__(self, communicator: Any, supply: Supply, workload: Workload, pool: Pool) -> None:
         super().__init__(communicator, supply)
         assert isinstance(supply.engine, MpiioEngine)
-        self._engine, self._communicator, self._pool = supply.engine, communicator, pool
+        self._engine = supply.engine
+        self._communicator = communicator
+        self._pool = pool
         self._most_bytes = min(workload.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
         self._failure: DlioError | None = None
         _free.clear()
@@ -74,13 +77,16 @@ class SharedFile(Rounds):
 
     async def _round(self, ask: Ask | None) -> bool:
         """Return whether there was a round."""
-        calls, staged, moves = [], np.empty(0, np.uint8), np.empty((0, 3), np.int64)
+        calls = []
+        staged = np.empty(0, np.uint8)
+        moves = np.empty((0, 3), np.int64)
         if ask:
             wanted = ask.requests.copy()
             reads = merging.merge(wanted, 0, self._most_bytes)  # a view must ascend, and should not overlap itself
             reads[:, AT] = -1
             moves = merging.stage(wanted, reads, 0, len(reads), 0)
-            calls, staged = _calls(reads, self._most_bytes), self._pool.take(int(reads[:, LENGTH].sum()))
+            calls = _calls(reads, self._most_bytes)
+            staged = self._pool.take(int(reads[:, LENGTH].sum()))
         agreed = np.array([len(calls), self._aborted or self._failure is not None], np.int64)
         await self._links.maximum(agreed)
         if agreed[1] or not agreed[0]:

@@ -21,10 +21,14 @@ class ShuffleBuffer:
     """
 
     def __init__(self, size: int, key: int, pool: Pool) -> None:
-        self.size, self._key, self._pool = size, key, pool
-        self._held, self._filled = table(size), 0
+        self.size = size
+        self._key = key
+        self._pool = pool
+        self._held = table(size)
+        self._filled = 0
         self._buffers: dict[int, Bytes] = {}
-        self._exchanged = self._swept = 0
+        self._exchanged = 0
+        self._swept = 0
 
     def push(self, samples: Samples, *, last: bool) -> Samples:
         """Return the samples that these push out. After the `last` of them, return all the rest too."""
@@ -37,7 +41,8 @@ class ShuffleBuffer:
         self._exchanged += len(leaving)
         if last:
             rest = self._held[permute(np.arange(self._filled), self._filled, self._key)]
-            buffers, self._buffers = self._buffers, {}
+            buffers = self._buffers
+            self._buffers = {}
             return Samples(np.concatenate((leaving, rest)), buffers)
         result = Samples(leaving, self._buffers_of(leaving))
         if self._exchanged - self._swept > self.size // 8:
@@ -57,6 +62,8 @@ class ShuffleBuffer:
             rows = self._held[moving]
             home = self._pool.take(int(rows[:, LENGTH].sum()) + _ALIGNMENT * len(rows))
             gather(self._buffers, rows, home, _ALIGNMENT)
-            rows[:, BUFFER] = serial = -self._exchanged  # windows count up from 0
-            self._held[moving], self._buffers[serial] = rows, home
+            serial = -self._exchanged
+            rows[:, BUFFER] = serial  # windows count up from 0
+            self._held[moving] = rows
+            self._buffers[serial] = home
         self._buffers = self._buffers_of(self._held)

@@ -47,7 +47,8 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, index: Index, ranks: int) -> "Shape":
-        a_file, a_rank = index.samples / len(index.paths), -(-index.samples // ranks)
+        a_file = index.samples / len(index.paths)
+        a_rank = -(-index.samples // ranks)
         strided = all(x.bounds is None for x in index.layouts.kinds)
         even = strided and len(examples(index.layouts, lambda x: x.stride)) == 1
         together = 1 if index.solid else index.together  # a decoded row group is kept for the windows that follow
@@ -81,7 +82,8 @@ def held_bytes(workload: Workload, shape: Shape) -> float:
 
 def for_all_accelerators(workload: Workload) -> Workload:
     """Return the workload with the reader's keys that count for each accelerator made to count for a rank."""
-    reader, times = workload.reader, workload.train.accelerators_per_rank
+    reader = workload.reader
+    times = workload.train.accelerators_per_rank
     names = ("read_threads", "computation_threads", "interleave_files", "prefetch_size")
     for name in names[:3]:
         if (total := times * (getattr(reader, name) or 0)) > MOST_THREADS:
@@ -117,14 +119,16 @@ def _extra_requests(samples: float, transfers_each: float, *, even: bool) -> flo
     """A run of whole samples ends in a short request. Return the share that those add, for runs of so many samples."""
     if not even:
         return 0.5 / (samples * transfers_each)
-    fewer, more = math.floor(samples), samples % 1
+    fewer = math.floor(samples)
+    more = samples % 1
     requests = (1 - more) * math.ceil(fewer * transfers_each) + more * math.ceil((fewer + 1) * transfers_each)
     return requests / (samples * transfers_each) - 1
 
 
 def _in_whole_transfers(least: int, most: int, samples_a_batch: float, transfers_each: float, *, even: bool) -> int:
     """Return the smallest window that adds few requests, or else the best. A batch has so many samples of each run."""
-    best, window = (math.inf, least), least
+    best = (math.inf, least)
+    window = least
     while window <= most and best[0] > _MOST_EXTRA_REQUESTS:
         best = min(best, (_extra_requests(window * samples_a_batch, transfers_each, even=even), window))
         window += 1 + window // 32
@@ -144,7 +148,8 @@ def size_pipeline(
     """`workload` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
     if refuses and (excess := beyond_memory(workload, shape, memory_bytes)):
         raise UsageError(excess)
-    reader, stream = workload.reader, workload.reader.access == "stream"
+    reader = workload.reader
+    stream = workload.reader.access == "stream"
     threads = engine_of(workload).threads(workload)
     lanes = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
     resized = resized_bytes(workload)

@@ -29,7 +29,10 @@ class SolidReader:
         *,
         in_order: bool,
     ) -> None:
-        self._index, self._engine, self._decode, self._in_order = index, engine, decode, in_order
+        self._index = index
+        self._engine = engine
+        self._decode = decode
+        self._in_order = in_order
         transfer = transfer_size or _INPUT_BYTES
         self._input_bytes = max(1, _INPUT_BYTES // transfer) * transfer
         self._inflaters: dict[tuple[int, int], Inflater] = {}
@@ -39,7 +42,8 @@ class SolidReader:
         """Take a place in line for each file now. Awaited, fill `buffer` from `requests`, which ascend in a file."""
         turns = []
         for file_requests in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
-            key, mine = (int(file_requests[0, FILE]), for_rank), asyncio.Event()
+            key = (int(file_requests[0, FILE]), for_rank)
+            mine = asyncio.Event()
             turns.append((key, file_requests, self._last_turns.get(key), mine))
             self._last_turns[key] = mine
 
@@ -58,11 +62,14 @@ class SolidReader:
 
     async def _read_file(self, key: tuple[int, int], requests: Ints, buffer: Bytes) -> None:
         file = key[0]
-        layout, inflater = self._index.layout(file), self._inflaters.get(key)
+        layout = self._index.layout(file)
+        inflater = self._inflaters.get(key)
         wanted = [(offset, length, at) for _, at, length, offset, *_ in reversed(requests.tolist())]
         if inflater is None or inflater.position > wanted[-1][0]:
-            stream, size = layout.stream or Stream("stored"), int(self._index.file_bytes[file])
-            inflater = self._inflaters[key] = Inflater(self._index.paths[file], stream, size)
+            stream = layout.stream or Stream("stored")
+            size = int(self._index.file_bytes[file])
+            inflater = Inflater(self._index.paths[file], stream, size)
+            self._inflaters[key] = inflater
         if wanted[0][0] + wanted[0][1] == layout.start + layout.stored_bytes:
             wanted.insert(0, (_REST, 0, 0))  # after the last sample, go on to the stream's checksum
         while True:

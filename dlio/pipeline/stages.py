@@ -59,15 +59,26 @@ class Stages:
         stopped: threading.Event,
         reading: Reading,
     ) -> None:
-        index, workload, share, sizing = setting.index, setting.workload, setting.share, setting.sizing
-        reader, pool, join = workload.reader, setting.pool, setting.join
-        self._workload, self._share, self._sizing, self._queue, self._stopped = workload, share, sizing, queue, stopped
-        self._batch, self._threads = reader.batch_size, reader.computation_threads or reader.read_threads
+        index = setting.index
+        workload = setting.workload
+        share = setting.share
+        sizing = setting.sizing
+        reader = workload.reader
+        pool = setting.pool
+        join = setting.join
+        self._workload = workload
+        self._share = share
+        self._sizing = sizing
+        self._queue = queue
+        self._stopped = stopped
+        self._batch = reader.batch_size
+        self._threads = reader.computation_threads or reader.read_threads
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
         in_order = stream or (index.solid and share.shuffle_key is None)
         self._interleaver = Interleaver(share.runs(), (stream and reader.interleave_files) or 1) if in_order else None
-        self._shuffle, self._to_read = None, share.size
+        self._shuffle = None
+        self._to_read = share.size
         if stream and share.shuffle_key is not None and share.size:
             self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.dealt), share.shuffle_key, pool)
             self._to_read = min(
@@ -89,10 +100,13 @@ class Stages:
         self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], Delivery] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
         )
-        timing, key = Timing.of(workload, "reader.preprocess_time"), seeded.derive(workload.train.seed, "preprocess")
+        timing = Timing.of(workload, "reader.preprocess_time")
+        key = seeded.derive(workload.train.seed, "preprocess")
         self._preprocess_times = timing.draw(key, _PREPROCESS_TIMES) if timing.varies else np.array([timing.mean])
-        self._jobs_out, self._collected = 0, asyncio.Event()
-        self.preprocess_seconds = self.active_seconds = 0.0
+        self._jobs_out = 0
+        self._collected = asyncio.Event()
+        self.preprocess_seconds = 0.0
+        self.active_seconds = 0.0
 
     async def read(self, keep: Callable[[Samples], None] | None) -> None:
         """Read this rank's share into the queue. `keep` is given all that is delivered."""
@@ -106,7 +120,8 @@ class Stages:
         """Deliver samples that are already in memory. `rows` gives the table of those from one position to another."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._finish_preprocessing())
-            step, size = max(1, _REPLAYED_AT_ONCE // self._batch) * self._batch, self._share.size
+            step = max(1, _REPLAYED_AT_ONCE // self._batch) * self._batch
+            size = self._share.size
             for start in range(0, size, step):
                 await self._queue.reserve(0, self._sizing.window_batches)
                 part = Samples(rows(start, min(start + step, size)), buffers)
@@ -114,7 +129,9 @@ class Stages:
             await self._preprocessing.put(None)
 
     async def _start_windows(self) -> None:
-        position, size, batch = 0, self._to_read, self._batch
+        position = 0
+        size = self._to_read
+        batch = self._batch
         absorbed = self._shuffle.size if self._shuffle else 0
         most_jobs = _JOBS_A_THREAD * max(self._threads, self._workload.reader.read_threads)
         while position < size:
@@ -126,18 +143,23 @@ class Stages:
             if self._interleaver:
                 ids, ended_files = self._interleaver.take(count)
             else:
-                ids, ended_files = self._share.ids(position, position + count), _NO_FILES
-            plan, batches = self._fetcher.plan(ids), -(-count // batch)
+                ids = self._share.ids(position, position + count)
+                ended_files = _NO_FILES
+            plan = self._fetcher.plan(ids)
+            batches = -(-count // batch)
             await self._queue.reserve(plan.held_bytes, batches)
             started = time.perf_counter()
             self._loading.begin(started)
             jobs, finish = self._fetcher.start(plan, ended_files)
-            position, self._jobs_out = position + count, self._jobs_out + len(jobs)
+            position = position + count
+            self._jobs_out = self._jobs_out + len(jobs)
             self._windows.put_nowait(_Window(jobs, finish, plan.held_bytes, batches, started, position == size))
             del jobs, finish  # or they would keep the window's buffer for as long as the next one waits
 
     async def _collect_windows(self, keep: Callable[[Samples], None] | None) -> None:
-        last, collected_at, owed = False, 0.0, self._share.size
+        last = False
+        collected_at = 0.0
+        owed = self._share.size
         while not last:
             window = await self._windows.get()
             for job in window.jobs:
@@ -150,7 +172,9 @@ class Stages:
                 wanted = min(max(self.active_seconds / 16, _WINDOW_SECONDS), _LONGEST_WINDOW_SECONDS)
                 fitting = window.held_batches * wanted / max(took, 1e-6)
                 self._window_batches = max(1, int(min(fitting, 4 * window.held_batches, self._sizing.window_batches)))
-            last, collected_at, self._jobs_out = window.last, now, self._jobs_out - len(window.jobs)
+            last = window.last
+            collected_at = now
+            self._jobs_out = self._jobs_out - len(window.jobs)
             self._collected.set()
             samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
             if len(samples.table) > owed:
@@ -163,7 +187,8 @@ class Stages:
         await self._preprocessing.put(None)
 
     async def _deliver(self, delivery: Delivery) -> None:
-        (table, buffers), reader = delivery.samples, self._workload.reader
+        (table, buffers) = delivery.samples
+        reader = self._workload.reader
         if not len(table):
             self._queue.release(delivery.held_bytes, delivery.held_batches)
             return

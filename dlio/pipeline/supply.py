@@ -26,8 +26,11 @@ class Supply:
     """
 
     def __init__(self, setting: "Setting", engine: Engine, *, in_order: bool) -> None:
-        index, workload, reader = setting.index, setting.workload, setting.workload.reader
-        self._index, self.engine = index, engine
+        index = setting.index
+        workload = setting.workload
+        reader = setting.workload.reader
+        self._index = index
+        self.engine = engine
         self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
         self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
         # A checksum alone costs less than a hop to another thread. A reader takes it, where that breaks no bound.

@@ -15,7 +15,8 @@ class Invented:
     """Every batch has its own ids, and is a read-only view of the same bytes."""
 
     def __init__(self, index: Index, batch_size: int, resized_bytes: int = 0) -> None:
-        self._index, self._batch = index, min(batch_size, index.samples)
+        self._index = index
+        self._batch = min(batch_size, index.samples)
         self._size = resized_bytes or index.layouts[0].stride
         needed = self._batch * self._size
         refusal = UsageError(f"a batch of {format_bytes(needed)} does not fit in memory. Lower reader.batch_size.")
@@ -31,5 +32,6 @@ class Invented:
 
     def rows(self, share: Share, start: int, stop: int) -> Ints:
         samples = self._index.find(share.ids(start, stop))
-        samples[:, AT], samples[:, LENGTH] = np.arange(start, stop) % self._batch * self._size, self._size
+        samples[:, AT] = np.arange(start, stop) % self._batch * self._size
+        samples[:, LENGTH] = self._size
         return samples

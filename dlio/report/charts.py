@@ -10,8 +10,14 @@ from dlio.metrics.ledger import PARTS
 from dlio.report.record import DURABLE, THROUGHPUT, Document, Record, dig, listed, number
 from dlio.units import format_seconds
 
-_GREEN, _ORANGE, _SAND, _PURPLE, _BLUE, _GREY = "#2a9d78", "#e0702b", "#f0b779", "#8a63c9", "#2f6fd0", "#aab2bd"
-_MIB, _GIB = 2**-20, 2**-30
+_GREEN = "#2a9d78"
+_ORANGE = "#e0702b"
+_SAND = "#f0b779"
+_PURPLE = "#8a63c9"
+_BLUE = "#2f6fd0"
+_GREY = "#aab2bd"
+_MIB = 2**-20
+_GIB = 2**-30
 _MOST_BARS = 64  # beyond this, one area is drawn in place of a shape for each rank
 _MOST_SPANS = 200
 _PART_COLOURS = dict(zip(PARTS, (_GREEN, _GREY, _ORANGE, _PURPLE, _BLUE), strict=True))
@@ -118,9 +124,11 @@ def _time(record: Record) -> Iterator[Document]:
 
 def _spans(timeline: Document) -> list[Document]:
     """Shade checkpoints and evaluations and mark each epoch's start, unless they would cover the chart."""
-    shapes, spans = [], listed(timeline, "spans")
+    shapes = []
+    spans = listed(timeline, "spans")
     for span in spans if len(spans) <= _MOST_SPANS else ():
-        name, (start, end) = str(dig(span, "name")), _scaled([dig(span, "start_seconds"), dig(span, "end_seconds")])
+        name = str(dig(span, "name"))
+        (start, end) = _scaled([dig(span, "start_seconds"), dig(span, "end_seconds")])
         shape = {"yref": "paper", "y0": 0, "y1": 1, "x0": start, "x1": end, "layer": "below"}
         if name in _SPANS:
             shapes.append(shape | {"name": name.capitalize(), "fillcolor": _SPANS[name], "line": {"width": 0}})
@@ -157,7 +165,8 @@ def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
         return
     lows, highs, counts = np.array(rows, float).T
     # Bars on a logarithmic axis have no one width, so the axis is linear and holds the logarithms.
-    left, right = np.log10(lows), np.log10(highs)
+    left = np.log10(lows)
+    right = np.log10(highs)
     bars = {
         "type": "bar",
         "x": _scaled(((left + right) / 2).tolist()),
@@ -167,7 +176,8 @@ def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
         "hoverinfo": "text",
         "marker": {"color": colour, "line": {"color": "white", "width": 0.5}},
     }
-    least, most = left.min() - 0.3, right.max() + 0.3
+    least = left.min() - 0.3
+    most = right.max() + 0.3
     steps = (1, 2, 5) if most - least < 2.5 else (1,)
     ticks = [step * 10.0**power for power in range(math.floor(least), math.ceil(most)) for step in steps]
     axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(format_seconds, ticks)), "range": [least, most]}
@@ -213,7 +223,8 @@ def _series(hosts: list[Document], key: str, name: str, scale: float, colour: st
     if not found:
         return []
     times = max(found, key=np.size)[0]
-    values, x = np.array([np.interp(times, *one) for one in found]), _scaled(times.tolist())
+    values = np.array([np.interp(times, *one) for one in found])
+    x = _scaled(times.tolist())
     mean, most = (_scaled(one.tolist(), scale) for one in (values.mean(0), values.max(0)))
     if len(found) == 1:
         return [_line(name, x, mean, colour)]

@@ -31,7 +31,8 @@ _DERIVED = re.compile(
 
 def parameters_in(path: Path) -> tuple[Document, list[str]]:
     """Return each key's last value, and warnings."""
-    found, warnings = {}, []
+    found = {}
+    warnings = []
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for place, line in enumerate(lines, 1):
             if match := _LINE.match(line):

@@ -54,7 +54,8 @@ def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> Recor
     status = "ok" if said == "success" else said
     settings: dict[str, Value] = {"tool": "DLI", "train.phase": "inference", "accelerators": 1}
     labels: dict[str, Value] = {}
-    figures, warnings = {}, []
+    figures = {}
+    warnings = []
     for column, text in cells.items():
         if text.lower() in _UNSET:
             continue

@@ -44,16 +44,19 @@ class Factors:
 
     def beyond(self, keys: Sequence[str]) -> list[str]:
         """Return the few other keys that it takes to tell all unlike runs apart."""
-        groups, needed = self._groups(keys), list[str]()
+        groups = self._groups(keys)
+        needed = list[str]()
         for key, column in self.differing.items():
             finer = [(*group, value) for group, value in zip(groups, column, strict=True)]
             if len(set(finer)) > len(set(groups)):
-                groups, needed = finer, [*needed, key]
+                groups = finer
+                needed = [*needed, key]
         return needed
 
     def alongside(self, rows: Sequence[str], key: str) -> list[str]:
         """Return what else changes along rows in which `key` is meant to be the only change."""
-        groups, own = self._groups(rows), self.column(key)
+        groups = self._groups(rows)
+        own = self.column(key)
         expected = {*_COUNTS} if key in _COUNTS else set()
         if "effective_batch" in (*rows, key):
             expected.add("reader.batch_size")

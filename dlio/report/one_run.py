@@ -68,7 +68,8 @@ def _amounts(values: Mapping[str, Value], prefix: str = "") -> list[tuple[str, s
 
 
 def _verdict(record: Record) -> Document:
-    bound, text = record.labels.get("verdict.bound"), record.labels.get("verdict.text")
+    bound = record.labels.get("verdict.bound")
+    text = record.labels.get("verdict.text")
     if record.status != "ok":
         text = record.labels.get("error") or "It left no reason."
         return {"mood": "bad", "headline": f"This run did not end well: {record.status}", "text": text}
@@ -97,7 +98,8 @@ def _checkpoint_place(record: Record) -> str:
 
 
 def one_run(record: Record) -> Document:
-    figures, settings = record.figures, record.settings
+    figures = record.figures
+    settings = record.settings
     defaults = flatten(load_workload().model_dump(mode="json")) if record.result else {}
     workload = flatten(dig(record.result, "workload")) | settings
     latencies = [

@@ -20,6 +20,11 @@ def page(records: Sequence[Record], warnings: Sequence[str], ignored: Collection
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    name, content = ("runs", guide(records, ignored)) if records[1:] else ("run", one_run(records[0]))
+    if records[1:]:
+        name = "runs"
+        content = guide(records, ignored)
+    else:
+        name = "run"
+        content = one_run(records[0])
     shared = {"version": dlio.__version__, "plotly": get_plotlyjs(), "warnings": redact(list(warnings))}
     return templates.get_template(f"{name}.html").render(shared | content)

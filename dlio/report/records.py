@@ -101,7 +101,8 @@ class _Reader:
 
         seen = set()
         for name, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
-            folder, real = Path(name), os.path.realpath(name)
+            folder = Path(name)
+            real = os.path.realpath(name)
             if real in seen:
                 folders.clear()
                 continue
@@ -153,7 +154,8 @@ class _Reader:
         """Read the sweep's run that `path` is a part of, if it is one."""
         if not (run := _of_a_sweep(path.with_name("run.json"), "parameters")):
             return False
-        sweep, result = real.parent.parent.parent, path.with_name("result.json")
+        sweep = real.parent.parent.parent
+        result = path.with_name("result.json")
         if sweep not in self._variables:
             names = listed(_of_a_sweep(sweep / "sweep.json", "runs"), "variables")
             self._variables[sweep] = list(map(str, names))

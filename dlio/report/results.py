@@ -49,7 +49,8 @@ def _system(result: Document) -> dict[str, Value]:
     """Where hosts differ, a key has the value of each kind."""
     kinds = []
     for kind in listed(result, "system"):
-        gpus, links = listed(kind, "gpus"), listed(kind, "network")
+        gpus = listed(kind, "gpus")
+        links = listed(kind, "network")
         lists = {
             "hosts": None,
             "gpus": {"count": len(gpus) or None}
@@ -122,7 +123,8 @@ def from_sweep(folder: Path, run: Document, ran: Record | None, variables: list[
     labels |= flatten({"error": run.get("message")})
     ran = ran or Record(str(folder), "", {"tool": "dlio"})
     varied = [our_key(name) for name in variables]
-    settings, labels = settings | ran.settings | flatten({"host": labels.get("sweep.host")}), labels | ran.labels
+    settings = settings | ran.settings | flatten({"host": labels.get("sweep.host")})
+    labels = labels | ran.labels
     return replace(ran, status=str(run.get("status")), settings=settings, labels=labels, varied=varied)
 
 

@@ -43,7 +43,8 @@ def pivot(
     good = [one for one in records if one.status == "ok" and any(key in one.figures for key in values)]
     if not good:
         raise UsageError(f"no run that ended well has {' or '.join(values)}. Without a table, the report lists them.")
-    factors, warnings = Factors(good, ignored), []
+    factors = Factors(good, ignored)
+    warnings = []
     if len(good) < len(records):
         left = plural(len(records) - len(good), "run")
         warnings.append(f"The tables leave out {left} that did not end well or did not measure this.")
@@ -94,7 +95,8 @@ def dlbs_report(records: Sequence[Record], name: str, ignored: Collection[str]) 
 def list_keys(records: Sequence[Record], ignored: Collection[str]) -> tuple[list[str], list[str]]:
     """Return the settings that tell these runs apart, and the main figures that they have."""
     # A failed run lacks settings, which is no difference.
-    good, everything = [record for record in records if record.status == "ok"], Factors(records, ignored)
+    good = [record for record in records if record.status == "ok"]
+    everything = Factors(records, ignored)
     factors = Factors(good, ignored) if good[1:] else everything
     needed = {*factors.beyond(everything.varied), *everything.varied} - {"path"}
     keys = [key for key in everything.differing if key in needed]
@@ -118,7 +120,8 @@ def grid(rows: list[list[str]], right: Collection[int]) -> list[str]:
 
 def tables_text(tables: Sequence[Table]) -> str:
     counts = {count for table in tables for row in table.counts for count in row if count}
-    uneven, most = len(counts) > 1, max(counts)
+    uneven = len(counts) > 1
+    most = max(counts)
     note = "(n): the mean of n repeats" if uneven else f"Each figure is from the mean of {most} repeats."
     return "\n\n".join([*(_table_text(table, marked=uneven) for table in tables), *[note] * (most > 1)])
 

@@ -20,7 +20,8 @@ def engine_of(workload: Workload) -> type[Engine]:
     module, name = _ENGINES.get(workload.storage.engine, ("calls", "AddedEngine"))
     reader = workload.reader
     if on_s3(workload.dataset.data_folder):
-        module, name = "s3.engine", "ObjectEngine"
+        module = "s3.engine"
+        name = "ObjectEngine"
     elif workload.dataset.format == "mmap_indexed_binary" and module == "engine":
         module, name = (module, name) if reader.dont_use_mmap or reader.odirect else ("mapped", "MappedEngine")
     kind: type[Engine] = getattr(importlib.import_module(f"dlio.storage.{module}"), name)

@@ -88,7 +88,8 @@ class AiofilesEngine(HandleEngine):
             meter.count_read(file, began, offset, got)
             if not got:
                 raise self._too_short(file, offset, len(out))
-            out, offset = out[got:], offset + got
+            out = out[got:]
+            offset = offset + got
 
     async def close(self) -> None:
         if self._tasks:

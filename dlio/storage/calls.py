@@ -41,7 +41,8 @@ class CallEngine(HandleEngine):
         raise NotImplementedError
 
     def _opened(self, file: int, call: Callable[[], Any]) -> Any:
-        meter, began = self._meter(), time.monotonic()
+        meter = self._meter()
+        began = time.monotonic()
         meter.begin(file)
         try:
             if self._evicts:  # these handles have no descriptor, so eviction and the check go by the file's name
@@ -62,7 +63,8 @@ class CallEngine(HandleEngine):
             os.close(self._open_checked(file, self._paths[file], os.O_RDONLY))
 
     def _counted(self, file: int, offset: int, read: Callable[[], int]) -> int:
-        meter, began = self._meter(), time.monotonic()
+        meter = self._meter()
+        began = time.monotonic()
         meter.begin(file)
         try:
             got = read()

@@ -47,7 +47,8 @@ def direct_block(workload: Workload, path: str) -> int:
         os.close(descriptor)
     if block == 0:
         raise _refusal(f"the file system of {path} ({file_system_type(path)}) has no direct reads")
-    block, transfer = block or _USUAL_BLOCK_BYTES, workload.reader.transfer_size
+    block = block or _USUAL_BLOCK_BYTES
+    transfer = workload.reader.transfer_size
     if transfer and transfer < block:
         raise UsageError(
             f"reader.transfer_size is {transfer}, but O_DIRECT reads {path} in blocks of {block}. Raise it."

@@ -59,7 +59,8 @@ class Engine:
         self._throttle = Throttle(workload.storage.added_latency or 0, workload.storage.bandwidth_limit or 0)
         self._reader = Reader(paths, workload.reader.transfer_size or 0, self._throttle, most_open_files(), block)
         self._workers = Workers(self.threads(workload), "dlio-read")
-        self._local, self._stopped = threading.local(), threading.Event()
+        self._local = threading.local()
+        self._stopped = threading.Event()
 
     def trace_to(self, trace: "Trace") -> None:
         """Call this before the first read. A meter that exists by then is no thread's, but a request's in flight."""
@@ -71,7 +72,8 @@ class Engine:
         """Return this thread's meter."""
         meter: Meter | None = getattr(self._local, "meter", None)
         if meter is None:
-            meter = self._local.meter = Meter()
+            meter = Meter()
+            self._local.meter = meter
             meter.lane = self.trace.lane(paths=self._paths) if self.trace else None
             self.meters.append(meter)
         return meter

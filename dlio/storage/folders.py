@@ -50,7 +50,8 @@ def check_space(folder: str | Path, what: str, size: int, files: int, reclaimed:
     status = os.statvfs(nearest_existing(folder))
     if not status.f_blocks:  # this file system does not say
         return
-    needed, free = size + files * min(status.f_frsize, 4096), free_bytes(folder) + reclaimed
+    needed = size + files * min(status.f_frsize, 4096)
+    free = free_bytes(folder) + reclaimed
     if needed > free:
         raise DlioError(
             f"not enough space in {folder}: {what} needs {format_bytes(needed)}, and {format_bytes(free)} is free. "

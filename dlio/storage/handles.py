@@ -14,7 +14,8 @@ class Handles(Generic[H]):
     """Keeps up to `most` idle handles."""
 
     def __init__(self, close: Callable[[H], None], most: int) -> None:
-        self._close, self._room = close, most
+        self._close = close
+        self._room = most
         self._idle: dict[int, list[H]] = {}
         self._lock = threading.Lock()
 

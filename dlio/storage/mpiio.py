@@ -38,7 +38,8 @@ class MpiioEngine(CallEngine):
 
     def read_shared(self, communicator: Any, offsets: Ints, lengths: Ints, out: Bytes) -> None:
         """Read ranges of the dataset's one file, with every rank of `communicator`."""
-        handle = self._shared = self._shared or self._open(0, communicator)
+        handle = self._shared or self._open(0, communicator)
+        self._shared = handle
         if not len(out):
             handle.read_all(offsets, lengths, out)
             return
@@ -48,7 +49,8 @@ class MpiioEngine(CallEngine):
             return len(out)
 
         self._counted(0, int(offsets[0]), read)
-        end, size = int(offsets[-1] + lengths[-1]), handle.size()  # a collective read does not say if it came up short
+        end = int(offsets[-1] + lengths[-1])
+        size = handle.size()  # a collective read does not say if it came up short
         if size < end:
             raise self._too_short(0, size, end - size)
 

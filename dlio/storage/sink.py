@@ -16,7 +16,10 @@ class Sink(io.RawIOBase):
     """
 
     def __init__(self, path: str, wrote: Callable[[int], None] | None = None, *, existing: bool = False) -> None:
-        self.path, self._wrote, self._position, self._fd = path, wrote, 0, -1
+        self.path = path
+        self._wrote = wrote
+        self._position = 0
+        self._fd = -1
         try:
             self._fd = os.open(path, os.O_RDWR | (0 if existing else os.O_CREAT | os.O_EXCL), 0o666)
         except OSError as error:
@@ -28,7 +31,8 @@ class Sink(io.RawIOBase):
         try:
             while left:
                 written = os.pwrite(self._fd, left, self._position)
-                left, self._position = left[written:], self._position + written
+                left = left[written:]
+                self._position = self._position + written
         except OSError as error:
             raise failed("write", self.path, error) from None
         if self._wrote:
@@ -77,10 +81,13 @@ class Draft(Sink):
     """A small file, put together in memory so that many can be written in one call."""
 
     def __init__(self) -> None:
-        self.data, self._position, self._fd = bytearray(), 0, -1
+        self.data = bytearray()
+        self._position = 0
+        self._fd = -1
 
     def write(self, data: Any) -> int:
-        view, start = memoryview(data), self._position
+        view = memoryview(data)
+        start = self._position
         if start > len(self.data):
             self.truncate(start)
         self._position += view.nbytes

@@ -22,8 +22,11 @@ class Source(io.RawIOBase):
     ) -> None:
         """`progress` is called before each read."""
         self.progress = progress
-        self.reader, self.meter, self.file = reader, meter, file
-        self.path, self.size = path, size
+        self.reader = reader
+        self.meter = meter
+        self.file = file
+        self.path = path
+        self.size = size
         self.failures: list[DlioError] = []  # of an object store, which `watched` keeps from being lost
         self._position = 0
 

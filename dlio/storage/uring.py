@@ -55,7 +55,8 @@ class UringEngine(Engine):
     def __init__(self, paths: Paths, workload: Workload, block: int) -> None:
         super().__init__(paths, workload, block)
         self.meters.append(Meter())
-        self._loop, self._depth = asyncio.get_running_loop(), workload.reader.read_threads
+        self._loop = asyncio.get_running_loop()
+        self._depth = workload.reader.read_threads
         self._waiting: deque[_Job] = deque()  # for room in the ring
         self._submitted: dict[int, _Job] = {}
         self._failure: DlioError | None = None

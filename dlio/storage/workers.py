@@ -103,7 +103,8 @@ def in_threads(
 
     The first exception from either is raised once the threads have ended, which `abort` should hasten.
     """
-    pending, lock = iter(items), threading.Lock()
+    pending = iter(items)
+    lock = threading.Lock()
     failures: list[BaseException] = []
 
     def serve() -> None:

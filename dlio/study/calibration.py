@@ -49,7 +49,8 @@ def _timed(workload: Workload, cluster: Cluster, progress: Progress) -> Document
 
 def _as_keys(workload: Workload) -> Document:
     """Return the keys that are not at their defaults, nested. Secrets are dumped as None, and so left out."""
-    everything, nested = workload.model_dump(mode="json"), Document()
+    everything = workload.model_dump(mode="json")
+    nested = Document()
     for key in changed(workload, *(key for key, _ in declared_keys())):
         *sections, name = key.split(".")
         if (value := reduce(dict.__getitem__, (*sections, name), everything)) is not None:
@@ -73,7 +74,8 @@ def calibrate(workload: Workload, steps: int, cluster: Cluster, progress: Progre
     result = _timed(trial if reads else _on_synthetic_input(real, steps, cluster.size), cluster, progress)
     if (taken := result["train"]["steps"]) < steps / 2:
         result = _timed(completed(trial, {"train.epochs": round(steps / taken)}), cluster, progress)
-    model, latency = result["model"], result["model"]["latency_seconds"]
+    model = result["model"]
+    latency = result["model"]["latency_seconds"]
     values: Document = {
         "train.computation_time": _short(latency["mean"]),
         "train.computation_time_stdev": _short(latency["stdev"]),

@@ -32,7 +32,8 @@ NOISE_PERCENT = 2.0
 SAME_PERCENT = 2.0
 # The chances of a false alarm among all the rates, which decide, and among all the figures that explain them.
 # They leave a margin below 5%, since Welch's interval is approximate and noise is not quite log-normal.
-_RISK_OF_RATES, _RISK_OF_OTHERS = 0.03, 0.01
+_RISK_OF_RATES = 0.03
+_RISK_OF_OTHERS = 0.01
 # An interval that reaches further than this factor to either side says nothing of use about the size of a change.
 _WIDEST_FACTOR = 2.0
 # Below this share, of 100% or of the time of training, a figure is near 0, and its ratio to another is mostly noise.
@@ -155,7 +156,8 @@ def _changes(pairs: Sequence[Pair], noise: float) -> tuple[list[Document], Docum
     """Return each pair's figures and the overall rates. Each risk is shared out, as by Bonferroni."""
     each = [[found for key in COMPARED if (found := _estimate(pair, key, noise))] for pair in pairs]
     everything = [estimate for estimates in each for estimate in estimates]
-    overall, tested = list(_overall(everything)), [one.key in RATES for one in everything if one.error]
+    overall = list(_overall(everything))
+    tested = [one.key in RATES for one in everything if one.error]
     share = _RISK_OF_RATES / (2 if overall and any(tested) else 1)
     risks = {True: share / max(1, sum(tested)), False: _RISK_OF_OTHERS / max(1, tested.count(False))}
     return (
@@ -204,7 +206,9 @@ def compare(
     a: Sequence[Record], b: Sequence[Record], ignored: Collection[str] = (), noise: float = NOISE_PERCENT
 ) -> Document:
     """`noise` is the standard deviation between runs, in percent, that is assumed where there are no repeats."""
-    good, failed, warnings = [], {}, []
+    good = []
+    failed = {}
+    warnings = []
     for name, side in (("a", a), ("b", b)):
         good.append([record for record in side if record.status == "ok" and record.figures.keys() & RATES])
         if not good[-1]:

@@ -66,7 +66,8 @@ def _taken(path: Path) -> UsageError:
 @contextmanager
 def _all_or_none(paths: list[Path]) -> Iterator[Path]:
     """Yield a folder to write files of these names in, which then take their places together."""
-    folder, placed = paths[0].parent, []
+    folder = paths[0].parent
+    placed = []
     if taken := [path for path in paths if os.path.lexists(path)]:
         raise _taken(taken[0])
     made = [one for one in (folder, *folder.parents) if not os.path.lexists(one)]
@@ -99,7 +100,8 @@ def _all_or_none(paths: list[Path]) -> Iterator[Path]:
 def _try(source: Source, model: Any, batch: int, shape: tuple[int, ...], before: int | None) -> None:
     """Run a graph that was made for another size of batch, which may hold that size in a constant."""
     ort = need("onnxruntime", "another size of batch")
-    options, name = ort.SessionOptions(), onnx_graphs.input_of(source, model).name
+    options = ort.SessionOptions()
+    name = onnx_graphs.input_of(source, model).name
     options.log_severity_level = 4
     zeros = np.zeros((batch, *shape), onnx_graphs.input_type(source, model))
     tied = f"{source.name} does not run with batches of {batch}, since its graph holds {before}"
@@ -115,10 +117,12 @@ def _try(source: Source, model: Any, batch: int, shape: tuple[int, ...], before:
 
 class _Converter:
     def __init__(self, job: Conversion) -> None:
-        self.job, (self._stored, self._stored_batch) = job, facts_of(job.source)
+        self.job = job
+        (self._stored, self._stored_batch) = facts_of(job.source)
         self.precision = job.precision or self._stored
         self._quantises = self.precision == "int8" != self._stored
-        self._count, self._images = job.samples or CALIBRATION_SAMPLES, list[Path]()
+        self._count = job.samples or CALIBRATION_SAMPLES
+        self._images = list[Path]()
         if not self._quantises and (job.images or job.symmetric or job.samples):
             raise UsageError("--images, --samples and --symmetric are for quantising a model, with --precision int8.")
         if job.images:
@@ -139,9 +143,11 @@ class _Converter:
         return random_batches(shape, self._count, batch, self.job.seed)
 
     def _onnx(self, batch: int | None, precision: str | None) -> Any:
-        job, source = self.job, self.job.source
+        job = self.job
+        source = self.job.source
         model = exported(source, job.framework, job.seed, job.input_shape, batch)
-        shape, own = onnx_graphs.input_shape(source, model, job.input_shape), onnx_graphs.fixed_batch(source, model)
+        shape = onnx_graphs.input_shape(source, model, job.input_shape)
+        own = onnx_graphs.fixed_batch(source, model)
         if own and self._stored_batch not in (None, own):
             _try(source, model, own, shape, self._stored_batch)
         if precision is None:
@@ -149,7 +155,8 @@ class _Converter:
         return in_precision(source, model, precision, self._samples(shape, own or 1), symmetric=job.symmetric)
 
     def _ir(self, batch: int | None) -> Any:
-        job, source = self.job, self.job.source
+        job = self.job
+        source = self.job.source
         compresses = (self._stored, self.precision) == ("float32", "float16")  # as the file is saved
         if source.kind != "ir":
             return ir.read(source, self._onnx(batch, None if compresses else self.precision))
@@ -162,7 +169,8 @@ class _Converter:
         return ir.reshaped(source, model, batch, ir.input_shape(source, model, job.input_shape))
 
     def write(self, path: Path, batch: int | None) -> Document:
-        job, source = self.job, self.job.source
+        job = self.job
+        source = self.job.source
         if job.format == "onnx":
             model = self._onnx(batch, self.precision)
             path.write_bytes(model.SerializeToString())
@@ -179,7 +187,8 @@ class _Converter:
 
 def convert(job: Conversion) -> Document:
     """Write a file for each size of batch: all of them, or none."""
-    source, files = job.source, []
+    source = job.source
+    files = []
     if source.kind == "ir" and job.format == "onnx":
         raise UsageError(f"no library writes IR as ONNX. Convert the model that {source.name} came from.")
     need("onnx" if job.format == "onnx" else "openvino", "dlio convert")

@@ -83,8 +83,11 @@ class _Share:
     """One host's part."""
 
     def __init__(self, host: Host, config: str | None, changes: Mapping[str, Any], how: Deployment) -> None:
-        self.host, self._how, self._changes = host, how, changes
-        self.slug, self._config = re.sub(r"[^\w.-]", "_", host.name), config
+        self.host = host
+        self._how = how
+        self._changes = changes
+        self.slug = re.sub(r"[^\w.-]", "_", host.name)
+        self._config = config
         self.sweep, self.warnings = load_sweep(config or {}, **changes)
         if not config and not any(changes[name] for name in ("workload", "parameters", "variables", "extensions")):
             raise UsageError(f"there is nothing to run on {host.name}. Name a file, or give values with -P and -V.")
@@ -115,7 +118,8 @@ class _Share:
         return load_sweep(self._config or {}, **self._options(str(self._how.image or "")))[0]
 
     def _sweep(self, package: Mapping[str, bytes], name: str) -> None:
-        how, remote = self._how, self.remote
+        how = self._how
+        remote = self.remote
         if self.host.system != "linux":
             raise DlioError(f"dlio runs on Linux, and its OS is {self.host.system}.")
         home = f"{self.host.folder or how.host_folder}/{self.slug}"  # hosts may share a file system
@@ -144,7 +148,8 @@ class _Share:
 
     def _fetch(self, folder: str, runs: list[Document]) -> list[Document]:
         """Copy the runs that are not here yet, and return all under their names here."""
-        wanted, here = {}, []
+        wanted = {}
+        here = []
         for run in runs:
             if not re.fullmatch(r"\w+", theirs := run["id"]):
                 raise ValueError(f"a run named {theirs!r}")
@@ -192,7 +197,9 @@ class Fleet:
     """As `Study`, for the hosts of `how`. `changes` are the command line's sections."""
 
     def __init__(self, config: str | None, changes: Mapping[str, Any], how: Deployment) -> None:
-        self.warnings, self.experiments, self._began = list[str](), list[Experiment](), time.monotonic()
+        self.warnings = list[str]()
+        self.experiments = list[Experiment]()
+        self._began = time.monotonic()
         hosts = read_hosts(how.hosts, self.warnings)
         self._shares = [_Share(host, _config_of(host, config, self.warnings), changes, how) for host in hosts]
         self.warnings = list(dict.fromkeys(self.warnings + [text for one in self._shares for text in one.warnings]))
@@ -204,21 +211,23 @@ class Fleet:
 
     def dry_run(self) -> Document:
         """Each host's plan, as it comes out with this machine's files and environment."""
-        variables, warnings = {_HOST_KEY: None}, dict.fromkeys(self.warnings)
+        variables = {_HOST_KEY: None}
+        warnings = dict.fromkeys(self.warnings)
         for share in self._shares:
             planned = plan(share.as_deployed())
             for one in planned.experiments:
-                one.title, one.parameters[_HOST_KEY] = f"{share.host.name}: {one.title}", share.host.name
+                one.title = f"{share.host.name}: {one.title}"
+                one.parameters[_HOST_KEY] = share.host.name
             self.experiments += planned.experiments
-            variables, warnings = (
-                variables | dict.fromkeys(planned.variables),
-                warnings | dict.fromkeys(planned.warnings),
-            )
+            variables = variables | dict.fromkeys(planned.variables)
+            warnings = warnings | dict.fromkeys(planned.warnings)
         experiments = [one.parameters for one in self.experiments]
         return {"schema": 1, "experiments": experiments, "variables": list(variables), "warnings": list(warnings)}
 
     def document(self) -> Document:
-        counts, runs, hosts = Counter(dict.fromkeys(("planned", *COUNTS), 0)), [], []
+        counts = Counter(dict.fromkeys(("planned", *COUNTS), 0))
+        runs = []
+        hosts = []
         for one in self._shares:
             counts.update(one.answer.get("counts", {}))
             runs += one.answer.get("runs", [])
@@ -231,7 +240,8 @@ class Fleet:
 
     def _gather(self, index: Document) -> None:
         """List the runs of all hosts. One that gave no answer, or was not asked, keeps those of the same request."""
-        asked, requests = {one.host.name for one in self._shares}, {one.request for one in self._shares}
+        asked = {one.host.name for one in self._shares}
+        requests = {one.request for one in self._shares}
         hosts = {name: old for name, old in index["hosts"].items() if name not in asked and old["request"] in requests}
         for one in self._shares:
             known = index["hosts"].get(one.host.name, {})

@@ -47,7 +47,8 @@ def of_mean(values: Sequence[float]) -> Error:
 
 def of_sum(parts: Sequence[Error], scale: float = 1) -> Error:
     """Return the error of a scaled sum of independent logarithms, with Satterthwaite's degrees of freedom."""
-    variance, weights = sum(part.variance for part in parts), sum(part.variance**2 / part.freedom for part in parts)
+    variance = sum(part.variance for part in parts)
+    weights = sum(part.variance**2 / part.freedom for part in parts)
     return Error(variance * scale**2, variance**2 / weights if weights else 1)
 
 
@@ -57,7 +58,8 @@ def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
     Student's test is the keener, and bears unequal variances where the counts are equal. With a lone value it is the
     only one. Else this is Welch's.
     """
-    counts, squares = (len(first), len(second)), (_squares(first), _squares(second))
+    counts = (len(first), len(second))
+    squares = (_squares(first), _squares(second))
     if counts[0] == counts[1] or 1 in counts:
         freedom = sum(counts) - 2
         return Error(sum(squares) / freedom * sum(1 / count for count in counts), freedom)

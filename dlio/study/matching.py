@@ -54,7 +54,8 @@ def differences(pairs: Sequence[Pair]) -> Document:
     for pair in pairs:
         one_tool = len({record.settings.get("tool") for record in pair.a + pair.b}) == 1
         for part in ("settings", "system"):
-            a, b = _values(pair.a, part), _values(pair.b, part)
+            a = _values(pair.a, part)
+            b = _values(pair.b, part)
             # What one side's tool does not record is unknown, and not unset.
             for key in a | b if one_tool and a and b else [key for key in a if key in b]:
                 values = {"a": a.get(key, [None]), "b": b.get(key, [None])}

@@ -12,9 +12,12 @@ def parse_xml(data: bytes, place: str) -> Element:
     def refuse(*_: object) -> None:
         raise UsageError(f"{place} has a DOCTYPE. Entities and external references are refused: remove it.")
 
-    tree, parser = TreeBuilder(), expat.ParserCreate()
+    tree = TreeBuilder()
+    parser = expat.ParserCreate()
     parser.StartDoctypeDeclHandler = refuse
-    parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = tree.start, tree.end, tree.data
+    parser.StartElementHandler = tree.start
+    parser.EndElementHandler = tree.end
+    parser.CharacterDataHandler = tree.data
     try:
         parser.Parse(data, True)
     except (expat.ExpatError, LookupError, ValueError) as error:

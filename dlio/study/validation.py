@@ -122,7 +122,8 @@ def _open(run: _Run, stack: ExitStack) -> _Run:
 
 
 def _reference(job: Validation, stack: ExitStack) -> _Run:
-    source, errors = job.sources[0], []
+    source = job.sources[0]
+    errors = []
     facts = facts_of(source)
     for framework in source.frameworks:
         try:
@@ -146,12 +147,16 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
         if not frameworks:
             raise UsageError(f"{' and '.join(job.frameworks)} cannot run {source.name}. Only {' or '.join(able)} can.")
         try:
-            facts, fault = facts_of(source), None
+            facts = facts_of(source)
+            fault = None
         except UsageError:
             raise
         except DlioError as error:
-            facts, fault, frameworks = Facts(), str(error), frameworks[:1]
-        tried, errors = len(runs), []
+            facts = Facts()
+            fault = str(error)
+            frameworks = frameworks[:1]
+        tried = len(runs)
+        errors = []
         for framework in frameworks:
             run = _run_of(job, source, facts, framework, plain=False)
             if len(job.sources) == 1 and _same_means(run.setup, reference.setup):
@@ -188,7 +193,8 @@ def _inputs(job: Validation, paths: Sequence[Path], shape: tuple[int, ...], batc
 
 
 def _row(job: Validation, run: _Run, reference: _Run, peaks: dict[int, float], labelled_images: int) -> Document:
-    setup, fault = run.setup, run.fault
+    setup = run.setup
+    fault = run.fault
     precisions = (precision for one in (run, reference) for precision in (one.stored, one.setup.keys.precision))
     tolerance = max(TOLERANCES.get(one, 0) for one in precisions) if job.tolerance is None else job.tolerance
     shares = [difference / (peaks[index] or 1) for index, difference in run.differences.items()]
@@ -228,7 +234,9 @@ def _images(job: Validation) -> tuple[list[Path], NDArray[np.int64] | None]:
 def validate(job: Validation, progress: Progress) -> Document:
     """Return the findings. The first of `runs` is the reference."""
     paths, classes = _images(job)
-    total, done, peaks = len(paths) or job.samples or RANDOM_SAMPLES, 0, dict[int, float]()
+    total = len(paths) or job.samples or RANDOM_SAMPLES
+    done = 0
+    peaks = dict[int, float]()
     with ExitStack() as stack:
         reference = _reference(job, stack)
         others, skipped = _candidates(job, reference, stack)

@@ -42,7 +42,8 @@ def idle_without_training(workload: Workload) -> list[str]:
     sections += ("profiling.", "dataset.record_length_bytes_resize", *(key for key in _READING if "storage." in key))
     alone = checkpoint.runs_alone(workload)
     if alone and not workload.workflow.generate_data:
-        sections, used = (*sections, "dataset."), ("train.seed",)
+        sections = (*sections, "dataset.")
+        used = ("train.seed",)
     sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
     used += ("workflow.profiling", "profiling.logdir") if alone and workload.workflow.profiling else ()
     idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
@@ -65,7 +66,8 @@ def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
 
 
 def _idle_in_evaluation(workload: Workload) -> list[Idle]:
-    workflow, files = workload.workflow, workload.dataset.num_files_eval
+    workflow = workload.workflow
+    files = workload.dataset.num_files_eval
     keys = (*(key for key, _ in declared_keys() if key.startswith("evaluation.")), "reader.batch_size_eval")
     never = workflow.evaluation and not evaluated_epochs(workload)
     late = workload.evaluation.eval_after_epoch > workload.train.epochs
@@ -81,7 +83,9 @@ def _idle_in_evaluation(workload: Workload) -> list[Idle]:
 
 def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
     """Return a warning for each such key of a workload whose format and access are known."""
-    reader, train, workflow = workload.reader, workload.train, workload.workflow
+    reader = workload.reader
+    train = workload.train
+    workflow = workload.workflow
     buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
     shaped = bool(reader.transformed_record_dims)

@@ -10,7 +10,9 @@ import yaml
 from dlio.errors import UsageError, failed
 from dlio.workload.finding import find
 
-_LARGEST_FILE_BYTES, _MOST_DEPTH, _MOST_VALUES = 1 << 20, 32, 20_000
+_LARGEST_FILE_BYTES = 1 << 20
+_MOST_DEPTH = 32
+_MOST_VALUES = 20_000
 _MOST_FILES = 64
 
 
@@ -19,13 +21,15 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: bytes) -> None:
         super().__init__(text)
-        self._depth, self._sizes = 0, dict[int, int]()
+        self._depth = 0
+        self._sizes = dict[int, int]()
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self._depth += 1
         if self._depth > _MOST_DEPTH:
             raise yaml.MarkedYAMLError(problem=f"it nests more than {_MOST_DEPTH} deep", problem_mark=self.get_mark())
-        alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
         assert node
         if not alias:
             inside = [] if isinstance(node, yaml.ScalarNode) else node.value

@@ -82,7 +82,8 @@ def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
 def workload_definitions() -> tuple[dict[str, Schema], list[str]]:
     """Return the definitions, and the names among them that are a workload's keys."""
     keys = dict(declared_keys())
-    found, names = definitions(keys.items()), list(keys)
+    found = definitions(keys.items())
+    names = list(keys)
     found["dataset.format"] |= _whole({"enum": [*FORMATS, *added("formats"), "synthetic"]})
     found["storage.engine"] |= _whole({"enum": [*ENGINES, *added("engines")]})
     for key in ("reader.read_threads", "reader.computation_threads"):

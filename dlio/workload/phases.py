@@ -20,7 +20,9 @@ _EVALUATIONS_KEYS = {
 
 def evaluated_epochs(workload: Workload) -> range:
     """Return the epochs, counted from 0, that an evaluation follows."""
-    workflow, keys, files = workload.workflow, workload.evaluation, workload.dataset.num_files_eval
+    workflow = workload.workflow
+    keys = workload.evaluation
+    files = workload.dataset.num_files_eval
     if not workflow.train or not workflow.evaluation or files == 0 or (files is None and workflow.generate_data):
         return range(0)
     return range(keys.eval_after_epoch - 1, workload.train.epochs, keys.epochs_between_evals)
@@ -68,7 +70,8 @@ class Resized(NamedTuple):
 
     @classmethod
     def of(cls, workload: Workload) -> "Resized | None":
-        reader, size = workload.reader, workload.dataset.record_length_bytes_resize
+        reader = workload.reader
+        size = workload.dataset.record_length_bytes_resize
         if reader.transformed_record_dims:
             return cls(np.dtype(reader.transformed_record_element_type), reader.transformed_record_dims)
         return cls(np.dtype(np.uint8), (size,)) if size else None

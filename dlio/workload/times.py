@@ -46,7 +46,8 @@ class Timing(NamedTuple):
 
     def draw(self, key: int, count: int) -> NDArray[np.float64]:
         """Return so many times, none below 0, of one that `varies`."""
-        (mean, stdev, distribution, shape), random = self, np.random.default_rng(key)
+        (mean, stdev, distribution, shape) = self
+        random = np.random.default_rng(key)
         times: NDArray[np.float64]
         if shape:  # each is drawn once before any is drawn again, so that a short run has the mean too
             spread = (np.array(shape) - np.mean(shape)) / (np.std(shape) if len(set(shape)) > 1 else np.inf)
@@ -66,7 +67,9 @@ class Timing(NamedTuple):
 
 
 def idle(workload: Workload, time: str) -> list[Idle]:
-    timing, stdev, distribution = Timing.of(workload, time), f"{time}_stdev", f"{time}_distribution"
+    timing = Timing.of(workload, time)
+    stdev = f"{time}_stdev"
+    distribution = f"{time}_distribution"
     shape = (f"{time}_shape",) * bool(timing.shape)
     return [
         (not timing.mean, (stdev, distribution, *shape), f"{time} is 0"),

@@ -21,7 +21,8 @@ class Idx(Format):
     def locate(self, file: BinaryIO) -> Samples:
         code, axes = struct.unpack(">2xBB", file.read(4))
         count, *shape = struct.unpack(f">{axes}I", file.read(4 * axes))
-        start, size = file.tell(), math.prod(shape) * np.dtype(_TYPES[code]).itemsize
+        start = file.tell()
+        size = math.prod(shape) * np.dtype(_TYPES[code]).itemsize
         if not size or start + count * size != file.seek(0, io.SEEK_END):
             raise ValueError(f"its size is not that of {count} samples of {shape}")
         return Samples(start + size * np.arange(count), size, _TYPES[code], shape)

@@ -45,7 +45,8 @@ def train(**checkpoint):
 
 def test_a_run_without_training_adds_up():
     result = alone(3, 2, fsync=True)
-    section, size = result["checkpoint"], 14 * PARAMETERS
+    section = result["checkpoint"]
+    size = 14 * PARAMETERS
     assert (result["status"], result["train"]["samples"]) == ("ok", 0)
     assert contents() == [step(1), step(2), step(3)]
     prefix = "zero_pp_rank_0_mp_rank_0"
@@ -107,7 +108,8 @@ def test_memory_does_not_grow_with_the_shard():
 
 @pytest.mark.parametrize("writer", ["stream", "torch"])
 def test_all_is_synced_before_a_checkpoint_is_visible(monkeypatch, writer):
-    calls, fsync = [], os.fsync
+    calls = []
+    fsync = os.fsync
 
     def noting(descriptor):
         calls.append((Path(os.readlink(f"/proc/self/fd/{descriptor}")).name, Path("checkpoints", step(1)).exists()))
@@ -185,7 +187,8 @@ def test_a_write_that_fails_leaves_the_earlier_checkpoints_as_they_were(monkeypa
 
 def test_a_killed_write_is_not_visible_and_the_next_run_clears_it():
     alone(1)
-    before, partial = tree("checkpoints"), Path("checkpoints", f".{step(1)}.dlio-partial", ONE_FILE.name)
+    before = tree("checkpoints")
+    partial = Path("checkpoints", f".{step(1)}.dlio-partial", ONE_FILE.name)
     with subprocess.Popen([BIN / "dlio", "run", *words(keys_for(1, 0, plain(2048 * MIB)))]) as process:
         try:
             while not (partial.exists() and partial.stat().st_size):
@@ -287,7 +290,10 @@ def test_training_goes_on_while_an_asynchronous_checkpoint_is_written(monkeypatc
     """The write ends only once 20 more steps have been taken, each of which it slows."""
     from dlio import job
 
-    writing, done, count, make_step = threading.Event(), threading.Event(), [0], job.make_step
+    writing = threading.Event()
+    done = threading.Event()
+    count = [0]
+    make_step = job.make_step
 
     def counting(*arguments):
         def take(batches):

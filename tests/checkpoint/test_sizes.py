@@ -74,7 +74,8 @@ def test_every_byte_of_a_model_is_written_once_however_it_is_spread():
         if stage < 3 or pipeline == 1:
             ranks = tensor * pipeline * data
             made = layout(ranks, SMALL | spread(tensor=tensor, pipeline=pipeline, zero_stage=stage))
-            files, shares = made.files(range(ranks)), [sum(made.files([rank]).values()) for rank in range(ranks)]
+            files = made.files(range(ranks))
+            shares = [sum(made.files([rank]).values()) for rank in range(ranks)]
             assert sum(size for name, size in files.items() if "optim" in name) == 12 * PARAMETERS
             assert sum(files.values()) == sum(shares) == made.written_bytes() == 14 * PARAMETERS
             assert sum(map(bool, shares)) == (ranks if stage else tensor * pipeline)

@@ -121,7 +121,8 @@ def test_help_and_version():
 def test_a_terminal_gets_a_bar():
     generate()
     ours, theirs = pty.openpty()
-    line, text = [BIN / "dlio", "run", "train.computation_time=0.06"], b""
+    line = [BIN / "dlio", "run", "train.computation_time=0.06"]
+    text = b""
     with subprocess.Popen(
         line, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "TTY_COMPATIBLE": "1"}
     ):

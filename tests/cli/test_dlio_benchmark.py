@@ -19,8 +19,10 @@ def test_the_default_workload_runs_where_dlio_would_put_it():
     assert "Evaluation 2/2 took" in (folder / "dlio.log").read_text()
     assert result["verdict"]["text"] in (folder / "dlio.log").read_text()
     assert (result["train"]["steps"], result["evaluation"]["steps"]) == (32, 16)
-    summary, train = json.loads((folder / "summary.json").read_text()), result["train"]
-    metric, rates = summary["metric"], [epoch["samples_per_second"] for epoch in train["epochs"]]
+    summary = json.loads((folder / "summary.json").read_text())
+    train = result["train"]
+    metric = summary["metric"]
+    rates = [epoch["samples_per_second"] for epoch in train["epochs"]]
     assert metric["train_au_mean_percentage"] == train["au_percent"]
     assert metric["train_au_percentage"] == [epoch["au_percent"] for epoch in train["epochs"]]
     assert metric["train_au_meet_expectation"] == ("success" if train["au_percent"] >= 90 else "fail")
@@ -138,7 +140,8 @@ def test_a_plan_runs_as_it_stands_and_a_small_run_is_labelled():
         "dataset.record_length_bytes=9000",
     ]
     words += ["train.computation_time=0", "train.epochs=1", "--hosts", 1, "--host-memory", "1MiB"]
-    line, planned = command("plan", *words).stdout.splitlines()[-1], answer("plan", *words)
+    line = command("plan", *words).stdout.splitlines()[-1]
+    planned = answer("plan", *words)
     Path("plan.json").write_text(json.dumps(planned))
     assert line == planned["command"]
     for result in (answer(*shlex.split(line)[1:]), answer("run", "plan.json")):

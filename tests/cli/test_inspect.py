@@ -31,7 +31,8 @@ ALIKE = ("format", "files", "samples", "dtype", "shape", "compression")
 def test_the_imitation_looks_like_the_dataset_and_has_nothing_of_it(name, keys):
     generate(name, 4, 100, 9000, "secret", file_prefix="secret", **keys)
     Path("secret/dlio-manifest.json").unlink()
-    before, real = tree("secret"), answer("inspect", "secret", "--write-workload", "like.yaml")
+    before = tree("secret")
+    real = answer("inspect", "secret", "--write-workload", "like.yaml")
     assert (real["format"], real["files"], real["samples"]) == (name, 4, 400)
     assert real["compression"] == keys.get("compression", "none")
     assert "secret" not in Path("like.yaml").read_text()
@@ -45,7 +46,8 @@ def test_the_imitation_looks_like_the_dataset_and_has_nothing_of_it(name, keys):
 
 def test_the_sizes_are_those_of_the_samples():
     generate("tfrecord", 3, 50, 5000, record_length_bytes_stdev=900)
-    sizes, found = np.array([len(x) for x in load().values()]), answer("inspect", "data")["sample_bytes"]
+    sizes = np.array([len(x) for x in load().values()])
+    found = answer("inspect", "data")["sample_bytes"]
     assert [found[key] for key in ("min", "max", "mean", "stdev")] == pytest.approx(
         [sizes.min(), sizes.max(), sizes.mean(), sizes.std()]
     )
@@ -55,7 +57,8 @@ def test_several_arrays_are_listed_and_strays_counted():
     Path("d").mkdir()
     Path("d/_SUCCESS").touch()
     with h5py.File("d/a.h5", "w") as file:
-        file["a"], file["g/b"] = np.arange(4), np.ones((2, 3))
+        file["a"] = np.arange(4)
+        file["g/b"] = np.ones((2, 3))
     found = answer("inspect", "d")
     assert [found[key] for key in ("keys", "key", "samples", "files_passed_over")] == [["a", "g/b"], "a", 4, 1]
     assert "a, g/b; the samples are in g/b" in command("inspect", "d", "dataset.key=g/b").stdout

@@ -45,7 +45,8 @@ def torch_failing_on_rank_1():
 
     from dlio.cluster import connect
 
-    network, calls = torch_regressor(), count()
+    network = torch_regressor()
+    calls = count()
     network.register_forward_pre_hook(lambda *_: 1 / 0 if next(calls) == 5 and connect().rank == 1 else None)
     return network
 
@@ -67,7 +68,8 @@ def keras_two_heads():
     from keras import Input, Model, layers
 
     inputs = Input((48,))
-    logits, other = layers.Dense(5)(inputs), layers.Dense(2)(inputs)
+    logits = layers.Dense(5)(inputs)
+    other = layers.Dense(2)(inputs)
     endings = {"logits": logits, "dict": {"logits": logits, "aux": other}, "softmax": layers.Softmax()(logits)}
     return Model(inputs, endings[ENDING])
 
@@ -118,7 +120,8 @@ def keras_unruly():
 
     print("built")
     os.write(1, b"built\n")
-    calls, gain = count(1), 100.0 if connect().rank else 0.01
+    calls = count(1)
+    gain = 100.0 if connect().rank else 0.01
 
     def called():
         if next(calls) == 10:

@@ -35,7 +35,8 @@ def step(name, framework=None, **keys):
 @both
 def test_the_loss_falls_on_a_fixed_batch_and_the_figures_follow_their_definitions(framework):
     result = step("sensor_net", framework, **FIXED_BATCH)
-    model, train = result["model"], result["train"]
+    model = result["model"]
+    train = result["train"]
     assert model["last_loss"] < 0.95 * model["first_loss"]
     assert model["parameters"] == 785 * 1024 + 2 * 1025 * 1024 + 1025 * 16
     assert model["framework_version"] == sys.modules["torch" if framework == "pytorch" else framework].__version__
@@ -194,7 +195,8 @@ def test_stored_and_named_tensorflow_models():
 )
 def test_the_loss_is_of_the_logits_however_a_network_returns_them(framework, ending, monkeypatch):
     generate(samples=9, files=1)  # so that the last batch has one sample
-    name, losses = OWN + ("torch" if framework == "pytorch" else "keras") + "_two_heads", []
+    name = OWN + ("torch" if framework == "pytorch" else "keras") + "_two_heads"
+    losses = []
     for each in ("logits", ending):
         monkeypatch.setattr(networks, "ENDING", each)
         model = step(name, framework)["model"]

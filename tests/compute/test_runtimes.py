@@ -58,13 +58,15 @@ def test_a_run_times_every_batch(framework, requests):
 @pytest.mark.parametrize("options", [{}, {"save_as_external_data": True, "size_threshold": 100}])
 def test_outputs_are_numpys(framework, options):
     os.mkdir("elsewhere")
-    weight, samples = graphs.linear("elsewhere/linear.onnx", **options), inputs(4, 3, 4, 4)
+    weight = graphs.linear("elsewhere/linear.onnx", **options)
+    samples = inputs(4, 3, 4, 4)
     with backend("elsewhere/linear.onnx", framework) as network:
         np.testing.assert_allclose(network.outputs(samples)[0], samples.reshape(4, -1) @ weight, atol=1e-5)
 
 
 def test_a_step_computes_on_the_staged_bytes():
-    weight, data = graphs.linear(), np.arange(3 * 48, dtype=np.uint8).reshape(3, 48)
+    weight = graphs.linear()
+    data = np.arange(3 * 48, dtype=np.uint8).reshape(3, 48)
     expected = (data.astype("f4") - 128) / 128
     with backend("linear.onnx", "onnxruntime") as network:
         np.testing.assert_array_equal(network.stage(data)["x"].reshape(3, 48), expected)
@@ -78,7 +80,9 @@ def test_a_step_computes_on_the_staged_bytes():
 
 def test_requests_are_in_flight_together_and_no_more_than_asked(monkeypatch):
     graphs.linear()
-    meeting, session, seen = threading.Barrier(3, timeout=20), need("onnxruntime", "").InferenceSession, set()
+    meeting = threading.Barrier(3, timeout=20)
+    session = need("onnxruntime", "").InferenceSession
+    seen = set()
     run = session.run
 
     def meet(*arguments):
@@ -137,7 +141,8 @@ def test_int8_is_computed_in_integers(framework):
         backend("linear.onnx", framework) as exact,
         backend("linear.onnx", framework, **{"model.precision": "int8"}) as rough,
     ):
-        right, near = exact.outputs(samples)[0], rough.outputs(samples)[0]
+        right = exact.outputs(samples)[0]
+        near = rough.outputs(samples)[0]
         many = rough.outputs(inputs(400, 3, 4, 4))[0]
     assert 0 < np.median(abs(near - right)) < 0.03 * abs(right).max()
     assert len(np.unique(many)) <= 256

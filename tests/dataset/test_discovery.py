@@ -79,7 +79,8 @@ def test_formats_are_known_by_their_content(name, compression, pattern):
     if (name, pattern) == ("csv", "{}.h5"):
         pattern = "{}.txt"
     Path("bare").mkdir()
-    paths, expected = generate(name, 3, 4, compression=compression), load()
+    paths = generate(name, 3, 4, compression=compression)
+    expected = load()
     for number, path in enumerate(paths):
         path.rename(f"bare/{pattern.format(number)}")
     Path("bare/photo.jpg").write_bytes(b"\xff\xd8\xff\xe0\0")

@@ -14,7 +14,8 @@ import dlio
 from dlio.dataset import manifest
 from tests.support import BIN, COMPRESSIONS, FORMATS, answer, command, data_files, error_of, generate, load, run, tree
 
-MANIFEST, MARKER = Path("data/dlio-manifest.json"), Path("data/dlio-in-progress.json")
+MANIFEST = Path("data/dlio-manifest.json")
+MARKER = Path("data/dlio-in-progress.json")
 
 
 def test_files_are_named_as_dlio_names_them():

@@ -28,7 +28,8 @@ def foreign(name, **keys):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_second_run_reads_no_index_and_the_dataset_is_untouched(name):
     foreign(name, record_length_bytes_stdev=50)
-    before, expected = tree("data"), load(dataset={"index_cache": False})
+    before = tree("data")
+    expected = load(dataset={"index_cache": False})
     plan(workload(), 1, Hosts(1, 2**34))
     assert not cached()
     assert [run()["index"]["bytes_read"] > 0 for _ in range(2)] == [True, False]
@@ -40,7 +41,8 @@ def test_only_a_file_that_changed_is_indexed_again_even_with_its_size_and_time_r
     for name in "ab":
         Path(f"{name}.csv").write_text("1,2\n3,4\n")
     settle()
-    whole, status = run("*.csv")["index"]["bytes_read"], os.stat("b.csv")
+    whole = run("*.csv")["index"]["bytes_read"]
+    status = os.stat("b.csv")
     Path("b.csv").write_text("1,23456\n")
     os.utime("b.csv", ns=(status.st_atime_ns, status.st_mtime_ns))
     result = run("*.csv")

@@ -70,7 +70,9 @@ def test_the_offset_is_that_of_the_first_damaged_record(transfer_size):
 
 
 def altered(whole, draw):
-    data, at, kind = bytearray(whole), draw.randrange(len(whole)), draw.random()
+    data = bytearray(whole)
+    at = draw.randrange(len(whole))
+    kind = draw.random()
     if kind < 0.5:
         data[at] ^= 1 << draw.randrange(8)
     elif kind < 0.7:  # as a length
@@ -83,7 +85,10 @@ def altered(whole, draw):
 
 
 def assert_right_or_refused(path, place, *, checked):
-    whole, expected, draw, refused = path.read_bytes(), load(place), random.Random(0), 0
+    whole = path.read_bytes()
+    expected = load(place)
+    draw = random.Random(0)
+    refused = 0
     for _ in range(120):
         path.write_bytes(altered(whole, draw))
         try:

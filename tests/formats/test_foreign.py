@@ -119,7 +119,8 @@ def test_other_hdf5_layouts_go_through_h5py_with_a_warning(options):
 
 def test_the_key_chooses_among_arrays():
     with h5py.File("a.h5", "w") as file:
-        file["a"], file["g/b"] = np.arange(4), np.ones((2, 3))
+        file["a"] = np.arange(4)
+        file["g/b"] = np.ones((2, 3))
     np.savez("a.npz", a=np.arange(4), b=np.ones((2, 3)))
     for path, key in (("a.h5", "g/b"), ("a.npz", "b")):
         with pytest.raises(dlio.DlioError, match=f"several arrays.*a, {key}"):
@@ -142,7 +143,8 @@ def test_an_npz_that_was_streamed_has_its_checksum_only_in_the_directory():
         def seek(self, *_):
             raise OSError
 
-    data, pipe = RANDOM.random((4, 3)), Pipe()
+    data = RANDOM.random((4, 3))
+    pipe = Pipe()
     np.savez(pipe, x=data)
     Path("a.npz").write_bytes(pipe.getvalue())
     with zipfile.ZipFile("a.npz") as archive:
@@ -157,7 +159,8 @@ def test_hdf5_values_of_variable_length():
         records = file.create_dataset("blobs", len(blobs), h5py.vlen_dtype("<i2"))
         for number, blob in enumerate(blobs):
             records[number] = blob
-        file["words"], file["word"] = words, "alone"
+        file["words"] = words
+        file["word"] = "alone"
         file.create_dataset("links", 2, h5py.ref_dtype)
     assert_read("a.h5", blobs, key="blobs")
     assert_read("a.h5", [np.frombuffer(word.encode(), np.uint8) for word in words], key="words")

@@ -54,7 +54,8 @@ def test_typed_columns(compression):
         rows = np.array(in_order(place, reader={"batch_size": 7, "read_threads": 2}))
         assert rows.dtype.names == tuple(table.column_names)
         for column in COLUMNS:
-            ours, theirs = rows[column["name"]], values(table[column["name"]])
+            ours = rows[column["name"]]
+            theirs = values(table[column["name"]])
             assert ours.dtype == theirs.dtype == column["dtype"]
             assert ours.shape[1:] == (5,) * (column["size"] > 1)
             assert ours.tobytes() == theirs.tobytes()
@@ -128,7 +129,9 @@ def test_a_large_group_is_read_in_parts(monkeypatch):
 )
 def test_encodings_pages_and_groups(options):
     rows = np.zeros(500, [("a", "i4"), ("b", "f8"), ("c", "f4", (3,))])
-    rows["a"], rows["b"], rows["c"] = np.arange(500) % 7, np.arange(500) / 3, np.arange(1500).reshape(-1, 3)
+    rows["a"] = np.arange(500) % 7
+    rows["b"] = np.arange(500) / 3
+    rows["c"] = np.arange(1500).reshape(-1, 3)
     for number, part in enumerate(np.split(rows, [0, 130])):
         lists = pa.FixedSizeListArray.from_arrays(part["c"].flatten(), 3)
         columns = {"a": part["a"].copy(), "b": part["b"].copy(), "c": lists}
@@ -207,7 +210,8 @@ def test_page_checksums():
 
 def test_no_damage_gets_past_as_anything_but_an_error():
     path = write({"a": np.arange(9), "b": [["x" * i] for i in range(9)]}, row_group_size=5, store_schema=False)
-    sound, errors = path.read_bytes(), []
+    sound = path.read_bytes()
+    errors = []
     for offset in range(0, len(sound), 11):
         path.write_bytes(sound)
         flip(path, offset)

@@ -100,7 +100,8 @@ def test_every_dataset_that_dlio_2_wrote(samples_folder):
     folders = [folder for folder in (samples_folder / "dlio-made").iterdir() if folder.is_dir()]
     assert {folder.name for folder in folders} == set(DLIO_ORACLES)
     for folder in folders:
-        name, paths = folder.name, sorted(folder.glob(f"train/*/*.{folder.name}"), key=lambda path: path.name)
+        name = folder.name
+        paths = sorted(folder.glob(f"train/*/*.{folder.name}"), key=lambda path: path.name)
         expected = [sample for path in paths for sample in DLIO_ORACLES[name](path)]
         assert len(expected) == (4 if name in ("jpeg", "png") else 12)
         assert_read(folder, expected)

@@ -27,7 +27,12 @@ def pack(path, members, mode="w", **options):
     with tarfile.open(path, mode, **options) as archive:
         for name, data in members.items():
             member = tarfile.TarInfo(name)
-            member.type, member.size = (tarfile.DIRTYPE, 0) if data is None else (tarfile.REGTYPE, len(data))
+            if data is None:
+                member.type = tarfile.DIRTYPE
+                member.size = 0
+            else:
+                member.type = tarfile.REGTYPE
+                member.size = len(data)
             archive.addfile(member, io.BytesIO(data or b""))
     return Path(path)
 

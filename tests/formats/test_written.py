@@ -17,7 +17,8 @@ from tests.support import COMPRESSIONS, FORMATS, assert_samples, generate, load,
 @pytest.mark.parametrize(("files", "samples", "size"), [(3, 7, 1001), (2, 1, 1_300_003), (1, 150, 4)])
 def test_other_libraries_read_our_samples(name, compression, files, samples, size):
     if name == "csv" and size > 10**6:  # pandas takes seconds for so many columns
-        samples, size = 60, 20_003
+        samples = 60
+        size = 20_003
     paths = generate(name, files, samples, size, compression=compression, compression_level=1)
     expected = read_with_library(name, paths, compression)
     assert len(expected) == files * samples

@@ -70,12 +70,18 @@ def traced(program, samples):
     assert int(subprocess.run([*line, OPENING + program], capture_output=True, check=True).stdout) == samples
     calls = sorted(call for path in Path("calls").iterdir() for call in path.read_text().splitlines())
     begin = next(number for number, call in enumerate(calls) if "the-epoch-begins" in call)
-    sizes, opens, reads, now_open, most_open = Counter(), 0, 0, 0, 0
+    sizes = Counter()
+    opens = 0
+    reads = 0
+    now_open = 0
+    most_open = 0
     for call in calls[begin:]:
         if not (found := re.match(r"\S+ (\w+)\(.*<\S*/data/train/([^>]+)>", call)):
             continue
         if found[1] == "openat":
-            opens, now_open, most_open = opens + 1, now_open + 1, max(most_open, now_open + 1)
+            opens = opens + 1
+            most_open = max(most_open, now_open + 1)
+            now_open = now_open + 1
         elif found[1] == "close":
             now_open -= 1
         else:
@@ -85,7 +91,8 @@ def traced(program, samples):
 
 
 def side_by_side(keys, program, samples):
-    ours, real = traced(POOL.format(keys=keys), samples), traced(program, samples)
+    ours = traced(POOL.format(keys=keys), samples)
+    real = traced(program, samples)
     print(f"\ndlio: {ours}\nreal: {real}")
     assert dict(ours.bytes_by_file) == pytest.approx(dict(real.bytes_by_file), rel=0.02)
     assert ours.opens == pytest.approx(real.opens, rel=0.1)

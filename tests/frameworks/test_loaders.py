@@ -42,7 +42,8 @@ def test_the_batches_are_those_of_the_pool(name, access, compressed):
     generate(name, 4, 5, **packing)
     reader = {"access": access, "batch_size": 3, "read_threads": 2, "file_shuffle": "seed"}
     reader |= {"sample_shuffle": "seed"} if access == "indexed" else {}
-    theirs, expected = delivered(1, **reader), ours(1, **reader)
+    theirs = delivered(1, **reader)
+    expected = ours(1, **reader)
     assert list(map(len, theirs)) == list(map(len, expected))
     if name == "csv":
         np.testing.assert_allclose(np.frombuffer(b"".join(theirs)), np.frombuffer(b"".join(expected)), 1e-12)
@@ -78,7 +79,8 @@ def test_a_result_has_the_pools_counts_and_null_for_the_rest(name, access):
     children = psutil.Process().children()
     reader = {"batch_size": 2, "drop_last": True, "cache": "evict", "preprocess_time": 0.001, "queue_bytes": 10**6}
     train = {"epochs": 2, "accelerators_per_rank": 2, "computation_time": 0.001}
-    real, pool = run(reader=reader | REAL, train=train), run(reader=reader, train=train)
+    real = run(reader=reader | REAL, train=train)
+    pool = run(reader=reader, train=train)
     for field in ("samples", "samples_dropped", "sample_bytes", "steps"):
         assert real["train"][field] == pool["train"][field] > 0
     io = real["io"]
@@ -93,7 +95,8 @@ def test_a_result_has_the_pools_counts_and_null_for_the_rest(name, access):
 @pytest.mark.parametrize("name", ["tfrecord", "hdf5"])
 def test_tf_data_reads_a_ranks_part_of_a_file(name, monkeypatch):
     generate(name, 3, 5)
-    everything, parts = ours(), []
+    everything = ours()
+    parts = []
     for rank in range(2):
         monkeypatch.setattr(Seat, "of", lambda *_, rank=rank: Seat(rank, 2, 1, None))
         parts.append(delivered(access="stream", file_access="shared"))

@@ -38,7 +38,9 @@ def our_threads():
 @pytest.mark.parametrize("batched", [False, True])
 def test_tensors_lie_in_the_buffers_that_were_read_into(batched, monkeypatch):
     generate("hdf5", 1, 8, None, record_dims=[2, 3], record_element_type="float32")
-    expected, addresses, take = load(), [], dlio.Batch.__getitem__
+    expected = load()
+    addresses = []
+    take = dlio.Batch.__getitem__
 
     def spy(batch, position):
         addresses.append((sample := take(batch, position)).ctypes.data)

@@ -65,7 +65,8 @@ def test_ending_early_leaves_no_thread_or_descriptor(ending, threads, compressio
 
 def test_async_for_gives_the_same_and_lets_the_loop_run():
     generate()
-    reader, ticks = {"batch_size": 3, "sample_shuffle": "seed"}, []
+    reader = {"batch_size": 3, "sample_shuffle": "seed"}
+    ticks = []
 
     async def tick():
         while True:
@@ -115,7 +116,8 @@ def test_leaving_a_loop_closes_a_loader_that_is_still_referred_to(way):
 
     async def main():
         gc.collect()
-        before, waits = held(), way in ("cancel a wait", "stall")
+        before = held()
+        waits = way in ("cancel a wait", "stall")
         loader = crowded_loader(added_latency=1000 if waits else None, stall_timeout=0.05 if way == "stall" else 0)
         assert held() != before
         if way in ("break", "raise"):

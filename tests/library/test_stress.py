@@ -38,7 +38,8 @@ def test_the_figures_of_a_loader_that_sleeps(source, in_a_loop, capfd):
         return dlio.stress(source(6, 0.02), step_seconds=0.005)
 
     result = (asyncio.run(notebook()) if in_a_loop else dlio.stress(source(6, 0.02), step_seconds=0.005)).to_dict()
-    train, first = result["train"], result["train"]["first_stall_seconds"]
+    train = result["train"]
+    first = result["train"]["first_stall_seconds"]
     assert (train["steps"], train["samples"], train["sample_bytes"]) == (6, 24, 6 * 160)
     assert min(first, train["step_stall_seconds"]["p50"]) > 0.019
     assert train["step_seconds"]["p50"] > 0.0049
@@ -53,7 +54,8 @@ def test_the_figures_of_a_loader_that_sleeps(source, in_a_loop, capfd):
 
 def test_fields_have_the_names_of_a_run():
     generate()
-    ran, stressed = run(), dlio.stress(dlio.Loader(workload(reader={"batch_size": 3}))).to_dict()
+    ran = run()
+    stressed = dlio.stress(dlio.Loader(workload(reader={"batch_size": 3}))).to_dict()
     assert set(stressed) - set(ran) == {"loader"}
     assert set(stressed["train"]) - set(ran["train"]) == {"step_stall_seconds", "last_stall_seconds"}
     assert set(stressed["io"]) == set(ran["io"])
@@ -74,7 +76,8 @@ def test_steps_takes_no_batch_too_many_and_closes_only_its_own_iterator():
 
 def test_tasks_of_the_callers_loop_run_during_a_step_and_it_can_be_cancelled():
     async def main():
-        queue, made = asyncio.Queue(1), []
+        queue = asyncio.Queue(1)
+        made = []
 
         async def produce():
             while True:
@@ -118,7 +121,8 @@ def test_the_cpu_and_memory_of_workers_count(steps):
 
     others = psutil.Process().children(recursive=True)  # such as the S3 server, which counts whenever it stirs
     result = dlio.stress(DataLoader(Leaky(), 2, num_workers=2), 0.04, steps).to_dict()
-    loader, samples = result["loader"], result["train"]["samples"]
+    loader = result["loader"]
+    samples = result["train"]["samples"]
     assert samples == 2 * (steps or 40)
     assert 2 <= loader["workers"] <= 2 + len(others)
     assert loader["cpu_seconds"] > 0.009 * samples

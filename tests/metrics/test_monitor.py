@@ -22,8 +22,11 @@ def integral(host, name):
 
 @pytest.mark.parametrize("count", [1, 8, 9, 16, 17, 1000])
 def test_a_long_series_keeps_its_integral_and_its_peak(count):
-    random, series = np.random.default_rng(count), Series(8)
-    spans, rates, sizes = random.uniform(0.5, 2, count), random.uniform(1e6, 1e9, count), random.integers(1, 9e9, count)
+    random = np.random.default_rng(count)
+    series = Series(8)
+    spans = random.uniform(0.5, 2, count)
+    rates = random.uniform(1e6, 1e9, count)
+    sizes = random.integers(1, 9e9, count)
     for number, (span, rate, size) in enumerate(zip(spans.tolist(), rates.tolist(), sizes.tolist(), strict=True)):
         series.add(span, {"bytes_per_second": rate, "a_bytes": size, "never": None, "once": None if number else 5})
     columns = series.columns()

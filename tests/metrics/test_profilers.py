@@ -18,7 +18,8 @@ def test_tensorboard_reads_the_scalars():
 
     generate(num_files_eval=1)
     result = run(workflow=ON | {"evaluation": True}, train={"epochs": 3, "computation_time": 0.004})
-    events, timeline = EventAccumulator(result["profile"]["folder"]).Reload(), result["timeline"]
+    events = EventAccumulator(result["profile"]["folder"]).Reload()
+    timeline = result["timeline"]
     for section, name in (("train", "au_percent"), ("evaluation", "samples_per_second")):
         scalars = {scalar.step: scalar.value for scalar in events.Scalars(f"{section}/{name}")}
         assert scalars == pytest.approx({n: epoch[name] for n, epoch in enumerate(result[section]["epochs"], 1)})
@@ -120,6 +121,7 @@ def test_darshan_counts_what_we_count(ranks, kind):
     keys += ["workflow.profiling=true", "profiling.profiler=darshan"]
     keys += ["workflow.evaluation=true", "dataset.num_files_eval=1500"] * (kind == "pread")  # these take records too
     result = answer("run", *keys, ranks=ranks, env=os.environ | {"DLIO_DARSHAN": LIBRARY})
-    darshan, io = result["profile"]["darshan"], result["io"]
+    darshan = result["profile"]["darshan"]
+    io = result["io"]
     assert (darshan["bytes_read"], darshan["reads"], darshan["partial"]) == (io["bytes_read"], io["reads"], False)
     assert all(map(os.path.exists, darshan["logs"]))

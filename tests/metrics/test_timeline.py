@@ -20,7 +20,8 @@ def test_it_adds_up_to_the_run_and_shows_a_queue_that_slow_steps_leave_full():
         train={"computation_time": 0.02, "epochs": 2},
         reader={"prefetch_size": 8},
     )
-    timeline, evaluation = result["timeline"], result["evaluation"]
+    timeline = result["timeline"]
+    evaluation = result["evaluation"]
     assert total(timeline, "samples_per_second") == pytest.approx(16 + evaluation["samples"], 1e-4)
     read = result["io"]["bytes_read"] + evaluation["io"]["bytes_read"]
     assert total(timeline, "bytes_per_second") == pytest.approx(read, 1e-4)
@@ -41,7 +42,8 @@ def test_a_long_request_is_spread_over_its_time():
 
 
 def test_its_size_is_bounded():
-    timeline, steps = Timeline(), Steps()
+    timeline = Timeline()
+    steps = Steps()
     sampler = Sampler(timeline)
     epoch = SimpleNamespace(gauge=lambda: Gauge(10), probe=list)
     keys = workload()
@@ -56,7 +58,8 @@ def test_its_size_is_bounded():
 def test_ranks_are_merged():
     steady = Timeline(0, [Point(), Point(1000, 8000, 4000, 1000, 2000, 1000)])
     late = Timeline(0, [Point(), Point(500, 0, 0, 500, 0, 500), Point(1000, 1000, 1000, 1000, 500, 1000)])
-    merged, half = timeline_section([steady, late], counted=True), MOST_INTERVALS // 2
+    merged = timeline_section([steady, late], counted=True)
+    half = MOST_INTERVALS // 2
     assert merged["samples_per_second"] == [2] * half + [3] * half
     assert merged["bytes_per_second"] == [8] * half + [10] * half
     assert merged["queued_batches"] == [2] * half + [3] * half

@@ -23,10 +23,12 @@ def spans_of(path):
     """Return a trace's spans, each with the name of its `lane`. Those of a lane must nest, as Perfetto demands."""
     events = json.loads((gzip.decompress if str(path).endswith(".gz") else bytes)(Path(path).read_bytes()))
     lanes = {event["tid"]: (event["pid"], event["args"]["name"]) for event in events if event["name"] == "thread_name"}
-    spans, under_way = [event for event in events if event["ph"] == "X"], defaultdict(list)
+    spans = [event for event in events if event["ph"] == "X"]
+    under_way = defaultdict(list)
     for span in sorted(spans, key=lambda span: (span["ts"], -span["dur"])):
         rank, span["lane"] = lanes[span["tid"]]
-        span["end"], ends = round(span["ts"] + span["dur"], 3), under_way[span["tid"]]
+        ends = under_way[span["tid"]]
+        span["end"] = round(span["ts"] + span["dur"], 3)
         ends[:] = [end for end in ends if end > span["ts"]]
         assert rank == span["pid"]
         assert all(span["end"] <= end for end in ends), span
@@ -36,7 +38,8 @@ def spans_of(path):
 
 def checked(result):
     """Return the spans, once they agree with the result's counts."""
-    spans, io = spans_of(result["profile"]["trace"]), result["io"]
+    spans = spans_of(result["profile"]["trace"])
+    io = result["io"]
     counts = Counter(span["name"] for span in spans)
     assert sum(span["args"]["bytes"] for span in spans if span["name"] == "read") == io["bytes_read"] > 0
     assert (counts["read"], counts["open"]) == (io["reads"], io["opens"])
@@ -63,7 +66,8 @@ def test_every_engine_s_reads_cover_the_files(engine):
     files = generate(files=3, samples=20, size=3000)
     reader = {"read_threads": 3, "transfer_size": 1000, "access": "indexed", "batch_size": 10}
     result = run(workflow=ON, reader=reader, storage={"engine": engine, "added_latency": 0.0002})
-    spans, ends = checked(result), dict.fromkeys((path.name for path in files), 0)
+    spans = checked(result)
+    ends = dict.fromkeys((path.name for path in files), 0)
     reads = [span for span in spans if span["name"] == "read"]
     for read in sorted((span["args"] for span in reads), key=lambda read: read["offset"]):
         assert read["offset"] == ends[read["file"]]
@@ -83,7 +87,8 @@ def test_an_object_store_s_reads(bucket):
 def test_ranks_share_one_file_and_one_clock(keys):
     generate("npy", files=1, samples=12)
     result = answer("run", "dataset.data_folder=data", "workflow.profiling=true", *keys, ranks=2)
-    spans, folder = checked(result), Path(result["profile"]["folder"])
+    spans = checked(result)
+    folder = Path(result["profile"]["folder"])
     assert spans == spans_of(folder / "trace-rank0.json") + spans_of(folder / "trace-rank1.json")
     assert result["profile"]["clock_error_seconds"] == 0
     assert_barriers_meet(spans, 0)
@@ -165,7 +170,8 @@ def test_a_failed_run_leaves_its_trace():
 
 
 def test_more_spans_than_the_ring_holds_reach_the_file_before_it_is_closed():
-    path, count = Path("trace.json"), 150_000
+    path = Path("trace.json")
+    count = 150_000
     with closing(Trace(path, Cluster())) as trace:
         for _ in range(count):
             trace.span("step", 0, 0)

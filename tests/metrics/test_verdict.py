@@ -93,7 +93,8 @@ def test_a_slowing_that_changes_nothing_does_not_hide_the_cache():
 def test_one_or_two_steps_give_no_false_zero(steps):
     generate("npz", 1, steps)
     result = run(train={"computation_time": 0.01})
-    train, io = result["train"], result["io"]
+    train = result["train"]
+    io = result["io"]
     assert train["au_percent"] is None if steps == 1 else train["au_percent"] > 0
     figures = [train["samples_per_second"], io["bytes_per_second"], result["per_rank"][0]["cpu_seconds"]]
     for spread in (train["step_seconds"], io["read_seconds"], io["open_seconds"]):

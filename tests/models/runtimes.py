@@ -50,7 +50,8 @@ RUNTIMES = {"pytorch": in_pytorch, "tensorflow": in_tensorflow, "onnxruntime": i
 
 def targets_for(graph, size):
     """Return what the graph's loss compares a batch's outputs to."""
-    random, shape = np.random.default_rng(2), graph.output_shape
+    random = np.random.default_rng(2)
+    shape = graph.output_shape
     if graph.loss == "regression":
         return random.uniform(-1, 1, (size, *shape)).astype(np.float32)
     if graph.loss == "ctc":
@@ -63,7 +64,8 @@ def step_in_pytorch(graph, model, inputs, rate):
     import torch
     from torch.nn import functional
 
-    outputs, targets = model.train()(torch.tensor(inputs)).float(), torch.tensor(targets_for(graph, len(inputs)))
+    outputs = model.train()(torch.tensor(inputs)).float()
+    targets = torch.tensor(targets_for(graph, len(inputs)))
     if graph.loss == "ctc":
         lengths = [[length] * len(inputs) for length in (outputs.shape[1], targets.shape[1])]
         loss = functional.ctc_loss(outputs.log_softmax(2).transpose(0, 1), targets, *lengths)

@@ -93,8 +93,10 @@ def keras():
 
 
 def test_a_step_changes_the_weights_alike_in_both_frameworks():
-    graph, inputs = EVERY_KIND, batch_for(EVERY_KIND, 16)
-    module, model = in_torch.build(graph, SEED), in_keras.build(graph, SEED)
+    graph = EVERY_KIND
+    inputs = batch_for(EVERY_KIND, 16)
+    module = in_torch.build(graph, SEED)
+    model = in_keras.build(graph, SEED)
     assert runtimes.trainable_in_pytorch(module) == runtimes.trainable_in_tensorflow(model) == graph.parameters
     before = in_pytorch(graph, inputs, module)
     loss = runtimes.step_in_pytorch(graph, module, inputs, 0.05)
@@ -110,7 +112,8 @@ def test_a_step_changes_the_weights_alike_in_both_frameworks():
 def test_pytorch_trains_under_autocast(graph, precision):
     import torch
 
-    inputs, module = batch_for(graph, 4), in_torch.build(graph, SEED)
+    inputs = batch_for(graph, 4)
+    module = in_torch.build(graph, SEED)
     exact = runtimes.step_in_pytorch(graph, copy.deepcopy(module), inputs, 0.01)
     with torch.autocast("cpu", getattr(torch, precision)):
         assert module(torch.tensor(inputs)).dtype == getattr(torch, precision)
@@ -140,7 +143,8 @@ def test_keras_builds_in_a_distribution_scope_whatever_its_default_layout(keras)
 
 
 def test_keras_builds_a_graph_that_is_deeper_than_the_stack():
-    x, limit = sample(2), sys.getrecursionlimit()
+    x = sample(2)
+    limit = sys.getrecursionlimit()
     for _ in range(limit):
         x = x.relu()
     assert len(in_keras.build(Graph(x), SEED).layers) == limit + 1

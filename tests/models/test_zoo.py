@@ -116,7 +116,8 @@ def _batch(graph):
 def test_both_frameworks_agree_and_take_a_step(name):
     graph = zoo.graph_named(name)
     inputs = _batch(graph)
-    module, model = in_torch.build(graph, SEED), in_keras.build(graph, SEED)
+    module = in_torch.build(graph, SEED)
+    model = in_keras.build(graph, SEED)
     assert runtimes.trainable_in_pytorch(module) == runtimes.trainable_in_tensorflow(model) == graph.parameters
 
     outputs = runtimes.in_pytorch(graph, inputs, module)

@@ -97,7 +97,8 @@ def test_a_sample_past_2_gib_from_a_sparse_file(engine):
 def test_the_result_shows_who_read_and_what_was_sent():
     generate("hdf5", 1, 4000, 4096)
     result = answer("-gd", 0, "-fa", "collective", "--collective-groups", 2, "-e", 6, "-bs", 10, ranks=5)
-    shared, total = result["collective"], 6 * 4000 * 4096
+    shared = result["collective"]
+    total = 6 * 4000 * 4096
     assert shared["groups"] == [[0, 1, 2], [3, 4]]
     assert shared["readers"] == [draw_readers(shared["groups"], 123, epoch) for epoch in range(6)]
     assert len(set(map(tuple, shared["readers"]))) > 1
@@ -151,7 +152,8 @@ def test_uneven_shares_and_the_tightest_queue_never_deadlock_with_the_steps(shuf
 def test_a_rank_may_leave_a_loader_early():
     generate("hdf5", 1, 90, 200_000)
     done = program("leaving.py", ranks=3)
-    outcomes, (reader,) = json.loads(done.stdout), draw_readers([[0, 1, 2]], 123, 0)
+    outcomes = json.loads(done.stdout)
+    (reader,) = draw_readers([[0, 1, 2]], 123, 0)
     served = [[1 if rank == leaver else 30 for rank in range(3)] for leaver in range(3)]
     assert max(outcomes[3 + reader]) < 30  # its exception ends the others with an error, and not with a wait
     outcomes[3 + reader] = served[reader]
@@ -172,7 +174,8 @@ def test_strace_sees_only_the_drawn_rank_read_and_far_fewer_calls():
         calls = [call.findall(Path(f"{groups}.{rank}").read_text()) for rank in range(4)]
         return [[int(got) for offset, got in rank if int(offset) >= data_offset] for rank in calls]
 
-    together, apart = reads_by_rank(1), reads_by_rank(4)
+    together = reads_by_rank(1)
+    apart = reads_by_rank(4)
     (reader,) = draw_readers([[0, 1, 2, 3]], 123, 0)
     assert list(map(sum, together)) == [2048 * 4096 * (rank == reader) for rank in range(4)]
     assert list(map(len, apart)) == [512] * 4
@@ -196,7 +199,8 @@ def test_groups_keep_a_hosts_ranks_together(hosts, count, groups):
 def test_mpiio_passes_hints_on_and_reads_a_shared_file_collectively():
     generate("hdf5", 1, 1000, 4096)
     keys = ["storage.engine=mpiio", "storage.mpiio_hints.cb_buffer_size=2097152", "storage.mpiio_hints.nonsense=1"]
-    shared, alone = answer("run", *keys, ranks=3), answer("run", *keys)
+    shared = answer("run", *keys, ranks=3)
+    alone = answer("run", *keys)
     assert (shared["mpiio"]["collective"], alone["mpiio"]["collective"]) == (True, False)
     assert shared["io"]["bytes_read"] == alone["io"]["bytes_read"] == 4_096_000
     assert (shared["io"]["reads"], alone["io"]["reads"]) == (6, 1000)

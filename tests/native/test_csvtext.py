@@ -16,8 +16,11 @@ def parse(row, columns, is_text=b""):
     """Alone, the end of a row is parsed field by field. With more behind it in the buffer, it goes in blocks."""
     outcomes = []
     for text in (row, row + b"9," * 50):
-        pieces, samples, out = table(1), table(1), np.empty(columns)
-        pieces[0, LENGTH], samples[0, LENGTH] = len(row), out.nbytes
+        pieces = table(1)
+        samples = table(1)
+        out = np.empty(columns)
+        pieces[0, LENGTH] = len(row)
+        samples[0, LENGTH] = out.nbytes
         try:
             csvtext.parse(np.frombuffer(text, np.uint8), pieces, samples, out.view(np.uint8), is_text)
             outcomes.append(out.tobytes())
@@ -39,7 +42,8 @@ def test_any_float_is_rounded_correctly(values, style):
 
 
 def test_long_digit_strings_are_rounded_correctly():
-    draw, fields = random.Random(0), []
+    draw = random.Random(0)
+    fields = []
     for _ in range(200_000):
         digits = str(draw.randrange(10 ** draw.randint(1, 21)))
         point = draw.randint(0, len(digits))
@@ -49,7 +53,8 @@ def test_long_digit_strings_are_rounded_correctly():
 
 
 def test_every_length_and_place_of_the_point():
-    draw, fields = random.Random(0), []
+    draw = random.Random(0)
+    fields = []
     for length in [*range(1, 20)] * 50:
         digits = "".join(draw.choices("0123456789", k=length))
         shapes = [digits, "9" * length, *(f"{digits[:point]}.{digits[point:]}" for point in range(length + 1))]
@@ -88,8 +93,10 @@ def test_the_count_of_fields_is_checked(columns, word):
 
 @given(st.text('a,"\n', max_size=40), st.integers(1, 9))
 def test_rows_are_found_where_the_csv_module_finds_them(text, block):
-    finder, data = csvtext.RowFinder(), text.encode()
+    finder = csvtext.RowFinder()
+    data = text.encode()
     starts = [at for i in range(0, len(data), block) for at in finder.find(data[i : i + block], i).tolist()]
     found = [next(csv.reader(io.StringIO(text[at:], newline=""))) for at in starts]
-    rows, lines = csv.reader(io.StringIO(text, newline="")), text.split("\n")
+    rows = csv.reader(io.StringIO(text, newline=""))
+    lines = text.split("\n")
     assert found == [row for row in rows if any(row) or '"' in lines[rows.line_num - 1]]

@@ -24,7 +24,8 @@ def test_merged_reads_serve_every_range_and_cross_no_wide_gap(ranges, gap, longe
 
     reads = merging.merge(wanted, gap, longest)
     moves = merging.stage(wanted, reads, 0, len(reads), len(expected))
-    arena, times_read = np.zeros(len(expected) + FILES.size, np.uint8), np.zeros(FILES.shape, int)
+    arena = np.zeros(len(expected) + FILES.size, np.uint8)
+    times_read = np.zeros(FILES.shape, int)
     for file, at, length, offset, *_ in reads:
         arena[at : at + length] = FILES[file, offset : offset + length]
         times_read[file, offset : offset + length] += 1
@@ -37,7 +38,8 @@ def test_merged_reads_serve_every_range_and_cross_no_wide_gap(ranges, gap, longe
 def test_neighbours_become_one_read_that_needs_no_copy():
     wanted = table(4)
     wanted[:, LENGTH] = 10
-    wanted[:, AT] = wanted[:, OFFSET] = (20, 0, 30, 10)
+    wanted[:, OFFSET] = (20, 0, 30, 10)
+    wanted[:, AT] = wanted[:, OFFSET]
     reads = merging.merge(wanted, 0, 100)
     assert reads[:, (AT, LENGTH, OFFSET)].tolist() == [[0, 40, 0]]
     assert len(merging.stage(wanted, reads, 0, 1, 40)) == 0

@@ -35,12 +35,16 @@ def test_a_position_outside_is_refused():
 def test_interleaving_matches_a_plain_reference(lengths, width, at_once):
     waiting = [list(range(100 * i, 100 * i + length)) for i, length in enumerate(lengths)]
     tables = [np.array([[i, run[0], run[-1] + 1]]) for i, run in enumerate(waiting)]
-    turns, waiting, expected = waiting[:width], waiting[width:], []
+    turns = waiting[:width]
+    waiting = waiting[width:]
+    expected = []
     while turns:
         run = turns.pop(0)
         expected.append(run.pop(0))
         turns += [run] if run else [waiting.pop(0)] if waiting else []
-    interleaver, ids, ended = Interleaver(tables, width), [], []
+    interleaver = Interleaver(tables, width)
+    ids = []
+    ended = []
     while len((taken := interleaver.take(at_once))[0]):
         ids += taken[0].tolist()
         ended += taken[1].tolist()

@@ -42,7 +42,8 @@ def test_bytes_are_unique_and_do_not_compress():
 
 
 def test_normals_are_standard_and_depend_only_on_their_counter():
-    many, few = np.empty(100_000), np.empty(2)
+    many = np.empty(100_000)
+    few = np.empty(2)
     seeded.normals(many, 5, np.arange(len(many)))
     seeded.normals(few, 5, np.array([77, 3]))
     assert few.tolist() == [many[77], many[3]]

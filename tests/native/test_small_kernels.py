@@ -19,7 +19,8 @@ NATIVE = Path(columns.__file__).parent
 
 def test_merged_histograms_give_quantiles_within_their_bound():
     values = np.random.default_rng(0).lognormal(-8, 2, 20_000)
-    merged, other = Histogram(), Histogram()
+    merged = Histogram()
+    other = Histogram()
     for i, value in enumerate(values):
         (merged if i % 3 else other).add(value)
     merged.merge(pickle.loads(pickle.dumps(other)))
@@ -33,7 +34,8 @@ def test_merged_histograms_give_quantiles_within_their_bound():
 def test_a_buffer_is_reused_only_after_its_last_view_dies():
     pool = Pool()
     first = pool.take(1 << 20)
-    address, view = first.ctypes.data, first[100:].view(np.float32)
+    address = first.ctypes.data
+    view = first[100:].view(np.float32)
     del first
     second = pool.take(1 << 20)
     assert second.ctypes.data != address
@@ -46,13 +48,16 @@ def test_a_buffer_is_reused_only_after_its_last_view_dies():
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_wait_is_never_short_and_releases_the_gil(busy):
-    go, order, interval = threading.Event(), [], sys.getswitchinterval()
+    go = threading.Event()
+    order = []
+    interval = sys.getswitchinterval()
     other = threading.Thread(target=lambda: go.wait() and order.append("other"))
     other.start()
     sys.setswitchinterval(1000)  # now only a release of the GIL lets the other thread run
     try:
         go.set()
-        start, waited = time.monotonic(), Waiter(busy).wait(0.3)
+        start = time.monotonic()
+        waited = Waiter(busy).wait(0.3)
         order.append("waiter")
     finally:
         sys.setswitchinterval(interval)
@@ -68,7 +73,8 @@ def test_python_and_cython_agree_on_the_columns():
 
 @pytest.mark.parametrize("source", sorted(NATIVE.glob("*.pyx")), ids=lambda path: path.stem)
 def test_stubs_name_what_the_kernels_define(source):
-    module, stub = importlib.import_module(f"dlio._native.{source.stem}"), source.with_suffix(".pyi").read_text()
+    module = importlib.import_module(f"dlio._native.{source.stem}")
+    stub = source.with_suffix(".pyi").read_text()
     assert all(hasattr(module, name) for name in re.findall(r"^(?:def |class |(?=[A-Z]))(\w+)", stub, re.MULTILINE))
     public = r"^ *def ([a-z]\w+)"
     assert set(re.findall(public, stub, re.MULTILINE)) == set(re.findall(public, source.read_text(), re.MULTILINE))

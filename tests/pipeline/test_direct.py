@@ -48,7 +48,8 @@ def test_every_format_at_an_unaligned_size(name, compression, engine):
 def test_the_same_samples_come_in_the_same_order(name, files, samples, size, reader, engine):
     folder = f"{name}-{files}-{samples}-{size}"
     generate(name, files, samples, size, folder, record_length_bytes_stdev=size // 3)
-    ours, plain = load(folder, reader=reader, storage={"engine": engine}), load(folder, reader=reader | {"odirect": 0})
+    ours = load(folder, reader=reader, storage={"engine": engine})
+    plain = load(folder, reader=reader | {"odirect": 0})
     assert list(ours) == list(plain)
     assert_samples(ours, plain)
 

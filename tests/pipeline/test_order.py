@@ -23,12 +23,15 @@ class Rank(Cluster):
 
     def __init__(self, rank, size):
         super().__init__()
-        self.rank, self.size, self.hosts = rank, size, ("host",) * size
+        self.rank = rank
+        self.size = size
+        self.hosts = ("host",) * size
 
 
 def epochs_of(folder, ranks, epochs=1, **sections):
     """Return the batches of each rank in each epoch."""
-    dataset, result = discover(workload(folder, **sections), Cluster(), ranks=ranks), [[] for _ in range(epochs)]
+    dataset = discover(workload(folder, **sections), Cluster(), ranks=ranks)
+    result = [[] for _ in range(epochs)]
     for rank in range(ranks):
         with closing(Feed(dataset, Rank(rank, ranks))) as feed:
             feed.random_seed = 99  # which rank 0 would have sent

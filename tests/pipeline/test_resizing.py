@@ -12,12 +12,11 @@ from tests.support import FORMATS, assert_read, assert_samples, generate, load, 
 @given(st.lists(st.sampled_from([0, 1, 7, 4095, 4096, 5001, 20_000]), min_size=1, max_size=5), st.integers(1, 17_000))
 def test_the_kernel_does_what_numpy_does(lengths, size):
     source = np.random.default_rng(size).integers(0, 256, sum(lengths) + 1, np.uint8)
-    samples, places, out = (
-        table(len(lengths)),
-        np.arange(len(lengths))[::-1],
-        np.ones(len(lengths) * size + 1, np.uint8),
-    )
-    samples[:, AT], samples[:, LENGTH] = np.cumsum(lengths) - lengths, lengths
+    samples = table(len(lengths))
+    places = np.arange(len(lengths))[::-1]
+    out = np.ones(len(lengths) * size + 1, np.uint8)
+    samples[:, AT] = np.cumsum(lengths) - lengths
+    samples[:, LENGTH] = lengths
     expected = [np.resize(source[at : at + length], size) for at, length in samples[::-1, [AT, LENGTH]]]
     resize(source, samples, places, out, size)
     assert out.tobytes() == np.concatenate(expected).tobytes() + b"\1"
@@ -33,10 +32,8 @@ def test_samples_are_cut_or_repeated(name, size):
 
 def test_a_transformed_batch_is_one_array_of_that_shape_and_type():
     generate(record_length_bytes_stdev=50)
-    plain, reader = (
-        load(),
-        {"transformed_record_dims": [3, 40], "transformed_record_element_type": "int32", "batch_size": 5},
-    )
+    plain = load()
+    reader = {"transformed_record_dims": [3, 40], "transformed_record_element_type": "int32", "batch_size": 5}
     expected = [np.resize(plain[number], 480).view(np.int32).reshape(3, 40) for number in range(10)]
     assert_samples(load(reader=reader | {"sample_shuffle": "seed", "shuffle_size": 3}), expected)
     with dlio.Loader(workload(reader=reader)) as loader:

@@ -33,7 +33,8 @@ def test_batches_have_the_stated_shape_and_cannot_be_changed():
 def test_counts_and_shapes_that_are_not_stated_come_from_the_files(name):
     generate(name, 3, 5, 900)
     shutil.copytree("data/train", "bare")
-    real, invented = load(), load("bare", reader=SYNTHETIC)
+    real = load()
+    invented = load("bare", reader=SYNTHETIC)
     assert [(x.shape, x.dtype) for x in invented.values()] == [(x.shape, x.dtype) for x in real.values()]
 
 

@@ -22,7 +22,8 @@ def chromium():
 @contextmanager
 def opened(browser, file):
     """Yield the page once it is drawn. It may raise no error, log nothing and ask for nothing."""
-    url, heard = Path(file).absolute().as_uri(), []
+    url = Path(file).absolute().as_uri()
+    heard = []
     with browser.new_page(offline=True) as page:
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: heard.append(str(what)))

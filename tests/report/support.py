@@ -42,7 +42,8 @@ def dlbs_log(path, milliseconds, model="Net", batch=4, gpus=1, **others):
 
 
 def dli_row(model="net", batch=1, device="CPU", figures="0.012;0.012;86.665", status="Success"):
-    parameters, machine = f"Device: {device}, Iteration count: 10", "CPU: Chip, Inc. 3, RAM size: 8 kB"
+    parameters = f"Device: {device}, Iteration count: 10"
+    machine = "CPU: Chip, Inc. 3, RAM size: 8 kB"
     return f"{status};Task;{model};Set;Caffe;OpenVINO DLDT;1x3;FP32;{batch};Sync;{parameters};{machine};{figures}"
 
 

@@ -40,7 +40,11 @@ class _Elsewhere(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_GET = do_PUT = do_POST = do_HEAD = do_CONNECT = _answer
+    do_GET = _answer
+    do_PUT = do_GET
+    do_POST = do_GET
+    do_HEAD = do_GET
+    do_CONNECT = do_GET
 
 
 @pytest.fixture(autouse=True)

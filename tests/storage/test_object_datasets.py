@@ -96,7 +96,8 @@ def test_a_writer_that_goes_back_too_far_is_spooled(on_s3, bucket, monkeypatch):
 
 def test_a_whole_dataset_is_reused_and_a_different_or_damaged_one_refused(on_s3, bucket, proxy):
     dlio.generate(on_s3(dataset=SMALL))
-    made, writes = bucket.tree(), len(proxy.seen("PUT|POST|DELETE"))
+    made = bucket.tree()
+    writes = len(proxy.seen("PUT|POST|DELETE"))
     kept = dlio.run(on_s3(dataset=SMALL | {"keep_files": False}, workflow={"generate_data": True})).to_dict()
     assert kept["generate"]["reused"]
     with pytest.raises(dlio.DlioError, match="holds a different dataset"):
@@ -221,9 +222,11 @@ def test_requests_are_those_of_a_file_system_and_as_many_at_once(on_s3, bucket, 
     dlio.generate(support.workload(dataset=SMALL | {"num_samples_per_file": 6, "record_length_bytes": 300_000}))
     bucket.copy("data", "data/")
     reader = {"read_threads": 3, "transfer_size": 200_000, "sample_shuffle": "seed", "verify": "content"}
-    local, proxy.delay_seconds = support.run(reader=reader)["io"], 0.02
+    local = support.run(reader=reader)["io"]
+    proxy.delay_seconds = 0.02
     result = dlio.run(on_s3(reader=reader)).to_dict()
-    io, spans = result["io"], [line.rpartition("=")[2].split("-") for line in proxy.seen("bytes=")]
+    io = result["io"]
+    spans = [line.rpartition("=")[2].split("-") for line in proxy.seen("bytes=")]
     assert (io["reads"], io["bytes_read"], io["retries"], io["opens"]) == (local["reads"], local["bytes_read"], 0, 0)
     assert sum(int(last) + 1 - int(first) for first, last in spans) == io["bytes_read"] + result["index"]["bytes_read"]
     assert max(int(last) + 1 - int(first) for first, last in spans) == 200_000

@@ -138,7 +138,8 @@ def without_secrets(text):
 
 
 def shown_and_written(*words, **options):
-    done, files = support.command(*words, **options), support.tree("out").values()
+    done = support.command(*words, **options)
+    files = support.tree("out").values()
     written = b"".join(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data for data in files)
     return without_secrets(done.stdout + done.stderr + written.decode(errors="replace"))
 

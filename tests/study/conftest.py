@@ -13,12 +13,14 @@ def cli(capsys):
 
     def run(*words, status=0, as_json=True):
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        lines, level = log.handlers[:], log.level
+        lines = log.handlers[:]
+        level = log.level
         capsys.readouterr()
         try:
             ended = main([*map(str, words), *["--json"] * as_json])
         finally:
-            log.handlers[:], _ = lines, log.setLevel(level)
+            log.handlers[:] = lines
+            _ = log.setLevel(level)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         out, err = capsys.readouterr()

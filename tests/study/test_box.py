@@ -27,7 +27,8 @@ SWEEP = {
 RUN = f"run --rm --ipc=host --hostname={os.uname().nodename}"
 PROXIES = "--build-arg=http_proxy --build-arg=https_proxy --build-arg=no_proxy"
 MOUNTS = "{0}={{box}}/config:/workspace/config:ro {0}={{box}}/data:/workspace/data {0}={{box}}/logs:/workspace/logs"
-VOLUMES, USER = MOUNTS.format("--volume"), f"--user={os.getuid()}:{os.getgid()} --env=HOME=/tmp --env=USER=dlio"
+VOLUMES = MOUNTS.format("--volume")
+USER = f"--user={os.getuid()}:{os.getgid()} --env=HOME=/tmp --env=USER=dlio"
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +131,8 @@ def _make_base_image(root):
         (target := root / str(to or path).lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
 
-    python, library = Path(sys.executable).resolve(), sysconfig.get_path("stdlib")
+    python = Path(sys.executable).resolve()
+    library = sysconfig.get_path("stdlib")
     shutil.copytree(library, root / library[1:], ignore=shutil.ignore_patterns("site-packages", "test", "*.pyc", "*.a"))
     packages = Path(sysconfig.get_path("purelib", vars={"base": sys.base_prefix}))
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]

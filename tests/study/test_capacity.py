@@ -45,7 +45,8 @@ def ids_of(plan):
 def test_trials_read_on_through_the_dataset_and_then_go_round(access, shuffle):
     generate(files=60, samples=10, size=10)
     reader = {"access": access, "sample_shuffle": shuffle, "file_shuffle": shuffle, "shuffle_size": 4}
-    plan, seen = planner(reader=reader, train={"computation_time": 1}), set()
+    plan = planner(reader=reader, train={"computation_time": 1})
+    seen = set()
     while (trial := plan(2)).fresh:
         ids = ids_of(trial)
         parts = set(ids) if (access, shuffle) == ("indexed", "seed") else {number // 10 for number in ids}
@@ -62,7 +63,8 @@ def test_trials_read_on_through_the_dataset_and_then_go_round(access, shuffle):
 def test_a_trial_consumes_ten_queues_and_a_long_one_five_times_that(name, samples, reader):
     generate(name, files=8, samples=samples, size=100)
     plan = planner(reader=reader | {"batch_size": 2}, train={"computation_time": 0.1})
-    short, long = plan(3), plan(3, long=True)
+    short = plan(3)
+    long = plan(3, long=True)
     counted = [(one.workload.train.total_training_steps - 1) * one.workload.train.epochs for one in (short, long)]
     assert counted[0] * 6 >= 10 * short.queue_samples
     assert counted[1] >= 5 * counted[0]
@@ -74,7 +76,8 @@ def test_a_trial_consumes_ten_queues_and_a_long_one_five_times_that(name, sample
 
 def test_a_shuffle_buffer_that_holds_the_dataset_hides_nothing_and_tuning_cannot_widen_a_link(find):
     generate(samples=3, size=4000)
-    reader, storage = {"sample_shuffle": "random"}, {"bandwidth_limit": 2e6}
+    reader = {"sample_shuffle": "random"}
+    storage = {"bandwidth_limit": 2e6}
     found = find(tunes=True, reader=reader, storage=storage, train={"computation_time": 0.001, "epochs": 3})
     assert (found["accelerators"], found["confirmed"], found["tuning"]["settings"]) == (0, True, None)
     assert found["text"].startswith("Not even one is fed")

@@ -13,7 +13,9 @@ class Storage:
     """`au(each, settings, long)` is the uncapped AU. With `hides`, a fed trial tells nothing of the limit."""
 
     def __init__(self, au, *, hides=False):
-        self.au, self.hides, self.trials = au, hides, []
+        self.au = au
+        self.hides = hides
+        self.trials = []
 
     def __call__(self, each, settings, *, long):
         pace = self.au(each, settings, long)
@@ -106,7 +108,8 @@ def needs(threads, transfer=0, prefetch=0, prefetch_when_long=0):
     ],
 )
 def test_tuning_finds_the_least_that_holds_in_a_long_trial(own_threads, au, expected):
-    storage, own = Storage(au), {THREADS: own_threads, TRANSFER: None, PREFETCH: 2}
+    storage = Storage(au)
+    own = {THREADS: own_threads, TRANSFER: None, PREFETCH: 2}
     found = tune(storage, storage(4, own, long=True), own)
     assert found == (expected and dict(zip(own, expected, strict=True)))
     assert {trial.each for trial in storage.trials} == {4}

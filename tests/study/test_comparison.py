@@ -49,7 +49,8 @@ CASES = {
 
 def shares(case, equal, slowed):
     """Return the share of equal pairs with any alarm, and that of slower pairs which the verdict and the gate flag."""
-    (make, (first, second), options), random = CASES[case], np.random.default_rng(1)
+    (make, (first, second), options) = CASES[case]
+    random = np.random.default_rng(1)
 
     def pairs(speed, count):
         return (compare(make(random, first, **options), make(random, second, speed, **options)) for _ in range(count))
@@ -131,7 +132,8 @@ def test_the_command_on_folders_of_repeats():
         Path(folder).mkdir()
         for number, rate in enumerate(rates):
             changed = copy.deepcopy(result)
-            changed["train"]["samples_per_second"], changed["workload"]["model"]["name"] = rate, name
+            changed["train"]["samples_per_second"] = rate
+            changed["workload"]["model"]["name"] = name
             Path(folder, f"result.{number}.json").write_text(json.dumps(changed))
     found = answer("compare", "a", "b", "--fail-if-slower", "5", status=3, ranks=2)
     change = found["experiments"][0]["figures"][THROUGHPUT]

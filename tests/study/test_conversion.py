@@ -48,7 +48,8 @@ def test_each_precision_at_two_sizes_of_batch(cli, form, precision, error):
 
 @pytest.mark.parametrize("options", [("bfloat16",), ("int8",), ("int8", "--symmetric")])
 def test_an_old_graph_with_free_axes(cli, options):
-    name, shape = graphs.convolution(opset=11), ("--input-shape", "3,9,7")
+    name = graphs.convolution(opset=11)
+    shape = ("--input-shape", "3,9,7")
     (file,) = cli("convert", name, *shape, "--precision", *options)["files"]
     assert (file["batch_size"], file["input_shape"]) == (None, [3, 9, 7])
     onnx.checker.check_model(file["path"], full_check=True)
@@ -105,7 +106,8 @@ def test_ir_runs_and_converts_again(cli):
 def test_pytorchs_models(cli):
     import torch
 
-    network, shape = networks.torch_classifier().eval(), ("--input-shape", "4,12")
+    network = networks.torch_classifier().eval()
+    shape = ("--input-shape", "4,12")
     torch.jit.script(network).save("script.pt")
     torch.export.save(torch.export.export(network, (torch.zeros(3, 4, 12),)), "exported.pt2")
     for name, batch in ((OWN + "torch_classifier", None), ("script.pt", None), ("exported.pt2", 3)):
@@ -130,7 +132,8 @@ def test_tensorflows_models(cli):
 def test_a_batch_that_the_graph_holds_cannot_change_and_nothing_is_left(cli, form):
     graphs.linear(batch=2, tied=True)
     graphs.linear("loose.onnx", batch=2)
-    before, words = tree(), ("--to", form, "--batch-size", "2,4", "-o", "new/folder")
+    before = tree()
+    words = ("--to", form, "--batch-size", "2,4", "-o", "new/folder")
     assert "its graph holds 2" in cli("convert", "linear.onnx", *words, status=2)["error"]
     assert (tree(), os.path.exists("new")) == (before, False)
     assert cli("validate", "loose.onnx", *paths(cli("convert", "loose.onnx", *words)))["holds"]

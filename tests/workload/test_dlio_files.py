@@ -42,7 +42,8 @@ def test_presets_mean_what_dlios_files_of_their_names_mean(samples_folder):
     files = [path for path in (samples_folder / "dlio-workloads").iterdir() if not path.stem.endswith("_s3")]
     assert len(files) > 10
     for path in files:
-        ours, theirs = dlio.load_workload(path.stem), dlio.load_workload(path)
+        ours = dlio.load_workload(path.stem)
+        theirs = dlio.load_workload(path)
         for key, _ in declared_keys():
             if key not in OWN_WORDS and (path.stem.split("_")[0], key) not in LEFT_OUT:
                 assert str(value_of(ours, key)) == str(value_of(theirs, key)).rstrip("/"), (path.stem, key)
@@ -65,7 +66,9 @@ def test_presets_mean_what_dlios_files_of_their_names_mean(samples_folder):
 )
 def test_mlperf_presets_have_the_published_figures(name, files, each, size, batch, seconds, threads, epochs, au):
     keys = plan(dlio.load_workload(name), 1, HOSTS)["workload"]
-    dataset, reader, train = keys["dataset"], keys["reader"], keys["train"]
+    dataset = keys["dataset"]
+    reader = keys["reader"]
+    train = keys["train"]
     assert (dataset["num_files_train"], dataset["num_samples_per_file"], dataset["record_length_bytes"]) == (
         files,
         each,

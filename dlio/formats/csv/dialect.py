@@ -60,7 +60,8 @@ def encoding_of(head: bytes) -> tuple[str | None, int]:
     """Return the encoding of a text that begins so, or None if it is no text; and the length of its byte-order mark."""
     mark = next(filter(head.startswith, _MARKS), b"")
     encoding = _MARKS.get(mark, "utf-8")
-    even, odd = head[0:512:2].count(0), head[1:512:2].count(0)
+    even = head[0:512:2].count(0)
+    odd = head[1:512:2].count(0)
     if not mark and min(even, odd) == 0 and 4 * max(even, odd) > len(head[:512]):
         encoding = "utf-16-le" if odd else "utf-16-be"
     return None if "\0" in head.decode(encoding, "replace") else encoding, len(mark)
@@ -102,7 +103,8 @@ def _fit(text: str, delimiter: str) -> _Fit | None:
 def _delimiter(text: str) -> str:
     """Decimal commas, and lists in a field, make a comma fit many tables that it does not separate."""
     fits = {mark: fit for mark in ";\t| " if (fit := _fit(text, mark))}
-    comma, other = _fit(text, ","), max(fits, key=lambda mark: fits[mark][::-1], default=",")
+    comma = _fit(text, ",")
+    other = max(fits, key=lambda mark: fits[mark][::-1], default=",")
     if not comma or not fits:
         return other
     fit = fits[other]
@@ -127,15 +129,18 @@ def _decimal(path: str, text: str, delimiter: str) -> str:
 
 def judge_dialect(path: str, head: bytes, whole: bool, workload: Workload) -> tuple[Dialect, int]:
     """Return the dialect of a file that begins with `head`, or is `whole` in it, and the offset of its first line."""
-    keys, (encoding, start) = workload.dataset, encoding_of(head)
+    keys = workload.dataset
+    (encoding, start) = encoding_of(head)
     if encoding is None:
         raise UsageError(f"{path} is not text in UTF-8, UTF-16 or an encoding of single bytes: it has NUL characters.")
     text = head[start:].decode("latin-1" if encoding == "utf-8" else encoding, "replace")
-    lone_returns, delimiter = "\r" in text[:-1] and "\n" not in _QUOTED.sub("", text), keys.csv_delimiter
+    lone_returns = "\r" in text[:-1] and "\n" not in _QUOTED.sub("", text)
+    delimiter = keys.csv_delimiter
     if not whole:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1] or text
     if stated := re.match(r"sep=([ -~\t])\r?[\r\n]", text):  # Excel's own line
-        delimiter, text = delimiter or stated[1], text[stated.end() :]
+        delimiter = delimiter or stated[1]
+        text = text[stated.end() :]
         start += len(stated[0].encode(encoding))
     if not delimiter and head[start:].translate(None, NUMERIC_BYTES):
         delimiter = _delimiter(text)

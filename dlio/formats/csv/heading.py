@@ -34,7 +34,8 @@ def _kinds(row: Bytes) -> Bytes:
 
 
 def _advice(what: str, header: bool) -> str:
-    taken, other = ("a header", "false") if header else ("data", "true")
+    taken = "a header" if header else "data"
+    other = "false" if header else "true"
     return f"A CSV file begins with {what}, taken for {taken}. If that is wrong, set dataset.csv_header={other}."
 
 
@@ -73,7 +74,8 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
             )
         return Heading(0, False, columns)
 
-    above = named = 0  # each counts the rows up to the last of its kind
+    above = 0
+    named = 0  # each counts the rows up to the last of its kind
     for number, row in enumerate(kinds[:-1], 1):
         if len(row) != columns and (row == 2).any():
             above = number
@@ -83,7 +85,8 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
             if named or not (row[numeric] == 2).any():
                 break
         elif (row[numeric] == 2).any():
-            above = named = number
+            above = number
+            named = above
     notes: tuple[str, ...] = ()
     text = [row.tobytes() for row in rows[above : above + 2]]
     if stated is None and len(kinds[above]) == columns:
@@ -91,11 +94,14 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
         word_above_numbers = (kinds[above] == 2) & (rest == 1).any(axis=0) & ~(rest == 2).any(axis=0)
         header, notes = _has_numbers_as_names(text)
         if word_above_numbers.any() and not named and not header:
-            header, notes = True, (_advice("a row of words and numbers", True),) * bool((kinds[above] == 1).any())
+            header = True
+            notes = (_advice("a row of words and numbers", True),) * bool((kinds[above] == 1).any())
         if header and not (named and notes):
-            above = named = above + 1
+            above = above + 1
+            named = above
     elif stated and not named:
-        above = named = above + 1
+        above = above + 1
+        named = above
     if (
         above == 1
         and not named

@@ -47,7 +47,8 @@ class _NumberIndex(_RowIndex):
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload, is_text: bytes) -> None:
         super().__init__(paths, file_bytes, layouts, workload)
-        self._decoded_bytes, self._is_text = self.column("decoded_bytes"), is_text
+        self._decoded_bytes = self.column("decoded_bytes")
+        self._is_text = is_text
 
     def locate(self, samples: Ints) -> Ints:
         samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]

@@ -48,18 +48,24 @@ def _stream_of(source: Source) -> codecs.Stream | None:
 
 def _find_rows(data: _Data, path: str, dialect: Dialect, start: int) -> tuple[Ints, int, int]:
     """Return the bounds of all rows, where the last block with more than digits ends, and the count of empty rows."""
-    finder, starts, at, words_end, last = csvtext.RowFinder(), [np.empty(0, np.int64)], start, 0, start
+    finder = csvtext.RowFinder()
+    starts = [np.empty(0, np.int64)]
+    at = start
+    words_end = 0
+    last = start
     while len(block := data.read_at(at, BLOCK_BYTES)):
         text = dialect.plain(block)
         starts.append(finder.find(text, (at - start) // dialect.width) * dialect.width + start)
-        last, at = int(starts[-1][-1]) if len(starts[-1]) else last, at + len(block)
+        last = int(starts[-1][-1]) if len(starts[-1]) else last
+        at = at + len(block)
         if text.tobytes().translate(None, NUMERIC_BYTES):
             words_end = at
         if at - last > LARGEST_ROW_BYTES:
             raise damaged(
                 path, last, f"the row there exceeds {format_bytes(LARGEST_ROW_BYTES)}, or never closes a quote"
             )
-    bounds, decompressed = np.concatenate([*starts, [at]]), isinstance(data, codecs.Inflated)
+    bounds = np.concatenate([*starts, [at]])
+    decompressed = isinstance(data, codecs.Inflated)
     if finder.in_quotes:
         raise damaged(path, int(bounds[-2]), "a quote in the row there is never closed", decompressed=decompressed)
     if (at - start) % dialect.width:
@@ -89,12 +95,15 @@ def _names(row: bytes, dialect: Dialect) -> tuple[str, ...]:
 
 
 def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    stream, stated = _stream_of(source), workload.dataset.csv_header
+    stream = _stream_of(source)
+    stated = workload.dataset.csv_header
     layout = Layout(0, dtype=np.dtype(np.float64), stream=stream, detail=Table())
     layout.repeats = stream is None or stream.crc is None
     if recipe and not recipe.record_length_bytes_stdev and not stated:
-        layout.count, layout.stride = recipe.num_samples_per_file, max(recipe.record_length_bytes, SHORTEST_ROW_BYTES)
-        layout.record_bytes, layout.decoded_bytes = layout.stride, 8 * max(1, layout.stride // csvtext.FIELD_BYTES)
+        layout.count = recipe.num_samples_per_file
+        layout.stride = max(recipe.record_length_bytes, SHORTEST_ROW_BYTES)
+        layout.record_bytes = layout.stride
+        layout.decoded_bytes = 8 * max(1, layout.stride // csvtext.FIELD_BYTES)
         return layout
 
     def opened() -> _Data:
@@ -124,7 +133,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else ())
     if not recipe:
         layout.holds = (plural(heading.columns, "column"), sys.intern(",".join(layout.detail.names)))
-    layout.record_bytes, layout.decoded_bytes = layout.stored_bytes / layout.count, 8 * (heading.columns - sum(is_text))
+    layout.record_bytes = layout.stored_bytes / layout.count
+    layout.decoded_bytes = 8 * (heading.columns - sum(is_text))
     return layout
 
 

@@ -30,14 +30,20 @@ class CsvWriter(Writer):
         return max(self.recipe.size_in(file), SHORTEST_ROW_BYTES)
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
-        scratch, base = np.empty(BLOCK_BYTES, np.uint8), file * self.recipe.num_samples_per_file
-        row, column, key, row_bytes = base + rows.start, 0, self.recipe.key, self._row_bytes(file)
+        scratch = np.empty(BLOCK_BYTES, np.uint8)
+        base = file * self.recipe.num_samples_per_file
+        row = base + rows.start
+        column = 0
+        key = self.recipe.key
+        row_bytes = self._row_bytes(file)
         while row < base + rows.stop:
             length, row, column = csvtext.generate(scratch, key, row, column, base + rows.stop, row_bytes)
             yield scratch[:length]
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        blocks, compression, level = self.blocks(file, rows), self.recipe.compression, self.recipe.compression_level
+        blocks = self.blocks(file, rows)
+        compression = self.recipe.compression
+        level = self.recipe.compression_level
         if compression == "zip":
             name = os.path.basename(sink.path).removesuffix(".zip")
             zips.write_directory(sink, [zips.write_deflated(sink, name, 0, blocks, level, pool)])

@@ -115,7 +115,8 @@ def _varying(dataset: Any, count: int, what: str, source: Source) -> Layout:
             bounds.append(bounds[-1] + len(_bytes_of(row)))
         check_expansion(source.path, bounds[-1] + 32 * len(bounds), source.size)
     layout = Layout(count, bounds=np.array(bounds), record_bytes=bounds[-1] / count, dtype=dtype, repeats=False)
-    layout.detail, layout.notes = _Storage(dataset.name, (1,), (), None), _by_h5py("values of variable length")
+    layout.detail = _Storage(dataset.name, (1,), (), None)
+    layout.notes = _by_h5py("values of variable length")
     return layout
 
 
@@ -182,7 +183,8 @@ def _parts(file: Any, path: str, count: int) -> list[Any]:
 def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
     """Several datasets are stored as one would be that had an axis for them after that of the samples."""
     stored, obstacles = zip(*(_storage(part, path) for part in parts), strict=True)
-    (depth, *tile), names = stored[0].chunk, tuple(part.name for part in parts)
+    (depth, *tile) = stored[0].chunk
+    names = tuple(part.name for part in parts)
     storage = _Storage(names[0], (depth, 1, *tile), stored[0].filters, None, parts=names)
     if any(obstacles) or len({(x.chunk, x.filters) for x in stored}) > 1:
         return storage, max(obstacles) or "datasets that are stored differently"
@@ -193,7 +195,8 @@ def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
 def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     with _opened(source) as file:
         _check_closed(file, source)
-        key, several = workload.dataset.key, (recipe or workload.dataset).num_dset_per_record
+        key = workload.dataset.key
+        several = (recipe or workload.dataset).num_dset_per_record
         parts = _parts(file, source.path, several) if several > 1 and not key else [_dataset(file, source.path, key)]
         dataset = parts[0]
         what = f"the dataset {dataset.name} in {source.path}"
@@ -217,7 +220,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
             shape = [len(parts) * math.prod(shape[:1]), *shape[1:]]
         layout = Layout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
         layout.holds = (f"the dataset {dataset.name}",)
-        layout.dtype, layout.shape = dataset.dtype.base, (*shape, *dataset.dtype.shape)
+        layout.dtype = dataset.dtype.base
+        layout.shape = (*shape, *dataset.dtype.shape)
         if not key and dataset.name == "/records_0" and f"records_{len(parts)}" in file:
             layout.notes = (f"records_{len(parts)} is not read. dataset.num_dset_per_record says how many are.",)
     layout.repeats = not storage.filters
@@ -227,7 +231,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     offsets, sizes, _ = storage.chunks.T
     if offsets.min() <= 0 or sizes.min() <= 0 or (offsets + sizes).max() > source.size:
         raise damaged(source.path, source.size, f"it ends before the data of {storage.key} does")
-    layout.start, layout.stride = int(offsets[0]), -(-int(sizes.sum()) // count)
+    layout.start = int(offsets[0])
+    layout.stride = -(-int(sizes.sum()) // count)
     return layout
 
 
@@ -304,7 +309,9 @@ class _ChunkIndex(_ScatteredIndex):
         owners = np.repeat(np.arange(len(samples)), tiles)
         chunks = self._chunks[(first + 3 * (tiles - np.cumsum(tiles)))[owners] + 3 * np.arange(len(owners))]
         pieces = table(len(owners))
-        pieces[:, FILE], pieces[:, SAMPLE], pieces[:, SKIPPED] = files[owners], owners, chunks[:, 2]
+        pieces[:, FILE] = files[owners]
+        pieces[:, SAMPLE] = owners
+        pieces[:, SKIPPED] = chunks[:, 2]
         pieces[:, OFFSET] = chunks[:, 0] + (within * tile_bytes * (1 - filtered))[owners]
         pieces[:, LENGTH] = np.where(filtered[owners], chunks[:, 1], tile_bytes[owners])
         return pieces
@@ -322,7 +329,9 @@ class _Parts:
     """Several datasets, to be sliced as one."""
 
     def __init__(self, parts: list[Any]) -> None:
-        self._parts, self.shape, self.nbytes = parts, parts[0].shape, len(parts) * parts[0].nbytes
+        self._parts = parts
+        self.shape = parts[0].shape
+        self.nbytes = len(parts) * parts[0].nbytes
 
     def __getitem__(self, rows: Any) -> Any:
         return np.stack([part[rows] for part in self._parts], 1)

@@ -60,7 +60,8 @@ class _Skeleton(io.RawIOBase):
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], parts: int) -> None:
         self.writes: dict[int, bytes] = {}
-        self.size = self._position = 0
+        self.size = 0
+        self._position = 0
         # Samples of whole pages start on one, or reading each would touch one page more.
         in_pages = shape[0] > 1 and math.prod(shape[1:]) * dtype.itemsize % _PAGE_BYTES == 0
         alignment = {"alignment_threshold": 2 * _PAGE_BYTES, "alignment_interval": _PAGE_BYTES} if in_pages else {}
@@ -70,7 +71,8 @@ class _Skeleton(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self.writes.pop(self._position, None)
-        self.writes[self._position] = written = bytes(data)
+        written = bytes(data)
+        self.writes[self._position] = written
         self._position += len(written)
         self.size = max(self.size, self._position)
         return len(written)
@@ -95,8 +97,10 @@ class _ContiguousWriter(Writer):
 
     def _part_blocks(self, file: int, rows: range, start: int, length: int) -> Iterator[NDArray[np.uint8]]:
         """Yield `length` bytes from `start` of each sample."""
-        recipe, size = self.recipe, self.recipe.size_in(file)
-        first, step = file * recipe.num_samples_per_file, max(1, BLOCK_BYTES // length)
+        recipe = self.recipe
+        size = self.recipe.size_in(file)
+        first = file * recipe.num_samples_per_file
+        step = max(1, BLOCK_BYTES // length)
         for row, at in itertools.product(range(rows.start, rows.stop, step), range(0, length, BLOCK_BYTES)):
             block = np.empty((min(step, rows.stop - row), min(length - at, BLOCK_BYTES)), np.uint8)
             for sample, part in enumerate(block, first + row):
@@ -125,7 +129,10 @@ class _Guard:
     """Keeps a sink's errors from HDF5, which cannot close a file after a failed write."""
 
     def __init__(self, sink: Sink) -> None:
-        self.read, self.readinto, self.seek, self.tell = sink.read, sink.readinto, sink.seek, sink.tell
+        self.read = sink.read
+        self.readinto = sink.readinto
+        self.seek = sink.seek
+        self.tell = sink.tell
         self.flush = sink.flush
         self.write, self.truncate = (functools.partial(self._call, method) for method in (sink.write, sink.truncate))
         self._error: BaseException | None = None
@@ -166,7 +173,8 @@ def _in_parts(slabs: Iterator[_Slab], chunk: tuple[int, ...]) -> Iterator[_Slab]
 class _ChunkedWriter(Writer):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.splits = self.solid = False
+        self.splits = False
+        self.solid = False
         axes = len(recipe.shape_in(0))
         if recipe.chunk_dims and len(recipe.chunk_dims) not in (axes, axes + 1):
             raise UsageError(
@@ -217,12 +225,14 @@ class _ChunkedWriter(Writer):
 
     def _chunk(self, sample: tuple[int, ...]) -> tuple[int, ...]:
         """Return the chunk's shape: as stated, or as much of the last axes as fits its size."""
-        recipe, sample = self.recipe, _part(self.recipe, sample)
+        recipe = self.recipe
+        sample = _part(self.recipe, sample)
         shape = (recipe.num_samples_per_file, *sample)
         if recipe.chunk_dims:
             return tuple(map(min, (1, *recipe.chunk_dims)[-len(shape) :], shape))
         size = recipe.chunk_size or min(math.prod(sample) * recipe.dtype.itemsize, _USUAL_CHUNK_BYTES)
-        room, chunk = size // recipe.dtype.itemsize, []
+        room = size // recipe.dtype.itemsize
+        chunk = []
         for length in reversed(shape):
             chunk.append(max(1, min(length, room)))
             room //= length
@@ -231,7 +241,8 @@ class _ChunkedWriter(Writer):
     def _slabs(self, file: int, number: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[_Slab]:
         """Yield a dataset in slabs of whole chunks, of about a block where the chunks allow."""
         recipe = self.recipe
-        whole, first_id = recipe.size_in(file), file * recipe.num_samples_per_file
+        whole = recipe.size_in(file)
+        first_id = file * recipe.num_samples_per_file
         size = whole // recipe.num_dset_per_record
         row_bytes = size // shape[1]
         depth = chunk[0] * max(1, BLOCK_BYTES // (chunk[0] * size))
@@ -266,7 +277,8 @@ class _ChunkedWriter(Writer):
                 guard.check()
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        recipe, guard = self.recipe, _Guard(sink)
+        recipe = self.recipe
+        guard = _Guard(sink)
         shape = (recipe.num_samples_per_file, *_part(recipe, recipe.shape_in(file)))
         chunk = self._chunk(recipe.shape_in(file))
         options = {

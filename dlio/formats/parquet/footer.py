@@ -33,7 +33,8 @@ def _structs(items: Sequence[bytes]) -> bytes:
 
 def pruned_schema(footer: Bytes, wanted: Iterable[bool]) -> bytes:
     """Return the schema of a footer with only those of its leaves that are `wanted`."""
-    elements, flags = iter(schema_elements(footer)), iter(wanted)
+    elements = iter(schema_elements(footer))
+    flags = iter(wanted)
 
     def subtree() -> Iterator[bytes]:
         before, children, after = next(elements)

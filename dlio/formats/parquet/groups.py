@@ -35,23 +35,29 @@ class Groups:
 
     def requests(self, file: int, group: int) -> Ints:
         """Return the ranges of a group's chunks, to lie end to end in a buffer. Neighbours are one request."""
-        offsets, sizes = self.offsets[group].astype(np.int64), self.sizes[group].astype(np.int64)
+        offsets = self.offsets[group].astype(np.int64)
+        sizes = self.sizes[group].astype(np.int64)
         firsts = np.flatnonzero(np.concatenate(([True], offsets[1:] != (offsets + sizes)[:-1])))
         requests = table(len(firsts))
-        requests[:, FILE], requests[:, OFFSET] = file, offsets[firsts]
-        requests[:, LENGTH] = lengths = np.add.reduceat(sizes, firsts)
+        requests[:, FILE] = file
+        requests[:, OFFSET] = offsets[firsts]
+        lengths = np.add.reduceat(sizes, firsts)
+        requests[:, LENGTH] = lengths
         requests[:, AT] = np.cumsum(lengths) - lengths
         return requests
 
     def rows(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> Rows:
         """Decode what the group's `requests` have read, wherever they put it in `raw`."""
-        count, sizes = int(self.first_rows[group + 1] - self.first_rows[group]), self.sizes[group].astype(np.int64)
-        places, starts = np.cumsum(sizes) - sizes, np.cumsum(requests[:, LENGTH]) - requests[:, LENGTH]
+        count = int(self.first_rows[group + 1] - self.first_rows[group])
+        sizes = self.sizes[group].astype(np.int64)
+        places = np.cumsum(sizes) - sizes
+        starts = np.cumsum(requests[:, LENGTH]) - requests[:, LENGTH]
         places += (requests[:, AT] - starts)[np.searchsorted(starts, places, "right") - 1]
         # pyarrow spends most of its time on levels and copies that plain values without nulls do not need.
         if self.plain is not None and (rows := plain_rows(raw, np.column_stack((places, sizes, self.plain)), count)):
             return rows
-        pa, figures = arrow(), (self.codecs[group], self.values[group], places, sizes)
+        pa = arrow()
+        figures = (self.codecs[group], self.values[group], places, sizes)
         chunks = list(map(chunk_entry, self.types, *(figure.tolist() for figure in figures)))
         try:
             metadata = pa.parquet.read_metadata(pa.BufferReader(small_file(self.schema, count, chunks)))

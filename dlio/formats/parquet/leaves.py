@@ -49,7 +49,8 @@ def _dtype(kind: Any) -> np.dtype[Any]:
 
 def leaves_of(name: str, kind: Any, shape: tuple[int, ...] | None = ()) -> Iterator[Leaf]:
     """Yield the leaves of an Arrow type, in the order of Parquet's columns."""
-    types, kind = arrow().types, _plain(kind)
+    types = arrow().types
+    kind = _plain(kind)
     if types.is_dictionary(kind):
         yield from leaves_of(name, kind.value_type, shape)
     elif types.is_struct(kind):
@@ -83,7 +84,8 @@ def _nulls(count: int, dtype: np.dtype[Any]) -> Bytes:
 
 def _values(array: Any, leaves: Iterator[Leaf], rows: Ints | None) -> Iterator[tuple[Leaf, Bytes, Ints | None]]:
     """`rows` has where each row begins among the elements of `array`, if they are not the rows themselves."""
-    types, kind = arrow().types, array.type
+    types = arrow().types
+    kind = array.type
     if isinstance(kind, arrow().BaseExtensionType):
         yield from _values(array.storage, leaves, rows)
     elif kind.num_fields:
@@ -122,7 +124,8 @@ def columns_of(arrays: list[Any], leaves: tuple[Leaf, ...]) -> list[tuple[Bytes,
             columns.append((data, bounds))
             continue
         if bounds is not None:
-            lengths, data = np.diff(bounds), data[bounds[0] : bounds[-1]]
+            lengths = np.diff(bounds)
+            data = data[bounds[0] : bounds[-1]]
             if not (full := lengths == width).all():
                 if lengths[~full].any():
                     raise ValueError(f"a row of {leaf.name} is not of the column's fixed size")

@@ -33,7 +33,8 @@ def _footer(source: Source) -> tuple[Bytes, Any]:
 
     pyarrow is not shown the row groups: it is slow to parse them, and a damaged one can make it abort the process.
     """
-    pa, end = arrow(), max(0, source.size - _TAIL_BYTES)
+    pa = arrow()
+    end = max(0, source.size - _TAIL_BYTES)
     tail = source.read_at(end, _TAIL_BYTES).tobytes()
     if tail[4:] == b"PARE":
         raise UsageError(f"{source.path} is encrypted, and dlio has no keys. Give it a plain copy.")
@@ -52,7 +53,8 @@ def _leaves(metadata: Any) -> list[Leaf]:
 
 
 def _select(path: str, leaves: list[Leaf], workload: Workload) -> list[bool]:
-    wanted, known = wanted_names(workload), [leaf.name for leaf in leaves]
+    wanted = wanted_names(workload)
+    known = [leaf.name for leaf in leaves]
     for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
         key = "dataset.key" if workload.dataset.key else "dataset.parquet.columns"
         choices = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
@@ -72,7 +74,8 @@ def _plain(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
     rows = []
     for column, leaf in zip(columns, leaves, strict=True):
         stored = column.length if column.physical_type == TYPES[-1] else _VALUE_BYTES.get(column.physical_type)
-        width, listed = leaf.row_bytes, column.max_repetition_level > 0
+        width = leaf.row_bytes
+        listed = column.max_repetition_level > 0
         if not stored or not width or width >= 2**31 or column.logical_type.type == "DECIMAL":
             return None
         if listed and (width % stored or (column.physical_type != TYPES[-1] and stored != leaf.dtype.itemsize)):
@@ -102,7 +105,8 @@ def _small(values: Ints) -> NDArray[Any]:
 
 
 def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups | None:
-    pa, (footer, metadata) = arrow(), _footer(source)
+    pa = arrow()
+    (footer, metadata) = _footer(source)
     try:
         stated = _leaves(metadata)
         wanted = _select(source.path, stated, workload)
@@ -110,7 +114,8 @@ def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups
         counts, chunks = _chunks(source, footer, wanted)
         if not chunks.size:
             return None
-        schema, columns = pruned_schema(footer, wanted), list(map(metadata.schema.column, numbers))
+        schema = pruned_schema(footer, wanted)
+        columns = list(map(metadata.schema.column, numbers))
         decoded = _leaves(pa.parquet.read_metadata(pa.BufferReader(small_file(schema))))
         leaves = [
             _as_decoded(stated[number], leaf, column.max_repetition_level > 0)
@@ -143,16 +148,19 @@ def _bounds(source: Source, groups: Groups) -> Ints:
 
 def _typed(layout: Layout, leaves: tuple[Leaf, ...]) -> None:
     if len(leaves) == 1:
-        layout.dtype, layout.shape = leaves[0].dtype, (-1,) if leaves[0].shape is None else leaves[0].shape
+        layout.dtype = leaves[0].dtype
+        layout.shape = (-1,) if leaves[0].shape is None else leaves[0].shape
     elif all(leaf.shape is not None for leaf in leaves) and len({leaf.name for leaf in leaves}) == len(leaves):
-        layout.dtype, layout.shape = np.dtype([(leaf.name, leaf.dtype, leaf.shape or ()) for leaf in leaves]), ()
+        layout.dtype = np.dtype([(leaf.name, leaf.dtype, leaf.shape or ()) for leaf in leaves])
+        layout.shape = ()
 
 
 def _unlike(workload: Workload, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
     """Return a note for the first column whose stated type or size is not the file's."""
     found = {leaf.name: leaf for leaf in leaves if leaf.shape is not None}
     for entry in (entry for entry in spelt_out(workload.dataset.parquet.columns) if entry.name in found):
-        leaf, stated = found[entry.name], entry.model_fields_set
+        leaf = found[entry.name]
+        stated = entry.model_fields_set
         size = math.prod(leaf.shape or ())
         typed = "dtype" in stated and entry.dtype not in ("string", "binary", "list", leaf.dtype.name)
         if typed or ("size" in stated and entry.size != size):
@@ -166,7 +174,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     groups = _groups(source, workload, recipe)
     if groups is None:
         return Layout(0)
-    layout, widths = Layout(int(groups.first_rows[-1]), detail=groups), [leaf.row_bytes for leaf in groups.leaves]
+    layout = Layout(int(groups.first_rows[-1]), detail=groups)
+    widths = [leaf.row_bytes for leaf in groups.leaves]
     layout.stride = sum(filter(None, widths))
     check_expansion(source.path, layout.count * max(layout.stride, 1), source.size)
     if None in widths:
@@ -177,7 +186,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     _typed(layout, groups.leaves)
     if recipe and recipe.record_dims:
         layout.shape = recipe.record_dims
-    layout.record_bytes, layout.repeats = layout.stored_bytes / layout.count, not groups.codecs.any()
+    layout.record_bytes = layout.stored_bytes / layout.count
+    layout.repeats = not groups.codecs.any()
     layout.holds = (f"the columns {', '.join(f'{leaf.name} ({leaf.dtype})' for leaf in groups.leaves)}",)
     layout.notes = _unlike(workload, groups.leaves)
     return layout
@@ -185,7 +195,8 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
 
 def describe(source: Source, layout: Layout, workload: Workload) -> Description:
     groups: Groups = layout.detail
-    names, rows = tuple(leaf.name for leaf in _leaves(_footer(source)[1])), groups.most_rows
+    names = tuple(leaf.name for leaf in _leaves(_footer(source)[1]))
+    rows = groups.most_rows
     codec = next(name for name, number in CODECS.items() if number == groups.codecs.max())
     words = f"row groups of up to {rows:,} rows; a sample is a row of {len(groups.leaves)} of the {len(names)} columns"
     generating: dict[str, Any] = {"row_group_size": rows}

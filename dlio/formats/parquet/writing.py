@@ -18,7 +18,8 @@ from dlio.units import format_bytes
 from dlio.workload import Workload
 from dlio.workload.keys.parquet import ColumnType, spelt_out
 
-_USUAL_ROWS, _USUAL_GROUP_BYTES = 1024, 32 << 20
+_USUAL_ROWS = 1024
+_USUAL_GROUP_BYTES = 32 << 20
 _LARGEST_CHUNK_BYTES = 2**31 - 2**20
 _BUFFER_BYTES = 1 << 20
 _CHUNK_OVERHEAD_BYTES = 90  # its page's header, and its entry in the footer
@@ -43,7 +44,8 @@ def columns_in(recipe: Recipe, file: int) -> tuple[Column, ...]:
 
 def generated_rows(recipe: Recipe, file: int, rows: range) -> list[Bytes]:
     """Return each column's bytes, in a row for each of `rows`."""
-    size, columns = recipe.size_in(file), columns_in(recipe, file)
+    size = recipe.size_in(file)
+    columns = columns_in(recipe, file)
     data = np.empty((len(rows), size), np.uint8)
     recipe.content.fill(data.reshape(-1), file * recipe.num_samples_per_file + rows.start, 0, size)
     parts = [data[:, start:end] for start, end in pairwise(accumulate((x.row_bytes for x in columns), initial=0))]
@@ -64,7 +66,8 @@ def _stored_bytes(column: Column) -> float:
 
 
 def _array(column: Column, part: Bytes) -> Any:
-    pa, rows = arrow(), len(part)
+    pa = arrow()
+    rows = len(part)
     if column.dtype in ("string", "binary"):
         data = pa.py_buffer(np.ascontiguousarray(part))
         if column.dtype == "binary":
@@ -84,7 +87,8 @@ class ParquetWriter(Writer):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         arrow()  # so that its absence is said before a folder is made
-        self.splits, self.solid = False, True
+        self.splits = False
+        self.solid = True
         fitting = max(1, min(_USUAL_ROWS, _USUAL_GROUP_BYTES // recipe.record_length_bytes))
         self.together = min(recipe.parquet_row_group_size or fitting, recipe.num_samples_per_file)
         self._columns = columns_in(recipe, 0)
@@ -126,7 +130,9 @@ class ParquetWriter(Writer):
         return read / self.file_bytes(self.recipe.size_in(0))
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        pa, recipe, columns = arrow(), self.recipe, columns_in(self.recipe, file)
+        pa = arrow()
+        recipe = self.recipe
+        columns = columns_in(self.recipe, file)
         kinds = (_array(column, np.zeros((1, column.row_bytes), np.uint8)).type for column in columns)
         schema = pa.schema(pa.field(column.name, kind, False) for column, kind in zip(columns, kinds, strict=True))
         level = max(1, recipe.compression_level) if recipe.compression in ("gzip", "zstd") else None

@@ -19,7 +19,8 @@ from dlio.workload import Workload
 from dlio.workload.keys.profiling import DARSHAN_VARIABLE
 from dlio.workload.keys.storage import on_s3
 
-_SPARE_RECORDS, _MOST_RECORDS = 1024, 131_072  # a record is of one file, and takes under 1 KiB
+_SPARE_RECORDS = 1024
+_MOST_RECORDS = 131_072  # a record is of one file, and takes under 1 KiB
 _COUNTERS = {
     "bytes_read": "POSIX_BYTES_READ",
     "reads": "POSIX_READS",
@@ -53,7 +54,8 @@ def absence(cluster: Cluster) -> str | None:
 
 def _blind_spot(workload: Workload) -> str | None:
     """Return a warning if the reads do not go through the C library's calls in the ranks' own processes."""
-    reader, storage = workload.reader, workload.storage
+    reader = workload.reader
+    storage = workload.storage
     maps = workload.dataset.format == "mmap_indexed_binary" and not (reader.dont_use_mmap or reader.odirect)
     if reader.use_framework_loader:
         maps |= workload.dataset.format == "npy" and workload.dataset.num_samples_per_file != 1
@@ -85,7 +87,9 @@ class Darshan:
 
     def __init__(self, folder: Path, cluster: Cluster, workload: Workload, paths: Paths, other_files: int) -> None:
         self.blind_spot = _blind_spot(workload)
-        self._cluster, self._paths, self._library = cluster, paths, ctypes.CDLL(None)
+        self._cluster = cluster
+        self._paths = paths
+        self._library = ctypes.CDLL(None)
         self._log = folder.absolute() / f"rank{cluster.rank}.darshan"
         records = min(len(paths) + other_files + _SPARE_RECORDS, _MOST_RECORDS)
         settings = self._log.with_suffix(".conf")
@@ -107,17 +111,16 @@ class Darshan:
 
     def _counts(self) -> Document:
         """Return what this rank's log says of the dataset's files."""
-        package, counts = need("darshan", "A summary of Darshan's log"), dict.fromkeys(_COUNTERS, 0)
+        package = need("darshan", "A summary of Darshan's log")
+        counts = dict.fromkeys(_COUNTERS, 0)
         try:
             with package.DarshanReport(str(self._log), read_all=False) as report:
                 if "POSIX" not in report.modules:
                     return counts | {"partial": False}
                 report.mod_read_all_records("POSIX")
                 names = {number: os.path.abspath(name) for number, name in report.name_records.items()}
-                ours, keys = (
-                    set(names.values()).intersection(map(os.path.abspath, self._paths)),
-                    report.counters["POSIX"],
-                )
+                ours = set(names.values()).intersection(map(os.path.abspath, self._paths))
+                keys = report.counters["POSIX"]
                 places = {name: (keys["counters"] + keys["fcounters"]).index(key) for name, key in _COUNTERS.items()}
                 for record in report.records["POSIX"].to_numpy():
                     if names[record["id"]] in ours:

@@ -55,7 +55,9 @@ class Profilers:
 
     def finish(self, result: Document) -> None:
         """Add to a result, after a failure too, once the trace is closed. What goes wrong here is only a warning."""
-        cluster, trace, section = self._cluster, self.trace, result["profile"]
+        cluster = self._cluster
+        trace = self.trace
+        section = result["profile"]
         failures, errors, darshans = zip(
             *cluster.gather((trace.failure, trace.clock_error_seconds, bool(self._darshan))), strict=True
         )

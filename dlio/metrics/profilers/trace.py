@@ -15,7 +15,8 @@ from dlio.errors import failed
 from dlio.redaction import holds_secret, redact_text
 
 VERSION = 1
-OPENING, ENDING = b"[", b"\n]\n"
+OPENING = b"["
+ENDING = b"\n]\n"
 _TEXT_BYTES = 256 << 10  # spelt at once, and written while they are in the CPU's cache
 _FLUSH_SECONDS = 0.025
 _CLOCK_ROUNDS = 16
@@ -42,7 +43,9 @@ class Trace:
     """
 
     def __init__(self, path: Path, cluster: Cluster) -> None:
-        self.path, self._cluster, self._spans = path, cluster, Spans(cluster.rank, cluster.size)
+        self.path = path
+        self._cluster = cluster
+        self._spans = Spans(cluster.rank, cluster.size)
         self.failure: str | None = None
         self.clock_error_seconds = 0.0
         self._has_secret_paths = False
@@ -50,7 +53,9 @@ class Trace:
         self._spans.shift_ns = -self._origin_ns
         self.align()
         self._lanes: dict[str, int] = {}
-        self._lock, self._closing, self._size = threading.Lock(), threading.Event(), 0
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._size = 0
         self._unwritten: list[bytes] = []
         try:
             os.makedirs(path.parent, exist_ok=True)
@@ -60,7 +65,8 @@ class Trace:
         name = f"rank {cluster.rank} on {cluster.hosts[cluster.rank]}"
         self._write(OPENING + self._note("process_name", name=name, schema=VERSION, unix_seconds=unix_seconds))
         self._local = threading.local()
-        self.steps = self._local.lane = self.lane("steps")
+        self.steps = self.lane("steps")
+        self._local.lane = self.steps
         self._thread = threading.Thread(target=self._serve, name="dlio-trace", daemon=True)
         self._thread.start()
 
@@ -70,7 +76,8 @@ class Trace:
 
     def align(self) -> None:
         """Set this rank's clock by rank 0's. Every rank calls this. One that may be right, as on its host, stays."""
-        cluster, rounds = self._cluster, []
+        cluster = self._cluster
+        rounds = []
         for _ in range(_CLOCK_ROUNDS):
             entered = time.monotonic_ns()
             cluster.sync()
@@ -97,7 +104,8 @@ class Trace:
     def span(self, name: str, began: float, ended: float) -> None:
         """Add a span of the calling thread's. Times are by `time.perf_counter`."""
         if not (lane := getattr(self._local, "lane", None)):
-            lane = self._local.lane = self.lane()
+            lane = self.lane()
+            self._local.lane = lane
         lane.span(name, began, ended)
 
     def _write(self, events: bytes | memoryview) -> None:
@@ -115,12 +123,15 @@ class Trace:
                 os.pwrite(self._file, ENDING if self._size else OPENING + ENDING, self._size)
 
     def _serve(self) -> None:
-        text, over = bytearray(_TEXT_BYTES), False
+        text = bytearray(_TEXT_BYTES)
+        over = False
         while not over:
-            over, count = self._closing.wait(_FLUSH_SECONDS), _TEXT_BYTES
+            over = self._closing.wait(_FLUSH_SECONDS)
+            count = _TEXT_BYTES
             while count > _TEXT_BYTES // 2:
                 with self._lock:
-                    notes, self._unwritten = b"".join(self._unwritten), []
+                    notes = b"".join(self._unwritten)
+                    self._unwritten = []
                 self._write(notes)
                 events = memoryview(text)[: (count := self._spans.take(text))]
                 if self._has_secret_paths:

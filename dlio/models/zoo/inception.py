@@ -3,7 +3,10 @@
 from dlio.models.graph import Graph, Node, Size, concatenate, sample
 
 _Conv = tuple[int, Size]  # width and kernel
-_ROW3, _COLUMN3, _ROW7, _COLUMN7 = (1, 3), (3, 1), (1, 7), (7, 1)
+_ROW3 = (1, 3)
+_COLUMN3 = (3, 1)
+_ROW7 = (1, 7)
+_COLUMN7 = (7, 1)
 
 
 def _mixed(x: Node, width1: int, before3: int, width3: int, before5: int, width5: int, pooled: int) -> Node:
@@ -62,7 +65,8 @@ def _stem3() -> Node:
 
 
 def _block35(x: Node, width: int, pooled: int) -> Node:
-    five, threes = _chain(x, (48, 1), (64, 5)), _chain(x, (64, 1), (96, 3), (96, 3))
+    five = _chain(x, (48, 1), (64, 5))
+    threes = _chain(x, (64, 1), (96, 3), (96, 3))
     return concatenate(_chain(x, (width, 1)), five, threes, _pooled(x, pooled))
 
 
@@ -77,7 +81,8 @@ def inception3() -> Graph:
         x = concatenate(_chain(x, (192, 1)), once, twice, _pooled(x, 192))
     x = _halved(x, (_chain(x, (192, 1)), 320), (_chain(x, (192, 1), (192, _ROW7), (192, _COLUMN7)), 192))
     for last in (False, True):
-        short, long = _forked(_chain(x, (384, 1)), 384), _forked(_chain(x, (448, 1), (384, 3)), 384)
+        short = _forked(_chain(x, (384, 1)), 384)
+        long = _forked(_chain(x, (448, 1), (384, 3)), 384)
         pooled_x = x.max_pool(3, 1, same=True) if last else x.average_pool(3, same=True)
         x = concatenate(_chain(x, (320, 1)), *short, *long, _chain(pooled_x, (192, 1)))
     return Graph(x.mean().logits(1000))
@@ -89,7 +94,8 @@ def inception4() -> Graph:
     x = concatenate(_unpadded(_chain(x, (64, 1)), 96), _unpadded(_chain(x, (64, 1), (64, _ROW7), (64, _COLUMN7)), 96))
     x = _halved(x, (x, 192))
     for _ in range(4):
-        once, twice = _chain(x, (64, 1), (96, 3)), _chain(x, (64, 1), (96, 3), (96, 3))
+        once = _chain(x, (64, 1), (96, 3))
+        twice = _chain(x, (64, 1), (96, 3), (96, 3))
         x = concatenate(_chain(x, (96, 1)), once, twice, _pooled(x, 96))
     x = _halved(x, (x, 384), (_chain(x, (192, 1), (224, 3)), 256))
     for _ in range(7):
@@ -98,7 +104,8 @@ def inception4() -> Graph:
         x = concatenate(_chain(x, (384, 1)), once, twice, _pooled(x, 128))
     x = _halved(x, (_chain(x, (192, 1)), 192), (_chain(x, (256, 1), (256, _ROW7), (320, _COLUMN7)), 320))
     for _ in range(3):
-        short, long = _chain(x, (384, 1)), _chain(x, (384, 1), (448, _COLUMN3), (512, _ROW3))
+        short = _chain(x, (384, 1))
+        long = _chain(x, (384, 1), (448, _COLUMN3), (512, _ROW3))
         x = concatenate(_chain(x, (256, 1)), *_forked(short, 256), *_forked(long, 256), _pooled(x, 256))
     return Graph(x.mean().dropout(0.2).logits(1000))
 

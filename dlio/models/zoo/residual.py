@@ -16,7 +16,8 @@ def _stem() -> Node:
 
 def resnet(depths: Sequence[int], *, bottleneck: bool = True) -> Graph:
     """Version 1.5, whose stride is in the 3x3 convolution. As in DLBS, every stage starts with a projection."""
-    x, gain = _stem(), 1 / sum(depths)  # n blocks then grow the mean square by (1 + 1/n)^n, not 2^n
+    x = _stem()
+    gain = 1 / sum(depths)  # n blocks then grow the mean square by (1 + 1/n)^n, not 2^n
     for stage, depth in enumerate(depths):
         width = 64 << stage
         for block in range(depth):

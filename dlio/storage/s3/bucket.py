@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10
 _KEYS_A_DELETE = 1000
 _SETTLING_SECONDS = 1  # within which the PUT of a rival that saw no object either has arrived
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # which obstore refuses, or takes for another
@@ -53,14 +54,18 @@ class RefusedError(DlioError):
 
 class Bucket(Store):
     def __init__(self, place: str, workload: Workload, *, checkpoints: bool = False) -> None:
-        storage, name = workload.storage, place.split("/")[2]
-        self.options, self.root = storage.options(checkpoints=checkpoints), f"{S3}{name}/"
+        storage = workload.storage
+        name = place.split("/")[2]
+        self.options = storage.options(checkpoints=checkpoints)
+        self.root = f"{S3}{name}/"
         own = checkpoints and any(value is not None for _, value in storage.checkpoint_options)
         self._section = "storage.checkpoint_options" if own else "storage.storage_options"
-        self.access, self.stall_seconds = access_to(name, self.options, self._section), storage.stall_timeout
+        self.access = access_to(name, self.options, self._section)
+        self.stall_seconds = storage.stall_timeout
         self.client = Client(self.access, self.stall_seconds)
         self.ranges = RangeClient(self.access, self.stall_seconds)
-        self.stopped, self._lock = threading.Event(), threading.Lock()
+        self.stopped = threading.Event()
+        self._lock = threading.Lock()
         self._transfers: Transfers | None = None
 
     def key(self, path: str) -> str:
@@ -74,7 +79,8 @@ class Bucket(Store):
             try:
                 return attempt()
             except FaultError as error:
-                fault, made = error, made + 1
+                fault = error
+                made = made + 1
             if not fault.passing or made == (self.options.s3_max_attempts or 5):
                 reason = fault.explain(self.access, self._section, made)
                 if fault.denied and action in ("read", "find"):
@@ -169,7 +175,8 @@ class Bucket(Store):
             upload.drop()
 
     def put(self, path: str, data: bytes, *, replace: bool = True) -> bool:
-        attempts, headers = 0, {} if replace else {"if-none-match": "*"}
+        attempts = 0
+        headers = {} if replace else {"if-none-match": "*"}
 
         def attempt() -> None:
             nonlocal attempts
@@ -254,7 +261,8 @@ class Bucket(Store):
 
     def starting_with(self, start: str) -> Iterator[Entry]:
         """Yield the objects whose paths begin with `start`, but for the empty ones that stand for folders."""
-        query, marks = {"list-type": "2", "encoding-type": "url"}, {"continuation-token": "NextContinuationToken"}
+        query = {"list-type": "2", "encoding-type": "url"}
+        marks = {"continuation-token": "NextContinuationToken"}
         for page in self._pages(start, "ListBucketResult", query, marks):
             decode = unquote_plus if page.findtext("EncodingType") == "url" else str
             for found in page.iterfind("Contents"):
@@ -299,7 +307,8 @@ class Bucket(Store):
     @contextmanager
     def hurried(self) -> Iterator[None]:
         """Wait little for the server, to tidy up after a failure. No other thread may be making requests."""
-        usual, self.client = self.client, Client(self.access, HURRIED_SECONDS)
+        usual = self.client
+        self.client = Client(self.access, HURRIED_SECONDS)
         try:
             yield
         finally:

@@ -24,10 +24,12 @@ class ObjectEngine(Engine):
         super().__init__(paths, workload, block)
 
     def _get(self, file: int, offset: int, out: Bytes) -> None:
-        meter, path = self._meter(), self._paths[file]
+        meter = self._meter()
+        path = self._paths[file]
         check = check_of(self._paths, file, path)
         for done in range(0, len(out), self._transfer_size):
-            part, began = out[done : done + self._transfer_size], time.monotonic()
+            part = out[done : done + self._transfer_size]
+            began = time.monotonic()
             try:
                 self._bucket.read_into(path, offset + done, part, partial(meter.begin, file), check)
                 self._slow_down(began, len(part))

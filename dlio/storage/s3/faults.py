@@ -20,7 +20,9 @@ class FaultError(Exception):
 
     def __init__(self, words: str, status: int = 0, code: str = "", *, lasting: bool = False) -> None:
         super().__init__()
-        self.words, self.status, self.code = words, status, code
+        self.words = words
+        self.status = status
+        self.code = code
         self.passing = not lasting and (not status or status in _PASSING_STATUSES or code in _PASSING_CODES)
         self.missing = status == 404 and code in ("", "NoSuchKey")
         self.denied = status == 403 and code in ("", "AccessDenied")  # and not for bad keys, as far as it says

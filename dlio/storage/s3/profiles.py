@@ -86,7 +86,8 @@ class Profile:
     """The AWS settings, overruled by a workload's. Making one sends no request."""
 
     def __init__(self, endpoint_url: str | None, region: str | None, path_style: bool | None) -> None:
-        self._session = session = Session()
+        session = Session()
+        self._session = session
         self._addresses: dict[str, Address] = {}
         with _explained("read the AWS settings"):
             session.register_component("data_loader", _loader(session.get_config_variable("data_path")))

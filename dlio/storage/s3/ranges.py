@@ -28,7 +28,8 @@ class RangeClient(Client):
 
     def read(self, key: str, offset: int, out: Bytes, progress: Callable[[], None], check: Check | None) -> int:
         """Make one attempt, and return how many bytes of `out` the object has."""
-        path, span = f"{self._url.path}/{quote(key)}", f"{offset}-{offset + len(out) - 1}"
+        path = f"{self._url.path}/{quote(key)}"
+        span = f"{offset}-{offset + len(out) - 1}"
         headers = self._signed("GET", path, "", {"host": self._url.netloc, "range": f"bytes={span}"})
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         with self._using() as connection:

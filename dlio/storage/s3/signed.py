@@ -92,7 +92,9 @@ class Client:
     """Makes one attempt at a request, signed with AWS's Signature Version 4. Threads share its connections."""
 
     def __init__(self, access: Access, stall_seconds: float) -> None:
-        self._access, self._url, self._stall_seconds = access, urlsplit(access.url), stall_seconds
+        self._access = access
+        self._url = urlsplit(access.url)
+        self._stall_seconds = stall_seconds
         self._idle: list[http.client.HTTPConnection] = []
         self._busy: set[http.client.HTTPConnection] = set()
         self._context = _trusting(access.ca_bundle) if self._url.scheme == "https" else None
@@ -107,10 +109,12 @@ class Client:
     def _signed(self, method: str, path: str, query: str, headers: dict[str, str]) -> dict[str, str]:
         if not self._access.keys:
             return headers
-        keys, now = self._access.keys(), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        keys = self._access.keys()
+        now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         headers |= {"x-amz-date": now, "x-amz-content-sha256": "UNSIGNED-PAYLOAD"}
         headers |= {"x-amz-security-token": keys.token} if keys.token else {}
-        names, scope = sorted(headers), (now[:8], self._access.region, "s3", "aws4_request")
+        names = sorted(headers)
+        scope = (now[:8], self._access.region, "s3", "aws4_request")
         lines = (f"{name}:{headers[name]}" for name in names)
         request = "\n".join((method, path, query, *lines, "", ";".join(names), "UNSIGNED-PAYLOAD"))
         text = "\n".join(("AWS4-HMAC-SHA256", now, "/".join(scope), hashlib.sha256(request.encode()).hexdigest()))
@@ -159,11 +163,13 @@ class Client:
         path = f"{self._url.path}/{quote(key)}" if key else self._url.path or "/"
         asked = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted((query or {}).items()))
         sent = self._signed(method, path, asked, {"host": self._url.netloc, **(headers or {})})
-        target, view = path + f"?{asked}" * bool(asked), memoryview(body)
+        target = path + f"?{asked}" * bool(asked)
+        view = memoryview(body)
         if method in ("PUT", "POST"):
             sent["content-length"] = str(len(view))
         if self._proxy and not self._context:
-            target, sent = f"http://{self._url.netloc}{target}", sent | self._for_proxy
+            target = f"http://{self._url.netloc}{target}"
+            sent = sent | self._for_proxy
         with self._using() as connection:
             connection.request(method, target, None, sent)
             with suppress(ConnectionError):  # a server may refuse, and say why, before it has read the body

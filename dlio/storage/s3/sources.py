@@ -15,7 +15,8 @@ from dlio.storage.s3.signed import Check
 from dlio.storage.source import Source
 from dlio.workload import Workload
 
-_LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 64 << 10, 8 << 20
+_LEAST_AHEAD_BYTES = 64 << 10
+_MOST_AHEAD_BYTES = 8 << 20
 _WINDOWS_KEPT = 4
 # A kernel that hops from record to record gets nothing from this, and its caller then reads in blocks.
 _NO_FILES = Reader(ListedPaths([]), 0, Throttle(0, 0), 0)
@@ -46,17 +47,20 @@ class ScannedObject(ObjectSource):
 
     def __init__(self, bucket: Bucket, path: str, size: int, meter: Meter, file: int = 0, transfer: int = 0) -> None:
         super().__init__(self._from_windows, meter, file, path, size)
-        self._bucket, self._transfer = bucket, transfer
+        self._bucket = bucket
+        self._transfer = transfer
         self.check: Check | None = None
         self._windows: deque[tuple[int, Bytes]] = deque(maxlen=_WINDOWS_KEPT)
-        self._ahead, self._end = _LEAST_AHEAD_BYTES, -_MOST_AHEAD_BYTES
+        self._ahead = _LEAST_AHEAD_BYTES
+        self._end = -_MOST_AHEAD_BYTES
 
     def _from_windows(self, offset: int, out: Bytes) -> None:
         for start, window in reversed(self._windows):
             if start <= offset < start + len(window):
                 held = window[offset - start :][: len(out)]
                 out[: len(held)] = held
-                offset, out = offset + len(held), out[len(held) :]
+                offset = offset + len(held)
+                out = out[len(held) :]
         if not len(out):
             return
         onward = 0 <= offset - self._end <= max(self._ahead, 4 * _LEAST_AHEAD_BYTES)
@@ -82,7 +86,8 @@ class ScannedObject(ObjectSource):
         if entry is None:
             return None
         other = ScannedObject(self._bucket, entry.path, entry.size, self.meter, self.file, self._transfer)
-        other.progress, other.failures = self.progress, self.failures
+        other.progress = self.progress
+        other.failures = self.failures
         return other
 
     def close(self) -> None:
@@ -92,8 +97,10 @@ class ScannedObject(ObjectSource):
 
 class ObjectReaders:
     def __init__(self, paths: Paths, workload: Workload) -> None:
-        self._bucket = bucket = Bucket(paths[0], workload)
-        self._paths, self._scanned = paths, partial(ScannedObject, bucket, transfer=workload.reader.transfer_size or 0)
+        bucket = Bucket(paths[0], workload)
+        self._bucket = bucket
+        self._paths = paths
+        self._scanned = partial(ScannedObject, bucket, transfer=workload.reader.transfer_size or 0)
 
     @property
     def retries(self) -> int:

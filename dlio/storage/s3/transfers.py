@@ -26,7 +26,8 @@ class Transfers:
     def __init__(self, access: Access, stall_seconds: float) -> None:
         def credentials() -> Any:
             assert access.keys
-            keys, soon = access.keys(), datetime.now(UTC) + timedelta(minutes=6)  # it asks again 5 minutes before
+            keys = access.keys()
+            soon = datetime.now(UTC) + timedelta(minutes=6)  # it asks again 5 minutes before
             return {"access_key_id": keys.id, "secret_access_key": keys.secret, "token": keys.token, "expires_at": soon}
 
         # obstore also reads the AWS variables, so all that they could set is stated.

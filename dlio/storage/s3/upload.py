@@ -38,7 +38,8 @@ def part_bytes(stated: int | None, size: int) -> int:
 
 class _Part:
     def __init__(self, data: Bytes) -> None:
-        self.data, self.filled = data, 0
+        self.data = data
+        self.filled = 0
 
     def through(self, end: int) -> Bytes:
         """Return the bytes before `end`. Those that were never written are zeros, as in a file."""
@@ -56,8 +57,13 @@ class Upload(Sink):
     def __init__(
         self, bucket: "Bucket", path: str, size: int, wrote: Callable[[int], None] | None, threads: int
     ) -> None:
-        self.path, self._wrote, self._position, self._fd = path, wrote, 0, -1
-        self._bucket, self._key, self._size = bucket, bucket.key(path), 0
+        self.path = path
+        self._wrote = wrote
+        self._position = 0
+        self._fd = -1
+        self._bucket = bucket
+        self._key = bucket.key(path)
+        self._size = 0
         self._part_bytes = part_bytes(bucket.options.part_bytes, size)
         self._most_in_flight = bucket.options.parts_in_flight or threads or 4
         self._open: dict[int, _Part] = {}
@@ -90,11 +96,13 @@ class Upload(Sink):
         left = np.frombuffer(view.cast("B") if view.nbytes else b"", np.uint8)
         while len(left):
             number, start = divmod(self._position, self._part_bytes)
-            part, piece = self._part(number), left[: self._part_bytes - start]
+            part = self._part(number)
+            piece = left[: self._part_bytes - start]
             part.through(start)
             part.data[start : start + len(piece)] = piece
             part.filled = max(part.filled, start + len(piece))
-            left, self._position = left[len(piece) :], self._position + len(piece)
+            left = left[len(piece) :]
+            self._position = self._position + len(piece)
             self._size = max(self._size, self._position)
         if self._wrote:
             self._wrote(view.nbytes)
@@ -107,7 +115,8 @@ class Upload(Sink):
             number, start = divmod(self._position, self._part_bytes)
             piece = self._part(number).through(min(start + len(out) - done, self._part_bytes))[start:]
             out[done : done + len(piece)] = piece
-            done, self._position = done + len(piece), self._position + len(piece)
+            done = done + len(piece)
+            self._position = self._position + len(piece)
         return done
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -127,7 +136,8 @@ class Upload(Sink):
         """An object is durable from the moment that it appears."""
 
     def _begin(self) -> None:
-        bucket, attempts = self._bucket, 0
+        bucket = self._bucket
+        attempts = 0
 
         def attempt() -> str:
             nonlocal attempts
@@ -164,12 +174,14 @@ class Upload(Sink):
             self._begin()
         assert self._sending
         self._wait(self._most_in_flight - 1)
-        (pool, client), self._tags[number] = self._sending, ""
+        (pool, client) = self._sending
+        self._tags[number] = ""
         part = self._open.pop(number, None) or _Part(np.empty(length, np.uint8))
         self._in_flight.add(pool.submit(self._put_part, client, number, part, length))
 
     def _put_whole(self) -> None:
-        bucket, data = self._bucket, self._part(0).through(self._size)
+        bucket = self._bucket
+        data = self._part(0).through(self._size)
 
         def by_client() -> None:
             bucket.client.request("PUT", self._key, body=data)
@@ -182,7 +194,8 @@ class Upload(Sink):
             f"<Part><PartNumber>{number + 1}</PartNumber><ETag>{escape(tag)}</ETag></Part>"
             for number, tag in sorted(self._tags.items())
         )
-        body, attempts = f"<CompleteMultipartUpload>{''.join(parts)}</CompleteMultipartUpload>".encode(), 0
+        body = f"<CompleteMultipartUpload>{''.join(parts)}</CompleteMultipartUpload>".encode()
+        attempts = 0
 
         def attempt() -> None:
             nonlocal attempts
@@ -218,7 +231,9 @@ class Upload(Sink):
                 wait(self._in_flight, _TICK_SECONDS)
             pool.shutdown()
             client.close()
-        self._open, self._spare, self._in_flight = {}, [], set()
+        self._open = {}
+        self._spare = []
+        self._in_flight = set()
         if self._id is not None:
             client = Client(self._bucket.access, HURRIED_SECONDS)
             try:

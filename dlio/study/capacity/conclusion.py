@@ -18,7 +18,8 @@ def _why(fed: Document | None, unfed: Document | None, ceiling: Ceiling, ranks: 
         if fed["accelerators"] < ceiling.each * ranks:
             return None, "The trials ran out before one went short of data."
         return ceiling.bound, ceiling.text
-    count, au = unfed["accelerators"], f"AU was {au_text(unfed['au_percent'])}. {unfed['text']}"
+    count = unfed["accelerators"]
+    au = f"AU was {au_text(unfed['au_percent'])}. {unfed['text']}"
     if fed or count > ranks:
         gap = count - (fed["accelerators"] if fed else 0) > ranks
         unsettled = " The trials ran out before the counts between were settled." * gap

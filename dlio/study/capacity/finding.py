@@ -58,7 +58,8 @@ def _check_answerable(workload: Workload) -> None:
 
 def _tunable(workload: Workload) -> Settings:
     """Return the workload's values of those keys that tuning tries and that have an effect."""
-    reader, keys = workload.reader, [THREADS]
+    reader = workload.reader
+    keys = [THREADS]
     keys += [TRANSFER] * (not reader.use_framework_loader or workload.dataset.format == "tfrecord")
     keys += [PREFETCH] * (workload.train.overlap and not reader.queue_bytes)
     return {key: value_of(workload, key) for key in keys}
@@ -68,15 +69,22 @@ class Search:
     """One search, on every rank. After `execute`, even if that raises, `document` may hold what was found."""
 
     def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, *, tunes: bool) -> None:
-        self._workload, self._cluster, self._progress, self._tunes = workload, cluster, progress, tunes
+        self._workload = workload
+        self._cluster = cluster
+        self._progress = progress
+        self._tunes = tunes
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
-        self._answer, self._warnings, self._records = UNANSWERED, list[str](), list[Document]()
+        self._answer = UNANSWERED
+        self._warnings = list[str]()
+        self._records = list[Document]()
         self._tuned: Settings | None = None
         self.document: Document | None = None
         self.written: Path | None = None
 
     def _prepare(self, stack: ExitStack) -> Trials:
-        asked, cluster, progress = self._workload, self._cluster, self._progress
+        asked = self._workload
+        cluster = self._cluster
+        progress = self._progress
         _check_answerable(asked)
         if idle := changed(asked, *_NOT_IN_TRIALS):
             self._warnings.append(
@@ -111,7 +119,8 @@ class Search:
             self._tuned = tune(trials.attempt, start, _tunable(self._workload))
 
     def _report(self, error: BaseException | None) -> None:
-        cluster, workload = self._cluster, self._workload
+        cluster = self._cluster
+        workload = self._workload
         tuning = [record for record in self._records if record["settings"]]
         self.document = {
             "schema": SCHEMA,

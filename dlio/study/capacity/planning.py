@@ -17,7 +17,8 @@ LONGER = 5  # a confirming trial, in times
 _LEAST_SECONDS = 1.0
 _MOST_EPOCHS = 20  # that are taken to fill those seconds
 _QUEUE_SECONDS = 0.5
-_MOST_ACCELERATORS, _MOST_THREADS = 1024, 4096  # of a rank
+_MOST_ACCELERATORS = 1024
+_MOST_THREADS = 4096  # of a rank
 
 
 class Ceiling(NamedTuple):
@@ -42,14 +43,18 @@ class Planner:
     """Plans trials, each to begin in the dataset where the last one ended."""
 
     def __init__(self, index: Index, workload: Workload, ranks: int, memory_bytes: int) -> None:
-        self._index, self._workload, self._memory_bytes, self._used = index, workload, memory_bytes, 0
+        self._index = index
+        self._workload = workload
+        self._memory_bytes = memory_bytes
+        self._used = 0
         self._shape = Shape.of(index, ranks)
         self._share = int(Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes.min())
         self._batch_bytes = held_bytes(workload, self._shape) * workload.reader.batch_size
         self._uncounted = workload.metric.exclude_start_steps + workload.metric.exclude_end_steps
 
     def ceiling(self) -> Ceiling:
-        reader, steps = self._workload.reader, self._uncounted + 1
+        reader = self._workload.reader
+        steps = self._uncounted + 1
         if not (by_samples := self._share // reader.batch_size // steps):
             raise UsageError(
                 f"AU needs {plural(steps, 'step')} in an epoch, but a rank has only {plural(self._share, 'sample')} "
@@ -67,14 +72,16 @@ class Planner:
 
     def _queue(self, workload: Workload) -> tuple[Workload, int, bool]:
         """Return the workload with any bound that a trial puts on its queue, the batches in that, and `cramped`."""
-        reader, each = workload.reader, workload.train.accelerators_per_rank
+        reader = workload.reader
+        each = workload.train.accelerators_per_rank
         if reader.use_framework_loader:
             return workload, loader_queue_steps(workload) * each, False
         if not workload.train.overlap:
             return workload, each, False
         sizing = size_pipeline(for_all_accelerators(workload), self._shape, self._memory_bytes, in_rounds=False)
         room = max(1, math.floor(sizing.queue_bytes / self._batch_bytes))
-        batches, cramped = min(sizing.queue_batches or room, room), sizing.cramped or room < 2 * each
+        batches = min(sizing.queue_batches or room, room)
+        cramped = sizing.cramped or room < 2 * each
         # Small batches are queued by the megabyte, and ten such queues may last for hours. A smaller one hides less.
         threads = max(reader.read_threads, reader.computation_threads or 0, reader.interleave_files or 0)
         enough = each * max(reader.prefetch_size, 2 * threads, 3, int(_QUEUE_SECONDS / workload.train.computation_time))
@@ -84,10 +91,14 @@ class Planner:
 
     def plan(self, workload: Workload, *, long: bool) -> Plan:
         """`workload` has the trial's accelerators and settings."""
-        index, reader, share = self._index, workload.reader, self._share
-        each, stream = workload.train.accelerators_per_rank, reader.access == "stream"
+        index = self._index
+        reader = workload.reader
+        share = self._share
+        each = workload.train.accelerators_per_rank
+        stream = reader.access == "stream"
         workload, batches, cramped = self._queue(workload)
-        lanes, step = each * (reader.interleave_files or 1) if stream else 1, each * reader.batch_size
+        lanes = each * (reader.interleave_files or 1) if stream else 1
+        step = each * reader.batch_size
         largest = int(index.counts.max())
         of_the_rank = for_all_accelerators(workload)
         queued = min(max(batches * reader.batch_size, samples_in_open_groups(index, of_the_rank)), share)
@@ -95,14 +106,17 @@ class Planner:
         counted = share // step - self._uncounted
         lasting = min(math.ceil(_LEAST_SECONDS / workload.train.computation_time), _MOST_EPOCHS * counted)
         wanted = max(math.ceil(QUEUES * queued / step), lasting)
-        epochs, steps = math.ceil(wanted / counted), min(wanted, counted)
+        epochs = math.ceil(wanted / counted)
+        steps = min(wanted, counted)
         if long and steps * LONGER <= counted:
             steps *= LONGER
         elif long:
-            epochs, steps = math.ceil(epochs * steps * LONGER / counted), counted
+            epochs = math.ceil(epochs * steps * LONGER / counted)
+            steps = counted
         steps += self._uncounted
 
-        read = touched = steps * step + samples_read_ahead(index, of_the_rank)
+        read = steps * step + samples_read_ahead(index, of_the_rank)
+        touched = read
         if stream or reader.sample_shuffle == "off":  # the next trial passes over the files that this one began
             span = lanes * largest
             touched = (math.ceil(read / span) + (not index.count_each or share % largest > 0)) * span

@@ -11,7 +11,9 @@ _KEPT_FOR_CONFIRMING = 3
 _DOUBTFUL = 0.9  # a trial that was given less than this share of what a smaller one took is repeated
 _LAST_MARGIN = 0.9  # below the estimate, for the last chance to confirm anything
 
-THREADS, TRANSFER, PREFETCH = "reader.read_threads", "reader.transfer_size", "reader.prefetch_size"
+THREADS = "reader.read_threads"
+TRANSFER = "reader.transfer_size"
+PREFETCH = "reader.prefetch_size"
 _TRANSFERS = (64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, None)
 _MOST_THREADS = 256
 _WORTH_DOUBLING = 1.1
@@ -64,7 +66,8 @@ def search(attempt: Attempt, first: int, most: int) -> tuple[Trial | None, Trial
     while len(short) < MOST_TRIALS - _KEPT_FOR_CONFIRMING and (each := _next(short, most, last=False)):
         short.append(attempt(each, {}, long=False))
     found, beyond = bracket(short)
-    long, left = [attempt(found.each if found else 1, {}, long=True)], MOST_TRIALS - len(short)
+    long = [attempt(found.each if found else 1, {}, long=True)]
+    left = MOST_TRIALS - len(short)
     trusted = short if found and long[0].fed else []  # or else they may have misled, and long ones alone decide
     if trusted and beyond and _DOUBTFUL * long[0].estimate >= beyond.each:  # the storage was slower then than now
         long.append(attempt(beyond.each, {}, long=True))
@@ -81,7 +84,8 @@ def _least(values: Sequence[Any], enough: Callable[[Any], bool]) -> Any:
 
 def _enough_threads(attempt: Attempt, unfed: Trial, settings: Settings) -> int | None:
     """Double the threads for as long as that helps."""
-    threads, before = settings[THREADS], unfed.au
+    threads = settings[THREADS]
+    before = unfed.au
     while (threads := 2 * threads) <= _MOST_THREADS:
         trial = attempt(unfed.each, settings | {THREADS: threads}, long=False)
         if trial.fed or trial.au < _WORTH_DOUBLING * before:
@@ -113,7 +117,8 @@ def tune(attempt: Attempt, start: Trial, own: Settings) -> Settings | None:
     if TRANSFER in own:
         lower(TRANSFER, _TRANSFERS)
     if PREFETCH in own:
-        floor, deepest = 2 * stages[-1][THREADS], settings[PREFETCH]  # the queue always has two batches a thread
+        floor = 2 * stages[-1][THREADS]
+        deepest = settings[PREFETCH]  # the queue always has two batches a thread
         deeper = sorted({min(floor << times, deepest) for times in range(1, deepest.bit_length())} - {floor})
         lower(PREFETCH, [min(own[PREFETCH], floor), *deeper])
     for stage in reversed([stage for number, stage in enumerate(stages) if stage not in stages[:number]]):

@@ -38,7 +38,8 @@ class _OneBar(Progress):
     """Shows a trial's epochs as one task."""
 
     def __init__(self, show: Callable[[int], None]) -> None:
-        self._show, self._before = show, 0
+        self._show = show
+        self._before = 0
 
     def tell(self, text: str) -> None:
         """A trial gets one line, and not one for each epoch."""
@@ -64,7 +65,10 @@ class Trials:
     """Every rank makes one, and asks it for the same trials. With `interleaves`, each thread has its own file."""
 
     def __init__(self, dataset: Dataset, cluster: Cluster, progress: Progress, *, interleaves: bool) -> None:
-        self._dataset, self._cluster, self._progress, self._interleaves = dataset, cluster, progress, interleaves
+        self._dataset = dataset
+        self._cluster = cluster
+        self._progress = progress
+        self._interleaves = interleaves
         self._workload = _unshuffled_between_trials(dataset.workload, cluster)
         memory = min(cluster.gather(memory_share(len(cluster.neighbours))))
         self._planner = Planner(dataset.index, self._workload, cluster.size, memory)
@@ -108,7 +112,8 @@ class Trials:
         train = result["train"]
         target = self._workload.metric.au
         each = plan.workload.train.accelerators_per_rank
-        au = pace = train["sustained_au_percent"] / 100
+        au = train["sustained_au_percent"] / 100
+        pace = au
         if result["io"]["active_seconds"]:  # a framework's loader does not tell how much faster it could go
             pace = train["compute_seconds"] / train["loading_seconds"]
         if plan.workload.train.overlap:
@@ -118,7 +123,10 @@ class Trials:
         return Trial(each, long, au >= target, au, estimate)
 
     def _record(self, plan: Plan, result: Document, trial: Trial) -> Document:
-        workload, train, io, verdict = plan.workload, result["train"], result["io"], result["verdict"]
+        workload = plan.workload
+        train = result["train"]
+        io = result["io"]
+        verdict = result["verdict"]
         sample_bytes = (
             io["bytes_read"] / self._samples_read(plan) if io["bytes_read"] else self._dataset.index.own_bytes()
         )

@@ -30,7 +30,8 @@ class Host:
 
 def read_hosts(source: str, warnings: list[str]) -> list[Host]:
     if os.path.isfile(source) or "/" in source or source.endswith((".xml", ".txt")):
-        data, place = read_bytes(source), shown(source)
+        data = read_bytes(source)
+        place = shown(source)
         if data.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<"):
             hosts = _computers(parse_xml(data, place), place, warnings)
         else:
@@ -58,13 +59,15 @@ def _host(name: str, place: str) -> Host:
 
 
 def _computers(root: Element, place: str, warnings: list[str]) -> list[Host]:
-    hosts, unused = list[Host](), set[str]()
+    hosts = list[Host]()
+    unused = set[str]()
     for computer in root.iter("Computer"):
         # Older files have BenchmarkConfig where newer ones have Benchmark/Config.
         pairs = [(field.tag, field.text) for field in computer if not len(field)]
         pairs += [(field.tag + inner.tag, inner.text) for field in computer for inner in field]
         fields = {tag: text.strip() for tag, text in pairs if text and text.strip()}
-        address, login = fields.pop("IP", ""), fields.pop("Login", None)
+        address = fields.pop("IP", "")
+        login = fields.pop("Login", None)
         if not address:
             raise UsageError(f"Computer {len(hosts) + 1} of {place} has no IP.")
         address = f"[{address}]" if address.count(":") > 1 and "[" not in address else address

@@ -34,10 +34,8 @@ def _inherit(folder: Path) -> None:
     outer = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
     lines = [f"import site; [*map(site.addsitedir, {outer!r})]\n"]
     # An MPI wheel's library and its mpiexec are looked for only in the environment that runs.
-    library, mpiexec = (
-        min(Path(sys.prefix, "lib").glob("libmpi.so.*"), default=None),
-        Path(sys.prefix, "bin", "mpiexec"),
-    )
+    library = min(Path(sys.prefix, "lib").glob("libmpi.so.*"), default=None)
+    mpiexec = Path(sys.prefix, "bin", "mpiexec")
     if library and mpiexec.exists():
         lines.append(f"import os; os.environ.setdefault('MPI4PY_LIBMPI', {str(library)!r})\n")
         (folder / "bin" / "mpiexec").write_text(f'#!/bin/sh\nexec {shlex.quote(str(mpiexec))} "$@"\n')
@@ -49,7 +47,8 @@ def install(folder: Path, extras: str) -> None:
     if (folder / "installed").exists():
         return
     here = Path(__file__).resolve().parent
-    (wheel,), (sources,) = here.glob("dlio-*.whl"), here.glob("dlio-*.zip")
+    (wheel,) = here.glob("dlio-*.whl")
+    (sources,) = here.glob("dlio-*.zip")
     venv.create(folder, symlinks=True, with_pip=not importlib.util.find_spec("pip"))
     _inherit(folder)
 

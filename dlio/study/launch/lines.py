@@ -58,7 +58,12 @@ def _starter(launch: Launch) -> list[str]:
 
 
 def _mounts(launch: Launch, folders: Iterable[str | os.PathLike[str]]) -> list[str]:
-    flag, marks = ("--volume", ":") if launch.container in DOCKERS else ("--bind", ":,")
+    if launch.container in DOCKERS:
+        flag = "--volume"
+        marks = ":"
+    else:
+        flag = "--bind"
+        marks = ":,"
     mounts = {}
     for folder in map(os.path.abspath, (".", *folders)):
         if any(mark in folder for mark in marks):

@@ -25,7 +25,8 @@ def packed() -> dict[str, bytes]:
     root = _PACKAGE / "_project" if (_PACKAGE / "_project").is_dir() else _PACKAGE.parent  # the latter in a checkout
     project = {name: (root / name).read_bytes() for name in _PROJECT_FILES}
     presets = {f"{name}.yaml": find(name).read_bytes() for name in preset_names()}
-    code, kernels = {}, {}
+    code = {}
+    kernels = {}
     for path in _PACKAGE.rglob("*"):
         parts = path.relative_to(_PACKAGE).parts
         if not path.is_file() or parts[0] in ("presets", "_project") or "__pycache__" in parts or path.name[0] == ".":
@@ -35,7 +36,8 @@ def packed() -> dict[str, bytes]:
         elif path.suffix != ".so":
             code["/".join(parts)] = path.read_bytes()
 
-    release, python = f"dlio-{dlio.__version__}", f"cp{sysconfig.get_config_var('py_version_nodot')}"
+    release = f"dlio-{dlio.__version__}"
+    python = f"cp{sysconfig.get_config_var('py_version_nodot')}"
     tag = f"{python}-{python}{sys.abiflags}-{sysconfig.get_platform().replace('-', '_')}"
     built = _below("dlio", code | kernels | _below("presets", presets) | _below("_project", project))
     built |= _below(

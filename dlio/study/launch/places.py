@@ -19,7 +19,8 @@ from dlio.storage.folders import nearest_existing
 
 Place = str | os.PathLike[str]
 
-_LARGEST_BYTES, _TIMEOUT_SECONDS = 16 << 20, 60
+_LARGEST_BYTES = 16 << 20
+_TIMEOUT_SECONDS = 60
 
 
 def is_url(place: Place) -> bool:
@@ -35,7 +36,9 @@ def shown(place: Place) -> str:
 def _server(place: Place, action: str, kind: type[DlioError]) -> Iterator[tuple[ftplib.FTP, str]]:
     try:
         url = urlsplit(os.fspath(place))
-        host, port, path = url.hostname, url.port, unquote(url.path[1:])
+        host = url.hostname
+        port = url.port
+        path = unquote(url.path[1:])
         if url.scheme != "ftp" or not host or not path or url.query or url.fragment or "@" in url.path:
             raise ValueError
     except ValueError:  # its text may hold part of the password
@@ -43,7 +46,8 @@ def _server(place: Place, action: str, kind: type[DlioError]) -> Iterator[tuple[
             f"{shown(place)} should be a path, or look like ftp://USER:PASSWORD@HOST:PORT/FILE. "
             "In a password or a file's name, write @ / ? # [ as %40 %2F %3F %23 %5B."
         ) from None
-    user, password = unquote(url.username or ""), unquote(url.password or "")
+    user = unquote(url.username or "")
+    password = unquote(url.password or "")
     try:
         with suppress(FileNotFoundError):
             if not password and (known := netrc.netrc().authenticators(host)) and user in ("", known[0]):

@@ -41,9 +41,12 @@ class Remote:
     """One host. What its commands print on standard error goes to `journal`."""
 
     def __init__(self, host: Host, client: Sequence[str], journal: Path) -> None:
-        self.host, self._client, self.journal = host, client, journal
+        self.host = host
+        self._client = client
+        self.journal = journal
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock, self.ended = threading.Lock(), False
+        self._lock = threading.Lock()
+        self.ended = False
 
     def end(self) -> None:
         """From another thread: end the command that is running on the host, and start no more."""
@@ -72,7 +75,8 @@ class Remote:
                 if feed:
                     feed(process.stdin)
                     process.stdin.close()
-            last, status = self._relay(process.stderr), process.wait()
+            last = self._relay(process.stderr)
+            status = process.wait()
             with suppress(BrokenPipeError):
                 process.stdin.close()
             answer.seek(0)
@@ -122,7 +126,8 @@ class Remote:
                         archive.add(content, name)
                     else:
                         entry = tarfile.TarInfo(name)
-                        entry.size, entry.mode = len(content), 0o600  # a configuration may hold a secret
+                        entry.size = len(content)
+                        entry.mode = 0o600  # a configuration may hold a secret
                         archive.addfile(entry, io.BytesIO(content))
 
         with self.call(folder, "tar", "-xmof", "-", feed=feed):

@@ -82,7 +82,8 @@ class Sweep(Section):
 
 
 def _read(place: str | os.PathLike[str]) -> tuple[Any, list[str]]:
-    data, name = read_bytes(place), shown(place)
+    data = read_bytes(place)
+    name = shown(place)
     start = data.decode(json.detect_encoding(data), "replace").lstrip()[:1]
     if not start:
         return None, []

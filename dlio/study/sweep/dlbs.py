@@ -150,7 +150,8 @@ def obstacle(names: Names) -> str | None:
 
 
 def _step_keys(names: Names, written: Mapping[str, Any]) -> dict[str, Any]:
-    family, real = names["exp.framework_family"].lower(), names["exp.data"].lower() != "synthetic"
+    family = names["exp.framework_family"].lower()
+    real = names["exp.data"].lower() != "synthetic"
     if names["exp.effective_batch"] != names["exp.replica_batch"] * names["exp.num_replicas"]:
         raise UsageError(
             f"exp.effective_batch={names['exp.effective_batch']} is not exp.replica_batch={names['exp.replica_batch']} "

@@ -68,7 +68,8 @@ def _tags(test: Element) -> dict[str, str]:
 
 
 def _model(tags: dict[str, str], name: str) -> str:
-    path, module = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", ""), tags.pop("Model/Module", "")
+    path = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", "")
+    module = tags.pop("Model/Module", "")
     if path:
         inside = [Path(path, name + suffix) for suffix in (".xml", ".onnx")]  # older files name the folder
         if tags.get("Model/WeightsPath") in (path, path.removesuffix(".xml") + ".bin"):
@@ -93,8 +94,10 @@ def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
             raise ValueError(f"it has no {needed}")
     keys: Document = {key: tags.pop(tag) for tag, key in (_LABELS | _KEYS).items() if tag in tags}
     keys |= {key: int(value) for key, value in keys.items() if key in _KEYS.values() and value.isdecimal()}
-    framework, device = _FRAMEWORKS.get(_plain(keys["dli.framework"])), tags.pop("Device", "CPU")
-    mode, minutes = tags.pop("Mode", "sync").lower(), tags.pop("TestTimeLimit", "0")
+    framework = _FRAMEWORKS.get(_plain(keys["dli.framework"]))
+    device = tags.pop("Device", "CPU")
+    mode = tags.pop("Mode", "sync").lower()
+    minutes = tags.pop("TestTimeLimit", "0")
     if mode not in ("sync", "async"):
         raise ValueError(f"its Mode is {mode}, and should be sync or async")
     if not re.fullmatch(r"\d+\.?\d*", minutes):
@@ -107,7 +110,8 @@ def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
         lacking = f"device {device}" if framework else f"framework {keys['dli.framework']}"
         tags.clear()
         return keys | {"exp.status": "skipped", "exp.status_msg": f"dlio has no {lacking}."}
-    model, precision = _model(tags, keys["dli.model"]), keys.get("dli.precision", "FP32").lower().rpartition("-")[2]
+    model = _model(tags, keys["dli.model"])
+    precision = keys.get("dli.precision", "FP32").lower().rpartition("-")[2]
     if precision == "fp16" and ours == "cpu" and framework in ("openvino", "onnxruntime"):
         precision = "fp32"
         notes.append("On a CPU an FP16 model computes in float32. To change that, set model.precision.")
@@ -124,7 +128,9 @@ def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
 
 def read_tests(data: bytes, place: str) -> tuple[Document, list[str]]:
     """Return the tests as a sweep, and warnings."""
-    experiments, idle, notes = [], dict[str, None](), list[str]()
+    experiments = []
+    idle = dict[str, None]()
+    notes = list[str]()
     for number, test in enumerate(parse_xml(data, place).iter("Test"), 1):
         try:
             keys = _experiment(tags := _tags(test), notes)
@@ -154,7 +160,8 @@ def _infrastructure(host: Document) -> str:
 
 
 def _row(run: Document, result: Document, varied: Iterable[str]) -> list[Any]:
-    given, model = run["parameters"], (result.get("model") or {}) if run["status"] == "ok" else {}
+    given = run["parameters"]
+    model = (result.get("model") or {}) if run["status"] == "ok" else {}
     batch = result["workload"]["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
     settings = {"Device": given.get("dli.device") or str(model.get("device", "Undefined")).upper()}
     settings |= {title: given[key] for key, title in _IN_THE_TABLE.items() if given.get(key)}
@@ -187,7 +194,8 @@ def _row(run: Document, result: Document, varied: Iterable[str]) -> list[Any]:
 
 def table(runs: Iterable[tuple[Document, Document]], variables: Iterable[str]) -> str:
     """Return the table for pairs of a `run.json` and its result, which is empty where there is none."""
-    out, varied = io.StringIO(), [key for key in variables if key not in (*_WITH_COLUMNS, *_IN_THE_TABLE)]
+    out = io.StringIO()
+    varied = [key for key in variables if key not in (*_WITH_COLUMNS, *_IN_THE_TABLE)]
     rows = [_COLUMNS.split(";"), *(_row(run, result, varied) for run, result in runs)]
     csv.writer(out, delimiter=";", lineterminator="\n").writerows(rows)
     return out.getvalue()

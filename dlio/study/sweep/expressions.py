@@ -12,7 +12,9 @@ from typing import Any
 
 import regex
 
-_MOST_CHARACTERS, _MOST_STEPS, _MATCH_SECONDS = 4096, 10_000, 1
+_MOST_CHARACTERS = 4096
+_MOST_STEPS = 10_000
+_MATCH_SECONDS = 1
 
 
 def _small(number: Any) -> Any:
@@ -116,7 +118,8 @@ _OF_TEXT: dict[str, Callable[..., Any]] = {
 
 class _Walk:
     def __init__(self) -> None:
-        self._steps, self._items = 0, dict[str, Any]()
+        self._steps = 0
+        self._items = dict[str, Any]()
 
     def __call__(self, node: ast.expr) -> Any:
         self._steps += 1
@@ -159,7 +162,8 @@ class _Walk:
             case ast.Slice(lower, upper, step):
                 return slice(*(limit and self(limit) for limit in (lower, upper, step)))
             case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]) if isinstance(loop.target, ast.Name):
-                made, outer = [], self._items
+                made = []
+                outer = self._items
                 for value in self(loop.iter):
                     self._items = outer | {loop.target.id: value}
                     made += [self(item)] if all(map(self, loop.ifs)) else []

@@ -31,9 +31,11 @@ def sweep_schema() -> Schema:
     root = Sweep.model_json_schema(schema_generator=Lenient)
     defined |= root.pop("$defs") | {"parameters": _parameters({key: either(key) for key in one})}
     defined["variables"] = _parameters({key: either(key, {"type": "array", "items": one[key]}) for key in one})
-    own, extension = root["properties"], defined["Extension"]["properties"]
+    own = root["properties"]
+    extension = defined["Extension"]["properties"]
     for properties, name in ((own, "parameters"), (own, "variables"), (extension, "parameters")):
         properties[name] = {"description": properties[name]["description"], **reference(name)}
-    own["experiments"]["items"] = extension["cases"]["items"] = reference("parameters")
+    own["experiments"]["items"] = reference("parameters")
+    extension["cases"]["items"] = reference("parameters")
     own["workload"]["examples"] = preset_names()
     return document("A dlio sweep", root, defined)

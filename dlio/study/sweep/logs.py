@@ -37,7 +37,8 @@ def _samples(host: Document, memory_bytes: int) -> Iterator[list[Any]]:
 def _use(result: Document, timeseries: str) -> Document:
     """As in DLBS, what was not measured is -1."""
     measured = _samples(result["monitor"][0], result["system"][0]["memory_bytes"])
-    samples, found = [[-1 if value is None else value for value in sample] for sample in measured], {}
+    samples = [[-1 if value is None else value for value in sample] for sample in measured]
+    found = {}
     for name, kind, index, *count in (field.split(":") for field in timeseries.split(",") if field):
         first = int(index)
         columns = slice(first, first + int(count[0] or 1000) if count else first + 1)
@@ -49,7 +50,9 @@ def _use(result: Document, timeseries: str) -> Document:
 
 def outcome(run: Document, result: Document, timeseries: str) -> Document:
     """Return the end of a log. Its time and its id come last, so a log that is cut short lacks them."""
-    given, model, train = run["parameters"], result.get("model") or {}, result.get("train") or {}
+    given = run["parameters"]
+    model = result.get("model") or {}
+    train = result.get("train") or {}
     found = {"results.end_time": stamp(datetime.now())} | (_use(result, timeseries) if result.get("monitor") else {})
     learnt = {
         "exp.model_title": given.get("exp.model"),

@@ -15,7 +15,8 @@ from dlio.errors import UsageError, gist
 from dlio.redaction import remember
 from dlio.study.sweep.expressions import evaluate
 
-_MOST_CHARACTERS, _MOST_DEPTH = 1 << 16, 50
+_MOST_CHARACTERS = 1 << 16
+_MOST_DEPTH = 50
 # The innermost reference. Hydra's kinds are left for the workload's loader.
 _REFERENCE = re.compile(r"\$\{(?!workload\.|now:|oc\.env:)([^${}]*)\}")
 _EXPRESSION = re.compile(r"\$\((.*?)(\)\$|\Z)", re.DOTALL)
@@ -43,7 +44,10 @@ class Names:
         outside: Callable[["Names", str], Any],
         keys: Sequence[str],
     ) -> None:
-        self._written, self._types, self._outside, self._keys = written, types, outside, keys
+        self._written = written
+        self._types = types
+        self._outside = outside
+        self._keys = keys
         self._values: dict[str, Any] = {}
         self._askers: list[str] = []
         self.referred: set[str] = set()

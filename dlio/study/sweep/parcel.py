@@ -12,7 +12,8 @@ from dlio.workload.finding import find, preset_names
 
 def parcel(config: str | None, sweep: Sweep, root: str) -> tuple[dict[str, bytes], list[str]]:
     """Return the files by their names in `config/`, and the arguments that find them when that lies in `root`."""
-    files, arguments = {}, []
+    files = {}
+    arguments = []
     if config:
         if not is_url(config) and not os.path.isfile(config):  # a pipe has been read already
             raise UsageError(f"{config} is not a plain file. Save it as one.")
@@ -20,7 +21,8 @@ def parcel(config: str | None, sweep: Sweep, root: str) -> tuple[dict[str, bytes
         files[name] = read_bytes(config)
         arguments.append(f"--config={root}/{name}")
     if sweep.workload and sweep.workload not in preset_names() and os.path.isfile(os.path.expanduser(sweep.workload)):
-        presets, top = set(map(find, preset_names())), find(sweep.workload)
+        presets = set(map(find, preset_names()))
+        top = find(sweep.workload)
         paths = [
             Path(os.path.abspath(path)) for path in (top, *dict(layers(top))) if path == top or path not in presets
         ]

@@ -36,7 +36,8 @@ from dlio.workload.values import Seconds
 Document = dict[str, Any]
 
 MOST_RUNS = 10_000
-_MOST_SECONDS, _MOST_CHARACTERS = 120, 1 << 27
+_MOST_SECONDS = 120
+_MOST_CHARACTERS = 1 << 27
 _TYPES = dlbs.TYPES | {"sweep.time_limit": Seconds, "workload": str}
 _WORKLOAD_KEYS = [key for key, _ in declared_keys()]
 _KEYS = [*_WORKLOAD_KEYS, *(f"launch.{name}" for name in Launch.model_fields), "sweep.time_limit"]
@@ -101,11 +102,15 @@ def _too_large(count: int) -> None:
 
 class _Planner:
     def __init__(self, sweep: Sweep) -> None:
-        self._sweep, self._deadline, self._size = sweep, time.monotonic() + _MOST_SECONDS, 0
+        self._sweep = sweep
+        self._deadline = time.monotonic() + _MOST_SECONDS
+        self._size = 0
         self._base = cache(lambda source: load_workload(source).model_dump(mode="json"))
-        self.written, self.used = dict[str, None](), {name for one in sweep.extensions for name in one.condition}
+        self.written = dict[str, None]()
+        self.used = {name for one in sweep.extensions for name in one.condition}
         # Of the names in conditions, those that some experiment lacked, and those that some had.
-        self.missed, self.had = dict[str, None](), set[str]()
+        self.missed = dict[str, None]()
+        self.had = set[str]()
         self.met = set[int]()  # the numbers of extensions
 
     def _outside(self, written: Mapping[str, Any], names: Names, name: str) -> Any:
@@ -121,7 +126,8 @@ class _Planner:
 
     def _groups(self, written: Document, condition: Document) -> dict[str, Any] | None:
         """Return what `${__condition.NAME_N}` stands for, or None if the condition is not met."""
-        names, groups = self._names(written), Document()
+        names = self._names(written)
+        groups = Document()
         for name, wanted in condition.items():
             try:
                 found = [value := names[name]]
@@ -159,7 +165,8 @@ class _Planner:
             yield written | {name: filled(value) for name, value in (extension.parameters | case).items()}
 
     def combinations(self) -> list[Document]:
-        sweep, made = self._sweep, list[Document]()
+        sweep = self._sweep
+        made = list[Document]()
         starts = sweep.experiments or ({},)
         _too_large(math.prod(map(len, (starts, *sweep.variables.values()))) * sweep.repeats)
         base = {"sweep.time_limit": sweep.time_limit} | ({"workload": sweep.workload} if sweep.workload else {})
@@ -170,7 +177,8 @@ class _Planner:
                 raise UsageError(f"a combination of the variables {error}. Remove one.") from None
             some = [base | sweep.parameters | start | varied | {"sweep.repeat": repeat}]
             for number, extension in enumerate(sweep.extensions, 1):
-                earlier, some = some, []
+                earlier = some
+                some = []
                 for extended in (new for one in earlier for new in self._extended(one, number, extension)):
                     some.append(extended)
                     _too_large(len(made) + len(some))
@@ -178,7 +186,8 @@ class _Planner:
         return made
 
     def experiment(self, written: Document) -> Experiment:
-        names, is_dlbs = self._names(written), dlbs.is_dlbs(written)
+        names = self._names(written)
+        is_dlbs = dlbs.is_dlbs(written)
         values = {name: names[name] for name in (*written, *(dlbs.DEFAULTS if is_dlbs else ()))}
         parameters = dict(values)
         remember(parameters)
@@ -192,13 +201,16 @@ class _Planner:
         elif (
             reason := names["exp.status_msg"] or "exp.status says so." if status == "skipped" else dlbs.obstacle(names)
         ):
-            one.status, one.message, parameters["exp.status_msg"] = "skipped", reason, reason
+            one.status = "skipped"
+            one.message = reason
+            parameters["exp.status_msg"] = reason
         else:
             try:
                 derived = dlbs.own_keys(names, written)
                 keys = derived | {name: values[name] for name in written}
                 one.parameters = parameters | {key: value for key, value in derived.items() if key not in written}
-                one.launch, one.environment = launch_from(keys), dlbs.environment(names, written)
+                one.launch = launch_from(keys)
+                one.environment = dlbs.environment(names, written)
                 overrides = {name: value for name, value in keys.items() if _is_workload_key(name)}
                 one.workload = load_workload(values.get("workload") or None, overrides)
             except UnknownKeyError:
@@ -206,7 +218,8 @@ class _Planner:
             except UsageError as error:
                 listed = re.match(r"bad value \[.*: it should be (a valid|')", str(error))
                 hint = " To try each value, make it a variable (-V)." if listed else ""
-                one.status, one.message = "failed", f"{error}{hint}"
+                one.status = "failed"
+                one.message = f"{error}{hint}"
         return one
 
 
@@ -301,7 +314,8 @@ def _place_logs(experiments: list[Experiment], folder: str) -> list[str]:
         one.parameters["exp.log_file"] = redact_text(name)
         one.log = name if "/" in name else os.path.join(folder, name)
 
-    logged, firsts = [one for one in experiments if one.log], {one.log for one in experiments if one.repeat == 1}
+    logged = [one for one in experiments if one.log]
+    firsts = {one.log for one in experiments if one.repeat == 1}
     for one in logged:
         rename(one, f"_r{one.repeat}" if one.repeat > 1 and one.log in firsts else "")
     counts = Counter(os.path.abspath(str(one.log)) for one in logged)
@@ -319,7 +333,8 @@ def _place_datasets(experiments: list[Experiment]) -> list[str]:
             try:
                 recipes = [Recipe.of(each) for each in datasets_of(one.workload)]
             except UsageError as error:
-                one.status, one.message = "failed", str(error)
+                one.status = "failed"
+                one.message = str(error)
                 continue
             name = f"{recipes[0].format}-{digest(*map(vars, recipes))[:8]}"
             places.setdefault(one.workload.dataset.data_folder, {}).setdefault(name, []).append(one)
@@ -355,7 +370,8 @@ def plan(sweep: Sweep) -> Plan:
         raise UsageError(f"{table} holds the sweep's plan. Give the table another name.")
     planner = _Planner(sweep)
     experiments = [planner.experiment(written) for written in planner.combinations()]
-    active, variables = [one for one in experiments if one.status != "inactive"], _varied(sweep, experiments)
+    active = [one for one in experiments if one.status != "inactive"]
+    variables = _varied(sweep, experiments)
     _mask_secrets(experiments, variables)
     _name(active, variables, sweep.repeats)
     warnings = _labels(planner) + _conditions(planner, len(sweep.extensions))

@@ -37,7 +37,8 @@ _KILLED = (9, 15, 130, 137, 143)  # as mpiexec gives a signal, and as a shell do
 
 def _folders(workload: Workload) -> dict[str, bool]:
     """Return those that a container must see, and whether the run writes there."""
-    workflow, model = workload.workflow, os.path.expanduser(workload.model.name or "")
+    workflow = workload.workflow
+    model = os.path.expanduser(workload.model.name or "")
     folders = {os.path.dirname(model): False, re.sub(r"[^/]*[*?[].*", "", workload.dataset.data_folder): False}
     folders |= {workload.dataset.data_folder: True} if workflow.generate_data else {}
     folders |= {workload.checkpoint.checkpoint_folder: True} if workflow.checkpoint else {}
@@ -104,7 +105,8 @@ def execute(one: Experiment, place: Path, lock: int, log_file: LogFile) -> Docum
         _prepare(one, place, line)
     except UsageError as error:
         return {"status": "failed", "cause": "error", "message": str(error)}
-    began, kills = time.monotonic(), _memory_kills()
+    began = time.monotonic()
+    kills = _memory_kills()
     log_file.write(f"\n$ {shlex.join(redact(line))}\n\n")
     output = Output(log_file)
     status = _wait(one, line, lock, output)
@@ -113,12 +115,15 @@ def execute(one: Experiment, place: Path, lock: int, log_file: LogFile) -> Docum
     if status == 0 and result.get("status") == "ok":
         return ran | {"status": "ok"}
     if status is None:
-        cause, message = "time_limit", f"it passed its time limit of {format_seconds(one.setting('sweep.time_limit'))}."
+        cause = "time_limit"
+        message = f"it passed its time limit of {format_seconds(one.setting('sweep.time_limit'))}."
     elif result.get("status") == "failed" or abs(status) not in _KILLED:
         message = result.get("error") or output.error or f"it ended with status {status}: {output.last_line[:300]}"
         cause = "memory" if re.search("out of memory|not fit in memory", message) else "error"
     elif _memory_kills() > kills:
-        cause, message = "memory", "the kernel killed it, out of memory."
+        cause = "memory"
+        message = "the kernel killed it, out of memory."
     else:
-        cause, message = "killed", f"it was ended from outside, with status {status}."
+        cause = "killed"
+        message = f"it was ended from outside, with status {status}."
     return ran | {"status": "failed", "cause": cause, "message": message}

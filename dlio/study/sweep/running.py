@@ -52,8 +52,11 @@ def _kind(one: Experiment) -> str:
 
 def _shortfalls(one: Experiment, result: Document) -> list[str]:
     """Return warnings where a run was not what DLBS's parameters say."""
-    steps, taken = one.parameters.get("exp.num_batches", 0), (result["train"] or {}).get("steps", 0)
-    nodes, hosts, warnings = one.parameters.get("exp.num_nodes", 1), result["hosts"], []
+    steps = one.parameters.get("exp.num_batches", 0)
+    taken = (result["train"] or {}).get("steps", 0)
+    nodes = one.parameters.get("exp.num_nodes", 1)
+    hosts = result["hosts"]
+    warnings = []
     if taken < steps:
         warnings.append(f"exp.num_batches is {steps}, and the dataset ended after {taken}. Raise train.epochs.")
     if nodes not in (1, hosts):
@@ -85,13 +88,18 @@ class Study:
     """A planned sweep. After `execute`, even if that raises, `document` tells how far it came."""
 
     def __init__(self, sweep: Sweep, warnings: list[str]) -> None:
-        self._sweep, self._folder = sweep, Path(sweep.output)
+        self._sweep = sweep
+        self._folder = Path(sweep.output)
         self.plan: Plan = plan(sweep)
-        self.experiments, self.warnings = self.plan.experiments, warnings + self.plan.warnings
-        self._counts, self._runs, self._began = Counter[str](), list[Document](), time.monotonic()
+        self.experiments = self.plan.experiments
+        self.warnings = warnings + self.plan.warnings
+        self._counts = Counter[str]()
+        self._runs = list[Document]()
+        self._began = time.monotonic()
         self._has_lost_a_log = False
         self._too_large: dict[str, int] = {}  # the smallest batch that ran out of memory, for each kind
-        self._inventory, self._table = cache(inventory), None if sweep.table is None else shown(sweep.table)
+        self._inventory = cache(inventory)
+        self._table = None if sweep.table is None else shown(sweep.table)
 
     def dry_run(self) -> Document:
         experiments = [one.parameters for one in self.plan.experiments]
@@ -116,7 +124,8 @@ class Study:
         return self._folder / "runs" / name
 
     def _existing(self, one: Experiment, blank: Document) -> Document | None:
-        place, rerun = self._place(one.id), one.setting("exp.rerun")
+        place = self._place(one.id)
+        rerun = one.setting("exp.rerun")
         if one.status == "failed" or (rerun in (True, "always") and not one.status):
             return None
         if run := finished(one, place):
@@ -124,7 +133,8 @@ class Study:
         return blank | {"status": "ok"} if is_logged_elsewhere(one, place) else None
 
     def _attempt(self, one: Experiment, blank: Document, lock: int) -> Document:
-        place, limit = self._place(one.id), self._too_large.get(_kind(one))
+        place = self._place(one.id)
+        limit = self._too_large.get(_kind(one))
         earlier = read_json(place / "run.json")
         if one.log:
             _check_log(Path(one.log))

@@ -133,14 +133,16 @@ def _keys_of(section: type[Section], prefix: str) -> tuple[str, ...]:
 
 def runs_alone(workload: "Workload") -> bool:
     """Return whether the run writes or reads checkpoints with no training."""
-    workflow, keys = workload.workflow, workload.checkpoint
+    workflow = workload.workflow
+    keys = workload.checkpoint
     asked = keys.num_checkpoints_write or keys.num_checkpoints_read or not workflow.generate_data
     return workflow.checkpoint and not workflow.train and bool(asked)
 
 
 def _idle_model(workload: "Workload") -> list[Idle]:
     model = workload.model
-    shape, spread = _keys_of(Transformer, "model.transformer"), _keys_of(Parallelism, "model.parallelism")
+    shape = _keys_of(Transformer, "model.transformer")
+    spread = _keys_of(Parallelism, "model.parallelism")
     types = ("model.model_datatype", "model.optimizer_datatype")
     sizes = ("model.model_size_bytes", "model.num_layers", "model.layer_parameters", "model.optimization_groups")
     large = ("checkpoint.mode", "checkpoint.randomize_tensor", "checkpoint.write_threads", "checkpoint.read_threads")
@@ -161,8 +163,10 @@ def _idle_model(workload: "Workload") -> list[Idle]:
 
 
 def idle(workload: "Workload") -> list[Idle]:
-    keys, training = workload.checkpoint, workload.workflow.train
-    writes, reads = keys.num_checkpoints_write, keys.num_checkpoints_read
+    keys = workload.checkpoint
+    training = workload.workflow.train
+    writes = keys.num_checkpoints_write
+    reads = keys.num_checkpoints_read
 
     def named(*names: str) -> tuple[str, ...]:
         return tuple(f"checkpoint.{name}" for name in names)

@@ -123,7 +123,8 @@ class Dataset(Section):
 
 def unmapped(workload: "Workload") -> list[str]:
     """Return a warning where other keys keep `mmap_indexed_binary` from being mapped."""
-    reader, engine = workload.reader, workload.storage.engine
+    reader = workload.reader
+    engine = workload.storage.engine
     if workload.dataset.format != "mmap_indexed_binary" or reader.dont_use_mmap:
         return []
     causes = ["an object cannot be mapped"] * on_s3(workload.dataset.data_folder)

@@ -76,7 +76,8 @@ def takes_time(workload: "Workload") -> bool:
 
 
 def idle(workload: "Workload") -> list[Idle]:
-    real, on_cpu = is_real(workload), set(workload.model.device) == {"cpu"}
+    real = is_real(workload)
+    on_cpu = set(workload.model.device) == {"cpu"}
     return [
         (not real, (*NETWORK_KEYS, "train.phase", "train.warmup_steps"), "train.compute is not model"),
         (not real, ("reader.pin_memory",), "an emulated step copies nothing to a device"),

@@ -28,7 +28,8 @@ def spelt_out(entries: tuple[Column, ...]) -> list[Column]:
     """Return an entry for each column, in the file's order. Those without `at` take the places that are left."""
     total = sum(len(entry.at) or 1 for entry in entries)
     placed = {place: entry for entry in entries for place in entry.at}
-    others, digits = [entry for entry in reversed(entries) if not entry.at], len(str(total - 1))
+    others = [entry for entry in reversed(entries) if not entry.at]
+    digits = len(str(total - 1))
     if len(placed) + len(others) < total or max(placed, default=-1) >= total:
         raise ValueError(f"should have places in `at` that differ, and are under its count of columns, {total}")
     return [

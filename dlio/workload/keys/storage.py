@@ -201,7 +201,8 @@ def check_reading(workload: "Workload") -> None:
 
 def idle_places(workload: "Workload") -> list[Idle]:
     """The rules that hold with training and without."""
-    workflow, storage = workload.workflow, workload.storage
+    workflow = workload.workflow
+    storage = workload.storage
     data = [workload.dataset.data_folder] * (workflow.train or workflow.generate_data)
     checkpoints = [workload.checkpoint.checkpoint_folder] * workflow.checkpoint
     root = _root(storage, []) or ""

@@ -20,7 +20,8 @@ def batches(keys):
 
 
 links.MESSAGE_BYTES = 300_001  # so that a transfer is several messages, as one of gigabytes is
-compared = samples = 0
+compared = 0
+samples = 0
 for keys, variants in json.loads(Path(sys.argv[1]).read_text()):
     expected = batches(keys)
     for variant in variants:

@@ -23,7 +23,8 @@ def in_third_step(action):
     make_step = job.make_step
 
     def make(*arguments):
-        step, count = make_step(*arguments), iter(range(10**9))
+        step = make_step(*arguments)
+        count = iter(range(10**9))
         return lambda batches: (next(count) == 2 and action()) or step(batches)
 
     job.make_step = make

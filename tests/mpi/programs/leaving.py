@@ -6,7 +6,8 @@ from mpi4py import MPI
 
 import dlio
 
-world, outcomes = MPI.COMM_WORLD, []
+world = MPI.COMM_WORLD
+outcomes = []
 workload = dlio.load_workload(None, {"reader.file_access": "collective", "reader.queue_bytes": "1MiB"})
 for raises in (False, True):
     for leaver in range(world.size):

@@ -9,7 +9,8 @@ from mpi4py import MPI
 from dlio import cli
 from dlio.checkpoint.writers import Stream
 
-write, restore = Stream.write, Stream.restore
+write = Stream.write
+restore = Stream.restore
 
 
 def write_slowly(writer, record, shard, pace):
@@ -19,5 +20,6 @@ def write_slowly(writer, record, shard, pace):
 
 
 if MPI.COMM_WORLD.rank == MPI.COMM_WORLD.size - 1:
-    Stream.write, Stream.restore = write_slowly, lambda *arguments: restore(*arguments) + 100
+    Stream.write = write_slowly
+    Stream.restore = lambda *arguments: restore(*arguments) + 100
 sys.exit(cli.main(sys.argv[1:]))

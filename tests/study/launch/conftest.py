@@ -30,7 +30,8 @@ def _serving(line, port):
 @pytest.fixture(scope="session")
 def ftp(tmp_path_factory):
     """`url` logs in with a password that needs escapes, and shows `folder`."""
-    folder, port = tmp_path_factory.mktemp("ftp"), free_port()
+    folder = tmp_path_factory.mktemp("ftp")
+    port = free_port()
     line = ["-m", "pyftpdlib", "-i", "127.0.0.1", "-p", port, "-d", folder, "-w", "-u", "admin", "-P", "s3cret/@"]
     with _serving([sys.executable, *line], port):
         yield SimpleNamespace(
@@ -46,7 +47,8 @@ def ssh(tmp_path_factory):
         pytest.skip("there is no OpenSSH server")
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)  # which its service would make
-    folder, port = tmp_path_factory.mktemp("ssh"), free_port()
+    folder = tmp_path_factory.mktemp("ssh")
+    port = free_port()
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     (folder / "known_hosts").write_text(f"server {(folder / 'host.pub').read_text()}")

@@ -31,7 +31,8 @@ def test_tests_run_and_give_the_table(cli):
     file = written(("OpenVINO_DLDT", ".", asynchronous), ("ONNX Runtime Python", "net.onnx", {}), ("Caffe", "a", {}))
     Path("all.csv").write_text("mine")
     document = cli("sweep", "--config", file, "--table", "all.csv")
-    first, second, third = table = rows("all.csv")
+    table = rows("all.csv")
+    first, second, third = table
     assert (table, Path("all.csv.1").read_text()) == (rows("sweep/table.csv"), "mine")
     assert [(row["Status"], row["Mode"]) for row in table] == [
         ("Success", "Async"),
@@ -105,7 +106,8 @@ def test_xml_that_is_refused(text, words, encoding):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["OpenVINO_DLDT", "PyTorch", "TensorFlow", "ONNX_Runtime_Python"])
 def test_the_samples_of_dli(samples_folder, cli, name):
-    text, path = (samples_folder / f"dli/{name}.xml").read_text(), "resnet18"
+    text = (samples_folder / f"dli/{name}.xml").read_text()
+    path = "resnet18"
     if name in ("OpenVINO_DLDT", "ONNX_Runtime_Python"):
         cli("convert", "resnet18", "--output", path := "net.xml" if name == "OpenVINO_DLDT" else "net.onnx")
     Path("tests.xml").write_text(re.sub("(?<=Path>)/media/[^<]*", path, text))

@@ -117,7 +117,8 @@ def test_failures_do_not_stop_the_sweep(cli):
     assert counts(document) == {"failed": 5, "skipped": 1, "inactive": 2, "successful": 1}
     reasons = ["bad value 0", "absent", "time limit of 1.00 s", "absent-program", "exp.docker=false", "no framework"]
     assert all(words in run["message"] for words, run in zip(reasons, document["runs"], strict=False))
-    before, text = tree(), cli("sweep", "a.json", status=1, as_json=False)
+    before = tree()
+    text = cli("sweep", "a.json", status=1, as_json=False)
     assert "Existing    4, of which 3 failed" in text
     assert tree().keys() == before.keys()
     dlio.generate(dlio.load_workload(None, {"dataset.data_folder": "absent"}))
