@@ -7,7 +7,7 @@ import pytest
 
 import dlio
 from benchmarks.test_hardware import by_turns, fio  # noqa: F401
-from tests.checkpoint.support import keys_for, plain, words
+from tests.phases.checkpoint.support import keys_for, plain, words
 from tests.support import answer
 
 needs_fio = pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")

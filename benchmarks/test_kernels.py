@@ -18,7 +18,7 @@ from dlio._native.columns import AT, LENGTH, OFFSET, table
 from dlio._native.content import Content
 from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter, Reader, Throttle
-from dlio.storage.workers import Workers
+from dlio.threads import Workers
 
 BLOCK = np.random.default_rng(0).bytes(1 << 20)
 
@@ -62,7 +62,7 @@ def test_permutation(beside):
 def packed_records(count):
     sizes = np.full(count, 2500)
     raw = np.empty(tfrecord.record_bytes(sizes).sum() + 1024, np.uint8)
-    return lambda: raw[: tfrecord.Packer(Content(1), 0, sizes).pack(raw)]
+    return lambda: raw[: tfrecord.RecordEncoder(Content(1), 0, sizes).pack(raw)]
 
 
 def test_tfrecord_packing(beside):

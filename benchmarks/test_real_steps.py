@@ -10,7 +10,7 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.metrics.progress import SILENT
+from dlio.meters.progress import SILENT
 from dlio.models import in_keras, in_torch, zoo
 from dlio.study.calibration import calibrate
 

@@ -21,7 +21,7 @@ class UnknownKeyError(UsageError):
     """A key is mistyped, which is wrong on any machine and with any value."""
 
 
-class ChoiceError(UsageError):
+class AmbiguousArrayError(UsageError):
     """A file holds several arrays, and `dataset.key` names none of them."""
 
     def __init__(self, message: str, choices: tuple[str, ...] = ()) -> None:
@@ -29,15 +29,15 @@ class ChoiceError(UsageError):
         self.choices = choices
 
 
-class UnmetError(DlioError):
+class CheckFailedError(DlioError):
     """All ran, and what was checked does not hold."""
 
 
-class KnockOnError(DlioError):
+class PeerRankError(DlioError):
     """This rank cannot go on because of another, which the message names."""
 
 
-class DamageError(Exception):
+class CorruptDataError(Exception):
     """Bytes that break their format, found by code that does not know which file they are from.
 
     `piece` is the row of the pieces table that holds them, where there is such a table.
@@ -63,7 +63,7 @@ def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioErr
 
 def exit_status(error: BaseException) -> int:
     """Return the status that the command line ends with."""
-    if isinstance(error, UnmetError):
+    if isinstance(error, CheckFailedError):
         return 3
     return 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 1
 

@@ -5,40 +5,40 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlio._native.columns import Ints
-from dlio.checkpoint.planning import plan_checkpoints, ranks_needed
-from dlio.checks import check_counts
 from dlio.cluster import Cluster
-from dlio.compute.choosing import resolve_step
+from dlio.compute.selection import resolve_step
 from dlio.dataset.discovery import discover
 from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
-from dlio.dataset.order import Keys, Share, deals_files, dealt, delivered, steps_for
+from dlio.dataset.order import Sampler, ShuffleSeeds, deals_files, dealt, delivered, steps_for
 from dlio.dataset.resolving import is_described, rereading, resolve_reader, resolve_recipe
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
-from dlio.frameworks.keys import check_keys, key_warnings
-from dlio.metrics.mlperf import size_rule, too_small
-from dlio.pipeline.feed import collective_groups
+from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
+from dlio.phases.preflight import check_counts
+from dlio.pipeline.frameworks.unsupported import check_keys, key_warnings
+from dlio.pipeline.pipeline import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
 from dlio.pipeline.sizing import (
     ROUNDS_AT_ONCE,
     SAMPLE_OVERHEAD_BYTES,
-    Shape,
+    SizingInputs,
     beyond_memory,
     for_all_accelerators,
     size_pipeline,
 )
+from dlio.results.mlperf import size_rule, too_small
 from dlio.storage.direct import check_direct
 from dlio.storage.folders import free_bytes
 from dlio.units import format_bytes
 from dlio.workload import Workload
-from dlio.workload.effects import idle_without_training
 from dlio.workload.keys.checkpoint import runs_alone
-from dlio.workload.keys.network import is_real
+from dlio.workload.keys.real_model import is_real
 from dlio.workload.keys.storage import on_s3
 from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
 from dlio.workload.schema import completed
-from dlio.workload.times import Timing
+from dlio.workload.times import Duration
+from dlio.workload.unused_keys import idle_without_training
 
 Document = dict[str, Any]
 
@@ -54,7 +54,7 @@ class _Survey(NamedTuple):
     workload: Workload  # completed
     dataset: Document
     sizes: Ints  # the samples that each rank takes in an epoch
-    shape: Shape
+    shape: SizingInputs
     read_share: float  # of the files' bytes
     warnings: list[str]
 
@@ -86,15 +86,15 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         read_share = writer.read_share(workload)
         workload, warnings = resolve_recipe(workload, recipe, ranks, files)
         sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
-        warnings += rereading(workload, ranks, solid=writer.solid, together=writer.together)
+        warnings += rereading(workload, ranks, stream_compressed=writer.stream_compressed, together=writer.together)
         copied = recipe.enable_chunking or recipe.format == "csv" or workload.dataset.decode_images
         stored = recipe.record_length_bytes
         decoded = copied * recipe.record_length_bytes
         warnings += [] if on_s3(folder) else _of_the_folder(workload, size)
         even = not recipe.record_length_bytes_stdev
-        together = 1 if writer.solid else writer.together
-        group = writer.together if writer.solid else 1
-        shape = Shape(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), together, even, group)
+        together = 1 if writer.stream_compressed else writer.together
+        group = writer.together if writer.stream_compressed else 1
+        shape = SizingInputs(stored, decoded, recipe.num_samples_per_file, -(-samples // ranks), together, even, group)
     else:
         dataset = discover(workload, Cluster(), ranks=ranks)
         workload = dataset.workload
@@ -104,8 +104,8 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         samples = index.samples
         size = int(index.file_bytes.sum())
         source = "keys" if dataset.index_seconds is None else "files"
-        sizes = Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes
-        shape = Shape.of(index, ranks)
+        sizes = Sampler(index, workload, ShuffleSeeds.of(workload, 0, 0), 0, ranks).sizes
+        shape = SizingInputs.of(index, ranks)
         read_share = index.read_share
     if workload.workflow.train and not sizes.max():
         warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
@@ -151,7 +151,7 @@ def _phase(survey: _Survey, epochs: int) -> tuple[Document, Document]:
     """Return the figures of the steps, and those of the reading."""
     reader = survey.workload.reader
     steps = survey.steps
-    timing = Timing.of(survey.workload, "train.computation_time")
+    timing = Duration.of(survey.workload, "train.computation_time")
     step_seconds = None if is_real(survey.workload) else timing.drawn_mean()
     samples = survey.dataset["samples"]
     each_epoch = int(survey.sizes.sum())

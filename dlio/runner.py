@@ -1,189 +1,290 @@
-"""The loop."""
+"""A whole run: generation, discovery, training and the result."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from functools import partial
-from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from dlio.checkpoint.schedule import due_steps
 from dlio.cluster import Cluster
-from dlio.compute import Step
+from dlio.cluster.single_process import FatalHandler
+from dlio.compute import make_step
 from dlio.dataset.discovery import Dataset
-from dlio.errors import KnockOnError
-from dlio.metrics.contention import CoreUse
-from dlio.metrics.network import counting_network, sends_between_hosts
-from dlio.metrics.progress import Progress, log
-from dlio.metrics.tally import EpochTally, cpu_seconds, device_bytes_read
-from dlio.metrics.timeline import Sampler
-from dlio.pipeline.epoch import Epoch
-from dlio.pipeline.feed import Feed
-from dlio.pipeline.read_ahead import loader_queue_steps
+from dlio.dataset.generation import generated
+from dlio.dataset.holding import discover_and_hold
+from dlio.dataset.order import Sampler, ShuffleSeeds
+from dlio.errors import DlioError, UsageError
+from dlio.meters.progress import Progress, log
+from dlio.meters.stats import RankStats, peak_rss_bytes
+from dlio.meters.system import each_host, system_of
+from dlio.meters.timeline import TimelineRecorder
+from dlio.phases.loop import Phase, Runner
+from dlio.phases.preflight import check_before_work, check_steps, resolved_for_generating
+from dlio.pipeline.frameworks.unsupported import key_warnings
+from dlio.pipeline.pipeline import Pipeline
+from dlio.results.binding import binding_warnings
+from dlio.results.builder import Document, RunInfo, build_bare_document, build_document
+from dlio.results.mlperf import size_rule, too_small
+from dlio.results.output import logging_to_file, write_result
+from dlio.results.verdict_io import ReaderLimits
+from dlio.storage.folders import file_system_type
+from dlio.storage.mount_watch import watching_mounts
+from dlio.storage.store import with_endpoints
 from dlio.units import format_seconds
 from dlio.workload import Workload
-from dlio.workload.phases import evaluated_epochs
+from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.profiling import monitor_seconds, wants
+from dlio.workload.keys.real_model import is_real
+from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
+from dlio.workload.schema import completed
 
+# These, like a format, are imported only by a run that uses them, since start-up is timed too.
 if TYPE_CHECKING:
-    from dlio.checkpoint.checkpointer import Checkpointer
-    from dlio.compute.profiler import StepProfiler
-    from dlio.compute.real import RealStep
-    from dlio.compute.staging import StagedEpoch
-    from dlio.frameworks.epoch import FrameworkEpoch
-    from dlio.frameworks.feed import FrameworkFeed
-    from dlio.metrics.profilers.trace import Trace
-
-_STRETCH_SECONDS = 0.1
-_ARRIVAL_SECONDS = 0.02  # between two notes of a framework's loader's progress
-
-AnyEpoch: TypeAlias = "Epoch | FrameworkEpoch | StagedEpoch"
+    from dlio.compute.real import ModelSession
+    from dlio.meters.trace import Trace
+    from dlio.phases.checkpoint.checkpointer import Checkpointer
+    from dlio.phases.profiling import Profilers
+    from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 
 
-class Phase(NamedTuple):
-    """Training or evaluation: where its batches come from, its step, and its epochs so far."""
+class Job:
+    """One run of a workload, on every rank. After `execute`, even if that raises, `document` may hold a result."""
 
-    dataset: Dataset
-    feed: "Feed | FrameworkFeed"
-    step: Step
-    tallies: list[EpochTally]
-    real: "RealStep | None" = None  # the step again, if it is one
-    profiler: "StepProfiler | None" = None  # and again, as the first epoch takes it
-
-
-class Runner:
-    """Trains on one rank, and counts into the phases' tallies, which a failure leaves as they stood."""
-
-    def __init__(
-        self,
-        cluster: Cluster,
-        progress: Progress,
-        sampler: Sampler,
-        trace: "Trace | None",
-        checkpointer: "Checkpointer | None",
-    ) -> None:
+    def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, warnings: Sequence[str] = ()) -> None:
+        self._workload = workload
         self._cluster = cluster
         self._progress = progress
-        self._trace = trace
-        self._checkpointer = checkpointer
-        self._sampler = sampler
+        self._info = RunInfo(workload, cluster.hosts, datetime.now(UTC).isoformat(timespec="seconds"))
+        self._info.warnings += warnings
+        self._stats = RankStats()
+        self._evaluation_stats = RankStats()
+        self._model: ModelSession | None = None
+        self._profilers: Profilers | None = None
+        self.document: Document | None = None
+        self.written: Path | None = None
 
-    def _span(self, name: str, start: float) -> float:
-        """End a span now, and return that time."""
-        end = perf_counter()
-        self._sampler.span(name, start, end)
-        if self._trace:
-            self._trace.span(name, start, end)
-        return end
+    def _note(self, dataset: Dataset, info: RunInfo) -> None:
+        index = dataset.index
+        workload = dataset.workload
+        file_system = None if workload.reader.data_loader == "synthetic" else file_system_type(index.paths[0])
+        size = int(index.file_bytes.sum())
+        info.own_bytes = index.own_bytes()
+        sizes = Sampler(index, workload, ShuffleSeeds.of(workload, 0, 0), 0, self._cluster.size).sizes
+        info.workload = workload
+        info.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
+        info.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
+        info.index["retries"] = dataset.index_retries
+        info.warnings += dataset.warnings + check_steps(workload, self._cluster, sizes)
+        log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
-    def _pause(self, name: str, work: Callable[[], None], tally: EpochTally, workload: Workload) -> float:
-        """Do `work` off the clock, and return how long it took. The readers go on, as a real loader's would."""
-        began = tally.began
-        loaded = tally.reading.loading.seconds_at(began)
-        cpu = cpu_seconds()
-        work()
-        self._cluster.sync()
-        tally.cpu_seconds -= cpu_seconds() - cpu
-        tally.began = self._span(name, began)
-        seconds = tally.began - began
-        if tally.arrivals:
-            loading = tally.arrivals.refill_seconds(seconds, tally.step_seconds.count, loader_queue_steps(workload))
-        else:
-            loading = tally.reading.loading.seconds_at(tally.began) - loaded
-        tally.off_clock_loading_seconds += loading
-        return seconds
+    def _pipeline(self, dataset: Dataset, info: RunInfo, stack: ExitStack) -> "Pipeline | FrameworkPipeline":
+        reader = self._workload.reader
+        info.warnings += binding_warnings(self._workload, self._cluster)
+        if reader.use_framework_loader:
+            from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 
-    def _steps(self, phase: Phase, number: int, epoch: AnyEpoch, tally: EpochTally) -> None:
-        """Take the steps in stretches, which end at each checkpoint and often enough to notice a failure."""
-        workload = phase.dataset.workload
-        profiler = None if number else phase.profiler
-        step = profiler or phase.step
-        profiled = min(profiler.steps, epoch.steps) if profiler else None
+            info.warnings += key_warnings(dataset.workload)
+            return FrameworkPipeline(dataset, self._cluster)
+        pipeline = stack.enter_context(closing(Pipeline(dataset, self._cluster)))
+        info.reader_limits = ReaderLimits(pipeline.sizing.decode_threads, pipeline.sizing.cramped)
+        info.groups = pipeline.groups
+        info.readers = pipeline.readers
+        info.shares_a_file = pipeline.shares_a_file
+        if pipeline.shares_a_file and reader.read_threads > 1:
+            info.warnings.append(
+                "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
+            )
+        if pipeline.groups:
+            info.workload = completed(info.workload, {"reader.collective_groups": len(pipeline.groups)})
+        return pipeline
+
+    def _phase(self, dataset: Dataset, info: RunInfo, stats: RankStats, stack: ExitStack) -> Phase:
+        self._note(dataset, info)
+        pipeline = self._pipeline(dataset, info, stack)
+        info.random_seed = pipeline.random_seed
+        real = self._model.step_for(dataset.workload) if self._model else None
+        step = real or make_step(dataset.workload, self._cluster.rank, self._cluster.check)
+        return Phase(dataset, pipeline, step, stats.epochs, real)
+
+    def _profile(self, stack: ExitStack) -> "Trace | None":
+        if not self._workload.workflow.profiling:
+            return None
+        from dlio.phases.profiling import Profilers
+
+        self._profilers = Profilers(self._workload, self._cluster)
+        self._info.profile = self._profilers.section
+        return stack.enter_context(closing(self._profilers.trace))
+
+    def _checkpointer(self, trace: "Trace | None", stack: ExitStack) -> "Checkpointer":
+        from dlio.phases.checkpoint.checkpointer import Checkpointer
+
+        checkpointer = Checkpointer(self._workload, self._cluster, self._stats, self._progress, trace)
+        return stack.enter_context(closing(checkpointer))
+
+    def _train(self, dataset: Dataset, stack: ExitStack) -> None:
+        workload = self._workload
         cluster = self._cluster
-        trace = self._trace
-        accelerators = workload.train.accelerators_per_rank
-        trains = workload.dataset.split == "train"
-        metric = workload.metric
-        sync = cluster.sync if trains and cluster.size > 1 else None  # an evaluation has no gradients to reduce
-        tally.count_only(metric.exclude_start_steps, -(-epoch.batches // accelerators) - metric.exclude_end_steps)
-        traced = trace.steps if trace else None
-        reduces = bool(phase.real and phase.real.reduces)
-        stretch = partial(tally.run, epoch, accelerators, step, cluster.check, sync, reduces, perf_counter, traced)
-        checkpoints = iter(due_steps(workload, number, epoch.steps) if trains else ())
-        count = 0
-        due = next(checkpoints, None)
-        stretch_seconds = _ARRIVAL_SECONDS if tally.arrivals else _STRETCH_SECONDS
-        with self._progress.task(_title(workload, number), epoch.steps, "steps") as show, ExitStack() as stack:
-            begin = stack.enter_context(self._sampler.following(tally, epoch, workload, show))
-            if profiler:
-                stack.enter_context(closing(profiler)).start()
-            ready = perf_counter()
-            cluster.sync()
-            tally.began = perf_counter()
-            if trace:
-                trace.span("sync", ready, tally.began)
-            begin()
-            stack.callback(self._span, "epoch" if trains else "evaluation", tally.began)
-            epoch.start()
-            while count < epoch.steps:
-                cluster.check()
-                count += stretch(min(due or epoch.steps, profiled or epoch.steps) - count, stretch_seconds)
-                tally.note_arrival()
-                if count == profiled and profiler:
-                    self._pause("profiler", profiler.close, tally, workload)
-                    profiled = None
-                if count == due and self._checkpointer:
-                    write = partial(self._checkpointer.write, number, count)
-                    tally.checkpoint_seconds += self._pause("checkpoint", write, tally, workload)
-                    due = next(checkpoints, None)
-        epoch.take(cluster.check)  # there is no batch left, but there may be an error
+        info = self._info
+        training = self._phase(dataset, info, self._stats, stack)
+        evaluation = None
+        if workload.metric.size_rule:
+            index = training.dataset.index
+            memory = sum(host["memory_bytes"] for host in each_host(info.system))
+            info.size_rule = size_rule(info.workload, cluster.size, memory, index.samples, len(index.paths))
+            info.warnings += too_small(info.size_rule, index.samples)
+        if evaluated_epochs(workload):
+            own = RunInfo(for_evaluation(workload), info.hosts, info.started)
+            with evaluating():
+                valid = discover_and_hold(own.workload, cluster, stack, self._progress)
+                evaluation = self._phase(valid, own, self._evaluation_stats, stack)
+            info.evaluation = own
+            info.warnings = info.warnings + of_evaluation(own.warnings, info.warnings)
+        trace = self._profile(stack)
+        checkpointer = self._checkpointer(trace, stack) if workload.workflow.checkpoint else None
+        if profilers := self._profilers:
+            evaluation_files = len(evaluation.dataset.index.paths) if evaluation else 0
+            info.warnings += profilers.watch_reads(dataset.workload, dataset.index.paths, evaluation_files)
+            if training.real and wants(workload, "tensorboard"):
+                training = training._replace(profiler=training.real.profiler(profilers.folder, info.warnings))
+        self._progress.warn(info.warnings)
+        Runner(cluster, self._progress, TimelineRecorder(self._stats.timeline), trace, checkpointer).run(
+            training, evaluation
+        )
+        if checkpointer:
+            checkpointer.finish()
+        if self._model:
+            self._model.finish()
 
-    def _measure(self, phase: Phase, number: int, epoch: AnyEpoch) -> EpochTally:
-        foreign_loader = phase.dataset.workload.reader.use_framework_loader
-        tally = EpochTally(epoch.reading, epoch.samples_dropped, foreign_loader=foreign_loader)
-        phase.tallies.append(tally)
-        core_use = CoreUse.now()
-        device = device_bytes_read()
-        cpu = cpu_seconds()
-        ranks_talk = sends_between_hosts(phase.dataset.workload, self._cluster)
-        counting = counting_network(epoch.reading.caching.remote, self._cluster, ranks_talk=ranks_talk)
-        try:
-            with counting as tally.network, self._cluster.watchdog.watching(epoch.probe):
-                self._steps(phase, number, epoch, tally)
-                epoch.close()  # one that was cut short is still reading ahead
-        except BaseException as error:
-            own = epoch.failure  # other ranks may have failed because of it, and told this one first
-            self._cluster.fail(error)  # before closing, which may wait for ranks that do not know yet
-            epoch.close(abort=True)
-            if own and own is not error and not isinstance(own, KnockOnError):
-                raise own from None
-            raise
-        finally:
-            tally.cpu_seconds += cpu_seconds() - cpu
-            tally.core_use = CoreUse.now().since(core_use)
-            after = device_bytes_read()
-            tally.device_bytes_read = None if device is None or after is None else after - device
-        return tally
+    def _work(self) -> None:
+        if is_real(self._workload):
+            from dlio.compute.selection import resolve_step
 
-    def _epoch(self, phase: Phase) -> None:
-        number = len(phase.tallies)
-        if self._trace:
-            self._trace.align()  # the clocks of hosts drift apart
+            self._workload = resolve_step(self._workload)
+            self._info.workload = self._workload
+        workload = self._workload
+        cluster = self._cluster
+        info = self._info
+        workflow = workload.workflow
+        keep = workload.dataset.keep_files or not workload.workflow.train
+        info.system = system_of(workload, cluster)
+        info.workload, warnings = check_before_work(workload, cluster)
+        info.warnings += warnings
+        self._progress.warn(info.warnings)
         with ExitStack() as stack:
-            read = stack.enter_context(closing(phase.feed.epoch(number, self._trace)))
-            epoch = stack.enter_context(closing(phase.real.staged(read))) if phase.real else read
-            tally = self._measure(phase, number, epoch)
-        phase.dataset.index.end_epoch(self._cluster)
-        title = _title(phase.dataset.workload, number)
-        if self._cluster.rank == 0:
-            self._progress.tell(f"{title} took {format_seconds(tally.seconds)}.")
-        log.debug("%s: %d samples, %d reads.", title, tally.samples, tally.reading.reads.count)
+            if workload.output.log_file and cluster.rank == 0:
+                stack.enter_context(logging_to_file(workload))
+            if monitor_seconds(workload):
+                from dlio.meters.monitor import monitoring
 
-    def run(self, training: Phase, evaluation: Phase | None) -> None:
-        workload = training.dataset.workload
-        for number in range(workload.train.epochs):
-            self._epoch(training)
-            if evaluation and number in evaluated_epochs(workload):
-                self._epoch(evaluation)
+                stack.enter_context(monitoring(workload, cluster, self._stats))
+            if is_real(workload):  # before the dataset, which may take hours, since a GPU may be missing
+                from dlio.compute.real import ModelSession
+
+                self._model = stack.enter_context(closing(ModelSession(workload, cluster)))
+                self._stats.model = self._model.stats
+            if workflow.generate_data:
+                info.generated = _generate_all(
+                    workload, cluster, self._progress, stack, lambda text: info.warnings.append(text), keep=keep
+                )
+            if not keep and (not info.generated or info.generated["reused"]):
+                info.warnings.append("The dataset is kept: dataset.keep_files=false removes only what a run makes.")
+            if workflow.train:
+                self._train(discover_and_hold(workload, cluster, stack, self._progress), stack)
+            elif runs_alone(workload):
+                self._checkpointer(self._profile(stack), stack).finish()
+
+    def _write(self) -> None:
+        if self._cluster.rank == 0 and self.document:
+            self.written = write_result(self._workload, self.document, self._cluster.hosts[0])
+
+    def _gathered(self, error: BaseException | None) -> Document:
+        self._stats.peak_rss_bytes = peak_rss_bytes()
+        self._stats.checkpointing.silences = [
+            (start, end) for key, start, end in self._cluster.watchdog.silences if key == "checkpoint.checkpoint_folder"
+        ]
+        self._info.workload = with_endpoints(self._info.workload)
+        all_stats, evaluations = zip(*self._cluster.gather((self._stats, self._evaluation_stats)), strict=True)
+        document = self._cluster.first(lambda: build_document(self._info, all_stats, evaluations, error))
+        if self._workload.workflow.profiling and all(self._cluster.gather(bool(self._profilers))) and self._profilers:
+            self._profilers.finish(document)
+        return document
+
+    def _report(self, error: BaseException | None) -> None:
+        with self._cluster.together():
+            self.document = self._gathered(error)
+            self._write()
+
+    def _report_alone(self, error: BaseException) -> None:
+        self._info.workload = with_endpoints(self._info.workload)
+        self.document = build_bare_document(self._info, error)
+        self._write()
+
+    def measure(self, dataset: Dataset) -> Document:
+        """Only train, on a dataset that is indexed already, and write no result. The caller guards the cluster."""
+        with ExitStack() as stack:
+            self._train(dataset, stack)
+        return self._gathered(None)
+
+    def execute(self, on_fatal: FatalHandler | None = None) -> Document:
+        """Do the run and write its result."""
+        run_and_report(self._workload, self._cluster, self._work, self._report, self._report_alone, on_fatal)
+        assert self.document is not None
+        return self.document
 
 
-def _title(workload: Workload, number: int) -> str:
-    return f"{'Epoch' if workload.dataset.split == 'train' else 'Evaluation'} {number + 1}/{workload.train.epochs}"
+def run_and_report(
+    workload: Workload,
+    cluster: Cluster,
+    work: Callable[[], None],
+    report: Callable[[BaseException | None], None],
+    report_alone: Callable[[BaseException], None],
+    on_fatal: FatalHandler | None,
+) -> None:
+    """Work and report. A failure or an interrupt is reported too, unless the workload is wrong.
+
+    With `on_fatal`, a failure that leaves a rank stuck is reported alone, and ends the processes once they are said.
+    """
+
+    def give_up(error: BaseException) -> None:
+        assert on_fatal
+        with suppress(DlioError):
+            report_alone(error)
+        on_fatal(error)
+
+    with watching_mounts(workload, cluster, ends_process=bool(on_fatal)):
+        try:
+            with cluster.guarded(workload.storage.stall_timeout, on_fatal and give_up):
+                work()
+        except UsageError:
+            raise
+        except BaseException as error:
+            with suppress(DlioError):  # the first failure is the one to tell
+                report(error)
+            raise
+        report(None)
+
+
+def _generate_all(
+    workload: Workload,
+    cluster: Cluster,
+    progress: Progress,
+    stack: ExitStack,
+    warn: Callable[[str], None],
+    *,
+    keep: bool,
+) -> Document:
+    """Return what was made to train on, and under `valid` what was made to evaluate on."""
+    made = [
+        stack.enter_context(generated(each, cluster, progress, keep=keep, warn=warn)) for each in datasets_of(workload)
+    ]
+    return made[0]._asdict() | {"valid": made[1]._asdict() if made[1:] else None}
+
+
+def generate(
+    workload: Workload, cluster: Cluster, progress: Progress, on_fatal: FatalHandler | None = None
+) -> tuple[Document, list[str]]:
+    """Generate a workload's dataset and keep it. Return what was made, and warnings."""
+    watching = watching_mounts(workload, cluster, only_data=True)
+    with cluster.guarded(workload.storage.stall_timeout, on_fatal), watching, ExitStack() as stack:
+        _, warnings = resolved_for_generating(workload)
+        return _generate_all(workload, cluster, progress, stack, warnings.append, keep=True), warnings

@@ -6,10 +6,10 @@ from contextlib import suppress
 import atheris
 import numpy as np
 
-from dlio._native import checksum, chunks, csvtext, framing, parquet, parquet_footer, tfrecord
+from dlio._native import checksum, chunks, containers, csvtext, parquet, parquet_footer, tfrecord
 from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, Bytes, Ints, table
 from dlio._native.content import Content
-from dlio.errors import DamageError
+from dlio.errors import CorruptDataError
 
 
 def whole(length: int) -> Ints:
@@ -65,7 +65,7 @@ def rows(data: bytes, option: int) -> None:
 
 def chunk(data: bytes, option: int) -> None:
     filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000)][option % 5]
-    grid = chunks.Grid((3, 5), (2, 4, 6), 1 + option // 64, filters)
+    grid = chunks.ChunkGrid((3, 5), (2, 4, 6), 1 + option // 64, filters)
     pieces = whole(len(data))
     samples = table(1)
     pieces[0, SKIPPED] = option >> 3 & 3
@@ -76,18 +76,18 @@ def chunk(data: bytes, option: int) -> None:
 
 def image(data: bytes, option: int) -> None:
     raw = exact((b"", b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")[option % 3] + data)
-    framing.to_jpeg_scan(exact(data[: len(data) // 64 * 64]), 1 + option % 3)
-    framing.check_images(raw, whole(len(raw)), option > 127)
+    containers.to_jpeg_scan(exact(data[: len(data) // 64 * 64]), 1 + option % 3)
+    containers.check_images(raw, whole(len(raw)), option > 127)
 
 
 def tar_header(data: bytes, option: int) -> None:
     pieces = whole(len(data))
     pieces[0, LEAD] = 4 * option
-    framing.check_tar_headers(exact(data), pieces)
+    containers.check_tar_headers(exact(data), pieces)
 
 
 def footer(data: bytes, option: int) -> None:
-    with suppress(DamageError):
+    with suppress(CorruptDataError):
         parquet_footer.row_groups(exact(data), bytes(option >> leaf & 1 for leaf in range(option >> 6)))
     parquet_footer.schema_elements(exact(parquet_footer.without_row_groups(exact(data))))
 
@@ -121,7 +121,7 @@ PARSERS = (records, frames, rows, chunk, image, tar_header, footer, pages, leave
 
 def one_input(data: bytes) -> None:
     if len(data) > 2:
-        with suppress(DamageError):
+        with suppress(CorruptDataError):
             PARSERS[data[0] % len(PARSERS)](data[2:], data[1])
 
 

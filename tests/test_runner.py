@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.checkpoint.simple import RANK_BYTES
+from dlio.phases.checkpoint.no_model import RANK_BYTES
 from tests.support import flip, generate, run, tree, workload
 
 
@@ -28,10 +28,10 @@ def test_the_result_adds_up():
 
 def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
     """On a clock that only these move: the first batch takes 50 s, later ones 1 s, a step 3 s, a checkpoint 100 s."""
-    from dlio import runner
+    from dlio.phases import loop
 
     now = [0.0]
-    take = runner.Epoch.take
+    take = loop.Epoch.take
 
     def passing(seconds):
         now[0] += seconds
@@ -41,11 +41,11 @@ def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
         passing(1 if now[0] else 50)
         return take(epoch, check)
 
-    monkeypatch.setattr(runner, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(runner.Epoch, "take", slow_take)
+    monkeypatch.setattr(loop, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(loop.Epoch, "take", slow_take)
     monkeypatch.setattr("dlio.pipeline.epoch._CUT_AT_ONCE", 1)
-    monkeypatch.setattr("dlio.job.make_step", lambda *_: lambda batches: passing(3))
-    monkeypatch.setattr("dlio.checkpoint.checkpointer.Checkpointer.write", lambda *_: passing(100))
+    monkeypatch.setattr("dlio.runner.make_step", lambda *_: lambda batches: passing(3))
+    monkeypatch.setattr("dlio.phases.checkpoint.checkpointer.Checkpointer.write", lambda *_: passing(100))
     generate("npz", 1, 5)
     train = run(workflow={"checkpoint": True}, checkpoint={"steps_between_checkpoints": 2})["train"]
     assert [train[key] for key in ("au_percent", "seconds", "compute_seconds", "stall_seconds")] == [75, 69, 15, 54]

@@ -74,7 +74,7 @@ cdef class Pool:
             small = array
             skip = -<size_t>&small[0] & (alignment - 1)
             return array[skip:skip + size]
-        cdef Lease lease = Lease.__new__(Lease)
+        cdef PooledBuffer lease = PooledBuffer.__new__(PooledBuffer)
         cdef Block block = Block(NULL, 0)
         cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED
         cdef size_t wanted = (size + grain - 1) // grain * grain
@@ -150,7 +150,7 @@ cdef class Pool:
 
 @cython.final
 @cython.no_gc
-cdef class Lease:
+cdef class PooledBuffer:
     """The owner of one block, and the base of every array that views it."""
 
     cdef Pool pool

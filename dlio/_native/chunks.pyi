@@ -4,7 +4,7 @@ from dlio._native.columns import Bytes, Ints
 
 FILTERS: tuple[int, ...]
 
-class Grid:
+class ChunkGrid:
     depth: int
     tiles: int
     tile_bytes: int
@@ -19,7 +19,7 @@ def assemble(
     pieces: Ints,
     samples: Ints,
     out: Bytes,
-    grids: list[Grid],
+    grids: list[ChunkGrid],
     grid_numbers: Ints,
     inflate: Callable[[memoryview, int], bytes],
 ) -> None: ...

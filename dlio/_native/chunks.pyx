@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dlio.errors import DamageError
+from dlio.errors import CorruptDataError
 
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
@@ -63,7 +63,7 @@ cdef void unshuffle(const uint8_t* data, int64_t size, uint8_t* out, int64_t ite
     memcpy(out + items * item_bytes, data + items * item_bytes, size - items * item_bytes)
 
 
-cdef class Grid:
+cdef class ChunkGrid:
     """How chunks of shape `chunk` tile samples of shape `sample`. The first axis of `chunk` counts samples."""
 
     cdef int64_t[MOST_AXES] shape, tile, across, sample_stride, tile_stride
@@ -133,7 +133,7 @@ def assemble(
     cdef const uint8_t* data
     cdef uint8_t[:, ::1] scratch = np.empty((2, 0), np.uint8)
     cdef uint8_t* spare
-    cdef Grid grid
+    cdef ChunkGrid grid
     cdef bytes inflated
     while piece < pieces.shape[0]:
         first = pieces[piece, SAMPLE] - base
@@ -170,7 +170,7 @@ def assemble(
                         unshuffle(data, size, spare, grid.item_bytes)
                     data = spare
             if size != whole:
-                raise DamageError(pieces[piece, OFFSET], "the chunk there does not decompress", piece)
+                raise CorruptDataError(pieces[piece, OFFSET], "the chunk there does not decompress", piece)
             for i in range(first, end):
                 grid.place(tile, data + samples[i, ROW] % grid.depth * grid.tile_bytes, &out[samples[i, AT]])
             piece += 1

@@ -6,7 +6,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memset
 
-from dlio._native.seeded cimport fill_bytes
+from dlio._native.prng cimport fill_bytes
 from dlio._native.tables cimport AT, ID, LENGTH
 
 cdef enum:

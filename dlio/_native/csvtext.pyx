@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dlio.errors import DamageError
+from dlio.errors import CorruptDataError
 
 from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint8_t, uint64_t
@@ -10,7 +10,7 @@ from libc.stdio cimport snprintf
 from libc.string cimport memchr, memcmp, memcpy
 
 from dlio._native.content cimport first_difference
-from dlio._native.seeded cimport draw
+from dlio._native.prng cimport draw
 from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef extern from "numbers.h" nogil:
@@ -338,9 +338,9 @@ def parse(
     if outcome == NOT_A_NUMBER:
         text = at[:min(pieces[i, LENGTH] - within, 40)].split(b",")[0].strip().decode(errors="replace")
         reason = f"{text!r} is in a column of numbers, where a missing one is empty or NA"
-        raise DamageError(pieces[i, OFFSET] + within, reason, i)
+        raise CorruptDataError(pieces[i, OFFSET] + within, reason, i)
     comparison = "fewer" if outcome == TOO_FEW else "more"
-    raise DamageError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the table", i)
+    raise CorruptDataError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the table", i)
 
 
 cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:

@@ -121,8 +121,8 @@ cdef class MappedReader(Reader):
             moved[0] += size
         return DONE
 
-    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, follower=None):
-        """Read every request, whole, into `buffer`. A `follower` is left all of its work."""
+    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, decoder=None):
+        """Read every request, whole, into `buffer`. A `decoder` is left all of its work."""
         cdef Py_ssize_t i = 0
         cdef int64_t moved = 0
         cdef int fd = 0

@@ -4,7 +4,7 @@ import numpy as np
 
 from libc.stdint cimport int64_t, uint64_t
 
-from dlio._native.seeded cimport draw, mix
+from dlio._native.prng cimport draw, mix
 from dlio._native.tables cimport WIDTH
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dlio.errors import DamageError
+from dlio.errors import CorruptDataError
 
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
@@ -48,7 +48,7 @@ def schema_elements(const uint8_t[::1] footer):
         rest = start[:cursor.at - start]
         elements.append((rest, None, b"") if before is None else (before, children, rest))
     if cursor.broken or not elements:
-        raise DamageError(cursor.at - &footer[0], "the footer has no schema")
+        raise CorruptDataError(cursor.at - &footer[0], "the footer has no schema")
     return elements
 
 
@@ -128,7 +128,7 @@ def without_row_groups(const uint8_t[::1] footer):
             skip(&cursor, STRUCT, 0)
             left -= 1
     if cursor.broken:
-        raise DamageError(start - &footer[0], "it has no whole list of row groups")
+        raise CorruptDataError(start - &footer[0], "it has no whole list of row groups")
     return (&footer[0])[:start - &footer[0]] + b"\x0c" + cursor.at[:cursor.end - cursor.at]
 
 
@@ -142,7 +142,7 @@ def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
     cdef Py_ssize_t group
     cdef Py_ssize_t groups = to_row_groups(&cursor, &start)
     if cursor.broken or groups * wanted.shape[0] > footer.shape[0]:
-        raise DamageError(start - &footer[0], "it has no whole list of row groups")
+        raise CorruptDataError(start - &footer[0], "it has no whole list of row groups")
     counts = np.empty(groups, np.int64)
     chunks = np.empty((groups, np.count_nonzero(wanted), CHUNK_FIGURES), np.int64)
     cdef int64_t[::1] rows = counts
@@ -153,5 +153,5 @@ def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
             if rows[group] < 0:
                 advance(&cursor, <uint64_t>-1)
     if cursor.broken:
-        raise DamageError(start - &footer[0], "a row group lacks its columns or its count of rows")
+        raise CorruptDataError(start - &footer[0], "a row group lacks its columns or its count of rows")
     return counts, chunks

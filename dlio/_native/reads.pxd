@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from dlio._native.histogram cimport Histogram
 from dlio._native.paths cimport Paths
-from dlio._native.spans cimport Lane
+from dlio._native.spans cimport Track
 
 cdef extern from *:
     """
@@ -51,12 +51,12 @@ cdef class Meter:
     cdef readonly int64_t moved_at_ns  # when the last read ended
     cdef readonly Histogram opens, reads
     cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
-    cdef public Lane lane  # of a trace, or None
+    cdef public Track track  # of a trace, or None
 
     cdef inline void opened(self, int64_t slot, int64_t began, int64_t ended, int64_t file) noexcept nogil:
         self.opens.record(ended - began)
-        if self.lane is not None:
-            self.lane.call("open", slot, began, ended, file, 0, -1)
+        if self.track is not None:
+            self.track.call("open", slot, began, ended, file, 0, -1)
 
     cdef inline void moved(
         self, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
@@ -64,8 +64,8 @@ cdef class Meter:
         self.reads.record(ended - began)
         self.moved_at_ns = ended
         self.bytes_read += size
-        if self.lane is not None:
-            self.lane.call("read", slot, began, ended, file, offset, size)
+        if self.track is not None:
+            self.track.call("read", slot, began, ended, file, offset, size)
 
 
 @cython.final
@@ -77,7 +77,7 @@ cdef class Throttle:
     cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil
 
 
-cdef class Follower:
+cdef class InlineDecoder:
     cdef readonly int64_t busy_ns
 
     cdef void follow(self, const uint8_t* end) noexcept nogil
@@ -103,6 +103,6 @@ cdef class Reader:
     cdef error(self, const int64_t* request, int outcome, int64_t moved, bint opening)
     cdef int open_path(self, int64_t file, Meter meter) noexcept nogil
     cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil
-    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, Follower follower) noexcept nogil
+    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, InlineDecoder decoder) noexcept nogil
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil
     cdef void close_file(self, int64_t file) noexcept nogil

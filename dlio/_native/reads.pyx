@@ -101,7 +101,7 @@ cdef class Throttle:
         return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
 
 
-cdef class Follower:
+cdef class InlineDecoder:
     """Decodes a buffer as it fills, between system calls, while each one's bytes are still in the core's own cache."""
 
     cdef void follow(self, const uint8_t* end) noexcept nogil:
@@ -314,7 +314,7 @@ cdef class Reader:
             self.publish(file, fd)
         return fd
 
-    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, Follower follower) noexcept nogil:
+    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, InlineDecoder decoder) noexcept nogil:
         # `late` is how far the last throttled wait overran. The next is that much shorter, so overruns do not add up.
         cdef int64_t got, began, ended, due
         cdef int outcome = DONE
@@ -341,9 +341,9 @@ cdef class Reader:
                 late[0] = max(<int64_t>0, ended - due)
             meter.moved(0, began, ended, meter.file, move.start, got)
             outcome = self.land(move, got)
-            if follower is not None:
-                follower.follow(move.out + move.moved)
-                follower.busy_ns += now_ns() - ended
+            if decoder is not None:
+                decoder.follow(move.out + move.moved)
+                decoder.busy_ns += now_ns() - ended
         return outcome
 
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
@@ -363,8 +363,8 @@ cdef class Reader:
         meter.since_ns = 0
         return outcome == DONE
 
-    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, Follower follower=None):
-        """Read every request, whole, into `buffer`. For a `follower`, they must fill it from front to back."""
+    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, InlineDecoder decoder=None):
+        """Read every request, whole, into `buffer`. For a `decoder`, they must fill it from front to back."""
         cdef Py_ssize_t i
         cdef int64_t late = 0
         cdef int fd = 0
@@ -381,7 +381,7 @@ cdef class Reader:
                 if fd < 0:
                     outcome = -fd
                     break
-                outcome = self.finish(fd, &move, meter, &late, follower)
+                outcome = self.finish(fd, &move, meter, &late, decoder)
                 if once:
                     close(fd)
                 if outcome != DONE:

@@ -14,7 +14,7 @@ cdef extern from "<pthread.h>" nogil:
 cdef struct Span:
     const char* name
     void* paths  # of a call to the storage, and else NULL
-    int64_t lane, began, ended, file
+    int64_t track, began, ended, file
     int64_t offset, size  # a size of -1 is none
 
 
@@ -32,7 +32,7 @@ cdef class Spans:
 
 
 @cython.final
-cdef class Lane:
+cdef class Track:
     cdef Spans spans
     cdef Paths paths
     cdef int64_t number

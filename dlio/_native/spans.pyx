@@ -83,9 +83,9 @@ cdef class Spans:
     def __dealloc__(self):
         free(self.ring)
 
-    def thread_id(self, int64_t lane):
+    def thread_id(self, int64_t track):
         """Perfetto wants those of all ranks to differ, and takes 0 for the kernel's."""
-        return (lane + 1) * self.ranks + self.rank
+        return (track + 1) * self.ranks + self.rank
 
     cdef void add(self, Span* spans, int count) noexcept nogil:
         cdef int i
@@ -107,7 +107,7 @@ cdef class Spans:
         cdef char[PATH_BYTES] path
         cdef const char* last
         at = put(put(put(at, ',\n{"name":"'), span.name), '","ph":"X","pid":')
-        at = put_number(put(put_number(at, self.rank), ',"tid":'), (span.lane + 1) * self.ranks + self.rank)
+        at = put_number(put(put_number(at, self.rank), ',"tid":'), (span.track + 1) * self.ranks + self.rank)
         at = put_microseconds(put(at, ',"ts":'), span.began)
         at = put_microseconds(put(at, ',"dur":'), span.ended - span.began)
         if not span.paths:
@@ -142,7 +142,7 @@ cdef class Spans:
 
 
 @cython.final
-cdef class Lane:
+cdef class Track:
     """A row of the trace. Times in seconds are by `time.perf_counter`. The lane of a meter has its `paths`."""
 
     def __init__(self, Spans spans not None, int64_t number, Paths paths=None):

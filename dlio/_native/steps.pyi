@@ -2,9 +2,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dlio._native.histogram import Histogram
-from dlio._native.spans import Lane
+from dlio._native.spans import Track
 
-class Steps:
+class StepLoop:
     samples: int
     empty_steps: int
     step_seconds: Histogram
@@ -30,7 +30,7 @@ class Steps:
         sync: Callable[[float], float] | None,
         reduces: bool,
         clock: Callable[[], float],
-        trace: Lane | None,
+        trace: Track | None,
         most: int,
         seconds: float,
     ) -> int: ...

@@ -4,10 +4,10 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport INT64_MAX, int64_t
 
 from dlio._native.histogram cimport Histogram
-from dlio._native.spans cimport Lane
+from dlio._native.spans cimport Track
 
 
-cdef class Steps:
+cdef class StepLoop:
     """One rank's steps in one epoch. The `later_` times are AU's: of the counted steps that have a batch."""
 
     cdef readonly int64_t samples, empty_steps
@@ -32,7 +32,7 @@ cdef class Steps:
         self.end_counted = end
 
     def run(
-        self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, Lane trace, int64_t most,
+        self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, Track trace, int64_t most,
         double seconds,
     ):
         """Wait for the batches, take a step, call any `sync`: `most` times, or until `seconds` have passed.

@@ -1,6 +1,6 @@
 from dlio._native.columns import Bytes, Ints
 from dlio._native.content import Content
-from dlio._native.reads import Follower, Meter, Reader
+from dlio._native.reads import InlineDecoder, Meter, Reader
 
 WHOLE_RECORD: int
 BYTES: int
@@ -10,7 +10,7 @@ FRAME_BYTES: int
 
 def record_bytes(sizes: Ints) -> Ints: ...
 
-class Packer:
+class RecordEncoder:
     def __init__(self, content: Content, first: int, sizes: Ints) -> None: ...
     def pack(self, buffer: Bytes) -> int: ...
 
@@ -21,7 +21,7 @@ def hop(reader: Reader, meter: Meter, file: int, offset: int, size: int, least: 
 def scan(data: bytes | Bytes, offset: int) -> Ints: ...
 def features(payload: bytes | Bytes) -> dict[str, int]: ...
 
-class Parser(Follower):
+class Parser(InlineDecoder):
     def __init__(
         self, raw: Bytes, pieces: Ints, samples: Ints, out: Bytes, key: bytes, kind: int, verify: bool
     ) -> None: ...

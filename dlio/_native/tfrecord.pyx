@@ -5,14 +5,14 @@ A record is its length (8 bytes), the length's checksum (4), the payload, and th
 
 import numpy as np
 
-from dlio.errors import DamageError
+from dlio.errors import CorruptDataError
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from dlio._native.checksum cimport extend_crc32c
 from dlio._native.content cimport Content, first_difference
-from dlio._native.reads cimport Follower, Meter, Reader
+from dlio._native.reads cimport InlineDecoder, Meter, Reader
 from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef enum:
@@ -139,7 +139,7 @@ cdef uint8_t* pack_part(Content content, Packing* record, uint8_t* out, uint8_t*
     return out + 4
 
 
-cdef class Packer:
+cdef class RecordEncoder:
     """Streams generated records through a buffer of any size. Samples `first`, `first + 1`, ... have `sizes`."""
 
     cdef Content content
@@ -252,7 +252,7 @@ def scan(const uint8_t[::1] data, int64_t offset):
             ends[found] = offset + at
             found += 1
     if not length:
-        raise DamageError(offset + at, "a record's length fails its checksum")
+        raise CorruptDataError(offset + at, "a record's length fails its checksum")
     return result[:found].copy()
 
 
@@ -374,7 +374,7 @@ cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) 
             sample.end += 8
 
 
-cdef class Parser(Follower):
+cdef class Parser(InlineDecoder):
     """Checks each piece as one record, and points its sample at the feature `key` or, for WHOLE_RECORD, the payload.
 
     Samples stay in `raw`, but for INTEGERS. Those go to `out`, where each must have eight times its record's room.
@@ -444,4 +444,4 @@ cdef class Parser(Follower):
                 self.follow(NULL)
         if self.problem:
             reason = f"a record starts there, and {self.problem.decode()}"
-            raise DamageError(self.pieces[self.done, OFFSET], reason, self.done)
+            raise CorruptDataError(self.pieces[self.done, OFFSET], reason, self.done)

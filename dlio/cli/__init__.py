@@ -109,7 +109,7 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     from dlio.cli.terminal import Terminal
     from dlio.cluster import Cluster, connect, launched_rank
     from dlio.cluster.deadline import enforce_signals
-    from dlio.metrics.progress import log
+    from dlio.meters.progress import log
 
     terminal = Terminal(Cluster(), as_json=as_json, out=out)
     terminal.speaks = launched_rank() == 0

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from dlio.cli.terminal import Terminal
 from dlio.errors import UsageError
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.workload import Workload, load_workload
 from dlio.workload.keys.storage import SECRET_KEYS
 from dlio.workload.loading import value_from_text

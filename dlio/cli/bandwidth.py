@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, count, load, split_overrides
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.compute.choosing import check_devices, own_device
+from dlio.cli.text import columns
+from dlio.compute.selection import check_devices, own_device
 from dlio.units import format_bytes, format_seconds, parse_bytes
 
 _SIZES = (1 << 20, 16 << 20, 256 << 20)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, count, workload_from
-from dlio.cli.layout import columns
 from dlio.cli.real_step import model_rows
-from dlio.cli.saving import check_new, write_workload
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
+from dlio.cli.workload_writer import check_new, write_workload
 from dlio.study.calibration import calibrate
 from dlio.units import format_seconds, plural
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser, workload_from
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.study.capacity.finding import Search
+from dlio.cli.text import columns
+from dlio.study.capacity.driver import Search
 from dlio.study.capacity.planning import LONGER
 from dlio.study.capacity.trials import au_text, overrides
 from dlio.units import format_bytes, format_seconds, plural

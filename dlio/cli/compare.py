@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from dlio.cli.arguments import Parser
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.errors import UnmetError
-from dlio.metrics.progress import log
-from dlio.report.keys import full_key
+from dlio.cli.text import columns
+from dlio.errors import CheckFailedError
+from dlio.meters.progress import log
+from dlio.report.discovery import read_records
+from dlio.report.formatting import digits, printable, spell
+from dlio.report.key_lookup import full_key
 from dlio.report.record import Document
-from dlio.report.records import read_records
 from dlio.report.tables import grid
-from dlio.report.words import digits, printable, spell
 from dlio.study.comparison import COMPARED, NOISE_PERCENT, SAME_PERCENT, compare, has_statistics, rates_of, regressions
 from dlio.units import named, plural
 
@@ -50,7 +50,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     with terminal.cluster.together():
         failure = terminal.cluster.first(lambda: _compare(options, terminal))
     if failure:  # on every rank, so that mpiexec passes on its exit status
-        raise UnmetError(printable(failure))
+        raise CheckFailedError(printable(failure))
 
 
 def _compare(options: argparse.Namespace, terminal: Terminal) -> str | None:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser, count
-from dlio.cli.layout import columns
 from dlio.cli.model_options import add_model_options, keys_from, preparation_from, several
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
 from dlio.errors import UsageError
 from dlio.models.sources import source_of
 from dlio.study.conversion import CALIBRATION_SAMPLES, SUFFIXES, Conversion, convert

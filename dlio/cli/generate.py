@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.terminal import Terminal
-from dlio.job import generate
+from dlio.runner import generate
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:

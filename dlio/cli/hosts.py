@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser
-from dlio.study.fleet import Deployment, Fleet
 from dlio.study.launch.package import EXTRAS
+from dlio.study.multi_host import Deployment, MultiHostSweep
 
 
 def add_host_options(parser: Parser) -> None:
@@ -23,12 +23,12 @@ def add_host_options(parser: Parser) -> None:
     add("--image", type=Path, metavar="FILE", help="a .sif, or what `docker save` wrote, to deploy and run in")
 
 
-def fleet_from(
+def multi_host_sweep_from(
     parser: Parser, options: argparse.Namespace, config: str | None, changes: Mapping[str, Any]
-) -> Fleet | None:
+) -> MultiHostSweep | None:
     chosen = {field.name: getattr(options, field.name) for field in fields(Deployment)}
     if options.hosts is not None:
-        return Fleet(config, changes, Deployment(**chosen))
+        return MultiHostSweep(config, changes, Deployment(**chosen))
     if idle := [name for name, value in chosen.items() if value != parser.get_default(name)]:
         parser.error(f"--{idle[0].replace('_', '-')} needs --hosts")
     return None

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser, count, split_overrides
-from dlio.cli.saving import check_new, write_new
 from dlio.cli.template import commented, in_sections
 from dlio.cli.terminal import Terminal
+from dlio.cli.workload_writer import check_new, write_new
 from dlio.dataset.generation import writer_for
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.report.record import Document, dig
 from dlio.study.launch.keys import launch_from
 from dlio.study.sweep.config import load_sweep
@@ -27,10 +27,10 @@ from dlio.study.sweep.json_schema import sweep_schema
 from dlio.study.sweep.planning import plan
 from dlio.units import plural
 from dlio.workload import Workload, load_workload
-from dlio.workload.finding import preset_names
 from dlio.workload.json_schema import workload_schema
 from dlio.workload.keys.dataset import FORMATS, IMAGES
 from dlio.workload.loading import value_from_text
+from dlio.workload.lookup import preset_names
 from dlio.workload.spellings import OTHER_SECTIONS
 
 _SCHEMAS = {"workload": workload_schema, "sweep": sweep_schema}

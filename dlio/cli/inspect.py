@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, load, split_overrides
-from dlio.cli.layout import columns
-from dlio.cli.saving import write_workload
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
+from dlio.cli.workload_writer import write_workload
 from dlio.cluster import Cluster
 from dlio.dataset.inspection import inspect
 from dlio.errors import DlioError
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.storage.mount_watch import watching_mounts
 from dlio.units import format_bytes, plural
 

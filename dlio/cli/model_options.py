@@ -8,7 +8,7 @@ from pathlib import Path
 from dlio.cli.arguments import Parser, count, load, split_overrides
 from dlio.cli.terminal import Terminal
 from dlio.errors import UsageError
-from dlio.study.images import Preparation
+from dlio.study.images import ImageTransform
 from dlio.workload import Workload
 
 _PREPARING = ("resize", "crop", "mean", "scale", "bgr")
@@ -59,11 +59,11 @@ def add_model_options(parser: Parser, precision: str, images: str, samples: str)
     )
 
 
-def preparation_from(options: argparse.Namespace) -> Preparation:
+def preparation_from(options: argparse.Namespace) -> ImageTransform:
     given = {name: value for name in _PREPARING if (value := getattr(options, name)) is not None}
     if given and not options.images:
         raise UsageError(f"--{next(iter(given))} is for --images, which is not given.")
-    return Preparation(**given)
+    return ImageTransform(**given)
 
 
 def keys_from(options: argparse.Namespace, terminal: Terminal) -> Workload:

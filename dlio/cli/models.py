@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from dlio.cli.arguments import Parser
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
 from dlio.models import zoo
 
 

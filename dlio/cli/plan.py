@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dlio.checkpoint.planning import ranks_needed, ranks_that_fit
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.checkpoints import plan_rows
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
-from dlio.metrics.mlperf import reason_of
+from dlio.cli.text import columns
+from dlio.phases.checkpoint.planning import ranks_needed, ranks_that_fit
 from dlio.planner import Hosts, files_by_the_rule, plan
 from dlio.resources import usable_memory_bytes
+from dlio.results.mlperf import reason_of
 from dlio.study.launch.binding import suggested_launcher
 from dlio.units import format_bytes, format_seconds, parse_bytes, plural
 from dlio.workload.keys.storage import SECRET_KEYS

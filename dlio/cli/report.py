@@ -7,16 +7,16 @@ from dataclasses import asdict
 from typing import Any
 
 from dlio.cli.arguments import Parser
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
 from dlio.errors import UsageError
-from dlio.metrics.progress import log
-from dlio.report.keys import full_key
-from dlio.report.record import THROUGHPUT, Record
-from dlio.report.records import read_records
+from dlio.meters.progress import log
+from dlio.report.discovery import read_records
+from dlio.report.formatting import FIGURES, digits, durability, means, printable, spell
+from dlio.report.key_lookup import full_key
+from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
 from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, pivot, tables_text
-from dlio.report.words import FIGURES, digits, durability, means, printable, spell
 from dlio.units import named, plural
 
 
@@ -53,7 +53,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         terminal.cluster.first(lambda: _report(options, terminal))
 
 
-def _select(records: list[Record], conditions: Sequence[str]) -> list[Record]:
+def _select(records: list[RunRecord], conditions: Sequence[str]) -> list[RunRecord]:
     wanted: dict[str, list[str]] = {}
     for condition in conditions:
         name, equals, text = condition.partition("=")
@@ -110,7 +110,7 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
     terminal.answer({"schema": 1, "runs": runs, "tables": list(map(asdict, tables)), "warnings": said}, describe)
 
 
-def _one_run(record: Record) -> str:
+def _one_run(record: RunRecord) -> str:
     rows = [("Run", record.path), ("Status", record.status)]
     rows += [
         (one.title + durability(key, [record]), f"{digits(one.of(record))} {one.unit}")
@@ -119,5 +119,5 @@ def _one_run(record: Record) -> str:
     ]
     texts = {"Error": "error", "Verdict": "verdict.text"}
     rows += [(name, spell(record.labels[key])) for name, key in texts.items() if key in record.labels]
-    rows += [("Warning", text) for text in record.cautions]
+    rows += [("Warning", text) for text in record.measured_warnings]
     return columns([(name, printable(text)) for name, text in rows])

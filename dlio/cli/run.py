@@ -8,11 +8,11 @@ from typing import Any
 
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.checkpoints import result_rows
-from dlio.cli.layout import columns
 from dlio.cli.real_step import model_rows
 from dlio.cli.terminal import Terminal
-from dlio.job import Job
-from dlio.metrics.ledger import PARTS, share, visible_parts
+from dlio.cli.text import columns
+from dlio.results.time_breakdown import PARTS, share, visible_parts
+from dlio.runner import Job
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
 

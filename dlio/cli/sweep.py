@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, count, load
-from dlio.cli.hosts import add_host_options, fleet_from
-from dlio.cli.layout import columns
+from dlio.cli.hosts import add_host_options, multi_host_sweep_from
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
 from dlio.errors import DlioError, UsageError
 from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.planning import Experiment
-from dlio.study.sweep.running import Study
+from dlio.study.sweep.running import SweepRunner
 from dlio.units import format_seconds, plural
-from dlio.workload.finding import preset_names
+from dlio.workload.lookup import preset_names
 
 _DESCRIPTION = """Run many workloads, each in a process of its own. Call it again to resume. For example:
 
@@ -80,7 +80,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     changes |= {"parameters": _pairs(options.P, "-P"), "variables": _pairs(options.V, "-V")}
     changes["extensions"] = [_json(text, "-E") for text in options.E]
     config = files[0] if files else None
-    study = fleet_from(parser, options, config, changes) or Study(*load_sweep(config or {}, **changes))
+    study = multi_host_sweep_from(parser, options, config, changes) or SweepRunner(*load_sweep(config or {}, **changes))
     terminal.warn(study.warnings)
     if options.dry_run:
         terminal.answer(study.dry_run(), lambda _: _listing(study.experiments))

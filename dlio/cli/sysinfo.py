@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, load
-from dlio.cli.layout import columns
 from dlio.cli.terminal import Terminal
+from dlio.cli.text import columns
 from dlio.errors import UsageError
-from dlio.metrics.inventory import SOURCES, inventory
-from dlio.metrics.system import describe_system
-from dlio.report.words import printable
+from dlio.meters.inventory import SOURCES, inventory
+from dlio.meters.system import describe_system
+from dlio.report.formatting import printable
 from dlio.units import format_bytes, plural
 from dlio.workload.keys.storage import on_s3
 

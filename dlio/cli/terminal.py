@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from dlio.atomic import json_text
 from dlio.cluster import Cluster
-from dlio.metrics.progress import Progress, log
+from dlio.meters.progress import Progress, log
 from dlio.redaction import redact_text
 from dlio.units import format_bytes
 
@@ -78,12 +78,12 @@ class Terminal(Progress):
     def execute(self, work: Callable[[Callable[[BaseException], None]], object], answer: Callable[[], None]) -> None:
         """Give the answer however `work` ends, even if a stuck rank makes it end the processes."""
 
-        def last_words(error: BaseException) -> None:
+        def on_fatal(error: BaseException) -> None:
             answer()
             self.explain(error)
 
         try:
-            work(last_words)
+            work(on_fatal)
         finally:
             answer()
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from dlio.cli.arguments import Parser, count
-from dlio.cli.layout import columns
 from dlio.cli.model_options import add_model_options, keys_from, number, preparation_from
 from dlio.cli.terminal import Terminal
-from dlio.errors import UnmetError, UsageError
+from dlio.cli.text import columns
+from dlio.errors import CheckFailedError, UsageError
 from dlio.models.sources import FRAMEWORKS, source_of
 from dlio.study.validation import RANDOM_SAMPLES, TOLERANCES, Validation, validate
 from dlio.units import plural
@@ -80,7 +80,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     terminal.answer(found, _describe)
     if failed := [run for run in found["runs"] if not run["holds"]]:
         more = f", and so {'does' if len(failed) == 2 else 'do'} {len(failed) - 1} more" * (len(failed) > 1)
-        raise UnmetError(f"{failed[0]['model']} fails in {failed[0]['framework']}{more}: {failed[0]['fault']}.")
+        raise CheckFailedError(f"{failed[0]['model']} fails in {failed[0]['framework']}{more}: {failed[0]['fault']}.")
 
 
 def _run(run: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ import warnings
 from contextlib import nullcontext
 from typing import Any
 
-from dlio.cluster.alone import Cluster
+from dlio.cluster.single_process import Cluster
 from dlio.cluster.slurm import alone_in_step, step_hidden
 from dlio.errors import UsageError
 from dlio.streams import occupy_standard_descriptors
@@ -79,9 +79,9 @@ def _library(mpi: Any) -> str:
 
 @functools.cache
 def _world() -> Cluster:
-    from dlio.cluster.world import World
+    from dlio.cluster.mpi import MpiCluster
 
-    return World(load_mpi("a run on several ranks"))
+    return MpiCluster(load_mpi("a run on several ranks"))
 
 
 def launched_rank() -> int:

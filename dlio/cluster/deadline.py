@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from dlio._native import deadline
-from dlio.cluster.alone import Cluster
+from dlio.cluster.single_process import Cluster
 
 _HANDLER_SECONDS = 2  # a main thread that has not run the handler by then is inside a long call
 _STUCK_SECONDS = 4

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlio._native.seeded import derive
+from dlio._native.prng import derive
 
 
 def split_ranks(hosts: Sequence[str], count: int) -> list[list[int]]:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from dlio._native.clock import Waiter
-from dlio._native.seeded import derive
+from dlio._native.prng import derive
 from dlio.pipeline.batch import Batch
 from dlio.workload import Workload
-from dlio.workload.times import Timing
+from dlio.workload.times import Duration
 
 _DRAWN_AT_ONCE = 4096
 
 
 def emulated_step(workload: Workload, rank: int, check: Callable[[], None]) -> Callable[[Sequence[Batch]], float]:
     """Return a step that sleeps or spins without the GIL, so the readers run beside it."""
-    timing = Timing.of(workload, "train.computation_time")
+    timing = Duration.of(workload, "train.computation_time")
     waiter = Waiter(workload.train.compute == "busy", timing.mean, check)
     if not timing.varies:
         return waiter.step

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio.compute.backend import Floats, Runtime, Setup, as_inputs, padded
-from dlio.compute.runtimes import as_onnx, fitting
+from dlio.compute.executor import ExecutorOptions, Floats, Runtime, as_inputs, padded
+from dlio.compute.onnx_source import as_onnx, fitting
 from dlio.errors import UsageError, gist
 from dlio.extras import need
 from dlio.models import onnx_graphs
@@ -31,7 +31,7 @@ def _short(provider: str) -> str:
     return provider.lower().removesuffix(_SUFFIX.lower())
 
 
-def _provider(setup: Setup) -> str:
+def _provider(setup: ExecutorOptions) -> str:
     on_cpu = setup.device == "cpu"
     present = ort.get_available_providers()
     wanted = _short(setup.keys.provider or (_CPU if on_cpu else _CUDA))
@@ -49,7 +49,7 @@ def _provider(setup: Setup) -> str:
     return provider
 
 
-def _check_keys(setup: Setup, provider: str) -> None:
+def _check_keys(setup: ExecutorOptions, provider: str) -> None:
     keys = setup.keys
     name = _short(provider)
     if keys.precision == "int8" and provider == _CUDA:
@@ -64,7 +64,7 @@ def _check_keys(setup: Setup, provider: str) -> None:
         raise UsageError(f"the provider {name} has no switch for tensor cores. Leave model.tensor_cores unset.")
 
 
-def _providers(setup: Setup, provider: str) -> list[tuple[str, dict[str, Any]]]:
+def _providers(setup: ExecutorOptions, provider: str) -> list[tuple[str, dict[str, Any]]]:
     keys = setup.keys
     device = {"device_id": int(setup.device.partition(":")[2] or 0)}
     cuda = (_CUDA, device | {"use_tf32": int(keys.tensor_cores)})
@@ -126,7 +126,7 @@ class _Requests:
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ExecutorOptions) -> None:
         self._setup = setup
         self.version = ort.__version__
         source = setup.source

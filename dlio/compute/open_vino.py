@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio.compute.backend import Floats, Runtime, Setup, as_inputs, padded
-from dlio.compute.runtimes import as_onnx, check_quantised, fitting
+from dlio.compute.executor import ExecutorOptions, Floats, Runtime, as_inputs, padded
+from dlio.compute.onnx_source import as_onnx, check_quantised, fitting
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.models import ir, onnx_graphs
 from dlio.units import plural
 
@@ -49,7 +49,7 @@ def _ended(request: Any, job: tuple[Callable[[float], None], Any]) -> None:
 
 
 class OpenVino(Runtime):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ExecutorOptions) -> None:
         self._setup = setup
         self._core = ir.shared_core()
         self.version = ov.__version__.partition("-")[0]

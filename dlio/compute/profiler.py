@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from dlio.compute import Step
-from dlio.compute.backend import Setup, explained
+from dlio.compute.executor import ExecutorOptions, explained
 from dlio.extras import need
 
 Mark = Callable[[int], AbstractContextManager[Any]]  # tells the profiler where the step of that number lies
 
 
 @contextmanager
-def _pytorch(folder: Path, setup: Setup) -> Iterator[Mark]:
+def _pytorch(folder: Path, setup: ExecutorOptions) -> Iterator[Mark]:
     profiler = need("torch.profiler", "framework=pytorch")
     activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (setup.device != "cpu")
     save = profiler.tensorboard_trace_handler(str(folder), f"rank{setup.cluster.rank}")
@@ -22,7 +22,7 @@ def _pytorch(folder: Path, setup: Setup) -> Iterator[Mark]:
 
 
 @contextmanager
-def _tensorflow(folder: Path, setup: Setup) -> Iterator[Mark]:
+def _tensorflow(folder: Path, setup: ExecutorOptions) -> Iterator[Mark]:
     profiler = need("tensorflow", "framework=tensorflow").profiler.experimental
     with profiler.Profile(str(folder / f"rank{setup.cluster.rank}")):  # it names its file only by the host
         yield lambda number: profiler.Trace("train", step_num=number, _r=1)
@@ -37,7 +37,7 @@ class StepProfiler:
     A framework holds its events in memory, so the loop closes this after so many `steps`.
     """
 
-    def __init__(self, step: Step, setup: Setup, folder: Path, steps: int) -> None:
+    def __init__(self, step: Step, setup: ExecutorOptions, folder: Path, steps: int) -> None:
         self._step = step
         self._setup = setup
         self._folder = folder / setup.framework

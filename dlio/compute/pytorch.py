@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
-from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, head, padded, probe
+from dlio.compute.executor import MIDDLE_BYTE, ExecutorOptions, Floats, Trainer, as_inputs, head, padded, probe
+from dlio.compute.objective import LEAST_PROBABILITY, Objective
 from dlio.compute.rendezvous import listening, on_one_host
-from dlio.compute.targets import LEAST_PROBABILITY, Task
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.models.own import for_torch
+from dlio.models.framework_loader import for_torch
 from dlio.units import plural
 
 torch = need("torch", "framework=pytorch")
@@ -59,7 +59,7 @@ def _head(output: Any) -> Any:
 
 
 class PyTorch(Trainer):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ExecutorOptions) -> None:
         self._setup = setup
         self._undo = ExitStack()
         self.version = str(torch.__version__)
@@ -113,7 +113,7 @@ class PyTorch(Trainer):
         self._in_training = False
         self._autocast = nullcontext()
         self._inferring = torch.inference_mode()
-        self._task: Task | None = None
+        self._task: Objective | None = None
 
     def _prepare_training(self) -> None:
         keys = self._setup.keys
@@ -122,7 +122,9 @@ class PyTorch(Trainer):
         if not weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
         self._seed_dropout()
-        self._task = Task.of(self._graph, self._graph.output_shape, classes_last=False) if self._graph else self._seen()
+        self._task = (
+            Objective.of(self._graph, self._graph.output_shape, classes_last=False) if self._graph else self._seen()
+        )
         if keys.optimizer == "adam":
             self._optimizer = torch.optim.Adam(weights, keys.learning_rate)
         else:
@@ -142,11 +144,11 @@ class PyTorch(Trainer):
     def _probe(self) -> Any:
         return torch.from_numpy(probe(self._setup, self.input_shape, self.fixed_batch)).to(self._device)
 
-    def _seen(self) -> Task:
+    def _seen(self) -> Objective:
         with torch.no_grad():
             output = _head(self._network(self._probe()))
         output = None if output is None else output.float().cpu().numpy()
-        return Task.seen(self._setup.source.name, output, self._setup.batch_size, classes_last=False)
+        return Objective.seen(self._setup.source.name, output, self._setup.batch_size, classes_last=False)
 
     def _distributed(self) -> Any:
         cluster = self._setup.cluster

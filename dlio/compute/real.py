@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from dlio.cluster import Cluster
-from dlio.compute.backend import Runtime, Trainer, explained, explanation
-from dlio.compute.choosing import open_backend, setup_of
+from dlio.compute.executor import Runtime, Trainer, explained, explanation
 from dlio.compute.profiler import PROFILERS, StepProfiler
+from dlio.compute.selection import open_backend, setup_of
 from dlio.compute.staging import Staged, StagedEpoch, SyntheticEpoch, fill
 from dlio.errors import DlioError, UsageError
-from dlio.frameworks.epoch import FrameworkEpoch, Loaded
-from dlio.metrics.model import ModelTally, fingerprint
+from dlio.meters.model import ModelStats, fingerprint
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
+from dlio.pipeline.frameworks.epoch import FrameworkBatch, FrameworkEpoch
 from dlio.workload import Workload
 
 
@@ -26,7 +26,7 @@ def _ignore(_seconds: float) -> None:
     """A short batch's time is no latency of the network at its batch size."""
 
 
-class Model:
+class ModelSession:
     """A rank's network, for all of a run. Every rank makes one."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
@@ -35,7 +35,7 @@ class Model:
         backend = open_backend(setup)
         self.backend = backend
         threads = setup.threads if backend.took_threads else None
-        self.tally = ModelTally(
+        self.stats = ModelStats(
             backend.parameters,
             backend.input_shape,
             backend.version,
@@ -57,7 +57,7 @@ class Model:
 
     def finish(self) -> None:
         if self.setup.trains and isinstance(self.backend, Trainer):
-            self.tally.weights_crc = fingerprint(self.backend.weights())
+            self.stats.weights_crc = fingerprint(self.backend.weights())
 
     def close(self) -> None:
         self.synthetic.cache_clear()
@@ -67,7 +67,7 @@ class Model:
 class RealStep:
     """The step of training, of inference or of an evaluation. Every rank makes one, which warms it up."""
 
-    def __init__(self, model: Model, workload: Workload) -> None:
+    def __init__(self, model: ModelSession, workload: Workload) -> None:
         self._model = model
         self._workload = workload
         self._batch = workload.reader.batch_size
@@ -81,13 +81,13 @@ class RealStep:
             raise UsageError(f"{setup.source.name} takes batches of {backend.fixed_batch} at most.")
         with explained(setup, "loading"):
             backend.prepare(self._batch)
-        self._tally = model.tally.blank()
+        self._stats = model.stats.blank()
         self._sizes_seen = {0}
         count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (setup.keys.requests or 0))
         for number in range(count):
             setup.cluster.sync()
             self([Staged(model.synthetic(self._batch), self._batch, number == count - 1)])
-        self._tally = model.tally.blank() if evaluates else model.tally
+        self._stats = model.stats.blank() if evaluates else model.stats
 
     def _rehearse(self, samples: int) -> None:
         """A GPU's libraries try out kernels for each new size of batch, which takes as long as hundreds of steps."""
@@ -109,7 +109,7 @@ class RealStep:
         with explained(model.setup, "making a batch for"):
             buffer = model.backend.host_buffer(self._batch, model.sample_bytes)
 
-        def stage(batch: Batch | Loaded) -> Any:
+        def stage(batch: Batch | FrameworkBatch) -> Any:
             fill(rows := buffer[: len(batch._table)], batch)
             with explained(model.setup, "making a batch for"):
                 return model.backend.stage(rows)
@@ -125,7 +125,7 @@ class RealStep:
         return None
 
     def __call__(self, batches: Sequence[Any]) -> float:
-        tally = self._tally
+        stats = self._stats
         setup = self._model.setup
         try:
             if not batches:  # the other ranks need this one's gradients, which are then zeros
@@ -133,14 +133,14 @@ class RealStep:
                 self._trainer.train(self._model.synthetic(self._batch), 0)
                 return 0
             (batch,) = batches
-            note = tally.latencies.append if batch.samples == self._batch else _ignore
+            note = stats.latencies.append if batch.samples == self._batch else _ignore
             start = perf_counter()
             if self._runtime:
                 self._runtime.submit(batch.tensors, note)
                 if batch.last:
                     self._runtime.drain()
             elif self._trainer:
-                tally.note_loss(self._trainer.train(batch.tensors))
+                stats.note_loss(self._trainer.train(batch.tensors))
             else:
                 self._model.backend.infer(batch.tensors)
             seconds = perf_counter() - start

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio.frameworks.epoch import FrameworkEpoch, Loaded
-from dlio.metrics.timeline import Gauge
+from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
+from dlio.pipeline.frameworks.epoch import FrameworkBatch, FrameworkEpoch
 
 _AHEAD = 2  # batches on the device, beside the step's own
 _CHECK_SECONDS = 0.05
@@ -27,7 +27,7 @@ class Staged:
         self._table = range(samples)  # the native loop counts a batch's samples by the length of this
 
 
-def fill(rows: Bytes, batch: Batch | Loaded) -> None:
+def fill(rows: Bytes, batch: Batch | FrameworkBatch) -> None:
     """Cut or repeat the bytes of each sample to fill its row."""
     if isinstance(batch, Batch):
         batch._resize_into(rows)
@@ -41,7 +41,9 @@ def fill(rows: Bytes, batch: Batch | Loaded) -> None:
 class StagedEpoch:
     """Stands for an epoch in the loop. Without `ahead`, a batch is staged when the step asks for it."""
 
-    def __init__(self, epoch: Epoch | FrameworkEpoch, stage: Callable[[Batch | Loaded], Any], *, ahead: bool) -> None:
+    def __init__(
+        self, epoch: Epoch | FrameworkEpoch, stage: Callable[[Batch | FrameworkBatch], Any], *, ahead: bool
+    ) -> None:
         self._epoch = epoch
         self._stage = stage
         self._left = epoch.batches
@@ -62,7 +64,7 @@ class StagedEpoch:
     def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
         return self._epoch.probe()
 
-    def gauge(self) -> Gauge:
+    def gauge(self) -> ReadProgress:
         gauge = self._epoch.gauge()
         return gauge._replace(ready_batches=gauge.ready_batches + self._ready.qsize())
 

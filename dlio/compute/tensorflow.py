@@ -11,14 +11,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
-from dlio.compute.backend import MIDDLE_BYTE, Floats, Setup, Trainer, as_inputs, head, padded, probe
+from dlio.compute.executor import MIDDLE_BYTE, ExecutorOptions, Floats, Trainer, as_inputs, head, padded, probe
+from dlio.compute.objective import LEAST_PROBABILITY, Objective
 from dlio.compute.rendezvous import listening
-from dlio.compute.targets import LEAST_PROBABILITY, Task
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.models import in_keras
-from dlio.models.own import for_tensorflow
+from dlio.models.framework_loader import for_tensorflow
 from dlio.units import plural
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -33,7 +33,7 @@ def _too_late(what: str) -> UsageError:
     )
 
 
-def _take_threads(setup: Setup) -> bool:
+def _take_threads(setup: ExecutorOptions) -> bool:
     """Return whether TensorFlow now has the setup's count of threads."""
     try:
         if setup.threads:
@@ -50,7 +50,7 @@ def _take_threads(setup: Setup) -> bool:
     return True
 
 
-def _take_device(setup: Setup) -> tuple[str, str | None]:
+def _take_device(setup: ExecutorOptions) -> tuple[str, str | None]:
     """Return TensorFlow's name for the device, and its model."""
     gpus = tf.config.list_physical_devices("GPU")
     number = int(setup.device.partition(":")[2] or 0)
@@ -73,7 +73,7 @@ def _take_device(setup: Setup) -> tuple[str, str | None]:
     return "/GPU:0", details.get("device_name")
 
 
-def _strategy(setup: Setup) -> Any:
+def _strategy(setup: ExecutorOptions) -> Any:
     cluster = setup.cluster
     if not setup.trains or cluster.size == 1:
         return tf.distribute.get_strategy()
@@ -122,14 +122,14 @@ def _head(output: Any) -> Any:
 
 
 class TensorFlow(Trainer):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ExecutorOptions) -> None:
         self._setup = setup
         self._undo = ExitStack()
         self.version = tf.__version__
         self.took_threads = _take_threads(setup)
         self._device, self.device_name = _take_device(setup)
         self._strategy = _strategy(setup)
-        self._task: Task | None = None
+        self._task: Objective | None = None
         with self._strategy.scope():
             self._load()
             if setup.trains:
@@ -185,12 +185,12 @@ class TensorFlow(Trainer):
         if not self._weights:
             raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
         if self._graph:
-            self._task = Task.of(self._graph, tuple(self._network.outputs[0].shape[1:]), classes_last=True)
+            self._task = Objective.of(self._graph, tuple(self._network.outputs[0].shape[1:]), classes_last=True)
         else:
             inputs = probe(self._setup, self.input_shape, self.fixed_batch)
             output = _head(self._network(inputs, training=False))
             output = None if output is None else tf.cast(output, tf.float32).numpy()
-            self._task = Task.seen(self._setup.source.name, output, len(inputs), classes_last=True)
+            self._task = Objective.seen(self._setup.source.name, output, len(inputs), classes_last=True)
         rate = keys.learning_rate
         self._optimizer = optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=0.9)
         if keys.precision == "float16":

@@ -10,7 +10,7 @@ import numpy as np
 from dlio._native.heap import release_freed
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
-from dlio.dataset.changes import expect_generated, expect_listed
+from dlio.dataset.change_detection import expect_generated, expect_listed
 from dlio.dataset.listing import anchored, shared_listing
 from dlio.dataset.manifest import check_files, paths_of, read_manifest
 from dlio.dataset.object_tree import tree_of
@@ -27,14 +27,14 @@ from dlio.dataset.scanning import Scanner
 from dlio.dataset.trees import Tree
 from dlio.errors import UsageError
 from dlio.formats import format_named
-from dlio.formats.base import Index, Layout, Layouts, examples
+from dlio.formats.base import FileLayout, Index, Layouts, examples
 from dlio.formats.limits import MOST_SYNTHETIC_FILES
 from dlio.formats.recipe import Recipe
-from dlio.metrics.progress import SILENT, Progress
+from dlio.meters.progress import SILENT, Progress
 from dlio.units import plural
 from dlio.workload import Workload
-from dlio.workload.effects import idle_keys, without_reading
 from dlio.workload.schema import completed
+from dlio.workload.unused_keys import idle_keys, without_reading
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _check_counts(workload: Workload, index: Index) -> None:
         )
 
 
-def _holding(part: int, layout: Layout) -> str | None:
+def _holding(part: int, layout: FileLayout) -> str | None:
     return "".join(layout.holds[part : part + 1]) or None
 
 
@@ -113,7 +113,7 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
         files = recipe.num_files_train
         size = recipe.record_length_bytes
         resolved, notes = resolve_recipe(workload, recipe, ranks or cluster.size, files)
-        layout = Layout(recipe.num_samples_per_file, 0, size, dtype=recipe.dtype, shape=recipe.record_dims or (-1,))
+        layout = FileLayout(recipe.num_samples_per_file, 0, size, dtype=recipe.dtype, shape=recipe.record_dims or (-1,))
         paths = paths_of(workload.dataset.data_folder, recipe)
         index = Index(paths, np.broadcast_to(layout.stored_bytes, files), [layout], resolved)
         return Dataset(resolved, index, None, 0, warnings + notes)
@@ -123,7 +123,7 @@ def _invent(workload: Workload, cluster: Cluster, progress: Progress, ranks: int
     mean = index.total(lambda x: x.count * (x.decoded_bytes if x.shape == (-1,) and index.copies else x.record_bytes))
     size = max(1, round(mean / index.samples / first.dtype.itemsize)) * first.dtype.itemsize
     shape = first.shape if all(x.shape == first.shape for x in index.layouts if x.count) else (-1,)
-    layouts = index.layouts.mapped(lambda x: Layout(x.count, 0, size, dtype=first.dtype, shape=shape), ("count",))
+    layouts = index.layouts.mapped(lambda x: FileLayout(x.count, 0, size, dtype=first.dtype, shape=shape), ("count",))
     index = Index(index.paths, index.file_bytes, layouts, real.workload)
     return replace(real, index=index, warnings=warnings + real.warnings)
 
@@ -200,7 +200,11 @@ def _index_in(tree: Tree, workload: Workload, cluster: Cluster, progress: Progre
         resolved = resolve_buffers(completed(resolved, measured))
         del listing, stamps
         release_freed()
-    warnings += notes + scanner.warnings + rereading(resolved, ranks, solid=index.solid, together=index.together)
+    warnings += (
+        notes
+        + scanner.warnings
+        + rereading(resolved, ranks, stream_compressed=index.stream_compressed, together=index.together)
+    )
     warnings += dict.fromkeys(note for layout in index.layouts.kinds for note in layout.notes)
     warnings += _of_layouts(workload, paths, layouts)
     retries = sum(cluster.gather(scanner.retries + tree.store.retries))

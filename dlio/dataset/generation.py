@@ -17,17 +17,17 @@ from dlio.cluster import Cluster
 from dlio.dataset.listing import anchored
 from dlio.dataset.manifest import FILES_AT_ONCE, MARKER, Manifest, check_files, paths_of
 from dlio.dataset.site import Site, flush
-from dlio.dataset.temporary import Notice
+from dlio.dataset.temporary import RemovalNotice
 from dlio.dataset.written_sizes import WrittenSizes
 from dlio.errors import DlioError, failed
 from dlio.formats import format_named
 from dlio.formats.base import Writer
 from dlio.formats.recipe import Recipe
-from dlio.metrics.progress import Progress, log
+from dlio.meters.progress import Progress, log
 from dlio.resources import usable_cores
-from dlio.storage.sink import Draft, Sink
+from dlio.storage.sink import MemorySink, Sink
 from dlio.storage.store import Store, open_bucket, open_store
-from dlio.storage.workers import in_threads
+from dlio.threads import in_threads
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3
@@ -133,7 +133,7 @@ class _Writing:
         drafts = []
         with self._drafting:
             for file in files:
-                draft = Draft()
+                draft = MemorySink()
                 writer.finish(draft, file, writer.write(draft, file, rows, None))
                 drafts.append(draft.data)
             data = b"".join(drafts)
@@ -259,7 +259,7 @@ def generated(
     with ExitStack() as stack:
         site, store = _site(folder, recipe, workload, stack)
         stack.callback(site.release)
-        notice = Notice(store, folder, recipe.split)
+        notice = RemovalNotice(store, folder, recipe.split)
 
         def claim() -> Manifest | None:
             if whole := site.claim(expected_bytes(writer)):

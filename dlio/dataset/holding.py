@@ -10,8 +10,8 @@ from itertools import groupby
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.listing import anchored
-from dlio.dataset.temporary import Notice
-from dlio.metrics.progress import SILENT, Progress
+from dlio.dataset.temporary import RemovalNotice
+from dlio.meters.progress import SILENT, Progress
 from dlio.storage.store import open_store
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3
@@ -44,7 +44,7 @@ def discover_and_hold(
     def hold(homes: set[tuple[str, str]]) -> None:
         for folder, split in homes:
             with cluster.watchdog.doing(f"looking at {folder}"):
-                Notice(store, folder, split).hold(stack)
+                RemovalNotice(store, folder, split).hold(stack)
 
     # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
     named = {(place, workload.dataset.split)} | _homes([place, f"{place}/"])

@@ -11,7 +11,7 @@ import numpy as np
 
 from dlio import formats
 from dlio._native.columns import Ints
-from dlio.formats.packed import Parts
+from dlio.formats.packed import DeltaBuffers
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3
 
@@ -34,7 +34,7 @@ _SCAN_KEYS = (
 class Cached(NamedTuple):
     """Layouts, and the stamp that each one's file had."""
 
-    parts: Parts
+    parts: DeltaBuffers
     stamps: Ints
 
     def numbers_of(self, stamps: Ints) -> Ints:
@@ -80,7 +80,7 @@ class IndexCache:
             file.seek(len(head))
             skeletons = pickle.load(file)
             data, kinds, starts, stamps = (np.load(file) for _ in range(4))
-            return Cached(Parts(data, skeletons, kinds, starts), stamps)
+            return Cached(DeltaBuffers(data, skeletons, kinds, starts), stamps)
         return None
 
     def save(self, cached: Cached) -> list[str]:

@@ -12,11 +12,11 @@ from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import Dataset, discover
 from dlio.dataset.generation import writer_for
-from dlio.errors import ChoiceError, UsageError
+from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats import NAME_PATTERNS, format_named
 from dlio.formats.base import Description, Index, examples
 from dlio.formats.recipe import Recipe
-from dlio.metrics.progress import Progress
+from dlio.meters.progress import Progress
 from dlio.storage.readers import open_reader
 from dlio.workload import Workload, load_workload
 from dlio.workload.keys.dataset import IMAGES
@@ -56,7 +56,7 @@ def _found(workload: Workload, alone: Cluster, progress: Progress) -> Dataset:
     """Where the files hold several arrays, take the first that can be read."""
     try:
         return discover(workload, alone, progress)
-    except ChoiceError as error:
+    except AmbiguousArrayError as error:
         for key in () if workload.dataset.key else error.choices:
             try:
                 dataset = discover(completed(workload, {"dataset.key": key}), alone, progress)

@@ -17,15 +17,15 @@ from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths
 from dlio._native.sorting import sorted_order
 from dlio.cluster import Cluster
-from dlio.cluster.sharing import from_first_rank
+from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.manifest import MANIFEST, MARKER
-from dlio.dataset.trees import FileStats, Found, Tree
+from dlio.dataset.trees import FileStats, FoundFiles, Tree
 from dlio.dataset.walking import IRREGULAR, LINKED
 from dlio.errors import UsageError
 from dlio.formats import NAME_PATTERNS
 from dlio.units import plural
-from dlio.workload import Workload, entries
-from dlio.workload.entries import instance
+from dlio.workload import Workload, entry_points
+from dlio.workload.entry_points import instance
 from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import completed
 
@@ -93,13 +93,13 @@ def _is_one_series(paths: ListedPaths) -> bool:
     return bool(np.diff(np.sort(_hashes(map(os.path.basename, paths)))).all())
 
 
-def _in_order(found: Found, files: Ints) -> Ints:
+def _in_order(found: FoundFiles, files: Ints) -> Ints:
     """Files that were generated as one series, and dealt into subfolders, keep the order of their numbers."""
     paths = found.paths.chosen(files)
     return files[sorted_order(paths, naturally=True, by_name=_is_one_series(paths))]
 
 
-def _once_each(tree: Tree, found: Found, files: Ints) -> Ints:
+def _once_each(tree: Tree, found: FoundFiles, files: Ints) -> Ints:
     """Leave out each link to a file that is there under its own name, or by an earlier link."""
     linked = found.flags[files] & LINKED != 0
     if not linked.any():
@@ -112,7 +112,7 @@ def _once_each(tree: Tree, found: Found, files: Ints) -> Ints:
     return kept
 
 
-def _candidates(tree: Tree, place: str, split: str) -> Found:
+def _candidates(tree: Tree, place: str, split: str) -> FoundFiles:
     if (found := tree.below(part := os.path.join(place, split))) is not None:
         return found
     if split == "valid":
@@ -157,15 +157,15 @@ def _family(path: str) -> str:
     return re.sub(r"\d+", "0", os.path.basename(path))
 
 
-def _content(tree: Tree, found: Found, file: int, added: Mapping[str, plugins.Format]) -> str | None:
-    from dlio.formats.recognising import format_by_content  # a generated dataset needs none of its parsers
+def _content(tree: Tree, found: FoundFiles, file: int, added: Mapping[str, plugins.Format]) -> str | None:
+    from dlio.formats.detection import format_by_content  # a generated dataset needs none of its parsers
 
     tree.check()
     with tree.reading(found, file) as opened:
         return format_by_content(opened, added)
 
 
-def _by_name(tree: Tree, place: str, found: Found, stated: str | None) -> tuple[NDArray[np.int16], Ints]:
+def _by_name(tree: Tree, place: str, found: FoundFiles, stated: str | None) -> tuple[NDArray[np.int16], Ints]:
     """Return the number of the format that each file's name stands for, and for all but strays that of their kin."""
     alone = len(found.paths) == 1 and found.paths[0] == place
     indexed = np.sort(_hashes(path.removesuffix(_OFFSETS) for path in found.paths if path.endswith(_OFFSETS)))
@@ -187,14 +187,16 @@ def _by_name(tree: Tree, place: str, found: Found, stated: str | None) -> tuple[
     return numbers, np.frombuffer(kin, np.int64)
 
 
-def _by_format(tree: Tree, place: str, found: Found, stated: str | None) -> dict[str | None, Ints]:
+def _by_format(tree: Tree, place: str, found: FoundFiles, stated: str | None) -> dict[str | None, Ints]:
     """Files whose names differ only in their numbers go together, so an empty or damaged shard stays among its kin.
 
     The first of a kind that has a known content decides for them all. A name decides only where no content does.
     """
     numbers, kin = _by_name(tree, place, found, stated)
     unnamed = (numbers == _NAMES.index(None)).any()
-    added = {name: instance("formats", name, plugins.Format) for name in (entries.added("formats") if unnamed else ())}
+    added = {
+        name: instance("formats", name, plugins.Format) for name in (entry_points.added("formats") if unnamed else ())
+    }
     names = [*_NAMES, *added]
     is_text = len(names)
     order = np.flatnonzero(numbers != _IS_STRAY)[np.argsort(kin, kind="stable")]
@@ -222,7 +224,7 @@ def _by_format(tree: Tree, place: str, found: Found, stated: str | None) -> dict
     return by_format
 
 
-def _choose(tree: Tree, place: str, found: Found, stated_format: str | None) -> tuple[str, Ints]:
+def _choose(tree: Tree, place: str, found: FoundFiles, stated_format: str | None) -> tuple[str, Ints]:
     """Return the dataset's format, and the numbers of the files that have it."""
     by_format = _by_format(tree, place, found, stated_format)
     unknown = by_format.pop(None, np.arange(0))
@@ -247,7 +249,7 @@ def _choose(tree: Tree, place: str, found: Found, stated_format: str | None) -> 
     return name, files
 
 
-def _others(found: Found, files: Ints, companions: Sequence[str]) -> ListedPaths:
+def _others(found: FoundFiles, files: Ints, companions: Sequence[str]) -> ListedPaths:
     """Return the paths that are neither among `files` nor their companions."""
     left = np.ones(len(found.paths), bool)
     left[files] = False

@@ -16,7 +16,7 @@ from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError, failed
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
-from dlio.metrics.mounts import most_small_bytes
+from dlio.meters.mounts import most_small_bytes
 from dlio.storage.store import Files, Store
 from dlio.storage.versions import resized
 from dlio.workload import load_workload

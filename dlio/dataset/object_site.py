@@ -17,7 +17,7 @@ from dlio.dataset.site import busy, check_matches, in_the_way, named_by
 from dlio.errors import DlioError, UsageError
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.storage.leases import has_ended, this_process
 from dlio.storage.s3.bucket import Bucket
 from dlio.storage.s3.upload import PART_BYTES

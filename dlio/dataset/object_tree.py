@@ -12,7 +12,7 @@ from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter
 from dlio.dataset.manifest import Manifest
-from dlio.dataset.trees import FileStats, Found, Tree, mixed
+from dlio.dataset.trees import FileStats, FoundFiles, Tree, mixed
 from dlio.storage.store import Entry, open_bucket
 from dlio.storage.versions import tag_number
 from dlio.workload import Workload
@@ -47,7 +47,7 @@ class ObjectTree(Tree):
         self._bucket = self.store
         self._place = place
 
-    def _noted(self, entries: Iterable[Entry]) -> Found | None:
+    def _noted(self, entries: Iterable[Entry]) -> FoundFiles | None:
         figures = array("q")
 
         def paths() -> Iterator[tuple[str, int]]:
@@ -58,7 +58,7 @@ class ObjectTree(Tree):
         found = self._collected(paths())
         return found._replace(listed=np.frombuffer(figures, np.int64).reshape(-1, 2).T) if figures else None
 
-    def below(self, folder: str) -> Found | None:
+    def below(self, folder: str) -> FoundFiles | None:
         from dlio.storage.s3.bucket import RefusedError
 
         try:
@@ -71,10 +71,10 @@ class ObjectTree(Tree):
     def exists(self, path: str) -> bool:
         return self.single(path) is not None
 
-    def single(self, path: str) -> Found | None:
+    def single(self, path: str) -> FoundFiles | None:
         return self._noted(filter(None, [self._bucket.entry(path, optional=True)]))
 
-    def matching(self, pattern: str) -> Found | None:
+    def matching(self, pattern: str) -> FoundFiles | None:
         fixed = pattern[: min(pattern.find(mark) for mark in "*?[" if mark in pattern)]
         parts = pattern.split("/")
         return self._noted(one for one in self._bucket.starting_with(fixed) if _matches(one.path.split("/"), parts))
@@ -84,7 +84,7 @@ class ObjectTree(Tree):
         return [home] if f"{home}/".startswith(self._bucket.root) else []
 
     @contextmanager
-    def reading(self, found: Found, file: int) -> Iterator[Any]:
+    def reading(self, found: FoundFiles, file: int) -> Iterator[Any]:
         from dlio.storage.s3.sources import ScannedObject
 
         assert found.listed is not None
@@ -92,7 +92,7 @@ class ObjectTree(Tree):
         with ScannedObject(self._bucket, found.paths[file], size, Meter()) as source, source.watched():
             yield source
 
-    def stats(self, found: Found, files: Ints, companions: Sequence[str]) -> FileStats:
+    def stats(self, found: FoundFiles, files: Ints, companions: Sequence[str]) -> FileStats:
         """An object has no stamp if it, or a companion, was not listed with an ETag."""
         assert found.listed is not None
         sizes = found.listed[0, files]

@@ -7,20 +7,20 @@ import numpy as np
 
 from dlio._native.columns import Ints
 from dlio._native.order import permute
-from dlio._native.seeded import derive
+from dlio._native.prng import derive
 from dlio.dataset.manifest import FILES_AT_ONCE
 from dlio.formats.base import Index
 from dlio.workload import Workload
 
 
-class Keys(NamedTuple):
+class ShuffleSeeds(NamedTuple):
     """The keys of an epoch's two shuffles. None is no shuffle."""
 
     files: int | None
     samples: int | None
 
     @classmethod
-    def of(cls, workload: Workload, epoch: int, random_seed: int) -> "Keys":
+    def of(cls, workload: Workload, epoch: int, random_seed: int) -> "ShuffleSeeds":
         """`random_seed` serves the shuffles that are `random`. It is drawn once, for all ranks."""
 
         def key(mode: str, use: str) -> int | None:
@@ -68,14 +68,14 @@ def delivered(workload: Workload, sizes: Ints) -> Ints:
     return np.minimum(sizes, min(most_steps * batch, 2**62)) if most_steps else sizes
 
 
-class Share:
+class Sampler:
     """One rank's samples in one epoch.
 
     The files are put in the epoch's order. `multi` takes every `ranks`th of them and all their samples. `shared` takes
     all of them, and one slice of the sequence of their samples; `indexed` shuffles that sequence before it is sliced.
     """
 
-    def __init__(self, index: Index, workload: Workload, keys: Keys, rank: int, ranks: int) -> None:
+    def __init__(self, index: Index, workload: Workload, keys: ShuffleSeeds, rank: int, ranks: int) -> None:
         self._index = index
         self._keys = keys
         files = len(index.paths)

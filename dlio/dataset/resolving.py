@@ -11,10 +11,10 @@ from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
 from dlio.units import plural
 from dlio.workload import Workload
-from dlio.workload.effects import LOADER_ACCESS, idle_keys
-from dlio.workload.keys.network import is_real
+from dlio.workload.keys.real_model import is_real
 from dlio.workload.keys.storage import on_s3
 from dlio.workload.schema import changed, completed, value_of
+from dlio.workload.unused_keys import LOADER_ACCESS, idle_keys
 
 _SYNTHETIC_STEPS = 100  # as in DLBS
 
@@ -82,7 +82,7 @@ def _rereading_row_groups(workload: Workload, rows: int) -> list[str]:
     return [cost] * (rows > 1)
 
 
-def rereading(workload: Workload, ranks: int, *, solid: bool, together: int) -> list[str]:
+def rereading(workload: Workload, ranks: int, *, stream_compressed: bool, together: int) -> list[str]:
     """Return a warning where the workload reads bytes more than once an epoch."""
     reader = workload.reader
     dataset = workload.dataset
@@ -91,7 +91,7 @@ def rereading(workload: Workload, ranks: int, *, solid: bool, together: int) -> 
         return _rereading_row_groups(workload, together) if scattered else []
     if scattered and together > 1:
         return [f"A compressed chunk holds {together} samples, so shuffled indexed access reads it for each of them."]
-    if not solid or dataset.num_samples_per_file == 1:
+    if not stream_compressed or dataset.num_samples_per_file == 1:
         return []
     cost = "These files can be decompressed only from their start, so"
     if scattered:

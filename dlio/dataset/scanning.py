@@ -7,21 +7,21 @@ from collections.abc import Callable
 import numpy as np
 
 from dlio._native.columns import Ints
+from dlio._native.delta_encoding import DeltaEncoder
 from dlio._native.heap import release_freed
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter
-from dlio._native.records import Packer
 from dlio.cluster import Cluster
-from dlio.cluster.sharing import from_first_rank
+from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.index_cache import Cached, IndexCache
 from dlio.formats import NAME_PATTERNS, format_named
-from dlio.formats.base import Format, Layout, Layouts
-from dlio.formats.packed import Packed, Parts, merged
+from dlio.formats.base import FileLayout, Format, Layouts
+from dlio.formats.packed import DeltaBuffers, DeltaEncodedList, merged
 from dlio.formats.recipe import Recipe
-from dlio.metrics.progress import Progress
+from dlio.meters.progress import Progress
 from dlio.storage.engine import calls_under_way
 from dlio.storage.readers import open_reader
-from dlio.storage.workers import in_threads
+from dlio.threads import in_threads
 from dlio.workload import Workload
 
 
@@ -29,13 +29,13 @@ class _Collected:
     """The layouts that one rank has, in the order in which they came. Any thread may add one."""
 
     def __init__(self) -> None:
-        self._packer = Packer()
+        self._packer = DeltaEncoder()
         self._files = array("q")
         self._lock = threading.Lock()
         self.scanned = 0
         self.bytes_read = 0
 
-    def add(self, file: int, layout: Layout, meter: Meter | None = None) -> None:
+    def add(self, file: int, layout: FileLayout, meter: Meter | None = None) -> None:
         with self._lock:
             self._packer.add(layout, layout.traits)
             self._files.append(file)
@@ -43,9 +43,9 @@ class _Collected:
                 self.scanned += 1
                 self.bytes_read += meter.bytes_read
 
-    def finish(self) -> tuple[Parts, Ints]:
+    def finish(self) -> tuple[DeltaBuffers, Ints]:
         """Return the layouts, and the file of each."""
-        return Parts.of(self._packer), np.frombuffer(self._files, np.int64)
+        return DeltaBuffers.of(self._packer), np.frombuffer(self._files, np.int64)
 
 
 class Scanner:
@@ -64,7 +64,7 @@ class Scanner:
         """Return the layout of the first file alone."""
         collected = _Collected()
         self._scan(form, paths, sizes, np.arange(1), recipe, collected)
-        return Packed(self._cluster.first(lambda: collected.finish()[0]))
+        return DeltaEncodedList(self._cluster.first(lambda: collected.finish()[0]))
 
     def layouts(
         self, name: str, paths: Paths, sizes: Ints, recipe: Recipe | None, stamps_of: Callable[[], Ints]
@@ -81,7 +81,7 @@ class Scanner:
             stamps = stamps_of()
             whole, missing = self._recall(cache.load(), stamps, collected)
         if cluster.first(lambda: whole is not None):
-            return Packed(self._from_first_rank(whole or collected.finish()[0]), cluster)
+            return DeltaEncodedList(self._from_first_rank(whole or collected.finish()[0]), cluster)
         missing = from_first_rank(cluster, missing)
         release_freed()
         self._scan(format_named(name), paths, sizes, missing, recipe, collected)
@@ -93,20 +93,20 @@ class Scanner:
         release_freed()
         saves = self._saves and changed
         self.warnings += cluster.first(lambda: cache.save(Cached(parts, stamps)) if cache and saves else [])
-        return Packed(parts, cluster)
+        return DeltaEncodedList(parts, cluster)
 
-    def _from_first_rank(self, parts: Parts) -> Parts:
+    def _from_first_rank(self, parts: DeltaBuffers) -> DeltaBuffers:
         cluster = self._cluster
         data, kinds, starts = (from_first_rank(cluster, values) for values in (parts.data, parts.kinds, parts.starts))
-        return Parts(data, cluster.first(lambda: parts.skeletons), kinds, starts)
+        return DeltaBuffers(data, cluster.first(lambda: parts.skeletons), kinds, starts)
 
-    def _recall(self, cached: Cached | None, stamps: Ints, collected: _Collected) -> tuple[Parts | None, Ints]:
+    def _recall(self, cached: Cached | None, stamps: Ints, collected: _Collected) -> tuple[DeltaBuffers | None, Ints]:
         """Return the cached layouts if nothing has changed. Or else collect those that hold, and return the rest."""
         if cached is None:
             return None, np.arange(len(stamps))
         if stamps.all() and np.array_equal(cached.stamps, stamps):
             return cached.parts, np.arange(0)
-        layouts: Layouts = Packed(cached.parts)
+        layouts: Layouts = DeltaEncodedList(cached.parts)
         numbers = cached.numbers_of(stamps)
         for file, number in enumerate(numbers):
             if number >= 0:

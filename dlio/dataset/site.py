@@ -28,7 +28,7 @@ from dlio.dataset.trees import files_under
 from dlio.errors import UsageError, failed
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.storage.folders import check_space, check_writable, make_folder
 
 

@@ -14,7 +14,7 @@ from dlio.storage.store import Store
 from dlio.workload.keys.storage import on_s3
 
 
-class Notice:
+class RemovalNotice:
     """Of one split in one folder."""
 
     def __init__(self, store: Store, folder: str, split: str) -> None:

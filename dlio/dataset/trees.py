@@ -18,7 +18,7 @@ from dlio.errors import failed
 from dlio.storage.store import Files, Store
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     """Files in the order in which they were met, and their flags from `dlio.dataset.walking`."""
 
     paths: ListedPaths
@@ -71,7 +71,7 @@ class Tree:
     def __init__(self, check: Callable[[], None] = lambda: None) -> None:
         self.check = check
 
-    def _collected(self, files: Iterable[tuple[str, int]]) -> Found:
+    def _collected(self, files: Iterable[tuple[str, int]]) -> FoundFiles:
         packer = PathPacker()
         flags = array("B")
         for path, flag in files:
@@ -79,20 +79,20 @@ class Tree:
             flags.append(flag)
             if len(flags) % FILES_AT_ONCE == 0:
                 self.check()
-        return Found(packer.finish(), np.frombuffer(flags, np.uint8))
+        return FoundFiles(packer.finish(), np.frombuffer(flags, np.uint8))
 
-    def below(self, folder: str) -> Found | None:
+    def below(self, folder: str) -> FoundFiles | None:
         """Return the files below a folder, or None if there is no such folder."""
         return self._collected(walk_folder(folder)) if os.path.isdir(folder) else None
 
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
 
-    def single(self, path: str) -> Found | None:
+    def single(self, path: str) -> FoundFiles | None:
         """Return the file of this name, or None if there is none."""
         return self._collected([(path, 0 if os.path.isfile(path) else IRREGULAR)]) if self.exists(path) else None
 
-    def matching(self, pattern: str) -> Found | None:
+    def matching(self, pattern: str) -> FoundFiles | None:
         """Return the files that a glob matches and those below the folders that it does, or None if there are none."""
         found = self._collected(walk_glob(pattern))
         return found if len(found.paths) else None
@@ -103,7 +103,7 @@ class Tree:
         return [parent, os.path.dirname(parent)]
 
     @contextmanager
-    def reading(self, found: Found, file: int) -> Iterator[Any]:
+    def reading(self, found: FoundFiles, file: int) -> Iterator[Any]:
         try:
             with open(found.paths[file], "rb") as opened:
                 yield opened
@@ -118,7 +118,7 @@ class Tree:
             raise failed("find", paths[files[place]], OSError(code, os.strerror(code)))
         return rows
 
-    def identities(self, found: Found, files: Ints) -> Ints:
+    def identities(self, found: FoundFiles, files: Ints) -> Ints:
         """Return a number for each of `files`, which is the same for all paths to one file."""
         identities = np.empty(len(files), np.int64)
         for run in runs_of(len(files)):
@@ -136,7 +136,7 @@ class Tree:
             stamps = mixed(stamps, beside) * ((stamps != 0) & (beside != 0))
         return FileStats(rows[0], rows[1], stamps)
 
-    def stats(self, found: Found, files: Ints, companions: Sequence[str]) -> FileStats:
+    def stats(self, found: FoundFiles, files: Ints, companions: Sequence[str]) -> FileStats:
         """Look at each of `files` once. `companions` are the suffixes of the files that lie beside each."""
         stats = FileStats(*(np.empty(len(files), np.int64) for _ in FileStats._fields))
         for run in runs_of(len(files)):

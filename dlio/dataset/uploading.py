@@ -16,11 +16,11 @@ from dlio.dataset.manifest import paths_of
 from dlio.errors import DlioError, failed
 from dlio.formats import format_named
 from dlio.formats.base import BLOCK_BYTES, Writer
-from dlio.metrics.progress import Progress
+from dlio.meters.progress import Progress
 from dlio.storage.s3.bucket import Bucket
 from dlio.storage.s3.upload import PART_BYTES, RewoundError
 from dlio.storage.sink import Sink
-from dlio.storage.workers import in_threads
+from dlio.threads import in_threads
 
 _SMALL_OBJECT_THREADS = 16  # each spends most of its time waiting for an answer
 

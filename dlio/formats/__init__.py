@@ -5,7 +5,7 @@ import re
 
 from dlio import plugins
 from dlio.formats.base import Format
-from dlio.workload.entries import instance
+from dlio.workload.entry_points import instance
 
 # Each is the module of that name, imported when it is used, with the file names that belong to it.
 NAME_PATTERNS = {
@@ -26,7 +26,7 @@ NAME_PATTERNS = {
 def format_named(name: str) -> Format:
     """Return the format that a workload calls `name`."""
     if name not in NAME_PATTERNS:
-        from dlio.formats.added import adapted
+        from dlio.formats.plugin_adapter import adapted
 
         return adapted(name, instance("formats", name, plugins.Format))
     found: Format = importlib.import_module(f"dlio.formats.{name}").FORMAT

@@ -20,9 +20,9 @@ from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs
-from dlio.formats.base import BLOCK_BYTES, Index, Layout, Layouts
+from dlio.formats.base import BLOCK_BYTES, FileLayout, Index, Layouts
 from dlio.formats.limits import LARGEST_HEADER_BYTES, LARGEST_SCATTERED_BYTES, check_expansion
-from dlio.storage.source import Source
+from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes
 from dlio.workload import Workload
 
@@ -37,7 +37,7 @@ class Array(NamedTuple):
     fortran: bool
     dtype: np.dtype[Any]
     header_bytes: int
-    stream: codecs.Stream
+    stream: codecs.CompressedRange
     axis: int = 0  # of the samples
 
     @property
@@ -45,9 +45,9 @@ class Array(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(source: Source, stream: codecs.Stream, name: str) -> Array:
+def read_header(source: MeteredFile, stream: codecs.CompressedRange, name: str) -> Array:
     if stream.codec == "stored":
-        data = source
+        data: MeteredFile | codecs.Inflated = source
         base = stream.start
     else:
         data = codecs.Inflated(source, stream)
@@ -104,7 +104,7 @@ def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, workload:
     )
 
 
-def layout_of(source: Source, array: Array, what: str, stated_bytes: int) -> Layout:
+def layout_of(source: MeteredFile, array: Array, what: str, stated_bytes: int) -> FileLayout:
     """`stated_bytes` is the size of the header and the data, by whatever holds them."""
     if array.dtype.hasobject:
         raise UsageError(f"{what} holds pickled Python objects, which dlio never loads. Save it as numbers.")
@@ -116,10 +116,10 @@ def layout_of(source: Source, array: Array, what: str, stated_bytes: int) -> Lay
     count = shape.pop(array.axis)
     size = math.prod(shape) * array.dtype.itemsize
     if not count:
-        return Layout(0)
+        return FileLayout(0)
     if not size:
         raise UsageError(f"{what} has the shape {array.shape}, so its samples are empty.")
-    layout = Layout(count, array.header_bytes, size, record_bytes=size, dtype=array.dtype, shape=tuple(shape))
+    layout = FileLayout(count, array.header_bytes, size, record_bytes=size, dtype=array.dtype, shape=tuple(shape))
     long_axes = [axis for axis, length in enumerate(array.shape) if length > 1]
     layout.scattered = (array.fortran and len(long_axes) > 1) or (count > 1 and long_axes[0] != array.axis)
     layout.last_axis = 0 < array.axis == len(shape)
@@ -170,7 +170,7 @@ class ScatteredIndex(Index):
         self._loaded = {}
         self._held = 0
 
-    def _load(self, source: Source, array: Array) -> NDArray[Any]:
+    def _load(self, source: MeteredFile, array: Array) -> NDArray[Any]:
         stream = array.stream
         size = array.header_bytes + array.data_bytes
         if stream.codec == "stored":
@@ -204,7 +204,7 @@ class ScatteredIndex(Index):
                 self._held -= self.layout(oldest).stored_bytes
             return entry
 
-    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
+    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:
         for file, at, length, offset, *_ in requests.tolist():
             layout = self.layout(file)
             entry = self._entry(file, length // layout.stride)

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints, table
+from dlio._native.delta_encoding import DeltaEncoder
 from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
 from dlio._native.ranges import even_pieces, point_at_data
-from dlio._native.reads import Follower
-from dlio._native.records import Packer
+from dlio._native.reads import InlineDecoder
 from dlio.cluster import Cluster
-from dlio.errors import ChoiceError, DamageError, DlioError, UsageError, damaged
-from dlio.formats.codecs import Stream
-from dlio.formats.packed import Packed, Parts
+from dlio.errors import AmbiguousArrayError, CorruptDataError, DlioError, UsageError, damaged
+from dlio.formats.codecs import CompressedRange
+from dlio.formats.packed import DeltaBuffers, DeltaEncodedList
 from dlio.formats.recipe import Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ USUAL_KEYS = ("image", "records", "records_0", "x")
 
 
 @dataclass(slots=True)
-class Layout:
+class FileLayout:
     """Where the samples of one file lie. In a file that is compressed whole, offsets are into the decompressed data."""
 
     count: int
@@ -41,7 +41,7 @@ class Layout:
     decoded_bytes: int = 0  # a sample's size where decoding copies it to another buffer
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.uint8))
     shape: tuple[int, ...] = (-1,)
-    stream: Stream | None = None
+    stream: CompressedRange | None = None
     repeats: bool = True  # whether every file of its recipe has this layout, given samples of one size
     scattered: bool = False  # whether the samples are not the rows of a C-order array, so that it is read whole
     last_axis: bool = False
@@ -75,14 +75,14 @@ class Layout:
         return np.array([self.stride]) if self.bounds is None else np.diff(self.bounds)
 
 
-Layouts = Packed[Layout]
+Layouts = DeltaEncodedList[FileLayout]
 
 
-def packed(layouts: Iterable[Layout]) -> Layouts:
-    packer = Packer()
+def packed(layouts: Iterable[FileLayout]) -> Layouts:
+    packer = DeltaEncoder()
     for layout in layouts:
         packer.add(layout, layout.traits)
-    return Packed(Parts.of(packer))
+    return DeltaEncodedList(DeltaBuffers.of(packer))
 
 
 class Description(NamedTuple):
@@ -96,7 +96,7 @@ class Description(NamedTuple):
     generating: Mapping[str, Any] = {}  # more `dataset` keys, for a workload that imitates it
 
 
-class Job(NamedTuple):
+class DecodeTask(NamedTuple):
     """Samples whose pieces have been read into `raw`. Decoding leaves them in `out`, which may be the same."""
 
     samples: Ints
@@ -118,12 +118,12 @@ class Index:
     read_share = 1.0  # how much of the files' bytes an epoch reads, where the format leaves some out
     one_range = True  # whether a sample lies where its layout's start and stride, or its bounds, say
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts | list[Layout], workload: Workload) -> None:
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts | list[FileLayout], workload: Workload) -> None:
         self.paths = paths
         self.file_bytes = file_bytes
         self.layouts = packed(layouts) if isinstance(layouts, list) else layouts
         self.verify = workload.reader.verify != "none"
-        self.solid = any(x.stream for x in self.layouts.kinds)  # requests are ranges of the decoded data
+        self.stream_compressed = any(x.stream for x in self.layouts.kinds)  # requests are ranges of the decoded data
         counts = self.layouts.column("count")
         self.counts = np.broadcast_to(counts, len(paths))
         self.count_each = int(counts[0]) if len(counts) == 1 else None
@@ -138,32 +138,34 @@ class Index:
             self._starts = self.column("start")
             self._strides = self.column("stride")
 
-    def column(self, value: str | Callable[[Layout], int], missing: int = 0) -> Ints:
-        """Return a number for each file, as `Packed.column` does. It takes no memory where all are the same."""
+    def column(self, value: str | Callable[[FileLayout], int], missing: int = 0) -> Ints:
+        """Return a number for each file, as `layouts.column` does. It takes no memory where all are the same."""
         return np.broadcast_to(self.layouts.column(value, missing), len(self.paths))
 
-    def total(self, value: Callable[[Layout], float]) -> float:
+    def total(self, value: Callable[[FileLayout], float]) -> float:
         """Return the sum of a value over all files."""
         return sum(map(value, self.layouts)) * (len(self.paths) // len(self.layouts))
 
-    def layout(self, file: int) -> Layout:
+    def layout(self, file: int) -> FileLayout:
         return self.layouts[file % len(self.layouts)]
 
     def stored_bytes(self) -> float:
         """Return the bytes that are read, or decompressed, for the mean sample."""
-        if self.count_each == 1 and not self.solid and not self.by_library:
+        if self.count_each == 1 and not self.stream_compressed and not self.by_library:
             return float(self.file_bytes.mean())
         return self.total(lambda layout: layout.stored_bytes) / self.samples
 
     def own_bytes(self) -> float:
         """Return the bytes that the mean sample takes on the storage."""
-        return (int(self.file_bytes.sum()) if self.solid else self.total(lambda x: x.stored_bytes)) / self.samples
+        return (
+            int(self.file_bytes.sum()) if self.stream_compressed else self.total(lambda x: x.stored_bytes)
+        ) / self.samples
 
     def decoded_bytes(self) -> float:
         """Return the bytes that the mean sample takes in the second buffer."""
         return self.total(lambda layout: layout.count * layout.decoded_bytes) / self.samples if self.copies else 0
 
-    def sample_sizes(self, layout: Layout) -> Ints:
+    def sample_sizes(self, layout: FileLayout) -> Ints:
         """Return the size of each sample of a layout, or one for all: its stored length, less what its format adds."""
         sizes: Ints = np.rint(layout.lengths() - layout.stored_bytes / layout.count + layout.record_bytes).astype(
             np.int64
@@ -205,29 +207,29 @@ class Index:
         pieces[uneven, LENGTH] = self.layouts.words[places + 1] - offsets
         return pieces
 
-    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
+    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:
         """Serve requests for whole samples. `source` gives a file object from a file's number and size."""
         raise NotImplementedError
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         """Check the samples, and leave their AT and LENGTH pointing at their data. Many threads call this at once."""
         point_at_data(job.samples, job.pieces)
 
-    def follower(self, job: Job) -> Follower | None:
+    def decoder(self, job: DecodeTask) -> InlineDecoder | None:
         """Return what does the work of `decode` while the job is being read, if the format has such a kernel."""
         return None
 
-    def decode_generated(self, job: Job, recipe: Recipe) -> None:
+    def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
         """Compare the samples with what was generated, and decode them. A checksum could not name the wrong byte."""
         if found := self._first_difference(job, recipe):
             piece, within, *values = found
             sample = job.samples[piece]
             offset = int(job.pieces[piece, OFFSET]) + within
             reason = f"the byte there, in its sample {sample[ROW]}, {differs(*values)}"
-            raise DamageError(offset, reason, piece)
+            raise CorruptDataError(offset, reason, piece)
         self.decode(job)
 
-    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+    def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         """Return (piece, offset in it, the byte there, the generated byte)."""
         data = job.samples.copy()
         leads = job.pieces[:, LEAD]
@@ -242,13 +244,13 @@ class Index:
     def end_epoch(self, cluster: Cluster) -> None:
         """Finish the checks that need what other ranks read. Every rank calls this."""
 
-    def blame(self, job: Job, damage: DamageError) -> DlioError:
+    def blame(self, job: DecodeTask, damage: CorruptDataError) -> DlioError:
         """Return the error that names the file in which `decode` found damage."""
         file = int(job.pieces[damage.piece, FILE])
         return damaged(self.paths[file], damage.offset, damage.reason, decompressed=bool(self.layout(file).stream))
 
 
-class ApartIndex(Index):
+class OffsetIndex(Index):
     """A layout's `detail`, if it has one, is each sample's offset. Its bounds then give only the lengths."""
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
@@ -268,7 +270,7 @@ class GroupedIndex(Index, ABC):
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
         super().__init__(paths, file_bytes, layouts, workload)
-        self.solid = True
+        self.stream_compressed = True
 
     @abstractmethod
     def group_bounds(self, file: int) -> Ints:
@@ -289,7 +291,7 @@ class Writer(ABC):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.suffix = f".{recipe.format}"
-        self.solid = recipe.compression != "none"
+        self.stream_compressed = recipe.compression != "none"
         self.together = 1  # what its files' `Index` will say
         self.splits = recipe.compression == "none"  # whether the parts of a file can be written apart
 
@@ -338,10 +340,10 @@ class Format:
     title: str
     access: str  # how its usual loader reads it
     compressions: tuple[str, ...]
-    scan: Callable[[Source, Workload, Recipe | None], Layout]
+    scan: Callable[[MeteredFile, Workload, Recipe | None], FileLayout]
     index: Callable[[Paths, Ints, Layouts, Workload], Index]
     writer: Callable[[Recipe], Writer]
-    describe: Callable[[Source, Layout, Workload], Description]
+    describe: Callable[[MeteredFile, FileLayout, Workload], Description]
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
     # Whether one file's layout stands for all, whoever made them and whatever their sizes.
     scans_one: Callable[[Workload], bool] = lambda _: False
@@ -355,7 +357,7 @@ class Format:
             )
 
 
-def examples(layouts: Layouts, trait: Callable[[Layout], T | None]) -> dict[T, int]:
+def examples(layouts: Layouts, trait: Callable[[FileLayout], T | None]) -> dict[T, int]:
     """Return the first two values, other than None, of a trait of the files that hold samples, and a file for each."""
     found: dict[T, int] = {}
     for file, layout in enumerate(layouts):
@@ -395,4 +397,4 @@ def choose_key(path: str, names: Sequence[str], wanted: str | None) -> str:
         raise UsageError(f"{path} holds no array.")
     choices = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     problem = "several arrays" if wanted is None else f"nothing named {wanted}"
-    raise ChoiceError(f"{path} holds {problem}. Set dataset.key to one of: {choices}.", tuple(names))
+    raise AmbiguousArrayError(f"{path} holds {problem}. Set dataset.key to one of: {choices}.", tuple(names))

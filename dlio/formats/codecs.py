@@ -17,8 +17,8 @@ from dlio._native.checksum import crc32
 from dlio._native.columns import Bytes
 from dlio.errors import damaged
 from dlio.formats.limits import check_expansion
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,7 +28,7 @@ _STEP_BYTES = 1 << 20
 _LOOKAHEAD = 32  # blocks being compressed at once
 
 
-class Stream(NamedTuple):
+class CompressedRange(NamedTuple):
     """Compressed data from `start` to `end` of a file, or to its end. A zip member states its `crc`."""
 
     codec: str
@@ -66,19 +66,19 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
-def sniff(head: bytes) -> Stream | None:
+def sniff(head: bytes) -> CompressedRange | None:
     """Recognise gzip, bz2 and xz by a file's first ten bytes."""
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return Stream("bz2")
+        return CompressedRange("bz2")
     if head.startswith(b"\xfd7zXZ\0"):
-        return Stream("xz")
-    return Stream("gzip") if head.startswith(b"\x1f\x8b\x08") else None
+        return CompressedRange("xz")
+    return CompressedRange("gzip") if head.startswith(b"\x1f\x8b\x08") else None
 
 
 class Inflater:
     """Decompresses one stream. When `take` gives nothing and it is not `finished`, feed it the bytes at `offset`."""
 
-    def __init__(self, path: str, stream: Stream, file_bytes: int) -> None:
+    def __init__(self, path: str, stream: CompressedRange, file_bytes: int) -> None:
         self.offset = stream.start
         self.end = file_bytes if stream.end is None else stream.end
         self.position = 0  # in the decompressed data
@@ -138,9 +138,9 @@ class Inflater:
 
 
 class Inflated:
-    """The decompressed data of a file, read as a `Source` is, at offsets that never go back."""
+    """The decompressed data of a file, read as a `MeteredFile` is, at offsets that never go back."""
 
-    def __init__(self, source: Source, stream: Stream) -> None:
+    def __init__(self, source: MeteredFile, stream: CompressedRange) -> None:
         self._source = source
         self._inflater = Inflater(source.path, stream, source.size)
         self._held = bytearray()  # the bytes just before the inflater's position

@@ -12,13 +12,23 @@ from typing import Any
 import numpy as np
 
 from dlio._native.columns import AT, FILE, LENGTH, SAMPLE, Bytes, Ints, table
-from dlio._native.framing import check_images
+from dlio._native.containers import check_images
 from dlio._native.paths import Paths
-from dlio.errors import DamageError, DlioError, UsageError, damaged
-from dlio.formats.base import Description, Format, Index, Job, Layout, Layouts, Writer, first_difference, packed
+from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
+from dlio.formats.base import (
+    DecodeTask,
+    Description,
+    FileLayout,
+    Format,
+    Index,
+    Layouts,
+    Writer,
+    first_difference,
+    packed,
+)
 from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 _LARGEST_BYTES = 1 << 30  # an image is put together in memory
@@ -41,7 +51,7 @@ def _pillow_says(error: Exception) -> str:
     return "Pillow finds no image in it" if "cannot identify" in str(error) else f"Pillow says: {error}".rstrip(".")
 
 
-def _heading(source: Source) -> tuple[int, int, str]:
+def _heading(source: MeteredFile) -> tuple[int, int, str]:
     """Return an image's height, width and mode."""
     buffered = io.BufferedReader(source, _HEAD_BYTES)
     try:
@@ -55,15 +65,15 @@ def _heading(source: Source) -> tuple[int, int, str]:
     return image.height, image.width, image.mode
 
 
-def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    layout = Layout(1, 0, source.size, record_bytes=source.size)
+def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+    layout = FileLayout(1, 0, source.size, record_bytes=source.size)
     if workload.dataset.decode_images:
         layout.shape = (*_heading(source)[:2], 3)
         layout.decoded_bytes = math.prod(layout.shape)
     return layout
 
 
-def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     height, width, mode = _heading(source)
     return Description(f"an image a file; the first has {width} x {height} pixels, in mode {mode}")
 
@@ -135,7 +145,7 @@ class _Index(Index):
         self.copies = workload.dataset.decode_images
         self._decoded_bytes = self.column("decoded_bytes")
 
-    def sample_sizes(self, layout: Layout) -> Ints:
+    def sample_sizes(self, layout: FileLayout) -> Ints:
         return self.file_bytes if len(self.layouts) == 1 else super().sample_sizes(layout)
 
     def locate(self, samples: Ints) -> Ints:
@@ -147,7 +157,7 @@ class _Index(Index):
             samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
         return pieces
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         check_images(job.raw, job.pieces, self.verify)
         if not self.copies:
             super().decode(job)
@@ -156,12 +166,12 @@ class _Index(Index):
             try:
                 pixels = rgb_of(opened(io.BytesIO(job.raw[piece[AT] : piece[AT] + piece[LENGTH]].data)))
             except Exception as error:
-                raise DamageError(0, _pillow_says(error), row) from None
+                raise CorruptDataError(0, _pillow_says(error), row) from None
             if pixels.shape != self.layout(sample[FILE]).shape:
-                raise DamageError(0, "it has other dimensions than it had when it was indexed", row)
+                raise CorruptDataError(0, "it has other dimensions than it had when it was indexed", row)
             job.out[sample[AT] : sample[AT] + sample[LENGTH]] = pixels.reshape(-1)
 
-    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+    def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         writer = self._writer(recipe)
         for row, (file, at, length, *_) in enumerate(job.pieces.tolist()):
             if found := first_difference(job.raw[at : at + length], writer.image(file)):

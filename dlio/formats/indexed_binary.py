@@ -8,10 +8,10 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.errors import DlioError, damaged
-from dlio.formats.base import BLOCK_BYTES, ApartIndex, Description, Format, Index, Layout, Layouts, Writer
+from dlio.formats.base import BLOCK_BYTES, Description, FileLayout, Format, Index, Layouts, OffsetIndex, Writer
 from dlio.formats.recipe import Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 _OFFSETS = ".off.idx"
@@ -19,7 +19,7 @@ _SIZES = ".sz.idx"
 _ENTRY = np.dtype("<i8")
 
 
-def _companion(source: Source, suffix: str) -> Source:
+def _companion(source: MeteredFile, suffix: str) -> MeteredFile:
     found = source.beside(suffix)
     if found is None:
         raise DlioError(f"{source.path}{suffix} is missing, and says where the samples lie. Restore it.")
@@ -28,7 +28,7 @@ def _companion(source: Source, suffix: str) -> Source:
     return found
 
 
-def _entries(source: Source, offsets: Source, sizes: Source) -> Iterator[tuple[Ints, Ints]]:
+def _entries(source: MeteredFile, offsets: MeteredFile, sizes: MeteredFile) -> Iterator[tuple[Ints, Ints]]:
     """Yield the offsets and sizes of the samples, a block at a time."""
     for at in range(0, offsets.size, BLOCK_BYTES):
         starts, lengths = (file.read_at(at, BLOCK_BYTES).view(_ENTRY) for file in (offsets, sizes))
@@ -40,9 +40,9 @@ def _entries(source: Source, offsets: Source, sizes: Source) -> Iterator[tuple[I
         yield starts, lengths
 
 
-def _even(entries: Iterator[tuple[Ints, Ints]]) -> Layout | None:
+def _even(entries: Iterator[tuple[Ints, Ints]]) -> FileLayout | None:
     """Return the layout of samples of one size that lie end to end. That takes no memory for each."""
-    layout = Layout(0)
+    layout = FileLayout(0)
     for starts, lengths in entries:
         if not layout.count:
             layout.start = int(starts[0])
@@ -54,7 +54,7 @@ def _even(entries: Iterator[tuple[Ints, Ints]]) -> Layout | None:
     return layout
 
 
-def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
     offsets = _companion(source, _OFFSETS)
     sizes = _companion(source, _SIZES)
     wanted = recipe.num_samples_per_file * _ENTRY.itemsize if recipe else max(offsets.size, sizes.size)
@@ -64,14 +64,14 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     if recipe:
         size = source.size // recipe.num_samples_per_file
         shape = recipe.record_dims or (-1,)
-        return Layout(recipe.num_samples_per_file, 0, size, record_bytes=size, dtype=recipe.dtype, shape=shape)
+        return FileLayout(recipe.num_samples_per_file, 0, size, record_bytes=size, dtype=recipe.dtype, shape=shape)
     if not wanted and source.size:
         raise damaged(offsets.path, 0, f"it is empty, and {source.path} is not")
     layout = _even(_entries(source, offsets, sizes))
     if layout is None:
         starts, lengths = map(np.concatenate, zip(*_entries(source, offsets, sizes), strict=True))
         bounds = starts[0] + np.concatenate(([0], np.cumsum(lengths)))
-        layout = Layout(len(starts), int(starts[0]), bounds=bounds)
+        layout = FileLayout(len(starts), int(starts[0]), bounds=bounds)
         layout.detail = None if (starts == bounds[:-1]).all() else starts
     layout.record_bytes = layout.stored_bytes / max(layout.count, 1)
     return layout
@@ -79,10 +79,10 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> Index:
     apart = any(x.detail is not None for x in layouts.kinds)
-    return (ApartIndex if apart else Index)(paths, file_bytes, layouts, workload)
+    return (OffsetIndex if apart else Index)(paths, file_bytes, layouts, workload)
 
 
-def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     return Description(f"samples {'end to end' if layout.detail is None else 'apart'}, as {_OFFSETS} and {_SIZES} say")
 
 

@@ -9,7 +9,7 @@ import struct
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio._native.framing import to_jpeg_scan
+from dlio._native.containers import to_jpeg_scan
 from dlio.formats.images import ImageWriter, image_format, nearly_square
 
 _START = b"\xff\xd8"

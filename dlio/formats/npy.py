@@ -5,15 +5,15 @@ from concurrent.futures import Executor
 from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.formats import arrays, codecs
-from dlio.formats.base import Description, Format, Index, Layout, Layouts, Writer
+from dlio.formats.base import Description, FileLayout, Format, Index, Layouts, Writer
 from dlio.formats.recipe import Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 
-def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    array = arrays.read_header(source, codecs.Stream("stored"), "it")
+def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+    array = arrays.read_header(source, codecs.CompressedRange("stored"), "it")
     array = array._replace(axis=arrays.sample_axis(source.path, array.shape, None, workload, bool(recipe)))
     size = min(source.size, array.header_bytes + array.data_bytes)
     layout = arrays.layout_of(source, array, source.path, size)
@@ -27,7 +27,7 @@ def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload)
     return (arrays.ScatteredIndex if scattered else Index)(paths, file_bytes, layouts, workload)
 
 
-def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     return Description(arrays.in_words(layout.detail))
 
 

@@ -16,10 +16,20 @@ from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, damaged
 from dlio.formats import arrays, zips
-from dlio.formats.base import BLOCK_BYTES, Description, Format, Index, Job, Layout, Layouts, Writer, choose_key
+from dlio.formats.base import (
+    BLOCK_BYTES,
+    DecodeTask,
+    Description,
+    FileLayout,
+    Format,
+    Index,
+    Layouts,
+    Writer,
+    choose_key,
+)
 from dlio.formats.recipe import Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 
@@ -34,12 +44,12 @@ class _Detail(NamedTuple):
     stored: _StoredMember | None
 
 
-def _members(source: Source) -> dict[str, zipfile.ZipInfo]:
+def _members(source: MeteredFile) -> dict[str, zipfile.ZipInfo]:
     members = zips.read_directory(source)
     return {name.removesuffix(".npy"): info for name, info in members.items() if name.endswith(".npy")} or members
 
 
-def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
     members = _members(source)
     key = choose_key(source.path, list(members), workload.dataset.key)
     info = members[key]
@@ -66,7 +76,7 @@ def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload)
     return _Index(paths, file_bytes, layouts, workload)
 
 
-def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     array = layout.detail.array
     names = tuple(_members(source))
     compression = "none" if array.stream.codec == "stored" else "zip"
@@ -99,11 +109,11 @@ class _Index(Index):
         pieces[:, LENGTH] += leads
         return pieces
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         super().decode(job)
         samples = job.samples
         pieces = job.pieces
-        if self.solid:  # an inflater checks the deflated members
+        if self.stream_compressed:  # an inflater checks the deflated members
             stored = self._header_bytes[samples[:, FILE]] != 0
             samples = samples[stored]
             pieces = pieces[stored]

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.records import Packer, Records
+from dlio._native.delta_encoding import DeltaDecoder, DeltaEncoder
 from dlio.cluster import Cluster
-from dlio.cluster.sharing import computed, joined
+from dlio.cluster.shared_arrays import computed, joined
 
 T = TypeVar("T")
 
 _FEWEST_SHARED = 1024  # of fewer values, each rank works out its own columns
 
 
-class Parts(NamedTuple):
-    """What a `Packer` has made."""
+class DeltaBuffers(NamedTuple):
+    """What a `DeltaEncoder` has made."""
 
     data: Bytes
     skeletons: list[tuple[Any, int]]
@@ -27,12 +27,12 @@ class Parts(NamedTuple):
     starts: Ints
 
     @classmethod
-    def of(cls, packer: Packer) -> "Parts":
+    def of(cls, packer: DeltaEncoder) -> "DeltaBuffers":
         kinds = np.frombuffer(packer.kinds, np.int32)
         return cls(packer.finish(), packer.skeletons, kinds, np.frombuffer(packer.starts, np.int64))
 
 
-def merged(cluster: Cluster, mine: Parts, places: Ints) -> Parts:
+def merged(cluster: Cluster, mine: DeltaBuffers, places: Ints) -> DeltaBuffers:
     """Return all ranks' values, with one copy on each host. `places` says where each of this rank's belongs."""
     skeletons: list[tuple[Any, int]] = []
     before = 0
@@ -53,19 +53,19 @@ def merged(cluster: Cluster, mine: Parts, places: Ints) -> Parts:
 
         return computed(cluster, arrange)
 
-    return Parts(joined(cluster, mine.data), skeletons, in_place(mine.kinds), in_place(mine.starts))
+    return DeltaBuffers(joined(cluster, mine.data), skeletons, in_place(mine.kinds), in_place(mine.starts))
 
 
-class Packed(Generic[T]):
+class DeltaEncodedList(Generic[T]):
     """A value is made each time that it is asked for. It must not be changed.
 
     Every rank of `cluster` makes the same calls to `column` and `derived`.
     """
 
-    def __init__(self, parts: Parts, cluster: Cluster | None = None) -> None:
+    def __init__(self, parts: DeltaBuffers, cluster: Cluster | None = None) -> None:
         self.parts = parts
         self.words: Ints = parts.data.view(np.int64)  # the values' arrays of int64 lie in this
-        self._records = Records(*parts)
+        self._records = DeltaDecoder(*parts)
         # The values of a kind agree in their traits, Nones, booleans, simple types and lengths of tuples.
         self.kinds: list[T] = self._records.firsts
         self._get: Callable[[int], T] = self._records.__getitem__

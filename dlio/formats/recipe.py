@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dlio._native import csvtext, seeded
+from dlio._native import csvtext, prng
 from dlio._native.columns import Ints
 from dlio._native.content import Content
 from dlio.errors import UsageError
-from dlio.formats.copies import choose_copies
+from dlio.formats.dedup import choose_copies
 from dlio.formats.limits import MOST_FILES
 from dlio.workload import Workload
 from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS
@@ -136,7 +136,7 @@ class Recipe:
         return np.dtype(self.record_element_type)
 
     def _key_for(self, use: str) -> int:
-        return seeded.derive(self.seed, use if self.split == "train" else f"{self.split} {use}")
+        return prng.derive(self.seed, use if self.split == "train" else f"{self.split} {use}")
 
     @property
     def key(self) -> int:
@@ -160,7 +160,7 @@ class Recipe:
             return np.broadcast_to(np.int64(mean), len(numbers))
         deviates = np.empty(len(numbers))
         each = 1 if self.draws_each_sample else self.num_samples_per_file
-        seeded.normals(deviates, self._key_for("sizes"), self.content.origins(numbers * each) // each)
+        prng.normals(deviates, self._key_for("sizes"), self.content.origins(numbers * each) // each)
         # Cut both tails alike, so that no sample is empty and the mean holds.
         reach = max(0, mean // element - (SMALLEST_IMAGE_BYTES if self.format in IMAGES else 1))
         steps = np.clip(np.rint(deviates * (self.record_length_bytes_stdev / element)), -reach, reach)

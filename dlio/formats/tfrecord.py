@@ -8,23 +8,23 @@ import numpy as np
 from dlio._native import tfrecord as kernel
 from dlio._native.columns import ID, LENGTH, Bytes, Ints, table
 from dlio._native.paths import Paths
-from dlio.errors import DamageError, UsageError, damaged
+from dlio.errors import CorruptDataError, UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import (
     BLOCK_BYTES,
     USUAL_KEYS,
+    DecodeTask,
     Description,
+    FileLayout,
     Format,
     Index,
-    Job,
-    Layout,
     Layouts,
     Writer,
     examples,
 )
 from dlio.formats.recipe import Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 _HEAD_BYTES = 12
@@ -33,23 +33,23 @@ _SIZES_AT_ONCE = 1 << 16
 _TYPES = {kernel.WHOLE_RECORD: "u1", kernel.BYTES: "u1", kernel.FLOATS: "<f4", kernel.INTEGERS: "<i8"}
 
 
-def _stream_of(source: Source) -> codecs.Stream | None:
+def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
     head = source.read_at(0, _HEAD_BYTES).tobytes()
     try:
         kernel.scan(head, 0)
-    except DamageError:
+    except CorruptDataError:
         is_zlib = head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
-        return codecs.sniff(head) or (codecs.Stream("zlib") if is_zlib else None)
-    return codecs.Stream("zlib") if head[:1] == b"x" and len(head) < _HEAD_BYTES else None
+        return codecs.sniff(head) or (codecs.CompressedRange("zlib") if is_zlib else None)
+    return codecs.CompressedRange("zlib") if head[:1] == b"x" and len(head) < _HEAD_BYTES else None
 
 
-def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
+def _record_bounds(data: MeteredFile | codecs.Inflated, first_end: int) -> Ints:
     ends = [np.array([0, first_end])]
     at = first_end
     last = first_end
     while True:
         found = ends[0][:0]
-        if last > _HOP_BYTES and isinstance(data, Source):
+        if last > _HOP_BYTES and isinstance(data, MeteredFile):
             data.progress()
             found = kernel.hop(data.reader, data.meter, data.file, at, data.size, _HOP_BYTES)
         if not len(found):
@@ -58,27 +58,27 @@ def _record_bounds(data: Source | codecs.Inflated, first_end: int) -> Ints:
                 break
             found = kernel.scan(block, at)
         if not len(found):
-            raise DamageError(at, "the file ends inside the head of the record there")
+            raise CorruptDataError(at, "the file ends inside the head of the record there")
         ends.append(found)
         last = int(found[-1] - (found[-2] if len(found) > 1 else at))
         at = int(found[-1])
     if at > data.size:
-        raise DamageError(at - last, f"the record there needs {last} bytes, and the file ends at {data.size}")
+        raise CorruptDataError(at - last, f"the record there needs {last} bytes, and the file ends at {data.size}")
     return np.concatenate(ends)
 
 
-def _first_record(data: Source | codecs.Inflated) -> Bytes:
+def _first_record(data: MeteredFile | codecs.Inflated) -> Bytes:
     head = data.read_at(0, _HEAD_BYTES)
     if not len(head):
         return head
     ends = kernel.scan(head, 0)
     record = data.read_at(0, int(ends[0])) if len(ends) else head
     if not len(ends) or len(record) < ends[0]:
-        raise DamageError(0, f"the file ends at {data.size}, inside the record there")
+        raise CorruptDataError(0, f"the file ends at {data.size}, inside the record there")
     return record
 
 
-def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None) -> int:
+def _choose_feature(layout: FileLayout, record: Bytes, path: str, wanted: str | None) -> int:
     """Choose the feature from a file's first record. Return the bytes of the record that are not the sample."""
     pieces = table(1)
     samples = table(1)
@@ -100,8 +100,8 @@ def _choose_feature(layout: Layout, record: Bytes, path: str, wanted: str | None
     return len(record) - int(samples[0, LENGTH])
 
 
-def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
-    layout = Layout(0, stream=_stream_of(source))
+def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+    layout = FileLayout(0, stream=_stream_of(source))
     data = codecs.Inflated(source, layout.stream) if layout.stream else source
     try:
         if recipe and workload.dataset.key in (None, "image"):
@@ -118,14 +118,14 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
         elif len(record := _first_record(data)):
             overhead = _choose_feature(layout, record, source.path, workload.dataset.key)
             layout.place(_record_bounds(data, len(record)))
-    except DamageError as damage:
+    except CorruptDataError as damage:
         raise damaged(source.path, damage.offset, damage.reason, decompressed=bool(layout.stream)) from None
     if layout.count:
         layout.record_bytes = layout.stored_bytes / layout.count - overhead
     return layout
 
 
-def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     record = _first_record(codecs.Inflated(source, layout.stream) if layout.stream else source)
     names = tuple(sorted(kernel.features(record[_HEAD_BYTES:-4])))
     key = layout.detail[0].decode() or None
@@ -152,13 +152,13 @@ class _Index(Index):
             samples[:, LENGTH] = 8 * pieces[:, LENGTH]
         return pieces
 
-    def follower(self, job: Job) -> kernel.Parser:
+    def decoder(self, job: DecodeTask) -> kernel.Parser:
         return kernel.Parser(job.raw, job.pieces, job.samples, job.out, self._key, self._kind, self.verify)
 
-    def decode(self, job: Job) -> None:
-        self.follower(job).finish()
+    def decode(self, job: DecodeTask) -> None:
+        self.decoder(job).finish()
 
-    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+    def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         return kernel.compare(recipe.content, job.raw, job.pieces, job.samples, recipe.sizes(job.samples[:, ID]))
 
 
@@ -181,7 +181,7 @@ class _Writer(Writer):
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         scratch = np.empty(BLOCK_BYTES, np.uint8)
         for first, sizes in self._sizes(file, rows):
-            packer = kernel.Packer(self.recipe.content, first, sizes)
+            packer = kernel.RecordEncoder(self.recipe.content, first, sizes)
             while length := packer.pack(scratch):
                 yield scratch[:length]
 

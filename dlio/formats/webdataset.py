@@ -13,14 +13,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlio._native.columns import AT, FILE, LEAD, LENGTH, ROW, Bytes, Ints
-from dlio._native.framing import check_tar_headers
+from dlio._native.containers import check_tar_headers
 from dlio._native.paths import Paths
-from dlio.errors import ChoiceError, DlioError, UsageError, damaged
+from dlio.errors import AmbiguousArrayError, DlioError, UsageError, damaged
 from dlio.formats import codecs
-from dlio.formats.base import BLOCK_BYTES, USUAL_KEYS, Description, Format, Index, Job, Layout, Layouts, Writer
+from dlio.formats.base import (
+    BLOCK_BYTES,
+    USUAL_KEYS,
+    DecodeTask,
+    Description,
+    FileLayout,
+    Format,
+    Index,
+    Layouts,
+    Writer,
+)
 from dlio.formats.recipe import Recipe
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -58,7 +68,7 @@ def _padded(size: int) -> int:
 class _Forward:
     """The file object that tarfile reads, over data that cannot go back."""
 
-    def __init__(self, source: Source, stream: codecs.Stream | None) -> None:
+    def __init__(self, source: MeteredFile, stream: codecs.CompressedRange | None) -> None:
         self.data = codecs.Inflated(source, stream) if stream else source
         self._position = 0
         self._held_at = 0
@@ -81,7 +91,7 @@ class _Forward:
         return data
 
 
-def _members(source: Source, stream: codecs.Stream | None) -> Iterator[_Member]:
+def _members(source: MeteredFile, stream: codecs.CompressedRange | None) -> Iterator[_Member]:
     file: Any = _Forward(source, stream)
     at = 0
     try:
@@ -108,7 +118,7 @@ def _choose(path: str, names: tuple[str, ...], wanted: str | None) -> str:
     if wanted is None and len(names) == 1:
         return names[0]
     problem = "several members" if wanted is None else f"no member .{wanted}"
-    raise ChoiceError(
+    raise AmbiguousArrayError(
         f"the samples of {path} have {problem}. Set dataset.key to one of: {', '.join(names[:20])}.", names
     )
 
@@ -121,13 +131,13 @@ def _stride(size: int) -> int:
     return _padded(size) + 3 * _BLOCK
 
 
-def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
     head = source.read_at(0, _BLOCK).tobytes()
     key = workload.dataset.key
     stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
     if recipe and key in (None, _DATA):
         size = recipe.size_in(source.file)
-        layout = Layout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream)
+        layout = FileLayout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream)
         layout.dtype = recipe.dtype
         layout.shape = recipe.record_dims or (-1,)
         layout.detail = _Members(_DATA, (_DATA, _LABEL), np.array([_BLOCK]), np.array([size]))
@@ -146,10 +156,10 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
         samples = samples + 1
         end = member.data + _padded(member.size)
     if not rows:
-        return Layout(0)
+        return FileLayout(0)
     key = _choose(source.path, tuple(rows), key)
     starts, leads, sizes = np.array(rows[key], np.int64).T
-    layout = Layout(0, record_bytes=float(sizes.mean()), stream=stream, holds=(f"its samples in .{key}",))
+    layout = FileLayout(0, record_bytes=float(sizes.mean()), stream=stream, holds=(f"its samples in .{key}",))
     layout.place(np.append(starts, end))
     layout.detail = _Members(key, tuple(rows), _one_if_even(leads), _one_if_even(sizes))
     if samples > layout.count:
@@ -157,7 +167,7 @@ def _scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     return layout
 
 
-def _describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     codec = layout.stream.codec if layout.stream else "none"
     return Description("tar members; a sample is those of one name", codec, layout.detail.key, layout.detail.keys)
 
@@ -173,7 +183,7 @@ class _Index(Index):
         steps = self.column(lambda x: x.count and len(getattr(x.detail, name)) > 1)
         return self.layouts.words, self.column(f"detail.{name}"), steps
 
-    def sample_sizes(self, layout: Layout) -> Ints:
+    def sample_sizes(self, layout: FileLayout) -> Ints:
         sizes: Ints = layout.detail.sizes
         return sizes
 
@@ -186,12 +196,12 @@ class _Index(Index):
         )
         return pieces
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         if self.verify:
             check_tar_headers(job.raw, job.pieces)
         job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
 
-    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+    def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         pieces = job.pieces.copy()
         pieces[:, LENGTH] = pieces[:, LEAD] + job.samples[:, LENGTH]
         return super()._first_difference(job._replace(pieces=pieces), recipe)
@@ -219,7 +229,7 @@ class _Writer(Writer):
 
     def file_bytes(self, record_bytes: float) -> float:
         size = round(record_bytes)
-        return self.recipe.num_samples_per_file * (size + 64 if self.solid else _stride(size)) + 2 * _BLOCK
+        return self.recipe.num_samples_per_file * (size + 64 if self.stream_compressed else _stride(size)) + 2 * _BLOCK
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         size = self.recipe.size_in(file)
@@ -244,7 +254,7 @@ class _Writer(Writer):
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
         recipe = self.recipe
-        if self.solid:
+        if self.stream_compressed:
             codecs.write_compressed(sink, self.blocks(file, rows), recipe.compression, recipe.compression_level, pool)
             return 0
         sink.seek(rows.start * _stride(recipe.size_in(file)))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError, damaged
-from dlio.formats.codecs import Stream, write_compressed
+from dlio.formats.codecs import CompressedRange, write_compressed
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.storage.source import Source
 
 _IN_ZIP64 = 0xFFFFFFFF
 _VERSION = 45
@@ -80,7 +80,7 @@ def write_directory(sink: Sink, members: Sequence[Member]) -> None:
     )
 
 
-def read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
+def read_directory(source: MeteredFile) -> dict[str, zipfile.ZipInfo]:
     """Return the files in an archive by name."""
     try:
         with zipfile.ZipFile(source) as archive:
@@ -89,7 +89,7 @@ def read_directory(source: Source) -> dict[str, zipfile.ZipInfo]:
         raise damaged(source.path, source.size, f"it does not end in a sound zip directory ({error})") from None
 
 
-def open_member(source: Source, info: zipfile.ZipInfo) -> tuple[Stream, int]:
+def open_member(source: MeteredFile, info: zipfile.ZipInfo) -> tuple[CompressedRange, int]:
     """Return a member's data as a stream, and the CRC-32 in its header, which a streaming writer leaves 0."""
     if info.flag_bits & 1 or info.compress_type not in _CODECS:
         raise UsageError(f"{source.path} is encrypted, or compressed by a method other than deflate and bzip2.")
@@ -100,4 +100,4 @@ def open_member(source: Source, info: zipfile.ZipInfo) -> tuple[Stream, int]:
     start = info.header_offset + 30 + name_bytes + extra_bytes
     if start + info.compress_size > source.size:
         raise damaged(source.path, source.size, f"it ends inside {info.filename}")
-    return Stream(_CODECS[info.compress_type], start, start + info.compress_size, info.CRC), crc
+    return CompressedRange(_CODECS[info.compress_type], start, start + info.compress_size, info.CRC), crc

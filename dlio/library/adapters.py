@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.library.loader import checked_epoch
-from dlio.library.portion import Portion
+from dlio.library.shard_reader import ShardReader
 from dlio.workload import Workload
 from dlio.workload.phases import Resized
 
@@ -23,7 +23,7 @@ def torch_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) 
     need("torch", "dlio.torch_dataset")
     from dlio.library.torch_dataset import TorchDataset
 
-    return TorchDataset(Portion(workload, batched=batched), epoch)
+    return TorchDataset(ShardReader(workload, batched=batched), epoch)
 
 
 def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> Any:
@@ -33,9 +33,9 @@ def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> 
     """
     tf = need("tensorflow", "dlio.tf_dataset")
     epochs = itertools.count(checked_epoch(epoch))
-    portion = Portion(workload, batched=batched)
-    layouts = {(layout.dtype, layout.shape) for layout in portion.dataset.index.layouts if layout.count}
-    if resized := Resized.of(portion.dataset.workload):
+    shard_reader = ShardReader(workload, batched=batched)
+    layouts = {(layout.dtype, layout.shape) for layout in shard_reader.dataset.index.layouts if layout.count}
+    if resized := Resized.of(shard_reader.dataset.workload):
         layouts = {(resized.dtype, resized.shape)}
     kinds = {(dtype.newbyteorder("="), len(shape)) for dtype, shape in layouts}
     if len(kinds) > 1:
@@ -45,8 +45,8 @@ def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> 
     shape = [min(lengths) if len(lengths) == 1 and -1 not in lengths else None for lengths in axes]
 
     def one_pass() -> Iterator[NDArray[Any]]:
-        portion.evict()
-        return portion.arrays(next(epochs))
+        shard_reader.evict()
+        return shard_reader.arrays(next(epochs))
 
     signature = tf.TensorSpec([None] * batched + shape, tf.as_dtype(kinds.pop()[0].type))
     return tf.data.Dataset.from_generator(one_pass, output_signature=signature)

@@ -1,10 +1,10 @@
 """Generate and run, from Python."""
 
-from dlio import job
+from dlio import runner
 from dlio.cluster import connect
 from dlio.errors import UsageError
-from dlio.metrics.progress import SILENT, log
-from dlio.metrics.result import Result
+from dlio.meters.progress import SILENT, log
+from dlio.results.builder import Result
 from dlio.workload import Workload
 
 
@@ -16,11 +16,11 @@ def checked(workload: object) -> Workload:
 
 def generate(workload: Workload) -> None:
     """Generate the workload's dataset and keep it, or reuse a whole one that matches. Every rank calls this."""
-    _, warnings = job.generate(checked(workload), connect(), SILENT)
+    _, warnings = runner.generate(checked(workload), connect(), SILENT)
     for warning in warnings:
         log.warning("%s", warning)
 
 
 def run(workload: Workload) -> Result:
     """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
-    return Result(job.Job(checked(workload), connect(), SILENT).execute())
+    return Result(runner.Job(checked(workload), connect(), SILENT).execute())

@@ -13,10 +13,10 @@ from dlio.dataset.holding import discover_and_hold
 from dlio.dataset.listing import absolute
 from dlio.errors import DlioError, UsageError
 from dlio.library.api import checked
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
-from dlio.pipeline.feed import Feed
+from dlio.pipeline.pipeline import Pipeline
 from dlio.storage.mount_watch import watching_mounts
 from dlio.workload import Workload
 from dlio.workload.schema import completed
@@ -36,11 +36,11 @@ def for_loading(workload: Workload, cluster: Cluster) -> Workload:
     return completed(workload, {"dataset.data_folder": folder, "reader.use_framework_loader": False})
 
 
-def _close(epoch: Epoch, feed: Feed, held: ExitStack, process: int, *, abort: bool) -> None:
+def _close(epoch: Epoch, pipeline: Pipeline, held: ExitStack, process: int, *, abort: bool) -> None:
     if os.getpid() == process:
         with held:
             epoch.close(abort=abort)
-            feed.close()
+            pipeline.close()
 
 
 class Loader:
@@ -58,10 +58,12 @@ class Loader:
         self._entered = False
         with cluster.together(), watching_mounts(checked(workload), cluster, only_data=True), ExitStack() as stack:
             dataset = discover_and_hold(for_loading(workload, cluster), cluster, stack, every_rank=True)
-            self._feed = Feed(dataset, cluster, single=True)
-            self._epoch = self._feed.epoch(epoch)
+            self._pipeline = Pipeline(dataset, cluster, single=True)
+            self._epoch = self._pipeline.epoch(epoch)
             self._held = stack.pop_all()
-            self._abort = weakref.finalize(self, _close, self._epoch, self._feed, self._held, self._process, abort=True)
+            self._abort = weakref.finalize(
+                self, _close, self._epoch, self._pipeline, self._held, self._process, abort=True
+            )
         self._cluster = cluster
         self._watchdog = Watchdog(cluster.rank)
         self._watchdog.timeout = workload.storage.stall_timeout
@@ -75,7 +77,7 @@ class Loader:
     def close(self) -> None:
         """Stop reading, end the threads and close the files. Batches that were taken stay valid."""
         if self._abort.detach():
-            _close(self._epoch, self._feed, self._held, self._process, abort=False)
+            _close(self._epoch, self._pipeline, self._held, self._process, abort=False)
 
     def _start(self) -> None:
         if os.getpid() != self._process:

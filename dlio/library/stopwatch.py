@@ -8,10 +8,10 @@ from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from dlio.errors import UsageError
-from dlio.library.counting import count_bytes, count_samples
-from dlio.metrics.family import Family
-from dlio.metrics.result import Result
-from dlio.metrics.stressed import Drive, stress_document
+from dlio.library.batch_size import count_bytes, count_samples
+from dlio.meters.process_tree import ProcessTree
+from dlio.results.builder import Result
+from dlio.results.stress import Drive, stress_document
 
 
 def _is(value: object, kind: type) -> bool:
@@ -37,7 +37,7 @@ class Stopwatch:
         with suppress(TypeError, NotImplementedError):
             self._length = len(loader)
         self._drive = Drive()
-        self._family = Family()
+        self._process_tree = ProcessTree()
         self._cpu = thread_time()
         self._began = perf_counter()
         self._arrived = self._began
@@ -54,7 +54,7 @@ class Stopwatch:
         drive.stall_cpu_seconds += (cpu := thread_time()) - self._cpu
         self._cpu = cpu
         drive.stall_process_seconds += process_time() - self._process
-        self._family.glance(self._arrived)
+        self._process_tree.glance(self._arrived)
         if drive.samples is not None:
             count = self._count(batch)
             drive.samples = None if count is None else drive.samples + count
@@ -84,7 +84,7 @@ class Stopwatch:
         self._cpu = cpu
         self._process = process_time()
         if drive.steps.count == self._length and not self.done:  # asking for one more will end its workers
-            self._family.look()
+            self._process_tree.look()
             self._cpu = thread_time()
             self._began = perf_counter()
 
@@ -93,7 +93,7 @@ class Stopwatch:
         self._drive.last_stall_seconds = 0 if self.done else perf_counter() - self._began
         if not self._drive.steps.count:
             raise UsageError("the loader gave no batch. If it has been used up, make another.")
-        return Result(stress_document(self._drive, self._family.usage(self._began, exhausted=not self.done)))
+        return Result(stress_document(self._drive, self._process_tree.usage(self._began, exhausted=not self.done)))
 
     def close(self) -> None:
-        self._family.close()
+        self._process_tree.close()

@@ -11,7 +11,7 @@ from typing import Any
 from dlio._native.clock import Waiter
 from dlio.errors import UsageError
 from dlio.library.stopwatch import Stopwatch
-from dlio.metrics.result import Result
+from dlio.results.builder import Result
 
 _END = object()
 _HOP_SECONDS = 300e-6  # from the end of a thread's sleep until the event loop has heard of it, with room to spare

@@ -6,12 +6,12 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dlio.library.loader import checked_epoch
-from dlio.library.portion import Portion
+from dlio.library.shard_reader import ShardReader
 
 
 class TorchDataset(IterableDataset):  # type: ignore[misc]
-    def __init__(self, portion: Portion, epoch: int) -> None:
-        self._portion = portion
+    def __init__(self, shard_reader: ShardReader, epoch: int) -> None:
+        self._shard_reader = shard_reader
         # Persistent workers keep their copy of this object, and see a new epoch only through shared memory.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self.set_epoch(epoch)
@@ -19,12 +19,12 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes that begin from now on, and evict the dataset unless `reader.cache=keep`."""
         self._epoch.fill_(checked_epoch(epoch))
-        self._portion.evict()
+        self._shard_reader.evict()
 
     def __len__(self) -> int:
-        return self._portion.count(int(self._epoch))
+        return self._shard_reader.count(int(self._epoch))
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         worker = get_worker_info()
         place = (worker.id, worker.num_workers) if worker else (0, 1)
-        return map(torch.from_numpy, self._portion.arrays(int(self._epoch), *place))
+        return map(torch.from_numpy, self._shard_reader.arrays(int(self._epoch), *place))

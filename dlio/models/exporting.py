@@ -7,21 +7,21 @@ from typing import Any
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models import in_onnx, onnx_graphs, zoo
-from dlio.models.own import Loaded, for_tensorflow, for_torch
+from dlio.models.framework_loader import FrameworkModel, for_tensorflow, for_torch
 from dlio.models.precisions import hushed
-from dlio.models.sources import Source
+from dlio.models.sources import ModelSource
 
 _TORCH_OPSET = 18  # the oldest that its exporter writes
 _EXAMPLE_BATCH = 2  # a tracer takes an axis of 1 for a constant
 
 
-def _batch(source: Source, loaded: Loaded, batch: int | None) -> int | None:
+def _batch(source: ModelSource, loaded: FrameworkModel, batch: int | None) -> int | None:
     if batch and loaded.fixed_batch not in (None, batch):
         raise UsageError(f"{source.name} takes only batches of {loaded.fixed_batch}. Ask for that size.")
     return batch or loaded.fixed_batch
 
 
-def _from_torch(source: Source, loaded: Loaded, batch: int | None) -> Any:
+def _from_torch(source: ModelSource, loaded: FrameworkModel, batch: int | None) -> Any:
     torch = need("torch", source.name)
     network = loaded.network
     options: dict[str, Any]
@@ -41,7 +41,7 @@ def _from_torch(source: Source, loaded: Loaded, batch: int | None) -> Any:
     return torch.onnx.export(network, example, dynamo=True, verbose=False, **options).model_proto
 
 
-def _from_tensorflow(source: Source, loaded: Loaded, batch: int | None) -> Any:
+def _from_tensorflow(source: ModelSource, loaded: FrameworkModel, batch: int | None) -> Any:
     tf = need("tensorflow", source.name)
     converter = need("tf2onnx", "converting a TensorFlow model").convert
     network = loaded.network
@@ -51,19 +51,15 @@ def _from_tensorflow(source: Source, loaded: Loaded, batch: int | None) -> Any:
     return converter.from_function(forward, signature, opset=in_onnx.OPSET)[0]
 
 
-def exported(source: Source, framework: str, seed: int, stated_shape: tuple[int, ...], batch: int | None) -> Any:
+def exported(source: ModelSource, framework: str, seed: int, stated_shape: tuple[int, ...], batch: int | None) -> Any:
     """Return an onnx.ModelProto. With no `batch`, that axis is free wherever the source lets it be."""
     if source.kind in ("builtin", "onnx"):
         built = source.kind == "builtin"
         model = in_onnx.build(zoo.graph_named(source.target), seed, batch) if built else onnx_graphs.read(source)
         onnx_graphs.reshape(source, model, batch, onnx_graphs.input_shape(source, model, stated_shape))
         return model
-    if framework == "pytorch":
-        load = for_torch
-        export = _from_torch
-    else:
-        load = for_tensorflow
-        export = _from_tensorflow
+    load = for_torch if framework == "pytorch" else for_tensorflow
+    export = _from_torch if framework == "pytorch" else _from_tensorflow
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     with hushed():
         loaded = load(source, seed, stated_shape)

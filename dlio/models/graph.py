@@ -169,7 +169,7 @@ class Node:
 
     def steps(self) -> Node:
         channels, time, *rest = self.shape
-        return Node(layers.Steps(), (self,), (time, channels * math.prod(rest)), sequence=True)
+        return Node(layers.ToSequence(), (self,), (time, channels * math.prod(rest)), sequence=True)
 
     def positions(self) -> Node:
         return self._then(layers.Positions(), weight=Weight(self.shape, spread=0.1))

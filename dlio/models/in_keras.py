@@ -107,7 +107,7 @@ def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]
             return kinds.Add(name=name)(inputs)
         case layers.Concatenation():
             return kinds.Concatenate(name=name)(inputs)
-        case layers.Steps():
+        case layers.ToSequence():
             native = kinds.Reshape(node.shape, name=name)
         case layers.Positions():
             native = _positions(keras)(name=name)

@@ -104,7 +104,7 @@ class _Writer:
                 return op("Add", *inputs)
             case layers.Concatenation():
                 return op("Concat", *inputs, axis=1)
-            case layers.Steps():
+            case layers.ToSequence():
                 return self._reshape(op("Transpose", x, perm=[0, *range(2, 2 + axes), 1]), *node.shape)
             case layers.Positions():
                 return op("Add", x, *arrays)

@@ -86,7 +86,7 @@ class _Builder:
                 return code.call_method("add_", inputs) if in_place else code.call_function(operator.add, inputs)
             case layers.Concatenation():
                 return code.call_function(torch.cat, (inputs, 1))
-            case layers.Steps():
+            case layers.ToSequence():
                 channels_last = code.call_function(torch.permute, (x, (0, *range(2, 2 + axes), 1)))
                 return code.call_function(torch.flatten, (channels_last, 2))
             case layers.Positions():

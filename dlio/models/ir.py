@@ -8,8 +8,8 @@ from typing import Any
 from dlio.errors import DlioError, UsageError, gist
 from dlio.extras import need
 from dlio.models import onnx_graphs
-from dlio.models.own import one_input
-from dlio.models.sources import Source
+from dlio.models.framework_loader import one_input
+from dlio.models.sources import ModelSource
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
@@ -34,7 +34,7 @@ def type_name(element_type: Any) -> str:
     return _KINDS.get(kind, kind) + short.removeprefix(kind)
 
 
-def read(source: Source, onnx_model: Any = None) -> Any:
+def read(source: ModelSource, onnx_model: Any = None) -> Any:
     """Return an openvino.Model from the source's file, or from an onnx.ModelProto that stands for it."""
     if onnx_model is not None:
         return shared_core().read_model(onnx_model.SerializeToString())
@@ -78,15 +78,15 @@ def _first_axis(port: Any) -> int | None:
     return (_axes(port) or [None])[0]
 
 
-def fixed_batch(source: Source, model: Any) -> int | None:
+def fixed_batch(source: ModelSource, model: Any) -> int | None:
     return _first_axis(one_input(source, model.inputs))
 
 
-def input_shape(source: Source, model: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
+def input_shape(source: ModelSource, model: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
     return onnx_graphs.fitted(source, _axes(one_input(source, model.inputs)), stated)
 
 
-def reshaped(source: Source, model: Any, batch: int | None, shape: tuple[int, ...]) -> Any:
+def reshaped(source: ModelSource, model: Any, batch: int | None, shape: tuple[int, ...]) -> Any:
     """Return a copy that takes such batches. With no `batch`, that axis stays as it is."""
     before = fixed_batch(source, model)
     copy = model.clone()

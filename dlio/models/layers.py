@@ -104,7 +104,7 @@ class Concatenation:
 
 
 @dataclass(frozen=True)
-class Steps:
+class ToSequence:
     """Turns (channels, time, ...) into the sequence (time, features), in which the channel varies fastest."""
 
 
@@ -143,7 +143,7 @@ Layer = (
     | Scale
     | Add
     | Concatenation
-    | Steps
+    | ToSequence
     | Positions
     | Recurrence
     | Attention

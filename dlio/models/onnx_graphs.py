@@ -6,8 +6,8 @@ from typing import Any
 
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.extras import need
-from dlio.models.own import one_input, sample_shape
-from dlio.models.sources import Source
+from dlio.models.framework_loader import one_input, sample_shape
+from dlio.models.sources import ModelSource
 
 # Operators that do a network's arithmetic. Those that only handle shapes may run anywhere, in any type.
 HEAVY = ("Conv", "Gemm", "MatMul", "RNN", "GRU", "LSTM", "Attention", "Einsum")
@@ -15,7 +15,7 @@ _INTEGER = ("QLinear", "QGemm", "QAttention", "ConvInteger", "MatMulInteger", "D
 _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # TensorProto's numbers
 
 
-def read(source: Source, *, weights: bool = True) -> Any:
+def read(source: ModelSource, *, weights: bool = True) -> Any:
     """Return a file's onnx.ModelProto. Without `weights`, those in other files are left there."""
     onnx = need("onnx", source.name)
     try:
@@ -73,18 +73,18 @@ def parameters_of(model: Any) -> int | None:
     return None if quantised else sum(_weights(model).values())
 
 
-def input_of(source: Source, model: Any) -> Any:
+def input_of(source: ModelSource, model: Any) -> Any:
     weights = {tensor.name for tensor in model.graph.initializer}  # which old files list as inputs too
     return one_input(source, [value for value in model.graph.input if value.name not in weights])
 
 
-def checked_type(source: Source, name: str) -> str:
+def checked_type(source: ModelSource, name: str) -> str:
     if name not in ("float32", "float16", "float64"):
         raise UsageError(f"{source.name} takes {name}, and dlio gives a model floats. Wrap it in one that casts.")
     return name
 
 
-def input_type(source: Source, model: Any) -> str:
+def input_type(source: ModelSource, model: Any) -> str:
     number = input_of(source, model).type.tensor_type.elem_type
     return checked_type(
         source, _FLOATS.get(number) or need("onnx", source.name).TensorProto.DataType.Name(number).lower()
@@ -104,11 +104,11 @@ def first_axis(value: Any) -> int | None:
     return (_axes(value) or [None])[0]
 
 
-def fixed_batch(source: Source, model: Any) -> int | None:
+def fixed_batch(source: ModelSource, model: Any) -> int | None:
     return first_axis(input_of(source, model))
 
 
-def fitted(source: Source, axes: list[int | None] | None, stated: tuple[int, ...]) -> tuple[int, ...]:
+def fitted(source: ModelSource, axes: list[int | None] | None, stated: tuple[int, ...]) -> tuple[int, ...]:
     """Return a sample's shape, from a batch's `axes`, of which `stated` gives the free ones."""
     shape = sample_shape(source, axes, stated)
     if axes is None or not stated:
@@ -120,11 +120,11 @@ def fitted(source: Source, axes: list[int | None] | None, stated: tuple[int, ...
     return shape
 
 
-def input_shape(source: Source, model: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
+def input_shape(source: ModelSource, model: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
     return fitted(source, _axes(input_of(source, model)), stated)
 
 
-def reshape(source: Source, model: Any, batch: int | None, shape: tuple[int, ...]) -> None:
+def reshape(source: ModelSource, model: Any, batch: int | None, shape: tuple[int, ...]) -> None:
     """Declare the input's axes. With no `batch`, that axis stays as it is."""
     value = input_of(source, model)
     before = fixed_batch(source, model)

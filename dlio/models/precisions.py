@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models import onnx_graphs
-from dlio.models.sources import Source
+from dlio.models.sources import ModelSource
 
 _PER_CHANNEL_OPSET = 13
 _BFLOAT16_OPSET = 22
@@ -99,7 +99,7 @@ def _left_in_floats(model: Any) -> list[str]:
     return [node.name for node in (*norms, *joins)]
 
 
-def _int8(source: Source, model: Any, batches: Iterable[NDArray[np.float32]], *, symmetric: bool) -> Any:
+def _int8(source: ModelSource, model: Any, batches: Iterable[NDArray[np.float32]], *, symmetric: bool) -> Any:
     onnx = need("onnx", "int8")
     tools = need("onnxruntime.quantization", "int8")
     name = onnx_graphs.input_of(source, model).name
@@ -134,7 +134,12 @@ def random_batches(shape: tuple[int, ...], samples: int, batch: int, seed: int) 
 
 
 def in_precision(
-    source: Source, model: Any, precision: str, calibration: Iterable[NDArray[np.float32]], *, symmetric: bool = False
+    source: ModelSource,
+    model: Any,
+    precision: str,
+    calibration: Iterable[NDArray[np.float32]],
+    *,
+    symmetric: bool = False,
 ) -> Any:
     """Return `model`, which may be changed, in that precision. TensorRT takes only `symmetric` int8."""
     if (stored := onnx_graphs.precision_of(model)) == precision:

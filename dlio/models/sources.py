@@ -33,7 +33,7 @@ _SUFFIXES = {
 _ONLY_INFER = ("onnx", "ir", "saved_model", "exported")
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     name: str  # as the user wrote it
     kind: str
     target: str  # a path, or what follows `torchvision:` or `keras:`; else the name
@@ -47,14 +47,14 @@ class Source(NamedTuple):
         return self.kind not in _ONLY_INFER
 
 
-def _stored(name: str) -> Source | None:
+def _stored(name: str) -> ModelSource | None:
     path = os.path.expanduser(name)
     folder = os.path.dirname(path) or "." if os.path.basename(path) == "saved_model.pb" else path
     if os.path.isfile(os.path.join(folder, "saved_model.pb")):
-        return Source(name, "saved_model", folder)
+        return ModelSource(name, "saved_model", folder)
     kind = _SUFFIXES.get(os.path.splitext(path)[1].lower())
     if kind and os.path.isfile(path):
-        return Source(name, kind, path)
+        return ModelSource(name, kind, path)
     if os.path.exists(path):
         raise UsageError(
             f"{name} is not a model that dlio knows. It takes a folder with saved_model.pb, "
@@ -65,17 +65,17 @@ def _stored(name: str) -> Source | None:
     return None
 
 
-def source_of(name: str | None) -> Source:
+def source_of(name: str | None) -> ModelSource:
     """Find out what a name stands for, without loading a framework."""
     if not name:
         raise UsageError("a real step needs model.name. `dlio models` lists the built-in networks.")
     if name in zoo.names():
-        return Source(name, "builtin", name)
+        return ModelSource(name, "builtin", name)
     library, _, rest = name.partition(":")
     if library in ("torchvision", "keras") and rest:
-        return Source(name, library, rest)
+        return ModelSource(name, library, rest)
     if re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name):
-        return Source(name, "function", name)
+        return ModelSource(name, "function", name)
     if source := _stored(name):
         return source
     nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(name.lower(), zoo.names(), 1))

@@ -13,7 +13,7 @@ from dlio.errors import DlioError
 from dlio.formats.base import Index
 
 
-class Samples(NamedTuple):
+class SampleTable(NamedTuple):
     """A table of samples, and the buffers that it points into, by serial number."""
 
     table: Ints

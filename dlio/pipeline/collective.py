@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlio._native import merging
+from dlio._native import coalesce
 from dlio._native.buffers import Pool
 from dlio._native.columns import AT, FILE, LENGTH, Bytes, Ints, table
-from dlio.errors import DlioError, KnockOnError
+from dlio.errors import DlioError, PeerRankError
 from dlio.futures import settle
-from dlio.pipeline.rounds import Ask, Rounds
+from dlio.pipeline.collective_rounds import CollectiveReader, WindowRequest
+from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import ROUNDS_AT_ONCE
-from dlio.pipeline.supply import Supply
 from dlio.workload import Workload
 
 _ASK = 1
@@ -49,11 +49,11 @@ def _message(requests: Ints, ended_files: Ints) -> Ints:
     return np.concatenate((requests, ended))
 
 
-class Member(Rounds):
+class AggregatorClient(CollectiveReader):
     """A rank that is read for."""
 
-    def __init__(self, communicator: Any, supply: Supply, reader: int) -> None:
-        super().__init__(communicator, supply)
+    def __init__(self, communicator: Any, range_reader: RangeReader, reader: int) -> None:
+        super().__init__(communicator, range_reader)
         self._reader = reader
         self._sends: list[asyncio.Future[None]] = []
 
@@ -77,7 +77,7 @@ class Member(Rounds):
             await self._links.receive(head, self._reader, _ANSWER)
             body = np.empty(head[0], np.uint8) if head[0] else ask.buffer
             await self._links.receive(body, self._reader, _ANSWER, hurry=True)
-            failure = KnockOnError(f"rank {self._reader}: {body.tobytes().decode()}") if head[0] else None
+            failure = PeerRankError(f"rank {self._reader}: {body.tobytes().decode()}") if head[0] else None
             settle(ask.arrival, failure)
             del ask, body
         await asyncio.gather(*self._sends)
@@ -89,7 +89,7 @@ class _Part(NamedTuple):
     rank: int
     rows: Ints
     size: int
-    own: Ask | None
+    own: WindowRequest | None
 
 
 class _Round(NamedTuple):
@@ -98,26 +98,26 @@ class _Round(NamedTuple):
     reading: asyncio.Future[Any]
 
 
-class Server(Rounds):
+class Aggregator(CollectiveReader):
     """The rank that reads for `group`, itself included."""
 
     def __init__(
         self,
         communicator: Any,
-        supply: Supply,
+        range_reader: RangeReader,
         rank: int,
         group: Sequence[int],
         workload: Workload,
         pool: Pool,
-        solid: bool,
+        stream_compressed: bool,
     ) -> None:
-        super().__init__(communicator, supply)
+        super().__init__(communicator, range_reader)
         self._rank = rank
         self._group = group
         self._pool = pool
-        self._solid = solid
+        self._stream_compressed = stream_compressed
         self._gap = widest_gap(workload)
-        self._lanes = workload.reader.read_threads
+        self._tracks = workload.reader.read_threads
         self._rounds: asyncio.Queue[_Round | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(ROUNDS_AT_ONCE)
         self._in_use: list[Ints] = []  # the files of each round that is under way
@@ -160,11 +160,14 @@ class Server(Rounds):
         for requests, start in zip(tables, starts, strict=True):
             requests[:, AT] += start
         wanted = np.concatenate(tables)
-        self.tally.requests_before += len(wanted)
-        if self._solid:  # each rank's ranges continue its own inflaters, so there is nothing to merge
+        self.stats.requests_before += len(wanted)
+        if self._stream_compressed:  # each rank's ranges continue its own inflaters, so there is nothing to merge
             arena = self._pool.take(size)
-            self.tally.requests_after += len(wanted)
-            jobs = [self._supply.read(requests, arena, part.rank) for requests, part in zip(tables, parts, strict=True)]
+            self.stats.requests_after += len(wanted)
+            jobs = [
+                self._range_reader.read(requests, arena, part.rank)
+                for requests, part in zip(tables, parts, strict=True)
+            ]
         else:
             arena, jobs = self._read_merged(wanted, size)
         self._in_use.append(np.unique(wanted[:, FILE]))
@@ -173,24 +176,24 @@ class Server(Rounds):
 
     def _read_merged(self, wanted: Ints, size: int) -> tuple[Bytes, list[asyncio.Future[None]]]:
         """Reads that serve one place go straight there. Each lane has room after the parts for the others."""
-        reads = merging.merge(wanted, self._gap, _LONGEST_READ_BYTES)
-        self.tally.requests_after += len(reads)
+        reads = coalesce.merge(wanted, self._gap, _LONGEST_READ_BYTES)
+        self.stats.requests_after += len(reads)
         ends = np.cumsum(reads[:, LENGTH])
-        job_bytes = min(-(-int(ends[-1]) // self._lanes), _LONGEST_READ_BYTES)
+        job_bytes = min(-(-int(ends[-1]) // self._tracks), _LONGEST_READ_BYTES)
         cuts = [0, *(np.flatnonzero(np.diff((ends - 1) // job_bytes)) + 1).tolist(), len(reads)]
         room = int(np.add.reduceat(reads[:, LENGTH] * (reads[:, AT] < 0), cuts[:-1]).max())
-        lanes = min(self._lanes, len(cuts) - 1)
-        arena = self._pool.take(size + lanes * room)
+        tracks = min(self._tracks, len(cuts) - 1)
+        arena = self._pool.take(size + tracks * room)
         jobs = pairwise(cuts)
 
-        async def lane(at: int) -> None:
+        async def track(at: int) -> None:
             for first, end in jobs:
-                moves = merging.stage(wanted, reads, first, end, at)
-                await self._supply.read(reads[first:end], arena)
+                moves = coalesce.stage(wanted, reads, first, end, at)
+                await self._range_reader.read(reads[first:end], arena)
                 if len(moves):
-                    await self._supply.engine.run(partial(merging.move, arena, arena, moves))
+                    await self._range_reader.engine.run(partial(coalesce.move, arena, arena, moves))
 
-        return arena, [self._supply.spawn(lane(size + number * room)) for number in range(lanes)]
+        return arena, [self._range_reader.spawn(track(size + number * room)) for number in range(tracks)]
 
     async def _answer_rounds(self) -> None:
         failure: BaseException | None = None
@@ -198,13 +201,13 @@ class Server(Rounds):
             if not failure and not self._aborted:
                 await asyncio.wait((current.reading,))
             if self._aborted:
-                failure = failure or KnockOnError("it stopped reading for its group.")
+                failure = failure or PeerRankError("it stopped reading for its group.")
             failure = failure or current.reading.exception()
             if not failure:
                 self._close_ended(current)
             start = time.perf_counter()
             await asyncio.gather(*map(partial(self._answer, failure), current.parts, current.data))
-            self.tally.send_seconds += time.perf_counter() - start
+            self.stats.send_seconds += time.perf_counter() - start
             del current
             self._room.release()
 
@@ -214,14 +217,14 @@ class Server(Rounds):
         ended = np.concatenate([self._ended, *(part.rows[part.rows[:, LENGTH] == _ENDED, FILE] for part in done.parts)])
         if len(ended):
             busy = np.isin(ended, np.concatenate([ended[:0], *self._in_use]))
-            self._supply.engine.close_files(ended[~busy])
+            self._range_reader.engine.close_files(ended[~busy])
             self._ended = ended[busy]
 
     async def _answer(self, failure: BaseException | None, part: _Part, data: Bytes) -> None:
         if part.own:
             if not failure:
-                await self._supply.engine.run(
-                    partial(merging.move, data, part.own.buffer, np.array([[0, 0, part.size]]))
+                await self._range_reader.engine.run(
+                    partial(coalesce.move, data, part.own.buffer, np.array([[0, 0, part.size]]))
                 )
             settle(part.own.arrival, failure)
             return
@@ -230,4 +233,4 @@ class Server(Rounds):
             self._links.send(np.array([len(text)]), part.rank, _ANSWER),
             self._links.send(text if failure else data, part.rank, _ANSWER, hurry=True),
         )
-        self.tally.bytes_sent += 0 if failure else part.size
+        self.stats.bytes_sent += 0 if failure else part.size

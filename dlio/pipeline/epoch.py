@@ -11,38 +11,38 @@ from dlio._native.reads import Meter
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
 from dlio.futures import OwnedLoop, settle, settle_from_thread
-from dlio.metrics.contention import pipeline_core_wait_seconds
-from dlio.metrics.tally import Reading
-from dlio.metrics.timeline import Gauge
-from dlio.pipeline.batch import Batch, Samples
+from dlio.meters.contention import pipeline_core_wait_seconds
+from dlio.meters.stats import PipelineStats
+from dlio.meters.timeline import ReadProgress
+from dlio.pipeline.batch import Batch, SampleTable
+from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.queue import BoundedQueue
-from dlio.pipeline.setting import Setting
-from dlio.pipeline.stages import Delivery, Stages
+from dlio.pipeline.stages import ReadyBatches, Stages
 from dlio.storage import open_engine
 from dlio.storage.engine import Engine, calls_under_way
 
-_NOTHING = Delivery(Samples(table(0), {}), 0, 0)
+_NOTHING = ReadyBatches(SampleTable(table(0), {}), 0, 0)
 _CUT_AT_ONCE = 256  # batches; one at a time, between steps that leave the CPU's caches cold, each costs ten times more
 
 
 class Epoch:
     """Its threads exist from the start, read nothing until `start`, and end with the last read or at `close`."""
 
-    def __init__(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
-        index = setting.index
-        workload = setting.workload
-        share = setting.share
-        sizing = setting.sizing
-        self._index = setting.as_delivered()
+    def __init__(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
+        index = context.index
+        workload = context.workload
+        sampler = context.sampler
+        sizing = context.sizing
+        self._index = context.as_delivered()
         self._batch = workload.reader.batch_size
-        self.samples = share.size
-        self.batches = -(-share.size // self._batch)
-        self.steps = steps_for(workload, int(share.sizes.max()))  # of the rank that has the most
-        self.samples_dropped = index.samples - int(share.sizes.sum())  # by all ranks
-        self.serves_others = setting.join is not None
-        self.reading = Reading(setting.caching)  # complete once it is closed
+        self.samples = sampler.size
+        self.batches = -(-sampler.size // self._batch)
+        self.steps = steps_for(workload, int(sampler.sizes.max()))  # of the rank that has the most
+        self.samples_dropped = index.samples - int(sampler.sizes.sum())  # by all ranks
+        self.serves_others = context.join is not None
+        self.reading = PipelineStats(context.residency)  # complete once it is closed
         in_turn = not workload.train.overlap
-        self._queue = BoundedQueue[Delivery](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
+        self._queue = BoundedQueue[ReadyBatches](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
         self._current = _NOTHING
         self._position = 0
         self._queued_at = 0.0
@@ -57,13 +57,13 @@ class Epoch:
         self._loop.set_exception_handler(lambda _loop, _context: None)
         self._closing: asyncio.Future[None] = self._loop.create_future()
         self._aborting: asyncio.Future[None] = self._loop.create_future()
-        self._thread = threading.Thread(target=self._run, args=(setting, produce), name="dlio-loop", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(context, produce), name="dlio-loop", daemon=True)
         self._thread.start()
         self._ready.wait()
 
-    def _run(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
+    def _run(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
         try:
-            self._loop.run_until_complete(self._main(setting, produce))
+            self._loop.run_until_complete(self._main(context, produce))
         except BaseException as error:
             self._end(error)
         finally:
@@ -77,15 +77,15 @@ class Epoch:
             failure = DlioError(f"out of memory ({failure}). Lower reader.batch_size or reader.queue_bytes.")
         self._queue.end(failure)
 
-    async def _main(self, setting: Setting, produce: Callable[[Stages], Awaitable[None]]) -> None:
+    async def _main(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
-            engine = open_engine(setting.index.paths, setting.workload, setting.block)
+            engine = open_engine(context.index.paths, context.workload, context.block)
             self._waiting = engine.waiting
             self._meters = engine.meters
             stack.push_async_callback(self._close_engine, engine)
-            if setting.trace:
-                engine.trace_to(setting.trace)
-            stages = Stages(setting, engine, self._queue, self._stopped, self.reading)
+            if context.trace:
+                engine.trace_to(context.trace)
+            stages = Stages(context, engine, self._queue, self._stopped, self.reading)
             stack.push_async_callback(self._close_stages, stages)
             self._ready.set()
             self._go.wait()
@@ -107,11 +107,11 @@ class Epoch:
         self.reading.core_wait_seconds = pipeline_core_wait_seconds()
         try:
             if stages.rounds:
-                self.reading.sharing = stages.rounds.tally
+                self.reading.sharing = stages.rounds.stats
                 await stages.rounds.leave(self._aborting)
         finally:
-            await stages.supply.close()
-        self.reading.decode_seconds = stages.supply.decode_seconds
+            await stages.range_reader.close()
+        self.reading.decode_seconds = stages.range_reader.decode_seconds
         self.reading.preprocess_seconds = stages.preprocess_seconds
         self.reading.active_seconds = stages.active_seconds
 
@@ -141,14 +141,14 @@ class Epoch:
     def stalls(self) -> Iterator[tuple[float, Callable[[], str]]]:
         return calls_under_way(self._index.paths, self._waiting())
 
-    def gauge(self) -> Gauge:
+    def gauge(self) -> ReadProgress:
         """Any thread may call this."""
         rows = [len(delivery.samples.table) for delivery in self._queue.items()]
         rows.append(max(0, len(self._current.samples.table) - self._position))
         ready = len(self.cut) + sum(-(-count // self._batch) for count in rows)
         meters = list(self._meters)
         bytes_read = sum(meter.bytes_read for meter in meters)
-        return Gauge(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
+        return ReadProgress(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
 
     def start(self) -> None:
         self._go.set()

@@ -12,14 +12,14 @@ import numpy as np
 from dlio._native.buffers import resize
 from dlio._native.columns import AT, BUFFER, LENGTH, Bytes, Ints
 from dlio._native.ranges import to_jobs, to_requests
-from dlio._native.reads import Follower
-from dlio.errors import DamageError
-from dlio.formats.base import Job
-from dlio.pipeline.batch import Samples
-from dlio.pipeline.rounds import Rounds
-from dlio.pipeline.setting import Setting
+from dlio._native.reads import InlineDecoder
+from dlio.errors import CorruptDataError
+from dlio.formats.base import DecodeTask
+from dlio.pipeline.batch import SampleTable
+from dlio.pipeline.collective_rounds import CollectiveReader
+from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
-from dlio.pipeline.supply import Supply
 from dlio.workload.phases import resized_bytes
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
@@ -28,7 +28,7 @@ _ALIGNMENT = 64
 _NO_BYTES = np.empty(0, np.uint8)
 
 
-class Plan(NamedTuple):
+class WindowPlan(NamedTuple):
     """A window's tables, in the order of reading. `order` gives each row's place in the window, if that differs."""
 
     samples: Ints
@@ -54,32 +54,32 @@ class _Resizing(NamedTuple):
 class Fetcher:
     """Lives for one epoch, on the event loop's thread."""
 
-    def __init__(self, setting: Setting, supply: Supply, rounds: Rounds | None) -> None:
-        index = setting.index
-        reader = setting.workload.reader
-        sizing = setting.sizing
+    def __init__(self, context: EpochContext, range_reader: RangeReader, rounds: CollectiveReader | None) -> None:
+        index = context.index
+        reader = context.workload.reader
+        sizing = context.sizing
         self._index = index
-        self._supply = supply
-        self._pool = setting.pool
+        self._range_reader = range_reader
+        self._pool = context.pool
         self._rounds = rounds
         self._serial = 0
-        self._jobs = max(supply.engine.threads(setting.workload), reader.computation_threads or 1)
-        self._resized = resized_bytes(setting.workload)
-        self._job_pool = setting.job_pool
-        self._in_one_call = supply.in_one_call and not rounds
+        self._jobs = max(range_reader.engine.threads(context.workload), reader.computation_threads or 1)
+        self._resized = resized_bytes(context.workload)
+        self._job_pool = context.job_pool
+        self._in_one_call = range_reader.in_one_call and not rounds
         # Samples that are resized need their stored bytes only until their job ends. The few buffers of running jobs
         # stay in the CPU's cache, where those of whole windows would not.
         self._brief = bool(self._resized and self._in_one_call and not index.copies)
-        self._recipe = setting.recipe if reader.verify == "content" else None
+        self._recipe = context.recipe if reader.verify == "content" else None
         # Blocks land in place where these requests reach the engine as they are. Elsewhere the engine copies from them.
-        self._block = 0 if rounds or index.solid or index.by_library else setting.block
-        self._streams = reader.access == "stream" and not index.solid
-        self._sorts = reader.access == "stream" or index.solid
+        self._block = 0 if rounds or index.stream_compressed or index.by_library else context.block
+        self._streams = reader.access == "stream" and not index.stream_compressed
+        self._sorts = reader.access == "stream" or index.stream_compressed
         self._longest = sizing.longest_request if self._sorts else 0
         self._gap = _WIDEST_GAP_BYTES if self._sorts else -1
-        self._file_bytes = None if index.solid or index.by_library else index.file_bytes
+        self._file_bytes = None if index.stream_compressed or index.by_library else index.file_bytes
 
-    def plan(self, ids: Ints) -> Plan:
+    def plan(self, ids: Ints) -> WindowPlan:
         index = self._index
         order = np.argsort(ids, kind="stable") if self._sorts and len(ids) > 1 else None
         samples = index.find(ids if order is None else ids[order])
@@ -93,9 +93,11 @@ class Fetcher:
             ends = np.cumsum(lengths)
             samples[:, AT] = ends - lengths if order is None else (ends - lengths)[order]
             out_bytes = int(ends[-1])
-        return Plan(samples, order, pieces, requests, raw_bytes, out_bytes, len(samples) * self._resized)
+        return WindowPlan(samples, order, pieces, requests, raw_bytes, out_bytes, len(samples) * self._resized)
 
-    def start(self, plan: Plan, ended_files: Ints) -> tuple[list[asyncio.Future[None]], Callable[[], Samples]]:
+    def start(
+        self, plan: WindowPlan, ended_files: Ints
+    ) -> tuple[list[asyncio.Future[None]], Callable[[], SampleTable]]:
         """Start a window's jobs. Return them, and a function to call once they and all earlier jobs are done.
 
         That gives the window's samples, and closes `ended_files`, whose last samples are among them.
@@ -115,24 +117,24 @@ class Fetcher:
         cuts = to_jobs(pieces, requests, len(samples), sys.maxsize if apart else self._jobs)
         jobs = []
         for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
-            job = Job(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
+            job = DecodeTask(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
             own = requests[request:request_end]
             resizing = _Resizing(places[sample:sample_end], final) if all_resized and places is not None else None
             if self._in_one_call:
-                jobs.append(self._supply.engine.run(partial(self._read_and_decode, job, own, resizing)))
+                jobs.append(self._range_reader.engine.run(partial(self._read_and_decode, job, own, resizing)))
             elif arrival:
-                jobs.append(self._supply.decode_after(arrival, partial(self._decode, job, resizing)))
+                jobs.append(self._range_reader.decode_after(arrival, partial(self._decode, job, resizing)))
             else:
-                jobs.append(self._supply.read_and_decode(own, raw, partial(self._decode, job, resizing)))
+                jobs.append(self._range_reader.read_and_decode(own, raw, partial(self._decode, job, resizing)))
 
-        def finish() -> Samples:
+        def finish() -> SampleTable:
             if len(ended_files) and not self._rounds:
-                self._supply.engine.close_files(ended_files)
-            return Samples(_in_window_order(samples, order), {serial: final})
+                self._range_reader.engine.close_files(ended_files)
+            return SampleTable(_in_window_order(samples, order), {serial: final})
 
         return jobs, finish
 
-    def _with_own_buffer(self, job: Job, requests: Ints) -> Job:
+    def _with_own_buffer(self, job: DecodeTask, requests: Ints) -> DecodeTask:
         alignment = max(self._block, _ALIGNMENT)
         start = int(requests[0, AT]) & -alignment
         end = int(requests[-1, AT] + requests[-1, LENGTH])
@@ -141,21 +143,21 @@ class Fetcher:
         raw = self._job_pool.take(end + -end % alignment - start, self._block)
         return job._replace(raw=raw, out=raw)
 
-    def _read_and_decode(self, job: Job, requests: Ints, resizing: _Resizing | None) -> None:
+    def _read_and_decode(self, job: DecodeTask, requests: Ints, resizing: _Resizing | None) -> None:
         if self._brief:
             job = self._with_own_buffer(job, requests)
-        follower = None if self._recipe else self._index.follower(job)
-        self._supply.read_here(requests, job.raw, follower, partial(self._decode, job, resizing, follower))
+        decoder = None if self._recipe else self._index.decoder(job)
+        self._range_reader.read_here(requests, job.raw, decoder, partial(self._decode, job, resizing, decoder))
 
-    def _decode(self, job: Job, resizing: _Resizing | None, follower: Follower | None = None) -> None:
+    def _decode(self, job: DecodeTask, resizing: _Resizing | None, decoder: InlineDecoder | None = None) -> None:
         try:
-            if follower:
-                follower.finish()
+            if decoder:
+                decoder.finish()
             elif self._recipe:
                 self._index.decode_generated(job, self._recipe)
             else:
                 self._index.decode(job)
-        except DamageError as damage:
+        except CorruptDataError as damage:
             raise self._index.blame(job, damage) from None
         if resizing:
             resize(job.out, job.samples, *resizing, self._resized)

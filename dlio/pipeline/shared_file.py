@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from dlio._native import merging
+from dlio._native import coalesce
 from dlio._native.buffers import Pool
 from dlio._native.columns import AT, LENGTH, OFFSET, Ints
-from dlio.cluster.files import LARGEST_READ_BYTES
-from dlio.errors import DlioError, KnockOnError, UsageError
+from dlio.cluster.mpi_file import LARGEST_READ_BYTES
+from dlio.errors import DlioError, PeerRankError, UsageError
 from dlio.futures import settle
-from dlio.pipeline.rounds import Ask, Rounds
-from dlio.pipeline.supply import Supply
+from dlio.pipeline.collective_rounds import CollectiveReader, WindowRequest
+from dlio.pipeline.range_reader import RangeReader
 from dlio.storage.mpiio import MpiioEngine
 from dlio.workload import Workload
 
@@ -44,13 +44,13 @@ def _calls(reads: Ints, most_bytes: int) -> list[tuple[Ints, Ints, int]]:
     return list(zip(np.split(offsets, cuts), np.split(lengths, cuts), range(0, total, most_bytes), strict=True))
 
 
-class SharedFile(Rounds):
+class SharedFile(CollectiveReader):
     """Before each round the ranks agree on how many calls it takes, so a rank with fewer, or none, joins them all."""
 
-    def __init__(self, communicator: Any, supply: Supply, workload: Workload, pool: Pool) -> None:
-        super().__init__(communicator, supply)
-        assert isinstance(supply.engine, MpiioEngine)
-        self._engine = supply.engine
+    def __init__(self, communicator: Any, range_reader: RangeReader, workload: Workload, pool: Pool) -> None:
+        super().__init__(communicator, range_reader)
+        assert isinstance(range_reader.engine, MpiioEngine)
+        self._engine = range_reader.engine
         self._communicator = communicator
         self._pool = pool
         self._most_bytes = min(workload.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
@@ -71,20 +71,20 @@ class SharedFile(Rounds):
         while ask:
             settle(
                 ask.arrival,
-                self._failure or KnockOnError("another rank failed or left the shared file early; see its message."),
+                self._failure or PeerRankError("another rank failed or left the shared file early; see its message."),
             )
             ask = await self._asks.get()
 
-    async def _round(self, ask: Ask | None) -> bool:
+    async def _round(self, ask: WindowRequest | None) -> bool:
         """Return whether there was a round."""
         calls = []
         staged = np.empty(0, np.uint8)
         moves = np.empty((0, 3), np.int64)
         if ask:
             wanted = ask.requests.copy()
-            reads = merging.merge(wanted, 0, self._most_bytes)  # a view must ascend, and should not overlap itself
+            reads = coalesce.merge(wanted, 0, self._most_bytes)  # a view must ascend, and should not overlap itself
             reads[:, AT] = -1
-            moves = merging.stage(wanted, reads, 0, len(reads), 0)
+            moves = coalesce.stage(wanted, reads, 0, len(reads), 0)
             calls = _calls(reads, self._most_bytes)
             staged = self._pool.take(int(reads[:, LENGTH].sum()))
         agreed = np.array([len(calls), self._aborted or self._failure is not None], np.int64)
@@ -102,6 +102,6 @@ class SharedFile(Rounds):
                 self._failure = self._failure or error
         if ask:
             if not self._failure:
-                await self._engine.run(partial(merging.move, staged, ask.buffer, moves))
+                await self._engine.run(partial(coalesce.move, staged, ask.buffer, moves))
             settle(ask.arrival, self._failure)
         return True

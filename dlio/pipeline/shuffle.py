@@ -5,7 +5,7 @@ import numpy as np
 from dlio._native.buffers import Pool, gather
 from dlio._native.columns import BUFFER, LENGTH, Bytes, Ints, table
 from dlio._native.order import exchange, permute
-from dlio.pipeline.batch import Samples
+from dlio.pipeline.batch import SampleTable
 
 _ALIGNMENT = 16
 # A buffer is emptied once less than this share of it is still wanted. Buffers then average about half full, and about
@@ -30,7 +30,7 @@ class ShuffleBuffer:
         self._exchanged = 0
         self._swept = 0
 
-    def push(self, samples: Samples, *, last: bool) -> Samples:
+    def push(self, samples: SampleTable, *, last: bool) -> SampleTable:
         """Return the samples that these push out. After the `last` of them, return all the rest too."""
         self._buffers.update(samples.buffers)
         room = min(self.size - self._filled, len(samples.table))
@@ -43,8 +43,8 @@ class ShuffleBuffer:
             rest = self._held[permute(np.arange(self._filled), self._filled, self._key)]
             buffers = self._buffers
             self._buffers = {}
-            return Samples(np.concatenate((leaving, rest)), buffers)
-        result = Samples(leaving, self._buffers_of(leaving))
+            return SampleTable(np.concatenate((leaving, rest)), buffers)
+        result = SampleTable(leaving, self._buffers_of(leaving))
         if self._exchanged - self._swept > self.size // 8:
             self._sweep()
         return result

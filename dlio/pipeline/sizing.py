@@ -33,7 +33,7 @@ def memory_share(ranks_on_host: int) -> int:
     return usable_memory_bytes() // ranks_on_host
 
 
-class Shape(NamedTuple):
+class SizingInputs(NamedTuple):
     """What sizing needs to know of a dataset and of this rank's share of it."""
 
     stored_bytes: float  # read for the mean sample
@@ -46,15 +46,17 @@ class Shape(NamedTuple):
     largest: float = 1  # the largest sample, in times the mean one
 
     @classmethod
-    def of(cls, index: Index, ranks: int) -> "Shape":
+    def of(cls, index: Index, ranks: int) -> "SizingInputs":
         a_file = index.samples / len(index.paths)
         a_rank = -(-index.samples // ranks)
         strided = all(x.bounds is None for x in index.layouts.kinds)
         even = strided and len(examples(index.layouts, lambda x: x.stride)) == 1
-        together = 1 if index.solid else index.together  # a decoded row group is kept for the windows that follow
+        together = (
+            1 if index.stream_compressed else index.together
+        )  # a decoded row group is kept for the windows that follow
         stored = index.stored_bytes()
         largest = 1 if even else _largest_sample_bytes(index) / max(stored, 1)
-        group = index.together if index.solid else 1
+        group = index.together if index.stream_compressed else 1
         return cls(stored, index.decoded_bytes(), a_file, a_rank, together, even, group, largest)
 
 
@@ -75,7 +77,7 @@ class Sizing(NamedTuple):
     decode_threads: int
 
 
-def held_bytes(workload: Workload, shape: Shape) -> float:
+def held_bytes(workload: Workload, shape: SizingInputs) -> float:
     """Return the room that the mean sample takes in the queue."""
     return shape.stored_bytes + shape.decoded_bytes + resized_bytes(workload) + SAMPLE_OVERHEAD_BYTES
 
@@ -94,7 +96,7 @@ def for_all_accelerators(workload: Workload) -> Workload:
     return completed(workload, {f"reader.{name}": times * value for name in names if (value := getattr(reader, name))})
 
 
-def beyond_memory(workload: Workload, shape: Shape, memory_bytes: int) -> str | None:
+def beyond_memory(workload: Workload, shape: SizingInputs, memory_bytes: int) -> str | None:
     """Return what a rank must hold at once and cannot, if there is such a thing."""
     reader = workload.reader
     most_steps = workload.train.total_training_steps or shape.samples
@@ -143,7 +145,7 @@ def _in_whole_chunks(window: int, most: float, batch_size: int, together: int) -
 
 
 def size_pipeline(
-    workload: Workload, shape: Shape, memory_bytes: int, *, in_rounds: bool, refuses: bool = True
+    workload: Workload, shape: SizingInputs, memory_bytes: int, *, in_rounds: bool, refuses: bool = True
 ) -> Sizing:
     """`workload` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
     if refuses and (excess := beyond_memory(workload, shape, memory_bytes)):
@@ -151,7 +153,7 @@ def size_pipeline(
     reader = workload.reader
     stream = workload.reader.access == "stream"
     threads = engine_of(workload).threads(workload)
-    lanes = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
+    tracks = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
     resized = resized_bytes(workload)
     held = held_bytes(workload, shape)
     stored = max(shape.stored_bytes, 1)
@@ -162,7 +164,7 @@ def size_pipeline(
     job_bytes = max(usual * stored / held if stored < 1024 or resized > 2 * stored else usual, 4 * transfer)
     step_samples = min(reader.batch_size * workload.train.accelerators_per_rank, shape.samples)  # it waits for all
     window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
-    job_bytes = min(job_bytes, max(window_bytes / lanes, _SMALLEST_JOB_BYTES))
+    job_bytes = min(job_bytes, max(window_bytes / tracks, _SMALLEST_JOB_BYTES))
     if transfer:
         job_bytes = max(1, job_bytes // transfer) * transfer
     job_samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))
@@ -170,15 +172,15 @@ def size_pipeline(
         job_samples = max(job_samples, 2 * shape.together - 2)
 
     bound = reader.queue_bytes or memory_bytes // 2
-    window = max(1, min(lanes * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
+    window = max(1, min(tracks * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
     if 0 < transfer < stored * shape.samples_a_file and shape.samples_a_file > 1 and shape.together == 1:
         most = min(
             shape.samples // _FEWEST_WINDOWS_AN_EPOCH // reader.batch_size, bound / _WINDOWS_QUEUED // batch_bytes
         )
-        even = shape.even and lanes == reader.interleave_files  # or else a file's run is cut for several threads
-        window = _in_whole_transfers(window, int(most), reader.batch_size / lanes, stored / transfer, even=even)
+        even = shape.even and tracks == reader.interleave_files  # or else a file's run is cut for several threads
+        window = _in_whole_transfers(window, int(most), reader.batch_size / tracks, stored / transfer, even=even)
         job_samples = max(
-            job_samples, min(window * reader.batch_size // lanes, int(1 / _MOST_EXTRA_REQUESTS * transfer / stored))
+            job_samples, min(window * reader.batch_size // tracks, int(1 / _MOST_EXTRA_REQUESTS * transfer / stored))
         )
     if in_rounds:
         least = math.ceil(_SMALLEST_ROUND_BYTES / stored / reader.batch_size)
@@ -192,7 +194,7 @@ def size_pipeline(
     piece_batches = int(max(shape.largest, grouped) // reader.batch_size)
     batches = None
     if not reader.queue_bytes:
-        batches = max(reader.prefetch_size, 2 * max(lanes, reader.read_threads), _WINDOWS_QUEUED * window)
+        batches = max(reader.prefetch_size, 2 * max(tracks, reader.read_threads), _WINDOWS_QUEUED * window)
         batches = max(batches, piece_batches + 2 * window)
     cramped = workload.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
     longest = int((job_samples + 1.5) * stored) if job_samples and in_order else 0

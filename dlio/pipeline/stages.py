@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native import seeded
+from dlio._native import prng
 from dlio._native.columns import ID, Bytes, Ints
 from dlio._native.order import Interleaver
-from dlio.metrics.tally import Reading
-from dlio.pipeline.batch import Samples
+from dlio.meters.stats import PipelineStats
+from dlio.pipeline.batch import SampleTable
+from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import Fetcher
 from dlio.pipeline.queue import BoundedQueue
+from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.read_ahead import samples_read_ahead
-from dlio.pipeline.setting import Setting
 from dlio.pipeline.shuffle import ShuffleBuffer
-from dlio.pipeline.supply import Supply
 from dlio.storage.engine import Engine
-from dlio.workload.times import Timing
+from dlio.workload.times import Duration
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
 _LONGEST_WINDOW_SECONDS = 0.04  # which windows grow to as an epoch goes on, and waiting for one matters less
@@ -31,17 +31,17 @@ _PREPROCESS_TIMES = 65521  # drawn once; a sample's id picks one, so that thread
 _NO_FILES = np.empty(0, np.int64)
 
 
-class Delivery(NamedTuple):
+class ReadyBatches(NamedTuple):
     """Whole batches, and the room in the queue that taking the last of them frees."""
 
-    samples: Samples
+    samples: SampleTable
     held_bytes: int
     held_batches: int
 
 
 class _Window(NamedTuple):
     jobs: list[asyncio.Future[None]]
-    finish: Callable[[], Samples]
+    finish: Callable[[], SampleTable]
     held_bytes: int
     held_batches: int
     started: float
@@ -53,21 +53,21 @@ class Stages:
 
     def __init__(
         self,
-        setting: Setting,
+        context: EpochContext,
         engine: Engine,
-        queue: BoundedQueue[Delivery],
+        queue: BoundedQueue[ReadyBatches],
         stopped: threading.Event,
-        reading: Reading,
+        reading: PipelineStats,
     ) -> None:
-        index = setting.index
-        workload = setting.workload
-        share = setting.share
-        sizing = setting.sizing
+        index = context.index
+        workload = context.workload
+        sampler = context.sampler
+        sizing = context.sizing
         reader = workload.reader
-        pool = setting.pool
-        join = setting.join
+        pool = context.pool
+        join = context.join
         self._workload = workload
-        self._share = share
+        self._sampler = sampler
         self._sizing = sizing
         self._queue = queue
         self._stopped = stopped
@@ -75,42 +75,42 @@ class Stages:
         self._threads = reader.computation_threads or reader.read_threads
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
-        in_order = stream or (index.solid and share.shuffle_key is None)
-        self._interleaver = Interleaver(share.runs(), (stream and reader.interleave_files) or 1) if in_order else None
+        in_order = stream or (index.stream_compressed and sampler.shuffle_key is None)
+        self._interleaver = Interleaver(sampler.runs(), (stream and reader.interleave_files) or 1) if in_order else None
         self._shuffle = None
-        self._to_read = share.size
-        if stream and share.shuffle_key is not None and share.size:
-            self._shuffle = ShuffleBuffer(min(reader.shuffle_size, share.dealt), share.shuffle_key, pool)
+        self._to_read = sampler.size
+        if stream and sampler.shuffle_key is not None and sampler.size:
+            self._shuffle = ShuffleBuffer(min(reader.shuffle_size, sampler.dealt), sampler.shuffle_key, pool)
             self._to_read = min(
-                share.size + reader.shuffle_size, share.dealt
+                sampler.size + reader.shuffle_size, sampler.dealt
             )  # an epoch that is cut short fills it too
         self._loading = reading.loading
-        if 0 < share.size < share.dealt:
-            reading.useful_share = share.size / min(share.size + samples_read_ahead(index, workload), share.dealt)
-        self.supply = Supply(setting, engine, in_order=in_order)
-        self.rounds = join(self.supply) if join else None
-        self._fetcher = Fetcher(setting, self.supply, self.rounds)
+        if 0 < sampler.size < sampler.dealt:
+            reading.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, workload), sampler.dealt)
+        self.range_reader = RangeReader(context, engine, in_order=in_order)
+        self.rounds = join(self.range_reader) if join else None
+        self._fetcher = Fetcher(context, self.range_reader, self.rounds)
         # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then
         # delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
-        unbound = not join and (index.count_each == 1 or not (stream or index.solid or index.together > 1))
+        unbound = not join and (index.count_each == 1 or not (stream or index.stream_compressed or index.together > 1))
         self._paced = unbound and workload.train.overlap
         step_batches = 1 if self._paced else workload.train.accelerators_per_rank
         self._window_batches = step_batches if unbound else sizing.window_batches
         self._windows: asyncio.Queue[_Window] = asyncio.Queue()
-        self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], Delivery] | None] = asyncio.Queue(
+        self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], ReadyBatches] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
         )
-        timing = Timing.of(workload, "reader.preprocess_time")
-        key = seeded.derive(workload.train.seed, "preprocess")
+        timing = Duration.of(workload, "reader.preprocess_time")
+        key = prng.derive(workload.train.seed, "preprocess")
         self._preprocess_times = timing.draw(key, _PREPROCESS_TIMES) if timing.varies else np.array([timing.mean])
         self._jobs_out = 0
         self._collected = asyncio.Event()
         self.preprocess_seconds = 0.0
         self.active_seconds = 0.0
 
-    async def read(self, keep: Callable[[Samples], None] | None) -> None:
+    async def read(self, keep: Callable[[SampleTable], None] | None) -> None:
         """Read this rank's share into the queue. `keep` is given all that is delivered."""
-        if self._share.size:
+        if self._sampler.size:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._start_windows())
                 group.create_task(self._collect_windows(keep))
@@ -121,11 +121,11 @@ class Stages:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._finish_preprocessing())
             step = max(1, _REPLAYED_AT_ONCE // self._batch) * self._batch
-            size = self._share.size
+            size = self._sampler.size
             for start in range(0, size, step):
                 await self._queue.reserve(0, self._sizing.window_batches)
-                part = Samples(rows(start, min(start + step, size)), buffers)
-                await self._deliver(Delivery(part, 0, self._sizing.window_batches))
+                part = SampleTable(rows(start, min(start + step, size)), buffers)
+                await self._deliver(ReadyBatches(part, 0, self._sizing.window_batches))
             await self._preprocessing.put(None)
 
     async def _start_windows(self) -> None:
@@ -143,7 +143,7 @@ class Stages:
             if self._interleaver:
                 ids, ended_files = self._interleaver.take(count)
             else:
-                ids = self._share.ids(position, position + count)
+                ids = self._sampler.ids(position, position + count)
                 ended_files = _NO_FILES
             plan = self._fetcher.plan(ids)
             batches = -(-count // batch)
@@ -156,10 +156,10 @@ class Stages:
             self._windows.put_nowait(_Window(jobs, finish, plan.held_bytes, batches, started, position == size))
             del jobs, finish  # or they would keep the window's buffer for as long as the next one waits
 
-    async def _collect_windows(self, keep: Callable[[Samples], None] | None) -> None:
+    async def _collect_windows(self, keep: Callable[[SampleTable], None] | None) -> None:
         last = False
         collected_at = 0.0
-        owed = self._share.size
+        owed = self._sampler.size
         while not last:
             window = await self._windows.get()
             for job in window.jobs:
@@ -178,15 +178,15 @@ class Stages:
             self._collected.set()
             samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
             if len(samples.table) > owed:
-                samples = Samples(samples.table[:owed], samples.buffers)
+                samples = SampleTable(samples.table[:owed], samples.buffers)
             owed -= len(samples.table)
             if keep:
                 keep(samples)
-            await self._deliver(Delivery(samples, window.held_bytes, window.held_batches))
+            await self._deliver(ReadyBatches(samples, window.held_bytes, window.held_batches))
             del window, samples
         await self._preprocessing.put(None)
 
-    async def _deliver(self, delivery: Delivery) -> None:
+    async def _deliver(self, delivery: ReadyBatches) -> None:
         (table, buffers) = delivery.samples
         reader = self._workload.reader
         if not len(table):
@@ -201,12 +201,14 @@ class Stages:
         )
         for start in range(0, len(table), step):
             await self._queue.turn()
-            part = Samples(table[start : start + step], buffers)
+            part = SampleTable(table[start : start + step], buffers)
             shares = np.array_split(part.table[:, ID], min(self._threads, len(part.table)))
             self._loading.begin(time.perf_counter())
-            jobs = [self.supply.run(partial(self._preprocess, ids)) for ids in shares]
+            jobs = [self.range_reader.run(partial(self._preprocess, ids)) for ids in shares]
             final = start + step >= len(table)
-            await self._preprocessing.put((jobs, delivery._replace(samples=part) if final else Delivery(part, 0, 0)))
+            await self._preprocessing.put(
+                (jobs, delivery._replace(samples=part) if final else ReadyBatches(part, 0, 0))
+            )
             if not self._workload.train.overlap:
                 await self._preprocessing.join()
 
@@ -215,7 +217,7 @@ class Stages:
         self._stopped.wait(self._preprocess_times[ids % len(self._preprocess_times)].sum())
         seconds = time.perf_counter() - start
         self.preprocess_seconds += seconds
-        if trace := self.supply.engine.trace:
+        if trace := self.range_reader.engine.trace:
             trace.span("preprocess", start, start + seconds)
 
     async def _finish_preprocessing(self) -> None:

@@ -4,14 +4,14 @@ import numpy as np
 
 from dlio._native.columns import AT, LENGTH, Bytes, Ints
 from dlio._native.content import Content
-from dlio.dataset.order import Share
+from dlio.dataset.order import Sampler
 from dlio.errors import UsageError
 from dlio.formats.base import Index
 from dlio.resources import usable_memory_bytes
 from dlio.units import format_bytes
 
 
-class Invented:
+class SyntheticBatches:
     """Every batch has its own ids, and is a read-only view of the same bytes."""
 
     def __init__(self, index: Index, batch_size: int, resized_bytes: int = 0) -> None:
@@ -30,8 +30,8 @@ class Invented:
         data.flags.writeable = False
         self.buffers: dict[int, Bytes] = {0: data}
 
-    def rows(self, share: Share, start: int, stop: int) -> Ints:
-        samples = self._index.find(share.ids(start, stop))
+    def rows(self, sampler: Sampler, start: int, stop: int) -> Ints:
+        samples = self._index.find(sampler.ids(start, stop))
         samples[:, AT] = np.arange(start, stop) % self._batch * self._size
         samples[:, LENGTH] = self._size
         return samples

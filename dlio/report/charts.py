@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dlio.metrics.ledger import PARTS
-from dlio.report.record import DURABLE, THROUGHPUT, Document, Record, dig, listed, number
+from dlio.report.record import DURABLE, THROUGHPUT, Document, RunRecord, dig, listed, number
+from dlio.results.time_breakdown import PARTS
 from dlio.units import format_seconds
 
 _GREEN = "#2a9d78"
@@ -100,7 +100,7 @@ def _shares(title: str, parts: list[tuple[str, float, str]]) -> Iterator[Documen
     yield from _chart(title, [bars], axis, yaxis=names, hovermode=False, barmode="group", **size)
 
 
-def _time(record: Record) -> Iterator[Document]:
+def _time(record: RunRecord) -> Iterator[Document]:
     def seconds(key: str) -> float:
         return record.figures.get(f"{key}seconds", 0)
 
@@ -137,7 +137,7 @@ def _spans(timeline: Document) -> list[Document]:
     return shapes
 
 
-def _over_time(record: Record) -> Iterator[Document]:
+def _over_time(record: RunRecord) -> Iterator[Document]:
     if not (timeline := dig(record.result, "timeline")):
         epochs = list(range(1, len(record.epochs) + 1))
         for key, title in ((THROUGHPUT, "Samples a second"), ("train.au_percent", "Utilisation (%)")):
@@ -184,13 +184,13 @@ def _histogram(title: str, bins: list[Any], colour: str) -> Iterator[Document]:
     yield from _chart(title, [bars], axis, yaxis={"ticksuffix": "%"}, hovermode="x", margin={"b": 30})
 
 
-def _latency(record: Record) -> Iterator[Document]:
+def _latency(record: RunRecord) -> Iterator[Document]:
     yield from _histogram("Reads", listed(record.result, "io.read_histogram"), _BLUE)
     yield from _histogram("Opens", listed(record.result, "io.open_histogram"), _SAND)
     yield from _histogram("Steps", listed(record.result, "train.step_histogram"), _GREEN)
 
 
-def _ranks(record: Record) -> Iterator[Document]:
+def _ranks(record: RunRecord) -> Iterator[Document]:
     ranks = listed(record.result, "per_rank")
     if len(ranks) < 2:
         return
@@ -204,7 +204,7 @@ def _ranks(record: Record) -> Iterator[Document]:
     yield from _chart("CPU time (s)", [bars("CPU time", "cpu_seconds", _GREY)], axis)
 
 
-def _checkpoints(record: Record) -> Iterator[Document]:
+def _checkpoints(record: RunRecord) -> Iterator[Document]:
     writes = "Writes (MiB/s), not durable" if record.labels.get(DURABLE) is False else "Writes (MiB/s)"
     for title, key, colour in ((writes, "writes", _BLUE), ("Restores (MiB/s)", "reads", _GREEN)):
         rates = _scaled([dig(one, "bytes_per_second") for one in listed(record.result, f"checkpoint.{key}")], _MIB)
@@ -231,7 +231,7 @@ def _series(hosts: list[Document], key: str, name: str, scale: float, colour: st
     return [_line(name, x, mean, colour), _line(f"{name}, highest", x, most, colour, "dot")]
 
 
-def _monitor(record: Record) -> Iterator[Document]:
+def _monitor(record: RunRecord) -> Iterator[Document]:
     hosts = listed(record.result, "monitor")
     for title, scale, names in _MONITOR:
         each = zip(names.items(), (_BLUE, _ORANGE, _GREEN), strict=False)
@@ -239,7 +239,7 @@ def _monitor(record: Record) -> Iterator[Document]:
         yield from _chart(title, traces, "Seconds of the whole run", yaxis=_AT_LEAST_ONE)
 
 
-def of_run(record: Record) -> dict[str, list[Document]]:
+def of_run(record: RunRecord) -> dict[str, list[Document]]:
     """Return the charts of each section of the page."""
     sections = (_time, _over_time, _latency, _ranks, _checkpoints, _monitor)
     return {section.__name__[1:]: list(section(record)) for section in sections}

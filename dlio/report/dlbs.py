@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from dlio.report.record import THROUGHPUT, Document, Record, Value, flatten, number
+from dlio.report.record import THROUGHPUT, Document, RunRecord, Value, flatten, number
 
 _LINE = re.compile(r"[ \t]*__([\w.-]+?)__[ \t]*=(.+)")
 _OURS = {
@@ -53,7 +53,7 @@ def split_parameters(keys: dict[str, Value]) -> tuple[dict[str, Value], dict[str
     return {our_key(key): value for key, value in keys.items() if not _DERIVED.fullmatch(key)}, labels
 
 
-def from_log(path: Path, found: Document, warnings: list[str]) -> Record:
+def from_log(path: Path, found: Document, warnings: list[str]) -> RunRecord:
     others = {"results", *_FRAMEWORKS} - {str(found.get(f"exp.{name}")) for name in ("framework", "framework_family")}
     keys = flatten({key: value for key, value in found.items() if key.partition(".")[0] not in others})
     settings, labels = split_parameters(keys)
@@ -64,6 +64,6 @@ def from_log(path: Path, found: Document, warnings: list[str]) -> Record:
     if not milliseconds or milliseconds < 0:  # DLBS's own test of a failure
         said = keys.get("exp.status")
         status = str(said) if said in ("skipped", "disabled", "simulate") else "failed"
-        return Record(str(path), status, settings, labels=labels, warnings=warnings)
+        return RunRecord(str(path), status, settings, labels=labels, warnings=warnings)
     figures = {"batch_seconds": milliseconds / 1000} | ({THROUGHPUT: rate} if rate else {})
-    return Record(str(path), "ok", settings, figures, labels, warnings=warnings)
+    return RunRecord(str(path), "ok", settings, figures, labels, warnings=warnings)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlio.errors import UsageError
-from dlio.report.record import THROUGHPUT, Record, Value
+from dlio.report.record import THROUGHPUT, RunRecord, Value
 from dlio.units import plural
 
 _SETTINGS = {
@@ -49,7 +49,7 @@ def _pairs(column: str, text: str) -> dict[str, Value]:
     return {_key(name): _value(value.strip()) for name, value in pairs if value.strip()}
 
 
-def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> Record:
+def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> RunRecord:
     said = cells.pop("status", "success").lower() or "failed"
     status = "ok" if said == "success" else said
     settings: dict[str, Value] = {"tool": "DLI", "train.phase": "inference", "accelerators": 1}
@@ -72,7 +72,7 @@ def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> Recor
             settings[_SETTINGS.get(column) or _key(column)] = _value(text)
     if "device_type" in settings:
         settings["device_type"] = str(settings["device_type"]).lower()
-    return Record(f"{path}:{line}", status, settings, figures, labels, warnings=warnings)
+    return RunRecord(f"{path}:{line}", status, settings, figures, labels, warnings=warnings)
 
 
 def _rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -95,7 +95,7 @@ def _rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Mend or remove that line.") from None
 
 
-def from_table(path: Path) -> list[Record]:
+def from_table(path: Path) -> list[RunRecord]:
     # DLI's own sample has been through a spreadsheet, which turned four numbers into dates in a Windows code page.
     rows = list(_rows(path, path.read_text(encoding="utf-8-sig", errors="replace")))
     # Times are mostly below a second, so `0,` tells a decimal comma from one between thousands.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Sequence
 
-from dlio.report.record import Record, Value
-from dlio.report.words import TITLES
+from dlio.report.formatting import TITLES
+from dlio.report.record import RunRecord, Value
 
 _UNSTEADY = re.compile(r"system\..*(size_bytes|memory_)")  # these change by themselves on one machine
 _COUNTS = {"accelerators", "ranks", "hosts", "launch.ranks", "exp.num_gpus", "exp.num_replicas", "exp.gpus"}
@@ -13,7 +13,7 @@ _COUNTS = {"accelerators", "ranks", "hosts", "launch.ranks", "exp.num_gpus", "ex
 class Factors:
     """The settings and the facts of the system that differ among some runs."""
 
-    def __init__(self, records: Sequence[Record], ignored: Collection[str] = ()) -> None:
+    def __init__(self, records: Sequence[RunRecord], ignored: Collection[str] = ()) -> None:
         self.records = records
         traits = dict.fromkeys(key for part in ("settings", "system") for one in records for key in vars(one)[part])
         varied = dict.fromkeys(key for record in records for key in record.varied if key in traits)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from dlio.metrics.checkpoints import describe_place
+from dlio.meters.checkpoints import describe_place
 from dlio.report import charts
-from dlio.report.record import THROUGHPUT, Document, Record, Value, dig, flatten, listed, number
-from dlio.report.words import durability, spell
+from dlio.report.formatting import durability, spell
+from dlio.report.record import THROUGHPUT, Document, RunRecord, Value, dig, flatten, listed, number
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import load_workload
 
@@ -67,7 +67,7 @@ def _amounts(values: Mapping[str, Value], prefix: str = "") -> list[tuple[str, s
     return [(key.removeprefix(prefix), _amount(key, value)) for key, value in values.items()]
 
 
-def _verdict(record: Record) -> Document:
+def _verdict(record: RunRecord) -> Document:
     bound = record.labels.get("verdict.bound")
     text = record.labels.get("verdict.text")
     if record.status != "ok":
@@ -83,7 +83,7 @@ def _verdict(record: Record) -> Document:
     return {"mood": "plain", "headline": "The run ended well", "text": text or why}
 
 
-def _heading(record: Record) -> Document:
+def _heading(record: RunRecord) -> Document:
     settings = record.settings
     name = spell(settings.get("model.name") or settings.get("dataset.format") or "A run")
     counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
@@ -92,12 +92,12 @@ def _heading(record: Record) -> Document:
     return {"title": f"{name} on {first}" if first else name, "subtitle": " · ".join(map(spell, facts))}
 
 
-def _checkpoint_place(record: Record) -> str:
+def _checkpoint_place(record: RunRecord) -> str:
     place = {name: record.labels.get(f"checkpoint.{name}") for name in ("folder", "file_system")}
     return describe_place(place) if place["folder"] else ""
 
 
-def one_run(record: Record) -> Document:
+def one_run(record: RunRecord) -> Document:
     figures = record.figures
     settings = record.settings
     defaults = flatten(load_workload().model_dump(mode="json")) if record.result else {}
@@ -111,7 +111,7 @@ def one_run(record: Record) -> Document:
     return {
         **_heading(record),
         "verdict": _verdict(record),
-        "cautions": record.cautions,
+        "cautions": record.measured_warnings,
         "tiles": [
             (name + durability(key, [record]), write(figures[key]))
             for key, (name, write) in _TILES.items()

@@ -7,12 +7,12 @@ from plotly.offline import get_plotlyjs
 
 import dlio
 from dlio.redaction import redact
-from dlio.report.guide import guide
+from dlio.report.many_runs import guide
 from dlio.report.one_run import one_run
-from dlio.report.record import Record
+from dlio.report.record import RunRecord
 
 
-def page(records: Sequence[Record], warnings: Sequence[str], ignored: Collection[str] = ()) -> str:
+def page(records: Sequence[RunRecord], warnings: Sequence[str], ignored: Collection[str] = ()) -> str:
     templates = Environment(
         loader=PackageLoader("dlio.report"),
         autoescape=True,

@@ -15,7 +15,7 @@ DURABLE = "checkpoint.durable"
 
 
 @dataclass
-class Record:
+class RunRecord:
     path: str  # of its file; for a row of a table, with the line
     status: str  # `ok`, or what else became of it
     settings: dict[str, Value]  # runs in which these are equal are repeats
@@ -40,7 +40,7 @@ class Record:
         return self.figures | self.system | self.labels | self.settings | {"path": self.path, "status": self.status}
 
     @property
-    def cautions(self) -> list[str]:
+    def measured_warnings(self) -> list[str]:
         """The run's own warnings."""
         return list(map(str, listed(self.result, "warnings")))
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from dlio.redaction import redact, redact_text, remember, tagged
-from dlio.report.record import Record, Value
+from dlio.report.record import RunRecord, Value
 
 
-def without_secrets(records: list[Record]) -> list[Record]:
+def without_secrets(records: list[RunRecord]) -> list[RunRecord]:
     """Runs that differ in a secret keep different settings, and so are not taken for repeats."""
     remember([(record.settings, record.labels) for record in records])
     parts = redact([(one.settings, one.labels, one.system, one.warnings, one.result) for one in records])

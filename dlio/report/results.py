@@ -8,10 +8,10 @@ from pathlib import Path
 import yaml
 
 from dlio.errors import UsageError
-from dlio.metrics.ledger import PARTS
-from dlio.metrics.result import SCHEMA
 from dlio.report.dlbs import our_key, split_parameters
-from dlio.report.record import DURABLE, THROUGHPUT, Document, Record, Value, dig, flatten, listed, numbers
+from dlio.report.record import DURABLE, THROUGHPUT, Document, RunRecord, Value, dig, flatten, listed, numbers
+from dlio.results.builder import SCHEMA
+from dlio.results.time_breakdown import PARTS
 
 _FIGURES = ("train", "io", "checkpoint", "evaluation", "dataset", "index", "collective", "loader")
 _MODEL_FIGURES = ("latency_seconds", "dli")
@@ -71,7 +71,7 @@ def _distinct(values: Iterable[Value]) -> Value:
     return " / ".join(map(str, known)) if known[1:] else next(iter(known), None)
 
 
-def _completed_ledger(figures: dict[str, float]) -> dict[str, float]:
+def _completed_breakdown(figures: dict[str, float]) -> dict[str, float]:
     """Return the parts of the wall time that results of release 0.1.0 lack, from what they have."""
     if "train.seconds" not in figures or "train.late_seconds" in figures:
         return {}
@@ -96,7 +96,7 @@ def _of_checkpoints(result: Document) -> dict[str, Value]:
     return flatten({name: result["checkpoint"].get(name, value) for name, value in found.items()}, "checkpoint.")
 
 
-def from_result(path: Path, result: Document) -> Record:
+def from_result(path: Path, result: Document) -> RunRecord:
     if result["schema"] != SCHEMA:
         raise UsageError(f"{path} has schema {result['schema']!r}, and this dlio reads {SCHEMA}. Upgrade dlio.")
     settings, labels = _split(path, result["workload"])
@@ -108,20 +108,20 @@ def from_result(path: Path, result: Document) -> Record:
     labels |= flatten({name: result.get(name) for name in ("started", "error", "verdict")})
     figures = numbers({name: result.get(name) for name in _FIGURES})
     figures |= numbers({name: dig(result, f"model.{name}") for name in _MODEL_FIGURES}, "model.")
-    figures |= _completed_ledger(figures)
+    figures |= _completed_breakdown(figures)
     labels |= _of_checkpoints(result)
     epochs = [numbers(epoch, "train.") for epoch in listed(result, "train.epochs")]
     system = _system(result)
-    return Record(str(path), str(result.get("status")), settings, figures, labels, epochs, system, result=result)
+    return RunRecord(str(path), str(result.get("status")), settings, figures, labels, epochs, system, result=result)
 
 
-def from_sweep(folder: Path, run: Document, ran: Record | None, variables: list[str]) -> Record:
+def from_sweep(folder: Path, run: Document, ran: RunRecord | None, variables: list[str]) -> RunRecord:
     """`run` is a sweep's `run.json`, and `ran` the result beside it."""
     settings, labels = split_parameters(flatten(run["parameters"]))
     labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
     labels |= flatten({"id": run.get("id"), "repeat": run.get("repeat"), "folder": folder.parent.parent}, "sweep.")
     labels |= flatten({"error": run.get("message")})
-    ran = ran or Record(str(folder), "", {"tool": "dlio"})
+    ran = ran or RunRecord(str(folder), "", {"tool": "dlio"})
     varied = [our_key(name) for name in variables]
     settings = settings | ran.settings | flatten({"host": labels.get("sweep.host")})
     labels = labels | ran.labels
@@ -136,7 +136,7 @@ def _hydra_workload(folder: Path) -> object:
     return None
 
 
-def from_summary(path: Path, summary: Document) -> Record:
+def from_summary(path: Path, summary: Document) -> RunRecord:
     settings, labels = _split(path, _hydra_workload(path.parent))
     names = {
         "accelerators": "num_accelerators",
@@ -156,4 +156,4 @@ def from_summary(path: Path, summary: Document) -> Record:
     hosts = {name: summary.get(f"host_{name}") for name in ("cpu_count", "memory_GB", "processor_name")}
     system = flatten(hosts | {"cpu.model": dig(summary, "host_cpuinfo.model name")}, "system.")
     status = str(summary.get("status") or ("ok" if figures else "failed"))
-    return Record(str(path), status, settings, figures, labels, epochs, system)
+    return RunRecord(str(path), status, settings, figures, labels, epochs, system)

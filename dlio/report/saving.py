@@ -10,9 +10,9 @@ from pathlib import Path
 from dlio.atomic import set_aside
 from dlio.errors import UsageError, failed
 from dlio.report.checksums import has_checksum, is_unchanged, write_with_checksum
-from dlio.report.record import Record, Value
+from dlio.report.formatting import printable, spell
+from dlio.report.record import RunRecord, Value
 from dlio.report.tables import Table
-from dlio.report.words import printable, spell
 
 # How each kind of report begins.
 _BEGINNINGS = {
@@ -67,7 +67,7 @@ def _csv(rows: Iterable[Sequence[Value]]) -> str:
     return text.getvalue()
 
 
-def runs_csv(records: Sequence[Record], first: Sequence[str]) -> str:
+def runs_csv(records: Sequence[RunRecord], first: Sequence[str]) -> str:
     """A row for each run, and a column for each key."""
     keys = dict.fromkeys(["path", "status", *first, *sorted({key for record in records for key in record.flat})])
     rows = ([place, *map(record.flat.get, keys)] for place, record in enumerate(records, 1))

@@ -9,8 +9,8 @@ from rich.cells import cell_len
 
 from dlio.errors import UsageError
 from dlio.report.factors import Factors
-from dlio.report.record import DURABLE, THROUGHPUT, Record, Value, number
-from dlio.report.words import FIGURES, digits, durability, figure_of, printable, spell, title
+from dlio.report.formatting import FIGURES, digits, durability, figure_of, printable, spell, title
+from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
 from dlio.units import named, natural, plural
 
 # The keys of the rows, and that of the columns.
@@ -37,7 +37,7 @@ def _order(value: Value) -> tuple[bool, object]:
 
 
 def pivot(
-    records: Sequence[Record], row_keys: list[str], column_key: str, values: Sequence[str], ignored: Collection[str]
+    records: Sequence[RunRecord], row_keys: list[str], column_key: str, values: Sequence[str], ignored: Collection[str]
 ) -> tuple[list[Table], list[str]]:
     """Return a table for each of the figures `values`, and warnings. Unlike runs get rows of their own."""
     good = [one for one in records if one.status == "ok" and any(key in one.figures for key in values)]
@@ -53,7 +53,7 @@ def pivot(
     if others := factors.alongside(row_keys, column_key):
         unknown = " (a run whose workload is unknown)" * ("path" in others)
         warnings.append(f"Along a row, not only {column_key} changes but also {named(others)}{unknown}.")
-    cells = defaultdict[tuple[tuple[Value, ...], Value], list[Record]](list)
+    cells = defaultdict[tuple[tuple[Value, ...], Value], list[RunRecord]](list)
     for record in good:
         cells[tuple(map(record.flat.get, row_keys)), record.flat.get(column_key)].append(record)
     rows = sorted({row for row, _ in cells}, key=lambda row: list(map(_order, row)))
@@ -72,7 +72,7 @@ def pivot(
     return tables, warnings
 
 
-def dlbs_report(records: Sequence[Record], name: str, ignored: Collection[str]) -> tuple[list[Table], list[str]]:
+def dlbs_report(records: Sequence[RunRecord], name: str, ignored: Collection[str]) -> tuple[list[Table], list[str]]:
     (times, rates), warnings = pivot(records, *REPORTS[name], ["batch_seconds", THROUGHPUT], ignored)
     tables = [replace(times, title="Batch time (milliseconds)"), replace(rates, title="Throughput (samples a second)")]
     if name == "regular":
@@ -92,7 +92,7 @@ def dlbs_report(records: Sequence[Record], name: str, ignored: Collection[str]) 
     return [*tables, replace(rates, title=f"Efficiency (%), {base}", values=efficiencies)], warnings
 
 
-def list_keys(records: Sequence[Record], ignored: Collection[str]) -> tuple[list[str], list[str]]:
+def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[list[str], list[str]]:
     """Return the settings that tell these runs apart, and the main figures that they have."""
     # A failed run lacks settings, which is no difference.
     good = [record for record in records if record.status == "ok"]
@@ -139,7 +139,7 @@ def _table_text(table: Table, *, marked: bool) -> str:
     return "\n".join([printable(table.title), *(f"  {line}" for line in lines)])
 
 
-def list_text(records: Sequence[Record], ignored: Collection[str]) -> str:
+def list_text(records: Sequence[RunRecord], ignored: Collection[str]) -> str:
     keys, figures = list_keys(records, ignored)
     last = ["verdict.bound"] * any("verdict.bound" in record.labels for record in records)
     last += ["status"] * any(record.status != "ok" for record in records) + ["path"]

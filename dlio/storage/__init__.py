@@ -17,7 +17,7 @@ _ENGINES = {
 
 
 def engine_of(workload: Workload) -> type[Engine]:
-    module, name = _ENGINES.get(workload.storage.engine, ("calls", "AddedEngine"))
+    module, name = _ENGINES.get(workload.storage.engine, ("python_engine", "PluginEngine"))
     reader = workload.reader
     if on_s3(workload.dataset.data_folder):
         module = "s3.engine"

@@ -14,7 +14,7 @@ from dlio._native.reads import Meter
 from dlio.errors import DlioError, failed
 from dlio.storage.engine import most_open_files
 from dlio.storage.handles import HandleEngine, Handles
-from dlio.storage.workers import STUCK_SECONDS
+from dlio.threads import STUCK_SECONDS
 from dlio.workload import Workload
 
 

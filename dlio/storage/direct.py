@@ -3,9 +3,9 @@
 import errno
 import os
 
-from dlio._native.pages import direct_alignment
+from dlio._native.page_cache import direct_alignment
 from dlio.errors import UsageError, failed
-from dlio.metrics.mounts import IN_MEMORY
+from dlio.meters.mounts import IN_MEMORY
 from dlio.storage.folders import file_system_type
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3

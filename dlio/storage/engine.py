@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import Follower, Meter, Reader, Throttle
+from dlio._native.reads import InlineDecoder, Meter, Reader, Throttle
 from dlio.errors import DlioError, damaged
-from dlio.storage.source import Source
-from dlio.storage.workers import Workers
+from dlio.storage.metered_file import MeteredFile
+from dlio.threads import Workers
 from dlio.workload import Workload
 
 if TYPE_CHECKING:
-    from dlio.metrics.profilers.trace import Trace
+    from dlio.meters.trace import Trace
 
 
 def most_open_files() -> int:
@@ -66,7 +66,7 @@ class Engine:
         """Call this before the first read. A meter that exists by then is no thread's, but a request's in flight."""
         self.trace = trace
         for number, meter in enumerate(self.meters):
-            meter.lane = trace.lane(f"request-{number}", self._paths)
+            meter.track = trace.track(f"request-{number}", self._paths)
 
     def _meter(self) -> Meter:
         """Return this thread's meter."""
@@ -74,13 +74,13 @@ class Engine:
         if meter is None:
             meter = Meter()
             self._local.meter = meter
-            meter.lane = self.trace.lane(paths=self._paths) if self.trace else None
+            meter.track = self.trace.track(paths=self._paths) if self.trace else None
             self.meters.append(meter)
         return meter
 
-    def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
-        """Read on the calling thread. An engine may leave all of the `follower`'s work for it to finish."""
-        self._reader.read(requests, buffer, self._meter(), follower)
+    def read_here(self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None = None) -> None:
+        """Read on the calling thread. An engine may leave all of the `decoder`'s work for it to finish."""
+        self._reader.read(requests, buffer, self._meter(), decoder)
 
     def _open_checked(self, file: int, path: str, flags: int) -> int:
         """Return a descriptor of a file that is still the one indexed, evicted if that is due."""
@@ -118,9 +118,9 @@ class Engine:
         """Return the file and the seconds so far of calls under way. Any thread may call this."""
         return [meter.waiting() for meter in list(self.meters)]
 
-    def source(self, file: int, size: int) -> Source:
+    def source(self, file: int, size: int) -> MeteredFile:
         """Return a blocking file object, for the calling thread."""
-        return Source(self._reader, self._meter(), file, self._paths[file], size)
+        return MeteredFile(self._reader, self._meter(), file, self._paths[file], size)
 
     def evict_at_open(self, most_bytes: int) -> None:
         """Drop each file of up to `most_bytes` from the page cache as it is first opened. Call this before any read."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from dlio.errors import DlioError, UsageError, failed
-from dlio.metrics.mounts import mount_of
+from dlio.meters.mounts import mount_of
 from dlio.units import format_bytes
 from dlio.workload.keys.storage import on_s3
 

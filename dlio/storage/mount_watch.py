@@ -11,7 +11,7 @@ from dlio.cluster import Cluster
 from dlio.cluster.signals import StuckSignals
 from dlio.cluster.watchdog import Watchdog, alert
 from dlio.errors import DlioError, exit_status
-from dlio.metrics.mounts import is_remote, mount_by_name
+from dlio.meters.mounts import is_remote, mount_by_name
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3
 

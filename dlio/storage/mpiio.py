@@ -5,14 +5,14 @@ from typing import Any
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio.cluster.files import LARGEST_READ_BYTES, MpiFile, load_mpi_io
-from dlio.storage.calls import CallEngine
+from dlio.cluster.mpi_file import LARGEST_READ_BYTES, MpiFile, load_mpi_io
+from dlio.storage.python_engine import PythonCallEngine
 from dlio.workload import Workload
 
 _MOST_OPEN = 256  # each open file takes one of the library's few thousand communicators
 
 
-class MpiioEngine(CallEngine):
+class MpiioEngine(PythonCallEngine):
     @staticmethod
     def check(workload: Workload) -> None:
         load_mpi_io()

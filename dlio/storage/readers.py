@@ -7,7 +7,7 @@ from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter, Reader, Throttle
 from dlio.storage.engine import most_open_files
-from dlio.storage.source import Source
+from dlio.storage.metered_file import MeteredFile
 from dlio.workload import Workload
 from dlio.workload.keys.storage import on_s3
 
@@ -16,7 +16,7 @@ class Readers(Protocol):
     @property
     def retries(self) -> int: ...
 
-    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = ...) -> Source: ...
+    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = ...) -> MeteredFile: ...
 
     def close_files(self, files: Ints) -> None: ...
 
@@ -33,8 +33,8 @@ class _FileReaders:
         self._paths = paths
         self._reader = Reader(paths, workload.reader.transfer_size or 0, Throttle(0, 0), most_open_files())
 
-    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = lambda: None) -> Source:
-        return Source(self._reader, meter, file, self._paths[file], size, progress)
+    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = lambda: None) -> MeteredFile:
+        return MeteredFile(self._reader, meter, file, self._paths[file], size, progress)
 
     def close_files(self, files: Ints) -> None:
         self._reader.close(files)

@@ -77,7 +77,7 @@ class Sink(io.RawIOBase):
             raise failed("write", self.path, error) from None
 
 
-class Draft(Sink):
+class MemorySink(Sink):
     """A small file, put together in memory so that many can be written in one call."""
 
     def __init__(self) -> None:

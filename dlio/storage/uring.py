@@ -15,11 +15,11 @@ from dlio.errors import DlioError, UsageError
 from dlio.futures import settle
 from dlio.resources import usable_cores
 from dlio.storage.engine import Engine
-from dlio.storage.workers import STUCK_SECONDS
+from dlio.threads import STUCK_SECONDS
 from dlio.workload import Workload
 
 if TYPE_CHECKING:
-    from dlio.metrics.profilers.trace import Trace
+    from dlio.meters.trace import Trace
 
 
 class _Job(NamedTuple):
@@ -72,7 +72,7 @@ class UringEngine(Engine):
     def trace_to(self, trace: "Trace") -> None:
         super().trace_to(trace)
         for slot in range(1, self._depth):  # the ring's one meter uses the lanes that follow its own
-            trace.lane(f"request-{slot}")
+            trace.track(f"request-{slot}")
 
     def _serve(self) -> None:
         try:

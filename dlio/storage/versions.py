@@ -29,7 +29,7 @@ def resized(path: str, size: int, generated: int) -> DlioError:
     return damaged(path, min(size, generated), f"it has {size} bytes, and was generated with {generated}")
 
 
-class Versions:
+class ExpectedVersions:
     """A listing gives the objects' `tags`. A generated dataset is not listed, and has `newest` in their place.
 
     That is the server's time when the manifest was read. An object that was written later has been replaced.

@@ -11,10 +11,10 @@ import dlio
 from dlio.atomic import create
 from dlio.errors import UsageError, failed
 from dlio.redaction import holds_secret
-from dlio.study.foresight import foresee, missing_extras
 from dlio.study.launch.package import packed
+from dlio.study.preflight import foresee, missing_extras
 from dlio.study.sweep.config import Sweep, load_sweep
-from dlio.study.sweep.parcel import parcel
+from dlio.study.sweep.input_files import parcel
 from dlio.workload.files import parse_yaml
 
 ENGINES = ("docker", "nvidia-docker", "podman", "buildah", "apptainer", "singularity")

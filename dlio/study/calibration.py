@@ -8,12 +8,12 @@ from functools import reduce
 from typing import Any
 
 from dlio.cluster import Cluster
-from dlio.compute.choosing import resolve_step
+from dlio.compute.selection import resolve_step
 from dlio.errors import UsageError
-from dlio.job import Job
-from dlio.metrics.progress import Progress
+from dlio.meters.progress import Progress
+from dlio.runner import Job
 from dlio.workload import Workload
-from dlio.workload.keys.network import EMULATION_KEYS, NETWORK_KEYS
+from dlio.workload.keys.real_model import EMULATION_KEYS, NETWORK_KEYS
 from dlio.workload.phases import evaluated_epochs
 from dlio.workload.schema import at_rest, changed, completed, declared_keys, value_of
 

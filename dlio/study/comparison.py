@@ -6,9 +6,9 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from dlio.errors import UsageError
-from dlio.report.record import DURABLE, THROUGHPUT, Document, Record, listed, numbers
-from dlio.report.words import FIGURES, Figure
-from dlio.study.intervals import Error, of_mean, of_ratio, of_sum
+from dlio.report.formatting import FIGURES, Figure
+from dlio.report.record import DURABLE, THROUGHPUT, Document, RunRecord, listed, numbers
+from dlio.study.intervals import LogVariance, of_mean, of_ratio, of_sum
 from dlio.study.matching import Pair, differences, match
 from dlio.units import plural
 
@@ -54,18 +54,18 @@ class _Estimate(NamedTuple):
     b: float | None
     ratio: float | None = None
     basis: str | None = None
-    error: Error | None = None
+    error: LogVariance | None = None
     near_zero: bool = False  # then the ratio gives a direction at most, and no size
 
 
-def _within(record: Record, key: str) -> list[float]:
+def _within(record: RunRecord, key: str) -> list[float]:
     """Return the figure for each epoch or checkpoint of a run, if it has several and none is 0."""
     place, name = _PARTS.get(key, (None, key))
     values = [part.get(name, 0) for part in (map(numbers, listed(record.result, place)) if place else record.epochs)]
     return values if values[1:] and min(values) > 0 else []
 
 
-def _is_near_zero(record: Record, key: str) -> bool:
+def _is_near_zero(record: RunRecord, key: str) -> bool:
     whole = 0.0
     if key.endswith("_percent"):
         whole = 100
@@ -135,7 +135,7 @@ def _judged(estimate: _Estimate, risk: float) -> Document:
     }
 
 
-def _durable(records: Sequence[Record]) -> bool | None:
+def _durable(records: Sequence[RunRecord]) -> bool | None:
     """Return False if any run's checkpoints were not durable, and else None unless all are known to have been."""
     marks = {record.labels.get(DURABLE) for record in records}
     if False in marks:
@@ -203,7 +203,7 @@ def _cautions(pairs: Sequence[Pair], figures: Sequence[Document], noise: float) 
 
 
 def compare(
-    a: Sequence[Record], b: Sequence[Record], ignored: Collection[str] = (), noise: float = NOISE_PERCENT
+    a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[str] = (), noise: float = NOISE_PERCENT
 ) -> Document:
     """`noise` is the standard deviation between runs, in percent, that is assumed where there are no repeats."""
     good = []

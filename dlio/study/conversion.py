@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from dlio.compute.backend import Floats
+from dlio.compute.executor import Floats
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.extras import need
 from dlio.models import ir, onnx_graphs
 from dlio.models.exporting import exported
+from dlio.models.metadata import metadata_of
 from dlio.models.precisions import in_precision, random_batches
-from dlio.models.sources import Source
-from dlio.models.stored import facts_of
-from dlio.study.images import Preparation, images_in, spread
+from dlio.models.sources import ModelSource
+from dlio.study.images import ImageTransform, images_in, spread
 
 SUFFIXES = {"onnx": ".onnx", "openvino": ".xml"}
 CALIBRATION_SAMPLES = 32
@@ -29,7 +29,7 @@ Document = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversion:
-    source: Source
+    source: ModelSource
     framework: str  # that loads the source
     format: str
     output: Path  # a file, or a folder
@@ -39,7 +39,7 @@ class Conversion:
     seed: int = 0
     samples: int | None = None
     images: Path | None = None
-    preparation: Preparation = field(default_factory=Preparation)
+    preparation: ImageTransform = field(default_factory=ImageTransform)
     symmetric: bool = False
 
 
@@ -97,7 +97,7 @@ def _all_or_none(paths: list[Path]) -> Iterator[Path]:
         raise
 
 
-def _try(source: Source, model: Any, batch: int, shape: tuple[int, ...], before: int | None) -> None:
+def _try(source: ModelSource, model: Any, batch: int, shape: tuple[int, ...], before: int | None) -> None:
     """Run a graph that was made for another size of batch, which may hold that size in a constant."""
     ort = need("onnxruntime", "another size of batch")
     options = ort.SessionOptions()
@@ -118,7 +118,7 @@ def _try(source: Source, model: Any, batch: int, shape: tuple[int, ...], before:
 class _Converter:
     def __init__(self, job: Conversion) -> None:
         self.job = job
-        (self._stored, self._stored_batch) = facts_of(job.source)
+        (self._stored, self._stored_batch) = metadata_of(job.source)
         self.precision = job.precision or self._stored
         self._quantises = self.precision == "int8" != self._stored
         self._count = job.samples or CALIBRATION_SAMPLES

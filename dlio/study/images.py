@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dlio.compute.backend import MIDDLE_BYTE, Floats
+from dlio.compute.executor import MIDDLE_BYTE, Floats
 from dlio.errors import DlioError, UsageError, failed, gist
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 
 
 @dataclass(frozen=True)
-class Preparation:
+class ImageTransform:
     """How an image becomes a sample. With neither `resize` nor `crop`, it is stretched to the model's size."""
 
     resize: int | None = None  # the shorter side, before the model's size is cut from the centre

@@ -10,7 +10,7 @@ import numpy as np
 _ANGLES = np.pi / 2 * np.linspace(0, 1, 4096)[1:] ** 3
 
 
-class Error(NamedTuple):
+class LogVariance(NamedTuple):
     """The uncertainty of a logarithm: a variance estimated with so many degrees of freedom, and one that is assumed."""
 
     variance: float
@@ -40,19 +40,19 @@ def _squares(values: Sequence[float]) -> float:
     return float(np.log(values).var()) * len(values)
 
 
-def of_mean(values: Sequence[float]) -> Error:
+def of_mean(values: Sequence[float]) -> LogVariance:
     """Return the error of the geometric mean of two values or more."""
-    return Error(_squares(values) / (len(values) - 1) / len(values), len(values) - 1)
+    return LogVariance(_squares(values) / (len(values) - 1) / len(values), len(values) - 1)
 
 
-def of_sum(parts: Sequence[Error], scale: float = 1) -> Error:
+def of_sum(parts: Sequence[LogVariance], scale: float = 1) -> LogVariance:
     """Return the error of a scaled sum of independent logarithms, with Satterthwaite's degrees of freedom."""
     variance = sum(part.variance for part in parts)
     weights = sum(part.variance**2 / part.freedom for part in parts)
-    return Error(variance * scale**2, variance**2 / weights if weights else 1)
+    return LogVariance(variance * scale**2, variance**2 / weights if weights else 1)
 
 
-def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
+def of_ratio(first: Sequence[float], second: Sequence[float]) -> LogVariance:
     """Return the error of the ratio of two geometric means, as in the t-test.
 
     Student's test is the keener, and bears unequal variances where the counts are equal. With a lone value it is the
@@ -62,5 +62,5 @@ def of_ratio(first: Sequence[float], second: Sequence[float]) -> Error:
     squares = (_squares(first), _squares(second))
     if counts[0] == counts[1] or 1 in counts:
         freedom = sum(counts) - 2
-        return Error(sum(squares) / freedom * sum(1 / count for count in counts), freedom)
+        return LogVariance(sum(squares) / freedom * sum(1 / count for count in counts), freedom)
     return of_sum([of_mean(first), of_mean(second)])

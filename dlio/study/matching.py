@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dlio.report.factors import Factors
-from dlio.report.record import Document, Record, Value, number
+from dlio.report.record import Document, RunRecord, Value, number
 
 _CHANCE = ("host", "train.seed")  # where these differ, runs are repeats all the same
 
@@ -14,11 +14,11 @@ class Pair(NamedTuple):
     """An experiment, by the keys that tell it from the others, with its repeats on each side."""
 
     keys: dict[str, Value]
-    a: list[Record]
-    b: list[Record]
+    a: list[RunRecord]
+    b: list[RunRecord]
 
 
-def match(a: Sequence[Record], b: Sequence[Record], ignored: Collection[str]) -> list[Pair]:
+def match(a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[str]) -> list[Pair]:
     """Return every experiment. One that a side lacks has no runs there.
 
     A key that has one value in A and one in B is the change under test, and so plays no part.
@@ -35,7 +35,7 @@ def match(a: Sequence[Record], b: Sequence[Record], ignored: Collection[str]) ->
     return list(pairs.values())
 
 
-def _values(records: Sequence[Record], part: str) -> dict[str, list[Value]]:
+def _values(records: Sequence[RunRecord], part: str) -> dict[str, list[Value]]:
     tables = [getattr(record, part) for record in records]
     keys = dict.fromkeys(key for table in tables for key in table if key != "path")
     return {key: list(dict.fromkeys(table.get(key) for table in tables)) for key in keys}

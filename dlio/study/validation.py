@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio.compute.backend import Backend, Floats, Setup, explained
-from dlio.compute.choosing import check_devices, load_backend
+from dlio.compute.executor import Executor, ExecutorOptions, Floats, explained
+from dlio.compute.selection import check_devices, load_backend
 from dlio.errors import DlioError, UsageError
-from dlio.metrics.progress import Progress
+from dlio.meters.progress import Progress
+from dlio.models.metadata import ModelMetadata, metadata_of
 from dlio.models.precisions import random_batches
-from dlio.models.sources import Source
-from dlio.models.stored import Facts, facts_of
-from dlio.study.images import Preparation, labelled, spread
-from dlio.workload.keys.network import RUNTIMES, Network
+from dlio.models.sources import ModelSource
+from dlio.study.images import ImageTransform, labelled, spread
+from dlio.workload.keys.real_model import RUNTIMES, RealModel
 
 # Of the largest difference in an output, as a share of the reference's largest value there. In float32,
 # most networks differ by 1e-6, and one that normalises over a whole volume by 3e-4.
@@ -29,7 +29,7 @@ Document = dict[str, Any]
 
 @dataclass(frozen=True)
 class Validation:
-    sources: tuple[Source, ...]  # the first is the reference
+    sources: tuple[ModelSource, ...]  # the first is the reference
     frameworks: tuple[str, ...] = ()  # of what is compared with it; or all that can run it
     precision: str | None = None
     device: str = "cpu"
@@ -41,7 +41,7 @@ class Validation:
     tolerance: float | None = None
     images: Path | None = None
     labels: Path | None = None
-    preparation: Preparation = field(default_factory=Preparation)
+    preparation: ImageTransform = field(default_factory=ImageTransform)
     least: dict[int, float] = field(default_factory=dict)  # the accuracy that each top-k must reach
 
 
@@ -49,9 +49,9 @@ class Validation:
 class _Run:
     """A model in one framework, and what it has given so far."""
 
-    setup: Setup
+    setup: ExecutorOptions
     stored: str
-    backend: Backend | None = None
+    backend: Executor | None = None
     fault: str | None = None
     differences: dict[int, float] = field(default_factory=dict)  # the largest, by output
     hits: dict[int, int] = field(default_factory=lambda: {1: 0, 5: 0})
@@ -94,10 +94,10 @@ class _Run:
             self.hits[top] += int((best[:, :top] == classes[:, None]).sum())
 
 
-def _run_of(job: Validation, source: Source, facts: Facts, framework: str, *, plain: bool) -> _Run:
+def _run_of(job: Validation, source: ModelSource, metadata: ModelMetadata, framework: str, *, plain: bool) -> _Run:
     """A `plain` run is on the CPU, in float32 unless the model is quantised."""
     device = "cpu" if plain else job.device if job.device in ("cpu", "npu") or ":" in job.device else f"{job.device}:0"
-    own = facts.precision if facts.precision in (("int8",) if device == "cpu" else TOLERANCES) else "float32"
+    own = metadata.precision if metadata.precision in (("int8",) if device == "cpu" else TOLERANCES) else "float32"
     provider = job.provider if framework == "onnxruntime" and not plain else None
     keys = {
         "precision": own if plain else job.precision or own,
@@ -105,8 +105,11 @@ def _run_of(job: Validation, source: Source, facts: Facts, framework: str, *, pl
         "input_shape": job.input_shape,
         "tensor_cores": not (provider or "cuda").lower().startswith("cuda"),  # off, wherever there is a switch
     }
-    batch = facts.batch or job.batch_size
-    return _Run(Setup(source, framework, Network.model_validate(keys), batch, device, seed=job.seed), facts.precision)
+    batch = metadata.batch or job.batch_size
+    return _Run(
+        ExecutorOptions(source, framework, RealModel.model_validate(keys), batch, device, seed=job.seed),
+        metadata.precision,
+    )
 
 
 def _open(run: _Run, stack: ExitStack) -> _Run:
@@ -124,10 +127,10 @@ def _open(run: _Run, stack: ExitStack) -> _Run:
 def _reference(job: Validation, stack: ExitStack) -> _Run:
     source = job.sources[0]
     errors = []
-    facts = facts_of(source)
+    metadata = metadata_of(source)
     for framework in source.frameworks:
         try:
-            return _open(_run_of(job, source, facts, framework, plain=True), stack)
+            return _open(_run_of(job, source, metadata, framework, plain=True), stack)
         except UsageError as error:
             errors.append(error)
     raise errors[0]
@@ -147,18 +150,18 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
         if not frameworks:
             raise UsageError(f"{' and '.join(job.frameworks)} cannot run {source.name}. Only {' or '.join(able)} can.")
         try:
-            facts = facts_of(source)
+            metadata = metadata_of(source)
             fault = None
         except UsageError:
             raise
         except DlioError as error:
-            facts = Facts()
+            metadata = ModelMetadata()
             fault = str(error)
             frameworks = frameworks[:1]
         tried = len(runs)
         errors = []
         for framework in frameworks:
-            run = _run_of(job, source, facts, framework, plain=False)
+            run = _run_of(job, source, metadata, framework, plain=False)
             if len(job.sources) == 1 and _same_means(run.setup, reference.setup):
                 tried = -1
                 continue
@@ -180,7 +183,7 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
     return runs, skipped
 
 
-def _same_means(one: Setup, other: Setup) -> bool:
+def _same_means(one: ExecutorOptions, other: ExecutorOptions) -> bool:
     means = [(setup.framework, setup.device, setup.keys.precision, setup.keys.provider) for setup in (one, other)]
     return means[0] == means[1]
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from dlio.errors import UsageError, failed
-from dlio.workload.finding import find
+from dlio.workload.lookup import find
 
 _LARGEST_FILE_BYTES = 1 << 20
 _MOST_DEPTH = 32

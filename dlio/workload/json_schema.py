@@ -9,10 +9,10 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from dlio.workload import times
-from dlio.workload.entries import added
-from dlio.workload.finding import preset_names
+from dlio.workload.entry_points import added
 from dlio.workload.keys.dataset import FORMATS
 from dlio.workload.keys.storage import ENGINES
+from dlio.workload.lookup import preset_names
 from dlio.workload.schema import declared_keys
 from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS
 

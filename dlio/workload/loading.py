@@ -15,8 +15,8 @@ from dlio.errors import UnknownKeyError, UsageError
 from dlio.redaction import redact, remember
 from dlio.units import parse_bytes
 from dlio.workload import times
-from dlio.workload.finding import find
 from dlio.workload.keys import storage
+from dlio.workload.lookup import find
 from dlio.workload.schema import Workload, declared_keys
 from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS, REFUSED, interpolate, translate
 

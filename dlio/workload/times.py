@@ -23,14 +23,14 @@ PART_KEYS = {f"{time}.{part}" for time in TIMES for parts in _PARAMETERS.values(
 _SET_BY_THE_MEAN = ("exponential", "poisson")
 
 
-class Timing(NamedTuple):
+class Duration(NamedTuple):
     mean: float
     stdev: float
     distribution: str
     shape: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, workload: Workload, time: str) -> "Timing":
+    def of(cls, workload: Workload, time: str) -> "Duration":
         mean, stdev, distribution = (value_of(workload, time + suffix) for suffix in ("", "_stdev", "_distribution"))
         shape = workload.train.computation_time_shape if time == TIMES[0] else ()
         return cls(mean, stdev, "normal" if shape else distribution, shape)
@@ -67,7 +67,7 @@ class Timing(NamedTuple):
 
 
 def idle(workload: Workload, time: str) -> list[Idle]:
-    timing = Timing.of(workload, time)
+    timing = Duration.of(workload, time)
     stdev = f"{time}_stdev"
     distribution = f"{time}_distribution"
     shape = (f"{time}_shape",) * bool(timing.shape)

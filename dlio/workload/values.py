@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.units import parse_bytes
-from dlio.workload.entries import added
+from dlio.workload.entry_points import added
 
 
 def _number(value: Any) -> Any:

@@ -8,9 +8,9 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.choosing import device_of
-from dlio.compute.real import Model
-from dlio.models.own import for_torch
+from dlio.compute.real import ModelSession
+from dlio.compute.selection import device_of
+from dlio.models.framework_loader import for_torch
 from dlio.models.sources import source_of
 from dlio.planner import Hosts, plan
 from tests.compute import networks
@@ -96,7 +96,7 @@ def test_the_network_gets_each_samples_bytes_cut_or_repeated(name, size, keys):
 @both
 def test_a_rehearsal_leaves_the_steps_as_they_were(framework):
     def losses(*sizes):
-        with closing(Model(real("sensor_net", framework), Cluster())) as model:
+        with closing(ModelSession(real("sensor_net", framework), Cluster())) as model:
             for size in sizes:
                 model.backend.rehearse(model.synthetic(size))
             return [model.backend.train(model.synthetic(4)) for _ in range(2)]

@@ -12,7 +12,7 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.choosing import open_backend, setup_of
+from dlio.compute.selection import open_backend, setup_of
 from dlio.errors import DlioError, UsageError
 from dlio.extras import need
 from tests.compute import graphs
@@ -276,7 +276,7 @@ def test_a_signal_is_handled_after_openvino_backends_end_out_of_turn():
 import gc, os, signal
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.choosing import open_backend, setup_of
+from dlio.compute.selection import open_backend, setup_of
 keys = {"train.compute": "model", "model.name": "text_cnn", "framework": "openvino"}
 backends = [open_backend(setup_of(dlio.load_workload(None, keys), Cluster())) for _ in range(2)]
 while backends:

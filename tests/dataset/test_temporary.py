@@ -15,8 +15,8 @@ from dlio import cli
 from dlio.cluster import Cluster
 from dlio.dataset.generation import generated
 from dlio.errors import DlioError
-from dlio.metrics.progress import SILENT
-from dlio.runner import Runner
+from dlio.meters.progress import SILENT
+from dlio.phases.loop import Runner
 from dlio.storage.leases import this_process
 from tests import support
 
@@ -193,6 +193,6 @@ def test_a_search_holds_its_dataset(monkeypatch):
             maker.close()
             raise DlioError("enough")
 
-        monkeypatch.setattr("dlio.study.capacity.finding.search", stop)
+        monkeypatch.setattr("dlio.study.capacity.driver.search", stop)
         assert cli.main(["capacity", "train.computation_time=0.01"]) == 1
     assert (len(warnings), place.contents()) == (1, WHOLE)

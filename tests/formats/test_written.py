@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio._native import seeded
+from dlio._native import prng
 from dlio._native.content import Content
 from tests.support import COMPRESSIONS, FORMATS, assert_samples, generate, load, read_with_library, workload
 
@@ -118,7 +118,7 @@ def test_an_npz_member_over_4_gib():
                 last = member.read(size)  # zipfile checks the CRC-32 at the end
         assert np.load(path)["y"].tolist() == [0] * 65
         expected = np.empty(size, np.uint8)
-        Content(seeded.derive(123, "bytes")).fill(expected, 64, 0, size)
+        Content(prng.derive(123, "bytes")).fill(expected, 64, 0, size)
         assert last == expected.tobytes()
         with dlio.Loader(workload(path, reader={"read_threads": 2})) as loader:
             assert [batch[0].tobytes() == last for batch in loader if batch.ids[0] == 64] == [True]

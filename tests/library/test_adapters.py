@@ -84,7 +84,7 @@ def test_under_mpiexec_workers_share_their_ranks_samples_and_call_no_mpi():
     program = """if True:
         import json, os, torch, dlio
         from mpi4py import MPI
-        from dlio.cluster.world import World
+        from dlio.cluster.mpi import World
 
         def forbid_mpi(_):
             World.sync = World.check = World.gather = World.first = None

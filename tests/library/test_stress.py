@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import dlio
-from dlio.metrics.family import Usage
-from dlio.metrics.stressed import Drive, stress_document
+from dlio.meters.process_tree import Usage
+from dlio.results.stress import Drive, stress_document
 from tests.support import generate, run, workload
 
 BATCH = np.zeros((4, 10), np.float32)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.checkpoint.restoring import shift_of
+from dlio.phases.checkpoint.restore import shift_of
 from dlio.planner import Hosts, plan
-from tests.checkpoint.support import PARAMETERS, SMALL, contents, keys_for, plain, shards, spread, step, words
+from tests.phases.checkpoint.support import PARAMETERS, SMALL, contents, keys_for, plain, shards, spread, step, words
 from tests.support import BIN, answer, error_of, flip, generate, launcher, program, tree
 
 pytestmark = pytest.mark.timeout(120)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dlio._native import csvtext
 from dlio._native.columns import LENGTH, table
-from dlio.errors import DamageError
+from dlio.errors import CorruptDataError
 
 
 def parse(row, columns, is_text=b""):
@@ -24,11 +24,11 @@ def parse(row, columns, is_text=b""):
         try:
             csvtext.parse(np.frombuffer(text, np.uint8), pieces, samples, out.view(np.uint8), is_text)
             outcomes.append(out.tobytes())
-        except DamageError as error:
+        except CorruptDataError as error:
             outcomes.append(error.args)
     assert outcomes[0] == outcomes[1]
     if isinstance(outcomes[0], tuple):
-        raise DamageError(*outcomes[0])
+        raise CorruptDataError(*outcomes[0])
     return out
 
 
@@ -80,14 +80,14 @@ def test_missing_quoted_and_padded_values():
     "field", [b"abc", b"1e", b"-", b".", b"-.", b"1.2.3", b"0x10", b"1 2", b"1\0", b"--1", b"1-", b"1/", b"1:", b"\xff"]
 )
 def test_other_text_is_damage_at_its_offset(field):
-    with pytest.raises(DamageError) as caught:
+    with pytest.raises(CorruptDataError) as caught:
         parse(b"1.5," + field + b",22222222", 3)
     assert caught.value.offset == 4
 
 
 @pytest.mark.parametrize(("columns", "word"), [(2, "more"), (4, "fewer")])
 def test_the_count_of_fields_is_checked(columns, word):
-    with pytest.raises(DamageError, match=word):
+    with pytest.raises(CorruptDataError, match=word):
         parse(b"1,2,3\n", columns)
 
 

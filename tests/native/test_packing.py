@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from dlio._native.delta_encoding import DeltaEncoder
 from dlio._native.paths import ListedPaths
-from dlio._native.records import Packer
 from dlio._native.sorting import sorted_order
-from dlio.formats.packed import Packed, Parts
+from dlio.formats.packed import DeltaBuffers, DeltaEncodedList
 from dlio.units import natural
 
 PIECES = st.sampled_from(["0", "00", "1", "9", "10", "/", "a", "-", "z", "é", "٣", "\udcff", "😀", "shard_", "x" * 150])
@@ -56,10 +56,10 @@ VALUES = st.recursive(LEAVES, lambda x: st.builds(Pair, x, x) | st.builds(Box, x
 
 
 def pack(values):
-    packer = Packer()
+    packer = DeltaEncoder()
     for value in values:
         packer.add(value, None)
-    return Packed(Parts.of(packer))
+    return DeltaEncodedList(DeltaBuffers.of(packer))
 
 
 @given(st.lists(VALUES | st.builds(Pair, LEAVES, LEAVES), max_size=20))

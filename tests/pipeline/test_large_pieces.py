@@ -8,13 +8,13 @@ import pytest
 
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
-from dlio.pipeline.sizing import Shape, size_pipeline
+from dlio.pipeline.sizing import SizingInputs, size_pipeline
 from tests.support import generate, run, workload
 
 
 def queued_samples(**reader):
     dataset = discover(workload(reader=reader), Cluster())
-    sizing = size_pipeline(dataset.workload, Shape.of(dataset.index, 1), 1 << 34, in_rounds=False)
+    sizing = size_pipeline(dataset.workload, SizingInputs.of(dataset.index, 1), 1 << 34, in_rounds=False)
     return (sizing.queue_batches - sizing.window_batches) * dataset.workload.reader.batch_size
 
 

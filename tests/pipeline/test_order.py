@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
-from dlio.pipeline.feed import Feed
+from dlio.pipeline.pipeline import Pipeline
 from tests.support import COMPRESSIONS, generate, load, workload
 
 SHUFFLES = st.sampled_from(["off", "seed", "random"])
@@ -33,7 +33,7 @@ def epochs_of(folder, ranks, epochs=1, **sections):
     dataset = discover(workload(folder, **sections), Cluster(), ranks=ranks)
     result = [[] for _ in range(epochs)]
     for rank in range(ranks):
-        with closing(Feed(dataset, Rank(rank, ranks))) as feed:
+        with closing(Pipeline(dataset, Rank(rank, ranks))) as feed:
             feed.random_seed = 99  # which rank 0 would have sent
             for number in range(epochs):
                 with closing(feed.epoch(number)) as epoch:

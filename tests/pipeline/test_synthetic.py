@@ -34,8 +34,8 @@ def test_counts_and_shapes_that_are_not_stated_come_from_the_files(name):
     generate(name, 3, 5, 900)
     shutil.copytree("data/train", "bare")
     real = load()
-    invented = load("bare", reader=SYNTHETIC)
-    assert [(x.shape, x.dtype) for x in invented.values()] == [(x.shape, x.dtype) for x in real.values()]
+    synthetic = load("bare", reader=SYNTHETIC)
+    assert [(x.shape, x.dtype) for x in synthetic.values()] == [(x.shape, x.dtype) for x in real.values()]
 
 
 def test_keys_of_reading_are_named_as_idle_and_ranks_share_the_samples():

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from dlio.errors import UsageError
+from dlio.report.discovery import read_records
 from dlio.report.factors import Factors
-from dlio.report.records import read_records
 from dlio.report.results import from_result
 from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, write
 from tests.support import generate, run

@@ -6,8 +6,8 @@ import pytest
 
 from dlio.errors import UsageError
 from dlio.report.factors import Factors
-from dlio.report.keys import full_key
-from dlio.report.record import Record
+from dlio.report.key_lookup import full_key
+from dlio.report.record import RunRecord
 from tests.report.support import changed, dlbs_log, report, reported, write
 from tests.support import command
 
@@ -91,14 +91,14 @@ def test_a_key_by_its_heading_or_by_an_end_that_several_have():
     assert [(table["title"], table["column_key"]) for table in tables] == [
         (title, "reader.read_threads") for title in ("AU (%)", "Throughput (samples/s)")
     ]
-    records = [Record("", "ok", {"a.size": 1, "b.size": size}) for size in (1, 2)]
+    records = [RunRecord("", "ok", {"a.size": 1, "b.size": size}) for size in (1, 2)]
     assert full_key("size", records) == "b.size"
 
 
 def test_ignoring_a_sweep_s_variable_ignores_what_follows_from_it():
     def record(name, threads, host="a"):
         settings = {"format": name, "threads": threads, "folder": f"data/{name}", "host": host}
-        return Record("", "ok", settings, labels={"sweep.folder": "sweep"}, varied=["format", "threads"])
+        return RunRecord("", "ok", settings, labels={"sweep.folder": "sweep"}, varied=["format", "threads"])
 
     records = [record(name, threads) for name in ("npz", "csv") for threads in (1, 2)]
     assert Factors(records, ["format"]).beyond([]) == ["threads"]

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio._native import pages
-from dlio.checkpoint.checkpointer import Checkpointer
+from dlio._native import page_cache
+from dlio.phases.checkpoint.checkpointer import Checkpointer
 from dlio.pipeline.epoch import Epoch
 from tests.network import network_mount
 from tests.support import BIN, answer, generate, run
@@ -61,7 +61,7 @@ def served(mounted, monkeypatch):
 
 @pytest.fixture
 def _not_root(monkeypatch):
-    monkeypatch.setattr(pages, "forget_files", lambda _: False)
+    monkeypatch.setattr(page_cache, "forget_files", lambda _: False)
 
 
 def assert_agrees(io, served):

@@ -15,7 +15,7 @@ import pytest
 import dlio
 from dlio.storage.store import open_bucket, with_endpoints
 from tests import support
-from tests.checkpoint.support import keys_for, plain
+from tests.phases.checkpoint.support import keys_for, plain
 from tests.s3 import KEY_ID, SECRET
 
 SMALL = {"format": "npy", "num_files_train": 2, "num_samples_per_file": 3, "record_length_bytes": 500}

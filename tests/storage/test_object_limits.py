@@ -10,9 +10,9 @@ import pytest
 
 import dlio
 from dlio.storage.store import open_store
-from dlio.storage.versions import Versions
+from dlio.storage.versions import ExpectedVersions
 from tests import support
-from tests.checkpoint.support import keys_for, plain
+from tests.phases.checkpoint.support import keys_for, plain
 
 SMALL = {"format": "npy", "num_files_train": 6, "num_samples_per_file": 2, "record_length_bytes": 500}
 UNEQUAL = SMALL | {"format": "tfrecord", "record_length_bytes_stdev": 100}
@@ -127,7 +127,7 @@ def test_a_generated_object_that_is_replaced_by_one_of_its_size_is_an_error(on_s
 
 
 def test_an_etag_is_the_same_however_it_is_quoted_and_may_be_missing():
-    versions = Versions(np.array([5]))
+    versions = ExpectedVersions(np.array([5]))
     for etag in ('"abc"', "abc", 'W/"abc"', ""):
         versions.check(0, "x", 5, etag, "")
     with pytest.raises(dlio.DlioError, match="x was replaced"):

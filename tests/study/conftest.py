@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from dlio.cli import main
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 
 
 @pytest.fixture

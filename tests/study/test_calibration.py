@@ -5,9 +5,9 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.metrics.progress import SILENT
+from dlio.meters.progress import SILENT
 from dlio.study.calibration import calibrate
-from dlio.workload.times import Timing
+from dlio.workload.times import Duration
 from tests.support import answer, error_of, generate, tree
 
 
@@ -16,7 +16,7 @@ def test_the_written_workload_draws_the_measured_times_and_needs_no_framework(tm
     keys += ["dataset.num_samples_per_file=8", "workflow.generate_data=true"]
     found = answer("calibrate", "resnet50_h100", "framework=pytorch", "reader.batch_size=2", *keys, "--steps", 30)
     assert (found["input"], found["steps"], list(tree())) == ("synthetic", 30, ["calibrated.yaml"])
-    times = Timing.of(dlio.load_workload("calibrated.yaml"), "train.computation_time").draw(1, 30)
+    times = Duration.of(dlio.load_workload("calibrated.yaml"), "train.computation_time").draw(1, 30)
     assert sorted(times) == pytest.approx(found["model"]["latency_profile"], rel=1e-3)
     assert times.mean() == pytest.approx(found["model"]["latency_seconds"]["mean"], rel=1e-3)
     Path("torch.py").write_text("raise ImportError")
@@ -39,6 +39,6 @@ def test_a_dataset_that_is_here_is_used_and_an_evaluation_is_timed_too():
 
 def test_a_shape_is_fitted_to_the_mean_and_the_deviation():
     keys = {"computation_time": 10, "computation_time_stdev": 2, "computation_time_shape": [1, 1, 1, 1, 6]}
-    times = Timing.of(dlio.load_workload(None, {"train": keys}), "train.computation_time").draw(0, 500)
+    times = Duration.of(dlio.load_workload(None, {"train": keys}), "train.computation_time").draw(0, 500)
     assert np.sort(times.reshape(100, 5)).tolist() == [[9, 9, 9, 9, 14]] * 100
     assert len(set(times.reshape(100, 5).argmax(1))) == 5

@@ -10,9 +10,9 @@ import pytest
 import dlio
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import discover
-from dlio.metrics.progress import SILENT, Progress, log
+from dlio.meters.progress import SILENT, Progress, log
 from dlio.study.capacity import planning, trials
-from dlio.study.capacity.finding import Search
+from dlio.study.capacity.driver import Search
 from dlio.workload.schema import completed
 from tests.support import BIN, answer, command, generate, tree, workload
 

@@ -18,9 +18,9 @@ class Storage:
         self.trials = []
 
     def __call__(self, each, settings, *, long):
-        pace = self.au(each, settings, long)
-        au = min(pace, 1)
-        self.trials.append(Trial(each, long, au >= TARGET, au, each * (au if self.hides else pace) / TARGET))
+        heartbeat = self.au(each, settings, long)
+        au = min(heartbeat, 1)
+        self.trials.append(Trial(each, long, au >= TARGET, au, each * (au if self.hides else heartbeat) / TARGET))
         return self.trials[-1]
 
     def search(self, first=1, most=1024):

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import dlio
-from dlio.report.record import THROUGHPUT, Record
+from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.study.comparison import compare, regressions
 from dlio.study.intervals import of_ratio, t_quantile
 from tests.support import answer, command, error_of, run
@@ -24,7 +24,7 @@ def simulated(random, repeats, speed=1.0, *, between_runs=0.02, epochs=5, **sett
         values = np.array(list(FIGURES.values())) * (1 + noise)
         values[:, 0] *= speed
         mean, *each = (dict(zip(FIGURES, row, strict=True)) for row in [values.mean(0).tolist(), *values.tolist()])
-        records.append(Record(str(random.random()), "ok", {"tool": "dlio"} | settings, mean, epochs=each))
+        records.append(RunRecord(str(random.random()), "ok", {"tool": "dlio"} | settings, mean, epochs=each))
     return records
 
 
@@ -89,7 +89,9 @@ def test_one_run_of_one_epoch_cannot_tell_and_the_gate_goes_by_the_figures():
 
 
 def test_noise_hides_a_fall_and_the_gate_doubts():
-    a, b = ([Record(str(rate), "ok", {}, {THROUGHPUT: rate}) for rate in side] for side in ([80, 100, 120], [70, 110]))
+    a, b = (
+        [RunRecord(str(rate), "ok", {}, {THROUGHPUT: rate}) for rate in side] for side in ([80, 100, 120], [70, 110])
+    )
     found = compare(a, b)
     assert (found["verdict"], regressions(found, 5)) == ("unclear", ([], True))
 
@@ -104,7 +106,7 @@ def test_like_experiments_are_matched_whatever_else_changed():
             "derived": record.settings["size"] * len(record.settings["engine"]),
         }
         record.system |= {"system.memory_bytes": 2**36 + number * 4096, "system.kernel": "5" if record in a else "6"}
-    found = compare(a, [*b, Record("lost", "failed", {"size": 1})])
+    found = compare(a, [*b, RunRecord("lost", "failed", {"size": 1})])
     assert [(one["keys"], one["runs"]) for one in found["experiments"]] == [
         ({"size": size}, {"a": 3, "b": 2}) for size in (2, 3)
     ]
@@ -121,7 +123,7 @@ def test_checkpoints_of_one_run_give_an_interval():
     def record(rate):
         writes = [{"bytes_per_second": rate * share} for share in (0.99, 1, 1.01)]
         figures = {"checkpoint.write_bytes_per_second": rate}
-        return [Record(str(rate), "ok", {}, figures, result={"checkpoint": {"writes": writes}})]
+        return [RunRecord(str(rate), "ok", {}, figures, result={"checkpoint": {"writes": writes}})]
 
     assert compare(record(1e9), record(8e8))["verdict"] == "slower"
 
@@ -152,7 +154,7 @@ def test_the_command_on_folders_of_repeats():
 
 
 def repeats(*rates, **figures):
-    return [Record(str(rate), "ok", {}, {THROUGHPUT: rate} | figures) for rate in rates]
+    return [RunRecord(str(rate), "ok", {}, {THROUGHPUT: rate} | figures) for rate in rates]
 
 
 def change_of(found, key=THROUGHPUT):

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from dlio.study.images import Preparation
+from dlio.study.images import ImageTransform
 from tests.compute import graphs
 from tests.support import answer
 
@@ -136,8 +136,8 @@ def test_an_image_is_resized_as_pytorch_resizes_it():
     Image.fromarray(pixels).save("wide.png")
     tensor = torch.tensor(pixels).permute(2, 0, 1)[None].float()
     for preparation, size, left in (
-        (Preparation(12, None, (0,), (1,)), (12, 18), 3),
-        (Preparation(None, None, (0,), (1,)), (12, 12), 0),
+        (ImageTransform(12, None, (0,), (1,)), (12, 18), 3),
+        (ImageTransform(None, None, (0,), (1,)), (12, 12), 0),
     ):
         expected = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)[
             0, :, :, left : left + 12

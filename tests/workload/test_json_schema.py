@@ -6,8 +6,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 import dlio
-from dlio.workload.finding import find, preset_names
 from dlio.workload.json_schema import workload_schema
+from dlio.workload.lookup import find, preset_names
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import numpy as np
 from dlio._native import csvtext
 from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
 from dlio._native.paths import Paths
-from dlio.errors import DamageError, UsageError
-from dlio.formats.base import Index, Job, Layout, Layouts, examples
+from dlio.errors import CorruptDataError, UsageError
+from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.units import named
@@ -26,7 +26,7 @@ class _RowIndex(Index):
         self._dialects = list(dict.fromkeys(layout.detail.dialect for layout in layouts))
         self._dialect_numbers = self.column(lambda layout: self._dialects.index(layout.detail.dialect))
 
-    def _runs(self, job: Job) -> Iterator[tuple[slice, Bytes, Ints, int]]:
+    def _runs(self, job: DecodeTask) -> Iterator[tuple[slice, Bytes, Ints, int]]:
         """Yield each run of rows of one dialect, its plain text, its pieces in that, and the bytes of a character."""
         cuts = [0, len(job.samples)]
         if len(self._dialects) > 1:
@@ -36,7 +36,7 @@ class _RowIndex(Index):
             text, pieces = dialect.normalised(job.raw, job.pieces[first:end])
             yield slice(first, end), text, pieces, dialect.width
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         job.samples[:, AT] = job.pieces[:, AT]
         for rows, text, pieces, width in self._runs(job):
             job.samples[rows, LENGTH] = width * csvtext.row_lengths(text, pieces)
@@ -54,22 +54,22 @@ class _NumberIndex(_RowIndex):
         samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
         return super().locate(samples)
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         for rows, text, pieces, width in self._runs(job):
             try:
                 csvtext.parse(text, pieces, job.samples[rows], job.out, self._is_text)
-            except DamageError as damage:
+            except CorruptDataError as damage:
                 start = int(pieces[damage.piece, OFFSET])
                 offset = start + width * (damage.offset - start)
-                raise DamageError(offset, damage.reason, rows.start + damage.piece) from None
+                raise CorruptDataError(offset, damage.reason, rows.start + damage.piece) from None
 
-    def _first_difference(self, job: Job, recipe: Recipe) -> tuple[int, int, int, int] | None:
+    def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         row_bytes = np.maximum(recipe.sizes(job.samples[:, FILE]), SHORTEST_ROW_BYTES)
         return csvtext.compare(recipe.key, job.raw, job.pieces, job.samples, row_bytes)
 
 
 def _noted(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes: int) -> Layouts:
-    def change(layout: Layout) -> Layout:
+    def change(layout: FileLayout) -> FileLayout:
         return replace(layout, dtype=dtype, decoded_bytes=decoded_bytes, notes=(*layout.notes, note))
 
     return layouts.mapped(change, ("count", "start", "stride", "bounds"))

@@ -13,19 +13,19 @@ from dlio._native import csvtext
 from dlio._native.columns import Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs, zips
-from dlio.formats.base import BLOCK_BYTES, Description, Layout
+from dlio.formats.base import BLOCK_BYTES, Description, FileLayout
 from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, judge_dialect
 from dlio.formats.csv.heading import judge_heading
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.limits import LARGEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
-from dlio.storage.source import Source
+from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
 
 _BYTES_JUDGED = 32 << 10
 _ROWS_JUDGED = (12, 64)  # the least, however long they are, and the most
-_Data = Source | codecs.Inflated
+_Data = MeteredFile | codecs.Inflated
 
 
 class Table(NamedTuple):
@@ -34,7 +34,7 @@ class Table(NamedTuple):
     names: tuple[str, ...] = ()
 
 
-def _stream_of(source: Source) -> codecs.Stream | None:
+def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
     head = source.read_at(0, 10).tobytes()
     if not head and source.path.lower().endswith((".gz", ".bz2", ".zip", ".xz")):
         raise damaged(source.path, 0, "it is empty, which no compressed file is")
@@ -94,10 +94,10 @@ def _names(row: bytes, dialect: Dialect) -> tuple[str, ...]:
     return ()
 
 
-def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
     stream = _stream_of(source)
     stated = workload.dataset.csv_header
-    layout = Layout(0, dtype=np.dtype(np.float64), stream=stream, detail=Table())
+    layout = FileLayout(0, dtype=np.dtype(np.float64), stream=stream, detail=Table())
     layout.repeats = stream is None or stream.crc is None
     if recipe and not recipe.record_length_bytes_stdev and not stated:
         layout.count = recipe.num_samples_per_file
@@ -138,7 +138,7 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     return layout
 
 
-def describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     found: Table = layout.detail
     numeric = plural(layout.decoded_bytes // 8, "numeric column")
     words = f"{numeric} and {sum(found.is_text)} of text, {found.dialect.in_words()}"

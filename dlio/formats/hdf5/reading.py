@@ -19,11 +19,11 @@ from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import DlioError, UsageError, damaged
-from dlio.formats.base import USUAL_KEYS, Description, Index, Job, Layout, Layouts, choose_key, differs
+from dlio.formats.base import USUAL_KEYS, DecodeTask, Description, FileLayout, Index, Layouts, choose_key, differs
 from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.limits import check_expansion
 from dlio.formats.recipe import Recipe
-from dlio.storage.source import Source
+from dlio.storage.metered_file import MeteredFile
 from dlio.workload import Workload
 
 _ROWS_AT_ONCE = 64
@@ -42,7 +42,7 @@ class _Storage(NamedTuple):
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Any]:
+def _opened(source: MeteredFile) -> Iterator[Any]:
     try:
         with phil, h5py.File(source, "r") as file:  # not all of its low-level calls take its lock themselves
             yield file
@@ -83,7 +83,7 @@ def _missing_filter(dataset: Any, path: str) -> UsageError | None:
     return None
 
 
-def _check_closed(file: Any, source: Source) -> None:
+def _check_closed(file: Any, source: MeteredFile) -> None:
     """HDF5 refuses such a file by its path, but not through a file object."""
     version, _, _, flags = source.read_at(file.userblock_size + 8, 4).tolist()
     if version >= 3 and flags & 0b101:
@@ -103,7 +103,7 @@ def _rows(dataset: Any, first: int, end: int) -> Any:
     return dataset[first:end] if dataset.shape else np.array(dataset[...])[None]
 
 
-def _varying(dataset: Any, count: int, what: str, source: Source) -> Layout:
+def _varying(dataset: Any, count: int, what: str, source: MeteredFile) -> FileLayout:
     """Return the layout of strings or arrays of many lengths, which only reading them all can tell."""
     element = h5py.check_vlen_dtype(dataset.dtype)
     dtype = np.dtype(np.uint8 if element in (str, bytes) else element or object)
@@ -114,7 +114,7 @@ def _varying(dataset: Any, count: int, what: str, source: Source) -> Layout:
         for row in _rows(dataset, first, first + _ROWS_AT_ONCE):
             bounds.append(bounds[-1] + len(_bytes_of(row)))
         check_expansion(source.path, bounds[-1] + 32 * len(bounds), source.size)
-    layout = Layout(count, bounds=np.array(bounds), record_bytes=bounds[-1] / count, dtype=dtype, repeats=False)
+    layout = FileLayout(count, bounds=np.array(bounds), record_bytes=bounds[-1] / count, dtype=dtype, repeats=False)
     layout.detail = _Storage(dataset.name, (1,), (), None)
     layout.notes = _by_h5py("values of variable length")
     return layout
@@ -192,7 +192,7 @@ def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
     return storage._replace(chunks=np.stack([x.chunks.reshape(layers, -1, 3) for x in stored], 1).reshape(-1, 3)), ""
 
 
-def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
     with _opened(source) as file:
         _check_closed(file, source)
         key = workload.dataset.key
@@ -207,7 +207,7 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
         count, *shape = (0,) if dataset.shape is None else dataset.shape or (1,)
         size = len(parts) * math.prod(shape) * dataset.dtype.itemsize
         if not count:
-            return Layout(0)
+            return FileLayout(0)
         if not size:
             raise UsageError(f"{what} has the shape {dataset.shape}, so its samples are empty.")
         check_expansion(
@@ -218,7 +218,7 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
         storage, obstacle = _joined_storage(parts, source.path) if parts[1:] else _storage(dataset, source.path)
         if parts[1:]:
             shape = [len(parts) * math.prod(shape[:1]), *shape[1:]]
-        layout = Layout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
+        layout = FileLayout(count, 0, size, record_bytes=size, decoded_bytes=size, detail=storage)
         layout.holds = (f"the dataset {dataset.name}",)
         layout.dtype = dataset.dtype.base
         layout.shape = (*shape, *dataset.dtype.shape)
@@ -248,7 +248,7 @@ def _inflate(data: memoryview, size: int) -> bytes:
 class _ScatteredIndex(Index):
     """A sample is not one range of its file, so a wrong byte is named by its place in the sample."""
 
-    def decode_generated(self, job: Job, recipe: Recipe) -> None:
+    def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
         self.decode(job)
         if found := recipe.content.compare(job.out, job.samples):
             row, within, *values = found
@@ -258,7 +258,7 @@ class _ScatteredIndex(Index):
             )
 
 
-def _geometry(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]:
+def _geometry(layout: FileLayout) -> tuple[tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]:
     """Return the arguments of a layout's `Grid`."""
     if not layout.count:
         return (), (1,), 1, ()
@@ -268,7 +268,7 @@ def _geometry(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...], int, tu
     return shape, chunk, layout.dtype.itemsize, layout.detail.filters
 
 
-def _measures(grids: Iterable[kernel.Grid]) -> NDArray[Any]:
+def _measures(grids: Iterable[kernel.ChunkGrid]) -> NDArray[Any]:
     """Return four numbers for each grid, end to end."""
     figures = np.fromiter(chain.from_iterable((x.depth, x.tiles, x.tile_bytes, x.filtered) for x in grids), np.int64)
     return figures.astype(np.int32) if figures.max() < 2**31 else figures
@@ -287,10 +287,10 @@ class _ChunkIndex(_ScatteredIndex):
             if numbers.setdefault(geometry, len(numbers)) == _MOST_GRIDS:
                 numbers.clear()
                 break
-        self._grids = [kernel.Grid(*geometry) for geometry in numbers]
+        self._grids = [kernel.ChunkGrid(*geometry) for geometry in numbers]
         if numbers:
             self._grid_numbers = self.column(lambda layout: numbers[_geometry(layout)])
-        grids = self._grids or (kernel.Grid(*_geometry(layout)) for layout in layouts)
+        grids = self._grids or (kernel.ChunkGrid(*_geometry(layout)) for layout in layouts)
         self._measures = layouts.derived(lambda: _measures(grids)).reshape(-1, 4)
         self.together = int(self._measures[:, 0].max(where=self._measures[:, 3] != 0, initial=1))
         self._sample_bytes = self.column("decoded_bytes")
@@ -316,12 +316,12 @@ class _ChunkIndex(_ScatteredIndex):
         pieces[:, LENGTH] = np.where(filtered[owners], chunks[:, 1], tile_bytes[owners])
         return pieces
 
-    def decode(self, job: Job) -> None:
+    def decode(self, job: DecodeTask) -> None:
         if grids := self._grids:
             numbers = self._grid_numbers[job.samples[:, FILE]]
         else:
             files, numbers = np.unique(job.samples[:, FILE], return_inverse=True)
-            grids = [kernel.Grid(*_geometry(self.layout(file))) for file in files.tolist()]
+            grids = [kernel.ChunkGrid(*_geometry(self.layout(file))) for file in files.tolist()]
         kernel.assemble(job.raw, job.pieces, job.samples, job.out, grids, numbers, _inflate)
 
 
@@ -337,7 +337,7 @@ class _Parts:
         return np.stack([part[rows] for part in self._parts], 1)
 
 
-def samples_in(file: Any, layout: Layout) -> Any:
+def samples_in(file: Any, layout: FileLayout) -> Any:
     """Return what gives the samples of an open h5py file by slices."""
     return _Parts([file[name] for name in layout.detail.parts]) if layout.detail.parts else file[layout.detail.key]
 
@@ -349,7 +349,7 @@ class _H5pyIndex(_ScatteredIndex):
         end_to_end = layouts.mapped(lambda x: replace(x, start=0, stride=x.decoded_bytes), ("count", "bounds"))
         super().__init__(paths, file_bytes, end_to_end, workload)
 
-    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], Source]) -> None:
+    def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:
         for number in np.unique(requests[:, FILE]).tolist():
             layout = self.layout(number)
             with _opened(source(number, int(self.file_bytes[number]))) as file:
@@ -363,7 +363,7 @@ class _H5pyIndex(_ScatteredIndex):
                         buffer[at : at + length] = np.frombuffer(_bytes_of(_rows(dataset, first, end)), np.uint8)
 
 
-def describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     with _opened(source) as file:
         dataset = file[layout.detail.key]
         filters = [name for name in ("shuffle", "fletcher32") if getattr(dataset, name)]

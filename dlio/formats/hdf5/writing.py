@@ -174,7 +174,7 @@ class _ChunkedWriter(Writer):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.splits = False
-        self.solid = False
+        self.stream_compressed = False
         axes = len(recipe.shape_in(0))
         if recipe.chunk_dims and len(recipe.chunk_dims) not in (axes, axes + 1):
             raise UsageError(

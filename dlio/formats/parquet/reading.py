@@ -6,7 +6,7 @@ from dlio._native.columns import AT, FILE, ID, LENGTH, ROW, Bytes, Ints
 from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
 from dlio.errors import DlioError
-from dlio.formats.base import GroupedIndex, Job, Layouts, differs, first_difference
+from dlio.formats.base import DecodeTask, GroupedIndex, Layouts, differs, first_difference
 from dlio.formats.parquet.groups import Groups
 from dlio.formats.parquet.writing import columns_in, generated_rows
 from dlio.formats.recipe import Recipe
@@ -38,7 +38,7 @@ class ParquetIndex(GroupedIndex):
     def decode_group(self, file: int, group: int, requests: Ints, raw: Bytes) -> Rows:
         return self._groups(file).rows(self.paths[file], group, requests, raw, verify=self.verify)
 
-    def decode_generated(self, job: Job, recipe: Recipe) -> None:
+    def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
         self.decode(job)
         apart = (np.diff(job.samples[:, ID]) != 1) | (np.diff(job.samples[:, FILE]) != 0)
         apart |= np.diff(job.samples[:, AT]) != job.samples[:-1, LENGTH]

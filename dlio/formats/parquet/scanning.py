@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.parquet_footer import row_groups, without_row_groups
-from dlio.errors import ChoiceError, DamageError, UsageError, damaged
-from dlio.formats.base import Description, Layout
+from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError, damaged
+from dlio.formats.base import Description, FileLayout
 from dlio.formats.limits import check_expansion
 from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, as_file, pruned_schema, small_file
 from dlio.formats.parquet.groups import Groups, pyarrow_says
 from dlio.formats.parquet.leaves import Leaf, arrow, leaves_of
 from dlio.formats.parquet.writing import columns_in, selected, wanted_names
 from dlio.formats.recipe import Recipe
-from dlio.storage.source import Source
+from dlio.storage.metered_file import MeteredFile
 from dlio.workload import Workload
 from dlio.workload.keys.parquet import spelt_out
 
@@ -25,10 +25,10 @@ _VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
 def _reason(error: Exception) -> str:
-    return error.reason.capitalize() if isinstance(error, DamageError) else pyarrow_says(error)
+    return error.reason.capitalize() if isinstance(error, CorruptDataError) else pyarrow_says(error)
 
 
-def _footer(source: Source) -> tuple[Bytes, Any]:
+def _footer(source: MeteredFile) -> tuple[Bytes, Any]:
     """Return the footer, and pyarrow's reading of its schema.
 
     pyarrow is not shown the row groups: it is slow to parse them, and a damaged one can make it abort the process.
@@ -44,7 +44,7 @@ def _footer(source: Source) -> tuple[Bytes, Any]:
     footer = source.read_at(end - length, length)
     try:
         return footer, pa.parquet.read_metadata(pa.BufferReader(as_file(without_row_groups(footer))))
-    except (pa.ArrowException, OSError, ValueError, DamageError) as error:
+    except (pa.ArrowException, OSError, ValueError, CorruptDataError) as error:
         raise damaged(source.path, end - length, f"its footer does not parse. {_reason(error)}") from None
 
 
@@ -58,7 +58,7 @@ def _select(path: str, leaves: list[Leaf], workload: Workload) -> list[bool]:
     for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
         key = "dataset.key" if workload.dataset.key else "dataset.parquet.columns"
         choices = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
-        raise ChoiceError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
+        raise AmbiguousArrayError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
     return [selected(name, wanted) for name in known]
 
 
@@ -86,7 +86,7 @@ def _plain(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
     return np.array(rows, np.int64)
 
 
-def _chunks(source: Source, footer: Bytes, wanted: list[bool]) -> tuple[Ints, Ints]:
+def _chunks(source: MeteredFile, footer: Bytes, wanted: list[bool]) -> tuple[Ints, Ints]:
     """Return the rows of each group that has any, and its chunks' offsets, sizes, values, codecs and decoded sizes."""
     counts, chunks = row_groups(footer, bytes(wanted))
     found = chunks[counts > 0].transpose(2, 0, 1)
@@ -104,7 +104,7 @@ def _small(values: Ints) -> NDArray[Any]:
     return values.astype(np.min_scalar_type(values.max()))
 
 
-def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups | None:
+def _groups(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Groups | None:
     pa = arrow()
     (footer, metadata) = _footer(source)
     try:
@@ -122,7 +122,7 @@ def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups
             for number, leaf, column in zip(numbers, decoded, columns, strict=True)
         ]
         types = tuple(TYPES.index(column.physical_type) for column in columns)
-    except (pa.ArrowException, OSError, ValueError, IndexError, RuntimeError, DamageError) as error:
+    except (pa.ArrowException, OSError, ValueError, IndexError, RuntimeError, CorruptDataError) as error:
         offset = source.size - _TAIL_BYTES - len(footer)
         raise damaged(source.path, offset, f"its footer is unsound. {_reason(error)}") from None
     if recipe:
@@ -135,7 +135,7 @@ def _groups(source: Source, workload: Workload, recipe: Recipe | None) -> Groups
     return Groups(schema, tuple(leaves), types, first_rows, offsets, lengths, values, codecs, plain, *totals)
 
 
-def _bounds(source: Source, groups: Groups) -> Ints:
+def _bounds(source: MeteredFile, groups: Groups) -> Ints:
     bounds = [np.zeros(1, np.int64)]
     for group in range(len(groups.offsets)):
         requests = groups.requests(0, group)
@@ -146,7 +146,7 @@ def _bounds(source: Source, groups: Groups) -> Ints:
     return np.concatenate(bounds)
 
 
-def _typed(layout: Layout, leaves: tuple[Leaf, ...]) -> None:
+def _typed(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
     if len(leaves) == 1:
         layout.dtype = leaves[0].dtype
         layout.shape = (-1,) if leaves[0].shape is None else leaves[0].shape
@@ -170,11 +170,11 @@ def _unlike(workload: Workload, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
     return ()
 
 
-def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
+def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
     groups = _groups(source, workload, recipe)
     if groups is None:
-        return Layout(0)
-    layout = Layout(int(groups.first_rows[-1]), detail=groups)
+        return FileLayout(0)
+    layout = FileLayout(int(groups.first_rows[-1]), detail=groups)
     widths = [leaf.row_bytes for leaf in groups.leaves]
     layout.stride = sum(filter(None, widths))
     check_expansion(source.path, layout.count * max(layout.stride, 1), source.size)
@@ -193,7 +193,7 @@ def scan(source: Source, workload: Workload, recipe: Recipe | None) -> Layout:
     return layout
 
 
-def describe(source: Source, layout: Layout, workload: Workload) -> Description:
+def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
     groups: Groups = layout.detail
     names = tuple(leaf.name for leaf in _leaves(_footer(source)[1]))
     rows = groups.most_rows

@@ -88,7 +88,7 @@ class ParquetWriter(Writer):
         super().__init__(recipe)
         arrow()  # so that its absence is said before a folder is made
         self.splits = False
-        self.solid = True
+        self.stream_compressed = True
         fitting = max(1, min(_USUAL_ROWS, _USUAL_GROUP_BYTES // recipe.record_length_bytes))
         self.together = min(recipe.parquet_row_group_size or fitting, recipe.num_samples_per_file)
         self._columns = columns_in(recipe, 0)

@@ -5,11 +5,11 @@ from functools import partial
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import Follower
+from dlio._native.reads import InlineDecoder
 from dlio.storage.engine import Engine
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.s3.bucket import Bucket
 from dlio.storage.s3.sources import ObjectSource, check_of
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 
@@ -37,11 +37,11 @@ class ObjectEngine(Engine):
                 meter.end()
             meter.count_read(file, began, offset + done, len(part))
 
-    def read_here(self, requests: Ints, buffer: Bytes, follower: Follower | None = None) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None = None) -> None:
         for file, at, length, offset, *_ in requests.tolist():
             self._get(file, offset, buffer[at : at + length])
 
-    def source(self, file: int, size: int) -> Source:
+    def source(self, file: int, size: int) -> MeteredFile:
         return ObjectSource(partial(self._get, file), self._meter(), file, self._paths[file], size)
 
     def stop(self) -> None:

@@ -10,9 +10,9 @@ from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import ListedPaths, Paths
 from dlio._native.reads import Meter, Reader, Throttle
 from dlio.errors import DlioError
+from dlio.storage.metered_file import MeteredFile
 from dlio.storage.s3.bucket import Bucket
 from dlio.storage.s3.signed import Check
-from dlio.storage.source import Source
 from dlio.workload import Workload
 
 _LEAST_AHEAD_BYTES = 64 << 10
@@ -27,7 +27,7 @@ def check_of(paths: Paths, file: int, path: str) -> Check | None:
     return partial(paths.objects.check, file, path) if paths.objects else None
 
 
-class ObjectSource(Source):
+class ObjectSource(MeteredFile):
     """Each read is one call of `fetch(offset, out)`."""
 
     def __init__(self, fetch: Callable[[int, Bytes], None], meter: Meter, file: int, path: str, size: int) -> None:
@@ -81,7 +81,7 @@ class ScannedObject(ObjectSource):
             self._bucket.read_into(self.path, offset + done, part, self.progress, self.check)
         self.meter.bytes_read += len(out)
 
-    def beside(self, suffix: str) -> Source | None:
+    def beside(self, suffix: str) -> MeteredFile | None:
         entry = self._bucket.entry(self.path + suffix, optional=True)
         if entry is None:
             return None
@@ -106,7 +106,7 @@ class ObjectReaders:
     def retries(self) -> int:
         return self._bucket.retries
 
-    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = lambda: None) -> Source:
+    def source(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = lambda: None) -> MeteredFile:
         source = self._scanned(self._paths[file], size, meter, file)
         source.progress = progress
         source.check = check_of(self._paths, file, source.path)

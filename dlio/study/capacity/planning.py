@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from dlio.dataset.order import Keys, Share
+from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.errors import UsageError
 from dlio.formats.base import Index
 from dlio.pipeline.read_ahead import loader_queue_steps, samples_in_open_groups, samples_read_ahead
-from dlio.pipeline.sizing import Shape, for_all_accelerators, held_bytes, size_pipeline
+from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, held_bytes, size_pipeline
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.schema import completed
@@ -29,7 +29,7 @@ class Ceiling(NamedTuple):
     text: str
 
 
-class Plan(NamedTuple):
+class TrialPlan(NamedTuple):
     """Samples are those of one rank."""
 
     workload: Workload
@@ -47,8 +47,8 @@ class Planner:
         self._workload = workload
         self._memory_bytes = memory_bytes
         self._used = 0
-        self._shape = Shape.of(index, ranks)
-        self._share = int(Share(index, workload, Keys.of(workload, 0, 0), 0, ranks).sizes.min())
+        self._shape = SizingInputs.of(index, ranks)
+        self._share = int(Sampler(index, workload, ShuffleSeeds.of(workload, 0, 0), 0, ranks).sizes.min())
         self._batch_bytes = held_bytes(workload, self._shape) * workload.reader.batch_size
         self._uncounted = workload.metric.exclude_start_steps + workload.metric.exclude_end_steps
 
@@ -89,7 +89,7 @@ class Planner:
             return completed(workload, {"reader.queue_bytes": math.ceil(enough * self._batch_bytes)}), enough, cramped
         return workload, batches, cramped
 
-    def plan(self, workload: Workload, *, long: bool) -> Plan:
+    def plan(self, workload: Workload, *, long: bool) -> TrialPlan:
         """`workload` has the trial's accelerators and settings."""
         index = self._index
         reader = workload.reader
@@ -97,7 +97,7 @@ class Planner:
         each = workload.train.accelerators_per_rank
         stream = reader.access == "stream"
         workload, batches, cramped = self._queue(workload)
-        lanes = each * (reader.interleave_files or 1) if stream else 1
+        tracks = each * (reader.interleave_files or 1) if stream else 1
         step = each * reader.batch_size
         largest = int(index.counts.max())
         of_the_rank = for_all_accelerators(workload)
@@ -118,9 +118,11 @@ class Planner:
         read = steps * step + samples_read_ahead(index, of_the_rank)
         touched = read
         if stream or reader.sample_shuffle == "off":  # the next trial passes over the files that this one began
-            span = lanes * largest
+            span = tracks * largest
             touched = (math.ceil(read / span) + (not index.count_each or share % largest > 0)) * span
         keys = {"train.epochs": epochs, "train.total_training_steps": steps, "train.skipped_samples": self._used}
         fresh = epochs == 1 and (not self._used or self._used + touched <= share)
         self._used += touched
-        return Plan(completed(workload, keys | {"reader.drop_last": True}), queued, min(read, share), cramped, fresh)
+        return TrialPlan(
+            completed(workload, keys | {"reader.drop_last": True}), queued, min(read, share), cramped, fresh
+        )

@@ -8,12 +8,12 @@ from typing import Any
 
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import Dataset
-from dlio.job import Job
-from dlio.metrics.outages import describe_outages
-from dlio.metrics.progress import Progress, log
-from dlio.metrics.slowing import slowed_by
+from dlio.meters.progress import Progress, log
 from dlio.pipeline.sizing import memory_share
-from dlio.study.capacity.planning import Plan, Planner
+from dlio.results.outages import describe_outages
+from dlio.results.throttling import slowed_by
+from dlio.runner import Job
+from dlio.study.capacity.planning import Planner, TrialPlan
 from dlio.study.capacity.search import THREADS, Settings, Trial
 from dlio.units import plural
 from dlio.workload import Workload
@@ -105,24 +105,24 @@ class Trials:
         with self._progress.task(title, steps, "steps") as show:
             return Job(workload, self._cluster, _OneBar(show)).measure(replace(self._dataset, workload=workload))
 
-    def _samples_read(self, plan: Plan) -> int:
+    def _samples_read(self, plan: TrialPlan) -> int:
         return plan.samples_read * plan.workload.train.epochs * self._cluster.size
 
-    def _judge(self, plan: Plan, result: Document, *, long: bool) -> Trial:
+    def _judge(self, plan: TrialPlan, result: Document, *, long: bool) -> Trial:
         train = result["train"]
         target = self._workload.metric.au
         each = plan.workload.train.accelerators_per_rank
         au = train["sustained_au_percent"] / 100
-        pace = au
+        heartbeat = au
         if result["io"]["active_seconds"]:  # a framework's loader does not tell how much faster it could go
-            pace = train["compute_seconds"] / train["loading_seconds"]
+            heartbeat = train["compute_seconds"] / train["loading_seconds"]
         if plan.workload.train.overlap:
-            estimate = each * (max(au, pace) if au >= target else au) / target
+            estimate = each * (max(au, heartbeat) if au >= target else au) / target
         else:
             estimate = each * (1 / target - 1) / max(1 / au - 1, 1e-6)
         return Trial(each, long, au >= target, au, estimate)
 
-    def _record(self, plan: Plan, result: Document, trial: Trial) -> Document:
+    def _record(self, plan: TrialPlan, result: Document, trial: Trial) -> Document:
         workload = plan.workload
         train = result["train"]
         io = result["io"]

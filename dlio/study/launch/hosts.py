@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element
 
 from dlio.errors import UsageError
-from dlio.study.launch.places import read_bytes, read_text, shown
+from dlio.study.launch.url_files import read_bytes, read_text, shown
 from dlio.study.safe_xml import parse_xml
 
 # Nothing that ssh would take for an option, or that a ProxyCommand's shell would act on.

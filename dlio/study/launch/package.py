@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import dlio
-from dlio.workload.finding import find, preset_names
+from dlio.workload.lookup import find, preset_names
 
 EXTRAS = ("mpich", "openmpi", "parquet", "torch", "tensorflow", "onnx", "openvino")
 

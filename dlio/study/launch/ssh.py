@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from dlio.errors import DlioError, failed
-from dlio.metrics.logfile import LogFile
-from dlio.metrics.progress import log
-from dlio.study.launch import tether
+from dlio.meters.logfile import LogFile
+from dlio.meters.progress import log
+from dlio.study.launch import supervisor
 from dlio.study.launch.hosts import Host
 
 # ssh joins its arguments into a line for the host's shell. So the line is always this one, and what to run follows on
@@ -53,7 +53,7 @@ class Remote:
         with self._lock:
             self.ended = True
             if self._process and self._process.stdin and self._process.returncode is None:
-                timer = threading.Timer(tether.GRACE_SECONDS + 5, self._process.kill)
+                timer = threading.Timer(supervisor.GRACE_SECONDS + 5, self._process.kill)
                 timer.daemon = True
                 timer.start()
                 with suppress(BrokenPipeError):
@@ -64,7 +64,7 @@ class Remote:
         self, folder: str, *line: str, feed: Callable[[IO[bytes]], object] | None = None, fine: Sequence[int] = (0,)
     ) -> Iterator[IO[bytes]]:
         """Run a command to its end, and yield its standard output. `feed` writes its standard input."""
-        request = [Path(tether.__file__).read_text(), line, {"folder": folder, "reads": bool(feed)}]
+        request = [Path(supervisor.__file__).read_text(), line, {"folder": folder, "reads": bool(feed)}]
         with tempfile.TemporaryFile() as answer, self._start(answer) as process:
             assert process.stdin
             assert process.stderr
@@ -80,7 +80,7 @@ class Remote:
             with suppress(BrokenPipeError):
                 process.stdin.close()
             answer.seek(0)
-            began = any(row.endswith(tether.BEGINNING) for row in answer)
+            began = any(row.endswith(supervisor.BEGINNING) for row in answer)
             if status == _SSH_FAILED:
                 by_hand = shlex.join([*self._client, *_login(self.host), self.host.address])
                 raise DlioError(f"{last or 'ssh failed'}. Check that `{by_hand}` logs in with no question.")

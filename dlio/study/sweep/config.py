@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from dlio.errors import UsageError, gist
 from dlio.redaction import remember
-from dlio.study.launch.places import read_bytes, shown
+from dlio.study.launch.url_files import read_bytes, shown
 from dlio.workload import Workload
 from dlio.workload.files import is_empty, parse_yaml
 from dlio.workload.keys import Section, declare

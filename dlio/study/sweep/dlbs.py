@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from dlio.errors import UsageError
-from dlio.metrics.inventory import SOURCES
-from dlio.study.sweep.names import Names, as_text
+from dlio.meters.inventory import SOURCES
+from dlio.study.sweep.interpolation import ParameterResolver, as_text
 from dlio.workload.values import Count, Seconds, Whole, Word
 
 _FRAMEWORKS = {name: name for name in ("tensorflow", "pytorch", "openvino", "onnxruntime")}
@@ -140,7 +140,7 @@ def default(name: str, written: Mapping[str, Any]) -> Any:
     return "" if name.endswith((".docker_image", ".data_dir")) and name not in DEFAULTS else DEFAULTS[name]
 
 
-def obstacle(names: Names) -> str | None:
+def obstacle(names: ParameterResolver) -> str | None:
     """Return why dlio cannot run an experiment of DLBS's."""
     if (family := names["exp.framework_family"]) and family.lower() not in _FRAMEWORKS:
         return f"dlio has no framework {family}. It runs {', '.join(_FRAMEWORKS)}."
@@ -149,7 +149,7 @@ def obstacle(names: Names) -> str | None:
     return None
 
 
-def _step_keys(names: Names, written: Mapping[str, Any]) -> dict[str, Any]:
+def _step_keys(names: ParameterResolver, written: Mapping[str, Any]) -> dict[str, Any]:
     family = names["exp.framework_family"].lower()
     real = names["exp.data"].lower() != "synthetic"
     if names["exp.effective_batch"] != names["exp.replica_batch"] * names["exp.num_replicas"]:
@@ -172,7 +172,7 @@ def _step_keys(names: Names, written: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def own_keys(names: Names, written: Mapping[str, Any]) -> dict[str, Any]:
+def own_keys(names: ParameterResolver, written: Mapping[str, Any]) -> dict[str, Any]:
     """Return the workload keys and the `launch` keys that DLBS's parameters ask for."""
     keys = _step_keys(names, written) if is_dlbs(written) else {}
     if names["runtime.launcher"]:
@@ -189,7 +189,7 @@ def own_keys(names: Names, written: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def environment(names: Names, written: Mapping[str, Any]) -> dict[str, str]:
+def environment(names: ParameterResolver, written: Mapping[str, Any]) -> dict[str, str]:
     """Return what to add to a run's environment."""
     found = {}
     if is_dlbs(written) and names["exp.device_type"] == "gpu":

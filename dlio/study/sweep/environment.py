@@ -18,7 +18,7 @@ _CLEAN_ENVIRONMENT = {"-e", "--cleanenv", "-C", "--containall", "--compat"}
 _OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
 
-class Handover(NamedTuple):
+class SecretEnvironment(NamedTuple):
     """An experiment, with its secrets taken out of all but `private`."""
 
     launch: Launch
@@ -80,7 +80,7 @@ def _for_apptainer(value: str, arguments: Sequence[str]) -> str:
     return value if {"--no-eval", "--compat"} & set(arguments) else re.sub(r"[$`\\]", r"\\\g<0>", value)
 
 
-def handover(one: Experiment) -> Handover:
+def secret_environment(one: Experiment) -> SecretEnvironment:
     private = {name: value for name, value in one.environment.items() if holds_secret({f"runtime.env.{name}": value})}
     public = {name: value for name, value in one.environment.items() if name not in private}
     keys = _workload_keys(one, private)
@@ -101,4 +101,4 @@ def handover(one: Experiment) -> Handover:
     elif private:
         private[_OPEN_MPI_LIST] = ";".join(filter(None, [os.environ.get(_OPEN_MPI_LIST), *private]))
     words = {"prefix": prefix, "launcher_args": launcher_args, "container_args": container_args}
-    return Handover(one.launch.model_copy(update=words), keys, public, private)
+    return SecretEnvironment(one.launch.model_copy(update=words), keys, public, private)

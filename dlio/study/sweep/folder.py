@@ -12,7 +12,7 @@ from typing import Any
 
 from dlio.atomic import json_text, set_aside, write_atomically
 from dlio.errors import UsageError
-from dlio.metrics.progress import log
+from dlio.meters.progress import log
 from dlio.redaction import is_tagged, redact, redact_text
 from dlio.report.dlbs import parameters_in
 from dlio.study.sweep.planning import Experiment

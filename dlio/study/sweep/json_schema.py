@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from dlio.study.launch.keys import Launch
 from dlio.study.sweep.config import Sweep
-from dlio.workload.finding import preset_names
 from dlio.workload.json_schema import Lenient, Schema, definitions, document, nested, reference, workload_definitions
+from dlio.workload.lookup import preset_names
 
 _LONG_FORM = {"type": "object", "required": ["val"]}  # DLBS's
 

@@ -5,7 +5,7 @@ import select
 import subprocess
 import time
 
-from dlio.metrics.logfile import LogFile
+from dlio.meters.logfile import LogFile
 from dlio.redaction import redact_text
 
 _POLL_SECONDS = 0.2

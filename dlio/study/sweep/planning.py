@@ -15,16 +15,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dlio.compute.choosing import resolve_step
+from dlio.compute.selection import resolve_step
 from dlio.errors import UnknownKeyError, UsageError
 from dlio.formats.recipe import Recipe
 from dlio.redaction import redact, redact_text, remember, tagged
 from dlio.study.launch.keys import Launch, launch_from
-from dlio.study.launch.places import is_url, shown
+from dlio.study.launch.url_files import is_url, shown
 from dlio.study.sweep import dlbs
 from dlio.study.sweep.config import Extension, Sweep, flat
 from dlio.study.sweep.expressions import matched
-from dlio.study.sweep.names import Names, as_text
+from dlio.study.sweep.interpolation import ParameterResolver, as_text
 from dlio.units import plural
 from dlio.workload import Workload, load_workload
 from dlio.workload.keys.storage import CREDENTIALS, SECRET_KEYS
@@ -74,7 +74,7 @@ class Experiment:
 
 
 @dataclass
-class Plan:
+class SweepPlan:
     experiments: list[Experiment]
     variables: list[str]
     warnings: list[str]
@@ -113,16 +113,16 @@ class _Planner:
         self.had = set[str]()
         self.met = set[int]()  # the numbers of extensions
 
-    def _outside(self, written: Mapping[str, Any], names: Names, name: str) -> Any:
+    def _outside(self, written: Mapping[str, Any], names: ParameterResolver, name: str) -> Any:
         if name in _WORKLOAD_KEYS:
             base = self._base(names["workload"] if "workload" in written else None)
             return reduce(dict.__getitem__, name.split("."), base)
         return Launch.model_fields[name[7:]].default if name.startswith("launch.") else dlbs.default(name, written)
 
-    def _names(self, written: Mapping[str, Any]) -> Names:
+    def _names(self, written: Mapping[str, Any]) -> ParameterResolver:
         if time.monotonic() > self._deadline or self._size > _MOST_CHARACTERS:
             raise UsageError(f"the plan takes over {_MOST_SECONDS} s or 128 MiB to work out. Vary less, or split it.")
-        return Names(written, _TYPES, partial(self._outside, written), _KEYS)
+        return ParameterResolver(written, _TYPES, partial(self._outside, written), _KEYS)
 
     def _groups(self, written: Document, condition: Document) -> dict[str, Any] | None:
         """Return what `${__condition.NAME_N}` stands for, or None if the condition is not met."""
@@ -358,7 +358,7 @@ def _doubtful_steps(experiments: list[Experiment]) -> list[str]:
     return [f"As things stand, {plural(count, 'run')} will fail: {message}" for message, count in faults.items()]
 
 
-def plan(sweep: Sweep) -> Plan:
+def plan(sweep: Sweep) -> SweepPlan:
     """Work out every experiment, and touch nothing."""
     if (table := sweep.table) and (
         not table.startswith("ftp://")
@@ -383,4 +383,4 @@ def plan(sweep: Sweep) -> Plan:
     warnings += _doubtful_steps(active)
     if any("folder" in one.keys.get("output", ()) for one in active):
         warnings.append(f"output.folder has no effect: each run has its own in {sweep.output}/runs.")
-    return Plan(experiments, variables, redact(warnings))
+    return SweepPlan(experiments, variables, redact(warnings))

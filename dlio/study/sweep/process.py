@@ -15,13 +15,13 @@ from typing import Any
 import yaml
 
 from dlio.errors import UsageError
-from dlio.metrics.logfile import LogFile
+from dlio.meters.logfile import LogFile
 from dlio.redaction import redact
-from dlio.study.launch import tether
+from dlio.study.launch import supervisor
+from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment
 from dlio.study.launch.keys import DOCKERS
-from dlio.study.launch.lines import command_line
-from dlio.study.sweep.environment import handover
+from dlio.study.sweep.environment import secret_environment
 from dlio.study.sweep.folder import read_json
 from dlio.study.sweep.output import Output
 from dlio.study.sweep.planning import Experiment
@@ -49,7 +49,7 @@ def _folders(workload: Workload) -> dict[str, bool]:
 def command(one: Experiment, place: Path) -> list[str]:
     if one.setting("exp.docker") and not one.launch.container:
         raise UsageError("exp.docker is true, and exp.docker_image names no image. Name one, or set exp.docker=false.")
-    given = handover(one)
+    given = secret_environment(one)
     arguments = ["run", str(place.absolute() / "workload.yaml")]
     return command_line(given.launch, arguments, [place, *_folders(one.workload)], given.public)
 
@@ -61,7 +61,7 @@ def _prepare(one: Experiment, place: Path, line: list[str]) -> None:
     for path, writes in _folders(one.workload).items() if one.launch.container else ():
         if writes:
             os.makedirs(path, exist_ok=True)
-    keys = handover(one).keys
+    keys = secret_environment(one).keys
     keys.setdefault("output", {})["folder"] = str(place.absolute())
     (place / "workload.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
 
@@ -78,13 +78,13 @@ def _wait(one: Experiment, line: list[str], lock: int, output: Output) -> int | 
 
     The process ends when its input closes, which happens however the sweep ends. Docker's is tethered inside.
     """
-    tethered = line if one.launch.container in DOCKERS else [sys.executable, "-I", "-S", tether.__file__, *line]
+    tethered = line if one.launch.container in DOCKERS else [sys.executable, "-I", "-S", supervisor.__file__, *line]
     with subprocess.Popen(
         tethered,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=launcher_environment(one.launch, one.environment) | handover(one).private,
+        env=launcher_environment(one.launch, one.environment) | secret_environment(one).private,
         start_new_session=True,
         pass_fds=[lock],
     ) as process:

@@ -13,11 +13,11 @@ from typing import Any
 
 from dlio.cluster import connect
 from dlio.errors import DlioError, UsageError, failed
-from dlio.metrics.inventory import inventory
-from dlio.metrics.logfile import FULL, LogFile, log_warning
-from dlio.metrics.progress import log
+from dlio.meters.inventory import inventory
+from dlio.meters.logfile import FULL, LogFile, log_warning
+from dlio.meters.progress import log
 from dlio.redaction import holds_secret, redact
-from dlio.study.launch.places import check_destination, shown
+from dlio.study.launch.url_files import check_destination, shown
 from dlio.study.sweep import logs, process
 from dlio.study.sweep.config import Sweep, load_sweep
 from dlio.study.sweep.folder import (
@@ -30,7 +30,7 @@ from dlio.study.sweep.folder import (
     read_json,
     write_json,
 )
-from dlio.study.sweep.planning import Experiment, Plan, digest, plan
+from dlio.study.sweep.planning import Experiment, SweepPlan, digest, plan
 from dlio.study.sweep.table import recognise_table, write_table
 from dlio.units import format_seconds, plural
 
@@ -84,13 +84,13 @@ def _copy_log(source: Path, path: Path) -> str | None:
     return None
 
 
-class Study:
+class SweepRunner:
     """A planned sweep. After `execute`, even if that raises, `document` tells how far it came."""
 
     def __init__(self, sweep: Sweep, warnings: list[str]) -> None:
         self._sweep = sweep
         self._folder = Path(sweep.output)
-        self.plan: Plan = plan(sweep)
+        self.plan: SweepPlan = plan(sweep)
         self.experiments = self.plan.experiments
         self.warnings = warnings + self.plan.warnings
         self._counts = Counter[str]()
@@ -234,7 +234,7 @@ def sweep(
 
     A run that fails is counted, and raises nothing.
     """
-    study = Study(*load_sweep(config, output=output))
+    study = SweepRunner(*load_sweep(config, output=output))
     if dry_run:
         return study.dry_run()
     study.execute()

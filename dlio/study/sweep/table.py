@@ -12,7 +12,7 @@ from dlio.atomic import create
 from dlio.errors import UsageError
 from dlio.redaction import redact
 from dlio.report.checksums import has_checksum, is_unchanged, write_with_checksum
-from dlio.study.launch.places import is_url, read_bytes, shown, write_text
+from dlio.study.launch.url_files import is_url, read_bytes, shown, write_text
 from dlio.study.sweep import dli
 from dlio.study.sweep.config import Sweep
 from dlio.study.sweep.folder import keep_and_write, read_json

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
-from dlio.workload.keys.network import Network
+from dlio.workload.keys.real_model import RealModel
 from dlio.workload.keys.storage import Place, on_s3
 from dlio.workload.values import Count, Limit, Seconds, SizeOrZero, Threads, Whole, Word
 
@@ -107,7 +107,7 @@ class Transformer(Section):
     num_kv_heads: Count = declare(8, "Key and value heads.")
 
 
-class Model(Network):
+class Model(RealModel):
     type: str | None = declare(None, "A label. With `transformer` and `num_layers`, `model_size_bytes` is not used.")
     model_size_bytes: SizeOrZero = declare(0, "A file of this size from each rank that writes a checkpoint.")
     num_layers: DegreeOrUnset = declare(None, "Layers. A checkpoint then holds a transformer.")

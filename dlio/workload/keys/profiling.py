@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from dlio.workload.keys import Idle, Section, declare
-from dlio.workload.keys.network import RUNTIMES, is_real
+from dlio.workload.keys.real_model import RUNTIMES, is_real
 from dlio.workload.values import Count, Folder, OneOrMany, Word
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mpi4py import MPI
 
 import dlio
-from dlio.cluster import links
+from dlio.cluster import point_to_point
 
 
 def batches(keys):
@@ -19,7 +19,7 @@ def batches(keys):
         return found
 
 
-links.MESSAGE_BYTES = 300_001  # so that a transfer is several messages, as one of gigabytes is
+point_to_point.MESSAGE_BYTES = 300_001  # so that a transfer is several messages, as one of gigabytes is
 compared = 0
 samples = 0
 for keys, variants in json.loads(Path(sys.argv[1]).read_text()):

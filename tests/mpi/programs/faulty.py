@@ -14,20 +14,20 @@ if fault == "funneled":
 
 from mpi4py import MPI  # noqa: E402
 
-from dlio import cli, job  # noqa: E402
+from dlio import cli, runner  # noqa: E402
 from dlio.pipeline import collective  # noqa: E402
 from dlio.storage.sink import Sink  # noqa: E402
 
 
 def in_third_step(action):
-    make_step = job.make_step
+    make_step = runner.make_step
 
     def make(*arguments):
         step = make_step(*arguments)
         count = iter(range(10**9))
         return lambda batches: (next(count) == 2 and action()) or step(batches)
 
-    job.make_step = make
+    runner.make_step = make
 
 
 if MPI.COMM_WORLD.rank == int(rank or MPI.COMM_WORLD.size - 1):

@@ -7,19 +7,19 @@ import time
 from mpi4py import MPI
 
 from dlio import cli
-from dlio.checkpoint.writers import Stream
+from dlio.phases.checkpoint.serializers import RawSerializer
 
-write = Stream.write
-restore = Stream.restore
+write = RawSerializer.write
+restore = RawSerializer.restore
 
 
-def write_slowly(writer, record, shard, pace):
+def write_slowly(writer, record, shard, heartbeat):
     time.sleep(0.5)
-    assert not os.path.exists(writer.shelf.path(record.name))
-    write(writer, record, shard, pace)
+    assert not os.path.exists(writer.store.path(record.name))
+    write(writer, record, shard, heartbeat)
 
 
 if MPI.COMM_WORLD.rank == MPI.COMM_WORLD.size - 1:
-    Stream.write = write_slowly
-    Stream.restore = lambda *arguments: restore(*arguments) + 100
+    RawSerializer.write = write_slowly
+    RawSerializer.restore = lambda *arguments: restore(*arguments) + 100
 sys.exit(cli.main(sys.argv[1:]))

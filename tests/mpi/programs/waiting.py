@@ -6,7 +6,7 @@ import numpy as np
 
 import dlio
 from dlio.cluster import connect
-from dlio.compute.choosing import open_backend, setup_of
+from dlio.compute.selection import open_backend, setup_of
 from dlio.compute.tensorflow import tf
 
 (cpu,) = tf.config.list_physical_devices("CPU")

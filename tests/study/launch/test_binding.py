@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import dlio
+from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment, launcher_variables, suggested_launcher
 from dlio.study.launch.keys import Launch
-from dlio.study.launch.lines import command_line
 from tests.support import BIN
 
 VERSION_4 = "OMPI_MCA_hwloc_base_binding_policy"

@@ -12,7 +12,7 @@ import pytest
 
 import dlio
 from dlio.errors import DlioError, UsageError
-from dlio.report.records import read_records
+from dlio.report.discovery import read_records
 from dlio.study.launch.deploying import deploy_image
 from dlio.study.launch.hosts import Host, read_hosts
 from dlio.study.launch.ssh import Remote, ssh_line

@@ -11,7 +11,7 @@ import pytest
 import dlio
 from dlio import redaction
 from dlio.study.sweep.config import load_sweep
-from dlio.study.sweep.environment import handover
+from dlio.study.sweep.environment import secret_environment
 from dlio.study.sweep.planning import plan
 from tests.support import tree
 
@@ -116,7 +116,7 @@ def test_a_run_with_one_stores_key_does_not_stand_for_another():
 def test_launchers_get_a_secrets_name_and_not_its_value(keys, field, words, variable):
     parameters = {f"launch.{name}": value for name, value in keys.items()} | {"runtime.env.HF_TOKEN": "hush"}
     (one,) = plan(load_sweep({"parameters": parameters})[0]).experiments
-    given = handover(one)
+    given = secret_environment(one)
     assert " ".join(getattr(given.launch, field)) == words
     assert (given.private[variable], given.public) == ("hush", {})
 

@@ -1,0 +1,139 @@
+"""What surrounds the data of images and of tar members, and the coefficients of a generated JPEG."""
+
+from dlio.errors import CorruptDataError
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
+
+from dlio._native.checksum cimport extend_crc32
+from dlio._native.tables cimport AT, LEAD, LENGTH, OFFSET
+
+cdef enum:
+    TAR_BLOCK = 512
+    TAR_SUM_AT = 148
+    TAR_SUM_END = 156
+
+    # Faults of an image.
+    SOUND = 0
+    NO_SIGNATURE = 1
+    NO_END = 2
+    BAD_CRC = 3
+
+_FAULTS = {
+    NO_SIGNATURE: "it begins as neither a JPEG nor a PNG does",
+    NO_END: "the image has no end",
+    BAD_CRC: "the PNG chunk there fails its CRC-32 checksum",
+}
+
+
+cdef check_fit(const uint8_t[::1] raw, const int64_t[:, ::1] pieces):
+    cdef Py_ssize_t i
+    for i in range(pieces.shape[0]):
+        if not (pieces[i, AT] >= 0 and 0 <= pieces[i, LENGTH] <= raw.shape[0] - pieces[i, AT]):
+            raise ValueError(f"piece {i} is not in the buffer")
+
+
+cdef inline uint32_t big_endian(const uint8_t* data) noexcept nogil:
+    return <uint32_t>data[0] << 24 | data[1] << 16 | data[2] << 8 | data[3]
+
+
+cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64_t* at) noexcept nogil:
+    cdef int64_t length, end
+    at[0] = 0
+    if size >= 3 and not memcmp(data, b"\xff\xd8\xff", 3):
+        at[0] = size
+        for end in range(size - 1, 2, -1):  # cameras put more behind the image's end
+            if data[end] == 0xD9 and data[end - 1] == 0xFF:
+                return SOUND
+        return NO_END
+    if size < 8 or memcmp(data, b"\x89PNG\r\n\x1a\n", 8):
+        return NO_SIGNATURE
+    at[0] = 8
+    while size - at[0] >= 12:
+        length = big_endian(data + at[0])
+        if length > size - at[0] - 12:
+            break
+        if checksums and extend_crc32(0, data + at[0] + 4, length + 4) != big_endian(data + at[0] + 8 + length):
+            return BAD_CRC
+        if not memcmp(data + at[0] + 4, b"IEND", 4):
+            return SOUND
+        at[0] += length + 12
+    return NO_END
+
+
+def check_images(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, bint checksums):
+    """Raise DamageError unless each piece is a JPEG or a PNG with a beginning and an end."""
+    cdef Py_ssize_t i = 0
+    cdef int64_t at = 0
+    cdef int fault = SOUND
+    check_fit(raw, pieces)
+    with nogil:
+        for i in range(pieces.shape[0]):
+            fault = fault_of_image(&raw[pieces[i, AT]], pieces[i, LENGTH], checksums, &at)
+            if fault:
+                break
+    if fault:
+        raise CorruptDataError(at, _FAULTS[fault], i)
+
+
+cdef bint header_is_sound(const uint8_t* header) noexcept nogil:
+    cdef uint32_t total = 8 * ord(" ")
+    cdef uint32_t high = 0
+    cdef uint32_t stated = 0
+    cdef int i
+    for i in range(TAR_BLOCK):
+        total += header[i]
+        high += header[i] >> 7
+    for i in range(TAR_SUM_AT, TAR_SUM_END):
+        total -= header[i]
+        if ord("0") <= header[i] <= ord("7"):
+            stated = 8 * stated + header[i] - ord("0")
+    return stated == total or stated == total - 256 * high  # some old writers add signed bytes
+
+
+def check_tar_headers(const uint8_t[::1] raw, const int64_t[:, ::1] pieces):
+    """Raise DamageError unless the tar header that ends each piece's LEAD has its checksum."""
+    cdef Py_ssize_t i = 0
+    cdef bint sound = True
+    check_fit(raw, pieces)
+    with nogil:
+        for i in range(pieces.shape[0]):
+            sound = TAR_BLOCK <= pieces[i, LEAD] <= pieces[i, LENGTH] and header_is_sound(
+                &raw[pieces[i, AT] + pieces[i, LEAD] - TAR_BLOCK]
+            )
+            if not sound:
+                break
+    if not sound:
+        raise CorruptDataError(pieces[i, OFFSET] + pieces[i, LEAD] - TAR_BLOCK, "the tar header there fails its checksum", i)
+
+
+def to_jpeg_scan(uint8_t[::1] data, int components):
+    """Turn blocks of 64 random bytes into a baseline scan, for Huffman tables in which a byte is one coefficient.
+
+    Such a byte is k ones, a zero, and a value of 7 - k bits. Stored datasets depend on every constant here.
+    """
+    cdef int[3] level = [0, 0, 0]
+    cdef int bits, mask, value
+    cdef int component = 0
+    cdef Py_ssize_t i
+    cdef uint64_t word
+    cdef uint64_t ones = 0x0101010101010101ULL
+    if data.shape[0] % 64 or not 1 <= components <= 3:
+        raise ValueError("not whole blocks of up to three components")
+    with nogil:
+        for i in range(0, data.shape[0], 8):
+            # 0xFE and 0xFF are no coefficients, and lose their top bit. Adding 2 to their low seven bits carries.
+            memcpy(&word, &data[i], 8)
+            word ^= word & ((word & 0x7F * ones) + 2 * ones) & 0x80 * ones
+            memcpy(&data[i], &word, 8)
+        for i in range(0, data.shape[0], 64):
+            # A block's first coefficient is added to that of the block before. Its sign keeps their sum in range.
+            bits = 7
+            while data[i] >> bits & 1:
+                bits -= 1
+            mask = (1 << bits) - 1
+            if (data[i] >> (bits - 1) & 1) == (level[component] > 0):
+                data[i] ^= mask
+            value = data[i] & mask
+            level[component] += value if value >> (bits - 1) else value - mask
+            component = component + 1 if component + 1 < components else 0

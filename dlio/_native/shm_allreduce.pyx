@@ -1,0 +1,74 @@
+"""A vote among the ranks of one host, through memory that they share. MPI's own takes several times as long."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint8_t
+
+from dlio._native.clock cimport now_ns
+from dlio._native.reads cimport shared_load, shared_store
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef enum:
+    SLOT = 128  # a rank's own cache lines
+    SPIN_NS = 3000  # before the first yield
+
+SLOT_BYTES = SLOT
+
+
+cdef struct Slot:
+    int64_t votes
+    # By the vote's parity: no rank can be two votes ahead of another that has yet to count.
+    double[2] failed
+    double[2] figure
+
+
+@cython.final
+cdef class ShmAllreduce:
+    """`memory` has SLOT_BYTES of zeros for each rank. After a count, `failed` and `figure` are the maxima."""
+
+    cdef uint8_t[::1] memory
+    cdef Py_ssize_t rank, size, counted
+    cdef readonly int64_t votes
+    cdef readonly double failed, figure
+
+    def __init__(self, uint8_t[::1] memory, Py_ssize_t rank, Py_ssize_t size):
+        if not 0 <= rank < size <= memory.shape[0] // SLOT:
+            raise ValueError("no room for these ranks")
+        self.memory = memory
+        self.rank = rank
+        self.size = size
+
+    def cast(self, double failed, double figure):
+        cdef Slot* mine = <Slot*>&self.memory[SLOT * self.rank]
+        self.votes += 1
+        self.counted = 0
+        self.failed = failed
+        self.figure = figure
+        mine.failed[self.votes & 1] = failed
+        mine.figure[self.votes & 1] = figure
+        shared_store(&mine.votes, self.votes)
+
+    cdef bint is_whole(self) noexcept nogil:
+        cdef Slot* slot
+        while self.counted < self.size:
+            slot = <Slot*>&self.memory[SLOT * self.counted]
+            if shared_load(&slot.votes) < self.votes:
+                return False
+            self.failed = max(self.failed, slot.failed[self.votes & 1])
+            self.figure = max(self.figure, slot.figure[self.votes & 1])
+            self.counted += 1
+        return True
+
+    def count(self, double seconds):
+        """Poll for up to `seconds`, and return whether every rank has voted."""
+        if self.is_whole():
+            return True
+        cdef int64_t start = now_ns()
+        cdef int64_t waited = 0
+        with nogil:
+            while not self.is_whole() and waited < seconds * 1e9:
+                if waited > SPIN_NS:
+                    sched_yield()
+                waited = now_ns() - start
+        return self.counted == self.size

@@ -1,0 +1,52 @@
+"""What the two runtimes share: the ONNX model that a setup stands for."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from dlio.compute.executor import ExecutorOptions
+from dlio.errors import UsageError
+from dlio.models import in_onnx, onnx_graphs, zoo
+from dlio.models.precisions import in_precision, random_batches
+
+_CALIBRATION_SAMPLES = 8  # a step's speed does not depend on the scales
+
+
+class OnnxModelFile(NamedTuple):
+    model: Any  # an onnx.ModelProto
+    parameters: int | None
+    input_shape: tuple[int, ...]
+    is_the_file: bool  # then the runtime reads that, with any weights that lie in other files
+
+
+def check_quantised(setup: ExecutorOptions, stored: str) -> None:
+    if stored == "int8" != setup.keys.precision:
+        raise UsageError(f"{setup.source.name} is quantised. Set model.precision=int8.")
+
+
+def as_onnx(setup: ExecutorOptions, precision: str | None, *, symmetric: bool = False) -> OnnxModelFile:
+    """Return the setup's model, changed to `precision` if one is given and the model is in float32."""
+    source = setup.source
+    parameters: int | None
+    if source.kind == "builtin":
+        graph = zoo.graph_named(source.target)
+        model = in_onnx.build(graph, setup.seed, None)
+        parameters = graph.parameters
+    else:
+        model = onnx_graphs.read(source, weights=False)
+        parameters = onnx_graphs.parameters_of(model)
+    shape = onnx_graphs.input_shape(source, model, setup.keys.input_shape)
+    stored = onnx_graphs.precision_of(model)
+    check_quantised(setup, stored)
+    if precision is None or precision in (stored, "float32"):
+        return OnnxModelFile(model, parameters, shape, source.kind == "onnx")
+    if source.kind == "onnx":
+        model = onnx_graphs.read(source)
+    calibration = random_batches(shape, _CALIBRATION_SAMPLES, 1, setup.seed)
+    return OnnxModelFile(
+        in_precision(source, model, precision, calibration, symmetric=symmetric), parameters, shape, False
+    )
+
+
+def fitting(sizes: Iterable[int], samples: int) -> int:
+    """Return the size of batch, of those that are compiled, that so many samples are padded to."""
+    return min((size for size in sizes if size >= samples), default=samples)

@@ -1,0 +1,175 @@
+"""From a workload's keys to a backend: the framework, the phase, and this rank's device and threads."""
+
+import importlib
+import os
+
+from dlio.cluster import Cluster
+from dlio.compute.executor import Executor, ExecutorOptions, explained
+from dlio.errors import UsageError
+from dlio.meters.gpus import visible_uuids
+from dlio.models.sources import source_of
+from dlio.resources import core_quota
+from dlio.units import plural
+from dlio.workload import Workload
+from dlio.workload.keys.real_model import RUNTIMES, is_real
+from dlio.workload.schema import changed, completed
+
+_BACKENDS = {
+    "pytorch": ("pytorch", "PyTorch"),
+    "tensorflow": ("tensorflow", "TensorFlow"),
+    "onnxruntime": ("onnx_runtime", "OnnxRuntime"),
+    "openvino": ("open_vino", "OpenVino"),
+}
+
+
+def check_devices(devices: tuple[str, ...], framework: str) -> None:
+    kinds = {device.partition(":")[0] for device in devices}
+    known = ("cpu", "gpu", "npu") if framework == "openvino" else ("cpu", "cuda")
+    if unknown := kinds.difference(known):
+        raise UsageError(f"{framework} has no device {min(unknown)}. Set model.device to {' or '.join(known)}.")
+    if len(kinds) > 1:
+        raise UsageError("model.device mixes kinds of device, whose steps would not be alike. List one kind.")
+
+
+def _check_means(workload: Workload, framework: str) -> None:
+    keys = workload.model
+    runtimes_own = changed(workload, "model.requests", "model.streams")
+    if framework not in RUNTIMES and (runtimes_own or keys.precision == "int8"):
+        key = runtimes_own[0] if runtimes_own else "model.precision=int8"
+        raise UsageError(f"{key} is for the inference runtimes. Set framework to onnxruntime or openvino.")
+    if keys.provider and framework != "onnxruntime":
+        raise UsageError("model.provider is ONNX Runtime's. Set framework=onnxruntime, or leave it unset.")
+    check_devices(keys.device, framework)
+    if workload.train.accelerators_per_rank > 1:
+        raise UsageError(
+            "a real step runs on one device. Leave train.accelerators_per_rank at 1, and start a rank for each device."
+        )
+
+
+def resolve_step(workload: Workload) -> Workload:
+    """Fill in the framework and the phase of a real step, and refuse keys that cannot work together."""
+    if not is_real(workload):
+        return workload
+    source = source_of(workload.model.name)
+    framework = workload.framework or source.frameworks[0]
+    if framework not in source.frameworks:
+        convert = " or write it for that runtime with `dlio convert`" * (framework in RUNTIMES and source.kind != "ir")
+        raise UsageError(
+            f"{framework} cannot run {source.name}. Set framework to {' or '.join(source.frameworks)}{convert}."
+        )
+    trains = source.trains and framework not in RUNTIMES
+    if workload.train.phase == "training" and not trains:
+        what = framework if framework in RUNTIMES else f"{source.name} is a stored graph, and"
+        raise UsageError(f"{what} can only infer. Set train.phase=inference.")
+    _check_means(workload, framework)
+    phase = workload.train.phase or ("training" if trains else "inference")
+    return completed(workload, {"framework": framework, "train.phase": phase})
+
+
+def _gpu_at(shown: str | None, number: int) -> str | None:
+    """Return what identifies the GPU that a rank calls `number`, or None if it sees fewer."""
+    if shown is None:
+        return str(number)
+    names = shown.split(",") if shown else []
+    return names[number] if number < len(names) else None
+
+
+def _first_free_numbers(shown: list[str | None]) -> list[int]:
+    """Give each rank the first GPU that is still free. Those that see the fewest choose first."""
+    numbers = [0] * len(shown)
+    taken = set()
+    for place in sorted(range(len(shown)), key=lambda place: (shown[place] is None, (shown[place] or "").count(","))):
+        while (gpu := _gpu_at(shown[place], numbers[place])) and gpu in taken:
+            numbers[place] += 1
+        taken.add(gpu)
+    return numbers
+
+
+def device_of(devices: tuple[str, ...], hosts: tuple[str, ...], shown: list[str | None], rank: int) -> str:
+    """Return a rank's own device. `shown` names the GPUs that each rank sees, with commas between, where known."""
+    kind = devices[0].partition(":")[0]
+    if kind in ("cpu", "npu"):
+        return devices[0]
+    neighbours = [other for other, host in enumerate(hosts) if host == hosts[rank]]
+    place = neighbours.index(rank)
+    shown = [shown[other] for other in neighbours]
+    if devices == (kind,):  # where too few are left, the framework says that there is no such device
+        return f"{kind}:{_first_free_numbers(shown)[place]}"
+    each = devices * len(neighbours) if len(devices) == 1 else devices
+    if len(each) == len(neighbours) and all(":" in device for device in each):
+        gpus = [_gpu_at(seen, int(device.partition(":")[2])) for seen, device in zip(shown, each, strict=True)]
+        if all(gpus.count(gpu) == 1 for gpu in gpus if gpu):
+            return each[place]
+    raise UsageError(
+        f"model.device is {','.join(devices)}, and {hosts[rank]} has {plural(len(neighbours), 'rank')}. "
+        f"Each rank takes a GPU of its own: list one for each rank, or set {kind}."
+    )
+
+
+def own_device(devices: tuple[str, ...], cluster: Cluster) -> str:
+    """Every rank calls this. Where Slurm hides other GPUs, every task calls its own 0, so UUIDs are compared."""
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices[0].startswith("cuda") and cluster.size > 1 and (uuids := visible_uuids()):
+        shown = ",".join(uuids)
+    return device_of(devices, tuple(cluster.hosts), cluster.gather(shown), cluster.rank)
+
+
+def _share_of_cores(cluster: Cluster) -> int | None:
+    """Return how many threads this rank's step may keep busy, or None if it has the whole host. Every rank calls this.
+
+    Frameworks know nothing of other ranks or of a cgroup's quota, and ONNX Runtime also disregards the affinity mask.
+    """
+    mask = os.sched_getaffinity(0)
+    masks = cluster.gather(mask)
+    sharing = sum(not masks[rank].isdisjoint(mask) for rank in cluster.neighbours)
+    share = min(len(mask) / sharing, core_quota() / len(cluster.neighbours))
+    return None if share == os.cpu_count() else max(1, int(share))
+
+
+def _threads(workload: Workload, cluster: Cluster) -> int | None:
+    if workload.model.threads:
+        return workload.model.threads
+    share = _share_of_cores(cluster)
+    stated = os.environ.get("OMP_NUM_THREADS", "")  # PyTorch obeys it, unless it is given a count
+    if share and workload.framework == "pytorch" and stated.isdecimal():
+        return min(share, max(1, int(stated)))
+    return share
+
+
+def setup_of(workload: Workload, cluster: Cluster) -> ExecutorOptions:
+    """Every rank calls this."""
+    workload = resolve_step(workload)
+    keys = workload.model
+    assert workload.framework
+    return ExecutorOptions(
+        source_of(keys.name),
+        workload.framework,
+        keys,
+        workload.reader.batch_size,
+        own_device(keys.device, cluster),
+        workload.train.phase == "training",
+        workload.train.seed,
+        _threads(workload, cluster),
+        workload.reader.pin_memory,
+        cluster,
+    )
+
+
+def load_backend(setup: ExecutorOptions) -> Executor:
+    """Return the backend, whatever batches it takes."""
+    module, name = _BACKENDS[setup.framework]
+    with explained(setup, "loading"):
+        backend: Executor = getattr(importlib.import_module(f"dlio.compute.{module}"), name)(setup)
+    return backend
+
+
+def open_backend(setup: ExecutorOptions) -> Executor:
+    backend = load_backend(setup)
+    if setup.keys.input_shape not in ((), backend.input_shape):
+        misfit = f"samples of {list(backend.input_shape)}. Leave model.input_shape unset"
+    elif backend.fixed_batch not in (None, setup.batch_size):
+        misfit = f"batches of {backend.fixed_batch}. Set reader.batch_size={backend.fixed_batch}"
+    else:
+        return backend
+    backend.close()
+    raise UsageError(f"{setup.source.name} takes only {misfit}.")

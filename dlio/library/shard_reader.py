@@ -1,0 +1,91 @@
+"""A rank's share of a dataset, for the adapters: found once, then read in any process and thread without MPI."""
+
+import weakref
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dlio.cluster import Cluster, connect
+from dlio.cluster.watchdog import Watchdog
+from dlio.dataset.discovery import Dataset, discover
+from dlio.dataset.holding import discover_and_hold
+from dlio.errors import UsageError
+from dlio.library.api import checked
+from dlio.library.loader import for_loading
+from dlio.meters.progress import log
+from dlio.pipeline.page_cache import prepare_cache
+from dlio.pipeline.pipeline import Pipeline
+from dlio.pipeline.shard_spec import ShardSpec
+from dlio.storage.mount_watch import watching_mounts
+from dlio.workload import Workload
+from dlio.workload.phases import Resized
+
+
+class ShardReader:
+    """Every rank makes one. It gives samples, or stacked batches if it is `batched`."""
+
+    def __init__(self, workload: Workload, *, batched: bool) -> None:
+        if checked(workload).reader.file_access == "collective" or workload.storage.engine == "mpiio":
+            raise UsageError(
+                "a framework's workers may not call MPI, which reader.file_access=collective and "
+                "storage.engine=mpiio do. Leave those keys unset, or use dlio.Loader."
+            )
+        self.batched = batched
+        self._cluster = connect()
+        with self._cluster.together(), watching_mounts(workload, self._cluster, only_data=True), ExitStack() as stack:
+            self._workload = for_loading(workload, self._cluster)
+            self._found: Dataset | None = discover_and_hold(self._workload, self._cluster, stack, every_rank=True)
+            self._shard_spec = ShardSpec.of(workload, self._cluster)
+            weakref.finalize(self, stack.pop_all().close)  # a framework never says that it has made its last pass
+        for warning in self.dataset.warnings:
+            log.warning("%s", warning)
+        for layout in () if Resized.of(self.dataset.workload) else self.dataset.index.layouts.kinds:
+            if layout.count and (layout.dtype.kind not in "biufc" or layout.dtype.char in "gG"):
+                raise UsageError(f"a tensor cannot hold samples of the type {layout.dtype}. Use dlio.Loader.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned, and not forked, finds the index again by itself."""
+        return vars(self) | {"_found": None, "_cluster": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _cluster=Cluster())
+
+    @property
+    def dataset(self) -> Dataset:
+        self._found = self._found or discover(self._workload, Cluster(), ranks=self._shard_spec.ranks)
+        return self._found
+
+    def count(self, epoch: int) -> int:
+        """Return how many items the rank gets."""
+        workload = self.dataset.workload
+        samples = self._shard_spec.sampler(self.dataset.index, workload, epoch).size
+        return -(-samples // workload.reader.batch_size) if self.batched else samples
+
+    def evict(self) -> None:
+        """Do what `reader.cache` asks for before an epoch. A worker must not: it would evict what the others read."""
+        if self.dataset.workload.reader.cache == "evict" and self._workload.reader.data_loader != "synthetic":
+            with watching_mounts(self._workload, self._cluster, only_data=True):
+                prepare_cache(self.dataset.index, self.dataset.workload, self._cluster)
+
+    def arrays(self, number: int, worker: int = 0, workers: int = 1) -> Generator[NDArray[Any], None, None]:
+        """Yield one worker's items of an epoch. Dropping the generator ends its threads."""
+        shard_spec = self._shard_spec._replace(worker=worker, workers=workers)
+        watchdog = Watchdog(self._shard_spec.rank)
+        watchdog.timeout = self._workload.storage.stall_timeout
+        with (
+            closing(Pipeline(self.dataset, Cluster(), single=True, shard_spec=shard_spec)) as pipeline,
+            closing(pipeline.epoch(number)) as epoch,
+        ):
+            epoch.start()
+            with watchdog.watching(epoch.stalls):
+                while (batch := epoch.take(watchdog.inspect)) is not None:
+                    yield from map(_for_a_tensor, (batch.array(),) if self.batched else batch)
+
+
+def _for_a_tensor(array: NDArray[Any]) -> NDArray[Any]:
+    """Copy only what a framework cannot take as it lies."""
+    if array.dtype.isnative and array.flags.aligned and array.flags.writeable:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))

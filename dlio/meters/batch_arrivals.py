@@ -1,0 +1,81 @@
+"""How long someone else's loader needed, as far as the arrivals of its batches tell.
+
+Such a loader may fill a shuffle buffer before its first batch, and then hand out its last batches without a wait. AU
+counts those last steps and not the filling. A slow start must not be taken for that, where later steps can tell.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+_MOST_MARKS = 1024
+_FEWEST_MARKS = 40
+_WAITING = 0.1  # of the compute time. Steps that wait for longer find the loader's queue empty.
+
+
+class _Mark(NamedTuple):
+    arrived_seconds: float  # from the start until the latest batch arrived
+    later_seconds: float  # of the steps so far that AU counts
+    later_compute_seconds: float
+
+
+class BatchArrivals:
+    """Keeps an even sample of an epoch's progress, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._marks: list[_Mark] = []
+        self._gap_seconds = 0.0
+        self._seconds_a_step: float | None = None
+        self._steps_at_pause = 0
+
+    def note(self, arrived_seconds: float, later_seconds: float, later_compute_seconds: float) -> None:
+        marks = self._marks
+        if marks and arrived_seconds - marks[-1].arrived_seconds < self._gap_seconds:
+            return
+        marks.append(_Mark(arrived_seconds, later_seconds, later_compute_seconds))
+        if len(marks) > _MOST_MARKS:
+            del marks[1::2]
+            self._gap_seconds = 2 * (arrived_seconds - marks[0].arrived_seconds) / _MOST_MARKS
+
+    def loading_seconds(self, compute_seconds: float, first_stall_seconds: float) -> float:
+        """Return the time that the loader needed for the whole epoch, whose steps computed for so long.
+
+        Suppose that it had read everything as some batch arrived. It then needed no longer than the time until that
+        batch, and no longer than the epoch would take at the pace up to there. The worst such batch decides.
+        """
+        needed = first_stall_seconds
+        for mark in self._marks:
+            if mark.later_compute_seconds:
+                at_that_pace = compute_seconds * mark.later_seconds / mark.later_compute_seconds
+                needed = max(needed, min(mark.arrived_seconds, at_that_pace))
+        return max(needed, compute_seconds * self._late_slowdown())
+
+    def _late_slowdown(self) -> float:
+        """Return the time over the compute time in the better of the last two quarters, or 0 for a short epoch.
+
+        A queue that was filled before the epoch hides the loader's pace at first. One hiccup spoils only one quarter.
+        """
+        if len(self._marks) < _FEWEST_MARKS:
+            return 0
+        total = self._marks[-1].later_compute_seconds
+        edges = [
+            next(mark for mark in self._marks if mark.later_compute_seconds >= share * total)
+            for share in (0.5, 0.75, 1)
+        ]
+        slowdowns = []
+        for start, end in pairwise(edges):
+            computed = end.later_compute_seconds - start.later_compute_seconds
+            slowdowns.append((end.later_seconds - start.later_seconds) / computed if computed else 0)
+        return min(slowdowns)
+
+    def refill_seconds(self, pause_seconds: float, steps: int, queue_steps: int) -> float:
+        """Return how much of a pause after so many `steps` the loader spent on refilling its queue.
+
+        The steps before the epoch's first pause show its pace, since no pause has helped them.
+        """
+        if self._seconds_a_step is None:
+            last = self._marks[-1]
+            waited = last.later_seconds > (1 + _WAITING) * last.later_compute_seconds
+            self._seconds_a_step = last.later_seconds / max(steps - 1, 1) if waited else 0
+        taken = steps - self._steps_at_pause
+        self._steps_at_pause = steps
+        return min(pause_seconds, min(taken, queue_steps) * self._seconds_a_step)

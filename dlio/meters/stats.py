@@ -1,0 +1,135 @@
+"""What one rank counts. Rank 0 turns the tallies of all ranks into the result."""
+
+import os
+import resource
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlio._native.histogram import Histogram
+from dlio._native.steps import StepLoop
+from dlio.meters.batch_arrivals import BatchArrivals
+from dlio.meters.busy_clock import BusyClock
+from dlio.meters.cache_residency import CacheResidency
+from dlio.meters.checkpoints import CheckpointStats
+from dlio.meters.contention import CoreUse
+from dlio.meters.model import ModelStats
+from dlio.meters.network import NetworkCount
+from dlio.meters.timeline import Timeline
+from dlio.resources import core_quota
+
+
+@dataclass
+class AggregatorStats:
+    """A rank's work as its group's reader in one epoch."""
+
+    requests_before: int = 0
+    requests_after: int = 0
+    bytes_sent: int = 0
+    send_seconds: float = 0
+
+
+@dataclass
+class PipelineStats:
+    """The pipeline's work in one epoch. Seconds are summed over its threads."""
+
+    residency: CacheResidency
+    bytes_read: int = 0
+    retries: int = 0
+    opens: Histogram = field(default_factory=Histogram)
+    reads: Histogram = field(default_factory=Histogram)
+    sample_bytes: int = 0
+    decode_seconds: float = 0
+    preprocess_seconds: float = 0
+    active_seconds: float = 0  # in which some window was being read or decoded: not a sum
+    loading: BusyClock = field(default_factory=BusyClock)  # the same, with preprocessing
+    useful_share: float = 1  # of that work. An epoch that is cut short reads more than its steps take.
+    core_wait_seconds: float | None = None
+    queued_seconds: float = 0  # in which some batch was ready and not yet taken: not a sum
+    queue_full_seconds: float = 0
+    queue_peak_bytes: int = 0
+    sharing: AggregatorStats | None = None
+    hints: dict[str, str] | None = None
+
+
+class EpochStats(StepLoop):
+    """One rank's epoch. `seconds` and its parts leave out the pauses for checkpoints."""
+
+    def __init__(self, reading: PipelineStats, samples_dropped: int, *, foreign_loader: bool) -> None:
+        super().__init__()
+        self.reading = reading
+        self.samples_dropped = samples_dropped
+        self.arrivals = BatchArrivals() if foreign_loader else None
+        self.checkpoint_seconds = 0.0
+        self.off_clock_loading_seconds = 0.0
+        self.cpu_seconds = 0.0
+        self.core_use = CoreUse()
+        self.device_bytes_read: int | None = None
+        self.network = NetworkCount()
+
+    def note_arrival(self) -> None:
+        if self.arrivals:
+            unseen = self.off_clock_loading_seconds
+            self.arrivals.note(self.arrived_seconds + unseen, self.later_seconds + unseen, self.later_compute_seconds)
+
+    @property
+    def loading_seconds(self) -> float:
+        """The time that the readers needed for the samples that the steps took."""
+        if self.arrivals:
+            return self.arrivals.loading_seconds(self.compute_seconds, self.first_stall_seconds)
+        return self.reading.loading.seconds_at(0) * self.reading.useful_share
+
+
+@dataclass
+class RankStats:
+    epochs: list[EpochStats] = field(default_factory=list)
+    checkpointing: CheckpointStats = field(default_factory=CheckpointStats)
+    cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
+    core_quota: float = field(default_factory=core_quota)
+    peak_rss_bytes: int = 0
+    model: ModelStats | None = None
+    monitor: dict[str, Any] | None = None  # the series of its host, if it is the first rank there
+    timeline: Timeline = field(default_factory=Timeline)
+
+
+def merge(histograms: Iterable[Histogram]) -> Histogram:
+    merged = Histogram()
+    for histogram in histograms:
+        merged.merge(histogram)
+    return merged
+
+
+def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
+    """Merge histograms of times, and return the figures that a result gives for them."""
+    merged = merge(histograms)
+    if not merged.count:
+        return dict.fromkeys(("mean", "p50", "p99", "max"))
+    mean = merged.total_ns / merged.count / 1e9
+    most = merged.most_ns * 1e-9
+    return {"mean": mean, "p50": merged.quantile(0.5), "p99": merged.quantile(0.99), "max": most}
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of this process, and of the workers that it has seen to their end."""
+    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + workers.ru_utime + workers.ru_stime
+
+
+def peak_rss_bytes() -> int:
+    # getrusage would include what the parent process held when it forked this one.
+    high_water = _proc_field("status", "VmHWM")
+    return 1024 * (high_water or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def device_bytes_read() -> int | None:
+    """Return the bytes that the kernel has fetched from block devices for this process."""
+    return _proc_field("io", "read_bytes")
+
+
+def _proc_field(file: str, name: str) -> int | None:
+    try:
+        with open(f"/proc/self/{file}") as lines:
+            return next((int(line.split()[1]) for line in lines if line.startswith(f"{name}:")), None)
+    except OSError:
+        return None

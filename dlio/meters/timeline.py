@@ -1,0 +1,197 @@
+"""The result's `timeline`: throughput and queue depth over time, in a size that does not grow with the run."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dlio._native.steps import StepLoop
+from dlio.workload import Workload
+
+MOST_INTERVALS = 200
+_SHORTEST_SECONDS = 0.025
+_LONGEST_NAP_SECONDS = 0.25
+
+SILENT_SECONDS = 1.0  # with no answer, from which on the storage may be out
+MOST_SILENCES = 1000
+
+
+class ReadProgress(NamedTuple):
+    """How far an epoch's reading is."""
+
+    bytes_read: int = 0
+    read_at: float = 0  # when the last of them arrived, by time.perf_counter
+    ready_batches: int = 0
+
+
+class EpochProbe(Protocol):
+    """An epoch, as another thread may look at it."""
+
+    def gauge(self) -> ReadProgress: ...
+
+    def probe(self) -> Iterable[tuple[float, object]]:
+        """Return the calls under way, each with its seconds so far. It raises if the reading has failed."""
+
+
+class Point(NamedTuple):
+    """Totals since the first epoch began, so that dropping a point loses only detail."""
+
+    seconds: float = 0
+    bytes_read: int = 0
+    batch_seconds: float = 0  # the queue's depth, integrated
+    stepped_seconds: float = 0  # when `samples` was reached: a long step's samples are spread over its time
+    samples: int = 0
+    read_seconds: float = 0  # when `bytes_read` was reached: so are a long request's bytes
+
+
+@dataclass
+class Timeline:
+    """One rank's."""
+
+    unix_seconds: float | None = None
+    points: list[Point] = field(default_factory=lambda: [Point()])
+    spans: list[tuple[str, float, float]] = field(default_factory=list)
+    silences: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # starts and ends, by split
+    suspended_seconds: float = 0  # in which the sampling thread, and so probably the process, did not run
+
+
+class _Silences:
+    """Notes the stretches in which one call did not return, or calls came and went and brought no bytes."""
+
+    def __init__(self, found: list[tuple[float, float]], start: float) -> None:
+        self._found = found
+        self._awake_since = start
+        self._fruitless_since = start
+
+    def woke(self, now: float) -> None:
+        """The process did not run until `now`, so the storage may have answered long ago."""
+        self._awake_since = now
+
+    def look(self, now: float, calls: Sequence[float], *, fruitless: bool) -> None:
+        if not calls or not fruitless:
+            self._fruitless_since = now
+        start = max(self._awake_since, min(self._fruitless_since, now - max(calls, default=0)))
+        if now - start < SILENT_SECONDS:
+            return
+        if self._found and start <= self._found[-1][1]:
+            self._found[-1] = (self._found[-1][0], now)
+        elif len(self._found) < MOST_SILENCES:
+            self._found.append((start, now))
+
+
+def _calls_of(epoch: EpochProbe) -> list[float]:
+    try:
+        return [seconds for seconds, _ in epoch.probe()]
+    except Exception:  # the steps' thread reports the failure
+        return []
+
+
+class TimelineRecorder:
+    """Fills a timeline from a thread of its own, which also sees what happens during a long step or stall."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._now = Point()
+        self._origin = 0.0
+        self._interval = _SHORTEST_SECONDS
+
+    def span(self, name: str, start: float, end: float) -> None:
+        """Times are by `time.perf_counter`."""
+        self._timeline.spans.append((name, start - self._origin, end - self._origin))
+
+    def _keep(self) -> None:
+        points = self._timeline.points
+        points.append(self._now)
+        if len(points) > 2 * MOST_INTERVALS:
+            self._interval = max(self._interval, self._now.seconds / MOST_INTERVALS)
+            points[1:] = {point.seconds // self._interval: point for point in points}.values()
+
+    @contextmanager
+    def following(
+        self, steps: StepLoop, epoch: EpochProbe, workload: Workload, show: Callable[[int], None]
+    ) -> Iterator[Callable[[], None]]:
+        """Follow an epoch and `show` its steps. Yield what to call as its time begins, on all ranks at once."""
+        before = self._now
+        ended = threading.Event()
+        foreign_loader = workload.reader.use_framework_loader
+        silences: _Silences | None = None
+
+        def begin() -> None:
+            nonlocal silences
+            if self._timeline.unix_seconds is None:
+                self._timeline.unix_seconds = time.time()
+                self._origin = steps.began
+            start = steps.began - self._origin
+            self._now = before._replace(seconds=start, stepped_seconds=start, read_seconds=start)
+            self._keep()
+            silences = _Silences(self._timeline.silences.setdefault(workload.dataset.split, []), start)
+
+        def look(least_seconds: float) -> None:
+            if not silences:
+                return
+            last = self._now
+            bytes_read, read_at, ready = epoch.gauge()
+            bytes_read += before.bytes_read
+            calls = _calls_of(epoch)
+            now = time.perf_counter() - self._origin
+            if now - last.seconds > SILENT_SECONDS:
+                self._timeline.suspended_seconds += now - last.seconds
+                silences.woke(now)
+            if steps.samples or not foreign_loader:  # the wait for a framework's first batch is its start
+                silences.look(now, calls, fruitless=bytes_read == last.bytes_read and not foreign_loader)
+            if bytes_read > last.bytes_read:
+                read_seconds = max(last.read_seconds, read_at - self._origin)
+            else:
+                read_seconds = max(last.read_seconds, now - max(calls, default=0))
+            queued = last.batch_seconds + ready * (now - last.seconds)
+            stepped = steps.began - self._origin
+            self._now = Point(now, bytes_read, queued, stepped, before.samples + steps.samples, read_seconds)
+            if now - self._timeline.points[-1].seconds >= least_seconds:
+                self._keep()
+
+        def watch() -> None:
+            while not ended.wait(min(self._interval, _LONGEST_NAP_SECONDS)):
+                look(self._interval)
+                show(steps.step_seconds.count + steps.empty_steps)
+
+        thread = threading.Thread(target=watch, name="dlio-timeline", daemon=True)
+        thread.start()
+        try:
+            yield begin
+        finally:
+            ended.set()
+            thread.join()
+            look(0)
+
+
+def timeline_section(timelines: Sequence[Timeline], *, counted: bool) -> dict[str, Any] | None:
+    """Merge the ranks' timelines. The reads and the queue of someone else's loader are not `counted`."""
+    if not (seconds := max(timeline.points[-1].seconds for timeline in timelines)):
+        return None
+    count = min(MOST_INTERVALS, math.ceil(seconds / (2 * _SHORTEST_SECONDS)))
+    edges = np.linspace(0, seconds, count + 1)
+    interval = seconds / count
+    totals = []
+    for timeline in timelines:
+        at, bytes_read, queued, stepped, samples, read = np.array(timeline.points).T
+        totals.append([np.interp(edges, *pair) for pair in ((stepped, samples), (read, bytes_read), (at, queued))])
+    samples, bytes_read, queued = np.diff(totals).transpose(1, 0, 2) / interval
+
+    def listed(values: Any, known: bool = counted) -> list[float] | None:
+        return [float(f"{value:.6g}") for value in values] if known else None
+
+    return {
+        "unix_seconds": timelines[0].unix_seconds,
+        "interval_seconds": interval,
+        "seconds": listed(edges[1:], True),
+        "samples_per_second": listed(samples.sum(0), True),
+        "bytes_per_second": listed(bytes_read.sum(0)),
+        "queued_batches": listed(queued.mean(0)),
+        "least_queued_batches": listed(queued.min(0)),
+        "spans": [dict(zip(("name", "start_seconds", "end_seconds"), s, strict=True)) for s in timelines[0].spans],
+    }

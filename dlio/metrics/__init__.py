@@ -1,1 +1,0 @@
-"""What a run measures, and how it is reported."""

@@ -1,1 +1,0 @@
-"""What `workflow.profiling` leaves in `profiling.logdir`. Only a run that asks for it imports this."""

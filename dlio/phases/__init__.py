@@ -1,0 +1,1 @@
+"""The kinds of work that a run is made of."""

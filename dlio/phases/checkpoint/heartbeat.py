@@ -1,0 +1,61 @@
+"""What a rank's threads do between requests: show progress, feed the watchdog, and stop when the run does."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import TypeVar
+
+from dlio.cluster import Cluster
+from dlio.errors import PeerRankError
+from dlio.threads import in_threads
+
+T = TypeVar("T")
+
+_SHOW_SECONDS = 0.1
+
+
+class Heartbeat:
+    """One for each write or restore, made by the thread that leads it. `check` raises once the run has failed."""
+
+    def __init__(self, cluster: Cluster, check: Callable[[], None], show: Callable[[int], None]) -> None:
+        self._watchdog = cluster.watchdog
+        self._check = check
+        self._show = show
+        self._leader = threading.get_ident()
+        self._lock = threading.Lock()
+        self._bytes = 0
+        self._shown_at = 0.0
+        self._stopped = False
+        self._alive: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        """Have the watchdog expect calls to `moved`."""
+        with self._watchdog.doing(what) as self._alive:
+            yield
+
+    def moved(self, length: int = 0) -> None:
+        """Any thread calls this after a request."""
+        with self._lock:
+            self._bytes += length
+        self._alive()
+        if self._stopped:
+            raise PeerRankError("the checkpoint was stopped.")
+        if threading.get_ident() == self._leader:
+            self._tick()
+
+    def _tick(self) -> None:
+        self._check()
+        if monotonic() - self._shown_at > _SHOW_SECONDS:
+            self._shown_at = monotonic()
+            self._show(self._bytes)
+
+    def share(self, work: Callable[[T], None], items: Iterable[T], threads: int, abort: Callable[[], None]) -> None:
+        """Do `work` for each item on other threads. `abort` should cut their requests short after a failure."""
+
+        def stop() -> None:
+            self._stopped = True
+            abort()
+
+        in_threads(work, items, threads, self._tick, stop)

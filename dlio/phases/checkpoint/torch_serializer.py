@@ -1,0 +1,136 @@
+"""Real tensors, written by `torch.save` and read by `torch.load`."""
+
+import io
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio.errors import DlioError
+from dlio.extras import need
+from dlio.phases.checkpoint.heartbeat import Heartbeat
+from dlio.phases.checkpoint.layout import Shard
+from dlio.phases.checkpoint.payload import TENSOR_PREFIX, Payload
+from dlio.phases.checkpoint.record import CheckpointRecord
+from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, Serializer
+from dlio.phases.checkpoint.store import SPAN_BYTES, CheckpointStore, Reading
+from dlio.storage.sink import Sink
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+
+class _File(io.RawIOBase):
+    """Cuts PyTorch's requests, which are whole tensors, so that a run can show progress and stop.
+
+    It keeps a failure, since PyTorch reports one of its own in its place.
+    """
+
+    failure: BaseException | None = None
+
+    def _in_pieces(self, data: Bytes, move: Callable[[Bytes], object]) -> int:
+        try:
+            for at in range(0, len(data), SPAN_BYTES):
+                move(data[at : at + SPAN_BYTES])
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+        return len(data)
+
+
+class _Out(_File):
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+
+    def write(self, data: Any) -> int:
+        if self.failure:  # PyTorch goes on to write its index, and ends the process if that fails in a destructor
+            return len(data)
+        return self._in_pieces(np.frombuffer(data, np.uint8), self._sink.write)
+
+
+class _In(_File):
+    def __init__(self, reading: Reading, size: int, heartbeat: Heartbeat) -> None:
+        self._reading = reading
+        self._size = size
+        self._heartbeat = heartbeat
+        self._position = 0
+
+    def _read(self, out: Bytes) -> None:
+        self._reading.read(self._position, out)
+        self._position += len(out)
+        self._heartbeat.moved(len(out))
+
+    def readinto(self, buffer: Any) -> int:
+        return self._in_pieces(np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._position)], self._read)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:  # as a damaged archive asks
+            raise ValueError("it points before its own start")
+        self._position = position
+        return self._position
+
+
+class TorchSerializer(Serializer):
+    """A rank holds its whole share in memory while it writes, and one file's tensors while it restores."""
+
+    def __init__(self, store: CheckpointStore) -> None:
+        super().__init__(store)
+        self._torch = need("torch", "checkpoint.writer=torch")
+        self._states: dict[str, dict[str, Any]] = {}
+
+    def prepare(self, record: CheckpointRecord, shards: Sequence[Shard], check: Callable[[], None]) -> None:
+        torch = self._torch
+        for shard in shards:
+            state: dict[str, Any] = {}
+            self._states[shard.name] = state
+            for number, tensor in enumerate(shard.tensors):
+                data = np.empty(tensor.size, np.uint8)
+                payload = Payload(record, shard.name, number)
+                for at in range(0, len(data), SPAN_BYTES):
+                    payload.fill(data[at : at + SPAN_BYTES], at)
+                    check()
+                dtype = getattr(torch, _DTYPES.get(tensor.datatype, tensor.datatype))
+                state[f"{TENSOR_PREFIX}{number}"] = torch.frombuffer(data, dtype=dtype)
+
+    def write(self, record: CheckpointRecord, shard: Shard, heartbeat: Heartbeat) -> None:
+        with self.store.writing(record.name, shard.name, shard.size, heartbeat) as sink, _Out(sink) as file:
+            try:
+                self._torch.save(self._states[shard.name], file)
+            finally:
+                if file.failure:
+                    raise file.failure from None
+
+    def release(self) -> None:
+        self._states.clear()
+
+    def _load(self, path: str, size: int, heartbeat: Heartbeat) -> Any:
+        with closing(self.store.reading(path, heartbeat)) as reading, _In(reading, size, heartbeat) as file:
+            try:
+                return self._torch.load(file, weights_only=True)
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+                raise file.failure or _corrupt(path, f"torch.load says: {reason}") from None
+
+    def restore(self, record: CheckpointRecord, shard: Shard, size: int, heartbeat: Heartbeat) -> float:
+        path = self.store.path(record.name, shard.name)
+        began = perf_counter()
+        state = self._load(path, size, heartbeat)
+        seconds = perf_counter() - began
+        for number, tensor in enumerate(shard.tensors):
+            name = f"{TENSOR_PREFIX}{number}"
+            payload = Payload(record, shard.name, number)
+            found: Any = state.get(name) if isinstance(state, dict) else None
+            if not self._torch.is_tensor(found) or found.nbytes != tensor.size or found.dim() != 1:
+                raise _corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")
+            data = found.contiguous().view(self._torch.uint8).numpy()
+            for at in range(0, len(data), SPAN_BYTES):
+                if (wrong := payload.first_wrong(data[at : at + SPAN_BYTES], at)) is not None:
+                    raise _corrupt(path, f"at offset {wrong} of {name}, {NOT_AS_WRITTEN}")
+                heartbeat.moved()
+        return seconds
+
+
+def _corrupt(path: str, reason: str) -> DlioError:
+    return DlioError(f"{path} is truncated or corrupt: {reason}. Write the checkpoint again.")

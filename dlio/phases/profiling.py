@@ -1,0 +1,85 @@
+"""One run's profilers: started after indexing, and finished once the result is known."""
+
+import os
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from dlio._native.paths import Paths
+from dlio.cluster import Cluster
+from dlio.errors import DlioError, failed
+from dlio.meters.darshan import Darshan, absence
+from dlio.meters.trace import Trace
+from dlio.results.builder import Document
+from dlio.results.tensorboard import write_scalars
+from dlio.workload import Workload
+from dlio.workload.keys.profiling import disks, wants
+
+
+def _new_folder(logdir: str) -> str:
+    """Make a folder that no other run has, even one that starts in the same microsecond, and return its name."""
+    try:
+        os.makedirs(logdir, exist_ok=True)
+        while True:
+            name = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+            with suppress(FileExistsError):
+                os.mkdir(os.path.join(logdir, name))
+                return name
+    except OSError as error:
+        raise failed("create", logdir, error) from None
+
+
+class Profilers:
+    """Every rank makes one, and makes the same calls. `section` is the result's `profile`."""
+
+    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self.folder = Path(workload.profiling.logdir, cluster.first(lambda: _new_folder(workload.profiling.logdir)))
+        self.trace = Trace(self.folder / f"trace-rank{cluster.rank}.json", cluster)
+        self.section: Document = {"folder": str(self.folder)}
+        self.section |= dict.fromkeys(("trace", "clock_error_seconds", "scalars", "darshan"))
+        self._darshan: Darshan | None = None
+
+    def watch_reads(self, workload: Workload, paths: Paths, evaluation_files: int) -> list[str]:
+        """Start Darshan, if it is asked for. Return warnings of what the profilers will not see."""
+        absent = (name for name in disks(workload) if not os.path.exists(f"/sys/class/block/{name}"))
+        warnings = [f"profiling.iostat_devices names {name}, which is no disk of this host." for name in absent]
+        if workload.reader.use_framework_loader:
+            warnings.append("The trace has no opens, reads or decoding: reader.use_framework_loader hides them.")
+        if wants(workload, "darshan"):
+            if not (warning := absence(self._cluster)):
+                self._darshan = Darshan(self.folder, self._cluster, workload, paths, evaluation_files)
+                warning = self._darshan.blind_spot
+            warnings += filter(None, [warning])
+        return warnings
+
+    def finish(self, result: Document) -> None:
+        """Add to a result, after a failure too, once the trace is closed. What goes wrong here is only a warning."""
+        cluster = self._cluster
+        trace = self.trace
+        section = result["profile"]
+        failures, errors, darshans = zip(
+            *cluster.gather((trace.failure, trace.clock_error_seconds, bool(self._darshan))), strict=True
+        )
+        warnings: list[str] = result["warnings"]
+        warnings += [failure for failure in failures if failure][:1]
+        if self._darshan and all(darshans):
+            section["darshan"], doubts = self._darshan.finish(result)
+            warnings += doubts
+        section.update(trace=str(self.folder / "trace-rank0.json"), clock_error_seconds=max(errors))
+        if cluster.size > 1:
+            from dlio.meters.trace_merge import join
+
+            warning = join(trace.path, whole := self.folder / "trace.json.gz", cluster)
+            if warning := cluster.first(lambda: warning):
+                warnings.append(warning)
+            else:
+                section["trace"] = str(whole)
+        section["scalars"], warning = cluster.first(lambda: self._scalars(result))
+        warnings += filter(None, [warning])
+
+    def _scalars(self, result: Document) -> tuple[str | None, str | None]:
+        try:
+            return str(write_scalars(self.folder, result)) if result["timeline"] else None, None
+        except DlioError as error:
+            return None, f"There are no scalars for TensorBoard: {error}"

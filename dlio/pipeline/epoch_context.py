@@ -1,0 +1,42 @@
+"""What an epoch reads, and with what."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dlio._native.buffers import Pool
+from dlio.dataset.order import Sampler
+from dlio.formats.base import FileLayout, Index
+from dlio.formats.recipe import Recipe
+from dlio.meters.cache_residency import CacheResidency
+from dlio.pipeline.collective_rounds import CollectiveReader
+from dlio.pipeline.range_reader import RangeReader
+from dlio.pipeline.sizing import Sizing
+from dlio.workload import Workload
+from dlio.workload.phases import Resized
+
+if TYPE_CHECKING:
+    from dlio.meters.trace import Trace
+
+
+@dataclass(frozen=True)
+class EpochContext:
+    index: Index
+    recipe: Recipe | None  # of a generated dataset
+    workload: Workload
+    sampler: Sampler
+    sizing: Sizing
+    pool: Pool
+    job_pool: Pool  # for buffers that end with a job or a row group; in one pool, they would whittle down windows'
+    block: int  # of O_DIRECT, or 0
+    residency: CacheResidency
+    join: Callable[[RangeReader], CollectiveReader] | None  # gives this rank's part in reading that ranks do together
+    trace: "Trace | None"
+
+    def as_delivered(self) -> Index:
+        """Return the index that gives the type and shape of a batch's samples."""
+        resized = Resized.of(self.workload)
+        if not resized:
+            return self.index
+        layout = FileLayout(1, 0, resized.bytes, dtype=resized.dtype, shape=resized.shape)
+        return Index(self.index.paths, self.index.file_bytes, [layout], self.workload)

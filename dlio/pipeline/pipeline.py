@@ -1,0 +1,199 @@
+"""A dataset's epochs, and what outlives one: the buffer pool, and the samples that `read_type=memory` keeps."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlio._native.buffers import Pool
+from dlio._native.columns import FILE, Bytes, table
+from dlio._native.order import permute
+from dlio._native.prng import derive
+from dlio.cluster import Cluster, load_mpi
+from dlio.cluster.groups import draw_readers, split_ranks
+from dlio.dataset.discovery import Dataset
+from dlio.dataset.order import Sampler, ShuffleSeeds
+from dlio.meters.cache_residency import CacheResidency
+from dlio.pipeline.batch import SampleTable
+from dlio.pipeline.collective import Aggregator, AggregatorClient
+from dlio.pipeline.collective_rounds import CollectiveReader
+from dlio.pipeline.epoch import Epoch
+from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.page_cache import evicted_at_open, prepare_cache
+from dlio.pipeline.range_reader import RangeReader
+from dlio.pipeline.shard_spec import ShardSpec
+from dlio.pipeline.shared_file import SharedFile, wait_until_free
+from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
+from dlio.pipeline.stages import Stages
+from dlio.pipeline.synthetic import SyntheticBatches
+from dlio.storage import engine_of
+from dlio.storage.direct import check_direct, direct_block
+from dlio.workload import Workload
+from dlio.workload.keys.storage import check_reading
+from dlio.workload.phases import resized_bytes
+
+if TYPE_CHECKING:
+    from dlio.meters.trace import Trace
+
+
+def collective_groups(workload: Workload, hosts: Sequence[str]) -> list[list[int]]:
+    """Return the groups of ranks; none unless the workload reads collectively. `hosts` has each rank's."""
+    if workload.reader.file_access != "collective":
+        return []
+    return split_ranks(hosts, workload.reader.collective_groups or len(set(hosts)))
+
+
+def check_host_support(workload: Workload, hosts: Sequence[str]) -> None:
+    """Refuse a workload that needs more of the kernel or of MPI than there is."""
+    if workload.reader.data_loader == "synthetic":
+        return
+    check_reading(workload)
+    check_direct(workload, workload.dataset.data_folder)
+    engine_of(workload).check(for_all_accelerators(workload))
+    if 0 < len(collective_groups(workload, hosts)) < len(hosts):
+        load_mpi("reader.file_access=collective", threads=True)
+
+
+class Pipeline:
+    """Every rank makes one, and asks it for the same epochs. A `single` epoch is neither remembered nor reported.
+
+    With a `shard_spec`, a process that is alone reads the samples of that seat, and does not prepare the page cache.
+    """
+
+    def __init__(
+        self, dataset: Dataset, cluster: Cluster, *, single: bool = False, shard_spec: ShardSpec | None = None
+    ) -> None:
+        self._index = dataset.index
+        self._workload = for_all_accelerators(dataset.workload)
+        self._cluster = cluster
+        index = self._index
+        reader = self._workload.reader
+        self._prepares_cache = not shard_spec and (not single or reader.cache == "evict")
+        shard_spec = shard_spec or ShardSpec.of(self._workload, cluster)
+        self._shard_spec = shard_spec
+        self._recipe = dataset.recipe
+        self.random_seed = shard_spec.random_seed
+        self._pool = Pool()
+        self._job_pool = Pool()
+        self._kept: list[SampleTable] | None = [] if not single and reader.read_type == "memory" else None
+        self._first: tuple[ShuffleSeeds, Sampler] | None = None
+
+        self.groups = collective_groups(self._workload, cluster.hosts)
+        self.readers: list[list[int]] = []  # of each group, in each epoch that read
+        check_host_support(dataset.workload, cluster.hosts)
+        self._block = direct_block(self._workload, index.paths[0])
+        self._evict_bytes = 0 if reader.data_loader == "synthetic" else evicted_at_open(index, self._workload)
+        self._synthetic = (
+            SyntheticBatches(index, reader.batch_size, resized_bytes(self._workload))
+            if reader.data_loader == "synthetic"
+            else None
+        )
+        self.shares_a_file = (
+            self._workload.storage.engine == "mpiio"
+            and not self.groups
+            and len(index.paths) == 1 < cluster.size
+            and not (index.stream_compressed or index.by_library)
+        )
+        in_rounds = self.shares_a_file or 0 < len(self.groups) < cluster.size
+        memory = memory_share(shard_spec.ranks_on_host * shard_spec.workers)
+        self._communicator = cluster.private_communicator() if in_rounds else None
+        memory = min(cluster.gather(memory)) if in_rounds else memory  # for windows of one size on every rank
+        shape = SizingInputs.of(index, shard_spec.ranks * shard_spec.workers)
+        self.sizing = size_pipeline(self._workload, shape, memory, in_rounds=in_rounds)
+        if not single and not self._synthetic and self._workload.train.overlap:
+            self._fill_pool(shape)
+
+    def _fill_pool(self, shape: SizingInputs) -> None:
+        """Touch, off the clock, the memory that two steps and a window are sure to take. A first touch is slow."""
+        batch = self._workload.reader.batch_size
+        window = self.sizing.window_batches
+        each = resized_bytes(self._workload) or shape.decoded_bytes or shape.stored_bytes
+        samples = min((2 * self._workload.train.accelerators_per_rank + window) * batch, shape.samples)
+        count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
+        with suppress(MemoryError):  # the epoch will say so, and what to lower
+            for buffer in [self._pool.take(int(window * batch * each)) for _ in range(count)]:
+                buffer[:: mmap.PAGESIZE] = 0
+
+    def epoch(self, number: int, trace: "Trace | None" = None) -> Epoch:
+        """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
+        cluster = self._cluster
+        index = self._index
+        workload = self._workload
+        shard_spec = self._shard_spec._replace(random_seed=self.random_seed)
+        keys = shard_spec.keys(workload, number)
+        residency = CacheResidency()
+        join = None
+        sampler = self._first[1] if self._first else shard_spec.sampler(index, workload, number)
+        index.begin_epoch()
+        if self._synthetic:
+            produce = partial(
+                Stages.replay, rows=partial(self._synthetic.rows, sampler), buffers=self._synthetic.buffers
+            )
+        elif self._first and self._kept is not None:
+            rows, buffers = self._reordered(self._kept, self._first[0], keys)
+            produce = partial(Stages.replay, rows=lambda start, stop: rows[start:stop], buffers=buffers)
+        else:
+            produce = partial(self._read, keep=None if self._kept is None else self._kept.append)
+            self._first = None if self._kept is None else (keys, sampler)
+            join = self._joiner(number)
+            if self._prepares_cache:
+                residency = prepare_cache(index, workload, cluster)
+        if self.shares_a_file:
+            wait_until_free()
+        if self._communicator:
+            cluster.sync()  # either every rank takes part in the rounds, or none does
+        pools = self._pool, self._job_pool
+        context = EpochContext(
+            index, self._recipe, workload, sampler, self.sizing, *pools, self._block, residency, join, trace
+        )
+        return Epoch(context, produce)
+
+    async def _read(self, stages: Stages, keep: Callable[[SampleTable], None] | None) -> None:
+        engine = stages.range_reader.engine
+        if self._evict_bytes:
+            engine.evict_at_open(self._evict_bytes)
+        await stages.read(keep)
+        engine.check_open(None)
+
+    def _joiner(self, number: int) -> Callable[[RangeReader], CollectiveReader] | None:
+        """Return how this rank takes part in an epoch's rounds."""
+        workload = self._workload
+        communicator = self._communicator
+        pool = self._pool
+        rank = self._cluster.rank
+        if self.shares_a_file:
+            return lambda range_reader: SharedFile(communicator, range_reader, workload, pool)
+        if not self.groups:
+            return None
+        self.readers.append(draw_readers(self.groups, workload.train.seed, number))
+        group, reader = next(pair for pair in zip(self.groups, self.readers[-1], strict=True) if rank in pair[0])
+        if len(group) == 1:
+            return None
+        if rank != reader:
+            return lambda range_reader: AggregatorClient(communicator, range_reader, reader)
+        return lambda range_reader: Aggregator(
+            communicator, range_reader, rank, group, workload, pool, self._index.stream_compressed
+        )
+
+    def _reordered(self, kept: list[SampleTable], first: ShuffleSeeds, keys: ShuffleSeeds) -> SampleTable:
+        """Return what this rank read in its first epoch, shuffled again if this epoch's keys differ."""
+        buffers: dict[int, Bytes] = {}
+        for samples in kept:
+            buffers.update(samples.buffers)
+        rows = np.concatenate([table(0), *(samples.table for samples in kept)])
+        kept[:] = [SampleTable(rows, buffers)]
+        if keys.samples is not None and keys != first:
+            rows = rows[permute(np.arange(len(rows)), len(rows), derive(keys.samples, self._cluster.rank))]
+        elif keys.files is not None and keys != first:
+            rows = rows[np.argsort(permute(rows[:, FILE], len(self._index.paths), keys.files), kind="stable")]
+        return SampleTable(rows, buffers)
+
+    def close(self) -> None:
+        self._kept = None
+        self._pool.close()
+        self._job_pool.close()
+        if self._communicator:
+            self._communicator.Free()

@@ -1,0 +1,119 @@
+"""Where a window's raw bytes come from, and the threads that decode them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from dlio._native.columns import Bytes, Ints
+from dlio._native.reads import InlineDecoder
+from dlio.formats.base import GroupedIndex
+from dlio.pipeline.row_groups import GroupReader
+from dlio.pipeline.stream_compressed import CompressedStreamReader
+from dlio.resources import usable_cores
+from dlio.storage.engine import Engine
+from dlio.threads import Workers
+
+if TYPE_CHECKING:
+    from dlio.pipeline.epoch_context import EpochContext
+
+
+class RangeReader:
+    """Serves requests from the engine: directly, by row groups, through an inflater, or through a format's library.
+
+    It lives for one epoch, on the event loop's thread.
+    """
+
+    def __init__(self, context: "EpochContext", engine: Engine, *, in_order: bool) -> None:
+        index = context.index
+        workload = context.workload
+        reader = context.workload.reader
+        self._index = index
+        self.engine = engine
+        self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
+        self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
+        # A checksum alone costs less than a hop to another thread. A reader takes it, where that breaks no bound.
+        at_once = min(engine.threads(workload), usable_cores())
+        light = not (index.copies or workload.dataset.decode_images or reader.verify == "content")
+        self._hops = bool(reader.computation_threads and (not light or reader.computation_threads < at_once))
+        self.in_one_call = engine.blocks and not (self._hops or index.stream_compressed or index.by_library)
+        self.decode_seconds = 0.0
+        self._stream_compressed = CompressedStreamReader(
+            index, engine, self.decode, reader.transfer_size, in_order=in_order
+        )
+        self._groups = GroupReader(index, context, self) if isinstance(index, GroupedIndex) else None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:
+        """Fill `buffer`. Each rank that is read for has its own places in compressed files."""
+        if self._groups:
+            return self.spawn(self._groups.read(requests, buffer))
+        if self._index.stream_compressed:
+            return self.spawn(self._stream_compressed.read(requests, buffer, for_rank))
+        if self._index.by_library:
+            return self.engine.run(partial(self._index.read_by_library, requests, buffer, self.engine.source))
+        return self.engine.read(requests, buffer)
+
+    def read_and_decode(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
+        if self._index.stream_compressed or self._index.by_library:
+            return self.decode_after(self.read(requests, buffer), decode)
+        return self.read_stored(requests, buffer, decode)
+
+    def read_stored(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
+        """Read ranges of the files as they are stored, and then decode."""
+        if self._hops:
+            return self.decode_after(self.engine.read(requests, buffer), decode)
+        return self.engine.read(requests, buffer, partial(self._timed, decode))  # while it is in the CPU's cache
+
+    def read_here(
+        self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None, decode: Callable[[], None]
+    ) -> None:
+        """Where `in_one_call` holds, on one of the engine's threads: read, and then decode what is left."""
+        self.engine.read_here(requests, buffer, decoder)
+        self._timed(decode)
+        if decoder:
+            self.decode_seconds += decoder.busy_ns * 1e-9
+
+    def decode_after(self, arrival: asyncio.Future[None], decode: Callable[[], None]) -> asyncio.Future[None]:
+        async def job() -> None:
+            await arrival
+            await self.decode(decode)
+
+        return self.spawn(job())
+
+    def decode(self, work: Callable[[], None]) -> asyncio.Future[None]:
+        return self.run(partial(self._timed, work))
+
+    def _timed(self, work: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        self.decode_seconds += seconds
+        if trace := self.engine.trace:
+            trace.span("decode", start, start + seconds)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that `close` cancels."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def cancel(self) -> None:
+        """End the work that is under way."""
+        self.engine.stop()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        await self.cancel()
+        if self._decoders:
+            self._decoders.close()
+        if self._groups:
+            self._groups.close()
+        del (
+            self._stream_compressed,
+            self._groups,
+        )  # they refer back to this, and would keep the engine until a garbage collection

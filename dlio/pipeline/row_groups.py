@@ -1,0 +1,142 @@
+"""Reads from files that store their samples in groups, whose requests are ranges of the decoded data."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
+from dlio._native.parquet import Rows
+from dlio.errors import DlioError
+from dlio.formats.base import GroupedIndex
+
+if TYPE_CHECKING:
+    from dlio.pipeline.epoch_context import EpochContext
+    from dlio.pipeline.range_reader import RangeReader
+
+_KEPT_BYTES = 1 << 30
+_JOB_BYTES = 16 << 20  # a larger group is read by several threads
+
+_Ranges = tuple[Ints, Ints, Ints]  # starts and ends in a group's decoded data, and places in a buffer
+
+
+@dataclass
+class _Group:
+    size: int
+    left: int  # bytes that have not been asked for
+    loading: asyncio.Future[None] | None = None
+    rows: Rows | None = None
+
+
+class GroupReader:
+    """Reads and decodes a group for its first sample, and keeps it until its last, while there is room.
+
+    It lives for one epoch, on the event loop's thread.
+    """
+
+    def __init__(self, index: GroupedIndex, context: "EpochContext", range_reader: "RangeReader") -> None:
+        reader = context.workload.reader
+        self._index = index
+        self._range_reader = range_reader
+        self._pool = context.job_pool
+        self._block = context.block
+        self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
+        self._held = 0
+        self._room = reader.queue_bytes or _KEPT_BYTES
+        self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
+        transfer = reader.transfer_size or _JOB_BYTES
+        self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
+
+    async def read(self, requests: Ints, buffer: Bytes) -> None:
+        """Fill `buffer` from `requests`, which ascend in a file."""
+        for of_file in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
+            file = int(of_file[0, FILE])
+            starts = of_file[:, OFFSET]
+            places = of_file[:, AT]
+            ends = starts + of_file[:, LENGTH]
+            bounds = self._index.group_bounds(file)
+            first = np.searchsorted(bounds, starts[0], "right") - 1
+            end = np.searchsorted(bounds, ends[-1])
+            lows = np.searchsorted(ends, bounds[first:end], "right")
+            highs = np.searchsorted(starts, bounds[first + 1 : end + 1])
+            for step in np.flatnonzero(highs > lows).tolist():
+                number = int(first) + step
+                inside = slice(lows[step], highs[step])
+                low, high = bounds[number : number + 2].tolist()
+                begins = np.maximum(starts[inside], low)
+                stops = np.minimum(ends[inside], high)
+                if wanted := int((stops - begins).sum()):
+                    ranges = begins - low, stops - low, places[inside] + begins - starts[inside]
+                    await self._serve(file, number, self._take(file, number, high - low, wanted), ranges, buffer)
+
+    async def _serve(self, file: int, number: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
+        copy = partial(self._copy, file, group, ranges, buffer)
+        if group.loading is None:
+            group.loading = self._range_reader.spawn(self._load(file, number, group, copy))
+            await group.loading
+        else:
+            await group.loading
+            await self._range_reader.decode(copy)
+
+    def _take(self, file: int, number: int, size: int, wanted: int) -> _Group:
+        group = self._kept.pop((file, number), None)
+        if group is None:
+            group = _Group(size, size)
+            self._held = self._held + size
+        group.left -= wanted
+        if group.left > 0:
+            self._kept[file, number] = group
+        else:
+            self._held -= size
+        while self._held > self._room and len(self._kept) > self._at_once:
+            self._held -= self._kept.pop(next(iter(self._kept))).size
+        return group
+
+    async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:
+        requests = self._index.group_requests(file, number)
+        block = self._block
+        raw = self._pool.take(_pad(requests, block) if block else int(requests[:, LENGTH].sum()), block)
+
+        def decode() -> None:
+            group.rows = self._index.decode_group(file, number, requests, raw)
+            then()
+
+        if len(raw) <= self._job_bytes:
+            await self._range_reader.read_stored(requests, raw, decode)
+        else:
+            await asyncio.gather(*(self._range_reader.engine.read(job, raw) for job in _cut(requests, self._job_bytes)))
+            await self._range_reader.decode(decode)
+
+    def _copy(self, file: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
+        assert group.rows
+        if group.rows.size != group.size or not group.rows.copy(*ranges, buffer):
+            raise DlioError(
+                f"{self._index.paths[file]} is corrupt or has changed: its rows are not of their indexed sizes. "
+                "Restore the file or make it again."
+            )
+
+    def close(self) -> None:
+        self._kept.clear()
+
+
+def _pad(requests: Ints, block: int) -> int:
+    """Give each request room for its whole blocks, so that O_DIRECT reads them in place. Return the bytes of all."""
+    leads = requests[:, OFFSET] % block
+    rooms = (leads + requests[:, LENGTH] + block - 1) & -block
+    requests[:, AT] = np.cumsum(rooms) - rooms + leads
+    requests[:, FLAGS] = PADDED
+    return int(rooms.sum())
+
+
+def _cut(requests: Ints, most: int) -> list[Ints]:
+    """Return tables of about `most` bytes each, with longer requests cut to that."""
+    counts = np.maximum(1, -(-requests[:, LENGTH] // most))
+    parts = np.repeat(requests, counts, axis=0)
+    within = most * (np.arange(len(parts)) - np.repeat(np.cumsum(counts) - counts, counts))
+    parts[:, AT] += within
+    parts[:, OFFSET] += within
+    parts[:, LENGTH] = np.minimum(parts[:, LENGTH] - within, most)
+    return np.split(parts, np.flatnonzero(np.diff(parts[:, AT] // most)) + 1)

@@ -1,0 +1,56 @@
+"""Reading a rank's share, or a part of it, in a process that may not talk to the other ranks."""
+
+import os
+from typing import NamedTuple
+
+from dlio._native.prng import derive
+from dlio.cluster import Cluster
+from dlio.dataset.order import Sampler, ShuffleSeeds
+from dlio.formats.base import Index
+from dlio.workload import Workload
+
+
+class ShardSpec(NamedTuple):
+    """All that a process must know of the others to find its own samples."""
+
+    rank: int
+    ranks: int
+    ranks_on_host: int
+    random_seed: int | None  # of the shuffles that are `random`
+    worker: int = 0  # of the processes that divide the rank's share
+    workers: int = 1
+
+    @classmethod
+    def of(cls, workload: Workload, cluster: Cluster) -> "ShardSpec":
+        """Every rank calls this."""
+        draws = "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle)
+        random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6))) if draws else None
+        return cls(cluster.rank, cluster.size, len(cluster.neighbours), random_seed)
+
+    def keys(self, workload: Workload, epoch: int) -> ShuffleSeeds:
+        return ShuffleSeeds.of(workload, epoch, self.random_seed or 0)
+
+    def sampler(self, index: Index, workload: Workload, epoch: int) -> Sampler:
+        keys = self.keys(workload, epoch)
+        return (
+            Sampler(index, workload, keys, self.rank, self.ranks)
+            if self.workers == 1
+            else _Part(index, workload, keys, self)
+        )
+
+
+class _Part(Sampler):
+    """A slice of a rank's share in whole batches, so that neither its samples nor its batches vary with the workers."""
+
+    def __init__(self, index: Index, workload: Workload, keys: ShuffleSeeds, shard_spec: ShardSpec) -> None:
+        super().__init__(index, workload, keys, shard_spec.rank, shard_spec.ranks)
+        batch = workload.reader.batch_size
+        batches = -(-self.size // batch)
+        start, stop = (
+            min(batches * n // shard_spec.workers * batch, self.size)
+            for n in (shard_spec.worker, shard_spec.worker + 1)
+        )
+        self._first += start
+        self.dealt = (self.dealt if shard_spec.worker == shard_spec.workers - 1 else stop) - start
+        self.size = stop - start
+        self.shuffle_key = None if self.shuffle_key is None else derive(self.shuffle_key, shard_spec.worker)

@@ -1,0 +1,111 @@
+"""How keys and values are shown to people."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
+from dlio.units import parse_bytes
+
+
+class Figure(NamedTuple):
+    key: str
+    title: str
+    unit: str = ""
+    scale: float = 1  # from the stored unit to that one
+    lower_is_better: bool = False
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} ({self.unit})" if self.unit else self.title
+
+    def of(self, record: RunRecord) -> float | None:
+        return record.figures[self.key] * self.scale if self.key in record.figures else None
+
+
+_MIB = 2**-20
+_OF_WRITES = ("checkpoint.write", "checkpoint.blocked", "train.goodput", "train.checkpoint")
+# Lists of runs show those of these that were measured.
+FIGURES = {
+    figure.key: figure
+    for figure in (
+        Figure(THROUGHPUT, "Throughput", "samples/s"),
+        Figure("batch_seconds", "Batch time", "ms", 1e3, True),
+        Figure("model.dli.latency_seconds", "Latency", "ms", 1e3, True),
+        Figure("train.au_percent", "AU", "%"),
+        Figure("train.sustained_au_percent", "Sustained AU", "%"),
+        Figure("train.goodput_percent", "Goodput", "%"),
+        Figure("io.bytes_per_second", "Read", "MiB/s", _MIB),
+        Figure("io.read_seconds.p99", "Read p99", "ms", 1e3, True),
+        Figure("io.cached_percent", "Cached", "%", 1, True),
+        Figure("checkpoint.write_bytes_per_second", "Checkpoints", "MiB/s", _MIB),
+        Figure("checkpoint.read_bytes_per_second", "Restores", "MiB/s", _MIB),
+    )
+}
+# Where several keys tell the same runs apart, the first of these is taken.
+TITLES = {
+    "model.name": "Model",
+    "tool": "Tool",
+    "system.gpus.name": "GPU",
+    "system.cpu.model": "CPU",
+    "framework": "Framework",
+    "device_type": "Device",
+    "model.precision": "Precision",
+    "train.phase": "Phase",
+    "dli.mode": "Mode",
+    "dataset.format": "Format",
+    "storage.engine": "Engine",
+    "accelerators": "Accelerators",
+    "reader.batch_size": "Batch",
+    "reader.read_threads": "Read threads",
+}
+_OTHER_TITLES = {
+    "effective_batch": "Effective batch",
+    "ranks": "Ranks",
+    "host": "Host",
+    DURABLE: "Durable",
+    "verdict.bound": "Bound",
+    "sweep.repeat": "Repeat",
+    "status": "Status",
+    "error": "Error",
+    "path": "Path",
+}
+
+
+def title(key: str) -> str:
+    return FIGURES[key].heading if key in FIGURES else TITLES.get(key) or _OTHER_TITLES.get(key, key)
+
+
+def durability(key: str, records: Iterable[RunRecord]) -> str:
+    """Return what must follow a figure's name, if it comes from checkpoints that did not wait for the storage."""
+    marks = {record.labels.get(DURABLE) for record in records if key in record.figures}
+    if not key.startswith(_OF_WRITES) or False not in marks:
+        return ""
+    return ", partly not durable" if True in marks else ", not durable"
+
+
+def figure_of(key: str) -> Figure:
+    return FIGURES.get(key, Figure(key, key))
+
+
+def printable(text: str) -> str:
+    """Spell out whatever would move a terminal's cursor, hide text or turn it round."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def spell(value: Value) -> str:
+    """Write a setting as it would be typed."""
+    return "-" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def means(text: str, value: Value) -> bool:
+    """Tell whether someone who types `text` means `value`, as `1e-3` does 0.001, and `1MiB` 1048576."""
+    for read in (float, parse_bytes) if number(value) is not None else ():
+        with suppress(ValueError):
+            return read(text) == value
+    return text.casefold() == spell(value).casefold()
+
+
+def digits(value: float | None) -> str:
+    """Write a figure with DLBS's two decimals, or with more where those would hide it."""
+    return "-" if value is None else f"{value:.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"

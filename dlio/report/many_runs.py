@@ -1,0 +1,53 @@
+"""What the page of many runs holds. Its script sorts, filters and draws; which runs are alike is decided here."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from dlio.report.factors import Factors
+from dlio.report.formatting import FIGURES, durability, spell, title
+from dlio.report.record import Document, RunRecord
+from dlio.report.tables import list_keys
+from dlio.units import named, plural
+
+
+def guide(records: Sequence[RunRecord], ignored: Collection[str]) -> Document:
+    shown, figures = list_keys(records, ignored)
+    factors = Factors([record for record in records if record.status == "ok"], ignored)
+    axes = []
+    for key in (key for key in shown if key in factors.differing):
+        rest = factors.beyond([key])
+        axes.append({"key": key, "by": rest, "also": named(factors.alongside(rest, key))})
+    unlike = factors.beyond([])
+    last = [key for key in ("verdict.bound", "error") if any(key in record.labels for record in records)]
+    statuses = Counter(record.status for record in records)
+    last = ["status"] * (set(statuses) != {"ok"}) + last
+    more = [key for key in factors.differing if key not in (*shown, "path")]
+    keys = dict.fromkeys([*shown, *more, *last, "status"])
+    folder = os.path.commonprefix([record.path for record in records]).rpartition("/")[0]  # noqa: RUF071
+    data = {
+        "runs": [
+            {key: record.flat.get(key) for key in keys}
+            | {key: FIGURES[key].of(record) for key in figures}
+            | {"path": record.path.removeprefix(f"{folder}/") if folder else record.path}
+            for record in records
+        ],
+        "titles": {key: title(key) + durability(key, records) for key in (*keys, *figures, "path")},
+        "columns": [*shown, *more, *figures, *last, "path"],
+        "more": more,
+        "filters": [*shown, *(key for key in last if key != "error")],
+        "figures": [{"key": key, "sign": -1 if FIGURES[key].lower_is_better else 1} for key in figures],
+        "axes": axes,
+        "unlike": unlike,
+    }
+    first, *others = (record.system | record.settings for record in factors.records or records)
+    common = [(key, spell(value)) for key, value in first.items() if all(other.get(key) == value for other in others)]
+    ended = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+    measured_warnings = Counter(text for record in records for text in record.measured_warnings)
+    return {
+        "title": plural(len(records), "run"),
+        "subtitle": f"{ended} · {folder}" if folder else ended,
+        "data": data,
+        "common": sorted(common),
+        "cautions": [(text, plural(count, "run")) for text, count in measured_warnings.most_common()],
+    }

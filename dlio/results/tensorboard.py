@@ -1,0 +1,64 @@
+"""A result's figures as TensorBoard's scalars. Its few protobuf fields are spelt here, so no package is needed."""
+
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from dlio._native.checksum import crc32c
+from dlio.errors import failed
+from dlio.results.builder import Document
+
+_OF_EPOCHS = (
+    *("samples_per_second", "au_percent", "sustained_au_percent", "goodput_percent"),
+    *("seconds", "compute_seconds", "stall_seconds", "sync_seconds", "late_seconds"),
+)
+_OVER_TIME = ("samples_per_second", "bytes_per_second", "queued_batches", "least_queued_batches")
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _field(number: int, data: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(data)) + data
+
+
+def _with_checksum(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _event(unix_seconds: float, step: int, content: bytes) -> bytes:
+    """Return a TFRecord of an `Event`: wall_time (1), step (2), and file_version (3) or summary (5)."""
+    event = b"\x09" + struct.pack("<d", unix_seconds) + b"\x10" + _varint(step) + content
+    return _with_checksum(struct.pack("<Q", len(event))) + _with_checksum(event)
+
+
+def _scalars(result: Document) -> Iterator[tuple[str, float, int, float | None]]:
+    """Yield tags, seconds into the timeline, steps and values."""
+    timeline = result["timeline"]
+    for name in _OVER_TIME:
+        for seconds, value in zip(timeline["seconds"], timeline[name] or (), strict=False):
+            yield f"timeline/{name}", seconds, round(seconds * 1000), value
+    for section, kind in (("train", "epoch"), ("evaluation", "evaluation")):
+        ends = (span["end_seconds"] for span in timeline["spans"] if span["name"] == kind)
+        for number, (epoch, end) in enumerate(zip((result[section] or {}).get("epochs", ()), ends, strict=False), 1):
+            for name in _OF_EPOCHS:
+                yield f"{section}/{name}", end, epoch.get("after_epoch", number), epoch[name]
+
+
+def write_scalars(folder: Path, result: Document) -> Path:
+    """Write the events file of a result that has a timeline, and return its path."""
+    began = result["timeline"]["unix_seconds"]
+    events = [_event(began, 0, _field(3, b"brain.Event:2"))]
+    for tag, seconds, step, value in _scalars(result):
+        if value is not None:  # a `Summary` has values (1), each with a tag (1) and a simple_value (2)
+            summary = _field(1, _field(1, tag.encode()) + b"\x15" + struct.pack("<f", value))
+            events.append(_event(began + seconds, step, _field(5, summary)))
+    path = folder / f"events.out.tfevents.{began:.0f}.{socket.gethostname()}"
+    try:
+        path.write_bytes(b"".join(events))
+    except OSError as error:
+        raise failed("write", path, error) from None
+    return path

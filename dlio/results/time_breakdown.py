@@ -1,0 +1,121 @@
+"""The one account of a run's time. Every share, AU and rate in a result follows from it, and so does the verdict.
+
+An epoch's wall time is compute + late + stall + sync + checkpoint. All but the last are "on the clock".
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from dlio.meters.stats import EpochStats
+
+# The parts of the wall time, by their fields in the result.
+PARTS = {
+    "compute_seconds": "computing",
+    "late_seconds": "steps ending late",
+    "stall_seconds": "waiting for data",
+    "sync_seconds": "waiting for other ranks",
+    "checkpoint_seconds": "waiting for checkpoints",
+}
+
+
+@dataclass(frozen=True)
+class TimeBreakdown:
+    """The time of some epochs. Each part is the mean over ranks."""
+
+    compute_seconds: float = 0
+    late_seconds: float = 0
+    stall_seconds: float = 0
+    sync_seconds: float = 0
+    checkpoint_seconds: float = 0
+    # These overlap the parts above.
+    first_stall_seconds: float = 0
+    longest_stall_seconds: float = 0
+    off_clock_loading_seconds: float = 0  # in which the readers went on while the clock stood still
+    loading_seconds: float = 0  # that the slowest rank's readers needed for the samples that were taken
+    sustained_seconds: float = 0  # that the same steps would take in the middle of a long run
+
+    @classmethod
+    def of_epoch(cls, ranks: Sequence[EpochStats], *, overlap: bool) -> "TimeBreakdown":
+        """Without `overlap`, reading and computing take turns."""
+        seconds = max(rank.seconds for rank in ranks)
+        compute = fmean(rank.compute_seconds for rank in ranks)
+        utilisation = utilisation_of([ranks])
+        # Ranks step together, so the one whose readers need the longest sets the pace of all.
+        slowest = max(ranks, key=lambda rank: rank.loading_seconds)
+        needed = slowest.loading_seconds + (0 if overlap else slowest.compute_seconds + slowest.late_seconds)
+        if utilisation and slowest.compute_seconds:
+            sustained = max(compute / utilisation, compute * needed / slowest.compute_seconds)
+        else:
+            sustained = max(seconds, needed)
+        return cls(
+            compute_seconds=compute,
+            late_seconds=fmean(rank.late_seconds for rank in ranks),
+            stall_seconds=fmean(rank.stall_seconds for rank in ranks),
+            # A rank that ends its epoch early waits for the others.
+            sync_seconds=fmean(rank.sync_seconds + seconds - rank.seconds for rank in ranks),
+            checkpoint_seconds=fmean(rank.checkpoint_seconds for rank in ranks),
+            first_stall_seconds=fmean(rank.first_stall_seconds for rank in ranks),
+            longest_stall_seconds=fmean(rank.longest_stall_seconds for rank in ranks),
+            off_clock_loading_seconds=max(rank.seconds + rank.off_clock_loading_seconds for rank in ranks) - seconds,
+            loading_seconds=slowest.loading_seconds,
+            sustained_seconds=sustained,
+        )
+
+    @classmethod
+    def total(cls, breakdowns: Sequence["TimeBreakdown"]) -> "TimeBreakdown":
+        return cls(*map(sum, zip(*map(astuple, breakdowns), strict=True)))
+
+    def with_drain(self, seconds: float) -> "TimeBreakdown":
+        """Add the wait for an asynchronous checkpoint that outlasted the steps."""
+        return replace(self, checkpoint_seconds=self.checkpoint_seconds + seconds)
+
+    @property
+    def seconds(self) -> float:
+        """The time on the clock."""
+        return self.compute_seconds + self.late_seconds + self.stall_seconds + self.sync_seconds
+
+    @property
+    def moving_seconds(self) -> float:
+        """All the time in which data could move, and so what every rate is taken over."""
+        return self.seconds + self.off_clock_loading_seconds
+
+    def rate(self, amount: float) -> float | None:
+        return amount / self.moving_seconds if self.seconds else None
+
+    def figures(self, utilisation: float | None) -> dict[str, float | None]:
+        """Return the fields of a result's `train`. `utilisation` is the AU of the same epochs, from 0 to 1."""
+        names = (*PARTS, "first_stall_seconds", "longest_stall_seconds", "loading_seconds", "off_clock_loading_seconds")
+        percents = dict.fromkeys(("au_percent", "sustained_au_percent", "goodput_percent"))
+        if not self.seconds:
+            return dict.fromkeys(("seconds", *names)) | percents
+        if utilisation is not None:
+            percents["au_percent"] = 100 * utilisation
+            percents["sustained_au_percent"] = 100 * min(utilisation, self.compute_seconds / self.sustained_seconds)
+        percents["goodput_percent"] = 100 * (self.compute_seconds / (self.seconds + self.checkpoint_seconds))
+        return {"seconds": self.seconds} | {name: getattr(self, name) for name in names} | percents
+
+
+def utilisation_of(epochs: Sequence[Sequence[EpochStats]]) -> float | None:
+    """Return AU as MLPerf Storage defines it, from 0 to 1. `epochs` holds, for each epoch, the tallies of the ranks."""
+    shares = []
+    for rank in zip(*epochs, strict=True):
+        if elapsed := sum(stats.later_seconds for stats in rank):
+            shares.append(sum(stats.later_compute_seconds for stats in rank) / elapsed)
+    return fmean(shares) if shares else None
+
+
+def wall_seconds(train: Mapping[str, Any]) -> float:
+    """Return the sum of the parts of a result's `train`."""
+    return float(sum(train.get(name) or 0 for name in PARTS))
+
+
+def share(train: Mapping[str, Any], name: str) -> str:
+    """Write a time of a result's `train` as its share of the wall time, as every summary, verdict and page does."""
+    return f"{train[name] / wall_seconds(train):.1%}"
+
+
+def visible_parts(train: Mapping[str, Any]) -> list[str]:
+    """Return the fields of the parts whose share does not round to 0."""
+    return [name for name in PARTS if (train.get(name) or 0) > wall_seconds(train) / 2000]

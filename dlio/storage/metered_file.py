@@ -1,0 +1,92 @@
+"""One file, read with blocking calls that are counted like any other: for indexing, and for libraries."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dlio._native.columns import Bytes
+from dlio._native.paths import ListedPaths
+from dlio._native.reads import Meter, Reader, Throttle
+from dlio.errors import DlioError, failed
+
+
+class MeteredFile(io.RawIOBase):
+    """A read-only file object for h5py and zipfile, with `read_at` for the formats' own scans."""
+
+    def __init__(
+        self, reader: Reader, meter: Meter, file: int, path: str, size: int, progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """`progress` is called before each read."""
+        self.progress = progress
+        self.reader = reader
+        self.meter = meter
+        self.file = file
+        self.path = path
+        self.size = size
+        self.failures: list[DlioError] = []  # of an object store, which `watched` keeps from being lost
+        self._position = 0
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Raise a request's failure, though a library has taken it for a damaged file, or for one of another kind."""
+        try:
+            yield
+        except Exception:
+            if not self.failures:
+                raise
+        if self.failures:
+            raise self.failures[0]
+
+    def _read(self, offset: int, out: Bytes) -> None:
+        self.reader.read(np.array([[self.file, 0, len(out), offset, 0, 0]], np.int64), out, self.meter)
+
+    def _fill(self, offset: int, out: Bytes) -> int:
+        length = max(0, min(len(out), self.size - offset))
+        self.progress()
+        if length:
+            self._read(offset, out[:length])
+        return length
+
+    def read_at(self, offset: int, length: int) -> Bytes:
+        """Return `length` bytes, or as many as the file has from `offset` on."""
+        out = np.empty(max(0, min(length, self.size - offset)), np.uint8)
+        self._fill(offset, out)
+        return out
+
+    def beside(self, suffix: str) -> "MeteredFile | None":
+        """Return the file whose name is this one's and `suffix`, if there is one. Its reads count with this one's."""
+        path = self.path + suffix
+        try:
+            size = os.stat(path).st_size
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise failed("find", path, error) from None
+        return MeteredFile(Reader(ListedPaths([path]), 0, Throttle(0, 0), 0), self.meter, 0, path, size, self.progress)
+
+    def readinto(self, buffer: Any) -> int:
+        length = self._fill(self._position, np.frombuffer(buffer, np.uint8))
+        self._position += length
+        return length
+
+    def read(self, size: int = -1, /) -> bytes:
+        data = self.read_at(self._position, self.size if size < 0 else size).tobytes()
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True

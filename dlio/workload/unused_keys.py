@@ -1,0 +1,130 @@
+"""Finds keys that were set but change nothing, so that none is ignored in silence."""
+
+from dlio.workload import times
+from dlio.workload.keys import Idle, checkpoint, dataset, profiling, real_model, storage
+from dlio.workload.keys.dataset import SHAPING
+from dlio.workload.phases import evaluated_epochs
+from dlio.workload.schema import Workload, at_rest, changed, declared_keys
+
+_READING = (
+    "reader.read_threads",
+    "reader.interleave_files",
+    "reader.transfer_size",
+    "reader.odirect",
+    "reader.dont_use_mmap",
+    "reader.queue_bytes",
+    "reader.shuffle_size",
+    "reader.shuffle_bytes",
+    "reader.read_type",
+    "reader.cache",
+    "reader.verify",
+    "reader.collective_groups",
+    "reader.collective_gap_bytes",
+    "storage.engine",
+    "storage.added_latency",
+    "storage.bandwidth_limit",
+    "storage.mpiio_hints",
+)
+LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed", "native_dali": "stream"}
+
+
+def idle_without_training(workload: Workload) -> list[str]:
+    """Return a warning for the keys that only training uses, in a run that only generates or checkpoints."""
+    used: tuple[str, ...] = (
+        "reader.read_threads",
+        "reader.file_access",
+        "reader.prefetch_size",
+        "train.seed",
+        "train.seed_change_epoch",
+    )
+    sections: tuple[str, ...] = ("reader.", "train.", "checkpoint.", "workflow.checkpoint", "workflow.profiling")
+    sections += ("evaluation.", "workflow.evaluation", "metric.exclude", *real_model.NETWORK_KEYS)
+    sections += ("profiling.", "dataset.record_length_bytes_resize", *(key for key in _READING if "storage." in key))
+    alone = checkpoint.runs_alone(workload)
+    if alone and not workload.workflow.generate_data:
+        sections = (*sections, "dataset.")
+        used = ("train.seed",)
+    sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
+    used += ("workflow.profiling", "profiling.logdir") if alone and workload.workflow.profiling else ()
+    idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
+    warnings = warnings_of(workload, storage.idle_places(workload) + (checkpoint.idle(workload) if alone else []))
+    return warnings + [f"Nothing is trained, so these have no effect: {', '.join(idle)}."] * bool(idle)
+
+
+def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
+    """Return a synthetic workload with the keys that only reading uses at rest, and a warning that names them."""
+    reader = workload.reader
+    preprocessing = ("reader.read_threads",) if reader.preprocess_time and not reader.computation_threads else ()
+    idle = changed(workload, *(key for key in _READING if key not in preprocessing))
+    idle += ["reader.file_access"] * (reader.file_access == "collective")
+    rested = at_rest(workload, *idle)
+    if reader.computation_threads and not reader.preprocess_time:
+        idle.append("reader.computation_threads")
+    if not workload.workflow.generate_data:
+        idle += changed(workload, *(key for key in SHAPING if "record_dims" not in key and "type" not in key))
+    return rested, [f"Nothing is read, so these have no effect: {', '.join(idle)}."] if idle else []
+
+
+def _idle_in_evaluation(workload: Workload) -> list[Idle]:
+    workflow = workload.workflow
+    files = workload.dataset.num_files_eval
+    keys = (*(key for key, _ in declared_keys() if key.startswith("evaluation.")), "reader.batch_size_eval")
+    never = workflow.evaluation and not evaluated_epochs(workload)
+    late = workload.evaluation.eval_after_epoch > workload.train.epochs
+    unused = not workflow.evaluation and not workflow.generate_data
+    return [
+        (not workflow.evaluation, keys, "workflow.evaluation is false"),
+        (unused and bool(files), ("dataset.num_files_eval",), "workflow.evaluation is false"),
+        (unused or files == 0, ("dataset.num_subfolders_eval",), "no file is evaluated or generated in valid/"),
+        (never and late, ("workflow.evaluation",), "evaluation.eval_after_epoch is past the last epoch"),
+        (never, ("workflow.evaluation",), "dataset.num_files_eval gives it no files"),
+    ]
+
+
+def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
+    """Return a warning for each such key of a workload whose format and access are known."""
+    reader = workload.reader
+    train = workload.train
+    workflow = workload.workflow
+    buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
+    collective = ("reader.collective_groups", "reader.collective_gap_bytes")
+    shaped = bool(reader.transformed_record_dims)
+    loader_access = LOADER_ACCESS.get(reader.data_loader or "", reader.access)
+    rules = dataset.idle(workload, from_manifest=from_manifest)
+    if workflow.train:
+        rules += [
+            *real_model.idle(workload),
+            (reader.access != loader_access, ("reader.data_loader",), "reader.access is set"),
+            (reader.access == "indexed", (*buffer, "reader.interleave_files"), "reader.access is indexed"),
+            (reader.sample_shuffle == "off", buffer, "reader.sample_shuffle is off"),
+            (not train.overlap, ("reader.queue_bytes",), "train.overlap is false"),
+            (
+                not real_model.takes_time(workload) and not workload.evaluation.eval_time,
+                ("train.compute",),
+                "a step takes no time",
+            ),
+            *_idle_in_evaluation(workload),
+            *(rule for time in times.TIMES for rule in times.idle(workload, time)),
+            (shaped, ("dataset.record_length_bytes_resize",), "reader.transformed_record_dims is set"),
+            (not shaped, ("reader.transformed_record_element_type",), "reader.transformed_record_dims is not set"),
+            (True, ("reader.multiprocessing_context",), "readers are threads, and a DataLoader's workers are forked"),
+            *checkpoint.idle(workload),
+            (reader.file_access != "collective", collective, "reader.file_access is not collective"),
+            *storage.idle(workload),
+            *profiling.idle(workload),
+        ]
+        if reader.prefetch_size:
+            rules += [
+                (not train.overlap, ("reader.prefetch_size",), "train.overlap is false"),
+                (reader.queue_bytes is not None, ("reader.prefetch_size",), "reader.queue_bytes is set"),
+            ]
+    return warnings_of(workload, rules) + dataset.unmapped(workload) * workflow.train
+
+
+def warnings_of(workload: Workload, rules: list[Idle]) -> list[str]:
+    """Return a warning for each key that is set and that a rule finds idle."""
+    reasons: dict[str, str] = {}
+    for applies, keys, reason in rules:
+        for key in changed(workload, *keys) if applies else ():
+            reasons.setdefault(key, reason)
+    return [f"{key} has no effect: {reason}." for key, reason in reasons.items()]
