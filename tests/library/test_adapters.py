@@ -84,10 +84,10 @@ def test_under_mpiexec_workers_share_their_ranks_samples_and_call_no_mpi():
     program = """if True:
         import json, os, torch, dlio
         from mpi4py import MPI
-        from dlio.cluster.mpi import World
+        from dlio.cluster.mpi import MpiCluster
 
         def forbid_mpi(_):
-            World.sync = World.check = World.gather = World.first = None
+            MpiCluster.sync = World.check = World.gather = World.first = None
             for name in ("cluster", "library.portion", "library.loader"):
                 setattr(__import__("sys").modules["dlio." + name], "connect", None)
 
