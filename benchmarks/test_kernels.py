@@ -18,7 +18,7 @@ from dlio._native.columns import AT, LENGTH, OFFSET, table
 from dlio._native.content import Content
 from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter, Reader, Throttle
-from dlio.threads import Workers
+from dlio.threads import ThreadPool
 
 BLOCK = np.random.default_rng(0).bytes(1 << 20)
 
@@ -119,7 +119,7 @@ def test_batched_reads_of_4_kib(beside):
 
 
 def test_handing_work_to_a_thread(beside):
-    workers = Workers(2, "bench")
+    workers = ThreadPool(2, "bench")
     executor = ThreadPoolExecutor(2)
 
     async def hops(submit):

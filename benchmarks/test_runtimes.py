@@ -29,8 +29,8 @@ def test_runtime_step(benchmark, note, monkeypatch, framework, name):
     (batch, steps) = CASES[name]
     opened = []
     theirs = []
-    open_backend = real.open_backend
-    monkeypatch.setattr(real, "open_backend", lambda setup: opened.append(open_backend(setup)) or opened[0])
+    open_executor = real.open_executor
+    monkeypatch.setattr(real, "open_executor", lambda setup: opened.append(open_executor(setup)) or opened[0])
 
     def bare_round(*_):
         (backend,) = opened

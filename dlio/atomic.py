@@ -30,11 +30,11 @@ def create(path: str | Path, data: bytes, *, private: bool = False) -> None:
 
 
 @contextmanager
-def _draft(path: Path, text: str) -> Iterator[Path]:
+def _draft(path: Path, content: str | bytes) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with draft.open("x", encoding="utf-8") as out:
-            out.write(text)
+        with draft.open("xb") as out:
+            out.write(content.encode() if isinstance(content, str) else content)
             out.flush()
             os.fsync(out.fileno())
         yield draft
@@ -45,9 +45,9 @@ def _draft(path: Path, text: str) -> Iterator[Path]:
             draft.unlink()
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Write `text` to `path` in one step."""
-    with _draft(path, text) as draft:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Write a file in one step."""
+    with _draft(path, content) as draft:
         draft.replace(path)
 
 

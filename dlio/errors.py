@@ -72,3 +72,8 @@ def gist(error: BaseException) -> str:
     """Return a library's message, which may fill pages, as one short line."""
     words = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split()).rstrip(".") or type(error).__name__
     return words if len(words) <= 400 else f"{words[:200]} ... {words[-200:]}"
+
+
+def resized(path: str, size: int, generated: int) -> DlioError:
+    """Return the error for a generated file that has another size than its manifest says."""
+    return damaged(path, min(size, generated), f"it has {size} bytes, and was generated with {generated}")

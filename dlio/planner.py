@@ -1,21 +1,21 @@
 """What a run would do, worked out without writing anything."""
 
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlio._native.columns import Ints
 from dlio.cluster import Cluster
 from dlio.compute.selection import resolve_step
-from dlio.dataset.discovery import discover
-from dlio.dataset.generation import expected_bytes, writer_for
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import Sampler, ShuffleSeeds, deals_files, dealt, delivered, steps_for
-from dlio.dataset.resolving import is_described, rereading, resolve_reader, resolve_recipe
+from dlio.dataset.writing import expected_bytes, writer_for
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
+from dlio.phases.discovery import discover
+from dlio.phases.places import data_backend, store_rules
 from dlio.phases.preflight import check_counts
+from dlio.phases.resolving import is_described, rereading, resolve_reader, resolve_recipe
 from dlio.pipeline.frameworks.unsupported import check_keys, key_warnings
 from dlio.pipeline.pipeline import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
@@ -28,15 +28,14 @@ from dlio.pipeline.sizing import (
     size_pipeline,
 )
 from dlio.results.mlperf import size_rule, too_small
-from dlio.storage.direct import check_direct
-from dlio.storage.folders import free_bytes
+from dlio.storage.options import ReadOptions
 from dlio.units import format_bytes
 from dlio.workload import Workload
+from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluation, of_evaluation
+from dlio.workload.keys import completed
 from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.keys.storage import on_s3
-from dlio.workload.phases import evaluated_epochs, evaluating, for_evaluation, of_evaluation, resized_bytes
-from dlio.workload.schema import completed
+from dlio.workload.loader_settings import resized_bytes
 from dlio.workload.times import Duration
 from dlio.workload.unused_keys import idle_without_training
 
@@ -60,37 +59,40 @@ class _Survey(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return steps_for(self.workload, int(self.sizes.max()))
+        return steps_for(self.workload.loader_settings, int(self.sizes.max()))
 
 
 def _of_the_folder(workload: Workload, size: int) -> list[str]:
     folder = workload.dataset.data_folder
+    backend = data_backend(workload)
     if not workload.workflow.generate_data:
-        return [] if os.path.exists(folder) else [f"{folder} does not exist, and workflow.generate_data is false."]
-    if Path(folder, MANIFEST[workload.dataset.split]).exists() or size <= free_bytes(folder):
+        return [] if backend.may_exist(folder) else [f"{folder} does not exist, and workflow.generate_data is false."]
+    free = backend.free_bytes(folder)
+    if free is None or size <= free or backend.may_exist(os.path.join(folder, MANIFEST[workload.dataset.split])):
         return []
-    return [f"The dataset does not fit: {folder} has {format_bytes(free_bytes(folder))} free."]
+    return [f"The dataset does not fit: {folder} has {format_bytes(free)} free."]
 
 
 def _survey(workload: Workload, ranks: int) -> _Survey:
     """Find out what the dataset is: from the keys if they say it, and else from its files."""
-    folder = workload.dataset.data_folder
     reads = workload.reader.data_loader != "synthetic"
     if reads and is_described(workload):
-        writer = writer_for(Recipe.of(workload))
+        writer = writer_for(Recipe.of(workload.dataset, workload.train.seed))
         recipe = writer.recipe
         size = expected_bytes(writer)
         files = recipe.num_files_train
         samples = recipe.samples
         source = "keys"
-        read_share = writer.read_share(workload)
+        read_share = writer.read_share(workload.dataset)
         workload, warnings = resolve_recipe(workload, recipe, ranks, files)
-        sizes = delivered(workload, dealt(workload, files, recipe.num_samples_per_file, ranks))
+        sizes = delivered(
+            workload.loader_settings, dealt(workload.loader_settings, files, recipe.num_samples_per_file, ranks)
+        )
         warnings += rereading(workload, ranks, stream_compressed=writer.stream_compressed, together=writer.together)
         copied = recipe.enable_chunking or recipe.format == "csv" or workload.dataset.decode_images
         stored = recipe.record_length_bytes
         decoded = copied * recipe.record_length_bytes
-        warnings += [] if on_s3(folder) else _of_the_folder(workload, size)
+        warnings += _of_the_folder(workload, size)
         even = not recipe.record_length_bytes_stdev
         together = 1 if writer.stream_compressed else writer.together
         group = writer.together if writer.stream_compressed else 1
@@ -104,7 +106,9 @@ def _survey(workload: Workload, ranks: int) -> _Survey:
         samples = index.samples
         size = int(index.file_bytes.sum())
         source = "keys" if dataset.index_seconds is None else "files"
-        sizes = Sampler(index, workload, ShuffleSeeds.of(workload, 0, 0), 0, ranks).sizes
+        sizes = Sampler(
+            index, workload.loader_settings, ShuffleSeeds.of(workload.loader_settings, 0, 0), 0, ranks
+        ).sizes
         shape = SizingInputs.of(index, ranks)
         read_share = index.read_share
     if workload.workflow.train and not sizes.max():
@@ -121,13 +125,20 @@ def _memory(survey: _Survey, ranks: int, hosts: Hosts, warnings: list[str]) -> D
     reader = workload.reader
     train = workload.train
     reads = workload.reader.data_loader != "synthetic"
-    groups = collective_groups(workload, [str(rank * hosts.number // ranks) for rank in range(ranks)])
+    groups = collective_groups(workload.loader_settings, [str(rank * hosts.number // ranks) for rank in range(ranks)])
     in_rounds = 0 < len(groups) < ranks
     share = hosts.memory_bytes // -(-ranks // hosts.number)
-    sizing = size_pipeline(for_all_accelerators(workload), shape, share, in_rounds=in_rounds, refuses=False)
-    if workload.workflow.train and (excess := beyond_memory(workload, shape, share)):
+    sizing = size_pipeline(
+        data_backend(workload),
+        for_all_accelerators(workload.loader_settings),
+        shape,
+        share,
+        in_rounds=in_rounds,
+        refuses=False,
+    )
+    if workload.workflow.train and (excess := beyond_memory(workload.loader_settings, shape, share)):
         warnings.append(f"A run would be refused: {excess}")
-    resized = resized_bytes(workload)
+    resized = resized_bytes(workload.loader_settings)
     held = shape.stored_bytes + shape.decoded_bytes + resized + SAMPLE_OVERHEAD_BYTES
     kept = (resized or shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
     batches = sizing.queue_batches if train.overlap else sizing.window_batches
@@ -185,11 +196,11 @@ def _evaluation(workload: Workload, ranks: int, warnings: list[str]) -> Document
 def _of_the_means(workload: Workload) -> list[str]:
     warnings = []
     if workload.reader.use_framework_loader:
-        check_keys(workload)
-        warnings += key_warnings(workload)
+        check_keys(data_backend(workload), workload.loader_settings)
+        warnings += key_warnings(workload.loader_settings)
         warnings.append("The bytes read and the memory are those of dlio's own pool. A framework's loader takes more.")
     try:
-        check_direct(workload, workload.dataset.data_folder)
+        data_backend(workload).check_reading(ReadOptions.of(workload.loader_settings))
     except UsageError as refusal:  # the run may be meant for another host
         warnings.append(f"A run here would be refused: {refusal}")
     return warnings
@@ -215,7 +226,7 @@ def files_by_the_rule(workload: Workload, ranks: int, hosts: Hosts) -> int:
         ),
         ranks,
     )
-    return -(-files // ranks) * ranks if deals_files(enough, ranks) else files
+    return -(-files // ranks) * ranks if deals_files(enough.loader_settings, ranks) else files
 
 
 def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> Document:
@@ -228,7 +239,7 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> Document:
     document |= dict.fromkeys(("dataset", "train", "io", "evaluation", "memory", "size_rule"))
     workflow = workload.workflow
     steps = 0
-    warnings = [] if workflow.train else idle_without_training(workload)
+    warnings = [] if workflow.train else idle_without_training(workload, store_rules(workload))
     if workflow.train or workflow.generate_data or not runs_alone(workload):
         survey = _survey(workload, ranks)
         steps = workflow.train * survey.steps

@@ -1,12 +1,14 @@
-"""What other packages implement to add a format or an engine. docs/plugins.md shows how they are registered."""
+"""What other packages implement to add a format, an engine or a store. docs/plugins.md shows how."""
 
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from numpy.typing import ArrayLike, DTypeLike
 
-__all__ = ["Engine", "Format", "Samples"]
+__all__ = ["Backend", "Bucket", "Engine", "Format", "Samples", "Stat"]
 
 
 class Samples(NamedTuple):
@@ -51,3 +53,70 @@ class Engine(ABC):
     @abstractmethod
     def close(self, handle: Any) -> None:
         """Close a handle."""
+
+
+class Bucket(NamedTuple):
+    """The bucket of `SCHEME://NAME/PREFIX`, and the workload's keys that say how to reach it."""
+
+    name: str
+    endpoint_url: str | None = None
+    anonymous: bool = False
+    parts_in_flight: int = 4
+    timeout_seconds: float | None = None  # for a server that sends nothing
+
+
+class Stat(NamedTuple):
+    """An object's size, and a tag that changes when the object is written, such as its ETag."""
+
+    size: int
+    tag: str
+    modified: float = 0  # in seconds since 1970, if it is known
+
+
+class Backend(ABC):
+    """A store of objects, for the places whose URLs begin with its scheme. One instance serves many threads.
+
+    Raise FileNotFoundError for an absent object, and another OSError for any other failure. After a ConnectionError or
+    a TimeoutError, dlio makes the request again and counts that.
+    """
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
+
+    @abstractmethod
+    def stat(self, key: str) -> Stat:
+        """Describe an object."""
+
+    @abstractmethod
+    def list(self, prefix: str) -> Iterable[tuple[str, Stat]]:
+        """Give every object whose key begins with `prefix`, which may end in the middle of a name."""
+
+    @abstractmethod
+    def read(self, key: str, offset: int, out: memoryview) -> Stat:
+        """Make one request, which fills as much of `out` as the object has from `offset` on. Describe the object."""
+
+    @abstractmethod
+    def put(self, key: str, data: memoryview) -> None:
+        """Write an object in one request. It appears whole or not at all, and replaces any other."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove an object."""
+
+    def create(self, key: str, data: memoryview) -> None:
+        """Override this where the store has a conditional write: as `put`, but raise FileExistsError if it is there."""
+        raise NotImplementedError
+
+    @contextmanager
+    def upload(self, key: str) -> Iterator[Any]:
+        """Yield something whose `write` takes a large object's parts in order. It appears if the block ends well.
+
+        Override this, or every object is put together in memory.
+        """
+        whole = io.BytesIO()
+        yield whole
+        self.put(key, whole.getbuffer())
+
+    def close(self) -> None:
+        """Let go of connections."""
+        return

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.compute import make_step
-from dlio.dataset.discovery import Dataset
-from dlio.dataset.generation import generated
-from dlio.dataset.holding import discover_and_hold
+from dlio.dataset.generation import Generated, generated
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.errors import DlioError, UsageError
 from dlio.meters.progress import Progress, log
 from dlio.meters.stats import RankStats, peak_rss_bytes
-from dlio.meters.system import each_host, system_of
+from dlio.meters.system import describe_system, each_host
 from dlio.meters.timeline import TimelineRecorder
+from dlio.phases.discovery import Discovered
+from dlio.phases.holding import discover_and_hold
 from dlio.phases.loop import Phase, Runner
+from dlio.phases.places import data_backend, described_folders, watching_all, watching_data, with_endpoints
 from dlio.phases.preflight import check_before_work, check_steps, resolved_for_generating
 from dlio.pipeline.frameworks.unsupported import key_warnings
 from dlio.pipeline.pipeline import Pipeline
@@ -27,16 +28,13 @@ from dlio.results.builder import Document, RunInfo, build_bare_document, build_d
 from dlio.results.mlperf import size_rule, too_small
 from dlio.results.output import logging_to_file, write_result
 from dlio.results.verdict_io import ReaderLimits
-from dlio.storage.folders import file_system_type
-from dlio.storage.mount_watch import watching_mounts
-from dlio.storage.store import with_endpoints
 from dlio.units import format_seconds
 from dlio.workload import Workload
+from dlio.workload.evaluation import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
+from dlio.workload.keys import completed
 from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.profiling import monitor_seconds, wants
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.phases import datasets_of, evaluated_epochs, evaluating, for_evaluation, of_evaluation
-from dlio.workload.schema import completed
 
 # These, like a format, are imported only by a run that uses them, since start-up is timed too.
 if TYPE_CHECKING:
@@ -63,13 +61,17 @@ class Job:
         self.document: Document | None = None
         self.written: Path | None = None
 
-    def _note(self, dataset: Dataset, info: RunInfo) -> None:
+    def _note(self, dataset: Discovered, info: RunInfo) -> None:
         index = dataset.index
         workload = dataset.workload
-        file_system = None if workload.reader.data_loader == "synthetic" else file_system_type(index.paths[0])
+        file_system = (
+            None if workload.reader.data_loader == "synthetic" else data_backend(workload).kind(index.paths[0])
+        )
         size = int(index.file_bytes.sum())
         info.own_bytes = index.own_bytes()
-        sizes = Sampler(index, workload, ShuffleSeeds.of(workload, 0, 0), 0, self._cluster.size).sizes
+        sizes = Sampler(
+            index, workload.loader_settings, ShuffleSeeds.of(workload.loader_settings, 0, 0), 0, self._cluster.size
+        ).sizes
         info.workload = workload
         info.dataset = {"files": len(index.paths), "samples": index.samples, "bytes": size, "file_system": file_system}
         info.index = {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read}
@@ -77,15 +79,15 @@ class Job:
         info.warnings += dataset.warnings + check_steps(workload, self._cluster, sizes)
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(dataset.index_seconds or 0))
 
-    def _pipeline(self, dataset: Dataset, info: RunInfo, stack: ExitStack) -> "Pipeline | FrameworkPipeline":
+    def _pipeline(self, dataset: Discovered, info: RunInfo, stack: ExitStack) -> "Pipeline | FrameworkPipeline":
         reader = self._workload.reader
         info.warnings += binding_warnings(self._workload, self._cluster)
         if reader.use_framework_loader:
             from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 
-            info.warnings += key_warnings(dataset.workload)
-            return FrameworkPipeline(dataset, self._cluster)
-        pipeline = stack.enter_context(closing(Pipeline(dataset, self._cluster)))
+            info.warnings += key_warnings(dataset.workload.loader_settings)
+            return FrameworkPipeline(dataset.dataset, self._cluster)
+        pipeline = stack.enter_context(closing(Pipeline(dataset.dataset, self._cluster)))
         info.reader_limits = ReaderLimits(pipeline.sizing.decode_threads, pipeline.sizing.cramped)
         info.groups = pipeline.groups
         info.readers = pipeline.readers
@@ -98,12 +100,12 @@ class Job:
             info.workload = completed(info.workload, {"reader.collective_groups": len(pipeline.groups)})
         return pipeline
 
-    def _phase(self, dataset: Dataset, info: RunInfo, stats: RankStats, stack: ExitStack) -> Phase:
+    def _phase(self, dataset: Discovered, info: RunInfo, stats: RankStats, stack: ExitStack) -> Phase:
         self._note(dataset, info)
         pipeline = self._pipeline(dataset, info, stack)
         info.random_seed = pipeline.random_seed
         real = self._model.step_for(dataset.workload) if self._model else None
-        step = real or make_step(dataset.workload, self._cluster.rank, self._cluster.check)
+        step = real or make_step(dataset.workload.loader_settings, self._cluster.rank, self._cluster.check)
         return Phase(dataset, pipeline, step, stats.epochs, real)
 
     def _profile(self, stack: ExitStack) -> "Trace | None":
@@ -121,7 +123,7 @@ class Job:
         checkpointer = Checkpointer(self._workload, self._cluster, self._stats, self._progress, trace)
         return stack.enter_context(closing(checkpointer))
 
-    def _train(self, dataset: Dataset, stack: ExitStack) -> None:
+    def _train(self, dataset: Discovered, stack: ExitStack) -> None:
         workload = self._workload
         cluster = self._cluster
         info = self._info
@@ -166,7 +168,7 @@ class Job:
         info = self._info
         workflow = workload.workflow
         keep = workload.dataset.keep_files or not workload.workflow.train
-        info.system = system_of(workload, cluster)
+        info.system = describe_system(cluster, *described_folders(workload))
         info.workload, warnings = check_before_work(workload, cluster)
         info.warnings += warnings
         self._progress.warn(info.warnings)
@@ -219,7 +221,7 @@ class Job:
         self.document = build_bare_document(self._info, error)
         self._write()
 
-    def measure(self, dataset: Dataset) -> Document:
+    def measure(self, dataset: Discovered) -> Document:
         """Only train, on a dataset that is indexed already, and write no result. The caller guards the cluster."""
         with ExitStack() as stack:
             self._train(dataset, stack)
@@ -251,7 +253,7 @@ def run_and_report(
             report_alone(error)
         on_fatal(error)
 
-    with watching_mounts(workload, cluster, ends_process=bool(on_fatal)):
+    with watching_all(workload, cluster, ends_process=bool(on_fatal)):
         try:
             with cluster.guarded(workload.storage.stall_timeout, on_fatal and give_up):
                 work()
@@ -262,6 +264,10 @@ def run_and_report(
                 report(error)
             raise
         report(None)
+
+
+def _plain(made: Generated) -> Document:
+    return {key: value for key, value in made._asdict().items() if key != "writes"}
 
 
 def _generate_all(
@@ -275,16 +281,17 @@ def _generate_all(
 ) -> Document:
     """Return what was made to train on, and under `valid` what was made to evaluate on."""
     made = [
-        stack.enter_context(generated(each, cluster, progress, keep=keep, warn=warn)) for each in datasets_of(workload)
+        stack.enter_context(generated(each.loader_settings, cluster, progress, keep=keep, warn=warn))
+        for each in datasets_of(workload)
     ]
-    return made[0]._asdict() | {"valid": made[1]._asdict() if made[1:] else None}
+    return _plain(made[0]) | {"valid": _plain(made[1]) if made[1:] else None}
 
 
 def generate(
     workload: Workload, cluster: Cluster, progress: Progress, on_fatal: FatalHandler | None = None
 ) -> tuple[Document, list[str]]:
     """Generate a workload's dataset and keep it. Return what was made, and warnings."""
-    watching = watching_mounts(workload, cluster, only_data=True)
+    watching = watching_data(workload, cluster)
     with cluster.guarded(workload.storage.stall_timeout, on_fatal), watching, ExitStack() as stack:
         _, warnings = resolved_for_generating(workload)
         return _generate_all(workload, cluster, progress, stack, warnings.append, keep=True), warnings

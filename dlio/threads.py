@@ -1,12 +1,13 @@
-"""Threads for work that releases the GIL."""
+"""The one way to run work on threads: a `ThreadPool` for jobs, and `start_thread` for a loop that has its own."""
 
 import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from dlio.errors import DlioError
@@ -14,63 +15,39 @@ from dlio.futures import settle_from_thread
 
 T = TypeVar("T")
 
-STUCK_SECONDS = 1.5  # a thread that has been told to stop, and has not after this, is left behind
-_TICK_SECONDS = 0.05
+STUCK_SECONDS = 1.5  # A thread that has been told to stop, and has not stopped after this, is left behind.
+TICK_SECONDS = 0.05  # A thread that waits for others looks up so often, to show progress and to notice a failure.
+
+# A job is its work, and what to call afterwards with the work's exception or None.
+_Job = tuple[Callable[[], object], Callable[[BaseException | None], None]]
 
 
-def _start(started: list[threading.Thread], serve: Callable[[], None], name: str, count: int) -> None:
-    for number in range(count):
-        thread = threading.Thread(target=serve, name=f"{name}-{number}", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:
-            raise DlioError(
-                f"this process cannot start {count} more threads. Ask for fewer, or raise its limits."
-            ) from None
-        started.append(thread)
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """Start a thread. It is a daemon, so that one which is stuck in a read cannot keep the process from ending."""
+    thread = threading.Thread(target=target, name=f"dlio-{name}", daemon=True)
+    thread.start()
+    return thread
 
 
-def _join(threads: list[threading.Thread]) -> bool:
-    deadline = time.monotonic() + STUCK_SECONDS
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-    return not any(thread.is_alive() for thread in threads)
+class ThreadPool(Executor):
+    """Threads that take jobs first in, first out. They are for work that releases the GIL.
 
-
-class Workers(Executor):
-    """A pool of threads that an event loop hands work to, first in, first out.
-
-    A ThreadPoolExecutor does the same through two futures and several locks, and a thread of its that is stuck in a
-    read keeps the process from ending. benchmarks/test_kernels.py times both.
+    The standard ThreadPoolExecutor hands each job to an event loop through two futures and several locks, and waits at
+    exit for a thread that is stuck in a read. benchmarks/test_kernels.py times both.
     """
 
     def __init__(self, count: int, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], object], Callable[[Any], None]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._closing = False
         self._threads: list[threading.Thread] = []
         try:
-            _start(self._threads, self._serve, name, count)
-        except DlioError:
+            for number in range(count):
+                self._threads.append(start_thread(f"{name}-{number}", self._serve))
+        except RuntimeError:
             self.close()
-            raise
-
-    def run(self, work: Callable[[], object], future: asyncio.Future[None] | None = None) -> asyncio.Future[None]:
-        """Do `work` on one of the threads, and then complete `future`, or a new one."""
-        future = future or asyncio.get_running_loop().create_future()
-        self._jobs.put((work, partial(settle_from_thread, future)))
-        return future
-
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        """The same, for libraries that want an executor."""
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        self._jobs.put(
-            (
-                lambda: future.set_result(function(*arguments, **options)),
-                lambda failure: future.set_exception(failure) if failure else None,
-            )
-        )
-        return future
+            raise DlioError(
+                f"this process cannot start {count} more threads. Ask for fewer, or raise its limits."
+            ) from None
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -81,54 +58,76 @@ class Workers(Executor):
                     work()
             except BaseException as error:
                 failure = error
-            del job, work  # an idle thread must not keep the job's buffer out of the pool
+            del job, work  # An idle thread must not keep the job's buffer out of the buffer pool.
             done(failure)
 
-    def close(self) -> bool:
-        """Drop the work that has not begun, and wait for the rest. Return False if a thread is stuck."""
-        self._closing = True
-        for _ in self._threads:
-            self._jobs.put(None)
-        return _join(self._threads)
+    def run(self, work: Callable[[], object], future: asyncio.Future[None] | None = None) -> asyncio.Future[None]:
+        """Do `work` for an event loop, and then complete `future`, or a new one."""
+        future = future or asyncio.get_running_loop().create_future()
+        self._jobs.put((work, partial(settle_from_thread, future)))
+        return future
 
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        """Do work for a caller that has no event loop, or for a library that wants an executor."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
 
-def in_threads(
-    work: Callable[[T], None],
-    items: Iterable[T],
-    threads: int,
-    tick: Callable[[], None],
-    abort: Callable[[], None],
-) -> None:
-    """Do `work` for each item, while this thread calls `tick` now and then.
+        def done(failure: BaseException | None) -> None:
+            if not future.done():  # The work raised, or was dropped when the pool closed.
+                future.set_exception(failure or CancelledError())
 
-    The first exception from either is raised once the threads have ended, which `abort` should hasten.
-    """
-    pending = iter(items)
-    lock = threading.Lock()
-    failures: list[BaseException] = []
+        self._jobs.put((lambda: future.set_result(function(*arguments, **options)), done))
+        return future
 
-    def serve() -> None:
-        try:
-            while not failures:
+    def for_each(
+        self,
+        work: Callable[[T], object],
+        items: Iterable[T],
+        tick: Callable[[], None],
+        abort: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Do `work` for each item, while the calling thread calls `tick` now and then.
+
+        The first exception from either is raised at once. `abort` is called before, to cut the other items short.
+        """
+        pending = iter(items)
+        lock = threading.Lock()
+        stopped = threading.Event()
+        outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+
+        def take_items() -> None:
+            while not stopped.is_set():
                 with lock:
                     item = next(pending, None)
                 if item is None:
                     return
                 work(item)
-        except BaseException as error:
-            failures.append(error)
-            abort()
 
-    pool: list[threading.Thread] = []
-    try:
-        _start(pool, serve, "dlio-work", threads)
-        for thread in pool:
-            while thread.is_alive() and not failures:
-                thread.join(_TICK_SECONDS)
+        running = len(self._threads)
+        try:
+            for _ in range(running):
+                self._jobs.put((take_items, outcomes.put))
+            while running:
+                with suppress(Empty):
+                    if failure := outcomes.get(timeout=TICK_SECONDS):
+                        raise failure
+                    running -= 1
                 tick()
-    except BaseException as error:
-        failures.insert(0, error)
-        abort()
-    if failures:
-        _join(pool)
-        raise failures[0]
+        except BaseException:
+            stopped.set()
+            abort()
+            raise
+
+    def close(self) -> bool:
+        """Drop the jobs that have not begun, and wait for the rest. Return False if a thread is stuck."""
+        self._closing = True
+        for _ in self._threads:
+            self._jobs.put(None)
+        deadline = time.monotonic() + STUCK_SECONDS
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """The end of a `with` block calls this."""
+        self.close()

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dlio.meters.mounts import IN_MEMORY
-from dlio.storage.folders import file_system_type
+from dlio.meters.mounts import IN_MEMORY, file_system_type
 from tests.s3 import bucket, proxy, s3_server  # noqa: F401
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

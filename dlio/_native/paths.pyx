@@ -14,6 +14,7 @@ from posix.fcntl cimport O_CREAT, O_EXCL, O_WRONLY, open as open_file
 from posix.stat cimport fstat, stat, struct_stat
 from posix.unistd cimport close, write
 
+from dlio._native.clock cimport now_ns
 from dlio._native.varint cimport put_varint, take_varint
 
 cdef extern from "Python.h":
@@ -73,13 +74,15 @@ cdef inline int64_t fingerprint(const struct_stat* status) noexcept nogil:
     return content << INODE_BITS | mix(status.st_ino) >> (64 - INODE_BITS)
 
 
-cdef int create_file(const char* path, const uint8_t* data, int64_t length) noexcept nogil:
-    # Return 0 or an errno.
+cdef int create_file(const char* path, const uint8_t* data, int64_t length, int64_t* times) noexcept nogil:
+    # Return 0 or an errno. `times` gets the clock before the open, before the write and after the close.
+    times[0] = now_ns()
     cdef int failure = 0
     cdef int fd = open_file(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0o666)
     cdef int64_t written
     if fd < 0:
         return errno
+    times[1] = now_ns()
     while length and not failure:
         written = write(fd, data, length)
         if written >= 0:
@@ -87,7 +90,10 @@ cdef int create_file(const char* path, const uint8_t* data, int64_t length) noex
             length -= written
         elif errno != EINTR:
             failure = errno
-    return errno if close(fd) and not failure else failure
+    if close(fd) and not failure:
+        return errno
+    times[2] = now_ns()
+    return failure
 
 
 cdef inline char* put_digits(char* out, unsigned long long number, int64_t count) noexcept nogil:
@@ -202,7 +208,12 @@ cdef class Paths:
         return result
 
     def create(self, const int64_t[:] files, const uint8_t[::1] data, const int64_t[:] bounds):
-        """Make new `files`, each of `data` between two `bounds`. An OSError names the first that fails."""
+        """Make new `files`, each of `data` between two `bounds`. An OSError names the first that fails.
+
+        Return a row of nanoseconds for each: when its open began, when its write began, and when it was closed.
+        """
+        times = np.zeros((files.shape[0], 3), np.int64)
+        cdef int64_t[:, ::1] rows = times
         cdef char[PATH_BYTES] path
         cdef Py_ssize_t i
         cdef int failure = 0
@@ -212,11 +223,12 @@ cdef class Paths:
             for i in range(files.shape[0]):
                 failure = ENAMETOOLONG
                 if self.spell(files[i], path):
-                    failure = create_file(path, &data[bounds[i]], bounds[i + 1] - bounds[i])
+                    failure = create_file(path, &data[bounds[i]], bounds[i + 1] - bounds[i], &rows[i, 0])
                 if failure:
                     break
         if failure:
             raise OSError(failure, os.strerror(failure), self[files[i]])
+        return times
 
 
 cdef class PathPacker:

@@ -363,7 +363,9 @@ cdef class Reader:
         meter.since_ns = 0
         return outcome == DONE
 
-    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, InlineDecoder decoder=None):
+    def read(
+        self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, InlineDecoder decoder=None,
+    ):
         """Read every request, whole, into `buffer`. For a `decoder`, they must fill it from front to back."""
         cdef Py_ssize_t i
         cdef int64_t late = 0

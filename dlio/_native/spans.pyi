@@ -13,4 +13,13 @@ class Spans:
 @final
 class Track:
     def __init__(self, spans: Spans, number: int, paths: Paths | None = None) -> None: ...
-    def span(self, name: str, began: float, ended: float) -> None: ...
+    def span(
+        self,
+        name: str,
+        began: float,
+        ended: float,
+        paths: Paths | None = None,
+        file: int = 0,
+        offset: int = 0,
+        size: int = -1,
+    ) -> None: ...

@@ -125,7 +125,8 @@ cdef class Spans:
         """Fill `out` with events, each after a comma, and return their bytes: 0 if there are none."""
         cdef char* start = <char*>&out[0]
         cdef char* at = start
-        cdef int64_t added, taken = self.taken
+        cdef int64_t added
+        cdef int64_t taken = self.taken
         if out.shape[0] < LONGEST_EVENT:
             raise ValueError("the buffer may not hold an event")
         with nogil:
@@ -161,10 +162,21 @@ cdef class Track:
     cdef Span plain(self, const char* name, double began, double ended) noexcept:
         return Span(name, NULL, self.number, <int64_t>(began * 1e9), <int64_t>(ended * 1e9), 0, 0, -1)
 
-    def span(self, str name not None, double began, double ended):
-        """`name` is one of a few plain words."""
+    def span(
+        self, str name not None, double began, double ended, Paths paths=None, int64_t file=0, int64_t offset=0,
+        int64_t size=-1,
+    ):
+        """Add a span, whose `name` is one of a few plain words. A call on a file names that among `paths`."""
         cdef bytes word = self.spans.held.get(name) or self.spans.held.setdefault(name, name.encode()[:64])
         cdef Span span = self.plain(word, began, ended)
+        if paths is not None:
+            if not 0 <= file < paths.count:
+                raise IndexError(file)
+            self.spans.held[paths] = paths
+            span.paths = <void*>paths
+            span.file = file
+            span.offset = offset
+            span.size = size
         self.spans.add(&span, 1)
 
     cdef void step(self, double began, double arrived, double met, double stepped, double ended) noexcept:

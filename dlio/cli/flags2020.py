@@ -9,6 +9,7 @@ from dlio.cli.run import run
 from dlio.cli.terminal import Terminal
 from dlio.dataset.listing import list_files
 from dlio.errors import UsageError
+from dlio.phases.places import data_backend
 from dlio.workload import load_workload
 
 
@@ -104,7 +105,18 @@ def to_keys(given: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str,
     if "-ms" not in given and (reader.sample_shuffle == "off" or indexed):  # a default that is idle needs no warning
         keys["reader.shuffle_bytes"] = overrides.get("reader.shuffle_bytes")
     shared = str(given.get("-fa")).lower() == "shared"
-    files = (dataset.num_files_train or len(list_files(dataset.data_folder, dataset.format).paths)) if shared else 1
+    files = (
+        (
+            dataset.num_files_train
+            or len(
+                list_files(
+                    backend := data_backend(workload), backend.catalog(lambda: None), dataset.format, "train"
+                ).paths
+            )
+        )
+        if shared
+        else 1
+    )
     if files != 1:
         raise UsageError(
             f"-fa shared has all ranks read one file, but there are {files} (-nf). "

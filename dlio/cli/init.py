@@ -16,7 +16,7 @@ from dlio.cli.arguments import Parser, count, split_overrides
 from dlio.cli.template import commented, in_sections
 from dlio.cli.terminal import Terminal
 from dlio.cli.workload_writer import check_new, write_new
-from dlio.dataset.generation import writer_for
+from dlio.dataset.writing import writer_for
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import log
@@ -198,7 +198,7 @@ def _init(options: argparse.Namespace) -> Document:
         if launching := [key for key in values if key.startswith("launch.")]:
             raise UsageError(f"{launching[0]} is a sweep's key. Add --sweep, or start the workload under mpiexec.")
         if (workload := load_workload(preset, values)).workflow.generate_data:
-            writer_for(Recipe.of(workload))
+            writer_for(Recipe.of(workload.dataset, workload.train.seed))
         tree: Document = {"defaults": [preset]} if preset else {}
         tree = tree | in_sections(values)
         heading = "A workload. `dlio run --help` lists every key."

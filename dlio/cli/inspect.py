@@ -8,10 +8,10 @@ from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.cli.workload_writer import write_workload
 from dlio.cluster import Cluster
-from dlio.dataset.inspection import inspect
 from dlio.errors import DlioError
 from dlio.meters.progress import log
-from dlio.storage.mount_watch import watching_mounts
+from dlio.phases.places import watching_data
+from dlio.study.inspection import inspect
 from dlio.units import format_bytes, plural
 
 
@@ -29,7 +29,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             _write(options.write_workload, found)
         return found
 
-    watching = watching_mounts(workload, terminal.cluster, only_data=True)
+    watching = watching_data(workload, terminal.cluster)
     with terminal.cluster.guarded(workload.storage.stall_timeout, terminal.explain), watching:
         found = terminal.cluster.first(work)
     terminal.answer(found, _describe)

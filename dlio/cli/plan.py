@@ -15,9 +15,9 @@ from dlio.resources import usable_memory_bytes
 from dlio.results.mlperf import reason_of
 from dlio.study.launch.binding import suggested_launcher
 from dlio.units import format_bytes, format_seconds, parse_bytes, plural
+from dlio.workload.keys import completed, value_of
 from dlio.workload.keys.storage import SECRET_KEYS
 from dlio.workload.loading import value_from_text
-from dlio.workload.schema import completed, value_of
 
 _MOST_RANKS = 10**6
 

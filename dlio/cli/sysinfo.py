@@ -1,6 +1,5 @@
 """`dlio sysinfo`."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,9 +9,9 @@ from dlio.cli.text import columns
 from dlio.errors import UsageError
 from dlio.meters.inventory import SOURCES, inventory
 from dlio.meters.system import describe_system
+from dlio.phases.places import data_backend, folder_of
 from dlio.report.formatting import printable
 from dlio.units import format_bytes, plural
-from dlio.workload.keys.storage import on_s3
 
 _MOST_NAMES = 8
 
@@ -27,12 +26,18 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     cluster = terminal.cluster
     if options.sources and not options.json:
         parser.error("--sources needs --json")
-    path = load(None, {"dataset.data_folder": options.path}, options, terminal).dataset.data_folder
+    backend = data_backend(load(None, {"dataset.data_folder": options.path}, options, terminal))
+    path = backend.place
     with cluster.together():
-        if not on_s3(path) and not os.path.exists(path):
+        if not backend.may_exist(path):
             raise UsageError(f"there is no {path}. Name a file or a folder on the storage to describe.")
         more, warnings = cluster.first(lambda: inventory(options.sources))
-        found = {"schema": 1, "system": describe_system(cluster, path), **more, "warnings": warnings}
+        found = {
+            "schema": 1,
+            "system": describe_system(cluster, folder_of(backend, path)),
+            **more,
+            "warnings": warnings,
+        }
     terminal.answer(found, _describe)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from dlio._native import deadline
 from dlio.cluster.single_process import Cluster
+from dlio.threads import start_thread
 
 _HANDLER_SECONDS = 2  # a main thread that has not run the handler by then is inside a long call
 _STUCK_SECONDS = 4
@@ -35,4 +36,4 @@ def enforce_signals(current_cluster: Callable[[], Cluster], handled: threading.E
                 handled.wait()
         deadline.allow(_TIDYING_SECONDS if number == signal.SIGTERM or cluster.size > 1 else _NO_LIMIT_SECONDS)
 
-    threading.Thread(target=watch, name="signals", daemon=True).start()
+    start_thread("signals", watch)

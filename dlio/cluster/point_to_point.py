@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from dlio.cluster import load_mpi
 from dlio.cluster.mpi import YIELD_SECONDS, nap_seconds
 from dlio.futures import settle_from_thread
+from dlio.threads import start_thread
 
 MESSAGE_BYTES = 1 << 30  # MPI before 4.0 counts in 32 bits
 # MPI moves a large message only while both ends poll, so they poll hard while one is on its way, for so long.
@@ -40,8 +41,7 @@ class PointToPoint:
         self._new: deque[Callable[[], _Transfer]] = deque()
         self._wake = threading.Event()
         self._closing = False
-        self._thread = threading.Thread(target=self._serve, name="dlio-links", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("point-to-point", self._serve)
 
     def send(self, data: NDArray[Any], rank: int, tag: int, *, hurry: bool = False) -> asyncio.Future[None]:
         return self._start(lambda: [self._comm.Isend(part, rank, tag) for part in _parts(data)], hurry, False)

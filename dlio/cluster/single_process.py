@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dlio.cluster.signals import StuckSignals
 from dlio.cluster.watchdog import Watchdog, alert
 from dlio.errors import exit_status
+from dlio.threads import start_thread
 
 T = TypeVar("T")
 FatalHandler = Callable[[BaseException], None]
@@ -25,8 +26,7 @@ _ON_FATAL_SECONDS = 4.0
 
 def _say(on_fatal: FatalHandler, failure: BaseException) -> None:
     """Last words may write a result, to the very mount that does not answer."""
-    thread = threading.Thread(target=on_fatal, args=(failure,), name="dlio-last-words", daemon=True)
-    thread.start()
+    thread = start_thread("on-fatal", lambda: on_fatal(failure))
     thread.join(_ON_FATAL_SECONDS)
     if thread.is_alive():
         alert(f"No result could be written in time. The run ends: {str(failure) or 'interrupted.'}")
@@ -128,8 +128,7 @@ class Cluster:
                     finally:
                         self._abort(exit_status(self._worded(failure)))
 
-        thread = threading.Thread(target=guard, name="dlio-guard", daemon=True)
-        thread.start()
+        thread = start_thread("guard", guard)
         try:
             with self.together():
                 yield

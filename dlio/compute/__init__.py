@@ -5,7 +5,7 @@ from typing import Protocol
 
 from dlio.compute.emulated import emulated_step
 from dlio.pipeline.batch import Batch
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class Step(Protocol):
@@ -13,6 +13,6 @@ class Step(Protocol):
         """Take one step, with a batch for each accelerator that has one, and return the seconds that it computed."""
 
 
-def make_step(workload: Workload, rank: int, check: Callable[[], None]) -> Step:
+def make_step(settings: LoaderSettings, rank: int, check: Callable[[], None]) -> Step:
     """Return the workload's emulated step. A long one calls `check` now and then, which may raise."""
-    return emulated_step(workload, rank, check)
+    return emulated_step(settings, rank, check)

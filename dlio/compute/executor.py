@@ -14,7 +14,7 @@ from dlio._native.columns import Bytes
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError, gist
 from dlio.models.sources import ModelSource
-from dlio.workload.keys.real_model import RealModel
+from dlio.workload.keys.real_model import RealModelKeys
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -34,7 +34,7 @@ class ExecutorOptions:
 
     source: ModelSource
     framework: str
-    keys: RealModel
+    keys: RealModelKeys
     batch_size: int
     device: str = "cpu"  # this rank's, with a number if it is a GPU
     trains: bool = False
@@ -116,9 +116,9 @@ def padded(data: Bytes, batch: int | None) -> Bytes:
     return np.resize(data, (batch, data.shape[1])) if batch and len(data) < batch else data
 
 
-def probe(setup: ExecutorOptions, input_shape: tuple[int, ...], fixed_batch: int | None) -> Floats:
+def probe(options: ExecutorOptions, input_shape: tuple[int, ...], fixed_batch: int | None) -> Floats:
     """Return a batch with which to find out what a user's network gives."""
-    shape = (fixed_batch or setup.batch_size, *input_shape)
+    shape = (fixed_batch or options.batch_size, *input_shape)
     return as_inputs(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
 
 
@@ -128,30 +128,30 @@ def head(floats: Sequence[Any]) -> Any:
 
 
 @contextmanager
-def explained(setup: ExecutorOptions, doing: str) -> Iterator[None]:
+def explained(options: ExecutorOptions, doing: str) -> Iterator[None]:
     """Turn whatever a framework raises into one message."""
     try:
         yield
     except DlioError:
         raise
     except Exception as error:
-        raise explanation(setup, doing, error) from error
+        raise explanation(options, doing, error) from error
 
 
-def explanation(setup: ExecutorOptions, doing: str, error: Exception) -> DlioError:
-    what = f"{doing} {setup.source.name} in {setup.framework} on {setup.device}"
+def explanation(options: ExecutorOptions, doing: str, error: Exception) -> DlioError:
+    what = f"{doing} {options.source.name} in {options.framework} on {options.device}"
     if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY):
         return DlioError(
-            f"out of memory while {what}, with batches of {setup.batch_size}. "
+            f"out of memory while {what}, with batches of {options.batch_size}. "
             "Lower reader.batch_size, or use a smaller model or precision."
         )
-    if (missing := _NO_KERNEL.search(str(error))) and setup.keys.precision != "float32":
+    if (missing := _NO_KERNEL.search(str(error))) and options.keys.precision != "float32":
         return UsageError(
-            f"{setup.framework} has no {missing[missing.lastindex or 0]} in {setup.keys.precision} on {setup.device}, "
-            f"which {setup.source.name} needs. Choose another model.precision or framework."
+            f"{options.framework} has no {missing[missing.lastindex or 0]} in {options.keys.precision} "
+            f"on {options.device}, which {options.source.name} needs. Choose another model.precision or framework."
         )
     if "more than 1 value per channel" in str(error):
-        remedy = "Raise reader.batch_size" if setup.batch_size == 1 else "Set reader.drop_last=true"
+        remedy = "Raise reader.batch_size" if options.batch_size == 1 else "Set reader.drop_last=true"
         return DlioError(f"{what} failed: its batch norm cannot train on a batch of one sample. {remedy}.")
     cause = _AFTERWORD.sub("", _TRACEBACK.sub("", str(error)))
     return DlioError(f"{what} failed: {gist(Exception(cause) if cause else error)}.")

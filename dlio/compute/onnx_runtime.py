@@ -31,10 +31,10 @@ def _short(provider: str) -> str:
     return provider.lower().removesuffix(_SUFFIX.lower())
 
 
-def _provider(setup: ExecutorOptions) -> str:
-    on_cpu = setup.device == "cpu"
+def _provider(options: ExecutorOptions) -> str:
+    on_cpu = options.device == "cpu"
     present = ort.get_available_providers()
-    wanted = _short(setup.keys.provider or (_CPU if on_cpu else _CUDA))
+    wanted = _short(options.keys.provider or (_CPU if on_cpu else _CUDA))
     provider: str | None = {_short(name): name for name in (*ort.get_all_providers(), *present)}.get(wanted)
     if provider is None or provider not in present:
         remedy = (
@@ -44,13 +44,13 @@ def _provider(setup: ExecutorOptions) -> str:
         raise UsageError(f"ONNX Runtime {ort.__version__} has no provider {wanted} here, only {names}. {remedy}.")
     if on_cpu == (provider in _ON_A_GPU):
         raise UsageError(
-            f"the provider {wanted} does not run on {setup.device}. Set model.device={'cuda' if on_cpu else 'cpu'}."
+            f"the provider {wanted} does not run on {options.device}. Set model.device={'cuda' if on_cpu else 'cpu'}."
         )
     return provider
 
 
-def _check_keys(setup: ExecutorOptions, provider: str) -> None:
-    keys = setup.keys
+def _check_keys(options: ExecutorOptions, provider: str) -> None:
+    keys = options.keys
     name = _short(provider)
     if keys.precision == "int8" and provider == _CUDA:
         raise UsageError("the provider cuda would compute an int8 model in floats. Set model.provider=tensorrt.")
@@ -64,9 +64,9 @@ def _check_keys(setup: ExecutorOptions, provider: str) -> None:
         raise UsageError(f"the provider {name} has no switch for tensor cores. Leave model.tensor_cores unset.")
 
 
-def _providers(setup: ExecutorOptions, provider: str) -> list[tuple[str, dict[str, Any]]]:
-    keys = setup.keys
-    device = {"device_id": int(setup.device.partition(":")[2] or 0)}
+def _providers(options: ExecutorOptions, provider: str) -> list[tuple[str, dict[str, Any]]]:
+    keys = options.keys
+    device = {"device_id": int(options.device.partition(":")[2] or 0)}
     cuda = (_CUDA, device | {"use_tf32": int(keys.tensor_cores)})
     if provider == _TENSORRT:
         flag = {"float16": "trt_fp16_enable", "bfloat16": "trt_bf16_enable", "int8": "trt_int8_enable"}.get(
@@ -126,14 +126,14 @@ class _Requests:
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, setup: ExecutorOptions) -> None:
-        self._setup = setup
+    def __init__(self, options: ExecutorOptions) -> None:
+        self._options = options
         self.version = ort.__version__
-        source = setup.source
-        self._provider = _provider(setup)
+        source = options.source
+        self._provider = _provider(options)
         self.device_name = self._provider
-        _check_keys(setup, self._provider)
-        stored = as_onnx(setup, setup.keys.precision, symmetric=self._provider == _TENSORRT)
+        _check_keys(options, self._provider)
+        stored = as_onnx(options, options.keys.precision, symmetric=self._provider == _TENSORRT)
         self.parameters = stored.parameters
         self.input_shape = stored.input_shape
         self.fixed_batch = onnx_graphs.fixed_batch(source, stored.model)
@@ -142,59 +142,61 @@ class OnnxRuntime(Runtime):
         precision = onnx_graphs.precision_of(stored.model)
         self._session = self._open(source.target if stored.is_the_file else stored.model.SerializeToString(), precision)
         self._outputs = [output.name for output in self._session.get_outputs()]
-        self._gpu = int(setup.device.partition(":")[2] or 0) if self._provider in (_CUDA, _TENSORRT) else None
+        self._gpu = int(options.device.partition(":")[2] or 0) if self._provider in (_CUDA, _TENSORRT) else None
         self._sizes = {self.fixed_batch} if self.fixed_batch else set()
-        self._requests = _Requests(setup.keys.requests, self.infer) if setup.keys.requests else None
+        self._requests = _Requests(options.keys.requests, self.infer) if options.keys.requests else None
 
     def _open(self, model: str | bytes, stored: str) -> Any:
-        setup = self._setup
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL
-        options.intra_op_num_threads = setup.threads or 0
-        if setup.keys.streams:
-            options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-            options.inter_op_num_threads = setup.keys.streams
+        options = self._options
+        session_options = ort.SessionOptions()
+        session_options.log_severity_level = _FATAL
+        session_options.intra_op_num_threads = options.threads or 0
+        if options.keys.streams:
+            session_options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+            session_options.inter_op_num_threads = options.keys.streams
         if stored == "float64" or (stored, self._provider) == ("bfloat16", _CPU):
             raise UsageError(
-                f"{setup.source.name} is stored in {stored}, which ONNX Runtime does not turn into "
-                f"{setup.keys.precision}. Set framework=openvino, which does."
+                f"{options.source.name} is stored in {stored}, which ONNX Runtime does not turn into "
+                f"{options.keys.precision}. Set framework=openvino, which does."
             )
         if self._provider != _CPU:
-            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             self._check_precision(stored)
-            return self._placed(model, options)
+            return self._placed(model, session_options)
         if stored == "float32":
-            return ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
+            return ort.InferenceSession(model, session_options, [_CPU], enable_fallback=False)
         # Where a CPU lacks the kernels, ONNX Runtime casts to float32 without a word. Its optimised graph shows that.
         with tempfile.TemporaryDirectory(prefix="dlio-onnx-") as folder:
             path = os.path.join(folder, "optimised.onnx")
-            options.optimized_model_filepath = path
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-            session = ort.InferenceSession(model, options, [_CPU], enable_fallback=False)
-            used = onnx_graphs.read(setup.source._replace(target=path), weights=False)
+            session_options.optimized_model_filepath = path
+            session_options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "weights"
+            )
+            session = ort.InferenceSession(model, session_options, [_CPU], enable_fallback=False)
+            used = onnx_graphs.read(options.source._replace(target=path), weights=False)
         self._check_precision("int8" if onnx_graphs.computes_in_integers(used) else onnx_graphs.weights_precision(used))
         return session
 
     def _check_precision(self, used: str) -> None:
-        setup = self._setup
-        if used != setup.keys.precision:
+        options = self._options
+        if used != options.keys.precision:
             raise UsageError(
-                f"ONNX Runtime's provider {_short(self._provider)} would compute {setup.source.name} in {used}, and "
-                f"not in {setup.keys.precision}. Set model.precision={used}, or use another device."
+                f"ONNX Runtime's provider {_short(self._provider)} would compute {options.source.name} in {used}, and "
+                f"not in {options.keys.precision}. Set model.precision={used}, or use another device."
             )
 
-    def _placed(self, model: str | bytes, options: Any) -> Any:
+    def _placed(self, model: str | bytes, session_options: Any) -> Any:
         """Return a session whose arithmetic is all on the provider. Left alone, it would move to the CPU."""
-        setup = self._setup
+        options = self._options
         provider = self._provider
         name = _short(self._provider)
         if provider in (_CUDA, _TENSORRT):
             with hushed():
                 ort.preload_dlls()  # CUDA's libraries, where pip installed them
-        unusable = f"ONNX Runtime's provider {name} does not start on {setup.device}"
+        unusable = f"ONNX Runtime's provider {name} does not start on {options.device}"
         remedy = "Check the driver, its libraries and CUDA_VISIBLE_DEVICES"
         try:
-            session = ort.InferenceSession(model, options, _providers(setup, provider), enable_fallback=False)
+            session = ort.InferenceSession(model, session_options, _providers(options, provider), enable_fallback=False)
         except RuntimeError as error:  # a fault of the model's has a class of its own
             raise UsageError(f"{unusable}: {gist(error)}. {remedy}.") from error
         if provider not in session.get_providers():
@@ -204,8 +206,8 @@ class OnnxRuntime(Runtime):
         heavy = {kind for kind in left if any(word in kind for word in onnx_graphs.HEAVY)}
         if heavy or all(part.ep_name != provider for part in parts):
             raise UsageError(
-                f"ONNX Runtime's provider {name} would leave {', '.join(sorted(heavy or left))} of {setup.source.name} "
-                "to another. Choose another model.provider or model.precision."
+                f"ONNX Runtime's provider {name} would leave {', '.join(sorted(heavy or left))} "
+                f"of {options.source.name} to another. Choose another model.provider or model.precision."
             )
         return session
 

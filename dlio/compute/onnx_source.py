@@ -18,30 +18,30 @@ class OnnxModelFile(NamedTuple):
     is_the_file: bool  # then the runtime reads that, with any weights that lie in other files
 
 
-def check_quantised(setup: ExecutorOptions, stored: str) -> None:
-    if stored == "int8" != setup.keys.precision:
-        raise UsageError(f"{setup.source.name} is quantised. Set model.precision=int8.")
+def check_quantised(options: ExecutorOptions, stored: str) -> None:
+    if stored == "int8" != options.keys.precision:
+        raise UsageError(f"{options.source.name} is quantised. Set model.precision=int8.")
 
 
-def as_onnx(setup: ExecutorOptions, precision: str | None, *, symmetric: bool = False) -> OnnxModelFile:
+def as_onnx(options: ExecutorOptions, precision: str | None, *, symmetric: bool = False) -> OnnxModelFile:
     """Return the setup's model, changed to `precision` if one is given and the model is in float32."""
-    source = setup.source
+    source = options.source
     parameters: int | None
     if source.kind == "builtin":
         graph = zoo.graph_named(source.target)
-        model = in_onnx.build(graph, setup.seed, None)
+        model = in_onnx.build(graph, options.seed, None)
         parameters = graph.parameters
     else:
         model = onnx_graphs.read(source, weights=False)
         parameters = onnx_graphs.parameters_of(model)
-    shape = onnx_graphs.input_shape(source, model, setup.keys.input_shape)
+    shape = onnx_graphs.input_shape(source, model, options.keys.input_shape)
     stored = onnx_graphs.precision_of(model)
-    check_quantised(setup, stored)
+    check_quantised(options, stored)
     if precision is None or precision in (stored, "float32"):
         return OnnxModelFile(model, parameters, shape, source.kind == "onnx")
     if source.kind == "onnx":
         model = onnx_graphs.read(source)
-    calibration = random_batches(shape, _CALIBRATION_SAMPLES, 1, setup.seed)
+    calibration = random_batches(shape, _CALIBRATION_SAMPLES, 1, options.seed)
     return OnnxModelFile(
         in_precision(source, model, precision, calibration, symmetric=symmetric), parameters, shape, False
     )

@@ -49,26 +49,26 @@ def _ended(request: Any, job: tuple[Callable[[float], None], Any]) -> None:
 
 
 class OpenVino(Runtime):
-    def __init__(self, setup: ExecutorOptions) -> None:
-        self._setup = setup
+    def __init__(self, options: ExecutorOptions) -> None:
+        self._options = options
         self._core = ir.shared_core()
         self.version = ov.__version__.partition("-")[0]
-        self._device = _device(self._core, setup.device)
+        self._device = _device(self._core, options.device)
         self.device_name = self._core.get_property(self._device, "FULL_DEVICE_NAME").strip()
         self._settings = self._configuration()
         self._model = self._load()
         self._compiled: dict[int, _Compiled] = {}
         self._last: _Staged | None = None
         try:
-            self.prepare(setup.batch_size)
+            self.prepare(options.batch_size)
         except ir.TiedBatchError:
-            self.fixed_batch = ir.fixed_batch(setup.source, self._model)
+            self.fixed_batch = ir.fixed_batch(options.source, self._model)
             assert self.fixed_batch
             self._compile(self.fixed_batch)
 
     def _configuration(self) -> dict[str, Any]:
-        setup = self._setup
-        keys = self._setup.keys
+        options = self._options
+        keys = self._options.keys
         settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if (keys.requests or 1) > 1 else "LATENCY"}
         # Unless told, OpenVINO picks 16 bits wherever the hardware has them. Off a CPU, int8 needs that for the rest.
         if hint := _HINTS.get(keys.precision, "f32" if self._device == "CPU" else None):
@@ -77,35 +77,35 @@ class OpenVino(Runtime):
             settings["PERFORMANCE_HINT_NUM_REQUESTS"] = str(keys.requests)
         if keys.streams:
             settings["NUM_STREAMS"] = str(keys.streams)
-            if keys.streams > (keys.requests or 1) and setup.cluster.rank == 0:
+            if keys.streams > (keys.requests or 1) and options.cluster.rank == 0:
                 log.warning("Some of the %d model.streams stay idle: each needs one of model.requests.", keys.streams)
         if self._device != "CPU":
             if keys.threads:
-                raise UsageError(f"OpenVINO has no threads to set on {setup.device}. Leave model.threads unset.")
+                raise UsageError(f"OpenVINO has no threads to set on {options.device}. Leave model.threads unset.")
             return settings
         settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"  # or activations beside compressed weights become int8
-        if setup.threads:
-            settings["INFERENCE_NUM_THREADS"] = setup.threads
-        if setup.cluster.size > 1:  # every rank would pin its threads to the same first cores
+        if options.threads:
+            settings["INFERENCE_NUM_THREADS"] = options.threads
+        if options.cluster.size > 1:  # every rank would pin its threads to the same first cores
             settings["ENABLE_CPU_PINNING"] = False
         return settings
 
     def _load(self) -> Any:
-        setup = self._setup
-        source = self._setup.source
-        int8 = self._setup.keys.precision == "int8"
+        options = self._options
+        source = self._options.source
+        int8 = self._options.keys.precision == "int8"
         if source.kind == "ir":
             model = ir.read(source)
             self.parameters = ir.parameters_of(model)
             stored = ir.precision_of(model)
-            self.input_shape = ir.input_shape(source, model, setup.keys.input_shape)
-            check_quantised(setup, stored)
+            self.input_shape = ir.input_shape(source, model, options.keys.input_shape)
+            check_quantised(options, stored)
             if int8 and stored != "int8":
                 raise UsageError(
                     f"{source.name} is not quantised. Run `dlio convert --precision int8` on its original."
                 )
         else:
-            found = as_onnx(setup, "int8" if int8 else None)
+            found = as_onnx(options, "int8" if int8 else None)
             self.parameters = found.parameters
             self.input_shape = found.input_shape
             model = ir.read(source, None if found.is_the_file else found.model)
@@ -122,21 +122,21 @@ class OpenVino(Runtime):
 
     def _compile(self, batch: int) -> None:
         """Fixed shapes get the fastest kernels, and an NPU takes no others."""
-        model = ir.reshaped(self._setup.source, self._model, batch, self.input_shape)
+        model = ir.reshaped(self._options.source, self._model, batch, self.input_shape)
         compiled = self._core.compile_model(model, self._device, self._settings)
         queue = None
         self._check_precision(compiled)
         self._check_counts(compiled)
-        if self._setup.keys.requests:
-            queue = ov.AsyncInferQueue(compiled, self._setup.keys.requests)
+        if self._options.keys.requests:
+            queue = ov.AsyncInferQueue(compiled, self._options.keys.requests)
             queue.set_callback(_ended)
         self._compiled[batch] = _Compiled(compiled.create_infer_request(), queue)
 
     def _check_precision(self, compiled: Any) -> None:
         """A precision is only a hint to OpenVINO."""
-        setup = self._setup
+        options = self._options
         used = ir.type_name(compiled.get_property("INFERENCE_PRECISION_HINT"))
-        if setup.keys.precision == "int8":
+        if options.keys.precision == "int8":
             if self._device.startswith("NPU"):  # whose compiler shows no layers
                 return
             layers = (node.get_rt_info() for node in compiled.get_runtime_model().get_ops())
@@ -145,14 +145,14 @@ class OpenVino(Runtime):
             )
             if any(layer["runtimePrecision"].astype(str).lower() in ("i8", "u8") for layer in heavy):
                 return
-        if used != setup.keys.precision:
+        if used != options.keys.precision:
             raise UsageError(
-                f"OpenVINO would compute {setup.source.name} in {used} on {self.device_name}, and not in "
-                f"{setup.keys.precision}. Set model.precision={used}, or use another device."
+                f"OpenVINO would compute {options.source.name} in {used} on {self.device_name}, and not in "
+                f"{options.keys.precision}. Set model.precision={used}, or use another device."
             )
 
     def _check_counts(self, compiled: Any) -> None:
-        keys = self._setup.keys
+        keys = self._options.keys
         for noun, wanted, name in (
             ("thread", keys.threads, "INFERENCE_NUM_THREADS"),
             ("stream", keys.streams, "NUM_STREAMS"),

@@ -13,18 +13,18 @@ Mark = Callable[[int], AbstractContextManager[Any]]  # tells the profiler where 
 
 
 @contextmanager
-def _pytorch(folder: Path, setup: ExecutorOptions) -> Iterator[Mark]:
+def _pytorch(folder: Path, options: ExecutorOptions) -> Iterator[Mark]:
     profiler = need("torch.profiler", "framework=pytorch")
-    activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (setup.device != "cpu")
-    save = profiler.tensorboard_trace_handler(str(folder), f"rank{setup.cluster.rank}")
+    activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (options.device != "cpu")
+    save = profiler.tensorboard_trace_handler(str(folder), f"rank{options.cluster.rank}")
     with profiler.profile(activities=activities, on_trace_ready=save, record_shapes=True, acc_events=True):
         yield lambda number: profiler.record_function(f"ProfilerStep#{number}")
 
 
 @contextmanager
-def _tensorflow(folder: Path, setup: ExecutorOptions) -> Iterator[Mark]:
+def _tensorflow(folder: Path, options: ExecutorOptions) -> Iterator[Mark]:
     profiler = need("tensorflow", "framework=tensorflow").profiler.experimental
-    with profiler.Profile(str(folder / f"rank{setup.cluster.rank}")):  # it names its file only by the host
+    with profiler.Profile(str(folder / f"rank{options.cluster.rank}")):  # it names its file only by the host
         yield lambda number: profiler.Trace("train", step_num=number, _r=1)
 
 
@@ -37,18 +37,18 @@ class StepProfiler:
     A framework holds its events in memory, so the loop closes this after so many `steps`.
     """
 
-    def __init__(self, step: Step, setup: ExecutorOptions, folder: Path, steps: int) -> None:
+    def __init__(self, step: Step, options: ExecutorOptions, folder: Path, steps: int) -> None:
         self._step = step
-        self._setup = setup
-        self._folder = folder / setup.framework
+        self._options = options
+        self._folder = folder / options.framework
         self.steps = steps
         self._stack = ExitStack()
         self._count = 0
         self._mark: Mark | None = None
 
     def start(self) -> None:
-        with explained(self._setup, "profiling"):
-            self._mark = self._stack.enter_context(PROFILERS[self._setup.framework](self._folder, self._setup))
+        with explained(self._options, "profiling"):
+            self._mark = self._stack.enter_context(PROFILERS[self._options.framework](self._folder, self._options))
 
     def __call__(self, batches: Sequence[Any]) -> float:
         if not self._mark:
@@ -59,5 +59,5 @@ class StepProfiler:
 
     def close(self) -> None:
         self._mark = None
-        with explained(self._setup, "profiling"):
+        with explained(self._options, "profiling"):
             self._stack.close()

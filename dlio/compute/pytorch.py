@@ -59,14 +59,14 @@ def _head(output: Any) -> Any:
 
 
 class PyTorch(Trainer):
-    def __init__(self, setup: ExecutorOptions) -> None:
-        self._setup = setup
+    def __init__(self, options: ExecutorOptions) -> None:
+        self._options = options
         self._undo = ExitStack()
         self.version = str(torch.__version__)
         try:
             self._take_device()
             self._load()
-            if setup.trains:
+            if options.trains:
                 self._prepare_training()
         except BaseException:
             self.close()
@@ -78,36 +78,36 @@ class PyTorch(Trainer):
         setattr(owner, name, value)
 
     def _take_device(self) -> None:
-        setup = self._setup
+        options = self._options
         self._copies = None
-        self._device = torch.device("cpu") if setup.device == "cpu" else cuda_device(setup.device)
-        if setup.threads:
+        self._device = torch.device("cpu") if options.device == "cpu" else cuda_device(options.device)
+        if options.threads:
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(setup.threads)
+            torch.set_num_threads(options.threads)
         if self._device.type == "cuda":
             self._undo.enter_context(torch.cuda.device(self._device))
-            if setup.keys.precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+            if options.keys.precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
                 raise UsageError(f"{torch.cuda.get_device_name()} has no bfloat16. Set model.precision=float16.")
-            self._set(torch.backends.cuda.matmul, "allow_tf32", setup.keys.tensor_cores)
-            self._set(torch.backends.cudnn, "allow_tf32", setup.keys.tensor_cores)
+            self._set(torch.backends.cuda.matmul, "allow_tf32", options.keys.tensor_cores)
+            self._set(torch.backends.cudnn, "allow_tf32", options.keys.tensor_cores)
             self._set(torch.backends.cudnn, "benchmark", True)
             self.device_name = torch.cuda.get_device_name()
             self._copies = torch.cuda.Stream()
 
     def _load(self) -> None:
-        setup = self._setup
-        self._precision = getattr(torch, self._setup.keys.precision)
-        loaded = for_torch(setup.source, setup.seed, setup.keys.input_shape, self._device)
+        options = self._options
+        self._precision = getattr(torch, self._options.keys.precision)
+        loaded = for_torch(options.source, options.seed, options.keys.input_shape, self._device)
         self._graph = loaded.graph
         self.fixed_batch = loaded.fixed_batch
         self.input_shape = loaded.input_shape
         # Training keeps float32 weights and casts as it goes. Inference casts the weights once.
-        self._input_type = torch.float32 if setup.trains else self._precision
+        self._input_type = torch.float32 if options.trains else self._precision
         self._network = loaded.network.to(self._device)
-        if setup.source.kind != "exported":
+        if options.source.kind != "exported":
             self._network.to(self._input_type).eval()
         else:
-            loaded.check_stored(setup.source, setup.keys.precision)
+            loaded.check_stored(options.source, options.keys.precision)
         self._weights = [value for value in self._network.parameters() if value.requires_grad]
         self.parameters = sum(value.numel() for value in self._weights)
         self._in_training = False
@@ -116,11 +116,11 @@ class PyTorch(Trainer):
         self._task: Objective | None = None
 
     def _prepare_training(self) -> None:
-        keys = self._setup.keys
+        keys = self._options.keys
         device = self._device
         weights = self._weights
         if not weights:
-            raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
+            raise UsageError(f"{self._options.source.name} has no weights to train. Set train.phase=inference.")
         self._seed_dropout()
         self._task = (
             Objective.of(self._graph, self._graph.output_shape, classes_last=False) if self._graph else self._seen()
@@ -132,26 +132,26 @@ class PyTorch(Trainer):
         self._scaler = torch.amp.GradScaler(device.type, enabled=keys.precision == "float16")
         if keys.precision != "float32":
             self._autocast = torch.autocast(device.type, self._precision)
-        self._replica = self._network if self._setup.cluster.size == 1 else self._distributed()
+        self._replica = self._network if self._options.cluster.size == 1 else self._distributed()
 
     def _seed_dropout(self) -> None:
         """Each rank draws masks of its own, and a user's program gets its generators back."""
         gpus = [self._device.index] if self._copies else []
         self._undo.enter_context(torch.random.fork_rng(devices=gpus))
-        seed = int(np.random.default_rng((self._setup.seed, self._setup.cluster.rank)).integers(2**63))
+        seed = int(np.random.default_rng((self._options.seed, self._options.cluster.rank)).integers(2**63))
         (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(seed)
 
     def _probe(self) -> Any:
-        return torch.from_numpy(probe(self._setup, self.input_shape, self.fixed_batch)).to(self._device)
+        return torch.from_numpy(probe(self._options, self.input_shape, self.fixed_batch)).to(self._device)
 
     def _seen(self) -> Objective:
         with torch.no_grad():
             output = _head(self._network(self._probe()))
         output = None if output is None else output.float().cpu().numpy()
-        return Objective.seen(self._setup.source.name, output, self._setup.batch_size, classes_last=False)
+        return Objective.seen(self._options.source.name, output, self._options.batch_size, classes_last=False)
 
     def _distributed(self) -> Any:
-        cluster = self._setup.cluster
+        cluster = self._options.cluster
         distributed = torch.distributed
         if not distributed.is_initialized():  # or else it is the user's own group
             if on_one_host(cluster):  # whose name need not resolve
@@ -165,11 +165,11 @@ class PyTorch(Trainer):
             distributed.init_process_group(engine, store=store, rank=cluster.rank, world_size=cluster.size)
             self._undo.callback(distributed.destroy_process_group)
         cluster.sync()
-        options = {
+        ddp_options = {
             "gradient_as_bucket_view": True,
             "find_unused_parameters": not self._graph and self._has_idle_weights(),
         }
-        return torch.nn.parallel.DistributedDataParallel(self._network, **options)
+        return torch.nn.parallel.DistributedDataParallel(self._network, **ddp_options)
 
     def _has_idle_weights(self) -> bool:
         """A user's network may have outputs that the loss leaves out, such as an auxiliary head."""
@@ -178,7 +178,7 @@ class PyTorch(Trainer):
         return any(gradient is None for gradient in torch.autograd.grad(output.sum(), self._weights, allow_unused=True))
 
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
-        if not (self._copies and self._setup.pins):
+        if not (self._copies and self._options.pins):
             return super().host_buffer(samples, sample_bytes)
         with torch.cuda.device(self._device):
             buffer: Bytes = torch.empty((samples, sample_bytes), dtype=torch.uint8, pin_memory=True).numpy()
@@ -206,7 +206,7 @@ class PyTorch(Trainer):
 
     def infer(self, staged: _Staged) -> None:
         """A step leaves the caches cold, so each call of Python adds 0.3% to one of a millisecond."""
-        if self._setup.trains:  # an evaluation
+        if self._options.trains:  # an evaluation
             self._mode(training=False)
             with self._inferring, self._autocast:
                 self._network(staged.inputs)

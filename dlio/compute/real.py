@@ -12,7 +12,7 @@ import numpy as np
 from dlio.cluster import Cluster
 from dlio.compute.executor import Runtime, Trainer, explained, explanation
 from dlio.compute.profiler import PROFILERS, StepProfiler
-from dlio.compute.selection import open_backend, setup_of
+from dlio.compute.selection import executor_options, open_executor
 from dlio.compute.staging import Staged, StagedEpoch, SyntheticEpoch, fill
 from dlio.errors import DlioError, UsageError
 from dlio.meters.model import ModelStats, fingerprint
@@ -30,38 +30,38 @@ class ModelSession:
     """A rank's network, for all of a run. Every rank makes one."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        setup = setup_of(workload, cluster)
-        self.setup = setup
-        backend = open_backend(setup)
-        self.backend = backend
-        threads = setup.threads if backend.took_threads else None
+        options = executor_options(workload, cluster)
+        self.options = options
+        executor = open_executor(options)
+        self.executor = executor
+        threads = options.threads if executor.took_threads else None
         self.stats = ModelStats(
-            backend.parameters,
-            backend.input_shape,
-            backend.version,
-            setup.device,
-            backend.device_name,
+            executor.parameters,
+            executor.input_shape,
+            executor.version,
+            options.device,
+            executor.device_name,
             threads,
         )
-        self.sample_bytes = math.prod(backend.input_shape)
+        self.sample_bytes = math.prod(executor.input_shape)
         self.synthetic = cache(self.random_batch)
 
     def random_batch(self, samples: int) -> Any:
         """Return a batch of this rank's own random bytes, which stays on the device."""
-        random = np.random.default_rng((self.setup.seed, self.setup.cluster.rank))
-        with explained(self.setup, "making a batch for"):
-            return self.backend.stage(random.integers(0, 256, (samples, self.sample_bytes), np.uint8))
+        random = np.random.default_rng((self.options.seed, self.options.cluster.rank))
+        with explained(self.options, "making a batch for"):
+            return self.executor.stage(random.integers(0, 256, (samples, self.sample_bytes), np.uint8))
 
     def step_for(self, workload: Workload) -> "RealStep":
         return RealStep(self, workload)
 
     def finish(self) -> None:
-        if self.setup.trains and isinstance(self.backend, Trainer):
-            self.stats.weights_crc = fingerprint(self.backend.weights())
+        if self.options.trains and isinstance(self.executor, Trainer):
+            self.stats.weights_crc = fingerprint(self.executor.weights())
 
     def close(self) -> None:
         self.synthetic.cache_clear()
-        self.backend.close()
+        self.executor.close()
 
 
 class RealStep:
@@ -71,32 +71,32 @@ class RealStep:
         self._model = model
         self._workload = workload
         self._batch = workload.reader.batch_size
-        backend = model.backend
-        setup = model.setup
+        executor = model.executor
+        options = model.options
         evaluates = workload.dataset.split == "valid"
-        self._trainer = backend if isinstance(backend, Trainer) and setup.trains and not evaluates else None
-        self._runtime = backend if isinstance(backend, Runtime) and setup.keys.requests else None
-        self.reduces = self._trainer is not None and setup.cluster.size > 1  # then every rank takes every step
-        if (backend.fixed_batch or self._batch) < self._batch:
-            raise UsageError(f"{setup.source.name} takes batches of {backend.fixed_batch} at most.")
-        with explained(setup, "loading"):
-            backend.prepare(self._batch)
+        self._trainer = executor if isinstance(executor, Trainer) and options.trains and not evaluates else None
+        self._runtime = executor if isinstance(executor, Runtime) and options.keys.requests else None
+        self.reduces = self._trainer is not None and options.cluster.size > 1  # then every rank takes every step
+        if (executor.fixed_batch or self._batch) < self._batch:
+            raise UsageError(f"{options.source.name} takes batches of {executor.fixed_batch} at most.")
+        with explained(options, "loading"):
+            executor.prepare(self._batch)
         self._stats = model.stats.blank()
         self._sizes_seen = {0}
-        count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (setup.keys.requests or 0))
+        count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (options.keys.requests or 0))
         for number in range(count):
-            setup.cluster.sync()
+            options.cluster.sync()
             self([Staged(model.synthetic(self._batch), self._batch, number == count - 1)])
         self._stats = model.stats.blank() if evaluates else model.stats
 
     def _rehearse(self, samples: int) -> None:
         """A GPU's libraries try out kernels for each new size of batch, which takes as long as hundreds of steps."""
         model = self._model
-        if samples in self._sizes_seen or model.setup.device == "cpu" or not self._workload.train.warmup_steps:
+        if samples in self._sizes_seen or model.options.device == "cpu" or not self._workload.train.warmup_steps:
             return
         self._sizes_seen.add(samples)
-        with explained(model.setup, "running"):
-            (self._trainer.rehearse if self._trainer else model.backend.infer)(model.random_batch(samples))
+        with explained(model.options, "running"):
+            (self._trainer.rehearse if self._trainer else model.executor.infer)(model.random_batch(samples))
 
     def staged(self, epoch: Epoch | FrameworkEpoch) -> StagedEpoch:
         """Return the epoch whose batches this step takes."""
@@ -106,27 +106,27 @@ class RealStep:
         if workload.reader.data_loader == "synthetic":
             model.synthetic(self._batch)  # off the clock
             return SyntheticEpoch(epoch, model.synthetic)
-        with explained(model.setup, "making a batch for"):
-            buffer = model.backend.host_buffer(self._batch, model.sample_bytes)
+        with explained(model.options, "making a batch for"):
+            buffer = model.executor.host_buffer(self._batch, model.sample_bytes)
 
         def stage(batch: Batch | FrameworkBatch) -> Any:
             fill(rows := buffer[: len(batch._table)], batch)
-            with explained(model.setup, "making a batch for"):
-                return model.backend.stage(rows)
+            with explained(model.options, "making a batch for"):
+                return model.executor.stage(rows)
 
         return StagedEpoch(epoch, stage, ahead=workload.train.overlap)
 
     def profiler(self, folder: Path, warnings: list[str]) -> StepProfiler | None:
         """Return this step under its framework's own profiler, or add to `warnings` that there is none."""
-        setup = self._model.setup
-        if setup.framework in PROFILERS:
-            return StepProfiler(self, setup, folder, self._workload.profiling.steps)
-        warnings.append(f"TensorBoard gets only scalars: dlio runs no profiler of {setup.framework}'s.")
+        options = self._model.options
+        if options.framework in PROFILERS:
+            return StepProfiler(self, options, folder, self._workload.profiling.steps)
+        warnings.append(f"TensorBoard gets only scalars: dlio runs no profiler of {options.framework}'s.")
         return None
 
     def __call__(self, batches: Sequence[Any]) -> float:
         stats = self._stats
-        setup = self._model.setup
+        options = self._model.options
         try:
             if not batches:  # the other ranks need this one's gradients, which are then zeros
                 assert self._trainer
@@ -142,13 +142,13 @@ class RealStep:
             elif self._trainer:
                 stats.note_loss(self._trainer.train(batch.tensors))
             else:
-                self._model.backend.infer(batch.tensors)
+                self._model.executor.infer(batch.tensors)
             seconds = perf_counter() - start
         except DlioError:
             raise
         except Exception as error:
-            setup.cluster.check()  # if another rank failed first, that is the cause
-            raise explanation(setup, "running", error) from error
+            options.cluster.check()  # if another rank failed first, that is the cause
+            raise explanation(options, "running", error) from error
         if not self._runtime:
             note(seconds)
         return seconds

@@ -11,10 +11,10 @@ from dlio.models.sources import source_of
 from dlio.resources import core_quota
 from dlio.units import plural
 from dlio.workload import Workload
+from dlio.workload.keys import changed, completed
 from dlio.workload.keys.real_model import RUNTIMES, is_real
-from dlio.workload.schema import changed, completed
 
-_BACKENDS = {
+_EXECUTORS = {
     "pytorch": ("pytorch", "PyTorch"),
     "tensorflow": ("tensorflow", "TensorFlow"),
     "onnxruntime": ("onnx_runtime", "OnnxRuntime"),
@@ -136,7 +136,7 @@ def _threads(workload: Workload, cluster: Cluster) -> int | None:
     return share
 
 
-def setup_of(workload: Workload, cluster: Cluster) -> ExecutorOptions:
+def executor_options(workload: Workload, cluster: Cluster) -> ExecutorOptions:
     """Every rank calls this."""
     workload = resolve_step(workload)
     keys = workload.model
@@ -155,21 +155,21 @@ def setup_of(workload: Workload, cluster: Cluster) -> ExecutorOptions:
     )
 
 
-def load_backend(setup: ExecutorOptions) -> Executor:
+def load_executor(options: ExecutorOptions) -> Executor:
     """Return the backend, whatever batches it takes."""
-    module, name = _BACKENDS[setup.framework]
-    with explained(setup, "loading"):
-        backend: Executor = getattr(importlib.import_module(f"dlio.compute.{module}"), name)(setup)
-    return backend
+    module, name = _EXECUTORS[options.framework]
+    with explained(options, "loading"):
+        executor: Executor = getattr(importlib.import_module(f"dlio.compute.{module}"), name)(options)
+    return executor
 
 
-def open_backend(setup: ExecutorOptions) -> Executor:
-    backend = load_backend(setup)
-    if setup.keys.input_shape not in ((), backend.input_shape):
-        misfit = f"samples of {list(backend.input_shape)}. Leave model.input_shape unset"
-    elif backend.fixed_batch not in (None, setup.batch_size):
-        misfit = f"batches of {backend.fixed_batch}. Set reader.batch_size={backend.fixed_batch}"
+def open_executor(options: ExecutorOptions) -> Executor:
+    executor = load_executor(options)
+    if options.keys.input_shape not in ((), executor.input_shape):
+        misfit = f"samples of {list(executor.input_shape)}. Leave model.input_shape unset"
+    elif executor.fixed_batch not in (None, options.batch_size):
+        misfit = f"batches of {executor.fixed_batch}. Set reader.batch_size={executor.fixed_batch}"
     else:
-        return backend
-    backend.close()
-    raise UsageError(f"{setup.source.name} takes only {misfit}.")
+        return executor
+    executor.close()
+    raise UsageError(f"{options.source.name} takes only {misfit}.")

@@ -12,6 +12,7 @@ from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.frameworks.epoch import FrameworkBatch, FrameworkEpoch
+from dlio.threads import start_thread
 
 _AHEAD = 2  # batches on the device, beside the step's own
 _CHECK_SECONDS = 0.05
@@ -55,7 +56,8 @@ class StagedEpoch:
         self._ready: SimpleQueue[Staged | BaseException | None] = SimpleQueue()
         self._room = threading.Semaphore(_AHEAD)
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="dlio-stage", daemon=True) if ahead else None
+        self._ahead = ahead
+        self._thread: threading.Thread | None = None
 
     @property
     def failure(self) -> BaseException | None:
@@ -70,8 +72,8 @@ class StagedEpoch:
 
     def start(self) -> None:
         self._epoch.start()
-        if self._thread:
-            self._thread.start()
+        if self._ahead:
+            self._thread = start_thread("stage", self._run)
 
     def _next(self, check: Callable[[], None]) -> Staged | None:
         if (batch := self._epoch.take(check)) is None:

@@ -33,33 +33,33 @@ def _too_late(what: str) -> UsageError:
     )
 
 
-def _take_threads(setup: ExecutorOptions) -> bool:
+def _take_threads(options: ExecutorOptions) -> bool:
     """Return whether TensorFlow now has the setup's count of threads."""
     try:
-        if setup.threads:
-            tf.config.threading.set_intra_op_parallelism_threads(setup.threads)
+        if options.threads:
+            tf.config.threading.set_intra_op_parallelism_threads(options.threads)
     except RuntimeError:
-        if setup.keys.threads or setup.cluster.size > 1:
+        if options.keys.threads or options.cluster.size > 1:
             raise _too_late("take model.threads, or a share of the cores,") from None
         log.warning(
             "TensorFlow has already run in this process, so it keeps its threads, though only %s may be used. "
             "Start a new process for it to fit them.",
-            plural(setup.threads or 0, "core"),
+            plural(options.threads or 0, "core"),
         )
         return False
     return True
 
 
-def _take_device(setup: ExecutorOptions) -> tuple[str, str | None]:
+def _take_device(options: ExecutorOptions) -> tuple[str, str | None]:
     """Return TensorFlow's name for the device, and its model."""
     gpus = tf.config.list_physical_devices("GPU")
-    number = int(setup.device.partition(":")[2] or 0)
-    if setup.device != "cpu" and number >= len(gpus):
+    number = int(options.device.partition(":")[2] or 0)
+    if options.device != "cpu" and number >= len(gpus):
         remedy = "Check the driver and CUDA_VISIBLE_DEVICES" if tf.test.is_built_with_cuda() else "Install a CUDA build"
         raise UsageError(
-            f"there is no {setup.device}: TensorFlow {tf.__version__} sees {plural(len(gpus), 'GPU')}. {remedy}."
+            f"there is no {options.device}: TensorFlow {tf.__version__} sees {plural(len(gpus), 'GPU')}. {remedy}."
         )
-    own = [] if setup.device == "cpu" else [gpus[number]]
+    own = [] if options.device == "cpu" else [gpus[number]]
     try:
         tf.config.set_visible_devices(own, "GPU")  # or it would take the memory of all
     except RuntimeError:
@@ -68,20 +68,20 @@ def _take_device(setup: ExecutorOptions) -> tuple[str, str | None]:
         return "/CPU:0", None
     details = tf.config.experimental.get_device_details(own[0])
     # Older GPUs would compute in float32, and cast around each operation.
-    if setup.keys.precision == "bfloat16" and details.get("compute_capability", _BFLOAT16_FROM) < _BFLOAT16_FROM:
-        raise UsageError(f"{details.get('device_name', setup.device)} has no bfloat16. Set model.precision=float16.")
+    if options.keys.precision == "bfloat16" and details.get("compute_capability", _BFLOAT16_FROM) < _BFLOAT16_FROM:
+        raise UsageError(f"{details.get('device_name', options.device)} has no bfloat16. Set model.precision=float16.")
     return "/GPU:0", details.get("device_name")
 
 
-def _strategy(setup: ExecutorOptions) -> Any:
-    cluster = setup.cluster
-    if not setup.trains or cluster.size == 1:
+def _strategy(options: ExecutorOptions) -> Any:
+    cluster = options.cluster
+    if not options.trains or cluster.size == 1:
         return tf.distribute.get_strategy()
     listener, address, port = listening(cluster)
     with listener:  # it holds the port until every rank has one
         workers = tf.train.ClusterSpec({"worker": cluster.gather(f"{address}:{port}")})
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        workers, task_type="worker", task_id=cluster.rank, num_accelerators={"GPU": int(setup.device != "cpu")}
+        workers, task_type="worker", task_id=cluster.rank, num_accelerators={"GPU": int(options.device != "cpu")}
     )
     try:
         return tf.distribute.MultiWorkerMirroredStrategy(resolver)
@@ -122,17 +122,17 @@ def _head(output: Any) -> Any:
 
 
 class TensorFlow(Trainer):
-    def __init__(self, setup: ExecutorOptions) -> None:
-        self._setup = setup
+    def __init__(self, options: ExecutorOptions) -> None:
+        self._options = options
         self._undo = ExitStack()
         self.version = tf.__version__
-        self.took_threads = _take_threads(setup)
-        self._device, self.device_name = _take_device(setup)
-        self._strategy = _strategy(setup)
+        self.took_threads = _take_threads(options)
+        self._device, self.device_name = _take_device(options)
+        self._strategy = _strategy(options)
         self._task: Objective | None = None
         with self._strategy.scope():
             self._load()
-            if setup.trains:
+            if options.trains:
                 self._prepare_training()
         inputs = tf.TensorSpec((self.fixed_batch, *self.input_shape), self._input_type)
         self._forward = _traced(self._call, inputs)
@@ -146,51 +146,51 @@ class TensorFlow(Trainer):
         self.input_shape = self._graph.input_shape if self._graph else self.input_shape
         tensor_cores = tf.config.experimental.enable_tensor_float_32_execution
         self._undo.callback(tensor_cores, tf.config.experimental.tensor_float_32_execution_enabled())
-        tensor_cores(setup.keys.tensor_cores)
+        tensor_cores(options.keys.tensor_cores)
 
     def _load(self) -> None:
-        setup = self._setup
+        options = self._options
         policies = tf.keras.mixed_precision
-        precision = setup.keys.precision
+        precision = options.keys.precision
         before = policies.global_policy()
         # Training keeps float32 weights and casts as it goes. Inference holds the weights in the precision.
-        policies.set_global_policy(f"mixed_{precision}" if setup.trains and precision != "float32" else precision)
+        policies.set_global_policy(f"mixed_{precision}" if options.trains and precision != "float32" else precision)
         try:
-            loaded = for_tensorflow(setup.source, setup.seed, setup.keys.input_shape)
+            loaded = for_tensorflow(options.source, options.seed, options.keys.input_shape)
         finally:
             policies.set_global_policy(before)
         self._network = loaded.network
         self._graph = loaded.graph
-        self._stored = setup.source.kind == "saved_model"
+        self._stored = options.source.kind == "saved_model"
         self.input_shape = loaded.input_shape
         self.fixed_batch = loaded.fixed_batch
         if self._stored:
-            loaded.check_stored(setup.source, precision)
+            loaded.check_stored(options.source, precision)
             self._input_type = loaded.dtype
             self._weights = self._network.variables
         else:
             if "float" not in loaded.dtype:  # Keras would cast the input, and leave almost nothing of it
-                loaded.check_floats(setup.source)
+                loaded.check_floats(options.source)
             if (
                 own := {layer.compute_dtype for layer in self._network.layers if layer.weights}
             ) and precision not in own:
-                raise UsageError(f"{setup.source.name} computes in {min(own)}. Set model.precision={min(own)}.")
+                raise UsageError(f"{options.source.name} computes in {min(own)}. Set model.precision={min(own)}.")
             self._input_type = "float32"
             self._weights = self._network.trainable_variables
         self.parameters = sum(math.prod(value.shape) for value in self._weights)
 
     def _prepare_training(self) -> None:
-        keys = self._setup.keys
+        keys = self._options.keys
         optimizers = tf.keras.optimizers
         if not self._weights:
-            raise UsageError(f"{self._setup.source.name} has no weights to train. Set train.phase=inference.")
+            raise UsageError(f"{self._options.source.name} has no weights to train. Set train.phase=inference.")
         if self._graph:
             self._task = Objective.of(self._graph, tuple(self._network.outputs[0].shape[1:]), classes_last=True)
         else:
-            inputs = probe(self._setup, self.input_shape, self.fixed_batch)
+            inputs = probe(self._options, self.input_shape, self.fixed_batch)
             output = _head(self._network(inputs, training=False))
             output = None if output is None else tf.cast(output, tf.float32).numpy()
-            self._task = Objective.seen(self._setup.source.name, output, len(inputs), classes_last=True)
+            self._task = Objective.seen(self._options.source.name, output, len(inputs), classes_last=True)
         rate = keys.learning_rate
         self._optimizer = optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=0.9)
         if keys.precision == "float16":
@@ -220,10 +220,10 @@ class TensorFlow(Trainer):
             loss = self._loss(self._network(inputs, training=True), targets)
             for penalty in self._network.losses:  # its regularisers, as in keras.Model.fit
                 loss += tf.cast(tf.reduce_sum(penalty), tf.float32)
-            scaled = self._optimizer.scale_loss(loss * weight / self._setup.cluster.size)  # the ranks' are summed
+            scaled = self._optimizer.scale_loss(loss * weight / self._options.cluster.size)  # the ranks' are summed
         pairs = zip(tape.gradient(scaled, self._weights), self._weights, strict=True)
         gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)  # not of other outputs
-        if self._setup.keys.precision == "float16" and self._setup.cluster.size > 1:
+        if self._options.keys.precision == "float16" and self._options.cluster.size > 1:
             gradients = self._overflowing_together(gradients)
         self._optimizer.apply_gradients(zip(gradients, weights, strict=True))
         return loss
@@ -238,7 +238,7 @@ class TensorFlow(Trainer):
         return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, arguments))[0]
 
     def _copied(self, data: Any) -> Any:
-        if self._setup.pins:  # TensorFlow pins what an operation on the CPU makes for a GPU
+        if self._options.pins:  # TensorFlow pins what an operation on the CPU makes for a GPU
             with tf.device("/CPU:0"):
                 data = tf.raw_ops.DeepCopy(x=data)
         with tf.device(self._device):
@@ -247,7 +247,7 @@ class TensorFlow(Trainer):
 
     def stage(self, data: Bytes) -> tuple[Any, Any]:
         data = padded(data, self.fixed_batch)
-        if self._setup.device == "cpu":
+        if self._options.device == "cpu":
             inputs = tf.cast(as_inputs(data).reshape(-1, *self._native_shape), self._input_type)
         else:
             inputs = self._to_gpu(data)
@@ -259,7 +259,7 @@ class TensorFlow(Trainer):
         self._wait()
 
     def _wait(self) -> None:
-        if self._setup.device != "cpu":
+        if self._options.device != "cpu":
             synchronize(self._device)
 
     def train(self, staged: tuple[Any, Any], weight: float = 1) -> float:

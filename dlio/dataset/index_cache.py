@@ -12,8 +12,8 @@ import numpy as np
 from dlio import formats
 from dlio._native.columns import Ints
 from dlio.formats.packed import DeltaBuffers
-from dlio.workload import Workload
-from dlio.workload.keys.storage import on_s3
+from dlio.storage.backend import Backend
+from dlio.workload.keys.dataset import DatasetKeys
 
 # The file holds this line, the SHA-256 of the rest, a pickle of the skeletons, and the four arrays in NumPy's format.
 _VERSION = b"dlio index 3\n"
@@ -53,17 +53,16 @@ def _folder() -> Path:
 class IndexCache:
     """One rank makes this before a scan. It is found again only by the same code, keys and place."""
 
-    def __init__(self, workload: Workload, name: str, *, generated: bool) -> None:
+    def __init__(self, backend: Backend, keys: DatasetKeys, name: str, *, generated: bool) -> None:
         package = Path(formats.__file__).parent
         code = [
             file.stat().st_mtime_ns
             for file in (*sorted(package.rglob("*.py")), *sorted(package.parent.glob("_native/*.so")))
         ]
-        place = workload.dataset.data_folder
-        self._place = place if on_s3(place) else os.path.realpath(place)
-        keys = [getattr(workload.dataset, key) for key in _SCAN_KEYS]
+        self._place = backend.resolved(backend.place)
+        values = [getattr(keys, key) for key in _SCAN_KEYS]
         digest = hashlib.sha256(
-            repr((self._place, workload.dataset.split, name, generated, keys, code, np.__version__)).encode()
+            repr((self._place, keys.split, name, generated, values, code, np.__version__)).encode()
         ).hexdigest()
         self._path = _folder() / f"{digest[:32]}.index"
 

@@ -19,15 +19,15 @@ from dlio._native.sorting import sorted_order
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.manifest import MANIFEST, MARKER
-from dlio.dataset.trees import FileStats, FoundFiles, Tree
-from dlio.dataset.walking import IRREGULAR, LINKED
 from dlio.errors import UsageError
 from dlio.formats import NAME_PATTERNS
+from dlio.storage import open_backend
+from dlio.storage.backend import Backend
+from dlio.storage.catalog import IRREGULAR, LINKED, Catalog, FileStats, FoundFiles
 from dlio.units import plural
-from dlio.workload import Workload, entry_points
+from dlio.workload import entry_points
 from dlio.workload.entry_points import instance
-from dlio.workload.keys.storage import on_s3
-from dlio.workload.schema import completed
+from dlio.workload.loader_settings import LoaderSettings
 
 _STRAY = re.compile(
     r"^\.|^~\$|\.(idx|index|json|md|ya?ml|log|crc|md5|sha\d+|py|sh|ini|html?|xml|ipynb|lock)$", re.IGNORECASE
@@ -35,8 +35,9 @@ _STRAY = re.compile(
 _STRAY_WITHOUT_A_SUFFIX = re.compile(r"_|readme|licen[cs]e|(md5|sha\d+)sums|thumbs\.db$", re.IGNORECASE)
 _FILES_TRIED = 64
 _INDEXED = ("indexed_binary", "mmap_indexed_binary")  # the same files, read in two ways
+# Two files with these suffixes lie beside each of those.
 _OFFSETS = ".off.idx"
-_SIZES = ".sz.idx"  # which lie beside each of those
+_SIZES = ".sz.idx"
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*_INDEXED, "jpeg", "png")
 _OFTEN_BESIDE = ("jpeg", "png", "webdataset")  # a few of these among other data are previews, or its download
@@ -47,6 +48,8 @@ _IS_STRAY = -1  # in place of a number among those names
 
 
 class Listing(NamedTuple):
+    """The data files of a dataset that has no manifest."""
+
     format: str
     paths: ListedPaths
     stats: FileStats
@@ -54,19 +57,11 @@ class Listing(NamedTuple):
     passed_over: int
 
 
-def absolute(place: str) -> str:
-    """Return a data folder, file or glob as it is from any working directory."""
-    if on_s3(place):
-        return place
-    here = os.getcwd()
-    return os.path.join(glob.escape(here) if glob.has_magic(place) and not os.path.exists(place) else here, place)
-
-
-def anchored(workload: Workload, cluster: Cluster) -> Workload:
-    """Where ranks have different working directories, make a relative data folder mean rank 0's."""
-    place = workload.dataset.data_folder
-    places = [place] if os.path.isabs(place) or on_s3(place) else cluster.gather(absolute(place))
-    return workload if len(set(places)) == 1 else completed(workload, {"dataset.data_folder": places[0]})
+def shared_place(settings: LoaderSettings, cluster: Cluster) -> str:
+    """Return the data folder. Where ranks have different working directories, a relative one means rank 0's."""
+    place = settings.dataset.data_folder
+    places = cluster.gather(open_backend(place, settings.storage).absolute(place))
+    return place if len(set(places)) == 1 else places[0]
 
 
 def format_by_name(path: str) -> str | None:
@@ -99,12 +94,12 @@ def _in_order(found: FoundFiles, files: Ints) -> Ints:
     return files[sorted_order(paths, naturally=True, by_name=_is_one_series(paths))]
 
 
-def _once_each(tree: Tree, found: FoundFiles, files: Ints) -> Ints:
+def _once_each(catalog: Catalog, found: FoundFiles, files: Ints) -> Ints:
     """Leave out each link to a file that is there under its own name, or by an earlier link."""
     linked = found.flags[files] & LINKED != 0
     if not linked.any():
         return files
-    identities = tree.identities(found, files)
+    identities = catalog.identities(found, files)
     order = np.lexsort((linked, identities))
     repeated = np.zeros(len(files), bool)
     repeated[order[1:]] = np.diff(identities[order]) == 0
@@ -112,19 +107,19 @@ def _once_each(tree: Tree, found: FoundFiles, files: Ints) -> Ints:
     return kept
 
 
-def _candidates(tree: Tree, place: str, split: str) -> FoundFiles:
-    if (found := tree.below(part := os.path.join(place, split))) is not None:
+def _candidates(catalog: Catalog, place: str, split: str) -> FoundFiles:
+    if (found := catalog.below(part := os.path.join(place, split))) is not None:
         return found
     if split == "valid":
         raise UsageError(
             f"workflow.evaluation reads {part}, which is not a folder. "
             "Generate it with dataset.num_files_eval, or set workflow.evaluation=false."
         )
-    if (found := tree.below(place)) is not None:
+    if (found := catalog.below(place)) is not None:
         return found
-    if found := tree.single(place):
+    if found := catalog.single(place):
         return found
-    if glob.has_magic(place) and (found := tree.matching(place)):
+    if glob.has_magic(place) and (found := catalog.matching(place)):
         return found
     what = "matches nothing" if glob.has_magic(place) else "does not exist"
     raise UsageError(
@@ -133,19 +128,22 @@ def _candidates(tree: Tree, place: str, split: str) -> FoundFiles:
     )
 
 
-def _refuse_unfinished(tree: Tree, place: str, paths: ListedPaths, split: str) -> None:
+def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: ListedPaths, split: str) -> None:
     @functools.lru_cache(256)  # the files of a folder come together, and so do the folders of one
     def look_in(folder: str) -> None:
-        if tree.exists(os.path.join(folder, MARKER[split])) and not tree.exists(os.path.join(folder, MANIFEST[split])):
+        if catalog.exists(os.path.join(folder, MARKER[split])) and not catalog.exists(
+            os.path.join(folder, MANIFEST[split])
+        ):
             raise UsageError(
                 f"the dataset in {folder} is incomplete: its generation is under way or did not finish. "
                 "Generate it again."
             )
 
-    look_in(place)
+    look_in(backend.place)
     for folder, _ in groupby(path[: path.rfind("/") + 1] for path in paths):
-        for home in tree.homes(folder, split):
-            look_in(home)
+        home, in_split, _ = f"{backend.normalised(backend.absolute(folder)).rstrip('/')}/".rpartition(f"/{split}/")
+        if in_split and backend.holds(home):
+            look_in(home or "/")
 
 
 def _is_stray(path: str) -> bool:
@@ -153,55 +151,55 @@ def _is_stray(path: str) -> bool:
     return bool(_STRAY.search(name) or (_STRAY_WITHOUT_A_SUFFIX.match(name) and not format_by_name(path)))
 
 
-def _family(path: str) -> str:
+def _name_pattern(path: str) -> str:
     return re.sub(r"\d+", "0", os.path.basename(path))
 
 
-def _content(tree: Tree, found: FoundFiles, file: int, added: Mapping[str, plugins.Format]) -> str | None:
+def _content(catalog: Catalog, found: FoundFiles, file: int, added: Mapping[str, plugins.Format]) -> str | None:
     from dlio.formats.detection import format_by_content  # a generated dataset needs none of its parsers
 
-    tree.check()
-    with tree.reading(found, file) as opened:
+    catalog.check()
+    with catalog.reading(found, file) as opened:
         return format_by_content(opened, added)
 
 
-def _by_name(tree: Tree, place: str, found: FoundFiles, stated: str | None) -> tuple[NDArray[np.int16], Ints]:
-    """Return the number of the format that each file's name stands for, and for all but strays that of their kin."""
+def _by_name(catalog: Catalog, place: str, found: FoundFiles, stated: str | None) -> tuple[NDArray[np.int16], Ints]:
+    """Return the number of the format that each file's name gives, and for all but strays a hash of their series."""
     alone = len(found.paths) == 1 and found.paths[0] == place
     indexed = np.sort(_hashes(path.removesuffix(_OFFSETS) for path in found.paths if path.endswith(_OFFSETS)))
-    if alone and tree.exists(place + _OFFSETS):
+    if alone and catalog.exists(place + _OFFSETS):
         indexed = _hashes([place])
     numbers = np.full(len(found.paths), _IS_STRAY, np.int16)
-    kin = array("q")
+    series = array("q")
     for file, (path, flags) in enumerate(zip(found.paths, found.flags.data, strict=True)):
-        tree.check()
+        catalog.check()
         if not alone and _is_stray(path):
             continue
         name = format_by_name(path)
-        if flags & IRREGULAR and (name or alone) and tree.exists(path):
+        if flags & IRREGULAR and (name or alone) and catalog.exists(path):
             raise UsageError(f"{path} is a pipe or a device, and not a file. Move it out of the dataset.")
         if name in _INDEXED or _is_among(path, indexed):
             name = stated if stated in _INDEXED else name if name in _INDEXED else _INDEXED[0]
         numbers[file] = _NAMES.index(name)
-        kin.append(hash((name, os.path.splitext(path)[1] if name else _family(path))))
-    return numbers, np.frombuffer(kin, np.int64)
+        series.append(hash((name, os.path.splitext(path)[1] if name else _name_pattern(path))))
+    return numbers, np.frombuffer(series, np.int64)
 
 
-def _by_format(tree: Tree, place: str, found: FoundFiles, stated: str | None) -> dict[str | None, Ints]:
-    """Files whose names differ only in their numbers go together, so an empty or damaged shard stays among its kin.
+def _by_format(catalog: Catalog, place: str, found: FoundFiles, stated: str | None) -> dict[str | None, Ints]:
+    """Files whose names differ only in their numbers go together, so an empty or damaged shard stays in its series.
 
-    The first of a kind that has a known content decides for them all. A name decides only where no content does.
+    The first of a series that has a known content decides for them all. A name decides only where no content does.
     """
-    numbers, kin = _by_name(tree, place, found, stated)
+    numbers, series = _by_name(catalog, place, found, stated)
     unnamed = (numbers == _NAMES.index(None)).any()
     added = {
         name: instance("formats", name, plugins.Format) for name in (entry_points.added("formats") if unnamed else ())
     }
     names = [*_NAMES, *added]
     is_text = len(names)
-    order = np.flatnonzero(numbers != _IS_STRAY)[np.argsort(kin, kind="stable")]
-    kin.sort()
-    for first, end in pairwise(chain([0], np.flatnonzero(kin[1:] != kin[:-1]) + 1, [len(order)])):
+    order = np.flatnonzero(numbers != _IS_STRAY)[np.argsort(series, kind="stable")]
+    series.sort()
+    for first, end in pairwise(chain([0], np.flatnonzero(series[1:] != series[:-1]) + 1, [len(order)])):
         files = order[first:end]
         if not len(files):
             continue
@@ -209,13 +207,13 @@ def _by_format(tree: Tree, place: str, found: FoundFiles, stated: str | None) ->
         name = names[numbers[files[0]]]
         name = name or next((key for key, plugin in added.items() if path.endswith(tuple(plugin.suffixes))), None)
         tried = () if name in added or name in _KNOWN_BY_NAME else files
-        contents = (_content(tree, found, file, added) for file in tried if not found.flags[file] & IRREGULAR)
+        contents = (_content(catalog, found, file, added) for file in tried if not found.flags[file] & IRREGULAR)
         content = next(filter(None, islice(contents, _FILES_TRIED)), None)
         if content == "csv" and name is None:
             numbers[files] = is_text
         else:
             numbers[files] = names.index(name if content in (None, "csv") else content)
-    del order, kin
+    del order, series
     by_format = {name: files for at, name in enumerate(names) if len(files := np.flatnonzero(numbers == at))}
     known = {name: len(files) for name, files in by_format.items() if name}
     texts = np.flatnonzero(numbers == is_text)
@@ -224,11 +222,11 @@ def _by_format(tree: Tree, place: str, found: FoundFiles, stated: str | None) ->
     return by_format
 
 
-def _choose(tree: Tree, place: str, found: FoundFiles, stated_format: str | None) -> tuple[str, Ints]:
+def _choose(catalog: Catalog, place: str, found: FoundFiles, stated_format: str | None) -> tuple[str, Ints]:
     """Return the dataset's format, and the numbers of the files that have it."""
-    by_format = _by_format(tree, place, found, stated_format)
+    by_format = _by_format(catalog, place, found, stated_format)
     unknown = by_format.pop(None, np.arange(0))
-    most = max((len(kin) for kind, kin in by_format.items() if kind not in _OFTEN_BESIDE), default=0)
+    most = max((len(files) for kind, files in by_format.items() if kind not in _OFTEN_BESIDE), default=0)
     for kind in () if stated_format else _OFTEN_BESIDE:
         if len(by_format.get(kind, ())) <= most:
             by_format.pop(kind, None)
@@ -264,12 +262,12 @@ def _others(found: FoundFiles, files: Ints, companions: Sequence[str]) -> Listed
     return others.chosen(~np.fromiter(map(is_companion, others), bool))
 
 
-def list_files(place: str, stated_format: str | None, split: str = "train", tree: Tree | None = None) -> Listing:
-    """Return the data files of a folder, file or glob, in the natural order of their names."""
-    tree = tree or Tree()
-    found = _candidates(tree, place, split)
-    _refuse_unfinished(tree, place, found.paths, split)
-    name, files = _choose(tree, place, found, stated_format)
+def list_files(backend: Backend, catalog: Catalog, stated_format: str | None, split: str) -> Listing:
+    """Return the data files of the backend's folder, file or glob, in the natural order of their names."""
+    place = backend.place
+    found = _candidates(catalog, place, split)
+    _refuse_unfinished(backend, catalog, found.paths, split)
+    name, files = _choose(catalog, place, found, stated_format)
     companions = (_OFFSETS, _SIZES) if name in _INDEXED else ()
     warnings = []
     others = _others(found, files, companions)
@@ -279,21 +277,23 @@ def list_files(place: str, stated_format: str | None, split: str = "train", tree
     del others
     listed = len(files)
     files = _in_order(found, files)
-    files = _once_each(tree, found, files)
+    files = _once_each(catalog, found, files)
     if len(files) < listed:
         warnings.append(f"Passed over {plural(listed - len(files), 'link')} to files that are read by another path.")
     paths = found.paths.chosen(files)
     if 2 * len(files) <= len(found.paths):  # the other files' names are not worth keeping
         paths = ListedPaths(paths)
-    return Listing(name, paths, tree.stats(found, files, companions), warnings, passed_over)
+    return Listing(name, paths, catalog.stats(found, files, companions), warnings, passed_over)
 
 
-def shared_listing(place: str, stated_format: str | None, split: str, tree: Tree, cluster: Cluster) -> Listing:
+def shared_listing(
+    backend: Backend, catalog: Catalog, stated_format: str | None, split: str, cluster: Cluster
+) -> Listing:
     """List on rank 0, and return that with one copy on each host. Only rank 0 has the stamps."""
     nothing = np.arange(0)
     listing = Listing("", ListedPaths([]), FileStats(nothing, nothing, nothing), [], 0)
     if cluster.rank == 0:
-        listing = list_files(place, stated_format, split, tree)
+        listing = list_files(backend, catalog, stated_format, split)
     name, warnings, passed_over = cluster.first(lambda: (listing.format, listing.warnings, listing.passed_over))
     data, starts, sizes, fingerprints = (
         from_first_rank(cluster, values) for values in (listing.paths.data, listing.paths.starts, *listing.stats[:2])

@@ -5,38 +5,39 @@ import os
 import re
 from dataclasses import MISSING, asdict, dataclass, replace
 from dataclasses import fields as fields_of
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from dlio._native.columns import Ints
 from dlio._native.paths import NumberedPaths, Paths
 from dlio.cluster import Cluster
-from dlio.errors import DlioError, UsageError, failed
+from dlio.errors import DlioError, UsageError, resized
 from dlio.formats import format_named
-from dlio.formats.recipe import Recipe, workload_key
-from dlio.meters.mounts import most_small_bytes
-from dlio.storage.store import Files, Store
-from dlio.storage.versions import resized
-from dlio.workload import load_workload
-from dlio.workload.keys.storage import on_s3
-from dlio.workload.schema import completed
+from dlio.formats.recipe import Recipe
+from dlio.storage.backend import Backend
+from dlio.storage.catalog import FILES_AT_ONCE
+from dlio.storage.entries import SmallFile
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.keys.train import TrainKeys
 
 VERSION = 1
 # By split. Each is a dataset of its own.
 MANIFEST = {"train": "dlio-manifest.json", "valid": "dlio-manifest-valid.json"}
 MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.json"}
 NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.[\w.]+$")  # in the name of a generated file
-FILES_AT_ONCE = 1 << 12  # passes over all files take them in runs of this many, so memory stays flat
+_NOT_STORED = SmallFile(b"")
+_PARQUET_FIELDS = ("columns", "row_group_size")
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a generated dataset was made from, and how large its files are."""
+
     recipe: Recipe
     file_bytes: int | list[int]  # one number where all files have the same size
-    version: int = 0  # of one that was read from a bucket, as in `Found`
-    read_at: float = 0
+    source: SmallFile = _NOT_STORED  # the file that it was read from
 
     def sizes(self, count: int) -> Ints:
         """Return the sizes of the first `count` files."""
@@ -47,49 +48,40 @@ class Manifest:
         return json.dumps({"version": VERSION, "recipe": asdict(self.recipe), "file_bytes": self.file_bytes}) + "\n"
 
 
-def parse(text: bytes, path: str | Path) -> Manifest:
+def parse(text: bytes, path: str) -> Manifest:
     """Read a manifest, or a marker, which is one whose sizes are 0."""
     try:
         stored: dict[str, Any] = json.loads(text)
         if stored["version"] != VERSION:
             raise DlioError(f"{path} has version {stored['version']}, and this dlio reads {VERSION}. Upgrade dlio.")
         fields = {"compress_ratio": 1, "dedup_ratio": 1} | stored["recipe"]
-        # The same checks as for a workload: the recipe names the files that a later run may remove.
+        # The same checks as for a workload, since the recipe names the files that a later run may remove.
         # A field that a manifest lacks is one that came later, and is at its default.
-        keys = {workload_key(field): value for field, value in fields.items() if field != "split"}
-        keys |= {
-            workload_key(field.name): fields[field.name] for field in fields_of(Recipe) if field.default is MISSING
-        }
-        split = "valid" if fields.get("split") == "valid" else "train"
-        workload = completed(load_workload(None, keys), {"dataset.split": split})
-        manifest = Manifest(Recipe.of(workload), stored["file_bytes"])
+        fields |= {field.name: fields[field.name] for field in fields_of(Recipe) if field.default is MISSING}
+        seed = TrainKeys.model_validate({"seed": fields.pop("seed")}).seed
+        parquet = {name: fields.pop(f"parquet_{name}") for name in _PARQUET_FIELDS if f"parquet_{name}" in fields}
+        keys = DatasetKeys.model_validate(fields | {"parquet": parquet})
+        manifest = Manifest(Recipe.of(keys, seed), stored["file_bytes"])
         manifest.sizes(manifest.recipe.num_files_train)
     except (ValueError, KeyError, TypeError, OverflowError, UsageError) as error:
-        raise DlioError(
-            f"{path} is damaged ({type(error).__name__}: {error}). Remove it to read the files as anyone's dataset."
-        ) from None
+        cause = "a value is not valid" if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+        raise DlioError(f"{path} is damaged ({cause}). Remove it to read the files as anyone's dataset.") from None
     return manifest
 
 
-def read_manifest(folder: str | Path, split: str, store: Store | None = None) -> Manifest | None:
-    path = os.path.join(folder, MANIFEST[split])
-    found = (store or Files()).find(path)
-    return replace(parse(found.data, path), version=found.version, read_at=found.read_at) if found else None
+def read_manifest(backend: Backend, split: str) -> Manifest | None:
+    """Return the manifest of one split in the backend's place, if there is one."""
+    path = os.path.join(backend.place, MANIFEST[split])
+    found = backend.find(path)
+    return replace(parse(found.data, path), source=found) if found else None
 
 
-def paths_of(folder: str | Path, recipe: Recipe, count: int | None = None) -> Paths:
-    """Return the names of a recipe's files, or of the first `count`."""
+def paths_of(backend: Backend, recipe: Recipe, count: int | None = None) -> Paths:
+    """Return the paths of a recipe's files in the backend's place, or those of the first `count`."""
     suffix = format_named(recipe.format).writer(recipe).suffix
     total = recipe.num_files_train
-    split = f"{folder}/{recipe.split}" if on_s3(str(folder)) else str(Path(folder, recipe.split))
-    return NumberedPaths(split, recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total)
-
-
-def sizes_on_disk(paths: Paths, files: Ints) -> Ints:
-    sizes = paths.sizes(files)
-    for file, code in zip(files[sizes < 0], -sizes[sizes < 0], strict=True):
-        raise failed("find", paths[file], OSError(code, os.strerror(code)))
-    return sizes
+    folder = backend.normalised(os.path.join(backend.place, recipe.split))
+    return NumberedPaths(folder, recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total)
 
 
 def remedy_for(manifest: Manifest) -> str:
@@ -97,24 +89,19 @@ def remedy_for(manifest: Manifest) -> str:
     return f" {MANIFEST[manifest.recipe.split]} lists it: restore it, or remove the dataset and make it again."
 
 
-def check_files(folder: str, manifest: Manifest, count: int, cluster: Cluster, store: Store) -> None:
+def check_files(backend: Backend, manifest: Manifest, count: int, cluster: Cluster) -> None:
     """Refuse a generated dataset if one of its first `count` files is missing or has another size.
 
-    Objects are not looked at. The answer to each GET gives an object's size, so they are checked as they are read.
-    So are small files on a network mount, whose client may fetch a file whole for a stat.
+    Every rank calls this. Files that the store would rather not be asked about are checked as they are read.
     """
-    if on_s3(folder):
-        return
-    recipe = manifest.recipe
-    paths = paths_of(folder, recipe, count)
+    paths = paths_of(backend, manifest.recipe, count)
     expected = manifest.sizes(count)
-
-    small_bytes = most_small_bytes(os.path.join(folder, recipe.split))
+    catalog = backend.catalog(cluster.check)
     for first in range(cluster.rank * FILES_AT_ONCE, count, cluster.size * FILES_AT_ONCE):
+        files = np.arange(first, min(first + FILES_AT_ONCE, count))
         with cluster.watchdog.doing(f"looking at the files from {paths[first]} on"):
-            files = first + np.flatnonzero(expected[first : first + FILES_AT_ONCE] > (small_bytes or -1))
             try:
-                sizes = sizes_on_disk(paths, files)
+                files, sizes = catalog.sizes_worth_checking(paths, files, expected[files])
             except DlioError as error:
                 raise DlioError(f"{error}{remedy_for(manifest)}") from None
         cluster.check()

@@ -8,9 +8,9 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.order import permute
 from dlio._native.prng import derive
-from dlio.dataset.manifest import FILES_AT_ONCE
 from dlio.formats.base import Index
-from dlio.workload import Workload
+from dlio.storage.catalog import FILES_AT_ONCE
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class ShuffleSeeds(NamedTuple):
@@ -20,28 +20,28 @@ class ShuffleSeeds(NamedTuple):
     samples: int | None
 
     @classmethod
-    def of(cls, workload: Workload, epoch: int, random_seed: int) -> "ShuffleSeeds":
+    def of(cls, settings: LoaderSettings, epoch: int, random_seed: int) -> "ShuffleSeeds":
         """`random_seed` serves the shuffles that are `random`. It is drawn once, for all ranks."""
 
         def key(mode: str, use: str) -> int | None:
             if mode == "random":
                 return derive(random_seed, use, epoch)
-            turn = epoch if workload.train.seed_change_epoch else 0
-            return derive(workload.train.seed, use, turn) if mode == "seed" else None
+            turn = epoch if settings.train.seed_change_epoch else 0
+            return derive(settings.train.seed, use, turn) if mode == "seed" else None
 
-        return cls(key(workload.reader.file_shuffle, "files"), key(workload.reader.sample_shuffle, "samples"))
+        return cls(key(settings.reader.file_shuffle, "files"), key(settings.reader.sample_shuffle, "samples"))
 
 
-def deals_files(workload: Workload, ranks: int) -> bool:
+def deals_files(settings: LoaderSettings, ranks: int) -> bool:
     """Return whether ranks get whole files, and not samples. The access and the count of files must be known."""
-    if workload.reader.file_access in ("multi", "shared"):
-        return workload.reader.file_access == "multi"
-    return workload.reader.access == "stream" and (workload.dataset.num_files_train or 0) >= ranks
+    if settings.reader.file_access in ("multi", "shared"):
+        return settings.reader.file_access == "multi"
+    return settings.reader.access == "stream" and (settings.dataset.num_files_train or 0) >= ranks
 
 
-def dealt(workload: Workload, files: int, count_each: int, ranks: int) -> Ints:
+def dealt(settings: LoaderSettings, files: int, count_each: int, ranks: int) -> Ints:
     """Return how many samples each rank is dealt, from files of equal counts."""
-    if deals_files(workload, ranks):
+    if deals_files(settings, ranks):
         things = files
         each = count_each
     else:
@@ -50,20 +50,20 @@ def dealt(workload: Workload, files: int, count_each: int, ranks: int) -> Ints:
     return (things // ranks + (np.arange(ranks) < things % ranks)) * each
 
 
-def _step_samples(workload: Workload) -> int:
-    return workload.reader.batch_size * workload.train.accelerators_per_rank
+def _step_samples(settings: LoaderSettings) -> int:
+    return settings.reader.batch_size * settings.train.accelerators_per_rank
 
 
-def steps_for(workload: Workload, samples: int) -> int:
+def steps_for(settings: LoaderSettings, samples: int) -> int:
     """Return the steps in which one rank takes so many samples."""
-    return -(-samples // _step_samples(workload))
+    return -(-samples // _step_samples(settings))
 
 
-def delivered(workload: Workload, sizes: Ints) -> Ints:
+def delivered(settings: LoaderSettings, sizes: Ints) -> Ints:
     """Return how many of the samples that each rank is dealt reach its steps."""
-    batch = _step_samples(workload)
-    most_steps = workload.train.total_training_steps
-    if workload.reader.drop_last:
+    batch = _step_samples(settings)
+    most_steps = settings.train.total_training_steps
+    if settings.reader.drop_last:
         sizes = np.full_like(sizes, sizes.min() // batch * batch)
     return np.minimum(sizes, min(most_steps * batch, 2**62)) if most_steps else sizes
 
@@ -75,22 +75,22 @@ class Sampler:
     all of them, and one slice of the sequence of their samples; `indexed` shuffles that sequence before it is sliced.
     """
 
-    def __init__(self, index: Index, workload: Workload, keys: ShuffleSeeds, rank: int, ranks: int) -> None:
+    def __init__(self, index: Index, settings: LoaderSettings, keys: ShuffleSeeds, rank: int, ranks: int) -> None:
         self._index = index
         self._keys = keys
         files = len(index.paths)
-        multi = deals_files(workload, ranks)
+        multi = deals_files(settings, ranks)
         self._places = range(rank, files, ranks) if multi else range(files)  # of our files, in the epoch's order
         if index.count_each is not None:
-            sizes = dealt(workload, files, index.count_each, ranks)
+            sizes = dealt(settings, files, index.count_each, ranks)
         else:
             by_files = self._count_samples(ranks)
-            sizes = by_files if multi else dealt(workload, index.samples, 1, ranks)
+            sizes = by_files if multi else dealt(settings, index.samples, 1, ranks)
         self._first = 0 if multi else int(sizes[:rank].sum())
         self.dealt = int(sizes[rank])
-        self._skipped = workload.train.skipped_samples % max(self.dealt, 1)
+        self._skipped = settings.train.skipped_samples % max(self.dealt, 1)
         self._sequence = self.dealt if multi else index.samples
-        self.sizes = delivered(workload, sizes)  # of every rank
+        self.sizes = delivered(settings, sizes)  # of every rank
         self.size = int(self.sizes[rank])
         self.shuffle_key = None if keys.samples is None else derive(keys.samples, rank)  # for this rank alone
         self._sequence_key = self.shuffle_key if multi else keys.samples

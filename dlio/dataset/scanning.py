@@ -19,10 +19,10 @@ from dlio.formats.base import FileLayout, Format, Layouts
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList, merged
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
-from dlio.storage.engine import calls_under_way
-from dlio.storage.readers import open_reader
-from dlio.threads import in_threads
-from dlio.workload import Workload
+from dlio.storage.backend import Backend
+from dlio.storage.engines.pread import calls_under_way
+from dlio.threads import ThreadPool
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class _Collected:
@@ -51,8 +51,11 @@ class _Collected:
 class Scanner:
     """Scans files, shared out over ranks and threads."""
 
-    def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, *, saves: bool) -> None:
-        self._workload = workload
+    def __init__(
+        self, backend: Backend, settings: LoaderSettings, cluster: Cluster, progress: Progress, *, saves: bool
+    ) -> None:
+        self._backend = backend
+        self._settings = settings
         self._cluster = cluster
         self._progress = progress
         self._saves = saves
@@ -76,8 +79,8 @@ class Scanner:
         whole = None
         stamps = np.arange(0 if cluster.rank else len(paths))
         missing = stamps
-        if cluster.rank == 0 and self._workload.dataset.index_cache and name in NAME_PATTERNS:
-            cache = IndexCache(self._workload, name, generated=bool(recipe))
+        if cluster.rank == 0 and self._settings.dataset.index_cache and name in NAME_PATTERNS:
+            cache = IndexCache(self._backend, self._settings.dataset, name, generated=bool(recipe))
             stamps = stamps_of()
             whole, missing = self._recall(cache.load(), stamps, collected)
         if cluster.first(lambda: whole is not None):
@@ -119,7 +122,7 @@ class Scanner:
     ) -> None:
         cluster = self._cluster
         mine = files[cluster.rank :: cluster.size]
-        reader = open_reader(paths, self._workload)
+        opener = self._backend.file_opener(paths, self._settings.reader.transfer_size)
         meters: dict[int, Meter] = {}
 
         def scan_file(file: int) -> None:
@@ -128,12 +131,12 @@ class Scanner:
             try:
                 with (
                     cluster.watchdog.doing(f"indexing {paths[file]}") as progress,  # HDF5 can loop on a corrupt file
-                    reader.source(file, int(sizes[file]), meter, progress) as source,
+                    opener.open(file, int(sizes[file]), meter, progress) as source,
                     source.watched(),
                 ):
-                    layout = form.scan(source, self._workload, recipe)
+                    layout = form.scan(source, self._settings.dataset, recipe)
             finally:
-                reader.close_files(np.array([file]))
+                opener.close_files(np.array([file]))
                 del meters[file]
             collected.add(file, layout, meter)
 
@@ -144,8 +147,9 @@ class Scanner:
                 show(collected.scanned)
                 cluster.check()
 
-            threads = min(self._workload.reader.read_threads, len(mine))
-            in_threads(scan_file, map(int, mine), threads, tick, reader.stop)
-        reader.close()  # not after a failure, when a thread may be stuck in a read
-        self.retries += reader.retries
+            threads = min(self._settings.reader.read_threads, len(mine))
+            with ThreadPool(threads, "index") as pool:
+                pool.for_each(scan_file, map(int, mine), tick, opener.stop)
+        opener.close()  # not after a failure, when a thread may be stuck in a read
+        self.retries += opener.retries
         self.bytes_read += sum(cluster.gather(collected.bytes_read))

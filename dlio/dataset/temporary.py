@@ -5,28 +5,27 @@ any other dataset.
 """
 
 import json
-import os
 from contextlib import ExitStack
 
 from dlio.errors import DlioError
-from dlio.storage.leases import Leases, has_ended, process_in, this_process
-from dlio.storage.store import Store
-from dlio.workload.keys.storage import on_s3
+from dlio.storage.backend import Backend
+from dlio.storage.leases import Leases
+from dlio.storage.processes import has_ended, process_in, this_process
 
 
 class RemovalNotice:
-    """Of one split in one folder."""
+    """Says that one split in one folder will be removed by the run that made it."""
 
-    def __init__(self, store: Store, folder: str, split: str) -> None:
-        self._store = store
+    def __init__(self, backend: Backend, folder: str, split: str) -> None:
+        self._backend = backend
         self._folder = folder
         self._path = f"{folder}/.dlio-temporary-{split}.json"
-        self._leases = Leases(store, folder, split, self._path)
+        self._leases = Leases(backend, folder, split, self._path)
 
     def _maker(self) -> dict[str, object] | None:
-        if not on_s3(self._path) and not os.path.exists(self._path):  # discovery says what is wrong with a bad path
+        if not self._backend.may_exist(self._path):  # If the path is bad, discovery will say what is wrong with it.
             return None
-        found = self._store.find(self._path)
+        found = self._backend.find(self._path)
         return process_in(found.data) if found else None
 
     def _stands(self) -> bool:
@@ -34,14 +33,14 @@ class RemovalNotice:
         return maker is not None and not has_ended(maker)
 
     def post(self) -> None:
-        self._store.put(self._path, json.dumps(this_process() | {"version": 1}).encode())
+        self._backend.put(self._path, json.dumps(this_process() | {"version": 1}).encode())
 
     def withdraw(self) -> str | None:
         """Take the notice down, if there is one. Return why the dataset must stay, if it must."""
         if self._maker() is None:
             return None
         reader = self._leases.reader()
-        self._store.delete([self._path])
+        self._backend.delete([self._path])
         self._leases.clear()
         return reader
 

@@ -24,7 +24,8 @@ from dlio.formats.base import BLOCK_BYTES, FileLayout, Index, Layouts
 from dlio.formats.limits import LARGEST_HEADER_BYTES, LARGEST_SCATTERED_BYTES, check_expansion
 from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 MAGIC = b"\x93NUMPY"
 _DLIO_NAME = re.compile(r"_\d+_of_\d+\.np[yz]$")
@@ -79,10 +80,10 @@ def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     return out.getvalue()
 
 
-def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, workload: Workload, generated: bool) -> int:
+def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, keys: DatasetKeys, generated: bool) -> int:
     """DLIO writes (height, width, samples), in NPZ beside a label for each sample. All else has its samples first."""
-    stated = workload.dataset.sample_axis
-    count = labels or workload.dataset.num_samples_per_file
+    stated = keys.sample_axis
+    count = labels or keys.num_samples_per_file
     if stated is not None:
         if not -len(shape) <= stated < len(shape) and stated:
             raise UsageError(f"dataset.sample_axis is {stated}, but the array in {path} has the shape {shape}.")
@@ -154,14 +155,14 @@ class ScatteredIndex(Index):
 
     by_library = True
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         whole = layouts.mapped(lambda x: replace(x, start=0, stream=None), ("count", "stride"))
-        super().__init__(paths, file_bytes, whole, workload)
+        super().__init__(paths, file_bytes, whole, settings)
         self._loaded: dict[int, _Loaded] = {}  # the least recently used first
         self._held = 0
         self._lock = threading.Lock()
-        self._room = workload.reader.queue_bytes or _KEPT_BYTES
-        self._at_once = 2 * max(workload.reader.read_threads, workload.reader.interleave_files or 1)
+        self._room = settings.reader.queue_bytes or _KEPT_BYTES
+        self._at_once = 2 * max(settings.reader.read_threads, settings.reader.interleave_files or 1)
 
     def own_bytes(self) -> float:
         return int(self.file_bytes.sum()) / self.samples

@@ -21,7 +21,8 @@ from dlio.formats.packed import DeltaBuffers, DeltaEncodedList
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 T = TypeVar("T")
 
@@ -118,11 +119,13 @@ class Index:
     read_share = 1.0  # how much of the files' bytes an epoch reads, where the format leaves some out
     one_range = True  # whether a sample lies where its layout's start and stride, or its bounds, say
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts | list[FileLayout], workload: Workload) -> None:
+    def __init__(
+        self, paths: Paths, file_bytes: Ints, layouts: Layouts | list[FileLayout], settings: LoaderSettings
+    ) -> None:
         self.paths = paths
         self.file_bytes = file_bytes
         self.layouts = packed(layouts) if isinstance(layouts, list) else layouts
-        self.verify = workload.reader.verify != "none"
+        self.verify = settings.reader.verify != "none"
         self.stream_compressed = any(x.stream for x in self.layouts.kinds)  # requests are ranges of the decoded data
         counts = self.layouts.column("count")
         self.counts = np.broadcast_to(counts, len(paths))
@@ -253,8 +256,8 @@ class Index:
 class OffsetIndex(Index):
     """A layout's `detail`, if it has one, is each sample's offset. Its bounds then give only the lengths."""
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self._first_offsets = self.column("detail", -1)
 
     def locate(self, samples: Ints) -> Ints:
@@ -268,8 +271,8 @@ class OffsetIndex(Index):
 class GroupedIndex(Index, ABC):
     """Samples are stored in groups, each of which is read and decoded whole. Offsets are into the decoded data."""
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self.stream_compressed = True
 
     @abstractmethod
@@ -316,7 +319,7 @@ class Writer(ABC):
         """Return about how large a file is whose mean sample has `record_bytes`."""
         return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
 
-    def read_share(self, workload: Workload) -> float:
+    def read_share(self, keys: DatasetKeys) -> float:
         """Return what its files' `Index` will say."""
         return 1.0
 
@@ -335,18 +338,18 @@ class Writer(ABC):
 
 @dataclass(frozen=True)
 class Format:
-    """`scan(source, workload, recipe)` is given the recipe of a generated file, which may spare it reading."""
+    """`scan(source, keys, recipe)` is given the recipe of a generated file, which may spare it reading."""
 
     title: str
     access: str  # how its usual loader reads it
     compressions: tuple[str, ...]
-    scan: Callable[[MeteredFile, Workload, Recipe | None], FileLayout]
-    index: Callable[[Paths, Ints, Layouts, Workload], Index]
+    scan: Callable[[MeteredFile, DatasetKeys, Recipe | None], FileLayout]
+    index: Callable[[Paths, Ints, Layouts, LoaderSettings], Index]
     writer: Callable[[Recipe], Writer]
-    describe: Callable[[MeteredFile, FileLayout, Workload], Description]
+    describe: Callable[[MeteredFile, FileLayout, DatasetKeys], Description]
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
     # Whether one file's layout stands for all, whoever made them and whatever their sizes.
-    scans_one: Callable[[Workload], bool] = lambda _: False
+    scans_one: Callable[[DatasetKeys], bool] = lambda _: False
 
     def check_compression(self, compression: str) -> None:
         """Refuse a compression that this format lacks."""

@@ -29,7 +29,8 @@ from dlio.formats.base import (
 from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 _LARGEST_BYTES = 1 << 30  # an image is put together in memory
 _LONGEST_SIDE = 65_500  # libjpeg's
@@ -65,15 +66,15 @@ def _heading(source: MeteredFile) -> tuple[int, int, str]:
     return image.height, image.width, image.mode
 
 
-def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     layout = FileLayout(1, 0, source.size, record_bytes=source.size)
-    if workload.dataset.decode_images:
+    if keys.decode_images:
         layout.shape = (*_heading(source)[:2], 3)
         layout.decoded_bytes = math.prod(layout.shape)
     return layout
 
 
-def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     height, width, mode = _heading(source)
     return Description(f"an image a file; the first has {width} x {height} pixels, in mode {mode}")
 
@@ -135,14 +136,14 @@ class _Index(Index):
         paths: Paths,
         file_bytes: Ints,
         layouts: Layouts,
-        workload: Workload,
+        settings: LoaderSettings,
     ) -> None:
         if len(layouts) == 1:
             mean = float(file_bytes.mean())
             layouts = packed([replace(layouts[0], stride=round(mean), record_bytes=mean)])
-        super().__init__(paths, file_bytes, layouts, workload)
+        super().__init__(paths, file_bytes, layouts, settings)
         self._writer = writer
-        self.copies = workload.dataset.decode_images
+        self.copies = settings.dataset.decode_images
         self._decoded_bytes = self.column("decoded_bytes")
 
     def sample_sizes(self, layout: FileLayout) -> Ints:
@@ -180,7 +181,7 @@ class _Index(Index):
 
 
 def image_format(title: str, writer: Callable[[Recipe], ImageWriter]) -> Format:
-    def scans_one(workload: Workload) -> bool:
-        return not workload.dataset.decode_images
+    def scans_one(keys: DatasetKeys) -> bool:
+        return not keys.decode_images
 
     return Format(title, "indexed", (), _scan, partial(_Index, writer), writer, _describe, scans_one=scans_one)

@@ -12,7 +12,8 @@ from dlio.formats.base import BLOCK_BYTES, Description, FileLayout, Format, Inde
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 _OFFSETS = ".off.idx"
 _SIZES = ".sz.idx"
@@ -54,7 +55,7 @@ def _even(entries: Iterator[tuple[Ints, Ints]]) -> FileLayout | None:
     return layout
 
 
-def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     offsets = _companion(source, _OFFSETS)
     sizes = _companion(source, _SIZES)
     wanted = recipe.num_samples_per_file * _ENTRY.itemsize if recipe else max(offsets.size, sizes.size)
@@ -77,12 +78,12 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
     return layout
 
 
-def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> Index:
+def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     apart = any(x.detail is not None for x in layouts.kinds)
-    return (OffsetIndex if apart else Index)(paths, file_bytes, layouts, workload)
+    return (OffsetIndex if apart else Index)(paths, file_bytes, layouts, settings)
 
 
-def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     return Description(f"samples {'end to end' if layout.detail is None else 'apart'}, as {_OFFSETS} and {_SIZES} say")
 
 
@@ -90,7 +91,7 @@ class _Writer(Writer):
     def file_bytes(self, record_bytes: float) -> float:
         return self.recipe.num_samples_per_file * (record_bytes + 2 * _ENTRY.itemsize)
 
-    def read_share(self, workload: Workload) -> float:
+    def read_share(self, keys: DatasetKeys) -> float:
         size = self.recipe.record_length_bytes
         return self.recipe.num_samples_per_file * size / self.file_bytes(size)
 

@@ -9,12 +9,13 @@ from dlio.formats.base import Description, FileLayout, Format, Index, Layouts, W
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 
-def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     array = arrays.read_header(source, codecs.CompressedRange("stored"), "it")
-    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, None, workload, bool(recipe)))
+    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, None, keys, bool(recipe)))
     size = min(source.size, array.header_bytes + array.data_bytes)
     layout = arrays.layout_of(source, array, source.path, size)
     if size < source.size:
@@ -22,12 +23,12 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
     return layout
 
 
-def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> Index:
+def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     scattered = any(x.scattered for x in layouts.kinds)
-    return (arrays.ScatteredIndex if scattered else Index)(paths, file_bytes, layouts, workload)
+    return (arrays.ScatteredIndex if scattered else Index)(paths, file_bytes, layouts, settings)
 
 
-def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     return Description(arrays.in_words(layout.detail))
 
 

@@ -30,7 +30,8 @@ from dlio.formats.base import (
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class _StoredMember(NamedTuple):
@@ -49,9 +50,9 @@ def _members(source: MeteredFile) -> dict[str, zipfile.ZipInfo]:
     return {name.removesuffix(".npy"): info for name, info in members.items() if name.endswith(".npy")} or members
 
 
-def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     members = _members(source)
-    key = choose_key(source.path, list(members), workload.dataset.key)
+    key = choose_key(source.path, list(members), keys.key)
     info = members[key]
     labels = None
     stream, header_crc = zips.open_member(source, info)
@@ -59,7 +60,7 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
     if key == "x" and "y" in members and len(array.shape) == 3 and not recipe:
         shape = arrays.read_header(source, zips.open_member(source, members["y"])[0], "y.npy").shape
         labels = shape[0] if len(shape) == 1 else None
-    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, labels, workload, bool(recipe)))
+    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, labels, keys, bool(recipe)))
     size = info.compress_size if stream.codec == "stored" else info.file_size
     layout = arrays.layout_of(source, array, f"the array {key} in {source.path}", size)
     layout.holds = (f"the array {key}",)
@@ -69,25 +70,25 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
     return layout
 
 
-def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> Index:
+def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     if any(layout.scattered for layout in layouts.kinds):
         bare = layouts.mapped(lambda x: replace(x, detail=x.detail.array), ("count", "stride"))
-        return arrays.ScatteredIndex(paths, file_bytes, bare, workload)
-    return _Index(paths, file_bytes, layouts, workload)
+        return arrays.ScatteredIndex(paths, file_bytes, bare, settings)
+    return _Index(paths, file_bytes, layouts, settings)
 
 
-def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     array = layout.detail.array
     names = tuple(_members(source))
     compression = "none" if array.stream.codec == "stored" else "zip"
-    return Description(arrays.in_words(array), compression, choose_key(source.path, names, workload.dataset.key), names)
+    return Description(arrays.in_words(array), compression, choose_key(source.path, names, keys.key), names)
 
 
 class _Index(Index):
     """A stored member has one CRC-32. Each sample adds its term to its file's sum, which must end at zero."""
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self._leads = self.column("detail.stored.lead")
         self._header_bytes = self.column("detail.stored.header_bytes")
         self._crcs = self.column("detail.stored.crc")

@@ -14,14 +14,15 @@ from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
 from dlio.formats.base import DecodeTask, Description, FileLayout, Format, Layouts, OffsetIndex
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 
 def _decodes(plugin: plugins.Format) -> bool:
     return type(plugin).decode is not plugins.Format.decode
 
 
-def _scan(plugin: plugins.Format, source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(plugin: plugins.Format, source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     try:
         found = plugin.locate(io.BufferedReader(source))
         if not isinstance(found, plugins.Samples):
@@ -59,9 +60,9 @@ def _scan(plugin: plugins.Format, source: MeteredFile, workload: Workload, recip
 
 class _Index(OffsetIndex):
     def __init__(
-        self, plugin: plugins.Format, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload
+        self, plugin: plugins.Format, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings
     ) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+        super().__init__(paths, file_bytes, layouts, settings)
         self._plugin = plugin
         self.copies = _decodes(plugin)
         self._sizes = self.column("decoded_bytes")

@@ -12,8 +12,7 @@ from dlio._native.content import Content
 from dlio.errors import UsageError
 from dlio.formats.dedup import choose_copies
 from dlio.formats.limits import MOST_FILES
-from dlio.workload import Workload
-from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS
+from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS, DatasetKeys
 from dlio.workload.keys.parquet import spelt_out
 
 SMALLEST_IMAGE_BYTES = 256
@@ -64,9 +63,8 @@ class Recipe:
     parquet_row_group_size: int | None = None
 
     @classmethod
-    def of(cls, workload: Workload) -> "Recipe":
-        """Return the recipe that a workload asks for."""
-        keys = workload.dataset
+    def of(cls, keys: DatasetKeys, seed: int) -> "Recipe":
+        """Return the recipe that the `dataset` keys and `train.seed` ask for."""
         name = keys.format or "tfrecord"
         chunked = name == "hdf5" and (
             keys.enable_chunking or bool(keys.chunk_dims or keys.max_shape) or keys.compression != "none"
@@ -88,7 +86,7 @@ class Recipe:
             chunk_dims=keys.chunk_dims if chunked else (),
             compress_ratio=1.0 if name == "csv" else keys.compress_ratio,
             dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
-            seed=workload.train.seed,
+            seed=seed,
             split=keys.split,
             max_shape=keys.max_shape if chunked else (),
             num_dset_per_record=keys.num_dset_per_record if name == "hdf5" else 1,

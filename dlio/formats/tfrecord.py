@@ -25,7 +25,8 @@ from dlio.formats.base import (
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 _HEAD_BYTES = 12
 _HOP_BYTES = 32 << 10  # past this, reading each record's head alone is cheaper than reading through
@@ -100,11 +101,11 @@ def _choose_feature(layout: FileLayout, record: Bytes, path: str, wanted: str | 
     return len(record) - int(samples[0, LENGTH])
 
 
-def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     layout = FileLayout(0, stream=_stream_of(source))
     data = codecs.Inflated(source, layout.stream) if layout.stream else source
     try:
-        if recipe and workload.dataset.key in (None, "image"):
+        if recipe and keys.key in (None, "image"):
             layout.detail = (b"image", kernel.BYTES)
             layout.dtype = recipe.dtype
             layout.shape = recipe.record_dims or (-1,)
@@ -116,7 +117,7 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
             elif len(ends := kernel.scan(data.read_at(0, _HEAD_BYTES), 0)):
                 layout.place(_record_bounds(data, int(ends[0])))
         elif len(record := _first_record(data)):
-            overhead = _choose_feature(layout, record, source.path, workload.dataset.key)
+            overhead = _choose_feature(layout, record, source.path, keys.key)
             layout.place(_record_bounds(data, len(record)))
     except CorruptDataError as damage:
         raise damaged(source.path, damage.offset, damage.reason, decompressed=bool(layout.stream)) from None
@@ -125,7 +126,7 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
     return layout
 
 
-def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     record = _first_record(codecs.Inflated(source, layout.stream) if layout.stream else source)
     names = tuple(sorted(kernel.features(record[_HEAD_BYTES:-4])))
     key = layout.detail[0].decode() or None
@@ -134,8 +135,8 @@ def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> De
 
 
 class _Index(Index):
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         choices: dict[tuple[bytes, int], int] = examples(layouts, lambda layout: layout.detail)
         if len(choices) > 1:
             one, other = choices.values()

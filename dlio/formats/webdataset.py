@@ -31,7 +31,8 @@ from dlio.formats.base import (
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 _BLOCK = tarfile.BLOCKSIZE
 _DATA = "bin"
@@ -131,9 +132,9 @@ def _stride(size: int) -> int:
     return _padded(size) + 3 * _BLOCK
 
 
-def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     head = source.read_at(0, _BLOCK).tobytes()
-    key = workload.dataset.key
+    key = keys.key
     stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
     if recipe and key in (None, _DATA):
         size = recipe.size_in(source.file)
@@ -167,14 +168,14 @@ def _scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Fil
     return layout
 
 
-def _describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     codec = layout.stream.codec if layout.stream else "none"
     return Description("tar members; a sample is those of one name", codec, layout.detail.key, layout.detail.keys)
 
 
 class _Index(Index):
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self._leads = self._joined("leads")
         self._sizes = self._joined("sizes")
 

@@ -11,7 +11,7 @@ from dlio.extras import need
 from dlio.library.loader import checked_epoch
 from dlio.library.shard_reader import ShardReader
 from dlio.workload import Workload
-from dlio.workload.phases import Resized
+from dlio.workload.loader_settings import Resized
 
 
 def torch_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> Any:
@@ -34,8 +34,8 @@ def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> 
     tf = need("tensorflow", "dlio.tf_dataset")
     epochs = itertools.count(checked_epoch(epoch))
     shard_reader = ShardReader(workload, batched=batched)
-    layouts = {(layout.dtype, layout.shape) for layout in shard_reader.dataset.index.layouts if layout.count}
-    if resized := Resized.of(shard_reader.dataset.workload):
+    layouts = {(layout.dtype, layout.shape) for layout in shard_reader.found.index.layouts if layout.count}
+    if resized := Resized.of(shard_reader.found.workload.loader_settings):
         layouts = {(resized.dtype, resized.shape)}
     kinds = {(dtype.newbyteorder("="), len(shape)) for dtype, shape in layouts}
     if len(kinds) > 1:

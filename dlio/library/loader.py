@@ -9,17 +9,16 @@ from typing import Self
 
 from dlio.cluster import Cluster, connect
 from dlio.cluster.watchdog import Watchdog
-from dlio.dataset.holding import discover_and_hold
-from dlio.dataset.listing import absolute
 from dlio.errors import DlioError, UsageError
 from dlio.library.api import checked
 from dlio.meters.progress import log
+from dlio.phases.holding import discover_and_hold
+from dlio.phases.places import data_backend, watching_data
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.pipeline import Pipeline
-from dlio.storage.mount_watch import watching_mounts
 from dlio.workload import Workload
-from dlio.workload.schema import completed
+from dlio.workload.keys import completed
 
 
 def checked_epoch(epoch: int) -> int:
@@ -32,7 +31,9 @@ def for_loading(workload: Workload, cluster: Cluster) -> Workload:
     """Return the workload as the library's loaders read it. Every rank calls this."""
     if checked(workload).reader.use_framework_loader:
         log.warning("reader.use_framework_loader has no effect: only a run reads with a framework's loader.")
-    folder = cluster.first(lambda: absolute(workload.dataset.data_folder))  # the caller may chdir
+    folder = cluster.first(
+        lambda: data_backend(workload).absolute(workload.dataset.data_folder)
+    )  # the caller may chdir
     return completed(workload, {"dataset.data_folder": folder, "reader.use_framework_loader": False})
 
 
@@ -56,9 +57,9 @@ class Loader:
         self._process = os.getpid()
         self._taken = 0
         self._entered = False
-        with cluster.together(), watching_mounts(checked(workload), cluster, only_data=True), ExitStack() as stack:
+        with cluster.together(), watching_data(checked(workload), cluster), ExitStack() as stack:
             dataset = discover_and_hold(for_loading(workload, cluster), cluster, stack, every_rank=True)
-            self._pipeline = Pipeline(dataset, cluster, single=True)
+            self._pipeline = Pipeline(dataset.dataset, cluster, single=True)
             self._epoch = self._pipeline.epoch(epoch)
             self._held = stack.pop_all()
             self._abort = weakref.finalize(

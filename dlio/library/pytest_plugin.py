@@ -81,7 +81,7 @@ def _round(
     subject: object, options: dict[str, Any], folders: pytest.TempPathFactory
 ) -> "Callable[[Callable[[float], None]], dlio.Result]":
     """Return one round, which reports any time that it spends making a loader."""
-    from dlio.workload.schema import changed, completed
+    from dlio.workload.keys import changed, completed
 
     def stressing(report: Callable[[float], None]) -> dlio.Result:
         assert callable(subject)

@@ -9,18 +9,17 @@ from numpy.typing import NDArray
 
 from dlio.cluster import Cluster, connect
 from dlio.cluster.watchdog import Watchdog
-from dlio.dataset.discovery import Dataset, discover
-from dlio.dataset.holding import discover_and_hold
 from dlio.errors import UsageError
 from dlio.library.api import checked
 from dlio.library.loader import for_loading
 from dlio.meters.progress import log
-from dlio.pipeline.page_cache import prepare_cache
-from dlio.pipeline.pipeline import Pipeline
+from dlio.phases.discovery import Discovered, discover
+from dlio.phases.holding import discover_and_hold
+from dlio.phases.places import watching_data
+from dlio.pipeline.pipeline import Pipeline, prepare_cache
 from dlio.pipeline.shard_spec import ShardSpec
-from dlio.storage.mount_watch import watching_mounts
 from dlio.workload import Workload
-from dlio.workload.phases import Resized
+from dlio.workload.loader_settings import Resized
 
 
 class ShardReader:
@@ -34,14 +33,14 @@ class ShardReader:
             )
         self.batched = batched
         self._cluster = connect()
-        with self._cluster.together(), watching_mounts(workload, self._cluster, only_data=True), ExitStack() as stack:
+        with self._cluster.together(), watching_data(workload, self._cluster), ExitStack() as stack:
             self._workload = for_loading(workload, self._cluster)
-            self._found: Dataset | None = discover_and_hold(self._workload, self._cluster, stack, every_rank=True)
-            self._shard_spec = ShardSpec.of(workload, self._cluster)
+            self._found: Discovered | None = discover_and_hold(self._workload, self._cluster, stack, every_rank=True)
+            self._shard_spec = ShardSpec.of(workload.loader_settings, self._cluster)
             weakref.finalize(self, stack.pop_all().close)  # a framework never says that it has made its last pass
-        for warning in self.dataset.warnings:
+        for warning in self.found.warnings:
             log.warning("%s", warning)
-        for layout in () if Resized.of(self.dataset.workload) else self.dataset.index.layouts.kinds:
+        for layout in () if Resized.of(self.found.workload.loader_settings) else self.found.index.layouts.kinds:
             if layout.count and (layout.dtype.kind not in "biufc" or layout.dtype.char in "gG"):
                 raise UsageError(f"a tensor cannot hold samples of the type {layout.dtype}. Use dlio.Loader.")
 
@@ -53,21 +52,21 @@ class ShardReader:
         vars(self).update(state, _cluster=Cluster())
 
     @property
-    def dataset(self) -> Dataset:
+    def found(self) -> Discovered:
         self._found = self._found or discover(self._workload, Cluster(), ranks=self._shard_spec.ranks)
         return self._found
 
     def count(self, epoch: int) -> int:
         """Return how many items the rank gets."""
-        workload = self.dataset.workload
-        samples = self._shard_spec.sampler(self.dataset.index, workload, epoch).size
+        workload = self.found.workload
+        samples = self._shard_spec.sampler(self.found.index, workload.loader_settings, epoch).size
         return -(-samples // workload.reader.batch_size) if self.batched else samples
 
     def evict(self) -> None:
         """Do what `reader.cache` asks for before an epoch. A worker must not: it would evict what the others read."""
-        if self.dataset.workload.reader.cache == "evict" and self._workload.reader.data_loader != "synthetic":
-            with watching_mounts(self._workload, self._cluster, only_data=True):
-                prepare_cache(self.dataset.index, self.dataset.workload, self._cluster)
+        if self.found.workload.reader.cache == "evict" and self._workload.reader.data_loader != "synthetic":
+            with watching_data(self._workload, self._cluster):
+                prepare_cache(self.found.dataset, self._cluster)
 
     def arrays(self, number: int, worker: int = 0, workers: int = 1) -> Generator[NDArray[Any], None, None]:
         """Yield one worker's items of an epoch. Dropping the generator ends its threads."""
@@ -75,7 +74,7 @@ class ShardReader:
         watchdog = Watchdog(self._shard_spec.rank)
         watchdog.timeout = self._workload.storage.stall_timeout
         with (
-            closing(Pipeline(self.dataset, Cluster(), single=True, shard_spec=shard_spec)) as pipeline,
+            closing(Pipeline(self.found.dataset, Cluster(), single=True, shard_spec=shard_spec)) as pipeline,
             closing(pipeline.epoch(number)) as epoch,
         ):
             epoch.start()

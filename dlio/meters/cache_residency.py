@@ -17,6 +17,7 @@ class CacheResidency:
     mapped_bytes: int = 0  # of the files whose holes the file system showed
     unwritten_bytes: float = 0
     remote: Mount | None = None  # the dataset's mount, if it is a network's
+    bypassed: bool = False  # whether reads go straight to a server, whose own cache no client can see
 
 
 def _share(part: float, known: int, residencies: Sequence[CacheResidency]) -> float | None:

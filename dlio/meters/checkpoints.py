@@ -6,8 +6,10 @@ from operator import add, sub
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dlio._native.histogram import Histogram
 from dlio._native.steps import StepLoop
 from dlio.meters.network import NetworkCount, restored_from
+from dlio.meters.writes import WriteStats
 from dlio.results.outages import describe_outages, outages_of
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
@@ -58,6 +60,8 @@ class CheckpointStats:
     whole_ranks: int | None = None
     writes: list[TransferStats] = field(default_factory=list)
     reads: list[TransferStats] = field(default_factory=list)
+    write_requests: WriteStats = field(default_factory=WriteStats)
+    read_requests: Histogram = field(default_factory=Histogram)
     folder: str | None = None
     file_system: str | None = None
     durable: bool | None = None

@@ -15,9 +15,7 @@ from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed, gist
 from dlio.extras import need
 from dlio.results.builder import Document
-from dlio.workload import Workload
 from dlio.workload.keys.profiling import DARSHAN_VARIABLE
-from dlio.workload.keys.storage import on_s3
 
 _SPARE_RECORDS = 1024
 _MOST_RECORDS = 131_072  # a record is of one file, and takes under 1 KiB
@@ -52,22 +50,6 @@ def absence(cluster: Cluster) -> str | None:
     )
 
 
-def _blind_spot(workload: Workload) -> str | None:
-    """Return a warning if the reads do not go through the C library's calls in the ranks' own processes."""
-    reader = workload.reader
-    storage = workload.storage
-    maps = workload.dataset.format == "mmap_indexed_binary" and not (reader.dont_use_mmap or reader.odirect)
-    if reader.use_framework_loader:
-        maps |= workload.dataset.format == "npy" and workload.dataset.num_samples_per_file != 1
-    ways = {
-        "an object store's requests": on_s3(workload.dataset.data_folder),
-        "io_uring's reads": storage.engine == "io_uring",
-        "the reads of a DataLoader's workers": reader.use_framework_loader and reader.access == "indexed",
-        "reads from a memory map": maps and storage.engine == "pread",
-    }
-    return next((f"Darshan cannot see {way}, so it counts too little." for way, used in ways.items() if used), None)
-
-
 @contextmanager
 def _environment(values: dict[str, str | None]) -> Iterator[None]:
     def assign(values: dict[str, str | None]) -> None:
@@ -85,8 +67,8 @@ def _environment(values: dict[str, str | None]) -> Iterator[None]:
 class Darshan:
     """Every rank makes one. A library that was built with MPI writes one log for all, and another one for each."""
 
-    def __init__(self, folder: Path, cluster: Cluster, workload: Workload, paths: Paths, other_files: int) -> None:
-        self.blind_spot = _blind_spot(workload)
+    def __init__(self, folder: Path, cluster: Cluster, paths: Paths, other_files: int, blind_spot: str | None) -> None:
+        self.blind_spot = blind_spot
         self._cluster = cluster
         self._paths = paths
         self._library = ctypes.CDLL(None)

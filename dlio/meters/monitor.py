@@ -14,6 +14,7 @@ from dlio.cluster import Cluster
 from dlio.meters.gpus import Gpu, gpus
 from dlio.meters.stats import RankStats
 from dlio.meters.system import hardware
+from dlio.threads import start_thread
 from dlio.workload import Workload
 from dlio.workload.keys.profiling import disks, monitor_seconds
 
@@ -176,8 +177,7 @@ def monitoring(workload: Workload, cluster: Cluster, stats: RankStats) -> Iterat
         sampler = _Sampler(pids, devices or (), workload)
         started = datetime.now(UTC).isoformat(timespec="milliseconds")
         stopped = threading.Event()
-        thread = threading.Thread(None, _watch, "dlio-monitor", (sampler, series, interval, stopped), daemon=True)
-        thread.start()
+        thread = start_thread("monitor", lambda: _watch(sampler, series, interval, stopped))
         try:
             yield
         finally:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
-from dlio.workload.keys.storage import on_s3
-
 IN_MEMORY = ("tmpfs", "ramfs")
+OWN_CACHE = ("gpfs", "zfs", "beegfs")  # These keep files in a cache of their own, which the kernel does not show.
 
 # On a network mount, a look at a file of up to this size may fetch all of it. GlusterFS sends a small file with its
 # attributes, and Lustre one that lies on the metadata server with its open.
@@ -24,7 +23,7 @@ _LOCAL = {
 
 def is_remote(kind: str | None) -> bool:
     """Return whether a type of file system, such as `nfs4`, gets its files from a server."""
-    return kind not in (None, "s3") and kind not in _LOCAL
+    return kind is not None and kind not in _LOCAL
 
 
 class Mount(NamedTuple):
@@ -53,9 +52,15 @@ def mount_of(path: str) -> Mount | None:
     return mount_by_name(os.path.realpath(path))
 
 
+def file_system_type(path: str) -> str | None:
+    """Return the type of the file system that holds `path`, such as `ext4`."""
+    mount = mount_of(path)
+    return mount.kind if mount else None
+
+
 def remote_mount_of(path: str) -> Mount | None:
-    """Return the network mount that holds `path`; or None for a local path or an object's URL."""
-    mount = None if on_s3(path) else mount_of(path)
+    """Return the network mount that holds `path`, or None for a local path."""
+    mount = mount_of(path)
     return mount if mount and is_remote(mount.kind) else None
 
 

@@ -12,6 +12,7 @@ import psutil
 
 from dlio.meters.contention import core_wait_seconds
 from dlio.meters.stats import cpu_seconds
+from dlio.threads import start_thread
 
 _SHORTEST_PAUSE_SECONDS = 0.05
 _GLANCE_SECONDS = 0.001
@@ -84,8 +85,7 @@ class ProcessTree:
         self._settled = threading.Event()
         self._stopped = threading.Event()
         self._own_seconds = 0.0
-        self._thread = threading.Thread(target=self._watch, name="dlio-family", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("process-tree", self._watch)
         self._glanced = 0.0
         self._first_bytes = 0
         self._last_bytes = 0

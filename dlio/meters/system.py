@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -15,10 +15,8 @@ import psutil
 import dlio
 from dlio.cluster import Cluster
 from dlio.meters.gpus import gpus
-from dlio.meters.mounts import mount_of
+from dlio.meters.mounts import Mount
 from dlio.resources import core_quota, usable_memory_bytes
-from dlio.workload import Workload
-from dlio.workload.keys.storage import on_s3
 
 Document = dict[str, Any]
 
@@ -93,11 +91,17 @@ def _device(mount_point: str) -> Document:
     }
 
 
-def _storage(path: str) -> Document:
+class Folder(NamedTuple):
+    """Where a dataset or checkpoints lie: the type of the store, and the mount if it has one."""
+
+    kind: str | None
+    mount: Mount | None
+
+
+def _storage(folder: Folder) -> Document:
     found: Document = dict.fromkeys(_OF_A_MOUNT + _OF_A_DEVICE)
-    if on_s3(path):
-        found["file_system"] = "s3"
-    elif mount := mount_of(path):
+    found["file_system"] = folder.kind
+    if mount := folder.mount:
         options = [_option(text) for text in mount.options.split(",") if not text.startswith(_OF_ONE_CLIENT)]
         facts = mount.kind, mount.point, _without_credentials(mount.source), options
         found.update(zip(_OF_A_MOUNT, facts, strict=True))
@@ -112,7 +116,7 @@ def _os_name() -> str | None:
     return None
 
 
-def _this_host(data: str | None, checkpoints: str | None, affinity: set[int]) -> Document:
+def _this_host(data: Folder | None, checkpoints: Folder | None, affinity: set[int]) -> Document:
     maker_and_model = (_text("/sys/class/dmi/id", name) for name in ("sys_vendor", "product_name"))
     with gpus() as found:
         described = None if found is None else [gpu.describe() for gpu in found]
@@ -161,20 +165,12 @@ def kinds_of(hosts: Iterable[tuple[str, Document]]) -> list[Document]:
     return kinds
 
 
-def describe_system(cluster: Cluster, data: str | None, checkpoints: str | None = None) -> list[Document]:
+def describe_system(cluster: Cluster, data: Folder | None, checkpoints: Folder | None = None) -> list[Document]:
     """Return each kind of host, with the storage under two folders. Every rank calls this."""
     masks = cluster.gather(os.sched_getaffinity(0))
     affinity = {core for rank in cluster.neighbours for core in masks[rank]}
     own = _this_host(data, checkpoints, affinity) if cluster.rank == cluster.neighbours[0] else None
     return kinds_of((name, host) for name, host in zip(cluster.hosts, cluster.gather(own), strict=True) if host)
-
-
-def system_of(workload: Workload, cluster: Cluster) -> list[Document]:
-    """The same, for the folders that a run uses."""
-    workflow = workload.workflow
-    has_data = workflow.generate_data or (workflow.train and workload.reader.data_loader != "synthetic")
-    data = os.path.join(workload.dataset.data_folder, "train") if has_data else None  # it may be a mount of its own
-    return describe_system(cluster, data, workload.checkpoint.checkpoint_folder if workflow.checkpoint else None)
 
 
 def each_host(system: list[Document]) -> list[Document]:

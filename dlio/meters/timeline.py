@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dlio._native.steps import StepLoop
+from dlio.threads import start_thread
 from dlio.workload import Workload
 
 MOST_INTERVALS = 200
@@ -159,8 +160,7 @@ class TimelineRecorder:
                 look(self._interval)
                 show(steps.step_seconds.count + steps.empty_steps)
 
-        thread = threading.Thread(target=watch, name="dlio-timeline", daemon=True)
-        thread.start()
+        thread = start_thread("timeline", watch)
         try:
             yield begin
         finally:

@@ -13,6 +13,7 @@ from dlio._native.spans import Spans, Track
 from dlio.cluster import Cluster
 from dlio.errors import failed
 from dlio.redaction import holds_secret, redact_text
+from dlio.threads import start_thread
 
 VERSION = 1
 OPENING = b"["
@@ -49,6 +50,7 @@ class Trace:
         self.failure: str | None = None
         self.clock_error_seconds = 0.0
         self._has_secret_paths = False
+        self._latest_paths: Paths | None = None
         self._origin_ns, unix_seconds = cluster.first(lambda: (time.monotonic_ns(), time.time()))
         self._spans.shift_ns = -self._origin_ns
         self.align()
@@ -67,8 +69,7 @@ class Trace:
         self._local = threading.local()
         self.steps = self.track("steps")
         self._local.track = self.steps
-        self._thread = threading.Thread(target=self._serve, name="dlio-trace", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("trace", self._serve)
 
     def _note(self, kind: str, track: int = 0, **arguments: object) -> bytes:
         ids = {"pid": self._cluster.rank, "tid": self._spans.thread_id(track)}
@@ -90,23 +91,40 @@ class Trace:
         if offset:
             self.clock_error_seconds = max(self.clock_error_seconds, (offset - least) / 1e9, (most - offset) / 1e9)
 
+    def _note_paths(self, paths: Paths) -> None:
+        """Redacting is too slow for every trace, so it begins when some paths are found to hold a secret."""
+        self._has_secret_paths = self._has_secret_paths or holds_secret(paths[0])
+        self._latest_paths = paths
+
     def track(self, name: str | None = None, paths: Paths | None = None) -> Track:
-        """Return the lane of that name, or the calling thread's. Lanes are numbered as they are first asked for."""
+        """Return the track of that name, or the calling thread's. Tracks are numbered as they are first asked for."""
         name = name or threading.current_thread().name.removeprefix("dlio-")
-        if paths and not self._has_secret_paths:  # redacting is too slow for every trace
-            self._has_secret_paths = holds_secret(paths[0])
+        if paths:
+            self._note_paths(paths)
         with self._lock:
             if name not in self._tracks:
                 self._tracks[name] = len(self._tracks)
                 self._unwritten.append(b",\n" + self._note("thread_name", self._tracks[name], name=name))
         return Track(self._spans, self._tracks[name], paths)
 
-    def span(self, name: str, began: float, ended: float) -> None:
-        """Add a span of the calling thread's. Times are by `time.perf_counter`."""
-        if not (track := getattr(self._local, "track", None)):
+    def _own_track(self) -> Track:
+        track: Track | None = getattr(self._local, "track", None)
+        if track is None:
             track = self.track()
             self._local.track = track
-        track.span(name, began, ended)
+        return track
+
+    def span(self, name: str, began: float, ended: float) -> None:
+        """Add a span of the calling thread's. Times are by `time.perf_counter`."""
+        self._own_track().span(name, began, ended)
+
+    def request(
+        self, name: str, began: float, ended: float, paths: Paths, file: int, offset: int = 0, size: int = -1
+    ) -> None:
+        """The same, for a call on one of `paths`. Only a call that moves bytes has an offset and a size."""
+        if paths is not self._latest_paths:
+            self._note_paths(paths)
+        self._own_track().span(name, began, ended, paths, file, offset, size)
 
     def _write(self, events: bytes | memoryview) -> None:
         if self.failure or not events:

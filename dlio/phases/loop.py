@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from dlio.cluster import Cluster
 from dlio.compute import Step
-from dlio.dataset.discovery import Dataset
 from dlio.errors import PeerRankError
 from dlio.meters.contention import CoreUse
 from dlio.meters.network import counting_network, sends_between_hosts
@@ -16,12 +15,13 @@ from dlio.meters.progress import Progress, log
 from dlio.meters.stats import EpochStats, cpu_seconds, device_bytes_read
 from dlio.meters.timeline import TimelineRecorder
 from dlio.phases.checkpoint.schedule import due_steps
+from dlio.phases.discovery import Discovered
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.pipeline import Pipeline
 from dlio.pipeline.read_ahead import loader_queue_steps
 from dlio.units import format_seconds
 from dlio.workload import Workload
-from dlio.workload.phases import evaluated_epochs
+from dlio.workload.evaluation import evaluated_epochs
 
 if TYPE_CHECKING:
     from dlio.compute.profiler import StepProfiler
@@ -41,7 +41,7 @@ AnyEpoch: TypeAlias = "Epoch | FrameworkEpoch | StagedEpoch"
 class Phase(NamedTuple):
     """Training or evaluation: where its batches come from, its step, and its epochs so far."""
 
-    dataset: Dataset
+    dataset: Discovered
     pipeline: "Pipeline | FrameworkPipeline"
     step: Step
     all_stats: list[EpochStats]
@@ -85,7 +85,9 @@ class Runner:
         stats.began = self._span(name, began)
         seconds = stats.began - began
         if stats.arrivals:
-            loading = stats.arrivals.refill_seconds(seconds, stats.step_seconds.count, loader_queue_steps(workload))
+            loading = stats.arrivals.refill_seconds(
+                seconds, stats.step_seconds.count, loader_queue_steps(workload.loader_settings)
+            )
         else:
             loading = stats.reading.loading.seconds_at(stats.began) - loaded
         stats.off_clock_loading_seconds += loading

@@ -10,8 +10,10 @@ from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed
 from dlio.meters.darshan import Darshan, absence
 from dlio.meters.trace import Trace
+from dlio.phases.places import data_backend
 from dlio.results.builder import Document
 from dlio.results.tensorboard import write_scalars
+from dlio.storage.options import ReadOptions
 from dlio.workload import Workload
 from dlio.workload.keys.profiling import disks, wants
 
@@ -27,6 +29,18 @@ def _new_folder(logdir: str) -> str:
                 return name
     except OSError as error:
         raise failed("create", logdir, error) from None
+
+
+def _blind_spot(workload: Workload) -> str | None:
+    """Return a warning if the reads do not go through the C library's calls in the ranks' own processes."""
+    reader = workload.reader
+    dataset = workload.dataset
+    hidden = data_backend(workload).read_engine_class(ReadOptions.of(workload.loader_settings)).hidden_calls
+    if reader.use_framework_loader and reader.access == "indexed":
+        hidden = "the reads of a DataLoader's workers"
+    elif reader.use_framework_loader and dataset.format == "npy" and dataset.num_samples_per_file != 1:
+        hidden = "reads from a memory map"
+    return hidden and f"Darshan cannot see {hidden}, so it counts too little."
 
 
 class Profilers:
@@ -48,7 +62,7 @@ class Profilers:
             warnings.append("The trace has no opens, reads or decoding: reader.use_framework_loader hides them.")
         if wants(workload, "darshan"):
             if not (warning := absence(self._cluster)):
-                self._darshan = Darshan(self.folder, self._cluster, workload, paths, evaluation_files)
+                self._darshan = Darshan(self.folder, self._cluster, paths, evaluation_files, _blind_spot(workload))
                 warning = self._darshan.blind_spot
             warnings += filter(None, [warning])
         return warnings

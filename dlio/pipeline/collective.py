@@ -22,7 +22,7 @@ from dlio.futures import settle
 from dlio.pipeline.collective_rounds import CollectiveReader, WindowRequest
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import ROUNDS_AT_ONCE
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 _ASK = 1
 _ANSWER = 2
@@ -33,11 +33,11 @@ _REQUEST_SECONDS = 32e-6
 _BYTES_PER_SECOND = 1 << 30
 
 
-def widest_gap(workload: Workload) -> int:
+def widest_gap(settings: LoaderSettings) -> int:
     """Return the gap that takes as long to read as one more request would."""
-    storage = workload.storage
-    if workload.reader.collective_gap_bytes is not None:
-        return workload.reader.collective_gap_bytes
+    storage = settings.storage
+    if settings.reader.collective_gap_bytes is not None:
+        return settings.reader.collective_gap_bytes
     rate = min(storage.bandwidth_limit or _BYTES_PER_SECOND, _BYTES_PER_SECOND)
     return int((_REQUEST_SECONDS + (storage.added_latency or 0)) * rate)
 
@@ -107,7 +107,7 @@ class Aggregator(CollectiveReader):
         range_reader: RangeReader,
         rank: int,
         group: Sequence[int],
-        workload: Workload,
+        settings: LoaderSettings,
         pool: Pool,
         stream_compressed: bool,
     ) -> None:
@@ -116,8 +116,8 @@ class Aggregator(CollectiveReader):
         self._group = group
         self._pool = pool
         self._stream_compressed = stream_compressed
-        self._gap = widest_gap(workload)
-        self._tracks = workload.reader.read_threads
+        self._gap = widest_gap(settings)
+        self._tracks = settings.reader.read_threads
         self._rounds: asyncio.Queue[_Round | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(ROUNDS_AT_ONCE)
         self._in_use: list[Ints] = []  # the files of each round that is under way

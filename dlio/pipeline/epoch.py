@@ -18,8 +18,8 @@ from dlio.pipeline.batch import Batch, SampleTable
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.queue import BoundedQueue
 from dlio.pipeline.stages import ReadyBatches, Stages
-from dlio.storage import open_engine
-from dlio.storage.engine import Engine, calls_under_way
+from dlio.storage.engines.pread import Engine, calls_under_way
+from dlio.threads import start_thread
 
 _NOTHING = ReadyBatches(SampleTable(table(0), {}), 0, 0)
 _CUT_AT_ONCE = 256  # batches; one at a time, between steps that leave the CPU's caches cold, each costs ten times more
@@ -30,18 +30,18 @@ class Epoch:
 
     def __init__(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
         index = context.index
-        workload = context.workload
+        settings = context.settings
         sampler = context.sampler
         sizing = context.sizing
         self._index = context.as_delivered()
-        self._batch = workload.reader.batch_size
+        self._batch = settings.reader.batch_size
         self.samples = sampler.size
         self.batches = -(-sampler.size // self._batch)
-        self.steps = steps_for(workload, int(sampler.sizes.max()))  # of the rank that has the most
+        self.steps = steps_for(settings, int(sampler.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(sampler.sizes.sum())  # by all ranks
         self.serves_others = context.join is not None
         self.reading = PipelineStats(context.residency)  # complete once it is closed
-        in_turn = not workload.train.overlap
+        in_turn = not settings.train.overlap
         self._queue = BoundedQueue[ReadyBatches](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
         self._current = _NOTHING
         self._position = 0
@@ -57,8 +57,7 @@ class Epoch:
         self._loop.set_exception_handler(lambda _loop, _context: None)
         self._closing: asyncio.Future[None] = self._loop.create_future()
         self._aborting: asyncio.Future[None] = self._loop.create_future()
-        self._thread = threading.Thread(target=self._run, args=(context, produce), name="dlio-loop", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("loop", lambda: self._run(context, produce))
         self._ready.wait()
 
     def _run(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
@@ -79,7 +78,7 @@ class Epoch:
 
     async def _main(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
-            engine = open_engine(context.index.paths, context.workload, context.block)
+            engine = context.start_engine()
             self._waiting = engine.waiting
             self._meters = engine.meters
             stack.push_async_callback(self._close_engine, engine)

@@ -12,8 +12,8 @@ from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.collective_rounds import CollectiveReader
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import Sizing
-from dlio.workload import Workload
-from dlio.workload.phases import Resized
+from dlio.storage.engines.pread import Engine
+from dlio.workload.loader_settings import LoaderSettings, Resized
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -23,11 +23,12 @@ if TYPE_CHECKING:
 class EpochContext:
     index: Index
     recipe: Recipe | None  # of a generated dataset
-    workload: Workload
+    settings: LoaderSettings
     sampler: Sampler
     sizing: Sizing
     pool: Pool
     job_pool: Pool  # for buffers that end with a job or a row group; in one pool, they would whittle down windows'
+    start_engine: Callable[[], Engine]
     block: int  # of O_DIRECT, or 0
     residency: CacheResidency
     join: Callable[[RangeReader], CollectiveReader] | None  # gives this rank's part in reading that ranks do together
@@ -35,8 +36,8 @@ class EpochContext:
 
     def as_delivered(self) -> Index:
         """Return the index that gives the type and shape of a batch's samples."""
-        resized = Resized.of(self.workload)
+        resized = Resized.of(self.settings)
         if not resized:
             return self.index
         layout = FileLayout(1, 0, resized.bytes, dtype=resized.dtype, shape=resized.shape)
-        return Index(self.index.paths, self.index.file_bytes, [layout], self.workload)
+        return Index(self.index.paths, self.index.file_bytes, [layout], self.settings)

@@ -20,7 +20,7 @@ from dlio.pipeline.collective_rounds import CollectiveReader
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
-from dlio.workload.phases import resized_bytes
+from dlio.workload.loader_settings import resized_bytes
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads on through what lies between samples, such as a node of HDF5's index
 _REQUESTS_APART = 3  # a thread; up to so many, each of a window's requests is a job
@@ -56,15 +56,15 @@ class Fetcher:
 
     def __init__(self, context: EpochContext, range_reader: RangeReader, rounds: CollectiveReader | None) -> None:
         index = context.index
-        reader = context.workload.reader
+        reader = context.settings.reader
         sizing = context.sizing
         self._index = index
         self._range_reader = range_reader
         self._pool = context.pool
         self._rounds = rounds
         self._serial = 0
-        self._jobs = max(range_reader.engine.threads(context.workload), reader.computation_threads or 1)
-        self._resized = resized_bytes(context.workload)
+        self._jobs = max(range_reader.engine.threads, reader.computation_threads or 1)
+        self._resized = resized_bytes(context.settings)
         self._job_pool = context.job_pool
         self._in_one_call = range_reader.in_one_call and not rounds
         # Samples that are resized need their stored bytes only until their job ends. The few buffers of running jobs

@@ -22,39 +22,49 @@ from dlio.pipeline.collective import Aggregator, AggregatorClient
 from dlio.pipeline.collective_rounds import CollectiveReader
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.epoch_context import EpochContext
-from dlio.pipeline.page_cache import evicted_at_open, prepare_cache
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.shared_file import SharedFile, wait_until_free
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
 from dlio.pipeline.stages import Stages
 from dlio.pipeline.synthetic import SyntheticBatches
-from dlio.storage import engine_of
-from dlio.storage.direct import check_direct, direct_block
-from dlio.workload import Workload
-from dlio.workload.keys.storage import check_reading
-from dlio.workload.phases import resized_bytes
+from dlio.storage.backend import Backend
+from dlio.storage.options import ReadOptions
+from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
 
 
-def collective_groups(workload: Workload, hosts: Sequence[str]) -> list[list[int]]:
+def collective_groups(settings: LoaderSettings, hosts: Sequence[str]) -> list[list[int]]:
     """Return the groups of ranks; none unless the workload reads collectively. `hosts` has each rank's."""
-    if workload.reader.file_access != "collective":
+    if settings.reader.file_access != "collective":
         return []
-    return split_ranks(hosts, workload.reader.collective_groups or len(set(hosts)))
+    return split_ranks(hosts, settings.reader.collective_groups or len(set(hosts)))
 
 
-def check_host_support(workload: Workload, hosts: Sequence[str]) -> None:
-    """Refuse a workload that needs more of the kernel or of MPI than there is."""
-    if workload.reader.data_loader == "synthetic":
+def check_host_support(backend: Backend, settings: LoaderSettings, hosts: Sequence[str]) -> None:
+    """Refuse settings that need more of the store, of the kernel or of MPI than there is."""
+    if settings.reader.data_loader == "synthetic":
         return
-    check_reading(workload)
-    check_direct(workload, workload.dataset.data_folder)
-    engine_of(workload).check(for_all_accelerators(workload))
-    if 0 < len(collective_groups(workload, hosts)) < len(hosts):
+    options = ReadOptions.of(for_all_accelerators(settings))
+    backend.check_reading(options)
+    backend.read_engine_class(options).check(options)
+    if 0 < len(collective_groups(settings, hosts)) < len(hosts):
         load_mpi("reader.file_access=collective", threads=True)
+
+
+def prepare_cache(dataset: Dataset, cluster: Cluster) -> CacheResidency:
+    """Evict a dataset from this host's page cache if that is asked for, and measure what is there."""
+    reader = for_all_accelerators(dataset.settings).reader
+    return dataset.backend.prepare_cache(
+        dataset.index.paths,
+        dataset.index.file_bytes,
+        cluster,
+        evicts=reader.cache == "evict",
+        threads=reader.read_threads,
+        engine_evicts=not reader.use_framework_loader,
+    )
 
 
 class Pipeline:
@@ -67,12 +77,12 @@ class Pipeline:
         self, dataset: Dataset, cluster: Cluster, *, single: bool = False, shard_spec: ShardSpec | None = None
     ) -> None:
         self._index = dataset.index
-        self._workload = for_all_accelerators(dataset.workload)
+        self._settings = for_all_accelerators(dataset.settings)
         self._cluster = cluster
         index = self._index
-        reader = self._workload.reader
+        reader = self._settings.reader
         self._prepares_cache = not shard_spec and (not single or reader.cache == "evict")
-        shard_spec = shard_spec or ShardSpec.of(self._workload, cluster)
+        shard_spec = shard_spec or ShardSpec.of(self._settings, cluster)
         self._shard_spec = shard_spec
         self._recipe = dataset.recipe
         self.random_seed = shard_spec.random_seed
@@ -81,18 +91,23 @@ class Pipeline:
         self._kept: list[SampleTable] | None = [] if not single and reader.read_type == "memory" else None
         self._first: tuple[ShuffleSeeds, Sampler] | None = None
 
-        self.groups = collective_groups(self._workload, cluster.hosts)
+        self.groups = collective_groups(self._settings, cluster.hosts)
         self.readers: list[list[int]] = []  # of each group, in each epoch that read
-        check_host_support(dataset.workload, cluster.hosts)
-        self._block = direct_block(self._workload, index.paths[0])
-        self._evict_bytes = 0 if reader.data_loader == "synthetic" else evicted_at_open(index, self._workload)
+        self._dataset = dataset
+        backend = dataset.backend
+        check_host_support(backend, dataset.settings, cluster.hosts)
+        options = ReadOptions.of(self._settings)
+        self._block = backend.direct_block(index.paths[0], options)
+        self._start_engine = partial(backend.read_engine, index.paths, options, self._block)
+        evicts = reader.cache == "evict" and reader.data_loader != "synthetic"
+        self._evict_bytes = backend.evicted_at_open(index.paths, index.file_bytes) if evicts else 0
         self._synthetic = (
-            SyntheticBatches(index, reader.batch_size, resized_bytes(self._workload))
+            SyntheticBatches(index, reader.batch_size, resized_bytes(self._settings))
             if reader.data_loader == "synthetic"
             else None
         )
         self.shares_a_file = (
-            self._workload.storage.engine == "mpiio"
+            self._settings.storage.engine == "mpiio"
             and not self.groups
             and len(index.paths) == 1 < cluster.size
             and not (index.stream_compressed or index.by_library)
@@ -102,16 +117,16 @@ class Pipeline:
         self._communicator = cluster.private_communicator() if in_rounds else None
         memory = min(cluster.gather(memory)) if in_rounds else memory  # for windows of one size on every rank
         shape = SizingInputs.of(index, shard_spec.ranks * shard_spec.workers)
-        self.sizing = size_pipeline(self._workload, shape, memory, in_rounds=in_rounds)
-        if not single and not self._synthetic and self._workload.train.overlap:
+        self.sizing = size_pipeline(backend, self._settings, shape, memory, in_rounds=in_rounds)
+        if not single and not self._synthetic and self._settings.train.overlap:
             self._fill_pool(shape)
 
     def _fill_pool(self, shape: SizingInputs) -> None:
         """Touch, off the clock, the memory that two steps and a window are sure to take. A first touch is slow."""
-        batch = self._workload.reader.batch_size
+        batch = self._settings.reader.batch_size
         window = self.sizing.window_batches
-        each = resized_bytes(self._workload) or shape.decoded_bytes or shape.stored_bytes
-        samples = min((2 * self._workload.train.accelerators_per_rank + window) * batch, shape.samples)
+        each = resized_bytes(self._settings) or shape.decoded_bytes or shape.stored_bytes
+        samples = min((2 * self._settings.train.accelerators_per_rank + window) * batch, shape.samples)
         count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
         with suppress(MemoryError):  # the epoch will say so, and what to lower
             for buffer in [self._pool.take(int(window * batch * each)) for _ in range(count)]:
@@ -121,12 +136,12 @@ class Pipeline:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
         cluster = self._cluster
         index = self._index
-        workload = self._workload
+        settings = self._settings
         shard_spec = self._shard_spec._replace(random_seed=self.random_seed)
-        keys = shard_spec.keys(workload, number)
+        keys = shard_spec.keys(settings, number)
         residency = CacheResidency()
         join = None
-        sampler = self._first[1] if self._first else shard_spec.sampler(index, workload, number)
+        sampler = self._first[1] if self._first else shard_spec.sampler(index, settings, number)
         index.begin_epoch()
         if self._synthetic:
             produce = partial(
@@ -140,14 +155,24 @@ class Pipeline:
             self._first = None if self._kept is None else (keys, sampler)
             join = self._joiner(number)
             if self._prepares_cache:
-                residency = prepare_cache(index, workload, cluster)
+                residency = prepare_cache(self._dataset, cluster)
         if self.shares_a_file:
             wait_until_free()
         if self._communicator:
             cluster.sync()  # either every rank takes part in the rounds, or none does
         pools = self._pool, self._job_pool
         context = EpochContext(
-            index, self._recipe, workload, sampler, self.sizing, *pools, self._block, residency, join, trace
+            index,
+            self._recipe,
+            settings,
+            sampler,
+            self.sizing,
+            *pools,
+            self._start_engine,
+            self._block,
+            residency,
+            join,
+            trace,
         )
         return Epoch(context, produce)
 
@@ -160,22 +185,22 @@ class Pipeline:
 
     def _joiner(self, number: int) -> Callable[[RangeReader], CollectiveReader] | None:
         """Return how this rank takes part in an epoch's rounds."""
-        workload = self._workload
+        settings = self._settings
         communicator = self._communicator
         pool = self._pool
         rank = self._cluster.rank
         if self.shares_a_file:
-            return lambda range_reader: SharedFile(communicator, range_reader, workload, pool)
+            return lambda range_reader: SharedFile(communicator, range_reader, settings, pool)
         if not self.groups:
             return None
-        self.readers.append(draw_readers(self.groups, workload.train.seed, number))
+        self.readers.append(draw_readers(self.groups, settings.train.seed, number))
         group, reader = next(pair for pair in zip(self.groups, self.readers[-1], strict=True) if rank in pair[0])
         if len(group) == 1:
             return None
         if rank != reader:
             return lambda range_reader: AggregatorClient(communicator, range_reader, reader)
         return lambda range_reader: Aggregator(
-            communicator, range_reader, rank, group, workload, pool, self._index.stream_compressed
+            communicator, range_reader, rank, group, settings, pool, self._index.stream_compressed
         )
 
     def _reordered(self, kept: list[SampleTable], first: ShuffleSeeds, keys: ShuffleSeeds) -> SampleTable:

@@ -12,8 +12,8 @@ from dlio.formats.base import GroupedIndex
 from dlio.pipeline.row_groups import GroupReader
 from dlio.pipeline.stream_compressed import CompressedStreamReader
 from dlio.resources import usable_cores
-from dlio.storage.engine import Engine
-from dlio.threads import Workers
+from dlio.storage.engines.pread import Engine
+from dlio.threads import ThreadPool
 
 if TYPE_CHECKING:
     from dlio.pipeline.epoch_context import EpochContext
@@ -27,15 +27,15 @@ class RangeReader:
 
     def __init__(self, context: "EpochContext", engine: Engine, *, in_order: bool) -> None:
         index = context.index
-        workload = context.workload
-        reader = context.workload.reader
+        settings = context.settings
+        reader = context.settings.reader
         self._index = index
         self.engine = engine
-        self._decoders = Workers(reader.computation_threads, "dlio-decode") if reader.computation_threads else None
+        self._decoders = ThreadPool(reader.computation_threads, "decode") if reader.computation_threads else None
         self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
         # A checksum alone costs less than a hop to another thread. A reader takes it, where that breaks no bound.
-        at_once = min(engine.threads(workload), usable_cores())
-        light = not (index.copies or workload.dataset.decode_images or reader.verify == "content")
+        at_once = min(engine.threads, usable_cores())
+        light = not (index.copies or settings.dataset.decode_images or reader.verify == "content")
         self._hops = bool(reader.computation_threads and (not light or reader.computation_threads < at_once))
         self.in_one_call = engine.blocks and not (self._hops or index.stream_compressed or index.by_library)
         self.decode_seconds = 0.0

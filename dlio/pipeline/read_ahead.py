@@ -1,30 +1,30 @@
 """What has been read ahead of the steps, beside dlio's own queue."""
 
 from dlio.formats.base import Index
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
-def samples_in_open_groups(index: Index, workload: Workload) -> int:
+def samples_in_open_groups(index: Index, settings: LoaderSettings) -> int:
     """A row group, a chunk or a scattered array is read whole for its first sample, and holds the rest until then.
 
-    `workload` is for all of a rank's accelerators.
+    `settings` is for all of a rank's accelerators.
     """
-    reader = workload.reader
+    reader = settings.reader
     open_files = (reader.interleave_files or 1) if reader.access == "stream" else 1
     scattered = any(layout.scattered for layout in index.layouts.kinds)
     return open_files * ((int(index.counts.max()) if scattered else index.together) - 1)
 
 
-def samples_read_ahead(index: Index, workload: Workload) -> int:
+def samples_read_ahead(index: Index, settings: LoaderSettings) -> int:
     """Return the samples in a full shuffle buffer, and those in the open groups, which are half used on average."""
-    reader = workload.reader
+    reader = settings.reader
     if reader.sample_shuffle == "off":
-        return samples_in_open_groups(index, workload) // 2
+        return samples_in_open_groups(index, settings) // 2
     if reader.access == "stream":
-        return samples_in_open_groups(index, workload) // 2 + reader.shuffle_size
+        return samples_in_open_groups(index, settings) // 2 + reader.shuffle_size
     return 0  # a group is read again for each of its samples, in a long epoch too
 
 
-def loader_queue_steps(workload: Workload) -> int:
+def loader_queue_steps(settings: LoaderSettings) -> int:
     """Return the steps for which a framework's loader may have batches ready."""
-    return max(workload.reader.prefetch_size, 2) * workload.reader.read_threads
+    return max(settings.reader.prefetch_size, 2) * settings.reader.read_threads

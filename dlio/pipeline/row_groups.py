@@ -38,7 +38,7 @@ class GroupReader:
     """
 
     def __init__(self, index: GroupedIndex, context: "EpochContext", range_reader: "RangeReader") -> None:
-        reader = context.workload.reader
+        reader = context.settings.reader
         self._index = index
         self._range_reader = range_reader
         self._pool = context.job_pool

@@ -7,7 +7,7 @@ from dlio._native.prng import derive
 from dlio.cluster import Cluster
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.formats.base import Index
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class ShardSpec(NamedTuple):
@@ -21,30 +21,30 @@ class ShardSpec(NamedTuple):
     workers: int = 1
 
     @classmethod
-    def of(cls, workload: Workload, cluster: Cluster) -> "ShardSpec":
+    def of(cls, settings: LoaderSettings, cluster: Cluster) -> "ShardSpec":
         """Every rank calls this."""
-        draws = "random" in (workload.reader.file_shuffle, workload.reader.sample_shuffle)
+        draws = "random" in (settings.reader.file_shuffle, settings.reader.sample_shuffle)
         random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6))) if draws else None
         return cls(cluster.rank, cluster.size, len(cluster.neighbours), random_seed)
 
-    def keys(self, workload: Workload, epoch: int) -> ShuffleSeeds:
-        return ShuffleSeeds.of(workload, epoch, self.random_seed or 0)
+    def keys(self, settings: LoaderSettings, epoch: int) -> ShuffleSeeds:
+        return ShuffleSeeds.of(settings, epoch, self.random_seed or 0)
 
-    def sampler(self, index: Index, workload: Workload, epoch: int) -> Sampler:
-        keys = self.keys(workload, epoch)
+    def sampler(self, index: Index, settings: LoaderSettings, epoch: int) -> Sampler:
+        keys = self.keys(settings, epoch)
         return (
-            Sampler(index, workload, keys, self.rank, self.ranks)
+            Sampler(index, settings, keys, self.rank, self.ranks)
             if self.workers == 1
-            else _Part(index, workload, keys, self)
+            else _Part(index, settings, keys, self)
         )
 
 
 class _Part(Sampler):
     """A slice of a rank's share in whole batches, so that neither its samples nor its batches vary with the workers."""
 
-    def __init__(self, index: Index, workload: Workload, keys: ShuffleSeeds, shard_spec: ShardSpec) -> None:
-        super().__init__(index, workload, keys, shard_spec.rank, shard_spec.ranks)
-        batch = workload.reader.batch_size
+    def __init__(self, index: Index, settings: LoaderSettings, keys: ShuffleSeeds, shard_spec: ShardSpec) -> None:
+        super().__init__(index, settings, keys, shard_spec.rank, shard_spec.ranks)
+        batch = settings.reader.batch_size
         batches = -(-self.size // batch)
         start, stop = (
             min(batches * n // shard_spec.workers * batch, self.size)

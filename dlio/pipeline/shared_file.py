@@ -15,8 +15,8 @@ from dlio.errors import DlioError, PeerRankError, UsageError
 from dlio.futures import settle
 from dlio.pipeline.collective_rounds import CollectiveReader, WindowRequest
 from dlio.pipeline.range_reader import RangeReader
-from dlio.storage.mpiio import MpiioEngine
-from dlio.workload import Workload
+from dlio.storage.engines.mpiio import MpiioEngine
+from dlio.workload.loader_settings import LoaderSettings
 
 # MPI-IO libraries hold one lock for the process through a collective call, so two threads' calls would deadlock.
 _free = threading.Event()
@@ -47,13 +47,13 @@ def _calls(reads: Ints, most_bytes: int) -> list[tuple[Ints, Ints, int]]:
 class SharedFile(CollectiveReader):
     """Before each round the ranks agree on how many calls it takes, so a rank with fewer, or none, joins them all."""
 
-    def __init__(self, communicator: Any, range_reader: RangeReader, workload: Workload, pool: Pool) -> None:
+    def __init__(self, communicator: Any, range_reader: RangeReader, settings: LoaderSettings, pool: Pool) -> None:
         super().__init__(communicator, range_reader)
         assert isinstance(range_reader.engine, MpiioEngine)
         self._engine = range_reader.engine
         self._communicator = communicator
         self._pool = pool
-        self._most_bytes = min(workload.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
+        self._most_bytes = min(settings.reader.transfer_size or LARGEST_READ_BYTES, LARGEST_READ_BYTES)
         self._failure: DlioError | None = None
         _free.clear()
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from dlio.errors import UsageError
 from dlio.formats.base import Index, examples
 from dlio.resources import usable_memory_bytes
-from dlio.storage import engine_of
+from dlio.storage.backend import Backend
+from dlio.storage.options import ReadOptions
 from dlio.units import format_bytes
-from dlio.workload import Workload
-from dlio.workload.phases import resized_bytes
-from dlio.workload.schema import completed
+from dlio.workload.keys import completed
+from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 # Planning a job and handing it to a thread and back costs about 200 us with cold caches. A stream's job is one request,
 # which is decoded best while it is small.
@@ -77,15 +77,15 @@ class Sizing(NamedTuple):
     decode_threads: int
 
 
-def held_bytes(workload: Workload, shape: SizingInputs) -> float:
+def held_bytes(settings: LoaderSettings, shape: SizingInputs) -> float:
     """Return the room that the mean sample takes in the queue."""
-    return shape.stored_bytes + shape.decoded_bytes + resized_bytes(workload) + SAMPLE_OVERHEAD_BYTES
+    return shape.stored_bytes + shape.decoded_bytes + resized_bytes(settings) + SAMPLE_OVERHEAD_BYTES
 
 
-def for_all_accelerators(workload: Workload) -> Workload:
+def for_all_accelerators(settings: LoaderSettings) -> LoaderSettings:
     """Return the workload with the reader's keys that count for each accelerator made to count for a rank."""
-    reader = workload.reader
-    times = workload.train.accelerators_per_rank
+    reader = settings.reader
+    times = settings.train.accelerators_per_rank
     names = ("read_threads", "computation_threads", "interleave_files", "prefetch_size")
     for name in names[:3]:
         if (total := times * (getattr(reader, name) or 0)) > MOST_THREADS:
@@ -93,15 +93,15 @@ def for_all_accelerators(workload: Workload) -> Workload:
                 f"reader.{name} times train.accelerators_per_rank is {total:,}, beyond the limit of {MOST_THREADS:,} "
                 "for a rank. Lower either, or use more ranks."
             )
-    return completed(workload, {f"reader.{name}": times * value for name in names if (value := getattr(reader, name))})
+    return completed(settings, {f"reader.{name}": times * value for name in names if (value := getattr(reader, name))})
 
 
-def beyond_memory(workload: Workload, shape: SizingInputs, memory_bytes: int) -> str | None:
+def beyond_memory(settings: LoaderSettings, shape: SizingInputs, memory_bytes: int) -> str | None:
     """Return what a rank must hold at once and cannot, if there is such a thing."""
-    reader = workload.reader
-    most_steps = workload.train.total_training_steps or shape.samples
-    samples = min(shape.samples, most_steps * reader.batch_size * workload.train.accelerators_per_rank)
-    each = (resized_bytes(workload) or shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
+    reader = settings.reader
+    most_steps = settings.train.total_training_steps or shape.samples
+    samples = min(shape.samples, most_steps * reader.batch_size * settings.train.accelerators_per_rank)
+    each = (resized_bytes(settings) or shape.decoded_bytes or shape.stored_bytes) + SAMPLE_OVERHEAD_BYTES
     reads = reader.data_loader != "synthetic"
     buffers = reads and reader.access == "stream" and reader.sample_shuffle != "off"
     for what, count, remedy in (
@@ -145,24 +145,31 @@ def _in_whole_chunks(window: int, most: float, batch_size: int, together: int) -
 
 
 def size_pipeline(
-    workload: Workload, shape: SizingInputs, memory_bytes: int, *, in_rounds: bool, refuses: bool = True
+    backend: Backend,
+    settings: LoaderSettings,
+    shape: SizingInputs,
+    memory_bytes: int,
+    *,
+    in_rounds: bool,
+    refuses: bool = True,
 ) -> Sizing:
-    """`workload` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
-    if refuses and (excess := beyond_memory(workload, shape, memory_bytes)):
+    """`settings` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
+    if refuses and (excess := beyond_memory(settings, shape, memory_bytes)):
         raise UsageError(excess)
-    reader = workload.reader
-    stream = workload.reader.access == "stream"
-    threads = engine_of(workload).threads(workload)
+    reader = settings.reader
+    stream = settings.reader.access == "stream"
+    options = ReadOptions.of(settings)
+    threads = backend.read_engine_class(options).threads_for(options)
     tracks = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
-    resized = resized_bytes(workload)
-    held = held_bytes(workload, shape)
+    resized = resized_bytes(settings)
+    held = held_bytes(settings, shape)
     stored = max(shape.stored_bytes, 1)
     batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
     transfer = min(reader.transfer_size or 0, stored * shape.samples_a_file) if stream else 0
 
     usual = _JOB_BYTES["stream" if stream else "indexed"]
     job_bytes = max(usual * stored / held if stored < 1024 or resized > 2 * stored else usual, 4 * transfer)
-    step_samples = min(reader.batch_size * workload.train.accelerators_per_rank, shape.samples)  # it waits for all
+    step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)  # it waits for all
     window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
     job_bytes = min(job_bytes, max(window_bytes / tracks, _SMALLEST_JOB_BYTES))
     if transfer:
@@ -196,6 +203,6 @@ def size_pipeline(
     if not reader.queue_bytes:
         batches = max(reader.prefetch_size, 2 * max(tracks, reader.read_threads), _WINDOWS_QUEUED * window)
         batches = max(batches, piece_batches + 2 * window)
-    cramped = workload.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
+    cramped = settings.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
     longest = int((job_samples + 1.5) * stored) if job_samples and in_order else 0
     return Sizing(window, longest, bound, batches, cramped, reader.computation_threads or threads)

@@ -20,7 +20,7 @@ from dlio.pipeline.queue import BoundedQueue
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.read_ahead import samples_read_ahead
 from dlio.pipeline.shuffle import ShuffleBuffer
-from dlio.storage.engine import Engine
+from dlio.storage.engines.pread import Engine
 from dlio.workload.times import Duration
 
 _WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
@@ -60,13 +60,13 @@ class Stages:
         reading: PipelineStats,
     ) -> None:
         index = context.index
-        workload = context.workload
+        settings = context.settings
         sampler = context.sampler
         sizing = context.sizing
-        reader = workload.reader
+        reader = settings.reader
         pool = context.pool
         join = context.join
-        self._workload = workload
+        self._settings = settings
         self._sampler = sampler
         self._sizing = sizing
         self._queue = queue
@@ -86,22 +86,22 @@ class Stages:
             )  # an epoch that is cut short fills it too
         self._loading = reading.loading
         if 0 < sampler.size < sampler.dealt:
-            reading.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, workload), sampler.dealt)
+            reading.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, settings), sampler.dealt)
         self.range_reader = RangeReader(context, engine, in_order=in_order)
         self.rounds = join(self.range_reader) if join else None
         self._fetcher = Fetcher(context, self.range_reader, self.rounds)
         # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then
         # delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
         unbound = not join and (index.count_each == 1 or not (stream or index.stream_compressed or index.together > 1))
-        self._paced = unbound and workload.train.overlap
-        step_batches = 1 if self._paced else workload.train.accelerators_per_rank
+        self._paced = unbound and settings.train.overlap
+        step_batches = 1 if self._paced else settings.train.accelerators_per_rank
         self._window_batches = step_batches if unbound else sizing.window_batches
         self._windows: asyncio.Queue[_Window] = asyncio.Queue()
         self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], ReadyBatches] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
         )
-        timing = Duration.of(workload, "reader.preprocess_time")
-        key = prng.derive(workload.train.seed, "preprocess")
+        timing = Duration.of(settings, "reader.preprocess_time")
+        key = prng.derive(settings.train.seed, "preprocess")
         self._preprocess_times = timing.draw(key, _PREPROCESS_TIMES) if timing.varies else np.array([timing.mean])
         self._jobs_out = 0
         self._collected = asyncio.Event()
@@ -133,7 +133,7 @@ class Stages:
         size = self._to_read
         batch = self._batch
         absorbed = self._shuffle.size if self._shuffle else 0
-        most_jobs = _JOBS_A_THREAD * max(self._threads, self._workload.reader.read_threads)
+        most_jobs = _JOBS_A_THREAD * max(self._threads, self._settings.reader.read_threads)
         while position < size:
             while self._jobs_out >= most_jobs:
                 self._collected.clear()
@@ -188,7 +188,7 @@ class Stages:
 
     async def _deliver(self, delivery: ReadyBatches) -> None:
         (table, buffers) = delivery.samples
-        reader = self._workload.reader
+        reader = self._settings.reader
         if not len(table):
             self._queue.release(delivery.held_bytes, delivery.held_batches)
             return
@@ -197,7 +197,7 @@ class Stages:
             return
         batches = int(_WINDOW_SECONDS * self._threads / reader.preprocess_time / self._batch)
         step = self._batch * (
-            max(1, batches) if self._workload.train.overlap else self._workload.train.accelerators_per_rank
+            max(1, batches) if self._settings.train.overlap else self._settings.train.accelerators_per_rank
         )
         for start in range(0, len(table), step):
             await self._queue.turn()
@@ -209,7 +209,7 @@ class Stages:
             await self._preprocessing.put(
                 (jobs, delivery._replace(samples=part) if final else ReadyBatches(part, 0, 0))
             )
-            if not self._workload.train.overlap:
+            if not self._settings.train.overlap:
                 await self._preprocessing.join()
 
     def _preprocess(self, ids: Ints) -> None:

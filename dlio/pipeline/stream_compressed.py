@@ -11,7 +11,7 @@ from dlio._native.columns import FILE, Bytes, Ints
 from dlio.errors import damaged
 from dlio.formats.base import Index
 from dlio.formats.codecs import CompressedRange, Inflater
-from dlio.storage.engine import Engine
+from dlio.storage.engines.pread import Engine
 
 _INPUT_BYTES = 1 << 20
 _REST = 2**62

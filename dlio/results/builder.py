@@ -18,7 +18,7 @@ from dlio.results.verdict import judge
 from dlio.results.verdict_io import ReaderLimits
 from dlio.results.warnings import measured_warnings
 from dlio.workload import Workload
-from dlio.workload.phases import evaluated_epochs
+from dlio.workload.evaluation import evaluated_epochs
 
 SCHEMA = 1
 

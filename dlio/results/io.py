@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlio.meters.cache_residency import CacheResidency, resident_share, unwritten_share
-from dlio.meters.mounts import IN_MEMORY, is_remote
+from dlio.meters.mounts import IN_MEMORY, OWN_CACHE, is_remote
 from dlio.meters.network import fetched
 from dlio.meters.stats import EpochStats, merge, spread
 from dlio.units import plural
@@ -13,7 +13,6 @@ from dlio.workload import Workload
 # Reads from these reach the kernel's count of bytes from storage. On others a count of 0 may be a false "all cached".
 _COUNTED = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "vfat", "exfat", "ntfs3", *IN_MEMORY)
 # These cache in memory of their own, so an empty page cache proves nothing.
-_OWN_CACHE = ("gpfs", "zfs", "beegfs")
 _NOTICEABLE_PERCENT = 10
 _FIELDS = ("device_bytes_read", "network_bytes_read", "cached_percent", "cached_from", "cached_unknown_because")
 
@@ -31,7 +30,7 @@ def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | 
     counts = [stats.device_bytes_read for stats in all_stats if stats.device_bytes_read is not None]
     device = sum(counts) if all_stats and len(counts) == len(all_stats) else None
     written = 1 - (unwritten_share(residencies) or 0)  # the kernel makes up the rest, from neither a cache nor a device
-    resident = 0 if direct or file_system in _OWN_CACHE else resident_share(residencies) or 0
+    resident = 0 if direct or file_system in OWN_CACHE else resident_share(residencies) or 0
     if file_system not in _COUNTED:  # such as an overlay: the count is believed only if it shows the expected misses
         missing = bytes_read * (written - resident)
         device = device if device and missing > 0 and device >= missing / 2 else None
@@ -53,7 +52,7 @@ def _origin(
     """Return where the bytes came from."""
     unwritten = unwritten_share([stats.reading.residency for stats in all_stats])
     section = dict.fromkeys(_FIELDS) | {"unwritten_percent": None if unwritten is None else 100 * unwritten}
-    if file_system == "s3":  # whatever a server caches, its clients cannot see
+    if any(stats.reading.residency.bypassed for stats in all_stats):
         return section
     if is_remote(file_system):
         return section | _remote(all_stats, bytes_read, exact=exact)

@@ -12,8 +12,8 @@ from dlio.results.time_breakdown import share
 from dlio.results.verdict import MOST_AMPLIFICATION
 from dlio.units import format_bytes
 from dlio.workload import Workload
+from dlio.workload.keys import changed
 from dlio.workload.keys.real_model import takes_time
-from dlio.workload.schema import changed
 
 _NOTICEABLE_BYTES = 1 << 20
 MOST_HIDDEN = 0.25  # of a run, in the waits for first batches that AU leaves out

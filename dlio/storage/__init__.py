@@ -1,33 +1,28 @@
-"""Engines move byte ranges into buffers. They know no format."""
+"""Backends, which hold datasets and checkpoints, and the engines that move their bytes."""
 
 import importlib
+from functools import partial
 
-from dlio._native.paths import Paths
-from dlio.storage import forks  # noqa: F401 (it must be there before a fork)
-from dlio.storage.engine import Engine
-from dlio.workload import Workload
-from dlio.workload.keys.storage import on_s3
+from dlio.storage.backend import Backend
+from dlio.storage.objects import forks  # noqa: F401 (its hook must be registered before any fork)
+from dlio.workload.keys.storage import StorageKeys, scheme_of
 
-_ENGINES = {
-    "pread": ("engine", "Engine"),
-    "aiofiles": ("aio", "AiofilesEngine"),
-    "io_uring": ("uring", "UringEngine"),
-    "mpiio": ("mpiio", "MpiioEngine"),
-}
+# The module and the class of each built-in object store's client. Any other scheme is a plug-in's.
+_CLIENTS = {"s3": ("s3.bucket", "Bucket")}
 
 
-def engine_of(workload: Workload) -> type[Engine]:
-    module, name = _ENGINES.get(workload.storage.engine, ("python_engine", "PluginEngine"))
-    reader = workload.reader
-    if on_s3(workload.dataset.data_folder):
-        module = "s3.engine"
-        name = "ObjectEngine"
-    elif workload.dataset.format == "mmap_indexed_binary" and module == "engine":
-        module, name = (module, name) if reader.dont_use_mmap or reader.odirect else ("mapped", "MappedEngine")
-    kind: type[Engine] = getattr(importlib.import_module(f"dlio.storage.{module}"), name)
-    return kind
+def open_backend(place: str, keys: StorageKeys, *, checkpoints: bool = False) -> Backend:
+    """Return the backend that holds a folder, a file or a glob. It makes no request until it is used.
 
+    This is the one place that chooses between kinds of store. With `checkpoints`, it takes their options.
+    """
+    scheme = scheme_of(place)
+    if scheme is None:
+        from dlio.storage.file_system.backend import FileSystem
 
-def open_engine(paths: Paths, workload: Workload, block: int) -> Engine:
-    """Start the workload's engine, for one epoch. `block` is that of O_DIRECT, or 0."""
-    return engine_of(workload)(paths, workload, block)
+        return FileSystem(place)
+    from dlio.storage.objects.backend import ObjectStore
+
+    module, name = _CLIENTS.get(scheme, ("objects.plugin_client", "PluginClient"))
+    client = getattr(importlib.import_module(f"dlio.storage.{module}"), name)
+    return ObjectStore(place, partial(client, place, keys, checkpoints=checkpoints))

@@ -2,16 +2,22 @@
 
 import io
 import os
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from dlio._native.columns import Bytes
-from dlio._native.paths import ListedPaths
+from dlio._native.columns import Bytes, Ints
+from dlio._native.paths import ListedPaths, Paths
 from dlio._native.reads import Meter, Reader, Throttle
 from dlio.errors import DlioError, failed
+
+
+def most_open_files() -> int:
+    """Return how many files an engine may keep open: half of what the process may have."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**20) // 2
 
 
 class MeteredFile(io.RawIOBase):
@@ -90,3 +96,29 @@ class MeteredFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+class FileOpener:
+    """Opens a dataset's files off the clock, to index or inspect them. This one reads a file system."""
+
+    def __init__(self, paths: Paths, transfer_size: int | None) -> None:
+        self._paths = paths
+        self._reader = Reader(paths, transfer_size or 0, Throttle(0, 0), most_open_files())
+
+    @property
+    def retries(self) -> int:
+        """The requests that failed and were made again."""
+        return 0
+
+    def open(self, file: int, size: int, meter: Meter, progress: Callable[[], None] = lambda: None) -> MeteredFile:
+        return MeteredFile(self._reader, meter, file, self._paths[file], size, progress)
+
+    def close_files(self, files: Ints) -> None:
+        self._reader.close(files)
+
+    def stop(self) -> None:
+        """Cut short the reads that are under way. Any thread may call this."""
+        self._reader.stop()
+
+    def close(self) -> None:
+        self._reader.close()

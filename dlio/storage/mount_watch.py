@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from dlio.cluster.signals import StuckSignals
 from dlio.cluster.watchdog import Watchdog, alert
 from dlio.errors import DlioError, exit_status
 from dlio.meters.mounts import is_remote, mount_by_name
-from dlio.workload import Workload
-from dlio.workload.keys.storage import on_s3
+from dlio.threads import start_thread
+from dlio.workload.keys.storage import scheme_of
 
 _TICK_SECONDS = 0.25
 _ASKING_SECONDS = 0.5  # between an answer and the next question
@@ -50,8 +50,7 @@ class _Folder:
             return waited
         if waited >= _ASKING_SECONDS:
             self._since = time.monotonic()
-            self._thread = threading.Thread(target=self._ask, name="dlio-statfs", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("statfs", self._ask)
         return 0
 
     def finish(self) -> None:
@@ -104,26 +103,11 @@ class _Watch:
             folder.finish()
 
 
-def _folders_of(workload: Workload, cluster: Cluster, *, only_data: bool) -> list[_Folder]:
-    workflow = workload.workflow
-    reads = workflow.train and workload.reader.data_loader != "synthetic"
-    paths = {}
-    if only_data or reads or workflow.generate_data:
-        paths["dataset.data_folder"] = workload.dataset.data_folder
-    if not only_data and workflow.checkpoint:
-        paths["checkpoint.checkpoint_folder"] = workload.checkpoint.checkpoint_folder
-    if not only_data and workflow.profiling:
-        paths["profiling.logdir"] = workload.profiling.logdir
-    if not only_data and cluster.rank == 0:
-        paths["output.folder"] = workload.output.folder
-    return [_Folder(key, path, cluster.watchdog) for key, path in paths.items() if not on_s3(path)]
-
-
 @contextmanager
 def watching_mounts(
-    workload: Workload, cluster: Cluster, *, only_data: bool = False, ends_process: bool = False
+    places: Mapping[str, str], cluster: Cluster, timeout: float, *, ends_process: bool = False
 ) -> Iterator[None]:
-    """Warn of a folder of the workload that does not answer, and fail the run after `storage.stall_timeout`.
+    """Warn of a folder that does not answer, and fail the run after `timeout`. `places` has each one by its key.
 
     A command passes `ends_process`, so that a signal ends it even while its main thread waits for that folder.
     """
@@ -131,10 +115,9 @@ def watching_mounts(
         yield
         return
     cluster.watchdog.silences.clear()  # of an earlier run in this process
-    folders = _folders_of(workload, cluster, only_data=only_data)
-    watch = _Watch(folders, cluster, workload.storage.stall_timeout, ends_process=ends_process)
-    thread = threading.Thread(target=watch.run, name="dlio-mounts", daemon=True)
-    thread.start()
+    folders = [_Folder(key, path, cluster.watchdog) for key, path in places.items() if not scheme_of(path)]
+    watch = _Watch(folders, cluster, timeout, ends_process=ends_process)
+    thread = start_thread("mounts", watch.run)
     try:
         yield
     finally:

@@ -13,9 +13,10 @@ from dlio.errors import UsageError
 from dlio.meters.progress import Progress
 from dlio.runner import Job
 from dlio.workload import Workload
+from dlio.workload.evaluation import evaluated_epochs
+from dlio.workload.keys import changed, completed, value_of, with_defaults
 from dlio.workload.keys.real_model import EMULATION_KEYS, NETWORK_KEYS
-from dlio.workload.phases import evaluated_epochs
-from dlio.workload.schema import at_rest, changed, completed, declared_keys, value_of
+from dlio.workload.schema import declared_keys
 
 Document = dict[str, Any]
 
@@ -95,6 +96,6 @@ def calibrate(workload: Workload, steps: int, cluster: Cluster, progress: Progre
         "ranks": cluster.size,
         "steps": result["train"]["steps"],
         "model": model,
-        "workload": _as_keys(completed(at_rest(workload, *_REAL_KEYS, *EMULATION_KEYS), values)),
+        "workload": _as_keys(completed(with_defaults(workload, *_REAL_KEYS, *EMULATION_KEYS), values)),
         "warnings": warnings,
     }

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.compute.executor import Executor, ExecutorOptions, Floats, explained
-from dlio.compute.selection import check_devices, load_backend
+from dlio.compute.selection import check_devices, load_executor
 from dlio.errors import DlioError, UsageError
 from dlio.meters.progress import Progress
 from dlio.models.metadata import ModelMetadata, metadata_of
 from dlio.models.precisions import random_batches
 from dlio.models.sources import ModelSource
 from dlio.study.images import ImageTransform, labelled, spread
-from dlio.workload.keys.real_model import RUNTIMES, RealModel
+from dlio.workload.keys.real_model import RUNTIMES, RealModelKeys
 
 # Of the largest difference in an output, as a share of the reference's largest value there. In float32,
 # most networks differ by 1e-6, and one that normalises over a whole volume by 3e-4.
@@ -49,24 +49,24 @@ class Validation:
 class _Run:
     """A model in one framework, and what it has given so far."""
 
-    setup: ExecutorOptions
+    options: ExecutorOptions
     stored: str
-    backend: Executor | None = None
+    executor: Executor | None = None
     fault: str | None = None
     differences: dict[int, float] = field(default_factory=dict)  # the largest, by output
     hits: dict[int, int] = field(default_factory=lambda: {1: 0, 5: 0})
 
     def __str__(self) -> str:
-        return f"{self.setup.source.name} in {self.setup.framework}"
+        return f"{self.options.source.name} in {self.options.framework}"
 
     def outputs(self, inputs: Floats) -> list[Floats]:
-        assert self.backend
-        size = self.backend.fixed_batch or self.setup.batch_size
+        assert self.executor
+        size = self.executor.fixed_batch or self.options.batch_size
         pieces = []
         for start in range(0, len(inputs), size):
             piece = inputs[start : start + size]
-            with explained(self.setup, "running"):
-                outputs = self.backend.outputs(np.resize(piece, (size, *piece.shape[1:])))
+            with explained(self.options, "running"):
+                outputs = self.executor.outputs(np.resize(piece, (size, *piece.shape[1:])))
             pieces.append([one[: len(piece)] if one.shape[:1] == (size,) else np.atleast_1d(one) for one in outputs])
         return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
 
@@ -107,20 +107,20 @@ def _run_of(job: Validation, source: ModelSource, metadata: ModelMetadata, frame
     }
     batch = metadata.batch or job.batch_size
     return _Run(
-        ExecutorOptions(source, framework, RealModel.model_validate(keys), batch, device, seed=job.seed),
+        ExecutorOptions(source, framework, RealModelKeys.model_validate(keys), batch, device, seed=job.seed),
         metadata.precision,
     )
 
 
 def _open(run: _Run, stack: ExitStack) -> _Run:
-    setup = run.setup
-    check_devices((setup.device,), setup.framework)
-    if setup.keys.precision == "int8" and setup.framework not in RUNTIMES:
+    options = run.options
+    check_devices((options.device,), options.framework)
+    if options.keys.precision == "int8" and options.framework not in RUNTIMES:
         raise UsageError("int8 is for the inference runtimes. Name a file from `dlio convert` to compare with.")
-    run.backend = load_backend(setup)
-    stack.callback(run.backend.close)
-    if setup.keys.input_shape not in ((), run.backend.input_shape):
-        raise UsageError(f"{setup.source.name} takes only samples of {list(run.backend.input_shape)}.")
+    run.executor = load_executor(options)
+    stack.callback(run.executor.close)
+    if options.keys.input_shape not in ((), run.executor.input_shape):
+        raise UsageError(f"{options.source.name} takes only samples of {list(run.executor.input_shape)}.")
     return run
 
 
@@ -142,7 +142,7 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
     skipped: list[Document] = []
     for source in job.sources[1:] or job.sources:
         able = (
-            (reference.setup.framework,)
+            (reference.options.framework,)
             if source == job.sources[0] and source.kind == "function"
             else source.frameworks
         )
@@ -162,7 +162,7 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
         errors = []
         for framework in frameworks:
             run = _run_of(job, source, metadata, framework, plain=False)
-            if len(job.sources) == 1 and _same_means(run.setup, reference.setup):
+            if len(job.sources) == 1 and _same_means(run.options, reference.options):
                 tried = -1
                 continue
             try:
@@ -178,13 +178,15 @@ def _candidates(job: Validation, reference: _Run, stack: ExitStack) -> tuple[lis
                 runs.append(run)
         if tried == len(runs):
             raise UsageError(" ".join(dict.fromkeys(map(str, errors))))
-    if job.provider and all(run.setup.framework != "onnxruntime" for run in runs):
+    if job.provider and all(run.options.framework != "onnxruntime" for run in runs):
         raise UsageError("--provider is ONNX Runtime's, which runs none of the models that are compared.")
     return runs, skipped
 
 
 def _same_means(one: ExecutorOptions, other: ExecutorOptions) -> bool:
-    means = [(setup.framework, setup.device, setup.keys.precision, setup.keys.provider) for setup in (one, other)]
+    means = [
+        (options.framework, options.device, options.keys.precision, options.keys.provider) for options in (one, other)
+    ]
     return means[0] == means[1]
 
 
@@ -196,9 +198,9 @@ def _inputs(job: Validation, paths: Sequence[Path], shape: tuple[int, ...], batc
 
 
 def _row(job: Validation, run: _Run, reference: _Run, peaks: dict[int, float], labelled_images: int) -> Document:
-    setup = run.setup
+    options = run.options
     fault = run.fault
-    precisions = (precision for one in (run, reference) for precision in (one.stored, one.setup.keys.precision))
+    precisions = (precision for one in (run, reference) for precision in (one.stored, one.options.keys.precision))
     tolerance = max(TOLERANCES.get(one, 0) for one in precisions) if job.tolerance is None else job.tolerance
     shares = [difference / (peaks[index] or 1) for index, difference in run.differences.items()]
     difference = None if fault or run is reference else max(shares, default=0)
@@ -211,11 +213,11 @@ def _row(job: Validation, run: _Run, reference: _Run, peaks: dict[int, float], l
         if not fault and (accuracy[top] or 0) < least:
             fault = f"its top-{top} accuracy is {accuracy[top]:.2%}, under {least:.2%}"
     return {
-        "model": setup.source.name,
-        "framework": setup.framework,
-        "framework_version": run.backend and run.backend.version,
-        "device": setup.device,
-        "precision": setup.keys.precision,
+        "model": options.source.name,
+        "framework": options.framework,
+        "framework_version": run.executor and run.executor.version,
+        "device": options.device,
+        "precision": options.keys.precision,
         "stored_precision": run.stored,
         "difference": difference,
         "tolerance": None if run is reference else tolerance,
@@ -248,12 +250,12 @@ def validate(job: Validation, progress: Progress) -> Document:
             raise UsageError(
                 f"there is nothing to compare {reference} with. Name another model too, or labelled --images.{reasons}"
             )
-        assert reference.backend
-        shape = reference.backend.input_shape
+        assert reference.executor
+        shape = reference.executor.input_shape
         for run in others:
-            if run.backend and not run.fault and run.backend.input_shape != shape:
-                run.fault = f"it takes samples of {list(run.backend.input_shape)}, and the reference {list(shape)}"
-        batch = max(run.setup.batch_size for run in (reference, *others))
+            if run.executor and not run.fault and run.executor.input_shape != shape:
+                run.fault = f"it takes samples of {list(run.executor.input_shape)}, and the reference {list(shape)}"
+        batch = max(run.options.batch_size for run in (reference, *others))
         advance = stack.enter_context(progress.task("Validating", total, "samples"))
         for inputs in _inputs(job, paths, shape, batch):
             expected = reference.outputs(inputs)

@@ -1,21 +1,25 @@
-"""The formats and engines that other packages add through entry points."""
+"""The formats, engines and backends that other packages add through entry points."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlio.errors import UsageError
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
-def added(kind: str) -> dict[str, Any]:
-    """Return the entry points of the "formats" or the "engines" by name."""
+
+def added(kind: str) -> dict[str, "EntryPoint"]:
+    """Return the entry points of the "formats", the "engines" or the "backends" by name."""
     from importlib.metadata import entry_points  # which takes longer to import than most runs need
 
     return {entry.name.lower(): entry for entry in entry_points(group=f"dlio.{kind}")}
 
 
-def instance(kind: str, name: str, base: type) -> Any:
+def instance(kind: str, name: str, base: type, *arguments: object) -> Any:
+    """Load a plug-in's class, and call it with `arguments`."""
     entry = added(kind)[name]
     try:
-        made = entry.load()()
+        made = entry.load()(*arguments)
     except Exception as error:
         raise UsageError(
             f"the plug-in {name} ({entry.value}) does not load: {type(error).__name__}: {error}"

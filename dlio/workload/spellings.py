@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from dlio.errors import UsageError
-from dlio.workload.keys import checkpoint, dataset, storage
-from dlio.workload.schema import Workload, declared_keys, value_of
+from dlio.workload.keys import checkpoint, dataset, storage, value_of
+from dlio.workload.schema import Workload, declared_keys
 
 OTHER_NAMES = {
     **dataset.OTHER_NAMES,

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError
-from dlio.workload.keys import Idle
-from dlio.workload.schema import Workload, value_of
+from dlio.workload.keys import Idle, Section, value_of
 
 TIMES = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
 _PARAMETERS = {
@@ -30,9 +29,9 @@ class Duration(NamedTuple):
     shape: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, workload: Workload, time: str) -> "Duration":
-        mean, stdev, distribution = (value_of(workload, time + suffix) for suffix in ("", "_stdev", "_distribution"))
-        shape = workload.train.computation_time_shape if time == TIMES[0] else ()
+    def of(cls, settings: Section, time: str) -> "Duration":
+        mean, stdev, distribution = (value_of(settings, time + suffix) for suffix in ("", "_stdev", "_distribution"))
+        shape = value_of(settings, f"{time}_shape") if time == TIMES[0] else ()
         return cls(mean, stdev, "normal" if shape else distribution, shape)
 
     @property
@@ -46,7 +45,7 @@ class Duration(NamedTuple):
 
     def draw(self, key: int, count: int) -> NDArray[np.float64]:
         """Return so many times, none below 0, of one that `varies`."""
-        (mean, stdev, distribution, shape) = self
+        mean, stdev, distribution, shape = self
         random = np.random.default_rng(key)
         times: NDArray[np.float64]
         if shape:  # each is drawn once before any is drawn again, so that a short run has the mean too
@@ -66,8 +65,8 @@ class Duration(NamedTuple):
         return times.clip(0)
 
 
-def idle(workload: Workload, time: str) -> list[Idle]:
-    timing = Duration.of(workload, time)
+def idle(settings: Section, time: str) -> list[Idle]:
+    timing = Duration.of(settings, time)
     stdev = f"{time}_stdev"
     distribution = f"{time}_distribution"
     shape = (f"{time}_shape",) * bool(timing.shape)

@@ -1,10 +1,19 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
 from dlio.workload import times
-from dlio.workload.keys import Idle, checkpoint, dataset, profiling, real_model, storage
+from dlio.workload.evaluation import evaluated_epochs
+from dlio.workload.keys import (
+    Idle,
+    changed,
+    checkpoint,
+    dataset,
+    idle_warnings,
+    profiling,
+    real_model,
+    with_defaults,
+)
 from dlio.workload.keys.dataset import SHAPING
-from dlio.workload.phases import evaluated_epochs
-from dlio.workload.schema import Workload, at_rest, changed, declared_keys
+from dlio.workload.schema import Workload, declared_keys
 
 _READING = (
     "reader.read_threads",
@@ -25,39 +34,58 @@ _READING = (
     "storage.bandwidth_limit",
     "storage.mpiio_hints",
 )
+_SLOWING = ("storage.added_latency", "storage.bandwidth_limit")  # These slow a restore too.
 LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed", "native_dali": "stream"}
 
 
-def idle_without_training(workload: Workload) -> list[str]:
-    """Return a warning for the keys that only training uses, in a run that only generates or checkpoints."""
-    used: tuple[str, ...] = (
-        "reader.read_threads",
-        "reader.file_access",
-        "reader.prefetch_size",
-        "train.seed",
-        "train.seed_change_epoch",
+def _restores(workload: Workload) -> bool:
+    return workload.workflow.checkpoint and bool(workload.checkpoint.num_checkpoints_read)
+
+
+def _idle_write_limit(workload: Workload) -> Idle:
+    workflow = workload.workflow
+    checkpoints = workflow.checkpoint and (workflow.train or workload.checkpoint.num_checkpoints_write)
+    return not workflow.generate_data and not checkpoints, ("storage.write_bandwidth_limit",), "nothing is written"
+
+
+def idle_without_training(workload: Workload, store_rules: list[Idle]) -> list[str]:
+    """Return warnings for a run that only generates or checkpoints. `store_rules` come from its stores."""
+    workflow = workload.workflow
+    only_checkpoints = checkpoint.runs_alone(workload)
+    prefixes = ["reader.", "train.", "evaluation.", "workflow.evaluation", "metric.exclude", "profiling."]
+    prefixes += ["dataset.record_length_bytes_resize", *real_model.NETWORK_KEYS]
+    prefixes += [key for key in _READING if key.startswith("storage.")]
+    used = ["train.seed"]
+    if only_checkpoints and not workflow.generate_data:
+        prefixes.append("dataset.")
+    else:
+        used += ["reader.read_threads", "reader.file_access", "reader.prefetch_size", "train.seed_change_epoch"]
+    rules = [*store_rules, _idle_write_limit(workload)]
+    if only_checkpoints:
+        rules = checkpoint.idle(workload) + rules
+        used += _SLOWING if _restores(workload) else ()
+    else:
+        prefixes += ["checkpoint.", "workflow.checkpoint"]
+    if workflow.profiling:
+        used.append("profiling.logdir")
+    keys = (key for key, _ in declared_keys() if key.startswith(tuple(prefixes)) and key not in used)
+    idle = changed(workload, *keys)
+    warnings = idle_warnings(
+        workload, [(applies, tuple(key for key in keys if key not in idle), why) for applies, keys, why in rules]
     )
-    sections: tuple[str, ...] = ("reader.", "train.", "checkpoint.", "workflow.checkpoint", "workflow.profiling")
-    sections += ("evaluation.", "workflow.evaluation", "metric.exclude", *real_model.NETWORK_KEYS)
-    sections += ("profiling.", "dataset.record_length_bytes_resize", *(key for key in _READING if "storage." in key))
-    alone = checkpoint.runs_alone(workload)
-    if alone and not workload.workflow.generate_data:
-        sections = (*sections, "dataset.")
-        used = ("train.seed",)
-    sections = tuple(section for section in sections if not (alone and "checkpoint" in section))
-    used += ("workflow.profiling", "profiling.logdir") if alone and workload.workflow.profiling else ()
-    idle = changed(workload, *(key for key, _ in declared_keys() if key.startswith(sections) and key not in used))
-    warnings = warnings_of(workload, storage.idle_places(workload) + (checkpoint.idle(workload) if alone else []))
-    return warnings + [f"Nothing is trained, so these have no effect: {', '.join(idle)}."] * bool(idle)
+    if idle:
+        warnings.append(f"Nothing is trained, so these have no effect: {', '.join(idle)}.")
+    return warnings
 
 
 def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
     """Return a synthetic workload with the keys that only reading uses at rest, and a warning that names them."""
     reader = workload.reader
     preprocessing = ("reader.read_threads",) if reader.preprocess_time and not reader.computation_threads else ()
-    idle = changed(workload, *(key for key in _READING if key not in preprocessing))
+    restoring = _SLOWING if _restores(workload) else ()
+    idle = changed(workload, *(key for key in _READING if key not in preprocessing + restoring))
     idle += ["reader.file_access"] * (reader.file_access == "collective")
-    rested = at_rest(workload, *idle)
+    rested = with_defaults(workload, *idle)
     if reader.computation_threads and not reader.preprocess_time:
         idle.append("reader.computation_threads")
     if not workload.workflow.generate_data:
@@ -81,8 +109,11 @@ def _idle_in_evaluation(workload: Workload) -> list[Idle]:
     ]
 
 
-def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
-    """Return a warning for each such key of a workload whose format and access are known."""
+def idle_keys(workload: Workload, store_rules: list[Idle], *, from_manifest: bool) -> list[str]:
+    """Return a warning for each such key of a workload whose format and access are known.
+
+    `store_rules` come from the stores that hold its files.
+    """
     reader = workload.reader
     train = workload.train
     workflow = workload.workflow
@@ -110,7 +141,9 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
             (True, ("reader.multiprocessing_context",), "readers are threads, and a DataLoader's workers are forked"),
             *checkpoint.idle(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),
-            *storage.idle(workload),
+            (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),
+            *store_rules,
+            _idle_write_limit(workload),
             *profiling.idle(workload),
         ]
         if reader.prefetch_size:
@@ -118,13 +151,4 @@ def idle_keys(workload: Workload, *, from_manifest: bool) -> list[str]:
                 (not train.overlap, ("reader.prefetch_size",), "train.overlap is false"),
                 (reader.queue_bytes is not None, ("reader.prefetch_size",), "reader.queue_bytes is set"),
             ]
-    return warnings_of(workload, rules) + dataset.unmapped(workload) * workflow.train
-
-
-def warnings_of(workload: Workload, rules: list[Idle]) -> list[str]:
-    """Return a warning for each key that is set and that a rule finds idle."""
-    reasons: dict[str, str] = {}
-    for applies, keys, reason in rules:
-        for key in changed(workload, *keys) if applies else ():
-            reasons.setdefault(key, reason)
-    return [f"{key} has no effect: {reason}." for key, reason in reasons.items()]
+    return idle_warnings(workload, rules)

@@ -98,8 +98,8 @@ def test_a_rehearsal_leaves_the_steps_as_they_were(framework):
     def losses(*sizes):
         with closing(ModelSession(real("sensor_net", framework), Cluster())) as model:
             for size in sizes:
-                model.backend.rehearse(model.synthetic(size))
-            return [model.backend.train(model.synthetic(4)) for _ in range(2)]
+                model.executor.rehearse(model.synthetic(size))
+            return [model.executor.train(model.synthetic(4)) for _ in range(2)]
 
     assert losses(3) == losses()
 

@@ -12,7 +12,7 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.selection import open_backend, setup_of
+from dlio.compute.selection import executor_options, open_executor
 from dlio.errors import DlioError, UsageError
 from dlio.extras import need
 from tests.compute import graphs
@@ -33,7 +33,7 @@ def step(name, framework, **keys):
 
 
 def backend(name, framework, **keys):
-    return closing(open_backend(setup_of(real(name, framework, **keys), Cluster())))
+    return closing(open_executor(executor_options(real(name, framework, **keys), Cluster())))
 
 
 def inputs(*shape):
@@ -276,9 +276,9 @@ def test_a_signal_is_handled_after_openvino_backends_end_out_of_turn():
 import gc, os, signal
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.selection import open_backend, setup_of
+from dlio.compute.selection import open_executor, executor_options
 keys = {"train.compute": "model", "model.name": "text_cnn", "framework": "openvino"}
-backends = [open_backend(setup_of(dlio.load_workload(None, keys), Cluster())) for _ in range(2)]
+backends = [open_executor(executor_options(dlio.load_workload(None, keys), Cluster())) for _ in range(2)]
 while backends:
     backends.pop(0).close()
     gc.collect()

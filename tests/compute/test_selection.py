@@ -8,7 +8,7 @@ import pytest
 import dlio
 from dlio.cluster import Cluster
 from dlio.compute import selection
-from dlio.compute.selection import device_of, setup_of
+from dlio.compute.selection import device_of, executor_options
 from tests.support import launcher
 
 # Like the driver's, it lists only the GPUs that the process may open. Here the letters in GPUS name those.
@@ -85,7 +85,7 @@ def threads(monkeypatch):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(masks[0]))
         monkeypatch.setattr(selection, "core_quota", lambda: quota)
         workload = dlio.load_workload(None, {"train.compute": "model", "model.name": "sensor_net"} | keys)
-        return setup_of(workload, Ranks(list(map(set, masks)))).threads
+        return executor_options(workload, Ranks(list(map(set, masks)))).threads
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     return on_a_host_of_64_cores

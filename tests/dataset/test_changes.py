@@ -8,7 +8,7 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover
+from dlio.phases.discovery import discover
 from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 from tests.support import generate, workload
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover
+from dlio.phases.discovery import discover
 from tests.assorted import KINDS, assorted
 from tests.support import load, workload
 

@@ -17,7 +17,7 @@ from dlio.dataset.generation import generated
 from dlio.errors import DlioError
 from dlio.meters.progress import SILENT
 from dlio.phases.loop import Runner
-from dlio.storage.leases import this_process
+from dlio.storage.processes import this_process
 from tests import support
 
 SMALL = {"format": "npy", "num_files_train": 4, "num_samples_per_file": 2, "record_length_bytes": 500}
@@ -119,7 +119,7 @@ def test_a_lock_or_a_lease_alone_is_enough(monkeypatch, lacking):
         if lacking == "locks":
             monkeypatch.setattr("fcntl.flock", refusing(OSError(errno.ENOSYS, "no locks")))
         else:  # which modes would not take from root
-            monkeypatch.setattr("dlio.storage.store.Files.put", refusing(DlioError("cannot write.")))
+            monkeypatch.setattr("dlio.storage.backend.Files.put", refusing(DlioError("cannot write.")))
         loader = dlio.Loader(place.workload())
     assert (count(loader), len(warnings), place.contents()) == (8, 1, WHOLE)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dlio.dataset.listing import list_files
-from dlio.dataset.walking import walk_glob
+from dlio.storage.file_system.walking import walk_glob
 
 
 def save(*names):

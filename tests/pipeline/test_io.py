@@ -10,7 +10,7 @@ import pytest
 
 import dlio
 from dlio.pipeline.queue import BoundedQueue
-from dlio.storage.engine import Engine
+from dlio.storage.engines.pread import Engine
 from tests.support import FORMATS, answer, generate, run, workload
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover
+from dlio.phases.discovery import discover
 from dlio.pipeline.sizing import SizingInputs, size_pipeline
 from tests.support import generate, run, workload
 

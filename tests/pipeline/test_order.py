@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover
+from dlio.phases.discovery import discover
 from dlio.pipeline.pipeline import Pipeline
 from tests.support import COMPRESSIONS, generate, load, workload
 

@@ -14,7 +14,7 @@ from dlio.meters.timeline import Timeline
 from dlio.results.outages import find_outages
 from dlio.results.verdict import judge
 from dlio.results.verdict_io import ReaderLimits
-from dlio.storage.engine import Engine
+from dlio.storage.engines.pread import Engine
 from tests.support import BIN, generate, run, workload
 
 CORES = sorted(os.sched_getaffinity(0))

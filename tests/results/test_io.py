@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 from dlio import runner
-from dlio.meters.mounts import IN_MEMORY
-from dlio.storage.folders import file_system_type
+from dlio.meters.mounts import IN_MEMORY, file_system_type
 from tests.support import BIN, FORMATS, generate, run
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.storage.store import open_bucket, with_endpoints
+from dlio.storage.backend import open_bucket, with_endpoints
 from tests import support
 from tests.phases.checkpoint.support import keys_for, plain
 from tests.s3 import KEY_ID, SECRET

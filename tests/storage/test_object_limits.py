@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio.storage.store import open_store
-from dlio.storage.versions import ExpectedVersions
+from dlio.storage.backend import open_store
+from dlio.storage.objects.versions import ExpectedVersions
 from tests import support
 from tests.phases.checkpoint.support import keys_for, plain
 
@@ -24,7 +24,7 @@ def client(request, monkeypatch):
     if request.param != "socket":
         monkeypatch.setattr("dlio.storage.s3.ranges.RangeClient.usable", False)
     if request.param == "standard library":
-        monkeypatch.setattr("dlio.storage.forks.obstore_is_lost", True)
+        monkeypatch.setattr("dlio.storage.objects.forks.obstore_is_lost", True)
 
 
 def npy(array):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dlio
+from dlio.storage.backend import open_store
 from dlio.storage.s3.upload import RewoundError
-from dlio.storage.store import open_store
 from tests.s3 import KEY_ID, SECRET
 
 PART = 5 << 20

@@ -9,11 +9,11 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover
 from dlio.meters.progress import SILENT, Progress, log
+from dlio.phases.discovery import discover
 from dlio.study.capacity import planning, trials
 from dlio.study.capacity.driver import Search
-from dlio.workload.schema import completed
+from dlio.workload.keys import completed
 from tests.support import BIN, answer, command, generate, tree, workload
 
 # An accelerator takes 2 MB/s, and a little for the format.

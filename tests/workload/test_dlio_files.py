@@ -8,7 +8,8 @@ import pytest
 import dlio
 from dlio.planner import Hosts, plan
 from dlio.workload import preset_names
-from dlio.workload.schema import declared_keys, value_of
+from dlio.workload.keys import value_of
+from dlio.workload.schema import declared_keys
 
 HOSTS = Hosts(1, 64 << 30)
 # Where a preset says more than DLIO's file of its name, or leaves out what has no effect there.

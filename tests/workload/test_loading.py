@@ -4,8 +4,8 @@ import pytest
 
 import dlio
 from dlio.units import format_bytes, format_seconds, parse_bytes
+from dlio.workload.keys import value_of
 from dlio.workload.reference import key_rows
-from dlio.workload.schema import value_of
 from tests.support import generate, run
 
 

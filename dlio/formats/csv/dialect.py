@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dlio._native import csvtext
 from dlio._native.columns import LENGTH, Bytes, Ints, table
 from dlio.errors import UsageError
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
 
 NUMERIC_BYTES = b"0123456789.,+-eE\r\n"
 _MARKS = {b"\xef\xbb\xbf": "utf-8", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
@@ -127,9 +127,8 @@ def _decimal(path: str, text: str, delimiter: str) -> str:
     return ","
 
 
-def judge_dialect(path: str, head: bytes, whole: bool, workload: Workload) -> tuple[Dialect, int]:
+def judge_dialect(path: str, head: bytes, whole: bool, keys: DatasetKeys) -> tuple[Dialect, int]:
     """Return the dialect of a file that begins with `head`, or is `whole` in it, and the offset of its first line."""
-    keys = workload.dataset
     (encoding, start) = encoding_of(head)
     if encoding is None:
         raise UsageError(f"{path} is not text in UTF-8, UTF-16 or an encoding of single bytes: it has NUL characters.")

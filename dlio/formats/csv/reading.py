@@ -15,14 +15,14 @@ from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.units import named
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class _RowIndex(Index):
     """A sample is its row's bytes, without the line end."""
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self._dialects = list(dict.fromkeys(layout.detail.dialect for layout in layouts))
         self._dialect_numbers = self.column(lambda layout: self._dialects.index(layout.detail.dialect))
 
@@ -45,8 +45,10 @@ class _RowIndex(Index):
 class _NumberIndex(_RowIndex):
     copies = True
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload, is_text: bytes) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(
+        self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings, is_text: bytes
+    ) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self._decoded_bytes = self.column("decoded_bytes")
         self._is_text = is_text
 
@@ -75,11 +77,11 @@ def _noted(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes: int
     return layouts.mapped(change, ("count", "start", "stride", "bounds"))
 
 
-def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> Index:
+def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     """A column that is text in any file is left out of all, so that every sample has the same columns."""
     masks = examples(layouts, lambda x: x.detail.is_text or None)
     if not masks:
-        return _NumberIndex(paths, file_bytes, layouts, workload, b"")
+        return _NumberIndex(paths, file_bytes, layouts, settings, b"")
     if all(x.detail.is_text and all(x.detail.is_text) for x in layouts if x.count):
         is_text = np.ones(1, bool)
     elif len(widths := examples(layouts, lambda x: x.decoded_bytes // 8 + sum(x.detail.is_text))) > 1:
@@ -92,9 +94,9 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workl
                 is_text |= np.frombuffer(layout.detail.is_text, bool)
     if is_text.all():
         note = "The CSV data has no numeric column, so a sample is its row's bytes."
-        return _RowIndex(paths, file_bytes, _noted(layouts, note, np.dtype(np.uint8), 0), workload)
+        return _RowIndex(paths, file_bytes, _noted(layouts, note, np.dtype(np.uint8), 0), settings)
     names = next(layout for layout in layouts if layout.count).detail.names
     left_out = named([(names and names[i]) or f"column {i + 1}" for i in np.flatnonzero(is_text)])
     note = f"CSV columns of text are left out: {left_out}."
     rows = _noted(layouts, note, np.dtype(np.float64), 8 * int((~is_text).sum()))
-    return _NumberIndex(paths, file_bytes, rows, workload, is_text.tobytes())
+    return _NumberIndex(paths, file_bytes, rows, settings, is_text.tobytes())

@@ -21,7 +21,7 @@ from dlio.formats.limits import LARGEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes, plural
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
 
 _BYTES_JUDGED = 32 << 10
 _ROWS_JUDGED = (12, 64)  # the least, however long they are, and the most
@@ -94,9 +94,9 @@ def _names(row: bytes, dialect: Dialect) -> tuple[str, ...]:
     return ()
 
 
-def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     stream = _stream_of(source)
-    stated = workload.dataset.csv_header
+    stated = keys.csv_header
     layout = FileLayout(0, dtype=np.dtype(np.float64), stream=stream, detail=Table())
     layout.repeats = stream is None or stream.crc is None
     if recipe and not recipe.record_length_bytes_stdev and not stated:
@@ -110,7 +110,7 @@ def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> File
         return codecs.Inflated(source, stream) if stream else source
 
     head = opened().read_at(0, _BYTES_JUDGED).tobytes()
-    dialect, start = judge_dialect(source.path, head, len(head) < _BYTES_JUDGED, workload)
+    dialect, start = judge_dialect(source.path, head, len(head) < _BYTES_JUDGED, keys)
     bounds, words_end, empty_rows = _find_rows(opened(), source.path, dialect, start)
     if len(bounds) == 1:
         return layout
@@ -138,7 +138,7 @@ def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> File
     return layout
 
 
-def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     found: Table = layout.detail
     numeric = plural(layout.decoded_bytes // 8, "numeric column")
     words = f"{numeric} and {sum(found.is_text)} of text, {found.dialect.in_words()}"

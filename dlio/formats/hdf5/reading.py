@@ -24,7 +24,8 @@ from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.limits import check_expansion
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.loader_settings import LoaderSettings
 
 _ROWS_AT_ONCE = 64
 _MOST_GRIDS = 512  # one takes 1.4 kB, so where files have more shapes than this, each job makes its own
@@ -192,17 +193,17 @@ def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
     return storage._replace(chunks=np.stack([x.chunks.reshape(layers, -1, 3) for x in stored], 1).reshape(-1, 3)), ""
 
 
-def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
+def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     with _opened(source) as file:
         _check_closed(file, source)
-        key = workload.dataset.key
-        several = (recipe or workload.dataset).num_dset_per_record
+        key = keys.key
+        several = (recipe or keys).num_dset_per_record
         parts = _parts(file, source.path, several) if several > 1 and not key else [_dataset(file, source.path, key)]
         dataset = parts[0]
         what = f"the dataset {dataset.name} in {source.path}"
         if any(part.is_virtual or part.external for part in parts):
             raise UsageError(f"{what} lies in other files. Name those files, or copy the data with h5repack.")
-        if workload.dataset.sample_axis:
+        if keys.sample_axis:
             raise UsageError("HDF5 samples lie on the first axis. Leave dataset.sample_axis unset.")
         count, *shape = (0,) if dataset.shape is None else dataset.shape or (1,)
         size = len(parts) * math.prod(shape) * dataset.dtype.itemsize
@@ -280,8 +281,8 @@ class _ChunkIndex(_ScatteredIndex):
     copies = True
     one_range = False
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         numbers: dict[Any, int] = {}
         for geometry in map(_geometry, layouts):
             if numbers.setdefault(geometry, len(numbers)) == _MOST_GRIDS:
@@ -345,9 +346,9 @@ def samples_in(file: Any, layout: FileLayout) -> Any:
 class _H5pyIndex(_ScatteredIndex):
     by_library = True
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         end_to_end = layouts.mapped(lambda x: replace(x, start=0, stride=x.decoded_bytes), ("count", "bounds"))
-        super().__init__(paths, file_bytes, end_to_end, workload)
+        super().__init__(paths, file_bytes, end_to_end, settings)
 
     def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:
         for number in np.unique(requests[:, FILE]).tolist():
@@ -363,7 +364,7 @@ class _H5pyIndex(_ScatteredIndex):
                         buffer[at : at + length] = np.frombuffer(_bytes_of(_rows(dataset, first, end)), np.uint8)
 
 
-def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     with _opened(source) as file:
         dataset = file[layout.detail.key]
         filters = [name for name in ("shuffle", "fletcher32") if getattr(dataset, name)]
@@ -377,10 +378,10 @@ def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Des
         )
 
 
-def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> Index:
+def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     stored = [layout.detail for layout in layouts.kinds if layout.count]
     if any(storage.chunks is None for storage in stored):
-        return _H5pyIndex(paths, file_bytes, layouts, workload)
+        return _H5pyIndex(paths, file_bytes, layouts, settings)
     if all(storage.contiguous for storage in stored):
-        return Index(paths, file_bytes, layouts, workload)
-    return _ChunkIndex(paths, file_bytes, layouts, workload)
+        return Index(paths, file_bytes, layouts, settings)
+    return _ChunkIndex(paths, file_bytes, layouts, settings)

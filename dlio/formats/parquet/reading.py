@@ -10,12 +10,12 @@ from dlio.formats.base import DecodeTask, GroupedIndex, Layouts, differs, first_
 from dlio.formats.parquet.groups import Groups
 from dlio.formats.parquet.writing import columns_in, generated_rows
 from dlio.formats.recipe import Recipe
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class ParquetIndex(GroupedIndex):
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, workload: Workload) -> None:
-        super().__init__(paths, file_bytes, layouts, workload)
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
         self.together = max(x.detail.most_rows if x.count else 1 for x in layouts)
         self._chunk_bytes = self.total(lambda x: x.detail.chunk_bytes if x.count else 0)
         self.read_share = self._chunk_bytes / int(file_bytes.sum())

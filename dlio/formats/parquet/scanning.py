@@ -17,7 +17,7 @@ from dlio.formats.parquet.leaves import Leaf, arrow, leaves_of
 from dlio.formats.parquet.writing import columns_in, selected, wanted_names
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.keys.parquet import spelt_out
 
 _TAIL_BYTES = 8
@@ -52,11 +52,11 @@ def _leaves(metadata: Any) -> list[Leaf]:
     return [leaf for field in metadata.schema.to_arrow_schema() for leaf in leaves_of(field.name, field.type)]
 
 
-def _select(path: str, leaves: list[Leaf], workload: Workload) -> list[bool]:
-    wanted = wanted_names(workload)
+def _select(path: str, leaves: list[Leaf], keys: DatasetKeys) -> list[bool]:
+    wanted = wanted_names(keys)
     known = [leaf.name for leaf in leaves]
     for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
-        key = "dataset.key" if workload.dataset.key else "dataset.parquet.columns"
+        key = "dataset.key" if keys.key else "dataset.parquet.columns"
         choices = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
         raise AmbiguousArrayError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
     return [selected(name, wanted) for name in known]
@@ -104,12 +104,12 @@ def _small(values: Ints) -> NDArray[Any]:
     return values.astype(np.min_scalar_type(values.max()))
 
 
-def _groups(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> Groups | None:
+def _groups(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> Groups | None:
     pa = arrow()
     (footer, metadata) = _footer(source)
     try:
         stated = _leaves(metadata)
-        wanted = _select(source.path, stated, workload)
+        wanted = _select(source.path, stated, keys)
         numbers = np.flatnonzero(wanted).tolist()
         counts, chunks = _chunks(source, footer, wanted)
         if not chunks.size:
@@ -155,10 +155,10 @@ def _typed(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
         layout.shape = ()
 
 
-def _unlike(workload: Workload, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
+def _unlike(keys: DatasetKeys, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
     """Return a note for the first column whose stated type or size is not the file's."""
     found = {leaf.name: leaf for leaf in leaves if leaf.shape is not None}
-    for entry in (entry for entry in spelt_out(workload.dataset.parquet.columns) if entry.name in found):
+    for entry in (entry for entry in spelt_out(keys.parquet.columns) if entry.name in found):
         leaf = found[entry.name]
         stated = entry.model_fields_set
         size = math.prod(leaf.shape or ())
@@ -170,8 +170,8 @@ def _unlike(workload: Workload, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
     return ()
 
 
-def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> FileLayout:
-    groups = _groups(source, workload, recipe)
+def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
+    groups = _groups(source, keys, recipe)
     if groups is None:
         return FileLayout(0)
     layout = FileLayout(int(groups.first_rows[-1]), detail=groups)
@@ -189,11 +189,11 @@ def scan(source: MeteredFile, workload: Workload, recipe: Recipe | None) -> File
     layout.record_bytes = layout.stored_bytes / layout.count
     layout.repeats = not groups.codecs.any()
     layout.holds = (f"the columns {', '.join(f'{leaf.name} ({leaf.dtype})' for leaf in groups.leaves)}",)
-    layout.notes = _unlike(workload, groups.leaves)
+    layout.notes = _unlike(keys, groups.leaves)
     return layout
 
 
-def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Description:
+def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     groups: Groups = layout.detail
     names = tuple(leaf.name for leaf in _leaves(_footer(source)[1]))
     rows = groups.most_rows
@@ -207,4 +207,4 @@ def describe(source: MeteredFile, layout: FileLayout, workload: Workload) -> Des
             for number, leaf in enumerate(groups.leaves)
         ]
     compression = codec.removesuffix("_hadoop")
-    return Description(words, compression, workload.dataset.key, names, generating={"parquet": generating})
+    return Description(words, compression, keys.key, names, generating={"parquet": generating})

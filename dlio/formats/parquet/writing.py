@@ -15,7 +15,7 @@ from dlio.formats.parquet.leaves import arrow
 from dlio.formats.recipe import Column, Recipe
 from dlio.storage.sink import Sink
 from dlio.units import format_bytes
-from dlio.workload import Workload
+from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.keys.parquet import ColumnType, spelt_out
 
 _USUAL_ROWS = 1024
@@ -25,9 +25,8 @@ _BUFFER_BYTES = 1 << 20
 _CHUNK_OVERHEAD_BYTES = 90  # its page's header, and its entry in the footer
 
 
-def wanted_names(workload: Workload) -> Collection[str] | None:
+def wanted_names(keys: DatasetKeys) -> Collection[str] | None:
     """Return the columns that a workload reads, or None for all."""
-    keys = workload.dataset
     names = [keys.key] if keys.key else [x.name for x in spelt_out(keys.parquet.columns) if x.read]
     return dict.fromkeys(names) or None
 
@@ -124,8 +123,8 @@ class ParquetWriter(Writer):
         overhead = _CHUNK_OVERHEAD_BYTES * self._chunks()
         return self._bytes_of(self._columns) * record_bytes / self.recipe.size_in(0) + overhead
 
-    def read_share(self, workload: Workload) -> float:
-        wanted = wanted_names(workload)
+    def read_share(self, keys: DatasetKeys) -> float:
+        wanted = wanted_names(keys)
         read = self._bytes_of([column for column in self._columns if selected(column.name, wanted)])
         return read / self.file_bytes(self.recipe.size_in(0))
 

@@ -11,7 +11,7 @@ from dlio.cluster import Cluster, load_mpi
 from dlio.errors import PeerRankError
 from dlio.meters.checkpoints import StepTotals
 from dlio.meters.stats import RankStats
-from dlio.threads import STUCK_SECONDS
+from dlio.threads import STUCK_SECONDS, start_thread
 
 _POLL_SECONDS = 0.002
 _TICK_SECONDS = 0.05
@@ -64,8 +64,7 @@ class BackgroundWriter:
             finally:
                 counts.overlapped = counts.overlapped.plus(StepTotals.of(epochs[first:]).minus(before))
 
-        self._thread = threading.Thread(target=serve, name="dlio-checkpoint", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("checkpoint", serve)
 
     def wait(self) -> None:
         """Wait for the work that is under way, and raise its failure."""

@@ -1,6 +1,5 @@
 """One rank's part in a run's checkpoints."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,24 +13,21 @@ from dlio._native.clock import Waiter
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError
 from dlio.meters.checkpoints import TransferStats
-from dlio.meters.mounts import IN_MEMORY
 from dlio.meters.progress import Progress, log
 from dlio.meters.stats import RankStats
 from dlio.phases.checkpoint.background import BackgroundWriter
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import CheckpointLayout
 from dlio.phases.checkpoint.leases import check_unread, holding, reader_of
-from dlio.phases.checkpoint.planning import open_checkpoint_store
-from dlio.phases.checkpoint.record import SIMPLE, CheckpointRecord
+from dlio.phases.checkpoint.record import NO_MODEL, CheckpointRecord
 from dlio.phases.checkpoint.restore import find_stored, restore, shift_of, writer_name
 from dlio.phases.checkpoint.schedule import name_of
 from dlio.phases.checkpoint.serializers import RawSerializer
-from dlio.phases.checkpoint.store import Listing
+from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.phases.checkpoint.torch_serializer import TorchSerializer
-from dlio.storage.folders import file_system_type
+from dlio.storage.publisher import Listing
 from dlio.units import format_bytes, format_seconds
 from dlio.workload import Workload
-from dlio.workload.keys.storage import on_s3
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -50,20 +46,21 @@ class Checkpointer:
         self._keys = workload.checkpoint
         self._cluster = cluster
         self._progress = progress
-        self._counts = stats.checkpointing
+        self._stats = stats.checkpointing
         self._layout = CheckpointLayout(workload, cluster.size)
-        self._counts.bytes_per_checkpoint = self._layout.written_bytes()
-        self._counts.whole_ranks = self._layout.whole_ranks
-        self._note_place()
+        self._stats.bytes_per_checkpoint = self._layout.written_bytes()
+        self._stats.whole_ranks = self._layout.whole_ranks
         self._shards = self._layout.shards(cluster.rank)
-        self._store = open_checkpoint_store(workload)
+        self._store = CheckpointStore(workload, trace)
+        self._publisher = self._store.publisher
+        self._note_place()
         self._writes = workload.workflow.train or bool(self._keys.num_checkpoints_write)
-        self._files: dict[str, int] = {}  # of all ranks, which only a keeper needs
-        self._earlier: dict[str, tuple[CheckpointRecord | None, Listing]] = {}  # what a keeper found, and may replace
+        self._files: dict[str, int] = {}  # of all ranks, which only a leader needs
+        self._earlier: dict[str, tuple[CheckpointRecord | None, Listing]] = {}  # what a leader found, and may replace
         self._kept: deque[tuple[CheckpointRecord, Listing]] = deque()
         self._background: BackgroundWriter | None = None
         try:
-            self._writer = (TorchSerializer if writer_name(workload) == "torch" else RawSerializer)(self._store)
+            self._serializer = (TorchSerializer if writer_name(workload) == "torch" else RawSerializer)(self._store)
             if self._writes:
                 self._claim()
             if self._keys.asynchronous and workload.workflow.train:
@@ -73,28 +70,27 @@ class Checkpointer:
             raise
 
     def _note_place(self) -> None:
+        backend = self._store.backend
         folder = self._keys.checkpoint_folder
-        counts = self._counts
         with self._cluster.watchdog.doing(f"looking at {folder}"):
-            counts.file_system = file_system_type(folder)
-        counts.folder = folder if on_s3(folder) else os.path.abspath(folder)
-        # An object is durable once its upload has been answered.
-        counts.durable = on_s3(folder) or (self._keys.fsync and counts.file_system not in IN_MEMORY)
+            self._stats.file_system = backend.kind(folder)
+            self._stats.durable = backend.is_durable(folder, synced=self._keys.fsync)
+        self._stats.folder = backend.normalised(backend.absolute(folder))
 
     def _claim(self) -> None:
         """Earlier files are looked into now, so that no read of ours counts as one of the training's."""
         store = self._store
         cluster = self._cluster
         store.claim(cluster)
-        if not store.shared and self._keys.num_checkpoints_read and shift_of(self._workload, cluster.hosts):
+        if not self._publisher.shared and self._keys.num_checkpoints_read and shift_of(self._workload, cluster.hosts):
             raise UsageError(
                 f"checkpoint.recovery_rank_shift needs a folder that all ranks share, and {store.place} is not one. "
                 "Choose another checkpoint.checkpoint_folder, or restore without the shift."
             )
-        if store.leader:
+        if self._publisher.leader:
             self._files = self._layout.files(range(cluster.size))
-            for name in store.names():
-                with store.watched(cluster, f"looking at {store.path(name)}"):
+            for name in self._publisher.names():
+                with self._publisher.watched(cluster, f"looking at {store.path(name)}"):
                     try:
                         self._earlier[name] = store.survey(name)
                     except DlioError as error:  # it matters only if this run comes to that name
@@ -129,12 +125,12 @@ class Checkpointer:
     def _record(self, name: str, key: int) -> CheckpointRecord:
         writer = writer_name(self._workload)
         return CheckpointRecord(
-            name, writer, key, writer == SIMPLE or self._keys.randomize_tensor, time.time(), self._files
+            name, writer, key, writer == NO_MODEL or self._keys.randomize_tensor, time.time(), self._files
         )
 
     def _check_unchanged(self, name: str) -> None:
-        if (file := self._store.intruder(name, self._earlier.get(name, (None, {}))[1])) is not None:
-            raise self._store.in_the_way(name, file)
+        if (file := self._publisher.intruder(name, self._earlier.get(name, (None, {}))[1])) is not None:
+            raise self._publisher.in_the_way(name, file)
         check_unread(self._store, self._earlier.get(name, (None, {}))[0])
 
     def _begin(self, name: str) -> int:
@@ -145,37 +141,37 @@ class Checkpointer:
             key = prng.derive(key, "checkpoint", name, "" if earlier is None else str(earlier.key))
         with self._cluster.watchdog.doing(f"preparing {self._store.path(name)}"):
             self._check_unchanged(name)
-            self._store.begin(self._record(name, key), earlier)
+            self._publisher.begin(self._record(name, key), earlier)
         return key
 
     def _save(self, name: str, agree: Callable[[int], int], check: Callable[[], None]) -> None:
         """`agree` waits for all ranks, and returns the largest number that any gave it."""
         store = self._store
-        writer = self._writer
+        serializer = self._serializer
         cluster = self._cluster
-        record = self._record(name, agree(self._begin(name) if store.leader else 0))
+        record = self._record(name, agree(self._begin(name) if self._publisher.leader else 0))
         size = sum(shard.size for shard in self._shards)
         training = self._workload.workflow.train
-        writer.prepare(record, self._shards, check)
+        serializer.prepare(record, self._shards, check)
         with self._showing(self._title("Writing", name), size, training=training) as show:
             heartbeat = Heartbeat(cluster, check, show)
             agree(0)
             began = perf_counter()
             for shard in self._shards:
                 with heartbeat.doing(f"writing {store.path(name, shard.name)}"):
-                    writer.write(record, shard, heartbeat)
+                    serializer.write(record, shard, heartbeat)
             agree(0)
-            if store.leader:
+            if self._publisher.leader:
                 with heartbeat.doing(f"completing {store.path(name)}"):
-                    if store.replaces_at_commit:
+                    if self._publisher.renames:
                         self._check_unchanged(name)
-                    store.commit(record)
+                    self._publisher.commit(record)
             seconds = perf_counter() - began
             slowest_seconds = agree(round(seconds * 1e9)) / 1e9
         self._span("checkpoint write", began, began + seconds)
-        self._counts.writes.append(TransferStats(name, size, seconds))
-        self._tell("Wrote", name, slowest_seconds, "" if self._counts.durable else " (not durable)")
-        writer.release()
+        self._stats.writes.append(TransferStats(name, size, seconds))
+        self._tell("Wrote", name, slowest_seconds, "" if self._stats.durable else " (not durable)")
+        serializer.release()
         self._prune(record)
 
     def _prune(self, record: CheckpointRecord) -> None:
@@ -183,22 +179,24 @@ class Checkpointer:
         limit = self._keys.keep_last
         began = perf_counter()
         self._earlier.pop(record.name, None)
-        with store.watched(self._cluster, f"removing an older checkpoint from {store.place}"):
-            store.sweep()
-            self._kept.append((record, store.listing(record.name) if limit and store.leader else {}))
+        with self._publisher.watched(self._cluster, f"removing an older checkpoint from {store.place}"):
+            self._publisher.sweep()
+            self._kept.append(
+                (record, self._publisher.listing(record.name) if limit and self._publisher.leader else {})
+            )
             if limit and len(self._kept) > limit:
                 oldest, listing = self._kept.popleft()
-                if store.leader and (file := store.intruder(oldest.name, listing)) is not None:
-                    self._counts.warnings.append(
+                if self._publisher.leader and (file := self._publisher.intruder(oldest.name, listing)) is not None:
+                    self._stats.warnings.append(
                         f"{store.path(oldest.name)} is kept, despite checkpoint.keep_last: dlio did not write {file}."
                     )
-                elif store.leader and (reader := reader_of(store, oldest)):
+                elif self._publisher.leader and (reader := reader_of(store, oldest)):
                     kept = f"{store.path(oldest.name)} is kept, despite checkpoint.keep_last: {reader}."
-                    self._counts.warnings.append(kept)
-                elif store.leader:
-                    store.remove(oldest)
-                    self._counts.removed += 1
-        self._counts.remove_seconds += perf_counter() - began
+                    self._stats.warnings.append(kept)
+                elif self._publisher.leader:
+                    self._publisher.remove(oldest)
+                    self._stats.removed += 1
+        self._stats.remove_seconds += perf_counter() - began
 
     def write(self, epoch: int, step: int) -> None:
         """Write a checkpoint; or, if that is asynchronous, wait for the one before it and start it."""
@@ -239,9 +237,16 @@ class Checkpointer:
                 self._pause()
             with self._showing(self._title("Restoring", record.name), size, training=False) as show:
                 began = perf_counter()
-                moved = restore(record, self._layout, self._writer, cluster, Heartbeat(cluster, cluster.check, show))
+                moved = restore(
+                    record,
+                    self._layout,
+                    self._serializer,
+                    cluster,
+                    Heartbeat(cluster, cluster.check, show),
+                    self._stats,
+                )
             self._span("checkpoint restore", began, perf_counter())
-            self._counts.reads.append(moved)
+            self._stats.reads.append(moved)
             self._tell("Restored", record.name, cluster.sync(moved.seconds))
 
     def finish(self) -> None:
@@ -249,7 +254,7 @@ class Checkpointer:
         if self._background:
             began = perf_counter()
             self._background.wait()
-            self._counts.drain_seconds = perf_counter() - began
+            self._stats.drain_seconds = perf_counter() - began
         if not self._workload.workflow.train:
             for number in range(self._keys.num_checkpoints_write):
                 if number:
@@ -264,4 +269,6 @@ class Checkpointer:
         if self._background:
             self._background.close()
         self._store.close()
-        self._counts.retries = self._store.store.retries
+        self._stats.retries += self._store.retries
+        if self._store.write_engine:
+            self._stats.write_requests = self._store.write_engine.stats

@@ -1,16 +1,13 @@
 """What a rank's threads do between requests: show progress, feed the watchdog, and stop when the run does."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import TypeVar
 
 from dlio.cluster import Cluster
 from dlio.errors import PeerRankError
-from dlio.threads import in_threads
-
-T = TypeVar("T")
+from dlio.threads import ThreadPool
 
 _SHOW_SECONDS = 0.1
 
@@ -51,11 +48,12 @@ class Heartbeat:
             self._shown_at = monotonic()
             self._show(self._bytes)
 
-    def share(self, work: Callable[[T], None], items: Iterable[T], threads: int, abort: Callable[[], None]) -> None:
-        """Do `work` for each item on other threads. `abort` should cut their requests short after a failure."""
+    def in_threads(self, name: str, work: Callable[[int], object], threads: int, abort: Callable[[], None]) -> None:
+        """Call `work` with each thread's number, on that many threads. `abort` cuts their requests short."""
 
         def stop() -> None:
             self._stopped = True
             abort()
 
-        in_threads(work, items, threads, self._tick, stop)
+        with ThreadPool(threads, f"checkpoint-{name}") as pool:
+            pool.for_each(work, range(threads), self._tick, stop)

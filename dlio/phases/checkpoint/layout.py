@@ -7,7 +7,7 @@ from dlio.errors import UsageError
 from dlio.phases.checkpoint import no_model
 from dlio.units import plural
 from dlio.workload import Workload
-from dlio.workload.keys.checkpoint import Model
+from dlio.workload.keys.checkpoint import ModelKeys
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8, "int8": 1, "uint8": 1}
 _OPTIMISER_VALUES = 3  # for each parameter: Adam's two moments, and a copy in full precision
@@ -58,7 +58,7 @@ def _part(count: int, parts: int, number: int) -> int:
     return count * (number + 1) // parts - count * number // parts
 
 
-def _layer_shapes(model: Model, layer: int) -> list[int]:
+def _layer_shapes(model: ModelKeys, layer: int) -> list[int]:
     """Layer 0 is the embedding. The output layer and the last norm follow the transformer's layers."""
     shape = model.transformer
     layers = model.num_layers or 0
@@ -70,7 +70,7 @@ def _layer_shapes(model: Model, layer: int) -> list[int]:
     return [hidden, hidden * (hidden + 2 * key_width), hidden * hidden, hidden, 2 * hidden * ffn, hidden * ffn]
 
 
-def count_parameters(model: Model) -> int:
+def count_parameters(model: ModelKeys) -> int:
     """Return the parameters of the transformer, or 0 if there is none."""
     if not (layers := model.num_layers):
         return 0
@@ -78,7 +78,7 @@ def count_parameters(model: Model) -> int:
     return sum(ends) + layers * sum(_layer_shapes(model, 1))
 
 
-def _check_model(model: Model) -> None:
+def _check_model(model: ModelKeys) -> None:
     spread = model.parallelism
     shape = model.transformer
     if model.num_layers and model.num_layers < spread.pipeline:

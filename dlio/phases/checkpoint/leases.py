@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dlio.cluster import Cluster
 from dlio.errors import DlioError
 from dlio.meters.progress import log
-from dlio.phases.checkpoint.record import RECORD, SIMPLE, CheckpointRecord
+from dlio.phases.checkpoint.record import NO_MODEL, RECORD, CheckpointRecord
 from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.storage.leases import Leases
 
 
 def _leases(store: CheckpointStore, record: CheckpointRecord) -> Leases:
-    lock = min(record.files) if record.writer == SIMPLE else RECORD  # the four small files have no record
-    return Leases(store.store, store.place, record.name, store.path(record.name, lock))
+    lock = min(record.files) if record.writer == NO_MODEL else RECORD  # the four small files have no record
+    return Leases(store.backend, store.place, record.name, store.path(record.name, lock))
 
 
 @contextmanager

@@ -7,31 +7,21 @@ from dlio.cluster import Cluster, load_mpi
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.meters.mounts import IN_MEMORY
-from dlio.phases.checkpoint.folder import Folder
 from dlio.phases.checkpoint.layout import MLPERF, CheckpointLayout
 from dlio.phases.checkpoint.restore import find_stored
 from dlio.phases.checkpoint.schedule import all_due, moment_of
-from dlio.phases.checkpoint.store import CheckpointStore
+from dlio.phases.checkpoint.store import CheckpointStore, read_options, write_options
+from dlio.phases.places import checkpoint_backend
 from dlio.resources import available_memory_bytes
-from dlio.storage.folders import check_space, check_writable, file_system_type, free_bytes
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import runs_alone
-from dlio.workload.keys.storage import on_s3
 
 # Each host has its own space on these, so only its ranks' files count against it.
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "overlay", *IN_MEMORY)
 _MLPERF_TIMES = 10
 _MLPERF_PAUSE_SECONDS = 5
 _MLPERF_BYTES_A_PARAMETER = 14
-
-
-def open_checkpoint_store(workload: Workload) -> CheckpointStore:
-    if not on_s3(workload.checkpoint.checkpoint_folder):
-        return Folder(workload)
-    from dlio.phases.checkpoint.objects import Objects
-
-    return Objects(workload)
 
 
 def ranks_needed(workload: Workload, least: int) -> int:
@@ -154,34 +144,39 @@ def check_place(workload: Workload, cluster: Cluster) -> None:
                 "or checkpoint.mode=subset."
             )
         need("torch", "checkpoint.writer=torch")
-    if not on_s3(keys.checkpoint_folder) and (workload.workflow.train or keys.num_checkpoints_write):
+    backend = checkpoint_backend(workload)
+    if workload.workflow.train or keys.num_checkpoints_write:
         where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
-        check_writable(keys.checkpoint_folder, f"{where}checkpoint.checkpoint_folder")
+        backend.check_writable(keys.checkpoint_folder, f"{where}checkpoint.checkpoint_folder")
+        backend.check_writing(write_options(workload), max(layout.files([cluster.rank]).values(), default=0))
+    if keys.num_checkpoints_read:
+        backend.check_reading(read_options(workload))
 
 
 def _check_store(store: CheckpointStore, layout: CheckpointLayout, cluster: Cluster, steps: int) -> None:
     workload = store.workload
-    (epochs, each) = all_due(store.workload, steps)
-    due = (name for name in store.names() if moment_of(name)[0] in epochs and moment_of(name)[1] in each)
+    epochs, each = all_due(store.workload, steps)
+    due = (name for name in store.publisher.names() if moment_of(name)[0] in epochs and moment_of(name)[1] in each)
     replaced = []
     for name in due:
-        with store.watched(cluster, f"looking at {store.path(name)}"):
+        with store.publisher.watched(cluster, f"looking at {store.path(name)}"):
             replaced.append(sum(stamp.size for stamp in store.survey(name)[1].values()))
-    if isinstance(store, Folder):
-        files = layout.files(cluster.neighbours if file_system_type(store.place) in _LOCAL else range(cluster.size))
-        count = _most_at_once(workload, len(epochs) * len(each))
-        # One that is replaced stays until its successor is whole, and with keep_last until the run comes to its name.
-        freed = 0 if workload.checkpoint.keep_last else sum(replaced) - max(replaced, default=0)
-        what = f"checkpointing ({count:,} at once; checkpoint.keep_last bounds that)" if count > 2 else "checkpointing"
-        check_space(store.place, what, count * sum(files.values()), count * len(files), freed + store.leftover_bytes())
+    is_local = store.backend.kind(store.place) in _LOCAL
+    files = layout.files(cluster.neighbours if is_local else range(cluster.size))
+    count = _most_at_once(workload, len(epochs) * len(each))
+    # One that is replaced stays until its successor is whole, and with keep_last until the run comes to its name.
+    freed = 0 if workload.checkpoint.keep_last else sum(replaced) - max(replaced, default=0)
+    freed += store.publisher.leftover_bytes()
+    what = f"checkpointing ({count:,} at once; checkpoint.keep_last bounds that)" if count > 2 else "checkpointing"
+    store.backend.check_space(store.place, what, count * sum(files.values()), count * len(files), freed)
 
 
 def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
     """Refuse the checkpoints of epochs of so many steps, or 0 with no training, unless they fit. Return warnings."""
     keys = workload.checkpoint
     layout = CheckpointLayout(workload, cluster.size)
-    looks = cluster.rank == (0 if on_s3(keys.checkpoint_folder) else cluster.neighbours[0])
-    with closing(open_checkpoint_store(workload)) as store:
+    with closing(CheckpointStore(workload)) as store:
+        looks = cluster.rank == (0 if store.backend.same_on_every_host else cluster.neighbours[0])
         if _count(workload, steps) and looks:
             _check_store(store, layout, cluster, steps)
         elif runs_alone(workload) and not keys.num_checkpoints_write and cluster.rank == 0:
@@ -209,7 +204,8 @@ def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[dict[s
     space = _most_at_once(workload, count) * each
     if layout.misfit:
         warnings.insert(0, f"The checkpoints are planned for {plural(layout.ranks, 'rank')}: {layout.misfit}")
-    if not on_s3(keys.checkpoint_folder) and space > (free := free_bytes(keys.checkpoint_folder)):
+    free = checkpoint_backend(workload).free_bytes(keys.checkpoint_folder)
+    if free is not None and space > free:
         warnings.append(f"The checkpoints do not fit: {keys.checkpoint_folder} has {format_bytes(free)} free.")
     return {
         "count": count,

@@ -4,21 +4,46 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+import numpy as np
+
 from dlio.errors import DlioError
+from dlio.phases.checkpoint import no_model
+from dlio.phases.checkpoint.payload import Payload
 
 RECORD = ".dlio-checkpoint.json"
 VERSION = 1
-SIMPLE = "2020"  # stands for the writer of the four small files
+NO_MODEL = "2020"  # It stands for the writer of the four small files of a workload with no model.
+TENSOR_PREFIX = "dlio_tensor_"
 
 
 @dataclass(frozen=True)
 class CheckpointRecord:
+    """All that is needed to make, verify and recognise a checkpoint's files."""
+
     name: str
     writer: str
     key: int  # from which every byte follows
     randomized: bool
     written: float  # by the wall clock
     files: dict[str, int]  # the bytes of each one's tensors
+
+    @property
+    def needs_record(self) -> bool:
+        """The four small files need none, since their names and their first line say what they are."""
+        return self.writer != NO_MODEL
+
+    def payload(self, file: str, tensor: int = 0) -> Payload:
+        if self.writer == NO_MODEL:
+            return Payload.without_model(self.key, self.name, file)
+        return Payload(self.key, file, tensor, randomized=self.randomized)
+
+    def begins_as_written(self, file: str, head: bytes) -> bool:
+        """Return whether a file with these first bytes is the one that this record names, and no one else's."""
+        if self.writer == NO_MODEL:
+            return not head or head.startswith(no_model.SIGNATURE)
+        if self.writer == "torch":
+            return not head or TENSOR_PREFIX.encode() in head
+        return self.payload(file).first_wrong(np.frombuffer(head, np.uint8), 0) is None
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")).encode()

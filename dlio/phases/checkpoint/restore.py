@@ -2,24 +2,25 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError
-from dlio.meters.checkpoints import TransferStats
-from dlio.meters.mounts import remote_mount_of
+from dlio.meters.checkpoints import CheckpointStats, TransferStats
 from dlio.meters.network import counting_network
 from dlio.meters.stats import device_bytes_read
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import CheckpointLayout
-from dlio.phases.checkpoint.record import SIMPLE, CheckpointRecord
+from dlio.phases.checkpoint.record import NO_MODEL, CheckpointRecord
 from dlio.phases.checkpoint.schedule import moment_of
-from dlio.phases.checkpoint.serializers import Serializer
+from dlio.phases.checkpoint.serializers import Serializer, StoredShard
 from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
 
 
 def writer_name(workload: Workload) -> str:
-    return workload.checkpoint.writer if workload.model.sized else SIMPLE
+    return workload.checkpoint.writer if workload.model.sized else NO_MODEL
 
 
 def shift_of(workload: Workload, hosts: Sequence[str]) -> int:
@@ -31,7 +32,7 @@ def shift_of(workload: Workload, hosts: Sequence[str]) -> int:
 
 
 def _described(writer: str, files: dict[str, int]) -> str:
-    how = "with no model" if writer == SIMPLE else f"by checkpoint.writer={writer}"
+    how = "with no model" if writer == NO_MODEL else f"by checkpoint.writer={writer}"
     return f"{plural(len(files), 'file')} of {sum(files.values()):,} bytes in all, {how}"
 
 
@@ -39,13 +40,13 @@ def find_stored(store: CheckpointStore, layout: CheckpointLayout) -> list[Checkp
     """Return the checkpoints that an earlier run left for this one to restore, the oldest first."""
     keys = store.workload.checkpoint
     writer = writer_name(store.workload)
-    files = layout.files(range(1 if writer == SIMPLE else layout.ranks))
-    records = [record for name in store.names() if (record := store.record(name)) and record.name == name]
+    files = layout.files(range(1 if writer == NO_MODEL else layout.ranks))
+    records = [record for name in store.publisher.names() if (record := store.record(name)) and record.name == name]
     fitting = [
         record
         for record in records
         if record.writer == writer
-        and (files.keys() <= record.files.keys() if writer == SIMPLE else files == record.files)
+        and (files.keys() <= record.files.keys() if writer == NO_MODEL else files == record.files)
     ]
     if records and not fitting:
         raise UsageError(
@@ -62,34 +63,63 @@ def find_stored(store: CheckpointStore, layout: CheckpointLayout) -> list[Checkp
     return sorted(fitting, key=lambda record: (record.written, moment_of(record.name)))
 
 
-def restore(
-    record: CheckpointRecord, layout: CheckpointLayout, writer: Serializer, cluster: Cluster, heartbeat: Heartbeat
-) -> TransferStats:
-    """Read and verify this rank's part of a checkpoint. Every rank calls this."""
-    store = writer.store
-    source = (cluster.rank + shift_of(writer.store.workload, cluster.hosts)) % cluster.size
-    shards = layout.shards(source)
+def _prepare(store: CheckpointStore, paths: list[str], remedy: str, heartbeat: Heartbeat) -> dict[str, int]:
+    """Return the files' sizes, after dropping them from the page cache if that is asked for."""
+    keys = store.workload.checkpoint
     sizes = {}
+    for path in paths:
+        size = store.backend.size(path)
+        if size is None:
+            raise DlioError(f"{path} is missing. {remedy}")
+        sizes[path] = size
+        if keys.cache == "evict" and not keys.odirect:
+            store.backend.evict(path)
+        heartbeat.moved()
+    return sizes
+
+
+def restore(
+    record: CheckpointRecord,
+    layout: CheckpointLayout,
+    serializer: Serializer,
+    cluster: Cluster,
+    heartbeat: Heartbeat,
+    totals: CheckpointStats,
+) -> TransferStats:
+    """Read and verify this rank's part of a checkpoint, and add its requests to `totals`. Every rank calls this."""
+    store = serializer.store
+    source = (cluster.rank + shift_of(store.workload, cluster.hosts)) % cluster.size
+    shards = layout.shards(source)
+    paths = [store.path(record.name, shard.name) for shard in shards]
+    threads = serializer.read_threads
+    shifted = f"Rank {source} wrote it, and a shift needs a shared folder."
     with heartbeat.doing(f"preparing to read {store.path(record.name)}"):
-        for path in (store.path(record.name, shard.name) for shard in shards):
-            if (size := store.store.size(path)) is None:
-                where = f" Rank {source} wrote it, and a shift needs a shared folder." * (source != cluster.rank)
-                raise DlioError(f"{path} is missing.{where or ' Write the checkpoint again.'}")
-            sizes[path] = size
-            if store.workload.checkpoint.cache == "evict":
-                store.cool({path: size})
-            heartbeat.moved()
-        cached = store.cached_bytes(sizes)
-    with counting_network(remote_mount_of(store.place), cluster) as network:  # which waits for every rank
-        seconds = 0.0
-        before = device_bytes_read()
-        for shard, (path, size) in zip(shards, sizes.items(), strict=True):
-            with heartbeat.doing(f"reading {path}"):
-                seconds += writer.restore(record, shard, size, heartbeat)
-        after = device_bytes_read()
+        sizes = _prepare(store, paths, "Write the checkpoint again." if source == cluster.rank else shifted, heartbeat)
+        engine, block = store.read_engine([path for path in paths for _ in range(threads)])
+        cached = 0 if block else store.backend.cached_bytes(sizes)
+    engine.on_progress = heartbeat.moved
+    seconds = 0.0
+    try:
+        with counting_network(store.backend.remote_mount(store.place), cluster) as network:  # It waits for all ranks.
+            before = device_bytes_read()
+            for number, (shard, path) in enumerate(zip(shards, paths, strict=True)):
+                files = range(number * threads, (number + 1) * threads)
+                with heartbeat.doing(f"reading {path}"):
+                    stored = StoredShard(path, sizes[path], engine, files, block)
+                    seconds += serializer.restore(record, shard, stored, heartbeat)
+                    engine.close_files(np.array(files))
+            after = device_bytes_read()
+    except BaseException:
+        engine.stop()  # A thread may be stuck in a read, so the files are left to close when that returns.
+        raise
+    else:
+        engine.shut_down()
+    finally:
+        totals.retries += engine.retries
+        for meter in engine.meters:
+            totals.read_requests.merge(meter.reads)
     cluster.sync()
     payload = sum(shard.size for shard in shards)
-    stored = sum(sizes.values())
     device = None if before is None or after is None else after - before
-    cached_payload = None if cached is None else cached * payload / (stored or 1)
+    cached_payload = None if cached is None else cached * payload / (sum(sizes.values()) or 1)
     return TransferStats(record.name, payload, seconds, cached_payload, device, network)

@@ -5,12 +5,13 @@ import re
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import runs_alone
 
-NAME = re.compile(r"global_epoch([1-9][0-9]{0,17})_step([1-9][0-9]{0,17})")
+NAME_PREFIX = "global_epoch"
+NAME = re.compile(NAME_PREFIX + r"([1-9][0-9]{0,17})_step([1-9][0-9]{0,17})")
 
 
 def name_of(epoch: int, step: int) -> str:
     """`epoch` counts from 0, and `step` from 1."""
-    return f"global_epoch{epoch + 1}_step{step}"
+    return f"{NAME_PREFIX}{epoch + 1}_step{step}"
 
 
 def moment_of(name: str) -> tuple[int, int]:

@@ -1,67 +1,144 @@
 """The ways to turn a rank's share of a checkpoint into files, and to read them back."""
 
+import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
 
 from dlio._native.buffers import Pool
+from dlio._native.columns import Bytes
 from dlio.errors import damaged
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import Shard
-from dlio.phases.checkpoint.payload import Payload
+from dlio.phases.checkpoint.payload import BLOCK_BYTES
 from dlio.phases.checkpoint.record import CheckpointRecord
-from dlio.phases.checkpoint.store import SPAN_BYTES, CheckpointStore
+from dlio.phases.checkpoint.store import CheckpointStore
+from dlio.storage.engines.pread import Engine
+from dlio.storage.sink import Sink
 
 NOT_AS_WRITTEN = "it does not hold the bytes that were written"
+SPAN_BYTES = 16 << 20  # A thread moves about so much of a file before it takes the next span that no other has.
+
+
+class StoredShard(NamedTuple):
+    """One file of a checkpoint, ready to be read through an engine."""
+
+    path: str
+    size: int
+    engine: Engine
+    # The engine has the path once for each thread, so each gets a descriptor. The kernel reads ahead for each of those.
+    files: range
+    block: int  # of O_DIRECT, or 0
+
+    def read(self, thread: int, offset: int, out: Bytes) -> None:
+        self.engine.read_here(np.array([[self.files[thread], 0, len(out), offset, 0, 0]], np.int64), out)
 
 
 class Serializer(ABC):
+    """One rank's way to write and restore its files."""
+
+    read_threads = 1
+
     def __init__(self, store: CheckpointStore) -> None:
         self.store = store
 
-    def prepare(self, record: CheckpointRecord, shards: Sequence[Shard], check: Callable[[], None]) -> None:  # noqa: B027
+    def prepare(self, record: CheckpointRecord, shards: Sequence[Shard], check: Callable[[], None]) -> None:
         """Make, off the clock, what a real training would already hold."""
+        return
 
-    def release(self) -> None:  # noqa: B027
+    def release(self) -> None:
         """Let go of that."""
+        return
 
     @abstractmethod
     def write(self, record: CheckpointRecord, shard: Shard, heartbeat: Heartbeat) -> None:
         """Write one file."""
 
     @abstractmethod
-    def restore(self, record: CheckpointRecord, shard: Shard, size: int, heartbeat: Heartbeat) -> float:
-        """Read one file of `size` bytes, and verify every byte of its tensors. Return the seconds on the clock."""
+    def restore(self, record: CheckpointRecord, shard: Shard, stored: StoredShard, heartbeat: Heartbeat) -> float:
+        """Read one file, and verify every byte of its tensors. Return the seconds on the clock."""
+
+
+class _Spans:
+    """Deals a file's spans to threads, and cuts each into pieces that are a whole number of requests."""
+
+    def __init__(self, size: int, transfer_size: int | None, usual_bytes: int, *, direct: bool) -> None:
+        piece = usual_bytes
+        if transfer_size:
+            request = transfer_size
+            if direct:  # A page is a whole number of any device's blocks.
+                request = transfer_size - transfer_size % mmap.PAGESIZE or mmap.PAGESIZE
+            piece = request * max(1, BLOCK_BYTES // request)
+        self.piece_bytes = min(piece, size)
+        self._size = size
+        self._span_bytes = piece * max(1, SPAN_BYTES // piece)
+        starts = range(0, size, self._span_bytes)
+        self.count = len(starts)
+        self._starts = iter(starts)
+
+    def pieces(self, buffer: Bytes) -> Iterator[tuple[int, Bytes]]:
+        """Yield one thread's offsets, each with as much of `buffer` as its piece takes."""
+        for start in self._starts:
+            for offset in range(start, min(start + self._span_bytes, self._size), len(buffer)):
+                yield offset, buffer[: self._size - offset]
 
 
 class RawSerializer(Serializer):
-    """A file is its tensors' bytes and nothing else. They are made, and verified, a request at a time."""
+    """A file is its tensors' bytes and nothing else. They are made, and verified, a piece at a time."""
+
+    def __init__(self, store: CheckpointStore) -> None:
+        super().__init__(store)
+        self._keys = store.workload.checkpoint
+        self._buffers = Pool()
+        self.read_threads = self._keys.read_threads
+
+    def _buffer(self, spans: _Spans) -> Bytes:
+        return self._buffers.take(spans.piece_bytes, mmap.PAGESIZE)
 
     def write(self, record: CheckpointRecord, shard: Shard, heartbeat: Heartbeat) -> None:
-        self.store.write(record.name, shard.name, Payload(record, shard.name), shard.size, heartbeat)
+        engine = self.store.write_engine
+        assert engine
+        target = self.store.target(record.name, shard.name)
+        payload = record.payload(shard.name)
+        spans = _Spans(shard.size, self._keys.transfer_size, BLOCK_BYTES, direct=self._keys.odirect)
+        threads = min(self._keys.write_threads, spans.count) if engine.shares_files else 1
 
-    def restore(self, record: CheckpointRecord, shard: Shard, size: int, heartbeat: Heartbeat) -> float:
-        store = self.store
-        payload = Payload(record, shard.name)
-        began = perf_counter()
-        path = store.path(record.name, shard.name)
-        spans = range(0, size, SPAN_BYTES)
+        def fill(sink: Sink) -> None:
+            for offset, piece in spans.pieces(self._buffer(spans)):
+                payload.fill(piece, offset)
+                sink.write_at(offset, piece)
+
+        def write_part(_thread: int) -> None:
+            engine.write_part(target, shard.size, fill, heartbeat.moved)
+
+        def fill_in_parts(_sink: Sink) -> None:
+            heartbeat.in_threads("write", write_part, threads, engine.stop)
+
+        def write_alone(_thread: int) -> None:
+            self.store.write_file(record.name, target, shard.size, fill, heartbeat.moved)
+
+        if threads > 1:
+            self.store.write_file(record.name, target, shard.size, fill_in_parts, heartbeat.moved)
+        else:  # Even one writer gets a thread, so that this one stays free to end a request that hangs.
+            heartbeat.in_threads("write", write_alone, 1, engine.stop)
+
+    def restore(self, record: CheckpointRecord, shard: Shard, stored: StoredShard, heartbeat: Heartbeat) -> float:
+        size = stored.size
         if size != shard.size:
-            raise damaged(path, min(size, shard.size), f"it has {size:,} bytes, and {shard.size:,} were written")
-        starts = iter(spans)
-        threads = min(store.workload.checkpoint.read_threads, len(spans))
+            raise damaged(stored.path, min(size, shard.size), f"it has {size:,} bytes, and {shard.size:,} were written")
+        payload = record.payload(shard.name)
+        began = perf_counter()
+        spans = _Spans(size, self._keys.transfer_size, self.store.backend.request_bytes, direct=bool(stored.block))
 
-        def work(_: int) -> None:
-            with closing(store.reading(path, heartbeat)) as reading:
-                buffer = pool.take(min(reading.request_bytes, size))
-                for start in starts:
-                    for offset in range(start, min(start + SPAN_BYTES, size), len(buffer)):
-                        reading.read(offset, piece := buffer[: size - offset])
-                        if (wrong := payload.first_wrong(piece, offset)) is not None:
-                            raise damaged(path, wrong, NOT_AS_WRITTEN)
-                        heartbeat.moved(len(piece))
+        def read_and_verify(thread: int) -> None:
+            for offset, piece in spans.pieces(self._buffer(spans)):
+                stored.read(thread, offset, piece)
+                if (wrong := payload.first_wrong(piece, offset)) is not None:
+                    raise damaged(stored.path, wrong, NOT_AS_WRITTEN)
+                heartbeat.moved(len(piece))
 
-        with closing(Pool()) as pool:
-            heartbeat.share(work, range(threads), threads, store.abort)
+        heartbeat.in_threads("restore", read_and_verify, min(self.read_threads, spans.count), stored.engine.stop)
         return perf_counter() - began

@@ -1,151 +1,132 @@
-"""The place that holds checkpoints: which of them are dlio's, and how one comes to be visible."""
+"""The place that holds checkpoints: which of them are dlio's, and how their files are written and read."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from dlio._native.columns import Bytes
+from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
-from dlio.errors import DlioError
-from dlio.phases.checkpoint.heartbeat import Heartbeat
-from dlio.phases.checkpoint.payload import HEAD_BYTES, Payload, begins_as_written
-from dlio.phases.checkpoint.record import RECORD, CheckpointRecord
+from dlio.errors import DlioError, PeerRankError
+from dlio.phases.checkpoint import no_model
+from dlio.phases.checkpoint.record import NO_MODEL, RECORD, CheckpointRecord
+from dlio.phases.checkpoint.schedule import NAME, NAME_PREFIX
+from dlio.phases.places import checkpoint_backend
+from dlio.storage.engines.pread import Engine
+from dlio.storage.engines.writing import Target, WriteEngine, Wrote
+from dlio.storage.options import ReadOptions, WriteOptions
+from dlio.storage.publisher import FolderRules, Listing
 from dlio.storage.sink import Sink
-from dlio.storage.store import open_store
 from dlio.workload import Workload
 
-SPAN_BYTES = 16 << 20  # that a thread moves before it takes the next that no other has
-PARTIAL = ".dlio-partial"
+if TYPE_CHECKING:
+    from dlio.meters.trace import Trace
 
 
-class Stamp(NamedTuple):
-    size: int  # or -1, for what is not a plain file
-    tag: str  # which changes when the file is written
+def write_options(workload: Workload) -> WriteOptions:
+    keys = workload.checkpoint
+    return WriteOptions(
+        bandwidth_limit=workload.storage.write_bandwidth_limit or 0,
+        transfer_size=keys.transfer_size,
+        direct=keys.odirect,
+        fsync=keys.fsync,
+        write_behind=keys.fsync and keys.writer != "torch",  # `torch.save` leaves it to the kernel.
+        drop_behind=keys.cache == "evict",
+    )
 
 
-Listing = dict[str, Stamp]
+def read_options(workload: Workload) -> ReadOptions:
+    return ReadOptions(
+        transfer_size=workload.checkpoint.transfer_size,
+        added_latency=workload.storage.added_latency or 0,
+        bandwidth_limit=workload.storage.bandwidth_limit or 0,
+        direct=workload.checkpoint.odirect,
+        section="checkpoint",
+    )
 
 
-class Reading(ABC):
-    """One thread's way into one file."""
+class CheckpointStore:
+    """Each checkpoint is a folder, which the backend's `publisher` makes appear whole."""
 
-    request_bytes: int
-
-    @abstractmethod
-    def read(self, offset: int, out: Bytes) -> None:
-        """Fill `out`."""
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of the file."""
-
-
-class CheckpointStore(ABC):
-    """Of the ranks that see the same place, one is its `leader`, and alone adds and removes checkpoints."""
-
-    replaces_at_commit = False  # or else an earlier checkpoint of the same name goes when the new one begins
-
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, trace: "Trace | None" = None) -> None:
         self.workload = workload
-        self.place = workload.checkpoint.checkpoint_folder.rstrip("/") or "/"
-        self.store = open_store(self.place, workload, checkpoints=True)
-        self.leader = False
-        self.shared = True
-        self._alive: Callable[[], None] = lambda: None
+        self.backend = checkpoint_backend(workload)
+        rules = FolderRules(
+            what="checkpoints",
+            key="checkpoint.checkpoint_folder",
+            prefix=NAME_PREFIX,
+            names=NAME,
+            record=RECORD,
+            decode=CheckpointRecord.decode,
+            durable=workload.checkpoint.fsync,
+        )
+        self.publisher = self.backend.publisher(rules)
+        self.place = self.publisher.place
+        self.path = self.publisher.path
+        self._trace = trace
+        self.write_engine: WriteEngine | None = None  # There is one after `claim`.
 
-    @contextmanager
-    def watched(self, cluster: Cluster, what: str) -> Iterator[None]:
-        """Have the watchdog time each file's part of some work, since a checkpoint may have thousands."""
-        with cluster.watchdog.doing(what) as self._alive:
-            yield
-
-    def path(self, *names: str) -> str:
-        return "/".join((self.place, *names))
+    @property
+    def retries(self) -> int:
+        """The requests that failed and were made again, but for those of restores."""
+        return self.backend.retries + self.publisher.retries + (self.write_engine.retries if self.write_engine else 0)
 
     def record(self, name: str) -> CheckpointRecord | None:
-        """Return the record of a whole checkpoint of dlio's."""
+        """Return the record of a whole checkpoint of dlio's. For the four small files, one is made up."""
         path = self.path(name, RECORD)
-        text = self.store.get(path)
-        return None if text is None else CheckpointRecord.decode(text, path)
-
-    def is_ours(self, record: CheckpointRecord, name: str, file: str, size: int) -> bool:
-        if file not in record.files:
-            return False
-        head = np.empty(min(size, HEAD_BYTES), np.uint8)
-        self.store.read_into(self.path(name, file), 0, head)
-        self._alive()
-        return begins_as_written(record, file, head.tobytes())
-
-    def in_the_way(self, *names: str) -> DlioError:
-        return DlioError(
-            f"{self.path(*names)} is in the way: dlio did not write it. Choose another checkpoint.checkpoint_folder."
-        )
+        if (text := self.backend.get(path)) is not None:
+            return CheckpointRecord.decode(text, path)
+        written = self.publisher.modified_at(name)
+        if written is None or not self.backend.is_folder(self.path(name)):
+            return None
+        names = (entry.path.removeprefix(self.path(name, "")) for entry in self.backend.entries(self.path(name)))
+        matches = filter(None, map(no_model.FILE_NAME.fullmatch, names))
+        files = {match[0]: no_model.FILE_BYTES[match[1]] for match in matches}
+        return CheckpointRecord(name, NO_MODEL, self.workload.train.seed, True, written, files) if files else None
 
     def survey(self, name: str) -> tuple[CheckpointRecord | None, Listing]:
         """Return the checkpoint that has this name, and its files. Refuse one with any file of someone else's."""
-        listing = self.listing(name)
-        record = self.record(name) if listing else None
-        for file, (size, _) in sorted(listing.items()):
-            if file != RECORD and not (record and self.is_ours(record, name, file, size)):
-                raise self.in_the_way(name, file)
+        publisher = self.publisher
+        listing = publisher.listing(name)
+        if not listing or publisher.is_leftover(name, listing):
+            return None, {}
+        record = self.record(name)
+        for file, version in sorted(listing.items()):
+            if file != RECORD and not (record and publisher.is_ours(record, name, file, version.size)):
+                raise publisher.in_the_way(name, file)
         return record, listing
 
-    def intruder(self, name: str, known: Listing) -> str | None:
-        """Return a file of a checkpoint that is not as it was when it was `known`."""
-        return next((file for file, now in sorted(self.listing(name).items()) if known.get(file) != now), None)
-
-    @abstractmethod
-    def names(self) -> list[str]:
-        """Return all that are named like checkpoints, whoever wrote them."""
-
-    @abstractmethod
-    def listing(self, name: str) -> Listing:
-        """Return what a checkpoint's folder holds."""
-
-    @abstractmethod
     def claim(self, cluster: Cluster) -> None:
-        """Choose the keepers, and clear what a killed run left. Every rank calls this before any writes."""
+        """Get ready to write. Every rank calls this."""
+        self.publisher.claim(cluster)
+        if probe := self.publisher.probe():  # O_DIRECT is refused now, and not after the first epoch.
+            self.backend.direct_block(probe, read_options(self.workload))
+        self.write_engine = self.backend.write_engine(write_options(self.workload), self._trace)
 
-    @abstractmethod
-    def begin(self, record: CheckpointRecord, earlier: CheckpointRecord | None) -> None:
-        """Make room for a checkpoint's files, which replace the `earlier` ones of that name."""
+    def target(self, name: str, file: str) -> Target:
+        """Return a file of a checkpoint that has begun."""
+        return Target.of(self.publisher.staged(name, file), self.path(name, file))
 
-    @abstractmethod
-    def writing(self, name: str, file: str, size: int, heartbeat: Heartbeat) -> AbstractContextManager[Sink]:
-        """Return a file of a checkpoint that has begun, for a library to write from front to back."""
+    def write_file(self, name: str, target: Target, size: int, fill: Callable[[Sink], None], wrote: Wrote) -> None:
+        """Make a file of the checkpoint `name`."""
+        assert self.write_engine
+        try:
+            self.write_engine.write_file(target, size, fill, wrote)
+        except DlioError as error:
+            if not self.publisher.leader and not self.publisher.has_begun(name):
+                raise PeerRankError(f"{error} The rank that keeps its folder may have failed.") from None
+            raise
 
-    @abstractmethod
-    def write(self, name: str, file: str, payload: Payload, size: int, heartbeat: Heartbeat) -> None:
-        """Write a file of a checkpoint that has begun, as fast as the storage takes it."""
-
-    @abstractmethod
-    def commit(self, record: CheckpointRecord) -> None:
-        """Make a checkpoint visible, once every rank has written its files."""
-
-    @abstractmethod
-    def remove(self, record: CheckpointRecord) -> None:
-        """Remove a checkpoint, which stops being visible before any of its files goes."""
-
-    @abstractmethod
-    def reading(self, path: str, heartbeat: Heartbeat) -> Reading:
-        """Open a file."""
-
-    def sweep(self) -> None:  # noqa: B027
-        """Remove what a commit has put aside."""
-
-    def cool(self, sizes: dict[str, int]) -> None:  # noqa: B027
-        """Drop files, by their paths, from this host's page cache."""
-
-    def cached_bytes(self, sizes: dict[str, int]) -> float | None:
-        """Return how much of these files this host has cached, if that can be known."""
-        return None
-
-    def abort(self) -> None:
-        """Cut short the requests that are under way."""
-        self.store.close()
+    def read_engine(self, paths: Sequence[str]) -> tuple[Engine, int]:
+        """Start an engine for a restore. Return it, and the block of O_DIRECT or 0."""
+        options = read_options(self.workload)
+        block = self.backend.direct_block(paths[0], options) if paths else 0
+        engine = self.backend.read_engine(ListedPaths(paths), options, block)
+        if self._trace and paths:
+            engine.trace_to(self._trace)
+        return engine, block
 
     def close(self) -> None:
         """Let go of everything, and remove a checkpoint that is not whole."""
-        self.store.close()
+        if self.write_engine:
+            self.write_engine.close()
+        self.backend.close()
+        self.publisher.close()

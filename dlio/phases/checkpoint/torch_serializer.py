@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from time import perf_counter
 from typing import Any
 
@@ -13,35 +12,37 @@ from dlio.errors import DlioError
 from dlio.extras import need
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import Shard
-from dlio.phases.checkpoint.payload import TENSOR_PREFIX, Payload
-from dlio.phases.checkpoint.record import CheckpointRecord
-from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, Serializer
-from dlio.phases.checkpoint.store import SPAN_BYTES, CheckpointStore, Reading
+from dlio.phases.checkpoint.record import TENSOR_PREFIX, CheckpointRecord
+from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, SPAN_BYTES, Serializer, StoredShard
+from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.storage.sink import Sink
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
-class _File(io.RawIOBase):
+class _TorchFile(io.RawIOBase):
     """Cuts PyTorch's requests, which are whole tensors, so that a run can show progress and stop.
 
     It keeps a failure, since PyTorch reports one of its own in its place.
     """
 
-    failure: BaseException | None = None
+    def __init__(self, piece_bytes: int) -> None:
+        self._piece_bytes = piece_bytes
+        self.failure: BaseException | None = None
 
     def _in_pieces(self, data: Bytes, move: Callable[[Bytes], object]) -> int:
         try:
-            for at in range(0, len(data), SPAN_BYTES):
-                move(data[at : at + SPAN_BYTES])
+            for at in range(0, len(data), self._piece_bytes):
+                move(data[at : at + self._piece_bytes])
         except BaseException as error:
             self.failure = self.failure or error
             raise
         return len(data)
 
 
-class _Out(_File):
-    def __init__(self, sink: Sink) -> None:
+class _SavedFile(_TorchFile):
+    def __init__(self, sink: Sink, piece_bytes: int) -> None:
+        super().__init__(piece_bytes)
         self._sink = sink
 
     def write(self, data: Any) -> int:
@@ -50,15 +51,16 @@ class _Out(_File):
         return self._in_pieces(np.frombuffer(data, np.uint8), self._sink.write)
 
 
-class _In(_File):
-    def __init__(self, reading: Reading, size: int, heartbeat: Heartbeat) -> None:
-        self._reading = reading
-        self._size = size
+class _LoadedFile(_TorchFile):
+    def __init__(self, stored: StoredShard, piece_bytes: int, heartbeat: Heartbeat) -> None:
+        super().__init__(piece_bytes)
+        self._stored = stored
+        self._size = stored.size
         self._heartbeat = heartbeat
         self._position = 0
 
     def _read(self, out: Bytes) -> None:
-        self._reading.read(self._position, out)
+        self._stored.read(0, self._position, out)
         self._position += len(out)
         self._heartbeat.moved(len(out))
 
@@ -78,6 +80,8 @@ class TorchSerializer(Serializer):
     def __init__(self, store: CheckpointStore) -> None:
         super().__init__(store)
         self._torch = need("torch", "checkpoint.writer=torch")
+        transfer_size = store.workload.checkpoint.transfer_size or SPAN_BYTES
+        self._piece_bytes = transfer_size * max(1, SPAN_BYTES // transfer_size)
         self._states: dict[str, dict[str, Any]] = {}
 
     def prepare(self, record: CheckpointRecord, shards: Sequence[Shard], check: Callable[[], None]) -> None:
@@ -87,7 +91,7 @@ class TorchSerializer(Serializer):
             self._states[shard.name] = state
             for number, tensor in enumerate(shard.tensors):
                 data = np.empty(tensor.size, np.uint8)
-                payload = Payload(record, shard.name, number)
+                payload = record.payload(shard.name, number)
                 for at in range(0, len(data), SPAN_BYTES):
                     payload.fill(data[at : at + SPAN_BYTES], at)
                     check()
@@ -95,32 +99,36 @@ class TorchSerializer(Serializer):
                 state[f"{TENSOR_PREFIX}{number}"] = torch.frombuffer(data, dtype=dtype)
 
     def write(self, record: CheckpointRecord, shard: Shard, heartbeat: Heartbeat) -> None:
-        with self.store.writing(record.name, shard.name, shard.size, heartbeat) as sink, _Out(sink) as file:
-            try:
-                self._torch.save(self._states[shard.name], file)
-            finally:
-                if file.failure:
-                    raise file.failure from None
+        def save(sink: Sink) -> None:
+            with _SavedFile(sink, self._piece_bytes) as file:
+                try:
+                    self._torch.save(self._states[shard.name], file)
+                finally:
+                    if file.failure:
+                        raise file.failure from None
+
+        target = self.store.target(record.name, shard.name)
+        self.store.write_file(record.name, target, shard.size, save, heartbeat.moved)
 
     def release(self) -> None:
         self._states.clear()
 
-    def _load(self, path: str, size: int, heartbeat: Heartbeat) -> Any:
-        with closing(self.store.reading(path, heartbeat)) as reading, _In(reading, size, heartbeat) as file:
+    def _load(self, stored: StoredShard, heartbeat: Heartbeat) -> Any:
+        with _LoadedFile(stored, self._piece_bytes, heartbeat) as file:
             try:
                 return self._torch.load(file, weights_only=True)
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-                raise file.failure or _corrupt(path, f"torch.load says: {reason}") from None
+                raise file.failure or _corrupt(stored.path, f"torch.load says: {reason}") from None
 
-    def restore(self, record: CheckpointRecord, shard: Shard, size: int, heartbeat: Heartbeat) -> float:
-        path = self.store.path(record.name, shard.name)
+    def restore(self, record: CheckpointRecord, shard: Shard, stored: StoredShard, heartbeat: Heartbeat) -> float:
+        path = stored.path
         began = perf_counter()
-        state = self._load(path, size, heartbeat)
+        state = self._load(stored, heartbeat)
         seconds = perf_counter() - began
         for number, tensor in enumerate(shard.tensors):
             name = f"{TENSOR_PREFIX}{number}"
-            payload = Payload(record, shard.name, number)
+            payload = record.payload(shard.name, number)
             found: Any = state.get(name) if isinstance(state, dict) else None
             if not self._torch.is_tensor(found) or found.nbytes != tensor.size or found.dim() != 1:
                 raise _corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")

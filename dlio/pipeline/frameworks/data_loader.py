@@ -16,8 +16,7 @@ from dlio.errors import DlioError
 from dlio.formats.base import Index
 from dlio.pipeline.frameworks.epoch import Batches, FrameworkBatch
 from dlio.pipeline.frameworks.library_readers import LibraryReader
-from dlio.workload import Workload
-from dlio.workload.phases import resized_bytes
+from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 _FILES_KEPT_OPEN = 64  # by each worker
 _IDS_AT_ONCE = 8192
@@ -31,11 +30,11 @@ def _ids(sampler: Sampler) -> Iterator[int]:
 class MapStyleDataset:
     """A map-style dataset. Only the workers, each with its own copy, ever open a file."""
 
-    def __init__(self, index: Index, workload: Workload, library: LibraryReader) -> None:
+    def __init__(self, index: Index, settings: LoaderSettings, library: LibraryReader) -> None:
         self._index = index
-        self._workload = workload
+        self._settings = settings
         self._library = library
-        self._resized = resized_bytes(workload)
+        self._resized = resized_bytes(settings)
         self._open: dict[int, tuple[Any, ExitStack]] = {}
 
     def __len__(self) -> int:
@@ -58,7 +57,7 @@ class MapStyleDataset:
             return error
         if self._index.layout(file).count == 1:
             self._open.pop(file)[1].close()
-        if seconds := self._workload.reader.preprocess_time:
+        if seconds := self._settings.reader.preprocess_time:
             time.sleep(seconds)
         return torch.from_numpy(np.resize(sample, self._resized) if self._resized else sample)
 
@@ -68,7 +67,7 @@ class MapStyleDataset:
         return default_collate(samples) if self._library.uniform or self._resized else torch.cat(samples), len(samples)
 
     def load(self, sampler: Sampler) -> Batches:
-        reader = self._workload.reader
+        reader = self._settings.reader
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores hide latency
             batches = iter(
@@ -78,7 +77,7 @@ class MapStyleDataset:
                     sampler=_ids(sampler),
                     num_workers=reader.read_threads,
                     collate_fn=self._collate,
-                    timeout=self._workload.storage.stall_timeout,
+                    timeout=self._settings.storage.stall_timeout,
                     multiprocessing_context="fork",  # the workers inherit the index
                     prefetch_factor=max(2, -(-reader.prefetch_size // reader.read_threads)),
                     generator=torch.Generator(),  # or it would draw from the caller's

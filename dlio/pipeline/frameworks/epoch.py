@@ -10,7 +10,7 @@ from dlio.formats.base import Index
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.stats import PipelineStats
 from dlio.meters.timeline import ReadProgress
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
 class FrameworkBatch(NamedTuple):
@@ -35,14 +35,14 @@ class FrameworkEpoch:
     failure = None  # one is known only when `take` raises it
 
     def __init__(
-        self, batches: Batches, index: Index, workload: Workload, sampler: Sampler, residency: CacheResidency
+        self, batches: Batches, index: Index, settings: LoaderSettings, sampler: Sampler, residency: CacheResidency
     ) -> None:
         self._source = batches
         self._owed = sampler.size
         self._asked_at = 0.0
         self.samples = sampler.size
-        self.batches = -(-sampler.size // workload.reader.batch_size)
-        self.steps = steps_for(workload, int(sampler.sizes.max()))
+        self.batches = -(-sampler.size // settings.reader.batch_size)
+        self.steps = steps_for(settings, int(sampler.sizes.max()))
         self.samples_dropped = index.samples - int(sampler.sizes.sum())
         self.reading = PipelineStats(residency)
         self.cut: list[FrameworkBatch] = []

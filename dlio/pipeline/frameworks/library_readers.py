@@ -53,12 +53,12 @@ class LibraryReader:
 
     def __init__(self, dataset: Dataset) -> None:
         self._index = dataset.index
-        self._keys = dataset.workload.dataset
+        self._keys = dataset.settings.dataset
         self.name = LIBRARIES[str(self._keys.format)]
         self._package = importlib.import_module(self.name)
         self.loads_whole = str(self._keys.format) in ("npz", "csv")
         self.uniform = len(examples(self._index.layouts, sample_bytes)) == 1
-        reader = dataset.workload.reader
+        reader = dataset.settings.reader
         self._format = self._keys.format
         self._mapped = self._format == "mmap_indexed_binary" and not reader.dont_use_mmap
         if self._format in IMAGES and not self._keys.decode_images:

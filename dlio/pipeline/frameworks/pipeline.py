@@ -12,11 +12,10 @@ from dlio.dataset.order import Sampler
 from dlio.pipeline.frameworks.epoch import Batches, FrameworkEpoch
 from dlio.pipeline.frameworks.library_readers import LibraryReader
 from dlio.pipeline.frameworks.unsupported import check_keys, check_packages, refusal
-from dlio.pipeline.page_cache import prepare_cache
-from dlio.pipeline.pipeline import Pipeline
+from dlio.pipeline.pipeline import Pipeline, prepare_cache
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import for_all_accelerators
-from dlio.workload.schema import completed
+from dlio.workload.keys import completed
 
 _FIRST_SAMPLE = {
     "reader.batch_size": 1,
@@ -37,7 +36,7 @@ def _check_layouts(dataset: Dataset, library: LibraryReader) -> None:
     for file, layout in enumerate(index.layouts):
         if layout.scattered:
             raise refusal(f"{index.paths[file]} is in Fortran order, or has its samples on another axis than the first")
-    probe = replace(dataset, workload=completed(dataset.workload, _FIRST_SAMPLE))
+    probe = replace(dataset, settings=completed(dataset.settings, _FIRST_SAMPLE))
     with (
         closing(Pipeline(probe, Cluster(), single=True, shard_spec=ShardSpec(0, 1, 1, None))) as pipeline,
         closing(pipeline.epoch(0)) as epoch,
@@ -61,32 +60,33 @@ class FrameworkPipeline:
     """Every rank makes one, and asks it for the same epochs."""
 
     def __init__(self, dataset: Dataset, cluster: Cluster) -> None:
-        check_keys(dataset.workload)
-        check_packages(dataset.workload)
+        self._dataset = dataset
+        check_keys(dataset.backend, dataset.settings)
+        check_packages(dataset.settings)
         self._index = dataset.index
-        self._workload = for_all_accelerators(dataset.workload)
+        self._settings = for_all_accelerators(dataset.settings)
         self._cluster = cluster
-        library = None if self._workload.dataset.format == "tfrecord" else LibraryReader(dataset)
+        library = None if self._settings.dataset.format == "tfrecord" else LibraryReader(dataset)
         if library:
             cluster.first(lambda: _check_layouts(dataset, library))
         self._load: Callable[[Sampler], Batches]
-        if self._workload.reader.access == "stream":
+        if self._settings.reader.access == "stream":
             from dlio.pipeline.frameworks.tf_data import TfData
 
-            self._load = TfData(self._index, self._workload, library).load
+            self._load = TfData(self._index, self._settings, library).load
         else:
             from dlio.pipeline.frameworks.data_loader import MapStyleDataset
 
             assert library
-            self._load = MapStyleDataset(self._index, self._workload, library).load
-        self._shard_spec = ShardSpec.of(self._workload, cluster)
+            self._load = MapStyleDataset(self._index, self._settings, library).load
+        self._shard_spec = ShardSpec.of(self._settings, cluster)
         self.random_seed = self._shard_spec.random_seed
 
     def epoch(self, number: int, _trace: object = None) -> FrameworkEpoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start. Its reads are unseen."""
         index = self._index
-        workload = self._workload
-        sampler = self._shard_spec.sampler(index, workload, number)
+        settings = self._settings
+        sampler = self._shard_spec.sampler(index, settings, number)
         index.begin_epoch()
-        residency = prepare_cache(index, workload, self._cluster)
-        return FrameworkEpoch(self._load(sampler), index, workload, sampler, residency)
+        residency = prepare_cache(self._dataset, self._cluster)
+        return FrameworkEpoch(self._load(sampler), index, settings, sampler, residency)

@@ -18,8 +18,7 @@ from dlio.formats.base import BLOCK_BYTES, Index
 from dlio.pipeline.frameworks.epoch import Batches, FrameworkBatch
 from dlio.pipeline.frameworks.library_readers import LibraryReader, sample_bytes
 from dlio.pipeline.frameworks.unsupported import refusal
-from dlio.workload import Workload
-from dlio.workload.phases import resized_bytes
+from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 _COMPRESSIONS = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}
 
@@ -27,11 +26,11 @@ _COMPRESSIONS = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}
 class TfData:
     """Without a `library`, the files are TFRecord."""
 
-    def __init__(self, index: Index, workload: Workload, library: LibraryReader | None) -> None:
+    def __init__(self, index: Index, settings: LoaderSettings, library: LibraryReader | None) -> None:
         self._index = index
-        self._reader = workload.reader
+        self._reader = settings.reader
         self._library = library
-        self._resized = resized_bytes(workload)
+        self._resized = resized_bytes(settings)
         self._failures: list[DlioError] = []
         self._first = next(layout for layout in index.layouts if layout.count)
         for file, layout in enumerate(() if library else index.layouts):

@@ -2,10 +2,10 @@
 
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.workload import Workload
+from dlio.storage.backend import Backend
+from dlio.workload.keys import changed
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
-from dlio.workload.keys.storage import check_reading
-from dlio.workload.schema import changed
+from dlio.workload.loader_settings import LoaderSettings
 
 # Without one of these, the run would measure something other than what was asked for.
 _ONLY_THE_POOL = (
@@ -25,17 +25,18 @@ def refusal(reason: str, remedy: str = "") -> UsageError:
     return UsageError(f"reader.use_framework_loader: {reason}. {instead} with dlio's own pool.")
 
 
-def check_keys(workload: Workload) -> None:
+def check_keys(backend: Backend, settings: LoaderSettings) -> None:
     """Refuse what cannot work. The format and the access may be still unknown."""
-    reader = workload.reader
-    name = workload.dataset.format
-    asked = changed(workload, *_ONLY_THE_POOL)
+    reader = settings.reader
+    name = settings.dataset.format
+    asked = changed(settings, *_ONLY_THE_POOL)
     asked += ["reader.file_access=collective"] * (reader.file_access == "collective")
     asked += ["reader.verify=content"] * (reader.verify == "content")
     asked += ["reader.data_loader=synthetic"] * (reader.data_loader == "synthetic")
     if asked:
         raise refusal(f"a framework's loader cannot honour {', '.join(asked)}", "Leave that unset")
-    check_reading(workload)
+    remedy = "Leave it unset. dlio.torch_dataset and dlio.tf_dataset feed a framework from there."
+    backend.check_mounted("reader.use_framework_loader=true", remedy)
     if name in ("parquet", "webdataset"):
         raise refusal(f"neither tf.data nor PyTorch's DataLoader has a reader for {name}")
     if name is not None and name not in LIBRARIES:
@@ -44,18 +45,18 @@ def check_keys(workload: Workload) -> None:
         raise refusal("PyTorch has no reader for TFRecord", "Use reader.access=stream")
 
 
-def check_packages(workload: Workload) -> None:
+def check_packages(settings: LoaderSettings) -> None:
     """The workload's format and access are known."""
-    access = workload.reader.access
-    name = str(workload.dataset.format)
+    access = settings.reader.access
+    name = str(settings.dataset.format)
     need("tensorflow" if access == "stream" else "torch", f"reader.use_framework_loader with {access} access")
     need(LIBRARIES[name], f"reader.use_framework_loader with {name} files")
 
 
-def key_warnings(workload: Workload) -> list[str]:
+def key_warnings(settings: LoaderSettings) -> list[str]:
     """The workload's format and access are known."""
-    reader = workload.reader
-    name = workload.dataset.format
+    reader = settings.reader
+    name = settings.dataset.format
     stream = reader.access == "stream"
     scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
     rules = [
@@ -69,11 +70,11 @@ def key_warnings(workload: Workload) -> list[str]:
     warnings = [
         f"{key} has no effect with a framework's loader: {reason}."
         for applies, key, reason in rules
-        if applies and changed(workload, key)
+        if applies and changed(settings, key)
     ]
     if stream and reader.read_threads > (reader.interleave_files or reader.read_threads):
         warnings.append("tf.data reads a file with one thread, so reader.interleave_files bounds reader.read_threads.")
-    if not stream and name in ("npz", "csv") and workload.dataset.num_samples_per_file != 1:
+    if not stream and name in ("npz", "csv") and settings.dataset.num_samples_per_file != 1:
         often = "nearly every sample" if scattered else "each worker that takes a sample from it"
         warnings.append(f"{'numpy.load' if name == 'npz' else 'pandas'} reads a whole file, and does so for {often}.")
     return warnings

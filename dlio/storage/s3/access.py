@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from dlio.storage.s3.profiles import Keys, Profile, checked_keys, profile_for
-from dlio.workload.keys.storage import Options
+from dlio.workload.keys.storage import ObjectStoreKeys
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Access:
         return re.sub(r"(?i)(signature=)\w+|(?<=://)[^/\s]*@", "***", text)
 
 
-def _keys(bucket: str, options: Options, profile: Profile, section: str) -> tuple[Callable[[], Keys] | None, str]:
+def _keys(
+    bucket: str, options: ObjectStoreKeys, profile: Profile, section: str
+) -> tuple[Callable[[], Keys] | None, str]:
     if options.anonymous:
         return None, f"{section}.anonymous"
     if not options.access_key_id or not options.secret_access_key:
@@ -40,7 +42,7 @@ def _keys(bucket: str, options: Options, profile: Profile, section: str) -> tupl
     return lambda: keys, "the workload"
 
 
-def access_to(bucket: str, options: Options, section: str) -> Access:
+def access_to(bucket: str, options: ObjectStoreKeys, section: str) -> Access:
     """`section` names the options in messages."""
     profile = profile_for(options)
     address = profile.address(bucket)

@@ -3,12 +3,11 @@
 import base64
 import hashlib
 import logging
-import random
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import unquote_plus
@@ -17,80 +16,62 @@ from xml.sax.saxutils import escape
 
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError, damaged
-from dlio.storage import forks
-from dlio.storage.s3.access import access_to
+from dlio.storage.entries import Entry, SmallFile
+from dlio.storage.objects import forks
+from dlio.storage.objects.client import AttemptError, Check, ObjectClient, RefusedError
+from dlio.storage.objects.upload import Upload, UploadHooks
+from dlio.storage.objects.versions import seconds_of, tag_number
+from dlio.storage.s3.access import Access, access_to
 from dlio.storage.s3.faults import FaultError, UntrustedError
+from dlio.storage.s3.profiles import profile_for
 from dlio.storage.s3.ranges import RangeClient
-from dlio.storage.s3.signed import HURRIED_SECONDS, Answer, Check, Client
-from dlio.storage.s3.upload import Upload
-from dlio.storage.sink import Sink
-from dlio.storage.store import Entry, Found, Store, Wrote
-from dlio.storage.versions import seconds_of, tag_number
-from dlio.workload import Workload
-from dlio.workload.keys.storage import S3
+from dlio.storage.s3.signed import HURRIED_SECONDS, Answer, Client
+from dlio.storage.s3.upload import MultipartUpload
 
 if TYPE_CHECKING:
     from dlio.storage.s3.transfers import Transfers
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 10
 _KEYS_A_DELETE = 1000
-_SETTLING_SECONDS = 1  # within which the PUT of a rival that saw no object either has arrived
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # which obstore refuses, or takes for another
 _closed_to_obstore: set[str] = set()  # servers whose certificates it has refused
 
 
-class RefusedError(DlioError):
-    """A request failed for good."""
+class Bucket(ObjectClient):
+    """The client of one S3 bucket. It looks for its server and its keys when it is first used."""
 
-    def __init__(self, message: str, status: int = 0, missing: bool = False, denied: bool = False) -> None:
-        super().__init__(message)
-        self.status = status
-        self.missing = missing
-        self.denied = denied
+    _transfers: "Transfers | None" = None
 
+    @cached_property
+    def access(self) -> Access:
+        return access_to(self.bucket, self.options, self.section)
 
-class Bucket(Store):
-    def __init__(self, place: str, workload: Workload, *, checkpoints: bool = False) -> None:
-        storage = workload.storage
-        name = place.split("/")[2]
-        self.options = storage.options(checkpoints=checkpoints)
-        self.root = f"{S3}{name}/"
-        own = checkpoints and any(value is not None for _, value in storage.checkpoint_options)
-        self._section = "storage.checkpoint_options" if own else "storage.storage_options"
-        self.access = access_to(name, self.options, self._section)
-        self.stall_seconds = storage.stall_timeout
-        self.client = Client(self.access, self.stall_seconds)
-        self.ranges = RangeClient(self.access, self.stall_seconds)
-        self.stopped = threading.Event()
-        self._lock = threading.Lock()
-        self._transfers: Transfers | None = None
+    @cached_property
+    def client(self) -> Client:
+        return Client(self.access, self.stall_seconds)
 
-    def key(self, path: str) -> str:
-        assert f"{path}/".startswith(self.root)
-        return path[len(self.root) :]
+    @cached_property
+    def ranges(self) -> RangeClient:
+        return RangeClient(self.access, self.stall_seconds)
 
-    def retrying(self, action: str, path: str, attempt: Callable[[], T], stopped: threading.Event | None = None) -> T:
-        """Return what `attempt` returns, or raise "cannot ACTION PATH". No attempt follows once `stopped` is set."""
-        made = 0
-        while True:
-            try:
-                return attempt()
-            except FaultError as error:
-                fault = error
-                made = made + 1
-            if not fault.passing or made == (self.options.s3_max_attempts or 5):
-                reason = fault.explain(self.access, self._section, made)
-                if fault.denied and action in ("read", "find"):
-                    reason += " Keys that may not list a bucket get this answer for an absent object too."
-                raise RefusedError(f"cannot {action} {path}: {reason}", fault.status, fault.missing, fault.denied)
-            pause = min(_FIRST_PAUSE_SECONDS * 2 ** (made - 1), _LONGEST_PAUSE_SECONDS)
-            if (stopped or self.stopped).wait(pause * random.uniform(0.5, 1)):  # so that ranks do not return together
-                raise DlioError(f"cannot {action} {path}: the run was stopped.")
-            with self._lock:
-                self.retries += 1
+    def _clients(self) -> list[Client]:
+        return [vars(self)[name] for name in ("client", "ranges") if name in vars(self)]
+
+    def endpoint(self) -> str | None:
+        return profile_for(self.options).address(self.bucket).server
+
+    def connect(self) -> None:
+        assert self.client
+        if not self.ranges.usable:
+            self.transfers()
+
+    def explain(self, error: AttemptError, action: str, attempts: int) -> str:
+        assert isinstance(error, FaultError)
+        reason = error.explain(self.access, self.section, attempts)
+        if error.denied and action in ("read", "find"):
+            reason += " Keys that may not list a bucket get this answer for an absent object too."
+        return reason
 
     def transfers(self, key: str = "-") -> "Transfers | None":
         """Return obstore, where it can be used for `key`. In the main thread it would hold up a Ctrl-C."""
@@ -165,18 +146,15 @@ class Bucket(Store):
         if got < len(out):
             raise damaged(path, offset + got, f"the object ends {len(out) - got} or more bytes too soon")
 
-    @contextmanager
-    def writing(self, path: str, size: int, wrote: Wrote | None = None, threads: int = 0) -> Iterator[Sink]:
-        upload = Upload(self, path, size, wrote, threads)
-        try:
-            yield upload
-            upload.complete()
-        finally:
-            upload.drop()
+    def upload(self, path: str, part_bytes: int, hooks: UploadHooks) -> Upload:
+        return MultipartUpload(self, path, part_bytes, hooks)
 
-    def put(self, path: str, data: bytes, *, replace: bool = True) -> bool:
+    def put(self, path: str, data: bytes) -> None:
+        self.retrying("write", path, partial(self.client.request, "PUT", self.key(path), body=data))
+
+    def create(self, path: str, data: bytes) -> bool:
         attempts = 0
-        headers = {} if replace else {"if-none-match": "*"}
+        headers = {"if-none-match": "*"}
 
         def attempt() -> None:
             nonlocal attempts
@@ -186,20 +164,12 @@ class Bucket(Store):
         try:
             self.retrying("write", path, attempt)
         except RefusedError as error:
-            if error.status == 501 and not replace:
-                return self._create_without_condition(path, data)
+            if error.status == 501:
+                return super().create(path, data)
             if error.status != 412:
                 raise
             return attempts > 1 and self.get(path) == data  # an attempt whose answer was lost may have made it
         return True
-
-    def _create_without_condition(self, path: str, data: bytes) -> bool:
-        """Stand in for a conditional PUT, which not every store has. Of several rivals, the last to write wins."""
-        if self.entry(path):
-            return False
-        self.put(path, data)
-        self.stopped.wait(_SETTLING_SECONDS)
-        return self.get(path) == data
 
     def _unless_absent(self, method: str, path: str, *, optional: bool) -> Answer | None:
         """S3 tells keys that may not list a bucket nothing of what it lacks: they get 403 for an absent object.
@@ -214,26 +184,18 @@ class Bucket(Store):
                 return None
             raise
 
-    def get(self, path: str) -> bytes | None:
-        answer = self._unless_absent("GET", path, optional=False)
-        return answer.body if answer else None
-
-    def find(self, path: str) -> Found | None:
-        if not (answer := self._unless_absent("GET", path, optional=True)):
+    def read_whole(self, path: str, *, optional: bool = False) -> SmallFile | None:
+        if not (answer := self._unless_absent("GET", path, optional=optional)):
             return None
         etag = answer.headers.get("etag", "")
         modified = answer.headers.get("last-modified", "")
         now = seconds_of(answer.headers.get("date", ""))
-        return Found(answer.body, tag_number(etag + modified), now and max(now, seconds_of(modified)))
+        return SmallFile(answer.body, tag_number(etag + modified), now and max(now, seconds_of(modified)))
 
     def entry(self, path: str, *, optional: bool = False) -> Entry | None:
         if not self.key(path) or not (answer := self._unless_absent("HEAD", path, optional=optional)):
             return None
         return Entry(path, int(answer.headers.get("content-length", 0)), answer.headers.get("etag", "").strip('"'))
-
-    def size(self, path: str) -> int | None:
-        entry = self.entry(path)
-        return entry.size if entry else None
 
     def age_seconds(self, path: str) -> float:
         """Return how long ago an object was written, by the server's own clock."""
@@ -269,9 +231,6 @@ class Bucket(Store):
                 if not (key := decode(found.findtext("Key", ""))).endswith("/"):
                     tag = found.findtext("ETag", "").strip('"')
                     yield Entry(self.root + key, int(found.findtext("Size", "0")), tag)
-
-    def entries(self, folder: str) -> Iterator[Entry]:
-        return self.starting_with(folder.rstrip("/") + "/")
 
     def _delete(self, paths: list[str]) -> None:
         keys = "".join(f"<Object><Key>{escape(self.key(path))}</Key></Object>" for path in paths)
@@ -315,14 +274,12 @@ class Bucket(Store):
             self.client.close()
             self.client = usual
 
-    def stop(self) -> None:
-        """Cut short the requests that are under way, as far as that can be done. Any thread may call this."""
-        self.stopped.set()
-        self.client.interrupt()
-        self.ranges.interrupt()
+    def interrupt(self) -> None:
+        for client in self._clients():
+            client.interrupt()
 
     def close(self) -> None:
         self.stop()
-        self.client.close()
-        self.ranges.close()
+        for client in self._clients():
+            client.close()
         self._transfers = None

@@ -3,6 +3,7 @@
 import html
 import re
 
+from dlio.storage.objects.client import AttemptError
 from dlio.storage.s3.access import Access
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -15,7 +16,7 @@ def _element(name: str, body: str) -> str:
     return html.unescape(found[1]) if found else ""
 
 
-class FaultError(Exception):
+class FaultError(AttemptError):
     """`status` is 0 where no whole answer came. Its words may hold secrets: show only what `explain` returns."""
 
     def __init__(self, words: str, status: int = 0, code: str = "", *, lasting: bool = False) -> None:

@@ -16,7 +16,7 @@ from botocore.loaders import create_loader
 from botocore.session import Session
 
 from dlio.errors import DlioError, UsageError
-from dlio.workload.keys.storage import Options, endpoint
+from dlio.workload.keys.storage import ObjectStoreKeys, endpoint
 
 _AMAZON = (".amazonaws.com", ".amazonaws.com.cn")
 _SOURCES = {
@@ -170,6 +170,6 @@ def _profile(endpoint_url: str | None, region: str | None, path_style: bool | No
     return Profile(endpoint_url, region, path_style)
 
 
-def profile_for(options: Options) -> Profile:
+def profile_for(options: ObjectStoreKeys) -> Profile:
     """Return the same one for every epoch, so that a helper program or a role is asked only when its keys expire."""
     return _profile(options.endpoint_url, options.region, options.s3_force_path_style, *_surroundings())

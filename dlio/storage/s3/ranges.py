@@ -11,8 +11,10 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from dlio._native.columns import Bytes
+from dlio.storage.objects.client import Check
+from dlio.storage.objects.versions import seconds_of
 from dlio.storage.s3.faults import FaultError
-from dlio.storage.s3.signed import Check, Client, whole
+from dlio.storage.s3.signed import Client, whole
 
 _HEAD_BYTES = 4096
 _PIECE_BYTES = 1 << 20  # between two reports of progress
@@ -65,7 +67,7 @@ def _header(head: bytes, lowered: bytes, start: bytes) -> str:
 def _report(head: bytes, lowered: bytes, check: Check) -> None:
     size = _header(head, lowered, b"\r\ncontent-range:").rpartition("/")[2]
     etag = _header(head, lowered, b"\r\netag:")
-    check(int(size) if size.isdigit() else None, etag, _header(head, lowered, b"\r\nlast-modified:"))
+    check(int(size) if size.isdigit() else None, etag, seconds_of(_header(head, lowered, b"\r\nlast-modified:")))
 
 
 def _is_as_asked(head: bytes, span: str, length: int) -> bool:

@@ -15,7 +15,7 @@ import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -23,6 +23,8 @@ from xml.etree import ElementTree
 
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError
+from dlio.storage.objects.client import Check
+from dlio.storage.objects.versions import seconds_of
 from dlio.storage.s3.access import Access
 from dlio.storage.s3.faults import FaultError, UntrustedError
 
@@ -30,9 +32,6 @@ CONNECT_SECONDS = 3.1  # just past the time at which Linux sends its third SYN
 HURRIED_SECONDS = 3  # the wait for an answer, in tidying up after a failure
 _SEND_BYTES = 4 << 20  # a socket's timeout bounds one whole call
 _LARGEST_ERROR_BYTES = 1 << 16
-
-# Is told an object's whole size, its ETag and its Last-Modified, as far as an answer gives them, and may raise.
-Check = Callable[[int | None, str, str], None]
 
 
 class Answer(NamedTuple):
@@ -43,7 +42,9 @@ class Answer(NamedTuple):
     def report(self, check: Check) -> None:
         size = self.headers.get("content-range", "").rpartition("/")[2]
         check(
-            int(size) if size.isdigit() else None, self.headers.get("etag", ""), self.headers.get("last-modified", "")
+            int(size) if size.isdigit() else None,
+            self.headers.get("etag", ""),
+            seconds_of(self.headers.get("last-modified", "")),
         )
 
     def document(self, name: str) -> ElementTree.Element:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from email.utils import format_datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from obstore.store import S3Store
 
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError
+from dlio.storage.objects.client import Check
 from dlio.storage.s3.access import Access
 from dlio.storage.s3.faults import FaultError, UntrustedError
-from dlio.storage.s3.signed import CONNECT_SECONDS, Check
+from dlio.storage.s3.signed import CONNECT_SECONDS
 
 _PIECE_BYTES = 1 << 20
 _NEVER = timedelta(days=365)
@@ -72,7 +72,7 @@ class Transfers:
             answer = obstore.get(self._store, key, options={"range": (offset, offset + len(out))})
             if check:
                 meta = answer.meta
-                check(meta["size"], meta["e_tag"] or "", format_datetime(meta["last_modified"]))
+                check(meta["size"], meta["e_tag"] or "", meta["last_modified"].timestamp())
             pieces: Any = answer.stream(_PIECE_BYTES) if len(out) > _PIECE_BYTES else [answer.bytes()]
             filled = 0
             for data in pieces:

@@ -1,12 +1,11 @@
 """One object being written."""
 
-import io
 import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from xml.sax.saxutils import escape
 
@@ -14,26 +13,17 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError
+from dlio.storage.objects.upload import RewoundError, Upload, UploadHooks
 from dlio.storage.s3.faults import FaultError
 from dlio.storage.s3.signed import HURRIED_SECONDS, Client
-from dlio.storage.sink import Sink
+from dlio.threads import ThreadPool
 
 if TYPE_CHECKING:
     from dlio.storage.s3.bucket import Bucket
 
-PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000  # S3's limit
 _OPEN_PARTS = 3  # the first, and the two that were begun last
 _TICK_SECONDS = 0.05
-
-
-class RewoundError(DlioError):
-    """A writer went back to a part that has been sent."""
-
-
-def part_bytes(stated: int | None, size: int) -> int:
-    """Return the size of the parts of an object of about `size` bytes, with room for it to be a quarter larger."""
-    return max(stated or PART_BYTES, -(-size * 5 // 4 // _MOST_PARTS))
 
 
 class _Part:
@@ -48,39 +38,36 @@ class _Part:
         return self.data[:end]
 
 
-class Upload(Sink):
+class MultipartUpload(Upload):
     """Sends parts, several at once, as the writer leaves them behind. An object of one part takes one request.
 
     The first part and the last two are held back, since that is where formats go back to write their headers.
     """
 
-    def __init__(
-        self, bucket: "Bucket", path: str, size: int, wrote: Callable[[int], None] | None, threads: int
-    ) -> None:
+    def __init__(self, bucket: "Bucket", path: str, part_bytes: int, hooks: UploadHooks) -> None:
+        super().__init__()
         self.path = path
-        self._wrote = wrote
-        self._position = 0
-        self._fd = -1
+        self._hooks = hooks
         self._bucket = bucket
         self._key = bucket.key(path)
-        self._size = 0
-        self._part_bytes = part_bytes(bucket.options.part_bytes, size)
-        self._most_in_flight = bucket.options.parts_in_flight or threads or 4
+        self._length = 0
+        self._part_bytes = part_bytes
+        self._most_in_flight = bucket.options.parts_in_flight or 4
         self._open: dict[int, _Part] = {}
         self._tags: dict[int, str] = {}  # of every part that has left, and empty until it has arrived
         self._in_flight: set[Future[Bytes]] = set()
         self._spare: list[Bytes] = []
         self._id: str | None = None
-        self._sending: tuple[ThreadPoolExecutor, Client] | None = None
+        self._sending: tuple[ThreadPool, Client] | None = None
         self._stopped = threading.Event()
 
-    def _rewound(self) -> RewoundError:
-        return RewoundError(f"cannot write {self.path}: its writer went back to a part that has been sent.")
+    def _size(self) -> int:
+        return self._length
 
     def _part(self, number: int) -> _Part:
         if number not in self._open:
             if number in self._tags:
-                raise self._rewound()
+                raise RewoundError(self.path)
             if number >= _MOST_PARTS:
                 raise DlioError(
                     f"cannot write {self.path}: it has over {_MOST_PARTS:,} parts. "
@@ -103,13 +90,12 @@ class Upload(Sink):
             part.filled = max(part.filled, start + len(piece))
             left = left[len(piece) :]
             self._position = self._position + len(piece)
-            self._size = max(self._size, self._position)
-        if self._wrote:
-            self._wrote(view.nbytes)
+            self._length = max(self._length, self._position)
+        self._hooks.wrote(view.nbytes)
         return view.nbytes
 
     def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._position)]
+        out = np.frombuffer(buffer, np.uint8)[: max(0, self._length - self._position)]
         done = 0
         while done < len(out):
             number, start = divmod(self._position, self._part_bytes)
@@ -119,21 +105,14 @@ class Upload(Sink):
             self._position = self._position + len(piece)
         return done
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
     def truncate(self, size: int | None = None) -> int:
         size = self._position if size is None else size
         if any((number + 1) * self._part_bytes > size for number in self._tags):
-            raise self._rewound()
+            raise RewoundError(self.path)
         for number, part in self._open.items():
             part.filled = max(0, min(part.filled, size - number * self._part_bytes))
-        self._size = size
+        self._length = size
         return size
-
-    def fsync(self) -> None:
-        """An object is durable from the moment that it appears."""
 
     def _begin(self) -> None:
         bucket = self._bucket
@@ -150,14 +129,16 @@ class Upload(Sink):
 
         self._id = bucket.retrying("write", self.path, attempt)
         self._sending = (
-            ThreadPoolExecutor(self._most_in_flight, "dlio-part"),
+            ThreadPool(self._most_in_flight, f"{threading.current_thread().name.removeprefix('dlio-')}-part"),
             Client(bucket.access, bucket.stall_seconds),
         )
 
     def _put_part(self, client: Client, number: int, part: _Part, length: int) -> Bytes:
         query = {"partNumber": str(number + 1), "uploadId": self._id or ""}
         request = partial(client.request, "PUT", self._key, query, body=part.through(length))
+        began = perf_counter()
         self._tags[number] = self._bucket.retrying("write", self.path, request, self._stopped).headers.get("etag", "")
+        self._hooks.sent(began, number * self._part_bytes, length)
         return part.data
 
     def _wait(self, most: int) -> None:
@@ -166,8 +147,8 @@ class Upload(Sink):
             self._spare += [future.result() for future in done]
             if self._bucket.stopped.is_set():
                 raise DlioError(f"cannot write {self.path}: the run was stopped.")
-            if done and self._wrote:
-                self._wrote(0)
+            if done:
+                self._hooks.wrote(0)
 
     def _send(self, number: int, length: int) -> None:
         if not self._sending:
@@ -181,13 +162,15 @@ class Upload(Sink):
 
     def _put_whole(self) -> None:
         bucket = self._bucket
-        data = self._part(0).through(self._size)
+        data = self._part(0).through(self._length)
 
         def by_client() -> None:
             bucket.client.request("PUT", self._key, body=data)
 
         attempt = partial(bucket.transfer, self._key, lambda transfers: transfers.put(self._key, data), by_client)
+        began = perf_counter()
         bucket.retrying("write", self.path, attempt)
+        self._hooks.sent(began, 0, self._length)
 
     def _join_parts(self) -> None:
         parts = (
@@ -204,7 +187,10 @@ class Upload(Sink):
                 answer = self._bucket.client.request("POST", self._key, {"uploadId": self._id or ""}, body=body)
                 answer.document("CompleteMultipartUploadResult")
             except FaultError as fault:  # an attempt whose answer was lost may have joined them
-                if attempts == 1 or fault.code != "NoSuchUpload" or self._bucket.size(self.path) != self._size:
+                if attempts == 1 or fault.code != "NoSuchUpload":
+                    raise
+                entry = self._bucket.entry(self.path)
+                if not entry or entry.size != self._length:
                     raise
 
         self._bucket.retrying("write", self.path, attempt)
@@ -212,12 +198,12 @@ class Upload(Sink):
 
     def complete(self) -> None:
         """Make the object appear."""
-        if not self._sending and self._size <= self._part_bytes:
+        if not self._sending and self._length <= self._part_bytes:
             self._put_whole()
             return
-        for number, start in enumerate(range(0, self._size, self._part_bytes)):
+        for number, start in enumerate(range(0, self._length, self._part_bytes)):
             if number not in self._tags:
-                self._send(number, min(self._part_bytes, self._size - start))
+                self._send(number, min(self._part_bytes, self._length - start))
         self._wait(0)
         self._join_parts()
 

@@ -9,21 +9,21 @@ from dlio.atomic import write_results
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.dataset.generation import generated
-from dlio.dataset.holding import discover_and_hold
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
+from dlio.phases.holding import discover_and_hold
+from dlio.phases.places import with_endpoints
 from dlio.phases.preflight import check_before_work
 from dlio.results.builder import outcome
 from dlio.results.output import logging_to_file
 from dlio.runner import run_and_report
-from dlio.storage.folders import make_folder
-from dlio.storage.store import with_endpoints
+from dlio.storage.file_system.folders import make_folder
 from dlio.study.capacity.conclusion import UNANSWERED, conclude
 from dlio.study.capacity.search import PREFETCH, THREADS, TRANSFER, Settings, search, tune
 from dlio.study.capacity.trials import Document, Trials
 from dlio.workload import Workload
+from dlio.workload.keys import changed, value_of, with_defaults
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.schema import at_rest, changed, value_of
 
 SCHEMA = 1
 
@@ -91,20 +91,20 @@ class Search:
                 f"Trials only read and step, at their own length, so these have no effect: {', '.join(idle)}."
             )
         resting = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_last")
-        check_before_work(at_rest(asked, *resting), cluster)
+        check_before_work(with_defaults(asked, *resting), cluster)
         progress.warn(self._warnings)
         if asked.output.log_file and cluster.rank == 0:
             stack.enter_context(logging_to_file(asked))
         keep = asked.dataset.keep_files
-        making = generated(asked, cluster, progress, keep=keep, warn=self._warnings.append)
+        making = generated(asked.loader_settings, cluster, progress, keep=keep, warn=self._warnings.append)
         made = asked.workflow.generate_data and stack.enter_context(making)
         if not keep and (not made or made.reused):
             self._warnings.append("The dataset is kept: dataset.keep_files=false removes only what a search makes.")
-        dataset = discover_and_hold(at_rest(asked, "workflow.train"), cluster, stack, progress)
+        dataset = discover_and_hold(with_defaults(asked, "workflow.train"), cluster, stack, progress)
         self._workload = dataset.workload
         self._warnings += dataset.warnings
         progress.warn(self._warnings)
-        dataset = replace(dataset, workload=at_rest(dataset.workload, *resting), warnings=[])
+        dataset = replace(dataset, workload=with_defaults(dataset.workload, *resting), warnings=[])
         interleaves = dataset.workload.reader.access == "stream" and not asked.reader.interleave_files
         return Trials(dataset, cluster, progress, interleaves=interleaves)
 

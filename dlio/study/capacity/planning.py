@@ -6,11 +6,12 @@ from typing import NamedTuple
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.errors import UsageError
 from dlio.formats.base import Index
+from dlio.phases.places import data_backend
 from dlio.pipeline.read_ahead import loader_queue_steps, samples_in_open_groups, samples_read_ahead
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, held_bytes, size_pipeline
 from dlio.units import plural
 from dlio.workload import Workload
-from dlio.workload.schema import completed
+from dlio.workload.keys import completed
 
 QUEUES = 10  # that a trial consumes
 LONGER = 5  # a confirming trial, in times
@@ -48,8 +49,12 @@ class Planner:
         self._memory_bytes = memory_bytes
         self._used = 0
         self._shape = SizingInputs.of(index, ranks)
-        self._share = int(Sampler(index, workload, ShuffleSeeds.of(workload, 0, 0), 0, ranks).sizes.min())
-        self._batch_bytes = held_bytes(workload, self._shape) * workload.reader.batch_size
+        self._share = int(
+            Sampler(
+                index, workload.loader_settings, ShuffleSeeds.of(workload.loader_settings, 0, 0), 0, ranks
+            ).sizes.min()
+        )
+        self._batch_bytes = held_bytes(workload.loader_settings, self._shape) * workload.reader.batch_size
         self._uncounted = workload.metric.exclude_start_steps + workload.metric.exclude_end_steps
 
     def ceiling(self) -> Ceiling:
@@ -75,10 +80,16 @@ class Planner:
         reader = workload.reader
         each = workload.train.accelerators_per_rank
         if reader.use_framework_loader:
-            return workload, loader_queue_steps(workload) * each, False
+            return workload, loader_queue_steps(workload.loader_settings) * each, False
         if not workload.train.overlap:
             return workload, each, False
-        sizing = size_pipeline(for_all_accelerators(workload), self._shape, self._memory_bytes, in_rounds=False)
+        sizing = size_pipeline(
+            data_backend(workload),
+            for_all_accelerators(workload.loader_settings),
+            self._shape,
+            self._memory_bytes,
+            in_rounds=False,
+        )
         room = max(1, math.floor(sizing.queue_bytes / self._batch_bytes))
         batches = min(sizing.queue_batches or room, room)
         cramped = sizing.cramped or room < 2 * each
@@ -100,7 +111,7 @@ class Planner:
         tracks = each * (reader.interleave_files or 1) if stream else 1
         step = each * reader.batch_size
         largest = int(index.counts.max())
-        of_the_rank = for_all_accelerators(workload)
+        of_the_rank = for_all_accelerators(workload.loader_settings)
         queued = min(max(batches * reader.batch_size, samples_in_open_groups(index, of_the_rank)), share)
 
         counted = share // step - self._uncounted

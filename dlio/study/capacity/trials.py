@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import Dataset
 from dlio.meters.progress import Progress, log
+from dlio.phases.discovery import Discovered
 from dlio.pipeline.sizing import memory_share
 from dlio.results.outages import describe_outages
 from dlio.results.throttling import slowed_by
@@ -17,7 +17,7 @@ from dlio.study.capacity.planning import Planner, TrialPlan
 from dlio.study.capacity.search import THREADS, Settings, Trial
 from dlio.units import plural
 from dlio.workload import Workload
-from dlio.workload.schema import completed
+from dlio.workload.keys import completed
 
 Document = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _unshuffled_between_trials(workload: Workload, cluster: Cluster) -> Workload
 class Trials:
     """Every rank makes one, and asks it for the same trials. With `interleaves`, each thread has its own file."""
 
-    def __init__(self, dataset: Dataset, cluster: Cluster, progress: Progress, *, interleaves: bool) -> None:
+    def __init__(self, dataset: Discovered, cluster: Cluster, progress: Progress, *, interleaves: bool) -> None:
         self._dataset = dataset
         self._cluster = cluster
         self._progress = progress

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from dlio.atomic import write_atomically
 from dlio.errors import DlioError, UsageError, failed, gist
-from dlio.storage.folders import nearest_existing
+from dlio.storage.file_system.folders import nearest_existing
 
 Place = str | os.PathLike[str]
 

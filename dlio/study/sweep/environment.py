@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from dlio.redaction import holds_secret, redact, remember
 from dlio.study.launch.keys import APPTAINERS, DOCKERS, Launch
 from dlio.study.sweep.planning import Experiment
+from dlio.workload.keys import value_of
 from dlio.workload.keys.storage import CREDENTIALS, SECRET_KEYS
-from dlio.workload.schema import value_of
 
 Document = dict[str, Any]
 

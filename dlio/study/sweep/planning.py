@@ -27,9 +27,10 @@ from dlio.study.sweep.expressions import matched
 from dlio.study.sweep.interpolation import ParameterResolver, as_text
 from dlio.units import plural
 from dlio.workload import Workload, load_workload
+from dlio.workload.evaluation import datasets_of
+from dlio.workload.keys import completed
 from dlio.workload.keys.storage import CREDENTIALS, SECRET_KEYS
-from dlio.workload.phases import datasets_of
-from dlio.workload.schema import completed, declared_keys
+from dlio.workload.schema import declared_keys
 from dlio.workload.spellings import OTHER_SECTIONS
 from dlio.workload.values import Seconds
 
@@ -331,7 +332,7 @@ def _place_datasets(experiments: list[Experiment]) -> list[str]:
     for one in experiments:
         if not one.status and one.workload.workflow.generate_data:
             try:
-                recipes = [Recipe.of(each) for each in datasets_of(one.workload)]
+                recipes = [Recipe.of(each.dataset, each.train.seed) for each in datasets_of(one.workload)]
             except UsageError as error:
                 one.status = "failed"
                 one.message = str(error)

@@ -27,7 +27,7 @@ from dlio.study.sweep.output import Output
 from dlio.study.sweep.planning import Experiment
 from dlio.units import format_seconds
 from dlio.workload import Workload
-from dlio.workload.keys.storage import on_s3
+from dlio.workload.keys.storage import scheme_of
 
 Document = dict[str, Any]
 
@@ -43,7 +43,9 @@ def _folders(workload: Workload) -> dict[str, bool]:
     folders |= {workload.dataset.data_folder: True} if workflow.generate_data else {}
     folders |= {workload.checkpoint.checkpoint_folder: True} if workflow.checkpoint else {}
     folders |= {workload.profiling.logdir: True} if workflow.profiling else {}
-    return {path: writes for path, writes in folders.items() if not on_s3(path) and (writes or os.path.exists(path))}
+    return {
+        path: writes for path, writes in folders.items() if not scheme_of(path) and (writes or os.path.exists(path))
+    }
 
 
 def command(one: Experiment, place: Path) -> list[str]:

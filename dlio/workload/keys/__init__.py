@@ -1,15 +1,65 @@
-"""The larger sections of a workload, each with the cases in which its keys have no effect."""
+"""The sections of a workload, in which each key is declared once, and the functions that take dotted keys."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Idle = tuple[bool, tuple[str, ...], str]  # whether it applies, the keys that then do nothing, and why
+# A case in which keys have no effect: whether it applies, the keys, and the reason.
+Idle = tuple[bool, tuple[str, ...], str]
 
 
 def declare(default: Any, meaning: str, **limits: Any) -> Any:
+    """Declare a key. Its meaning appears in `--help` and in the docs."""
     return Field(default, description=meaning, **limits)
 
 
 class Section(BaseModel):
+    """Some keys, frozen. An unknown key is an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+S = TypeVar("S", bound=Section)
+
+
+def value_of(settings: Section, key: str) -> Any:
+    """Return the value of a dotted key."""
+    value: Any = settings
+    for name in key.split("."):
+        value = getattr(value, name)
+    return value
+
+
+def changed(settings: Section, *keys: str) -> list[str]:
+    """Return those of `keys` that are not at their defaults."""
+    defaults = type(settings).model_construct()
+    return [key for key in keys if value_of(settings, key) != value_of(defaults, key)]
+
+
+def completed(settings: S, values: Mapping[str, object]) -> S:
+    """Return a copy with `values`, which the program itself worked out and so are not checked again."""
+
+    def put(section: Any, names: list[str], value: object) -> Any:
+        inner = put(getattr(section, names[0]), names[1:], value) if names[1:] else value
+        return section.model_copy(update={names[0]: inner})
+
+    for key, value in values.items():
+        settings = put(settings, key.split("."), value)
+    return settings
+
+
+def with_defaults(settings: S, *keys: str) -> S:
+    """Return a copy with `keys` at their defaults."""
+    defaults = type(settings).model_construct()
+    return completed(settings, {key: value_of(defaults, key) for key in keys})
+
+
+def idle_warnings(settings: Section, rules: Iterable[Idle]) -> list[str]:
+    """Return a warning for each key that is set although a rule says that it has no effect."""
+    reasons: dict[str, str] = {}
+    for applies, keys, reason in rules:
+        if applies:
+            for key in changed(settings, *keys):
+                reasons.setdefault(key, reason)
+    return [f"{key} has no effect: {reason}." for key, reason in reasons.items()]

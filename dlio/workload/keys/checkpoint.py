@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
-from dlio.workload.keys.real_model import RealModel
-from dlio.workload.keys.storage import Place, on_s3
-from dlio.workload.values import Count, Limit, Seconds, SizeOrZero, Threads, Whole, Word
+from dlio.workload.keys.real_model import RealModelKeys
+from dlio.workload.keys.storage import Place
+from dlio.workload.values import Count, Limit, Seconds, Size, SizeOrZero, Threads, Whole, Word
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
@@ -52,7 +52,7 @@ class Ksm(Section):
     await_time: float | None = declare(None, _KSM)
 
 
-class Checkpoint(Section):
+class CheckpointKeys(Section):
     checkpoint_folder: Place = declare("checkpoints", "Where checkpoints go.")
     steps_between_checkpoints: Limit = declare(None, "Write one every so many steps of an epoch. Unset: after epochs.")
     checkpoint_after_epoch: Count = declare(1, "The first epoch, counted from 1, that writes checkpoints.")
@@ -79,6 +79,10 @@ class Checkpoint(Section):
     )
     write_threads: Threads = declare(2, "Threads of each rank that make bytes and write them to a file system.")
     read_threads: Threads = declare(4, "Threads of each rank that read a checkpoint and verify it.")
+    transfer_size: Size | None = declare(
+        None, "No write or read of a checkpoint is larger. Unset: 1 MiB; 16 MiB for `torch` and in an object store."
+    )
+    odirect: bool = declare(False, "Write and restore checkpoints with O_DIRECT, past the page cache.")
     randomize_tensor: bool = declare(True, "False: every byte is the same, so the storage may compress it away.")
     rank_sync: bool = declare(False, "No effect: a checkpoint's time is always the slowest rank's.")
     type: Annotated[Literal["rank_zero", "all_ranks"], Word] | None = declare(
@@ -107,7 +111,7 @@ class Transformer(Section):
     num_kv_heads: Count = declare(8, "Key and value heads.")
 
 
-class Model(RealModel):
+class ModelKeys(RealModelKeys):
     type: str | None = declare(None, "A label. With `transformer` and `num_layers`, `model_size_bytes` is not used.")
     model_size_bytes: SizeOrZero = declare(0, "A file of this size from each rank that writes a checkpoint.")
     num_layers: DegreeOrUnset = declare(None, "Layers. A checkpoint then holds a transformer.")
@@ -174,17 +178,19 @@ def idle(workload: "Workload") -> list[Idle]:
     ksm = _keys_of(Ksm, "checkpoint.ksm")
     in_training = ("steps_between_checkpoints", "checkpoint_after_epoch", "epochs_between_checkpoints", "asynchronous")
     writing = named("keep_last", "randomize_tensor", "write_threads")
-    objects = on_s3(keys.checkpoint_folder)
     by_steps = keys.steps_between_checkpoints is not None
     return [
-        (not workload.workflow.checkpoint, _keys_of(Checkpoint, "checkpoint") + ksm, "workflow.checkpoint is false"),
+        (
+            not workload.workflow.checkpoint,
+            _keys_of(CheckpointKeys, "checkpoint") + ksm,
+            "workflow.checkpoint is false",
+        ),
         *_idle_model(workload),
         (not training, named(*in_training), "workflow.train is false"),
         (by_steps, named("epochs_between_checkpoints"), "checkpoint.steps_between_checkpoints is set"),
         (training, named("num_checkpoints_write"), "the steps and epochs of the training decide when to write"),
         (training and not reads, named("time_between_checkpoints"), "training runs between the checkpoints"),
-        (objects, named("cache"), "objects do not pass through the page cache"),
-        (objects, named("write_threads"), "an object store's parts_in_flight decides how much is sent at once"),
+        (keys.odirect, named("cache"), "checkpoint.odirect is true"),
         (keys.writer == "torch", named("write_threads", "read_threads"), "checkpoint.writer is torch"),
         (not reads, named("recovery_rank_shift", "read_threads"), "checkpoint.num_checkpoints_read is 0"),
         (not reads and not keys.fsync, named("cache"), "checkpoint.num_checkpoints_read is 0"),

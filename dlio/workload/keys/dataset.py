@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from dlio.workload.keys import Idle, Section, declare
 from dlio.workload.keys.parquet import Parquet
-from dlio.workload.keys.storage import Place, on_s3
+from dlio.workload.keys.storage import Place
 from dlio.workload.values import (
     Axis,
     Count,
@@ -61,7 +61,7 @@ def _unlimited(value: Any) -> Any:
     return None if str(value).lower() in ("null", "none", "-1") else value
 
 
-class Dataset(Section):
+class DatasetKeys(Section):
     data_folder: Place = declare("data", "A folder, with or without `train/`; for reading, also one file or a glob.")
     format: FormatName | None = declare(
         None,
@@ -119,17 +119,6 @@ class Dataset(Section):
     index_cache: bool = declare(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
     # No key. In the workload of an evaluation it is `valid`, and the keys for training hold those for evaluating.
     split: Literal["train", "valid"] = Field("train", exclude=True)
-
-
-def unmapped(workload: "Workload") -> list[str]:
-    """Return a warning where other keys keep `mmap_indexed_binary` from being mapped."""
-    reader = workload.reader
-    engine = workload.storage.engine
-    if workload.dataset.format != "mmap_indexed_binary" or reader.dont_use_mmap:
-        return []
-    causes = ["an object cannot be mapped"] * on_s3(workload.dataset.data_folder)
-    causes += ["reader.odirect is true"] * reader.odirect + [f"storage.engine is {engine}"] * (engine != "pread")
-    return [f"mmap_indexed_binary is read without mmap: {cause}." for cause in causes[:1]]
 
 
 def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 DARSHAN_VARIABLE = "DLIO_DARSHAN"
 
 
-class Profiling(Section):
+class ProfilingKeys(Section):
     logdir: Folder = declare("logdir", "Where the profilers' files go, in a new folder for each run.")
     profiler: Annotated[Literal["none", "iostat", "darshan", "tensorboard", "all"], Word] = declare(
         "none", "What runs beside the trace and the scalars: the monitor, Darshan, a real step's own profiler, or all."
@@ -35,7 +35,7 @@ def disks(workload: "Workload") -> list[str]:
 
 
 def idle(workload: "Workload") -> list[Idle]:
-    keys = tuple(f"profiling.{name}" for name in Profiling.model_fields)
+    keys = tuple(f"profiling.{name}" for name in ProfilingKeys.model_fields)
     return [
         (not workload.workflow.profiling, keys, "workflow.profiling is false"),
         (not wants(workload, "iostat"), ("profiling.iostat_devices",), "profiling.profiler is not iostat"),

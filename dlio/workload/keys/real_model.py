@@ -30,7 +30,7 @@ Devices = Annotated[tuple[Annotated[str, Word, AfterValidator(_device)], ...], O
 Precision = Annotated[Literal["float32", "float16", "bfloat16", "int8"], BeforeValidator(_precision)]
 
 
-class RealModel(Section):
+class RealModelKeys(Section):
     name: str | None = declare(
         None,
         "With `train.compute=model`: a name from `dlio models`, `package.module:function`, `torchvision:NAME`, "
@@ -55,7 +55,7 @@ class RealModel(Section):
     provider: str | None = declare(None, "ONNX Runtime's execution provider, such as `tensorrt`. Unset: the device's.")
 
 
-NETWORK_KEYS = tuple(f"model.{name}" for name in RealModel.model_fields if name != "name")
+NETWORK_KEYS = tuple(f"model.{name}" for name in RealModelKeys.model_fields if name != "name")
 EMULATION_KEYS = (
     *(
         time + part

@@ -8,25 +8,28 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, SecretStr, model_validator
 
 from dlio.errors import UsageError
-from dlio.workload.keys import Idle, Section, declare
+from dlio.workload.entry_points import added
+from dlio.workload.keys import Section, declare
 from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Threads, Word, local_path, own_or_added
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-S3 = "s3://"
+SCHEMES = ("s3",)  # of the built-in object stores
 ENGINES = ("pread", "aiofiles", "io_uring", "mpiio")
 CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
 OTHER_NAMES: dict[str, str] = {}
-_SECTIONS = ("storage.storage_options", "storage.checkpoint_options")
+OPTION_SECTIONS = ("storage.storage_options", "storage.checkpoint_options")
 # No message may show their values. An endpoint is refused for the very reason that it may hold a password.
-SECRET_KEYS = tuple(f"{section}.{name}" for section in _SECTIONS for name in (*CREDENTIALS, "endpoint_url"))
+SECRET_KEYS = tuple(f"{section}.{name}" for section in OPTION_SECTIONS for name in (*CREDENTIALS, "endpoint_url"))
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://")
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
 
 
-def on_s3(place: str) -> bool:
-    """Return whether a place or a path is in an object store, and not on a file system."""
-    return place.startswith(S3)
+def scheme_of(place: str) -> str | None:
+    """Return the scheme of a place that `rooted` has spelt out, such as `s3`, or None for a path."""
+    found = _SCHEME.match(place)
+    return found[1] if found else None
 
 
 def _place(value: Any) -> Any:
@@ -63,7 +66,7 @@ Place = Annotated[str, BeforeValidator(_place)]  # where a dataset or checkpoint
 Secret = Annotated[SecretStr, BeforeValidator(_secret), PlainSerializer(lambda _: None, return_type=None)]
 
 
-class Options(Section):
+class ObjectStoreKeys(Section):
     """How to reach an object store."""
 
     endpoint_url: Annotated[str, AfterValidator(endpoint)] | None = declare(
@@ -86,7 +89,7 @@ class Options(Section):
     parts_in_flight: Threads | None = declare(None, "Parts of one object that are sent at once. Unset: 4.")
 
     @model_validator(mode="after")
-    def _check_keys(self) -> "Options":
+    def _check_keys(self) -> "ObjectStoreKeys":
         given = [getattr(self, name) is not None for name in CREDENTIALS]
         if any(given) and not all(given[:2]):
             raise ValueError("an object store's access_key_id and secret_access_key go together: set both, or neither")
@@ -95,32 +98,37 @@ class Options(Section):
         return self
 
 
-class CheckpointOptions(Options):
+class CheckpointStoreKeys(ObjectStoreKeys):
     """The same keys, for the store that holds checkpoints."""
 
 
-for _name, _field in CheckpointOptions.model_fields.items():
+for _name, _field in CheckpointStoreKeys.model_fields.items():
     _field.description = f"For checkpoints. Unset: as `storage.storage_options.{_name}`."
 
 
-class Storage(Section):
+class StorageKeys(Section):
     storage_type: Annotated[Literal["local_fs", "parallel_fs", "s3"], Word] = declare(
         "local_fs", "With `s3`, relative data and checkpoint folders are in a bucket. The other two act alike."
     )
     storage_root: Place | None = declare(
         None, "The folder that holds a relative `dataset.data_folder`. With `s3`, the bucket, and any prefix."
     )
-    storage_options: Options = Options.model_construct()
-    checkpoint_options: CheckpointOptions = CheckpointOptions.model_construct()
-    engine: EngineName = declare("pread", "How bytes move: `pread`, `aiofiles`, `io_uring`, `mpiio` or a plug-in's.")
-    added_latency: Seconds | None = declare(None, "Seconds added to each read request.")
+    storage_options: ObjectStoreKeys = ObjectStoreKeys.model_construct()
+    checkpoint_options: CheckpointStoreKeys = CheckpointStoreKeys.model_construct()
+    engine: EngineName = declare(
+        "pread", "How a dataset is read: `pread`, `aiofiles`, `io_uring`, `mpiio` or a plug-in's."
+    )
+    added_latency: Seconds | None = declare(None, "Seconds added to each read request, of a dataset or a checkpoint.")
     bandwidth_limit: Rate | None = declare(None, "Bytes a second that each rank may read.")
+    write_bandwidth_limit: Rate | None = declare(
+        None, "Bytes a second that each rank may write, to a dataset or a checkpoint."
+    )
     mpiio_hints: dict[HintName, Hint] = declare({}, "Hints for `mpiio`, each set as `storage.mpiio_hints.NAME=VALUE`.")
     stall_timeout: Seconds = declare(
         300.0, "End the run if an open, a read or a write, or a rank, does not answer for so many seconds. 0: never."
     )
 
-    def options(self, *, checkpoints: bool) -> Options:
+    def options(self, *, checkpoints: bool) -> ObjectStoreKeys:
         """Return the options for the dataset's store, or the checkpoints'. Credentials are never mixed."""
         own = {name: value for name, value in self.checkpoint_options if checkpoints and value is not None}
         if "access_key_id" in own or own.get("anonymous"):
@@ -129,34 +137,37 @@ class Storage(Section):
 
 
 def _spelt_out(key: str, place: str) -> str:
-    """Return a path, or `s3://BUCKET[/PREFIX]` with no slash at its end."""
+    """Return a path, or `SCHEME://BUCKET[/PREFIX]` with no slash at its end."""
     scheme, is_url, rest = place.partition("://")
     if not is_url:
         return place
     if scheme.lower() == "file" and rest:
         return os.path.abspath(rest)
-    if scheme.lower() not in ("s3", "s3a"):
-        raise UsageError(f"bad value for {key}: it should be a path on a mounted file system, or s3://BUCKET/PREFIX.")
+    scheme = "s3" if scheme.lower() == "s3a" else scheme.lower()
+    if scheme not in SCHEMES and scheme not in added("backends"):
+        known = " or ".join(f"{name}://BUCKET/PREFIX" for name in (*SCHEMES, *added("backends")))
+        raise UsageError(f"bad value for {key}: it should be a path on a mounted file system, or {known}.")
     bucket, *parts = rest.split("/")
     if not _BUCKET.fullmatch(bucket) or ".." in parts or not rest.isprintable():
         raise UsageError(
-            f"bad value for {key}: it should look like s3://BUCKET/PREFIX, with no `..`. "
+            f"bad value for {key}: it should look like {scheme}://BUCKET/PREFIX, with no `..`. "
             "The endpoint and the keys go in storage.storage_options."
         )
-    return S3 + "/".join([bucket, *(part for part in parts if part not in ("", "."))])
+    return f"{scheme}://" + "/".join([bucket, *(part for part in parts if part not in ("", "."))])
 
 
-def _root(storage: Storage, places: list[str]) -> str | None:
+def root_of(storage: StorageKeys, places: list[str]) -> str | None:
+    """Return the folder or the bucket that holds relative places, spelt out in full."""
     root = storage.storage_root
     if root is not None and os.path.normpath(root) == ".":  # DLIO's default
         root = None
     if root is None:
-        buckets = ("/".join(place.split("/")[:3]) for place in places if on_s3(place))
+        buckets = ("/".join(place.split("/")[:3]) for place in places if scheme_of(place))
         return next(buckets, None) if storage.storage_type == "s3" else None
     if storage.storage_type == "s3" and "://" not in root:
-        root = S3 + root.lstrip("/")
+        root = "s3://" + root.lstrip("/")
     root = _spelt_out("storage.storage_root", root)
-    return root if on_s3(root) else os.path.abspath(root)
+    return root if scheme_of(root) else os.path.abspath(root)
 
 
 def rooted(workload: "Workload") -> "Workload":
@@ -166,11 +177,11 @@ def rooted(workload: "Workload") -> "Workload":
     """
     keys = ("dataset.data_folder", "checkpoint.checkpoint_folder")
     places = list(map(_spelt_out, keys, (workload.dataset.data_folder, workload.checkpoint.checkpoint_folder)))
-    root = _root(workload.storage, places)
+    root = root_of(workload.storage, places)
     for number, place in enumerate(places[: 1 + workload.workflow.checkpoint]):
-        if on_s3(place) or os.path.isabs(place):
+        if scheme_of(place) or os.path.isabs(place):
             continue
-        if root and (on_s3(root) or number == 0):
+        if root and (scheme_of(root) or number == 0):
             places[number] = _spelt_out(keys[number], os.path.join(root, place))
         elif workload.storage.storage_type == "s3":
             raise UsageError(
@@ -183,44 +194,3 @@ def rooted(workload: "Workload") -> "Workload":
             "checkpoint": workload.checkpoint.model_copy(update={"checkpoint_folder": places[1]}),
         }
     )
-
-
-def check_reading(workload: "Workload") -> None:
-    """Refuse the ways of reading that need a file system, where the dataset is in an object store."""
-    place = workload.dataset.data_folder
-    if on_s3(place) and workload.storage.engine != "pread":
-        raise UsageError(
-            f"storage.engine={workload.storage.engine} reads files, and {place} is in an object store. Leave it unset."
-        )
-    if on_s3(place) and workload.reader.use_framework_loader:
-        raise UsageError(
-            f"reader.use_framework_loader=true reads files, and {place} is in an object store. "
-            "Leave it unset. dlio.torch_dataset and dlio.tf_dataset feed a framework from there."
-        )
-
-
-def idle_places(workload: "Workload") -> list[Idle]:
-    """The rules that hold with training and without."""
-    workflow = workload.workflow
-    storage = workload.storage
-    data = [workload.dataset.data_folder] * (workflow.train or workflow.generate_data)
-    checkpoints = [workload.checkpoint.checkpoint_folder] * workflow.checkpoint
-    root = _root(storage, []) or ""
-    below = data + checkpoints * on_s3(root)
-    shared, own = (tuple(f"{section}.{name}" for name in Options.model_fields) for section in _SECTIONS)
-    writes = any(map(on_s3, data * workflow.generate_data + checkpoints))
-    typed = ("storage.storage_type",) * (storage.storage_type == "s3")
-    return [
-        (not any(map(on_s3, data + checkpoints)), (*typed, *shared), "nothing is in an object store"),
-        (not any(map(on_s3, checkpoints)), own, "no checkpoint is in an object store"),
-        (not writes, tuple(key for key in shared if ".part" in key), "no object is written"),
-        (not any(place.startswith(root) for place in below), ("storage.storage_root",), "no folder lies below it"),
-    ]
-
-
-def idle(workload: "Workload") -> list[Idle]:
-    return [
-        (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),
-        (on_s3(workload.dataset.data_folder), ("reader.cache",), "objects do not pass through the page cache"),
-        *idle_places(workload),
-    ]

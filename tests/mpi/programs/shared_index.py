@@ -11,7 +11,7 @@ import numpy as np
 
 import dlio
 from dlio.cluster import connect
-from dlio.dataset.discovery import discover
+from dlio.phases.discovery import discover
 
 cluster = connect()
 place = "data"

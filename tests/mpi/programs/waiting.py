@@ -6,15 +6,15 @@ import numpy as np
 
 import dlio
 from dlio.cluster import connect
-from dlio.compute.selection import open_backend, setup_of
+from dlio.compute.selection import executor_options, open_executor
 from dlio.compute.tensorflow import tf
 
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 cluster = connect()
 keys = {"train.compute": "model", "model.name": "sensor_net", "framework": "tensorflow", "reader.batch_size": 2}
-setup = setup_of(dlio.load_workload(None, keys), cluster)
-backend = open_backend(setup)
+setup = executor_options(dlio.load_workload(None, keys), cluster)
+backend = open_executor(setup)
 staged = backend.stage(np.ones((2, np.prod(backend.input_shape)), np.uint8))
 backend._setup = replace(setup, device="cuda:0")
 losses = cluster.gather(backend.train(staged))

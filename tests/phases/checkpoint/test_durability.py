@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from dlio.meters.mounts import IN_MEMORY
+from dlio.meters.mounts import IN_MEMORY, file_system_type
 from dlio.report.one_run import one_run
 from dlio.report.results import from_result
 from dlio.report.tables import list_text, pivot
-from dlio.storage.folders import file_system_type
 from tests.support import command
 
 RATE = "checkpoint.write_bytes_per_second"

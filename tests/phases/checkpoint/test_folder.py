@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio.meters.mounts import IN_MEMORY
+from dlio.meters.mounts import IN_MEMORY, file_system_type
 from dlio.phases.checkpoint.checkpointer import Checkpointer
-from dlio.phases.checkpoint.folder import Folder
-from dlio.storage.folders import file_system_type
+from dlio.storage.file_system.publisher import Folder
 from tests.phases.checkpoint.support import (
     MIB,
     PARAMETERS,

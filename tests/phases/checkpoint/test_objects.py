@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.phases.checkpoint.objects import Objects
+from dlio.storage.objects.publisher import Objects
 from tests.phases.checkpoint.support import MIB, PARAMETERS, RECORD, SMALL, alone, keys_for, plain, step, words
 from tests.s3 import SECRET
 from tests.support import BIN, tree

@@ -9,7 +9,7 @@ import pytest
 import dlio
 from dlio.cli.run import summary
 from dlio.cluster import Cluster
-from dlio.dataset.discovery import discover
+from dlio.phases.discovery import discover
 from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.planner import Hosts, plan

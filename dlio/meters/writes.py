@@ -1,0 +1,13 @@
+"""What an engine counts of its writes."""
+
+from dataclasses import dataclass, field
+
+from dlio._native.histogram import Histogram
+
+
+@dataclass
+class WriteStats:
+    """One rank's requests. Any thread may add a time."""
+
+    requests: Histogram = field(default_factory=Histogram)
+    fsyncs: Histogram = field(default_factory=Histogram)

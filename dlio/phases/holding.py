@@ -1,0 +1,53 @@
+"""Finds a dataset for a reader, and keeps another run from removing it meanwhile."""
+
+import functools
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from itertools import groupby
+
+from dlio.cluster import Cluster
+from dlio.dataset.temporary import RemovalNotice
+from dlio.meters.progress import SILENT, Progress
+from dlio.phases.discovery import Discovered, discover
+from dlio.phases.places import anchored, data_backend
+from dlio.storage.backend import Backend
+from dlio.workload import Workload
+
+_IN_A_SPLIT = re.compile(r"(.*)/(train|valid)(/\d+)?")  # a folder that generated files may lie in
+
+
+def _homes(backend: Backend, paths: Iterable[str]) -> set[tuple[str, str]]:
+    """Return the folders and splits in which files may have been generated."""
+    folders = (folder for folder, _ in groupby(path.rpartition("/")[0] for path in paths))
+    resolved = functools.lru_cache(1024)(backend.resolved)  # Files that were dealt into subfolders take turns.
+    places = map(resolved, folders)
+    matches = filter(None, map(_IN_A_SPLIT.fullmatch, places))
+    return {(match[1], match[2]) for match in matches if backend.holds(match[1])}
+
+
+def discover_and_hold(
+    workload: Workload, cluster: Cluster, stack: ExitStack, progress: Progress = SILENT, *, every_rank: bool = False
+) -> Discovered:
+    """Index a dataset, which no other run then removes until the stack closes. Every rank calls this.
+
+    One rank of each host holds it, or `every_rank` where they do not end together.
+    """
+    workload = anchored(workload, cluster)
+    place = workload.dataset.data_folder
+    if workload.reader.data_loader == "synthetic" or not (every_rank or cluster.rank == cluster.neighbours[0]):
+        return discover(workload, cluster, progress)
+    backend = stack.enter_context(closing(data_backend(workload)))
+
+    def hold(homes: set[tuple[str, str]]) -> None:
+        for folder, split in homes:
+            with cluster.watchdog.doing(f"looking at {folder}"):
+                RemovalNotice(backend, folder, split).hold(stack)
+
+    # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
+    named = {(place, workload.dataset.split)} | _homes(backend, [place, f"{place}/"])
+    hold(named)
+    dataset = discover(workload, cluster, progress)
+    if not dataset.recipe:
+        hold(_homes(backend, dataset.index.paths) - named)
+    return dataset

@@ -1,0 +1,87 @@
+"""The places that a run uses, and their backends."""
+
+import os
+from contextlib import AbstractContextManager
+
+from dlio.cluster import Cluster
+from dlio.dataset.listing import shared_place
+from dlio.meters.system import Folder
+from dlio.storage import open_backend
+from dlio.storage.backend import Backend
+from dlio.storage.mount_watch import watching_mounts
+from dlio.storage.unused_keys import unused_in_stores
+from dlio.workload import Workload
+from dlio.workload.keys import Idle, completed
+
+
+def data_backend(workload: Workload) -> Backend:
+    return open_backend(workload.dataset.data_folder, workload.storage)
+
+
+def checkpoint_backend(workload: Workload) -> Backend:
+    return open_backend(workload.checkpoint.checkpoint_folder, workload.storage, checkpoints=True)
+
+
+def uses_data_folder(workload: Workload) -> bool:
+    """Return whether a run reads or writes the dataset's files."""
+    workflow = workload.workflow
+    return workflow.generate_data or (workflow.train and workload.reader.data_loader != "synthetic")
+
+
+def anchored(workload: Workload, cluster: Cluster) -> Workload:
+    """Return the workload with a data folder that means the same to every rank."""
+    return completed(workload, {"dataset.data_folder": shared_place(workload.loader_settings, cluster)})
+
+
+def store_rules(workload: Workload) -> list[Idle]:
+    """Return the cases in which keys have no effect because of where the files are."""
+    workflow = workload.workflow
+    data = workload.dataset.data_folder if workflow.train or workflow.generate_data else None
+    checkpoints = workload.checkpoint.checkpoint_folder if workflow.checkpoint else None
+    return unused_in_stores(workload.storage, data, checkpoints, generates=workflow.generate_data)
+
+
+def with_endpoints(workload: Workload) -> Workload:
+    """Return a workload as its result records it, naming the servers that the environment chose."""
+    servers = {}
+    if uses_data_folder(workload):
+        servers["storage.storage_options.endpoint_url"] = data_backend(workload).endpoint()
+    if workload.workflow.checkpoint:
+        servers["storage.checkpoint_options.endpoint_url"] = checkpoint_backend(workload).endpoint()
+    return completed(workload, {key: server for key, server in servers.items() if server})
+
+
+def folder_of(backend: Backend, path: str) -> Folder:
+    """Return what the description of a system needs to know of a path."""
+    return Folder(backend.kind(path), backend.mount(path))
+
+
+def described_folders(workload: Workload) -> tuple[Folder | None, Folder | None]:
+    """Return that for the dataset and for the checkpoints, as far as the run uses them."""
+    data = None
+    checkpoints = None
+    if uses_data_folder(workload):  # The split's folder may be a mount of its own.
+        data = folder_of(data_backend(workload), os.path.join(workload.dataset.data_folder, "train"))
+    if workload.workflow.checkpoint:
+        checkpoints = folder_of(checkpoint_backend(workload), workload.checkpoint.checkpoint_folder)
+    return data, checkpoints
+
+
+def watching_data(workload: Workload, cluster: Cluster) -> AbstractContextManager[None]:
+    """Notice a data folder whose mount does not answer."""
+    places = {"dataset.data_folder": workload.dataset.data_folder}
+    return watching_mounts(places, cluster, workload.storage.stall_timeout)
+
+
+def watching_all(workload: Workload, cluster: Cluster, *, ends_process: bool) -> AbstractContextManager[None]:
+    """The same, for every folder that this rank's part of a run uses."""
+    places = {}
+    if uses_data_folder(workload):
+        places["dataset.data_folder"] = workload.dataset.data_folder
+    if workload.workflow.checkpoint:
+        places["checkpoint.checkpoint_folder"] = workload.checkpoint.checkpoint_folder
+    if workload.workflow.profiling:
+        places["profiling.logdir"] = workload.profiling.logdir
+    if cluster.rank == 0:
+        places["output.folder"] = workload.output.folder
+    return watching_mounts(places, cluster, workload.storage.stall_timeout, ends_process=ends_process)

@@ -1,0 +1,151 @@
+"""The `pread` engine, which makes one call without the GIL for each table of requests. The others build on it."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from dlio._native.columns import Bytes, Ints
+from dlio._native.paths import Paths
+from dlio._native.reads import InlineDecoder, Meter, Reader, Throttle
+from dlio.errors import DlioError, damaged
+from dlio.storage.metered_file import MeteredFile, most_open_files
+from dlio.storage.options import ReadOptions
+from dlio.threads import ThreadPool
+
+if TYPE_CHECKING:
+    from dlio.meters.trace import Trace
+
+
+def calls_under_way(paths: Paths, waiting: Iterable[tuple[int, float]]) -> Iterator[tuple[float, Callable[[], str]]]:
+    """Yield what the watchdog wants to know of each open or read that has not returned, from `Meter.waiting`."""
+    for file, seconds in waiting:
+        if seconds:
+            yield seconds, partial(lambda file: f"reading {paths[file]}", file)
+
+
+class Engine:
+    """Reads tables of requests for one epoch or one restore, and counts what it moves.
+
+    An event loop calls `read` and `run`, which use the engine's threads. Any thread may call `read_here`.
+    """
+
+    blocks = True  # whether a read holds one of the threads, so that `read_here` serves as well as `read`
+    maps = False  # whether it copies from memory maps
+    hidden_calls: str | None = None  # words for its requests, if a library that wraps the C library's cannot see them
+
+    @staticmethod
+    def check(options: ReadOptions) -> None:
+        """Refuse to run where this host lacks what the engine needs."""
+
+    @staticmethod
+    def threads_for(options: ReadOptions) -> int:
+        """Return how many threads `run` has."""
+        return options.threads
+
+    def __init__(self, paths: Paths, options: ReadOptions, block: int) -> None:
+        self.meters: list[Meter] = []
+        self.retries = 0  # known once it is closed
+        self.hints: dict[str, str] | None = None  # those that MPI-IO says are in effect
+        self.trace: Trace | None = None
+        self.on_progress: Callable[[], None] = lambda: None  # An engine may call it as a long request arrives.
+        self._paths = paths
+        self._throttle = Throttle(options.added_latency, options.bandwidth_limit)
+        self._reader = Reader(paths, options.transfer_size or 0, self._throttle, most_open_files(), block)
+        self.threads = self.threads_for(options)
+        self._workers = ThreadPool(self.threads, "read")
+        self._local = threading.local()
+        self._stopped = threading.Event()
+
+    def trace_to(self, trace: "Trace") -> None:
+        """Call this before the first read. A meter that exists by then is no thread's, but a request's in flight."""
+        self.trace = trace
+        for number, meter in enumerate(self.meters):
+            meter.track = trace.track(f"request-{number}", self._paths)
+
+    def _meter(self) -> Meter:
+        """Return this thread's meter."""
+        meter: Meter | None = getattr(self._local, "meter", None)
+        if meter is None:
+            meter = Meter()
+            self._local.meter = meter
+            meter.track = self.trace.track(paths=self._paths) if self.trace else None
+            self.meters.append(meter)
+        return meter
+
+    def read_here(self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None = None) -> None:
+        """Read on the calling thread. An engine may leave all of the `decoder`'s work for it to finish."""
+        self._reader.read(requests, buffer, self._meter(), decoder)
+
+    def _open_checked(self, file: int, path: str, flags: int) -> int:
+        """Return a descriptor of a file that is still the one indexed, evicted if that is due."""
+        descriptor = os.open(path, flags)
+        try:
+            self._reader.opened(file, descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def _slow_down(self, began: float, length: int) -> None:
+        """Hold back a request that began then, by time.monotonic, for as long as the throttle says."""
+        if self._throttle.active:
+            self._stopped.wait(self._throttle.due(began, time.monotonic() - began, length) - time.monotonic())
+
+    def _too_short(self, file: int, offset: int, missing: int) -> DlioError:
+        return damaged(self._paths[file], offset, f"the file ends {missing} or more bytes too soon")
+
+    def read(self, requests: Ints, buffer: Bytes, then: Callable[[], None] | None = None) -> asyncio.Future[None]:
+        """Read `requests` in order. Then call `then` on a reader thread, the same one if possible."""
+
+        def work() -> None:
+            self.read_here(requests, buffer)
+            if then:
+                then()
+
+        return self._workers.run(work)
+
+    def run(self, work: Callable[[], object]) -> asyncio.Future[None]:
+        """Do `work` on a reader thread."""
+        return self._workers.run(work)
+
+    def waiting(self) -> list[tuple[int, float]]:
+        """Return the file and the seconds so far of calls under way. Any thread may call this."""
+        return [meter.waiting() for meter in list(self.meters)]
+
+    def source(self, file: int, size: int) -> MeteredFile:
+        """Return a blocking file object, for the calling thread."""
+        return MeteredFile(self._reader, self._meter(), file, self._paths[file], size)
+
+    def evict_at_open(self, most_bytes: int) -> None:
+        """Drop each file of up to `most_bytes` from the page cache as it is first opened. Call this before any read."""
+        self._reader.evict_at_open(most_bytes)
+
+    def check_open(self, files: Ints | None) -> None:
+        """Raise if one of `files`, or of all, has been written to since it was opened."""
+        self._reader.check_open(files)
+
+    def close_files(self, files: Ints) -> None:
+        """Close files that no request is reading any more."""
+        self.check_open(files)
+        self._close_files(files)
+
+    def _close_files(self, files: Ints | None) -> None:
+        self._reader.close(files)
+
+    def stop(self) -> None:
+        """Cut short the reads that are under way. Any thread may call this."""
+        self._reader.stop()
+        self._stopped.set()
+
+    async def close(self) -> None:
+        """Wait for the reads that are under way on the event loop, and shut down."""
+        self.shut_down()
+
+    def shut_down(self) -> None:
+        """End the threads and close every file. If a thread is stuck in a call, the files close when it returns."""
+        if self._workers.close():
+            self._close_files(None)

@@ -1,0 +1,1 @@
+"""The backend for a mounted file system."""

@@ -1,0 +1,66 @@
+"""The engine that writes to a file system, with `pwrite`."""
+
+import os
+from collections.abc import Callable
+from time import perf_counter
+
+from dlio._native.columns import Ints
+from dlio._native.paths import Paths, sync_file_system
+from dlio.errors import failed
+from dlio.storage.engines.writing import Target, WriteEngine, Wrote
+from dlio.storage.file_system.sink import DirectSink, FileSink
+from dlio.storage.sink import Sink
+
+
+class FileWriteEngine(WriteEngine):
+    """Each writer has a descriptor of its own, so threads and ranks can share a file."""
+
+    shares_files = True
+
+    def _open(self, target: Target, size: int, wrote: Wrote, *, existing: bool) -> FileSink:
+        kind = DirectSink if self.options.direct else FileSink
+        return kind(self, target, size, wrote, existing=existing)
+
+    def write_file(
+        self, target: Target, size: int, fill: Callable[[Sink], None], wrote: Wrote, *, goes_back: bool = False
+    ) -> int:
+        with self._open(target, size, wrote, existing=False) as sink:
+            fill(sink)
+            size = sink.finish()
+            if self.options.fsync:
+                sink.fsync()
+        return size
+
+    def write_part(self, target: Target, size: int, fill: Callable[[Sink], None], wrote: Wrote) -> int:
+        with self._open(target, size, wrote, existing=True) as sink:
+            fill(sink)
+            return sink.finish()
+
+    def write_small_files(self, paths: Paths, files: Ints, data: bytes, bounds: Ints, wrote: Wrote) -> None:
+        """One native call makes them all, unless each has to be held back."""
+        if self.options.bandwidth_limit:
+            super().write_small_files(paths, files, data, bounds, wrote)
+            return
+        try:
+            times = paths.create(files, data, bounds) / 1e9
+        except OSError as error:
+            raise failed("write", error.filename, error) from None
+        sizes = bounds[1:] - bounds[:-1]
+        for file, size, (began, opened, closed) in zip(files.tolist(), sizes.tolist(), times.tolist(), strict=True):
+            target = Target(paths, file)
+            self.count_open(target, began, opened)
+            self.count_write(target, opened, 0, size, closed)
+        self.check()
+        wrote(len(data))
+
+    def flush(self, folder: str) -> None:
+        began = perf_counter()
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                sync_file_system(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise failed("write", folder, error) from None
+        self.count_fsync(Target.of(folder), began)

@@ -1,0 +1,25 @@
+"""The keys that concern a whole run: `workflow`, `output` and `monitor`."""
+
+from dlio.workload.keys import Section, declare
+from dlio.workload.values import (
+    Folder,
+    Interval,
+)
+
+
+class WorkflowKeys(Section):
+    generate_data: bool = declare(False, "Generate the dataset first, or reuse a whole one that matches.")
+    train: bool = declare(True, "Run the training loop.")
+    evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
+    checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
+    profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
+    debug: bool = declare(False, "Log at the debug level on the command line.")
+
+
+class OutputKeys(Section):
+    folder: Folder = declare("output", "Where `result.json` and `summary.json` go.")
+    log_file: Folder | None = declare(None, "A file there, to which rank 0 adds its log.")
+
+
+class MonitorKeys(Section):
+    frequency: Interval = declare(0.0, "Seconds between samples of CPU, memory, disks, network and GPUs. 0: none.")
