@@ -1,0 +1,13 @@
+workflow:
+  checkpoint: true
+dataset:
+  num_files_train: 4
+  record_length_bytes: 100
+reader:
+  data_loader: synthetic
+checkpoint:
+  fsync: true
+model:
+  model_size_bytes: 100
+output:
+  folder: /scratch/sweeps/finished/sweep/runs/47aa6fe322b4d4ce
