@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from dlio.library.adapters import tf_dataset, torch_dataset
     from dlio.library.api import generate, run
     from dlio.library.loader import Loader
+    from dlio.library.result import Result
     from dlio.library.stress import stress, stress_async
     from dlio.pipeline.batch import Batch
-    from dlio.results.builder import Result
     from dlio.study.sweep.running import sweep
     from dlio.workload import Workload, load_workload
 
@@ -35,7 +35,7 @@ _HOMES = {
     "Batch": "pipeline.batch",
     "DlioError": "errors",
     "Loader": "library.loader",
-    "Result": "results.builder",
+    "Result": "library.result",
     "Workload": "workload",
     "generate": "library.api",
     "load_workload": "workload",

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from dlio._native.columns import Ints
 from dlio.cluster import Cluster
-from dlio.compute.selection import resolve_step
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import Sampler, ShuffleSeeds, deals_files, dealt, delivered, steps_for
 from dlio.dataset.writing import expected_bytes, writer_for
@@ -14,8 +13,9 @@ from dlio.formats.recipe import Recipe
 from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
 from dlio.phases.discovery import discover
 from dlio.phases.places import data_backend, store_rules
-from dlio.phases.preflight import check_counts
 from dlio.phases.resolving import is_described, rereading, resolve_reader, resolve_recipe
+from dlio.phases.train.checks import check_counts
+from dlio.phases.train.real_step import resolve_step
 from dlio.pipeline.frameworks.unsupported import check_keys, key_warnings
 from dlio.pipeline.pipeline import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE

@@ -83,7 +83,7 @@ def test_thousands_of_tiny_chunks_are_written_in_parts_and_hold_the_same_samples
 # Runs dlio, with a call that does not end in place of the first epoch on the last rank.
 STUCK = """
 import hashlib, itertools, os, sys
-import dlio.cli, dlio.phases.loop
+import dlio.cli, dlio.phases.train.loop
 
 def stuck(runner, *phases):
     if runner._cluster.rank < runner._cluster.size - 1:
@@ -91,7 +91,7 @@ def stuck(runner, *phases):
     os.write(1, b"stuck\\n")
     {call}
 
-dlio.phases.loop.Runner.run = stuck
+dlio.phases.train.loop.Runner.run = stuck
 sys.exit(dlio.cli.main())
 """
 WITH_THE_GIL = "sum(itertools.repeat(1))"

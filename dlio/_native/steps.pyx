@@ -80,6 +80,11 @@ cdef class StepLoop:
             PyErr_CheckSignals()
         return taken
 
+    def count_step(self, double compute, double stall, double seconds):
+        """Count a step that was not taken by `run`, because its batch had to be awaited in an event loop."""
+        self.add(1, compute, stall, 0, 0, seconds)
+        self.began += seconds
+
     cdef void add(self, int64_t samples, double compute, double stall, double longest, double sync, double seconds):
         self.arrived_seconds = self.seconds + stall
         self.seconds += seconds

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlio.meters.checkpoints import describe_place
+from dlio.results.checkpoints import describe_place
 from dlio.units import format_bytes, format_seconds, plural
 
 

@@ -8,9 +8,9 @@ from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.errors import UsageError
 from dlio.meters.inventory import SOURCES, inventory
-from dlio.meters.system import describe_system
 from dlio.phases.places import data_backend, folder_of
 from dlio.report.formatting import printable
+from dlio.results.system import describe_system
 from dlio.units import format_bytes, plural
 
 _MOST_NAMES = 8

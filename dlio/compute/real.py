@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from dlio.cluster import Cluster
-from dlio.compute.executor import Runtime, Trainer, explained, explanation
+from dlio.compute.executor import ExecutorOptions, Runtime, Trainer, explained, explanation
 from dlio.compute.profiler import PROFILERS, StepProfiler
-from dlio.compute.selection import executor_options, open_executor
+from dlio.compute.selection import open_executor
 from dlio.compute.staging import Staged, StagedEpoch, SyntheticEpoch, fill
 from dlio.errors import DlioError, UsageError
 from dlio.meters.model import ModelStats, fingerprint
 from dlio.pipeline.batch import Batch
-from dlio.pipeline.epoch import Epoch
-from dlio.pipeline.frameworks.epoch import FrameworkBatch, FrameworkEpoch
-from dlio.workload import Workload
+from dlio.pipeline.frameworks.epoch import FrameworkBatch
+from dlio.pipeline.source import BatchSource
+from dlio.workload.loader_settings import LoaderSettings
 
 
 def _ignore(_seconds: float) -> None:
@@ -29,8 +28,7 @@ def _ignore(_seconds: float) -> None:
 class ModelSession:
     """A rank's network, for all of a run. Every rank makes one."""
 
-    def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        options = executor_options(workload, cluster)
+    def __init__(self, options: ExecutorOptions) -> None:
         self.options = options
         executor = open_executor(options)
         self.executor = executor
@@ -52,8 +50,8 @@ class ModelSession:
         with explained(self.options, "making a batch for"):
             return self.executor.stage(random.integers(0, 256, (samples, self.sample_bytes), np.uint8))
 
-    def step_for(self, workload: Workload) -> "RealStep":
-        return RealStep(self, workload)
+    def step_for(self, settings: LoaderSettings) -> "RealStep":
+        return RealStep(self, settings)
 
     def finish(self) -> None:
         if self.options.trains and isinstance(self.executor, Trainer):
@@ -67,13 +65,13 @@ class ModelSession:
 class RealStep:
     """The step of training, of inference or of an evaluation. Every rank makes one, which warms it up."""
 
-    def __init__(self, model: ModelSession, workload: Workload) -> None:
+    def __init__(self, model: ModelSession, settings: LoaderSettings) -> None:
         self._model = model
-        self._workload = workload
-        self._batch = workload.reader.batch_size
+        self._settings = settings
+        self._batch = settings.reader.batch_size
         executor = model.executor
         options = model.options
-        evaluates = workload.dataset.split == "valid"
+        evaluates = settings.dataset.split == "valid"
         self._trainer = executor if isinstance(executor, Trainer) and options.trains and not evaluates else None
         self._runtime = executor if isinstance(executor, Runtime) and options.keys.requests else None
         self.reduces = self._trainer is not None and options.cluster.size > 1  # then every rank takes every step
@@ -83,7 +81,7 @@ class RealStep:
             executor.prepare(self._batch)
         self._stats = model.stats.blank()
         self._sizes_seen = {0}
-        count = max(workload.train.warmup_steps, bool(workload.train.warmup_steps) * (options.keys.requests or 0))
+        count = max(settings.train.warmup_steps, bool(settings.train.warmup_steps) * (options.keys.requests or 0))
         for number in range(count):
             options.cluster.sync()
             self([Staged(model.synthetic(self._batch), self._batch, number == count - 1)])
@@ -92,18 +90,18 @@ class RealStep:
     def _rehearse(self, samples: int) -> None:
         """A GPU's libraries try out kernels for each new size of batch, which takes as long as hundreds of steps."""
         model = self._model
-        if samples in self._sizes_seen or model.options.device == "cpu" or not self._workload.train.warmup_steps:
+        if samples in self._sizes_seen or model.options.device == "cpu" or not self._settings.train.warmup_steps:
             return
         self._sizes_seen.add(samples)
         with explained(model.options, "running"):
             (self._trainer.rehearse if self._trainer else model.executor.infer)(model.random_batch(samples))
 
-    def staged(self, epoch: Epoch | FrameworkEpoch) -> StagedEpoch:
+    def staged(self, epoch: BatchSource) -> StagedEpoch:
         """Return the epoch whose batches this step takes."""
         model = self._model
-        workload = self._workload
+        settings = self._settings
         self._rehearse(epoch.samples % self._batch)
-        if workload.reader.data_loader == "synthetic":
+        if settings.reader.data_loader == "synthetic":
             model.synthetic(self._batch)  # off the clock
             return SyntheticEpoch(epoch, model.synthetic)
         with explained(model.options, "making a batch for"):
@@ -114,13 +112,13 @@ class RealStep:
             with explained(model.options, "making a batch for"):
                 return model.executor.stage(rows)
 
-        return StagedEpoch(epoch, stage, ahead=workload.train.overlap)
+        return StagedEpoch(epoch, stage, ahead=settings.train.overlap)
 
-    def profiler(self, folder: Path, warnings: list[str]) -> StepProfiler | None:
+    def profiler(self, folder: Path, steps: int, warnings: list[str]) -> StepProfiler | None:
         """Return this step under its framework's own profiler, or add to `warnings` that there is none."""
         options = self._model.options
         if options.framework in PROFILERS:
-            return StepProfiler(self, options, folder, self._workload.profiling.steps)
+            return StepProfiler(self, options, folder, steps)
         warnings.append(f"TensorBoard gets only scalars: dlio runs no profiler of {options.framework}'s.")
         return None
 

@@ -1,4 +1,4 @@
-"""From a workload's keys to a backend: the framework, the phase, and this rank's device and threads."""
+"""Chooses a rank's device and its share of the cores, and loads the executor of a framework."""
 
 import importlib
 import os
@@ -7,12 +7,8 @@ from dlio.cluster import Cluster
 from dlio.compute.executor import Executor, ExecutorOptions, explained
 from dlio.errors import UsageError
 from dlio.meters.gpus import visible_uuids
-from dlio.models.sources import source_of
 from dlio.resources import core_quota
 from dlio.units import plural
-from dlio.workload import Workload
-from dlio.workload.keys import changed, completed
-from dlio.workload.keys.real_model import RUNTIMES, is_real
 
 _EXECUTORS = {
     "pytorch": ("pytorch", "PyTorch"),
@@ -29,41 +25,6 @@ def check_devices(devices: tuple[str, ...], framework: str) -> None:
         raise UsageError(f"{framework} has no device {min(unknown)}. Set model.device to {' or '.join(known)}.")
     if len(kinds) > 1:
         raise UsageError("model.device mixes kinds of device, whose steps would not be alike. List one kind.")
-
-
-def _check_means(workload: Workload, framework: str) -> None:
-    keys = workload.model
-    runtimes_own = changed(workload, "model.requests", "model.streams")
-    if framework not in RUNTIMES and (runtimes_own or keys.precision == "int8"):
-        key = runtimes_own[0] if runtimes_own else "model.precision=int8"
-        raise UsageError(f"{key} is for the inference runtimes. Set framework to onnxruntime or openvino.")
-    if keys.provider and framework != "onnxruntime":
-        raise UsageError("model.provider is ONNX Runtime's. Set framework=onnxruntime, or leave it unset.")
-    check_devices(keys.device, framework)
-    if workload.train.accelerators_per_rank > 1:
-        raise UsageError(
-            "a real step runs on one device. Leave train.accelerators_per_rank at 1, and start a rank for each device."
-        )
-
-
-def resolve_step(workload: Workload) -> Workload:
-    """Fill in the framework and the phase of a real step, and refuse keys that cannot work together."""
-    if not is_real(workload):
-        return workload
-    source = source_of(workload.model.name)
-    framework = workload.framework or source.frameworks[0]
-    if framework not in source.frameworks:
-        convert = " or write it for that runtime with `dlio convert`" * (framework in RUNTIMES and source.kind != "ir")
-        raise UsageError(
-            f"{framework} cannot run {source.name}. Set framework to {' or '.join(source.frameworks)}{convert}."
-        )
-    trains = source.trains and framework not in RUNTIMES
-    if workload.train.phase == "training" and not trains:
-        what = framework if framework in RUNTIMES else f"{source.name} is a stored graph, and"
-        raise UsageError(f"{what} can only infer. Set train.phase=inference.")
-    _check_means(workload, framework)
-    phase = workload.train.phase or ("training" if trains else "inference")
-    return completed(workload, {"framework": framework, "train.phase": phase})
 
 
 def _gpu_at(shown: str | None, number: int) -> str | None:
@@ -114,7 +75,7 @@ def own_device(devices: tuple[str, ...], cluster: Cluster) -> str:
     return device_of(devices, tuple(cluster.hosts), cluster.gather(shown), cluster.rank)
 
 
-def _share_of_cores(cluster: Cluster) -> int | None:
+def share_of_cores(cluster: Cluster) -> int | None:
     """Return how many threads this rank's step may keep busy, or None if it has the whole host. Every rank calls this.
 
     Frameworks know nothing of other ranks or of a cgroup's quota, and ONNX Runtime also disregards the affinity mask.
@@ -124,35 +85,6 @@ def _share_of_cores(cluster: Cluster) -> int | None:
     sharing = sum(not masks[rank].isdisjoint(mask) for rank in cluster.neighbours)
     share = min(len(mask) / sharing, core_quota() / len(cluster.neighbours))
     return None if share == os.cpu_count() else max(1, int(share))
-
-
-def _threads(workload: Workload, cluster: Cluster) -> int | None:
-    if workload.model.threads:
-        return workload.model.threads
-    share = _share_of_cores(cluster)
-    stated = os.environ.get("OMP_NUM_THREADS", "")  # PyTorch obeys it, unless it is given a count
-    if share and workload.framework == "pytorch" and stated.isdecimal():
-        return min(share, max(1, int(stated)))
-    return share
-
-
-def executor_options(workload: Workload, cluster: Cluster) -> ExecutorOptions:
-    """Every rank calls this."""
-    workload = resolve_step(workload)
-    keys = workload.model
-    assert workload.framework
-    return ExecutorOptions(
-        source_of(keys.name),
-        workload.framework,
-        keys,
-        workload.reader.batch_size,
-        own_device(keys.device, cluster),
-        workload.train.phase == "training",
-        workload.train.seed,
-        _threads(workload, cluster),
-        workload.reader.pin_memory,
-        cluster,
-    )
 
 
 def load_executor(options: ExecutorOptions) -> Executor:

@@ -10,8 +10,8 @@ import numpy as np
 from dlio._native.columns import Bytes
 from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
-from dlio.pipeline.epoch import Epoch
-from dlio.pipeline.frameworks.epoch import FrameworkBatch, FrameworkEpoch
+from dlio.pipeline.frameworks.epoch import FrameworkBatch
+from dlio.pipeline.source import BatchSource
 from dlio.threads import start_thread
 
 _AHEAD = 2  # batches on the device, beside the step's own
@@ -39,17 +39,17 @@ def fill(rows: Bytes, batch: Batch | FrameworkBatch) -> None:
         row[:] = np.resize(np.frombuffer(sample if isinstance(sample, bytes) else sample.tobytes(), np.uint8), len(row))
 
 
-class StagedEpoch:
-    """Stands for an epoch in the loop. Without `ahead`, a batch is staged when the step asks for it."""
+class StagedEpoch(BatchSource):
+    """Another source's batches, on the device. Without `ahead`, a batch is staged when the step asks for it."""
 
-    def __init__(
-        self, epoch: Epoch | FrameworkEpoch, stage: Callable[[Batch | FrameworkBatch], Any], *, ahead: bool
-    ) -> None:
+    def __init__(self, epoch: BatchSource, stage: Callable[[Batch | FrameworkBatch], Any], *, ahead: bool) -> None:
         self._epoch = epoch
         self._stage = stage
         self._left = epoch.batches
         self.batches = epoch.batches
         self.steps = epoch.steps
+        self.samples = epoch.samples
+        self.shows_requests = epoch.shows_requests
         self.reading = epoch.reading
         self.samples_dropped = epoch.samples_dropped
         self.cut = list[Staged]()
@@ -66,9 +66,9 @@ class StagedEpoch:
     def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
         return self._epoch.probe()
 
-    def gauge(self) -> ReadProgress:
-        gauge = self._epoch.gauge()
-        return gauge._replace(ready_batches=gauge.ready_batches + self._ready.qsize())
+    def progress(self) -> ReadProgress:
+        read = self._epoch.progress()
+        return read._replace(ready_batches=read.ready_batches + self._ready.qsize())
 
     def start(self) -> None:
         self._epoch.start()
@@ -94,7 +94,7 @@ class StagedEpoch:
         except BaseException as error:
             self._ready.put(error)
 
-    def take(self, check: Callable[[], None]) -> Staged | None:
+    def take(self, check: Callable[[], None] = lambda: None) -> Staged | None:
         while self._thread:
             try:
                 entry = self._ready.get(timeout=_CHECK_SECONDS)
@@ -120,13 +120,13 @@ class StagedEpoch:
 class SyntheticEpoch(StagedEpoch):
     """Its batches are on the device already, so the native loop is given many at a time."""
 
-    def __init__(self, epoch: Epoch | FrameworkEpoch, of_size: Callable[[int], Any]) -> None:
+    def __init__(self, epoch: BatchSource, of_size: Callable[[int], Any]) -> None:
         super().__init__(epoch, lambda batch: of_size(len(batch._table)), ahead=False)
 
-    def take(self, check: Callable[[], None]) -> Staged | None:
+    def take(self, check: Callable[[], None] = lambda: None) -> Staged | None:
         self._epoch.cut.clear()
         staged = self._next(check)
-        count = len(self._epoch.cut)  # which are full, and never the last
+        count = len(self._epoch.cut)  # These batches are all full, and the last of the epoch is never among them.
         if staged:
             self.cut += [staged] * count
             self._left -= count

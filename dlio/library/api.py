@@ -3,8 +3,9 @@
 from dlio import runner
 from dlio.cluster import connect
 from dlio.errors import UsageError
+from dlio.library.result import Result
 from dlio.meters.progress import SILENT, log
-from dlio.results.builder import Result
+from dlio.results.output import Companions
 from dlio.workload import Workload
 
 
@@ -16,11 +17,10 @@ def checked(workload: object) -> Workload:
 
 def generate(workload: Workload) -> None:
     """Generate the workload's dataset and keep it, or reuse a whole one that matches. Every rank calls this."""
-    _, warnings = runner.generate(checked(workload), connect(), SILENT)
-    for warning in warnings:
+    for warning in runner.generate(checked(workload), connect(), SILENT).warnings:
         log.warning("%s", warning)
 
 
-def run(workload: Workload) -> Result:
+def run(workload: Workload, companions: Companions | None = None) -> Result:
     """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
-    return Result(runner.Job(checked(workload), connect(), SILENT).execute())
+    return Result(runner.Job(checked(workload), connect(), SILENT, companions=companions).execute())

@@ -27,13 +27,24 @@ class Gpu:
         uuid: str | None = self._ask("UUID", str)
         return uuid
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "name": self._ask("Name", str),
-            "memory_bytes": self._ask("MemoryInfo", lambda memory: memory.total),
-            "power_limit_watts": self._ask("EnforcedPowerLimit", lambda milliwatts: milliwatts / 1000),
-            "driver": self._nvml.nvmlSystemGetDriverVersion(),
-        }
+    @property
+    def name(self) -> str | None:
+        name: str | None = self._ask("Name", str)
+        return name
+
+    @property
+    def memory_bytes(self) -> int | None:
+        total: int | None = self._ask("MemoryInfo", lambda memory: memory.total)
+        return total
+
+    @property
+    def power_limit_watts(self) -> float | None:
+        watts: float | None = self._ask("EnforcedPowerLimit", lambda milliwatts: milliwatts / 1000)
+        return watts
+
+    @property
+    def driver(self) -> str:
+        return str(self._nvml.nvmlSystemGetDriverVersion())
 
     def sample(self) -> dict[str, float | None]:
         return {

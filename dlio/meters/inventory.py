@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlio.errors import UsageError, gist
-from dlio.meters.system import fields_of, proc_fields
+from dlio.meters.sysfs import fields_of, proc_fields
 
 _PATIENCE_SECONDS = 60
 _OF_THE_BOARD = ("board_name", "board_vendor", "product_name", "sys_vendor")

@@ -3,8 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,13 +12,9 @@ import psutil
 
 from dlio.cluster import Cluster
 from dlio.meters.gpus import Gpu, gpus
-from dlio.meters.stats import RankStats
-from dlio.meters.system import hardware
+from dlio.meters.sysfs import hardware
 from dlio.threads import start_thread
-from dlio.workload import Workload
-from dlio.workload.keys.profiling import disks, monitor_seconds
 
-Document = dict[str, Any]
 Sample = dict[str, float | None]
 
 _MOST_POINTS = 512
@@ -82,11 +78,15 @@ def _totals(read: Callable[[], Any], devices: Sequence[str], **fields: str) -> S
 
 
 class _Sampler:
-    def __init__(self, ranks: Sequence[int], devices: Sequence[Gpu], workload: Workload) -> None:
+    """Turns the kernel's counters into rates since the last sample."""
+
+    def __init__(
+        self, ranks: Sequence[int], devices: Sequence[Gpu], disks: Sequence[str], *, with_workers: bool
+    ) -> None:
         self._ranks = ranks
         self._gpus = devices
-        self._with_workers = workload.reader.use_framework_loader
-        self._disks = disks(workload) or hardware("/sys/block")
+        self._with_workers = with_workers
+        self._disks = disks or hardware("/sys/block")
         self._interfaces = hardware("/sys/class/net")
         if not self._interfaces:  # a container sees only its own
             self._interfaces = [name for name in psutil.net_if_stats() if name != "lo"]
@@ -111,7 +111,7 @@ class _Sampler:
 
     def _read(self) -> tuple[Sample, Sample]:
         """Return the counters, each under the name of its rate, and the levels."""
-        (cpu, levels) = self._of_processes()
+        cpu, levels = self._of_processes()
         memory = psutil.virtual_memory()
         counters = _totals(
             lambda: psutil.disk_io_counters(perdisk=True, nowrap=False),
@@ -164,29 +164,25 @@ def _watch(sampler: _Sampler, series: Series, interval: float, stopped: threadin
         series.add(seconds, sample, too_short=over and seconds < interval / 2)
 
 
-@contextmanager
-def monitoring(workload: Workload, cluster: Cluster, stats: RankStats) -> Iterator[None]:
-    """Leave the series of this host in the tally of its first rank, also after a failure. Every rank calls this."""
-    pids = _pids_of_neighbours(cluster)
-    interval = monitor_seconds(workload)
-    if cluster.rank != cluster.neighbours[0]:
-        yield
-        return
-    series = Series(max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_ALL_HOSTS // len(set(cluster.hosts)))))
-    with gpus() as devices:
-        sampler = _Sampler(pids, devices or (), workload)
-        started = datetime.now(UTC).isoformat(timespec="milliseconds")
+class Monitor:
+    """Samples this host from when it is made until it is closed. Every rank makes one, and a host's first samples."""
+
+    def __init__(self, cluster: Cluster, interval: float, disks: Sequence[str], *, with_workers: bool) -> None:
+        """Without `disks`, all are counted. `with_workers` counts the ranks' child processes too."""
+        pids = _pids_of_neighbours(cluster)
+        self._stack = ExitStack()
+        self.is_sampling = cluster.rank == cluster.neighbours[0]
+        if not self.is_sampling:
+            return
+        self.series = Series(max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_ALL_HOSTS // len(set(cluster.hosts)))))
+        devices = self._stack.enter_context(gpus())
+        self.gpu_count = None if devices is None else len(devices)  # A GPU's series begin with its number and a dot.
+        sampler = _Sampler(pids, devices or (), disks, with_workers=with_workers)
+        self.started = datetime.now(UTC).isoformat(timespec="milliseconds")
         stopped = threading.Event()
-        thread = start_thread("monitor", lambda: _watch(sampler, series, interval, stopped))
-        try:
-            yield
-        finally:
-            stopped.set()
-            thread.join()
-            own: Document = {"host": cluster.hosts[cluster.rank], "started": started}
-            own |= {"samples_per_point": series.samples_per_point}
-            of_gpus = [Document() for _ in devices or ()]
-            for name, values in series.columns().items():
-                index, _, figure = name.rpartition(".")
-                (of_gpus[int(index)] if index else own)[figure] = values
-            stats.monitor = own | {"gpus": devices and of_gpus}
+        thread = start_thread("monitor", lambda: _watch(sampler, self.series, interval, stopped))
+        self._stack.callback(thread.join)
+        self._stack.callback(stopped.set)
+
+    def close(self) -> None:
+        self._stack.close()

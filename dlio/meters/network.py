@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from dlio.cluster import Cluster
 from dlio.meters.mounts import Mount
 from dlio.units import format_bytes
-from dlio.workload import Workload
-from dlio.workload.keys.real_model import is_real
 
 if TYPE_CHECKING:
     from dlio.meters.mount_counters import CounterSnapshot, MountCounter
@@ -29,7 +27,7 @@ class NetworkCount:
     source: str | None = None
     received_bytes: int = 0
     reply_bytes: float = 0  # about how many of those answered writes
-    requested_bytes: int = 0  # by all programs on the host, where the witness knows
+    requested_bytes: int = 0  # by all programs on the host, where the counter knows
     host_wide: bool = False
     doubt: str | None = None  # why there is no count
 
@@ -73,18 +71,18 @@ class _Presence:
 
 def _compare(
     count: NetworkCount,
-    mount_counter: "MountCounter",
+    counter: "MountCounter",
     before: "CounterSnapshot | None",
     after: "CounterSnapshot | None",
 ) -> bool:
     """Fill in `count`, unless the counters were reset or a connection was replaced between the readings."""
     if not before or not after or before.parts != after.parts or after.received < before.received:
         return False
-    count.source = mount_counter.name
+    count.source = counter.name
     count.received_bytes = after.received - before.received
-    count.reply_bytes = (after.sent - before.sent) * mount_counter.reply_share
+    count.reply_bytes = (after.sent - before.sent) * counter.reply_share
     count.requested_bytes = after.requested - before.requested
-    count.host_wide = mount_counter.host_wide
+    count.host_wide = counter.host_wide
     return True
 
 
@@ -92,9 +90,7 @@ def _compare(
 def _counting_here(mount: Mount, count: NetworkCount, *, ranks_talk: bool) -> Iterator[None]:
     from dlio.meters.mount_counters import mount_counters_of, take_reading
 
-    mount_counters = [
-        mount_counter for mount_counter in mount_counters_of(mount) if not (mount_counter.host_wide and ranks_talk)
-    ]
+    counters = [counter for counter in mount_counters_of(mount) if not (counter.host_wide and ranks_talk)]
     try:
         presence = _Presence(mount)
     except OSError as error:
@@ -102,23 +98,15 @@ def _counting_here(mount: Mount, count: NetworkCount, *, ranks_talk: bool) -> It
         yield
         return
     with closing(presence):
-        readings = [(mount_counter, take_reading(mount_counter)) for mount_counter in mount_counters]
+        readings = [(counter, take_reading(counter)) for counter in counters]
         count.doubt = "the run ended early"
         yield
         if presence.met_another():
             count.doubt = f"another run was reading {mount.point} on the same host, and shared its cache and its link"
-        elif any(
-            _compare(count, mount_counter, before, take_reading(mount_counter)) for mount_counter, before in readings
-        ):
+        elif any(_compare(count, counter, before, take_reading(counter)) for counter, before in readings):
             count.doubt = None
         else:
             count.doubt = f"no counter that this user can read shows the traffic of {mount.point} ({mount.kind}) alone"
-
-
-def sends_between_hosts(workload: Workload, cluster: Cluster) -> bool:
-    """Return whether the ranks send each other samples or gradients, which an interface would count too."""
-    sends = workload.reader.file_access == "collective" or workload.storage.engine == "mpiio" or is_real(workload)
-    return sends and len(set(cluster.hosts)) > 1
 
 
 @contextmanager
@@ -162,12 +150,3 @@ def fetched(counts: Sequence[NetworkCount], bytes_read: int, *, exact: bool = Tr
     if doubt := doubt or _doubt(counts, bytes_read, exact=exact):
         return NetworkReads(doubt=doubt)
     return NetworkReads(sum(count.received_bytes for count in counts), " and ".join(sources))
-
-
-def restored_from(counts: Sequence[NetworkCount], bytes_read: int) -> dict[str, float | None]:
-    """Return the fields of a result that differ where checkpoints were restored from a network mount."""
-    network = fetched(counts, bytes_read, exact=False)  # a writer's files hold more than its tensors
-    if not network.source and not network.doubt:
-        return {}
-    cached = network.cached_percent(bytes_read)
-    return {"cached_percent": cached, "device_bytes_read": None, "network_bytes_read": network.bytes}

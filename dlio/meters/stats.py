@@ -1,11 +1,10 @@
-"""What one rank counts. Rank 0 turns the tallies of all ranks into the result."""
+"""What one rank counts. Rank 0 turns the counts of all ranks into the result."""
 
 import os
 import resource
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from dlio._native.histogram import Histogram
 from dlio._native.steps import StepLoop
@@ -16,7 +15,7 @@ from dlio.meters.checkpoints import CheckpointStats
 from dlio.meters.contention import CoreUse
 from dlio.meters.model import ModelStats
 from dlio.meters.network import NetworkCount
-from dlio.meters.timeline import Timeline
+from dlio.meters.timeline import RankTimeline
 from dlio.resources import core_quota
 
 
@@ -83,14 +82,16 @@ class EpochStats(StepLoop):
 
 @dataclass
 class RankStats:
+    """What one rank counted in a whole run."""
+
     epochs: list[EpochStats] = field(default_factory=list)
+    evaluations: list[EpochStats] = field(default_factory=list)
     checkpointing: CheckpointStats = field(default_factory=CheckpointStats)
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
     core_quota: float = field(default_factory=core_quota)
     peak_rss_bytes: int = 0
     model: ModelStats | None = None
-    monitor: dict[str, Any] | None = None  # the series of its host, if it is the first rank there
-    timeline: Timeline = field(default_factory=Timeline)
+    timeline: RankTimeline = field(default_factory=RankTimeline)
 
 
 def merge(histograms: Iterable[Histogram]) -> Histogram:
@@ -98,16 +99,6 @@ def merge(histograms: Iterable[Histogram]) -> Histogram:
     for histogram in histograms:
         merged.merge(histogram)
     return merged
-
-
-def spread(histograms: Iterable[Histogram]) -> dict[str, float | None]:
-    """Merge histograms of times, and return the figures that a result gives for them."""
-    merged = merge(histograms)
-    if not merged.count:
-        return dict.fromkeys(("mean", "p50", "p99", "max"))
-    mean = merged.total_ns / merged.count / 1e9
-    most = merged.most_ns * 1e-9
-    return {"mean": mean, "p50": merged.quantile(0.5), "p99": merged.quantile(0.99), "max": most}
 
 
 def cpu_seconds() -> float:

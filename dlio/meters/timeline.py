@@ -1,21 +1,17 @@
-"""The result's `timeline`: throughput and queue depth over time, in a size that does not grow with the run."""
+"""Records throughput and queue depth over time, in a size that does not grow with the run."""
 
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import NamedTuple, Protocol
 
 from dlio._native.steps import StepLoop
 from dlio.threads import start_thread
-from dlio.workload import Workload
 
 MOST_INTERVALS = 200
-_SHORTEST_SECONDS = 0.025
+SHORTEST_SECONDS = 0.025
 _LONGEST_NAP_SECONDS = 0.25
 
 SILENT_SECONDS = 1.0  # with no answer, from which on the storage may be out
@@ -33,7 +29,7 @@ class ReadProgress(NamedTuple):
 class EpochProbe(Protocol):
     """An epoch, as another thread may look at it."""
 
-    def gauge(self) -> ReadProgress: ...
+    def progress(self) -> ReadProgress: ...
 
     def probe(self) -> Iterable[tuple[float, object]]:
         """Return the calls under way, each with its seconds so far. It raises if the reading has failed."""
@@ -51,8 +47,8 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Timeline:
-    """One rank's."""
+class RankTimeline:
+    """What one rank did over time."""
 
     unix_seconds: float | None = None
     points: list[Point] = field(default_factory=lambda: [Point()])
@@ -61,7 +57,7 @@ class Timeline:
     suspended_seconds: float = 0  # in which the sampling thread, and so probably the process, did not run
 
 
-class _Silences:
+class _OutageDetector:
     """Notes the stretches in which one call did not return, or calls came and went and brought no bytes."""
 
     def __init__(self, found: list[tuple[float, float]], start: float) -> None:
@@ -95,11 +91,11 @@ def _calls_of(epoch: EpochProbe) -> list[float]:
 class TimelineRecorder:
     """Fills a timeline from a thread of its own, which also sees what happens during a long step or stall."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: RankTimeline) -> None:
         self._timeline = timeline
         self._now = Point()
         self._origin = 0.0
-        self._interval = _SHORTEST_SECONDS
+        self._interval = SHORTEST_SECONDS
 
     def span(self, name: str, start: float, end: float) -> None:
         """Times are by `time.perf_counter`."""
@@ -114,13 +110,12 @@ class TimelineRecorder:
 
     @contextmanager
     def following(
-        self, steps: StepLoop, epoch: EpochProbe, workload: Workload, show: Callable[[int], None]
+        self, steps: StepLoop, epoch: EpochProbe, split: str, show: Callable[[int], None], *, foreign_loader: bool
     ) -> Iterator[Callable[[], None]]:
         """Follow an epoch and `show` its steps. Yield what to call as its time begins, on all ranks at once."""
         before = self._now
         ended = threading.Event()
-        foreign_loader = workload.reader.use_framework_loader
-        silences: _Silences | None = None
+        silences: _OutageDetector | None = None
 
         def begin() -> None:
             nonlocal silences
@@ -130,13 +125,13 @@ class TimelineRecorder:
             start = steps.began - self._origin
             self._now = before._replace(seconds=start, stepped_seconds=start, read_seconds=start)
             self._keep()
-            silences = _Silences(self._timeline.silences.setdefault(workload.dataset.split, []), start)
+            silences = _OutageDetector(self._timeline.silences.setdefault(split, []), start)
 
         def look(least_seconds: float) -> None:
             if not silences:
                 return
             last = self._now
-            bytes_read, read_at, ready = epoch.gauge()
+            bytes_read, read_at, ready = epoch.progress()
             bytes_read += before.bytes_read
             calls = _calls_of(epoch)
             now = time.perf_counter() - self._origin
@@ -167,31 +162,3 @@ class TimelineRecorder:
             ended.set()
             thread.join()
             look(0)
-
-
-def timeline_section(timelines: Sequence[Timeline], *, counted: bool) -> dict[str, Any] | None:
-    """Merge the ranks' timelines. The reads and the queue of someone else's loader are not `counted`."""
-    if not (seconds := max(timeline.points[-1].seconds for timeline in timelines)):
-        return None
-    count = min(MOST_INTERVALS, math.ceil(seconds / (2 * _SHORTEST_SECONDS)))
-    edges = np.linspace(0, seconds, count + 1)
-    interval = seconds / count
-    totals = []
-    for timeline in timelines:
-        at, bytes_read, queued, stepped, samples, read = np.array(timeline.points).T
-        totals.append([np.interp(edges, *pair) for pair in ((stepped, samples), (read, bytes_read), (at, queued))])
-    samples, bytes_read, queued = np.diff(totals).transpose(1, 0, 2) / interval
-
-    def listed(values: Any, known: bool = counted) -> list[float] | None:
-        return [float(f"{value:.6g}") for value in values] if known else None
-
-    return {
-        "unix_seconds": timelines[0].unix_seconds,
-        "interval_seconds": interval,
-        "seconds": listed(edges[1:], True),
-        "samples_per_second": listed(samples.sum(0), True),
-        "bytes_per_second": listed(bytes_read.sum(0)),
-        "queued_batches": listed(queued.mean(0)),
-        "least_queued_batches": listed(queued.min(0)),
-        "spans": [dict(zip(("name", "start_seconds", "end_seconds"), s, strict=True)) for s in timelines[0].spans],
-    }

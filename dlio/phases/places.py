@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from dlio.cluster import Cluster
 from dlio.dataset.listing import shared_place
-from dlio.meters.system import Folder
+from dlio.results.system import Folder
 from dlio.storage import open_backend
 from dlio.storage.backend import Backend
 from dlio.storage.mount_watch import watching_mounts

@@ -1,4 +1,4 @@
-"""One run's profilers: started after indexing, and finished once the result is known."""
+"""One run's profilers: started before the first work that is traced, and finished once the result is known."""
 
 import os
 from contextlib import suppress
@@ -8,10 +8,11 @@ from pathlib import Path
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed
-from dlio.meters.darshan import Darshan, absence
 from dlio.meters.trace import Trace
+from dlio.phases.darshan import Darshan, absence
 from dlio.phases.places import data_backend
-from dlio.results.builder import Document
+from dlio.results.models.run import RunResult
+from dlio.results.models.timeline import Profile
 from dlio.results.tensorboard import write_scalars
 from dlio.storage.options import ReadOptions
 from dlio.workload import Workload
@@ -50,8 +51,7 @@ class Profilers:
         self._cluster = cluster
         self.folder = Path(workload.profiling.logdir, cluster.first(lambda: _new_folder(workload.profiling.logdir)))
         self.trace = Trace(self.folder / f"trace-rank{cluster.rank}.json", cluster)
-        self.section: Document = {"folder": str(self.folder)}
-        self.section |= dict.fromkeys(("trace", "clock_error_seconds", "scalars", "darshan"))
+        self.section = Profile(folder=str(self.folder))
         self._darshan: Darshan | None = None
 
     def watch_reads(self, workload: Workload, paths: Paths, evaluation_files: int) -> list[str]:
@@ -67,33 +67,40 @@ class Profilers:
             warnings += filter(None, [warning])
         return warnings
 
-    def finish(self, result: Document) -> None:
-        """Add to a result, after a failure too, once the trace is closed. What goes wrong here is only a warning."""
+    def finish_trace(self, warnings: list[str]) -> Profile:
+        """Join the ranks' traces, once they are closed. Here and in `finish`, what goes wrong is only a warning."""
         cluster = self._cluster
         trace = self.trace
-        section = result["profile"]
-        failures, errors, darshans = zip(
-            *cluster.gather((trace.failure, trace.clock_error_seconds, bool(self._darshan))), strict=True
-        )
-        warnings: list[str] = result["warnings"]
+        section = self.section
+        failures, clock_errors = zip(*cluster.gather((trace.failure, trace.clock_error_seconds)), strict=True)
         warnings += [failure for failure in failures if failure][:1]
-        if self._darshan and all(darshans):
-            section["darshan"], doubts = self._darshan.finish(result)
-            warnings += doubts
-        section.update(trace=str(self.folder / "trace-rank0.json"), clock_error_seconds=max(errors))
+        section.trace = str(self.folder / "trace-rank0.json")
+        section.clock_error_seconds = max(clock_errors)
         if cluster.size > 1:
             from dlio.meters.trace_merge import join
 
-            warning = join(trace.path, whole := self.folder / "trace.json.gz", cluster)
-            if warning := cluster.first(lambda: warning):
+            whole = self.folder / "trace.json.gz"
+            own_warning = join(trace.path, whole, cluster)
+            if warning := cluster.first(lambda: own_warning):
                 warnings.append(warning)
             else:
-                section["trace"] = str(whole)
-        section["scalars"], warning = cluster.first(lambda: self._scalars(result))
-        warnings += filter(None, [warning])
+                section.trace = str(whole)
+        return section
 
-    def _scalars(self, result: Document) -> tuple[str | None, str | None]:
+    def finish(self, result: RunResult) -> None:
+        """Complete a result's `profile`, after a failure too."""
+        cluster = self._cluster
+        if all(cluster.gather(bool(self._darshan))) and self._darshan:
+            self.section.darshan, doubts = self._darshan.finish(result.io.bytes_read if result.io else None)
+            result.warnings += doubts
+        result.profile = self.finish_trace(result.warnings)
+        result.profile.scalars, warning = cluster.first(lambda: self._scalars(result))
+        if warning:
+            result.warnings.append(warning)
+
+    def _scalars(self, result: RunResult) -> tuple[str | None, str | None]:
+        """Return the path of TensorBoard's events, or else a warning."""
         try:
-            return str(write_scalars(self.folder, result)) if result["timeline"] else None, None
+            return str(write_scalars(self.folder, result.to_json())) if result.timeline else None, None
         except DlioError as error:
             return None, f"There are no scalars for TensorBoard: {error}"

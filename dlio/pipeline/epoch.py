@@ -17,6 +17,7 @@ from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch, SampleTable
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.queue import BoundedQueue
+from dlio.pipeline.source import BatchSource
 from dlio.pipeline.stages import ReadyBatches, Stages
 from dlio.storage.engines.pread import Engine, calls_under_way
 from dlio.threads import start_thread
@@ -25,8 +26,11 @@ _NOTHING = ReadyBatches(SampleTable(table(0), {}), 0, 0)
 _CUT_AT_ONCE = 256  # batches; one at a time, between steps that leave the CPU's caches cold, each costs ten times more
 
 
-class Epoch:
-    """Its threads exist from the start, read nothing until `start`, and end with the last read or at `close`."""
+class Epoch(BatchSource):
+    """The batches of dlio's own reader pool.
+
+    Its threads exist from the start, read nothing until `start`, and end with the last read or at `close`.
+    """
 
     def __init__(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
         index = context.index
@@ -46,7 +50,7 @@ class Epoch:
         self._current = _NOTHING
         self._position = 0
         self._queued_at = 0.0
-        self.cut: list[Batch] = []  # ready to be taken, the next one last; the runner pops them itself
+        self.cut = []
         self._go = threading.Event()
         self._stopped = threading.Event()
         self._ready = threading.Event()
@@ -140,7 +144,7 @@ class Epoch:
     def stalls(self) -> Iterator[tuple[float, Callable[[], str]]]:
         return calls_under_way(self._index.paths, self._waiting())
 
-    def gauge(self) -> ReadProgress:
+    def progress(self) -> ReadProgress:
         """Any thread may call this."""
         rows = [len(delivery.samples.table) for delivery in self._queue.items()]
         rows.append(max(0, len(self._current.samples.table) - self._position))

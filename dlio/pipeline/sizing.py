@@ -105,7 +105,7 @@ def beyond_memory(settings: LoaderSettings, shape: SizingInputs, memory_bytes: i
     reads = reader.data_loader != "synthetic"
     buffers = reads and reader.access == "stream" and reader.sample_shuffle != "off"
     for what, count, remedy in (
-        ("a batch", reader.batch_size, "Lower reader.batch_size, or the size of a sample"),
+        ("a batch", reader.batch_size, f"Lower {settings.batch_size_key}, or the size of a sample"),
         ("the shuffle buffer", buffers * reader.shuffle_size, "Lower reader.shuffle_size or reader.shuffle_bytes"),
         ("reader.read_type=memory", (reads and reader.read_type == "memory") * samples, "Use `on_demand`"),
     ):
@@ -160,7 +160,7 @@ def size_pipeline(
     stream = settings.reader.access == "stream"
     options = ReadOptions.of(settings)
     threads = backend.read_engine_class(options).threads_for(options)
-    tracks = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
+    streams = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
     resized = resized_bytes(settings)
     held = held_bytes(settings, shape)
     stored = max(shape.stored_bytes, 1)
@@ -171,7 +171,7 @@ def size_pipeline(
     job_bytes = max(usual * stored / held if stored < 1024 or resized > 2 * stored else usual, 4 * transfer)
     step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)  # it waits for all
     window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
-    job_bytes = min(job_bytes, max(window_bytes / tracks, _SMALLEST_JOB_BYTES))
+    job_bytes = min(job_bytes, max(window_bytes / streams, _SMALLEST_JOB_BYTES))
     if transfer:
         job_bytes = max(1, job_bytes // transfer) * transfer
     job_samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))
@@ -179,15 +179,15 @@ def size_pipeline(
         job_samples = max(job_samples, 2 * shape.together - 2)
 
     bound = reader.queue_bytes or memory_bytes // 2
-    window = max(1, min(tracks * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
+    window = max(1, min(streams * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
     if 0 < transfer < stored * shape.samples_a_file and shape.samples_a_file > 1 and shape.together == 1:
         most = min(
             shape.samples // _FEWEST_WINDOWS_AN_EPOCH // reader.batch_size, bound / _WINDOWS_QUEUED // batch_bytes
         )
-        even = shape.even and tracks == reader.interleave_files  # or else a file's run is cut for several threads
-        window = _in_whole_transfers(window, int(most), reader.batch_size / tracks, stored / transfer, even=even)
+        even = shape.even and streams == reader.interleave_files  # or else a file's run is cut for several threads
+        window = _in_whole_transfers(window, int(most), reader.batch_size / streams, stored / transfer, even=even)
         job_samples = max(
-            job_samples, min(window * reader.batch_size // tracks, int(1 / _MOST_EXTRA_REQUESTS * transfer / stored))
+            job_samples, min(window * reader.batch_size // streams, int(1 / _MOST_EXTRA_REQUESTS * transfer / stored))
         )
     if in_rounds:
         least = math.ceil(_SMALLEST_ROUND_BYTES / stored / reader.batch_size)
@@ -201,7 +201,7 @@ def size_pipeline(
     piece_batches = int(max(shape.largest, grouped) // reader.batch_size)
     batches = None
     if not reader.queue_bytes:
-        batches = max(reader.prefetch_size, 2 * max(tracks, reader.read_threads), _WINDOWS_QUEUED * window)
+        batches = max(reader.prefetch_size, 2 * max(streams, reader.read_threads), _WINDOWS_QUEUED * window)
         batches = max(batches, piece_batches + 2 * window)
     cramped = settings.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
     longest = int((job_samples + 1.5) * stored) if job_samples and in_order else 0

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from dlio.meters.checkpoints import describe_place
 from dlio.report import charts
 from dlio.report.formatting import durability, spell
 from dlio.report.record import THROUGHPUT, Document, RunRecord, Value, dig, flatten, listed, number
+from dlio.results.checkpoints import describe_place
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import load_workload
 

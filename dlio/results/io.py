@@ -1,143 +1,118 @@
 """The `io` section of the result: what was read, and how much of it came from memory and not from the storage."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from dlio.meters.cache_residency import CacheResidency, resident_share, unwritten_share
+from dlio.meters.cache_residency import resident_share, unwritten_share
 from dlio.meters.mounts import IN_MEMORY, OWN_CACHE, is_remote
 from dlio.meters.network import fetched
-from dlio.meters.stats import EpochStats, merge, spread
-from dlio.units import plural
-from dlio.workload import Workload
+from dlio.meters.stats import AggregatorStats, EpochStats
+from dlio.results.models.io import Collective, Io, Origin
+from dlio.results.spread import bins, spread
+from dlio.results.steps import Epochs
 
 # Reads from these reach the kernel's count of bytes from storage. On others a count of 0 may be a false "all cached".
 _COUNTED = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "vfat", "exfat", "ntfs3", *IN_MEMORY)
-# These cache in memory of their own, so an empty page cache proves nothing.
-_NOTICEABLE_PERCENT = 10
-_FIELDS = ("device_bytes_read", "network_bytes_read", "cached_percent", "cached_from", "cached_unknown_because")
 
 
-def _remote(all_stats: Sequence[EpochStats], bytes_read: int, *, exact: bool) -> dict[str, Any]:
+def _remote(all_stats: Sequence[EpochStats], bytes_read: int, *, exact: bool) -> Origin:
     network = fetched([stats.network for stats in all_stats], bytes_read, exact=exact)
     if network.bytes is None:
-        return {"cached_unknown_because": network.doubt}
+        return Origin(cached_unknown_because=network.doubt)
     cached = network.cached_percent(bytes_read)
-    return {"network_bytes_read": network.bytes, "cached_percent": cached, "cached_from": network.source}
+    return Origin(network_bytes_read=network.bytes, cached_percent=cached, cached_from=network.source)
 
 
-def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | None, direct: bool) -> dict[str, Any]:
+def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | None, direct: bool) -> Origin:
     residencies = [stats.reading.residency for stats in all_stats]
     counts = [stats.device_bytes_read for stats in all_stats if stats.device_bytes_read is not None]
     device = sum(counts) if all_stats and len(counts) == len(all_stats) else None
-    written = 1 - (unwritten_share(residencies) or 0)  # the kernel makes up the rest, from neither a cache nor a device
+    written = 1 - (unwritten_share(residencies) or 0)  # The kernel makes up the rest, with no cache and no device.
     resident = 0 if direct or file_system in OWN_CACHE else resident_share(residencies) or 0
-    if file_system not in _COUNTED:  # such as an overlay: the count is believed only if it shows the expected misses
+    if file_system not in _COUNTED:  # On an overlay, say, the count is believed only if it shows the expected misses.
         missing = bytes_read * (written - resident)
         device = device if device and missing > 0 and device >= missing / 2 else None
-    section: dict[str, Any] = {"device_bytes_read": device}
+    origin = Origin(device_bytes_read=device)
     if not bytes_read:
-        return section
+        return origin
     if file_system in IN_MEMORY:
-        return section | {"cached_percent": 100.0, "cached_from": "file system"}
-    if device is not None:
-        return section | {"cached_percent": max(0.0, 100 * (written - device / bytes_read)), "cached_from": "counters"}
-    if resident >= 0.5:  # pages that are absent do not prove that the storage was read
-        return section | {"cached_percent": 100 * min(resident, written), "cached_from": "residency"}
-    return section | {"cached_unknown_because": f"the kernel does not count what {file_system} fetches for a process"}
+        origin.cached_percent = 100.0
+        origin.cached_from = "file system"
+    elif device is not None:
+        origin.cached_percent = max(0.0, 100 * (written - device / bytes_read))
+        origin.cached_from = "counters"
+    elif resident >= 0.5:  # Pages that are absent would not prove that the storage was read.
+        origin.cached_percent = 100 * min(resident, written)
+        origin.cached_from = "residency"
+    else:
+        origin.cached_unknown_because = f"the kernel does not count what {file_system} fetches for a process"
+    return origin
 
 
 def _origin(
-    all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | None, *, direct: bool, exact: bool
-) -> dict[str, Any]:
-    """Return where the bytes came from."""
-    unwritten = unwritten_share([stats.reading.residency for stats in all_stats])
-    section = dict.fromkeys(_FIELDS) | {"unwritten_percent": None if unwritten is None else 100 * unwritten}
-    if any(stats.reading.residency.bypassed for stats in all_stats):
-        return section
-    if is_remote(file_system):
-        return section | _remote(all_stats, bytes_read, exact=exact)
-    return section | _local(all_stats, bytes_read, file_system, direct)
-
-
-def _seen_by_the_kernel(all_stats: Sequence[EpochStats], needed: float, file_system: str | None) -> dict[str, Any]:
-    """With no count of the bytes read, those `needed` by the samples stand in for it."""
-    origin = _origin(all_stats, round(needed), file_system, direct=False, exact=False)
-    device = origin["device_bytes_read"]
-    return origin | {"device_amplification": device / needed if needed and device is not None else None}
-
-
-def cache_warnings(workload: Workload, io: dict[str, Any], residencies: Sequence[CacheResidency]) -> Iterator[str]:
-    """Yield the warnings about eviction, holes and an unknown share from memory, for an `io` section."""
-    resident = 100 * (resident_share(residencies) or 0)
-    cached = io["cached_percent"] or 0
-    if workload.reader.cache == "evict":
-        if refusals := sum(residency.refusals for residency in residencies):
-            yield f"Eviction from the page cache failed {plural(refusals, 'time')}: the kernel refused it."
-        if resident > _NOTICEABLE_PERCENT:
-            cause = "Its file system is memory" if io["cached_from"] == "file system" else "Another process may hold it"
-            yield f"Eviction failed: {resident:.0f}% of the dataset stayed in the page cache. {cause}."
-        elif io["network_bytes_read"] is not None and cached > _NOTICEABLE_PERCENT:
-            fuse = any(residency.remote and residency.remote.is_fuse for residency in residencies)
-            as_root = " As root, dlio can also evict the small files of a FUSE client." if fuse else ""
-            yield (
-                f"Despite eviction, {cached:.0f}% of the bytes did not cross the network: the mount's client had them. "
-                f"Use a dataset that is several times larger than its cache.{as_root}"
-            )
-    elif io["cached_percent"] is None and resident > _NOTICEABLE_PERCENT:
-        yield f"{resident:.0f}% of the dataset was in the page cache as the epochs began. Use reader.cache=evict."
-    if io["cached_unknown_because"]:
-        yield f"The share of the bytes that came from a cache is unknown: {io['cached_unknown_because']}."
-    if (io["unwritten_percent"] or 0) > _NOTICEABLE_PERCENT:
-        yield (
-            f"The files are sparse: {io['unwritten_percent']:.0f}% of their bytes are holes, or were allocated and "
-            "never written. Those read as zeros with no help from a device, so the figures are not the storage's. "
-            "Write the files in full, as `dlio generate` does."
-        )
+    all_stats: Sequence[EpochStats], bytes_read: int | None, needed: float, file_system: str | None, *, direct: bool
+) -> Origin:
+    """Where there is no count of the bytes read, those `needed` by the samples stand in for it."""
+    residencies = [stats.reading.residency for stats in all_stats]
+    amount = round(needed) if bytes_read is None else bytes_read
+    if any(residency.bypassed for residency in residencies):
+        origin = Origin()
+    elif is_remote(file_system):
+        origin = _remote(all_stats, amount, exact=bytes_read is not None)
+    else:
+        origin = _local(all_stats, amount, file_system, direct)
+    if (unwritten := unwritten_share(residencies)) is not None:
+        origin.unwritten_percent = 100 * unwritten
+    if needed and origin.device_bytes_read is not None:
+        origin.device_amplification = origin.device_bytes_read / needed
+    return origin
 
 
 def io_section(
-    epochs: Sequence[Sequence[EpochStats]],
-    seconds: float | None,
-    file_system: str | None,
-    own_bytes: float,
-    *,
-    direct: bool,
-    counted: bool,
-) -> dict[str, Any]:
-    """`epochs` holds, for each epoch, the tallies of the ranks. The mean sample takes `own_bytes` on the storage.
-
-    The calls of someone else's loader are not `counted`.
-    """
+    epochs: Epochs, seconds: float, file_system: str | None, own_bytes: float, *, direct: bool, counted: bool
+) -> Io:
+    """The mean sample takes `own_bytes` on the storage. The calls of someone else's loader are not `counted`."""
     all_stats = [stats for epoch in epochs for stats in epoch]
+    if not counted:
+        needed = own_bytes * sum(stats.samples for stats in all_stats)
+        return _origin(all_stats, None, needed, file_system, direct=False).extended(Io)
     readings = [stats.reading for stats in all_stats]
     bytes_read = sum(reading.bytes_read for reading in readings)
     from_storage = [epoch for epoch in epochs if any(stats.reading.bytes_read for stats in epoch)]
     needed = own_bytes * sum(stats.samples for epoch in from_storage for stats in epoch)
-    origin = _origin(all_stats, bytes_read, file_system, direct=direct, exact=True)
-    device = origin["device_bytes_read"]
-    section: dict[str, Any] = {
-        "bytes_read": bytes_read,
-        "bytes_per_second": bytes_read / seconds if seconds else None,
-        "reads": sum(reading.reads.count for reading in readings),
-        "opens": sum(reading.opens.count for reading in readings),
-        "retries": sum(reading.retries for reading in readings),
-        **origin,
-        "read_amplification": bytes_read / needed if needed else None,
-        "device_amplification": device / needed if needed and device is not None else None,
-        "read_seconds": spread(reading.reads for reading in readings),
-        "open_seconds": spread(reading.opens for reading in readings),
-        "read_histogram": merge(reading.reads for reading in readings).bins(),
-        "open_histogram": merge(reading.opens for reading in readings).bins(),
-        "active_seconds": sum(max(stats.reading.active_seconds for stats in epoch) for epoch in epochs),
-        "reading_seconds": sum(reading.reads.total_ns for reading in readings) / 1e9,
-        "opening_seconds": sum(reading.opens.total_ns for reading in readings) / 1e9,
-        "decode_seconds": sum(reading.decode_seconds for reading in readings),
-        "preprocess_seconds": sum(reading.preprocess_seconds for reading in readings),
-        "queued_seconds": sum(reading.queued_seconds for reading in readings),
-        "queue_full_seconds": sum(reading.queue_full_seconds for reading in readings),
-        "queue_peak_bytes": max((reading.queue_peak_bytes for reading in readings), default=None),
-    }
-    if counted:
-        return section
-    unknown = {name: spread(()) if isinstance(value, dict) else None for name, value in section.items()}
-    return unknown | _seen_by_the_kernel(all_stats, own_bytes * sum(stats.samples for stats in all_stats), file_system)
+    return Io(
+        **vars(_origin(all_stats, bytes_read, needed, file_system, direct=direct)),
+        bytes_read=bytes_read,
+        bytes_per_second=bytes_read / seconds if seconds else None,
+        reads=sum(reading.reads.count for reading in readings),
+        opens=sum(reading.opens.count for reading in readings),
+        retries=sum(reading.retries for reading in readings),
+        read_amplification=bytes_read / needed if needed else None,
+        read_seconds=spread(reading.reads for reading in readings),
+        open_seconds=spread(reading.opens for reading in readings),
+        read_histogram=bins(reading.reads for reading in readings),
+        open_histogram=bins(reading.opens for reading in readings),
+        active_seconds=sum(max(stats.reading.active_seconds for stats in epoch) for epoch in epochs),
+        reading_seconds=sum(reading.reads.total_ns for reading in readings) / 1e9,
+        opening_seconds=sum(reading.opens.total_ns for reading in readings) / 1e9,
+        decode_seconds=sum(reading.decode_seconds for reading in readings),
+        preprocess_seconds=sum(reading.preprocess_seconds for reading in readings),
+        queued_seconds=sum(reading.queued_seconds for reading in readings),
+        queue_full_seconds=sum(reading.queue_full_seconds for reading in readings),
+        queue_peak_bytes=max((reading.queue_peak_bytes for reading in readings), default=None),
+    )
+
+
+def collective_section(groups: list[list[int]], readers: list[list[int]], epochs: Sequence[EpochStats]) -> Collective:
+    """`epochs` are those of all ranks."""
+    readings = [epoch.reading for epoch in epochs]
+    # A rank that is a group by itself makes its requests as they are.
+    shared = [reading.sharing or AggregatorStats(reading.reads.count, reading.reads.count) for reading in readings]
+    return Collective(
+        groups=groups,
+        readers=readers,
+        bytes_read=sum(reading.bytes_read for reading in readings),
+        bytes_sent=sum(stats.bytes_sent for stats in shared),
+        send_seconds=sum(stats.send_seconds for stats in shared),
+        requests_before_merging=sum(stats.requests_before for stats in shared),
+        requests_after_merging=sum(stats.requests_after for stats in shared),
+    )

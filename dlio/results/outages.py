@@ -1,10 +1,11 @@
 """Times in which the storage did not answer, which would otherwise pass for a slow mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
-from dlio.meters.timeline import SILENT_SECONDS, Timeline
+from dlio.meters.timeline import SILENT_SECONDS, RankTimeline
+from dlio.results.models.io import Io
+from dlio.results.models.steps import Outage, Times
 from dlio.units import format_seconds, plural
 
 _TIMES_THE_USUAL = 10
@@ -38,28 +39,26 @@ def _are_rare(silences: int, steps: int) -> bool:
     return steps >= _FEWEST_STEPS and silences <= max(1, _MOST_STUCK_STEPS * steps)
 
 
-def _outage(start: float, end: float, origin: float | None) -> dict[str, Any]:
+def _outage(start: float, end: float, origin: float | None) -> Outage:
     """Return an entry of `outages`, from Unix times. `origin` is that of the timeline, if the run has one."""
     started = datetime.fromtimestamp(start, UTC).isoformat(timespec="seconds")
-    return {"started": started, "start_seconds": None if origin is None else start - origin, "seconds": end - start}
+    return Outage(started=started, start_seconds=None if origin is None else start - origin, seconds=end - start)
 
 
-def outages_of(silences: list[tuple[float, float]], origin: float | None) -> list[dict[str, Any]]:
+def outages_of(silences: list[tuple[float, float]], origin: float | None) -> list[Outage]:
     """Return the entries for the silences of all hosts, which are in Unix time."""
     return [_outage(start, end, origin) for start, end in _merged(silences)]
 
 
-def find_outages(
-    timelines: Sequence[Timeline], split: str, io: Mapping[str, Any], steps: Mapping[str, Any]
-) -> list[dict[str, Any]]:
+def find_outages(timelines: Sequence[RankTimeline], split: str, io: Io, steps: Times) -> list[Outage]:
     """Return the silences of any rank that stand out from the other requests of a split."""
     silences = _merged([(start, end) for timeline in timelines for start, end in timeline.silences.get(split, ())])
     if not silences:
         return []
-    if io["read_histogram"] is not None:
-        usual = _usual_seconds(io["read_histogram"] + io["open_histogram"])
-    elif _are_rare(len(silences), steps["steps"]):
-        usual = max(0, steps["stall_seconds"] - sum(end - start for start, end in silences)) / steps["steps"]
+    if io.read_histogram is not None:
+        usual = _usual_seconds(io.read_histogram + (io.open_histogram or []))
+    elif _are_rare(len(silences), steps.steps):
+        usual = max(0, (steps.stall_seconds or 0) - sum(end - start for start, end in silences)) / steps.steps
     else:
         usual = None
     origin = timelines[0].unix_seconds or 0
@@ -70,14 +69,14 @@ def find_outages(
     ]
 
 
-def _when(outage: Mapping[str, Any]) -> str:
-    into = "" if outage["start_seconds"] is None else f", {outage['start_seconds']:.1f} s into the run"
-    return f"for {format_seconds(outage['seconds'])}{into} ({outage['started']})"
+def _when(outage: Outage) -> str:
+    into = "" if outage.start_seconds is None else f", {outage.start_seconds:.1f} s into the run"
+    return f"for {format_seconds(outage.seconds)}{into} ({outage.started})"
 
 
-def describe_outages(outages: Sequence[Mapping[str, Any]], subject: str = "the storage") -> str:
-    longest = sorted(outages, key=lambda one: -one["seconds"])[:_MOST_NAMED]
-    times = [_when(one) for one in outages if one in longest]
+def describe_outages(outages: Sequence[Outage], subject: str = "the storage") -> str:
+    longest = sorted(outages, key=lambda outage: -outage.seconds)[:_MOST_NAMED]
+    times = [_when(outage) for outage in outages if outage in longest]
     were = "was an outage" if len(outages) == 1 else f"were {plural(len(outages), 'outage')}"
     among = ", among others" if len(outages) > _MOST_NAMED else ""
     return f"There {were}: {subject} did not answer {', and '.join(times)}{among}."

@@ -6,7 +6,8 @@ from datetime import datetime
 from statistics import fmean, pstdev
 from typing import Any
 
-from dlio.meters.system import each_host, proc_fields
+from dlio.meters.sysfs import proc_fields
+from dlio.results.system import each_host
 
 Document = dict[str, Any]
 _MIB = 2**20

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlio._native.checksum import crc32c
+from dlio.documents import Json as Document
 from dlio.errors import failed
-from dlio.results.builder import Document
 
 _OF_EPOCHS = (
     *("samples_per_second", "au_percent", "sustained_au_percent", "goodput_percent"),

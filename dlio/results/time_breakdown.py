@@ -3,12 +3,12 @@
 An epoch's wall time is compute + late + stall + sync + checkpoint. All but the last are "on the clock".
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from statistics import fmean
-from typing import Any
 
 from dlio.meters.stats import EpochStats
+from dlio.results.models.steps import Times
 
 # The parts of the wall time, by their fields in the result.
 PARTS = {
@@ -84,21 +84,9 @@ class TimeBreakdown:
     def rate(self, amount: float) -> float | None:
         return amount / self.moving_seconds if self.seconds else None
 
-    def figures(self, utilisation: float | None) -> dict[str, float | None]:
-        """Return the fields of a result's `train`. `utilisation` is the AU of the same epochs, from 0 to 1."""
-        names = (*PARTS, "first_stall_seconds", "longest_stall_seconds", "loading_seconds", "off_clock_loading_seconds")
-        percents = dict.fromkeys(("au_percent", "sustained_au_percent", "goodput_percent"))
-        if not self.seconds:
-            return dict.fromkeys(("seconds", *names)) | percents
-        if utilisation is not None:
-            percents["au_percent"] = 100 * utilisation
-            percents["sustained_au_percent"] = 100 * min(utilisation, self.compute_seconds / self.sustained_seconds)
-        percents["goodput_percent"] = 100 * (self.compute_seconds / (self.seconds + self.checkpoint_seconds))
-        return {"seconds": self.seconds} | {name: getattr(self, name) for name in names} | percents
-
 
 def utilisation_of(epochs: Sequence[Sequence[EpochStats]]) -> float | None:
-    """Return AU as MLPerf Storage defines it, from 0 to 1. `epochs` holds, for each epoch, the tallies of the ranks."""
+    """Return AU as MLPerf Storage defines it, from 0 to 1. `epochs` holds, for each epoch, the counts of the ranks."""
     shares = []
     for rank in zip(*epochs, strict=True):
         if elapsed := sum(stats.later_seconds for stats in rank):
@@ -106,16 +94,16 @@ def utilisation_of(epochs: Sequence[Sequence[EpochStats]]) -> float | None:
     return fmean(shares) if shares else None
 
 
-def wall_seconds(train: Mapping[str, Any]) -> float:
-    """Return the sum of the parts of a result's `train`."""
-    return float(sum(train.get(name) or 0 for name in PARTS))
+def wall_seconds(times: Times) -> float:
+    """Return the sum of the parts."""
+    return float(sum(getattr(times, name) or 0 for name in PARTS))
 
 
-def share(train: Mapping[str, Any], name: str) -> str:
-    """Write a time of a result's `train` as its share of the wall time, as every summary, verdict and page does."""
-    return f"{train[name] / wall_seconds(train):.1%}"
+def share(times: Times, name: str) -> str:
+    """Write one of the times as its share of the wall time, as every summary, verdict and page does."""
+    return f"{getattr(times, name) / wall_seconds(times):.1%}"
 
 
-def visible_parts(train: Mapping[str, Any]) -> list[str]:
+def visible_parts(times: Times) -> list[str]:
     """Return the fields of the parts whose share does not round to 0."""
-    return [name for name in PARTS if (train.get(name) or 0) > wall_seconds(train) / 2000]
+    return [name for name in PARTS if (getattr(times, name) or 0) > wall_seconds(times) / 2000]

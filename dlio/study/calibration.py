@@ -8,9 +8,9 @@ from functools import reduce
 from typing import Any
 
 from dlio.cluster import Cluster
-from dlio.compute.selection import resolve_step
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
+from dlio.phases.train.real_step import resolve_step
 from dlio.runner import Job
 from dlio.workload import Workload
 from dlio.workload.evaluation import evaluated_epochs

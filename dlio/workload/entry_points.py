@@ -25,5 +25,5 @@ def instance(kind: str, name: str, base: type, *arguments: object) -> Any:
             f"the plug-in {name} ({entry.value}) does not load: {type(error).__name__}: {error}"
         ) from error
     if not isinstance(made, base):
-        raise UsageError(f"the plug-in {name} ({entry.value}) is not a subclass of dlio.plugins.{base.__name__}.")
+        raise UsageError(f"the plug-in {name} ({entry.value}) is not a subclass of {base.__module__}.{base.__name__}.")
     return made

@@ -1,4 +1,4 @@
-"""What follows from a workload for the phases of a run: its evaluation, and the samples that reach a step."""
+"""Evaluation is training with settings of its own, which follow from the workload."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,22 +38,16 @@ def datasets_of(workload: Workload) -> list[Workload]:
     return [workload, for_evaluation(workload)] if workload.dataset.num_files_eval else [workload]
 
 
-def _in_its_own_keys(text: str) -> str:
-    for key, own in _EVALUATIONS_KEYS.items():
-        text = text.replace(f"{key} ", f"{own} ")
-    return text
-
-
-def of_evaluation(warnings: list[str], said: list[str]) -> list[str]:
-    """Return the warnings about `for_evaluation`'s workload that add to those `said` of the training."""
-    news = (text for text in warnings if text not in said and " no effect" not in text)
-    return [f"In the evaluation: {_in_its_own_keys(text)}" for text in news]
+def of_evaluation(warnings: list[str], known: list[str]) -> list[str]:
+    """Return the warnings about `for_evaluation`'s workload that are not `known` from the training."""
+    news = (text for text in warnings if text not in known and " no effect" not in text)
+    return [f"In the evaluation: {text}" for text in news]
 
 
 @contextmanager
 def evaluating() -> Iterator[None]:
-    """Say that a refusal is of the evaluation, with the keys that the user would set."""
+    """Say that a refusal is of the evaluation."""
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"in the evaluation, {_in_its_own_keys(str(error))}") from None
+        raise UsageError(f"in the evaluation, {error}") from None

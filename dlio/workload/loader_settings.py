@@ -20,6 +20,11 @@ class LoaderSettings(Section):
     storage: StorageKeys = StorageKeys.model_construct()
     train: TrainKeys = TrainKeys.model_construct()
 
+    @property
+    def batch_size_key(self) -> str:
+        """The key that set `reader.batch_size` here, for a message to name."""
+        return "reader.batch_size_eval" if self.dataset.split == "valid" else "reader.batch_size"
+
 
 class Resized(NamedTuple):
     """What every sample becomes before a step takes it."""

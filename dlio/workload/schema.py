@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
+from pydantic import JsonValue
 from pydantic.fields import FieldInfo
 
 from dlio.workload.keys import Section, declare
@@ -34,6 +35,9 @@ class Workload(Section):
     profiling: ProfilingKeys = ProfilingKeys.model_construct()
     monitor: MonitorKeys = MonitorKeys.model_construct()
     model: ModelKeys = ModelKeys.model_construct()
+    phases: dict[str, dict[str, JsonValue]] = declare(
+        {}, "The keys of phases that other packages add, as `phases.NAME.KEY`."
+    )
     framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
         None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."
     )

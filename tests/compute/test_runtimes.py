@@ -12,9 +12,10 @@ import pytest
 
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.selection import executor_options, open_executor
+from dlio.compute.selection import open_executor
 from dlio.errors import DlioError, UsageError
 from dlio.extras import need
+from dlio.phases.train.real_step import executor_options
 from tests.compute import graphs
 from tests.support import answer, generate
 
@@ -276,7 +277,8 @@ def test_a_signal_is_handled_after_openvino_backends_end_out_of_turn():
 import gc, os, signal
 import dlio
 from dlio.cluster import Cluster
-from dlio.compute.selection import open_executor, executor_options
+from dlio.phases.train.real_step import executor_options
+from dlio.compute.selection import open_executor
 keys = {"train.compute": "model", "model.name": "text_cnn", "framework": "openvino"}
 backends = [open_executor(executor_options(dlio.load_workload(None, keys), Cluster())) for _ in range(2)]
 while backends:

@@ -8,7 +8,8 @@ import pytest
 import dlio
 from dlio.cluster import Cluster
 from dlio.compute import selection
-from dlio.compute.selection import device_of, executor_options
+from dlio.compute.selection import device_of
+from dlio.phases.train.real_step import executor_options
 from tests.support import launcher
 
 # Like the driver's, it lists only the GPUs that the process may open. Here the letters in GPUS name those.
@@ -112,7 +113,7 @@ def test_a_program_that_has_used_tensorflow_can_still_run_under_a_quota(monkeypa
     import tensorflow as tf
 
     tf.constant(1) + 1
-    monkeypatch.setattr("dlio.compute.selection._share_of_cores", lambda _: 999)
+    monkeypatch.setattr("dlio.phases.train.real_step.share_of_cores", lambda _: 999)
     keys = {"train.compute": "model", "model.name": "sensor_net", "framework": "tensorflow", "train.phase": "inference"}
     keys |= {"reader.data_loader": "synthetic", "train.total_training_steps": 1}
     assert dlio.run(dlio.load_workload(None, keys)).to_dict()["model"]["threads"] is None

@@ -16,7 +16,7 @@ from dlio.cluster import Cluster
 from dlio.dataset.generation import generated
 from dlio.errors import DlioError
 from dlio.meters.progress import SILENT
-from dlio.phases.loop import Runner
+from dlio.phases.train.loop import Runner
 from dlio.storage.processes import this_process
 from tests import support
 

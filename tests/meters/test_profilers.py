@@ -6,7 +6,7 @@ import pytest
 
 import dlio
 from dlio.cli.run import _profile_rows
-from dlio.meters.darshan import _blind_spot
+from dlio.phases.darshan import _blind_spot
 from tests.support import answer, command, generate, run, workload
 
 ON = {"profiling": True}

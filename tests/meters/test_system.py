@@ -11,7 +11,7 @@ import pytest
 from dlio.cluster import Cluster
 from dlio.errors import UsageError
 from dlio.meters.inventory import inventory
-from dlio.meters.system import describe_system, kinds_of
+from dlio.results.system import describe_system, kinds_of
 from tests.support import answer, command, error_of, generate, run
 
 

@@ -166,8 +166,8 @@ def simulate(monkeypatch, workload, world):
             raise
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(world.ranks) as pool:
-        patch.setattr("dlio.phases.loop.perf_counter", lambda: clock.now)
-        patch.setattr("dlio.phases.loop.TimelineRecorder.following", lambda *_: nullcontext(lambda: None))
+        patch.setattr("dlio.phases.train.loop.perf_counter", lambda: clock.now)
+        patch.setattr("dlio.phases.train.loop.TimelineRecorder.following", lambda *_: nullcontext(lambda: None))
         patch.setattr("dlio.compute.emulated.Waiter", Waiter)
         patch.setattr("dlio.phases.checkpoint.checkpointer.Checkpointer.write", write)
         patch.setattr(Pipeline, "epoch", epoch)

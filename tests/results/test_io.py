@@ -60,7 +60,7 @@ def test_an_evicted_run_and_a_warm_one():
 @pytest.mark.usefixtures("_on_storage")
 def test_where_the_kernel_counts_nothing_pages_prove_a_warm_run_but_not_a_cold_one(monkeypatch):
     monkeypatch.setattr(runner, "file_system_type", lambda _: "overlay")
-    monkeypatch.setattr("dlio.phases.loop.device_bytes_read", lambda: 0)
+    monkeypatch.setattr("dlio.phases.train.loop.device_bytes_read", lambda: 0)
     generate("tfrecord", 2, 50, 100_000)
     cold = run(reader={"cache": "evict"})
     warm = run()
@@ -72,7 +72,7 @@ def test_where_the_kernel_counts_nothing_pages_prove_a_warm_run_but_not_a_cold_o
 @pytest.mark.parametrize("kind", ["nfs4", "gpfs", "zfs"])
 def test_a_file_system_with_no_witness_gives_no_figure(kind, monkeypatch):
     monkeypatch.setattr(runner, "file_system_type", lambda _: kind)
-    monkeypatch.setattr("dlio.phases.loop.device_bytes_read", lambda: 0)
+    monkeypatch.setattr("dlio.phases.train.loop.device_bytes_read", lambda: 0)
     generate()
     io = run(reader={"cache": "evict"})["io"]
     assert (io["cached_percent"], io["network_bytes_read"]) == (None, None)

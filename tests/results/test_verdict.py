@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dlio.results.straggler import find_straggler
+from dlio.results.ranks import find_straggler
 from tests.support import answer, generate, program, run
 
 

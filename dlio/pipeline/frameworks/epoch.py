@@ -1,7 +1,6 @@
-"""One epoch of a framework's loader, as the runner takes it."""
+"""One epoch of a framework's loader, as the loop takes it."""
 
-from collections.abc import Callable, Generator, Iterator
-from time import perf_counter
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from dlio.dataset.order import Sampler, steps_for
@@ -9,7 +8,7 @@ from dlio.errors import DlioError
 from dlio.formats.base import Index
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.stats import PipelineStats
-from dlio.meters.timeline import ReadProgress
+from dlio.pipeline.source import ForeignSource
 from dlio.workload.loader_settings import LoaderSettings
 
 
@@ -29,45 +28,27 @@ class FrameworkBatch(NamedTuple):
 Batches = Generator[FrameworkBatch, None, None]
 
 
-class FrameworkEpoch:
+class FrameworkEpoch(ForeignSource):
     """`batches` reads nothing before its first item is asked for, and stops its workers when it is closed."""
-
-    failure = None  # one is known only when `take` raises it
 
     def __init__(
         self, batches: Batches, index: Index, settings: LoaderSettings, sampler: Sampler, residency: CacheResidency
     ) -> None:
         self._source = batches
         self._owed = sampler.size
-        self._asked_at = 0.0
         self.samples = sampler.size
         self.batches = -(-sampler.size // settings.reader.batch_size)
         self.steps = steps_for(settings, int(sampler.sizes.max()))
         self.samples_dropped = index.samples - int(sampler.sizes.sum())
         self.reading = PipelineStats(residency)
-        self.cut: list[FrameworkBatch] = []
-
-    def start(self) -> None:
-        """Starting the workers is part of the wait for the first batch, as it is in training."""
-
-    def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
-        if asked_at := self._asked_at:
-            yield perf_counter() - asked_at, lambda: "waiting for the framework's loader"
-
-    def gauge(self) -> ReadProgress:
-        """The loader shows neither its reads nor its queue."""
-        return ReadProgress()
+        self.cut = []
 
     def take(self, check: Callable[[], None] = lambda: None) -> FrameworkBatch | None:
         check()
         if not self._owed:
             self.close()  # the workers' CPU time and reads are known only once they have ended
             return None
-        self._asked_at = perf_counter()
-        try:
-            batch = next(self._source, None)
-        finally:
-            self._asked_at = 0.0
+        batch: FrameworkBatch | None = self.next_of(self._source, None)
         if batch is None:
             raise DlioError(f"the framework's loader ended {self._owed} samples early. Did the files change?")
         self._owed -= batch.samples

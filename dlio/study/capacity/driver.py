@@ -13,7 +13,7 @@ from dlio.errors import UsageError
 from dlio.meters.progress import Progress
 from dlio.phases.holding import discover_and_hold
 from dlio.phases.places import with_endpoints
-from dlio.phases.preflight import check_before_work
+from dlio.phases.train.checks import check_before_work
 from dlio.results.builder import outcome
 from dlio.results.output import logging_to_file
 from dlio.runner import run_and_report

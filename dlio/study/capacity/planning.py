@@ -108,7 +108,7 @@ class Planner:
         each = workload.train.accelerators_per_rank
         stream = reader.access == "stream"
         workload, batches, cramped = self._queue(workload)
-        tracks = each * (reader.interleave_files or 1) if stream else 1
+        streams = each * (reader.interleave_files or 1) if stream else 1
         step = each * reader.batch_size
         largest = int(index.counts.max())
         of_the_rank = for_all_accelerators(workload.loader_settings)
@@ -129,7 +129,7 @@ class Planner:
         read = steps * step + samples_read_ahead(index, of_the_rank)
         touched = read
         if stream or reader.sample_shuffle == "off":  # the next trial passes over the files that this one began
-            span = tracks * largest
+            span = streams * largest
             touched = (math.ceil(read / span) + (not index.count_each or share % largest > 0)) * span
         keys = {"train.epochs": epochs, "train.total_training_steps": steps, "train.skipped_samples": self._used}
         fresh = epochs == 1 and (not self._used or self._used + touched <= share)

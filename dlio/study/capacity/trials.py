@@ -113,11 +113,11 @@ class Trials:
         target = self._workload.metric.au
         each = plan.workload.train.accelerators_per_rank
         au = train["sustained_au_percent"] / 100
-        heartbeat = au
+        headroom = au
         if result["io"]["active_seconds"]:  # a framework's loader does not tell how much faster it could go
-            heartbeat = train["compute_seconds"] / train["loading_seconds"]
+            headroom = train["compute_seconds"] / train["loading_seconds"]
         if plan.workload.train.overlap:
-            estimate = each * (max(au, heartbeat) if au >= target else au) / target
+            estimate = each * (max(au, headroom) if au >= target else au) / target
         else:
             estimate = each * (1 / target - 1) / max(1 / au - 1, 1e-6)
         return Trial(each, long, au >= target, au, estimate)

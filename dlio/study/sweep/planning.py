@@ -15,9 +15,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dlio.compute.selection import resolve_step
 from dlio.errors import UnknownKeyError, UsageError
 from dlio.formats.recipe import Recipe
+from dlio.phases.train.real_step import resolve_step
 from dlio.redaction import redact, redact_text, remember, tagged
 from dlio.study.launch.keys import Launch, launch_from
 from dlio.study.launch.url_files import is_url, shown

@@ -6,8 +6,9 @@ import numpy as np
 
 import dlio
 from dlio.cluster import connect
-from dlio.compute.selection import executor_options, open_executor
+from dlio.compute.selection import open_executor
 from dlio.compute.tensorflow import tf
+from dlio.phases.train.real_step import executor_options
 
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

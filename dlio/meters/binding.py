@@ -4,13 +4,13 @@ import os
 
 from dlio.cluster import Cluster
 from dlio.units import plural
-from dlio.workload import Workload
+from dlio.workload.loader_settings import LoaderSettings
 
 
-def binding_warnings(workload: Workload, cluster: Cluster) -> list[str]:
+def binding_warnings(settings: LoaderSettings, cluster: Cluster) -> list[str]:
     """Every rank calls this. More readers than the whole host has cores is no accident, so that passes."""
-    reader = workload.reader
-    readers = reader.read_threads * workload.train.accelerators_per_rank
+    reader = settings.reader
+    readers = reader.read_threads * settings.train.accelerators_per_rank
     cores = len(os.sched_getaffinity(0))
     too_few = cores < min(readers, os.cpu_count() or 1) and reader.data_loader != "synthetic"
     bound = [(rank, count) for rank, count in enumerate(cluster.gather(cores if too_few else 0)) if count]

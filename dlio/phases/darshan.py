@@ -9,12 +9,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed, gist
 from dlio.extras import need
-from dlio.results.builder import Document
+from dlio.results.models.timeline import DarshanCounts
 from dlio.workload.keys.profiling import DARSHAN_VARIABLE
 
 _SPARE_RECORDS = 1024
@@ -91,7 +92,7 @@ class Darshan:
             self._library.darshan_core_initialize(0, None)
         settings.unlink()
 
-    def _counts(self) -> Document:
+    def _counts(self) -> dict[str, Any]:
         """Return what this rank's log says of the dataset's files."""
         package = need("darshan", "A summary of Darshan's log")
         counts = dict.fromkeys(_COUNTERS, 0)
@@ -112,12 +113,12 @@ class Darshan:
         except Exception as error:
             raise DlioError(f"PyDarshan cannot read {self._log}: {gist(error)}.") from None
 
-    def finish(self, result: Document) -> tuple[Document, list[str]]:
+    def finish(self, bytes_read: int | None) -> tuple[DarshanCounts, list[str]]:
         """Every rank calls this. Return the result's `profile.darshan`, and warnings."""
         with _environment({"DARSHAN_LOGFILE": str(self._log)}):
             self._library.darshan_core_shutdown(1)
         try:
-            own: Document | str | None = self._counts() if self._log.exists() else None
+            own: dict[str, Any] | str | None = self._counts() if self._log.exists() else None
         except DlioError as error:
             own = str(error)
         found = {rank: each for rank, each in enumerate(self._cluster.gather(own)) if each is not None}
@@ -125,15 +126,15 @@ class Darshan:
         counts = [each for each in found.values() if isinstance(each, dict)]
         if not logs or len(counts) < len(logs):
             reason = next((each for each in found.values() if isinstance(each, str)), "Darshan wrote no log.")
-            return {"logs": logs, "partial": None} | dict.fromkeys(_COUNTERS), [reason]
-        section = {"logs": logs, "partial": any(each["partial"] for each in counts)}
-        section |= {name: sum(each[name] for each in counts) for name in _COUNTERS}
-        return section, [] if self.blind_spot else _doubts(section, result["io"]["bytes_read"])
+            return DarshanCounts(logs=logs), [reason]
+        totals = {name: sum(each[name] for each in counts) for name in _COUNTERS}
+        section = DarshanCounts(logs=logs, partial=any(each["partial"] for each in counts), **totals)
+        return section, [] if self.blind_spot else _doubts(section, bytes_read)
 
 
-def _doubts(section: Document, bytes_read: int | None) -> list[str]:
-    if section["partial"]:
+def _doubts(section: DarshanCounts, bytes_read: int | None) -> list[str]:
+    if section.partial:
         return ["Darshan ran out of records, so it counts too little. Raise MAX_RECORDS in a DARSHAN_CONFIG_PATH file."]
-    if bytes_read in (None, section["bytes_read"]):
+    if bytes_read in (None, section.bytes_read):
         return []
-    return [f"Darshan counts {section['bytes_read']:,} bytes read from the dataset, and dlio {bytes_read:,}."]
+    return [f"Darshan counts {section.bytes_read:,} bytes read from the dataset, and dlio {bytes_read:,}."]

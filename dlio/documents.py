@@ -1,0 +1,69 @@
+"""The base of the typed models from which dlio's JSON documents, their schemas and their reference tables come.
+
+They are dataclasses, which cost a run next to nothing at start-up. pydantic is asked only to load one, or for a schema.
+"""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, dataclass_transform
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+# A document as `json` gives or takes it. Only what reads or writes a file, or answers a user's program, handles one.
+Json: TypeAlias = dict[str, Any]
+
+
+def means(text: str, *, default: Any = dataclasses.MISSING, factory: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a model. A field that stored documents may lack needs a `default` or a `factory`."""
+    return dataclasses.field(default=default, default_factory=factory, metadata={"description": text})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Model):
+        return value.to_json()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    return value
+
+
+@functools.cache
+def adapter(model: type[Any]) -> "TypeAdapter[Any]":
+    """Return pydantic's view of a model."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(model)
+
+
+M = TypeVar("M", bound="Model")
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(means,))
+class Model:
+    """A JSON object. A subclass declares its fields with `means`, in the order in which they are written."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.to_json()})"
+
+    def to_json(self) -> Json:
+        """Return a copy made of plain dictionaries and lists."""
+        return {name: _plain(getattr(self, name)) for name in getattr(self, "__dataclass_fields__")}  # noqa: B009
+
+    @classmethod
+    def from_json(cls, document: object) -> Self:
+        """Check a stored document and return its model. Raise pydantic's ValidationError, which is a ValueError."""
+        loaded: Self = adapter(cls).validate_python(document)
+        return loaded
+
+    def extended(self, model: type[M], **more: object) -> M:
+        """Return another model with the fields that it shares with this one, and with `more`."""
+        names = getattr(model, "__dataclass_fields__")  # noqa: B009
+        return model(**{name: value for name, value in vars(self).items() if name in names} | more)

@@ -1,0 +1,1 @@
+"""Training and evaluation: epochs of steps, fed by a source of batches."""

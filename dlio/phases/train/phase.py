@@ -1,0 +1,200 @@
+"""The phase that trains, and evaluates after epochs."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from dlio.meters.stats import RankStats, peak_rss_bytes
+from dlio.phases.base import Phase, Run
+from dlio.phases.checkpoint.phase import CheckpointPhase
+from dlio.phases.discovery import Discovered
+from dlio.phases.holding import discover_and_hold
+from dlio.phases.train.checks import check_counts, check_dataset_to_come, check_reading
+from dlio.phases.train.loop import Loop
+from dlio.phases.train.training import Training
+from dlio.results.io import collective_section
+from dlio.results.mlperf import size_rule, too_small
+from dlio.results.models.io import Mpiio
+from dlio.results.models.run import Evaluation, EvaluationEpoch, RunResult, SizeRule
+from dlio.results.models.steps import Train
+from dlio.results.ranks import find_straggler, rank_figures
+from dlio.results.system import each_host
+from dlio.results.timeline import timeline_section
+from dlio.results.verdict.evidence import Evidence, ReaderLimits
+from dlio.results.verdict.judge import judge
+from dlio.results.warnings import measured_warnings
+from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluation, of_evaluation
+from dlio.workload.keys.profiling import wants
+from dlio.workload.keys.real_model import is_real
+
+if TYPE_CHECKING:
+    from dlio.compute.profiler import StepProfiler
+    from dlio.compute.real import ModelSession
+
+
+class TrainPhase(Phase[RankStats]):
+    """Finds the dataset, unless it is given one that is `found` already, and takes the epochs."""
+
+    def __init__(self, run: Run, checkpoints: CheckpointPhase, found: Discovered | None = None) -> None:
+        super().__init__(run)
+        self._checkpoints = checkpoints
+        self._found = found
+        self._model: ModelSession | None = None
+        self._training = Training(run, run.workload, run.stats.epochs)
+        self._evaluation: Training | None = None
+        self._size_rule: SizeRule | None = None
+
+    @property
+    def wanted(self) -> bool:
+        return self.run.workload.workflow.train
+
+    def check(self) -> None:
+        workload = self.run.workload
+        cluster = self.run.cluster
+        check_counts(workload)
+        check_reading(workload, cluster.hosts)
+        if workload.workflow.generate_data:
+            self._checkpoints.expected_steps = check_dataset_to_come(workload, cluster)
+            if evaluated_epochs(workload):
+                with evaluating():
+                    check_dataset_to_come(for_evaluation(workload), cluster)
+
+    def prepare(self) -> None:
+        run = self.run
+        if is_real(run.workload):
+            from dlio.compute.real import ModelSession
+            from dlio.phases.train.real_step import executor_options
+
+            self._model = run.stack.enter_context(closing(ModelSession(executor_options(run.workload, run.cluster))))
+            run.stats.model = self._model.stats
+
+    def _discover(self, training: Training) -> Discovered:
+        return discover_and_hold(training.workload, self.run.cluster, self.run.stack, self.run.progress)
+
+    def _open_training(self) -> None:
+        run = self.run
+        training = self._training
+        try:
+            training.open(self._found or self._discover(training), self._model)
+        finally:
+            run.resolved = training.workload
+            run.warnings += training.warnings
+        if run.workload.metric.size_rule:
+            index = training.index
+            memory = sum(host.memory_bytes for host in each_host(run.system))
+            self._size_rule = size_rule(
+                training.workload.loader_settings, run.cluster.size, memory, index.samples, len(index.paths)
+            )
+            run.warnings += too_small(self._size_rule, index.samples)
+
+    def _open_evaluation(self) -> None:
+        run = self.run
+        evaluation = Training(run, for_evaluation(run.workload), run.stats.evaluations)
+        with evaluating():
+            evaluation.open(self._discover(evaluation), self._model)
+        self._evaluation = evaluation
+        run.warnings += of_evaluation(evaluation.warnings, run.warnings)
+
+    def _start_profilers(self) -> "StepProfiler | None":
+        """Return the step under its framework's own profiler, if that is asked for."""
+        run = self.run
+        training = self._training
+        if not run.profilers:
+            return None
+        evaluation_files = len(self._evaluation.index.paths) if self._evaluation else 0
+        run.warnings += run.profilers.watch_reads(training.workload, training.index.paths, evaluation_files)
+        if training.real_step and wants(run.workload, "tensorboard"):
+            return training.real_step.profiler(run.profilers.folder, run.workload.profiling.steps, run.warnings)
+        return None
+
+    def work(self) -> None:
+        run = self.run
+        evaluated = evaluated_epochs(run.workload)
+        self._open_training()
+        if evaluated:
+            self._open_evaluation()
+        self._checkpoints.begin_training(self._training.steps)
+        loop = Loop(run.cluster, run.progress, run.stats.timeline, run.trace())
+        profiler = self._start_profilers()
+        run.progress.warn(run.warnings)
+        for number in range(run.workload.train.epochs):
+            self._training.epoch(loop, self._checkpoints.pauses, None if number else profiler)
+            if self._evaluation and number in evaluated:
+                self._evaluation.epoch(loop)
+        if self._model:
+            self._model.finish()
+
+    def stats(self) -> RankStats:
+        self.run.stats.peak_rss_bytes = peak_rss_bytes()
+        return self.run.stats
+
+    def _evaluation_section(self, ranks: Sequence[RankStats]) -> Evaluation | None:
+        evaluation = self._evaluation
+        if not evaluation:
+            return None
+        steps, io = evaluation.figures(ranks)
+        numbered = zip(steps.train.epochs, evaluated_epochs(self.run.workload), strict=False)
+        epochs = [epoch.extended(EvaluationEpoch, after_epoch=number + 1) for epoch, number in numbered]
+        return steps.train.extended(
+            Evaluation, epochs=epochs, dataset=evaluation.size, index=evaluation.indexing, io=io
+        )
+
+    def _report_real_step(self, result: RunResult, ranks: Sequence[RankStats], train: Train) -> None:
+        models = [rank.model for rank in ranks if rank.model]
+        if len(models) == len(ranks):
+            from dlio.results.real_step import real_step_section, real_step_warnings
+
+            workload = self._training.workload
+            result.model = real_step_section(
+                workload.model, workload.framework, workload.loader_settings, models, train
+            )
+            result.warnings += real_step_warnings(result.model, models[0], train)
+
+    def _report_ways_of_reading(self, result: RunResult, ranks: Sequence[RankStats]) -> None:
+        pool = self._training.pool
+        epochs = [epoch for rank in ranks for epoch in rank.epochs]
+        if pool and pool.groups:
+            result.collective = collective_section(pool.groups, pool.readers, epochs)
+        if self._training.workload.storage.engine == "mpiio":
+            hints = next((epoch.reading.hints for epoch in epochs if epoch.reading.hints is not None), None)
+            result.mpiio = Mpiio(collective=bool(pool and pool.shares_a_file), hints=hints)
+
+    def report(self, result: RunResult, ranks: Sequence[RankStats] | None) -> None:
+        training = self._training
+        workload = training.workload
+        result.dataset = training.size
+        result.index = training.indexing
+        result.random_seed = training.random_seed
+        result.size_rule = self._size_rule
+        if ranks is None:
+            return
+        counted = not workload.reader.use_framework_loader
+        steps, result.io = training.figures(ranks)
+        result.train = steps.train
+        result.evaluation = self._evaluation_section(ranks)
+        result.timeline = timeline_section([rank.timeline for rank in ranks], counted=counted)
+        result.per_rank = rank_figures(self.run.cluster.hosts, ranks, counted=counted)
+        result.straggler = find_straggler(result.per_rank, steps.train.seconds)
+        self._report_real_step(result, ranks, steps.train)
+        self._report_ways_of_reading(result, ranks)
+        if not steps.train.samples:
+            return
+        sizing = training.pool.sizing if training.pool else None
+        evidence = Evidence(
+            settings=workload.loader_settings,
+            metric=workload.metric,
+            train=steps.train,
+            time=steps.time,
+            io=result.io,
+            ranks=result.per_rank,
+            straggler=result.straggler,
+            checkpoint=result.checkpoint,
+            evaluation=result.evaluation,
+            collective=result.collective,
+            mpiio=result.mpiio,
+            limits=ReaderLimits(sizing.decode_threads, sizing.cramped) if sizing else ReaderLimits(),
+        )
+        residencies = [epoch.reading.residency for rank in ranks for epoch in rank.epochs]
+        result.warnings += measured_warnings(evidence, residencies, ended_well=result.status == "ok")
+        if result.status == "ok":
+            result.verdict = judge(evidence)

@@ -1,0 +1,164 @@
+"""The epochs over one split of a dataset. A run has one of these to train, and one with other settings to evaluate."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
+
+from dlio.compute import Step
+from dlio.compute.emulated import emulated_step
+from dlio.dataset.order import Sampler, ShuffleSeeds
+from dlio.meters.binding import binding_warnings
+from dlio.meters.progress import log
+from dlio.meters.stats import EpochStats, RankStats
+from dlio.phases.base import Run
+from dlio.phases.discovery import Discovered
+from dlio.phases.pause import Pause
+from dlio.phases.places import data_backend
+from dlio.phases.train.checks import steps_of_epoch
+from dlio.phases.train.loop import EpochOptions, Loop
+from dlio.pipeline.frameworks.unsupported import key_warnings
+from dlio.pipeline.pipeline import Pipeline
+from dlio.pipeline.read_ahead import loader_queue_steps
+from dlio.pipeline.source import BatchSource
+from dlio.results.io import io_section
+from dlio.results.models.io import DatasetSize, Indexing, Io
+from dlio.results.outages import find_outages
+from dlio.results.steps import StepFigures, step_figures
+from dlio.units import format_seconds
+from dlio.workload import Workload
+from dlio.workload.keys import completed
+
+if TYPE_CHECKING:
+    from dlio.compute.profiler import StepProfiler
+    from dlio.compute.real import ModelSession, RealStep
+    from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
+
+_ARRIVAL_SECONDS = 0.02  # The progress of a framework's loader is noted so often.
+
+
+class Training:
+    """Every rank makes one. What it learns is kept as it goes, so that the result of a failed run has that too."""
+
+    def __init__(self, run: Run, workload: Workload, epochs: list[EpochStats]) -> None:
+        self._run = run
+        self.workload = workload
+        self.epochs = epochs
+        self.warnings: list[str] = []
+        self.size: DatasetSize | None = None
+        self.indexing = Indexing()
+        self.steps = 0  # of an epoch
+        self.random_seed: int | None = None
+        self.pool: Pipeline | None = None  # dlio's own, unless a framework's loader reads
+        self.real_step: RealStep | None = None
+        self._sample_bytes = 0.0  # that the mean sample takes on the storage
+
+    def open(self, found: Discovered, model: "ModelSession | None") -> None:
+        """Get ready to take steps on a dataset."""
+        cluster = self._run.cluster
+        self.index = found.index
+        self._note_dataset(found)
+        settings = found.workload.loader_settings
+        sizes = Sampler(found.index, settings, ShuffleSeeds.of(settings, 0, 0), 0, cluster.size).sizes
+        self.steps = steps_of_epoch(settings, sizes)
+        self.warnings += binding_warnings(settings, cluster)
+        self._pipeline = self._open_pipeline(found)
+        self.random_seed = self._pipeline.random_seed
+        self.real_step = model.step_for(settings) if model else None
+        self._step: Step = self.real_step or emulated_step(settings, cluster.rank, cluster.check)
+
+    def _note_dataset(self, found: Discovered) -> None:
+        index = found.index
+        reads = found.workload.reader.data_loader != "synthetic"
+        file_system = data_backend(found.workload).kind(index.paths[0]) if reads else None
+        self.workload = found.workload
+        self.size = DatasetSize(
+            files=len(index.paths), samples=index.samples, bytes=int(index.file_bytes.sum()), file_system=file_system
+        )
+        self.indexing = Indexing(
+            seconds=found.index_seconds, bytes_read=found.index_bytes_read, retries=found.index_retries
+        )
+        self._sample_bytes = index.own_bytes()
+        self.warnings += found.warnings
+        log.debug("Indexed %d samples in %s.", index.samples, format_seconds(found.index_seconds or 0))
+
+    def _open_pipeline(self, found: Discovered) -> "Pipeline | FrameworkPipeline":
+        reader = self.workload.reader
+        if reader.use_framework_loader:
+            from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
+
+            self.warnings += key_warnings(self.workload.loader_settings)
+            return FrameworkPipeline(found.dataset, self._run.cluster)
+        pool = self._run.stack.enter_context(closing(Pipeline(found.dataset, self._run.cluster)))
+        self.pool = pool
+        if pool.shares_a_file and reader.read_threads > 1:
+            self.warnings.append(
+                "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
+            )
+        if pool.groups:
+            self.workload = completed(self.workload, {"reader.collective_groups": len(pool.groups)})
+        return pool
+
+    def _options(self, number: int) -> EpochOptions:
+        workload = self.workload
+        split = workload.dataset.split
+        sends = workload.reader.file_access == "collective" or workload.storage.engine == "mpiio" or self.real_step
+        return EpochOptions(
+            title=f"{'Epoch' if split == 'train' else 'Evaluation'} {number + 1}/{workload.train.epochs}",
+            split=split,
+            accelerators=workload.train.accelerators_per_rank,
+            exclude_start_steps=workload.metric.exclude_start_steps,
+            exclude_end_steps=workload.metric.exclude_end_steps,
+            reduces=bool(self.real_step and self.real_step.reduces),
+            ranks_talk=bool(sends) and len(set(self._run.cluster.hosts)) > 1,
+            loader_queue_steps=loader_queue_steps(workload.loader_settings),
+            stretch_seconds=EpochOptions.stretch_seconds if self.pool else _ARRIVAL_SECONDS,
+        )
+
+    def epoch(
+        self,
+        loop: Loop,
+        pauses_for: Callable[[int, int], Iterable[Pause]] | None = None,
+        profiler: "StepProfiler | None" = None,
+    ) -> None:
+        """Take the next epoch. `pauses_for` is given its number and its steps. A `profiler` records its first steps."""
+        run = self._run
+        number = len(self.epochs)
+        options = self._options(number)
+        trace = run.trace()
+        if trace:
+            trace.align()  # The clocks of hosts drift apart.
+        with ExitStack() as stack:
+            source: BatchSource = stack.enter_context(closing(self._pipeline.epoch(number, trace)))
+            if self.real_step:
+                source = stack.enter_context(closing(self.real_step.staged(source)))
+            pauses = pauses_for(number, source.steps) if pauses_for else ()
+            if profiler:
+                stack.enter_context(closing(profiler)).start()
+                end = Pause(min(profiler.steps, source.steps), "profiler", profiler.close)
+                pauses = heapq.merge([end], pauses, key=lambda pause: pause.step)
+            stats = loop.run(source, profiler or self._step, pauses, options, self.epochs)
+        self.index.end_epoch(run.cluster)
+        if run.cluster.rank == 0:
+            run.progress.tell(f"{options.title} took {format_seconds(stats.seconds)}.")
+        log.debug("%s: %d samples, %d reads.", options.title, stats.samples, stats.reading.reads.count)
+
+    def figures(self, ranks: Sequence[RankStats]) -> tuple[StepFigures, Io]:
+        """Return the figures of the steps and of the reading, over the epochs that every rank began."""
+        workload = self.workload
+        split = workload.dataset.split
+        counted = not workload.reader.use_framework_loader
+        epochs = list(zip(*(rank.epochs if split == "train" else rank.evaluations for rank in ranks), strict=False))
+        drain = max(rank.checkpointing.drain_seconds or 0 for rank in ranks) if split == "train" else 0
+        steps = step_figures(epochs, overlap=workload.train.overlap, counted=counted, drain_seconds=drain)
+        file_system = self.size.file_system if self.size else None
+        io = io_section(
+            epochs,
+            steps.time.moving_seconds,
+            file_system,
+            self._sample_bytes,
+            direct=workload.reader.odirect,
+            counted=counted,
+        )
+        steps.train.outages = find_outages([rank.timeline for rank in ranks], split, io, steps.train)
+        return steps, io

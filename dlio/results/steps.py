@@ -1,0 +1,69 @@
+"""The figures of the steps, from what the ranks counted. Training, evaluation and `dlio.stress` share this."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlio.meters.stats import EpochStats
+from dlio.results.models.steps import Epoch, Steps, Train
+from dlio.results.spread import bins, spread
+from dlio.results.time_breakdown import TimeBreakdown, utilisation_of
+
+# For each epoch that every rank began, the counts of all ranks.
+Epochs = Sequence[Sequence[EpochStats]]
+
+
+def _steps(epochs: Epochs, time: TimeBreakdown) -> Steps:
+    everything = [stats for epoch in epochs for stats in epoch]
+    samples = sum(stats.samples for stats in everything)
+    utilisation = utilisation_of(epochs) if time.seconds else None
+
+    def measured(seconds: float) -> float | None:
+        return seconds if time.seconds else None
+
+    steps = Steps(
+        samples=samples,
+        samples_dropped=sum(epoch[0].samples_dropped for epoch in epochs),
+        sample_bytes=sum(stats.reading.sample_bytes for stats in everything),
+        steps=sum(max(stats.step_seconds.count for stats in epoch) for epoch in epochs),
+        empty_steps=sum(stats.empty_steps for stats in everything),
+        samples_per_second=time.rate(samples) or None,
+        seconds=measured(time.seconds),
+        compute_seconds=measured(time.compute_seconds),
+        late_seconds=measured(time.late_seconds),
+        stall_seconds=measured(time.stall_seconds),
+        sync_seconds=measured(time.sync_seconds),
+        checkpoint_seconds=measured(time.checkpoint_seconds),
+        first_stall_seconds=measured(time.first_stall_seconds),
+        longest_stall_seconds=measured(time.longest_stall_seconds),
+        loading_seconds=measured(time.loading_seconds),
+        off_clock_loading_seconds=measured(time.off_clock_loading_seconds),
+        au_percent=None,
+        step_seconds=spread(stats.step_seconds for stats in everything),
+    )
+    if time.seconds:
+        steps.goodput_percent = 100 * (time.compute_seconds / (time.seconds + time.checkpoint_seconds))
+    if utilisation is not None:
+        steps.au_percent = 100 * utilisation
+        steps.sustained_au_percent = 100 * min(utilisation, time.compute_seconds / time.sustained_seconds)
+    return steps
+
+
+class StepFigures(NamedTuple):
+    """A section of the result, and the account of its time, which has no unknown part."""
+
+    train: Train
+    time: TimeBreakdown
+
+
+def step_figures(epochs: Epochs, *, overlap: bool, counted: bool, drain_seconds: float = 0) -> StepFigures:
+    """The reads of someone else's loader are not `counted`. `drain_seconds` is the wait for a last checkpoint."""
+    times = [TimeBreakdown.of_epoch(epoch, overlap=overlap or not counted) for epoch in epochs]
+    if times:
+        times[-1] = times[-1].with_drain(drain_seconds)
+    whole = TimeBreakdown.total(times)
+    each = []
+    for epoch, time in zip(epochs, times, strict=True):
+        rate = time.rate(sum(stats.reading.bytes_read for stats in epoch)) if counted else None
+        each.append(_steps([epoch], time).extended(Epoch, bytes_per_second=rate))
+    histogram = bins(stats.step_seconds for epoch in epochs for stats in epoch)
+    return StepFigures(_steps(epochs, whole).extended(Train, epochs=each, step_histogram=histogram), whole)

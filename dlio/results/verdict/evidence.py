@@ -1,0 +1,95 @@
+"""The figures that a verdict and the warnings rest on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from dlio.meters.process_tree import Usage
+from dlio.results.models.checkpoint import Checkpoints
+from dlio.results.models.io import Collective, Io, Mpiio
+from dlio.results.models.run import Evaluation, Rank, Straggler
+from dlio.results.models.steps import Train
+from dlio.results.time_breakdown import TimeBreakdown, share
+from dlio.workload.keys.train import MetricKeys
+from dlio.workload.loader_settings import LoaderSettings
+
+
+class ReaderLimits(NamedTuple):
+    """What a rank's reader pool had to work with."""
+
+    decode_threads: int = 1
+    cramped: bool = False  # whether the queue's bound left some readers idle
+
+
+class LoaderCpu(NamedTuple):
+    """The CPU time of a loader that `dlio.stress` drove, which is all that tells its computing from its waiting."""
+
+    usage: Usage
+    in_stalls_seconds: float  # of the thread that steps, while it asked for batches
+    process_in_stalls_seconds: float  # of all threads of the process, in the same times
+    in_steps_seconds: float  # that the emulated step itself used
+
+    @property
+    def seconds(self) -> float:
+        return max(self.usage.cpu_seconds - self.in_steps_seconds, 0)
+
+
+class Losses(NamedTuple):
+    """What kept the accelerators from computing, in the seconds that a long run would lose over the same steps."""
+
+    step_seconds: float  # all the time of the steps, with their waits
+    in_steps_seconds: float  # all that is lost, but for checkpoints
+    rank_seconds: float  # waiting for other ranks that were not themselves waiting for data
+    data_seconds: float
+    checkpoint_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """Steps that were fed by dlio's pool, by a framework's loader, or by anyone's loader under `dlio.stress`."""
+
+    settings: LoaderSettings
+    metric: MetricKeys
+    train: Train
+    time: TimeBreakdown
+    io: Io
+    ranks: Sequence[Rank]
+    straggler: Straggler | None = None
+    checkpoint: Checkpoints | None = None
+    evaluation: Evaluation | None = None
+    collective: Collective | None = None
+    mpiio: Mpiio | None = None
+    limits: ReaderLimits = field(default_factory=ReaderLimits)
+    stressed: LoaderCpu | None = None
+
+    @property
+    def sees_requests(self) -> bool:
+        return not self.settings.reader.use_framework_loader and not self.stressed
+
+    @property
+    def readers_a_rank(self) -> int:
+        return self.settings.reader.read_threads * self.settings.train.accelerators_per_rank
+
+    @property
+    def steps_take_time(self) -> bool:
+        return self.settings.train.compute == "model" or bool(self.settings.train.computation_time)
+
+    def share(self, name: str) -> str:
+        """Write one of the times of `train` as its share of the wall time."""
+        return share(self.train, name)
+
+    @cached_property
+    def losses(self) -> Losses:
+        time = self.time
+        sustained = self.train.sustained_au_percent
+        step_seconds = 100 * time.compute_seconds / sustained if sustained else time.moving_seconds
+        checkpoint_seconds = time.checkpoint_seconds
+        if self.checkpoint and self.checkpoint.asynchronous:
+            # In a long run, the steps up to the next checkpoint would go on beside the last write.
+            interval = time.seconds / self.checkpoint.count
+            checkpoint_seconds -= min(self.checkpoint.asynchronous.drain_seconds or 0, interval)
+        in_steps = step_seconds - time.compute_seconds
+        for_ranks = max(0, time.stall_seconds + time.sync_seconds - time.longest_stall_seconds)
+        for_data = max(0, in_steps - time.late_seconds - for_ranks)
+        return Losses(step_seconds, in_steps, for_ranks, for_data, checkpoint_seconds)

@@ -1,0 +1,38 @@
+"""How much of a run's time the keys that slow the storage on purpose account for."""
+
+from dlio.results.verdict.evidence import Evidence
+
+_BINDING = 0.75  # A limit binds from this share of the steps' time on.
+
+
+def _link_seconds(run: Evidence) -> float:
+    limit = run.settings.storage.bandwidth_limit
+    return max(rank.bytes_read or 0 for rank in run.ranks) / limit if limit else 0
+
+
+def slowed_by(run: Evidence) -> str | None:
+    """Return the key that slows the storage on purpose, if one accounts for half of the reading or more."""
+    io = run.io
+    if not io.reading_seconds or not io.active_seconds or not io.read_seconds.mean:
+        return None
+    latency = (run.settings.storage.added_latency or 0) / io.read_seconds.mean
+    link = _link_seconds(run) / min(io.active_seconds, io.reading_seconds)
+    if latency + link < 0.5:
+        return None
+    return "storage.bandwidth_limit" if link > min(latency, 0.8) else "storage.added_latency"
+
+
+def _least_seconds(run: Evidence) -> float:
+    """Return the time that those keys would make the reads take on a client that costs nothing."""
+    if not run.io.reads:
+        return 0
+    latency = (run.settings.storage.added_latency or 0) * run.io.reads / (run.readers_a_rank * len(run.ranks))
+    return max(latency, _link_seconds(run))
+
+
+def limit_binds(run: Evidence) -> bool:
+    """Return whether slowing on purpose explains most of the loss, so that a better client would gain little."""
+    least = _least_seconds(run)
+    explained = least - run.time.compute_seconds
+    binds = least >= _BINDING * run.losses.step_seconds and explained > run.losses.in_steps_seconds / 2
+    return binds and bool(slowed_by(run))
