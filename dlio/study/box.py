@@ -11,7 +11,7 @@ import dlio
 from dlio.atomic import create
 from dlio.errors import UsageError, failed
 from dlio.redaction import holds_secret
-from dlio.study.launch.package import packed
+from dlio.study.launch.package import package_files
 from dlio.study.preflight import foresee, missing_extras
 from dlio.study.sweep.config import Sweep, load_sweep
 from dlio.study.sweep.input_files import parcel
@@ -158,7 +158,7 @@ def write_box(
         "run.sh": _SCRIPT.format(usage=run, body=_RUN.format(**fields), **fields),
     }
     files |= {path: text.encode() for path, text in texts.items()}
-    files |= {f"mlbox/package/{path}": data for path, data in packed().items()}
+    files |= {f"mlbox/package/{path}": data for path, data in package_files().items()}
 
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

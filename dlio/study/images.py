@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from dlio.compute.executor import MIDDLE_BYTE, Floats
+from dlio.encoding import decode_text
 from dlio.errors import DlioError, UsageError, failed, gist
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
@@ -72,7 +73,7 @@ def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
     return image.crop((left, top, left + width, top + height))
 
 
-def _below(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+def _image_files(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
     if (real := os.path.realpath(folder)) in above:  # a link that leads back
         return
     try:
@@ -81,7 +82,7 @@ def _below(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
         raise failed("list", folder, error) from None
     for path in paths:
         if path.is_dir():
-            yield from _below(path, above | {real})
+            yield from _image_files(path, above | {real})
         elif path.suffix.lower() in _SUFFIXES:
             yield path
 
@@ -89,14 +90,14 @@ def _below(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
 def images_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Give --images a folder of images.")
-    if paths := list(_below(folder)):
+    if paths := list(_image_files(folder)):
         return paths
     raise UsageError(f"{folder} holds no images. Their names end in {', '.join(_SUFFIXES)}.")
 
 
-def _listed(folder: Path, labels: Path) -> dict[Path, int]:
+def _read_labels(folder: Path, labels: Path) -> dict[Path, int]:
     try:
-        lines = labels.read_text("utf-8-sig", "surrogateescape").splitlines()
+        lines = decode_text(labels.read_bytes()).splitlines()
     except OSError as error:
         raise UsageError(str(failed("read", labels, error))) from None
     found: dict[Path, int] = {}
@@ -118,7 +119,7 @@ def _listed(folder: Path, labels: Path) -> dict[Path, int]:
 def labelled(folder: Path, labels: Path | None) -> tuple[list[Path], list[int] | None]:
     """Return the images and their classes: those of a file, or of the subfolders in order of name, or none."""
     if labels:
-        found = _listed(folder, labels)
+        found = _read_labels(folder, labels)
         return list(found), list(found.values())
     paths = images_in(folder)
     if loose := [path for path in paths if path.parent == folder]:
@@ -131,6 +132,6 @@ def labelled(folder: Path, labels: Path | None) -> tuple[list[Path], list[int] |
 
 
 def spread(total: int, count: int | None) -> list[int]:
-    """Return `count` places, evenly apart, so that a folder in order of class gives some of each."""
+    """Return `count` evenly spaced indexes, so that images sorted by class give some of each class."""
     count = min(total, count or total)
     return [number * total // count for number in range(count)]

@@ -1,4 +1,4 @@
-"""Confidence intervals for the ratio of two positive figures. Noise is taken to multiply, so all is in logarithms."""
+"""Confidence intervals for the ratio of two positive figures. Noise is multiplicative, so this uses logarithms."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,6 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-
-_ANGLES = np.pi / 2 * np.linspace(0, 1, 4096)[1:] ** 3
 
 
 class LogVariance(NamedTuple):
@@ -18,22 +16,13 @@ class LogVariance(NamedTuple):
     assumed_variance: float = 0
 
     def half_width(self, risk: float) -> float:
-        """Return how far the truth may lie to either side, but for a chance of `risk`."""
+        """Return half the width of the interval that misses the true value with the probability `risk`."""
+        from scipy.special import stdtrit  # the quantile of Student's t; importing it takes 0.45 s
+
         return math.hypot(
-            t_quantile(risk / 2, self.freedom) * math.sqrt(self.variance),
+            stdtrit(self.freedom, risk / 2) * math.sqrt(self.variance),
             NormalDist().inv_cdf(risk / 2) * math.sqrt(self.assumed_variance),
         )
-
-
-def t_quantile(tail: float, freedom: float) -> float:
-    """Return what Student's t exceeds with the chance `tail`, to 0.2%. SciPy would be a large dependency for this.
-
-    Put t = sqrt(freedom) / tan(angle), and the angle's density is sin(angle) ** (freedom - 1), up to a factor.
-    """
-    density = np.sin(_ANGLES) ** (freedom - 1)
-    steps = np.diff(_ANGLES) * (density[1:] + density[:-1]) / 2
-    area = np.cumsum(np.append(_ANGLES[0] * density[0] / freedom, steps))
-    return math.sqrt(freedom) / math.tan(np.interp(2 * tail * area[-1], area, _ANGLES))
 
 
 def _squares(values: Sequence[float]) -> float:
@@ -55,8 +44,8 @@ def of_sum(parts: Sequence[LogVariance], scale: float = 1) -> LogVariance:
 def of_ratio(first: Sequence[float], second: Sequence[float]) -> LogVariance:
     """Return the error of the ratio of two geometric means, as in the t-test.
 
-    Student's test is the keener, and bears unequal variances where the counts are equal. With a lone value it is the
-    only one. Else this is Welch's.
+    Student's test is used where the counts are equal, since it has more power and then tolerates unequal variances.
+    It is also the only one that works with a single value on one side. Otherwise this is Welch's test.
     """
     counts = (len(first), len(second))
     squares = (_squares(first), _squares(second))

@@ -18,7 +18,7 @@ from dlio.meters.progress import log
 from dlio.redaction import redact
 from dlio.study.launch.deploying import deploy_image, deploy_package
 from dlio.study.launch.hosts import Host, read_hosts
-from dlio.study.launch.package import packed
+from dlio.study.launch.package import package_files
 from dlio.study.launch.ssh import Remote
 from dlio.study.launch.url_files import check_destination, shown
 from dlio.study.preflight import foresee
@@ -268,7 +268,7 @@ class MultiHostSweep:
         }
         write_json(self._folder / "sweep.json", index := blank | read_json(self._folder / "sweep.json"))
         (self._folder / "hosts").mkdir(exist_ok=True)
-        package = packed()
+        package = package_files()
         try:
             with ThreadPoolExecutor(len(self._shares)) as pool:
                 try:

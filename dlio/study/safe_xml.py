@@ -1,25 +1,17 @@
-"""XML that can name no other file, and cannot unfold."""
+"""Reads XML that can refer to no other file and expand no entity."""
 
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
+
+from defusedxml import DTDForbidden, ElementTree
 
 from dlio.errors import UsageError
 
 
 def parse_xml(data: bytes, place: str) -> Element:
-    """Entities and external references can only be declared in a DOCTYPE, so the parser stops at one."""
-
-    def refuse(*_: object) -> None:
-        raise UsageError(f"{place} has a DOCTYPE. Entities and external references are refused: remove it.")
-
-    tree = TreeBuilder()
-    parser = expat.ParserCreate()
-    parser.StartDoctypeDeclHandler = refuse
-    parser.StartElementHandler = tree.start
-    parser.EndElementHandler = tree.end
-    parser.CharacterDataHandler = tree.data
+    """Return the root element. `place` names the file in messages."""
     try:
-        parser.Parse(data, True)
-    except (expat.ExpatError, LookupError, ValueError) as error:
+        return ElementTree.fromstring(data, forbid_dtd=True)
+    except DTDForbidden:
+        raise UsageError(f"{place} has a DOCTYPE. Entities and external references are refused: remove it.") from None
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise UsageError(f"{place} is not valid XML: {error}.") from None
-    return tree.close()

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from dlio.encoding import decode_text
 from dlio.errors import UsageError, failed
 from dlio.workload.lookup import find
 
@@ -19,7 +20,7 @@ _MOST_FILES = 64
 class _Loader(yaml.SafeLoader):
     """Refuses duplicate keys, deep nesting, and aliases that would unfold into a huge tree."""
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = 0
         self._sizes = dict[int, int]()
@@ -35,7 +36,7 @@ class _Loader(yaml.SafeLoader):
             inside = [] if isinstance(node, yaml.ScalarNode) else node.value
             parts = [part for entry in inside for part in (entry if isinstance(entry, tuple) else (entry,))]
             self._sizes[id(node)] = 1 + sum(self._sizes[id(part)] for part in parts)
-        if self._sizes.get(id(node), _MOST_VALUES + 1) > _MOST_VALUES:  # an alias of its own ancestor has no size
+        if self._sizes.get(id(node), _MOST_VALUES + 1) > _MOST_VALUES:  # no size yet: the alias is inside itself
             raise yaml.MarkedYAMLError(
                 problem=f"it has more than {_MOST_VALUES:,} values", problem_mark=node.start_mark
             )
@@ -53,7 +54,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _SweepLoader(_Loader):
-    """Takes `1:2`, which names two GPUs in DLBS, for text. In YAML 1.1 it is 62, a number in base 60."""
+    """Reads `1:2`, such as a pair of GPUs, as text. YAML 1.1 would read it as 62, a number in base 60."""
 
     def resolve(self, kind: type[yaml.Node], value: str | None, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and re.fullmatch(r"\d+(:\d+)+", value or ""):
@@ -62,7 +63,7 @@ class _SweepLoader(_Loader):
 
 
 def _problem(error: yaml.MarkedYAMLError) -> str | None:
-    """YAML takes a value that begins with * or ! for a name, and would repeat it, though it may be a secret."""
+    """Return PyYAML's complaint. For a value that begins with * or !, PyYAML's own would quote it, even a secret."""
     if re.search("undefined (alias|tag)|for the tag", error.problem or ""):
         return "it names an alias or a tag that does not exist. Put quotes around a value that begins with * or !"
     if "character '\\t'" in (error.problem or ""):
@@ -70,17 +71,12 @@ def _problem(error: yaml.MarkedYAMLError) -> str | None:
     return error.problem
 
 
-def parse_yaml(text: bytes, place: object, kind: str) -> Any:
-    """`place` is where the text is from, and `kind` what it should be."""
-    if len(text) > _LARGEST_FILE_BYTES:
+def parse_yaml(data: bytes, place: object, kind: str) -> Any:
+    """Return the content of a YAML file. For messages, `place` names the file, and `kind` is "workload" or "sweep"."""
+    if len(data) > _LARGEST_FILE_BYTES:
         raise UsageError(f"{place} is not a {kind}: it exceeds the limit of 1 MiB.")
     try:
-        if not text.startswith((b"\xff\xfe", b"\xfe\xff")):
-            try:
-                text.decode()
-            except UnicodeDecodeError:
-                text = text.decode("cp1252").encode()
-        return yaml.load(text, _SweepLoader if kind == "sweep" else _Loader)
+        return yaml.load(decode_text(data), _SweepLoader if kind == "sweep" else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{place} is not a valid {kind}{line}: {_problem(error)}.") from None
@@ -105,7 +101,7 @@ def _read(path: Path) -> Mapping[Any, Any]:
         raise UsageError(f"{path} is empty: it sets no key. Restore it, or write a workload with `dlio init`.")
     if not isinstance(tree, Mapping):
         raise UsageError(f"{path} is not a workload: it should hold sections, such as `dataset:` and `reader:`.")
-    inner = tree.get("workload")  # of a plan, a result, or the configuration that Hydra saves
+    inner = tree.get("workload")  # a plan, a result or another saved configuration holds its workload there
     return inner if isinstance(inner, Mapping) else tree
 
 
@@ -126,13 +122,17 @@ def layers(path: Path) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
             raise UsageError(f"`defaults` in {place} should list presets, or files beside it, such as [unet3d_h100].")
         for name in reversed(names if "_self_" in names else [*names, "_self_"]):
             beside = place.parent / f"{name.removesuffix('.yaml')}.yaml"
-            base = place if name == "_self_" else beside if beside != place and beside.is_file() else find(name)
-            pending.append((base, tree if name == "_self_" else None))
+            if name == "_self_":
+                pending.append((place, tree))
+            elif beside != place and beside.is_file():
+                pending.append((beside, None))
+            else:
+                pending.append((find(name), None))
 
 
 def parse_brackets(key: str, text: str) -> Any:
-    """Read a command line's list or mapping. As in Hydra, a colon needs no space after it."""
+    """Read a command line's list or mapping. Unlike in YAML, a colon needs no space after it."""
     try:
-        return yaml.load(re.sub(r"([{,]\s*\w+:)", r"\1 ", text).encode(errors="replace"), _Loader)
+        return yaml.load(re.sub(r"([{,]\s*\w+:)", r"\1 ", text), _Loader)
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"bad value for {key}: its brackets should look like {{name: value, other: 2}}.") from None

@@ -10,7 +10,7 @@ from scipy import stats
 import dlio
 from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.study.comparison import compare, regressions
-from dlio.study.intervals import of_ratio, t_quantile
+from dlio.study.intervals import of_ratio
 from tests.support import answer, command, error_of, run
 
 FIGURES = {THROUGHPUT: 1000, "train.au_percent": 60, "train.stall_seconds": 4, "io.read_seconds.p99": 0.01}
@@ -64,12 +64,6 @@ def test_a_slowdown_of_a_tenth_is_flagged_and_few_equal_pairs_are(case):
     false, found = shares(case, 200 if "sweep" in case else 1000, 100)
     assert false <= 0.05
     assert found >= 0.85
-
-
-@pytest.mark.parametrize("freedom", [1, 1.3, 2, 4.7, 30, 5000])
-@pytest.mark.parametrize("tail", [0.025, 1e-3, 1e-7])
-def test_t_is_scipys(tail, freedom):
-    assert t_quantile(tail, freedom) == pytest.approx(stats.t.isf(tail, freedom), rel=2e-3)
 
 
 @pytest.mark.parametrize("second", [[9.0, 9.4, 8.1, 9.9, 9.3], [9.0, 9.4, 8.1], [9.0]])

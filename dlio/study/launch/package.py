@@ -1,13 +1,17 @@
-"""Packs the dlio that is running, for a box or another host. No index has it if it is a clone, or was edited."""
+"""Packs the running dlio for a box or another host. It may be a clone or have been edited, so no index has it.
 
+The wheel takes the kernels as they are compiled here, and packing takes 0.3 s. `python -m build` would compile them
+again, which takes 3 minutes and needs a compiler. Even on a copy of the tree with compiled kernels it took 2.0 s.
+"""
+
+import configparser
 import io
 import sys
 import sysconfig
+import tempfile
 import tomllib
 import zipfile
-from base64 import urlsafe_b64encode
 from collections.abc import Mapping
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +24,11 @@ _PACKAGE = Path(dlio.__file__).parent
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "README.md", "LICENSE")
 
 
-def packed() -> dict[str, bytes]:
-    """Return three files: a wheel with the kernels as they are compiled here, the sources, and what installs one."""
+def package_files() -> dict[str, bytes]:
+    """Return a wheel, an archive of the sources, and the script that installs one of the two, by file name.
+
+    The same dlio always gives the same bytes, which is how a host that has it already is recognised.
+    """
     root = _PACKAGE / "_project" if (_PACKAGE / "_project").is_dir() else _PACKAGE.parent  # the latter in a checkout
     project = {name: (root / name).read_bytes() for name in _PROJECT_FILES}
     presets = {f"{name}.yaml": find(name).read_bytes() for name in preset_names()}
@@ -39,46 +46,57 @@ def packed() -> dict[str, bytes]:
     release = f"dlio-{dlio.__version__}"
     python = f"cp{sysconfig.get_config_var('py_version_nodot')}"
     tag = f"{python}-{python}{sys.abiflags}-{sysconfig.get_platform().replace('-', '_')}"
-    built = _below("dlio", code | kernels | _below("presets", presets) | _below("_project", project))
-    built |= _below(
-        f"{release}.dist-info", _metadata(tomllib.loads(project["pyproject.toml"].decode())["project"], tag)
-    )
-    record = f"{release}.dist-info/RECORD"
-    rows = (f"{name},sha256={_hash(data)},{len(data)}\n" for name, data in sorted(built.items()))
-    built[record] = f"{''.join(rows)}{record},,\n".encode()
+    installed = _below("dlio", code | kernels | _below("presets", presets) | _below("_project", project))
+    installed |= _below(f"{release}.dist-info", _metadata(root, tag))
+    wheel_name = f"{release}-{tag}.whl"
     return {
-        f"{release}-{tag}.whl": _zipped(built),
+        wheel_name: _wheel(wheel_name, installed),
         f"{release}.zip": _zipped(_below(release, project | _below("dlio", code) | _below("workloads", presets))),
         "install.py": code["study/launch/install.py"],
     }
-
-
-def _zipped(files: Mapping[str, bytes]) -> bytes:
-    """Return an archive that depends on the files' names and bytes alone."""
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, data in sorted(files.items()):
-            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
-    return buffer.getvalue()
 
 
 def _below(folder: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {f"{folder}/{name}": data for name, data in files.items()}
 
 
-def _hash(data: bytes) -> str:
-    return urlsafe_b64encode(sha256(data).digest()).decode().rstrip("=")
+def _zipped(files: Mapping[str, bytes]) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return buffer.getvalue()
 
 
-def _metadata(project: Mapping[str, Any], tag: str) -> dict[str, bytes]:
-    """From pyproject.toml, since an editable install's own metadata is as old as that install."""
-    about = ["Metadata-Version: 2.1", "Name: dlio", f"Version: {dlio.__version__}"]
-    about += [f"Requires-Dist: {need}" for need in project["dependencies"]]
-    for extra in EXTRAS:
-        needs = project["optional-dependencies"][extra]
-        about += [f"Provides-Extra: {extra}", *(f"Requires-Dist: {need}; extra == '{extra}'" for need in needs)]
-    points = []
-    for group, entries in {"console_scripts": project["scripts"], **project["entry-points"]}.items():
-        points += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
-    wheel = ["Wheel-Version: 1.0", "Generator: dlio", "Root-Is-Purelib: false", f"Tag: {tag}"]
-    texts = {"METADATA": about, "entry_points.txt": points, "WHEEL": wheel}
-    return {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in texts.items()}
+def _wheel(file_name: str, files: Mapping[str, bytes]) -> bytes:
+    from wheel.wheelfile import WheelFile
+
+    class UndatedWheel(WheelFile):  # type: ignore[misc]
+        """A wheel whose entries, its RECORD included, do not carry the time of writing."""
+
+        def writestr(self, name: str, data: Any) -> None:
+            super().writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, file_name)
+        with UndatedWheel(path, "w") as wheel:
+            for name, data in sorted(files.items()):
+                wheel.writestr(name, data)
+        return path.read_bytes()
+
+
+def _metadata(root: Path, tag: str) -> dict[str, bytes]:
+    """Return the files of `.dist-info`. They come from pyproject.toml, since an editable install's may be stale."""
+    from pyproject_metadata import StandardMetadata
+
+    settings = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))
+    settings["project"] |= {"version": dlio.__version__, "dynamic": []}
+    project = StandardMetadata.from_pyproject(settings, root)
+    entry_points = configparser.ConfigParser()
+    entry_points.read_dict({"console_scripts": project.scripts, **project.entrypoints})
+    entry_points.write(text := io.StringIO())
+    return {
+        "METADATA": bytes(project.as_rfc822()),
+        "WHEEL": f"Wheel-Version: 1.0\nGenerator: dlio\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
+        "entry_points.txt": text.getvalue().encode(),
+        "licenses/LICENSE": (root / "LICENSE").read_bytes(),
+    }

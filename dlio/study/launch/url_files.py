@@ -1,7 +1,6 @@
 """Small files at a path or an ftp:// URL. No message shows a password."""
 
 import ftplib
-import json
 import netrc
 import os
 import posixpath
@@ -14,6 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from dlio.atomic import write_atomically
+from dlio.encoding import decode_text
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.storage.folders import nearest_existing
 
@@ -56,7 +56,7 @@ def _server(place: Place, action: str, kind: type[DlioError]) -> Iterator[tuple[
             server.connect(host, port or ftplib.FTP_PORT)
             server.login(user, password)
             yield server, path
-    except netrc.NetrcParseError:  # likewise
+    except netrc.NetrcParseError:  # its text may hold a password too
         raise UsageError("cannot read ~/.netrc. Check its form, and that only you may read it.") from None
     except (OSError, EOFError, ValueError, ftplib.Error) as error:
         raise kind(
@@ -71,7 +71,7 @@ def read_bytes(place: Place) -> bytes:
             with server.transfercmd(f"RETR {path}") as connection, connection.makefile("rb") as stream:
                 data = stream.read(_LARGEST_BYTES + 1)
             if len(data) <= _LARGEST_BYTES:
-                server.voidresp()  # only this tells a whole file from a cut one
+                server.voidresp()  # the server's final reply is the only sign that the file is complete
     else:
         try:
             with open(place, "rb") as file:
@@ -84,15 +84,11 @@ def read_bytes(place: Place) -> bytes:
 
 
 def read_text(place: Place) -> str:
-    data = read_bytes(place)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise UsageError(f"{shown(place)} is not Unicode text. Save it as UTF-8.") from None
+    return decode_text(read_bytes(place))
 
 
 def check_destination(place: Place | None) -> None:
-    """Try a place's folder, and a URL's form and login, for a file that is written only after hours of work."""
+    """Check now that a file can be written there, since it will be written only after hours of work."""
     if not place:
         return
     if not is_url(place):
