@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dlio.api import load_workload, sweep
     from dlio.errors import DlioError
     from dlio.library.adapters import tf_dataset, torch_dataset
     from dlio.library.api import generate, run
@@ -11,8 +12,7 @@ if TYPE_CHECKING:
     from dlio.library.stress import stress, stress_async
     from dlio.pipeline.batch import Batch
     from dlio.results.builder import Result
-    from dlio.study.sweep.running import sweep
-    from dlio.workload import Workload, load_workload
+    from dlio.workload import Workload
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,27 +31,27 @@ __all__ = [
     "torch_dataset",
 ]
 
-_HOMES = {
+_MODULES = {
     "Batch": "pipeline.batch",
     "DlioError": "errors",
     "Loader": "library.loader",
     "Result": "results.builder",
     "Workload": "workload",
     "generate": "library.api",
-    "load_workload": "workload",
+    "load_workload": "api",
     "run": "library.api",
     "stress": "library.stress",
     "stress_async": "library.stress",
-    "sweep": "study.sweep.running",
+    "sweep": "api",
     "tf_dataset": "library.adapters",
     "torch_dataset": "library.adapters",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'dlio' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"dlio.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"dlio.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,5 @@
 """The `dlio` command: one module for each subcommand, one for the flags of 2020, and one for DLIO's line."""
 
-import difflib
 import importlib
 import os
 import signal
@@ -55,7 +54,7 @@ def _catch_signals(cluster: "Cluster", handled: threading.Event) -> None:
     def interrupt(_signal: int, _frame: FrameType | None) -> None:
         handled.set()
         cluster.fail(KeyboardInterrupt())
-        if cluster.size == 1:  # among other ranks, one may leave only where they agree to
+        if cluster.size == 1:  # with several ranks, all leave together at their next collective call
             for number in _SIGNALS:
                 signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
             cluster.check()
@@ -73,6 +72,8 @@ def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool
         elif words[0] in _COMMANDS:
             importlib.import_module(f"dlio.cli.{words[0]}").main(words[1:], terminal)
         else:
+            import difflib  # only an error needs it
+
             nearest = difflib.get_close_matches(words[0], _COMMANDS, 1)
             hint = f"The nearest is {nearest[0]}." if nearest else f"The commands are {', '.join(_COMMANDS)}."
             raise UsageError(f"unknown command {words[0]}. {hint}")
@@ -103,7 +104,7 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # hours of measuring should outlive their terminal
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    early: list[int] = []  # a rank that left while the others start MPI would leave them waiting
+    early: list[int] = []  # signals are put off until MPI has started, or the other ranks would wait for ever
     for number in _SIGNALS:
         signal.signal(number, lambda number, _frame: early.append(number))
     from dlio.cli.terminal import Terminal
@@ -130,7 +131,7 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     except (DlioError, KeyboardInterrupt) as error:
         if terminal.speaks:
             terminal.explain(error)
-        elif terminal.cluster.size == 1:  # with no MPI to wait on: a launcher ends every process once one has failed
+        elif terminal.cluster.size == 1:  # MPI did not start. Let rank 0 print before the launcher ends every process.
             time.sleep(1)
         if terminal.cluster.size == 1 and any(thread.name.startswith("dlio-") for thread in threading.enumerate()):
             os._exit(exit_status(error))  # a thread that is stuck inside HDF5 holds a lock that an orderly exit needs

@@ -3,21 +3,20 @@
 import argparse
 import logging
 import os
-import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from dlio.cli.terminal import Terminal
+from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import UsageError
 from dlio.meters.progress import log
-from dlio.workload import Workload, load_workload
+from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys.storage import SECRET_KEYS
 from dlio.workload.loading import value_from_text
-from dlio.workload.reference import key_rows
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports mistakes as any other error is reported: once, whatever the number of ranks."""
+    """A command's argument parser. It raises `UsageError`, so a mistake is printed once however many ranks run."""
 
     def __init__(self, command: str, description: str, terminal: Terminal, *, keys: bool = True) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -37,6 +36,10 @@ class Parser(argparse.ArgumentParser):
 
     def print_help(self, file: Any = None) -> None:
         if self._lists_keys:
+            import textwrap
+
+            from dlio.workload.reference import key_rows
+
             entries = (
                 f"  {key}={default}  ({values})\n" + textwrap.indent(textwrap.fill(meaning, 90), " " * 6)
                 for key, values, default, meaning in key_rows()
@@ -51,38 +54,39 @@ class Parser(argparse.ArgumentParser):
 
 
 def count(text: str) -> int:
-    """An option's type."""
+    """Convert an option's value to a whole number of 1 or more."""
     if not text.isdecimal() or not 0 < int(text) <= 10**9:
         raise argparse.ArgumentTypeError(f"{text!r} should be a whole number from 1 up")
     return int(text)
 
 
-def split_overrides(words: Sequence[str]) -> dict[str, Any]:
+def split_overrides(words: Sequence[str]) -> Parameters:
     """Read KEY=VALUE words."""
-    overrides: dict[str, Any] = {}
+    overrides: Parameters = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
-            secret = any(key in SECRET_KEYS for key in overrides)  # it may be the rest of one, cut off by a space
+            secret = any(key in SECRET_KEYS for key in overrides)  # then the word may be the rest of that secret
             raise UsageError(
                 f"expected KEY=VALUE, not {'a word' if secret else word}. A workload's name comes first, and only once."
             )
-        overrides[key] = value_from_text(key, text)
+        overrides[key] = value_from_text(key, text, DIALECT)
     return overrides
 
 
-def load(source: str | None, overrides: dict[str, Any], options: argparse.Namespace, terminal: Terminal) -> Workload:
+def load(source: str | None, overrides: Parameters, options: argparse.Namespace, terminal: Terminal) -> Workload:
     """Load the workload on rank 0, which alone need see its file, and set the log level."""
     with terminal.cluster.together():
-        workload = terminal.cluster.first(lambda: load_workload(source, overrides))
+        workload = terminal.cluster.first(lambda: load_workload(source, overrides, DIALECT))
     log.setLevel((options.log_level or "").upper() or (logging.DEBUG if workload.workflow.debug else logging.INFO))
     return workload
 
 
-def source_and_overrides(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+def source_and_overrides(words: Sequence[str]) -> tuple[str | None, Parameters]:
     """Read `[WORKLOAD] KEY=VALUE ...`."""
-    named = bool(words) and words[0] not in SECRET_KEYS and ("=" not in words[0] or os.path.isfile(words[0]))
-    return words[0] if named else None, split_overrides(words[named:])
+    if words and words[0] not in SECRET_KEYS and ("=" not in words[0] or os.path.isfile(words[0])):
+        return words[0], split_overrides(words[1:])
+    return None, split_overrides(words)
 
 
 def workload_from(options: argparse.Namespace, terminal: Terminal) -> Workload:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dlio.cli.arguments import Parser
 from dlio.cli.terminal import Terminal
-from dlio.study.box import ENGINES, write_box
+from dlio.compat.sweeps import SWEEP_TRANSLATORS
+from dlio.study.box import ENGINES, Box, write_box
 from dlio.study.launch.package import EXTRAS
 
 
@@ -26,9 +26,10 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     if options.hashtag:
         terminal.warn(["--hashtag has no effect: a box holds the dlio that makes it."])
     choices = {name: getattr(options, name) for name in ("base_image", "image", "engine", "extra", "gpus")}
-    terminal.answer(terminal.cluster.first(lambda: write_box(options.config, options.output, **choices)), _describe)
+    box = terminal.cluster.first(lambda: write_box(options.config, options.output, SWEEP_TRANSLATORS, **choices))
+    terminal.answer(box, _describe)
 
 
-def _describe(box: dict[str, Any]) -> str:
-    folder = box["folder"]
+def _describe(box: Box) -> str:
+    folder = box.folder
     return f"Wrote a box to {folder}. Build it with {folder}/build.sh, and run it with {folder}/run.sh."

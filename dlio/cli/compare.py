@@ -7,14 +7,25 @@ from contextlib import suppress
 from dlio.cli.arguments import Parser
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
+from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.errors import CheckFailedError
 from dlio.meters.progress import log
 from dlio.report.discovery import read_records
 from dlio.report.formatting import digits, printable, spell
 from dlio.report.key_lookup import full_key
-from dlio.report.record import Document
+from dlio.report.record import Value
 from dlio.report.tables import grid
-from dlio.study.comparison import COMPARED, NOISE_PERCENT, SAME_PERCENT, compare, has_statistics, rates_of, regressions
+from dlio.study.comparison import (
+    COMPARED,
+    NOISE_PERCENT,
+    SAME_PERCENT,
+    Change,
+    CheckpointChange,
+    Comparison,
+    RateChange,
+    compare,
+    regressions,
+)
 from dlio.units import named, plural
 
 _WORDS = {"better": "better", "worse": "worse", "same": "the same", "unclear": "cannot tell"}
@@ -55,30 +66,32 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 def _compare(options: argparse.Namespace, terminal: Terminal) -> str | None:
     """Print the comparison, and return why --fail-if-slower fails, if it does."""
-    (a, about_a) = read_records([options.a])
-    (b, about_b) = read_records([options.b])
-    found = compare(a, b, [full_key(name, a + b) for name in options.ignore], options.noise)
-    failure = None if options.fail_if_slower is None else _failure(found, options.fail_if_slower)
-    found["failure"] = failure
-    found["warnings"] = [*about_a, *about_b, *found["warnings"]]
-    terminal.answer(found, lambda found: "\n\n".join(_sections(found, options)))
+    a, warnings_of_a = read_records([options.a], RECORD_TRANSLATOR)
+    b, warnings_of_b = read_records([options.b], RECORD_TRANSLATOR)
+    comparison = compare(a, b, [full_key(name, a + b) for name in options.ignore], options.noise)
+    failure = None if options.fail_if_slower is None else _failure(comparison, options.fail_if_slower)
+    comparison.failure = failure
+    comparison.warnings = [*warnings_of_a, *warnings_of_b, *comparison.warnings]
+    terminal.answer(comparison, lambda comparison: "\n\n".join(_sections(comparison, options)))
     return failure
 
 
-def _failure(found: Document, percent: float) -> str | None:
-    fallen, doubtful = regressions(found, percent)
-    if not has_statistics(found):
-        found["warnings"].append("With no repeats and one epoch, --fail-if-slower goes by the bare figures.")
+def _failure(comparison: Comparison, percent: float) -> str | None:
+    fallen, doubtful = regressions(comparison, percent)
+    if not comparison.has_statistics():
+        comparison.warnings.append("With no repeats and one epoch, --fail-if-slower goes by the bare figures.")
     elif doubtful and not fallen:
-        found["warnings"].append(f"The data cannot tell whether a rate fell by over {percent:g}%. More repeats would.")
+        comparison.warnings.append(
+            f"The data cannot tell whether a rate fell by over {percent:g}%. More repeats would."
+        )
     if fallen:
-        return f"B is slower than A by more than {percent:g}%: {named([_rate(*rate) for rate in fallen])}."
-    if (lost := found["only_in"]["a"]) and found["failed_runs"]["b"]:
+        return f"B is slower than A by more than {percent:g}%: {named([_rate(rate) for rate in fallen])}."
+    if (lost := comparison.only_in.a) and comparison.failed_runs.b:
         return f"B has runs that failed, and no figures for {named(list(map(_name, lost)))}."
     return None
 
 
-def _name(keys: Document | None) -> str:
+def _name(keys: dict[str, Value] | None) -> str:
     return "all together" if keys is None else " ".join(f"{key}={spell(value)}" for key, value in keys.items())
 
 
@@ -90,69 +103,74 @@ def _signed(percent: float | None) -> str:
     return f"x{times:.3g}" if (times := 1 + percent / 100) < 999.5 or times >= 1e6 else f"x{times:,.0f}"
 
 
-def _durability(change: Document) -> str:
-    sides = [side.upper() for side, durable in change.get("durable", {}).items() if durable is False]
+def _durability(change: Change) -> str:
+    if not isinstance(change, CheckpointChange):
+        return ""
+    sides = [side for side, durable in change.durable.items() if durable is False]
     if not sides:
         return ""
     return ", not durable" if sides[1:] else f", not durable in {sides[0]}"
 
 
-def _rate(keys: Document | None, key: str, change: Document) -> str:
+def _rate(rate: RateChange) -> str:
+    keys, key, change = rate
     where = f" ({_name(keys)})" if _name(keys) else ""
-    return f"{COMPARED[key].title.lower()} {_signed(change['change_percent'])}{_durability(change)}{where}"
+    return f"{COMPARED[key].title.lower()} {_signed(change.change_percent)}{_durability(change)}{where}"
 
 
-def _row(key: str, change: Document) -> list[str]:
+def _row(key: str, change: Change) -> list[str]:
     figure = COMPARED[key]
-    interval = change["interval_percent"]
+    interval = change.interval_percent
     return [
         figure.heading + _durability(change),
-        *(digits(change[side] and change[side] * figure.scale) for side in "ab"),
-        _signed(change["change_percent"]),
-        " to ".join(map(_signed, interval)) if interval else _WHY_NO_INTERVAL[change["why_no_interval"]],
-        change["basis"] or "-",
-        _WORDS[change["verdict"]],
+        *(digits(value and value * figure.scale) for value in (change.a, change.b)),
+        _signed(change.change_percent),
+        " to ".join(map(_signed, interval)) if interval else _WHY_NO_INTERVAL[change.why_no_interval or "no_repeats"],
+        change.basis or "-",
+        _WORDS[change.verdict],
     ]
 
 
-def _figures(found: Document) -> list[str]:
+def _figures(comparison: Comparison) -> list[str]:
     """Of many experiments, only the rates are shown."""
     heading = ["Figure", "A", "B", "Change", "Interval", "From", "B is"]
-    (first, *others) = found["experiments"]
+    (first, *others) = comparison.experiments
     if not others:
-        return grid([heading, *(_row(*figure) for figure in first["figures"].items())], range(1, 5))
-    names = list(first["keys"])
-    rates = sorted(rates_of(found), key=lambda rate: rate[0] is None)
-    rows = [[*(spell(keys[name]) if keys else "all" for name in names), *_row(key, one)] for keys, key, one in rates]
+        return grid([heading, *(_row(*figure) for figure in first.figures.items())], range(1, 5))
+    names = list(first.keys)
+    rates = sorted(comparison.rates(), key=lambda rate: rate.experiment is None)
+    rows = [
+        [*(spell(keys[name]) if keys else "all" for name in names), *_row(key, change)] for keys, key, change in rates
+    ]
     return grid([names + heading, *rows], range(len(names) + 1, len(names) + 5))
 
 
-def _verdict(found: Document) -> str:
-    rates = rates_of(found)
-    if moved := [_rate(*rate) for rate in rates if rate[2]["verdict"] in ("worse", "better")]:
-        return f"{_SENTENCES[found['verdict']]}: {named(moved)}."
+def _verdict(comparison: Comparison) -> str:
+    rates = comparison.rates()
+    if moved := [_rate(rate) for rate in rates if rate.change.verdict in ("worse", "better")]:
+        return f"{_SENTENCES[comparison.verdict]}: {named(moved)}."
     advice = "More repeats on each side would narrow the intervals."
-    if any(change["why_no_interval"] == "too_noisy" for *_, change in rates):
+    if any(change.why_no_interval == "too_noisy" for *_, change in rates):
         advice = "The runs are too few for how much they differ. Repeat each side more often."
-    elif not has_statistics(found):
+    elif not comparison.has_statistics():
         advice = "An interval takes repeats, or two epochs or more."
-    return f"{_SENTENCES[found['verdict']]}." + (f" {advice}" if found["verdict"] == "unclear" else "")
+    return f"{_SENTENCES[comparison.verdict]}." + (f" {advice}" if comparison.verdict == "unclear" else "")
 
 
-def _sections(found: Document, options: argparse.Namespace) -> Iterator[str]:
-    experiments = found["experiments"]
+def _sections(comparison: Comparison, options: argparse.Namespace) -> Iterator[str]:
+    experiments = comparison.experiments
     rows = []
     for side in "ab":
-        runs = plural(sum(experiment["runs"][side] for experiment in experiments), "run")
+        runs = plural(sum(getattr(experiment.runs, side) for experiment in experiments), "run")
         of = f" of {len(experiments):,} experiments" if experiments[1:] else ""
         rows.append((side.upper(), f"{getattr(options, side)}: {runs}{of}"))
-    if not experiments[1:] and experiments[0]["keys"]:
-        rows.append(("Matched", _name(experiments[0]["keys"])))
-    rows += [
-        (f"Only in {side.upper()}", named(list(map(_name, lone)))) for side, lone in found["only_in"].items() if lone
-    ]
-    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict(found))]])
-    for part, keys in found["differences"].items():
-        lines = [[key, *(named(list(map(spell, values[side]))) for side in "ab")] for key, values in keys.items()]
+    if not experiments[1:] and experiments[0].keys:
+        rows.append(("Matched", _name(experiments[0].keys)))
+    rows += [(f"Only in {side}", named(list(map(_name, lone)))) for side, lone in comparison.only_in.items() if lone]
+    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict(comparison))]])
+    for part, keys in vars(comparison.differences).items():
+        lines = [
+            [key, *(named(list(map(spell, values))) for _, values in sides.items())] for key, sides in keys.items()
+        ]
         yield "\n".join(grid([[part.title(), "A", "B"], *lines], ())) if lines else f"No difference in the {part}."
-    yield "\n".join(_figures(found))
+    yield "\n".join(_figures(comparison))

@@ -1,140 +1,19 @@
-"""The flags of DLIO's 2020 release, as workload keys."""
+"""`dlio FLAG VALUE ...`: a run from the flags of DLIO's 2020 release."""
 
 import argparse
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.run import run
 from dlio.cli.terminal import Terminal
-from dlio.dataset.listing import list_files
-from dlio.errors import UsageError
-from dlio.workload import load_workload
-
-
-class Flag(NamedTuple):
-    short: str
-    long: str
-    key: str | None  # None where `to_keys` gives the meaning
-    default: Any  # the 2020 one; a bool makes the flag a switch
-    meaning: str
-
-
-FLAGS = (
-    Flag("-f", "--format", "dataset.format", "tfrecord", "tfrecord, hdf5, csv, npz or npy"),
-    Flag(
-        "-fa",
-        "--file-access",
-        "reader.file_access",
-        "multi",
-        "multi (whole files a rank), shared (one file) or collective",
-    ),
-    Flag("-cg", "--collective-groups", "reader.collective_groups", None, "groups for -fa collective; unset: hosts"),
-    Flag("-nf", "--num-files", "dataset.num_files_train", 8, "files"),
-    Flag("-sf", "--num-samples", "dataset.num_samples_per_file", 1024, "samples a file"),
-    Flag("-rl", "--record-length", "dataset.record_length_bytes", 65536, "bytes a sample"),
-    Flag("-bs", "--batch-size", "reader.batch_size", 1, "samples a step"),
-    Flag("-e", "--epochs", "train.epochs", 1, "passes over the dataset"),
-    Flag("-r", "--read-shuffle", "reader.file_shuffle", "off", "shuffle files: off, seed or random"),
-    Flag("-m", "--memory-shuffle", "reader.sample_shuffle", "off", "shuffle samples: off, seed or random"),
-    Flag("-ms", "--shuffle-size", "reader.shuffle_bytes", 1048576, "bytes in the shuffle buffer"),
-    Flag("-rt", "--read-type", "reader.read_type", "on_demand", "on_demand, or memory to read only once"),
-    Flag("-gd", "--generate-data", "workflow.generate_data", True, "generate the dataset"),
-    Flag("-go", "--generate-only", None, False, "generate the dataset, keep it and stop"),
-    Flag("-df", "--data-folder", "dataset.data_folder", "./data", "where the dataset is"),
-    Flag("-of", "--output-folder", "output.folder", "./output", "where the result and checkpoints go"),
-    Flag("-fp", "--file-prefix", "dataset.file_prefix", "img", "how the names of generated files begin"),
-    Flag("-k", "--keep-files", "dataset.keep_files", False, "keep the files that this run generates"),
-    Flag(
-        "-p", "--profiling", "workflow.profiling", False, "write a trace, and run TensorBoard's and Darshan's profilers"
-    ),
-    Flag("-l", "--logdir", "profiling.logdir", "logdir", "where their files go"),
-    Flag("-s", "--seed", "train.seed", 123, "decides the bytes and the shuffles"),
-    Flag("-se", "--seed-change-epoch", "train.seed_change_epoch", False, "shuffle anew for each epoch"),
-    Flag("-c", "--checkpoint", "workflow.checkpoint", False, "write checkpoints"),
-    Flag("-sc", "--steps-checkpoint", "checkpoint.steps_between_checkpoints", 0, "steps between them; 0: epochs"),
-    Flag("-ts", "--transfer-size", "reader.transfer_size", None, "the largest request, in bytes"),
-    Flag("-tr", "--read-threads", "reader.read_threads", None, "threads that read"),
-    Flag("-tc", "--computation-threads", "reader.computation_threads", None, "threads that decode"),
-    Flag("-ct", "--computation-time", "train.computation_time", 0, "seconds a step"),
-    Flag("-rp", "--prefetch", None, False, "apply -ps"),
-    Flag("-ps", "--prefetch-size", "reader.prefetch_size", 0, "batches to read ahead, at least"),
-    Flag("-ec", "--enable-chunking", "dataset.enable_chunking", False, "generate chunked HDF5"),
-    Flag("-cs", "--chunk-size", "dataset.chunk_size", 0, "bytes a chunk; 0: one sample"),
-    Flag("-co", "--compression", "dataset.compression", "none", "none, gzip, lzf, bz2, zip or xz"),
-    Flag("-cl", "--compression-level", "dataset.compression_level", 4, "from 0 to 9"),
-    Flag("-d", "--debug", "workflow.debug", False, "log at the debug level"),
-)
-
-# Without generation, these are found from the files unless they are given.
-_FOUND = ("-f", "-nf", "-sf", "-rl")
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("y", "yes", "t", "true", "1", "n", "no", "f", "false", "0"):
-        raise argparse.ArgumentTypeError(f"expected yes or no (y/n, true/false, 1/0), not {text!r}")
-    return text.lower()[0] in "yt1"
-
-
-def to_keys(given: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the keys that flags, by their short names, and KEY=VALUE stand for; and warnings."""
-    values = {flag.short: flag.default for flag in FLAGS} | given
-    warnings = []
-    if values["-go"] and not values["-gd"]:
-        raise UsageError("-go 1 only generates and -gd 0 does not generate, so there is nothing to do.")
-    if not values["-gd"]:
-        values.update({short: None for short in _FOUND if short not in given}, **{"-k": given.get("-k", True)})
-    if str(values["-f"]).lower() == "hdf5_opt":
-        values["-f"] = "hdf5"
-    if not values["-rp"] and str(values["-ps"]) != "0":
-        warnings.append("-ps has no effect without -rp 1.")
-        values["-ps"] = 0
-    if str(values["-sc"]) == "0":
-        values["-sc"] = None
-    if "-ms" not in given and "reader.shuffle_size" in overrides:
-        values["-ms"] = None
-    keys = {flag.key: values[flag.short] for flag in FLAGS if flag.key} | {"workflow.train": not values["-go"]}
-    keys.update({"profiling.profiler": "all"} if values["-p"] else {}, **overrides)
-    workload = load_workload(None, keys)
-    dataset = workload.dataset
-    reader = workload.reader
-    if workload.workflow.checkpoint:
-        keys.setdefault("checkpoint.checkpoint_folder", workload.output.folder)
-    indexed = reader.access == "indexed" or (reader.access is None and dataset.format in ("hdf5", "npz", "npy"))
-    if "-ms" not in given and (reader.sample_shuffle == "off" or indexed):  # a default that is idle needs no warning
-        keys["reader.shuffle_bytes"] = overrides.get("reader.shuffle_bytes")
-    shared = str(given.get("-fa")).lower() == "shared"
-    files = (dataset.num_files_train or len(list_files(dataset.data_folder, dataset.format).paths)) if shared else 1
-    if files != 1:
-        raise UsageError(
-            f"-fa shared has all ranks read one file, but there are {files} (-nf). "
-            "Give -nf 1, or use reader.file_access=shared to deal the samples of many files."
-        )
-    return keys, warnings
+from dlio.compat.dlio_benchmark.flags2020 import add_flags, translate_flags
 
 
 def main(words: Sequence[str], terminal: Terminal, overview: str) -> None:
     parser = Parser("dlio", overview, terminal, keys=False)
     parser.usage = "dlio COMMAND [WORKLOAD] [KEY=VALUE ...]\n       dlio FLAG VALUE ... [KEY=VALUE ...]"
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    for flag in FLAGS:
-        switch = isinstance(flag.default, bool)
-        default = "unset" if flag.default is None else ("no", "yes")[flag.default] if switch else flag.default
-        parser.add_argument(
-            flag.short,
-            flag.long,
-            dest=flag.short,
-            type=_switch if switch else str,
-            metavar="y/n" if switch else "X",
-            help=f"{flag.meaning} (default: {default})",
-        )
+    add_flags(parser)
     options = parser.parse_intermixed_args(words)
-    given = {flag.short: value for flag in FLAGS if (value := getattr(options, flag.short)) is not None}
-    try:
-        keys, warnings = terminal.cluster.first(lambda: to_keys(given, split_overrides(options.words)))
-    except UsageError as error:
-        message = str(error)
-        for flag in FLAGS:
-            message = message.replace(f" for {flag.key}:", f" for {flag.short} ({flag.key}):")
-        raise UsageError(message) from None
+    keys, warnings = terminal.cluster.first(lambda: translate_flags(options, split_overrides(options.words)))
     run(load(None, keys, options, terminal), terminal, warnings)

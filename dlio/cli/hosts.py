@@ -2,14 +2,12 @@
 
 import argparse
 import shlex
-from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from dlio.cli.arguments import Parser
 from dlio.study.launch.package import EXTRAS
-from dlio.study.multi_host import Deployment, MultiHostSweep
+from dlio.study.remote_sweep import Deployment
 
 
 def add_host_options(parser: Parser) -> None:
@@ -23,12 +21,11 @@ def add_host_options(parser: Parser) -> None:
     add("--image", type=Path, metavar="FILE", help="a .sif, or what `docker save` wrote, to deploy and run in")
 
 
-def multi_host_sweep_from(
-    parser: Parser, options: argparse.Namespace, config: str | None, changes: Mapping[str, Any]
-) -> MultiHostSweep | None:
+def deployment_from(parser: Parser, options: argparse.Namespace) -> Deployment | None:
+    """Return None for a sweep on this host."""
     chosen = {field.name: getattr(options, field.name) for field in fields(Deployment)}
     if options.hosts is not None:
-        return MultiHostSweep(config, changes, Deployment(**chosen))
-    if idle := [name for name, value in chosen.items() if value != parser.get_default(name)]:
-        parser.error(f"--{idle[0].replace('_', '-')} needs --hosts")
+        return Deployment(**chosen)
+    if unused := [name for name, value in chosen.items() if value != parser.get_default(name)]:
+        parser.error(f"--{unused[0].replace('_', '-')} needs --hosts")
     return None

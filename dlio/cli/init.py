@@ -8,32 +8,35 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dlio.api import load_workload
 from dlio.cli.arguments import Parser, count, split_overrides
 from dlio.cli.template import commented, in_sections
 from dlio.cli.terminal import Terminal
 from dlio.cli.workload_writer import check_new, write_new
+from dlio.compat.dlio_benchmark.workloads import DIALECT
+from dlio.compat.sweeps import SWEEP_TRANSLATORS
 from dlio.dataset.generation import writer_for
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import log
-from dlio.report.record import Document, dig
+from dlio.report.record import dig
 from dlio.study.launch.keys import launch_from
 from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.json_schema import sweep_schema
-from dlio.study.sweep.planning import plan
+from dlio.study.sweep.planning import SweepPlan, plan
 from dlio.units import plural
-from dlio.workload import Workload, load_workload
+from dlio.workload import Parameters, Workload
 from dlio.workload.json_schema import workload_schema
 from dlio.workload.keys.dataset import FORMATS, IMAGES
 from dlio.workload.loading import value_from_text
 from dlio.workload.lookup import preset_names
-from dlio.workload.spellings import OTHER_SECTIONS
 
-_SCHEMAS = {"workload": workload_schema, "sweep": sweep_schema}
+_SCHEMAS = {"workload": partial(workload_schema, DIALECT), "sweep": partial(sweep_schema, SWEEP_TRANSLATORS)}
 # For each key: its flag, its question and the usual answer.
 _QUESTIONS = {
     "dataset.data_folder": ("--data-folder", "Which folder, on the storage to test, holds the dataset", "data"),
@@ -48,6 +51,17 @@ _QUESTIONS = {
     "train.epochs": ("--epochs", "How many epochs", "3"),
 }
 _USUAL_VARIABLE = "reader.read_threads=1,2,4,8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Written:
+    """What `dlio init --json` prints."""
+
+    schema: int = 1
+    output: str
+    json_schema: str
+    command: str
+    warnings: list[str]
 
 
 def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
@@ -80,10 +94,12 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         return
     with terminal.cluster.together():
         found = terminal.cluster.first(lambda: _init(options))
-    terminal.answer(found, lambda found: f"Wrote {found['output']}. Next: {found['command']}")
+    terminal.answer(found, lambda found: f"Wrote {found.output}. Next: {found.command}")
 
 
 class _Interview:
+    """Asks questions on standard input. Once that ends, or without `asks`, it takes the usual answers."""
+
     def __init__(self, *, asks: bool) -> None:
         self._asks = asks
 
@@ -107,18 +123,18 @@ class _Interview:
                 print(error, file=sys.stderr)
 
 
-def _of_a_workload(key: str) -> bool:
+def _is_workload_key(key: str) -> bool:
     """The others are a sweep's: `launch.*`, DLBS's, and labels."""
-    return key.partition(".")[0] in (*Workload.model_fields, *OTHER_SECTIONS)
+    return key.partition(".")[0] in (*Workload.model_fields, *DIALECT.section_aliases)
 
 
-def _tidy(key: str, value: Any, context: Document) -> Any:
+def _checked_value(key: str, value: Any, context: Parameters) -> Any:
     """Check a value, and return it as its own type, unless that would lose a spelling such as `128KiB` or `~`."""
-    if not _of_a_workload(key):
+    if not _is_workload_key(key):
         value = int(value) if str(value).isdecimal() else {"true": True, "false": False}.get(value, value)
         launch_from(context | {key: value})
         return value
-    others = {name: other for name, other in context.items() if _of_a_workload(name)}
+    others = {name: other for name, other in context.items() if _is_workload_key(name)}
     loaded = dig(load_workload(None, others | {key: value}).model_dump(mode="json"), key)
     with suppress(TypeError, ValueError):
         if isinstance(loaded, bool | list) or loaded == str(value).lower() or loaded == float(value):
@@ -131,7 +147,7 @@ def _has_files(place: str) -> bool:
     return os.path.isfile(place) or any(glob.iglob(place if glob.has_magic(place) else f"{place}/*"))
 
 
-def _keys(given: Document, preset: str | None, interview: _Interview) -> Document:
+def _keys(given: Parameters, preset: str | None, interview: _Interview) -> Parameters:
     """A preset answers all but where its dataset goes, and files that exist say what they hold."""
     values = dict(given)
     generates = "workflow.generate_data"
@@ -143,30 +159,37 @@ def _keys(given: Document, preset: str | None, interview: _Interview) -> Documen
             "dataset.record_length_bytes": "dataset.record_dims" in values,
         }
         if key in given:
-            values[key] = _tidy(key, values.pop(key), given)
+            values[key] = _checked_value(key, values.pop(key), given)
         elif not follows.get(key) and (values.get(generates, True) or not key.startswith("dataset.")):
-            values[key] = interview.ask(question, usual, partial(_tidy, key, context=values))
-    return values | {key: _tidy(key, values.pop(key), given) for key in given if key not in _QUESTIONS}
+            values[key] = interview.ask(question, usual, partial(_checked_value, key, context=values))
+    return values | {key: _checked_value(key, values.pop(key), given) for key in given if key not in _QUESTIONS}
 
 
-def _variables(words: Sequence[str], context: Document) -> Document:
+def _variables(words: Sequence[str], context: Parameters) -> Parameters:
     variables = {}
     for word in words:
         key, equals, texts = word.partition("=")
         if not equals or not all(texts.split(",")):
             raise UsageError(f"what to vary should look like {_USUAL_VARIABLE}, not {word}.")
-        variables[key] = [_tidy(key, value_from_text(key, text), context) for text in texts.split(",")]
+        variables[key] = [
+            _checked_value(key, value_from_text(key, text, DIALECT), context) for text in texts.split(",")
+        ]
     return variables
 
 
-def _sweep(preset: str | None, values: Document, variables: Document) -> Document:
+def _sweep(preset: str | None, values: Parameters, variables: Parameters) -> Parameters:
     parameters = {key: value for key, value in values.items() if key not in variables}
     return ({"workload": preset} if preset else {}) | {"parameters": parameters, "variables": variables}
 
 
-def _sweep_that_varies(answer: str, preset: str | None, values: Document) -> Document:
+def _plan(tree: Parameters) -> SweepPlan:
+    sweep, _ = load_sweep(tree, SWEEP_TRANSLATORS)
+    return plan(sweep, SWEEP_TRANSLATORS)
+
+
+def _sweep_that_varies(answer: str, preset: str | None, values: Parameters) -> Parameters:
     tree = _sweep(preset, values, _variables(answer.split(), values))
-    plan(load_sweep(tree)[0])  # only a plan knows a mistyped key from a label, and it can still be asked for again
+    _plan(tree)  # planning finds a mistyped key, while the question can still be asked again
     return tree
 
 
@@ -177,7 +200,7 @@ def _repeats(text: str) -> int:
         raise UsageError(f"{error}.") from None
 
 
-def _init(options: argparse.Namespace) -> Document:
+def _init(options: argparse.Namespace) -> _Written:
     kind = "sweep" if options.sweep or options.vary or options.repeats else "workload"
     path = options.output or f"{kind}.yaml"
     preset = options.preset
@@ -191,7 +214,7 @@ def _init(options: argparse.Namespace) -> Document:
     variables = _variables(options.vary, given)
     if twice := [key for key in variables if key in given]:
         raise UsageError(f"{twice[0]} is both set and varied. Leave one out.")
-    piped = not (given or preset or variables or options.repeats)  # a script that has flags means them to be all
+    piped = not (given or preset or variables or options.repeats)  # with flags, answers are read only from a terminal
     interview = _Interview(asks=not options.yes and sys.stdin is not None and (piped or sys.stdin.isatty()))
     values = _keys(given | {key: each[0] for key, each in variables.items()}, preset, interview)
     if kind == "workload":
@@ -199,7 +222,7 @@ def _init(options: argparse.Namespace) -> Document:
             raise UsageError(f"{launching[0]} is a sweep's key. Add --sweep, or start the workload under mpiexec.")
         if (workload := load_workload(preset, values)).workflow.generate_data:
             writer_for(Recipe.of(workload))
-        tree: Document = {"defaults": [preset]} if preset else {}
+        tree: Parameters = {"defaults": [preset]} if preset else {}
         tree = tree | in_sections(values)
         heading = "A workload. `dlio run --help` lists every key."
     else:
@@ -207,7 +230,7 @@ def _init(options: argparse.Namespace) -> Document:
         read = partial(_sweep_that_varies, preset=preset, values=values)
         tree = _sweep(preset, values, variables) if variables else interview.ask(question, _USUAL_VARIABLE, read)
         tree["repeats"] = options.repeats or interview.ask("How many repeats", "3", _repeats)
-        planned = plan(load_sweep(tree)[0])
+        planned = _plan(tree)
         warnings = planned.warnings
         heading = f"A sweep, which began as {plural(len(planned.experiments), 'run')}."
     schema = Path(path).with_name(f"dlio-{kind}.schema.json")
@@ -219,4 +242,4 @@ def _init(options: argparse.Namespace) -> Document:
         warnings.append(f"{schema} is kept, though it is not this version's. `dlio init --schema {kind}` prints that.")
     name = os.path.join(".", path) if path in preset_names() or path.startswith("-") else path
     command = f"dlio {'run' if kind == 'workload' else 'sweep --config'} {shlex.quote(name)}"
-    return {"schema": 1, "output": path, "json_schema": str(schema), "command": command, "warnings": warnings}
+    return _Written(output=path, json_schema=str(schema), command=command, warnings=warnings)

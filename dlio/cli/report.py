@@ -9,6 +9,8 @@ from typing import Any
 from dlio.cli.arguments import Parser
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
+from dlio.compat.dlbs.reports import REPORTS, dlbs_report
+from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.errors import UsageError
 from dlio.meters.progress import log
 from dlio.report.discovery import read_records
@@ -16,7 +18,7 @@ from dlio.report.formatting import FIGURES, digits, durability, means, printable
 from dlio.report.key_lookup import full_key
 from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
-from dlio.report.tables import REPORTS, Table, dlbs_report, list_keys, list_text, pivot, tables_text
+from dlio.report.tables import Table, list_keys, list_text, pivot, tables_text
 from dlio.units import named, plural
 
 
@@ -74,7 +76,7 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
     for name, kind in ((options.csv, "CSV"), (options.html, "HTML")):
         if name is not None:
             check_target(name, kind)
-    read, warnings = read_records(options.paths)
+    read, warnings = read_records(options.paths, RECORD_TRANSLATOR)
     records = _select(read, options.where)
     ignored = [full_key(name, read) for name in options.ignore]
     tables: list[Table] = []
@@ -106,15 +108,17 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
         return list_text(records, ignored) if records[1:] else _one_run(records[0])
 
     runs = [record.flat for record in records]
-    said = [*warnings, *map(printable, notes)]
-    terminal.answer({"schema": 1, "runs": runs, "tables": list(map(asdict, tables)), "warnings": said}, describe)
+    all_warnings = [*warnings, *map(printable, notes)]
+    terminal.answer(
+        {"schema": 1, "runs": runs, "tables": list(map(asdict, tables)), "warnings": all_warnings}, describe
+    )
 
 
 def _one_run(record: RunRecord) -> str:
     rows = [("Run", record.path), ("Status", record.status)]
     rows += [
-        (one.title + durability(key, [record]), f"{digits(one.of(record))} {one.unit}")
-        for key, one in FIGURES.items()
+        (figure.title + durability(key, [record]), f"{digits(figure.of(record))} {figure.unit}")
+        for key, figure in FIGURES.items()
         if key in record.figures
     ]
     texts = {"Error": "error", "Verdict": "verdict.text"}

@@ -1,5 +1,6 @@
 """`dlio sweep`."""
 
+import argparse
 import json
 import os
 import re
@@ -7,14 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlio.cli.arguments import Parser, count, load
-from dlio.cli.hosts import add_host_options, multi_host_sweep_from
+from dlio.cli.hosts import add_host_options, deployment_from
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
+from dlio.compat.sweeps import SWEEP_TRANSLATORS
 from dlio.errors import DlioError, UsageError
-from dlio.study.sweep.config import load_sweep
-from dlio.study.sweep.planning import Experiment
+from dlio.study.multi_host import MultiHostResult, MultiHostSweep
+from dlio.study.sweep.config import SweepOptions, load_sweep
+from dlio.study.sweep.documents import SweepResult
+from dlio.study.sweep.experiment import Experiment
 from dlio.study.sweep.running import SweepRunner
 from dlio.units import format_seconds, plural
+from dlio.workload import Parameters
 from dlio.workload.lookup import preset_names
 
 _DESCRIPTION = """Run many workloads, each in a process of its own. Call it again to resume. For example:
@@ -33,7 +38,7 @@ def _json(text: str, where: str) -> Any:
         ) from None
 
 
-def _pairs(words: Sequence[str], flag: str) -> dict[str, Any]:
+def _pairs(words: Sequence[str], flag: str) -> Parameters:
     pairs = [word.partition("=") for word in words]
     if not all(key and equals for key, equals, _ in pairs):
         raise UsageError(f"{flag} takes KEY=JSON, as in {flag}reader.batch_size=8.")
@@ -60,11 +65,11 @@ def _parser(terminal: Terminal) -> Parser:
     return parser
 
 
-def main(words: Sequence[str], terminal: Terminal) -> None:
-    parser = _parser(terminal)
-    options = parser.parse_intermixed_args(words)
-    load(None, {}, options, terminal)
-    files = [*options.files[options.files[:1] == ["run"] :], *([options.config] if options.config else [])]
+def _config_file(parser: Parser, options: argparse.Namespace) -> str | None:
+    """Return the sweep's file, if the command line names one. A leading `run` is DLBS's action, and is ignored."""
+    files: list[str] = options.files[1:] if options.files[:1] == ["run"] else list(options.files)
+    if options.config:
+        files.append(options.config)
     for word in (word for word in options.files if not os.path.exists(word)):
         if word in ("build", "validate"):
             parser.error(f"use --dry-run in place of DLBS's {word}")
@@ -76,45 +81,81 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         parser.error("a sweep has one file. Give a value as -PKEY=JSON, and values to try as -VKEY=JSON")
     if not (files or options.workload or options.P or options.V or options.E or options.hosts):
         parser.error("name a file, or give values with -P and -V")
-    changes = {name: getattr(options, name) for name in ("workload", "repeats", "time_limit", "output", "table")}
-    changes |= {"parameters": _pairs(options.P, "-P"), "variables": _pairs(options.V, "-V")}
-    changes["extensions"] = [_json(text, "-E") for text in options.E]
-    config = files[0] if files else None
-    study = multi_host_sweep_from(parser, options, config, changes) or SweepRunner(*load_sweep(config or {}, **changes))
-    terminal.warn(study.warnings)
+    return files[0] if files else None
+
+
+def _runner(parser: Parser, options: argparse.Namespace) -> SweepRunner | MultiHostSweep:
+    config = _config_file(parser, options)
+    sections = SweepOptions(
+        workload=options.workload,
+        repeats=options.repeats,
+        time_limit=options.time_limit,
+        output=options.output,
+        table=options.table,
+        parameters=_pairs(options.P, "-P"),
+        variables=_pairs(options.V, "-V"),
+        extensions=[_json(text, "-E") for text in options.E],
+    )
+    if deployment := deployment_from(parser, options):
+        return MultiHostSweep(config, sections, deployment, SWEEP_TRANSLATORS)
+    sweep, warnings = load_sweep(config or {}, SWEEP_TRANSLATORS, sections)
+    return SweepRunner(sweep, SWEEP_TRANSLATORS, warnings)
+
+
+def main(words: Sequence[str], terminal: Terminal) -> None:
+    parser = _parser(terminal)
+    options = parser.parse_intermixed_args(words)
+    load(None, {}, options, terminal)  # sets the log level
+    runner = _runner(parser, options)
+    terminal.warn(runner.warnings)
     if options.dry_run:
-        terminal.answer(study.dry_run(), lambda _: _listing(study.experiments))
+        terminal.answer(runner.dry_run(), lambda _: _listing(runner.experiments))
         return
     try:
-        study.execute()
+        runner.execute()
     except KeyboardInterrupt:
-        terminal.answer(study.document(), _summary)
+        terminal.answer(runner.result(), _summary)
         raise
-    terminal.answer(document := study.document(), _summary)
-    if lost := [host for host in document.get("hosts", ()) if host["error"]]:
-        raise DlioError(" ".join(f"On {host['name']}: {host['error']}" for host in lost))
-    if failures := [run for run in document["runs"] if run["status"] == "failed"]:
-        again = " To try again those that failed earlier, add -Pexp.rerun='\"onfail\"'."
-        raise DlioError(
-            f"{plural(len(failures), 'run')} failed. The first is {document['folder']}/runs/{failures[0]['id']}: "
-            + failures[0]["message"]
-            + again * bool(document["counts"]["existing_failed"])
+    result = runner.result()
+    terminal.answer(result, _summary)
+    _raise_if_failed(result)
+
+
+def _raise_if_failed(result: SweepResult | MultiHostResult) -> None:
+    if isinstance(result, MultiHostResult) and (lost := [host for host in result.hosts if host.error]):
+        raise DlioError(" ".join(f"On {host.name}: {host.error}" for host in lost))
+    if failures := [run for run in result.runs if run.status == "failed"]:
+        first = failures[0]
+        message = (
+            f"{plural(len(failures), 'run')} failed. The first is {result.folder}/runs/{first.id}: {first.message}"
         )
+        if result.counts.existing_failed:
+            message += " To try again those that failed earlier, add -Pexp.rerun='\"onfail\"'."
+        raise DlioError(message)
 
 
 def _listing(experiments: Sequence[Experiment]) -> str:
-    active = [one for one in experiments if one.status != "inactive"]
-    lines = [
-        one.title + f" > {one.log}" * bool(one.log) + f" ({one.status}: {one.message})" * bool(one.status)
-        for one in active
-    ]
-    return "\n".join([*lines, f"{plural(len(experiments), 'experiment')}, of which {len(active):,} active."])
+    lines = []
+    for experiment in experiments:
+        if experiment.status == "inactive":
+            continue
+        line = experiment.title
+        if experiment.log:
+            line += f" > {experiment.log}"
+        if experiment.status:
+            line += f" ({experiment.status}: {experiment.message})"
+        lines.append(line)
+    return "\n".join([*lines, f"{plural(len(experiments), 'experiment')}, of which {len(lines):,} active."])
 
 
-def _summary(document: dict[str, Any]) -> str:
-    counts = document["counts"]
-    rows = {name.title(): f"{number:,}" for name, number in counts.items() if name != "existing_failed"}
-    rows["Existing"] += f", of which {counts['existing_failed']:,} failed" * bool(counts["existing_failed"])
-    rows |= {f"Host {host['name']}": host["status"] for host in document.get("hosts", ())}
-    rows |= {"Time": format_seconds(document["seconds"]), "Folder": document["folder"], "Table": document["table"]}
-    return columns([(name, value) for name, value in rows.items() if value])
+def _summary(result: SweepResult | MultiHostResult) -> str:
+    rows = {name.title(): f"{number:,}" for name, number in vars(result.counts).items() if name != "existing_failed"}
+    if result.counts.existing_failed:
+        rows["Existing"] += f", of which {result.counts.existing_failed:,} failed"
+    if isinstance(result, MultiHostResult):
+        rows |= {f"Host {host.name}": host.status for host in result.hosts}
+    rows["Time"] = format_seconds(result.seconds)
+    rows["Folder"] = result.folder
+    if result.table:
+        rows["Table"] = result.table
+    return columns(list(rows.items()))

@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from dlio.atomic import json_text
 from dlio.cluster import Cluster
@@ -14,19 +15,26 @@ from dlio.meters.progress import Progress, log
 from dlio.redaction import redact_text
 from dlio.units import format_bytes
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Answer = TypeVar("_Answer", bound="DataclassInstance | dict[str, Any]")
+
 _FIRST_LINE_SECONDS = 2
 _LINE_SECONDS = 10
 
 
 def tell(text: str) -> None:
-    """Write to standard error in one piece, so that ranks do not cut into each other. Nobody need be listening."""
+    """Write to standard error in one piece, so that ranks' lines do not interleave. A closed stream is no error."""
     with suppress(OSError):
         if sys.stderr:
             sys.stderr.write(redact_text(text))
             sys.stderr.flush()
 
 
-class _Lines(logging.Handler):
+class _LogHandler(logging.Handler):
+    """Writes the log to standard error, and each warning only once."""
+
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()
         self._prefix = f"rank {cluster.rank}: " if cluster.size > 1 else ""
@@ -43,30 +51,34 @@ class _Lines(logging.Handler):
 
 
 class Terminal(Progress):
+    """A command's output: its answer, its warnings, its progress and its error. Only rank 0 `speaks`."""
+
     def __init__(self, cluster: Cluster, *, as_json: bool, out: TextIO | None = None) -> None:
         self.out = out or sys.stdout
         self.cluster = cluster
         self.speaks = cluster.rank == 0
         self._answered = False
         self._as_json = as_json
-        self._lines = _Lines(cluster)
-        log.handlers[:] = [self._lines]
+        self._handler = _LogHandler(cluster)
+        log.handlers[:] = [self._handler]
         log.setLevel(logging.INFO)
 
     def warn(self, warnings: Iterable[str]) -> None:
-        """Print those that are new. They pass by `output.log_file`, which gets them all from the result."""
+        """Print the warnings that are new. They bypass `output.log_file`, which gets them all from the result."""
         for text in warnings if self.speaks and log.isEnabledFor(logging.WARNING) else ():
-            self._lines.handle(logging.makeLogRecord({"levelno": logging.WARNING, "msg": text}))
+            self._handler.handle(logging.makeLogRecord({"levelno": logging.WARNING, "msg": text}))
 
-    def answer(self, document: dict[str, Any], describe: Callable[[dict[str, Any]], str]) -> None:
-        """Print a command's outcome, as JSON or in words, and its warnings."""
-        if self.speaks:
-            self.warn(document.get("warnings", ()))
-            self._answered = True
-            if self._as_json:
-                self._print(json_text(document))
-            elif text := describe(document):
-                self._print(redact_text(text) + "\n")
+    def answer(self, outcome: _Answer, describe: Callable[[_Answer], str]) -> None:
+        """Print a command's outcome, as JSON or in the words that `describe` gives, and its warnings."""
+        if not self.speaks:
+            return
+        document = outcome if isinstance(outcome, dict) else asdict(outcome)
+        self.warn(document.get("warnings", ()))
+        self._answered = True
+        if self._as_json:
+            self._print(json_text(document))
+        elif text := describe(outcome):
+            self._print(redact_text(text) + "\n")
 
     def _print(self, text: str) -> None:
         with suppress(BrokenPipeError):
@@ -76,7 +88,7 @@ class Terminal(Progress):
                 print(text.encode("ascii", "backslashreplace").decode(), end="", file=self.out, flush=True)
 
     def execute(self, work: Callable[[Callable[[BaseException], None]], object], answer: Callable[[], None]) -> None:
-        """Give the answer however `work` ends, even if a stuck rank makes it end the processes."""
+        """Call `answer` however `work` ends. `work` gets a callback for when a stuck rank forces it to abort."""
 
         def on_fatal(error: BaseException) -> None:
             answer()

@@ -63,7 +63,7 @@ def dlio_benchmark(
         setups = list[float]()
         benchmark.pedantic(lambda: results.append(once(setups.append)), rounds=rounds)
         documents = [result.to_dict() for result in results]
-        seconds = [one["train"]["seconds"] + one["train"].get("last_stall_seconds", 0) for one in documents]
+        seconds = [run["train"]["seconds"] + run["train"].get("last_stall_seconds", 0) for run in documents]
         seconds = [sum(parts) for parts in zip_longest(seconds, setups, fillvalue=0)]
         if benchmark.stats:  # the call's own time includes indexing and eviction, which would hide a regression
             benchmark.stats.stats.data[:] = seconds[-rounds:]

@@ -1,4 +1,4 @@
-"""What other tools say of this host, under the `hw.*` names of DLBS's `exp.sys_info`."""
+"""DLBS's `exp.sys_info`: what programs such as lscpu say of this host, under DLBS's `hw.*` names."""
 
 import os
 import subprocess
@@ -9,14 +9,14 @@ from typing import Any
 from dlio.errors import UsageError, gist
 from dlio.meters.system import fields_of, proc_fields
 
-_PATIENCE_SECONDS = 60
-_OF_THE_BOARD = ("board_name", "board_vendor", "product_name", "sys_vendor")
+_TIMEOUT_SECONDS = 60
+_DMI_FIELDS = ("board_name", "board_vendor", "product_name", "sys_vendor")
 
 
 def _lines_of(*command: str) -> list[str]:
     english = os.environ | {"LC_ALL": "C"}
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS, env=english, check=True
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS, env=english, check=True
     )
     return done.stdout.decode(errors="replace").splitlines()
 
@@ -47,7 +47,7 @@ SOURCES: dict[str, Callable[[], Any]] = {
     "meminfo": lambda: proc_fields("meminfo"),
     "lscpu": lambda: fields_of(_lines_of("lscpu")),
     "nvidiasmi": lambda: _tree(_lines_of("nvidia-smi", "-q")),
-    "dmi": lambda: {name: Path("/sys/class/dmi/id", name).read_text().strip() for name in _OF_THE_BOARD},
+    "dmi": lambda: {name: Path("/sys/class/dmi/id", name).read_text().strip() for name in _DMI_FIELDS},
 }
 
 

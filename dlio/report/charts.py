@@ -76,7 +76,7 @@ def _bars(name: str, x: Sequence[Any], y: Sequence[Any], colour: str) -> Documen
     return {"name": name, "x": x, "y": y, "stackgroup": "all", "fillcolor": colour, "line": line}
 
 
-def _whole(title: str, count: int) -> Document:
+def _integer_axis(title: str, count: int) -> Document:
     """An axis of whole numbers."""
     return {"title": {"text": title}} | ({"dtick": 1} if count < 12 else {})
 
@@ -142,14 +142,15 @@ def _over_time(record: RunRecord) -> Iterator[Document]:
         epochs = list(range(1, len(record.epochs) + 1))
         for key, title in ((THROUGHPUT, "Samples a second"), ("train.au_percent", "Utilisation (%)")):
             bars = _bars(title, epochs, [epoch.get(key) for epoch in record.epochs], _BLUE)
-            yield from _chart(f"{title}, by epoch", [bars], _whole("Epoch", len(epochs)))
+            yield from _chart(f"{title}, by epoch", [bars], _integer_axis("Epoch", len(epochs)))
         return
 
     def line(name: str, key: str, colour: str, scale: float = 1) -> Document:
         return _line(name, _scaled(listed(timeline, "seconds")), _scaled(listed(timeline, key), scale), colour)
 
     queue = [line("Mean", "queued_batches", _PURPLE)]
-    queue += [line("Least", "least_queued_batches", _ORANGE)] * (record.settings.get("ranks") != 1)
+    if record.settings.get("ranks") != 1:
+        queue.append(line("Least", "least_queued_batches", _ORANGE))
     shapes = _spans(timeline)
     for title, traces in (
         ("Samples a second", [line("Samples", "samples_per_second", _GREEN)]),
@@ -198,7 +199,7 @@ def _ranks(record: RunRecord) -> Iterator[Document]:
     def bars(name: str, key: str, colour: str, scale: float = 1) -> Document:
         return _bars(name, list(range(len(ranks))), _scaled([dig(rank, key) for rank in ranks], scale), colour)
 
-    axis = _whole("Rank", len(ranks))
+    axis = _integer_axis("Rank", len(ranks))
     yield from _chart("Time (s)", [bars(name, *rest) for name, rest in _OF_A_STEP.items()], axis)
     yield from _chart("Read (MiB)", [bars("Read", "bytes_read", _BLUE, _MIB)], axis)
     yield from _chart("CPU time (s)", [bars("CPU time", "cpu_seconds", _GREY)], axis)
@@ -207,9 +208,9 @@ def _ranks(record: RunRecord) -> Iterator[Document]:
 def _checkpoints(record: RunRecord) -> Iterator[Document]:
     writes = "Writes (MiB/s), not durable" if record.labels.get(DURABLE) is False else "Writes (MiB/s)"
     for title, key, colour in ((writes, "writes", _BLUE), ("Restores (MiB/s)", "reads", _GREEN)):
-        rates = _scaled([dig(one, "bytes_per_second") for one in listed(record.result, f"checkpoint.{key}")], _MIB)
+        rates = _scaled([dig(entry, "bytes_per_second") for entry in listed(record.result, f"checkpoint.{key}")], _MIB)
         bars = _bars(title, list(range(1, len(rates) + 1)), rates, colour)
-        yield from _chart(title, [bars], _whole("Checkpoint", len(rates)))
+        yield from _chart(title, [bars], _integer_axis("Checkpoint", len(rates)))
 
 
 def _series(hosts: list[Document], key: str, name: str, scale: float, colour: str) -> list[Document]:
@@ -223,9 +224,10 @@ def _series(hosts: list[Document], key: str, name: str, scale: float, colour: st
     if not found:
         return []
     times = max(found, key=np.size)[0]
-    values = np.array([np.interp(times, *one) for one in found])
+    values = np.array([np.interp(times, *series) for series in found])
     x = _scaled(times.tolist())
-    mean, most = (_scaled(one.tolist(), scale) for one in (values.mean(0), values.max(0)))
+    mean = _scaled(values.mean(0).tolist(), scale)
+    most = _scaled(values.max(0).tolist(), scale)
     if len(found) == 1:
         return [_line(name, x, mean, colour)]
     return [_line(name, x, mean, colour), _line(f"{name}, highest", x, most, colour, "dot")]

@@ -7,7 +7,7 @@ from dlio.report.formatting import TITLES
 from dlio.report.record import RunRecord, Value
 
 _UNSTEADY = re.compile(r"system\..*(size_bytes|memory_)")  # these change by themselves on one machine
-_COUNTS = {"accelerators", "ranks", "hosts", "launch.ranks", "exp.num_gpus", "exp.num_replicas", "exp.gpus"}
+_SCALE_KEYS = {"accelerators", "ranks", "hosts", "launch.ranks"}  # these change together
 
 
 class Factors:
@@ -15,19 +15,19 @@ class Factors:
 
     def __init__(self, records: Sequence[RunRecord], ignored: Collection[str] = ()) -> None:
         self.records = records
-        traits = dict.fromkeys(key for part in ("settings", "system") for one in records for key in vars(one)[part])
-        varied = dict.fromkeys(key for record in records for key in record.varied if key in traits)
-        known = [key for key in TITLES if key in traits or key == "device_type"]
-        ordered = sorted(dict.fromkeys([*known, *varied, *traits]), key=lambda key: (key not in varied, key == "path"))
+        keys = dict.fromkeys(key for part in ("settings", "system") for record in records for key in vars(record)[part])
+        varied = dict.fromkeys(key for record in records for key in record.varied if key in keys)
+        known = [key for key in TITLES if key in keys or key == "device_type"]
+        ordered = sorted(dict.fromkeys([*known, *varied, *keys]), key=lambda key: (key not in varied, key == "path"))
         ignored = {*ignored, *self._following(list(varied), ignored)}
         values = {key: self.column(key) for key in ordered if key not in ignored and not _UNSTEADY.match(key)}
         self.differing = {key: column for key, column in values.items() if len(set(column)) > 1}
         self.varied = [key for key in varied if key in self.differing]
 
     def _following(self, varied: Sequence[str], ignored: Collection[str]) -> list[str]:
-        """Return the settings that follow from a sweep's variables, such as its datasets' folders, if one is ignored.
+        """If a sweep's variable is ignored, return the settings that its variables determine, such as data folders.
 
-        They would go on telling apart the runs that only this variable does.
+        Those must be ignored too, or they would still separate the runs that differ only in that variable.
         """
         folders = {record.labels.get("sweep.folder") for record in self.records}
         if len(folders) > 1 or not set(varied) & set(ignored):
@@ -57,7 +57,8 @@ class Factors:
         """Return what else changes along rows in which `key` is meant to be the only change."""
         groups = self._groups(rows)
         own = self.column(key)
-        expected = {*_COUNTS} if key in _COUNTS else set()
+        scale_keys = _SCALE_KEYS.union(*(record.scale_keys for record in self.records))
+        expected = scale_keys if key in scale_keys else set()
         if "effective_batch" in (*rows, key):
             expected.add("reader.batch_size")
         sweeps = {record.labels.get("sweep.folder") if key in record.varied else None for record in self.records}

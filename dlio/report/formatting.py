@@ -9,6 +9,8 @@ from dlio.units import parse_bytes
 
 
 class Figure(NamedTuple):
+    """A measured quantity of a run, with the title and the unit that it is shown in."""
+
     key: str
     title: str
     unit: str = ""
@@ -107,5 +109,5 @@ def means(text: str, value: Value) -> bool:
 
 
 def digits(value: float | None) -> str:
-    """Write a figure with DLBS's two decimals, or with more where those would hide it."""
+    """Write a figure with two decimals, or with more where those would hide it."""
     return "-" if value is None else f"{value:.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"

@@ -8,7 +8,9 @@ from dlio.report.formatting import FIGURES, TITLES, printable
 from dlio.report.record import RunRecord
 from dlio.units import named
 
-_TITLED = {title.casefold(): key for key, title in (TITLES | {k: one.title for k, one in FIGURES.items()}).items()}
+_TITLED = {
+    title.casefold(): key for key, title in (TITLES | {key: figure.title for key, figure in FIGURES.items()}).items()
+}
 
 
 def full_key(name: str, records: Sequence[RunRecord], *, figure: bool = False) -> str:

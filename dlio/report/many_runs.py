@@ -11,7 +11,8 @@ from dlio.report.tables import list_keys
 from dlio.units import named, plural
 
 
-def guide(records: Sequence[RunRecord], ignored: Collection[str]) -> Document:
+def many_runs(records: Sequence[RunRecord], ignored: Collection[str]) -> Document:
+    """Return the variables of the template `runs.html`."""
     shown, figures = list_keys(records, ignored)
     factors = Factors([record for record in records if record.status == "ok"], ignored)
     axes = []
@@ -21,7 +22,8 @@ def guide(records: Sequence[RunRecord], ignored: Collection[str]) -> Document:
     unlike = factors.beyond([])
     last = [key for key in ("verdict.bound", "error") if any(key in record.labels for record in records)]
     statuses = Counter(record.status for record in records)
-    last = ["status"] * (set(statuses) != {"ok"}) + last
+    if set(statuses) != {"ok"}:
+        last.insert(0, "status")
     more = [key for key in factors.differing if key not in (*shown, "path")]
     keys = dict.fromkeys([*shown, *more, *last, "status"])
     folder = os.path.commonprefix([record.path for record in records]).rpartition("/")[0]  # noqa: RUF071
@@ -49,5 +51,5 @@ def guide(records: Sequence[RunRecord], ignored: Collection[str]) -> Document:
         "subtitle": f"{ended} · {folder}" if folder else ended,
         "data": data,
         "common": sorted(common),
-        "cautions": [(text, plural(count, "run")) for text, count in measured_warnings.most_common()],
+        "run_warnings": [(text, plural(count, "run")) for text, count in measured_warnings.most_common()],
     }

@@ -98,6 +98,7 @@ def _checkpoint_place(record: RunRecord) -> str:
 
 
 def one_run(record: RunRecord) -> Document:
+    """Return the variables of the template `run.html`."""
     figures = record.figures
     settings = record.settings
     defaults = flatten(load_workload().model_dump(mode="json")) if record.result else {}
@@ -111,7 +112,7 @@ def one_run(record: RunRecord) -> Document:
     return {
         **_heading(record),
         "verdict": _verdict(record),
-        "cautions": record.measured_warnings,
+        "run_warnings": record.measured_warnings,
         "tiles": [
             (name + durability(key, [record]), write(figures[key]))
             for key, (name, write) in _TILES.items()

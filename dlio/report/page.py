@@ -7,7 +7,7 @@ from plotly.offline import get_plotlyjs
 
 import dlio
 from dlio.redaction import redact
-from dlio.report.many_runs import guide
+from dlio.report.many_runs import many_runs
 from dlio.report.one_run import one_run
 from dlio.report.record import RunRecord
 
@@ -22,7 +22,7 @@ def page(records: Sequence[RunRecord], warnings: Sequence[str], ignored: Collect
     )
     if records[1:]:
         name = "runs"
-        content = guide(records, ignored)
+        content = many_runs(records, ignored)
     else:
         name = "run"
         content = one_run(records[0])

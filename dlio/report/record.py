@@ -16,6 +16,8 @@ DURABLE = "checkpoint.durable"
 
 @dataclass
 class RunRecord:
+    """One run as reports see it: flat tables of its settings, its figures and its system."""
+
     path: str  # of its file; for a row of a table, with the line
     status: str  # `ok`, or what else became of it
     settings: dict[str, Value]  # runs in which these are equal are repeats
@@ -25,10 +27,12 @@ class RunRecord:
     system: dict[str, Value] = field(default_factory=dict)
     varied: list[str] = field(default_factory=list)  # the keys that its sweep varied
     warnings: list[str] = field(default_factory=list)  # about reading it
-    result: Document | None = None  # where dlio ran it
+    result: Document | None = None  # its result.json, if dlio ran it
+    scale_keys: frozenset[str] = frozenset()  # keys of another tool's that count its accelerators or ranks
 
     def __post_init__(self) -> None:
-        batch, count = (number(self.settings.get(key)) for key in ("reader.batch_size", "accelerators"))
+        batch = number(self.settings.get("reader.batch_size"))
+        count = number(self.settings.get("accelerators"))
         if batch and count:
             self.labels.setdefault("effective_batch", batch * count)
             if rate := self.figures.get(THROUGHPUT):
@@ -72,7 +76,7 @@ def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 def _plain(value: Any) -> Value:
     if isinstance(value, list):
-        return ",".join(one if isinstance(one, str) else json.dumps(one, default=str) for one in value) or None
+        return ",".join(item if isinstance(item, str) else json.dumps(item, default=str) for item in value) or None
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, Value) else str(value)

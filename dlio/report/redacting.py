@@ -1,4 +1,4 @@
-"""Runs without their secrets. DLBS's logs hold them, and so do the sweeps of dlio 0.1.0."""
+"""Masks the secrets in records. Other tools' logs may hold some, and so may the sweeps of dlio 0.1.0."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -10,7 +10,9 @@ from dlio.report.record import RunRecord, Value
 def without_secrets(records: list[RunRecord]) -> list[RunRecord]:
     """Runs that differ in a secret keep different settings, and so are not taken for repeats."""
     remember([(record.settings, record.labels) for record in records])
-    parts = redact([(one.settings, one.labels, one.system, one.warnings, one.result) for one in records])
+    parts = redact(
+        [(record.settings, record.labels, record.system, record.warnings, record.result) for record in records]
+    )
     secrets: dict[str, set[Value]] = defaultdict(set)
     for record, (settings, *_) in zip(records, parts, strict=True):
         for key, value in record.settings.items():

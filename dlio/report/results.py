@@ -1,42 +1,26 @@
-"""Records from dlio's `result.json` and `run.json`, and from DLIO's `summary.json`."""
+"""Records from dlio's `result.json` and `run.json`."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from dlio.errors import UsageError
-from dlio.report.dlbs import our_key, split_parameters
-from dlio.report.record import DURABLE, THROUGHPUT, Document, RunRecord, Value, dig, flatten, listed, numbers
+from dlio.report.record import Document, RunRecord, Value, dig, flatten, listed, numbers
+from dlio.report.translator import RecordTranslator
 from dlio.results.builder import SCHEMA
 from dlio.results.time_breakdown import PARTS
 
 _FIGURES = ("train", "io", "checkpoint", "evaluation", "dataset", "index", "collective", "loader")
 _MODEL_FIGURES = ("latency_seconds", "dli")
 _INCIDENTAL = ("output.", "profiling.logdir", "workflow.debug", "workflow.generate_data", "dataset.keep_files")
-# DLIO's name for a figure, ours, and the size of its unit in ours.
-_METRICS = {
-    "train_throughput_mean_samples_per_second": (THROUGHPUT, 1),
-    "train_au_mean_percentage": ("train.au_percent", 1),
-    "train_sustained_au_percentage": ("train.sustained_au_percent", 1),
-    "train_goodput_percentage": ("train.goodput_percent", 1),
-    "train_io_mean_MB_per_second": ("io.bytes_per_second", 2**20),
-    "eval_throughput_mean_samples_per_second": ("evaluation.samples_per_second", 1),
-    "eval_au_mean_percentage": ("evaluation.au_percent", 1),
-    "save_checkpoint_io_mean_GB_per_second": ("checkpoint.write_bytes_per_second", 2**30),
-    "load_checkpoint_io_mean_GB_per_second": ("checkpoint.read_bytes_per_second", 2**30),
-}
-# Release 0.1.0 took the whole host for usable. Without these fields, its runs would be repeats of no later one.
+# Results of release 0.1.0 lack these fields. They get the whole host's values, so that they match later runs.
 _OF_THE_WHOLE_HOST = {
     "system.cpu.usable_threads": "system.cpu.threads",
     "system.installed_memory_bytes": "system.memory_bytes",
 }
-_OF_EPOCHS = {"train_throughput_samples_per_second": THROUGHPUT, "train_au_percentage": "train.au_percent"}
 
 
-def _split(path: Path, workload: object) -> tuple[dict[str, Value], dict[str, Value]]:
+def split_workload(path: Path, workload: object) -> tuple[dict[str, Value], dict[str, Value]]:
     """Return settings and labels. A run whose workload is not known is a repeat of no other."""
     keys = flatten(workload)
     if not keys.get("workflow.checkpoint"):
@@ -99,7 +83,7 @@ def _of_checkpoints(result: Document) -> dict[str, Value]:
 def from_result(path: Path, result: Document) -> RunRecord:
     if result["schema"] != SCHEMA:
         raise UsageError(f"{path} has schema {result['schema']!r}, and this dlio reads {SCHEMA}. Upgrade dlio.")
-    settings, labels = _split(path, result["workload"])
+    settings, labels = split_workload(path, result["workload"])
     first = next(iter(listed(result, "per_rank")), None)
     counts = {name: result.get(name) for name in ("accelerators", "ranks", "hosts")}
     settings |= flatten(counts | {"tool": "dlio", "host": dig(first, "host")})
@@ -115,45 +99,23 @@ def from_result(path: Path, result: Document) -> RunRecord:
     return RunRecord(str(path), str(result.get("status")), settings, figures, labels, epochs, system, result=result)
 
 
-def from_sweep(folder: Path, run: Document, ran: RunRecord | None, variables: list[str]) -> RunRecord:
-    """`run` is a sweep's `run.json`, and `ran` the result beside it."""
-    settings, labels = split_parameters(flatten(run["parameters"]))
+def from_sweep(
+    folder: Path, run: Document, ran: RunRecord | None, variables: list[str], translator: RecordTranslator
+) -> RunRecord:
+    """Return the record of a sweep's run. `run` is its `run.json`, and `ran` the record of the result beside that."""
+    settings, labels = translator.split_parameters(flatten(run["parameters"]))
     labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
     labels |= flatten({"id": run.get("id"), "repeat": run.get("repeat"), "folder": folder.parent.parent}, "sweep.")
     labels |= flatten({"error": run.get("message")})
     ran = ran or RunRecord(str(folder), "", {"tool": "dlio"})
-    varied = [our_key(name) for name in variables]
+    varied = [translator.own_key(name) for name in variables]
     settings = settings | ran.settings | flatten({"host": labels.get("sweep.host")})
     labels = labels | ran.labels
-    return replace(ran, status=str(run.get("status")), settings=settings, labels=labels, varied=varied)
-
-
-def _hydra_workload(folder: Path) -> object:
-    """Hydra leaves DLIO's workload beside the summary. MLPerf Storage has it use the second of these folders."""
-    for name in (".hydra", "dlio_config"):
-        with suppress(OSError, yaml.YAMLError):
-            return dig(yaml.safe_load((folder / name / "config.yaml").read_bytes()), "workload")
-    return None
-
-
-def from_summary(path: Path, summary: Document) -> RunRecord:
-    settings, labels = _split(path, _hydra_workload(path.parent))
-    names = {
-        "accelerators": "num_accelerators",
-        "hosts": "num_hosts",
-        "host": "hostname",
-        "dataset.num_files_train": "num_files_train",
-        "dataset.num_samples_per_file": "num_samples_per_file",
-        "train.epochs": "epochs",
-    }
-    settings |= flatten({ours: summary.get(theirs) for ours, theirs in names.items()} | {"tool": "DLIO"})
-    labels |= flatten({"device_type": "emulated", "started": summary.get("start")})
-    labels |= flatten({DURABLE: summary.get("checkpoint_durable")})
-    metric = numbers(summary["metric"])
-    figures = {ours: metric[theirs] * unit for theirs, (ours, unit) in _METRICS.items() if theirs in metric}
-    series = [listed(summary, f"metric.{name}") for name in _OF_EPOCHS]
-    epochs = [numbers(dict(zip(_OF_EPOCHS.values(), epoch, strict=True))) for epoch in zip(*series, strict=False)]
-    hosts = {name: summary.get(f"host_{name}") for name in ("cpu_count", "memory_GB", "processor_name")}
-    system = flatten(hosts | {"cpu.model": dig(summary, "host_cpuinfo.model name")}, "system.")
-    status = str(summary.get("status") or ("ok" if figures else "failed"))
-    return RunRecord(str(path), status, settings, figures, labels, epochs, system)
+    return replace(
+        ran,
+        status=str(run.get("status")),
+        settings=settings,
+        labels=labels,
+        varied=varied,
+        scale_keys=translator.scale_keys,
+    )

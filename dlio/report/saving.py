@@ -78,5 +78,7 @@ def tables_csv(tables: Sequence[Table]) -> str:
     """The tables, which have the same rows and columns, one below another."""
     first = tables[0]
     heading = ["dlio_table", *first.row_keys, *(f"{first.column_key}={spell(value)}" for value in first.columns)]
-    rows = ([one.title, *row, *values] for one in tables for row, values in zip(one.rows, one.values, strict=True))
+    rows = (
+        [table.title, *row, *values] for table in tables for row, values in zip(table.rows, table.values, strict=True)
+    )
     return _csv([heading, *rows])

@@ -1,8 +1,8 @@
-"""Tables of runs: the list, a pivot over any keys, and DLBS's three reports."""
+"""Tables of runs: the list, and a pivot over any keys."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from rich.cells import cell_len
@@ -10,19 +10,14 @@ from rich.cells import cell_len
 from dlio.errors import UsageError
 from dlio.report.factors import Factors
 from dlio.report.formatting import FIGURES, digits, durability, figure_of, printable, spell, title
-from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
+from dlio.report.record import DURABLE, RunRecord, Value, number
 from dlio.units import named, natural, plural
-
-# The keys of the rows, and that of the columns.
-REPORTS = {
-    "regular": (["model.name", "device_type"], "reader.batch_size"),
-    "weak": (["model.name", "reader.batch_size"], "accelerators"),
-    "strong": (["model.name", "effective_batch"], "accelerators"),
-}
 
 
 @dataclass(frozen=True)
 class Table:
+    """A pivot table of one figure. Each of `values` is the mean over the repeats in its cell."""
+
     title: str
     row_keys: list[str]
     column_key: str
@@ -40,7 +35,7 @@ def pivot(
     records: Sequence[RunRecord], row_keys: list[str], column_key: str, values: Sequence[str], ignored: Collection[str]
 ) -> tuple[list[Table], list[str]]:
     """Return a table for each of the figures `values`, and warnings. Unlike runs get rows of their own."""
-    good = [one for one in records if one.status == "ok" and any(key in one.figures for key in values)]
+    good = [record for record in records if record.status == "ok" and any(key in record.figures for key in values)]
     if not good:
         raise UsageError(f"no run that ended well has {' or '.join(values)}. Without a table, the report lists them.")
     factors = Factors(good, ignored)
@@ -51,7 +46,7 @@ def pivot(
     row_keys = [key for key in row_keys if set(factors.column(key)) != {None}]
     row_keys += factors.beyond([*row_keys, column_key])
     if others := factors.alongside(row_keys, column_key):
-        unknown = " (a run whose workload is unknown)" * ("path" in others)
+        unknown = " (a run whose workload is unknown)" if "path" in others else ""
         warnings.append(f"Along a row, not only {column_key} changes but also {named(others)}{unknown}.")
     cells = defaultdict[tuple[tuple[Value, ...], Value], list[RunRecord]](list)
     for record in good:
@@ -59,37 +54,29 @@ def pivot(
     rows = sorted({row for row, _ in cells}, key=lambda row: list(map(_order, row)))
     columns = sorted({column for _, column in cells}, key=_order)
     tables = []
-    for key, heading, scale in ((one.key, one.heading, one.scale) for one in map(figure_of, values)):
+    for key in values:
+        figure = figure_of(key)
         found = [
-            [[one.figures[key] for one in cells.get((row, column), ()) if key in one.figures] for column in columns]
+            [
+                [record.figures[key] for record in cells.get((row, column), ()) if key in record.figures]
+                for column in columns
+            ]
             for row in rows
         ]
-        means = [[fmean(cell) * scale if cell else None for cell in row] for row in found]
+        means = [[fmean(cell) * figure.scale if cell else None for cell in row] for row in found]
         counts = [list(map(len, row)) for row in found]
         tables.append(
-            Table(heading + durability(key, good), row_keys, column_key, columns, list(map(list, rows)), means, counts)
+            Table(
+                figure.heading + durability(key, good),
+                row_keys,
+                column_key,
+                columns,
+                list(map(list, rows)),
+                means,
+                counts,
+            )
         )
     return tables, warnings
-
-
-def dlbs_report(records: Sequence[RunRecord], name: str, ignored: Collection[str]) -> tuple[list[Table], list[str]]:
-    (times, rates), warnings = pivot(records, *REPORTS[name], ["batch_seconds", THROUGHPUT], ignored)
-    tables = [replace(times, title="Batch time (milliseconds)"), replace(rates, title="Throughput (samples a second)")]
-    if name == "regular":
-        return tables, warnings
-    # Throughput is the effective batch over its time, so this is t1 / tN when weak, and t1 / (N tN) when strong.
-    sizes = [number(count) for count in rates.columns]
-    speedups = [[rate / row[0] if rate and row[0] else None for rate in row] for row in rates.values]
-    efficiencies = [
-        [
-            100 * gain * sizes[0] / size if gain and size and sizes[0] else None
-            for gain, size in zip(row, sizes, strict=True)
-        ]
-        for row in speedups
-    ]
-    base = f"against {spell(rates.columns[0])} accelerator{'s' * (sizes[0] != 1)}"
-    tables.append(replace(rates, title=f"Speedup, {base}", values=speedups))
-    return [*tables, replace(rates, title=f"Efficiency (%), {base}", values=efficiencies)], warnings
 
 
 def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[list[str], list[str]]:
@@ -100,7 +87,8 @@ def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[l
     factors = Factors(good, ignored) if good[1:] else everything
     needed = {*factors.beyond(everything.varied), *everything.varied} - {"path"}
     keys = [key for key in everything.differing if key in needed]
-    keys += [DURABLE] * any(record.labels.get(DURABLE) is False for record in records)
+    if any(record.labels.get(DURABLE) is False for record in records):
+        keys.append(DURABLE)
     figures = [key for key in FIGURES if any(key in record.figures for record in records)]
     if not any(record.figures.get("train.checkpoint_seconds") for record in records):
         figures = [key for key in figures if key != "train.goodput_percent"]  # it would say little that AU does not
@@ -108,6 +96,7 @@ def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[l
 
 
 def grid(rows: list[list[str]], right: Collection[int]) -> list[str]:
+    """Return the rows as aligned lines. The columns with the indexes `right` are aligned to the right."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
@@ -122,8 +111,10 @@ def tables_text(tables: Sequence[Table]) -> str:
     counts = {count for table in tables for row in table.counts for count in row if count}
     uneven = len(counts) > 1
     most = max(counts)
-    note = "(n): the mean of n repeats" if uneven else f"Each figure is from the mean of {most} repeats."
-    return "\n\n".join([*(_table_text(table, marked=uneven) for table in tables), *[note] * (most > 1)])
+    parts = [_table_text(table, marked=uneven) for table in tables]
+    if most > 1:
+        parts.append("(n): the mean of n repeats" if uneven else f"Each figure is from the mean of {most} repeats.")
+    return "\n\n".join(parts)
 
 
 def _table_text(table: Table, *, marked: bool) -> str:
@@ -141,8 +132,12 @@ def _table_text(table: Table, *, marked: bool) -> str:
 
 def list_text(records: Sequence[RunRecord], ignored: Collection[str]) -> str:
     keys, figures = list_keys(records, ignored)
-    last = ["verdict.bound"] * any("verdict.bound" in record.labels for record in records)
-    last += ["status"] * any(record.status != "ok" for record in records) + ["path"]
+    last = []
+    if any("verdict.bound" in record.labels for record in records):
+        last.append("verdict.bound")
+    if any(record.status != "ok" for record in records):
+        last.append("status")
+    last.append("path")
     rows = [list(map(title, [*keys, *figures, *last]))]
     for record in records:
         measured = (digits(figure_of(key).of(record)) for key in figures)

@@ -4,17 +4,19 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import dlio
 from dlio.atomic import create
+from dlio.encoding import decode_text
 from dlio.errors import UsageError, failed
 from dlio.redaction import holds_secret
 from dlio.study.launch.package import package_files
-from dlio.study.preflight import foresee, missing_extras
+from dlio.study.preflight import missing_extras, preflight
 from dlio.study.sweep.config import Sweep, load_sweep
-from dlio.study.sweep.input_files import parcel
+from dlio.study.sweep.input_files import input_files
+from dlio.study.sweep.translators import SweepTranslators
 from dlio.workload.files import parse_yaml
 
 ENGINES = ("docker", "nvidia-docker", "podman", "buildah", "apptainer", "singularity")
@@ -101,41 +103,60 @@ apptainer | singularity)
     exec "$engine" run "${{mounts[@]/#/--bind=}}" "${{options[@]}}" "$box/box.sif" "$@" ;;"""
 
 
-def _obstacles(sweep: Sweep, extra: Sequence[str], *, gpus: bool) -> list[str]:
+@dataclass(frozen=True, kw_only=True)
+class Box:
+    """What `dlio box --json` prints."""
+
+    schema: int = 1
+    folder: str
+    files: list[str]
+    warnings: list[str]
+
+
+def _check_sweep(sweep: Sweep, translators: SweepTranslators, extra: Sequence[str], *, gpus: bool) -> list[str]:
     """Return warnings of what would otherwise show only once the image is built."""
-    inside = sweep.model_copy(update={"parameters": _ROOTS | sweep.parameters | {"exp.docker": False}})
-    runs, warnings = foresee(inside)
+    parameters = _ROOTS | sweep.parameters | translators.parameters.without_container
+    runs, warnings = preflight(sweep.model_copy(update={"parameters": parameters}), translators)
     if missing := missing_extras(runs, extra):
         flags = " ".join(f"--extra {name}" for name in missing)
         warnings.append(f"The sweep needs {' and '.join(missing.values())}. If the base image lacks that, add {flags}.")
-    if not gpus and any(device.startswith("cuda") for one in runs for device in one.workload.model.device):
+    if not gpus and any(device.startswith("cuda") for run in runs for device in run.workload.model.device):
         warnings.append("The sweep uses GPUs. Add --gpus, or set GPUS=true for run.sh.")
-    if engine := next((one.launch.container for one in runs if one.launch.container), None):
+    if engine := next((run.launch.container for run in runs if run.launch.container), None):
         warnings.append(f"launch.container would start {engine} inside the box. Remove it from the box's config/.")
     return warnings
 
 
 def _holds_a_secret(name: str, data: bytes, sweep: Sweep) -> bool:
     tree = parse_yaml(data, name, "workload") if name.startswith("config/workloads/") else sweep.model_dump()
-    return holds_secret([tree, data.decode(errors="replace")])  # the text, for its comments
+    return holds_secret([tree, decode_text(data)])  # the text, for its comments
 
 
 def write_box(
-    config: str, folder: Path, *, base_image: str, image: str, engine: str, extra: Sequence[str], gpus: bool
-) -> dict[str, Any]:
+    config: str,
+    folder: Path,
+    translators: SweepTranslators,
+    *,
+    base_image: str,
+    image: str,
+    engine: str,
+    extra: Sequence[str],
+    gpus: bool,
+) -> Box:
     """Make a box in a new or empty folder."""
     for reference in (base_image, image):
         if not _IMAGE.fullmatch(reference):
             raise UsageError(f"{reference!r} should be the name of an image, such as python:3.12.")
     if (name := re.sub(r":[^/]*$", "", image).rpartition("/")[2]) != name.lower():
         raise UsageError(f"the engines want an image's name in lower case, and {image!r} is not.")
-    loaded, warnings = load_sweep(config)
-    files, arguments = parcel(config, loaded, "/workspace")
-    warnings += _obstacles(loaded, extra, gpus=gpus or engine == "nvidia-docker")
+    loaded, warnings = load_sweep(config, translators)
+    files, arguments = input_files(config, loaded, "/workspace")
+    warnings += _check_sweep(loaded, translators, extra, gpus=gpus or engine == "nvidia-docker")
     private = [name for name, data in files.items() if _holds_a_secret(name, data, loaded)]
     warnings += [f"{folder / name} holds a secret, so only you may read it. The image has none." for name in private]
-    # A run is in a container already, where DLBS's default would start another.
-    sweep = ["dlio", "sweep", *arguments, f"--output={_ROOTS['LOGS_ROOT']}", "-Pexp.docker=false"]
+    sweep = ["dlio", "sweep", *arguments, f"--output={_ROOTS['LOGS_ROOT']}"]
+    # The runs are in a container already, and must not start another.
+    sweep += [f"-P{name}={json.dumps(value)}" for name, value in translators.parameters.without_container.items()]
     fields = {
         "version": dlio.__version__,
         "base": base_image,
@@ -172,4 +193,4 @@ def write_box(
             script.chmod(script.stat().st_mode | 0o111)
     except OSError as error:
         raise failed("write", error.filename or folder, error) from None
-    return {"schema": 1, "folder": str(folder), "files": sorted(files), "warnings": warnings}
+    return Box(folder=str(folder), files=sorted(files), warnings=warnings)

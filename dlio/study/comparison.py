@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean, geometric_mean
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dlio.errors import UsageError
 from dlio.report.formatting import FIGURES, Figure
-from dlio.report.record import DURABLE, THROUGHPUT, Document, RunRecord, listed, numbers
+from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, listed, numbers
 from dlio.study.intervals import LogVariance, of_mean, of_ratio, of_sum
-from dlio.study.matching import Pair, differences, match
+from dlio.study.matching import Differences, Pair, Sides, differences, match
 from dlio.units import plural
 
 RATES = (
@@ -30,7 +31,7 @@ COMPARED = {key: figure for key, figure in FIGURES.items() if key != "batch_seco
 }
 NOISE_PERCENT = 2.0
 SAME_PERCENT = 2.0
-# The chances of a false alarm among all the rates, which decide, and among all the figures that explain them.
+# The probability of any false alarm among the rates, which decide the verdict, and among the other figures.
 # They leave a margin below 5%, since Welch's interval is approximate and noise is not quite log-normal.
 _RISK_OF_RATES = 0.03
 _RISK_OF_OTHERS = 0.01
@@ -48,12 +49,80 @@ _PARTS = {
 }
 
 
+Basis = Literal["repeats", "epochs", "experiments"]  # what the noise was estimated from
+ChangeVerdict = Literal["better", "worse", "same", "unclear"]
+WhyNoInterval = Literal["near_zero", "no_repeats", "too_noisy"]
+Verdict = Literal["slower", "faster", "mixed", "same", "unclear"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one figure changed from A to B."""
+
+    a: float | None  # both are None for all experiments together
+    b: float | None
+    change_percent: float | None
+    interval_percent: list[float] | None
+    why_no_interval: WhyNoInterval | None
+    basis: Basis | None
+    verdict: ChangeVerdict
+
+
+@dataclass(frozen=True)
+class CheckpointChange(Change):
+    """The change of a figure that depends on whether each side's checkpoints were durable."""
+
+    durable: Sides[bool | None]
+
+
+@dataclass(frozen=True)
+class ComparedExperiment:
+    """An experiment that both sides have, with its number of runs on each."""
+
+    keys: dict[str, Value]
+    runs: Sides[int]
+    figures: dict[str, Change]
+
+
+class RateChange(NamedTuple):
+    """The change of one of `RATES`, in one experiment or in all together."""
+
+    experiment: dict[str, Value] | None  # its keys, or None for all together
+    key: str
+    change: Change
+
+
+@dataclass(kw_only=True)
+class Comparison:
+    """What `dlio compare --json` prints."""
+
+    schema: int = 1
+    verdict: Verdict = "unclear"
+    differences: Differences
+    experiments: list[ComparedExperiment]
+    overall: dict[str, Change]
+    only_in: Sides[list[dict[str, Value]]]
+    failed_runs: Sides[int]
+    warnings: list[str]
+    failure: str | None = None  # why --fail-if-slower fails
+
+    def rates(self) -> list[RateChange]:
+        tables = [(None, self.overall), *((experiment.keys, experiment.figures) for experiment in self.experiments)]
+        return [RateChange(keys, key, figures[key]) for keys, figures in tables for key in RATES if key in figures]
+
+    def has_statistics(self) -> bool:
+        """Return whether the noise of any rate could be estimated, however large it turned out."""
+        return any(rate.change.basis for rate in self.rates())
+
+
 class _Estimate(NamedTuple):
+    """A figure on both sides, their ratio, and the uncertainty of that ratio."""
+
     key: str
     a: float | None
     b: float | None
     ratio: float | None = None
-    basis: str | None = None
+    basis: Basis | None = None
     error: LogVariance | None = None
     near_zero: bool = False  # then the ratio gives a direction at most, and no size
 
@@ -89,7 +158,7 @@ def _estimate(pair: Pair, key: str, noise: float) -> _Estimate | None:
     parts = [_within(side[0], key) for side in runs]
     if not all(parts):
         return bare
-    # Epochs share their run's luck with placement, caches and neighbours, which no count of them can show.
+    # The epochs of a run share its placement, caches and neighbours, so the noise between runs has to be assumed.
     error = of_ratio(*parts)._replace(assumed_variance=2 * math.log1p(noise / 100) ** 2)
     return bare._replace(basis="epochs", error=error)
 
@@ -97,23 +166,27 @@ def _estimate(pair: Pair, key: str, noise: float) -> _Estimate | None:
 def _overall(estimates: Sequence[_Estimate]) -> Iterator[_Estimate]:
     """Experiments are runs of their own, so a change that they share shows even where none was repeated."""
     for key in RATES:
-        each = [(one.ratio, one.error, one.basis) for one in estimates if one.key == key and one.ratio]
+        each = [
+            (estimate.ratio, estimate.error, estimate.basis)
+            for estimate in estimates
+            if estimate.key == key and estimate.ratio
+        ]
         if each[1:]:
             ratios, errors, bases = zip(*each, strict=True)
-            basis = "repeats" if set(bases) == {"repeats"} else "experiments"
+            basis: Basis = "repeats" if set(bases) == {"repeats"} else "experiments"
             error = of_sum(errors, 1 / len(each)) if basis == "repeats" else of_mean(ratios)
             yield _Estimate(key, None, None, geometric_mean(ratios), basis, error)
 
 
-def _judged(estimate: _Estimate, risk: float) -> Document:
+def _judged(estimate: _Estimate, risk: float) -> Change:
     """Return a figure's change. Where its interval is too wide to give, the direction may still be certain."""
     key, a, b, ratio, basis, error, near_zero = estimate
     half_width = error.half_width(risk) if error else math.inf
-    verdict = "unclear"
+    verdict: ChangeVerdict = "unclear"
     if ratio and abs(math.log(ratio)) > half_width:
         verdict = "better" if (ratio < 1) == COMPARED[key].lower_is_better else "worse"
     interval = None
-    why_no_interval = None
+    why_no_interval: WhyNoInterval | None = None
     if near_zero or not ratio:
         why_no_interval = "near_zero"
     elif not error:
@@ -124,15 +197,8 @@ def _judged(estimate: _Estimate, risk: float) -> Document:
         interval = [100 * (ratio * math.exp(reach) - 1) for reach in (-half_width, half_width)]
         if max(map(abs, interval)) <= SAME_PERCENT:
             verdict = "same"
-    return {
-        "a": a,
-        "b": b,
-        "change_percent": 100 * (ratio - 1) if ratio and not near_zero else None,
-        "interval_percent": interval,
-        "why_no_interval": why_no_interval,
-        "basis": basis,
-        "verdict": verdict,
-    }
+    percent = 100 * (ratio - 1) if ratio and not near_zero else None
+    return Change(a, b, percent, interval, why_no_interval, basis, verdict)
 
 
 def _durable(records: Sequence[RunRecord]) -> bool | None:
@@ -143,37 +209,32 @@ def _durable(records: Sequence[RunRecord]) -> bool | None:
     return True if marks == {True} else None
 
 
-def _mark_durability(figures: Document, pairs: Sequence[Pair]) -> None:
+def _mark_durability(figures: dict[str, Change], pairs: Sequence[Pair]) -> None:
     for key in figures.keys() & _OF_CHECKPOINT_WRITES:
-        sides = {}
-        for side in "ab":
-            records = [record for pair in pairs for record in getattr(pair, side)]
-            sides[side] = _durable([record for record in records if key in record.figures])
-        figures[key]["durable"] = sides
+        a = _durable([record for pair in pairs for record in pair.a if key in record.figures])
+        b = _durable([record for pair in pairs for record in pair.b if key in record.figures])
+        figures[key] = CheckpointChange(**vars(figures[key]), durable=Sides(a, b))
 
 
-def _changes(pairs: Sequence[Pair], noise: float) -> tuple[list[Document], Document]:
+def _changes(pairs: Sequence[Pair], noise: float) -> tuple[list[dict[str, Change]], dict[str, Change]]:
     """Return each pair's figures and the overall rates. Each risk is shared out, as by Bonferroni."""
     each = [[found for key in COMPARED if (found := _estimate(pair, key, noise))] for pair in pairs]
     everything = [estimate for estimates in each for estimate in estimates]
     overall = list(_overall(everything))
-    tested = [one.key in RATES for one in everything if one.error]
+    tested = [estimate.key in RATES for estimate in everything if estimate.error]
     share = _RISK_OF_RATES / (2 if overall and any(tested) else 1)
     risks = {True: share / max(1, sum(tested)), False: _RISK_OF_OTHERS / max(1, tested.count(False))}
     return (
-        [{one.key: _judged(one, risks[one.key in RATES]) for one in estimates} for estimates in each],
-        {one.key: _judged(one, share / len(overall)) for one in overall},
+        [
+            {estimate.key: _judged(estimate, risks[estimate.key in RATES]) for estimate in estimates}
+            for estimates in each
+        ],
+        {estimate.key: _judged(estimate, share / len(overall)) for estimate in overall},
     )
 
 
-def rates_of(comparison: Document) -> list[tuple[Document | None, str, Document]]:
-    """Return each rate's experiment (None for all together), its key and its change."""
-    tables = [(None, comparison["overall"]), *((one["keys"], one["figures"]) for one in comparison["experiments"])]
-    return [(keys, key, figures[key]) for keys, figures in tables for key in RATES if key in figures]
-
-
-def _verdict(comparison: Document) -> str:
-    verdicts = {change["verdict"] for *_, change in rates_of(comparison)}
+def _verdict(comparison: Comparison) -> Verdict:
+    verdicts = {rate.change.verdict for rate in comparison.rates()}
     if {"worse", "better"} <= verdicts:
         return "mixed"
     if verdicts & {"worse", "better"}:
@@ -181,33 +242,33 @@ def _verdict(comparison: Document) -> str:
     return "same" if verdicts == {"same"} else "unclear"
 
 
-def _cautions(pairs: Sequence[Pair], figures: Sequence[Document], noise: float) -> list[str]:
+def _warnings(pairs: Sequence[Pair], figures: Sequence[dict[str, Change]], noise: float) -> list[str]:
     warnings = []
-    if any(change["basis"] == "epochs" for table in figures for change in table.values()):
+    if any(change.basis == "epochs" for table in figures for change in table.values()):
         warnings.append(
             f"Epochs cannot show how runs differ, so their intervals assume {noise:g}% of noise from run to run. "
             "Shared storage often has more: repeat each side three times or more, or set --noise."
         )
     cached = [table["io.cached_percent"] for table in figures if "io.cached_percent" in table]
-    if any(abs(change["a"] - change["b"]) > 20 for change in cached):
+    if any(abs((change.a or 0) - (change.b or 0)) > 20 for change in cached):
         warnings.append("One side read far more from the page cache, so the change may not be the storage's.")
-    marks = [change["durable"] for table in figures for change in table.values() if "durable" in change]
-    if any(set(sides.values()) == {True, False} for sides in marks):
+    marks = [change.durable for table in figures for change in table.values() if isinstance(change, CheckpointChange)]
+    if any({sides.a, sides.b} == {True, False} for sides in marks):
         warnings.append(
             "Only one side's checkpoints were durable, so the change in their figures is not the storage's. "
             "Run both sides with checkpoint.fsync=true, on a storage device."
         )
-    if any({one.path for one in pair.a} & {one.path for one in pair.b} for pair in pairs):
+    if any({run.path for run in pair.a} & {run.path for run in pair.b} for pair in pairs):
         warnings.append("Some runs are on both sides, which hides a change.")
     return warnings
 
 
 def compare(
     a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[str] = (), noise: float = NOISE_PERCENT
-) -> Document:
+) -> Comparison:
     """`noise` is the standard deviation between runs, in percent, that is assumed where there are no repeats."""
     good = []
-    failed = {}
+    failed = []
     warnings = []
     for name, side in (("a", a), ("b", b)):
         good.append([record for record in side if record.status == "ok" and record.figures.keys() & RATES])
@@ -215,7 +276,7 @@ def compare(
             raise UsageError(
                 f"{name.upper()} has no run that ended well and measured a rate. `dlio report` lists them."
             )
-        failed[name] = sum(record.status not in ("ok", "skipped", "disabled") for record in side)
+        failed.append(sum(record.status not in ("ok", "skipped", "disabled") for record in side))
         if left := len(side) - len(good[-1]):
             warnings.append(f"{name.upper()} has {plural(left, 'run')} with no figures to compare, left out.")
     everything = match(good[0], good[1], ignored)
@@ -229,44 +290,40 @@ def compare(
     for pair, table in zip(pairs, figures, strict=True):
         _mark_durability(table, [pair])
     _mark_durability(overall, pairs)
-    comparison = {
-        "differences": differences(pairs),
-        "experiments": [
-            {"keys": pair.keys, "runs": {"a": len(pair.a), "b": len(pair.b)}, "figures": table}
+    comparison = Comparison(
+        differences=differences(pairs),
+        experiments=[
+            ComparedExperiment(pair.keys, Sides(len(pair.a), len(pair.b)), table)
             for pair, table in zip(pairs, figures, strict=True)
         ],
-        "overall": overall,
-        "only_in": {
-            "a": [pair.keys for pair in everything if not pair.b],
-            "b": [pair.keys for pair in everything if not pair.a],
-        },
-        "failed_runs": failed,
-        "warnings": warnings + _cautions(pairs, figures, noise),
-    }
-    if not rates_of(comparison):
+        overall=overall,
+        only_in=Sides(
+            [pair.keys for pair in everything if not pair.b], [pair.keys for pair in everything if not pair.a]
+        ),
+        failed_runs=Sides(*failed),
+        warnings=warnings + _warnings(pairs, figures, noise),
+    )
+    if not comparison.rates():
         raise UsageError("A and B have no rate in common, as when one trains and the other only writes checkpoints.")
-    return {"schema": 1, "verdict": _verdict(comparison), **comparison}
+    comparison.verdict = _verdict(comparison)
+    return comparison
 
 
-def has_statistics(comparison: Document) -> bool:
-    """Return whether the noise of any rate could be estimated, however large it turned out."""
-    return any(change["basis"] for *_, change in rates_of(comparison))
-
-
-def regressions(comparison: Document, percent: float) -> tuple[list[tuple[Document | None, str, Document]], bool]:
+def regressions(comparison: Comparison, percent: float) -> tuple[list[RateChange], bool]:
     """Return the rates that fell by more than `percent`, and whether others may have.
 
     A fall counts if it stands out from the noise. If no noise could be estimated, the bare figures decide.
     """
-    bare = not has_statistics(comparison)
+    bare = not comparison.has_statistics()
     fallen = []
     doubtful = bare
-    for keys, key, change in rates_of(comparison):
-        interval = change["interval_percent"]
+    for rate in comparison.rates():
+        change = rate.change
+        interval = change.interval_percent
         # A fall that is certain, and so small as to count as the same, still fails a limit that is smaller yet.
-        certain = interval[1] < 0 if interval else bare or change["verdict"] == "worse"
-        if certain and (change["change_percent"] or 0) < -percent:
-            fallen.append((keys, key, change))
-        elif change["verdict"] != "better":
+        certain = interval[1] < 0 if interval else bare or change.verdict == "worse"
+        if certain and (change.change_percent or 0) < -percent:
+            fallen.append(rate)
+        elif change.verdict != "better":
             doubtful |= not interval or interval[0] < -percent
     return fallen, doubtful

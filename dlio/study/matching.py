@@ -2,12 +2,35 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from dlio.report.factors import Factors
-from dlio.report.record import Document, RunRecord, Value, number
+from dlio.report.record import RunRecord, Value, number
 
 _CHANCE = ("host", "train.seed")  # where these differ, runs are repeats all the same
+
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Sides(Generic[_T]):
+    """One value for the baseline, A, and one for the runs that are held against it, B."""
+
+    a: _T
+    b: _T
+
+    def items(self) -> list[tuple[str, _T]]:
+        return [("A", self.a), ("B", self.b)]
+
+
+@dataclass(frozen=True)
+class Differences:
+    """The keys that differ between A and B, each with the values that each side has."""
+
+    workload: dict[str, Sides[list[Value]]]
+    system: dict[str, Sides[list[Value]]]
 
 
 class Pair(NamedTuple):
@@ -48,9 +71,9 @@ def _alike(key: str, first: list[Value], second: list[Value]) -> bool:
     return set(first) == set(second)
 
 
-def differences(pairs: Sequence[Pair]) -> Document:
+def differences(pairs: Sequence[Pair]) -> Differences:
     """Return the keys that differ within some pair, each with its values in those pairs."""
-    found: dict[str, dict[str, Document]] = {"workload": {}, "system": {}}
+    found = Differences({}, {})
     for pair in pairs:
         one_tool = len({record.settings.get("tool") for record in pair.a + pair.b}) == 1
         for part in ("settings", "system"):
@@ -58,9 +81,11 @@ def differences(pairs: Sequence[Pair]) -> Document:
             b = _values(pair.b, part)
             # What one side's tool does not record is unknown, and not unset.
             for key in a | b if one_tool and a and b else [key for key in a if key in b]:
-                values = {"a": a.get(key, [None]), "b": b.get(key, [None])}
-                if not _alike(key, *values.values()):
-                    section = found["system" if part == "system" or key == "host" else "workload"]
-                    for side, seen in section.setdefault(key, {"a": [], "b": []}).items():
-                        seen += [value for value in values[side] if value not in seen]
+                in_a = a.get(key, [None])
+                in_b = b.get(key, [None])
+                if not _alike(key, in_a, in_b):
+                    section = found.system if part == "system" or key == "host" else found.workload
+                    seen = section.setdefault(key, Sides([], []))
+                    seen.a.extend(value for value in in_a if value not in seen.a)
+                    seen.b.extend(value for value in in_b if value not in seen.b)
     return found

@@ -12,15 +12,15 @@ from dlio.workload import times
 from dlio.workload.entry_points import added
 from dlio.workload.keys.dataset import FORMATS
 from dlio.workload.keys.storage import ENGINES
+from dlio.workload.loading import WorkloadDialect
 from dlio.workload.lookup import preset_names
 from dlio.workload.schema import declared_keys
-from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS
 
 Schema = dict[str, Any]
 
 _NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*"  # YAML 1.1 takes 1e-3 for text
 _LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-_UNSET_OR_LATER: Schema = {"type": ["null", "string"], "pattern": r"\$[{(]"}
+_UNSET_OR_REFERENCE: Schema = {"type": ["null", "string"], "pattern": r"\$[{(]"}
 
 
 def _sizes(ending: str) -> list[Schema]:
@@ -28,7 +28,7 @@ def _sizes(ending: str) -> list[Schema]:
     return [with_a_unit, {"type": "number", "minimum": 0, "not": {"multipleOf": 1}}]
 
 
-# What else each validator that runs before a type lets through, by its name.
+# The further spellings that each `BeforeValidator` accepts, by its function's name.
 _SPELLINGS: dict[str, list[Schema]] = {
     "_number": [{"type": "string", "pattern": f"{_NUMBER}$"}],
     "_size": _sizes(""),
@@ -44,7 +44,9 @@ _SPELLINGS: dict[str, list[Schema]] = {
 }
 
 
-class Lenient(GenerateJsonSchema):
+class LenientSchema(GenerateJsonSchema):
+    """Generates a schema that also accepts what the validators convert, such as `4KiB` for a size."""
+
     def function_before_schema(self, schema: Any) -> Schema:
         plain = super().function_before_schema(schema)
         others = _SPELLINGS.get(schema["function"]["function"].__name__, [])
@@ -53,7 +55,7 @@ class Lenient(GenerateJsonSchema):
         return {"anyOf": [plain, *others]} if others else plain
 
     def generate_inner(self, schema: Any) -> Schema:
-        """Pydantic leaves the limits that follow a validator under its own names."""
+        """Rename `ge` to `minimum` and so on, which Pydantic omits to do for limits that follow a validator."""
         return {_LIMITS.get(name, name): value for name, value in super().generate_inner(schema).items()}
 
     def str_schema(self, schema: Any) -> Schema:
@@ -64,34 +66,37 @@ def reference(key: str) -> Schema:
     return {"$ref": f"#/$defs/{key}"}
 
 
-def _whole(*schemas: Schema) -> Schema:
+def _or_unset(*schemas: Schema) -> Schema:
     return {"anyOf": [*schemas, reference("unset_or_later")]}
 
 
 def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
     """Return a schema for each dotted key, and under names without a dot for the models inside them."""
-    found = {"unset_or_later": _UNSET_OR_LATER}
+    found = {"unset_or_later": _UNSET_OR_REFERENCE}
     for key, field in fields:
         kind: Any = Annotated[field.annotation, *field.metadata, key]
-        schema = TypeAdapter(kind).json_schema(schema_generator=Lenient)
+        schema = TypeAdapter(kind).json_schema(schema_generator=LenientSchema)
         found |= schema.pop("$defs", {})
-        found[key] = {"description": field.description, "default": field.default, **_whole(schema)}
+        found[key] = {"description": field.description, "default": field.default, **_or_unset(schema)}
     return found
 
 
-def workload_definitions() -> tuple[dict[str, Schema], list[str]]:
+def workload_definitions(dialect: WorkloadDialect) -> tuple[dict[str, Schema], list[str]]:
     """Return the definitions, and the names among them that are a workload's keys."""
     keys = dict(declared_keys())
     found = definitions(keys.items())
     names = list(keys)
-    found["dataset.format"] |= _whole({"enum": [*FORMATS, *added("formats"), "synthetic"]})
-    found["storage.engine"] |= _whole({"enum": [*ENGINES, *added("engines")]})
-    for key in ("reader.read_threads", "reader.computation_threads"):
-        found[key]["anyOf"].append({"const": 0})
-    others = {old: {**reference(new), "description": f"DLIO's name for `{new}`."} for old, new in OTHER_NAMES.items()}
+    found["dataset.format"] |= _or_unset({"enum": [*FORMATS, *added("formats")]})
+    found["storage.engine"] |= _or_unset({"enum": [*ENGINES, *added("engines")]})
+    for key, value in dialect.special_values.items():
+        found[key]["anyOf"].append({"const": value})
+    others = {
+        alias: {**reference(key), "description": f"{dialect.name}'s name for `{key}`."}
+        for alias, key in dialect.key_aliases.items()
+    }
     for key in sorted(times.PART_KEYS):
         time, _, part = key.rpartition(".")
-        others[key] = reference(f"{time}_distribution") if part == "type" else _whole(*found[time]["anyOf"])
+        others[key] = reference(f"{time}_distribution") if part == "type" else _or_unset(*found[time]["anyOf"])
     return found | others, [*names, *others]
 
 
@@ -103,7 +108,7 @@ def nested(leaves: Mapping[str, Schema]) -> Schema:
         properties[name] = nested(inner) if inner else leaves[name]
         if inner and name in leaves:  # as a time is a number or a distribution
             properties[name] = {"if": {"type": "object"}, "then": properties[name], "else": leaves[name]}
-    # Patterns are checked, and do not crowd an editor's list of completions.
+    # Dotted keys are given as patterns, which an editor checks but does not offer as completions.
     dotted = {f"^{re.escape(key)}$": leaf for key, leaf in leaves.items() if "." in key}
     shape = {"properties": properties, "patternProperties": dotted, "additionalProperties": False}
     return {"type": ["object", "null"], **shape}
@@ -113,12 +118,12 @@ def document(title: str, root: Schema, defined: Mapping[str, Schema]) -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": title, **root, "$defs": defined}
 
 
-def workload_schema() -> Schema:
-    defined, keys = workload_definitions()
+def workload_schema(dialect: WorkloadDialect) -> Schema:
+    defined, keys = workload_definitions(dialect)
     root = nested({key: reference(key) for key in keys})
     properties = root["properties"]
-    properties |= {old: {"$ref": f"#/properties/{new}"} for old, new in OTHER_SECTIONS.items()}
-    properties["workload"] = {"$ref": "#"}  # as Hydra saves it
+    properties |= {old: {"$ref": f"#/properties/{new}"} for old, new in dialect.section_aliases.items()}
+    properties["workload"] = {"$ref": "#"}  # as in a plan or a result
     properties["defaults"] = {
         "description": "Presets, or files beside this one, to start from.",
         "type": "array",

@@ -1,13 +1,12 @@
 """From a preset or a YAML file, and overrides, to a workload or one clear message."""
 
-import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -18,38 +17,67 @@ from dlio.workload import times
 from dlio.workload.keys import storage
 from dlio.workload.lookup import find
 from dlio.workload.schema import Workload, declared_keys
-from dlio.workload.spellings import OTHER_NAMES, OTHER_SECTIONS, REFUSED, interpolate, translate
+
+Parameters = dict[str, Any]  # a user's own names and values, as in a file or on a command line
 
 _KEYS = dict(declared_keys())
-_SECTIONS = {
-    key[:dot] for key in (*_KEYS, *OTHER_NAMES, *times.PART_KEYS) for dot, mark in enumerate(key) if mark == "."
-}
 _HINTS = "storage.mpiio_hints"
 
 
-def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Workload:
+class WorkloadDialect(NamedTuple):
+    """Another tool's ways to write a workload, which the loader accepts beside dlio's own."""
+
+    name: str = ""  # the tool's
+    key_aliases: Mapping[str, str] = {}  # from its key to ours
+    section_aliases: Mapping[str, str] = {}
+    refused_keys: Mapping[str, str] = {}  # each with the reason
+    special_values: Mapping[str, str | int] = {}  # for a key, a value outside its type that `translate` replaces
+    reference_prefixes: tuple[str, ...] = ()  # how each `${...}` that `interpolate` fills in begins
+    environment_reference: str = ""  # a format that makes such a reference from an environment variable's name
+    interpolate: Callable[[Parameters], None] = lambda values: None  # both change the values by dotted key, in place
+    translate: Callable[[Parameters], None] = lambda values: None
+
+    def sections(self) -> frozenset[str]:
+        """Return the dotted name of every section, ours and the other tool's."""
+        return _sections(tuple(self.key_aliases))
+
+
+NATIVE = WorkloadDialect()
+
+
+@cache
+def _sections(aliases: tuple[str, ...]) -> frozenset[str]:
+    keys = (*_KEYS, *aliases, *times.PART_KEYS)
+    return frozenset(key[:dot] for key in keys for dot, mark in enumerate(key) if mark == ".")
+
+
+def load_workload(
+    source: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    dialect: WorkloadDialect = NATIVE,
+) -> Workload:
     """Load a preset by name, a YAML file by path, or the defaults for None, and apply `overrides`.
 
-    Overrides map dotted keys to values, as in `{"reader.batch_size": 8}`; nested mappings work too.
+    For what a user wrote, pass the dialect of `dlio.compat`, as `dlio.api.load_workload` does.
     """
     if not isinstance(source, str | os.PathLike | None):
         raise UsageError(f"a workload's source is a preset's name, a path or None, not {type(source).__name__}.")
     if not isinstance(overrides, Mapping | None):
         raise UsageError(f"overrides are a mapping from keys to values, not {type(overrides).__name__}.")
-    values: dict[str, Any] = {}
+    values: Parameters = {}
     for path, tree in () if source is None else _layers(source):
-        layer: dict[str, Any] = {}
-        for key, value in _flatten(tree, f" in {path}"):
+        layer: Parameters = {}
+        for key, value in _flatten(tree, dialect, f" in {path}"):
             if key in layer:
                 raise UsageError(f"{key} is set twice in {path}, under two spellings. Remove one.")
             layer[key] = value
         times.override(values, layer)
-    times.override(values, dict(_flatten(overrides or {}, "")))
-    interpolate(values)
+    times.override(values, dict(_flatten(overrides or {}, dialect, "")))
+    dialect.interpolate(values)
     remember(values)
     times.fold(values)
-    translate(values)
-    nested: dict[str, Any] = {}
+    dialect.translate(values)
+    nested: Parameters = {}
     for key, value in values.items():
         if value is not None and key.startswith(f"{_HINTS}."):
             hints = nested.setdefault("storage", {}).setdefault("mpiio_hints", {})
@@ -73,7 +101,7 @@ def _explain(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"]]
     key = next((key for key in accumulate(path, "{}.{}".format) if key in values), None)
     wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-    if key is None:  # a section's own check of its keys, whose message is whole
+    if key is None:  # the error is from a section's check across its keys, and already names them
         return f"{wanted}."
     inside = path[key.count(".") + 1 :]
     if problem["type"] == "tuple_type" and not inside:
@@ -96,12 +124,16 @@ def _hint(key: str, value: Any) -> Any:
     raise UsageError(f"bad value {value!r} for {key}: it should be a size from 1 byte to under 2GiB, such as 4MiB.")
 
 
-def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(
+    tree: Mapping[Any, Any], dialect: WorkloadDialect, where: str, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Yield each value under its dotted key. `where` names the file in messages."""
+    sections = dialect.sections()
     for name, value in tree.items():
         section, dot, rest = f"{prefix}{name}".partition(".")
-        key = OTHER_SECTIONS.get(section, section) + dot + rest
-        if key in REFUSED:
-            raise UsageError(f"{key}{where} cannot be honoured: {REFUSED[key]}.")
+        key = dialect.section_aliases.get(section, section) + dot + rest
+        if key in dialect.refused_keys:
+            raise UsageError(f"{key}{where} cannot be honoured: {dialect.refused_keys[key]}.")
         if key in times.PART_KEYS or (key in times.TIMES and not (value and isinstance(value, Mapping))):
             yield key, None if value == {} else value
             continue
@@ -110,12 +142,12 @@ def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[
         if key.startswith(f"{_HINTS}."):
             yield key, value
             continue
-        if key in {*_SECTIONS, _HINTS} and (value is None or isinstance(value, Mapping)):
-            yield from _flatten(value or {}, where, f"{key}.")
+        if (key in sections or key == _HINTS) and (value is None or isinstance(value, Mapping)):
+            yield from _flatten(value or {}, dialect, where, f"{key}.")
             continue
-        key = OTHER_NAMES.get(key, key)
-        if key in _SECTIONS:
-            example = next(known for known in (*_KEYS, *OTHER_NAMES) if known.startswith(f"{key}."))
+        key = dialect.key_aliases.get(key, key)
+        if key in sections:
+            example = next(known for known in (*_KEYS, *dialect.key_aliases) if known.startswith(f"{key}."))
             raise UsageError(f"{key}{where} is a section, not a key. Set one of its keys, such as {example}.")
         if key not in _KEYS:
             if isinstance(value, Mapping) and value:
@@ -125,6 +157,8 @@ def _flatten(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[
 
 
 def _nearest(key: str) -> str:
+    import difflib  # only an error needs it
+
     def likeness(known: str) -> float:
         pairs = (key, known), (key.rpartition(".")[2], known.rpartition(".")[2])
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
@@ -132,13 +166,13 @@ def _nearest(key: str) -> str:
     return max((*_KEYS, *sorted(times.PART_KEYS)), key=likeness)
 
 
-def value_from_text(key: str, text: str) -> Any:
-    """Read a value of a command line. It is text, for the key's type to read, but for `null`, lists and mappings."""
-    field = _KEYS.get(OTHER_NAMES.get(key, key))
+def value_from_text(key: str, text: str, dialect: WorkloadDialect = NATIVE) -> Any:
+    """Read a value from a command line. `null`, lists and mappings are parsed; the key's type converts the rest."""
+    field = _KEYS.get(dialect.key_aliases.get(key, key))
     is_list = field is not None and isinstance(field.default, tuple)
     if text.lower() == "null":
         return None
-    if "{" in text.replace("${", "") and (is_list or key in _SECTIONS):
+    if "{" in text.replace("${", "") and (is_list or key in dialect.sections()):
         from dlio.workload.files import parse_brackets
 
         return parse_brackets(key, text)

@@ -1,6 +1,5 @@
 """Finds presets and workload files."""
 
-import difflib
 import os
 from pathlib import Path
 
@@ -32,6 +31,8 @@ def find(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))
     if os.path.exists(path):
         return path
+    import difflib  # only an error needs it
+
     nearest = difflib.get_close_matches(path.stem, presets, 1)
     hint = f"The nearest preset is {nearest[0]}." if nearest else "`dlio workloads` lists the presets."
     raise UsageError(f"there is no preset or file named {os.fspath(source)}. {hint}")

@@ -9,6 +9,7 @@ from jsonschema import Draft202012Validator
 
 import dlio
 from dlio import cli
+from dlio.compat.sweeps import SWEEP_TRANSLATORS
 from dlio.study.sweep.json_schema import sweep_schema
 from tests.support import answer, generate, tree
 
@@ -107,7 +108,7 @@ def test_a_schema_that_is_there_is_kept(init):
 
 @pytest.fixture(scope="module")
 def sweeps():
-    return Draft202012Validator(json.loads(json.dumps(sweep_schema())))
+    return Draft202012Validator(json.loads(json.dumps(sweep_schema(SWEEP_TRANSLATORS))))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import dlio
 from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.study.comparison import compare, regressions
 from dlio.study.intervals import of_ratio
-from tests.support import answer, command, error_of, run
+from dlio.study.matching import Sides
+from tests.support import answer, run
 
 FIGURES = {THROUGHPUT: 1000, "train.au_percent": 60, "train.stall_seconds": 4, "io.read_seconds.p99": 0.01}
 
@@ -33,8 +34,8 @@ def sweep(random, repeats, speed=1.0, sizes=range(1, 9), **more):
 
 
 def alarms(found):
-    tables = [found["overall"], *(experiment["figures"] for experiment in found["experiments"])]
-    return any(change["verdict"] in ("worse", "better") for table in tables for change in table.values())
+    tables = [found.overall, *(experiment.figures for experiment in found.experiments)]
+    return any(change.verdict in ("worse", "better") for table in tables for change in table.values())
 
 
 CASES = {
@@ -56,7 +57,7 @@ def shares(case, equal, slowed):
         return (compare(make(random, first, **options), make(random, second, speed, **options)) for _ in range(count))
 
     false = np.mean([alarms(found) for found in pairs(1, equal)])
-    return false, np.mean([one["verdict"] == "slower" and bool(regressions(one, 5)[0]) for one in pairs(0.9, slowed)])
+    return false, np.mean([one.verdict == "slower" and bool(regressions(one, 5)[0]) for one in pairs(0.9, slowed)])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,8 +77,8 @@ def test_the_interval_is_scipys(second):
 def test_one_run_of_one_epoch_cannot_tell_and_the_gate_goes_by_the_figures():
     random = np.random.default_rng(0)
     found = compare(simulated(random, 1, epochs=1), simulated(random, 1, 0.5, epochs=1))
-    assert found["verdict"] == "unclear"
-    assert found["experiments"][0]["figures"][THROUGHPUT]["interval_percent"] is None
+    assert found.verdict == "unclear"
+    assert found.experiments[0].figures[THROUGHPUT].interval_percent is None
     assert regressions(found, 40)[0]
     assert not regressions(found, 60)[0]
 
@@ -87,7 +88,7 @@ def test_noise_hides_a_fall_and_the_gate_doubts():
         [RunRecord(str(rate), "ok", {}, {THROUGHPUT: rate}) for rate in side] for side in ([80, 100, 120], [70, 110])
     )
     found = compare(a, b)
-    assert (found["verdict"], regressions(found, 5)) == ("unclear", ([], True))
+    assert (found.verdict, regressions(found, 5)) == ("unclear", ([], True))
 
 
 def test_like_experiments_are_matched_whatever_else_changed():
@@ -101,14 +102,12 @@ def test_like_experiments_are_matched_whatever_else_changed():
         }
         record.system |= {"system.memory_bytes": 2**36 + number * 4096, "system.kernel": "5" if record in a else "6"}
     found = compare(a, [*b, RunRecord("lost", "failed", {"size": 1})])
-    assert [(one["keys"], one["runs"]) for one in found["experiments"]] == [
-        ({"size": size}, {"a": 3, "b": 2}) for size in (2, 3)
-    ]
-    assert found["only_in"] == {"a": [{"size": 1}], "b": [{"size": 4}]}
-    assert found["differences"]["workload"]["engine"] == {"a": ["pread"], "b": ["io_uring"]}
-    assert found["differences"]["system"] == {"system.kernel": {"a": ["5"], "b": ["6"]}}
-    assert found["overall"][THROUGHPUT]["change_percent"] == pytest.approx(100, abs=3)
-    assert (found["verdict"], found["failed_runs"]) == ("faster", {"a": 0, "b": 1})
+    assert [(one.keys, one.runs) for one in found.experiments] == [({"size": size}, Sides(3, 2)) for size in (2, 3)]
+    assert found.only_in == Sides([{"size": 1}], [{"size": 4}])
+    assert found.differences.workload["engine"] == Sides(["pread"], ["io_uring"])
+    assert found.differences.system == {"system.kernel": Sides(["5"], ["6"])}
+    assert found.overall[THROUGHPUT].change_percent == pytest.approx(100, abs=3)
+    assert (found.verdict, found.failed_runs) == ("faster", Sides(0, 1))
     with pytest.raises(dlio.DlioError, match="no experiment is in both A and B: they are told apart by size"):
         compare(a[:3], b[:4])
 
@@ -119,10 +118,10 @@ def test_checkpoints_of_one_run_give_an_interval():
         figures = {"checkpoint.write_bytes_per_second": rate}
         return [RunRecord(str(rate), "ok", {}, figures, result={"checkpoint": {"writes": writes}})]
 
-    assert compare(record(1e9), record(8e8))["verdict"] == "slower"
+    assert compare(record(1e9), record(8e8)).verdict == "slower"
 
 
-def test_the_command_on_folders_of_repeats():
+def test_the_command_on_folders_of_repeats(cli):
     result = run(reader={"data_loader": "synthetic"}, train={"epochs": 2})
     for folder, rates, name in (("a", [100, 101, 99], "plain"), ("b", [90, 89.1, 90.9], "\x1b[2J[red]=1\n")):
         Path(folder).mkdir()
@@ -139,12 +138,12 @@ def test_the_command_on_folders_of_repeats():
     )
     assert found["failure"] == "B is slower than A by more than 5%: throughput -10.0%."
     assert list(found["differences"]["workload"]) == ["model.name"]
-    text = command("compare", "a", "b", "--fail-if-slower", "15%").stdout
+    text = cli("compare", "a", "b", "--fail-if-slower", "15%", "--log-level=error", as_json=False)
     assert "B is slower: throughput -10.0%." in text
     assert r"\x1b[2J[red]=1\n" in text
-    assert "cannot tell" in command("compare", "a/result.0.json", "a/result.1.json").stdout
-    assert "B is faster" in command("compare", "b", "a", "--fail-if-slower", "0").stdout
-    assert "cannot read absent" in error_of("compare", "a", "absent", status=2)
+    assert "cannot tell" in cli("compare", "a/result.0.json", "a/result.1.json", "--log-level=error", as_json=False)
+    assert "B is faster" in cli("compare", "b", "a", "--fail-if-slower", "0", "--log-level=error", as_json=False)
+    assert "cannot read absent" in cli("compare", "a", "absent", status=2)["error"]
 
 
 def repeats(*rates, **figures):
@@ -152,19 +151,19 @@ def repeats(*rates, **figures):
 
 
 def change_of(found, key=THROUGHPUT):
-    return found["experiments"][0]["figures"][key]
+    return found.experiments[0].figures[key]
 
 
 def test_few_noisy_runs_get_no_interval_and_do_not_fail_the_gate():
     found = compare(repeats(100, 160), repeats(70))
     change = change_of(found)
-    assert (change["interval_percent"], change["why_no_interval"], change["verdict"]) == (None, "too_noisy", "unclear")
+    assert (change.interval_percent, change.why_no_interval, change.verdict) == (None, "too_noisy", "unclear")
     assert regressions(found, 5) == ([], True)
 
 
 def test_a_collapse_fails_the_gate_though_its_size_is_uncertain():
     found = compare(repeats(1000, 1400), repeats(10, 14))
-    assert (change_of(found)["why_no_interval"], found["verdict"]) == ("too_noisy", "slower")
+    assert (change_of(found).why_no_interval, found.verdict) == ("too_noisy", "slower")
     assert regressions(found, 5)[0]
 
 
@@ -172,7 +171,7 @@ def test_no_interval_that_includes_zero_reaches_beyond_four_times():
     random = np.random.default_rng(0)
     for _ in range(200):
         a, b = (repeats(*random.lognormal(5, random.choice([0.02, 0.2, 1]), count)) for count in (2, 2))
-        low, high = change_of(compare(a, b))["interval_percent"] or (0, 0)
+        low, high = change_of(compare(a, b)).interval_percent or (0, 0)
         assert low > 0 or high <= 300
 
 
@@ -180,16 +179,16 @@ def test_no_interval_that_includes_zero_reaches_beyond_four_times():
 def test_figures_near_zero_have_no_ratio(key):
     a, b = (repeats(100, 101, **{"train.seconds": 10, key: value}) for value in (1e-4, 0.02))
     change = change_of(compare(a, b), key)
-    assert (change["change_percent"], change["why_no_interval"], change["verdict"]) == (None, "near_zero", "unclear")
+    assert (change.change_percent, change.why_no_interval, change.verdict) == (None, "near_zero", "unclear")
 
 
 def test_a_wait_that_grows_from_near_zero_is_worse_by_no_stated_amount():
     a, b = (repeats(100, 101, **{"train.seconds": 10, "train.stall_seconds": value}) for value in (1e-4, 5))
     change = change_of(compare(a, b), "train.stall_seconds")
-    assert (change["change_percent"], change["interval_percent"], change["verdict"]) == (None, None, "worse")
+    assert (change.change_percent, change.interval_percent, change.verdict) == (None, None, "worse")
 
 
-def test_the_command_names_noise_and_checkpoints_that_are_not_durable():
+def test_the_command_names_noise_and_checkpoints_that_are_not_durable(cli):
     keys = {"reader": {"data_loader": "synthetic"}, "train": {"computation_time": 0.001}}
     result = run(**keys, workflow={"checkpoint": True}, model={"model_size_bytes": 4096})
     for name, speed, durable in (("a/result", 100, False), ("a/result.1", 170, False), ("b/result", 90, True)):
@@ -197,12 +196,13 @@ def test_the_command_names_noise_and_checkpoints_that_are_not_durable():
         result["checkpoint"] |= {"write_bytes_per_second": 1e8 if durable else 1e9 + speed, "durable": durable}
         Path(name).parent.mkdir(exist_ok=True)
         Path(f"{name}.json").write_text(json.dumps(result))
-    found = answer("compare", "a", "b", "--fail-if-slower", "5", status=3)
+    found = cli("compare", "a", "b", "--fail-if-slower", "5", status=3)
     assert found["failure"] == "B is slower than A by more than 5%: checkpoints -90.0%, not durable in A."
-    assert change_of(found, "checkpoint.write_bytes_per_second")["durable"] == {"a": False, "b": True}
-    assert change_of(found, "train.sustained_au_percent")["verdict"] == "same"
-    assert change_of(found, "train.goodput_percent")["verdict"] == "same"
+    figures = found["experiments"][0]["figures"]
+    assert figures["checkpoint.write_bytes_per_second"]["durable"] == {"a": False, "b": True}
+    assert figures["train.sustained_au_percent"]["verdict"] == "same"
+    assert figures["train.goodput_percent"]["verdict"] == "same"
     assert any("Only one side's checkpoints were durable" in warning for warning in found["warnings"])
-    lines = command("compare", "a", "b").stdout.splitlines()
+    lines = cli("compare", "a", "b", "--log-level=error", as_json=False).splitlines()
     assert any(line.startswith("Checkpoints (MiB/s), not durable in A") for line in lines)
     assert any(line.startswith("Throughput") and "too noisy" in line and "cannot tell" in line for line in lines)

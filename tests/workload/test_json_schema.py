@@ -6,13 +6,14 @@ import yaml
 from jsonschema import Draft202012Validator
 
 import dlio
+from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.workload.json_schema import workload_schema
 from dlio.workload.lookup import find, preset_names
 
 
 @pytest.fixture(scope="module")
 def validator():
-    schema = json.loads(json.dumps(workload_schema()))
+    schema = json.loads(json.dumps(workload_schema(DIALECT)))
     Draft202012Validator.check_schema(schema)
     return Draft202012Validator(schema)
 

@@ -25,29 +25,29 @@ def command_line(
     # `env` passes variables in one way under every launcher and engine, and lets a prefix begin with NAME=VALUE.
     before = [*(f"{name}={value}" for name, value in environment.items()), *launch.prefix]
     rank = [*(["env", *before] if before else []), python, "-m", "dlio", *arguments]
-    starter = _starter(launch)
+    launcher = _launcher_words(launch)
     if launch.launcher != "srun" and launch.container not in DOCKERS:
-        starter = [*widening_prefix(), *starter]
+        launcher = [*widening_prefix(), *launcher]
     if not launch.container:
-        return [*starter, *rank]
+        return [*launcher, *rank]
     options = [*_mounts(launch, folders), *(_GPUS.get(launch.container, []) if launch.gpus else [])]
     image = [*launch.container_args, str(launch.image)]
     if launch.container in APPTAINERS:
-        return [*starter, launch.container, "exec", f"--pwd={os.getcwd()}", *options, *image, *rank]
+        return [*launcher, launch.container, "exec", f"--pwd={os.getcwd()}", *options, *image, *rank]
     # Podman maps its root to the user. Docker's would leave files that the user cannot remove.
     user = [f"--user={os.getuid()}:{os.getgid()}", "--env=HOME=/tmp", "--env=USER=dlio"]
     engine = [launch.container, "run", "--rm", "--interactive", "--ipc=host", f"--workdir={os.getcwd()}"]
-    # Else each run would name a new host, and a report would not take repeats for repeats. Only srun knows its node.
+    # A container's random host name would keep a report from grouping repeats. Under srun the node is not known here.
     if launch.launcher != "srun" and not any(word.startswith("--uts") for word in launch.container_args):
         engine.append(f"--hostname={os.uname().nodename}")
-    if launch.chosen_launcher == "mpiexec":  # it runs inside, and a bare name passes a variable's value in
+    if launch.chosen_launcher == "mpiexec":  # mpiexec runs inside the container, and needs its variables there
         engine += [f"--env={name}" for name in launcher_variables(launch, environment)]
     engine += [*(user if launch.container != "podman" else []), *options, f"--entrypoint={python}", *image]
     engine += ["-m", "dlio.study.launch.supervisor"]
-    return [*starter, *engine, *rank] if launch.launcher == "srun" else [*engine, *starter, *rank]
+    return [*launcher, *engine, *rank] if launch.launcher == "srun" else [*engine, *launcher, *rank]
 
 
-def _starter(launch: Launch) -> list[str]:
+def _launcher_words(launch: Launch) -> list[str]:
     if launch.launcher == "srun":
         return ["srun", f"--ntasks={launch.ranks}", "--kill-on-bad-exit=1", *launch.launcher_args]
     if launch.chosen_launcher == "local":

@@ -1,6 +1,6 @@
 """Keeps launchers from binding a rank to one core, which its step and all its readers would then have to share.
 
-Variables do this, since a launcher ignores those of another, whereas it refuses another's options.
+This is done with environment variables, since a launcher ignores another launcher's variables but refuses its options.
 """
 
 import os

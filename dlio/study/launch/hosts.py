@@ -1,43 +1,49 @@
-"""The hosts that a sweep runs on: names, a file of names, or DLI's `Computers` XML."""
+"""The hosts that a sweep runs on, from a list of names or from a file."""
 
 import os
 import re
-from dataclasses import dataclass, replace
-from xml.etree.ElementTree import Element
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from dlio.encoding import decode_text
 from dlio.errors import UsageError
-from dlio.study.launch.url_files import read_bytes, read_text, shown
-from dlio.study.safe_xml import parse_xml
+from dlio.study.launch.url_files import read_bytes, shown
 
-# Nothing that ssh would take for an option, or that a ProxyCommand's shell would act on.
+# It matches nothing that ssh would take for an option, or that a ProxyCommand's shell would act on.
 _HOST = re.compile(r"(?:(\w[\w.@+-]*)@)?(?:(\w[\w.-]*)|\[([\da-fA-F:.]+)\])(?::([1-9]\d{0,4}))?", re.ASCII)
-_MOUNTS = {"DatasetFolder": "/media/datasets", "ModelFolder": "/media/models"}  # where DLI's containers see them
 
 
 @dataclass(frozen=True)
 class Host:
+    """A machine to reach by ssh. Only an XML file of hosts sets the fields that have defaults."""
+
     name: str
     address: str
     user: str | None
     port: str | None
-    # From DLI's XML:
-    folder: str | None = None
-    config: str | None = None
+    folder: str | None = None  # where to install and work
+    config: str | None = None  # the sweep that this host runs
     mounts: tuple[str, ...] = ()
     in_container: bool = False
     system: str = "linux"
 
 
-def read_hosts(source: str, warnings: list[str]) -> list[Host]:
+HostsReader = Callable[[bytes, str, list[str]], list[Host]]  # takes a file, its name, and the warnings to add to
+
+
+def read_hosts(source: str, read_xml: HostsReader, warnings: list[str]) -> list[Host]:
+    """Return the hosts that `source` lists, or those in the file or at the URL that it names."""
     if os.path.isfile(source) or "/" in source or source.endswith((".xml", ".txt")):
         data = read_bytes(source)
         place = shown(source)
-        if data.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<"):
-            hosts = _computers(parse_xml(data, place), place, warnings)
+        text = decode_text(data)
+        if text.lstrip().startswith("<"):
+            hosts = read_xml(data, place, warnings)
         else:
-            hosts = [_host(name, place) for name in _names(re.sub("#.*", "", read_text(source)))]
+            hosts = [parse_host(name, place) for name in _names(re.sub("#.*", "", text))]
     else:
-        hosts = [_host(name, place := "--hosts") for name in _names(source)]
+        place = "--hosts"
+        hosts = [parse_host(name, place) for name in _names(source)]
     names = [host.name for host in hosts]
     if not names:
         raise UsageError(f"{shown(source) or '--hosts'} names no host.")
@@ -50,40 +56,9 @@ def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _host(name: str, place: str) -> Host:
+def parse_host(name: str, place: str) -> Host:
     if not (match := _HOST.fullmatch(name)):
         name = re.sub("(?s):.*@", ":***@", name)
         raise UsageError(f"{name!r} in {place} should look like HOST, USER@HOST or USER@HOST:PORT.")
     user, address, address6, port = match.groups()
     return Host(name, address or address6, user, port)
-
-
-def _computers(root: Element, place: str, warnings: list[str]) -> list[Host]:
-    hosts = list[Host]()
-    unused = set[str]()
-    for computer in root.iter("Computer"):
-        # Older files have BenchmarkConfig where newer ones have Benchmark/Config.
-        pairs = [(field.tag, field.text) for field in computer if not len(field)]
-        pairs += [(field.tag + inner.tag, inner.text) for field in computer for inner in field]
-        fields = {tag: text.strip() for tag, text in pairs if text and text.strip()}
-        address = fields.pop("IP", "")
-        login = fields.pop("Login", None)
-        if not address:
-            raise UsageError(f"Computer {len(hosts) + 1} of {place} has no IP.")
-        address = f"[{address}]" if address.count(":") > 1 and "[" not in address else address
-        executor = fields.pop("BenchmarkExecutor", "host_machine")
-        if executor not in ("host_machine", "docker_container"):
-            raise UsageError(f"the executor {executor!r} in {place} should be host_machine or docker_container.")
-        host = replace(
-            _host(f"{login}@{address}" if login else address, place),
-            folder=fields.pop("DownloadFolder", None),
-            config=fields.pop("BenchmarkConfig", None),
-            mounts=tuple(f"{fields.pop(tag)}:{inside}" for tag, inside in _MOUNTS.items() if tag in fields),
-            in_container=executor == "docker_container",
-            system=fields.pop("OS", "linux").lower(),
-        )
-        hosts.append(host)
-        unused |= fields.keys()
-    if unused:
-        warnings.append(f"{', '.join(sorted(unused))} in {place}: not used. ssh logs in with your keys.")
-    return hosts

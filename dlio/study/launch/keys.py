@@ -56,9 +56,9 @@ class Launch(Section):
             raise ValueError("launch.launcher=local starts one rank, and takes no arguments. Use mpiexec or srun")
         if self.container and (not self.image or self.image.startswith("-")):
             raise ValueError(f"launch.container={self.container} needs the name of an image in launch.image")
-        idle = [name for name in ("image", "container_args", "mounts", "gpus") if getattr(self, name)]
-        if idle and not self.container:
-            raise ValueError(f"launch.{idle[0]} needs launch.container, such as docker or apptainer")
+        unused = [name for name in ("image", "container_args", "mounts", "gpus") if getattr(self, name)]
+        if unused and not self.container:
+            raise ValueError(f"launch.{unused[0]} needs launch.container, such as docker or apptainer")
         if self.launcher == "srun" and self.container in DOCKERS and self.ranks > 1:
             raise ValueError(f"the ranks of srun cannot find each other under {self.container}. Use apptainer")
         return self

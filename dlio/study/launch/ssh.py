@@ -21,8 +21,8 @@ from dlio.study.launch.hosts import Host
 # ssh joins its arguments into a line for the host's shell. So the line is always this one, and what to run follows on
 # standard input as JSON. Unbuffered, so that the rest of the input is left for the command.
 _LINE = (
-    """python3 -c 'import json, sys; code, line, how = json.loads(sys.stdin.buffer.raw.readline()); """
-    """names = dict(__name__="tether"); exec(code, names); names["main"](*line, **how)'"""
+    """python3 -c 'import json, sys; code, line, options = json.loads(sys.stdin.buffer.raw.readline()); """
+    """names = dict(__name__="supervisor"); exec(code, names); names["main"](*line, **options)'"""
 )
 # Hosts run side by side, so none may prompt. ssh keeps an option's first value, so the user's own come before these.
 _OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15", "-oServerAliveCountMax=8")
@@ -37,13 +37,13 @@ def ssh_line(client: Sequence[str], host: Host) -> list[str]:
     return [*client, *_OPTIONS, *_login(host), "--", host.address, _LINE]
 
 
-class Remote:
-    """One host. What its commands print on standard error goes to `journal`."""
+class SshConnection:
+    """Runs commands on one host. What they print on standard error is appended to the file `log_path`."""
 
-    def __init__(self, host: Host, client: Sequence[str], journal: Path) -> None:
+    def __init__(self, host: Host, client: Sequence[str], log_path: Path) -> None:
         self.host = host
         self._client = client
-        self.journal = journal
+        self.log_path = log_path
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self.ended = False
@@ -61,10 +61,14 @@ class Remote:
 
     @contextmanager
     def call(
-        self, folder: str, *line: str, feed: Callable[[IO[bytes]], object] | None = None, fine: Sequence[int] = (0,)
+        self,
+        folder: str,
+        *line: str,
+        write_input: Callable[[IO[bytes]], object] | None = None,
+        good_statuses: Sequence[int] = (0,),
     ) -> Iterator[IO[bytes]]:
-        """Run a command to its end, and yield its standard output. `feed` writes its standard input."""
-        request = [Path(supervisor.__file__).read_text(), line, {"folder": folder, "reads": bool(feed)}]
+        """Run a command to its end, and yield its standard output. `write_input` writes its standard input."""
+        request = [Path(supervisor.__file__).read_text(), line, {"folder": folder, "reads": bool(write_input)}]
         with tempfile.TemporaryFile() as answer, self._start(answer) as process:
             assert process.stdin
             assert process.stderr
@@ -72,8 +76,8 @@ class Remote:
             with suppress(BrokenPipeError, ValueError):
                 process.stdin.write(f"{json.dumps(request)}\n".encode())
                 process.stdin.flush()
-                if feed:
-                    feed(process.stdin)
+                if write_input:
+                    write_input(process.stdin)
                     process.stdin.close()
             last = self._relay(process.stderr)
             status = process.wait()
@@ -82,12 +86,12 @@ class Remote:
             answer.seek(0)
             began = any(row.endswith(supervisor.BEGINNING) for row in answer)
             if status == _SSH_FAILED:
-                by_hand = shlex.join([*self._client, *_login(self.host), self.host.address])
-                raise DlioError(f"{last or 'ssh failed'}. Check that `{by_hand}` logs in with no question.")
-            if status not in fine or not began:
-                with closing(LogFile(self.journal)) as journal:
-                    journal.write(answer.read(1 << 20).decode(errors="replace"))
-                raise DlioError(f"{last or f'{line[0]} ended with status {status}'}. See {self.journal}.")
+                login_line = shlex.join([*self._client, *_login(self.host), self.host.address])
+                raise DlioError(f"{last or 'ssh failed'}. Check that `{login_line}` logs in with no question.")
+            if status not in good_statuses or not began:
+                with closing(LogFile(self.log_path)) as log_file:
+                    log_file.write(answer.read(1 << 20).decode(errors="replace"))
+                raise DlioError(f"{last or f'{line[0]} ended with status {status}'}. See {self.log_path}.")
             yield answer
 
     def _start(self, answer: IO[bytes]) -> "subprocess.Popen[bytes]":
@@ -109,17 +113,17 @@ class Remote:
     def _relay(self, errors: IO[bytes]) -> str:
         """Show the lines as they come, and return the last."""
         last = ""
-        with closing(LogFile(self.journal)) as journal:
+        with closing(LogFile(self.log_path)) as log_file:
             for row in errors:
-                journal.write(row.decode(errors="replace"))
+                log_file.write(row.decode(errors="replace"))
                 if text := row.decode(errors="replace").strip():
                     log.info("%s: %s", self.host.name, last := text)
-        if journal.failure:
-            log.warning("%s", journal.failure)
+        if log_file.failure:
+            log.warning("%s", log_file.failure)
         return last.removeprefix("dlio: error: ").rstrip(".?")
 
     def send(self, folder: str, files: Mapping[str, bytes | Path]) -> None:
-        def feed(pipe: IO[bytes]) -> None:
+        def write_input(pipe: IO[bytes]) -> None:
             with tarfile.open(fileobj=pipe, mode="w|", dereference=True) as archive:
                 for name, content in files.items():
                     if isinstance(content, Path):
@@ -130,7 +134,7 @@ class Remote:
                         entry.mode = 0o600  # a configuration may hold a secret
                         archive.addfile(entry, io.BytesIO(content))
 
-        with self.call(folder, "tar", "-xmof", "-", feed=feed):
+        with self.call(folder, "tar", "-xmof", "-", write_input=write_input):
             pass
 
     def files(self, folder: str, names: Sequence[str]) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:

@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 
 GRACE_SECONDS = 20  # for an interrupted run to write its result
-BEGINNING = b"\0dlio\n"  # of the answer; a login script may print before it
+BEGINNING = b"\0dlio\n"  # marks where the command's output starts, since a login script may print before it
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -23,7 +23,7 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def _tethered(*line: str) -> int:
+def _supervise(*line: str) -> int:
     """Return the command's exit status, as a shell gives it."""
     _adopt_orphans()
     process = subprocess.Popen(line, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -60,7 +60,10 @@ def _tethered(*line: str) -> int:
 
 
 def main(*line: str, folder: str = "", reads: bool = False) -> None:
-    """Run a command. One for another host has a `folder`. One that `reads` its input ends with that, untethered."""
+    """Run a command. On another host it runs in `folder`.
+
+    A command that `reads` its input is not supervised, since it ends by itself when the input does.
+    """
     try:
         if folder:
             os.makedirs(os.path.expanduser(folder), exist_ok=True)
@@ -69,7 +72,7 @@ def main(*line: str, folder: str = "", reads: bool = False) -> None:
             line = (os.path.expanduser(line[0]), *line[1:])
         if reads:
             os.execvp(line[0], line)
-        sys.exit(_tethered(*line))
+        sys.exit(_supervise(*line))
     except OSError as error:
         sys.exit(f"dlio: error: cannot use {error.filename or line[0]}: {error.strerror}.")
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from dlio.atomic import write_atomically
-from dlio.encoding import decode_text
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.storage.folders import nearest_existing
 
@@ -81,10 +80,6 @@ def read_bytes(place: Place) -> bytes:
     if len(data) > _LARGEST_BYTES:
         raise UsageError(f"{shown(place)} exceeds the limit of 16 MiB.")
     return data
-
-
-def read_text(place: Place) -> str:
-    return decode_text(read_bytes(place))
 
 
 def check_destination(place: Place | None) -> None:

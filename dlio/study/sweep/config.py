@@ -5,23 +5,24 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ValidationError, ValidationInfo
 from pydantic_core import to_jsonable_python
 
+from dlio.encoding import decode_text
 from dlio.errors import UsageError, gist
 from dlio.redaction import remember
 from dlio.study.launch.url_files import read_bytes, shown
-from dlio.workload import Workload
+from dlio.study.sweep.translators import ParameterTranslator, SweepTranslators
+from dlio.workload import Parameters, Workload
 from dlio.workload.files import is_empty, parse_yaml
 from dlio.workload.keys import Section, declare
 from dlio.workload.values import Count, Folder, Seconds
 
-_DECLARATION = {"val", "type", "desc", "val_domain", "val_regex", "val_regexp"}
 
-
-def _once(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: Iterable[tuple[str, Any]]) -> Parameters:
     found = {}
     for name, value in pairs:
         if name in found:
@@ -30,48 +31,56 @@ def _once(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return dotted names for nested ones, and the value of a parameter that is declared in DLBS's long form."""
+def flatten(tree: Parameters, translator: ParameterTranslator, prefix: str = "") -> Parameters:
+    """Return nested parameters under dotted names. Raise ValueError if a name is set twice."""
 
     def pairs() -> Iterator[tuple[str, Any]]:
-        for name, value in tree.items():
-            if isinstance(value, dict) and "val" in value and value.keys() <= _DECLARATION:
-                value = value["val"]
-            if isinstance(value, dict) and value and name != "exp.model_opts":
-                yield from flat(value, f"{prefix}{name}.").items()
+        for name, wrapped in tree.items():
+            value = translator.unwrap(wrapped)
+            if isinstance(value, dict) and value and not translator.is_opaque(name):
+                yield from flatten(value, translator, f"{prefix}{name}.").items()
             else:
                 yield prefix + name, value
 
-    return _once(pairs())
+    return _unique(pairs())
 
 
-def _as_lists(variables: dict[str, Any]) -> dict[str, list[Any]]:
+def _flattened(tree: Parameters, info: ValidationInfo) -> Parameters:
+    assert info.context
+    return flatten(tree, info.context)
+
+
+def _as_lists(variables: Parameters) -> dict[str, list[Any]]:
     if empty := [name for name, values in variables.items() if values == []]:
         raise ValueError(f"should give {empty[0]} at least one value")
     return {name: values if isinstance(values, list) else [values] for name, values in variables.items()}
 
 
-Parameters = Annotated[dict[str, Any], BeforeValidator(lambda tree: {} if tree is None else tree), AfterValidator(flat)]
+FlatParameters = Annotated[
+    Parameters, BeforeValidator(lambda tree: {} if tree is None else tree), AfterValidator(_flattened)
+]
 OrEmpty = BeforeValidator(lambda items: () if items in (None, {}) else items)
 
 
 class Extension(Section):
     """Changes the experiments that meet its condition."""
 
-    condition: Parameters = declare({}, "For each name: a list of values, a regular expression, or a value.")
-    parameters: Parameters = declare({}, "What to set in them.")
-    cases: Annotated[tuple[Parameters, ...], OrEmpty] = declare((), "Each makes an experiment in their place.")
+    condition: FlatParameters = declare({}, "For each name: a list of values, a regular expression, or a value.")
+    parameters: FlatParameters = declare({}, "What to set in them.")
+    cases: Annotated[tuple[FlatParameters, ...], OrEmpty] = declare((), "Each makes an experiment in their place.")
 
 
 class Sweep(Section):
     """A sweep's file."""
 
     workload: str | None = declare(None, "The preset or YAML file that each experiment starts from.")
-    parameters: Parameters = declare({}, "Values for all experiments: workload keys, `launch.*`, DLBS's, or labels.")
-    variables: Annotated[Parameters, AfterValidator(_as_lists)] = declare(
+    parameters: FlatParameters = declare(
+        {}, "Values for all experiments: workload keys, `launch.*`, DLBS's, or labels."
+    )
+    variables: Annotated[FlatParameters, AfterValidator(_as_lists)] = declare(
         {}, "A list of values for each name. Every combination is an experiment."
     )
-    experiments: Annotated[tuple[Parameters, ...], OrEmpty] = declare(
+    experiments: Annotated[tuple[FlatParameters, ...], OrEmpty] = declare(
         (), "Sets of parameters, each of which is combined with the variables."
     )
     extensions: Annotated[tuple[Extension, ...], OrEmpty] = declare((), "Applied in order.")
@@ -81,31 +90,45 @@ class Sweep(Section):
     table: str | None = declare(None, "A path or an ftp:// URL for DLI's table.")
 
 
-def _read(place: str | os.PathLike[str]) -> tuple[Any, list[str]]:
+@dataclass(frozen=True)
+class SweepOptions:
+    """The sections that a command line gives, as yet unchecked. They override the file's, and None is one not given."""
+
+    workload: str | None = None
+    repeats: int | None = None
+    time_limit: str | None = None
+    output: str | os.PathLike[str] | None = None
+    table: str | None = None
+    parameters: Parameters = field(default_factory=dict)
+    variables: Parameters = field(default_factory=dict)
+    extensions: Sequence[Parameters] = ()
+
+
+def _read(place: str | os.PathLike[str], translators: SweepTranslators) -> tuple[Any, list[str]]:
+    """Return the content of an XML, YAML or JSON file, and warnings."""
     data = read_bytes(place)
     name = shown(place)
-    start = data.decode(json.detect_encoding(data), "replace").lstrip()[:1]
+    text = decode_text(data)
+    start = text.lstrip()[:1]
     if not start:
         return None, []
     if start == "<":
-        from dlio.study.sweep.dli import read_tests
-
-        return read_tests(data, name)
+        return translators.read_xml_sweep(data, name)
     if not name.endswith(".json") and (start != "{" or name.endswith((".yaml", ".yml"))):
         return parse_yaml(data, name, "sweep"), []
     try:
-        return json.loads(data, object_pairs_hook=_once), []
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        return json.loads(text, object_pairs_hook=_unique), []
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{name} is not valid JSON: {error}.") from None
     except ValueError as error:
         raise UsageError(f"cannot read {name}: it {error}.") from None
 
 
-def _checked(tree: Any, where: str) -> Sweep:
+def _checked(tree: Any, where: str, translator: ParameterTranslator) -> Sweep:
     if not isinstance(tree, Mapping):
         raise UsageError(f"{where} is not a sweep: it should hold sections, such as `parameters:` and `variables:`.")
     try:
-        return Sweep.model_validate(to_jsonable_python(dict(tree), fallback=list))
+        return Sweep.model_validate(to_jsonable_python(dict(tree), fallback=list), context=translator)
     except ValidationError as error:
         problem = error.errors()[0]
     except (ValueError, TypeError, RecursionError) as error:
@@ -122,28 +145,38 @@ def _checked(tree: Any, where: str) -> Sweep:
     raise UsageError(f"bad {place} in {where}: it {wanted}.")
 
 
-def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any], **changes: Any) -> tuple[Sweep, list[str]]:
-    """Return a sweep and warnings. `changes` are the command line's sections, and None stands for one not given."""
-    is_place = isinstance(source, str | os.PathLike)
-    tree, warnings = _read(source) if isinstance(source, str | os.PathLike) else (source, [])
-    if is_place and is_empty(tree):
-        raise UsageError(f"{shown(str(source))} is empty. Restore it, or write a sweep with `dlio init --sweep`.")
-    sweep = _checked(tree, shown(str(source)) if is_place else "the configuration")
-    new = _checked({name: value for name, value in changes.items() if value is not None}, "the options")
+def load_sweep(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    translators: SweepTranslators,
+    options: SweepOptions | None = None,
+) -> tuple[Sweep, list[str]]:
+    """Return the sweep of a file, or of a mapping of its sections, and warnings."""
+    if isinstance(source, str | os.PathLike):
+        tree, warnings = _read(source, translators)
+        if is_empty(tree):
+            raise UsageError(f"{shown(source)} is empty. Restore it, or write a sweep with `dlio init --sweep`.")
+        sweep = _checked(tree, shown(source), translators.parameters)
+    else:
+        warnings = []
+        sweep = _checked(source, "the configuration", translators.parameters)
+    sections = {name: value for name, value in vars(options or SweepOptions()).items() if value is not None}
+    return _overridden(sweep, _checked(sections, "the options", translators.parameters)), warnings
 
+
+def _overridden(sweep: Sweep, new: Sweep) -> Sweep:
     remember([sweep.model_dump(), new.model_dump()])
     options = {"workload": "workload", "time_limit": "sweep.time_limit"}  # a file may set these as parameters
     given = {key: getattr(new, name) for name, key in options.items() if name in new.model_fields_set} | new.parameters
     if both := [name for name in new.variables if name in given]:
         raise UsageError(f"the options give {both[0]} one value, and also vary it. Remove one of the two.")
 
-    def without(sets: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
-        return tuple({name: value for name, value in one.items() if name not in given} for one in sets)
+    def without_given(parameters: Parameters) -> Parameters:
+        return {name: value for name, value in parameters.items() if name not in given}
 
     merged = {name: getattr(new, name) for name in new.model_fields_set} | {
         "parameters": sweep.parameters | given,
-        "variables": without([sweep.variables])[0] | new.variables,
-        "experiments": without(sweep.experiments),
+        "variables": without_given(sweep.variables) | new.variables,
+        "experiments": tuple(map(without_given, sweep.experiments)),
         "extensions": sweep.extensions + new.extensions,
     }
-    return sweep.model_copy(update=merged), warnings
+    return sweep.model_copy(update=merged)

@@ -1,17 +1,16 @@
-"""Hands a run its secrets in its environment. Any user of a host can read a command line, and a log keeps it."""
+"""Passes a run's secrets in its environment, since any user can read a command line and the log records it."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from dlio.redaction import holds_secret, redact, remember
 from dlio.study.launch.keys import APPTAINERS, DOCKERS, Launch
-from dlio.study.sweep.planning import Experiment
+from dlio.study.sweep.experiment import Experiment
+from dlio.workload import Parameters, WorkloadDialect
 from dlio.workload.keys.storage import CREDENTIALS, SECRET_KEYS
 from dlio.workload.schema import value_of
-
-Document = dict[str, Any]
 
 _ASSIGNMENT = re.compile(r"(--env=)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _CLEAN_ENVIRONMENT = {"-e", "--cleanenv", "-C", "--containall", "--compat"}
@@ -19,10 +18,10 @@ _OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 class SecretEnvironment(NamedTuple):
-    """An experiment, with its secrets taken out of all but `private`."""
+    """How to start an experiment so that its secrets are only in the variables `private`."""
 
     launch: Launch
-    keys: Document  # the workload, which refers to variables for its secrets
+    keys: Parameters  # the workload, which refers to variables for its secrets
     public: dict[str, str]  # the variables that may stand on the command line
     private: dict[str, str]  # those for the environment of the launcher, which passes them on
 
@@ -31,23 +30,26 @@ def _variable(key: str) -> str:
     return "DLIO_" + re.sub(r"\W", "_", key).upper()
 
 
-def _referring(keys: Document, masked: Document, prefix: str, private: dict[str, str]) -> None:
+def _replace_secrets(keys: Parameters, masked: Parameters, prefix: str, move: Callable[[str, str], str]) -> None:
+    """Replace each value that differs from its `masked` copy with what `move` returns for its key and itself."""
     for name, value in keys.items():
         if isinstance(value, dict):
-            _referring(value, masked[name], f"{prefix}{name}.", private)
+            _replace_secrets(value, masked[name], f"{prefix}{name}.", move)
         elif isinstance(value, str) and masked[name] != value:
-            private[_variable(prefix + name)] = value
-            keys[name] = f"${{oc.env:{_variable(prefix + name)}}}"
+            keys[name] = move(prefix + name, value)
 
 
-def _workload_keys(one: Experiment, private: dict[str, str]) -> Document:
-    keys = one.keys
+def _workload_keys(experiment: Experiment, dialect: WorkloadDialect, private: dict[str, str]) -> Parameters:
+    def move_to_environment(key: str, secret: str) -> str:
+        private[_variable(key)] = secret
+        return dialect.environment_reference.format(_variable(key))
+
+    keys = experiment.keys
     for key in SECRET_KEYS:
-        if key.endswith(CREDENTIALS) and (secret := value_of(one.workload, key)):
+        if key.endswith(CREDENTIALS) and (secret := value_of(experiment.workload, key)):
             section, options, name = key.split(".")
-            private[_variable(key)] = secret.get_secret_value()
-            keys[section][options][name] = f"${{oc.env:{_variable(key)}}}"
-    _referring(keys, redact(keys), "", private)
+            keys[section][options][name] = move_to_environment(key, secret.get_secret_value())
+    _replace_secrets(keys, redact(keys), "", move_to_environment)
     return keys
 
 
@@ -65,7 +67,7 @@ def _prefix(words: Sequence[str], private: dict[str, str]) -> Iterator[str]:
 
 
 def _arguments(words: Sequence[str], flags: Sequence[str], private: dict[str, str]) -> Iterator[str]:
-    """After one of `flags`, a variable's bare name stands for its value in the environment."""
+    """Shorten a secret NAME=VALUE after one of `flags` to NAME, which passes on the value from the environment."""
     for before, word in zip(("", *words), words, strict=False):
         match = _ASSIGNMENT.fullmatch(word)
         if match and (before in flags or word.partition("=")[0] in flags) and holds_secret({match[2]: match[3]}):
@@ -80,15 +82,19 @@ def _for_apptainer(value: str, arguments: Sequence[str]) -> str:
     return value if {"--no-eval", "--compat"} & set(arguments) else re.sub(r"[$`\\]", r"\\\g<0>", value)
 
 
-def secret_environment(one: Experiment) -> SecretEnvironment:
-    private = {name: value for name, value in one.environment.items() if holds_secret({f"runtime.env.{name}": value})}
-    public = {name: value for name, value in one.environment.items() if name not in private}
-    keys = _workload_keys(one, private)
-    engine = one.launch.container
-    exports = [] if one.launch.launcher == "srun" else ["-x"]  # to srun, -x excludes nodes
-    prefix = tuple(_prefix(one.launch.prefix, private))
-    launcher_args = tuple(_arguments(one.launch.launcher_args, exports, private))
-    container_args = tuple(_arguments(one.launch.container_args, ["-e", "--env"] if engine in DOCKERS else [], private))
+def secret_environment(experiment: Experiment, dialect: WorkloadDialect) -> SecretEnvironment:
+    private = {
+        name: value for name, value in experiment.environment.items() if holds_secret({f"runtime.env.{name}": value})
+    }
+    public = {name: value for name, value in experiment.environment.items() if name not in private}
+    keys = _workload_keys(experiment, dialect, private)
+    engine = experiment.launch.container
+    exports = [] if experiment.launch.launcher == "srun" else ["-x"]  # to srun, -x excludes nodes
+    prefix = tuple(_prefix(experiment.launch.prefix, private))
+    launcher_args = tuple(_arguments(experiment.launch.launcher_args, exports, private))
+    container_args = tuple(
+        _arguments(experiment.launch.container_args, ["-e", "--env"] if engine in DOCKERS else [], private)
+    )
     remember(private)
     names = list(private)
     if engine in DOCKERS:
@@ -101,4 +107,4 @@ def secret_environment(one: Experiment) -> SecretEnvironment:
     elif private:
         private[_OPEN_MPI_LIST] = ";".join(filter(None, [os.environ.get(_OPEN_MPI_LIST), *private]))
     words = {"prefix": prefix, "launcher_args": launcher_args, "container_args": container_args}
-    return SecretEnvironment(one.launch.model_copy(update=words), keys, public, private)
+    return SecretEnvironment(experiment.launch.model_copy(update=words), keys, public, private)

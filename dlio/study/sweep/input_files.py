@@ -1,4 +1,4 @@
-"""The files of a sweep, for a box or a host to read in its own surroundings."""
+"""Collects the files that a sweep reads, to copy them into a box or to another host."""
 
 import os
 from pathlib import Path
@@ -10,8 +10,8 @@ from dlio.workload.files import layers
 from dlio.workload.lookup import find, preset_names
 
 
-def parcel(config: str | None, sweep: Sweep, root: str) -> tuple[dict[str, bytes], list[str]]:
-    """Return the files by their names in `config/`, and the arguments that find them when that lies in `root`."""
+def input_files(config: str | None, sweep: Sweep, root: str) -> tuple[dict[str, bytes], list[str]]:
+    """Return the files by their names below `config/`, and the options that name them once that folder is in `root`."""
     files = {}
     arguments = []
     if config:

@@ -17,11 +17,16 @@ from dlio.study.sweep.expressions import evaluate
 
 _MOST_CHARACTERS = 1 << 16
 _MOST_DEPTH = 50
-# The innermost reference. Hydra's kinds are left for the workload's loader.
-_REFERENCE = re.compile(r"\$\{(?!workload\.|now:|oc\.env:)([^${}]*)\}")
 _EXPRESSION = re.compile(r"\$\((.*?)(\)\$|\Z)", re.DOTALL)
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+@cache
+def _reference_patterns(deferred: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Return the patterns of the start of a reference, and of a whole one that has no other inside."""
+    opening = r"\$\{" + "".join(f"(?!{re.escape(prefix)})" for prefix in deferred)
+    return re.compile(opening), re.compile(opening + r"([^${}]*)\}")
 
 
 def as_text(value: Any) -> str:
@@ -31,43 +36,46 @@ def as_text(value: Any) -> str:
 
 
 class ParameterResolver:
-    """Resolves a name when it is first asked for: from `written`, then `outside`, then the environment.
+    """Resolves a name when it is first asked for: from `written`, then `default`, then the environment.
 
-    `outside` raises KeyError for a name that it lacks. `types` holds those of the names that have one, and `keys`
-    are further names to suggest for a mistyped one.
+    `default` raises KeyError for a name that it lacks. `types` holds the types of the names that have one, and `keys`
+    are further names to suggest for a mistyped one. A reference that begins with one of `deferred` is left as it is,
+    for the workload's loader.
     """
 
     def __init__(
         self,
         written: Mapping[str, Any],
         types: Mapping[str, Any],
-        outside: Callable[["ParameterResolver", str], Any],
+        default: Callable[["ParameterResolver", str], Any],
         keys: Sequence[str],
+        deferred: tuple[str, ...],
     ) -> None:
+        self._opening, self._reference = _reference_patterns(deferred)
         self._written = written
         self._types = types
-        self._outside = outside
+        self._default = default
         self._keys = keys
         self._values: dict[str, Any] = {}
-        self._askers: list[str] = []
-        self.referred: set[str] = set()
+        self._stack: list[str] = []  # the names being resolved, outermost first
+        self.referred: set[str] = set()  # the names that some `${...}` used
         self.random: set[str] = set()  # the names that have another value in each plan
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._askers:
-            circle = " -> ".join((*self._askers[self._askers.index(name) :], name))
+        if name in self._stack:
+            circle = " -> ".join((*self._stack[self._stack.index(name) :], name))
             raise UsageError(f"parameters refer to each other in a cycle: {circle}. Give one of them a plain value.")
-        if len(self._askers) > _MOST_DEPTH:
-            raise UsageError(f"{self._askers[0]} begins a chain of more than {_MOST_DEPTH} references. Shorten it.")
+        if len(self._stack) > _MOST_DEPTH:
+            raise UsageError(f"{self._stack[0]} begins a chain of more than {_MOST_DEPTH} references. Shorten it.")
         if name not in self._values:
-            self._askers.append(name)
+            self._stack.append(name)
             try:
-                found = self._written[name] if name in self._written else self._outside(self, name)
+                found = self._written[name] if name in self._written else self._default(self, name)
                 self._values[name] = self._typed(name, self._filled(found))
             finally:
-                self._askers.pop()
+                self._stack.pop()
         if name in self.random:
-            self.random.update(self._askers)
+            self.random.update(self._stack)
         return self._values[name]
 
     def _typed(self, name: str, value: Any) -> Any:
@@ -89,10 +97,10 @@ class ParameterResolver:
         if value is not None or name in self._values:
             remember({name: value}, everywhere=True)  # a secret now becomes part of a value that has another name
             return value
-        known = [one for one in (*self._written, *self._types, *self._keys) if one not in self._askers]
-        nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(name, known, 1))
+        known = [key for key in (*self._written, *self._types, *self._keys) if key not in self._stack]
+        nearest = "".join(f" The nearest is {key}." for key in difflib.get_close_matches(name, known, 1))
         raise UsageError(
-            f"{self._askers[-1]} refers to ${{{name}}}, which is undefined. "
+            f"{self._stack[-1]} refers to ${{{name}}}, which is undefined. "
             f"Set it as a parameter or in the environment.{nearest}"
         )
 
@@ -101,11 +109,11 @@ class ParameterResolver:
             if not match[2]:
                 raise ValueError("it does not end in )$")
             if "uuid4" in match[1]:
-                self.random.update(self._askers)
+                self.random.update(self._stack)
             return evaluate(match[1])
         except ValueError as error:
             shown = gist(ValueError(match[0]))
-            raise UsageError(f"cannot evaluate {shown} in {self._askers[-1]}: {gist(error)}.") from None
+            raise UsageError(f"cannot evaluate {shown} in {self._stack[-1]}: {gist(error)}.") from None
 
     def _spliced(self, pattern: re.Pattern[str], meaning: Callable[[re.Match[str]], str], text: str) -> str:
         size = len(text)
@@ -113,7 +121,7 @@ class ParameterResolver:
         def piece(match: re.Match[str]) -> str:
             nonlocal size
             if (size := size + len(found := meaning(match))) > _MOST_CHARACTERS:
-                raise UsageError(f"{self._askers[-1]} grows past {_MOST_CHARACTERS:,} characters. Shorten it.")
+                raise UsageError(f"{self._stack[-1]} grows past {_MOST_CHARACTERS:,} characters. Shorten it.")
             return found
 
         return pattern.sub(piece, text)
@@ -125,18 +133,18 @@ class ParameterResolver:
             for item in value:
                 filled.append(self._filled(item))
                 if item != filled[-1] and len(str(filled)) > _MOST_CHARACTERS:
-                    raise UsageError(f"{self._askers[-1]} grows past {_MOST_CHARACTERS:,} characters. Shorten it.")
+                    raise UsageError(f"{self._stack[-1]} grows past {_MOST_CHARACTERS:,} characters. Shorten it.")
             return filled
         if not isinstance(value, str) or "$" not in value:
             return value
         for _ in range(_MOST_DEPTH):
-            if not (first := _REFERENCE.search(value)):
+            if not (first := self._reference.search(value)):
                 break
             if first[0] == value:
                 return self._referred(first[1])
-            value = self._spliced(_REFERENCE, lambda match: as_text(self._referred(match[1])), value)
-        if re.search(r"\$\{(?!workload\.|now:|oc\.env:)", value):
-            raise UsageError(f"{self._askers[-1]} has a ${{ that does not end. Write a reference as ${{name}}.")
+            value = self._spliced(self._reference, lambda match: as_text(self._referred(match[1])), value)
+        if self._opening.search(value):
+            raise UsageError(f"{self._stack[-1]} has a ${{ that does not end. Write a reference as ${{name}}.")
         if (first := _EXPRESSION.match(value)) and first[0] == value:
             return self._evaluated(first)
         return self._spliced(_EXPRESSION, lambda match: str(self._evaluated(match)), value)

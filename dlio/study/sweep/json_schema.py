@@ -1,36 +1,49 @@
 """The JSON Schema of a sweep's file, for editors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from dlio.study.launch.keys import Launch
 from dlio.study.sweep.config import Sweep
-from dlio.workload.json_schema import Lenient, Schema, definitions, document, nested, reference, workload_definitions
+from dlio.study.sweep.translators import SweepTranslators
+from dlio.workload.json_schema import (
+    LenientSchema,
+    Schema,
+    definitions,
+    document,
+    nested,
+    reference,
+    workload_definitions,
+)
 from dlio.workload.lookup import preset_names
 
-_LONG_FORM = {"type": "object", "required": ["val"]}  # DLBS's
 
-
-def _parameters(leaves: Mapping[str, Schema]) -> Schema:
-    """Dotted keys are the usual spelling here. Any name outside our own sections is DLBS's, or a label."""
-    ours = {key.partition(".")[0] for key in leaves if "." in key} - {"monitor"}
+def _parameters(leaves: Mapping[str, Schema], translated: Iterable[str]) -> Schema:
+    """Offer the keys dotted too, as sweeps usually write them. Outside dlio's own sections, any name is allowed."""
+    ours = {key.partition(".")[0] for key in leaves if "." in key} - {name.partition(".")[0] for name in translated}
     others = rf"^(?!({'|'.join(map(re.escape, sorted(ours)))})\.)|^storage\.mpiio_hints\."
     tree = nested(leaves)
     return tree | {"properties": tree["properties"] | leaves, "patternProperties": {others: True}}
 
 
-def sweep_schema() -> Schema:
-    defined, keys = workload_definitions()
+def sweep_schema(translators: SweepTranslators) -> Schema:
+    defined, keys = workload_definitions(translators.workload)
+    translated = translators.parameters.types
     launch = {f"launch.{name}": field for name, field in Launch.model_fields.items()}
     defined |= definitions(launch.items())
-    one = {key: reference(key) for key in (*keys, *launch)}
+    references = {key: reference(key) for key in (*keys, *launch)}
 
     def either(key: str, *others: Schema) -> Schema:
-        return {"description": defined[key].get("description", ""), "anyOf": [one[key], _LONG_FORM, *others]}
+        return {
+            "description": defined[key].get("description", ""),
+            "anyOf": [references[key], translators.parameters.declaration_schema, *others],
+        }
 
-    root = Sweep.model_json_schema(schema_generator=Lenient)
-    defined |= root.pop("$defs") | {"parameters": _parameters({key: either(key) for key in one})}
-    defined["variables"] = _parameters({key: either(key, {"type": "array", "items": one[key]}) for key in one})
+    root = Sweep.model_json_schema(schema_generator=LenientSchema)
+    defined |= root.pop("$defs") | {"parameters": _parameters({key: either(key) for key in references}, translated)}
+    defined["variables"] = _parameters(
+        {key: either(key, {"type": "array", "items": references[key]}) for key in references}, translated
+    )
     own = root["properties"]
     extension = defined["Extension"]["properties"]
     for properties, name in ((own, "parameters"), (own, "variables"), (extension, "parameters")):

@@ -13,8 +13,8 @@ _PIECE_BYTES = 1 << 20  # no pipe holds more
 _ERROR = "dlio: error: "
 
 
-class Output:
-    """Whole lines are redacted, since a secret may arrive in two pieces."""
+class OutputRelay:
+    """Copies a process's output to its log, masked. It waits for whole lines, since a secret may arrive in pieces."""
 
     def __init__(self, log_file: LogFile) -> None:
         self._log_file = log_file

@@ -9,8 +9,8 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -21,49 +21,54 @@ from dlio.study.launch import supervisor
 from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment
 from dlio.study.launch.keys import DOCKERS
-from dlio.study.sweep.environment import secret_environment
-from dlio.study.sweep.folder import read_json
-from dlio.study.sweep.output import Output
-from dlio.study.sweep.planning import Experiment
+from dlio.study.sweep.documents import Cause, StoredRun
+from dlio.study.sweep.environment import SecretEnvironment, secret_environment
+from dlio.study.sweep.experiment import Experiment
+from dlio.study.sweep.folder import read_result
+from dlio.study.sweep.output import OutputRelay
+from dlio.study.sweep.resuming import new_run
 from dlio.units import format_seconds
-from dlio.workload import Workload
+from dlio.workload import Workload, WorkloadDialect
 from dlio.workload.keys.storage import on_s3
 
-Document = dict[str, Any]
-
-_PATIENCE_SECONDS = 30  # more than the tether gives a run to end
-_KILLED = (9, 15, 130, 137, 143)  # as mpiexec gives a signal, and as a shell does
+_SHUTDOWN_SECONDS = supervisor.GRACE_SECONDS + 10
+_KILLED = (9, 15, 130, 137, 143)  # exit statuses after a signal: mpiexec gives its number, a shell adds 128
 
 
 def _folders(workload: Workload) -> dict[str, bool]:
-    """Return those that a container must see, and whether the run writes there."""
+    """Return the folders that a container must see, each with whether the run writes there."""
     workflow = workload.workflow
     model = os.path.expanduser(workload.model.name or "")
     folders = {os.path.dirname(model): False, re.sub(r"[^/]*[*?[].*", "", workload.dataset.data_folder): False}
-    folders |= {workload.dataset.data_folder: True} if workflow.generate_data else {}
-    folders |= {workload.checkpoint.checkpoint_folder: True} if workflow.checkpoint else {}
-    folders |= {workload.profiling.logdir: True} if workflow.profiling else {}
+    if workflow.generate_data:
+        folders[workload.dataset.data_folder] = True
+    if workflow.checkpoint:
+        folders[workload.checkpoint.checkpoint_folder] = True
+    if workflow.profiling:
+        folders[workload.profiling.logdir] = True
     return {path: writes for path, writes in folders.items() if not on_s3(path) and (writes or os.path.exists(path))}
 
 
-def command(one: Experiment, place: Path) -> list[str]:
-    if one.setting("exp.docker") and not one.launch.container:
-        raise UsageError("exp.docker is true, and exp.docker_image names no image. Name one, or set exp.docker=false.")
-    given = secret_environment(one)
-    arguments = ["run", str(place.absolute() / "workload.yaml")]
-    return command_line(given.launch, arguments, [place, *_folders(one.workload)], given.public)
+def command(experiment: Experiment, run_folder: Path, dialect: WorkloadDialect) -> list[str]:
+    """Return the command line that runs an experiment."""
+    if experiment.policy.no_image_error and not experiment.launch.container:
+        raise UsageError(experiment.policy.no_image_error)
+    secrets = secret_environment(experiment, dialect)
+    arguments = ["run", str(run_folder.absolute() / "workload.yaml")]
+    return command_line(secrets.launch, arguments, [run_folder, *_folders(experiment.workload)], secrets.public)
 
 
-def _prepare(one: Experiment, place: Path, line: list[str]) -> None:
-    if not shutil.which(line[0]):
-        remedy = "set exp.docker=false" if one.setting("exp.docker") else "choose another in the launch keys"
-        raise UsageError(f"{line[0]} is not installed. Install it, or {remedy}.")
-    for path, writes in _folders(one.workload).items() if one.launch.container else ():
-        if writes:
-            os.makedirs(path, exist_ok=True)
-    keys = secret_environment(one).keys
-    keys.setdefault("output", {})["folder"] = str(place.absolute())
-    (place / "workload.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
+def _prepare(experiment: Experiment, secrets: SecretEnvironment, run_folder: Path, program: str) -> None:
+    if not shutil.which(program):
+        remedy = experiment.policy.no_container_remedy or "choose another in the launch keys"
+        raise UsageError(f"{program} is not installed. Install it, or {remedy}.")
+    if experiment.launch.container:
+        for path, writes in _folders(experiment.workload).items():
+            if writes:
+                os.makedirs(path, exist_ok=True)
+    keys = secrets.keys
+    keys.setdefault("output", {})["folder"] = str(run_folder.absolute())
+    (run_folder / "workload.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
 
 
 def _memory_kills() -> int:
@@ -73,50 +78,57 @@ def _memory_kills() -> int:
     return 0
 
 
-def _wait(one: Experiment, line: list[str], lock: int, output: Output) -> int | None:
-    """Return the exit status, or None at the time limit.
+def _wait(
+    experiment: Experiment, line: list[str], variables: dict[str, str], lock: int, output: OutputRelay
+) -> int | None:
+    """Run the command with `variables` added to its environment. Return the exit status, or None at the time limit.
 
-    The process ends when its input closes, which happens however the sweep ends. Docker's is tethered inside.
+    The supervisor ends the run when its input closes, which happens however the sweep ends.
     """
-    tethered = line if one.launch.container in DOCKERS else [sys.executable, "-I", "-S", supervisor.__file__, *line]
+    if experiment.launch.container not in DOCKERS:  # their command line has the supervisor inside the container
+        line = [sys.executable, "-I", "-S", supervisor.__file__, *line]
     with subprocess.Popen(
-        tethered,
+        line,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=launcher_environment(one.launch, one.environment) | secret_environment(one).private,
+        env=launcher_environment(experiment.launch, experiment.environment) | variables,
         start_new_session=True,
         pass_fds=[lock],
     ) as process:
         try:
-            return output.relay(process, one.setting("sweep.time_limit") or math.inf)
+            return output.relay(process, experiment.setting("sweep.time_limit") or math.inf)
         finally:
             assert process.stdin
             process.stdin.close()
-            output.relay(process, _PATIENCE_SECONDS)
+            output.relay(process, _SHUTDOWN_SECONDS)
             process.kill()
             output.finish()
 
 
-def execute(one: Experiment, place: Path, lock: int, log_file: LogFile) -> Document:
-    """Run an experiment in its folder, and return the fields of `run.json` that tell how it went."""
+def execute(
+    experiment: Experiment, run_folder: Path, dialect: WorkloadDialect, lock: int, log_file: LogFile
+) -> StoredRun:
+    """Run an experiment in its folder, and return how it ended. The process inherits the descriptor `lock`."""
+    secrets = secret_environment(experiment, dialect)
     try:
-        line = command(one, place)
-        _prepare(one, place, line)
+        line = command(experiment, run_folder, dialect)
+        _prepare(experiment, secrets, run_folder, line[0])
     except UsageError as error:
-        return {"status": "failed", "cause": "error", "message": str(error)}
+        return new_run(experiment, "failed", str(error))
     began = time.monotonic()
     kills = _memory_kills()
     log_file.write(f"\n$ {shlex.join(redact(line))}\n\n")
-    output = Output(log_file)
-    status = _wait(one, line, lock, output)
-    ran = {"command": line, "seconds": round(time.monotonic() - began, 3)}
-    result = read_json(place / "result.json")
+    output = OutputRelay(log_file)
+    status = _wait(experiment, line, secrets.private, lock, output)
+    run = replace(new_run(experiment, "ok"), command=line, seconds=round(time.monotonic() - began, 3))
+    result = read_result(run_folder)
     if status == 0 and result.get("status") == "ok":
-        return ran | {"status": "ok"}
+        return run
+    cause: Cause
     if status is None:
         cause = "time_limit"
-        message = f"it passed its time limit of {format_seconds(one.setting('sweep.time_limit'))}."
+        message = f"it passed its time limit of {format_seconds(experiment.setting('sweep.time_limit'))}."
     elif result.get("status") == "failed" or abs(status) not in _KILLED:
         message = result.get("error") or output.error or f"it ended with status {status}: {output.last_line[:300]}"
         cause = "memory" if re.search("out of memory|not fit in memory", message) else "error"
@@ -126,4 +138,4 @@ def execute(one: Experiment, place: Path, lock: int, log_file: LogFile) -> Docum
     else:
         cause = "killed"
         message = f"it was ended from outside, with status {status}."
-    return ran | {"status": "failed", "cause": cause, "message": message}
+    return replace(run, status="failed", cause=cause, message=message)

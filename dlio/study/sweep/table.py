@@ -2,39 +2,47 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, count, takewhile
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from dlio.atomic import create
 from dlio.errors import UsageError
 from dlio.redaction import redact
 from dlio.report.checksums import has_checksum, is_unchanged, write_with_checksum
+from dlio.report.record import Document
 from dlio.study.launch.url_files import is_url, read_bytes, shown, write_text
-from dlio.study.sweep import dli
 from dlio.study.sweep.config import Sweep
-from dlio.study.sweep.folder import keep_and_write, read_json
-
-Document = dict[str, Any]
-
-
-def _with_results(folder: Path, runs: list[Document]) -> list[tuple[Document, Document]]:
-    return [(run, read_json(folder / "runs" / run["id"] / "result.json")) for run in runs]
+from dlio.study.sweep.documents import StoredRun, SweepIndex
+from dlio.study.sweep.folder import keep_and_write, read_result, read_run, read_stored
+from dlio.study.sweep.translators import TableFormat
 
 
-def recognise_table(sweep: Sweep) -> None:
-    """Give a table without a checksum one, if it is just what the folder's runs give. Call this before they change."""
+def _with_results(folder: Path, runs: Sequence[StoredRun]) -> list[tuple[StoredRun, Document]]:
+    return [(run, read_result(folder / "runs" / run.id)) for run in runs]
+
+
+def recognise_table(sweep: Sweep, table_format: TableFormat) -> None:
+    """Add the checksum that a table of dlio 0.1.0 lacks, if the table is exactly what the folder's runs give.
+
+    Call this before the runs change.
+    """
     folder = Path(sweep.output)
     path = folder / "table.csv"
-    if path.is_file() and not path.is_symlink() and not has_checksum(path):
-        index = read_json(folder / "sweep.json")
-        runs = list(takewhile(bool, (read_json(folder / "runs" / name / "run.json") for name in index.get("runs", ()))))
-        for variables in (sweep.variables, index.get("variables", ())) if runs else ():
-            text = dli.table(_with_results(folder, runs), variables)
-            if path.read_bytes() == text.encode():
-                write_with_checksum(path, text)
+    if not path.is_file() or path.is_symlink() or has_checksum(path):
+        return
+    if not (index := read_stored(folder / "sweep.json", SweepIndex)):
+        return
+    runs = []
+    for name in index.runs:
+        if not (run := read_run(folder / "runs" / name)):
+            break
+        runs.append(run)
+    for variables in (sweep.variables, index.variables) if runs else ():
+        text = table_format.text(_with_results(folder, runs), variables)
+        if path.read_bytes() == text.encode():
+            write_with_checksum(path, text)
 
 
 def _numbered(path: Path) -> Iterator[Path]:
@@ -42,7 +50,7 @@ def _numbered(path: Path) -> Iterator[Path]:
 
 
 def _upload(url: str, text: str, own: Path, warnings: list[str]) -> None:
-    """A server may allow no renaming, so what is in the way there is kept here."""
+    """Upload the table. A different file at the URL is first saved locally, since a server may not allow renaming."""
     theirs = None
     with suppress(UsageError):  # there is none, or the server takes uploads only
         theirs = read_bytes(url)
@@ -55,12 +63,13 @@ def _upload(url: str, text: str, own: Path, warnings: list[str]) -> None:
     write_text(url, text)
 
 
-def write_table(sweep: Sweep, runs: list[Document], warnings: list[str]) -> str | None:
-    """Write DLI's table, if it was asked for or the runs are DLI's tests, and return where."""
-    if not sweep.table and not any("dli.framework" in run["parameters"] for run in runs):
+def write_table(sweep: Sweep, runs: Sequence[StoredRun], table_format: TableFormat, warnings: list[str]) -> str | None:
+    """Write the table, if it was asked for or these runs always get one, and return where."""
+    if not sweep.table and not table_format.is_expected(runs):
         return None
     usual = Path(sweep.output, "table.csv")
-    text = dli.table(redact(_with_results(usual.parent, runs)), sweep.variables)
+    masked = [(run.redacted(), redact(result)) for run, result in _with_results(usual.parent, runs)]
+    text = table_format.text(masked, sweep.variables)
     own = next(path for path in _numbered(usual) if not os.path.lexists(path) or is_unchanged(path))
     if own != usual:
         warnings.append(f"{usual} is not as dlio wrote it, and is left alone. The sweep's table is {own}.")

@@ -19,7 +19,7 @@ DOCKER = f"{NAMELESS} --hostname={os.uname().nodename}"
 USER = "--user={uid}:{gid} --env=HOME=/tmp --env=USER=dlio"
 UNBOUND = "--env=OMPI_MCA_hwloc_base_binding_policy --env=PRTE_MCA_hwloc_default_binding_policy"
 VOLUMES = "--volume={cwd}:{cwd} --volume=/data:/data"
-TETHERED = "--entrypoint=python3 box -m dlio.study.launch.supervisor"
+SUPERVISED = "--entrypoint=python3 box -m dlio.study.launch.supervisor"
 BINDS = "exec --pwd={cwd} --bind={cwd}:{cwd} --bind=/data:/data"
 
 
@@ -40,13 +40,13 @@ def line(arguments=("run",), folders=("/data",), environment=None, **keys):
         ),
         (
             {"container": "docker", "ranks": 2, "gpus": True, "prefix": "nice"},
-            f"docker {DOCKER} {UNBOUND} {USER} {VOLUMES} --gpus=all {TETHERED} mpiexec -n 2 env nice python3",
+            f"docker {DOCKER} {UNBOUND} {USER} {VOLUMES} --gpus=all {SUPERVISED} mpiexec -n 2 env nice python3",
         ),
-        ({"container": "nvidia-docker", "gpus": True}, f"nvidia-docker {DOCKER} {USER} {VOLUMES} {TETHERED} python3"),
+        ({"container": "nvidia-docker", "gpus": True}, f"nvidia-docker {DOCKER} {USER} {VOLUMES} {SUPERVISED} python3"),
         (
             {"container": "podman", "gpus": True, "launcher": "srun"},
-            f"srun --ntasks=1 --kill-on-bad-exit=1 podman {NAMELESS} {VOLUMES} --device=nvidia.com/gpu=all {TETHERED} "
-            "python3",
+            f"srun --ntasks=1 --kill-on-bad-exit=1 podman {NAMELESS} {VOLUMES} --device=nvidia.com/gpu=all "
+            f"{SUPERVISED} python3",
         ),
         (
             {"container": "podman", "mounts": ["models:/m:ro", "/fast:/data"], "container_args": "--cpus 2"},
@@ -102,7 +102,7 @@ def test_refusals(keys, message):
         ("trap '' TERM; sleep 100 & trap - TERM; echo $!; wait", 128 + signal.SIGTERM),  # as under `time`
     ],
 )
-def test_a_tethered_command_and_its_children_end_with_its_input(script, status):
+def test_a_supervised_command_and_its_children_end_with_its_input(script, status):
     hurried = Path(supervisor.__file__).read_text().replace("GRACE_SECONDS = 20", "GRACE_SECONDS = 1")
     words = [sys.executable, "-c", hurried, "sh", "-c", script]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -11,11 +11,13 @@ import psutil
 import pytest
 
 import dlio
+from dlio.compat.dli.hosts_xml import read_computers
+from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.errors import DlioError, UsageError
 from dlio.report.discovery import read_records
 from dlio.study.launch.deploying import deploy_image
 from dlio.study.launch.hosts import Host, read_hosts
-from dlio.study.launch.ssh import Remote, ssh_line
+from dlio.study.launch.ssh import SshConnection, ssh_line
 from tests.support import BIN, tree
 
 NASTY = "a 'b' \"c\" `touch made`; touch made *"
@@ -28,7 +30,7 @@ def computers(*entries):
 
 
 def remote(ssh, name="one"):
-    return Remote(Host(name, name, None, None), shlex.split(ssh.client), Path("journal"))
+    return SshConnection(Host(name, name, None, None), shlex.split(ssh.client), Path("journal"))
 
 
 def reaching(ssh):
@@ -38,7 +40,7 @@ def reaching(ssh):
 
 def test_names_become_arguments():
     Path("hosts").write_text("# rack 1\r\nme@lab.org@node-1:2222, node2  # spare\r\n[::1]:22\r\n")
-    lines = [ssh_line(["ssh", "-Jgate"], host) for host in read_hosts("hosts", [])]
+    lines = [ssh_line(["ssh", "-Jgate"], host) for host in read_hosts("hosts", read_computers, [])]
     assert [line[7:-1] for line in lines] == [
         ["-l", "me@lab.org", "-p", "2222", "--", "node-1"],
         ["--", "node2"],
@@ -56,7 +58,7 @@ def test_both_forms_of_dlis_computers(encoding):
         "Benchmark": "<Config>/b.xml</Config><Executor>docker_container</Executor>",
     }
     Path("hosts.xml").write_text(computers(old, new), encoding)
-    assert read_hosts("hosts.xml", warnings := []) == [
+    assert read_hosts("hosts.xml", read_computers, warnings := []) == [
         Host("me@one", "one", "me", None, folder="/work", config="/a.xml"),
         Host("two", "two", None, None, config="/b.xml", mounts=("/m:/media/models",), in_container=True),
     ]
@@ -80,7 +82,7 @@ def test_both_forms_of_dlis_computers(encoding):
 def test_bad_hosts(text, message):
     Path("hosts").write_text(text)
     with pytest.raises(UsageError, match=message):
-        read_hosts("hosts", [])
+        read_hosts("hosts", read_computers, [])
 
 
 def test_hosts_run_a_sweep_from_ftp_into_one_table(cli, ssh, ftp):
@@ -114,7 +116,7 @@ def test_hosts_run_a_sweep_from_ftp_into_one_table(cli, ssh, ftp):
     )
 
     expected = [("one", 1), ("one", 2), ("two", 3)]
-    records, _ = read_records(["sweep"])
+    records, _ = read_records(["sweep"], RECORD_TRANSLATOR)
     assert [
         ((run.settings | run.labels)["sweep.host"], run.settings["reader.batch_size"]) for run in records
     ] == expected

@@ -1,7 +1,7 @@
 import pytest
 
 from dlio.errors import DlioError
-from dlio.study.launch.url_files import read_text, write_text
+from dlio.study.launch.url_files import read_bytes, write_text
 
 
 def test_files_go_to_a_server_and_back(ftp, tmp_path, monkeypatch):
@@ -14,16 +14,10 @@ def test_files_go_to_a_server_and_back(ftp, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".netrc").write_text("machine 127.0.0.1 login admin password s3cret/@")
     (tmp_path / ".netrc").chmod(0o600)
-    assert read_text(f"ftp://{ftp.server}/tables/all results.csv") == text
+    assert read_bytes(f"ftp://{ftp.server}/tables/all results.csv") == text.encode()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_from_windows(tmp_path, encoding):
-    (tmp_path / "hosts").write_text("größe", encoding)
-    assert read_text("hosts") == "größe"
-
-
-@pytest.mark.parametrize("action", [read_text, lambda url: write_text(url, "")])
+@pytest.mark.parametrize("action", [read_bytes, lambda url: write_text(url, "")])
 @pytest.mark.parametrize(
     ("url", "message"),
     [

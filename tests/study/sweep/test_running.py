@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import dlio
-from dlio.report.dlbs import parameters_in
+from dlio.compat.dlbs.log_lines import parameters_in
 from dlio.study.sweep import process
 from tests.support import BIN, tree
 
@@ -31,15 +31,15 @@ def started(sections, when):
     """Start a sweep, and return it and its descendants once `when(those)` holds."""
     Path("sweep.json").write_text(json.dumps(sections))
     sweep = psutil.Popen([BIN / "dlio", "sweep", "sweep.json", "--json"], stdout=subprocess.PIPE)
-    while not when(family := sweep.children(recursive=True)):
+    while not when(descendants := sweep.children(recursive=True)):
         assert sweep.poll() is None
         time.sleep(0.02)
-    return sweep, family
+    return sweep, descendants
 
 
-def assert_ended(family):
+def assert_ended(descendants):
     deadline = time.monotonic() + 30
-    for one in family:
+    for one in descendants:
         while one.is_running() and one.status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < deadline, one.cmdline()
             time.sleep(0.02)
@@ -50,8 +50,10 @@ def test_an_io_sweep_is_killed_and_resumes():
     sections = {"experiments": [{"dataset.format": name, "reader.read_threads": threads} for name, threads in readers]}
     sections["variables"] = {"launch.ranks": [1, 2]}
     sections["parameters"] = DATA | {"dataset.keep_files": False}
-    sweep, family = started(sections, lambda family: len(list(Path().glob("sweep/runs/*"))) >= 2 and len(family) >= 4)
-    for one in (sweep, *family):
+    sweep, descendants = started(
+        sections, lambda descendants: len(list(Path().glob("sweep/runs/*"))) >= 2 and len(descendants) >= 4
+    )
+    for one in (sweep, *descendants):
         if one.is_running():
             one.kill()
     sweep.communicate()
@@ -71,12 +73,12 @@ def test_an_io_sweep_is_killed_and_resumes():
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_no_run_outlives_its_sweep_and_a_folder_has_one_sweep(number):
     sections = {"parameters": SLOW | {"launch.ranks": 2, "output.log_file": "begun"}}
-    sweep, family = started(sections, lambda _: list(Path().glob("sweep/runs/*/begun")))
+    sweep, descendants = started(sections, lambda _: list(Path().glob("sweep/runs/*/begun")))
     with pytest.raises(dlio.DlioError, match="another sweep is at work"):
         dlio.sweep({"parameters": QUICK})
     sweep.send_signal(number)
     out, _ = sweep.communicate()
-    assert_ended(family)
+    assert_ended(descendants)
     assert not list(Path().glob("sweep/runs/*/run.json"))
     if number == signal.SIGINT:
         assert (sweep.returncode, json.loads(out)["status"]) == (130, "interrupted")

@@ -10,6 +10,7 @@ import pytest
 
 import dlio
 from dlio import redaction
+from dlio.compat.sweeps import SWEEP_TRANSLATORS
 from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.environment import secret_environment
 from dlio.study.sweep.planning import plan
@@ -115,8 +116,9 @@ def test_a_run_with_one_stores_key_does_not_stand_for_another():
 )
 def test_launchers_get_a_secrets_name_and_not_its_value(keys, field, words, variable):
     parameters = {f"launch.{name}": value for name, value in keys.items()} | {"runtime.env.HF_TOKEN": "hush"}
-    (one,) = plan(load_sweep({"parameters": parameters})[0]).experiments
-    given = secret_environment(one)
+    sweep, _ = load_sweep({"parameters": parameters}, SWEEP_TRANSLATORS)
+    (experiment,) = plan(sweep, SWEEP_TRANSLATORS).experiments
+    given = secret_environment(experiment, SWEEP_TRANSLATORS.workload)
     assert " ".join(getattr(given.launch, field)) == words
     assert (given.private[variable], given.public) == ("hush", {})
 

@@ -1,18 +1,13 @@
-"""DLI's XML tests, read as experiments, and its table of results."""
+"""Reads DLI's XML file of tests as a sweep's experiments."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 from xml.etree.ElementTree import Element
 
+from dlio.compat.dli.safe_xml import parse_xml
 from dlio.errors import UsageError
 from dlio.models import zoo
-from dlio.study.safe_xml import parse_xml
-
-Document = dict[str, Any]
+from dlio.workload import Parameters
 
 _FRAMEWORKS = {"openvinodldt": "openvino", "openvino": "openvino", "pytorch": "pytorch", "tensorflow": "tensorflow"}
 _FRAMEWORKS |= {"onnxruntime": "onnxruntime", "onnxruntimepython": "onnxruntime"}
@@ -38,18 +33,6 @@ _KEYS = {  # a later tag overrides an earlier one
     "ExecutionProviders": "model.provider",
 }
 _XLA = {"runtime.env.TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
-_COLUMNS = (
-    "Status;Task type;Topology name;Dataset;Framework;Inference Framework;Input blob sizes;Precision;Batch size;Mode;"
-    "Parameters;Infrastructure;Average time of single pass (s);Latency;FPS"
-)
-_IN_THE_TABLE = {
-    "train.total_training_steps": "Iteration count",
-    "model.requests": "Async request count",
-    "model.threads": "Thread count",
-    "model.streams": "Stream count",
-    "model.provider": "Execution Providers",
-}
-_WITH_COLUMNS = ("model.name", "framework", "model.precision", "reader.batch_size")
 
 
 def _plain(name: str) -> str:
@@ -87,12 +70,12 @@ def _shape(text: str, framework: str) -> list[int]:
     return sizes if framework == "tensorflow" and len(sizes) < 4 else sizes[1:]
 
 
-def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
-    """Take from `tags` all that has an effect."""
+def _experiment(tags: dict[str, str], warnings: list[str]) -> Parameters:
+    """Return a test's parameters. The tags that have an effect are removed from `tags`, and the rest are labels."""
     for needed in ("InferenceFramework", "Model/Name", "IterationCount"):
         if needed not in tags:
             raise ValueError(f"it has no {needed}")
-    keys: Document = {key: tags.pop(tag) for tag, key in (_LABELS | _KEYS).items() if tag in tags}
+    keys: Parameters = {key: tags.pop(tag) for tag, key in (_LABELS | _KEYS).items() if tag in tags}
     keys |= {key: int(value) for key, value in keys.items() if key in _KEYS.values() and value.isdecimal()}
     framework = _FRAMEWORKS.get(_plain(keys["dli.framework"]))
     device = tags.pop("Device", "CPU")
@@ -105,18 +88,18 @@ def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
     keys |= {"dli.device": device, "dli.mode": mode, "sweep.time_limit": float(minutes) * 60}
     gpu = "gpu" if framework == "openvino" else "cuda"
     kind, _, number = device.lower().partition(".")
-    ours = {"cpu": "cpu", "npu": "npu", "gpu": gpu, "nvidia_gpu": "cuda", "cuda": "cuda"}.get(kind)
-    if not framework or not ours:
+    own_device = {"cpu": "cpu", "npu": "npu", "gpu": gpu, "nvidia_gpu": "cuda", "cuda": "cuda"}.get(kind)
+    if not framework or not own_device:
         lacking = f"device {device}" if framework else f"framework {keys['dli.framework']}"
         tags.clear()
         return keys | {"exp.status": "skipped", "exp.status_msg": f"dlio has no {lacking}."}
     model = _model(tags, keys["dli.model"])
     precision = keys.get("dli.precision", "FP32").lower().rpartition("-")[2]
-    if precision == "fp16" and ours == "cpu" and framework in ("openvino", "onnxruntime"):
+    if precision == "fp16" and own_device == "cpu" and framework in ("openvino", "onnxruntime"):
         precision = "fp32"
-        notes.append("On a CPU an FP16 model computes in float32. To change that, set model.precision.")
+        warnings.append("On a CPU an FP16 model computes in float32. To change that, set model.precision.")
     keys |= {"framework": framework, "model.name": model, "model.precision": precision}
-    keys |= {"model.device": f"{ours}:{number}" if number else ours, "reader.data_loader": "synthetic"}
+    keys |= {"model.device": f"{own_device}:{number}" if number else own_device, "reader.data_loader": "synthetic"}
     keys |= {"train.compute": "model", "train.phase": "inference"}
     if "InputShape" in tags and model not in zoo.names():
         keys["model.input_shape"] = _shape(tags.pop("InputShape"), framework)
@@ -126,76 +109,24 @@ def _experiment(tags: dict[str, str], notes: list[str]) -> Document:
     return keys | (_XLA if tags.pop("UseXLA", "").lower() == "true" else {})
 
 
-def read_tests(data: bytes, place: str) -> tuple[Document, list[str]]:
+def read_tests(data: bytes, place: str) -> tuple[Parameters, list[str]]:
     """Return the tests as a sweep, and warnings."""
     experiments = []
-    idle = dict[str, None]()
-    notes = list[str]()
+    unused = dict[str, None]()
+    warnings = list[str]()
     for number, test in enumerate(parse_xml(data, place).iter("Test"), 1):
         try:
-            keys = _experiment(tags := _tags(test), notes)
+            keys = _experiment(tags := _tags(test), warnings)
         except ValueError as error:
             raise UsageError(f"cannot read test {number} of {place}: {error}.") from None
         experiments.append(keys | {f"dli.{tag.rpartition('/')[2]}": text for tag, text in tags.items()})
-        idle |= dict.fromkeys(tags)
+        unused |= dict.fromkeys(tags)
     if not experiments:
         raise UsageError(f"{place} has no <Test>. DLI's tests are <Tests><Test>...</Test></Tests>.")
-    if any("dli.dataset_path" in one for one in experiments):
-        notes.append("DLI times inference on input that is in memory, so the input is synthetic, and Dataset a label.")
-    notes += [f"These tags of {place} are only labels: {', '.join(idle)}."] * bool(idle)
-    return {"experiments": experiments}, list(dict.fromkeys(notes))
-
-
-def _infrastructure(host: Document) -> str:
-    facts = {
-        "CPU": host["cpu"]["model"],
-        "CPU family": host["cpu"]["architecture"],
-        "GPU": host["gpus"][0]["name"] if host["gpus"] else None,
-        "RAM size": f"{host['memory_bytes'] // 1024} kB",
-        "OS family": "Linux",
-        "OS version": f"Linux-{host['kernel']}",
-        "Python version": host["software"]["python"],
-    }
-    return ", ".join(f"{name}: {value or 'Undefined'}" for name, value in facts.items())
-
-
-def _row(run: Document, result: Document, varied: Iterable[str]) -> list[Any]:
-    given = run["parameters"]
-    model = (result.get("model") or {}) if run["status"] == "ok" else {}
-    batch = result["workload"]["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
-    settings = {"Device": given.get("dli.device") or str(model.get("device", "Undefined")).upper()}
-    settings |= {title: given[key] for key, title in _IN_THE_TABLE.items() if given.get(key)}
-    settings |= {re.sub(r"[\W_]+", " ", key).capitalize(): given[key] for key in varied if key in given}
-    machine = [f"Host: {given['sweep.host']}"] if "sweep.host" in given else []
-    machine += map(_infrastructure, (result.get("system") or [])[:1])
-    figures = ["", "", ""]
-    if measured := model.get("dli"):
-        passes = model["dlbs"]["batch_seconds"] if given.get("model.requests") else model["latency_seconds"]["mean"]
-        figures = [f"{passes:.6f}", f"{measured['latency_seconds']:.6f}", f"{measured['fps']:.3f}"]
-    elif run["status"] == "ok" and (rate := (result.get("train") or {}).get("samples_per_second")):
-        figures[2] = f"{rate:.3f}"
-    names = given.get("dli.model"), given.get("model.name"), model.get("name"), given.get("exp.model")
-    return [
-        "Success" if run["status"] == "ok" else "Failed",
-        given.get("dli.task"),
-        next(filter(None, names), "Undefined"),
-        given.get("dli.dataset"),
-        given.get("dli.source_framework"),
-        given.get("dli.framework", model.get("framework")),
-        "x".join(map(str, (batch, *model["input_shape"]))) if model else "Undefined",
-        given.get("dli.precision", model.get("precision")),
-        batch,
-        "Async" if given.get("model.requests") else "Sync",
-        ", ".join(f"{name}: {value}" for name, value in settings.items()),
-        ", ".join(machine) or "Undefined",
-        *figures,
-    ]
-
-
-def table(runs: Iterable[tuple[Document, Document]], variables: Iterable[str]) -> str:
-    """Return the table for pairs of a `run.json` and its result, which is empty where there is none."""
-    out = io.StringIO()
-    varied = [key for key in variables if key not in (*_WITH_COLUMNS, *_IN_THE_TABLE)]
-    rows = [_COLUMNS.split(";"), *(_row(run, result, varied) for run, result in runs)]
-    csv.writer(out, delimiter=";", lineterminator="\n").writerows(rows)
-    return out.getvalue()
+    if any("dli.dataset_path" in experiment for experiment in experiments):
+        warnings.append(
+            "DLI times inference on input that is in memory, so the input is synthetic, and Dataset a label."
+        )
+    if unused:
+        warnings.append(f"These tags of {place} are only labels: {', '.join(unused)}.")
+    return {"experiments": experiments}, list(dict.fromkeys(warnings))

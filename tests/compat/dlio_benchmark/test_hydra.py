@@ -108,8 +108,8 @@ def test_mistakes(words, message):
     assert not list(Path().iterdir())
 
 
-def test_the_size_rule_takes_the_larger_of_memory_and_steps():
-    by_memory = answer("plan", "resnet50_h100", "--ranks", 16, "--hosts", 2, "--host-memory", "256GiB")
+def test_the_size_rule_takes_the_larger_of_memory_and_steps(cli):
+    by_memory = cli("plan", "resnet50_h100", "--ranks", 16, "--hosts", 2, "--host-memory", "256GiB")
     rule = by_memory["size_rule"]
     assert (rule["least_samples"], rule["least_files"]) == (-(-5 * 2**39 // 114660), 19164)
     assert (rule["set_by"], rule["too_small"], by_memory["dataset"]["files"]) == ("memory", False, 19168)
@@ -123,7 +123,7 @@ def test_the_size_rule_takes_the_larger_of_memory_and_steps():
         "--host-memory",
         "64GiB",
     ]
-    rule = answer("plan", *words)["size_rule"]
+    rule = cli("plan", *words)["size_rule"]
     assert (rule["least_files"], rule["set_by"], rule["too_small"], rule["official"]) == (
         500 * 7 * 8,
         "steps",
@@ -132,7 +132,7 @@ def test_the_size_rule_takes_the_larger_of_memory_and_steps():
     )
 
 
-def test_a_plan_runs_as_it_stands_and_a_small_run_is_labelled():
+def test_a_plan_runs_as_it_stands_and_a_small_run_is_labelled(cli):
     words = [
         "resnet50_h100",
         "reader.batch_size=2",
@@ -140,11 +140,11 @@ def test_a_plan_runs_as_it_stands_and_a_small_run_is_labelled():
         "dataset.record_length_bytes=9000",
     ]
     words += ["train.computation_time=0", "train.epochs=1", "--hosts", 1, "--host-memory", "1MiB"]
-    line = command("plan", *words).stdout.splitlines()[-1]
-    planned = answer("plan", *words)
+    line = cli("plan", *words, "--log-level=error", as_json=False).splitlines()[-1]
+    planned = cli("plan", *words)
     Path("plan.json").write_text(json.dumps(planned))
     assert line == planned["command"]
-    for result in (answer(*shlex.split(line)[1:]), answer("run", "plan.json")):
+    for result in (cli(*shlex.split(line)[1:]), cli("run", "plan.json")):
         assert result["train"]["steps"] == planned["train"]["steps"] == 510
         assert result["size_rule"]["too_small"]  # for this host, which has more memory than was planned for
         assert json.loads(Path("output/summary.json").read_text())["size_rule"] == result["size_rule"]

@@ -1,10 +1,11 @@
-"""Records from DLI's tables: one for each row."""
+"""Reads DLI's tables as records for reports: one for each row."""
 
 import csv
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from dlio.encoding import decode_text
 from dlio.errors import UsageError
 from dlio.report.record import THROUGHPUT, RunRecord, Value
 from dlio.units import plural
@@ -50,8 +51,8 @@ def _pairs(column: str, text: str) -> dict[str, Value]:
 
 
 def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> RunRecord:
-    said = cells.pop("status", "success").lower() or "failed"
-    status = "ok" if said == "success" else said
+    reported = cells.pop("status", "success").lower() or "failed"
+    status = "ok" if reported == "success" else reported
     settings: dict[str, Value] = {"tool": "DLI", "train.phase": "inference", "accelerators": 1}
     labels: dict[str, Value] = {}
     figures = {}
@@ -65,7 +66,8 @@ def _record(path: Path, line: int, cells: dict[str, str], decimal: str) -> RunRe
             elif float(digits):  # DLI writes 0 for what it did not measure
                 figures[_FIGURES[column]] = float(digits)
         elif column == "error type":
-            labels |= {} if status == "ok" else {"error": text}
+            if status != "ok":
+                labels["error"] = text
         elif column in ("parameters", "infrastructure"):
             settings |= _pairs(column, text)
         else:
@@ -96,8 +98,7 @@ def _rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def from_table(path: Path) -> list[RunRecord]:
-    # DLI's own sample has been through a spreadsheet, which turned four numbers into dates in a Windows code page.
-    rows = list(_rows(path, path.read_text(encoding="utf-8-sig", errors="replace")))
-    # Times are mostly below a second, so `0,` tells a decimal comma from one between thousands.
+    rows = list(_rows(path, decode_text(path.read_bytes())))
+    # Most times are below a second, so a figure that begins with `0,` shows that the comma is the decimal mark.
     comma = any(cells.get(column, "").startswith("0,") for _, cells in rows for column in _FIGURES)
     return [_record(path, line, cells, "," if comma else ".") for line, cells in rows]

@@ -1,0 +1,1 @@
+"""HPE's Deep Learning Benchmarking Suite (DLBS): its parameters, logs and reports."""

@@ -1,0 +1,1 @@
+"""The Deep Learning Inference benchmark (DLI): its XML files of tests and of hosts, and its table of results."""

@@ -1,0 +1,108 @@
+"""The command line of today's DLIO, which is Hydra's, as a workload's source and its keys."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+
+from dlio.compat.dlio_benchmark.flags2020 import FLAGS
+from dlio.compat.dlio_benchmark.workloads import DIALECT
+from dlio.errors import UsageError
+from dlio.workload import Parameters, load_workload, preset_names
+
+_RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
+_OVERRIDE = re.compile(r"(~|\+{0,2})(workload|hydra)([./][^=]*)?(?:=(.*))?", re.DOTALL)
+
+
+class HydraLine:
+    """The overrides of a command line, sorted by what they set."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.name: str | None = None  # of the workload
+        self.folder: str | None = None
+        self.keys: list[str] = []  # as KEY=VALUE
+        self.warnings: list[str] = []
+        for word in words:
+            match = _OVERRIDE.fullmatch(word)
+            if not match or (match[4] is None and match[1] != "~"):
+                key = word.partition("=")[0].lstrip("+~").removeprefix("workload.")
+                example = f"++workload.{key}=VALUE" if "." in key else "workload=NAME or ++workload.KEY=VALUE"
+                raise UsageError(f"{word.partition('=')[0]} is not an override. Write {example}.")
+            self._take(match[2], (match[3] or "")[1:], "null" if match[1] == "~" else _unquoted(match[4]))
+
+    def _take(self, group: str, key: str, value: str) -> None:
+        if group == "workload" and key:
+            self.keys.append(f"{key}={value}")
+        elif group == "workload":
+            self.name = value
+        elif key == "run.dir":
+            self.folder = value
+        else:
+            self.warnings.append(f"hydra.{key} has no effect: dlio does not use Hydra.")
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _source(name: str, folders: Sequence[str]) -> str:
+    """A file in a configuration folder comes before the preset of its name."""
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise UsageError(f"--config-dir is {folder}, which is not a folder.")
+        if os.path.isfile(path := os.path.join(folder, "workload", f"{name.removesuffix('.yaml')}.yaml")):
+            return path
+    if name.removesuffix(".yaml") in preset_names() and not os.path.isfile(name):
+        return name.removesuffix(".yaml")
+    if folders and not os.path.isfile(name):
+        raise UsageError(f"there is no {path}, and no preset named {name}. `dlio workloads` lists the presets.")
+    return name
+
+
+def with_output_folder(line: HydraLine, overrides: Parameters, config_dirs: Sequence[str]) -> tuple[str, Parameters]:
+    """Return the source and the overrides, with DLIO's places for the output where the workload names none."""
+    source = _source(line.name or "default", config_dirs)
+    workload = load_workload(source, overrides, DIALECT)
+    output = {}
+    if "folder" not in workload.output.model_fields_set:
+        folder = line.folder or _RUN_FOLDER
+        output["output.folder"] = folder if workload.model.name else folder.replace("${workload.model.name}", "default")
+    elif line.folder:
+        line.warnings.append("hydra.run.dir has no effect: output.folder is set.")
+    if "output.log_file" not in overrides and not workload.output.log_file:
+        output["output.log_file"] = "dlio.log"
+    return source, overrides | output
+
+
+def refuse_multirun(words: Sequence[str]) -> None:
+    names_a_workload = any(word.lstrip("+").startswith("workload=") for word in words)
+    if "--multirun" in words or ("-m" in words and names_a_workload):  # otherwise -m is a flag of 2020
+        raise UsageError("there is no --multirun (-m). Start a run for each value.")
+
+
+def as_2020_line(words: Sequence[str]) -> list[str] | None:
+    """If the line has flags of 2020, return it with Hydra's overrides rewritten as KEY=VALUE."""
+    spellings = {name for flag in FLAGS for name in (flag.short, flag.long)}
+    if not any(word.partition("=")[0] in spellings for word in words):
+        return None
+    overrides = [word for word in words if _OVERRIDE.fullmatch(word) and "=" in word]
+    line = HydraLine(overrides)
+    if line.name or line.warnings:
+        raise UsageError(
+            "the flags of 2020 start from their own defaults, and cannot be mixed with workload=NAME or Hydra's "
+            "settings. Write each as ++workload.KEY=VALUE."
+        )
+    rewritten = [word for word in words if word not in overrides] + line.keys
+    if line.folder:
+        rewritten.append(f"output.folder={line.folder}")
+    return rewritten
+
+
+def add_hydra_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare `words`, which `HydraLine` reads, and `config_dir`."""
+    add = parser.add_argument
+    forms = "workload=NAME, ++workload.KEY=VALUE, ~workload.KEY, hydra.run.dir=DIR"
+    add("words", nargs="*", metavar="OVERRIDE", help=forms)
+    spellings = ("--config-dir", "-cd", "--config-path", "-cp")
+    add(*spellings, action="append", default=[], metavar="DIR", help="look for NAME.yaml in DIR/workload/")
+    add("--config-name", "-cn", choices=("config", "config.yaml"), help=argparse.SUPPRESS)
