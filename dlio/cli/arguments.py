@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -36,8 +37,6 @@ class Parser(argparse.ArgumentParser):
 
     def print_help(self, file: Any = None) -> None:
         if self._lists_keys:
-            import textwrap
-
             from dlio.workload.reference import key_rows
 
             entries = (
