@@ -5,7 +5,8 @@ They are dataclasses, which cost a run next to nothing at start-up. pydantic is 
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, dataclass_transform
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast, dataclass_transform
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -30,7 +31,7 @@ def _plain(value: Any) -> Any:
 
 
 @functools.cache
-def adapter(model: type[Any]) -> "TypeAdapter[Any]":
+def adapter(model: Hashable) -> "TypeAdapter[Any]":
     """Return pydantic's view of a model."""
     from pydantic import TypeAdapter
 
@@ -60,7 +61,7 @@ class Model:
     @classmethod
     def from_json(cls, document: object) -> Self:
         """Check a stored document and return its model. Raise pydantic's ValidationError, which is a ValueError."""
-        loaded: Self = adapter(cls).validate_python(document)
+        loaded: Self = adapter(cast(Hashable, cls)).validate_python(document)
         return loaded
 
     def extended(self, model: type[M], **more: object) -> M:

@@ -63,6 +63,11 @@ class Job:
         self.result: RunResult | None = None
         self.written: Path | None = None
 
+    @property
+    def workload(self) -> Workload:
+        """The workload, with all that the run has found so far filled in."""
+        return self._run.resolved
+
     def _work(self) -> None:
         run = self._run
         run.system = describe_system(run.cluster, *described_folders(run.workload))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.terminal import Terminal
+from dlio.results.models.run import GenerateResult
 from dlio.runner import generate
 
 
@@ -11,6 +12,10 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio generate", "Generate a dataset and keep it, or reuse a whole one that matches.", terminal)
     parser.add_workload()
     workload = workload_from(parser.parse_intermixed_args(words), terminal)
-    made, warnings = generate(workload, terminal.cluster, terminal, terminal.explain)
-    document = {"schema": 1, "status": "ok", "error": None, "generate": made, "warnings": warnings}
-    terminal.answer(document, lambda _: "")  # the log has said what was made
+    result = generate(workload, terminal.cluster, terminal, terminal.explain)
+    terminal.answer(result, _describe)
+
+
+def _describe(result: GenerateResult) -> str:
+    """The log has said what was made."""
+    return f"The trace is {result.profile.trace}, for ui.perfetto.dev." if result.profile else ""

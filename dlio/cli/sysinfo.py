@@ -6,8 +6,8 @@ from typing import Any
 from dlio.cli.arguments import Parser, load
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
+from dlio.compat.dlbs.sys_info import SOURCES, inventory
 from dlio.errors import UsageError
-from dlio.meters.inventory import SOURCES, inventory
 from dlio.phases.places import data_backend, folder_of
 from dlio.report.formatting import printable
 from dlio.results.system import describe_system

@@ -10,7 +10,7 @@ from typing import Self
 from dlio.cluster import Cluster, connect
 from dlio.cluster.watchdog import Watchdog
 from dlio.errors import DlioError, UsageError
-from dlio.library.api import checked
+from dlio.library.running import checked
 from dlio.meters.progress import log
 from dlio.phases.holding import discover_and_hold
 from dlio.phases.places import data_backend, watching_data

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from dlio.cluster import Cluster, connect
 from dlio.cluster.watchdog import Watchdog
 from dlio.errors import UsageError
-from dlio.library.api import checked
 from dlio.library.loader import for_loading
+from dlio.library.running import checked
 from dlio.meters.progress import log
 from dlio.phases.discovery import Discovered, discover
 from dlio.phases.holding import discover_and_hold

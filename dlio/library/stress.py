@@ -132,7 +132,7 @@ async def _take_steps(source: StressedLoader, batches: AsyncIterator[Any], step_
                 source.stepped(own_cpu=not step_seconds)
                 stats.count_step(step_seconds, arrived - stats.began, end - stats.began)
                 stats.note_arrival()
-                if stats.step_seconds.count == source.length < source.steps:
+                if stats.step_seconds.count == source.length != source.steps:
                     source.look_at_workers()
                     stats.began = perf_counter()
                 await asyncio.sleep(0)  # A loader that never waits must not keep a cancellation out.

@@ -38,7 +38,7 @@ def check_arguments(step_seconds: float, steps: int | None, samples_in: Callable
 
 
 class StressedLoader(ForeignSource):
-    """To the loop, it is its own batch, of one sample. The real batch is counted in the step, which costs it nothing."""
+    """The loop takes this object for a batch of one sample. The real batch is counted during the step."""
 
     _table = range(1)
 

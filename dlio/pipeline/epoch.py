@@ -50,7 +50,7 @@ class Epoch(BatchSource):
         self._current = _NOTHING
         self._position = 0
         self._queued_at = 0.0
-        self.cut = []
+        self.cut: list[Batch] = []
         self._go = threading.Event()
         self._stopped = threading.Event()
         self._ready = threading.Event()

@@ -1,9 +1,8 @@
 """The whole workload, made of the sections in `keys/`. docs/workloads.md lists its keys from here."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import JsonValue
 from pydantic.fields import FieldInfo
 
 from dlio.workload.keys import Section, declare
@@ -35,9 +34,7 @@ class Workload(Section):
     profiling: ProfilingKeys = ProfilingKeys.model_construct()
     monitor: MonitorKeys = MonitorKeys.model_construct()
     model: ModelKeys = ModelKeys.model_construct()
-    phases: dict[str, dict[str, JsonValue]] = declare(
-        {}, "The keys of phases that other packages add, as `phases.NAME.KEY`."
-    )
+    phases: dict[str, dict[str, Any]] = declare({}, "The keys of phases that other packages add, as `phases.NAME.KEY`.")
     framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
         None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."
     )

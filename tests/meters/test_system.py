@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from dlio.cluster import Cluster
+from dlio.compat.dlbs.sys_info import inventory
 from dlio.errors import UsageError
-from dlio.meters.inventory import inventory
 from dlio.results.system import describe_system, kinds_of
 from tests.support import answer, command, error_of, generate, run
 

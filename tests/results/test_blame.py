@@ -8,12 +8,12 @@ import sys
 import time
 
 import pytest
+from dlio.results.verdict_io import ReaderLimits
 
 from dlio.meters import contention
 from dlio.meters.timeline import Timeline
 from dlio.results.outages import find_outages
 from dlio.results.verdict import judge
-from dlio.results.verdict_io import ReaderLimits
 from dlio.storage.engines.pread import Engine
 from tests.support import BIN, generate, run, workload
 

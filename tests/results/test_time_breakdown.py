@@ -8,10 +8,10 @@ import pytest
 
 from dlio._native.clock import Waiter
 from dlio.cli.run import summary
+from dlio.compat.dlio_benchmark.result_summary import dlio_summary
 from dlio.meters.batch_arrivals import BatchArrivals
 from dlio.report.charts import of_run
 from dlio.report.results import from_result
-from dlio.results.summary import dlio_summary
 from dlio.results.time_breakdown import PARTS
 from tests.results.simulation import World, simulate
 from tests.support import generate, run, workload

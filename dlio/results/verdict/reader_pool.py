@@ -83,7 +83,7 @@ def blame_reader_pool(run: Evidence) -> tuple[Bound, str]:
     open_seconds = getattr(io.open_seconds, typical) or 0
     read_seconds = getattr(io.read_seconds, typical)
     took = f"{format_seconds(read_seconds)} a request"
-    if open_seconds * io.opens > read_seconds * io.reads:
+    if open_seconds * (io.opens or 0) > read_seconds * (io.reads or 0):
         return "storage", (
             f"{wait}. The storage took {format_seconds(open_seconds)} to open a file, against {took}, "
             f"so its metadata is the limit. Try fewer and larger files, or {more}."

@@ -12,17 +12,6 @@ from dlio.workload.values import Count, Limit, Seconds, Size, SizeOrZero, Thread
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-OTHER_NAMES = {
-    "model": "model.name",
-    "model.model_size": "model.model_size_bytes",
-    "checkpoint.model_size": "model.model_size_bytes",
-    "checkpoint.num_layers": "model.num_layers",
-    "checkpoint.layer_parameters": "model.layer_parameters",
-    "checkpoint.optimization_groups": "model.optimization_groups",
-    "checkpoint.tensor_parallelism": "model.parallelism.tensor",
-    "checkpoint.pipeline_parallelism": "model.parallelism.pipeline",
-}
-
 
 def _zero_if_unset(value: Any) -> Any:
     return 0 if str(value).strip() in ("-1", "-1.0") else value  # DLIO writes "none" as -1

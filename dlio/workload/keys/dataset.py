@@ -31,14 +31,6 @@ FORMATS = ("tfrecord", "hdf5", "npz", "npy", "csv", *IMAGES, *INDEXED_BINARY, "p
 Compression = Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz", "snappy", "lz4", "zstd"]
 WITHOUT_LEVELS = ("none", "lzf", "snappy", "lz4")
 FormatName = Annotated[str, Word, own_or_added("formats", FORMATS)]
-OTHER_NAMES = {
-    "dataset.record_length": "dataset.record_length_bytes",
-    "dataset.record_length_stdev": "dataset.record_length_bytes_stdev",
-    "dataset.record_length_resize": "dataset.record_length_bytes_resize",
-    "dataset.hdf5.chunk_dims": "dataset.chunk_dims",
-    "dataset.hdf5.max_shape": "dataset.max_shape",
-    "dataset.hdf5.num_dset_per_record": "dataset.num_dset_per_record",
-}
 SHAPING = (
     "dataset.num_subfolders_train",
     "dataset.file_prefix",

@@ -21,6 +21,6 @@ def generate(workload: Workload) -> None:
         log.warning("%s", warning)
 
 
-def run(workload: Workload, companions: Companions | None = None) -> Result:
-    """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
+def run_workload(workload: Workload, companions: Companions) -> Result:
+    """Do what `dlio.run` does, and write the `companions` beside the result."""
     return Result(runner.Job(checked(workload), connect(), SILENT, companions=companions).execute())
