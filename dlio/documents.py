@@ -31,7 +31,7 @@ def _plain(value: Any) -> Any:
 
 
 @functools.cache
-def adapter(model: Hashable) -> "TypeAdapter[Any]":
+def adapter(model: Any) -> "TypeAdapter[Any]":
     """Return pydantic's view of a model."""
     from pydantic import TypeAdapter
 
