@@ -3,13 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OPENMPI := $(abspath $(VENV))/openmpi
 MINIO := $(abspath $(VENV))/minio
+AZURITE := $(abspath $(VENV))/azurite
+GCS := $(abspath $(VENV))/gcs
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h)
 
 # pip would compile every file of PyTorch and TensorFlow. Python keeps the bytecode of the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo minio test test-slow test-openmpi lint bench
+.PHONY: demo minio emulators test test-slow test-openmpi lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/dlio run demo
@@ -19,7 +21,7 @@ test: $(VENV)/installed-for-tests
 	$(BIN)/pytest -n 2
 
 # One at a time, for the memory that the largest networks take.
-test-slow: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec
+test-slow: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec emulators
 	$(BIN)/pytest -m slow
 
 # The tests under mpiexec again, with Open MPI in place of MPICH. Left out are long ones in which the MPI matters little.
@@ -44,6 +46,16 @@ else ifneq ($(CONDA),)
 else
 	@echo "MinIO cannot be installed. Put minio, micromamba, mamba or conda on the PATH." >&2; exit 1
 endif
+
+# For the tests of az:// and gs://. Azurite needs Node.js and npm.
+emulators: $(AZURITE)/node_modules/.bin/azurite-blob $(GCS)/bin/gcp-storage-emulator
+
+$(AZURITE)/node_modules/.bin/azurite-blob: | $(BIN)/pip
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(AZURITE) azurite
+
+$(GCS)/bin/gcp-storage-emulator: | $(BIN)/pip
+	$(BIN)/python -m venv $(GCS)
+	$(GCS)/bin/pip install --quiet gcp-storage-emulator
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

@@ -1,9 +1,7 @@
 """What other packages implement to add a format, an engine or a store. docs/plugins.md shows how."""
 
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -63,6 +61,7 @@ class Bucket(NamedTuple):
     anonymous: bool = False
     parts_in_flight: int = 4
     timeout_seconds: float | None = None  # for a server that sends nothing
+    attempts: int = 5  # for each request within `upload`, or after the first within `list`
 
 
 class Stat(NamedTuple):
@@ -107,15 +106,16 @@ class Backend(ABC):
         """Override this where the store has a conditional write: as `put`, but raise FileExistsError if it is there."""
         raise NotImplementedError
 
-    @contextmanager
-    def upload(self, key: str) -> Iterator[Any]:
-        """Yield something whose `write` takes a large object's parts in order. It appears if the block ends well.
+    def upload(self, key: str, parts: Iterator[memoryview]) -> None:
+        """Write a large object, whose parts have one size but for the last. If `parts` raises, it must not appear.
 
-        Override this, or every object is put together in memory.
+        Override this, or every object is put together in memory. dlio cannot call it again after a failure.
         """
-        whole = io.BytesIO()
-        yield whole
-        self.put(key, whole.getbuffer())
+        self.put(key, memoryview(b"".join(parts)))
+
+    def endpoint(self) -> str | None:
+        """Return the URL of the server, for the result to record. Override this where the store has a default."""
+        return self.bucket.endpoint_url
 
     def close(self) -> None:
         """Let go of connections."""

@@ -58,7 +58,7 @@ def _server_command(folder, scheme, port):
     if minio and wanted != "moto":
         return [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder / "data")]
     certificate = [str(folder / ".minio/certs" / name) for name in ("public.crt", "private.key")]
-    return [sys.executable, "-c", _MOTO, str(port), *certificate * (scheme == "https")]
+    return [sys.executable, "-c", _MOTO, str(port), *(certificate if scheme == "https" else ())]
 
 
 @contextmanager
@@ -167,7 +167,7 @@ class _Relay(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             return self._reset()
-        condition = "if-none-match" * ("if-none-match" in self.headers)
+        condition = "if-none-match" if "if-none-match" in self.headers else ""
         with proxy.noting(f"{self.command} {self.path} {self.headers.get('range', condition)}".strip()) as fault:
             if fault == "hang":
                 proxy.closing.wait()
@@ -175,6 +175,8 @@ class _Relay(BaseHTTPRequestHandler):
                 return self._reset()
             if fault == "deny":
                 return self._answer(403, {}, b"<Error><Code>AccessDenied</Code></Error>")
+            if isinstance(fault, bytes):
+                return self._answer(200, {}, fault)
             if isinstance(fault, int):  # like some real servers, it repeats what it was sent
                 said = (
                     f"<Error><Code>Injected</Code><Message>{self.headers['authorization']} {SECRET}</Message></Error>"
@@ -222,8 +224,8 @@ class Proxy(ThreadingHTTPServer):
     def fail(self, fault, pattern="", times=float("inf"), after=0):
         """Spoil requests whose lines match, once `after` of them have passed.
 
-        A fault is a status; `deny`, `reset` or `hang`, before the server sees the request; or `cut` (half of the
-        body) or `lose` (all of the answer), after the server has done the work.
+        A fault is a status; the body of a 200; `deny`, `reset` or `hang`, before the server sees the request; or
+        `cut` (half of the body) or `lose` (all of the answer), after the server has done the work.
         """
         self._rules.append(_Rule(fault, pattern, times, after))
 
@@ -245,8 +247,8 @@ class Proxy(ThreadingHTTPServer):
                     rule.after -= 1
                     if rule.after < 0:
                         fault = rule.fault
-                        rule.times = rule.times - 1
-                        self.faults = self.faults + 1
+                        rule.times -= 1
+                        self.faults += 1
         try:
             yield fault
         finally:

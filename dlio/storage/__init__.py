@@ -1,14 +1,10 @@
 """Backends, which hold datasets and checkpoints, and the engines that move their bytes."""
 
-import importlib
 from functools import partial
 
 from dlio.storage.backend import Backend
 from dlio.storage.objects import forks  # noqa: F401 (its hook must be registered before any fork)
 from dlio.workload.keys.storage import StorageKeys, scheme_of
-
-# The module and the class of each built-in object store's client. Any other scheme is a plug-in's.
-_CLIENTS = {"s3": ("s3.bucket", "Bucket")}
 
 
 def open_backend(place: str, keys: StorageKeys, *, checkpoints: bool = False) -> Backend:
@@ -23,6 +19,10 @@ def open_backend(place: str, keys: StorageKeys, *, checkpoints: bool = False) ->
         return FileSystem(place)
     from dlio.storage.objects.backend import ObjectStore
 
-    module, name = _CLIENTS.get(scheme, ("objects.plugin_client", "PluginClient"))
-    client = getattr(importlib.import_module(f"dlio.storage.{module}"), name)
-    return ObjectStore(place, partial(client, place, keys, checkpoints=checkpoints))
+    if scheme == "s3":
+        from dlio.storage.s3.client import S3Client
+
+        return ObjectStore(place, partial(S3Client, place, keys, checkpoints=checkpoints))
+    from dlio.storage.objects.plugin_client import PluginClient
+
+    return ObjectStore(place, partial(PluginClient, place, keys, checkpoints=checkpoints))

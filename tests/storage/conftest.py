@@ -5,7 +5,7 @@ import dlio
 
 @pytest.fixture(autouse=True)
 def _brief_pauses(monkeypatch):
-    monkeypatch.setattr("dlio.storage.s3.bucket._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("dlio.storage.objects.client._FIRST_PAUSE_SECONDS", 0.001)
 
 
 @pytest.fixture

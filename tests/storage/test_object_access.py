@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.storage.backend import open_bucket, with_endpoints
+from dlio.phases.places import with_endpoints
+from dlio.storage import open_backend
 from tests import support
 from tests.phases.checkpoint.support import keys_for, plain
 from tests.s3 import KEY_ID, SECRET
@@ -64,8 +65,9 @@ def elsewhere(s3_server, monkeypatch):
 
 def access(**options):
     workload = dlio.load_workload(None, {f"storage.storage_options.{key}": value for key, value in options.items()})
-    with closing(open_bucket("s3://trials", workload)) as bucket:
-        return bucket.access
+    with closing(open_backend("s3://trials", workload.storage)) as store:
+        store.client.connect()
+        return store.client.access
 
 
 def generate_and_run(bucket, **more):

@@ -158,7 +158,7 @@ def test_a_marker_keeps_others_out_until_its_owner_is_dead_or_silent(on_s3, buck
     bucket.client.create_multipart_upload(Bucket=bucket.name, Key="a/train/img_1_of_4.npy")
     generate("a", socket.gethostname(), dead.pid)
     assert not bucket.uploads()
-    monkeypatch.setattr("dlio.dataset.object_site._STALE_SECONDS", -5)
+    monkeypatch.setattr("dlio.storage.objects.lock._STALE_SECONDS", -5)
     generate("b", "elsewhere", 1)
 
 
@@ -240,6 +240,8 @@ def test_a_store_can_be_slowed(on_s3):
     slow = dlio.run(on_s3(storage={"added_latency": 0.02})).to_dict()
     assert slow["io"]["read_seconds"]["mean"] >= 0.02
     assert dlio.run(on_s3(storage={"bandwidth_limit": 30_000})).to_dict()["train"]["seconds"] >= 0.19
+    limited = on_s3("other", dataset=SMALL, storage={"write_bandwidth_limit": 30_000}, workflow={"generate_data": True})
+    assert dlio.run(limited).to_dict()["generate"]["seconds"] >= 0.2
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio.storage.backend import open_store
+from dlio.storage import open_backend
 from dlio.storage.objects.versions import ExpectedVersions
 from tests import support
 from tests.phases.checkpoint.support import keys_for, plain
@@ -22,7 +22,7 @@ ALL_BUT_GETTING = r"^(PUT|POST|DELETE)|\?"
 @pytest.fixture(params=["socket", "obstore", "standard library"])
 def client(request, monkeypatch):
     if request.param != "socket":
-        monkeypatch.setattr("dlio.storage.s3.ranges.RangeClient.usable", False)
+        monkeypatch.setattr("dlio.storage.s3.connections.Connections.is_plain", False)
     if request.param == "standard library":
         monkeypatch.setattr("dlio.storage.objects.forks.obstore_is_lost", True)
 
@@ -78,7 +78,7 @@ def test_one_object_needs_only_the_right_to_get_it(on_s3, bucket, proxy, name):
 
 
 def test_a_store_without_conditional_writes_takes_datasets_and_checkpoints(on_s3, bucket, proxy, monkeypatch):
-    monkeypatch.setattr("dlio.storage.s3.bucket._SETTLING_SECONDS", 0)
+    monkeypatch.setattr("dlio.storage.objects.client._SETTLING_SECONDS", 0)
     proxy.fail(501, "if-none-match")
     assert dlio.run(on_s3(dataset=SMALL, workflow={"generate_data": True})).to_dict()["train"]["samples"] == 12
     keys = keys_for(2, 1, plain(1000), keep_last=1, checkpoint_folder=f"{bucket.url}/c") | bucket.keys(proxy.endpoint)
@@ -89,9 +89,9 @@ def test_a_store_without_conditional_writes_takes_datasets_and_checkpoints(on_s3
 def test_one_of_several_rivals_creates_an_object_without_conditional_writes(on_s3, bucket, proxy):
     proxy.fail(501, "if-none-match")
     rivals = [b"a", b"b", b"c"]
-    with closing(open_store(bucket.url, on_s3())) as store, ThreadPoolExecutor(3) as pool:
-        won = list(pool.map(lambda data: store.put(f"{bucket.url}/x", data, replace=False), rivals))
-        assert not store.put(f"{bucket.url}/x", b"late", replace=False)
+    with closing(open_backend(bucket.url, on_s3().storage)) as store, ThreadPoolExecutor(3) as pool:
+        won = list(pool.map(lambda data: store.client.create(f"{bucket.url}/x", data), rivals))
+        assert not store.client.create(f"{bucket.url}/x", b"late")
     assert won == [data == bucket.get("x") for data in rivals]
 
 

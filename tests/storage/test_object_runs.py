@@ -30,7 +30,7 @@ def dataset(bucket):
 def client(request, monkeypatch):
     """The proxy speaks no TLS, so obstore must be made to read from it."""
     if request.param == "obstore":
-        monkeypatch.setattr("dlio.storage.s3.ranges.RangeClient.usable", False)
+        monkeypatch.setattr("dlio.storage.s3.connections.Connections.is_plain", False)
 
 
 @pytest.mark.parametrize("fault", [503, "cut", "reset"])

@@ -72,22 +72,23 @@ class ObjectCatalog(Catalog):
         assert found.listed is not None
         sizes = found.listed[0, files]
         tags = found.listed[1, files]
-        stamps = hash_rows(sizes, tags) * (tags != 0)
+        stamps = np.where(tags != 0, hash_rows(sizes, tags), 0)
         if companions:
             names = np.fromiter(map(hash, found.paths), np.int64)
             order = np.argsort(names)
         for suffix in companions:
             wanted = np.fromiter((hash(found.paths[file] + suffix) for file in files), np.int64)
             places = order.take(np.searchsorted(names, wanted, sorter=order), mode="clip")
-            beside = found.listed[1, places] * (names[places] == wanted)
-            stamps = hash_rows(stamps, beside) * ((stamps != 0) & (beside != 0))
+            beside = np.where(names[places] == wanted, found.listed[1, places], 0)
+            stamps = np.where((stamps != 0) & (beside != 0), hash_rows(stamps, beside), 0)
         return FileStats(sizes, tags, stamps)
 
     def generated_stamps(self, paths: Paths, manifest: SmallFile, companions: Sequence[str]) -> Ints:
         """A generated dataset is not listed, and is the same for as long as its manifest is."""
+        if not manifest.version:
+            return np.zeros(len(paths), np.int64)
         version = tag_number(f"{self._client.endpoint()} {manifest.version}")
-        stamps: Ints = hash_rows(np.full(len(paths), version), np.arange(len(paths))) * bool(manifest.version)
-        return stamps
+        return hash_rows(np.full(len(paths), version), np.arange(len(paths)))
 
     def sizes_worth_checking(self, paths: Paths, files: Ints, expected: Ints) -> tuple[Ints, Ints]:
         """None is, since the answer to each GET gives its object's size."""

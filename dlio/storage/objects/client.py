@@ -18,6 +18,7 @@ T = TypeVar("T")
 # Is told an object's whole size, its tag and when it was written, as far as an answer gives them. It may raise.
 Check = Callable[[int | None, str, float], None]
 
+HURRIED_SECONDS = 3  # The wait for an answer, in tidying up after a failure.
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _SETTLING_SECONDS = 1  # Within this, the write of a rival that saw no object either has arrived.
@@ -60,6 +61,8 @@ class ObjectClient(ABC):
         own_options = checkpoints and any(value is not None for _, value in keys.checkpoint_options)
         self.section = "storage.checkpoint_options" if own_options else "storage.storage_options"
         self.stall_seconds = keys.stall_timeout
+        self.most_attempts = self.options.s3_max_attempts or 5
+        self.parts_in_flight = self.options.parts_in_flight or 4
         self.retries = 0
         self.stopped = threading.Event()
         self._lock = threading.Lock()
@@ -82,7 +85,7 @@ class ObjectClient(ABC):
             except AttemptError as error:
                 failure = error
                 made += 1
-            if not failure.passing or made == (self.options.s3_max_attempts or 5):
+            if not failure.passing or made == self.most_attempts:
                 message = f"cannot {action} {path}: {self.explain(failure, action, made)}"
                 raise RefusedError(message, failure.status, failure.missing, failure.denied)
             pause = min(_FIRST_PAUSE_SECONDS * 2 ** (made - 1), _LONGEST_PAUSE_SECONDS)
@@ -90,6 +93,15 @@ class ObjectClient(ABC):
                 raise DlioError(f"cannot {action} {path}: the run was stopped.")
             with self._lock:
                 self.retries += 1
+
+    def unless_absent(self, action: str, path: str, attempt: Callable[[], T], *, optional: bool) -> T | None:
+        """As `retrying`, but return None if there is no such object. `optional` is as for `entry`."""
+        try:
+            return self.retrying(action, path, attempt)
+        except RefusedError as error:
+            if error.missing or (optional and error.denied):
+                return None
+            raise
 
     @abstractmethod
     def endpoint(self) -> str | None:

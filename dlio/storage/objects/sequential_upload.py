@@ -1,16 +1,69 @@
 """An upload to a store that takes an object's parts only in order."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from dlio.errors import DlioError, gist
+from dlio.errors import DlioError
+from dlio.storage.objects.client import HURRIED_SECONDS
 from dlio.storage.objects.upload import RewoundError, Upload, UploadHooks
+from dlio.threads import TICK_SECONDS, start_thread
+
+
+class _PartPipe:
+    """Hands parts from a writer to a function that iterates over them, on a thread of its own."""
+
+    def __init__(self, consume: Callable[[Iterator[memoryview]], None], check: Callable[[], None]) -> None:
+        self._check = check
+        self._parts: SimpleQueue[bytearray | None] = SimpleQueue()
+        self._replies: SimpleQueue[BaseException | None] = SimpleQueue()  # None says that a part has been taken.
+        self._complete = False
+        name = f"{threading.current_thread().name.removeprefix('dlio-')}-part"
+        self._thread = start_thread(name, lambda: self._run(consume))
+
+    def _iterate(self) -> Iterator[memoryview]:
+        while part := self._parts.get():
+            yield memoryview(part)
+            if self._complete:
+                return
+            self._replies.put(None)
+        raise InterruptedError("the upload was dropped")
+
+    def _run(self, consume: Callable[[Iterator[memoryview]], None]) -> None:
+        try:
+            consume(self._iterate())
+        except BaseException as error:
+            self._replies.put(error)
+        else:
+            self._replies.put(None if self._complete else DlioError("a store's plug-in did not take all the parts."))
+
+    def send(self, part: bytearray, *, last: bool) -> None:
+        """Wait until the function asks for the next part, or after the `last` until it returns."""
+        self._complete = last
+        self._parts.put(part)
+        while True:
+            try:
+                failure = self._replies.get(timeout=TICK_SECONDS)
+            except Empty:
+                self._check()
+                continue
+            if failure:
+                raise failure
+            return
+
+    def close(self) -> None:
+        """Unless the last part has been sent, make the iterator raise, so that the object does not appear."""
+        self._parts.put(None)
+        self._thread.join(HURRIED_SECONDS)
 
 
 class SequentialUpload(Upload):
-    """Holds the last two parts, in which the writer may go back. An object of one part takes one request."""
+    """Holds at least a part's worth of the last bytes, in which the writer may go back.
+
+    An object of one part takes one request.
+    """
 
     def __init__(
         self,
@@ -18,17 +71,18 @@ class SequentialUpload(Upload):
         part_bytes: int,
         hooks: UploadHooks,
         put: Callable[[memoryview], None],
-        begin: Callable[[], AbstractContextManager[Any]],
+        upload: Callable[[Iterator[memoryview]], None],
+        check: Callable[[], None],
     ) -> None:
-        """`put` writes a whole object. `begin` gives what takes the parts, as `dlio.plugins.Backend.upload` does."""
+        """`put` writes a whole object, and `upload` one in parts. `check` raises once the run has been stopped."""
         super().__init__()
         self.path = path
         self._part_bytes = part_bytes
         self._hooks = hooks
         self._put = put
-        self._begin = begin
-        self._stack = ExitStack()
-        self._parts: Any = None
+        self._upload = upload
+        self._check = check
+        self._pipe: _PartPipe | None = None
         self._sent = 0
         self._held = bytearray()  # the bytes after those that have been sent
 
@@ -44,34 +98,25 @@ class SequentialUpload(Upload):
             self._send_down_to(2 * self._part_bytes)
         return offset - self._sent
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DlioError(f"cannot write {self.path}: {gist(error)}.") from None
-
     def _send_down_to(self, most_held: int) -> None:
         while len(self._held) > most_held:
             part = self._held[: self._part_bytes]
             del self._held[: self._part_bytes]
+            self._pipe = self._pipe or _PartPipe(self._upload, self._check)
             began = perf_counter()
-            with self._explained():
-                if self._parts is None:
-                    self._parts = self._stack.enter_context(self._begin())
-                self._parts.write(memoryview(part))
-                if not self._held:  # A store may send parts in the background. The last one's time includes the wait.
-                    self._stack.close()
+            self._pipe.send(part, last=not self._held)
             self._hooks.sent(began, self._sent, len(part))
             self._hooks.wrote(0)
             self._sent += len(part)
 
     def write(self, data: Any) -> int:
         view = memoryview(data)
-        start = self._place(self._position)
-        self._held[start : start + view.nbytes] = view
-        self._position += view.nbytes
-        self._send_down_to(2 * self._part_bytes)
+        for done in range(0, view.nbytes, self._part_bytes):
+            piece = view.cast("B")[done : done + self._part_bytes]
+            start = self._place(self._position)
+            self._held[start : start + len(piece)] = piece
+            self._position += len(piece)
+            self._send_down_to(2 * self._part_bytes)
         self._hooks.wrote(view.nbytes)
         return view.nbytes
 
@@ -85,22 +130,20 @@ class SequentialUpload(Upload):
 
     def truncate(self, size: int | None = None) -> int:
         size = self._position if size is None else size
+        if self._pipe and size <= self._sent:  # The last part must still be to come.
+            raise RewoundError(self.path)
         del self._held[self._place(size) :]
         return size
 
     def complete(self) -> None:
-        if self._parts is None and len(self._held) <= self._part_bytes:
-            began = perf_counter()
-            self._put(memoryview(self._held))
-            self._hooks.sent(began, 0, len(self._held))
-        elif self._held:
+        if self._pipe or len(self._held) > self._part_bytes:
             self._send_down_to(0)
-        else:
-            with self._explained():
-                self._stack.close()
+            return
+        began = perf_counter()
+        self._put(memoryview(self._held))
+        self._hooks.sent(began, 0, len(self._held))
 
     def drop(self) -> None:
         self._held = bytearray()
-        dropped = DlioError(f"the upload of {self.path} was dropped.")
-        with suppress(DlioError, OSError):  # The failure that led here is the one to raise.
-            self._stack.__exit__(DlioError, dropped, None)
+        if self._pipe:
+            self._pipe.close()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import quote
 
 from dlio.storage.s3.profiles import Keys, Profile, checked_keys, profile_for
@@ -11,6 +12,8 @@ from dlio.workload.keys.storage import ObjectStoreKeys
 
 @dataclass(frozen=True)
 class Access:
+    """All that a request to one bucket needs."""
+
     bucket: str
     server: str  # as messages name it
     url: str  # which a slash and an object's key follow
@@ -19,6 +22,7 @@ class Access:
     ca_bundle: str | None
     keys: Callable[[], Keys] | None = field(repr=False)  # a role's change with time
     keys_from: str
+    api: Any = field(repr=False)  # botocore's S3 client
 
     def without_secrets(self, text: str) -> str:
         """Return a server's words, which may repeat the request, fit to be shown."""
@@ -46,4 +50,5 @@ def access_to(bucket: str, options: ObjectStoreKeys, section: str) -> Access:
     """`section` names the options in messages."""
     profile = profile_for(options)
     address = profile.address(bucket)
-    return Access(bucket, *address, profile.region, profile.ca_bundle, *_keys(bucket, options, profile, section))
+    keys, keys_from = _keys(bucket, options, profile, section)
+    return Access(bucket, *address, profile.region, profile.ca_bundle, keys, keys_from, profile.api)

@@ -1,7 +1,6 @@
 """A request that failed: whether to make it again, and how to say what happened."""
 
-import html
-import re
+from botocore.parsers import ResponseParserError, RestXMLParser
 
 from dlio.storage.objects.client import AttemptError
 from dlio.storage.s3.access import Access
@@ -9,11 +8,6 @@ from dlio.storage.s3.access import Access
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "IncompleteBody")
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
-
-
-def _element(name: str, body: str) -> str:
-    found = re.search(f"<{name}>([^<]*)</{name}>", body)
-    return html.unescape(found[1]) if found else ""
 
 
 class FaultError(AttemptError):
@@ -29,8 +23,16 @@ class FaultError(AttemptError):
         self.denied = status == 403 and code in ("", "AccessDenied")  # and not for bad keys, as far as it says
 
     @classmethod
-    def answered(cls, status: int, body: str) -> "FaultError":
-        return cls(_element("Message", body), status, _element("Code", body))
+    def answered(cls, status: int, body: bytes) -> "FaultError":
+        """Return the failure that a server's answer describes. The body of a proxy's answer may be anything."""
+        try:
+            said = RestXMLParser().parse({"status_code": max(status, 301), "headers": {}, "body": body}, None)["Error"]
+        except (ResponseParserError, KeyError):
+            said = {}
+        code = str(said.get("Code") or "")
+        if code.isdigit():  # botocore repeats the status where the server gave no code.
+            return cls("", status)
+        return cls(str(said.get("Message") or ""), status, code)
 
     @classmethod
     def stalled(cls, seconds: float) -> "FaultError":
@@ -41,7 +43,9 @@ class FaultError(AttemptError):
         words, code = (
             " ".join(access.without_secrets(text).split())[:200].rstrip(".") for text in (self.words, self.code)
         )
-        answer = f"{access.server} answered {self.status} {code}".rstrip() + f" ({words})" * bool(words)
+        answer = f"{access.server} answered {self.status} {code}".rstrip()
+        if words:
+            answer += f" ({words})"
         if self.passing:
             cause = answer if self.status else f"{access.server}: {words}"
             return (

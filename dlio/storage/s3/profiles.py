@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, CredentialRetrievalError
 from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserFactory
 from botocore.session import Session
 
 from dlio.errors import DlioError, UsageError
@@ -33,12 +35,16 @@ _loader = functools.cache(create_loader)  # which keeps the megabytes of JSON th
 
 @dataclass(frozen=True, repr=False)
 class Keys:
+    """The credentials that sign a request."""
+
     id: str
     secret: str
     token: str | None
 
 
 class Address(NamedTuple):
+    """Where a bucket is."""
+
     server: str  # as messages and results name it
     url: str  # which a slash and an object's key follow
     virtual: bool  # whether the bucket is in the host's name
@@ -48,8 +54,12 @@ class _UnsentError(Exception):
     """Carries the URL of a request that botocore was about to send."""
 
 
-def _withhold(request: Any, **_: object) -> None:
+def _withhold(request: Any) -> None:
     raise _UnsentError(request.url)
+
+
+# Sends the requests that botocore builds in this thread. All buckets share a client, which takes 8 ms to make.
+sender: ContextVar[Callable[[Any], Any]] = ContextVar("sender", default=_withhold)
 
 
 def _reason(error: Exception) -> str:
@@ -98,15 +108,24 @@ class Profile:
             bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
             self.ca_bundle: str | None = os.path.expanduser(os.path.expandvars(bundle)) if bundle else None
             style = None if path_style is None else {"addressing_style": "path" if path_style else "virtual"}
-            self._client = self._unsigned_client(endpoint_url, style)
-        self._client.meta.events.register("before-send", _withhold)
-        self._at_amazon = (urlsplit(self._client.meta.endpoint_url).hostname or "").endswith(_AMAZON)
+            self.api = self._unsigned_client(endpoint_url, style)
+        self.api.meta.events.register("before-send", lambda request, **_: sender.get()(request))
+        self._at_amazon = (urlsplit(self.api.meta.endpoint_url).hostname or "").endswith(_AMAZON)
         if not self._at_amazon:
             with _explained("read the AWS settings"):
                 session.get_component("credential_provider").remove("iam-role")
 
     def _unsigned_client(self, endpoint_url: str | None, style: dict[str, str] | None) -> Any:
-        config = Config(signature_version=UNSIGNED, s3=style, retries={"total_max_attempts": 1})
+        config = Config(
+            signature_version=UNSIGNED,
+            s3=style,
+            retries={"total_max_attempts": 1, "mode": "standard"},
+            parameter_validation=False,  # It refuses a memoryview as a body.
+            request_checksum_calculation="when_required",
+        )
+        parsers = ResponseParserFactory()
+        parsers.set_parser_defaults(timestamp_parser=str)  # Dates, which nothing uses, are 70% of a listing's cost.
+        self._session.register_component("response_parser_factory", parsers)
         try:
             client = self._session.create_client("s3", endpoint_url=endpoint_url, config=config)
             endpoint(client.meta.endpoint_url)
@@ -117,6 +136,7 @@ class Profile:
                 "the endpoint, from endpoint_url, AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL or the profile, should look "
                 "like http://HOST:PORT or https://HOST, with no user, password or query, and no _ in HOST."
             ) from None
+        self._session.register_component("response_parser_factory", ResponseParserFactory())  # for the clients of roles
         return client
 
     def address(self, bucket: str) -> Address:
@@ -124,7 +144,7 @@ class Profile:
         if bucket not in self._addresses:
             with _explained(f"find the server of s3://{bucket}"):
                 try:
-                    self._client.head_object(Bucket=bucket, Key="key")
+                    self.api.head_object(Bucket=bucket, Key="key")
                 except _UnsentError as unsent:
                     url = unsent.args[0].removesuffix("/key")
             virtual = not urlsplit(url).path.endswith(f"/{bucket}")
@@ -138,7 +158,7 @@ class Profile:
             if found := self._session.get_credentials():
                 found.get_frozen_credentials()  # a role is assumed now, and not on the clock
         if found is None:
-            role = " An instance's role is looked for only where the server is Amazon's." * (not self._at_amazon)
+            role = "" if self._at_amazon else " An instance's role is looked for only where the server is Amazon's."
             raise UsageError(
                 f"there are no credentials for s3://{bucket}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
                 f"AWS_PROFILE, or {section}.access_key_id and secret_access_key; "
@@ -156,7 +176,7 @@ class Profile:
         return current, source
 
 
-def _surroundings() -> Iterator[object]:
+def _settings_state() -> Iterator[object]:
     """Yield what changes when the AWS settings do, as they may between two runs of one program."""
     yield from sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "REQUESTS_CA_BUNDLE")))
     for variable, usual in _FILES.items():
@@ -166,10 +186,12 @@ def _surroundings() -> Iterator[object]:
 
 
 @functools.lru_cache(8)
-def _profile(endpoint_url: str | None, region: str | None, path_style: bool | None, *_surroundings: object) -> Profile:
+def _profile(
+    endpoint_url: str | None, region: str | None, path_style: bool | None, *_settings_state: object
+) -> Profile:
     return Profile(endpoint_url, region, path_style)
 
 
 def profile_for(options: ObjectStoreKeys) -> Profile:
     """Return the same one for every epoch, so that a helper program or a role is asked only when its keys expire."""
-    return _profile(options.endpoint_url, options.region, options.s3_force_path_style, *_surroundings())
+    return _profile(options.endpoint_url, options.region, options.s3_force_path_style, *_settings_state())

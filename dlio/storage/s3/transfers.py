@@ -1,4 +1,8 @@
-"""Ranged reads through TLS or a proxy, and objects that are written whole, by obstore. Each call is one attempt."""
+"""Ranged reads through TLS or a proxy, and objects that are written whole, by obstore. Each call is one attempt.
+
+Python's TLS takes the GIL for every 16 KiB, and obstore does not. A PUT of 16 KiB takes 0.6 ms of CPU time with
+obstore, and 3.2 ms with botocore.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,14 +19,16 @@ from dlio._native.columns import Bytes
 from dlio.errors import UsageError
 from dlio.storage.objects.client import Check
 from dlio.storage.s3.access import Access
+from dlio.storage.s3.connections import CONNECT_SECONDS
 from dlio.storage.s3.faults import FaultError, UntrustedError
-from dlio.storage.s3.signed import CONNECT_SECONDS
 
 _PIECE_BYTES = 1 << 20
 _NEVER = timedelta(days=365)
 
 
 class Transfers:
+    """obstore's client of one bucket."""
+
     def __init__(self, access: Access, stall_seconds: float) -> None:
         def credentials() -> Any:
             assert access.keys
@@ -54,7 +60,8 @@ class Transfers:
     def _fault(self, error: Exception) -> FaultError:
         text, _, causes = str(error).partition("Debug source:")
         if status := re.search(r"non-2xx status code: (\d+)", text):
-            return FaultError.answered(int(status[1]), text)
+            body = re.search(r"(?s)<Error\b.*</Error>", text)
+            return FaultError.answered(int(status[1]), body[0].encode() if body else b"")
         if "InvalidCertificate" in causes:
             return UntrustedError("obstore does not accept its certificate")
         if "redirect" in text.lower():

@@ -1,4 +1,9 @@
-"""One object being written."""
+"""One object being written to S3. botocore makes the requests, and this decides when each part is sent.
+
+The uploaders of s3transfer and obstore take a stream in order, but the writers of several formats go back to their
+headers, so their files would have to pass through a temporary file. CPU time for 16 MiB on loopback: 7 ms for a part
+that is sent from here, 12 ms more for a temporary file, and 45 ms with s3transfer.
+"""
 
 import logging
 import threading
@@ -7,26 +12,27 @@ from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
-from xml.sax.saxutils import escape
 
 import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError
+from dlio.storage.objects.client import HURRIED_SECONDS
 from dlio.storage.objects.upload import RewoundError, Upload, UploadHooks
+from dlio.storage.s3 import api
+from dlio.storage.s3.connections import Connections
 from dlio.storage.s3.faults import FaultError
-from dlio.storage.s3.signed import HURRIED_SECONDS, Client
-from dlio.threads import ThreadPool
+from dlio.threads import TICK_SECONDS, ThreadPool
 
 if TYPE_CHECKING:
-    from dlio.storage.s3.bucket import Bucket
+    from dlio.storage.s3.client import S3Client
 
-_MOST_PARTS = 10_000  # S3's limit
 _OPEN_PARTS = 3  # the first, and the two that were begun last
-_TICK_SECONDS = 0.05
 
 
 class _Part:
+    """The buffer of one part, of which the first `filled` bytes are set."""
+
     def __init__(self, data: Bytes) -> None:
         self.data = data
         self.filled = 0
@@ -44,7 +50,7 @@ class MultipartUpload(Upload):
     The first part and the last two are held back, since that is where formats go back to write their headers.
     """
 
-    def __init__(self, bucket: "Bucket", path: str, part_bytes: int, hooks: UploadHooks) -> None:
+    def __init__(self, bucket: "S3Client", path: str, part_bytes: int, hooks: UploadHooks) -> None:
         super().__init__()
         self.path = path
         self._hooks = hooks
@@ -52,13 +58,13 @@ class MultipartUpload(Upload):
         self._key = bucket.key(path)
         self._length = 0
         self._part_bytes = part_bytes
-        self._most_in_flight = bucket.options.parts_in_flight or 4
+        self._most_in_flight = bucket.parts_in_flight
         self._open: dict[int, _Part] = {}
         self._tags: dict[int, str] = {}  # of every part that has left, and empty until it has arrived
         self._in_flight: set[Future[Bytes]] = set()
         self._spare: list[Bytes] = []
         self._id: str | None = None
-        self._sending: tuple[ThreadPool, Client] | None = None
+        self._sending: tuple[ThreadPool, Connections] | None = None
         self._stopped = threading.Event()
 
     def _size(self) -> int:
@@ -68,9 +74,9 @@ class MultipartUpload(Upload):
         if number not in self._open:
             if number in self._tags:
                 raise RewoundError(self.path)
-            if number >= _MOST_PARTS:
+            if number >= self._bucket.most_parts:
                 raise DlioError(
-                    f"cannot write {self.path}: it has over {_MOST_PARTS:,} parts. "
+                    f"cannot write {self.path}: it has over {self._bucket.most_parts:,} parts. "
                     "Raise storage.storage_options.part_bytes."
                 )
             if len(self._open) >= _OPEN_PARTS:
@@ -89,7 +95,7 @@ class MultipartUpload(Upload):
             part.data[start : start + len(piece)] = piece
             part.filled = max(part.filled, start + len(piece))
             left = left[len(piece) :]
-            self._position = self._position + len(piece)
+            self._position += len(piece)
             self._length = max(self._length, self._position)
         self._hooks.wrote(view.nbytes)
         return view.nbytes
@@ -101,8 +107,8 @@ class MultipartUpload(Upload):
             number, start = divmod(self._position, self._part_bytes)
             piece = self._part(number).through(min(start + len(out) - done, self._part_bytes))[start:]
             out[done : done + len(piece)] = piece
-            done = done + len(piece)
-            self._position = self._position + len(piece)
+            done += len(piece)
+            self._position += len(piece)
         return done
 
     def truncate(self, size: int | None = None) -> int:
@@ -124,26 +130,25 @@ class MultipartUpload(Upload):
             if attempts > 1:  # an attempt whose answer was lost may have begun one
                 with suppress(DlioError):
                     bucket.abandon([self.path])
-            answer = bucket.client.request("POST", self._key, {"uploads": ""})
-            return answer.document("InitiateMultipartUploadResult").findtext("UploadId", "")
+            return str(bucket.call("create_multipart_upload", Key=self._key)["UploadId"])
 
         self._id = bucket.retrying("write", self.path, attempt)
         self._sending = (
             ThreadPool(self._most_in_flight, f"{threading.current_thread().name.removeprefix('dlio-')}-part"),
-            Client(bucket.access, bucket.stall_seconds),
+            Connections(bucket.access, bucket.stall_seconds),
         )
 
-    def _put_part(self, client: Client, number: int, part: _Part, length: int) -> Bytes:
-        query = {"partNumber": str(number + 1), "uploadId": self._id or ""}
-        request = partial(client.request, "PUT", self._key, query, body=part.through(length))
+    def _put_part(self, connections: Connections, number: int, part: _Part, length: int) -> Bytes:
+        which = {"Key": self._key, "UploadId": self._id, "PartNumber": number + 1}
+        request = partial(api.call, connections, "upload_part", Body=part.through(length).data, **which)
         began = perf_counter()
-        self._tags[number] = self._bucket.retrying("write", self.path, request, self._stopped).headers.get("etag", "")
+        self._tags[number] = self._bucket.retrying("write", self.path, request, self._stopped).get("ETag", "")
         self._hooks.sent(began, number * self._part_bytes, length)
         return part.data
 
     def _wait(self, most: int) -> None:
         while len(self._in_flight) > most:
-            done, self._in_flight = wait(self._in_flight, _TICK_SECONDS, FIRST_COMPLETED)
+            done, self._in_flight = wait(self._in_flight, TICK_SECONDS, FIRST_COMPLETED)
             self._spare += [future.result() for future in done]
             if self._bucket.stopped.is_set():
                 raise DlioError(f"cannot write {self.path}: the run was stopped.")
@@ -155,37 +160,32 @@ class MultipartUpload(Upload):
             self._begin()
         assert self._sending
         self._wait(self._most_in_flight - 1)
-        (pool, client) = self._sending
+        pool, connections = self._sending
         self._tags[number] = ""
         part = self._open.pop(number, None) or _Part(np.empty(length, np.uint8))
-        self._in_flight.add(pool.submit(self._put_part, client, number, part, length))
+        self._in_flight.add(pool.submit(self._put_part, connections, number, part, length))
 
     def _put_whole(self) -> None:
         bucket = self._bucket
         data = self._part(0).through(self._length)
 
-        def by_client() -> None:
-            bucket.client.request("PUT", self._key, body=data)
-
-        attempt = partial(bucket.transfer, self._key, lambda transfers: transfers.put(self._key, data), by_client)
+        by_botocore = partial(bucket.call, "put_object", Key=self._key, Body=data.data)
+        attempt = partial(bucket.transfer, self._key, lambda transfers: transfers.put(self._key, data), by_botocore)
         began = perf_counter()
         bucket.retrying("write", self.path, attempt)
         self._hooks.sent(began, 0, self._length)
 
     def _join_parts(self) -> None:
-        parts = (
-            f"<Part><PartNumber>{number + 1}</PartNumber><ETag>{escape(tag)}</ETag></Part>"
-            for number, tag in sorted(self._tags.items())
-        )
-        body = f"<CompleteMultipartUpload>{''.join(parts)}</CompleteMultipartUpload>".encode()
+        parts = [{"PartNumber": number + 1, "ETag": tag} for number, tag in sorted(self._tags.items())]
         attempts = 0
 
         def attempt() -> None:
             nonlocal attempts
             attempts += 1
             try:
-                answer = self._bucket.client.request("POST", self._key, {"uploadId": self._id or ""}, body=body)
-                answer.document("CompleteMultipartUploadResult")
+                self._bucket.call(
+                    "complete_multipart_upload", Key=self._key, UploadId=self._id, MultipartUpload={"Parts": parts}
+                )
             except FaultError as fault:  # an attempt whose answer was lost may have joined them
                 if attempts == 1 or fault.code != "NoSuchUpload":
                     raise
@@ -211,20 +211,20 @@ class MultipartUpload(Upload):
         """Let go of everything, and of the parts on the server unless they have become an object."""
         self._stopped.set()
         if self._sending:
-            pool, client = self._sending
+            pool, connections = self._sending
             while wait(self._in_flight, 0).not_done:
-                client.interrupt()
-                wait(self._in_flight, _TICK_SECONDS)
+                connections.interrupt()
+                wait(self._in_flight, TICK_SECONDS)
             pool.shutdown()
-            client.close()
+            connections.close()
         self._open = {}
         self._spare = []
         self._in_flight = set()
         if self._id is not None:
-            client = Client(self._bucket.access, HURRIED_SECONDS)
+            connections = Connections(self._bucket.access, HURRIED_SECONDS)
             try:
-                self._bucket.abort(self.path, self._id, client)
+                self._bucket.abort(self.path, self._id, connections)
             except DlioError as error:  # the failure that led here is the one to raise
                 logging.getLogger("dlio").warning("%s The next run that writes it drops the parts.", error)
             finally:
-                client.close()
+                connections.close()

@@ -15,7 +15,7 @@ from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Thr
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-SCHEMES = ("s3",)  # of the built-in object stores
+SCHEMES = ("s3", "gs", "az")  # of the built-in object stores
 ENGINES = ("pread", "aiofiles", "io_uring", "mpiio")
 CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
 OTHER_NAMES: dict[str, str] = {}
@@ -36,7 +36,7 @@ def _place(value: Any) -> Any:
     if isinstance(value, os.PathLike | int) and not isinstance(value, bool):
         value = str(value) if isinstance(value, int) else os.fspath(value)
     if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError("should be a path, or s3://BUCKET/PREFIX")
+        raise ValueError("should be a path, or a URL such as s3://BUCKET/PREFIX")
     # `rooted` checks a URL, and does not repeat one that it refuses.
     return value if "://" in value else local_path(value)
 
@@ -70,19 +70,21 @@ class ObjectStoreKeys(Section):
     """How to reach an object store."""
 
     endpoint_url: Annotated[str, AfterValidator(endpoint)] | None = declare(
-        None, "The server. Unset: `AWS_ENDPOINT_URL_S3`, `AWS_ENDPOINT_URL`, the profile's, or else Amazon's."
+        None, "The server. Unset: as the provider's variables or the AWS profile say, or else the provider's own."
     )
     region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")] | None = declare(
-        None, "Unset: `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile's, or else `us-east-1`."
+        None, "S3 only. Unset: `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile's, or else `us-east-1`."
     )
-    access_key_id: Secret | None = declare(None, "Unset: `AWS_ACCESS_KEY_ID`, or the profile's.")
-    secret_access_key: Secret | None = declare(None, "Unset: `AWS_SECRET_ACCESS_KEY`, or the profile's.")
-    session_token: Secret | None = declare(None, "For temporary keys. Unset: it comes from where they do.")
+    access_key_id: Secret | None = declare(None, "S3 only. Unset: `AWS_ACCESS_KEY_ID`, or the profile's.")
+    secret_access_key: Secret | None = declare(None, "S3 only. Unset: `AWS_SECRET_ACCESS_KEY`, or the profile's.")
+    session_token: Secret | None = declare(None, "S3 only, for temporary keys. Unset: it comes from where they do.")
     anonymous: bool | None = declare(None, "True: sign no request, as for a public bucket.")
     s3_force_path_style: bool | None = declare(
-        None, "Put the bucket in a URL's path, not its host name. Unset: as the profile says, or true with an endpoint."
+        None, "S3 only: put the bucket in a URL's path. Unset: as the profile says, or true with an endpoint."
     )
-    s3_max_attempts: Count | None = declare(None, "How often a request is made before it fails. Unset: 5.", le=100)
+    s3_max_attempts: Count | None = declare(
+        None, "How often a request to any store is made before it fails. Unset: 5.", le=100
+    )
     part_bytes: Size | None = declare(
         None, "A larger object is written in parts of this size. Unset: 16 MiB.", ge=5 << 20, le=5 << 30
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.storage.objects.publisher import Objects
+from dlio.storage.objects.publisher import MarkingPublisher
 from tests.phases.checkpoint.support import MIB, PARAMETERS, RECORD, SMALL, alone, keys_for, plain, step, words
 from tests.s3 import SECRET
 from tests.support import BIN, tree
@@ -16,7 +16,7 @@ PARTS = plain(21 * MIB + 3)
 
 @pytest.fixture(autouse=True)
 def _brief_pauses(monkeypatch):
-    monkeypatch.setattr("dlio.storage.s3.bucket._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("dlio.storage.objects.client._FIRST_PAUSE_SECONDS", 0.001)
 
 
 @pytest.fixture
@@ -27,7 +27,10 @@ def keys(bucket, proxy):
 
 @pytest.fixture
 def there(keys):
-    return lambda *counts, **more: dlio.run(dlio.load_workload(None, keys(*counts, **more))).to_dict()["checkpoint"]
+    def run(*counts, more=(), **settings):
+        return dlio.run(dlio.load_workload(None, keys(*counts, **settings) | dict(more))).to_dict()["checkpoint"]
+
+    return run
 
 
 def test_objects_hold_what_files_would_and_the_record_comes_last(bucket, proxy, there):
@@ -115,13 +118,13 @@ def test_a_killed_write_is_not_restored_and_the_next_run_clears_it(bucket, proxy
 
 def test_a_checkpoint_that_has_lost_an_object_gets_no_record(bucket, there, monkeypatch):
     """Another run in the same place takes an unfinished checkpoint for a killed run's, and clears it."""
-    write = Objects.write
+    commit = MarkingPublisher.commit
 
     def losing(store, *arguments):
-        write(store, *arguments)
         bucket.client.delete_object(Bucket=bucket.name, Key=f"c/{FILE}")
+        commit(store, *arguments)
 
-    monkeypatch.setattr(Objects, "write", losing)
+    monkeypatch.setattr(MarkingPublisher, "commit", losing)
     with pytest.raises(dlio.DlioError, match=f"{FILE} has gone"):
         there(1, model=plain(1000))
     assert bucket.sizes() == {}
@@ -140,3 +143,28 @@ def test_data_and_checkpoints_on_different_stores(bucket, proxy, data_there, che
     assert (result["train"]["samples"], result["checkpoint"]["bytes_read"]) == (8, 28 * PARAMETERS)
     assert (Path("data").exists(), Path("checkpoints").exists()) == (not data_there, not checkpoints_there)
     assert (bool(proxy.seen("/c/")), proxy.seen("/d/")) == (checkpoints_there, [])
+
+
+def test_the_transfer_size_bounds_parts_and_reads(proxy, there):
+    unset = {"storage.storage_options.part_bytes": None}
+    section = there(1, 1, model=plain(13 * MIB), transfer_size=6 * MIB, more=unset)
+    spans = [line.rpartition("=")[2].split("-") for line in proxy.seen(r"GET .*\.pt bytes=")]
+    assert sorted(int(last) + 1 - int(first) for first, last in spans) == [MIB, 6 * MIB, 6 * MIB]
+    assert len(proxy.seen("PUT .*partNumber")) == 3
+    assert 0 < section["write_request_seconds"]["p50"] <= section["write_request_seconds"]["max"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [({"odirect": True}, "odirect=true cannot work"), ({"transfer_size": MIB}, "transfer_size is 1,048,576, but")],
+)
+def test_what_a_bucket_cannot_do_is_refused_before_any_request(proxy, there, setting, message):
+    with pytest.raises(dlio.DlioError, match=f"checkpoint.{message}"):
+        there(1, model=PARTS, **setting)
+    assert not proxy.requests
+
+
+@pytest.mark.parametrize("size", [MIB, 11 * MIB])
+def test_writing_is_never_faster_than_the_limit(there, size):
+    section = there(1, model=plain(size), more={"storage.write_bandwidth_limit": 3 * size})
+    assert section["write_seconds"] >= 1 / 3

@@ -1,7 +1,5 @@
 """One bucket. A request that fails for a passing reason is counted and made again, up to a bound."""
 
-import base64
-import hashlib
 import logging
 import re
 import threading
@@ -9,23 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import unquote_plus
-from xml.etree.ElementTree import Element
-from xml.sax.saxutils import escape
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError, damaged
 from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.objects import forks
-from dlio.storage.objects.client import AttemptError, Check, ObjectClient, RefusedError
+from dlio.storage.objects.client import HURRIED_SECONDS, AttemptError, Check, ObjectClient, RefusedError
 from dlio.storage.objects.upload import Upload, UploadHooks
 from dlio.storage.objects.versions import seconds_of, tag_number
+from dlio.storage.s3 import api
 from dlio.storage.s3.access import Access, access_to
+from dlio.storage.s3.connections import Connections
 from dlio.storage.s3.faults import FaultError, UntrustedError
+from dlio.storage.s3.get import get_range, get_whole
 from dlio.storage.s3.profiles import profile_for
-from dlio.storage.s3.ranges import RangeClient
-from dlio.storage.s3.signed import HURRIED_SECONDS, Answer, Client
 from dlio.storage.s3.upload import MultipartUpload
 
 if TYPE_CHECKING:
@@ -38,7 +34,7 @@ _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # which obstore ref
 _closed_to_obstore: set[str] = set()  # servers whose certificates it has refused
 
 
-class Bucket(ObjectClient):
+class S3Client(ObjectClient):
     """The client of one S3 bucket. It looks for its server and its keys when it is first used."""
 
     _transfers: "Transfers | None" = None
@@ -48,22 +44,18 @@ class Bucket(ObjectClient):
         return access_to(self.bucket, self.options, self.section)
 
     @cached_property
-    def client(self) -> Client:
-        return Client(self.access, self.stall_seconds)
+    def connections(self) -> Connections:
+        return Connections(self.access, self.stall_seconds)
 
-    @cached_property
-    def ranges(self) -> RangeClient:
-        return RangeClient(self.access, self.stall_seconds)
-
-    def _clients(self) -> list[Client]:
-        return [vars(self)[name] for name in ("client", "ranges") if name in vars(self)]
+    def call(self, operation: str, **parameters: Any) -> Any:
+        """Make one attempt at a method of botocore's S3 client."""
+        return api.call(self.connections, operation, **parameters)
 
     def endpoint(self) -> str | None:
         return profile_for(self.options).address(self.bucket).server
 
     def connect(self) -> None:
-        assert self.client
-        if not self.ranges.usable:
+        if not self.connections.is_plain:
             self.transfers()
 
     def explain(self, error: AttemptError, action: str, attempts: int) -> str:
@@ -86,11 +78,11 @@ class Bucket(ObjectClient):
                 self._transfers = self._transfers or Transfers(self.access, self.stall_seconds)
         return self._transfers
 
-    def transfer(self, key: str, by_obstore: "Callable[[Transfers], T]", by_client: Callable[[], T]) -> T:
+    def transfer(self, key: str, by_obstore: "Callable[[Transfers], T]", otherwise: Callable[[], T]) -> T:
         """Make one attempt to move an object's bytes, with obstore where it can be used.
 
         obstore's TLS library refuses some certificates that OpenSSL, and so curl and the AWS command line, accept:
-        above all a self-signed one with CA:TRUE. Our own client has OpenSSL, whose verdict is then the final one.
+        above all a self-signed one with CA:TRUE. `otherwise` has OpenSSL, whose verdict is then the final one.
         """
         if transfers := self.transfers(key):
             try:
@@ -104,7 +96,7 @@ class Bucket(ObjectClient):
                         "obstore does not accept the certificate of %s, so Python's own TLS moves the bytes.",
                         self.access.server,
                     )
-        return by_client()
+        return otherwise()
 
     def read_into(
         self,
@@ -124,18 +116,13 @@ class Bucket(ObjectClient):
                 raise DlioError("reading was stopped")
             progress()
 
-        def by_client() -> int:
-            span = {"range": f"bytes={offset}-{offset + len(out) - 1}"}
-            answer = self.client.request("GET", key, headers=span, out=out)
-            if check:
-                answer.report(check)
-            return answer.filled
+        by_socket = partial(get_range, self.connections, key, offset, out, arriving, check)
 
         def attempt() -> int:
             arriving()
-            if self.ranges.usable:
-                return self.ranges.read(key, offset, out, arriving, check)
-            return self.transfer(key, lambda transfers: transfers.read(key, offset, out, arriving, check), by_client)
+            if self.connections.is_plain:
+                return by_socket()
+            return self.transfer(key, lambda transfers: transfers.read(key, offset, out, arriving, check), by_socket)
 
         try:
             got = self.retrying("read", path, attempt)
@@ -150,16 +137,15 @@ class Bucket(ObjectClient):
         return MultipartUpload(self, path, part_bytes, hooks)
 
     def put(self, path: str, data: bytes) -> None:
-        self.retrying("write", path, partial(self.client.request, "PUT", self.key(path), body=data))
+        self.retrying("write", path, partial(self.call, "put_object", Key=self.key(path), Body=memoryview(data)))
 
     def create(self, path: str, data: bytes) -> bool:
         attempts = 0
-        headers = {"if-none-match": "*"}
 
         def attempt() -> None:
             nonlocal attempts
             attempts += 1
-            self.client.request("PUT", self.key(path), headers=headers, body=data)
+            self.call("put_object", Key=self.key(path), Body=memoryview(data), IfNoneMatch="*")
 
         try:
             self.retrying("write", path, attempt)
@@ -171,84 +157,66 @@ class Bucket(ObjectClient):
             return attempts > 1 and self.get(path) == data  # an attempt whose answer was lost may have made it
         return True
 
-    def _unless_absent(self, method: str, path: str, *, optional: bool) -> Answer | None:
-        """S3 tells keys that may not list a bucket nothing of what it lacks: they get 403 for an absent object.
-
-        So that answer means the same as 404 for an `optional` object, one that a dataset can do without.
-        """
-        request = partial(self.client.request, method, self.key(path))
-        try:
-            return self.retrying("read" if method == "GET" else "find", path, request)
-        except RefusedError as error:
-            if error.missing or (optional and error.denied):
-                return None
-            raise
-
     def read_whole(self, path: str, *, optional: bool = False) -> SmallFile | None:
-        if not (answer := self._unless_absent("GET", path, optional=optional)):
+        request = partial(get_whole, self.connections, self.key(path))
+        if not (answer := self.unless_absent("read", path, request, optional=optional)):
             return None
         etag = answer.headers.get("etag", "")
         modified = answer.headers.get("last-modified", "")
         now = seconds_of(answer.headers.get("date", ""))
         return SmallFile(answer.body, tag_number(etag + modified), now and max(now, seconds_of(modified)))
 
+    def _head(self, path: str) -> Any:
+        return self.call("head_object", Key=self.key(path))["ResponseMetadata"]["HTTPHeaders"]
+
     def entry(self, path: str, *, optional: bool = False) -> Entry | None:
-        if not self.key(path) or not (answer := self._unless_absent("HEAD", path, optional=optional)):
+        if not self.key(path):
             return None
-        return Entry(path, int(answer.headers.get("content-length", 0)), answer.headers.get("etag", "").strip('"'))
+        headers = self.unless_absent("find", path, partial(self._head, path), optional=optional)
+        if headers is None:
+            return None
+        return Entry(path, int(headers.get("content-length", 0)), headers.get("etag", "").strip('"'))
 
     def age_seconds(self, path: str) -> float:
-        """Return how long ago an object was written, by the server's own clock."""
-        headers = self.retrying("find", path, lambda: self.client.request("HEAD", self.key(path))).headers
+        headers = self.retrying("find", path, partial(self._head, path))
         now = seconds_of(headers.get("date", ""))
         modified = seconds_of(headers.get("last-modified", ""))
         return now - modified if now and modified else 0
 
-    def _pages(self, path: str, name: str, query: dict[str, str], marks: dict[str, str]) -> Iterator[Element]:
-        """Yield the pages of a listing. `marks` maps what asks for the next page to the element that gives it."""
-        query |= {"prefix": self.key(path)}
-
-        def attempt() -> Element:
-            return self.client.request("GET", query=query).document(name)
-
+    def _pages(self, operation: str, path: str, markers: tuple[str, ...]) -> Iterator[Any]:
+        """Yield the pages of a listing. botocore's paginator cannot ask again for a page that failed."""
+        position: dict[str, str] = {}
         while True:
-            page = self.retrying("list", path, attempt)
+            page = self.retrying("list", path, partial(self.call, operation, Prefix=self.key(path), **position))
             yield page
-            if page.findtext("IsTruncated") != "true":
+            if not page.get("IsTruncated"):
                 return
-            following = {mark: page.findtext(element) or "" for mark, element in marks.items()}
-            if all(value in ("", query.get(mark)) for mark, value in following.items()):
+            following = {name: page[f"Next{name}"] for name in markers if page.get(f"Next{name}")}
+            if not following or following == position:
                 raise DlioError(f"cannot list {path}: {self.access.server} says that there is more, but not where.")
-            query.update(following)
+            position = following
 
     def starting_with(self, start: str) -> Iterator[Entry]:
-        """Yield the objects whose paths begin with `start`, but for the empty ones that stand for folders."""
-        query = {"list-type": "2", "encoding-type": "url"}
-        marks = {"continuation-token": "NextContinuationToken"}
-        for page in self._pages(start, "ListBucketResult", query, marks):
-            decode = unquote_plus if page.findtext("EncodingType") == "url" else str
-            for found in page.iterfind("Contents"):
-                if not (key := decode(found.findtext("Key", ""))).endswith("/"):
-                    tag = found.findtext("ETag", "").strip('"')
-                    yield Entry(self.root + key, int(found.findtext("Size", "0")), tag)
+        for page in self._pages("list_objects_v2", start, ("ContinuationToken",)):
+            for found in page.get("Contents", ()):
+                if not found["Key"].endswith("/"):
+                    yield Entry(self.root + found["Key"], found.get("Size", 0), found.get("ETag", "").strip('"'))
 
     def _delete(self, paths: list[str]) -> None:
-        keys = "".join(f"<Object><Key>{escape(self.key(path))}</Key></Object>" for path in paths)
-        body = f"<Delete><Quiet>true</Quiet>{keys}</Delete>".encode()
-        digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
-        answer = self.client.request("POST", "", {"delete": ""}, {"content-md5": digest}, body)
-        for error in answer.document("DeleteResult").iterfind("Error"):
-            if (code := error.findtext("Code", "")) != "NoSuchKey":
-                raise FaultError(f"for {error.findtext('Key')}", 403 if code == "AccessDenied" else 500, code)
+        objects = [{"Key": self.key(path)} for path in paths]
+        for error in self.call("delete_objects", Delete={"Objects": objects, "Quiet": True}).get("Errors", ()):
+            if (code := error.get("Code", "")) != "NoSuchKey":
+                raise FaultError(f"for {error.get('Key')}", 403 if code == "AccessDenied" else 500, code)
 
     def delete(self, paths: Iterable[str]) -> None:
         left = iter(paths)
         while some := list(islice(left, _KEYS_A_DELETE)):
-            self.retrying("remove", some[0] + " and others" * (len(some) > 1), partial(self._delete, some))
+            named = f"{some[0]} and others" if len(some) > 1 else some[0]
+            self.retrying("remove", named, partial(self._delete, some))
 
-    def abort(self, path: str, upload: str, client: Client | None = None) -> None:
+    def abort(self, path: str, upload: str, connections: Connections) -> None:
         """End an upload, even after `close`."""
-        request = partial((client or self.client).request, "DELETE", self.key(path), {"uploadId": upload})
+        request = partial(api.call, connections, "abort_multipart_upload", Key=self.key(path), UploadId=upload)
         try:
             self.retrying("drop the unfinished upload of", path, request, threading.Event())
         except RefusedError as error:
@@ -256,30 +224,28 @@ class Bucket(ObjectClient):
                 raise
 
     def abandon(self, paths: Iterable[str]) -> None:
-        marks = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
-        for path in paths:  # one at a time: MinIO finds uploads only by their whole keys
-            pages = self._pages(path, "ListMultipartUploadsResult", {"uploads": ""}, marks)
-            for upload in [upload for page in pages for upload in page.iterfind("Upload")]:
-                if upload.findtext("Key") == self.key(path):
-                    self.abort(path, upload.findtext("UploadId", ""))
+        for path in paths:  # One at a time, because MinIO finds uploads only by their whole keys.
+            pages = self._pages("list_multipart_uploads", path, ("KeyMarker", "UploadIdMarker"))
+            for upload in [upload for page in pages for upload in page.get("Uploads", ())]:
+                if upload["Key"] == self.key(path):
+                    self.abort(path, upload["UploadId"], self.connections)
 
     @contextmanager
     def hurried(self) -> Iterator[None]:
-        """Wait little for the server, to tidy up after a failure. No other thread may be making requests."""
-        usual = self.client
-        self.client = Client(self.access, HURRIED_SECONDS)
+        usual = self.connections
+        self.connections = Connections(self.access, HURRIED_SECONDS)
         try:
             yield
         finally:
-            self.client.close()
-            self.client = usual
+            self.connections.close()
+            self.connections = usual
 
     def interrupt(self) -> None:
-        for client in self._clients():
-            client.interrupt()
+        if "connections" in vars(self):
+            self.connections.interrupt()
 
     def close(self) -> None:
         self.stop()
-        for client in self._clients():
-            client.close()
+        if "connections" in vars(self):
+            self.connections.close()
         self._transfers = None
