@@ -329,9 +329,9 @@ cdef class ListedPaths(Paths):
 
     cdef hold(self, data, starts):
         self.records = data
-        self.data = self.records
+        self.data = data
         self.record_starts = starts
-        self.starts = self.record_starts
+        self.starts = starts
         self.count = len(starts)
 
     @staticmethod
