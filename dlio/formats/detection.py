@@ -2,6 +2,7 @@
 
 import bz2
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
@@ -11,12 +12,12 @@ from typing import Any, BinaryIO
 from dlio import plugins
 from dlio._native import tfrecord
 from dlio.errors import CorruptDataError
-from dlio.formats.csv.dialect import encoding_of
+from dlio.formats.csv.encoding import detect_encoding
 
 _HEAD_BYTES = 4096
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _PNG = b"\x89PNG\r\n\x1a\n"
-_CONTROLS = bytes(set(range(32)) - set(b"\t\r\n"))
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")  # all but the tab and the line ends
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": lambda: zlib.decompressobj(31),
     b"\x78": zlib.decompressobj,
@@ -32,15 +33,20 @@ def _is_tfrecord(head: bytes) -> bool:
 
 
 def _is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
+    return head[257:262] == b"ustar" and 0 in head  # the NUL padding tells it from a text that has the word there
+
+
+def _is_parquet(head: bytes) -> bool:
+    return head[:4] in (b"PAR1", b"PARE") and bool(_CONTROL_CHARACTER.search(head.decode("latin_1")))
 
 
 def _is_text(head: bytes) -> bool:
-    encoding, _ = encoding_of(head)
-    return bool(head and encoding) and (encoding != "utf-8" or head.translate(None, _CONTROLS) == head)
+    decoded = detect_encoding(head, whole=len(head) < _HEAD_BYTES)
+    return bool(decoded and decoded.text and not _CONTROL_CHARACTER.search(decoded.text))
 
 
 def _in_archive(file: BinaryIO) -> str | None:
+    """Return the format of a zip archive, by its members."""
     with suppress(Exception), zipfile.ZipFile(file) as archive:  # zipfile fails in many ways on a damaged one
         names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
         if any(name.endswith(".npy") for name in names):
@@ -51,30 +57,41 @@ def _in_archive(file: BinaryIO) -> str | None:
 
 
 def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> str | None:
-    """Any text counts as "csv"."""
+    """Return the format of an open file, or None. `added` are the plug-ins' formats. Any text counts as "csv"."""
     head = file.read(_HEAD_BYTES)
-    at = 512
-    if head.startswith((_HDF5, b"\x93NUMPY")):
-        return "hdf5" if head.startswith(_HDF5) else "npy"
+    if head.startswith(_HDF5):
+        return "hdf5"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
     if _is_tfrecord(head):
         return "tfrecord"
     if head.startswith(b"PK\3\4"):
         return _in_archive(file)
-    for name in (name for name, plugin in added.items() if plugin.recognises(head)):
-        return name
-    if head.startswith((b"\xff\xd8\xff", _PNG)):
-        return "png" if head.startswith(_PNG) else "jpeg"
-    if (head[:4] in (b"PAR1", b"PARE") or _is_tar(head)) and not _is_text(head):
-        return "webdataset" if _is_tar(head) else "parquet"
-    for mark in filter(head.startswith, _DECOMPRESSORS):
+    for name, plugin in added.items():
+        if plugin.recognises(head):
+            return name
+    if head.startswith(_PNG):
+        return "png"
+    if head.startswith(b"\xff\xd8\xff"):
+        return "jpeg"
+    if _is_tar(head):
+        return "webdataset"
+    if _is_parquet(head):
+        return "parquet"
+    for magic in filter(head.startswith, _DECOMPRESSORS):
         with suppress(zlib.error, OSError, lzma.LZMAError):
-            inside = _DECOMPRESSORS[mark]().decompress(head + file.read(1 << 20 if mark == b"BZh" else 0), _HEAD_BYTES)
-            if _is_tfrecord(inside) or _is_text(inside):
-                return "tfrecord" if _is_tfrecord(inside) else "csv"
+            more = file.read(1 << 20) if magic == b"BZh" else b""  # bzip2 gives nothing before a block is whole
+            inside = _DECOMPRESSORS[magic]().decompress(head + more, _HEAD_BYTES)
+            if _is_tfrecord(inside):
+                return "tfrecord"
             if _is_tar(inside):
                 return "webdataset"
-    while file.seek(at) and (mark := file.read(8)):  # behind a user block, which may be text
-        if mark == _HDF5:
+            if _is_text(inside):
+                return "csv"
+    # HDF5 may begin after a user block of 512 bytes or any larger power of two, and that block may be text.
+    offset = 512
+    while file.seek(offset) and (magic := file.read(8)):
+        if magic == _HDF5:
             return "hdf5"
-        at *= 2
+        offset *= 2
     return "csv" if _is_text(head) else None

@@ -2,6 +2,8 @@
 
 import gzip
 import logging
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +85,39 @@ def test_any_spelling_of_one_table(marks, encoding, newline, title, quoting, row
 def test_as_it_is_commonly_saved(text):
     Path("a.csv").write_bytes(text)
     assert_read("a.csv", TWO_ROWS)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("shift_jis", "名前"), ("gbk", "价格"), ("cp1251", "цена"), ("cp1250", "Łódź"), ("mac_roman", "ç")],
+)
+def test_the_numbers_are_right_in_any_encoding_that_extends_ascii(encoding, word):
+    Path("a.csv").write_text(f"x,{word},y\n1,{word},2.5\n3,{word},4\n", encoding)
+    assert_samples(load("a.csv"), TWO_ROWS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("padding", range(4))
+def test_a_character_may_straddle_the_end_of_the_bytes_that_decide_the_encoding(encoding, padding):
+    Path("a.csv").write_text(f"{'x' * padding}n,°C µm\n" + "1.250000,😀😀😀😀\n" * 2000, encoding)
+    assert "CSV columns of text are left out: °C µm." in run("a.csv", reader={"batch_size": 2000})["warnings"]
+
+
+@pytest.mark.parametrize(
+    "data", ["1,2\n3,4\n".encode("utf-32"), b"1,2\n3,4\n5\0" + b"6\n7,8\n9,10\n", b"1,2\n" + bytes(8)]
+)
+def test_bytes_that_are_no_text_are_refused_with_the_cause(data):
+    Path("a.csv").write_bytes(data)
+    with pytest.raises(dlio.DlioError, match=r"a\.csv is not text .* NUL characters"):
+        load("a.csv")
+
+
+def test_ascii_needs_no_library_for_encodings():
+    Path("a.csv").write_text("x,y\n1,2\n")
+    code = "import sys, dlio; dlio.run(dlio.load_workload(None, {'dataset.data_folder': 'a.csv'})); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "dlio.formats.csv" in modules
+    assert "charset_normalizer" not in modules
 
 
 def test_files_of_several_dialects_and_a_column_that_is_text_in_one():

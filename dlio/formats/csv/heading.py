@@ -1,4 +1,4 @@
-"""Where a table's data begins: below any title, and below its header."""
+"""Finds where the data of a CSV table begins, below any title and header."""
 
 import re
 from collections import Counter
@@ -15,21 +15,25 @@ from dlio.units import plural
 _QUOTED = re.compile(rb'(?<![^,])(?:"[^"]*")+')
 _FIELD = re.compile(rb'((?:"[^"]*")*[^,]*),')
 _YEAR = re.compile(rb"(19|20)\d\d")
+_NUMBER = 1
+_TEXT = 2
 
 
 class Heading(NamedTuple):
-    rows: int  # above the data
-    named: bool  # whether the last of them names the columns
+    """The rows above a table's data, and the table's width."""
+
+    rows: int
+    named: bool  # whether the last of those rows names the columns
     columns: int
     notes: tuple[str, ...] = ()
 
 
-def _kinds(row: Bytes) -> Bytes:
-    """Return for each field 2 if it is text, 1 if it is a number, and 0 if it is missing."""
+def _field_kinds(row: Bytes) -> Bytes:
+    """Return the kind of each field of a row: `_TEXT`, `_NUMBER`, or 0 for a missing value."""
     columns = _QUOTED.sub(b"", row.tobytes()).count(b",") + 1
     words, numbers = np.zeros((2, columns), np.int64)
     csvtext.count_kinds(row, np.array([0, len(row)]), words, numbers)
-    kinds: Bytes = (2 * words + numbers).astype(np.uint8)
+    kinds: Bytes = (_TEXT * words + _NUMBER * numbers).astype(np.uint8)
     return kinds
 
 
@@ -40,11 +44,14 @@ def _advice(what: str, header: bool) -> str:
 
 
 def _has_numbers_as_names(rows: Sequence[bytes]) -> tuple[bool, tuple[str, ...]]:
-    """pandas writes the columns' numbers where a frame has no names, and many tables have a column for each year."""
+    """Return whether the first of two rows is a header made of numbers, and a warning if that is in doubt.
+
+    pandas writes 0, 1, 2, ... for a frame without column names, and many tables have a column for each year.
+    """
     if len(rows) < 2:
         return False, ()
-    first, second = ([x.strip(b'" ') for x in _FIELD.findall(row + b",")] for row in rows)
-    pairs = [(a, b) for a, b in zip(first, second, strict=False) if a and csvtext.is_number(a)]
+    first, second = ([field.strip(b'" ') for field in _FIELD.findall(row + b",")] for row in rows)
+    pairs = [(above, below) for above, below in zip(first, second, strict=False) if above and csvtext.is_number(above)]
     if not pairs or not all(above.isdigit() and len(above) < 10 for above, _ in pairs):
         return False, ()
     labels = [int(above) for above, _ in pairs]
@@ -59,48 +66,52 @@ def _has_numbers_as_names(rows: Sequence[bytes]) -> tuple[bool, tuple[str, ...]]
     return False, ()
 
 
-def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Heading:
-    """`rows` are the first few, without their line ends. `stated` is `dataset.csv_header`."""
-    kinds = list(map(_kinds, rows))
+def detect_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Heading:
+    """Find the title and header among a file's first `rows`, given without line ends.
+
+    `stated` is the value of `dataset.csv_header`.
+    """
+    kinds = list(map(_field_kinds, rows))
     columns = Counter(map(len, reversed(kinds))).most_common(1)[0][0]
     body = np.array([row for row in kinds if len(row) == columns])
-    below = body[int(np.argmax((body == 1).any(axis=1))) or min(1, len(body) - 1) :]
-    numeric = (below == 1).sum(axis=0) >= np.maximum((below == 2).sum(axis=0), 1)
+    # Judge which columns are numeric from the rows below the probable header.
+    below = body[int(np.argmax((body == _NUMBER).any(axis=1))) or min(1, len(body) - 1) :]
+    numeric = (below == _NUMBER).sum(axis=0) >= np.maximum((below == _TEXT).sum(axis=0), 1)
     if not numeric.any():
-        header = len(rows) == 1 and not (kinds[0] == 1).any() if stated is None else stated
-        if not (body == 1).any() or header:
-            return Heading(
-                int(header), header, columns, () if stated is not None else (_advice("a row of text", header),)
-            )
-        return Heading(0, False, columns)
+        header = len(rows) == 1 and not (kinds[0] == _NUMBER).any() if stated is None else stated
+        if (body == _NUMBER).any() and not header:
+            return Heading(0, False, columns)
+        doubts = (_advice("a row of text", header),) if stated is None else ()
+        return Heading(int(header), header, columns, doubts)
 
-    above = 0
-    named = 0  # each counts the rows up to the last of its kind
+    above = 0  # the count of rows above the data
+    named = 0  # the number, from 1, of the row that names the columns; 0 if none does
     for number, row in enumerate(kinds[:-1], 1):
-        if len(row) != columns and (row == 2).any():
+        if len(row) != columns and (row == _TEXT).any():
             above = number
         elif len(row) != columns or stated is False:
             break
-        elif (row[numeric] == 1).any():  # a title may have a number, but then a word too, and a header below it
-            if named or not (row[numeric] == 2).any():
+        elif (row[numeric] == _NUMBER).any():
+            # A row with a number is data, unless it has a word too and no header came yet: "Report,2024" is a title.
+            if named or not (row[numeric] == _TEXT).any():
                 break
-        elif (row[numeric] == 2).any():
+        elif (row[numeric] == _TEXT).any():
             above = number
             named = above
     notes: tuple[str, ...] = ()
     text = [row.tobytes() for row in rows[above : above + 2]]
     if stated is None and len(kinds[above]) == columns:
         rest = np.array([row for row in kinds[above + 1 :] if len(row) == columns]).reshape(-1, columns)
-        word_above_numbers = (kinds[above] == 2) & (rest == 1).any(axis=0) & ~(rest == 2).any(axis=0)
+        word_above_numbers = (kinds[above] == _TEXT) & (rest == _NUMBER).any(axis=0) & ~(rest == _TEXT).any(axis=0)
         header, notes = _has_numbers_as_names(text)
         if word_above_numbers.any() and not named and not header:
             header = True
-            notes = (_advice("a row of words and numbers", True),) * bool((kinds[above] == 1).any())
+            notes = (_advice("a row of words and numbers", True),) if (kinds[above] == _NUMBER).any() else ()
         if header and not (named and notes):
-            above = above + 1
+            above += 1
             named = above
     elif stated and not named:
-        above = above + 1
+        above += 1
         named = above
     if (
         above == 1
@@ -113,6 +124,7 @@ def judge_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Head
             f"{path} may be one column with decimal commas, or two columns below a title. "
             "Set dataset.csv_decimal=, for the first, or dataset.csv_header=false for the second."
         )
-    if titles := above - bool(named):
+    titles = above - 1 if named else above
+    if titles:
         notes += (f"Passed over {plural(titles, 'row')} of text above the numbers of a CSV table, beside any header.",)
     return Heading(above, named == above > 0, columns, notes)

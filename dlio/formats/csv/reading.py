@@ -1,4 +1,4 @@
-"""Turns rows into samples."""
+"""The CSV indexes, which turn rows into samples."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from dlio.workload.loader_settings import LoaderSettings
 
 
 class _RowIndex(Index):
-    """A sample is its row's bytes, without the line end."""
+    """The index of a table without a numeric column. A sample is its row's bytes, without the line end."""
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
@@ -27,7 +27,7 @@ class _RowIndex(Index):
         self._dialect_numbers = self.column(lambda layout: self._dialects.index(layout.detail.dialect))
 
     def _runs(self, job: DecodeTask) -> Iterator[tuple[slice, Bytes, Ints, int]]:
-        """Yield each run of rows of one dialect, its plain text, its pieces in that, and the bytes of a character."""
+        """Yield each run of rows that share a dialect, as (rows, normalised text, pieces in it, bytes a character)."""
         cuts = [0, len(job.samples)]
         if len(self._dialects) > 1:
             cuts[1:1] = (np.flatnonzero(np.diff(self._dialect_numbers[job.samples[:, FILE]])) + 1).tolist()
@@ -43,6 +43,8 @@ class _RowIndex(Index):
 
 
 class _NumberIndex(_RowIndex):
+    """The index of a table with numeric columns, which are parsed to float64. `is_text` marks the columns to skip."""
+
     copies = True
 
     def __init__(
@@ -70,7 +72,7 @@ class _NumberIndex(_RowIndex):
         return csvtext.compare(recipe.key, job.raw, job.pieces, job.samples, row_bytes)
 
 
-def _noted(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes: int) -> Layouts:
+def _with_note(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes: int) -> Layouts:
     def change(layout: FileLayout) -> FileLayout:
         return replace(layout, dtype=dtype, decoded_bytes=decoded_bytes, notes=(*layout.notes, note))
 
@@ -78,15 +80,15 @@ def _noted(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes: int
 
 
 def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
-    """A column that is text in any file is left out of all, so that every sample has the same columns."""
-    masks = examples(layouts, lambda x: x.detail.is_text or None)
+    """Return the index of CSV files. A column that is text in any file is left out of all, so that samples agree."""
+    masks = examples(layouts, lambda layout: layout.detail.is_text or None)
     if not masks:
         return _NumberIndex(paths, file_bytes, layouts, settings, b"")
-    if all(x.detail.is_text and all(x.detail.is_text) for x in layouts if x.count):
+    if all(layout.detail.is_text and all(layout.detail.is_text) for layout in layouts if layout.count):
         is_text = np.ones(1, bool)
-    elif len(widths := examples(layouts, lambda x: x.decoded_bytes // 8 + sum(x.detail.is_text))) > 1:
-        one, other = widths.values()
-        raise UsageError(f"{paths[one]} and {paths[other]} have different columns, some of text. Read them apart.")
+    elif len(widths := examples(layouts, lambda layout: layout.decoded_bytes // 8 + sum(layout.detail.is_text))) > 1:
+        first, second = widths.values()
+        raise UsageError(f"{paths[first]} and {paths[second]} have different columns, some of text. Read them apart.")
     else:
         is_text = np.frombuffer(next(iter(masks)), bool).copy()
         for layout in layouts if len(masks) > 1 else ():
@@ -94,9 +96,9 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
                 is_text |= np.frombuffer(layout.detail.is_text, bool)
     if is_text.all():
         note = "The CSV data has no numeric column, so a sample is its row's bytes."
-        return _RowIndex(paths, file_bytes, _noted(layouts, note, np.dtype(np.uint8), 0), settings)
+        return _RowIndex(paths, file_bytes, _with_note(layouts, note, np.dtype(np.uint8), 0), settings)
     names = next(layout for layout in layouts if layout.count).detail.names
     left_out = named([(names and names[i]) or f"column {i + 1}" for i in np.flatnonzero(is_text)])
     note = f"CSV columns of text are left out: {left_out}."
-    rows = _noted(layouts, note, np.dtype(np.float64), 8 * int((~is_text).sum()))
+    rows = _with_note(layouts, note, np.dtype(np.float64), 8 * int((~is_text).sum()))
     return _NumberIndex(paths, file_bytes, rows, settings, is_text.tobytes())

@@ -14,8 +14,8 @@ from dlio._native.columns import Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs, zips
 from dlio.formats.base import BLOCK_BYTES, Description, FileLayout
-from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, judge_dialect
-from dlio.formats.csv.heading import judge_heading
+from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, detect_dialect
+from dlio.formats.csv.heading import detect_heading
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.limits import LARGEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
@@ -23,15 +23,19 @@ from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes, plural
 from dlio.workload.keys.dataset import DatasetKeys
 
-_BYTES_JUDGED = 32 << 10
-_ROWS_JUDGED = (12, 64)  # the least, however long they are, and the most
-_Data = MeteredFile | codecs.Inflated
+_HEAD_BYTES = 32 << 10
+_MIN_HEADING_ROWS = 12  # searched for a header even if they exceed the head
+_MAX_HEADING_ROWS = 64
+_Readable = MeteredFile | codecs.Inflated
 
 
 class Table(NamedTuple):
+    """What the scan learns about a CSV file besides its rows. It is the `detail` of the file's layout."""
+
     dialect: Dialect = Dialect()
-    is_text: bytes = b""  # for each column; empty where none is
+    is_text: bytes = b""  # a flag for each column; empty if no column is text
     names: tuple[str, ...] = ()
+    has_heading: bool = False  # whether a title or a header lies above the data
 
 
 def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
@@ -46,23 +50,23 @@ def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
     return zips.open_member(source, members[0])[0]
 
 
-def _find_rows(data: _Data, path: str, dialect: Dialect, start: int) -> tuple[Ints, int, int]:
-    """Return the bounds of all rows, where the last block with more than digits ends, and the count of empty rows."""
+def _find_rows(data: _Readable, path: str, dialect: Dialect, start: int) -> tuple[Ints, int, int]:
+    """Return the bounds of all rows, the end of the last block that may hold text, and the count of empty rows."""
     finder = csvtext.RowFinder()
     starts = [np.empty(0, np.int64)]
     at = start
     words_end = 0
-    last = start
+    row_start = start
     while len(block := data.read_at(at, BLOCK_BYTES)):
         text = dialect.plain(block)
         starts.append(finder.find(text, (at - start) // dialect.width) * dialect.width + start)
-        last = int(starts[-1][-1]) if len(starts[-1]) else last
-        at = at + len(block)
+        row_start = int(starts[-1][-1]) if len(starts[-1]) else row_start
+        at += len(block)
         if text.tobytes().translate(None, NUMERIC_BYTES):
             words_end = at
-        if at - last > LARGEST_ROW_BYTES:
+        if at - row_start > LARGEST_ROW_BYTES:
             raise damaged(
-                path, last, f"the row there exceeds {format_bytes(LARGEST_ROW_BYTES)}, or never closes a quote"
+                path, row_start, f"the row there exceeds {format_bytes(LARGEST_ROW_BYTES)}, or never closes a quote"
             )
     bounds = np.concatenate([*starts, [at]])
     decompressed = isinstance(data, codecs.Inflated)
@@ -73,8 +77,12 @@ def _find_rows(data: _Data, path: str, dialect: Dialect, start: int) -> tuple[In
     return bounds, words_end, finder.empty_rows
 
 
-def _text_columns(data: _Data, dialect: Dialect, bounds: Ints, columns: int, trailing: bool) -> bytes:
-    """As in pandas, text anywhere makes a column text. But one word among numbers is damage, which parsing reports."""
+def _text_columns(data: _Readable, dialect: Dialect, bounds: Ints, columns: int, trailing: bool) -> bytes:
+    """Return a flag for each column that says whether it is text, or nothing if no column is.
+
+    As in pandas, text anywhere makes a column text. The exception is a single word among numbers, which is taken for
+    damage and reported when its row is parsed. `trailing` says that the header ends in a delimiter.
+    """
     words, numbers = np.zeros((2, columns), np.int64)
     cuts = np.unique(np.searchsorted(bounds, [*range(bounds[0], bounds[-1], BLOCK_BYTES), bounds[-1]]))
     for first, end in pairwise(cuts):
@@ -83,14 +91,15 @@ def _text_columns(data: _Data, dialect: Dialect, bounds: Ints, columns: int, tra
         csvtext.count_kinds(text, np.minimum(edges // dialect.width, len(text)), words, numbers)
     is_text = (words > 1) | ((words == 1) & (numbers < 3))
     is_text[-1] |= trailing and not numbers[-1]
-    if is_text.any() and not numbers[~is_text].any():  # the others are empty
+    if is_text.any() and not numbers[~is_text].any():  # the other columns hold no value at all
         is_text[:] = True
     return is_text.tobytes() if is_text.any() else b""
 
 
 def _names(row: bytes, dialect: Dialect) -> tuple[str, ...]:
+    text = row.decode(dialect.encoding, "replace")
     with suppress(csv.Error):
-        return tuple(next(csv.reader(io.StringIO(dialect.text(row), newline=""), delimiter=dialect.delimiter)))
+        return tuple(next(csv.reader(io.StringIO(text, newline=""), delimiter=dialect.delimiter)))
     return ()
 
 
@@ -106,31 +115,34 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         layout.decoded_bytes = 8 * max(1, layout.stride // csvtext.FIELD_BYTES)
         return layout
 
-    def opened() -> _Data:
+    def opened() -> _Readable:
         return codecs.Inflated(source, stream) if stream else source
 
-    head = opened().read_at(0, _BYTES_JUDGED).tobytes()
-    dialect, start = judge_dialect(source.path, head, len(head) < _BYTES_JUDGED, keys)
+    head = opened().read_at(0, _HEAD_BYTES).tobytes()
+    dialect, start = detect_dialect(source.path, head, len(head) < _HEAD_BYTES, keys)
     bounds, words_end, empty_rows = _find_rows(opened(), source.path, dialect, start)
     if len(bounds) == 1:
         return layout
-    fitting = np.searchsorted(bounds, [_BYTES_JUDGED, 8 * BLOCK_BYTES])
-    edges = bounds[: max(3, min(_ROWS_JUDGED[0], fitting[1]), min(_ROWS_JUDGED[1], fitting[0]))].tolist()
+    fitting = np.searchsorted(bounds, [_HEAD_BYTES, 8 * BLOCK_BYTES])
+    edges = bounds[: max(3, min(_MIN_HEADING_ROWS, fitting[1]), min(_MAX_HEADING_ROWS, fitting[0]))].tolist()
     data = opened()
     raw_rows = [data.read_at(at, end - at) for at, end in pairwise(edges)]
     rows = [dialect.plain(row) for row in raw_rows]
     rows = [row[: csvtext.row_lengths(row, np.array([[0, 0, len(row), 0, 0, 0]]))[0]] for row in rows]
-    heading = judge_heading(source.path, rows, bool(stated) if recipe else stated)
+    heading = detect_heading(source.path, rows, bool(stated) if recipe else stated)
     layout.place(bounds[heading.rows :])
     layout.notes = heading.notes + (("CSV rows with no value at all are passed over.",) if empty_rows else ())
     if not layout.count:
         return layout
     names = _names(raw_rows[heading.rows - 1].tobytes(), dialect) if heading.named else ()
-    trailing = len(names) > 1 and not names[-1]  # each row may end in a delimiter
-    # Past the last block that has anything but digits, such as a header, there can be no text.
-    judged = bounds[heading.rows : None if trailing else max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))]
-    is_text = b"" if recipe else _text_columns(opened(), dialect, judged, heading.columns, trailing)
-    layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else ())
+    # A last column without a name suggests that each row ends in a delimiter.
+    trailing = len(names) > 1 and not names[-1]
+    # The rows after `words_end` hold only numbers, so they need not be searched for text.
+    mixed_rows = bounds[
+        heading.rows : None if trailing else max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))
+    ]
+    is_text = b"" if recipe else _text_columns(opened(), dialect, mixed_rows, heading.columns, trailing)
+    layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else (), heading.rows > 0)
     if not recipe:
         layout.holds = (plural(heading.columns, "column"), sys.intern(",".join(layout.detail.names)))
     layout.record_bytes = layout.stored_bytes / layout.count
@@ -141,6 +153,6 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
 def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     found: Table = layout.detail
     numeric = plural(layout.decoded_bytes // 8, "numeric column")
-    words = f"{numeric} and {sum(found.is_text)} of text, {found.dialect.in_words()}"
+    words = f"{numeric} and {sum(found.is_text)} of text, {found.dialect.describe()}"
     codec = "none" if layout.stream is None else "zip" if layout.stream.crc is not None else layout.stream.codec
     return Description(words, codec, None, found.names)

@@ -18,6 +18,8 @@ _SUFFIXES = {"none": "", "gzip": ".gz", "bz2": ".bz2", "zip": ".zip", "xz": ".xz
 
 
 class CsvWriter(Writer):
+    """Writes rows of random decimal numbers, each row of an exact length in bytes."""
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.suffix += _SUFFIXES[recipe.compression]

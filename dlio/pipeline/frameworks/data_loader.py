@@ -49,7 +49,10 @@ class MapStyleDataset:
         return self._open[file][0]
 
     def __getitem__(self, number: int) -> Any:
-        """An error is returned: one that is raised would reach the user with the worker's traceback in its message."""
+        """Return a sample, or the error that reading it gave.
+
+        If the error were raised, the DataLoader would put the worker's traceback in its message.
+        """
         file, row = self._index.find(np.array([number]))[0, [FILE, ROW]].tolist()
         try:
             sample = self._library.rows(file, self._array(file), row, row + 1)[0]
@@ -69,7 +72,8 @@ class MapStyleDataset:
     def load(self, sampler: Sampler) -> Batches:
         reader = self._settings.reader
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores hide latency
+            # It is deliberate to have more workers than cores: they hide the storage's latency.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
             batches = iter(
                 DataLoader(
                     self,
@@ -80,7 +84,7 @@ class MapStyleDataset:
                     timeout=self._settings.storage.stall_timeout,
                     multiprocessing_context="fork",  # the workers inherit the index
                     prefetch_factor=max(2, -(-reader.prefetch_size // reader.read_threads)),
-                    generator=torch.Generator(),  # or it would draw from the caller's
+                    generator=torch.Generator(),  # without its own, the loader would advance the global generator
                 )
             )
         try:

@@ -1,4 +1,4 @@
-"""Files read as people read them: with h5py, NumPy, pandas or Pillow."""
+"""Reads files for a framework's loader as training code usually does: with h5py, NumPy, pandas or Pillow."""
 
 import importlib
 import math
@@ -17,7 +17,6 @@ from dlio.pipeline.frameworks.unsupported import LIBRARIES, refusal
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
 
 _PANDAS_CODECS = {"deflate": "zip", "stored": "zip"}
-_BOM_BYTES = 3
 
 
 def sample_bytes(layout: FileLayout) -> int:
@@ -27,12 +26,12 @@ def sample_bytes(layout: FileLayout) -> int:
 
 
 class _IndexedBinary:
-    """Samples as DLIO's two readers take them: from a map of the file, or by a seek and a read."""
+    """Reads indexed binary as DLIO's two readers do: from a memory map, or with a seek and a read."""
 
     def __init__(self, path: str, stack: ExitStack, *, mapped: bool) -> None:
-        self._offsets, self._sizes = (
-            np.memmap(path + suffix, "<i8", "r") for suffix in indexed_binary.FORMAT.companions
-        )
+        offsets_suffix, sizes_suffix = indexed_binary.FORMAT.companions
+        self._offsets = np.memmap(path + offsets_suffix, "<i8", "r")
+        self._sizes = np.memmap(path + sizes_suffix, "<i8", "r")
         self._map = np.memmap(path, np.uint8, "r") if mapped else None
         self._file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
 
@@ -49,7 +48,7 @@ class _IndexedBinary:
 
 
 class LibraryReader:
-    """Gives samples as rows of bytes, since a tensor cannot hold every type that a file can."""
+    """Reads samples with the format's usual library. They are returned as bytes, since tensors lack some types."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._index = dataset.index
@@ -82,13 +81,16 @@ class LibraryReader:
             ) from None
 
     def open(self, file: int, stack: ExitStack) -> Any:
-        """Return a file's samples, for `rows`, until `stack` is closed. They must be those that the index has."""
+        """Open a file and return its array, which `rows` can slice until `stack` is closed.
+
+        An array that does not hold the samples that the index found is refused.
+        """
         path = self._index.paths[file]
         layout = self._index.layout(file)
         with self._reading(file):
             array = self._load(path, layout, stack)
-        self._index.paths.check(file)  # after the library has opened it, so that no change can come between
-        if self._format in (*IMAGES, *INDEXED_BINARY):  # which have no axes to mistake
+        self._index.paths.check(file)  # check after opening, so that the file cannot change unnoticed in between
+        if self._format in (*IMAGES, *INDEXED_BINARY):  # these formats have no sample axis to check
             return array
         whole = layout.count == 1 or array.shape[:1] == (layout.count,)
         if not whole or array.nbytes != layout.count * sample_bytes(layout):
@@ -110,8 +112,13 @@ class LibraryReader:
             return samples_in(stack.enter_context(self._package.File(path, "r")), layout)
         if self.name == "pandas":
             codec = _PANDAS_CODECS.get(layout.stream.codec, layout.stream.codec) if layout.stream else None
-            header = None if layout.start in (0, _BOM_BYTES) else 0
-            frame = self._package.read_csv(path, header=header, compression=codec, low_memory=False)
+            frame = self._package.read_csv(
+                path,
+                header=0 if layout.detail.has_heading else None,
+                encoding=layout.detail.dialect.encoding,
+                compression=codec,
+                low_memory=False,
+            )
             return frame.select_dtypes("number").to_numpy(np.float64)
         if not self.loads_whole:
             return np.load(path, mmap_mode="r" if layout.count > 1 else None)

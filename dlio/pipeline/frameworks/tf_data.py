@@ -24,7 +24,7 @@ _COMPRESSIONS = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}
 
 
 class TfData:
-    """Without a `library`, the files are TFRecord."""
+    """Builds and runs a tf.data pipeline. It reads through `library`, or with TFRecordDataset if that is None."""
 
     def __init__(self, index: Index, settings: LoaderSettings, library: LibraryReader | None) -> None:
         self._index = index
@@ -38,7 +38,7 @@ class TfData:
                 raise refusal(f"TFRecordDataset has no {layout.stream.codec}, which {index.paths[file]} needs")
 
     def _records(self, files: list[int]) -> Any:
-        """Return the function from a place among `files` to that file's records."""
+        """Return the function for `interleave` that maps a position in `files` to that file's records."""
         streams = (self._index.layout(file).stream for file in files)
         compressions = tf.constant([_COMPRESSIONS[stream.codec if stream else None] for stream in streams])
         paths = tf.constant([self._index.paths[file].encode(errors="surrogateescape") for file in files])
@@ -52,7 +52,7 @@ class TfData:
         return records
 
     def _checked_stop(self, file: np.int64, stop: np.int64) -> np.int64:
-        """Return `stop`, or 0 for a file that has changed. Its error is kept for `_take`."""
+        """Return `stop`, or 0 if the file has changed. The error is then stored for `_take` to raise."""
         try:
             self._index.paths.check(int(file))
         except DlioError as error:
@@ -61,7 +61,11 @@ class TfData:
         return stop
 
     def _blocks(self, file: int, start: int, stop: int) -> Iterator[Bytes]:
-        """An error is kept for `_take`: TensorFlow would log one that is raised here, and change its type."""
+        """Yield the rows of a file in blocks.
+
+        An error is stored for `_take` to raise, because TensorFlow would log one that is raised here, and change its
+        type.
+        """
         assert self._library
         step = max(1, BLOCK_BYTES // sample_bytes(self._index.layout(int(file))))
         file = int(file)
@@ -108,22 +112,22 @@ class TfData:
         parts = tf.data.Dataset.from_tensor_slices((np.arange(len(runs)), files, *(runs[:, 1:].T - firsts)))
         width = reader.interleave_files or reader.read_threads
         read = self._rows if self._library else self._records(files.tolist())
-        data = parts.interleave(_traced(read), width, num_parallel_calls=min(reader.read_threads, width))
+        data = parts.interleave(_without_autograph(read), width, num_parallel_calls=min(reader.read_threads, width))
         if sampler.shuffle_key is not None:
             data = data.shuffle(min(reader.shuffle_size, sampler.dealt), sampler.shuffle_key % 2**31)
         data = data.take(sampler.size)
         ragged = self._library and not self._library.uniform
         data = data.ragged_batch(reader.batch_size) if ragged else data.batch(reader.batch_size)
-        data = data.map(_traced(self._parse), reader.computation_threads or reader.read_threads)
+        data = data.map(_without_autograph(self._parse), reader.computation_threads or reader.read_threads)
         options = tf.data.Options()
-        options.autotune.enabled = False  # it would choose threads and buffers that the workload has set
-        # The usual pool has a thread for each core, and a thread that sleeps in place of preprocessing needs none.
+        options.autotune.enabled = False  # autotuning would override the workload's threads and buffers
+        # The default pool has one thread for each core. Emulated preprocessing sleeps, so it needs more threads.
         if reader.preprocess_time:
             options.threading.private_threadpool_size = width + (reader.computation_threads or reader.read_threads)
         return data.prefetch(max(reader.prefetch_size, 1)).with_options(options)
 
     def load(self, sampler: Sampler) -> Batches:
-        """The pipeline is traced here, off the clock."""
+        """Return an epoch's batches. The pipeline is traced at once, before the epoch's clock starts."""
         return self._take(self._pipeline(sampler) if sampler.size else ())
 
     def _take(self, pipeline: Any) -> Batches:
@@ -134,14 +138,14 @@ class TfData:
                     break
                 yield FrameworkBatch(data, int(count), int(size))
         except tf.errors.OpError as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the iterator, and so its files
+            traceback.clear_frames(error.__traceback__)  # the frames hold the iterator, which keeps its files open
             reason = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", error.message, flags=re.DOTALL)
             raise DlioError(
                 f"tf.data failed: {' '.join(reason.split())}. "
                 "Without reader.use_framework_loader, dlio names a file that is damaged."
             ) from None
         finally:
-            del batches  # which ends the reads, though a traceback may keep this frame
+            del batches  # stop the reads now, even if a traceback keeps this frame alive
         if self._failures:
             raise self._failures[0]
 
@@ -155,6 +159,6 @@ def _cut_or_padded(batch: Any, size: int) -> Any:
     return tf.reshape(tf.bitcast(values, tf.uint8), (rows.nrows(), -1))[:, :size]
 
 
-def _traced(function: Any) -> Any:
-    """These functions need no rewriting by AutoGraph, which is slow and prints where it fails."""
+def _without_autograph(function: Any) -> Any:
+    """Exempt a function from AutoGraph. Ours need no rewriting, which is slow and prints warnings when it fails."""
     return tf.autograph.experimental.do_not_convert(function)

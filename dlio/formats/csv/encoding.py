@@ -1,0 +1,46 @@
+"""Asks charset-normalizer for the encoding of a CSV file."""
+
+import codecs
+from typing import NamedTuple
+
+UTF_8 = "utf_8"
+
+# The encodings that the library may choose from. Given all that it knows, it read short Shift JIS and GBK tables as
+# UTF-16, which turns their numbers into text. A table in UTF-16 has NUL bytes, and a table in any other has none.
+# Latin-1 accepts all bytes, and so serves for the many encodings that agree with ASCII on digits and delimiters.
+_WITH_NUL_BYTES = ["utf_16", "utf_16_le", "utf_16_be"]
+_WITHOUT_NUL_BYTES = [UTF_8, "cp1252", "latin_1"]
+
+
+class DecodedHead(NamedTuple):
+    """The first bytes of a text file, decoded."""
+
+    encoding: str  # a codec that decodes any part of the file, and so never the "utf_16" that needs a byte-order mark
+    start: int  # the offset of the text, after any byte-order mark
+    text: str
+
+
+def detect_encoding(head: bytes, *, whole: bool) -> DecodedHead | None:
+    """Decode the first bytes of a file, or return None if they are not text. `whole` says that no bytes follow."""
+    if head.isascii() and 0 not in head:  # the usual case need not wait for the library's import
+        return DecodedHead(UTF_8, 0, head.decode())
+    from charset_normalizer import from_bytes
+
+    # The library rejects an encoding in which the bytes end inside a character.
+    end = len(head)
+    while not whole and end > len(head) // 2 and (end % 2 or not head[end - 2 : end].isascii()):
+        end -= 1
+    # Its measure of noise is made for prose and would reject many tables, so there is no threshold.
+    candidates = _WITH_NUL_BYTES if 0 in head else _WITHOUT_NUL_BYTES
+    matches = from_bytes(head[:end], cp_isolation=candidates, threshold=float("inf"), preemptive_behaviour=False)
+    # Valid UTF-8 is hardly ever an accident, though the library ranks Windows-1252 higher for a header like "°C,µm".
+    match = next((match for match in matches if match.encoding == UTF_8), matches.best())
+    if match is None or "\0" in (text := str(match)):
+        return None
+    # Almost any bytes are valid UTF-16, a damaged ASCII table included, but only a real table comes out mostly ASCII.
+    if 0 in head and not match.bom and 2 * len(text.encode("ascii", "ignore")) <= len(text):
+        return None
+    encoding = match.encoding
+    if encoding == "utf_16":
+        encoding = "utf_16_be" if head.startswith(codecs.BOM_UTF16_BE) else "utf_16_le"
+    return DecodedHead(encoding, len("\ufeff".encode(encoding)) if match.bom else 0, text)
