@@ -25,9 +25,24 @@ from dlio.workload.values import (
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
+# The built-in formats, each with a regular expression for its files' names, in any case. A format is implemented by
+# `FORMAT` in the module `dlio.formats.<name>`. The table lies here because the keys are checked below that package.
+FILE_NAMES = {
+    "tfrecord": r"[.-]tfrec(ords?)?([.-].*)?$",
+    "hdf5": r"\.(h5|hdf5|hdf|he5)$",
+    "npz": r"\.npz$",
+    "npy": r"\.npy$",
+    "csv": r"\.[ct]sv(\.(gz|bz2|zip|xz))?$",
+    "jpeg": r"\.jpe?g$",
+    "png": r"\.png$",
+    "indexed_binary": r"\.indexed_binary$",
+    "mmap_indexed_binary": r"\.mmap_indexed_binary$",
+    "parquet": r"\.(parquet|parq|pq)$",
+    "webdataset": r"\.(tar(\.(gz|bz2|xz))?|tgz)$",
+}
+FORMATS = tuple(FILE_NAMES)
 IMAGES = ("jpeg", "png")
 INDEXED_BINARY = ("indexed_binary", "mmap_indexed_binary")
-FORMATS = ("tfrecord", "hdf5", "npz", "npy", "csv", *IMAGES, *INDEXED_BINARY, "parquet", "webdataset")
 Compression = Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz", "snappy", "lz4", "zstd"]
 WITHOUT_LEVELS = ("none", "lzf", "snappy", "lz4")
 FormatName = Annotated[str, Word, own_or_added("formats", FORMATS)]
@@ -39,6 +54,7 @@ OTHER_NAMES = {
     "dataset.hdf5.max_shape": "dataset.max_shape",
     "dataset.hdf5.num_dset_per_record": "dataset.num_dset_per_record",
 }
+# The keys that affect only how files are generated.
 SHAPING = (
     "dataset.num_subfolders_train",
     "dataset.file_prefix",
@@ -62,6 +78,8 @@ def _unlimited(value: Any) -> Any:
 
 
 class DatasetKeys(Section):
+    """The `dataset` section: where the files are, how to generate them and how to interpret them."""
+
     data_folder: Place = declare("data", "A folder, with or without `train/`; for reading, also one file or a glob.")
     format: FormatName | None = declare(
         None,
@@ -117,12 +135,12 @@ class DatasetKeys(Section):
         None, "The axis of an NPZ or NPY array that counts samples. Unset: the first, or the last where DLIO wrote it."
     )
     index_cache: bool = declare(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
-    # No key. In the workload of an evaluation it is `valid`, and the keys for training hold those for evaluating.
+    # Not a user's key. An evaluation sets it to `valid`, and puts its own counts in the `*_train` fields.
     split: Literal["train", "valid"] = Field("train", exclude=True)
 
 
 def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:
-    """The format must be known."""
+    """Return the rules for `dataset` keys that have no effect. The dataset's format must already be known."""
     dataset = workload.dataset
     chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims", "dataset.max_shape")
     parquet = ("dataset.parquet.columns", "dataset.parquet.row_group_size")
@@ -162,6 +180,6 @@ def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:
         ),
         (True, ("dataset.generation_buffer_size",), "files are generated in small blocks"),
         (dataset.format != "mmap_indexed_binary", ("reader.dont_use_mmap",), "this format is never mapped"),
-        (bool(dataset.key), ("dataset.num_dset_per_record",) * (not from_manifest), "dataset.key names one dataset"),
-        (bool(dataset.key), ("dataset.parquet.columns",) * (not from_manifest), "dataset.key names one column"),
+        (bool(dataset.key) and not from_manifest, ("dataset.num_dset_per_record",), "dataset.key names one dataset"),
+        (bool(dataset.key) and not from_manifest, ("dataset.parquet.columns",), "dataset.key names one column"),
     ]

@@ -1,0 +1,28 @@
+"""A built-in format is one module and one line in `FILE_NAMES`."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+import dlio.formats
+from dlio.formats import NAME_PATTERNS, format_named
+from dlio.formats.base import Format
+from dlio.workload.keys.dataset import FORMATS
+from tests.support import generate, load
+
+
+def test_the_table_lists_exactly_the_modules_that_define_a_format():
+    names = [module.name for module in pkgutil.iter_modules(dlio.formats.__path__)]
+    defined = {name for name in names if hasattr(importlib.import_module(f"dlio.formats.{name}"), "FORMAT")}
+    assert defined == set(FORMATS) == set(NAME_PATTERNS)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_is_found_again_from_the_files_that_it_writes(name):
+    assert isinstance(format_named(name), Format)
+    path = generate(name, files=1, samples=1)[0]
+    assert [other for other, pattern in NAME_PATTERNS.items() if pattern.search(path.name)] == [name]
+    Path("data/dlio-manifest.json").unlink()
+    assert len(load()) == 1
