@@ -15,7 +15,7 @@ import webdataset
 from PIL import Image
 
 import dlio
-from dlio.workload.keys.parquet import spelt_out
+from dlio.workload.keys.parquet import expand_columns
 
 # format, compression, files, samples a file, bytes a sample, batch
 CASES = {
@@ -156,7 +156,7 @@ def test_read_parquet(beside, preset, rows, compression):
     dataset = {"data_folder": "data", "num_files_train": 2, "num_samples_per_file": rows, "compression": compression}
     workload = dlio.load_workload(preset, {"dataset": dataset, "reader.read_threads": 2, "reader.cache": "keep"})
     dlio.generate(workload)
-    names = [column.name for column in spelt_out(workload.dataset.parquet.columns) if column.read]
+    names = [column.name for column in expand_columns(workload.dataset.parquet.columns) if column.read]
 
     def read(path):
         with pq.ParquetFile(path) as file:

@@ -47,6 +47,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def named(names: Sequence[str]) -> str:
+    """Join names with commas. A long list ends in `and 12 more`."""
     return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else "")
 
 

@@ -1,4 +1,4 @@
-"""What NPY and NPZ share: the array's header, its axis of samples, and arrays whose samples are not contiguous."""
+"""Code that NPY and NPZ share: parsing an array's header, finding its sample axis, and reading scattered arrays."""
 
 import functools
 import io
@@ -30,16 +30,18 @@ from dlio.workload.loader_settings import LoaderSettings
 MAGIC = b"\x93NUMPY"
 _DLIO_NAME = re.compile(r"_\d+_of_\d+\.np[yz]$")
 _PYTHON_2_LONG = re.compile(rb"(?<=[(, ])(\d+)L(?=[,)])")
-_KEPT_BYTES = 1 << 30  # of arrays that were loaded whole and have samples left
+_DEFAULT_CACHE_BYTES = 1 << 30  # for arrays that were loaded whole and still have unread samples
 
 
 class Array(NamedTuple):
+    """A NumPy array in a file: what its header says, and the range of the file that holds it."""
+
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype[Any]
     header_bytes: int
     stream: codecs.CompressedRange
-    axis: int = 0  # of the samples
+    axis: int = 0  # the axis that counts the samples
 
     @property
     def data_bytes(self) -> int:
@@ -47,6 +49,7 @@ class Array(NamedTuple):
 
 
 def read_header(source: MeteredFile, stream: codecs.CompressedRange, name: str) -> Array:
+    """Parse the header at the start of `stream`. Error messages call the array `name`."""
     if stream.codec == "stored":
         data: MeteredFile | codecs.Inflated = source
         base = stream.start
@@ -54,15 +57,16 @@ def read_header(source: MeteredFile, stream: codecs.CompressedRange, name: str) 
         data = codecs.Inflated(source, stream)
         base = 0
     head = data.read_at(base, 12).tobytes()
-    lead = 10 if head[6:7] == b"\1" else 12
-    length = int.from_bytes(head[8:lead], "little")
+    prefix_bytes = 10 if head[6:7] == b"\1" else 12
+    length = int.from_bytes(head[8:prefix_bytes], "little")
     if not head.startswith(MAGIC) or head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
         raise damaged(source.path, stream.start, f"{name} does not begin as a NumPy array does")
     if length > LARGEST_HEADER_BYTES:
         raise damaged(source.path, stream.start, f"the header of {name} exceeds {format_bytes(LARGEST_HEADER_BYTES)}")
-    text = _PYTHON_2_LONG.sub(rb"\1", data.read_at(base, lead + length).tobytes()[lead:])
+    text = _PYTHON_2_LONG.sub(rb"\1", data.read_at(base, prefix_bytes + length).tobytes()[prefix_bytes:])
     try:
-        if head[6] == 3:  # NumPy has no public reader for this version, which differs only in being UTF-8
+        # NumPy has no public reader for version 3, which differs from version 2 only in being UTF-8.
+        if head[6] == 3:
             text = text.decode().encode("ascii", "backslashreplace")
         header = io.BytesIO(len(text).to_bytes(4, "little") + text)
         shape, fortran, dtype = npy.read_array_header_2_0(header, max_header_size=len(text))
@@ -70,7 +74,7 @@ def read_header(source: MeteredFile, stream: codecs.CompressedRange, name: str) 
         raise damaged(source.path, stream.start, f"the header of {name} is not that of a NumPy array") from None
     if min(shape, default=0) < 0 or len(shape) > 32 or dtype.subdtype:
         raise damaged(source.path, stream.start, f"{name} cannot have the shape {shape} and the type {dtype}")
-    return Array(tuple(map(int, shape)), fortran, dtype, lead + length, stream)
+    return Array(tuple(map(int, shape)), fortran, dtype, prefix_bytes + length, stream)
 
 
 @functools.lru_cache(64)
@@ -81,23 +85,28 @@ def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 
 def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, keys: DatasetKeys, generated: bool) -> int:
-    """DLIO writes (height, width, samples), in NPZ beside a label for each sample. All else has its samples first."""
+    """Return the axis that counts an array's samples.
+
+    That is the first axis, except in DLIO's files, which hold (height, width, samples). They are recognised by their
+    names, or by `labels`, the length of the NPZ's array of labels.
+    """
     stated = keys.sample_axis
     count = labels or keys.num_samples_per_file
     if stated is not None:
         if not -len(shape) <= stated < len(shape) and stated:
             raise UsageError(f"dataset.sample_axis is {stated}, but the array in {path} has the shape {shape}.")
         return stated % max(len(shape), 1)
-    named = bool(_DLIO_NAME.search(os.path.basename(path)))
-    if generated or len(shape) != 3 or not (named or labels):
+    named_by_dlio = bool(_DLIO_NAME.search(os.path.basename(path)))
+    if generated or len(shape) != 3 or not (named_by_dlio or labels):
         return 0
-    if not labels and count not in (shape[0], shape[2]):  # a wrong count must not move the axis of its correction
+    # A count that fits neither axis is wrong. Ignore it, so that the error about it reports the right count.
+    if not labels and count not in (shape[0], shape[2]):
         count = None
-    first = count == shape[0] if count else shape[1] == shape[2]
-    last = count == shape[2] if count else shape[0] == shape[1]
-    if last and not first and (named or shape[0] == shape[1]):
+    fits_first = count == shape[0] if count else shape[1] == shape[2]
+    fits_last = count == shape[2] if count else shape[0] == shape[1]
+    if fits_last and not fits_first and (named_by_dlio or shape[0] == shape[1]):
         return 2
-    if (count and not last) or (first and not (last and named)):
+    if (count and not fits_last) or (fits_first and not (fits_last and named_by_dlio)):
         return 0
     raise UsageError(
         f"the array in {path} has the shape {shape}, so its samples may lie on the first axis or, as DLIO writes them, "
@@ -106,7 +115,7 @@ def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, keys: Dat
 
 
 def layout_of(source: MeteredFile, array: Array, what: str, stated_bytes: int) -> FileLayout:
-    """`stated_bytes` is the size of the header and the data, by whatever holds them."""
+    """Return the layout of an array. `stated_bytes` is the size of its header and data, according to its container."""
     if array.dtype.hasobject:
         raise UsageError(f"{what} holds pickled Python objects, which dlio never loads. Save it as numbers.")
     if array.header_bytes + array.data_bytes != stated_bytes:
@@ -138,38 +147,43 @@ def layout_of(source: MeteredFile, array: Array, what: str, stated_bytes: int) -
     return layout
 
 
-def in_words(array: Array) -> str:
+def describe_array(array: Array) -> str:
     order = "Fortran" if array.fortran else "C"
     return f"an array of {list(array.shape)} in {order} order, with the samples on axis {array.axis}"
 
 
 @dataclass
-class _Loaded:
-    left: int  # samples
+class _CacheEntry:
+    """An array that is loaded whole. The first thread that takes `lock` fills in `rows`."""
+
+    unread_samples: int
     rows: NDArray[Any] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class ScatteredIndex(Index):
-    """Loads an array whole for its first sample, and keeps it until its last, while there is room."""
+    """The index of arrays whose samples are not contiguous: in Fortran order, or with the samples on a later axis.
+
+    An array is loaded whole for its first sample, and cached until its last sample is read or the cache is full.
+    """
 
     by_library = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
-        whole = layouts.mapped(lambda x: replace(x, start=0, stream=None), ("count", "stride"))
+        whole = layouts.mapped(lambda layout: replace(layout, start=0, stream=None), ("count", "stride"))
         super().__init__(paths, file_bytes, whole, settings)
-        self._loaded: dict[int, _Loaded] = {}  # the least recently used first
-        self._held = 0
+        self._loaded: dict[int, _CacheEntry] = {}  # the least recently used first
+        self._cached_bytes = 0
         self._lock = threading.Lock()
-        self._room = settings.reader.queue_bytes or _KEPT_BYTES
-        self._at_once = 2 * max(settings.reader.read_threads, settings.reader.interleave_files or 1)
+        self._cache_limit_bytes = settings.reader.queue_bytes or _DEFAULT_CACHE_BYTES
+        self._min_cached_arrays = 2 * max(settings.reader.read_threads, settings.reader.interleave_files or 1)
 
     def own_bytes(self) -> float:
         return int(self.file_bytes.sum()) / self.samples
 
     def begin_epoch(self) -> None:
         self._loaded = {}
-        self._held = 0
+        self._cached_bytes = 0
 
     def _load(self, source: MeteredFile, array: Array) -> NDArray[Any]:
         stream = array.stream
@@ -181,28 +195,30 @@ class ScatteredIndex(Index):
         else:
             inflated = codecs.Inflated(source, stream)
             data = np.empty(size, np.uint8)
-            for at in range(0, size + 1, BLOCK_BYTES):  # one more byte reaches the checksum
+            for at in range(0, size + 1, BLOCK_BYTES):  # asking for one byte more makes the inflater reach the checksum
                 block = inflated.read_at(at, BLOCK_BYTES)
                 if len(block) != len(data[at : at + BLOCK_BYTES]):
                     raise damaged(source.path, at, "the array there is not of its stated size", decompressed=True)
                 data[at : at + len(block)] = block
-        items = data[array.header_bytes :].view((np.void, array.dtype.itemsize))  # a copy by fields would skip padding
+        # View the items as opaque bytes, because NumPy copies a record field by field and would skip its padding.
+        items = data[array.header_bytes :].view((np.void, array.dtype.itemsize))
         return np.moveaxis(items.reshape(array.shape or 1, order="F" if array.fortran else "C"), array.axis, 0)
 
-    def _entry(self, file: int, count: int) -> _Loaded:
+    def _entry(self, file: int, count: int) -> _CacheEntry:
+        """Return the cache entry of a file, count `count` of its samples as read, and evict what no longer fits."""
         with self._lock:
             entry = self._loaded.pop(file, None)
             if entry is None:
-                entry = _Loaded(self.layout(file).count)
-                self._held = self._held + self.layout(file).stored_bytes
-            entry.left -= count
-            if entry.left > 0:
+                entry = _CacheEntry(self.layout(file).count)
+                self._cached_bytes += self.layout(file).stored_bytes
+            entry.unread_samples -= count
+            if entry.unread_samples > 0:
                 self._loaded[file] = entry
             else:
-                self._held -= self.layout(file).stored_bytes
-            while self._held > self._room and len(self._loaded) > self._at_once:
+                self._cached_bytes -= self.layout(file).stored_bytes
+            while self._cached_bytes > self._cache_limit_bytes and len(self._loaded) > self._min_cached_arrays:
                 del self._loaded[oldest := next(iter(self._loaded))]
-                self._held -= self.layout(oldest).stored_bytes
+                self._cached_bytes -= self.layout(oldest).stored_bytes
             return entry
 
     def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:

@@ -26,8 +26,8 @@ from dlio.workload.loader_settings import LoaderSettings
 
 T = TypeVar("T")
 
-BLOCK_BYTES = 1 << 20  # what scans read, and writers write, at a time
-USUAL_KEYS = ("image", "records", "records_0", "x")
+BLOCK_BYTES = 1 << 20  # how much a scan reads, or a writer writes, at a time
+USUAL_KEYS = ("image", "records", "records_0", "x")  # the arrays that are tried, in order, if dataset.key is unset
 
 
 @dataclass(slots=True)
@@ -35,30 +35,32 @@ class FileLayout:
     """Where the samples of one file lie. In a file that is compressed whole, offsets are into the decompressed data."""
 
     count: int
-    start: int = 0  # sample i lies at start + i * stride,
+    # Samples of one size are given by `start` and `stride`: sample i lies at start + i * stride.
+    start: int = 0
     stride: int = 0
-    bounds: Ints | None = None  # or else from bounds[i] to bounds[i + 1]
+    bounds: Ints | None = None  # for samples of varying size: sample i lies from bounds[i] to bounds[i + 1]
     record_bytes: float = 0  # a sample's mean size, as dataset.record_length_bytes means it
     decoded_bytes: int = 0  # a sample's size where decoding copies it to another buffer
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.uint8))
     shape: tuple[int, ...] = (-1,)
     stream: CompressedRange | None = None
-    repeats: bool = True  # whether every file of its recipe has this layout, given samples of one size
+    # Whether all files generated from this recipe share this layout, if their samples have one size.
+    repeats: bool = True
     scattered: bool = False  # whether the samples are not the rows of a C-order array, so that it is read whole
-    last_axis: bool = False
-    holds: tuple[
-        str, ...
-    ] = ()  # what the samples are, in words that should agree between files; empty ones say nothing
-    notes: tuple[str, ...] = ()
-    detail: Any = None  # for the format's own index
+    last_axis: bool = False  # whether the samples lie on the array's last axis, as DLIO writes them
+    # Phrases that say what the samples are, such as "the array x". Files that disagree in one get a warning.
+    # An empty phrase agrees with any other.
+    holds: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # warnings for the user about this file
+    detail: Any = None  # whatever else the format's own index needs
 
     @property
     def traits(self) -> tuple[bool, tuple[str, ...]]:
-        """What layouts must agree in to be of one kind, beside their structure."""
+        """The values, besides their structure, that layouts must share to be of one of `DeltaEncodedList.kinds`."""
         return self.count > 0, self.notes
 
     def place(self, bounds: Ints) -> None:
-        """Take the samples' bounds, as a stride where they are evenly spaced."""
+        """Set the count and the positions of the samples from their bounds. Evenly spaced bounds become a stride."""
         lengths = np.diff(bounds)
         self.count = len(lengths)
         self.start = int(bounds[0])
@@ -80,14 +82,15 @@ Layouts = DeltaEncodedList[FileLayout]
 
 
 def packed(layouts: Iterable[FileLayout]) -> Layouts:
-    packer = DeltaEncoder()
+    """Return the layouts as a delta-encoded list."""
+    encoder = DeltaEncoder()
     for layout in layouts:
-        packer.add(layout, layout.traits)
-    return DeltaEncodedList(DeltaBuffers.of(packer))
+        encoder.add(layout, layout.traits)
+    return DeltaEncodedList(DeltaBuffers.of(encoder))
 
 
 class Description(NamedTuple):
-    """A file in words, for `dlio inspect`."""
+    """What `dlio inspect` says about a file."""
 
     layout: str
     compression: str = "none"
@@ -107,17 +110,19 @@ class DecodeTask(NamedTuple):
 
 
 class Index:
-    """Finds any sample of a dataset. As it stands, a sample is one range of bytes, with no decoding.
+    """Finds any sample of a dataset. This base class suits formats whose sample is one range that needs no decoding.
 
-    `layouts` has one entry for each file, or one that stands for all of them. Every rank makes the index of a dataset.
+    `layouts` has one entry for each file, or a single entry that applies to all files. Every rank must construct the
+    index, because the ranks of a host share its columns through collective calls.
     """
 
-    copies = False  # whether `locate` sets each sample's LENGTH, for `decode` to fill in a second buffer
-    by_library = False  # whether requests are ranges of the samples end to end, for `read_by_library`
-    together = 1  # how many neighbouring samples share their pieces
+    copies = False  # whether `decode` writes to a second buffer; `locate` must then set each sample's LENGTH
+    # Whether `read_by_library` does the reading. Offsets then count through the samples as if they lay end to end.
+    by_library = False
+    together = 1  # how many neighbouring samples are stored in the same pieces, such as one compressed chunk
     one_a_file = False  # whether a file is one sample, whatever dataset.num_samples_per_file says
-    read_share = 1.0  # how much of the files' bytes an epoch reads, where the format leaves some out
-    one_range = True  # whether a sample lies where its layout's start and stride, or its bounds, say
+    read_share = 1.0  # the fraction of the files' bytes that an epoch reads
+    one_range = True  # whether the layout's start and stride, or its bounds, give a sample's place in the file
 
     def __init__(
         self, paths: Paths, file_bytes: Ints, layouts: Layouts | list[FileLayout], settings: LoaderSettings
@@ -126,7 +131,8 @@ class Index:
         self.file_bytes = file_bytes
         self.layouts = packed(layouts) if isinstance(layouts, list) else layouts
         self.verify = settings.reader.verify != "none"
-        self.stream_compressed = any(x.stream for x in self.layouts.kinds)  # requests are ranges of the decoded data
+        # In a file that is compressed whole, requests are ranges of the decompressed data.
+        self.stream_compressed = any(layout.stream for layout in self.layouts.kinds)
         counts = self.layouts.column("count")
         self.counts = np.broadcast_to(counts, len(paths))
         self.count_each = int(counts[0]) if len(counts) == 1 else None
@@ -134,7 +140,7 @@ class Index:
         if self.count_each is None:
             self._first_ids: Ints = self.layouts.derived(lambda: running_total(counts))
             self.samples = int(self._first_ids[-1])
-        uneven = {x.bounds is not None for x in self.layouts.kinds if x.count and self.one_range}
+        uneven = {layout.bounds is not None for layout in self.layouts.kinds if layout.count and self.one_range}
         self._first_bounds = self.column("bounds", -1) if True in uneven else None
         self._all_uneven = uneven == {True}
         if False in uneven:
@@ -142,7 +148,7 @@ class Index:
             self._strides = self.column("stride")
 
     def column(self, value: str | Callable[[FileLayout], int], missing: int = 0) -> Ints:
-        """Return a number for each file, as `layouts.column` does. It takes no memory where all are the same."""
+        """Return `layouts.column` with one number for each file. Equal numbers are broadcast, and take no memory."""
         return np.broadcast_to(self.layouts.column(value, missing), len(self.paths))
 
     def total(self, value: Callable[[FileLayout], float]) -> float:
@@ -160,19 +166,18 @@ class Index:
 
     def own_bytes(self) -> float:
         """Return the bytes that the mean sample takes on the storage."""
-        return (
-            int(self.file_bytes.sum()) if self.stream_compressed else self.total(lambda x: x.stored_bytes)
-        ) / self.samples
+        if self.stream_compressed:
+            return int(self.file_bytes.sum()) / self.samples
+        return self.total(lambda layout: layout.stored_bytes) / self.samples
 
     def decoded_bytes(self) -> float:
         """Return the bytes that the mean sample takes in the second buffer."""
         return self.total(lambda layout: layout.count * layout.decoded_bytes) / self.samples if self.copies else 0
 
     def sample_sizes(self, layout: FileLayout) -> Ints:
-        """Return the size of each sample of a layout, or one for all: its stored length, less what its format adds."""
-        sizes: Ints = np.rint(layout.lengths() - layout.stored_bytes / layout.count + layout.record_bytes).astype(
-            np.int64
-        )
+        """Return the size of each sample of a layout without the format's framing, or one size if all are equal."""
+        deviations = layout.lengths() - layout.stored_bytes / layout.count
+        sizes: Ints = np.rint(deviations + layout.record_bytes).astype(np.int64)
         return sizes.clip(0)
 
     def first_ids(self, files: Ints) -> Ints:
@@ -211,7 +216,7 @@ class Index:
         return pieces
 
     def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:
-        """Serve requests for whole samples. `source` gives a file object from a file's number and size."""
+        """Fill `buffer` with the whole samples that `requests` ask for. `source` opens a file by number and size."""
         raise NotImplementedError
 
     def decode(self, job: DecodeTask) -> None:
@@ -219,11 +224,14 @@ class Index:
         point_at_data(job.samples, job.pieces)
 
     def decoder(self, job: DecodeTask) -> InlineDecoder | None:
-        """Return what does the work of `decode` while the job is being read, if the format has such a kernel."""
+        """Return a kernel that does the work of `decode` as each piece arrives, or None if the format has none."""
         return None
 
     def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
-        """Compare the samples with what was generated, and decode them. A checksum could not name the wrong byte."""
+        """Compare the samples with the generated bytes, and then decode them.
+
+        The comparison comes first because it can name the wrong byte, which a failed checksum cannot.
+        """
         if found := self._first_difference(job, recipe):
             piece, within, *values = found
             sample = job.samples[piece]
@@ -233,7 +241,7 @@ class Index:
         self.decode(job)
 
     def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
-        """Return (piece, offset in it, the byte there, the generated byte)."""
+        """Return the first wrong byte as (piece, offset in the piece, value found, value generated), or None."""
         data = job.samples.copy()
         leads = job.pieces[:, LEAD]
         data[:, AT] = job.pieces[:, AT] + leads
@@ -254,7 +262,10 @@ class Index:
 
 
 class OffsetIndex(Index):
-    """A layout's `detail`, if it has one, is each sample's offset. Its bounds then give only the lengths."""
+    """An index for samples that may have gaps between them.
+
+    A layout's `detail`, where it is set, holds the offset of each sample, and its bounds then give only the lengths.
+    """
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
@@ -263,8 +274,8 @@ class OffsetIndex(Index):
     def locate(self, samples: Ints) -> Ints:
         pieces = super().locate(samples)
         places = self._first_offsets[samples[:, FILE]]
-        apart = np.flatnonzero(places >= 0)
-        pieces[apart, OFFSET] = self.layouts.words[places[apart] + samples[apart, ROW]]
+        with_offsets = np.flatnonzero(places >= 0)
+        pieces[with_offsets, OFFSET] = self.layouts.words[places[with_offsets] + samples[with_offsets, ROW]]
         return pieces
 
 
@@ -277,7 +288,7 @@ class GroupedIndex(Index, ABC):
 
     @abstractmethod
     def group_bounds(self, file: int) -> Ints:
-        """Return the offset at which each group of a file begins, and that at which the last ends."""
+        """Return the offset at which each group of a file begins, followed by the end of the last group."""
 
     @abstractmethod
     def group_requests(self, file: int, group: int) -> Ints:
@@ -285,31 +296,34 @@ class GroupedIndex(Index, ABC):
 
     @abstractmethod
     def decode_group(self, file: int, group: int, requests: Ints, raw: Bytes) -> Rows:
-        """Decode its `requests`, which may have been moved apart in `raw`. Many threads call this at once."""
+        """Decode a group from the bytes that its `requests` put in `raw`, perhaps with gaps between them.
+
+        Many threads call this at once.
+        """
 
 
 class Writer(ABC):
-    """Writes the files of one recipe, in bounded memory. Many threads share one."""
+    """Writes the files of one recipe, in bounded memory. Many threads use the same writer at once."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.suffix = f".{recipe.format}"
         self.stream_compressed = recipe.compression != "none"
-        self.together = 1  # what its files' `Index` will say
-        self.splits = recipe.compression == "none"  # whether the parts of a file can be written apart
+        self.together = 1  # the value of `Index.together` for the files, known before they exist
+        self.splits = recipe.compression == "none"  # whether several workers can each write a part of one file
 
     @abstractmethod
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        """Write the samples `rows` of a file in their place; all of them, unless it `splits`.
+        """Write the samples `rows` at their place in a file. Unless `splits` is true, `rows` are all of its samples.
 
-        `pool` has idle threads to compress with. Return a checksum term for `finish`.
+        `pool` has idle threads to compress with. Return this part's term of the file's checksum, for `finish`.
         """
 
     def finish(self, sink: Sink, file: int, terms: int) -> None:  # noqa: B027
         """Write what surrounds the samples. `terms` is the exclusive or of what `write` returned for the file."""
 
     def check_limits(self) -> None:  # noqa: B027
-        """Refuse a recipe that would take too much memory to write. A dataset that exists is not held to this."""
+        """Refuse a recipe that would take too much memory to write. It is not called for a dataset that exists."""
 
     def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
         """Write one of the format's `companions`."""
@@ -320,11 +334,11 @@ class Writer(ABC):
         return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
 
     def read_share(self, keys: DatasetKeys) -> float:
-        """Return what its files' `Index` will say."""
+        """Return the value of `Index.read_share` for the files, before they exist."""
         return 1.0
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
-        """Yield the bytes of rows of a file that holds a rectangle. Each block overwrites the one before."""
+        """Yield the bytes of some rows of a file whose samples have one size. Each block overwrites the one before."""
         size = self.recipe.size_in(file)
         content = self.recipe.content
         first = file * self.recipe.num_samples_per_file + rows.start
@@ -338,17 +352,21 @@ class Writer(ABC):
 
 @dataclass(frozen=True)
 class Format:
-    """`scan(source, keys, recipe)` is given the recipe of a generated file, which may spare it reading."""
+    """A file format. Each format's module has one, named `FORMAT`.
+
+    `scan` finds the samples of one file. For a generated file it also gets the recipe, which may spare it reading.
+    `index` combines the layouts of all files, `writer` generates files, and `describe` serves `dlio inspect`.
+    """
 
     title: str
-    access: str  # how its usual loader reads it
+    access: str  # the default of reader.access: "stream" or "indexed", as the format's usual loader reads it
     compressions: tuple[str, ...]
     scan: Callable[[MeteredFile, DatasetKeys, Recipe | None], FileLayout]
     index: Callable[[Paths, Ints, Layouts, LoaderSettings], Index]
     writer: Callable[[Recipe], Writer]
     describe: Callable[[MeteredFile, FileLayout, DatasetKeys], Description]
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
-    # Whether one file's layout stands for all, whoever made them and whatever their sizes.
+    # Whether it is enough to scan one file, whoever wrote the files and whatever their sizes.
     scans_one: Callable[[DatasetKeys], bool] = lambda _: False
 
     def check_compression(self, compression: str) -> None:
@@ -361,7 +379,10 @@ class Format:
 
 
 def examples(layouts: Layouts, trait: Callable[[FileLayout], T | None]) -> dict[T, int]:
-    """Return the first two values, other than None, of a trait of the files that hold samples, and a file for each."""
+    """Return up to two distinct values of `trait`, each with a file that has it, to tell whether the files agree.
+
+    Files without samples, and values of None, are ignored.
+    """
     found: dict[T, int] = {}
     for file, layout in enumerate(layouts):
         if layout.count and (value := trait(layout)) is not None:
@@ -372,7 +393,7 @@ def examples(layouts: Layouts, trait: Callable[[FileLayout], T | None]) -> dict[
 
 
 def running_total(counts: Ints) -> Ints:
-    """Return the sum of the counts before each, and last that of all."""
+    """Return the cumulative sums of `counts`, beginning with 0."""
     totals = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=totals[1:])
     return totals
@@ -390,7 +411,7 @@ def differs(found: int, wanted: int) -> str:
 
 
 def choose_key(path: str, names: Sequence[str], wanted: str | None) -> str:
-    """Return the array of a file that holds the samples."""
+    """Return the name of the array that holds the samples: `wanted`, or else a usual name, or else the only array."""
     for name in USUAL_KEYS if wanted is None else (wanted.strip("/"),):
         if name in names:
             return name

@@ -1,4 +1,4 @@
-"""Files that are compressed whole: decompressed in order from bytes that the caller reads, and compressed in blocks."""
+"""Compression of whole files. Decompression works on bytes that the caller reads, and compression works in blocks."""
 
 import bz2
 import lzma
@@ -25,11 +25,11 @@ R = TypeVar("R")
 
 INFLATE_ERROR = cast(type[Exception], igzip_lib.IsalError)  # its stub calls the class an instance
 _STEP_BYTES = 1 << 20
-_LOOKAHEAD = 32  # blocks being compressed at once
+_LOOKAHEAD = 32  # how many blocks may be in compression at once
 
 
 class CompressedRange(NamedTuple):
-    """Compressed data from `start` to `end` of a file, or to its end. A zip member states its `crc`."""
+    """The compressed bytes of a file, from `start` to `end` or to the file's end. Only a zip member has a `crc`."""
 
     codec: str
     start: int = 0
@@ -38,22 +38,22 @@ class CompressedRange(NamedTuple):
 
 
 class _Stored:
-    """A decompressor for a plain file in a dataset of compressed ones, or a zip member that is not compressed."""
+    """A decompressor that changes nothing, for a stored zip member or a plain file among compressed ones."""
 
     eof = False
     unused_data = b""
 
     def __init__(self) -> None:
-        self._held = b""
+        self._buffered = b""
 
     @property
     def needs_input(self) -> bool:
-        return not self._held
+        return not self._buffered
 
-    def decompress(self, data: bytes, most: int) -> bytes:
-        held = self._held + data
-        self._held = held[most:]
-        return held[:most]
+    def decompress(self, data: bytes, max_bytes: int) -> bytes:
+        buffered = self._buffered + data
+        self._buffered = buffered[max_bytes:]
+        return buffered[:max_bytes]
 
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
@@ -76,7 +76,10 @@ def sniff(head: bytes) -> CompressedRange | None:
 
 
 class Inflater:
-    """Decompresses one stream. When `take` gives nothing and it is not `finished`, feed it the bytes at `offset`."""
+    """Decompresses one stream, and does no I/O.
+
+    When `take` returns nothing and `finished` is false, read the file at `offset` and pass the bytes to `feed`.
+    """
 
     def __init__(self, path: str, stream: CompressedRange, file_bytes: int) -> None:
         self.offset = stream.start
@@ -88,18 +91,18 @@ class Inflater:
         self._decompressor = _DECOMPRESSORS[stream.codec]()
         self._input = b""
         self._crc = 0
-        self._fed = stream.start
+        self._input_offset = stream.start
 
     def feed(self, data: Bytes) -> None:
         self._input = data.tobytes()
-        self._fed = self.offset
+        self._input_offset = self.offset
         self.offset += len(data)
 
-    def take(self, most: int) -> bytes:
-        """Return up to `most` decompressed bytes."""
+    def take(self, max_bytes: int) -> bytes:
+        """Return up to `max_bytes` decompressed bytes."""
         while not self.finished:
             if self._decompressor.eof:
-                self._input = self._input.lstrip(b"\0")  # members may be padded
+                self._input = self._input.lstrip(b"\0")  # zeros may pad the space between two members
                 if self._input and self._stream.codec != "deflate":
                     self._decompressor = _DECOMPRESSORS[self._stream.codec]()
                     continue
@@ -107,7 +110,7 @@ class Inflater:
                     break
                 self._finish()
                 break
-            data = self._decompress(min(most, _STEP_BYTES))
+            data = self._decompress(min(max_bytes, _STEP_BYTES))
             if data:
                 return data
             if not self._decompressor.eof and self._decompressor.needs_input:
@@ -118,12 +121,12 @@ class Inflater:
                 self._finish()
         return b""
 
-    def _decompress(self, most: int) -> bytes:
+    def _decompress(self, max_bytes: int) -> bytes:
         try:
-            data: bytes = self._decompressor.decompress(self._input, most)
+            data: bytes = self._decompressor.decompress(self._input, max_bytes)
         except (INFLATE_ERROR, lzma.LZMAError, OSError) as error:
             reason = f"the {self._stream.codec} data up to offset {self.offset} does not decompress ({error})"
-            raise damaged(self.path, self._fed, reason) from None
+            raise damaged(self.path, self._input_offset, reason) from None
         self._input = self._decompressor.unused_data if self._decompressor.eof else b""
         self.position += len(data)
         check_expansion(self.path, self.position, self.end)
@@ -138,27 +141,27 @@ class Inflater:
 
 
 class Inflated:
-    """The decompressed data of a file, read as a `MeteredFile` is, at offsets that never go back."""
+    """The decompressed data of a file, with the `read_at` of a `MeteredFile`. Offsets must never decrease."""
 
     def __init__(self, source: MeteredFile, stream: CompressedRange) -> None:
         self._source = source
         self._inflater = Inflater(source.path, stream, source.size)
-        self._held = bytearray()  # the bytes just before the inflater's position
+        self._buffered = bytearray()  # the bytes just before the inflater's position
 
     @property
     def size(self) -> int:
-        """The size of the data, once a read has come up short."""
+        """The bytes decompressed so far, which is the size of the data once a read has come up short."""
         return self._inflater.position
 
     def read_at(self, offset: int, length: int) -> Bytes:
         inflater = self._inflater
         while True:
-            del self._held[: max(0, offset - (inflater.position - len(self._held)))]
+            del self._buffered[: max(0, offset - (inflater.position - len(self._buffered)))]
             missing = offset + length - inflater.position
             if missing <= 0 or inflater.finished:
-                return np.frombuffer(self._held[:length], np.uint8)
+                return np.frombuffer(self._buffered[:length], np.uint8)
             data = inflater.take(missing)
-            self._held += data
+            self._buffered += data
             if not data and not inflater.finished:
                 wanted = min(max(missing, 1 << 16), _STEP_BYTES, inflater.end - inflater.offset)
                 compressed = self._source.read_at(inflater.offset, wanted)
@@ -168,7 +171,7 @@ class Inflated:
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], pool: Executor | None) -> Iterator[R]:
-    """Map `work` over `items`, on `pool` if there is one, a bounded way ahead of the caller."""
+    """Map `work` over `items` in order. With a `pool`, a bounded number of items are worked on ahead of the caller."""
     if pool is None:
         yield from map(work, items)
         return
@@ -198,21 +201,21 @@ def write_compressed(
 
     Each block is compressed on its own, so any number of threads gives the same bytes.
     """
-    extend = zlib.adler32 if codec == "zlib" else crc32
+    update_checksum = zlib.adler32 if codec == "zlib" else crc32
     length = 0
-    check = extend(b"")
+    checksum = update_checksum(b"")
 
     def copies() -> Iterator[bytes]:
-        nonlocal length, check
+        nonlocal length, checksum
         for block in map(bytes, blocks):
-            length = length + len(block)
-            check = extend(block, check)
+            length += len(block)
+            checksum = update_checksum(block, checksum)
             yield block
 
     sink.write({"gzip": b"\x1f\x8b\x08\0\0\0\0\0\0\xff", "zlib": b"\x78\x9c"}.get(codec, b""))
     for compressed in in_order(partial(_compress, codec, level), copies(), pool):
         sink.write(compressed)
     if codec not in ("bz2", "xz"):
-        trailers = {"gzip": struct.pack("<II", check, length % 2**32), "zlib": struct.pack(">I", check)}
+        trailers = {"gzip": struct.pack("<II", checksum, length % 2**32), "zlib": struct.pack(">I", checksum)}
         sink.write(b"\x03\0" + trailers.get(codec, b""))  # an empty last block
-    return length, check
+    return length, checksum

@@ -1,4 +1,4 @@
-"""What JPEG and PNG share. A file is one sample: its bytes, or the pixels that Pillow makes of them."""
+"""Code that JPEG and PNG share. A file is one sample: its bytes, or the pixels that Pillow decodes from them."""
 
 import io
 import math
@@ -33,12 +33,12 @@ from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 _LARGEST_BYTES = 1 << 30  # an image is put together in memory
-_LONGEST_SIDE = 65_500  # libjpeg's
+_LONGEST_SIDE = 65_500  # the limit of libjpeg
 _HEAD_BYTES = 4096
 
 
 def opened(file: Any) -> Any:
-    """Either format is taken under either name, since ImageNet itself has a PNG that is named as a JPEG."""
+    """Open an image with Pillow as JPEG or PNG, whatever its suffix. ImageNet itself has a PNG named as a JPEG."""
     from PIL import Image
 
     return Image.open(file, formats=("JPEG", "PNG"))
@@ -48,19 +48,19 @@ def rgb_of(image: Any) -> Bytes:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _pillow_says(error: Exception) -> str:
+def _pillow_reason(error: Exception) -> str:
     return "Pillow finds no image in it" if "cannot identify" in str(error) else f"Pillow says: {error}".rstrip(".")
 
 
-def _heading(source: MeteredFile) -> tuple[int, int, str]:
+def _dimensions(source: MeteredFile) -> tuple[int, int, str]:
     """Return an image's height, width and mode."""
     buffered = io.BufferedReader(source, _HEAD_BYTES)
     try:
         image = opened(buffered)
     except DlioError:
         raise
-    except Exception as error:  # Pillow's are of many types
-        raise damaged(source.path, 0, _pillow_says(error)) from None
+    except Exception as error:  # Pillow raises errors of many types
+        raise damaged(source.path, 0, _pillow_reason(error)) from None
     finally:
         buffered.detach()
     return image.height, image.width, image.mode
@@ -69,20 +69,20 @@ def _heading(source: MeteredFile) -> tuple[int, int, str]:
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     layout = FileLayout(1, 0, source.size, record_bytes=source.size)
     if keys.decode_images:
-        layout.shape = (*_heading(source)[:2], 3)
+        layout.shape = (*_dimensions(source)[:2], 3)
         layout.decoded_bytes = math.prod(layout.shape)
     return layout
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
-    height, width, mode = _heading(source)
+    height, width, mode = _dimensions(source)
     return Description(f"an image a file; the first has {width} x {height} pixels, in mode {mode}")
 
 
 class ImageWriter(Writer):
-    """The pixels are as many as fit in the file's size. The few bytes that they leave over are a comment."""
+    """Writes images of an exact file size, with as many pixels as fit. The bytes left over become a comment."""
 
-    channels: tuple[int, ...]
+    channels: tuple[int, ...]  # the counts of channels that the format allows
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -109,23 +109,26 @@ class ImageWriter(Writer):
         return data
 
     def file_bytes(self, record_bytes: float) -> float:
-        return record_bytes + SMALLEST_IMAGE_BYTES * bool(self.recipe.record_dims)
+        return record_bytes + SMALLEST_IMAGE_BYTES if self.recipe.record_dims else record_bytes
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
         sink.write(self.image(file))
         return 0
 
 
-def nearly_square(cells: int, extra_a_row: int = 0) -> tuple[int, int]:
-    """Return the height and width, up to about 4:3, that leave the fewest of so many cells over."""
-    side = max(1, math.isqrt(cells) - extra_a_row)
+def nearly_square(cells: int, row_overhead: int = 0) -> tuple[int, int]:
+    """Return the height and width, from square to about 4:3, that use the most of `cells`.
+
+    Each row takes `row_overhead` cells more than its width.
+    """
+    side = max(1, math.isqrt(cells) - row_overhead)
     widths = np.arange(side, side + side // 6 + 1)
-    width = int(widths[np.argmin(cells % (widths + extra_a_row))])
-    return cells // (width + extra_a_row), width
+    width = int(widths[np.argmin(cells % (widths + row_overhead))])
+    return cells // (width + row_overhead), width
 
 
 class _Index(Index):
-    """The files' sizes say all that is needed, so that one layout can stand for files of any sizes."""
+    """The index of images. A sample is a whole file, so one layout can serve files of any sizes."""
 
     one_a_file = True
     one_range = False
@@ -167,7 +170,7 @@ class _Index(Index):
             try:
                 pixels = rgb_of(opened(io.BytesIO(job.raw[piece[AT] : piece[AT] + piece[LENGTH]].data)))
             except Exception as error:
-                raise CorruptDataError(0, _pillow_says(error), row) from None
+                raise CorruptDataError(0, _pillow_reason(error), row) from None
             if pixels.shape != self.layout(sample[FILE]).shape:
                 raise CorruptDataError(0, "it has other dimensions than it had when it was indexed", row)
             job.out[sample[AT] : sample[AT] + sample[LENGTH]] = pixels.reshape(-1)

@@ -1,4 +1,4 @@
-"""DLIO's indexed binary: samples with nothing around them, and two files of their 64-bit offsets and sizes."""
+"""DLIO's indexed binary: a file of bare samples, and two index files with their 64-bit offsets and sizes."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -41,8 +41,8 @@ def _entries(source: MeteredFile, offsets: MeteredFile, sizes: MeteredFile) -> I
         yield starts, lengths
 
 
-def _even(entries: Iterator[tuple[Ints, Ints]]) -> FileLayout | None:
-    """Return the layout of samples of one size that lie end to end. That takes no memory for each."""
+def _even_layout(entries: Iterator[tuple[Ints, Ints]]) -> FileLayout | None:
+    """Return the layout if the samples have one size and lie end to end, and else None. It needs no table."""
     layout = FileLayout(0)
     for starts, lengths in entries:
         if not layout.count:
@@ -68,7 +68,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
         return FileLayout(recipe.num_samples_per_file, 0, size, record_bytes=size, dtype=recipe.dtype, shape=shape)
     if not wanted and source.size:
         raise damaged(offsets.path, 0, f"it is empty, and {source.path} is not")
-    layout = _even(_entries(source, offsets, sizes))
+    layout = _even_layout(_entries(source, offsets, sizes))
     if layout is None:
         starts, lengths = map(np.concatenate, zip(*_entries(source, offsets, sizes), strict=True))
         bounds = starts[0] + np.concatenate(([0], np.cumsum(lengths)))
@@ -79,8 +79,8 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
 
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
-    apart = any(x.detail is not None for x in layouts.kinds)
-    return (OffsetIndex if apart else Index)(paths, file_bytes, layouts, settings)
+    has_gaps = any(layout.detail is not None for layout in layouts.kinds)
+    return (OffsetIndex if has_gaps else Index)(paths, file_bytes, layouts, settings)
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
@@ -88,6 +88,8 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
 
 
 class _Writer(Writer):
+    """Writes the samples end to end, and their offsets and sizes to the two index files."""
+
     def file_bytes(self, record_bytes: float) -> float:
         return self.recipe.num_samples_per_file * (record_bytes + 2 * _ENTRY.itemsize)
 

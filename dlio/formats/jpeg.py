@@ -1,6 +1,7 @@
-"""JPEG. A generated one is baseline, with Huffman tables under which nearly any byte is one coefficient.
+"""JPEG. Generated files are baseline JPEG, with Huffman tables under which nearly any byte is one coefficient.
 
-So random bytes are the image data, a byte for each pixel, with no encoder, and the file's size is known beforehand.
+Random bytes can therefore serve as the image data, one for each pixel. No encoder runs, and the file's size is known
+beforehand.
 """
 
 import functools
@@ -16,7 +17,8 @@ _START = b"\xff\xd8"
 _END = b"\xff\xd9"
 _BLOCK_BYTES = 64
 _COMMENT_HEAD_BYTES = 4
-# One code of each length from 1 to 7 bits, for a value of 7 down to 1 bits after no zeros.
+# The Huffman table: one code of each length from 1 to 7 bits, followed by a value of 7 down to 1 bits. Code and value
+# always fill one byte, and no code stands for a run of zeros.
 _CODES = bytes([1] * 7 + [0] * 9) + bytes(range(7, 0, -1))
 
 
@@ -39,7 +41,7 @@ def _tables(height: int, width: int, channels: int) -> bytes:
 
 @functools.lru_cache(64)
 def _frame(size: int, dims: tuple[int, ...]) -> tuple[Bytes, int, Bytes, int]:
-    """Return what comes before the comment's text, its length, what comes after it, and the bytes of the scan."""
+    """Return the bytes before the comment's text, the text's length, the bytes after it, and the scan's length."""
     if dims:
         height, width, channels = (*dims, 1)[:3]
         blocks = -(-height // 8) * -(-width // 8) * channels
@@ -58,6 +60,8 @@ def _frame(size: int, dims: tuple[int, ...]) -> tuple[Bytes, int, Bytes, int]:
 
 
 class _Writer(ImageWriter):
+    """Writes JPEG files of noise."""
+
     channels = (1, 3)
 
     def image(self, file: int) -> Bytes:
@@ -68,7 +72,8 @@ class _Writer(ImageWriter):
         data[: len(before)] = before
         data[scan_at - len(after) : scan_at] = after
         data[-2:] = tuple(_END)
-        data[len(before) : len(before) + spare] &= 0xFE  # so that no search for a marker finds one there
+        # Remove every 0xFF from the comment, or it could pass for a marker.
+        data[len(before) : len(before) + spare] &= 0xFE
         to_jpeg_scan(data[scan_at:-2], (*dims, 1, 1, 1)[2])
         return data
 

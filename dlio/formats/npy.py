@@ -24,15 +24,17 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
 
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
-    scattered = any(x.scattered for x in layouts.kinds)
+    scattered = any(layout.scattered for layout in layouts.kinds)
     return (arrays.ScatteredIndex if scattered else Index)(paths, file_bytes, layouts, settings)
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
-    return Description(arrays.in_words(layout.detail))
+    return Description(arrays.describe_array(layout.detail))
 
 
 class _Writer(Writer):
+    """Writes one array a file, with the samples on its first axis."""
+
     def _header(self, file: int) -> bytes:
         return arrays.header_of((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
 

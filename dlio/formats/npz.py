@@ -35,12 +35,17 @@ from dlio.workload.loader_settings import LoaderSettings
 
 
 class _StoredMember(NamedTuple):
-    lead: int  # from its zip header to its first sample
-    header_bytes: int
-    crc: int  # -1 where the zip header has it, which lets one layout stand for files with different bytes
+    """What is needed to check the CRC-32 of a zip member that is not compressed."""
+
+    lead: int  # the bytes from the member's zip header to its first sample
+    header_bytes: int  # the size of the zip header
+    # -1 if the zip header holds the CRC. Files with different bytes can then share one layout.
+    crc: int
 
 
 class _Detail(NamedTuple):
+    """The `detail` of an NPZ file's layout. `stored` is None for a compressed member."""
+
     array: arrays.Array
     stored: _StoredMember | None
 
@@ -72,7 +77,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     if any(layout.scattered for layout in layouts.kinds):
-        bare = layouts.mapped(lambda x: replace(x, detail=x.detail.array), ("count", "stride"))
+        bare = layouts.mapped(lambda layout: replace(layout, detail=layout.detail.array), ("count", "stride"))
         return arrays.ScatteredIndex(paths, file_bytes, bare, settings)
     return _Index(paths, file_bytes, layouts, settings)
 
@@ -81,11 +86,15 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
     array = layout.detail.array
     names = tuple(_members(source))
     compression = "none" if array.stream.codec == "stored" else "zip"
-    return Description(arrays.in_words(array), compression, choose_key(source.path, names, keys.key), names)
+    return Description(arrays.describe_array(array), compression, choose_key(source.path, names, keys.key), names)
 
 
 class _Index(Index):
-    """A stored member has one CRC-32. Each sample adds its term to its file's sum, which must end at zero."""
+    """The index of NPZ files. It checks a stored member's CRC-32 although the samples arrive in any order.
+
+    A CRC is linear, so each sample contributes a term to its file's XOR sum. The sum is zero once all samples of a
+    sound file have been read.
+    """
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
@@ -104,6 +113,7 @@ class _Index(Index):
 
     def locate(self, samples: Ints) -> Ints:
         pieces = super().locate(samples)
+        # A file's first sample is read with the headers before it, which hold the CRC and count towards it.
         leads = self._leads[samples[:, FILE]] * (samples[:, ROW] == 0)
         pieces[:, LEAD] = leads
         pieces[:, OFFSET] -= leads
@@ -114,7 +124,7 @@ class _Index(Index):
         super().decode(job)
         samples = job.samples
         pieces = job.pieces
-        if self.stream_compressed:  # an inflater checks the deflated members
+        if self.stream_compressed:  # the inflater checks deflated members, which leaves only the stored ones
             stored = self._header_bytes[samples[:, FILE]] != 0
             samples = samples[stored]
             pieces = pieces[stored]
@@ -166,8 +176,10 @@ class _Writer(Writer):
         crc = 0
         if not self.splits:
             level = self.recipe.compression_level
-            x = zips.write_deflated(sink, "x.npy", 0, chain([header], self.blocks(file, rows)), level, pool)
-            zips.write_directory(sink, [x, zips.write_deflated(sink, "y.npy", x.end, self._labels(), level, pool)])
+            samples = zips.write_deflated(sink, "x.npy", 0, chain([header], self.blocks(file, rows)), level, pool)
+            zips.write_directory(
+                sink, [samples, zips.write_deflated(sink, "y.npy", samples.end, self._labels(), level, pool)]
+            )
             return 0
         sink.seek(zips.Member("x.npy", 0).start + len(header) + rows.start * size)
         for block in self.blocks(file, rows):
@@ -181,12 +193,12 @@ class _Writer(Writer):
         header = self._header(file)
         data_bytes = self.recipe.num_samples_per_file * self.recipe.size_in(file)
         crc = terms ^ checksum.crc32_term(checksum.crc32(header), data_bytes)
-        x = zips.Member("x.npy", 0, len(header) + data_bytes, crc)
+        samples = zips.Member("x.npy", 0, len(header) + data_bytes, crc)
         crc = checksum.crc32_of_zeros(checksum.crc32(self._labels_header), self._labels_bytes)
-        y = zips.Member("y.npy", x.end, len(self._labels_header) + self._labels_bytes, crc)
-        sink.write_at(x.start, header)
-        sink.write_at(y.start, self._labels_header)  # the labels are never written, and so read as zeros
-        zips.write_directory(sink, [x, y])
+        labels = zips.Member("y.npy", samples.end, len(self._labels_header) + self._labels_bytes, crc)
+        sink.write_at(samples.start, header)
+        sink.write_at(labels.start, self._labels_header)  # the labels are never written, and so read as zeros
+        zips.write_directory(sink, [samples, labels])
 
 
 FORMAT = Format("NPZ", "indexed", ("zip",), _scan, _index, _Writer, _describe)

@@ -1,4 +1,4 @@
-"""A sequence of similar values, such as the layouts of millions of files, in a few bytes for each."""
+"""A delta-encoded list, which holds similar values, such as the layouts of millions of files, in a few bytes each."""
 
 from collections.abc import Callable, Collection, Iterator
 from copy import copy
@@ -15,11 +15,11 @@ from dlio.cluster.shared_arrays import computed, joined
 
 T = TypeVar("T")
 
-_FEWEST_SHARED = 1024  # of fewer values, each rank works out its own columns
+_MIN_SHARED_VALUES = 1024  # for a shorter list, sharing columns between ranks costs more than computing them
 
 
 class DeltaBuffers(NamedTuple):
-    """What a `DeltaEncoder` has made."""
+    """The output of a `DeltaEncoder`, in a form that can be cached or sent to other ranks."""
 
     data: Bytes
     skeletons: list[tuple[Any, int]]
@@ -27,50 +27,52 @@ class DeltaBuffers(NamedTuple):
     starts: Ints
 
     @classmethod
-    def of(cls, packer: DeltaEncoder) -> "DeltaBuffers":
-        kinds = np.frombuffer(packer.kinds, np.int32)
-        return cls(packer.finish(), packer.skeletons, kinds, np.frombuffer(packer.starts, np.int64))
+    def of(cls, encoder: DeltaEncoder) -> "DeltaBuffers":
+        kinds = np.frombuffer(encoder.kinds, np.int32)
+        return cls(encoder.finish(), encoder.skeletons, kinds, np.frombuffer(encoder.starts, np.int64))
 
 
-def merged(cluster: Cluster, mine: DeltaBuffers, places: Ints) -> DeltaBuffers:
-    """Return all ranks' values, with one copy on each host. `places` says where each of this rank's belongs."""
+def merged(cluster: Cluster, local: DeltaBuffers, places: Ints) -> DeltaBuffers:
+    """Merge the values of all ranks, with one copy on each host. `places` gives each local value's final position."""
     skeletons: list[tuple[Any, int]] = []
     before = 0
-    for rank, (size, theirs) in enumerate(cluster.gather((len(mine.data), mine.skeletons))):
+    for rank, (size, their_skeletons) in enumerate(cluster.gather((len(local.data), local.skeletons))):
         if rank == cluster.rank and rank:
-            mine = mine._replace(kinds=mine.kinds + np.int32(len(skeletons)), starts=mine.starts + before)
-        skeletons += [(skeleton, before + start) for skeleton, start in theirs]
+            local = local._replace(kinds=local.kinds + np.int32(len(skeletons)), starts=local.starts + before)
+        skeletons += [(skeleton, before + start) for skeleton, start in their_skeletons]
         before += size
     all_places = joined(cluster, places)
 
     def in_place(values: NDArray[Any]) -> NDArray[Any]:
-        everyones = joined(cluster, values)
+        gathered = joined(cluster, values)
 
         def arrange() -> NDArray[Any]:
-            arranged = np.empty_like(everyones)
-            arranged[all_places] = everyones
+            arranged = np.empty_like(gathered)
+            arranged[all_places] = gathered
             return arranged
 
         return computed(cluster, arrange)
 
-    return DeltaBuffers(joined(cluster, mine.data), skeletons, in_place(mine.kinds), in_place(mine.starts))
+    return DeltaBuffers(joined(cluster, local.data), skeletons, in_place(local.kinds), in_place(local.starts))
 
 
 class DeltaEncodedList(Generic[T]):
-    """A value is made each time that it is asked for. It must not be changed.
+    """A read-only list that decodes a value each time it is asked for. Callers must not modify the values.
 
-    Every rank of `cluster` makes the same calls to `column` and `derived`.
+    `column` and `derived` are collective: every rank of `cluster` must make the same calls.
     """
 
     def __init__(self, parts: DeltaBuffers, cluster: Cluster | None = None) -> None:
         self.parts = parts
-        self.words: Ints = parts.data.view(np.int64)  # the values' arrays of int64 lie in this
+        self.words: Ints = parts.data.view(np.int64)  # the int64 arrays inside the values are slices of this
         self._records = DeltaDecoder(*parts)
-        # The values of a kind agree in their traits, Nones, booleans, simple types and lengths of tuples.
+        # One example of each kind of value. Values of one kind agree in their traits, in which attributes are None, in
+        # booleans, in simple types and in the lengths of tuples.
         self.kinds: list[T] = self._records.firsts
         self._get: Callable[[int], T] = self._records.__getitem__
-        self._as_stored: Collection[str] | None = None  # after `mapped`, the attributes that it left alone
-        self._cluster = cluster if len(self) >= _FEWEST_SHARED else None
+        # In a `mapped` view, the attributes that the mapping leaves alone.
+        self._as_stored: Collection[str] | None = None
+        self._cluster = cluster if len(self) >= _MIN_SHARED_VALUES else None
 
     def __len__(self) -> int:
         return len(self._records)
@@ -82,7 +84,7 @@ class DeltaEncodedList(Generic[T]):
         return map(self._get, range(len(self)))
 
     def mapped(self, change: Callable[[T], T], unchanged: Collection[str]) -> Self:
-        """Return the values as `change` makes them. It leaves the attributes `unchanged` as they are."""
+        """Return a view that applies `change` to each value. `change` must leave the attributes `unchanged` alone."""
         view = copy(self)
         view.kinds = list(map(change, self.kinds))
         ready = dict(zip(map(id, self.kinds), view.kinds, strict=True))
@@ -100,10 +102,10 @@ class DeltaEncodedList(Generic[T]):
         return computed(self._cluster, make) if self._cluster else make()
 
     def column(self, value: str | Callable[[T], int], missing: int = 0) -> Ints:
-        """Return a number for each value, or one alone if all have the same.
+        """Return one number for each value, or a single number if all are equal.
 
-        A name such as `a.b` is quicker than a function. It gives `missing` for a None, and for an array its place
-        in `words`.
+        `value` is a function or, which is faster, an attribute's name such as `a.b`. By name, None gives `missing` and
+        an array gives its position in `words`.
         """
 
         def make() -> Ints:

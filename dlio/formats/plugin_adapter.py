@@ -1,4 +1,4 @@
-"""A format that another package adds, in the terms of the built-in ones."""
+"""Adapts a plug-in's `dlio.plugins.Format` to the interface of the built-in formats."""
 
 import io
 import math
@@ -29,7 +29,7 @@ def _scan(plugin: plugins.Format, source: MeteredFile, keys: DatasetKeys, recipe
             raise UsageError(
                 f"{type(plugin).__name__}.locate gives {type(found).__name__}, and not dlio.plugins.Samples."
             )
-        offsets, lengths = np.broadcast_arrays(*(np.array(x, np.int64, ndmin=1) for x in found[:2]))
+        offsets, lengths = np.broadcast_arrays(*(np.array(values, np.int64, ndmin=1) for values in found[:2]))
     except DlioError:
         raise
     except Exception as error:
@@ -59,6 +59,8 @@ def _scan(plugin: plugins.Format, source: MeteredFile, keys: DatasetKeys, recipe
 
 
 class _Index(OffsetIndex):
+    """The index of a plug-in's format. It calls the plug-in's `decode`, if there is one, for each sample."""
+
     def __init__(
         self, plugin: plugins.Format, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings
     ) -> None:

@@ -1,4 +1,4 @@
-"""PNG. A generated one holds random pixels in stored deflate blocks, since they would not compress."""
+"""PNG. Generated files hold random pixels in stored deflate blocks, since noise would not compress."""
 
 import functools
 import struct
@@ -14,12 +14,13 @@ _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by channels
 _BLOCK_BYTES = 65_535
 _BLOCK_HEAD_BYTES = 5
-_FIXED_BYTES = len(_SIGNATURE) + 4 * 12 + 13 + 6  # with four chunks, IHDR's fields, and zlib's header and checksum
+# The signature, the framing of four chunks, the fields of IHDR, and zlib's header and checksum.
+_FIXED_BYTES = len(_SIGNATURE) + 4 * 12 + 13 + 6
 
 
 def _chunk(kind: bytes, *parts: bytes | Bytes) -> list[bytes | Bytes]:
-    check = functools.reduce(lambda value, part: crc32(part, value), parts, crc32(kind))
-    return [struct.pack(">I", sum(map(len, parts))) + kind, *parts, struct.pack(">I", check)]
+    crc = functools.reduce(lambda value, part: crc32(part, value), parts, crc32(kind))
+    return [struct.pack(">I", sum(map(len, parts))) + kind, *parts, struct.pack(">I", crc)]
 
 
 def _stored_bytes(size: int) -> int:
@@ -28,21 +29,23 @@ def _stored_bytes(size: int) -> int:
 
 @functools.lru_cache(64)
 def _fit(size: int) -> tuple[int, int, int]:
-    """Return the height and width of a grey image in a file of `size`, and the bytes that it leaves."""
+    """Return the height and width of a grey image in a file of `size` bytes, and the bytes left over."""
     room = size - _FIXED_BYTES
-    height, width = nearly_square(2 * room - _stored_bytes(room), extra_a_row=1)
+    height, width = nearly_square(2 * room - _stored_bytes(room), row_overhead=1)
     return height, width, room - _stored_bytes(height * (width + 1))
 
 
 class _Writer(ImageWriter):
+    """Writes PNG files of noise."""
+
     channels = tuple(_COLOUR_TYPES)
 
     def image(self, file: int) -> Bytes:
         if dims := self.recipe.record_dims:
-            (height, width, channels) = (*dims, 1)[:3]
+            height, width, channels = (*dims, 1)[:3]
             spare = 0
         else:
-            (height, width, spare) = _fit(self.recipe.size_in(file))
+            height, width, spare = _fit(self.recipe.size_in(file))
             channels = 1
         row_bytes = 1 + width * channels
         noise = self.noise(file, height * row_bytes + spare)
@@ -55,7 +58,7 @@ class _Writer(ImageWriter):
         parts = [
             _SIGNATURE,
             *_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)),
-            *_chunk(b"paDd", noise[len(rows) :]),  # the case of its letters tells decoders to pass over it
+            *_chunk(b"paDd", noise[len(rows) :]),  # a lower-case first letter tells decoders to skip this chunk
             *_chunk(b"IDAT", *stream, struct.pack(">I", adler32(rows.data))),
             *_chunk(b"IEND"),
         ]

@@ -10,10 +10,10 @@ from dlio._native import csvtext, prng
 from dlio._native.columns import Ints
 from dlio._native.content import Content
 from dlio.errors import UsageError
-from dlio.formats.dedup import choose_copies
+from dlio.formats.dedup import choose_pattern
 from dlio.formats.limits import MOST_FILES
 from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS, DatasetKeys
-from dlio.workload.keys.parquet import spelt_out
+from dlio.workload.keys.parquet import expand_columns
 
 SMALLEST_IMAGE_BYTES = 256
 
@@ -37,7 +37,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The fields are the `dataset.*` keys of the same names, and `train.seed`. Those with no effect are at rest."""
+    """The settings that decide a generated dataset: the `dataset.*` keys of the same names, and `train.seed`.
+
+    A key that has no effect on the format is reset to its default, so that equal datasets have equal recipes.
+    """
 
     format: str
     num_files_train: int
@@ -93,7 +96,9 @@ class Recipe:
             parquet_row_group_size=keys.parquet.row_group_size if name == "parquet" else None,
         )
         if name == "parquet" and keys.parquet.columns:
-            columns = tuple(Column(x.name, x.dtype, x.size) for x in spelt_out(keys.parquet.columns))
+            columns = tuple(
+                Column(column.name, column.dtype, column.size) for column in expand_columns(keys.parquet.columns)
+            )
             recipe = replace(
                 recipe,
                 parquet_columns=columns,
@@ -122,7 +127,7 @@ class Recipe:
                 f"samples of {recipe.record_length_bytes} bytes cannot both differ and shrink "
                 f"{recipe.compress_ratio:g} times. Lower dataset.compress_ratio, or make them larger."
             )
-        _content_of(recipe)  # which refuses a dedup_ratio that is out of reach
+        _content_of(recipe)  # raises if dedup_ratio is out of reach
         return recipe
 
     @property
@@ -138,7 +143,7 @@ class Recipe:
 
     @property
     def key(self) -> int:
-        """The key of the samples' bytes."""
+        """The key of the random generator that gives the samples' bytes."""
         return self._key_for("bytes")
 
     @property
@@ -147,11 +152,11 @@ class Recipe:
 
     @property
     def draws_each_sample(self) -> bool:
-        """Whether each sample has a size of its own, and not each file."""
+        """Whether a size is drawn for each sample. Otherwise one is drawn for each file."""
         return self.format == "tfrecord"
 
     def sizes(self, numbers: Ints) -> Ints:
-        """Return the sizes of these samples, or else of these files' samples."""
+        """Return the sample size for each of `numbers`: sample ids if `draws_each_sample`, and else file numbers."""
         mean = self.record_length_bytes
         element = self.dtype.itemsize * self.num_dset_per_record
         if not self.record_length_bytes_stdev:
@@ -166,11 +171,11 @@ class Recipe:
         return sizes
 
     def size_in(self, file: int) -> int:
-        """Return the size of each sample of a file that holds a rectangle."""
+        """Return the size of each sample of a file, in a format that draws one size for each file."""
         return int(self.sizes(np.array([file]))[0]) if self.record_length_bytes_stdev else self.record_length_bytes
 
     def shape_in(self, file: int) -> tuple[int, ...]:
-        """Return the shape of each sample of such a file."""
+        """Return the shape of each sample of a file, in a format that draws one size for each file."""
         return self.record_dims or (self.size_in(file) // self.dtype.itemsize,)
 
 
@@ -184,4 +189,4 @@ def workload_key(field: str, split: str = "train") -> str:
 def _content_of(recipe: Recipe) -> Content:
     varies_by = ("sample" if recipe.draws_each_sample else "file") if recipe.record_length_bytes_stdev else None
     counts = recipe.num_files_train, recipe.num_samples_per_file, recipe.record_length_bytes
-    return Content(recipe.key, recipe.compress_ratio, *choose_copies(recipe.dedup_ratio, *counts, varies_by))
+    return Content(recipe.key, recipe.compress_ratio, *choose_pattern(recipe.dedup_ratio, *counts, varies_by))

@@ -29,12 +29,13 @@ from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 _HEAD_BYTES = 12
-_HOP_BYTES = 32 << 10  # past this, reading each record's head alone is cheaper than reading through
+_HOP_BYTES = 32 << 10  # for larger records, reading only their heads is cheaper than reading the whole file
 _SIZES_AT_ONCE = 1 << 16
 _TYPES = {kernel.WHOLE_RECORD: "u1", kernel.BYTES: "u1", kernel.FLOATS: "<f4", kernel.INTEGERS: "<i8"}
 
 
 def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
+    """Return the compressed range of a file, or None if the file is plain."""
     head = source.read_at(0, _HEAD_BYTES).tobytes()
     try:
         kernel.scan(head, 0)
@@ -45,12 +46,13 @@ def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
 
 
 def _record_bounds(data: MeteredFile | codecs.Inflated, first_end: int) -> Ints:
+    """Return the bounds of all records, given the end of the first."""
     ends = [np.array([0, first_end])]
     at = first_end
-    last = first_end
+    last_record_bytes = first_end
     while True:
         found = ends[0][:0]
-        if last > _HOP_BYTES and isinstance(data, MeteredFile):
+        if last_record_bytes > _HOP_BYTES and isinstance(data, MeteredFile):
             data.progress()
             found = kernel.hop(data.reader, data.meter, data.file, at, data.size, _HOP_BYTES)
         if not len(found):
@@ -61,10 +63,13 @@ def _record_bounds(data: MeteredFile | codecs.Inflated, first_end: int) -> Ints:
         if not len(found):
             raise CorruptDataError(at, "the file ends inside the head of the record there")
         ends.append(found)
-        last = int(found[-1] - (found[-2] if len(found) > 1 else at))
+        last_record_bytes = int(found[-1] - (found[-2] if len(found) > 1 else at))
         at = int(found[-1])
     if at > data.size:
-        raise CorruptDataError(at - last, f"the record there needs {last} bytes, and the file ends at {data.size}")
+        raise CorruptDataError(
+            at - last_record_bytes,
+            f"the record there needs {last_record_bytes} bytes, and the file ends at {data.size}",
+        )
     return np.concatenate(ends)
 
 
@@ -135,13 +140,15 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
 
 
 class _Index(Index):
+    """The index of TFRecord files. A kernel checks each record's checksums and finds the feature in it."""
+
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
         choices: dict[tuple[bytes, int], int] = examples(layouts, lambda layout: layout.detail)
         if len(choices) > 1:
-            one, other = choices.values()
+            first, second = choices.values()
             raise UsageError(
-                f"{paths[one]} and {paths[other]} hold their samples in different features, or with different types. "
+                f"{paths[first]} and {paths[second]} hold their samples in different features or types. "
                 "Set dataset.key to one that is alike in both, or keep them in different folders."
             )
         self._key, self._kind = next(iter(choices), (b"", kernel.WHOLE_RECORD))
@@ -164,6 +171,8 @@ class _Index(Index):
 
 
 class _Writer(Writer):
+    """Writes each sample as a tf.Example with the features `image` and `size`."""
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         if recipe.record_length_bytes > 2**31 - 128:
@@ -182,8 +191,8 @@ class _Writer(Writer):
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         scratch = np.empty(BLOCK_BYTES, np.uint8)
         for first, sizes in self._sizes(file, rows):
-            packer = kernel.RecordEncoder(self.recipe.content, first, sizes)
-            while length := packer.pack(scratch):
+            encoder = kernel.RecordEncoder(self.recipe.content, first, sizes)
+            while length := encoder.pack(scratch):
                 yield scratch[:length]
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:

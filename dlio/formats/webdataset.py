@@ -1,6 +1,6 @@
 """WebDataset: tar files in which the neighbouring members `NAME.*` are one sample.
 
-All of a sample's members are read, with their headers, as its loaders read them. One member is delivered.
+All of a sample's members are read with their headers, as WebDataset's own loaders do. One member is delivered.
 """
 
 import re
@@ -40,21 +40,26 @@ _LABEL = "cls"
 _USUAL = (*USUAL_KEYS, "jpg", "jpeg", "png", "webp", "npy", _DATA, "flac", "wav", "mp4")
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__($|/)")
-_AHEAD_BYTES = 8 << 10  # a header, and the small members after it
+_AHEAD_BYTES = 8 << 10  # read ahead this far, which covers a header and the small members after it
 _LARGEST_HEADER_BYTES = 1 << 20
-_DIGITS = 16  # of a generated member's name
+_DIGITS = 16  # in the name of a generated member
 
 
 class _Member(NamedTuple):
+    """A regular file in a tar archive."""
+
     sample: str
     extension: str
-    start: int  # of its headers
-    data: int
+    start: int  # the offset of its headers
+    data: int  # the offset of its data
     size: int
 
 
-class _Members(NamedTuple):
-    """The member that is delivered: how far into each sample its data lies, and its size. One number stands for all."""
+class _DeliveredMember(NamedTuple):
+    """The member of each sample that is delivered. It is the `detail` of a file's layout.
+
+    `leads` says how far into each sample the member's data lies. It and `sizes` have one entry if all are equal.
+    """
 
     key: str
     keys: tuple[str, ...]
@@ -66,14 +71,14 @@ def _padded(size: int) -> int:
     return size + -size % _BLOCK
 
 
-class _Forward:
-    """The file object that tarfile reads, over data that cannot go back."""
+class _ForwardReader:
+    """A buffered file object for tarfile. It only moves forward, because compressed data cannot be read backwards."""
 
     def __init__(self, source: MeteredFile, stream: codecs.CompressedRange | None) -> None:
         self.data = codecs.Inflated(source, stream) if stream else source
         self._position = 0
-        self._held_at = 0
-        self._held = b""
+        self._buffered_at = 0
+        self._buffered = b""
 
     def tell(self) -> int:
         return self._position
@@ -82,29 +87,29 @@ class _Forward:
         self._position = offset
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _LARGEST_HEADER_BYTES or self._position < self._held_at:
+        if not 0 <= size <= _LARGEST_HEADER_BYTES or self._position < self._buffered_at:
             raise tarfile.ReadError("a header has an impossible size")
-        if self._position + size > self._held_at + len(self._held):
-            self._held_at = self._position
-            self._held = self.data.read_at(self._position, size + _AHEAD_BYTES).tobytes()
-        data = self._held[self._position - self._held_at : self._position - self._held_at + size]
+        if self._position + size > self._buffered_at + len(self._buffered):
+            self._buffered_at = self._position
+            self._buffered = self.data.read_at(self._position, size + _AHEAD_BYTES).tobytes()
+        data = self._buffered[self._position - self._buffered_at : self._position - self._buffered_at + size]
         self._position += len(data)
         return data
 
 
 def _members(source: MeteredFile, stream: codecs.CompressedRange | None) -> Iterator[_Member]:
-    file: Any = _Forward(source, stream)
+    file: Any = _ForwardReader(source, stream)
     at = 0
     try:
         archive: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
         while member := archive.next():
-            archive.members.clear()  # or it would keep them all
+            archive.members.clear()  # tarfile would otherwise keep every member in memory
             at = archive.offset
             if member.issparse() or member.size < 0:
                 raise UsageError(f"{source.path} holds {member.name} as a sparse file. Pack it without --sparse.")
             if member.isreg() and not _METADATA.match(member.name) and (name := _NAME.fullmatch(member.name)):
                 yield _Member(name[1], name[2].lower(), member.offset, member.offset_data, member.size)
-        file.seek(at)  # tarfile takes a broken header for the end
+        file.seek(at)  # tarfile treats a broken header as the end, so check for the real end marker
         if file.read(_BLOCK) != bytes(_BLOCK):
             raise tarfile.ReadError("there is neither a sound header nor the mark of the end")
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
@@ -112,7 +117,7 @@ def _members(source: MeteredFile, stream: codecs.CompressedRange | None) -> Iter
         raise damaged(source.path, offset, f"as a tar file: {error}", decompressed=bool(stream)) from None
 
 
-def _choose(path: str, names: tuple[str, ...], wanted: str | None) -> str:
+def _choose_extension(path: str, names: tuple[str, ...], wanted: str | None) -> str:
     for name in _USUAL if wanted is None else (wanted.lstrip(".").lower(),):
         if name in names:
             return name
@@ -124,7 +129,8 @@ def _choose(path: str, names: tuple[str, ...], wanted: str | None) -> str:
     )
 
 
-def _one_if_even(values: Ints) -> Ints:
+def _collapsed(values: Ints) -> Ints:
+    """Return a copy of the values, or only the first if all are equal."""
     return values[:1].copy() if values.min() == values.max() else values.copy()
 
 
@@ -141,7 +147,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
         layout = FileLayout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream)
         layout.dtype = recipe.dtype
         layout.shape = recipe.record_dims or (-1,)
-        layout.detail = _Members(_DATA, (_DATA, _LABEL), np.array([_BLOCK]), np.array([size]))
+        layout.detail = _DeliveredMember(_DATA, (_DATA, _LABEL), np.array([_BLOCK]), np.array([size]))
         return layout
     rows: dict[str, list[tuple[int, int, int]]] = {}  # by extension
     samples = 0
@@ -154,15 +160,15 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
                 raise DlioError(f"{source.path} holds {member.sample}.{member.extension} twice. Pack it again.")
             seen.add(member.extension)
             rows.setdefault(member.extension, []).append((first.start, member.data - first.start, member.size))
-        samples = samples + 1
+        samples += 1
         end = member.data + _padded(member.size)
     if not rows:
         return FileLayout(0)
-    key = _choose(source.path, tuple(rows), key)
+    key = _choose_extension(source.path, tuple(rows), key)
     starts, leads, sizes = np.array(rows[key], np.int64).T
     layout = FileLayout(0, record_bytes=float(sizes.mean()), stream=stream, holds=(f"its samples in .{key}",))
     layout.place(np.append(starts, end))
-    layout.detail = _Members(key, tuple(rows), _one_if_even(leads), _one_if_even(sizes))
+    layout.detail = _DeliveredMember(key, tuple(rows), _collapsed(leads), _collapsed(sizes))
     if samples > layout.count:
         layout.notes = (f"Some samples of the tar files have no member .{key}, and are left out.",)
     return layout
@@ -174,14 +180,19 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
 
 
 class _Index(Index):
+    """The index of tar files. A piece covers all members of a sample, and decoding points at the delivered one."""
+
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
         self._leads = self._joined("leads")
         self._sizes = self._joined("sizes")
 
     def _joined(self, name: str) -> tuple[Ints, Ints, Ints]:
-        """Return what holds all layouts' values, where each file's begin, and the step from one to the next."""
-        steps = self.column(lambda x: x.count and len(getattr(x.detail, name)) > 1)
+        """Return how to look up an array of the layouts' `detail`, as (values, each file's start, each file's step).
+
+        The step is 0 for a file whose samples share one value.
+        """
+        steps = self.column(lambda layout: layout.count and len(getattr(layout.detail, name)) > 1)
         return self.layouts.words, self.column(f"detail.{name}"), steps
 
     def sample_sizes(self, layout: FileLayout) -> Ints:
@@ -192,9 +203,8 @@ class _Index(Index):
         pieces = super().locate(samples)
         files = samples[:, FILE]
         rows = samples[:, ROW]
-        pieces[:, LEAD], samples[:, LENGTH] = (
-            values[firsts[files] + steps[files] * rows] for values, firsts, steps in (self._leads, self._sizes)
-        )
+        for target, (values, firsts, steps) in ((pieces[:, LEAD], self._leads), (samples[:, LENGTH], self._sizes)):
+            target[:] = values[firsts[files] + steps[files] * rows]
         return pieces
 
     def decode(self, job: DecodeTask) -> None:
@@ -212,17 +222,17 @@ def _headers(ids: Ints, extension: str, size: int) -> Bytes:
     """Return a header for each sample. They differ only in the digits of their names, and so in their checksums."""
     member = tarfile.TarInfo(f"{0:0{_DIGITS}}.{extension}")
     member.size = size
-    model = member.tobuf(tarfile.GNU_FORMAT)  # whose sizes go beyond 8 GiB
-    headers = np.tile(np.frombuffer(model, np.uint8), (len(ids), 1))
+    template = member.tobuf(tarfile.GNU_FORMAT)  # GNU headers allow sizes beyond 8 GiB
+    headers = np.tile(np.frombuffer(template, np.uint8), (len(ids), 1))
     digits = ids[:, None] // 10 ** np.arange(_DIGITS - 1, -1, -1) % 10
-    checksums = int(model[148:154], 8) + digits.sum(axis=1, keepdims=True)
+    checksums = int(template[148:154], 8) + digits.sum(axis=1, keepdims=True)
     headers[:, :_DIGITS] = digits + ord("0")
     headers[:, 148:154] = (checksums >> np.arange(15, -1, -3)) % 8 + ord("0")
     return headers
 
 
 class _Writer(Writer):
-    """A sample is `<id>.bin`, and a label of 0 in `<id>.cls`."""
+    """Writes each sample as `<id>.bin`, with a label of 0 in `<id>.cls`."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -240,7 +250,8 @@ class _Writer(Writer):
         for start in range(rows.start, rows.stop, step):
             part = range(start, min(start + step, rows.stop))
             ids = np.arange(first + part.start, first + part.stop)
-            block = np.zeros((len(part), _stride(size) - large * size), np.uint8)
+            # A large sample is yielded in blocks of its own, between the headers that this block holds.
+            block = np.zeros((len(part), _stride(size) - size if large else _stride(size)), np.uint8)
             block[:, :_BLOCK] = _headers(ids, _DATA, size)
             block[:, -2 * _BLOCK : -_BLOCK] = _headers(ids, _LABEL, 1)
             block[:, -_BLOCK] = ord("0")

@@ -1,6 +1,7 @@
 """The zip container, for NPZ and zipped CSV.
 
-zipfile reads directories here. It cannot write a member whose parts many threads and ranks produce, so writing is ours.
+zipfile reads the directories. Writing is done here, because zipfile cannot write a member whose parts come from many
+threads and ranks.
 """
 
 import struct
@@ -32,7 +33,7 @@ class Member(NamedTuple):
 
     @property
     def start(self) -> int:
-        """Where its data begins."""
+        """The offset at which the member's data begins."""
         return self.offset + 30 + len(self.name.encode()) + 20
 
     @property

@@ -1,4 +1,4 @@
-"""h5py holds one lock for the whole process, so it is asked only where the bytes lie, and the engine reads them."""
+"""Reads HDF5. h5py holds one lock for the whole process, so it only locates the bytes and the engine reads them."""
 
 import importlib
 import math
@@ -28,7 +28,7 @@ from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 _ROWS_AT_ONCE = 64
-_MOST_GRIDS = 512  # one takes 1.4 kB, so where files have more shapes than this, each job makes its own
+_MOST_GRIDS = 512  # a grid takes 1.4 kB; if the files have more geometries than this, each task builds its own
 
 
 class _Storage(NamedTuple):
@@ -39,13 +39,15 @@ class _Storage(NamedTuple):
     filters: tuple[int, ...]
     chunks: Ints | None  # (offset, size, filters skipped) in C order of the grid; None where only h5py can read it
     contiguous: bool = False
-    parts: tuple[str, ...] = ()  # the datasets of a sample that is in several. `chunk` then has an axis for them.
+    # The names of the datasets, if a sample is spread over several. `chunk` then has an axis for them.
+    parts: tuple[str, ...] = ()
 
 
 @contextmanager
 def _opened(source: MeteredFile) -> Iterator[Any]:
     try:
-        with phil, h5py.File(source, "r") as file:  # not all of its low-level calls take its lock themselves
+        # `phil` is h5py's global lock, which not all of its low-level calls take themselves.
+        with phil, h5py.File(source, "r") as file:
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError) as error:
         offset = source.size if "truncated file" in str(error) else min(source.tell(), source.size)
@@ -59,23 +61,26 @@ def _names(file: Any) -> list[str]:
 
 
 def _dataset(file: Any, path: str, wanted: str | None) -> Any:
+    """Return the dataset that holds the samples."""
     for name in USUAL_KEYS if wanted is None else (wanted,):
         if name in file and not isinstance(file.get(name, getlink=True), h5py.ExternalLink):
             found = file.get(name)
             if isinstance(found, h5py.Dataset):
                 return found
     names = _names(file)
-    if names and all(_missing_filter(file[name], path) for name in names):  # choosing among them would not help
+    # If no dataset can be read, return any, so that the error names the filter and does not ask for a key.
+    if names and all(_missing_filter(file[name], path) for name in names):
         return file[names[0]]
     return file[choose_key(path, names, wanted)]
 
 
 def _missing_filter(dataset: Any, path: str) -> UsageError | None:
+    """Return the error for a filter that the dataset needs and that is not installed, or None."""
     properties = dataset.id.get_create_plist()
     for number, *_, name in map(properties.get_filter, range(properties.get_nfilters())):
         if not h5py.h5z.filter_avail(number):
             with suppress(ImportError):
-                importlib.import_module("hdf5plugin")  # which registers its filters
+                importlib.import_module("hdf5plugin")  # importing it registers its filters
         if not h5py.h5z.filter_avail(number):
             return UsageError(
                 f"{path} needs HDF5 filter {number} ({name.decode(errors='replace')}), which is not installed. "
@@ -85,7 +90,7 @@ def _missing_filter(dataset: Any, path: str) -> UsageError | None:
 
 
 def _check_closed(file: Any, source: MeteredFile) -> None:
-    """HDF5 refuses such a file by its path, but not through a file object."""
+    """Refuse a file that is open for writing. HDF5 checks this when it opens a path, but not a file object."""
     version, _, _, flags = source.read_at(file.userblock_size + 8, 4).tolist()
     if version >= 3 and flags & 0b101:
         raise DlioError(
@@ -104,8 +109,8 @@ def _rows(dataset: Any, first: int, end: int) -> Any:
     return dataset[first:end] if dataset.shape else np.array(dataset[...])[None]
 
 
-def _varying(dataset: Any, count: int, what: str, source: MeteredFile) -> FileLayout:
-    """Return the layout of strings or arrays of many lengths, which only reading them all can tell."""
+def _variable_length_layout(dataset: Any, count: int, what: str, source: MeteredFile) -> FileLayout:
+    """Return the layout of variable-length strings or arrays. Their lengths are found by reading them all."""
     element = h5py.check_vlen_dtype(dataset.dtype)
     dtype = np.dtype(np.uint8 if element in (str, bytes) else element or object)
     if dtype.hasobject:
@@ -117,11 +122,11 @@ def _varying(dataset: Any, count: int, what: str, source: MeteredFile) -> FileLa
         check_expansion(source.path, bounds[-1] + 32 * len(bounds), source.size)
     layout = FileLayout(count, bounds=np.array(bounds), record_bytes=bounds[-1] / count, dtype=dtype, repeats=False)
     layout.detail = _Storage(dataset.name, (1,), (), None)
-    layout.notes = _by_h5py("values of variable length")
+    layout.notes = _h5py_warning("values of variable length")
     return layout
 
 
-def _by_h5py(obstacle: str) -> tuple[str]:
+def _h5py_warning(obstacle: str) -> tuple[str]:
     return (
         f"The HDF5 data has {obstacle}, so h5py reads it, with blocking calls on one thread at a time. "
         "The figures may show h5py's limit and not the storage's.",
@@ -129,7 +134,7 @@ def _by_h5py(obstacle: str) -> tuple[str]:
 
 
 def _chunk_table(dataset: Any) -> Ints | None:
-    """Return every chunk, or None if some were never written."""
+    """Return (offset, size, filters skipped) for every chunk, or None if some chunks were never written."""
     grid = [-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
     if dataset.id.get_num_chunks() != math.prod(grid):
         return None
@@ -182,15 +187,20 @@ def _parts(file: Any, path: str, count: int) -> list[Any]:
 
 
 def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
-    """Several datasets are stored as one would be that had an axis for them after that of the samples."""
+    """As `_storage`, for samples that are spread over several datasets.
+
+    The datasets are described as a single one with an extra axis after that of the samples.
+    """
     stored, obstacles = zip(*(_storage(part, path) for part in parts), strict=True)
-    (depth, *tile) = stored[0].chunk
+    depth, *tile = stored[0].chunk
     names = tuple(part.name for part in parts)
     storage = _Storage(names[0], (depth, 1, *tile), stored[0].filters, None, parts=names)
-    if any(obstacles) or len({(x.chunk, x.filters) for x in stored}) > 1:
+    if any(obstacles) or len({(part.chunk, part.filters) for part in stored}) > 1:
         return storage, max(obstacles) or "datasets that are stored differently"
     layers = -(-len(parts[0]) // depth)
-    return storage._replace(chunks=np.stack([x.chunks.reshape(layers, -1, 3) for x in stored], 1).reshape(-1, 3)), ""
+    return storage._replace(
+        chunks=np.stack([part.chunks.reshape(layers, -1, 3) for part in stored], 1).reshape(-1, 3)
+    ), ""
 
 
 def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
@@ -215,7 +225,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
             source.path, max(count * size, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize), source.size
         )
         if dataset.dtype.hasobject:
-            return _varying(dataset, count, what, source)
+            return _variable_length_layout(dataset, count, what, source)
         storage, obstacle = _joined_storage(parts, source.path) if parts[1:] else _storage(dataset, source.path)
         if parts[1:]:
             shape = [len(parts) * math.prod(shape[:1]), *shape[1:]]
@@ -227,7 +237,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
             layout.notes = (f"records_{len(parts)} is not read. dataset.num_dset_per_record says how many are.",)
     layout.repeats = not storage.filters
     if storage.chunks is None:
-        layout.notes += _by_h5py(obstacle)
+        layout.notes += _h5py_warning(obstacle)
         return layout
     offsets, sizes, _ = storage.chunks.T
     if offsets.min() <= 0 or sizes.min() <= 0 or (offsets + sizes).max() > source.size:
@@ -247,7 +257,10 @@ def _inflate(data: memoryview, size: int) -> bytes:
 
 
 class _ScatteredIndex(Index):
-    """A sample is not one range of its file, so a wrong byte is named by its place in the sample."""
+    """A base for indexes whose samples are not one range of the file.
+
+    A wrong byte is named by its place in the sample.
+    """
 
     def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
         self.decode(job)
@@ -260,7 +273,7 @@ class _ScatteredIndex(Index):
 
 
 def _geometry(layout: FileLayout) -> tuple[tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]:
-    """Return the arguments of a layout's `Grid`."""
+    """Return the arguments of a layout's `ChunkGrid`."""
     if not layout.count:
         return (), (1,), 1, ()
     parts = len(layout.detail.parts)
@@ -269,14 +282,19 @@ def _geometry(layout: FileLayout) -> tuple[tuple[int, ...], tuple[int, ...], int
     return shape, chunk, layout.dtype.itemsize, layout.detail.filters
 
 
-def _measures(grids: Iterable[kernel.ChunkGrid]) -> NDArray[Any]:
-    """Return four numbers for each grid, end to end."""
-    figures = np.fromiter(chain.from_iterable((x.depth, x.tiles, x.tile_bytes, x.filtered) for x in grids), np.int64)
+def _grid_figures(grids: Iterable[kernel.ChunkGrid]) -> NDArray[Any]:
+    """Return the depth, tiles, tile bytes and filtered flag of each grid, in one flat array."""
+    figures = np.fromiter(
+        chain.from_iterable((grid.depth, grid.tiles, grid.tile_bytes, grid.filtered) for grid in grids), np.int64
+    )
     return figures.astype(np.int32) if figures.max() < 2**31 else figures
 
 
 class _ChunkIndex(_ScatteredIndex):
-    """One piece for each chunk that a sample crosses: the whole chunk if it is filtered, else the sample's part."""
+    """The index of chunked datasets. A sample has one piece for each chunk that it crosses.
+
+    The piece is the whole chunk if that is filtered, and otherwise only the sample's part of it.
+    """
 
     copies = True
     one_range = False
@@ -292,20 +310,22 @@ class _ChunkIndex(_ScatteredIndex):
         if numbers:
             self._grid_numbers = self.column(lambda layout: numbers[_geometry(layout)])
         grids = self._grids or (kernel.ChunkGrid(*_geometry(layout)) for layout in layouts)
-        self._measures = layouts.derived(lambda: _measures(grids)).reshape(-1, 4)
-        self.together = int(self._measures[:, 0].max(where=self._measures[:, 3] != 0, initial=1))
+        self._grid_figures = layouts.derived(lambda: _grid_figures(grids)).reshape(-1, 4)
+        self.together = int(self._grid_figures[:, 0].max(where=self._grid_figures[:, 3] != 0, initial=1))
         self._sample_bytes = self.column("decoded_bytes")
-        self._chunks = sliding_window_view(layouts.words, 3)  # a chunk's row is at the place of its first number
+        # Indexing this by a chunk's place in `words` gives its (offset, size, filters skipped).
+        self._chunks = sliding_window_view(layouts.words, 3)
         self._first_chunks = self.column("detail.chunks")
 
     def locate(self, samples: Ints) -> Ints:
         files = samples[:, FILE]
         samples[:, LENGTH] = self._sample_bytes[files]
         numbers = self._grid_numbers[files] if self._grids else files
-        depth, tiles, tile_bytes, filtered = self._measures[numbers].astype(np.int64).T
+        depth, tiles, tile_bytes, filtered = self._grid_figures[numbers].astype(np.int64).T
         layer, within = np.divmod(samples[:, ROW], depth)
         first = self._first_chunks[files] + 3 * layer * tiles
         if self.together > 1:
+            # Neighbours in the same filtered chunks need them only once, so all but the first get no pieces.
             tiles[1:][(filtered[1:] != 0) & (first[1:] == first[:-1]) & (files[1:] == files[:-1])] = 0
         owners = np.repeat(np.arange(len(samples)), tiles)
         chunks = self._chunks[(first + 3 * (tiles - np.cumsum(tiles)))[owners] + 3 * np.arange(len(owners))]
@@ -339,15 +359,19 @@ class _Parts:
 
 
 def samples_in(file: Any, layout: FileLayout) -> Any:
-    """Return what gives the samples of an open h5py file by slices."""
+    """Return an object that can be sliced to get the samples of an open h5py file."""
     return _Parts([file[name] for name in layout.detail.parts]) if layout.detail.parts else file[layout.detail.key]
 
 
 class _H5pyIndex(_ScatteredIndex):
+    """The index of data that only h5py can read. h5py then does the reading too."""
+
     by_library = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
-        end_to_end = layouts.mapped(lambda x: replace(x, start=0, stride=x.decoded_bytes), ("count", "bounds"))
+        end_to_end = layouts.mapped(
+            lambda layout: replace(layout, start=0, stride=layout.decoded_bytes), ("count", "bounds")
+        )
         super().__init__(paths, file_bytes, end_to_end, settings)
 
     def read_by_library(self, requests: Ints, buffer: Bytes, source: Callable[[int, int], MeteredFile]) -> None:
@@ -372,7 +396,8 @@ def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Desc
         words = ", ".join((f"a dataset of {list(dataset.shape)}", words, *filters))
         compression = dataset.compression or ("other" if set(layout.detail.filters) - {2, 3} else "none")
         parts = {"num_dset_per_record": len(layout.detail.parts)} if layout.detail.parts else {}
-        words += f", and {len(layout.detail.parts) - 1} more like it" * bool(parts)
+        if parts:
+            words += f", and {len(layout.detail.parts) - 1} more like it"
         return Description(
             words, compression, dataset.name.strip("/"), tuple(_names(file)), dataset.chunks or (), parts
         )

@@ -50,19 +50,19 @@ def _names(parts: int) -> list[str]:
     return ["records"] if parts == 1 else [f"records_{number}" for number in range(parts)]
 
 
-def _part(recipe: Recipe, sample: tuple[int, ...]) -> tuple[int, ...]:
+def _part_shape(recipe: Recipe, sample: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of what each dataset holds of a sample."""
     return (max(1, sample[0] // recipe.num_dset_per_record), *sample[1:])
 
 
 class _Skeleton(io.RawIOBase):
-    """What HDF5 writes around a contiguous dataset, kept in memory so that many files can be made from it."""
+    """Captures the metadata that HDF5 writes around contiguous datasets, so that many files can reuse it."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], parts: int) -> None:
         self.writes: dict[int, bytes] = {}
         self.size = 0
         self._position = 0
-        # Samples of whole pages start on one, or reading each would touch one page more.
+        # Align samples whose size is a multiple of a page. Otherwise reading each would touch one page more.
         in_pages = shape[0] > 1 and math.prod(shape[1:]) * dtype.itemsize % _PAGE_BYTES == 0
         alignment = {"alignment_threshold": 2 * _PAGE_BYTES, "alignment_interval": _PAGE_BYTES} if in_pages else {}
         with phil, h5py.File(self, "w", **alignment) as file:
@@ -90,9 +90,11 @@ _skeleton = functools.lru_cache(64)(_Skeleton)
 
 
 class _ContiguousWriter(Writer):
+    """Writes contiguous datasets straight to the sink, and then the metadata that a `_Skeleton` captured."""
+
     def _skeleton(self, file: int) -> _Skeleton:
         recipe = self.recipe
-        shape = (recipe.num_samples_per_file, *_part(recipe, recipe.shape_in(file)))
+        shape = (recipe.num_samples_per_file, *_part_shape(recipe, recipe.shape_in(file)))
         return _skeleton(shape, recipe.dtype, recipe.num_dset_per_record)
 
     def _part_blocks(self, file: int, rows: range, start: int, length: int) -> Iterator[NDArray[np.uint8]]:
@@ -112,9 +114,8 @@ class _ContiguousWriter(Writer):
         length = self.recipe.size_in(file) // len(offsets)
         for number, offset in enumerate(offsets):
             sink.seek(offset + rows.start * length)
-            for block in (
-                self._part_blocks(file, rows, number * length, length) if offsets[1:] else self.blocks(file, rows)
-            ):
+            blocks = self._part_blocks(file, rows, number * length, length) if offsets[1:] else self.blocks(file, rows)
+            for block in blocks:
                 sink.write(block)
         return 0
 
@@ -125,8 +126,8 @@ class _ContiguousWriter(Writer):
         sink.truncate(skeleton.size)
 
 
-class _Guard:
-    """Keeps a sink's errors from HDF5, which cannot close a file after a failed write."""
+class _DeferringSink:
+    """A sink that holds its errors back until `check`, because HDF5 cannot close a file after a failed write."""
 
     def __init__(self, sink: Sink) -> None:
         self.read = sink.read
@@ -134,7 +135,8 @@ class _Guard:
         self.seek = sink.seek
         self.tell = sink.tell
         self.flush = sink.flush
-        self.write, self.truncate = (functools.partial(self._call, method) for method in (sink.write, sink.truncate))
+        self.write = functools.partial(self._call, sink.write)
+        self.truncate = functools.partial(self._call, sink.truncate)
         self._error: BaseException | None = None
 
     def _call(self, method: Any, argument: Any) -> None:
@@ -148,7 +150,8 @@ class _Guard:
             raise self._error
 
 
-def _widest_file(recipe: Recipe) -> int:
+def _largest_sample_file(recipe: Recipe) -> int:
+    """Return the number of the file whose samples are the largest."""
     widest = 0
     for first in range(0, recipe.num_files_train if recipe.record_length_bytes_stdev else 0, _SIZES_AT_ONCE):
         files = np.arange(first, min(first + _SIZES_AT_ONCE, recipe.num_files_train))
@@ -161,7 +164,7 @@ def _grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> list[int]:
     return [-(-length // step) for length, step in zip(shape, chunk, strict=True)]
 
 
-def _in_parts(slabs: Iterator[_Slab], chunk: tuple[int, ...]) -> Iterator[_Slab]:
+def _split_slabs(slabs: Iterator[_Slab], chunk: tuple[int, ...]) -> Iterator[_Slab]:
     """Cut the slabs that have too many chunks to write at once."""
     for corner, values in slabs:
         grid = _grid(values.shape, chunk)
@@ -171,6 +174,8 @@ def _in_parts(slabs: Iterator[_Slab], chunk: tuple[int, ...]) -> Iterator[_Slab]
 
 
 class _ChunkedWriter(Writer):
+    """Writes chunked datasets, compressed or not, through h5py."""
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.splits = False
@@ -182,8 +187,8 @@ class _ChunkedWriter(Writer):
                 "Give one number for each axis of dataset.record_dims, and if you like one for the samples first."
             )
         limits = [limit or math.inf for limit in recipe.max_shape]
-        widest = _widest_file(recipe) if limits else 0
-        largest = _part(recipe, recipe.shape_in(widest))
+        widest = _largest_sample_file(recipe) if limits else 0
+        largest = _part_shape(recipe, recipe.shape_in(widest))
         if limits and (len(limits) != axes or any(map(operator.lt, limits, largest))):
             raise UsageError(
                 f"dataset.max_shape is {list(recipe.max_shape)}, and must hold samples of {list(largest)}. "
@@ -197,7 +202,7 @@ class _ChunkedWriter(Writer):
     def check_limits(self) -> None:
         recipe = self.recipe
         sample = recipe.record_dims or (recipe.record_length_bytes // recipe.dtype.itemsize,)
-        shape = (recipe.num_samples_per_file, *_part(recipe, sample))
+        shape = (recipe.num_samples_per_file, *_part_shape(recipe, sample))
         chunk = self._chunk(sample)
         chunk_bytes = math.prod(chunk) * recipe.dtype.itemsize
         count = recipe.num_dset_per_record * math.prod(_grid(shape, chunk))
@@ -217,16 +222,16 @@ class _ChunkedWriter(Writer):
         recipe = self.recipe
         shape = recipe.record_dims or (max(1, round(record_bytes) // recipe.dtype.itemsize),)
         chunk = self._chunk(shape)
-        whole = (recipe.num_samples_per_file, *_part(recipe, shape))
+        whole = (recipe.num_samples_per_file, *_part_shape(recipe, shape))
         chunks = recipe.num_dset_per_record * math.prod(_grid(whole, chunk))
         if recipe.compression != "none":
             return super().file_bytes(record_bytes) + 64 * chunks
         return super().file_bytes(0) + chunks * (math.prod(chunk) * recipe.dtype.itemsize + 48)
 
     def _chunk(self, sample: tuple[int, ...]) -> tuple[int, ...]:
-        """Return the chunk's shape: as stated, or as much of the last axes as fits its size."""
+        """Return a chunk's shape: `dataset.chunk_dims`, or else as much of the last axes as fits the chunk size."""
         recipe = self.recipe
-        sample = _part(self.recipe, sample)
+        sample = _part_shape(self.recipe, sample)
         shape = (recipe.num_samples_per_file, *sample)
         if recipe.chunk_dims:
             return tuple(map(min, (1, *recipe.chunk_dims)[-len(shape) :], shape))
@@ -264,34 +269,34 @@ class _ChunkedWriter(Writer):
             deflated.append((tuple(map(operator.add, corner, place)), data))
         return deflated
 
-    def _fill(self, records: Any, slabs: Iterator[_Slab], guard: _Guard, pool: Executor | None) -> None:
-        if self.recipe.compression == "gzip":  # compressed outside h5py's lock, so that threads help
+    def _fill(self, records: Any, slabs: Iterator[_Slab], deferring: _DeferringSink, pool: Executor | None) -> None:
+        if self.recipe.compression == "gzip":  # compress outside h5py's lock, so that threads can work in parallel
             for deflated in in_order(functools.partial(self._deflate, records.chunks), slabs, pool):
-                with phil:  # this call does not take the lock itself, and HDF5 is not safe without it
+                with phil:  # write_direct_chunk does not take h5py's lock itself, and HDF5 is not thread-safe
                     for corner, data in deflated:
                         records.id.write_direct_chunk(corner, data)
-                guard.check()
+                deferring.check()
         else:
             for corner, values in slabs:
                 records[_box(corner, values.shape)] = values
-                guard.check()
+                deferring.check()
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
         recipe = self.recipe
-        guard = _Guard(sink)
-        shape = (recipe.num_samples_per_file, *_part(recipe, recipe.shape_in(file)))
+        deferring = _DeferringSink(sink)
+        shape = (recipe.num_samples_per_file, *_part_shape(recipe, recipe.shape_in(file)))
         chunk = self._chunk(recipe.shape_in(file))
         options = {
             "compression": {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression],
             "maxshape": (shape[0], *recipe.max_shape) if recipe.max_shape else None,
         }
-        with h5py.File(guard, "w") as out:
+        with h5py.File(deferring, "w") as out:
             with phil:
                 _reserve(out, "labels", shape[:1], np.dtype(np.int64))
             for number, name in enumerate(_names(recipe.num_dset_per_record)):
                 records = out.create_dataset(name, shape, recipe.dtype, chunks=chunk, track_times=False, **options)
-                self._fill(records, _in_parts(self._slabs(file, number, shape, chunk), chunk), guard, pool)
-        guard.check()
+                self._fill(records, _split_slabs(self._slabs(file, number, shape, chunk), chunk), deferring, pool)
+        deferring.check()
         return 0
 
 

@@ -1,7 +1,8 @@
-"""Footers that describe one row group's selected columns, as they lie in a buffer.
+"""Builds Parquet footers that describe the selected columns of one row group, as they lie in a buffer.
 
-pyarrow decodes only with a footer, and a file's own can take a hundred megabytes once parsed. So a kernel
-indexes it, and each row group is then shown to pyarrow as a small file of its own. The numbers are Parquet's Thrift.
+pyarrow decodes only with a footer, and a file's real footer can take a hundred megabytes once parsed. A kernel
+therefore indexes the real one, and pyarrow is given each row group as a small file. The byte strings below are
+Parquet's metadata in Thrift's compact protocol.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,7 +51,7 @@ def pruned_schema(footer: Bytes, wanted: Iterable[bool]) -> bytes:
 
 
 def chunk_entry(kind: int, codec: int, values: int, at: int, size: int) -> bytes:
-    """Describe a column's chunk. Any dictionary is its first page, where pyarrow finds it unasked."""
+    """Return the metadata of a column chunk. It needs no dictionary offset: pyarrow finds that in the first page."""
     sized = _integer(size)
     # The type, no encodings, no path, the codec, the count of values, both sizes, and the first page's offset.
     return b"\x26\0\x1c\x15%c\x19\x05\x19\x08\x15%c\x16%b\x16%b\x16%b\x26%b\0\0" % (

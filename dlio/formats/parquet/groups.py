@@ -13,25 +13,25 @@ from dlio.formats.parquet.footer import chunk_entry, small_file
 from dlio.formats.parquet.leaves import Leaf, arrow, columns_of
 
 
-def pyarrow_says(error: Exception) -> str:
+def pyarrow_reason(error: Exception) -> str:
     return f"pyarrow says: {(str(error).strip() or type(error).__name__).splitlines()[0].rstrip('.')}"
 
 
 @dataclass(frozen=True)
 class Groups:
-    """The arrays have a row for each group, and a column for each leaf."""
+    """The row groups of one file. The arrays have a row for each group, and a column for each selected leaf."""
 
     schema: bytes
     leaves: tuple[Leaf, ...]
     types: tuple[int, ...]
-    first_rows: Ints  # and last the count of all
+    first_rows: Ints  # the first row of each group, followed by the count of all rows
     offsets: NDArray[Any]
     sizes: NDArray[Any]
     values: NDArray[Any]
     codecs: NDArray[Any]
-    plain: Ints | None  # each leaf's part of the table that `plain_rows` takes, where all could be plain
-    most_rows: int  # of a group
-    chunk_bytes: int  # of all groups
+    plain: Ints | None  # each leaf's arguments for `plain_rows`, or None if some leaf cannot take that fast path
+    most_rows: int  # in the largest group
+    chunk_bytes: int  # the selected chunks of all groups together
 
     def requests(self, file: int, group: int) -> Ints:
         """Return the ranges of a group's chunks, to lie end to end in a buffer. Neighbours are one request."""
@@ -53,7 +53,7 @@ class Groups:
         places = np.cumsum(sizes) - sizes
         starts = np.cumsum(requests[:, LENGTH]) - requests[:, LENGTH]
         places += (requests[:, AT] - starts)[np.searchsorted(starts, places, "right") - 1]
-        # pyarrow spends most of its time on levels and copies that plain values without nulls do not need.
+        # Try the kernel first: pyarrow spends most of its time on levels and copies that plain values do not need.
         if self.plain is not None and (rows := plain_rows(raw, np.column_stack((places, sizes, self.plain)), count)):
             return rows
         pa = arrow()
@@ -70,8 +70,11 @@ class Groups:
             found = file.read_row_group(0, use_threads=False)
             if found.num_rows != count:
                 raise ValueError(f"it has {found.num_rows} rows, and not {count}")
-            arrays = [x.chunk(0) if x.num_chunks == 1 else pa.concat_arrays(x.chunks) for x in found.columns]
+            arrays = [
+                column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+                for column in found.columns
+            ]
             return Rows(count, columns_of(arrays, self.leaves))
         except (pa.ArrowException, OSError, ValueError) as error:
-            reason = f"its row group {group} does not decode. {pyarrow_says(error)}"
+            reason = f"its row group {group} does not decode. {pyarrow_reason(error)}"
             raise damaged(path, int(self.offsets[group].min()), reason) from None

@@ -1,4 +1,4 @@
-"""Arrow's arrays as plain bytes. A leaf is a column, or a member of a nested one, that has values of its own."""
+"""Converts Arrow arrays to plain bytes."""
 
 import functools
 import math
@@ -20,22 +20,24 @@ def arrow() -> Any:
 
 
 class Leaf(NamedTuple):
+    """A column, or a member of a nested column, that holds values and no further members."""
+
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int, ...] | None  # of a row's values; None where that varies
+    shape: tuple[int, ...] | None  # of one row's values; None if rows differ in length
 
     @property
     def row_bytes(self) -> int | None:
         return None if self.shape is None else math.prod(self.shape) * self.dtype.itemsize
 
 
-def _plain(kind: Any) -> Any:
+def _storage_type(kind: Any) -> Any:
     while isinstance(kind, arrow().BaseExtensionType):
         kind = kind.storage_type
     return kind
 
 
-def _has_lengths(kind: Any) -> bool:
+def _is_variable_length(kind: Any) -> bool:
     return kind.num_buffers != 2 or str(kind).endswith("_view")
 
 
@@ -44,13 +46,13 @@ def _dtype(kind: Any) -> np.dtype[Any]:
     if types.is_boolean(kind):
         return np.dtype(bool)
     letter = "f" if types.is_floating(kind) else "u" if types.is_unsigned_integer(kind) else "i"
-    return np.dtype(f"{letter}{kind.bit_width // 8}")  # dates and times are their counts
+    return np.dtype(f"{letter}{kind.bit_width // 8}")  # dates and times become their integer counts
 
 
 def leaves_of(name: str, kind: Any, shape: tuple[int, ...] | None = ()) -> Iterator[Leaf]:
     """Yield the leaves of an Arrow type, in the order of Parquet's columns."""
     types = arrow().types
-    kind = _plain(kind)
+    kind = _storage_type(kind)
     if types.is_dictionary(kind):
         yield from leaves_of(name, kind.value_type, shape)
     elif types.is_struct(kind):
@@ -61,7 +63,7 @@ def leaves_of(name: str, kind: Any, shape: tuple[int, ...] | None = ()) -> Itera
         yield from leaves_of(name, kind.field(0).type, (*(shape or ()), kind.list_size) if fixed else None)
     elif types.is_null(kind):
         yield Leaf(name, np.dtype(np.uint8), (0,))
-    elif _has_lengths(kind):
+    elif _is_variable_length(kind):
         yield Leaf(name, np.dtype(np.uint8), None)
     elif types.is_fixed_size_binary(kind) or types.is_decimal(kind):
         yield Leaf(name, np.dtype(np.uint8), None if shape is None else (*shape, kind.byte_width))
@@ -83,7 +85,10 @@ def _nulls(count: int, dtype: np.dtype[Any]) -> Bytes:
 
 
 def _values(array: Any, leaves: Iterator[Leaf], rows: Ints | None) -> Iterator[tuple[Leaf, Bytes, Ints | None]]:
-    """`rows` has where each row begins among the elements of `array`, if they are not the rows themselves."""
+    """Yield each leaf of an array, with its bytes and the bounds of its rows in them.
+
+    Inside a list, `rows` gives the element at which each row begins. Outside, it is None: each element is a row.
+    """
     types = arrow().types
     kind = array.type
     if isinstance(kind, arrow().BaseExtensionType):
@@ -94,14 +99,14 @@ def _values(array: Any, leaves: Iterator[Leaf], rows: Ints | None) -> Iterator[t
             yield from _values(member, leaves, rows if types.is_struct(kind) else _offsets(array, rows))
     elif (leaf := next(leaves)).row_bytes == 0:
         yield leaf, np.empty(0, np.uint8), None
-    elif _has_lengths(kind):
+    elif _is_variable_length(kind):
         yield leaf, np.frombuffer(array.buffers()[2] or b"", np.uint8), _offsets(array, rows)
     else:
         width = max(1, kind.bit_width // 8)
-        yield leaf, _fixed(array, leaf, width), None if rows is None else rows * width
+        yield leaf, _fixed_width_bytes(array, leaf, width), None if rows is None else rows * width
 
 
-def _fixed(array: Any, leaf: Leaf, width: int) -> Bytes:
+def _fixed_width_bytes(array: Any, leaf: Leaf, width: int) -> Bytes:
     valid, values = array.buffers()
     if leaf.dtype == bool:
         data = _bits(values or b"", array)
@@ -114,7 +119,7 @@ def _fixed(array: Any, leaf: Leaf, width: int) -> Bytes:
 
 
 def columns_of(arrays: list[Any], leaves: tuple[Leaf, ...]) -> list[tuple[Bytes, int | Ints]]:
-    """Return what `Rows` takes. A null is NaN or 0, or nothing where lengths vary."""
+    """Return the columns as `Rows` takes them. A null becomes NaN or 0, or is empty in a column of varying length."""
     columns: list[tuple[Bytes, int | Ints]] = []
     pending = iter(leaves)
     for leaf, data, bounds in (found for array in arrays for found in _values(array, pending, None)):

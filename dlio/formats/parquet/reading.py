@@ -14,10 +14,12 @@ from dlio.workload.loader_settings import LoaderSettings
 
 
 class ParquetIndex(GroupedIndex):
+    """The index of Parquet files, which are read and decoded one row group at a time."""
+
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
-        self.together = max(x.detail.most_rows if x.count else 1 for x in layouts)
-        self._chunk_bytes = self.total(lambda x: x.detail.chunk_bytes if x.count else 0)
+        self.together = max(layout.detail.most_rows if layout.count else 1 for layout in layouts)
+        self._chunk_bytes = self.total(lambda layout: layout.detail.chunk_bytes if layout.count else 0)
         self.read_share = self._chunk_bytes / int(file_bytes.sum())
 
     def own_bytes(self) -> float:
@@ -40,13 +42,17 @@ class ParquetIndex(GroupedIndex):
 
     def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
         self.decode(job)
-        apart = (np.diff(job.samples[:, ID]) != 1) | (np.diff(job.samples[:, FILE]) != 0)
-        apart |= np.diff(job.samples[:, AT]) != job.samples[:-1, LENGTH]
-        for run in np.split(job.samples, np.flatnonzero(apart) + 1):
+        breaks = (np.diff(job.samples[:, ID]) != 1) | (np.diff(job.samples[:, FILE]) != 0)
+        breaks |= np.diff(job.samples[:, AT]) != job.samples[:-1, LENGTH]
+        for run in np.split(job.samples, np.flatnonzero(breaks) + 1):
             file, at, row = run[0, [FILE, AT, ROW]].tolist()
             names = {leaf.name for leaf in self._groups(file).leaves}
             generated = generated_rows(recipe, file, range(row, row + len(run)))
-            kept = [(x, data) for x, data in zip(columns_in(recipe, file), generated, strict=True) if x.name in names]
+            kept = [
+                (column, data)
+                for column, data in zip(columns_in(recipe, file), generated, strict=True)
+                if column.name in names
+            ]
             wanted = np.concatenate([data for _, data in kept], axis=1)
             if found := first_difference(job.out[at : at + wanted.size], wanted.reshape(-1)):
                 sample, within = divmod(found[0], wanted.shape[1])

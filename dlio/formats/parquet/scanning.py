@@ -1,4 +1,4 @@
-"""Reads a Parquet file's footer. Where rows vary in size, only decoding them all can tell their sizes."""
+"""Scans a Parquet file by its footer. Rows of varying size must also be decoded, to learn their sizes."""
 
 import math
 from typing import Any
@@ -12,20 +12,20 @@ from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError, damag
 from dlio.formats.base import Description, FileLayout
 from dlio.formats.limits import check_expansion
 from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, as_file, pruned_schema, small_file
-from dlio.formats.parquet.groups import Groups, pyarrow_says
+from dlio.formats.parquet.groups import Groups, pyarrow_reason
 from dlio.formats.parquet.leaves import Leaf, arrow, leaves_of
 from dlio.formats.parquet.writing import columns_in, selected, wanted_names
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.workload.keys.dataset import DatasetKeys
-from dlio.workload.keys.parquet import spelt_out
+from dlio.workload.keys.parquet import expand_columns
 
 _TAIL_BYTES = 8
 _VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
 def _reason(error: Exception) -> str:
-    return error.reason.capitalize() if isinstance(error, CorruptDataError) else pyarrow_says(error)
+    return error.reason.capitalize() if isinstance(error, CorruptDataError) else pyarrow_reason(error)
 
 
 def _footer(source: MeteredFile) -> tuple[Bytes, Any]:
@@ -57,20 +57,24 @@ def _select(path: str, leaves: list[Leaf], keys: DatasetKeys) -> list[bool]:
     known = [leaf.name for leaf in leaves]
     for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
         key = "dataset.key" if keys.key else "dataset.parquet.columns"
-        choices = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
+        choices = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
         raise AmbiguousArrayError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
     return [selected(name, wanted) for name in known]
 
 
 def _as_decoded(stated: Leaf, decoded: Leaf, in_list: bool) -> Leaf:
-    """Only the file's own footer knows which lists have a fixed size, and only the small one what pyarrow will give."""
+    """Combine two descriptions of a leaf.
+
+    `stated` comes from the file's footer, which alone knows the lists of fixed size. `decoded` comes from our pruned
+    footer, and has the type that pyarrow will return.
+    """
     if not in_list or decoded.shape == (0,):
         return decoded._replace(name=stated.name)
     return stated._replace(dtype=decoded.dtype, shape=stated.shape if stated.dtype == decoded.dtype else None)
 
 
-def _plain(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
-    """Return how the leaves lie, if they would be stored as they are delivered in pages of plain values."""
+def _plain_arguments(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
+    """Return each leaf's arguments for `plain_rows`, or None if some leaf's plain encoding needs converting."""
     rows = []
     for column, leaf in zip(columns, leaves, strict=True):
         stored = column.length if column.physical_type == TYPES[-1] else _VALUE_BYTES.get(column.physical_type)
@@ -99,14 +103,14 @@ def _chunks(source: MeteredFile, footer: Bytes, wanted: list[bool]) -> tuple[Int
     return counts[counts > 0], found
 
 
-def _small(values: Ints) -> NDArray[Any]:
-    """A dataset may have tens of millions of chunks."""
+def _narrowed(values: Ints) -> NDArray[Any]:
+    """Return the values in the smallest type that holds them. A dataset may have tens of millions of chunks."""
     return values.astype(np.min_scalar_type(values.max()))
 
 
 def _groups(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> Groups | None:
     pa = arrow()
-    (footer, metadata) = _footer(source)
+    footer, metadata = _footer(source)
     try:
         stated = _leaves(metadata)
         wanted = _select(source.path, stated, keys)
@@ -127,15 +131,19 @@ def _groups(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> Gr
         raise damaged(source.path, offset, f"its footer is unsound. {_reason(error)}") from None
     if recipe:
         sizes = {column.name: column.size for column in columns_in(recipe, source.file)}
-        leaves = [x._replace(shape=(sizes[x.name],)) if x.shape is None and x.name in sizes else x for x in leaves]
-    plain = None if chunks[3].any() else _plain(columns, leaves)
+        leaves = [
+            leaf._replace(shape=(sizes[leaf.name],)) if leaf.shape is None and leaf.name in sizes else leaf
+            for leaf in leaves
+        ]
+    plain = None if chunks[3].any() else _plain_arguments(columns, leaves)
     first_rows = np.concatenate(([0], np.cumsum(counts)))
-    offsets, lengths, values, codecs = map(_small, chunks[:4])
+    offsets, lengths, values, codecs = map(_narrowed, chunks[:4])
     totals = int(counts.max()), int(lengths.sum())
     return Groups(schema, tuple(leaves), types, first_rows, offsets, lengths, values, codecs, plain, *totals)
 
 
 def _bounds(source: MeteredFile, groups: Groups) -> Ints:
+    """Return the bounds of rows of varying size, by decoding every group."""
     bounds = [np.zeros(1, np.int64)]
     for group in range(len(groups.offsets)):
         requests = groups.requests(0, group)
@@ -146,7 +154,7 @@ def _bounds(source: MeteredFile, groups: Groups) -> Ints:
     return np.concatenate(bounds)
 
 
-def _typed(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
+def _set_sample_type(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
     if len(leaves) == 1:
         layout.dtype = leaves[0].dtype
         layout.shape = (-1,) if leaves[0].shape is None else leaves[0].shape
@@ -155,10 +163,10 @@ def _typed(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
         layout.shape = ()
 
 
-def _unlike(keys: DatasetKeys, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
+def _mismatch_warning(keys: DatasetKeys, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
     """Return a note for the first column whose stated type or size is not the file's."""
     found = {leaf.name: leaf for leaf in leaves if leaf.shape is not None}
-    for entry in (entry for entry in spelt_out(keys.parquet.columns) if entry.name in found):
+    for entry in (entry for entry in expand_columns(keys.parquet.columns) if entry.name in found):
         leaf = found[entry.name]
         stated = entry.model_fields_set
         size = math.prod(leaf.shape or ())
@@ -183,13 +191,13 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         layout.place(_bounds(source, groups))
     if not layout.stored_bytes:
         raise UsageError(f"the selected columns of {source.path} hold no values. Select others.")
-    _typed(layout, groups.leaves)
+    _set_sample_type(layout, groups.leaves)
     if recipe and recipe.record_dims:
         layout.shape = recipe.record_dims
     layout.record_bytes = layout.stored_bytes / layout.count
     layout.repeats = not groups.codecs.any()
     layout.holds = (f"the columns {', '.join(f'{leaf.name} ({leaf.dtype})' for leaf in groups.leaves)}",)
-    layout.notes = _unlike(keys, groups.leaves)
+    layout.notes = _mismatch_warning(keys, groups.leaves)
     return layout
 
 

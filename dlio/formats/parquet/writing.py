@@ -1,4 +1,4 @@
-"""Generated Parquet has plain values, and no dictionary, nulls or statistics, so that all its files have one layout."""
+"""Generates Parquet with plain values and no dictionary, nulls or statistics, so that all files share one layout."""
 
 from collections.abc import Collection
 from concurrent.futures import Executor
@@ -16,7 +16,7 @@ from dlio.formats.recipe import Column, Recipe
 from dlio.storage.sink import Sink
 from dlio.units import format_bytes
 from dlio.workload.keys.dataset import DatasetKeys
-from dlio.workload.keys.parquet import ColumnType, spelt_out
+from dlio.workload.keys.parquet import ColumnType, expand_columns
 
 _USUAL_ROWS = 1024
 _USUAL_GROUP_BYTES = 32 << 20
@@ -27,12 +27,12 @@ _CHUNK_OVERHEAD_BYTES = 90  # its page's header, and its entry in the footer
 
 def wanted_names(keys: DatasetKeys) -> Collection[str] | None:
     """Return the columns that a workload reads, or None for all."""
-    names = [keys.key] if keys.key else [x.name for x in spelt_out(keys.parquet.columns) if x.read]
+    names = [keys.key] if keys.key else [column.name for column in expand_columns(keys.parquet.columns) if column.read]
     return dict.fromkeys(names) or None
 
 
 def selected(leaf: str, wanted: Collection[str] | None) -> bool:
-    """The name of a nested column selects all of its members."""
+    """Return whether a leaf is wanted. The name of a nested column selects all of its members."""
     return wanted is None or any(name in wanted for name in accumulate(leaf.split("."), "{}.{}".format))
 
 
@@ -47,7 +47,9 @@ def generated_rows(recipe: Recipe, file: int, rows: range) -> list[Bytes]:
     columns = columns_in(recipe, file)
     data = np.empty((len(rows), size), np.uint8)
     recipe.content.fill(data.reshape(-1), file * recipe.num_samples_per_file + rows.start, 0, size)
-    parts = [data[:, start:end] for start, end in pairwise(accumulate((x.row_bytes for x in columns), initial=0))]
+    parts = [
+        data[:, start:end] for start, end in pairwise(accumulate((column.row_bytes for column in columns), initial=0))
+    ]
     for column, part in zip(columns, parts, strict=True):
         if column.dtype == "bool":
             part &= 1
@@ -57,11 +59,17 @@ def generated_rows(recipe: Recipe, file: int, rows: range) -> list[Bytes]:
 
 
 def _stored_bytes(column: Column) -> float:
-    """Parquet has no integers under 32 bits, and gives each string its length and each list a few bytes of levels."""
-    if column.dtype in ("string", "binary"):
-        return column.size + 4 * (column.dtype == "string")
-    each = 1 / 8 if column.dtype == "bool" else 2 if column.dtype == "float16" else max(4, column.element.itemsize)
-    return column.size * each + (column.size > 1) * min(column.size / 8, 5)
+    """Estimate the bytes that one row of a column takes in the file.
+
+    Parquet has no integers under 32 bits. It adds a length to each string, and a few bytes of levels to each list.
+    """
+    if column.dtype == "binary":
+        return column.size
+    if column.dtype == "string":
+        return column.size + 4
+    value_bytes = {"bool": 1 / 8, "float16": 2}.get(column.dtype, max(4, column.element.itemsize))
+    level_bytes = min(column.size / 8, 5) if column.size > 1 else 0
+    return column.size * value_bytes + level_bytes
 
 
 def _array(column: Column, part: Bytes) -> Any:
@@ -83,9 +91,11 @@ def _array(column: Column, part: Bytes) -> Any:
 
 
 class ParquetWriter(Writer):
+    """Writes Parquet files with pyarrow, one row group at a time."""
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        arrow()  # so that its absence is said before a folder is made
+        arrow()  # report a missing pyarrow before any folder is made
         self.splits = False
         self.stream_compressed = True
         fitting = max(1, min(_USUAL_ROWS, _USUAL_GROUP_BYTES // recipe.record_length_bytes))
@@ -135,7 +145,7 @@ class ParquetWriter(Writer):
         kinds = (_array(column, np.zeros((1, column.row_bytes), np.uint8)).type for column in columns)
         schema = pa.schema(pa.field(column.name, kind, False) for column, kind in zip(columns, kinds, strict=True))
         level = max(1, recipe.compression_level) if recipe.compression in ("gzip", "zstd") else None
-        out = pa.BufferedOutputStream(pa.PythonFile(_Lent(sink), "w"), _BUFFER_BYTES)
+        out = pa.BufferedOutputStream(pa.PythonFile(_UnclosedSink(sink), "w"), _BUFFER_BYTES)
         options = {"compression": recipe.compression, "compression_level": level, "data_page_version": "1.0"}
         with (
             out,
@@ -149,8 +159,8 @@ class ParquetWriter(Writer):
         return 0
 
 
-class _Lent:
-    """A sink that pyarrow's closing leaves open."""
+class _UnclosedSink:
+    """A file object over a sink. pyarrow closes what it writes to, and the sink must stay open."""
 
     closed = False
 

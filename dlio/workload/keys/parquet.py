@@ -15,7 +15,10 @@ ColumnType = Literal[
 
 
 class Column(Section):
-    """With `at`, it stands for a column at each of those places in the file, named `<name>_<place>`."""
+    """An entry of `dataset.parquet.columns`.
+
+    With `at`, it stands for a column at each of those positions in the file, named `<name>_<position>`.
+    """
 
     name: str = Field(min_length=1)
     dtype: Annotated[ColumnType, Word] = "float32"
@@ -24,7 +27,7 @@ class Column(Section):
     at: tuple[Whole, ...] = ()
 
 
-def spelt_out(entries: tuple[Column, ...]) -> list[Column]:
+def expand_columns(entries: tuple[Column, ...]) -> list[Column]:
     """Return an entry for each column, in the file's order. Those without `at` take the places that are left."""
     total = sum(len(entry.at) or 1 for entry in entries)
     placed = {place: entry for entry in entries for place in entry.at}
@@ -45,7 +48,7 @@ def _named(entry: Any) -> Any:
 
 
 def _distinct(columns: tuple[Column, ...]) -> tuple[Column, ...]:
-    for name, times in Counter(column.name for column in spelt_out(columns)).items():
+    for name, times in Counter(column.name for column in expand_columns(columns)).items():
         if times > 1:
             raise ValueError(f"should name the column {name} only once")
     if columns and not any(column.read for column in columns):
@@ -54,6 +57,8 @@ def _distinct(columns: tuple[Column, ...]) -> tuple[Column, ...]:
 
 
 class Parquet(Section):
+    """The `dataset.parquet` section."""
+
     columns: Annotated[tuple[Annotated[Column, BeforeValidator(_named)], ...], AfterValidator(_distinct)] = declare(
         (),
         "Entries of `{name, dtype, size, read, at}`, or names. Only those with `read: true`, the default, are read. "
