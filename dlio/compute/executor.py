@@ -1,4 +1,4 @@
-"""What a framework or a runtime provides, to put a real network in the loop."""
+"""The interface through which a framework or an inference runtime runs a real network."""
 
 import re
 from abc import ABC, abstractmethod
@@ -20,10 +20,10 @@ Floats: TypeAlias = NDArray[np.float32]
 
 MIDDLE_BYTE = 128  # a byte b becomes the input (b - 128) / 128
 _NO_MEMORY = ("out of memory", "allocate memory", "failed to allocate", "bad_alloc", "bad allocation", "oom when")
-# TensorFlow puts a traceback before the cause, and Keras a layer's arguments after it.
+# TensorFlow puts a traceback before an error's cause, and Keras puts a layer's arguments after it.
 _TRACEBACK = re.compile(r"\A.*File \"[^\n]*, line \d+.*?\n\s*(?=\w+(?:Error|Exception): )", re.DOTALL)
-_AFTERWORD = re.compile(r"\s*(?:Arguments received by |\[\[\{\{node ).*", re.DOTALL)
-_NO_KERNEL = re.compile(  # TensorFlow's words in a graph and outside one, and PyTorch's
+_TRAILER = re.compile(r"\s*(?:Arguments received by |\[\[\{\{node ).*", re.DOTALL)
+_NO_KERNEL = re.compile(  # a missing kernel, as TensorFlow's graphs, eager TensorFlow and PyTorch report it
     r"registered to support Op '(\w+)'|All kernels registered for op (\w+)|\"(\w+)\" not implemented for '"
 )
 
@@ -40,22 +40,22 @@ class ExecutorOptions:
     trains: bool = False
     seed: int = 0  # of the weights
     threads: int | None = None
-    pins: bool = True
+    pins: bool = True  # whether to stage batches in pinned memory
     cluster: Cluster = field(default_factory=Cluster)
 
 
 class Executor(ABC):
-    """One network on one device. Every rank makes one at the same time."""
+    """Runs one network on one device. All ranks must create theirs together."""
 
     version: str
-    parameters: int | None  # trainable; of a stored graph, the values of its weights
-    input_shape: tuple[int, ...]  # one sample's, as `outputs` takes it
-    fixed_batch: int | None = None  # the one size of batch that a stored graph takes
+    parameters: int | None  # the count of trainable values; for a stored graph, of all its weights
+    input_shape: tuple[int, ...]  # of one sample, in the layout that `outputs` takes
+    fixed_batch: int | None = None  # set if a stored graph takes only this batch size
     device_name: str | None = None  # such as the GPU's model, or the runtime's provider
-    took_threads = True  # false where it was too late for the setup's count
+    took_threads = True  # false if the framework had already started, and could not take `options.threads`
 
     def prepare(self, batch: int) -> None:  # noqa: B027
-        """Get ready, off the clock, for full batches of this size."""
+        """Get ready for full batches of this size. It is called before the timing starts."""
 
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
         """Return memory of that shape for `stage`, pinned where that speeds up the copy."""
@@ -63,9 +63,10 @@ class Executor(ABC):
 
     @abstractmethod
     def stage(self, data: Bytes) -> Any:
-        """Return a batch on the device, from a row of bytes for each sample with one byte for each input value.
+        """Turn bytes into a batch on the device. `data` has a row for each sample, and a byte for each input value.
 
-        Another thread calls this while a step runs, and may then overwrite `data`. A batch may be used many times.
+        Another thread calls this while a step runs, and may overwrite `data` afterwards. A batch may be used many
+        times.
         """
 
     @abstractmethod
@@ -77,10 +78,12 @@ class Executor(ABC):
         """Return the network's outputs for a batch, in inference mode."""
 
     def close(self) -> None:  # noqa: B027
-        """Give back what outlives the object, such as a process group."""
+        """Release what would outlive the object, such as a process group."""
 
 
 class Trainer(Executor):
+    """An executor that can train as well as infer."""
+
     @abstractmethod
     def train(self, staged: Any, weight: float = 1) -> float:
         """Take a step with the other ranks, wait for the device and return the loss. `weight` scales the gradients."""
@@ -95,9 +98,14 @@ class Trainer(Executor):
 
 
 class Runtime(Executor):
+    """An executor that only infers, and can keep several requests in flight."""
+
     @abstractmethod
     def submit(self, staged: Any, done: Callable[[float], None]) -> None:
-        """Start an inference once fewer than `model.requests` are in flight. Any thread gives `done` its seconds."""
+        """Start an inference as soon as fewer than `model.requests` are in flight.
+
+        When it ends, `done` is called with its seconds, from any thread.
+        """
 
     @abstractmethod
     def drain(self) -> None:
@@ -112,18 +120,18 @@ def as_inputs(data: Bytes) -> Floats:
 
 
 def padded(data: Bytes, batch: int | None) -> Bytes:
-    """Fill up an epoch's last batch, for a network that takes batches of one size."""
+    """Pad an epoch's short last batch by repeating its samples, for a network with a fixed batch size."""
     return np.resize(data, (batch, data.shape[1])) if batch and len(data) < batch else data
 
 
-def probe(options: ExecutorOptions, input_shape: tuple[int, ...], fixed_batch: int | None) -> Floats:
-    """Return a batch with which to find out what a user's network gives."""
+def probe_batch(options: ExecutorOptions, input_shape: tuple[int, ...], fixed_batch: int | None) -> Floats:
+    """Return a random batch, for finding out what a user's network returns."""
     shape = (fixed_batch or options.batch_size, *input_shape)
     return as_inputs(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
 
 
-def head(floats: Sequence[Any]) -> Any:
-    """Return the output that the loss is taken of. A network may put a loss of its own, a scalar, before it."""
+def main_output(floats: Sequence[Any]) -> Any:
+    """Return the output to compute the loss from: the first that is not a scalar, which may be the network's loss."""
     return next((output for output in floats if len(output.shape)), floats[0] if floats else None)
 
 
@@ -139,6 +147,7 @@ def explained(options: ExecutorOptions, doing: str) -> Iterator[None]:
 
 
 def explanation(options: ExecutorOptions, doing: str, error: Exception) -> DlioError:
+    """Return a DlioError that gives the cause of a framework's error, with a remedy where one is known."""
     what = f"{doing} {options.source.name} in {options.framework} on {options.device}"
     if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY):
         return DlioError(
@@ -153,5 +162,5 @@ def explanation(options: ExecutorOptions, doing: str, error: Exception) -> DlioE
     if "more than 1 value per channel" in str(error):
         remedy = "Raise reader.batch_size" if options.batch_size == 1 else "Set reader.drop_last=true"
         return DlioError(f"{what} failed: its batch norm cannot train on a batch of one sample. {remedy}.")
-    cause = _AFTERWORD.sub("", _TRACEBACK.sub("", str(error)))
+    cause = _TRAILER.sub("", _TRACEBACK.sub("", str(error)))
     return DlioError(f"{what} failed: {gist(Exception(cause) if cause else error)}.")

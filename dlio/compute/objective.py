@@ -1,4 +1,4 @@
-"""What a network is trained towards. Datasets have no labels here, so a sample's own first bytes stand for one."""
+"""The loss and the targets of training. Datasets have no labels, so a sample's first bytes serve as its label."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ LEAST_PROBABILITY = 1e-7  # added before a logarithm
 
 
 class Objective(NamedTuple):
+    """Which loss a network is trained with, and the shape of its targets."""
+
     loss: str
     shape: tuple[int, ...]  # of one sample's targets
     classes: int = 0
@@ -23,28 +25,33 @@ class Objective(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph | None, output_shape: tuple[int, ...], *, classes_last: bool) -> "Objective":
-        """`output_shape` is one sample's. A user's network is a classifier if it has more than one output a place."""
+        """Return the objective for one sample's `output_shape`.
+
+        A user's network, which has no `graph`, counts as a classifier if its class axis is longer than 1.
+        """
         if graph and graph.loss == "ctc":
             return cls("ctc", (max(1, output_shape[0] // _FRAMES_A_LABEL),), output_shape[1])
-        classes = output_shape[-classes_last] if output_shape else 1
-        if graph.loss == "regression" if graph else classes == 1:
+        class_axis = -1 if classes_last else 0
+        classes = output_shape[class_axis] if output_shape else 1
+        is_regression = graph.loss == "regression" if graph else classes == 1
+        if is_regression:
             return cls("regression", output_shape)
         return cls("classes", output_shape[:-1] if classes_last else output_shape[1:], classes)
 
     @classmethod
-    def seen(cls, name: str, output: Floats | None, samples: int, *, classes_last: bool) -> "Objective":
-        """`output` is what a user's network gave for that many samples."""
-        if output is not None and samples == 1 and output.shape[:1] != (1,):  # it was squeezed
+    def from_output(cls, name: str, output: Floats | None, samples: int, *, classes_last: bool) -> "Objective":
+        """Infer the objective from the `output` that a user's network gave for a batch of `samples`."""
+        if output is not None and samples == 1 and output.shape[:1] != (1,):  # the network squeezed the batch axis away
             output = output[np.newaxis]
         if output is None or output.shape[:1] != (samples,):
             raise UsageError(
                 f"{name} returns no tensor of floats with a row for each sample, so there is no loss to take. "
                 "Return one, alone or in a tuple, list, dict or dataclass, or set train.phase=inference."
             )
-        task = cls.of(None, output.shape[1:], classes_last=classes_last)
-        if task.loss != "classes" or output.min() < 0:
-            return task
-        return task._replace(probabilities=np.allclose(output.sum(-1 if classes_last else 1), 1, atol=0.02))
+        objective = cls.of(None, output.shape[1:], classes_last=classes_last)
+        if objective.loss != "classes" or output.min() < 0:
+            return objective
+        return objective._replace(probabilities=np.allclose(output.sum(-1 if classes_last else 1), 1, atol=0.02))
 
     def targets(self, data: Bytes) -> NDArray[Any]:
         wanted = math.prod(self.shape) * (1 if self.loss == "regression" else 2)
@@ -52,6 +59,6 @@ class Objective(NamedTuple):
         if self.loss == "regression":
             return as_inputs(first).reshape(len(data), *self.shape)
         numbers = np.ascontiguousarray(first).view("<u2").astype(np.int64)
-        blanks = self.loss == "ctc"
+        blanks = 1 if self.loss == "ctc" else 0  # CTC reserves class 0
         labels: NDArray[np.int64] = numbers % (self.classes - blanks) + blanks
         return labels.reshape(len(data), *self.shape)

@@ -3,8 +3,8 @@
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
-from threading import Thread
 from time import perf_counter
 from typing import Any
 
@@ -12,19 +12,22 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.compute.executor import ExecutorOptions, Floats, Runtime, as_inputs, padded
-from dlio.compute.onnx_source import as_onnx, fitting
+from dlio.compute.onnx_source import as_onnx, padded_size
 from dlio.errors import UsageError, gist
 from dlio.extras import need
 from dlio.models import onnx_graphs
-from dlio.models.precisions import hushed
+from dlio.models.precisions import silenced
+from dlio.threads import start_thread
 
 ort = need("onnxruntime", "framework=onnxruntime")
-ort.disable_telemetry_events()  # in case the user's program imported it first
+ort.disable_telemetry_events()  # the environment variable comes too late if the user's program imported it first
 
 _SUFFIX = "ExecutionProvider"
-_CPU, _CUDA, _TENSORRT = (name + _SUFFIX for name in ("CPU", "CUDA", "Tensorrt"))
+_CPU = f"CPU{_SUFFIX}"
+_CUDA = f"CUDA{_SUFFIX}"
+_TENSORRT = f"Tensorrt{_SUFFIX}"
 _ON_A_GPU = (_CUDA, _TENSORRT, f"MIGraphX{_SUFFIX}", f"ROCM{_SUFFIX}")
-_FATAL = 4  # an error is raised, and need not be logged too
+_FATAL = 4  # log only fatal errors, since the others are raised as exceptions anyway
 
 
 def _short(provider: str) -> str:
@@ -69,9 +72,8 @@ def _providers(options: ExecutorOptions, provider: str) -> list[tuple[str, dict[
     device = {"device_id": int(options.device.partition(":")[2] or 0)}
     cuda = (_CUDA, device | {"use_tf32": int(keys.tensor_cores)})
     if provider == _TENSORRT:
-        flag = {"float16": "trt_fp16_enable", "bfloat16": "trt_bf16_enable", "int8": "trt_int8_enable"}.get(
-            keys.precision
-        )
+        flags = {"float16": "trt_fp16_enable", "bfloat16": "trt_bf16_enable", "int8": "trt_int8_enable"}
+        flag = flags.get(keys.precision)
         return [(provider, device | ({flag: True} if flag else {})), cuda]
     return [cuda if provider == _CUDA else (provider, device if provider in _ON_A_GPU else {})]
 
@@ -79,25 +81,23 @@ def _providers(options: ExecutorOptions, provider: str) -> list[tuple[str, dict[
 class _Requests:
     """Threads that each run one inference at a time.
 
-    The session's own `run_async` takes its threads from those of the operators, and refuses to work with only one.
+    The session's own `run_async` is not used: it takes threads from the operators' pool, and fails if that has only
+    one.
     """
 
     def __init__(self, count: int, infer: Callable[[Any], None]) -> None:
         self._jobs: SimpleQueue[tuple[Any, Callable[[float], None]] | None] = SimpleQueue()
         self._ended: SimpleQueue[Exception | None] = SimpleQueue()
         self._in_flight = 0
-        self._threads = [
-            Thread(target=self._serve, args=(infer,), name="dlio-request", daemon=True) for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [start_thread("request", partial(self._serve, infer)) for _ in range(count)]
 
     def _serve(self, infer: Callable[[Any], None]) -> None:
         while job := self._jobs.get():
+            staged, done = job
             try:
                 start = perf_counter()
-                infer(job[0])
-                job[1](perf_counter() - start)
+                infer(staged)
+                done(perf_counter() - start)
             except Exception as error:
                 self._ended.put(error)
             else:
@@ -126,6 +126,8 @@ class _Requests:
 
 
 class OnnxRuntime(Runtime):
+    """Runs inference in an ONNX Runtime session, on one execution provider."""
+
     def __init__(self, options: ExecutorOptions) -> None:
         self._options = options
         self.version = ort.__version__
@@ -162,10 +164,10 @@ class OnnxRuntime(Runtime):
         if self._provider != _CPU:
             session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             self._check_precision(stored)
-            return self._placed(model, session_options)
+            return self._open_on_provider(model, session_options)
         if stored == "float32":
             return ort.InferenceSession(model, session_options, [_CPU], enable_fallback=False)
-        # Where a CPU lacks the kernels, ONNX Runtime casts to float32 without a word. Its optimised graph shows that.
+        # If a CPU lacks the kernels, ONNX Runtime silently casts to float32. Save its optimised graph to find out.
         with tempfile.TemporaryDirectory(prefix="dlio-onnx-") as folder:
             path = os.path.join(folder, "optimised.onnx")
             session_options.optimized_model_filepath = path
@@ -185,38 +187,39 @@ class OnnxRuntime(Runtime):
                 f"not in {options.keys.precision}. Set model.precision={used}, or use another device."
             )
 
-    def _placed(self, model: str | bytes, session_options: Any) -> Any:
-        """Return a session whose arithmetic is all on the provider. Left alone, it would move to the CPU."""
+    def _open_on_provider(self, model: str | bytes, session_options: Any) -> Any:
+        """Open a session, and check that the provider does all arithmetic. ONNX Runtime would fall back to the CPU."""
         options = self._options
         provider = self._provider
         name = _short(self._provider)
         if provider in (_CUDA, _TENSORRT):
-            with hushed():
-                ort.preload_dlls()  # CUDA's libraries, where pip installed them
+            with silenced():
+                ort.preload_dlls()  # loads the CUDA libraries that pip installed
         unusable = f"ONNX Runtime's provider {name} does not start on {options.device}"
         remedy = "Check the driver, its libraries and CUDA_VISIBLE_DEVICES"
         try:
             session = ort.InferenceSession(model, session_options, _providers(options, provider), enable_fallback=False)
-        except RuntimeError as error:  # a fault of the model's has a class of its own
+        except RuntimeError as error:  # errors in the model have other classes
             raise UsageError(f"{unusable}: {gist(error)}. {remedy}.") from error
         if provider not in session.get_providers():
             raise UsageError(f"{unusable}. {remedy}.")
         parts = session.get_provider_graph_assignment_info()
-        left = {node.op_type for part in parts if part.ep_name != provider for node in part.get_nodes()}
-        heavy = {kind for kind in left if any(word in kind for word in onnx_graphs.HEAVY)}
+        elsewhere = {node.op_type for part in parts if part.ep_name != provider for node in part.get_nodes()}
+        heavy = {kind for kind in elsewhere if any(word in kind for word in onnx_graphs.HEAVY)}
         if heavy or all(part.ep_name != provider for part in parts):
             raise UsageError(
-                f"ONNX Runtime's provider {name} would leave {', '.join(sorted(heavy or left))} "
+                f"ONNX Runtime's provider {name} would leave {', '.join(sorted(heavy or elsewhere))} "
                 f"of {options.source.name} to another. Choose another model.provider or model.precision."
             )
         return session
 
     def prepare(self, batch: int) -> None:
-        if self._provider == _TENSORRT and not self.fixed_batch:  # it would build an engine for an epoch's last batch
+        # Pad an epoch's short last batch to this size, or TensorRT would build another engine for it.
+        if self._provider == _TENSORRT and not self.fixed_batch:
             self._sizes.add(batch)
 
     def stage(self, data: Bytes) -> dict[str, Any]:
-        inputs = as_inputs(padded(data, fitting(self._sizes, len(data))))
+        inputs = as_inputs(padded(data, padded_size(self._sizes, len(data))))
         inputs = inputs.reshape(-1, *self.input_shape).astype(self._type, copy=False)
         return {
             self._input: inputs if self._gpu is None else ort.OrtValue.ortvalue_from_numpy(inputs, "cuda", self._gpu)
@@ -226,11 +229,11 @@ class OnnxRuntime(Runtime):
         if self._gpu is None:
             self._session.run(self._outputs, staged)
             return
-        binding = self._session.io_binding()  # each run's own, since several requests may hold one batch
+        binding = self._session.io_binding()  # one for each run, since several requests may use the same batch at once
         binding.bind_ortvalue_input(self._input, staged[self._input])
         for name in self._outputs:
             binding.bind_output(name, "cuda", self._gpu)
-        self._session.run_with_iobinding(binding)  # which waits for the device
+        self._session.run_with_iobinding(binding)  # this waits for the device
 
     def submit(self, staged: dict[str, Any], done: Callable[[float], None]) -> None:
         assert self._requests

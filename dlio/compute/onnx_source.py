@@ -1,4 +1,4 @@
-"""What the two runtimes share: the ONNX model that a setup stands for."""
+"""Prepares the ONNX model that ONNX Runtime or OpenVINO will run."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,14 +8,16 @@ from dlio.errors import UsageError
 from dlio.models import in_onnx, onnx_graphs, zoo
 from dlio.models.precisions import in_precision, random_batches
 
-_CALIBRATION_SAMPLES = 8  # a step's speed does not depend on the scales
+_CALIBRATION_SAMPLES = 8  # few suffice, since a step's speed does not depend on the quantisation scales
 
 
 class OnnxModelFile(NamedTuple):
+    """An ONNX model, and what a runtime needs to know about it."""
+
     model: Any  # an onnx.ModelProto
     parameters: int | None
     input_shape: tuple[int, ...]
-    is_the_file: bool  # then the runtime reads that, with any weights that lie in other files
+    is_the_file: bool  # whether the file is usable unchanged; the runtime then reads it and any external weights
 
 
 def check_quantised(options: ExecutorOptions, stored: str) -> None:
@@ -24,7 +26,7 @@ def check_quantised(options: ExecutorOptions, stored: str) -> None:
 
 
 def as_onnx(options: ExecutorOptions, precision: str | None, *, symmetric: bool = False) -> OnnxModelFile:
-    """Return the setup's model, changed to `precision` if one is given and the model is in float32."""
+    """Return the model of `options`, converted to `precision` if that is given and the model is in float32."""
     source = options.source
     parameters: int | None
     if source.kind == "builtin":
@@ -47,6 +49,6 @@ def as_onnx(options: ExecutorOptions, precision: str | None, *, symmetric: bool 
     )
 
 
-def fitting(sizes: Iterable[int], samples: int) -> int:
-    """Return the size of batch, of those that are compiled, that so many samples are padded to."""
+def padded_size(sizes: Iterable[int], samples: int) -> int:
+    """Return the smallest of the compiled batch `sizes` that holds `samples`, or `samples` if none does."""
     return min((size for size in sizes if size >= samples), default=samples)

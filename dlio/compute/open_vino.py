@@ -8,7 +8,7 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.compute.executor import ExecutorOptions, Floats, Runtime, as_inputs, padded
-from dlio.compute.onnx_source import as_onnx, check_quantised, fitting
+from dlio.compute.onnx_source import as_onnx, check_quantised, padded_size
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.meters.progress import log
@@ -22,33 +22,40 @@ _HEAVY = ("conv", "fullyconnected", "matmul", "gemm")
 
 
 class _Compiled(NamedTuple):
-    """For one size of batch."""
+    """The model compiled for one batch size."""
 
     request: Any
     queue: Any  # None unless requests are asynchronous
 
 
 class _Staged(NamedTuple):
+    """A batch, and the compiled model that takes its size."""
+
     compiled: _Compiled
     tensor: Any
 
 
 def _device(core: Any, name: str) -> str:
     kind, _, number = name.upper().partition(":")
-    if kind == "CPU":  # to list the devices would load every driver
+    if kind == "CPU":  # listing the devices would load every driver
         return kind
     present = core.available_devices
-    for device in (f"{kind}.{int(number or 0)}", *[kind] * (not int(number or 0))):
-        if device in present:
-            return device
+    index = int(number or 0)
+    if f"{kind}.{index}" in present:
+        return f"{kind}.{index}"
+    if index == 0 and kind in present:  # a device that is alone of its kind has no number
+        return kind
     raise UsageError(f"there is no {name}: OpenVINO sees only {', '.join(present)}. Check the device's driver.")
 
 
-def _ended(request: Any, job: tuple[Callable[[float], None], Any]) -> None:
-    job[0](request.latency / 1000)
+def _on_request_done(request: Any, job: tuple[Callable[[float], None], Any]) -> None:
+    done, _ = job
+    done(request.latency / 1000)
 
 
 class OpenVino(Runtime):
+    """Runs inference in OpenVINO. The model is compiled once for each batch size."""
+
     def __init__(self, options: ExecutorOptions) -> None:
         self._options = options
         self._core = ir.shared_core()
@@ -61,7 +68,7 @@ class OpenVino(Runtime):
         self._last: _Staged | None = None
         try:
             self.prepare(options.batch_size)
-        except ir.TiedBatchError:
+        except ir.FixedBatchError:
             self.fixed_batch = ir.fixed_batch(options.source, self._model)
             assert self.fixed_batch
             self._compile(self.fixed_batch)
@@ -70,7 +77,8 @@ class OpenVino(Runtime):
         options = self._options
         keys = self._options.keys
         settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if (keys.requests or 1) > 1 else "LATENCY"}
-        # Unless told, OpenVINO picks 16 bits wherever the hardware has them. Off a CPU, int8 needs that for the rest.
+        # Without a hint, OpenVINO picks 16 bits wherever the hardware has them. An int8 model gets no hint on a GPU or
+        # NPU, which needs 16 bits for the layers that are not quantised.
         if hint := _HINTS.get(keys.precision, "f32" if self._device == "CPU" else None):
             settings["INFERENCE_PRECISION_HINT"] = hint
         if keys.requests:
@@ -83,10 +91,11 @@ class OpenVino(Runtime):
             if keys.threads:
                 raise UsageError(f"OpenVINO has no threads to set on {options.device}. Leave model.threads unset.")
             return settings
-        settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"  # or activations beside compressed weights become int8
+        # Otherwise OpenVINO quantises the activations next to compressed weights to int8.
+        settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
         if options.threads:
             settings["INFERENCE_NUM_THREADS"] = options.threads
-        if options.cluster.size > 1:  # every rank would pin its threads to the same first cores
+        if options.cluster.size > 1:  # with pinning, every rank would choose the same first cores
             settings["ENABLE_CPU_PINNING"] = False
         return settings
 
@@ -112,7 +121,7 @@ class OpenVino(Runtime):
         self._type = onnx_graphs.checked_type(source, ir.type_name(model.input().get_element_type()))
         steps = ov.preprocess.PrePostProcessor(model)
         for index, output in enumerate(model.outputs):
-            if output.get_element_type() == ov.Type.bf16:  # which NumPy would take for float16
+            if output.get_element_type() == ov.Type.bf16:  # NumPy would read bfloat16 as float16
                 steps.output(index).tensor().set_element_type(ov.Type.f32)
         return steps.build()
 
@@ -121,7 +130,7 @@ class OpenVino(Runtime):
             self._compile(batch)
 
     def _compile(self, batch: int) -> None:
-        """Fixed shapes get the fastest kernels, and an NPU takes no others."""
+        """Compile the model for a fixed batch size. Fixed shapes get the fastest kernels, and an NPU needs them."""
         model = ir.reshaped(self._options.source, self._model, batch, self.input_shape)
         compiled = self._core.compile_model(model, self._device, self._settings)
         queue = None
@@ -129,15 +138,15 @@ class OpenVino(Runtime):
         self._check_counts(compiled)
         if self._options.keys.requests:
             queue = ov.AsyncInferQueue(compiled, self._options.keys.requests)
-            queue.set_callback(_ended)
+            queue.set_callback(_on_request_done)
         self._compiled[batch] = _Compiled(compiled.create_infer_request(), queue)
 
     def _check_precision(self, compiled: Any) -> None:
-        """A precision is only a hint to OpenVINO."""
+        """Refuse a model that was compiled to another precision. OpenVINO takes a precision only as a hint."""
         options = self._options
         used = ir.type_name(compiled.get_property("INFERENCE_PRECISION_HINT"))
         if options.keys.precision == "int8":
-            if self._device.startswith("NPU"):  # whose compiler shows no layers
+            if self._device.startswith("NPU"):  # the NPU's compiler does not show its layers
                 return
             layers = (node.get_rt_info() for node in compiled.get_runtime_model().get_ops())
             heavy = (
@@ -168,7 +177,7 @@ class OpenVino(Runtime):
         return _Staged(self._compiled[len(inputs)], ov.Tensor(inputs, shared_memory=True))
 
     def stage(self, data: Bytes) -> _Staged:
-        size = fitting(self._compiled, len(data))
+        size = padded_size(self._compiled, len(data))
         self.prepare(size)
         return self._staged(as_inputs(padded(data, size)).reshape(size, *self.input_shape))
 
@@ -180,7 +189,8 @@ class OpenVino(Runtime):
         request.infer(share_outputs=True)
 
     def submit(self, staged: _Staged, done: Callable[[float], None]) -> None:
-        staged.compiled.queue.start_async(staged.tensor, (done, staged.tensor))  # which keeps the memory alive
+        # The tensor is passed as user data too, which keeps its memory alive until the request ends.
+        staged.compiled.queue.start_async(staged.tensor, (done, staged.tensor))
 
     def drain(self) -> None:
         for compiled in self._compiled.values():
@@ -193,7 +203,7 @@ class OpenVino(Runtime):
         return [np.array(tensor.data, np.float32) for tensor in staged.compiled.request.output_tensors]
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # a failure was raised already, or is not why the run ends
+        with suppress(RuntimeError):  # a failed request has been reported already, or is not why the run ends
             self.drain()
         self._compiled.clear()
         self._last = None

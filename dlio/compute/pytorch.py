@@ -11,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
-from dlio.compute.executor import MIDDLE_BYTE, ExecutorOptions, Floats, Trainer, as_inputs, head, padded, probe
+from dlio.compute.executor import (
+    MIDDLE_BYTE,
+    ExecutorOptions,
+    Floats,
+    Trainer,
+    as_inputs,
+    main_output,
+    padded,
+    probe_batch,
+)
 from dlio.compute.objective import LEAST_PROBABILITY, Objective
 from dlio.compute.rendezvous import listening, on_one_host
 from dlio.errors import UsageError
@@ -21,10 +30,12 @@ from dlio.units import plural
 
 torch = need("torch", "framework=pytorch")
 
-_MEETING = timedelta(minutes=5)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 
 
 class _Staged(NamedTuple):
+    """A batch on the device. `targets` is None in inference."""
+
     inputs: Any
     targets: Any
 
@@ -54,17 +65,19 @@ def _tensors(output: Any) -> list[Any]:
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
-def _head(output: Any) -> Any:
-    return head([tensor for tensor in _tensors(output) if tensor.is_floating_point()])
+def _main_output(output: Any) -> Any:
+    return main_output([tensor for tensor in _tensors(output) if tensor.is_floating_point()])
 
 
 class PyTorch(Trainer):
+    """Trains or infers with a PyTorch module."""
+
     def __init__(self, options: ExecutorOptions) -> None:
         self._options = options
         self._undo = ExitStack()
         self.version = str(torch.__version__)
         try:
-            self._take_device()
+            self._select_device()
             self._load()
             if options.trains:
                 self._prepare_training()
@@ -73,13 +86,13 @@ class PyTorch(Trainer):
             raise
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        """These settings are the process's, which may be a user's program."""
+        """Change a global setting until `close`. dlio may be running inside a user's program."""
         self._undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    def _take_device(self) -> None:
+    def _select_device(self) -> None:
         options = self._options
-        self._copies = None
+        self._copy_stream = None
         self._device = torch.device("cpu") if options.device == "cpu" else cuda_device(options.device)
         if options.threads:
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -92,7 +105,7 @@ class PyTorch(Trainer):
             self._set(torch.backends.cudnn, "allow_tf32", options.keys.tensor_cores)
             self._set(torch.backends.cudnn, "benchmark", True)
             self.device_name = torch.cuda.get_device_name()
-            self._copies = torch.cuda.Stream()
+            self._copy_stream = torch.cuda.Stream()
 
     def _load(self) -> None:
         options = self._options
@@ -113,7 +126,7 @@ class PyTorch(Trainer):
         self._in_training = False
         self._autocast = nullcontext()
         self._inferring = torch.inference_mode()
-        self._task: Objective | None = None
+        self._objective: Objective | None = None
 
     def _prepare_training(self) -> None:
         keys = self._options.keys
@@ -122,8 +135,10 @@ class PyTorch(Trainer):
         if not weights:
             raise UsageError(f"{self._options.source.name} has no weights to train. Set train.phase=inference.")
         self._seed_dropout()
-        self._task = (
-            Objective.of(self._graph, self._graph.output_shape, classes_last=False) if self._graph else self._seen()
+        self._objective = (
+            Objective.of(self._graph, self._graph.output_shape, classes_last=False)
+            if self._graph
+            else self._infer_objective()
         )
         if keys.optimizer == "adam":
             self._optimizer = torch.optim.Adam(weights, keys.learning_rate)
@@ -135,50 +150,50 @@ class PyTorch(Trainer):
         self._replica = self._network if self._options.cluster.size == 1 else self._distributed()
 
     def _seed_dropout(self) -> None:
-        """Each rank draws masks of its own, and a user's program gets its generators back."""
-        gpus = [self._device.index] if self._copies else []
+        """Seed dropout differently on each rank. The generators are restored at `close`."""
+        gpus = [self._device.index] if self._copy_stream else []
         self._undo.enter_context(torch.random.fork_rng(devices=gpus))
         seed = int(np.random.default_rng((self._options.seed, self._options.cluster.rank)).integers(2**63))
         (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(seed)
 
     def _probe(self) -> Any:
-        return torch.from_numpy(probe(self._options, self.input_shape, self.fixed_batch)).to(self._device)
+        return torch.from_numpy(probe_batch(self._options, self.input_shape, self.fixed_batch)).to(self._device)
 
-    def _seen(self) -> Objective:
+    def _infer_objective(self) -> Objective:
         with torch.no_grad():
-            output = _head(self._network(self._probe()))
+            output = _main_output(self._network(self._probe()))
         output = None if output is None else output.float().cpu().numpy()
-        return Objective.seen(self._options.source.name, output, self._options.batch_size, classes_last=False)
+        return Objective.from_output(self._options.source.name, output, self._options.batch_size, classes_last=False)
 
     def _distributed(self) -> Any:
         cluster = self._options.cluster
         distributed = torch.distributed
-        if not distributed.is_initialized():  # or else it is the user's own group
-            if on_one_host(cluster):  # whose name need not resolve
+        if not distributed.is_initialized():  # the user's program may have set up a group already
+            if on_one_host(cluster):  # use loopback, so that the host's name need not resolve
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             listener, address, port = listening(cluster)
             with listener:
                 address, port = cluster.first(lambda: (address, port))
                 serves = {"is_master": True, "master_listen_fd": listener.detach()} if cluster.rank == 0 else {}
-                store = distributed.TCPStore(address, port, cluster.size, timeout=_MEETING, **serves)
-            engine = "nccl" if self._copies else "gloo"
-            distributed.init_process_group(engine, store=store, rank=cluster.rank, world_size=cluster.size)
+                store = distributed.TCPStore(address, port, cluster.size, timeout=_RENDEZVOUS_TIMEOUT, **serves)
+            backend = "nccl" if self._copy_stream else "gloo"
+            distributed.init_process_group(backend, store=store, rank=cluster.rank, world_size=cluster.size)
             self._undo.callback(distributed.destroy_process_group)
         cluster.sync()
         ddp_options = {
             "gradient_as_bucket_view": True,
-            "find_unused_parameters": not self._graph and self._has_idle_weights(),
+            "find_unused_parameters": not self._graph and self._has_unused_weights(),
         }
         return torch.nn.parallel.DistributedDataParallel(self._network, **ddp_options)
 
-    def _has_idle_weights(self) -> bool:
-        """A user's network may have outputs that the loss leaves out, such as an auxiliary head."""
-        self._mode(training=True)
-        output = _head(self._network(self._probe()))
+    def _has_unused_weights(self) -> bool:
+        """Return whether some weights get no gradient, as those of an auxiliary head in a user's network."""
+        self._set_mode(training=True)
+        output = _main_output(self._network(self._probe()))
         return any(gradient is None for gradient in torch.autograd.grad(output.sum(), self._weights, allow_unused=True))
 
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
-        if not (self._copies and self._options.pins):
+        if not (self._copy_stream and self._options.pins):
             return super().host_buffer(samples, sample_bytes)
         with torch.cuda.device(self._device):
             buffer: Bytes = torch.empty((samples, sample_bytes), dtype=torch.uint8, pin_memory=True).numpy()
@@ -187,46 +202,47 @@ class PyTorch(Trainer):
     def stage(self, data: Bytes) -> _Staged:
         data = padded(data, self.fixed_batch)
         shape = (-1, *self.input_shape)
-        targets = torch.from_numpy(self._task.targets(data)) if self._task else None
-        if not self._copies:  # in NumPy, since PyTorch would start a second team of threads beside the step's
+        targets = torch.from_numpy(self._objective.targets(data)) if self._objective else None
+        # Convert with NumPy, because PyTorch would start a second pool of threads beside the step's.
+        if not self._copy_stream:
             return _Staged(torch.from_numpy(as_inputs(data)).view(shape).to(self._input_type), targets)
-        with torch.cuda.stream(self._copies):
+        with torch.cuda.stream(self._copy_stream):
             inputs = torch.from_numpy(data).to(self._device, non_blocking=True).to(self._input_type)
             inputs = inputs.sub_(MIDDLE_BYTE).div_(MIDDLE_BYTE).view(shape)
             staged = _Staged(inputs, None if targets is None else targets.to(self._device))
-        self._copies.synchronize()  # this thread waits, and the step does not
+        self._copy_stream.synchronize()  # wait on the staging thread, so that the step need not
         for tensor in _tensors(staged):
             tensor.record_stream(torch.cuda.default_stream(self._device))
         return staged
 
-    def _mode(self, *, training: bool) -> None:
+    def _set_mode(self, *, training: bool) -> None:
         if training != self._in_training:
             self._network.train(training)
             self._in_training = training
 
     def infer(self, staged: _Staged) -> None:
-        """A step leaves the caches cold, so each call of Python adds 0.3% to one of a millisecond."""
-        if self._options.trains:  # an evaluation
-            self._mode(training=False)
+        # Keep this short: a step leaves the caches cold, so each Python call adds 0.3% to a step of a millisecond.
+        if self._options.trains:  # this is an evaluation during training
+            self._set_mode(training=False)
             with self._inferring, self._autocast:
                 self._network(staged.inputs)
         else:
             with self._inferring:
                 self._network(staged.inputs)
-        if self._copies:
+        if self._copy_stream:
             torch.cuda.current_stream().synchronize()
 
     def _loss(self, output: Any, targets: Any) -> Any:
-        assert self._task
+        assert self._objective
         functional = torch.nn.functional
-        output = _head(output).float()
-        if len(targets) == 1 and output.shape[:1] != (1,):  # it was squeezed
+        output = _main_output(output).float()
+        if len(targets) == 1 and output.shape[:1] != (1,):  # the network squeezed the batch axis away
             output = output[None]
-        if self._task.probabilities:
+        if self._objective.probabilities:
             return functional.nll_loss((output + LEAST_PROBABILITY).log(), targets)
-        if self._task.loss == "classes":
+        if self._objective.loss == "classes":
             return functional.cross_entropy(output, targets)
-        if self._task.loss == "regression":
+        if self._objective.loss == "regression":
             return functional.mse_loss(output, targets)
         count = len(output)
         frames = output.shape[1]
@@ -234,7 +250,7 @@ class PyTorch(Trainer):
         return functional.ctc_loss(output.log_softmax(2).transpose(0, 1), targets, [frames] * count, [labels] * count)
 
     def train(self, staged: _Staged, weight: float = 1) -> float:
-        self._mode(training=True)
+        self._set_mode(training=True)
         self._optimizer.zero_grad()
         with self._autocast:
             output = self._replica(staged.inputs)
@@ -242,19 +258,19 @@ class PyTorch(Trainer):
         self._scaler.scale(loss if weight == 1 else loss * weight).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        return float(loss.item())  # which is queued behind the update, and so waits for the device
+        return float(loss.item())  # item() is queued behind the update, so it waits for the device
 
     def rehearse(self, staged: _Staged) -> None:
-        self._mode(training=True)
+        self._set_mode(training=True)
         with self._autocast:
             output = self._network(staged.inputs)
         loss = self._loss(output, staged.targets)
         torch.autograd.grad(loss, self._weights, allow_unused=True)
-        if self._copies:
+        if self._copy_stream:
             torch.cuda.current_stream().synchronize()
 
     def outputs(self, inputs: Floats) -> list[Floats]:
-        self._mode(training=False)
+        self._set_mode(training=False)
         with torch.no_grad():
             output = self._network(torch.tensor(inputs).to(self._device, self._input_type))
         return [tensor.float().cpu().numpy() for tensor in _tensors(output)]

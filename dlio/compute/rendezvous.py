@@ -1,4 +1,4 @@
-"""Where the ranks' frameworks find each other."""
+"""Finds the addresses at which the ranks' frameworks connect to each other."""
 
 import socket
 

@@ -11,7 +11,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
-from dlio.compute.executor import MIDDLE_BYTE, ExecutorOptions, Floats, Trainer, as_inputs, head, padded, probe
+from dlio.compute.executor import (
+    MIDDLE_BYTE,
+    ExecutorOptions,
+    Floats,
+    Trainer,
+    as_inputs,
+    main_output,
+    padded,
+    probe_batch,
+)
 from dlio.compute.objective import LEAST_PROBABILITY, Objective
 from dlio.compute.rendezvous import listening
 from dlio.errors import UsageError
@@ -24,7 +33,7 @@ from dlio.units import plural
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 tf = need("tensorflow", "framework=tensorflow")
 
-_BFLOAT16_FROM = (8, 0)  # a compute capability
+_BFLOAT16_FROM = (8, 0)  # the first CUDA compute capability that has it
 
 
 def _too_late(what: str) -> UsageError:
@@ -33,8 +42,8 @@ def _too_late(what: str) -> UsageError:
     )
 
 
-def _take_threads(options: ExecutorOptions) -> bool:
-    """Return whether TensorFlow now has the setup's count of threads."""
+def _set_threads(options: ExecutorOptions) -> bool:
+    """Set TensorFlow's count of threads, and return whether that was still possible."""
     try:
         if options.threads:
             tf.config.threading.set_intra_op_parallelism_threads(options.threads)
@@ -50,8 +59,8 @@ def _take_threads(options: ExecutorOptions) -> bool:
     return True
 
 
-def _take_device(options: ExecutorOptions) -> tuple[str, str | None]:
-    """Return TensorFlow's name for the device, and its model."""
+def _select_device(options: ExecutorOptions) -> tuple[str, str | None]:
+    """Restrict TensorFlow to this rank's device. Return TensorFlow's name for it, and the GPU's model."""
     gpus = tf.config.list_physical_devices("GPU")
     number = int(options.device.partition(":")[2] or 0)
     if options.device != "cpu" and number >= len(gpus):
@@ -59,14 +68,14 @@ def _take_device(options: ExecutorOptions) -> tuple[str, str | None]:
         raise UsageError(
             f"there is no {options.device}: TensorFlow {tf.__version__} sees {plural(len(gpus), 'GPU')}. {remedy}."
         )
-    own = [] if options.device == "cpu" else [gpus[number]]
+    visible = [] if options.device == "cpu" else [gpus[number]]
     try:
-        tf.config.set_visible_devices(own, "GPU")  # or it would take the memory of all
+        tf.config.set_visible_devices(visible, "GPU")  # otherwise TensorFlow takes the memory of every GPU
     except RuntimeError:
         raise _too_late("choose its GPU") from None
-    if not own:
+    if not visible:
         return "/CPU:0", None
-    details = tf.config.experimental.get_device_details(own[0])
+    details = tf.config.experimental.get_device_details(visible[0])
     # Older GPUs would compute in float32, and cast around each operation.
     if options.keys.precision == "bfloat16" and details.get("compute_capability", _BFLOAT16_FROM) < _BFLOAT16_FROM:
         raise UsageError(f"{details.get('device_name', options.device)} has no bfloat16. Set model.precision=float16.")
@@ -78,7 +87,7 @@ def _strategy(options: ExecutorOptions) -> Any:
     if not options.trains or cluster.size == 1:
         return tf.distribute.get_strategy()
     listener, address, port = listening(cluster)
-    with listener:  # it holds the port until every rank has one
+    with listener:  # hold the port until every rank has chosen one
         workers = tf.train.ClusterSpec({"worker": cluster.gather(f"{address}:{port}")})
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         workers, task_type="worker", task_id=cluster.rank, num_accelerators={"GPU": int(options.device != "cpu")}
@@ -88,7 +97,8 @@ def _strategy(options: ExecutorOptions) -> Any:
     except RuntimeError:
         raise _too_late("join other ranks") from None
     finally:
-        # TensorFlow takes SIGTERM as the notice of a preemption, and goes on. Only the main thread can undo that.
+        # TensorFlow treats SIGTERM as a preemption notice and carries on, so put our handler back. That is only
+        # possible on the main thread.
         with suppress(ValueError, TypeError):
             signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
@@ -110,39 +120,41 @@ def _traced(function: Callable[..., Any], *signature: Any) -> Callable[..., Any]
 
 
 def _tensors(output: Any) -> list[Any]:
-    """Unlike tf.nest, this keeps the order of a dict."""
+    """Return the tensors in a network's output. tf.nest is not used, because it sorts a dict by its keys."""
     if tf.is_tensor(output):
         return [output]
     parts = output.values() if hasattr(output, "values") else output if isinstance(output, list | tuple) else ()
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
-def _head(output: Any) -> Any:
-    return head([tensor for tensor in _tensors(output) if tensor.dtype.is_floating])
+def _main_output(output: Any) -> Any:
+    return main_output([tensor for tensor in _tensors(output) if tensor.dtype.is_floating])
 
 
 class TensorFlow(Trainer):
+    """Trains or infers with a Keras model, or infers with a saved model."""
+
     def __init__(self, options: ExecutorOptions) -> None:
         self._options = options
         self._undo = ExitStack()
         self.version = tf.__version__
-        self.took_threads = _take_threads(options)
-        self._device, self.device_name = _take_device(options)
+        self.took_threads = _set_threads(options)
+        self._device, self.device_name = _select_device(options)
         self._strategy = _strategy(options)
-        self._task: Objective | None = None
+        self._objective: Objective | None = None
         with self._strategy.scope():
             self._load()
             if options.trains:
                 self._prepare_training()
         inputs = tf.TensorSpec((self.fixed_batch, *self.input_shape), self._input_type)
         self._forward = _traced(self._call, inputs)
-        self._to_gpu = _traced(self._copied, tf.TensorSpec((None, None), tf.uint8))
-        if self._task:
-            kind = tf.float32 if self._task.loss == "regression" else tf.int64
-            signature = [inputs, tf.TensorSpec((None, *self._task.shape), kind), tf.TensorSpec(())]
+        self._to_gpu = _traced(self._copy_to_device, tf.TensorSpec((None, None), tf.uint8))
+        if self._objective:
+            kind = tf.float32 if self._objective.loss == "regression" else tf.int64
+            signature = [inputs, tf.TensorSpec((None, *self._objective.shape), kind), tf.TensorSpec(())]
             self._step: Any = _traced(self._distributed_step, *signature)
         self._native_shape = self.input_shape
-        self._one = tf.constant(1.0)
+        self._unit_weight = tf.constant(1.0)
         self.input_shape = self._graph.input_shape if self._graph else self.input_shape
         tensor_cores = tf.config.experimental.enable_tensor_float_32_execution
         self._undo.callback(tensor_cores, tf.config.experimental.tensor_float_32_execution_enabled())
@@ -169,12 +181,12 @@ class TensorFlow(Trainer):
             self._input_type = loaded.dtype
             self._weights = self._network.variables
         else:
-            if "float" not in loaded.dtype:  # Keras would cast the input, and leave almost nothing of it
+            if "float" not in loaded.dtype:  # Keras would cast our floats to integers, which leaves almost only zeros
                 loaded.check_floats(options.source)
-            if (
-                own := {layer.compute_dtype for layer in self._network.layers if layer.weights}
-            ) and precision not in own:
-                raise UsageError(f"{options.source.name} computes in {min(own)}. Set model.precision={min(own)}.")
+            computed_in = {layer.compute_dtype for layer in self._network.layers if layer.weights}
+            if computed_in and precision not in computed_in:
+                stored = min(computed_in)
+                raise UsageError(f"{options.source.name} computes in {stored}. Set model.precision={stored}.")
             self._input_type = "float32"
             self._weights = self._network.trainable_variables
         self.parameters = sum(math.prod(value.shape) for value in self._weights)
@@ -185,12 +197,12 @@ class TensorFlow(Trainer):
         if not self._weights:
             raise UsageError(f"{self._options.source.name} has no weights to train. Set train.phase=inference.")
         if self._graph:
-            self._task = Objective.of(self._graph, tuple(self._network.outputs[0].shape[1:]), classes_last=True)
+            self._objective = Objective.of(self._graph, tuple(self._network.outputs[0].shape[1:]), classes_last=True)
         else:
-            inputs = probe(self._options, self.input_shape, self.fixed_batch)
-            output = _head(self._network(inputs, training=False))
+            inputs = probe_batch(self._options, self.input_shape, self.fixed_batch)
+            output = _main_output(self._network(inputs, training=False))
             output = None if output is None else tf.cast(output, tf.float32).numpy()
-            self._task = Objective.seen(self._options.source.name, output, len(inputs), classes_last=True)
+            self._objective = Objective.from_output(self._options.source.name, output, len(inputs), classes_last=True)
         rate = keys.learning_rate
         self._optimizer = optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=0.9)
         if keys.precision == "float16":
@@ -201,15 +213,15 @@ class TensorFlow(Trainer):
         return tf.nest.flatten(self._network(inputs) if self._stored else self._network(inputs, training=False))
 
     def _loss(self, output: Any, targets: Any) -> Any:
-        assert self._task
-        output = tf.cast(_head(output), tf.float32)
-        if self._task.probabilities:
+        assert self._objective
+        output = tf.cast(_main_output(output), tf.float32)
+        if self._objective.probabilities:
             output = tf.math.log(output + LEAST_PROBABILITY)
-        if self._task.loss == "classes":
+        if self._objective.loss == "classes":
             return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, output))
-        if self._task.loss == "regression":
+        if self._objective.loss == "regression":
             return tf.reduce_mean(tf.square(output - targets))
-        (labels,) = self._task.shape
+        (labels,) = self._objective.shape
         count = tf.shape(output)[:1]
         sparse = tf.sparse.from_dense(tf.cast(targets, tf.int32))
         frames = tf.fill(count, output.shape[1])
@@ -218,27 +230,33 @@ class TensorFlow(Trainer):
     def _replica_step(self, inputs: Any, targets: Any, weight: Any) -> Any:
         with tf.GradientTape() as tape:
             loss = self._loss(self._network(inputs, training=True), targets)
-            for penalty in self._network.losses:  # its regularisers, as in keras.Model.fit
+            for penalty in self._network.losses:  # add the regularisers, as keras.Model.fit does
                 loss += tf.cast(tf.reduce_sum(penalty), tf.float32)
-            scaled = self._optimizer.scale_loss(loss * weight / self._options.cluster.size)  # the ranks' are summed
+            # Divide by the count of ranks, because their gradients are summed.
+            scaled = self._optimizer.scale_loss(loss * weight / self._options.cluster.size)
         pairs = zip(tape.gradient(scaled, self._weights), self._weights, strict=True)
-        gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)  # not of other outputs
+        # Weights that feed only other outputs have no gradient.
+        gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
         if self._options.keys.precision == "float16" and self._options.cluster.size > 1:
-            gradients = self._overflowing_together(gradients)
+            gradients = self._share_overflow(gradients)
         self._optimizer.apply_gradients(zip(gradients, weights, strict=True))
         return loss
 
-    def _overflowing_together(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Keras skips the reduction on a rank whose own gradients overflow, and the others would wait for ever."""
-        own = tf.where(self._optimizer.check_finite(gradients), 0.0, math.nan)
-        anyones = tf.distribute.get_replica_context().all_reduce("SUM", own)
-        return (*gradients[:-1], tf.convert_to_tensor(gradients[-1]) + anyones)
+    def _share_overflow(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Make the gradients overflow on every rank if they do on any.
+
+        Keras skips the reduction on a rank whose gradients overflow, and the other ranks would then wait for ever.
+        """
+        overflow = tf.where(self._optimizer.check_finite(gradients), 0.0, math.nan)
+        any_overflow = tf.distribute.get_replica_context().all_reduce("SUM", overflow)
+        return (*gradients[:-1], tf.convert_to_tensor(gradients[-1]) + any_overflow)
 
     def _distributed_step(self, *arguments: Any) -> Any:
         return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, arguments))[0]
 
-    def _copied(self, data: Any) -> Any:
-        if self._options.pins:  # TensorFlow pins what an operation on the CPU makes for a GPU
+    def _copy_to_device(self, data: Any) -> Any:
+        # TensorFlow pins the output of a CPU operation that feeds a GPU, so copy on the CPU first.
+        if self._options.pins:
             with tf.device("/CPU:0"):
                 data = tf.raw_ops.DeepCopy(x=data)
         with tf.device(self._device):
@@ -252,7 +270,7 @@ class TensorFlow(Trainer):
         else:
             inputs = self._to_gpu(data)
         with tf.device(self._device):
-            return inputs, tf.identity(self._task.targets(data)) if self._task else None
+            return inputs, tf.identity(self._objective.targets(data)) if self._objective else None
 
     def infer(self, staged: tuple[Any, Any]) -> None:
         self._forward(staged[0])
@@ -263,7 +281,7 @@ class TensorFlow(Trainer):
             synchronize(self._device)
 
     def train(self, staged: tuple[Any, Any], weight: float = 1) -> float:
-        loss = self._step(*staged, self._one if weight == 1 else tf.constant(weight, tf.float32))
+        loss = self._step(*staged, self._unit_weight if weight == 1 else tf.constant(weight, tf.float32))
         self._wait()
         return float(loss)
 

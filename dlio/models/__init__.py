@@ -1,1 +1,1 @@
-"""Networks for real steps: each is described once, and built natively in every framework."""
+"""Networks for real steps. Each is described once, and built from the native layers of every framework."""

@@ -1,4 +1,4 @@
-"""Any source as an ONNX model, by its framework's own exporter."""
+"""Converts a model from any source to ONNX, with its framework's own exporter."""
 
 import os
 import tempfile
@@ -8,11 +8,11 @@ from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models import in_onnx, onnx_graphs, zoo
 from dlio.models.framework_loader import FrameworkModel, for_tensorflow, for_torch
-from dlio.models.precisions import hushed
+from dlio.models.precisions import silenced
 from dlio.models.sources import ModelSource
 
 _TORCH_OPSET = 18  # the oldest that its exporter writes
-_EXAMPLE_BATCH = 2  # a tracer takes an axis of 1 for a constant
+_EXAMPLE_BATCH = 2  # a tracer would treat a batch axis of 1 as a constant
 
 
 def _batch(source: ModelSource, loaded: FrameworkModel, batch: int | None) -> int | None:
@@ -28,7 +28,7 @@ def _from_torch(source: ModelSource, loaded: FrameworkModel, batch: int | None) 
     example = (torch.zeros((batch or _EXAMPLE_BATCH, *loaded.input_shape), dtype=getattr(torch, loaded.dtype)),)
     if source.kind != "exported":
         network.float().eval()
-    if source.kind == "torchscript":  # which only the older exporter takes
+    if source.kind == "torchscript":  # only PyTorch's older exporter takes TorchScript
         with tempfile.TemporaryDirectory(prefix="dlio-export-") as folder:
             path = os.path.join(folder, "model.onnx")
             axes = None if batch else {"input": {0: "batch"}}
@@ -61,8 +61,8 @@ def exported(source: ModelSource, framework: str, seed: int, stated_shape: tuple
     load = for_torch if framework == "pytorch" else for_tensorflow
     export = _from_torch if framework == "pytorch" else _from_tensorflow
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    with hushed():
+    with silenced():
         loaded = load(source, seed, stated_shape)
         onnx_graphs.checked_type(source, loaded.dtype)
-        onnx_graphs.fitted(source, [None, *loaded.input_shape], stated_shape)
+        onnx_graphs.resolve_shape(source, [None, *loaded.input_shape], stated_shape)
         return export(source, loaded, _batch(source, loaded, batch))

@@ -1,4 +1,4 @@
-"""Loads a source into PyTorch or TensorFlow."""
+"""Loads a model into PyTorch or TensorFlow."""
 
 import importlib
 import inspect
@@ -24,9 +24,11 @@ _TORCHVISION_SHAPES = {"inception_v3": (3, 299, 299)}
 
 
 class FrameworkModel(NamedTuple):
+    """A network that has been loaded into a framework, and the input that it takes."""
+
     network: Any  # a torch.nn.Module; a keras.Model; or a saved model's function of one tensor
     input_shape: tuple[int, ...]  # one sample's, in the network's own layout
-    graph: Graph | None = None  # of a built-in one
+    graph: Graph | None = None  # only a built-in network has one
     fixed_batch: int | None = None
     dtype: str = "float32"  # of the input
 
@@ -48,7 +50,7 @@ def _function(source: ModelSource) -> Any:
     try:
         function = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        hint = " Leave out the .py." * module.endswith(".py")
+        hint = " Leave out the .py." if module.endswith(".py") else ""
         raise UsageError(f"model.name is {source.name}, which does not load: {gist(error)}.{hint}") from error
     if not inspect.isclass(function) and (hasattr(function, "forward") or hasattr(function, "layers")):
         raise UsageError(f"{source.name} is a network. Name a function that returns it.")
@@ -56,10 +58,11 @@ def _function(source: ModelSource) -> Any:
 
 
 def _call(source: ModelSource, seed: Callable[[], object]) -> Any:
-    sys.path.append(folder := os.getcwd())  # the function may import from there too
+    """Call the user's `package.module:function`, and return the network that it builds."""
+    sys.path.append(folder := os.getcwd())  # the function may import modules from the current folder too
     try:
         function = _function(source)
-        seed()  # again, since a module may draw numbers at its first import
+        seed()  # seed again, because importing the module may have drawn random numbers
         return function()
     except SystemExit:
         raise UsageError(
@@ -69,10 +72,13 @@ def _call(source: ModelSource, seed: Callable[[], object]) -> Any:
         sys.path.remove(folder)
 
 
-def sample_shape(source: ModelSource, own: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
-    """`own` is the shape of the model's batches, with None for a free axis, or None if it does not say."""
-    if own is not None and all(isinstance(size, int) for size in own[1:]):
-        return tuple(own[1:])
+def sample_shape(source: ModelSource, batch_shape: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of one sample: the model's own if that is complete, and else the user's `stated` one.
+
+    `batch_shape` is the model's input shape, with None for a free axis. It is None if the model gives no shape.
+    """
+    if batch_shape is not None and all(isinstance(size, int) for size in batch_shape[1:]):
+        return tuple(batch_shape[1:])
     if not stated:
         raise UsageError(f"{source.name} does not say how large a sample is. Set model.input_shape, as in [3,224,224].")
     return stated
@@ -86,12 +92,12 @@ def one_input(source: ModelSource, inputs: list[Any]) -> Any:
     return inputs[0]
 
 
-def _batch(shape: Any) -> int | None:
+def _fixed_batch(shape: Any) -> int | None:
     return shape[0] if shape and isinstance(shape[0], int) else None
 
 
 def _exported(source: ModelSource, stated: tuple[int, ...], device: Any) -> FrameworkModel:
-    if not zipfile.is_zipfile(source.target):  # PyTorch would log a traceback
+    if not zipfile.is_zipfile(source.target):  # checked here because PyTorch would log a traceback
         raise UsageError(f"{source.name} is not a whole exported program. Write it again with torch.export.save.")
     program = need("torch", source.name).export.load(source.target)
     # Module.to would miss the graph's constants, and the device of the tensors that it makes.
@@ -100,13 +106,13 @@ def _exported(source: ModelSource, stated: tuple[int, ...], device: Any) -> Fram
     example = one_input(source, [node.meta["val"] for node in program.graph.nodes if node.name in names])
     shape = tuple(example.shape)
     dtype = str(example.dtype).removeprefix("torch.")
-    return FrameworkModel(program.module(), sample_shape(source, shape, stated), None, _batch(shape), dtype)
+    return FrameworkModel(program.module(), sample_shape(source, shape, stated), None, _fixed_batch(shape), dtype)
 
 
 def _torchscript(source: ModelSource) -> Any:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the format is deprecated, which does not help to read it
+            warnings.simplefilter("ignore")  # PyTorch warns that the format is deprecated
             return need("torch", source.name).jit.load(source.target, "cpu")
     except RuntimeError:
         raise UsageError(
@@ -131,7 +137,7 @@ def _module(torch: Any, source: ModelSource, seed: int, stated: tuple[int, ...])
 
 
 def for_torch(source: ModelSource, seed: int, stated_shape: tuple[int, ...], device: Any = "cpu") -> FrameworkModel:
-    """An exported program comes back on `device`. The caller moves any other network."""
+    """Load a model into PyTorch. An exported program is moved to `device`; the caller moves any other network."""
     torch = need("torch", "framework=pytorch")
     if source.kind == "builtin":
         from dlio.models import in_torch
@@ -149,9 +155,9 @@ def for_torch(source: ModelSource, seed: int, stated_shape: tuple[int, ...], dev
                     f"torchvision has no model {source.target}. torchvision.models.list_models() names them."
                 )
             shape = stated_shape or _TORCHVISION_SHAPES.get(source.target.lower(), (3, 224, 224))
-            # With no weights for a backbone either, nothing is downloaded.
-            takes = inspect.signature(models.get_model_builder(source.target)).parameters
-            options = dict.fromkeys({"weights", "weights_backbone"}.intersection(takes))
+            # Turn off the weights of a backbone too, so that nothing is downloaded.
+            parameters = inspect.signature(models.get_model_builder(source.target)).parameters
+            options = dict.fromkeys({"weights", "weights_backbone"}.intersection(parameters))
             return FrameworkModel(models.get_model(source.target, **options), shape)
         return _module(torch, source, seed, stated_shape)
 
@@ -167,8 +173,9 @@ def _saved_model(source: ModelSource, stated: tuple[int, ...]) -> FrameworkModel
     def network(inputs: Any) -> Any:
         return function(**{name: inputs})
 
-    vars(network).update(saved=saved, variables=function.variables)  # they die with `saved`
-    return FrameworkModel(network, sample_shape(source, shape, stated), None, _batch(shape), spec.dtype.name)
+    # Keep `saved` alive, since its variables are freed with it.
+    vars(network).update(saved=saved, variables=function.variables)
+    return FrameworkModel(network, sample_shape(source, shape, stated), None, _fixed_batch(shape), spec.dtype.name)
 
 
 def _application(keras: Any, source: ModelSource, stated: tuple[int, ...]) -> Any:
@@ -180,16 +187,16 @@ def _application(keras: Any, source: ModelSource, stated: tuple[int, ...]) -> An
 
 @contextmanager
 def _seeded(keras: Any, seed: int) -> Iterator[Callable[[], object]]:
-    """Keras seeds Python's and NumPy's generators too, which may be a user's program's."""
-    pythons = random.getstate()
-    numpys = np.random.get_state()
+    """Seed Keras, and afterwards restore Python's and NumPy's generators, which Keras seeds as well."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     reseed = partial(keras.utils.set_random_seed, seed % 2**31)
     reseed()
     try:
         yield reseed
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def for_tensorflow(source: ModelSource, seed: int, stated_shape: tuple[int, ...]) -> FrameworkModel:
@@ -219,7 +226,14 @@ def _keras_model(
         )
     if not (inputs := getattr(network, "inputs", None)):
         shape = sample_shape(source, None, stated_shape)
-        network(np.zeros((1, *shape), np.float32))  # which makes its weights, under the seed and the precision
+        # The first call creates the weights, and must happen while the seed and the precision are in force.
+        network(np.zeros((1, *shape), np.float32))
         return FrameworkModel(network, shape)
-    only = one_input(source, inputs)
-    return FrameworkModel(network, sample_shape(source, only.shape, stated_shape), None, _batch(only.shape), only.dtype)
+    model_input = one_input(source, inputs)
+    return FrameworkModel(
+        network,
+        sample_shape(source, model_input.shape, stated_shape),
+        None,
+        _fixed_batch(model_input.shape),
+        model_input.dtype,
+    )

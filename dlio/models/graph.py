@@ -1,4 +1,4 @@
-"""A network as a graph of layers, with its shapes and weights worked out by no framework."""
+"""A network as a graph of layers. Its shapes and weights are computed without any framework."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dlio.models.layers import Shape
 
 Arrays = dict[str, NDArray[np.float32]]
 Loss = Literal["classes", "regression", "ctc"]
-Size = int | Shape  # one number stands for every spatial axis
+Size = int | Shape  # a single number applies to every spatial axis
 
 _serials = itertools.count()
 
@@ -41,7 +41,7 @@ class Weight:
 
 
 def _kernel(shape: Shape, fan_in: int, gain: float) -> Weight:
-    """Return weights that multiply their input's mean square by `gain`. A ReLU halves it, so 2 suits one."""
+    """Return weights that multiply their input's mean square by `gain`. A gain of 2 makes up for a ReLU."""
     return Weight(shape, spread=math.sqrt(3 * gain / fan_in))
 
 
@@ -73,7 +73,7 @@ class Node:
     def _windows(
         self, kernel: Size, stride: Size, same: bool | tuple[bool, ...]
     ) -> tuple[tuple[Shape, Shape, Shape], Shape]:
-        """Return the kernel, stride and padding of each axis, and the space that they leave."""
+        """Return the kernel, stride and padding of each axis, and the spatial shape of the output."""
         kernel = self._each_axis(kernel)
         stride = self._each_axis(stride)
         padding = tuple(
@@ -118,7 +118,7 @@ class Node:
         return self._then(layers.Dense(), shape, weight=_kernel((units, fan_in), fan_in, gain), bias=Weight((units,)))
 
     def logits(self, classes: int) -> Node:
-        """A dense layer that starts small, so that the first loss is near that of a guess."""
+        """Add a dense layer with small weights, so that the first loss is near that of a random guess."""
         return self.dense(classes, gain=0.1)
 
     def max_pool(self, kernel: Size, stride: Size | None = None, *, same: bool = False) -> Node:
@@ -126,7 +126,7 @@ class Node:
         return self._then(layers.Pooling("max", *window), (self.shape[0], *space))
 
     def average_pool(self, kernel: Size, *, same: bool = False) -> Node:
-        """Average over tiles, or with `same` around every point."""
+        """Average over tiles that do not overlap or, with `same`, over a window around every point."""
         window, space = self._windows(kernel, 1 if same else kernel, same)
         return self._then(layers.Pooling("average", *window), (self.shape[0], *space))
 
@@ -168,6 +168,7 @@ class Node:
         return Node(layers.Add(), (self, other), self.shape, self.sequence)
 
     def steps(self) -> Node:
+        """Turn (channels, time, ...) into a sequence of (time, features)."""
         channels, time, *rest = self.shape
         return Node(layers.ToSequence(), (self,), (time, channels * math.prod(rest)), sequence=True)
 
@@ -176,7 +177,8 @@ class Node:
 
     def recurrence(self, units: int) -> Node:
         time, features = self.shape
-        # The state's variance settles at v = 1.5 m + 0.5 v / 2 = 2 m for an input's mean square m, and ReLU halves it.
+        # For an input of mean square m, the state's variance v settles where v = 1.5 m + 0.5 v / 2, at v = 2 m. ReLU
+        # halves that, so the output has the input's mean square.
         return self._then(
             layers.Recurrence(units),
             (time, 2 * units),
@@ -233,7 +235,7 @@ class Graph:
         self.parameters = sum(math.prod(weight.shape) for weight in weights if weight.trainable)
 
     def with_weights(self, seed: int) -> Iterator[tuple[str, Node, Arrays]]:
-        """Yield each node after the input, with a name of its own and its weights, which are drawn only then."""
+        """Yield each node after the input, with a unique name and its weights. Weights are drawn as they are needed."""
         random = np.random.default_rng(seed)
         for index, node in enumerate(self.nodes[1:], 1):
             name = f"{type(node.layer).__name__.lower()}_{index}"

@@ -1,4 +1,4 @@
-"""A graph as a Keras model, with its channels last: the only layout that TensorFlow has on the CPU."""
+"""Builds a graph as a Keras model. Its channels come last, the only layout that TensorFlow has on the CPU."""
 
 import functools
 import math
@@ -14,9 +14,9 @@ from dlio.models import layers
 from dlio.models.graph import Arrays, Graph, Node
 from dlio.models.layers import Shape
 
-_REASON = "a model in TensorFlow"
-_LAST = {"data_format": "channels_last"}  # whatever ~/.keras/keras.json says
-_EMPTY = {"kernel_initializer": "zeros"}  # quicker than random weights that are about to be replaced
+_NEEDED_FOR = "a model in TensorFlow"
+_CHANNELS_LAST = {"data_format": "channels_last"}  # overrides ~/.keras/keras.json
+_ZERO_KERNEL = {"kernel_initializer": "zeros"}  # quicker than random weights that are about to be replaced
 
 
 def native_shape(graph: Graph) -> Shape:
@@ -36,14 +36,14 @@ def from_native(graph: Graph, outputs: NDArray[Any]) -> NDArray[Any]:
 
 def build(graph: Graph, seed: int) -> Any:
     """Return a functional keras.Model, under the dtype policy and the tf.distribute scope that are in force."""
-    need("tensorflow", _REASON)
-    keras = need("keras", _REASON)
+    need("tensorflow", _NEEDED_FOR)
+    keras = need("keras", _NEEDED_FOR)
     if keras.backend.backend() != "tensorflow":
         raise UsageError(f"Keras is set to run on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
     values = {graph.nodes[0]: keras.Input(native_shape(graph), name="input")}
     for name, node, weights in graph.with_weights(seed):
         values[node] = _apply(keras, name, node, weights, [values[source] for source in node.inputs])
-    # Keras walks the graph with a call for each layer, and resnet269 alone takes 900 of Python's 1000.
+    # Keras recurses once for each layer, and resnet269 alone takes 900 of Python's 1,000 frames.
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + len(graph.nodes))
     try:
@@ -53,70 +53,83 @@ def build(graph: Graph, seed: int) -> Any:
 
 
 def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]) -> Any:
-    kinds = keras.layers
+    """Apply the Keras layer for a node to `inputs`, give it the node's weights, and return its output."""
+    keras_layers = keras.layers
     layer = node.layer
     source = node.inputs[0]
     x = inputs[0]
     axes = len(source.shape) - 1
-    arrays = list(weights.values())  # in Keras's order; most kernels need another layout
+    arrays = list(weights.values())  # already in Keras's order, but most kernels need their axes moved
 
     match layer:
         case layers.Convolution(kernel, stride, _, depthwise):
             x, padding = _padded(keras, x, node, layer)
-            options = {"strides": stride, "padding": padding, "use_bias": "bias" in weights, "name": name, **_LAST}
+            options = {
+                "strides": stride,
+                "padding": padding,
+                "use_bias": "bias" in weights,
+                "name": name,
+                **_CHANNELS_LAST,
+            }
             if depthwise:
-                native = getattr(kinds, f"DepthwiseConv{axes}D")(kernel, depthwise_initializer="zeros", **options)
+                native = getattr(keras_layers, f"DepthwiseConv{axes}D")(
+                    kernel, depthwise_initializer="zeros", **options
+                )
             else:
-                native = getattr(kinds, f"Conv{axes}D")(node.shape[0], kernel, **options, **_EMPTY)
+                native = getattr(keras_layers, f"Conv{axes}D")(node.shape[0], kernel, **options, **_ZERO_KERNEL)
             arrays[0] = np.moveaxis(arrays[0], (0, 1), (-2, -1) if depthwise else (-1, -2))
         case layers.Upsampling(factor):
-            native = getattr(kinds, f"Conv{axes}DTranspose")(
-                node.shape[0], factor, factor, name=name, **_LAST, **_EMPTY
+            native = getattr(keras_layers, f"Conv{axes}DTranspose")(
+                node.shape[0], factor, factor, name=name, **_CHANNELS_LAST, **_ZERO_KERNEL
             )
             arrays[0] = np.moveaxis(arrays[0], (0, 1), (-1, -2))
         case layers.Dense():
             units = node.shape[-1]
             if axes and not source.sequence:  # reordering the weights once spares a transposition in every step
-                x = kinds.Flatten(**_LAST)(x)
+                x = keras_layers.Flatten(**_CHANNELS_LAST)(x)
                 arrays[0] = arrays[0].reshape(units, source.shape[0], -1).swapaxes(1, 2).reshape(units, -1)
-            native = kinds.Dense(units, name=name, **_EMPTY)
+            native = keras_layers.Dense(units, name=name, **_ZERO_KERNEL)
             arrays[0] = arrays[0].T
         case layers.Pooling(kind, kernel, stride):
             x, padding = _padded(keras, x, node, layer)
-            native = getattr(kinds, f"{kind.title()}Pooling{axes}D")(kernel, stride, padding, name=name, **_LAST)
+            native = getattr(keras_layers, f"{kind.title()}Pooling{axes}D")(
+                kernel, stride, padding, name=name, **_CHANNELS_LAST
+            )
         case layers.Mean():
-            native = getattr(kinds, f"GlobalAveragePooling{axes}D")(name=name, **_LAST)
+            native = getattr(keras_layers, f"GlobalAveragePooling{axes}D")(name=name, **_CHANNELS_LAST)
         case layers.BatchNorm():
-            native = kinds.BatchNormalization(momentum=layers.MOMENTUM, epsilon=layers.EPSILON, name=name)
+            native = keras_layers.BatchNormalization(momentum=layers.MOMENTUM, epsilon=layers.EPSILON, name=name)
         case layers.InstanceNorm():
-            native = kinds.GroupNormalization(groups=source.shape[0], epsilon=layers.EPSILON, name=name)
+            native = keras_layers.GroupNormalization(groups=source.shape[0], epsilon=layers.EPSILON, name=name)
         case layers.LayerNorm():
-            native = kinds.LayerNormalization(epsilon=layers.EPSILON, name=name)
+            native = keras_layers.LayerNormalization(epsilon=layers.EPSILON, name=name)
         case layers.ResponseNorm(size, alpha, beta, k):
             native = _response_norm(keras)(size // 2, k, alpha / size, beta, name=name)
         case layers.Activation(function):
             if function == "leaky_relu":
-                native = kinds.LeakyReLU(layers.LEAK, name=name)
+                native = keras_layers.LeakyReLU(layers.LEAK, name=name)
             else:
-                native = kinds.Activation(function, name=name)
+                native = keras_layers.Activation(function, name=name)
         case layers.Dropout(rate):
-            native = kinds.Dropout(rate, name=name)
+            native = keras_layers.Dropout(rate, name=name)
         case layers.Scale(factor):
             return x * factor
         case layers.Add():
-            return kinds.Add(name=name)(inputs)
+            return keras_layers.Add(name=name)(inputs)
         case layers.Concatenation():
-            return kinds.Concatenate(name=name)(inputs)
+            return keras_layers.Concatenate(name=name)(inputs)
         case layers.ToSequence():
-            native = kinds.Reshape(node.shape, name=name)
+            native = keras_layers.Reshape(node.shape, name=name)
         case layers.Positions():
             native = _positions(keras)(name=name)
         case layers.Recurrence(units):
-            one_way = kinds.SimpleRNN(units, "relu", return_sequences=True, recurrent_initializer="zeros", **_EMPTY)
-            native = kinds.Bidirectional(one_way, name=name)
+            one_way = keras_layers.SimpleRNN(
+                units, "relu", return_sequences=True, recurrent_initializer="zeros", **_ZERO_KERNEL
+            )
+            native = keras_layers.Bidirectional(one_way, name=name)
             arrays = [both[way].T for way in (0, 1) for both in arrays]
         case layers.Attention(heads):
-            native = kinds.MultiHeadAttention(heads, node.shape[1] // heads, name=name, **_EMPTY)
+            native = keras_layers.MultiHeadAttention(heads, node.shape[1] // heads, name=name, **_ZERO_KERNEL)
             output = native(x, x)
             native.set_weights(_attention_weights(weights, heads))
             return output
@@ -134,7 +147,7 @@ def _padded(keras: Any, x: Any, node: Node, window: layers.Convolution | layers.
     """Return an input and a padding mode which together put the windows where the graph has them."""
     if not any(window.padding):
         return x, "valid"
-    # With a stride, "same" may pad less before an axis than after it.
+    # With a stride, Keras's "same" may pad less before an axis than after it. Use it only where it pads as we do.
     axes = zip(node.inputs[0].shape[1:], node.shape[1:], window.kernel, window.stride, window.padding, strict=True)
     if all(
         windows == math.ceil(length / step) and pad == max((windows - 1) * step + size - length, 0) // 2
@@ -142,10 +155,10 @@ def _padded(keras: Any, x: Any, node: Node, window: layers.Convolution | layers.
     ):
         return x, "same"
     sides = tuple((pad, pad) for pad in window.padding)
-    if isinstance(window, layers.Pooling):  # a maximum, since a padded average has no stride
+    if isinstance(window, layers.Pooling):  # this is max pooling: a padded average has no stride, so "same" fits it
         return keras.ops.pad(x, ((0, 0), *sides, (0, 0)), constant_values=-math.inf), "valid"
     zeros = getattr(keras.layers, f"ZeroPadding{len(sides)}D")
-    return zeros(sides if len(sides) > 1 else sides[0], **_LAST)(x), "valid"
+    return zeros(sides if len(sides) > 1 else sides[0], **_CHANNELS_LAST)(x), "valid"
 
 
 def _attention_weights(weights: Arrays, heads: int) -> list[NDArray[np.float32]]:
@@ -158,7 +171,7 @@ def _attention_weights(weights: Arrays, heads: int) -> list[NDArray[np.float32]]
 
 @functools.cache
 def _response_norm(keras: Any) -> Any:
-    tf = need("tensorflow", _REASON)
+    tf = need("tensorflow", _NEEDED_FOR)
 
     class ResponseNorm(keras.layers.Layer):  # type: ignore[misc]
         def __init__(self, radius: int, k: float, alpha: float, beta: float, **options: Any) -> None:

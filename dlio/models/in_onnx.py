@@ -1,4 +1,4 @@
-"""A graph as an ONNX model for inference, written with no framework."""
+"""Builds a graph as an ONNX model for inference, without any framework."""
 
 from typing import Any, assert_never
 
@@ -11,7 +11,7 @@ from dlio.models import layers
 from dlio.models.graph import Arrays, Graph, Node
 
 OPSET = 17
-_IR_VERSION = 8  # that of the opset: a runtime refuses a file that claims a newer one than it knows
+_IR_VERSION = 8  # the version that goes with OPSET; a runtime refuses a file with a newer one than it knows
 
 
 def build(graph: Graph, seed: int, batch: int | None) -> Any:
@@ -38,6 +38,8 @@ def build(graph: Graph, seed: int, batch: int | None) -> Any:
 
 
 class _Writer:
+    """Appends operators and their constants to an onnx.GraphProto."""
+
     def __init__(self, onnx: Any, graph: Any) -> None:
         self._onnx = onnx
         self._graph = graph
@@ -56,7 +58,7 @@ class _Writer:
     def _reshape(self, x: str, *shape: int) -> str:
         return self._op("Reshape", x, np.array([0, *shape], np.int64))
 
-    def _each_step(self, x: str, weight: NDArray[np.float32], bias: NDArray[np.float32]) -> str:
+    def _dense_by_step(self, x: str, weight: NDArray[np.float32], bias: NDArray[np.float32]) -> str:
         return self._op("Add", self._op("MatMul", x, weight.T), bias)
 
     def add(self, node: Node, weights: Arrays, inputs: list[str]) -> str:
@@ -76,7 +78,7 @@ class _Writer:
                 return op("ConvTranspose", x, *arrays, kernel_shape=factor, strides=factor)
             case layers.Dense():
                 if source.sequence:
-                    return self._each_step(x, *arrays)
+                    return self._dense_by_step(x, *arrays)
                 return op("Gemm", op("Flatten", x) if axes else x, *arrays, transB=1)
             case layers.Pooling(kind, kernel, stride, padding):
                 return op(f"{kind.title()}Pool", x, kernel_shape=kernel, strides=stride, pads=padding * 2)
@@ -110,7 +112,7 @@ class _Writer:
                 return op("Add", x, *arrays)
             case layers.Recurrence(units):
                 weight, state_weight, bias = arrays
-                biases = np.concatenate([bias, np.zeros_like(bias)], axis=1)  # the input's, then the state's
+                biases = np.concatenate([bias, np.zeros_like(bias)], axis=1)  # ONNX has a second bias, for the state
                 options = {"hidden_size": units, "direction": "bidirectional", "activations": ["Relu", "Relu"]}
                 states = op("RNN", op("Transpose", x, perm=[1, 0, 2]), weight, state_weight, biases, **options)
                 return self._reshape(op("Transpose", states, perm=[2, 0, 1, 3]), *node.shape)
@@ -128,9 +130,13 @@ class _Writer:
         kernels = np.split(weights["in_weight"], 3)
         biases = np.split(weights["in_bias"], 3)
         query, key, value = (
-            op("Transpose", self._reshape(self._each_step(x, kernel, bias), time, heads, width // heads), perm=order)
+            op(
+                "Transpose",
+                self._reshape(self._dense_by_step(x, kernel, bias), time, heads, width // heads),
+                perm=order,
+            )
             for kernel, bias, order in zip(kernels, biases, (by_head, transposed, by_head), strict=True)
         )
         scores = op("Mul", op("MatMul", query, key), np.array((width // heads) ** -0.5, np.float32))
         mixed = op("Transpose", op("MatMul", op("Softmax", scores, axis=-1), value), perm=by_head)
-        return self._each_step(self._reshape(mixed, time, width), weights["out_weight"], weights["out_bias"])
+        return self._dense_by_step(self._reshape(mixed, time, width), weights["out_weight"], weights["out_bias"])

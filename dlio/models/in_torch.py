@@ -1,4 +1,4 @@
-"""A graph as a PyTorch module."""
+"""Builds a graph as a PyTorch module."""
 
 import operator
 from collections import Counter
@@ -10,7 +10,7 @@ from dlio.extras import need
 from dlio.models import layers
 from dlio.models.graph import Arrays, Graph, Node
 
-# These keep no output for their backward pass, so the next layer may overwrite it.
+# These layers do not need their output for the backward pass, so the next layer may overwrite it in place.
 _OVERWRITABLE = (layers.Convolution, layers.BatchNorm, layers.Add)
 
 
@@ -25,6 +25,8 @@ def build(graph: Graph, seed: int) -> Any:
 
 
 class _Builder:
+    """Collects the layers in `root`, and the calls to them in the fx graph `code`."""
+
     def __init__(self, torch: Any, graph: Graph) -> None:
         self._torch = torch
         self._uses = Counter(source for node in graph.nodes for source in node.inputs)
@@ -44,7 +46,7 @@ class _Builder:
         axes = len(source.shape) - 1
         channels = source.shape[0]
         in_place = self._uses[source] == 1 and isinstance(source.layer, _OVERWRITABLE)
-        empty = {"device": "meta"}  # spares PyTorch's own initial weights, and its random state
+        empty = {"device": "meta"}  # skips PyTorch's own initialisation, which would also advance its generator
 
         match layer:
             case layers.Convolution(kernel, stride, padding, depthwise):
@@ -113,7 +115,7 @@ class _Builder:
         return code.call_module(name, (x,))
 
     def _adopt(self, name: str, module: Any, weights: Arrays) -> Any:
-        # A copy has PyTorch's alignment, which its kernels are quicker on than NumPy's.
+        # Copy the arrays, because PyTorch's kernels are faster with its own alignment than with NumPy's.
         module.load_state_dict({role: self._torch.tensor(array) for role, array in weights.items()}, assign=True)
         self.root.add_module(name, module)
         return module

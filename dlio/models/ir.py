@@ -1,4 +1,4 @@
-"""Models as OpenVINO holds them."""
+"""Reads, inspects and reshapes OpenVINO models."""
 
 import math
 import os
@@ -14,16 +14,16 @@ from dlio.models.sources import ModelSource
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
-class TiedBatchError(UsageError):
-    """A graph cannot take another size of batch."""
+class FixedBatchError(UsageError):
+    """The model's batch size is built into its graph, and cannot be changed."""
 
 
 @cache
 def shared_core() -> Any:
     """Return the process's one Core, which is never freed.
 
-    Each one's CPU plug-in puts in a stack for signals, and puts the one before back as it is freed. Two that are freed
-    out of turn leave a stack that is gone, and the next signal, such as a child's end, then crashes the process.
+    A Core's CPU plug-in installs a signal stack, and restores the previous one when it is freed. If two Cores are freed
+    out of order, a freed stack is restored, and the next signal, such as SIGCHLD, crashes the process.
     """
     return need("openvino", "OpenVINO").Core()
 
@@ -35,7 +35,7 @@ def type_name(element_type: Any) -> str:
 
 
 def read(source: ModelSource, onnx_model: Any = None) -> Any:
-    """Return an openvino.Model from the source's file, or from an onnx.ModelProto that stands for it."""
+    """Return an openvino.Model, from `onnx_model` if that is given and else from the source's file."""
     if onnx_model is not None:
         return shared_core().read_model(onnx_model.SerializeToString())
     try:
@@ -50,6 +50,7 @@ def read(source: ModelSource, onnx_model: Any = None) -> Any:
 
 
 def _weights(model: Any) -> dict[str, int]:
+    """Return how many values of each floating-point type the model holds."""
     counts: dict[str, int] = {}
     for node in model.get_ops():
         if node.get_type_name() == "Constant" and node.get_element_type().is_real() and len(node.shape):
@@ -83,14 +84,14 @@ def fixed_batch(source: ModelSource, model: Any) -> int | None:
 
 
 def input_shape(source: ModelSource, model: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
-    return onnx_graphs.fitted(source, _axes(one_input(source, model.inputs)), stated)
+    return onnx_graphs.resolve_shape(source, _axes(one_input(source, model.inputs)), stated)
 
 
 def reshaped(source: ModelSource, model: Any, batch: int | None, shape: tuple[int, ...]) -> Any:
-    """Return a copy that takes such batches. With no `batch`, that axis stays as it is."""
+    """Return a copy that takes batches of `batch` samples of `shape`. With no `batch`, that axis stays as it is."""
     before = fixed_batch(source, model)
     copy = model.clone()
-    tied = TiedBatchError(
+    fixed_error = FixedBatchError(
         f"{source.name} takes only batches of {before}, a size that its graph holds. Ask for that size."
     )
     changes = batch is not None and before not in (None, batch)
@@ -98,10 +99,10 @@ def reshaped(source: ModelSource, model: Any, batch: int | None, shape: tuple[in
         copy.reshape([batch or before or -1, *shape])
     except RuntimeError as error:
         if changes:
-            raise tied from None
+            raise fixed_error from None
         raise UsageError(f"{source.name} does not take samples of {list(shape)}: {gist(error)}.") from None
-    # A graph that holds the old size may still take the new one, and run its samples together as one.
+    # A graph with the old size built in may accept the new one and mix its samples. Its outputs then keep the old size.
     pairs = zip(model.outputs, copy.outputs, strict=True)
     if changes and any(_first_axis(old) == before and _first_axis(new) not in (None, batch) for old, new in pairs):
-        raise tied
+        raise fixed_error
     return copy

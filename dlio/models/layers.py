@@ -1,4 +1,4 @@
-"""The kinds of layer. Every builder makes each of them, with the same arithmetic."""
+"""The kinds of layer. Every framework's builder implements each of them, with the same arithmetic."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,18 +7,18 @@ Shape = tuple[int, ...]
 Function = Literal["relu", "relu6", "leaky_relu", "tanh"]
 
 EPSILON = 1e-5  # of the batch, instance and layer norms
-MOMENTUM = 0.9  # the share of a batch norm's statistics that a step keeps
-LEAK = 0.3
+MOMENTUM = 0.9  # the fraction of a batch norm's running statistics that a step keeps
+LEAK = 0.3  # the slope of a leaky ReLU below zero
 
 
 @dataclass(frozen=True)
 class Input:
-    """One sample."""
+    """The network's input: one sample."""
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """`padding` is zeros on both sides of each axis. A depthwise one has a filter for each channel."""
+    """A convolution with `padding` zeros on both sides of each axis. If `depthwise`, each channel has one filter."""
 
     kernel: Shape
     stride: Shape
@@ -35,12 +35,12 @@ class Upsampling:
 
 @dataclass(frozen=True)
 class Dense:
-    """Takes each step of a sequence alone, and anything else whole, flattened with its channels first."""
+    """A fully connected layer, applied to each step of a sequence or to any other input flattened channels first."""
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """The padding counts in neither a maximum nor an average."""
+    """Max or average pooling. The padding counts towards neither."""
 
     kind: Literal["max", "average"]
     kernel: Shape
@@ -50,27 +50,27 @@ class Pooling:
 
 @dataclass(frozen=True)
 class Mean:
-    """Over all of space, or over a sequence's time."""
+    """The mean over all spatial axes, or over a sequence's time."""
 
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """Over the batch and space in training, and by its stored statistics in inference."""
+    """Normalises over the batch and space in training, and with the stored statistics in inference."""
 
 
 @dataclass(frozen=True)
 class InstanceNorm:
-    """Over one sample's space."""
+    """Normalises each channel of each sample over space."""
 
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """Over the features of one step of a sequence."""
+    """Normalises each step of a sequence over its features."""
 
 
 @dataclass(frozen=True)
 class ResponseNorm:
-    """x / (k + alpha * the mean of x^2 over `size` neighbouring channels) ^ beta"""
+    """Local response normalisation: x / (k + alpha * the mean of x^2 over `size` neighbouring channels) ^ beta."""
 
     size: int = 5
     alpha: float = 1e-4
@@ -80,27 +80,33 @@ class ResponseNorm:
 
 @dataclass(frozen=True)
 class Activation:
+    """An activation function, applied to each element."""
+
     function: Function
 
 
 @dataclass(frozen=True)
 class Dropout:
+    """Zeroes the fraction `rate` of the values, in training only."""
+
     rate: float
 
 
 @dataclass(frozen=True)
 class Scale:
+    """Multiplies by a constant."""
+
     factor: float
 
 
 @dataclass(frozen=True)
 class Add:
-    """Of two inputs of one shape."""
+    """The sum of two inputs of one shape."""
 
 
 @dataclass(frozen=True)
 class Concatenation:
-    """Along the channels."""
+    """Joins its inputs along the channels."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""ONNX models: what one takes and holds, and its batch axis."""
+"""Reads ONNX models, inspects their inputs and weights, and sets their batch axis."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # Tensor
 
 
 def read(source: ModelSource, *, weights: bool = True) -> Any:
-    """Return a file's onnx.ModelProto. Without `weights`, those in other files are left there."""
+    """Return a file's onnx.ModelProto. Without `weights`, tensors that are stored in other files are not loaded."""
     onnx = need("onnx", source.name)
     try:
         model = onnx.load(source.target, "protobuf", load_external_data=weights)
@@ -63,18 +63,18 @@ def weights_precision(model: Any) -> str:
 
 
 def precision_of(model: Any) -> str:
-    """Weights that are only stored as integers, with no activation quantised, do not make a model int8."""
+    """Return the precision that a model computes in. It is int8 only if activations are quantised, not just weights."""
     return "int8" if "QuantizeLinear" in operators(model) or computes_in_integers(model) else weights_precision(model)
 
 
 def parameters_of(model: Any) -> int | None:
-    """A quantised model mixes scales with its weights, and has no count."""
+    """Return the count of weights, or None for a quantised model, whose scales cannot be told from its weights."""
     quantised = precision_of(model) == "int8" or "DequantizeLinear" in operators(model)
     return None if quantised else sum(_weights(model).values())
 
 
 def input_of(source: ModelSource, model: Any) -> Any:
-    weights = {tensor.name for tensor in model.graph.initializer}  # which old files list as inputs too
+    weights = {tensor.name for tensor in model.graph.initializer}  # old files list their weights as inputs too
     return one_input(source, [value for value in model.graph.input if value.name not in weights])
 
 
@@ -93,11 +93,9 @@ def input_type(source: ModelSource, model: Any) -> str:
 
 def _axes(value: Any) -> list[int | None] | None:
     tensor = value.type.tensor_type
-    return (
-        [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
-        if tensor.HasField("shape")
-        else None
-    )
+    if not tensor.HasField("shape"):
+        return None
+    return [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
 
 
 def first_axis(value: Any) -> int | None:
@@ -108,20 +106,22 @@ def fixed_batch(source: ModelSource, model: Any) -> int | None:
     return first_axis(input_of(source, model))
 
 
-def fitted(source: ModelSource, axes: list[int | None] | None, stated: tuple[int, ...]) -> tuple[int, ...]:
-    """Return a sample's shape, from a batch's `axes`, of which `stated` gives the free ones."""
+def resolve_shape(source: ModelSource, axes: list[int | None] | None, stated: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a sample's shape. `axes` are the model's input axes, and the user's `stated` shape fills in free ones."""
     shape = sample_shape(source, axes, stated)
     if axes is None or not stated:
         return shape
-    own = axes[1:]
-    if len(own) != len(stated) or any(fixed not in (None, size) for fixed, size in zip(own, stated, strict=True)):
-        takes = ", ".join(str(size or "any") for size in own)
-        raise UsageError(f"{source.name} takes samples of [{takes}], and the input shape is {list(stated)}.")
+    sample_axes = axes[1:]
+    if len(sample_axes) != len(stated) or any(
+        fixed not in (None, size) for fixed, size in zip(sample_axes, stated, strict=True)
+    ):
+        accepted = ", ".join(str(size or "any") for size in sample_axes)
+        raise UsageError(f"{source.name} takes samples of [{accepted}], and the input shape is {list(stated)}.")
     return shape
 
 
 def input_shape(source: ModelSource, model: Any, stated: tuple[int, ...]) -> tuple[int, ...]:
-    return fitted(source, _axes(input_of(source, model)), stated)
+    return resolve_shape(source, _axes(input_of(source, model)), stated)
 
 
 def reshape(source: ModelSource, model: Any, batch: int | None, shape: tuple[int, ...]) -> None:

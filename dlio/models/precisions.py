@@ -1,4 +1,4 @@
-"""A float32 ONNX model in a smaller precision. It takes and gives float32 as before."""
+"""Converts a float32 ONNX model to a smaller precision. Its inputs and outputs stay float32."""
 
 import logging
 import os
@@ -24,12 +24,12 @@ _IR_VERSIONS = {_PER_CHANNEL_OPSET: 7, _BFLOAT16_OPSET: 10}
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
-    """Converters print, log and warn of their own affairs, some of it where `--json` has its document."""
+def silenced() -> Iterator[None]:
+    """Silence the converters, which print, log and warn freely, and would spoil the output of `--json`."""
     root = logging.getLogger()
     sink = logging.NullHandler()
     level = logging.root.manager.disable
-    root.addHandler(sink)  # or their first line would give the root logger a handler for good
+    root.addHandler(sink)  # without a handler, their first logging call would install a permanent one
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
@@ -39,7 +39,7 @@ def hushed() -> Iterator[None]:
         root.removeHandler(sink)
 
 
-def _at_least(model: Any, opset: int) -> Any:
+def _with_opset(model: Any, opset: int) -> Any:
     if max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) < opset:
         model = need("onnx.version_converter", "a smaller precision").convert_version(model, opset)
         model.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
@@ -56,47 +56,49 @@ def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
 def _float16(model: Any) -> Any:
     converter = need("onnxruntime.transformers.float16", "float16 in ONNX")
     model = converter.convert_float_to_float16(model, keep_io_types=True)
-    # It appends its casts, and the format wants each node after its inputs.
+    # The converter appends its casts at the end, but ONNX requires each node to follow its inputs.
     need("onnxruntime.transformers.onnx_model", "float16 in ONNX").OnnxModel.graph_topological_sort(model.graph)
     return model
 
 
 def _bfloat16(model: Any) -> Any:
-    """No library converts to bfloat16, so the converter to float16 says which values change type."""
+    """Convert to bfloat16. No library does, so convert to float16 and then retype whatever that changed."""
     onnx = need("onnx", "bfloat16 in ONNX")
-    model = _at_least(model, _BFLOAT16_OPSET)
-    half = onnx.TensorProto.FLOAT16
-    brain = onnx.TensorProto.BFLOAT16
+    model = _with_opset(model, _BFLOAT16_OPSET)
+    float16 = onnx.TensorProto.FLOAT16
+    bfloat16 = onnx.TensorProto.BFLOAT16
     exact = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in _tensors(model)}
     model = _float16(model)
     for name, tensor in _tensors(model):
-        if tensor.data_type == half:
+        if tensor.data_type == float16:
             values = exact[name] if name in exact else onnx.numpy_helper.to_array(tensor)
-            values = values.astype(onnx.helper.tensor_dtype_to_np_dtype(brain))
+            values = values.astype(onnx.helper.tensor_dtype_to_np_dtype(bfloat16))
             tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
     for graph in onnx_graphs.graphs(model.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type == half:
-                value.type.tensor_type.elem_type = brain
+            if value.type.tensor_type.elem_type == float16:
+                value.type.tensor_type.elem_type = bfloat16
         for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            if attribute.name in ("to", "dtype") and attribute.i == half:
-                attribute.i = brain
+            if attribute.name in ("to", "dtype") and attribute.i == float16:
+                attribute.i = bfloat16
     return model
 
 
-def _named(model: Any) -> Any:
+def _with_node_names(model: Any) -> Any:
     for number, node in enumerate(model.graph.node):
         node.name = node.name or f"unnamed_{number}"
     return model
 
 
 def _left_in_floats(model: Any) -> list[str]:
-    """Neither runtime normalises in integers. OpenVINO crashes on DenseNet if its norms, or the joins that feed them,
-    are quantised."""
+    """Return the nodes that must not be quantised: the norms, and the concatenations that feed them.
+
+    Neither runtime normalises in integers, and OpenVINO crashes on DenseNet if these nodes are quantised.
+    """
     norms = [node for node in model.graph.node if node.op_type.endswith("Normalization")]
     normed = {node.input[0] for node in norms}
-    joins = [node for node in model.graph.node if node.op_type == "Concat" and node.output[0] in normed]
-    return [node.name for node in (*norms, *joins)]
+    concatenations = [node for node in model.graph.node if node.op_type == "Concat" and node.output[0] in normed]
+    return [node.name for node in (*norms, *concatenations)]
 
 
 def _int8(source: ModelSource, model: Any, batches: Iterable[NDArray[np.float32]], *, symmetric: bool) -> Any:
@@ -106,10 +108,10 @@ def _int8(source: ModelSource, model: Any, batches: Iterable[NDArray[np.float32]
     feeds = ({name: batch} for batch in batches)
     with tempfile.TemporaryDirectory(prefix="dlio-int8-") as folder:
         plain, folded, quantised = (os.path.join(folder, f"{step}.onnx") for step in ("plain", "folded", "quantised"))
-        onnx.save(_at_least(model, _PER_CHANNEL_OPSET), plain)
-        # A batch norm that was not folded into its convolution would keep the two in floats.
+        onnx.save(_with_opset(model, _PER_CHANNEL_OPSET), plain)
+        # Fold batch norms into their convolutions first. Otherwise both would stay in floats.
         tools.quant_pre_process(plain, folded, skip_symbolic_shape=True)
-        onnx.save(model := _named(onnx.load(folded)), folded)
+        onnx.save(model := _with_node_names(onnx.load(folded)), folded)
         tools.quantize_static(
             folded,
             quantised,
@@ -141,14 +143,14 @@ def in_precision(
     *,
     symmetric: bool = False,
 ) -> Any:
-    """Return `model`, which may be changed, in that precision. TensorRT takes only `symmetric` int8."""
+    """Return `model` in that precision; the argument may be modified. TensorRT needs `symmetric` int8."""
     if (stored := onnx_graphs.precision_of(model)) == precision:
         return model
     if stored != "float32":
         raise UsageError(f"{source.name} is stored in {stored}. Ask for {stored}, or start from a model in float32.")
-    with hushed():
+    with silenced():
         if precision != "int8":
             return _float16(model) if precision == "float16" else _bfloat16(model)
         batch = onnx_graphs.fixed_batch(source, model)
-        full = (np.resize(one, (batch or len(one), *one.shape[1:])) for one in calibration)
+        full = (np.resize(samples, (batch or len(samples), *samples.shape[1:])) for samples in calibration)
         return _int8(source, model, full, symmetric=symmetric)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from dlio.errors import UsageError
 from dlio.models import zoo
 
-# The first framework of each kind is its own. A runtime takes the other kinds through `dlio convert`.
+# The frameworks that can run each kind of model, with the default first. A runtime can run the other kinds once `dlio
+# convert` has converted them.
 FRAMEWORKS = {
     "builtin": ("pytorch", "tensorflow", "onnxruntime", "openvino"),
     "function": ("pytorch", "tensorflow"),
@@ -34,6 +35,8 @@ _ONLY_INFER = ("onnx", "ir", "saved_model", "exported")
 
 
 class ModelSource(NamedTuple):
+    """Where a model comes from. `kind` is a key of `FRAMEWORKS`."""
+
     name: str  # as the user wrote it
     kind: str
     target: str  # a path, or what follows `torchvision:` or `keras:`; else the name
@@ -78,5 +81,5 @@ def source_of(name: str | None) -> ModelSource:
         return ModelSource(name, "function", name)
     if source := _stored(name):
         return source
-    nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(name.lower(), zoo.names(), 1))
+    nearest = "".join(f" The nearest is {match}." for match in difflib.get_close_matches(name.lower(), zoo.names(), 1))
     raise UsageError(f"there is no model {name}.{nearest} `dlio models` lists the built-in networks.")

@@ -1,4 +1,4 @@
-"""Image networks whose blocks are branches side by side."""
+"""The Inception family: image networks whose blocks have parallel branches."""
 
 from dlio.models.graph import Graph, Node, Size, concatenate, sample
 

@@ -1,4 +1,4 @@
-"""Image networks whose blocks have a short cut around them."""
+"""Image networks whose blocks have a skip connection around them."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from dlio.models.graph import Graph, Node, concatenate, sample
 
 
 def _normed(x: Node, width: int, kernel: int, stride: int = 1, *, gain: float = 2.0) -> Node:
-    # The gain is the batch norm's, so it holds in training too.
+    # The batch norm applies the gain, because in training it would cancel a gain in the convolution.
     return x.conv(width, kernel, stride, bias=False, gain=1.0).batch_norm(gain=gain)
 
 

@@ -3,19 +3,19 @@
 from dlio.models.graph import Graph, Node, concatenate, sample
 
 
-def _twice(x: Node, width: int, stride: int = 1) -> Node:
+def _double_conv(x: Node, width: int, stride: int = 1) -> Node:
     x = x.conv(width, 3, stride, bias=False).instance_norm().relu()
     return x.conv(width, 3, bias=False).instance_norm().relu()
 
 
 def unet3d() -> Graph:
-    levels = [_twice(sample(1, 128, 128, 128), 32)]
+    levels = [_double_conv(sample(1, 128, 128, 128), 32)]
     for width in (64, 128, 256, 320, 320):
-        levels.append(_twice(levels[-1], width, 2))
+        levels.append(_double_conv(levels[-1], width, 2))
     x = levels.pop()
     for level in reversed(levels):
         width = level.shape[0]
-        x = _twice(concatenate(x.upsample(width, 2), level), width)
+        x = _double_conv(concatenate(x.upsample(width, 2), level), width)
     return Graph(x.conv(3, 1, gain=0.1))
 
 
