@@ -16,7 +16,8 @@ cdef extern from "<sys/mman.h>":
     enum:
         MREMAP_MAYMOVE
 
-# An ordinary store first reads the line that it replaces, which is a third of the memory traffic of a copy.
+# Non-temporal stores, which bypass the cache. An ordinary store first reads the cache line that it replaces, which is a
+# third of the memory traffic of a copy.
 cdef extern from *:
     """
     #ifdef __SSE2__
@@ -39,8 +40,8 @@ cdef extern from *:
     void finish_copies() nogil
 
 cdef enum:
-    LONG_SAMPLE = 4096
-    MOST_IDLE = 256
+    LONG_SAMPLE = 4096  # from this length on, `resize` copies past the cache
+    MOST_IDLE = 256  # the most idle blocks that a pool keeps
     HUGE_PAGE = 2097152
     SMALLEST_POOLED = 131072  # below this malloc recycles memory itself, and mappings are a limited resource
 
@@ -52,10 +53,10 @@ cdef struct Block:
 
 @cython.final
 cdef class Pool:
-    """Reuses memory, because faulting in fresh pages costs more than reading into them.
+    """A pool of buffers. It reuses memory, because faulting in fresh pages costs more than reading into them.
 
-    It never waits, and holds no more bytes than were once in use together.
-    Its state is guarded by the GIL, in code that runs no Python.
+    It never blocks, and never holds more bytes than were in use at its peak. The GIL guards its state: the code that
+    changes the state runs no Python, and so cannot lose the GIL halfway.
     """
 
     cdef Block[MOST_IDLE] idle
@@ -64,7 +65,7 @@ cdef class Pool:
     cdef bint closed
 
     def take(self, size_t size, size_t alignment=0):
-        """Return an array of `size` bytes, with stale contents. It starts on any `alignment` up to a page's."""
+        """Return an uninitialised array of `size` bytes. `alignment` is a power of two, up to the size of a page."""
         cdef uint8_t[::1] small
         cdef size_t skip
         if size < SMALLEST_POOLED:
@@ -141,7 +142,7 @@ cdef class Pool:
         self.trim(0)
 
     def close(self):
-        """Free the idle memory now, and the rest as its views die."""
+        """Free the idle blocks now, and each leased block when its last view dies."""
         self.empty()
 
     def __dealloc__(self):

@@ -18,7 +18,8 @@ crc_prepare(&castagnoli, 1)
 crc_prepare(&ieee, 0)
 cdef int best = crc_best_level()
 
-# 0 is the portable code, 1 the CPU's CRC and carry-less instructions, 2 and 3 those on 256 and 512 bits.
+# The instruction sets: 0 is portable code, 1 uses the CPU's CRC and carry-less multiplication instructions, and 2 and 3
+# use their 256-bit and 512-bit forms.
 BEST_LEVEL = best
 
 
@@ -49,7 +50,7 @@ def crc32(data, uint32_t value=0, int level=best):
 
 
 def crc32_term(uint32_t value, uint64_t bytes_after):
-    """Return a part's term. The CRC-32 of a whole is the exclusive or of the terms of its parts."""
+    """Return the term of a part that has the CRC-32 `value`. The CRC-32 of the whole is the XOR of all terms."""
     return crc_shift(&ieee, value, bytes_after)
 
 
@@ -64,8 +65,8 @@ def member_terms(
 ):
     """Compute each sample's term of the CRC-32 of its stored zip member.
 
-    A file's first piece begins at the member's zip header, and its term includes the expected value: `stated`, or the
-    header's where that is negative. So the terms of a whole, undamaged member cancel.
+    A file's first piece begins at the member's zip header. Its term includes the expected CRC, which is `stated` or, if
+    that is negative, the one in the header. The terms of a whole, undamaged member therefore XOR to zero.
     """
     cdef Py_ssize_t i
     cdef int64_t file, skip, after

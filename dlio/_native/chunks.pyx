@@ -1,4 +1,4 @@
-"""HDF5 chunks: undo their filters and copy their rows into samples."""
+"""Decodes HDF5 chunks: undoes their filters, and copies their rows into samples."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ FILTERS = (DEFLATE, SHUFFLE, LZF)
 
 
 cdef int64_t expand_lzf(const uint8_t* data, int64_t size, uint8_t* out, int64_t room) noexcept nogil:
-    # Return the bytes written, or -1 where the data points outside itself or the room.
+    # Return the bytes written, or -1 if the data is damaged or needs more than `room`.
     cdef int64_t length, back, i
     cdef int64_t read = 0
     cdef int64_t written = 0
@@ -105,7 +105,7 @@ cdef class ChunkGrid:
             self.copy(axis + 1, extent, data + i * self.tile_stride[axis], out + i * self.sample_stride[axis])
 
     cdef void place(self, int64_t number, const uint8_t* data, uint8_t* sample) noexcept nogil:
-        # Copy one sample's part of the `number`th chunk across. A chunk at an edge overhangs the sample.
+        # Copy one sample's part of its chunk `number` into the sample. A chunk at an edge overhangs the sample.
         cdef int64_t[MOST_AXES] extent
         cdef int64_t corner
         cdef int axis
@@ -123,7 +123,7 @@ def assemble(
 ):
     """Build `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
 
-    With filters a piece is a whole chunk, and the samples that follow with no pieces of their own share it.
+    With filters, a piece is a whole chunk, and also serves the following samples that have no pieces of their own.
     `inflate(data, size)` returns b"" on failure.
     """
     cdef Py_ssize_t first, end, i, tile, step

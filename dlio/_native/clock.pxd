@@ -9,7 +9,7 @@ cdef inline int64_t now_ns() noexcept nogil:
 
 
 cdef inline void nap_until(int64_t deadline_ns) noexcept nogil:
-    # A signal may end it early.
+    # Sleep until the deadline, or until a signal arrives.
     cdef timespec time
     time.tv_sec = deadline_ns // 1000000000
     time.tv_nsec = deadline_ns % 1000000000

@@ -12,9 +12,9 @@ cdef enum:
 
 @cython.final
 cdef class Waiter:
-    """Passes time by spinning (`busy`), or by sleeping until shortly before the end and spinning the rest.
+    """Lets time pass, by spinning (`busy`) or by sleeping until shortly before the end and spinning the rest.
 
-    A sleep ends late by an amount that depends on the kernel and the machine, so the margin follows what it sees.
+    How late a sleep ends depends on the kernel and the machine, so the margin for spinning adapts to what is observed.
     """
 
     cdef bint busy
@@ -23,7 +23,7 @@ cdef class Waiter:
     cdef object check
 
     def __init__(self, bint busy, double usual_seconds=0, check=None):
-        """A long wait calls `check` now and then."""
+        """`usual_seconds` is the time of a `step`. A long wait calls `check` about every 50 ms."""
         self.busy = busy
         self.margin_ns = 100000
         self.usual_seconds = usual_seconds
@@ -36,7 +36,8 @@ cdef class Waiter:
             while now < wake:
                 nap_until(wake)
                 now = now_ns()
-            # Up by what a sleep overran, and down by 1 us: the margin settles where the mean overrun is about that.
+            # A sleep that overran widens the margin by the overrun, and any other narrows it by 1 us. The margin
+            # settles where the mean overrun is about 1 us.
             if last:
                 self.margin_ns += max(<int64_t>9000, min(now - until, <int64_t>100000)) if now > until else -1000
                 self.margin_ns = max(<int64_t>LEAST_MARGIN_NS, min(self.margin_ns, <int64_t>MOST_MARGIN_NS))
@@ -47,7 +48,7 @@ cdef class Waiter:
         return now
 
     def step(self, batches):
-        """Wait for the usual time, and return that time: what a late wait takes beyond it is not compute."""
+        """Wait for `usual_seconds`, and return that time. Whatever the wait overran does not count as compute."""
         self.pass_for(self.usual_seconds)
         return self.usual_seconds
 

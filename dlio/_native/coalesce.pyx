@@ -1,4 +1,4 @@
-"""For collective reads: many ranks' byte ranges become few large reads, and the bytes go to each rank's place."""
+"""Kernels for collective reads: merge many ranks' ranges into few large reads, and move the bytes to each rank."""
 
 import numpy as np
 
@@ -9,23 +9,24 @@ from libc.string cimport memcpy
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, PIECE, WIDTH
 
 cdef enum:
-    # A move's columns. Its length is in LENGTH.
+    # The columns of a table of moves. The third is LENGTH.
     SOURCE = 0
     TARGET = 1
 
 
-cdef int by_place(const void* one, const void* other) noexcept nogil:
-    cdef const int64_t* a = <const int64_t*>one
-    cdef const int64_t* b = <const int64_t*>other
+cdef int by_place(const void* first, const void* second) noexcept nogil:
+    cdef const int64_t* a = <const int64_t*>first
+    cdef const int64_t* b = <const int64_t*>second
     cdef int column = OFFSET if a[FILE] == b[FILE] else FILE
     return (a[column] > b[column]) - (a[column] < b[column])
 
 
 def merge(int64_t[:, ::1] wanted, int64_t widest_gap, int64_t longest):
-    """Sort the requests `wanted` in place, and return the reads that cover them. PIECE is the first that each covers.
+    """Sort the requests `wanted` in place, and return the reads that cover them.
 
-    A read crosses gaps of up to `widest_gap`, and grows past `longest` only to finish bytes that it has begun.
-    Its AT is that of its first request if all of them lie end to end in both file and buffer, and else -1.
+    A read crosses gaps of up to `widest_gap`, and grows past `longest` only for a request that overlaps it. Its PIECE
+    is the first request that it covers. Its AT is that request's if all of its requests lie end to end in both the file
+    and the buffer, so that it can be read in place. Otherwise AT is -1.
     """
     result = np.empty((wanted.shape[0], WIDTH), np.int64)
     cdef int64_t[:, ::1] reads = result
@@ -55,7 +56,10 @@ def merge(int64_t[:, ::1] wanted, int64_t widest_gap, int64_t longest):
 
 
 def stage(const int64_t[:, ::1] wanted, int64_t[:, ::1] reads, Py_ssize_t first, Py_ssize_t end, int64_t at):
-    """Give those of `reads[first:end]` that have no place one from `at` on. Return the moves to `wanted`."""
+    """Give a staging place, from `at` on, to each of `reads[first:end]` that cannot be read in place.
+
+    Return the moves that then copy their bytes to where `wanted` asks for them.
+    """
     if not 0 <= first < end <= reads.shape[0]:
         raise ValueError("no such reads")
     cdef Py_ssize_t last = reads[end, PIECE] if end < reads.shape[0] else wanted.shape[0]

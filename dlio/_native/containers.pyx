@@ -1,4 +1,4 @@
-"""What surrounds the data of images and of tar members, and the coefficients of a generated JPEG."""
+"""Checks the framing of images and of tar members, and makes the scan data of a generated JPEG."""
 
 from dlio.errors import CorruptDataError
 
@@ -13,7 +13,7 @@ cdef enum:
     TAR_SUM_AT = 148
     TAR_SUM_END = 156
 
-    # Faults of an image.
+    # What can be wrong with an image.
     SOUND = 0
     NO_SIGNATURE = 1
     NO_END = 2
@@ -42,7 +42,7 @@ cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64
     at[0] = 0
     if size >= 3 and not memcmp(data, b"\xff\xd8\xff", 3):
         at[0] = size
-        for end in range(size - 1, 2, -1):  # cameras put more behind the image's end
+        for end in range(size - 1, 2, -1):  # search backwards, since cameras append data after the end marker
             if data[end] == 0xD9 and data[end - 1] == 0xFF:
                 return SOUND
         return NO_END
@@ -62,7 +62,7 @@ cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64
 
 
 def check_images(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, bint checksums):
-    """Raise DamageError unless each piece is a JPEG or a PNG with a beginning and an end."""
+    """Raise CorruptDataError unless each piece is a JPEG or a PNG with a beginning and an end."""
     cdef Py_ssize_t i = 0
     cdef int64_t at = 0
     cdef int fault = SOUND
@@ -92,7 +92,7 @@ cdef bint header_is_sound(const uint8_t* header) noexcept nogil:
 
 
 def check_tar_headers(const uint8_t[::1] raw, const int64_t[:, ::1] pieces):
-    """Raise DamageError unless the tar header that ends each piece's LEAD has its checksum."""
+    """Raise CorruptDataError unless the last tar header in each piece's LEAD has the right checksum."""
     cdef Py_ssize_t i = 0
     cdef bint sound = True
     check_fit(raw, pieces)
@@ -104,7 +104,8 @@ def check_tar_headers(const uint8_t[::1] raw, const int64_t[:, ::1] pieces):
             if not sound:
                 break
     if not sound:
-        raise CorruptDataError(pieces[i, OFFSET] + pieces[i, LEAD] - TAR_BLOCK, "the tar header there fails its checksum", i)
+        offset = pieces[i, OFFSET] + pieces[i, LEAD] - TAR_BLOCK
+        raise CorruptDataError(offset, "the tar header there fails its checksum", i)
 
 
 def to_jpeg_scan(uint8_t[::1] data, int components):
@@ -122,12 +123,14 @@ def to_jpeg_scan(uint8_t[::1] data, int components):
         raise ValueError("not whole blocks of up to three components")
     with nogil:
         for i in range(0, data.shape[0], 8):
-            # 0xFE and 0xFF are no coefficients, and lose their top bit. Adding 2 to their low seven bits carries.
+            # 0xFE and 0xFF are not valid coefficients, so clear their top bit. Only in them does adding 2 to the low
+            # seven bits carry into a top bit that is set.
             memcpy(&word, &data[i], 8)
             word ^= word & ((word & 0x7F * ones) + 2 * ones) & 0x80 * ones
             memcpy(&data[i], &word, 8)
         for i in range(0, data.shape[0], 64):
-            # A block's first coefficient is added to that of the block before. Its sign keeps their sum in range.
+            # A block's first coefficient is a difference from the block before. Choose its sign to keep the running sum
+            # in range.
             bits = 7
             while data[i] >> bits & 1:
                 bits -= 1

@@ -1,4 +1,4 @@
-"""The bytes of generated samples, written and checked. Stored datasets depend on every constant here."""
+"""Generates and verifies the bytes of samples. Stored datasets depend on every constant here."""
 
 import numpy as np
 
@@ -10,13 +10,14 @@ from dlio._native.prng cimport fill_bytes
 from dlio._native.tables cimport AT, ID, LENGTH
 
 cdef enum:
-    SEGMENT = 512  # each begins with noise, so that none repeats, and ends with the zeros that make it compress
-    RUN_COST = 4  # about what deflate, zstd and LZ4 spend on those zeros
+    # A segment begins with noise, so that none repeats, and ends with the zeros that make it compress.
+    SEGMENT = 512
+    RUN_COST = 4  # about the bytes that deflate, zstd and LZ4 spend on such a run of zeros
     CHECKED_AT_ONCE = 16384
 
 
 cdef int64_t first_difference(const uint8_t* found, const uint8_t* wanted, int64_t length) noexcept nogil:
-    # -1 if there is none.
+    # Return the offset of the first byte that differs, or -1.
     cdef int64_t at = 0
     if not memcmp(found, wanted, length):
         return -1
@@ -27,10 +28,10 @@ cdef int64_t first_difference(const uint8_t* found, const uint8_t* wanted, int64
 
 @cython.final
 cdef class Content:
-    """Bytes as a function of `key`, a sample's id and size, and an offset.
+    """The bytes of a dataset, as a function of `key`, a sample's id and size, and an offset.
 
-    In each `group` of samples the first `distinct` repeat. A sample also repeats its own start `repeats` times, with a
-    period that is a multiple of `least_grain`.
+    Two kinds of repetition give a dedup ratio. In each `group` of samples, the later ones repeat the first `distinct`.
+    Within a sample, the start recurs `repeats` times, with a period that is a multiple of `least_grain`.
     """
 
     def __init__(
@@ -52,7 +53,8 @@ cdef class Content:
         return sample - sample % self.group + sample % self.group % self.distinct
 
     cdef int64_t period(self, int64_t size) noexcept nogil:
-        # The larger the grain, the larger the blocks that a deduplicating store can find again.
+        # Prefer a period that is a multiple of a large power of two, so that a store with large blocks finds the
+        # repeats.
         cdef int64_t wanted = <int64_t>(size * self.unique)
         cdef int64_t grain = self.least_grain
         if self.unique == 1:
@@ -62,17 +64,19 @@ cdef class Content:
         return min(max((wanted + grain // 2) // grain, <int64_t>1) * grain, size)
 
     cdef void thin(self, uint8_t* out, int64_t length, int64_t sample, int64_t offset, int64_t size) noexcept nogil:
-        cdef int64_t room, share, kept
+        # Zero the end of each segment, to give the compression ratio.
+        cdef int64_t room, budget, kept
         cdef int64_t start = offset - offset % SEGMENT
         cdef int64_t end = offset + length
         cdef int64_t tail = size % SEGMENT
         while start < end:
             room = min(size - start, <int64_t>SEGMENT)
-            # In 256ths of a byte; the fractions are spread over the segments.
-            share = <int64_t>(256 * room * self.noise) - 256 * RUN_COST
-            if start + SEGMENT == size - tail:  # this one makes up for a tail that costs more than its share
-                share -= max(256 * min(tail, <int64_t>(8 + RUN_COST)) - <int64_t>(256 * tail * self.noise), <int64_t>0)
-            kept = (max(share, 256 * min(room, <int64_t>8)) + (start // SEGMENT + sample) * 159 % 256) >> 8
+            # How much of the segment stays noise, in 256ths of a byte. The fractions are dithered over the segments.
+            budget = <int64_t>(256 * room * self.noise) - 256 * RUN_COST
+            # The last whole segment has less noise, to make up for a short tail that cannot compress enough.
+            if start + SEGMENT == size - tail:
+                budget -= max(256 * min(tail, <int64_t>(8 + RUN_COST)) - <int64_t>(256 * tail * self.noise), <int64_t>0)
+            kept = (max(budget, 256 * min(room, <int64_t>8)) + (start // SEGMENT + sample) * 159 % 256) >> 8
             kept = max(start + kept, offset)
             room = min(start + room, end)
             if kept < room:
@@ -96,7 +100,7 @@ cdef class Content:
             offset = 0
 
     def origins(self, const int64_t[:] samples):
-        """Return, for each of `samples`, the first that has the same bytes."""
+        """Return, for each of `samples`, the first sample that has the same bytes."""
         result = np.empty(samples.shape[0], np.int64)
         cdef int64_t[::1] out = result
         cdef Py_ssize_t i
@@ -115,8 +119,8 @@ cdef class Content:
         cdef int64_t total = out.shape[0]
         if size <= 0:
             raise ValueError("samples must not be empty")
-        sample = sample + offset // size
-        offset = offset % size
+        sample += offset // size
+        offset %= size
         with nogil:
             while done < total:
                 take = min(total - done, size - offset)

@@ -112,7 +112,7 @@ static int crc_best_level(void) {
     if (!__builtin_cpu_supports("sse4.2") || !__builtin_cpu_supports("pclmul")) return CRC_TABLES;
     __get_cpuid_count(7, 0, &a, &b, &c, &d);
     if (!__builtin_cpu_supports("avx2") || !(c & bit_VPCLMULQDQ)) return CRC_HARDWARE;
-    /* Zen 4 takes a 512-bit product in two halves, so it gains nothing by one and loses the stripes. */
+    /* Zen 4 splits a 512-bit product in two, so the widest code gains nothing there and lacks the stripes. */
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_is("intel") ? CRC_WIDEST : CRC_WIDE;
 }
 
@@ -124,14 +124,14 @@ CRC_SSE static uint32_t crc_short(const crc_kind *kind, uint32_t state, const ui
     return state;
 }
 
-/* The state after three stripes, from that of each. */
+/* Combine the states of three consecutive stripes into the state after all of them. */
 CRC_SSE static inline uint32_t crc_join(const crc_kind *kind, uint64_t a, uint64_t b, uint64_t c) {
     __m128i moved = _mm_clmulepi64_si128(_mm_cvtsi64_si128(a), CRC_LOAD16(kind->two_stripes), 0x10) ^
                     _mm_clmulepi64_si128(_mm_cvtsi64_si128(b), CRC_LOAD16(kind->stripe), 0x10);
     return (uint32_t)(_mm_crc32_u64(0, _mm_cvtsi128_si64(moved)) ^ c);
 }
 
-/* That instruction takes three cycles and can start in each, so three stripes go side by side. */
+/* The CRC instruction has a latency of three cycles and a throughput of one, so three stripes run side by side. */
 CRC_SSE static uint32_t crc_striped(const crc_kind *kind, uint32_t state, const uint8_t *p, size_t n) {
     for (; n >= 3 * CRC_STRIPE; p += 3 * CRC_STRIPE, n -= 3 * CRC_STRIPE) {
         uint64_t a = state, b = 0, c = 0;
@@ -211,7 +211,7 @@ CRC_AVX static uint32_t crc_folded_wide(const crc_kind *kind, uint32_t state, co
 }
 
 CRC_AVX512 static uint32_t crc_folded_widest(const crc_kind *kind, uint32_t state, const uint8_t *p, size_t n) {
-    size_t lead = -(uintptr_t)p & 63; /* or every load would straddle two cache lines */
+    size_t lead = -(uintptr_t)p & 63; /* align first, or every load would straddle two cache lines */
     state = crc_short(kind, state, p, lead);
     const __m512i *line = (const __m512i *)(p + lead), k = _mm512_broadcast_i32x4(CRC_LOAD16(kind->fold256));
     __m512i a = line[0] ^ _mm512_set_epi64(0, 0, 0, 0, 0, 0, 0, state), b = line[1], c = line[2], d = line[3];

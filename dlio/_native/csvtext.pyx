@@ -1,4 +1,4 @@
-"""CSV rows: found, parsed into float64, and generated."""
+"""Finds CSV rows, parses them into float64, and generates them."""
 
 import numpy as np
 
@@ -27,8 +27,8 @@ cdef extern from "fields.h" nogil:
 cdef enum:
     FIELD = 9  # a generated field is `0.dddddd` and a separator
     CHECKED_AT_ONCE = 16384
-    SHORTEST_RUN = 4  # fewer fields are parsed faster one by one
-    RETRY_AFTER = 32  # the fields parsed one by one after a run that was too short
+    SHORTEST_RUN = 4  # a run of fewer fields is parsed faster one by one than with SIMD
+    RETRY_AFTER = 32  # how many fields to parse one by one after a SIMD run came up short
 
     SOUND = 0
     NOT_A_NUMBER = 1
@@ -47,20 +47,22 @@ for _number in range(1000):
 
 
 cdef inline bint is_blank(uint8_t byte) noexcept nogil:
-    return byte == b"," or byte == b" " or byte == b"\t" or byte == b"\r" or byte == b"\n" or byte == 26  # DOS's end
+    # 26 is the end-of-file mark of DOS.
+    return byte == b"," or byte == b" " or byte == b"\t" or byte == b"\r" or byte == b"\n" or byte == 26
 
 
 cdef class RowFinder:
     """Finds where rows start in text that arrives in blocks.
 
-    A quoted newline ends none. A line of only blanks and commas is none; `empty_rows` counts those with commas.
+    A newline inside quotes does not end a row. A line of only blanks and commas is not a row, and `empty_rows` counts
+    such lines that have a comma.
     """
 
     cdef bint in_row, has_comma
     cdef readonly bint in_quotes
     cdef readonly int64_t empty_rows
     cdef uint8_t before  # the last byte of the previous block
-    cdef int64_t line_at  # the offset of the line that may yet turn out blank, or -1
+    cdef int64_t line_at  # the offset of the current line while it is still blank, or -1
     cdef int64_t closed_at  # the offset of the last closing quote
 
     def __init__(self):
@@ -95,7 +97,7 @@ cdef class RowFinder:
                         continue
                     starts[found] = self.line_at
                     found += 1
-                    self.closed_at = self.line_at - 1  # so that a quote there opens a field
+                    self.closed_at = self.line_at - 1  # makes a quote at the row's start open a field
                     self.in_row = True
                     self.line_at = -1
                     self.has_comma = False
@@ -109,7 +111,8 @@ cdef class RowFinder:
                     continue
                 if quote == end:
                     break
-                # A quote opens at the start of a field, or doubles the one that just closed. Elsewhere it is text.
+                # A quote opens a quoted field at the field's start, or right after a closing quote, as in "". Anywhere
+                # else it is plain text.
                 before = last(quote) if quote > base else self.before
                 if self.in_quotes:
                     self.in_quotes = False
@@ -171,15 +174,8 @@ def is_number(bytes field):
     return field_value(start, start + len(field), &value)
 
 
-def is_missing(bytes field):
-    """Whether a field is empty, or a word for no value."""
-    cdef const uint8_t* start = field
-    cdef double value
-    return field_value(start, start + len(field), &value) and value != value
-
-
 cdef const uint8_t* row_end(const uint8_t* start, const uint8_t* end) noexcept nogil:
-    # A row's piece runs on through its newline and the blank lines after it.
+    # Return the end of a row's text. Its piece also holds its newline, and any blank lines after that.
     cdef const uint8_t* at = end
     while at > start and is_blank(last(at)):
         at -= 1
@@ -210,9 +206,9 @@ cdef check_pieces(const int64_t[:, ::1] pieces, int64_t size):
 
 
 def normalise(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const uint8_t[::1] table, int width, int low):
-    """Copy pieces as one byte for each character, by `table`. Return that text, and the pieces in it.
+    """Translate pieces by `table` into one byte for each character. Return that text, and the pieces' places in it.
 
-    A character has `width` bytes, 1 or 2, of which the one at `low` is the less significant.
+    A character has `width` bytes, 1 or 2, of which the one at `low` is the less significant. One above 255 becomes "?".
     """
     if table.shape[0] != 256 or not 0 <= low < width <= 2:
         raise ValueError("no such encoding")
@@ -236,7 +232,8 @@ def normalise(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const uint8_
 
 
 def count_kinds(const uint8_t[::1] text, const int64_t[:] bounds, int64_t[::1] words, int64_t[::1] numbers):
-    """Add up, for each column of the rows between `bounds`, its fields of text and its numbers."""
+    """Count, for each column of the rows between `bounds`, its text fields into `words` and its numbers into `numbers`.
+    """
     cdef const uint8_t* at
     cdef const uint8_t* end
     cdef const uint8_t* stop
@@ -263,7 +260,7 @@ cdef int parse_row(
     const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t columns,
     const uint8_t* is_text,
 ) noexcept nogil:
-    # On failure, `cursor` is at the field at fault.
+    # Return SOUND or what is wrong. For NOT_A_NUMBER, `cursor` is left at that field.
     cdef const uint8_t* at = cursor[0]
     cdef const uint8_t* stop
     cdef Py_ssize_t taken
@@ -277,7 +274,7 @@ cdef int parse_row(
         if next_text < column:
             next_text = find(is_text + column, is_text + columns, True) - is_text
         if column >= next_run and next_text - column > SHORTEST_RUN:
-            # The last field of a run is left to the code below, since a comma may not end it.
+            # The run's last field is left to the code below, because it need not end in a comma.
             cursor[0] = at
             taken = fields_parse(cursor, end, readable, out, next_text - column - 1)
             at = cursor[0]
@@ -340,12 +337,13 @@ def parse(
         reason = f"{text!r} is in a column of numbers, where a missing one is empty or NA"
         raise CorruptDataError(pieces[i, OFFSET] + within, reason, i)
     comparison = "fewer" if outcome == TOO_FEW else "more"
-    raise CorruptDataError(pieces[i, OFFSET], f"the row there has {comparison} than the {columns} fields of the table", i)
+    reason = f"the row there has {comparison} than the {columns} fields of the table"
+    raise CorruptDataError(pieces[i, OFFSET], reason, i)
 
 
 cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:
-    # Write a row's fields until it ends, which sets `next_column` to 0, or until less than 2 * FIELD past `limit`.
-    # The last field has the digits that make the row exactly `size` long.
+    # Write a row's fields until the row ends, which sets `next_column` to 0, or until `limit`. It may write up to 2 *
+    # FIELD bytes past `limit`. The last field gets as many digits as make the row exactly `size` long.
     cdef int64_t _
     cdef int64_t column = next_column[0]
     cdef int64_t final = max(<int64_t>1, size // FIELD) - 1
@@ -365,7 +363,7 @@ cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* nex
         for _ in range(size - final * FIELD - 3):
             at[0] = 48 + bits % 10
             at += 1
-            bits = bits // 10
+            bits //= 10
         at[0] = b"\n"
         at += 1
         column = 0
@@ -396,7 +394,7 @@ def compare(
 ):
     """Return the first wrong byte of generated rows as (piece, offset in it, found, wanted), or None.
 
-    A row of another length differs where one of the two has its newline.
+    A row of the wrong length is caught too, because the newline of the shorter row meets a byte of the longer.
     """
     cdef uint8_t[CHECKED_AT_ONCE + 2 * FIELD] wanted
     cdef const uint8_t* found = NULL

@@ -1,4 +1,4 @@
-"""Ends the process some seconds after SIGINT or SIGTERM, whichever thread holds the GIL."""
+"""Ends the process some seconds after SIGINT or SIGTERM, even if a stuck thread holds the GIL."""
 
 cdef extern from * nogil:
     """
@@ -48,5 +48,5 @@ def start_on_signal(int wakeup_fd, int seconds):
 
 
 def allow(int seconds):
-    """Set what is left of the countdown."""
+    """Set how many seconds are left of the countdown."""
     allow_tenths(10 * seconds)

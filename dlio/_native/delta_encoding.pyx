@@ -1,7 +1,8 @@
-"""Many values of a few kinds, each stored as its differences from the first of its kind.
+"""Delta encoding for many values of a few kinds: each is stored as its differences from the first of its kind.
 
-A value is a tree of tuples and dataclasses. Its skeleton is that tree with its Nones, booleans and simple NumPy types.
-All else is a leaf. A record lists the leaves that differ, each as its number, its type and its content, and then a 0.
+A value is a tree of tuples and dataclasses. Its skeleton is that tree with its Nones, booleans and simple NumPy types,
+and everything else is a leaf. A value's record lists the leaves that differ, each as its number, type and content, and
+ends with a 0.
 """
 
 import pickle
@@ -23,7 +24,7 @@ cdef enum:
     INTEGER_ARRAY = 2
     PICKLED = 3
 
-    NO_MORE = 0x7FFFFFFF  # the number of the leaf after a record's last
+    NO_MORE = 0x7FFFFFFF  # the leaf number that a cursor has at the end of a record
 
 cdef object LEAF = ...
 cdef object ndarray = np.ndarray
@@ -53,20 +54,20 @@ cdef object skeleton_of(value, list leaves):
     return LEAF
 
 
-cdef bint same(one, other) except -1:
-    if type(one) is not type(other):
+cdef bint same(first, second) except -1:
+    if type(first) is not type(second):
         return False
-    if type(one) is ndarray:
-        return one.shape == other.shape and one.dtype == other.dtype and one.tobytes() == other.tobytes()
-    return one == other
+    if type(first) is ndarray:
+        return first.shape == second.shape and first.dtype == second.dtype and first.tobytes() == second.tobytes()
+    return first == second
 
 
 @cython.final
 cdef class DeltaEncoder:
-    """Appends values to `data`. For each it notes the number of its kind, and where its record starts.
+    """Encodes values into `data`, and notes the kind of each in `kinds` and the start of its record in `starts`.
 
-    `skeletons` has each kind's skeleton, and the start of a record of all the leaves of its first value.
-    One thread at a time may use it.
+    For each kind, `skeletons` has the skeleton and the start of a record with all leaves of the first value. An encoder
+    is not thread-safe.
     """
 
     cdef readonly bytearray data
@@ -75,14 +76,14 @@ cdef class DeltaEncoder:
     cdef dict known
 
     def __init__(self):
-        self.data = bytearray(8)  # which starts with the record of no differences
+        self.data = bytearray(8)  # offset 0 holds the empty record, for values with no differences
         self.skeletons = []
         self.kinds = array("i")
         self.starts = array("q")
         self.known = {}
 
     cdef int put(self, const void* source, Py_ssize_t length) except -1:
-        # Without a source, append zeros.
+        # Append `length` bytes from `source`, or zeros if it is NULL.
         cdef Py_ssize_t size = PyByteArray_GET_SIZE(self.data)
         PyByteArray_Resize(self.data, size + length)
         if source:
@@ -157,7 +158,7 @@ cdef struct Cursor:
     const uint8_t* at
     # The leaf that has just been read.
     int64_t leaf, integer, length
-    int form, array_type, axes
+    int leaf_type, array_type, axes
     double real
     const uint8_t* shape
     const uint8_t* content
@@ -170,17 +171,17 @@ cdef void advance(Cursor* cursor) noexcept nogil:
         cursor.leaf = NO_MORE
         return
     cursor.leaf = (number >> 2) - 1
-    cursor.form = number & 3
-    if cursor.form == REAL:
+    cursor.leaf_type = number & 3
+    if cursor.leaf_type == REAL:
         memcpy(&cursor.real, cursor.at, sizeof(double))
         cursor.at += sizeof(double)
         return
     number = take_varint(&cursor.at)
-    if cursor.form == INTEGER:
+    if cursor.leaf_type == INTEGER:
         cursor.integer = -<int64_t>(number >> 1) if number & 1 else <int64_t>(number >> 1)
         return
     cursor.length = number
-    if cursor.form == INTEGER_ARRAY:
+    if cursor.leaf_type == INTEGER_ARRAY:
         cursor.array_type = number & 7
         cursor.axes = number >> 3
         cursor.shape = cursor.at
@@ -195,7 +196,7 @@ cdef void advance(Cursor* cursor) noexcept nogil:
 
 @cython.final
 cdef class Node:
-    """A part of the first value of a kind. The leaves in it are those before `end` that no earlier part has."""
+    """A node in the tree of a kind's first value. Leaves are numbered depth first, and its own end before `end`."""
 
     cdef object value, kind
     cdef list parts  # None for a leaf or a constant
@@ -212,7 +213,7 @@ cdef class Node:
 
 @cython.final
 cdef class DeltaDecoder:
-    """The values that one or more packers were given. Their arrays are views of `data`."""
+    """Decodes the values of one or more encoders. Arrays in the values are views of `data`."""
 
     cdef object data
     cdef const uint8_t[::1] bytes_of_data
@@ -242,11 +243,11 @@ cdef class DeltaDecoder:
         advance(cursor)
 
     cdef object take_leaf(self, Cursor* cursor):
-        if cursor.form == INTEGER:
+        if cursor.leaf_type == INTEGER:
             value = cursor.integer
-        elif cursor.form == REAL:
+        elif cursor.leaf_type == REAL:
             value = cursor.real
-        elif cursor.form == PICKLED:
+        elif cursor.leaf_type == PICKLED:
             value = pickle.loads(cursor.content[:cursor.length])
         else:
             shape = [take_varint(&cursor.shape) for _ in range(cursor.axes)]
@@ -293,16 +294,16 @@ cdef class DeltaDecoder:
             advance(&cursor)
         if cursor.leaf != leaf:
             return otherwise
-        if cursor.form == INTEGER_ARRAY and cursor.array_type == 0:
+        if cursor.leaf_type == INTEGER_ARRAY and cursor.array_type == 0:
             return (cursor.content - cursor.base) // 8
-        if cursor.form != INTEGER:
+        if cursor.leaf_type != INTEGER:
             raise TypeError("a column holds integers, or the places of arrays of int64")
         return cursor.integer
 
     def column(self, str name, int64_t missing):
-        """Return the attribute `a.b` of every value, without making the values. It is `missing` below a None.
+        """Return the attribute `a.b` of every value, without building the values. A None on the way gives `missing`.
 
-        For an array of int64 it is the place of the first item, with the data taken as one such array.
+        For an array of int64, the result is the index of its first item in `data` viewed as int64.
         """
         result = np.empty(len(self), np.int64)
         cdef int64_t[::1] out = result

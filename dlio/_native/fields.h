@@ -1,4 +1,4 @@
-/* A run of short, plain numbers between commas, for csvtext.pyx.
+/* Parses a run of short, plain numbers between commas with AVX2, for csvtext.pyx.
  *
  * Parsed one by one, no field can begin before the last has been read to its end. Here the commas of 64 bytes are found
  * first, and four fields are converted at once. Without AVX2 no field is taken, and the caller parses each.
@@ -23,7 +23,7 @@ typedef struct {
     double divisor;
 } fields_shape;
 
-/* By a field's length, the place of its point (the length, where it has none), and whether it begins with a minus. */
+/* Indexed by a field's length, the place of its point (its length if it has none), and whether it is negative. */
 static fields_shape fields_shapes[FIELDS_LONGEST + 1][2 * FIELDS_LONGEST][2];
 static int fields_supported;
 
@@ -33,7 +33,7 @@ static void fields_shape_of(int length, int point, int negative) {
     memset(shape->shuffle, -1, FIELDS_LONGEST);
     for (int from = length - 1; from >= negative; from--)
         if (from != point) shape->shuffle[--to] = from;
-    if (length && to == FIELDS_LONGEST) shape->shuffle[0] = 0; /* it has no digit, so let its first byte fail as one */
+    if (length && to == FIELDS_LONGEST) shape->shuffle[0] = 0; /* no digits: make the digit check reject its first byte */
     shape->divisor = length ? number_tens[point < length ? length - point - 1 : 0] * (negative ? -1 : 1) : NAN;
 }
 
@@ -77,7 +77,7 @@ done:
     return count;
 }
 
-/* The numbers that each four of two fields' digits spell. */
+/* Combine the digits of two fields, four at a time, into numbers below 10,000. */
 FIELDS_AVX static inline __m256i fields_quarters(const __m128i *digits) {
     __m256i pairs = _mm256_maddubs_epi16(_mm256_loadu_si256((const __m256i *)digits), _mm256_set1_epi16(10 | 1 << 8));
     return _mm256_madd_epi16(pairs, _mm256_set1_epi32(100 | 1 << 16));

@@ -1,4 +1,4 @@
-"""Gives freed memory back to the kernel. glibc keeps it for the thread that had it, where no other can use it."""
+"""Returns freed memory to the kernel. glibc would keep it in the freeing thread's arena, where no other can use it."""
 
 cdef extern from * nogil:
     """

@@ -6,10 +6,10 @@ from libc.stdint cimport int64_t
 
 @cython.final
 cdef class Histogram:
-    """Durations, from one thread. The count, mean and maximum are exact.
+    """A histogram of durations, for one thread to record into. The count, mean and maximum are exact.
 
-    Each power of two has 64 buckets, so a bucket is at most 1/64 of its lower edge wide, and its middle is within
-    1/128 (0.8%) of every value in it.
+    Each power of two has 64 buckets, so a bucket is at most 1/64 of its lower edge wide, and its middle is within 1/128
+    (0.8%) of every value in it.
     """
 
     def add(self, double seconds):
@@ -44,7 +44,7 @@ cdef class Histogram:
         return max(self.least_ns, min(middle, self.most_ns)) * 1e-9
 
     def bins(self):
-        """Return the two edges, in seconds, and the count of each quarter of a power of two that is not empty."""
+        """Return [lower edge, upper edge, count] for each quarter of a power of two that has any, in seconds."""
         cdef int first, i, shift
         cdef int width = 1 << (SUB_BITS - 2)
         cdef int64_t count, low

@@ -34,7 +34,7 @@ cdef struct Map:
 
 
 cdef int make_map(Map* made, int fd) noexcept nogil:
-    # Touching a page beyond the file's end would kill the process, so the map is of what the file holds now.
+    # Map only what the file holds now, because touching a page beyond its end would kill the process.
     cdef struct_stat status
     cdef void* start
     made.start = NULL
@@ -51,7 +51,7 @@ cdef int make_map(Map* made, int fd) noexcept nogil:
 
 
 cdef inline void look_ahead(const Map* source, int64_t offset, int64_t length) noexcept nogil:
-    # Overlap the next copy's misses in the CPU's cache with this one. A hint causes no page fault, and so no I/O.
+    # Prefetch the next request's first bytes while this one is copied. A prefetch causes no page fault, and so no I/O.
     cdef int64_t end = min(offset + min(length, <int64_t>AHEAD_BYTES), source.size)
     while 0 <= offset < end:
         __builtin_prefetch(source.start + offset)
@@ -68,7 +68,7 @@ cdef void unmap(Map* made) noexcept nogil:
 
 @cython.final
 cdef class MappedReader(Reader):
-    """A file is mapped for as long as it is open. Each copy of up to a transfer counts as a read."""
+    """A reader that maps each file for as long as it is open. Each copy of up to a transfer counts as one read."""
 
     cdef Map* maps
     cdef int64_t files
@@ -122,13 +122,13 @@ cdef class MappedReader(Reader):
         return DONE
 
     def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, decoder=None):
-        """Read every request, whole, into `buffer`. A `decoder` is left all of its work."""
+        """Read every request, whole, into `buffer`. `decoder` is not called, so its `finish` does all the decoding."""
         cdef Py_ssize_t i = 0
         cdef int64_t moved = 0
         cdef int fd = 0
         cdef int outcome = DONE
         cdef bint once
-        cdef Map own
+        cdef Map private_map
         cdef Map* source
         self.check(requests, buffer)
         with nogil:
@@ -139,7 +139,7 @@ cdef class MappedReader(Reader):
                 if fd < 0:
                     outcome = -fd
                     break
-                source = &own if once else &self.maps[requests[i, FILE]]
+                source = &private_map if once else &self.maps[requests[i, FILE]]
                 outcome = make_map(source, fd) if once else self.share_map(source, fd)
                 if outcome == DONE:
                     if i + 1 < requests.shape[0] and requests[i + 1, FILE] == requests[i, FILE]:

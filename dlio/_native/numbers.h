@@ -35,7 +35,7 @@ static inline const uint8_t *number_digits(const uint8_t *p, const uint8_t *end,
     return p;
 }
 
-/* digits * 10^exponent, where one correctly rounded operation on exact operands gives it. */
+/* Compute digits * 10^exponent if one correctly rounded operation on exact operands gives it. Else return 0. */
 static inline int number_exactly(uint64_t digits, int64_t exponent, double *out) {
     if (exponent < -22 || exponent > 22) return 0;
     double ten = number_tens[exponent < 0 ? -exponent : exponent];
@@ -76,7 +76,7 @@ static inline const uint8_t *number_quickly(const uint8_t *p, const uint8_t *end
         count -= exponent;
     }
     if (!count) return NULL;
-    for (; count > 19; first++) { /* more overflow 64 bits, but for leading zeros */
+    for (; count > 19; first++) { /* more digits overflow 64 bits, unless they are leading zeros */
         if (*first != '0' && *first != '.') return NULL;
         count -= *first == '0';
     }

@@ -9,13 +9,14 @@ from dlio._native.tables cimport WIDTH
 
 
 def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
-    """Map positions in range(size) through a permutation of it, in constant memory.
+    """Map positions in range(size) through a keyed permutation of that range, in constant memory.
 
-    A Feistel network permutes the next power of two; a value beyond `size` goes through again until it is inside.
+    A Feistel network permutes the next power of two. A value of `size` or more goes through it again until it is in
+    range, which is known as cycle walking.
     """
     result = np.empty(positions.shape[0], np.int64)
     cdef int64_t[::1] out = result
-    cdef int bits = 4  # narrower halves reach too few of the permutations of a small range
+    cdef int bits = 4  # with fewer bits, the network reaches too few of the permutations of a small range
     cdef Py_ssize_t i, turn
     cdef uint64_t value, high, low
     cdef uint64_t[6] keys
@@ -49,9 +50,9 @@ def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
 
 
 cdef class Interleaver:
-    """Takes one sample from each of `width` runs in turn. A run that ends gives its place to the next.
+    """Takes one sample from each of `width` runs of ids in turn. When a run ends, the next run takes its place.
 
-    `runs` yields tables whose rows are (file, first id, end id). No run is empty.
+    `runs` yields tables whose rows are (file, first id, end id). No run may be empty.
     """
 
     cdef object source

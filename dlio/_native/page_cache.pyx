@@ -1,4 +1,5 @@
-"""The page cache: dropping files from it, seeing what it holds, and what it takes to read past it. Also holes."""
+"""Evicts files from the page cache, measures how much of them it holds, and finds their holes and O_DIRECT alignment.
+"""
 
 import os
 
@@ -25,7 +26,7 @@ cdef extern from "<sys/mman.h>" nogil:
 cdef extern from * nogil:
     """
     #include <sys/syscall.h>
-    /* statx by its offsets, since the C libraries of many clusters are older than STATX_DIOALIGN. */
+    /* struct statx is read by offset, since the C libraries of many clusters are older than STATX_DIOALIGN. */
     static int stated_alignment(int fd) {
     #ifdef SYS_statx
         uint32_t status[64] = {0};
@@ -91,9 +92,9 @@ cdef extern from * nogil:
     bint reconfigure(const char* mount_point)
 
 cdef enum:
-    RUN_PAGES = 256  # looked at in one call
-    MOST_RUNS = 256  # of one file; a larger one is sampled evenly
-    BEYOND_PAGES = 1048576  # so far past a file's end, no page is cached, however large its folios
+    RUN_PAGES = 256  # how many pages one call of mincore looks at
+    MOST_RUNS = 256  # for one file; a larger file is sampled evenly
+    BEYOND_PAGES = 1048576  # this far past a file's end no page can be cached, even with large folios
     FAILED = -2
 
 REFUSED = FAILED
@@ -117,7 +118,7 @@ cdef int count_resident(int fd, int64_t first, int64_t count) noexcept nogil:
 
 
 cdef double resident_share(int fd) noexcept nogil:
-    # Negative where it cannot be known.
+    # Return the fraction of the file that is cached, or a negative number if that cannot be known.
     cdef struct_stat status
     cdef int64_t pages, runs, run, first, count
     cdef int64_t seen = 0
@@ -135,7 +136,8 @@ cdef double resident_share(int fd) noexcept nogil:
             return -1
         seen += count
         resident += found
-    # To a user who may not write to a file, the kernel says that every page is resident, even one past its end.
+    # For a user who may not write to the file, the kernel reports every page as resident. A page past the file's end
+    # exposes that.
     if resident and resident == seen and count_resident(fd, pages + BEYOND_PAGES, 1):
         return -1
     return resident / <double>seen if seen else 0
@@ -146,7 +148,8 @@ cdef double drop(int fd) noexcept nogil:
 
 
 cdef double flush_and_drop(int fd) noexcept nogil:
-    # The kernel keeps dirty pages, whatever the advice. A sync flushes the device, even for a clean file.
+    # The kernel does not drop dirty pages. Sync only if some are left, because a sync flushes the device even for a
+    # clean file.
     if not drop(fd):
         return 0
     fdatasync(fd)
@@ -169,7 +172,8 @@ cdef int64_t bytes_between_holes(int fd, int64_t size) noexcept nogil:
 
 
 cdef double unwritten_share(int fd, bint local) noexcept nogil:
-    # Negative where it cannot be known. Extents come first, since lseek takes any cached page for data.
+    # Return the fraction of the file that was never written, or a negative number if that cannot be known. Extents are
+    # asked first, because lseek counts any cached page as data.
     cdef struct_stat status
     cdef int64_t written
     if fstat(fd, &status):
@@ -180,7 +184,7 @@ cdef double unwritten_share(int fd, bint local) noexcept nogil:
     if written < 0:
         written = bytes_between_holes(fd, status.st_size)
         if written == status.st_size and status.st_blocks * 512 < written // 2:
-            return -1  # it is compressed, or its file system, like NFS before 4.2, does not show holes
+            return -1  # the file is compressed, or its file system hides holes, as NFS does before 4.2
     return 1 - written / <double>status.st_size if written >= 0 else -1
 
 
@@ -226,7 +230,7 @@ def survey(Paths paths not None, const int64_t[:] files, *, bint evicts, bint lo
 
 
 def forget_files(str mount_point):
-    """Have the kernel forget a mount's files that are not in use. Return whether it did: that takes root."""
+    """Make the kernel drop a mount's cached files that are not in use. Return whether it did, which needs root."""
     cdef bytes encoded = os.fsencode(mount_point)
     cdef const char* path = encoded
     cdef bint done
@@ -236,6 +240,6 @@ def forget_files(str mount_point):
 
 
 def direct_alignment(int fd):
-    """Return the block that O_DIRECT reads of a file need: 0 if it has none, and None if the kernel does not say."""
+    """Return the alignment that O_DIRECT needs for a file: 0 if it is unsupported, None if the kernel does not say."""
     cdef int stated = stated_alignment(fd)
     return None if stated < 0 else stated

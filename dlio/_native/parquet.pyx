@@ -1,4 +1,4 @@
-"""Parquet's pages, and the copying of their columns into rows."""
+"""Reads Parquet's plain pages without pyarrow, and copies columns into rows."""
 
 import numpy as np
 
@@ -22,14 +22,14 @@ cdef enum:
     CHUNK_BYTES = 1
     VALUES_A_ROW = 2
     VALUE_BYTES = 3
-    LEVELS = 4  # how many kinds of level, of repetition and of definition, come before a page's values
+    LEVELS = 4  # how many level streams, of repetition and of definition, precede a page's values
     WIDTH = 5  # the bytes of a row to keep
 
-    BLOCK_BYTES = 16384  # of rows, which stay in the CPU's first cache while each column is added
+    BLOCK_BYTES = 16384  # rows are filled in blocks of this size, which stay in the L1 cache
 
 
 cdef struct Header:
-    # By Thrift's field numbers: the 32-bit integers of a page's header, or of its kind's part. -1 if absent.
+    # The 32-bit integers of a PageHeader or DataPageHeader, indexed by Thrift field number. -1 if absent.
     int64_t fields[FIELDS]
 
 
@@ -48,7 +48,8 @@ cdef void read_header(Cursor* cursor, Header* header, Header* inner) noexcept no
 
 
 cdef int64_t plain_page(Cursor* cursor, int64_t levels, int64_t value_bytes) noexcept nogil:
-    # Pass a page of plain values with no null and no checksum, and return the bytes of those. -1 for any other page.
+    # Step over one page, and return the bytes of its values, which end where the page does. Return -1 unless the page
+    # has plain values, no nulls and no checksum.
     cdef Header header, inner
     cdef uint32_t length
     cdef int level
@@ -78,7 +79,8 @@ cdef int64_t plain_page(Cursor* cursor, int64_t levels, int64_t value_bytes) noe
 
 
 cdef const uint8_t* plain_chunk(uint8_t* raw, const int64_t* chunk, int64_t rows, bint join) noexcept nogil:
-    # Return where the chunk's values begin, or NULL. `join` moves those of later pages up behind the first's.
+    # Return where the chunk's values begin, or NULL if it is not plain. With `join`, move the values of later pages up
+    # against those of the first, so that all are contiguous.
     cdef Cursor cursor = Cursor(raw + chunk[CHUNK_AT], raw + chunk[CHUNK_AT] + chunk[CHUNK_BYTES], False)
     cdef uint8_t* first = NULL
     cdef int64_t size
@@ -98,8 +100,8 @@ cdef const uint8_t* plain_chunk(uint8_t* raw, const int64_t* chunk, int64_t rows
 
 cdef struct Leaf:
     const uint8_t* data
-    const int64_t* bounds  # row i is data[bounds[i]:bounds[i + 1]],
-    int64_t step, width  # or else `width` bytes from data[i * step]
+    const int64_t* bounds  # if set, row i is data[bounds[i]:bounds[i + 1]]
+    int64_t step, width  # otherwise it is `width` bytes from data[i * step]
 
 
 cdef inline void spread(
@@ -110,8 +112,8 @@ cdef inline void spread(
         memcpy(out + out_step, data + step, width)
         memcpy(out + 2 * out_step, data + 2 * step, width)
         memcpy(out + 3 * out_step, data + 3 * step, width)
-        out = out + 4 * out_step
-        data = data + 4 * step
+        out += 4 * out_step
+        data += 4 * step
         count -= 4
     while count:
         memcpy(out, data, width)
@@ -133,7 +135,7 @@ cdef class Rows:
     cdef readonly int64_t size
 
     def __cinit__(self, int64_t count, list columns):
-        """A column is its bytes and either their count in each row, or their bounds."""
+        """Each column is (bytes, extent). The extent is the bytes of one row, or an array of the rows' bounds."""
         cdef const uint8_t[::1] data
         cdef const int64_t[::1] bounds
         self.count = count
@@ -176,7 +178,7 @@ cdef class Rows:
         self.size = self.row_bytes * self.count
 
     cdef int64_t row_at(self, int64_t offset) noexcept nogil:
-        # The first row that begins there, or -1.
+        # Return the first row that begins at `offset`, or -1.
         cdef int64_t middle
         cdef int64_t low = 0
         cdef int64_t high = self.count
@@ -217,7 +219,7 @@ cdef class Rows:
                 else:
                     spread(place, across, data, leaf.step, count, leaf.width)
                 place += leaf.width
-            out = out + count * across
+            out += count * across
             row += count
 
     cdef void copy_varying(self, uint8_t* out, int64_t first, int64_t end) noexcept nogil:
@@ -237,7 +239,7 @@ cdef class Rows:
         return np.asarray(self.bounds) if self.varies else self.row_bytes * np.arange(self.count + 1)
 
     def copy(self, const int64_t[:] starts, const int64_t[:] ends, const int64_t[:] places, uint8_t[::1] out):
-        """Copy each range of bytes to its place in `out`. Return False if one is not of whole rows."""
+        """Copy each range of bytes to its place in `out`. Return False if a range does not consist of whole rows."""
         cdef Py_ssize_t i
         cdef int64_t first = 0
         cdef int64_t end = 0
@@ -258,7 +260,10 @@ cdef class Rows:
 
 
 def plain_rows(uint8_t[::1] raw, const int64_t[:, ::1] chunks, int64_t count):
-    """Return the rows of uncompressed chunks whose values can be used as they lie. Else None, with `raw` as it was."""
+    """Return the rows of chunks whose values are plain and uncompressed.
+
+    Otherwise return None, and leave `raw` alone.
+    """
     cdef Rows rows = Rows(count, [])
     cdef Py_ssize_t i
     cdef const int64_t* chunk

@@ -1,4 +1,4 @@
-"""The little of a Parquet footer that locates data."""
+"""Parses the parts of a Parquet footer that locate data."""
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from dlio._native.thrift cimport (
 
 cdef enum:
     CHUNK_FIELDS = 12
-    CHUNK_FIGURES = 6  # that `row_groups` returns
+    CHUNK_FIGURES = 6  # the numbers that `row_groups` returns for each chunk
 
 
 def schema_elements(const uint8_t[::1] footer):
-    """Return each element of a footer's schema as (bytes before, count of children, bytes after).
+    """Return each element of a footer's schema, split around its count of children, as (before, count, after).
 
-    The count of a leaf is None, and all of its bytes come before.
+    A leaf has the count None, and all of its bytes are in `before`.
     """
     cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
     cdef const uint8_t* start
@@ -53,7 +53,8 @@ def schema_elements(const uint8_t[::1] footer):
 
 
 cdef void read_chunk(Cursor* cursor, int64_t* fields, bint inner) noexcept nogil:
-    # Keep the integers of a ColumnChunk's metadata by their field numbers, and in place 0 whether it names a file.
+    # Store the integers of a ColumnChunk's metadata in `fields`, by Thrift field number. fields[0] gets the length of
+    # its file_path, which is set if the data lies in another file.
     cdef int64_t number = 0
     cdef int kind = next_field(cursor, &number)
     while kind:
@@ -70,7 +71,7 @@ cdef void read_chunk(Cursor* cursor, int64_t* fields, bint inner) noexcept nogil
 
 
 cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, int64_t* out) noexcept nogil:
-    # Return its count of rows, or -1 where it lacks that or its columns.
+    # Write the figures of a row group's wanted chunks to `out`. Return its count of rows, or -1 if it is incomplete.
     cdef int64_t fields[CHUNK_FIELDS]
     cdef int64_t number = 0
     cdef int64_t rows = -1
@@ -88,7 +89,8 @@ cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, 
                     continue
                 memset(fields, -1, sizeof(fields))
                 read_chunk(cursor, fields, False)
-                out[0] = fields[11] if 0 < fields[11] < fields[9] else fields[9]  # a dictionary comes first
+                # A chunk begins at its dictionary page, if it has one.
+                out[0] = fields[11] if 0 < fields[11] < fields[9] else fields[9]
                 out[1] = fields[7]
                 out[2] = fields[5]
                 out[3] = fields[4]
@@ -104,7 +106,7 @@ cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, 
 
 
 cdef uint64_t to_row_groups(Cursor* cursor, const uint8_t** start) noexcept nogil:
-    # Go into a footer's list of row groups, which begins at `start`, and return its length.
+    # Move the cursor to a footer's first row group, and return their count. `start` is set to the list's header.
     cdef int64_t number = 0
     cdef int kind = next_field(cursor, &number)
     while kind and (number != 4 or kind != LIST):
@@ -133,9 +135,10 @@ def without_row_groups(const uint8_t[::1] footer):
 
 
 def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
-    """Return each row group's count of rows, and a table by group and `wanted` leaf.
+    """Return each row group's count of rows, and a table of chunks by group and `wanted` leaf.
 
-    It has a chunk's offset, size, count of values, codec and decoded size, or -1, and whether it is in another file.
+    A chunk's entry has its offset, size, count of values, codec and decoded size, each -1 if absent, and then whether
+    it lies in another file.
     """
     cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
     cdef const uint8_t* start = NULL

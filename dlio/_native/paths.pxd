@@ -7,9 +7,9 @@ cdef enum:
 
 cdef class Paths:
     cdef readonly int64_t count
-    cdef readonly bint checked  # whether anything is known of the files, for `changed` to compare
+    cdef readonly bint checked  # whether `expected` is set, so that `changed` has something to compare
     cdef const int64_t[:] expected  # each file's fingerprint, or its size where `newest_ns` is set
-    cdef public object objects  # what a store's answers are compared with, where the files are objects
+    cdef public object objects  # for an object store: the sizes and versions that its responses must match
     cdef int64_t newest_ns
     cdef bint inodes_vary
 

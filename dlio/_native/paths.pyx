@@ -1,4 +1,4 @@
-"""A dataset's file names, without a Python object for each, and whether the files are still those indexed."""
+"""Holds a dataset's paths without a Python object for each, and checks that the files are still those indexed."""
 
 import os
 from array import array
@@ -100,19 +100,19 @@ cdef inline char* put_digits(char* out, unsigned long long number, int64_t count
     cdef int64_t i
     for i in range(count - 1, -1, -1):
         out[i] = <char>(48 + number % 10)
-        number = number // 10
+        number //= 10
     return out + count
 
 
 cdef class Paths:
-    """A sequence of paths that kernels can spell without the GIL."""
+    """A sequence of paths that kernels can write out, with `spell`, without the GIL."""
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:
         # Write the path to `out`, which holds PATH_BYTES. Return whether it fits.
         return False
 
     cdef bint changed(self, int64_t file, int fd) noexcept nogil:
-        # Return whether `fd` is not the file that was indexed. A handle that has gone stale is not.
+        # Return whether the file behind `fd` differs from the one that was indexed. A stale handle counts as changed.
         cdef struct_stat status
         return self.checked and (fstat(fd, &status) != 0 or self.differs(file, &status))
 
@@ -131,11 +131,11 @@ cdef class Paths:
         return not self.inodes_vary
 
     def expect_fingerprints(self, const int64_t[:] fingerprints not None):
-        """From now on, take a file for changed if its inode, size or modification time is not that which `stat` saw."""
+        """From now on, a file counts as changed if its inode, size or modification time is not what `stat` saw."""
         self.expect_sizes(fingerprints, 0)
 
     def expect_sizes(self, const int64_t[:] sizes not None, int64_t newest_ns):
-        """From now on, take a file for changed if it has another size, or a status change time after `newest_ns`."""
+        """From now on, a file counts as changed if its size differs or its status changed after `newest_ns`."""
         if sizes.shape[0] != self.count:
             raise ValueError("there must be one value for each file")
         self.expected = sizes
@@ -183,11 +183,11 @@ cdef class Paths:
         return PyUnicode_DecodeFSDefault(path)
 
     def sizes(self, const int64_t[:] files):
-        """Return the size of each of `files`, or the negated errno where it cannot be had."""
+        """Return the size of each of `files`, or the negated errno if its stat fails."""
         return self.stat(files)[0]
 
     def stat(self, const int64_t[:] files):
-        """Return rows of the `sizes` of `files`, their fingerprints, status change times in ns, inodes and devices."""
+        """Return five rows for `files`: `sizes`, fingerprints, status change times in ns, inodes and devices."""
         result = np.zeros((5, files.shape[0]), np.int64)
         cdef int64_t[:, ::1] out = result
         cdef char[PATH_BYTES] path
@@ -208,7 +208,7 @@ cdef class Paths:
         return result
 
     def create(self, const int64_t[:] files, const uint8_t[::1] data, const int64_t[:] bounds):
-        """Make new `files`, each of `data` between two `bounds`. An OSError names the first that fails.
+        """Create `files`, where file i holds data[bounds[i]:bounds[i + 1]]. An OSError names the first that fails.
 
         Return a row of nanoseconds for each: when its open began, when its write began, and when it was closed.
         """
@@ -232,18 +232,18 @@ cdef class Paths:
 
 
 cdef class PathPacker:
-    """Stores paths in a few bytes each, as what they add to a recent one that is stored whole, their model.
+    """Compresses paths to a few bytes each, as differences from a recent path that is stored whole: their model.
 
-    A record starts with the distance back to its model. In a model that is 0, and a length and the text follow.
-    In another, steps follow: a length and so much text, then a length and an offset to copy from the model. A
-    length of 0 to copy ends it.
+    A record starts with the distance back to its model. In a model itself the distance is 0, and a length and the text
+    follow. Any other record has a series of steps: a length and that much literal text, then a length and an offset to
+    copy from the model. A copy of length 0 ends the record.
     """
 
     cdef bytearray data
     cdef object starts
     cdef bytes model
     cdef Py_ssize_t model_start
-    cdef uint16_t[HASH_SLOTS] places  # where in the model each run of SHORTEST_COPY bytes first lies
+    cdef uint16_t[HASH_SLOTS] places  # a hash table: where each run of SHORTEST_COPY bytes first lies in the model
 
     def __init__(self):
         self.data = bytearray()
@@ -297,7 +297,7 @@ cdef class PathPacker:
         cdef Py_ssize_t start = len(self.data)
         cdef Py_ssize_t length = len(text)
         self.starts.append(start)
-        # Once the records after a model have cost twice as much as it did, a closer one is worth its bytes.
+        # Keep the model until the records after it have taken twice its size. By then a closer one pays for itself.
         if self.model and length < PATH_BYTES and start - self.model_start < 3 * len(self.model):
             end = self.put_steps(put_varint(record, start - self.model_start), text, length)
             self.data += record[:end - record]
@@ -315,7 +315,10 @@ cdef class PathPacker:
 
 
 cdef class ListedPaths(Paths):
-    """Paths that were found by listing. `data` holds a `PathPacker`'s records, and `starts` where each path's is."""
+    """Paths that were found by listing.
+
+    `data` holds a `PathPacker`'s records, and `starts` each path's offset in it.
+    """
 
     cdef readonly object data, starts
     cdef const uint8_t[::1] records
@@ -341,7 +344,7 @@ cdef class ListedPaths(Paths):
         return paths
 
     def chosen(self, files):
-        """Return those of the paths that an array of numbers, a mask or a slice picks."""
+        """Return the paths that an array of numbers, a mask or a slice selects."""
         return ListedPaths.of(self.data, self.starts[files])
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:
@@ -370,7 +373,11 @@ cdef class ListedPaths(Paths):
 
 
 cdef class NumberedPaths(Paths):
-    """The first `count` of `<folder>/[<i mod subfolders>/]<prefix>_<i>_of_<total><suffix>`, numbers padded."""
+    """The paths of a generated dataset: the first `count` of `<folder>/[<i mod
+    subfolders>/]<prefix>_<i>_of_<total><suffix>`.
+
+    Numbers are padded with zeros.
+    """
 
     cdef tuple owners
     cdef const char* folder
@@ -383,7 +390,8 @@ cdef class NumberedPaths(Paths):
         self.subfolders = subfolders
         self.digits = len(str(total))
         self.subfolder_digits = len(str(subfolders)) if subfolders > 1 else 0
-        parts = f"{folder}/", f"{'/' * (subfolders > 1)}{prefix}_", f"_of_{total}{suffix}"
+        separator = "/" if subfolders > 1 else ""
+        parts = f"{folder}/", f"{separator}{prefix}_", f"_of_{total}{suffix}"
         self.owners = tuple(map(os.fsencode, parts))
         self.folder = self.owners[0]
         self.prefix = self.owners[1]
@@ -391,7 +399,7 @@ cdef class NumberedPaths(Paths):
         self.length = sum(map(len, self.owners)) + self.subfolder_digits + self.digits
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:
-        # snprintf takes 250 ns, and a trace spells a path for each open and each read.
+        # This avoids snprintf, which takes 250 ns, because a trace writes out a path for each open and each read.
         if self.length >= PATH_BYTES:
             return False
         out = put_digits(stpcpy(out, self.folder), file % max(self.subfolders, 1), self.subfolder_digits)

@@ -17,8 +17,8 @@ cdef uint64_t STEP = 0xA0761D6478BD642FULL
 
 
 cdef void fill_bytes(uint8_t* out, size_t length, uint64_t key, uint64_t sample, uint64_t offset) noexcept nogil:
-    # One multiplication a word. Each sample has its own start and its own mask, so two samples share no run of words
-    # even where their counters overlap.
+    # Each 64-bit word costs one multiplication. Every sample has its own start and its own mask, so two samples share
+    # no run of words even where their counters overlap.
     cdef uint64_t start = draw(key, sample)
     cdef uint64_t word
     cdef uint64_t mask = mix(start)
@@ -44,7 +44,7 @@ cdef void fill_bytes(uint8_t* out, size_t length, uint64_t key, uint64_t sample,
 
 
 def derive(seed, *labels):
-    """Return the key for one use of a seed. Other labels give an unrelated key."""
+    """Derive a key from a seed, for the use that `labels` name. Different labels give unrelated keys."""
     cdef uint64_t key = mix(seed & 0xFFFFFFFFFFFFFFFF)
     for label in labels:
         for number in label.encode() if isinstance(label, str) else (label,):

@@ -1,4 +1,4 @@
-"""From the pieces that a format needs to the requests that an engine reads, and the jobs that threads take."""
+"""Turns the pieces that a format needs into the requests that an engine reads, and splits those among threads."""
 
 import numpy as np
 
@@ -43,11 +43,11 @@ def to_requests(
     const int64_t[:, ::1] samples, int64_t[:, ::1] pieces, const int64_t[:] counts, const int64_t[:] file_bytes,
     int64_t longest, int64_t widest_gap, int64_t block,
 ):
-    """Cover `pieces` with requests, and give each of both its place in a buffer. Return the requests and its size.
+    """Cover `pieces` with requests, and place both in a buffer. Return the requests, and the buffer's size.
 
-    A piece joins the request before it if it follows within `widest_gap` and the two span at most `longest`.
-    A file of one sample is one request for all of it, unless `file_bytes` is None.
-    With a `block` other than 0, requests are PADDED to it, for a buffer that starts on such a boundary.
+    A piece joins the previous request if it follows within `widest_gap` and the two span at most `longest`. A file of
+    one sample becomes one request for the whole file, unless `file_bytes` is None. If `block` is not 0, requests are
+    PADDED to whole blocks, and the buffer must start on a block boundary.
     """
     result = np.empty((pieces.shape[0], WIDTH), np.int64)
     cdef int64_t[:, ::1] requests = result
@@ -81,7 +81,7 @@ def to_requests(
                 first_row = row
                 request[OFFSET] = 0 if whole else offset
                 request[LENGTH] = file_bytes[file] if whole else 0
-                # Data behind a header starts on a boundary, so that views of it are aligned for any type.
+                # Align the data that follows a header, so that it can be viewed as any type.
                 lead = offset - request[OFFSET] + pieces[i, LEAD]
                 request[AT] = used + (-(used + lead) & (ALIGNMENT - 1) if lead else 0)
                 if block:
@@ -96,9 +96,9 @@ def to_requests(
 
 
 def to_jobs(const int64_t[:, ::1] pieces, const int64_t[:, ::1] requests, Py_ssize_t samples, Py_ssize_t jobs):
-    """Cut requests into at most `jobs` runs of about equal bytes, between samples.
+    """Split requests into at most `jobs` runs of about equal bytes. No sample is split.
 
-    Return the (request, piece, sample) at which each run starts, and those at which the last one ends.
+    Return the (request, piece, sample) at which each run starts, and finally those at which the last one ends.
     """
     cuts = [(0, 0, 0)]
     cdef Py_ssize_t i, piece

@@ -18,29 +18,29 @@ cdef extern from *:
     bint shared_swap(void* p, int64_t before, int64_t after) nogil
 
 cdef enum:
-    # What `claim` answers, beside a descriptor.
+    # What `claim` returns if it has no descriptor to give.
     BEING_OPENED = -1
     OPEN_FOR_ALL = -2
     OPEN_FOR_ONE = -3
 
-    # Outcomes of a request, beside an errno.
+    # The outcomes of a request that are not an errno.
     DONE = 0
     SHORT = -1
     STOPPED = -2
     CHANGED = 4096  # the file is not the one that was indexed; like an errno, it is positive
 
-    LONGEST_NAP_NS = 20000000  # how long a throttled wait may overlook `stop`
+    LONGEST_NAP_NS = 20000000  # how long a throttled wait may take to notice `stop`
 
 
 cdef struct Move:
-    # One request on its way: `length` bytes from `offset` to `out`.
+    # A request in progress: `length` bytes from `offset` to `out`, of which `moved` have arrived.
     uint8_t* out
     int64_t offset, length, moved
     bint padded
-    # Its next system call.
+    # The arguments of its next system call.
     uint8_t* target
     int64_t start, size
-    # For direct reads that have no aligned place. Its owner frees it.
+    # An aligned bounce buffer, for O_DIRECT reads into unaligned memory. The owner of the move frees it.
     uint8_t* scratch
     int64_t scratch_bytes
 
@@ -51,7 +51,7 @@ cdef class Meter:
     cdef readonly int64_t moved_at_ns  # when the last read ended
     cdef readonly Histogram opens, reads
     cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
-    cdef public Track track  # of a trace, or None
+    cdef public Track track  # the trace's track for this thread, or None
 
     cdef inline void opened(self, int64_t slot, int64_t began, int64_t ended, int64_t file) noexcept nogil:
         self.opens.record(ended - began)
@@ -91,7 +91,7 @@ cdef class Reader:
     cdef int32_t stopped
     cdef int open_flags
     cdef int64_t evict_bytes
-    cdef uint8_t* evicted  # for each file
+    cdef uint8_t* evicted  # a flag for each file
 
     cdef int claim(self, int64_t file, bint once) noexcept nogil
     cdef int admit(self, int64_t file, int fd) noexcept nogil

@@ -50,14 +50,14 @@ cdef bint through_libc = getenv("LD_PRELOAD") != NULL
 
 @cython.final
 cdef class Meter:
-    """What one thread read."""
+    """Counts and times the opens and reads of one thread."""
 
     def __init__(self):
         self.opens = Histogram()
         self.reads = Histogram()
 
     def begin(self, int64_t file):
-        """Note that a call on `file` is under way. The native reader does this itself."""
+        """Note that a call on `file` has begun, so that a stall can be seen. `Reader` does this itself."""
         self.file = file
         self.since_ns = now_ns()
 
@@ -65,7 +65,7 @@ cdef class Meter:
         self.since_ns = 0
 
     def count_open(self, int64_t file, double began):
-        """Count an open that `began` then, by time.monotonic, and has just ended."""
+        """Count an open that has just ended. `began` is by time.monotonic."""
         self.opened(0, <int64_t>(began * 1e9), now_ns(), file)
 
     def count_read(self, int64_t file, double began, int64_t offset, int64_t size):
@@ -79,7 +79,7 @@ cdef class Meter:
 
 @cython.final
 cdef class Throttle:
-    """Slower storage: each request takes `latency` longer, and all threads share one link of `bandwidth`."""
+    """Slows storage on purpose: each request takes `latency` longer, and all threads share one link of `bandwidth`."""
 
     def __init__(self, double latency, double bandwidth):
         self.latency_ns = <int64_t>(latency * 1e9)
@@ -97,15 +97,15 @@ cdef class Throttle:
         return max(after, began + took + self.latency_ns)
 
     def due(self, double began, double took, int64_t length):
-        """Return when, by time.monotonic, a request that `began` then and really `took` so long may end."""
+        """Return when a request may end that started at `began` and really took `took`. Times are by time.monotonic."""
         return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
 
 
 cdef class InlineDecoder:
-    """Decodes a buffer as it fills, between system calls, while each one's bytes are still in the core's own cache."""
+    """Decodes a buffer as it fills, between system calls, while the new bytes are still in the core's cache."""
 
     cdef void follow(self, const uint8_t* end) noexcept nogil:
-        # All that is wanted before `end` has landed.
+        # Decode whatever lies before `end`. All requested bytes up to there have arrived.
         pass
 
     def finish(self):
@@ -116,8 +116,8 @@ cdef class InlineDecoder:
 cdef class Reader:
     """Reads from a set of files, for any number of threads at once.
 
-    A file stays open until `close`, while fewer than `most_open` are; beyond that it is opened for each request.
-    With a `block`, a power of two no larger than the transfer size, it reads whole blocks with O_DIRECT.
+    Up to `most_open` files stay open until `close`. Any further file is opened for each request. With a `block`, which
+    is a power of two no larger than the transfer size, it reads whole blocks with O_DIRECT.
     """
 
     def __cinit__(
@@ -138,7 +138,7 @@ cdef class Reader:
 
     def __dealloc__(self):
         cdef int64_t file = 0
-        while self.open_now:  # only where a thread was stuck when its engine closed
+        while self.open_now:  # files are still open only if a thread was stuck when its engine closed
             if self.descriptors[file] > 0:
                 close(self.descriptors[file] - 1)
                 self.open_now -= 1
@@ -154,7 +154,7 @@ cdef class Reader:
         self.evict_bytes = most_bytes
 
     def opened(self, int64_t file, int fd):
-        """Do for a descriptor that the caller has opened, and will close, what the reader does for its own."""
+        """Check and, if due, evict a file that the caller has opened and will close, as the reader does for its own."""
         cdef int outcome
         if not 0 <= file < self.paths.count:
             raise IndexError(file)
@@ -165,10 +165,11 @@ cdef class Reader:
         if outcome != DONE:
             raise OSError(outcome, os.strerror(outcome))
 
-    # The steps of a request, which a ring takes too.
+    # The steps of a request. `Ring` uses them too.
 
     cdef int claim(self, int64_t file, bint once) noexcept nogil:
-        # Return the file's descriptor, or what to do for one. OPEN_FOR_ALL must be followed by `publish`.
+        # Return the file's descriptor, or BEING_OPENED, OPEN_FOR_ALL or OPEN_FOR_ONE. A caller that gets OPEN_FOR_ALL
+        # must open the file and call `publish`.
         cdef int entry
         while not once:
             entry = shared_load(&self.descriptors[file])
@@ -190,7 +191,8 @@ cdef class Reader:
             return CHANGED
         if 0 < status.st_size <= self.evict_bytes and not self.evicted[file]:
             self.evicted[file] = True
-            posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED)  # the count of fetched bytes shows whether it worked
+            # A failure here shows later, in the count of bytes that the kernel fetched.
+            posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED)
         return DONE
 
     cdef void publish(self, int64_t file, int fd) noexcept nogil:
@@ -205,7 +207,7 @@ cdef class Reader:
         move.padded = request[FLAGS] & PADDED or not (<int64_t>move.out | move.offset | move.length) & (self.block - 1)
 
     cdef int aim(self, Move* move) noexcept nogil:
-        # Set the next call of a move that has bytes left. Return DONE, or why there is none.
+        # Set the arguments of the next system call of an unfinished move. Return DONE, STOPPED or ENOMEM.
         cdef int64_t mask = -(self.block or 1)
         if shared_load(&self.stopped):
             return STOPPED
@@ -225,6 +227,7 @@ cdef class Reader:
         return DONE
 
     cdef int land(self, Move* move, int64_t got) noexcept nogil:
+        # Account for a system call that returned `got` bytes. Return DONE, or SHORT at the end of the file.
         cdef int64_t before = move.offset + move.moved - move.start
         cdef int64_t useful = min(got - before, move.length - move.moved)
         if useful <= 0:
@@ -252,7 +255,7 @@ cdef class Reader:
                 raise ValueError(f"request {i} names no file or does not fit the buffer")
 
     def changed_error(self, int64_t file):
-        """Return the error for a file that is not the one indexed. Where its size is on record, say what it lacks."""
+        """Return the error for a file that has changed. A generated file that has shrunk is reported as truncated."""
         cdef int64_t size, wanted
         if self.paths.newest_ns:
             size = self.paths.sizes(np.array([file]))[0]
@@ -277,7 +280,7 @@ cdef class Reader:
         cause = OSError(outcome, os.strerror(outcome))
         return failed("open", path, cause) if opening else failed("read", f"{path} at offset {offset}", cause)
 
-    # Those steps with blocking calls.
+    # A request with blocking system calls.
 
     cdef int open_path(self, int64_t file, Meter meter) noexcept nogil:
         # Return a descriptor, or a negated errno or CHANGED.
@@ -315,7 +318,8 @@ cdef class Reader:
         return fd
 
     cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, InlineDecoder decoder) noexcept nogil:
-        # `late` is how far the last throttled wait overran. The next is that much shorter, so overruns do not add up.
+        # Read all of a move. `late` is how far the last throttled wait overran: the next wait is that much shorter, so
+        # that overruns do not add up.
         cdef int64_t got, began, ended, due
         cdef int outcome = DONE
         while move.moved < move.length and outcome == DONE:
@@ -347,7 +351,7 @@ cdef class Reader:
         return outcome
 
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
-        # For kernels that follow a chain through a file. Return whether it worked; `read` would say why not.
+        # One read, for kernels that follow offsets through a file. Return whether it worked; `read` gives the reason.
         cdef int64_t late = 0
         cdef bint once = False
         cdef Move move
@@ -394,7 +398,7 @@ cdef class Reader:
             raise self.error(&requests[i, 0], outcome, move.moved, fd < 0)
 
     def check_open(self, const int64_t[:] files=None):
-        """Raise if one of `files`, or of all, is open and has been written to. No thread may be closing those."""
+        """Raise if any open file among `files`, or among all, has changed. No thread may be closing those files."""
         cdef int64_t i, file
         cdef int64_t culprit = -1
         cdef int64_t count = self.paths.count if files is None else files.shape[0]
@@ -416,7 +420,7 @@ cdef class Reader:
             shared_add(&self.open_now, -1)
 
     def close(self, const int64_t[:] files=None):
-        """Close `files`, or all of them. No thread may be reading those."""
+        """Close `files`, or all files. No thread may be reading them."""
         cdef int64_t i
         with nogil:
             if files is not None:

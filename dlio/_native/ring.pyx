@@ -1,7 +1,7 @@
 """Reads through io_uring: one thread, which never takes the GIL, keeps many requests in flight.
 
-A slot does for a request what a thread of the `pread` engine does: it opens the file if need be, and makes the
-request's transfers one after another.
+Each request in flight has a slot. Like a thread of the `pread` engine, a slot opens the file if necessary and then
+makes the request's transfers one after another.
 """
 
 import os
@@ -52,17 +52,17 @@ cdef extern from "uring.h" nogil:
     bint uring_take(uring* ring, uring_answer* answer)
 
 cdef enum:
-    # What a slot is waiting for.
-    NOTHING = 0
-    AN_OPEN = 1
-    A_READ = 2
-    THE_THROTTLE = 3
-    ANOTHER_OPEN = 4  # the time to repeat a call that the kernel turned down for the moment
-    ANOTHER_READ = 5
+    # The states of a slot.
+    AWAIT_DESCRIPTOR = 0  # another slot is opening the file
+    AWAIT_OPEN = 1
+    AWAIT_READ = 2
+    AWAIT_THROTTLE = 3
+    RETRY_OPEN = 4  # the kernel refused the call for now, and a timer will repeat it
+    RETRY_READ = 5
 
-    MOST_TABLES = 1024  # submitted and not yet collected
-    SENT_AT_ONCE = 8  # the device idles while the kernel prepares more than a few
-    LOOK_AGAIN_NS = 20000  # for a file that another slot is opening
+    MOST_TABLES = 1024  # tables of requests that are submitted and not yet collected
+    SENT_AT_ONCE = 8  # sending more calls at once leaves the device idle while the kernel prepares them
+    LOOK_AGAIN_NS = 20000  # how often to poll a file that another slot is opening
     TRY_AGAIN_NS = 1000000
 
 
@@ -70,8 +70,8 @@ cdef struct Table:
     const int64_t* requests
     uint8_t* buffer
     int64_t count, started, ended
-    int32_t whole  # set last, by the ring's thread
-    # Of its first request that failed.
+    int32_t whole  # set by the ring's thread after all other fields, once the table is finished
+    # The first of its requests that failed.
     int64_t culprit, moved
     int outcome
     bint opening
@@ -87,15 +87,18 @@ cdef struct Slot:
     char[PATH_BYTES] path
 
 
-cdef void ring_bell(int bell) noexcept nogil:
+cdef void notify(int event_fd) noexcept nogil:
     cdef uint64_t one = 1
-    while write(bell, &one, 8) < 0 and errno == EINTR:
+    while write(event_fd, &one, 8) < 0 and errno == EINTR:
         pass
 
 
 @cython.final
 cdef class Ring:
-    """One thread calls `serve`. Another calls `submit`, and `collect` whenever `ready_fd` can be read."""
+    """An io_uring and its slots.
+
+    One thread runs `serve`. Another calls `submit`, and `collect` whenever `ready_fd` is readable.
+    """
 
     cdef Reader reader
     cdef Meter meter
@@ -105,10 +108,10 @@ cdef class Ring:
     cdef int depth, idle_count, work_fd
     cdef readonly int ready_fd
     cdef uint64_t rung
-    cdef Table[MOST_TABLES] tables  # by ticket, modulo their number
+    cdef Table[MOST_TABLES] tables  # indexed by ticket modulo MOST_TABLES
     cdef int64_t submitted, current
     cdef int32_t closing
-    cdef dict held  # each ticket's arrays, which the kernel may be using
+    cdef dict held  # keeps each ticket's arrays alive while the kernel may use them
 
     def __cinit__(self, Reader reader not None, Meter meter not None, int depth):
         self.ring.fd = -1
@@ -150,7 +153,7 @@ cdef class Ring:
         self.ready_fd = -1
 
     def close(self):
-        """Let go of everything, once `serve` has returned."""
+        """Release the ring and the buffers. `serve` must have returned."""
         self.release()
         self.held.clear()
 
@@ -166,7 +169,7 @@ cdef class Ring:
         self.tables[ticket % MOST_TABLES] = Table(&requests[0, 0], &buffer[0], requests.shape[0], 0, 0, 0, 0, 0, 0, 0)
         self.held[ticket] = requests, buffer
         shared_store(&self.submitted, ticket + 1)
-        ring_bell(self.work_fd)
+        notify(self.work_fd)
         return ticket
 
     def collect(self):
@@ -201,10 +204,10 @@ cdef class Ring:
         return file, (now - oldest) * 1e-9
 
     def finish(self):
-        """Make `serve` return once the calls under way have."""
+        """Make `serve` return as soon as the calls in flight have ended."""
         shared_store(&self.closing, 1)
         if self.work_fd >= 0:
-            ring_bell(self.work_fd)
+            notify(self.work_fd)
 
     def serve(self):
         cdef uring_answer answer
@@ -251,12 +254,12 @@ cdef class Ring:
             self.reader.begin(&slot.move, slot.request, table.buffer)
             self.find_descriptor(slot)
             if self.ring.unsent >= SENT_AT_ONCE:
-                uring_enter(&self.ring, 0)  # `serve` reports a failure, when its own call has the same
+                uring_enter(&self.ring, 0)  # if this fails, the next call in `serve` fails too and reports it
 
     cdef void hand_over(self, Table* table) noexcept nogil:
         if table.ended == table.count:
             shared_store(&table.whole, 1)
-            ring_bell(self.ready_fd)
+            notify(self.ready_fd)
 
     cdef void end(self, Slot* slot, int outcome) noexcept nogil:
         cdef Table* table = slot.table
@@ -289,12 +292,12 @@ cdef class Ring:
             slot.fd = slot.claimed
             self.transfer(slot)
         elif slot.claimed == BEING_OPENED:
-            self.nap(slot, NOTHING, now_ns() + LOOK_AGAIN_NS)
+            self.nap(slot, AWAIT_DESCRIPTOR, now_ns() + LOOK_AGAIN_NS)
         elif self.reader.paths.spell(slot.file, slot.path):
             slot.since_ns = now_ns()
             self.send_open(slot)
         else:
-            slot.state = AN_OPEN
+            slot.state = AWAIT_OPEN
             self.go_on(slot, -ENAMETOOLONG, 0)
 
     cdef void transfer(self, Slot* slot) noexcept nogil:
@@ -307,26 +310,26 @@ cdef class Ring:
         self.send_read(slot)
 
     cdef void send_open(self, Slot* slot) noexcept nogil:
-        slot.state = AN_OPEN
+        slot.state = AWAIT_OPEN
         uring_add(&self.ring, URING_OPENAT, AT_FDCWD, slot.path, 0, 0, self.reader.open_flags, slot - self.slots)
 
     cdef void send_read(self, Slot* slot) noexcept nogil:
         cdef Move* move = &slot.move
-        slot.state = A_READ
+        slot.state = AWAIT_READ
         uring_add(&self.ring, URING_READ, slot.fd, move.target, move.size, move.start, 0, slot - self.slots)
 
     cdef void go_on(self, Slot* slot, int result, int64_t now) noexcept nogil:
         cdef int outcome
-        if slot.state == NOTHING:
+        if slot.state == AWAIT_DESCRIPTOR:
             self.find_descriptor(slot)
-        elif slot.state == ANOTHER_OPEN:
+        elif slot.state == RETRY_OPEN:
             self.send_open(slot)
-        elif slot.state == ANOTHER_READ:
+        elif slot.state == RETRY_READ:
             self.send_read(slot)
-        elif result in (-EAGAIN, -EINTR) and slot.state != THE_THROTTLE and not shared_load(&self.reader.stopped):
-            # The call's time runs on, so the watchdog notices one that is turned down for ever.
-            self.nap(slot, ANOTHER_OPEN if slot.state == AN_OPEN else ANOTHER_READ, now + TRY_AGAIN_NS)
-        elif slot.state == AN_OPEN:
+        elif result in (-EAGAIN, -EINTR) and slot.state != AWAIT_THROTTLE and not shared_load(&self.reader.stopped):
+            # `since_ns` is not reset, so the stall timeout catches a call that is refused for ever.
+            self.nap(slot, RETRY_OPEN if slot.state == AWAIT_OPEN else RETRY_READ, now + TRY_AGAIN_NS)
+        elif slot.state == AWAIT_OPEN:
             outcome = self.reader.admit(slot.file, result) if result >= 0 else DONE
             if outcome != DONE:
                 close(result)
@@ -339,16 +342,16 @@ cdef class Ring:
             slot.fd = result
             self.meter.opened(slot - self.slots, slot.since_ns, now, slot.file)
             self.transfer(slot)
-        elif slot.state == A_READ and result < 0:
+        elif slot.state == AWAIT_READ and result < 0:
             self.end(slot, -result)
         else:
-            if slot.state == A_READ:
+            if slot.state == AWAIT_READ:
                 slot.got = result
                 slot.due_ns = now
                 if self.reader.throttle.active:  # as in Reader.finish, a wait that overran shortens the next
                     slot.due_ns = self.reader.throttle.due_ns(slot.since_ns - slot.late_ns, now - slot.since_ns, result)
             if now < slot.due_ns and not shared_load(&self.reader.stopped):
-                self.nap(slot, THE_THROTTLE, min(slot.due_ns, now + LONGEST_NAP_NS))
+                self.nap(slot, AWAIT_THROTTLE, min(slot.due_ns, now + LONGEST_NAP_NS))
                 return
             slot.late_ns = max(<int64_t>0, now - slot.due_ns)
             self.meter.moved(slot - self.slots, slot.since_ns, now, slot.file, slot.move.start, slot.got)

@@ -1,4 +1,4 @@
-"""A vote among the ranks of one host, through memory that they share. MPI's own takes several times as long."""
+"""An allreduce of two maxima among the ranks of one host, through shared memory. MPI's takes several times as long."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint8_t
@@ -10,22 +10,25 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef enum:
-    SLOT = 128  # a rank's own cache lines
-    SPIN_NS = 3000  # before the first yield
+    SLOT = 128  # bytes for each rank, so that no two ranks share a cache line
+    SPIN_NS = 3000  # how long to spin before yielding the core
 
 SLOT_BYTES = SLOT
 
 
 cdef struct Slot:
     int64_t votes
-    # By the vote's parity: no rank can be two votes ahead of another that has yet to count.
+    # Indexed by the round's parity. Two entries suffice, since no rank gets two rounds ahead of one still reading.
     double[2] failed
     double[2] figure
 
 
 @cython.final
 cdef class ShmAllreduce:
-    """`memory` has SLOT_BYTES of zeros for each rank. After a count, `failed` and `figure` are the maxima."""
+    """One rank's end of the allreduce. `memory` is shared, and begins as SLOT_BYTES of zeros for each rank.
+
+    In each round a rank contributes with `cast` and polls with `count`. `failed` and `figure` then hold the maxima.
+    """
 
     cdef uint8_t[::1] memory
     cdef Py_ssize_t rank, size, counted
@@ -40,14 +43,14 @@ cdef class ShmAllreduce:
         self.size = size
 
     def cast(self, double failed, double figure):
-        cdef Slot* mine = <Slot*>&self.memory[SLOT * self.rank]
+        cdef Slot* slot = <Slot*>&self.memory[SLOT * self.rank]
         self.votes += 1
         self.counted = 0
         self.failed = failed
         self.figure = figure
-        mine.failed[self.votes & 1] = failed
-        mine.figure[self.votes & 1] = figure
-        shared_store(&mine.votes, self.votes)
+        slot.failed[self.votes & 1] = failed
+        slot.figure[self.votes & 1] = figure
+        shared_store(&slot.votes, self.votes)
 
     cdef bint is_whole(self) noexcept nogil:
         cdef Slot* slot
@@ -61,7 +64,7 @@ cdef class ShmAllreduce:
         return True
 
     def count(self, double seconds):
-        """Poll for up to `seconds`, and return whether every rank has voted."""
+        """Poll for up to `seconds`, and return whether every rank has contributed to this round."""
         if self.is_whole():
             return True
         cdef int64_t start = now_ns()

@@ -13,9 +13,9 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef struct Span:
     const char* name
-    void* paths  # of a call to the storage, and else NULL
+    void* paths  # set for a call to the storage, and otherwise NULL
     int64_t track, began, ended, file
-    int64_t offset, size  # a size of -1 is none
+    int64_t offset, size  # the size is -1 if the span has none
 
 
 @cython.final

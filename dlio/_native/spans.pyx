@@ -1,4 +1,4 @@
-"""A trace's spans: any thread adds one to a ring, and one thread spells them as events in Chrome's format."""
+"""The spans of a trace. Any thread adds them to a ring, and one thread writes them as events in Chrome's format."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint8_t
@@ -10,19 +10,20 @@ from dlio._native.paths cimport PATH_BYTES, Paths
 
 cdef enum:
     RING_SPANS = 65536
-    LONGEST_EVENT = 6 * PATH_BYTES + 512  # a byte of a path may take an escape
+    LONGEST_EVENT = 6 * PATH_BYTES + 512  # each byte of a path may need an escape of six
 
 cdef bytes all_triples = b"".join([b"%03d" % number for number in range(1000)])
 cdef const char* triples = all_triples
 
 
 cdef void nap() noexcept with gil:
-    # The caller may have the GIL or not, and the thread that makes room needs it.
+    # Take the GIL and release it, so that it is free whether or not the caller held it: the thread that drains the ring
+    # needs it.
     with nogil:
         nap_until(now_ns() + 1000000)
 
 
-# With snprintf, spelling an event would take longer than reading 4 KiB does.
+# Events are formatted by hand, because with snprintf one would take longer than reading 4 KiB does.
 cdef inline char* put(char* at, const char* text) noexcept nogil:
     cdef size_t length = strlen(text)
     memcpy(at, text, length)
@@ -30,7 +31,7 @@ cdef inline char* put(char* at, const char* text) noexcept nogil:
 
 
 cdef inline char* put_number(char* at, unsigned long long number) noexcept nogil:
-    # From its first group of three digits, without the zeros, to its last. It may write three bytes beyond the end.
+    # Write a number in groups of three digits, without leading zeros. It may write three bytes beyond the end.
     cdef int zeros
     if number >= 1000:
         return put_triple(put_number(at, number // 1000), number % 1000)
@@ -66,9 +67,9 @@ cdef inline char* put_escaped(char* at, const char* text) noexcept nogil:
 
 @cython.final
 cdef class Spans:
-    """One rank's. A thread that finds the ring full waits, so none is lost until it is `closed`.
+    """The ring of one rank's spans. A thread that finds it full waits, so no span is lost before it is `closed`.
 
-    `shift_ns` turns this host's monotonic clock into the trace's.
+    `shift_ns` is added to this host's monotonic clock to give the trace's.
     """
 
     def __cinit__(self, int64_t rank, int64_t ranks):
@@ -84,7 +85,7 @@ cdef class Spans:
         free(self.ring)
 
     def thread_id(self, int64_t track):
-        """Perfetto wants those of all ranks to differ, and takes 0 for the kernel's."""
+        """Return a track's thread id in the trace. Perfetto needs ids that differ across ranks, and reserves 0."""
         return (track + 1) * self.ranks + self.rank
 
     cdef void add(self, Span* spans, int count) noexcept nogil:
@@ -122,7 +123,10 @@ cdef class Spans:
         return put(at, "}}")
 
     def take(self, uint8_t[::1] out):
-        """Fill `out` with events, each after a comma, and return their bytes: 0 if there are none."""
+        """Fill `out` with events, each preceded by a comma.
+
+        Return the bytes written, which are 0 if the ring is empty.
+        """
         cdef char* start = <char*>&out[0]
         cdef char* at = start
         cdef int64_t added
@@ -144,18 +148,18 @@ cdef class Spans:
 
 @cython.final
 cdef class Track:
-    """A row of the trace. Times in seconds are by `time.perf_counter`. The lane of a meter has its `paths`."""
+    """One row of the trace. Times in seconds are by `time.perf_counter`. A meter's track needs the `paths` it reads."""
 
     def __init__(self, Spans spans not None, int64_t number, Paths paths=None):
         self.spans = spans
         self.number = number
         self.paths = paths
-        spans.held[paths] = paths  # for as long as the ring may point to them
+        spans.held[paths] = paths  # keep them alive while the ring may point to them
 
     cdef void call(
         self, const char* name, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
     ) noexcept nogil:
-        # Calls that one meter has under way at once each have a `slot`, and so one of the lanes that follow this one.
+        # A meter may have several calls in flight. Each has a `slot`, and goes on the track that many after this one.
         cdef Span span = Span(name, <void*>self.paths, self.number + slot, began, ended, file, offset, size)
         self.spans.add(&span, 1)
 
@@ -166,7 +170,7 @@ cdef class Track:
         self, str name not None, double began, double ended, Paths paths=None, int64_t file=0, int64_t offset=0,
         int64_t size=-1,
     ):
-        """Add a span, whose `name` is one of a few plain words. A call on a file names that among `paths`."""
+        """Add a span. `name` must come from a small set and need no escaping. For I/O, give `paths` and `file`."""
         cdef bytes word = self.spans.held.get(name) or self.spans.held.setdefault(name, name.encode()[:64])
         cdef Span span = self.plain(word, began, ended)
         if paths is not None:
@@ -180,7 +184,8 @@ cdef class Track:
         self.spans.add(&span, 1)
 
     cdef void step(self, double began, double arrived, double met, double stepped, double ended) noexcept:
-        # Ranks synchronise after a step, or else before it, until `met`. One that is alone does neither.
+        # Add the spans of one step. Ranks synchronise either before it, until `met`, or after it. A single rank does
+        # neither, and gets no "sync" span.
         cdef Span[3] spans
         spans[0] = self.plain("wait", began, arrived)
         spans[1] = self.plain("step", met, stepped)

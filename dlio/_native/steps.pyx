@@ -1,4 +1,4 @@
-"""The innermost loop. A step leaves the CPU's caches cold, and Python would then take 3% of a short one to go round."""
+"""The loop over steps. It is native because a step leaves the caches cold, and Python then costs 3% of a short one."""
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport INT64_MAX, int64_t
@@ -8,15 +8,18 @@ from dlio._native.spans cimport Track
 
 
 cdef class StepLoop:
-    """One rank's steps in one epoch. The `later_` times are AU's: of the counted steps that have a batch."""
+    """Runs and times one rank's steps in one epoch.
+
+    The `later_` times give AU: they cover only the counted steps that had a batch.
+    """
 
     cdef readonly int64_t samples, empty_steps
     cdef readonly Histogram step_seconds
     cdef readonly double seconds, compute_seconds, stall_seconds, sync_seconds
-    cdef readonly double late_seconds  # that steps took beyond the compute time that they returned
+    cdef readonly double late_seconds  # what steps took beyond the compute time that they reported
     cdef readonly double later_seconds, later_compute_seconds, first_stall_seconds
     cdef readonly double longest_stall_seconds  # the sum, over steps, of the longest stall of any rank
-    cdef readonly double arrived_seconds  # into the epoch, as the latest step had its batches
+    cdef readonly double arrived_seconds  # the time into the epoch at which the latest step had its batches
     cdef public double began  # when the next step's time starts
 
     cdef int64_t first_counted, end_counted
@@ -27,7 +30,7 @@ cdef class StepLoop:
         self.end_counted = INT64_MAX
 
     def count_only(self, int64_t first, int64_t end):
-        """Make the steps from `first`, counted from 0, up to `end` the counted ones."""
+        """Count only the steps from `first` up to `end` towards AU. Steps are numbered from 0."""
         self.first_counted = first
         self.end_counted = end
 
@@ -35,10 +38,11 @@ cdef class StepLoop:
         self, epoch, int64_t accelerators, step, check, sync, bint reduces, clock, Track trace, int64_t most,
         double seconds,
     ):
-        """Wait for the batches, take a step, call any `sync`: `most` times, or until `seconds` have passed.
+        """Take up to `most` steps, or as many as begin within `seconds`, and return how many were taken.
 
-        A step that `reduces` waits for the other ranks itself, and is taken even with no batch. They then meet before
-        it, or their waits for data would count as this rank's computing.
+        Each one waits for its batches, calls `step`, and then calls `sync` if there is one. A step that `reduces`
+        gradients waits for the other ranks itself, and is taken even without a batch. `sync` then comes before it, or
+        the other ranks' waits for data would count as this rank's compute time.
         """
         cdef list batches
         cdef list cut = epoch.cut
@@ -68,7 +72,7 @@ cdef class StepLoop:
             try:
                 if sync is not None and not reduces:
                     longest = sync(arrived - self.began)
-            finally:  # the step was taken, even if the run ends here
+            finally:  # record the step even if `sync` ends the run
                 if sync is not None:
                     ended = clock()
                 waited = met - arrived + ended - (stepped if count else met)

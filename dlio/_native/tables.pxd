@@ -15,11 +15,11 @@ cdef enum:
     OFFSET = 3  # in the file
     SAMPLE = 4  # piece: the row of the first sample that needs it
     LEAD = 5  # piece: bytes of header before the sample's data
-    SKIPPED = 5  # piece, in a chunked file, which has no such headers: bit k is set if filter k was not applied
+    SKIPPED = 5  # piece of a chunked file, in place of LEAD: bit k is set if filter k was not applied
     PIECE = 4  # request: the row of its first piece
-    FLAGS = 5  # request: the sum of those below
+    FLAGS = 5  # request: a sum of the flags below
 
     WIDTH = 6
 
     ONCE = 1  # open the file for this request alone
-    PADDED = 2  # for O_DIRECT: the buffer has room for the whole blocks that it touches, on a boundary
+    PADDED = 2  # for O_DIRECT: the buffer has aligned room for all the blocks that the request touches

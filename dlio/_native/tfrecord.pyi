@@ -6,7 +6,6 @@ WHOLE_RECORD: int
 BYTES: int
 FLOATS: int
 INTEGERS: int
-FRAME_BYTES: int
 
 def record_bytes(sizes: Ints) -> Ints: ...
 

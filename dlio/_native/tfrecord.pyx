@@ -18,10 +18,10 @@ from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 cdef enum:
     HEAD = 12
     FRAME = 16
-    MOST_AROUND = 128  # the framing and protobuf bytes on either side of a generated image
+    MOST_AROUND = 128  # an upper bound on the framing and protobuf bytes before, or after, a generated image
     CHECKED_AT_ONCE = 16384
 
-    # What a sample is. The numbers of the lists are their field numbers in tf.train.Feature.
+    # What a sample is taken from. The values for the lists are their field numbers in tf.train.Feature.
     RECORD = 0
     BYTES_LIST = 1
     FLOAT_LIST = 2
@@ -31,7 +31,6 @@ WHOLE_RECORD = RECORD
 BYTES = BYTES_LIST
 FLOATS = FLOAT_LIST
 INTEGERS = INT64_LIST
-FRAME_BYTES = FRAME
 
 
 cdef struct Span:
@@ -83,7 +82,7 @@ cdef inline uint64_t features_bytes(uint64_t size) noexcept nogil:
 
 
 cdef uint8_t* put_entry(uint8_t* out, const char* name, int name_bytes, int kind, uint64_t value) noexcept nogil:
-    # Everything of one feature but the `value` bytes that end it.
+    # Write one feature up to its value, whose `value` bytes the caller appends.
     out = put_field(put_field(out, 1, entry_bytes(name_bytes, value)), 1, name_bytes)
     memcpy(out, name, name_bytes)
     out = put_field(out + name_bytes, 2, wrapped(wrapped(value)))
@@ -103,13 +102,14 @@ def record_bytes(const int64_t[:] sizes):
 
 cdef struct Packing:
     int64_t sample, size
-    int64_t filled  # bytes of the sample that are out; -1 before the record's head is, and past `size` after its tail
+    # The sample's bytes written so far. It is -1 before the record's head, and `size` + 1 after its tail.
+    int64_t filled
     uint32_t crc
 
 
 cdef uint8_t* pack_part(Content content, Packing* record, uint8_t* out, uint8_t* limit) noexcept nogil:
-    # Write a record's next bytes from `out`, which is before `limit`, and return their end. That is less than
-    # 2 * MOST_AROUND past `limit`.
+    # Write a record's next bytes at `out`, which is before `limit`, and return their end. The end may lie up to 2 *
+    # MOST_AROUND past `limit`.
     cdef uint8_t* unchecked = out
     cdef int64_t take
     cdef int64_t size = record.size
@@ -155,7 +155,7 @@ cdef class RecordEncoder:
         self.record = Packing(0, 0, 1, 0)
 
     def pack(self, uint8_t[::1] buffer):
-        """Write the next bytes to `buffer` and return how many. 0 is the end."""
+        """Write the next bytes to `buffer`, and return their count. It is 0 when all records are written."""
         if buffer.shape[0] < 4 * MOST_AROUND:
             raise ValueError("the buffer is too small")
         cdef uint8_t* out = &buffer[0]
@@ -177,7 +177,7 @@ def compare(
 ):
     """Return the first wrong byte of generated records as (piece, offset in it, found, wanted), or None.
 
-    A record of another length differs in its first bytes, which state that.
+    A record of the wrong length is caught too, because its first bytes state the length.
     """
     cdef uint8_t[CHECKED_AT_ONCE + 2 * MOST_AROUND] wanted
     cdef const uint8_t* found = NULL
@@ -207,7 +207,7 @@ def compare(
 # Scanning and parsing.
 
 cdef inline int64_t stated_bytes(const uint8_t* head) noexcept nogil:
-    # The size of the record that `head` begins, or 0 if it is damaged.
+    # Return the size of the record that begins with `head`, or 0 if the head is damaged.
     cdef uint64_t length
     memcpy(&length, head, 8)
     return FRAME + length if checks(head, 8) and length < <uint64_t>1 << 56 else 0
@@ -216,7 +216,7 @@ cdef inline int64_t stated_bytes(const uint8_t* head) noexcept nogil:
 def hop(Reader reader not None, Meter meter not None, int64_t file, int64_t offset, int64_t size, int64_t least):
     """Follow records from `offset` by reading only their heads, and return the offset at which each ends.
 
-    It stops, for `scan` to go on, at anything wrong and where records average less than `least` bytes.
+    It stops at any error, and once the records average less than `least` bytes. The caller then goes on with `scan`.
     """
     result = np.empty(4096, np.int64)
     cdef int64_t[::1] ends = result
@@ -269,7 +269,7 @@ cdef inline bint get_varint(Span* span, uint64_t* value) noexcept nogil:
 
 
 cdef int next_field(Span* message, Span* value) noexcept nogil:
-    # Return the next field's number and set `value` to its bytes. 0 is the end, and -1 is not protobuf.
+    # Return the next field's number and point `value` at its bytes. Return 0 at the end, and -1 for invalid protobuf.
     cdef uint64_t tag, length
     if message.start == message.end:
         return 0
@@ -292,7 +292,7 @@ cdef int next_field(Span* message, Span* value) noexcept nogil:
 
 
 cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
-    # Return the kind of list in one entry of the feature map, 0 if it has none, or -1.
+    # Split one entry of the feature map. Return the kind of its list, 0 if it has none, or -1 if it is invalid.
     cdef Span field
     cdef Span feature = Span(NULL, NULL)
     cdef int number
@@ -308,7 +308,8 @@ cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
 
 
 cdef int find_feature(Span example, Span key, Span* found) noexcept nogil:
-    # Return the kind of the feature `key`, 0 if there is none, or -1. As in protobuf, the last of one name counts.
+    # Return the kind of the feature `key`, 0 if there is none, or -1 if the example is invalid. As in protobuf, the
+    # last feature of a name wins.
     cdef Span features, entry, name, values
     cdef int outer, inner, kind
     cdef int result = 0
@@ -330,7 +331,7 @@ cdef int find_feature(Span example, Span key, Span* found) noexcept nogil:
 
 
 def features(const uint8_t[::1] payload):
-    """Return the kind of each feature of a tf.Example by name; nothing for any other payload."""
+    """Return the kind of each feature of a tf.Example, by name. Any other payload gives an empty dict."""
     cdef Span example = Span(&payload[0], &payload[0] + payload.shape[0])
     cdef Span inside, entry, name, values
     cdef int kind
@@ -377,7 +378,7 @@ cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) 
 cdef class Parser(InlineDecoder):
     """Checks each piece as one record, and points its sample at the feature `key` or, for WHOLE_RECORD, the payload.
 
-    Samples stay in `raw`, but for INTEGERS. Those go to `out`, where each must have eight times its record's room.
+    Samples stay in `raw`, except that INTEGERS are decoded into `out`, where each needs eight times its record's size.
     """
 
     cdef const uint8_t[::1] raw
@@ -389,7 +390,7 @@ cdef class Parser(InlineDecoder):
     cdef int kind
     cdef bint verify
     cdef Py_ssize_t done
-    cdef const char* problem  # with the piece after those that are done
+    cdef const char* problem  # what is wrong with the piece at `done`, or NULL
 
     def __init__(self, raw, pieces, samples, out, bytes key, int kind, bint verify):
         cdef const uint8_t* name = key
@@ -439,7 +440,7 @@ cdef class Parser(InlineDecoder):
             self.done += not self.problem
 
     def finish(self):
-        if self.done < self.pieces.shape[0]:  # giving up the GIL for nothing could mean a wait to get it back
+        if self.done < self.pieces.shape[0]:  # keep the GIL if there is no work, since getting it back can take long
             with nogil:
                 self.follow(NULL)
         if self.problem:

@@ -22,7 +22,7 @@ cdef enum:
 cdef struct Cursor:
     const uint8_t* at
     const uint8_t* end
-    bint broken  # from then on it is at its end, and reads zeros
+    bint broken  # set at the first error; the cursor then stays at the end and reads zeros
 
 
 cdef inline void advance(Cursor* cursor, uint64_t length) noexcept nogil:
@@ -54,7 +54,7 @@ cdef inline int64_t integer(Cursor* cursor) noexcept nogil:
 
 
 cdef inline int next_field(Cursor* cursor, int64_t* number) noexcept nogil:
-    # Return its type, or STOP.
+    # Read a field's header. Update `number`, and return the field's type or STOP.
     cdef uint8_t head = next_byte(cursor)
     if head & 15:
         number[0] = number[0] + (head >> 4) if head >> 4 else integer(cursor) & 0xFFFF

@@ -1,4 +1,4 @@
-/* The little of io_uring that reading needs, on the kernel's stable interface.
+/* The part of io_uring that reading needs, written against the kernel's stable interface.
  *
  * Neither liburing nor <linux/io_uring.h> is used, so a wheel that is built on an old system has the engine too.
  */
@@ -48,7 +48,9 @@ static void uring_close(uring *ring) {
     if (ring->calls) munmap(ring->calls, ring->setup.calls * sizeof(uring_call));
     if (ring->queues) munmap(ring->queues, ring->queue_bytes);
     if (ring->fd >= 0) close(ring->fd);
-    ring->calls = NULL, ring->queues = NULL, ring->fd = -1;
+    ring->calls = NULL;
+    ring->queues = NULL;
+    ring->fd = -1;
 }
 
 static void *uring_map(const uring *ring, size_t size, off_t offset) {

@@ -1,4 +1,4 @@
-# Unsigned numbers of seven bits a byte, the low ones first. Only dlio's own bytes are read, so no length is checked.
+# Unsigned varints: seven bits a byte, low bits first. Only dlio's own data is read, so lengths are not checked.
 
 from libc.stdint cimport uint8_t, uint64_t
 

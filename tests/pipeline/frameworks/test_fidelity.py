@@ -79,9 +79,9 @@ def traced(program, samples):
         if not (found := re.match(r"\S+ (\w+)\(.*<\S*/data/train/([^>]+)>", call)):
             continue
         if found[1] == "openat":
-            opens = opens + 1
-            most_open = max(most_open, now_open + 1)
-            now_open = now_open + 1
+            opens += 1
+            now_open += 1
+            most_open = max(most_open, now_open)
         elif found[1] == "close":
             now_open -= 1
         else:
