@@ -14,7 +14,8 @@ from dlio.errors import DlioError, failed
 from dlio.redaction import redact
 
 _POLL_SECONDS = 0.02
-# A lock is held for a few renames. Polls are counted, and not seconds, since an outage stops its holder and us alike.
+# A lock is held only for a few renames, so one that lasts is stale. The wait is counted in polls and not in seconds,
+# because an outage of the file system stops the holder and the waiter alike.
 _POLLS_UNTIL_STALE = 500
 
 
@@ -46,7 +47,7 @@ def _draft(path: Path, content: str | bytes) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Write a file in one step."""
+    """Write a file under a hidden name and rename it, so that it is never seen half written."""
     with _draft(path, content) as draft:
         draft.replace(path)
 

@@ -25,5 +25,6 @@ def settle(future: asyncio.Future[None], failure: BaseException | None = None) -
 
 
 def settle_from_thread(future: asyncio.Future[None], failure: BaseException | None = None) -> None:
-    with suppress(RuntimeError):  # its loop has ended
+    """Have a future's event loop complete it. Any thread may call this."""
+    with suppress(RuntimeError):  # The loop has ended, so nothing waits for the future.
         future.get_loop().call_soon_threadsafe(settle, future, failure)

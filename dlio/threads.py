@@ -48,6 +48,9 @@ class ThreadPool(Executor):
             raise DlioError(
                 f"this process cannot start {count} more threads. Ask for fewer, or raise its limits."
             ) from None
+        except BaseException:  # An interrupt must not leave the first threads waiting for jobs.
+            self.close()
+            raise
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -77,6 +80,8 @@ class ThreadPool(Executor):
                 future.set_exception(failure or CancelledError())
 
         self._jobs.put((lambda: future.set_result(function(*arguments, **options)), done))
+        if self._closing:  # The job may lie behind the threads' order to end, and its caller would wait for ever.
+            raise CancelledError
         return future
 
     def for_each(
@@ -98,20 +103,28 @@ class ThreadPool(Executor):
         def take_items() -> None:
             while not stopped.is_set():
                 with lock:
-                    item = next(pending, None)
-                if item is None:
-                    return
+                    try:
+                        item = next(pending)
+                    except StopIteration:
+                        return
                 work(item)
+
+        def done(failure: BaseException | None) -> None:
+            outcomes.put(failure)
+            if failure is not None:  # The calling thread may be busy in `tick`, and would stop the others late.
+                stopped.set()
 
         running = len(self._threads)
         try:
             for _ in range(running):
-                self._jobs.put((take_items, outcomes.put))
+                self._jobs.put((take_items, done))
             while running:
+                failure = None
                 with suppress(Empty):
-                    if failure := outcomes.get(timeout=TICK_SECONDS):
-                        raise failure
+                    failure = outcomes.get(timeout=TICK_SECONDS)
                     running -= 1
+                if failure is not None:
+                    raise failure
                 tick()
         except BaseException:
             stopped.set()

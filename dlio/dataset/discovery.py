@@ -68,11 +68,12 @@ def _content_words(part: int, layout: FileLayout) -> str | None:
 
 def _layout_warnings(keys: DatasetKeys, paths: Paths, layouts: Layouts) -> Iterator[str]:
     if any(layout.scattered for layout in layouts.kinds):
-        guessed = keys.sample_axis is None and any(layout.last_axis for layout in layouts.kinds)
-        guess = " They are taken to lie on the last axis, as DLIO writes them; dataset.sample_axis overrules that."
-        yield (
-            "Samples are not contiguous, so each array is read whole, and kept until its last sample." + guess * guessed
-        )
+        warning = "Samples are not contiguous, so each array is read whole, and kept until its last sample."
+        if keys.sample_axis is None and any(layout.last_axis for layout in layouts.kinds):
+            warning += (
+                " They are taken to lie on the last axis, as DLIO writes them; dataset.sample_axis overrules that."
+            )
+        yield warning
     for part in range(min(2, max(len(layout.holds) for layout in layouts.kinds))):
         kinds = examples(layouts, partial(_content_words, part))
         if len(kinds) > 1:
@@ -82,7 +83,7 @@ def _layout_warnings(keys: DatasetKeys, paths: Paths, layouts: Layouts) -> Itera
 
 
 class Discovery:
-    """Making one finds the files, and `index` then scans them. Every rank does both.
+    """Finds a dataset's files when it is made, and scans them in `index`. Every rank does both.
 
     The scan can be long, so what cannot work with the files' format and number is best refused in between.
     """
@@ -97,7 +98,7 @@ class Discovery:
         self._catalog = backend.catalog(cluster.check)
         self.scanner = Scanner(backend, settings, cluster, progress, saves=saves_index)
         self.warnings: list[str] = []
-        self.passed_over = 0  # stray files
+        self.passed_over = 0  # The count of files in the folder that hold no data.
         if keys.format:
             format_named(keys.format).check_compression(keys.compression)
         self._manifest = cluster.first(lambda: read_manifest(backend, keys.split))

@@ -39,15 +39,16 @@ class Generated(NamedTuple):
     writes: list[WriteStats]  # of each rank
 
 
-def _tell(made: Generated, recipe: Recipe) -> None:
+def _log_outcome(made: Generated, recipe: Recipe) -> None:
     what = (
         f"{plural(made.files, f'{recipe.format} file')}, {plural(made.samples, 'sample')}, {format_bytes(made.bytes)}"
     )
-    what += " to evaluate on" * (recipe.split == "valid")
+    if recipe.split == "valid":
+        what += " to evaluate on"
     if made.seconds is None:
         log.info("Reusing the dataset in %s, which is whole and matches: %s.", made.folder, what)
     else:
-        retried = f", with {plural(made.retries, 'request')} made again" * bool(made.retries)
+        retried = f", with {plural(made.retries, 'request')} made again" if made.retries else ""
         log.info("Generated %s in %s, in %s%s.", what, made.folder, format_seconds(made.seconds), retried)
 
 
@@ -85,6 +86,7 @@ class _Generation:
         return manifest
 
     def write(self, settings: LoaderSettings, progress: Progress, trace: "Trace | None") -> Manifest:
+        """Write the files, wait until they are durable, and write the manifest. Every rank calls this."""
         backend = self._backend
         cluster = self._cluster
         if cluster.rank and not self.folder.is_marked_here():
@@ -153,7 +155,7 @@ def generated(
                 writes = cluster.gather(generation.writes)
                 made = Generated(place, files, recipe.samples, size, reused, seconds, retries, writes)
                 if cluster.rank == 0:
-                    _tell(made, recipe)
+                    _log_outcome(made, recipe)
                 yield made
         except BaseException:
             try:

@@ -1,4 +1,4 @@
-"""The layouts of files that were indexed before, kept in the user's cache folder. Nothing is lost with it."""
+"""The layouts of files that were indexed before, kept in the user's cache folder. It is safe to delete."""
 
 import hashlib
 import os
@@ -17,7 +17,9 @@ from dlio.workload.keys.dataset import DatasetKeys
 
 # The file holds this line, the SHA-256 of the rest, a pickle of the skeletons, and the four arrays in NumPy's format.
 _VERSION = b"dlio index 3\n"
-_KEPT = (64, 2 << 30)  # the most recently used datasets, and their bytes
+# The cache keeps the most recently used indexes, up to this number and this total size.
+_MOST_INDEXES = 64
+_MOST_BYTES = 2 << 30
 _SCAN_KEYS = (
     "key",
     "sample_axis",
@@ -51,7 +53,7 @@ def _folder() -> Path:
 
 
 class IndexCache:
-    """One rank makes this before a scan. It is found again only by the same code, keys and place."""
+    """The cache file of one dataset. Only a run with the same code, keys and place finds it again."""
 
     def __init__(self, backend: Backend, keys: DatasetKeys, name: str, *, generated: bool) -> None:
         package = Path(formats.__file__).parent
@@ -67,9 +69,10 @@ class IndexCache:
         self._path = _folder() / f"{digest[:32]}.index"
 
     def load(self) -> Cached | None:
+        """Return the stored layouts, or None if they are missing, damaged, or open to other users' changes."""
         with suppress(OSError), self._path.open("rb") as file:
             status = os.fstat(file.fileno())
-            if status.st_uid != os.getuid() or status.st_mode & 0o022:  # loading it runs what it says
+            if status.st_uid != os.getuid() or status.st_mode & 0o022:  # Loading a pickle can run any code.
                 return None
             head = file.read(len(_VERSION) + 32)
             if head != _VERSION + hashlib.file_digest(file, "sha256").digest():
@@ -83,7 +86,7 @@ class IndexCache:
         return None
 
     def save(self, cached: Cached) -> list[str]:
-        """Return a warning if it cannot be done."""
+        """Store the layouts, unless the cache lies inside the dataset. Return a warning if that fails."""
         if not cached.stamps.any() or Path(os.path.realpath(self._path)).is_relative_to(self._place):
             return []
         parts = cached.parts
@@ -114,5 +117,5 @@ class IndexCache:
                 ((path.stat().st_mtime, path.stat().st_size, path) for path in _folder().glob("*.index")), reverse=True
             )
             for number, total in enumerate(np.cumsum([size for _, size, _ in kept])):
-                if number >= _KEPT[0] or (number and total > _KEPT[1]):
+                if number >= _MOST_INDEXES or (number and total > _MOST_BYTES):
                     kept[number][2].unlink()

@@ -40,11 +40,11 @@ _OFFSETS = ".off.idx"
 _SIZES = ".sz.idx"
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*_INDEXED, "jpeg", "png")
-_OFTEN_BESIDE = ("jpeg", "png", "webdataset")  # a few of these among other data are previews, or its download
+_OFTEN_BESIDE = ("jpeg", "png", "webdataset")  # A few of these among other data are previews, or an archive of it.
 
 
 _NAMES = (None, *NAME_PATTERNS)
-_IS_STRAY = -1  # in place of a number among those names
+_IS_STRAY = -1  # It stands for a position in `_NAMES` where a file holds no data, as a README does not.
 
 
 class Listing(NamedTuple):
@@ -71,7 +71,7 @@ def format_by_name(path: str) -> str | None:
 
 
 def _hashes(texts: Iterable[str]) -> Ints:
-    """A set of strings would take ten times the memory."""
+    """Return the hash of each text. They stand for a set of strings, which would take ten times the memory."""
     return np.fromiter(map(hash, texts), np.int64)
 
 
@@ -89,7 +89,7 @@ def _is_one_series(paths: ListedPaths) -> bool:
 
 
 def _in_order(found: FoundFiles, files: Ints) -> Ints:
-    """Files that were generated as one series, and dealt into subfolders, keep the order of their numbers."""
+    """Sort files naturally by path, or by name if they were generated as one series and dealt into subfolders."""
     paths = found.paths.chosen(files)
     return files[sorted_order(paths, naturally=True, by_name=_is_one_series(paths))]
 
@@ -129,7 +129,7 @@ def _candidates(catalog: Catalog, place: str, split: str) -> FoundFiles:
 
 
 def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: ListedPaths, split: str) -> None:
-    @functools.lru_cache(256)  # the files of a folder come together, and so do the folders of one
+    @functools.lru_cache(256)  # A listing keeps the files of one dataset together.
     def look_in(folder: str) -> None:
         if catalog.exists(os.path.join(folder, MARKER[split])) and not catalog.exists(
             os.path.join(folder, MANIFEST[split])
@@ -179,16 +179,17 @@ def _by_name(catalog: Catalog, place: str, found: FoundFiles, stated: str | None
         if flags & IRREGULAR and (name or alone) and catalog.exists(path):
             raise UsageError(f"{path} is a pipe or a device, and not a file. Move it out of the dataset.")
         if name in _INDEXED or _is_among(path, indexed):
-            name = stated if stated in _INDEXED else name if name in _INDEXED else _INDEXED[0]
+            name = next(choice for choice in (stated, name, _INDEXED[0]) if choice in _INDEXED)
         numbers[file] = _NAMES.index(name)
         series.append(hash((name, os.path.splitext(path)[1] if name else _name_pattern(path))))
     return numbers, np.frombuffer(series, np.int64)
 
 
 def _by_format(catalog: Catalog, place: str, found: FoundFiles, stated: str | None) -> dict[str | None, Ints]:
-    """Files whose names differ only in their numbers go together, so an empty or damaged shard stays in its series.
+    """Return the files of each format.
 
-    The first of a series that has a known content decides for them all. A name decides only where no content does.
+    Files whose names differ only in their numbers are one series, so that an empty or damaged shard is not passed over.
+    The first file with a known content decides for its series. A name decides only where no content does.
     """
     numbers, series = _by_name(catalog, place, found, stated)
     unnamed = (numbers == _NAMES.index(None)).any()

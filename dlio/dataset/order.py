@@ -39,15 +39,17 @@ def deals_files(settings: LoaderSettings, ranks: int) -> bool:
     return settings.reader.access == "stream" and (settings.dataset.num_files_train or 0) >= ranks
 
 
+def _even_split(count: int, ranks: int) -> Ints:
+    """Return each rank's part of `count`. The first ranks get one more where it does not divide."""
+    parts: Ints = count // ranks + (np.arange(ranks) < count % ranks)
+    return parts
+
+
 def dealt(settings: LoaderSettings, files: int, count_each: int, ranks: int) -> Ints:
     """Return how many samples each rank is dealt, from files of equal counts."""
     if deals_files(settings, ranks):
-        things = files
-        each = count_each
-    else:
-        things = files * count_each
-        each = 1
-    return (things // ranks + (np.arange(ranks) < things % ranks)) * each
+        return _even_split(files, ranks) * count_each
+    return _even_split(files * count_each, ranks)
 
 
 def _step_samples(settings: LoaderSettings) -> int:

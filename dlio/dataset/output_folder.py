@@ -58,7 +58,7 @@ class OutputFolder:
         return (path + suffix for path in paths_of(self._backend, recipe) for suffix in suffixes)
 
     def _named_by(self, recipe: Recipe | None) -> Callable[[str], bool]:
-        """Return the test of whether a path is among those."""
+        """Return the test of whether a path is one of a recipe's files, or a companion of one."""
         if recipe is None:
             return lambda _: False
         paths = paths_of(self._backend, recipe)
@@ -72,16 +72,20 @@ class OutputFolder:
 
         return is_named
 
+    def _has_files(self) -> bool:
+        return any(self._backend.paths_below(self._split_folder))
+
     def _can_reuse(self, manifest: Manifest) -> bool:
         """Return False if a manifest has outlived all of its files. Refuse one that is not of the dataset wanted.
 
-        The first and the last file stand for all, since the keys to a bucket may not be allowed to list it.
+        A mounted folder is listed, because a network client may fetch a small file whole for a stat. Elsewhere the
+        first and the last file stand for all, because the keys to a bucket may not be allowed to list it.
         """
         backend = self._backend
         paths = paths_of(backend, manifest.recipe)
         sizes = manifest.sizes(len(paths))
-        ends = {file: backend.size(paths[file]) for file in (0, len(paths) - 1)}
-        if all(size is None for size in ends.values()) and not any(backend.paths_below(self._split_folder)):
+        ends = {} if backend.mount(self._folder) else {file: backend.size(paths[file]) for file in (0, len(paths) - 1)}
+        if all(size is None for size in ends.values()) and not self._has_files():
             return False
         _check_matches(self._folder, manifest.recipe, self._recipe)
         for file, size in ends.items():
@@ -94,11 +98,12 @@ class OutputFolder:
     def _hidden_by_train(self) -> Iterator[str]:
         """Yield the data files that a new train/ would hide from later runs: all but those of other datasets."""
         backend = self._backend
-        valid_is_generated = any(backend.size(self._path(names["valid"])) is not None for names in (MANIFEST, MARKER))
 
         def enters(folder: str) -> bool:
-            if backend.normalised(folder) == self._path("valid"):
-                return not valid_is_generated
+            parent, name = os.path.split(folder)
+            described = (os.path.join(parent, names["valid"]) for names in (MANIFEST, MARKER))
+            if name == "valid" and any(backend.size(path) is not None for path in described):
+                return False
             return not backend.is_folder(f"{folder}/train")
 
         return filter(format_by_name, backend.paths_below(self._folder, enters))
@@ -167,19 +172,24 @@ class OutputFolder:
             note = self._lock.take_over()  # An empty one was cut short before any file was made.
         marked = parse(note, self._marker_path).recipe if note else None
         unfinished = self._unfinished_files(marked)
+        backend.check_writable(self._split_folder, "the folder for the files of dataset.data_folder")
         reclaimed = backend.allocated_bytes(unfinished)
         backend.check_space(self._folder, "the dataset", needed_bytes, recipe.num_files_train, reclaimed)
         if note and marked:
             self._clear(marked, unfinished, in_parts=bool(json.loads(note).get("in_parts")))
-        most_times_the_mean = 8 if recipe.record_length_bytes_stdev else 2
-        self._in_parts = backend.uploads_in_parts(most_times_the_mean * needed_bytes / recipe.num_files_train)
+        largest_to_mean = 8 if recipe.record_length_bytes_stdev else 2
+        self._in_parts = backend.uploads_in_parts(largest_to_mean * needed_bytes / recipe.num_files_train)
         self._new_folders = backend.make_folder(self._folder)
-        self._mark()
-        if manifest:
-            backend.delete([self._manifest_path])
-        elif backend.size(self._manifest_path) is not None:  # Another run has begun and ended since we looked.
-            self._unmark()
-            return self.claim(needed_bytes)
+        try:
+            self._mark()
+        except DlioError:
+            backend.remove_empty_folders(self._new_folders)
+            raise
+        if backend.size(self._manifest_path) is not None:
+            if not manifest or self._has_files():  # Another run has begun and ended since this one looked.
+                self._unmark()
+                return self.claim(needed_bytes)
+            backend.delete([self._manifest_path])  # It has outlived all of its files.
         self.ours = True
         paths = paths_of(backend, recipe)
         for file in range(min(len(paths), recipe.num_subfolders_train or 1)):

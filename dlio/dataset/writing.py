@@ -48,7 +48,10 @@ def expected_bytes(writer: Writer) -> int:
 
 
 class DatasetWriter:
-    """Files are dealt to the ranks in turn. Where they are few, and the format and store allow, so are their parts."""
+    """Writes one rank's share of a dataset.
+
+    Files are dealt to the ranks in turn. Where they are few, and the format and the store allow it, so are their parts.
+    """
 
     def __init__(self, paths: Paths, writer: Writer, engine: WriteEngine, least_threads: int, cluster: Cluster) -> None:
         self._paths = paths
@@ -68,7 +71,7 @@ class DatasetWriter:
         self._terms: list[tuple[int, int]] = []  # a file and a checksum term, for each part that this rank wrote
         self._written = 0
         self._lock = threading.Lock()
-        self._drafting = threading.Lock()
+        self._assembling = threading.Lock()
         self.sizes = WrittenSizes()
 
     @contextmanager
@@ -82,7 +85,8 @@ class DatasetWriter:
 
             yield wrote
 
-    def _finished(self, file: int, size: int, wrote: Wrote) -> None:
+    def _complete_file(self, file: int, size: int, wrote: Wrote) -> None:
+        """Note a file's size for the manifest, and write the files that its format keeps beside it."""
         self.sizes.note(range(file, file + 1), [size])
         for suffix in self._companions:
             fill = partial(self._writer.write_companion, file=file, suffix=suffix)
@@ -97,9 +101,8 @@ class DatasetWriter:
         target = Target(self._paths, file)
         with self._watched(target.path) as wrote:
             goes_back = writer.recipe.enable_chunking  # HDF5 returns to all parts of a chunked file.
-            self._finished(
-                file, self._engine.write_file(target, self._file_bytes, fill, wrote, goes_back=goes_back), wrote
-            )
+            size = self._engine.write_file(target, self._file_bytes, fill, wrote, goes_back=goes_back)
+            self._complete_file(file, size, wrote)
 
     def _write_part(self, compressors: ThreadPool | None, number: int) -> None:
         file, part = divmod(number, self._parts)
@@ -117,26 +120,32 @@ class DatasetWriter:
                 self._engine.write_file(Target(self._paths, file), 0, lambda _sink: None, wrote)
 
     def _join_parts(self, terms: list[tuple[int, int]]) -> None:
+        """Write each file's header or index, which needs the checksums of all of its parts."""
         for file, path in enumerate(self._paths):
             whole = functools.reduce(operator.xor, (term for owner, term in terms if owner == file))
             fill = partial(self._writer.finish, file=file, terms=whole)
             with self._watched(path) as wrote:
-                self._finished(file, self._engine.write_part(Target(self._paths, file), 0, fill, wrote), wrote)
+                size = self._engine.write_part(Target(self._paths, file), 0, fill, wrote)
+                self._complete_file(file, size, wrote)
 
     def _write_small(self, files: range) -> None:
-        """Threads that each make many short calls would spend their time handing over the GIL, so they take turns."""
+        """Put small files together in memory, and write them in one call.
+
+        That takes many short calls into the format. Threads take turns at it, or they would spend their time handing
+        over the GIL.
+        """
         writer = self._writer
-        drafts = []
-        with self._drafting:
+        contents = []
+        with self._assembling:
             for file in files:
-                draft = MemorySink()
-                writer.finish(draft, file, writer.write(draft, file, range(self._rows), None))
-                drafts.append(draft.data)
-            data = b"".join(drafts)
-            bounds = np.cumsum([0, *map(len, drafts)])
+                sink = MemorySink()
+                writer.finish(sink, file, writer.write(sink, file, range(self._rows), None))
+                contents.append(sink.data)
+            data = b"".join(contents)
+            bounds = np.cumsum([0, *map(len, contents)])
         with self._watched(f"{self._paths[files[0]]} and the files after it") as wrote:
             self._engine.write_small_files(self._paths, np.array(files), data, bounds, wrote)
-        self.sizes.note(files, list(map(len, drafts)))
+        self.sizes.note(files, list(map(len, contents)))
 
     def _write_own(self, mine: range, tick: Callable[[], None]) -> None:
         threads = min(self._threads, len(mine))

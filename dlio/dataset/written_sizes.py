@@ -9,7 +9,7 @@ from dlio.cluster import Cluster
 
 
 class WrittenSizes:
-    """One rank's. Only files that differ from its first take memory."""
+    """The sizes of the files that one rank wrote. Only those that differ from its first file's take memory."""
 
     def __init__(self) -> None:
         self._usual: int | None = None  # the size of the first file

@@ -8,10 +8,9 @@ from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.meters.cache_residency import CacheResidency
-from dlio.meters.mounts import Mount, is_remote
+from dlio.meters.mounts import Mount
 from dlio.storage.catalog import Catalog
 from dlio.storage.engines.pread import Engine
-from dlio.storage.engines.writing import WriteEngine
 from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.lock import Lock
 from dlio.storage.metered_file import FileOpener
@@ -20,6 +19,7 @@ from dlio.workload.keys import Idle
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
+    from dlio.storage.engines.writing import WriteEngine
     from dlio.storage.publisher import FolderRules, Publisher
 
 
@@ -50,11 +50,6 @@ class Backend(ABC):
     def mount(self, path: str) -> Mount | None:
         """Return the mount that holds `path`, which need not exist."""
         return None
-
-    def remote_mount(self, path: str) -> Mount | None:
-        """Return that mount if its files come from a server."""
-        mount = self.mount(path)
-        return mount if mount and is_remote(mount.kind) else None
 
     def endpoint(self) -> str | None:
         """Return the URL of the server, for the result to record."""
@@ -103,11 +98,11 @@ class Backend(ABC):
 
     @abstractmethod
     def size(self, path: str) -> int | None:
-        """Return None if there is no such file."""
+        """Return a file's size, or None if there is no such file."""
 
     @abstractmethod
     def is_folder(self, path: str) -> bool:
-        """In an object store, a folder is there for as long as it holds an object."""
+        """Return whether there is such a folder. In an object store, there is for as long as it holds an object."""
 
     @abstractmethod
     def entries(self, folder: str) -> Iterator[Entry]:
@@ -219,15 +214,15 @@ class Backend(ABC):
         return
 
     @abstractmethod
-    def write_engine(self, options: WriteOptions, trace: "Trace | None") -> WriteEngine:
-        """Start an engine that writes."""
+    def write_engine(self, options: WriteOptions, trace: "Trace | None") -> "WriteEngine":
+        """Start an engine that writes. The caller closes it."""
 
     def uploads_in_parts(self, size: float) -> bool:
         """Return whether a killed writer of a file of this size could leave parts that no listing shows."""
         return False
 
     def abandon_uploads(self, paths: Iterable[str]) -> None:
-        """Drop such parts."""
+        """Remove the parts that killed writers of these files left."""
         return
 
     @abstractmethod
@@ -239,11 +234,3 @@ class Backend(ABC):
     @abstractmethod
     def lock(self, path: str) -> Lock:
         """Return the lock that the small file at `path` stands for. It is not yet taken."""
-
-    def take_read_lock(self, path: str) -> Callable[[], None] | None:
-        """Lock a file for reading, which needs no right to write. Return what unlocks it, or None if it cannot be."""
-        return None
-
-    def is_read_locked(self, path: str) -> bool:
-        """Return whether some process holds such a lock."""
-        return False

@@ -16,7 +16,7 @@ class GlobPattern:
         self.start = self._with_empty_matches({0})
 
     def _with_empty_matches(self, positions: set[int]) -> Positions:
-        """`**` may stand for no folder at all."""
+        """Add the position after each `**`, which may stand for no folder at all."""
         for position, part in enumerate(self.parts):
             if part == "**" and position in positions:
                 positions.add(position + 1)
@@ -44,7 +44,7 @@ class GlobPattern:
         return self.end in positions or self.end in self._after(positions, name, is_folder=False)
 
     def takes_path(self, names: Sequence[str]) -> bool:
-        """The same, for all the names of a file's path."""
+        """Return whether the pattern matches the file whose path has these names, or a folder above it."""
         positions = self.start
         for folder in names[:-1]:
             positions = self.inside(positions, folder)

@@ -23,7 +23,7 @@ class Leases:
         self._backend = backend
         self._folder = f"{place}/{FOLDER}"
         self._start = f"{self._folder}/{subject}."
-        self._lock = lock
+        self._lock = backend.lock(lock)
         self._unlock: Callable[[], None] | None = None
         self._own: str | None = None
         self._process = os.getpid()
@@ -35,7 +35,7 @@ class Leases:
 
     def take(self) -> None:
         """Become a reader until `release`. Raise a DlioError if no other run could tell."""
-        self._unlock = self._backend.take_read_lock(self._lock)
+        self._unlock = self._lock.share()
         try:
             self._own = self._write(this_process())
         except DlioError:
@@ -47,7 +47,7 @@ class Leases:
         self._write({"keeps": True})
 
     def release(self) -> None:
-        if os.getpid() != self._process:  # a forked worker's copy
+        if os.getpid() != self._process:  # A forked worker must not end its parent's lease.
             return
         if self._unlock:
             self._unlock()
@@ -65,7 +65,7 @@ class Leases:
         return [entry.path for entry in self._backend.entries(self._folder) if entry.path.startswith(self._start)]
 
     def reader(self) -> str | None:
-        """Return words for a run that is reading, if there is one. The leases of dead processes are removed."""
+        """Describe a run that is reading, if there is one. The leases of dead processes are removed."""
         for path in self._all():
             if (data := self._backend.get(path)) is None:
                 continue
@@ -75,7 +75,7 @@ class Leases:
             if not has_ended(process):
                 return f"process {process.get('pid')} on {process.get('host')} is reading it, according to {path}"
             self._delete([path])
-        return "another process is reading it" if self._backend.is_read_locked(self._lock) else None
+        return "another process is reading it" if self._lock.is_shared() else None
 
     def clear(self) -> None:
         """Remove all leases, once nothing is left that would heed them."""

@@ -1,6 +1,7 @@
 """A small file that one run at a time may hold. The note in it outlives a run that is killed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 
 class LockedError(Exception):
@@ -8,7 +9,10 @@ class LockedError(Exception):
 
 
 class Lock(ABC):
-    """A run calls `take_over`, tidies up after any earlier run, calls `hold`, and ends with `remove` or `release`."""
+    """The lock that one file stands for.
+
+    A run calls `take_over`, tidies up after any earlier run, calls `hold`, and ends with `remove` or `release`.
+    """
 
     @abstractmethod
     def take_over(self) -> bytes | None:
@@ -25,3 +29,14 @@ class Lock(ABC):
     @abstractmethod
     def remove(self) -> None:
         """Remove the file, and so release the lock."""
+
+    def share(self) -> Callable[[], None] | None:
+        """Lock a file that exists for reading, which needs no right to write.
+
+        Return what unlocks it, or None if the store has no such locks.
+        """
+        return None
+
+    def is_shared(self) -> bool:
+        """Return whether some process has locked the file for reading."""
+        return False

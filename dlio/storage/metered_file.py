@@ -33,7 +33,7 @@ class MeteredFile(io.RawIOBase):
         self.file = file
         self.path = path
         self.size = size
-        self.failures: list[DlioError] = []  # of an object store, which `watched` keeps from being lost
+        self.failures: list[DlioError] = []  # An object store notes its failed requests here, for `watched`.
         self._position = 0
 
     @contextmanager

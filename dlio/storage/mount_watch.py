@@ -16,13 +16,15 @@ from dlio.threads import start_thread
 from dlio.workload.keys.storage import scheme_of
 
 _TICK_SECONDS = 0.25
-_ASKING_SECONDS = 0.5  # between an answer and the next question
-_OUTAGE_SECONDS = 1.5  # from which on the result names a silence
-_SILENT_SECONDS = 3.0
-_SIGNAL_SECONDS = 2.0  # longer than a cluster's guard waits, since that one can still write a result
+_PROBE_INTERVAL_SECONDS = 0.5  # The pause between an answer and the next probe.
+_OUTAGE_SECONDS = 1.5  # A probe that takes this long is recorded in the result as an outage.
+_SILENT_SECONDS = 3.0  # A probe that takes this long gets a warning.
+_SIGNAL_SECONDS = (
+    2.0  # The cluster's own handling of a signal waits less and so goes first: it can still write a result.
+)
 
 
-class _Folder:
+class _FolderProbe:
     """Asks for the free space under a folder, which a network mount has to ask its server."""
 
     def __init__(self, key: str, path: str, watchdog: Watchdog) -> None:
@@ -30,8 +32,8 @@ class _Folder:
         self._key = key
         self._path = path
         self._thread: threading.Thread | None = None
-        self._since = time.monotonic()  # of the question under way, or of the last answer
-        self.named = False
+        self._since = time.monotonic()  # When the probe under way began, or the last one ended.
+        self.reported = False
 
     def _ask(self) -> None:
         path = Path(self._path)
@@ -44,11 +46,11 @@ class _Folder:
         self._since = time.monotonic()
 
     def silent_seconds(self) -> float:
-        """Return how long the question under way has taken, and ask another if one is due."""
+        """Return how long the probe under way has taken, and start another if one is due."""
         waited = time.monotonic() - self._since
         if self._thread and self._thread.is_alive():
             return waited
-        if waited >= _ASKING_SECONDS:
+        if waited >= _PROBE_INTERVAL_SECONDS:
             self._since = time.monotonic()
             self._thread = start_thread("statfs", self._ask)
         return 0
@@ -63,8 +65,10 @@ class _Folder:
         return f"{name} under {self._key} ({self._path})"
 
 
-class _Watch:
-    def __init__(self, folders: list[_Folder], cluster: Cluster, timeout: float, *, ends_process: bool) -> None:
+class _MountWatcher:
+    """The loop of the thread that watches the folders."""
+
+    def __init__(self, folders: list[_FolderProbe], cluster: Cluster, timeout: float, *, ends_process: bool) -> None:
         self._folders = folders
         self._cluster = cluster
         self._timeout = timeout
@@ -73,16 +77,16 @@ class _Watch:
         self.ended = threading.Event()
         self.failed = False
 
-    def _inspect(self, folder: _Folder) -> bool:
+    def _inspect(self, folder: _FolderProbe) -> bool:
         """Return whether the folder is silent."""
         seconds = folder.silent_seconds()
-        if seconds >= _SILENT_SECONDS and not folder.named:
+        if seconds >= _SILENT_SECONDS and not folder.reported:
             alert(f"The {folder} has not answered{self._where} for {seconds:.0f} s. Check its server.")
-        elif folder.named and not seconds:
+        elif folder.reported and not seconds:
             alert(f"The {folder} answers{self._where} again.")
-        folder.named = seconds >= _SILENT_SECONDS
-        # Where the watchdog times the run's own calls, those decide: a mount may serve reads and not this question.
-        if folder.named and 0 < self._timeout <= seconds and self._cluster.watchdog.idle:
+        folder.reported = seconds >= _SILENT_SECONDS
+        # Where the watchdog times the run's own calls, those decide: a mount may serve reads and not statvfs.
+        if folder.reported and 0 < self._timeout <= seconds and self._cluster.watchdog.idle:
             self.failed = True
             self._cluster.fail(
                 DlioError(
@@ -90,7 +94,7 @@ class _Watch:
                     "Check its server, or raise storage.stall_timeout if it is meant to be so slow."
                 )
             )
-        return folder.named
+        return folder.reported
 
     def run(self) -> None:
         signals = StuckSignals(_SIGNAL_SECONDS)
@@ -114,9 +118,9 @@ def watching_mounts(
     if cluster.rank != cluster.neighbours[0]:
         yield
         return
-    cluster.watchdog.silences.clear()  # of an earlier run in this process
-    folders = [_Folder(key, path, cluster.watchdog) for key, path in places.items() if not scheme_of(path)]
-    watch = _Watch(folders, cluster, timeout, ends_process=ends_process)
+    cluster.watchdog.silences.clear()  # They are those of an earlier run in this process.
+    folders = [_FolderProbe(key, path, cluster.watchdog) for key, path in places.items() if not scheme_of(path)]
+    watch = _MountWatcher(folders, cluster, timeout, ends_process=ends_process)
     thread = start_thread("mounts", watch.run)
     try:
         yield

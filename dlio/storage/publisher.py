@@ -57,7 +57,10 @@ Listing = dict[str, FileVersion]
 
 
 class Publisher(ABC):
-    """Of the ranks that see the same place, one is its `leader`, and it alone adds and removes folders."""
+    """Adds and removes the folders of one place, each as a whole.
+
+    Of the ranks that see the same place, one is its `leader`, and only that one does so.
+    """
 
     renames: bool  # Whether a folder is renamed into place. If not, an earlier one of its name goes when it begins.
 

@@ -64,7 +64,7 @@ def test_a_copy_of_a_generated_dataset_with_times_in_the_future_is_not_taken_for
 @pytest.mark.parametrize(("name", "access"), [("tfrecord", "stream"), ("npy", "stream"), ("hdf5", "indexed")])
 def test_a_frameworks_loader_refuses_a_replaced_file(name, access):
     files, found = dataset(name, False, use_framework_loader=True, access=access)
-    feed = FrameworkPipeline(found, Cluster())
+    pipeline = FrameworkPipeline(found.dataset, Cluster())
     replace(files[2])
-    with closing(feed.epoch(0)) as epoch, pytest.raises(dlio.DlioError, match=f"{files[2].name} was replaced"):
+    with closing(pipeline.epoch(0)) as epoch, pytest.raises(dlio.DlioError, match=f"{files[2].name} was replaced"):
         list(iter(epoch.take, None))

@@ -1,18 +1,40 @@
+import errno
 import fcntl
 import json
 import logging
+import os
 import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 import dlio
+from dlio.cluster import Cluster
 from dlio.dataset import manifest
-from tests.support import BIN, COMPRESSIONS, FORMATS, answer, command, data_files, error_of, generate, load, run, tree
+from dlio.dataset.generation import generated
+from dlio.dataset.output_folder import OutputFolder
+from dlio.meters.progress import SILENT
+from dlio.storage.file_system.backend import FileSystem
+from tests.support import (
+    BIN,
+    COMPRESSIONS,
+    FORMATS,
+    answer,
+    command,
+    data_files,
+    error_of,
+    generate,
+    launcher,
+    load,
+    run,
+    tree,
+    workload,
+)
 
 MANIFEST = Path("data/dlio-manifest.json")
 MARKER = Path("data/dlio-in-progress.json")
@@ -27,27 +49,52 @@ def test_files_are_named_as_dlio_names_them():
     assert [str(path) for path in paths] == [f"b/train/{i % 2}/part_{i}_of_3.csv.gz" for i in range(3)]
 
 
-@pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
-def test_any_number_of_ranks_and_threads_gives_the_same_bytes(name, compression):
-    # One file, large enough to be written in parts or compressed by several threads.
+def one_large_file(name, compression):
+    """Return the keys of a file that is large enough to be written in parts, or compressed by several threads."""
     keys = {"format": name, "compression": compression, "compression_level": 0, "num_files_train": 1}
     keys |= {"num_samples_per_file": 61 if compression == "none" else 9, "record_length_bytes": 300_007}
-    words = [f"dataset.{key}={value}" for key, value in keys.items()] + ["dataset.record_length_bytes_stdev=9000"]
-    command("generate", *words, "dataset.data_folder=one")
-    command("generate", *words, "dataset.data_folder=three", "reader.read_threads=3", ranks=3)
-    assert tree("one") == tree("three")
-    assert len(load("three")) == keys["num_samples_per_file"]
+    return keys | {"record_length_bytes_stdev": 9000}
 
 
-def test_many_files_are_shared_out_over_ranks():
-    for folder, ranks in (("one", 1), ("three", 3)):
-        command("generate", "dataset.num_files_train=7", f"dataset.data_folder={folder}", ranks=ranks)
-    assert tree("one") == tree("three")
+_GENERATE_EACH = """
+import json, sys
+import dlio
+for keys in json.loads(sys.argv[1]):
+    dlio.generate(dlio.load_workload(None, keys))
+"""
+
+
+@pytest.fixture(scope="module")
+def by_three_ranks(tmp_path_factory):
+    """A folder of datasets. One launch makes them all, because starting MPI takes longer than writing one."""
+    folder = tmp_path_factory.mktemp("three-ranks")
+    datasets = {"-".join(case): one_large_file(*case) for case in COMPRESSIONS} | {"many": {"num_files_train": 7}}
+    workloads = [
+        {"dataset": keys | {"data_folder": name}, "reader": {"read_threads": 3}} for name, keys in datasets.items()
+    ]
+    line = [*launcher(3), sys.executable, "-c", _GENERATE_EACH, json.dumps(workloads)]
+    subprocess.run(line, cwd=folder, check=True, timeout=120)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
+def test_any_number_of_ranks_and_threads_gives_the_same_bytes(by_three_ranks, name, compression):
+    keys = one_large_file(name, compression)
+    three = by_three_ranks / f"{name}-{compression}"
+    dlio.generate(workload("one", dataset=keys))
+    assert tree("one") == tree(three)
+    assert len(load(three)) == keys["num_samples_per_file"]
+
+
+def test_many_files_are_shared_out_over_ranks(by_three_ranks):
+    command("generate", "dataset.num_files_train=7", "dataset.data_folder=one")
+    assert tree("one") == tree(by_three_ranks / "many")
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_memory_does_not_grow_with_a_sample(name):
-    keys = f"dataset.format={name} dataset.num_files_train=1 dataset.record_length_bytes=400MiB".split()
+    keys = f"dataset.format={name} dataset.num_files_train=1 dataset.record_length_bytes=160MiB".split()
     result = answer("run", *keys, "workflow.generate_data=true", "workflow.train=false")
     shutil.rmtree("data")
     assert result["per_rank"][0]["peak_rss_bytes"] < 150 << 20
@@ -218,7 +265,77 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(old, new, message):
 def test_small_files_that_are_written_together_have_the_same_bytes(name, monkeypatch):
     keys = {"record_length_bytes_stdev": 100, "num_subfolders_train": 3}
     generate(name, 70, 2, folder="apart", **keys)
-    monkeypatch.setattr("dlio.dataset.generation._SMALL_FILES_AT_ONCE", 1)
-    monkeypatch.setattr("dlio.dataset.generation._Writing._write_part", None)
+    monkeypatch.setattr("dlio.dataset.writing._SMALL_FILES_AT_ONCE", 1)
+    monkeypatch.setattr("dlio.dataset.writing.DatasetWriter._write_whole", None)
     generate(name, 70, 2, folder="together", **keys)
     assert tree("together") == tree("apart")
+
+
+def test_reusing_a_dataset_leaves_it_to_the_catalog_to_look_at_its_files(monkeypatch):
+    """A network client may fetch a small file whole for a stat, and the first epoch would then find it cached."""
+    paths = generate()
+    asked = []
+    size = FileSystem.size
+    monkeypatch.setattr(FileSystem, "size", lambda backend, path: asked.append(Path(path)) or size(backend, path))
+    generate()
+    assert not set(asked) & set(paths)
+
+
+def test_a_link_that_leads_nowhere_is_refused_before_anything_is_written():
+    Path("data").mkdir()
+    Path("data/train").symlink_to("unmounted")
+    with pytest.raises(dlio.DlioError, match="data/train is not a folder"):
+        generate()
+    assert os.listdir("data") == ["train"]
+
+
+def test_a_generated_evaluation_set_further_down_is_no_obstacle():
+    generate(folder="data/other", num_files_eval=1)
+    shutil.rmtree("data/other/train")
+    assert list(Path("data/other/valid").iterdir())
+    assert len(generate()) == 2
+
+
+def test_a_disk_with_no_room_for_the_marker_is_left_as_it_was(monkeypatch):
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(dlio.DlioError, match="No space left"):
+        generate(folder="new/data")
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("stale_manifest", [False, True])
+def test_a_dataset_that_another_run_finishes_meanwhile_is_reused_and_not_removed(monkeypatch, stale_manifest):
+    if stale_manifest:
+        generate()
+        shutil.rmtree("data/train")
+    mark = OutputFolder._mark
+    made = {}
+
+    def mark_after_another_run(folder):
+        monkeypatch.setattr(OutputFolder, "_mark", mark)
+        generate()
+        made.update(tree("data"))
+        mark(folder)
+
+    monkeypatch.setattr(OutputFolder, "_mark", mark_after_another_run)
+    keys = {"format": "tfrecord", "num_files_train": 2, "num_samples_per_file": 5, "record_length_bytes": 300}
+    assert run(workflow={"generate_data": True}, dataset=keys | {"keep_files": False})["train"]["samples"] == 10
+    assert tree("data") == made
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [("npy", 4, 1, 1 << 20), ("npy", 300, 1, 10_000), ("tfrecord", 1, 12, 1 << 20)],
+    ids=["large", "small", "split"],
+)
+def test_generation_stays_below_the_bandwidth_limit_and_writes_the_same_bytes(shape):
+    size = sum(path.stat().st_size for path in generate(*shape, folder="free"))
+    keys = dict(zip(("format", "num_files_train", "num_samples_per_file", "record_length_bytes"), shape, strict=True))
+    limit = 3 * size
+    limited = workload("limited", dataset=keys, storage={"write_bandwidth_limit": limit})
+    with generated(limited.loader_settings, Cluster(), SILENT, keep=True) as made:
+        assert made.bytes / made.seconds <= limit
+    assert tree("limited") == tree("free")

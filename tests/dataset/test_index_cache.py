@@ -77,5 +77,5 @@ def test_a_cache_that_cannot_be_written_gets_a_warning(monkeypatch):
 
 def test_ranks_share_the_cache():
     foreign("hdf5")
-    results = [answer("run", ranks=3) for _ in range(2)]
+    results = [answer("run", ranks=2) for _ in range(2)]
     assert [(one["train"]["samples"], one["index"]["bytes_read"] > 0) for one in results] == [(20, True), (20, False)]

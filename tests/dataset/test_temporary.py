@@ -51,7 +51,7 @@ class Place:
     def making(self):
         """Yield the maker's warnings, while it has the dataset."""
         warnings = []
-        with generated(self.workload(**SMALL), Cluster(), SILENT, keep=False, warn=warnings.append):
+        with generated(self.workload(**SMALL).loader_settings, Cluster(), SILENT, keep=False, warn=warnings.append):
             yield warnings
 
 
@@ -118,8 +118,8 @@ def test_a_lock_or_a_lease_alone_is_enough(monkeypatch, lacking):
     with place.making() as warnings:
         if lacking == "locks":
             monkeypatch.setattr("fcntl.flock", refusing(OSError(errno.ENOSYS, "no locks")))
-        else:  # which modes would not take from root
-            monkeypatch.setattr("dlio.storage.backend.Files.put", refusing(DlioError("cannot write.")))
+        else:  # A read-only folder would not stop root, so the write is made to fail.
+            monkeypatch.setattr("dlio.storage.file_system.backend.FileSystem.put", refusing(DlioError("cannot write.")))
         loader = dlio.Loader(place.workload())
     assert (count(loader), len(warnings), place.contents()) == (8, 1, WHOLE)
 

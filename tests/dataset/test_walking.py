@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 from dlio.dataset.listing import list_files
+from dlio.storage.file_system.backend import FileSystem
 from dlio.storage.file_system.walking import walk_glob
+
+
+def listing_of(place):
+    backend = FileSystem(place)
+    return list_files(backend, backend.catalog(lambda: None), None, "train")
 
 
 def save(*names):
@@ -52,7 +58,7 @@ def test_loops_and_further_links_give_each_file_once(place):
         os.symlink(f"../day{(day + 1) % 12}", f"data/day{day}/next")
     os.symlink("a.npy", "data/day3/0.npy")
     os.symlink("itself", "data/itself")
-    assert sorted(map(os.path.realpath, list_files(place, None).paths)) == sorted(map(os.path.abspath, files))
+    assert sorted(map(os.path.realpath, listing_of(place).paths)) == sorted(map(os.path.abspath, files))
 
 
 def test_a_file_keeps_its_own_name_and_a_link_that_leads_outside_is_read_once():
@@ -60,6 +66,6 @@ def test_a_file_keeps_its_own_name_and_a_link_that_leads_outside_is_read_once():
     for name, target in {"a": "m.npy", "b": "../outside/x.npy", "c": "../outside/x.npy"}.items():
         os.symlink(target, f"data/{name}.npy")
     os.link("data/m.npy", "data/n.npy")
-    listing = list_files("data", None)
+    listing = listing_of("data")
     assert list(listing.paths) == ["data/b.npy", "data/m.npy", "data/n.npy"]
     assert listing.warnings == ["Passed over 2 links to files that are read by another path."]

@@ -94,6 +94,15 @@ def test_without_root_the_first_epoch_is_cold_and_what_the_client_keeps_is_count
 
 
 @pytest.mark.usefixtures("_not_root")
+def test_reusing_a_dataset_fetches_none_of_its_small_files(mounted, folder, served):
+    keys = {"format": "npy", "num_files_train": 2, "num_samples_per_file": 1, "record_length_bytes": 40_000}
+    generate("npy", 2, 1, 40_000, folder)
+    mounted.mount()
+    io = run(folder, workflow={"generate_data": True}, dataset=keys, reader=EVICT)["io"]
+    assert served[0] > 0.95 * io["bytes_read"]
+
+
+@pytest.mark.usefixtures("_not_root")
 def test_the_reader_evicts_the_small_files_that_were_left_alone(engine, folder, served):
     generate("npy", 10, 1, 200_000, folder)
     io = run(folder, reader=EVICT, train={"epochs": 2}, storage={"engine": engine})["io"]

@@ -13,7 +13,10 @@ _SHOW_SECONDS = 0.1
 
 
 class Heartbeat:
-    """One for each write or restore, made by the thread that leads it. `check` raises once the run has failed."""
+    """Tracks the progress of one write or restore.
+
+    The thread that makes it is the only one to call `show`, and `check`, which raises once the run has failed.
+    """
 
     def __init__(self, cluster: Cluster, check: Callable[[], None], show: Callable[[int], None]) -> None:
         self._watchdog = cluster.watchdog
@@ -25,6 +28,7 @@ class Heartbeat:
         self._shown_at = 0.0
         self._stopped = False
         self._alive: Callable[[], None] = lambda: None
+        self.has_running_threads = False  # It stays true after `in_threads` if one of them is stuck in a request.
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -33,7 +37,7 @@ class Heartbeat:
             yield
 
     def moved(self, length: int = 0) -> None:
-        """Any thread calls this after a request."""
+        """Count the bytes of a request, and raise if the work has been stopped. Any thread may call this."""
         with self._lock:
             self._bytes += length
         self._alive()
@@ -55,5 +59,9 @@ class Heartbeat:
             self._stopped = True
             abort()
 
-        with ThreadPool(threads, f"checkpoint-{name}") as pool:
+        pool = ThreadPool(threads, f"checkpoint-{name}")
+        self.has_running_threads = True
+        try:
             pool.for_each(work, range(threads), self._tick, stop)
+        finally:
+            self.has_running_threads = not pool.close()

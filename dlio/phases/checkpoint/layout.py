@@ -32,6 +32,8 @@ MLPERF = {
 
 
 class Tensor(NamedTuple):
+    """One flat tensor of a checkpoint."""
+
     datatype: str
     elements: int
 
@@ -54,12 +56,15 @@ def _shard(name: str, tensors: Iterable[Tensor]) -> Shard:
 
 
 def _part(count: int, parts: int, number: int) -> int:
-    """The parts differ by one at most, and add up to `count`."""
+    """Return the size of one of the `parts` of `count`. They differ by one at most, and add up to `count`."""
     return count * (number + 1) // parts - count * number // parts
 
 
 def _layer_shapes(model: ModelKeys, layer: int) -> list[int]:
-    """Layer 0 is the embedding. The output layer and the last norm follow the transformer's layers."""
+    """Return the elements of each tensor of a layer.
+
+    Layer 0 is the embedding. The output layer and the last norm follow the transformer's layers.
+    """
     shape = model.transformer
     layers = model.num_layers or 0
     hidden = shape.hidden_size
@@ -144,7 +149,7 @@ class CheckpointLayout:
         stages = self.model.parallelism.pipeline
         each, longer = divmod(layers, stages)
         first = 1 + stage * each + min(stage, longer)
-        end = first + each + (stage < longer)
+        end = first + (each + 1 if stage < longer else each)
         if self.model.layer_parameters or not layers:
             return range(first, end)
         return range(first if stage else 0, layers + 3 if stage == stages - 1 else end)
@@ -159,7 +164,7 @@ class CheckpointLayout:
 
     def _model_shards(self, rank: int, prefix: str) -> list[Shard]:
         spread = self.model.parallelism
-        (replica, place) = divmod(rank, self._replica)
+        replica, place = divmod(rank, self._replica)
         if replica and spread.zero_stage < 3:
             return []
         inner = self._layer(1, rank)

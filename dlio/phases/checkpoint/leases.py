@@ -32,7 +32,7 @@ def holding(store: CheckpointStore, records: Iterable[CheckpointRecord], cluster
 
 
 def reader_of(store: CheckpointStore, record: CheckpointRecord) -> str | None:
-    """Return words for another run that is restoring a checkpoint, if there is one."""
+    """Describe another run that is restoring a checkpoint, if there is one."""
     return _leases(store, record).reader()
 
 

@@ -8,7 +8,7 @@ from dlio._native.content import Content
 from dlio.phases.checkpoint import no_model
 from dlio.phases.checkpoint.schedule import moment_of
 
-BLOCK_BYTES = 1 << 20  # each is one sample of the content, so any can be made or checked without the others
+BLOCK_BYTES = 1 << 20  # Each block is generated as one sample, so it can be made or checked without the others.
 
 
 class Payload:
@@ -29,6 +29,7 @@ class Payload:
         return payload
 
     def fill(self, out: Bytes, offset: int) -> None:
+        """Put the bytes from `offset` on into `out`."""
         if self._small:
             number, size = self._small
             self._content.fill(out, number, offset, size)
@@ -64,4 +65,7 @@ class Payload:
         blocks[:, columns.ID] = (offset + starts) // BLOCK_BYTES
         blocks[:, columns.LENGTH] = np.minimum(len(data) - starts, BLOCK_BYTES)
         wrong = self._content.compare(data, blocks)
-        return wrong and offset + wrong[0] * BLOCK_BYTES + wrong[1]
+        if wrong is None:
+            return None
+        block, offset_in_block = wrong[:2]
+        return offset + block * BLOCK_BYTES + offset_in_block

@@ -7,6 +7,7 @@ import numpy as np
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError
 from dlio.meters.checkpoints import CheckpointStats, TransferStats
+from dlio.meters.mounts import is_remote
 from dlio.meters.network import counting_network
 from dlio.meters.stats import device_bytes_read
 from dlio.phases.checkpoint.heartbeat import Heartbeat
@@ -20,6 +21,7 @@ from dlio.workload import Workload
 
 
 def writer_name(workload: Workload) -> str:
+    """Return the writer as a checkpoint's record names it."""
     return workload.checkpoint.writer if workload.model.sized else NO_MODEL
 
 
@@ -95,26 +97,25 @@ def restore(
     shifted = f"Rank {source} wrote it, and a shift needs a shared folder."
     with heartbeat.doing(f"preparing to read {store.path(record.name)}"):
         sizes = _prepare(store, paths, "Write the checkpoint again." if source == cluster.rank else shifted, heartbeat)
-        engine, block = store.read_engine([path for path in paths for _ in range(threads)])
-        cached = 0 if block else store.backend.cached_bytes(sizes)
+        cached = 0 if store.workload.checkpoint.odirect else store.backend.cached_bytes(sizes)
+        mount = store.backend.mount(store.place)
+        engine = store.read_engine([path for path in paths for _ in range(threads)])
+    remote = mount if mount and is_remote(mount.kind) else None
     engine.on_progress = heartbeat.moved
     seconds = 0.0
     try:
-        with counting_network(store.backend.remote_mount(store.place), cluster) as network:  # It waits for all ranks.
+        with counting_network(remote, cluster) as network:  # It waits for all ranks.
             before = device_bytes_read()
             for number, (shard, path) in enumerate(zip(shards, paths, strict=True)):
                 files = range(number * threads, (number + 1) * threads)
                 with heartbeat.doing(f"reading {path}"):
-                    stored = StoredShard(path, sizes[path], engine, files, block)
+                    stored = StoredShard(path, sizes[path], engine, files)
                     seconds += serializer.restore(record, shard, stored, heartbeat)
                     engine.close_files(np.array(files))
             after = device_bytes_read()
-    except BaseException:
-        engine.stop()  # A thread may be stuck in a read, so the files are left to close when that returns.
-        raise
-    else:
-        engine.shut_down()
     finally:
+        if not heartbeat.has_running_threads:  # The files of a thread that is stuck in a read close when it returns.
+            engine.shut_down()
         totals.retries += engine.retries
         for meter in engine.meters:
             totals.read_requests.merge(meter.reads)

@@ -10,17 +10,24 @@ import numpy as np
 
 from dlio._native.buffers import Pool
 from dlio._native.columns import Bytes
-from dlio.errors import damaged
+from dlio.errors import DlioError, damaged
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import Shard
 from dlio.phases.checkpoint.payload import BLOCK_BYTES
 from dlio.phases.checkpoint.record import CheckpointRecord
-from dlio.phases.checkpoint.store import CheckpointStore
+from dlio.phases.checkpoint.store import CheckpointStore, transfer_bytes
 from dlio.storage.engines.pread import Engine
 from dlio.storage.sink import Sink
+from dlio.workload.keys.checkpoint import CheckpointKeys
 
 NOT_AS_WRITTEN = "it does not hold the bytes that were written"
 SPAN_BYTES = 16 << 20  # A thread moves about so much of a file before it takes the next span that no other has.
+_MOST_REQUESTS = 256  # A piece has no more, so that a run shows progress however small its requests are.
+
+
+def whole_requests(request_bytes: int, most_bytes: int) -> int:
+    """Return the size of a piece of a file: as many requests as fit in `most_bytes`, and at least one."""
+    return request_bytes * max(1, min(most_bytes // request_bytes, _MOST_REQUESTS))
 
 
 class StoredShard(NamedTuple):
@@ -31,10 +38,14 @@ class StoredShard(NamedTuple):
     engine: Engine
     # The engine has the path once for each thread, so each gets a descriptor. The kernel reads ahead for each of those.
     files: range
-    block: int  # of O_DIRECT, or 0
 
     def read(self, thread: int, offset: int, out: Bytes) -> None:
-        self.engine.read_here(np.array([[self.files[thread], 0, len(out), offset, 0, 0]], np.int64), out)
+        """Fill `out` from `offset` on, through the descriptor of that thread."""
+        try:
+            self.engine.read_here(np.array([[self.files[thread], 0, len(out), offset, 0, 0]], np.int64), out)
+        except DlioError as error:  # The native reader takes every file for a dataset's when it names the key.
+            error.args = (str(error).replace("Set reader.odirect", "Set checkpoint.odirect"),)
+            raise
 
 
 class Serializer(ABC):
@@ -50,7 +61,7 @@ class Serializer(ABC):
         return
 
     def release(self) -> None:
-        """Let go of that."""
+        """Free what `prepare` made."""
         return
 
     @abstractmethod
@@ -65,13 +76,11 @@ class Serializer(ABC):
 class _Spans:
     """Deals a file's spans to threads, and cuts each into pieces that are a whole number of requests."""
 
-    def __init__(self, size: int, transfer_size: int | None, usual_bytes: int, *, direct: bool) -> None:
-        piece = usual_bytes
-        if transfer_size:
-            request = transfer_size
-            if direct:  # A page is a whole number of any device's blocks.
-                request = transfer_size - transfer_size % mmap.PAGESIZE or mmap.PAGESIZE
-            piece = request * max(1, BLOCK_BYTES // request)
+    def __init__(self, size: int, keys: CheckpointKeys, usual_bytes: int) -> None:
+        request = transfer_bytes(keys)
+        piece = whole_requests(request, BLOCK_BYTES) if request else usual_bytes
+        if keys.odirect:  # Each piece has to begin on a block, also where a request is less than a page.
+            piece -= piece % mmap.PAGESIZE
         self.piece_bytes = min(piece, size)
         self._size = size
         self._span_bytes = piece * max(1, SPAN_BYTES // piece)
@@ -87,7 +96,7 @@ class _Spans:
 
 
 class RawSerializer(Serializer):
-    """A file is its tensors' bytes and nothing else. They are made, and verified, a piece at a time."""
+    """The `stream` writer. A file is its tensors' bytes alone, which are made and verified a piece at a time."""
 
     def __init__(self, store: CheckpointStore) -> None:
         super().__init__(store)
@@ -103,7 +112,7 @@ class RawSerializer(Serializer):
         assert engine
         target = self.store.target(record.name, shard.name)
         payload = record.payload(shard.name)
-        spans = _Spans(shard.size, self._keys.transfer_size, BLOCK_BYTES, direct=self._keys.odirect)
+        spans = _Spans(shard.size, self._keys, BLOCK_BYTES)
         threads = min(self._keys.write_threads, spans.count) if engine.shares_files else 1
 
         def fill(sink: Sink) -> None:
@@ -131,7 +140,7 @@ class RawSerializer(Serializer):
             raise damaged(stored.path, min(size, shard.size), f"it has {size:,} bytes, and {shard.size:,} were written")
         payload = record.payload(shard.name)
         began = perf_counter()
-        spans = _Spans(size, self._keys.transfer_size, self.store.backend.request_bytes, direct=bool(stored.block))
+        spans = _Spans(size, self._keys, self.store.backend.request_bytes)
 
         def read_and_verify(thread: int) -> None:
             for offset, piece in spans.pieces(self._buffer(spans)):

@@ -1,5 +1,6 @@
 """The place that holds checkpoints: which of them are dlio's, and how their files are written and read."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,16 +17,26 @@ from dlio.storage.options import ReadOptions, WriteOptions
 from dlio.storage.publisher import FolderRules, Listing
 from dlio.storage.sink import Sink
 from dlio.workload import Workload
+from dlio.workload.keys.checkpoint import CheckpointKeys
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
 
 
+def transfer_bytes(keys: CheckpointKeys) -> int | None:
+    """Return the size of a request. For O_DIRECT it is rounded down to whole pages, which suit any device's blocks."""
+    size = keys.transfer_size
+    if size and keys.odirect and size > mmap.PAGESIZE:
+        return size - size % mmap.PAGESIZE
+    return size
+
+
 def write_options(workload: Workload) -> WriteOptions:
+    """Return how checkpoints are written."""
     keys = workload.checkpoint
     return WriteOptions(
         bandwidth_limit=workload.storage.write_bandwidth_limit or 0,
-        transfer_size=keys.transfer_size,
+        transfer_size=transfer_bytes(keys),
         direct=keys.odirect,
         fsync=keys.fsync,
         write_behind=keys.fsync and keys.writer != "torch",  # `torch.save` leaves it to the kernel.
@@ -34,8 +45,9 @@ def write_options(workload: Workload) -> WriteOptions:
 
 
 def read_options(workload: Workload) -> ReadOptions:
+    """Return how checkpoints are restored."""
     return ReadOptions(
-        transfer_size=workload.checkpoint.transfer_size,
+        transfer_size=transfer_bytes(workload.checkpoint),
         added_latency=workload.storage.added_latency or 0,
         bandwidth_limit=workload.storage.bandwidth_limit or 0,
         direct=workload.checkpoint.odirect,
@@ -44,7 +56,7 @@ def read_options(workload: Workload) -> ReadOptions:
 
 
 class CheckpointStore:
-    """Each checkpoint is a folder, which the backend's `publisher` makes appear whole."""
+    """The checkpoints in one place. Each is a folder, which the backend's `publisher` makes appear whole."""
 
     def __init__(self, workload: Workload, trace: "Trace | None" = None) -> None:
         self.workload = workload
@@ -115,14 +127,14 @@ class CheckpointStore:
                 raise PeerRankError(f"{error} The rank that keeps its folder may have failed.") from None
             raise
 
-    def read_engine(self, paths: Sequence[str]) -> tuple[Engine, int]:
-        """Start an engine for a restore. Return it, and the block of O_DIRECT or 0."""
+    def read_engine(self, paths: Sequence[str]) -> Engine:
+        """Start an engine for a restore."""
         options = read_options(self.workload)
         block = self.backend.direct_block(paths[0], options) if paths else 0
         engine = self.backend.read_engine(ListedPaths(paths), options, block)
         if self._trace and paths:
             engine.trace_to(self._trace)
-        return engine, block
+        return engine
 
     def close(self) -> None:
         """Let go of everything, and remove a checkpoint that is not whole."""

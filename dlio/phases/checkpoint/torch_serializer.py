@@ -13,8 +13,8 @@ from dlio.extras import need
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import Shard
 from dlio.phases.checkpoint.record import TENSOR_PREFIX, CheckpointRecord
-from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, SPAN_BYTES, Serializer, StoredShard
-from dlio.phases.checkpoint.store import CheckpointStore
+from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, SPAN_BYTES, Serializer, StoredShard, whole_requests
+from dlio.phases.checkpoint.store import CheckpointStore, transfer_bytes
 from dlio.storage.sink import Sink
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -41,6 +41,8 @@ class _TorchFile(io.RawIOBase):
 
 
 class _SavedFile(_TorchFile):
+    """The file object that `torch.save` writes to."""
+
     def __init__(self, sink: Sink, piece_bytes: int) -> None:
         super().__init__(piece_bytes)
         self._sink = sink
@@ -52,6 +54,8 @@ class _SavedFile(_TorchFile):
 
 
 class _LoadedFile(_TorchFile):
+    """The file object that `torch.load` reads from."""
+
     def __init__(self, stored: StoredShard, piece_bytes: int, heartbeat: Heartbeat) -> None:
         super().__init__(piece_bytes)
         self._stored = stored
@@ -68,20 +72,19 @@ class _LoadedFile(_TorchFile):
         return self._in_pieces(np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._position)], self._read)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:  # as a damaged archive asks
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:  # A damaged archive can ask for that.
             raise ValueError("it points before its own start")
         self._position = position
         return self._position
 
 
 class TorchSerializer(Serializer):
-    """A rank holds its whole share in memory while it writes, and one file's tensors while it restores."""
+    """The `torch` writer. A rank holds its whole share in memory to write, and one file's tensors to restore."""
 
     def __init__(self, store: CheckpointStore) -> None:
         super().__init__(store)
         self._torch = need("torch", "checkpoint.writer=torch")
-        transfer_size = store.workload.checkpoint.transfer_size or SPAN_BYTES
-        self._piece_bytes = transfer_size * max(1, SPAN_BYTES // transfer_size)
+        self._piece_bytes = whole_requests(transfer_bytes(store.workload.checkpoint) or SPAN_BYTES, SPAN_BYTES)
         self._states: dict[str, dict[str, Any]] = {}
 
     def prepare(self, record: CheckpointRecord, shards: Sequence[Shard], check: Callable[[], None]) -> None:
@@ -124,8 +127,11 @@ class TorchSerializer(Serializer):
     def restore(self, record: CheckpointRecord, shard: Shard, stored: StoredShard, heartbeat: Heartbeat) -> float:
         path = stored.path
         began = perf_counter()
-        state = self._load(stored, heartbeat)
+        loaded = []
+        # The load has a thread, so that this one stays free to end a read that is slow or hangs.
+        heartbeat.in_threads("restore", lambda _: loaded.append(self._load(stored, heartbeat)), 1, stored.engine.stop)
         seconds = perf_counter() - began
+        state = loaded.pop()
         for number, tensor in enumerate(shard.tensors):
             name = f"{TENSOR_PREFIX}{number}"
             payload = record.payload(shard.name, number)

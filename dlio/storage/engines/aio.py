@@ -23,12 +23,14 @@ def _close(entry: tuple[AsyncFileIO, int]) -> None:
 
 
 class AiofilesEngine(HandleEngine):
+    """Reads with aiofiles, with `reader.read_threads` requests in flight."""
+
     blocks = False
 
     def __init__(self, paths: Paths, options: ReadOptions, block: int) -> None:
         super().__init__(paths, options, block)
         self._transfer_size = options.transfer_size
-        self._slots: asyncio.Queue[Meter] = asyncio.Queue()  # a request in flight holds one
+        self._slots: asyncio.Queue[Meter] = asyncio.Queue()  # Each request in flight holds one of these meters.
         for _ in range(options.threads):
             self.meters.append(Meter())
             self._slots.put_nowait(self.meters[-1])
@@ -39,7 +41,7 @@ class AiofilesEngine(HandleEngine):
         task = asyncio.create_task(self._read_awaiting(requests, buffer, then))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return asyncio.shield(task)  # cancelled in the middle of an open, it would lose the descriptor
+        return asyncio.shield(task)  # A task that was cancelled during an open would lose the descriptor.
 
     async def _read_awaiting(self, requests: Ints, buffer: Bytes, then: Callable[[], None] | None) -> None:
         meter = await self._slots.get()
@@ -89,7 +91,7 @@ class AiofilesEngine(HandleEngine):
             if not got:
                 raise self._too_short(file, offset, len(out))
             out = out[got:]
-            offset = offset + got
+            offset += got
 
     async def close(self) -> None:
         if self._tasks:

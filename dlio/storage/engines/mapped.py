@@ -10,7 +10,7 @@ _MOST_MAPS = 16_384  # Linux allows a process 65,530 by default, its libraries a
 
 
 class MappedEngine(Engine):
-    """It counts the bytes that it copies. The kernel reads whole pages, and more around them."""
+    """Copies from memory maps, and counts the bytes copied. The kernel reads whole pages, and more around them."""
 
     maps = True
     hidden_calls = "reads from a memory map"

@@ -13,6 +13,8 @@ _MOST_OPEN = 256  # each open file takes one of the library's few thousand commu
 
 
 class MpiioEngine(PythonCallEngine):
+    """Reads through the MPI library's file interface."""
+
     @staticmethod
     def check(options: ReadOptions) -> None:
         load_mpi_io()
@@ -60,6 +62,6 @@ class MpiioEngine(PythonCallEngine):
             self._paths.check(0)
 
     def close_shared(self) -> None:
-        """Every rank calls this."""
+        """Close the file of the collective reads. Every rank calls this."""
         if self._shared:
             self._shared.close()

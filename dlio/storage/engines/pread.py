@@ -35,7 +35,7 @@ class Engine:
 
     blocks = True  # whether a read holds one of the threads, so that `read_here` serves as well as `read`
     maps = False  # whether it copies from memory maps
-    hidden_calls: str | None = None  # words for its requests, if a library that wraps the C library's cannot see them
+    hidden_calls: str | None = None  # What to call its reads in a warning, if a tool such as Darshan cannot see them.
 
     @staticmethod
     def check(options: ReadOptions) -> None:
@@ -61,7 +61,10 @@ class Engine:
         self._stopped = threading.Event()
 
     def trace_to(self, trace: "Trace") -> None:
-        """Call this before the first read. A meter that exists by then is no thread's, but a request's in flight."""
+        """Add every request to a trace. Call this before the first read.
+
+        A meter that exists by then belongs to a slot for a request in flight, and not to a thread.
+        """
         self.trace = trace
         for number, meter in enumerate(self.meters):
             meter.track = trace.track(f"request-{number}", self._paths)

@@ -95,6 +95,8 @@ class PythonCallEngine(HandleEngine):
 
 
 class PluginEngine(PythonCallEngine):
+    """Reads through a `dlio.plugins.Engine` that another package provides."""
+
     @staticmethod
     def check(options: ReadOptions) -> None:
         instance("engines", options.engine, plugins.Engine)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class _Job(NamedTuple):
+    """The arguments of one call of `read`, and its future."""
+
     requests: Ints
     buffer: Bytes
     then: Callable[[], None] | None
@@ -50,7 +52,7 @@ class UringEngine(Engine):
 
     @staticmethod
     def threads_for(options: ReadOptions) -> int:
-        """They only decode, so more than the cores would not help, unless they also sleep for preprocessing."""
+        """The threads only decode, so more than the cores would not help, unless they also sleep for preprocessing."""
         return options.threads if options.threads_sleep else min(options.threads, usable_cores())
 
     def __init__(self, paths: Paths, options: ReadOptions, block: int) -> None:

@@ -17,7 +17,7 @@ from dlio.storage.sink import Sink
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
 
-# Is told the bytes of each write, or 0 for other progress. It may raise to stop the writer.
+# A callback that is told the bytes of each write, or 0 for other progress. It may raise to stop the writer.
 Wrote = Callable[[int], None]
 
 
@@ -55,6 +55,10 @@ class WriteEngine(ABC):
         """The requests that failed and were made again."""
         return 0
 
+    @property
+    def is_traced(self) -> bool:
+        return self._trace is not None
+
     def threads_for(self, file_bytes: int, threads: int) -> int:
         """Return how many files of that size to write at once, where the cores would keep `threads` busy."""
         return threads
@@ -69,7 +73,7 @@ class WriteEngine(ABC):
         """
 
     def write_part(self, target: Target, size: int, fill: Callable[[Sink], None], wrote: Wrote) -> int:
-        """Where the engine `shares_files`, do the same to a file that this run has made already."""
+        """Have `fill` write to a file that this run has made, and return its size. It needs `shares_files`."""
         raise NotImplementedError
 
     def write_small_files(self, paths: Paths, files: Ints, data: bytes, bounds: Ints, wrote: Wrote) -> None:
@@ -103,9 +107,12 @@ class WriteEngine(ABC):
 
     def _held_back(self, began: float, ended: float, size: int) -> float:
         """Wait for as long as the bandwidth limit says, and return the time at the end."""
-        # A sleep ends late. The next is shorter by as much, so that the overruns do not add up.
+        # A sleep ends late. The next in the same file is shorter by as much, so that the overruns do not add up.
         late = getattr(self._local, "late_seconds", 0.0)
         due = self._throttle.due(began - late, ended - began, size)
+        if due <= ended:
+            self._local.late_seconds = min(late, ended - due)
+            return ended
         self.stopped.wait(due - ended)
         ended = perf_counter()
         self._local.late_seconds = max(0.0, ended - due)
@@ -121,10 +128,13 @@ class WriteEngine(ABC):
             self._trace.request("write", began, ended, target.paths, target.file, offset, size)
 
     def count_open(self, target: Target, began: float, ended: float | None = None) -> None:
+        """Count the open of a file."""
+        self._local.late_seconds = 0.0  # An overrun in one checkpoint must not let the next exceed the limit.
         if self._trace:
             self._trace.request("open", began, ended or perf_counter(), target.paths, target.file)
 
     def count_fsync(self, target: Target, began: float) -> None:
+        """Count a flush that has just ended."""
         ended = perf_counter()
         self.stats.fsyncs.add(ended - began)
         if self._trace:

@@ -18,7 +18,6 @@ from dlio.meters.mounts import IN_MEMORY, Mount, file_system_type, mount_of
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import Catalog
 from dlio.storage.engines.pread import Engine
-from dlio.storage.engines.writing import WriteEngine
 from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.file_system import direct, folders, lock, page_cache
 from dlio.storage.file_system.catalog import FileSystemCatalog
@@ -29,6 +28,7 @@ from dlio.storage.options import ReadOptions, WriteOptions
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
+    from dlio.storage.engines.writing import WriteEngine
     from dlio.storage.publisher import FolderRules, Publisher
 
 # The module and the class of each built-in engine. Any other name is a plug-in's.
@@ -96,7 +96,8 @@ class FileSystem(Backend):
     def paths_below(self, folder: str, enters: Callable[[str], bool] | None = None) -> Iterator[str]:
         """A search with `enters` passes over links to folders, and over folders that it may not list."""
         if enters is None:
-            yield from (path for path, _ in walk_folder(folder)) if os.path.isdir(folder) else ()
+            if os.path.isdir(folder):
+                yield from (path for path, _ in walk_folder(folder))
             return
         for place, inner, names in os.walk(folder):
             yield from (os.path.join(place, name) for name in names)
@@ -180,7 +181,7 @@ class FileSystem(Backend):
 
     def check_writing(self, options: WriteOptions, largest_bytes: int) -> None:
         if options.direct:
-            direct.check_not_in_memory(self.place, "checkpoint")
+            direct.check_new_files(self.place, options.transfer_size)
 
     def free_bytes(self, folder: str) -> int | None:
         return folders.free_bytes(folder)
@@ -202,7 +203,7 @@ class FileSystem(Backend):
             with suppress(OSError):
                 os.rmdir(folder)
 
-    def write_engine(self, options: WriteOptions, trace: "Trace | None") -> WriteEngine:
+    def write_engine(self, options: WriteOptions, trace: "Trace | None") -> "WriteEngine":
         from dlio.storage.file_system.write_engine import FileWriteEngine
 
         return FileWriteEngine(options, trace)
@@ -214,9 +215,3 @@ class FileSystem(Backend):
 
     def lock(self, path: str) -> Lock:
         return lock.FileLock(path)
-
-    def take_read_lock(self, path: str) -> Callable[[], None] | None:
-        return lock.take_read_lock(path)
-
-    def is_read_locked(self, path: str) -> bool:
-        return lock.is_read_locked(path)

@@ -22,22 +22,25 @@ _FILES_COMPARED = 8  # So many tell whether a host sees the same files as rank 0
 
 
 def _refuse_missing(paths: Paths, files: Ints, sizes: Ints) -> None:
-    """The kernels give a negated errno in place of the size of a file that they cannot find."""
+    """Raise for the first file that is missing. The native calls give a negated errno in place of its size."""
     for place in np.flatnonzero(sizes < 0)[:1].tolist():
         code = -int(sizes[place])
         raise failed("find", paths[files[place]], OSError(code, os.strerror(code)))
 
 
 def _stamps(rows: Ints, asked_ns: int) -> Ints:
-    """A file that has only just changed could change again without its times doing so, since they move in ticks."""
+    """Return the stamps of files, from the rows of `Paths.stat`.
+
+    The times of files move in ticks, so one that has only just changed could change again unnoticed. Its stamp is 0.
+    """
     sizes, fingerprints, changed_ns, inodes, _ = rows
     tick_ns = np.where(changed_ns % 10**9, 20_000_000, 2 * 10**9)
-    stamps: Ints = hash_rows(fingerprints, changed_ns, inodes) * ((sizes >= 0) & (asked_ns - changed_ns > tick_ns))
-    return stamps
+    reliable = (sizes >= 0) & (asked_ns - changed_ns > tick_ns)
+    return np.where(reliable, hash_rows(fingerprints, changed_ns, inodes), 0)
 
 
 class FileSystemCatalog(Catalog):
-    """A file's fingerprint comes from its size and its times."""
+    """Lists folders and stats files. A file's fingerprint comes from its size and its times."""
 
     _most_small_bytes: int | None = None
 
@@ -79,7 +82,7 @@ class FileSystemCatalog(Catalog):
         for suffix in companions:
             others = ListedPaths(paths[file] + suffix for file in files)
             beside = _stamps(others.stat(np.arange(len(files))), asked_ns)
-            stamps = hash_rows(stamps, beside) * ((stamps != 0) & (beside != 0))
+            stamps = np.where((stamps != 0) & (beside != 0), hash_rows(stamps, beside), 0)
         return FileStats(rows[0], rows[1], stamps)
 
     def stats(self, found: FoundFiles, files: Ints, companions: Sequence[str]) -> FileStats:

@@ -9,6 +9,7 @@ import os
 from dlio._native.page_cache import direct_alignment
 from dlio.errors import UsageError, failed
 from dlio.meters.mounts import IN_MEMORY, file_system_type
+from dlio.storage.file_system.folders import nearest_existing
 from dlio.storage.options import direct_refusal
 
 _USUAL_BLOCK_BYTES = 4096  # Devices need this or less, so it serves where the kernel does not say.
@@ -33,6 +34,7 @@ def block_of(descriptor: int, path: str, section: str) -> int:
 
 
 def check_transfer_size(transfer_size: int | None, block: int, path: str, section: str) -> None:
+    """Refuse requests that are smaller than a block."""
     if transfer_size and transfer_size < block:
         raise UsageError(
             f"{section}.transfer_size is {transfer_size}, but O_DIRECT moves {path} in blocks of {block}. Raise it."
@@ -54,3 +56,20 @@ def direct_block(path: str, transfer_size: int | None, section: str) -> int:
         os.close(descriptor)
     check_transfer_size(transfer_size, block, path, section)
     return block
+
+
+def check_new_files(folder: str, transfer_size: int | None) -> None:
+    """Refuse O_DIRECT for the checkpoints of a folder that need not exist yet.
+
+    It is tried on a file with no name, which leaves nothing behind. Some file systems have no such files. There the
+    refusal comes later, when the run makes its first file in the folder.
+    """
+    check_not_in_memory(folder, "checkpoint")
+    try:
+        descriptor = os.open(nearest_existing(folder), os.O_TMPFILE | os.O_RDWR | os.O_DIRECT, 0o600)
+    except OSError:
+        return
+    try:
+        check_transfer_size(transfer_size, block_of(descriptor, folder, "checkpoint"), folder, "checkpoint")
+    finally:
+        os.close(descriptor)

@@ -21,7 +21,9 @@ def open_locked(path: str, flags: int) -> int:
         raise LockedError from None
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.stat(path)  # Its owner may have finished, and removed it, while we opened it.
+        # The last holder may have removed the file since it was opened here, and a third run may have made another.
+        if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
+            raise BlockingIOError
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             os.close(descriptor)
@@ -29,46 +31,6 @@ def open_locked(path: str, flags: int) -> int:
                 raise LockedError from None
             raise
     return descriptor
-
-
-class FileLock(Lock):
-    """The file stays open, and locked, for as long as the run holds it."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._descriptor: int | None = None
-
-    def take_over(self) -> bytes | None:
-        try:
-            self._descriptor = open_locked(self._path, 0)
-            return Path(self._path).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError as error:
-            raise failed("prepare", self._path, error) from None
-
-    def hold(self, note: str) -> None:
-        try:
-            if self._descriptor is None:
-                self._descriptor = open_locked(self._path, os.O_CREAT | os.O_EXCL)
-            os.ftruncate(self._descriptor, 0)
-            os.pwrite(self._descriptor, note.encode(), 0)
-            os.fsync(self._descriptor)
-        except OSError as error:
-            raise failed("prepare", self._path, error) from None
-
-    def release(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-    def remove(self) -> None:
-        try:
-            Path(self._path).unlink(missing_ok=True)
-        except OSError as error:
-            raise failed("remove", self._path, error) from None
-        finally:
-            self.release()
 
 
 def _try_lock(path: str, mode: int, operation: int) -> int | None:
@@ -86,27 +48,70 @@ def _try_lock(path: str, mode: int, operation: int) -> int | None:
     return descriptor
 
 
-def take_read_lock(path: str) -> Callable[[], None] | None:
-    try:
-        descriptor = _try_lock(path, os.O_RDONLY, fcntl.LOCK_SH)
-    except BlockingIOError:  # A run that wants to remove the file is looking at it this very moment.
-        return None
-    if descriptor is None:
-        return None
+class FileLock(Lock):
+    """A lock whose file stays open, with a flock on it, for as long as the run holds it."""
 
-    def unlock() -> None:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing alone would leave the lock to forked workers.
-        os.close(descriptor)
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None
 
-    return unlock
+    def take_over(self) -> bytes | None:
+        try:
+            self._descriptor = open_locked(self._path, 0)
+            return Path(self._path).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise failed("prepare", self._path, error) from None
 
+    def hold(self, note: str) -> None:
+        is_new = self._descriptor is None
+        try:
+            if self._descriptor is None:
+                self._descriptor = open_locked(self._path, os.O_CREAT | os.O_EXCL)
+            os.ftruncate(self._descriptor, 0)
+            with open(self._descriptor, "wb", closefd=False) as file:
+                file.seek(0)
+                file.write(note.encode())
+            os.fsync(self._descriptor)
+        except OSError as error:
+            if is_new and self._descriptor is not None:  # A note that a full disk cut short would stop later runs.
+                self.remove()
+            raise failed("prepare", self._path, error) from None
 
-def is_read_locked(path: str) -> bool:
-    try:
-        descriptor = _try_lock(path, os.O_RDWR, fcntl.LOCK_EX)  # NFS wants the file to be open for writing.
-    except BlockingIOError:
-        return True
-    if descriptor is not None:
-        os.close(descriptor)
-    return False
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def remove(self) -> None:
+        try:
+            Path(self._path).unlink(missing_ok=True)
+        except OSError as error:
+            raise failed("remove", self._path, error) from None
+        finally:
+            self.release()
+
+    def share(self) -> Callable[[], None] | None:
+        try:
+            descriptor = _try_lock(self._path, os.O_RDONLY, fcntl.LOCK_SH)
+        except BlockingIOError:  # A run that wants to remove the file is looking at it this very moment.
+            return None
+        if descriptor is None:
+            return None
+
+        def unlock() -> None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing alone would leave the lock to forked workers.
+            os.close(descriptor)
+
+        return unlock
+
+    def is_shared(self) -> bool:
+        try:
+            descriptor = _try_lock(self._path, os.O_RDWR, fcntl.LOCK_EX)  # NFS wants the file to be open for writing.
+        except BlockingIOError:
+            return True
+        if descriptor is not None:
+            os.close(descriptor)
+        return False

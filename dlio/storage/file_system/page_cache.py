@@ -47,7 +47,10 @@ def _forget_small_files(remote: Mount | None, sizes: Ints, cluster: Cluster) -> 
 def prepare_cache(
     paths: Paths, file_bytes: Ints, cluster: Cluster, *, evicts: bool, threads: int, engine_evicts: bool
 ) -> CacheResidency:
-    """Each host has its own page cache, so the ranks of each host divide all of the files among them."""
+    """Measure how much of the files this host has cached, after evicting them if that is asked for.
+
+    Each host has its own page cache, so the ranks of each host divide all of the files among them.
+    """
     remote = remote_mount_of(paths[0])
     spares_small_files = remote and (engine_evicts or not evicts)
     mine = range(cluster.neighbours.index(cluster.rank), len(paths), len(cluster.neighbours))
@@ -83,6 +86,7 @@ def prepare_cache(
 
 
 def evict(path: str) -> None:
+    """Drop one file from the page cache."""
     page_cache.evict(ListedPaths([path]), np.arange(1))
 
 

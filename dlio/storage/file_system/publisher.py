@@ -45,7 +45,7 @@ def _version(entry: os.DirEntry[str]) -> FileVersion:
 
 
 class RenamingPublisher(Publisher):
-    """An earlier folder of the same name stays whole until its successor is."""
+    """Renames each folder into place, so that an earlier one of its name stays whole until its successor is."""
 
     renames = True
 

@@ -20,7 +20,7 @@ from dlio.storage.sink import Sink
 
 WRITE_BEHIND_BYTES = 16 << 20  # A stretch of this size is sent to the storage as soon as it has been written.
 _STRETCHES_IN_FLIGHT = 4
-_BOUNCE_BYTES = 1 << 20
+_BOUNCE_BYTES = 16 << 20
 
 # The flags of sync_file_range, which Python's `os` lacks.
 _START_WRITING = 2
@@ -59,7 +59,8 @@ class FileSink(Sink):
             raise failed(action, self.path, error) from None
 
     def _size(self) -> int:
-        return os.fstat(self._fd).st_size
+        with self._explained():
+            return os.fstat(self._fd).st_size
 
     def _send(self, stretch: range, how: int) -> None:
         if _sync_file_range(self._fd, stretch.start, len(stretch), how):
@@ -67,27 +68,34 @@ class FileSink(Sink):
             if number not in (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP):  # fsync then does it all.
                 raise OSError(number, os.strerror(number))
 
-    def _write_behind(self, offset: int, length: int) -> None:
-        """Send full stretches to the storage, and wait for the oldest.
-
-        Left to itself, the kernel keeps the device idle until gigabytes are dirty, and fsync then waits for all of
-        them. Dropping what has arrived keeps a checkpoint from pushing the dataset out of the page cache.
-        """
-        start = self._unsent.start if self._unsent.stop == offset else offset
-        self._unsent = range(start, offset + length)
-        if len(self._unsent) + length <= WRITE_BEHIND_BYTES:  # Another write of this size would still fit.
-            return
+    def _start_stretch(self) -> None:
+        """Send what has been written since the last stretch to the storage, and wait for the oldest stretch."""
         self._send(self._unsent, _START_WRITING)
         self._in_flight.append(self._unsent)
-        self._unsent = range(offset + length, offset + length)
+        self._unsent = range(0)
         if len(self._in_flight) > _STRETCHES_IN_FLIGHT:
             oldest = self._in_flight.popleft()
             self._send(oldest, _WRITE_AND_WAIT)
             if self._engine.options.drop_behind:
                 os.posix_fadvise(self._fd, oldest.start, len(oldest), os.POSIX_FADV_DONTNEED)
 
+    def _write_behind(self, offset: int, length: int) -> None:
+        """Note a write, and send a stretch on its way once it is full or the writer has moved elsewhere.
+
+        Left to itself, the kernel keeps the device idle until gigabytes are dirty, and fsync then waits for all of
+        them. Dropping what has arrived keeps a checkpoint from pushing the dataset out of the page cache.
+        """
+        if self._unsent and self._unsent.stop != offset:
+            self._start_stretch()
+        self._unsent = range(self._unsent.start if self._unsent else offset, offset + length)
+        if len(self._unsent) + length > WRITE_BEHIND_BYTES:  # Another write of this size would not fit.
+            self._start_stretch()
+
     def _write_requests(self, data: memoryview, offset: int) -> None:
-        """A request's time includes any wait for earlier stretches, which is how slow storage makes itself felt."""
+        """Write `data` in requests of at most the transfer size.
+
+        A request's time includes any wait for earlier stretches, which is how slow storage makes itself felt.
+        """
         while data:
             began = perf_counter()
             try:
@@ -109,7 +117,8 @@ class FileSink(Sink):
         return len(view)
 
     def readinto(self, buffer: Any) -> int:
-        length = os.preadv(self._fd, [buffer], self._position)
+        with self._explained("read"):
+            length = os.preadv(self._fd, [buffer], self._position)
         self._position += length
         return length
 
@@ -155,7 +164,7 @@ class DirectSink(FileSink):
         if self._request_bytes:
             self._request_bytes -= self._request_bytes % self._block
         # A mapping is aligned to a page, and takes no memory until it is touched.
-        self._bounce = memoryview(mmap.mmap(-1, max(self._request_bytes or _BOUNCE_BYTES, self._block)))
+        self._bounce = memoryview(mmap.mmap(-1, self._request_bytes or _BOUNCE_BYTES, mmap.MAP_PRIVATE))
         self._held = 0  # So many bytes before the position are still in the bounce buffer.
 
     def _is_aligned(self, data: memoryview) -> bool:
@@ -180,7 +189,7 @@ class DirectSink(FileSink):
         return len(whole)
 
     def _write_held(self) -> None:
-        """A last block that is not whole is padded, and the file is then cut back."""
+        """Empty the bounce buffer. A last block that is not whole is padded, and the file is then cut back."""
         held = self._held
         self._held = 0
         padding = -held % self._block

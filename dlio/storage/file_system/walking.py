@@ -129,5 +129,7 @@ def walk_glob(pattern: str) -> Iterator[tuple[str, int]]:
     parts = pattern.split("/")
     fixed = next(number for number, part in enumerate(parts) if glob.has_magic(part))
     top = "".join(f"{part}/" for part in parts[:fixed])
-    rest = [part for part in parts[fixed:] if part] + ["**"] * pattern.endswith("/")
+    rest = [part for part in parts[fixed:] if part]
+    if pattern.endswith("/"):
+        rest.append("**")
     return _Walk(rest).files(top) if os.path.isdir(top or ".") else iter(())

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from time import perf_counter
 
+import numpy as np
+
 from dlio._native.columns import Ints
 from dlio._native.paths import Paths, sync_file_system
 from dlio.errors import failed
@@ -13,7 +15,7 @@ from dlio.storage.sink import Sink
 
 
 class FileWriteEngine(WriteEngine):
-    """Each writer has a descriptor of its own, so threads and ranks can share a file."""
+    """Writes through a descriptor for each writer, so that threads and ranks can share a file."""
 
     shares_files = True
 
@@ -37,7 +39,7 @@ class FileWriteEngine(WriteEngine):
             return sink.finish()
 
     def write_small_files(self, paths: Paths, files: Ints, data: bytes, bounds: Ints, wrote: Wrote) -> None:
-        """One native call makes them all, unless each has to be held back."""
+        """Make all of the files in one native call, unless a bandwidth limit has to hold each one back."""
         if self.options.bandwidth_limit:
             super().write_small_files(paths, files, data, bounds, wrote)
             return
@@ -45,11 +47,15 @@ class FileWriteEngine(WriteEngine):
             times = paths.create(files, data, bounds) / 1e9
         except OSError as error:
             raise failed("write", error.filename, error) from None
-        sizes = bounds[1:] - bounds[:-1]
-        for file, size, (began, opened, closed) in zip(files.tolist(), sizes.tolist(), times.tolist(), strict=True):
-            target = Target(paths, file)
-            self.count_open(target, began, opened)
-            self.count_write(target, opened, 0, size, closed)
+        if self.is_traced:
+            sizes = np.diff(bounds).tolist()
+            for file, size, (began, opened, closed) in zip(files.tolist(), sizes, times.tolist(), strict=True):
+                target = Target(paths, file)
+                self.count_open(target, began, opened)
+                self.count_write(target, opened, 0, size, closed)
+        else:  # The loop above holds the GIL for microseconds a file, which the other writers would wait for.
+            for seconds in (times[:, 2] - times[:, 1]).tolist():
+                self.stats.requests.add(seconds)
         self.check()
         wrote(len(data))
 

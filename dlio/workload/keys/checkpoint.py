@@ -34,6 +34,12 @@ def _at_most_a_million(value: int | None) -> int | None:
     return value
 
 
+def _at_most_a_gibibyte(value: int) -> int:
+    if value > 1 << 30:
+        raise ValueError("should be at most 1GiB, since each thread holds one request in memory")
+    return value
+
+
 def _no_class(value: str) -> str:
     raise ValueError("names a subclass of DLIO's own code, which cannot run here. Choose a checkpoint.writer instead")
 
@@ -42,10 +48,13 @@ Datatype = Annotated[Literal["fp16", "bf16", "fp32", "fp64", "int8", "uint8"], W
 Times = Annotated[Whole, BeforeValidator(_zero_if_unset), AfterValidator(_at_most_a_million)]
 DegreeOrUnset = Annotated[Limit, AfterValidator(_at_most_a_million)]
 Degree = Annotated[Count, AfterValidator(_at_most_a_million)]
+RequestSize = Annotated[Size, AfterValidator(_at_most_a_gibibyte)]
 _KSM = "No effect: it tunes how DLIO shares the memory of its tensors."
 
 
 class Ksm(Section):
+    """DLIO's `checkpoint.ksm` keys, which are accepted and have no effect."""
+
     madv_mergeable_id: int | None = declare(None, _KSM)
     high_ram_trigger: float | None = declare(None, _KSM)
     low_ram_exit: float | None = declare(None, _KSM)
@@ -53,6 +62,8 @@ class Ksm(Section):
 
 
 class CheckpointKeys(Section):
+    """When checkpoints are written and restored, and how."""
+
     checkpoint_folder: Place = declare("checkpoints", "Where checkpoints go.")
     steps_between_checkpoints: Limit = declare(None, "Write one every so many steps of an epoch. Unset: after epochs.")
     checkpoint_after_epoch: Count = declare(1, "The first epoch, counted from 1, that writes checkpoints.")
@@ -79,7 +90,7 @@ class CheckpointKeys(Section):
     )
     write_threads: Threads = declare(2, "Threads of each rank that make bytes and write them to a file system.")
     read_threads: Threads = declare(4, "Threads of each rank that read a checkpoint and verify it.")
-    transfer_size: Size | None = declare(
+    transfer_size: RequestSize | None = declare(
         None, "No write or read of a checkpoint is larger. Unset: 1 MiB; 16 MiB for `torch` and in an object store."
     )
     odirect: bool = declare(False, "Write and restore checkpoints with O_DIRECT, past the page cache.")
@@ -95,6 +106,8 @@ class CheckpointKeys(Section):
 
 
 class Parallelism(Section):
+    """How a model is spread over ranks, which decides the files that each one writes."""
+
     tensor: Degree = declare(1, "Ranks that share each layer.")
     pipeline: Degree = declare(1, "Stages that the layers are dealt to.")
     data: DegreeOrUnset = declare(None, "Replicas of the model. Unset: as many as the ranks make.")
@@ -104,6 +117,8 @@ class Parallelism(Section):
 
 
 class Transformer(Section):
+    """The shape of a transformer, from which its number of parameters follows."""
+
     vocab_size: Count = declare(32000, "Tokens in the vocabulary.")
     hidden_size: Count = declare(2048, "The width of the model.")
     ffn_hidden_size: Count = declare(8192, "The width of its feed-forward layers.")
@@ -112,6 +127,8 @@ class Transformer(Section):
 
 
 class ModelKeys(RealModelKeys):
+    """The model, as far as it sets the size of a checkpoint."""
+
     type: str | None = declare(None, "A label. With `transformer` and `num_layers`, `model_size_bytes` is not used.")
     model_size_bytes: SizeOrZero = declare(0, "A file of this size from each rank that writes a checkpoint.")
     num_layers: DegreeOrUnset = declare(None, "Layers. A checkpoint then holds a transformer.")
@@ -167,6 +184,7 @@ def _idle_model(workload: "Workload") -> list[Idle]:
 
 
 def idle(workload: "Workload") -> list[Idle]:
+    """Return the cases in which `checkpoint` and `model` keys have no effect."""
     keys = workload.checkpoint
     training = workload.workflow.train
     writes = keys.num_checkpoints_write

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from dlio import cli
 from dlio.meters.mounts import IN_MEMORY, file_system_type
 from dlio.report.one_run import one_run
 from dlio.report.results import from_result
 from dlio.report.tables import list_text, pivot
+from tests.phases.checkpoint.support import alone
 from tests.support import command
 
 RATE = "checkpoint.write_bytes_per_second"
@@ -16,7 +18,7 @@ KEYS = ["workflow.train=false", "workflow.checkpoint=true", "checkpoint.num_chec
 
 
 @pytest.mark.parametrize("keys", [[], ["checkpoint.fsync=false"]])
-def test_figures_that_are_not_durable_say_so_everywhere(keys):
+def test_figures_that_are_not_durable_say_so_everywhere(keys, capfd):
     file_system = file_system_type(".")
     durable = not keys and file_system not in IN_MEMORY
     done = command("run", *KEYS, "model.model_size_bytes=1MiB", "checkpoint.checkpoint_folder=saved", *keys)
@@ -25,9 +27,11 @@ def test_figures_that_are_not_durable_say_so_everywhere(keys):
     record = from_result(Path("result.json"), result)
     page = one_run(record)
     (table,), _ = pivot([record], [], "ranks", [RATE], [])
+    assert cli.main(["report", "output"]) == 0
+    report = capfd.readouterr().out
 
     assert result["checkpoint"]["durable"] is summary["checkpoint_durable"] is durable
-    for text in (done.stdout, done.stderr, command("report", "output").stdout, table.title, str(page["tiles"])):
+    for text in (done.stdout, done.stderr, report, table.title, str(page["tiles"])):
         assert ("not durable" in text) != durable
     assert ("Durable" in list_text([record] * 2, [])) != durable
     assert page["checkpoint_place"] == f"{Path('saved').absolute()} ({file_system})"
@@ -35,7 +39,7 @@ def test_figures_that_are_not_durable_say_so_everywhere(keys):
 
 
 def test_a_result_from_before_that_field_goes_by_its_workload():
-    command("run", *KEYS, "checkpoint.fsync=false")
+    alone(1, model={}, fsync=False)
     result = json.loads(Path("output/result.json").read_text())
     for name in ("durable", "folder", "file_system"):
         del result["checkpoint"][name]

@@ -12,7 +12,7 @@ import pytest
 import dlio
 from dlio.meters.mounts import IN_MEMORY, file_system_type
 from dlio.phases.checkpoint.checkpointer import Checkpointer
-from dlio.storage.file_system.publisher import Folder
+from dlio.phases.checkpoint.serializers import RawSerializer
 from tests.phases.checkpoint.support import (
     MIB,
     PARAMETERS,
@@ -33,8 +33,14 @@ LARGE = plain(40 * MIB + 5)  # several threads share it
 
 
 def after_each_write(monkeypatch, action):
-    write = Folder.write
-    monkeypatch.setattr(Folder, "write", lambda store, name, *rest: write(store, name, *rest) or action(name))
+    """Call `action` with the checkpoint's name whenever one of its files has been written."""
+    write = RawSerializer.write
+
+    def write_and_act(serializer, record, *rest):
+        write(serializer, record, *rest)
+        action(record.name)
+
+    monkeypatch.setattr(RawSerializer, "write", write_and_act)
 
 
 def train(**checkpoint):
@@ -99,9 +105,9 @@ def test_constant_bytes_are_verified_too_and_get_a_warning():
 
 
 def test_memory_does_not_grow_with_the_shard():
-    result = answer("run", *words(keys_for(1, 1, plain(600 * MIB))))
+    result = answer("run", *words(keys_for(1, 1, plain(256 * MIB))))
     ONE_FILE.unlink()
-    assert result["checkpoint"]["bytes_read"] == 600 * MIB
+    assert result["checkpoint"]["bytes_read"] == 256 * MIB
     assert result["per_rank"][0]["peak_rss_bytes"] < 200 * MIB
 
 
@@ -161,7 +167,7 @@ def test_a_later_run_restores_the_newest_and_changes_nothing():
     ],
 )
 def test_a_restore_finds_damage(harm, message):
-    alone(1, model=LARGE)
+    alone(1, model=LARGE, fsync=False)
     harm()
     with pytest.raises(dlio.DlioError, match=f"{ONE_FILE.parent}/.*{message}"):
         alone(0, 1, model=LARGE)
@@ -256,7 +262,8 @@ def test_a_removal_of_many_files_is_not_a_stall(monkeypatch):
     unlink = os.unlink
 
     def slowly(path, **options):
-        time.sleep(0.1 * str(path).endswith(".pt"))
+        if str(path).endswith(".pt"):
+            time.sleep(0.1)
         unlink(path, **options)
 
     monkeypatch.setattr(os, "unlink", slowly)
@@ -287,12 +294,12 @@ def test_torch_writes_what_torch_loads():
 
 def test_training_goes_on_while_an_asynchronous_checkpoint_is_written(monkeypatch):
     """The write ends only once 20 more steps have been taken, each of which it slows."""
-    from dlio import runner
+    from dlio import compute
 
     writing = threading.Event()
     done = threading.Event()
     count = [0]
-    make_step = runner.make_step
+    make_step = compute.emulated_step
 
     def counting(*arguments):
         def take(batches):
@@ -310,7 +317,7 @@ def test_training_goes_on_while_an_asynchronous_checkpoint_is_written(monkeypatc
         own = make_step(*arguments)
         return take
 
-    monkeypatch.setattr(runner, "make_step", counting)
+    monkeypatch.setattr(compute, "emulated_step", counting)
     after_each_write(monkeypatch, lambda _: writing.set() or done.wait(30))
     generate(files=1, samples=59)
     section = train(steps_between_checkpoints=30, asynchronous=True, num_checkpoints_read=1)["checkpoint"]

@@ -8,7 +8,7 @@ import dlio
 from dlio.cluster import Cluster
 from dlio.phases.checkpoint import checkpointer
 from dlio.phases.checkpoint.leases import holding
-from dlio.phases.checkpoint.planning import open_checkpoint_store
+from dlio.phases.checkpoint.store import CheckpointStore
 from tests.phases.checkpoint.support import keys_for, plain, step
 
 
@@ -25,26 +25,26 @@ def workload(request):
 def test_a_checkpoint_is_not_replaced_during_its_restore(workload, monkeypatch):
     restore = checkpointer.restore
 
-    def with_a_rival(*arguments):
+    def with_another_run(*arguments):
         with pytest.raises(dlio.DlioError, match=f"cannot replace .*{step(1)}: .* is reading it"):
             dlio.run(workload(1))
         return restore(*arguments)
 
     dlio.run(workload(1))
-    monkeypatch.setattr(checkpointer, "restore", with_a_rival)
+    monkeypatch.setattr(checkpointer, "restore", with_another_run)
     assert dlio.run(workload(0, 1)).to_dict()["checkpoint"]["bytes_read"] > 0
     assert dlio.run(workload(1)).to_dict()["status"] == "ok"
 
 
 def test_keep_last_spares_a_checkpoint_that_is_being_restored(workload, monkeypatch):
-    with closing(open_checkpoint_store(workload(0, 1))) as store, ExitStack() as stack:
+    with closing(CheckpointStore(workload(0, 1))) as store, ExitStack() as stack:
 
         def begin_to_restore(_):
             stack.enter_context(holding(store, [store.record(step(1))], Cluster()))
 
         monkeypatch.setattr(checkpointer.Checkpointer, "_pause", begin_to_restore)
         result = dlio.run(workload(3, keep_last=1)).to_dict()
-        assert store.names() == [step(1), step(3)]
+        assert store.publisher.names() == [step(1), step(3)]
     assert f"{step(1)} is kept, despite checkpoint.keep_last" in str(result["warnings"])
 
 

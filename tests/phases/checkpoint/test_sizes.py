@@ -143,5 +143,8 @@ def test_a_plan_for_ranks_that_do_not_fit_ends_with_a_command_that_runs(capfd):
 
 def test_keys_for_reading_a_dataset_are_not_ignored_in_silence(capfd):
     keys = ["dataset.num_files_train", "reader.read_threads", "storage.added_latency", "storage.bandwidth_limit"]
-    warnings = planned(capfd, "llama3_8b", *(f"{key}=2" for key in keys))["warnings"]
+    line = ["llama3_8b", *(f"{key}=2" for key in keys)]
+    warnings = planned(capfd, *line, "checkpoint.num_checkpoints_read=0")["warnings"]
     assert f"Nothing is trained, so these have no effect: {', '.join(keys)}." in warnings
+    warnings = planned(capfd, *line)["warnings"]  # The last two keys slow its restores.
+    assert f"Nothing is trained, so these have no effect: {', '.join(keys[:2])}." in warnings
