@@ -16,12 +16,12 @@ _INSTALLS = {
     "onnxscript": "'dlio[onnx]'",
     "openvino": "'dlio[openvino]'",
 }
-# Each runtime reports to its maker as it is imported, unless these are set. A converter may import one.
+# These runtimes send telemetry as they are imported, unless this is set. Any package here may import one of them.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 
 
 def need(package: str, reason: str) -> Any:
-    """Return a package that `reason` needs."""
+    """Import a package, or raise an error that says that `reason` needs it and how to install it."""
     os.environ.update(_NO_TELEMETRY)
     try:
         return importlib.import_module(package)

@@ -13,7 +13,7 @@ _PROC = Path("/proc/self")
 
 
 def _words(path: Path) -> list[str]:
-    """A cgroup has only the files of the controllers that are enabled for it."""
+    """Return a file's words, or none if it is absent, as the files of a controller that is not enabled are."""
     with suppress(OSError):
         return path.read_text().split()
     return []
@@ -85,10 +85,9 @@ def available_memory_bytes() -> int:
 
 
 def throttled_periods() -> tuple[int, int]:
-    """Return the periods of the cgroup's CPU quota so far, and those in which it ran out."""
+    """Return the periods of the CPU quota so far, and those in which it ran out, for the most throttled cgroup."""
     counts = [_fields(folder / "cpu.stat") for folder in _cgroups("cpu")]
-    return max(
-        ((fields.get("nr_periods", 0), fields.get("nr_throttled", 0)) for fields in counts),
-        key=lambda pair: pair[::-1],
-        default=(0, 0),
+    throttled, periods = max(
+        ((fields.get("nr_throttled", 0), fields.get("nr_periods", 0)) for fields in counts), default=(0, 0)
     )
+    return periods, throttled

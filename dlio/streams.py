@@ -1,4 +1,4 @@
-"""The standard streams, made safe: one that is closed, broken or full never stops the work."""
+"""Standard streams that never stop the work, even if they are closed, broken or full."""
 
 import errno
 import io
@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TextIO
 
-# The reader has left a pipe or a socket, or the terminal has hung up.
-_NOBODY_LISTENS = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EBADF)
+# These errors mean that the other end has closed a pipe or a socket, or that the terminal has hung up.
+_DISCONNECTED = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EBADF)
 
 
 def occupy_standard_descriptors() -> None:
@@ -21,8 +21,8 @@ def occupy_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-class _Unfailing(io.FileIO):
-    """Drops what cannot be written, and keeps the first error."""
+class _LossyFile(io.FileIO):
+    """A file that drops what cannot be written, and keeps the first error."""
 
     failure: OSError | None = None
 
@@ -34,9 +34,11 @@ class _Unfailing(io.FileIO):
             return len(data)
 
 
-class _Stream(io.TextIOWrapper):
+class _RedactingStream(io.TextIOWrapper):
+    """A line-buffered text stream over a `_LossyFile`, in the encoding of `like`."""
+
     def __init__(self, descriptor: int, like: TextIO | None, redact: Callable[[str], str] = str) -> None:
-        buffer = io.BufferedWriter(_Unfailing(descriptor, "w", closefd=False))
+        buffer = io.BufferedWriter(_LossyFile(descriptor, "w", closefd=False))
         super().__init__(buffer, like.encoding if like else None, "backslashreplace", line_buffering=True)
         self._redact = redact
 
@@ -51,17 +53,17 @@ def take_over(redact: Callable[[str], str], *, reserve_stdout: bool) -> TextIO:
     With `reserve_stdout`, what else the process prints on standard output goes to standard error.
     """
     occupy_standard_descriptors()
-    answers = _Stream(os.dup(1) if reserve_stdout else 1, sys.stdout)
+    answers = _RedactingStream(os.dup(1) if reserve_stdout else 1, sys.stdout)
     if reserve_stdout:
         os.dup2(2, 1)
-    sys.stdout = _Stream(1, sys.stdout, redact)
-    sys.stderr = _Stream(2, sys.stderr, redact)
+    sys.stdout = _RedactingStream(1, sys.stdout, redact)
+    sys.stderr = _RedactingStream(2, sys.stderr, redact)
     return answers
 
 
 def check_delivered(answers: TextIO) -> None:
-    """Raise the error that lost an answer which somebody wanted, such as a full disk."""
+    """Raise if the command's answer could not be written, as on a full disk. A reader that has left is no error."""
     answers.flush()
     raw = getattr(getattr(answers, "buffer", None), "raw", None)
-    if isinstance(raw, _Unfailing) and raw.failure and raw.failure.errno not in _NOBODY_LISTENS:
+    if isinstance(raw, _LossyFile) and raw.failure and raw.failure.errno not in _DISCONNECTED:
         raise raw.failure

@@ -3,7 +3,9 @@ import gc
 import os
 import shutil
 import subprocess
+import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,10 +16,35 @@ from tests.s3 import bucket, proxy, s3_server  # noqa: F401
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+# The tests start a thousand processes. Without cached bytecode, each takes twice as long to import what it needs.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# The tests run more ranks than there are cores, where a rank that spins keeps the one that it waits for from running.
+os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its other threads spin as NumPy is imported.
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+_LARGE_IMPORT_MODULES = 300
+
+
+@pytest.fixture(scope="session")
+def _module_counts():
+    """How many modules were loaded at each `gc.freeze` so far."""
+    return [0]
+
+
+@pytest.fixture(autouse=True)
+def _freeze_large_imports(_module_counts):
+    """Hide what TensorFlow and PyTorch import from the garbage collector, or every full collection walks through it."""
+    if len(sys.modules) > _module_counts[-1] + _LARGE_IMPORT_MODULES:
+        gc.collect()
+        gc.freeze()
+        _module_counts.append(len(sys.modules))
 
 
 def _open_files_below(folder):
@@ -67,6 +94,15 @@ def samples_folder():
     if not folder.is_dir():
         pytest.skip("other projects' sample files are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="module")
+def running_ranks(tmp_path_factory):
+    """Ranks that a module's tests share, as `via=running_ranks`. A test of how processes start or end needs its own."""
+    from tests.mpi.running_ranks import RunningRanks  # It imports tests.support, whose asserts pytest must rewrite.
+
+    with closing(RunningRanks(tmp_path_factory.mktemp("ranks"))) as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,21 @@
 """What the tests share: workloads, the command line, mpiexec, and other libraries' readers."""
 
+import io
 import json
+import logging
 import os
+import runpy
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import dlio
+from dlio import cli
 
 BIN = Path(sys.executable).parent
 FORMATS = ("tfrecord", "hdf5", "npz", "csv")
@@ -116,16 +123,53 @@ def launcher(ranks):
     return [os.environ.get("MPIEXEC", str(BIN / "mpiexec")), "-n", str(ranks)] if ranks > 1 else []
 
 
-def program(name, *words, ranks, before=()):
+def this_process(path, words, ranks=1):
+    """Run `dlio` or a Python script as a function call, which saves the half second that a process takes to start.
+
+    Give it to `command`, `answer` or `error_of` as `via`, unless the test is about signals, streams or imports.
+    """
+    assert ranks == 1
+    stdout = io.StringIO()
+    stderr = io.StringIO()
+    log = logging.getLogger("dlio")
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.callback(log.setLevel, log.level)
+        stack.enter_context(mock.patch.object(log, "handlers", list(log.handlers)))
+        stack.enter_context(mock.patch.object(sys, "argv", [str(path), *words]))
+        stack.enter_context(redirect_stdout(stdout))
+        stack.enter_context(redirect_stderr(stderr))
+        status = 0
+        try:
+            if path.suffix == ".py":
+                runpy.run_path(str(path), run_name="__main__")
+            else:
+                status = cli.main(words, as_dlio_benchmark=path.name == "dlio_benchmark")
+        except SystemExit as ending:
+            status = ending.code or 0
+    return subprocess.CompletedProcess(words, status, stdout.getvalue(), stderr.getvalue())
+
+
+def program(name, *words, ranks, before=(), via=None):
     """Run one of tests/mpi/programs on every rank, and return its process."""
-    line = [*before, *launcher(ranks), sys.executable, Path(__file__).parent / "mpi" / "programs" / name, *words]
+    path = Path(__file__).parent / "mpi" / "programs" / name
+    if via:
+        return via(path, list(map(str, words)), ranks)
+    line = [*before, *launcher(ranks), sys.executable, path, *words]
     return subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=200, check=False)
 
 
-def command(*words, ranks=1, status=0, program="dlio", timeout=120, **options):
-    """Run `dlio`, or another of its programs, and check its exit status."""
-    line = [*launcher(ranks), str(BIN / program), *map(str, words)]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=timeout, check=False, **options)
+def command(*words, ranks=1, status=0, program="dlio", timeout=120, via=None, **options):
+    """Run `dlio`, or another of its programs, and check its exit status.
+
+    It gets new processes, unless `via` is `this_process` or the fixture `running_ranks`.
+    """
+    if via:
+        done = via(BIN / program, list(map(str, words)), ranks, **options)
+    else:
+        line = [*launcher(ranks), str(BIN / program), *map(str, words)]
+        done = subprocess.run(line, capture_output=True, text=True, timeout=timeout, check=False, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -8,8 +8,7 @@ import pytest
 
 import dlio
 from dlio.errors import UsageError
-from dlio.planner import Hosts, plan
-from tests.support import generate, launcher, load, workload
+from tests.support import answer, error_of, generate, launcher, load, this_process, workload
 
 HUGE = {"format": "npy", "num_files_train": 1000, "num_samples_per_file": 10**9}
 TOO_MANY = [
@@ -39,7 +38,11 @@ TOO_LARGE = [
     ({"read_type": "memory"}, "read_type=memory needs"),
 ]
 GENERATING = {"generate_data": True}
-HOSTS = Hosts(1, 64 << 30)
+
+
+def plan_line(**sections):
+    keys = [f"{section}.{key}={value}" for section, values in sections.items() for key, value in values.items()]
+    return ["plan", "workflow.generate_data=true", *keys]
 
 
 @pytest.mark.parametrize(("sections", "words"), TOO_MANY)
@@ -47,8 +50,7 @@ def test_a_count_beyond_a_limit_is_refused_before_anything_is_generated(sections
     absurd = workload(workflow=GENERATING, **sections)
     with pytest.raises(UsageError, match=words):
         dlio.run(absurd)
-    with pytest.raises(UsageError, match=words):
-        plan(absurd, 1, HOSTS)
+    assert words in error_of(*plan_line(**sections), status=2, via=this_process)
     assert not Path("data").exists()
 
 
@@ -62,7 +64,8 @@ def test_what_cannot_fit_in_memory_is_refused_by_a_run_and_foretold_by_a_plan(re
     absurd = workload(workflow=GENERATING, dataset=HUGE, reader=reader)
     with pytest.raises(UsageError, match=words):
         dlio.run(absurd)
-    assert any(words in warning for warning in plan(absurd, 1, HOSTS)["warnings"])
+    planned = answer(*plan_line(dataset=HUGE, reader=reader), via=this_process)
+    assert any(words in warning for warning in planned["warnings"])
 
 
 def test_a_loader_refuses_a_batch_beyond_memory_but_not_one_that_the_dataset_bounds():
@@ -80,18 +83,16 @@ def test_thousands_of_tiny_chunks_are_written_in_parts_and_hold_the_same_samples
         assert one["records"][...].tolist() == other["records"][...].tolist()
 
 
-# Runs dlio, with a call that does not end in place of the first epoch on the last rank.
+# Runs dlio, with a call that does not end in place of the first step on the last rank.
 STUCK = """
 import hashlib, itertools, os, sys
-import dlio.cli, dlio.phases.loop
+import dlio.cli, dlio.compute
 
-def stuck(runner, *phases):
-    if runner._cluster.rank < runner._cluster.size - 1:
-        return runner._cluster.sync()
+def stuck(batches):
     os.write(1, b"stuck\\n")
     {call}
 
-dlio.phases.loop.Runner.run = stuck
+dlio.compute.emulated_step = lambda settings, rank, check: stuck if rank == {last_rank} else lambda batches: 0.0
 sys.exit(dlio.cli.main())
 """
 WITH_THE_GIL = "sum(itertools.repeat(1))"
@@ -100,7 +101,8 @@ WITHOUT_THE_GIL = "hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1, 1024)"
 
 @pytest.mark.parametrize(("call", "ranks"), [(WITH_THE_GIL, 1), (WITHOUT_THE_GIL, 1), (WITH_THE_GIL, 2)])
 def test_sigterm_ends_a_run_that_is_inside_a_native_call(call, ranks):
-    line = [*launcher(ranks), sys.executable, "-c", STUCK.format(call=call), "run", "reader.data_loader=synthetic"]
+    script = STUCK.format(call=call, last_rank=ranks - 1)
+    line = [*launcher(ranks), sys.executable, "-c", script, "run", "reader.data_loader=synthetic"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "stuck\n"

@@ -19,7 +19,7 @@ _LAUNCHER_RANKS = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
 
 
 def _start_mpi() -> Any:
-    """Load the library, and start it unless it belongs to another launcher, which it would answer with a crash."""
+    """Load the MPI library and start it. A library of another launcher is refused first, because it may crash."""
     import mpi4py
 
     mpi4py.rc.initialize = False
@@ -34,14 +34,14 @@ def _start_mpi() -> Any:
         raise _mismatch(MPI, "is Open MPI's")
     elif os.environ.get("SLURM_MPI_TYPE", "").startswith("pmix") and _is_mpich_without_pmix(MPI):
         raise _mismatch(MPI, "offers PMIx, and this MPICH takes --mpi=pmi2")
-    # Our one window is in shared memory. Asked about it, Open MPI's UCX component declines with an "Error" on stderr.
+    # dlio's only MPI window is in shared memory. Open MPI's UCX component cannot make one, and prints "Error" if asked.
     os.environ.setdefault("OMPI_MCA_osc", "^ucx")
     MPI.Init_thread(getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
     return MPI
 
 
 def _is_mpich_without_pmix(mpi: Any) -> bool:
-    """MPICH's own builds list their options. Its mpiexec sets PMI_RANK, and so needs nothing of Slurm's."""
+    """MPICH's version text lists its build options. Its own mpiexec sets PMI_RANK, and then PMIx is not needed."""
     version = mpi.Get_library_version()
     return "MPICH configure" in version and "pmix" not in version and "PMI_RANK" not in os.environ
 
@@ -92,7 +92,7 @@ def launched_rank() -> int:
 
 def connect() -> Cluster:
     """Return the ranks that were launched with this process."""
-    occupy_standard_descriptors()  # all work begins here, and MPI opens files too
+    occupy_standard_descriptors()  # Every command and library call comes here before it opens a file.
     loaded = sys.modules.get("mpi4py.MPI")
     started = loaded and loaded.Is_initialized()
     if loaded and started and loaded.COMM_WORLD.Get_size() > 1:

@@ -17,10 +17,10 @@ def split_ranks(hosts: Sequence[str], count: int) -> list[list[int]]:
         parts = np.array_split(np.arange(len(ranks)), count)
         return [sorted(rank for host in part for rank in ranks[host]) for part in parts]
     sizes = np.array(list(map(len, ranks)))
-    shares = np.ones(len(ranks), np.int64)
+    groups_per_host = np.ones(len(ranks), np.int64)
     for _ in range(count - len(ranks)):
-        shares[np.argmax(sizes / shares)] += 1
-    return [part.tolist() for host, share in zip(ranks, shares, strict=True) for part in np.array_split(host, share)]
+        groups_per_host[np.argmax(sizes / groups_per_host)] += 1
+    return [part.tolist() for parts in map(np.array_split, ranks, groups_per_host) for part in parts]
 
 
 def draw_readers(groups: Sequence[Sequence[int]], seed: int, epoch: int) -> list[int]:

@@ -1,8 +1,14 @@
 """Several ranks under MPI.
 
-Every collective call starts with `sync`, which also carries "has anyone failed?". A rank that fails joins the next
-`sync` with a yes, so all ranks leave at the same one and none waits for a call that will never come. In a guarded run
-it also sends every rank a notice, to call them away from long work, and each rank tells the next that it is alive.
+Every collective call starts with `sync`, an allreduce that also carries a flag for "this rank has failed". A rank that
+fails joins the next allreduce with the flag set, so all ranks leave at the same one, and none waits for a call that
+will never come.
+
+Three kinds of message go over a second communicator:
+
+- In a guarded run, a rank that fails sends every rank a failure notice, which interrupts their long work.
+- In a guarded run, each rank sends heartbeats to the next, so that a frozen rank is noticed.
+- A rank whose program exits after a failure of its own sends an exit notice, so that the others stop waiting for it.
 """
 
 import atexit
@@ -19,26 +25,30 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from numpy.typing import NDArray
 
 from dlio.cluster.allreduce import open_allreduce
-from dlio.cluster.single_process import GRACE_SECONDS, Cluster, FatalHandler
+from dlio.cluster.single_process import Cluster, FatalHandler
 from dlio.errors import DlioError, PeerRankError, UsageError
 
 T = TypeVar("T")
 
-# A blocking MPI wait spins a core that a reader could use, and a sleep overshoots a short wait: yield, then sleep.
+# A blocking MPI wait spins on a core that a reader could use, and a sleep overshoots a short wait. So a wait polls and
+# yields the core for this long, and after that sleeps between polls.
 YIELD_SECONDS = 200e-6
-_LONGEST_NAP_SECONDS = 1e-3
-_NOTICE = 1
-_HEARTBEAT = 2
-_FAREWELL = 3
-_LONGEST_NOTICE = 1000  # short enough for MPI to send without waiting for the receiver
+_LONGEST_POLL_INTERVAL_SECONDS = 1e-3
+_NEXT_REPORTER_SECONDS = 3
+_FAILURE_TAG = 1
+_HEARTBEAT_TAG = 2
+_EXIT_TAG = 3
+_LONGEST_NOTICE_CHARACTERS = 1000  # MPI sends a message this short without waiting for the receiver.
 
 
-def nap_seconds(waited: float) -> float:
+def poll_interval_seconds(waited: float) -> float:
     """Return how long to sleep between polls, so that a wait grows by at most 3%."""
-    return min(waited / 32, _LONGEST_NAP_SECONDS)
+    return min(waited / 32, _LONGEST_POLL_INTERVAL_SECONDS)
 
 
 class _Cause(NamedTuple):
+    """An exception in a form that can be sent to other ranks and compared."""
+
     kind: type[BaseException]
     message: str
 
@@ -50,84 +60,99 @@ class _Cause(NamedTuple):
         return cls(DlioError, f"{type(error).__name__}: {error}")
 
     def on(self, rank: int) -> BaseException:
-        return self.kind(
-            self.message if self.kind in (KeyboardInterrupt, PeerRankError) else f"rank {rank}: {self.message}"
-        )
+        """Return the exception to raise for a failure on `rank`."""
+        if self.kind in (KeyboardInterrupt, PeerRankError):
+            return self.kind(self.message)
+        return self.kind(f"rank {rank}: {self.message}")
+
+
+class _ExitNotice(NamedTuple):
+    """What a rank sends as it exits: the number of allreduces that it took part in, and its failure."""
+
+    allreduces: int
+    error: DlioError
 
 
 class _PeerFailed(BaseException):
-    """Unwinds a healthy rank to `together`. It holds the other rank's error, where a notice has brought that."""
+    """Unwinds a healthy rank to `together`. Its argument is the other rank's error, if a notice brought that."""
 
 
 class MpiCluster(Cluster):
+    """All ranks of MPI_COMM_WORLD, on communicators of dlio's own."""
+
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
         self._comm = mpi.COMM_WORLD.Dup()
-        self._side = mpi.COMM_WORLD.Dup()
+        self._control = mpi.COMM_WORLD.Dup()
         self.rank = self._comm.Get_rank()
         self.size = self._comm.Get_size()
         super().__init__()
         self.hosts = tuple(self._comm.allgather(socket.gethostname()))
         self._threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self._allreduce = open_allreduce(mpi, self._comm)
-        self._voting = False  # whether there has been a vote since the ranks last agreed on a failure
-        self._agreed: list[BaseException] = []
+        self._has_synced = False  # Whether `sync` has run since the ranks last agreed on a failure.
+        self._agreed_errors: list[BaseException] = []  # An enclosing `together` passes these on as they are.
         self._guarded = False
-        self._notified = False
+        self._notified = False  # Whether this rank has sent its failure notice.
         self._sends: list[Any] = []
-        self._unread = 0  # messages that were sent to this rank, as far as it knows, less those it has taken
-        self._beats = 0
-        self._beat_at = 0.0
-        self._heard_at = 0.0
+        self._unread = 0  # The control messages known to be sent to this rank, less those received.
+        self._heartbeats_sent = 0
+        self._sent_heartbeat_at = 0.0
+        self._got_heartbeat_at = 0.0
         self._process = os.getpid()
-        self._lone_failure: BaseException | None = None  # since the last vote
-        self._farewell: tuple[int, DlioError] | None = None  # the votes that a rank cast before it ended, and why
-        atexit.register(self._say_farewell)
+        self._lone_failure: BaseException | None = None  # Each `sync` clears it.
+        self._exit_notice: _ExitNotice | None = None
+        atexit.register(self._send_exit_notice)
 
     def note_lone_failure(self, error: BaseException) -> None:
         self._lone_failure = error
 
-    def _say_farewell(self) -> None:
-        """A program that ends on one rank waits in MPI_Finalize, so the others must not wait for its vote."""
+    def _send_exit_notice(self) -> None:
+        """Tell the others of a failure that ends this program. It waits for them in MPI_Finalize, and never syncs."""
         error = getattr(sys, "last_value", None) or self._lone_failure
-        if error and error not in self._agreed and os.getpid() == self._process and not self._mpi.Is_finalized():
-            words = f"rank {self.rank} has ended: {_Cause.of(error).message or type(error).__name__}"
-            for rank in set(range(self.size)) - {self.rank}:
-                self._side.send((self._allreduce.votes, DlioError(words[:_LONGEST_NOTICE])), rank, _FAREWELL)
+        if not error or error in self._agreed_errors or os.getpid() != self._process or self._mpi.Is_finalized():
+            return
+        message = f"rank {self.rank} has ended: {_Cause.of(error).message or type(error).__name__}"
+        notice = _ExitNotice(self._allreduce.votes, DlioError(message[:_LONGEST_NOTICE_CHARACTERS]))
+        for rank in set(range(self.size)) - {self.rank}:
+            self._control.send(notice, rank, _EXIT_TAG)
 
-    def _check_farewells(self) -> None:
-        if not self._farewell and (message := self._side.improbe(tag=_FAREWELL)):
-            self._farewell = message.recv()
-        if self._farewell and self._farewell[0] < self._allreduce.votes:
-            self._agreed.append(self._farewell[1])  # there can be no agreeing without that rank
-            raise self._farewell[1]
+    def _check_exit_notices(self) -> None:
+        """Raise if a rank has exited before the allreduce that this one is waiting for."""
+        if not self._exit_notice and (message := self._control.improbe(tag=_EXIT_TAG)):
+            self._exit_notice = message.recv()
+        notice = self._exit_notice
+        if notice and notice.allreduces < self._allreduce.votes:
+            self._agreed_errors.append(notice.error)  # Agreeing on it would need the rank that has gone.
+            raise notice.error
 
     def check(self) -> None:
         if self._guarded and not self._threaded:
             self._exchange_notices()
         super().check()
 
-    def sync(self, figure: float = 0) -> float:
+    def sync(self, value: float = 0) -> float:
         if self._failure:
             raise self._failure
         allreduce = self._allreduce
-        self._voting = True
+        self._has_synced = True
         self._lone_failure = None
-        allreduce.cast(0, figure)
+        allreduce.cast(0, value)
         if not allreduce.count(YIELD_SECONDS):
-            self._await_vote(self.check if self._guarded else None)
+            self._wait_for_allreduce(self.check if self._guarded else None)
         if allreduce.failed:
             raise _PeerFailed
         return allreduce.figure
 
-    def _await_vote(self, check: Callable[[], None] | None) -> bool:
+    def _wait_for_allreduce(self, check: Callable[[], None] | None) -> bool:
+        """Wait for the allreduce that was last started, and return whether some rank flagged a failure in it."""
         start = time.perf_counter() - YIELD_SECONDS
         while not self._allreduce.count(0):
-            time.sleep(nap_seconds(time.perf_counter() - start))
+            time.sleep(poll_interval_seconds(time.perf_counter() - start))
             if check:
                 check()
             if not self._guarded:
-                self._check_farewells()
+                self._check_exit_notices()
         return bool(self._allreduce.failed)
 
     def gather(self, value: T) -> list[T]:
@@ -155,30 +180,32 @@ class MpiCluster(Cluster):
             yield
             self.sync()
         except BaseException as error:
-            if error in self._agreed:
+            if error in self._agreed_errors:
                 raise
             agreed = self._agree(error)
-            self._agreed = [*self._agreed[-3:], agreed]
+            self._agreed_errors = [*self._agreed_errors[-3:], agreed]
             if agreed is error:
                 raise
             raise agreed from (None if isinstance(error, _PeerFailed) else error)
 
     def _agree(self, error: BaseException) -> BaseException:
-        """Bring every rank here, and return what this one should raise."""
+        """Make every rank leave its work and come here, and return the error that this rank should raise."""
         if self._guarded:
             self.fail(error)
             self._exchange_notices()
-        if not self._voting or not self._await_vote(None):  # the last vote may have been cut short
+        # The failure may have interrupted the wait for an allreduce. If that one carries no flag, another must.
+        if not self._has_synced or not self._wait_for_allreduce(None):
             self._allreduce.cast(1, 0)
-            self._await_vote(None)
-        self._voting = False
+            self._wait_for_allreduce(None)
+        self._has_synced = False
         self._lone_failure = None
         if isinstance(error, _PeerFailed):
             error = self._failure or error
-        self._settle()
+        self._decide_outcome()
         mine = None if isinstance(error, _PeerFailed) else _Cause.of(error)
         everyones: list[_Cause | None] = self._comm.allgather(mine)
         causes = [(rank, cause) for rank, cause in enumerate(everyones) if cause]
+        # A PeerRankError only follows from another rank's failure, so any other cause is preferred.
         rank, cause = min(causes, key=lambda entry: entry[1].kind is PeerRankError)
         if isinstance(error, SystemExit):
             return error
@@ -195,19 +222,22 @@ class MpiCluster(Cluster):
             self.sync()
         self._guarded = True
         self._notified = False
-        self._beats = 0
-        self._beat_at = time.monotonic()
-        self._heard_at = self._beat_at
+        self._heartbeats_sent = 0
+        self._sent_heartbeat_at = time.monotonic()
+        self._got_heartbeat_at = self._sent_heartbeat_at
         try:
             # Where only the main thread may call MPI, the guard's thread cannot abort the job.
             with super().guarded(stall_timeout, on_fatal if self._threaded else None):
                 yield
         finally:
             self._guarded = False
-            sent = self._side.allgather((self._notified, self._beats))
-            self._unread += sum(notified for notified, _ in sent) - self._notified + sent[self.rank - 1][1]
+            # Every message must be received, or a later run would take it for its own.
+            sent = self._control.allgather((self._notified, self._heartbeats_sent))
+            notices = sum(notified for rank, (notified, _) in enumerate(sent) if rank != self.rank)
+            _, heartbeats = sent[self.rank - 1]
+            self._unread += notices + heartbeats
             for _ in range(self._unread):
-                self._side.recv()
+                self._control.recv()
             self._mpi.Request.waitall(self._sends)
             self._sends = []
             self._unread = 0
@@ -220,44 +250,49 @@ class MpiCluster(Cluster):
 
     def _exchange_notices(self) -> None:
         with self._lock:
-            while message := self._side.improbe(tag=_NOTICE):
+            while message := self._control.improbe(tag=_FAILURE_TAG):
                 rank, cause = message.recv()
                 self._unread -= 1
                 self.fail(_PeerFailed(cause.on(rank)))
             if self._failure and not isinstance(self._failure, _PeerFailed) and not self._notified:
                 self._notified = True
-                (kind, text) = _Cause.of(self._failure)
-                notice = self.rank, _Cause(kind, text[:_LONGEST_NOTICE])
-                self._sends += [self._side.isend(notice, to, _NOTICE) for to in range(self.size) if to != self.rank]
+                kind, text = _Cause.of(self._failure)
+                notice = self.rank, _Cause(kind, text[:_LONGEST_NOTICE_CHARACTERS])
+                others = set(range(self.size)) - {self.rank}
+                self._sends += [self._control.isend(notice, other, _FAILURE_TAG) for other in others]
 
     def _exchange_heartbeats(self) -> None:
         timeout = self.watchdog.timeout
         now = time.monotonic()
-        before = (self.rank - 1) % self.size
+        previous = (self.rank - 1) % self.size
         if not timeout:
             return
         with self._lock:
-            if now - self._beat_at > timeout / 2:  # this rank was stopped too, as a suspended job's ranks are
-                self._heard_at = now
-            if now - self._beat_at > timeout / 8:
+            # A long gap in this rank's own heartbeats means that the whole job was suspended, and no rank is to blame.
+            if now - self._sent_heartbeat_at > timeout / 2:
+                self._got_heartbeat_at = now
+            if now - self._sent_heartbeat_at > timeout / 8:
                 self._sends = [send for send in self._sends if not send.Test()]
-                self._sends.append(self._side.isend(None, (self.rank + 1) % self.size, _HEARTBEAT))
-                self._beats = self._beats + 1
-                self._beat_at = now
-            while message := self._side.improbe(before, _HEARTBEAT):
+                self._sends.append(self._control.isend(None, (self.rank + 1) % self.size, _HEARTBEAT_TAG))
+                self._heartbeats_sent += 1
+                self._sent_heartbeat_at = now
+            while message := self._control.improbe(previous, _HEARTBEAT_TAG):
                 message.recv()
-                self._unread = self._unread - 1
-                self._heard_at = now
-        if now - self._heard_at > timeout:
-            silent = f"rank {before}, on {self.hosts[before]}, has given no sign of life for {timeout:g} s"
-            self._over = False  # even a run that is ending waits for that rank
+                self._unread -= 1
+                self._got_heartbeat_at = now
+        if now - self._got_heartbeat_at > timeout:
+            silent = f"rank {previous}, on {self.hosts[previous]}, has given no sign of life for {timeout:g} s"
+            self._outcome_decided = False  # Even a run that is ending would wait for that rank.
             self.fail(PeerRankError(f"stalled: {silent}. Check that host, or raise storage.stall_timeout."))
 
-    def _grace_seconds(self) -> float:
-        # Rank 0 speaks, and writes the result. If it is the stuck one, the rank that found the failure speaks.
-        return GRACE_SECONDS + (0 if self.rank == 0 else 3 if self._notified else 6)
+    def _abort_after_seconds(self) -> float:
+        # Only one rank should report. That is rank 0, which writes the result. In case it is the stuck one, the rank
+        # that found the failure follows a little later, and then all others.
+        if self.rank == 0:
+            return self.grace_seconds
+        return self.grace_seconds + (_NEXT_REPORTER_SECONDS if self._notified else 2 * _NEXT_REPORTER_SECONDS)
 
-    def _worded(self, failure: BaseException) -> BaseException:
+    def _error_to_report(self, failure: BaseException) -> BaseException:
         if not isinstance(failure, _PeerFailed):
             return _Cause.of(failure).on(self.rank)
         return failure.args[0] if failure.args else DlioError("another rank failed, and some rank is stuck.")

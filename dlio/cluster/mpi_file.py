@@ -8,7 +8,7 @@ from dlio._native.columns import Bytes, Ints
 from dlio.cluster import load_mpi
 from dlio.errors import DlioError
 
-LARGEST_READ_BYTES = 1 << 30  # MPI before 4.0 counts in 32 bits
+LARGEST_READ_BYTES = 1 << 30  # MPI before 4.0 counts in 32 bits.
 
 
 def load_mpi_io() -> Any:
@@ -16,7 +16,7 @@ def load_mpi_io() -> Any:
 
 
 class MpiFile:
-    """Opened by this process alone, or by all ranks of `communicator`. One thread uses it at a time."""
+    """A file that this process opens alone, or with all ranks of `communicator`. One thread uses it at a time."""
 
     def __init__(self, path: str, hints: Mapping[str, str], communicator: Any = None) -> None:
         self._path = path
@@ -47,7 +47,7 @@ class MpiFile:
             return int(self._file.Get_size())
 
     def read_at(self, offset: int, out: Bytes) -> int:
-        """Read on this rank's own, and return how many bytes came."""
+        """Read independently of the other ranks, and return the number of bytes read."""
         status = self._mpi.Status()
         with self._failing_to("read"):
             self._file.Read_at(offset, out, status)

@@ -16,19 +16,21 @@ from numpy.typing import NDArray
 
 from dlio.cluster.single_process import Cluster
 
-_ROUND_BYTES = 1 << 20  # that all ranks together send to other hosts at a time
+_ROUND_BYTES = 1 << 20  # All ranks together send so much to other hosts at a time.
 _SMALLEST_PIECE_BYTES = 4 << 10
 
 
 class _Copy(NamedTuple):
+    """A host's file in memory, and the rank that made it."""
+
     file: BinaryIO
-    leader: int  # the rank that made it
+    leader: int
 
 
-def _open_keepers(process: int, descriptor: int, name: str) -> BinaryIO | None:
+def _open_leaders_copy(process: int, descriptor: int, name: str) -> BinaryIO | None:
     link = f"/proc/{process}/fd/{descriptor}"
     with suppress(OSError):
-        if name in os.readlink(link):  # in a container of its own, this rank may know another process by that number
+        if name in os.readlink(link):  # In another container, that number may be an unrelated process's.
             return open(link, "r+b")
     return None
 
@@ -39,7 +41,7 @@ def _empty_copy(cluster: Cluster) -> Iterator[_Copy]:
     leader = cluster.neighbours[0]
     with open(os.memfd_create(name), "r+b") as own:
         address = cluster.gather((os.getpid(), own.fileno(), name))[leader]
-        theirs = _open_keepers(*address)
+        theirs = _open_leaders_copy(*address)
         with theirs or own as file:
             yield _Copy(file, leader if theirs else cluster.rank)
 
@@ -62,14 +64,16 @@ def joined(cluster: Cluster, part: NDArray[Any]) -> NDArray[Any]:
         return part
     data = np.ascontiguousarray(part).view(np.uint8)
     with _empty_copy(cluster) as copy:
-        lengths, keepers = zip(*cluster.gather((len(data), copy.leader)), strict=True)
+        lengths, leaders = zip(*cluster.gather((len(data), copy.leader)), strict=True)
         offsets = np.cumsum([0, *lengths]).tolist()
         _write(copy, offsets[cluster.rank], data)
-        step = max(_ROUND_BYTES // max(1, sum(map(bool, lengths))), _SMALLEST_PIECE_BYTES)
-        for at in range(0, max(lengths) if len(set(keepers)) > 1 else 0, step):
-            for rank, piece in enumerate(cluster.gather(data[at : at + step].tobytes())):
-                if piece and keepers[rank] != copy.leader == cluster.rank:
-                    _write(copy, offsets[rank] + at, piece)
+        if len(set(leaders)) > 1:  # Each leader also needs the parts of the ranks on other hosts.
+            senders = int(np.count_nonzero(lengths))
+            step = max(_ROUND_BYTES // max(1, senders), _SMALLEST_PIECE_BYTES)
+            for at in range(0, max(lengths), step):
+                for rank, piece in enumerate(cluster.gather(data[at : at + step].tobytes())):
+                    if piece and cluster.rank == copy.leader and leaders[rank] != copy.leader:
+                        _write(copy, offsets[rank] + at, piece)
         cluster.sync()
         return _mapped(copy, part.dtype)
 

@@ -1,4 +1,7 @@
-"""Signals that the main thread cannot take, because it is inside a call to a mount that does not answer."""
+"""Takes a SIGINT or SIGTERM that the kernel cannot deliver, because the main thread waits for a silent mount.
+
+No handler runs in that case, not even the one in C. `deadline.py` lists this case beside the others.
+"""
 
 import signal
 import time
@@ -7,16 +10,21 @@ _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 class StuckSignals:
-    """For a thread that polls. The kernel offers a signal to the main thread, and keeps it pending until that runs."""
+    """Lets the thread that creates it poll for such a signal.
+
+    The kernel assigns a signal to the main thread, and keeps it pending for as long as that thread cannot be woken.
+    """
 
     def __init__(self, patience_seconds: float) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # a thread sees only the pending signals that it blocks
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # `sigpending` shows only what this thread blocks.
         self._patience_seconds = patience_seconds
-        self._clear_at = time.monotonic()
+        self._none_pending_at = time.monotonic()
 
     def take(self) -> bool:
         """Return whether SIGINT or SIGTERM has been pending for too long. The main thread then never gets it."""
         now = time.monotonic()
         if not _SIGNALS & signal.sigpending():
-            self._clear_at = now
-        return now - self._clear_at > self._patience_seconds and signal.sigtimedwait(_SIGNALS, 0) is not None
+            self._none_pending_at = now
+        if now - self._none_pending_at <= self._patience_seconds:
+            return False
+        return signal.sigtimedwait(_SIGNALS, 0) is not None

@@ -1,4 +1,8 @@
-"""The cluster of one process, and the guard that ends a run which cannot end itself."""
+"""The cluster of one process, which is also the base of `MpiCluster`, and the guard thread of a run.
+
+The guard ends a run that has failed or been interrupted and does not stop by itself. `deadline.py` says how it works
+with the two mechanisms that notice a signal which Python cannot handle.
+"""
 
 import os
 import socket
@@ -19,13 +23,12 @@ T = TypeVar("T")
 FatalHandler = Callable[[BaseException], None]
 
 TICK_SECONDS = 0.05
-GRACE_SECONDS = 6.0  # from a failure until ranks that have not wound down are taken to be stuck
-_SIGNAL_SECONDS = 0.5  # for the main thread to take a signal
+_SIGNAL_SECONDS = 0.5  # A signal that stays pending for longer cannot reach the main thread.
 _ON_FATAL_SECONDS = 4.0
 
 
-def _say(on_fatal: FatalHandler, failure: BaseException) -> None:
-    """Last words may write a result, to the very mount that does not answer."""
+def _call_with_timeout(on_fatal: FatalHandler, failure: BaseException) -> None:
+    """Call `on_fatal` on a thread of its own, because it may write a result to the very mount that does not answer."""
     thread = start_thread("on-fatal", lambda: on_fatal(failure))
     thread.join(_ON_FATAL_SECONDS)
     if thread.is_alive():
@@ -37,13 +40,14 @@ class Cluster:
 
     rank = 0
     size = 1
-    hosts: tuple[str, ...] = (socket.gethostname(),)  # of each rank
+    hosts: tuple[str, ...] = (socket.gethostname(),)  # The host of each rank.
+    grace_seconds = 6.0  # A rank that has not stopped so long after a failure counts as stuck.
 
     def __init__(self) -> None:
         self.watchdog = Watchdog(self.rank)
-        self._failure: BaseException | None = None  # known, but perhaps not yet to the main thread
+        self._failure: BaseException | None = None  # Any thread sets it, and `check` raises it.
         self._failed_at = 0.0
-        self._over = False  # the outcome is decided, and later failures and signals change nothing
+        self._outcome_decided = False  # Once true, later failures and signals change nothing.
         self._lock = threading.RLock()
 
     @property
@@ -56,10 +60,10 @@ class Cluster:
         if self._failure:
             raise self._failure
 
-    def sync(self, figure: float = 0) -> float:
-        """Wait for every rank, and return the largest `figure` that any gave."""
+    def sync(self, value: float = 0) -> float:
+        """Wait for every rank, and return the largest `value` that any gave."""
         self.check()
-        return figure
+        return value
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
@@ -74,26 +78,26 @@ class Cluster:
 
     def private_communicator(self) -> Any:
         """Return a communicator of all ranks, for another thread's use. Every rank calls this."""
-        raise NotImplementedError("one process has nobody to talk to")
+        raise NotImplementedError("one process has no communicator")
 
     def fail(self, error: BaseException) -> None:
         """Make `check` raise, soon on every rank. Any thread may call this, and so may a signal handler."""
         with self._lock:
-            if not self._over and not self._failure:
+            if not self._outcome_decided and not self._failure:
                 self._failed_at = time.monotonic()
                 self._failure = error
 
     def give_up(self, error: BaseException) -> None:
-        """As `fail`, where the main thread is known to be stuck, so that the guard does not wait for it."""
+        """Like `fail`, but with no grace period, because the main thread is known to be stuck."""
         self.fail(error)
-        self._failed_at -= GRACE_SECONDS
+        self._failed_at -= self.grace_seconds
 
     def note_lone_failure(self, error: BaseException) -> None:
-        """Note a failure that other ranks know nothing of, for them to be told if this process now ends."""
+        """Note a failure outside `together`, so that the other ranks can be told of it if this process now exits."""
 
-    def _settle(self) -> None:
+    def _decide_outcome(self) -> None:
         with self._lock:
-            self._over = True
+            self._outcome_decided = True
             self._failure = None
 
     @contextmanager
@@ -102,17 +106,18 @@ class Cluster:
         try:
             yield
         except BaseException:
-            self._settle()
+            self._decide_outcome()
             raise
 
     @contextmanager
     def guarded(self, stall_timeout: float, on_fatal: FatalHandler | None) -> Iterator[None]:
-        """As `together`, with a thread that watches for stalls and carries failures between ranks at once.
+        """Like `together`, with a thread that watches for stalls and carries failures between ranks at once.
 
-        If a failure leaves some rank stuck, that thread calls `on_fatal` and ends the job. Without them it cannot.
+        If some rank is stuck after a failure, that thread calls `on_fatal` and aborts the job. Without an `on_fatal`,
+        as in the library, the process is never ended and the stuck rank is waited for.
         """
         self.watchdog.timeout = stall_timeout
-        self._over = False
+        self._outcome_decided = False
         ended = threading.Event()
 
         def guard() -> None:
@@ -122,33 +127,35 @@ class Cluster:
                     self.fail(KeyboardInterrupt())
                 self._tick()
                 failure = self._failure
-                if on_fatal and failure and time.monotonic() - self._failed_at > self._grace_seconds():
+                if on_fatal and failure and time.monotonic() - self._failed_at > self._abort_after_seconds():
+                    error = self._error_to_report(failure)
                     try:
-                        _say(on_fatal, self._worded(failure))
+                        _call_with_timeout(on_fatal, error)
                     finally:
-                        self._abort(exit_status(self._worded(failure)))
+                        self._abort(exit_status(error))
 
         thread = start_thread("guard", guard)
         try:
             with self.together():
                 yield
-                with self._lock:  # a failure is now either seen by the last sync, or too late
-                    self._over = True
+                with self._lock:  # A failure before this is raised below, and one after it is ignored.
+                    self._outcome_decided = True
                 self.check()
         finally:
             ended.set()
             thread.join()
 
     def _tick(self) -> None:
+        """Do the guard thread's periodic work."""
         try:
             self.watchdog.inspect()
         except Exception as error:
             self.fail(error)
 
-    def _grace_seconds(self) -> float:
-        return GRACE_SECONDS
+    def _abort_after_seconds(self) -> float:
+        return self.grace_seconds
 
-    def _worded(self, failure: BaseException) -> BaseException:
+    def _error_to_report(self, failure: BaseException) -> BaseException:
         return failure
 
     def _abort(self, status: int) -> None:

@@ -74,7 +74,7 @@ def alone_in_step() -> bool:
     if "SLURM_PTY_PORT" not in os.environ:
         return False
     lineage = _lineage(task)
-    detached = not lineage  # as under tmux
+    detached = not lineage  # A shell under tmux does not descend from the task.
     at_python_prompt = hasattr(sys, "ps1")
     return detached or at_python_prompt or any(map(_is_interactive_shell, lineage))
 

@@ -8,16 +8,16 @@ from contextlib import contextmanager
 
 from dlio.errors import DlioError
 
-# Gives the calls that are under way: how long each has taken, and a function that says what it is.
+# A probe returns, for each call under way, the seconds that it has taken and a function that describes it.
 Probe = Callable[[], Iterable[tuple[float, Callable[[], str]]]]
 
 _SLOW_CALL_SECONDS = 5
-_SLOW_WORK_SECONDS = 20  # of many calls, or of one that may flush gigabytes
-_QUIET_SECONDS = 20  # after a warning
+_SLOW_WORK_SECONDS = 20  # Work is many calls, or one that may flush gigabytes.
+_QUIET_SECONDS = 20  # No warning follows another sooner than this.
 
 
 def alert(message: str) -> None:
-    """Warn of a wait that may never end: on standard error, in a program that has not set up logging."""
+    """Warn of a wait that may never end. A program that has not set up logging gets it on standard error."""
     log = logging.getLogger("dlio")
     log.warning("%s", message)
     unheard = all(isinstance(handler, logging.NullHandler) for handler in (*log.handlers, *logging.root.handlers))
@@ -26,15 +26,16 @@ def alert(message: str) -> None:
 
 
 class Watchdog:
-    """Any thread may say what it is waiting for. Another calls `inspect` now and then."""
+    """The waits of one rank. Any thread may register its own, and another calls `inspect` now and then."""
 
     def __init__(self, rank: int) -> None:
-        self.timeout = 0.0  # 0 is no limit
-        self.silences: list[tuple[str, float, float]] = []  # a folder's key, and the Unix times of a mount's silence
+        self.timeout = 0.0  # 0 means no limit.
+        # Each time that a mount did not answer: the folder's key, and the Unix times of the start and the end.
+        self.silences: list[tuple[str, float, float]] = []
         self._rank = rank
         self._warned = ""
         self._quiet_until = 0.0
-        self._probes: dict[Probe, float] = {}  # each with the seconds after which a wait is worth a warning
+        self._probes: dict[Probe, float] = {}  # Each has the seconds after which a wait gets a warning.
 
     @property
     def idle(self) -> bool:

@@ -1,8 +1,8 @@
-"""Collective reads: one rank reads for its group, and sends each member the bytes of its window.
+"""Collective reads: one rank, the aggregator, reads for its group and sends each member the bytes of its window.
 
-A member sends a head (rows, bytes) and then its table of requests; a head of no rows is its goodbye. The reader answers
-with a head of 0 and then the bytes, laid out as the member's buffer is, so that they arrive in place. If the read
-failed, the head is the length of the message that follows instead.
+A member sends a header (rows, bytes) and then its table of requests. A header of no rows says that it has finished. The
+aggregator answers with a header of 0 and then the bytes, laid out as the member's buffer is, so that they arrive in
+place. If the read failed, the header is instead the length of an error message, which follows.
 """
 
 import asyncio
@@ -24,11 +24,11 @@ from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import ROUNDS_AT_ONCE
 from dlio.workload.loader_settings import LoaderSettings
 
-_ASK = 1
-_ANSWER = 2
-_ENDED = -1  # as a LENGTH: the row names a file that its sender has finished with
+_REQUEST_TAG = 1
+_ANSWER_TAG = 2
+_ENDED = -1  # A row with this LENGTH is no request, but names a file that its sender has finished with.
 _LONGEST_READ_BYTES = 4 << 20
-# What a request costs, and the rate that a gap is read at, where the workload does not slow the storage: a local SSD's.
+# A local SSD's cost of a request and its rate. They are assumed where the workload does not slow the storage.
 _REQUEST_SECONDS = 32e-6
 _BYTES_PER_SECOND = 1 << 30
 
@@ -50,16 +50,16 @@ def _message(requests: Ints, ended_files: Ints) -> Ints:
 
 
 class AggregatorClient(CollectiveReader):
-    """A rank that is read for."""
+    """A member of a group, which has its windows read by the group's aggregator."""
 
-    def __init__(self, communicator: Any, range_reader: RangeReader, reader: int) -> None:
+    def __init__(self, communicator: Any, range_reader: RangeReader, aggregator: int) -> None:
         super().__init__(communicator, range_reader)
-        self._reader = reader
+        self._aggregator = aggregator
         self._sends: list[asyncio.Future[None]] = []
 
     def _send(self, data: Ints) -> None:
         self._sends = [send for send in self._sends if not send.done()]
-        self._sends.append(self._links.send(data, self._reader, _ASK))
+        self._sends.append(self._transport.send(data, self._aggregator, _REQUEST_TAG))
 
     def fetch(self, requests: Ints, ended_files: Ints, buffer: Bytes) -> asyncio.Future[None]:
         message = _message(requests, ended_files)
@@ -71,20 +71,20 @@ class AggregatorClient(CollectiveReader):
         self._send(np.zeros(2, np.int64))
         super()._finish()
 
-    async def _take_part(self) -> None:
-        head = np.zeros(1, np.int64)
-        while ask := await self._asks.get():
-            await self._links.receive(head, self._reader, _ANSWER)
-            body = np.empty(head[0], np.uint8) if head[0] else ask.buffer
-            await self._links.receive(body, self._reader, _ANSWER, hurry=True)
-            failure = PeerRankError(f"rank {self._reader}: {body.tobytes().decode()}") if head[0] else None
-            settle(ask.arrival, failure)
-            del ask, body
+    async def _run_protocol(self) -> None:
+        header = np.zeros(1, np.int64)
+        while window := await self._own_windows.get():
+            await self._transport.receive(header, self._aggregator, _ANSWER_TAG)
+            body = np.empty(header[0], np.uint8) if header[0] else window.buffer
+            await self._transport.receive(body, self._aggregator, _ANSWER_TAG, urgent=True)
+            failure = PeerRankError(f"rank {self._aggregator}: {body.tobytes().decode()}") if header[0] else None
+            settle(window.arrival, failure)
+            del window, body
         await asyncio.gather(*self._sends)
 
 
-class _Part(NamedTuple):
-    """What one rank wants of a round. `own` is set for the reader itself."""
+class _MemberWindow(NamedTuple):
+    """One rank's requests in a round, and the size of its buffer. `own` is set if that rank is the aggregator."""
 
     rank: int
     rows: Ints
@@ -93,8 +93,10 @@ class _Part(NamedTuple):
 
 
 class _Round(NamedTuple):
-    parts: list[_Part]
-    data: list[Bytes]  # for each part
+    """A window of each member, the bytes for each, and the reads that fill those."""
+
+    windows: list[_MemberWindow]
+    data: list[Bytes]
     reading: asyncio.Future[Any]
 
 
@@ -117,83 +119,87 @@ class Aggregator(CollectiveReader):
         self._pool = pool
         self._stream_compressed = stream_compressed
         self._gap = widest_gap(settings)
-        self._tracks = settings.reader.read_threads
+        self._threads = settings.reader.read_threads
         self._rounds: asyncio.Queue[_Round | None] = asyncio.Queue()
-        self._room = asyncio.Semaphore(ROUNDS_AT_ONCE)
-        self._in_use: list[Ints] = []  # the files of each round that is under way
-        self._ended = np.empty(0, np.int64)
+        self._free_rounds = asyncio.Semaphore(ROUNDS_AT_ONCE)
+        self._files_in_use: list[Ints] = []  # One array for each round that is under way.
+        self._ended_files = np.empty(0, np.int64)
 
-    async def _take_part(self) -> None:
+    async def _run_protocol(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._start_rounds())
             tasks.create_task(self._answer_rounds())
 
-    async def _part_of(self, rank: int) -> _Part | None:
+    async def _next_window(self, rank: int) -> _MemberWindow | None:
         if rank == self._rank:
-            ask = await self._asks.get()
-            return ask and _Part(rank, _message(ask.requests, ask.ended_files), len(ask.buffer), ask)
-        head = np.zeros(2, np.int64)
-        await self._links.receive(head, rank, _ASK)
-        if not head[0]:
+            own = await self._own_windows.get()
+            return own and _MemberWindow(rank, _message(own.requests, own.ended_files), len(own.buffer), own)
+        header = np.zeros(2, np.int64)
+        await self._transport.receive(header, rank, _REQUEST_TAG)
+        if not header[0]:
             return None
-        rows = table(head[0])
-        await self._links.receive(rows, rank, _ASK, hurry=True)
-        return _Part(rank, rows, int(head[1]), None)
+        rows = table(header[0])
+        await self._transport.receive(rows, rank, _REQUEST_TAG, urgent=True)
+        return _MemberWindow(rank, rows, int(header[1]), None)
 
     async def _start_rounds(self) -> None:
         ranks = list(self._group)
-        while parts := [part for part in await asyncio.gather(*map(self._part_of, ranks)) if part]:
-            ranks = [part.rank for part in parts]
-            await self._room.acquire()
+        while windows := [window for window in await asyncio.gather(*map(self._next_window, ranks)) if window]:
+            ranks = [window.rank for window in windows]
+            await self._free_rounds.acquire()
             try:
-                self._rounds.put_nowait(self._start(parts))
-            except MemoryError as error:  # the members must still be answered
+                self._rounds.put_nowait(self._start_round(windows))
+            except MemoryError as error:  # The members must still get an answer.
                 failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
                 failed.set_exception(DlioError(f"out of memory ({error}). Use more groups or smaller batches."))
-                self._rounds.put_nowait(_Round(parts, [np.empty(0, np.uint8)] * len(parts), failed))
-            del parts
+                self._rounds.put_nowait(_Round(windows, [np.empty(0, np.uint8)] * len(windows), failed))
+            del windows
         self._rounds.put_nowait(None)
 
-    def _start(self, parts: list[_Part]) -> _Round:
-        *starts, size = np.cumsum([0, *(part.size for part in parts)]).tolist()
-        tables = [part.rows[part.rows[:, LENGTH] != _ENDED] for part in parts]
+    def _start_round(self, windows: list[_MemberWindow]) -> _Round:
+        *starts, size = np.cumsum([0, *(window.size for window in windows)]).tolist()
+        tables = [window.rows[window.rows[:, LENGTH] != _ENDED] for window in windows]
         for requests, start in zip(tables, starts, strict=True):
             requests[:, AT] += start
         wanted = np.concatenate(tables)
         self.stats.requests_before += len(wanted)
-        if self._stream_compressed:  # each rank's ranges continue its own inflaters, so there is nothing to merge
-            arena = self._pool.take(size)
+        if self._stream_compressed:  # Each rank's ranges continue its own inflaters, so nothing can be merged.
+            buffer = self._pool.take(size)
             self.stats.requests_after += len(wanted)
             jobs = [
-                self._range_reader.read(requests, arena, part.rank)
-                for requests, part in zip(tables, parts, strict=True)
+                self._range_reader.read(requests, buffer, window.rank)
+                for requests, window in zip(tables, windows, strict=True)
             ]
         else:
-            arena, jobs = self._read_merged(wanted, size)
-        self._in_use.append(np.unique(wanted[:, FILE]))
-        data = [arena[start : start + part.size] for part, start in zip(parts, starts, strict=True)]
-        return _Round(parts, data, asyncio.gather(*jobs))
+            buffer, jobs = self._read_merged(wanted, size)
+        self._files_in_use.append(np.unique(wanted[:, FILE]))
+        data = [buffer[start : start + window.size] for window, start in zip(windows, starts, strict=True)]
+        return _Round(windows, data, asyncio.gather(*jobs))
 
     def _read_merged(self, wanted: Ints, size: int) -> tuple[Bytes, list[asyncio.Future[None]]]:
-        """Reads that serve one place go straight there. Each lane has room after the parts for the others."""
+        """Start the merged reads, in a lane for each thread. Return the buffer, which begins with the windows' bytes.
+
+        A read that serves one place goes straight there. Any other goes to its lane's staging area, after the first
+        `size` bytes, and is copied from there.
+        """
         reads = coalesce.merge(wanted, self._gap, _LONGEST_READ_BYTES)
         self.stats.requests_after += len(reads)
         ends = np.cumsum(reads[:, LENGTH])
-        job_bytes = min(-(-int(ends[-1]) // self._tracks), _LONGEST_READ_BYTES)
+        job_bytes = min(-(-int(ends[-1]) // self._threads), _LONGEST_READ_BYTES)
         cuts = [0, *(np.flatnonzero(np.diff((ends - 1) // job_bytes)) + 1).tolist(), len(reads)]
-        room = int(np.add.reduceat(reads[:, LENGTH] * (reads[:, AT] < 0), cuts[:-1]).max())
-        tracks = min(self._tracks, len(cuts) - 1)
-        arena = self._pool.take(size + tracks * room)
+        staging_bytes = int(np.add.reduceat(reads[:, LENGTH] * (reads[:, AT] < 0), cuts[:-1]).max())
+        lanes = min(self._threads, len(cuts) - 1)
+        buffer = self._pool.take(size + lanes * staging_bytes)
         jobs = pairwise(cuts)
 
-        async def track(at: int) -> None:
+        async def read_lane(at: int) -> None:
             for first, end in jobs:
                 moves = coalesce.stage(wanted, reads, first, end, at)
-                await self._range_reader.read(reads[first:end], arena)
+                await self._range_reader.read(reads[first:end], buffer)
                 if len(moves):
-                    await self._range_reader.engine.run(partial(coalesce.move, arena, arena, moves))
+                    await self._range_reader.engine.run(partial(coalesce.move, buffer, buffer, moves))
 
-        return arena, [self._range_reader.spawn(track(size + number * room)) for number in range(tracks)]
+        return buffer, [self._range_reader.spawn(read_lane(size + number * staging_bytes)) for number in range(lanes)]
 
     async def _answer_rounds(self) -> None:
         failure: BaseException | None = None
@@ -206,31 +212,35 @@ class Aggregator(CollectiveReader):
             if not failure:
                 self._close_ended(current)
             start = time.perf_counter()
-            await asyncio.gather(*map(partial(self._answer, failure), current.parts, current.data))
+            await asyncio.gather(*map(partial(self._answer, failure), current.windows, current.data))
             self.stats.send_seconds += time.perf_counter() - start
             del current
-            self._room.release()
+            self._free_rounds.release()
 
     def _close_ended(self, done: _Round) -> None:
         """Close the files that a rank has finished with, once no round is reading them for another."""
-        del self._in_use[0]
-        ended = np.concatenate([self._ended, *(part.rows[part.rows[:, LENGTH] == _ENDED, FILE] for part in done.parts)])
+        del self._files_in_use[0]
+        ended = np.concatenate(
+            [self._ended_files, *(window.rows[window.rows[:, LENGTH] == _ENDED, FILE] for window in done.windows)]
+        )
         if len(ended):
-            busy = np.isin(ended, np.concatenate([ended[:0], *self._in_use]))
+            busy = np.isin(ended, np.concatenate([ended[:0], *self._files_in_use]))
             self._range_reader.engine.close_files(ended[~busy])
-            self._ended = ended[busy]
+            self._ended_files = ended[busy]
 
-    async def _answer(self, failure: BaseException | None, part: _Part, data: Bytes) -> None:
-        if part.own:
+    async def _answer(self, failure: BaseException | None, window: _MemberWindow, data: Bytes) -> None:
+        if window.own:
             if not failure:
                 await self._range_reader.engine.run(
-                    partial(coalesce.move, data, part.own.buffer, np.array([[0, 0, part.size]]))
+                    partial(coalesce.move, data, window.own.buffer, np.array([[0, 0, window.size]]))
                 )
-            settle(part.own.arrival, failure)
+            settle(window.own.arrival, failure)
             return
-        text = np.frombuffer((str(failure) or repr(failure)).encode(errors="replace") if failure else b"", np.uint8)
+        message = (str(failure) or repr(failure)) if failure else ""
+        text = np.frombuffer(message.encode(errors="replace"), np.uint8)
         await asyncio.gather(
-            self._links.send(np.array([len(text)]), part.rank, _ANSWER),
-            self._links.send(text if failure else data, part.rank, _ANSWER, hurry=True),
+            self._transport.send(np.array([len(text)]), window.rank, _ANSWER_TAG),
+            self._transport.send(text if failure else data, window.rank, _ANSWER_TAG, urgent=True),
         )
-        self.stats.bytes_sent += 0 if failure else part.size
+        if not failure:
+            self.stats.bytes_sent += window.size

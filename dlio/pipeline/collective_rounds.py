@@ -13,12 +13,12 @@ from dlio.cluster.point_to_point import PointToPoint
 from dlio.meters.stats import AggregatorStats
 from dlio.pipeline.range_reader import RangeReader
 
-# After a failure the other ranks say goodbye within a moment, unless they are stuck or gone.
-_GOODBYE_SECONDS = 2
+# After a failure, the other ranks leave the rounds well within this time, unless they are stuck or gone.
+_LEAVING_SECONDS = 2
 
 
 class WindowRequest(NamedTuple):
-    """One window: `arrival` completes once `requests` are in `buffer`."""
+    """The reads of one window. `arrival` completes once the bytes of `requests` are in `buffer`."""
 
     requests: Ints
     ended_files: Ints
@@ -27,28 +27,31 @@ class WindowRequest(NamedTuple):
 
 
 class CollectiveReader(ABC):
-    """Lives for one epoch, on the event loop's thread. Every rank ends with `leave`, so no message is left unread."""
+    """This rank's part in the rounds of one epoch, on the event loop's thread.
+
+    Every rank ends with `leave`, so that no message is left unread.
+    """
 
     def __init__(self, communicator: Any, range_reader: RangeReader) -> None:
         self.stats = AggregatorStats()
-        self._links = PointToPoint(communicator)
+        self._transport = PointToPoint(communicator)
         self._range_reader = range_reader
-        self._asks: asyncio.Queue[WindowRequest | None] = asyncio.Queue()
+        self._own_windows: asyncio.Queue[WindowRequest | None] = asyncio.Queue()
         self._aborted = False
-        self.protocol = asyncio.create_task(self._take_part())
+        self.protocol = asyncio.create_task(self._run_protocol())
 
     @abstractmethod
-    async def _take_part(self) -> None:
-        """Serve `_asks` up to the None that ends them, and other ranks for as long as they need this one."""
+    async def _run_protocol(self) -> None:
+        """Get `_own_windows` read, up to the None that ends them, and serve other ranks for as long as they need."""
 
     def fetch(self, requests: Ints, ended_files: Ints, buffer: Bytes) -> asyncio.Future[None]:
         """Put a window into the next round."""
         arrival: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._asks.put_nowait(WindowRequest(requests, ended_files, buffer, arrival))
+        self._own_windows.put_nowait(WindowRequest(requests, ended_files, buffer, arrival))
         return arrival
 
     def _finish(self) -> None:
-        self._asks.put_nowait(None)
+        self._own_windows.put_nowait(None)
 
     async def leave(self, abort: asyncio.Future[None]) -> None:
         """Ask for nothing more, and wait until the other ranks can do without this one, or `abort` completes."""
@@ -58,10 +61,10 @@ class CollectiveReader(ABC):
             if not self.protocol.done():
                 self._aborted = True
                 await self._range_reader.cancel()
-                await asyncio.wait((self.protocol,), timeout=_GOODBYE_SECONDS)
+                await asyncio.wait((self.protocol,), timeout=_LEAVING_SECONDS)
             if self.protocol.done():
                 self.protocol.result()
         finally:
             self.protocol.cancel()
             await asyncio.wait((self.protocol,))
-            self._links.close()
+            self._transport.close()

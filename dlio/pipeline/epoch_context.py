@@ -21,17 +21,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EpochContext:
+    """What `Pipeline` hands to the stages of one epoch."""
+
     index: Index
-    recipe: Recipe | None  # of a generated dataset
+    recipe: Recipe | None  # Only a generated dataset has one.
     settings: LoaderSettings
     sampler: Sampler
     sizing: Sizing
     pool: Pool
-    job_pool: Pool  # for buffers that end with a job or a row group; in one pool, they would whittle down windows'
+    # Buffers that last for one job or row group have their own pool, or they would use up the windows' large ones.
+    job_pool: Pool
     start_engine: Callable[[], Engine]
-    block: int  # of O_DIRECT, or 0
+    block: int  # The block size of O_DIRECT in bytes, or 0 without it.
     residency: CacheResidency
-    join: Callable[[RangeReader], CollectiveReader] | None  # gives this rank's part in reading that ranks do together
+    join: Callable[[RangeReader], CollectiveReader] | None  # It is set where ranks read together, in rounds.
     trace: "Trace | None"
 
     def as_delivered(self) -> Index:

@@ -15,9 +15,10 @@ _CHECK_SECONDS = 0.05
 
 
 class BoundedQueue(Generic[T]):
-    """Room is reserved before a read begins and released when its batches are taken, so the bound covers both.
+    """A queue that is bounded in bytes and in batches, with producers on an event loop and one consumer.
 
-    With `in_turn`, room is given only while nothing is held and the consumer is waiting.
+    Room is reserved before a read begins and released when its batches are taken, so the bound covers data that is
+    still being read. With `in_turn`, room is given only while nothing is held and the consumer is waiting.
     """
 
     def __init__(self, most_bytes: int, most_batches: int | None, *, in_turn: bool) -> None:
@@ -28,10 +29,10 @@ class BoundedQueue(Generic[T]):
         self._batches = 0
         self.peak_bytes = 0
         self._items: deque[tuple[T, float]] = deque()
-        self.full_seconds = 0.0  # spent waiting for room
+        self.full_seconds = 0.0  # The time that producers have waited for room.
         self.failure: BaseException | None = None
         self._ended = False
-        self._wanted = False
+        self._consumer_waits = False
         self._changed = threading.Condition(threading.Lock())
         self._producers: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
         self._consumer: asyncio.Future[None] | None = None
@@ -54,26 +55,28 @@ class BoundedQueue(Generic[T]):
         """Wait for room. An empty queue has room for anything."""
 
         def has_room() -> bool:
-            if self._in_turn or not self._batches:
-                return not self._batches and (self._wanted or not self._in_turn)
+            if self._in_turn:
+                return not self._batches and self._consumer_waits
+            if not self._batches:
+                return True
             return self._bytes + size <= self._most_bytes and self._batches + batches <= self._most_batches
 
         began = time.perf_counter()
         await self._until(has_room)
         self.full_seconds += time.perf_counter() - began
         with self._changed:
-            self._bytes = self._bytes + size
-            self._batches = self._batches + batches
+            self._bytes += size
+            self._batches += batches
             self.peak_bytes = max(self.peak_bytes, self._bytes)
 
     async def turn(self) -> None:
         """With `in_turn`, wait until the consumer is waiting."""
-        await self._until(lambda: self._wanted or not self._in_turn)
+        await self._until(lambda: self._consumer_waits or not self._in_turn)
 
     def release(self, size: int, batches: int) -> None:
         with self._changed:
-            self._bytes = self._bytes - size
-            self._batches = self._batches - batches
+            self._bytes -= size
+            self._batches -= batches
             if self._producers:
                 self._wake_producers()
 
@@ -98,7 +101,7 @@ class BoundedQueue(Generic[T]):
             self._items.clear()
 
     def _wake_consumer(self) -> None:
-        self._wanted = False
+        self._consumer_waits = False
         self._changed.notify()
         if self._consumer:
             settle_from_thread(self._consumer)
@@ -107,8 +110,8 @@ class BoundedQueue(Generic[T]):
     def _is_ready(self) -> bool:
         if self._items or self._ended:
             return True
-        if self._in_turn and not self._wanted:
-            self._wanted = True
+        if self._in_turn and not self._consumer_waits:
+            self._consumer_waits = True
             self._wake_producers()
         return False
 

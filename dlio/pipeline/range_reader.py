@@ -1,4 +1,4 @@
-"""Where a window's raw bytes come from, and the threads that decode them."""
+"""Reads byte ranges of a dataset's files, whatever their layout, and chooses the threads that decode them."""
 
 import asyncio
 import time
@@ -28,16 +28,20 @@ class RangeReader:
     def __init__(self, context: "EpochContext", engine: Engine, *, in_order: bool) -> None:
         index = context.index
         settings = context.settings
-        reader = context.settings.reader
+        reader = settings.reader
         self._index = index
         self.engine = engine
         self._decoders = ThreadPool(reader.computation_threads, "decode") if reader.computation_threads else None
-        self.run = self._decoders.run if self._decoders else engine.run  # where decoding and preprocessing happen
-        # A checksum alone costs less than a hop to another thread. A reader takes it, where that breaks no bound.
+        self.run = self._decoders.run if self._decoders else engine.run  # It decodes and preprocesses.
+        # A checksum alone costs less than handing it to another thread. So the thread that read computes it, unless
+        # more than `computation_threads` would then do so at once.
         at_once = min(engine.threads, usable_cores())
-        light = not (index.copies or settings.dataset.decode_images or reader.verify == "content")
-        self._hops = bool(reader.computation_threads and (not light or reader.computation_threads < at_once))
-        self.in_one_call = engine.blocks and not (self._hops or index.stream_compressed or index.by_library)
+        checksum_only = not (index.copies or settings.dataset.decode_images or reader.verify == "content")
+        self._decodes_apart = bool(
+            reader.computation_threads and (not checksum_only or reader.computation_threads < at_once)
+        )
+        # Whether a job can read and decode in one call on one of the engine's threads, with `read_here`.
+        self.in_one_call = engine.blocks and not (self._decodes_apart or index.stream_compressed or index.by_library)
         self.decode_seconds = 0.0
         self._stream_compressed = CompressedStreamReader(
             index, engine, self.decode, reader.transfer_size, in_order=in_order
@@ -46,7 +50,7 @@ class RangeReader:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:
-        """Fill `buffer`. Each rank that is read for has its own places in compressed files."""
+        """Fill `buffer`. An aggregator keeps a position in each compressed file for each `for_rank`."""
         if self._groups:
             return self.spawn(self._groups.read(requests, buffer))
         if self._index.stream_compressed:
@@ -62,9 +66,9 @@ class RangeReader:
 
     def read_stored(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
         """Read ranges of the files as they are stored, and then decode."""
-        if self._hops:
+        if self._decodes_apart:
             return self.decode_after(self.engine.read(requests, buffer), decode)
-        return self.engine.read(requests, buffer, partial(self._timed, decode))  # while it is in the CPU's cache
+        return self.engine.read(requests, buffer, partial(self._timed, decode))  # The CPU's cache still has the bytes.
 
     def read_here(
         self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None, decode: Callable[[], None]
@@ -113,7 +117,6 @@ class RangeReader:
             self._decoders.close()
         if self._groups:
             self._groups.close()
-        del (
-            self._stream_compressed,
-            self._groups,
-        )  # they refer back to this, and would keep the engine until a garbage collection
+        # Both refer back to this reader, and the cycle would keep the engine alive until a garbage collection.
+        del self._stream_compressed
+        del self._groups

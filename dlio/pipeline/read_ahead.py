@@ -1,11 +1,11 @@
-"""What has been read ahead of the steps, beside dlio's own queue."""
+"""Counts the samples that have been read ahead of the steps and lie outside dlio's own queue."""
 
 from dlio.formats.base import Index
 from dlio.workload.loader_settings import LoaderSettings
 
 
 def samples_in_open_groups(index: Index, settings: LoaderSettings) -> int:
-    """A row group, a chunk or a scattered array is read whole for its first sample, and holds the rest until then.
+    """Return the most samples that wait in row groups, chunks or scattered arrays, which are read whole.
 
     `settings` is for all of a rank's accelerators.
     """
@@ -22,7 +22,7 @@ def samples_read_ahead(index: Index, settings: LoaderSettings) -> int:
         return samples_in_open_groups(index, settings) // 2
     if reader.access == "stream":
         return samples_in_open_groups(index, settings) // 2 + reader.shuffle_size
-    return 0  # a group is read again for each of its samples, in a long epoch too
+    return 0  # Shuffled `indexed` access reads a group again for each of its samples.
 
 
 def loader_queue_steps(settings: LoaderSettings) -> int:

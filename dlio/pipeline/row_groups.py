@@ -18,15 +18,17 @@ if TYPE_CHECKING:
     from dlio.pipeline.range_reader import RangeReader
 
 _KEPT_BYTES = 1 << 30
-_JOB_BYTES = 16 << 20  # a larger group is read by several threads
+_JOB_BYTES = 16 << 20  # A larger group is read by several threads.
 
-_Ranges = tuple[Ints, Ints, Ints]  # starts and ends in a group's decoded data, and places in a buffer
+_Ranges = tuple[Ints, Ints, Ints]  # Starts and ends in a group's decoded data, and places in a buffer.
 
 
 @dataclass
 class _Group:
+    """A row group that is being read, or has been decoded into `rows`."""
+
     size: int
-    left: int  # bytes that have not been asked for
+    unused_bytes: int  # No request has asked for these yet.
     loading: asyncio.Future[None] | None = None
     rows: Rows | None = None
 
@@ -43,10 +45,10 @@ class GroupReader:
         self._range_reader = range_reader
         self._pool = context.job_pool
         self._block = context.block
-        self._kept: dict[tuple[int, int], _Group] = {}  # the least recently used first
-        self._held = 0
-        self._room = reader.queue_bytes or _KEPT_BYTES
-        self._at_once = 2 * max(reader.read_threads, reader.interleave_files or 1)
+        self._kept: dict[tuple[int, int], _Group] = {}  # The least recently used comes first.
+        self._held_bytes = 0
+        self._most_bytes = reader.queue_bytes or _KEPT_BYTES
+        self._fewest_kept = 2 * max(reader.read_threads, reader.interleave_files or 1)
         transfer = reader.transfer_size or _JOB_BYTES
         self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
 
@@ -85,14 +87,14 @@ class GroupReader:
         group = self._kept.pop((file, number), None)
         if group is None:
             group = _Group(size, size)
-            self._held = self._held + size
-        group.left -= wanted
-        if group.left > 0:
+            self._held_bytes += size
+        group.unused_bytes -= wanted
+        if group.unused_bytes > 0:
             self._kept[file, number] = group
         else:
-            self._held -= size
-        while self._held > self._room and len(self._kept) > self._at_once:
-            self._held -= self._kept.pop(next(iter(self._kept))).size
+            self._held_bytes -= size
+        while self._held_bytes > self._most_bytes and len(self._kept) > self._fewest_kept:
+            self._held_bytes -= self._kept.pop(next(iter(self._kept))).size
         return group
 
     async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""Reading a rank's share, or a part of it, in a process that may not talk to the other ranks."""
+"""Names a rank's shard of the samples, or a worker's slice of it, for a process that may not call MPI."""
 
 import os
 from typing import NamedTuple
@@ -16,13 +16,13 @@ class ShardSpec(NamedTuple):
     rank: int
     ranks: int
     ranks_on_host: int
-    random_seed: int | None  # of the shuffles that are `random`
-    worker: int = 0  # of the processes that divide the rank's share
+    random_seed: int | None  # It seeds the shuffles that are `random`.
+    worker: int = 0  # The number of this process among those that divide the rank's shard.
     workers: int = 1
 
     @classmethod
     def of(cls, settings: LoaderSettings, cluster: Cluster) -> "ShardSpec":
-        """Every rank calls this."""
+        """Return this rank's shard. Every rank calls this."""
         draws = "random" in (settings.reader.file_shuffle, settings.reader.sample_shuffle)
         random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6))) if draws else None
         return cls(cluster.rank, cluster.size, len(cluster.neighbours), random_seed)
@@ -32,24 +32,20 @@ class ShardSpec(NamedTuple):
 
     def sampler(self, index: Index, settings: LoaderSettings, epoch: int) -> Sampler:
         keys = self.keys(settings, epoch)
-        return (
-            Sampler(index, settings, keys, self.rank, self.ranks)
-            if self.workers == 1
-            else _Part(index, settings, keys, self)
-        )
+        if self.workers == 1:
+            return Sampler(index, settings, keys, self.rank, self.ranks)
+        return _WorkerSampler(index, settings, keys, self)
 
 
-class _Part(Sampler):
-    """A slice of a rank's share in whole batches, so that neither its samples nor its batches vary with the workers."""
+class _WorkerSampler(Sampler):
+    """A slice of a rank's shard in whole batches, so that neither its samples nor its batches vary with the workers."""
 
     def __init__(self, index: Index, settings: LoaderSettings, keys: ShuffleSeeds, shard_spec: ShardSpec) -> None:
         super().__init__(index, settings, keys, shard_spec.rank, shard_spec.ranks)
         batch = settings.reader.batch_size
         batches = -(-self.size // batch)
-        start, stop = (
-            min(batches * n // shard_spec.workers * batch, self.size)
-            for n in (shard_spec.worker, shard_spec.worker + 1)
-        )
+        start = min(batches * shard_spec.worker // shard_spec.workers * batch, self.size)
+        stop = min(batches * (shard_spec.worker + 1) // shard_spec.workers * batch, self.size)
         self._first += start
         self.dealt = (self.dealt if shard_spec.worker == shard_spec.workers - 1 else stop) - start
         self.size = stop - start

@@ -45,7 +45,10 @@ def _calls(reads: Ints, most_bytes: int) -> list[tuple[Ints, Ints, int]]:
 
 
 class SharedFile(CollectiveReader):
-    """Before each round the ranks agree on how many calls it takes, so a rank with fewer, or none, joins them all."""
+    """This rank's part in reading the shared file.
+
+    Before each round the ranks agree on how many calls it takes, so that a rank with fewer, or none, joins them all.
+    """
 
     def __init__(self, communicator: Any, range_reader: RangeReader, settings: LoaderSettings, pool: Pool) -> None:
         super().__init__(communicator, range_reader)
@@ -63,36 +66,37 @@ class SharedFile(CollectiveReader):
         finally:
             _free.set()
 
-    async def _take_part(self) -> None:
-        ask = await self._asks.get()
-        while await self._round(ask):
-            ask = ask and await self._asks.get()
+    async def _run_protocol(self) -> None:
+        window = await self._own_windows.get()
+        while await self._round(window):
+            window = window and await self._own_windows.get()
         await self._engine.run(self._engine.close_shared)
-        while ask:
+        while window:
             settle(
-                ask.arrival,
+                window.arrival,
                 self._failure or PeerRankError("another rank failed or left the shared file early; see its message."),
             )
-            ask = await self._asks.get()
+            window = await self._own_windows.get()
 
-    async def _round(self, ask: WindowRequest | None) -> bool:
-        """Return whether there was a round."""
+    async def _round(self, window: WindowRequest | None) -> bool:
+        """Take part in one round. Return False if there is none, because all ranks have finished or one failed."""
         calls = []
         staged = np.empty(0, np.uint8)
         moves = np.empty((0, 3), np.int64)
-        if ask:
-            wanted = ask.requests.copy()
-            reads = coalesce.merge(wanted, 0, self._most_bytes)  # a view must ascend, and should not overlap itself
+        if window:
+            wanted = window.requests.copy()
+            reads = coalesce.merge(wanted, 0, self._most_bytes)  # An MPI file view must ascend and not overlap.
             reads[:, AT] = -1
             moves = coalesce.stage(wanted, reads, 0, len(reads), 0)
             calls = _calls(reads, self._most_bytes)
             staged = self._pool.take(int(reads[:, LENGTH].sum()))
         agreed = np.array([len(calls), self._aborted or self._failure is not None], np.int64)
-        await self._links.maximum(agreed)
-        if agreed[1] or not agreed[0]:
+        await self._transport.maximum(agreed)
+        most_calls, any_failed = agreed
+        if any_failed or not most_calls:
             return False
         nothing = np.empty(0, np.int64)
-        for offsets, lengths, at in calls + [(nothing, nothing, 0)] * (agreed[0] - len(calls)):
+        for offsets, lengths, at in calls + [(nothing, nothing, 0)] * (most_calls - len(calls)):
             read = partial(
                 self._engine.read_shared, self._communicator, offsets, lengths, staged[at : at + lengths.sum()]
             )
@@ -100,8 +104,8 @@ class SharedFile(CollectiveReader):
                 await self._engine.run(read)
             except DlioError as error:
                 self._failure = self._failure or error
-        if ask:
+        if window:
             if not self._failure:
-                await self._engine.run(partial(coalesce.move, staged, ask.buffer, moves))
-            settle(ask.arrival, self._failure)
+                await self._engine.run(partial(coalesce.move, staged, window.buffer, moves))
+            settle(window.arrival, self._failure)
         return True

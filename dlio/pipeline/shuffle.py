@@ -15,7 +15,7 @@ PINNED_PER_BYTE = 2
 
 
 class ShuffleBuffer:
-    """Once full, each sample that arrives takes the place of a random one, which leaves; as in tf.data.
+    """A shuffle buffer like tf.data's: once it is full, each new sample replaces a random one, which is delivered.
 
     Only table rows move. The samples stay in the buffers that they were read into, but for the last few of each.
     """
@@ -28,7 +28,7 @@ class ShuffleBuffer:
         self._filled = 0
         self._buffers: dict[int, Bytes] = {}
         self._exchanged = 0
-        self._swept = 0
+        self._compacted_at = 0
 
     def push(self, samples: SampleTable, *, last: bool) -> SampleTable:
         """Return the samples that these push out. After the `last` of them, return all the rest too."""
@@ -45,25 +45,25 @@ class ShuffleBuffer:
             self._buffers = {}
             return SampleTable(np.concatenate((leaving, rest)), buffers)
         result = SampleTable(leaving, self._buffers_of(leaving))
-        if self._exchanged - self._swept > self.size // 8:
-            self._sweep()
+        if self._exchanged - self._compacted_at > self.size // 8:
+            self._compact()
         return result
 
     def _buffers_of(self, rows: Ints) -> dict[int, Bytes]:
         return {serial: self._buffers[serial] for serial in np.unique(rows[:, BUFFER]).tolist()}
 
-    def _sweep(self) -> None:
+    def _compact(self) -> None:
         """Let go of the buffers that are no longer wanted, and move the last samples out of the sparse ones."""
-        self._swept = self._exchanged
+        self._compacted_at = self._exchanged
         serials, owners = np.unique(self._held[:, BUFFER], return_inverse=True)
         sizes = np.array([len(self._buffers[serial]) for serial in serials.tolist()])
         moving = (np.bincount(owners, self._held[:, LENGTH] + _ALIGNMENT) < _SPARSE * sizes)[owners]
         if moving.any():
             rows = self._held[moving]
-            home = self._pool.take(int(rows[:, LENGTH].sum()) + _ALIGNMENT * len(rows))
-            gather(self._buffers, rows, home, _ALIGNMENT)
+            compacted = self._pool.take(int(rows[:, LENGTH].sum()) + _ALIGNMENT * len(rows))
+            gather(self._buffers, rows, compacted, _ALIGNMENT)
             serial = -self._exchanged
-            rows[:, BUFFER] = serial  # windows count up from 0
+            rows[:, BUFFER] = serial  # It is negative, so that it cannot be a window's.
             self._held[moving] = rows
-            self._buffers[serial] = home
+            self._buffers[serial] = compacted
         self._buffers = self._buffers_of(self._held)

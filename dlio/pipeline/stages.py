@@ -1,4 +1,14 @@
-"""One epoch's coroutines: plan and start windows, collect them in order, shuffle, preprocess, and queue."""
+"""One epoch's coroutines: plan and start windows, collect them in order, shuffle, preprocess, and queue.
+
+The package uses these terms on the way from a file to a step:
+
+- A *piece* is a range of a file that a format needs for a sample.
+- A *request* is a range that the engine reads into a buffer. It covers one or more pieces.
+- A *job* is the requests that one thread reads and decodes in one go.
+- A *window* is the next few batches of the sample order. Its jobs start together, and share one buffer.
+- A *round* is one window of each of the ranks that read together.
+- A *batch* is the samples that one accelerator takes in one step.
+"""
 
 import asyncio
 import threading
@@ -23,11 +33,12 @@ from dlio.pipeline.shuffle import ShuffleBuffer
 from dlio.storage.engines.pread import Engine
 from dlio.workload.times import Duration
 
-_WINDOW_SECONDS = 0.005  # long beside the cost of scheduling a window, and short beside a wait that a user would notice
-_LONGEST_WINDOW_SECONDS = 0.04  # which windows grow to as an epoch goes on, and waiting for one matters less
-_JOBS_A_THREAD = 4  # started and not yet collected
-_REPLAYED_AT_ONCE = 8192  # samples, of which only the table takes memory
-_PREPROCESS_TIMES = 65521  # drawn once; a sample's id picks one, so that threads and timing do not change it
+# Reading a window should take long beside the cost of scheduling it, and less than a wait that a user would notice.
+_WINDOW_SECONDS = 0.005
+_LONGEST_WINDOW_SECONDS = 0.04  # Windows grow to this as an epoch goes on, and waiting for one matters less.
+_JOBS_A_THREAD = 4  # So many may be started and not yet collected.
+_REPLAYED_SAMPLES_AT_ONCE = 8192  # Only their table takes memory.
+_PREPROCESS_TIMES = 65521  # So many are drawn. A sample's id picks one, so threads and timing do not change it.
 _NO_FILES = np.empty(0, np.int64)
 
 
@@ -40,6 +51,8 @@ class ReadyBatches(NamedTuple):
 
 
 class _Window(NamedTuple):
+    """A window whose jobs have started. Once they are done, `finish` returns its samples."""
+
     jobs: list[asyncio.Future[None]]
     finish: Callable[[], SampleTable]
     held_bytes: int
@@ -49,7 +62,7 @@ class _Window(NamedTuple):
 
 
 class Stages:
-    """Lives for one epoch, on the event loop's thread."""
+    """The stages that fill the queue, for one epoch, on the event loop's thread."""
 
     def __init__(
         self,
@@ -57,7 +70,7 @@ class Stages:
         engine: Engine,
         queue: BoundedQueue[ReadyBatches],
         stopped: threading.Event,
-        reading: PipelineStats,
+        stats: PipelineStats,
     ) -> None:
         index = context.index
         settings = context.settings
@@ -71,7 +84,7 @@ class Stages:
         self._sizing = sizing
         self._queue = queue
         self._stopped = stopped
-        self._batch = reader.batch_size
+        self._batch_size = reader.batch_size
         self._threads = reader.computation_threads or reader.read_threads
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
@@ -81,21 +94,20 @@ class Stages:
         self._to_read = sampler.size
         if stream and sampler.shuffle_key is not None and sampler.size:
             self._shuffle = ShuffleBuffer(min(reader.shuffle_size, sampler.dealt), sampler.shuffle_key, pool)
-            self._to_read = min(
-                sampler.size + reader.shuffle_size, sampler.dealt
-            )  # an epoch that is cut short fills it too
-        self._loading = reading.loading
+            # An epoch that is cut short still fills the shuffle buffer, as the start of a whole one would.
+            self._to_read = min(sampler.size + reader.shuffle_size, sampler.dealt)
+        self._loading = stats.loading
         if 0 < sampler.size < sampler.dealt:
-            reading.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, settings), sampler.dealt)
+            stats.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, settings), sampler.dealt)
         self.range_reader = RangeReader(context, engine, in_order=in_order)
         self.rounds = join(self.range_reader) if join else None
         self._fetcher = Fetcher(context, self.range_reader, self.rounds)
-        # Where the size of a window has no bearing on the requests, it follows the storage's pace: a slow one then
-        # delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
-        unbound = not join and (index.count_each == 1 or not (stream or index.stream_compressed or index.together > 1))
-        self._paced = unbound and settings.train.overlap
-        step_batches = 1 if self._paced else settings.train.accelerators_per_rank
-        self._window_batches = step_batches if unbound else sizing.window_batches
+        # Where the size of a window has no bearing on the requests, it adapts to the storage's speed, and slow
+        # storage delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
+        any_size = not join and (index.count_each == 1 or not (stream or index.stream_compressed or index.together > 1))
+        self._adapts_windows = any_size and settings.train.overlap
+        step_batches = 1 if self._adapts_windows else settings.train.accelerators_per_rank
+        self._window_batches = step_batches if any_size else sizing.window_batches
         self._windows: asyncio.Queue[_Window] = asyncio.Queue()
         self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], ReadyBatches] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
@@ -103,13 +115,13 @@ class Stages:
         timing = Duration.of(settings, "reader.preprocess_time")
         key = prng.derive(settings.train.seed, "preprocess")
         self._preprocess_times = timing.draw(key, _PREPROCESS_TIMES) if timing.varies else np.array([timing.mean])
-        self._jobs_out = 0
+        self._uncollected_jobs = 0
         self._collected = asyncio.Event()
         self.preprocess_seconds = 0.0
         self.active_seconds = 0.0
 
     async def read(self, keep: Callable[[SampleTable], None] | None) -> None:
-        """Read this rank's share into the queue. `keep` is given all that is delivered."""
+        """Read this rank's shard into the queue. `keep` is given all that is delivered."""
         if self._sampler.size:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._start_windows())
@@ -120,7 +132,7 @@ class Stages:
         """Deliver samples that are already in memory. `rows` gives the table of those from one position to another."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._finish_preprocessing())
-            step = max(1, _REPLAYED_AT_ONCE // self._batch) * self._batch
+            step = max(1, _REPLAYED_SAMPLES_AT_ONCE // self._batch_size) * self._batch_size
             size = self._sampler.size
             for start in range(0, size, step):
                 await self._queue.reserve(0, self._sizing.window_batches)
@@ -131,15 +143,15 @@ class Stages:
     async def _start_windows(self) -> None:
         position = 0
         size = self._to_read
-        batch = self._batch
-        absorbed = self._shuffle.size if self._shuffle else 0
+        batch = self._batch_size
+        shuffle_size = self._shuffle.size if self._shuffle else 0
         most_jobs = _JOBS_A_THREAD * max(self._threads, self._settings.reader.read_threads)
         while position < size:
-            while self._jobs_out >= most_jobs:
+            while self._uncollected_jobs >= most_jobs:
                 self._collected.clear()
                 await self._collected.wait()
-            # Windows end where the shuffle buffer, having absorbed its fill, lets out whole batches.
-            count = min(self._window_batches * batch - (position - absorbed) % batch, size - position)
+            # The shuffle buffer keeps the first samples, so a window must end where it lets out whole batches.
+            count = min(self._window_batches * batch - (position - shuffle_size) % batch, size - position)
             if self._interleaver:
                 ids, ended_files = self._interleaver.take(count)
             else:
@@ -151,15 +163,15 @@ class Stages:
             started = time.perf_counter()
             self._loading.begin(started)
             jobs, finish = self._fetcher.start(plan, ended_files)
-            position = position + count
-            self._jobs_out = self._jobs_out + len(jobs)
+            position += count
+            self._uncollected_jobs += len(jobs)
             self._windows.put_nowait(_Window(jobs, finish, plan.held_bytes, batches, started, position == size))
-            del jobs, finish  # or they would keep the window's buffer for as long as the next one waits
+            del jobs, finish  # They would keep the window's buffer for as long as the next one waits.
 
     async def _collect_windows(self, keep: Callable[[SampleTable], None] | None) -> None:
         last = False
         collected_at = 0.0
-        owed = self._sampler.size
+        undelivered = self._sampler.size
         while not last:
             window = await self._windows.get()
             for job in window.jobs:
@@ -168,47 +180,51 @@ class Stages:
             took = now - max(window.started, collected_at)
             self.active_seconds += took
             self._loading.end(now)
-            if self._paced:
-                wanted = min(max(self.active_seconds / 16, _WINDOW_SECONDS), _LONGEST_WINDOW_SECONDS)
-                fitting = window.held_batches * wanted / max(took, 1e-6)
-                self._window_batches = max(1, int(min(fitting, 4 * window.held_batches, self._sizing.window_batches)))
+            if self._adapts_windows:
+                self._adapt_window_size(window.held_batches, took)
             last = window.last
             collected_at = now
-            self._jobs_out = self._jobs_out - len(window.jobs)
+            self._uncollected_jobs -= len(window.jobs)
             self._collected.set()
             samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
-            if len(samples.table) > owed:
-                samples = SampleTable(samples.table[:owed], samples.buffers)
-            owed -= len(samples.table)
+            if len(samples.table) > undelivered:
+                samples = SampleTable(samples.table[:undelivered], samples.buffers)
+            undelivered -= len(samples.table)
             if keep:
                 keep(samples)
             await self._deliver(ReadyBatches(samples, window.held_bytes, window.held_batches))
             del window, samples
         await self._preprocessing.put(None)
 
-    async def _deliver(self, delivery: ReadyBatches) -> None:
-        (table, buffers) = delivery.samples
+    def _adapt_window_size(self, batches: int, seconds: float) -> None:
+        """Size the next windows from the last one, which took `seconds` for so many `batches`."""
+        wanted_seconds = min(max(self.active_seconds / 16, _WINDOW_SECONDS), _LONGEST_WINDOW_SECONDS)
+        fitting = batches * wanted_seconds / max(seconds, 1e-6)
+        self._window_batches = max(1, int(min(fitting, 4 * batches, self._sizing.window_batches)))
+
+    async def _deliver(self, ready: ReadyBatches) -> None:
+        """Queue the batches, or start preprocessing them, a few at a time so that the first come early."""
+        table, buffers = ready.samples
         reader = self._settings.reader
         if not len(table):
-            self._queue.release(delivery.held_bytes, delivery.held_batches)
+            self._queue.release(ready.held_bytes, ready.held_batches)
             return
         if not reader.preprocess_time:
-            self._queue.put(delivery)
+            self._queue.put(ready)
             return
-        batches = int(_WINDOW_SECONDS * self._threads / reader.preprocess_time / self._batch)
-        step = self._batch * (
-            max(1, batches) if self._settings.train.overlap else self._settings.train.accelerators_per_rank
-        )
+        if self._settings.train.overlap:
+            batches = max(1, int(_WINDOW_SECONDS * self._threads / reader.preprocess_time / self._batch_size))
+        else:
+            batches = self._settings.train.accelerators_per_rank
+        step = batches * self._batch_size
         for start in range(0, len(table), step):
             await self._queue.turn()
             part = SampleTable(table[start : start + step], buffers)
-            shares = np.array_split(part.table[:, ID], min(self._threads, len(part.table)))
+            ids_by_thread = np.array_split(part.table[:, ID], min(self._threads, len(part.table)))
             self._loading.begin(time.perf_counter())
-            jobs = [self.range_reader.run(partial(self._preprocess, ids)) for ids in shares]
+            jobs = [self.range_reader.run(partial(self._preprocess, ids)) for ids in ids_by_thread]
             final = start + step >= len(table)
-            await self._preprocessing.put(
-                (jobs, delivery._replace(samples=part) if final else ReadyBatches(part, 0, 0))
-            )
+            await self._preprocessing.put((jobs, ready._replace(samples=part) if final else ReadyBatches(part, 0, 0)))
             if not self._settings.train.overlap:
                 await self._preprocessing.join()
 

@@ -14,7 +14,7 @@ from dlio.formats.codecs import CompressedRange, Inflater
 from dlio.storage.engines.pread import Engine
 
 _INPUT_BYTES = 1 << 20
-_REST = 2**62
+_END_OF_STREAM = 2**62  # An offset past the end of any stream.
 
 
 class CompressedStreamReader:
@@ -39,7 +39,10 @@ class CompressedStreamReader:
         self._last_turns: dict[tuple[int, int], asyncio.Event] = {}
 
     def read(self, requests: Ints, buffer: Bytes, for_rank: int) -> Coroutine[Any, Any, None]:
-        """Take a place in line for each file now. Awaited, fill `buffer` from `requests`, which ascend in a file."""
+        """Return a coroutine that fills `buffer` from `requests`, which ascend in a file.
+
+        Its turn at each file is fixed by this call, so that the order in which tasks start does not matter.
+        """
         turns = []
         for file_requests in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
             key = (int(file_requests[0, FILE]), for_rank)
@@ -71,7 +74,7 @@ class CompressedStreamReader:
             inflater = Inflater(self._index.paths[file], stream, size)
             self._inflaters[key] = inflater
         if wanted[0][0] + wanted[0][1] == layout.start + layout.stored_bytes:
-            wanted.insert(0, (_REST, 0, 0))  # after the last sample, go on to the stream's checksum
+            wanted.insert(0, (_END_OF_STREAM, 0, 0))  # After the last sample, go on to the stream's checksum.
         while True:
             await self._decode(partial(_inflate, inflater, wanted, buffer))
             if not wanted:
@@ -88,7 +91,7 @@ def _inflate(inflater: Inflater, wanted: list[tuple[int, int, int]], buffer: Byt
     while wanted:
         offset, length, at = wanted[-1]
         within = inflater.position - offset
-        if within == length or (inflater.finished and offset == _REST):
+        if within == length or (inflater.finished and offset == _END_OF_STREAM):
             wanted.pop()
         elif inflater.finished:
             raise damaged(inflater.path, inflater.position, "the data ends before its last sample", decompressed=True)

@@ -12,7 +12,7 @@ from dlio.units import format_bytes
 
 
 class SyntheticBatches:
-    """Every batch has its own ids, and is a read-only view of the same bytes."""
+    """The source of synthetic batches. Each has its own ids, and is a read-only view of the same bytes."""
 
     def __init__(self, index: Index, batch_size: int, resized_bytes: int = 0) -> None:
         self._index = index

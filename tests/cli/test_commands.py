@@ -10,7 +10,7 @@ import pytest
 
 from dlio.cli import terminal
 from dlio.cluster import Cluster
-from tests.support import BIN, answer, command, error_of, generate, tree
+from tests.support import BIN, answer, command, error_of, generate, this_process, tree
 
 APPLICATIONS = {
     "imagenet": ("tfrecord", "multi", 1024, 1024, 262_144),
@@ -32,36 +32,40 @@ def test_the_demo_prints_a_summary_and_cleans_up():
 
 
 def test_workloads_lists_the_presets():
-    assert {entry["name"] for entry in answer("workloads")["workloads"]} > {"demo", "llama3_8b", *APPLICATIONS}
-    assert "cosmic_tagger" in command("workloads").stdout
+    assert {entry["name"] for entry in answer("workloads", via=this_process)["workloads"]} > {
+        "demo",
+        "llama3_8b",
+        *APPLICATIONS,
+    }
+    assert "cosmic_tagger" in command("workloads", via=this_process).stdout
 
 
 @pytest.mark.parametrize("name", APPLICATIONS)
 def test_the_2020_applications_plan_at_full_size_and_run_scaled_down(name):
-    planned = answer("plan", name)
+    planned = answer("plan", name, via=this_process)
     keys = planned["workload"]
     found = (keys["dataset"]["format"], keys["reader"]["file_access"], *(keys["dataset"][key] for key in COUNTS))
     assert found == APPLICATIONS[name]
     assert planned["train"]["steps"] == found[2] * found[3]
     assert not list(Path().iterdir())
-    result = answer("run", name, "dataset.num_files_train=1", "dataset.num_samples_per_file=6")
+    result = answer("run", name, "dataset.num_files_train=1", "dataset.num_samples_per_file=6", via=this_process)
     assert result["train"]["samples"] == 6
 
 
 @pytest.mark.parametrize("name", ["tfrecord", "hdf5", "npz", "csv"])
-def test_a_plan_foretells_the_run(name):
+def test_a_plan_foretells_the_run(name, running_ranks):
     sizes = f"dataset.format={name} dataset.num_files_train=5 dataset.num_samples_per_file=9".split()
     keys = ["reader.batch_size=4", "train.epochs=2", "workflow.checkpoint=true"]
-    from_keys = answer("plan", *sizes, *keys, "--ranks", 2)
-    result = answer("run", *sizes, *keys, "workflow.generate_data=true", ranks=2)
+    from_keys = answer("plan", *sizes, *keys, "--ranks", 2, via=this_process)
+    result = answer("run", *sizes, *keys, "workflow.generate_data=true", ranks=2, via=running_ranks)
     before = tree()
-    for planned in (from_keys, answer("plan", *keys, "--ranks", 2)):
+    for planned in (from_keys, answer("plan", *keys, "--ranks", 2, via=this_process)):
         assert planned["train"]["steps"] == result["train"]["steps"]
         assert planned["train"]["samples"] == result["train"]["samples"]
         assert planned["checkpoint"]["bytes_written"] == result["checkpoint"]["bytes_written"]
         assert planned["io"]["bytes_read"] == pytest.approx(result["io"]["bytes_read"], rel=0.01)
         assert planned["memory"]["queue_bytes"] >= 0.95 * result["io"]["queue_peak_bytes"]
-    assert "Memory a rank" in command("plan", *keys).stdout
+    assert "Memory a rank" in command("plan", *keys, via=this_process).stdout
     assert tree() == before
 
 
@@ -88,22 +92,22 @@ def test_a_plan_foretells_the_run(name):
     ],
 )
 def test_bad_input_gets_one_message_before_any_work(line, status, message):
-    assert message in error_of(*line.split(), status=status)
+    assert message in error_of(*line.split(), status=status, via=this_process)
     assert not list(Path().iterdir())
 
 
 def test_json_is_the_only_output_even_of_a_failure():
     assert answer("run", "reader.x=1", status=2)["status"] == "failed"
-    assert answer("generate", "dataset.record_dims=[2,3]")["generate"]["reused"] is False
-    assert answer("generate", "dataset.record_dims=[2,3]")["generate"]["reused"] is True
+    assert answer("generate", "dataset.record_dims=[2,3]", via=this_process)["generate"]["reused"] is False
+    assert answer("generate", "dataset.record_dims=[2,3]", via=this_process)["generate"]["reused"] is True
     assert answer("run", "--log-level", "debug") == json.loads(Path("output/result.json").read_text())
 
 
 def test_log_levels():
     generate()
-    levels = {level: command("run", "reader.cache=keep", "reader.shuffle_size=2", "--log-level", level).stderr
-              for level in ("debug", "info", "warning", "error")}  # fmt: skip
-    assert [[word in text for word in ("debug:", "Epoch 1/1", "warning:")] for text in levels.values()] == [
+    words = ["run", "reader.cache=keep", "reader.shuffle_size=2", "--log-level"]
+    texts = [command(*words, level, via=this_process).stderr for level in ("debug", "info", "warning", "error")]
+    assert [[word in text for word in ("debug:", "Epoch 1/1", "warning:")] for text in texts] == [
         [True, True, True],
         [False, True, True],
         [False, False, True],
@@ -112,8 +116,8 @@ def test_log_levels():
 
 
 def test_help_and_version():
-    assert "--num-files" in command("-h").stdout
-    assert "reader.batch_size" in command("run", "--help").stdout
+    assert "--num-files" in command("-h", via=this_process).stdout
+    assert "reader.batch_size" in command("run", "--help", via=this_process).stdout
     version = subprocess.run([sys.executable, "-m", "dlio", "--version"], capture_output=True, text=True, check=True)
     assert version.stdout.startswith("dlio 0.")
 

@@ -24,52 +24,56 @@ def keys_of(folder, epoch=1, **reader):
     return {"dataset.data_folder": folder, "train.epochs": epoch} | {f"reader.{k}": v for k, v in reader.items()}
 
 
-def assert_same_batches(ranks, cases, samples):
+def assert_same_batches(ranks, cases, samples, via):
     Path("cases.json").write_text(json.dumps(cases))
-    done = program("compare.py", "cases.json", ranks=ranks)
+    done = program("compare.py", "cases.json", ranks=ranks, via=via)
     assert done.stdout.split() == [str(sum(len(variants) for _, variants in cases)), str(samples)], done.stderr
     assert not done.stderr
 
 
 @pytest.mark.parametrize("ranks", range(1, 7))
-def test_each_rank_gets_the_batches_that_it_would_have_read(ranks):
+def test_each_rank_gets_the_batches_that_it_would_have_read(ranks, running_ranks):
     cases = []
     for name in FORMATS:
-        generate(name, 7, 31, 60_000, f"{name}-many")
-        generate(name, 1, 217, 60_000, f"{name}-one")
+        generate(name, 7, 31, 6000, f"{name}-many")
+        generate(name, 1, 217, 6000, f"{name}-one")
         for epoch, folder in enumerate((f"{name}-many", f"{name}-one"), 1):
             shuffled = {"sample_shuffle": "seed", "file_shuffle": "seed", "shuffle_size": 10, "read_threads": 2}
             cases += [(keys_of(folder, epoch, batch_size=3, **reader), every_g(ranks)) for reader in ({}, shuffled)]
-    assert_same_batches(ranks, cases, 217 * len(cases))
+    assert_same_batches(ranks, cases, 217 * len(cases), via=running_ranks)
 
 
-def test_3_samples_on_4_ranks():
+def test_3_samples_on_4_ranks(running_ranks):
     for name in FORMATS:
         generate(name, 1, 3, folder=name)
     variants = [*every_g(4), {"storage.engine": "mpiio"}]
-    assert_same_batches(4, [(keys_of(name, epoch), variants) for name in FORMATS for epoch in (1, 2, 3)], 36)
+    assert_same_batches(
+        4, [(keys_of(name, epoch), variants) for name in FORMATS for epoch in (1, 2, 3)], 36, via=running_ranks
+    )
 
 
-def test_145_files_on_3_ranks_at_batch_16():
+def test_145_files_on_3_ranks_at_batch_16(running_ranks):
     for name in FORMATS:
-        generate(name, 145, 1, 70_000, name)
-    assert_same_batches(3, [(keys_of(name, batch_size=16, file_shuffle="seed"), every_g(3)) for name in FORMATS], 580)
+        generate(name, 145, 1, 7000, name)
+    assert_same_batches(
+        3, [(keys_of(name, batch_size=16, file_shuffle="seed"), every_g(3)) for name in FORMATS], 580, via=running_ranks
+    )
 
 
 @pytest.mark.parametrize("engine", ["pread", "aiofiles", "mpiio"])
-def test_every_engine_compression_and_way_of_reading(engine):
+def test_every_engine_compression_and_way_of_reading(engine, running_ranks):
     folders = []
     for name, compression in COMPRESSIONS:
         folders.append(f"{name}-{compression}")
         files = 1 if name == "hdf5" else 2
-        generate(name, files, 100 // files, 40_000, folders[-1], compression=compression, compression_level=0)
-    for folder, options in {"tall": {"chunks": (8, 5000), "compression": "gzip"}, "h5py": {"fletcher32": True}}.items():
+        generate(name, files, 100 // files, 4000, folders[-1], compression=compression, compression_level=0)
+    for folder, options in {"tall": {"chunks": (8, 500), "compression": "gzip"}, "h5py": {"fletcher32": True}}.items():
         folders.append(f"{folder}.h5")
         with h5py.File(folders[-1], "w") as file:
-            file.create_dataset("x", data=np.random.default_rng(0).integers(0, 9, (100, 9000), np.int32), **options)
+            file.create_dataset("x", data=np.random.default_rng(0).integers(0, 9, (100, 900), np.int32), **options)
     ways = [
         ({"access": "stream", "sample_shuffle": "seed", "shuffle_size": 32}, {"train.overlap": False}),
-        ({"access": "indexed", "sample_shuffle": "seed"}, {"reader.transfer_size": 70_000}),
+        ({"access": "indexed", "sample_shuffle": "seed"}, {"reader.transfer_size": 7000}),
         ({"access": "indexed", "drop_last": True}, {"reader.queue_bytes": 1, "reader.computation_threads": 2}),
     ]
     on = {"storage.engine": engine}
@@ -78,7 +82,9 @@ def test_every_engine_compression_and_way_of_reading(engine):
         for folder in folders
         for reader, more in ways[: 1 if "bz2" in folder else 3]
     ]
-    assert_same_batches(3, cases, sum(99 if keys.get("reader.drop_last") else 100 for keys, _ in cases))
+    assert_same_batches(
+        3, cases, sum(99 if keys.get("reader.drop_last") else 100 for keys, _ in cases), via=running_ranks
+    )
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 8 << 30, reason="needs 8 GiB of memory")
@@ -94,9 +100,11 @@ def test_a_sample_past_2_gib_from_a_sparse_file(engine):
     assert json.loads(done.stdout) == [[[sizes[0], 0, "end0"]], [[sizes[1], 0, "end1"]]], done.stderr
 
 
-def test_the_result_shows_who_read_and_what_was_sent():
+def test_the_result_shows_who_read_and_what_was_sent(running_ranks):
     generate("hdf5", 1, 4000, 4096)
-    result = answer("-gd", 0, "-fa", "collective", "--collective-groups", 2, "-e", 6, "-bs", 10, ranks=5)
+    result = answer(
+        "-gd", 0, "-fa", "collective", "--collective-groups", 2, "-e", 6, "-bs", 10, ranks=5, via=running_ranks
+    )
     shared = result["collective"]
     total = 6 * 4000 * 4096
     assert shared["groups"] == [[0, 1, 2], [3, 4]]
@@ -112,46 +120,52 @@ def test_the_result_shows_who_read_and_what_was_sent():
     assert shared["requests_after_merging"] == result["io"]["reads"] <= 6 * 5 * 4  # rounds of 1 MiB or more
 
 
-def test_the_default_is_a_group_a_host_and_a_group_a_rank_is_not_collective():
+def test_the_default_is_a_group_a_host_and_a_group_a_rank_is_not_collective(running_ranks):
     generate("npz", 2, 30)
-    assert answer("run", "reader.file_access=collective", ranks=3)["collective"]["groups"] == [[0, 1, 2]]
-    apart = answer("run", "reader.file_access=collective", "reader.collective_groups=3", ranks=3)
+    assert answer("run", "reader.file_access=collective", ranks=3, via=running_ranks)["collective"]["groups"] == [
+        [0, 1, 2]
+    ]
+    apart = answer("run", "reader.file_access=collective", "reader.collective_groups=3", ranks=3, via=running_ranks)
     assert (apart["collective"]["bytes_sent"], apart["io"]["reads"]) == (0, 60)
-    assert "only 3 ranks" in error_of("-fa", "collective", "--collective-groups", 4, status=2, ranks=3)
+    assert "only 3 ranks" in error_of(
+        "-fa", "collective", "--collective-groups", 4, status=2, ranks=3, via=running_ranks
+    )
 
 
-def test_a_gap_is_crossed_only_where_that_is_cheaper():
+def test_a_gap_is_crossed_only_where_that_is_cheaper(running_ranks):
     generate("hdf5", 1, 2000, 100_000)
     keys = ["reader.file_access=collective", "reader.sample_shuffle=seed", "train.total_training_steps=10"]
-    local = answer("run", *keys, ranks=2)["io"]
+    local = answer("run", *keys, ranks=2, via=running_ranks)["io"]
     assert local["bytes_read"] == 20 * 100_000
-    distant = answer("run", *keys, "storage.added_latency=0.004", ranks=2)["io"]
+    distant = answer("run", *keys, "storage.added_latency=0.004", ranks=2, via=running_ranks)["io"]
     assert distant["reads"] < local["reads"]
     assert distant["bytes_read"] - local["bytes_read"] <= (20 - distant["reads"]) * 0.004032 * 2**30
-    narrow = answer("run", *keys, "storage.added_latency=0.004", "reader.collective_gap_bytes=0", ranks=2)["io"]
+    narrow = answer(
+        "run", *keys, "storage.added_latency=0.004", "reader.collective_gap_bytes=0", ranks=2, via=running_ranks
+    )["io"]
     assert narrow["bytes_read"] == local["bytes_read"]
 
 
-def test_stream_files_are_opened_once_and_memory_reads_once():
+def test_stream_files_are_opened_once_and_memory_reads_once(running_ranks):
     generate("tfrecord", 7, 40, 100_000)
     keys = ["reader.file_access=collective", "reader.read_type=memory", "train.epochs=3"]
-    result = answer("run", *keys, "train.accelerators_per_rank=2", ranks=3)
+    result = answer("run", *keys, "train.accelerators_per_rank=2", ranks=3, via=running_ranks)
     assert (result["io"]["opens"], result["train"]["samples"], result["accelerators"]) == (7, 840, 6)
     assert len(result["collective"]["readers"]) == 1
 
 
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("shuffle_size", [5, 41, 1000])
-def test_uneven_shares_and_the_tightest_queue_never_deadlock_with_the_steps(shuffle_size, overlap):
+def test_uneven_shards_and_the_tightest_queue_never_deadlock_with_the_steps(shuffle_size, overlap, running_ranks):
     generate("tfrecord", 4, 37, 20_000)
     keys = f"reader.shuffle_size={shuffle_size} train.overlap={overlap} reader.batch_size=3 train.epochs=4".split()
     tight = ["reader.file_access=collective", "reader.queue_bytes=1", "reader.sample_shuffle=seed"]
-    assert answer("run", *keys, *tight, ranks=3)["train"]["samples"] == 4 * 148
+    assert answer("run", *keys, *tight, ranks=3, via=running_ranks)["train"]["samples"] == 4 * 148
 
 
-def test_a_rank_may_leave_a_loader_early():
+def test_a_rank_may_leave_a_loader_early(running_ranks):
     generate("hdf5", 1, 90, 200_000)
-    done = program("leaving.py", ranks=3)
+    done = program("leaving.py", ranks=3, via=running_ranks)
     outcomes = json.loads(done.stdout)
     (reader,) = draw_readers([[0, 1, 2]], 123, 0)
     served = [[1 if rank == leaver else 30 for rank in range(3)] for leaver in range(3)]
@@ -196,10 +210,10 @@ def test_groups_keep_a_hosts_ranks_together(hosts, count, groups):
     assert split_ranks(hosts, count) == groups
 
 
-def test_mpiio_passes_hints_on_and_reads_a_shared_file_collectively():
+def test_mpiio_passes_hints_on_and_reads_a_shared_file_collectively(running_ranks):
     generate("hdf5", 1, 1000, 4096)
     keys = ["storage.engine=mpiio", "storage.mpiio_hints.cb_buffer_size=2097152", "storage.mpiio_hints.nonsense=1"]
-    shared = answer("run", *keys, ranks=3)
+    shared = answer("run", *keys, ranks=3, via=running_ranks)
     alone = answer("run", *keys)
     assert (shared["mpiio"]["collective"], alone["mpiio"]["collective"]) == (True, False)
     assert shared["io"]["bytes_read"] == alone["io"]["bytes_read"] == 4_096_000

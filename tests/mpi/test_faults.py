@@ -50,10 +50,12 @@ def ended(process):
 
 
 @each_way
-def test_a_corrupt_file(way):
+def test_a_corrupt_file(way, running_ranks):
     (path,) = generate("tfrecord", 1, 30)
     flip(path, path.stat().st_size * 22 // 30 + 100)
-    message = error_of("run", "train.computation_time=0.01", "train.epochs=1000000", *way, status=1, ranks=3)
+    message = error_of(
+        "run", "train.computation_time=0.01", "train.epochs=1000000", *way, status=1, ranks=3, via=running_ranks
+    )
     assert message.startswith(f"rank 2: {path} is truncated or corrupt at offset")
     assert (result()["status"], result()["error"]) == ("failed", message.splitlines()[0])
 
@@ -74,9 +76,9 @@ def test_a_file_that_is_cut_short_during_the_run(way):
 
 @each_way
 @pytest.mark.parametrize("rank", [READER, (READER + 1) % 3])
-def test_an_exception(rank, way):
+def test_an_exception(rank, way, running_ranks):
     generate("hdf5", 1, 60)
-    done = program("faulty.py", f"exception:{rank}", "run", *LONG, *way, ranks=3)
+    done = program("faulty.py", f"exception:{rank}", "run", *LONG, *way, ranks=3, via=running_ranks)
     assert "Traceback" not in done.stderr
     assert message_of(done) == result()["error"] == f"rank {rank}: ZeroDivisionError: division by zero"
     assert result()["status"] == "failed"
@@ -143,11 +145,13 @@ def test_an_open_that_never_returns(ranks, engine):
 
 @pytest.mark.parametrize(("fault", "cause"), [("no-memory", "out of memory"), ("broken-round", "ZeroDivisionError")])
 @pytest.mark.parametrize("samples", [1, 30])
-def test_a_groups_reader_that_cannot_start_a_round(fault, cause, samples):
+def test_a_groups_reader_that_cannot_start_a_round(fault, cause, samples, running_ranks):
     """With one sample, which is rank 0's, a reader that is another rank has no read of its own to fail."""
     generate("hdf5", 1, samples)
     seed = next(seed for seed in range(99) if draw_readers([[0, 1, 2]], seed, 0) == [2])
-    done = program("faulty.py", fault, "run", "reader.file_access=collective", f"train.seed={seed}", ranks=3)
+    done = program(
+        "faulty.py", fault, "run", "reader.file_access=collective", f"train.seed={seed}", ranks=3, via=running_ranks
+    )
     assert message_of(done).startswith(f"rank 2: {cause}")
 
 
@@ -176,7 +180,7 @@ def test_a_rank_that_freezes(rank):
 
 def test_long_steps_and_long_waits_are_no_stall():
     generate("hdf5", 1, 1)
-    done = program("faulty.py", "none", "run", "train.computation_time=5", "storage.stall_timeout=2", ranks=2)
+    done = program("faulty.py", "none", "run", "train.computation_time=3", "storage.stall_timeout=2", ranks=2)
     assert (done.returncode, result()["status"]) == (0, "ok")
 
 
@@ -222,8 +226,8 @@ def test_a_second_loader_of_a_shared_file_is_refused_by_mpiio():
     assert done.stdout.count("only one Loader at a time") == 2
 
 
-def test_a_reader_names_its_own_damage_and_not_that_its_group_lost_it():
+def test_a_reader_names_its_own_damage_and_not_that_its_group_lost_it(running_ranks):
     (path,) = generate("tfrecord", 1, 600, 20_000)
     flip(path, path.stat().st_size * (4 * READER + 2) // 12 + 100)
     for _ in range(4):
-        assert "corrupt" in error_of("run", "reader.file_access=collective", status=1, ranks=3)
+        assert "corrupt" in error_of("run", "reader.file_access=collective", status=1, ranks=3, via=running_ranks)

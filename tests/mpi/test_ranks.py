@@ -2,45 +2,29 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import BIN, FORMATS, answer, error_of, flip, generate, launcher
-
-EVERY_ACCESS = """if True:
-    import itertools, json, dlio
-    from mpi4py import MPI
-    shuffles = ("off", "seed", "random")
-    names = ("reader.access", "reader.file_access", "reader.file_shuffle", "reader.sample_shuffle")
-    shares = []
-    for values in itertools.product(("stream", "indexed"), ("multi", "shared"), shuffles, shuffles):
-        keys = dict(zip(names, values))
-        with dlio.Loader(dlio.load_workload(None, keys | {"reader.batch_size": 4}), epoch=1) as loader:
-            shares.append(MPI.COMM_WORLD.gather([number for batch in loader for number in batch.ids.tolist()]))
-    if MPI.COMM_WORLD.rank == 0:
-        print(json.dumps(shares))
-"""
+from tests.support import BIN, FORMATS, answer, error_of, flip, generate, launcher, program
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_ranks_loaders_give_each_sample_once(name):
+def test_the_ranks_loaders_give_each_sample_once(name, running_ranks):
     generate(name, 5, 7)
-    line = [*launcher(3), sys.executable, "-c", EVERY_ACCESS]
-    cases = json.loads(subprocess.run(line, capture_output=True, timeout=120, check=True).stdout)
+    cases = json.loads(program("every_access.py", ranks=3, via=running_ranks).stdout)
     assert len(cases) == 36
-    for shares in cases:
-        assert sorted(number for share in shares for number in share) == list(range(35))
-        assert list(map(len, shares)) in ([14, 14, 7], [12, 12, 11])
+    for shards in cases:
+        assert sorted(number for shard in shards for number in shard) == list(range(35))
+        assert list(map(len, shards)) in ([14, 14, 7], [12, 12, 11])
 
 
-def test_ranks_that_run_out_keep_in_step():
+def test_ranks_that_run_out_keep_in_step(running_ranks):
     generate("tfrecord", 4, 5)
-    train = answer("run", "train.computation_time=0.02", ranks=3)["train"]
+    train = answer("run", "train.computation_time=0.02", ranks=3, via=running_ranks)["train"]
     assert (train["samples"], train["steps"], train["empty_steps"]) == (20, 10, 10)
     assert train["sync_seconds"] >= 0.05  # two of three ranks wait out five steps
-    dropped = answer("run", "reader.drop_last=true", "reader.batch_size=2", ranks=3)["train"]
+    dropped = answer("run", "reader.drop_last=true", "reader.batch_size=2", ranks=3, via=running_ranks)["train"]
     assert (dropped["samples"], dropped["samples_dropped"], dropped["steps"]) == (12, 8, 2)
 
 
@@ -50,24 +34,24 @@ def test_more_ranks_than_samples():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_ranks_share_one_file_without_reading_it_twice(name):
-    result = answer("-f", name, "-fa", "shared", "-nf", 1, "-sf", 100, "-rl", 10_000, ranks=3)
+def test_ranks_share_one_file_without_reading_it_twice(name, running_ranks):
+    result = answer("-f", name, "-fa", "shared", "-nf", 1, "-sf", 100, "-rl", 10_000, ranks=3, via=running_ranks)
     assert [rank["samples"] for rank in result["per_rank"]] == [34, 33, 33]
     assert result["io"]["bytes_read"] == pytest.approx(1_000_000, rel=0.01)
     assert not Path("data").exists()
 
 
-def test_bad_input_gets_one_message_from_all_ranks():
-    assert error_of("-nf", 2, status=2, ranks=3).startswith("multi file access")
-    assert "unknown key" in error_of("run", "a.b=1", status=2, ranks=3)
-    assert "does not exist" in error_of("run", status=2, ranks=3)
+def test_bad_input_gets_one_message_from_all_ranks(running_ranks):
+    assert error_of("-nf", 2, status=2, ranks=3, via=running_ranks).startswith("multi file access")
+    assert "unknown key" in error_of("run", "a.b=1", status=2, ranks=3, via=running_ranks)
+    assert "does not exist" in error_of("run", status=2, ranks=3, via=running_ranks)
     assert "unrecognized" in error_of("run", "--x", status=2, ranks=3)
     assert not list(Path().iterdir())
 
 
-def test_an_npz_checksum_is_completed_across_ranks():
+def test_an_npz_checksum_is_completed_across_ranks(running_ranks):
     flip(generate("npz", 1, 30)[0], 5000)
-    assert "CRC-32" in error_of("run", status=1, ranks=3)
+    assert "CRC-32" in error_of("run", status=1, ranks=3, via=running_ranks)
 
 
 def test_ranks_with_their_own_working_directories():

@@ -21,9 +21,10 @@ pytestmark = pytest.mark.usefixtures("direct_reads", "io_uring")
 @pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)
 def test_every_format_at_an_unaligned_size(name, compression, engine):
     generate(name, 3, 7, 5003, compression=compression)
+    plain = load()
     for access in ("stream", "indexed"):
         reader = {"odirect": True, "access": access, "read_threads": 3, "batch_size": 4, "verify": "content"}
-        assert_samples(load(reader=reader, storage={"engine": engine}), load())
+        assert_samples(load(reader=reader, storage={"engine": engine}), plain)
 
 
 @settings(max_examples=60)
@@ -79,10 +80,10 @@ def test_direct_reads_pass_a_warm_cache_and_count_their_padding(engine):
 
 
 @ENGINES
-def test_collective_reads(engine):
+def test_collective_reads(engine, running_ranks):
     generate("npz", 2, 50, 5003)
     keys = ("reader.odirect=true", "reader.verify=content", "reader.file_access=collective", f"storage.engine={engine}")
-    assert answer("run", *keys, "reader.sample_shuffle=seed", ranks=2)["train"]["samples"] == 100
+    assert answer("run", *keys, "reader.sample_shuffle=seed", ranks=2, via=running_ranks)["train"]["samples"] == 100
 
 
 @ENGINES

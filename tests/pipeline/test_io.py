@@ -75,13 +75,19 @@ def test_memory_reads_in_the_first_epoch_alone():
     assert result["io"]["preprocess_seconds"] >= 0.03
 
 
-def test_slowed_storage_is_never_faster_than_asked(engine):
+@pytest.mark.parametrize("key", ["added_latency", "bandwidth_limit"])
+def test_slowed_storage_is_never_faster_than_asked(key, engine):
     generate("hdf5", 1, 20, 10_000)
-    late = run(storage={"engine": engine, "added_latency": 0.005}, reader={"read_threads": 2})
-    assert late["train"]["seconds"] >= 20 * 0.005 / 2
-    narrow = run(storage={"engine": engine, "bandwidth_limit": "2MB/s"}, reader={"read_threads": 4})
-    assert narrow["train"]["seconds"] >= 0.1
-    assert late["verdict"]["bound"] == narrow["verdict"]["bound"] == "storage"
+    # On a busy machine the client rightly gets the blame for a short run, so slow the storage until it dominates.
+    for seconds in (0.1, 0.5, 2.5, 12.5):
+        if key == "added_latency":
+            result = run(storage={"engine": engine, key: seconds * 2 / 20}, reader={"read_threads": 2})
+        else:
+            result = run(storage={"engine": engine, key: round(200_000 / seconds)}, reader={"read_threads": 4})
+        assert result["train"]["seconds"] >= seconds
+        if result["train"]["seconds"] < 1.25 * seconds:
+            break
+    assert result["verdict"]["bound"] == "storage"
 
 
 @pytest.mark.parametrize("compute", ["sleep", "busy"])

@@ -33,10 +33,10 @@ def epochs_of(folder, ranks, epochs=1, **sections):
     dataset = discover(workload(folder, **sections), Cluster(), ranks=ranks)
     result = [[] for _ in range(epochs)]
     for rank in range(ranks):
-        with closing(Pipeline(dataset, Rank(rank, ranks))) as feed:
-            feed.random_seed = 99  # which rank 0 would have sent
+        with closing(Pipeline(dataset, Rank(rank, ranks))) as pipeline:
+            pipeline.random_seed = 99  # which rank 0 would have sent
             for number in range(epochs):
-                with closing(feed.epoch(number)) as epoch:
+                with closing(pipeline.epoch(number)) as epoch:
                     epoch.start()
                     result[number].append(list(iter(epoch.take, None)))
                     assert len(result[number][-1]) == epoch.batches <= epoch.steps
@@ -95,16 +95,16 @@ def test_each_sample_once_in_one_order_whatever_the_schedule(case, schedule, eng
         varied = epochs_of(
             folder, ranks, 2, reader=reader | schedule, storage={"engine": engine}, train={"overlap": overlap}
         )
-    for shares, plain_shares in zip(varied, plain, strict=True):
-        assert list(map(ids_of, shares)) == list(map(ids_of, plain_shares))
-        batches = list(itertools.chain(*shares))
+    for shards, plain_shards in zip(varied, plain, strict=True):
+        assert list(map(ids_of, shards)) == list(map(ids_of, plain_shards))
+        batches = list(itertools.chain(*shards))
         if reader["drop_last"]:
             assert len(set(ids_of(batches))) == len(ids_of(batches))
-            assert len(set(map(len, shares))) == 1
+            assert len(set(map(len, shards))) == 1
             assert all(len(batch) == reader["batch_size"] for batch in batches)
         else:
             assert sorted(ids_of(batches)) == list(range(len(expected)))
-            assert all(len(batch) == reader["batch_size"] for share in shares for batch in share[:-1])
+            assert all(len(batch) == reader["batch_size"] for shard in shards for batch in shard[:-1])
         for batch in batches:
             assert batch.array().tobytes() == b"".join(expected[number].tobytes() for number in batch.ids)
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio.cli.run import summary
-from tests.support import FORMATS, answer, generate, load, run, tree, workload
+from tests.support import FORMATS, answer, command, generate, load, run, this_process, tree, workload
 
 SYNTHETIC = {"data_loader": "synthetic"}
 COUNTS = {"num_files_train": 3, "num_samples_per_file": 7}
@@ -38,16 +37,17 @@ def test_counts_and_shapes_that_are_not_stated_come_from_the_files(name):
     assert [(x.shape, x.dtype) for x in synthetic.values()] == [(x.shape, x.dtype) for x in real.values()]
 
 
-def test_keys_of_reading_are_named_as_idle_and_ranks_share_the_samples():
+def test_keys_of_reading_are_named_as_idle_and_ranks_share_the_samples(running_ranks):
     keys = ["reader.data_loader=synthetic", "reader.odirect=true", "storage.engine=mpiio", "reader.verify=content"]
-    for command in ("run", "plan"):
-        result = answer(command, *keys, "reader.file_access=collective", ranks=3)
+    for name in ("run", "plan"):
+        result = answer(name, *keys, "reader.file_access=collective", ranks=3, via=running_ranks)
         assert (result["train"]["samples"], result["train"]["steps"], result["io"]["bytes_read"]) == (8, 3, 0)
         idle = "reader.odirect, reader.verify, storage.engine, reader.file_access"
         assert result["warnings"][0] == f"Nothing is read, so these have no effect: {idle}."
 
 
 def test_the_summary_names_no_files():
-    text = summary(run(dataset=COUNTS, reader=SYNTHETIC), None)
+    keys = [f"dataset.{key}={value}" for key, value in COUNTS.items()]
+    text = command("run", "reader.data_loader=synthetic", *keys, via=this_process).stdout
     assert "synthetic, 21 samples" in text
     assert "tfrecord" not in text

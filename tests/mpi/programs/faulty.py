@@ -5,6 +5,9 @@ import resource
 import signal
 import sys
 import time
+from contextlib import ExitStack
+from itertools import count
+from unittest import mock
 
 import mpi4py
 
@@ -14,35 +17,44 @@ if fault == "funneled":
 
 from mpi4py import MPI  # noqa: E402
 
-from dlio import cli, runner  # noqa: E402
-from dlio.pipeline import collective  # noqa: E402
-from dlio.storage.sink import Sink  # noqa: E402
+from dlio import cli, compute  # noqa: E402
+from dlio.cluster import Cluster  # noqa: E402
+from dlio.pipeline.collective import Aggregator  # noqa: E402
+from dlio.storage.file_system.sink import FileSink  # noqa: E402
 
 
 def in_third_step(action):
-    make_step = runner.make_step
+    emulated_step = compute.emulated_step
 
-    def make(*arguments):
-        step = make_step(*arguments)
-        count = iter(range(10**9))
-        return lambda batches: (next(count) == 2 and action()) or step(batches)
+    def faulty_step(*arguments):
+        step = emulated_step(*arguments)
+        numbers = count(1)
 
-    runner.make_step = make
+        def take(batches):
+            if next(numbers) == 3:
+                action()
+            return step(batches)
+
+        return take
+
+    return mock.patch.object(compute, "emulated_step", faulty_step)
 
 
-if MPI.COMM_WORLD.rank == int(rank or MPI.COMM_WORLD.size - 1):
-    if fault == "exception":
-        in_third_step(lambda: 1 / 0)
-    elif fault == "frozen":
-        in_third_step(lambda: os.kill(os.getpid(), signal.SIGSTOP))
-    elif fault == "signalled":
-        in_third_step(lambda: os.kill(os.getpid(), signal.SIGTERM))
-    elif fault == "full":
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    elif fault == "no-memory":
-        collective.Server._start = lambda *_: bytes(2**60)
-    elif fault == "broken-round":
-        collective.Server._start = lambda *_: 1 / 0
-    elif fault == "stuck-write":
-        Sink.write = lambda *_: time.sleep(1000)
-sys.exit(cli.main(sys.argv[2:]))
+PATCHES = {
+    "exception": in_third_step(lambda: 1 / 0),
+    "frozen": in_third_step(lambda: os.kill(os.getpid(), signal.SIGSTOP)),
+    "signalled": in_third_step(lambda: os.kill(os.getpid(), signal.SIGTERM)),
+    "no-memory": mock.patch.object(Aggregator, "_start_round", side_effect=MemoryError),
+    "broken-round": mock.patch.object(Aggregator, "_start_round", side_effect=ZeroDivisionError),
+    "stuck-write": mock.patch.object(FileSink, "write", side_effect=lambda *_: time.sleep(1000)),
+}
+
+with ExitStack() as stack:
+    if fault in ("frozen", "stuck-write"):  # The faulty rank never winds down, so there is no point in waiting long.
+        stack.enter_context(mock.patch.object(Cluster, "grace_seconds", 1))
+    if MPI.COMM_WORLD.rank == int(rank or MPI.COMM_WORLD.size - 1):
+        if fault == "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        elif fault in PATCHES:
+            stack.enter_context(PATCHES[fault])
+    sys.exit(cli.main(sys.argv[2:]))
