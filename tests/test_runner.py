@@ -6,6 +6,7 @@ import pytest
 
 import dlio
 from dlio.phases.checkpoint.no_model import RANK_BYTES
+from dlio.pipeline.epoch import Epoch
 from tests.support import flip, generate, run, tree, workload
 
 
@@ -28,10 +29,8 @@ def test_the_result_adds_up():
 
 def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
     """On a clock that only these move: the first batch takes 50 s, later ones 1 s, a step 3 s, a checkpoint 100 s."""
-    from dlio.phases import loop
-
     now = [0.0]
-    take = loop.Epoch.take
+    take = Epoch.take
 
     def passing(seconds):
         now[0] += seconds
@@ -41,10 +40,10 @@ def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
         passing(1 if now[0] else 50)
         return take(epoch, check)
 
-    monkeypatch.setattr(loop, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(loop.Epoch, "take", slow_take)
+    monkeypatch.setattr("dlio.phases.train.loop.perf_counter", lambda: now[0])
+    monkeypatch.setattr(Epoch, "take", slow_take)
     monkeypatch.setattr("dlio.pipeline.epoch._CUT_AT_ONCE", 1)
-    monkeypatch.setattr("dlio.runner.make_step", lambda *_: lambda batches: passing(3))
+    monkeypatch.setattr("dlio.phases.train.training.emulated_step", lambda *_: lambda batches: passing(3))
     monkeypatch.setattr("dlio.phases.checkpoint.checkpointer.Checkpointer.write", lambda *_: passing(100))
     generate("npz", 1, 5)
     train = run(workflow={"checkpoint": True}, checkpoint={"steps_between_checkpoints": 2})["train"]

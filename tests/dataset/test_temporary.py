@@ -16,7 +16,7 @@ from dlio.cluster import Cluster
 from dlio.dataset.generation import generated
 from dlio.errors import DlioError
 from dlio.meters.progress import SILENT
-from dlio.phases.train.loop import Runner
+from dlio.phases.train.loop import Loop
 from dlio.storage.processes import this_process
 from tests import support
 
@@ -152,13 +152,13 @@ def test_a_frameworks_dataset_holds_the_files_for_as_long_as_it_lives():
 
 
 def before_training(monkeypatch, act):
-    run = Runner.run
+    run = Loop.run
 
     def acting_first(*arguments):
         act()
         return run(*arguments)
 
-    monkeypatch.setattr(Runner, "run", acting_first)
+    monkeypatch.setattr(Loop, "run", acting_first)
 
 
 def test_a_run_holds_its_dataset(place, monkeypatch):

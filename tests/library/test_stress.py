@@ -12,8 +12,12 @@ import psutil
 import pytest
 
 import dlio
+from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.process_tree import Usage
-from dlio.results.stress import Drive, stress_document
+from dlio.meters.stats import EpochStats, PipelineStats, RankStats
+from dlio.meters.timeline import SILENT_SECONDS
+from dlio.results.stress import BatchCounts, stress_result
+from dlio.results.verdict.evidence import LoaderCpu
 from tests.support import generate, run, workload
 
 BATCH = np.zeros((4, 10), np.float32)
@@ -175,18 +179,22 @@ def test_samples_are_counted_or_null():
     ],
 )
 def test_the_verdict(stall, own_cpu, worker_cpu, bound, words):
-    drive = Drive(stall_cpu_seconds=own_cpu)
-    for _ in range(100):
-        drive.add_step(stall / 100, (1 - stall) / 100, 0.01)
-    verdict = stress_document(drive, Usage(own_cpu + worker_cpu, worker_cpu, bool(worker_cpu), None, None))["verdict"]
+    usage = Usage(own_cpu + worker_cpu, worker_cpu, bool(worker_cpu), None, None)
+    verdict = judged([stall / 100] * 100, (1 - stall) / 100, usage=usage, stall_cpu_seconds=own_cpu)["verdict"]
     assert (verdict["bound"], words in verdict["text"]) == (bound, True)
 
 
-def judged(stalls, step=0.01, late=0, usage=Usage(0, 0, 0, None, None)):  # noqa: B008
-    drive = Drive()
+def judged(stalls, step=0.01, late=0, usage=Usage(0, 0, 0, None, None), stall_cpu_seconds=0):  # noqa: B008
+    """Return the result of steps that waited so long for their batches."""
+    epoch = EpochStats(PipelineStats(CacheResidency()), 0, foreign_loader=True)
+    stats = RankStats([epoch])
+    silences = stats.timeline.silences.setdefault("train", [])
     for stall in stalls:
-        drive.add_step(stall, step, stall + step + late)
-    return stress_document(drive, usage)
+        if stall >= SILENT_SECONDS and epoch.samples:
+            silences.append((epoch.began, epoch.began + stall))
+        epoch.count_step(step, stall, stall + step + late)
+        epoch.note_arrival()
+    return stress_result(stats, BatchCounts(), LoaderCpu(usage, stall_cpu_seconds, 0, 0)).to_json()
 
 
 @pytest.mark.parametrize("buffered", [0, 100, 850, 1000])
@@ -232,6 +240,23 @@ def test_one_long_silence_is_an_outage_and_a_slow_loader_has_none():
     assert (outage["start_seconds"], outage["seconds"]) == pytest.approx((1, 3))
     assert "outage" in result["verdict"]["text"]
     assert judged([3] * 50)["train"]["outages"] == []
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_loader_that_really_hangs_has_an_outage(kind):
+    def hanging():
+        for number in range(40):
+            time.sleep(1.6 if number == 20 else 0)
+            yield BATCH
+
+    async def hanging_async():
+        for number in range(40):
+            await asyncio.sleep(1.6 if number == 20 else 0)
+            yield BATCH
+
+    train = dlio.stress(hanging() if kind == "plain" else hanging_async(), 0.001).to_dict()["train"]
+    (outage,) = train["outages"]
+    assert 1 <= outage["seconds"] <= train["seconds"]
 
 
 @pytest.mark.parametrize(

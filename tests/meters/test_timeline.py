@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from dlio._native.steps import StepLoop
-from dlio.meters.timeline import MOST_INTERVALS, Point, ReadProgress, Timeline, TimelineRecorder, timeline_section
-from tests.support import generate, run, workload
+from dlio.meters.timeline import MOST_INTERVALS, Point, RankTimeline, ReadProgress, TimelineRecorder
+from dlio.results.timeline import timeline_section
+from tests.support import generate, run
 
 
 def total(timeline, name):
@@ -42,13 +43,12 @@ def test_a_long_request_is_spread_over_its_time():
 
 
 def test_its_size_is_bounded():
-    timeline = Timeline()
+    timeline = RankTimeline()
     steps = StepLoop()
-    sampler = TimelineRecorder(timeline)
-    epoch = SimpleNamespace(gauge=lambda: ReadProgress(10), probe=list)
-    keys = workload()
+    recorder = TimelineRecorder(timeline)
+    epoch = SimpleNamespace(progress=lambda: ReadProgress(10), probe=list)
     for _ in range(3 * MOST_INTERVALS):
-        with sampler.following(steps, epoch, keys, lambda _: None) as begin:
+        with recorder.following(steps, epoch, "train", lambda _: None, foreign_loader=False) as begin:
             steps.began = time.perf_counter()
             begin()
     assert len(timeline.points) <= 2 * MOST_INTERVALS
@@ -56,13 +56,13 @@ def test_its_size_is_bounded():
 
 
 def test_ranks_are_merged():
-    steady = Timeline(0, [Point(), Point(1000, 8000, 4000, 1000, 2000, 1000)])
-    late = Timeline(0, [Point(), Point(500, 0, 0, 500, 0, 500), Point(1000, 1000, 1000, 1000, 500, 1000)])
+    steady = RankTimeline(0, [Point(), Point(1000, 8000, 4000, 1000, 2000, 1000)])
+    late = RankTimeline(0, [Point(), Point(500, 0, 0, 500, 0, 500), Point(1000, 1000, 1000, 1000, 500, 1000)])
     merged = timeline_section([steady, late], counted=True)
     half = MOST_INTERVALS // 2
-    assert merged["samples_per_second"] == [2] * half + [3] * half
-    assert merged["bytes_per_second"] == [8] * half + [10] * half
-    assert merged["queued_batches"] == [2] * half + [3] * half
-    assert merged["least_queued_batches"] == [0] * half + [2] * half
-    assert timeline_section([steady], counted=False)["bytes_per_second"] is None
-    assert timeline_section([Timeline()], counted=True) is None
+    assert merged.samples_per_second == [2] * half + [3] * half
+    assert merged.bytes_per_second == [8] * half + [10] * half
+    assert merged.queued_batches == [2] * half + [3] * half
+    assert merged.least_queued_batches == [0] * half + [2] * half
+    assert timeline_section([steady], counted=False).bytes_per_second is None
+    assert timeline_section([RankTimeline()], counted=True) is None

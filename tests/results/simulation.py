@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dlio.cluster import Cluster
+from dlio.compat.dlio_benchmark.result_summary import companions
 from dlio.meters.busy_clock import BusyClock
 from dlio.meters.checkpoints import TransferStats
 from dlio.meters.progress import SILENT
@@ -91,8 +92,9 @@ class SimulatedEpoch:
     """The batches and the bytes of a real epoch, which arrive over the link through a queue and a shuffle buffer."""
 
     failure = None
+    shows_requests = True
 
-    def __init__(self, real, workload, world, clock):
+    def __init__(self, real, settings, world, clock):
         real.start()
         self._batches = deque(iter(real.take, None))
         real.close()
@@ -100,7 +102,7 @@ class SimulatedEpoch:
         self.steps = real.steps
         self.samples_dropped = real.samples_dropped
         self.cut = []
-        reader = workload.reader
+        reader = settings.reader
         self._buffered = reader.shuffle_size if reader.access == "stream" and reader.sample_shuffle != "off" else 0
         self._ahead = self._buffered + world.queue_batches * reader.batch_size
         self._samples = real.samples
@@ -152,22 +154,23 @@ def simulate(monkeypatch, workload, world):
     def write(checkpointer, epoch, step):
         seconds = world.checkpoint_seconds / (1 + clock.rank)
         clock.now += seconds
-        checkpointer._counts.writes.append(TransferStats(f"{epoch}-{step}", 1, seconds))
+        checkpointer._stats.writes.append(TransferStats(f"{epoch}-{step}", 1, seconds))
 
-    def epoch(feed, number, trace):
-        return SimulatedEpoch(real_epoch(feed, number, trace), feed._workload, world, clock)
+    def epoch(pipeline, number, trace):
+        return SimulatedEpoch(real_epoch(pipeline, number, trace), pipeline._settings, world, clock)
 
     def run_rank(rank):
         clock.rank = rank
         try:
-            return Job(workload, ThreadRank(rank, slots, barrier, clock), SILENT).execute(), clock.now
+            job = Job(workload, ThreadRank(rank, slots, barrier, clock), SILENT, companions=companions)
+            return job.execute().to_json(), clock.now
         except BaseException:
             barrier.abort()
             raise
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(world.ranks) as pool:
         patch.setattr("dlio.phases.train.loop.perf_counter", lambda: clock.now)
-        patch.setattr("dlio.phases.train.loop.TimelineRecorder.following", lambda *_: nullcontext(lambda: None))
+        patch.setattr("dlio.phases.train.loop.TimelineRecorder.following", lambda *_, **__: nullcontext(lambda: None))
         patch.setattr("dlio.compute.emulated.Waiter", Waiter)
         patch.setattr("dlio.phases.checkpoint.checkpointer.Checkpointer.write", write)
         patch.setattr(Pipeline, "epoch", epoch)

@@ -6,14 +6,17 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
-from dlio.results.verdict_io import ReaderLimits
 
 from dlio.meters import contention
-from dlio.meters.timeline import Timeline
+from dlio.meters.timeline import RankTimeline
+from dlio.results.models.io import Io
+from dlio.results.models.run import Evaluation
+from dlio.results.models.steps import Outage
 from dlio.results.outages import find_outages
-from dlio.results.verdict import judge
+from dlio.results.verdict.judge import judge
 from dlio.storage.engines.pread import Engine
 from tests.support import BIN, generate, run, workload
 
@@ -21,13 +24,26 @@ CORES = sorted(os.sched_getaffinity(0))
 
 
 @pytest.fixture
-def waiting():
-    """The result of a run that waited for slow reads, on a host where nothing else ran."""
+def waiting(monkeypatch):
+    """The evidence of a run that waited for slow reads, on a host where nothing else ran."""
+    judged = []
+    monkeypatch.setattr("dlio.phases.train.phase.judge", lambda evidence: judged.append(evidence) or judge(evidence))
     generate(files=1, samples=10)
-    result = run(reader={"access": "indexed"}, storage={"added_latency": 0.03}, train={"computation_time": 0.001})
-    result["io"]["cached_percent"] = 0
-    result["per_rank"][0].update(cpu_seconds=0, late_seconds=0, core_wait_seconds=0, cores_busy_percent=5)
-    return result
+    run(reader={"access": "indexed"}, storage={"added_latency": 0.03}, train={"computation_time": 0.001})
+    (evidence,) = judged
+    update(evidence.io, cached_percent=0)
+    update(evidence.ranks[0], cpu_seconds=0, late_seconds=0, core_wait_seconds=0, cores_busy_percent=5)
+    return replace(evidence, settings=workload().loader_settings)
+
+
+def update(model, **fields):
+    assert fields.keys() <= vars(model).keys()
+    vars(model).update(fields)
+
+
+def with_times(evidence, **seconds):
+    update(evidence.train, **seconds)
+    return replace(evidence, time=replace(evidence.time, **seconds))
 
 
 @pytest.mark.parametrize(
@@ -41,49 +57,50 @@ def waiting():
     ],
 )
 def test_readers_that_wait_for_a_core_are_not_slow_storage(waiting, busy_percent, waited_share, bound, words):
-    waited = waited_share and waited_share * waiting["train"]["seconds"]
-    waiting["per_rank"][0].update(cores_busy_percent=busy_percent, core_wait_seconds=waited)
-    verdict = judge(workload(), waiting, ReaderLimits())
-    assert (verdict["bound"], words in verdict["text"]) == (bound, True)
+    waited = waited_share and waited_share * waiting.time.seconds
+    update(waiting.ranks[0], cores_busy_percent=busy_percent, core_wait_seconds=waited)
+    verdict = judge(waiting)
+    assert (verdict.bound, words in verdict.text) == (bound, True)
 
 
 def test_a_limit_that_explains_the_wait_is_the_storage_s_on_a_busy_host_too(waiting):
-    seconds = waiting["train"]["seconds"]
-    waiting["per_rank"][0].update(cores_busy_percent=100, core_wait_seconds=seconds / 2)
+    seconds = waiting.time.seconds
+    update(waiting.ranks[0], cores_busy_percent=100, core_wait_seconds=seconds / 2)
     limited = workload(storage={"added_latency": 0.09 * seconds})
-    assert judge(limited, waiting, ReaderLimits())["bound"] == "storage"
+    assert judge(replace(waiting, settings=limited.loader_settings)).bound == "storage"
 
 
 def test_an_outage_that_the_queue_absorbed_is_not_the_verdict(waiting):
-    train = waiting["train"]
-    train.update(late_seconds=train["late_seconds"] + train["stall_seconds"], stall_seconds=0, longest_stall_seconds=0)
-    train["outages"] = [{"started": "then", "start_seconds": 0, "seconds": 2}]
-    waiting["per_rank"][0]["late_seconds"] = train["late_seconds"]
-    assert judge(workload(), waiting, ReaderLimits())["bound"] == "client"
+    late = waiting.time.late_seconds + waiting.time.stall_seconds
+    absorbed = with_times(waiting, late_seconds=late, stall_seconds=0, longest_stall_seconds=0)
+    update(absorbed.train, outages=[Outage(started="then", start_seconds=0, seconds=2)])
+    update(absorbed.ranks[0], late_seconds=late)
+    assert judge(absorbed).bound == "client"
 
 
 def test_an_evaluation_that_fell_short_is_told_apart(waiting):
-    waiting["evaluation"] = {"sustained_au_percent": 29.4}
-    assert "Evaluation fell short, at a sustained AU of 29.4%" in judge(workload(), waiting, ReaderLimits())["text"]
+    evaluation = waiting.train.extended(Evaluation, sustained_au_percent=29.4, dataset=None, index=None, io=None)
+    assert "Evaluation fell short, at a sustained AU of 29.4%" in judge(replace(waiting, evaluation=evaluation)).text
 
 
 def test_decoding_is_the_limit_where_reading_alone_would_keep_up(waiting):
-    seconds = waiting["train"]["seconds"]
-    waiting["train"].update(compute_seconds=0.6 * seconds, stall_seconds=0.4 * seconds, sustained_au_percent=60)
-    waiting["io"].update(reading_seconds=0.55 * seconds, decode_seconds=0.45 * seconds)
-    verdict = judge(workload(), waiting, ReaderLimits())
-    assert (verdict["bound"], "decoding" in verdict["text"]) == ("client", True)
+    seconds = waiting.time.seconds
+    decoding = with_times(waiting, compute_seconds=0.6 * seconds, stall_seconds=0.4 * seconds)
+    update(decoding.train, sustained_au_percent=60)
+    update(decoding.io, reading_seconds=0.55 * seconds, decode_seconds=0.45 * seconds)
+    verdict = judge(decoding)
+    assert (verdict.bound, "decoding" in verdict.text) == ("client", True)
 
 
 def test_holes_are_neither_the_storage_nor_the_cache(waiting):
-    waiting["io"]["unwritten_percent"] = 100
-    verdict = judge(workload(), waiting, ReaderLimits())
-    assert (verdict["bound"], "sparse" in verdict["text"], "memory" in verdict["text"]) == ("client", True, False)
+    update(waiting.io, unwritten_percent=100)
+    verdict = judge(waiting)
+    assert (verdict.bound, "sparse" in verdict.text, "memory" in verdict.text) == ("client", True, False)
 
 
 def test_a_process_that_was_suspended_is_not_slow_storage(waiting):
-    waiting["per_rank"][0]["suspended_seconds"] = waiting["train"]["seconds"]
-    assert judge(workload(), waiting, ReaderLimits())["bound"] == "client"
+    update(waiting.ranks[0], suspended_seconds=waiting.time.seconds)
+    assert judge(waiting).bound == "client"
 
 
 def test_the_kernel_counts_other_processes_and_the_wait_for_a_core():
@@ -130,9 +147,9 @@ def test_an_outage_is_named_with_its_time(monkeypatch):
     ("histogram", "lengths"), [([[0.001, 0.002, 99], [3, 4, 2]], [4]), ([[0.001, 0.002, 9], [3, 4, 9]], [])]
 )
 def test_ranks_share_an_outage_and_storage_that_is_always_slow_has_none(histogram, lengths):
-    timelines = [Timeline(0, silences={"train": [silence]}) for silence in ((1, 4), (2, 5))]
-    outages = find_outages(timelines, "train", {"read_histogram": histogram, "open_histogram": []}, {})
-    assert [outage["seconds"] for outage in outages] == lengths
+    timelines = [RankTimeline(0, silences={"train": [silence]}) for silence in ((1, 4), (2, 5))]
+    outages = find_outages(timelines, "train", Io(read_histogram=histogram, open_histogram=[]), steps=None)
+    assert [outage.seconds for outage in outages] == lengths
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")

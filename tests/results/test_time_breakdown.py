@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from dlio._native.clock import Waiter
-from dlio.cli.run import summary
+from dlio.cli.run_summary import summary
 from dlio.compat.dlio_benchmark.result_summary import dlio_summary
 from dlio.meters.batch_arrivals import BatchArrivals
 from dlio.report.charts import of_run
 from dlio.report.results import from_result
+from dlio.results.models.run import RunResult
 from dlio.results.time_breakdown import PARTS
 from tests.results.simulation import World, simulate
 from tests.support import generate, run, workload
@@ -119,7 +120,7 @@ def test_the_summary_the_verdict_and_the_page_give_one_share(monkeypatch):
 
     share = f"{result['train']['stall_seconds'] / wall_seconds:.1%}"
     (bars,) = of_run(from_result(Path("result.json"), result))["time"][0]["data"]
-    assert f"{share} waiting for data" in " ".join(summary(result, None).split())
+    assert f"{share} waiting for data" in " ".join(summary(RunResult.from_json(result), keys, None).split())
     assert f"waited for data for {share}" in result["verdict"]["text"]
     assert bars["text"][bars["y"].index("Waiting for data")].startswith(share)
 
@@ -189,4 +190,4 @@ def test_the_summary_gives_no_more_bytes_than_compressed_files_hold():
     result = run(storage={"bandwidth_limit": 10**6})
     for epoch in (result["train"]["epochs"][0], result["train"]["epochs"][0] | {"bytes_per_second": None}):
         result["train"]["epochs"] = [epoch]
-        assert dlio_summary(result, "host")["metric"]["train_io_mean_MB_per_second"] * 2**20 <= 10**6
+        assert dlio_summary(RunResult.from_json(result))["metric"]["train_io_mean_MB_per_second"] * 2**20 <= 10**6

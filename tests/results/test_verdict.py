@@ -1,6 +1,7 @@
 """Each run is built to have one bound, by a margin that a busy machine does not close."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,7 +64,8 @@ def test_a_straggler_is_named(cause):
 
 def test_of_ranks_that_read_equally_fast_the_one_that_stalls_is_no_straggler():
     alike = {"host": "a", "samples": 9, "compute_seconds": 1, "late_seconds": 0, "active_seconds": 9}
-    assert find_straggler([alike | {"rank": n, "stall_seconds": 9 * n} for n in range(2)], 10) is None
+    ranks = [SimpleNamespace(**alike, rank=number, stall_seconds=9 * number) for number in range(2)]
+    assert find_straggler(ranks, 10) is None
 
 
 @pytest.mark.parametrize(
