@@ -86,13 +86,14 @@ def test_thousands_of_tiny_chunks_are_written_in_parts_and_hold_the_same_samples
 # Runs dlio, with a call that does not end in place of the first step on the last rank.
 STUCK = """
 import hashlib, itertools, os, sys
-import dlio.cli, dlio.phases.train.training
+import dlio.cli
+from dlio.phases.train import training
 
 def stuck(batches):
     os.write(1, b"stuck\\n")
     {call}
 
-dlio.phases.train.training.emulated_step = lambda settings, rank, check: stuck if rank == {last_rank} else lambda batches: 0.0
+training.emulated_step = lambda settings, rank, check: stuck if rank == {last_rank} else lambda batches: 0.0
 sys.exit(dlio.cli.main())
 """
 WITH_THE_GIL = "sum(itertools.repeat(1))"

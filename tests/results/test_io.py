@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dlio import runner
 from dlio.meters.mounts import IN_MEMORY, file_system_type
 from tests.support import BIN, FORMATS, generate, run
 
@@ -59,7 +58,7 @@ def test_an_evicted_run_and_a_warm_one():
 
 @pytest.mark.usefixtures("_on_storage")
 def test_where_the_kernel_counts_nothing_pages_prove_a_warm_run_but_not_a_cold_one(monkeypatch):
-    monkeypatch.setattr(runner, "file_system_type", lambda _: "overlay")
+    monkeypatch.setattr("dlio.storage.file_system.backend.file_system_type", lambda _: "overlay")
     monkeypatch.setattr("dlio.phases.train.loop.device_bytes_read", lambda: 0)
     generate("tfrecord", 2, 50, 100_000)
     cold = run(reader={"cache": "evict"})
@@ -71,7 +70,7 @@ def test_where_the_kernel_counts_nothing_pages_prove_a_warm_run_but_not_a_cold_o
 
 @pytest.mark.parametrize("kind", ["nfs4", "gpfs", "zfs"])
 def test_a_file_system_with_no_witness_gives_no_figure(kind, monkeypatch):
-    monkeypatch.setattr(runner, "file_system_type", lambda _: kind)
+    monkeypatch.setattr("dlio.storage.file_system.backend.file_system_type", lambda _: kind)
     monkeypatch.setattr("dlio.phases.train.loop.device_bytes_read", lambda: 0)
     generate()
     io = run(reader={"cache": "evict"})["io"]
