@@ -11,7 +11,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_nati
 # pip would compile every file of PyTorch and TensorFlow. Python keeps the bytecode of the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo minio emulators test test-slow test-openmpi lint bench
+.PHONY: demo minio emulators test test-slow test-openmpi lint bench docs
 
 demo: $(VENV)/installed
 	$(BIN)/dlio run demo
@@ -63,6 +63,10 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/mypy
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/cython-lint $(filter %.pyx %.pxd,$(BUILD_INPUTS))
 	$(BIN)/lint-imports
+
+# The pages that list every key and every field of the result.
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/installed-for-tests minio
 	DLIO_TEST_S3=minio $(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name

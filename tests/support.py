@@ -8,6 +8,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -184,6 +185,21 @@ def error_of(*words, status, **options):
     stderr = command(*words, status=status, **options).stderr
     assert stderr.count("dlio: error: ") == 1, stderr
     return stderr.split("dlio: error: ")[1]
+
+
+def install_example(name, site, monkeypatch):
+    """Make a plug-in of examples/ known as pip would, to this process and to those that it starts."""
+    example = Path(__file__).parents[1] / "examples" / name
+    project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
+    info = site / f"{name}-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    with (info / "entry_points.txt").open("w") as file:
+        for group, entries in project["entry-points"].items():
+            print(f"[{group}]", *(f"{key} = {value}" for key, value in entries.items()), sep="\n", file=file)
+    for folder in (example, site):
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def flip(path, offset):

@@ -21,12 +21,14 @@ Row = tuple[str, str]
 
 
 def summary(result: RunResult, workload: Workload, written: Path | None) -> str:
-    """Return nothing for a run that failed, or that neither trained nor checkpointed."""
+    """Return nothing for a run that failed, or that only generated."""
     if result.status == "failed" or not result.train or not result.io:
         return ""
     rows = list(_training_rows(result, workload, result.train, result.io)) if result.train.samples else []
     if result.checkpoint:
         rows += _checkpoint_rows(result.checkpoint, result.ranks)
+    for name, part in result.phases.items():
+        rows.append((name, ", ".join(f"{field} {value}" for field, value in part.items())))
     if not rows:
         return ""
     if result.monitor:

@@ -37,6 +37,8 @@ class AddedPhase(Phase[Stats]):
         """Return this phase's part of the result, from what each rank counted."""
 
     def report(self, result: RunResult, ranks: Sequence[Stats] | None) -> None:
+        if self.keys:
+            result.workload["phases"][self.name] = self.keys.model_dump(mode="json")
         if ranks is not None:
             result.phases[self.name] = self.part(ranks).to_json()
 

@@ -1,4 +1,4 @@
-"""The formats, engines and backends that other packages add through entry points."""
+"""The formats, engines, backends and phases that other packages add through entry points."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def added(kind: str) -> dict[str, "EntryPoint"]:
-    """Return the entry points of the "formats", the "engines" or the "backends" by name."""
+    """Return the entry points of the "formats", the "engines", the "backends" or the "phases" by name."""
     from importlib.metadata import entry_points  # which takes longer to import than most runs need
 
     return {entry.name.lower(): entry for entry in entry_points(group=f"dlio.{kind}")}

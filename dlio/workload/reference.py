@@ -1,4 +1,4 @@
-"""The keys in words, for `--help` and docs/workloads.md."""
+"""The keys in words, for `--help` and docs/keys.md."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The whole workload, made of the sections in `keys/`. docs/workloads.md lists its keys from here."""
+"""The whole workload, made of the sections in `keys/`. `make docs` lists its keys in docs/keys.md."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal

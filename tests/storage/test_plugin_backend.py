@@ -2,9 +2,7 @@
 
 import sqlite3
 import threading
-import tomllib
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +11,6 @@ from dlio.storage import open_backend
 from tests import support
 from tests.phases.checkpoint.support import MIB, keys_for, plain, step
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin_backend"
 SMALL = {"format": "tfrecord", "num_files_train": 3, "num_samples_per_file": 4, "record_length_bytes": 500}
 PARTS = {"storage.storage_options.part_bytes": 5 * MIB}
 
@@ -21,13 +18,7 @@ PARTS = {"storage.storage_options.part_bytes": 5 * MIB}
 @pytest.fixture(autouse=True)
 def plugin(tmp_path, monkeypatch):
     """Install the example as pip would, and return its class."""
-    names = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]["dlio.backends"]
-    info = tmp_path / ".site" / "dlio_sqlite-1.0.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: dlio-sqlite\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[dlio.backends]\nsqlite = {names['sqlite']}\n")
-    monkeypatch.syspath_prepend(EXAMPLE)
-    monkeypatch.syspath_prepend(info.parent)
+    support.install_example("plugin_backend", tmp_path / ".site", monkeypatch)
     from dlio_sqlite import Sqlite
 
     return Sqlite

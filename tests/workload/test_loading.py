@@ -5,7 +5,6 @@ import pytest
 import dlio
 from dlio.units import format_bytes, format_seconds, parse_bytes
 from dlio.workload.keys import value_of
-from dlio.workload.reference import key_rows
 from tests.support import generate, run
 
 
@@ -119,12 +118,6 @@ def test_units():
     assert list(map(parse_bytes, sizes)) == [7, 7, 2048, 2048, 2000, 1_572_864, 1000]
     assert list(map(format_bytes, (1023, 1024, 1_048_575, 10**9))) == ["1023 B", "1.0 KiB", "1.0 MiB", "953.7 MiB"]
     assert list(map(format_seconds, (0.000375, 0.0999, 0.9999, 61))) == ["375 us", "99.9 ms", "1.00 s", "61.00 s"]
-
-
-def test_the_manual_lists_every_key_as_it_is_declared():
-    manual = (Path(__file__).parents[2] / "docs" / "workloads.md").read_text()
-    rows = [f"| `{key}` | {values} | `{default}` | {meaning} |" for key, values, default, meaning in key_rows()]
-    assert "\n".join(rows) in manual, "docs/workloads.md should hold these rows:\n" + "\n".join(rows)
 
 
 def test_hints_of_sizes_reach_mpi_as_plain_numbers():

@@ -7,26 +7,26 @@ from dlio.results.models.steps import Outage, Spread
 class Transfer(Model):
     """One write or restore, timed by its slowest rank."""
 
-    name: str = means("Of the checkpoint.")
-    bytes: int = means("Of its tensors.")
+    name: str = means("The checkpoint's name.")
+    bytes: int = means("The size of its tensors.")
     seconds: float = means("How long it took.")
-    bytes_per_second: float | None = means("Their quotient.")
+    bytes_per_second: float | None = means("`bytes` over `seconds`.")
 
 
 class Restore(Transfer):
     """One restore."""
 
     cached_percent: float | None = means("The share that came from memory.")
-    device_bytes_read: int | None = means("What the kernel fetched from a device.")
-    network_bytes_read: int | None = means("What the hosts fetched from a network mount.", default=None)
+    device_bytes_read: int | None = means("The bytes that the kernel fetched from a device.")
+    network_bytes_read: int | None = means("The bytes that the hosts fetched from a network mount.", default=None)
 
 
 class Stretch(Model):
     """Some of the steps of a training with asynchronous checkpoints."""
 
-    steps: int = means("Of the mean rank.")
-    seconds: float = means("That they took.")
-    samples_per_second: float | None = means("Over all ranks.")
+    steps: int = means("The number of these steps, as a mean over ranks.")
+    seconds: float = means("The time that they took.")
+    samples_per_second: float | None = means("Their throughput, over all ranks.")
     stall_seconds_per_step: float | None = means("The mean wait for data.")
     au_percent: float | None = means("Their AU.")
 
@@ -35,7 +35,7 @@ class Overlap(Model):
     """What writing in the background cost the training."""
 
     during_writes: Stretch = means("The steps that ran beside a write.")
-    between_writes: Stretch = means("The others.")
+    between_writes: Stretch = means("The steps that ran while nothing was being written.")
     slowdown_percent: float | None = means("How much lower the samples a second were during writes.")
     drain_seconds: float | None = means("The wait for the last write after training ended.")
 
@@ -43,39 +43,39 @@ class Overlap(Model):
 class Checkpoints(Model):
     """Only checkpoints that every rank finished count. Bytes are those of the tensors, over all ranks."""
 
-    folder: str | None = means("Where they are.", default=None)
-    file_system: str | None = means("Its type, or an object store's scheme.", default=None)
+    folder: str | None = means("Where the checkpoints are.", default=None)
+    file_system: str | None = means("The type of that folder's file system, or an object store's scheme.", default=None)
     durable: bool | None = means(
         "Whether a write's time includes reaching a device. It is false with `checkpoint.fsync=false` or on tmpfs.",
         default=None,
     )
-    count: int = means("Checkpoints written.")
-    bytes_per_checkpoint: int | None = means("The size of one.")
-    whole_ranks: int | None = means("The ranks of the run that they are a part of.")
-    subset: bool = means("Whether that run is larger than this one.")
-    bytes_written: int = means("In all writes.")
-    write_seconds: float | None = means("Of all writes, each timed by its slowest rank.")
-    write_bytes_per_second: float | None = means("Their quotient.")
+    count: int = means("The number of checkpoints written.")
+    bytes_per_checkpoint: int | None = means("The size of one checkpoint.")
+    whole_ranks: int | None = means("The ranks of the whole job, of which this run may emulate a part.")
+    subset: bool = means("Whether the whole job has more ranks than this run.")
+    bytes_written: int = means("The size of all writes.")
+    write_seconds: float | None = means("The time of all writes, each timed by its slowest rank.")
+    write_bytes_per_second: float | None = means("`bytes_written` over `write_seconds`.")
     write_request_seconds: Spread = means(
-        "One write request, with any wait for earlier bytes to reach the storage.", factory=Spread
+        "The time of one write request, with any wait for earlier bytes to reach the storage.", factory=Spread
     )
-    fsync_seconds: Spread = means("The fsync of one file. An object store has none.", factory=Spread)
-    read_count: int = means("Restores.")
-    bytes_read: int = means("In all restores.")
-    read_seconds: float | None = means("Of all restores.")
-    read_bytes_per_second: float | None = means("Their quotient.")
-    read_request_seconds: Spread = means("One read request of a restore.", factory=Spread)
+    fsync_seconds: Spread = means("The time of one file's fsync. An object store has none.", factory=Spread)
+    read_count: int = means("The number of restores.")
+    bytes_read: int = means("The size of all restores.")
+    read_seconds: float | None = means("The time of all restores.")
+    read_bytes_per_second: float | None = means("`bytes_read` over `read_seconds`.")
+    read_request_seconds: Spread = means("The time of one read request of a restore.", factory=Spread)
     cached_percent: float | None = means("The share of the restores that came from memory. A warning comes above 5%.")
-    device_bytes_read: int | None = means("What the kernel fetched for them from a device.")
+    device_bytes_read: int | None = means("The bytes that the kernel fetched from a device for the restores.")
     network_bytes_read: int | None = means(
-        "What the hosts fetched for them from a [network mount](network.md).", default=None
+        "The bytes that the hosts fetched from a [network mount](network.md) for the restores.", default=None
     )
     blocked_seconds: float | None = means(
         "How long training stood still. With `asynchronous.drain_seconds` it makes `train.checkpoint_seconds`."
     )
-    asynchronous: Overlap | None = means("With `checkpoint.asynchronous`.")
+    asynchronous: Overlap | None = means("What the writes cost the training, with `checkpoint.asynchronous`.")
     removed: int = means("Checkpoints that `checkpoint.keep_last` removed.")
-    remove_seconds: float | None = means("For that, and for removing those that were replaced.")
+    remove_seconds: float | None = means("The time to remove old and replaced checkpoints.")
     retries: int = means("Requests to an object store that were made again.")
     outages: list[Outage] = means(
         "Times of 1.5 s or more in which the folder's file system did not answer.", factory=list

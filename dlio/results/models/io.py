@@ -7,28 +7,30 @@ from dlio.results.models.steps import HistogramBins, Spread
 class DatasetSize(Model):
     """The files that were read."""
 
-    files: int = means("How many there are.")
-    samples: int = means("In all of them.")
-    bytes: int = means("That they take.")
-    file_system: str | None = means("Its type, or an object store's scheme.")
+    files: int = means("The number of files.")
+    samples: int = means("The number of samples in them.")
+    bytes: int = means("The size of the files.")
+    file_system: str | None = means("The type of their file system, or an object store's scheme.")
 
 
 class Indexing(Model):
     """Finding and indexing the files, which is off the clock."""
 
     seconds: float | None = means("How long it took.", default=None)
-    bytes_read: int | None = means("By all ranks.", default=None)
+    bytes_read: int | None = means("The bytes that all ranks read for it.", default=None)
     retries: int | None = means("Requests to an object store that were made again.", default=None)
 
 
 class Origin(Model):
     """Where the bytes came from. The kernel tells this even of someone else's loader."""
 
-    device_bytes_read: int | None = means("What the kernel fetched from a device.", default=None)
-    network_bytes_read: int | None = means("What the hosts fetched from a [network mount](network.md).", default=None)
+    device_bytes_read: int | None = means("The bytes that the kernel fetched from a device.", default=None)
+    network_bytes_read: int | None = means(
+        "The bytes that the hosts fetched from a [network mount](network.md).", default=None
+    )
     cached_percent: float | None = means("The share of `bytes_read` that came from memory.", default=None)
-    cached_from: str | None = means("[How that is known](results.md#the-page-cache).", default=None)
-    cached_unknown_because: str | None = means("Why it is not.", default=None)
+    cached_from: str | None = means("[How `cached_percent` is known](results.md#the-page-cache).", default=None)
+    cached_unknown_because: str | None = means("Why `cached_percent` is `null`.", default=None)
     unwritten_percent: float | None = means(
         "The share of the dataset that is holes, or was allocated and never written.", default=None
     )
@@ -40,29 +42,35 @@ class Origin(Model):
 class Io(Origin):
     """The reading during the epochs. A framework's loader hides its requests, so their figures are then `null`."""
 
-    bytes_read: int | None = means("Counted at each system call or request.", default=None)
-    bytes_per_second: float | None = means("Those bytes, over all the time in which they could move.", default=None)
-    reads: int | None = means("Read requests.", default=None)
-    opens: int | None = means("Files opened.", default=None)
+    bytes_read: int | None = means("The bytes read, counted at each system call or request.", default=None)
+    bytes_per_second: float | None = means("`bytes_read` over all the time in which data could move.", default=None)
+    reads: int | None = means("The number of read requests.", default=None)
+    opens: int | None = means("The number of times that a file was opened.", default=None)
     retries: int | None = means("Requests to an object store that failed and were made again.", default=None)
     read_amplification: float | None = means(
         "`bytes_read` over what the delivered samples take on the storage. A warning comes at 1.5.", default=None
     )
-    read_seconds: Spread = means("One read.", factory=Spread)
-    open_seconds: Spread = means("One open.", factory=Spread)
-    read_histogram: HistogramBins | None = means("The reads' times, as in `step_histogram`.", default=None)
-    open_histogram: HistogramBins | None = means("The opens' times.", default=None)
+    read_seconds: Spread = means("The time of one read request.", factory=Spread)
+    open_seconds: Spread = means("The time of one open.", factory=Spread)
+    read_histogram: HistogramBins | None = means(
+        "The reads' times, in the form of `train.step_histogram`.", default=None
+    )
+    open_histogram: HistogramBins | None = means(
+        "The opens' times, in the form of `train.step_histogram`.", default=None
+    )
     active_seconds: float | None = means(
-        "In which reading or decoding was under way, on the rank with the most.", default=None
+        "The time in which reading or decoding was under way, on the rank with the most.", default=None
     )
-    reading_seconds: float | None = means(
-        "In reads. This and the next five are summed over threads and ranks.", default=None
+    reading_seconds: float | None = means("The time in reads, summed over threads and ranks.", default=None)
+    opening_seconds: float | None = means("The time in opens, summed over threads and ranks.", default=None)
+    decode_seconds: float | None = means("The time in decoding, summed over threads and ranks.", default=None)
+    preprocess_seconds: float | None = means("The time in preprocessing, summed over threads and ranks.", default=None)
+    queued_seconds: float | None = means(
+        "The time in which a batch was ready and waiting, summed over ranks.", default=None
     )
-    opening_seconds: float | None = means("In opens.", default=None)
-    decode_seconds: float | None = means("Decoding.", default=None)
-    preprocess_seconds: float | None = means("Preprocessing.", default=None)
-    queued_seconds: float | None = means("In which a batch was ready and waiting.", default=None)
-    queue_full_seconds: float | None = means("In which the next reads waited for room.", default=None)
+    queue_full_seconds: float | None = means(
+        "The time in which the next reads waited for room in the queue, summed over ranks.", default=None
+    )
     queue_peak_bytes: int | None = means("The most that any rank had queued and in flight.", default=None)
 
 
@@ -71,15 +79,17 @@ class Collective(Model):
 
     groups: list[list[int]] = means("The ranks of each group.")
     readers: list[list[int]] = means("For each epoch that read, the rank that read for each group.")
-    bytes_read: int = means("By those ranks.")
-    bytes_sent: int = means("To the others.")
-    send_seconds: float = means("Summed over readers.")
-    requests_before_merging: int = means("That the ranks asked for.")
-    requests_after_merging: int = means("That were made, before `reader.transfer_size` cut them.")
+    bytes_read: int = means("The bytes that those ranks read.")
+    bytes_sent: int = means("The bytes that they sent to the other ranks.")
+    send_seconds: float = means("The time in sending, summed over readers.")
+    requests_before_merging: int = means("The requests that the ranks asked for.")
+    requests_after_merging: int = means(
+        "The requests that were left after merging, before `reader.transfer_size` cut them."
+    )
 
 
 class Mpiio(Model):
     """How MPI-IO read."""
 
     collective: bool = means("Whether the collective call was used.")
-    hints: dict[str, str] | None = means("Those that the library says are in effect.")
+    hints: dict[str, str] | None = means("The hints that the MPI library says are in effect.")

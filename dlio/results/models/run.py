@@ -29,62 +29,62 @@ class Evaluation(Train):
 
     epochs: Sequence[EvaluationEpoch] = means("Each evaluation by itself.")
     dataset: DatasetSize = means("The files to evaluate on.")
-    index: Indexing = means("Their indexing.")
-    io: Io = means("Their reading.")
+    index: Indexing = means("The indexing of those files.")
+    io: Io = means("The reading of those files.")
 
 
 class SizeRule(Model):
     """The dataset beside MLPerf Storage's rule for its size."""
 
-    memory_bytes: int = means("Of all hosts.")
-    least_samples: int = means("That the rule asks for.")
-    least_files: int = means("That hold so many.")
+    memory_bytes: int = means("The memory of all hosts.")
+    least_samples: int = means("The samples that the rule asks for.")
+    least_files: int = means("The files that hold so many samples.")
     set_by: Literal["steps", "memory"] = means("Which part of the rule asks for more.")
-    too_small: bool = means("Whether the dataset has fewer.")
-    official: bool = means("It is always false.", default=False)
+    too_small: bool = means("Whether the dataset has fewer samples.")
+    official: bool = means("Always false: no result is an official MLPerf one.", default=False)
 
 
 class Rank(Model):
     """One rank's training."""
 
-    rank: int = means("Its number.")
+    rank: int = means("The rank's number.")
     host: str = means("Where it ran.")
     host_cores: int | float = means(
-        "That the host's ranks may use: their affinity masks, or their cgroup's quota if that is less."
+        "The cores that the host's ranks may use: their affinity masks, or their cgroup's quota if that is less."
     )
-    samples: int = means("That it took.")
-    bytes_read: int | None = means("That it read.")
-    compute_seconds: float | None = means("As in `train`.")
-    late_seconds: float | None = means("As in `train`.", default=None)
-    stall_seconds: float | None = means("As in `train`.")
-    sync_seconds: float | None = means("As in `train`.")
-    cpu_seconds: float | None = means("During the epochs, with a `DataLoader`'s workers.")
-    active_seconds: float | None = means("As in `io`.")
+    samples: int = means("The samples that it took.")
+    bytes_read: int | None = means("The bytes that it read.")
+    compute_seconds: float | None = means("Its time in steps.")
+    late_seconds: float | None = means("The time by which its steps ended late.", default=None)
+    stall_seconds: float | None = means("Its wait for data.")
+    sync_seconds: float | None = means("Its wait for other ranks.")
+    cpu_seconds: float | None = means("Its CPU time during the epochs, with that of a `DataLoader`'s workers.")
+    active_seconds: float | None = means("The time in which it was reading or decoding.")
     core_wait_seconds: float | None = means(
         "How long its mean reader, and the thread that schedules them, were ready to run without a core.", default=None
     )
     suspended_seconds: float = means("Stretches of over a second in which the process did not run.", default=0)
     cores_busy_percent: float | None = means(
-        "How busy the cores in its mask were, with any process or another guest. If the share of periods in which "
-        "its quota ran out is more, it is that.",
+        "How busy the cores in its affinity mask were, with any process or another guest; or the share of periods in "
+        "which its quota ran out, if that is more.",
         default=None,
     )
-    peak_rss_bytes: int = means("Without a `DataLoader`'s workers.")
+    peak_rss_bytes: int = means("Its peak resident memory, without a `DataLoader`'s workers.")
 
 
 class Straggler(Model):
     """A rank whose own work took longer than the others' median, by a fifth of the run and by 0.1 s."""
 
-    rank: int = means("Its number.")
+    rank: int = means("The rank's number.")
     host: str = means("Where it ran.")
     cause: Literal["data", "compute", "share"] = means("Slower data, longer steps, or more samples.")
-    seconds: float = means("By which it was behind.")
+    seconds: float = means("The time by which it was behind.")
 
 
 class Verdict(Model):
     """What bound the run."""
 
-    bound: Bound | None = means("[Whose doing it was](verdicts.md#the-verdict).", default=None)
+    bound: Bound | None = means("[What limited the run](verdicts.md#the-verdict).", default=None)
     text: str | None = means("The evidence, and what to try.", default=None)
 
 
@@ -92,8 +92,8 @@ class Outcome(Model):
     """How a command ended. Each JSON document begins with this."""
 
     schema: int = means("The version of this format.", default=SCHEMA)
-    status: Status = means("How it ended.", default="ok")
-    error: str | None = means("The message, unless it ended well.", default=None)
+    status: Status = means("How the command ended.", default="ok")
+    error: str | None = means("The error's message, or `null` if there was none.", default=None)
 
     def end_with(self, error: BaseException | None) -> None:
         """Set the status and the message from what the work raised."""
@@ -108,28 +108,28 @@ class Outcome(Model):
 class RunResult(Outcome):
     """What a run measured. A section is `null` if the run had no use for it, or if a rank was stuck."""
 
-    started: str = means("In UTC.")
-    workload: Json = means("The [keys](workloads.md), with all that was found filled in.")
-    random_seed: int | None = means("Of the shuffles that are `random`.", default=None)
-    ranks: int = means("Processes.")
-    hosts: int = means("That they ran on.")
-    accelerators: int = means("That they stood for.")
-    generate: Generate | None = means("With `workflow.generate_data`.", default=None)
+    started: str = means("When the run began, in UTC.")
+    workload: Json = means("The [keys](keys.md), with all that was found filled in.")
+    random_seed: int | None = means("The seed of the shuffles that are `random`.", default=None)
+    ranks: int = means("The number of processes.")
+    hosts: int = means("The number of hosts.")
+    accelerators: int = means("The number of accelerators that the ranks stood for.")
+    generate: Generate | None = means("What `workflow.generate_data` made or reused.", default=None)
     dataset: DatasetSize | None = means("The files to train on.", default=None)
-    index: Indexing = means("Their indexing.", factory=Indexing)
-    train: Train | None = means("The steps.", default=None)
-    io: Io | None = means("The reading.", default=None)
+    index: Indexing = means("The indexing of those files.", factory=Indexing)
+    train: Train | None = means("The steps of training.", default=None)
+    io: Io | None = means("The reading for those steps.", default=None)
     timeline: Timeline | None = means("Throughput and the queue's depth over time.", default=None)
-    model: RealStep | None = means("With a [real step](real-steps.md).", default=None)
-    evaluation: Evaluation | None = means("With `workflow.evaluation`.", default=None)
-    size_rule: SizeRule | None = means("With `metric.size_rule`.", default=None)
-    collective: Collective | None = means("With `reader.file_access=collective`.", default=None)
-    mpiio: Mpiio | None = means("With `storage.engine=mpiio`.", default=None)
+    model: RealStep | None = means("The figures of a [real step](real-steps.md).", default=None)
+    evaluation: Evaluation | None = means("The evaluations, with `workflow.evaluation`.", default=None)
+    size_rule: SizeRule | None = means("MLPerf's rule for the dataset's size, with `metric.size_rule`.", default=None)
+    collective: Collective | None = means("The groups' reads, with `reader.file_access=collective`.", default=None)
+    mpiio: Mpiio | None = means("How MPI-IO read, with `storage.engine=mpiio`.", default=None)
     checkpoint: Checkpoints | None = means("The [checkpoints](checkpoints.md).", default=None)
     phases: dict[str, Json] = means("The part of each phase that another package adds, by its name.", factory=dict)
     system: list[HostKind] = means("Each kind of host.", factory=list)
     monitor: list[HostMonitor] | None = means("Each host over time, with `monitor.frequency`.", default=None)
-    profile: Profile | None = means("With [`workflow.profiling`](profiling.md).", default=None)
+    profile: Profile | None = means("What [`workflow.profiling`](profiling.md) left.", default=None)
     per_rank: list[Rank] | None = means("Each rank.", default=None)
     straggler: Straggler | None = means("The rank that the others waited for.", default=None)
     warnings: list[str] = means("What to know before trusting the figures.", factory=list)
@@ -140,5 +140,5 @@ class GenerateResult(Outcome):
     """What `dlio generate --json` prints."""
 
     generate: Generate | None = means("What was made or reused.")
-    profile: Profile | None = means("With `workflow.profiling`.", default=None)
+    profile: Profile | None = means("What `workflow.profiling` left.", default=None)
     warnings: list[str] = means("Keys that had no effect, and the like.")

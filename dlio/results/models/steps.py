@@ -10,34 +10,38 @@ HistogramBins = list[tuple[float, float, int]]
 class Spread(Model):
     """The times of single calls or steps, in seconds. Percentiles are within 0.8%."""
 
-    mean: float | None = means("The mean.", default=None)
-    p50: float | None = means("The median.", default=None)
+    mean: float | None = means("The mean time.", default=None)
+    p50: float | None = means("The median time.", default=None)
     p99: float | None = means("The 99th percentile.", default=None)
-    max: float | None = means("The longest.", default=None)
+    max: float | None = means("The longest time.", default=None)
 
 
 class Outage(Model):
     """A time in which the storage did not answer."""
 
-    started: str = means("In UTC.")
-    start_seconds: float | None = means("On the timeline.")
+    started: str = means("When it began, in UTC.")
+    start_seconds: float | None = means("When it began, on the timeline.")
     seconds: float = means("How long it lasted.")
 
 
 class Times(Model):
     """Where the time of some epochs went."""
 
-    steps: int = means("Steps of the rank with the most.")
-    samples_per_second: float | None = means("Over `seconds` and `off_clock_loading_seconds`, as every rate is.")
-    seconds: float | None = means(
-        "From the first read to the end of the last step on the slowest rank, without checkpoints. The next four "
-        "fields add up to it, and each is the mean over ranks."
+    steps: int = means("The steps of the rank that took the most.")
+    samples_per_second: float | None = means(
+        "Samples over the sum of `seconds` and `off_clock_loading_seconds`. Every rate is taken over that time."
     )
-    compute_seconds: float | None = means("In steps. An emulated step counts for the time that it was asked to take.")
-    late_seconds: float | None = means("By which steps ended late.", default=None)
-    stall_seconds: float | None = means("Waiting for data.")
-    sync_seconds: float | None = means("Waiting for other ranks.", default=None)
-    checkpoint_seconds: float | None = means("Waiting for checkpoints.", default=None)
+    seconds: float | None = means(
+        "From the first read to the end of the last step on the slowest rank, without checkpoints. It is the sum of "
+        "the compute, late, stall and sync times, each of which is a mean over ranks."
+    )
+    compute_seconds: float | None = means(
+        "The time in steps. An emulated step counts for the time that it was asked to take."
+    )
+    late_seconds: float | None = means("The time by which steps ended late.", default=None)
+    stall_seconds: float | None = means("The wait for data.")
+    sync_seconds: float | None = means("The wait for other ranks.", default=None)
+    checkpoint_seconds: float | None = means("The wait for checkpoints.", default=None)
     first_stall_seconds: float | None = means(
         "The part of `stall_seconds` that was the wait for each epoch's first batch.", default=None
     )
@@ -46,7 +50,7 @@ class Times(Model):
         default=None,
     )
     loading_seconds: float | None = means(
-        "What the slowest rank's readers needed to read, decode and preprocess the samples that were taken.",
+        "The time that the slowest rank's readers needed to read, decode and preprocess the samples that were taken.",
         default=None,
     )
     off_clock_loading_seconds: float | None = means(
@@ -56,23 +60,23 @@ class Times(Model):
         "Accelerator utilisation, [as MLPerf Storage defines it](verdicts.md#three-utilisations)."
     )
     sustained_au_percent: float | None = means("The AU that a long run would reach.", default=None)
-    goodput_percent: float | None = means("Computing over all of the wall time, checkpoints included.", default=None)
+    goodput_percent: float | None = means("Compute time over all of the wall time, checkpoints included.", default=None)
     step_seconds: Spread = means("One step's compute time.")
 
 
 class Steps(Times):
     """What all ranks took in some epochs."""
 
-    samples: int = means("Delivered to steps.")
-    samples_dropped: int = means("Left out by `reader.drop_last` or `train.total_training_steps`.")
-    sample_bytes: int = means("Of the delivered samples. A CSV sample counts as its float64 values.")
+    samples: int = means("The samples that reached a step.")
+    samples_dropped: int = means("The samples that `reader.drop_last` or `train.total_training_steps` left out.")
+    sample_bytes: int = means("The size of the samples that reached a step. A CSV sample counts as its float64 values.")
     empty_steps: int = means("Steps, over all ranks, in which a rank had no batch.")
 
 
 class Epoch(Steps):
     """One epoch."""
 
-    bytes_per_second: float | None = means("Read in it.")
+    bytes_per_second: float | None = means("The rate of reading in this epoch.")
 
 
 class Train(Steps):

@@ -7,33 +7,33 @@ class Span(Model):
     """A stretch of the run on rank 0."""
 
     name: str = means("`epoch`, `evaluation`, `checkpoint` or `profiler`.")
-    start_seconds: float = means("On the timeline.")
-    end_seconds: float = means("On the timeline.")
+    start_seconds: float = means("When it began, on the timeline.")
+    end_seconds: float = means("When it ended, on the timeline.")
 
 
 class Timeline(Model):
-    """From the start of the first epoch to the end of the last, in at most 200 equal intervals of 50 ms or more."""
+    """The time from the first epoch's start to the last one's end, with all pauses, in at most 200 intervals."""
 
     unix_seconds: float | None = means("When it begins, by rank 0's clock.")
-    interval_seconds: float = means("The length of an interval.")
-    seconds: list[float] = means("The end of each interval. The next four lists have a value for each.")
+    interval_seconds: float = means("The length of each interval, which is about 50 ms in a short run.")
+    seconds: list[float] = means("The end of each interval. The lists of rates and batches have a value for each.")
     samples_per_second: list[float] = means(
-        "Over all ranks. A step's samples are spread over the step and the wait before it."
+        "Throughput over all ranks. A step's samples are spread over the step and the wait before it."
     )
     bytes_per_second: list[float] | None = means(
-        "Read, over all ranks. A request's bytes are spread over the time since the one before it ended."
+        "Reading over all ranks. A request's bytes are spread over the time since the one before it ended."
     )
     queued_batches: list[float] | None = means(
-        "Ready and not yet taken, as a mean over ranks. The queue is sampled 4 to 40 times a second."
+        "Batches that were ready and not yet taken, as a mean over ranks. The queue is sampled 4 to 40 times a second."
     )
-    least_queued_batches: list[float] | None = means("The same, of the rank with the fewest.")
-    spans: list[Span] = means("In the order in which they ended.")
+    least_queued_batches: list[float] | None = means("The ready batches of the rank with the fewest.")
+    spans: list[Span] = means("The epochs and pauses, in the order in which they ended.")
 
 
 class DarshanCounts(Model):
     """Darshan's POSIX counters, summed over the training files and the ranks."""
 
-    logs: list[str] = means("Its logs.")
+    logs: list[str] = means("The paths of Darshan's logs.")
     partial: bool | None = means(
         "Whether it ran out of records. dlio gives it one for each file, up to 131,072 a rank, unless "
         "`DARSHAN_CONFIG_PATH` is set.",
@@ -50,11 +50,11 @@ class DarshanCounts(Model):
 class Profile(Model):
     """What `workflow.profiling` left."""
 
-    folder: str = means("This run's, below `profiling.logdir`.")
+    folder: str = means("This run's folder, below `profiling.logdir`.")
     trace: str | None = means("The file to open in Perfetto.", default=None)
     clock_error_seconds: float | None = means(
         "The most by which a rank's spans may have been off rank 0's clock when it was set. It is 0 on one host.",
         default=None,
     )
-    scalars: str | None = means("TensorBoard's events.", default=None)
-    darshan: DarshanCounts | None = means("With Darshan.", default=None)
+    scalars: str | None = means("The path of TensorBoard's events.", default=None)
+    darshan: DarshanCounts | None = means("Darshan's counts, if it ran.", default=None)
