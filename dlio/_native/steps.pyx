@@ -45,7 +45,7 @@ cdef class StepLoop:
         the other ranks' waits for data would count as this rank's compute time.
         """
         cdef list batches
-        cdef list cut = epoch.cut
+        cdef list prefetched = epoch.prefetched
         cdef int64_t samples, count
         cdef int64_t taken = 0
         cdef int64_t left = epoch.batches - accelerators * self.step_seconds.count
@@ -58,7 +58,7 @@ cdef class StepLoop:
             count = max(<int64_t>0, min(accelerators, left))
             longest = 0
             for _ in range(count):
-                batches.append(cut.pop() if cut else take(check))
+                batches.append(prefetched.pop() if prefetched else take(check))
                 samples += len(batches[len(batches) - 1]._table)
             left -= count
             met = clock()

@@ -52,7 +52,7 @@ class StagedEpoch(BatchSource):
         self.shows_requests = epoch.shows_requests
         self.reading = epoch.reading
         self.samples_dropped = epoch.samples_dropped
-        self.cut = list[Staged]()
+        self.prefetched = list[Staged]()
         self._ready: SimpleQueue[Staged | BaseException | None] = SimpleQueue()
         self._room = threading.Semaphore(_AHEAD)
         self._closing = False
@@ -124,14 +124,16 @@ class SyntheticEpoch(StagedEpoch):
         super().__init__(epoch, lambda batch: of_size(len(batch._table)), ahead=False)
 
     def take(self, check: Callable[[], None] = lambda: None) -> Staged | None:
-        self._epoch.cut.clear()
+        self._epoch.prefetched.clear()
         staged = self._next(check)
-        count = len(self._epoch.cut)  # These batches are all full, and the last of the epoch is never among them.
+        count = len(
+            self._epoch.prefetched
+        )  # These batches are all full, and the last of the epoch is never among them.
         if staged:
-            self.cut += [staged] * count
+            self.prefetched += [staged] * count
             self._left -= count
         return staged
 
     def close(self, *, abort: bool = False) -> None:
-        del self._epoch.cut[len(self.cut) :]
+        del self._epoch.prefetched[len(self.prefetched) :]
         super().close(abort=abort)

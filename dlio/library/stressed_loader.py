@@ -48,7 +48,7 @@ class StressedLoader(ForeignSource):
         self.samples = self.steps
         self.samples_dropped = 0
         self.reading = PipelineStats(CacheResidency())
-        self.cut = []
+        self.prefetched = []
         self.length: int | None = None  # that the loader states
         with suppress(TypeError, NotImplementedError):
             self.length = len(loader)

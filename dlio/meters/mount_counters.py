@@ -15,11 +15,11 @@ _IPOIB = "32"  # the type of an interface whose packets its InfiniBand port coun
 
 
 class CounterSnapshot(NamedTuple):
-    """One reading of a witness."""
+    """One reading of a counter of network bytes."""
 
     received: int
     sent: int = 0  # where the replies to writes count as received
-    requested: int = 0  # by all programs on this host, where the witness knows
+    requested: int = 0  # by all programs on this host, where the counter tells
     parts: frozenset[object] = frozenset()  # what was summed; two readings compare only if this is the same
 
 

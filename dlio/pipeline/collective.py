@@ -177,9 +177,9 @@ class Aggregator(CollectiveReader):
         return _Round(windows, data, asyncio.gather(*jobs))
 
     def _read_merged(self, wanted: Ints, size: int) -> tuple[Bytes, list[asyncio.Future[None]]]:
-        """Start the merged reads, in a lane for each thread. Return the buffer, which begins with the windows' bytes.
+        """Start the merged reads, with a task for each thread. Return the buffer, which begins with the windows' bytes.
 
-        A read that serves one place goes straight there. Any other goes to its lane's staging area, after the first
+        A read that serves one place goes straight there. Any other goes to its task's staging area, after the first
         `size` bytes, and is copied from there.
         """
         reads = coalesce.merge(wanted, self._gap, _LONGEST_READ_BYTES)
@@ -188,18 +188,18 @@ class Aggregator(CollectiveReader):
         job_bytes = min(-(-int(ends[-1]) // self._threads), _LONGEST_READ_BYTES)
         cuts = [0, *(np.flatnonzero(np.diff((ends - 1) // job_bytes)) + 1).tolist(), len(reads)]
         staging_bytes = int(np.add.reduceat(reads[:, LENGTH] * (reads[:, AT] < 0), cuts[:-1]).max())
-        lanes = min(self._threads, len(cuts) - 1)
-        buffer = self._pool.take(size + lanes * staging_bytes)
+        tasks = min(self._threads, len(cuts) - 1)
+        buffer = self._pool.take(size + tasks * staging_bytes)
         jobs = pairwise(cuts)
 
-        async def read_lane(at: int) -> None:
+        async def read_jobs(at: int) -> None:
             for first, end in jobs:
                 moves = coalesce.stage(wanted, reads, first, end, at)
                 await self._range_reader.read(reads[first:end], buffer)
                 if len(moves):
                     await self._range_reader.engine.run(partial(coalesce.move, buffer, buffer, moves))
 
-        return buffer, [self._range_reader.spawn(read_lane(size + number * staging_bytes)) for number in range(lanes)]
+        return buffer, [self._range_reader.spawn(read_jobs(size + number * staging_bytes)) for number in range(tasks)]
 
     async def _answer_rounds(self) -> None:
         failure: BaseException | None = None

@@ -17,13 +17,15 @@ from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch, SampleTable
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.queue import BoundedQueue
-from dlio.pipeline.source import BatchSource
+from dlio.pipeline.source import BatchSource, Call
 from dlio.pipeline.stages import ReadyBatches, Stages
 from dlio.storage.engines.pread import Engine, calls_under_way
 from dlio.threads import start_thread
 
 _NOTHING = ReadyBatches(SampleTable(table(0), {}), 0, 0)
-_CUT_AT_ONCE = 256  # batches; one at a time, between steps that leave the CPU's caches cold, each costs ten times more
+# So many `Batch` objects are made in one go. One at a time, each would cost ten times more, because a step leaves the
+# CPU's caches cold.
+_PREFETCHED_BATCHES = 256
 
 
 class Epoch(BatchSource):
@@ -38,9 +40,9 @@ class Epoch(BatchSource):
         sampler = context.sampler
         sizing = context.sizing
         self._index = context.as_delivered()
-        self._batch = settings.reader.batch_size
+        self._batch_size = settings.reader.batch_size
         self.samples = sampler.size
-        self.batches = -(-sampler.size // self._batch)
+        self.batches = -(-sampler.size // self._batch_size)
         self.steps = steps_for(settings, int(sampler.sizes.max()))  # of the rank that has the most
         self.samples_dropped = index.samples - int(sampler.sizes.sum())  # by all ranks
         self.serves_others = context.join is not None
@@ -50,10 +52,10 @@ class Epoch(BatchSource):
         self._current = _NOTHING
         self._position = 0
         self._queued_at = 0.0
-        self.cut: list[Batch] = []
-        self._go = threading.Event()
+        self.prefetched: list[Batch] = []
+        self._started = threading.Event()
         self._stopped = threading.Event()
-        self._ready = threading.Event()
+        self._set_up = threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
         self._meters: list[Meter] = []
         self._loop = OwnedLoop()
@@ -62,7 +64,7 @@ class Epoch(BatchSource):
         self._closing: asyncio.Future[None] = self._loop.create_future()
         self._aborting: asyncio.Future[None] = self._loop.create_future()
         self._thread = start_thread("loop", lambda: self._run(context, produce))
-        self._ready.wait()
+        self._set_up.wait()
 
     def _run(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
         try:
@@ -71,7 +73,7 @@ class Epoch(BatchSource):
             self._end(error)
         finally:
             self._loop.close()
-            self._ready.set()
+            self._set_up.set()
 
     def _end(self, failure: BaseException | None) -> None:
         while isinstance(failure, BaseExceptionGroup):
@@ -90,11 +92,12 @@ class Epoch(BatchSource):
                 engine.trace_to(context.trace)
             stages = Stages(context, engine, self._queue, self._stopped, self.reading)
             stack.push_async_callback(self._close_stages, stages)
-            self._ready.set()
-            self._go.wait()
+            self._set_up.set()
+            self._started.wait()
             if not self._stopped.is_set():
                 producer = asyncio.ensure_future(produce(stages))
-                rounds = [stages.rounds.protocol] if stages.rounds else []  # which ends this early only by failing
+                # The protocol of collective reads ends before the producer only if it fails.
+                rounds = [stages.rounds.protocol] if stages.rounds else []
                 await asyncio.wait((producer, self._closing, *rounds), return_when=asyncio.FIRST_COMPLETED)
                 producer.cancel()
                 await asyncio.wait((producer,))
@@ -135,31 +138,32 @@ class Epoch(BatchSource):
         """What has ended the reading, though queued batches may still hide it from `take`."""
         return self._queue.failure
 
-    def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
+    def probe(self) -> Iterator[Call]:
         """For the watchdog: the calls under way. It raises any `failure`."""
         if self.failure:
             raise self.failure
         return self.stalls()
 
-    def stalls(self) -> Iterator[tuple[float, Callable[[], str]]]:
+    def stalls(self) -> Iterator[Call]:
+        """Yield the calls under way."""
         return calls_under_way(self._index.paths, self._waiting())
 
     def progress(self) -> ReadProgress:
         """Any thread may call this."""
-        rows = [len(delivery.samples.table) for delivery in self._queue.items()]
+        rows = [len(queued.samples.table) for queued in self._queue.items()]
         rows.append(max(0, len(self._current.samples.table) - self._position))
-        ready = len(self.cut) + sum(-(-count // self._batch) for count in rows)
+        ready = len(self.prefetched) + sum(-(-count // self._batch_size) for count in rows)
         meters = list(self._meters)
         bytes_read = sum(meter.bytes_read for meter in meters)
         return ReadProgress(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
 
     def start(self) -> None:
-        self._go.set()
+        self._started.set()
 
     def take(self, check: Callable[[], None] = lambda: None) -> Batch | None:
         """Return the next batch, or None after the last. A long wait calls `check` now and then."""
-        if self.cut:
-            return self.cut.pop()
+        if self.prefetched:
+            return self.prefetched.pop()
         if self._current is _NOTHING:
             queued = self._queue.get(check)
             if queued is None:
@@ -169,16 +173,17 @@ class Epoch(BatchSource):
             self._queued_at = max(queued[1], self._queued_at)
             self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH].sum())
         (rows, buffers), held_bytes, held_batches = self._current
-        size = self._batch
+        size = self._batch_size
         index = self._index
         first = self._position
-        if starts := range(first, len(rows) - size, size)[:_CUT_AT_ONCE]:  # never the last, which frees the room
+        # The last batch is left out here, because taking it frees the room in the queue.
+        if starts := range(first, len(rows) - size, size)[:_PREFETCHED_BATCHES]:
             self._position = starts[-1] + size
-            self.cut += [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
-            return self.cut.pop()
+            self.prefetched += [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
+            return self.prefetched.pop()
         self._current = _NOTHING
         now = time.perf_counter()
-        self.reading.queued_seconds = self.reading.queued_seconds + now - self._queued_at
+        self.reading.queued_seconds += now - self._queued_at
         self._queued_at = now
         self._queue.release(held_bytes, held_batches)
         return Batch(rows[first:], buffers, index)
@@ -198,11 +203,11 @@ class Epoch(BatchSource):
         settle_from_thread(self._closing)
         if abort:
             settle_from_thread(self._aborting)
-        self._go.set()
+        self._started.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
-        untaken = self._position - len(self.cut) * self._batch
+        untaken = self._position - len(self.prefetched) * self._batch_size
         self.reading.sample_bytes -= int(self._current.samples.table[untaken:, LENGTH].sum())
         self._current = _NOTHING
-        self.cut.clear()
+        self.prefetched.clear()
         self._queue.clear()

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -67,10 +67,16 @@ def prepare_cache(dataset: Dataset, cluster: Cluster) -> CacheResidency:
     )
 
 
-class Pipeline:
-    """Every rank makes one, and asks it for the same epochs. A `single` epoch is neither remembered nor reported.
+class _Order(NamedTuple):
+    seeds: ShuffleSeeds
+    sampler: Sampler
 
-    With a `shard_spec`, a process that is alone reads the samples of that seat, and does not prepare the page cache.
+
+class Pipeline:
+    """Makes a dataset's epochs. Every rank has one, and asks it for the same epochs.
+
+    A `single` pipeline serves one epoch of a `Loader`, so it keeps no samples and measures no cache. With a
+    `shard_spec`, a process that cannot call MPI reads that shard, and leaves the page cache alone.
     """
 
     def __init__(
@@ -89,7 +95,7 @@ class Pipeline:
         self._pool = Pool()
         self._job_pool = Pool()
         self._kept: list[SampleTable] | None = [] if not single and reader.read_type == "memory" else None
-        self._first: tuple[ShuffleSeeds, Sampler] | None = None
+        self._kept_order: _Order | None = None  # of the epoch that read the kept samples
 
         self.groups = collective_groups(self._settings, cluster.hosts)
         self.readers: list[list[int]] = []  # of each group, in each epoch that read
@@ -101,11 +107,7 @@ class Pipeline:
         self._start_engine = partial(backend.read_engine, index.paths, options, self._block)
         evicts = reader.cache == "evict" and reader.data_loader != "synthetic"
         self._evict_bytes = backend.evicted_at_open(index.paths, index.file_bytes) if evicts else 0
-        self._synthetic = (
-            SyntheticBatches(index, reader.batch_size, resized_bytes(self._settings))
-            if reader.data_loader == "synthetic"
-            else None
-        )
+        self._synthetic = SyntheticBatches(index, self._settings) if reader.data_loader == "synthetic" else None
         self.shares_a_file = (
             self._settings.storage.engine == "mpiio"
             and not self.groups
@@ -128,7 +130,7 @@ class Pipeline:
         each = resized_bytes(self._settings) or shape.decoded_bytes or shape.stored_bytes
         samples = min((2 * self._settings.train.accelerators_per_rank + window) * batch, shape.samples)
         count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
-        with suppress(MemoryError):  # the epoch will say so, and what to lower
+        with suppress(MemoryError):  # The epoch will report it, and say what to lower.
             for buffer in [self._pool.take(int(window * batch * each)) for _ in range(count)]:
                 buffer[:: mmap.PAGESIZE] = 0
 
@@ -138,41 +140,41 @@ class Pipeline:
         index = self._index
         settings = self._settings
         shard_spec = self._shard_spec._replace(random_seed=self.random_seed)
-        keys = shard_spec.keys(settings, number)
+        seeds = shard_spec.seeds(settings, number)
         residency = CacheResidency()
         join = None
-        sampler = self._first[1] if self._first else shard_spec.sampler(index, settings, number)
+        sampler = self._kept_order.sampler if self._kept_order else shard_spec.sampler(index, settings, number)
         index.begin_epoch()
         if self._synthetic:
             produce = partial(
                 Stages.replay, rows=partial(self._synthetic.rows, sampler), buffers=self._synthetic.buffers
             )
-        elif self._first and self._kept is not None:
-            rows, buffers = self._reordered(self._kept, self._first[0], keys)
+        elif self._kept_order and self._kept is not None:
+            rows, buffers = self._reordered(self._kept, self._kept_order.seeds, seeds)
             produce = partial(Stages.replay, rows=lambda start, stop: rows[start:stop], buffers=buffers)
         else:
             produce = partial(self._read, keep=None if self._kept is None else self._kept.append)
-            self._first = None if self._kept is None else (keys, sampler)
+            self._kept_order = None if self._kept is None else _Order(seeds, sampler)
             join = self._joiner(number)
             if self._prepares_cache:
                 residency = prepare_cache(self._dataset, cluster)
         if self.shares_a_file:
             wait_until_free()
         if self._communicator:
-            cluster.sync()  # either every rank takes part in the rounds, or none does
-        pools = self._pool, self._job_pool
+            cluster.sync()  # Either every rank takes part in the rounds, or none does.
         context = EpochContext(
-            index,
-            self._recipe,
-            settings,
-            sampler,
-            self.sizing,
-            *pools,
-            self._start_engine,
-            self._block,
-            residency,
-            join,
-            trace,
+            index=index,
+            recipe=self._recipe,
+            settings=settings,
+            sampler=sampler,
+            sizing=self.sizing,
+            pool=self._pool,
+            job_pool=self._job_pool,
+            start_engine=self._start_engine,
+            block=self._block,
+            residency=residency,
+            join=join,
+            trace=trace,
         )
         return Epoch(context, produce)
 
@@ -203,17 +205,17 @@ class Pipeline:
             communicator, range_reader, rank, group, settings, pool, self._index.stream_compressed
         )
 
-    def _reordered(self, kept: list[SampleTable], first: ShuffleSeeds, keys: ShuffleSeeds) -> SampleTable:
-        """Return what this rank read in its first epoch, shuffled again if this epoch's keys differ."""
+    def _reordered(self, kept: list[SampleTable], first: ShuffleSeeds, seeds: ShuffleSeeds) -> SampleTable:
+        """Return what this rank read in its first epoch, shuffled again if this epoch's seeds differ."""
         buffers: dict[int, Bytes] = {}
         for samples in kept:
             buffers.update(samples.buffers)
         rows = np.concatenate([table(0), *(samples.table for samples in kept)])
         kept[:] = [SampleTable(rows, buffers)]
-        if keys.samples is not None and keys != first:
-            rows = rows[permute(np.arange(len(rows)), len(rows), derive(keys.samples, self._cluster.rank))]
-        elif keys.files is not None and keys != first:
-            rows = rows[np.argsort(permute(rows[:, FILE], len(self._index.paths), keys.files), kind="stable")]
+        if seeds.samples is not None and seeds != first:
+            rows = rows[permute(np.arange(len(rows)), len(rows), derive(seeds.samples, self._cluster.rank))]
+        elif seeds.files is not None and seeds != first:
+            rows = rows[np.argsort(permute(rows[:, FILE], len(self._index.paths), seeds.files), kind="stable")]
         return SampleTable(rows, buffers)
 
     def close(self) -> None:

@@ -27,21 +27,21 @@ class ShardSpec(NamedTuple):
         random_seed = cluster.first(lambda: int.from_bytes(os.urandom(6))) if draws else None
         return cls(cluster.rank, cluster.size, len(cluster.neighbours), random_seed)
 
-    def keys(self, settings: LoaderSettings, epoch: int) -> ShuffleSeeds:
+    def seeds(self, settings: LoaderSettings, epoch: int) -> ShuffleSeeds:
         return ShuffleSeeds.of(settings, epoch, self.random_seed or 0)
 
     def sampler(self, index: Index, settings: LoaderSettings, epoch: int) -> Sampler:
-        keys = self.keys(settings, epoch)
+        seeds = self.seeds(settings, epoch)
         if self.workers == 1:
-            return Sampler(index, settings, keys, self.rank, self.ranks)
-        return _WorkerSampler(index, settings, keys, self)
+            return Sampler(index, settings, seeds, self.rank, self.ranks)
+        return _WorkerSampler(index, settings, seeds, self)
 
 
 class _WorkerSampler(Sampler):
     """A slice of a rank's shard in whole batches, so that neither its samples nor its batches vary with the workers."""
 
-    def __init__(self, index: Index, settings: LoaderSettings, keys: ShuffleSeeds, shard_spec: ShardSpec) -> None:
-        super().__init__(index, settings, keys, shard_spec.rank, shard_spec.ranks)
+    def __init__(self, index: Index, settings: LoaderSettings, seeds: ShuffleSeeds, shard_spec: ShardSpec) -> None:
+        super().__init__(index, settings, seeds, shard_spec.rank, shard_spec.ranks)
         batch = settings.reader.batch_size
         batches = -(-self.size // batch)
         start = min(batches * shard_spec.worker // shard_spec.workers * batch, self.size)

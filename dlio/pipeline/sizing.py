@@ -1,4 +1,4 @@
-"""How large windows, requests and the queue are."""
+"""Chooses how large jobs, windows, requests and the queue are. `stages.py` explains these terms."""
 
 import math
 from typing import NamedTuple
@@ -12,17 +12,17 @@ from dlio.units import format_bytes
 from dlio.workload.keys import completed
 from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
-# Planning a job and handing it to a thread and back costs about 200 us with cold caches. A stream's job is one request,
-# which is decoded best while it is small.
+# Planning a job and handing it to a thread and back costs about 200 us with cold caches, so a job must be large.
+# In `stream` access it is one request, which is decoded fastest while it fits the CPU's cache.
 _JOB_BYTES = {"stream": 2 << 20, "indexed": 4 << 20}
 _SMALLEST_JOB_BYTES = 32 << 10
-_JOB_FILES = 1024  # opening so many takes longer than reading a job of the usual size
+_JOB_FILES = 1024  # Opening so many files takes longer than reading a job of the usual size.
 # The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
 _WINDOWS_AN_EPOCH = 32
-_WINDOWS_QUEUED = 3  # one being used, one being read, and one for the threads to go on with
+_WINDOWS_QUEUED = 3  # The steps use one, one is being read, and the threads go on with the third.
 _SMALLEST_ROUND_BYTES = 1 << 20  # for each rank, where ranks read together
-_FEWEST_WINDOWS_AN_EPOCH = 8  # where larger ones save requests
-_MOST_EXTRA_REQUESTS = 0.05  # beside a reader whose every request is a whole transfer, as tf.data's are
+_FEWEST_WINDOWS_AN_EPOCH = 8  # Windows may grow this far if that saves requests.
+_MOST_EXTRA_REQUESTS = 0.05  # compared with tf.data, whose every request is a whole transfer
 _FILES_SAMPLED = 16
 MOST_THREADS = 1 << 14
 ROUNDS_AT_ONCE = 2  # a group's reader reads one while it sends another
@@ -30,16 +30,17 @@ SAMPLE_OVERHEAD_BYTES = 160  # a sample's rows in the tables, which matter where
 
 
 def memory_share(ranks_on_host: int) -> int:
+    """Return the bytes that each of so many ranks may use."""
     return usable_memory_bytes() // ranks_on_host
 
 
 class SizingInputs(NamedTuple):
     """What sizing needs to know of a dataset and of this rank's share of it."""
 
-    stored_bytes: float  # read for the mean sample
-    decoded_bytes: float  # and taken by its decoded copy, if it has one
+    stored_bytes: float  # that are read for the mean sample
+    decoded_bytes: float  # of the mean sample's decoded copy, or 0 if it has none
     samples_a_file: float
-    samples: int  # in the share
+    samples: int  # in this rank's share
     together: int = 1  # neighbouring samples that are stored as one
     even: bool = True  # whether samples are all of one size
     group: int = 1  # samples in the largest row group, which is read whole
@@ -47,17 +48,20 @@ class SizingInputs(NamedTuple):
 
     @classmethod
     def of(cls, index: Index, ranks: int) -> "SizingInputs":
-        a_file = index.samples / len(index.paths)
-        a_rank = -(-index.samples // ranks)
-        strided = all(x.bounds is None for x in index.layouts.kinds)
-        even = strided and len(examples(index.layouts, lambda x: x.stride)) == 1
-        together = (
-            1 if index.stream_compressed else index.together
-        )  # a decoded row group is kept for the windows that follow
+        strided = all(layout.bounds is None for layout in index.layouts.kinds)
+        even = strided and len(examples(index.layouts, lambda layout: layout.stride)) == 1
         stored = index.stored_bytes()
-        largest = 1 if even else _largest_sample_bytes(index) / max(stored, 1)
-        group = index.together if index.stream_compressed else 1
-        return cls(stored, index.decoded_bytes(), a_file, a_rank, together, even, group, largest)
+        # A decoded row group is kept for the windows that follow, so windows need not end where row groups do.
+        return cls(
+            stored_bytes=stored,
+            decoded_bytes=index.decoded_bytes(),
+            samples_a_file=index.samples / len(index.paths),
+            samples=-(-index.samples // ranks),
+            together=1 if index.stream_compressed else index.together,
+            even=even,
+            group=index.together if index.stream_compressed else 1,
+            largest=1 if even else _largest_sample_bytes(index) / max(stored, 1),
+        )
 
 
 def _largest_sample_bytes(index: Index) -> int:
@@ -69,8 +73,10 @@ def _largest_sample_bytes(index: Index) -> int:
 
 
 class Sizing(NamedTuple):
-    window_batches: int  # at most
-    longest_request: int  # when `stream` joins samples
+    """The sizes that a pipeline works with."""
+
+    window_batches: int  # the most that a window has
+    longest_request: int  # in bytes, where neighbouring samples are joined into one request
     queue_bytes: int
     queue_batches: int | None  # None where only bytes bound the queue
     cramped: bool  # whether the bound leaves some readers nothing to do
@@ -83,11 +89,12 @@ def held_bytes(settings: LoaderSettings, shape: SizingInputs) -> float:
 
 
 def for_all_accelerators(settings: LoaderSettings) -> LoaderSettings:
-    """Return the workload with the reader's keys that count for each accelerator made to count for a rank."""
+    """Return the settings of a whole rank. Some of the reader's keys are given for one accelerator."""
     reader = settings.reader
     times = settings.train.accelerators_per_rank
-    names = ("read_threads", "computation_threads", "interleave_files", "prefetch_size")
-    for name in names[:3]:
+    limited = ("read_threads", "computation_threads", "interleave_files")
+    names = (*limited, "prefetch_size")
+    for name in limited:
         if (total := times * (getattr(reader, name) or 0)) > MOST_THREADS:
             raise UsageError(
                 f"reader.{name} times train.accelerators_per_rank is {total:,}, beyond the limit of {MOST_THREADS:,} "
@@ -144,6 +151,47 @@ def _in_whole_chunks(window: int, most: float, batch_size: int, together: int) -
     return whole if whole <= min(most, 4 * max(window, together / batch_size)) else window
 
 
+def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, transfer_bytes: float) -> int:
+    """Return the samples of a job: enough to pay for its hand-over, and few enough that every stream has one."""
+    reader = settings.reader
+    stored = max(shape.stored_bytes, 1)
+    job_bytes: float = _JOB_BYTES["stream" if reader.access == "stream" else "indexed"]
+    if stored < 1024 or resized_bytes(settings) > 2 * stored:  # Such a sample takes far more memory than storage.
+        job_bytes = job_bytes * stored / held_bytes(settings, shape)
+    job_bytes = max(job_bytes, 4 * transfer_bytes)
+    step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)
+    window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
+    job_bytes = min(job_bytes, max(window_bytes / streams, _SMALLEST_JOB_BYTES))
+    if transfer_bytes:
+        job_bytes = max(1, job_bytes // transfer_bytes) * transfer_bytes
+    samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))
+    return max(samples, 2 * shape.together - 2) if _reads_in_order(settings) else samples
+
+
+def _reads_in_order(settings: LoaderSettings) -> bool:
+    """Return whether a sample's neighbour in the file is also the next one that is wanted."""
+    return settings.reader.access == "stream" or settings.reader.sample_shuffle == "off"
+
+
+def _open_files(settings: LoaderSettings) -> int:
+    """Return how many files are read in turns."""
+    return (settings.reader.interleave_files or 1) if settings.reader.access == "stream" else 1
+
+
+def _queue_batches(settings: LoaderSettings, shape: SizingInputs, streams: int, window: int) -> int:
+    """Return a depth that keeps every reader busy, and that lasts the steps while the largest piece is read."""
+    reader = settings.reader
+    # Interleaved files end their row groups together.
+    group_samples = _open_files(settings) * shape.group if _reads_in_order(settings) and shape.group > 1 else 0
+    piece_batches = int(max(shape.largest, group_samples) // reader.batch_size)
+    return max(
+        reader.prefetch_size,
+        2 * max(streams, reader.read_threads),
+        _WINDOWS_QUEUED * window,
+        piece_batches + 2 * window,
+    )
+
+
 def size_pipeline(
     backend: Backend,
     settings: LoaderSettings,
@@ -153,56 +201,39 @@ def size_pipeline(
     in_rounds: bool,
     refuses: bool = True,
 ) -> Sizing:
-    """`settings` is for all of the rank's accelerators, and `memory_bytes` is the rank's share of its host's."""
+    """Choose the sizes. `settings` is for all of the rank's accelerators, and `memory_bytes` is the rank's share."""
     if refuses and (excess := beyond_memory(settings, shape, memory_bytes)):
         raise UsageError(excess)
     reader = settings.reader
-    stream = settings.reader.access == "stream"
+    batch = reader.batch_size
     options = ReadOptions.of(settings)
     threads = backend.read_engine_class(options).threads_for(options)
-    streams = max(threads, reader.computation_threads or 1, (reader.interleave_files or 1) if stream else 1)
-    resized = resized_bytes(settings)
-    held = held_bytes(settings, shape)
+    streams = max(threads, reader.computation_threads or 1, _open_files(settings))  # jobs that can run at once
     stored = max(shape.stored_bytes, 1)
-    batch_bytes = held * min(reader.batch_size, max(shape.samples, 1))
-    transfer = min(reader.transfer_size or 0, stored * shape.samples_a_file) if stream else 0
+    file_bytes = stored * shape.samples_a_file
+    transfer_bytes = min(reader.transfer_size or 0, file_bytes) if reader.access == "stream" else 0
+    batch_bytes = held_bytes(settings, shape) * min(batch, max(shape.samples, 1))
+    queue_bytes = reader.queue_bytes or memory_bytes // 2
 
-    usual = _JOB_BYTES["stream" if stream else "indexed"]
-    job_bytes = max(usual * stored / held if stored < 1024 or resized > 2 * stored else usual, 4 * transfer)
-    step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)  # it waits for all
-    window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
-    job_bytes = min(job_bytes, max(window_bytes / streams, _SMALLEST_JOB_BYTES))
-    if transfer:
-        job_bytes = max(1, job_bytes // transfer) * transfer
-    job_samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))
-    if stream or reader.sample_shuffle == "off":
-        job_samples = max(job_samples, 2 * shape.together - 2)
-
-    bound = reader.queue_bytes or memory_bytes // 2
-    window = max(1, min(streams * job_samples // reader.batch_size, int(bound / _WINDOWS_QUEUED / batch_bytes)))
-    if 0 < transfer < stored * shape.samples_a_file and shape.samples_a_file > 1 and shape.together == 1:
-        most = min(
-            shape.samples // _FEWEST_WINDOWS_AN_EPOCH // reader.batch_size, bound / _WINDOWS_QUEUED // batch_bytes
-        )
-        even = shape.even and streams == reader.interleave_files  # or else a file's run is cut for several threads
-        window = _in_whole_transfers(window, int(most), reader.batch_size / streams, stored / transfer, even=even)
-        job_samples = max(
-            job_samples, min(window * reader.batch_size // streams, int(1 / _MOST_EXTRA_REQUESTS * transfer / stored))
-        )
+    job_samples = _job_samples(settings, shape, streams, transfer_bytes)
+    window = max(1, min(streams * job_samples // batch, int(queue_bytes / _WINDOWS_QUEUED / batch_bytes)))
+    if 0 < transfer_bytes < file_bytes and shape.samples_a_file > 1 and shape.together == 1:
+        most = min(shape.samples // _FEWEST_WINDOWS_AN_EPOCH // batch, queue_bytes / _WINDOWS_QUEUED // batch_bytes)
+        even = shape.even and streams == reader.interleave_files  # Otherwise a file's run is cut for several threads.
+        window = _in_whole_transfers(window, int(most), batch / streams, stored / transfer_bytes, even=even)
+        enough_samples = int(1 / _MOST_EXTRA_REQUESTS * transfer_bytes / stored)
+        job_samples = max(job_samples, min(window * batch // streams, enough_samples))
     if in_rounds:
-        least = math.ceil(_SMALLEST_ROUND_BYTES / stored / reader.batch_size)
-        window = max(window, min(least, int(bound / batch_bytes)))
-    in_order = stream or reader.sample_shuffle == "off"  # else what lies between two samples is not wanted
-    open_files = (reader.interleave_files or 1) if stream else 1
-    if in_order and shape.together > 1:
-        window = _in_whole_chunks(window, bound / batch_bytes, reader.batch_size, open_files * shape.together)
-    # While the largest piece is read, the steps live on the queue. Interleaved files end their row groups together.
-    grouped = open_files * shape.group if in_order and shape.group > 1 else 0
-    piece_batches = int(max(shape.largest, grouped) // reader.batch_size)
-    batches = None
-    if not reader.queue_bytes:
-        batches = max(reader.prefetch_size, 2 * max(streams, reader.read_threads), _WINDOWS_QUEUED * window)
-        batches = max(batches, piece_batches + 2 * window)
-    cramped = settings.train.overlap and max(1, bound // batch_bytes) * reader.batch_size < reader.read_threads
-    longest = int((job_samples + 1.5) * stored) if job_samples and in_order else 0
-    return Sizing(window, longest, bound, batches, cramped, reader.computation_threads or threads)
+        least = math.ceil(_SMALLEST_ROUND_BYTES / stored / batch)
+        window = max(window, min(least, int(queue_bytes / batch_bytes)))
+    if _reads_in_order(settings) and shape.together > 1:
+        window = _in_whole_chunks(window, queue_bytes / batch_bytes, batch, _open_files(settings) * shape.together)
+
+    return Sizing(
+        window_batches=window,
+        longest_request=int((job_samples + 1.5) * stored) if job_samples and _reads_in_order(settings) else 0,
+        queue_bytes=queue_bytes,
+        queue_batches=None if reader.queue_bytes else _queue_batches(settings, shape, streams, window),
+        cramped=settings.train.overlap and max(1, queue_bytes // batch_bytes) * batch < reader.read_threads,
+        decode_threads=reader.computation_threads or threads,
+    )

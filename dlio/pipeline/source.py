@@ -23,7 +23,7 @@ class BatchSource(ABC):
     samples: int  # in this rank's batches
     samples_dropped: int  # by all ranks
     reading: PipelineStats  # It is complete once the source is closed.
-    cut: list[Any]  # Batches that are ready, the next one last. The loop pops them itself, which saves it a call.
+    prefetched: list[Any]  # Ready batches, the next one last. The loop pops them itself, which saves it a call.
     shows_requests = True  # False for someone else's loader, of which only the batches' arrivals can be seen.
 
     @property

@@ -9,17 +9,20 @@ from dlio.errors import UsageError
 from dlio.formats.base import Index
 from dlio.resources import usable_memory_bytes
 from dlio.units import format_bytes
+from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 
 class SyntheticBatches:
     """The source of synthetic batches. Each has its own ids, and is a read-only view of the same bytes."""
 
-    def __init__(self, index: Index, batch_size: int, resized_bytes: int = 0) -> None:
+    def __init__(self, index: Index, settings: LoaderSettings) -> None:
         self._index = index
-        self._batch = min(batch_size, index.samples)
-        self._size = resized_bytes or index.layouts[0].stride
+        self._batch = min(settings.reader.batch_size, index.samples)
+        self._size = resized_bytes(settings) or index.layouts[0].stride
         needed = self._batch * self._size
-        refusal = UsageError(f"a batch of {format_bytes(needed)} does not fit in memory. Lower reader.batch_size.")
+        refusal = UsageError(
+            f"a batch of {format_bytes(needed)} does not fit in memory. Lower {settings.batch_size_key}."
+        )
         if needed > usable_memory_bytes():
             raise refusal
         try:

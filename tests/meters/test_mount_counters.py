@@ -47,7 +47,7 @@ Bytes read: 4096  Bytes written: 17
 
 
 def reading(mount, files):
-    """Return the name of the first witness that has something to say, and what it says."""
+    """Return the name of the first counter that has something to say, and what it says."""
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)

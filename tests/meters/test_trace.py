@@ -14,13 +14,13 @@ import pytest
 import dlio
 from dlio.cluster import Cluster
 from dlio.meters.trace import Trace, offset_bounds
-from tests.support import BIN, answer, flip, generate, launcher, run
+from tests.support import BIN, answer, flip, generate, launcher, run, this_process
 
 ON = {"profiling": True}
 
 
 def spans_of(path):
-    """Return a trace's spans, each with the name of its `track`. Those of a lane must nest, as Perfetto demands."""
+    """Return a trace's spans, each with the name of its `track`. Those of a track must nest, as Perfetto demands."""
     events = json.loads((gzip.decompress if str(path).endswith(".gz") else bytes)(Path(path).read_bytes()))
     tracks = {event["tid"]: (event["pid"], event["args"]["name"]) for event in events if event["name"] == "thread_name"}
     spans = [event for event in events if event["ph"] == "X"]
@@ -75,6 +75,22 @@ def test_every_engine_s_reads_cover_the_files(engine):
     assert ends == {path.name: path.stat().st_size for path in files}
     assert {span["args"]["path"] for span in spans if span["name"] == "open"} == set(map(str, files))
     assert sum(span["dur"] for span in reads) / 1e6 == pytest.approx(result["io"]["reading_seconds"])
+
+
+@pytest.mark.parametrize("place", ["data", "s3"])
+def test_the_writes_of_generation_cover_the_dataset(place, request):
+    keys = ["dataset.num_files_train=3", "dataset.record_length_bytes=3MiB", "workflow.profiling=true"]
+    if place == "s3":
+        bucket = request.getfixturevalue("bucket")
+        keys += [f"storage.storage_options.{key}={value}" for key, value in bucket.options().items()]
+        keys += [f"dataset.data_folder={bucket.url}/data"]
+    result = answer("generate", *keys, via=this_process)
+    made = result["generate"]
+    writes = [span for span in spans_of(result["profile"]["trace"]) if span["name"] == "write"]
+    assert sum(span["args"]["bytes"] for span in writes) == made["bytes"]
+    assert len({span["args"]["file"] for span in writes}) == 3
+    longest = max(span["dur"] for span in writes) / 1e6
+    assert made["write_request_seconds"]["max"] == pytest.approx(longest, rel=0.01)
 
 
 def test_an_object_store_s_reads(bucket):

@@ -13,9 +13,11 @@ from tests.support import generate, run, workload
 
 
 def queued_samples(**reader):
-    dataset = discover(workload(reader=reader), Cluster())
-    sizing = size_pipeline(dataset.workload, SizingInputs.of(dataset.index, 1), 1 << 34, in_rounds=False)
-    return (sizing.queue_batches - sizing.window_batches) * dataset.workload.reader.batch_size
+    dataset = discover(workload(reader=reader), Cluster()).dataset
+    sizing = size_pipeline(
+        dataset.backend, dataset.settings, SizingInputs.of(dataset.index, 1), 1 << 34, in_rounds=False
+    )
+    return (sizing.queue_batches - sizing.window_batches) * dataset.settings.reader.batch_size
 
 
 @pytest.mark.parametrize("reader", [{}, {"access": "stream"}, {"queue_bytes": "600KiB"}, {"read_threads": 3}])

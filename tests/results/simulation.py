@@ -101,7 +101,7 @@ class SimulatedEpoch:
         self.batches = real.batches
         self.steps = real.steps
         self.samples_dropped = real.samples_dropped
-        self.cut = []
+        self.prefetched = []
         reader = settings.reader
         self._buffered = reader.shuffle_size if reader.access == "stream" and reader.sample_shuffle != "off" else 0
         self._ahead = self._buffered + world.queue_batches * reader.batch_size

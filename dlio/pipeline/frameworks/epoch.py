@@ -41,7 +41,7 @@ class FrameworkEpoch(ForeignSource):
         self.steps = steps_for(settings, int(sampler.sizes.max()))
         self.samples_dropped = index.samples - int(sampler.sizes.sum())
         self.reading = PipelineStats(residency)
-        self.cut = []
+        self.prefetched = []
 
     def take(self, check: Callable[[], None] = lambda: None) -> FrameworkBatch | None:
         check()

@@ -73,7 +73,7 @@ class UringEngine(Engine):
 
     def trace_to(self, trace: "Trace") -> None:
         super().trace_to(trace)
-        for slot in range(1, self._depth):  # the ring's one meter uses the lanes that follow its own
+        for slot in range(1, self._depth):  # the ring's one meter uses the tracks that follow its own
             trace.track(f"request-{slot}")
 
     def _serve(self) -> None:

@@ -24,8 +24,10 @@ WAYS = [
 
 def delivered(epoch=0, **reader):
     """Return the bytes of each batch that the framework gives."""
-    feed = FrameworkPipeline(discover(workload(reader=REAL | reader), Cluster()), Cluster())
-    tensors = [getattr(batch.data, "flat_values", batch.data).numpy() for batch in iter(feed.epoch(epoch).take, None)]
+    pipeline = FrameworkPipeline(discover(workload(reader=REAL | reader), Cluster()), Cluster())
+    tensors = [
+        getattr(batch.data, "flat_values", batch.data).numpy() for batch in iter(pipeline.epoch(epoch).take, None)
+    ]
     return [b"".join(data) if data.dtype == object else data.tobytes() for data in tensors]
 
 
