@@ -74,7 +74,7 @@ class RealStep:
         evaluates = settings.dataset.split == "valid"
         self._trainer = executor if isinstance(executor, Trainer) and options.trains and not evaluates else None
         self._runtime = executor if isinstance(executor, Runtime) and options.keys.requests else None
-        self.reduces = self._trainer is not None and options.cluster.size > 1  # then every rank takes every step
+        self.reduces = self._trainer is not None and options.cluster.size > 1  # Every rank then takes every step.
         if (executor.fixed_batch or self._batch) < self._batch:
             raise UsageError(f"{options.source.name} takes batches of {executor.fixed_batch} at most.")
         with explained(options, "loading"):
@@ -87,7 +87,7 @@ class RealStep:
             self([Staged(model.synthetic(self._batch), self._batch, number == count - 1)])
         self._stats = model.stats.blank() if evaluates else model.stats
 
-    def _rehearse(self, samples: int) -> None:
+    def _warm_up_for(self, samples: int) -> None:
         """A GPU's libraries try out kernels for each new size of batch, which takes as long as hundreds of steps."""
         model = self._model
         if samples in self._sizes_seen or model.options.device == "cpu" or not self._settings.train.warmup_steps:
@@ -100,7 +100,7 @@ class RealStep:
         """Return the epoch whose batches this step takes."""
         model = self._model
         settings = self._settings
-        self._rehearse(epoch.samples % self._batch)
+        self._warm_up_for(epoch.samples % self._batch)
         if settings.reader.data_loader == "synthetic":
             model.synthetic(self._batch)  # off the clock
             return SyntheticEpoch(epoch, model.synthetic)

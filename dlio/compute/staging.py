@@ -11,7 +11,7 @@ from dlio._native.columns import Bytes
 from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.frameworks.epoch import FrameworkBatch
-from dlio.pipeline.source import BatchSource
+from dlio.pipeline.source import BatchSource, Call
 from dlio.threads import start_thread
 
 _AHEAD = 2  # batches on the device, beside the step's own
@@ -19,6 +19,8 @@ _CHECK_SECONDS = 0.05
 
 
 class Staged:
+    """A batch as tensors on the device."""
+
     __slots__ = ("_table", "last", "samples", "tensors")
 
     def __init__(self, tensors: Any, samples: int, last: bool) -> None:
@@ -63,7 +65,7 @@ class StagedEpoch(BatchSource):
     def failure(self) -> BaseException | None:
         return self._epoch.failure
 
-    def probe(self) -> Iterator[tuple[float, Callable[[], str]]]:
+    def probe(self) -> Iterator[Call]:
         return self._epoch.probe()
 
     def progress(self) -> ReadProgress:
@@ -126,9 +128,8 @@ class SyntheticEpoch(StagedEpoch):
     def take(self, check: Callable[[], None] = lambda: None) -> Staged | None:
         self._epoch.prefetched.clear()
         staged = self._next(check)
-        count = len(
-            self._epoch.prefetched
-        )  # These batches are all full, and the last of the epoch is never among them.
+        # These batches are all full, and the last of the epoch is never among them.
+        count = len(self._epoch.prefetched)
         if staged:
             self.prefetched += [staged] * count
             self._left -= count

@@ -31,9 +31,8 @@ def for_loading(workload: Workload, cluster: Cluster) -> Workload:
     """Return the workload as the library's loaders read it. Every rank calls this."""
     if checked(workload).reader.use_framework_loader:
         log.warning("reader.use_framework_loader has no effect: only a run reads with a framework's loader.")
-    folder = cluster.first(
-        lambda: data_backend(workload).absolute(workload.dataset.data_folder)
-    )  # the caller may chdir
+    # The caller may change its working directory later.
+    folder = cluster.first(lambda: data_backend(workload).absolute(workload.dataset.data_folder))
     return completed(workload, {"dataset.data_folder": folder, "reader.use_framework_loader": False})
 
 
@@ -99,13 +98,13 @@ class Loader:
         except DlioError as error:
             self._fail(error)
             raise
-        except BaseException:  # a notebook keeps the traceback of an interrupt
-            self._left()
+        except BaseException:  # A notebook keeps an interrupt's traceback, and with it the iterator.
+            self._iteration_ended()
             raise
         if batch is not None:
             self._taken += 1
             return batch
-        if not self._epoch.serves_others:  # closing would wait for them, and they may be waiting for the caller
+        if not self._epoch.serves_others:  # Closing would wait for those ranks, which may be waiting for the caller.
             self.close()
         if self._taken < len(self):
             raise DlioError(
@@ -114,18 +113,18 @@ class Loader:
             )
         return None
 
-    def _left(self) -> None:
-        """The caller has stopped taking batches. Closing could wait for other ranks, so their reader stays."""
+    def _iteration_ended(self) -> None:
+        """The caller has stopped taking batches. A rank that reads for others stays open, or it might block."""
         if not self._entered and not self._epoch.serves_others:
             self.close()
 
-    def _loop(self) -> "_Loop":
+    def _iterator(self) -> "_Iterator":
         if self._taken == len(self) > 0:
             raise DlioError("this Loader has given its one epoch. Make another: dlio.Loader(workload, epoch=N).")
-        return _Loop(self)
+        return _Iterator(self)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._loop()
+        return self._iterator()
 
     def __next__(self) -> Batch:
         self._start()
@@ -135,7 +134,7 @@ class Loader:
         return batch
 
     def __aiter__(self) -> AsyncIterator[Batch]:
-        return self._loop()
+        return self._iterator()
 
     async def __anext__(self) -> Batch:
         self._start()
@@ -144,8 +143,8 @@ class Loader:
         except DlioError as error:
             self._fail(error)
             raise
-        except BaseException:  # the traceback of a cancelled task keeps its loop alive
-            self._left()
+        except BaseException:  # A cancelled task's traceback keeps the iterator alive.
+            self._iteration_ended()
             raise
         batch = self._take()
         if batch is None:
@@ -169,7 +168,7 @@ class Loader:
         self.__exit__(failure)
 
 
-class _Loop:
+class _Iterator:
     """What a `for` or an `async for` holds, and drops as it is left, however that happens.
 
     An async generator would not do: it is closed only on a later turn of the event loop, if there is one.
@@ -191,4 +190,4 @@ class _Loop:
         return await anext(self._loader)
 
     def __del__(self) -> None:
-        self._loader._left()
+        self._loader._iteration_ended()

@@ -74,9 +74,8 @@ def stress(
                 loop.run(source, step, pauses, _OPTIONS, source.stats.epochs)
             return source.result()
         finally:
-            if source.iterator is not iterable and isinstance(
-                source.iterator, Generator
-            ):  # Others may be the caller's.
+            # Any other iterator may be the caller's.
+            if source.iterator is not iterable and isinstance(source.iterator, Generator):
                 source.iterator.close()
             source.iterator = None  # A traceback would keep its workers alive.
 

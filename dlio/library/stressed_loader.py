@@ -99,7 +99,7 @@ class StressedLoader(ForeignSource):
         if self._arrivals:
             counts.later_stalls.add(now - self.stats.epochs[0].began)
         self._arrivals += 1
-        self.processes.glance(now)
+        self.processes.note_own_memory(now)
         if counts.samples is not None:
             count = self._count(batch)
             counts.samples = None if count is None else counts.samples + count
@@ -124,7 +124,7 @@ class StressedLoader(ForeignSource):
 
     def look_at_workers(self) -> None:
         """Call this after the last batch that the loader has stated, since asking for one more will end its workers."""
-        self.processes.look()
+        self.processes.take_snapshot()
         self.note_cpu()
 
     def result(self) -> Result:

@@ -7,12 +7,12 @@ counts those last steps and not the filling. A slow start must not be taken for 
 from itertools import pairwise
 from typing import NamedTuple
 
-_MOST_MARKS = 1024
-_FEWEST_MARKS = 40
+_MOST_ARRIVALS = 1024
+_FEWEST_ARRIVALS = 40
 _WAITING = 0.1  # of the compute time. Steps that wait for longer find the loader's queue empty.
 
 
-class _Mark(NamedTuple):
+class _Arrival(NamedTuple):
     arrived_seconds: float  # from the start until the latest batch arrived
     later_seconds: float  # of the steps so far that AU counts
     later_compute_seconds: float
@@ -22,19 +22,19 @@ class BatchArrivals:
     """Keeps an even sample of an epoch's progress, in bounded memory."""
 
     def __init__(self) -> None:
-        self._marks: list[_Mark] = []
+        self._arrivals: list[_Arrival] = []
         self._gap_seconds = 0.0
         self._seconds_a_step: float | None = None
         self._steps_at_pause = 0
 
     def note(self, arrived_seconds: float, later_seconds: float, later_compute_seconds: float) -> None:
-        marks = self._marks
-        if marks and arrived_seconds - marks[-1].arrived_seconds < self._gap_seconds:
+        arrivals = self._arrivals
+        if arrivals and arrived_seconds - arrivals[-1].arrived_seconds < self._gap_seconds:
             return
-        marks.append(_Mark(arrived_seconds, later_seconds, later_compute_seconds))
-        if len(marks) > _MOST_MARKS:
-            del marks[1::2]
-            self._gap_seconds = 2 * (arrived_seconds - marks[0].arrived_seconds) / _MOST_MARKS
+        arrivals.append(_Arrival(arrived_seconds, later_seconds, later_compute_seconds))
+        if len(arrivals) > _MOST_ARRIVALS:
+            del arrivals[1::2]
+            self._gap_seconds = 2 * (arrived_seconds - arrivals[0].arrived_seconds) / _MOST_ARRIVALS
 
     def loading_seconds(self, compute_seconds: float, first_stall_seconds: float) -> float:
         """Return the time that the loader needed for the whole epoch, whose steps computed for so long.
@@ -43,10 +43,10 @@ class BatchArrivals:
         batch, and no longer than the epoch would take at the pace up to there. The worst such batch decides.
         """
         needed = first_stall_seconds
-        for mark in self._marks:
-            if mark.later_compute_seconds:
-                at_that_pace = compute_seconds * mark.later_seconds / mark.later_compute_seconds
-                needed = max(needed, min(mark.arrived_seconds, at_that_pace))
+        for arrival in self._arrivals:
+            if arrival.later_compute_seconds:
+                at_that_pace = compute_seconds * arrival.later_seconds / arrival.later_compute_seconds
+                needed = max(needed, min(arrival.arrived_seconds, at_that_pace))
         return max(needed, compute_seconds * self._late_slowdown())
 
     def _late_slowdown(self) -> float:
@@ -54,11 +54,11 @@ class BatchArrivals:
 
         A queue that was filled before the epoch hides the loader's pace at first. One hiccup spoils only one quarter.
         """
-        if len(self._marks) < _FEWEST_MARKS:
+        if len(self._arrivals) < _FEWEST_ARRIVALS:
             return 0
-        total = self._marks[-1].later_compute_seconds
+        total = self._arrivals[-1].later_compute_seconds
         edges = [
-            next(mark for mark in self._marks if mark.later_compute_seconds >= share * total)
+            next(arrival for arrival in self._arrivals if arrival.later_compute_seconds >= share * total)
             for share in (0.5, 0.75, 1)
         ]
         slowdowns = []
@@ -73,7 +73,7 @@ class BatchArrivals:
         The steps before the epoch's first pause show its pace, since no pause has helped them.
         """
         if self._seconds_a_step is None:
-            last = self._marks[-1]
+            last = self._arrivals[-1]
             waited = last.later_seconds > (1 + _WAITING) * last.later_compute_seconds
             self._seconds_a_step = last.later_seconds / max(steps - 1, 1) if waited else 0
         taken = steps - self._steps_at_pause

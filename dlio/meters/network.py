@@ -16,7 +16,7 @@ from dlio.units import format_bytes
 if TYPE_CHECKING:
     from dlio.meters.mount_counters import CounterSnapshot, MountCounter
 
-_MOST_FOREIGN_SHARE = 0.02  # of the bytes read; a count with more in it that is not the run's is not given
+_MOST_FOREIGN_SHARE = 0.02  # A count is withheld if more than this share of it is not the run's.
 _PLAUSIBLE_SHARES = (0.9, 1.15)  # of the bytes read, for a count of all of a host's traffic
 
 
@@ -43,10 +43,10 @@ class NetworkReads(NamedTuple):
         return None if self.bytes is None else max(0.0, 100 * (1 - self.bytes / bytes_read))
 
 
-class _Presence:
+class _OtherRunDetector:
     """Lets the runs that read one mount on one host notice each other, through abstract Unix sockets.
 
-    Each listens under a name that has the mount's device number, and greets those that were there before it.
+    Each listens under a name that has the mount's device number, and sends a byte to those that were there before it.
     """
 
     def __init__(self, mount: Mount) -> None:
@@ -55,14 +55,14 @@ class _Presence:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.bind(f"\0{name}")
         others = set(re.findall(rf"@({prefix}\w+)", Path("/proc/net/unix").read_text(errors="replace"))) - {name}
-        self._met = bool(others)
+        self._saw_one = bool(others)
         for other in others:
-            with suppress(OSError):  # it has ended, or has been greeted many times already
+            with suppress(OSError):  # That run has ended, or its socket is full of such bytes already.
                 self._socket.sendto(b"!", f"\0{other}")
 
-    def met_another(self) -> bool:
+    def saw_another(self) -> bool:
         with suppress(BlockingIOError):
-            return self._met or bool(self._socket.recv(1))
+            return self._saw_one or bool(self._socket.recv(1))
         return False
 
     def close(self) -> None:
@@ -92,16 +92,16 @@ def _counting_here(mount: Mount, count: NetworkCount, *, ranks_talk: bool) -> It
 
     counters = [counter for counter in mount_counters_of(mount) if not (counter.host_wide and ranks_talk)]
     try:
-        presence = _Presence(mount)
+        detector = _OtherRunDetector(mount)
     except OSError as error:
         count.doubt = f"other runs on {mount.point} cannot be looked for ({error.strerror})"
         yield
         return
-    with closing(presence):
+    with closing(detector):
         readings = [(counter, take_reading(counter)) for counter in counters]
         count.doubt = "the run ended early"
         yield
-        if presence.met_another():
+        if detector.saw_another():
             count.doubt = f"another run was reading {mount.point} on the same host, and shared its cache and its link"
         elif any(_compare(count, counter, before, take_reading(counter)) for counter, before in readings):
             count.doubt = None

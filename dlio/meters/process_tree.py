@@ -15,22 +15,25 @@ from dlio.meters.stats import cpu_seconds
 from dlio.threads import start_thread
 
 _SHORTEST_PAUSE_SECONDS = 0.05
-_GLANCE_SECONDS = 0.001
-_PAUSE_PER_LOOK = 25  # a look walks the page tables; this keeps looking below 4% of a core
+_OWN_MEMORY_SECONDS = 0.001
+# A snapshot walks the page tables. Pausing for so many times its CPU time keeps the cost below 4% of a core.
+_PAUSE_PER_SNAPSHOT = 25
 
 
 class Usage(NamedTuple):
+    """What the process tree used."""
+
     cpu_seconds: float
     busiest_worker_seconds: float  # on a core, or waiting for one
     workers: int
     peak_memory_bytes: int | None
     memory_growth_bytes: int | None
-    strangers: int = 0  # workers that were there before, and so may be nothing to the loader
+    older_workers: int = 0  # They ran before the count began, and so may not belong to the loader.
     own_cpu_seconds: float = 0  # of this process alone
     own_core_wait_seconds: float = 0  # of the two threads that waited longest, as a batch passes through two
 
 
-class _Look(NamedTuple):
+class _Snapshot(NamedTuple):
     ended: float
     memory_bytes: int | None
     worker_seconds: dict[int, float]  # by process, with that of the children that it has waited for
@@ -58,7 +61,7 @@ def _own_bytes() -> int:
     return (resident - of_files) * mmap.PAGESIZE
 
 
-def _look() -> _Look:
+def _snapshot() -> _Snapshot:
     me = psutil.Process()
     memory = 0
     seconds = {}
@@ -73,61 +76,61 @@ def _look() -> _Look:
                 memory += _memory_bytes(process.pid)
         except (psutil.AccessDenied, OSError):
             complete = False
-    return _Look(time.perf_counter(), memory if complete and memory else None, seconds, queued)
+    return _Snapshot(time.perf_counter(), memory if complete and memory else None, seconds, queued)
 
 
 class ProcessTree:
-    """Counts CPU time from when it is made, and memory from the first `glance`, when the workers are up."""
+    """Counts CPU time from when it is made, and memory from the first `note_own_memory`, when the workers are up."""
 
     def __init__(self) -> None:
-        self._before = _look()
-        self._looks = list[_Look]()
-        self._settled = threading.Event()
+        self._before = _snapshot()
+        self._snapshots = list[_Snapshot]()
+        self._workers_up = threading.Event()
         self._stopped = threading.Event()
         self._own_seconds = 0.0
         self._thread = start_thread("process-tree", self._watch)
-        self._glanced = 0.0
+        self._noted_at = 0.0
         self._first_bytes = 0
         self._last_bytes = 0
         self._most_bytes = 0
         self._cpu_before = cpu_seconds()
 
     def _watch(self) -> None:
-        self._settled.wait()
+        self._workers_up.wait()
         pause = 0.0
         while not self._stopped.wait(pause):
             began = time.thread_time()
-            self._looks.append(_look())
+            self._snapshots.append(_snapshot())
             self._own_seconds = time.thread_time()
-            pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_LOOK * (self._own_seconds - began))
+            pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_SNAPSHOT * (self._own_seconds - began))
 
-    def glance(self, now: float) -> None:
-        """Note this process's memory as a batch arrives. An ended loader has let go of it, and looks are far apart."""
-        if now - self._glanced > _GLANCE_SECONDS:
-            self._glanced = now
+    def note_own_memory(self, now: float) -> None:
+        """Call this as a batch arrives. Snapshots are far apart, and a loader that has ended has freed its memory."""
+        if now - self._noted_at > _OWN_MEMORY_SECONDS:
+            self._noted_at = now
             self._last_bytes = _own_bytes()
             self._most_bytes = max(self._most_bytes, self._last_bytes)
             if not self._first_bytes:
                 self._first_bytes = self._last_bytes
                 self._last_bytes = 0
-                self._settled.set()
+                self._workers_up.set()
 
-    def look(self) -> None:
-        """Look now, on the caller's time."""
+    def take_snapshot(self) -> None:
+        """Take one now, on the calling thread."""
         began = time.thread_time()
-        self._looks.append(_look())
+        self._snapshots.append(_snapshot())
         self._cpu_before += time.thread_time() - began
 
     def close(self) -> None:
         self._stopped.set()
-        self._settled.set()
+        self._workers_up.set()
         self._thread.join()
 
-    def _core_waits_by_process(self, looks: list[_Look]) -> dict[int, list[float]]:
+    def _core_waits_by_process(self, snapshots: list[_Snapshot]) -> dict[int, list[float]]:
         """Return how long each thread has waited for a core since this was made."""
         latest: dict[tuple[int, int], float] = {}
-        for look in looks:
-            latest |= look.core_wait_seconds
+        for snapshot in snapshots:
+            latest |= snapshot.core_wait_seconds
         waits = defaultdict(list)
         for (pid, task), waited in latest.items():
             if task != self._thread.native_id:
@@ -138,21 +141,25 @@ class ProcessTree:
         """`until` is the end of the last step. A loader that is `exhausted` has let go of its memory since."""
         self.close()
         cpu = cpu_seconds() - self._cpu_before - self._own_seconds
-        last = _look()
+        last = _snapshot()
         before = self._before.worker_seconds
         cpu += sum(last.worker_seconds.values()) - sum(before.values())
-        everything = [*self._looks, last]
-        workers = {pid: spent - before.get(pid, 0) for look in everything for pid, spent in look.worker_seconds.items()}
-        looks = sorted((look for look in self._looks if look.ended <= until), key=lambda look: look.ended)
+        everything = [*self._snapshots, last]
+        workers = {
+            pid: spent - before.get(pid, 0) for snapshot in everything for pid, spent in snapshot.worker_seconds.items()
+        }
+        snapshots = sorted(
+            (snapshot for snapshot in self._snapshots if snapshot.ended <= until), key=lambda snapshot: snapshot.ended
+        )
         if not exhausted:
-            looks.append(last)
-        if len(looks) > 1:
-            first = looks[0].memory_bytes
-            final = looks[-1].memory_bytes
+            snapshots.append(last)
+        if len(snapshots) > 1:
+            first = snapshots[0].memory_bytes
+            final = snapshots[-1].memory_bytes
         else:
             first = None
             final = None
-        peaks = [look.memory_bytes for look in everything if look.memory_bytes]
+        peaks = [snapshot.memory_bytes for snapshot in everything if snapshot.memory_bytes]
         working = [pid for pid, spent in workers.items() if pid not in before or spent > 0]
         if not working:
             first = self._first_bytes
@@ -161,12 +168,12 @@ class ProcessTree:
         waits = self._core_waits_by_process(everything)
         wanted = [workers[pid] + max(waits[pid], default=0) for pid in working]
         return Usage(
-            max(cpu, 0),
-            max(wanted, default=0),
-            len(working),
-            max(peaks, default=None),
-            None if first is None or final is None else final - first,
-            sum(pid in before for pid in working),
-            max(cpu - sum(workers.values()), 0),
-            sum(sorted(waits[os.getpid()])[-2:]),
+            cpu_seconds=max(cpu, 0),
+            busiest_worker_seconds=max(wanted, default=0),
+            workers=len(working),
+            peak_memory_bytes=max(peaks, default=None),
+            memory_growth_bytes=None if first is None or final is None else final - first,
+            older_workers=sum(pid in before for pid in working),
+            own_cpu_seconds=max(cpu - sum(workers.values()), 0),
+            own_core_wait_seconds=sum(sorted(waits[os.getpid()])[-2:]),
         )

@@ -41,8 +41,8 @@ def _warnings(run: Evidence, counts: BatchCounts, cpu: LoaderCpu, bound: str | N
         warnings.append(describe_outages(run.train.outages, "the loader"))
     if counts.last_stall_seconds > max(run.time.seconds / 10, BRIEF_SECONDS):
         warnings.append(f"The loader took {format_seconds(counts.last_stall_seconds)} to end, which is left out.")
-    if strangers := cpu.usage.strangers:
-        warnings.append(f"{strangers} of the processes that count as the loader's were running before the call.")
+    if older_workers := cpu.usage.older_workers:
+        warnings.append(f"{older_workers} of the processes that count as the loader's were running before the call.")
     return warnings
 
 
