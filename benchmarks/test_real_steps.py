@@ -132,9 +132,9 @@ def test_calibration(benchmark, note, framework, name, batch, means, rounds):
     def calibrated():
         """Return the emulation, and slow the storage to 0.7 of what the step needs now."""
         found = calibrate(dlio.load_workload(None, keys), 40, Cluster(), SILENT, synthetic=bool(means))
-        limit = 0.7 * batch * 65536 / found["model"]["latency_seconds"]["mean"]
+        limit = 0.7 * batch * 65536 / found.model.latency_seconds.mean
         keys["storage.bandwidth_limit"] = limit
-        return found["workload"] | {"storage": {"bandwidth_limit": limit}}
+        return found.workload | {"storage": {"bandwidth_limit": limit}}
 
     def both():
         emulation = calibrated()

@@ -1,14 +1,13 @@
 """`dlio calibrate`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from dlio.cli.arguments import Parser, count, workload_from
-from dlio.cli.real_step import model_rows
+from dlio.cli.run_summary import model_rows
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.cli.workload_writer import check_new, write_workload
-from dlio.study.calibration import calibrate
+from dlio.study.calibration import Calibration, calibrate
 from dlio.units import format_seconds, plural
 
 
@@ -23,16 +22,21 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     workload = workload_from(options, terminal)
     with cluster.together():
         cluster.first(lambda: check_new(options.output))
-    found = calibrate(workload, options.steps, cluster, terminal, synthetic=options.synthetic)
+    calibration = calibrate(workload, options.steps, cluster, terminal, synthetic=options.synthetic)
+    heading = f"Emulates {dict(model_rows(calibration.model))['Model']}, with {plural(cluster.size, 'rank')}."
     with cluster.together():
-        heading = f"Emulates {model_rows(found)[0][1]}, with {plural(cluster.size, 'rank')}."
-        cluster.first(lambda: write_workload(options.output, heading, found["workload"]))
-    terminal.answer(found | {"output": options.output}, _describe)
+        cluster.first(lambda: write_workload(options.output, heading, calibration.workload))
+    calibration.output = options.output
+    terminal.answer(calibration, _describe)
 
 
-def _describe(found: dict[str, Any]) -> str:
-    mean, stdev = (format_seconds(found["model"]["latency_seconds"][name]) for name in ("mean", "stdev"))
-    source = "the dataset" if found["input"] == "files" else "synthetic input"
-    step = f"mean {mean}, standard deviation {stdev}, in {plural(found['steps'], 'step')} on {source}"
-    wrote = f"{found['output']}. `dlio run {found['output']}` needs neither the framework nor the device."
-    return columns([*model_rows(found)[:2], ("Step", step), ("Wrote", wrote)])
+def _describe(calibration: Calibration) -> str:
+    latency = calibration.model.latency_seconds
+    assert latency
+    rows = [(name, text) for name, text in model_rows(calibration.model) if name != "Loss"]
+    times = f"mean {format_seconds(latency.mean)}, standard deviation {format_seconds(latency.stdev)}"
+    source = "the dataset" if calibration.input == "files" else "synthetic input"
+    path = calibration.output
+    rows.append(("Step", f"{times}, in {plural(calibration.steps, 'step')} on {source}"))
+    rows.append(("Wrote", f"{path}. `dlio run {path}` needs neither the framework nor the device."))
+    return columns(rows)

@@ -3,18 +3,18 @@
 import gc
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
-from dlio.study.capacity.driver import Search
-from dlio.study.capacity.planning import LONGER
-from dlio.study.capacity.trials import au_text, overrides
+from dlio.study.capacity.driver import CapacitySearch
+from dlio.study.capacity.models import CapacityResult, TrialResult, Tuning
+from dlio.study.capacity.planning import LONG_TRIAL_FACTOR
+from dlio.study.capacity.trials import as_overrides, au_text
 from dlio.units import format_bytes, format_seconds, plural
 
-_BAR = 20
-_ROW = "{:>12}  {:>6}  {:" + str(_BAR) + "}  {:>12}  {:>12}  {:>8}  {}"
+_BAR_WIDTH = 20
+_ROW = "{:>12}  {:>6}  {:" + str(_BAR_WIDTH) + "}  {:>12}  {:>12}  {:>8}  {}"
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:
@@ -24,61 +24,71 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         "--tune", action="store_true", help="also find the least read threads, transfer size and prefetch that do it"
     )
     options = parser.parse_intermixed_args(words)
-    search = Search(workload_from(options, terminal), terminal.cluster, terminal, tunes=options.tune)
-    gc.freeze()  # as in a run
+    search = CapacitySearch(workload_from(options, terminal), terminal.cluster, terminal, tunes=options.tune)
+    gc.freeze()  # A full collection through all that was imported would stop a trial's steps for 30 ms.
 
     def answer() -> None:
-        if search.document:
-            terminal.answer(search.document, lambda found: _describe(found, search.written))
+        if search.result:
+            terminal.answer(search.result, lambda result: _describe(result, search.written))
 
     terminal.execute(search.execute, answer)
 
 
-def _rates(figures: dict[str, Any]) -> list[str]:
-    return [f"{format_bytes(figures[f'{name}_bytes_per_second'])}/s" for name in ("needed", "reached")]
+def _rate(bytes_per_second: float | None) -> str:
+    return f"{format_bytes(bytes_per_second or 0)}/s"
 
 
-def _curve(trials: list[dict[str, Any]]) -> str:
+def _curve(trials: Sequence[TrialResult]) -> str:
     lines = [_ROW.format("Accelerators", "AU", "", "Needed", "Reached", "Took", "")]
-    for trial in sorted(trials, key=lambda trial: trial["accelerators"]):
-        au = trial["au_percent"]
-        outcome = ("fed" if trial["fed"] else "not fed") + ", long" * trial["long"]
-        figures = (
-            au_text(au),
-            "#" * round(au / 100 * _BAR),
-            *_rates(trial),
-            format_seconds(trial["seconds"]),
+    for trial in sorted(trials, key=lambda trial: trial.accelerators):
+        outcome = "fed" if trial.fed else "not fed"
+        line = _ROW.format(
+            f"{trial.accelerators:,}",
+            au_text(trial.au_percent),
+            "#" * round(trial.au_percent / 100 * _BAR_WIDTH),
+            _rate(trial.needed_bytes_per_second),
+            _rate(trial.reached_bytes_per_second),
+            format_seconds(trial.seconds),
+            f"{outcome}, long" if trial.long else outcome,
         )
-        lines.append(_ROW.format(f"{trial['accelerators']:,}", *figures, outcome))
+        lines.append(line)
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _tuned(found: dict[str, Any]) -> str:
-    settings = found["tuning"]["settings"]
-    trials = found["tuning"]["trials"]
-    if not settings:
-        return f"nothing that was tried, in {plural(len(trials), 'more trial')}, was confirmed to feed them"
-    words = overrides(settings)
-    if found["accelerators"]:
-        return f"{words}, found in {plural(len(trials), 'more trial')}"
-    return f"{words} feed {plural(trials[-1]['accelerators'], 'accelerator')}. Search again with these."
+def _tuned(tuning: Tuning, accelerators: int | None) -> str:
+    trials = plural(len(tuning.trials), "more trial")
+    if not tuning.settings:
+        return f"nothing that was tried, in {trials}, was confirmed to feed them"
+    overrides = as_overrides(tuning.settings)
+    if accelerators:
+        return f"{overrides}, found in {trials}"
+    return f"{overrides} feed {plural(tuning.trials[-1].accelerators, 'accelerator')}. Search again with these."
 
 
-def _describe(found: dict[str, Any], written: Path | None) -> str:
-    count = found["accelerators"]
-    ranks = found["ranks"]
-    rows = list[tuple[str, str]]()
-    if count is not None:
-        amount = "at least " * bool(found["lower_bound"] and count) + plural(count, "accelerator")
-        amount += f" ({count // ranks:,} for each of {ranks:,} ranks)" * bool(count and ranks > 1)
-        sure = f"confirmed on a run {LONGER} times as long" if found["confirmed"] else "not confirmed"
+def _capacity(result: CapacityResult, count: int) -> str:
+    amount = plural(count, "accelerator")
+    if count and result.lower_bound:
+        amount = f"at least {amount}"
+    if count and result.ranks > 1:
+        amount += f" ({count // result.ranks:,} for each of {result.ranks:,} ranks)"
+    confirmed = f"confirmed on a run {LONG_TRIAL_FACTOR} times as long" if result.confirmed else "not confirmed"
+    return f"{amount} at an AU of {100 * result.workload['metric']['au']:g}% or more, {confirmed}"
+
+
+def _describe(result: CapacityResult, written: Path | None) -> str:
+    if not result.trials:
+        return ""
+    rows = []
+    if result.accelerators is not None:
+        needed = _rate(result.needed_bytes_per_second)
+        reached = _rate(result.reached_bytes_per_second)
         rows += [
-            ("Capacity", f"{amount} at an AU of {100 * found['workload']['metric']['au']:g}% or more, {sure}"),
-            ("Bandwidth", "{} needed, {} reached".format(*_rates(found))),
-            ("Bound", f"{found['bound'] or 'unknown'}. {found['text']}"),
+            ("Capacity", _capacity(result, result.accelerators)),
+            ("Bandwidth", f"{needed} needed, {reached} reached"),
+            ("Bound", f"{result.bound or 'unknown'}. {result.text}"),
         ]
-    if found["tuning"] and found["status"] == "ok":
-        rows.append(("Tuned", _tuned(found)))
+    if result.tuning and result.status == "ok":
+        rows.append(("Tuned", _tuned(result.tuning, result.accelerators)))
     if written:
         rows.append(("Result", str(written)))
-    return f"{_curve(found['trials'])}\n\n{columns(rows) if rows else ''}".rstrip() if found["trials"] else ""
+    return _curve(result.trials) + (f"\n\n{columns(rows)}" if rows else "")

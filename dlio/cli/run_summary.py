@@ -88,7 +88,7 @@ def _training_rows(result: RunResult, workload: Workload, train: Train, io: Io) 
     steps = f"{plural(train.steps, 'step')} with batches of up to {plural(reader.batch_size, 'sample')}"
     yield "Run", f"{size}, {steps}, in {format_seconds(train.seconds or 0)}"
     if result.model:
-        yield from _model_rows(result.model)
+        yield from model_rows(result.model)
     yield "Throughput", rate
     yield "Utilisation (AU)", _utilisation(train, steps_take_time=bool(workload.train.computation_time or result.model))
     yield "Time", ", ".join(f"{share(train, field)} {PARTS[field]}" for field in visible_parts(train))
@@ -109,7 +109,7 @@ def _training_rows(result: RunResult, workload: Workload, train: Train, io: Io) 
         yield "Collective", f"{plural(len(shared.groups), 'group')}; {merged}; {sent}"
 
 
-def _model_rows(model: RealStep) -> Iterator[Row]:
+def model_rows(model: RealStep) -> Iterator[Row]:
     size = "" if model.parameters is None else f", {model.parameters:,} parameters"
     device = f"{model.device} ({model.device_name})" if model.device_name else model.device
     framework = f"{model.framework} {model.framework_version}"

@@ -4,25 +4,52 @@ import glob
 import os
 import tempfile
 from contextlib import ExitStack
-from functools import reduce
-from typing import Any
+from typing import Literal, NamedTuple
 
 from dlio.cluster import Cluster
+from dlio.documents import Json, Model, means
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
 from dlio.phases.train.real_step import resolve_step
+from dlio.results.models.real_step import Latency, RealStep
 from dlio.runner import Job
-from dlio.workload import Workload
+from dlio.workload import Parameters, Workload
 from dlio.workload.evaluation import evaluated_epochs
 from dlio.workload.keys import changed, completed, value_of, with_defaults
 from dlio.workload.keys.real_model import EMULATION_KEYS, NETWORK_KEYS
 from dlio.workload.schema import declared_keys
 
-Document = dict[str, Any]
-
 _REAL_KEYS = (*NETWORK_KEYS, "train.compute", "train.phase", "train.warmup_steps", "reader.pin_memory")
-_ALONE: Document = {f"workflow.{name}": False for name in ("generate_data", "evaluation", "checkpoint", "profiling")}
-_ALONE |= {"workflow.train": True, "train.compute": "model", "metric.size_rule": None, "output.log_file": None}
+_ONLY_THE_REAL_STEP = {
+    "workflow.generate_data": False,
+    "workflow.evaluation": False,
+    "workflow.checkpoint": False,
+    "workflow.profiling": False,
+    "workflow.train": True,
+    "train.compute": "model",
+    "metric.size_rule": None,
+    "output.log_file": None,
+}
+
+
+class Calibration(Model):
+    """What `dlio calibrate --json` prints."""
+
+    schema: int = means("The version of this format.", default=1)
+    input: Literal["files", "synthetic"] = means("What the step was timed on.")
+    ranks: int = means("That stepped together.")
+    steps: int = means("That were timed.")
+    model: RealStep = means("What ran, and how fast.")
+    workload: Json = means("The keys of the workload that emulates it, without those at their defaults.")
+    warnings: list[str] = means("What to know before trusting the times.")
+    output: str | None = means("The file that the workload was written to.", default=None)
+
+
+class _Timing(NamedTuple):
+    model: RealStep
+    latency: Latency
+    steps: int
+    warnings: list[str]
 
 
 def _has_files(workload: Workload) -> bool:
@@ -32,70 +59,93 @@ def _has_files(workload: Workload) -> bool:
 
 
 def _on_synthetic_input(workload: Workload, steps: int, ranks: int) -> Workload:
-    """Only the network and the batch are kept."""
+    """Return a workload that reads nothing, and has only the network and the batch of this one."""
     kept = (*_REAL_KEYS, "framework", "model.name", "reader.batch_size", "train.seed", "train.accelerators_per_rank")
-    values = {key: value_of(workload, key) for key in kept} | {"reader.data_loader": "synthetic"}
-    values |= {"dataset.num_files_train": ranks, "dataset.num_samples_per_file": steps * workload.reader.batch_size}
-    return completed(Workload.model_construct(), values | {"dataset.record_length_bytes": 1})
+    values = {key: value_of(workload, key) for key in kept}
+    values |= {
+        "reader.data_loader": "synthetic",
+        "dataset.num_files_train": ranks,
+        "dataset.num_samples_per_file": steps * workload.reader.batch_size,
+        "dataset.record_length_bytes": 1,
+    }
+    return completed(Workload.model_construct(), values)
 
 
-def _timed(workload: Workload, cluster: Cluster, progress: Progress) -> Document:
+def _timed(workload: Workload, cluster: Cluster, progress: Progress) -> _Timing:
     with ExitStack() as stack:
         folder = cluster.first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
         result = Job(completed(workload, {"output.folder": folder}), cluster, progress).execute()
-    if not result["model"]["latency_seconds"]:
+    assert result.model
+    assert result.train
+    if not result.model.latency_seconds:
         raise UsageError("the dataset has less than one batch for each rank. Use more samples, or --synthetic.")
-    return result
+    return _Timing(result.model, result.model.latency_seconds, result.train.steps, result.warnings)
 
 
-def _as_keys(workload: Workload) -> Document:
+def _changed_keys(workload: Workload) -> Json:
     """Return the keys that are not at their defaults, nested. Secrets are dumped as None, and so left out."""
     everything = workload.model_dump(mode="json")
-    nested = Document()
+    nested: Json = {}
     for key in changed(workload, *(key for key, _ in declared_keys())):
         *sections, name = key.split(".")
-        if (value := reduce(dict.__getitem__, (*sections, name), everything)) is not None:
-            reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested)[name] = value
+        source = everything
+        for section in sections:
+            source = source[section]
+        if source[name] is None:
+            continue
+        target = nested
+        for section in sections:
+            target = target.setdefault(section, {})
+        target[name] = source[name]
     return nested
 
 
-def _short(seconds: float) -> float:
+def _rounded(seconds: float) -> float:
     return float(f"{seconds:.5g}")
 
 
-def calibrate(workload: Workload, steps: int, cluster: Cluster, progress: Progress, *, synthetic: bool) -> Document:
-    """Every rank calls this. The step is timed on the workload's files where they are here, unless `synthetic`."""
+def _training_keys(timing: _Timing) -> Parameters:
+    profile = timing.model.latency_profile if timing.latency.stdev else None
+    return {
+        "train.computation_time": _rounded(timing.latency.mean),
+        "train.computation_time_stdev": _rounded(timing.latency.stdev),
+        "train.computation_time_shape": tuple(map(_rounded, profile or ())),
+    }
+
+
+def _evaluation_keys(latency: Latency) -> Parameters:
+    return {
+        "evaluation.eval_time": _rounded(latency.mean),
+        "evaluation.eval_time_stdev": _rounded(latency.stdev),
+        "evaluation.eval_time_distribution": "gamma" if latency.stdev else "normal",
+    }
+
+
+def calibrate(workload: Workload, steps: int, cluster: Cluster, progress: Progress, *, synthetic: bool) -> Calibration:
+    """Time the step on the workload's files if they are here, unless `synthetic`. Every rank calls this."""
     if workload.model.requests:
         raise UsageError(
             "an emulated step is one wait, and cannot stand for several requests. Leave model.requests unset."
         )
-    real = resolve_step(completed(workload, _ALONE))
+    real = resolve_step(completed(workload, _ONLY_THE_REAL_STEP))
     reads = not synthetic and cluster.first(lambda: _has_files(workload))
-    trial = completed(real, {"train.total_training_steps": steps, "train.epochs": 1})
-    result = _timed(trial if reads else _on_synthetic_input(real, steps, cluster.size), cluster, progress)
-    if (taken := result["train"]["steps"]) < steps / 2:
-        result = _timed(completed(trial, {"train.epochs": round(steps / taken)}), cluster, progress)
-    model = result["model"]
-    latency = result["model"]["latency_seconds"]
-    values: Document = {
-        "train.computation_time": _short(latency["mean"]),
-        "train.computation_time_stdev": _short(latency["stdev"]),
-        "train.computation_time_shape": tuple(map(_short, model["latency_profile"])) if latency["stdev"] else (),
-    }
+    on_files = completed(real, {"train.total_training_steps": steps, "train.epochs": 1})
+    timing = _timed(on_files if reads else _on_synthetic_input(real, steps, cluster.size), cluster, progress)
+    if timing.steps < steps / 2:  # The dataset is small, so it takes several epochs.
+        timing = _timed(completed(on_files, {"train.epochs": round(steps / timing.steps)}), cluster, progress)
+    values = _training_keys(timing)
     if evaluated_epochs(workload):
         forward = completed(real, {"train.phase": "inference", "reader.batch_size": workload.reader.batch_size_eval})
-        times = _timed(_on_synthetic_input(forward, steps, cluster.size), cluster, progress)["model"]["latency_seconds"]
-        values |= {"evaluation.eval_time": _short(times["mean"]), "evaluation.eval_time_stdev": _short(times["stdev"])}
-        values["evaluation.eval_time_distribution"] = "gamma" if times["stdev"] else "normal"
-    warnings = [text for text in result["warnings"] if "loss is not finite" in text]
-    if latency["stdev"] > latency["mean"] / 4:
+        values |= _evaluation_keys(_timed(_on_synthetic_input(forward, steps, cluster.size), cluster, progress).latency)
+    warnings = [text for text in timing.warnings if "loss is not finite" in text]
+    if timing.latency.stdev > timing.latency.mean / 4:
         warnings.append("The step varied by more than a quarter of its mean. Calibrate on an idle machine.")
-    return {
-        "schema": 1,
-        "input": "files" if reads else "synthetic",
-        "ranks": cluster.size,
-        "steps": result["train"]["steps"],
-        "model": model,
-        "workload": _as_keys(completed(with_defaults(workload, *_REAL_KEYS, *EMULATION_KEYS), values)),
-        "warnings": warnings,
-    }
+    emulation = completed(with_defaults(workload, *_REAL_KEYS, *EMULATION_KEYS), values)
+    return Calibration(
+        input="files" if reads else "synthetic",
+        ranks=cluster.size,
+        steps=timing.steps,
+        model=timing.model,
+        workload=_changed_keys(emulation),
+        warnings=warnings,
+    )

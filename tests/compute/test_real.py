@@ -316,7 +316,7 @@ def test_a_missing_framework_gives_its_install_command(tmp_path):
 
 def test_keys_with_no_effect_are_named():
     def idle(workload):
-        return {text.split()[0] for text in plan(workload, 1, Hosts(1, 2**34))["warnings"] if " has no effect" in text}
+        return {text.split()[0] for text in plan(workload, 1, Hosts(1, 2**34)).warnings if " has no effect" in text}
 
     keys = {
         "model.tensor_cores": False,

@@ -145,5 +145,5 @@ def test_empty_files_and_pipes_are_named():
 def test_reading_bytes_many_times_gets_a_warning_from_the_run_and_the_plan(keys):
     generate(**keys)
     result = run(reader={"sample_shuffle": "seed"})
-    planned = plan(dlio.load_workload(None, result["workload"]), 1, Hosts(1, 64 << 30))
+    planned = plan(dlio.load_workload(None, result["workload"]), 1, Hosts(1, 64 << 30)).to_json()
     assert all(any("shuffled indexed access" in text for text in one["warnings"]) for one in (result, planned))

@@ -18,7 +18,7 @@ def zero(kind, replicas, places):
 
 
 def planned_bytes(keys, ranks):
-    return plan(dlio.load_workload(None, keys), ranks, Hosts(1, 1 << 30))["checkpoint"]["bytes_per_checkpoint"]
+    return plan(dlio.load_workload(None, keys), ranks, Hosts(1, 1 << 30)).checkpoint.bytes_per_checkpoint
 
 
 LAYERS = {f"layer_{layer}-model_{layer // 3}_model_states.pt" for layer in range(6)}

@@ -32,9 +32,9 @@ def test_a_dataset_that_is_here_is_used_and_an_evaluation_is_timed_too():
     generate(samples=4, num_files_eval=1)
     keys = {"model.name": "sensor_net", "reader.batch_size": 2, "workflow.evaluation": True}
     found = calibrate(dlio.load_workload(None, keys), 12, Cluster(), SILENT, synthetic=False)
-    assert (found["input"], found["steps"]) == ("files", 12)
-    assert found["workload"]["evaluation"]["eval_time"] > 0
-    assert found["workload"]["workflow"] == {"evaluation": True}
+    assert (found.input, found.steps) == ("files", 12)
+    assert found.workload["evaluation"]["eval_time"] > 0
+    assert found.workload["workflow"] == {"evaluation": True}
 
 
 def test_a_shape_is_fitted_to_the_mean_and_the_deviation():

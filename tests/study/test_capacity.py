@@ -11,8 +11,9 @@ import dlio
 from dlio.cluster import Cluster
 from dlio.meters.progress import SILENT, Progress, log
 from dlio.phases.discovery import discover
+from dlio.results.models.steps import Outage
 from dlio.study.capacity import planning, trials
-from dlio.study.capacity.driver import Search
+from dlio.study.capacity.driver import CapacitySearch
 from dlio.workload.keys import completed
 from tests.support import BIN, answer, command, generate, tree, workload
 
@@ -24,12 +25,12 @@ KEYS += ["dataset.num_files_train=4", "dataset.num_samples_per_file=2", "train.c
 @pytest.fixture
 def find(monkeypatch):
     monkeypatch.setattr(planning, "_LEAST_SECONDS", 0.01)
-    return lambda tunes=False, **keys: Search(workload(**keys), Cluster(), SILENT, tunes=tunes).execute()
+    return lambda tunes=False, **keys: CapacitySearch(workload(**keys), Cluster(), SILENT, tunes=tunes).execute()
 
 
 def planner(**sections):
     dataset = discover(workload(**sections), Cluster())
-    made = planning.Planner(dataset.index, dataset.workload, 1, 1 << 30)
+    made = planning.TrialPlanner(dataset.index, dataset.workload, 1, 1 << 30)
     return lambda each, long=False: made.plan(
         completed(dataset.workload, {"train.accelerators_per_rank": each}), long=long
     )
@@ -79,65 +80,64 @@ def test_a_shuffle_buffer_that_holds_the_dataset_hides_nothing_and_tuning_cannot
     reader = {"sample_shuffle": "random"}
     storage = {"bandwidth_limit": 2e6}
     found = find(tunes=True, reader=reader, storage=storage, train={"computation_time": 0.001, "epochs": 3})
-    assert (found["accelerators"], found["confirmed"], found["tuning"]["settings"]) == (0, True, None)
-    assert found["text"].startswith("Not even one is fed")
-    assert ["train.epochs" in found["warnings"][0], any("several epochs" in text for text in found["warnings"])] == [
-        1,
-        1,
-    ]
+    assert (found.accelerators, found.confirmed, found.tuning.settings) == (0, True, None)
+    assert found.text.startswith("Not even one is fed")
+    assert "train.epochs" in found.warnings[0]
+    assert any("several epochs" in text for text in found.warnings)
 
 
 def test_a_dataset_that_ends_the_search_gives_a_lower_bound_and_the_cache_is_named(find, monkeypatch):
-    monkeypatch.setattr(planning, "QUEUES", 1)
+    monkeypatch.setattr(planning, "QUEUES_PER_TRIAL", 1)
     generate(samples=4)
     before = tree("data")
     found = find(tunes=True, train={"computation_time": 0.002}, metric={"au": 0.001}, dataset={"keep_files": False})
-    assert [found[name] for name in ("accelerators", "bound", "lower_bound", "confirmed")] == [4, "dataset", True, True]
-    assert "describes this host's memory" in found["text"]
-    assert found["text"].endswith("a lower bound.")
-    assert list(found["tuning"]["settings"].values()) == [1, 65536, 2]
+    assert (found.accelerators, found.bound, found.lower_bound, found.confirmed) == (4, "dataset", True, True)
+    assert "describes this host's memory" in found.text
+    assert found.text.endswith("a lower bound.")
+    assert list(found.tuning.settings.values()) == [1, 65536, 2]
     assert tree("data") == before
 
 
 def test_preprocessing_is_the_client_s_limit(find):
     generate(samples=2)
     found = find(reader={"preprocess_time": 0.002, "read_threads": 1}, train={"computation_time": 0.0005})
-    assert (found["accelerators"], found["bound"], found["lower_bound"]) == (0, "client", True)
+    assert (found.accelerators, found.bound, found.lower_bound) == (0, "client", True)
 
 
 def test_the_rates_follow_the_steps_that_were_drawn(find, monkeypatch):
     """Draws below 0 count as 0, which nearly doubles the mean of these steps."""
-    monkeypatch.setattr(planning, "QUEUES", 1)
+    monkeypatch.setattr(planning, "QUEUES_PER_TRIAL", 1)
     generate(files=2, samples=20, size=4000)
     found = find(storage={"bandwidth_limit": 2e6}, train={"computation_time": 0.0002, "computation_time_stdev": 0.001})
-    for trial in found["trials"]:
-        assert trial["reached_bytes_per_second"] <= 2e6
-        assert trial["needed_bytes_per_second"] < 0.7 * 4000 / 0.0002 * trial["accelerators"]
+    for trial in found.trials:
+        assert trial.reached_bytes_per_second <= 2e6
+        assert trial.needed_bytes_per_second < 0.7 * 4000 / 0.0002 * trial.accelerators
 
 
 def test_a_trial_that_met_an_outage_is_taken_again(find, monkeypatch):
-    measure = trials.Trials._measure
+    measure = trials.TrialRunner._measure
     spoilt = []
 
     def spoiling(self, keys, title):
         result = measure(self, keys, title)
         if not spoilt:
             spoilt.append(title)
-            result["train"].update(sustained_au_percent=0, outages=[{"started": "", "start_seconds": 0, "seconds": 3}])
+            result.train.sustained_au_percent = 0
+            result.train.outages = [Outage(started="", start_seconds=0, seconds=3)]
         return result
 
-    monkeypatch.setattr(planning, "QUEUES", 1)
-    monkeypatch.setattr(trials.Trials, "_measure", spoiling)
+    monkeypatch.setattr(planning, "QUEUES_PER_TRIAL", 1)
+    monkeypatch.setattr(trials.TrialRunner, "_measure", spoiling)
     generate(samples=2)
     found = find(train={"computation_time": 0.002}, metric={"au": 0.001})
-    assert found["trials"][0]["fed"]
-    assert any("Trial 1, 1 accelerator was taken again" in text for text in found["warnings"])
+    assert found.trials[0].fed
+    assert any("Trial 1, 1 accelerator was taken again" in text for text in found.warnings)
 
 
 def test_a_trial_shows_its_progress_while_it_waits_for_a_batch(monkeypatch):
     monkeypatch.setattr(planning, "_LEAST_SECONDS", 0.01)
-    monkeypatch.setattr(planning, "QUEUES", 0)
-    monkeypatch.setattr(planning, "LONGER", 1)
+    monkeypatch.setattr(planning, "QUEUES_PER_TRIAL", 0)
+    monkeypatch.setattr(planning, "LONG_TRIAL_FACTOR", 1)
     generate(files=1, samples=2)
     shown = []
 
@@ -147,7 +147,7 @@ def test_a_trial_shows_its_progress_while_it_waits_for_a_batch(monkeypatch):
             yield lambda done: shown.append((title, done, log.filter(logging.makeLogRecord({"levelno": logging.INFO}))))
 
     keys = workload(storage={"added_latency": 0.3}, train={"computation_time": 0.01})
-    Search(keys, Cluster(), Noting(), tunes=False).execute()
+    CapacitySearch(keys, Cluster(), Noting(), tunes=False).execute()
     assert ("Trial 1, 1 accelerator", 0, True) in shown
 
 

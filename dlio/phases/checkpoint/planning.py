@@ -1,9 +1,9 @@
 """What a run's checkpoints will take, and whether they can work, before any is written."""
 
 from contextlib import closing
-from typing import Any
 
 from dlio.cluster import Cluster, load_mpi
+from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.meters.mounts import IN_MEMORY
@@ -187,14 +187,29 @@ def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
     return warnings
 
 
-def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[dict[str, Any], list[str]]:
+class PlannedCheckpoints(Model):
+    """A plan's checkpoints. The defaults are those of a run that has none."""
+
+    count: int = means("Checkpoints to write.", default=0)
+    bytes_per_checkpoint: int | None = means("The size of one.", default=None)
+    bytes_written: int = means("In all writes.", default=0)
+    read_count: int = means("Restores.", default=0)
+    bytes_read: int = means("In all restores.", default=0)
+    space_bytes: int = means("The most that the checkpoints take at once.", default=0)
+    parameters: int | None = means("Of the model, if its layers are given.", default=None)
+    ranks: int | None = means("That write.", default=None)
+    whole_ranks: int | None = means("The ranks of the run that they are a part of.", default=None)
+    whole_bytes: int | None = means("Of one checkpoint of that run.", default=None)
+    largest_rank_bytes: int | None = means("The largest part of a checkpoint that one rank writes.", default=None)
+    tensor_memory_bytes: int = means("That `checkpoint.writer=torch` needs on that rank.", default=0)
+
+
+def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[PlannedCheckpoints, list[str]]:
     """Return a plan's section for epochs of so many steps, or 0 with no training; and warnings."""
     keys = workload.checkpoint
     count = _count(workload, steps)
     if not workload.workflow.checkpoint:
-        unknown = ("bytes_per_checkpoint", "whole_bytes", "largest_rank_bytes", "parameters", "ranks", "whole_ranks")
-        nothing = ("count", "bytes_written", "read_count", "bytes_read", "space_bytes", "tensor_memory_bytes")
-        return dict.fromkeys(nothing, 0) | dict.fromkeys(unknown), []
+        return PlannedCheckpoints(), []
     _check_keys(workload)
     layout = CheckpointLayout(workload, ranks)
     each = layout.written_bytes()
@@ -207,17 +222,17 @@ def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[dict[s
     free = checkpoint_backend(workload).free_bytes(keys.checkpoint_folder)
     if free is not None and space > free:
         warnings.append(f"The checkpoints do not fit: {keys.checkpoint_folder} has {format_bytes(free)} free.")
-    return {
-        "count": count,
-        "bytes_per_checkpoint": each,
-        "bytes_written": count * each,
-        "read_count": reads,
-        "bytes_read": reads * each,
-        "space_bytes": space,
-        "parameters": layout.parameters or None,
-        "ranks": layout.ranks,
-        "whole_ranks": layout.whole_ranks,
-        "whole_bytes": layout.whole_bytes(),
-        "largest_rank_bytes": largest,
-        "tensor_memory_bytes": largest if keys.writer == "torch" else 0,
-    }, warnings
+    return PlannedCheckpoints(
+        count=count,
+        bytes_per_checkpoint=each,
+        bytes_written=count * each,
+        read_count=reads,
+        bytes_read=reads * each,
+        space_bytes=space,
+        parameters=layout.parameters or None,
+        ranks=layout.ranks,
+        whole_ranks=layout.whole_ranks,
+        whole_bytes=layout.whole_bytes(),
+        largest_rank_bytes=largest,
+        tensor_memory_bytes=largest if keys.writer == "torch" else 0,
+    ), warnings

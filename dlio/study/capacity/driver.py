@@ -11,21 +11,20 @@ from dlio.cluster.single_process import FatalHandler
 from dlio.dataset.generation import generated
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
+from dlio.phases.guard import run_and_report
 from dlio.phases.holding import discover_and_hold
 from dlio.phases.places import with_endpoints
-from dlio.phases.train.checks import check_before_work
-from dlio.results.builder import outcome
 from dlio.results.output import logging_to_file
-from dlio.runner import run_and_report
+from dlio.runner import Job
 from dlio.storage.file_system.folders import make_folder
-from dlio.study.capacity.conclusion import UNANSWERED, conclude
-from dlio.study.capacity.search import PREFETCH, THREADS, TRANSFER, Settings, search, tune
-from dlio.study.capacity.trials import Document, Trials
+from dlio.study.capacity.conclusion import conclude
+from dlio.study.capacity.models import CapacityResult, Settings, TrialResult, Tuning
+from dlio.study.capacity.search import search
+from dlio.study.capacity.trials import TrialRunner
+from dlio.study.capacity.tuning import PREFETCH, THREADS, TRANSFER, tune
 from dlio.workload import Workload
 from dlio.workload.keys import changed, value_of, with_defaults
 from dlio.workload.keys.real_model import is_real
-
-SCHEMA = 1
 
 _NOT_IN_TRIALS = (
     "workflow.train",
@@ -39,6 +38,7 @@ _NOT_IN_TRIALS = (
     "metric.size_rule",
     "monitor.frequency",
 )
+_SET_BY_TRIALS = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_last")
 
 
 def _check_answerable(workload: Workload) -> None:
@@ -60,93 +60,93 @@ def _tunable(workload: Workload) -> Settings:
     """Return the workload's values of those keys that tuning tries and that have an effect."""
     reader = workload.reader
     keys = [THREADS]
-    keys += [TRANSFER] * (not reader.use_framework_loader or workload.dataset.format == "tfrecord")
-    keys += [PREFETCH] * (workload.train.overlap and not reader.queue_bytes)
+    if not reader.use_framework_loader or workload.dataset.format == "tfrecord":
+        keys.append(TRANSFER)
+    if workload.train.overlap and not reader.queue_bytes:
+        keys.append(PREFETCH)
     return {key: value_of(workload, key) for key in keys}
 
 
-class Search:
-    """One search, on every rank. After `execute`, even if that raises, `document` may hold what was found."""
+class CapacitySearch:
+    """One search, on every rank. After `execute`, even if that raises, it may have a `result`."""
 
     def __init__(self, workload: Workload, cluster: Cluster, progress: Progress, *, tunes: bool) -> None:
         self._workload = workload
         self._cluster = cluster
         self._progress = progress
         self._tunes = tunes
-        self._started = datetime.now(UTC).isoformat(timespec="seconds")
-        self._answer = UNANSWERED
-        self._warnings = list[str]()
-        self._records = list[Document]()
+        self._so_far = CapacityResult(
+            started=datetime.now(UTC).isoformat(timespec="seconds"), ranks=cluster.size, hosts=len(set(cluster.hosts))
+        )
+        self._trials: list[TrialResult] = []
         self._tuned: Settings | None = None
-        self.document: Document | None = None
+        self.result: CapacityResult | None = None
         self.written: Path | None = None
 
-    def _prepare(self, stack: ExitStack) -> Trials:
-        asked = self._workload
-        cluster = self._cluster
-        progress = self._progress
-        _check_answerable(asked)
-        if idle := changed(asked, *_NOT_IN_TRIALS):
-            self._warnings.append(
-                f"Trials only read and step, at their own length, so these have no effect: {', '.join(idle)}."
+    def _check(self) -> None:
+        workload = self._workload
+        _check_answerable(workload)
+        if unused := changed(workload, *_NOT_IN_TRIALS):
+            self._so_far.warnings.append(
+                f"Trials only read and step, at their own length, so these have no effect: {', '.join(unused)}."
             )
-        resting = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_last")
-        check_before_work(with_defaults(asked, *resting), cluster)
-        progress.warn(self._warnings)
-        if asked.output.log_file and cluster.rank == 0:
-            stack.enter_context(logging_to_file(asked))
-        keep = asked.dataset.keep_files
-        making = generated(asked.loader_settings, cluster, progress, keep=keep, warn=self._warnings.append)
-        made = asked.workflow.generate_data and stack.enter_context(making)
-        if not keep and (not made or made.reused):
-            self._warnings.append("The dataset is kept: dataset.keep_files=false removes only what a search makes.")
-        dataset = discover_and_hold(with_defaults(asked, "workflow.train"), cluster, stack, progress)
-        self._workload = dataset.workload
-        self._warnings += dataset.warnings
-        progress.warn(self._warnings)
-        dataset = replace(dataset, workload=with_defaults(dataset.workload, *resting), warnings=[])
-        interleaves = dataset.workload.reader.access == "stream" and not asked.reader.interleave_files
-        return Trials(dataset, cluster, progress, interleaves=interleaves)
+        Job(with_defaults(workload, *_SET_BY_TRIALS), self._cluster, self._progress).check()
+        self._progress.warn(self._so_far.warnings)
 
-    def _work(self, stack: ExitStack) -> None:
-        trials = self._prepare(stack)
-        self._records = trials.records
-        fed, unfed = search(trials.attempt, self._workload.train.accelerators_per_rank, trials.ceiling.each)
-        best, beyond = (trials.record_of(trial) if trial else None for trial in (fed, unfed))
-        self._answer, warnings = conclude(best, beyond, trials.ceiling, self._cluster.size)
-        self._warnings += trials.warnings + warnings
+    def _generate(self, stack: ExitStack) -> None:
+        workload = self._workload
+        warn = self._so_far.warnings.append
+        keep = workload.dataset.keep_files
+        made_here = False
+        if workload.workflow.generate_data:
+            making = generated(workload.loader_settings, self._cluster, self._progress, keep=keep, warn=warn)
+            made_here = not stack.enter_context(making).reused
+        if not keep and not made_here:
+            warn("The dataset is kept: dataset.keep_files=false removes only what a search makes.")
+
+    def _open_trials(self, stack: ExitStack) -> TrialRunner:
+        asked = self._workload
+        dataset = discover_and_hold(with_defaults(asked, "workflow.train"), self._cluster, stack, self._progress)
+        self._workload = dataset.workload
+        self._so_far.warnings += dataset.warnings
+        self._progress.warn(self._so_far.warnings)
+        dataset = replace(dataset, workload=with_defaults(dataset.workload, *_SET_BY_TRIALS), warnings=[])
+        file_per_thread = dataset.workload.reader.access == "stream" and not asked.reader.interleave_files
+        return TrialRunner(dataset, self._cluster, self._progress, file_per_thread=file_per_thread)
+
+    def _search(self, runner: TrialRunner) -> None:
+        self._trials = runner.results
+        fed, unfed = search(runner.attempt, self._workload.train.accelerators_per_rank, runner.ceiling.per_rank)
+        self._so_far.warnings += runner.warnings
+        conclude(self._so_far, runner.result_of(fed), runner.result_of(unfed), runner.ceiling)
         if self._tunes and (start := fed or unfed):
-            self._tuned = tune(trials.attempt, start, _tunable(self._workload))
+            self._tuned = tune(runner.attempt, start, _tunable(self._workload))
+
+    def _work(self) -> None:
+        self._check()
+        output = self._workload.output
+        with ExitStack() as stack:
+            if output.log_file and self._cluster.rank == 0:
+                stack.enter_context(logging_to_file(output))
+            self._generate(stack)
+            self._search(self._open_trials(stack))
 
     def _report(self, error: BaseException | None) -> None:
-        cluster = self._cluster
-        workload = self._workload
-        tuning = [record for record in self._records if record["settings"]]
-        self.document = {
-            "schema": SCHEMA,
-            **outcome(error),
-            "started": self._started,
-            "ranks": cluster.size,
-            "hosts": len(set(cluster.hosts)),
-            **self._answer,
-            "trials": [record for record in self._records if not record["settings"]],
-            "tuning": {"settings": self._tuned, "trials": tuning} if self._tunes else None,
-            "warnings": self._warnings,
-            "workload": with_endpoints(workload).model_dump(mode="json"),
-        }
-        if cluster.rank == 0:
-            make_folder(workload.output.folder)
-            path = Path(workload.output.folder, "capacity.json")
-            write_results(path.parent, {"capacity": self.document})
-            self.written = path
+        result = self._so_far
+        result.end_with(error)
+        result.trials = [trial for trial in self._trials if not trial.settings]
+        if self._tunes:
+            result.tuning = Tuning(settings=self._tuned, trials=[trial for trial in self._trials if trial.settings])
+        result.workload = with_endpoints(self._workload).model_dump(mode="json")
+        self.result = result
+        if self._cluster.rank == 0:
+            folder = self._workload.output.folder
+            make_folder(folder)
+            write_results(Path(folder), {"capacity": result.to_json()})
+            self.written = Path(folder, "capacity.json")
 
-    def execute(self, on_fatal: FatalHandler | None = None) -> Document:
+    def execute(self, on_fatal: FatalHandler | None = None) -> CapacityResult:
         """Search and write the result. A failure or an interrupt leaves the trials so far."""
-
-        def work() -> None:
-            with ExitStack() as stack:
-                self._work(stack)
-
-        run_and_report(self._workload, self._cluster, work, self._report, self._report, on_fatal)
-        assert self.document is not None
-        return self.document
+        run_and_report(self._workload, self._cluster, self._work, self._report, self._report, on_fatal)
+        assert self.result
+        return self.result

@@ -33,10 +33,10 @@ def load(text, **overrides):
 def test_a_presets_plan_loads_as_the_same_workload_and_has_no_idle_key(name, monkeypatch):
     space = os.statvfs(".")
     monkeypatch.setattr(os, "statvfs", lambda _: space)  # a warning gives the free space, which other tests change
-    planned = plan(dlio.load_workload(name), None, HOSTS)
+    planned = plan(dlio.load_workload(name), None, HOSTS).to_json()
     assert not [warning for warning in planned["warnings"] if "no effect" in warning and not name.startswith("llama_")]
     Path("plan.json").write_text(json.dumps(planned))
-    assert plan(dlio.load_workload("plan.json"), None, HOSTS) == planned
+    assert plan(dlio.load_workload("plan.json"), None, HOSTS).to_json() == planned
 
 
 def test_presets_mean_what_dlios_files_of_their_names_mean(samples_folder):
@@ -66,7 +66,7 @@ def test_presets_mean_what_dlios_files_of_their_names_mean(samples_folder):
     ],
 )
 def test_mlperf_presets_have_the_published_figures(name, files, each, size, batch, seconds, threads, epochs, au):
-    keys = plan(dlio.load_workload(name), 1, HOSTS)["workload"]
+    keys = plan(dlio.load_workload(name), 1, HOSTS).workload
     dataset = keys["dataset"]
     reader = keys["reader"]
     train = keys["train"]
@@ -133,7 +133,7 @@ def test_each_of_dlios_files_runs_when_scaled_down(samples_folder):
     files = [path for path in (samples_folder / "dlio-workloads").iterdir() if not path.stem.endswith("_s3")]
     trained = 0
     for path in files:
-        assert plan(dlio.load_workload(path), None, HOSTS)["schema"] == 1
+        assert plan(dlio.load_workload(path), None, HOSTS).schema == 1
         if not dlio.load_workload(path).workflow.train:
             continue  # checkpoints alone, which their own tests run
         dataset = {"num_files_train": 2, "num_files_eval": 2, "num_samples_per_file": 4, "record_length_bytes": 2048}

@@ -58,11 +58,11 @@ def test_mlperfs_models_have_the_published_sizes(capfd, name, ranks, parameters,
     ],
 )
 def test_a_plan_is_for_the_ranks_that_the_model_needs(name, keys, hosts, ranks):
-    assert plan(dlio.load_workload(name, keys), None, Hosts(hosts, 64 * GIB))["ranks"] == ranks
+    assert plan(dlio.load_workload(name, keys), None, Hosts(hosts, 64 * GIB)).ranks == ranks
 
 
 def test_a_subset_of_an_mlperf_model_is_one_hosts_share():
-    document = plan(dlio.load_workload("llama3_70b", {"checkpoint.mode": "subset"}), 8, HOSTS)
+    document = plan(dlio.load_workload("llama3_70b", {"checkpoint.mode": "subset"}), 8, HOSTS).to_json()
     section = document["checkpoint"]
     assert (section["ranks"], section["whole_ranks"]) == (8, 64)
     assert section["bytes_per_checkpoint"] == pytest.approx(section["whole_bytes"] / 8, rel=1e-6)
@@ -127,7 +127,7 @@ def test_dlios_llama_files_are_planned_and_run_when_scaled_down(samples_folder):
     files = sorted((samples_folder / "dlio-workloads").glob("llama*.yaml"))
     assert len(files) == 5
     for path in files:
-        section = plan(dlio.load_workload(path), None, HOSTS)["checkpoint"]
+        section = plan(dlio.load_workload(path), None, HOSTS).checkpoint.to_json()
         assert section["bytes_per_checkpoint"] == 14 * section["parameters"] > 100 * GIB
         smaller = SMALL | spread(tensor=1, pipeline=1) | {"checkpoint.time_between_checkpoints": 0}
         smaller |= {"checkpoint.num_checkpoints_write": 2, "checkpoint.num_checkpoints_read": 2}

@@ -114,7 +114,7 @@ def test_under_mpiexec():
 def test_the_summary_and_the_plan():
     generate("npz")
     assert "by a DataLoader" in summary(run(reader=REAL), None)
-    assert "own pool" in plan(workload(reader=REAL), 1, Hosts(1, 2**34))["warnings"][-1]
+    assert "own pool" in plan(workload(reader=REAL), 1, Hosts(1, 2**34)).warnings[-1]
 
 
 @pytest.mark.parametrize(

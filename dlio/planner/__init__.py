@@ -1,0 +1,131 @@
+"""What a run would do, worked out without writing anything."""
+
+from dlio.dataset.order import deals_files
+from dlio.errors import UsageError
+from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
+from dlio.phases.places import data_backend, store_rules
+from dlio.phases.resolving import resolve_reader
+from dlio.phases.train.checks import check_counts
+from dlio.phases.train.real_step import resolve_step
+from dlio.pipeline.frameworks.unsupported import check_keys, key_warnings
+from dlio.planner.memory import Hosts, memory_warnings, plan_memory
+from dlio.planner.models import PlannedEvaluation, PlannedIo, PlannedSteps, RunPlan
+from dlio.planner.survey import Survey, survey_dataset
+from dlio.results.mlperf import size_rule, too_small
+from dlio.results.models.run import SizeRule
+from dlio.storage.options import ReadOptions
+from dlio.workload import Workload
+from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluation, of_evaluation
+from dlio.workload.keys import completed
+from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.real_model import is_real
+from dlio.workload.times import Duration
+from dlio.workload.unused_keys import idle_without_training
+
+__all__ = ["Hosts", "least_files_for_mlperf", "plan"]
+
+
+def _step_seconds(workload: Workload) -> float | None:
+    return None if is_real(workload) else Duration.of(workload, "train.computation_time").drawn_mean()
+
+
+def _steps(survey: Survey, epochs: int) -> PlannedSteps:
+    steps = epochs * survey.steps_per_epoch
+    step_seconds = _step_seconds(survey.workload)
+    epoch_samples = int(survey.rank_samples.sum())
+    return PlannedSteps(
+        epochs=epochs,
+        steps_per_epoch=survey.steps_per_epoch,
+        steps=steps,
+        samples=epochs * epoch_samples,
+        samples_dropped=epochs * (survey.dataset.samples - epoch_samples),
+        compute_seconds=None if step_seconds is None else steps * step_seconds,
+    )
+
+
+def _io(survey: Survey, epochs: int) -> PlannedIo:
+    reader = survey.workload.reader
+    if reader.data_loader == "synthetic":
+        return PlannedIo(bytes_read=0, bytes_per_second_needed=None)
+    dataset_bytes = round(survey.dataset.bytes * survey.read_share)
+    epoch_bytes = dataset_bytes * int(survey.rank_samples.sum()) // survey.dataset.samples
+    reading_epochs = min(epochs, 1) if reader.read_type == "memory" else epochs
+    step_seconds = _step_seconds(survey.workload)
+    needed = epoch_bytes / survey.steps_per_epoch / step_seconds if epoch_bytes and step_seconds else None
+    return PlannedIo(bytes_read=reading_epochs * epoch_bytes, bytes_per_second_needed=needed)
+
+
+def _add_evaluation(planned: RunPlan, workload: Workload) -> None:
+    epochs = len(evaluated_epochs(workload))
+    if not epochs and not (workload.workflow.generate_data and workload.dataset.num_files_eval):
+        return
+    with evaluating():
+        survey = survey_dataset(for_evaluation(workload), planned.ranks if epochs else 1)
+    planned.warnings += of_evaluation(survey.warnings, planned.warnings)
+    steps = _steps(survey, epochs)
+    planned.evaluation = steps.extended(PlannedEvaluation, dataset=survey.dataset, io=_io(survey, epochs))
+
+
+def _reader_warnings(workload: Workload) -> list[str]:
+    backend = data_backend(workload)
+    warnings = []
+    if workload.reader.use_framework_loader:
+        check_keys(backend, workload.loader_settings)
+        warnings += key_warnings(workload.loader_settings)
+        warnings.append("The bytes read and the memory are those of dlio's own pool. A framework's loader takes more.")
+    try:
+        backend.check_reading(ReadOptions.of(workload.loader_settings))
+    except UsageError as refusal:  # This is only a warning, since the run may be meant for another host.
+        warnings.append(f"A run here would be refused: {refusal}")
+    return warnings
+
+
+def _size_rule(survey: Survey, ranks: int, hosts: Hosts) -> SizeRule:
+    memory_bytes = hosts.number * hosts.memory_bytes
+    dataset = survey.dataset
+    return size_rule(survey.workload.loader_settings, ranks, memory_bytes, dataset.samples, dataset.files)
+
+
+def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
+    """Return the fewest files that meet MLPerf Storage's size rule. Ranks that take whole files get as many each."""
+    if not workload.workflow.train and not workload.workflow.generate_data:
+        raise UsageError(
+            "the size rule is for a dataset, and this workload has none. Leave out --hosts and --host-memory."
+        )
+    survey = survey_dataset(workload, 1)
+    files = _size_rule(survey, ranks, hosts).least_files
+    keys = {"dataset.num_files_train": max(files, ranks), "reader.file_access": workload.reader.file_access}
+    enlarged = resolve_reader(completed(survey.workload, keys), ranks)
+    return -(-files // ranks) * ranks if deals_files(enlarged.loader_settings, ranks) else files
+
+
+def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
+    """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
+    check_counts(workload)
+    ranks = ranks or ranks_needed(workload, hosts.number)
+    workload = resolve_step(workload)
+    workflow = workload.workflow
+    planned = RunPlan(ranks=ranks, hosts=hosts.number, accelerators=ranks * workload.train.accelerators_per_rank)
+    unused_keys = [] if workflow.train else idle_without_training(workload, store_rules(workload))
+    steps_per_epoch = 0
+    if workflow.train or workflow.generate_data or not runs_alone(workload):
+        survey = survey_dataset(workload, ranks)
+        epochs = workload.train.epochs if workflow.train else 0
+        steps_per_epoch = survey.steps_per_epoch if workflow.train else 0
+        planned.warnings = survey.warnings + unused_keys + _reader_warnings(survey.workload)
+        planned.warnings += memory_warnings(survey, ranks, hosts)
+        planned.dataset = survey.dataset
+        planned.memory = plan_memory(survey, ranks, hosts)
+        planned.train = _steps(survey, epochs)
+        planned.io = _io(survey, epochs)
+        _add_evaluation(planned, workload)
+        if workload.metric.size_rule:
+            planned.size_rule = _size_rule(survey, ranks, hosts)
+            planned.warnings += too_small(planned.size_rule, survey.dataset.samples)
+        workload = survey.workload
+    else:
+        planned.warnings = unused_keys
+    planned.checkpoint, checkpoint_warnings = plan_checkpoints(workload, ranks, steps_per_epoch)
+    planned.warnings += checkpoint_warnings
+    planned.workload = workload.model_dump(mode="json")
+    return planned

@@ -1,0 +1,117 @@
+"""Finds out what a dataset is: from the keys if they describe it, and else from its files."""
+
+import os
+from dataclasses import dataclass
+
+from dlio._native.columns import Ints
+from dlio.cluster import Cluster
+from dlio.dataset.manifest import MANIFEST
+from dlio.dataset.order import Sampler, ShuffleSeeds, dealt, delivered, steps_for
+from dlio.dataset.writing import expected_bytes, writer_for
+from dlio.formats.recipe import Recipe
+from dlio.phases.discovery import discover
+from dlio.phases.places import data_backend
+from dlio.phases.resolving import is_described, rereading, resolve_recipe
+from dlio.pipeline.sizing import SizingInputs
+from dlio.planner.models import PlannedDataset
+from dlio.units import format_bytes
+from dlio.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """A dataset, and how the ranks would share it."""
+
+    workload: Workload  # with what was found filled in
+    dataset: PlannedDataset
+    rank_samples: Ints  # that each rank takes in an epoch
+    sizing_inputs: SizingInputs
+    read_share: float  # of the files' bytes
+    warnings: list[str]
+
+    @property
+    def most_rank_samples(self) -> int:
+        return int(self.rank_samples.max())
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return steps_for(self.workload.loader_settings, self.most_rank_samples)
+
+
+def _folder_warnings(workload: Workload, dataset_bytes: int) -> list[str]:
+    folder = workload.dataset.data_folder
+    backend = data_backend(workload)
+    if not workload.workflow.generate_data:
+        return [] if backend.may_exist(folder) else [f"{folder} does not exist, and workflow.generate_data is false."]
+    free = backend.free_bytes(folder)
+    if free is None or dataset_bytes <= free:
+        return []
+    if backend.may_exist(os.path.join(folder, MANIFEST[workload.dataset.split])):  # It may be reused.
+        return []
+    return [f"The dataset does not fit: {folder} has {format_bytes(free)} free."]
+
+
+def _from_keys(asked: Workload, ranks: int) -> Survey:
+    writer = writer_for(Recipe.of(asked.dataset, asked.train.seed))
+    recipe = writer.recipe
+    files = recipe.num_files_train
+    workload, warnings = resolve_recipe(asked, recipe, ranks, files)
+    settings = workload.loader_settings
+    dataset = PlannedDataset(
+        found_from="keys",
+        files=files,
+        samples=recipe.samples,
+        sample_bytes=recipe.samples * (workload.dataset.record_length_bytes or 0),
+        bytes=expected_bytes(writer),
+    )
+    warnings += rereading(workload, ranks, stream_compressed=writer.stream_compressed, together=writer.together)
+    warnings += _folder_warnings(workload, dataset.bytes)
+    decoding_copies = recipe.enable_chunking or recipe.format == "csv" or workload.dataset.decode_images
+    sizing_inputs = SizingInputs(
+        stored_bytes=recipe.record_length_bytes,
+        decoded_bytes=recipe.record_length_bytes if decoding_copies else 0,
+        samples_a_file=recipe.num_samples_per_file,
+        samples=-(-recipe.samples // ranks),
+        together=1 if writer.stream_compressed else writer.together,
+        even=not recipe.record_length_bytes_stdev,
+        group=writer.together if writer.stream_compressed else 1,
+    )
+    return Survey(
+        workload=workload,
+        dataset=dataset,
+        rank_samples=delivered(settings, dealt(settings, files, recipe.num_samples_per_file, ranks)),
+        sizing_inputs=sizing_inputs,
+        read_share=writer.read_share(asked.dataset),
+        warnings=warnings,
+    )
+
+
+def _from_discovery(asked: Workload, ranks: int) -> Survey:
+    found = discover(asked, Cluster(), ranks=ranks)
+    index = found.index
+    settings = found.workload.loader_settings
+    dataset = PlannedDataset(
+        found_from="keys" if found.index_seconds is None else "files",
+        files=len(index.paths),
+        samples=index.samples,
+        sample_bytes=index.samples * (found.workload.dataset.record_length_bytes or 0),
+        bytes=int(index.file_bytes.sum()),
+    )
+    return Survey(
+        workload=found.workload,
+        dataset=dataset,
+        rank_samples=Sampler(index, settings, ShuffleSeeds.of(settings, 0, 0), 0, ranks).sizes,
+        sizing_inputs=SizingInputs.of(index, ranks),
+        read_share=index.read_share,
+        warnings=found.warnings,
+    )
+
+
+def survey_dataset(workload: Workload, ranks: int) -> Survey:
+    if workload.reader.data_loader != "synthetic" and is_described(workload):
+        survey = _from_keys(workload, ranks)
+    else:
+        survey = _from_discovery(workload, ranks)
+    if survey.workload.workflow.train and not survey.most_rank_samples:
+        survey.warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
+    return survey
