@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dlio.cli.arguments import Parser, count, load, split_overrides
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.compute.selection import check_devices, own_device
 from dlio.units import format_bytes, format_seconds, parse_bytes
+
+if TYPE_CHECKING:
+    from dlio.compute.bandwidth import Bandwidths
 
 _SIZES = (1 << 20, 16 << 20, 256 << 20)
 
@@ -33,17 +36,17 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     devices = load(None, split_overrides([f"model.device={options.device}"]), options, terminal).model.device
     with cluster.together():
         check_devices(devices, "pytorch")
-        from dlio.compute.bandwidth import measure
+        from dlio.compute.bandwidth import Bandwidths, measure  # It imports PyTorch, which takes seconds.
 
         own = measure(own_device(devices, cluster), options.size or _SIZES, options.repeats, cluster)
-        terminal.answer({"schema": 1, "devices": cluster.gather(own)}, _describe)
+        terminal.answer(Bandwidths(devices=cluster.gather(own)), _describe)
 
 
-def _describe(found: dict[str, Any]) -> str:
+def _describe(found: "Bandwidths") -> str:
     rows = []
-    for device in found["devices"]:
-        rows.append((f"{device['device']} on {device['host']}", device["device_name"] or "its own memory"))
-        for copy in device["copies"]:
-            case = f"  {format_bytes(copy['bytes'])}, {copy['memory']}, {copy['direction'].replace('_', ' ')}"
-            rows.append((case, f"{format_bytes(copy['bytes_per_second'])}/s, {format_seconds(copy['seconds'])}"))
+    for device in found.devices:
+        rows.append((f"{device.device} on {device.host}", device.device_name or "its own memory"))
+        for copy in device.copies:
+            case = f"  {format_bytes(copy.bytes)}, {copy.memory}, {copy.direction.replace('_', ' ')}"
+            rows.append((case, f"{format_bytes(copy.bytes_per_second)}/s, {format_seconds(copy.seconds)}"))
     return columns(rows)

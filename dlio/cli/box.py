@@ -6,14 +6,15 @@ from pathlib import Path
 from dlio.cli.arguments import Parser
 from dlio.cli.terminal import Terminal
 from dlio.compat.sweeps import SWEEP_TRANSLATORS
-from dlio.study.box import ENGINES, Box, write_box
+from dlio.study.box import Box, write_box
+from dlio.study.box_scripts import ENGINES, ImageOptions
 from dlio.study.launch.package import EXTRAS
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:
     description = "Package a sweep with this very dlio: a Dockerfile, an Apptainer definition, build.sh and run.sh."
     parser = Parser("dlio box", description, terminal, keys=False)
-    add = parser.add_argument  # each second spelling is MLBox's
+    add = parser.add_argument  # The second spelling of an option is MLBox's.
     add("--config", required=True, metavar="FILE", help="what `dlio sweep --config` takes")
     add("--output", "--work_dir", type=Path, default="box", metavar="DIR", help="a new or empty folder (%(default)s)")
     add("--base-image", "--base_image", default="python:3.12", metavar="NAME", help="to build on (%(default)s)")
@@ -25,8 +26,14 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     options = parser.parse_args(words)
     if options.hashtag:
         terminal.warn(["--hashtag has no effect: a box holds the dlio that makes it."])
-    choices = {name: getattr(options, name) for name in ("base_image", "image", "engine", "extra", "gpus")}
-    box = terminal.cluster.first(lambda: write_box(options.config, options.output, SWEEP_TRANSLATORS, **choices))
+    image = ImageOptions(
+        base_image=options.base_image,
+        name=options.image,
+        engine=options.engine,
+        extras=options.extra,
+        gpus=options.gpus,
+    )
+    box = terminal.cluster.first(lambda: write_box(options.config, options.output, SWEEP_TRANSLATORS, image))
     terminal.answer(box, _describe)
 
 

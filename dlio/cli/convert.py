@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dlio.cli.arguments import Parser, count
-from dlio.cli.model_options import add_model_options, keys_from, preparation_from, several
+from dlio.cli.model_options import add_model_options, keys_from, several, transform_from
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.errors import UsageError
 from dlio.models.sources import source_of
-from dlio.study.conversion import CALIBRATION_SAMPLES, SUFFIXES, Conversion, convert
+from dlio.study.conversion import CALIBRATION_SAMPLES, SUFFIXES, Conversion, ConversionResult, convert
 from dlio.units import format_bytes, plural
 
 
@@ -33,7 +32,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     options = parser.parse_args(words)
     keys = keys_from(options, terminal)
 
-    def work() -> dict[str, Any]:
+    def work() -> ConversionResult:
         source = source_of(options.model)
         named = {suffix: name for name, suffix in SUFFIXES.items()}.get(options.output.suffix.lower())
         if named and options.to not in (None, named):
@@ -43,18 +42,18 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         if options.framework and source.kind != "function":
             raise UsageError(f"--framework is only for a package.module:function, and {source.name} is not one.")
         job = Conversion(
-            source,
-            options.framework or source.frameworks[0],
-            options.to or named or ("openvino" if source.kind == "ir" else "onnx"),
-            options.output,
-            options.precision and keys.model.precision,
-            tuple(dict.fromkeys(options.batch_size or [None])),
-            options.input_shape,
-            keys.train.seed,
-            options.samples,
-            options.images,
-            preparation_from(options),
-            options.symmetric,
+            source=source,
+            framework=options.framework or source.frameworks[0],
+            format=options.to or named or ("openvino" if source.kind == "ir" else "onnx"),
+            output=options.output,
+            precision=keys.model.precision if options.precision else None,
+            batches=tuple(dict.fromkeys(options.batch_size or [None])),
+            input_shape=options.input_shape,
+            seed=keys.train.seed,
+            samples=options.samples,
+            images=options.images,
+            transform=transform_from(options),
+            symmetric=options.symmetric,
         )
         return convert(job)
 
@@ -63,14 +62,14 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     terminal.answer(found, _describe)
 
 
-def _describe(found: dict[str, Any]) -> str:
-    rows = [("Model", f"{found['model']}, in {found['precision']}")]
-    if (calibration := found["calibration"]) and calibration["folder"]:
-        rows.append(("Calibrated", f"on {plural(calibration['samples'], 'image')} of {calibration['folder']}"))
+def _describe(found: ConversionResult) -> str:
+    rows = [("Model", f"{found.model}, in {found.precision}")]
+    if (calibration := found.calibration) and calibration.folder:
+        rows.append(("Calibrated", f"on {plural(calibration.samples, 'image')} of {calibration.folder}"))
     elif calibration:
-        samples = plural(calibration["samples"], "random sample")
+        samples = plural(calibration.samples, "random sample")
         rows.append(("Calibrated", f"on {samples}, which is enough to time it. For accuracy, give --images."))
-    for file in found["files"]:
-        batches = f"batches of {file['batch_size'] or 'any size'}, samples of {file['input_shape']}"
-        rows.append(("Wrote", f"{file['path']}: {format_bytes(file['bytes'])}, {batches}"))
+    for file in found.files:
+        batches = f"batches of {file.batch_size or 'any size'}, samples of {file.input_shape}"
+        rows.append(("Wrote", f"{file.path}: {format_bytes(file.bytes)}, {batches}"))
     return columns(rows)

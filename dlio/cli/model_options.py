@@ -11,7 +11,7 @@ from dlio.errors import UsageError
 from dlio.study.images import ImageTransform
 from dlio.workload import Workload
 
-_PREPARING = ("resize", "crop", "mean", "scale", "bgr")
+_TRANSFORM_OPTIONS = ("resize", "crop", "mean", "scale", "bgr")
 
 
 def number(what: str, fits: Callable[[float], bool]) -> Callable[[str], float]:
@@ -59,8 +59,8 @@ def add_model_options(parser: Parser, precision: str, images: str, samples: str)
     )
 
 
-def preparation_from(options: argparse.Namespace) -> ImageTransform:
-    given = {name: value for name in _PREPARING if (value := getattr(options, name)) is not None}
+def transform_from(options: argparse.Namespace) -> ImageTransform:
+    given = {name: value for name in _TRANSFORM_OPTIONS if (value := getattr(options, name)) is not None}
     if given and not options.images:
         raise UsageError(f"--{next(iter(given))} is for --images, which is not given.")
     return ImageTransform(**given)

@@ -1,11 +1,11 @@
-"""Starts this process again with Darshan's library preloaded: before MPI starts, and so before a workload is read."""
+"""Restarts this process with Darshan's library preloaded. That must come before MPI starts."""
 
 import os
 import sys
 
 
 def preload(library: str) -> None:
-    """Return if it is preloaded already, or cannot be, which a run that asks for Darshan then says."""
+    """Return only if the library is preloaded already, or is missing. A run that needs it then says so."""
     path = os.path.abspath(library)
     loaded = os.environ.get("LD_PRELOAD", "")
     if path not in loaded and os.path.isfile(path):

@@ -9,6 +9,7 @@ import yaml
 
 from dlio.study.launch.keys import Launch
 from dlio.study.sweep.config import Sweep
+from dlio.workload import Parameters
 from dlio.workload.schema import declared_keys
 
 _MEANINGS = {key: field.description for key, field in (*declared_keys(), *Sweep.model_fields.items())}
@@ -29,14 +30,17 @@ def _lines(tree: Mapping[str, Any], prefix: str, indent: str) -> Iterator[str]:
             yield ""
         meaning = (_MEANINGS.get(prefix + name) or "").replace("`", "")
         yield from (f"{indent}# {line}" for line in textwrap.wrap(meaning, _WIDTH - len(indent)))
-        yield f"{indent}{_on_one_line(name)}:" + ("" if section else f" {_on_one_line(value)}")
         if section:
-            yield from _lines(value, "" if name in ("parameters", "variables") else f"{prefix}{name}.", indent + "  ")
+            yield f"{indent}{_on_one_line(name)}:"
+            holds_whole_keys = name in ("parameters", "variables")
+            yield from _lines(value, "" if holds_whole_keys else f"{prefix}{name}.", indent + "  ")
+        else:
+            yield f"{indent}{_on_one_line(name)}: {_on_one_line(value)}"
 
 
-def in_sections(values: Mapping[str, Any]) -> dict[str, Any]:
+def in_sections(values: Mapping[str, Any]) -> Parameters:
     """Nest dotted keys one level deep."""
-    tree: dict[str, Any] = {}
+    tree: Parameters = {}
     for key, value in values.items():
         section, _, name = key.partition(".")
         if name and isinstance(tree.setdefault(section, {}), dict):

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, TextIO, TypeVar
+from typing import TYPE_CHECKING, TextIO, TypeVar
 
 from dlio.atomic import json_text
 from dlio.cluster import Cluster
+from dlio.documents import Json, Model
 from dlio.meters.progress import Progress, log
 from dlio.redaction import redact_text
 from dlio.units import format_bytes
@@ -18,7 +19,7 @@ from dlio.units import format_bytes
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-_Answer = TypeVar("_Answer", bound="DataclassInstance | dict[str, Any]")
+_Answer = TypeVar("_Answer", bound="Model | DataclassInstance | Json")
 
 _FIRST_LINE_SECONDS = 2
 _LINE_SECONDS = 10
@@ -30,6 +31,12 @@ def tell(text: str) -> None:
         if sys.stderr:
             sys.stderr.write(redact_text(text))
             sys.stderr.flush()
+
+
+def _as_json(outcome: "Model | DataclassInstance | Json") -> Json:
+    if isinstance(outcome, Model):
+        return outcome.to_json()
+    return outcome if isinstance(outcome, dict) else asdict(outcome)
 
 
 class _LogHandler(logging.Handler):
@@ -58,24 +65,26 @@ class Terminal(Progress):
         self.cluster = cluster
         self.speaks = cluster.rank == 0
         self._answered = False
-        self._as_json = as_json
+        self._prints_json = as_json
         self._handler = _LogHandler(cluster)
         log.handlers[:] = [self._handler]
         log.setLevel(logging.INFO)
 
     def warn(self, warnings: Iterable[str]) -> None:
         """Print the warnings that are new. They bypass `output.log_file`, which gets them all from the result."""
-        for text in warnings if self.speaks and log.isEnabledFor(logging.WARNING) else ():
+        if not self.speaks or not log.isEnabledFor(logging.WARNING):
+            return
+        for text in warnings:
             self._handler.handle(logging.makeLogRecord({"levelno": logging.WARNING, "msg": text}))
 
     def answer(self, outcome: _Answer, describe: Callable[[_Answer], str]) -> None:
         """Print a command's outcome, as JSON or in the words that `describe` gives, and its warnings."""
         if not self.speaks:
             return
-        document = outcome if isinstance(outcome, dict) else asdict(outcome)
+        document = _as_json(outcome)
         self.warn(document.get("warnings", ()))
         self._answered = True
-        if self._as_json:
+        if self._prints_json:
             self._print(json_text(document))
         elif text := describe(outcome):
             self._print(redact_text(text) + "\n")
@@ -84,7 +93,7 @@ class Terminal(Progress):
         with suppress(BrokenPipeError):
             try:
                 print(text, end="", file=self.out, flush=True)
-            except UnicodeEncodeError:  # users' text, in a locale that lacks its letters
+            except UnicodeEncodeError:  # The locale lacks some letters of a user's text.
                 print(text.encode("ascii", "backslashreplace").decode(), end="", file=self.out, flush=True)
 
     def execute(self, work: Callable[[Callable[[BaseException], None]], object], answer: Callable[[], None]) -> None:
@@ -105,7 +114,7 @@ class Terminal(Progress):
         status = "interrupted" if interrupted else "failed"
         message = redact_text(str(error))
         tell("dlio: interrupted\n" if interrupted else f"dlio: error: {message}\n")
-        if self._as_json and not self._answered:
+        if self._prints_json and not self._answered:
             self._print(json.dumps({"schema": 1, "status": status, "error": message or status}) + "\n")
 
     @contextmanager
@@ -140,7 +149,7 @@ def _bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
 
     columns = (title, progress.BarColumn(), "{task.description}", progress.TimeRemainingColumn())
-    # Drawn by rich's own thread, so that the step's thread pays for an update of a number and no more.
+    # rich draws on a thread of its own, so the thread that steps only updates a number.
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
         task = bars.add_task(_amount(0, total, unit), total=total)
         yield lambda done: bars.update(task, completed=done, description=_amount(done, total, unit))

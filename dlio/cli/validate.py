@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dlio.cli.arguments import Parser, count
-from dlio.cli.model_options import add_model_options, keys_from, number, preparation_from
+from dlio.cli.model_options import add_model_options, keys_from, number, transform_from
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.errors import CheckFailedError, UsageError
 from dlio.models.sources import FRAMEWORKS, source_of
-from dlio.study.validation import RANDOM_SAMPLES, TOLERANCES, Validation, validate
+from dlio.study.validation import RANDOM_SAMPLES, TOLERANCES, RunFinding, Validation, ValidationResult, validate
 from dlio.units import plural
 
 
@@ -52,55 +51,57 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     options = parser.parse_intermixed_args(words)
     keys = keys_from(options, terminal)
 
-    def work() -> dict[str, Any]:
+    def work() -> ValidationResult:
         if options.labels and not options.images:
             raise UsageError("--labels is for --images, which is not given.")
         if len(keys.model.device) > 1:
             raise UsageError("--device takes one device.")
+        least_accuracy = {1: options.min_top1, 5: options.min_top5}
         job = Validation(
-            tuple(map(source_of, (options.model, *options.others))),
-            tuple(options.framework or ()),
-            options.precision and keys.model.precision,
-            keys.model.device[0],
-            options.provider,
-            options.input_shape,
-            keys.train.seed,
-            options.batch_size,
-            options.samples,
-            options.tolerance,
-            options.images,
-            options.labels,
-            preparation_from(options),
-            {top: least for top in (1, 5) if (least := getattr(options, f"min_top{top}")) is not None},
+            sources=tuple(map(source_of, (options.model, *options.others))),
+            frameworks=tuple(options.framework or ()),
+            precision=keys.model.precision if options.precision else None,
+            device=keys.model.device[0],
+            provider=options.provider,
+            input_shape=options.input_shape,
+            seed=keys.train.seed,
+            batch_size=options.batch_size,
+            samples=options.samples,
+            tolerance=options.tolerance,
+            images=options.images,
+            labels=options.labels,
+            transform=transform_from(options),
+            least_accuracy={top: least for top, least in least_accuracy.items() if least is not None},
         )
         return validate(job, terminal)
 
     with terminal.cluster.together():
         found = terminal.cluster.first(work)
     terminal.answer(found, _describe)
-    if failed := [run for run in found["runs"] if not run["holds"]]:
-        more = f", and so {'does' if len(failed) == 2 else 'do'} {len(failed) - 1} more" * (len(failed) > 1)
-        raise CheckFailedError(f"{failed[0]['model']} fails in {failed[0]['framework']}{more}: {failed[0]['fault']}.")
+    if failed := [run for run in found.runs if not run.holds]:
+        first, *others = failed
+        more = f", and so {'does' if len(others) == 1 else 'do'} {len(others)} more" if others else ""
+        raise CheckFailedError(f"{first.model} fails in {first.framework}{more}: {first.fault}.")
 
 
-def _run(run: dict[str, Any]) -> str:
-    stored = f" from {run['stored_precision']} weights" * (run["stored_precision"] not in (run["precision"], "float32"))
-    parts = [f"{run['model']} in {run['framework']}, {run['precision']}{stored}, on {run['device']}"]
-    if run["top1"] is not None:
-        parts.append(f"top-1 {run['top1']:.2%}, top-5 {run['top5']:.2%}")
-    if run["fault"]:
-        parts.append(run["fault"])
-    elif run["difference"] is not None:
-        parts.append(f"differs by {run['difference']:.2g}, within {run['tolerance']:g}")
+def _run(run: RunFinding) -> str:
+    stored = "" if run.stored_precision in (run.precision, "float32") else f" from {run.stored_precision} weights"
+    parts = [f"{run.model} in {run.framework}, {run.precision}{stored}, on {run.device}"]
+    if run.top1 is not None:
+        parts.append(f"top-1 {run.top1:.2%}, top-5 {run.top5:.2%}")
+    if run.fault:
+        parts.append(run.fault)
+    elif run.difference is not None:
+        parts.append(f"differs by {run.difference:.2g}, within {run.tolerance:g}")
     return "; ".join(parts)
 
 
-def _describe(found: dict[str, Any]) -> str:
-    reference, *others = found["runs"]
+def _describe(found: ValidationResult) -> str:
+    reference, *others = found.runs
     rows = [
-        ("Input", plural(found["samples"], "image" if found["input"] == "images" else "random sample")),
+        ("Input", plural(found.samples, "image" if found.input == "images" else "random sample")),
         ("Reference", _run(reference)),
-        *(("Agrees" if run["holds"] else "FAILS", _run(run)) for run in others),
-        *(("Not run", f"{one['model']} in {one['framework']}: {one['reason']}") for one in found["skipped"]),
+        *(("Agrees" if run.holds else "FAILS", _run(run)) for run in others),
+        *(("Not run", f"{skip.model} in {skip.framework}: {skip.reason}") for skip in found.skipped),
     ]
     return columns(rows)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.dataset.writing import writer_for
+from dlio.documents import Model, means
 from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats import NAME_PATTERNS, format_named
 from dlio.formats.base import Description, Index, examples
@@ -18,30 +19,68 @@ from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.phases.discovery import Discovered, discover
 from dlio.phases.places import data_backend
-from dlio.workload import Workload, load_workload
+from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import IMAGES
 
-Document = dict[str, Any]
+_MOST_PATHS_FOR_FOLDERS = 10**5
 
 
-def _distribution(values: NDArray[Any], weights: NDArray[Any]) -> Document:
+class Distribution(Model):
+    """Sizes or counts."""
+
+    min: int = means("The least.")
+    p50: int = means("The median.")
+    p99: int = means("The 99th percentile.")
+    max: int = means("The most.")
+    mean: float = means("The mean.")
+    stdev: float = means("The standard deviation.")
+
+
+class IndexCost(Model):
+    """What it took to index the files."""
+
+    seconds: float | None = means("How long.")
+    bytes_read: int | None = means("Of the files.")
+
+
+class Inspection(Model):
+    """What `dlio inspect --json` prints."""
+
+    schema: int = means("The version of this format.", default=1)
+    path: str = means("The folder, file or glob.")
+    format: str = means("Of the files.")
+    files: int = means("How many there are.")
+    files_passed_over: int = means("Others that lie among them.")
+    samples: int = means("In all of them.")
+    bytes: int = means("That they take.")
+    file_bytes: Distribution = means("The size of a file.")
+    samples_per_file: Distribution = means("The samples in one.")
+    sample_bytes: Distribution = means("The size of a sample.")
+    dtype: str | None = means("Of the samples' elements, or `null` if they differ.")
+    shape: list[int] | None = means("Of a sample, or `null` if they differ. An axis of -1 varies in length.")
+    key: str | None = means("The array, column or feature that holds the samples.")
+    keys: list[str] = means("All those of the first file.")
+    layout: str = means("How the first file stores its samples, in words.")
+    compression: str = means("Of the first file.")
+    index: IndexCost = means("The indexing.")
+    imitation: Parameters | None = means("The `dataset` keys that generate its like, if dlio can.", default=None)
+    warnings: list[str] = means("What a run would warn of.")
+
+
+def _distribution(values: NDArray[Any], weights: NDArray[Any]) -> Distribution:
     order = np.argsort(values)
     mean = np.average(values, weights=weights)
-    ranks = np.searchsorted(np.cumsum(weights[order]), np.array([0.5, 0.99]) * weights.sum())
-    median, tail = values[order][ranks].tolist()
-    stdev = float(np.sqrt(np.average((values - mean) ** 2, weights=weights)))
-    return {
-        "min": int(values.min()),
-        "p50": median,
-        "p99": tail,
-        "max": int(values.max()),
-        "mean": float(mean),
-        "stdev": stdev,
-    }
+    positions = np.searchsorted(np.cumsum(weights[order]), np.array([0.5, 0.99]) * weights.sum())
+    p50, p99 = values[order][positions].tolist()
+    variance = np.average((values - mean) ** 2, weights=weights)
+    return Distribution(
+        min=int(values.min()), p50=p50, p99=p99, max=int(values.max()), mean=float(mean), stdev=float(np.sqrt(variance))
+    )
 
 
-def _sample_sizes(index: Index) -> Document:
+def _sample_sizes(index: Index) -> Distribution:
+    """Where a file gives the sizes of only some of its samples, those stand for all of them."""
     sizes = array("q")
     weights = array("d")
     for layout in index.layouts:
@@ -52,14 +91,16 @@ def _sample_sizes(index: Index) -> Document:
     return _distribution(np.frombuffer(sizes, np.int64), np.frombuffer(weights))
 
 
-def _found(workload: Workload, alone: Cluster, progress: Progress) -> Discovered:
-    """Where the files hold several arrays, take the first that can be read."""
+def _discover(workload: Workload, cluster: Cluster, progress: Progress) -> Discovered:
+    """Index the dataset. Where the files hold several arrays, take the first that can be read."""
     try:
-        return discover(workload, alone, progress)
+        return discover(workload, cluster, progress)
     except AmbiguousArrayError as error:
-        for key in () if workload.dataset.key else error.choices:
+        if workload.dataset.key:
+            raise
+        for key in error.choices:
             try:
-                dataset = discover(completed(workload, {"dataset.key": key}), alone, progress)
+                dataset = discover(completed(workload, {"dataset.key": key}), cluster, progress)
             except UsageError:
                 continue
             dataset.warnings.append(
@@ -69,83 +110,106 @@ def _found(workload: Workload, alone: Cluster, progress: Progress) -> Discovered
         raise
 
 
-def _describe(dataset: Discovered, name: str) -> Description:
+def _describe_first_file(dataset: Discovered, format_name: str) -> Description:
     index = dataset.index
+    workload = dataset.workload
     assert dataset.scanned
     file = next(file for file, layout in enumerate(dataset.scanned) if layout.count)
-    with closing(
-        data_backend(dataset.workload).file_opener(index.paths, dataset.workload.reader.transfer_size)
-    ) as opener:
+    with closing(data_backend(workload).file_opener(index.paths, workload.reader.transfer_size)) as opener:
         source = opener.open(file, int(index.file_bytes[file]), Meter())
-        return format_named(name).describe(source, dataset.scanned[file], dataset.workload.dataset)
+        return format_named(format_name).describe(source, dataset.scanned[file], workload.dataset)
 
 
-def _imitation(found: Document, description: Description, dataset: Discovered) -> Document | None:
-    """Return the `dataset` keys that generate the like of it, with no name or byte of its own."""
-    name = found["format"]
-    sizes = found["sample_bytes"]
-    index = dataset.index
-    if name not in NAME_PATTERNS:
-        return None
+def _count_keys(index: Index) -> Parameters:
     files = int((index.counts > 0).sum())
-    keys: Document = {"format": name, "num_files_train": files, "num_samples_per_file": round(index.samples / files)}
-    folders = {os.path.dirname(index.paths[file]) for file in range(min(len(index.paths), 10**5))}
+    keys = {"num_files_train": files, "num_samples_per_file": round(index.samples / files)}
+    folders = {os.path.dirname(index.paths[file]) for file in range(min(len(index.paths), _MOST_PATHS_FOR_FOLDERS))}
     if len(folders) > 1:
         keys["num_subfolders_train"] = len(folders)
-    dtype = np.dtype(next(x.dtype for x in index.layouts if x.count))
-    typed = name not in ("csv", "tfrecord", *IMAGES) and dtype.kind in "iufc" and found["dtype"] is not None
-    shaped = typed and found["shape"] and -1 not in found["shape"]
+    return keys
+
+
+def _sample_keys(found: Inspection, description: Description, index: Index) -> Parameters:
+    """Return the keys for the samples' type, their shape or size, and their chunks."""
+    keys: Parameters = {}
+    dtype = np.dtype(next(layout.dtype for layout in index.layouts if layout.count))
+    typed = found.format not in ("csv", "tfrecord", *IMAGES) and dtype.kind in "iufc" and found.dtype is not None
+    shaped = typed and found.shape and -1 not in found.shape
     if typed:
         keys["record_element_type"] = dtype.name
     if shaped:
-        keys["record_dims"] = found["shape"]
+        keys["record_dims"] = found.shape
     else:
-        element = dtype.itemsize if typed else 1
-        keys["record_length_bytes"] = max(1, round(sizes["mean"] / element)) * element
-        keys |= {"record_length_bytes_stdev": round(sizes["stdev"])} if round(sizes["stdev"]) else {}
+        element_bytes = dtype.itemsize if typed else 1
+        keys["record_length_bytes"] = max(1, round(found.sample_bytes.mean / element_bytes)) * element_bytes
+        if stdev := round(found.sample_bytes.stdev):
+            keys["record_length_bytes_stdev"] = stdev
     if description.chunk and shaped:
         keys["chunk_dims"] = list(description.chunk)
     elif description.chunk:
-        keys |= {"enable_chunking": True, "chunk_size": int(np.prod(description.chunk)) * dtype.itemsize}
-    if description.compression != "none":
-        known = format_named(name).compressions
-        keys["compression"] = description.compression if description.compression in known else known[0]
-        ratio = min(sizes["mean"] / index.own_bytes(), sizes["mean"] // 32, 20) if index.own_bytes() else 1
-        keys |= {"compress_ratio": round(ratio, 2)} if ratio > 1.05 and name != "csv" else {}
-    keys |= description.generating
+        keys["enable_chunking"] = True
+        keys["chunk_size"] = int(np.prod(description.chunk)) * dtype.itemsize
+    return keys
+
+
+def _compression_keys(found: Inspection, index: Index) -> Parameters:
+    if found.compression == "none":
+        return {}
+    writable = format_named(found.format).compressions
+    keys: Parameters = {"compression": found.compression if found.compression in writable else writable[0]}
+    mean_bytes = found.sample_bytes.mean
+    ratio = min(mean_bytes / index.own_bytes(), mean_bytes // 32, 20) if index.own_bytes() else 1
+    if ratio > 1.05 and found.format != "csv":
+        keys["compress_ratio"] = round(ratio, 2)
+    return keys
+
+
+def _imitation(found: Inspection, description: Description, index: Index) -> Parameters | None:
+    """Return the `dataset` keys that generate the like of a dataset, with no name or byte of its own."""
+    if found.format not in NAME_PATTERNS:
+        return None
+    keys = {
+        "format": found.format,
+        **_count_keys(index),
+        **_sample_keys(found, description, index),
+        **_compression_keys(found, index),
+        **description.generating,
+    }
     try:
         writer_for(Recipe.of(load_workload(None, {"dataset": keys}).dataset, 0))
-    except UsageError:
+    except UsageError:  # dlio cannot write such files.
         return None
     return keys
 
 
-def inspect(workload: Workload, alone: Cluster, progress: Progress) -> Document:
-    dataset = _found(workload, alone, progress)
+def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspection:
+    """Index a dataset and describe it. `cluster` has only this process."""
+    dataset = _discover(workload, cluster, progress)
     index = dataset.index
-    name = dataset.workload.dataset.format
-    assert name
-    description = _describe(dataset, name)
-    each = np.ones(len(index.paths))
+    format_name = dataset.workload.dataset.format
+    assert format_name
+    description = _describe_first_file(dataset, format_name)
+    equal_weights = np.ones(len(index.paths))
     shapes = set(examples(index.layouts, lambda layout: layout.shape))
     dtypes = set(examples(index.layouts, lambda layout: layout.dtype))
-    found = {
-        "schema": 1,
-        "path": workload.dataset.data_folder,
-        "format": name,
-        "files": len(index.paths),
-        "files_passed_over": dataset.passed_over,
-        "samples": index.samples,
-        "bytes": int(index.file_bytes.sum()),
-        "file_bytes": _distribution(index.file_bytes, each),
-        "samples_per_file": _distribution(index.counts, each),
-        "sample_bytes": _sample_sizes(index),
-        "dtype": str(dtypes.pop()) if len(dtypes) == 1 else None,
-        "shape": list(shapes.pop()) if len(shapes) == 1 else None,
-        "key": description.key,
-        "keys": list(description.keys),
-        "layout": description.layout,
-        "compression": description.compression,
-        "index": {"seconds": dataset.index_seconds, "bytes_read": dataset.index_bytes_read},
-    }
-    return found | {"imitation": _imitation(found, description, dataset), "warnings": dataset.warnings}
+    found = Inspection(
+        path=workload.dataset.data_folder,
+        format=format_name,
+        files=len(index.paths),
+        files_passed_over=dataset.passed_over,
+        samples=index.samples,
+        bytes=int(index.file_bytes.sum()),
+        file_bytes=_distribution(index.file_bytes, equal_weights),
+        samples_per_file=_distribution(index.counts, equal_weights),
+        sample_bytes=_sample_sizes(index),
+        dtype=str(dtypes.pop()) if len(dtypes) == 1 else None,
+        shape=list(shapes.pop()) if len(shapes) == 1 else None,
+        key=description.key,
+        keys=list(description.keys),
+        layout=description.layout,
+        compression=description.compression,
+        index=IndexCost(seconds=dataset.index_seconds, bytes_read=dataset.index_bytes_read),
+        warnings=dataset.warnings,
+    )
+    found.imitation = _imitation(found, description, index)
+    return found

@@ -11,7 +11,7 @@ import dlio
 from dlio import cli
 from dlio.compat.sweeps import SWEEP_TRANSLATORS
 from dlio.study.sweep.json_schema import sweep_schema
-from tests.support import answer, generate, tree
+from tests.support import answer, generate, run, this_process, tree
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_files_that_exist_are_read_and_not_described(init):
 def test_a_sweep_from_a_preset_plans(init):
     init("--preset", "demo", "--vary", "dataset.format=npz,hdf5", "--vary", "launch.ranks=1,2", "launch.prefix=nice")
     assert checked("sweep.yaml")["variables"] == {"dataset.format": ["npz", "hdf5"], "launch.ranks": [1, 2]}
-    assert len(answer("sweep", "--config", "sweep.yaml", "--dry-run")["experiments"]) == 2 * 2 * 3
+    assert len(answer("sweep", "--config", "sweep.yaml", "--dry-run", via=this_process)["experiments"]) == 2 * 2 * 3
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,15 @@ def test_a_schema_that_is_there_is_kept(init):
     Path("dlio-workload.schema.json").write_text("{}")
     assert "is kept" in init("three.yaml", "-y").err
     assert Path("dlio-workload.schema.json").read_text() == "{}"
+
+
+def test_a_result_is_valid_by_the_schema_that_is_printed(init):
+    validator = Draft202012Validator(json.loads(init("--schema", "result").out))
+    assert not tree()
+    generate()
+    result = run()
+    validator.validate(result)
+    assert not validator.is_valid(result | {"ranks": "one"})
 
 
 @pytest.fixture(scope="module")
