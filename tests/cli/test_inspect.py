@@ -48,7 +48,7 @@ def test_the_imitation_looks_like_the_dataset_and_has_nothing_of_it(name, keys):
 def test_the_sizes_are_those_of_the_samples():
     generate("tfrecord", 3, 50, 5000, record_length_bytes_stdev=900)
     sizes = np.array([len(x) for x in load().values()])
-    found = answer("inspect", "data")["sample_bytes"]
+    found = answer("inspect", "data", via=this_process)["sample_bytes"]
     assert [found[key] for key in ("min", "max", "mean", "stdev")] == pytest.approx(
         [sizes.min(), sizes.max(), sizes.mean(), sizes.std()]
     )

@@ -1,3 +1,4 @@
+import functools
 import importlib.metadata
 import json
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import dlio
+from dlio.study.launch.package import package_files
 from tests.support import tree
 
 SWEEP = {
@@ -31,8 +33,12 @@ VOLUMES = MOUNTS.format("--volume")
 USER = f"--user={os.getuid()}:{os.getgid()} --env=HOME=/tmp --env=USER=dlio"
 
 
+packed_once = functools.cache(package_files)
+
+
 @pytest.fixture(autouse=True)
-def _config():
+def _config_and_package(monkeypatch):
+    monkeypatch.setattr("dlio.study.box.package_files", packed_once)
     Path("sweep.json").write_text(json.dumps(SWEEP))
 
 

@@ -8,13 +8,14 @@ from dlio.cluster import Cluster
 from dlio.meters.progress import SILENT
 from dlio.study.calibration import calibrate
 from dlio.workload.times import Duration
-from tests.support import answer, error_of, generate, tree
+from tests.support import answer, error_of, generate, this_process, tree
 
 
 def test_the_written_workload_draws_the_measured_times_and_needs_no_framework(tmp_path):
     keys = ["model.name=sensor_net", "model.threads=1", "dataset.record_length_bytes=900", "dataset.num_files_train=1"]
     keys += ["dataset.num_samples_per_file=8", "workflow.generate_data=true"]
-    found = answer("calibrate", "resnet50_h100", "framework=pytorch", "reader.batch_size=2", *keys, "--steps", 30)
+    words = ["resnet50_h100", "framework=pytorch", "reader.batch_size=2", *keys, "--steps", 30]
+    found = answer("calibrate", *words, via=this_process)
     assert (found["input"], found["steps"], list(tree())) == ("synthetic", 30, ["calibrated.yaml"])
     times = Duration.of(dlio.load_workload("calibrated.yaml"), "train.computation_time").draw(1, 30)
     assert sorted(times) == pytest.approx(found["model"]["latency_profile"], rel=1e-3)
@@ -24,7 +25,7 @@ def test_the_written_workload_draws_the_measured_times_and_needs_no_framework(tm
     assert (result["model"], result["train"]["samples"], result["workload"]["reader"]["read_threads"]) == (None, 40, 8)
     assert not [warning for warning in result["warnings"] if "no effect" in warning]
     before = tree()
-    assert "calibrated.yaml exists" in error_of("calibrate", *keys, status=2)
+    assert "calibrated.yaml exists" in error_of("calibrate", *keys, status=2, via=this_process)
     assert tree() == before
 
 

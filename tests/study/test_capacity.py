@@ -15,7 +15,7 @@ from dlio.results.models.steps import Outage
 from dlio.study.capacity import planning, trials
 from dlio.study.capacity.driver import CapacitySearch
 from dlio.workload.keys import completed
-from tests.support import BIN, answer, command, generate, tree, workload
+from tests.support import BIN, answer, command, generate, this_process, tree, workload
 
 # An accelerator takes 2 MB/s, and a little for the format.
 KEYS = ["workflow.generate_data=true", "dataset.keep_files=false", "dataset.record_length_bytes=4000"]
@@ -23,8 +23,13 @@ KEYS += ["dataset.num_files_train=4", "dataset.num_samples_per_file=2", "train.c
 
 
 @pytest.fixture
-def find(monkeypatch):
+def short_trials(monkeypatch):
     monkeypatch.setattr(planning, "_LEAST_SECONDS", 0.01)
+    monkeypatch.setattr(planning, "LONG_TRIAL_FACTOR", 2)
+
+
+@pytest.fixture
+def find(short_trials):
     return lambda tunes=False, **keys: CapacitySearch(workload(**keys), Cluster(), SILENT, tunes=tunes).execute()
 
 
@@ -167,8 +172,9 @@ def test_what_has_no_answer_is_refused(find, keys, message):
     assert not Path("output").exists()
 
 
-def test_the_command_prints_the_curve_and_keeps_only_its_answer():
-    text = command("capacity", *KEYS, "storage.bandwidth_limit=5MB", "train.accelerators_per_rank=3").stdout
+def test_the_command_prints_the_curve_and_keeps_only_its_answer(short_trials):
+    words = ["storage.bandwidth_limit=5MB", "train.accelerators_per_rank=3"]
+    text = command("capacity", *KEYS, *words, via=this_process).stdout
     found = json.loads(Path("output/capacity.json").read_text())
     assert list(tree()) == ["output/capacity.json"]
     assert (found["schema"], found["status"]) == (1, "ok")

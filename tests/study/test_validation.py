@@ -135,14 +135,14 @@ def test_an_image_is_resized_as_pytorch_resizes_it():
     pixels = np.random.default_rng(5).integers(0, 256, (30, 45, 3), np.uint8)
     Image.fromarray(pixels).save("wide.png")
     tensor = torch.tensor(pixels).permute(2, 0, 1)[None].float()
-    for preparation, size, left in (
+    for transform, size, left in (
         (ImageTransform(12, None, (0,), (1,)), (12, 18), 3),
         (ImageTransform(None, None, (0,), (1,)), (12, 12), 0),
     ):
         expected = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)[
             0, :, :, left : left + 12
         ]
-        np.testing.assert_allclose(preparation.sample(Path("wide.png"), (3, 12, 12)), expected, atol=1.01)
+        np.testing.assert_allclose(transform.sample(Path("wide.png"), (3, 12, 12)), expected, atol=1.01)
 
 
 @pytest.mark.parametrize(
