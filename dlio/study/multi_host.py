@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from dlio.study.sweep.locking import locked
 from dlio.study.sweep.planning import plan
 from dlio.study.sweep.table import recognise_table, write_table
 from dlio.study.sweep.translators import SweepTranslators
+from dlio.threads import ThreadPool
 
 _WORST_FIRST = ("interrupted", "failed", "ok")
 
@@ -150,12 +151,17 @@ class MultiHostSweep:
         (self._folder / "hosts").mkdir(exist_ok=True)
         package = package_files()
         try:
-            with ThreadPoolExecutor(len(self._remotes)) as pool:
+            with ThreadPool(len(self._remotes), "host") as pool:
+                sweeps = []
                 try:
-                    list(pool.map(lambda remote: remote.execute(package, index.on_hosts), self._remotes))
+                    for remote in self._remotes:
+                        sweeps.append(pool.submit(remote.execute, package, index.on_hosts))
+                    for sweep in sweeps:
+                        sweep.result()
                 finally:
                     for remote in self._remotes:
                         remote.connection.end()
+                    wait(sweeps)  # A host may take longer to stop its run than the pool waits for a thread.
         finally:
             self._gather(index)
 
