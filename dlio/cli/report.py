@@ -3,7 +3,6 @@
 import argparse
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from dlio.cli.arguments import Parser
@@ -11,15 +10,25 @@ from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.compat.dlbs.reports import REPORTS, dlbs_report
 from dlio.compat.records import RECORD_TRANSLATOR
+from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.meters.progress import log
 from dlio.report.discovery import read_records
-from dlio.report.formatting import FIGURES, digits, durability, means, printable, spell
+from dlio.report.formatting import FIGURES, digits, durability, matches, printable, spell
 from dlio.report.key_lookup import full_key
-from dlio.report.record import THROUGHPUT, RunRecord
+from dlio.report.record import THROUGHPUT, RunRecord, Value
 from dlio.report.saving import check_target, runs_csv, save, tables_csv
 from dlio.report.tables import Table, list_keys, list_text, pivot, tables_text
 from dlio.units import named, plural
+
+
+class Report(Model):
+    """What `dlio report --json` prints."""
+
+    schema: int = means("The version of this format.", default=1)
+    runs: list[dict[str, Value]] = means("Every key of every run.")
+    tables: list[Table] = means("With `--report` or `--pivot`.")
+    warnings: list[str] = means("Files that could not be read, runs that were left out, and the like.")
 
 
 def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
@@ -34,10 +43,10 @@ def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
     table = parser.add_mutually_exclusive_group().add_argument
     table("--report", choices=REPORTS, help="DLBS's tables: by batch size, or of weak or strong scaling")
     table("--pivot", nargs=2, metavar=("ROWS", "COLUMNS"), help="a table over two keys; ROWS may be KEY,KEY")
-    many: dict[str, Any] = {"action": "append", "default": []}
-    add("--value", metavar="KEY", help=f"a figure for --pivot (default: {THROUGHPUT})", **many)
-    add("--where", metavar="KEY=VALUE", help="keep only such runs; a key given twice keeps either value", **many)
-    add("--ignore", metavar="KEY", help="take runs that differ only in this as repeats", **many)
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    add("--value", metavar="KEY", help=f"a figure for --pivot (default: {THROUGHPUT})", **repeatable)
+    add("--where", metavar="KEY=VALUE", help="keep only such runs; a key given twice keeps either value", **repeatable)
+    add("--ignore", metavar="KEY", help="take runs that differ only in this as repeats", **repeatable)
     add("--csv", metavar="FILE", help="write the tables, or else every key of every run")
     add("--html", metavar="FILE", help="write one page that works offline")
     options = parser.parse_intermixed_args(words)
@@ -64,7 +73,7 @@ def _select(records: list[RunRecord], conditions: Sequence[str]) -> list[RunReco
         wanted.setdefault(full_key(name, records), []).append(text)
     for key, texts in wanted.items():
         values = [record.flat.get(key) for record in records]
-        kept = [any(means(text, value) for text in texts) for value in values]
+        kept = [any(matches(text, value) for text in texts) for value in values]
         if not any(kept):
             found = named(sorted(set(map(spell, values))))
             raise UsageError(printable(f"no run is left with {key}={' or '.join(texts)}. They have {found}."))
@@ -100,7 +109,7 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
         notes += save(options.html, "HTML", page(records, warnings, ignored))
         log.info("Wrote %s, a page of %s.", printable(options.html), plural(len(records), "run"))
 
-    def describe(_document: object) -> str:
+    def describe(_: Report) -> str:
         if tables:
             return tables_text(tables)
         if options.csv or options.html:
@@ -109,9 +118,7 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
 
     runs = [record.flat for record in records]
     all_warnings = [*warnings, *map(printable, notes)]
-    terminal.answer(
-        {"schema": 1, "runs": runs, "tables": list(map(asdict, tables)), "warnings": all_warnings}, describe
-    )
+    terminal.answer(Report(runs=runs, tables=tables, warnings=all_warnings), describe)
 
 
 def _one_run(record: RunRecord) -> str:

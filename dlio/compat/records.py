@@ -5,7 +5,7 @@ from pathlib import Path
 from dlio.compat.dlbs import records as dlbs
 from dlio.compat.dli import records as dli
 from dlio.compat.dlio_benchmark import records as dlio_benchmark
-from dlio.report.record import Document, RunRecord, Value
+from dlio.report.record import RunRecord, Value
 from dlio.report.translator import RecordTranslator
 
 
@@ -21,8 +21,8 @@ class _Translator:
     def may_hold_runs(self, path: Path, head: str) -> bool:
         return dlio_benchmark.may_be_summary(path, head)
 
-    def from_json(self, path: Path, document: Document) -> list[RunRecord]:
-        return [dlio_benchmark.from_summary(path, document)] if dlio_benchmark.is_summary(document) else []
+    def from_json(self, path: Path, document: object) -> list[RunRecord]:
+        return dlio_benchmark.from_summary(path, document)
 
     def from_text(self, path: Path, head: str, *, named: bool) -> list[RunRecord]:
         if path.suffix != ".log" and dli.HEADING.search(head):

@@ -101,6 +101,6 @@ class Profilers:
     def _scalars(self, result: RunResult) -> tuple[str | None, str | None]:
         """Return the path of TensorBoard's events, or else a warning."""
         try:
-            return str(write_scalars(self.folder, result.to_json())) if result.timeline else None, None
+            return str(write_scalars(self.folder, result)) if result.timeline else None, None
         except DlioError as error:
             return None, f"There are no scalars for TensorBoard: {error}"

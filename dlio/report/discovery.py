@@ -1,21 +1,20 @@
 """Finds the runs below any paths, whichever tool left them, and reads each once."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dlio.encoding import decode_text
-from dlio.errors import DlioError, UsageError, failed, gist
-from dlio.report import results
+from dlio.errors import DlioError, UsageError, failed
+from dlio.report import results, sweep_files
 from dlio.report.formatting import printable
-from dlio.report.record import THROUGHPUT, Document, RunRecord, listed
+from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.report.redacting import without_secrets
 from dlio.report.translator import RecordTranslator
+from dlio.results.loading import is_result, parse_result, read_json
 from dlio.units import natural, plural
 
-_SWEEP_VERSION = 1
 _HEAD_BYTES = 4096
 _CANDIDATE = re.compile(r"(?!\.|sweep\.json$).+\.(json|log|csv)", re.DOTALL)
 _RESULT_NAME = re.compile(r"result(\.\d+)?\.json")
@@ -40,25 +39,8 @@ def _explained(error: Exception, path: Path) -> str:
     return str(failed("read", error.filename or path, error) if isinstance(error, OSError) else error)
 
 
-def _json(path: Path) -> Document:
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not whole JSON: {gist(error)}. Restore it, or leave it out.") from None
-    return document if isinstance(document, dict) else {}
-
-
-def _sweep_file(path: Path, field: str) -> Document | None:
-    """Return a `sweep.json` or a `run.json`. Other files of those names lack `field`."""
-    document = _json(path) if path.is_file() else {}
-    if field not in document or "version" not in document:
-        return None
-    if document["version"] != _SWEEP_VERSION:
-        raise UsageError(f"{path} has version {document['version']!r}, and this dlio reads 1. Upgrade dlio.")
-    return document
-
-
 def _identity(record: RunRecord) -> tuple[object, ...]:
+    """Return what a sweep's run has in common with the copy of its log."""
     return record.labels.get("sweep.id"), record.figures.get(THROUGHPUT)
 
 
@@ -82,22 +64,22 @@ class _Reader:
     def add(self, path: Path) -> None:
         before = len(self.warnings)
         if path.is_dir():
-            if not self._folder(path):
+            if not self._add_folder(path):
                 why = "".join(f" {text}" for text in self.warnings[before:][:3])
                 raise UsageError(f"{path} holds no runs. Name {self._kinds}.{why}")
-        elif path.name == "sweep.json" and _sweep_file(path, "runs"):
+        elif path.name == "sweep.json" and sweep_files.read_plan(path.parent):
             self.add(path.parent)
         elif path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a plain file. Save it as one.")
-        elif not self._file(path, named=True):
+        elif not self._add_file(path, named=True):
             raise UsageError(f"{path} is not {self._kinds}, or it has no runs.")
 
-    def _folder(self, folder: Path) -> int:
-        """Return how many runs it has, whether or not they were seen before."""
+    def _add_folder(self, folder: Path) -> int:
+        """Return how many runs the folder has, whether or not they were seen before."""
         count = 0
         for path in self._files_below(folder):
             try:
-                count += self._file(path, named=False)
+                count += self._add_file(path, named=False)
             except (DlioError, OSError) as error:
                 self.warnings.append(_explained(error, path))
         return count
@@ -116,7 +98,7 @@ class _Reader:
             seen.add(real)
             folders[:] = sorted((entry for entry in folders if not entry.startswith(".")), key=natural)
             if "sweep.json" in files:
-                planned = self._planned(folder)
+                planned = self._finished_runs(folder)
                 folders[:] = [entry for entry in folders if planned is None or entry not in ("runs", "earlier")]
                 yield from planned or ()
             elif folder.name == "runs" and folder.with_name("sweep.json").exists():
@@ -125,16 +107,16 @@ class _Reader:
             wanted = (entry for entry in files if _CANDIDATE.fullmatch(entry))
             yield from filter(Path.is_file, (folder / entry for entry in sorted(wanted, key=natural)))
 
-    def _planned(self, folder: Path) -> list[Path] | None:
+    def _finished_runs(self, folder: Path) -> list[Path] | None:
         """Return the finished runs of a sweep's last plan, or None if `folder` is no sweep's."""
         try:
-            if not (sweep := _sweep_file(folder / "sweep.json", "runs")):
+            if not (sweep := sweep_files.read_plan(folder)):
                 return None
         except (DlioError, OSError) as error:
             self.warnings.append(_explained(error, folder))
             return []
         finished = {path.parent.name: path for path in folder.glob("runs/*/run.json")}
-        planned = [str(name) for name in listed(sweep, "runs")]
+        planned = sweep.runs
         if missing := len(set(planned) - set(finished)):
             self.warnings.append(f"{folder} has yet to finish {missing:,} of its {plural(len(planned), 'run')}.")
         if others := len(set(finished) - set(planned)):
@@ -143,30 +125,33 @@ class _Reader:
             )
         return [finished[name] for name in planned if name in finished]
 
-    def _file(self, path: Path, *, named: bool) -> int:
+    def _add_file(self, path: Path, *, named: bool) -> int:
+        """Return how many runs the file has. A `named` file was asked for, and not merely found in a folder."""
         with path.open("rb") as file:
             head = decode_text(file.read(_HEAD_BYTES))
         path = self._translator.original(path, head)
         real = os.path.realpath(path)
         run = Path(real).with_name("run.json")
-        if path.name in ("run.json", "result.json", "run.log") and (str(run) in self._found or self._run(path, run)):
+        may_be_of_a_sweep = path.name in ("run.json", "result.json", "run.log")
+        if may_be_of_a_sweep and (str(run) in self._found or self._add_sweep_run(path, run)):
             return 1
         if real not in self._found and real not in self._copies:
             self._found[real] = self._read(path, head, named=named)
         return len(self._found.get(real, ())) or real in self._copies
 
-    def _run(self, path: Path, real: Path) -> bool:
+    def _add_sweep_run(self, path: Path, real: Path) -> bool:
         """Read the sweep's run that `path` is a part of, if it is one."""
-        if not (run := _sweep_file(path.with_name("run.json"), "parameters")):
+        if not (run := sweep_files.read_run(path.parent)):
             return False
         sweep = real.parent.parent.parent
         result = path.with_name("result.json")
         if sweep not in self._variables:
-            names = listed(_sweep_file(sweep / "sweep.json", "runs"), "variables")
-            self._variables[sweep] = list(map(str, names))
-        ran = next(iter(self._document(result)), None) if result.is_file() else None
-        self._found[str(real)] = [results.from_sweep(path.parent, run, ran, self._variables[sweep], self._translator)]
-        self._copies |= {os.path.realpath(str(copy)) for copy in (sweep / "table.csv", run.get("log")) if copy}
+            plan = sweep_files.read_plan(sweep)
+            self._variables[sweep] = plan.variables if plan else []
+        measured = next(iter(self._read_json_file(result)), None) if result.is_file() else None
+        record = results.from_sweep(path.parent, run, measured, self._variables[sweep], self._translator)
+        self._found[str(real)] = [record]
+        self._copies |= {os.path.realpath(str(copy)) for copy in (sweep / "table.csv", run.log) if copy}
         return True
 
     def _read(self, path: Path, head: str, *, named: bool) -> list[RunRecord]:
@@ -174,13 +159,13 @@ class _Reader:
             likely = (
                 _RESULT_NAME.fullmatch(path.name) or '"started"' in head or self._translator.may_hold_runs(path, head)
             )
-            return self._document(path) if named or likely else []  # other JSON may be a trace of gigabytes
+            return self._read_json_file(path) if named or likely else []  # other JSON may be a trace of gigabytes
         return self._translator.from_text(path, head, named=named)
 
-    def _document(self, path: Path) -> list[RunRecord]:
-        document = _json(path)
-        if {"schema", "status", "started", "workload", "verdict"} <= document.keys():
-            return [results.from_result(path, document)]
-        if {"schema", "trials", "bound"} <= document.keys():
+    def _read_json_file(self, path: Path) -> list[RunRecord]:
+        document = read_json(path)
+        if is_result(document):
+            return [results.from_result(path, parse_result(document, path))]
+        if isinstance(document, dict) and {"schema", "trials", "bound"} <= document.keys():
             raise UsageError(f"{path} is the answer of `dlio capacity`, whose trials are not kept as runs.")
         return self._translator.from_json(path, document)

@@ -26,20 +26,21 @@ class Figure(NamedTuple):
 
 
 _MIB = 2**-20
-_OF_WRITES = ("checkpoint.write", "checkpoint.blocked", "train.goodput", "train.checkpoint")
+# Figures that begin with one of these look better if the checkpoints do not wait for the storage.
+_DEPEND_ON_DURABILITY = ("checkpoint.write", "checkpoint.blocked", "train.goodput", "train.checkpoint")
 # Lists of runs show those of these that were measured.
 FIGURES = {
     figure.key: figure
     for figure in (
         Figure(THROUGHPUT, "Throughput", "samples/s"),
-        Figure("batch_seconds", "Batch time", "ms", 1e3, True),
-        Figure("model.dli.latency_seconds", "Latency", "ms", 1e3, True),
+        Figure("batch_seconds", "Batch time", "ms", 1e3, lower_is_better=True),
+        Figure("model.dli.latency_seconds", "Latency", "ms", 1e3, lower_is_better=True),
         Figure("train.au_percent", "AU", "%"),
         Figure("train.sustained_au_percent", "Sustained AU", "%"),
         Figure("train.goodput_percent", "Goodput", "%"),
         Figure("io.bytes_per_second", "Read", "MiB/s", _MIB),
-        Figure("io.read_seconds.p99", "Read p99", "ms", 1e3, True),
-        Figure("io.cached_percent", "Cached", "%", 1, True),
+        Figure("io.read_seconds.p99", "Read p99", "ms", 1e3, lower_is_better=True),
+        Figure("io.cached_percent", "Cached", "%", 1, lower_is_better=True),
         Figure("checkpoint.write_bytes_per_second", "Checkpoints", "MiB/s", _MIB),
         Figure("checkpoint.read_bytes_per_second", "Restores", "MiB/s", _MIB),
     )
@@ -81,7 +82,7 @@ def title(key: str) -> str:
 def durability(key: str, records: Iterable[RunRecord]) -> str:
     """Return what must follow a figure's name, if it comes from checkpoints that did not wait for the storage."""
     marks = {record.labels.get(DURABLE) for record in records if key in record.figures}
-    if not key.startswith(_OF_WRITES) or False not in marks:
+    if not key.startswith(_DEPEND_ON_DURABILITY) or False not in marks:
         return ""
     return ", partly not durable" if True in marks else ", not durable"
 
@@ -97,11 +98,13 @@ def printable(text: str) -> str:
 
 def spell(value: Value) -> str:
     """Write a setting as it would be typed."""
-    return "-" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return "-"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def means(text: str, value: Value) -> bool:
-    """Tell whether someone who types `text` means `value`, as `1e-3` does 0.001, and `1MiB` 1048576."""
+def matches(text: str, value: Value) -> bool:
+    """Return whether someone who types `text` means `value`, as `1e-3` does 0.001, and `1MiB` 1048576."""
     for read in (float, parse_bytes) if number(value) is not None else ():
         with suppress(ValueError):
             return read(text) == value
@@ -110,4 +113,6 @@ def means(text: str, value: Value) -> bool:
 
 def digits(value: float | None) -> str:
     """Write a figure with two decimals, or with more where those would hide it."""
-    return "-" if value is None else f"{value:.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"

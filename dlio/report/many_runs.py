@@ -4,14 +4,15 @@ import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from dlio.documents import Json
 from dlio.report.factors import Factors
 from dlio.report.formatting import FIGURES, durability, spell, title
-from dlio.report.record import Document, RunRecord
+from dlio.report.record import RunRecord
 from dlio.report.tables import list_keys
 from dlio.units import named, plural
 
 
-def many_runs(records: Sequence[RunRecord], ignored: Collection[str]) -> Document:
+def many_runs(records: Sequence[RunRecord], ignored: Collection[str]) -> Json:
     """Return the variables of the template `runs.html`."""
     shown, figures = list_keys(records, ignored)
     factors = Factors([record for record in records if record.status == "ok"], ignored)

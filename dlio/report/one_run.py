@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
+from dlio.documents import Json
 from dlio.report import charts
 from dlio.report.formatting import durability, spell
-from dlio.report.record import THROUGHPUT, Document, RunRecord, Value, dig, flatten, listed, number
+from dlio.report.record import THROUGHPUT, RunRecord, Value, flatten, number
+from dlio.report.results import default_keys
 from dlio.results.checkpoints import describe_place
+from dlio.results.models.run import RunResult
 from dlio.units import format_bytes, format_seconds, plural
-from dlio.workload import load_workload
 
 _HEADLINES = {
     "compute": "The accelerators were kept busy",
@@ -40,7 +42,7 @@ _LATENCIES = {
     "A step": "train.step_seconds",
     "A batch in the model": "model.latency_seconds",
 }
-_OF_A_RANK = {
+_RANK_COLUMNS = {
     "Rank": "rank",
     "Host": "host",
     "Samples": "samples",
@@ -60,14 +62,16 @@ def _amount(key: str, value: Value) -> str:
         return spell(value)
     if "bytes" in key:
         return _rate(size) if key.endswith("per_second") else format_bytes(size)
-    return format_seconds(size) if "seconds" in key else f"{size:,}" if isinstance(size, int) else f"{size:,.2f}"
+    if "seconds" in key:
+        return format_seconds(size)
+    return f"{size:,}" if isinstance(size, int) else f"{size:,.2f}"
 
 
 def _amounts(values: Mapping[str, Value], prefix: str = "") -> list[tuple[str, str]]:
     return [(key.removeprefix(prefix), _amount(key, value)) for key, value in values.items()]
 
 
-def _verdict(record: RunRecord) -> Document:
+def _verdict(record: RunRecord) -> Json:
     bound = record.labels.get("verdict.bound")
     text = record.labels.get("verdict.text")
     if record.status != "ok":
@@ -83,32 +87,35 @@ def _verdict(record: RunRecord) -> Document:
     return {"mood": "plain", "headline": "The run ended well", "text": text or why}
 
 
-def _heading(record: RunRecord) -> Document:
+def _heading(record: RunRecord) -> Json:
     settings = record.settings
     name = spell(settings.get("model.name") or settings.get("dataset.format") or "A run")
     counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
     first, *others = [plural(int(count), noun) for count, noun in counts if count] or [""]
-    facts = filter(None, [*others, record.labels.get("started"), record.path])
-    return {"title": f"{name} on {first}" if first else name, "subtitle": " · ".join(map(spell, facts))}
+    details = filter(None, [*others, record.labels.get("started"), record.path])
+    return {"title": f"{name} on {first}" if first else name, "subtitle": " · ".join(map(spell, details))}
 
 
-def _checkpoint_place(record: RunRecord) -> str:
-    place = {name: record.labels.get(f"checkpoint.{name}") for name in ("folder", "file_system")}
-    return describe_place(place) if place["folder"] else ""
+def _latency_rows(record: RunRecord, keys: Mapping[str, str]) -> list[list[str]]:
+    """Return a row of a table for each of the times that the run measured."""
+    return [
+        [
+            name + durability(f"{key}.p50", [record]),
+            *(_amount(key, record.figures.get(f"{key}.{part}")) for part in ("mean", "p50", "p99", "max")),
+        ]
+        for name, key in keys.items()
+        if f"{key}.p50" in record.figures
+    ]
 
 
-def one_run(record: RunRecord) -> Document:
+def one_run(record: RunRecord) -> Json:
     """Return the variables of the template `run.html`."""
     figures = record.figures
-    settings = record.settings
-    defaults = flatten(load_workload().model_dump(mode="json")) if record.result else {}
-    workload = flatten(dig(record.result, "workload")) | settings
-    latencies = [
-        [name, *(_amount(key, figures.get(f"{key}.{part}")) for part in ("mean", "p50", "p99", "max"))]
-        for name, key in _LATENCIES.items()
-        if f"{key}.p50" in figures
-    ]
-    ranks = [flatten(rank) for rank in listed(record.result, "per_rank")]
+    result = record.result if isinstance(record.result, RunResult) else None
+    defaults = flatten(default_keys()) if result else {}
+    workload = flatten(result and result.workload) | record.settings
+    ranks = result.per_rank if result and result.per_rank else []
+    checkpoints = result.checkpoint if result else None
     return {
         **_heading(record),
         "verdict": _verdict(record),
@@ -119,13 +126,13 @@ def one_run(record: RunRecord) -> Document:
             if key in figures
         ],
         "data": charts.of_run(record),
-        "latencies": latencies,
-        "rank_columns": list(_OF_A_RANK),
-        "ranks": [[_amount(key, rank.get(key)) for key in _OF_A_RANK.values()] for rank in ranks],
-        "straggler": dict(_amounts(flatten(dig(record.result, "straggler")))),
+        "latencies": _latency_rows(record, _LATENCIES),
+        "rank_columns": list(_RANK_COLUMNS),
+        "ranks": [[_amount(key, getattr(rank, key)) for key in _RANK_COLUMNS.values()] for rank in ranks],
+        "straggler": dict(_amounts(flatten(result and result.straggler))),
         "changed": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) != value],
         "defaults": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) == value],
         "system": _amounts(record.system, "system."),
         "figures": [(key + durability(key, [record]), text) for key, text in _amounts(figures)],
-        "checkpoint_place": _checkpoint_place(record),
+        "checkpoint_place": describe_place(checkpoints) if checkpoints and checkpoints.folder else "",
     }

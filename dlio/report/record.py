@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-Document = dict[str, Any]
+from dlio.documents import Model
+from dlio.results.loading import StoredResult
+
 Value = str | int | float | bool | None
 
 THROUGHPUT = "train.samples_per_second"
@@ -24,10 +26,12 @@ class RunRecord:
     figures: dict[str, float] = field(default_factory=dict)  # without those that were not measured
     labels: dict[str, Value] = field(default_factory=dict)  # what follows from the settings, or changes nothing
     epochs: list[dict[str, float]] = field(default_factory=list)  # the `train.*` figures of each
+    # For each other rate, its value in each epoch, evaluation or checkpoint.
+    rate_series: dict[str, list[float | None]] = field(default_factory=dict)
     system: dict[str, Value] = field(default_factory=dict)
     varied: list[str] = field(default_factory=list)  # the keys that its sweep varied
     warnings: list[str] = field(default_factory=list)  # about reading it
-    result: Document | None = None  # its result.json, if dlio ran it
+    result: StoredResult | None = None  # if dlio ran it
     scale_keys: frozenset[str] = frozenset()  # keys of another tool's that count its accelerators or ranks
 
     def __post_init__(self) -> None:
@@ -40,13 +44,13 @@ class RunRecord:
 
     @cached_property
     def flat(self) -> dict[str, Value]:
-        """All that is known of it, by key."""
+        """All that is known of the run, by the dotted keys that users name in options."""
         return self.figures | self.system | self.labels | self.settings | {"path": self.path, "status": self.status}
 
     @property
     def measured_warnings(self) -> list[str]:
         """The run's own warnings."""
-        return list(map(str, listed(self.result, "warnings")))
+        return self.result.warnings if self.result else []
 
 
 def number(value: Any) -> float | None:
@@ -55,20 +59,18 @@ def number(value: Any) -> float | None:
 
 
 def dig(tree: Any, path: str) -> Any:
-    """Return the part of a document at a dotted path, or None. Older results and failed runs lack some."""
+    """Return the part of nested dictionaries at a dotted path, or None."""
     for name in path.split("."):
         tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
 
 
-def listed(tree: Any, path: str) -> list[Any]:
-    """Return the list at a dotted path, or an empty one."""
-    return found if isinstance(found := dig(tree, path), list) else []
-
-
-def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items() if isinstance(tree, Mapping) else ():
-        if isinstance(value, Mapping):
+def _leaves(tree: object, prefix: str) -> Iterator[tuple[str, Any]]:
+    fields = vars(tree) if isinstance(tree, Model) else tree
+    if not isinstance(fields, Mapping):
+        return
+    for name, value in fields.items():
+        if isinstance(value, Mapping | Model):
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
@@ -82,11 +84,11 @@ def _plain(value: Any) -> Value:
     return value if isinstance(value, Value) else str(value)
 
 
-def flatten(tree: Any, prefix: str = "") -> dict[str, Value]:
-    """Return the values that are set, by dotted key. A list becomes text."""
+def flatten(tree: object, prefix: str = "") -> dict[str, Value]:
+    """Return the values that are set in a model or in nested dictionaries, by dotted key. A list becomes text."""
     return {key: plain for key, value in _leaves(tree, prefix) if (plain := _plain(value)) not in (None, "")}
 
 
-def numbers(tree: Any, prefix: str = "") -> dict[str, float]:
-    """Return the finite numbers, by dotted key."""
+def numbers(tree: object, prefix: str = "") -> dict[str, float]:
+    """Return the finite numbers in a model or in nested dictionaries, by dotted key."""
     return {key: value for key, value in _leaves(tree, prefix) if number(value) is not None}

@@ -1,121 +1,152 @@
-"""Records from dlio's `result.json` and `run.json`."""
+"""Makes records of dlio's own results, and of the runs of its sweeps."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from dlio.errors import UsageError
-from dlio.report.record import Document, RunRecord, Value, dig, flatten, listed, numbers
+from dlio.documents import Json, Model
+from dlio.report.record import DURABLE, RunRecord, Value, flatten, numbers
+from dlio.report.sweep_files import SweepRun
 from dlio.report.translator import RecordTranslator
-from dlio.results.models.run import SCHEMA
-from dlio.results.time_breakdown import PARTS
+from dlio.results.loading import StoredResult
+from dlio.results.models.run import RunResult
+from dlio.results.models.stress import StressResult
+from dlio.results.models.system import HostKind
+from dlio.workload import load_workload
 
-_FIGURES = ("train", "io", "checkpoint", "evaluation", "dataset", "index", "collective", "loader")
-_MODEL_FIGURES = ("latency_seconds", "dli")
+# Runs that differ only in keys that begin with one of these are repeats.
 _INCIDENTAL = ("output.", "profiling.logdir", "workflow.debug", "workflow.generate_data", "dataset.keep_files")
-# Results of release 0.1.0 lack these fields. They get the whole host's values, so that they match later runs.
-_OF_THE_WHOLE_HOST = {
-    "system.cpu.usable_threads": "system.cpu.threads",
-    "system.installed_memory_bytes": "system.memory_bytes",
-}
+
+
+@cache
+def default_keys() -> Json:
+    """Return the workload in which no key is set. The caller must not change it."""
+    return load_workload().model_dump(mode="json")
+
+
+def _with_defaults(keys: Json, defaults: Json) -> Json:
+    """Give the keys that came after a result was stored their defaults, which is how that run behaved."""
+    completed = defaults | keys
+    for name, section in keys.items():
+        if isinstance(section, dict) and isinstance(defaults.get(name), dict):
+            completed[name] = _with_defaults(section, defaults[name])
+    return completed
 
 
 def split_workload(path: Path, workload: object) -> tuple[dict[str, Value], dict[str, Value]]:
     """Return settings and labels. A run whose workload is not known is a repeat of no other."""
     keys = flatten(workload)
     if not keys.get("workflow.checkpoint"):
-        keys.pop("checkpoint.fsync", None)  # it changes nothing then, and releases differ in its default
+        keys.pop("checkpoint.fsync", None)  # It has no effect then, and releases differ in its default.
     labels = {key: keys.pop(key) for key in list(keys) if key.startswith(_INCIDENTAL)}
     return keys or {"path": str(path)}, labels
 
 
-def _system(result: Document) -> dict[str, Value]:
-    """Where hosts differ, a key has the value of each kind."""
-    kinds = []
-    for kind in listed(result, "system"):
-        gpus = listed(kind, "gpus")
-        links = listed(kind, "network")
-        lists = {
-            "hosts": None,
-            "gpus": {"count": len(gpus) or None}
-            | {name: _distinct(dig(gpu, name) for gpu in gpus) for name in ("name", "driver", "power_limit_watts")},
-            "network": {name: _distinct(dig(link, name) for link in links) for name in ("bits_per_second", "mtu")},
-        }
-        kinds.append(flatten(isinstance(kind, dict) and kind | lists, "system."))
-    for kind in kinds:
-        for newer, older in _OF_THE_WHOLE_HOST.items():
-            if older in kind:
-                kind.setdefault(newer, kind[older])
-    keys = dict.fromkeys(key for kind in kinds for key in kind)
-    return {key: _distinct(kind.get(key) for kind in kinds) for key in keys}
-
-
 def _distinct(values: Iterable[Value]) -> Value:
+    """Return the one value that is set, or several as `a / b`."""
     known = [value for value in dict.fromkeys(values) if value is not None]
     return " / ".join(map(str, known)) if known[1:] else next(iter(known), None)
 
 
-def _completed_breakdown(figures: dict[str, float]) -> dict[str, float]:
-    """Return the parts of the wall time that results of release 0.1.0 lack, from what they have."""
-    if "train.seconds" not in figures or "train.late_seconds" in figures:
-        return {}
-    counted = sum(figures.get(f"train.{name}", 0) for name in PARTS)
-    return {
-        "train.late_seconds": max(0, figures["train.seconds"] - counted),
-        "train.checkpoint_seconds": figures.get("checkpoint.blocked_seconds", 0),
+def _host_keys(host: HostKind) -> dict[str, Value]:
+    gpus = host.gpus or []
+    summaries = {
+        "hosts": None,  # The names would make each machine a system of its own.
+        "gpus": {
+            "count": len(gpus) or None,
+            "name": _distinct(gpu.name for gpu in gpus),
+            "driver": _distinct(gpu.driver for gpu in gpus),
+            "power_limit_watts": _distinct(gpu.power_limit_watts for gpu in gpus),
+        },
+        "network": {
+            "bits_per_second": _distinct(interface.bits_per_second for interface in host.network),
+            "mtu": _distinct(interface.mtu for interface in host.network),
+        },
     }
+    return flatten(host.to_json() | summaries, "system.")
 
 
-def _of_checkpoints(result: Document) -> dict[str, Value]:
-    """Return where the checkpoints are and whether they are durable. Results of release 0.1.0 say so elsewhere."""
-    if not dig(result, "checkpoint.count") and not dig(result, "checkpoint.read_count"):
-        return {}
-    file_system = dig(next(iter(listed(result, "system")), None), "checkpoints.file_system")
-    synced = file_system == "s3" or dig(result, "workload.checkpoint.fsync")
-    found = {
-        "folder": dig(result, "workload.checkpoint.checkpoint_folder"),
-        "file_system": file_system,
-        "durable": synced if dig(result, "checkpoint.count") else None,
+def _system(hosts: Iterable[HostKind]) -> dict[str, Value]:
+    """Return the `system.*` keys. Where hosts differ, a key has the value of each kind."""
+    kinds = list(map(_host_keys, hosts))
+    keys = dict.fromkeys(key for kind in kinds for key in kind)
+    return {key: _distinct(kind.get(key) for kind in kinds) for key in keys}
+
+
+def _figures(result: StoredResult) -> dict[str, float]:
+    sections: dict[str, Model | None] = {"train": result.train, "io": result.io}
+    if isinstance(result, StressResult):
+        return numbers(sections | {"loader": result.loader})
+    sections |= {
+        "checkpoint": result.checkpoint,
+        "evaluation": result.evaluation,
+        "dataset": result.dataset,
+        "index": result.index,
+        "collective": result.collective,
     }
-    return flatten({name: result["checkpoint"].get(name, value) for name, value in found.items()}, "checkpoint.")
+    if result.model:
+        sections |= {"model.latency_seconds": result.model.latency_seconds, "model.dli": result.model.dli}
+    return numbers(sections) | numbers(result.phases, "phases.")
 
 
-def from_result(path: Path, result: Document) -> RunRecord:
-    if result["schema"] != SCHEMA:
-        raise UsageError(f"{path} has schema {result['schema']!r}, and this dlio reads {SCHEMA}. Upgrade dlio.")
-    settings, labels = split_workload(path, result["workload"])
-    first = next(iter(listed(result, "per_rank")), None)
-    counts = {name: result.get(name) for name in ("accelerators", "ranks", "hosts")}
-    settings |= flatten(counts | {"tool": "dlio", "host": dig(first, "host")})
-    device = str(dig(result, "model.device") or settings.get("model.device")).lower().partition(":")[0]
-    labels["device_type"] = device.replace("cuda", "gpu") if settings.get("train.compute") == "model" else "emulated"
-    labels |= flatten({name: result.get(name) for name in ("started", "error", "verdict")})
-    figures = numbers({name: result.get(name) for name in _FIGURES})
-    figures |= numbers({name: dig(result, f"model.{name}") for name in _MODEL_FIGURES}, "model.")
-    figures |= _completed_breakdown(figures)
-    labels |= _of_checkpoints(result)
-    epochs = [numbers(epoch, "train.") for epoch in listed(result, "train.epochs")]
-    system = _system(result)
-    return RunRecord(str(path), str(result.get("status")), settings, figures, labels, epochs, system, result=result)
+def _rate_series(result: RunResult) -> dict[str, list[float | None]]:
+    series = {}
+    if result.train:  # Only the spread is used, and the bytes vary between epochs as the samples do.
+        series["io.bytes_per_second"] = [epoch.samples_per_second for epoch in result.train.epochs]
+    if result.evaluation:
+        series["evaluation.samples_per_second"] = [epoch.samples_per_second for epoch in result.evaluation.epochs]
+    if result.checkpoint:
+        series["checkpoint.write_bytes_per_second"] = [write.bytes_per_second for write in result.checkpoint.writes]
+        series["checkpoint.read_bytes_per_second"] = [read.bytes_per_second for read in result.checkpoint.reads]
+    return series
+
+
+def _run_labels(result: RunResult, settings: dict[str, Value]) -> dict[str, Value]:
+    labels: dict[str, Value] = {}
+    if settings.get("train.compute") == "model":
+        device = result.model.device if result.model else str(settings.get("model.device"))
+        labels["device_type"] = device.lower().partition(":")[0].replace("cuda", "gpu")
+    checkpoints = result.checkpoint
+    if checkpoints and (checkpoints.count or checkpoints.read_count):
+        labels["checkpoint.folder"] = checkpoints.folder
+        labels["checkpoint.file_system"] = checkpoints.file_system
+        labels[DURABLE] = checkpoints.durable
+    return flatten(labels)
+
+
+def from_result(path: Path, result: StoredResult) -> RunRecord:
+    """Return the record of a run, or of `dlio.stress`, whose result is stored at `path`."""
+    settings, labels = split_workload(path, result.workload and _with_defaults(result.workload, default_keys()))
+    settings |= {"accelerators": result.accelerators, "ranks": result.ranks, "hosts": result.hosts, "tool": "dlio"}
+    labels["device_type"] = "emulated"
+    labels |= flatten({"started": result.started, "error": result.error, "verdict": result.verdict})
+    record = RunRecord(str(path), result.status, settings, _figures(result), labels, result=result)
+    if isinstance(result, RunResult):
+        if result.per_rank:
+            record.settings["host"] = result.per_rank[0].host
+        if result.train:
+            record.epochs = [numbers(epoch, "train.") for epoch in result.train.epochs]
+        record.labels |= _run_labels(result, settings)
+        record.rate_series = _rate_series(result)
+        record.system = _system(result.system)
+    return record
 
 
 def from_sweep(
-    folder: Path, run: Document, ran: RunRecord | None, variables: list[str], translator: RecordTranslator
+    folder: Path, run: SweepRun, measured: RunRecord | None, variables: list[str], translator: RecordTranslator
 ) -> RunRecord:
-    """Return the record of a sweep's run. `run` is its `run.json`, and `ran` the record of the result beside that."""
-    settings, labels = translator.split_parameters(flatten(run["parameters"]))
+    """Return the record of the sweep's run in `folder`. `measured` is the record of its result, if it left one."""
+    settings, labels = translator.split_parameters(flatten(run.parameters))
     labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
-    labels |= flatten({"id": run.get("id"), "repeat": run.get("repeat"), "folder": folder.parent.parent}, "sweep.")
-    labels |= flatten({"error": run.get("message")})
-    ran = ran or RunRecord(str(folder), "", {"tool": "dlio"})
-    varied = [translator.own_key(name) for name in variables]
-    settings = settings | ran.settings | flatten({"host": labels.get("sweep.host")})
-    labels = labels | ran.labels
+    labels |= flatten({"id": run.id, "repeat": run.repeat, "folder": folder.parent.parent}, "sweep.")
+    labels |= flatten({"error": run.message})
+    measured = measured or RunRecord(str(folder), "", {"tool": "dlio"})
     return replace(
-        ran,
-        status=str(run.get("status")),
-        settings=settings,
-        labels=labels,
-        varied=varied,
+        measured,
+        status=run.status,
+        settings=settings | measured.settings | flatten({"host": labels.get("sweep.host")}),
+        labels=labels | measured.labels,
+        varied=[translator.own_key(name) for name in variables],
         scale_keys=translator.scale_keys,
     )

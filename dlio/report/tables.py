@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 from rich.cells import cell_len
 
+from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.report.factors import Factors
 from dlio.report.formatting import FIGURES, digits, durability, figure_of, printable, spell, title
@@ -14,20 +14,20 @@ from dlio.report.record import DURABLE, RunRecord, Value, number
 from dlio.units import named, natural, plural
 
 
-@dataclass(frozen=True)
-class Table:
-    """A pivot table of one figure. Each of `values` is the mean over the repeats in its cell."""
+class Table(Model):
+    """A pivot table of one figure."""
 
-    title: str
-    row_keys: list[str]
-    column_key: str
-    columns: list[Value]
-    rows: list[list[Value]]
-    values: list[list[float | None]]
-    counts: list[list[int]]  # of the repeats in each cell
+    title: str = means("The figure, and its unit.")
+    row_keys: list[str] = means("The keys that tell the rows apart.")
+    column_key: str = means("The key that tells the columns apart.")
+    columns: list[Value] = means("Its value in each column.")
+    rows: list[list[Value]] = means("The values of `row_keys` in each row.")
+    values: list[list[float | None]] = means("The mean over the repeats in each cell.")
+    counts: list[list[int]] = means("The number of those repeats.")
 
 
 def _order(value: Value) -> tuple[bool, object]:
+    """Return a sort key that puts numbers before text."""
     return (True, natural(spell(value))) if number(value) is None else (False, value)
 
 
@@ -63,19 +63,16 @@ def pivot(
             ]
             for row in rows
         ]
-        means = [[fmean(cell) * figure.scale if cell else None for cell in row] for row in found]
-        counts = [list(map(len, row)) for row in found]
-        tables.append(
-            Table(
-                figure.heading + durability(key, good),
-                row_keys,
-                column_key,
-                columns,
-                list(map(list, rows)),
-                means,
-                counts,
-            )
+        table = Table(
+            title=figure.heading + durability(key, good),
+            row_keys=row_keys,
+            column_key=column_key,
+            columns=columns,
+            rows=list(map(list, rows)),
+            values=[[fmean(cell) * figure.scale if cell else None for cell in row] for row in found],
+            counts=[list(map(len, row)) for row in found],
         )
+        tables.append(table)
     return tables, warnings
 
 
@@ -91,7 +88,7 @@ def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[l
         keys.append(DURABLE)
     figures = [key for key in FIGURES if any(key in record.figures for record in records)]
     if not any(record.figures.get("train.checkpoint_seconds") for record in records):
-        figures = [key for key in figures if key != "train.goodput_percent"]  # it would say little that AU does not
+        figures = [key for key in figures if key != "train.goodput_percent"]  # Without checkpoints it is close to AU.
     return keys, figures
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from dlio.report.record import Document, RunRecord, Value
+from dlio.report.record import RunRecord, Value
 
 
 class RecordTranslator(Protocol):
@@ -18,8 +18,8 @@ class RecordTranslator(Protocol):
     def may_hold_runs(self, path: Path, head: str) -> bool:
         """Return whether a JSON file that was found in a folder is worth parsing."""
 
-    def from_json(self, path: Path, document: Document) -> list[RunRecord]:
-        """Return the runs in a JSON file, or none if it is of no known kind."""
+    def from_json(self, path: Path, document: object) -> list[RunRecord]:
+        """Return the runs in a JSON file's parsed content, or none if it is of no known kind."""
 
     def from_text(self, path: Path, head: str, *, named: bool) -> list[RunRecord]:
         """Return the runs in any other file. A `named` one was asked for, and not merely found in a folder."""

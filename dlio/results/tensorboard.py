@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlio._native.checksum import crc32c
-from dlio.documents import Json as Document
 from dlio.errors import failed
+from dlio.results.models.run import EvaluationEpoch, RunResult
+from dlio.results.models.timeline import Timeline
 
-_OF_EPOCHS = (
+_EPOCH_FIELDS = (
     *("samples_per_second", "au_percent", "sustained_au_percent", "goodput_percent"),
     *("seconds", "compute_seconds", "stall_seconds", "sync_seconds", "late_seconds"),
 )
-_OVER_TIME = ("samples_per_second", "bytes_per_second", "queued_batches", "least_queued_batches")
+_TIMELINE_FIELDS = ("samples_per_second", "bytes_per_second", "queued_batches", "least_queued_batches")
 
 
 def _varint(number: int) -> bytes:
@@ -40,24 +41,27 @@ def _event(unix_seconds: float, step: int, content: bytes) -> bytes:
     return _with_checksum(struct.pack("<Q", len(event))) + _with_checksum(event)
 
 
-def _scalars(result: Document) -> Iterator[tuple[str, float, int, float | None]]:
+def _scalars(result: RunResult, timeline: Timeline) -> Iterator[tuple[str, float, int, float | None]]:
     """Yield tags, seconds into the timeline, steps and values."""
-    timeline = result["timeline"]
-    for name in _OVER_TIME:
-        for seconds, value in zip(timeline["seconds"], timeline[name] or (), strict=False):
+    for name in _TIMELINE_FIELDS:
+        for seconds, value in zip(timeline.seconds, getattr(timeline, name) or (), strict=False):
             yield f"timeline/{name}", seconds, round(seconds * 1000), value
-    for section, kind in (("train", "epoch"), ("evaluation", "evaluation")):
-        ends = (span["end_seconds"] for span in timeline["spans"] if span["name"] == kind)
-        for number, (epoch, end) in enumerate(zip((result[section] or {}).get("epochs", ()), ends, strict=False), 1):
-            for name in _OF_EPOCHS:
-                yield f"{section}/{name}", end, epoch.get("after_epoch", number), epoch[name]
+    for tag, section, span_name in (("train", result.train, "epoch"), ("evaluation", result.evaluation, "evaluation")):
+        ends = (span.end_seconds for span in timeline.spans if span.name == span_name)
+        for number, (epoch, end) in enumerate(zip(section.epochs if section else (), ends, strict=False), 1):
+            step = epoch.after_epoch if isinstance(epoch, EvaluationEpoch) else number
+            for name in _EPOCH_FIELDS:
+                yield f"{tag}/{name}", end, step, getattr(epoch, name)
 
 
-def write_scalars(folder: Path, result: Document) -> Path:
+def write_scalars(folder: Path, result: RunResult) -> Path:
     """Write the events file of a result that has a timeline, and return its path."""
-    began = result["timeline"]["unix_seconds"]
+    timeline = result.timeline
+    assert timeline
+    began = timeline.unix_seconds
+    assert began is not None
     events = [_event(began, 0, _field(3, b"brain.Event:2"))]
-    for tag, seconds, step, value in _scalars(result):
+    for tag, seconds, step, value in _scalars(result, timeline):
         if value is not None:  # a `Summary` has values (1), each with a tag (1) and a simple_value (2)
             summary = _field(1, _field(1, tag.encode()) + b"\x15" + struct.pack("<f", value))
             events.append(_event(began + seconds, step, _field(5, summary)))

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 from typing import Literal, NamedTuple
 
+from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.report.formatting import FIGURES, Figure
-from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, listed, numbers
+from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
 from dlio.study.intervals import LogVariance, of_mean, of_ratio, of_sum
 from dlio.study.matching import Differences, Pair, Sides, differences, match
 from dlio.units import plural
@@ -23,10 +23,10 @@ COMPARED = {key: figure for key, figure in FIGURES.items() if key != "batch_seco
     figure.key: figure
     for figure in (
         Figure("evaluation.samples_per_second", "Evaluation", "samples/s"),
-        Figure("train.stall_seconds", "Waiting for data", "s", 1, True),
-        Figure("train.sync_seconds", "Waiting for ranks", "s", 1, True),
-        Figure("train.step_seconds.mean", "Step", "ms", 1e3, True),
-        Figure("checkpoint.blocked_seconds", "Held by checkpoints", "s", 1, True),
+        Figure("train.stall_seconds", "Waiting for data", "s", 1, lower_is_better=True),
+        Figure("train.sync_seconds", "Waiting for ranks", "s", 1, lower_is_better=True),
+        Figure("train.step_seconds.mean", "Step", "ms", 1e3, lower_is_better=True),
+        Figure("checkpoint.blocked_seconds", "Held by checkpoints", "s", 1, lower_is_better=True),
     )
 }
 NOISE_PERCENT = 2.0
@@ -41,13 +41,6 @@ _WIDEST_FACTOR = 2.0
 _LEAST_SHARE = 0.01
 _WAITS = ("train.stall_seconds", "train.sync_seconds", "checkpoint.blocked_seconds")
 _OF_CHECKPOINT_WRITES = ("checkpoint.write_bytes_per_second", "checkpoint.blocked_seconds", "train.goodput_percent")
-_PARTS = {
-    "io.bytes_per_second": ("train.epochs", "samples_per_second"),  # only the spread counts, which is the same
-    "evaluation.samples_per_second": ("evaluation.epochs", "samples_per_second"),
-    "checkpoint.write_bytes_per_second": ("checkpoint.writes", "bytes_per_second"),
-    "checkpoint.read_bytes_per_second": ("checkpoint.reads", "bytes_per_second"),
-}
-
 
 Basis = Literal["repeats", "epochs", "experiments"]  # what the noise was estimated from
 ChangeVerdict = Literal["better", "worse", "same", "unclear"]
@@ -55,33 +48,33 @@ WhyNoInterval = Literal["near_zero", "no_repeats", "too_noisy"]
 Verdict = Literal["slower", "faster", "mixed", "same", "unclear"]
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Model):
     """How one figure changed from A to B."""
 
-    a: float | None  # both are None for all experiments together
-    b: float | None
-    change_percent: float | None
-    interval_percent: list[float] | None
-    why_no_interval: WhyNoInterval | None
-    basis: Basis | None
-    verdict: ChangeVerdict
+    a: float | None = means("Its mean in A. It is `null` for all experiments together.")
+    b: float | None = means("The same, in B.")
+    change_percent: float | None = means("From A to B. It is `null` for a figure near 0.")
+    interval_percent: list[float] | None = means("The least and the most that the change may be.")
+    why_no_interval: WhyNoInterval | None = means("Why that is `null`.")
+    basis: Basis | None = means("What the noise was estimated from.")
+    verdict: ChangeVerdict = means("What B is.")
 
 
-@dataclass(frozen=True)
 class CheckpointChange(Change):
-    """The change of a figure that depends on whether each side's checkpoints were durable."""
+    """The change of a figure that depends on whether the checkpoints were durable."""
 
-    durable: Sides[bool | None]
+    durable: Sides[bool | None] = means("Whether each side's were.")
 
 
-@dataclass(frozen=True)
-class ComparedExperiment:
-    """An experiment that both sides have, with its number of runs on each."""
+Changes = dict[str, CheckpointChange | Change]  # by the figure's key
 
-    keys: dict[str, Value]
-    runs: Sides[int]
-    figures: dict[str, Change]
+
+class ComparedExperiment(Model):
+    """An experiment that both sides have."""
+
+    keys: dict[str, Value] = means("The settings that tell it from the others.")
+    runs: Sides[int] = means("Its repeats.")
+    figures: Changes = means("Each figure that both sides measured.")
 
 
 class RateChange(NamedTuple):
@@ -92,19 +85,18 @@ class RateChange(NamedTuple):
     change: Change
 
 
-@dataclass(kw_only=True)
-class Comparison:
+class Comparison(Model):
     """What `dlio compare --json` prints."""
 
-    schema: int = 1
-    verdict: Verdict = "unclear"
-    differences: Differences
-    experiments: list[ComparedExperiment]
-    overall: dict[str, Change]
-    only_in: Sides[list[dict[str, Value]]]
-    failed_runs: Sides[int]
-    warnings: list[str]
-    failure: str | None = None  # why --fail-if-slower fails
+    schema: int = means("The version of this format.", default=1)
+    verdict: Verdict = means("What B is, by its rates.", default="unclear")
+    differences: Differences = means("What differs within the experiments.")
+    experiments: list[ComparedExperiment] = means("Those that both sides have.")
+    overall: Changes = means("The rates of all experiments together, if there are several.")
+    only_in: Sides[list[dict[str, Value]]] = means("The keys of the experiments that the other side lacks.")
+    failed_runs: Sides[int] = means("Runs that did not end well, and are left out.")
+    warnings: list[str] = means("What to know before trusting the verdict.")
+    failure: str | None = means("Why `--fail-if-slower` fails, if it does.", default=None)
 
     def rates(self) -> list[RateChange]:
         tables = [(None, self.overall), *((experiment.keys, experiment.figures) for experiment in self.experiments)]
@@ -127,10 +119,10 @@ class _Estimate(NamedTuple):
     near_zero: bool = False  # then the ratio gives a direction at most, and no size
 
 
-def _within(record: RunRecord, key: str) -> list[float]:
+def _values_within(record: RunRecord, key: str) -> list[float]:
     """Return the figure for each epoch or checkpoint of a run, if it has several and none is 0."""
-    place, name = _PARTS.get(key, (None, key))
-    values = [part.get(name, 0) for part in (map(numbers, listed(record.result, place)) if place else record.epochs)]
+    series = record.rate_series.get(key) or [epoch.get(key) for epoch in record.epochs]
+    values = [number(value) or 0 for value in series]
     return values if values[1:] and min(values) > 0 else []
 
 
@@ -155,7 +147,7 @@ def _estimate(pair: Pair, key: str, noise: float) -> _Estimate | None:
     bare = _Estimate(key, first, second, second / first, near_zero=any(near_zero))
     if len(a + b) > 2:
         return bare._replace(basis="repeats", error=of_ratio(a, b))
-    parts = [_within(side[0], key) for side in runs]
+    parts = [_values_within(side[0], key) for side in runs]
     if not all(parts):
         return bare
     # The epochs of a run share its placement, caches and neighbours, so the noise between runs has to be assumed.
@@ -198,7 +190,15 @@ def _judged(estimate: _Estimate, risk: float) -> Change:
         if max(map(abs, interval)) <= SAME_PERCENT:
             verdict = "same"
     percent = 100 * (ratio - 1) if ratio and not near_zero else None
-    return Change(a, b, percent, interval, why_no_interval, basis, verdict)
+    return Change(
+        a=a,
+        b=b,
+        change_percent=percent,
+        interval_percent=interval,
+        why_no_interval=why_no_interval,
+        basis=basis,
+        verdict=verdict,
+    )
 
 
 def _durable(records: Sequence[RunRecord]) -> bool | None:
@@ -209,28 +209,28 @@ def _durable(records: Sequence[RunRecord]) -> bool | None:
     return True if marks == {True} else None
 
 
-def _mark_durability(figures: dict[str, Change], pairs: Sequence[Pair]) -> None:
+def _mark_durability(figures: Changes, pairs: Sequence[Pair]) -> None:
     for key in figures.keys() & _OF_CHECKPOINT_WRITES:
         a = _durable([record for pair in pairs for record in pair.a if key in record.figures])
         b = _durable([record for pair in pairs for record in pair.b if key in record.figures])
-        figures[key] = CheckpointChange(**vars(figures[key]), durable=Sides(a, b))
+        figures[key] = figures[key].extended(CheckpointChange, durable=Sides(a=a, b=b))
 
 
-def _changes(pairs: Sequence[Pair], noise: float) -> tuple[list[dict[str, Change]], dict[str, Change]]:
+def _changes(pairs: Sequence[Pair], noise: float) -> tuple[list[Changes], Changes]:
     """Return each pair's figures and the overall rates. Each risk is shared out, as by Bonferroni."""
     each = [[found for key in COMPARED if (found := _estimate(pair, key, noise))] for pair in pairs]
     everything = [estimate for estimates in each for estimate in estimates]
     overall = list(_overall(everything))
     tested = [estimate.key in RATES for estimate in everything if estimate.error]
     share = _RISK_OF_RATES / (2 if overall and any(tested) else 1)
-    risks = {True: share / max(1, sum(tested)), False: _RISK_OF_OTHERS / max(1, tested.count(False))}
-    return (
-        [
-            {estimate.key: _judged(estimate, risks[estimate.key in RATES]) for estimate in estimates}
-            for estimates in each
-        ],
-        {estimate.key: _judged(estimate, share / len(overall)) for estimate in overall},
-    )
+    risk_of_a_rate = share / max(1, tested.count(True))
+    risk_of_another = _RISK_OF_OTHERS / max(1, tested.count(False))
+
+    def judged(estimate: _Estimate) -> Change:
+        return _judged(estimate, risk_of_a_rate if estimate.key in RATES else risk_of_another)
+
+    figures = [{estimate.key: judged(estimate) for estimate in estimates} for estimates in each]
+    return figures, {estimate.key: _judged(estimate, share / len(overall)) for estimate in overall}
 
 
 def _verdict(comparison: Comparison) -> Verdict:
@@ -242,7 +242,7 @@ def _verdict(comparison: Comparison) -> Verdict:
     return "same" if verdicts == {"same"} else "unclear"
 
 
-def _warnings(pairs: Sequence[Pair], figures: Sequence[dict[str, Change]], noise: float) -> list[str]:
+def _warnings(pairs: Sequence[Pair], figures: Sequence[Changes], noise: float) -> list[str]:
     warnings = []
     if any(change.basis == "epochs" for table in figures for change in table.values()):
         warnings.append(
@@ -266,7 +266,10 @@ def _warnings(pairs: Sequence[Pair], figures: Sequence[dict[str, Change]], noise
 def compare(
     a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[str] = (), noise: float = NOISE_PERCENT
 ) -> Comparison:
-    """`noise` is the standard deviation between runs, in percent, that is assumed where there are no repeats."""
+    """Compare the runs `b` with the baseline `a`.
+
+    `noise` is the standard deviation between runs, in percent, that is assumed where there are no repeats.
+    """
     good = []
     failed = []
     warnings = []
@@ -293,14 +296,14 @@ def compare(
     comparison = Comparison(
         differences=differences(pairs),
         experiments=[
-            ComparedExperiment(pair.keys, Sides(len(pair.a), len(pair.b)), table)
+            ComparedExperiment(keys=pair.keys, runs=Sides(a=len(pair.a), b=len(pair.b)), figures=table)
             for pair, table in zip(pairs, figures, strict=True)
         ],
         overall=overall,
         only_in=Sides(
-            [pair.keys for pair in everything if not pair.b], [pair.keys for pair in everything if not pair.a]
+            a=[pair.keys for pair in everything if not pair.b], b=[pair.keys for pair in everything if not pair.a]
         ),
-        failed_runs=Sides(*failed),
+        failed_runs=Sides(a=failed[0], b=failed[1]),
         warnings=warnings + _warnings(pairs, figures, noise),
     )
     if not comparison.rates():

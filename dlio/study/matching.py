@@ -2,35 +2,33 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from dlio.documents import Model, means
 from dlio.report.factors import Factors
 from dlio.report.record import RunRecord, Value, number
 
-_CHANCE = ("host", "train.seed")  # where these differ, runs are repeats all the same
+_ALWAYS_IGNORED = ("host", "train.seed")  # Runs that differ only in these are repeats.
 
 
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Sides(Generic[_T]):
-    """One value for the baseline, A, and one for the runs that are held against it, B."""
+class Sides(Generic[_T], Model):
+    """One value for each side of a comparison."""
 
-    a: _T
-    b: _T
+    a: _T = means("For the baseline.")
+    b: _T = means("For the runs that are compared with it.")
 
     def items(self) -> list[tuple[str, _T]]:
         return [("A", self.a), ("B", self.b)]
 
 
-@dataclass(frozen=True)
-class Differences:
+class Differences(Model):
     """The keys that differ between A and B, each with the values that each side has."""
 
-    workload: dict[str, Sides[list[Value]]]
-    system: dict[str, Sides[list[Value]]]
+    workload: dict[str, Sides[list[Value]]] = means("The settings.", factory=dict)
+    system: dict[str, Sides[list[Value]]] = means("The hosts' hardware, software and names.", factory=dict)
 
 
 class Pair(NamedTuple):
@@ -46,15 +44,20 @@ def match(a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[st
 
     A key that has one value in A and one in B is the change under test, and so plays no part.
     """
-    sides = [Factors(side, (*_CHANCE, *ignored)) for side in (a, b)]
+    sides = [Factors(side, (*_ALWAYS_IGNORED, *ignored)) for side in (a, b)]
     keys = list(dict.fromkeys(key for side in sides for key in side.varied))
     for side in sides:
         keys += side.beyond(keys)
     pairs: dict[tuple[Value, ...], Pair] = {}
-    for name, records in (("a", a), ("b", b)):
-        for record in records:
-            values = {key: record.flat.get(key) for key in keys}
-            getattr(pairs.setdefault(tuple(values.values()), Pair(values, [], [])), name).append(record)
+
+    def pair_of(record: RunRecord) -> Pair:
+        values = {key: record.flat.get(key) for key in keys}
+        return pairs.setdefault(tuple(values.values()), Pair(values, [], []))
+
+    for record in a:
+        pair_of(record).a.append(record)
+    for record in b:
+        pair_of(record).b.append(record)
     return list(pairs.values())
 
 
@@ -67,13 +70,13 @@ def _values(records: Sequence[RunRecord], part: str) -> dict[str, list[Value]]:
 def _alike(key: str, first: list[Value], second: list[Value]) -> bool:
     sizes = [size for size in map(number, first + second) if size]
     if key.startswith("system.") and "memory" in key and len(sizes) == len(first + second):
-        return math.isclose(min(sizes), max(sizes), rel_tol=0.005)  # it changes a little with each boot
+        return math.isclose(min(sizes), max(sizes), rel_tol=0.005)  # Memory changes a little with each boot.
     return set(first) == set(second)
 
 
 def differences(pairs: Sequence[Pair]) -> Differences:
     """Return the keys that differ within some pair, each with its values in those pairs."""
-    found = Differences({}, {})
+    found = Differences()
     for pair in pairs:
         one_tool = len({record.settings.get("tool") for record in pair.a + pair.b}) == 1
         for part in ("settings", "system"):
@@ -85,7 +88,7 @@ def differences(pairs: Sequence[Pair]) -> Differences:
                 in_b = b.get(key, [None])
                 if not _alike(key, in_a, in_b):
                     section = found.system if part == "system" or key == "host" else found.workload
-                    seen = section.setdefault(key, Sides([], []))
+                    seen = section.setdefault(key, Sides(a=[], b=[]))
                     seen.a.extend(value for value in in_a if value not in seen.a)
                     seen.b.extend(value for value in in_b if value not in seen.b)
     return found

@@ -7,8 +7,9 @@ from statistics import geometric_mean, mean
 import pytest
 
 import dlio
+from dlio.results.loading import load_result
 from tests.released.stored import DATA, copy, document, state
-from tests.support import answer, command
+from tests.support import answer, command, this_process
 
 RATE = "train.samples_per_second"
 FIGURES = (
@@ -40,11 +41,22 @@ def rates(name):
     return [field(document(f"results/{name}/{file}"), RATE) for file in ("result.1.json", "result.json")]
 
 
+@pytest.mark.parametrize("path", sorted(DATA.rglob("result*.json")), ids=lambda path: str(path.relative_to(DATA)))
+def test_each_opens_with_every_value_that_it_holds(path):
+    def values(tree, place=()):
+        if not isinstance(tree, dict | list | tuple):
+            return {place: tree}
+        parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return {key: value for name, part in parts for key, value in values(part, (*place, name)).items()}
+
+    assert values(document(path)).items() <= values(load_result(path).to_json()).items()
+
+
 def test_each_run_is_reported_once_with_its_figures():
     folder = copy("results")
     before = state(folder)
 
-    report = answer("report", folder, "--html", "page.html")
+    report = answer("report", folder, "--html", "page.html", via=this_process)
     page = Path("page.html").read_text()
 
     # The summaries, the trace and capacity.json are no runs.
@@ -65,7 +77,9 @@ def test_repeats_share_a_cell_and_an_earlier_table_is_kept():
     copy("reports")
     pivot = ["--pivot", "train.computation_time", "reader.batch_size"]
 
-    (table,) = answer("report", "results/plain", "results/slower", *pivot, "--csv", "reports/runs.csv")["tables"]
+    (table,) = answer(
+        "report", "results/plain", "results/slower", *pivot, "--csv", "reports/runs.csv", via=this_process
+    )["tables"]
 
     assert table["counts"] == [[2], [2]]
     assert table["values"] == [[pytest.approx(mean(rates(name)))] for name in ("plain", "slower")]
@@ -75,7 +89,7 @@ def test_repeats_share_a_cell_and_an_earlier_table_is_kept():
 def test_a_run_has_its_page():
     folder = copy("results/full")
 
-    command("report", folder, "--html", "page.html")
+    command("report", folder, "--html", "page.html", via=this_process)
 
     rate = field(document("results/full/result.json"), RATE)
     page = Path("page.html").read_text()
@@ -88,7 +102,7 @@ def test_they_are_compared():
     before = geometric_mean(rates("plain"))
     after = geometric_mean(rates("slower"))
 
-    comparison = answer("compare", "results/plain", "results/slower", "--fail-if-slower", 5, status=3)
+    comparison = answer("compare", "results/plain", "results/slower", "--fail-if-slower", 5, status=3, via=this_process)
 
     assert comparison["verdict"] == "slower"
     assert comparison["differences"]["workload"] == {"train.computation_time": {"a": [0.02], "b": [0.06]}}
@@ -115,7 +129,7 @@ def test_one_runs_again_as_a_workload_and_is_compared_with_today():
     (trace,) = Path("before").glob("logdir/*/trace-rank0.json")
     assert (folder / trace.relative_to("before")).read_bytes() == trace.read_bytes()
 
-    comparison = answer("compare", "before", folder / "result.json")
+    comparison = answer("compare", "before", folder / "result.json", via=this_process)
 
     assert comparison["differences"]["workload"] == {}
     (experiment,) = comparison["experiments"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import dlio
 from tests.released.stored import copy, document, state
-from tests.support import answer, tree
+from tests.support import answer, this_process, tree
 
 
 def test_a_half_done_one_is_resumed_and_reported(monkeypatch):
@@ -23,7 +23,7 @@ def test_a_half_done_one_is_resumed_and_reported(monkeypatch):
     assert tree(f"sweep/earlier/{ids[2]}.1") == interrupted
     assert state("generated") == datasets
 
-    report = answer("report", "sweep", "--pivot", "reader.batch_size", "dataset.format")
+    report = answer("report", "sweep", "--pivot", "reader.batch_size", "dataset.format", via=this_process)
 
     (table,) = report["tables"]
     released = [document(f"sweeps/half-done/sweep/runs/{name}/result.json") for name in finished]

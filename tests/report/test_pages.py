@@ -1,8 +1,13 @@
 import json
+from pathlib import Path
 
 import pytest
 
 import dlio
+from dlio.compat.records import RECORD_TRANSLATOR
+from dlio.errors import UsageError
+from dlio.report.discovery import read_records
+from dlio.report.one_run import one_run
 from tests.report.browser import chromium, opened
 from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, report, with_ranks, write
 
@@ -48,10 +53,8 @@ def test_a_run(page_of, result):
 
 
 def test_a_thousand_ranks_with_gpus_and_markup(page_of, result):
-    hosts = [
-        {"host": MARKUP, "seconds": [1, 2, 3], "cpu_percent": None, "gpus": [{"power_watts": [watts, None, watts]}]}
-        for watts in (100, 300)
-    ]
+    host = {"host": MARKUP, "started": result["started"], "samples_per_point": 1, "seconds": [1, 2, 3]}
+    hosts = [host | {"gpus": [{"power_watts": [watts, None, watts]}]} for watts in (100, 300)]
     fields = {"verdict.text": MARKUP, "warnings": [MARKUP], "workload.model.name": MARKUP, "monitor": hosts}
     fields["straggler"] = {"rank": 6, "host": MARKUP, "seconds": 1.0, "cause": "data"}
     with page_of(write("result.json", with_ranks(changed(result, fields), 1000))) as page:
@@ -77,12 +80,33 @@ def test_a_run_with_a_stuck_rank(page_of, result):
         assert page.inner_text(".verdict").startswith("This run did not end well: failed\n\nrank 3 is stuck")
 
 
-def test_any_field_may_be_missing_or_wrong(result):
-    stress = dlio.stress([[1], [2]], step_seconds=0).to_dict()
-    wrong = (None, "text", [None, "text", [0], {}], {"seconds": [1]}, float("nan"))
-    for document in (stress, *(result | dict.fromkeys(set(result) - {"schema"}, value) for value in wrong)):
-        report(write("result.json", document), "--html", "page.html")
-        assert "<h2>Workload</h2>" in open("page.html").read(100_000)  # noqa: SIM115
+def test_a_stress_result_has_a_page():
+    report(write("result.json", dlio.stress([[1], [2]], step_seconds=0).to_dict()), "--html", "page.html")
+    assert "<h2>Workload</h2>" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("wrong", [None, "text", [None, "text", [0], {}], {"seconds": [1]}, float("nan")])
+def test_any_field_may_be_wrong_and_is_then_named(result, wrong):
+    refused = set()
+    for name in set(result) - {"schema"}:
+        path = write("result.json", result | {name: wrong})
+        try:
+            (record,), _ = read_records([path], RECORD_TRANSLATOR)
+        except UsageError as error:
+            refused.add(name)
+            message = str(error)
+            assert message.startswith(f"result.json is damaged: {name}")
+        else:
+            assert one_run(record)["title"]
+    assert refused >= {"status", "ranks", "warnings"}
+
+
+def test_figures_that_are_not_numbers_are_left_off_the_page(result):
+    def spoiled(fields):
+        return {name: float("nan") if isinstance(value, float) else value for name, value in fields.items()}
+
+    report(write("result.json", json.loads(json.dumps(result), object_hook=spoiled)), "--html", "page.html")
+    assert "<h2>Workload</h2>" in Path("page.html").read_text()
 
 
 def test_many_runs_are_sorted_filtered_and_judged(page_of):

@@ -10,6 +10,7 @@ from dlio.errors import UsageError
 from dlio.report import discovery
 from dlio.report.factors import Factors
 from dlio.report.results import from_result
+from dlio.results.loading import parse_result
 from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, write
 from tests.support import generate, run
 
@@ -47,6 +48,13 @@ def test_histograms_hold_every_call(result):
     [
         ("result.json", '{"schema": 1, "sta', "is not whole JSON"),
         ("result.json", {"schema": 2, "status": 0, "started": 0, "workload": 0, "verdict": 0}, "Upgrade dlio"),
+        (
+            "result.json",
+            {"schema": 1, "status": "ok", "started": "", "workload": {}, "verdict": {}},
+            "ranks is missing",
+        ),
+        ("summary.json", {"num_accelerators": "many", "metric": {}}, "is damaged: num_accelerators is wrong"),
+        ("sweep.json", {"version": 1, "runs": 3}, "is damaged: runs is wrong"),
         ("t.csv", f"{DLI_HEADING}\n{dli_row()[:-9]}", "line 2: it has 14 cells"),
         ("t.csv", f"{DLI_HEADING}\n{dli_row()}\nTotal{';' * 14}9", "line 3: it names no topology"),
         ("sweep.json", {"version": 2, "runs": []}, "Upgrade dlio"),
@@ -111,4 +119,6 @@ def test_a_result_of_release_0_1_0_is_a_repeat_of_a_later_one():
     earlier = copy.deepcopy(later)
     earlier["workload"]["checkpoint"]["fsync"] = False
     del earlier["system"][0]["installed_memory_bytes"], earlier["system"][0]["cpu"]["usable_threads"]
-    assert not Factors([from_result(Path("result.json"), one) for one in (earlier, later)], []).differing
+    del earlier["workload"]["checkpoint"]["odirect"]
+    path = Path("result.json")
+    assert not Factors([from_result(path, parse_result(one, path)) for one in (earlier, later)], []).differing

@@ -9,7 +9,7 @@ from scipy import stats
 
 import dlio
 from dlio.report.record import THROUGHPUT, RunRecord
-from dlio.study.comparison import compare, regressions
+from dlio.study.comparison import Comparison, compare, regressions
 from dlio.study.intervals import of_ratio
 from dlio.study.matching import Sides
 from tests.support import answer, run
@@ -102,21 +102,21 @@ def test_like_experiments_are_matched_whatever_else_changed():
         }
         record.system |= {"system.memory_bytes": 2**36 + number * 4096, "system.kernel": "5" if record in a else "6"}
     found = compare(a, [*b, RunRecord("lost", "failed", {"size": 1})])
-    assert [(one.keys, one.runs) for one in found.experiments] == [({"size": size}, Sides(3, 2)) for size in (2, 3)]
-    assert found.only_in == Sides([{"size": 1}], [{"size": 4}])
-    assert found.differences.workload["engine"] == Sides(["pread"], ["io_uring"])
-    assert found.differences.system == {"system.kernel": Sides(["5"], ["6"])}
+    assert [(one.keys, one.runs) for one in found.experiments] == [({"size": size}, Sides(a=3, b=2)) for size in (2, 3)]
+    assert found.only_in == Sides(a=[{"size": 1}], b=[{"size": 4}])
+    assert found.differences.workload["engine"] == Sides(a=["pread"], b=["io_uring"])
+    assert found.differences.system == {"system.kernel": Sides(a=["5"], b=["6"])}
     assert found.overall[THROUGHPUT].change_percent == pytest.approx(100, abs=3)
-    assert (found.verdict, found.failed_runs) == ("faster", Sides(0, 1))
+    assert (found.verdict, found.failed_runs) == ("faster", Sides(a=0, b=1))
     with pytest.raises(dlio.DlioError, match="no experiment is in both A and B: they are told apart by size"):
         compare(a[:3], b[:4])
 
 
 def test_checkpoints_of_one_run_give_an_interval():
     def record(rate):
-        writes = [{"bytes_per_second": rate * share} for share in (0.99, 1, 1.01)]
-        figures = {"checkpoint.write_bytes_per_second": rate}
-        return [RunRecord(str(rate), "ok", {}, figures, result={"checkpoint": {"writes": writes}})]
+        key = "checkpoint.write_bytes_per_second"
+        writes = [rate * share for share in (0.99, 1, 1.01)]
+        return [RunRecord(str(rate), "ok", {}, {key: rate}, rate_series={key: writes})]
 
     assert compare(record(1e9), record(8e8)).verdict == "slower"
 
@@ -198,6 +198,7 @@ def test_the_command_names_noise_and_checkpoints_that_are_not_durable(cli):
         Path(f"{name}.json").write_text(json.dumps(result))
     found = cli("compare", "a", "b", "--fail-if-slower", "5", status=3)
     assert found["failure"] == "B is slower than A by more than 5%: checkpoints -90.0%, not durable in A."
+    assert Comparison.from_json(found).to_json() == found
     figures = found["experiments"][0]["figures"]
     assert figures["checkpoint.write_bytes_per_second"]["durable"] == {"a": False, "b": True}
     assert figures["train.sustained_au_percent"]["verdict"] == "same"

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from dlio.report.record import Document
+from dlio.results.models.run import RunResult
+from dlio.results.models.system import HostKind
 from dlio.study.sweep.documents import HOST_KEY, StoredRun
 
 _COLUMNS = (
@@ -29,7 +30,7 @@ class DliTable:
     def is_expected(self, runs: Iterable[StoredRun]) -> bool:
         return any("dli.framework" in run.parameters for run in runs)
 
-    def text(self, runs: Iterable[tuple[StoredRun, Document]], variables: Iterable[str]) -> str:
+    def text(self, runs: Iterable[tuple[StoredRun, RunResult | None]], variables: Iterable[str]) -> str:
         out = io.StringIO()
         varied = [key for key in variables if key not in (*_WITH_COLUMNS, *_PARAMETER_TITLES)]
         rows = [_COLUMNS.split(";"), *(_row(run, result, varied) for run, result in runs)]
@@ -37,46 +38,56 @@ class DliTable:
         return out.getvalue()
 
 
-def _infrastructure(host: Document) -> str:
+def _infrastructure(host: HostKind) -> str:
     fields = {
-        "CPU": host["cpu"]["model"],
-        "CPU family": host["cpu"]["architecture"],
-        "GPU": host["gpus"][0]["name"] if host["gpus"] else None,
-        "RAM size": f"{host['memory_bytes'] // 1024} kB",
+        "CPU": host.cpu.model,
+        "CPU family": host.cpu.architecture,
+        "GPU": host.gpus[0].name if host.gpus else None,
+        "RAM size": f"{host.memory_bytes // 1024} kB",
         "OS family": "Linux",
-        "OS version": f"Linux-{host['kernel']}",
-        "Python version": host["software"]["python"],
+        "OS version": f"Linux-{host.kernel}",
+        "Python version": host.software.python,
     }
     return ", ".join(f"{name}: {value or 'Undefined'}" for name, value in fields.items())
 
 
-def _row(run: StoredRun, result: Document, varied: Iterable[str]) -> list[Any]:
+def _figures(result: RunResult, *, asynchronous: bool) -> list[str]:
+    """Return the last three cells: the time of a pass, the latency and the FPS. An emulated step has only the last."""
+    model = result.model
+    if model and model.dli and model.dlbs and model.latency_seconds:
+        pass_seconds = model.dlbs.batch_seconds if asynchronous else model.latency_seconds.mean
+        return [f"{pass_seconds:.6f}", f"{model.dli.latency_seconds:.6f}", f"{model.dli.fps:.3f}"]
+    rate = result.train.samples_per_second if result.train else None
+    return ["", "", f"{rate:.3f}" if rate else ""]
+
+
+def _row(run: StoredRun, result: RunResult | None, varied: Iterable[str]) -> list[Any]:
     given = run.parameters
-    model = (result.get("model") or {}) if run.status == "ok" else {}
-    batch = result["workload"]["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
-    settings = {"Device": given.get("dli.device") or str(model.get("device", "Undefined")).upper()}
+    asynchronous = bool(given.get("model.requests"))
+    model = None
+    figures = ["", "", ""]
+    if result and run.status == "ok":
+        model = result.model
+        figures = _figures(result, asynchronous=asynchronous)
+    batch = result.workload["reader"]["batch_size"] if result else given.get("reader.batch_size", 1)
+    settings = {"Device": given.get("dli.device") or (model.device if model else "Undefined").upper()}
     settings |= {title: given[key] for key, title in _PARAMETER_TITLES.items() if given.get(key)}
     settings |= {re.sub(r"[\W_]+", " ", key).capitalize(): given[key] for key in varied if key in given}
     machine = [f"Host: {given[HOST_KEY]}"] if HOST_KEY in given else []
-    machine += map(_infrastructure, (result.get("system") or [])[:1])
-    figures = ["", "", ""]
-    if measured := model.get("dli"):
-        passes = model["dlbs"]["batch_seconds"] if given.get("model.requests") else model["latency_seconds"]["mean"]
-        figures = [f"{passes:.6f}", f"{measured['latency_seconds']:.6f}", f"{measured['fps']:.3f}"]
-    elif run.status == "ok" and (rate := (result.get("train") or {}).get("samples_per_second")):
-        figures[2] = f"{rate:.3f}"
-    names = given.get("dli.model"), given.get("model.name"), model.get("name"), given.get("exp.model")
+    if result and result.system:
+        machine.append(_infrastructure(result.system[0]))
+    names = (given.get("dli.model"), given.get("model.name"), model and model.name, given.get("exp.model"))
     return [
         "Success" if run.status == "ok" else "Failed",
         given.get("dli.task"),
         next(filter(None, names), "Undefined"),
         given.get("dli.dataset"),
         given.get("dli.source_framework"),
-        given.get("dli.framework", model.get("framework")),
-        "x".join(map(str, (batch, *model["input_shape"]))) if model else "Undefined",
-        given.get("dli.precision", model.get("precision")),
+        given.get("dli.framework", model and model.framework),
+        "x".join(map(str, (batch, *model.input_shape))) if model else "Undefined",
+        given.get("dli.precision", model and model.precision),
         batch,
-        "Async" if given.get("model.requests") else "Sync",
+        "Async" if asynchronous else "Sync",
         ", ".join(f"{name}: {value}" for name, value in settings.items()),
         ", ".join(machine) or "Undefined",
         *figures,

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from dlio.report.record import DURABLE, THROUGHPUT, Document, RunRecord, dig, flatten, listed, numbers
+from dlio.documents import Json, Model, means
+from dlio.encoding import decode_text
+from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, dig, flatten, numbers
 from dlio.report.results import split_workload
+from dlio.results.loading import parse_model
 
 _FILE_NAME = re.compile(r"summary(\.\d+)?\.json")
 # DLIO's name for a figure, ours, and the size of its unit in ours.
@@ -25,6 +28,25 @@ _METRICS = {
 _EPOCH_METRICS = {"train_throughput_samples_per_second": THROUGHPUT, "train_au_percentage": "train.au_percent"}
 
 
+class _Summary(Model):
+    """What a report reads of a summary. DLIO's releases differ in which fields they write."""
+
+    num_accelerators: int = means("Ranks.")
+    metric: Json = means("The figures, under the names of `_METRICS` and `_EPOCH_METRICS`.")
+    num_hosts: int | None = means("That they ran on.", default=None)
+    hostname: str | None = means("Rank 0's.", default=None)
+    start: str | None = means("In local time.", default=None)
+    epochs: int | None = means("Of training.", default=None)
+    num_files_train: int | None = means("The workload's key.", default=None)
+    num_samples_per_file: int | None = means("The workload's key.", default=None)
+    host_cpu_count: list[Value] | Value = means("Of each host.", default=None)
+    host_memory_GB: list[Value] | Value = means("Of each host.", default=None)
+    host_processor_name: str | None = means("Rank 0's.", default=None)
+    host_cpuinfo: Json | None = means("Rank 0's /proc/cpuinfo.", default=None)
+    status: str | None = means("Only dlio writes this.", default=None)
+    checkpoint_durable: bool | None = means("Only dlio writes this.", default=None)
+
+
 def result_behind(path: Path, head: str) -> Path:
     """For a summary that dlio wrote, return the result beside it, which says more. Otherwise return `path`."""
     if path.name.startswith("summary.") and '"schema"' in head:
@@ -38,36 +60,46 @@ def may_be_summary(path: Path, head: str) -> bool:
     return bool(_FILE_NAME.fullmatch(path.name)) or '"num_accelerators"' in head
 
 
-def is_summary(document: Document) -> bool:
-    return "num_accelerators" in document and isinstance(document.get("metric"), dict)
-
-
 def _hydra_workload(folder: Path) -> object:
     """Hydra leaves DLIO's workload beside the summary. MLPerf Storage has it use the second of these folders."""
     for name in (".hydra", "dlio_config"):
         with suppress(OSError, yaml.YAMLError):
-            return dig(yaml.safe_load((folder / name / "config.yaml").read_bytes()), "workload")
+            return dig(yaml.safe_load(decode_text((folder / name / "config.yaml").read_bytes())), "workload")
     return None
 
 
-def from_summary(path: Path, summary: Document) -> RunRecord:
+def _epochs(metric: Json) -> list[dict[str, float]]:
+    series = [metric[name] for name in _EPOCH_METRICS if isinstance(metric.get(name), list)]
+    if len(series) < len(_EPOCH_METRICS):
+        return []
+    return [numbers(dict(zip(_EPOCH_METRICS.values(), epoch, strict=True))) for epoch in zip(*series, strict=False)]
+
+
+def from_summary(path: Path, document: object) -> list[RunRecord]:
+    """Return the run of a summary, or none if the parsed JSON is something else."""
+    if dig(document, "num_accelerators") is None or not isinstance(dig(document, "metric"), dict):
+        return []
+    summary = parse_model(_Summary, document, path)
     settings, labels = split_workload(path, _hydra_workload(path.parent))
-    names = {
-        "accelerators": "num_accelerators",
-        "hosts": "num_hosts",
-        "host": "hostname",
-        "dataset.num_files_train": "num_files_train",
-        "dataset.num_samples_per_file": "num_samples_per_file",
-        "train.epochs": "epochs",
+    recorded = {
+        "accelerators": summary.num_accelerators,
+        "hosts": summary.num_hosts,
+        "host": summary.hostname,
+        "dataset.num_files_train": summary.num_files_train,
+        "dataset.num_samples_per_file": summary.num_samples_per_file,
+        "train.epochs": summary.epochs,
+        "tool": "DLIO",
     }
-    settings |= flatten({ours: summary.get(theirs) for ours, theirs in names.items()} | {"tool": "DLIO"})
-    labels |= flatten({"device_type": "emulated", "started": summary.get("start")})
-    labels |= flatten({DURABLE: summary.get("checkpoint_durable")})
-    metric = numbers(summary["metric"])
+    settings |= flatten(recorded)
+    labels |= flatten({"device_type": "emulated", "started": summary.start, DURABLE: summary.checkpoint_durable})
+    metric = numbers(summary.metric)
     figures = {ours: metric[theirs] * unit for theirs, (ours, unit) in _METRICS.items() if theirs in metric}
-    series = [listed(summary, f"metric.{name}") for name in _EPOCH_METRICS]
-    epochs = [numbers(dict(zip(_EPOCH_METRICS.values(), epoch, strict=True))) for epoch in zip(*series, strict=False)]
-    hosts = {name: summary.get(f"host_{name}") for name in ("cpu_count", "memory_GB", "processor_name")}
-    system = flatten(hosts | {"cpu.model": dig(summary, "host_cpuinfo.model name")}, "system.")
-    status = str(summary.get("status") or ("ok" if figures else "failed"))
-    return RunRecord(str(path), status, settings, figures, labels, epochs, system)
+    hosts = {
+        "cpu_count": summary.host_cpu_count,
+        "memory_GB": summary.host_memory_GB,
+        "processor_name": summary.host_processor_name,
+        "cpu.model": dig(summary.host_cpuinfo, "model name"),
+    }
+    status = summary.status or ("ok" if figures else "failed")
+    epochs = _epochs(summary.metric)
+    return [RunRecord(str(path), status, settings, figures, labels, epochs, system=flatten(hosts, "system."))]

@@ -3,28 +3,23 @@
 import json
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import TypeAdapter
+from typing import TypeVar
 
 from dlio.atomic import json_text, set_aside, write_atomically
-from dlio.report.record import Document
+from dlio.documents import adapter
+from dlio.errors import DlioError
+from dlio.results.loading import load_result
+from dlio.results.models.run import RunResult
 from dlio.study.sweep.documents import StoredRun, SweepIndex
 
 _Stored = TypeVar("_Stored")
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 def parse_document(content: object, kind: type[_Stored]) -> _Stored:
     """Return parsed JSON as the dataclass `kind`, or raise ValueError."""
     checked: type = kind
-    document: _Stored = _adapter(checked).validate_python(content)
+    document: _Stored = adapter(checked).validate_python(content)
     return document
 
 
@@ -43,12 +38,12 @@ def read_run(run_folder: Path) -> StoredRun | None:
     return read_stored(run_folder / "run.json", StoredRun)
 
 
-def read_result(run_folder: Path) -> Document:
-    """Return a run's `result.json`, or an empty document if that is missing or damaged."""
-    with suppress(OSError, ValueError):
-        if isinstance(result := json.loads((run_folder / "result.json").read_bytes()), dict):
+def read_result(run_folder: Path) -> RunResult | None:
+    """Return a run's result, or None if that is missing or damaged. The run then counts as not finished."""
+    with suppress(DlioError):
+        if isinstance(result := load_result(run_folder / "result.json"), RunResult):
             return result
-    return {}
+    return None
 
 
 def reset_run_folder(run_folder: Path) -> None:

@@ -17,6 +17,7 @@ import yaml
 from dlio.errors import UsageError
 from dlio.meters.logfile import LogFile
 from dlio.redaction import redact
+from dlio.storage import open_backend
 from dlio.study.launch import supervisor
 from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment
@@ -29,13 +30,12 @@ from dlio.study.sweep.output import OutputRelay
 from dlio.study.sweep.resuming import new_run
 from dlio.units import format_seconds
 from dlio.workload import Workload, WorkloadDialect
-from dlio.workload.keys.storage import scheme_of
 
 _SHUTDOWN_SECONDS = supervisor.GRACE_SECONDS + 10
 _KILLED = (9, 15, 130, 137, 143)  # exit statuses after a signal: mpiexec gives its number, a shell adds 128
 
 
-def _folders(workload: Workload) -> dict[str, bool]:
+def _folders_to_mount(workload: Workload) -> dict[str, bool]:
     """Return the folders that a container must see, each with whether the run writes there."""
     workflow = workload.workflow
     model = os.path.expanduser(workload.model.name or "")
@@ -46,9 +46,9 @@ def _folders(workload: Workload) -> dict[str, bool]:
         folders[workload.checkpoint.checkpoint_folder] = True
     if workflow.profiling:
         folders[workload.profiling.logdir] = True
-    return {
-        path: writes for path, writes in folders.items() if not scheme_of(path) and (writes or os.path.exists(path))
-    }
+    # A path that means the same on every host, such as an object's, also does in a container, and needs no mount.
+    local = [path for path in folders if not open_backend(path, workload.storage).same_on_every_host]
+    return {path: folders[path] for path in local if folders[path] or os.path.exists(path)}
 
 
 def command(experiment: Experiment, run_folder: Path, dialect: WorkloadDialect) -> list[str]:
@@ -57,7 +57,8 @@ def command(experiment: Experiment, run_folder: Path, dialect: WorkloadDialect) 
         raise UsageError(experiment.policy.no_image_error)
     secrets = secret_environment(experiment, dialect)
     arguments = ["run", str(run_folder.absolute() / "workload.yaml")]
-    return command_line(secrets.launch, arguments, [run_folder, *_folders(experiment.workload)], secrets.public)
+    mounted = _folders_to_mount(experiment.workload) if experiment.launch.container else {}
+    return command_line(secrets.launch, arguments, [run_folder, *mounted], secrets.public)
 
 
 def _prepare(experiment: Experiment, secrets: SecretEnvironment, run_folder: Path, program: str) -> None:
@@ -65,7 +66,7 @@ def _prepare(experiment: Experiment, secrets: SecretEnvironment, run_folder: Pat
         remedy = experiment.policy.no_container_remedy or "choose another in the launch keys"
         raise UsageError(f"{program} is not installed. Install it, or {remedy}.")
     if experiment.launch.container:
-        for path, writes in _folders(experiment.workload).items():
+        for path, writes in _folders_to_mount(experiment.workload).items():
             if writes:
                 os.makedirs(path, exist_ok=True)
     keys = secrets.keys
@@ -125,14 +126,16 @@ def execute(
     status = _wait(experiment, line, secrets.private, lock, output)
     run = replace(new_run(experiment, "ok"), command=line, seconds=round(time.monotonic() - began, 3))
     result = read_result(run_folder)
-    if status == 0 and result.get("status") == "ok":
+    reported = result.status if result else None
+    if status == 0 and reported == "ok":
         return run
     cause: Cause
     if status is None:
         cause = "time_limit"
         message = f"it passed its time limit of {format_seconds(experiment.setting('sweep.time_limit'))}."
-    elif result.get("status") == "failed" or abs(status) not in _KILLED:
-        message = result.get("error") or output.error or f"it ended with status {status}: {output.last_line[:300]}"
+    elif reported == "failed" or abs(status) not in _KILLED:
+        explanation = (result and result.error) or output.error
+        message = explanation or f"it ended with status {status}: {output.last_line[:300]}"
         cause = "memory" if re.search("out of memory|not fit in memory", message) else "error"
     elif _memory_kills() > kills:
         cause = "memory"

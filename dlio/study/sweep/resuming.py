@@ -43,8 +43,10 @@ def _is_finished(run: StoredRun, experiment: Experiment, run_folder: Path, log_f
         return False
     if run.cause == "time_limit" and run.parameters["sweep.time_limit"] != experiment.setting("sweep.time_limit"):
         return False
-    if run.status == "ok" and read_result(run_folder).get("status") != "ok":
-        return False
+    if run.status == "ok":
+        result = read_result(run_folder)
+        if not result or result.status != "ok":
+            return False
     # `run.log` is None if the log could not be written, and masked if its path holds a secret.
     log = experiment.log if run.log == redact(experiment.log) else run.log
     if experiment.log and log and log_format.run_id(Path(log)) != experiment.id:

@@ -113,9 +113,8 @@ class SweepRunner:
             group = _batch_group(experiment)
             batch = experiment.workload.reader.batch_size
             self._oversized_batches[group] = min(batch, self._oversized_batches.get(group, batch))
-        rate = None
-        if run.status == "ok":
-            rate = (read_result(run_folder).get("train") or {}).get("samples_per_second")
+        result = read_result(run_folder) if run.status == "ok" else None
+        rate = result.train.samples_per_second if result and result.train else None
         reported = ReportedRun(**vars(run), existing=bool(existing), samples_per_second=rate)
         self._runs.append(reported)
         self._counts.add(reported)
@@ -144,7 +143,7 @@ class SweepRunner:
             run = replace(run, log=None)
             self._warn_of_log(failure)
         write_stored(run_folder / "run.json", run)
-        if run.status == "ok":
+        if run.status == "ok" and result:
             warnings += self._log_format.mismatches(experiment, result)
         if holds_secret(run.command):
             warnings.append(_SECRET_ON_COMMAND_LINE)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dlio.atomic import create
 from dlio.errors import UsageError
-from dlio.redaction import redact
 from dlio.report.checksums import has_checksum, is_unchanged, write_with_checksum
-from dlio.report.record import Document
+from dlio.results.loading import redacted
+from dlio.results.models.run import RunResult
 from dlio.study.launch.url_files import is_url, read_bytes, shown, write_text
 from dlio.study.sweep.config import Sweep
 from dlio.study.sweep.documents import StoredRun, SweepIndex
@@ -19,7 +19,7 @@ from dlio.study.sweep.folder import keep_and_write, read_result, read_run, read_
 from dlio.study.sweep.translators import TableFormat
 
 
-def _with_results(folder: Path, runs: Sequence[StoredRun]) -> list[tuple[StoredRun, Document]]:
+def _with_results(folder: Path, runs: Sequence[StoredRun]) -> list[tuple[StoredRun, RunResult | None]]:
     return [(run, read_result(folder / "runs" / run.id)) for run in runs]
 
 
@@ -68,7 +68,9 @@ def write_table(sweep: Sweep, runs: Sequence[StoredRun], table_format: TableForm
     if not sweep.table and not table_format.is_expected(runs):
         return None
     usual = Path(sweep.output, "table.csv")
-    masked = [(run.redacted(), redact(result)) for run, result in _with_results(usual.parent, runs)]
+    masked = [
+        (run.redacted(), redacted(result) if result else None) for run, result in _with_results(usual.parent, runs)
+    ]
     text = table_format.text(masked, sweep.variables)
     own = next(path for path in _numbered(usual) if not os.path.lexists(path) or is_unchanged(path))
     if own != usual:

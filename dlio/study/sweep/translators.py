@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from dlio.report.record import Document
+from dlio.results.models.run import RunResult
 from dlio.study.launch.hosts import HostsReader
 from dlio.study.sweep.documents import StoredRun
 from dlio.study.sweep.experiment import Experiment, RunPolicy
@@ -52,14 +52,14 @@ class ParameterTranslator(Protocol):
 
 
 class LogFormat(Protocol):
-    """The lines that frame a run's own output in its log. A `result` is empty if the run left none."""
+    """The lines that frame a run's own output in its log. A `result` is None if the run left none."""
 
     def header(self, experiment: Experiment) -> tuple[str, list[str]]:
         """Return the text that opens the log, and warnings."""
 
-    def footer(self, experiment: Experiment, run: StoredRun, result: Document) -> str: ...
+    def footer(self, experiment: Experiment, run: StoredRun, result: RunResult | None) -> str: ...
 
-    def mismatches(self, experiment: Experiment, result: Document) -> list[str]:
+    def mismatches(self, experiment: Experiment, result: RunResult) -> list[str]:
         """Return a warning for each parameter in the header that a successful run did not live up to."""
 
     def run_id(self, path: Path) -> str | None:
@@ -75,7 +75,7 @@ class TableFormat(Protocol):
     def is_expected(self, runs: Iterable[StoredRun]) -> bool:
         """Return whether these runs get a table even if none was asked for."""
 
-    def text(self, runs: Iterable[tuple[StoredRun, Document]], variables: Iterable[str]) -> str:
+    def text(self, runs: Iterable[tuple[StoredRun, RunResult | None]], variables: Iterable[str]) -> str:
         """Return the table of runs, each with its result."""
 
 
@@ -87,7 +87,6 @@ class SweepTranslators:
     parameters: ParameterTranslator
     new_log_format: Callable[[], LogFormat]  # called once for each sweep, so it may cache what it learns of the host
     table: TableFormat
-    read_xml_sweep: Callable[
-        [bytes, str], tuple[Parameters, list[str]]
-    ]  # a file and its name, to sections and warnings
+    # Takes a file and its name, and returns the sweep's sections and warnings.
+    read_xml_sweep: Callable[[bytes, str], tuple[Parameters, list[str]]]
     read_xml_hosts: HostsReader

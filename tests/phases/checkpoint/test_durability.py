@@ -10,6 +10,7 @@ from dlio.meters.mounts import IN_MEMORY, file_system_type
 from dlio.report.one_run import one_run
 from dlio.report.results import from_result
 from dlio.report.tables import list_text, pivot
+from dlio.results.loading import parse_result
 from tests.phases.checkpoint.support import alone
 from tests.support import command
 
@@ -24,7 +25,7 @@ def test_figures_that_are_not_durable_say_so_everywhere(keys, capfd):
     done = command("run", *KEYS, "model.model_size_bytes=1MiB", "checkpoint.checkpoint_folder=saved", *keys)
     result = json.loads(Path("output/result.json").read_text())
     summary = json.loads(Path("output/summary.json").read_text())
-    record = from_result(Path("result.json"), result)
+    record = from_result(Path("result.json"), parse_result(result, Path("result.json")))
     page = one_run(record)
     (table,), _ = pivot([record], [], "ranks", [RATE], [])
     assert cli.main(["report", "output"]) == 0
@@ -43,5 +44,5 @@ def test_a_result_from_before_that_field_goes_by_its_workload():
     result = json.loads(Path("output/result.json").read_text())
     for name in ("durable", "folder", "file_system"):
         del result["checkpoint"][name]
-    labels = from_result(Path("result.json"), result).labels
+    labels = from_result(Path("result.json"), parse_result(result, Path("result.json"))).labels
     assert (labels["checkpoint.durable"], labels["checkpoint.folder"]) == (False, "checkpoints")
