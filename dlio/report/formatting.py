@@ -26,8 +26,13 @@ class Figure(NamedTuple):
 
 
 _MIB = 2**-20
-# Figures that begin with one of these look better if the checkpoints do not wait for the storage.
-_DEPEND_ON_DURABILITY = ("checkpoint.write", "checkpoint.blocked", "train.goodput", "train.checkpoint")
+_DEPEND_ON_DURABILITY = (
+    "checkpoint.write",
+    "checkpoint.fsync",
+    "checkpoint.blocked",
+    "train.goodput",
+    "train.checkpoint",
+)
 # Lists of runs show those of these that were measured.
 FIGURES = {
     figure.key: figure
@@ -79,10 +84,15 @@ def title(key: str) -> str:
     return FIGURES[key].heading if key in FIGURES else TITLES.get(key) or _OTHER_TITLES.get(key, key)
 
 
+def depends_on_durability(key: str) -> bool:
+    """Return whether a figure looks better if the checkpoints do not wait for the storage."""
+    return key.startswith(_DEPEND_ON_DURABILITY)
+
+
 def durability(key: str, records: Iterable[RunRecord]) -> str:
     """Return what must follow a figure's name, if it comes from checkpoints that did not wait for the storage."""
     marks = {record.labels.get(DURABLE) for record in records if key in record.figures}
-    if not key.startswith(_DEPEND_ON_DURABILITY) or False not in marks:
+    if not depends_on_durability(key) or False not in marks:
         return ""
     return ", partly not durable" if True in marks else ", not durable"
 

@@ -42,6 +42,11 @@ _LATENCIES = {
     "A step": "train.step_seconds",
     "A batch in the model": "model.latency_seconds",
 }
+_CHECKPOINT_LATENCIES = {
+    "A write request": "checkpoint.write_request_seconds",
+    "A file's fsync": "checkpoint.fsync_seconds",
+    "A read request": "checkpoint.read_request_seconds",
+}
 _RANK_COLUMNS = {
     "Rank": "rank",
     "Host": "host",
@@ -134,5 +139,6 @@ def one_run(record: RunRecord) -> Json:
         "defaults": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) == value],
         "system": _amounts(record.system, "system."),
         "figures": [(key + durability(key, [record]), text) for key, text in _amounts(figures)],
+        "checkpoint_latencies": _latency_rows(record, _CHECKPOINT_LATENCIES),
         "checkpoint_place": describe_place(checkpoints) if checkpoints and checkpoints.folder else "",
     }

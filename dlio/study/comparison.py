@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from dlio.documents import Model, means
 from dlio.errors import UsageError
-from dlio.report.formatting import FIGURES, Figure
+from dlio.report.formatting import FIGURES, Figure, depends_on_durability
 from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
 from dlio.study.intervals import LogVariance, of_mean, of_ratio, of_sum
 from dlio.study.matching import Differences, Pair, Sides, differences, match
@@ -27,6 +27,12 @@ COMPARED = {key: figure for key, figure in FIGURES.items() if key != "batch_seco
         Figure("train.sync_seconds", "Waiting for ranks", "s", 1, lower_is_better=True),
         Figure("train.step_seconds.mean", "Step", "ms", 1e3, lower_is_better=True),
         Figure("checkpoint.blocked_seconds", "Held by checkpoints", "s", 1, lower_is_better=True),
+        Figure("checkpoint.write_request_seconds.mean", "Checkpoint write", "ms", 1e3, lower_is_better=True),
+        Figure("checkpoint.write_request_seconds.p99", "Checkpoint write p99", "ms", 1e3, lower_is_better=True),
+        Figure("checkpoint.fsync_seconds.mean", "Checkpoint fsync", "ms", 1e3, lower_is_better=True),
+        Figure("checkpoint.fsync_seconds.p99", "Checkpoint fsync p99", "ms", 1e3, lower_is_better=True),
+        Figure("checkpoint.read_request_seconds.mean", "Restore read", "ms", 1e3, lower_is_better=True),
+        Figure("checkpoint.read_request_seconds.p99", "Restore read p99", "ms", 1e3, lower_is_better=True),
     )
 }
 NOISE_PERCENT = 2.0
@@ -40,7 +46,6 @@ _WIDEST_FACTOR = 2.0
 # Below this share, of 100% or of the time of training, a figure is near 0, and its ratio to another is mostly noise.
 _LEAST_SHARE = 0.01
 _WAITS = ("train.stall_seconds", "train.sync_seconds", "checkpoint.blocked_seconds")
-_OF_CHECKPOINT_WRITES = ("checkpoint.write_bytes_per_second", "checkpoint.blocked_seconds", "train.goodput_percent")
 
 Basis = Literal["repeats", "epochs", "experiments"]  # what the noise was estimated from
 ChangeVerdict = Literal["better", "worse", "same", "unclear"]
@@ -210,7 +215,7 @@ def _durable(records: Sequence[RunRecord]) -> bool | None:
 
 
 def _mark_durability(figures: Changes, pairs: Sequence[Pair]) -> None:
-    for key in figures.keys() & _OF_CHECKPOINT_WRITES:
+    for key in [key for key in figures if depends_on_durability(key)]:
         a = _durable([record for pair in pairs for record in pair.a if key in record.figures])
         b = _durable([record for pair in pairs for record in pair.b if key in record.figures])
         figures[key] = figures[key].extended(CheckpointChange, durable=Sides(a=a, b=b))

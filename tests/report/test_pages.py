@@ -8,6 +8,7 @@ from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.errors import UsageError
 from dlio.report.discovery import read_records
 from dlio.report.one_run import one_run
+from dlio.units import format_seconds
 from tests.report.browser import chromium, opened
 from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, report, with_ranks, write
 
@@ -50,6 +51,11 @@ def test_a_run(page_of, result):
         )
         assert [sum(bins) for (bins,) in drawn(page, "#latency .js-plotly-plot")] == pytest.approx([100] * 3, rel=1e-4)
         assert drawn(page, "#ranks .js-plotly-plot")[0][1] == [0, 0.01, 0.02]
+        rows = page.locator("#checkpoints ~ * tbody tr").all_inner_texts()
+        writes, _ = (row.split("\t") for row in rows)  # An fsync too, and no restore.
+        spread = result["checkpoint"]["write_request_seconds"]
+        assert writes[0].startswith("A write request")
+        assert writes[1:] == [format_seconds(spread[name]) for name in ("mean", "p50", "p99", "max")]
 
 
 def test_a_thousand_ranks_with_gpus_and_markup(page_of, result):

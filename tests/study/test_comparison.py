@@ -12,6 +12,7 @@ from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.study.comparison import Comparison, compare, regressions
 from dlio.study.intervals import of_ratio
 from dlio.study.matching import Sides
+from tests.report.support import write
 from tests.support import answer, run
 
 FIGURES = {THROUGHPUT: 1000, "train.au_percent": 60, "train.stall_seconds": 4, "io.read_seconds.p99": 0.01}
@@ -207,3 +208,21 @@ def test_the_command_names_noise_and_checkpoints_that_are_not_durable(cli):
     lines = cli("compare", "a", "b", "--log-level=error", as_json=False).splitlines()
     assert any(line.startswith("Checkpoints (MiB/s), not durable in A") for line in lines)
     assert any(line.startswith("Throughput") and "too noisy" in line and "cannot tell" in line for line in lines)
+
+
+def test_the_times_of_checkpoint_requests_are_compared(cli):
+    keys = {"workflow": {"train": False, "checkpoint": True}, "model": {"model_size_bytes": 4096}}
+    result = run(**keys, checkpoint={"num_checkpoints_write": 1, "num_checkpoints_read": 1})
+    names = ("write_request_seconds", "fsync_seconds", "read_request_seconds")
+    for side, factor in (("a", 1), ("b", 2)):
+        for number, seconds in enumerate((0.0100, 0.0101, 0.0099)):
+            for name in names:
+                result["checkpoint"][name] |= {"mean": factor * seconds, "p99": 3 * factor * seconds}
+            write(f"{side}/result.{number}.json", result)
+
+    figures = cli("compare", "a", "b")["experiments"][0]["figures"]
+
+    for key in (f"checkpoint.{name}.{part}" for name in names for part in ("mean", "p99")):
+        assert (figures[key]["change_percent"], figures[key]["verdict"]) == (pytest.approx(100), "worse")
+        assert ("durable" in figures[key]) == ("read_request" not in key)
+    assert "Restore read p99 (ms)" in cli("compare", "a", "b", as_json=False)
