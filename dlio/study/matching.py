@@ -47,7 +47,7 @@ def match(a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[st
     sides = [Factors(side, (*_ALWAYS_IGNORED, *ignored)) for side in (a, b)]
     keys = list(dict.fromkeys(key for side in sides for key in side.varied))
     for side in sides:
-        keys += side.beyond(keys)
+        keys += side.separating_keys(keys)
     pairs: dict[tuple[Value, ...], Pair] = {}
 
     def pair_of(record: RunRecord) -> Pair:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dlio.errors import UsageError, gist
 from dlio.meters.sysfs import fields_of, proc_fields
+from dlio.workload import Parameters
 
 _TIMEOUT_SECONDS = 60
 _DMI_FIELDS = ("board_name", "board_vendor", "product_name", "sys_vendor")
@@ -27,7 +28,7 @@ def _tree(lines: list[str]) -> dict[str, Any]:
     for line in lines:
         if line.strip() and not line.startswith("="):
             depth = len(line) - len(line.lstrip())
-            (name, colon, value) = line.partition(" : ")
+            name, colon, value = line.partition(" : ")
             parents = [parent for parent in parents if parent[0] < depth]
             entry = value.strip() if colon else dict[str, Any]()
             parents[-1][1][name.strip()] = entry
@@ -51,7 +52,7 @@ SOURCES: dict[str, Callable[[], Any]] = {
 }
 
 
-def inventory(sources: str) -> tuple[dict[str, Any], list[str]]:
+def inventory(sources: str) -> tuple[Parameters, list[str]]:
     """Return `hw.NAME` for each name in a list with commas, and a warning for each that is None."""
     names = sources.replace(",", " ").split()
     if unknown := [name for name in names if name not in SOURCES]:

@@ -9,10 +9,10 @@ from dlio.study.launch.hosts import Host, parse_host
 _MOUNTS = {"DatasetFolder": "/media/datasets", "ModelFolder": "/media/models"}  # where DLI's containers see them
 
 
-def read_computers(data: bytes, place: str, warnings: list[str]) -> list[Host]:
+def read_computers(xml: str, place: str, warnings: list[str]) -> list[Host]:
     hosts = list[Host]()
     unused = set[str]()
-    for computer in parse_xml(data, place).iter("Computer"):
+    for computer in parse_xml(xml, place).iter("Computer"):
         # Older files have BenchmarkConfig where newer ones have Benchmark/Config.
         pairs = [(field.tag, field.text) for field in computer if not len(field)]
         pairs += [(field.tag + inner.tag, inner.text) for field in computer for inner in field]

@@ -35,7 +35,7 @@ _KEYS = {  # a later tag overrides an earlier one
 _XLA = {"runtime.env.TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
 
 
-def _plain(name: str) -> str:
+def _letters_and_digits(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -51,6 +51,7 @@ def _tags(test: Element) -> dict[str, str]:
 
 
 def _model(tags: dict[str, str], name: str) -> str:
+    """Return the `model.name` that a test means, and remove the tags that say so."""
     path = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", "")
     module = tags.pop("Model/Module", "")
     if path:
@@ -61,7 +62,10 @@ def _model(tags: dict[str, str], name: str) -> str:
     name = re.sub(r"-(pytorch|tf2?|onnx)$", "", name)
     if module.startswith("torchvision"):
         return f"torchvision:{name}"
-    return f"{module}:{name}" if module else {_plain(own): own for own in zoo.names()}.get(_plain(name), name)
+    if module:
+        return f"{module}:{name}"
+    built_in = {_letters_and_digits(own): own for own in zoo.names()}
+    return built_in.get(_letters_and_digits(name), name)
 
 
 def _shape(text: str, framework: str) -> list[int]:
@@ -77,7 +81,7 @@ def _experiment(tags: dict[str, str], warnings: list[str]) -> Parameters:
             raise ValueError(f"it has no {needed}")
     keys: Parameters = {key: tags.pop(tag) for tag, key in (_LABELS | _KEYS).items() if tag in tags}
     keys |= {key: int(value) for key, value in keys.items() if key in _KEYS.values() and value.isdecimal()}
-    framework = _FRAMEWORKS.get(_plain(keys["dli.framework"]))
+    framework = _FRAMEWORKS.get(_letters_and_digits(keys["dli.framework"]))
     device = tags.pop("Device", "CPU")
     mode = tags.pop("Mode", "sync").lower()
     minutes = tags.pop("TestTimeLimit", "0")
@@ -109,14 +113,15 @@ def _experiment(tags: dict[str, str], warnings: list[str]) -> Parameters:
     return keys | (_XLA if tags.pop("UseXLA", "").lower() == "true" else {})
 
 
-def read_tests(data: bytes, place: str) -> tuple[Parameters, list[str]]:
+def read_tests(xml: str, place: str) -> tuple[Parameters, list[str]]:
     """Return the tests as a sweep, and warnings."""
     experiments = []
     unused = dict[str, None]()
     warnings = list[str]()
-    for number, test in enumerate(parse_xml(data, place).iter("Test"), 1):
+    for number, test in enumerate(parse_xml(xml, place).iter("Test"), 1):
         try:
-            keys = _experiment(tags := _tags(test), warnings)
+            tags = _tags(test)
+            keys = _experiment(tags, warnings)
         except ValueError as error:
             raise UsageError(f"cannot read test {number} of {place}: {error}.") from None
         experiments.append(keys | {f"dli.{tag.rpartition('/')[2]}": text for tag, text in tags.items()})

@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dlio.encoding import decode_text
 from dlio.errors import UsageError
-from dlio.study.launch.url_files import read_bytes, shown
+from dlio.study.launch.url_files import read_text, shown
 
 # It matches nothing that ssh would take for an option, or that a ProxyCommand's shell would act on.
 _HOST = re.compile(r"(?:(\w[\w.@+-]*)@)?(?:(\w[\w.-]*)|\[([\da-fA-F:.]+)\])(?::([1-9]\d{0,4}))?", re.ASCII)
@@ -28,19 +27,18 @@ class Host:
     system: str = "linux"
 
 
-HostsReader = Callable[[bytes, str, list[str]], list[Host]]  # takes a file, its name, and the warnings to add to
+HostsReader = Callable[[str, str, list[str]], list[Host]]  # takes a file's text, its name, and warnings to add to
 
 
 def read_hosts(source: str, read_xml: HostsReader, warnings: list[str]) -> list[Host]:
     """Return the hosts that `source` lists, or those in the file or at the URL that it names."""
     if os.path.isfile(source) or "/" in source or source.endswith((".xml", ".txt")):
-        data = read_bytes(source)
         place = shown(source)
-        text = decode_text(data)
+        text = read_text(source, warnings)
         if text.lstrip().startswith("<"):
-            hosts = read_xml(data, place, warnings)
+            hosts = read_xml(text, place, warnings)
         else:
-            hosts = [parse_host(name, place) for name in _names(re.sub("#.*", "", text))]
+            hosts = [parse_host(name, place) for name in _names(re.sub(r"#[^\r\n]*", "", text))]
     else:
         place = "--hosts"
         hosts = [parse_host(name, place) for name in _names(source)]

@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from dlio.atomic import write_atomically
+from dlio.encoding import decode_text
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.storage.file_system.folders import nearest_existing
 
@@ -20,6 +21,7 @@ Place = str | os.PathLike[str]
 
 _LARGEST_BYTES = 16 << 20
 _TIMEOUT_SECONDS = 60
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 
 
 def is_url(place: Place) -> bool:
@@ -98,6 +100,18 @@ def check_destination(place: Place | None) -> None:
             raise UsageError(f"{shown(place)} is a folder. Add the file's name.")
         if remote := posixpath.dirname(path):
             server.cwd(remote)
+
+
+def read_text(place: Place, warnings: list[str]) -> str:
+    """Return the text of a sweep's or a hosts' file.
+
+    Text that was pasted from a web page has no-break spaces, which YAML, JSON and XML do not take for spaces.
+    """
+    text = decode_text(read_bytes(place))
+    if _NO_BREAK_SPACE in text:
+        line = text.count("\n", 0, text.index(_NO_BREAK_SPACE)) + 1
+        warnings.append(f"{shown(place)} has no-break spaces, the first in line {line}. They are read as spaces.")
+    return text.replace(_NO_BREAK_SPACE, " ")
 
 
 def write_text(place: Place, text: str) -> None:

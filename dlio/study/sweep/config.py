@@ -11,10 +11,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ValidationError, ValidationInfo
 from pydantic_core import to_jsonable_python
 
-from dlio.encoding import decode_text
 from dlio.errors import UsageError, gist
 from dlio.redaction import remember
-from dlio.study.launch.url_files import read_bytes, shown
+from dlio.study.launch.url_files import read_text, shown
 from dlio.study.sweep.translators import ParameterTranslator, SweepTranslators
 from dlio.workload import Parameters, Workload
 from dlio.workload.files import is_empty, parse_yaml
@@ -75,7 +74,7 @@ class Sweep(Section):
 
     workload: str | None = declare(None, "The preset or YAML file that each experiment starts from.")
     parameters: FlatParameters = declare(
-        {}, "Values for all experiments: workload keys, `launch.*`, DLBS's, or labels."
+        {}, "Values for all experiments: workload keys, `launch.*`, other parameters, or labels."
     )
     variables: Annotated[FlatParameters, AfterValidator(_as_lists)] = declare(
         {}, "A list of values for each name. Every combination is an experiment."
@@ -87,7 +86,7 @@ class Sweep(Section):
     repeats: Count = declare(1, "Runs of each experiment.")
     time_limit: Seconds = declare(86400.0, "Seconds that a run may take. 0 is no limit.")
     output: Folder = declare("sweep", "The sweep's folder.")
-    table: str | None = declare(None, "A path or an ftp:// URL for DLI's table.")
+    table: str | None = declare(None, "A path or an ftp:// URL for a table with a row for each run.")
 
 
 @dataclass(frozen=True)
@@ -106,18 +105,19 @@ class SweepOptions:
 
 def _read(place: str | os.PathLike[str], translators: SweepTranslators) -> tuple[Any, list[str]]:
     """Return the content of an XML, YAML or JSON file, and warnings."""
-    data = read_bytes(place)
+    warnings: list[str] = []
     name = shown(place)
-    text = decode_text(data)
+    text = read_text(place, warnings)
     start = text.lstrip()[:1]
     if not start:
-        return None, []
+        return None, warnings
     if start == "<":
-        return translators.read_xml_sweep(data, name)
+        sections, xml_warnings = translators.read_xml_sweep(text, name)
+        return sections, warnings + xml_warnings
     if not name.endswith(".json") and (start != "{" or name.endswith((".yaml", ".yml"))):
-        return parse_yaml(data, name, "sweep"), []
+        return parse_yaml(text.encode(), name, "sweep"), warnings
     try:
-        return json.loads(text, object_pairs_hook=_unique), []
+        return json.loads(text, object_pairs_hook=_unique), warnings
     except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{name} is not valid JSON: {error}.") from None
     except ValueError as error:

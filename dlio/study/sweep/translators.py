@@ -87,6 +87,6 @@ class SweepTranslators:
     parameters: ParameterTranslator
     new_log_format: Callable[[], LogFormat]  # called once for each sweep, so it may cache what it learns of the host
     table: TableFormat
-    # Takes a file and its name, and returns the sweep's sections and warnings.
-    read_xml_sweep: Callable[[bytes, str], tuple[Parameters, list[str]]]
+    # Takes a file's text and its name, and returns the sweep's sections and warnings.
+    read_xml_sweep: Callable[[str, str], tuple[Parameters, list[str]]]
     read_xml_hosts: HostsReader
