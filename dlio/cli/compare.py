@@ -28,9 +28,9 @@ from dlio.study.comparison import (
 )
 from dlio.units import named, plural
 
-_WORDS = {"better": "better", "worse": "worse", "same": "the same", "unclear": "cannot tell"}
+_CHANGE_WORDS = {"better": "better", "worse": "worse", "same": "the same", "unclear": "cannot tell"}
 _WHY_NO_INTERVAL = {"no_repeats": "-", "near_zero": "near 0", "too_noisy": "too noisy"}
-_SENTENCES = {
+_VERDICT_SENTENCES = {
     "slower": "B is slower",
     "faster": "B is faster",
     "mixed": "B is slower in some respects, and faster in others",
@@ -51,7 +51,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio compare", description, terminal, keys=False)
     add = parser.add_argument
     add("a", metavar="A", help="the baseline: a result, a folder of repeats, a sweep, or whatever `dlio report` reads")
-    add("b", metavar="B", help="what to hold against it")
+    add("b", metavar="B", help="what to compare with it")
     add("--fail-if-slower", type=_percent, metavar="PERCENT", help="exit with 3 if a rate fell by more than this")
     noise = "the deviation between runs to assume where there are no repeats (%(default)g)"
     add("--noise", type=_percent, metavar="PERCENT", default=NOISE_PERCENT, help=noise)
@@ -85,22 +85,24 @@ def _failure(comparison: Comparison, percent: float) -> str | None:
             f"The data cannot tell whether a rate fell by over {percent:g}%. More repeats would."
         )
     if fallen:
-        return f"B is slower than A by more than {percent:g}%: {named([_rate(rate) for rate in fallen])}."
+        return f"B is slower than A by more than {percent:g}%: {named([_describe_rate(rate) for rate in fallen])}."
     if (lost := comparison.only_in.a) and comparison.failed_runs.b:
-        return f"B has runs that failed, and no figures for {named(list(map(_name, lost)))}."
+        return f"B has runs that failed, and no figures for {named(list(map(_experiment_name, lost)))}."
     return None
 
 
-def _name(keys: dict[str, Value] | None) -> str:
+def _experiment_name(keys: dict[str, Value] | None) -> str:
     return "all together" if keys is None else " ".join(f"{key}={spell(value)}" for key, value in keys.items())
 
 
 def _signed(percent: float | None) -> str:
+    """Write a change as `+5.0%`, or from 1,000% on as a factor."""
     if percent is None:
         return "-"
     if percent < 999.95:
         return f"{percent:+.1f}%"
-    return f"x{times:.3g}" if (times := 1 + percent / 100) < 999.5 or times >= 1e6 else f"x{times:,.0f}"
+    times = 1 + percent / 100
+    return f"x{times:,.0f}" if 999.5 <= times < 1e6 else f"x{times:.3g}"
 
 
 def _durability(change: Change) -> str:
@@ -112,9 +114,9 @@ def _durability(change: Change) -> str:
     return ", not durable" if sides[1:] else f", not durable in {sides[0]}"
 
 
-def _rate(rate: RateChange) -> str:
+def _describe_rate(rate: RateChange) -> str:
     keys, key, change = rate
-    where = f" ({_name(keys)})" if _name(keys) else ""
+    where = f" ({_experiment_name(keys)})" if _experiment_name(keys) else ""
     return f"{COMPARED[key].title.lower()} {_signed(change.change_percent)}{_durability(change)}{where}"
 
 
@@ -127,14 +129,14 @@ def _row(key: str, change: Change) -> list[str]:
         _signed(change.change_percent),
         " to ".join(map(_signed, interval)) if interval else _WHY_NO_INTERVAL[change.why_no_interval or "no_repeats"],
         change.basis or "-",
-        _WORDS[change.verdict],
+        _CHANGE_WORDS[change.verdict],
     ]
 
 
 def _figures(comparison: Comparison) -> list[str]:
-    """Of many experiments, only the rates are shown."""
+    """Return the lines of the table. With several experiments it has only the rates."""
     heading = ["Figure", "A", "B", "Change", "Interval", "From", "B is"]
-    (first, *others) = comparison.experiments
+    first, *others = comparison.experiments
     if not others:
         return grid([heading, *(_row(*figure) for figure in first.figures.items())], range(1, 5))
     names = list(first.keys)
@@ -147,14 +149,14 @@ def _figures(comparison: Comparison) -> list[str]:
 
 def _verdict(comparison: Comparison) -> str:
     rates = comparison.rates()
-    if moved := [_rate(rate) for rate in rates if rate.change.verdict in ("worse", "better")]:
-        return f"{_SENTENCES[comparison.verdict]}: {named(moved)}."
+    if moved := [_describe_rate(rate) for rate in rates if rate.change.verdict in ("worse", "better")]:
+        return f"{_VERDICT_SENTENCES[comparison.verdict]}: {named(moved)}."
     advice = "More repeats on each side would narrow the intervals."
     if any(change.why_no_interval == "too_noisy" for *_, change in rates):
         advice = "The runs are too few for how much they differ. Repeat each side more often."
     elif not comparison.has_statistics():
         advice = "An interval takes repeats, or two epochs or more."
-    return f"{_SENTENCES[comparison.verdict]}." + (f" {advice}" if comparison.verdict == "unclear" else "")
+    return f"{_VERDICT_SENTENCES[comparison.verdict]}." + (f" {advice}" if comparison.verdict == "unclear" else "")
 
 
 def _sections(comparison: Comparison, options: argparse.Namespace) -> Iterator[str]:
@@ -165,8 +167,12 @@ def _sections(comparison: Comparison, options: argparse.Namespace) -> Iterator[s
         of = f" of {len(experiments):,} experiments" if experiments[1:] else ""
         rows.append((side.upper(), f"{getattr(options, side)}: {runs}{of}"))
     if not experiments[1:] and experiments[0].keys:
-        rows.append(("Matched", _name(experiments[0].keys)))
-    rows += [(f"Only in {side}", named(list(map(_name, lone)))) for side, lone in comparison.only_in.items() if lone]
+        rows.append(("Matched", _experiment_name(experiments[0].keys)))
+    rows += [
+        (f"Only in {side}", named(list(map(_experiment_name, lone))))
+        for side, lone in comparison.only_in.items()
+        if lone
+    ]
     yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict(comparison))]])
     for part, keys in vars(comparison.differences).items():
         lines = [

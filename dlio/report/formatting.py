@@ -50,7 +50,7 @@ FIGURES = {
         Figure("checkpoint.read_bytes_per_second", "Restores", "MiB/s", _MIB),
     )
 }
-# Where several keys tell the same runs apart, the first of these is taken.
+# The headings of settings. Where several keys tell the same runs apart, a table shows the first of these.
 TITLES = {
     "model.name": "Model",
     "tool": "Tool",
@@ -60,7 +60,6 @@ TITLES = {
     "device_type": "Device",
     "model.precision": "Precision",
     "train.phase": "Phase",
-    "dli.mode": "Mode",
     "dataset.format": "Format",
     "storage.engine": "Engine",
     "accelerators": "Accelerators",

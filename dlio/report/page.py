@@ -13,6 +13,7 @@ from dlio.report.record import RunRecord
 
 
 def page(records: Sequence[RunRecord], warnings: Sequence[str], ignored: Collection[str] = ()) -> str:
+    """Return the page of one run, or that of many."""
     templates = Environment(
         loader=PackageLoader("dlio.report"),
         autoescape=True,

@@ -58,6 +58,7 @@ def save(name: str, kind: str, text: str) -> list[str]:
 
 
 def _cell(value: Value) -> Value:
+    """Put a quote before text that a spreadsheet would run as a formula."""
     return _FORMULA.sub("'", printable(spell(value))) if isinstance(value, str | bool) else value
 
 
@@ -68,14 +69,14 @@ def _csv(rows: Iterable[Sequence[Value]]) -> str:
 
 
 def runs_csv(records: Sequence[RunRecord], first: Sequence[str]) -> str:
-    """A row for each run, and a column for each key."""
+    """Return a row for each run, and a column for each key."""
     keys = dict.fromkeys(["path", "status", *first, *sorted({key for record in records for key in record.flat})])
     rows = ([place, *map(record.flat.get, keys)] for place, record in enumerate(records, 1))
     return _csv([["dlio_run", *keys], *rows])
 
 
 def tables_csv(tables: Sequence[Table]) -> str:
-    """The tables, which have the same rows and columns, one below another."""
+    """Return the tables, which have the same rows and columns, one below another."""
     first = tables[0]
     heading = ["dlio_table", *first.row_keys, *(f"{first.column_key}={spell(value)}" for value in first.columns)]
     rows = (

@@ -44,8 +44,8 @@ def pivot(
         left = plural(len(records) - len(good), "run")
         warnings.append(f"The tables leave out {left} that did not end well or did not measure this.")
     row_keys = [key for key in row_keys if set(factors.column(key)) != {None}]
-    row_keys += factors.beyond([*row_keys, column_key])
-    if others := factors.alongside(row_keys, column_key):
+    row_keys += factors.separating_keys([*row_keys, column_key])
+    if others := factors.confounding_keys(row_keys, column_key):
         unknown = " (a run whose workload is unknown)" if "path" in others else ""
         warnings.append(f"Along a row, not only {column_key} changes but also {named(others)}{unknown}.")
     cells = defaultdict[tuple[tuple[Value, ...], Value], list[RunRecord]](list)
@@ -82,7 +82,7 @@ def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[l
     good = [record for record in records if record.status == "ok"]
     everything = Factors(records, ignored)
     factors = Factors(good, ignored) if good[1:] else everything
-    needed = {*factors.beyond(everything.varied), *everything.varied} - {"path"}
+    needed = {*factors.separating_keys(everything.varied), *everything.varied} - {"path"}
     keys = [key for key in everything.differing if key in needed]
     if any(record.labels.get(DURABLE) is False for record in records):
         keys.append(DURABLE)

@@ -101,8 +101,8 @@ def test_ignoring_a_sweep_s_variable_ignores_what_follows_from_it():
         return RunRecord("", "ok", settings, labels={"sweep.folder": "sweep"}, varied=["format", "threads"])
 
     records = [record(name, threads) for name in ("npz", "csv") for threads in (1, 2)]
-    assert Factors(records, ["format"]).beyond([]) == ["threads"]
-    assert Factors([*records, record("csv", 3, "b")], ["format", "threads"]).beyond([]) == ["host"]
+    assert Factors(records, ["format"]).separating_keys([]) == ["threads"]
+    assert Factors([*records, record("csv", 3, "b")], ["format", "threads"]).separating_keys([]) == ["host"]
 
 
 def test_the_answer_of_a_capacity_search_is_named():
