@@ -13,7 +13,7 @@ from tests.support import command
 
 
 def test_the_regular_report_of_dlbs_own_logs(samples_folder):
-    text = command("report", samples_folder / "dlbs" / "logs", "--report", "regular").stdout
+    text = report(samples_folder / "dlbs" / "logs", "--report", "regular")
     assert [line.split() for line in text.splitlines() if "gpu" in line] == [
         ["AlexNetOWT", "gpu", "20.09", "21.09", "22.66", "27.46"],
         ["ResNet50", "gpu", "52.02", "66.50", "96.33", "157.04"],

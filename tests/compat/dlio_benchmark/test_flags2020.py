@@ -9,10 +9,12 @@ from tests.support import FORMATS, command, data_files, tree
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_three_command_lines_of_the_2020_manual(cli, name, ranks):
+def test_the_three_command_lines_of_the_2020_manual(cli, running_ranks, name, ranks):
     def printed(folder, rest):
         words = f"-f {name} -fa multi -nf 4 -sf 3 -df {folder} -rl 262144 {rest}".split()
-        return command(*words, ranks=ranks).stdout if ranks > 1 else cli(*words, "--log-level=error", as_json=False)
+        if ranks > 1:
+            return command(*words, ranks=ranks, via=running_ranks).stdout
+        return cli(*words, "--log-level=error", as_json=False)
 
     assert "12 samples" in printed("a", "-gd 1 -k 1")
     assert json.loads(printed("b", "-gd 1 -go 1 -k 1 --json"))["train"]["samples"] == 0

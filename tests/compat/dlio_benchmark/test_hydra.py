@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 import dlio
-from tests.support import answer, command, error_of, generate, run
+from tests.support import answer, command, error_of, generate, run, this_process
 
-BENCHMARK = {"program": "dlio_benchmark"}
+BENCHMARK = {"program": "dlio_benchmark", "via": this_process}
 QUICK = ["++workload.train.epochs=2", "workload.train.computation_time=0.002", "+workload.evaluation.eval_time=0.001"]
 
 
 def test_the_default_workload_runs_where_dlio_would_put_it():
-    result = answer(*QUICK, "++workload.workflow.generate_data=True", **BENCHMARK)
+    result = answer(*QUICK, "++workload.workflow.generate_data=True", program="dlio_benchmark")  # the installed script
     (folder,) = Path("hydra_log/default").iterdir()
     assert sorted(path.name for path in folder.iterdir()) == ["dlio.log", "result.json", "summary.json"]
     assert "Evaluation 2/2 took" in (folder / "dlio.log").read_text()
