@@ -11,7 +11,10 @@ import pytest
 
 import dlio
 from dlio.compat.dlbs.log_lines import parameters_in
+from dlio.compat.sweeps import SWEEP_TRANSLATORS
 from dlio.study.sweep import process
+from dlio.study.sweep.config import load_sweep
+from dlio.study.sweep.planning import plan
 from tests.support import BIN, tree
 
 QUICK = {"reader.data_loader": "synthetic", "train.total_training_steps": 3}
@@ -230,3 +233,15 @@ def test_a_bad_place_for_a_log_is_told_before_the_run():
     with pytest.raises(dlio.DlioError, match="cannot use a"):
         dlio.sweep({"parameters": QUICK | {"exp.log_file": "a/b.log"}})
     assert not os.listdir("sweep/runs")
+
+
+def test_a_container_gets_a_mount_for_a_folder_and_none_for_an_object_store():
+    keys = {"launch.container": "docker", "launch.image": "box", "workflow.checkpoint": True}
+    keys |= DATA | {"dataset.data_folder": "s3://bucket/data", "checkpoint.checkpoint_folder": "saved"}
+    sweep, _ = load_sweep({"parameters": keys}, SWEEP_TRANSLATORS)
+    (experiment,) = plan(sweep, SWEEP_TRANSLATORS).experiments
+
+    line = process.command(experiment, Path("run"), SWEEP_TRANSLATORS.workload)
+
+    folders = [os.path.abspath(name) for name in (".", "run", "saved")]
+    assert [word for word in line if word.startswith("--volume")] == [f"--volume={path}:{path}" for path in folders]
