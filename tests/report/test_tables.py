@@ -13,7 +13,7 @@ from tests.support import command
 
 
 def test_the_regular_report_of_dlbs_own_logs(samples_folder):
-    text = command("report", samples_folder / "dlbs" / "logs", "--report", "regular").stdout
+    text = report(samples_folder / "dlbs" / "logs", "--report", "regular")
     assert [line.split() for line in text.splitlines() if "gpu" in line] == [
         ["AlexNetOWT", "gpu", "20.09", "21.09", "22.66", "27.46"],
         ["ResNet50", "gpu", "52.02", "66.50", "96.33", "157.04"],
@@ -101,8 +101,8 @@ def test_ignoring_a_sweep_s_variable_ignores_what_follows_from_it():
         return RunRecord("", "ok", settings, labels={"sweep.folder": "sweep"}, varied=["format", "threads"])
 
     records = [record(name, threads) for name in ("npz", "csv") for threads in (1, 2)]
-    assert Factors(records, ["format"]).beyond([]) == ["threads"]
-    assert Factors([*records, record("csv", 3, "b")], ["format", "threads"]).beyond([]) == ["host"]
+    assert Factors(records, ["format"]).separating_keys([]) == ["threads"]
+    assert Factors([*records, record("csv", 3, "b")], ["format", "threads"]).separating_keys([]) == ["host"]
 
 
 def test_the_answer_of_a_capacity_search_is_named():

@@ -9,9 +9,10 @@ from scipy import stats
 
 import dlio
 from dlio.report.record import THROUGHPUT, RunRecord
-from dlio.study.comparison import compare, regressions
+from dlio.study.comparison import Comparison, compare, regressions
 from dlio.study.intervals import of_ratio
 from dlio.study.matching import Sides
+from tests.report.support import write
 from tests.support import answer, run
 
 FIGURES = {THROUGHPUT: 1000, "train.au_percent": 60, "train.stall_seconds": 4, "io.read_seconds.p99": 0.01}
@@ -102,21 +103,21 @@ def test_like_experiments_are_matched_whatever_else_changed():
         }
         record.system |= {"system.memory_bytes": 2**36 + number * 4096, "system.kernel": "5" if record in a else "6"}
     found = compare(a, [*b, RunRecord("lost", "failed", {"size": 1})])
-    assert [(one.keys, one.runs) for one in found.experiments] == [({"size": size}, Sides(3, 2)) for size in (2, 3)]
-    assert found.only_in == Sides([{"size": 1}], [{"size": 4}])
-    assert found.differences.workload["engine"] == Sides(["pread"], ["io_uring"])
-    assert found.differences.system == {"system.kernel": Sides(["5"], ["6"])}
+    assert [(one.keys, one.runs) for one in found.experiments] == [({"size": size}, Sides(a=3, b=2)) for size in (2, 3)]
+    assert found.only_in == Sides(a=[{"size": 1}], b=[{"size": 4}])
+    assert found.differences.workload["engine"] == Sides(a=["pread"], b=["io_uring"])
+    assert found.differences.system == {"system.kernel": Sides(a=["5"], b=["6"])}
     assert found.overall[THROUGHPUT].change_percent == pytest.approx(100, abs=3)
-    assert (found.verdict, found.failed_runs) == ("faster", Sides(0, 1))
+    assert (found.verdict, found.failed_runs) == ("faster", Sides(a=0, b=1))
     with pytest.raises(dlio.DlioError, match="no experiment is in both A and B: they are told apart by size"):
         compare(a[:3], b[:4])
 
 
 def test_checkpoints_of_one_run_give_an_interval():
     def record(rate):
-        writes = [{"bytes_per_second": rate * share} for share in (0.99, 1, 1.01)]
-        figures = {"checkpoint.write_bytes_per_second": rate}
-        return [RunRecord(str(rate), "ok", {}, figures, result={"checkpoint": {"writes": writes}})]
+        key = "checkpoint.write_bytes_per_second"
+        writes = [rate * share for share in (0.99, 1, 1.01)]
+        return [RunRecord(str(rate), "ok", {}, {key: rate}, rate_series={key: writes})]
 
     assert compare(record(1e9), record(8e8)).verdict == "slower"
 
@@ -198,6 +199,7 @@ def test_the_command_names_noise_and_checkpoints_that_are_not_durable(cli):
         Path(f"{name}.json").write_text(json.dumps(result))
     found = cli("compare", "a", "b", "--fail-if-slower", "5", status=3)
     assert found["failure"] == "B is slower than A by more than 5%: checkpoints -90.0%, not durable in A."
+    assert Comparison.from_json(found).to_json() == found
     figures = found["experiments"][0]["figures"]
     assert figures["checkpoint.write_bytes_per_second"]["durable"] == {"a": False, "b": True}
     assert figures["train.sustained_au_percent"]["verdict"] == "same"
@@ -206,3 +208,21 @@ def test_the_command_names_noise_and_checkpoints_that_are_not_durable(cli):
     lines = cli("compare", "a", "b", "--log-level=error", as_json=False).splitlines()
     assert any(line.startswith("Checkpoints (MiB/s), not durable in A") for line in lines)
     assert any(line.startswith("Throughput") and "too noisy" in line and "cannot tell" in line for line in lines)
+
+
+def test_the_times_of_checkpoint_requests_are_compared(cli):
+    keys = {"workflow": {"train": False, "checkpoint": True}, "model": {"model_size_bytes": 4096}}
+    result = run(**keys, checkpoint={"num_checkpoints_write": 1, "num_checkpoints_read": 1})
+    names = ("write_request_seconds", "fsync_seconds", "read_request_seconds")
+    for side, factor in (("a", 1), ("b", 2)):
+        for number, seconds in enumerate((0.0100, 0.0101, 0.0099)):
+            for name in names:
+                result["checkpoint"][name] |= {"mean": factor * seconds, "p99": 3 * factor * seconds}
+            write(f"{side}/result.{number}.json", result)
+
+    figures = cli("compare", "a", "b")["experiments"][0]["figures"]
+
+    for key in (f"checkpoint.{name}.{part}" for name in names for part in ("mean", "p99")):
+        assert (figures[key]["change_percent"], figures[key]["verdict"]) == (pytest.approx(100), "worse")
+        assert ("durable" in figures[key]) == ("read_request" not in key)
+    assert "Restore read p99 (ms)" in cli("compare", "a", "b", as_json=False)
