@@ -17,6 +17,8 @@ import numpy as np
 
 import dlio
 from dlio import cli
+from dlio.cli.run_summary import summary
+from dlio.results.models.run import RunResult
 
 BIN = Path(sys.executable).parent
 FORMATS = ("tfrecord", "hdf5", "npz", "csv")
@@ -65,6 +67,11 @@ def load(folder="data", epoch=0, **sections):
 
 def run(folder="data", **sections):
     return dlio.run(workload(folder, **sections)).to_dict()
+
+
+def summary_of(result):
+    """What `dlio run` prints of a result."""
+    return summary(RunResult.from_json(result), dlio.Workload.model_validate(result["workload"]), None)
 
 
 def assert_samples(loaded, expected):

@@ -60,6 +60,7 @@ class StressedLoader(ForeignSource):
         self._samples_in = samples_in
         self._counts = BatchCounts()
         self._arrivals = 0
+        self._noted_stall_seconds = 0.0
         self._in_stalls_seconds = 0.0
         self._process_in_stalls_seconds = 0.0
         self._in_steps_seconds = 0.0
@@ -96,8 +97,7 @@ class StressedLoader(ForeignSource):
         self._in_stalls_seconds += thread_seconds - self._thread_seconds
         self._process_in_stalls_seconds += process_time() - self._process_seconds
         self._thread_seconds = thread_seconds
-        if self._arrivals:
-            counts.later_stalls.add(now - self.stats.epochs[0].began)
+        self._note_last_stall()
         self._arrivals += 1
         self.processes.note_own_memory(now)
         if counts.samples is not None:
@@ -107,6 +107,13 @@ class StressedLoader(ForeignSource):
             size = count_bytes(batch)
             counts.sample_bytes = None if size is None else counts.sample_bytes + size
         return now
+
+    def _note_last_stall(self) -> None:
+        """Add the wait that the loop counted for its latest step to the histogram, unless that was the first step."""
+        epoch = self.stats.epochs[0]
+        if epoch.step_seconds.count > 1:
+            self._counts.later_stalls.add(epoch.stall_seconds - self._noted_stall_seconds)
+        self._noted_stall_seconds = epoch.stall_seconds
 
     def _count(self, batch: object) -> int | None:
         if self._samples_in is None:
@@ -131,6 +138,7 @@ class StressedLoader(ForeignSource):
         """Call this while the loader's workers are still there."""
         if not self._arrivals:
             raise UsageError("the loader gave no batch. If it has been used up, make another.")
+        self._note_last_stall()
         usage = self.processes.usage(self.stats.epochs[0].began, exhausted=self._arrivals < self.steps)
         cpu = LoaderCpu(usage, self._in_stalls_seconds, self._process_in_stalls_seconds, self._in_steps_seconds)
         return Result(stress_result(self.stats, self._counts, cpu))

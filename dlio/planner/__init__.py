@@ -3,6 +3,7 @@
 from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
 from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
+from dlio.phases.generate import checked_recipe
 from dlio.phases.places import data_backend, store_rules
 from dlio.phases.resolving import resolve_reader
 from dlio.phases.train.checks import check_counts
@@ -102,6 +103,8 @@ def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
 def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
     check_counts(workload)
+    if workload.workflow.generate_data:
+        checked_recipe(workload)
     ranks = ranks or ranks_needed(workload, hosts.number)
     workload = resolve_step(workload)
     workflow = workload.workflow

@@ -76,22 +76,20 @@ def _os_name() -> str | None:
     return None
 
 
+def _gpus() -> list[Gpu] | None:
+    with gpus() as found:
+        if found is None:
+            return None
+        return [
+            Gpu(
+                name=gpu.name, memory_bytes=gpu.memory_bytes, power_limit_watts=gpu.power_limit_watts, driver=gpu.driver
+            )
+            for gpu in found
+        ]
+
+
 def _this_host(name: str, data: Folder | None, checkpoints: Folder | None, affinity: set[int]) -> HostKind:
     maker_and_model = (read_text("/sys/class/dmi/id", part) for part in ("sys_vendor", "product_name"))
-    with gpus() as found:
-        described = (
-            None
-            if found is None
-            else [
-                Gpu(
-                    name=gpu.name,
-                    memory_bytes=gpu.memory_bytes,
-                    power_limit_watts=gpu.power_limit_watts,
-                    driver=gpu.driver,
-                )
-                for gpu in found
-            ]
-        )
     return HostKind(
         hosts=[name],
         product=" ".join(filter(None, maker_and_model)) or None,
@@ -107,7 +105,7 @@ def _this_host(name: str, data: Folder | None, checkpoints: Folder | None, affin
         ),
         memory_bytes=usable_memory_bytes(),
         installed_memory_bytes=psutil.virtual_memory().total,
-        gpus=described,
+        gpus=_gpus(),
         network=[
             Interface(
                 name=interface,

@@ -12,6 +12,7 @@ from dlio.compute.real import ModelSession
 from dlio.compute.selection import device_of
 from dlio.models.framework_loader import for_torch
 from dlio.models.sources import source_of
+from dlio.phases.train.real_step import executor_options
 from dlio.planner import Hosts, plan
 from tests.compute import networks
 from tests.support import answer, error_of, generate, load
@@ -96,7 +97,7 @@ def test_the_network_gets_each_samples_bytes_cut_or_repeated(name, size, keys):
 @both
 def test_a_rehearsal_leaves_the_steps_as_they_were(framework):
     def losses(*sizes):
-        with closing(ModelSession(real("sensor_net", framework), Cluster())) as model:
+        with closing(ModelSession(executor_options(real("sensor_net", framework), Cluster()))) as model:
             for size in sizes:
                 model.executor.rehearse(model.synthetic(size))
             return [model.executor.train(model.synthetic(4)) for _ in range(2)]

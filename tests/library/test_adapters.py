@@ -87,8 +87,9 @@ def test_under_mpiexec_workers_share_their_ranks_samples_and_call_no_mpi():
         from dlio.cluster.mpi import MpiCluster
 
         def forbid_mpi(_):
-            MpiCluster.sync = World.check = World.gather = World.first = None
-            for name in ("cluster", "library.portion", "library.loader"):
+            for method in ("sync", "check", "gather", "first"):
+                setattr(MpiCluster, method, None)
+            for name in ("cluster", "library.shard_reader", "library.loader"):
                 setattr(__import__("sys").modules["dlio." + name], "connect", None)
 
         rank = MPI.COMM_WORLD.rank

@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 import dlio
-from dlio.cli.run import summary
 from dlio.meters.monitor import Series
-from tests.support import answer, generate, run
+from tests.support import answer, generate, run, summary_of
 
 STEPS = ("reader.data_loader=synthetic", "dataset.num_files_train=2", "monitor.frequency=0.05")
 
@@ -68,7 +67,7 @@ def test_the_series_count_a_dataloaders_workers():
     keys = {"access": "indexed", "use_framework_loader": True, "read_threads": 2}
     result = run(reader=keys, train={"computation_time": 0.05}, monitor={"frequency": 0.05})
     assert max(result["monitor"][0]["process_virtual_bytes"]) > 2 * psutil.Process().memory_info().vms
-    assert "a host's peaks: CPU" in summary(result, None)
+    assert "a host's peaks: CPU" in summary_of(result)
 
 
 def test_a_failed_run_keeps_its_series():

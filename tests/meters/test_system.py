@@ -11,8 +11,15 @@ import pytest
 from dlio.cluster import Cluster
 from dlio.compat.dlbs.sys_info import inventory
 from dlio.errors import UsageError
+from dlio.phases.places import described_folders
+from dlio.results.models.system import HostKind
 from dlio.results.system import describe_system, kinds_of
-from tests.support import answer, command, error_of, generate, run
+from tests.support import answer, command, error_of, generate, run, workload
+
+
+def described(folder):
+    (kind,) = describe_system(Cluster(), *described_folders(workload(folder)))
+    return kind
 
 
 def output_of(*words):
@@ -45,7 +52,7 @@ def test_sysinfo_in_words():
 def test_a_result_holds_the_system():
     generate()
     result = run()
-    assert result["system"] == describe_system(Cluster(), "data")
+    assert result["system"] == [described("data").to_json()]
     assert result["system"][0]["data"]["file_system"] == result["dataset"]["file_system"]
     assert result["monitor"] is None
     assert run(reader={"data_loader": "synthetic"})["system"][0]["data"] is None
@@ -78,14 +85,18 @@ def test_a_result_holds_the_system():
 def test_a_mount_shows_no_credentials(monkeypatch, source, options, shown_source, shown_options):
     mount = SimpleNamespace(device=source, mountpoint="/", fstype="some", opts=options)
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
-    data = describe_system(Cluster(), ".")[0]["data"]
-    assert (data["source"], data["options"]) == (shown_source, shown_options.split())
+    data = described(".").data
+    assert (data.source, data.options) == (shown_source, shown_options.split())
 
 
 def test_hosts_that_are_alike_are_listed_once():
     hosts = {"a": (2**38, "6.1"), "b": (2**37, "6.1"), "c": (2**38 - 2**20, "6.1"), "d": (2**38, "6.2")}
-    kinds = kinds_of((name, {"memory_bytes": memory, "kernel": kernel}) for name, (memory, kernel) in hosts.items())
-    assert [kind["hosts"] for kind in kinds] == [["a", "c"], ["b"], ["d"]]
+    here = described(".")
+    kinds = kinds_of(
+        here.extended(HostKind, hosts=[name], memory_bytes=memory, kernel=kernel)
+        for name, (memory, kernel) in hosts.items()
+    )
+    assert [kind.hosts for kind in kinds] == [["a", "c"], ["b"], ["d"]]
 
 
 def test_the_sources_of_dlbs(monkeypatch):

@@ -166,7 +166,8 @@ def test_a_framework_s_loader_hides_its_reads():
 def test_a_run_that_only_checkpoints():
     keys = {"num_checkpoints_write": 2}
     result = run(workflow=ON | {"checkpoint": True, "train": False}, model={"model_size_bytes": 4096}, checkpoint=keys)
-    assert [span["name"] for span in spans_of(result["profile"]["trace"])] == ["checkpoint write"] * 2
+    names = [span["name"] for span in spans_of(result["profile"]["trace"])]
+    assert names == ["open", "write", "fsync", "checkpoint write"] * 2
     assert not [warning for warning in result["warnings"] if "profiling" in warning]
 
 

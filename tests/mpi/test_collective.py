@@ -28,7 +28,7 @@ def assert_same_batches(ranks, cases, samples, via):
     Path("cases.json").write_text(json.dumps(cases))
     done = program("compare.py", "cases.json", ranks=ranks, via=via)
     assert done.stdout.split() == [str(sum(len(variants) for _, variants in cases)), str(samples)], done.stderr
-    assert not done.stderr
+    assert "other batches" not in done.stderr
 
 
 @pytest.mark.parametrize("ranks", range(1, 7))

@@ -48,9 +48,10 @@ def test_tensorflows_ranks_overflow_together_heed_sigterm_and_keep_stdout_for_th
     assert answer("run", *words(keys), ranks=2, status=130, env=environment)["status"] == "interrupted"
 
 
-def test_a_failure_inside_one_ranks_step_ends_both(running_ranks):
+def test_a_failure_inside_one_ranks_step_ends_both():
     keys = {"model.name": "tests.compute.networks:torch_failing_on_rank_1", "model.input_shape": 48}
-    message = error_of("run", *words(keys), "reader.data_loader=synthetic", ranks=2, status=1, via=running_ranks)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    message = error_of("run", *words(keys), "reader.data_loader=synthetic", ranks=2, status=1, env=environment)
     assert message.startswith("rank 1: running tests.compute")
     assert "division by zero" in message
 

@@ -30,7 +30,7 @@ class Rank(Cluster):
 
 def epochs_of(folder, ranks, epochs=1, **sections):
     """Return the batches of each rank in each epoch."""
-    dataset = discover(workload(folder, **sections), Cluster(), ranks=ranks)
+    dataset = discover(workload(folder, **sections), Cluster(), ranks=ranks).dataset
     result = [[] for _ in range(epochs)]
     for rank in range(ranks):
         with closing(Pipeline(dataset, Rank(rank, ranks))) as pipeline:

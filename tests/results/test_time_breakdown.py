@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from dlio._native.clock import Waiter
-from dlio.cli.run_summary import summary
 from dlio.compat.dlio_benchmark.result_summary import dlio_summary
 from dlio.meters.batch_arrivals import BatchArrivals
 from dlio.report.charts import of_run
@@ -15,7 +14,7 @@ from dlio.report.results import from_result
 from dlio.results.models.run import RunResult
 from dlio.results.time_breakdown import PARTS
 from tests.results.simulation import World, simulate
-from tests.support import generate, run, workload
+from tests.support import generate, run, summary_of, workload
 
 SAMPLE_BYTES = 1000
 SLACK = 1 + 1e-9
@@ -120,7 +119,7 @@ def test_the_summary_the_verdict_and_the_page_give_one_share(monkeypatch):
 
     share = f"{result['train']['stall_seconds'] / wall_seconds:.1%}"
     (bars,) = of_run(from_result(Path("result.json"), RunResult.from_json(result)))["time"][0]["data"]
-    assert f"{share} waiting for data" in " ".join(summary(RunResult.from_json(result), keys, None).split())
+    assert f"{share} waiting for data" in " ".join(summary_of(result).split())
     assert f"waited for data for {share}" in result["verdict"]["text"]
     assert bars["text"][bars["y"].index("Waiting for data")].startswith(share)
 

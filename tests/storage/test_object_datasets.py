@@ -86,7 +86,7 @@ def test_a_writer_that_goes_back_too_far_is_spooled(on_s3, bucket, monkeypatch):
     from dlio.formats.npy import FORMAT
 
     keys = {"format": "npy", "num_files_train": 1, "record_length_bytes": 4 * PART}
-    kind = type(FORMAT.writer(dlio.formats.recipe.Recipe.of(support.workload(dataset=keys))))
+    kind = type(FORMAT.writer(dlio.formats.recipe.Recipe.of(support.workload(dataset=keys).dataset, 0)))
     monkeypatch.setattr(kind, "finish", lambda _, sink, file, terms: sink.write_at(PART + 1, b"late"))
     dlio.generate(support.workload(dataset=keys))
     dlio.generate(on_s3(dataset=keys, direct=True, options={"part_bytes": PART}))

@@ -7,13 +7,12 @@ import psutil
 import pytest
 
 import dlio
-from dlio.cli.run import summary
 from dlio.cluster import Cluster
 from dlio.phases.discovery import discover
 from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.planner import Hosts, plan
-from tests.support import answer, flip, generate, load, run, workload
+from tests.support import answer, flip, generate, load, run, summary_of, workload
 
 REAL = {"use_framework_loader": True}
 WAYS = [
@@ -24,7 +23,7 @@ WAYS = [
 
 def delivered(epoch=0, **reader):
     """Return the bytes of each batch that the framework gives."""
-    pipeline = FrameworkPipeline(discover(workload(reader=REAL | reader), Cluster()), Cluster())
+    pipeline = FrameworkPipeline(discover(workload(reader=REAL | reader), Cluster()).dataset, Cluster())
     tensors = [
         getattr(batch.data, "flat_values", batch.data).numpy() for batch in iter(pipeline.epoch(epoch).take, None)
     ]
@@ -115,7 +114,7 @@ def test_under_mpiexec():
 
 def test_the_summary_and_the_plan():
     generate("npz")
-    assert "by a DataLoader" in summary(run(reader=REAL), None)
+    assert "by a DataLoader" in summary_of(run(reader=REAL))
     assert "own pool" in plan(workload(reader=REAL), 1, Hosts(1, 2**34)).warnings[-1]
 
 
@@ -179,7 +178,7 @@ def test_other_values_than_the_pools_are_refused(monkeypatch):
 def test_a_file_that_the_library_reads_otherwise_is_refused():
     Path("data").mkdir()
     Path("data/a.csv").write_text("1,2\n333,444\n")
-    dataset = discover(workload(reader=REAL | {"access": "indexed"}), Cluster())
+    dataset = discover(workload(reader=REAL | {"access": "indexed"}), Cluster()).dataset
     before = os.stat("data/a.csv")
     Path("data/a.csv").write_text("1,2\n3,4\n5,6\n")  # with the size and the time that it had, so only reading tells
     os.utime("data/a.csv", ns=(before.st_atime_ns, before.st_mtime_ns))
