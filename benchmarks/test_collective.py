@@ -41,4 +41,4 @@ def test_collective(benchmark, note, case, latency):
     pairs = rate(2)
     together = benchmark.pedantic(rate, (1,))
     text = f"{apart:12,.0f} samples/s at g=4; g=2 {pairs / apart:5.2f}x; g=1 {together / apart:5.2f}x"
-    note(text, apart=apart, pairs=pairs, together=together)
+    note(text, apart=apart, pairs=pairs, samples_per_chunk=together)

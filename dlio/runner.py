@@ -16,9 +16,9 @@ from dlio.meters.progress import Progress
 from dlio.phases.added import added_phases
 from dlio.phases.base import Phase, Run
 from dlio.phases.checkpoint.phase import CheckpointPhase
-from dlio.phases.discovery import Discovered
+from dlio.phases.discovery import IndexedDataset
+from dlio.phases.failures import run_and_report
 from dlio.phases.generate import GeneratePhase
-from dlio.phases.guard import run_and_report
 from dlio.phases.places import described_folders, store_rules, watching_data, with_endpoints
 from dlio.phases.train.phase import TrainPhase
 from dlio.results.models.run import GenerateResult, RunResult
@@ -30,7 +30,7 @@ from dlio.workload import Workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.profiling import disks, monitor_seconds
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.unused_keys import idle_without_training
+from dlio.workload.unused_keys import unused_without_training
 
 
 def phases_of(run: Run) -> list[Phase[Any]]:
@@ -127,7 +127,7 @@ class Job:
             where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
             check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
         if not workload.workflow.train:
-            run.warnings += idle_without_training(workload, store_rules(workload))
+            run.warnings += unused_without_training(workload, store_rules(workload))
         for phase in phases:
             phase.check()
         cluster.sync()
@@ -168,7 +168,7 @@ class Job:
         assert self.result
         return self.result
 
-    def measure(self, found: Discovered) -> RunResult:
+    def measure(self, found: IndexedDataset) -> RunResult:
         """Only train, on a dataset that is indexed already, and write no result. The caller guards the cluster."""
         run = self._run
         training = TrainPhase(run, CheckpointPhase(run), found)

@@ -119,7 +119,7 @@ class Index:
     copies = False  # whether `decode` writes to a second buffer; `locate` must then set each sample's LENGTH
     # Whether `read_by_library` does the reading. Offsets then count through the samples as if they lay end to end.
     by_library = False
-    together = 1  # how many neighbouring samples are stored in the same pieces, such as one compressed chunk
+    samples_per_chunk = 1  # neighbouring samples that are stored as one, as in a compressed chunk or a row group
     one_a_file = False  # whether a file is one sample, whatever dataset.num_samples_per_file says
     read_share = 1.0  # the fraction of the files' bytes that an epoch reads
     one_range = True  # whether the layout's start and stride, or its bounds, give a sample's place in the file
@@ -309,7 +309,7 @@ class Writer(ABC):
         self.recipe = recipe
         self.suffix = f".{recipe.format}"
         self.stream_compressed = recipe.compression != "none"
-        self.together = 1  # the value of `Index.together` for the files, known before they exist
+        self.samples_per_chunk = 1  # the value of `Index.samples_per_chunk` for the files, known before they exist
         self.splits = recipe.compression == "none"  # whether several workers can each write a part of one file
 
     @abstractmethod

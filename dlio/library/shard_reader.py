@@ -13,8 +13,8 @@ from dlio.errors import UsageError
 from dlio.library.loader import for_loading
 from dlio.library.running import checked
 from dlio.meters.progress import log
-from dlio.phases.discovery import Discovered, discover
-from dlio.phases.holding import discover_and_hold
+from dlio.phases.dataset_lease import discover_and_hold
+from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.places import watching_data
 from dlio.pipeline.pipeline import Pipeline, prepare_cache
 from dlio.pipeline.shard_spec import ShardSpec
@@ -35,7 +35,9 @@ class ShardReader:
         self._cluster = connect()
         with self._cluster.together(), watching_data(workload, self._cluster), ExitStack() as stack:
             self._workload = for_loading(workload, self._cluster)
-            self._found: Discovered | None = discover_and_hold(self._workload, self._cluster, stack, every_rank=True)
+            self._found: IndexedDataset | None = discover_and_hold(
+                self._workload, self._cluster, stack, every_rank=True
+            )
             self._shard_spec = ShardSpec.of(workload.loader_settings, self._cluster)
             weakref.finalize(self, stack.pop_all().close)  # a framework never says that it has made its last pass
         for warning in self.found.warnings:
@@ -52,7 +54,7 @@ class ShardReader:
         vars(self).update(state, _cluster=Cluster())
 
     @property
-    def found(self) -> Discovered:
+    def found(self) -> IndexedDataset:
         self._found = self._found or discover(self._workload, Cluster(), ranks=self._shard_spec.ranks)
         return self._found
 

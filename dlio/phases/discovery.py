@@ -14,11 +14,11 @@ from dlio.formats.base import FileLayout, Index, Layouts
 from dlio.formats.limits import MOST_SYNTHETIC_FILES
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import SILENT, Progress
-from dlio.phases.places import anchored, data_backend
+from dlio.phases.places import data_backend, with_shared_folder
 from dlio.phases.resolving import (
     check_comparable,
     is_described,
-    rereading,
+    rereading_warnings,
     resolve_buffers,
     resolve_reader,
     resolve_recipe,
@@ -31,7 +31,7 @@ from dlio.workload.unused_keys import without_reading
 
 
 @dataclass(frozen=True)
-class Discovered:
+class IndexedDataset:
     """An indexed dataset, and the workload with everything filled in that was left to be found."""
 
     workload: Workload
@@ -59,7 +59,7 @@ def _with_measured_sizes(workload: Workload, index: Index, warnings: list[str]) 
     return resolve_buffers(completed(workload, measured))
 
 
-def _index(workload: Workload, cluster: Cluster, progress: Progress, planned_ranks: int) -> Discovered:
+def _index(workload: Workload, cluster: Cluster, progress: Progress, planned_ranks: int) -> IndexedDataset:
     start = time.perf_counter()
     ranks = planned_ranks or cluster.size
     with closing(data_backend(workload)) as backend:
@@ -74,8 +74,10 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, planned_ran
         index, layouts = found.index()
     if not found.recipe:
         resolved = _with_measured_sizes(resolved, index, warnings)
-    warnings += rereading(resolved, ranks, stream_compressed=index.stream_compressed, together=index.together)
-    return Discovered(
+    warnings += rereading_warnings(
+        resolved, ranks, stream_compressed=index.stream_compressed, samples_per_chunk=index.samples_per_chunk
+    )
+    return IndexedDataset(
         resolved,
         index,
         index_retries=sum(cluster.gather(found.scanner.retries + backend.retries)),
@@ -88,7 +90,7 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, planned_ran
     )
 
 
-def _synthetic(workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> Discovered:
+def _synthetic(workload: Workload, cluster: Cluster, progress: Progress, ranks: int) -> IndexedDataset:
     """Return a dataset that is never read, whose samples all have the mean size of the real one's."""
     workload, warnings = without_reading(workload)
     if cluster.first(lambda: is_described(workload)):
@@ -105,7 +107,7 @@ def _synthetic(workload: Workload, cluster: Cluster, progress: Progress, ranks: 
         layout = FileLayout(recipe.num_samples_per_file, 0, size, dtype=recipe.dtype, shape=recipe.record_dims or (-1,))
         paths = paths_of(data_backend(workload), recipe)
         index = Index(paths, np.broadcast_to(layout.stored_bytes, files), [layout], resolved.loader_settings)
-        return Discovered(resolved, index, None, 0, warnings + notes)
+        return IndexedDataset(resolved, index, None, 0, warnings + notes)
     real = _index(workload, cluster, progress, ranks)
     index = real.index
     first = next(layout for layout in real.index.layouts if layout.count)
@@ -117,10 +119,10 @@ def _synthetic(workload: Workload, cluster: Cluster, progress: Progress, ranks: 
     return replace(real, index=index, warnings=warnings + real.warnings)
 
 
-def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, ranks: int = 0) -> Discovered:
+def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, ranks: int = 0) -> IndexedDataset:
     """Index the workload's dataset, and write only to the cache of indexes. Every rank calls this.
 
     A plan gives `ranks` of its own, and writes nothing.
     """
     find = _synthetic if workload.reader.data_loader == "synthetic" else _index
-    return find(anchored(workload, cluster), cluster, progress, ranks)
+    return find(with_shared_folder(workload, cluster), cluster, progress, ranks)

@@ -11,7 +11,7 @@ from dlio.storage.backend import Backend
 from dlio.storage.mount_watch import watching_mounts
 from dlio.storage.unused_keys import unused_in_stores
 from dlio.workload import Workload
-from dlio.workload.keys import Idle, completed
+from dlio.workload.keys import UnusedKeyRule, completed
 
 
 def data_backend(workload: Workload) -> Backend:
@@ -28,12 +28,12 @@ def uses_data_folder(workload: Workload) -> bool:
     return workflow.generate_data or (workflow.train and workload.reader.data_loader != "synthetic")
 
 
-def anchored(workload: Workload, cluster: Cluster) -> Workload:
+def with_shared_folder(workload: Workload, cluster: Cluster) -> Workload:
     """Return the workload with a data folder that means the same to every rank."""
     return completed(workload, {"dataset.data_folder": shared_place(workload.loader_settings, cluster)})
 
 
-def store_rules(workload: Workload) -> list[Idle]:
+def store_rules(workload: Workload) -> list[UnusedKeyRule]:
     """Return the cases in which keys have no effect because of where the files are."""
     workflow = workload.workflow
     data = workload.dataset.data_folder if workflow.train or workflow.generate_data else None

@@ -14,7 +14,7 @@ from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.keys import changed, completed, value_of
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.unused_keys import LOADER_ACCESS, idle_keys
+from dlio.workload.unused_keys import LOADER_ACCESS, unused_with_dataset
 
 _SYNTHETIC_STEPS = 100  # as in DLBS
 
@@ -44,7 +44,7 @@ def resolve_reader(workload: Workload, ranks: int) -> Workload:
 
 def unused_key_warnings(workload: Workload, *, from_manifest: bool) -> list[str]:
     """Return a warning for each key that is set and has no effect. The format and the access must be known."""
-    warnings = idle_keys(workload, store_rules(workload), from_manifest=from_manifest)
+    warnings = unused_with_dataset(workload, store_rules(workload), from_manifest=from_manifest)
     options = ReadOptions.of(workload.loader_settings)
     if workload.workflow.train and options.mapped and not data_backend(workload).read_engine_class(options).maps:
         if options.direct:
@@ -97,15 +97,16 @@ def _rereading_row_groups(workload: Workload, rows: int) -> list[str]:
     return [cost] * (rows > 1)
 
 
-def rereading(workload: Workload, ranks: int, *, stream_compressed: bool, together: int) -> list[str]:
+def rereading_warnings(workload: Workload, ranks: int, *, stream_compressed: bool, samples_per_chunk: int) -> list[str]:
     """Return a warning where the workload reads bytes more than once an epoch."""
     reader = workload.reader
     dataset = workload.dataset
     scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
     if dataset.format == "parquet":
-        return _rereading_row_groups(workload, together) if scattered else []
-    if scattered and together > 1:
-        return [f"A compressed chunk holds {together} samples, so shuffled indexed access reads it for each of them."]
+        return _rereading_row_groups(workload, samples_per_chunk) if scattered else []
+    if scattered and samples_per_chunk > 1:
+        holds = f"A compressed chunk holds {samples_per_chunk} samples"
+        return [f"{holds}, so shuffled indexed access reads it for each of them."]
     if not stream_compressed or dataset.num_samples_per_file == 1:
         return []
     cost = "These files can be decompressed only from their start, so"

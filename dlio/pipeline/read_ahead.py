@@ -12,7 +12,7 @@ def samples_in_open_groups(index: Index, settings: LoaderSettings) -> int:
     reader = settings.reader
     open_files = (reader.interleave_files or 1) if reader.access == "stream" else 1
     scattered = any(layout.scattered for layout in index.layouts.kinds)
-    return open_files * ((int(index.counts.max()) if scattered else index.together) - 1)
+    return open_files * ((int(index.counts.max()) if scattered else index.samples_per_chunk) - 1)
 
 
 def samples_read_ahead(index: Index, settings: LoaderSettings) -> int:

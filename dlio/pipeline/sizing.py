@@ -39,11 +39,11 @@ class SizingInputs(NamedTuple):
 
     stored_bytes: float  # that are read for the mean sample
     decoded_bytes: float  # of the mean sample's decoded copy, or 0 if it has none
-    samples_a_file: float
+    samples_per_file: float
     samples: int  # in this rank's share
-    together: int = 1  # neighbouring samples that are stored as one
+    samples_per_chunk: int = 1  # neighbouring samples that are stored as one
     even: bool = True  # whether samples are all of one size
-    group: int = 1  # samples in the largest row group, which is read whole
+    row_group_samples: int = 1  # samples in the largest row group, which is read whole
     largest: float = 1  # the largest sample, in times the mean one
 
     @classmethod
@@ -55,11 +55,11 @@ class SizingInputs(NamedTuple):
         return cls(
             stored_bytes=stored,
             decoded_bytes=index.decoded_bytes(),
-            samples_a_file=index.samples / len(index.paths),
+            samples_per_file=index.samples / len(index.paths),
             samples=-(-index.samples // ranks),
-            together=1 if index.stream_compressed else index.together,
+            samples_per_chunk=1 if index.stream_compressed else index.samples_per_chunk,
             even=even,
-            group=index.together if index.stream_compressed else 1,
+            row_group_samples=index.samples_per_chunk if index.stream_compressed else 1,
             largest=1 if even else _largest_sample_bytes(index) / max(stored, 1),
         )
 
@@ -79,7 +79,7 @@ class Sizing(NamedTuple):
     longest_request: int  # in bytes, where neighbouring samples are joined into one request
     queue_bytes: int
     queue_batches: int | None  # None where only bytes bound the queue
-    cramped: bool  # whether the bound leaves some readers nothing to do
+    queue_limits_readers: bool  # whether the bound leaves some readers nothing to do
     decode_threads: int
 
 
@@ -144,11 +144,11 @@ def _in_whole_transfers(least: int, most: int, samples_a_batch: float, transfers
     return best[1]
 
 
-def _in_whole_chunks(window: int, most: float, batch_size: int, together: int) -> int:
+def _in_whole_chunks(window: int, most: float, batch_size: int, samples_per_chunk: int) -> int:
     """A chunk that two windows share is read for both, so return a window of whole chunks if one is near enough."""
-    unit = math.lcm(batch_size, together) // batch_size
+    unit = math.lcm(batch_size, samples_per_chunk) // batch_size
     whole = max(1, min(round(window / unit), int(most / _WINDOWS_QUEUED / unit))) * unit
-    return whole if whole <= min(most, 4 * max(window, together / batch_size)) else window
+    return whole if whole <= min(most, 4 * max(window, samples_per_chunk / batch_size)) else window
 
 
 def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, transfer_bytes: float) -> int:
@@ -164,8 +164,8 @@ def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, tr
     job_bytes = min(job_bytes, max(window_bytes / streams, _SMALLEST_JOB_BYTES))
     if transfer_bytes:
         job_bytes = max(1, job_bytes // transfer_bytes) * transfer_bytes
-    samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_a_file)))
-    return max(samples, 2 * shape.together - 2) if _reads_in_order(settings) else samples
+    samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_per_file)))
+    return max(samples, 2 * shape.samples_per_chunk - 2) if _reads_in_order(settings) else samples
 
 
 def _reads_in_order(settings: LoaderSettings) -> bool:
@@ -182,7 +182,11 @@ def _queue_batches(settings: LoaderSettings, shape: SizingInputs, streams: int, 
     """Return a depth that keeps every reader busy, and that lasts the steps while the largest piece is read."""
     reader = settings.reader
     # Interleaved files end their row groups together.
-    group_samples = _open_files(settings) * shape.group if _reads_in_order(settings) and shape.group > 1 else 0
+    group_samples = (
+        _open_files(settings) * shape.row_group_samples
+        if _reads_in_order(settings) and shape.row_group_samples > 1
+        else 0
+    )
     piece_batches = int(max(shape.largest, group_samples) // reader.batch_size)
     return max(
         reader.prefetch_size,
@@ -210,14 +214,14 @@ def size_pipeline(
     threads = backend.read_engine_class(options).threads_for(options)
     streams = max(threads, reader.computation_threads or 1, _open_files(settings))  # jobs that can run at once
     stored = max(shape.stored_bytes, 1)
-    file_bytes = stored * shape.samples_a_file
+    file_bytes = stored * shape.samples_per_file
     transfer_bytes = min(reader.transfer_size or 0, file_bytes) if reader.access == "stream" else 0
     batch_bytes = held_bytes(settings, shape) * min(batch, max(shape.samples, 1))
     queue_bytes = reader.queue_bytes or memory_bytes // 2
 
     job_samples = _job_samples(settings, shape, streams, transfer_bytes)
     window = max(1, min(streams * job_samples // batch, int(queue_bytes / _WINDOWS_QUEUED / batch_bytes)))
-    if 0 < transfer_bytes < file_bytes and shape.samples_a_file > 1 and shape.together == 1:
+    if 0 < transfer_bytes < file_bytes and shape.samples_per_file > 1 and shape.samples_per_chunk == 1:
         most = min(shape.samples // _FEWEST_WINDOWS_AN_EPOCH // batch, queue_bytes / _WINDOWS_QUEUED // batch_bytes)
         even = shape.even and streams == reader.interleave_files  # Otherwise a file's run is cut for several threads.
         window = _in_whole_transfers(window, int(most), batch / streams, stored / transfer_bytes, even=even)
@@ -226,14 +230,17 @@ def size_pipeline(
     if in_rounds:
         least = math.ceil(_SMALLEST_ROUND_BYTES / stored / batch)
         window = max(window, min(least, int(queue_bytes / batch_bytes)))
-    if _reads_in_order(settings) and shape.together > 1:
-        window = _in_whole_chunks(window, queue_bytes / batch_bytes, batch, _open_files(settings) * shape.together)
+    if _reads_in_order(settings) and shape.samples_per_chunk > 1:
+        window = _in_whole_chunks(
+            window, queue_bytes / batch_bytes, batch, _open_files(settings) * shape.samples_per_chunk
+        )
 
     return Sizing(
         window_batches=window,
         longest_request=int((job_samples + 1.5) * stored) if job_samples and _reads_in_order(settings) else 0,
         queue_bytes=queue_bytes,
         queue_batches=None if reader.queue_bytes else _queue_batches(settings, shape, streams, window),
-        cramped=settings.train.overlap and max(1, queue_bytes // batch_bytes) * batch < reader.read_threads,
+        queue_limits_readers=settings.train.overlap
+        and max(1, queue_bytes // batch_bytes) * batch < reader.read_threads,
         decode_threads=reader.computation_threads or threads,
     )

@@ -104,7 +104,9 @@ class Stages:
         self._fetcher = Fetcher(context, self.range_reader, self.rounds)
         # Where the size of a window has no bearing on the requests, it adapts to the storage's speed, and slow
         # storage delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
-        any_size = not join and (index.count_each == 1 or not (stream or index.stream_compressed or index.together > 1))
+        any_size = not join and (
+            index.count_each == 1 or not (stream or index.stream_compressed or index.samples_per_chunk > 1)
+        )
         self._adapts_windows = any_size and settings.train.overlap
         step_batches = 1 if self._adapts_windows else settings.train.accelerators_per_rank
         self._window_batches = step_batches if any_size else sizing.window_batches

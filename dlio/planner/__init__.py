@@ -21,7 +21,7 @@ from dlio.workload.keys import completed
 from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.real_model import is_real
 from dlio.workload.times import Duration
-from dlio.workload.unused_keys import idle_without_training
+from dlio.workload.unused_keys import unused_without_training
 
 __all__ = ["Hosts", "least_files_for_mlperf", "plan"]
 
@@ -109,7 +109,7 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     workload = resolve_step(workload)
     workflow = workload.workflow
     planned = RunPlan(ranks=ranks, hosts=hosts.number, accelerators=ranks * workload.train.accelerators_per_rank)
-    unused_keys = [] if workflow.train else idle_without_training(workload, store_rules(workload))
+    unused_keys = [] if workflow.train else unused_without_training(workload, store_rules(workload))
     steps_per_epoch = 0
     if workflow.train or workflow.generate_data or not runs_alone(workload):
         survey = survey_dataset(workload, ranks)

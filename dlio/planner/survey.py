@@ -11,7 +11,7 @@ from dlio.dataset.writing import expected_bytes, writer_for
 from dlio.formats.recipe import Recipe
 from dlio.phases.discovery import discover
 from dlio.phases.places import data_backend
-from dlio.phases.resolving import is_described, rereading, resolve_recipe
+from dlio.phases.resolving import is_described, rereading_warnings, resolve_recipe
 from dlio.pipeline.sizing import SizingInputs
 from dlio.planner.models import PlannedDataset
 from dlio.units import format_bytes
@@ -64,17 +64,19 @@ def _from_keys(asked: Workload, ranks: int) -> Survey:
         sample_bytes=recipe.samples * (workload.dataset.record_length_bytes or 0),
         bytes=expected_bytes(writer),
     )
-    warnings += rereading(workload, ranks, stream_compressed=writer.stream_compressed, together=writer.together)
+    warnings += rereading_warnings(
+        workload, ranks, stream_compressed=writer.stream_compressed, samples_per_chunk=writer.samples_per_chunk
+    )
     warnings += _folder_warnings(workload, dataset.bytes)
     decoding_copies = recipe.enable_chunking or recipe.format == "csv" or workload.dataset.decode_images
     sizing_inputs = SizingInputs(
         stored_bytes=recipe.record_length_bytes,
         decoded_bytes=recipe.record_length_bytes if decoding_copies else 0,
-        samples_a_file=recipe.num_samples_per_file,
+        samples_per_file=recipe.num_samples_per_file,
         samples=-(-recipe.samples // ranks),
-        together=1 if writer.stream_compressed else writer.together,
+        samples_per_chunk=1 if writer.stream_compressed else writer.samples_per_chunk,
         even=not recipe.record_length_bytes_stdev,
-        group=writer.together if writer.stream_compressed else 1,
+        row_group_samples=writer.samples_per_chunk if writer.stream_compressed else 1,
     )
     return Survey(
         workload=workload,

@@ -15,7 +15,7 @@ from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.lock import Lock
 from dlio.storage.metered_file import FileOpener
 from dlio.storage.options import ReadOptions, WriteOptions
-from dlio.workload.keys import Idle
+from dlio.workload.keys import UnusedKeyRule
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -59,7 +59,7 @@ class Backend(ABC):
         """Return whether a file that has been written, with or without fsync, would outlast this host."""
         return True
 
-    def unused_keys(self, *, checkpoints: bool) -> list[Idle]:
+    def unused_keys(self, *, checkpoints: bool) -> list[UnusedKeyRule]:
         """Return the keys of the dataset, or of the checkpoints, that have no effect in this kind of store."""
         return []
 

@@ -17,7 +17,7 @@ from dlio.formats import NAME_PATTERNS, format_named
 from dlio.formats.base import Description, Index, examples
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
-from dlio.phases.discovery import Discovered, discover
+from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.places import data_backend
 from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys import completed
@@ -91,7 +91,7 @@ def _sample_sizes(index: Index) -> Distribution:
     return _distribution(np.frombuffer(sizes, np.int64), np.frombuffer(weights))
 
 
-def _discover(workload: Workload, cluster: Cluster, progress: Progress) -> Discovered:
+def _discover(workload: Workload, cluster: Cluster, progress: Progress) -> IndexedDataset:
     """Index the dataset. Where the files hold several arrays, take the first that can be read."""
     try:
         return discover(workload, cluster, progress)
@@ -110,7 +110,7 @@ def _discover(workload: Workload, cluster: Cluster, progress: Progress) -> Disco
         raise
 
 
-def _describe_first_file(dataset: Discovered, format_name: str) -> Description:
+def _describe_first_file(dataset: IndexedDataset, format_name: str) -> Description:
     index = dataset.index
     workload = dataset.workload
     assert dataset.scanned

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError
-from dlio.workload.keys import Idle, Section, value_of
+from dlio.workload.keys import Section, UnusedKeyRule, value_of
 
 TIMES = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
 _PARAMETERS = {
@@ -65,7 +65,7 @@ class Duration(NamedTuple):
         return times.clip(0)
 
 
-def idle(settings: Section, time: str) -> list[Idle]:
+def unused_key_rules(settings: Section, time: str) -> list[UnusedKeyRule]:
     timing = Duration.of(settings, time)
     stdev = f"{time}_stdev"
     distribution = f"{time}_distribution"

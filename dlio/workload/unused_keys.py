@@ -3,13 +3,13 @@
 from dlio.workload import times
 from dlio.workload.evaluation import evaluated_epochs
 from dlio.workload.keys import (
-    Idle,
+    UnusedKeyRule,
     changed,
     checkpoint,
     dataset,
-    idle_warnings,
     profiling,
     real_model,
+    warnings_of_rules,
     with_defaults,
 )
 from dlio.workload.keys.dataset import SHAPING
@@ -42,13 +42,13 @@ def _restores(workload: Workload) -> bool:
     return workload.workflow.checkpoint and bool(workload.checkpoint.num_checkpoints_read)
 
 
-def _idle_write_limit(workload: Workload) -> Idle:
+def _write_limit_rule(workload: Workload) -> UnusedKeyRule:
     workflow = workload.workflow
     checkpoints = workflow.checkpoint and (workflow.train or workload.checkpoint.num_checkpoints_write)
     return not workflow.generate_data and not checkpoints, ("storage.write_bandwidth_limit",), "nothing is written"
 
 
-def idle_without_training(workload: Workload, store_rules: list[Idle]) -> list[str]:
+def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]) -> list[str]:
     """Return warnings for a run that only generates or checkpoints. `store_rules` come from its stores."""
     workflow = workload.workflow
     only_checkpoints = checkpoint.runs_alone(workload)
@@ -60,40 +60,40 @@ def idle_without_training(workload: Workload, store_rules: list[Idle]) -> list[s
         prefixes.append("dataset.")
     else:
         used += ["reader.read_threads", "reader.file_access", "reader.prefetch_size", "train.seed_change_epoch"]
-    rules = [*store_rules, _idle_write_limit(workload)]
+    rules = [*store_rules, _write_limit_rule(workload)]
     if only_checkpoints:
-        rules = checkpoint.idle(workload) + rules
+        rules = checkpoint.unused_key_rules(workload) + rules
         used += _SLOWING if _restores(workload) else ()
     else:
         prefixes += ["checkpoint.", "workflow.checkpoint"]
     if workflow.profiling:
         used.append("profiling.logdir")
     keys = (key for key, _ in declared_keys() if key.startswith(tuple(prefixes)) and key not in used)
-    idle = changed(workload, *keys)
-    warnings = idle_warnings(
-        workload, [(applies, tuple(key for key in keys if key not in idle), why) for applies, keys, why in rules]
+    unused = changed(workload, *keys)
+    warnings = warnings_of_rules(
+        workload, [(applies, tuple(key for key in keys if key not in unused), why) for applies, keys, why in rules]
     )
-    if idle:
-        warnings.append(f"Nothing is trained, so these have no effect: {', '.join(idle)}.")
+    if unused:
+        warnings.append(f"Nothing is trained, so these have no effect: {', '.join(unused)}.")
     return warnings
 
 
 def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
-    """Return a synthetic workload with the keys that only reading uses at rest, and a warning that names them."""
+    """Return a synthetic workload with the keys of reading at their defaults, and a warning that names them."""
     reader = workload.reader
     preprocessing = ("reader.read_threads",) if reader.preprocess_time and not reader.computation_threads else ()
     restoring = _SLOWING if _restores(workload) else ()
-    idle = changed(workload, *(key for key in _READING if key not in preprocessing + restoring))
-    idle += ["reader.file_access"] * (reader.file_access == "collective")
-    rested = with_defaults(workload, *idle)
+    unused = changed(workload, *(key for key in _READING if key not in preprocessing + restoring))
+    unused += ["reader.file_access"] * (reader.file_access == "collective")
+    reset = with_defaults(workload, *unused)
     if reader.computation_threads and not reader.preprocess_time:
-        idle.append("reader.computation_threads")
+        unused.append("reader.computation_threads")
     if not workload.workflow.generate_data:
-        idle += changed(workload, *(key for key in SHAPING if "record_dims" not in key and "type" not in key))
-    return rested, [f"Nothing is read, so these have no effect: {', '.join(idle)}."] if idle else []
+        unused += changed(workload, *(key for key in SHAPING if "record_dims" not in key and "type" not in key))
+    return reset, [f"Nothing is read, so these have no effect: {', '.join(unused)}."] if unused else []
 
 
-def _idle_in_evaluation(workload: Workload) -> list[Idle]:
+def _evaluation_rules(workload: Workload) -> list[UnusedKeyRule]:
     workflow = workload.workflow
     files = workload.dataset.num_files_eval
     keys = (*(key for key, _ in declared_keys() if key.startswith("evaluation.")), "reader.batch_size_eval")
@@ -109,7 +109,7 @@ def _idle_in_evaluation(workload: Workload) -> list[Idle]:
     ]
 
 
-def idle_keys(workload: Workload, store_rules: list[Idle], *, from_manifest: bool) -> list[str]:
+def unused_with_dataset(workload: Workload, store_rules: list[UnusedKeyRule], *, from_manifest: bool) -> list[str]:
     """Return a warning for each such key of a workload whose format and access are known.
 
     `store_rules` come from the stores that hold its files.
@@ -121,10 +121,10 @@ def idle_keys(workload: Workload, store_rules: list[Idle], *, from_manifest: boo
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
     shaped = bool(reader.transformed_record_dims)
     loader_access = LOADER_ACCESS.get(reader.data_loader or "", reader.access)
-    rules = dataset.idle(workload, from_manifest=from_manifest)
+    rules = dataset.unused_key_rules(workload, from_manifest=from_manifest)
     if workflow.train:
         rules += [
-            *real_model.idle(workload),
+            *real_model.unused_key_rules(workload),
             (reader.access != loader_access, ("reader.data_loader",), "reader.access is set"),
             (reader.access == "indexed", (*buffer, "reader.interleave_files"), "reader.access is indexed"),
             (reader.sample_shuffle == "off", buffer, "reader.sample_shuffle is off"),
@@ -134,21 +134,21 @@ def idle_keys(workload: Workload, store_rules: list[Idle], *, from_manifest: boo
                 ("train.compute",),
                 "a step takes no time",
             ),
-            *_idle_in_evaluation(workload),
-            *(rule for time in times.TIMES for rule in times.idle(workload, time)),
+            *_evaluation_rules(workload),
+            *(rule for time in times.TIMES for rule in times.unused_key_rules(workload, time)),
             (shaped, ("dataset.record_length_bytes_resize",), "reader.transformed_record_dims is set"),
             (not shaped, ("reader.transformed_record_element_type",), "reader.transformed_record_dims is not set"),
             (True, ("reader.multiprocessing_context",), "readers are threads, and a DataLoader's workers are forked"),
-            *checkpoint.idle(workload),
+            *checkpoint.unused_key_rules(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),
             (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),
             *store_rules,
-            _idle_write_limit(workload),
-            *profiling.idle(workload),
+            _write_limit_rule(workload),
+            *profiling.unused_key_rules(workload),
         ]
         if reader.prefetch_size:
             rules += [
                 (not train.overlap, ("reader.prefetch_size",), "train.overlap is false"),
                 (reader.queue_bytes is not None, ("reader.prefetch_size",), "reader.queue_bytes is set"),
             ]
-    return idle_warnings(workload, rules)
+    return warnings_of_rules(workload, rules)

@@ -311,7 +311,7 @@ class _ChunkIndex(_ScatteredIndex):
             self._grid_numbers = self.column(lambda layout: numbers[_geometry(layout)])
         grids = self._grids or (kernel.ChunkGrid(*_geometry(layout)) for layout in layouts)
         self._grid_figures = layouts.derived(lambda: _grid_figures(grids)).reshape(-1, 4)
-        self.together = int(self._grid_figures[:, 0].max(where=self._grid_figures[:, 3] != 0, initial=1))
+        self.samples_per_chunk = int(self._grid_figures[:, 0].max(where=self._grid_figures[:, 3] != 0, initial=1))
         self._sample_bytes = self.column("decoded_bytes")
         # Indexing this by a chunk's place in `words` gives its (offset, size, filters skipped).
         self._chunks = sliding_window_view(layouts.words, 3)
@@ -324,7 +324,7 @@ class _ChunkIndex(_ScatteredIndex):
         depth, tiles, tile_bytes, filtered = self._grid_figures[numbers].astype(np.int64).T
         layer, within = np.divmod(samples[:, ROW], depth)
         first = self._first_chunks[files] + 3 * layer * tiles
-        if self.together > 1:
+        if self.samples_per_chunk > 1:
             # Neighbours in the same filtered chunks need them only once, so all but the first get no pieces.
             tiles[1:][(filtered[1:] != 0) & (first[1:] == first[:-1]) & (files[1:] == files[:-1])] = 0
         owners = np.repeat(np.arange(len(samples)), tiles)

@@ -197,7 +197,7 @@ class _ChunkedWriter(Writer):
         if math.prod(self._chunk(recipe.shape_in(0))) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
             raise UsageError("a chunk would exceed 2 GiB. Lower dataset.chunk_size or dataset.chunk_dims.")
         if recipe.compression != "none":
-            self.together = self._chunk(recipe.shape_in(0))[0]
+            self.samples_per_chunk = self._chunk(recipe.shape_in(0))[0]
 
     def check_limits(self) -> None:
         recipe = self.recipe

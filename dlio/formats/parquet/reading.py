@@ -18,7 +18,7 @@ class ParquetIndex(GroupedIndex):
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
-        self.together = max(layout.detail.most_rows if layout.count else 1 for layout in layouts)
+        self.samples_per_chunk = max(layout.detail.most_rows if layout.count else 1 for layout in layouts)
         self._chunk_bytes = self.total(lambda layout: layout.detail.chunk_bytes if layout.count else 0)
         self.read_share = self._chunk_bytes / int(file_bytes.sum())
 

@@ -99,17 +99,17 @@ class ParquetWriter(Writer):
         self.splits = False
         self.stream_compressed = True
         fitting = max(1, min(_USUAL_ROWS, _USUAL_GROUP_BYTES // recipe.record_length_bytes))
-        self.together = min(recipe.parquet_row_group_size or fitting, recipe.num_samples_per_file)
+        self.samples_per_chunk = min(recipe.parquet_row_group_size or fitting, recipe.num_samples_per_file)
         self._columns = columns_in(recipe, 0)
         if self._columns[0].dtype not in get_args(ColumnType):
             raise UsageError(f"Parquet has no {recipe.record_element_type}. Change dataset.record_element_type.")
-        if self.together * max(map(_stored_bytes, self._columns)) > _LARGEST_CHUNK_BYTES:
+        if self.samples_per_chunk * max(map(_stored_bytes, self._columns)) > _LARGEST_CHUNK_BYTES:
             raise UsageError(
                 "a column would take 2 GiB in one row group. Lower its size, or dataset.parquet.row_group_size."
             )
 
     def check_limits(self) -> None:
-        group_bytes = self.together * self.recipe.record_length_bytes
+        group_bytes = self.samples_per_chunk * self.recipe.record_length_bytes
         if group_bytes > LARGEST_WRITTEN_WHOLE_BYTES:
             raise UsageError(
                 f"a row group would exceed {format_bytes(LARGEST_WRITTEN_WHOLE_BYTES)}. "
@@ -123,7 +123,7 @@ class ParquetWriter(Writer):
             )
 
     def _chunks(self) -> int:
-        return -(-self.recipe.num_samples_per_file // self.together) * len(self._columns)
+        return -(-self.recipe.num_samples_per_file // self.samples_per_chunk) * len(self._columns)
 
     def _bytes_of(self, columns: Collection[Column]) -> float:
         rows = self.recipe.num_samples_per_file
@@ -151,10 +151,10 @@ class ParquetWriter(Writer):
             out,
             pa.parquet.ParquetWriter(out, schema, use_dictionary=False, write_statistics=False, **options) as writer,
         ):
-            for start in range(0, len(rows), self.together):
-                parts = generated_rows(recipe, file, rows[start : start + self.together])
+            for start in range(0, len(rows), self.samples_per_chunk):
+                parts = generated_rows(recipe, file, rows[start : start + self.samples_per_chunk])
                 writer.write_table(
-                    pa.Table.from_arrays(list(map(_array, columns, parts)), schema=schema), self.together
+                    pa.Table.from_arrays(list(map(_array, columns, parts)), schema=schema), self.samples_per_chunk
                 )
         return 0
 

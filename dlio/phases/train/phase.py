@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from dlio.meters.stats import RankStats, peak_rss_bytes
 from dlio.phases.base import Phase, Run
 from dlio.phases.checkpoint.phase import CheckpointPhase
-from dlio.phases.discovery import Discovered
-from dlio.phases.holding import discover_and_hold
+from dlio.phases.dataset_lease import discover_and_hold
+from dlio.phases.discovery import IndexedDataset
 from dlio.phases.train.checks import check_counts, check_dataset_to_come, check_reading
 from dlio.phases.train.loop import Loop
 from dlio.phases.train.training import Training
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class TrainPhase(Phase[RankStats]):
     """Finds the dataset, unless it is given one that is `found` already, and takes the epochs."""
 
-    def __init__(self, run: Run, checkpoints: CheckpointPhase, found: Discovered | None = None) -> None:
+    def __init__(self, run: Run, checkpoints: CheckpointPhase, found: IndexedDataset | None = None) -> None:
         super().__init__(run)
         self._checkpoints = checkpoints
         self._found = found
@@ -68,7 +68,7 @@ class TrainPhase(Phase[RankStats]):
             self._model = run.stack.enter_context(closing(ModelSession(executor_options(run.workload, run.cluster))))
             run.stats.model = self._model.stats
 
-    def _discover(self, training: Training) -> Discovered:
+    def _discover(self, training: Training) -> IndexedDataset:
         return discover_and_hold(training.workload, self.run.cluster, self.run.stack, self.run.progress)
 
     def _open_training(self) -> None:
@@ -192,7 +192,7 @@ class TrainPhase(Phase[RankStats]):
             evaluation=result.evaluation,
             collective=result.collective,
             mpiio=result.mpiio,
-            limits=ReaderLimits(sizing.decode_threads, sizing.cramped) if sizing else ReaderLimits(),
+            limits=ReaderLimits(sizing.decode_threads, sizing.queue_limits_readers) if sizing else ReaderLimits(),
         )
         residencies = [epoch.reading.residency for rank in ranks for epoch in rank.epochs]
         result.warnings += measured_warnings(evidence, residencies, ended_well=result.status == "ok")

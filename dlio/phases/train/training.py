@@ -12,7 +12,7 @@ from dlio.meters.binding import binding_warnings
 from dlio.meters.progress import log
 from dlio.meters.stats import EpochStats, RankStats
 from dlio.phases.base import Run
-from dlio.phases.discovery import Discovered
+from dlio.phases.discovery import IndexedDataset
 from dlio.phases.pause import Pause
 from dlio.phases.places import data_backend
 from dlio.phases.train.checks import steps_of_epoch
@@ -53,7 +53,7 @@ class Training:
         self.real_step: RealStep | None = None
         self._sample_bytes = 0.0  # that the mean sample takes on the storage
 
-    def open(self, found: Discovered, model: "ModelSession | None") -> None:
+    def open(self, found: IndexedDataset, model: "ModelSession | None") -> None:
         """Get ready to take steps on a dataset."""
         cluster = self._run.cluster
         self.index = found.index
@@ -67,7 +67,7 @@ class Training:
         self.real_step = model.step_for(settings) if model else None
         self._step: Step = self.real_step or emulated_step(settings, cluster.rank, cluster.check)
 
-    def _note_dataset(self, found: Discovered) -> None:
+    def _note_dataset(self, found: IndexedDataset) -> None:
         index = found.index
         reads = found.workload.reader.data_loader != "synthetic"
         file_system = data_backend(found.workload).kind(index.paths[0]) if reads else None
@@ -82,7 +82,7 @@ class Training:
         self.warnings += found.warnings
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(found.index_seconds or 0))
 
-    def _open_pipeline(self, found: Discovered) -> "Pipeline | FrameworkPipeline":
+    def _open_pipeline(self, found: IndexedDataset) -> "Pipeline | FrameworkPipeline":
         reader = self.workload.reader
         if reader.use_framework_loader:
             from dlio.pipeline.frameworks.pipeline import FrameworkPipeline

@@ -19,7 +19,7 @@ class ReaderLimits(NamedTuple):
     """What a rank's reader pool had to work with."""
 
     decode_threads: int = 1
-    cramped: bool = False  # whether the queue's bound left some readers idle
+    queue_limits_readers: bool = False  # whether the queue's bound left some readers idle
 
 
 class LoaderCpu(NamedTuple):

@@ -61,7 +61,7 @@ def _advice_on_reading(run: Evidence, bound: Bound) -> str:
     fast_on_average = run.time.loading_seconds < run.metric.au * run.time.compute_seconds
     if bound == "storage" and overlap and run.sees_requests and not run.train.outages and fast_on_average:
         text += " On average the data came fast enough, so a deeper queue would also do: raise reader.queue_bytes."
-    if run.limits.cramped:
+    if run.limits.queue_limits_readers:
         text += " The queue's bound in bytes left some readers idle: raise reader.queue_bytes."
     if not overlap and run.steps_take_time:
         text += " With train.overlap=false, all reading is waited for."

@@ -27,7 +27,7 @@ from dlio.storage.objects.write_engine import ObjectWriteEngine, part_bytes
 from dlio.storage.options import ReadOptions, WriteOptions, direct_refusal
 from dlio.storage.publisher import FolderRules, Publisher
 from dlio.units import format_bytes
-from dlio.workload.keys import Idle
+from dlio.workload.keys import UnusedKeyRule
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -57,7 +57,7 @@ class ObjectStore(Backend):
     def endpoint(self) -> str | None:
         return self.client.endpoint()
 
-    def unused_keys(self, *, checkpoints: bool) -> list[Idle]:
+    def unused_keys(self, *, checkpoints: bool) -> list[UnusedKeyRule]:
         if not checkpoints:
             return [(True, ("reader.cache",), _NO_PAGE_CACHE)]
         return [

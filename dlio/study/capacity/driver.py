@@ -11,8 +11,8 @@ from dlio.cluster.single_process import FatalHandler
 from dlio.dataset.generation import generated
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
-from dlio.phases.guard import run_and_report
-from dlio.phases.holding import discover_and_hold
+from dlio.phases.dataset_lease import discover_and_hold
+from dlio.phases.failures import run_and_report
 from dlio.phases.places import with_endpoints
 from dlio.results.output import logging_to_file
 from dlio.runner import Job

@@ -37,7 +37,7 @@ class TrialPlan(NamedTuple):
     workload: Workload
     queue_samples: int
     samples_read: int  # in an epoch, with those that are read ahead and never taken
-    cramped: bool  # whether the queue's bound in bytes may hold the readers back
+    queue_limits_readers: bool  # whether the queue's bound in bytes may hold the readers back
     fresh: bool  # whether nothing that it reads was read before
 
 
@@ -76,7 +76,7 @@ class TrialPlanner:
         )
 
     def _queue(self, workload: Workload) -> tuple[Workload, int, bool]:
-        """Return the workload with any bound that a trial puts on its queue, the batches in that, and `cramped`."""
+        """Return the workload with any bound that a trial puts on its queue, its batches, and whether it may bind."""
         reader = workload.reader
         per_rank = workload.train.accelerators_per_rank
         if reader.use_framework_loader:
@@ -92,15 +92,19 @@ class TrialPlanner:
         )
         room = max(1, math.floor(sizing.queue_bytes / self._batch_bytes))
         batches = min(sizing.queue_batches or room, room)
-        cramped = sizing.cramped or room < 2 * per_rank
+        queue_limits_readers = sizing.queue_limits_readers or room < 2 * per_rank
         # The pool queues small batches by the megabyte, and consuming ten such queues may take hours. So a trial
         # shortens the queue, which can only make the storage's job harder.
         threads = max(reader.read_threads, reader.computation_threads or 0, reader.interleave_files or 0)
         for_time = int(_QUEUE_SECONDS / workload.train.computation_time)
         enough = per_rank * max(reader.prefetch_size, 2 * threads, 3, for_time)
-        if batches > enough and not reader.queue_bytes and self._index.together == 1:
-            return completed(workload, {"reader.queue_bytes": math.ceil(enough * self._batch_bytes)}), enough, cramped
-        return workload, batches, cramped
+        if batches > enough and not reader.queue_bytes and self._index.samples_per_chunk == 1:
+            return (
+                completed(workload, {"reader.queue_bytes": math.ceil(enough * self._batch_bytes)}),
+                enough,
+                queue_limits_readers,
+            )
+        return workload, batches, queue_limits_readers
 
     def _length(self, workload: Workload, queue_samples: int, *, long: bool) -> tuple[int, int]:
         """Return a trial's epochs, and the steps of each."""
@@ -136,7 +140,7 @@ class TrialPlanner:
 
     def plan(self, workload: Workload, *, long: bool) -> TrialPlan:
         """Plan the next trial. `workload` has its accelerators and settings."""
-        workload, queue_batches, cramped = self._queue(workload)
+        workload, queue_batches, queue_limits_readers = self._queue(workload)
         batch_size = workload.reader.batch_size
         settings = for_all_accelerators(workload.loader_settings)
         queue_samples = max(queue_batches * batch_size, samples_in_open_groups(self._index, settings))
@@ -156,6 +160,6 @@ class TrialPlanner:
             workload=completed(workload, keys),
             queue_samples=queue_samples,
             samples_read=min(samples_read, self._rank_samples),
-            cramped=cramped,
+            queue_limits_readers=queue_limits_readers,
             fresh=epochs == 1 and (not start or self._samples_used <= self._rank_samples),
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from dlio.cluster import Cluster
 from dlio.meters.progress import Progress, log
-from dlio.phases.discovery import Discovered
+from dlio.phases.discovery import IndexedDataset
 from dlio.pipeline.sizing import memory_share
 from dlio.results.models.io import Io
 from dlio.results.models.run import RunResult, Verdict
@@ -89,7 +89,7 @@ def _verdict(plan: TrialPlan, trial: Trial, measured: _Measured) -> Verdict:
     if trial.fed:
         return Verdict(bound="compute")
     readers_idled = (measured.io.active_seconds or 0) < _BUSY_SHARE * measured.seconds
-    if plan.cramped and measured.run.verdict.bound == "storage" and readers_idled:
+    if plan.queue_limits_readers and measured.run.verdict.bound == "storage" and readers_idled:
         text = "The queue's bound in bytes held the readers back. Raise reader.queue_bytes, or use more hosts."
         return Verdict(bound="client", text=text)
     return measured.run.verdict
@@ -101,7 +101,7 @@ class TrialRunner:
     With `file_per_thread`, a trial that changes the number of threads also changes how many files are open.
     """
 
-    def __init__(self, dataset: Discovered, cluster: Cluster, progress: Progress, *, file_per_thread: bool) -> None:
+    def __init__(self, dataset: IndexedDataset, cluster: Cluster, progress: Progress, *, file_per_thread: bool) -> None:
         self._dataset = dataset
         self._cluster = cluster
         self._progress = progress

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 # A case in which keys have no effect: whether it applies, the keys, and the reason.
-Idle = tuple[bool, tuple[str, ...], str]
+UnusedKeyRule = tuple[bool, tuple[str, ...], str]
 
 
 def declare(default: Any, meaning: str, **limits: Any) -> Any:
@@ -55,7 +55,7 @@ def with_defaults(settings: S, *keys: str) -> S:
     return completed(settings, {key: value_of(defaults, key) for key in keys})
 
 
-def idle_warnings(settings: Section, rules: Iterable[Idle]) -> list[str]:
+def warnings_of_rules(settings: Section, rules: Iterable[UnusedKeyRule]) -> list[str]:
     """Return a warning for each key that is set although a rule says that it has no effect."""
     reasons: dict[str, str] = {}
     for applies, keys, reason in rules:

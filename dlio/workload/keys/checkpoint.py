@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dlio.workload.keys import Idle, Section, declare
+from dlio.workload.keys import Section, UnusedKeyRule, declare
 from dlio.workload.keys.real_model import RealModelKeys
 from dlio.workload.keys.storage import Place
 from dlio.workload.values import Count, Limit, Seconds, Size, SizeOrZero, Threads, Whole, Word
@@ -149,7 +149,7 @@ def runs_alone(workload: "Workload") -> bool:
     return workflow.checkpoint and not workflow.train and bool(asked)
 
 
-def _idle_model(workload: "Workload") -> list[Idle]:
+def _model_rules(workload: "Workload") -> list[UnusedKeyRule]:
     model = workload.model
     shape = _keys_of(Transformer, "model.transformer")
     spread = _keys_of(Parallelism, "model.parallelism")
@@ -172,7 +172,7 @@ def _idle_model(workload: "Workload") -> list[Idle]:
     ]
 
 
-def idle(workload: "Workload") -> list[Idle]:
+def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
     """Return the cases in which `checkpoint` and `model` keys have no effect."""
     keys = workload.checkpoint
     training = workload.workflow.train
@@ -192,7 +192,7 @@ def idle(workload: "Workload") -> list[Idle]:
             _keys_of(CheckpointKeys, "checkpoint") + ksm,
             "workflow.checkpoint is false",
         ),
-        *_idle_model(workload),
+        *_model_rules(workload),
         (not training, named(*in_training), "workflow.train is false"),
         (by_steps, named("epochs_between_checkpoints"), "checkpoint.steps_between_checkpoints is set"),
         (training, named("num_checkpoints_write"), "the steps and epochs of the training decide when to write"),

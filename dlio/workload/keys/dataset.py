@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from dlio.workload.keys import Idle, Section, declare
+from dlio.workload.keys import Section, UnusedKeyRule, declare
 from dlio.workload.keys.parquet import Parquet
 from dlio.workload.keys.storage import Place
 from dlio.workload.values import (
@@ -131,7 +131,7 @@ class DatasetKeys(Section):
     split: Literal["train", "valid"] = Field("train", exclude=True)
 
 
-def idle(workload: "Workload", *, from_manifest: bool) -> list[Idle]:
+def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[UnusedKeyRule]:
     """Return the rules for `dataset` keys that have no effect. The dataset's format must already be known."""
     dataset = workload.dataset
     chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims", "dataset.max_shape")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from dlio.workload.keys import Idle, Section, declare
+from dlio.workload.keys import Section, UnusedKeyRule, declare
 from dlio.workload.keys.real_model import RUNTIMES, is_real
 from dlio.workload.values import Count, Folder, OneOrMany, Word
 
@@ -34,7 +34,7 @@ def disks(workload: "Workload") -> list[str]:
     return [name.removeprefix("/dev/") for name in workload.profiling.iostat_devices if wants(workload, "iostat")]
 
 
-def idle(workload: "Workload") -> list[Idle]:
+def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
     keys = tuple(f"profiling.{name}" for name in ProfilingKeys.model_fields)
     return [
         (not workload.workflow.profiling, keys, "workflow.profiling is false"),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from dlio.workload.keys import Idle, Section, declare
+from dlio.workload.keys import Section, UnusedKeyRule, declare
 from dlio.workload.values import Count, OneOrMany, Threads, Word
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def takes_time(workload: "Workload") -> bool:
     return is_real(workload) or bool(workload.train.computation_time)
 
 
-def idle(workload: "Workload") -> list[Idle]:
+def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
     real = is_real(workload)
     on_cpu = set(workload.model.device) == {"cpu"}
     return [

@@ -9,15 +9,15 @@ from itertools import groupby
 from dlio.cluster import Cluster
 from dlio.dataset.temporary import RemovalNotice
 from dlio.meters.progress import SILENT, Progress
-from dlio.phases.discovery import Discovered, discover
-from dlio.phases.places import anchored, data_backend
+from dlio.phases.discovery import IndexedDataset, discover
+from dlio.phases.places import data_backend, with_shared_folder
 from dlio.storage.backend import Backend
 from dlio.workload import Workload
 
 _IN_A_SPLIT = re.compile(r"(.*)/(train|valid)(/\d+)?")  # a folder that generated files may lie in
 
 
-def _homes(backend: Backend, paths: Iterable[str]) -> set[tuple[str, str]]:
+def _generated_splits(backend: Backend, paths: Iterable[str]) -> set[tuple[str, str]]:
     """Return the folders and splits in which files may have been generated."""
     folders = (folder for folder, _ in groupby(path.rpartition("/")[0] for path in paths))
     resolved = functools.lru_cache(1024)(backend.resolved)  # Files that were dealt into subfolders take turns.
@@ -28,26 +28,26 @@ def _homes(backend: Backend, paths: Iterable[str]) -> set[tuple[str, str]]:
 
 def discover_and_hold(
     workload: Workload, cluster: Cluster, stack: ExitStack, progress: Progress = SILENT, *, every_rank: bool = False
-) -> Discovered:
+) -> IndexedDataset:
     """Index a dataset, which no other run then removes until the stack closes. Every rank calls this.
 
     One rank of each host holds it, or `every_rank` where they do not end together.
     """
-    workload = anchored(workload, cluster)
+    workload = with_shared_folder(workload, cluster)
     place = workload.dataset.data_folder
     if workload.reader.data_loader == "synthetic" or not (every_rank or cluster.rank == cluster.neighbours[0]):
         return discover(workload, cluster, progress)
     backend = stack.enter_context(closing(data_backend(workload)))
 
-    def hold(homes: set[tuple[str, str]]) -> None:
-        for folder, split in homes:
+    def hold(splits: set[tuple[str, str]]) -> None:
+        for folder, split in splits:
             with cluster.watchdog.doing(f"looking at {folder}"):
                 RemovalNotice(backend, folder, split).hold(stack)
 
     # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
-    named = {(place, workload.dataset.split)} | _homes(backend, [place, f"{place}/"])
+    named = {(place, workload.dataset.split)} | _generated_splits(backend, [place, f"{place}/"])
     hold(named)
     dataset = discover(workload, cluster, progress)
     if not dataset.recipe:
-        hold(_homes(backend, dataset.index.paths) - named)
+        hold(_generated_splits(backend, dataset.index.paths) - named)
     return dataset
