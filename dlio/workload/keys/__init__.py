@@ -1,5 +1,6 @@
 """The sections of a workload, in which each key is declared once, and the functions that take dotted keys."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -31,9 +32,15 @@ def value_of(settings: Section, key: str) -> Any:
     return value
 
 
+@functools.cache
+def _defaults(section: type[Section]) -> Section:
+    """pydantic copies every default for each new instance, which would be most of a `Loader`'s set-up time."""
+    return section.model_construct()
+
+
 def changed(settings: Section, *keys: str) -> list[str]:
     """Return those of `keys` that are not at their defaults."""
-    defaults = type(settings).model_construct()
+    defaults = _defaults(type(settings))
     return [key for key in keys if value_of(settings, key) != value_of(defaults, key)]
 
 
@@ -51,7 +58,7 @@ def completed(settings: S, values: Mapping[str, object]) -> S:
 
 def with_defaults(settings: S, *keys: str) -> S:
     """Return a copy with `keys` at their defaults."""
-    defaults = type(settings).model_construct()
+    defaults = _defaults(type(settings))
     return completed(settings, {key: value_of(defaults, key) for key in keys})
 
 
