@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from dlio.compat.dlio_benchmark.workloads import DIALECT
+from dlio.importing import collector_paused
 from dlio.workload import Workload, loading
 
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
 
 def run(workload: Workload) -> "Result":
     """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
-    from dlio.compat.dlio_benchmark.result_summary import companions
-    from dlio.library.running import run_workload
+    with collector_paused():
+        from dlio.compat.dlio_benchmark.result_summary import companions
+        from dlio.library.running import run_workload
 
     return run_workload(workload, companions)
 

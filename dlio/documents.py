@@ -6,7 +6,7 @@ They are dataclasses, which cost a run next to nothing at start-up. pydantic is 
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, cast, dataclass_transform
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -45,8 +45,23 @@ M = TypeVar("M", bound="Model")
 class Model:
     """A JSON object. A subclass declares its fields with `means`, in the order in which they are written."""
 
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(kw_only=True, eq=False, repr=False)(cls)
+        # Methods that `dataclass` generates are compiled for each class, at every start. So all share those below.
+        dataclasses.dataclass(kw_only=True, init=False, eq=False, repr=False, match_args=False)(cls)
+
+    def __init__(self, **values: object) -> None:
+        for name, field in self.__dataclass_fields__.items():
+            if name in values:
+                value = values.pop(name)
+            elif field.default_factory is not dataclasses.MISSING:
+                value = field.default_factory()
+            elif (value := field.default) is dataclasses.MISSING:
+                raise TypeError(f"{type(self).__name__} needs a value for {name}")
+            setattr(self, name, value)
+        if values:
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(values)}")
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -56,7 +71,7 @@ class Model:
 
     def to_json(self) -> Json:
         """Return a copy made of plain dictionaries and lists."""
-        return {name: _plain(getattr(self, name)) for name in getattr(self, "__dataclass_fields__")}  # noqa: B009
+        return {name: _plain(getattr(self, name)) for name in self.__dataclass_fields__}
 
     @classmethod
     def from_json(cls, document: object) -> Self:
@@ -66,5 +81,5 @@ class Model:
 
     def extended(self, model: type[M], **more: object) -> M:
         """Return another model with the fields that it shares with this one, and with `more`."""
-        names = getattr(model, "__dataclass_fields__")  # noqa: B009
+        names = model.__dataclass_fields__
         return model(**{name: value for name, value in vars(self).items() if name in names} | more)

@@ -7,11 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
 import dlio
 from dlio.errors import DlioError, UsageError, exit_status
+from dlio.importing import collector_paused
 from dlio.redaction import redact_text, remember
 from dlio.streams import check_delivered, take_over
 
@@ -63,14 +64,19 @@ def _catch_signals(cluster: "Cluster", handled: threading.Event) -> None:
         signal.signal(number, interrupt)
 
 
+def _command(name: str) -> ModuleType:
+    with collector_paused():
+        return importlib.import_module(f"dlio.cli.{name}")
+
+
 def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:
     try:
         if as_dlio_benchmark:
-            importlib.import_module("dlio.cli.benchmark").main(words, terminal)
+            _command("benchmark").main(words, terminal)
         elif not words or words[0].startswith("-"):
-            importlib.import_module("dlio.cli.flags2020").main(words or ["--help"], terminal, _overview())
+            _command("flags2020").main(words or ["--help"], terminal, _overview())
         elif words[0] in _COMMANDS:
-            importlib.import_module(f"dlio.cli.{words[0]}").main(words[1:], terminal)
+            _command(words[0]).main(words[1:], terminal)
         else:
             import difflib  # only an error needs it
 
@@ -107,10 +113,11 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     early: list[int] = []  # signals are put off until MPI has started, or the other ranks would wait for ever
     for number in _SIGNALS:
         signal.signal(number, lambda number, _frame: early.append(number))
-    from dlio.cli.terminal import Terminal
-    from dlio.cluster import Cluster, connect, launched_rank
-    from dlio.cluster.deadline import enforce_signals
-    from dlio.meters.progress import log
+    with collector_paused():
+        from dlio.cli.terminal import Terminal
+        from dlio.cluster import Cluster, connect, launched_rank
+        from dlio.cluster.deadline import enforce_signals
+        from dlio.meters.progress import log
 
     terminal = Terminal(Cluster(), as_json=as_json, out=out)
     terminal.speaks = launched_rank() == 0

@@ -1,9 +1,8 @@
 """The phase that makes the dataset, or reuses a whole one."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from dlio.dataset.generation import Generated, generated
-from dlio.dataset.writing import writer_for
 from dlio.formats.recipe import Recipe
 from dlio.phases.base import Phase, Run
 from dlio.phases.resolving import resolve_recipe
@@ -14,9 +13,15 @@ from dlio.workload import Workload
 from dlio.workload.evaluation import datasets_of
 from dlio.workload.keys import completed
 
+# Start-up is timed, so only a run that generates imports the code for that.
+if TYPE_CHECKING:
+    from dlio.dataset.generation import Generated
+
 
 def checked_recipe(workload: Workload) -> Recipe:
     """Return the recipe that a workload asks for, or refuse one that cannot be written."""
+    from dlio.dataset.writing import writer_for
+
     writer = writer_for(Recipe.of(workload.dataset, workload.train.seed))
     writer.check_limits()
     return writer.recipe
@@ -29,7 +34,7 @@ def resolved_for_generating(workload: Workload) -> tuple[Workload, list[str]]:
     return resolve_recipe(workload, recipe, 1, recipe.num_files_train)
 
 
-def _split(made: Generated) -> GeneratedSplit:
+def _split(made: "Generated") -> GeneratedSplit:
     return GeneratedSplit(
         folder=made.folder,
         files=made.files,
@@ -64,6 +69,8 @@ class GeneratePhase(Phase[None]):
             run.warnings += warnings
 
     def work(self) -> None:
+        from dlio.dataset.generation import generated
+
         run = self.run
         splits = []
         for workload in datasets_of(run.workload):

@@ -9,7 +9,6 @@ from dlio.dataset.order import Sampler
 from dlio.formats.base import FileLayout, Index
 from dlio.formats.recipe import Recipe
 from dlio.meters.cache_residency import CacheResidency
-from dlio.pipeline.collective_rounds import CollectiveReader
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import Sizing
 from dlio.storage.engines.pread import Engine
@@ -17,6 +16,7 @@ from dlio.workload.loader_settings import LoaderSettings, Resized
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
+    from dlio.pipeline.collective_rounds import CollectiveReader
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class EpochContext:
     start_engine: Callable[[], Engine]
     block: int  # The block size of O_DIRECT in bytes, or 0 without it.
     residency: CacheResidency
-    join: Callable[[RangeReader], CollectiveReader] | None  # It is set where ranks read together, in rounds.
+    join: Callable[[RangeReader], "CollectiveReader"] | None  # It is set where ranks read together, in rounds.
     trace: "Trace | None"
 
     def as_delivered(self) -> Index:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from dlio._native.reads import InlineDecoder
 from dlio.errors import CorruptDataError
 from dlio.formats.base import DecodeTask
 from dlio.pipeline.batch import SampleTable
-from dlio.pipeline.collective_rounds import CollectiveReader
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.workload.loader_settings import resized_bytes
+
+if TYPE_CHECKING:
+    from dlio.pipeline.collective_rounds import CollectiveReader
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads through a gap between samples, such as a node of HDF5's index.
 _FEW_REQUESTS_A_THREAD = 3  # In a window with no more than this, each request is a job of its own.
@@ -54,7 +56,7 @@ class _Resizing(NamedTuple):
 class Fetcher:
     """Plans windows and starts their jobs, for one epoch, on the event loop's thread."""
 
-    def __init__(self, context: EpochContext, range_reader: RangeReader, rounds: CollectiveReader | None) -> None:
+    def __init__(self, context: EpochContext, range_reader: RangeReader, rounds: "CollectiveReader | None") -> None:
         index = context.index
         reader = context.settings.reader
         sizing = context.sizing

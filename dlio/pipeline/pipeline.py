@@ -18,13 +18,10 @@ from dlio.dataset.discovery import Dataset
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.batch import SampleTable
-from dlio.pipeline.collective import Aggregator, AggregatorClient
-from dlio.pipeline.collective_rounds import CollectiveReader
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.shard_spec import ShardSpec
-from dlio.pipeline.shared_file import SharedFile, wait_until_free
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
 from dlio.pipeline.stages import Stages
 from dlio.pipeline.synthetic import SyntheticBatches
@@ -32,8 +29,10 @@ from dlio.storage.backend import Backend
 from dlio.storage.options import ReadOptions
 from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
+# Only ranks that read together import the code for that.
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
+    from dlio.pipeline.collective_rounds import CollectiveReader
 
 
 def collective_groups(settings: LoaderSettings, hosts: Sequence[str]) -> list[list[int]]:
@@ -159,6 +158,8 @@ class Pipeline:
             if self._prepares_cache:
                 residency = prepare_cache(self._dataset, cluster)
         if self.shares_a_file:
+            from dlio.pipeline.shared_file import wait_until_free
+
             wait_until_free()
         if self._communicator:
             cluster.sync()  # Either every rank takes part in the rounds, or none does.
@@ -185,16 +186,20 @@ class Pipeline:
         await stages.read(keep)
         engine.check_open(None)
 
-    def _joiner(self, number: int) -> Callable[[RangeReader], CollectiveReader] | None:
+    def _joiner(self, number: int) -> Callable[[RangeReader], "CollectiveReader"] | None:
         """Return how this rank takes part in an epoch's rounds."""
         settings = self._settings
         communicator = self._communicator
         pool = self._pool
         rank = self._cluster.rank
         if self.shares_a_file:
+            from dlio.pipeline.shared_file import SharedFile
+
             return lambda range_reader: SharedFile(communicator, range_reader, settings, pool)
         if not self.groups:
             return None
+        from dlio.pipeline.collective import Aggregator, AggregatorClient
+
         self.readers.append(draw_readers(self.groups, settings.train.seed, number))
         group, reader = next(pair for pair in zip(self.groups, self.readers[-1], strict=True) if rank in pair[0])
         if len(group) == 1:

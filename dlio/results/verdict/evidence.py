@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from dlio.meters.process_tree import Usage
 from dlio.results.models.checkpoint import Checkpoints
 from dlio.results.models.io import Collective, Io, Mpiio
 from dlio.results.models.run import Evaluation, Rank, Straggler
@@ -13,6 +12,9 @@ from dlio.results.models.steps import Train
 from dlio.results.time_breakdown import TimeBreakdown, share
 from dlio.workload.keys.train import MetricKeys
 from dlio.workload.loader_settings import LoaderSettings
+
+if TYPE_CHECKING:
+    from dlio.meters.process_tree import Usage
 
 
 class ReaderLimits(NamedTuple):
@@ -25,7 +27,7 @@ class ReaderLimits(NamedTuple):
 class LoaderCpu(NamedTuple):
     """The CPU time of a loader that `dlio.stress` drove, which is all that tells its computing from its waiting."""
 
-    usage: Usage
+    usage: "Usage"
     in_stalls_seconds: float  # of the thread that steps, while it asked for batches
     process_in_stalls_seconds: float  # of all threads of the process, in the same times
     in_steps_seconds: float  # that the emulated step itself used
