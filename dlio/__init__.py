@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dlio.importing import collector_paused
-
 if TYPE_CHECKING:
     from dlio.api import load_workload, run, sweep
     from dlio.errors import DlioError
@@ -53,8 +51,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'dlio' has no attribute {name!r}")
-    with collector_paused():
-        return getattr(importlib.import_module(f"dlio.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"dlio.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from dlio.compat.dlio_benchmark.workloads import DIALECT
-from dlio.importing import collector_paused
 from dlio.workload import Workload, loading
 
 if TYPE_CHECKING:
@@ -18,14 +16,15 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
 
     Overrides map dotted keys to values, as in `{"reader.batch_size": 8}`; nested mappings work too.
     """
+    from dlio.compat.dlio_benchmark.workloads import DIALECT
+
     return loading.load_workload(source, overrides, DIALECT)
 
 
 def run(workload: Workload) -> "Result":
     """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
-    with collector_paused():
-        from dlio.compat.dlio_benchmark.result_summary import companions
-        from dlio.library.running import run_workload
+    from dlio.compat.dlio_benchmark.result_summary import companions
+    from dlio.library.running import run_workload
 
     return run_workload(workload, companions)
 
