@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dlio.importing import collector_paused
+
 if TYPE_CHECKING:
     from dlio.api import load_workload, run, sweep
     from dlio.errors import DlioError
@@ -51,7 +53,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'dlio' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"dlio.{_MODULES[name]}"), name)
+    with collector_paused():
+        return getattr(importlib.import_module(f"dlio.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from dlio.importing import collector_paused
 from dlio.workload import Workload, loading
 
 if TYPE_CHECKING:
@@ -16,15 +17,17 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
 
     Overrides map dotted keys to values, as in `{"reader.batch_size": 8}`; nested mappings work too.
     """
-    from dlio.compat.dlio_benchmark.workloads import DIALECT
+    with collector_paused():  # The first call also builds pydantic's validators.
+        from dlio.compat.dlio_benchmark.workloads import DIALECT
 
-    return loading.load_workload(source, overrides, DIALECT)
+        return loading.load_workload(source, overrides, DIALECT)
 
 
 def run(workload: Workload) -> "Result":
     """Run the workload, write `result.json` to its `output.folder`, and return the result. Every rank calls this."""
-    from dlio.compat.dlio_benchmark.result_summary import companions
-    from dlio.library.running import run_workload
+    with collector_paused():
+        from dlio.compat.dlio_benchmark.result_summary import companions
+        from dlio.library.running import run_workload
 
     return run_workload(workload, companions)
 

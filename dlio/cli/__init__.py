@@ -1,6 +1,5 @@
 """The `dlio` command: one module for each subcommand, one for the flags of 2020, and one for DLIO's line."""
 
-import gc
 import importlib
 import os
 import signal
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import dlio
 from dlio.errors import DlioError, UsageError, exit_status
+from dlio.importing import collector_paused
 from dlio.redaction import redact_text, remember
 from dlio.streams import check_delivered, take_over
 
@@ -65,12 +65,8 @@ def _catch_signals(cluster: "Cluster", handled: threading.Event) -> None:
 
 
 def _command(name: str) -> ModuleType:
-    """Import a command, and let the garbage collector run again. It skips all that has been imported so far."""
-    module = importlib.import_module(f"dlio.cli.{name}")
-    if not gc.isenabled():
-        gc.freeze()
-        gc.enable()
-    return module
+    with collector_paused():
+        return importlib.import_module(f"dlio.cli.{name}")
 
 
 def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:
@@ -106,8 +102,6 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     runs = as_dlio_benchmark or "".join(words[:1]).startswith(("run", "-"))
     if (library := os.environ.get("DLIO_DARSHAN")) and runs and arguments is None:
         importlib.import_module("dlio.cli.preload").preload(library)
-    if arguments is None:
-        gc.disable()  # Importing makes next to no garbage, and looking for it would be a tenth of the start-up time.
     remember(words)
     # A user's model, a plug-in or a library may print. A caller that gives `arguments` keeps its own streams.
     as_json = "--json" in words
@@ -119,10 +113,11 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     early: list[int] = []  # signals are put off until MPI has started, or the other ranks would wait for ever
     for number in _SIGNALS:
         signal.signal(number, lambda number, _frame: early.append(number))
-    from dlio.cli.terminal import Terminal
-    from dlio.cluster import Cluster, connect, launched_rank
-    from dlio.cluster.deadline import enforce_signals
-    from dlio.meters.progress import log
+    with collector_paused():
+        from dlio.cli.terminal import Terminal
+        from dlio.cluster import Cluster, connect, launched_rank
+        from dlio.cluster.deadline import enforce_signals
+        from dlio.meters.progress import log
 
     terminal = Terminal(Cluster(), as_json=as_json, out=out)
     terminal.speaks = launched_rank() == 0

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from dlio.cli.terminal import Terminal
 from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import UsageError
+from dlio.importing import collector_paused
 from dlio.meters.progress import log
 from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys.storage import SECRET_KEYS
@@ -75,7 +76,7 @@ def split_overrides(words: Sequence[str]) -> Parameters:
 
 def load(source: str | None, overrides: Parameters, options: argparse.Namespace, terminal: Terminal) -> Workload:
     """Load the workload on rank 0, which alone need see its file, and set the log level."""
-    with terminal.cluster.together():
+    with terminal.cluster.together(), collector_paused():
         workload = terminal.cluster.first(lambda: load_workload(source, overrides, DIALECT))
     log.setLevel((options.log_level or "").upper() or (logging.DEBUG if workload.workflow.debug else logging.INFO))
     return workload
