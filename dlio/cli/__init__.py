@@ -110,6 +110,8 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # hours of measuring should outlive their terminal
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # pydantic would search every installed package for plug-ins, which takes time, and show them a workload's secrets.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     early: list[int] = []  # signals are put off until MPI has started, or the other ranks would wait for ever
     for number in _SIGNALS:
         signal.signal(number, lambda number, _frame: early.append(number))

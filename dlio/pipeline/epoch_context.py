@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EpochContext:
     """What `Pipeline` hands to the stages of one epoch."""
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dlio.meters.trace import Trace
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class EpochOptions:
     """How the steps of one epoch are taken and counted."""
 

@@ -47,7 +47,7 @@ class Losses(NamedTuple):
     checkpoint_seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Evidence:
     """Steps that were fed by dlio's pool, by a framework's loader, or by anyone's loader under `dlio.stress`."""
 
