@@ -15,6 +15,8 @@ from dlio.redaction import redact, remember
 from dlio.units import parse_bytes
 from dlio.workload import times
 from dlio.workload.keys import storage
+from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.keys.train import TrainKeys
 from dlio.workload.lookup import find
 from dlio.workload.schema import Workload, declared_keys
 
@@ -86,6 +88,9 @@ def load_workload(
         elif value is not None:
             *sections, name = key.split(".")
             reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested)[name] = value
+    # A manifest is checked with these two sections alone. Built first, their validators serve both, and are built once.
+    DatasetKeys.model_rebuild()
+    TrainKeys.model_rebuild()
     try:
         return storage.rooted(Workload.model_validate(nested))
     except ValidationError as error:

@@ -136,7 +136,7 @@ def test_memory_is_refused_before_anything_is_generated():
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_kernel_that_forbids_io_uring_stops_the_run():
-    forbid = ["strace", "-f", "-o", os.devnull, "-e", "inject=io_uring_setup:error=EPERM"]
+    forbid = ["strace", "--seccomp-bpf", "-f", "-o", os.devnull, "-e", "inject=io_uring_setup:error=EPERM"]
     line = [*forbid, BIN / "dlio", "run", "workflow.generate_data=true", "storage.engine=io_uring"]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     assert done.returncode == 2

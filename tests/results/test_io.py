@@ -33,7 +33,17 @@ def test_strace_sees_what_is_counted(name, odirect, request):
     if odirect:
         request.getfixturevalue("direct_reads")
     generate(name, 3, 100, 30_001)
-    tracing = ["strace", "-ff", "-y", "-s0", "-o", "calls", "-e", "trace=read,pread64,readv,preadv,preadv2"]
+    tracing = [
+        "strace",
+        "--seccomp-bpf",
+        "-ff",
+        "-y",
+        "-s0",
+        "-o",
+        "calls",
+        "-e",
+        "trace=read,pread64,readv,preadv,preadv2",
+    ]
     keys = ["train.epochs=2", "reader.read_threads=2", f"reader.odirect={odirect}"]
     subprocess.run([*tracing, BIN / "dlio", "run", *keys], check=True, capture_output=True)
     calls = "".join(path.read_text() for path in Path().glob("calls.*"))
