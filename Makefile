@@ -17,8 +17,9 @@ demo: $(VENV)/installed
 	$(BIN)/dlio run demo
 
 # The S3 tests use MinIO where it is present, and otherwise moto. DLIO_TEST_S3=minio or =moto insists on one.
+# Three at a time keep two cores busy, since many tests wait for a timeout.
 test: $(VENV)/installed-for-tests
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # One at a time, for the memory that the largest networks take.
 test-slow: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec emulators

@@ -65,7 +65,7 @@ class Traffic(NamedTuple):
 def traced(program, samples):
     shutil.rmtree("calls", ignore_errors=True)
     Path("calls").mkdir()
-    tracing = ["strace", "--seccomp-bpf", "-ff", "--seccomp-bpf", "-ttt", "-y", "-s0", "-o", "calls/of"]
+    tracing = ["strace", "-ff", "--seccomp-bpf", "-ttt", "-y", "-s0", "-o", "calls/of"]
     line = [*tracing, "-e", "trace=openat,close,read,pread64,readv,preadv,preadv2", sys.executable, "-c"]
     assert int(subprocess.run([*line, OPENING + program], capture_output=True, check=True).stdout) == samples
     calls = sorted(call for path in Path("calls").iterdir() for call in path.read_text().splitlines())
