@@ -83,18 +83,7 @@ def traced(tmp_path_factory):
         | {"checkpoint.transfer_size": case.transfer_size}
         for case in (*STREAM, *TORCH, *PLAIN.values())
     ]
-    strace = [
-        "strace",
-        "--seccomp-bpf",
-        "-ff",
-        "--seccomp-bpf",
-        "-y",
-        "-s0",
-        "-e",
-        "trace=openat,pread64,pwrite64",
-        "-o",
-        "calls",
-    ]
+    strace = ["strace", "-ff", "--seccomp-bpf", "-y", "-s0", "-e", "trace=openat,pread64,pwrite64", "-o", "calls"]
     subprocess.run([*strace, sys.executable, "-c", _RUN_EACH, json.dumps(workloads)], cwd=folder, check=True)
     yield Traced(folder, [call for path in folder.glob("calls.*") for call in path.read_text().splitlines()])
     shutil.rmtree(folder)
