@@ -14,5 +14,6 @@ cdef class Paths:
     cdef bint inodes_vary
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil
+    cdef void prefetch(self, int64_t next_file, int64_t later_file) noexcept nogil
     cdef bint changed(self, int64_t file, int fd) noexcept nogil
     cdef bint differs(self, int64_t file, const struct_stat* status) noexcept nogil

@@ -49,6 +49,7 @@ cdef extern from * nogil:
     uint64_t modified_ns(const struct_stat* status)
     int64_t changed_ns(const struct_stat* status)
     bint invents_inodes(const char* path)
+    void __builtin_prefetch(const void* address)
 
 cdef enum:
     INODE_BITS = 24  # the low bits of a fingerprint; the others stand for the size and the modification time
@@ -110,6 +111,12 @@ cdef class Paths:
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:
         # Write the path to `out`, which holds PATH_BYTES. Return whether it fits.
         return False
+
+    cdef void prefetch(self, int64_t next_file, int64_t later_file) noexcept nogil:
+        # Ask the CPU for the table entries of the next two files, which must exist. Copying a file's bytes evicts those
+        # tables, and in shuffled order the misses would be a twentieth of the time of reading 8 KiB files.
+        if self.checked:
+            __builtin_prefetch(&self.expected[next_file])
 
     cdef bint changed(self, int64_t file, int fd) noexcept nogil:
         # Return whether the file behind `fd` differs from the one that was indexed. A stale handle counts as changed.
@@ -346,6 +353,14 @@ cdef class ListedPaths(Paths):
     def chosen(self, files):
         """Return the paths that an array of numbers, a mask or a slice selects."""
         return ListedPaths.of(self.data, self.starts[files])
+
+    cdef void prefetch(self, int64_t next_file, int64_t later_file) noexcept nogil:
+        cdef int64_t start = self.record_starts[next_file]
+        cdef int64_t line
+        Paths.prefetch(self, next_file, later_file)
+        __builtin_prefetch(&self.record_starts[later_file])
+        for line in range(4):  # The record's model lies in the few cache lines before it.
+            __builtin_prefetch(&self.records[max(start - 64 * line, <int64_t>0)])
 
     cdef bint spell(self, int64_t file, char* out) noexcept nogil:
         cdef const uint8_t* at

@@ -31,10 +31,21 @@ cdef extern from "<fcntl.h>" nogil:
 cdef extern from * nogil:
     """
     #include <sys/syscall.h>
-    /* The C library's pread is a cancellation point, which costs two atomic operations that wait for the copy. */
+    /* The C library's open, pread and close are cancellation points. Each costs two atomic operations. */
+    #define plain_open(path, flags) syscall(SYS_openat, AT_FDCWD, path, flags)
     #define plain_pread(fd, out, size, offset) syscall(SYS_pread64, fd, out, size, offset)
+    #define plain_close(fd) syscall(SYS_close, fd)
+    /* Its fstat is an fstatat of an empty path, which the kernel has to fetch and look at. */
+    #if defined(__x86_64__) || defined(__aarch64__)
+    #define plain_fstat(fd, status) syscall(SYS_fstat, fd, status)
+    #else
+    #define plain_fstat fstat
+    #endif
     """
+    int plain_open(const char* path, long flags)
     int64_t plain_pread(long fd, void* out, int64_t size, int64_t offset)
+    int plain_close(long fd)
+    int plain_fstat(long fd, struct_stat* status)
 
 cdef enum:
     # A file's entry in the table of descriptors is its descriptor plus one, or one of these.
@@ -185,7 +196,7 @@ cdef class Reader:
         cdef struct_stat status
         if not self.paths.checked and not self.evict_bytes:
             return DONE
-        if fstat(fd, &status):
+        if fstat(fd, &status) if through_libc else plain_fstat(fd, &status):
             return errno
         if self.paths.differs(file, &status):
             return CHANGED
@@ -290,7 +301,7 @@ cdef class Reader:
             return -ENAMETOOLONG
         meter.since_ns = now_ns()
         while True:
-            fd = open_file(path, self.open_flags)
+            fd = open_file(path, self.open_flags) if through_libc else plain_open(path, self.open_flags)
             if fd >= 0:
                 break
             if errno != EINTR:
@@ -383,13 +394,17 @@ cdef class Reader:
             for i in range(requests.shape[0]):
                 self.begin(&move, &requests[i, 0], &buffer[0])
                 once = requests[i, FLAGS] & ONCE
+                if once and i + 2 < requests.shape[0]:
+                    self.paths.prefetch(requests[i + 1, FILE], requests[i + 2, FILE])
                 fd = self.descriptor(requests[i, FILE], &once, meter)
                 if fd < 0:
                     outcome = -fd
                     break
                 outcome = self.finish(fd, &move, meter, &late, decoder)
-                if once:
+                if once and through_libc:
                     close(fd)
+                elif once:
+                    plain_close(fd)
                 if outcome != DONE:
                     break
             free(move.scratch)
