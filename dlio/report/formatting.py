@@ -68,6 +68,7 @@ TITLES = {
 }
 _OTHER_TITLES = {
     "effective_batch": "Effective batch",
+    "dli.mode": "Mode",
     "ranks": "Ranks",
     "host": "Host",
     DURABLE: "Durable",
