@@ -53,7 +53,7 @@ class _Obstore(Backend):
     """What the two stores share. A subclass says where the server is, and makes obstore's client of it."""
 
     domains: tuple[str, ...]  # The ends of the host names of the provider's own servers.
-    credential_keys: tuple[str, ...]  # The settings of obstore's that say where the credentials come from.
+    credential_variables: tuple[str, ...]  # Those of the environment from which obstore takes credentials.
     credential_advice: str
 
     @abstractmethod
@@ -74,7 +74,8 @@ class _Obstore(Backend):
             raise OSError(f"its credentials or settings are malformed. {self.credential_advice}") from None
         # With no credentials, obstore would fetch this instance's token and send it to whatever server was named.
         at_provider = (urlsplit(self.endpoint()).hostname or "").endswith(self.domains)
-        if not (at_provider or self.bucket.anonymous or store.config.keys() & set(self.credential_keys)):
+        has_credentials = _variable(*self.credential_variables) or store.config.keys() & {"account_key", "sas_key"}
+        if not (at_provider or self.bucket.anonymous or has_credentials):
             raise OSError(f"there are no credentials for {self.endpoint()}. {self.credential_advice}")
         return store
 
@@ -202,7 +203,13 @@ class GoogleStorage(_Obstore):
     """`gs://BUCKET/PREFIX`."""
 
     domains = (".googleapis.com",)
-    credential_keys = ("service_account", "service_account_key", "application_credentials", "bearer_token")
+    credential_variables = (
+        "GOOGLE_APPLICATION_CREDENTIALS",
+        "GOOGLE_BEARER_TOKEN",
+        "GOOGLE_SERVICE_ACCOUNT",
+        "GOOGLE_SERVICE_ACCOUNT_KEY",
+        "GOOGLE_SERVICE_ACCOUNT_PATH",
+    )
     credential_advice = "Set GOOGLE_APPLICATION_CREDENTIALS, or storage.storage_options.anonymous=true"
 
     def endpoint(self) -> str:
@@ -210,6 +217,8 @@ class GoogleStorage(_Obstore):
 
     def _new_store(self, **options: Any) -> Any:
         config: Any = {"base_url": self.endpoint(), "skip_signature": self.bucket.anonymous}
+        if self.bucket.anonymous:  # obstore would still sign writes, with the user's token or this instance's.
+            options["credential_provider"] = lambda: {"token": "", "expires_at": None}
         return GCSStore(self.bucket.name, config=config, **options)
 
 
@@ -217,7 +226,15 @@ class AzureStorage(_Obstore):
     """`az://CONTAINER/PREFIX`. This adds the variables of Azure's command line to those that obstore reads."""
 
     domains = (".windows.net", ".usgovcloudapi.net", ".chinacloudapi.cn", ".microsoft.com")
-    credential_keys = ("account_key", "sas_key", "token", "client_id", "use_azure_cli", "credential_type")
+    credential_variables = (
+        "AZURE_CLIENT_SECRET",
+        "AZURE_STORAGE_ACCESS_KEY",
+        "AZURE_STORAGE_ACCOUNT_KEY",
+        "AZURE_STORAGE_CLIENT_SECRET",
+        "AZURE_STORAGE_SAS_KEY",
+        "AZURE_STORAGE_SAS_TOKEN",
+        "AZURE_STORAGE_TOKEN",
+    )
     credential_advice = (
         "Set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN, "
         "or storage.storage_options.anonymous=true"

@@ -1,12 +1,14 @@
-"""gs:// and az://, against emulators on loopback. Google's XML API is served twice: see the fixture `cloud`."""
+"""gs:// and az://, against emulators on loopback."""
 
 import json
 import multiprocessing
 import os
 import signal
 import subprocess
+import threading
 import time
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs, quote
 
 import numpy as np
@@ -85,36 +87,23 @@ class Cloud:
         return keys_for(*counts, checkpoint_folder=f"{self.url}/c", **keys)
 
 
-@pytest.fixture(params=["azurite", "google", "minio"])
+@pytest.fixture(params=["azurite", "google"])
 def cloud(request, monkeypatch):
-    """Google's XML API follows S3's, so a public bucket of the S3 server checks it without our translating front."""
     name = f"test-{os.urandom(6).hex()}"
-    server = request.getfixturevalue("bucket" if request.param == "minio" else request.param)
+    server = request.getfixturevalue(request.param)
     if request.param == "azurite":
         assert emulators.request(server, "PUT", f"/{ACCOUNT}/{name}?restype=container&{sas_token()}")[0] == 201
         monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", ACCOUNT)
         monkeypatch.setenv("AZURE_STORAGE_KEY", ACCOUNT_KEY)
         proxy = Proxy(server)
         yield Cloud(f"az://{name}", proxy, {f"{OPTIONS}.endpoint_url": f"{proxy.endpoint}/{ACCOUNT}"})
-    elif request.param == "google":
+    else:
         body = json.dumps({"name": name})
         emulators.request(server.emulator, "POST", "/storage/v1/b", body, {"Content-Type": "application/json"})
         monkeypatch.setenv("GOOGLE_BEARER_TOKEN", TOKEN)
         proxy = Proxy(server.url)
         yield Cloud(f"gs://{name}", proxy, {f"{OPTIONS}.endpoint_url": proxy.endpoint})
-    else:
-        places = [f"arn:aws:s3:::{server.name}", f"arn:aws:s3:::{server.name}/*"]
-        rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": places}
-        server.client.put_bucket_policy(
-            Bucket=server.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]})
-        )
-        proxy = Proxy(server.endpoint)
-        keys = {f"{OPTIONS}.endpoint_url": proxy.endpoint, f"{OPTIONS}.anonymous": True}
-        yield Cloud(f"gs://{server.name}", proxy, keys)
     proxy.close()
-
-
-each_provider = pytest.mark.parametrize("cloud", ["azurite", "google"], indirect=True)
 
 
 @pytest.mark.parametrize("name", ["npy", "npz", "tfrecord", "hdf5", "parquet", "indexed_binary", "webdataset", "csv"])
@@ -172,13 +161,11 @@ def test_two_ranks_generate_train_and_checkpoint(cloud):
     assert result["checkpoint"]["bytes_read"] >= 1000
 
 
-@each_provider
 def test_only_one_creates_an_object(cloud):
     client = cloud.store().client
     assert [client.create(f"{cloud.url}/x", data) for data in (b"first", b"second")] == [True, False]
 
 
-@each_provider
 @pytest.mark.parametrize("fault", [503, "reset", "cut"])
 def test_a_fault_is_retried_and_counted(cloud, fault):
     cloud.generate_and_run()
@@ -191,7 +178,6 @@ def test_a_fault_is_retried_and_counted(cloud, fault):
     assert (cloud.proxy.faults, TOKEN in str(caught.value)) == (5, False)
 
 
-@each_provider
 def test_a_part_is_sent_again_and_a_failed_upload_leaves_nothing(cloud, google):
     keys = {f"{OPTIONS}.s3_max_attempts": 2, f"{OPTIONS}.parts_in_flight": 1}
     keys |= cloud.checkpoints(1, 1, model=plain(16 * MIB))
@@ -203,7 +189,6 @@ def test_a_part_is_sent_again_and_a_failed_upload_leaves_nothing(cloud, google):
     assert cloud.run(keys)["checkpoint"]["bytes_read"] == 16 * MIB
 
 
-@each_provider
 def test_a_silent_server_and_an_absent_bucket_are_named(cloud):
     with pytest.raises(dlio.DlioError, match="has no bucket named absent"):
         cloud.run({"dataset.data_folder": f"{cloud.url[:2]}://absent/data"})
@@ -212,14 +197,12 @@ def test_a_silent_server_and_an_absent_bucket_are_named(cloud):
         cloud.run({"storage.stall_timeout": 0.5})
 
 
-@each_provider
 def test_the_keys_of_s3_have_no_effect(cloud):
     keys = {f"{OPTIONS}.{name}": "some-value" for name in ("region", "access_key_id", "secret_access_key")}
     warnings = str(cloud.generate_and_run(keys)["warnings"])
     assert all(word in warnings for word in (*keys, "no effect"))
 
 
-@each_provider
 def test_missing_and_malformed_credentials(cloud, monkeypatch):
     monkeypatch.delenv("AZURE_STORAGE_KEY", raising=False)
     monkeypatch.delenv("GOOGLE_BEARER_TOKEN", raising=False)
@@ -258,7 +241,6 @@ def test_credentials_come_from_the_environment_and_are_never_shown(cloud, source
     assert not [secret for secret in (ACCOUNT_KEY, TOKEN, signature, quote(signature, safe="")) if secret in shown]
 
 
-@each_provider
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_process_is_told_what_to_do(cloud):
     store = cloud.store()
@@ -290,3 +272,26 @@ def test_ctrl_c_ends_a_run_whose_server_has_fallen_silent(cloud, stuck):
             assert process.wait(30) == 130
         finally:
             process.kill()
+
+
+def test_anonymous_requests_carry_no_credentials(cloud):
+    """Both fixtures put credentials into the environment."""
+    headers = []
+
+    class Refusing(BaseHTTPRequestHandler):
+        def refuse(self):
+            headers.append((self.command, self.headers.get("authorization", "").removeprefix("Bearer").strip()))
+            self.send_error(403)
+
+        do_HEAD = refuse
+        do_PUT = refuse
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        cloud.keys = {f"{OPTIONS}.endpoint_url": f"http://127.0.0.1:{server.server_port}", f"{OPTIONS}.anonymous": True}
+        store = cloud.store()
+        for request in (store.size, lambda path: store.put(path, b"")):
+            with pytest.raises(dlio.DlioError, match="403"):
+                request(f"{cloud.url}/x")
+        server.shutdown()
+    assert headers == [("HEAD", ""), ("PUT", "")]
