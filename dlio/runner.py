@@ -87,9 +87,15 @@ class Job:
     def _gathered(self, error: BaseException | None) -> RunResult:
         cluster = self._run.cluster
         own = (self._monitored, *(phase.stats() for phase in self._phases))
-        monitors, *stats = zip(*cluster.gather(own), strict=True)
-        result = cluster.first(lambda: self._result(error, stats))
-        result.monitor = list(filter(None, monitors)) or None
+        everyones = cluster.gather_to_first(own)
+
+        def combined() -> RunResult:
+            monitors, *stats = zip(*everyones, strict=True)
+            result = self._result(error, stats)
+            result.monitor = list(filter(None, monitors)) or None
+            return result
+
+        result = cluster.first(combined)
         profilers = self._run.profilers
         if self._run.workload.workflow.profiling and all(cluster.gather(bool(profilers))) and profilers:
             profilers.finish(result)
@@ -164,7 +170,9 @@ class Job:
 
     def execute(self, on_fatal: FatalHandler | None = None) -> RunResult:
         """Do the run and write its result."""
-        run_and_report(self._run.workload, self._run.cluster, self._work, self._report, self._report_alone, on_fatal)
+        run = self._run
+        folders = {key: path for phase in self._phases for key, path in phase.other_folders().items()}
+        run_and_report(run.workload, run.cluster, self._work, self._report, self._report_alone, on_fatal, folders)
         assert self.result
         return self.result
 

@@ -160,6 +160,10 @@ class MpiCluster(Cluster):
         values: list[T] = self._comm.allgather(value)
         return values
 
+    def gather_to_first(self, value: T) -> list[T]:
+        self.sync()
+        return self._comm.gather(value) or []
+
     def first(self, work: Callable[[], T]) -> T:
         value = work() if self.rank == 0 else None
         self.sync()

@@ -55,6 +55,11 @@ class Cluster:
         """The ranks on this host, this one among them."""
         return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
 
+    @property
+    def is_host_leader(self) -> bool:
+        """Whether this is the lowest rank on its host, which does what is done once a host."""
+        return self.hosts.index(self.hosts[self.rank]) == self.rank
+
     def check(self) -> None:
         """Raise if the run has failed, here or on another rank. Long work and long waits call this now and then."""
         if self._failure:
@@ -68,6 +73,11 @@ class Cluster:
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         return [value]
+
+    def gather_to_first(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and nothing on the others."""
+        values = self.gather(value)
+        return [] if self.rank else values
 
     def first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone, and return its value on every rank."""

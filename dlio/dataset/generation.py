@@ -100,7 +100,7 @@ class _Generation:
             writer = DatasetWriter(paths, self._writer, engine, settings.reader.read_threads, cluster)
             writer.write(progress)
             cluster.sync()  # A host's flush has to follow the writes of all its ranks.
-            if cluster.rank == cluster.neighbours[0]:
+            if cluster.is_host_leader:
                 engine.flush(backend.place)
         self.writes = engine.stats
         self.write_retries = engine.retries

@@ -171,7 +171,7 @@ class Monitor:
         """Without `disks`, all are counted. `with_workers` counts the ranks' child processes too."""
         pids = _pids_of_neighbours(cluster)
         self._stack = ExitStack()
-        self.is_sampling = cluster.rank == cluster.neighbours[0]
+        self.is_sampling = cluster.is_host_leader
         if not self.is_sampling:
             return
         self.series = Series(max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_ALL_HOSTS // len(set(cluster.hosts)))))

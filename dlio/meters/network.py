@@ -115,7 +115,7 @@ def counting_network(mount: Mount | None, cluster: Cluster, *, ranks_talk: bool 
     count = NetworkCount()
     if not cluster.sync(bool(mount)):
         yield count
-    elif mount and cluster.rank == cluster.neighbours[0]:
+    elif mount and cluster.is_host_leader:
         with _counting_here(mount, count, ranks_talk=ranks_talk):
             cluster.sync()
             yield count

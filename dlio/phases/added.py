@@ -1,7 +1,7 @@
 """Phases that other packages add, through the entry-point group `dlio.phases`."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
@@ -10,7 +10,8 @@ from dlio.documents import Model
 from dlio.errors import UsageError
 from dlio.phases.base import Phase, Run, Stats
 from dlio.results.models.run import RunResult
-from dlio.workload.entry_points import added, instance
+from dlio.workload import Workload
+from dlio.workload.entry_points import added, plugin_class
 from dlio.workload.keys import Section
 
 
@@ -19,33 +20,44 @@ class AddedPhase(Phase[Stats]):
 
     keys_class: ClassVar[type[Section]]
 
-    def __init__(self, run: Run, name: str) -> None:
+    def __init__(self, run: Run, name: str, keys: Any) -> None:
         super().__init__(run)
         self.name = name
-        self.keys: Any = None  # They are read by `check`.
-
-    def check(self) -> None:
-        try:
-            self.keys = self.keys_class.model_validate(self.run.workload.phases[self.name])
-        except ValidationError as error:
-            first = error.errors()[0]
-            key = ".".join(map(str, ("phases", self.name, *first["loc"])))
-            raise UsageError(f"bad value for {key}: {first['msg']}.") from None
+        self.keys = keys  # of the `keys_class`
 
     @abstractmethod
     def part(self, ranks: Sequence[Stats]) -> Model:
         """Return this phase's part of the result, from what each rank counted."""
 
     def report(self, result: RunResult, ranks: Sequence[Stats] | None) -> None:
-        if self.keys:
-            result.workload["phases"][self.name] = self.keys.model_dump(mode="json")
+        result.workload["phases"][self.name] = self.keys.model_dump(mode="json")
         if ranks is not None:
             result.phases[self.name] = self.part(ranks).to_json()
 
 
+def _checked(name: str, values: Mapping[str, object]) -> tuple[type[AddedPhase[Any]], Section]:
+    """Return the class of the phase with this name, and its keys."""
+    if name not in added("phases"):
+        raise UsageError(f"phases.{name} is set, but no installed package adds a phase of that name.")
+    kind: type[AddedPhase[Any]] = plugin_class("phases", name, AddedPhase)
+    try:
+        return kind, kind.keys_class.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, ("phases", name, *first["loc"])))
+        raise UsageError(f"bad value for {key}: {first['msg']}.") from None
+
+
+def check_plugin_phases(workload: Workload) -> None:
+    """Refuse a phase that is not installed, or its bad keys."""
+    for name, values in workload.phases.items():
+        _checked(name, values)
+
+
 def added_phases(run: Run) -> list[Phase[Any]]:
     """Return those that the workload names, in its order."""
-    for name in run.workload.phases:
-        if name not in added("phases"):
-            raise UsageError(f"phases.{name} is set, but no installed package adds a phase of that name.")
-    return [instance("phases", name, AddedPhase, run, name) for name in run.workload.phases]
+    phases: list[Phase[Any]] = []
+    for name, values in run.workload.phases.items():
+        kind, keys = _checked(name, values)
+        phases.append(kind(run, name, keys))
+    return phases

@@ -46,7 +46,8 @@ class Run:
 class Phase(ABC, Generic[Stats]):
     """One kind of work. Every rank makes one, and calls `check`, `prepare` and `work` if it is `wanted`.
 
-    Each of those calls is made for all phases before the next begins.
+    Each of those calls is made for all phases before the next begins. `stats` and `report` are called on every phase,
+    wanted or not.
     """
 
     def __init__(self, run: Run) -> None:
@@ -56,6 +57,10 @@ class Phase(ABC, Generic[Stats]):
     def wanted(self) -> bool:
         """Whether the workload asks for this work."""
         return True
+
+    def other_folders(self) -> dict[str, str]:
+        """Return its folders by their keys, if not the dataset's or the checkpoints'. Their mounts are then watched."""
+        return {}
 
     def check(self) -> None:
         """Refuse, with a UsageError, what cannot work. Nothing has been written yet."""

@@ -35,7 +35,7 @@ def discover_and_hold(
     """
     workload = with_shared_folder(workload, cluster)
     place = workload.dataset.data_folder
-    if workload.reader.data_loader == "synthetic" or not (every_rank or cluster.rank == cluster.neighbours[0]):
+    if workload.reader.data_loader == "synthetic" or not (every_rank or cluster.is_host_leader):
         return discover(workload, cluster, progress)
     backend = stack.enter_context(closing(data_backend(workload)))
 

@@ -1,6 +1,6 @@
 """Makes sure that work on all ranks leaves a report, however it ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from dlio.cluster import Cluster
@@ -17,6 +17,7 @@ def run_and_report(
     report: Callable[[BaseException | None], None],
     report_alone: Callable[[BaseException], None],
     on_fatal: FatalHandler | None,
+    other_folders: Mapping[str, str],
 ) -> None:
     """Work and report. A failure or an interrupt is reported too, unless the workload is wrong.
 
@@ -30,7 +31,7 @@ def run_and_report(
             report_alone(error)
         on_fatal(error)
 
-    with watching_all(workload, cluster, ends_process=bool(on_fatal)):
+    with watching_all(workload, cluster, other_folders, ends_process=bool(on_fatal)):
         try:
             with cluster.guarded(workload.storage.stall_timeout, on_fatal and give_up):
                 work()

@@ -8,5 +8,5 @@ class Pause(NamedTuple):
     """Work that every rank does after a step, off the clock. The readers go on, as a real loader's would."""
 
     step: int  # counted from 1
-    name: str  # of its span in the timeline and the trace
+    name: str  # of its span in the timeline and the trace. Time in a "checkpoint" also counts against the goodput.
     work: Callable[[], object]

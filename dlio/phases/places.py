@@ -1,6 +1,7 @@
-"""The places that a run uses, and their backends."""
+"""Where a run keeps its dataset and its checkpoints: their backends, servers and mounts."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
 from dlio.cluster import Cluster
@@ -57,7 +58,7 @@ def folder_of(backend: Backend, path: str) -> Folder:
 
 
 def described_folders(workload: Workload) -> tuple[Folder | None, Folder | None]:
-    """Return that for the dataset and for the checkpoints, as far as the run uses them."""
+    """Return the mounts of the dataset and of the checkpoints. One that the run does not use is None."""
     data = None
     checkpoints = None
     if uses_data_folder(workload):  # The split's folder may be a mount of its own.
@@ -73,9 +74,11 @@ def watching_data(workload: Workload, cluster: Cluster) -> AbstractContextManage
     return watching_mounts(places, cluster, workload.storage.stall_timeout)
 
 
-def watching_all(workload: Workload, cluster: Cluster, *, ends_process: bool) -> AbstractContextManager[None]:
-    """The same, for every folder that this rank's part of a run uses."""
-    places = {}
+def watching_all(
+    workload: Workload, cluster: Cluster, other_folders: Mapping[str, str], *, ends_process: bool
+) -> AbstractContextManager[None]:
+    """Notice a mount that does not answer, under any folder that this rank's part of a run uses."""
+    places = dict(other_folders)
     if uses_data_folder(workload):
         places["dataset.data_folder"] = workload.dataset.data_folder
     if workload.workflow.checkpoint:

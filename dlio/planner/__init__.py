@@ -2,6 +2,7 @@
 
 from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
+from dlio.phases.added import check_plugin_phases
 from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
 from dlio.phases.generate import checked_recipe
 from dlio.phases.places import data_backend, store_rules
@@ -103,6 +104,7 @@ def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
 def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
     check_counts(workload)
+    check_plugin_phases(workload)
     if workload.workflow.generate_data:
         checked_recipe(workload)
     ranks = ranks or ranks_needed(workload, hosts.number)
@@ -130,5 +132,6 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
         planned.warnings = unused_keys
     planned.checkpoint, checkpoint_warnings = plan_checkpoints(workload, ranks, steps_per_epoch)
     planned.warnings += checkpoint_warnings
+    planned.warnings += [f"The plan leaves out phases.{name}, which a plug-in adds." for name in workload.phases]
     planned.workload = workload.model_dump(mode="json")
     return planned

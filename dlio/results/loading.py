@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from dlio.documents import Json, Model
 from dlio.encoding import decode_text
 from dlio.errors import UsageError, failed, gist
+from dlio.meters.mounts import IN_MEMORY
 from dlio.redaction import redact
 from dlio.results.models.run import SCHEMA, RunResult
 from dlio.results.models.steps import Times
@@ -114,4 +115,4 @@ def _complete_checkpoints(result: RunResult) -> None:
     section.folder = keys.get("checkpoint_folder")
     section.file_system = storage.file_system if storage else None
     if section.count:  # S3, which was that release's only object store, needs no fsync.
-        section.durable = section.file_system == "s3" or keys.get("fsync")
+        section.durable = section.file_system == "s3" or (section.file_system not in IN_MEMORY and keys.get("fsync"))

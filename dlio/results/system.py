@@ -143,7 +143,7 @@ def describe_system(cluster: Cluster, data: Folder | None, checkpoints: Folder |
     """Return each kind of host, with the storage under two folders. Every rank calls this."""
     masks = cluster.gather(os.sched_getaffinity(0))
     affinity = {core for rank in cluster.neighbours for core in masks[rank]}
-    speaks_for_host = cluster.rank == cluster.neighbours[0]
+    speaks_for_host = cluster.is_host_leader
     own = _this_host(cluster.hosts[cluster.rank], data, checkpoints, affinity) if speaks_for_host else None
     return kinds_of(filter(None, cluster.gather(own)))
 

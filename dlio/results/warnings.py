@@ -6,7 +6,7 @@ from dlio.meters.cache_residency import CacheResidency, resident_share
 from dlio.results.models.io import Io
 from dlio.results.outages import describe_outages
 from dlio.results.ranks import describe_straggler
-from dlio.results.verdict.evidence import Evidence
+from dlio.results.verdict.evidence import MOSTLY_PERCENT, Evidence
 from dlio.results.verdict.throttling import slowed_by
 from dlio.units import format_bytes, plural
 from dlio.workload.keys import changed
@@ -45,14 +45,15 @@ def _of_the_cache(run: Evidence, residencies: Sequence[CacheResidency]) -> Itera
             "never written. Those read as zeros with no help from a device, so the figures are not the storage's. "
             "Write the files in full, as `dlio generate` does."
         )
-    if (io.cached_percent or 0) >= 50 and not slowed_by(run):
+    if (io.cached_percent or 0) >= MOSTLY_PERCENT and not slowed_by(run):
         yield (
             f"{io.cached_percent:.0f}% of the bytes came from this host's memory, and not from storage, "
             "so the figures do not describe a storage device."
         )
 
 
-def _of_amplification(io: Io) -> Iterator[str]:
+def _of_amplification(run: Evidence) -> Iterator[str]:
+    io = run.io
     times = io.read_amplification or 0
     bytes_read = io.bytes_read or 0
     device = io.device_bytes_read or io.network_bytes_read or 0
@@ -62,10 +63,11 @@ def _of_amplification(io: Io) -> Iterator[str]:
             "so bytes a second overstates the useful rate."
         )
     if device >= MOST_AMPLIFICATION * bytes_read > _NOTICEABLE_BYTES:
-        yield (
-            f"Read amplification: the kernel fetched {format_bytes(device)} to serve {format_bytes(bytes_read)}, "
-            "in whole pages and by reading ahead. reader.odirect=true reads only what is asked for."
-        )
+        fetched = f"Read amplification: the kernel fetched {format_bytes(device)} to serve {format_bytes(bytes_read)}"
+        if run.settings.reader.odirect:
+            yield f"{fetched}, although the reads were direct."
+        else:
+            yield f"{fetched}, in whole pages and by reading ahead. reader.odirect=true reads only what is asked for."
 
 
 def _of_the_steps(run: Evidence, *, ended_well: bool) -> Iterator[str]:
@@ -83,7 +85,7 @@ def _of_the_steps(run: Evidence, *, ended_well: bool) -> Iterator[str]:
             f"AU leaves that out, so go by the sustained AU of {train.sustained_au_percent:.1f}%. "
             f"With {'a smaller shuffle buffer or ' if buffered else ''}more steps in an epoch, the two agree."
         )
-    if train.empty_steps > 0.05 * steps:
+    if run.has_uneven_shards:
         yield (
             f"The ranks' shares are uneven: {train.empty_steps} of their {steps} steps had no batch, and AU leaves "
             "those out. Use a number of files that the ranks divide, or reader.file_access=shared."
@@ -101,7 +103,7 @@ def measured_warnings(run: Evidence, residencies: Sequence[CacheResidency], *, e
     """Yield the warnings of a training that has taken at least one step."""
     yield from _of_the_cache(run, residencies)
     if ended_well:  # A run that is cut short has read ahead of its steps.
-        yield from _of_amplification(run.io)
+        yield from _of_amplification(run)
     if run.mpiio:
         hints = run.mpiio.hints or {}
         for name, value in run.settings.storage.mpiio_hints.items():

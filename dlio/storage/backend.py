@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class Backend(ABC):
     """The store that holds `place`. Paths are whole, as in `f"{place}/name"`, and a failure is a DlioError.
 
-    Any thread may call any method. A method with a body here has the answer of a store that lacks the feature.
+    Any thread may call any method. A method that is not abstract gives the right answer for a store without that
+    feature, such as one with no page cache.
     """
 
     noun: str  # What messages call one of its files.
@@ -38,10 +39,6 @@ class Backend(ABC):
         self.place = place
 
     # The store itself.
-
-    @abstractmethod
-    def reopened(self) -> "Backend":
-        """Return a backend for the same place with connections of its own, which can be closed apart."""
 
     @abstractmethod
     def kind(self, path: str) -> str | None:
@@ -65,7 +62,7 @@ class Backend(ABC):
 
     @property
     def retries(self) -> int:
-        """The requests that failed and were made again, but for those of engines."""
+        """The requests that failed and were made again. An engine counts its own retries apart."""
         return 0
 
     def close(self) -> None:
@@ -124,7 +121,7 @@ class Backend(ABC):
 
     @abstractmethod
     def find(self, path: str) -> SmallFile | None:
-        """As `get`, for a file that a reader can do without. A store that will not say if it is there gives None."""
+        """Like `get`, for an optional file. It also gives None if the store denies access, as S3 does to hide a key."""
 
     @abstractmethod
     def put(self, path: str, data: bytes) -> None:
@@ -142,7 +139,7 @@ class Backend(ABC):
 
     @abstractmethod
     def check_mounted(self, setting: str, remedy: str) -> None:
-        """Refuse a `setting` under which another library would open the files by their paths, if it could not."""
+        """Refuse a `setting` that needs the files to be on a mounted file system, if they are not."""
 
     @abstractmethod
     def read_engine_class(self, options: ReadOptions) -> type[Engine]:

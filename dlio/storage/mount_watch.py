@@ -115,7 +115,7 @@ def watching_mounts(
 
     A command passes `ends_process`, so that a signal ends it even while its main thread waits for that folder.
     """
-    if cluster.rank != cluster.neighbours[0]:
+    if not cluster.is_host_leader:
         yield
         return
     cluster.watchdog.silences.clear()  # They are those of an earlier run in this process.

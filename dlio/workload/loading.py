@@ -87,7 +87,7 @@ def load_workload(
             hints[key.removeprefix(f"{_HINTS}.")] = _hint(key, value)
         elif value is not None:
             *sections, name = key.split(".")
-            reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested)[name] = value
+            reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested).setdefault(name, value)
     # A manifest is checked with these two sections alone. Built first, their validators serve both, and are built once.
     DatasetKeys.model_rebuild()
     TrainKeys.model_rebuild()
@@ -144,7 +144,9 @@ def _flatten(
             yield key, None if value == {} else value
             continue
         if key.partition(".")[0] == _PHASES:
-            if isinstance(value, Mapping):
+            if isinstance(value, Mapping) and key.count(".") < 2:
+                if key != _PHASES and not value:
+                    yield key, {}  # A phase that is named runs, even with all its keys at their defaults.
                 yield from _flatten(value, dialect, where, f"{key}.")
             elif key.count(".") == 2 or value is None:
                 yield key, value

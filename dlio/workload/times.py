@@ -81,12 +81,24 @@ def unused_key_rules(settings: Section, time: str) -> list[UnusedKeyRule]:
 def override(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
     """Apply `layer`. A plain time replaces a distribution, and a new type the parameters that it has no use for."""
     for time in TIMES:
-        kind = _kind(layer.get(f"{time}.type"))
-        kept = () if time in layer else _PARAMETERS.get(kind) if f"{time}.type" in layer else None
-        for key in [key for key in values if kept is not None and key.startswith(f"{time}.")]:
-            if key.rpartition(".")[2] not in (kept or ()):
-                del values[key]
+        for key in _replaced_keys(time, layer):
+            values.pop(key, None)
     values.update(layer)
+
+
+def _replaced_keys(time: str, layer: Mapping[str, Any]) -> set[str]:
+    """Return the keys of earlier layers that `layer` replaces, although it spells them in another way."""
+    parts = {key for key in PART_KEYS if key.startswith(f"{time}.")}
+    kind = _kind(layer.get(f"{time}.type"))
+    replaced = set()
+    if time in layer:
+        replaced |= parts
+    if f"{time}.type" in layer:
+        replaced |= parts - {f"{time}.{name}" for name in _PARAMETERS.get(kind, ())}
+        replaced.add(f"{time}_distribution")
+    if kind != "normal" or (parts & layer.keys()) - {f"{time}.type", f"{time}.mean"}:
+        replaced.add(f"{time}_stdev")
+    return replaced
 
 
 def _kind(value: Any) -> str:
@@ -128,4 +140,8 @@ def fold(values: dict[str, Any]) -> None:
             "uniform": ((first + second) / 2, (second - first) / math.sqrt(12)),
             "gamma": (first * second, math.sqrt(first) * second),
         }.get(kind, (first, second))
-        values |= {time: mean, f"{time}_stdev": stdev, f"{time}_distribution": kind}
+        values[time] = mean
+        # Where these keys are still set, no later layer has replaced them, so they win.
+        for key, value in {f"{time}_stdev": stdev, f"{time}_distribution": kind}.items():
+            if values.get(key) is None:
+                values[key] = value

@@ -42,9 +42,21 @@ def test_it_follows_the_built_in_phases_and_shows_in_the_summary():
         ("phases.absent.rounds=1", "no installed package adds a phase"),
     ],
 )
-def test_a_bad_key_is_refused_before_any_work(key, words):
-    assert words in error_of("run", "workflow.generate_data=true", key, status=2, via=this_process)
+@pytest.mark.parametrize("verb", ["run", "plan"])
+def test_a_bad_key_is_refused_before_any_work(verb, key, words):
+    assert words in error_of(verb, "workflow.generate_data=true", key, status=2, via=this_process)
     assert not list(Path("data").iterdir())
+
+
+def test_a_phase_that_is_only_named_runs_with_its_defaults():
+    Path("w.yaml").write_text("workflow: {train: false}\nphases: {listing: {}}\n")
+    assert answer("run", "w.yaml")["workload"]["phases"] == {"listing": {"rounds": 1}}
+    assert answer("run", "w.yaml", "phases.listing.rounds=2")["workload"]["phases"] == {"listing": {"rounds": 2}}
+
+
+def test_commands_that_leave_it_out_say_so():
+    generate(files=2, samples=5)
+    assert any("phases.listing" in text for text in answer("plan", "phases.listing.rounds=1")["warnings"])
 
 
 def test_its_failure_leaves_a_result(monkeypatch):

@@ -44,6 +44,23 @@ def test_overrides_change_a_part_or_replace_the_whole():
 
 
 @pytest.mark.parametrize(
+    ("written", "key", "value", "expected"),
+    [
+        ("computation_time: {mean: 2, stdev: 0.5}", "_stdev", 0.1, (2, 0.1, "normal")),
+        ("computation_time: {mean: 2, stdev: 0.5}", "_stdev", 0, (2, 0, "normal")),
+        ("computation_time: {mean: 2, stdev: 0.5}", "_distribution", "gamma", (2, 0.5, "gamma")),
+        ("computation_time: {type: gamma, shape: 4, scale: 0.5}", "_stdev", 0.25, (2, 0.25, "gamma")),
+        ("computation_time_stdev: 1, computation_time_distribution: gamma", ".mean", 3, (3, 1, "gamma")),
+        ("computation_time: 3, computation_time_distribution: gamma", ".type", "normal", (3, 0, "normal")),
+        ("computation_time_stdev: 1", "", {"type": "uniform", "min": 2, "max": 2}, (2, 0, "uniform")),
+    ],
+)
+def test_an_override_wins_however_the_file_spells_the_time(written, key, value, expected):
+    Path("w.yaml").write_text(f"train: {{{written}}}\n")
+    assert timing("w.yaml", {f"train.computation_time{key}": value}) == Duration(*expected)
+
+
+@pytest.mark.parametrize(
     ("written", "message"),
     [
         ({"type": "cauchy"}, "one of normal, uniform"),

@@ -20,7 +20,7 @@ def _leases(store: CheckpointStore, record: CheckpointRecord) -> Leases:
 def holding(store: CheckpointStore, records: Iterable[CheckpointRecord], cluster: Cluster) -> Iterator[None]:
     """Tell other runs that these checkpoints are being restored. One rank of each host does so."""
     with ExitStack() as stack:
-        for record in records if cluster.rank == cluster.neighbours[0] else ():
+        for record in records if cluster.is_host_leader else ():
             leases = _leases(store, record)
             stack.callback(leases.release)
             try:

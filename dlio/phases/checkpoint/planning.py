@@ -176,7 +176,7 @@ def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
     keys = workload.checkpoint
     layout = CheckpointLayout(workload, cluster.size)
     with closing(CheckpointStore(workload)) as store:
-        looks = cluster.rank == (0 if store.backend.same_on_every_host else cluster.neighbours[0])
+        looks = cluster.rank == 0 if store.backend.same_on_every_host else cluster.is_host_leader
         if _count(workload, steps) and looks:
             _check_store(store, layout, cluster, steps)
         elif runs_alone(workload) and not keys.num_checkpoints_write and cluster.rank == 0:

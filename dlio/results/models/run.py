@@ -106,7 +106,10 @@ class Outcome(Model):
 
 
 class RunResult(Outcome):
-    """What a run measured. A section is `null` if the run had no use for it, or if a rank was stuck."""
+    """What a run measured. `train`, `io` and `checkpoint` are there even if the run had no use for them.
+
+    Any other section is `null` then, and so are those three if a rank was stuck.
+    """
 
     started: str = means("When the run began, in UTC.")
     workload: Json = means("The [keys](keys.md), with all that was found filled in.")

@@ -16,6 +16,10 @@ from dlio.workload.loader_settings import LoaderSettings
 if TYPE_CHECKING:
     from dlio.meters.process_tree import Usage
 
+MOSTLY_PERCENT = 50  # If this much of the bytes came from memory, or from holes, the figures are not the storage's.
+NEARLY_ALL_PERCENT = 90  # If this much came from memory, the storage cannot be what the steps waited for.
+_UNEVEN_SHARE = 0.05
+
 
 class ReaderLimits(NamedTuple):
     """What a rank's reader pool had to work with."""
@@ -76,6 +80,11 @@ class Evidence:
     @property
     def steps_take_time(self) -> bool:
         return self.settings.train.compute == "model" or bool(self.settings.train.computation_time)
+
+    @property
+    def has_uneven_shards(self) -> bool:
+        """Whether a noticeable share of the ranks' steps had no batch."""
+        return bool(self.train.empty_steps > _UNEVEN_SHARE * self.train.steps * len(self.ranks))
 
     def share(self, name: str) -> str:
         """Write one of the times of `train` as its share of the wall time."""

@@ -4,7 +4,7 @@ from dlio.meters.contention import SATURATED
 from dlio.resources import core_quota, usable_cores
 from dlio.results.models.run import Bound
 from dlio.results.verdict.cpu import own_use, spun_seconds, starved_readers
-from dlio.results.verdict.evidence import Evidence, LoaderCpu
+from dlio.results.verdict.evidence import NEARLY_ALL_PERCENT, Evidence, LoaderCpu
 from dlio.results.verdict.wording import holes, past_the_cache, waited
 from dlio.units import plural
 
@@ -28,7 +28,7 @@ def blame_framework(run: Evidence) -> tuple[Bound, str]:
         return "client", f"{wait}, and {used}, so its own work is the limit. {compare}"
     if reader.preprocess_time * run.train.samples / len(ranks) / (reader.computation_threads or readers) > seconds / 2:
         return "client", f"{wait}, mostly for reader.preprocess_time. Try more threads."
-    if (run.io.cached_percent or 0) >= 90:
+    if (run.io.cached_percent or 0) >= NEARLY_ALL_PERCENT:
         return "client", f"{wait}, though the data came from memory. {past_the_cache(run)}"
     if cause := holes(run.io) or starved_readers(run):
         return "client", f"{wait}. {cause}"

@@ -6,7 +6,7 @@ from dlio.results.models.run import Bound, Verdict
 from dlio.results.outages import describe_outages
 from dlio.results.ranks import BRIEF_SECONDS, describe_straggler
 from dlio.results.verdict.cpu import crowding, late_steps, spinning
-from dlio.results.verdict.evidence import Evidence
+from dlio.results.verdict.evidence import MOSTLY_PERCENT, Evidence
 from dlio.results.verdict.foreign_loader import blame_framework, blame_stressed_loader, own_work
 from dlio.results.verdict.reader_pool import blame_reader_pool
 from dlio.results.verdict.throttling import limit_binds, slowed_by
@@ -54,9 +54,8 @@ def _bound(run: Evidence) -> tuple[Bound, str]:
 def _advice_on_reading(run: Evidence, bound: Bound) -> str:
     text = ""
     if (times := run.io.read_amplification or 0) >= _TELLING_AMPLIFICATION:
-        text += (
-            f" {times:.1f} times the samples' bytes were read: smaller chunks or reader.access=stream may save that."
-        )
+        streaming = "" if run.settings.reader.access == "stream" else " or reader.access=stream"
+        text += f" {times:.1f} times the samples' bytes were read: smaller chunks{streaming} may save that."
     overlap = run.settings.train.overlap
     fast_on_average = run.time.loading_seconds < run.metric.au * run.time.compute_seconds
     if bound == "storage" and overlap and run.sees_requests and not run.train.outages and fast_on_average:
@@ -125,7 +124,7 @@ def _kept_up(run: Evidence) -> str:
         return f"Nothing was read, and {computed}. That is the most that a run with these steps can reach."
     if run.settings.reader.read_type == "memory" and run.settings.train.epochs > 1:
         return f"Only the first epoch read, and {computed}. To test the storage, use reader.read_type=on_demand."
-    if (cached := run.io.cached_percent or 0) >= 50 and not slowed_by(run):
+    if (cached := run.io.cached_percent or 0) >= MOSTLY_PERCENT and not slowed_by(run):
         advice = past_the_cache(run)
         return f"Reading kept up: {computed}. But {cached:.0f}% of the data came from memory. {advice}"
     if not slowed_by(run) and (sparse := holes(run.io)):
@@ -164,7 +163,7 @@ def _waited_for_ranks(run: Evidence) -> tuple[Bound, str] | None:
     if straggler:
         return "sync", f"{ranks_waited}. {describe_straggler(straggler)}"
     steps = train.step_seconds
-    if train.empty_steps > 0.05 * train.steps * len(run.ranks):
+    if run.has_uneven_shards:
         advice = f"{plural(train.empty_steps, 'step')} had no batch: deal the ranks equal shares."
     elif steps.p99 and steps.p50 and steps.p99 > 1.1 * steps.p50:
         advice = (

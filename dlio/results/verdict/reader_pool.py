@@ -5,7 +5,7 @@ from dlio.results.models.io import Io
 from dlio.results.models.run import Bound
 from dlio.results.ranks import BRIEF_SECONDS
 from dlio.results.verdict.cpu import own_use, starved_readers
-from dlio.results.verdict.evidence import Evidence
+from dlio.results.verdict.evidence import NEARLY_ALL_PERCENT, Evidence
 from dlio.results.verdict.throttling import limit_binds, slowed_by
 from dlio.results.verdict.wording import holes, past_the_cache, waited
 from dlio.units import format_bytes, format_seconds
@@ -74,7 +74,7 @@ def blame_reader_pool(run: Evidence) -> tuple[Bound, str]:
     if key := slowed_by(run):
         remedy = "Raise that limit" if key == "storage.bandwidth_limit" else f"Try {more}"
         return "storage", f"{wait}. The storage, slowed by {key}, gave {rate} while it was read. {remedy}."
-    if (io.cached_percent or 0) >= 90:
+    if (io.cached_percent or 0) >= NEARLY_ALL_PERCENT:
         return "client", (
             f"{wait}, though the data came from memory, at {rate}. This client's CPU is the limit: try {more}. "
             + past_the_cache(run)

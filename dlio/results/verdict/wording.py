@@ -3,7 +3,7 @@
 import math
 
 from dlio.results.models.io import Io
-from dlio.results.verdict.evidence import Evidence
+from dlio.results.verdict.evidence import MOSTLY_PERCENT, Evidence
 
 _WORTH_TELLING = 0.02  # From this share on, AU and the share of waiting visibly add up to more than the whole.
 
@@ -23,7 +23,7 @@ def past_the_cache(run: Evidence) -> str:
 
 def holes(io: Io) -> str | None:
     """Say so if the kernel made up most of the bytes, which is neither a cache's doing nor the storage's."""
-    if (io.unwritten_percent or 0) < 50:
+    if (io.unwritten_percent or 0) < MOSTLY_PERCENT:
         return None
     return (
         f"{io.unwritten_percent:.0f}% of the bytes are holes in sparse files, which no storage has to fetch. "

@@ -48,9 +48,6 @@ class FileSystem(Backend):
     same_on_every_host = False
     request_bytes = 1 << 20  # This much is still in the CPU's cache when the reader looks at it.
 
-    def reopened(self) -> Backend:
-        return self
-
     def kind(self, path: str) -> str | None:
         return file_system_type(path)
 

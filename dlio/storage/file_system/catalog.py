@@ -119,7 +119,7 @@ class FileSystemCatalog(Catalog):
     def expect_listed(self, paths: Paths, sizes: Ints, fingerprints: Ints, cluster: Cluster) -> None:
         """A host with a copy of its own has other inodes and times than rank 0, so it looks for itself."""
         unlike = False
-        if cluster.rank and cluster.rank == cluster.neighbours[0]:
+        if cluster.rank and cluster.is_host_leader:
             files = np.linspace(0, len(paths) - 1, _FILES_COMPARED).astype(np.int64)
             unlike = bool((paths.stat(files)[1] != fingerprints[files]).any())
         unlike_by_rank = cluster.gather(unlike)

@@ -48,9 +48,6 @@ class ObjectStore(Backend):
         self._new_client = new_client
         self.client = new_client()
 
-    def reopened(self) -> Backend:
-        return ObjectStore(self.place, self._new_client)
-
     def kind(self, path: str) -> str | None:
         return self.client.scheme
 

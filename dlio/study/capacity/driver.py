@@ -37,6 +37,7 @@ _NOT_IN_TRIALS = (
     "reader.read_type",
     "metric.size_rule",
     "monitor.frequency",
+    "phases",
 )
 _SET_BY_TRIALS = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_last")
 
@@ -147,6 +148,6 @@ class CapacitySearch:
 
     def execute(self, on_fatal: FatalHandler | None = None) -> CapacityResult:
         """Search and write the result. A failure or an interrupt leaves the trials so far."""
-        run_and_report(self._workload, self._cluster, self._work, self._report, self._report, on_fatal)
+        run_and_report(self._workload, self._cluster, self._work, self._report, self._report, on_fatal, {})
         assert self.result
         return self.result

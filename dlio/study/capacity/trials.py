@@ -14,6 +14,7 @@ from dlio.results.models.io import Io
 from dlio.results.models.run import RunResult, Verdict
 from dlio.results.models.steps import Train
 from dlio.results.outages import describe_outages
+from dlio.results.verdict.evidence import MOSTLY_PERCENT
 from dlio.results.verdict.throttling import throttling_key
 from dlio.runner import Job
 from dlio.study.capacity.models import Settings, TrialResult
@@ -194,7 +195,7 @@ class TrialRunner:
             queue_samples=plan.queue_samples * self._cluster.size,
             fresh=plan.fresh,
             cached_percent=io.cached_percent,
-            from_memory=memory_percent >= 50 and not throttling_key(plan.workload.storage, io, run.per_rank or ()),
+            from_memory=memory_percent >= MOSTLY_PERCENT and not throttling_key(plan.workload.storage, io, run.per_rank or ()),
             warnings=[text for text in run.warnings if "dropped, because of" not in text],
             settings=settings,
         )

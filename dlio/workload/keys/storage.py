@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 SCHEMES = ("s3", "gs", "az")  # of the built-in object stores
 ENGINES = ("pread", "aiofiles", "io_uring", "mpiio")
 CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
-OTHER_NAMES: dict[str, str] = {}
 OPTION_SECTIONS = ("storage.storage_options", "storage.checkpoint_options")
 # No message may show their values. An endpoint is refused for the very reason that it may hold a password.
 SECRET_KEYS = tuple(f"{section}.{name}" for section in OPTION_SECTIONS for name in (*CREDENTIALS, "endpoint_url"))
