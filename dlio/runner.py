@@ -13,13 +13,13 @@ from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
-from dlio.phases.added import added_phases
-from dlio.phases.base import Phase, Run
+from dlio.phases.base import Phase, RunContext
 from dlio.phases.checkpoint.phase import CheckpointPhase
 from dlio.phases.discovery import IndexedDataset
 from dlio.phases.failures import run_and_report
 from dlio.phases.generate import GeneratePhase
-from dlio.phases.places import described_folders, store_rules, watching_data, with_endpoints
+from dlio.phases.locations import store_rules, used_mounts, watching_data, with_endpoints
+from dlio.phases.plugin import plugin_phases
 from dlio.phases.train.phase import TrainPhase
 from dlio.results.models.run import GenerateResult, RunResult
 from dlio.results.models.system import HostMonitor
@@ -33,13 +33,13 @@ from dlio.workload.keys.real_model import is_real
 from dlio.workload.unused_keys import unused_without_training
 
 
-def phases_of(run: Run) -> list[Phase[Any]]:
+def phases_of(run: RunContext) -> list[Phase[Any]]:
     """Return every kind of work that a run may do, in order."""
     checkpoints = CheckpointPhase(run)
-    return [GeneratePhase(run), TrainPhase(run, checkpoints), checkpoints, *added_phases(run)]
+    return [GeneratePhase(run), TrainPhase(run, checkpoints), checkpoints, *plugin_phases(run)]
 
 
-class Job:
+class Runner:
     """One run of a workload, on every rank. After `execute`, even if that raises, it may have a `result`."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Job:
             from dlio.phases.train.real_step import resolve_step
 
             workload = resolve_step(workload)
-        self._run = Run(workload, cluster, progress)
+        self._run = RunContext(workload, cluster, progress)
         self._run.warnings += warnings
         self._phases = phases_of(self._run)
         self._companions = companions
@@ -70,7 +70,7 @@ class Job:
 
     def _work(self) -> None:
         run = self._run
-        run.system = describe_system(run.cluster, *described_folders(run.workload))
+        run.system = describe_system(run.cluster, *used_mounts(run.workload))
         self.check()
         run.progress.warn(run.warnings)
         phases = [phase for phase in self._phases if phase.wanted]
@@ -190,7 +190,7 @@ def generate(
     workload: Workload, cluster: Cluster, progress: Progress, on_fatal: FatalHandler | None = None
 ) -> GenerateResult:
     """Only generate a workload's dataset, keep it, and write no result."""
-    run = Run(completed(workload, {"workflow.train": False, "workflow.generate_data": True}), cluster, progress)
+    run = RunContext(completed(workload, {"workflow.train": False, "workflow.generate_data": True}), cluster, progress)
     phase = GeneratePhase(run)
     with cluster.guarded(workload.storage.stall_timeout, on_fatal), watching_data(workload, cluster):
         with run.stack:

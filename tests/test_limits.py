@@ -87,13 +87,13 @@ def test_thousands_of_tiny_chunks_are_written_in_parts_and_hold_the_same_samples
 STUCK = """
 import hashlib, itertools, os, sys
 import dlio.cli
-from dlio.phases.train import training
+from dlio.phases.train import epoch_runner
 
 def stuck(batches):
     os.write(1, b"stuck\\n")
     {call}
 
-training.emulated_step = lambda settings, rank, check: stuck if rank == {last_rank} else lambda batches: 0.0
+epoch_runner.emulated_step = lambda settings, rank, check: stuck if rank == {last_rank} else lambda batches: 0.0
 sys.exit(dlio.cli.main())
 """
 WITH_THE_GIL = "sum(itertools.repeat(1))"

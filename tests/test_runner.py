@@ -43,7 +43,7 @@ def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
     monkeypatch.setattr("dlio.phases.train.loop.perf_counter", lambda: now[0])
     monkeypatch.setattr(Epoch, "take", slow_take)
     monkeypatch.setattr("dlio.pipeline.epoch._PREFETCHED_BATCHES", 1)
-    monkeypatch.setattr("dlio.phases.train.training.emulated_step", lambda *_: lambda batches: passing(3))
+    monkeypatch.setattr("dlio.phases.train.epoch_runner.emulated_step", lambda *_: lambda batches: passing(3))
     monkeypatch.setattr("dlio.phases.checkpoint.checkpointer.Checkpointer.write", lambda *_: passing(100))
     generate("npz", 1, 5)
     train = run(workflow={"checkpoint": True}, checkpoint={"steps_between_checkpoints": 2})["train"]

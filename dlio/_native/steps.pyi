@@ -13,8 +13,8 @@ class StepLoop:
     late_seconds: float
     stall_seconds: float
     sync_seconds: float
-    later_seconds: float
-    later_compute_seconds: float
+    au_seconds: float
+    au_compute_seconds: float
     first_stall_seconds: float
     longest_stall_seconds: float
     arrived_seconds: float

@@ -10,14 +10,14 @@ from dlio._native.spans cimport Track
 cdef class StepLoop:
     """Runs and times one rank's steps in one epoch.
 
-    The `later_` times give AU: they cover only the counted steps that had a batch.
+    The `au_` times give AU: they cover only the counted steps that had a batch.
     """
 
     cdef readonly int64_t samples, empty_steps
     cdef readonly Histogram step_seconds
     cdef readonly double seconds, compute_seconds, stall_seconds, sync_seconds
     cdef readonly double late_seconds  # what steps took beyond the compute time that they reported
-    cdef readonly double later_seconds, later_compute_seconds, first_stall_seconds
+    cdef readonly double au_seconds, au_compute_seconds, first_stall_seconds
     cdef readonly double longest_stall_seconds  # the sum, over steps, of the longest stall of any rank
     cdef readonly double arrived_seconds  # the time into the epoch at which the latest step had its batches
     cdef public double began  # when the next step's time starts
@@ -99,8 +99,8 @@ cdef class StepLoop:
             self.empty_steps += 1
             return
         if self.first_counted <= self.step_seconds.count < self.end_counted:
-            self.later_seconds += seconds
-            self.later_compute_seconds += compute
+            self.au_seconds += seconds
+            self.au_compute_seconds += compute
         if not self.samples:
             self.first_stall_seconds = stall
         self.samples += samples

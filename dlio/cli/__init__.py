@@ -72,7 +72,7 @@ def _command(name: str) -> ModuleType:
 def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:
     try:
         if as_dlio_benchmark:
-            _command("benchmark").main(words, terminal)
+            _command("dlio_benchmark").main(words, terminal)
         elif not words or words[0].startswith("-"):
             _command("flags2020").main(words or ["--help"], terminal, _overview())
         elif words[0] in _COMMANDS:

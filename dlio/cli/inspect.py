@@ -9,7 +9,7 @@ from dlio.cli.workload_writer import write_workload
 from dlio.cluster import Cluster
 from dlio.errors import DlioError
 from dlio.meters.progress import log
-from dlio.phases.places import watching_data
+from dlio.phases.locations import watching_data
 from dlio.study.inspection import Distribution, Inspection, inspect
 from dlio.units import format_bytes, plural
 

@@ -7,7 +7,7 @@ from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.run_summary import summary
 from dlio.cli.terminal import Terminal
 from dlio.compat.dlio_benchmark.result_summary import companions
-from dlio.runner import Job
+from dlio.runner import Runner
 from dlio.workload import Workload
 
 
@@ -19,10 +19,10 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
 def run(workload: Workload, terminal: Terminal, warnings: Sequence[str] = ()) -> None:
     gc.freeze()  # A full collection through all that was imported would stop the steps for 30 ms.
-    job = Job(workload, terminal.cluster, terminal, warnings, companions)
+    runner = Runner(workload, terminal.cluster, terminal, warnings, companions)
 
     def answer() -> None:
-        if job.result:
-            terminal.answer(job.result, lambda result: summary(result, job.workload, job.written))
+        if runner.result:
+            terminal.answer(runner.result, lambda result: summary(result, runner.workload, runner.written))
 
-    terminal.execute(job.execute, answer)
+    terminal.execute(runner.execute, answer)

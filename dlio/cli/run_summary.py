@@ -6,13 +6,13 @@ from pathlib import Path
 
 from dlio.cli.text import columns
 from dlio.results.checkpoints import describe_place
-from dlio.results.models.checkpoint import Checkpoints, Stretch, Transfer
+from dlio.results.models.checkpoint import Checkpoints, StepSubset, Transfer
 from dlio.results.models.io import Io
-from dlio.results.models.real_step import RealStep
+from dlio.results.models.real_step import RealStepFigures
 from dlio.results.models.run import RunResult
 from dlio.results.models.steps import Spread, Train
 from dlio.results.models.system import HostMonitor, Series
-from dlio.results.models.timeline import Profile
+from dlio.results.models.timeline import ProfilerOutput
 from dlio.results.time_breakdown import PARTS, share, visible_parts
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
@@ -111,7 +111,7 @@ def _training_rows(result: RunResult, workload: Workload, train: Train, io: Io) 
         yield "Collective", f"{plural(len(shared.groups), 'group')}; {merged}; {sent}"
 
 
-def model_rows(model: RealStep) -> Iterator[Row]:
+def model_rows(model: RealStepFigures) -> Iterator[Row]:
     size = "" if model.parameters is None else f", {model.parameters:,} parameters"
     device = f"{model.device} ({model.device_name})" if model.device_name else model.device
     framework = f"{model.framework} {model.framework_version}"
@@ -129,7 +129,7 @@ def _transfers(transfers: Sequence[Transfer], size: int, seconds: float) -> str:
     return text + (f", each {format_seconds(min(times))} to {format_seconds(max(times))}" if times[1:] else "")
 
 
-def _pace(steps: Stretch) -> str:
+def _pace(steps: StepSubset) -> str:
     stall = format_seconds(max(0, steps.stall_seconds_per_step or 0))
     return f"{steps.samples_per_second:,.1f} samples/s and a wait of {stall} a step"
 
@@ -162,7 +162,7 @@ def _counted(bytes_read: int | None, reads: int | None) -> str:
     return f"counts {bytes_read:,} bytes in {plural(reads, 'read')}"
 
 
-def _profile_rows(profile: Profile, io: Io) -> Iterator[Row]:
+def _profile_rows(profile: ProfilerOutput, io: Io) -> Iterator[Row]:
     if (darshan := profile.darshan) and darshan.reads is not None:
         yield "Darshan", f"{_counted(darshan.bytes_read, darshan.reads)}; dlio {_counted(io.bytes_read, io.reads)}"
     if profile.trace:

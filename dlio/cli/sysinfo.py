@@ -8,7 +8,7 @@ from dlio.cli.text import columns
 from dlio.compat.dlbs.sys_info import SOURCES, inventory
 from dlio.documents import Json, Model, means
 from dlio.errors import UsageError
-from dlio.phases.places import data_backend, folder_of
+from dlio.phases.locations import data_backend, mount_info
 from dlio.report.formatting import printable
 from dlio.results.models.system import Cpu, Gpu, HostKind, Interface, Storage
 from dlio.results.system import describe_system
@@ -49,7 +49,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         if not backend.may_exist(path):
             raise UsageError(f"there is no {path}. Name a file or a folder on the storage to describe.")
         sources, warnings = cluster.first(lambda: inventory(options.sources))
-        system = describe_system(cluster, folder_of(backend, path))
+        system = describe_system(cluster, mount_info(backend, path))
     terminal.answer(_SystemInfo(system=system, sources=sources, warnings=warnings), _describe)
 
 

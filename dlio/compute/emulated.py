@@ -7,14 +7,14 @@ from dlio._native.clock import Waiter
 from dlio._native.prng import derive
 from dlio.pipeline.batch import Batch
 from dlio.workload.loader_settings import LoaderSettings
-from dlio.workload.times import Duration
+from dlio.workload.times import TimeDistribution
 
 _DRAWN_AT_ONCE = 4096
 
 
 def emulated_step(settings: LoaderSettings, rank: int, check: Callable[[], None]) -> Callable[[Sequence[Batch]], float]:
     """Return a step that sleeps or spins without the GIL, so the readers run beside it."""
-    timing = Duration.of(settings, "train.computation_time")
+    timing = TimeDistribution.of(settings, "train.computation_time")
     waiter = Waiter(settings.train.compute == "busy", timing.mean, check)
     if not timing.varies:
         return waiter.step

@@ -25,7 +25,7 @@ from dlio.compute.objective import LEAST_PROBABILITY, Objective
 from dlio.compute.rendezvous import listening, on_one_host
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.models.framework_loader import for_torch
+from dlio.models.loading import for_torch
 from dlio.units import plural
 
 torch = need("torch", "framework=pytorch")

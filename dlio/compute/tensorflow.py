@@ -27,7 +27,7 @@ from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.meters.progress import log
 from dlio.models import in_keras
-from dlio.models.framework_loader import for_tensorflow
+from dlio.models.loading import for_tensorflow
 from dlio.units import plural
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from dlio.cluster import Cluster
+from dlio.dataset.generation_folder import GenerationFolder
 from dlio.dataset.listing import shared_place
 from dlio.dataset.manifest import Manifest, check_files, paths_of
-from dlio.dataset.output_folder import OutputFolder
-from dlio.dataset.temporary import RemovalNotice
+from dlio.dataset.temporary import TemporaryMarker
 from dlio.dataset.writing import DatasetWriter, expected_bytes, writer_for
 from dlio.errors import DlioError
 from dlio.formats.base import Writer
@@ -63,8 +63,8 @@ class _Generation:
         self._cluster = cluster
         self._keep = keep
         self._warn = warn
-        self.folder = OutputFolder(backend, writer.recipe)
-        self._notice = RemovalNotice(backend, backend.place, writer.recipe.split)
+        self.folder = GenerationFolder(backend, writer.recipe)
+        self._notice = TemporaryMarker(backend, backend.place, writer.recipe.split)
         self.writes = WriteStats()
         self.write_retries = 0
 

@@ -13,7 +13,7 @@ from dlio.storage.leases import Leases
 from dlio.storage.processes import has_ended, process_in, this_process
 
 
-class RemovalNotice:
+class TemporaryMarker:
     """Says that one split in one folder will be removed by the run that made it."""
 
     def __init__(self, backend: Backend, folder: str, split: str) -> None:

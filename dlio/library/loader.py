@@ -13,7 +13,7 @@ from dlio.errors import DlioError, UsageError
 from dlio.library.running import checked
 from dlio.meters.progress import log
 from dlio.phases.dataset_lease import discover_and_hold
-from dlio.phases.places import data_backend, watching_data
+from dlio.phases.locations import data_backend, watching_data
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.pipeline import Pipeline

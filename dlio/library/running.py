@@ -23,4 +23,4 @@ def generate(workload: Workload) -> None:
 
 def run_workload(workload: Workload, companions: Companions) -> Result:
     """Do what `dlio.run` does, and write the `companions` beside the result."""
-    return Result(runner.Job(checked(workload), connect(), SILENT, companions=companions).execute())
+    return Result(runner.Runner(checked(workload), connect(), SILENT, companions=companions).execute())

@@ -15,7 +15,7 @@ from dlio.library.running import checked
 from dlio.meters.progress import log
 from dlio.phases.dataset_lease import discover_and_hold
 from dlio.phases.discovery import IndexedDataset, discover
-from dlio.phases.places import watching_data
+from dlio.phases.locations import watching_data
 from dlio.pipeline.pipeline import Pipeline, prepare_cache
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.workload import Workload

@@ -8,7 +8,7 @@ from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from dlio.errors import UsageError
-from dlio.library.batch_size import count_bytes, count_samples
+from dlio.library.batch_counting import count_bytes, count_samples
 from dlio.library.result import Result
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.process_tree import ProcessTree

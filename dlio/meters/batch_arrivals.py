@@ -14,8 +14,8 @@ _WAITING = 0.1  # of the compute time. Steps that wait for longer find the loade
 
 class _Arrival(NamedTuple):
     arrived_seconds: float  # from the start until the latest batch arrived
-    later_seconds: float  # of the steps so far that AU counts
-    later_compute_seconds: float
+    au_seconds: float  # of the steps so far that AU counts
+    au_compute_seconds: float
 
 
 class BatchArrivals:
@@ -27,11 +27,11 @@ class BatchArrivals:
         self._seconds_a_step: float | None = None
         self._steps_at_pause = 0
 
-    def note(self, arrived_seconds: float, later_seconds: float, later_compute_seconds: float) -> None:
+    def note(self, arrived_seconds: float, au_seconds: float, au_compute_seconds: float) -> None:
         arrivals = self._arrivals
         if arrivals and arrived_seconds - arrivals[-1].arrived_seconds < self._gap_seconds:
             return
-        arrivals.append(_Arrival(arrived_seconds, later_seconds, later_compute_seconds))
+        arrivals.append(_Arrival(arrived_seconds, au_seconds, au_compute_seconds))
         if len(arrivals) > _MOST_ARRIVALS:
             del arrivals[1::2]
             self._gap_seconds = 2 * (arrived_seconds - arrivals[0].arrived_seconds) / _MOST_ARRIVALS
@@ -39,13 +39,14 @@ class BatchArrivals:
     def loading_seconds(self, compute_seconds: float, first_stall_seconds: float) -> float:
         """Return the time that the loader needed for the whole epoch, whose steps computed for so long.
 
-        Suppose that it had read everything as some batch arrived. It then needed no longer than the time until that
-        batch, and no longer than the epoch would take at the pace up to there. The worst such batch decides.
+        It is not known when the loader finished reading, so each arrival is tried as that moment. Each gives two upper
+        bounds: the time of the arrival, and the length of an epoch at the pace of the steps until then. The lower of
+        the two is that arrival's estimate, and the largest estimate is returned.
         """
         needed = first_stall_seconds
         for arrival in self._arrivals:
-            if arrival.later_compute_seconds:
-                at_that_pace = compute_seconds * arrival.later_seconds / arrival.later_compute_seconds
+            if arrival.au_compute_seconds:
+                at_that_pace = compute_seconds * arrival.au_seconds / arrival.au_compute_seconds
                 needed = max(needed, min(arrival.arrived_seconds, at_that_pace))
         return max(needed, compute_seconds * self._late_slowdown())
 
@@ -56,15 +57,15 @@ class BatchArrivals:
         """
         if len(self._arrivals) < _FEWEST_ARRIVALS:
             return 0
-        total = self._arrivals[-1].later_compute_seconds
+        total = self._arrivals[-1].au_compute_seconds
         edges = [
-            next(arrival for arrival in self._arrivals if arrival.later_compute_seconds >= share * total)
+            next(arrival for arrival in self._arrivals if arrival.au_compute_seconds >= share * total)
             for share in (0.5, 0.75, 1)
         ]
         slowdowns = []
         for start, end in pairwise(edges):
-            computed = end.later_compute_seconds - start.later_compute_seconds
-            slowdowns.append((end.later_seconds - start.later_seconds) / computed if computed else 0)
+            computed = end.au_compute_seconds - start.au_compute_seconds
+            slowdowns.append((end.au_seconds - start.au_seconds) / computed if computed else 0)
         return min(slowdowns)
 
     def refill_seconds(self, pause_seconds: float, steps: int, queue_steps: int) -> float:
@@ -74,8 +75,8 @@ class BatchArrivals:
         """
         if self._seconds_a_step is None:
             last = self._arrivals[-1]
-            waited = last.later_seconds > (1 + _WAITING) * last.later_compute_seconds
-            self._seconds_a_step = last.later_seconds / max(steps - 1, 1) if waited else 0
+            waited = last.au_seconds > (1 + _WAITING) * last.au_compute_seconds
+            self._seconds_a_step = last.au_seconds / max(steps - 1, 1) if waited else 0
         taken = steps - self._steps_at_pause
         self._steps_at_pause = steps
         return min(pause_seconds, min(taken, queue_steps) * self._seconds_a_step)

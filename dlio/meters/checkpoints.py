@@ -29,8 +29,8 @@ class StepTotals(NamedTuple):
     samples: float = 0
     seconds: float = 0
     stall_seconds: float = 0
-    later_seconds: float = 0
-    later_compute_seconds: float = 0
+    au_seconds: float = 0  # These two cover only the steps that AU counts.
+    au_compute_seconds: float = 0
 
     @classmethod
     def of(cls, epochs: Iterable[StepLoop]) -> "StepTotals":

@@ -41,11 +41,11 @@ class PipelineStats:
     sample_bytes: int = 0
     decode_seconds: float = 0
     preprocess_seconds: float = 0
-    active_seconds: float = 0  # in which some window was being read or decoded: not a sum
-    loading: BusyClock = field(default_factory=BusyClock)  # the same, with preprocessing
-    useful_share: float = 1  # of that work. An epoch that is cut short reads more than its steps take.
+    active_seconds: float = 0  # Wall time in which at least one window was being read or decoded.
+    loading: BusyClock = field(default_factory=BusyClock)  # Wall time of reading, decoding or preprocessing.
+    useful_share: float = 1  # The share of the loaded samples that steps took. An epoch cut short has read ahead.
     core_wait_seconds: float | None = None
-    queued_seconds: float = 0  # in which some batch was ready and not yet taken: not a sum
+    queued_seconds: float = 0  # Wall time in which at least one batch lay ready in the queue.
     queue_full_seconds: float = 0
     queue_peak_bytes: int = 0
     sharing: AggregatorStats | None = None
@@ -70,12 +70,12 @@ class EpochStats(StepLoop):
     def note_arrival(self) -> None:
         if self.arrivals:
             unseen = self.off_clock_loading_seconds
-            self.arrivals.note(self.arrived_seconds + unseen, self.later_seconds + unseen, self.later_compute_seconds)
+            self.arrivals.note(self.arrived_seconds + unseen, self.au_seconds + unseen, self.au_compute_seconds)
 
     @property
     def loading_seconds(self) -> float:
         """The time that the readers needed for the samples that the steps took."""
-        if self.arrivals:
+        if self.arrivals:  # Another's loader cannot be timed from inside, so its batches' arrivals stand in.
             return self.arrivals.loading_seconds(self.compute_seconds, self.first_stall_seconds)
         return self.reading.loading.seconds_at(0) * self.reading.useful_share
 

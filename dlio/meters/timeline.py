@@ -14,7 +14,7 @@ MOST_INTERVALS = 200
 SHORTEST_SECONDS = 0.025
 _LONGEST_NAP_SECONDS = 0.25
 
-SILENT_SECONDS = 1.0  # with no answer, from which on the storage may be out
+SILENT_SECONDS = 1.0  # If no request is answered for this long, the storage may have an outage.
 MOST_SILENCES = 1000
 
 
@@ -41,9 +41,9 @@ class Point(NamedTuple):
     seconds: float = 0
     bytes_read: int = 0
     batch_seconds: float = 0  # the queue's depth, integrated
-    stepped_seconds: float = 0  # when `samples` was reached: a long step's samples are spread over its time
+    stepped_seconds: float = 0  # When the last step ended, so that a long step's samples can be spread over it.
     samples: int = 0
-    read_seconds: float = 0  # when `bytes_read` was reached: so are a long request's bytes
+    read_seconds: float = 0  # When the last request ended, so that a long request's bytes can be spread over it.
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models import in_onnx, onnx_graphs, zoo
-from dlio.models.framework_loader import FrameworkModel, for_tensorflow, for_torch
+from dlio.models.loading import FrameworkModel, for_tensorflow, for_torch
 from dlio.models.precisions import silenced
 from dlio.models.sources import ModelSource
 

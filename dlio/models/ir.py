@@ -8,7 +8,7 @@ from typing import Any
 from dlio.errors import DlioError, UsageError, gist
 from dlio.extras import need
 from dlio.models import onnx_graphs
-from dlio.models.framework_loader import one_input
+from dlio.models.loading import one_input
 from dlio.models.sources import ModelSource
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from dlio.errors import DlioError, UsageError, failed, gist
 from dlio.extras import need
-from dlio.models.framework_loader import one_input, sample_shape
+from dlio.models.loading import one_input, sample_shape
 from dlio.models.sources import ModelSource
 
 # Operators that do a network's arithmetic. Those that only handle shapes may run anywhere, in any type.

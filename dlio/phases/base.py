@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Stats = TypeVar("Stats")
 
 
-class Run:
+class RunContext:
     """One rank's view of a run."""
 
     def __init__(self, workload: Workload, cluster: Cluster, progress: Progress) -> None:
@@ -50,7 +50,7 @@ class Phase(ABC, Generic[Stats]):
     wanted or not.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunContext) -> None:
         self.run = run
 
     @property

@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 from itertools import groupby
 
 from dlio.cluster import Cluster
-from dlio.dataset.temporary import RemovalNotice
+from dlio.dataset.temporary import TemporaryMarker
 from dlio.meters.progress import SILENT, Progress
 from dlio.phases.discovery import IndexedDataset, discover
-from dlio.phases.places import data_backend, with_shared_folder
+from dlio.phases.locations import data_backend, with_shared_folder
 from dlio.storage.backend import Backend
 from dlio.workload import Workload
 
@@ -42,7 +42,7 @@ def discover_and_hold(
     def hold(splits: set[tuple[str, str]]) -> None:
         for folder, split in splits:
             with cluster.watchdog.doing(f"looking at {folder}"):
-                RemovalNotice(backend, folder, split).hold(stack)
+                TemporaryMarker(backend, folder, split).hold(stack)
 
     # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
     named = {(place, workload.dataset.split)} | _generated_splits(backend, [place, f"{place}/"])

@@ -14,7 +14,7 @@ from dlio.formats.base import FileLayout, Index, Layouts
 from dlio.formats.limits import MOST_SYNTHETIC_FILES
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import SILENT, Progress
-from dlio.phases.places import data_backend, with_shared_folder
+from dlio.phases.locations import data_backend, with_shared_folder
 from dlio.phases.resolving import (
     check_comparable,
     is_described,
@@ -122,7 +122,7 @@ def _synthetic(workload: Workload, cluster: Cluster, progress: Progress, ranks: 
 def discover(workload: Workload, cluster: Cluster, progress: Progress = SILENT, ranks: int = 0) -> IndexedDataset:
     """Index the workload's dataset, and write only to the cache of indexes. Every rank calls this.
 
-    A plan gives `ranks` of its own, and writes nothing.
+    `dlio plan` passes the number of `ranks` that it plans for, and then not even the cache is written.
     """
     find = _synthetic if workload.reader.data_loader == "synthetic" else _index
     return find(with_shared_folder(workload, cluster), cluster, progress, ranks)

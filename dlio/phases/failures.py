@@ -6,7 +6,7 @@ from contextlib import suppress
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.errors import DlioError, UsageError
-from dlio.phases.places import watching_all
+from dlio.phases.locations import watching_all
 from dlio.workload import Workload
 
 

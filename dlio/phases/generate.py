@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dlio.formats.recipe import Recipe
-from dlio.phases.base import Phase, Run
+from dlio.phases.base import Phase, RunContext
 from dlio.phases.resolving import resolve_recipe
 from dlio.results.models.generate import Generate, GeneratedSplit
 from dlio.results.models.run import RunResult
@@ -51,7 +51,7 @@ def _split(made: "Generated") -> GeneratedSplit:
 class GeneratePhase(Phase[None]):
     """Makes the files to train on, and then any to evaluate on."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._keeps = run.workload.dataset.keep_files or not run.workload.workflow.train
         self.section: Generate | None = None

@@ -10,9 +10,9 @@ from dlio.cluster import Cluster
 from dlio.errors import DlioError, failed
 from dlio.meters.trace import Trace
 from dlio.phases.darshan import Darshan, absence
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.results.models.run import RunResult
-from dlio.results.models.timeline import Profile
+from dlio.results.models.timeline import ProfilerOutput
 from dlio.results.tensorboard import write_scalars
 from dlio.storage.options import ReadOptions
 from dlio.workload import Workload
@@ -51,7 +51,7 @@ class Profilers:
         self._cluster = cluster
         self.folder = Path(workload.profiling.logdir, cluster.first(lambda: _new_folder(workload.profiling.logdir)))
         self.trace = Trace(self.folder / f"trace-rank{cluster.rank}.json", cluster)
-        self.section = Profile(folder=str(self.folder))
+        self.section = ProfilerOutput(folder=str(self.folder))
         self._darshan: Darshan | None = None
 
     def watch_reads(self, workload: Workload, paths: Paths, evaluation_files: int) -> list[str]:
@@ -67,7 +67,7 @@ class Profilers:
             warnings += filter(None, [warning])
         return warnings
 
-    def finish_trace(self, warnings: list[str]) -> Profile:
+    def finish_trace(self, warnings: list[str]) -> ProfilerOutput:
         """Join the ranks' traces, once they are closed. Here and in `finish`, what goes wrong is only a warning."""
         cluster = self._cluster
         trace = self.trace

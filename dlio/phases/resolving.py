@@ -8,7 +8,7 @@ from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
-from dlio.phases.places import data_backend, store_rules
+from dlio.phases.locations import data_backend, store_rules
 from dlio.storage.options import ReadOptions
 from dlio.units import plural
 from dlio.workload import Workload

@@ -31,7 +31,7 @@ from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.read_ahead import samples_read_ahead
 from dlio.pipeline.shuffle import ShuffleBuffer
 from dlio.storage.engines.pread import Engine
-from dlio.workload.times import Duration
+from dlio.workload.times import TimeDistribution
 
 # Reading a window should take long beside the cost of scheduling it, and less than a wait that a user would notice.
 _WINDOW_SECONDS = 0.005
@@ -114,7 +114,7 @@ class Stages:
         self._preprocessing: asyncio.Queue[tuple[list[asyncio.Future[None]], ReadyBatches] | None] = asyncio.Queue(
             _JOBS_A_THREAD * self._threads
         )
-        timing = Duration.of(settings, "reader.preprocess_time")
+        timing = TimeDistribution.of(settings, "reader.preprocess_time")
         key = prng.derive(settings.train.seed, "preprocess")
         self._preprocess_times = timing.draw(key, _PREPROCESS_TIMES) if timing.varies else np.array([timing.mean])
         self._uncollected_jobs = 0

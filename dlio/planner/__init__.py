@@ -2,17 +2,17 @@
 
 from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
-from dlio.phases.added import check_plugin_phases
 from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
 from dlio.phases.generate import checked_recipe
-from dlio.phases.places import data_backend, store_rules
+from dlio.phases.locations import data_backend, store_rules
+from dlio.phases.plugin import check_plugin_phases
 from dlio.phases.resolving import resolve_reader
 from dlio.phases.train.checks import check_counts
 from dlio.phases.train.real_step import resolve_step
-from dlio.pipeline.frameworks.unsupported import check_keys, key_warnings
+from dlio.pipeline.frameworks.checks import check_keys, key_warnings
+from dlio.planner.dataset_estimate import DatasetEstimate, estimate_dataset
 from dlio.planner.memory import Hosts, memory_warnings, plan_memory
 from dlio.planner.models import PlannedEvaluation, PlannedIo, PlannedSteps, RunPlan
-from dlio.planner.survey import Survey, survey_dataset
 from dlio.results.mlperf import size_rule, too_small
 from dlio.results.models.run import SizeRule
 from dlio.storage.options import ReadOptions
@@ -21,39 +21,39 @@ from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluatio
 from dlio.workload.keys import completed
 from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.times import Duration
+from dlio.workload.times import TimeDistribution
 from dlio.workload.unused_keys import unused_without_training
 
 __all__ = ["Hosts", "least_files_for_mlperf", "plan"]
 
 
 def _step_seconds(workload: Workload) -> float | None:
-    return None if is_real(workload) else Duration.of(workload, "train.computation_time").drawn_mean()
+    return None if is_real(workload) else TimeDistribution.of(workload, "train.computation_time").drawn_mean()
 
 
-def _steps(survey: Survey, epochs: int) -> PlannedSteps:
-    steps = epochs * survey.steps_per_epoch
-    step_seconds = _step_seconds(survey.workload)
-    epoch_samples = int(survey.rank_samples.sum())
+def _steps(estimate: DatasetEstimate, epochs: int) -> PlannedSteps:
+    steps = epochs * estimate.steps_per_epoch
+    step_seconds = _step_seconds(estimate.workload)
+    epoch_samples = int(estimate.rank_samples.sum())
     return PlannedSteps(
         epochs=epochs,
-        steps_per_epoch=survey.steps_per_epoch,
+        steps_per_epoch=estimate.steps_per_epoch,
         steps=steps,
         samples=epochs * epoch_samples,
-        samples_dropped=epochs * (survey.dataset.samples - epoch_samples),
+        samples_dropped=epochs * (estimate.dataset.samples - epoch_samples),
         compute_seconds=None if step_seconds is None else steps * step_seconds,
     )
 
 
-def _io(survey: Survey, epochs: int) -> PlannedIo:
-    reader = survey.workload.reader
+def _io(estimate: DatasetEstimate, epochs: int) -> PlannedIo:
+    reader = estimate.workload.reader
     if reader.data_loader == "synthetic":
         return PlannedIo(bytes_read=0, bytes_per_second_needed=None)
-    dataset_bytes = round(survey.dataset.bytes * survey.read_share)
-    epoch_bytes = dataset_bytes * int(survey.rank_samples.sum()) // survey.dataset.samples
+    dataset_bytes = round(estimate.dataset.bytes * estimate.read_share)
+    epoch_bytes = dataset_bytes * int(estimate.rank_samples.sum()) // estimate.dataset.samples
     reading_epochs = min(epochs, 1) if reader.read_type == "memory" else epochs
-    step_seconds = _step_seconds(survey.workload)
-    needed = epoch_bytes / survey.steps_per_epoch / step_seconds if epoch_bytes and step_seconds else None
+    step_seconds = _step_seconds(estimate.workload)
+    needed = epoch_bytes / estimate.steps_per_epoch / step_seconds if epoch_bytes and step_seconds else None
     return PlannedIo(bytes_read=reading_epochs * epoch_bytes, bytes_per_second_needed=needed)
 
 
@@ -62,10 +62,10 @@ def _add_evaluation(planned: RunPlan, workload: Workload) -> None:
     if not epochs and not (workload.workflow.generate_data and workload.dataset.num_files_eval):
         return
     with evaluating():
-        survey = survey_dataset(for_evaluation(workload), planned.ranks if epochs else 1)
-    planned.warnings += of_evaluation(survey.warnings, planned.warnings)
-    steps = _steps(survey, epochs)
-    planned.evaluation = steps.extended(PlannedEvaluation, dataset=survey.dataset, io=_io(survey, epochs))
+        estimate = estimate_dataset(for_evaluation(workload), planned.ranks if epochs else 1)
+    planned.warnings += of_evaluation(estimate.warnings, planned.warnings)
+    steps = _steps(estimate, epochs)
+    planned.evaluation = steps.extended(PlannedEvaluation, dataset=estimate.dataset, io=_io(estimate, epochs))
 
 
 def _reader_warnings(workload: Workload) -> list[str]:
@@ -82,10 +82,10 @@ def _reader_warnings(workload: Workload) -> list[str]:
     return warnings
 
 
-def _size_rule(survey: Survey, ranks: int, hosts: Hosts) -> SizeRule:
+def _size_rule(estimate: DatasetEstimate, ranks: int, hosts: Hosts) -> SizeRule:
     memory_bytes = hosts.number * hosts.memory_bytes
-    dataset = survey.dataset
-    return size_rule(survey.workload.loader_settings, ranks, memory_bytes, dataset.samples, dataset.files)
+    dataset = estimate.dataset
+    return size_rule(estimate.workload.loader_settings, ranks, memory_bytes, dataset.samples, dataset.files)
 
 
 def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
@@ -94,10 +94,10 @@ def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
         raise UsageError(
             "the size rule is for a dataset, and this workload has none. Leave out --hosts and --host-memory."
         )
-    survey = survey_dataset(workload, 1)
-    files = _size_rule(survey, ranks, hosts).least_files
+    estimate = estimate_dataset(workload, 1)
+    files = _size_rule(estimate, ranks, hosts).least_files
     keys = {"dataset.num_files_train": max(files, ranks), "reader.file_access": workload.reader.file_access}
-    enlarged = resolve_reader(completed(survey.workload, keys), ranks)
+    enlarged = resolve_reader(completed(estimate.workload, keys), ranks)
     return -(-files // ranks) * ranks if deals_files(enlarged.loader_settings, ranks) else files
 
 
@@ -114,20 +114,20 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     unused_keys = [] if workflow.train else unused_without_training(workload, store_rules(workload))
     steps_per_epoch = 0
     if workflow.train or workflow.generate_data or not runs_alone(workload):
-        survey = survey_dataset(workload, ranks)
+        estimate = estimate_dataset(workload, ranks)
         epochs = workload.train.epochs if workflow.train else 0
-        steps_per_epoch = survey.steps_per_epoch if workflow.train else 0
-        planned.warnings = survey.warnings + unused_keys + _reader_warnings(survey.workload)
-        planned.warnings += memory_warnings(survey, ranks, hosts)
-        planned.dataset = survey.dataset
-        planned.memory = plan_memory(survey, ranks, hosts)
-        planned.train = _steps(survey, epochs)
-        planned.io = _io(survey, epochs)
+        steps_per_epoch = estimate.steps_per_epoch if workflow.train else 0
+        planned.warnings = estimate.warnings + unused_keys + _reader_warnings(estimate.workload)
+        planned.warnings += memory_warnings(estimate, ranks, hosts)
+        planned.dataset = estimate.dataset
+        planned.memory = plan_memory(estimate, ranks, hosts)
+        planned.train = _steps(estimate, epochs)
+        planned.io = _io(estimate, epochs)
         _add_evaluation(planned, workload)
         if workload.metric.size_rule:
-            planned.size_rule = _size_rule(survey, ranks, hosts)
-            planned.warnings += too_small(planned.size_rule, survey.dataset.samples)
-        workload = survey.workload
+            planned.size_rule = _size_rule(estimate, ranks, hosts)
+            planned.warnings += too_small(planned.size_rule, estimate.dataset.samples)
+        workload = estimate.workload
     else:
         planned.warnings = unused_keys
     planned.checkpoint, checkpoint_warnings = plan_checkpoints(workload, ranks, steps_per_epoch)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.pipeline.pipeline import collective_groups
 from dlio.pipeline.shuffle import PINNED_PER_BYTE
 from dlio.pipeline.sizing import (
@@ -12,8 +12,8 @@ from dlio.pipeline.sizing import (
     for_all_accelerators,
     size_pipeline,
 )
+from dlio.planner.dataset_estimate import DatasetEstimate
 from dlio.planner.models import PlannedMemory
-from dlio.planner.survey import Survey
 from dlio.workload.loader_settings import resized_bytes
 
 
@@ -28,20 +28,20 @@ class Hosts(NamedTuple):
         return self.memory_bytes // -(-ranks // self.number)
 
 
-def memory_warnings(survey: Survey, ranks: int, hosts: Hosts) -> list[str]:
-    workload = survey.workload
+def memory_warnings(estimate: DatasetEstimate, ranks: int, hosts: Hosts) -> list[str]:
+    workload = estimate.workload
     if not workload.workflow.train:
         return []
-    excess = beyond_memory(workload.loader_settings, survey.sizing_inputs, hosts.memory_of_a_rank(ranks))
+    excess = beyond_memory(workload.loader_settings, estimate.sizing_inputs, hosts.memory_of_a_rank(ranks))
     return [f"A run would be refused: {excess}"] if excess else []
 
 
-def plan_memory(survey: Survey, ranks: int, hosts: Hosts) -> PlannedMemory:
-    workload = survey.workload
+def plan_memory(estimate: DatasetEstimate, ranks: int, hosts: Hosts) -> PlannedMemory:
+    workload = estimate.workload
     settings = workload.loader_settings
     reader = workload.reader
-    inputs = survey.sizing_inputs
-    samples = survey.most_rank_samples
+    inputs = estimate.sizing_inputs
+    samples = estimate.most_rank_samples
     reads = reader.data_loader != "synthetic"
     groups = collective_groups(settings, [str(rank * hosts.number // ranks) for rank in range(ranks)])
     in_rounds = 0 < len(groups) < ranks

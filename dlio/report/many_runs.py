@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from dlio.documents import Json
-from dlio.report.factors import Factors
+from dlio.report.differing_keys import DifferingKeys
 from dlio.report.formatting import FIGURES, durability, spell, title
 from dlio.report.record import RunRecord
 from dlio.report.tables import list_keys
@@ -15,7 +15,7 @@ from dlio.units import named, plural
 def many_runs(records: Sequence[RunRecord], ignored: Collection[str]) -> Json:
     """Return the variables of the template `runs.html`."""
     shown, figures = list_keys(records, ignored)
-    factors = Factors([record for record in records if record.status == "ok"], ignored)
+    factors = DifferingKeys([record for record in records if record.status == "ok"], ignored)
     axes = []
     for key in (key for key in shown if key in factors.differing):
         rest = factors.separating_keys([key])

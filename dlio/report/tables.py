@@ -8,7 +8,7 @@ from rich.cells import cell_len
 
 from dlio.documents import Model, means
 from dlio.errors import UsageError
-from dlio.report.factors import Factors
+from dlio.report.differing_keys import DifferingKeys
 from dlio.report.formatting import FIGURES, digits, durability, figure_of, printable, spell, title
 from dlio.report.record import DURABLE, RunRecord, Value, number
 from dlio.units import named, natural, plural
@@ -38,7 +38,7 @@ def pivot(
     good = [record for record in records if record.status == "ok" and any(key in record.figures for key in values)]
     if not good:
         raise UsageError(f"no run that ended well has {' or '.join(values)}. Without a table, the report lists them.")
-    factors = Factors(good, ignored)
+    factors = DifferingKeys(good, ignored)
     warnings = []
     if len(good) < len(records):
         left = plural(len(records) - len(good), "run")
@@ -80,8 +80,8 @@ def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[l
     """Return the settings that tell these runs apart, and the main figures that they have."""
     # A failed run lacks settings, which is no difference.
     good = [record for record in records if record.status == "ok"]
-    everything = Factors(records, ignored)
-    factors = Factors(good, ignored) if good[1:] else everything
+    everything = DifferingKeys(records, ignored)
+    factors = DifferingKeys(good, ignored) if good[1:] else everything
     needed = {*factors.separating_keys(everything.varied), *everything.varied} - {"path"}
     keys = [key for key in everything.differing if key in needed]
     if any(record.labels.get(DURABLE) is False for record in records):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dlio.meters.checkpoints import StepTotals, TransferStats
 from dlio.meters.network import fetched
 from dlio.meters.stats import RankStats
-from dlio.results.models.checkpoint import Checkpoints, Overlap, Restore, Stretch, Transfer
+from dlio.results.models.checkpoint import BackgroundWriteCost, Checkpoints, Restore, StepSubset, Transfer
 from dlio.results.outages import describe_outages, outages_of
 from dlio.results.spread import spread
 from dlio.units import format_bytes, plural
@@ -47,26 +47,26 @@ def _origin(parts: Sequence[TransferStats]) -> _Origin:
     return _Origin(percent, device if device or percent == 100 else None, None)
 
 
-def _stretch(ranks: Sequence[StepTotals]) -> Stretch:
+def _stretch(ranks: Sequence[StepTotals]) -> StepSubset:
     total = StepTotals(*map(sum, zip(*ranks, strict=True)))
     if not total.steps:
         total = StepTotals()  # Rounding leaves a little of a difference that should be 0.
-    later = total.later_seconds if total.later_seconds > 1e-9 else None
-    return Stretch(
+    later = total.au_seconds if total.au_seconds > 1e-9 else None
+    return StepSubset(
         steps=round(total.steps / len(ranks)),
         seconds=total.seconds / len(ranks),
         samples_per_second=_ratio(total.samples * len(ranks), total.seconds),
         stall_seconds_per_step=_ratio(total.stall_seconds, total.steps),
-        au_percent=_ratio(100 * total.later_compute_seconds, later),
+        au_percent=_ratio(100 * total.au_compute_seconds, later),
     )
 
 
-def _overlap(all_stats: Sequence[RankStats]) -> Overlap:
+def _overlap(all_stats: Sequence[RankStats]) -> BackgroundWriteCost:
     during = _stretch([stats.checkpointing.overlapped for stats in all_stats])
     between = _stretch([StepTotals.of(stats.epochs).minus(stats.checkpointing.overlapped) for stats in all_stats])
     share = _ratio(during.samples_per_second, between.samples_per_second)
     drains = [stats.checkpointing.drain_seconds for stats in all_stats]
-    return Overlap(
+    return BackgroundWriteCost(
         during_writes=during,
         between_writes=between,
         slowdown_percent=None if share is None else 100 * (1 - share),

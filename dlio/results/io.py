@@ -26,7 +26,8 @@ def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | 
     residencies = [stats.reading.residency for stats in all_stats]
     counts = [stats.device_bytes_read for stats in all_stats if stats.device_bytes_read is not None]
     device = sum(counts) if all_stats and len(counts) == len(all_stats) else None
-    written = 1 - (unwritten_share(residencies) or 0)  # The kernel makes up the rest, with no cache and no device.
+    # The holes of a sparse file read as zeros, which come from neither a cache nor a device.
+    written = 1 - (unwritten_share(residencies) or 0)
     resident = 0 if direct or file_system in OWN_CACHE else resident_share(residencies) or 0
     if file_system not in _COUNTED:  # On an overlay, say, the count is believed only if it shows the expected misses.
         missing = bytes_read * (written - resident)
@@ -70,7 +71,10 @@ def _origin(
 def io_section(
     epochs: Epochs, seconds: float, file_system: str | None, own_bytes: float, *, direct: bool, counted: bool
 ) -> Io:
-    """The mean sample takes `own_bytes` on the storage. The calls of someone else's loader are not `counted`."""
+    """Return the figures of the reading. `own_bytes` is the stored size of the mean sample.
+
+    `counted` is false for another's loader, whose requests dlio cannot see.
+    """
     all_stats = [stats for epoch in epochs for stats in epoch]
     if not counted:
         needed = own_bytes * sum(stats.samples for stats in all_stats)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.meters.model import ModelStats
-from dlio.results.models.real_step import BatchThroughput, Latency, RankModel, RealStep, TrimmedLatency
+from dlio.results.models.real_step import BatchThroughput, Latency, RankModel, RealStepFigures, TrimmedLatency
 from dlio.results.models.steps import Train
 from dlio.workload.keys.real_model import RealModelKeys
 from dlio.workload.loader_settings import LoaderSettings
@@ -38,10 +38,10 @@ def _mean_loss(losses: Iterable[float | None]) -> float | None:
 
 def real_step_section(
     keys: RealModelKeys, framework: str | None, settings: LoaderSettings, ranks: Sequence[ModelStats], train: Train
-) -> RealStep:
+) -> RealStepFigures:
     first = ranks[0]
     checksums = {stats.weights_crc for stats in ranks}
-    section = RealStep(
+    section = RealStepFigures(
         name=keys.name,
         framework=framework,
         framework_version=first.version,
@@ -80,7 +80,7 @@ def real_step_section(
     return section
 
 
-def real_step_warnings(section: RealStep, first_rank: ModelStats, train: Train) -> list[str]:
+def real_step_warnings(section: RealStepFigures, first_rank: ModelStats, train: Train) -> list[str]:
     warnings = []
     if section.latency_seconds is None and train.samples:
         warnings.append("No batch was full, so there is no latency. Use more samples or a smaller reader.batch_size.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dlio.meters.stats import EpochStats
-from dlio.results.models.steps import Epoch, Steps, Train
+from dlio.results.models.steps import Steps, Train, TrainEpoch
 from dlio.results.spread import bins, spread
 from dlio.results.time_breakdown import TimeBreakdown, utilisation_of
 
@@ -64,6 +64,6 @@ def step_figures(epochs: Epochs, *, overlap: bool, counted: bool, drain_seconds:
     each = []
     for epoch, time in zip(epochs, times, strict=True):
         rate = time.rate(sum(stats.reading.bytes_read for stats in epoch)) if counted else None
-        each.append(_steps([epoch], time).extended(Epoch, bytes_per_second=rate))
+        each.append(_steps([epoch], time).extended(TrainEpoch, bytes_per_second=rate))
     histogram = bins(stats.step_seconds for epoch in epochs for stats in epoch)
     return StepFigures(_steps(epochs, whole).extended(Train, epochs=each, step_histogram=histogram), whole)

@@ -52,14 +52,14 @@ def _add_device(storage: Storage, mount_point: str) -> None:
     storage.scheduler = scheduler[1] if scheduler else None
 
 
-class Folder(NamedTuple):
+class MountInfo(NamedTuple):
     """Where a dataset or checkpoints lie: the type of the store, and the mount if it has one."""
 
     kind: str | None
     mount: Mount | None
 
 
-def _storage(folder: Folder) -> Storage:
+def _storage(folder: MountInfo) -> Storage:
     storage = Storage(file_system=folder.kind)
     if mount := folder.mount:
         storage.mount_point = mount.point
@@ -88,7 +88,7 @@ def _gpus() -> list[Gpu] | None:
         ]
 
 
-def _this_host(name: str, data: Folder | None, checkpoints: Folder | None, affinity: set[int]) -> HostKind:
+def _this_host(name: str, data: MountInfo | None, checkpoints: MountInfo | None, affinity: set[int]) -> HostKind:
     maker_and_model = (read_text("/sys/class/dmi/id", part) for part in ("sys_vendor", "product_name"))
     return HostKind(
         hosts=[name],
@@ -139,7 +139,7 @@ def kinds_of(hosts: Iterable[HostKind]) -> list[HostKind]:
     return kinds
 
 
-def describe_system(cluster: Cluster, data: Folder | None, checkpoints: Folder | None = None) -> list[HostKind]:
+def describe_system(cluster: Cluster, data: MountInfo | None, checkpoints: MountInfo | None = None) -> list[HostKind]:
     """Return each kind of host, with the storage under two folders. Every rank calls this."""
     masks = cluster.gather(os.sched_getaffinity(0))
     affinity = {core for rank in cluster.neighbours for core in masks[rank]}

@@ -89,8 +89,8 @@ def utilisation_of(epochs: Sequence[Sequence[EpochStats]]) -> float | None:
     """Return AU as MLPerf Storage defines it, from 0 to 1. `epochs` holds, for each epoch, the counts of the ranks."""
     shares = []
     for rank in zip(*epochs, strict=True):
-        if elapsed := sum(stats.later_seconds for stats in rank):
-            shares.append(sum(stats.later_compute_seconds for stats in rank) / elapsed)
+        if elapsed := sum(stats.au_seconds for stats in rank):
+            shares.append(sum(stats.au_compute_seconds for stats in rank) / elapsed)
     return fmean(shares) if shares else None
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from dlio.meters.cache_residency import CacheResidency, resident_share
-from dlio.results.models.io import Io
 from dlio.results.outages import describe_outages
 from dlio.results.ranks import describe_straggler
 from dlio.results.verdict.evidence import MOSTLY_PERCENT, Evidence

@@ -11,8 +11,8 @@ from dlio.documents import Json, Model, means
 from dlio.errors import UsageError
 from dlio.meters.progress import Progress
 from dlio.phases.train.real_step import resolve_step
-from dlio.results.models.real_step import Latency, RealStep
-from dlio.runner import Job
+from dlio.results.models.real_step import Latency, RealStepFigures
+from dlio.runner import Runner
 from dlio.workload import Parameters, Workload
 from dlio.workload.evaluation import evaluated_epochs
 from dlio.workload.keys import changed, completed, value_of, with_defaults
@@ -39,14 +39,14 @@ class Calibration(Model):
     input: Literal["files", "synthetic"] = means("What the step was timed on.")
     ranks: int = means("That stepped together.")
     steps: int = means("That were timed.")
-    model: RealStep = means("What ran, and how fast.")
+    model: RealStepFigures = means("What ran, and how fast.")
     workload: Json = means("The keys of the workload that emulates it, without those at their defaults.")
     warnings: list[str] = means("What to know before trusting the times.")
     output: str | None = means("The file that the workload was written to.", default=None)
 
 
 class _Timing(NamedTuple):
-    model: RealStep
+    model: RealStepFigures
     latency: Latency
     steps: int
     warnings: list[str]
@@ -74,7 +74,7 @@ def _on_synthetic_input(workload: Workload, steps: int, ranks: int) -> Workload:
 def _timed(workload: Workload, cluster: Cluster, progress: Progress) -> _Timing:
     with ExitStack() as stack:
         folder = cluster.first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
-        result = Job(completed(workload, {"output.folder": folder}), cluster, progress).execute()
+        result = Runner(completed(workload, {"output.folder": folder}), cluster, progress).execute()
     assert result.model
     assert result.train
     if not result.model.latency_seconds:

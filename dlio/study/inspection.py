@@ -18,7 +18,7 @@ from dlio.formats.base import Description, Index, examples
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.phases.discovery import IndexedDataset, discover
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import IMAGES

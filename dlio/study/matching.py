@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from dlio.documents import Model, means
-from dlio.report.factors import Factors
+from dlio.report.differing_keys import DifferingKeys
 from dlio.report.record import RunRecord, Value, number
 
 _ALWAYS_IGNORED = ("host", "train.seed")  # Runs that differ only in these are repeats.
@@ -44,7 +44,7 @@ def match(a: Sequence[RunRecord], b: Sequence[RunRecord], ignored: Collection[st
 
     A key that has one value in A and one in B is the change under test, and so plays no part.
     """
-    sides = [Factors(side, (*_ALWAYS_IGNORED, *ignored)) for side in (a, b)]
+    sides = [DifferingKeys(side, (*_ALWAYS_IGNORED, *ignored)) for side in (a, b)]
     keys = list(dict.fromkeys(key for side in sides for key in side.varied))
     for side in sides:
         keys += side.separating_keys(keys)

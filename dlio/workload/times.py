@@ -22,14 +22,14 @@ PART_KEYS = {f"{time}.{part}" for time in TIMES for parts in _PARAMETERS.values(
 _SET_BY_THE_MEAN = ("exponential", "poisson")
 
 
-class Duration(NamedTuple):
+class TimeDistribution(NamedTuple):
     mean: float
     stdev: float
     distribution: str
     shape: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, settings: Section, time: str) -> "Duration":
+    def of(cls, settings: Section, time: str) -> "TimeDistribution":
         mean, stdev, distribution = (value_of(settings, time + suffix) for suffix in ("", "_stdev", "_distribution"))
         shape = value_of(settings, f"{time}_shape") if time == TIMES[0] else ()
         return cls(mean, stdev, "normal" if shape else distribution, shape)
@@ -66,7 +66,7 @@ class Duration(NamedTuple):
 
 
 def unused_key_rules(settings: Section, time: str) -> list[UnusedKeyRule]:
-    timing = Duration.of(settings, time)
+    timing = TimeDistribution.of(settings, time)
     stdev = f"{time}_stdev"
     distribution = f"{time}_distribution"
     shape = (f"{time}_shape",) * bool(timing.shape)

@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from dlio.documents import Model, means
-from dlio.phases.added import AddedPhase
+from dlio.phases.plugin import PluginPhase
 from dlio.storage import open_backend
 from dlio.workload.keys import Section, declare
 
@@ -19,7 +19,7 @@ class Listing(Model):
     seconds: float = means("The time of the slowest rank.")
 
 
-class ListingPhase(AddedPhase):
+class ListingPhase(PluginPhase):
     keys_class = ListingKeys
     entries = 0
     seconds = 0.0

@@ -10,7 +10,7 @@ import dlio
 from dlio.cluster import Cluster
 from dlio.compute.real import ModelSession
 from dlio.compute.selection import device_of
-from dlio.models.framework_loader import for_torch
+from dlio.models.loading import for_torch
 from dlio.models.sources import source_of
 from dlio.phases.train.real_step import executor_options
 from dlio.planner import Hosts, plan

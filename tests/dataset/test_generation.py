@@ -17,7 +17,7 @@ import dlio
 from dlio.cluster import Cluster
 from dlio.dataset import manifest
 from dlio.dataset.generation import generated
-from dlio.dataset.output_folder import OutputFolder
+from dlio.dataset.generation_folder import GenerationFolder
 from dlio.meters.progress import SILENT
 from dlio.storage.file_system.backend import FileSystem
 from tests.support import (
@@ -311,16 +311,16 @@ def test_a_dataset_that_another_run_finishes_meanwhile_is_reused_and_not_removed
     if stale_manifest:
         generate()
         shutil.rmtree("data/train")
-    mark = OutputFolder._mark
+    mark = GenerationFolder._mark
     made = {}
 
     def mark_after_another_run(folder):
-        monkeypatch.setattr(OutputFolder, "_mark", mark)
+        monkeypatch.setattr(GenerationFolder, "_mark", mark)
         generate()
         made.update(tree("data"))
         mark(folder)
 
-    monkeypatch.setattr(OutputFolder, "_mark", mark_after_another_run)
+    monkeypatch.setattr(GenerationFolder, "_mark", mark_after_another_run)
     keys = {"format": "tfrecord", "num_files_train": 2, "num_samples_per_file": 5, "record_length_bytes": 300}
     assert run(workflow={"generate_data": True}, dataset=keys | {"keep_files": False})["train"]["samples"] == 10
     assert tree("data") == made

@@ -8,7 +8,7 @@ import dlio
 from dlio.cli.run_summary import _profile_rows
 from dlio.phases.profiling import _blind_spot
 from dlio.results.models.io import Io
-from dlio.results.models.timeline import DarshanCounts, Profile
+from dlio.results.models.timeline import DarshanCounts, ProfilerOutput
 from tests.support import answer, command, generate, run, workload
 
 ON = {"profiling": True}
@@ -112,7 +112,7 @@ def test_what_darshan_cannot_see(sections, unseen):
 )
 def test_darshan_s_count_stands_beside_ours(io, ours):
     rows = list(
-        _profile_rows(Profile(folder="logs", darshan=DarshanCounts(logs=[], bytes_read=1000, reads=2)), Io(**io))
+        _profile_rows(ProfilerOutput(folder="logs", darshan=DarshanCounts(logs=[], bytes_read=1000, reads=2)), Io(**io))
     )
     assert rows == [("Darshan", f"counts 1,000 bytes in 2 reads; dlio {ours}")]
 

@@ -11,14 +11,14 @@ import pytest
 from dlio.cluster import Cluster
 from dlio.compat.dlbs.sys_info import inventory
 from dlio.errors import UsageError
-from dlio.phases.places import described_folders
+from dlio.phases.locations import used_mounts
 from dlio.results.models.system import HostKind
 from dlio.results.system import describe_system, kinds_of
 from tests.support import answer, command, error_of, generate, run, workload
 
 
 def described(folder):
-    (kind,) = describe_system(Cluster(), *described_folders(workload(folder)))
+    (kind,) = describe_system(Cluster(), *used_mounts(workload(folder)))
     return kind
 
 

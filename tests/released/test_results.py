@@ -7,7 +7,7 @@ from statistics import geometric_mean, mean
 import pytest
 
 import dlio
-from dlio.results.loading import load_result
+from dlio.results.loading import load_result, parse_result
 from tests.released.stored import DATA, copy, document, state
 from tests.support import answer, command, this_process
 
@@ -50,6 +50,14 @@ def test_each_opens_with_every_value_that_it_holds(path):
         return {key: value for name, part in parts for key, value in values(part, (*place, name)).items()}
 
     assert values(document(path)).items() <= values(load_result(path).to_json()).items()
+
+
+@pytest.mark.parametrize(("file_system", "durable"), [("ext4", True), ("tmpfs", False)])
+def test_its_checkpoints_were_durable_only_on_a_device(file_system, durable):
+    stored = document("results/full/result.json")
+    stored["workload"]["checkpoint"]["fsync"] = True
+    stored["system"][0]["checkpoints"]["file_system"] = file_system
+    assert parse_result(stored, Path("result.json")).checkpoint.durable is durable
 
 
 def test_each_run_is_reported_once_with_its_figures():

@@ -8,7 +8,7 @@ import pytest
 from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.errors import UsageError
 from dlio.report import discovery
-from dlio.report.factors import Factors
+from dlio.report.differing_keys import DifferingKeys
 from dlio.report.results import from_result
 from dlio.results.loading import parse_result
 from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, write
@@ -121,4 +121,4 @@ def test_a_result_of_release_0_1_0_is_a_repeat_of_a_later_one():
     del earlier["system"][0]["installed_memory_bytes"], earlier["system"][0]["cpu"]["usable_threads"]
     del earlier["workload"]["checkpoint"]["odirect"]
     path = Path("result.json")
-    assert not Factors([from_result(path, parse_result(one, path)) for one in (earlier, later)], []).differing
+    assert not DifferingKeys([from_result(path, parse_result(one, path)) for one in (earlier, later)], []).differing

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dlio.errors import UsageError
-from dlio.report.factors import Factors
+from dlio.report.differing_keys import DifferingKeys
 from dlio.report.key_lookup import full_key
 from dlio.report.record import RunRecord
 from tests.report.support import changed, dlbs_log, report, reported, write
@@ -101,8 +101,8 @@ def test_ignoring_a_sweep_s_variable_ignores_what_follows_from_it():
         return RunRecord("", "ok", settings, labels={"sweep.folder": "sweep"}, varied=["format", "threads"])
 
     records = [record(name, threads) for name in ("npz", "csv") for threads in (1, 2)]
-    assert Factors(records, ["format"]).separating_keys([]) == ["threads"]
-    assert Factors([*records, record("csv", 3, "b")], ["format", "threads"]).separating_keys([]) == ["host"]
+    assert DifferingKeys(records, ["format"]).separating_keys([]) == ["threads"]
+    assert DifferingKeys([*records, record("csv", 3, "b")], ["format", "threads"]).separating_keys([]) == ["host"]
 
 
 def test_the_answer_of_a_capacity_search_is_named():

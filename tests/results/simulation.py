@@ -15,7 +15,7 @@ from dlio.meters.busy_clock import BusyClock
 from dlio.meters.checkpoints import TransferStats
 from dlio.meters.progress import SILENT
 from dlio.pipeline.pipeline import Pipeline
-from dlio.runner import Job
+from dlio.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def simulate(monkeypatch, workload, world):
     def run_rank(rank):
         clock.rank = rank
         try:
-            job = Job(workload, ThreadRank(rank, slots, barrier, clock), SILENT, companions=companions)
+            job = Runner(workload, ThreadRank(rank, slots, barrier, clock), SILENT, companions=companions)
             return job.execute().to_json(), clock.now
         except BaseException:
             barrier.abort()

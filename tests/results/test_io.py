@@ -164,6 +164,12 @@ def test_read_amplification():
     assert not warned(whole, "Read amplification")
 
 
+def test_no_advice_names_a_key_that_is_set_already():
+    generate("npy", 1, 3000, 500)
+    direct = run(reader={"odirect": True, "sample_shuffle": "seed"})
+    assert not warned(direct, "reader.odirect=true")
+
+
 def test_opens_and_reads_have_their_times(engine):
     generate("npz", 20, 1)
     io = run(storage={"engine": engine, "added_latency": 0.002}, train={"computation_time": 0.005})["io"]

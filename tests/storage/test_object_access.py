@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import dlio
-from dlio.phases.places import with_endpoints
+from dlio.phases.locations import with_endpoints
 from dlio.storage import open_backend
 from tests import support
 from tests.phases.checkpoint.support import keys_for, plain

@@ -7,7 +7,7 @@ import dlio
 from dlio.cluster import Cluster
 from dlio.meters.progress import SILENT
 from dlio.study.calibration import calibrate
-from dlio.workload.times import Duration
+from dlio.workload.times import TimeDistribution
 from tests.support import answer, error_of, generate, this_process, tree
 
 
@@ -17,7 +17,7 @@ def test_the_written_workload_draws_the_measured_times_and_needs_no_framework(tm
     words = ["resnet50_h100", "framework=pytorch", "reader.batch_size=2", *keys, "--steps", 30]
     found = answer("calibrate", *words, via=this_process)
     assert (found["input"], found["steps"], list(tree())) == ("synthetic", 30, ["calibrated.yaml"])
-    times = Duration.of(dlio.load_workload("calibrated.yaml"), "train.computation_time").draw(1, 30)
+    times = TimeDistribution.of(dlio.load_workload("calibrated.yaml"), "train.computation_time").draw(1, 30)
     assert sorted(times) == pytest.approx(found["model"]["latency_profile"], rel=1e-3)
     assert times.mean() == pytest.approx(found["model"]["latency_seconds"]["mean"], rel=1e-3)
     Path("torch.py").write_text("raise ImportError")
@@ -40,6 +40,6 @@ def test_a_dataset_that_is_here_is_used_and_an_evaluation_is_timed_too():
 
 def test_a_shape_is_fitted_to_the_mean_and_the_deviation():
     keys = {"computation_time": 10, "computation_time_stdev": 2, "computation_time_shape": [1, 1, 1, 1, 6]}
-    times = Duration.of(dlio.load_workload(None, {"train": keys}), "train.computation_time").draw(0, 500)
+    times = TimeDistribution.of(dlio.load_workload(None, {"train": keys}), "train.computation_time").draw(0, 500)
     assert np.sort(times.reshape(100, 5)).tolist() == [[9, 9, 9, 9, 14]] * 100
     assert len(set(times.reshape(100, 5).argmax(1))) == 5

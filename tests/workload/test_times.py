@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import norm
 
 import dlio
-from dlio.workload.times import TIMES, Duration
+from dlio.workload.times import TIMES, TimeDistribution
 from tests.support import generate, run
 
 DRAWN_BY_NUMPY = [
@@ -19,7 +19,7 @@ DRAWN_BY_NUMPY = [
 
 
 def timing(source, overrides=None, time="train.computation_time"):
-    return Duration.of(dlio.load_workload(source, overrides), time)
+    return TimeDistribution.of(dlio.load_workload(source, overrides), time)
 
 
 @pytest.mark.parametrize("time", TIMES)
@@ -34,13 +34,15 @@ def test_a_distribution_draws_what_numpy_draws_from_its_parameters(time, written
 def test_overrides_change_a_part_or_replace_the_whole():
     Path("w.yaml").write_text("train:\n  computation_time: {type: gamma, shape: 4, scale: 0.5}\n")
     Path("plain.yaml").write_text("train: {computation_time: 3, computation_time_stdev: 0.5}\n")
-    assert timing("w.yaml") == Duration(2, 1, "gamma")
-    assert timing("w.yaml", {"train.computation_time.shape": "16"}) == Duration(8, 2, "gamma")
-    assert timing("w.yaml", {"train.computation_time": 0.1}) == Duration(0.1, 0, "normal")
-    assert timing("w.yaml", {"train.computation_time.type": "exponential"}) == Duration(0.5, 0, "exponential")
-    assert timing("plain.yaml", {"train.computation_time.stdev": 1}) == Duration(3, 1, "normal")
-    assert timing("plain.yaml", {"train.computation_time.mean": 1}) == Duration(1, 0.5, "normal")
-    assert timing("plain.yaml", {"train.computation_time": {"type": "poisson", "lam": 2}}) == Duration(2, 0, "poisson")
+    assert timing("w.yaml") == TimeDistribution(2, 1, "gamma")
+    assert timing("w.yaml", {"train.computation_time.shape": "16"}) == TimeDistribution(8, 2, "gamma")
+    assert timing("w.yaml", {"train.computation_time": 0.1}) == TimeDistribution(0.1, 0, "normal")
+    assert timing("w.yaml", {"train.computation_time.type": "exponential"}) == TimeDistribution(0.5, 0, "exponential")
+    assert timing("plain.yaml", {"train.computation_time.stdev": 1}) == TimeDistribution(3, 1, "normal")
+    assert timing("plain.yaml", {"train.computation_time.mean": 1}) == TimeDistribution(1, 0.5, "normal")
+    assert timing("plain.yaml", {"train.computation_time": {"type": "poisson", "lam": 2}}) == TimeDistribution(
+        2, 0, "poisson"
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_overrides_change_a_part_or_replace_the_whole():
 )
 def test_an_override_wins_however_the_file_spells_the_time(written, key, value, expected):
     Path("w.yaml").write_text(f"train: {{{written}}}\n")
-    assert timing("w.yaml", {f"train.computation_time{key}": value}) == Duration(*expected)
+    assert timing("w.yaml", {f"train.computation_time{key}": value}) == TimeDistribution(*expected)
 
 
 @pytest.mark.parametrize(
@@ -89,5 +91,7 @@ def test_steps_and_preprocessing_take_at_least_what_is_drawn():
 
 
 def test_the_drawn_mean_counts_draws_below_0_as_0():
-    assert Duration(2, 6, "normal").drawn_mean() == pytest.approx(2 * norm.cdf(1 / 3) + 6 * norm.pdf(1 / 3), rel=0.005)
-    assert Duration(2, 0.1, "normal").drawn_mean() == 2
+    assert TimeDistribution(2, 6, "normal").drawn_mean() == pytest.approx(
+        2 * norm.cdf(1 / 3) + 6 * norm.pdf(1 / 3), rel=0.005
+    )
+    assert TimeDistribution(2, 0.1, "normal").drawn_mean() == 2

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.dataset.listing import list_files
 from dlio.errors import UsageError
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.workload import Parameters, Workload, load_workload
 
 

@@ -11,7 +11,7 @@ from dlio.meters.sysfs import proc_fields
 from dlio.results.models.checkpoint import Checkpoints
 from dlio.results.models.io import DatasetSize
 from dlio.results.models.run import RunResult
-from dlio.results.models.steps import Epoch, Train
+from dlio.results.models.steps import Train, TrainEpoch
 from dlio.results.system import each_host
 
 _MIB = 2**20
@@ -30,7 +30,7 @@ def _expectation(phase: Train, keys: Json) -> str | None:
     return "success" if phase.au_percent >= 100 * keys["metric"]["au"] else "fail"
 
 
-def _io_rate(epoch: Epoch, dataset: DatasetSize, keys: Json) -> float | None:
+def _io_rate(epoch: TrainEpoch, dataset: DatasetSize, keys: Json) -> float | None:
     """DLIO multiplies samples by their size. That is too much where they are compressed, kept or partly read."""
     if (samples := epoch.samples_per_second) is None:
         return None

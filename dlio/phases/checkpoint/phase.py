@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from dlio.meters.stats import RankStats
-from dlio.phases.base import Phase, Run
+from dlio.phases.base import Phase, RunContext
 from dlio.phases.checkpoint.schedule import due_steps
 from dlio.phases.pause import Pause
 from dlio.results.checkpoints import checkpoint_section, checkpoint_warnings
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class CheckpointPhase(Phase[RankStats]):
     """Its own `work` is what follows any training: the writes of a run without it, and then the restores."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._checkpointer: Checkpointer | None = None
         self.expected_steps: int | None = None  # in an epoch, where the training knows that before its dataset exists

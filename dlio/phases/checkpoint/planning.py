@@ -11,7 +11,7 @@ from dlio.phases.checkpoint.layout import MLPERF, CheckpointLayout
 from dlio.phases.checkpoint.restore import find_stored
 from dlio.phases.checkpoint.schedule import all_due, moment_of
 from dlio.phases.checkpoint.store import CheckpointStore, read_options, write_options
-from dlio.phases.places import checkpoint_backend
+from dlio.phases.locations import checkpoint_backend
 from dlio.resources import available_memory_bytes
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload

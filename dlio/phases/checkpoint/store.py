@@ -10,7 +10,7 @@ from dlio.errors import DlioError, PeerRankError
 from dlio.phases.checkpoint import no_model
 from dlio.phases.checkpoint.record import NO_MODEL, RECORD, CheckpointRecord
 from dlio.phases.checkpoint.schedule import NAME, NAME_PREFIX
-from dlio.phases.places import checkpoint_backend
+from dlio.phases.locations import checkpoint_backend
 from dlio.storage.engines.pread import Engine
 from dlio.storage.engines.writing import Target, WriteEngine, Wrote
 from dlio.storage.options import ReadOptions, WriteOptions

@@ -7,9 +7,9 @@ from dlio.cluster import Cluster
 from dlio.dataset.order import dealt, delivered, steps_for
 from dlio.errors import UsageError
 from dlio.phases.generate import checked_recipe
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.phases.resolving import check_comparable, resolve_recipe
-from dlio.pipeline.frameworks.unsupported import check_keys, check_packages
+from dlio.pipeline.frameworks.checks import check_keys, check_packages
 from dlio.pipeline.pipeline import check_host_support
 from dlio.pipeline.sizing import SizingInputs, beyond_memory, for_all_accelerators, memory_share
 from dlio.workload import Workload
@@ -26,7 +26,7 @@ def check_counts(workload: Workload) -> None:
             f"train.epochs is {workload.train.epochs:,}, beyond the limit of {MOST_EPOCHS:,}. "
             "Ask for fewer epochs of a larger dataset."
         )
-    for_all_accelerators(workload.loader_settings)
+    for_all_accelerators(workload.loader_settings)  # It refuses too many threads for a rank.
 
 
 def check_reading(workload: Workload, hosts: Sequence[str]) -> None:

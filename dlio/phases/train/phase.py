@@ -5,13 +5,13 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from dlio.meters.stats import RankStats, peak_rss_bytes
-from dlio.phases.base import Phase, Run
+from dlio.phases.base import Phase, RunContext
 from dlio.phases.checkpoint.phase import CheckpointPhase
 from dlio.phases.dataset_lease import discover_and_hold
 from dlio.phases.discovery import IndexedDataset
 from dlio.phases.train.checks import check_counts, check_dataset_to_come, check_reading
+from dlio.phases.train.epoch_runner import EpochRunner
 from dlio.phases.train.loop import Loop
-from dlio.phases.train.training import Training
 from dlio.results.io import collective_section
 from dlio.results.mlperf import size_rule, too_small
 from dlio.results.models.io import Mpiio
@@ -35,13 +35,13 @@ if TYPE_CHECKING:
 class TrainPhase(Phase[RankStats]):
     """Finds the dataset, unless it is given one that is `found` already, and takes the epochs."""
 
-    def __init__(self, run: Run, checkpoints: CheckpointPhase, found: IndexedDataset | None = None) -> None:
+    def __init__(self, run: RunContext, checkpoints: CheckpointPhase, found: IndexedDataset | None = None) -> None:
         super().__init__(run)
         self._checkpoints = checkpoints
         self._found = found
         self._model: ModelSession | None = None
-        self._training = Training(run, run.workload, run.stats.epochs)
-        self._evaluation: Training | None = None
+        self._training = EpochRunner(run, run.workload, run.stats.epochs)
+        self._evaluation: EpochRunner | None = None
         self._size_rule: SizeRule | None = None
 
     @property
@@ -68,7 +68,7 @@ class TrainPhase(Phase[RankStats]):
             self._model = run.stack.enter_context(closing(ModelSession(executor_options(run.workload, run.cluster))))
             run.stats.model = self._model.stats
 
-    def _discover(self, training: Training) -> IndexedDataset:
+    def _discover(self, training: EpochRunner) -> IndexedDataset:
         return discover_and_hold(training.workload, self.run.cluster, self.run.stack, self.run.progress)
 
     def _open_training(self) -> None:
@@ -89,7 +89,7 @@ class TrainPhase(Phase[RankStats]):
 
     def _open_evaluation(self) -> None:
         run = self.run
-        evaluation = Training(run, for_evaluation(run.workload), run.stats.evaluations)
+        evaluation = EpochRunner(run, for_evaluation(run.workload), run.stats.evaluations)
         with evaluating():
             evaluation.open(self._discover(evaluation), self._model)
         self._evaluation = evaluation
@@ -151,13 +151,13 @@ class TrainPhase(Phase[RankStats]):
             result.warnings += real_step_warnings(result.model, models[0], train)
 
     def _report_ways_of_reading(self, result: RunResult, ranks: Sequence[RankStats]) -> None:
-        pool = self._training.pool
+        pipeline = self._training.own_pipeline
         epochs = [epoch for rank in ranks for epoch in rank.epochs]
-        if pool and pool.groups:
-            result.collective = collective_section(pool.groups, pool.readers, epochs)
+        if pipeline and pipeline.groups:
+            result.collective = collective_section(pipeline.groups, pipeline.readers, epochs)
         if self._training.workload.storage.engine == "mpiio":
             hints = next((epoch.reading.hints for epoch in epochs if epoch.reading.hints is not None), None)
-            result.mpiio = Mpiio(collective=bool(pool and pool.shares_a_file), hints=hints)
+            result.mpiio = Mpiio(collective=bool(pipeline and pipeline.shares_a_file), hints=hints)
 
     def report(self, result: RunResult, ranks: Sequence[RankStats] | None) -> None:
         training = self._training
@@ -179,7 +179,7 @@ class TrainPhase(Phase[RankStats]):
         self._report_ways_of_reading(result, ranks)
         if not steps.train.samples:
             return
-        sizing = training.pool.sizing if training.pool else None
+        sizing = training.own_pipeline.sizing if training.own_pipeline else None
         evidence = Evidence(
             settings=workload.loader_settings,
             metric=workload.metric,

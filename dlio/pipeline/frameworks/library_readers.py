@@ -13,7 +13,7 @@ from dlio.dataset.discovery import Dataset
 from dlio.errors import DlioError
 from dlio.formats import images, indexed_binary
 from dlio.formats.base import FileLayout, choose_key, examples
-from dlio.pipeline.frameworks.unsupported import LIBRARIES, refusal
+from dlio.pipeline.frameworks.checks import LIBRARIES, refusal
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
 
 _PANDAS_CODECS = {"deflate": "zip", "stored": "zip"}

@@ -9,9 +9,9 @@ import numpy as np
 from dlio.cluster import Cluster
 from dlio.dataset.discovery import Dataset
 from dlio.dataset.order import Sampler
+from dlio.pipeline.frameworks.checks import check_keys, check_packages, refusal
 from dlio.pipeline.frameworks.epoch import Batches, FrameworkEpoch
 from dlio.pipeline.frameworks.library_readers import LibraryReader
-from dlio.pipeline.frameworks.unsupported import check_keys, check_packages, refusal
 from dlio.pipeline.pipeline import Pipeline, prepare_cache
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import for_all_accelerators

@@ -15,9 +15,9 @@ from dlio._native.columns import Bytes
 from dlio.dataset.order import Sampler
 from dlio.errors import DlioError
 from dlio.formats.base import BLOCK_BYTES, Index
+from dlio.pipeline.frameworks.checks import refusal
 from dlio.pipeline.frameworks.epoch import Batches, FrameworkBatch
 from dlio.pipeline.frameworks.library_readers import LibraryReader, sample_bytes
-from dlio.pipeline.frameworks.unsupported import refusal
 from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 _COMPRESSIONS = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}

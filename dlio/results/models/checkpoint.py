@@ -21,7 +21,7 @@ class Restore(Transfer):
     network_bytes_read: int | None = means("The bytes that the hosts fetched from a network mount.", default=None)
 
 
-class Stretch(Model):
+class StepSubset(Model):
     """Some of the steps of a training with asynchronous checkpoints."""
 
     steps: int = means("The number of these steps, as a mean over ranks.")
@@ -31,11 +31,11 @@ class Stretch(Model):
     au_percent: float | None = means("Their AU.")
 
 
-class Overlap(Model):
+class BackgroundWriteCost(Model):
     """What writing in the background cost the training."""
 
-    during_writes: Stretch = means("The steps that ran beside a write.")
-    between_writes: Stretch = means("The steps that ran while nothing was being written.")
+    during_writes: StepSubset = means("The steps that ran beside a write.")
+    between_writes: StepSubset = means("The steps that ran while nothing was being written.")
     slowdown_percent: float | None = means("How much lower the samples a second were during writes.")
     drain_seconds: float | None = means("The wait for the last write after training ended.")
 
@@ -73,7 +73,9 @@ class Checkpoints(Model):
     blocked_seconds: float | None = means(
         "How long training stood still. With `asynchronous.drain_seconds` it makes `train.checkpoint_seconds`."
     )
-    asynchronous: Overlap | None = means("What the writes cost the training, with `checkpoint.asynchronous`.")
+    asynchronous: BackgroundWriteCost | None = means(
+        "What the writes cost the training, with `checkpoint.asynchronous`."
+    )
     removed: int = means("Checkpoints that `checkpoint.keep_last` removed.")
     remove_seconds: float | None = means("The time to remove old and replaced checkpoints.")
     retries: int = means("Requests to an object store that were made again.")

@@ -40,7 +40,7 @@ class RankModel(Model):
     weights_crc32: int | None = means("The checksum of its trainable weights at the end.")
 
 
-class RealStep(Model):
+class RealStepFigures(Model):
     """What ran, and how fast."""
 
     name: str | None = means("The workload's `model.name`.")

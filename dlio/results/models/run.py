@@ -7,10 +7,10 @@ from dlio.documents import Json, Model, means
 from dlio.results.models.checkpoint import Checkpoints
 from dlio.results.models.generate import Generate
 from dlio.results.models.io import Collective, DatasetSize, Indexing, Io, Mpiio
-from dlio.results.models.real_step import RealStep
-from dlio.results.models.steps import Epoch, Train
+from dlio.results.models.real_step import RealStepFigures
+from dlio.results.models.steps import Train, TrainEpoch
 from dlio.results.models.system import HostKind, HostMonitor
-from dlio.results.models.timeline import Profile, Timeline
+from dlio.results.models.timeline import ProfilerOutput, Timeline
 
 SCHEMA = 1
 
@@ -18,7 +18,7 @@ Bound = Literal["compute", "checkpoint", "storage", "client", "sync"]
 Status = Literal["ok", "failed", "interrupted"]
 
 
-class EvaluationEpoch(Epoch):
+class EvaluationEpoch(TrainEpoch):
     """One evaluation."""
 
     after_epoch: int = means("The epoch of training, counted from 1, that it followed.")
@@ -123,7 +123,7 @@ class RunResult(Outcome):
     train: Train | None = means("The steps of training.", default=None)
     io: Io | None = means("The reading for those steps.", default=None)
     timeline: Timeline | None = means("Throughput and the queue's depth over time.", default=None)
-    model: RealStep | None = means("The figures of a [real step](real-steps.md).", default=None)
+    model: RealStepFigures | None = means("The figures of a [real step](real-steps.md).", default=None)
     evaluation: Evaluation | None = means("The evaluations, with `workflow.evaluation`.", default=None)
     size_rule: SizeRule | None = means("MLPerf's rule for the dataset's size, with `metric.size_rule`.", default=None)
     collective: Collective | None = means("The groups' reads, with `reader.file_access=collective`.", default=None)
@@ -132,7 +132,7 @@ class RunResult(Outcome):
     phases: dict[str, Json] = means("The part of each phase that another package adds, by its name.", factory=dict)
     system: list[HostKind] = means("Each kind of host.", factory=list)
     monitor: list[HostMonitor] | None = means("Each host over time, with `monitor.frequency`.", default=None)
-    profile: Profile | None = means("What [`workflow.profiling`](profiling.md) left.", default=None)
+    profile: ProfilerOutput | None = means("What [`workflow.profiling`](profiling.md) left.", default=None)
     per_rank: list[Rank] | None = means("Each rank.", default=None)
     straggler: Straggler | None = means("The rank that the others waited for.", default=None)
     warnings: list[str] = means("What to know before trusting the figures.", factory=list)
@@ -143,5 +143,5 @@ class GenerateResult(Outcome):
     """What `dlio generate --json` prints."""
 
     generate: Generate | None = means("What was made or reused.")
-    profile: Profile | None = means("What `workflow.profiling` left.", default=None)
+    profile: ProfilerOutput | None = means("What `workflow.profiling` left.", default=None)
     warnings: list[str] = means("Keys that had no effect, and the like.")

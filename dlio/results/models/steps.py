@@ -73,7 +73,7 @@ class Steps(Times):
     empty_steps: int = means("Steps, over all ranks, in which a rank had no batch.")
 
 
-class Epoch(Steps):
+class TrainEpoch(Steps):
     """One epoch."""
 
     bytes_per_second: float | None = means("The rate of reading in this epoch.")
@@ -82,7 +82,7 @@ class Epoch(Steps):
 class Train(Steps):
     """All epochs of training."""
 
-    epochs: Sequence[Epoch] = means("Each epoch by itself.")
+    epochs: Sequence[TrainEpoch] = means("Each epoch by itself.")
     step_histogram: HistogramBins = means(
         "The steps' times as `[from, to, count]` in seconds. A power of two has four bins, and empty ones are left "
         "out.",

@@ -47,7 +47,7 @@ class DarshanCounts(Model):
     metadata_seconds: float | None = means("`POSIX_F_META_TIME`.", default=None)
 
 
-class Profile(Model):
+class ProfilerOutput(Model):
     """What `workflow.profiling` left."""
 
     folder: str = means("This run's folder, below `profiling.logdir`.")

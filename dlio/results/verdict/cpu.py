@@ -55,7 +55,7 @@ def spinning(run: Evidence) -> str | None:
 def late_steps(run: Evidence) -> str | None:
     """One rank's late step holds up all the others, so the latest rank counts."""
     latest = max(run.ranks, key=lambda rank: rank.late_seconds or 0)
-    if (latest.late_seconds or 0) <= max(2 * run.losses.data_seconds, run.losses.rank_seconds / 2):
+    if (latest.late_seconds or 0) <= max(2 * run.idle.data_seconds, run.idle.rank_seconds / 2):
         return None
     cause = crowding(run, latest) or (
         f"On {latest.host} they waited for a core or for the loader's threads, or the process was suspended. "
@@ -67,14 +67,14 @@ def late_steps(run: Evidence) -> str | None:
 def starved_readers(run: Evidence) -> str | None:
     """A reader that waits for a core looks like a slow read. The kernel knows better, where dlio has the threads."""
     frozen = max(run.ranks, key=lambda rank: rank.suspended_seconds)
-    if frozen.suspended_seconds > run.losses.data_seconds / 2:
+    if frozen.suspended_seconds > run.idle.data_seconds / 2:
         return f"The process on {frozen.host} did not run for {format_seconds(frozen.suspended_seconds)}."
     if any(rank.core_wait_seconds is None for rank in run.ranks):
         return crowding(run)
     rank = max(run.ranks, key=lambda rank: rank.core_wait_seconds or 0)
     waited = rank.core_wait_seconds or 0
     crowded = crowding(run, rank)
-    if run.time.seconds < BRIEF_SECONDS or waited <= run.losses.data_seconds / (4 if crowded else 2):
+    if run.time.seconds < BRIEF_SECONDS or waited <= run.idle.data_seconds / (4 if crowded else 2):
         return None
     cause = crowded or f"The ranks on {rank.host} may use {_cores(rank)}: give them more, or an idle host."
     return f"A reader waited for a core for {format_seconds(waited)}. {cause}"

@@ -41,8 +41,11 @@ class LoaderCpu(NamedTuple):
         return max(self.usage.cpu_seconds - self.in_steps_seconds, 0)
 
 
-class Losses(NamedTuple):
-    """What kept the accelerators from computing, in the seconds that a long run would lose over the same steps."""
+class IdleTime(NamedTuple):
+    """The time in which the accelerators did not compute, by its cause.
+
+    It follows the sustained AU, so data that was read before the first step counts as waited for.
+    """
 
     step_seconds: float  # all the time of the steps, with their waits
     in_steps_seconds: float  # all that is lost, but for checkpoints
@@ -91,7 +94,7 @@ class Evidence:
         return share(self.train, name)
 
     @cached_property
-    def losses(self) -> Losses:
+    def idle(self) -> IdleTime:
         time = self.time
         sustained = self.train.sustained_au_percent
         step_seconds = 100 * time.compute_seconds / sustained if sustained else time.moving_seconds
@@ -103,4 +106,4 @@ class Evidence:
         in_steps = step_seconds - time.compute_seconds
         for_ranks = max(0, time.stall_seconds + time.sync_seconds - time.longest_stall_seconds)
         for_data = max(0, in_steps - time.late_seconds - for_ranks)
-        return Losses(step_seconds, in_steps, for_ranks, for_data, checkpoint_seconds)
+        return IdleTime(step_seconds, in_steps, for_ranks, for_data, checkpoint_seconds)

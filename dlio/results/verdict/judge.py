@@ -32,13 +32,13 @@ def judge(run: Evidence) -> Verdict:
 
 
 def _bound(run: Evidence) -> tuple[Bound, str]:
-    losses = run.losses
+    idle = run.idle
     wanted = 100 * run.metric.au
     sustained = _sustained_percent(run)
-    with_checkpoints = sustained * (losses.step_seconds / (losses.step_seconds + losses.checkpoint_seconds))
+    with_checkpoints = sustained * (idle.step_seconds / (idle.step_seconds + idle.checkpoint_seconds))
     if with_checkpoints >= wanted:
         return "compute", _kept_up(run)
-    if run.checkpoint and (sustained >= wanted or losses.checkpoint_seconds > losses.in_steps_seconds):
+    if run.checkpoint and (sustained >= wanted or idle.checkpoint_seconds > idle.in_steps_seconds):
         return "checkpoint", _held_by_checkpoints(run, run.checkpoint)
     if text := _outage(run):
         return "storage", text
@@ -70,10 +70,10 @@ def _advice_on_reading(run: Evidence, bound: Bound) -> str:
 def _outage(run: Evidence) -> str | None:
     """Name the outages if they explain most of the wait for data, and that is the largest loss."""
     outages = run.train.outages
-    losses = run.losses
-    if not outages or losses.data_seconds < max(run.time.late_seconds, losses.rank_seconds):
+    idle = run.idle
+    if not outages or idle.data_seconds < max(run.time.late_seconds, idle.rank_seconds):
         return None
-    if sum(outage.seconds for outage in outages) <= losses.data_seconds / 2:
+    if sum(outage.seconds for outage in outages) <= idle.data_seconds / 2:
         return None
     if run.stressed:  # A loader that computes for a long time gives no batch either.
         return None if own_work(run, run.stressed) else f"{waited(run)}. {describe_outages(outages, 'the loader')}"
@@ -105,7 +105,7 @@ def _has_idle_ranks(run: Evidence) -> bool:
 def _sustained_percent(run: Evidence) -> float:
     train = run.train
     if train.sustained_au_percent is None or _has_idle_ranks(run):
-        return float(100 * run.time.compute_seconds / max(run.time.seconds, run.losses.step_seconds))
+        return float(100 * run.time.compute_seconds / max(run.time.seconds, run.idle.step_seconds))
     return float(train.sustained_au_percent)
 
 
@@ -152,13 +152,13 @@ def _waited_for_ranks(run: Evidence) -> tuple[Bound, str] | None:
     """A rank that waits for another one's data waits for data, so only the rest counts as waiting for ranks."""
     train = run.train
     straggler = run.straggler
-    for_data = max(run.time.longest_stall_seconds, run.losses.data_seconds)
+    for_data = max(run.time.longest_stall_seconds, run.idle.data_seconds)
     if len(run.ranks) == 1:
         return None
     ranks_waited = f"Ranks waited for each other for {run.share('sync_seconds')} of the time"
     if straggler and straggler.cause == "data" and straggler.seconds > for_data / 2:
         return "sync", f"{ranks_waited}. {describe_straggler(straggler)}"
-    if run.losses.rank_seconds <= for_data:
+    if run.idle.rank_seconds <= for_data:
         return None
     if straggler:
         return "sync", f"{ranks_waited}. {describe_straggler(straggler)}"

@@ -42,5 +42,5 @@ def limit_binds(run: Evidence) -> bool:
     """Return whether slowing on purpose explains most of the loss, so that a better client would gain little."""
     least = _least_seconds(run)
     explained = least - run.time.compute_seconds
-    binds = least >= _BINDING * run.losses.step_seconds and explained > run.losses.in_steps_seconds / 2
+    binds = least >= _BINDING * run.idle.step_seconds and explained > run.idle.in_steps_seconds / 2
     return binds and bool(slowed_by(run))

@@ -5,7 +5,7 @@ import math
 from dlio.results.models.io import Io
 from dlio.results.verdict.evidence import MOSTLY_PERCENT, Evidence
 
-_WORTH_TELLING = 0.02  # From this share on, AU and the share of waiting visibly add up to more than the whole.
+_WORTH_TELLING = 0.02  # A wait for the first batch of this share of the run is named, since AU leaves it out.
 
 
 def past_the_cache(run: Evidence) -> str:

@@ -25,7 +25,7 @@ from dlio.storage.s3.profiles import profile_for
 from dlio.storage.s3.upload import MultipartUpload
 
 if TYPE_CHECKING:
-    from dlio.storage.s3.transfers import Transfers
+    from dlio.storage.s3.obstore_client import ObstoreClient
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ _closed_to_obstore: set[str] = set()  # servers whose certificates it has refuse
 class S3Client(ObjectClient):
     """The client of one S3 bucket. It looks for its server and its keys when it is first used."""
 
-    _transfers: "Transfers | None" = None
+    _transfers: "ObstoreClient | None" = None
 
     @cached_property
     def access(self) -> Access:
@@ -65,20 +65,20 @@ class S3Client(ObjectClient):
             reason += " Keys that may not list a bucket get this answer for an absent object too."
         return reason
 
-    def transfers(self, key: str = "-") -> "Transfers | None":
+    def transfers(self, key: str = "-") -> "ObstoreClient | None":
         """Return obstore, where it can be used for `key`. In the main thread it would hold up a Ctrl-C."""
         if forks.obstore_is_lost or threading.current_thread() is threading.main_thread() or _ODD_KEY.search(key):
             return None
         if self.access.server in _closed_to_obstore:
             return None
         if self._transfers is None:
-            from dlio.storage.s3.transfers import Transfers
+            from dlio.storage.s3.obstore_client import ObstoreClient
 
             with self._lock:
-                self._transfers = self._transfers or Transfers(self.access, self.stall_seconds)
+                self._transfers = self._transfers or ObstoreClient(self.access, self.stall_seconds)
         return self._transfers
 
-    def transfer(self, key: str, by_obstore: "Callable[[Transfers], T]", otherwise: Callable[[], T]) -> T:
+    def transfer(self, key: str, by_obstore: "Callable[[ObstoreClient], T]", otherwise: Callable[[], T]) -> T:
         """Make one attempt to move an object's bytes, with obstore where it can be used.
 
         obstore's TLS library refuses some certificates that OpenSSL, and so curl and the AWS command line, accept:

@@ -13,9 +13,9 @@ from dlio.errors import UsageError
 from dlio.meters.progress import Progress
 from dlio.phases.dataset_lease import discover_and_hold
 from dlio.phases.failures import run_and_report
-from dlio.phases.places import with_endpoints
+from dlio.phases.locations import with_endpoints
 from dlio.results.output import logging_to_file
-from dlio.runner import Job
+from dlio.runner import Runner
 from dlio.storage.file_system.folders import make_folder
 from dlio.study.capacity.conclusion import conclude
 from dlio.study.capacity.models import CapacityResult, Settings, TrialResult, Tuning
@@ -91,7 +91,7 @@ class CapacitySearch:
             self._so_far.warnings.append(
                 f"Trials only read and step, at their own length, so these have no effect: {', '.join(unused)}."
             )
-        Job(with_defaults(workload, *_SET_BY_TRIALS), self._cluster, self._progress).check()
+        Runner(with_defaults(workload, *_SET_BY_TRIALS), self._cluster, self._progress).check()
         self._progress.warn(self._so_far.warnings)
 
     def _generate(self, stack: ExitStack) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.errors import UsageError
 from dlio.formats.base import Index
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.pipeline.read_ahead import loader_queue_steps, samples_in_open_groups, samples_read_ahead
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, held_bytes, size_pipeline
 from dlio.study.capacity.models import CapacityBound

@@ -16,7 +16,7 @@ from dlio.results.models.steps import Train
 from dlio.results.outages import describe_outages
 from dlio.results.verdict.evidence import MOSTLY_PERCENT
 from dlio.results.verdict.throttling import throttling_key
-from dlio.runner import Job
+from dlio.runner import Runner
 from dlio.study.capacity.models import Settings, TrialResult
 from dlio.study.capacity.planning import TrialPlan, TrialPlanner
 from dlio.study.capacity.search import Trial
@@ -149,8 +149,8 @@ class TrialRunner:
     def _measure(self, workload: Workload, title: str) -> RunResult:
         steps = workload.train.epochs * (workload.train.total_training_steps or 0)
         with self._progress.task(title, steps, "steps") as show:
-            job = Job(workload, self._cluster, _TrialProgress(show))
-            return job.measure(replace(self._dataset, workload=workload))
+            runner = Runner(workload, self._cluster, _TrialProgress(show))
+            return runner.measure(replace(self._dataset, workload=workload))
 
     def _judge(self, plan: TrialPlan, measured: _Measured, *, long: bool) -> Trial:
         target = self._workload.metric.au
@@ -195,7 +195,8 @@ class TrialRunner:
             queue_samples=plan.queue_samples * self._cluster.size,
             fresh=plan.fresh,
             cached_percent=io.cached_percent,
-            from_memory=memory_percent >= MOSTLY_PERCENT and not throttling_key(plan.workload.storage, io, run.per_rank or ()),
+            from_memory=memory_percent >= MOSTLY_PERCENT
+            and not throttling_key(plan.workload.storage, io, run.per_rank or ()),
             warnings=[text for text in run.warnings if "dropped, because of" not in text],
             settings=settings,
         )

@@ -23,7 +23,7 @@ class ReaderKeys(Section):
     access: Annotated[Literal["stream", "indexed"], Word] | None = declare(
         None,
         "`stream` reads files front to back; `indexed` reads each sample on its own. "
-        "Unset: from `data_loader`; else `stream` for TFRecord and CSV, `indexed` for the rest.",
+        "Unset: from `data_loader`; else `stream` for TFRecord, CSV, Parquet and WebDataset, `indexed` for the rest.",
     )
     data_loader: Annotated[Literal["tensorflow", "pytorch", "dali", "native_dali", "synthetic"], Word] | None = declare(
         None,
@@ -79,6 +79,6 @@ class ReaderKeys(Section):
     )
     verify: Annotated[Literal["checksum", "content", "none"], Word] = declare(
         "checksum",
-        "`checksum` checks those of TFRecord and stored NPZ. "
+        "`checksum` checks those that the format stores, such as TFRecord's and NPZ's. "
         "`content` also compares each byte of a generated dataset's samples with the seed.",
     )

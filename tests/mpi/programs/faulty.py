@@ -19,13 +19,13 @@ from mpi4py import MPI  # noqa: E402
 
 from dlio import cli  # noqa: E402
 from dlio.cluster import Cluster  # noqa: E402
-from dlio.phases.train import training  # noqa: E402
+from dlio.phases.train import epoch_runner  # noqa: E402
 from dlio.pipeline.collective import Aggregator  # noqa: E402
 from dlio.storage.file_system.sink import FileSink  # noqa: E402
 
 
 def in_third_step(action):
-    emulated_step = training.emulated_step
+    emulated_step = epoch_runner.emulated_step
 
     def faulty_step(*arguments):
         step = emulated_step(*arguments)
@@ -38,7 +38,7 @@ def in_third_step(action):
 
         return take
 
-    return mock.patch.object(training, "emulated_step", faulty_step)
+    return mock.patch.object(epoch_runner, "emulated_step", faulty_step)
 
 
 PATCHES = {

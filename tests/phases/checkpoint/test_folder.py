@@ -294,12 +294,12 @@ def test_torch_writes_what_torch_loads():
 
 def test_training_goes_on_while_an_asynchronous_checkpoint_is_written(monkeypatch):
     """The write ends only once 20 more steps have been taken, each of which it slows."""
-    from dlio.phases.train import training
+    from dlio.phases.train import epoch_runner
 
     writing = threading.Event()
     done = threading.Event()
     count = [0]
-    make_step = training.emulated_step
+    make_step = epoch_runner.emulated_step
 
     def counting(*arguments):
         def take(batches):
@@ -317,7 +317,7 @@ def test_training_goes_on_while_an_asynchronous_checkpoint_is_written(monkeypatc
         own = make_step(*arguments)
         return take
 
-    monkeypatch.setattr(training, "emulated_step", counting)
+    monkeypatch.setattr(epoch_runner, "emulated_step", counting)
     after_each_write(monkeypatch, lambda _: writing.set() or done.wait(30))
     generate(files=1, samples=59)
     section = train(steps_between_checkpoints=30, asynchronous=True, num_checkpoints_read=1)["checkpoint"]

@@ -11,13 +11,13 @@ from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.meters.binding import binding_warnings
 from dlio.meters.progress import log
 from dlio.meters.stats import EpochStats, RankStats
-from dlio.phases.base import Run
+from dlio.phases.base import RunContext
 from dlio.phases.discovery import IndexedDataset
+from dlio.phases.locations import data_backend
 from dlio.phases.pause import Pause
-from dlio.phases.places import data_backend
 from dlio.phases.train.checks import steps_of_epoch
 from dlio.phases.train.loop import EpochOptions, Loop
-from dlio.pipeline.frameworks.unsupported import key_warnings
+from dlio.pipeline.frameworks.checks import key_warnings
 from dlio.pipeline.pipeline import Pipeline
 from dlio.pipeline.read_ahead import loader_queue_steps
 from dlio.pipeline.source import BatchSource
@@ -37,10 +37,10 @@ if TYPE_CHECKING:
 _ARRIVAL_SECONDS = 0.02  # The progress of a framework's loader is noted so often.
 
 
-class Training:
+class EpochRunner:
     """Every rank makes one. What it learns is kept as it goes, so that the result of a failed run has that too."""
 
-    def __init__(self, run: Run, workload: Workload, epochs: list[EpochStats]) -> None:
+    def __init__(self, run: RunContext, workload: Workload, epochs: list[EpochStats]) -> None:
         self._run = run
         self.workload = workload
         self.epochs = epochs
@@ -49,7 +49,7 @@ class Training:
         self.indexing = Indexing()
         self.steps = 0  # of an epoch
         self.random_seed: int | None = None
-        self.pool: Pipeline | None = None  # dlio's own, unless a framework's loader reads
+        self.own_pipeline: Pipeline | None = None  # None if a framework's loader reads
         self.real_step: RealStep | None = None
         self._sample_bytes = 0.0  # that the mean sample takes on the storage
 
@@ -89,15 +89,15 @@ class Training:
 
             self.warnings += key_warnings(self.workload.loader_settings)
             return FrameworkPipeline(found.dataset, self._run.cluster)
-        pool = self._run.stack.enter_context(closing(Pipeline(found.dataset, self._run.cluster)))
-        self.pool = pool
-        if pool.shares_a_file and reader.read_threads > 1:
+        pipeline = self._run.stack.enter_context(closing(Pipeline(found.dataset, self._run.cluster)))
+        self.own_pipeline = pipeline
+        if pipeline.shares_a_file and reader.read_threads > 1:
             self.warnings.append(
                 "reader.read_threads only decode: MPI-IO reads a shared file with one collective call at a time."
             )
-        if pool.groups:
-            self.workload = completed(self.workload, {"reader.collective_groups": len(pool.groups)})
-        return pool
+        if pipeline.groups:
+            self.workload = completed(self.workload, {"reader.collective_groups": len(pipeline.groups)})
+        return pipeline
 
     def _options(self, number: int) -> EpochOptions:
         workload = self.workload
@@ -112,7 +112,7 @@ class Training:
             reduces=bool(self.real_step and self.real_step.reduces),
             ranks_talk=bool(sends) and len(set(self._run.cluster.hosts)) > 1,
             loader_queue_steps=loader_queue_steps(workload.loader_settings),
-            stretch_seconds=EpochOptions.stretch_seconds if self.pool else _ARRIVAL_SECONDS,
+            stretch_seconds=EpochOptions.stretch_seconds if self.own_pipeline else _ARRIVAL_SECONDS,
         )
 
     def epoch(

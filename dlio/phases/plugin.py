@@ -8,19 +8,19 @@ from pydantic import ValidationError
 
 from dlio.documents import Model
 from dlio.errors import UsageError
-from dlio.phases.base import Phase, Run, Stats
+from dlio.phases.base import Phase, RunContext, Stats
 from dlio.results.models.run import RunResult
 from dlio.workload import Workload
 from dlio.workload.entry_points import added, plugin_class
 from dlio.workload.keys import Section
 
 
-class AddedPhase(Phase[Stats]):
+class PluginPhase(Phase[Stats]):
     """It runs if the workload has keys under `phases.NAME`. Its part of the result goes under the same name."""
 
     keys_class: ClassVar[type[Section]]
 
-    def __init__(self, run: Run, name: str, keys: Any) -> None:
+    def __init__(self, run: RunContext, name: str, keys: Any) -> None:
         super().__init__(run)
         self.name = name
         self.keys = keys  # of the `keys_class`
@@ -35,11 +35,11 @@ class AddedPhase(Phase[Stats]):
             result.phases[self.name] = self.part(ranks).to_json()
 
 
-def _checked(name: str, values: Mapping[str, object]) -> tuple[type[AddedPhase[Any]], Section]:
+def _checked(name: str, values: Mapping[str, object]) -> tuple[type[PluginPhase[Any]], Section]:
     """Return the class of the phase with this name, and its keys."""
     if name not in added("phases"):
         raise UsageError(f"phases.{name} is set, but no installed package adds a phase of that name.")
-    kind: type[AddedPhase[Any]] = plugin_class("phases", name, AddedPhase)
+    kind: type[PluginPhase[Any]] = plugin_class("phases", name, PluginPhase)
     try:
         return kind, kind.keys_class.model_validate(values)
     except ValidationError as error:
@@ -54,7 +54,7 @@ def check_plugin_phases(workload: Workload) -> None:
         _checked(name, values)
 
 
-def added_phases(run: Run) -> list[Phase[Any]]:
+def plugin_phases(run: RunContext) -> list[Phase[Any]]:
     """Return those that the workload names, in its order."""
     phases: list[Phase[Any]] = []
     for name, values in run.workload.phases.items():

@@ -54,9 +54,12 @@ def test_a_phase_that_is_only_named_runs_with_its_defaults():
     assert answer("run", "w.yaml", "phases.listing.rounds=2")["workload"]["phases"] == {"listing": {"rounds": 2}}
 
 
-def test_commands_that_leave_it_out_say_so():
+@pytest.mark.parametrize("verb", ["plan", "capacity"])
+def test_a_command_that_leaves_it_out_says_so(verb, monkeypatch):
+    monkeypatch.setattr("dlio.study.capacity.planning._LEAST_SECONDS", 0.01)
     generate(files=2, samples=5)
-    assert any("phases.listing" in text for text in answer("plan", "phases.listing.rounds=1")["warnings"])
+    warnings = answer(verb, "train.computation_time=0.01", "phases.listing.rounds=1", via=this_process)["warnings"]
+    assert any("phases" in text for text in warnings)
 
 
 def test_its_failure_leaves_a_result(monkeypatch):

@@ -26,7 +26,7 @@ _PIECE_BYTES = 1 << 20
 _NEVER = timedelta(days=365)
 
 
-class Transfers:
+class ObstoreClient:
     """obstore's client of one bucket."""
 
     def __init__(self, access: Access, stall_seconds: float) -> None:

@@ -10,7 +10,7 @@ _DRIFTING_KEYS = re.compile(r"system\..*(size_bytes|memory_)")  # These change b
 _SCALE_KEYS = {"accelerators", "ranks", "hosts", "launch.ranks"}  # These change together.
 
 
-class Factors:
+class DifferingKeys:
     """The settings and the keys of the system that differ among some runs."""
 
     def __init__(self, records: Sequence[RunRecord], ignored: Collection[str] = ()) -> None:

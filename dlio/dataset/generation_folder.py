@@ -33,7 +33,7 @@ def _check_matches(folder: str, found: Recipe, recipe: Recipe) -> None:
         )
 
 
-class OutputFolder:
+class GenerationFolder:
     """One split's place in a backend. One rank holds it, from `claim` until the dataset is whole or removed."""
 
     def __init__(self, backend: Backend, recipe: Recipe) -> None:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from dlio.cluster import Cluster
 from dlio.dataset.listing import shared_place
-from dlio.results.system import Folder
+from dlio.results.system import MountInfo
 from dlio.storage import open_backend
 from dlio.storage.backend import Backend
 from dlio.storage.mount_watch import watching_mounts
@@ -52,19 +52,19 @@ def with_endpoints(workload: Workload) -> Workload:
     return completed(workload, {key: server for key, server in servers.items() if server})
 
 
-def folder_of(backend: Backend, path: str) -> Folder:
+def mount_info(backend: Backend, path: str) -> MountInfo:
     """Return what the description of a system needs to know of a path."""
-    return Folder(backend.kind(path), backend.mount(path))
+    return MountInfo(backend.kind(path), backend.mount(path))
 
 
-def described_folders(workload: Workload) -> tuple[Folder | None, Folder | None]:
+def used_mounts(workload: Workload) -> tuple[MountInfo | None, MountInfo | None]:
     """Return the mounts of the dataset and of the checkpoints. One that the run does not use is None."""
     data = None
     checkpoints = None
     if uses_data_folder(workload):  # The split's folder may be a mount of its own.
-        data = folder_of(data_backend(workload), os.path.join(workload.dataset.data_folder, "train"))
+        data = mount_info(data_backend(workload), os.path.join(workload.dataset.data_folder, "train"))
     if workload.workflow.checkpoint:
-        checkpoints = folder_of(checkpoint_backend(workload), workload.checkpoint.checkpoint_folder)
+        checkpoints = mount_info(checkpoint_backend(workload), workload.checkpoint.checkpoint_folder)
     return data, checkpoints
 
 

@@ -10,7 +10,7 @@ from dlio.dataset.order import Sampler, ShuffleSeeds, dealt, delivered, steps_fo
 from dlio.dataset.writing import expected_bytes, writer_for
 from dlio.formats.recipe import Recipe
 from dlio.phases.discovery import discover
-from dlio.phases.places import data_backend
+from dlio.phases.locations import data_backend
 from dlio.phases.resolving import is_described, rereading_warnings, resolve_recipe
 from dlio.pipeline.sizing import SizingInputs
 from dlio.planner.models import PlannedDataset
@@ -19,7 +19,7 @@ from dlio.workload import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class DatasetEstimate:
     """A dataset, and how the ranks would share it."""
 
     workload: Workload  # with what was found filled in
@@ -51,7 +51,7 @@ def _folder_warnings(workload: Workload, dataset_bytes: int) -> list[str]:
     return [f"The dataset does not fit: {folder} has {format_bytes(free)} free."]
 
 
-def _from_keys(asked: Workload, ranks: int) -> Survey:
+def _from_keys(asked: Workload, ranks: int) -> DatasetEstimate:
     writer = writer_for(Recipe.of(asked.dataset, asked.train.seed))
     recipe = writer.recipe
     files = recipe.num_files_train
@@ -78,7 +78,7 @@ def _from_keys(asked: Workload, ranks: int) -> Survey:
         even=not recipe.record_length_bytes_stdev,
         row_group_samples=writer.samples_per_chunk if writer.stream_compressed else 1,
     )
-    return Survey(
+    return DatasetEstimate(
         workload=workload,
         dataset=dataset,
         rank_samples=delivered(settings, dealt(settings, files, recipe.num_samples_per_file, ranks)),
@@ -88,7 +88,7 @@ def _from_keys(asked: Workload, ranks: int) -> Survey:
     )
 
 
-def _from_discovery(asked: Workload, ranks: int) -> Survey:
+def _from_discovery(asked: Workload, ranks: int) -> DatasetEstimate:
     found = discover(asked, Cluster(), ranks=ranks)
     index = found.index
     settings = found.workload.loader_settings
@@ -99,7 +99,7 @@ def _from_discovery(asked: Workload, ranks: int) -> Survey:
         sample_bytes=index.samples * (found.workload.dataset.record_length_bytes or 0),
         bytes=int(index.file_bytes.sum()),
     )
-    return Survey(
+    return DatasetEstimate(
         workload=found.workload,
         dataset=dataset,
         rank_samples=Sampler(index, settings, ShuffleSeeds.of(settings, 0, 0), 0, ranks).sizes,
@@ -109,11 +109,11 @@ def _from_discovery(asked: Workload, ranks: int) -> Survey:
     )
 
 
-def survey_dataset(workload: Workload, ranks: int) -> Survey:
+def estimate_dataset(workload: Workload, ranks: int) -> DatasetEstimate:
     if workload.reader.data_loader != "synthetic" and is_described(workload):
-        survey = _from_keys(workload, ranks)
+        estimate = _from_keys(workload, ranks)
     else:
-        survey = _from_discovery(workload, ranks)
-    if survey.workload.workflow.train and not survey.most_rank_samples:
-        survey.warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
-    return survey
+        estimate = _from_discovery(workload, ranks)
+    if estimate.workload.workflow.train and not estimate.most_rank_samples:
+        estimate.warnings.append("A run would be refused: reader.drop_last leaves a rank less than one step's samples.")
+    return estimate
