@@ -20,7 +20,7 @@ from dlio.storage.objects import forks
 
 _PIECE_BYTES = 1 << 20
 _NEVER = timedelta(days=365)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class _PastTheEndError(OSError):
@@ -68,6 +68,11 @@ class _Obstore(Backend):
         client = {"allow_http": self.endpoint().startswith("http:"), "timeout": _NEVER, "read_timeout": stall}
         backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
         retries = {"max_retries": attempts - 1, "retry_timeout": _NEVER, "backoff": backoff}
+        for name in self.credential_variables:  # obstore panics on a token that cannot stand in a header.
+            if name.endswith("TOKEN") and not (_variable(name) or "").isprintable():
+                raise OSError(f"{name} holds a line break or another control character. Set it to the token alone")
+        if urlsplit(self.endpoint()).scheme not in ("http", "https"):
+            raise OSError("the endpoint in the environment should look like http://HOST:PORT or https://HOST")
         try:
             store = self._new_store(client_options=client, retry_config=retries)
         except (BaseError, ValueError):  # The message may quote a key.
@@ -97,7 +102,7 @@ class _Obstore(Backend):
             status = int(found[1])
             code = re.search(r"<Code>([A-Za-z]{1,50})</Code>", text)
             answer = f"{server} answered {status} {code[1] if code else ''}".rstrip()
-            if status in _PASSING_STATUSES:
+            if status in _TRANSIENT_STATUSES:
                 return ConnectionError(answer)
             if status in (401, 403):
                 return PermissionError(f"{answer}. Check the credentials, and what they may do")
@@ -219,6 +224,8 @@ class GoogleStorage(_Obstore):
         config: Any = {"base_url": self.endpoint(), "skip_signature": self.bucket.anonymous}
         if self.bucket.anonymous:  # obstore would still sign writes, with the user's token or this instance's.
             options["credential_provider"] = lambda: {"token": "", "expires_at": None}
+        elif token := _variable("GOOGLE_BEARER_TOKEN"):
+            options["credential_provider"] = lambda: {"token": token, "expires_at": None}
         return GCSStore(self.bucket.name, config=config, **options)
 
 
@@ -262,6 +269,8 @@ class AzureStorage(_Obstore):
         config["skip_signature"] = self.bucket.anonymous
         if key := _variable("AZURE_STORAGE_KEY") or self._connection.get("AccountKey"):
             config["account_key"] = key
+        if token := _variable("AZURE_STORAGE_TOKEN"):
+            config["token"] = token
         if token := self._connection.get("SharedAccessSignature"):
             config["sas_key"] = token
         return AzureStore(self.bucket.name, config=config, **options)

@@ -153,6 +153,21 @@ def test_checkpoints_are_written_kept_and_restored(cloud):
     assert cloud.run(cloud.checkpoints(0, 2, model=model))["checkpoint"]["bytes_read"] == 22 * MIB
 
 
+def test_a_write_lasts_until_the_server_has_answered(cloud):
+    cloud.proxy.delay_seconds = 0.05
+    section = cloud.run(cloud.checkpoints(1, model=plain(21 * MIB)))["checkpoint"]
+    assert section["write_request_seconds"]["p50"] >= 0.05
+
+
+def test_a_token_from_a_file_with_windows_line_ends_is_taken(cloud, monkeypatch):
+    name = "GOOGLE_BEARER_TOKEN" if cloud.url.startswith("gs") else "AZURE_STORAGE_KEY"
+    monkeypatch.setenv(name, os.environ[name] + "\r\n")
+    assert cloud.generate_and_run()["train"]["samples"] == 12
+    monkeypatch.setenv("GOOGLE_BEARER_TOKEN" if cloud.url.startswith("gs") else "AZURE_STORAGE_TOKEN", "two\nlines")
+    with pytest.raises(dlio.DlioError, match="TOKEN holds a line break"):
+        cloud.run()
+
+
 def test_two_ranks_generate_train_and_checkpoint(cloud):
     keys = {f"dataset.{key}": value for key, value in SMALL.items()} | cloud.keys | plain(1000)
     keys |= {"storage.storage_root": cloud.url, "workflow.generate_data": True, "workflow.checkpoint": True}

@@ -39,7 +39,7 @@ def anywhere(request, tmp_path):
 
 @contextmanager
 def writing(store, path):
-    upload = store.client.upload(path, PART, UploadHooks(lambda *_: None, lambda *_: None))
+    upload = store.client.upload(path, PART, UploadHooks(*[lambda *_: None] * 3))
     try:
         yield upload
         upload.complete()

@@ -219,7 +219,12 @@ def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[Planne
     space = _most_at_once(workload, count) * each
     if layout.misfit:
         warnings.insert(0, f"The checkpoints are planned for {plural(layout.ranks, 'rank')}: {layout.misfit}")
-    free = checkpoint_backend(workload).free_bytes(keys.checkpoint_folder)
+    backend = checkpoint_backend(workload)
+    try:
+        backend.check_writing(write_options(workload), max(layout.files([0]).values(), default=0))
+    except UsageError as refusal:  # This is only a warning, since the run may be meant for another host.
+        warnings.append(f"A run here would be refused: {refusal}")
+    free = backend.free_bytes(keys.checkpoint_folder)
     if free is not None and space > free:
         warnings.append(f"The checkpoints do not fit: {keys.checkpoint_folder} has {format_bytes(free)} free.")
     return PlannedCheckpoints(

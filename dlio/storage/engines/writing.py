@@ -105,8 +105,10 @@ class WriteEngine(ABC):
         if self.stopped.is_set():
             raise DlioError("writing was stopped")
 
-    def _held_back(self, began: float, ended: float, size: int) -> float:
-        """Wait for as long as the bandwidth limit says, and return the time at the end."""
+    def pace(self, began: float, ended: float, size: int) -> float:
+        """After a write, wait for as long as any bandwidth limit says, and return the time at the end."""
+        if not self._throttle.active:
+            return ended
         # A sleep ends late. The next in the same file is shorter by as much, so that the overruns do not add up.
         late = getattr(self._local, "late_seconds", 0.0)
         due = self._throttle.due(began - late, ended - began, size)
@@ -120,9 +122,10 @@ class WriteEngine(ABC):
 
     def count_write(self, target: Target, began: float, offset: int, size: int, ended: float | None = None) -> None:
         """Count a write request that has just ended, after holding it back if there is a bandwidth limit."""
-        ended = ended or perf_counter()
-        if self._throttle.active:
-            ended = self._held_back(began, ended, size)
+        self.count_paced_write(target, began, self.pace(began, ended or perf_counter(), size), offset, size)
+
+    def count_paced_write(self, target: Target, began: float, ended: float, offset: int, size: int) -> None:
+        """Count a write request that `pace` has already held back."""
         self.stats.requests.add(ended - began)
         if self._trace:
             self._trace.request("write", began, ended, target.paths, target.file, offset, size)

@@ -28,7 +28,7 @@ class AttemptError(Exception):
     """One attempt at a request failed. Its words may hold secrets, so only what `explain` returns is shown."""
 
     status = 0  # HTTP's, or 0 where no whole answer came
-    passing = False  # whether another attempt may succeed
+    transient = False  # whether another attempt may succeed
     missing = False  # whether there is no such object
     denied = False  # whether the keys are good, and may not do this
 
@@ -46,7 +46,7 @@ class RefusedError(DlioError):
 class ObjectClient(ABC):
     """Makes requests to the bucket that holds `place`, for any number of threads. Making one sends no request.
 
-    A request that fails for a passing reason is counted and made again, up to a bound.
+    A request that fails for a transient reason is counted and made again, up to a bound.
     """
 
     unused_options: tuple[str, ...] = ()  # the keys of `storage.storage_options` that this client does not heed
@@ -85,7 +85,7 @@ class ObjectClient(ABC):
             except AttemptError as error:
                 failure = error
                 made += 1
-            if not failure.passing or made == self.most_attempts:
+            if not failure.transient or made == self.most_attempts:
                 message = f"cannot {action} {path}: {self.explain(failure, action, made)}"
                 raise RefusedError(message, failure.status, failure.missing, failure.denied)
             pause = min(_FIRST_PAUSE_SECONDS * 2 ** (made - 1), _LONGEST_PAUSE_SECONDS)

@@ -40,7 +40,7 @@ class _PluginError(AttemptError):
 
     def __init__(self, error: OSError) -> None:
         super().__init__(redact_text(error.strerror or str(error) or type(error).__name__, foreign=True).rstrip("."))
-        self.passing = isinstance(error, ConnectionError | TimeoutError)
+        self.transient = isinstance(error, ConnectionError | TimeoutError)
         self.missing = isinstance(error, FileNotFoundError)
         self.denied = isinstance(error, PermissionError)
 
@@ -104,7 +104,7 @@ class PluginClient(ObjectClient):
     def explain(self, error: AttemptError, action: str, attempts: int) -> str:
         if error.missing:
             return "there is no such object or bucket."
-        if error.passing:
+        if error.transient:
             remedy = f"Check the server, or raise {self.section}.s3_max_attempts."
             return f"{error}, at attempt {attempts} of {attempts}. {remedy}"
         return f"{error}."

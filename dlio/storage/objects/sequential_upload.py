@@ -62,7 +62,8 @@ class _PartPipe:
 class SequentialUpload(Upload):
     """Holds at least a part's worth of the last bytes, in which the writer may go back.
 
-    An object of one part takes one request.
+    An object of one part takes one request. A larger one is timed as one too, since a store's library takes a part
+    long before it has sent it, and does not tell when it has.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class SequentialUpload(Upload):
         self._upload = upload
         self._check = check
         self._pipe: _PartPipe | None = None
+        self._began = 0.0  # when the first part was handed over
         self._sent = 0
         self._held = bytearray()  # the bytes after those that have been sent
 
@@ -102,11 +104,13 @@ class SequentialUpload(Upload):
         while len(self._held) > most_held:
             part = self._held[: self._part_bytes]
             del self._held[: self._part_bytes]
-            self._pipe = self._pipe or _PartPipe(self._upload, self._check)
             began = perf_counter()
+            if not self._pipe:
+                self._pipe = _PartPipe(self._upload, self._check)
+                self._began = began
             self._pipe.send(part, last=not self._held)
-            self._hooks.sent(began, self._sent, len(part))
-            self._hooks.wrote(0)
+            self._hooks.sent(began, len(part))
+            self._hooks.alive()
             self._sent += len(part)
 
     def write(self, data: Any) -> int:
@@ -117,7 +121,7 @@ class SequentialUpload(Upload):
             self._held[start : start + len(piece)] = piece
             self._position += len(piece)
             self._send_down_to(2 * self._part_bytes)
-        self._hooks.wrote(view.nbytes)
+        self._hooks.alive()
         return view.nbytes
 
     def readinto(self, buffer: Any) -> int:
@@ -138,10 +142,12 @@ class SequentialUpload(Upload):
     def complete(self) -> None:
         if self._pipe or len(self._held) > self._part_bytes:
             self._send_down_to(0)
+            self._hooks.timed(self._began, 0, self._sent)
             return
         began = perf_counter()
         self._put(memoryview(self._held))
-        self._hooks.sent(began, 0, len(self._held))
+        self._hooks.sent(began, len(self._held))
+        self._hooks.timed(began, 0, len(self._held))
 
     def drop(self) -> None:
         self._held = bytearray()

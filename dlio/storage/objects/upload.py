@@ -17,10 +17,12 @@ class RewoundError(DlioError):
 
 
 class UploadHooks(NamedTuple):
-    """How an upload reports to its engine. Both may raise to stop it."""
+    """How an upload reports to its engine. Each may raise to stop it. Times are by `perf_counter`."""
 
-    wrote: Callable[[int], None]  # is told the bytes of each `write`, or 0 for other progress
-    sent: Callable[[float, int, int], None]  # is told when a request that has just ended began, its offset and its size
+    alive: Callable[[], None]  # is called on the writer's thread whenever there is progress
+    # It is told when a part that has just been sent began, and its size. It waits for any bandwidth limit.
+    sent: Callable[[float, int], None]
+    timed: Callable[[float, int, int], None]  # is told the start, offset and size of a request that has just ended
 
 
 class Upload(Sink):

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable
-from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -47,11 +48,20 @@ class ObjectWriteEngine(WriteEngine):
         return max(threads, _SMALL_OBJECT_THREADS) if file_bytes <= PART_BYTES // 4 else threads
 
     def _upload(self, target: Target, size: int, fill: Callable[[Sink], None], wrote: Wrote) -> int:
-        def checked(length: int) -> None:
-            self.check()
-            wrote(length)
+        unreported: deque[int] = deque()  # the sizes of parts that any thread has sent
 
-        hooks = UploadHooks(checked, partial(self.count_write, target))
+        def alive() -> None:
+            self.check()
+            wrote(sum(unreported.popleft() for _ in range(len(unreported))))
+
+        def sent(began: float, length: int) -> None:
+            self.pace(began, perf_counter(), length)
+            unreported.append(length)
+
+        def timed(began: float, offset: int, length: int) -> None:
+            self.count_paced_write(target, began, perf_counter(), offset, length)
+
+        hooks = UploadHooks(alive, sent, timed)
         upload = self._client.upload(target.path, part_bytes(self._client, self.options.transfer_size, size), hooks)
         try:
             fill(upload)
@@ -59,6 +69,7 @@ class ObjectWriteEngine(WriteEngine):
             upload.complete()
         finally:
             upload.drop()
+        wrote(sum(unreported))
         return size
 
     def _spooled(self, target: Target, fill: Callable[[Sink], None], wrote: Wrote) -> int:

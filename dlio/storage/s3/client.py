@@ -1,4 +1,4 @@
-"""One bucket. A request that fails for a passing reason is counted and made again, up to a bound."""
+"""One bucket. A request that fails for a transient reason is counted and made again, up to a bound."""
 
 import logging
 import re

@@ -5,8 +5,8 @@ from botocore.parsers import ResponseParserError, RestXMLParser
 from dlio.storage.objects.client import AttemptError
 from dlio.storage.s3.access import Access
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "IncompleteBody")
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "IncompleteBody")
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 
@@ -18,7 +18,7 @@ class FaultError(AttemptError):
         self.words = words
         self.status = status
         self.code = code
-        self.passing = not lasting and (not status or status in _PASSING_STATUSES or code in _PASSING_CODES)
+        self.transient = not lasting and (not status or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES)
         self.missing = status == 404 and code in ("", "NoSuchKey")
         self.denied = status == 403 and code in ("", "AccessDenied")  # and not for bad keys, as far as it says
 
@@ -46,7 +46,7 @@ class FaultError(AttemptError):
         answer = f"{access.server} answered {self.status} {code}".rstrip()
         if words:
             answer += f" ({words})"
-        if self.passing:
+        if self.transient:
             cause = answer if self.status else f"{access.server}: {words}"
             return (
                 f"{cause}, at attempt {attempts} of {attempts}. Check the server, or raise {section}.s3_max_attempts."

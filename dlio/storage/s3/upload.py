@@ -97,7 +97,7 @@ class MultipartUpload(Upload):
             left = left[len(piece) :]
             self._position += len(piece)
             self._length = max(self._length, self._position)
-        self._hooks.wrote(view.nbytes)
+        self._hooks.alive()
         return view.nbytes
 
     def readinto(self, buffer: Any) -> int:
@@ -143,7 +143,8 @@ class MultipartUpload(Upload):
         request = partial(api.call, connections, "upload_part", Body=part.through(length).data, **which)
         began = perf_counter()
         self._tags[number] = self._bucket.retrying("write", self.path, request, self._stopped).get("ETag", "")
-        self._hooks.sent(began, number * self._part_bytes, length)
+        self._hooks.sent(began, length)
+        self._hooks.timed(began, number * self._part_bytes, length)
         return part.data
 
     def _wait(self, most: int) -> None:
@@ -153,7 +154,7 @@ class MultipartUpload(Upload):
             if self._bucket.stopped.is_set():
                 raise DlioError(f"cannot write {self.path}: the run was stopped.")
             if done:
-                self._hooks.wrote(0)
+                self._hooks.alive()
 
     def _send(self, number: int, length: int) -> None:
         if not self._sending:
@@ -173,7 +174,8 @@ class MultipartUpload(Upload):
         attempt = partial(bucket.transfer, self._key, lambda transfers: transfers.put(self._key, data), by_botocore)
         began = perf_counter()
         bucket.retrying("write", self.path, attempt)
-        self._hooks.sent(began, 0, self._length)
+        self._hooks.sent(began, self._length)
+        self._hooks.timed(began, 0, self._length)
 
     def _join_parts(self) -> None:
         parts = [{"PartNumber": number + 1, "ETag": tag} for number, tag in sorted(self._tags.items())]

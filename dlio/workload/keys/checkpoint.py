@@ -80,7 +80,8 @@ class CheckpointKeys(Section):
     write_threads: Threads = declare(2, "Threads of each rank that make bytes and write them to a file system.")
     read_threads: Threads = declare(4, "Threads of each rank that read a checkpoint and verify it.")
     transfer_size: RequestSize | None = declare(
-        None, "No write or read of a checkpoint is larger. Unset: 1 MiB; 16 MiB for `torch` and in an object store."
+        None,
+        "No write or read of a checkpoint is larger. Unset: 1 MiB; 16 MiB for `torch`; in a bucket, `part_bytes`.",
     )
     odirect: bool = declare(False, "Write and restore checkpoints with O_DIRECT, past the page cache.")
     randomize_tensor: bool = declare(True, "False: every byte is the same, so the storage may compress it away.")

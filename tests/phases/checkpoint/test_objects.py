@@ -8,7 +8,7 @@ import dlio
 from dlio.storage.objects.publisher import MarkingPublisher
 from tests.phases.checkpoint.support import MIB, PARAMETERS, RECORD, SMALL, alone, keys_for, plain, step, words
 from tests.s3 import SECRET
-from tests.support import BIN, tree
+from tests.support import BIN, answer, tree
 
 FILE = f"{step(1)}/model_states-0.pt"
 PARTS = plain(21 * MIB + 3)
@@ -143,6 +143,11 @@ def test_data_and_checkpoints_on_different_stores(bucket, proxy, data_there, che
     assert (result["train"]["samples"], result["checkpoint"]["bytes_read"]) == (8, 28 * PARAMETERS)
     assert (Path("data").exists(), Path("checkpoints").exists()) == (not data_there, not checkpoints_there)
     assert (bool(proxy.seen("/c/")), proxy.seen("/d/")) == (checkpoints_there, [])
+
+
+def test_a_plan_says_that_a_run_would_be_refused():
+    words = ("workflow.checkpoint=true", "checkpoint.odirect=true", "checkpoint.checkpoint_folder=s3://bucket/c")
+    assert any("checkpoint.odirect" in text for text in answer("plan", "demo", *words)["warnings"])
 
 
 def test_the_transfer_size_bounds_parts_and_reads(proxy, there):
