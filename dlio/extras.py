@@ -8,6 +8,7 @@ from dlio.errors import UsageError
 
 _INSTALLS = {
     "pyarrow": "'dlio[parquet]'",
+    "numcodecs": "'dlio[zarr]'",
     "darshan": "'dlio[darshan]'",
     "torch": "'dlio[torch]'",
     "tensorflow": "'dlio[tensorflow]'",

@@ -18,7 +18,7 @@ def emulated_step(settings: LoaderSettings, rank: int, check: Callable[[], None]
     waiter = Waiter(settings.train.compute == "busy", timing.mean, check)
     if not timing.varies:
         return waiter.step
-    key = derive(settings.train.seed, "steps", settings.dataset.split, rank)
+    key = derive(settings.train.seed, "steps", settings.dataset.role, rank)
     timing.draw(key, 1)  # which loads NumPy's generators, off the clock
     times = (time for block in count() for time in timing.draw(derive(key, block), _DRAWN_AT_ONCE).tolist())
 

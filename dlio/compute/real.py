@@ -71,7 +71,7 @@ class RealStep:
         self._batch = settings.reader.batch_size
         executor = model.executor
         options = model.options
-        evaluates = settings.dataset.split == "valid"
+        evaluates = settings.dataset.role == "valid"
         self._trainer = executor if isinstance(executor, Trainer) and options.trains and not evaluates else None
         self._runtime = executor if isinstance(executor, Runtime) and options.keys.requests else None
         self.reduces = self._trainer is not None and options.cluster.size > 1  # Every rank then takes every step.

@@ -1,6 +1,5 @@
 """Finds a dataset's files, and where the samples lie in them."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,10 +7,12 @@ from functools import partial
 import numpy as np
 
 from dlio._native.heap import release_freed
-from dlio._native.paths import Paths
+from dlio._native.paths import ListedPaths, Paths
 from dlio.cluster import Cluster
+from dlio.dataset.fields import with_fields
+from dlio.dataset.indexing import Indexer
 from dlio.dataset.listing import shared_listing
-from dlio.dataset.manifest import MANIFEST, Manifest, check_files, paths_of, read_manifest
+from dlio.dataset.manifest import Manifest, read_manifest
 from dlio.dataset.scanning import Scanner
 from dlio.errors import UsageError
 from dlio.formats import format_named
@@ -19,6 +20,7 @@ from dlio.formats.base import FileLayout, Index, Layouts, examples
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.storage.backend import Backend
+from dlio.storage.catalog import FileStats
 from dlio.units import plural
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
@@ -38,7 +40,7 @@ def _files_wanted(keys: DatasetKeys, found: int, warnings: list[str]) -> int:
     wanted = keys.num_files_train or found
     place = keys.data_folder
     key = "dataset.num_files_train (-nf)"
-    if keys.split == "valid":
+    if keys.role == "valid":
         key = "dataset.num_files_eval"
         place = f"{place.rstrip('/')}/valid"
     if wanted > found:
@@ -92,69 +94,46 @@ class Discovery:
         self, backend: Backend, settings: LoaderSettings, cluster: Cluster, progress: Progress, *, saves_index: bool
     ) -> None:
         keys = settings.dataset
-        self._backend = backend
+        catalog = backend.catalog(cluster.check)
         self._settings = settings
-        self._cluster = cluster
-        self._catalog = backend.catalog(cluster.check)
+        self._files: Manifest | tuple[ListedPaths, FileStats]
         self.scanner = Scanner(backend, settings, cluster, progress, saves=saves_index)
+        self._indexer = Indexer(backend, catalog, self.scanner, cluster)
         self.warnings: list[str] = []
         self.passed_over = 0  # The count of files in the folder that hold no data.
         if keys.format:
             format_named(keys.format).check_compression(keys.compression)
-        self._manifest = cluster.first(lambda: read_manifest(backend, keys.split))
-        self.recipe = self._manifest.recipe if self._manifest else None
-        if self.recipe:
-            self.format = self.recipe.format
+        manifest = cluster.first(lambda: read_manifest(backend, keys.role))
+        self.recipe = manifest.recipe if manifest else None
+        if manifest:
+            self._files = manifest
+            self.format = manifest.recipe.format
             if keys.format not in (None, self.format):
                 raise UsageError(
                     f"dataset.format (-f) is {keys.format}, but {backend.place} holds {self.format} files."
                 )
-            self.files = _files_wanted(keys, self.recipe.num_files_train, self.warnings)
+            self.files = _files_wanted(keys, manifest.recipe.num_files_train, self.warnings)
         else:
-            self._listing = shared_listing(backend, self._catalog, keys.format, keys.split, cluster)
-            self.format = self._listing.format
-            self.files = _files_wanted(keys, len(self._listing.paths), self.warnings)
-            self.warnings += self._listing.warnings
-            self.passed_over = self._listing.passed_over
+            listing = shared_listing(backend, catalog, keys.format, keys.role, cluster)
+            self.format = listing.format
+            self.files = _files_wanted(keys, len(listing.paths), self.warnings)
+            stats = FileStats(*(column[: self.files] for column in listing.stats))
+            self._files = listing.paths.chosen(slice(self.files)), stats
+            self.warnings += listing.warnings
+            self.passed_over = listing.passed_over
 
-    def _index_generated(self, manifest: Manifest) -> tuple[Index, Layouts]:
-        backend = self._backend
-        recipe = manifest.recipe
-        form = format_named(recipe.format)
-        paths = paths_of(backend, recipe, self.files)
-        sizes = manifest.sizes(self.files)
-        # The manifest is newer than the files that it lists, and the folder of a copy is as new as its last file.
-        written_last = [os.path.join(backend.place, name) for name in (MANIFEST[recipe.split], recipe.split)]
-        self._catalog.expect_generated(paths, sizes, manifest.source, written_last, self._cluster)
-        check_files(backend, manifest, self.files, self._cluster)
-        files_differ = recipe.record_length_bytes_stdev and not form.scans_one(self._settings.dataset)
-        layouts = None if files_differ else self.scanner.first_layout(form, paths, sizes, recipe)
-        if not layouts or (self.files > 1 and not layouts[0].repeats):
-            stamps_of = partial(self._catalog.generated_stamps, paths, manifest.source, form.companions)
-            layouts = self.scanner.layouts(recipe.format, paths, sizes, recipe, stamps_of)
-        return form.index(paths, sizes, layouts, self._settings), layouts
-
-    def _index_listed(self) -> tuple[Index, Layouts]:
-        form = format_named(self.format)
-        paths = self._listing.paths.chosen(slice(self.files))
-        sizes, fingerprints, stamps = (column[: self.files] for column in self._listing.stats)
-        del self._listing
-        self._catalog.expect_listed(paths, sizes, fingerprints, self._cluster)
-        if form.scans_one(self._settings.dataset):
-            layouts = self.scanner.first_layout(form, paths, sizes, None)
-        else:
-            layouts = self.scanner.layouts(self.format, paths, sizes, None, stamps.view)
-        return form.index(paths, sizes, layouts, self._settings), layouts
+    def _indexed(self, settings: LoaderSettings) -> tuple[Index, Layouts]:
+        if isinstance(self._files, Manifest):
+            return self._indexer.generated(self._files, self.files, settings)
+        return self._indexer.listed(self.format, *self._files, settings)
 
     def index(self) -> tuple[Index, Layouts]:
         """Return the index, and the layouts as the format gave them."""
-        if self._manifest:
-            index, layouts = self._index_generated(self._manifest)
-        else:
-            index, layouts = self._index_listed()
-            release_freed()
+        index, layouts = with_fields(self._settings, format_named(self.format), self._indexed)
+        del self._files
+        release_freed()
         _check_counts(self._settings.dataset, index)
-        if not self._manifest and len(empty := np.flatnonzero(index.counts == 0)):
+        if not self.recipe and len(empty := np.flatnonzero(index.counts[: index.listed_files] == 0)):
             example = index.paths[int(empty[0])]
             self.warnings.append(f"No samples are in {plural(len(empty), 'file')}, such as {example}.")
         self.warnings += self.scanner.warnings

@@ -21,7 +21,7 @@ _VERSION = b"dlio index 3\n"
 _MOST_INDEXES = 64
 _MOST_BYTES = 2 << 30
 _SCAN_KEYS = (
-    "key",
+    "first_key",
     "sample_axis",
     "num_samples_per_file",
     "csv_header",
@@ -64,7 +64,7 @@ class IndexCache:
         self._place = backend.resolved(backend.place)
         values = [getattr(keys, key) for key in _SCAN_KEYS]
         digest = hashlib.sha256(
-            repr((self._place, keys.split, name, generated, values, code, np.__version__)).encode()
+            repr((self._place, keys.role, name, generated, values, code, np.__version__)).encode()
         ).hexdigest()
         self._path = _folder() / f"{digest[:32]}.index"
 

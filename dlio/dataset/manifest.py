@@ -60,7 +60,8 @@ def parse(text: bytes, path: str) -> Manifest:
         fields |= {field.name: fields[field.name] for field in fields_of(Recipe) if field.default is MISSING}
         seed = TrainKeys.model_validate({"seed": fields.pop("seed")}).seed
         parquet = {name: fields.pop(f"parquet_{name}") for name in _PARQUET_FIELDS if f"parquet_{name}" in fields}
-        keys = DatasetKeys.model_validate(fields | {"parquet": parquet})
+        role = fields.pop("split", "train")
+        keys = DatasetKeys.model_validate(fields | {"parquet": parquet, "role": role})
         manifest = Manifest(Recipe.of(keys, seed), stored["file_bytes"])
         manifest.sizes(manifest.recipe.num_files_train)
     except (ValueError, KeyError, TypeError, OverflowError, UsageError) as error:

@@ -14,7 +14,7 @@ from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.index_cache import Cached, IndexCache
-from dlio.formats import NAME_PATTERNS, format_named
+from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Format, Layouts
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList, merged
 from dlio.formats.recipe import Recipe
@@ -22,6 +22,7 @@ from dlio.meters.progress import Progress
 from dlio.storage.backend import Backend
 from dlio.storage.engines.pread import calls_under_way
 from dlio.threads import ThreadPool
+from dlio.workload.keys.dataset import FORMATS, DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 
@@ -63,14 +64,22 @@ class Scanner:
         self.retries = 0  # of this rank alone
         self.warnings: list[str] = []
 
-    def first_layout(self, form: Format, paths: Paths, sizes: Ints, recipe: Recipe | None) -> Layouts:
+    def first_layout(
+        self, form: Format, keys: DatasetKeys, paths: Paths, sizes: Ints, recipe: Recipe | None
+    ) -> Layouts:
         """Return the layout of the first file alone."""
         collected = _Collected()
-        self._scan(form, paths, sizes, np.arange(1), recipe, collected)
+        self._scan(form, keys, paths, sizes, np.arange(1), recipe, collected)
         return DeltaEncodedList(self._cluster.first(lambda: collected.finish()[0]))
 
     def layouts(
-        self, name: str, paths: Paths, sizes: Ints, recipe: Recipe | None, stamps_of: Callable[[], Ints]
+        self,
+        name: str,
+        keys: DatasetKeys,
+        paths: Paths,
+        sizes: Ints,
+        recipe: Recipe | None,
+        stamps_of: Callable[[], Ints],
     ) -> Layouts:
         """Return the layout of every file: from the cache, unless it has changed. Only rank 0 calls `stamps_of`."""
         cluster = self._cluster
@@ -79,15 +88,15 @@ class Scanner:
         whole = None
         stamps = np.arange(0 if cluster.rank else len(paths))
         missing = stamps
-        if cluster.rank == 0 and self._settings.dataset.index_cache and name in NAME_PATTERNS:
-            cache = IndexCache(self._backend, self._settings.dataset, name, generated=bool(recipe))
+        if cluster.rank == 0 and keys.index_cache and name in FORMATS:
+            cache = IndexCache(self._backend, keys, name, generated=bool(recipe))
             stamps = stamps_of()
             whole, missing = self._recall(cache.load(), stamps, collected)
         if cluster.first(lambda: whole is not None):
             return DeltaEncodedList(self._from_first_rank(whole or collected.finish()[0]), cluster)
         missing = from_first_rank(cluster, missing)
         release_freed()
-        self._scan(format_named(name), paths, sizes, missing, recipe, collected)
+        self._scan(format_named(name), keys, paths, sizes, missing, recipe, collected)
         changed = len(missing) > 0
         del missing
         release_freed()
@@ -118,7 +127,14 @@ class Scanner:
         return None, np.flatnonzero(numbers < 0)
 
     def _scan(
-        self, form: Format, paths: Paths, sizes: Ints, files: Ints, recipe: Recipe | None, collected: _Collected
+        self,
+        form: Format,
+        keys: DatasetKeys,
+        paths: Paths,
+        sizes: Ints,
+        files: Ints,
+        recipe: Recipe | None,
+        collected: _Collected,
     ) -> None:
         cluster = self._cluster
         mine = files[cluster.rank :: cluster.size]
@@ -134,7 +150,7 @@ class Scanner:
                     opener.open(file, int(sizes[file]), meter, progress) as source,
                     source.watched(),
                 ):
-                    layout = form.scan(source, self._settings.dataset, recipe)
+                    layout = form.scan(source, keys, recipe)
             finally:
                 opener.close_files(np.array([file]))
                 del meters[file]

@@ -1,7 +1,7 @@
 """What a format provides: a scan that gives a file's layout, an index over layouts, and a writer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ from dlio._native.paths import Paths
 from dlio._native.ranges import even_pieces, point_at_data
 from dlio._native.reads import InlineDecoder
 from dlio.cluster import Cluster
-from dlio.errors import AmbiguousArrayError, CorruptDataError, DlioError, UsageError, damaged
+from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
 from dlio.formats.codecs import CompressedRange
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList
 from dlio.formats.recipe import Recipe
@@ -27,7 +27,6 @@ from dlio.workload.loader_settings import LoaderSettings
 T = TypeVar("T")
 
 BLOCK_BYTES = 1 << 20  # how much a scan reads, or a writer writes, at a time
-USUAL_KEYS = ("image", "records", "records_0", "x")  # the arrays that are tried, in order, if dataset.key is unset
 
 
 @dataclass(slots=True)
@@ -52,12 +51,15 @@ class FileLayout:
     # An empty phrase agrees with any other.
     holds: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # warnings for the user about this file
+    key: str | None = None  # the array, column or member that the samples are in, where the format names them
+    linked_files: tuple[str, ...] = ()  # other files that hold this one's data. They follow the listed ones in `paths`.
+    passed_over_bytes: int = 0  # of the arrays, columns or members that no epoch reads
     detail: Any = None  # whatever else the format's own index needs
 
     @property
-    def traits(self) -> tuple[bool, tuple[str, ...]]:
-        """The values, besides their structure, that layouts must share to be of one of `DeltaEncodedList.kinds`."""
-        return self.count > 0, self.notes
+    def traits(self) -> tuple[bool, bool, tuple[str, ...]]:
+        """Layouts that differ in these are different `kinds` in a list, so a look at the kinds finds every note."""
+        return self.count > 0, bool(self.linked_files), self.notes
 
     def place(self, bounds: Ints) -> None:
         """Set the count and the positions of the samples from their bounds. Evenly spaced bounds become a stride."""
@@ -129,6 +131,7 @@ class Index:
     ) -> None:
         self.paths = paths
         self.file_bytes = file_bytes
+        self.listed_files = len(paths)  # Any later ones are the `linked_files` of these.
         self.layouts = packed(layouts) if isinstance(layouts, list) else layouts
         self.verify = settings.reader.verify != "none"
         # In a file that is compressed whole, requests are ranges of the decompressed data.
@@ -365,6 +368,8 @@ class Format:
     index: Callable[[Paths, Ints, Layouts, LoaderSettings], Index]
     writer: Callable[[Recipe], Writer]
     describe: Callable[[MeteredFile, FileLayout, DatasetKeys], Description]
+    # Whether the same piece holds every key of a sample, as a record does. It is then read once for all of them.
+    keys_share_pieces: bool = field(default=False, kw_only=True)
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
     # Whether it is enough to scan one file, whoever wrote the files and whatever their sizes.
     scans_one: Callable[[DatasetKeys], bool] = lambda _: False
@@ -408,17 +413,3 @@ def first_difference(found: Bytes, wanted: Bytes) -> tuple[int, int, int] | None
 
 def differs(found: int, wanted: int) -> str:
     return f"is {found:#04x} and was generated as {wanted:#04x}"
-
-
-def choose_key(path: str, names: Sequence[str], wanted: str | None) -> str:
-    """Return the name of the array that holds the samples: `wanted`, or else a usual name, or else the only array."""
-    for name in USUAL_KEYS if wanted is None else (wanted.strip("/"),):
-        if name in names:
-            return name
-    if wanted is None and len(names) == 1:
-        return names[0]
-    if not names:
-        raise UsageError(f"{path} holds no array.")
-    choices = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    problem = "several arrays" if wanted is None else f"nothing named {wanted}"
-    raise AmbiguousArrayError(f"{path} holds {problem}. Set dataset.key to one of: {choices}.", tuple(names))

@@ -21,7 +21,7 @@ _ENTRY = np.dtype("<i8")
 
 
 def _companion(source: MeteredFile, suffix: str) -> MeteredFile:
-    found = source.beside(suffix)
+    found = source.other(source.path + suffix)
     if found is None:
         raise DlioError(f"{source.path}{suffix} is missing, and says where the samples lie. Restore it.")
     if found.size % _ENTRY.itemsize:

@@ -25,8 +25,8 @@ from dlio.formats.base import (
     Index,
     Layouts,
     Writer,
-    choose_key,
 )
+from dlio.formats.choosing import ArraySize, choose_array
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
@@ -55,9 +55,17 @@ def _members(source: MeteredFile) -> dict[str, zipfile.ZipInfo]:
     return {name.removesuffix(".npy"): info for name, info in members.items() if name.endswith(".npy")} or members
 
 
+def _chosen(source: MeteredFile, members: dict[str, zipfile.ZipInfo], keys: DatasetKeys) -> str:
+    def size_of(info: zipfile.ZipInfo) -> ArraySize:
+        array = arrays.read_header(source, zips.open_member(source, info)[0], info.filename)
+        return ArraySize(array.shape[0] if array.shape else 1, array.data_bytes)
+
+    return choose_array(source.path, {name: size_of(info) for name, info in members.items()}, keys.first_key)
+
+
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     members = _members(source)
-    key = choose_key(source.path, list(members), keys.key)
+    key = _chosen(source, members, keys)
     info = members[key]
     labels = None
     stream, header_crc = zips.open_member(source, info)
@@ -68,6 +76,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     array = array._replace(axis=arrays.sample_axis(source.path, array.shape, labels, keys, bool(recipe)))
     size = info.compress_size if stream.codec == "stored" else info.file_size
     layout = arrays.layout_of(source, array, f"the array {key} in {source.path}", size)
+    layout.key = key
     layout.holds = (f"the array {key}",)
     crc = -1 if header_crc == info.CRC else info.CRC
     stored = _StoredMember(layout.start - info.header_offset, stream.start - info.header_offset, crc)
@@ -86,7 +95,7 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
     array = layout.detail.array
     names = tuple(_members(source))
     compression = "none" if array.stream.codec == "stored" else "zip"
-    return Description(arrays.describe_array(array), compression, choose_key(source.path, names, keys.key), names)
+    return Description(arrays.describe_array(array), compression, _chosen(source, _members(source), keys), names)
 
 
 class _Index(Index):

@@ -12,7 +12,7 @@ from dlio._native.content import Content
 from dlio.errors import UsageError
 from dlio.formats.dedup import choose_pattern
 from dlio.formats.limits import MOST_FILES
-from dlio.workload.keys.dataset import IMAGES, WITHOUT_LEVELS, DatasetKeys
+from dlio.workload.keys.dataset import IMAGES, WHOLE_FILES, WITHOUT_LEVELS, DatasetKeys
 from dlio.workload.keys.parquet import expand_columns
 
 SMALLEST_IMAGE_BYTES = 256
@@ -75,7 +75,7 @@ class Recipe:
         recipe = cls(
             format=name,
             num_files_train=keys.num_files_train or 8,
-            num_samples_per_file=1 if name in IMAGES else keys.num_samples_per_file or 1,
+            num_samples_per_file=1 if name in WHOLE_FILES else keys.num_samples_per_file or 1,
             num_subfolders_train=keys.num_subfolders_train if keys.num_subfolders_train > 1 else 0,
             file_prefix=keys.file_prefix,
             record_length_bytes=keys.record_length_bytes or 65536,
@@ -90,7 +90,7 @@ class Recipe:
             compress_ratio=1.0 if name == "csv" else keys.compress_ratio,
             dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
             seed=seed,
-            split=keys.split,
+            split=keys.role,
             max_shape=keys.max_shape if chunked else (),
             num_dset_per_record=keys.num_dset_per_record if name == "hdf5" else 1,
             parquet_row_group_size=keys.parquet.row_group_size if name == "parquet" else None,

@@ -12,7 +12,6 @@ from dlio.errors import CorruptDataError, UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import (
     BLOCK_BYTES,
-    USUAL_KEYS,
     DecodeTask,
     Description,
     FileLayout,
@@ -22,6 +21,7 @@ from dlio.formats.base import (
     Writer,
     examples,
 )
+from dlio.formats.choosing import USUAL_KEYS
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
@@ -110,7 +110,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     layout = FileLayout(0, stream=_stream_of(source))
     data = codecs.Inflated(source, layout.stream) if layout.stream else source
     try:
-        if recipe and keys.key in (None, "image"):
+        if recipe and keys.first_key in (None, "image"):
             layout.detail = (b"image", kernel.BYTES)
             layout.dtype = recipe.dtype
             layout.shape = recipe.record_dims or (-1,)
@@ -122,7 +122,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
             elif len(ends := kernel.scan(data.read_at(0, _HEAD_BYTES), 0)):
                 layout.place(_record_bounds(data, int(ends[0])))
         elif len(record := _first_record(data)):
-            overhead = _choose_feature(layout, record, source.path, keys.key)
+            overhead = _choose_feature(layout, record, source.path, keys.first_key)
             layout.place(_record_bounds(data, len(record)))
     except CorruptDataError as damage:
         raise damaged(source.path, damage.offset, damage.reason, decompressed=bool(layout.stream)) from None
@@ -206,4 +206,4 @@ class _Writer(Writer):
         return 0
 
 
-FORMAT = Format("TFRecord", "stream", ("gzip", "zlib"), _scan, _Index, _Writer, _describe)
+FORMAT = Format("TFRecord", "stream", ("gzip", "zlib"), _scan, _Index, _Writer, _describe, keys_share_pieces=True)

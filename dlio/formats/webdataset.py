@@ -19,7 +19,6 @@ from dlio.errors import AmbiguousArrayError, DlioError, UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import (
     BLOCK_BYTES,
-    USUAL_KEYS,
     DecodeTask,
     Description,
     FileLayout,
@@ -28,6 +27,7 @@ from dlio.formats.base import (
     Layouts,
     Writer,
 )
+from dlio.formats.choosing import USUAL_KEYS
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
@@ -140,7 +140,7 @@ def _stride(size: int) -> int:
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     head = source.read_at(0, _BLOCK).tobytes()
-    key = keys.key
+    key = keys.first_key
     stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
     if recipe and key in (None, _DATA):
         size = recipe.size_in(source.file)
@@ -275,4 +275,4 @@ class _Writer(Writer):
         return 0
 
 
-FORMAT = Format("WebDataset", "stream", ("gzip",), _scan, _Index, _Writer, _describe)
+FORMAT = Format("WebDataset", "stream", ("gzip",), _scan, _Index, _Writer, _describe, keys_share_pieces=True)

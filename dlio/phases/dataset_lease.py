@@ -45,7 +45,7 @@ def discover_and_hold(
                 TemporaryMarker(backend, folder, split).hold(stack)
 
     # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
-    named = {(place, workload.dataset.split)} | _generated_splits(backend, [place, f"{place}/"])
+    named = {(place, workload.dataset.role)} | _generated_splits(backend, [place, f"{place}/"])
     hold(named)
     dataset = discover(workload, cluster, progress)
     if not dataset.recipe:

@@ -125,10 +125,10 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
     if recipe is None:
         raise UsageError(
             f"reader.verify=content needs a dataset that dlio generated, and {keys.data_folder} has no "
-            f"{MANIFEST[keys.split]}. Name the folder that holds it, or use reader.verify=checksum."
+            f"{MANIFEST[keys.role]}. Name the folder that holds it, or use reader.verify=checksum."
         )
     generated_key = {"tfrecord": "image", "hdf5": "records", "npz": "x", "webdataset": "bin"}.get(recipe.format)
-    other_key = generated_key and (keys.key or generated_key).strip("/") != generated_key
+    other_key = generated_key and (keys.first_key or generated_key).strip("/") != generated_key
     altered = {
         "key": other_key,
         "csv_header": keys.csv_header and recipe.format == "csv",

@@ -46,7 +46,7 @@ def _folder_warnings(workload: Workload, dataset_bytes: int) -> list[str]:
     free = backend.free_bytes(folder)
     if free is None or dataset_bytes <= free:
         return []
-    if backend.may_exist(os.path.join(folder, MANIFEST[workload.dataset.split])):  # It may be reused.
+    if backend.may_exist(os.path.join(folder, MANIFEST[workload.dataset.role])):  # It may be reused.
         return []
     return [f"The dataset does not fit: {folder} has {format_bytes(free)} free."]
 

@@ -63,9 +63,8 @@ class MeteredFile(io.RawIOBase):
         self._fill(offset, out)
         return out
 
-    def beside(self, suffix: str) -> "MeteredFile | None":
-        """Return the file whose name is this one's and `suffix`, if there is one. Its reads count with this one's."""
-        path = self.path + suffix
+    def other(self, path: str) -> "MeteredFile | None":
+        """Return another file of the same store, if there is one. Its reads count with this one's."""
         try:
             size = os.stat(path).st_size
         except FileNotFoundError:

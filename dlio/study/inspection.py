@@ -13,7 +13,7 @@ from dlio.cluster import Cluster
 from dlio.dataset.writing import writer_for
 from dlio.documents import Model, means
 from dlio.errors import AmbiguousArrayError, UsageError
-from dlio.formats import NAME_PATTERNS, format_named
+from dlio.formats import format_named
 from dlio.formats.base import Description, Index, examples
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
@@ -21,7 +21,7 @@ from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
 from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys import completed
-from dlio.workload.keys.dataset import IMAGES
+from dlio.workload.keys.dataset import FORMATS, IMAGES
 
 _MOST_PATHS_FOR_FOLDERS = 10**5
 
@@ -166,7 +166,7 @@ def _compression_keys(found: Inspection, index: Index) -> Parameters:
 
 def _imitation(found: Inspection, description: Description, index: Index) -> Parameters | None:
     """Return the `dataset` keys that generate the like of a dataset, with no name or byte of its own."""
-    if found.format not in NAME_PATTERNS:
+    if found.format not in FORMATS:
         return None
     keys = {
         "format": found.format,

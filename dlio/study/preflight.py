@@ -7,7 +7,9 @@ from dlio.study.sweep.config import Sweep
 from dlio.study.sweep.experiment import Experiment
 from dlio.study.sweep.planning import plan
 from dlio.study.sweep.translators import SweepTranslators
+from dlio.workload.keys.dataset import traits_of
 
+_FORMAT_PACKAGES = {"parquet": "pyarrow", "zarr": "numcodecs"}
 _RUNTIMES = {"pytorch": "torch", "tensorflow": "tensorflow", "onnxruntime": "onnx", "openvino": "openvino"}
 
 
@@ -30,8 +32,8 @@ def missing_extras(runs: Sequence[Experiment], chosen: Sequence[str]) -> dict[st
     for experiment in runs:
         if experiment.launch.ranks > 1 and "openmpi" not in chosen:
             needed["mpich"] = "MPI"
-        if experiment.workload.dataset.format == "parquet":
-            needed["parquet"] = "pyarrow"
+        if extra := traits_of(experiment.workload.dataset.format).extra:
+            needed[extra] = _FORMAT_PACKAGES[extra]
         if experiment.workload.train.compute == "model" and experiment.workload.framework:
             needed[_RUNTIMES[experiment.workload.framework]] = experiment.workload.framework
     return {name: what for name, what in needed.items() if name not in chosen}

@@ -30,7 +30,7 @@ def for_evaluation(workload: Workload) -> Workload:
     values = {key: value_of(workload, own) for key, own in _EVALUATIONS_KEYS.items()}
     epochs = len(evaluated_epochs(workload)) or 1
     values |= {"train.total_training_steps": None, "train.computation_time_shape": (), "train.epochs": epochs}
-    return completed(workload, values | {"dataset.split": "valid"})
+    return completed(workload, values | {"dataset.role": "valid"})
 
 
 def datasets_of(workload: Workload) -> list[Workload]:

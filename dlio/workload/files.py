@@ -136,3 +136,11 @@ def parse_brackets(key: str, text: str) -> Any:
         return yaml.load(re.sub(r"([{,]\s*\w+:)", r"\1 ", text), _Loader)
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"bad value for {key}: its brackets should look like {{name: value, other: 2}}.") from None
+
+
+def parse_words(key: str, text: str) -> Any:
+    """Read a command line's list as JSON or YAML has it. Each entry stays text, for the key's type to convert."""
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        raise UsageError(f'bad value for {key}: a list should look like [one, two] or ["one", "two"].') from None

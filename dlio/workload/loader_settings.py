@@ -23,7 +23,7 @@ class LoaderSettings(Section):
     @property
     def batch_size_key(self) -> str:
         """The key that set `reader.batch_size` here, for a message to name."""
-        return "reader.batch_size_eval" if self.dataset.split == "valid" else "reader.batch_size"
+        return "reader.batch_size_eval" if self.dataset.role == "valid" else "reader.batch_size"
 
 
 class Resized(NamedTuple):

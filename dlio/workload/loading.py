@@ -192,4 +192,10 @@ def value_from_text(key: str, text: str, dialect: WorkloadDialect = NATIVE) -> A
         from dlio.workload.files import parse_brackets
 
         return parse_brackets(key, text)
+    if key == "dataset.key":  # Only brackets make a list here, since a column's name may hold a comma or a space.
+        is_list = text.strip().startswith("[")
+    if is_list and text.strip().startswith("[") and (key == "dataset.key" or any(mark in text for mark in "'\"")):
+        from dlio.workload.files import parse_words
+
+        return parse_words(key, text)
     return text.strip("[]() ").replace(",", " ").split() if is_list else text

@@ -19,7 +19,8 @@ from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import DlioError, UsageError, damaged
-from dlio.formats.base import USUAL_KEYS, DecodeTask, Description, FileLayout, Index, Layouts, choose_key, differs
+from dlio.formats.base import DecodeTask, Description, FileLayout, Index, Layouts, differs
+from dlio.formats.choosing import USUAL_KEYS, ArraySize, choose_array
 from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.limits import check_expansion
 from dlio.formats.recipe import Recipe
@@ -71,7 +72,8 @@ def _dataset(file: Any, path: str, wanted: str | None) -> Any:
     # If no dataset can be read, return any, so that the error names the filter and does not ask for a key.
     if names and all(_missing_filter(file[name], path) for name in names):
         return file[names[0]]
-    return file[choose_key(path, names, wanted)]
+    sizes = {name: ArraySize((*(file[name].shape or ()), 1)[0], file[name].nbytes) for name in names}
+    return file[choose_array(path, sizes, wanted)]
 
 
 def _missing_filter(dataset: Any, path: str) -> UsageError | None:
@@ -206,7 +208,7 @@ def _joined_storage(parts: list[Any], path: str) -> tuple[_Storage, str]:
 def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     with _opened(source) as file:
         _check_closed(file, source)
-        key = keys.key
+        key = keys.first_key
         several = (recipe or keys).num_dset_per_record
         parts = _parts(file, source.path, several) if several > 1 and not key else [_dataset(file, source.path, key)]
         dataset = parts[0]

@@ -56,7 +56,7 @@ def _select(path: str, leaves: list[Leaf], keys: DatasetKeys) -> list[bool]:
     wanted = wanted_names(keys)
     known = [leaf.name for leaf in leaves]
     for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
-        key = "dataset.key" if keys.key else "dataset.parquet.columns"
+        key = "dataset.key" if keys.first_key else "dataset.parquet.columns"
         choices = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
         raise AmbiguousArrayError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
     return [selected(name, wanted) for name in known]
@@ -215,4 +215,4 @@ def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Desc
             for number, leaf in enumerate(groups.leaves)
         ]
     compression = codec.removesuffix("_hadoop")
-    return Description(words, compression, keys.key, names, generating={"parquet": generating})
+    return Description(words, compression, keys.first_key, names, generating={"parquet": generating})

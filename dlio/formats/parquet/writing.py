@@ -27,7 +27,11 @@ _CHUNK_OVERHEAD_BYTES = 90  # its page's header, and its entry in the footer
 
 def wanted_names(keys: DatasetKeys) -> Collection[str] | None:
     """Return the columns that a workload reads, or None for all."""
-    names = [keys.key] if keys.key else [column.name for column in expand_columns(keys.parquet.columns) if column.read]
+    names = (
+        [keys.first_key]
+        if keys.first_key
+        else [column.name for column in expand_columns(keys.parquet.columns) if column.read]
+    )
     return dict.fromkeys(names) or None
 
 

@@ -101,7 +101,7 @@ class EpochRunner:
 
     def _options(self, number: int) -> EpochOptions:
         workload = self.workload
-        split = workload.dataset.split
+        split = workload.dataset.role
         sends = workload.reader.file_access == "collective" or workload.storage.engine == "mpiio" or self.real_step
         return EpochOptions(
             title=f"{'Epoch' if split == 'train' else 'Evaluation'} {number + 1}/{workload.train.epochs}",
@@ -146,7 +146,7 @@ class EpochRunner:
     def figures(self, ranks: Sequence[RankStats]) -> tuple[StepFigures, Io]:
         """Return the figures of the steps and of the reading, over the epochs that every rank began."""
         workload = self.workload
-        split = workload.dataset.split
+        split = workload.dataset.role
         counted = not workload.reader.use_framework_loader
         epochs = list(zip(*(rank.epochs if split == "train" else rank.evaluations for rank in ranks), strict=False))
         drain = max(rank.checkpointing.drain_seconds or 0 for rank in ranks) if split == "train" else 0

@@ -12,7 +12,7 @@ from dlio._native.columns import Bytes
 from dlio.dataset.discovery import Dataset
 from dlio.errors import DlioError
 from dlio.formats import images, indexed_binary
-from dlio.formats.base import FileLayout, choose_key, examples
+from dlio.formats.base import FileLayout, examples
 from dlio.pipeline.frameworks.checks import LIBRARIES, refusal
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
 
@@ -123,7 +123,7 @@ class LibraryReader:
         if not self.loads_whole:
             return np.load(path, mmap_mode="r" if layout.count > 1 else None)
         with np.load(path) as archive:
-            return archive[choose_key(path, archive.files, self._keys.key)]
+            return archive[layout.key]
 
     def rows(self, file: int, array: Any, start: int, stop: int) -> Bytes:
         with self._reading(file):

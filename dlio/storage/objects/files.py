@@ -81,8 +81,8 @@ class ScannedObject(ObjectFile):
             self._client.read_into(self.path, offset + done, part, self.progress, self.check)
         self.meter.bytes_read += len(out)
 
-    def beside(self, suffix: str) -> MeteredFile | None:
-        entry = self._client.entry(self.path + suffix, optional=True)
+    def other(self, path: str) -> MeteredFile | None:
+        entry = self._client.entry(path, optional=True)
         if entry is None:
             return None
         other = ScannedObject(self._client, entry.path, entry.size, self.meter, self.file, self._transfer)

@@ -1,9 +1,9 @@
 """The `dataset` keys."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from dlio.workload.keys import Section, UnusedKeyRule, declare
 from dlio.workload.keys.parquet import Parquet
@@ -25,23 +25,43 @@ from dlio.workload.values import (
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-# The built-in formats, each with a regular expression for its files' names, in any case. A format is implemented by
-# `FORMAT` in the module `dlio.formats.<name>`. The table lies here because the keys are checked below that package.
-FILE_NAMES = {
-    "tfrecord": r"[.-]tfrec(ords?)?([.-].*)?$",
-    "hdf5": r"\.(h5|hdf5|hdf|he5)$",
-    "npz": r"\.npz$",
-    "npy": r"\.npy$",
-    "csv": r"\.[ct]sv(\.(gz|bz2|zip|xz))?$",
-    "jpeg": r"\.jpe?g$",
-    "png": r"\.png$",
-    "indexed_binary": r"\.indexed_binary$",
-    "mmap_indexed_binary": r"\.mmap_indexed_binary$",
-    "parquet": r"\.(parquet|parq|pq)$",
-    "webdataset": r"\.(tar(\.(gz|bz2|xz))?|tgz)$",
+
+class FormatTraits(NamedTuple):
+    """What must be known of a built-in format before its module is imported."""
+
+    names: str | None  # A regular expression for its files' names, in any case. None: a file may have any name.
+    has_keys: bool = False  # Whether `dataset.key` chooses among arrays, columns or members.
+    holds_arrays: bool = False  # Whether `dataset.sample_axis` applies.
+    holds_images: bool = False  # Whether `dataset.decode_images` applies.
+    extra: str | None = None  # The extra of dlio's that brings the packages which it needs.
+
+
+# A format is implemented by `FORMAT` in the module `dlio.formats.<name>`. The table lies here because the keys are
+# checked below that package.
+FORMAT_TRAITS = {
+    "tfrecord": FormatTraits(r"[.-]tfrec(ords?)?([.-].*)?$", has_keys=True, holds_images=True),
+    "hdf5": FormatTraits(r"\.(h5|hdf5|hdf|he5|nc4?)$", has_keys=True, holds_arrays=True),
+    "npz": FormatTraits(r"\.npz$", has_keys=True, holds_arrays=True),
+    "npy": FormatTraits(r"\.npy$", holds_arrays=True),
+    "csv": FormatTraits(r"\.[ct]sv(\.(gz|bz2|zip|xz))?$"),
+    "jpeg": FormatTraits(r"\.jpe?g$", holds_images=True),
+    "png": FormatTraits(r"\.png$", holds_images=True),
+    "indexed_binary": FormatTraits(r"\.indexed_binary$"),
+    "mmap_indexed_binary": FormatTraits(r"\.mmap_indexed_binary$"),
+    "parquet": FormatTraits(r"\.(parquet|parq|pq)$", has_keys=True, holds_images=True, extra="parquet"),
+    "webdataset": FormatTraits(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", has_keys=True, holds_images=True),
+    "files": FormatTraits(None, holds_images=True),
+    "jsonl": FormatTraits(r"\.((jsonl|ndjson|ldjson)(\.(gz|bz2|xz|zstd?))?|json\.(gz|bz2|xz|zstd?))$", has_keys=True),
+    "text": FormatTraits(r"\.(txt|text)(\.(gz|bz2|xz|zstd?))?$"),
+    "arrow": FormatTraits(r"\.(arrows?|feather|ipc)$", has_keys=True, holds_images=True, extra="parquet"),
+    "megatron": FormatTraits(r"\.bin$"),
+    "zarr": FormatTraits(r"^(zarr\.json|\.zarray)$", has_keys=True, holds_arrays=True, extra="zarr"),
+    "safetensors": FormatTraits(r"\.safetensors$", has_keys=True, holds_arrays=True),
+    "mds": FormatTraits(r"\.mds(\.\w+)?$", has_keys=True, holds_images=True),
 }
-FORMATS = tuple(FILE_NAMES)
+FORMATS = tuple(FORMAT_TRAITS)
 IMAGES = ("jpeg", "png")
+WHOLE_FILES = (*IMAGES, "files")  # In these formats a file is one sample.
 INDEXED_BINARY = ("indexed_binary", "mmap_indexed_binary")
 Compression = Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz", "snappy", "lz4", "zstd"]
 WITHOUT_LEVELS = ("none", "lzf", "snappy", "lz4")
@@ -67,6 +87,27 @@ SHAPING = (
 
 def _unlimited(value: Any) -> Any:
     return None if str(value).lower() in ("null", "none", "-1") else value
+
+
+def _one_or_several(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return str(value) if isinstance(value, int) else value
+    names = tuple(map(str, value))
+    if not names or len(set(names)) < len(names):
+        raise ValueError("should be a name, or a list of different names")
+    return names
+
+
+def _axis_or_file(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value.strip().lower() if isinstance(value, str) else value)
+    except ValidationError:
+        raise ValueError("should be an axis from -32 to 31, or the word file") from None
+
+
+def traits_of(name: str | None) -> FormatTraits:
+    """Return the traits of a format. A plug-in's has none of them."""
+    return FORMAT_TRAITS.get(name or "", FormatTraits(None))
 
 
 class DatasetKeys(Section):
@@ -107,28 +148,42 @@ class DatasetKeys(Section):
         1, "An HDF5 sample is cut along its first axis into this many datasets, `records_0` and so on.", le=10_000
     )
     parquet: Parquet = Parquet.model_construct()
-    decode_images: bool = declare(False, "Decode JPEG and PNG to RGB with Pillow. False: a sample is the file's bytes.")
+    decode_images: bool = declare(False, "Decode images to RGB with Pillow. False: a sample is its encoded bytes.")
     generation_buffer_size: SizeOrZero = declare(0, "No effect: files are generated in small blocks.")
     compress_ratio: Ratio = declare(
         1.0, "How many times smaller a compressor can make generated samples, up to 20.", le=20
     )
     dedup_ratio: Ratio = declare(1.0, "How many times smaller deduplication can make them.")
     keep_files: bool = declare(True, "False: after training, remove the files that this same run generated.")
-    key: str | None = declare(
+    key: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)] | None = declare(
         None,
-        "The feature, array, Parquet column or WebDataset extension that holds the samples. "
-        "Unset: `image`, `records`, `records_0` or `x`; "
-        "else the whole TFRecord record, or the file's only array.",
+        "The feature, array, column, field or member that holds the samples, or a list of "
+        "[several](datasets.md#several-keys). Unset: [chosen from the files](datasets.md#which-key).",
     )
     csv_header: bool | None = declare(None, "Whether a CSV file's first row names its columns. Unset: judged from it.")
     csv_delimiter: Delimiter | None = declare(None, "One mark, or `tab` or `space`. Unset: judged from each file.")
     csv_decimal: Literal[".", ","] | None = declare(None, "The decimal mark. Unset: judged from each file.")
-    sample_axis: Axis | None = declare(
-        None, "The axis of an NPZ or NPY array that counts samples. Unset: the first, or the last where DLIO wrote it."
+    sample_axis: Annotated[Axis | Literal["file"], WrapValidator(_axis_or_file)] | None = declare(
+        None,
+        "The axis of an array that counts samples, or `file` to make each file one sample. "
+        "Unset: the first, or the last where DLIO wrote it.",
     )
     index_cache: bool = declare(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
+    split: Annotated[str, Field(min_length=1)] | None = declare(
+        None, "The [split](datasets.md#splits) to train on, or `all`. Unset: `train`, where the files mark splits."
+    )
     # Not a user's key. An evaluation sets it to `valid`, and puts its own counts in the `*_train` fields.
-    split: Literal["train", "valid"] = Field("train", exclude=True)
+    role: Literal["train", "valid"] = Field("train", exclude=True)
+
+    @property
+    def all_keys(self) -> tuple[str, ...]:
+        """The names in `key`, which may be none, one or several."""
+        return (self.key,) if isinstance(self.key, str) else self.key or ()
+
+    @property
+    def first_key(self) -> str | None:
+        """The key of the samples themselves. A format needs no other, since each key gets an index of its own."""
+        return next(iter(self.all_keys), None)
 
 
 def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[UnusedKeyRule]:
@@ -137,7 +192,7 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
     chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims", "dataset.max_shape")
     parquet = ("dataset.parquet.columns", "dataset.parquet.row_group_size")
     lengths = ("dataset.record_length_bytes_stdev", "dataset.record_dims", "dataset.record_element_type")
-    named = ("tfrecord", "hdf5", "npz", "parquet", "webdataset")
+    traits = traits_of(dataset.format)
     csv = ("dataset.csv_header", "dataset.csv_delimiter", "dataset.csv_decimal")
     chunked = dataset.enable_chunking or dataset.compression != "none" or bool(dataset.max_shape)
     return [
@@ -150,20 +205,20 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
         (dataset.format == "csv", ("dataset.key", "dataset.record_element_type"), "a CSV sample is a row of float64"),
         (dataset.format == "csv", ("dataset.compress_ratio", "dataset.dedup_ratio"), "CSV is text of random digits"),
         (dataset.format != "csv", csv, "the format is not CSV"),
-        (dataset.format not in ("npz", "npy", "hdf5"), ("dataset.sample_axis",), "this format holds no array"),
-        (dataset.format not in named, ("dataset.key",), "this format names no samples"),
+        (not traits.holds_arrays, ("dataset.sample_axis",), "this format holds no array"),
+        (not traits.has_keys and not isinstance(dataset.key, tuple), ("dataset.key",), "this format names no samples"),
         (dataset.format != "hdf5", ("dataset.num_dset_per_record",), "the format is not HDF5"),
         (dataset.format != "parquet", parquet, "the format is not Parquet"),
         (dataset.format == "parquet" and bool(dataset.parquet.columns), lengths, "dataset.parquet.columns is set"),
         (True, ("dataset.parquet.read_mode",), "Parquet is read by row groups"),
         (True, ("dataset.parquet.generation_batch_size",), "a row group is generated at a time"),
         (True, ("dataset.parquet.partition_by",), "generated files are not partitioned"),
-        (dataset.format not in IMAGES, ("dataset.decode_images",), "the format is not JPEG or PNG"),
+        (not traits.holds_images, ("dataset.decode_images",), "this format holds no encoded images"),
         (dataset.format in IMAGES, ("dataset.record_element_type",), "an image is made of bytes"),
         (
-            dataset.format in IMAGES and dataset.num_samples_per_file != 1,
+            dataset.format in WHOLE_FILES and dataset.num_samples_per_file != 1,
             ("dataset.num_samples_per_file",),
-            "an image file is one sample",
+            "each file is one sample",
         ),
         (
             dataset.record_element_bytes != np.dtype(dataset.record_element_type).itemsize,

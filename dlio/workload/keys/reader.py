@@ -23,7 +23,7 @@ class ReaderKeys(Section):
     access: Annotated[Literal["stream", "indexed"], Word] | None = declare(
         None,
         "`stream` reads files front to back; `indexed` reads each sample on its own. "
-        "Unset: from `data_loader`; else `stream` for TFRecord, CSV, Parquet and WebDataset, `indexed` for the rest.",
+        "Unset: from `data_loader`; else [as the format's usual loader reads](datasets.md#formats).",
     )
     data_loader: Annotated[Literal["tensorflow", "pytorch", "dali", "native_dali", "synthetic"], Word] | None = declare(
         None,
@@ -81,4 +81,7 @@ class ReaderKeys(Section):
         "checksum",
         "`checksum` checks those that the format stores, such as TFRecord's and NPZ's. "
         "`content` also compares each byte of a generated dataset's samples with the seed.",
+    )
+    on_error: Annotated[Literal["stop", "skip"], Word] = declare(
+        "stop", "`skip` [passes over damaged samples](datasets.md#damage), and counts them."
     )

@@ -1,0 +1,13 @@
+"""Indexes each of a sample's keys."""
+
+from collections.abc import Callable
+
+from dlio.formats.base import Format, Index, Layouts
+from dlio.workload.loader_settings import LoaderSettings
+
+
+def with_fields(
+    settings: LoaderSettings, form: Format, indexed: Callable[[LoaderSettings], tuple[Index, Layouts]]
+) -> tuple[Index, Layouts]:
+    """Return the index of the first key, and its layouts."""
+    return indexed(settings)

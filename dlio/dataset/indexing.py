@@ -1,0 +1,61 @@
+"""Makes the index of one key, from a manifest or from a listing. Every rank makes the same calls."""
+
+import os
+from functools import partial
+
+from dlio._native.paths import ListedPaths
+from dlio.cluster import Cluster
+from dlio.dataset.linked_files import with_linked_files
+from dlio.dataset.manifest import MANIFEST, Manifest, check_files, paths_of
+from dlio.dataset.scanning import Scanner
+from dlio.formats import format_named
+from dlio.formats.base import Index, Layouts
+from dlio.storage.backend import Backend
+from dlio.storage.catalog import Catalog, FileStats
+from dlio.workload.loader_settings import LoaderSettings
+
+
+class Indexer:
+    """Each method returns the index, and the layouts as the format gave them."""
+
+    def __init__(self, backend: Backend, catalog: Catalog, scanner: Scanner, cluster: Cluster) -> None:
+        self._backend = backend
+        self._catalog = catalog
+        self._scanner = scanner
+        self._cluster = cluster
+
+    def generated(self, manifest: Manifest, files: int, settings: LoaderSettings) -> tuple[Index, Layouts]:
+        """Index the first `files` of a generated dataset."""
+        backend = self._backend
+        keys = settings.dataset
+        recipe = manifest.recipe
+        form = format_named(recipe.format)
+        paths = paths_of(backend, recipe, files)
+        sizes = manifest.sizes(files)
+        # The manifest is newer than the files that it lists, and the folder of a copy is as new as its last file.
+        written_last = [os.path.join(backend.place, name) for name in (MANIFEST[recipe.split], recipe.split)]
+        self._catalog.expect_generated(paths, sizes, manifest.source, written_last, self._cluster)
+        check_files(backend, manifest, files, self._cluster)
+        files_differ = recipe.record_length_bytes_stdev and not form.scans_one(keys)
+        layouts = None if files_differ else self._scanner.first_layout(form, keys, paths, sizes, recipe)
+        if not layouts or (files > 1 and not layouts[0].repeats):
+            stamps_of = partial(self._catalog.generated_stamps, paths, manifest.source, form.companions)
+            layouts = self._scanner.layouts(recipe.format, keys, paths, sizes, recipe, stamps_of)
+        return form.index(paths, sizes, layouts, settings), layouts
+
+    def listed(
+        self, name: str, paths: ListedPaths, stats: FileStats, settings: LoaderSettings
+    ) -> tuple[Index, Layouts]:
+        """Index anyone's files of the format `name`."""
+        form = format_named(name)
+        keys = settings.dataset
+        listed_files = len(paths)
+        self._catalog.expect_listed(paths, stats.sizes, stats.fingerprints, self._cluster)
+        if form.scans_one(keys):
+            layouts = self._scanner.first_layout(form, keys, paths, stats.sizes, None)
+        else:
+            layouts = self._scanner.layouts(name, keys, paths, stats.sizes, None, stats.stamps.view)
+        paths, sizes, layouts = with_linked_files(self._catalog, paths, stats, layouts, self._cluster)
+        index = form.index(paths, sizes, layouts, settings)
+        index.listed_files = listed_files
+        return index, layouts
