@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from dlio.formats.base import Format, Index, Layouts
+from dlio.formats.base import Index, Layouts
+from dlio.formats.format import Format
 from dlio.workload.loader_settings import LoaderSettings
 
 

@@ -12,8 +12,8 @@ from dlio.dataset.manifest import Manifest, check_files, paths_of
 from dlio.dataset.temporary import TemporaryMarker
 from dlio.dataset.writing import DatasetWriter, expected_bytes, writer_for
 from dlio.errors import DlioError
-from dlio.formats.base import Writer
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.meters.progress import Progress, log
 from dlio.meters.writes import WriteStats
 from dlio.storage import open_backend

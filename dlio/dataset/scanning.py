@@ -15,7 +15,8 @@ from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.index_cache import Cached, IndexCache
 from dlio.formats import format_named
-from dlio.formats.base import FileLayout, Format, Layouts
+from dlio.formats.base import FileLayout, Layouts
+from dlio.formats.format import Format
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList, merged
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress

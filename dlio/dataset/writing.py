@@ -13,8 +13,8 @@ from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.dataset.written_sizes import WrittenSizes
 from dlio.formats import format_named
-from dlio.formats.base import Writer
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.meters.progress import Progress
 from dlio.resources import usable_cores
 from dlio.storage.catalog import FILES_AT_ONCE

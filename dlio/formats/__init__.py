@@ -4,7 +4,7 @@ import importlib
 import re
 
 from dlio import plugins
-from dlio.formats.base import Format
+from dlio.formats.format import Format
 from dlio.workload.entry_points import instance
 from dlio.workload.keys.dataset import FORMAT_TRAITS
 

@@ -1,8 +1,7 @@
-"""What a format provides: a scan that gives a file's layout, an index over layouts, and a writer."""
+"""The layout of one file, and the index that finds any sample from the layouts of all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,13 +14,11 @@ from dlio._native.paths import Paths
 from dlio._native.ranges import even_pieces, point_at_data
 from dlio._native.reads import InlineDecoder
 from dlio.cluster import Cluster
-from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
+from dlio.errors import CorruptDataError, DlioError, damaged
 from dlio.formats.codecs import CompressedRange
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
-from dlio.storage.sink import Sink
-from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 T = TypeVar("T")
@@ -91,17 +88,6 @@ def packed(layouts: Iterable[FileLayout]) -> Layouts:
     return DeltaEncodedList(DeltaBuffers.of(encoder))
 
 
-class Description(NamedTuple):
-    """What `dlio inspect` says about a file."""
-
-    layout: str
-    compression: str = "none"
-    key: str | None = None
-    keys: tuple[str, ...] = ()
-    chunk: tuple[int, ...] = ()
-    generating: Mapping[str, Any] = {}  # more `dataset` keys, for a workload that imitates it
-
-
 class DecodeTask(NamedTuple):
     """Samples whose pieces have been read into `raw`. Decoding leaves them in `out`, which may be the same."""
 
@@ -124,6 +110,7 @@ class Index:
     samples_per_chunk = 1  # neighbouring samples that are stored as one, as in a compressed chunk or a row group
     one_a_file = False  # whether a file is one sample, whatever dataset.num_samples_per_file says
     read_share = 1.0  # the fraction of the files' bytes that an epoch reads
+    shapes_vary = False  # whether one file's samples may have several shapes, which `shape_of` then gives
     one_range = True  # whether the layout's start and stride, or its bounds, give a sample's place in the file
 
     def __init__(
@@ -160,6 +147,10 @@ class Index:
 
     def layout(self, file: int) -> FileLayout:
         return self.layouts[file % len(self.layouts)]
+
+    def shape_of(self, file: int, row: int) -> tuple[int, ...]:
+        """Return the shape of one sample. An axis of -1 follows from its length."""
+        return self.layout(file).shape
 
     def stored_bytes(self) -> float:
         """Return the bytes that are read, or decompressed, for the mean sample."""
@@ -303,84 +294,6 @@ class GroupedIndex(Index, ABC):
 
         Many threads call this at once.
         """
-
-
-class Writer(ABC):
-    """Writes the files of one recipe, in bounded memory. Many threads use the same writer at once."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.suffix = f".{recipe.format}"
-        self.stream_compressed = recipe.compression != "none"
-        self.samples_per_chunk = 1  # the value of `Index.samples_per_chunk` for the files, known before they exist
-        self.splits = recipe.compression == "none"  # whether several workers can each write a part of one file
-
-    @abstractmethod
-    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        """Write the samples `rows` at their place in a file. Unless `splits` is true, `rows` are all of its samples.
-
-        `pool` has idle threads to compress with. Return this part's term of the file's checksum, for `finish`.
-        """
-
-    def finish(self, sink: Sink, file: int, terms: int) -> None:  # noqa: B027
-        """Write what surrounds the samples. `terms` is the exclusive or of what `write` returned for the file."""
-
-    def check_limits(self) -> None:  # noqa: B027
-        """Refuse a recipe that would take too much memory to write. It is not called for a dataset that exists."""
-
-    def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
-        """Write one of the format's `companions`."""
-        raise NotImplementedError
-
-    def file_bytes(self, record_bytes: float) -> float:
-        """Return about how large a file is whose mean sample has `record_bytes`."""
-        return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
-
-    def read_share(self, keys: DatasetKeys) -> float:
-        """Return the value of `Index.read_share` for the files, before they exist."""
-        return 1.0
-
-    def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
-        """Yield the bytes of some rows of a file whose samples have one size. Each block overwrites the one before."""
-        size = self.recipe.size_in(file)
-        content = self.recipe.content
-        first = file * self.recipe.num_samples_per_file + rows.start
-        total = len(rows) * size
-        scratch = np.empty(min(total, BLOCK_BYTES), np.uint8)
-        for done in range(0, total, BLOCK_BYTES):
-            block = scratch[: total - done]
-            content.fill(block, first, done, size)
-            yield block
-
-
-@dataclass(frozen=True)
-class Format:
-    """A file format. Each format's module has one, named `FORMAT`.
-
-    `scan` finds the samples of one file. For a generated file it also gets the recipe, which may spare it reading.
-    `index` combines the layouts of all files, `writer` generates files, and `describe` serves `dlio inspect`.
-    """
-
-    title: str
-    access: str  # the default of reader.access: "stream" or "indexed", as the format's usual loader reads it
-    compressions: tuple[str, ...]
-    scan: Callable[[MeteredFile, DatasetKeys, Recipe | None], FileLayout]
-    index: Callable[[Paths, Ints, Layouts, LoaderSettings], Index]
-    writer: Callable[[Recipe], Writer]
-    describe: Callable[[MeteredFile, FileLayout, DatasetKeys], Description]
-    # Whether the same piece holds every key of a sample, as a record does. It is then read once for all of them.
-    keys_share_pieces: bool = field(default=False, kw_only=True)
-    companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
-    # Whether it is enough to scan one file, whoever wrote the files and whatever their sizes.
-    scans_one: Callable[[DatasetKeys], bool] = lambda _: False
-
-    def check_compression(self, compression: str) -> None:
-        """Refuse a compression that this format lacks."""
-        if compression not in ("none", *self.compressions):
-            raise UsageError(
-                f"{self.title} has no {compression} compression. "
-                f"Set dataset.compression (-co) to one of: none, {', '.join(self.compressions)}."
-            )
 
 
 def examples(layouts: Layouts, trait: Callable[[FileLayout], T | None]) -> dict[T, int]:

@@ -15,18 +15,10 @@ from dlio._native.columns import AT, FILE, LENGTH, SAMPLE, Bytes, Ints, table
 from dlio._native.containers import check_images
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
-from dlio.formats.base import (
-    DecodeTask,
-    Description,
-    FileLayout,
-    Format,
-    Index,
-    Layouts,
-    Writer,
-    first_difference,
-    packed,
-)
+from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, first_difference, packed
+from dlio.formats.format import Description, Format
 from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys

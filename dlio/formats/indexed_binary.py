@@ -8,8 +8,10 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.errors import DlioError, damaged
-from dlio.formats.base import BLOCK_BYTES, Description, FileLayout, Format, Index, Layouts, OffsetIndex, Writer
+from dlio.formats.base import BLOCK_BYTES, FileLayout, Index, Layouts, OffsetIndex
+from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys

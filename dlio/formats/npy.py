@@ -5,8 +5,10 @@ from concurrent.futures import Executor
 from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.formats import arrays, codecs
-from dlio.formats.base import Description, FileLayout, Format, Index, Layouts, Writer
+from dlio.formats.base import FileLayout, Index, Layouts
+from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys

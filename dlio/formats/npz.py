@@ -16,18 +16,11 @@ from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, damaged
 from dlio.formats import arrays, zips
-from dlio.formats.base import (
-    BLOCK_BYTES,
-    DecodeTask,
-    Description,
-    FileLayout,
-    Format,
-    Index,
-    Layouts,
-    Writer,
-)
+from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts
 from dlio.formats.choosing import ArraySize, choose_array
+from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys

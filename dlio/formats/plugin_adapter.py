@@ -11,7 +11,8 @@ from dlio import plugins
 from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Ints
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
-from dlio.formats.base import DecodeTask, Description, FileLayout, Format, Layouts, OffsetIndex
+from dlio.formats.base import DecodeTask, FileLayout, Layouts, OffsetIndex
+from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.workload.keys.dataset import DatasetKeys

@@ -10,19 +10,11 @@ from dlio._native.columns import ID, LENGTH, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, UsageError, damaged
 from dlio.formats import codecs
-from dlio.formats.base import (
-    BLOCK_BYTES,
-    DecodeTask,
-    Description,
-    FileLayout,
-    Format,
-    Index,
-    Layouts,
-    Writer,
-    examples,
-)
+from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.choosing import USUAL_KEYS
+from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys

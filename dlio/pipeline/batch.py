@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.buffers import gather, resize
-from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, Bytes, Ints
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW, Bytes, Ints
 from dlio.errors import DlioError
 from dlio.formats.base import Index
 
@@ -46,7 +46,7 @@ class Batch:
         sample = self._table[operator.index(position)].tolist()
         layout = self._index.layout(sample[FILE])
         data = self._buffers[sample[BUFFER]][sample[AT] : sample[AT] + sample[LENGTH]]
-        return data.view(layout.dtype).reshape(layout.shape)
+        return data.view(layout.dtype).reshape(self._index.shape_of(sample[FILE], sample[ROW]))
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return map(self.__getitem__, range(len(self)))

@@ -14,7 +14,8 @@ from dlio.dataset.writing import writer_for
 from dlio.documents import Model, means
 from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats import format_named
-from dlio.formats.base import Description, Index, examples
+from dlio.formats.base import Index, examples
+from dlio.formats.format import Description
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.phases.discovery import IndexedDataset, discover

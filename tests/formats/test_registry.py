@@ -8,7 +8,7 @@ import pytest
 
 import dlio.formats
 from dlio.formats import NAME_PATTERNS, format_named
-from dlio.formats.base import Format
+from dlio.formats.format import Format
 from dlio.workload.keys.dataset import FORMATS
 from tests.support import generate, load
 

@@ -13,10 +13,11 @@ from dlio._native import csvtext
 from dlio._native.columns import Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs, zips
-from dlio.formats.base import BLOCK_BYTES, Description, FileLayout
+from dlio.formats.base import BLOCK_BYTES, FileLayout
 from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, detect_dialect
 from dlio.formats.csv.heading import detect_heading
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
+from dlio.formats.format import Description
 from dlio.formats.limits import LARGEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile

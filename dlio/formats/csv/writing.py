@@ -9,8 +9,9 @@ import numpy as np
 from dlio._native import csvtext
 from dlio._native.columns import Bytes
 from dlio.formats import codecs, zips
-from dlio.formats.base import BLOCK_BYTES, Writer
+from dlio.formats.base import BLOCK_BYTES
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.sink import Sink
 
 SHORTEST_ROW_BYTES = 4

@@ -1,6 +1,6 @@
 """HDF5, with samples on the first axis of one dataset."""
 
-from dlio.formats.base import Format
+from dlio.formats.format import Format
 from dlio.formats.hdf5.reading import describe, make_index, scan
 from dlio.formats.hdf5.writing import make_writer
 

@@ -19,9 +19,10 @@ from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Bytes, Ints, table
 from dlio._native.paths import Paths
 from dlio.errors import DlioError, UsageError, damaged
-from dlio.formats.base import DecodeTask, Description, FileLayout, Index, Layouts, differs
+from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, differs
 from dlio.formats.choosing import USUAL_KEYS, ArraySize, choose_array
 from dlio.formats.codecs import INFLATE_ERROR
+from dlio.formats.format import Description
 from dlio.formats.limits import check_expansion
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile

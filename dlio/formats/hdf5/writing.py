@@ -16,10 +16,11 @@ from h5py._objects import phil
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError
-from dlio.formats.base import BLOCK_BYTES, Writer
+from dlio.formats.base import BLOCK_BYTES
 from dlio.formats.codecs import in_order
 from dlio.formats.limits import LARGEST_WRITTEN_WHOLE_BYTES, MOST_SMALL_HDF5_CHUNKS, SMALL_CHUNK_BYTES
 from dlio.formats.recipe import Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.sink import Sink
 from dlio.units import format_bytes
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from dlio._native.columns import Bytes, Ints
 from dlio._native.parquet_footer import row_groups, without_row_groups
 from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError, damaged
-from dlio.formats.base import Description, FileLayout
+from dlio.formats.base import FileLayout
+from dlio.formats.format import Description
 from dlio.formats.limits import check_expansion
 from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, as_file, pruned_schema, small_file
 from dlio.formats.parquet.groups import Groups, pyarrow_reason

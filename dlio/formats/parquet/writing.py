@@ -9,10 +9,10 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError
-from dlio.formats.base import Writer
 from dlio.formats.limits import LARGEST_WRITTEN_WHOLE_BYTES, MOST_SMALL_PARQUET_CHUNKS, SMALL_CHUNK_BYTES
 from dlio.formats.parquet.leaves import arrow
 from dlio.formats.recipe import Column, Recipe
+from dlio.formats.writer import Writer
 from dlio.storage.sink import Sink
 from dlio.units import format_bytes
 from dlio.workload.keys.dataset import DatasetKeys
