@@ -2,6 +2,7 @@
 
 import bz2
 import lzma
+import re
 import struct
 import zlib
 from collections import deque
@@ -26,6 +27,9 @@ R = TypeVar("R")
 INFLATE_ERROR = cast(type[Exception], igzip_lib.IsalError)  # its stub calls the class an instance
 _STEP_BYTES = 1 << 20
 _LOOKAHEAD = 32  # how many blocks may be in compression at once
+_ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # of a frame, or of a skippable one
+# What each value of dataset.compression adds to the name of a file that is compressed whole.
+SUFFIXES = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 
 
 class CompressedRange(NamedTuple):
@@ -56,18 +60,27 @@ class _Stored:
         return buffered[:max_bytes]
 
 
+def _zstd_decompressor() -> Any:
+    from dlio.formats.zstd import FrameDecompressor
+
+    return FrameDecompressor()
+
+
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP),
     "zlib": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB),
     "deflate": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_DEFLATE),
     "bz2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
+    "zstd": _zstd_decompressor,
     "stored": _Stored,
 }
 
 
 def sniff(head: bytes) -> CompressedRange | None:
-    """Recognise gzip, bz2 and xz by a file's first ten bytes."""
+    """Recognise gzip, bz2, xz and zstd by a file's first ten bytes."""
+    if _ZSTD_MAGIC.match(head):
+        return CompressedRange("zstd")
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
         return CompressedRange("bz2")
     if head.startswith(b"\xfd7zXZ\0"):
@@ -190,6 +203,10 @@ def _compress(codec: str, level: int, block: bytes) -> bytes:
         return bz2.compress(block, max(level, 1))
     if codec == "xz":
         return lzma.compress(block, filters=[{"id": lzma.FILTER_LZMA2, "preset": level, "dict_size": _STEP_BYTES}])
+    if codec == "zstd":
+        import zstandard
+
+        return zstandard.ZstdCompressor(max(level, 1), write_checksum=True).compress(block)
     deflater = zlib.compressobj(level, wbits=-15)
     return deflater.compress(block) + deflater.flush(zlib.Z_SYNC_FLUSH)
 
@@ -215,7 +232,7 @@ def write_compressed(
     sink.write({"gzip": b"\x1f\x8b\x08\0\0\0\0\0\0\xff", "zlib": b"\x78\x9c"}.get(codec, b""))
     for compressed in in_order(partial(_compress, codec, level), copies(), pool):
         sink.write(compressed)
-    if codec not in ("bz2", "xz"):
+    if codec not in ("bz2", "xz", "zstd"):
         trailers = {"gzip": struct.pack("<II", checksum, length % 2**32), "zlib": struct.pack(">I", checksum)}
         sink.write(b"\x03\0" + trailers.get(codec, b""))  # an empty last block
     return length, checksum
