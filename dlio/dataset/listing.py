@@ -39,7 +39,7 @@ _INDEXED = ("indexed_binary", "mmap_indexed_binary")  # the same files, read in 
 _OFFSETS = ".off.idx"
 _SIZES = ".sz.idx"
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
-_KNOWN_BY_NAME = (*_INDEXED, "jpeg", "png")
+_KNOWN_BY_NAME = (*_INDEXED, "jpeg", "png", "mds")
 _OFTEN_BESIDE = ("jpeg", "png", "webdataset")  # A few of these among other data are previews, or an archive of it.
 
 
@@ -210,7 +210,13 @@ def _by_format(catalog: Catalog, place: str, found: FoundFiles, stated: str | No
         tried = () if name in added or name in _KNOWN_BY_NAME else files
         contents = (_content(catalog, found, file, added) for file in tried if not found.flags[file] & IRREGULAR)
         content = next(filter(None, islice(contents, _FILES_TRIED)), None)
-        if content == "csv" and name is None:
+        if content in ("text", "jsonl", "json") and name:
+            content = None
+        if content in ("json", "classic NetCDF"):
+            content = None
+        if content in ("csv", "text", None) and (
+            (content and name is None) or (name == "text" and len(order) > len(files))
+        ):
             numbers[files] = is_text
         else:
             numbers[files] = names.index(name if content in (None, "csv") else content)
@@ -225,7 +231,11 @@ def _by_format(catalog: Catalog, place: str, found: FoundFiles, stated: str | No
 
 def _choose(catalog: Catalog, place: str, found: FoundFiles, stated_format: str | None) -> tuple[str, Ints]:
     """Return the dataset's format, and the numbers of the files that have it."""
+    if any(os.path.basename(path) in ("zarr.json", ".zarray", ".zgroup") for path in found.paths):
+        return "zarr", np.arange(len(found.paths))
     by_format = _by_format(catalog, place, found, stated_format)
+    if list(by_format) == [None] and stated_format is None:
+        return "files", by_format[None]
     unknown = by_format.pop(None, np.arange(0))
     most = max((len(files) for kind, files in by_format.items() if kind not in _OFTEN_BESIDE), default=0)
     for kind in () if stated_format else _OFTEN_BESIDE:

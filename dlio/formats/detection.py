@@ -5,25 +5,38 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
+
+import zstandard
 
 from dlio import plugins
 from dlio._native import tfrecord
 from dlio.errors import CorruptDataError
 from dlio.formats.csv.encoding import detect_encoding
+from dlio.formats.text_kinds import JSON_DOCUMENT, kind_of_text
+
+CLASSIC_NETCDF = "classic NetCDF"  # It is recognised only to be refused.
+MEGATRON_INDEX_MAGIC = b"MMIDIDX\0\0"
+TEXT_KINDS = ("csv", "jsonl", "text", JSON_DOCUMENT)
 
 _HEAD_BYTES = 4096
+_TEXT_BYTES = 1 << 20  # The most that is examined of a text with long lines.
+_LINES_WANTED = 8
+_BLOCK_BYTES = 1 << 20  # bzip2 and zstd give nothing before a block is whole.
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_PNG = b"\x89PNG\r\n\x1a\n"
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")  # all but the tab and the line ends
-_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    b"\x1f\x8b": lambda: zlib.decompressobj(31),
-    b"\x78": zlib.decompressobj,
-    b"BZh": bz2.BZ2Decompressor,
-    b"\xfd7zXZ": lzma.LZMADecompressor,
+_SIGNATURES = {
+    _HDF5: "hdf5",
+    b"\x93NUMPY": "npy",
+    b"ARROW1\0\0": "arrow",
+    b"CDF\1": CLASSIC_NETCDF,
+    b"CDF\2": CLASSIC_NETCDF,
+    b"CDF\5": CLASSIC_NETCDF,
 }
+_IMAGE_SIGNATURES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg"}
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one to skip, as pzstd begins
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0e-\x19\x1b-\x1f]")  # all but tabs and the ends of lines and pages
 
 
 def _is_tfrecord(head: bytes) -> bool:
@@ -40,9 +53,26 @@ def _is_parquet(head: bytes) -> bool:
     return head[:4] in (b"PAR1", b"PARE") and bool(_CONTROL_CHARACTER.search(head.decode("latin_1")))
 
 
-def _is_text(head: bytes) -> bool:
-    decoded = detect_encoding(head, whole=len(head) < _HEAD_BYTES)
-    return bool(decoded and decoded.text and not _CONTROL_CHARACTER.search(decoded.text))
+def _is_arrow_stream(head: bytes) -> bool:
+    """A stream begins with a marker, the padded length of its schema, and the offset of that schema's root."""
+    length = int.from_bytes(head[4:8], "little")
+    root = int.from_bytes(head[8:12], "little")
+    return head.startswith(b"\xff\xff\xff\xff") and length % 8 == 0 and 0 < root < min(length, 64)
+
+
+def _is_safetensors(head: bytes) -> bool:
+    """The file begins with the length of a JSON object, which follows."""
+    return head[4:8] == bytes(4) and head[8:10] == b'{"' and (b'"dtype"' in head or b'"__metadata__"' in head)
+
+
+def _text_in(head: bytes, *, whole: bool) -> str | None:
+    decoded = detect_encoding(head, whole=whole)
+    return decoded.text if decoded and decoded.text and not _CONTROL_CHARACTER.search(decoded.text) else None
+
+
+def _kind_of_text(start: bytes, *, whole: bool) -> str | None:
+    text = _text_in(start, whole=whole)
+    return text and kind_of_text(text, whole=whole)
 
 
 def _in_archive(file: BinaryIO) -> str | None:
@@ -52,17 +82,45 @@ def _in_archive(file: BinaryIO) -> str | None:
         if any(name.endswith(".npy") for name in names):
             return "npz"
         with archive.open(names[0]) as member:
-            return "csv" if len(names) == 1 and _is_text(member.read(_HEAD_BYTES)) else None
+            head = member.read(_HEAD_BYTES)
+            return "csv" if len(names) == 1 and _text_in(head, whole=len(head) < _HEAD_BYTES) else None
     return None
 
 
+def _decompressed(head: bytes, file: BinaryIO) -> bytes:
+    """Return how the data of a compressed file begins, or nothing if it is not compressed."""
+    with suppress(zlib.error, OSError, lzma.LZMAError, zstandard.ZstdError):
+        if head.startswith((b"\x1f\x8b", b"\x78")):
+            return zlib.decompressobj(47).decompress(head, _TEXT_BYTES)  # 47 takes either header
+        if head.startswith(b"\xfd7zXZ"):
+            return lzma.LZMADecompressor().decompress(head, _TEXT_BYTES)
+        if head.startswith(b"BZh"):
+            return bz2.BZ2Decompressor().decompress(head + file.read(_BLOCK_BYTES), _TEXT_BYTES)
+        if _ZSTD.match(head):
+            decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+            with decompressor.stream_reader(head + file.read(_BLOCK_BYTES), read_across_frames=True) as reader:
+                return reader.read(_TEXT_BYTES)
+    return b""
+
+
+def _has_user_block(file: BinaryIO) -> bool:
+    """HDF5 may begin after a block of 512 bytes or any larger power of two, and that block may be text."""
+    offset = 512
+    while file.seek(offset) and (magic := file.read(len(_HDF5))):
+        if magic == _HDF5:
+            return True
+        offset *= 2
+    return False
+
+
 def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> str | None:
-    """Return the format of an open file, or None. `added` are the plug-ins' formats. Any text counts as "csv"."""
+    """Return the format of an open file, one of `TEXT_KINDS`, `CLASSIC_NETCDF`, or None.
+
+    `added` are the plug-ins' formats.
+    """
     head = file.read(_HEAD_BYTES)
-    if head.startswith(_HDF5):
-        return "hdf5"
-    if head.startswith(b"\x93NUMPY"):
-        return "npy"
+    for signature in filter(head.startswith, _SIGNATURES):
+        return _SIGNATURES[signature]
     if _is_tfrecord(head):
         return "tfrecord"
     if head.startswith(b"PK\3\4"):
@@ -70,28 +128,25 @@ def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> st
     for name, plugin in added.items():
         if plugin.recognises(head):
             return name
-    if head.startswith(_PNG):
-        return "png"
-    if head.startswith(b"\xff\xd8\xff"):
-        return "jpeg"
-    if _is_tar(head):
-        return "webdataset"
-    if _is_parquet(head):
-        return "parquet"
-    for magic in filter(head.startswith, _DECOMPRESSORS):
-        with suppress(zlib.error, OSError, lzma.LZMAError):
-            more = file.read(1 << 20) if magic == b"BZh" else b""  # bzip2 gives nothing before a block is whole
-            inside = _DECOMPRESSORS[magic]().decompress(head + more, _HEAD_BYTES)
-            if _is_tfrecord(inside):
-                return "tfrecord"
-            if _is_tar(inside):
-                return "webdataset"
-            if _is_text(inside):
-                return "csv"
-    # HDF5 may begin after a user block of 512 bytes or any larger power of two, and that block may be text.
-    offset = 512
-    while file.seek(offset) and (magic := file.read(8)):
-        if magic == _HDF5:
-            return "hdf5"
-        offset *= 2
-    return "csv" if _is_text(head) else None
+    for signature in filter(head.startswith, _IMAGE_SIGNATURES):
+        return _IMAGE_SIGNATURES[signature]
+    tests = {"webdataset": _is_tar, "parquet": _is_parquet, "arrow": _is_arrow_stream, "safetensors": _is_safetensors}
+    for name, test in tests.items():
+        if test(head):
+            return name
+    if inside := _decompressed(head, file):
+        if _is_tfrecord(inside):
+            return "tfrecord"
+        if _is_tar(inside):
+            return "webdataset"
+        if kind := _kind_of_text(inside, whole=len(inside) < _HEAD_BYTES):
+            return kind
+    if _has_user_block(file):
+        return "hdf5"
+    whole = len(head) < _HEAD_BYTES
+    kind = _kind_of_text(head, whole=whole)
+    if kind and not whole and head.count(b"\n") < _LINES_WANTED:
+        file.seek(0)
+        start = file.read(_TEXT_BYTES)
+        return _kind_of_text(start, whole=len(start) < _TEXT_BYTES) or kind
+    return kind
