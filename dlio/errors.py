@@ -5,6 +5,8 @@ import re
 
 from dlio.redaction import redact_text
 
+REMAKE_IT = "Restore the file or make it again."
+
 
 class DlioError(Exception):
     """A run cannot start or go on. The message is complete without a traceback, and holds no secret."""
@@ -53,7 +55,7 @@ class CorruptDataError(Exception):
 def damaged(path: str, offset: int, reason: str, *, decompressed: bool = False) -> DlioError:
     """Return the error for a truncated or corrupt file."""
     where = f"offset {offset} of its decompressed data" if decompressed else f"offset {offset}"
-    return DlioError(f"{path} is truncated or corrupt at {where}: {reason}. Restore the file or make it again.")
+    return DlioError(f"{path} is truncated or corrupt at {where}: {reason}. {REMAKE_IT}")
 
 
 def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioError:

@@ -37,12 +37,28 @@ cdef inline uint32_t big_endian(const uint8_t* data) noexcept nogil:
     return <uint32_t>data[0] << 24 | data[1] << 16 | data[2] << 8 | data[3]
 
 
+cdef int64_t jpeg_scan_start(const uint8_t* data, int64_t size) noexcept nogil:
+    # Pass over the segments before the first scan, because a thumbnail in one of them has an end marker of its own.
+    cdef int64_t at = 2
+    cdef uint8_t marker
+    while size - at >= 4:
+        marker = data[at + 1]
+        if data[at] != 0xFF or marker == 0xFF or marker <= 1 or 0xD0 <= marker <= 0xD8:
+            at += 1  # Decoders pass over fill bytes and stray bytes, and these markers have no length.
+        elif marker == 0xDA:
+            return at
+        else:
+            at += 2 + (data[at + 2] << 8 | data[at + 3])
+    return size
+
+
 cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64_t* at) noexcept nogil:
     cdef int64_t length, end
     at[0] = 0
     if size >= 3 and not memcmp(data, b"\xff\xd8\xff", 3):
         at[0] = size
-        for end in range(size - 1, 2, -1):  # search backwards, since cameras append data after the end marker
+        # Search backwards, since cameras append data after the end marker.
+        for end in range(size - 1, jpeg_scan_start(data, size), -1):
             if data[end] == 0xD9 and data[end - 1] == 0xFF:
                 return SOUND
         return NO_END

@@ -117,10 +117,10 @@ cdef class Interleaver:
 def exchange(int64_t[:, ::1] held, int64_t[:, ::1] samples, uint64_t key, uint64_t counter):
     """Swap each of `samples` in turn with a random row of the full shuffle buffer `held`."""
     cdef Py_ssize_t i, row, column
-    if held.shape[0] == 0 or held.shape[1] != WIDTH or samples.shape[1] != WIDTH:
-        raise ValueError("two tables of samples, the first not empty")
+    if held.shape[0] == 0 or held.shape[1] != samples.shape[1]:
+        raise ValueError("two tables of one width, the first not empty")
     with nogil:
         for i in range(samples.shape[0]):
             row = draw(key, counter + i) % <uint64_t>held.shape[0]
-            for column in range(WIDTH):
+            for column in range(held.shape[1]):
                 held[row, column], samples[i, column] = samples[i, column], held[row, column]

@@ -58,8 +58,12 @@ cdef class StepLoop:
             count = max(<int64_t>0, min(accelerators, left))
             longest = 0
             for _ in range(count):
-                batches.append(prefetched.pop() if prefetched else take(check))
-                samples += len(batches[len(batches) - 1]._table)
+                batch = prefetched.pop() if prefetched else take(check)
+                if batch is not None:  # An epoch ends early if damaged samples were skipped.
+                    batches.append(batch)
+                    samples += len(batch._table)
+            batch = None
+            count = len(batches)
             left -= count
             met = clock()
             arrived = met

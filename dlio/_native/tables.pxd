@@ -9,6 +9,7 @@ cdef enum:
     # A sample.
     ID = 3
     ROW = 4  # its number within its file
+    IMAGE_WIDTH = 4  # in place of ROW, once the pipeline has decoded an image: its pixels in a row, or 0 for no image
     BUFFER = 5  # the serial number of the buffer that holds it
 
     # A piece is a byte range that a format needs. A request is a range that an engine reads, of one or more pieces.

@@ -79,6 +79,7 @@ class StagedEpoch(BatchSource):
 
     def _next(self, check: Callable[[], None]) -> Staged | None:
         if (batch := self._epoch.take(check)) is None:
+            self._left = 0  # An epoch ends early if damaged samples were skipped.
             return None
         self._left -= 1
         return Staged(self._stage(batch), len(batch._table), not self._left)
@@ -106,6 +107,7 @@ class StagedEpoch(BatchSource):
             if isinstance(entry, BaseException):
                 raise entry
             if entry is None:
+                self._ready.put(None)  # for any later call
                 break
             self._room.release()
             return entry

@@ -1,14 +1,57 @@
-"""Indexes each of a sample's keys."""
+"""Indexes each key of a sample, where `dataset.key` is a list."""
 
 from collections.abc import Callable
 
-from dlio.formats.base import Index, Layouts
+import numpy as np
+
+from dlio.errors import UsageError
+from dlio.formats.base import Field, Index, Layouts
 from dlio.formats.format import Format
+from dlio.units import plural
+from dlio.workload.keys import completed
+from dlio.workload.keys.dataset import DatasetKeys, traits_of
 from dlio.workload.loader_settings import LoaderSettings
+
+LABEL = "label"  # In a folder of classes, this key is the number of a file's class.
+
+
+def _stored_keys(keys: DatasetKeys) -> tuple[str, ...]:
+    """Return the keys that are read from the files."""
+    if traits_of(keys.format).has_keys or not isinstance(keys.key, tuple):
+        return keys.all_keys
+    if keys.key[0] == LABEL or keys.key[1:] not in ((), (LABEL,)):
+        raise UsageError(
+            f"{keys.format} files have no keys. In a folder of classes, dataset.key may be a name for the sample and "
+            f"then {LABEL}, as in [image, {LABEL}]."
+        )
+    return keys.key[:1]
+
+
+def _reads_whole_files(index: Index) -> bool:
+    return index.count_each == 1 and not index.stream_compressed and not index.by_library
+
+
+def _check_counts(first_key: str, first: Index, key: str, other: Index) -> None:
+    for file in np.flatnonzero(first.counts != other.counts)[:1].tolist():
+        raise UsageError(
+            f"the keys of a sample must be equally many, but {first.paths[file]} holds "
+            f"{plural(int(first.counts[file]), 'sample')} of {first_key} and {int(other.counts[file]):,} of {key}. "
+            "Correct dataset.key."
+        )
 
 
 def with_fields(
     settings: LoaderSettings, form: Format, indexed: Callable[[LoaderSettings], tuple[Index, Layouts]]
 ) -> tuple[Index, Layouts]:
-    """Return the index of the first key, and its layouts."""
-    return indexed(settings)
+    """Return the index of the first key, which holds those of the others, and its layouts."""
+    keys = _stored_keys(settings.dataset)
+    first, layouts = indexed(completed(settings, {"dataset.key": keys[0]}) if keys else settings)
+    for key in keys[1:]:
+        values = {"dataset.key": key, "dataset.decode_images": False}
+        if form.keys_share_pieces:  # The first key's index has checked these very bytes.
+            values["reader.verify"] = "none"
+        other, _ = indexed(completed(settings, values))
+        _check_counts(keys[0], first, key, other)
+        shares = form.keys_share_pieces or (_reads_whole_files(first) and _reads_whole_files(other))
+        first.fields += (Field(key, other, shares),)
+    return first, layouts

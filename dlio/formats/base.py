@@ -97,6 +97,14 @@ class DecodeTask(NamedTuple):
     out: Bytes
 
 
+class Field(NamedTuple):
+    """A further key of each sample."""
+
+    name: str
+    index: "Index"
+    shares_pieces: bool  # whether its bytes come with those of the first key, and need no request of their own
+
+
 class Index:
     """Finds any sample of a dataset. This base class suits formats whose sample is one range that needs no decoding.
 
@@ -107,6 +115,7 @@ class Index:
     copies = False  # whether `decode` writes to a second buffer; `locate` must then set each sample's LENGTH
     # Whether `read_by_library` does the reading. Offsets then count through the samples as if they lay end to end.
     by_library = False
+    decodes_images = False  # whether the index itself does what `dataset.decode_images` asks for
     samples_per_chunk = 1  # neighbouring samples that are stored as one, as in a compressed chunk or a row group
     one_a_file = False  # whether a file is one sample, whatever dataset.num_samples_per_file says
     read_share = 1.0  # the fraction of the files' bytes that an epoch reads
@@ -120,6 +129,7 @@ class Index:
         self.file_bytes = file_bytes
         self.listed_files = len(paths)  # Any later ones are the `linked_files` of these.
         self.layouts = packed(layouts) if isinstance(layouts, list) else layouts
+        self.fields: tuple[Field, ...] = ()  # where `dataset.key` is a list, of which this index has the first
         self.verify = settings.reader.verify != "none"
         # In a file that is compressed whole, requests are ranges of the decompressed data.
         self.stream_compressed = any(layout.stream for layout in self.layouts.kinds)
@@ -136,6 +146,14 @@ class Index:
         if False in uneven:
             self._starts = self.column("start")
             self._strides = self.column("stride")
+
+    def with_fields(self) -> list["Index"]:
+        """Return the index of every key."""
+        return [self, *(field.index for field in self.fields)]
+
+    def read_apart(self) -> list["Index"]:
+        """Return the index of every key that makes requests of its own."""
+        return [self, *(field.index for field in self.fields if not field.shares_pieces)]
 
     def column(self, value: str | Callable[[FileLayout], int], missing: int = 0) -> Ints:
         """Return `layouts.column` with one number for each file. Equal numbers are broadcast, and take no memory."""

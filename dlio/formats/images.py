@@ -5,18 +5,19 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from dlio._native.columns import AT, FILE, LENGTH, SAMPLE, Bytes, Ints, table
 from dlio._native.containers import check_images
 from dlio._native.paths import Paths
-from dlio.errors import CorruptDataError, DlioError, UsageError, damaged
+from dlio.errors import CorruptDataError, UsageError, damaged
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, first_difference, packed
 from dlio.formats.format import Description, Format
+from dlio.formats.pixels import decode_image, opened, pillow_reason, rgb_of, without_metadata  # noqa: F401
 from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
@@ -26,48 +27,37 @@ from dlio.workload.loader_settings import LoaderSettings
 
 _LARGEST_BYTES = 1 << 30  # an image is put together in memory
 _LONGEST_SIDE = 65_500  # the limit of libjpeg
-_HEAD_BYTES = 4096
-
-
-def opened(file: Any) -> Any:
-    """Open an image with Pillow as JPEG or PNG, whatever its suffix. ImageNet itself has a PNG named as a JPEG."""
-    from PIL import Image
-
-    return Image.open(file, formats=("JPEG", "PNG"))
-
-
-def rgb_of(image: Any) -> Bytes:
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _pillow_reason(error: Exception) -> str:
-    return "Pillow finds no image in it" if "cannot identify" in str(error) else f"Pillow says: {error}".rstrip(".")
+_HEAD_BYTES = (4 << 10, 128 << 10)  # without and with the metadata of a camera
 
 
 def _dimensions(source: MeteredFile) -> tuple[int, int, str]:
-    """Return an image's height, width and mode."""
-    buffered = io.BufferedReader(source, _HEAD_BYTES)
-    try:
-        image = opened(buffered)
-    except DlioError:
-        raise
-    except Exception as error:  # Pillow raises errors of many types
-        raise damaged(source.path, 0, _pillow_reason(error)) from None
-    finally:
-        buffered.detach()
-    return image.height, image.width, image.mode
+    """Return an image's height, width and mode. Most images give them in their first bytes."""
+    for length in (*_HEAD_BYTES, source.size):
+        data = without_metadata(source.read_at(0, length).tobytes())
+        try:
+            image = opened(io.BytesIO(data))
+        except Exception as error:  # Pillow raises errors of many types.
+            reason = pillow_reason(error)
+        else:
+            return image.height, image.width, image.mode
+    raise CorruptDataError(0, reason)
 
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     layout = FileLayout(1, 0, source.size, record_bytes=source.size)
     if keys.decode_images:
-        layout.shape = (*_dimensions(source)[:2], 3)
+        layout.shape = (0, 0, 3)
+        with suppress(CorruptDataError):  # Decoding finds it again, and then stops or skips as reader.on_error says.
+            layout.shape = (*_dimensions(source)[:2], 3)
         layout.decoded_bytes = math.prod(layout.shape)
     return layout
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
-    height, width, mode = _dimensions(source)
+    try:
+        height, width, mode = _dimensions(source)
+    except CorruptDataError as error:
+        raise damaged(source.path, error.offset, error.reason) from None
     return Description(f"an image a file; the first has {width} x {height} pixels, in mode {mode}")
 
 
@@ -124,6 +114,7 @@ class _Index(Index):
 
     one_a_file = True
     one_range = False
+    decodes_images = True
 
     def __init__(
         self,
@@ -160,9 +151,9 @@ class _Index(Index):
             return
         for row, (sample, piece) in enumerate(zip(job.samples.tolist(), job.pieces.tolist(), strict=True)):
             try:
-                pixels = rgb_of(opened(io.BytesIO(job.raw[piece[AT] : piece[AT] + piece[LENGTH]].data)))
-            except Exception as error:
-                raise CorruptDataError(0, _pillow_reason(error), row) from None
+                pixels = decode_image(job.raw[piece[AT] : piece[AT] + piece[LENGTH]])
+            except CorruptDataError as error:
+                raise CorruptDataError(0, error.reason, row) from None
             if pixels.shape != self.layout(sample[FILE]).shape:
                 raise CorruptDataError(0, "it has other dimensions than it had when it was indexed", row)
             job.out[sample[AT] : sample[AT] + sample[LENGTH]] = pixels.reshape(-1)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dlio._native.columns import LENGTH
+from dlio._native.columns import LENGTH, WIDTH
 from dlio.pipeline.batch import Batch
 
 
@@ -38,7 +38,7 @@ def _count_list(batch: list[Any]) -> int | None:
 
 def count_bytes(batch: Any) -> int | None:
     if isinstance(batch, Batch):
-        return int(batch._table[:, LENGTH].sum())
+        return int(batch._table[:, LENGTH::WIDTH].sum())
     if isinstance(batch, bytes | bytearray):
         return len(batch)
     if isinstance(batch, Mapping | tuple | list):

@@ -17,6 +17,7 @@ from dlio.phases.locations import data_backend, watching_data
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.pipeline import Pipeline
+from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.keys import completed
 
@@ -36,10 +37,17 @@ def for_loading(workload: Workload, cluster: Cluster) -> Workload:
     return completed(workload, {"dataset.data_folder": folder, "reader.use_framework_loader": False})
 
 
+def log_skipped(epoch: Epoch) -> None:
+    skipped = epoch.reading.skipped
+    if skipped.count:
+        log.warning("Skipped %s. %s", plural(skipped.count, "damaged sample"), " ".join(skipped.first.values()))
+
+
 def _close(epoch: Epoch, pipeline: Pipeline, held: ExitStack, process: int, *, abort: bool) -> None:
     if os.getpid() == process:
         with held:
             epoch.close(abort=abort)
+            log_skipped(epoch)
             pipeline.close()
 
 
@@ -71,8 +79,13 @@ class Loader:
             log.warning("%s", warning)
 
     def __len__(self) -> int:
-        """Return the number of batches."""
+        """Return the number of batches. There are fewer if damaged samples are skipped."""
         return self._epoch.batches
+
+    @property
+    def samples_skipped(self) -> int:
+        """The damaged samples that `reader.on_error=skip` has passed over so far."""
+        return self._epoch.reading.skipped.count
 
     def close(self) -> None:
         """Stop reading, end the threads and close the files. Batches that were taken stay valid."""
@@ -106,7 +119,7 @@ class Loader:
             return batch
         if not self._epoch.serves_others:  # Closing would wait for those ranks, which may be waiting for the caller.
             self.close()
-        if self._taken < len(self):
+        if self._taken < self._epoch.batches_kept:
             raise DlioError(
                 "this Loader was closed before its last batch, as dropping an iterator over it does outside `with`. "
                 "Make another."
@@ -119,7 +132,7 @@ class Loader:
             self.close()
 
     def _iterator(self) -> "_Iterator":
-        if self._taken == len(self) > 0:
+        if self._taken >= self._epoch.batches_kept and self._taken:
             raise DlioError("this Loader has given its one epoch. Make another: dlio.Loader(workload, epoch=N).")
         return _Iterator(self)
 

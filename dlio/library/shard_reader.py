@@ -1,7 +1,7 @@
 """A rank's share of a dataset, for the adapters: found once, then read in any process and thread without MPI."""
 
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -10,16 +10,19 @@ from numpy.typing import NDArray
 from dlio.cluster import Cluster, connect
 from dlio.cluster.watchdog import Watchdog
 from dlio.errors import UsageError
-from dlio.library.loader import for_loading
+from dlio.library.loader import for_loading, log_skipped
 from dlio.library.running import checked
 from dlio.meters.progress import log
 from dlio.phases.dataset_lease import discover_and_hold
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import watching_data
+from dlio.pipeline.batch import Batch
+from dlio.pipeline.delivery import Delivery, SampleType
 from dlio.pipeline.pipeline import Pipeline, prepare_cache
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.workload import Workload
-from dlio.workload.loader_settings import Resized
+
+Item = NDArray[Any] | dict[str, NDArray[Any]]
 
 
 class ShardReader:
@@ -42,9 +45,10 @@ class ShardReader:
             weakref.finalize(self, stack.pop_all().close)  # a framework never says that it has made its last pass
         for warning in self.found.warnings:
             log.warning("%s", warning)
-        for layout in () if Resized.of(self.found.workload.loader_settings) else self.found.index.layouts.kinds:
-            if layout.count and (layout.dtype.kind not in "biufc" or layout.dtype.char in "gG"):
-                raise UsageError(f"a tensor cannot hold samples of the type {layout.dtype}. Use dlio.Loader.")
+        for sample_type in self.sample_types():
+            for layout in sample_type.index.layouts.kinds:
+                if layout.count and (layout.dtype.kind not in "biufc" or layout.dtype.char in "gG"):
+                    raise UsageError(f"a tensor cannot hold samples of the type {layout.dtype}. Use dlio.Loader.")
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is spawned, and not forked, finds the index again by itself."""
@@ -58,6 +62,18 @@ class ShardReader:
         self._found = self._found or discover(self._workload, Cluster(), ranks=self._shard_spec.ranks)
         return self._found
 
+    @property
+    def keys(self) -> tuple[str, ...] | None:
+        """The keys of each item, if `dataset.key` is a list. An item is then a dictionary."""
+        key = self._workload.dataset.key
+        return key if isinstance(key, tuple) else None
+
+    def sample_types(self) -> list[SampleType]:
+        """Return the type of each key's samples."""
+        delivery = Delivery(self.found.index, self.found.workload.loader_settings)
+        labelled = len(self.keys or ()) > len(delivery.types)
+        return [*delivery.types, delivery.label_type] if labelled else delivery.types
+
     def count(self, epoch: int) -> int:
         """Return how many items the rank gets."""
         workload = self.found.workload
@@ -70,7 +86,7 @@ class ShardReader:
             with watching_data(self._workload, self._cluster):
                 prepare_cache(self.found.dataset, self._cluster)
 
-    def arrays(self, number: int, worker: int = 0, workers: int = 1) -> Generator[NDArray[Any], None, None]:
+    def arrays(self, number: int, worker: int = 0, workers: int = 1) -> Generator[Item, None, None]:
         """Yield one worker's items of an epoch. Dropping the generator ends its threads."""
         shard_spec = self._shard_spec._replace(worker=worker, workers=workers)
         watchdog = Watchdog(self._shard_spec.rank)
@@ -82,7 +98,18 @@ class ShardReader:
             epoch.start()
             with watchdog.watching(epoch.stalls):
                 while (batch := epoch.take(watchdog.inspect)) is not None:
-                    yield from map(_for_a_tensor, (batch.array(),) if self.batched else batch)
+                    yield from self._items(batch)
+            log_skipped(epoch)
+
+    def _arrays(self, batch: Batch) -> Iterator[NDArray[Any]]:
+        return map(_for_a_tensor, (batch.array(),) if self.batched else batch)
+
+    def _items(self, batch: Batch) -> Iterator[Item]:
+        keys = self.keys
+        if not keys:
+            return self._arrays(batch)
+        by_key = [self._arrays(batch.field(key)) for key in keys]
+        return (dict(zip(keys, arrays, strict=True)) for arrays in zip(*by_key, strict=True))
 
 
 def _for_a_tensor(array: NDArray[Any]) -> NDArray[Any]:

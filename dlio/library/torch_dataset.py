@@ -6,7 +6,13 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dlio.library.loader import checked_epoch
-from dlio.library.shard_reader import ShardReader
+from dlio.library.shard_reader import Item, ShardReader
+
+
+def _as_tensors(item: Item) -> torch.Tensor | dict[str, torch.Tensor]:
+    if isinstance(item, dict):
+        return {key: torch.from_numpy(array) for key, array in item.items()}
+    return torch.from_numpy(item)
 
 
 class TorchDataset(IterableDataset):  # type: ignore[misc]
@@ -24,7 +30,7 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
     def __len__(self) -> int:
         return self._shard_reader.count(int(self._epoch))
 
-    def __iter__(self) -> Iterator[torch.Tensor]:
+    def __iter__(self) -> Iterator[torch.Tensor | dict[str, torch.Tensor]]:
         worker = get_worker_info()
         place = (worker.id, worker.num_workers) if worker else (0, 1)
-        return map(torch.from_numpy, self._shard_reader.arrays(int(self._epoch), *place))
+        return map(_as_tensors, self._shard_reader.arrays(int(self._epoch), *place))

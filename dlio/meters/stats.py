@@ -15,6 +15,7 @@ from dlio.meters.checkpoints import CheckpointStats
 from dlio.meters.contention import CoreUse
 from dlio.meters.model import ModelStats
 from dlio.meters.network import NetworkCount
+from dlio.meters.skipped import SkippedSamples
 from dlio.meters.timeline import RankTimeline
 from dlio.resources import core_quota
 
@@ -39,6 +40,7 @@ class PipelineStats:
     opens: Histogram = field(default_factory=Histogram)
     reads: Histogram = field(default_factory=Histogram)
     sample_bytes: int = 0
+    skipped: SkippedSamples = field(default_factory=SkippedSamples)
     decode_seconds: float = 0
     preprocess_seconds: float = 0
     active_seconds: float = 0  # Wall time in which at least one window was being read or decoded.

@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.buffers import gather, resize
-from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW, Bytes, Ints
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, WIDTH, Bytes, Ints
+from dlio.dataset.fields import LABEL
 from dlio.errors import DlioError
-from dlio.formats.base import Index
+from dlio.pipeline.delivery import Delivery
 
 
 class SampleTable(NamedTuple):
-    """A table of samples, and the buffers that it points into, by serial number."""
+    """A table of samples, and the buffers that it points into, by serial number.
+
+    Where a sample has several keys, their tables lie side by side in this one.
+    """
 
     table: Ints
     buffers: dict[int, Bytes]
@@ -23,12 +27,12 @@ class SampleTable(NamedTuple):
 class Batch:
     """One step's samples. They never change, however long the batch or an array from it is kept."""
 
-    __slots__ = ("_buffers", "_index", "_table")
+    __slots__ = ("_buffers", "_delivery", "_table")
 
-    def __init__(self, table: Ints, buffers: dict[int, Bytes], index: Index) -> None:
+    def __init__(self, table: Ints, buffers: dict[int, Bytes], delivery: Delivery) -> None:
         self._table = table
         self._buffers = buffers
-        self._index = index
+        self._delivery = delivery
 
     def __len__(self) -> int:
         return len(self._table)
@@ -44,12 +48,37 @@ class Batch:
     def __getitem__(self, position: int) -> NDArray[Any]:
         """Return one sample as a view, in its own dtype and shape."""
         sample = self._table[operator.index(position)].tolist()
-        layout = self._index.layout(sample[FILE])
+        dtype, shape = self._delivery.types[0].of(sample)
         data = self._buffers[sample[BUFFER]][sample[AT] : sample[AT] + sample[LENGTH]]
-        return data.view(layout.dtype).reshape(self._index.shape_of(sample[FILE], sample[ROW]))
+        return data.view(dtype).reshape(shape)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return map(self.__getitem__, range(len(self)))
+
+    def field(self, name: str) -> "Batch":
+        """Return another key of the same samples: one of `dataset.key`, or `label` in a folder of classes."""
+        delivery = self._delivery
+        if name in delivery.names:
+            number = delivery.names.index(name)
+            table = self._table[:, number * WIDTH : (number + 1) * WIDTH].copy()
+            return Batch(table, self._buffers, delivery.of_one(delivery.types[number]))
+        if name != LABEL:
+            raise delivery.no_such_key(name)
+        table = self._table[:, :WIDTH].copy()
+        labels = delivery.classes.of_files[table[:, FILE]]
+        table[:, AT] = np.arange(len(table)) * labels.itemsize
+        table[:, LENGTH] = labels.itemsize
+        table[:, BUFFER] = 0
+        return Batch(table, {0: labels.view(np.uint8)}, delivery.of_one(delivery.label_type))
+
+    def _kinds(self) -> set[tuple[np.dtype[Any], tuple[int, ...]]]:
+        """Return the samples' types and shapes."""
+        sample_type = self._delivery.types[0]
+        if sample_type.shapes_vary:
+            return set(map(sample_type.of, self._table.tolist()))
+        index = sample_type.index
+        files = np.unique(self._table[:, FILE]).tolist() if len(index.layouts) > 1 else [0]
+        return {(layout.dtype, layout.shape) for layout in map(index.layout, files)}
 
     def _resize_into(self, rows: Bytes) -> None:
         for serial in np.unique(self._table[:, BUFFER]).tolist():
@@ -60,14 +89,13 @@ class Batch:
         """Return the samples stacked: a view where they lie end to end in memory, and else a copy."""
         table = self._table
         first = self[0]
-        files = np.unique(table[:, FILE]).tolist() if len(self._index.layouts) > 1 else [0]
-        kinds = {(layout.dtype, layout.shape) for layout in map(self._index.layout, files)}
-        if len(kinds) > 1 or (table[:, LENGTH] != first.nbytes).any():
-            other = next(sample for sample in self if (sample.shape, sample.dtype) != (first.shape, first.dtype))
-            raise DlioError(
-                f"this batch cannot be stacked: it has samples of {first.dtype}{list(first.shape)} and "
-                f"{other.dtype}{list(other.shape)}. Take them one at a time, with batch[i]."
-            )
+        if len(self._kinds()) > 1 or (table[:, LENGTH] != first.nbytes).any():
+            for other in self:
+                if (other.shape, other.dtype) != (first.shape, first.dtype):
+                    raise DlioError(
+                        f"this batch cannot be stacked: it has samples of {first.dtype}{list(first.shape)} and "
+                        f"{other.dtype}{list(other.shape)}. Take them one at a time, with batch[i]."
+                    )
         at = int(table[0, AT])
         serial = int(table[0, BUFFER])
         size = len(table) * first.nbytes

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 
-from dlio._native.columns import LENGTH, table
+from dlio._native.columns import LENGTH, WIDTH, table
 from dlio._native.reads import Meter
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
@@ -15,6 +15,7 @@ from dlio.meters.contention import pipeline_core_wait_seconds
 from dlio.meters.stats import PipelineStats
 from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch, SampleTable
+from dlio.pipeline.delivery import Delivery
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.queue import BoundedQueue
 from dlio.pipeline.source import BatchSource, Call
@@ -39,7 +40,8 @@ class Epoch(BatchSource):
         settings = context.settings
         sampler = context.sampler
         sizing = context.sizing
-        self._index = context.as_delivered()
+        self._paths = index.paths
+        self._delivery = Delivery(index, settings)
         self._batch_size = settings.reader.batch_size
         self.samples = sampler.size
         self.batches = -(-sampler.size // self._batch_size)
@@ -138,6 +140,11 @@ class Epoch(BatchSource):
         """What has ended the reading, though queued batches may still hide it from `take`."""
         return self._queue.failure
 
+    @property
+    def batches_kept(self) -> int:
+        """The number of batches, less those that the damaged samples so far would have filled."""
+        return -(-(self.samples - self.reading.skipped.count) // self._batch_size)
+
     def probe(self) -> Iterator[Call]:
         """For the watchdog: the calls under way. It raises any `failure`."""
         if self.failure:
@@ -146,7 +153,7 @@ class Epoch(BatchSource):
 
     def stalls(self) -> Iterator[Call]:
         """Yield the calls under way."""
-        return calls_under_way(self._index.paths, self._waiting())
+        return calls_under_way(self._paths, self._waiting())
 
     def progress(self) -> ReadProgress:
         """Any thread may call this."""
@@ -171,22 +178,22 @@ class Epoch(BatchSource):
             self._current = queued[0]
             self._position = 0
             self._queued_at = max(queued[1], self._queued_at)
-            self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH].sum())
+            self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH::WIDTH].sum())
         (rows, buffers), held_bytes, held_batches = self._current
         size = self._batch_size
-        index = self._index
+        delivery = self._delivery
         first = self._position
         # The last batch is left out here, because taking it frees the room in the queue.
         if starts := range(first, len(rows) - size, size)[:_PREFETCHED_BATCHES]:
             self._position = starts[-1] + size
-            self.prefetched += [Batch(rows[start : start + size], buffers, index) for start in reversed(starts)]
+            self.prefetched += [Batch(rows[start : start + size], buffers, delivery) for start in reversed(starts)]
             return self.prefetched.pop()
         self._current = _NOTHING
         now = time.perf_counter()
         self.reading.queued_seconds += now - self._queued_at
         self._queued_at = now
         self._queue.release(held_bytes, held_batches)
-        return Batch(rows[first:], buffers, index)
+        return Batch(rows[first:], buffers, delivery)
 
     async def ready(self, check: Callable[[], None]) -> None:
         """Wait, without blocking the caller's event loop, until `take` would not block."""
@@ -207,7 +214,7 @@ class Epoch(BatchSource):
         if self._thread is not threading.current_thread():
             self._thread.join()
         untaken = self._position - len(self.prefetched) * self._batch_size
-        self.reading.sample_bytes -= int(self._current.samples.table[untaken:, LENGTH].sum())
+        self.reading.sample_bytes -= int(self._current.samples.table[untaken:, LENGTH::WIDTH].sum())
         self._current = _NOTHING
         self.prefetched.clear()
         self._queue.clear()

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from dlio._native.buffers import Pool
 from dlio.dataset.order import Sampler
-from dlio.formats.base import FileLayout, Index
+from dlio.formats.base import Index
 from dlio.formats.recipe import Recipe
 from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import Sizing
 from dlio.storage.engines.pread import Engine
-from dlio.workload.loader_settings import LoaderSettings, Resized
+from dlio.workload.loader_settings import LoaderSettings
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -36,11 +36,3 @@ class EpochContext:
     residency: CacheResidency
     join: Callable[[RangeReader], "CollectiveReader"] | None  # It is set where ranks read together, in rounds.
     trace: "Trace | None"
-
-    def as_delivered(self) -> Index:
-        """Return the index that gives the type and shape of a batch's samples."""
-        resized = Resized.of(self.settings)
-        if not resized:
-            return self.index
-        layout = FileLayout(1, 0, resized.bytes, dtype=resized.dtype, shape=resized.shape)
-        return Index(self.index.paths, self.index.file_bytes, [layout], self.settings)

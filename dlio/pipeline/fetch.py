@@ -2,24 +2,21 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dlio._native.buffers import resize
-from dlio._native.columns import AT, BUFFER, LENGTH, Bytes, Ints
+from dlio._native.columns import AT, BUFFER, ID, LENGTH, OFFSET, SAMPLE, Bytes, Ints, table
 from dlio._native.ranges import to_jobs, to_requests
-from dlio._native.reads import InlineDecoder
-from dlio.errors import CorruptDataError
 from dlio.formats.base import DecodeTask
 from dlio.pipeline.batch import SampleTable
+from dlio.pipeline.decoding import JobDecoder, JobOutput
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
-from dlio.workload.loader_settings import resized_bytes
 
 if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
@@ -39,24 +36,32 @@ class WindowPlan(NamedTuple):
     requests: Ints
     raw_bytes: int
     out_bytes: int
-    resized_bytes: int
+    final_bytes: int  # of the samples once they are resized, or an estimate for images that are yet to be decoded
 
     @property
     def held_bytes(self) -> int:
-        return self.raw_bytes + self.out_bytes + self.resized_bytes + SAMPLE_OVERHEAD_BYTES * len(self.samples)
+        return self.raw_bytes + self.out_bytes + self.final_bytes + SAMPLE_OVERHEAD_BYTES * len(self.samples)
 
 
-class _Resizing(NamedTuple):
-    """The buffer for a window's resized samples, and the place in it of each of one job's samples."""
+class StartedWindow(NamedTuple):
+    """Once its `jobs` and all earlier ones are done, `finish` returns a window's samples."""
 
-    places: Ints
-    out: Bytes
+    jobs: list[asyncio.Future[None]]
+    finish: Callable[[], SampleTable]
+    raw: Bytes
 
 
 class Fetcher:
-    """Plans windows and starts their jobs, for one epoch, on the event loop's thread."""
+    """Plans windows and starts their jobs, for one key and one epoch, on the event loop's thread."""
 
-    def __init__(self, context: EpochContext, range_reader: RangeReader, rounds: "CollectiveReader | None") -> None:
+    def __init__(
+        self,
+        context: EpochContext,
+        range_reader: RangeReader,
+        rounds: "CollectiveReader | None",
+        decoder: JobDecoder,
+        serials: Iterator[int],
+    ) -> None:
         index = context.index
         reader = context.settings.reader
         sizing = context.sizing
@@ -64,15 +69,15 @@ class Fetcher:
         self._range_reader = range_reader
         self._pool = context.pool
         self._rounds = rounds
-        self._serial = 0
+        self._decoder = decoder
+        self._serials = serials
         self._threads = max(range_reader.engine.threads, reader.computation_threads or 1)
-        self._resized_bytes = resized_bytes(context.settings)
+        self._resized_bytes = decoder.resized_bytes
         self._job_pool = context.job_pool
         self._in_one_call = range_reader.in_one_call and not rounds
         # Samples that are resized need their stored bytes only until their job ends. The few buffers of running jobs
         # stay in the CPU's cache, where those of whole windows would not.
-        self._buffer_per_job = bool(self._resized_bytes and self._in_one_call and not index.copies)
-        self._recipe = context.recipe if reader.verify == "content" else None
+        self._buffer_per_job = bool(self._resized_bytes and self._in_one_call and not index.copies and not index.fields)
         # O_DIRECT reads straight into the window's buffer only if these requests reach the engine unchanged.
         self._block = 0 if rounds or index.stream_compressed or index.by_library else context.block
         self._streams = reader.access == "stream" and not index.stream_compressed
@@ -86,55 +91,85 @@ class Fetcher:
         order = np.argsort(ids, kind="stable") if self._sorts and len(ids) > 1 else None
         samples = index.find(ids if order is None else ids[order])
         pieces = index.locate(samples)
-        out_bytes = 0
         requests, raw_bytes = to_requests(
             samples, pieces, index.counts, self._file_bytes, self._longest_request_bytes, self._gap_bytes, self._block
         )
-        if index.copies:  # Decoded copies lie in the order of delivery, so that a batch of them is one array.
+        return self._with_room(samples, order, pieces, requests, raw_bytes)
+
+    def plan_within(self, lead: WindowPlan) -> WindowPlan:
+        """Plan a window whose bytes the requests of another key bring."""
+        samples = self._index.find(lead.samples[:, ID])
+        pieces = self._index.locate(samples)
+        leading = lead.pieces[np.searchsorted(lead.pieces[:, SAMPLE], pieces[:, SAMPLE])]
+        pieces[:, AT] = leading[:, AT] + pieces[:, OFFSET] - leading[:, OFFSET]
+        return self._with_room(samples, lead.order, pieces, table(0), 0)
+
+    def _with_room(self, samples: Ints, order: Ints | None, pieces: Ints, requests: Ints, raw_bytes: int) -> WindowPlan:
+        out_bytes = 0
+        if self._index.copies:  # Decoded copies lie in the order of delivery, so that a batch of them is one array.
             lengths = _in_window_order(samples[:, LENGTH], order)
             ends = np.cumsum(lengths)
             samples[:, AT] = ends - lengths if order is None else (ends - lengths)[order]
             out_bytes = int(ends[-1])
-        return WindowPlan(samples, order, pieces, requests, raw_bytes, out_bytes, len(samples) * self._resized_bytes)
+        final_bytes = len(samples) * self._resized_bytes
+        if self._decoder.expansion:
+            final_bytes = int(self._decoder.expansion * pieces[:, LENGTH].sum())
+        return WindowPlan(samples, order, pieces, requests, raw_bytes, out_bytes, final_bytes)
 
-    def start(
-        self, plan: WindowPlan, ended_files: Ints
-    ) -> tuple[list[asyncio.Future[None]], Callable[[], SampleTable]]:
-        """Start a window's jobs. Return them, and a function to call once they and all earlier jobs are done.
-
-        That function returns the window's samples, and closes `ended_files`, whose last samples are among them.
-        """
-        samples, order, pieces, requests, raw_bytes, out_bytes, all_resized = plan
-        raw = _NO_BYTES if self._buffer_per_job else self._pool.take(raw_bytes, self._block)
-        out = self._pool.take(out_bytes) if self._index.copies else raw
-        final = self._pool.take(all_resized) if all_resized else out
-        places = np.arange(len(samples)) if all_resized and order is None else order
-        serial = self._serial + 1
-        samples[:, BUFFER] = serial
-        self._serial = serial
-        arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
+    def _cuts(self, plan: WindowPlan) -> list[tuple[int, int, int]]:
+        """Return the (request, piece, sample) at which each job starts, and finally those at which the last ends."""
+        requests = len(plan.requests)
+        if not requests:
+            rows = np.unique(np.linspace(0, len(plan.samples), self._threads + 1).astype(np.int64))
+            pieces = np.searchsorted(plan.pieces[:, SAMPLE], rows)
+            return [(0, piece, row) for piece, row in zip(pieces.tolist(), rows.tolist(), strict=True)]
         # Where a stream's files end together, equal bytes would put all their short last requests in one job. The
         # windows behind would then wait for it, fill the queue, and leave the storage idle.
-        job_per_request = self._streams and 1 < self._threads < len(requests) <= _FEW_REQUESTS_A_THREAD * self._threads
-        cuts = to_jobs(pieces, requests, len(samples), sys.maxsize if job_per_request else self._threads)
+        job_per_request = self._streams and 1 < self._threads < requests <= _FEW_REQUESTS_A_THREAD * self._threads
+        return to_jobs(plan.pieces, plan.requests, len(plan.samples), sys.maxsize if job_per_request else self._threads)
+
+    def start(self, plan: WindowPlan, ended_files: Ints, lead: StartedWindow | None = None) -> StartedWindow:
+        """Start a window's jobs. Its `finish` closes `ended_files`, whose last samples are in it.
+
+        A window from `plan_within` needs its `lead`, and reads nothing.
+        """
+        samples, order, pieces, requests, raw_bytes, out_bytes, final_bytes = plan
+        arrival: asyncio.Future[Any] | None = None
+        if lead:
+            raw = lead.raw
+            arrival = asyncio.gather(*lead.jobs)
+        else:
+            raw = _NO_BYTES if self._buffer_per_job else self._pool.take(raw_bytes, self._block)
+            arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
+        out = self._pool.take(out_bytes) if self._index.copies else raw
+        final = self._pool.take(final_bytes) if self._resized_bytes else out
+        places = np.arange(len(samples)) if self._resized_bytes and order is None else order
+        serial = next(self._serials)
+        samples[:, BUFFER] = serial
+        buffers = {} if self._decoder.expansion else {serial: final}
         jobs = []
-        for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(cuts):
+        for (request, piece, sample), (request_end, piece_end, sample_end) in pairwise(self._cuts(plan)):
             job = DecodeTask(samples[sample:sample_end], pieces[piece:piece_end], raw, out)
             job_requests = requests[request:request_end]
-            resizing = _Resizing(places[sample:sample_end], final) if all_resized and places is not None else None
-            if self._in_one_call:
-                jobs.append(self._range_reader.engine.run(partial(self._read_and_decode, job, job_requests, resizing)))
-            elif arrival:
-                jobs.append(self._range_reader.decode_after(arrival, partial(self._decode, job, resizing)))
+            output = None
+            if self._resized_bytes and places is not None:
+                output = JobOutput(buffers, serial, places[sample:sample_end], final)
+            elif self._decoder.decodes_images:
+                output = JobOutput(buffers, next(self._serials), None, _NO_BYTES)
+            if arrival:
+                jobs.append(self._range_reader.decode_after(arrival, partial(self._decoder.decode, job, output)))
+            elif self._in_one_call:
+                jobs.append(self._range_reader.engine.run(partial(self._read_and_decode, job, job_requests, output)))
             else:
-                jobs.append(self._range_reader.read_and_decode(job_requests, raw, partial(self._decode, job, resizing)))
+                decode = partial(self._decoder.decode, job, output)
+                jobs.append(self._range_reader.read_and_decode(job_requests, raw, decode))
 
         def finish() -> SampleTable:
             if len(ended_files) and not self._rounds:
                 self._range_reader.engine.close_files(ended_files)
-            return SampleTable(_in_window_order(samples, order), {serial: final})
+            return SampleTable(_in_window_order(samples, order), buffers)
 
-        return jobs, finish
+        return StartedWindow(jobs, finish, raw)
 
     def _with_own_buffer(self, job: DecodeTask, requests: Ints) -> DecodeTask:
         """Return the job with a small buffer of its own, and move its requests and pieces into that."""
@@ -146,24 +181,11 @@ class Fetcher:
         raw = self._job_pool.take(end + -end % alignment - start, self._block)
         return job._replace(raw=raw, out=raw)
 
-    def _read_and_decode(self, job: DecodeTask, requests: Ints, resizing: _Resizing | None) -> None:
+    def _read_and_decode(self, job: DecodeTask, requests: Ints, output: JobOutput | None) -> None:
         if self._buffer_per_job:
             job = self._with_own_buffer(job, requests)
-        decoder = None if self._recipe else self._index.decoder(job)
-        self._range_reader.read_here(requests, job.raw, decoder, partial(self._decode, job, resizing, decoder))
-
-    def _decode(self, job: DecodeTask, resizing: _Resizing | None, decoder: InlineDecoder | None = None) -> None:
-        try:
-            if decoder:
-                decoder.finish()
-            elif self._recipe:
-                self._index.decode_generated(job, self._recipe)
-            else:
-                self._index.decode(job)
-        except CorruptDataError as error:
-            raise self._index.blame(job, error) from None
-        if resizing:
-            resize(job.out, job.samples, *resizing, self._resized_bytes)
+        inline = self._decoder.inline_decoder(job)
+        self._range_reader.read_here(requests, job.raw, inline, partial(self._decoder.decode, job, output, inline))
 
 
 def _in_window_order(rows: Ints, order: Ints | None) -> Ints:

@@ -18,6 +18,7 @@ from dlio.dataset.discovery import Dataset
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.batch import SampleTable
+from dlio.pipeline.delivery import check_delivery
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.range_reader import RangeReader
@@ -114,6 +115,7 @@ class Pipeline:
             and not (index.stream_compressed or index.by_library)
         )
         in_rounds = self.shares_a_file or 0 < len(self.groups) < cluster.size
+        check_delivery(index, self._settings, generated=bool(self._recipe), in_rounds=in_rounds)
         memory = memory_share(shard_spec.ranks_on_host * shard_spec.workers)
         self._communicator = cluster.private_communicator() if in_rounds else None
         memory = min(cluster.gather(memory)) if in_rounds else memory  # for windows of one size on every rank
@@ -143,7 +145,8 @@ class Pipeline:
         residency = CacheResidency()
         join = None
         sampler = self._kept_order.sampler if self._kept_order else shard_spec.sampler(index, settings, number)
-        index.begin_epoch()
+        for part in index.with_fields():
+            part.begin_epoch()
         if self._synthetic:
             produce = partial(
                 Stages.replay, rows=partial(self._synthetic.rows, sampler), buffers=self._synthetic.buffers
@@ -215,7 +218,7 @@ class Pipeline:
         buffers: dict[int, Bytes] = {}
         for samples in kept:
             buffers.update(samples.buffers)
-        rows = np.concatenate([table(0), *(samples.table for samples in kept)])
+        rows = np.concatenate([samples.table for samples in kept] or [table(0)])
         kept[:] = [SampleTable(rows, buffers)]
         if seeds.samples is not None and seeds != first:
             rows = rows[permute(np.arange(len(rows)), len(rows), derive(seeds.samples, self._cluster.rank))]

@@ -25,14 +25,23 @@ class RangeReader:
     It lives for one epoch, on the event loop's thread.
     """
 
-    def __init__(self, context: "EpochContext", engine: Engine, *, in_order: bool) -> None:
+    def __init__(
+        self, context: "EpochContext", engine: Engine, *, in_order: bool, first: "RangeReader | None" = None
+    ) -> None:
+        """The reader of a sample's further key takes its threads from that of the `first`."""
         index = context.index
         settings = context.settings
         reader = settings.reader
         self._index = index
         self.engine = engine
-        self._decoders = ThreadPool(reader.computation_threads, "decode") if reader.computation_threads else None
-        self.run = self._decoders.run if self._decoders else engine.run  # It decodes and preprocesses.
+        self._in_order = in_order
+        self._of_other_keys: list[RangeReader] = []
+        has_threads = reader.computation_threads and not first
+        self._decoders = ThreadPool(reader.computation_threads or 1, "decode") if has_threads else None
+        # It decodes and preprocesses.
+        self.run: Callable[[Callable[[], None]], asyncio.Future[None]] = (
+            first.run if first else (self._decoders or engine).run
+        )
         # A checksum alone costs less than handing it to another thread. So the thread that read computes it, unless
         # more than `computation_threads` would then do so at once.
         at_once = min(engine.threads, usable_cores())
@@ -48,6 +57,11 @@ class RangeReader:
         )
         self._groups = GroupReader(index, context, self) if isinstance(index, GroupedIndex) else None
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def for_another_key(self, context: "EpochContext") -> "RangeReader":
+        """Return a reader with the same engine and threads, which is closed with this one."""
+        self._of_other_keys.append(RangeReader(context, self.engine, in_order=self._in_order, first=self))
+        return self._of_other_keys[-1]
 
     def read(self, requests: Ints, buffer: Bytes, for_rank: int = 0) -> asyncio.Future[None]:
         """Fill `buffer`. An aggregator keeps a position in each compressed file for each `for_rank`."""
@@ -79,7 +93,7 @@ class RangeReader:
         if decoder:
             self.decode_seconds += decoder.busy_ns * 1e-9
 
-    def decode_after(self, arrival: asyncio.Future[None], decode: Callable[[], None]) -> asyncio.Future[None]:
+    def decode_after(self, arrival: asyncio.Future[Any], decode: Callable[[], None]) -> asyncio.Future[None]:
         async def job() -> None:
             await arrival
             await self.decode(decode)
@@ -113,6 +127,9 @@ class RangeReader:
 
     async def close(self) -> None:
         await self.cancel()
+        for other in self._of_other_keys:
+            await other.close()
+            self.decode_seconds += other.decode_seconds
         if self._decoders:
             self._decoders.close()
         if self._groups:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlio._native.buffers import Pool, gather
-from dlio._native.columns import BUFFER, LENGTH, Bytes, Ints, table
+from dlio._native.columns import BUFFER, LENGTH, WIDTH, Bytes, Ints
 from dlio._native.order import exchange, permute
 from dlio.pipeline.batch import SampleTable
 
@@ -20,11 +20,11 @@ class ShuffleBuffer:
     Only table rows move. The samples stay in the buffers that they were read into, but for the last few of each.
     """
 
-    def __init__(self, size: int, key: int, pool: Pool) -> None:
+    def __init__(self, size: int, key: int, pool: Pool, keys: int = 1) -> None:
         self.size = size
         self._key = key
         self._pool = pool
-        self._held = table(size)
+        self._held = np.zeros((size, keys * WIDTH), np.int64)
         self._filled = 0
         self._buffers: dict[int, Bytes] = {}
         self._exchanged = 0
@@ -50,20 +50,21 @@ class ShuffleBuffer:
         return result
 
     def _buffers_of(self, rows: Ints) -> dict[int, Bytes]:
-        return {serial: self._buffers[serial] for serial in np.unique(rows[:, BUFFER]).tolist()}
+        return {serial: self._buffers[serial] for serial in np.unique(rows[:, BUFFER::WIDTH]).tolist()}
 
     def _compact(self) -> None:
         """Let go of the buffers that are no longer wanted, and move the last samples out of the sparse ones."""
         self._compacted_at = self._exchanged
-        serials, owners = np.unique(self._held[:, BUFFER], return_inverse=True)
+        held = self._held.reshape(-1, WIDTH)  # a row for each key of each sample
+        serials, owners = np.unique(held[:, BUFFER], return_inverse=True)
         sizes = np.array([len(self._buffers[serial]) for serial in serials.tolist()])
-        moving = (np.bincount(owners, self._held[:, LENGTH] + _ALIGNMENT) < _SPARSE * sizes)[owners]
+        moving = (np.bincount(owners, held[:, LENGTH] + _ALIGNMENT) < _SPARSE * sizes)[owners]
         if moving.any():
-            rows = self._held[moving]
+            rows = held[moving]
             compacted = self._pool.take(int(rows[:, LENGTH].sum()) + _ALIGNMENT * len(rows))
             gather(self._buffers, rows, compacted, _ALIGNMENT)
             serial = -self._exchanged
             rows[:, BUFFER] = serial  # It is negative, so that it cannot be a window's.
-            self._held[moving] = rows
+            held[moving] = rows
             self._buffers[serial] = compacted
         self._buffers = self._buffers_of(self._held)

@@ -50,11 +50,11 @@ class SizingInputs(NamedTuple):
     def of(cls, index: Index, ranks: int) -> "SizingInputs":
         strided = all(layout.bounds is None for layout in index.layouts.kinds)
         even = strided and len(examples(index.layouts, lambda layout: layout.stride)) == 1
-        stored = index.stored_bytes()
+        stored = sum(part.stored_bytes() for part in index.read_apart())
         # A decoded row group is kept for the windows that follow, so windows need not end where row groups do.
         return cls(
             stored_bytes=stored,
-            decoded_bytes=index.decoded_bytes(),
+            decoded_bytes=sum(part.decoded_bytes() for part in index.with_fields()),
             samples_per_file=index.samples / len(index.paths),
             samples=-(-index.samples // ranks),
             samples_per_chunk=1 if index.stream_compressed else index.samples_per_chunk,

@@ -25,11 +25,12 @@ from dlio._native.order import Interleaver
 from dlio.meters.stats import PipelineStats
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.epoch_context import EpochContext
-from dlio.pipeline.fetch import Fetcher
+from dlio.pipeline.fetch_keys import KeysFetcher
 from dlio.pipeline.queue import BoundedQueue
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.read_ahead import samples_read_ahead
 from dlio.pipeline.shuffle import ShuffleBuffer
+from dlio.pipeline.skipping import Skipper
 from dlio.storage.engines.pread import Engine
 from dlio.workload.times import TimeDistribution
 
@@ -93,7 +94,8 @@ class Stages:
         self._shuffle = None
         self._to_read = sampler.size
         if stream and sampler.shuffle_key is not None and sampler.size:
-            self._shuffle = ShuffleBuffer(min(reader.shuffle_size, sampler.dealt), sampler.shuffle_key, pool)
+            size = min(reader.shuffle_size, sampler.dealt)
+            self._shuffle = ShuffleBuffer(size, sampler.shuffle_key, pool, len(index.with_fields()))
             # An epoch that is cut short still fills the shuffle buffer, as the start of a whole one would.
             self._to_read = min(sampler.size + reader.shuffle_size, sampler.dealt)
         self._loading = stats.loading
@@ -101,12 +103,13 @@ class Stages:
             stats.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, settings), sampler.dealt)
         self.range_reader = RangeReader(context, engine, in_order=in_order)
         self.rounds = join(self.range_reader) if join else None
-        self._fetcher = Fetcher(context, self.range_reader, self.rounds)
+        self._skipper = Skipper(reader.batch_size, stats.skipped) if reader.on_error == "skip" else None
+        on_damage = self._skipper.note if self._skipper else None
+        self._fetcher = KeysFetcher(context, self.range_reader, self.rounds, on_damage)
         # Where the size of a window has no bearing on the requests, it adapts to the storage's speed, and slow
         # storage delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
-        any_size = not join and (
-            index.count_each == 1 or not (stream or index.stream_compressed or index.samples_per_chunk > 1)
-        )
+        grouped = any(part.stream_compressed or part.samples_per_chunk > 1 for part in index.with_fields())
+        any_size = not join and (index.count_each == 1 or not (stream or grouped))
         self._adapts_windows = any_size and settings.train.overlap
         step_batches = 1 if self._adapts_windows else settings.train.accelerators_per_rank
         self._window_batches = step_batches if any_size else sizing.window_batches
@@ -159,15 +162,16 @@ class Stages:
             else:
                 ids = self._sampler.ids(position, position + count)
                 ended_files = _NO_FILES
-            plan = self._fetcher.plan(ids)
+            plans = self._fetcher.plan(ids)
+            held_bytes = sum(plan.held_bytes for plan in plans)
             batches = -(-count // batch)
-            await self._queue.reserve(plan.held_bytes, batches)
+            await self._queue.reserve(held_bytes, batches)
             started = time.perf_counter()
             self._loading.begin(started)
-            jobs, finish = self._fetcher.start(plan, ended_files)
+            jobs, finish = self._fetcher.start(plans, ended_files)[:2]
             position += count
             self._uncollected_jobs += len(jobs)
-            self._windows.put_nowait(_Window(jobs, finish, plan.held_bytes, batches, started, position == size))
+            self._windows.put_nowait(_Window(jobs, finish, held_bytes, batches, started, position == size))
             del jobs, finish  # They would keep the window's buffer for as long as the next one waits.
 
     async def _collect_windows(self, keep: Callable[[SampleTable], None] | None) -> None:
@@ -188,7 +192,7 @@ class Stages:
             collected_at = now
             self._uncollected_jobs -= len(window.jobs)
             self._collected.set()
-            samples = self._shuffle.push(window.finish(), last=last) if self._shuffle else window.finish()
+            samples = self._batched(window.finish(), last=last)
             if len(samples.table) > undelivered:
                 samples = SampleTable(samples.table[:undelivered], samples.buffers)
             undelivered -= len(samples.table)
@@ -197,6 +201,14 @@ class Stages:
             await self._deliver(ReadyBatches(samples, window.held_bytes, window.held_batches))
             del window, samples
         await self._preprocessing.put(None)
+
+    def _batched(self, samples: SampleTable, *, last: bool) -> SampleTable:
+        """Return the whole batches that a window's samples let out."""
+        if self._skipper:
+            samples = self._skipper.without_damaged(samples)
+        if self._shuffle:
+            samples = self._shuffle.push(samples, last=last)
+        return self._skipper.whole_batches(samples, last=last) if self._skipper else samples
 
     def _adapt_window_size(self, batches: int, seconds: float) -> None:
         """Size the next windows from the last one, which took `seconds` for so many `batches`."""

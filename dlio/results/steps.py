@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dlio.meters.skipped import MOST_LISTED
 from dlio.meters.stats import EpochStats
-from dlio.results.models.steps import Steps, Train, TrainEpoch
+from dlio.results.models.steps import SkippedSample, Steps, Train, TrainEpoch
 from dlio.results.spread import bins, spread
 from dlio.results.time_breakdown import TimeBreakdown, utilisation_of
 
@@ -23,6 +24,7 @@ def _steps(epochs: Epochs, time: TimeBreakdown) -> Steps:
     steps = Steps(
         samples=samples,
         samples_dropped=sum(epoch[0].samples_dropped for epoch in epochs),
+        samples_skipped=sum(stats.reading.skipped.count for stats in everything),
         sample_bytes=sum(stats.reading.sample_bytes for stats in everything),
         steps=sum(max(stats.step_seconds.count for stats in epoch) for epoch in epochs),
         empty_steps=sum(stats.empty_steps for stats in everything),
@@ -66,4 +68,7 @@ def step_figures(epochs: Epochs, *, overlap: bool, counted: bool, drain_seconds:
         rate = time.rate(sum(stats.reading.bytes_read for stats in epoch)) if counted else None
         each.append(_steps([epoch], time).extended(TrainEpoch, bytes_per_second=rate))
     histogram = bins(stats.step_seconds for epoch in epochs for stats in epoch)
-    return StepFigures(_steps(epochs, whole).extended(Train, epochs=each, step_histogram=histogram), whole)
+    skipped = {key: why for epoch in epochs for stats in epoch for key, why in stats.reading.skipped.first.items()}
+    first_skipped = [SkippedSample(id=key, reason=skipped[key]) for key in list(skipped)[:MOST_LISTED]]
+    train = _steps(epochs, whole).extended(Train, epochs=each, step_histogram=histogram, first_skipped=first_skipped)
+    return StepFigures(train, whole)

@@ -89,6 +89,8 @@ def _of_the_steps(run: Evidence, *, ended_well: bool) -> Iterator[str]:
             f"The ranks' shares are uneven: {train.empty_steps} of their {steps} steps had no batch, and AU leaves "
             "those out. Use a number of files that the ranks divide, or reader.file_access=shared."
         )
+    if train.samples_skipped:
+        yield f"Skipped {plural(train.samples_skipped, 'damaged sample')}. The first: {train.first_skipped[0].reason}"
     if run.straggler:
         yield describe_straggler(run.straggler)
     if train.samples_dropped:

@@ -16,6 +16,7 @@ from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.schema import Workload, declared_keys
 
 _READING = (
+    "reader.on_error",
     "reader.read_threads",
     "reader.interleave_files",
     "reader.transfer_size",

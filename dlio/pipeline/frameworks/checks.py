@@ -11,6 +11,7 @@ from dlio.workload.loader_settings import LoaderSettings
 _ONLY_THE_POOL = (
     "reader.odirect",
     "reader.read_type",
+    "reader.on_error",
     "storage.engine",
     "storage.added_latency",
     "storage.bandwidth_limit",
@@ -33,6 +34,8 @@ def check_keys(backend: Backend, settings: LoaderSettings) -> None:
     asked += ["reader.file_access=collective"] * (reader.file_access == "collective")
     asked += ["reader.verify=content"] * (reader.verify == "content")
     asked += ["reader.data_loader=synthetic"] * (reader.data_loader == "synthetic")
+    asked += ["a list in dataset.key"] * (len(settings.dataset.all_keys) > 1)
+    asked += ["dataset.decode_images"] * (settings.dataset.decode_images and name == "tfrecord")
     if asked:
         raise refusal(f"a framework's loader cannot honour {', '.join(asked)}", "Leave that unset")
     remedy = "Leave it unset. dlio.torch_dataset and dlio.tf_dataset feed a framework from there."

@@ -71,12 +71,20 @@ class Steps(Times):
     samples_dropped: int = means("The samples that `reader.drop_last` or `train.total_training_steps` left out.")
     sample_bytes: int = means("The size of the samples that reached a step. A CSV sample counts as its float64 values.")
     empty_steps: int = means("Steps, over all ranks, in which a rank had no batch.")
+    samples_skipped: int = means("The damaged samples that `reader.on_error=skip` passed over.", default=0)
 
 
 class TrainEpoch(Steps):
     """One epoch."""
 
     bytes_per_second: float | None = means("The rate of reading in this epoch.")
+
+
+class SkippedSample(Model):
+    """A damaged sample."""
+
+    id: int = means("Its number in the dataset.")
+    reason: str = means("Its file, the offset, and what is wrong there.")
 
 
 class Train(Steps):
@@ -88,4 +96,5 @@ class Train(Steps):
         "out.",
         factory=list,
     )
+    first_skipped: list[SkippedSample] = means("Up to ten of the samples that were skipped.", factory=list)
     outages: list[Outage] = means("[Times in which the storage did not answer](verdicts.md#outages).", factory=list)

@@ -85,9 +85,14 @@ class Evidence:
         return self.settings.train.compute == "model" or bool(self.settings.train.computation_time)
 
     @property
+    def steps_without_a_share(self) -> int:
+        """The steps in which a rank had no batch, less those that skipped samples would have filled."""
+        return max(0, self.train.empty_steps - self.train.samples_skipped)
+
+    @property
     def has_uneven_shards(self) -> bool:
         """Whether a noticeable share of the ranks' steps had no batch."""
-        return bool(self.train.empty_steps > _UNEVEN_SHARE * self.train.steps * len(self.ranks))
+        return bool(self.steps_without_a_share > _UNEVEN_SHARE * self.train.steps * len(self.ranks))
 
     def share(self, name: str) -> str:
         """Write one of the times of `train` as its share of the wall time."""

@@ -99,7 +99,7 @@ def _of_the_evaluation(run: Evidence) -> str:
 def _has_idle_ranks(run: Evidence) -> bool:
     """Return whether empty steps, which AU leaves out, would by themselves keep it below what is wanted."""
     train = run.train
-    return bool(train.empty_steps > (1 - run.metric.au) * train.steps * len(run.ranks))
+    return bool(run.steps_without_a_share > (1 - run.metric.au) * train.steps * len(run.ranks))
 
 
 def _sustained_percent(run: Evidence) -> float:

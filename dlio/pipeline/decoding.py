@@ -1,0 +1,138 @@
+"""What a thread does with a job's bytes once they have been read: check, decode images, and resize."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio._native.buffers import resize
+from dlio._native.columns import AT, BUFFER, FILE, ID, IMAGE_WIDTH, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints
+from dlio._native.reads import InlineDecoder
+from dlio.errors import CorruptDataError, DlioError, damaged
+from dlio.formats.base import DecodeTask
+from dlio.pipeline.delivery import decodes_after
+from dlio.pipeline.epoch_context import EpochContext
+from dlio.workload.loader_settings import resized_bytes
+
+OnDamage = Callable[[Ints, DlioError], None]  # It is given the ids of damaged samples.
+
+_ASSUMED_EXPANSION = 10  # A decoded photograph is about so many times as large as its JPEG.
+_NO_PIXELS = np.empty((0, 0, 3), np.uint8)
+
+
+class JobOutput(NamedTuple):
+    """Where the samples of one job go, if they do not stay where the format put them."""
+
+    buffers: dict[int, Bytes]  # of the window, by serial number. A buffer of decoded images is added here.
+    serial: int  # for that buffer
+    places: Ints | None  # of each sample in `resized`
+    resized: Bytes
+
+
+class JobDecoder:
+    """Decodes the jobs of one key, on any thread. Damage is an error, unless there is an `on_damage` to take it."""
+
+    def __init__(self, context: EpochContext, on_damage: OnDamage | None, *, is_first_key: bool) -> None:
+        self._index = context.index
+        self._pool = context.pool
+        self._on_damage = on_damage
+        self._is_first_key = is_first_key
+        self._recipe = context.recipe if context.settings.reader.verify == "content" and is_first_key else None
+        self.decodes_images = decodes_after(context.index, context.settings)
+        self.resized_bytes = resized_bytes(context.settings) if is_first_key else 0
+        # How many times larger the decoded images were in the latest job. No index knows their sizes.
+        self.expansion: float = _ASSUMED_EXPANSION if self.decodes_images and not self.resized_bytes else 0
+
+    def inline_decoder(self, job: DecodeTask) -> InlineDecoder | None:
+        """Return a kernel that decodes each piece as it arrives, if one can be used."""
+        return None if self._recipe or self._on_damage else self._index.decoder(job)
+
+    def decode(self, job: DecodeTask, output: JobOutput | None, inline: InlineDecoder | None = None) -> None:
+        if self._on_damage:
+            self._decode_past_damage(job, self._on_damage)
+        else:
+            try:
+                self._decode_by_format(job, inline)
+            except CorruptDataError as error:
+                raise self._index.blame(job, error) from None
+        if output is None:
+            return
+        data = self._decode_images(job) if self.decodes_images else job.out
+        if output.places is not None:
+            resize(data, job.samples, output.places, output.resized, self.resized_bytes)
+        else:
+            output.buffers[output.serial] = data
+            job.samples[:, BUFFER] = output.serial
+
+    def _decode_by_format(self, job: DecodeTask, inline: InlineDecoder | None = None) -> None:
+        if inline:
+            inline.finish()
+        elif self._recipe:
+            self._index.decode_generated(job, self._recipe)
+        else:
+            self._index.decode(job)
+
+    def _damage_in(self, job: DecodeTask) -> DlioError | None:
+        """Decode a job. If it is damaged, leave its table as it was, and return the error."""
+        located = job.samples.copy()
+        try:
+            self._decode_by_format(job)
+        except CorruptDataError as error:
+            damage = self._index.blame(job, error)
+        except DlioError as error:
+            if self._index.count_each != 1:  # A checksum of a whole file does not tell which sample is damaged.
+                raise
+            damage = error
+        else:
+            return None
+        job.samples[:] = located
+        return damage
+
+    def _decode_past_damage(self, job: DecodeTask, on_damage: OnDamage) -> None:
+        """Decode a job, and if that fails, each sample by itself. Samples that share a piece stay together."""
+        if not self._damage_in(job):
+            return
+        rows = job.pieces[:, SAMPLE] - job.pieces[0, SAMPLE]
+        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        cuts = [*zip(starts.tolist(), rows[starts].tolist(), strict=True), (len(job.pieces), len(job.samples))]
+        for (piece, row), (piece_end, row_end) in pairwise(cuts):
+            part = job._replace(samples=job.samples[row:row_end], pieces=job.pieces[piece:piece_end])
+            if damage := self._damage_in(part):
+                on_damage(part.samples[:, ID], damage)
+                part.samples[:, AT] = 0
+                part.samples[:, LENGTH] = 0
+
+    def _pixels(self, job: DecodeTask, number: int) -> Bytes:
+        """Return one sample as an image. A further key that holds no image stays bytes."""
+        from dlio.formats import pixels
+
+        sample = job.samples[number].tolist()
+        encoded = job.out[sample[AT] : sample[AT] + sample[LENGTH]]
+        if not self._is_first_key and not pixels.begins_as_image(encoded):
+            return encoded
+        try:
+            return pixels.decode_image(encoded)
+        except CorruptDataError as error:
+            piece = job.pieces[np.searchsorted(job.pieces[:, SAMPLE] - job.pieces[0, SAMPLE], number, "right") - 1]
+            reason = f"its sample {sample[ROW]} is no sound image: {error.reason}"
+            path = self._index.paths[sample[FILE]]
+            damage = damaged(path, int(piece[OFFSET]), reason, decompressed=self._index.stream_compressed)
+        if not self._on_damage:
+            raise damage
+        self._on_damage(job.samples[number : number + 1, ID], damage)
+        return _NO_PIXELS
+
+    def _decode_images(self, job: DecodeTask) -> Bytes:
+        """Return a buffer with the pixels of all the job's samples, and point its table there."""
+        samples = job.samples
+        images = [self._pixels(job, number) for number in range(len(samples))]
+        lengths = np.array([image.size for image in images], np.int64)
+        data = self._pool.take(int(lengths.sum()))
+        np.concatenate([image.reshape(-1) for image in images], out=data)
+        if self.expansion:
+            self.expansion = max(1, len(data) / max(1, int(samples[:, LENGTH].sum())))
+        samples[:, AT] = np.cumsum(lengths) - lengths
+        samples[:, LENGTH] = lengths
+        samples[:, IMAGE_WIDTH] = [image.shape[1] if image.ndim == 3 else 0 for image in images]
+        return data

@@ -1,0 +1,111 @@
+"""What a batch needs to know of its samples, beyond their bytes: their keys, types and shapes."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlio._native.columns import FILE, IMAGE_WIDTH, ROW
+from dlio.dataset.classes import Classes, classes_of
+from dlio.dataset.fields import LABEL
+from dlio.errors import UsageError
+from dlio.formats.base import FileLayout, Index
+from dlio.workload.keys.dataset import traits_of
+from dlio.workload.loader_settings import LoaderSettings, Resized
+
+_BYTE = np.dtype(np.uint8)
+
+
+def holds_bytes(index: Index) -> bool:
+    """Return whether an index's samples are plain runs of bytes, as an encoded image is."""
+    return all(layout.dtype == _BYTE and len(layout.shape) == 1 for layout in index.layouts.kinds if layout.count)
+
+
+def decodes_after(index: Index, settings: LoaderSettings) -> bool:
+    """Return whether the pipeline decodes images from the bytes that an index delivers."""
+    keys = settings.dataset
+    wanted = keys.decode_images and traits_of(keys.format).holds_images and settings.reader.data_loader != "synthetic"
+    return wanted and not index.decodes_images and holds_bytes(index)
+
+
+class SampleType(NamedTuple):
+    """The type and shape of one key's samples."""
+
+    index: Index
+    is_decoded: bool = False  # whether the pipeline decoded images, and noted the width of each in its table
+
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether samples of one file and one length may yet differ in shape."""
+        return self.is_decoded or self.index.shapes_vary
+
+    def of(self, sample: list[int]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """Return the type and the shape of the sample in one row of a table."""
+        if self.is_decoded:
+            return _BYTE, (-1, sample[IMAGE_WIDTH], 3) if sample[IMAGE_WIDTH] else (-1,)
+        return self.index.layout(sample[FILE]).dtype, self.index.shape_of(sample[FILE], sample[ROW])
+
+
+def _uniform(index: Index, settings: LoaderSettings, dtype: np.dtype[Any], shape: tuple[int, ...]) -> SampleType:
+    layout = FileLayout(1, dtype=dtype, shape=shape)
+    return SampleType(Index(index.paths, index.file_bytes, [layout], settings))
+
+
+class Delivery:
+    """The keys of an epoch's batches. A table has one set of columns for each of `types`, side by side."""
+
+    def __init__(self, index: Index, settings: LoaderSettings, types: list[SampleType] | None = None) -> None:
+        self._index = index
+        self._settings = settings
+        self.types = types or [SampleType(part, decodes_after(part, settings)) for part in index.with_fields()]
+        self.names = (
+            () if types else (settings.dataset.first_key or index.layout(0).key, *(f.name for f in index.fields))
+        )
+        if not types and (resized := Resized.of(settings)):
+            self.types[0] = _uniform(index, settings, resized.dtype, resized.shape)
+
+    def of_one(self, sample_type: SampleType) -> "Delivery":
+        """Return the delivery of batches that have only one of these keys."""
+        return Delivery(self._index, self._settings, [sample_type])
+
+    @cached_property
+    def classes(self) -> Classes:
+        """Raises if the files do not lie in a folder for each class."""
+        classes = classes_of(self._index.paths, self._index.listed_files)
+        if classes is None:
+            raise self.no_such_key(LABEL)
+        return classes
+
+    @cached_property
+    def label_type(self) -> SampleType:
+        return _uniform(self._index, self._settings, np.dtype(np.int64), ())
+
+    def no_such_key(self, name: str) -> UsageError:
+        folders = ", and the files do not lie in a folder for each class" if name == LABEL else ""
+        has = ", ".join(filter(None, self.names)) or "no key"
+        return UsageError(f"the batches have no key {name}{folders}. They have {has}: list more in dataset.key.")
+
+
+def check_delivery(index: Index, settings: LoaderSettings, *, generated: bool, in_rounds: bool) -> None:
+    """Refuse keys, or a decoding of images, that cannot be delivered. Ranks that read together do so `in_rounds`."""
+    keys = settings.dataset
+    if settings.reader.data_loader == "synthetic":
+        if len(keys.all_keys) > 1:
+            raise UsageError("a synthetic sample has only one key. Name one in dataset.key.")
+        return
+    if in_rounds and len(index.read_apart()) > 1:
+        raise UsageError(
+            "ranks that read together cannot read several arrays for each sample. "
+            "Name one in dataset.key, or leave reader.file_access and storage.engine unset."
+        )
+    traits = traits_of(keys.format)
+    if keys.decode_images and traits.holds_images and not index.decodes_images:
+        if generated:
+            raise UsageError(f"generated {keys.format} samples are noise, and no images. Unset dataset.decode_images.")
+        if not holds_bytes(index):
+            raise UsageError(
+                "dataset.decode_images is set, but the samples are numbers, and no encoded images. "
+                "Name the images in dataset.key, and first if it is a list."
+            )
+    if not traits.has_keys and keys.all_keys[1:] == (LABEL,) and not classes_of(index.paths, index.listed_files):
+        raise UsageError(f"dataset.key names {LABEL}, but the files do not lie in a folder for each class.")

@@ -1,0 +1,78 @@
+"""`reader.on_error=skip`."""
+
+from pathlib import Path
+
+import pytest
+
+import dlio
+from tests.pipeline.test_decoding_images import picture
+from tests.support import answer, assert_samples, flip, generate, load, run, workload
+
+SKIP = {"on_error": "skip"}
+DAMAGED = [0, 5, 6, 17, 29]
+
+
+@pytest.fixture
+def images():
+    Path("data").mkdir()
+    for number in range(30):
+        image = picture(number % 8)
+        Path(f"data/{number}.jpg").write_bytes(image[: 20 * number] if number in DAMAGED else image)
+    return [number for number in range(30) if number not in DAMAGED]
+
+
+@pytest.mark.parametrize("decodes", [False, True])
+@pytest.mark.parametrize(
+    "reader",
+    [
+        {"batch_size": 1},
+        {"batch_size": 4, "sample_shuffle": "seed", "read_threads": 3},
+        {"batch_size": 4, "access": "stream", "sample_shuffle": "seed", "shuffle_size": 6},
+        {"batch_size": 7, "preprocess_time": 1e-4},
+    ],
+)
+def test_the_sound_samples_come_in_full_batches(images, reader, decodes, caplog):
+    with dlio.Loader(workload(dataset={"decode_images": decodes}, reader=reader | SKIP)) as loader:
+        batches = [batch.ids.tolist() for batch in loader]
+    assert sorted(number for batch in batches for number in batch) == images
+    assert {len(batch) for batch in batches[:-1]} == {reader["batch_size"]}
+    assert loader.samples_skipped == len(DAMAGED)
+    assert "17.jpg" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"),
+    [(1, []), (1, ["train.overlap=false"]), (1, ["reader.read_type=memory"]), (2, ["reader.file_access=collective"])],
+)
+def test_a_run_counts_them_and_lists_the_first(images, ranks, words):
+    result = answer("run", "reader.on_error=skip", "reader.batch_size=2", "train.epochs=2", *words, ranks=ranks)
+    train = result["train"]
+    assert train["samples"] == 2 * len(images)
+    assert train["samples_skipped"] == len(DAMAGED) * (1 if "reader.read_type=memory" in words else 2)
+    assert sorted(sample["id"] for sample in train["first_skipped"]) == DAMAGED
+    assert all(f"{sample['id']}.jpg" in sample["reason"] for sample in train["first_skipped"])
+    assert not any("uneven" in text for text in result["warnings"])
+
+
+def test_the_default_stops(images):
+    with pytest.raises(dlio.DlioError, match=r"\d\.jpg is truncated or corrupt"):
+        load()
+
+
+def test_a_real_step_takes_what_is_left(images):
+    keys = {"reader": SKIP | {"batch_size": 2}, "train": {"compute": "model"}, "model": {"name": "sensor_net"}}
+    keys["train"]["phase"] = "inference"
+    assert run(**keys)["train"]["samples"] == len(images)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "lost"),
+    [("tfrecord", {}, 1), ("hdf5", {"compression": "gzip", "chunk_size": 2000}, 2), ("npz", {"samples": 1}, 1)],
+)
+def test_only_what_is_damaged_is_lost(name, keys, lost, engine):
+    paths = generate(name, **{"files": 4, "samples": 10, "size": 1000} | keys)
+    whole = load()
+    flip(paths[1], paths[1].read_bytes().index(whole[len(whole) // 4][100:120].tobytes()))
+    left = load(reader=SKIP | {"batch_size": 8}, storage={"engine": engine})
+    assert len(whole) - len(left) == lost
+    assert_samples(dict(enumerate(left.values())), [whole[number] for number in left])
