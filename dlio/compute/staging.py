@@ -82,7 +82,8 @@ class StagedEpoch(BatchSource):
             self._left = 0  # An epoch ends early if damaged samples were skipped.
             return None
         self._left -= 1
-        return Staged(self._stage(batch), len(batch._table), not self._left)
+        is_last = self._left <= self.batches - self._epoch.batches_kept
+        return Staged(self._stage(batch), len(batch._table), is_last)
 
     def _check_closing(self) -> None:
         if self._closing:

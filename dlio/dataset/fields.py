@@ -15,13 +15,14 @@ from dlio.workload.loader_settings import LoaderSettings
 LABEL = "label"  # In a folder of classes, this key is the number of a file's class.
 
 
-def _stored_keys(keys: DatasetKeys) -> tuple[str, ...]:
+def _stored_keys(keys: DatasetKeys, form: Format) -> tuple[str, ...]:
     """Return the keys that are read from the files."""
-    if traits_of(keys.format).has_keys or not isinstance(keys.key, tuple):
+    name = form.scan.__module__.split(".")[2]
+    if traits_of(name).has_keys or not isinstance(keys.key, tuple):
         return keys.all_keys
     if keys.key[0] == LABEL or keys.key[1:] not in ((), (LABEL,)):
         raise UsageError(
-            f"{keys.format} files have no keys. In a folder of classes, dataset.key may be a name for the sample and "
+            f"{form.title} files have no keys. In a folder of classes, dataset.key may be a name for the sample and "
             f"then {LABEL}, as in [image, {LABEL}]."
         )
     return keys.key[:1]
@@ -44,7 +45,7 @@ def with_fields(
     settings: LoaderSettings, form: Format, indexed: Callable[[LoaderSettings], tuple[Index, Layouts]]
 ) -> tuple[Index, Layouts]:
     """Return the index of the first key, which holds those of the others, and its layouts."""
-    keys = _stored_keys(settings.dataset)
+    keys = _stored_keys(settings.dataset, form)
     first, layouts = indexed(completed(settings, {"dataset.key": keys[0]}) if keys else settings)
     for key in keys[1:]:
         values = {"dataset.key": key, "dataset.decode_images": False}

@@ -142,7 +142,6 @@ class Epoch(BatchSource):
 
     @property
     def batches_kept(self) -> int:
-        """The number of batches, less those that the damaged samples so far would have filled."""
         return -(-(self.samples - self.reading.skipped.count) // self._batch_size)
 
     def probe(self) -> Iterator[Call]:

@@ -31,6 +31,11 @@ class BatchSource(ABC):
         """What has ended the reading, though queued batches may still hide it from `take`."""
         return None
 
+    @property
+    def batches_kept(self) -> int:
+        """The number of batches, less those that the damaged samples so far would have filled."""
+        return self.batches
+
     @abstractmethod
     def start(self) -> None:
         """Begin to read. The epoch's clock is running by now."""
