@@ -22,6 +22,7 @@ from dlio.errors import UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import BLOCK_BYTES, FileLayout, Index, Layouts
 from dlio.formats.limits import LARGEST_HEADER_BYTES, LARGEST_SCATTERED_BYTES, check_expansion
+from dlio.formats.sample_axis import as_one_sample
 from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes
 from dlio.workload.keys.dataset import DatasetKeys
@@ -41,7 +42,8 @@ class Array(NamedTuple):
     dtype: np.dtype[Any]
     header_bytes: int
     stream: codecs.CompressedRange
-    axis: int = 0  # the axis that counts the samples
+    axis: int | None = 0  # the axis that counts the samples, or None if the array is one sample
+    has_row_labels: bool = False
 
     @property
     def data_bytes(self) -> int:
@@ -84,14 +86,18 @@ def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     return out.getvalue()
 
 
-def sample_axis(path: str, shape: tuple[int, ...], labels: int | None, keys: DatasetKeys, generated: bool) -> int:
-    """Return the axis that counts an array's samples.
+def sample_axis(
+    path: str, shape: tuple[int, ...], labels: int | None, keys: DatasetKeys, generated: bool
+) -> int | None:
+    """Return the axis that counts an array's samples, or None if it is one sample.
 
     That is the first axis, except in DLIO's files, which hold (height, width, samples). They are recognised by their
     names, or by `labels`, the length of the NPZ's array of labels.
     """
     stated = keys.sample_axis
     count = labels or keys.num_samples_per_file
+    if stated == "file":
+        return None
     if stated is not None:
         if not -len(shape) <= stated < len(shape) and stated:
             raise UsageError(f"dataset.sample_axis is {stated}, but the array in {path} has the shape {shape}.")
@@ -122,8 +128,8 @@ def layout_of(source: MeteredFile, array: Array, what: str, stated_bytes: int) -
         offset = min(array.stream.start + stated_bytes, source.size)
         raise damaged(source.path, offset, f"its {stated_bytes} bytes do not fit an array of {array.shape}")
     check_expansion(source.path, stated_bytes, source.size)
-    shape = list(array.shape or (1,))
-    count = shape.pop(array.axis)
+    shape = [1, *array.shape] if array.axis is None else list(array.shape or (1,))
+    count = shape.pop(array.axis or 0)
     size = math.prod(shape) * array.dtype.itemsize
     if not count:
         return FileLayout(0)
@@ -132,7 +138,7 @@ def layout_of(source: MeteredFile, array: Array, what: str, stated_bytes: int) -
     layout = FileLayout(count, array.header_bytes, size, record_bytes=size, dtype=array.dtype, shape=tuple(shape))
     long_axes = [axis for axis, length in enumerate(array.shape) if length > 1]
     layout.scattered = (array.fortran and len(long_axes) > 1) or (count > 1 and long_axes[0] != array.axis)
-    layout.last_axis = 0 < array.axis == len(shape)
+    layout.last_axis = 0 < (array.axis or 0) == len(shape)
     if layout.scattered and array.data_bytes > LARGEST_SCATTERED_BYTES:
         raise UsageError(
             f"the samples of {what} are not contiguous, so it must be loaded whole, and it exceeds "
@@ -149,7 +155,13 @@ def layout_of(source: MeteredFile, array: Array, what: str, stated_bytes: int) -
 
 def describe_array(array: Array) -> str:
     order = "Fortran" if array.fortran else "C"
-    return f"an array of {list(array.shape)} in {order} order, with the samples on axis {array.axis}"
+    samples = f", with the samples on axis {array.axis}" if array.axis else ""
+    return f"an array of {list(array.shape)} in {order} order{samples}"
+
+
+def whole(layout: FileLayout) -> FileLayout:
+    """Return the layout in which an array of rows is one sample. Its `detail` is the `Array`."""
+    return replace(as_one_sample(layout), detail=layout.detail._replace(axis=None)) if layout.count else layout
 
 
 @dataclass
@@ -170,8 +182,8 @@ class ScatteredIndex(Index):
     by_library = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
-        whole = layouts.mapped(lambda layout: replace(layout, start=0, stream=None), ("count", "stride"))
-        super().__init__(paths, file_bytes, whole, settings)
+        unwrapped = layouts.mapped(lambda layout: replace(layout, start=0, stream=None), ("count", "stride"))
+        super().__init__(paths, file_bytes, unwrapped, settings)
         self._loaded: dict[int, _CacheEntry] = {}  # the least recently used first
         self._cached_bytes = 0
         self._lock = threading.Lock()
@@ -202,7 +214,8 @@ class ScatteredIndex(Index):
                 data[at : at + len(block)] = block
         # View the items as opaque bytes, because NumPy copies a record field by field and would skip its padding.
         items = data[array.header_bytes :].view((np.void, array.dtype.itemsize))
-        return np.moveaxis(items.reshape(array.shape or 1, order="F" if array.fortran else "C"), array.axis, 0)
+        items = items.reshape(array.shape or 1, order="F" if array.fortran else "C")
+        return items[None] if array.axis is None else np.moveaxis(items, array.axis, 0)
 
     def _entry(self, file: int, count: int) -> _CacheEntry:
         """Return the cache entry of a file, count `count` of its samples as read, and evict what no longer fits."""

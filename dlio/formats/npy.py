@@ -8,6 +8,7 @@ from dlio.formats import arrays, codecs
 from dlio.formats.base import FileLayout, Index, Layouts
 from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.sample_axis import with_judged_axis
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
@@ -26,6 +27,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
 
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
+    layouts = with_judged_axis(paths, layouts, settings.dataset, lambda layout: False, arrays.whole)
     scattered = any(layout.scattered for layout in layouts.kinds)
     return (arrays.ScatteredIndex if scattered else Index)(paths, file_bytes, layouts, settings)
 

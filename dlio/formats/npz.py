@@ -20,11 +20,15 @@ from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layout
 from dlio.formats.choosing import ArraySize, choose_array
 from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.sample_axis import as_one_sample, has_row_labels, with_judged_axis
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
+
+_MOST_LABELS = 8
+_STORED_COLUMNS = ("detail.stored.lead", "detail.stored.header_bytes", "detail.stored.crc")
 
 
 class _StoredMember(NamedTuple):
@@ -48,28 +52,38 @@ def _members(source: MeteredFile) -> dict[str, zipfile.ZipInfo]:
     return {name.removesuffix(".npy"): info for name, info in members.items() if name.endswith(".npy")} or members
 
 
-def _chosen(source: MeteredFile, members: dict[str, zipfile.ZipInfo], keys: DatasetKeys) -> str:
-    def size_of(info: zipfile.ZipInfo) -> ArraySize:
-        array = arrays.read_header(source, zips.open_member(source, info)[0], info.filename)
-        return ArraySize(array.shape[0] if array.shape else 1, array.data_bytes)
-
-    return choose_array(source.path, {name: size_of(info) for name, info in members.items()}, keys.first_key)
+def _headers(source: MeteredFile, members: dict[str, zipfile.ZipInfo], wanted: str | None) -> dict[str, arrays.Array]:
+    """Return the headers of the arrays. If `wanted` is among them, only it and a few others are read, as labels."""
+    names = list(members)
+    if wanted in members:
+        by_size = sorted(members, key=lambda name: members[name].file_size)
+        names = list(dict.fromkeys((wanted, *by_size[:_MOST_LABELS])))
+    return {
+        name: arrays.read_header(source, zips.open_member(source, members[name])[0], members[name].filename)
+        for name in names
+    }
 
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     members = _members(source)
-    key = _chosen(source, members, keys)
+    headers = _headers(source, members, keys.first_key)
+    sizes = {name: ArraySize((*array.shape, 1)[0], array.data_bytes) for name, array in headers.items()}
+    key = choose_array(source.path, sizes, keys.first_key)
     info = members[key]
-    labels = None
     stream, header_crc = zips.open_member(source, info)
-    array = arrays.read_header(source, stream, info.filename)
-    if key == "x" and "y" in members and len(array.shape) == 3 and not recipe:
-        shape = arrays.read_header(source, zips.open_member(source, members["y"])[0], "y.npy").shape
-        labels = shape[0] if len(shape) == 1 else None
-    array = array._replace(axis=arrays.sample_axis(source.path, array.shape, labels, keys, bool(recipe)))
+    array = headers[key]
+    labels = None
+    if key == "x" and "y" in headers and len(headers["y"].shape) == 1 and len(array.shape) == 3 and not recipe:
+        labels = headers["y"].shape[0]
+        # A single label belongs to the whole array, unless an axis of the array has that length too.
+        labels = None if labels == 1 and 1 not in array.shape else labels
+    axis = arrays.sample_axis(source.path, array.shape, labels, keys, bool(recipe))
+    labelled = has_row_labels(array.shape, [other.shape for other in headers.values()])
+    array = array._replace(axis=axis, has_row_labels=labelled or bool(axis))
     size = info.compress_size if stream.codec == "stored" else info.file_size
     layout = arrays.layout_of(source, array, f"the array {key} in {source.path}", size)
     layout.key = key
+    layout.passed_over_bytes = sum(other.compress_size for other in members.values() if other is not info)
     layout.holds = (f"the array {key}",)
     crc = -1 if header_crc == info.CRC else info.CRC
     stored = _StoredMember(layout.start - info.header_offset, stream.start - info.header_offset, crc)
@@ -77,7 +91,15 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     return layout
 
 
+def _whole(layout: FileLayout) -> FileLayout:
+    detail = layout.detail._replace(array=layout.detail.array._replace(axis=None))
+    return replace(as_one_sample(layout), detail=detail)
+
+
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
+    layouts = with_judged_axis(
+        paths, layouts, settings.dataset, lambda layout: layout.detail.array.has_row_labels, _whole, _STORED_COLUMNS
+    )
     if any(layout.scattered for layout in layouts.kinds):
         bare = layouts.mapped(lambda layout: replace(layout, detail=layout.detail.array), ("count", "stride"))
         return arrays.ScatteredIndex(paths, file_bytes, bare, settings)
@@ -88,7 +110,7 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
     array = layout.detail.array
     names = tuple(_members(source))
     compression = "none" if array.stream.codec == "stored" else "zip"
-    return Description(arrays.describe_array(array), compression, _chosen(source, _members(source), keys), names)
+    return Description(arrays.describe_array(array), compression, layout.key, names)
 
 
 class _Index(Index):

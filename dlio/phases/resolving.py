@@ -17,6 +17,7 @@ from dlio.workload.keys.real_model import is_real
 from dlio.workload.unused_keys import LOADER_ACCESS, unused_with_dataset
 
 _SYNTHETIC_STEPS = 100  # as in DLBS
+_GENERATED_KEYS = {"tfrecord": "image", "hdf5": "records", "npz": "x", "webdataset": "bin", "safetensors": "records"}
 
 
 def resolve_reader(workload: Workload, ranks: int) -> Workload:
@@ -127,7 +128,7 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
             f"reader.verify=content needs a dataset that dlio generated, and {keys.data_folder} has no "
             f"{MANIFEST[keys.role]}. Name the folder that holds it, or use reader.verify=checksum."
         )
-    generated_key = {"tfrecord": "image", "hdf5": "records", "npz": "x", "webdataset": "bin"}.get(recipe.format)
+    generated_key = _GENERATED_KEYS.get(recipe.format)
     other_key = generated_key and (keys.first_key or generated_key).strip("/") != generated_key
     altered = {
         "key": other_key,
