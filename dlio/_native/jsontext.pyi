@@ -1,0 +1,28 @@
+from enum import IntFlag
+
+from dlio._native.columns import Bytes, Ints
+
+MOST_AXES: int
+
+class Holds(IntFlag):
+    NOTHING = 1
+    STRING = 2
+    NULL_VALUE = 4
+    EMPTY_LIST = 8
+    FRACTION = 16
+    WIDE_INTEGER = 32
+    OTHER = 64
+    NUMBERS = 128
+
+class Delivery(IntFlag):
+    BYTES = 0
+    INTEGERS = 1
+    FLOATS = 2
+
+def check(text: Bytes, lines: Ints) -> None: ...
+def is_unfinished(line: bytes) -> bool: ...
+def survey(text: Bytes, lines: Ints, key: bytes) -> tuple[Ints, Ints]: ...
+
+class FieldReader:
+    def __init__(self, key: bytes, delivery: Delivery, unit_bytes: int, scalars: bool) -> None: ...
+    def read(self, text: Bytes, lines: Ints, samples: Ints, out: Bytes) -> None: ...
