@@ -1,55 +1,176 @@
-"""How many samples and bytes someone else's batch holds. None stands for "cannot be told"."""
+"""How many samples and bytes someone else's batch holds. None stands for "cannot be told".
 
+A batch does not say which of its lengths counts samples. A list of three tensors may be three images, or the inputs,
+masks and labels of many. So each part gives every count that it could stand for, and a batch is counted only where
+one is left.
+"""
+
+import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from numbers import Number
+from typing import Any, NamedTuple
 
 from dlio._native.columns import LENGTH, WIDTH
 from dlio.pipeline.batch import Batch
 
-
-def count_samples(batch: Any) -> int | None:
-    """An array counts by its first axis, a tuple or a mapping by what its members agree on, a list by its length."""
-    if isinstance(batch, Batch):
-        return len(batch)
-    if (shape := getattr(batch, "shape", None)) is not None:
-        return 1 if not len(shape) else None if shape[0] is None else int(shape[0])
-    if isinstance(batch, Mapping | tuple):
-        counts = set(map(count_samples, batch.values() if isinstance(batch, Mapping) else batch)) - {None}
-        return counts.pop() if len(counts) == 1 else None
-    return _count_list(batch) if isinstance(batch, list) else None
+_MOST_PARTS = 16  # A longer list holds samples. Some methods have ten crops of each image.
+_USUAL_PARTS = 3  # as in (inputs, masks, labels)
+_SCALARS = (str, bytes, Number)
 
 
-def _count_list(batch: list[Any]) -> int | None:
-    """A list usually holds samples, but PyTorch collates (x, y) into the list [xs, ys]."""
-    if 1 < len(batch) < 4 and all(isinstance(member, Mapping | tuple) for member in batch):
-        texts = all(isinstance(member, tuple) and all(isinstance(x, str) for x in member) for member in batch)
-        if {len(member) if texts else count_samples(member) for member in batch} - {None, len(batch)}:
-            return None  # a few samples, or the collated parts of many
-    if not any(len(getattr(member, "shape", ())) for member in batch[:2]):
-        return len(batch)
-    kinds = {(len(getattr(member, "shape", ())), getattr(member, "dtype", None)) for member in batch}
+class _Counts(NamedTuple):
+    """The numbers of samples that a part of a batch could hold, and the one that convention favours."""
+
+    possible: frozenset[int]
+    usual: int | None
+
+    @classmethod
+    def exactly(cls, count: int) -> "_Counts":
+        return cls(frozenset([count]), count)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "shape") or "shape" in getattr(value, "__dict__", ())
+
+
+def _axes(array: Any) -> int:
+    return int(array.dim()) if getattr(array, "is_nested", False) else len(array.shape)
+
+
+def _first_axis(array: Any) -> int:
+    if getattr(array, "is_nested", False):  # PyTorch's ragged tensors have no shape.
+        return int(array.size(0))
+    return int(array.nrows() if hasattr(array, "nrows") else array.shape[0])  # TensorFlow's may not know theirs.
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, _SCALARS) or (_is_array(value) and not _axes(value))
+
+
+def _named_parts(value: Any) -> Iterable[Any] | None:
+    if isinstance(value, Mapping):
+        return value.values()
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return value if isinstance(value, tuple) and hasattr(value, "_fields") else None
+
+
+def _kind(value: Any) -> object:
+    """Return what the samples of one list have in common."""
+    if _is_array(value):
+        return _axes(value), getattr(value, "dtype", None)
+    if isinstance(value, list | tuple):
+        return list, _kind(value[0]) if value else None
+    return Number if isinstance(value, Number) else type(value)
+
+
+def _of_parts(parts: Iterable[Any]) -> _Counts | None:
+    """Return the counts that the parts agree on. A scalar among them may mean that all is one sample."""
+    told = []
+    has_scalar = False
+    for part in parts:
+        if _is_scalar(part):
+            has_scalar = True
+        elif counts := _counts(part, is_whole=False):
+            told.append(counts)
+    if not told:
+        return None
+    possible = frozenset.intersection(*(counts.possible for counts in told))
+    if has_scalar:
+        return _Counts(possible | {1}, None) if possible else None
+    usual = {counts.usual for counts in told} & possible
+    return _Counts(possible, usual.pop() if len(usual) == 1 else None)
+
+
+def _usual_count(members: Sequence[Any], as_parts: int | None, *, is_whole: bool) -> int | None:
+    """Return what a list of like members counts by convention, where it could hold samples or parts."""
+    first = members[0]
+    if is_whole and isinstance(members, tuple):
+        return as_parts if len(members) <= _USUAL_PARTS else None
+    if _is_array(first):  # PyTorch collates the parts of a sample into a list of tensors.
+        return None if type(first).__module__.startswith("torch") else len(members)
+    return None if is_whole and 1 < len(members) <= _USUAL_PARTS else len(members)
+
+
+def _of_sequence(members: Sequence[Any], *, is_whole: bool) -> _Counts | None:
+    kinds = {_kind(member) for member in members[:_MOST_PARTS] if member is not None} - {(list, None)}
     if len(kinds) > 1:
-        return count_samples(tuple(batch))
-    if not type(batch[0]).__module__.startswith("torch") or (rows := count_samples(tuple(batch))) is None:
-        return len(batch)
-    return rows if len(batch) in (1, rows) else None
+        return _of_parts(members) if len(members) <= _MOST_PARTS else None
+    as_parts = _of_parts(members) if len(members) <= _MOST_PARTS else None
+    if not as_parts or not as_parts.possible:
+        return _Counts.exactly(len(members))
+    return _Counts(as_parts.possible | {len(members)}, _usual_count(members, as_parts.usual, is_whole=is_whole))
 
 
-def count_bytes(batch: Any) -> int | None:
-    if isinstance(batch, Batch):
-        return int(batch._table[:, LENGTH::WIDTH].sum())
-    if isinstance(batch, bytes | bytearray):
-        return len(batch)
-    if isinstance(batch, Mapping | tuple | list):
+def _counts(value: Any, *, is_whole: bool) -> _Counts | None:
+    if isinstance(value, Batch):
+        return _Counts.exactly(len(value))
+    if _is_array(value):
+        return _Counts.exactly(_first_axis(value) if _axes(value) else 1)
+    if hasattr(value, "batch_sizes"):  # PyTorch's PackedSequence
+        return _Counts.exactly(int(value.batch_sizes[0]))
+    if hasattr(value, "num_graphs"):  # a batch of PyTorch Geometric
+        return _Counts.exactly(int(value.num_graphs))
+    if (parts := _named_parts(value)) is not None:
+        return _of_parts(parts)
+    return _of_sequence(value, is_whole=is_whole) if isinstance(value, list | tuple) else None
+
+
+def stated_batch_sizes(loader: Any) -> Sequence[int] | None:
+    """Return the sizes that the batches of a PyTorch DataLoader can have, if it makes them itself."""
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    if not isinstance(size, int):
+        return None
+    with suppress(TypeError, AttributeError, NotImplementedError):
+        return size, len(loader.batch_sampler.sampler) % size
+    return range(1, size + 1)  # Each worker of an IterableDataset may end on a short one.
+
+
+def count_samples(batch: Any, sizes: Sequence[int] | None = None) -> int | None:
+    """`sizes` are those that the loader's batches can have, where it says so."""
+    try:
+        counts = _counts(batch, is_whole=True)
+    except Exception:  # The batch may be of any library, and its attributes may raise anything.
+        return None
+    if counts is None:
+        return None
+    possible = {count for count in counts.possible if sizes is None or count in sizes}
+    if len(possible) == 1:
+        return possible.pop()
+    if counts.usual in possible:
+        return counts.usual
+    return max(sizes) if sizes and max(sizes) in possible and possible <= {1, max(sizes)} else None
+
+
+def _bytes_of(value: Any) -> int | None:
+    if isinstance(value, Batch):
+        return int(value._table[:, LENGTH::WIDTH].sum())
+    if isinstance(value, bytes | bytearray):
+        return len(value)
+    parts = value if isinstance(value, list | tuple) else _named_parts(value)
+    if parts is not None:
         total = 0
-        for member in batch.values() if isinstance(batch, Mapping) else batch:
-            if (size := count_bytes(member)) is None:
+        for part in parts:
+            if (size := _bytes_of(part)) is None:
                 return None
             total += size
         return total
-    dtype = getattr(batch, "dtype", None)
-    if getattr(dtype, "is_numeric", False) and None not in (shape := tuple(batch.shape)):  # TensorFlow has no nbytes
-        return int(math.prod(shape) * batch.dtype.size)
-    size = None if getattr(dtype, "hasobject", False) else getattr(batch, "nbytes", None)
+    if hasattr(value, "dense_shape") or "sparse" in str(getattr(value, "layout", "")):
+        return None  # Its shape would give the size of a dense tensor.
+    if getattr(value, "is_nested", False):
+        return int(value.numel() * value.element_size())
+    value = getattr(value, "flat_values", value)  # of TensorFlow's ragged tensors
+    dtype = getattr(value, "dtype", None)
+    if getattr(dtype, "is_numeric", False):  # TensorFlow has no nbytes.
+        return int(math.prod(value.shape) * value.dtype.size)
+    size = None if getattr(dtype, "hasobject", False) else getattr(value, "nbytes", None)
     return size if isinstance(size, int) else None
+
+
+def count_bytes(batch: Any) -> int | None:
+    try:
+        return _bytes_of(batch)
+    except Exception:  # The batch may be of any library, and its attributes may raise anything.
+        return None

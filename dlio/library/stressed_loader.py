@@ -8,7 +8,7 @@ from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from dlio.errors import UsageError
-from dlio.library.batch_counting import count_bytes, count_samples
+from dlio.library.batch_counting import count_bytes, count_samples, stated_batch_sizes
 from dlio.library.result import Result
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.process_tree import ProcessTree
@@ -58,6 +58,7 @@ class StressedLoader(ForeignSource):
         self.processes = ProcessTree()
         self._loader = loader
         self._samples_in = samples_in
+        self._batch_sizes = stated_batch_sizes(loader)
         self._counts = BatchCounts()
         self._arrivals = 0
         self._noted_stall_seconds = 0.0
@@ -117,7 +118,7 @@ class StressedLoader(ForeignSource):
 
     def _count(self, batch: object) -> int | None:
         if self._samples_in is None:
-            return count_samples(batch)
+            return count_samples(batch, self._batch_sizes)
         if not _is(count := self._samples_in(batch), Integral) or count < 0:
             raise UsageError(f"samples_in must return a count of samples, and returned {count!r}.")
         return int(count)
