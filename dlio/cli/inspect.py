@@ -71,6 +71,16 @@ def _keys(found: Inspection) -> str:
     return text
 
 
+def _account(found: Inspection) -> list[tuple[str, str]]:
+    """Return a row for each role that a file has, and for the data that is not read."""
+    amounts = {role.replace("_", " "): amount for role, amount in vars(found.account).items() if amount.files}
+    texts = [f"{role}: {plural(one.files, 'file')}, {format_bytes(one.bytes)}" for role, one in amounts.items()]
+    unread_bytes = found.passed_over.bytes - sum(one.bytes for role, one in amounts.items() if role != "data")
+    if unread_bytes:
+        texts[0] += f", of which {format_bytes(unread_bytes)} are not read"
+    return [("" if number else "Account", text) for number, text in enumerate(texts)]
+
+
 def _describe(found: Inspection) -> str:
     rows = [
         ("Format", f"{found.format}, compression: {found.compression}"),
@@ -82,4 +92,4 @@ def _describe(found: Inspection) -> str:
     ]
     if found.keys:
         rows.append(("Keys", _keys(found)))
-    return columns(rows)
+    return columns(rows + _account(found))

@@ -9,11 +9,13 @@ import numpy as np
 from dlio._native.heap import release_freed
 from dlio._native.paths import ListedPaths, Paths
 from dlio.cluster import Cluster
+from dlio.dataset.account import Account, Amount, Role
 from dlio.dataset.fields import with_fields
 from dlio.dataset.indexing import Indexer
-from dlio.dataset.listing import shared_listing
-from dlio.dataset.manifest import Manifest, read_manifest
+from dlio.dataset.listing import Wanted, shared_listing
+from dlio.dataset.manifest import MANIFEST, Manifest, read_manifest
 from dlio.dataset.scanning import Scanner
+from dlio.dataset.splits import ALL, TRAIN, VALIDATION, canonical
 from dlio.errors import UsageError
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Index, Layouts, examples
@@ -84,6 +86,30 @@ def _layout_warnings(keys: DatasetKeys, paths: Paths, layouts: Layouts) -> Itera
             break
 
 
+def _manifest_to_read(keys: DatasetKeys, manifests: dict[str, Manifest | None]) -> Manifest | None:
+    """Return the manifest that lists all of the split to read, if one does."""
+    split = VALIDATION if keys.role == "valid" else canonical(keys.split or TRAIN)
+    if split == TRAIN or (split == ALL and not manifests["valid"]):
+        return manifests["train"]
+    return manifests["valid"] if split == VALIDATION else None
+
+
+def _for_other_split(keys: DatasetKeys, trained: Recipe) -> DatasetKeys:
+    """Return the keys to train on more of a generated dataset than train/, or on another part of it.
+
+    A count of files that train/ was generated with does not limit those.
+    """
+    files = None if keys.num_files_train == trained.num_files_train else keys.num_files_train
+    return keys.model_copy(update={"num_files_train": files, "format": keys.format or trained.format})
+
+
+def _size(manifest: Manifest) -> Amount:
+    files = manifest.recipe.num_files_train
+    return Amount(
+        files, manifest.file_bytes * files if isinstance(manifest.file_bytes, int) else sum(manifest.file_bytes)
+    )
+
+
 class Discovery:
     """Finds a dataset's files when it is made, and scans them in `index`. Every rank does both.
 
@@ -100,10 +126,13 @@ class Discovery:
         self.scanner = Scanner(backend, settings, cluster, progress, saves=saves_index)
         self._indexer = Indexer(backend, catalog, self.scanner, cluster)
         self.warnings: list[str] = []
-        self.passed_over = 0  # The count of files in the folder that hold no data.
         if keys.format:
             format_named(keys.format).check_compression(keys.compression)
-        manifest = cluster.first(lambda: read_manifest(backend, keys.role))
+        manifests = cluster.first(lambda: {split: read_manifest(backend, split) for split in MANIFEST})
+        manifest = _manifest_to_read(keys, manifests)
+        trained = manifests["train"]
+        if trained and manifest is not trained and keys.role == "train":
+            keys = _for_other_split(keys, trained.recipe)
         self.recipe = manifest.recipe if manifest else None
         if manifest:
             self._files = manifest
@@ -113,14 +142,20 @@ class Discovery:
                     f"dataset.format (-f) is {keys.format}, but {backend.place} holds {self.format} files."
                 )
             self.files = _files_wanted(keys, manifest.recipe.num_files_train, self.warnings)
+            sizes = manifest.sizes(manifest.recipe.num_files_train)
+            self.account = Account(
+                {Role.DATA if one is manifest else Role.OTHER_SPLIT: _size(one) for one in manifests.values() if one}
+            )
         else:
-            listing = shared_listing(backend, catalog, keys.format, keys.role, cluster)
+            listing = shared_listing(backend, catalog, Wanted(keys.format, keys.split, keys.role == "valid"), cluster)
             self.format = listing.format
             self.files = _files_wanted(keys, len(listing.paths), self.warnings)
             stats = FileStats(*(column[: self.files] for column in listing.stats))
             self._files = listing.paths.chosen(slice(self.files)), stats
             self.warnings += listing.warnings
-            self.passed_over = listing.passed_over
+            sizes = listing.stats.sizes
+            self.account = listing.account
+        self.account = self.account.with_unread(Amount(len(sizes) - self.files, int(sizes[self.files :].sum())))
 
     def _indexed(self, settings: LoaderSettings) -> tuple[Index, Layouts]:
         if isinstance(self._files, Manifest):
@@ -133,6 +168,7 @@ class Discovery:
         del self._files
         release_freed()
         _check_counts(self._settings.dataset, index)
+        self.account = self.account.with_unread(Amount(0, int(index.column("passed_over_bytes").sum())))
         if not self.recipe and len(empty := np.flatnonzero(index.counts[: index.listed_files] == 0)):
             example = index.paths[int(empty[0])]
             self.warnings.append(f"No samples are in {plural(len(empty), 'file')}, such as {example}.")

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import islice
 
-from dlio.dataset.listing import format_by_name
+from dlio.dataset.file_names import format_by_name
 from dlio.dataset.manifest import MANIFEST, MARKER, NUMBER, Manifest, parse, paths_of, read_manifest, remedy_for
 from dlio.errors import DlioError, UsageError, resized
 from dlio.formats import format_named

@@ -24,7 +24,7 @@ def with_linked_files(
         found = catalog.single(path)
         if found is None:
             raise DlioError(f"{path} is missing, and holds data of this dataset. Restore it.")
-        return catalog.stats(found, np.arange(1), ())
+        return catalog.stats(found, np.arange(1))
 
     every = [stats, *cluster.first(lambda: [stats_of(path) for path in linked])]
     all_paths = ListedPaths(chain(paths, linked))

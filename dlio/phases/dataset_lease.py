@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from itertools import groupby
 
 from dlio.cluster import Cluster
+from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.temporary import TemporaryMarker
 from dlio.meters.progress import SILENT, Progress
 from dlio.phases.discovery import IndexedDataset, discover
@@ -45,7 +46,8 @@ def discover_and_hold(
                 TemporaryMarker(backend, folder, split).hold(stack)
 
     # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
-    named = {(place, workload.dataset.role)} | _generated_splits(backend, [place, f"{place}/"])
+    splits = MANIFEST if workload.dataset.split else [workload.dataset.role]
+    named = {(place, split) for split in splits} | _generated_splits(backend, [place, f"{place}/"])
     hold(named)
     dataset = discover(workload, cluster, progress)
     if not dataset.recipe:

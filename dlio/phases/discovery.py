@@ -2,11 +2,12 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from dlio.cluster import Cluster
+from dlio.dataset.account import Account
 from dlio.dataset.discovery import Dataset, Discovery
 from dlio.dataset.manifest import paths_of
 from dlio.errors import UsageError
@@ -41,7 +42,7 @@ class IndexedDataset:
     warnings: list[str]
     recipe: Recipe | None = None  # of a generated dataset
     scanned: Layouts | None = None  # the layouts as the format gave them
-    passed_over: int = 0  # stray files
+    account: Account = field(default_factory=Account)
     index_retries: int = 0
 
     @property
@@ -86,7 +87,7 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, planned_ran
         warnings=found.warnings + warnings,
         recipe=found.recipe,
         scanned=layouts,
-        passed_over=found.passed_over,
+        account=found.account,
     )
 
 

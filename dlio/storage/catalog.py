@@ -1,5 +1,6 @@
 """What discovery asks of a store: a dataset's files by the million, with no Python object kept for each."""
 
+import os
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import ListedPaths, PathPacker, Paths
 from dlio.cluster import Cluster
+from dlio.errors import failed
 from dlio.storage.entries import SmallFile
 
 FILES_AT_ONCE = 1 << 12  # A pass over all files takes them in runs of this many, so that memory stays flat.
@@ -34,6 +36,20 @@ class FileStats(NamedTuple):
     sizes: Ints
     fingerprints: Ints  # A reader compares these with the files that it opens.
     stamps: Ints  # One changes when its file or a companion does. It is 0 where that cannot be relied on.
+
+
+def refuse_missing(paths: Paths, files: Ints, sizes: Ints) -> None:
+    """Raise for the first file that is missing. The native calls give a negated errno in place of its size."""
+    for place in np.flatnonzero(sizes < 0)[:1].tolist():
+        code = -int(sizes[place])
+        raise failed("find", paths[files[place]], OSError(code, os.strerror(code)))
+
+
+def each_once(found: FoundFiles) -> FoundFiles:
+    """Leave out the paths that came before, as they do where several patterns match one file."""
+    firsts = np.sort(np.unique(np.fromiter(map(hash, found.paths), np.int64), return_index=True)[1])
+    listed = None if found.listed is None else found.listed[:, firsts]
+    return FoundFiles(found.paths.chosen(firsts), found.flags[firsts], listed)
 
 
 def runs_of(count: int) -> Iterator[Ints]:
@@ -83,7 +99,10 @@ class Catalog(ABC):
 
     @abstractmethod
     def matching(self, pattern: str) -> FoundFiles | None:
-        """Return the files that a glob matches and those below the folders that it does, or None if there are none."""
+        """Return the files that a pattern matches and those below the folders that it does, or None if there are none.
+
+        A name that its braces spell out must be there.
+        """
 
     @abstractmethod
     def reading(self, found: FoundFiles, file: int) -> AbstractContextManager[Any]:
@@ -94,8 +113,8 @@ class Catalog(ABC):
         return files
 
     @abstractmethod
-    def stats(self, found: FoundFiles, files: Ints, companions: Sequence[str]) -> FileStats:
-        """Describe `files`. `companions` are the suffixes of the files that lie beside each."""
+    def stats(self, found: FoundFiles, files: Ints) -> FileStats:
+        """Describe `files`. One that cannot be found has a negated errno for its size."""
 
     @abstractmethod
     def generated_stamps(self, paths: Paths, manifest: SmallFile, companions: Sequence[str]) -> Ints:

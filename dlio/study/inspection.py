@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dlio._native.reads import Meter
 from dlio.cluster import Cluster
+from dlio.dataset.account import Role
 from dlio.dataset.writing import writer_for
 from dlio.documents import Model, means
 from dlio.errors import AmbiguousArrayError, UsageError
@@ -20,6 +21,7 @@ from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
+from dlio.results.models.io import PassedOver
 from dlio.workload import Parameters, Workload, load_workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import FORMATS, IMAGES
@@ -45,6 +47,24 @@ class IndexCost(Model):
     bytes_read: int | None = means("Of the files.")
 
 
+class FileAmount(Model):
+    """Some files, and their size."""
+
+    files: int = means("The number of files.")
+    bytes: int = means("Their size.")
+
+
+class FileAccount(Model):
+    """Every file under the path, by what it is to a run."""
+
+    data: FileAmount = means("The files of the samples, and the index files that they need.")
+    label: FileAmount = means("Captions, annotations and tables of labels.")
+    sidecar: FileAmount = means("What describes the dataset or a shard.")
+    other_split: FileAmount = means("The files of the splits that are not read.")
+    leftover: FileAmount = means("What a tool left behind, and second copies.")
+    unknown: FileAmount = means("What may be data, and is not read.")
+
+
 class Inspection(Model):
     """What `dlio inspect --json` prints."""
 
@@ -53,6 +73,8 @@ class Inspection(Model):
     format: str = means("Of the files.")
     files: int = means("How many there are.")
     files_passed_over: int = means("Others that lie among them.")
+    account: FileAccount = means("What each file under the path is.")
+    passed_over: PassedOver = means("What a run does not read.")
     samples: int = means("In all of them.")
     bytes: int = means("That they take.")
     file_bytes: Distribution = means("The size of a file.")
@@ -190,6 +212,7 @@ def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspect
     format_name = dataset.workload.dataset.format
     assert format_name
     description = _describe_first_file(dataset, format_name)
+    account = dataset.account
     equal_weights = np.ones(len(index.paths))
     shapes = set(examples(index.layouts, lambda layout: layout.shape))
     dtypes = set(examples(index.layouts, lambda layout: layout.dtype))
@@ -197,7 +220,9 @@ def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspect
         path=workload.dataset.data_folder,
         format=format_name,
         files=len(index.paths),
-        files_passed_over=dataset.passed_over,
+        files_passed_over=sum(account.amount(role).files for role in set(Role) - {Role.DATA, Role.OTHER_SPLIT}),
+        account=FileAccount(**{role.name.lower(): FileAmount(**account.amount(role)._asdict()) for role in Role}),
+        passed_over=PassedOver(**account.passed_over._asdict()),
         samples=index.samples,
         bytes=int(index.file_bytes.sum()),
         file_bytes=_distribution(index.file_bytes, equal_weights),

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dlio.dataset.listing import list_files
+from dlio.dataset.listing import Wanted, list_files
 from dlio.storage.file_system.backend import FileSystem
 from dlio.storage.file_system.walking import walk_glob
 
 
 def listing_of(place):
     backend = FileSystem(place)
-    return list_files(backend, backend.catalog(lambda: None), None, "train")
+    return list_files(backend, backend.catalog(lambda: None), Wanted())
 
 
 def save(*names):

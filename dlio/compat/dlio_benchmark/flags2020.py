@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from dlio.compat.dlio_benchmark.workloads import DIALECT
-from dlio.dataset.listing import list_files
+from dlio.dataset.listing import Wanted, list_files
 from dlio.errors import UsageError
 from dlio.phases.locations import data_backend
 from dlio.workload import Parameters, Workload, load_workload
@@ -136,7 +136,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _count_files(workload: Workload) -> int:
     with closing(data_backend(workload)) as backend:
-        return len(list_files(backend, backend.catalog(lambda: None), workload.dataset.format, "train").paths)
+        return len(
+            list_files(
+                backend, backend.catalog(lambda: None), Wanted(workload.dataset.format, workload.dataset.split)
+            ).paths
+        )
 
 
 def translate_flags(options: argparse.Namespace, overrides: Parameters) -> tuple[Parameters, list[str]]:

@@ -22,7 +22,7 @@ from dlio.pipeline.pipeline import Pipeline
 from dlio.pipeline.read_ahead import loader_queue_steps
 from dlio.pipeline.source import BatchSource
 from dlio.results.io import io_section
-from dlio.results.models.io import DatasetSize, Indexing, Io
+from dlio.results.models.io import DatasetSize, Indexing, Io, PassedOver
 from dlio.results.outages import find_outages
 from dlio.results.steps import StepFigures, step_figures
 from dlio.units import format_seconds
@@ -73,7 +73,11 @@ class EpochRunner:
         file_system = data_backend(found.workload).kind(index.paths[0]) if reads else None
         self.workload = found.workload
         self.size = DatasetSize(
-            files=len(index.paths), samples=index.samples, bytes=int(index.file_bytes.sum()), file_system=file_system
+            files=len(index.paths),
+            samples=index.samples,
+            bytes=int(index.file_bytes.sum()),
+            file_system=file_system,
+            passed_over=PassedOver(**found.account.passed_over._asdict()),
         )
         self.indexing = Indexing(
             seconds=found.index_seconds, bytes_read=found.index_bytes_read, retries=found.index_retries

@@ -4,6 +4,13 @@ from dlio.documents import Model, means
 from dlio.results.models.steps import HistogramBins, Spread
 
 
+class PassedOver(Model):
+    """What lies under the data folder and is not read. `dlio inspect` says what it is."""
+
+    files: int = means("Labels, sidecars, other splits, leftovers, unknown files and those beyond the count asked for.")
+    bytes: int = means("Their size, and that of the arrays, columns and members of the data files that are not read.")
+
+
 class DatasetSize(Model):
     """The files that were read."""
 
@@ -11,6 +18,7 @@ class DatasetSize(Model):
     samples: int = means("The number of samples in them.")
     bytes: int = means("The size of the files.")
     file_system: str | None = means("The type of their file system, or an object store's scheme.")
+    passed_over: PassedOver | None = means("What was not read.", default=None)
 
 
 class Indexing(Model):

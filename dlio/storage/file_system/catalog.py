@@ -1,5 +1,6 @@
 """Finds and describes a dataset's files on a file system."""
 
+import glob
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -14,18 +15,22 @@ from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import computed
 from dlio.errors import failed
 from dlio.meters.mounts import most_small_bytes
-from dlio.storage.catalog import IRREGULAR, Catalog, FileStats, FoundFiles, hash_rows, runs_of
+from dlio.storage.catalog import (
+    IRREGULAR,
+    LINKED,
+    Catalog,
+    FileStats,
+    FoundFiles,
+    each_once,
+    hash_rows,
+    refuse_missing,
+    runs_of,
+)
 from dlio.storage.entries import SmallFile
 from dlio.storage.file_system.walking import walk_folder, walk_glob
+from dlio.storage.glob_pattern import expand_braces, refuse_unmatched
 
 _FILES_COMPARED = 8  # So many tell whether a host sees the same files as rank 0.
-
-
-def _refuse_missing(paths: Paths, files: Ints, sizes: Ints) -> None:
-    """Raise for the first file that is missing. The native calls give a negated errno in place of its size."""
-    for place in np.flatnonzero(sizes < 0)[:1].tolist():
-        code = -int(sizes[place])
-        raise failed("find", paths[files[place]], OSError(code, os.strerror(code)))
 
 
 def _stamps(rows: Ints, asked_ns: int) -> Ints:
@@ -37,6 +42,16 @@ def _stamps(rows: Ints, asked_ns: int) -> Ints:
     tick_ns = np.where(changed_ns % 10**9, 20_000_000, 2 * 10**9)
     reliable = (sizes >= 0) & (asked_ns - changed_ns > tick_ns)
     return np.where(reliable, hash_rows(fingerprints, changed_ns, inodes), 0)
+
+
+def _files_of(pattern: str) -> Iterator[tuple[str, int]]:
+    """Yield the files of a pattern that has no braces, and perhaps no wildcard."""
+    if glob.has_magic(pattern):
+        yield from walk_glob(pattern)
+    elif os.path.isdir(pattern):
+        yield from walk_folder(pattern)
+    elif os.path.exists(pattern):
+        yield pattern, (0 if os.path.isfile(pattern) else IRREGULAR) | (LINKED if os.path.islink(pattern) else 0)
 
 
 class FileSystemCatalog(Catalog):
@@ -51,8 +66,20 @@ class FileSystemCatalog(Catalog):
         return self._collected([(path, 0 if os.path.isfile(path) else IRREGULAR)]) if os.path.exists(path) else None
 
     def matching(self, pattern: str) -> FoundFiles | None:
-        found = self._collected(walk_glob(pattern))
-        return found if len(found.paths) else None
+        patterns = expand_braces(pattern)
+        matched = set()
+
+        def files() -> Iterator[tuple[str, int]]:
+            for one in patterns:
+                for file in _files_of(one):
+                    matched.add(one)
+                    yield file
+
+        found = self._collected(files())
+        if not matched:
+            return None
+        refuse_unmatched(pattern, patterns, matched)
+        return each_once(found) if len(patterns) > 1 else found
 
     @contextmanager
     def reading(self, found: FoundFiles, file: int) -> Iterator[Any]:
@@ -65,7 +92,7 @@ class FileSystemCatalog(Catalog):
     def _rows(self, paths: Paths, files: Ints) -> Ints:
         self.check()
         rows = paths.stat(files)
-        _refuse_missing(paths, files, rows[0])
+        refuse_missing(paths, files, rows[0])
         return rows
 
     def identities(self, found: FoundFiles, files: Ints) -> Ints:
@@ -75,7 +102,18 @@ class FileSystemCatalog(Catalog):
             identities[run] = hash_rows(inodes, devices)
         return identities
 
-    def _run_stats(self, paths: Paths, files: Ints, companions: Sequence[str]) -> FileStats:
+    def stats(self, found: FoundFiles, files: Ints) -> FileStats:
+        stats = FileStats(*(np.empty(len(files), np.int64) for _ in FileStats._fields))
+        for run in runs_of(len(files)):
+            self.check()
+            asked_ns = time.time_ns()
+            rows = found.paths.stat(files[run])
+            stats.sizes[run] = rows[0]
+            stats.fingerprints[run] = rows[1]
+            stats.stamps[run] = _stamps(rows, asked_ns)
+        return stats
+
+    def _run_stamps(self, paths: Paths, files: Ints, companions: Sequence[str]) -> Ints:
         asked_ns = time.time_ns()
         rows = self._rows(paths, files)
         stamps = _stamps(rows, asked_ns)
@@ -83,19 +121,12 @@ class FileSystemCatalog(Catalog):
             others = ListedPaths(paths[file] + suffix for file in files)
             beside = _stamps(others.stat(np.arange(len(files))), asked_ns)
             stamps = np.where((stamps != 0) & (beside != 0), hash_rows(stamps, beside), 0)
-        return FileStats(rows[0], rows[1], stamps)
-
-    def stats(self, found: FoundFiles, files: Ints, companions: Sequence[str]) -> FileStats:
-        stats = FileStats(*(np.empty(len(files), np.int64) for _ in FileStats._fields))
-        for run in runs_of(len(files)):
-            for column, values in zip(stats, self._run_stats(found.paths, files[run], companions), strict=True):
-                column[run] = values
-        return stats
+        return stamps
 
     def generated_stamps(self, paths: Paths, manifest: SmallFile, companions: Sequence[str]) -> Ints:
         stamps = np.empty(len(paths), np.int64)
         for run in runs_of(len(paths)):
-            stamps[run] = self._run_stats(paths, run, companions).stamps
+            stamps[run] = self._run_stamps(paths, run, companions)
         return stamps
 
     def sizes_worth_checking(self, paths: Paths, files: Ints, expected: Ints) -> tuple[Ints, Ints]:
@@ -104,7 +135,7 @@ class FileSystemCatalog(Catalog):
             self._most_small_bytes = most_small_bytes(os.path.dirname(paths[0]))
         files = files[expected > (self._most_small_bytes or -1)]
         sizes = paths.sizes(files)
-        _refuse_missing(paths, files, sizes)
+        refuse_missing(paths, files, sizes)
         return files, sizes
 
     def expect_generated(

@@ -72,7 +72,8 @@ class _Walk:
             with os.scandir(folder or ".") as entries:
                 yield from (entry for entry in entries if entry.name not in names)
         except OSError as error:
-            if len(self._parts) in positions or not isinstance(error, PermissionError):  # else it may be lost+found
+            is_wanted = len(self._parts) in positions and os.path.basename(folder) != "lost+found"
+            if is_wanted or not isinstance(error, PermissionError):
                 raise failed("list", folder, error) from None
 
     def _visit(self, folder: str, positions: Positions, inner: PathPacker) -> Iterator[tuple[str, int]]:

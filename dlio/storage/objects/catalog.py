@@ -1,8 +1,12 @@
 """Finds and describes a dataset's objects."""
 
+import glob
+import os
+import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,9 +15,9 @@ from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter
 from dlio.cluster import Cluster
-from dlio.storage.catalog import Catalog, FileStats, FoundFiles, hash_rows
+from dlio.storage.catalog import Catalog, FileStats, FoundFiles, each_once, hash_rows
 from dlio.storage.entries import Entry, SmallFile
-from dlio.storage.glob_pattern import GlobPattern
+from dlio.storage.glob_pattern import GlobPattern, expand_braces, refuse_unmatched
 from dlio.storage.objects.client import ObjectClient, RefusedError
 from dlio.storage.objects.files import ScannedObject
 from dlio.storage.objects.versions import ExpectedVersions, tag_number
@@ -54,11 +58,35 @@ class ObjectCatalog(Catalog):
     def single(self, path: str) -> FoundFiles | None:
         return self._noted(filter(None, [self._client.entry(path, optional=True)]))
 
-    def matching(self, pattern: str) -> FoundFiles | None:
+    def _named(self, names: set[str], matched: set[str]) -> Iterator[Entry]:
+        """Yield the objects of these names, and those below the folders of these names, from one listing."""
+        for entry in self._client.starting_with(os.path.commonprefix(list(names))):
+            path = entry.path
+            ends = (end for slash in re.finditer("/", path) for end in slash.span())
+            for name in names.intersection([path, *(path[:end] for end in ends)]):
+                if name == path or not is_hidden(path, name.rstrip("/")):
+                    matched.add(name)
+                    yield entry
+
+    def _globbed(self, pattern: str, matched: set[str]) -> Iterator[Entry]:
         fixed = pattern[: min(pattern.find(mark) for mark in "*?[" if mark in pattern)]
-        glob = GlobPattern(pattern.split("/"))
-        listed = self._client.starting_with(fixed)
-        return self._noted(entry for entry in listed if glob.takes_path(entry.path.split("/")))
+        parts = GlobPattern(pattern.split("/"))
+        for entry in self._client.starting_with(fixed):
+            if parts.takes_path(entry.path.split("/")):
+                matched.add(pattern)
+                yield entry
+
+    def matching(self, pattern: str) -> FoundFiles | None:
+        patterns = expand_braces(pattern)
+        matched = set[str]()
+        listings = [self._globbed(one, matched) for one in patterns if glob.has_magic(one)]
+        if names := {one for one in patterns if not glob.has_magic(one)}:
+            listings.append(self._named(names, matched))
+        found = self._noted(chain.from_iterable(listings))
+        if found is None:
+            return None
+        refuse_unmatched(pattern, patterns, matched)
+        return each_once(found) if len(patterns) > 1 else found
 
     @contextmanager
     def reading(self, found: FoundFiles, file: int) -> Iterator[Any]:
@@ -67,20 +95,12 @@ class ObjectCatalog(Catalog):
         with ScannedObject(self._client, found.paths[file], size, Meter()) as source, source.watched():
             yield source
 
-    def stats(self, found: FoundFiles, files: Ints, companions: Sequence[str]) -> FileStats:
-        """An object has no stamp if it, or a companion, was not listed with an ETag."""
+    def stats(self, found: FoundFiles, files: Ints) -> FileStats:
+        """An object has no stamp if it was not listed with an ETag."""
         assert found.listed is not None
         sizes = found.listed[0, files]
         tags = found.listed[1, files]
         stamps = np.where(tags != 0, hash_rows(sizes, tags), 0)
-        if companions:
-            names = np.fromiter(map(hash, found.paths), np.int64)
-            order = np.argsort(names)
-        for suffix in companions:
-            wanted = np.fromiter((hash(found.paths[file] + suffix) for file in files), np.int64)
-            places = order.take(np.searchsorted(names, wanted, sorter=order), mode="clip")
-            beside = np.where(names[places] == wanted, found.listed[1, places], 0)
-            stamps = np.where((stamps != 0) & (beside != 0), hash_rows(stamps, beside), 0)
         return FileStats(sizes, tags, stamps)
 
     def generated_stamps(self, paths: Paths, manifest: SmallFile, companions: Sequence[str]) -> Ints:

@@ -1,0 +1,77 @@
+"""Numbered series of files, such as train-00003-of-00008: their order, and that none is missing."""
+
+import os
+import re
+from array import array
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.paths import ListedPaths
+from dlio._native.sorting import sorted_order
+from dlio.errors import UsageError
+
+_NUMBERED = re.compile(r"(?<!\d)(\d{1,18})[-_]of[-_](\d{1,18})(?!\d)")
+
+
+def _is_one_series(paths: ListedPaths) -> bool:
+    series = (re.sub(r"_\d+_of_(?=\d)", "/", os.path.basename(path)) for path in paths)
+    first = next(series)
+    if any(name != first for name in series):
+        return False
+    names = np.fromiter(map(hash, map(os.path.basename, paths)), np.int64)
+    return bool(np.diff(np.sort(names)).all())
+
+
+def reading_order(paths: ListedPaths) -> Ints:
+    """Sort files naturally by path, or by name if they were generated as one series and dealt into subfolders."""
+    return sorted_order(paths, naturally=True, by_name=_is_one_series(paths))
+
+
+def _incomplete(series: Ints, numbers: Ints, totals: Ints) -> Ints:
+    """Return the places of the files whose series has fewer different numbers than its total."""
+    order = np.lexsort((numbers, series))
+    begins = np.diff(series[order], prepend=series[order[:1]] - 1) != 0
+    is_new = begins | (np.diff(numbers[order], prepend=-1) != 0)
+    group = np.cumsum(begins) - 1
+    places: Ints = order[np.bincount(group, is_new)[group] < totals[order]]
+    return places
+
+
+def _missing_name(path: str, numbers: Ints) -> str:
+    """Return the first path that a series lacks. It counts from 0, unless its total is among its numbers."""
+    match = _NUMBERED.search(path, path.rfind("/") + 1)
+    assert match
+    first = int(int(match[2]) in numbers and 0 not in numbers)
+    missing = np.setdiff1d(np.arange(first, first + len(numbers) + 1), numbers)[0]
+    width = len(match[1]) if match[1].startswith("0") else 1
+    return f"{path[: match.start(1)]}{missing:0{width}}{path[match.end(1) :]}"
+
+
+def refuse_missing_shard(paths: ListedPaths, *, only_if_one_series: bool) -> None:
+    """Raise if a series lacks a number, both in its own folder and together with its like in other folders."""
+    rows = array("q")
+    for file, path in enumerate(paths):
+        cut = path.rfind("/") + 1
+        if "of" in path and (match := _NUMBERED.search(path, cut)) and int(match[1]) <= int(match[2]):
+            name = hash((path[cut : match.start()], match[2]))
+            rows.extend((file, name, hash((name, path[:cut])), int(match[1]), int(match[2])))
+        elif only_if_one_series:
+            return
+    files, names, in_folder, numbers, totals = np.frombuffer(rows, np.int64).reshape(-1, 5).T
+    if not len(files) or (only_if_one_series and (names != names[0]).any()):
+        return
+    short = _incomplete(in_folder, numbers, totals)
+    for name in np.unique(names[short]):
+        members = short[names[short] == name]
+        is_dealt = len(np.unique(numbers[members])) == len(members)  # into subfolders
+        if is_dealt and len(members) >= totals[members[0]]:
+            continue
+        if not is_dealt:
+            members = members[in_folder[members] == in_folder[members[0]]]
+        example = members[numbers[members].argmin()]
+        raise UsageError(
+            f"{_missing_name(paths[files[example]], numbers[members])} is missing from its numbered series, of which "
+            f"{len(members)} of {totals[example]} are there. Restore it, or read those with a pattern in "
+            f"dataset.data_folder, such as {os.path.join(os.path.dirname(paths[files[example]]), '*')}."
+        )
