@@ -26,6 +26,7 @@ from dlio.formats.recipe import Recipe
 from dlio.meters.progress import log
 from dlio.report.record import dig
 from dlio.results.json_schema import result_schema
+from dlio.storage.glob_pattern import expand_braces, is_pattern
 from dlio.study.launch.keys import launch_from
 from dlio.study.sweep.config import load_sweep
 from dlio.study.sweep.json_schema import sweep_schema
@@ -163,7 +164,8 @@ def _checked_value(key: str, value: Any, context: Parameters) -> Any:
 
 def _has_files(place: str) -> bool:
     place = os.path.expanduser(place)
-    return os.path.isfile(place) or any(glob.iglob(place if glob.has_magic(place) else f"{place}/*"))
+    patterns = expand_braces(place)[:1] if is_pattern(place) else [f"{place}/*", f"{place}.bin"]
+    return os.path.isfile(place) or any(any(glob.iglob(pattern)) for pattern in patterns)
 
 
 def _needs_no_answer(key: str, values: Parameters) -> bool:

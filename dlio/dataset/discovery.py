@@ -105,9 +105,8 @@ def _for_other_split(keys: DatasetKeys, trained: Recipe) -> DatasetKeys:
 
 def _size(manifest: Manifest) -> Amount:
     files = manifest.recipe.num_files_train
-    return Amount(
-        files, manifest.file_bytes * files if isinstance(manifest.file_bytes, int) else sum(manifest.file_bytes)
-    )
+    sizes = manifest.file_bytes
+    return Amount(files, sizes * files if isinstance(sizes, int) else sum(sizes))
 
 
 class Discovery:
@@ -168,7 +167,9 @@ class Discovery:
         del self._files
         release_freed()
         _check_counts(self._settings.dataset, index)
-        self.account = self.account.with_unread(Amount(0, int(index.column("passed_over_bytes").sum())))
+        unread = layouts.column("passed_over_bytes")  # It has one number if all files have the same.
+        unread_bytes = int(unread[0]) * len(index.paths) if len(unread) == 1 else int(unread.sum())
+        self.account = self.account.with_unread(Amount(0, unread_bytes))
         if not self.recipe and len(empty := np.flatnonzero(index.counts[: index.listed_files] == 0)):
             example = index.paths[int(empty[0])]
             self.warnings.append(f"No samples are in {plural(len(empty), 'file')}, such as {example}.")

@@ -296,8 +296,8 @@ def survey_files(catalog: Catalog, found: FoundFiles, sizes: Ints, root: str | N
     """Return the survey of the files below `root`. That is None if the user named one file."""
     survey = _alone(catalog, found) if root is None else _by_names(catalog, found, root)
     irregular = found.flags & IRREGULAR != 0
-    for file in np.flatnonzero(irregular):
-        if (root is None or survey.series_at(file).kind in FORMATS) and catalog.exists(path := found.paths[file]):
+    for file in map(int, np.flatnonzero(irregular)):
+        if (root is None or str(survey.series_at(file).kind) in FORMATS) and catalog.exists(path := found.paths[file]):
             raise UsageError(f"{path} is a pipe or a device, and not a file. Move it out of the dataset.")
     examiner = _Examiner(catalog, found, stated)
     can_tell = ~irregular & (sizes > 0)

@@ -84,8 +84,8 @@ class Splits:
         word = re.compile(rf"(?<![A-Za-z0-9]){re.escape(split)}(?![A-Za-z0-9])")
         in_folder = np.fromiter((bool(word.search(folder)) for folder in survey.folders), bool)[survey.folder_of]
         named = np.fromiter((bool(word.search(os.path.basename(path))) for path in survey.found.paths), bool)
-        files = in_folder | (named & survey.each_file(lambda series: series.kind != "zarr"))
-        return files
+        marking: Mask = in_folder | (named & survey.each_file(lambda series: series.kind != "zarr"))
+        return marking
 
     def clear(self) -> None:
         self._numbers[:] = UNMARKED
@@ -144,11 +144,9 @@ class Splits:
             members = open_files & (self._families == family)
             named = members & (numbers != UNMARKED)
             splits = {self._names[number] for number in np.unique(numbers[named])}
-            has_pair = TRAIN in splits and len(splits) > 1
+            has_pair = TRAIN in splits and (len(splits) > 1 or bool(shards[family]))
             one_sample = survey.series_at(int(named.argmax())).is_one_sample
-            if 2 * named.sum() > members.sum() or (
-                not one_sample and (has_pair or (TRAIN in splits and shards[family]))
-            ):
+            if 2 * named.sum() > members.sum() or (has_pair and not one_sample):
                 self._numbers[named] = numbers[named]
                 for file, split in shards[family] if TRAIN in splits else ():
                     self._numbers[file] = self._number(split)

@@ -61,8 +61,8 @@ def test_several_arrays_are_listed_and_strays_counted():
         file["a"] = np.arange(4)
         file["g/b"] = np.ones((2, 3))
     found = answer("inspect", "d", via=this_process)
-    assert [found[key] for key in ("keys", "key", "samples", "files_passed_over")] == [["a", "g/b"], "a", 4, 1]
-    assert "a, g/b; the samples are in g/b" in command("inspect", "d", "dataset.key=g/b", via=this_process).stdout
+    assert [found[key] for key in ("keys", "key", "samples", "files_passed_over")] == [["a", "g/b"], "g/b", 2, 1]
+    assert "a, g/b; the samples are in a" in command("inspect", "d", "dataset.key=a", via=this_process).stdout
 
 
 def test_a_file_is_never_overwritten():

@@ -184,9 +184,11 @@ def test_prefixes_objects_and_globs_name_what_they_do_in_a_folder(on_s3, bucket)
     bucket.put("a/README.md", b"words")
     bucket.put("a/empty/", b"")
     expected = {"a": [7, 9, 10], "a/x9.npy": [9], "a*/x*.npy": [9, 10, 2], "a/b*": [7], "**/x.npy": [2], "s": [3]}
+    expected |= {"a/x{9..10}.npy": [9, 10], "{ab,s/valid,a/x9.npy}": [9, 2, 4], "{a,ab}/x*.{npy,h5}": [9, 10, 2]}
     for place, wanted in (expected | {"o/[1].npy": [5]}).items():
         assert values(on_s3(place, direct=True)) == wanted, place
-    for place, problem in {"a/x": "does not exist", "a/*.h5": "matches nothing"}.items():
+    problems = {"a/x": "does not exist", "a/*.h5": "matches nothing", "a/x{8..10}.npy": "a/x8.npy is missing"}
+    for place, problem in problems.items():
         with pytest.raises(dlio.DlioError, match=problem):
             samples(on_s3(place))
 

@@ -135,12 +135,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _count_files(workload: Workload) -> int:
+    wanted = Wanted(workload.dataset.format, workload.dataset.split)
     with closing(data_backend(workload)) as backend:
-        return len(
-            list_files(
-                backend, backend.catalog(lambda: None), Wanted(workload.dataset.format, workload.dataset.split)
-            ).paths
-        )
+        return len(list_files(backend, backend.catalog(lambda: None), wanted).paths)
 
 
 def translate_flags(options: argparse.Namespace, overrides: Parameters) -> tuple[Parameters, list[str]]:

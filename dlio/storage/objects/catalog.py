@@ -60,7 +60,8 @@ class ObjectCatalog(Catalog):
 
     def _named(self, names: set[str], matched: set[str]) -> Iterator[Entry]:
         """Yield the objects of these names, and those below the folders of these names, from one listing."""
-        for entry in self._client.starting_with(os.path.commonprefix(list(names))):
+        start = os.path.commonprefix(list(names))  # noqa: RUF071 (a listing may begin inside a name)
+        for entry in self._client.starting_with(start):
             path = entry.path
             ends = (end for slash in re.finditer("/", path) for end in slash.span())
             for name in names.intersection([path, *(path[:end] for end in ends)]):
