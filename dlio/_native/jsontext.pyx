@@ -128,7 +128,7 @@ cdef inline const uint8_t* past_plain(const uint8_t* at, const uint8_t* end) noe
 
 cdef const uint8_t* walk_string(Walk* walk, const uint8_t* at) noexcept nogil:
     cdef const uint8_t* end = walk.end
-    cdef int length
+    cdef int length, _
     at += 1
     while True:
         at = past_plain(at, end)
@@ -146,7 +146,7 @@ cdef const uint8_t* walk_string(Walk* walk, const uint8_t* at) noexcept nogil:
             continue
         at += 1
         if at < end and at[0] == b"u":
-            for length in range(4):
+            for _ in range(4):
                 at += 1
                 if at == end or hex_value(at[0]) < 0:
                     return fail(walk, at, UNEXPECTED)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
 from dlio._native import tfrecord as kernel
-from dlio._native.columns import ID, LENGTH, Bytes, Ints, table
+from dlio._native.columns import AT, ID, LENGTH, Bytes, Ints, table
 from dlio._native.paths import Paths
-from dlio.errors import CorruptDataError, UsageError, damaged
+from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.choosing import USUAL_KEYS
@@ -23,6 +25,8 @@ from dlio.workload.loader_settings import LoaderSettings
 _HEAD_BYTES = 12
 _HOP_BYTES = 32 << 10  # for larger records, reading only their heads is cheaper than reading the whole file
 _SIZES_AT_ONCE = 1 << 16
+_USUAL_IMAGES = ("image", "image/encoded")  # as TensorFlow Datasets and TensorFlow's models name them
+_MOST_FEATURES_TRIED = 1000
 _TYPES = {kernel.WHOLE_RECORD: "u1", kernel.BYTES: "u1", kernel.FLOATS: "<f4", kernel.INTEGERS: "<i8"}
 
 
@@ -76,12 +80,43 @@ def _first_record(data: MeteredFile | codecs.Inflated) -> Bytes:
     return record
 
 
-def _choose_feature(layout: FileLayout, record: Bytes, path: str, wanted: str | None) -> int:
+def _image_feature(record: Bytes, kinds: dict[str, int], path: str) -> str:
+    """Return the feature of a record that holds an encoded image."""
+    from dlio.formats.pixels import begins_as_image
+
+    pieces = table(1)
+    pieces[0, LENGTH] = len(record)
+    images = []
+    for name in islice((name for name in kinds if kinds[name] == kernel.BYTES), _MOST_FEATURES_TRIED):
+        samples = table(1)
+        with suppress(CorruptDataError):  # A feature of several values is no image.
+            kernel.Parser(record, pieces, samples, record, name.encode(), kernel.BYTES, False).finish()
+            if begins_as_image(record[samples[0, AT] :][: samples[0, LENGTH]]):
+                images.append(name)
+    # A damaged first image must not hide a feature whose name leaves no doubt.
+    for name in _USUAL_IMAGES:
+        if name in images or (not images and kinds.get(name) == kernel.BYTES):
+            return name
+    if len(images) == 1:
+        return images[0]
+    kernel.Parser(record, pieces, table(1), record, b"", kernel.WHOLE_RECORD, True).finish()
+    names = tuple(sorted(images or kinds))
+    raise AmbiguousArrayError(
+        f"dataset.decode_images is set, and the first record of {path} has {'several images' if images else 'no image'}"
+        f". Set dataset.key to one of: {', '.join(names)}.",
+        names,
+    )
+
+
+def _choose_feature(layout: FileLayout, record: Bytes, path: str, keys: DatasetKeys) -> int:
     """Choose the feature from a file's first record. Return the bytes of the record that are not the sample."""
     pieces = table(1)
     samples = table(1)
     pieces[0, LENGTH] = len(record)
     kinds = kernel.features(record[_HEAD_BYTES:-4])
+    wanted = keys.first_key
+    if wanted is None and keys.decode_images and kinds:
+        wanted = _image_feature(record, kinds, path)
     key = next((name for name in (USUAL_KEYS if wanted is None else (wanted,)) if name in kinds), None)
     if key is None:
         # Damage may be what hides the feature.
@@ -90,6 +125,7 @@ def _choose_feature(layout: FileLayout, record: Bytes, path: str, wanted: str | 
             choices = f"Set dataset.key to one of: {', '.join(sorted(kinds))}" if kinds else "Leave dataset.key unset"
             raise UsageError(f"the first record of {path} has no feature named {wanted}. {choices}.")
     kind = kernel.WHOLE_RECORD if key is None else kinds[key]
+    layout.key = key
     layout.detail = ((key or "").encode(), kind)
     layout.dtype = np.dtype(_TYPES[kind])
     out = np.empty(8 * len(record), np.uint8) if kind == kernel.INTEGERS else record
@@ -103,6 +139,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     data = codecs.Inflated(source, layout.stream) if layout.stream else source
     try:
         if recipe and keys.first_key in (None, "image"):
+            layout.key = "image"
             layout.detail = (b"image", kernel.BYTES)
             layout.dtype = recipe.dtype
             layout.shape = recipe.record_dims or (-1,)
@@ -114,7 +151,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
             elif len(ends := kernel.scan(data.read_at(0, _HEAD_BYTES), 0)):
                 layout.place(_record_bounds(data, int(ends[0])))
         elif len(record := _first_record(data)):
-            overhead = _choose_feature(layout, record, source.path, keys.first_key)
+            overhead = _choose_feature(layout, record, source.path, keys)
             layout.place(_record_bounds(data, len(record)))
     except CorruptDataError as damage:
         raise damaged(source.path, damage.offset, damage.reason, decompressed=bool(layout.stream)) from None

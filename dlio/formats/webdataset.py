@@ -3,49 +3,43 @@
 All of a sample's members are read with their headers, as WebDataset's own loaders do. One member is delivered.
 """
 
-import re
 import tarfile
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from itertools import chain, groupby
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.columns import AT, FILE, LEAD, LENGTH, ROW, Bytes, Ints
+from dlio._native.columns import AT, FILE, LEAD, LENGTH, OFFSET, ROW, Bytes, Ints
 from dlio._native.containers import check_tar_headers
 from dlio._native.paths import Paths
-from dlio.errors import AmbiguousArrayError, DlioError, UsageError, damaged
-from dlio.formats import codecs
-from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts
-from dlio.formats.choosing import USUAL_KEYS
+from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError
+from dlio.formats import codecs, tar_samples
+from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
+from dlio.formats.tar_members import BLOCK, members_of, padded
+from dlio.formats.tar_samples import MOST_LISTED, Group
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
-_BLOCK = tarfile.BLOCKSIZE
 _DATA = "bin"
 _LABEL = "cls"
-_USUAL = (*USUAL_KEYS, "jpg", "jpeg", "png", "webp", "npy", _DATA, "flac", "wav", "mp4")
-_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
-_METADATA = re.compile(r"__[^/]*__($|/)")
-_AHEAD_BYTES = 8 << 10  # read ahead this far, which covers a header and the small members after it
-_LARGEST_HEADER_BYTES = 1 << 20
 _DIGITS = 16  # in the name of a generated member
+_ABSENT = 0  # the lead of a member that a sample lacks
 
 
-class _Member(NamedTuple):
-    """A regular file in a tar archive."""
+class _Lacking(NamedTuple):
+    """The samples of a file that lack the chosen member, or have a link in its place."""
 
-    sample: str
-    extension: str
-    start: int  # the offset of its headers
-    data: int  # the offset of its data
-    size: int
+    samples: int
+    name: str  # of the first
+    extensions: tuple[str, ...]  # that the first has
+    is_link: bool
 
 
 class _DeliveredMember(NamedTuple):
@@ -54,72 +48,10 @@ class _DeliveredMember(NamedTuple):
     `leads` says how far into each sample the member's data lies. It and `sizes` have one entry if all are equal.
     """
 
-    key: str
-    keys: tuple[str, ...]
+    keys: tuple[str, ...]  # all extensions in the file
     leads: Ints
     sizes: Ints
-
-
-def _padded(size: int) -> int:
-    return size + -size % _BLOCK
-
-
-class _ForwardReader:
-    """A buffered file object for tarfile. It only moves forward, because compressed data cannot be read backwards."""
-
-    def __init__(self, source: MeteredFile, stream: codecs.CompressedRange | None) -> None:
-        self.data = codecs.Inflated(source, stream) if stream else source
-        self._position = 0
-        self._buffered_at = 0
-        self._buffered = b""
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int) -> None:
-        self._position = offset
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= _LARGEST_HEADER_BYTES or self._position < self._buffered_at:
-            raise tarfile.ReadError("a header has an impossible size")
-        if self._position + size > self._buffered_at + len(self._buffered):
-            self._buffered_at = self._position
-            self._buffered = self.data.read_at(self._position, size + _AHEAD_BYTES).tobytes()
-        data = self._buffered[self._position - self._buffered_at : self._position - self._buffered_at + size]
-        self._position += len(data)
-        return data
-
-
-def _members(source: MeteredFile, stream: codecs.CompressedRange | None) -> Iterator[_Member]:
-    file: Any = _ForwardReader(source, stream)
-    at = 0
-    try:
-        archive: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
-        while member := archive.next():
-            archive.members.clear()  # tarfile would otherwise keep every member in memory
-            at = archive.offset
-            if member.issparse() or member.size < 0:
-                raise UsageError(f"{source.path} holds {member.name} as a sparse file. Pack it without --sparse.")
-            if member.isreg() and not _METADATA.match(member.name) and (name := _NAME.fullmatch(member.name)):
-                yield _Member(name[1], name[2].lower(), member.offset, member.offset_data, member.size)
-        file.seek(at)  # tarfile treats a broken header as the end, so check for the real end marker
-        if file.read(_BLOCK) != bytes(_BLOCK):
-            raise tarfile.ReadError("there is neither a sound header nor the mark of the end")
-    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
-        offset = min(at, file.data.size)
-        raise damaged(source.path, offset, f"as a tar file: {error}", decompressed=bool(stream)) from None
-
-
-def _choose_extension(path: str, names: tuple[str, ...], wanted: str | None) -> str:
-    for name in _USUAL if wanted is None else (wanted.lstrip(".").lower(),):
-        if name in names:
-            return name
-    if wanted is None and len(names) == 1:
-        return names[0]
-    problem = "several members" if wanted is None else f"no member .{wanted}"
-    raise AmbiguousArrayError(
-        f"the samples of {path} have {problem}. Set dataset.key to one of: {', '.join(names[:20])}.", names
-    )
+    lacking: _Lacking | None = None
 
 
 def _collapsed(values: Ints) -> Ints:
@@ -128,55 +60,109 @@ def _collapsed(values: Ints) -> Ints:
 
 
 def _stride(size: int) -> int:
-    return _padded(size) + 3 * _BLOCK
+    return padded(size) + 3 * BLOCK
+
+
+def _place_samples(layout: FileLayout, samples: list[Group], chosen: tuple[str, ...]) -> None:
+    """Set where the samples lie, and the chosen member within each."""
+    rows = []
+    for sample in samples:
+        start = next(iter(sample.members.values())).start
+        member = sample.member(chosen)
+        rows.append((start, member.data - start, member.size) if member and not member.is_link else (start, _ABSENT, 0))
+    starts, leads, sizes = np.array(rows, np.int64).T
+    layout.place(np.append(starts, max(member.end for member in samples[-1].members.values())))
+    layout.record_bytes = float(sizes.mean())
+    lacking = None
+    if len(absent := np.flatnonzero(leads == _ABSENT)):
+        first = samples[absent[0]]
+        lacking = _Lacking(len(absent), first.name, tuple(first.members)[:MOST_LISTED], bool(first.member(chosen)))
+    extensions = tar_samples.extensions_in(samples)[: 10 * MOST_LISTED]
+    layout.detail = _DeliveredMember(extensions, _collapsed(leads), _collapsed(sizes), lacking)
 
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
-    head = source.read_at(0, _BLOCK).tobytes()
+    head = source.read_at(0, BLOCK).tobytes()
     key = keys.first_key
     stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
     if recipe and key in (None, _DATA):
         size = recipe.size_in(source.file)
-        layout = FileLayout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream)
+        layout = FileLayout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream, key=_DATA)
         layout.dtype = recipe.dtype
         layout.shape = recipe.record_dims or (-1,)
-        layout.detail = _DeliveredMember(_DATA, (_DATA, _LABEL), np.array([_BLOCK]), np.array([size]))
+        layout.detail = _DeliveredMember((_DATA, _LABEL), np.array([BLOCK]), np.array([size]))
         return layout
-    rows: dict[str, list[tuple[int, int, int]]] = {}  # by extension
-    samples = 0
-    end = 0
-    for _, members in groupby(_members(source, stream), lambda member: member.sample):
-        first = next(members)
-        seen = set[str]()
-        for member in chain((first,), members):
-            if member.extension in seen:
-                raise DlioError(f"{source.path} holds {member.sample}.{member.extension} twice. Pack it again.")
-            seen.add(member.extension)
-            rows.setdefault(member.extension, []).append((first.start, member.data - first.start, member.size))
-        samples += 1
-        end = member.data + _padded(member.size)
-    if not rows:
-        return FileLayout(0)
-    key = _choose_extension(source.path, tuple(rows), key)
-    starts, leads, sizes = np.array(rows[key], np.int64).T
-    layout = FileLayout(0, record_bytes=float(sizes.mean()), stream=stream, holds=(f"its samples in .{key}",))
-    layout.place(np.append(starts, end))
-    layout.detail = _DeliveredMember(key, tuple(rows), _collapsed(leads), _collapsed(sizes))
-    if samples > layout.count:
-        layout.notes = (f"Some samples of the tar files have no member .{key}, and are left out.",)
+    members = list(members_of(source, stream))
+    wanted = tar_samples.alternatives(key) if key else ()
+    groups = tar_samples.group_members(source.path, members, wanted)
+    if not groups:
+        return FileLayout(0, passed_over_bytes=source.size if members else 0)
+    chosen = wanted or tar_samples.choose_extensions(source.path, groups)
+    samples = tar_samples.without_strays(groups, chosen, by_user=bool(wanted))
+    layout = FileLayout(0, stream=stream, key=";".join(chosen))
+    layout.holds = () if wanted else (f"its samples in {tar_samples.kind_of(chosen[0])}",)
+    _place_samples(layout, samples, chosen)
+    if len(samples) < len(groups):
+        layout.notes = ("Some members of the tar files, such as lists or labels, lie beside no sample, and are left out.",)
+    # What lies between samples is read with them, and so is all of a compressed file or of a file with one sample.
+    if not stream and layout.count > 1:
+        read = range(layout.start, layout.start + layout.stored_bytes)
+        layout.passed_over_bytes = sum(member.size for member in members if member.start not in read)
     return layout
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     codec = layout.stream.codec if layout.stream else "none"
-    return Description("tar members; a sample is those of one name", codec, layout.detail.key, layout.detail.keys)
+    return Description("tar members; a sample is those of one name", codec, layout.key, layout.detail.keys)
+
+
+def _listed(extensions: tuple[str, ...]) -> str:
+    return ", ".join(extension or "one without an extension" for extension in extensions[:MOST_LISTED])
+
+
+def _check_members(paths: Paths, layouts: Layouts, *, skips: bool) -> None:
+    """Refuse files whose samples are of different kinds or, unless such are to be skipped, lack the chosen member."""
+    kinds = examples(layouts, lambda layout: layout.holds or None)
+    if len(kinds) > 1:
+        first, second = kinds.values()
+        raise UsageError(
+            f"{paths[first]} has its samples in .{layouts[first].key}, and {paths[second]} in .{layouts[second].key}. "
+            f"Set dataset.key to what all samples have, or to alternatives, as in "
+            f"'{layouts[first].key};{layouts[second].key}'."
+        )
+    if not any(layout.count and layout.detail.lacking for layout in layouts.kinds):
+        return
+    file, layout = next((file, layout) for file, layout in enumerate(layouts) if layout.count and layout.detail.lacking)
+    lacking: _Lacking = layout.detail.lacking
+    names = layout.detail.keys
+    never_found = all(x.detail.lacking and x.detail.lacking.samples == x.count for x in layouts if x.count)
+    if lacking.is_link and (never_found or not skips):
+        raise UsageError(
+            f"{paths[file]} holds a link in place of the data of {lacking.name}. Pack it with --dereference "
+            "--hard-dereference, or set reader.on_error=skip to pass over such samples."
+        )
+    if never_found:
+        raise AmbiguousArrayError(
+            f"the samples of {paths[file]} have no member .{layout.key}. Set dataset.key to one of: {_listed(names)}.",
+            names,
+        )
+    if not skips:
+        either = f"{layout.key};{min(lacking.extensions, key=tar_samples.is_annotation)}"
+        raise AmbiguousArrayError(
+            f"{paths[file]} has no member .{layout.key} in {lacking.samples:,} of its {layout.count:,} samples, such as "
+            f"{lacking.name}, which has {_listed(lacking.extensions)}. Set dataset.key to what all samples have, or to "
+            f"alternatives, as in '{either}'; or set reader.on_error=skip to pass over those samples.",
+            (either, *names),
+        )
 
 
 class _Index(Index):
     """The index of tar files. A piece covers all members of a sample, and decoding points at the delivered one."""
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        _check_members(paths, layouts, skips=settings.reader.on_error == "skip")
         super().__init__(paths, file_bytes, layouts, settings)
+        self._some_lack = any(layout.count and layout.detail.lacking for layout in layouts.kinds)
         self._leads = self._joined("leads")
         self._sizes = self._joined("sizes")
 
@@ -201,6 +187,10 @@ class _Index(Index):
         return pieces
 
     def decode(self, job: DecodeTask) -> None:
+        if self._some_lack and len(absent := np.flatnonzero(job.pieces[:, LEAD] == _ABSENT)):
+            piece = int(absent[0])
+            key = self.layout(int(job.pieces[piece, FILE])).key
+            raise CorruptDataError(int(job.pieces[piece, OFFSET]), f"the sample there has no member .{key}", piece)
         if self.verify:
             check_tar_headers(job.raw, job.pieces)
         job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
@@ -229,11 +219,11 @@ class _Writer(Writer):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.suffix = ".tar" if recipe.compression == "none" else ".tar.gz"
+        self.suffix = ".tar" + codecs.SUFFIXES[recipe.compression]
 
     def file_bytes(self, record_bytes: float) -> float:
         size = round(record_bytes)
-        return self.recipe.num_samples_per_file * (size + 64 if self.stream_compressed else _stride(size)) + 2 * _BLOCK
+        return self.recipe.num_samples_per_file * (size + 64 if self.stream_compressed else _stride(size)) + 2 * BLOCK
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         size = self.recipe.size_in(file)
@@ -245,17 +235,17 @@ class _Writer(Writer):
             ids = np.arange(first + part.start, first + part.stop)
             # A large sample is yielded in blocks of its own, between the headers that this block holds.
             block = np.zeros((len(part), _stride(size) - size if large else _stride(size)), np.uint8)
-            block[:, :_BLOCK] = _headers(ids, _DATA, size)
-            block[:, -2 * _BLOCK : -_BLOCK] = _headers(ids, _LABEL, 1)
-            block[:, -_BLOCK] = ord("0")
+            block[:, :BLOCK] = _headers(ids, _DATA, size)
+            block[:, -2 * BLOCK : -BLOCK] = _headers(ids, _LABEL, 1)
+            block[:, -BLOCK] = ord("0")
             data = super().blocks(file, part)
             if large:
-                yield from chain((block[0, :_BLOCK],), data, (block[0, _BLOCK:],))
+                yield from chain((block[0, :BLOCK],), data, (block[0, BLOCK:],))
             else:
-                block[:, _BLOCK : _BLOCK + size] = next(data).reshape(len(part), size)
+                block[:, BLOCK : BLOCK + size] = next(data).reshape(len(part), size)
                 yield block.reshape(-1)
         if rows.stop == self.recipe.num_samples_per_file:
-            yield np.zeros(2 * _BLOCK, np.uint8)
+            yield np.zeros(2 * BLOCK, np.uint8)
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
         recipe = self.recipe
@@ -268,4 +258,4 @@ class _Writer(Writer):
         return 0
 
 
-FORMAT = Format("WebDataset", "stream", ("gzip",), _scan, _Index, _Writer, _describe, keys_share_pieces=True)
+FORMAT = Format("WebDataset", "stream", ("gzip", "zstd"), _scan, _Index, _Writer, _describe, keys_share_pieces=True)

@@ -135,7 +135,7 @@ def test_lines_are_pythons_wherever_the_blocks_end(monkeypatch, seed):
     monkeypatch.setattr(scanning, "BLOCK_BYTES", rng.randint(8, 30))
     encoding = ("utf_8", "utf_16", "cp1252")[seed % 3]
     pieces = [*"ab é€\t\r\n\n\f", "\r\n", "long" * 20, *("😀\u2028" if seed % 3 < 2 else "")]
-    put("a.txt", ("the head has only ASCII " + "".join(rng.choices(pieces, k=400))).encode(encoding))
+    put("a.txt", ("head" + "".join(rng.choices(pieces, k=400))).encode(encoding))
     with Path("data/a.txt").open(encoding=encoding) as file:
         expected = [line.removesuffix("\n") for line in file if line.strip(" \t\n")]
     assert_samples(load(dataset={"format": "text"}, reader={"batch_size": 16}), as_bytes(expected))
@@ -156,7 +156,7 @@ def floats(values):
         ([[[1, 2]], [[3, 4], [5, 6]], []], [[[1, 2]], [[3, 4], [5, 6]], np.empty((0, 2), int)]),
         ([[[1], [2]], [[1, 2], [3, 4]], [[5], [6]]], [[[1], [2]], [[1, 2], [3, 4]], [[5], [6]]]),
         ([[[1, 2]], [[3], [4]], [[5, 6, 7]]], [[[1, 2]], [[3], [4]], [[5, 6, 7]]]),
-        ([[[1, 2]], [], [[3], [4]], None], [[[1, 2]], np.empty((0, 2), int), [[3], [4]], np.empty((0, 0), int)]),
+        ([[[1, 2]], [], [[3], [4]], None], [[[1, 2]], np.empty((0, 2), int), [[3], [4]], np.empty((0, 1), int)]),
         (["é😀\\", None, "\ud800"], as_bytes(["é😀\\", "", "\ufffd"])),
         ([True, {"a": [1]}, ["x"]], as_bytes(["true", '{"a": [1]}', '["x"]'])),
         ([1, 2, "three"], as_bytes(["1", "2", "three"])),

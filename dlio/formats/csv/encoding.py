@@ -1,4 +1,4 @@
-"""Asks charset-normalizer for the encoding of a file of text."""
+"""Asks charset-normalizer for the encoding of a CSV file."""
 
 import codecs
 from typing import NamedTuple
@@ -31,8 +31,7 @@ def detect_encoding(head: bytes, *, whole: bool) -> DecodedHead | None:
     while not whole and end > len(head) // 2 and (end % 2 or not head[end - 2 : end].isascii()):
         end -= 1
     # Its measure of noise is made for prose and would reject many tables, so there is no threshold.
-    is_wide = 0 in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    candidates = _WITH_NUL_BYTES if is_wide else _WITHOUT_NUL_BYTES
+    candidates = _WITH_NUL_BYTES if 0 in head else _WITHOUT_NUL_BYTES
     matches = from_bytes(head[:end], cp_isolation=candidates, threshold=float("inf"), preemptive_behaviour=False)
     # Valid UTF-8 is hardly ever an accident, though the library ranks Windows-1252 higher for a header like "°C,µm".
     match = next((match for match in matches if match.encoding == UTF_8), matches.best())

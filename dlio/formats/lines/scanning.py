@@ -1,6 +1,6 @@
 """Finds the lines of a file, and its encoding."""
 
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_LE
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ UTF_8 = kernel.ENCODINGS.index("utf_8")
 WINDOWS_1252 = kernel.ENCODINGS.index("cp1252")
 LARGEST_LINE_BYTES = 4 * LARGEST_ROW_BYTES  # A line may hold a whole book, or a file of source code.
 _ENCODING_TITLES = ("UTF-8", "Windows-1252", "UTF-16", "UTF-16")
+_UTF_16_MARKS = {BOM_UTF16_LE: "utf_16_le", BOM_UTF16_BE: "utf_16_be"}
 _HEAD_BYTES = 4 << 10
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _NO_NUMBERS = np.empty(0, np.int64)
@@ -66,14 +67,16 @@ def stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
 
 def _encoding_by_head(path: str, head: bytes) -> int:
     """Tell UTF-16 from the rest. Windows-1252 may show itself only in a later line, so the head counts as UTF-8."""
-    if 0 not in head and not head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+    if head[:2] in _UTF_16_MARKS and not head.startswith(BOM_UTF32_LE):
+        return kernel.ENCODINGS.index(_UTF_16_MARKS[head[:2]])
+    if 0 not in head:
         return UTF_8
     if detected := detect_encoding(head, whole=len(head) < _HEAD_BYTES):
         return kernel.ENCODINGS.index(detected.encoding)
-    if 0 in head.splitlines()[0] or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+    if 0 in head.splitlines()[0]:
         raise UsageError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: it has a NUL character near offset "
-            f"{max(0, head.find(0))}. Save it as UTF-8."
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: it has a NUL character at offset "
+            f"{head.find(0)}. Save it as UTF-8."
         )
     return UTF_8
 
