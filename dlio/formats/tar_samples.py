@@ -35,6 +35,7 @@ class Group(NamedTuple):
     """Neighbouring members that share a name, by extension. A member may have the extension ""."""
 
     name: str
+    archive: int
     members: dict[str, Member]
 
     def member(self, extensions: Iterable[str]) -> Member | None:
@@ -101,14 +102,12 @@ def _compound_extensions(names: Sequence[str], wanted: Collection[str]) -> set[s
 
 def _grouped(path: str, members: Sequence[Member], compound: Collection[str]) -> list[Group]:
     groups: list[Group] = []
-    archive = 0
     for member in members:
         *longer, last = _endings(member.name)
         extension = next((ending for ending in longer if ending.lower() in compound), last)
         name = _without(member.name, extension)
-        if not groups or groups[-1].name != name or archive != member.archive:
-            groups.append(Group(name, {}))
-            archive = member.archive
+        if not groups or groups[-1].name != name or groups[-1].archive != member.archive:
+            groups.append(Group(name, member.archive, {}))
         if groups[-1].members.setdefault(extension.lower(), member) is not member:
             raise DlioError(f"{path} holds {member.name} twice. Pack it again.")
     return groups
@@ -179,7 +178,7 @@ def without_strays(groups: list[Group], chosen: Collection[str], *, by_user: boo
     complete = [group for group in groups if group.member(chosen)]
     if len(complete) in (0, len(groups)):
         return groups
-    names = {group.name for group in complete}
+    names = {(group.archive, group.name) for group in complete}
     base_names = set(map(_base_name, complete))
     of_samples = set(extensions_in(complete))
     of_descriptions = {"", *_ANNOTATIONS} - of_samples
@@ -188,7 +187,8 @@ def without_strays(groups: list[Group], chosen: Collection[str], *, by_user: boo
     for number, group in enumerate(groups):
         if group.member(chosen):
             continue
-        if group.name in names or (_base_name(group) in base_names and not group.members.keys() & of_samples):
+        in_other_folder = _base_name(group) in base_names and not group.members.keys() & of_samples
+        if in_other_folder or (group.archive, group.name) in names:
             apart.append(number)
         elif group.members.keys() <= of_descriptions:
             describing.append(number)

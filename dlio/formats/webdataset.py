@@ -103,7 +103,7 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     layout.holds = () if wanted else (f"its samples in {tar_samples.kind_of(chosen[0])}",)
     _place_samples(layout, samples, chosen)
     if len(samples) < len(groups):
-        layout.notes = ("Some members of the tar files, such as lists or labels, lie beside no sample, and are left out.",)
+        layout.notes = ("Some tar members, such as lists or labels, lie beside no sample, and are left out.",)
     # What lies between samples is read with them, and so is all of a compressed file or of a file with one sample.
     if not stream and layout.count > 1:
         read = range(layout.start, layout.start + layout.stored_bytes)
@@ -149,9 +149,9 @@ def _check_members(paths: Paths, layouts: Layouts, *, skips: bool) -> None:
     if not skips:
         either = f"{layout.key};{min(lacking.extensions, key=tar_samples.is_annotation)}"
         raise AmbiguousArrayError(
-            f"{paths[file]} has no member .{layout.key} in {lacking.samples:,} of its {layout.count:,} samples, such as "
-            f"{lacking.name}, which has {_listed(lacking.extensions)}. Set dataset.key to what all samples have, or to "
-            f"alternatives, as in '{either}'; or set reader.on_error=skip to pass over those samples.",
+            f"{paths[file]} has no member .{layout.key} in {lacking.samples:,} of its {layout.count:,} samples, "
+            f"such as {lacking.name}, which has {_listed(lacking.extensions)}. Set dataset.key to what all samples "
+            f"have, or to alternatives, as in '{either}'; or set reader.on_error=skip to pass over those samples.",
             (either, *names),
         )
 

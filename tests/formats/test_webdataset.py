@@ -10,7 +10,9 @@ import pytest
 import zstandard
 
 import dlio
+from dlio.cluster import Cluster
 from dlio.errors import UsageError
+from dlio.phases.discovery import discover
 from tests.support import assert_read, assert_samples, flip, generate, load, run, workload
 
 # The package leaves its files to the collector.
@@ -192,7 +194,8 @@ def test_large_members_that_lie_apart_need_a_choice():
     pack("data/a.tar", {f"{kind}/{row}.{kind}": noise(5000) for kind in ("jpg", "npy") for row in range(3)})
     with pytest.raises(UsageError, match=r"Set dataset\.key"):
         load()
-    assert run(dataset={"key": "jpg"})["dataset"]["passed_over"]["bytes"] == 15_000
+    index = discover(workload(dataset={"key": "jpg"}), Cluster()).index
+    assert (index.samples, index.layout(0).passed_over_bytes) == (3, 15_000)
 
 
 def test_a_link_is_not_passed_over_in_silence():
