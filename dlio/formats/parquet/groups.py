@@ -6,75 +6,60 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints, table
+from dlio._native.columns import AT, LENGTH, Bytes, Ints
 from dlio._native.parquet import Rows, plain_rows
-from dlio.errors import damaged
 from dlio.formats.parquet.footer import chunk_entry, small_file
-from dlio.formats.parquet.leaves import Leaf, arrow, columns_of
-
-
-def pyarrow_reason(error: Exception) -> str:
-    return f"pyarrow says: {(str(error).strip() or type(error).__name__).splitlines()[0].rstrip('.')}"
+from dlio.formats.tables.groups import Groups, covering
+from dlio.formats.tables.leaves import arrow
+from dlio.formats.tables.values import Values, values_of
 
 
 @dataclass(frozen=True)
-class Groups:
+class RowGroups(Groups):
     """The row groups of one file. The arrays have a row for each group, and a column for each selected leaf."""
 
     schema: bytes
-    leaves: tuple[Leaf, ...]
     types: tuple[int, ...]
-    first_rows: Ints  # the first row of each group, followed by the count of all rows
     offsets: NDArray[Any]
     sizes: NDArray[Any]
-    values: NDArray[Any]
+    value_counts: NDArray[Any]
     codecs: NDArray[Any]
     plain: Ints | None  # each leaf's arguments for `plain_rows`, or None if some leaf cannot take that fast path
-    most_rows: int  # in the largest group
-    chunk_bytes: int  # the selected chunks of all groups together
 
     def requests(self, file: int, group: int) -> Ints:
-        """Return the ranges of a group's chunks, to lie end to end in a buffer. Neighbours are one request."""
-        offsets = self.offsets[group].astype(np.int64)
-        sizes = self.sizes[group].astype(np.int64)
-        firsts = np.flatnonzero(np.concatenate(([True], offsets[1:] != (offsets + sizes)[:-1])))
-        requests = table(len(firsts))
-        requests[:, FILE] = file
-        requests[:, OFFSET] = offsets[firsts]
-        lengths = np.add.reduceat(sizes, firsts)
-        requests[:, LENGTH] = lengths
-        requests[:, AT] = np.cumsum(lengths) - lengths
-        return requests
+        return covering(file, self.offsets[group].astype(np.int64), self.sizes[group].astype(np.int64))[0]
 
-    def rows(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> Rows:
-        """Decode what the group's `requests` have read, wherever they put it in `raw`."""
-        count = int(self.first_rows[group + 1] - self.first_rows[group])
+    def _chunks(self, group: int, requests: Ints) -> tuple[Ints, Ints]:
+        """Return the place of each chunk in the buffer, and its size."""
         sizes = self.sizes[group].astype(np.int64)
         places = np.cumsum(sizes) - sizes
         starts = np.cumsum(requests[:, LENGTH]) - requests[:, LENGTH]
         places += (requests[:, AT] - starts)[np.searchsorted(starts, places, "right") - 1]
+        return places, sizes
+
+    def rows(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> Rows:
         # Try the kernel first: pyarrow spends most of its time on levels and copies that plain values do not need.
-        if self.plain is not None and (rows := plain_rows(raw, np.column_stack((places, sizes, self.plain)), count)):
-            return rows
+        if self.plain is not None:
+            chunks = np.column_stack((*self._chunks(group, requests), self.plain))
+            if rows := plain_rows(raw, chunks, self.rows_in(group)):
+                return rows
+        return super().rows(path, group, requests, raw, verify=verify)
+
+    def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         pa = arrow()
-        figures = (self.codecs[group], self.values[group], places, sizes)
+        count = self.rows_in(group)
+        figures = (self.codecs[group], self.value_counts[group], *self._chunks(group, requests))
         chunks = list(map(chunk_entry, self.types, *(figure.tolist() for figure in figures)))
-        try:
-            metadata = pa.parquet.read_metadata(pa.BufferReader(small_file(self.schema, count, chunks)))
-            file = pa.parquet.ParquetFile(
-                pa.BufferReader(pa.py_buffer(raw)),
-                metadata=metadata,
-                pre_buffer=False,
-                page_checksum_verification=verify,
-            )
-            found = file.read_row_group(0, use_threads=False)
-            if found.num_rows != count:
-                raise ValueError(f"it has {found.num_rows} rows, and not {count}")
-            arrays = [
-                column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
-                for column in found.columns
-            ]
-            return Rows(count, columns_of(arrays, self.leaves))
-        except (pa.ArrowException, OSError, ValueError) as error:
-            reason = f"its row group {group} does not decode. {pyarrow_reason(error)}"
-            raise damaged(path, int(self.offsets[group].min()), reason) from None
+        file = pa.parquet.ParquetFile(
+            pa.BufferReader(pa.py_buffer(raw)),
+            metadata=pa.parquet.read_metadata(pa.BufferReader(small_file(self.schema, count, chunks))),
+            pre_buffer=False,
+            page_checksum_verification=verify,
+        )
+        found = file.read_row_group(0, use_threads=False)
+        if found.num_rows != count:
+            raise ValueError(f"it has {found.num_rows} rows, and not {count}")
+        arrays = [
+            column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks) for column in found.columns
+        ]
+        return values_of(arrays, self.leaves)

@@ -1,25 +1,27 @@
 """Scans a Parquet file by its footer. Rows of varying size must also be decoded, to learn their sizes."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.parquet_footer import row_groups, without_row_groups
-from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError, damaged
-from dlio.formats.base import FileLayout
+from dlio.errors import CorruptDataError, UsageError, damaged
+from dlio.formats.base import FileLayout, running_total
 from dlio.formats.format import Description
 from dlio.formats.limits import check_expansion
 from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, as_file, pruned_schema, small_file
-from dlio.formats.parquet.groups import Groups, pyarrow_reason
-from dlio.formats.parquet.leaves import Leaf, arrow, leaves_of
-from dlio.formats.parquet.writing import columns_in, selected, wanted_names
+from dlio.formats.parquet.groups import RowGroups
 from dlio.formats.recipe import Recipe
+from dlio.formats.tables.groups import narrowed, pyarrow_reason
+from dlio.formats.tables.layouts import description_of, layout_of
+from dlio.formats.tables.leaves import Leaf, arrow, leaves_of
+from dlio.formats.tables.measuring import Measured, by_decoding
 from dlio.storage.metered_file import MeteredFile
 from dlio.workload.keys.dataset import DatasetKeys
-from dlio.workload.keys.parquet import expand_columns
 
 _TAIL_BYTES = 8
 _VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
@@ -53,25 +55,14 @@ def _leaves(metadata: Any) -> list[Leaf]:
     return [leaf for field in metadata.schema.to_arrow_schema() for leaf in leaves_of(field.name, field.type)]
 
 
-def _select(path: str, leaves: list[Leaf], keys: DatasetKeys) -> list[bool]:
-    wanted = wanted_names(keys)
-    known = [leaf.name for leaf in leaves]
-    for name in (name for name in wanted or () if not any(selected(each, {name}) for each in known)):
-        key = "dataset.key" if keys.first_key else "dataset.parquet.columns"
-        choices = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
-        raise AmbiguousArrayError(f"{path} has no column {name}. Give {key} names from: {choices}.", tuple(known))
-    return [selected(name, wanted) for name in known]
-
-
-def _as_decoded(stated: Leaf, decoded: Leaf, in_list: bool) -> Leaf:
+def _as_decoded(stated: Leaf, decoded: Leaf) -> Leaf:
     """Combine two descriptions of a leaf.
 
     `stated` comes from the file's footer, which alone knows the lists of fixed size. `decoded` comes from our pruned
     footer, and has the type that pyarrow will return.
     """
-    if not in_list or decoded.shape == (0,):
-        return decoded._replace(name=stated.name)
-    return stated._replace(dtype=decoded.dtype, shape=stated.shape if stated.dtype == decoded.dtype else None)
+    fits = stated.dtype == decoded.dtype and decoded.shape in (None, stated.shape)
+    return stated if fits else decoded._replace(name=stated.name)
 
 
 def _plain_arguments(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
@@ -81,7 +72,7 @@ def _plain_arguments(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
         stored = column.length if column.physical_type == TYPES[-1] else _VALUE_BYTES.get(column.physical_type)
         width = leaf.row_bytes
         listed = column.max_repetition_level > 0
-        if not stored or not width or width >= 2**31 or column.logical_type.type == "DECIMAL":
+        if not stored or not width or width >= 2**31 or column.logical_type.type == "DECIMAL" or leaf.permutation:
             return None
         if listed and (width % stored or (column.physical_type != TYPES[-1] and stored != leaf.dtype.itemsize)):
             return None
@@ -91,129 +82,72 @@ def _plain_arguments(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
     return np.array(rows, np.int64)
 
 
-def _chunks(source: MeteredFile, footer: Bytes, wanted: list[bool]) -> tuple[Ints, Ints]:
-    """Return the rows of each group that has any, and its chunks' offsets, sizes, values, codecs and decoded sizes."""
-    counts, chunks = row_groups(footer, bytes(wanted))
-    found = chunks[counts > 0].transpose(2, 0, 1)
+def _chunks(source: MeteredFile, footer: Bytes, wanted: list[bool]) -> tuple[Ints, Ints, int]:
+    """Return the rows of each group that has any, the figures of its wanted chunks, and the bytes of all other chunks.
+
+    The figures are offsets, sizes, values, codecs and decoded sizes.
+    """
+    counts, chunks = row_groups(footer, bytes([True] * len(wanted)))
+    passed_over = int(chunks[:, np.logical_not(wanted), 1].clip(0, source.size).sum())
+    found = chunks[counts > 0][:, wanted].transpose(2, 0, 1)
     if found.size and (found.min() < 0 or (found[1] > source.size - found[0]).any()):
         raise damaged(source.path, source.size, "its footer places data outside it")
     if found[5].any() or not np.isin(found[3], list(CODECS.values())).all():
         what = "in other files" if found[5].any() else "compressed with LZO or an unknown codec"
         raise UsageError(f"{source.path} has its data {what}, which dlio does not read.")
     check_expansion(source.path, int(found[4].sum(dtype=float)), source.size)
-    return counts[counts > 0], found
+    check_expansion(source.path, int(counts.clip(0).sum(dtype=float)), source.size)
+    return counts[counts > 0], found, passed_over
 
 
-def _narrowed(values: Ints) -> NDArray[Any]:
-    """Return the values in the smallest type that holds them. A dataset may have tens of millions of chunks."""
-    return values.astype(np.min_scalar_type(values.max()))
-
-
-def _groups(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> Groups | None:
-    pa = arrow()
-    footer, metadata = _footer(source)
+@contextmanager
+def _reading_footer(source: MeteredFile, footer: Bytes) -> Iterator[None]:
     try:
-        stated = _leaves(metadata)
-        wanted = _select(source.path, stated, keys)
-        numbers = np.flatnonzero(wanted).tolist()
-        counts, chunks = _chunks(source, footer, wanted)
+        yield
+    except (arrow().ArrowException, OSError, ValueError, IndexError, RuntimeError, CorruptDataError) as error:
+        offset = source.size - _TAIL_BYTES - len(footer)
+        raise damaged(source.path, offset, f"its footer is unsound. {_reason(error)}") from None
+
+
+def _measure(
+    source: MeteredFile, footer: Bytes, metadata: Any, stated: list[Leaf], wanted: list[bool]
+) -> Measured | None:
+    numbers = np.flatnonzero(wanted).tolist()
+    with _reading_footer(source, footer):
+        counts, chunks, passed_over = _chunks(source, footer, wanted)
         if not chunks.size:
             return None
         schema = pruned_schema(footer, wanted)
         columns = list(map(metadata.schema.column, numbers))
-        decoded = _leaves(pa.parquet.read_metadata(pa.BufferReader(small_file(schema))))
-        leaves = [
-            _as_decoded(stated[number], leaf, column.max_repetition_level > 0)
-            for number, leaf, column in zip(numbers, decoded, columns, strict=True)
-        ]
+        decoded = _leaves(arrow().parquet.read_metadata(arrow().BufferReader(small_file(schema))))
+        leaves = [_as_decoded(stated[number], leaf) for number, leaf in zip(numbers, decoded, strict=True)]
         types = tuple(TYPES.index(column.physical_type) for column in columns)
-    except (pa.ArrowException, OSError, ValueError, IndexError, RuntimeError, CorruptDataError) as error:
-        offset = source.size - _TAIL_BYTES - len(footer)
-        raise damaged(source.path, offset, f"its footer is unsound. {_reason(error)}") from None
-    if recipe:
-        sizes = {column.name: column.size for column in columns_in(recipe, source.file)}
-        leaves = [
-            leaf._replace(shape=(sizes[leaf.name],)) if leaf.shape is None and leaf.name in sizes else leaf
-            for leaf in leaves
-        ]
-    plain = None if chunks[3].any() else _plain_arguments(columns, leaves)
-    first_rows = np.concatenate(([0], np.cumsum(counts)))
-    offsets, lengths, values, codecs = map(_narrowed, chunks[:4])
-    totals = int(counts.max()), int(lengths.sum())
-    return Groups(schema, tuple(leaves), types, first_rows, offsets, lengths, values, codecs, plain, *totals)
-
-
-def _bounds(source: MeteredFile, groups: Groups) -> Ints:
-    """Return the bounds of rows of varying size, by decoding every group."""
-    bounds = [np.zeros(1, np.int64)]
-    for group in range(len(groups.offsets)):
-        requests = groups.requests(0, group)
-        parts = [source.read_at(offset, length) for _, _, length, offset, *_ in requests.tolist()]
-        rows = groups.rows(source.path, group, requests, np.concatenate(parts), verify=False)
-        bounds.append(bounds[-1][-1] + rows.row_bounds()[1:])
-        check_expansion(source.path, int(bounds[-1][-1]), source.size)
-    return np.concatenate(bounds)
-
-
-def _set_sample_type(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
-    if len(leaves) == 1:
-        layout.dtype = leaves[0].dtype
-        layout.shape = (-1,) if leaves[0].shape is None else leaves[0].shape
-    elif all(leaf.shape is not None for leaf in leaves) and len({leaf.name for leaf in leaves}) == len(leaves):
-        layout.dtype = np.dtype([(leaf.name, leaf.dtype, leaf.shape or ()) for leaf in leaves])
-        layout.shape = ()
-
-
-def _mismatch_warning(keys: DatasetKeys, leaves: tuple[Leaf, ...]) -> tuple[str, ...]:
-    """Return a note for the first column whose stated type or size is not the file's."""
-    found = {leaf.name: leaf for leaf in leaves if leaf.shape is not None}
-    for entry in (entry for entry in expand_columns(keys.parquet.columns) if entry.name in found):
-        leaf = found[entry.name]
-        stated = entry.model_fields_set
-        size = math.prod(leaf.shape or ())
-        typed = "dtype" in stated and entry.dtype not in ("string", "binary", "list", leaf.dtype.name)
-        if typed or ("size" in stated and entry.size != size):
-            return (
-                f"The files' column {leaf.name} has {size} of {leaf.dtype}, whatever dataset.parquet.columns says.",
-            )
-    return ()
+    offsets, sizes, values, codecs = chunks[:4]
+    groups = RowGroups(
+        leaves=tuple(leaves),
+        first_rows=running_total(counts),
+        read_bytes=int(sizes.sum()),
+        request_count=len(counts) + int(np.count_nonzero(offsets[:, 1:] != (offsets + sizes)[:, :-1])),
+        passed_over_bytes=passed_over,
+        codec=next(name for name, number in CODECS.items() if number == codecs.max()).removesuffix("_hadoop"),
+        schema=schema,
+        types=types,
+        offsets=narrowed(offsets),
+        sizes=narrowed(sizes),
+        value_counts=narrowed(values),
+        codecs=narrowed(codecs),
+        plain=None if codecs.any() else _plain_arguments(columns, leaves),
+    )
+    return by_decoding(source, groups)
 
 
 def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
-    groups = _groups(source, keys, recipe)
-    if groups is None:
-        return FileLayout(0)
-    layout = FileLayout(int(groups.first_rows[-1]), detail=groups)
-    widths = [leaf.row_bytes for leaf in groups.leaves]
-    layout.stride = sum(filter(None, widths))
-    check_expansion(source.path, layout.count * max(layout.stride, 1), source.size)
-    if None in widths:
-        layout.stride = 0
-        layout.place(_bounds(source, groups))
-    if not layout.stored_bytes:
-        raise UsageError(f"the selected columns of {source.path} hold no values. Select others.")
-    _set_sample_type(layout, groups.leaves)
-    if recipe and recipe.record_dims:
-        layout.shape = recipe.record_dims
-    layout.record_bytes = layout.stored_bytes / layout.count
-    layout.repeats = not groups.codecs.any()
-    layout.holds = (f"the columns {', '.join(f'{leaf.name} ({leaf.dtype})' for leaf in groups.leaves)}",)
-    layout.notes = _mismatch_warning(keys, groups.leaves)
-    return layout
+    footer, metadata = _footer(source)
+    with _reading_footer(source, footer):
+        stated = _leaves(metadata)
+    return layout_of(source, keys, recipe, stated, partial(_measure, source, footer, metadata))
 
 
 def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
-    groups: Groups = layout.detail
-    names = tuple(leaf.name for leaf in _leaves(_footer(source)[1]))
-    rows = groups.most_rows
-    codec = next(name for name, number in CODECS.items() if number == groups.codecs.max())
-    words = f"row groups of up to {rows:,} rows; a sample is a row of {len(groups.leaves)} of the {len(names)} columns"
-    generating: dict[str, Any] = {"row_group_size": rows}
-    if len(groups.leaves) > 1 and all(leaf.row_bytes for leaf in groups.leaves):
-        generating["columns"] = [
-            {"name": f"column{number}", "dtype": "binary" if leaf.dtype == np.uint8 else leaf.dtype.name}
-            | {"size": math.prod(leaf.shape or ())}
-            for number, leaf in enumerate(groups.leaves)
-        ]
-    compression = codec.removesuffix("_hadoop")
-    return Description(words, compression, keys.first_key, names, generating={"parquet": generating})
+    groups: RowGroups = layout.detail
+    return description_of(layout, f"row groups of up to {groups.most_rows:,} rows", _leaves(_footer(source)[1]))

@@ -1,0 +1,81 @@
+"""Finds the sizes and the shapes of rows whose type leaves them open."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio.formats.base import running_total
+from dlio.formats.limits import check_expansion
+from dlio.formats.tables.groups import Groups
+from dlio.formats.tables.leaves import Leaf
+from dlio.storage.metered_file import MeteredFile
+
+
+class LeafSizes:
+    """Collects the sizes of one leaf's rows and lists, group by group."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._leaf = leaf
+        self._lengths: list[Ints] = []
+        self._axes: dict[int, set[int]] = {}  # by depth: the lengths of the shortest and the longest list in each group
+        self.total_bytes = 0
+
+    def add(self, bounds: Ints, lists: tuple[Ints, ...]) -> None:
+        self._lengths.append(bounds[1:] - bounds[:-1])
+        self.total_bytes += int(bounds[-1] - bounds[0])
+        for depth, offsets in enumerate(lists):
+            lengths = offsets[1:] - offsets[:-1]
+            seen = self._axes.setdefault(depth, set())
+            if len(lengths) and len(seen) < 2:
+                seen.update((int(lengths.min()), int(lengths.max())))
+
+    def lengths(self) -> Ints:
+        """Return the bytes of each row."""
+        return np.concatenate(self._lengths)
+
+    def leaf(self) -> Leaf:
+        """Return the leaf, with the shape of its lists if they are regular."""
+        axes = tuple((min(seen) or -1) if len(seen) == 1 else -1 for seen in self._axes.values())
+        regular = self._leaf.content == "numbers" and axes and -1 not in axes[1:]
+        return self._leaf._replace(found_shape=axes) if regular else self._leaf
+
+
+Sizes = dict[int, LeafSizes]  # by the number of each leaf of varying length
+
+
+def no_sizes(leaves: tuple[Leaf, ...]) -> Sizes:
+    return {number: LeafSizes(leaf) for number, leaf in enumerate(leaves) if leaf.shape is None}
+
+
+class Measured(NamedTuple):
+    """The selected leaves of a file, and their sizes."""
+
+    groups: Groups
+    sizes: Sizes
+
+    def row_bounds(self) -> Ints:
+        """Return the bounds of whole rows, if a leaf varies in length."""
+        lengths = np.full(self.groups.first_rows[-1], sum(leaf.row_bytes or 0 for leaf in self.groups.leaves))
+        for sizes in self.sizes.values():
+            lengths += sizes.lengths()
+        return running_total(lengths)
+
+
+def by_decoding(source: MeteredFile, groups: Groups) -> Measured:
+    """Measure the leaves of varying length, if there are any, by decoding every group."""
+    sizes = no_sizes(groups.leaves)
+    row_bytes = sum(leaf.row_bytes or 0 for leaf in groups.leaves)
+    check_expansion(source.path, int(groups.first_rows[-1]) * max(row_bytes, 1), source.size)
+    for group in range(len(groups.first_rows) - 1 if sizes else 0):
+        requests = groups.requests(0, group)
+        raw = np.concatenate([source.read_at(offset, length) for _, _, length, offset, *_ in requests.tolist()])
+        with groups.decoding(source.path, group, requests):
+            found = groups.values(source.path, group, requests, raw, verify=False)
+            for number, leaf_sizes in sizes.items():
+                _, bounds, lists = found[number]
+                if isinstance(bounds, int) or len(bounds) != groups.rows_in(group) + 1:
+                    raise ValueError(f"{groups.leaves[number].name} has another count of rows")
+                leaf_sizes.add(bounds, lists)
+        check_expansion(source.path, sum(leaf_sizes.total_bytes for leaf_sizes in sizes.values()), source.size)
+    return Measured(groups, sizes)
