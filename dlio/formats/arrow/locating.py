@@ -93,7 +93,7 @@ def by_locating(file: IpcFile, groups: BatchGroups) -> Measured | None:
             if leaf.row_bytes is None:
                 assert not isinstance(extent, int)
                 shifts.append(start - sizes[number].total_bytes)
-                sizes[number].add(extent, lists)
+                sizes[number].add(extent, lists, has_nulls=batch.arrays[path[-1].number].null_count > 0)
             elif isinstance(extent, int) or (np.diff(extent) == leaf.row_bytes).all():
                 shifts.append(start - first_rows[-1] * leaf.row_bytes)
             else:

@@ -56,10 +56,11 @@ def _empty_rows(measured: Measured, number: int) -> NDArray[np.bool_]:
 def _refuse_paths(path: str, leaves: list[Leaf], measured: Measured, measure: Measure) -> None:
     """Refuse an image or audio column that names other files in place of holding their bytes."""
     for number, leaf in enumerate(measured.groups.leaves):
-        if leaf.content != "media" or not (empty := _empty_rows(measured, number)).any():
+        has_nulls = measured.sizes[number].has_nulls if number in measured.sizes else leaf.is_null
+        if leaf.content != "media" or not has_nulls:
             continue
         paths = measure(leaves, [other.name == f"{leaf.column}.path" for other in leaves])
-        if paths and (named := empty & ~_empty_rows(paths, 0)).any():
+        if paths and (named := _empty_rows(measured, number) & ~_empty_rows(paths, 0)).any():
             raise UsageError(
                 f"{path} has only a path, and no bytes, in row {named.argmax()} of its column {leaf.column}. Set "
                 "dataset.data_folder to the files that the paths name, save the dataset with its files embedded, or "

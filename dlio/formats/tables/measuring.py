@@ -20,8 +20,10 @@ class LeafSizes:
         self._lengths: list[Ints] = []
         self._axes: dict[int, set[int]] = {}  # by depth: the lengths of the shortest and the longest list in each group
         self.total_bytes = 0
+        self.has_nulls = False
 
-    def add(self, bounds: Ints, lists: tuple[Ints, ...]) -> None:
+    def add(self, bounds: Ints, lists: tuple[Ints, ...], *, has_nulls: bool) -> None:
+        self.has_nulls |= has_nulls
         self._lengths.append(bounds[1:] - bounds[:-1])
         self.total_bytes += int(bounds[-1] - bounds[0])
         for depth, offsets in enumerate(lists):
@@ -73,9 +75,9 @@ def by_decoding(source: MeteredFile, groups: Groups) -> Measured:
         with groups.decoding(source.path, group, requests):
             found = groups.values(source.path, group, requests, raw, verify=False)
             for number, leaf_sizes in sizes.items():
-                _, bounds, lists = found[number]
+                _, bounds, lists, has_nulls = found[number]
                 if isinstance(bounds, int) or len(bounds) != groups.rows_in(group) + 1:
                     raise ValueError(f"{groups.leaves[number].name} has another count of rows")
-                leaf_sizes.add(bounds, lists)
+                leaf_sizes.add(bounds, lists, has_nulls=has_nulls)
         check_expansion(source.path, sum(leaf_sizes.total_bytes for leaf_sizes in sizes.values()), source.size)
     return Measured(groups, sizes)

@@ -17,6 +17,7 @@ class Values(NamedTuple):
     data: Bytes
     extent: int | Ints  # the bytes of each row, or the bounds of the rows in `data`
     lists: tuple[Ints, ...] = ()  # the offsets of the lists around the values, the outermost first
+    has_nulls: bool = False  # among strings, which cannot otherwise be told from empty ones
 
 
 def _bits(buffer: Any, array: Any) -> Bytes:
@@ -81,8 +82,9 @@ def _walk(array: Any, leaves: Iterator[Leaf], rows: Ints | None, lists: tuple[In
     elif (leaf := next(leaves)).row_bytes == 0:
         yield Values(NO_BYTES, 0)
     elif is_variable_length(kind):
-        array, offsets = _with_empty_nulls(array)
-        yield Values(np.frombuffer(array.buffers()[2] or b"", np.uint8), offsets if rows is None else offsets[rows])
+        strings, offsets = _with_empty_nulls(array)
+        data = np.frombuffer(strings.buffers()[2] or b"", np.uint8)
+        yield Values(data, offsets if rows is None else offsets[rows], has_nulls=array.null_count > 0)
     else:
         width = max(1, kind.bit_width // 8)
         yield Values(_fixed_width_bytes(array, leaf, width), width if rows is None else rows * width, lists)
@@ -90,7 +92,7 @@ def _walk(array: Any, leaves: Iterator[Leaf], rows: Ints | None, lists: tuple[In
 
 def _of_fixed_size(values: Values, leaf: Leaf) -> Values:
     """Fill in the null rows of a leaf whose type has a shape, and undo its permutation."""
-    data, bounds, _ = values
+    data, bounds, *_ = values
     width = leaf.row_bytes
     if not width or isinstance(bounds, int):
         return values
