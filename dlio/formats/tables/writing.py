@@ -9,7 +9,7 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError
-from dlio.formats.limits import LARGEST_WRITTEN_WHOLE_BYTES, MOST_SMALL_PARQUET_CHUNKS, SMALL_CHUNK_BYTES
+from dlio.formats.limits import LARGEST_WRITTEN_WHOLE_BYTES
 from dlio.formats.recipe import Column, Recipe
 from dlio.formats.tables.generated import columns_in, generated_rows, group_rows
 from dlio.formats.tables.leaves import arrow
@@ -55,10 +55,10 @@ class TableWriter(Writer):
         self.stream_compressed = True
         self._group_rows = group_rows(recipe)
         self.samples_per_chunk = self._group_rows
-        self._columns = columns_in(recipe, 0)
-        if self._columns[0].dtype not in get_args(ColumnType):
+        self.columns = columns_in(recipe, 0)
+        if self.columns[0].dtype not in get_args(ColumnType):
             raise UsageError(f"{self.title} has no {recipe.record_element_type}. Change dataset.record_element_type.")
-        if self._group_rows * max(map(self.stored_bytes, self._columns)) > _LARGEST_CHUNK_BYTES:
+        if self._group_rows * max(map(self.stored_bytes, self.columns)) > _LARGEST_CHUNK_BYTES:
             raise UsageError(
                 "a column would take 2 GiB in one row group. Lower its size, or dataset.parquet.row_group_size."
             )
@@ -78,27 +78,22 @@ class TableWriter(Writer):
                 f"a row group would exceed {format_bytes(LARGEST_WRITTEN_WHOLE_BYTES)}. "
                 "Lower dataset.parquet.row_group_size."
             )
-        if self._chunks() > MOST_SMALL_PARQUET_CHUNKS and group_bytes < SMALL_CHUNK_BYTES * len(self._columns):
-            raise UsageError(
-                f"a file would have {self._chunks():,} column chunks, beyond the limit of "
-                f"{MOST_SMALL_PARQUET_CHUNKS:,} under {format_bytes(SMALL_CHUNK_BYTES)}. "
-                "Raise dataset.parquet.row_group_size."
-            )
 
-    def _chunks(self) -> int:
-        return -(-self.recipe.num_samples_per_file // self._group_rows) * len(self._columns)
+    def chunk_count(self) -> int:
+        """Return the groups of a file, times its columns."""
+        return -(-self.recipe.num_samples_per_file // self._group_rows) * len(self.columns)
 
     def _bytes_of(self, columns: Collection[Column]) -> float:
         rows = self.recipe.num_samples_per_file
         return rows * sum(map(self.stored_bytes, columns))
 
     def file_bytes(self, record_bytes: float) -> float:
-        overhead = _CHUNK_OVERHEAD_BYTES * self._chunks()
-        return self._bytes_of(self._columns) * record_bytes / self.recipe.size_in(0) + overhead
+        overhead = _CHUNK_OVERHEAD_BYTES * self.chunk_count()
+        return self._bytes_of(self.columns) * record_bytes / self.recipe.size_in(0) + overhead
 
     def read_share(self, keys: DatasetKeys) -> float:
         wanted = wanted_names(keys)
-        read = self._bytes_of([column for column in self._columns if selected(column.name, wanted)])
+        read = self._bytes_of([column for column in self.columns if selected(column.name, wanted)])
         return read / self.file_bytes(self.recipe.size_in(0))
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
