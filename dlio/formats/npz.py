@@ -83,7 +83,8 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     size = info.compress_size if stream.codec == "stored" else info.file_size
     layout = arrays.layout_of(source, array, f"the array {key} in {source.path}", size)
     layout.key = key
-    layout.passed_over_bytes = sum(other.compress_size for other in members.values() if other is not info)
+    if layout.count != 1 or layout.stream or layout.scattered:  # Otherwise the file is read whole.
+        layout.passed_over_bytes = sum(other.compress_size for other in members.values() if other is not info)
     layout.holds = (f"the array {key}",)
     crc = -1 if header_crc == info.CRC else info.CRC
     stored = _StoredMember(layout.start - info.header_offset, stream.start - info.header_offset, crc)

@@ -127,7 +127,8 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     layout = _layout(tensor, f"the tensor {key} in {source.path}", whole=keys.sample_axis == "file")
     layout.key = key
     layout.holds = (f"the tensor {key}",)
-    layout.passed_over_bytes = sum(size.bytes for name, size in sizes.items() if name != key)
+    if layout.count != 1:  # A file of one sample is read whole.
+        layout.passed_over_bytes = sum(size.bytes for name, size in sizes.items() if name != key)
     layout.detail = has_row_labels(tensor.shape, [one.shape for one in tensors.values()])
     return layout
 

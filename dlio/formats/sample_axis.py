@@ -123,7 +123,7 @@ def files_are_samples(arrays: Sequence[FileArray]) -> bool:
 
 
 def as_one_sample(layout: FileLayout) -> FileLayout:
-    """Return the layout in which all the rows of an array are one sample."""
+    """Return the layout in which all the rows of an array are one sample. A plain file is then read whole."""
     rows = layout.count
     if not rows:
         return layout
@@ -132,6 +132,7 @@ def as_one_sample(layout: FileLayout) -> FileLayout:
         count=1,
         stride=layout.stored_bytes,
         bounds=None,
+        passed_over_bytes=layout.passed_over_bytes if layout.stream or layout.scattered else 0,
         record_bytes=rows * layout.record_bytes,
         decoded_bytes=rows * layout.decoded_bytes,
         shape=layout.shape if -1 in layout.shape else (rows, *layout.shape),

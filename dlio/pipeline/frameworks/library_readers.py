@@ -60,6 +60,8 @@ class LibraryReader:
         reader = dataset.settings.reader
         self._format = self._keys.format
         self._mapped = self._format == "mmap_indexed_binary" and not reader.dont_use_mmap
+        if self._format == "hdf5" and any(x.count and x.detail.is_series for x in self._index.layouts.kinds):
+            raise refusal("the samples are datasets of their own, and h5py's reader here slices a single one")
         if self._format in IMAGES and not self._keys.decode_images:
             self.uniform = bool(self._index.file_bytes.min() == self._index.file_bytes.max())
         if self._format in INDEXED_BINARY and any(layout.bounds is not None for layout in self._index.layouts.kinds):
@@ -107,7 +109,7 @@ class LibraryReader:
             with open(path, "rb") as file:
                 return images.rgb_of(images.opened(file)) if self._keys.decode_images else np.fromfile(file, np.uint8)
         if self.name == "h5py":
-            from dlio.formats.hdf5.reading import samples_in
+            from dlio.formats.hdf5.library import samples_in
 
             return samples_in(stack.enter_context(self._package.File(path, "r")), layout)
         if self.name == "pandas":

@@ -1,0 +1,61 @@
+"""Settles what only all the files of a dataset show, and picks the index for them."""
+
+from dataclasses import replace
+
+from dlio._native.columns import Ints
+from dlio._native.paths import Paths
+from dlio.errors import AmbiguousArrayError, UsageError
+from dlio.formats.base import FileLayout, Index, Layouts
+from dlio.formats.hdf5.chunked import ChunkIndex, RunIndex
+from dlio.formats.hdf5.library import H5pyIndex
+from dlio.formats.hdf5.scanning import AbsentKey, whole
+from dlio.formats.hdf5.series import matching
+from dlio.formats.sample_axis import with_judged_axis
+from dlio.workload.loader_settings import LoaderSettings
+
+_UNCHANGED = ("detail.chunks",)
+
+
+def _whole_if_own(layout: FileLayout) -> FileLayout:
+    if layout.count and layout.detail.runs is not None:
+        raise UsageError(
+            f"{layout.key} links to what looks like one picture or volume. Set dataset.sample_axis to file if each "
+            "file is one sample, or to 0 if its first axis counts samples."
+        )
+    return layout if not layout.count or layout.detail.whole else whole(layout)
+
+
+def _with_lone_members(layouts: Layouts, patterns: set[str]) -> Layouts:
+    """Take as one sample an array that is alone in its file, where other files have a series of its name."""
+
+    def change(layout: FileLayout) -> FileLayout:
+        is_lone = layout.count and layout.detail.runs is None
+        if is_lone and any(matching([str(layout.key)], pattern) for pattern in patterns):
+            return replace(_whole_if_own(layout), holds=("",))
+        return layout
+
+    return layouts.mapped(change, _UNCHANGED)
+
+
+def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
+    keys = settings.dataset
+    for layout in layouts.kinds:
+        if isinstance(layout.detail, AbsentKey):
+            raise AmbiguousArrayError(layout.detail.message, tuple(layout.detail.choices))
+    has_series = any(layout.count and layout.detail.is_series for layout in layouts.kinds)
+    if has_series and keys.sample_axis is None:
+        patterns = {str(layout.key) for layout in layouts if layout.count and layout.detail.is_series}
+        if any(layout.count and not layout.detail.is_series for layout in layouts.kinds):
+            layouts = _with_lone_members(layouts, patterns)
+    else:
+        layouts = with_judged_axis(
+            paths, layouts, keys, lambda layout: layout.detail.has_row_labels, _whole_if_own, _UNCHANGED
+        )
+    stored = [layout.detail for layout in layouts.kinds if layout.count]
+    if any(storage.chunks is None for storage in stored):
+        return H5pyIndex(paths, file_bytes, layouts, settings)
+    if any(storage.runs is not None for storage in stored):
+        return RunIndex(paths, file_bytes, layouts, settings)
+    if all(storage.contiguous for storage in stored):
+        return Index(paths, file_bytes, layouts, settings)
+    return ChunkIndex(paths, file_bytes, layouts, settings)
