@@ -95,7 +95,7 @@ def test_a_usual_name_does_not_settle_several_large_arrays():
     with pytest.raises(UsageError, match=r"dataset\.key"):
         load("a.h5")
     assert_read("a.h5", arrays["depth"], key="depth")
-    assert dlio.inspect("a.h5").keys == sorted(arrays)
+    assert answer("inspect", "a.h5", via=this_process)["keys"] == sorted(arrays)
 
 
 def test_encoded_images_of_variable_length_outweigh_their_boxes():
@@ -269,7 +269,7 @@ def series_and_virtual():
 
 def test_runs_on_other_engines_and_ranks():
     for place, samples in series_and_virtual().items():
-        assert_samples(load(place, storage={"engine": "aio"}, reader={"batch_size": 3}), samples)
+        assert_samples(load(place, storage={"engine": "aiofiles"}, reader={"batch_size": 3}), samples)
         words = ("run", f"dataset.data_folder={place}", "reader.file_access=collective", "reader.batch_size=2")
         train = answer(*words, ranks=2)["train"]
         assert (train["samples"], train["sample_bytes"]) == (8, sum(sample.nbytes for sample in samples))

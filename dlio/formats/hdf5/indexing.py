@@ -13,16 +13,19 @@ from dlio.formats.hdf5.series import matching
 from dlio.formats.sample_axis import with_judged_axis
 from dlio.workload.loader_settings import LoaderSettings
 
-_UNCHANGED = ("detail.chunks",)
+_UNCHANGED = ("detail.chunks", "bounds")
 
 
 def _whole_if_own(layout: FileLayout) -> FileLayout:
-    if layout.count and layout.detail.runs is not None:
+    """As `whole`, which cannot join rows that lie in other files or have variable length."""
+    if not layout.count or layout.detail.whole:
+        return layout
+    if layout.detail.runs is not None or layout.detail.ragged:
         raise UsageError(
-            f"{layout.key} links to what looks like one picture or volume. Set dataset.sample_axis to file if each "
-            "file is one sample, or to 0 if its first axis counts samples."
+            f"the dataset {layout.key} looks like one sample. Set dataset.sample_axis to file if it is, "
+            "or to 0 if its first axis counts samples."
         )
-    return layout if not layout.count or layout.detail.whole else whole(layout)
+    return whole(layout)
 
 
 def _with_lone_members(layouts: Layouts, patterns: set[str]) -> Layouts:
