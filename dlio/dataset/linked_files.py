@@ -1,6 +1,6 @@
 """Adds the files that hold other files' data, as the sources of a virtual HDF5 dataset do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -65,24 +65,31 @@ def _check_covered(paths: ListedPaths, layouts: Layouts, sources: set[int]) -> N
 
 
 def with_linked_files(
-    catalog: Catalog, paths: ListedPaths, stats: FileStats, layouts: Layouts, cluster: Cluster
+    catalog: Catalog,
+    paths: ListedPaths,
+    stats: FileStats,
+    layouts: Layouts,
+    cluster: Cluster,
+    other_keys: Sequence[Layouts] = (),
 ) -> tuple[ListedPaths, Ints, Layouts]:
     """Return the paths, their sizes and their layouts, with the linked files that were not listed last.
 
     A linked file holds no samples of its own, even if it was listed, so that nothing is read twice. Each layout's
-    `linked_files` are spelled as in the paths.
+    `linked_files` are spelled as in the paths. Given the layouts of `other_keys`, all keys get the same paths.
     """
-    if not any(layout.linked_files for layout in layouts.kinds):
+    linking = [one for one in (layouts, *other_keys) if any(layout.linked_files for layout in one.kinds)]
+    if not linking:
         return paths, stats.sizes, layouts
-    links = list(dict.fromkeys(path for layout in layouts for path in layout.linked_files))
+    links = sorted({path for one in linking for layout in one for path in layout.linked_files})
     linked = cluster.first(lambda: _find(catalog, paths, links))
     sources = {
         number
-        for file, layout in enumerate(layouts)
+        for one in linking
+        for file, layout in enumerate(one)
         for path in layout.linked_files
         if file != (number := linked.numbers[path]) < len(paths)
     }
-    if sources:
+    if sources and linking[0] is layouts:
         _check_covered(paths, layouts, sources)
     all_paths = ListedPaths(chain(paths, linked.paths))
     every = [stats, *linked.stats]

@@ -123,7 +123,7 @@ def test_the_key_chooses_among_arrays():
         file["g/b"] = np.ones((2, 3))
     np.savez("a.npz", a=np.arange(4), b=np.ones((2, 3)))
     for path, key in (("a.h5", "g/b"), ("a.npz", "b")):
-        with pytest.raises(dlio.DlioError, match=f"several arrays.*a, {key}"):
+        with pytest.raises(dlio.DlioError, match=f"several arrays.*{key} .*, a "):
             load(path)
         assert_read(path, np.ones((2, 3)), key=key)
         assert_read(path, np.arange(4), key="a")

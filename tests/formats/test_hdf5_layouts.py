@@ -10,7 +10,7 @@ import pytest
 
 import dlio
 from dlio.errors import UsageError
-from tests.support import answer, assert_read, assert_samples, command, generate, load, run, this_process
+from tests.support import answer, assert_read, assert_samples, command, generate, load, run, this_process, workload
 
 RANDOM = np.random.default_rng(0)
 STORAGE = {
@@ -282,3 +282,37 @@ def test_runs_are_imitated():
         imitation = answer("run", f"{place}.yaml", f"dataset.data_folder=like-{place}", via=this_process)["io"]
         assert imitation["bytes_read"] == pytest.approx(original["bytes_read"], rel=0.05)
         assert imitation["reads"] == original["reads"]
+
+
+def test_runs_with_direct_reads(direct_reads):
+    for place, samples in series_and_virtual().items():
+        assert_samples(load(place, reader={"odirect": True, "batch_size": 3}), samples)
+
+
+def test_a_virtual_dataset_in_a_bucket(bucket):
+    frames = series_and_virtual()["virtual"]
+    for path in Path("virtual").iterdir():
+        bucket.put(str(path), path.read_bytes())
+    for place in ("virtual", "virtual/master.h5"):
+        with dlio.Loader(
+            dlio.load_workload(None, bucket.keys() | {"dataset.data_folder": f"{bucket.url}/{place}"})
+        ) as loader:
+            assert_samples({int(batch.ids[0]): batch[0] for batch in loader}, frames)
+
+
+def test_a_frameworks_loader_reads_a_virtual_dataset_and_refuses_a_series():
+    series_and_virtual()
+    reader = {"use_framework_loader": True, "data_loader": "pytorch", "read_threads": 1}
+    assert run("virtual", reader=reader)["train"]["samples"] == 8
+    with pytest.raises(UsageError, match="datasets of their own"):
+        run("series", reader=reader)
+
+
+def test_several_keys_in_each_group():
+    images = [noise(2 + number, 3) for number in range(4)]
+    for number, image in enumerate(images):
+        save("a.h5", {f"scan_{number}/image": image, f"scan_{number}/label": number})
+    with dlio.Loader(workload("a.h5", dataset={"key": ["image", "label"]}, reader={"batch_size": 4})) as loader:
+        (batch,) = loader
+    assert_samples(dict(enumerate(batch)), images)
+    assert list(batch.field("label")) == [0, 1, 2, 3]
