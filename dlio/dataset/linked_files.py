@@ -42,7 +42,7 @@ def _find(catalog: Catalog, paths: ListedPaths, links: list[str]) -> _Linked:
         if path not in by_path and identity not in by_identity:
             by_identity[identity] = len(paths) + len(linked.paths)
             linked.paths.append(path)
-            linked.stats.append(catalog.stats(found[path], np.arange(1), ()))
+            linked.stats.append(catalog.stats(found[path], np.arange(1)))
         linked.numbers[path] = by_path[path] if path in by_path else by_identity[identity]
     return linked
 

@@ -294,9 +294,8 @@ def test_a_virtual_dataset_in_a_bucket(bucket):
     for path in Path("virtual").iterdir():
         bucket.put(str(path), path.read_bytes())
     for place in ("virtual", "virtual/master.h5"):
-        with dlio.Loader(
-            dlio.load_workload(None, bucket.keys() | {"dataset.data_folder": f"{bucket.url}/{place}"})
-        ) as loader:
+        keys = bucket.keys() | {"dataset.data_folder": f"{bucket.url}/{place}"}
+        with dlio.Loader(dlio.load_workload(None, keys)) as loader:
             assert_samples({int(batch.ids[0]): batch[0] for batch in loader}, frames)
 
 
