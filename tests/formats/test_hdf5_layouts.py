@@ -81,14 +81,6 @@ def test_netcdf_with_unlimited_and_compressed_variables_is_read_natively_by_time
     assert not uses_h5py("*.nc")
 
 
-def test_classic_netcdf_is_named():
-    import netCDF4
-
-    netCDF4.Dataset("a.nc", "w", format="NETCDF3_CLASSIC").close()
-    with pytest.raises(UsageError, match="nccopy"):
-        load("a.nc", dataset={"format": "hdf5"})
-
-
 def test_a_usual_name_does_not_settle_several_large_arrays():
     arrays = {"image": noise(6, 8, 8), "depth": noise(6, 8, 8), "label": np.arange(6)}
     save("a.h5", arrays)

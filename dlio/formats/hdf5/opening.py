@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import h5py
 from h5py._objects import phil
 
-from dlio.errors import DlioError, UsageError, damaged
+from dlio.errors import DlioError, damaged
 from dlio.storage.metered_file import MeteredFile
 
 _MOST_OPEN = 16  # An open file takes about half a megabyte.
@@ -61,15 +61,6 @@ class OpenFiles:
             self.sources[path] = source
         return path in self.sources
 
-    def _opened(self, source: MeteredFile) -> Any:
-        try:
-            file = h5py.File(source, "r")
-        except OSError:
-            if source.read_at(0, 3).tobytes() == b"CDF":
-                raise UsageError(f"{source.path} is classic NetCDF. Convert it with `nccopy -k nc4`.") from None
-            raise
-        return file
-
     def root(self, path: str) -> Any:
         """Return the h5py file at `path`."""
         self._find(path)
@@ -79,7 +70,7 @@ class OpenFiles:
             return self._open[path]
         if len(self._open) == _MOST_OPEN:
             self._open.pop(next(iter(self._open))).close()
-        self._open[path] = self._opened(self.latest)
+        self._open[path] = h5py.File(self.latest, "r")
         if not self._indexed:
             _check_closed(self._open[path], self.latest)
         return self._open[path]
