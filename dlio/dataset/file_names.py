@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dlio.dataset.account import Role
 from dlio.formats import NAME_PATTERNS
+from dlio.workload.keys.dataset import IMAGES
 
 DOCUMENT = "document"  # a kind of file that describes data more often than it is data
 CONTAINER = "container"  # a kind of file that holds many samples, in a form that dlio does not read
@@ -22,13 +23,14 @@ _MEDIA_FAMILIES = {
 MEDIA = {f".{suffix}": family for family, suffixes in _MEDIA_FAMILIES.items() for suffix in suffixes.split()}
 _SUFFIX = re.compile(r"(\.[a-z0-9]*[a-z][a-z0-9]*)(\.(gz|bz2|xz|zstd?))?$")
 _DOCUMENT = re.compile(r"\.(json|xml|html?|pdf|md|rst|ya?ml|toml|cfg|ini|log|py|sh|ipynb|srt|vtt|textgrid)")
-_CONTAINER = re.compile(r"\.(7z|rar|mdb|ldb|db|sqlite3?|duckdb|orc|avro|lance|rec|beton|xlsx?|array_record)")
+_CONTAINER = re.compile(r"\.(7z|rar|mdb|ldb|db|sqlite\d?|duckdb|orc|avro|lance|rec|beton|xlsx?|array_record)")
 _LEFTOVER = re.compile(
     r"^(\.|~\$|_[^.]*$|thumbs\.db$|desktop\.ini$|cache-.*\.arrow$)"
     r"|(\.(crc|lock|tmp|partial|incomplete|crdownload|bak|pyc)|~|_\$folder\$)$"
 )
 _SIDECAR = re.compile(
-    r"^(readme|licen[cs]e|copying|notice|changelog|citation|(md|sha)\d+sums?|checksums?)(\.(txt|md|rst|cff)|[^.]*)$"
+    r"^((readme|licen[cs]e|(md|sha)\d+sums?)[^.]*$|copying$|notice$)"
+    r"|^(readme|licen[cs]e|copying|notice|changelog|citation|(md|sha)\d+sums?|checksums?)\.(txt|md|rst|cff)$"
     r"|^(state|index|dataset_infos?|dataset_dict|features|dlio-.*)\.json$"
     r"|\.(idx|index|md\d|sha\d+)$"
 )
@@ -64,9 +66,9 @@ def parse_name(name: str) -> FileName:
         return FileName(None, "", Role.LEFTOVER)
     if _SIDECAR.search(name):
         return FileName(None, "", Role.SIDECAR)
-    kind = next((format_name for format_name, names in NAME_PATTERNS.items() if names.search(name)), None)
     if suffix in MEDIA:
-        return FileName(kind or "files", suffix)
+        return FileName(next((image for image in IMAGES if NAME_PATTERNS[image].search(name)), "files"), suffix)
+    kind = next((format_name for format_name, names in NAME_PATTERNS.items() if names.search(name)), None)
     if kind == "megatron":  # Only the index beside a .bin file can tell.
         kind = None
     elif kind is None and _DOCUMENT.fullmatch(suffix):

@@ -41,6 +41,7 @@ _TEXTS_TRIED = 4
 _MOST_PATTERNS = 64  # for each suffix
 _MOST_SERIES = 1024
 _NUMBER = re.compile(r"\d+")
+_SHORT_SUFFIX = re.compile(r"[A-Za-z]+\d?[A-Za-z]?|7z")
 _OFFSETS = ".off.idx"
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*INDEXED_BINARY, *IMAGES, "mds", "zarr", CONTAINER)
@@ -145,11 +146,11 @@ class _Sorter:
 
 
 def _pattern_of(name: str) -> str:
-    """Return a name with a 0 for each number, but for those of its suffixes, as in .h5 or .tar.bz2."""
+    """Return a name with a 0 for each number, but for the digit of a suffix such as .h5."""
     stem, dot, suffix = name.rpartition(".")
-    if not dot or not suffix[:1].isalpha():
-        return _NUMBER.sub("0", name)
-    return f"{_NUMBER.sub('0', stem)}.{suffix}"
+    if dot and _SHORT_SUFFIX.fullmatch(suffix):
+        return f"{_NUMBER.sub('0', stem)}.{suffix}"
+    return _NUMBER.sub("0", name)
 
 
 def _store_of(folder: str, root: str, stores: HashedSet) -> str | None:

@@ -7,7 +7,9 @@ from dlio._native.columns import Ints
 from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import Sampler, ShuffleSeeds, dealt, delivered, steps_for
+from dlio.dataset.splits import ALL, TRAIN, VALIDATION, canonical
 from dlio.dataset.writing import expected_bytes, writer_for
+from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
 from dlio.phases.discovery import discover
 from dlio.phases.locations import data_backend
@@ -16,6 +18,7 @@ from dlio.pipeline.sizing import SizingInputs
 from dlio.planner.models import PlannedDataset
 from dlio.units import format_bytes
 from dlio.workload import Workload
+from dlio.workload.keys import completed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,22 @@ def _folder_warnings(workload: Workload, dataset_bytes: int) -> list[str]:
     if backend.may_exist(os.path.join(folder, MANIFEST[workload.dataset.role])):  # It may be reused.
         return []
     return [f"The dataset does not fit: {folder} has {format_bytes(free)} free."]
+
+
+def _of_split(asked: Workload) -> Workload:
+    """Return the workload that counts the files of the split to train on, in a dataset that is yet to be generated."""
+    keys = asked.dataset
+    if not keys.split or keys.role == "valid" or not asked.workflow.generate_data:
+        return asked
+    trained = Recipe.of(keys, asked.train.seed).num_files_train
+    evaluated = keys.num_files_eval or 0
+    files = {TRAIN: trained, VALIDATION: evaluated, ALL: trained + evaluated}.get(canonical(keys.split))
+    if not files:
+        raise UsageError(
+            f"dataset.split is {keys.split}, but a generated dataset has only train and, "
+            "with dataset.num_files_eval, validation."
+        )
+    return completed(asked, {"dataset.num_files_train": files})
 
 
 def _from_keys(asked: Workload, ranks: int) -> DatasetEstimate:
@@ -111,7 +130,7 @@ def _from_discovery(asked: Workload, ranks: int) -> DatasetEstimate:
 
 def estimate_dataset(workload: Workload, ranks: int) -> DatasetEstimate:
     if workload.reader.data_loader != "synthetic" and is_described(workload):
-        estimate = _from_keys(workload, ranks)
+        estimate = _from_keys(_of_split(workload), ranks)
     else:
         estimate = _from_discovery(workload, ranks)
     if estimate.workload.workflow.train and not estimate.most_rank_samples:
