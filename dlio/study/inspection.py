@@ -17,16 +17,18 @@ from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats import format_named
 from dlio.formats.base import Index, examples
 from dlio.formats.format import Description
-from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
 from dlio.results.models.io import PassedOver
-from dlio.workload import Parameters, Workload, load_workload
+from dlio.study.fitting import fit, recipe_of
+from dlio.workload import Parameters, Workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import FORMATS, IMAGES
 
 _MOST_PATHS_FOR_FOLDERS = 10**5
+_SAMPLES_SLACK = 0.03
+_BYTES_SLACK = 0.05
 
 
 class Distribution(Model):
@@ -144,12 +146,25 @@ def _describe_first_file(dataset: IndexedDataset, format_name: str) -> Descripti
 
 
 def _count_keys(index: Index) -> Parameters:
-    files = int((index.counts > 0).sum())
+    """Generated files hold equally many samples, so it may take a few more or fewer files to hold the same total."""
+    found = int((index.counts > 0).sum())
+    nearest_first = (found + sign * step for step in range(found // 2 + 1) for sign in (1, -1))
+    fitting = (n for n in nearest_first if abs(n * round(index.samples / n) / index.samples - 1) <= _SAMPLES_SLACK)
+    files = next(fitting, found)
     keys = {"num_files_train": files, "num_samples_per_file": round(index.samples / files)}
     folders = {os.path.dirname(index.paths[file]) for file in range(min(len(index.paths), _MOST_PATHS_FOR_FOLDERS))}
     if len(folders) > 1:
         keys["num_subfolders_train"] = len(folders)
     return keys
+
+
+def _imitated_bytes(found: Inspection, index: Index) -> float:
+    """Return the size of a generated sample. It also stands for the other members that are read with each sample."""
+    if found.format not in ("tfrecord", "webdataset"):
+        return found.sample_bytes.mean
+    framing_bytes = writer_for(recipe_of({"format": found.format})).file_bytes(0)
+    stored_bytes = index.total(lambda layout: layout.stored_bytes) / index.samples
+    return max(found.sample_bytes.mean, stored_bytes - framing_bytes)
 
 
 def _sample_keys(found: Inspection, description: Description, index: Index) -> Parameters:
@@ -164,7 +179,7 @@ def _sample_keys(found: Inspection, description: Description, index: Index) -> P
         keys["record_dims"] = found.shape
     else:
         element_bytes = dtype.itemsize if typed else 1
-        keys["record_length_bytes"] = max(1, round(found.sample_bytes.mean / element_bytes)) * element_bytes
+        keys["record_length_bytes"] = max(1, round(_imitated_bytes(found, index) / element_bytes)) * element_bytes
         if stdev := round(found.sample_bytes.stdev):
             keys["record_length_bytes_stdev"] = stdev
     if description.chunk and shaped:
@@ -176,11 +191,11 @@ def _sample_keys(found: Inspection, description: Description, index: Index) -> P
 
 
 def _compression_keys(found: Inspection, index: Index) -> Parameters:
-    if found.compression == "none":
-        return {}
     writable = format_named(found.format).compressions
+    if found.compression == "none" or not writable:
+        return {}
     keys: Parameters = {"compression": found.compression if found.compression in writable else writable[0]}
-    mean_bytes = found.sample_bytes.mean
+    mean_bytes = _imitated_bytes(found, index)
     ratio = min(mean_bytes / index.own_bytes(), mean_bytes // 32, 20) if index.own_bytes() else 1
     if ratio > 1.05 and found.format != "csv":
         keys["compress_ratio"] = round(ratio, 2)
@@ -199,9 +214,11 @@ def _imitation(found: Inspection, description: Description, index: Index) -> Par
         **description.generating,
     }
     try:
-        writer_for(Recipe.of(load_workload(None, {"dataset": keys}).dataset, 0))
+        keys, excess = fit(keys, max(1, index.own_bytes() * index.samples))
     except UsageError:  # dlio cannot write such files.
         return None
+    if abs(excess - 1) > _BYTES_SLACK:
+        found.warnings.append(f"An imitation reads about {excess:.0%} of the bytes that this dataset does.")
     return keys
 
 

@@ -1,0 +1,112 @@
+"""Adjusts the keys of an imitation until an epoch reads as many bytes of it as of the original.
+
+What framing and compression make of a sample is measured on a small file, which is generated in a temporary folder.
+"""
+
+import logging
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from dlio.cluster import Cluster
+from dlio.dataset.generation import generated
+from dlio.dataset.writing import writer_for
+from dlio.errors import UsageError
+from dlio.formats.recipe import Recipe
+from dlio.meters.progress import SILENT, log
+from dlio.phases.discovery import discover
+from dlio.workload import Parameters, load_workload
+
+_CLOSE_ENOUGH = 0.015
+_STEPS = 5
+_TRIAL_BYTES = 1 << 20
+_LARGEST_TRIAL_BYTES = 64 << 20  # Beside a sample or a chunk of this size, the framing is nothing.
+_MOST_DRAWS = 100_000
+_MOST_RATIO = 20
+_LEAST_COMPRESSED_BYTES = 32
+
+
+def recipe_of(keys: Parameters) -> Recipe:
+    """Return the recipe of a workload that has only these `dataset` keys."""
+    workload = load_workload(None, {"dataset": keys})
+    return Recipe.of(workload.dataset, workload.train.seed)
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Keep the news of a trial's files from the user."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def _trial_bytes(keys: Parameters, recipe: Recipe) -> float:
+    """Return the bytes that are read for a sample of the mean size."""
+    chunk = min(writer_for(recipe).samples_per_chunk, recipe.num_samples_per_file)
+    chunk_bytes = chunk * recipe.record_length_bytes
+    if chunk_bytes > _LARGEST_TRIAL_BYTES:
+        return recipe.record_length_bytes / recipe.compress_ratio
+    rows = min(recipe.num_samples_per_file, chunk * math.ceil(_TRIAL_BYTES / chunk_bytes))
+    small = {"num_files_train": 1, "num_samples_per_file": rows, "record_length_bytes_stdev": 0, "index_cache": False}
+    with tempfile.TemporaryDirectory(prefix="dlio-") as folder, _unlogged():
+        workload = load_workload(None, {"dataset": keys | small | {"data_folder": folder, "num_subfolders_train": 0}})
+        with generated(workload.loader_settings, Cluster(), SILENT, keep=True):
+            return discover(workload, Cluster()).index.own_bytes()
+
+
+def epoch_bytes(keys: Parameters) -> float:
+    """Return about how many bytes an epoch reads of the dataset that the keys generate."""
+    recipe = recipe_of(keys)
+    writer = writer_for(recipe)
+    draws = recipe.samples if recipe.draws_each_sample else recipe.num_files_train
+    sizes, counts = np.unique(recipe.sizes(np.arange(min(draws, _MOST_DRAWS))), return_counts=True)
+    drawn = np.average([writer.file_bytes(size) for size in sizes.tolist()], weights=counts)
+    return float(recipe.samples * _trial_bytes(keys, recipe) * drawn / writer.file_bytes(recipe.record_length_bytes))
+
+
+def _with_ratio(keys: Parameters, excess: float) -> Parameters:
+    recipe = recipe_of(keys)
+    most = min(_MOST_RATIO, recipe.record_length_bytes // _LEAST_COMPRESSED_BYTES)
+    ratio = max(1, min(round(recipe.compress_ratio * excess, 2), most))
+    return keys if ratio == recipe.compress_ratio else keys | {"compress_ratio": ratio}
+
+
+def _with_length(keys: Parameters, excess: float) -> Parameters:
+    recipe = recipe_of(keys)
+    elements = max(1, round(recipe.record_length_bytes / excess / recipe.dtype.itemsize))
+    return keys | {"record_length_bytes": elements * recipe.dtype.itemsize}
+
+
+def _fitted(
+    keys: Parameters, excess: float, target: float, step: Callable[[Parameters, float], Parameters]
+) -> tuple[Parameters, float]:
+    """Return the best keys that some steps lead to, and their bytes over `target`. `excess` is that of `keys`."""
+    tried = [(keys, excess)]
+    while len(tried) <= _STEPS and abs(excess - 1) > _CLOSE_ENOUGH and (changed := step(keys, excess)) != keys:
+        keys = changed
+        try:
+            excess = epoch_bytes(keys) / target
+        except UsageError:  # The format cannot hold such samples.
+            break
+        tried.append((keys, excess))
+    return min(tried, key=lambda one: abs(one[1] - 1))
+
+
+def fit(keys: Parameters, target: float) -> tuple[Parameters, float]:
+    """Return the keys whose epoch reads nearest to `target` bytes, and those bytes over `target`.
+
+    The ratio of compression is adjusted first, and then the size of a sample that has no shape to keep.
+    """
+    recipe = recipe_of(keys)
+    excess = epoch_bytes(keys) / target
+    if recipe.compression != "none" and recipe.format != "csv":
+        keys, excess = _fitted(keys, excess, target, _with_ratio)
+    if not recipe.record_dims and not recipe.parquet_columns:
+        keys, excess = _fitted(keys, excess, target, _with_length)
+    return keys, excess
