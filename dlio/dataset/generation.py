@@ -9,9 +9,11 @@ from dlio.cluster import Cluster
 from dlio.dataset.generation_folder import GenerationFolder
 from dlio.dataset.listing import shared_place
 from dlio.dataset.manifest import Manifest, check_files, paths_of
+from dlio.dataset.stores import generated_files
 from dlio.dataset.temporary import TemporaryMarker
-from dlio.dataset.writing import DatasetWriter, expected_bytes, writer_for
+from dlio.dataset.writing import DatasetWriter, StoresWriter, expected_bytes, writer_for
 from dlio.errors import DlioError
+from dlio.formats import format_named
 from dlio.formats.recipe import Recipe
 from dlio.formats.writer import Writer
 from dlio.meters.progress import Progress, log
@@ -95,16 +97,17 @@ class _Generation:
                 f"{backend.sharing_advice}"
             )
         paths = paths_of(backend, self._writer.recipe)
+        writer_class = StoresWriter if format_named(self._writer.recipe.format).arrange else DatasetWriter
         options = WriteOptions(bandwidth_limit=settings.storage.write_bandwidth_limit or 0)
         with closing(backend.write_engine(options, trace)) as engine:
-            writer = DatasetWriter(paths, self._writer, engine, settings.reader.read_threads, cluster)
+            writer = writer_class(paths, self._writer, engine, settings.reader.read_threads, cluster)
             writer.write(progress)
             cluster.sync()  # A host's flush has to follow the writes of all its ranks.
             if cluster.is_host_leader:
                 engine.flush(backend.place)
         self.writes = engine.stats
         self.write_retries = engine.retries
-        file_bytes = writer.sizes.of_all_ranks(len(paths), cluster)
+        file_bytes = writer.file_bytes()
         return cluster.first(lambda: self.folder.finish(file_bytes))
 
     def remove_unless_kept(self) -> None:
@@ -145,7 +148,9 @@ def generated(
             with cluster.together():  # No rank may still be at work when the files are removed.
                 manifest = cluster.first(lambda: generation.claim(stack))
                 reused = manifest is not None
-                if manifest:
+                if manifest and format_named(recipe.format).arrange:
+                    generated_files(backend, manifest, files, cluster)
+                elif manifest:
                     check_files(backend, manifest, files, cluster)
                 else:
                     manifest = generation.write(settings, progress, trace)

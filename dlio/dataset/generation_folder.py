@@ -8,10 +8,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import lru_cache
 from itertools import islice
 
 from dlio.dataset.file_names import format_by_name
-from dlio.dataset.manifest import MANIFEST, MARKER, NUMBER, Manifest, parse, paths_of, read_manifest, remedy_for
+from dlio.dataset.manifest import MANIFEST, MARKER, Manifest, number_of, parse, paths_of, read_manifest, remedy_for
 from dlio.errors import DlioError, UsageError, resized
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
@@ -53,22 +54,33 @@ class GenerationFolder:
         return self._backend.normalised(os.path.join(self._folder, name))
 
     def _files(self, recipe: Recipe) -> Iterator[str]:
-        """Yield the paths of a recipe's files and of their companions."""
-        suffixes = ("", *format_named(recipe.format).companions)
-        return (path + suffix for path in paths_of(self._backend, recipe) for suffix in suffixes)
+        """Yield the paths of a recipe's files, of their companions and of their list."""
+        writer = format_named(recipe.format).writer(recipe)
+        for file, path in enumerate(paths_of(self._backend, recipe)):
+            yield path
+            yield from writer.companions(path, file)
+        if shard_list := self._shard_list_path(recipe):
+            yield shard_list
+
+    def _shard_list_path(self, recipe: Recipe) -> str | None:
+        shard_list = format_named(recipe.format).shard_list
+        return self._path(f"{recipe.split}/{shard_list.name}") if shard_list else None
 
     def _named_by(self, recipe: Recipe | None) -> Callable[[str], bool]:
         """Return the test of whether a path is one of a recipe's files, or a companion of one."""
         if recipe is None:
             return lambda _: False
         paths = paths_of(self._backend, recipe)
-        suffixes = ("", *format_named(recipe.format).companions)
+        writer = format_named(recipe.format).writer(recipe)
+        shard_list = self._shard_list_path(recipe)
+
+        @lru_cache(2)  # The files of a store are listed together.
+        def with_companions(file: int) -> set[str]:
+            return {paths[file], *writer.companions(paths[file], file)}
 
         def is_named(path: str) -> bool:
-            number = NUMBER.search(path)
-            if not number or int(number[1]) >= len(paths):
-                return False
-            return any(paths[int(number[1])] + suffix == path for suffix in suffixes)
+            file = number_of(path)
+            return path == shard_list or (file is not None and file < len(paths) and path in with_companions(file))
 
         return is_named
 
@@ -91,7 +103,7 @@ class GenerationFolder:
         for file, size in ends.items():
             if size is None:
                 raise DlioError(f"cannot find {paths[file]}: there is no such {backend.noun}.{remedy_for(manifest)}")
-            if size != sizes[file]:
+            if size != sizes[file] and not format_named(manifest.recipe.format).arrange:
                 raise resized(paths[file], size, int(sizes[file]))
         return True
 
@@ -159,6 +171,8 @@ class GenerationFolder:
             except DlioError as error:
                 log.warning("%s The parts of the earlier run's unfinished uploads may still take up space.", error)
         self._backend.delete(unfinished)
+        if format_named(marked.format).arrange:
+            self._backend.remove_empty_folders(map(os.path.dirname, paths_of(self._backend, marked)))
 
     def claim(self, needed_bytes: int) -> Manifest | None:
         """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
@@ -192,7 +206,8 @@ class GenerationFolder:
             backend.delete([self._manifest_path])  # It has outlived all of its files.
         self.ours = True
         paths = paths_of(backend, recipe)
-        for file in range(min(len(paths), recipe.num_subfolders_train or 1)):
+        folders = len(paths) if format_named(recipe.format).arrange else recipe.num_subfolders_train or 1
+        for file in range(min(len(paths), folders)):
             self._new_folders[:0] = backend.make_folder(os.path.dirname(paths[file]))
         return None
 
@@ -207,6 +222,11 @@ class GenerationFolder:
     def finish(self, file_bytes: int | list[int]) -> Manifest:
         """Write the manifest, which makes the dataset whole."""
         manifest = Manifest(self._recipe, file_bytes)
+        if shard_list := self._shard_list_path(self._recipe):
+            paths = paths_of(self._backend, self._recipe)
+            names = (path.removeprefix(f"{self._split_folder}/") for path in paths)
+            writer = format_named(self._recipe.format).writer(self._recipe)
+            self._backend.put(shard_list, writer.shard_list(names, manifest.sizes(len(paths))))
         self._backend.put(self._manifest_path, manifest.text().encode())
         with suppress(DlioError):  # Beside a manifest, the marker means nothing.
             self._unmark()

@@ -3,15 +3,21 @@
 import os
 from functools import partial
 
-from dlio._native.paths import ListedPaths
+import numpy as np
+
+from dlio._native.columns import Ints
+from dlio._native.paths import ListedPaths, Paths
 from dlio.cluster import Cluster
 from dlio.dataset.linked_files import with_linked_files
 from dlio.dataset.manifest import MANIFEST, Manifest, check_files, paths_of
 from dlio.dataset.scanning import Scanner
+from dlio.dataset.shard_lists import refuse_missing_shards
+from dlio.dataset.stores import generated_files, index_stores
 from dlio.formats import format_named
 from dlio.formats.base import Index, Layouts
+from dlio.formats.format import Format
 from dlio.storage.backend import Backend
-from dlio.storage.catalog import Catalog, FileStats
+from dlio.storage.catalog import Catalog, FileStats, hash_rows
 from dlio.workload.loader_settings import LoaderSettings
 
 
@@ -24,12 +30,30 @@ class Indexer:
         self._scanner = scanner
         self._cluster = cluster
 
+    def _generated_stamps(self, form: Format, paths: Paths, manifest: Manifest) -> Ints:
+        """Return stamps that also change when a file's companions or its `index_file` do."""
+        stamps = self._catalog.generated_stamps(paths, manifest.source, form.companions)
+        if not form.index_file:
+            return stamps
+        beside = np.zeros(len(paths), np.int64)
+        for file, path in enumerate(paths):
+            if found := self._catalog.single(form.index_file(path)):
+                beside[file] = self._catalog.stats(found, np.arange(1)).stamps[0]
+        return np.where((stamps != 0) & (beside != 0), hash_rows(stamps, beside), 0)
+
+    def _stores(
+        self, form: Format, paths: ListedPaths, stats: FileStats, settings: LoaderSettings
+    ) -> tuple[Index, Layouts]:
+        return index_stores(form, paths, stats, settings, self._catalog, self._scanner, self._cluster)
+
     def generated(self, manifest: Manifest, files: int, settings: LoaderSettings) -> tuple[Index, Layouts]:
         """Index the first `files` of a generated dataset."""
         backend = self._backend
         keys = settings.dataset
         recipe = manifest.recipe
         form = format_named(recipe.format)
+        if form.arrange:
+            return self._stores(form, *generated_files(backend, manifest, files, self._cluster), settings)
         paths = paths_of(backend, recipe, files)
         sizes = manifest.sizes(files)
         # The manifest is newer than the files that it lists, and the folder of a copy is as new as its last file.
@@ -39,7 +63,7 @@ class Indexer:
         files_differ = recipe.record_length_bytes_stdev and not form.scans_one(keys)
         layouts = None if files_differ else self._scanner.first_layout(form, keys, paths, sizes, recipe)
         if not layouts or (files > 1 and not layouts[0].repeats):
-            stamps_of = partial(self._catalog.generated_stamps, paths, manifest.source, form.companions)
+            stamps_of = partial(self._generated_stamps, form, paths, manifest)
             layouts = self._scanner.layouts(recipe.format, keys, paths, sizes, recipe, stamps_of)
         return form.index(paths, sizes, layouts, settings), layouts
 
@@ -49,6 +73,10 @@ class Indexer:
         """Index anyone's files of the format `name`."""
         form = format_named(name)
         keys = settings.dataset
+        if form.arrange:
+            return self._stores(form, paths, stats, settings)
+        if shard_list := form.shard_list:
+            self._cluster.first(lambda: refuse_missing_shards(self._backend, shard_list, paths, self._cluster.check))
         listed_files = len(paths)
         self._catalog.expect_listed(paths, stats.sizes, stats.fingerprints, self._cluster)
         if form.scans_one(keys):

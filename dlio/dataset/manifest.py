@@ -26,7 +26,7 @@ VERSION = 1
 # By split. Each is a dataset of its own.
 MANIFEST = {"train": "dlio-manifest.json", "valid": "dlio-manifest-valid.json"}
 MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.json"}
-NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.[\w.]+$")  # in the name of a generated file
+_NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.(zarr/)?[\w.]+$")  # in the name of a generated file, or of its store
 _NOT_STORED = SmallFile(b"")
 _PARQUET_FIELDS = ("columns", "row_group_size")
 
@@ -36,7 +36,7 @@ class Manifest:
     """What a generated dataset was made from, and how large its files are."""
 
     recipe: Recipe
-    file_bytes: int | list[int]  # one number where all files have the same size
+    file_bytes: int | list[int]  # one number where all files have the same size. A store counts as one file.
     source: SmallFile = _NOT_STORED  # the file that it was read from
 
     def sizes(self, count: int) -> Ints:
@@ -83,6 +83,12 @@ def paths_of(backend: Backend, recipe: Recipe, count: int | None = None) -> Path
     total = recipe.num_files_train
     folder = backend.normalised(os.path.join(backend.place, recipe.split))
     return NumberedPaths(folder, recipe.file_prefix, suffix, total, recipe.num_subfolders_train, count or total)
+
+
+def number_of(path: str) -> int | None:
+    """Return the number that a path has among generated files, if it is named like one."""
+    found = _NUMBER.search(path)
+    return int(found[1]) if found else None
 
 
 def remedy_for(manifest: Manifest) -> str:

@@ -80,8 +80,9 @@ class Sampler:
     def __init__(self, index: Index, settings: LoaderSettings, keys: ShuffleSeeds, rank: int, ranks: int) -> None:
         self._index = index
         self._keys = keys
-        files = len(index.paths)
-        multi = deals_files(settings, ranks)
+        files = index.listed_files
+        # The files that hold samples may be far fewer than those that were counted, as the arrays of Zarr are.
+        multi = deals_files(settings, ranks) and not files < ranks <= len(index.paths)
         self._places = range(rank, files, ranks) if multi else range(files)  # of our files, in the epoch's order
         if index.count_each is not None:
             sizes = dealt(settings, files, index.count_each, ranks)
@@ -99,7 +100,7 @@ class Sampler:
 
     def _count_samples(self, ranks: int) -> Ints:
         """Note where each of our files starts in our sequence. Return what each rank would get by whole files."""
-        files = len(self._index.paths)
+        files = self._index.listed_files
         by_files = np.zeros(ranks, np.int64)
         self._starts = np.zeros(len(self._places) + 1, np.int64)
         step = ranks * max(1, FILES_AT_ONCE // ranks)
@@ -112,7 +113,7 @@ class Sampler:
         return by_files
 
     def _shuffled(self, places: Ints) -> Ints:
-        return places if self._keys.files is None else permute(places, len(self._index.paths), self._keys.files)
+        return places if self._keys.files is None else permute(places, self._index.listed_files, self._keys.files)
 
     def _files(self, numbers: Ints) -> Ints:
         return self._shuffled(self._places.start + numbers * self._places.step)

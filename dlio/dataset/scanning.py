@@ -22,6 +22,7 @@ from dlio.formats.recipe import Recipe
 from dlio.meters.progress import Progress
 from dlio.storage.backend import Backend
 from dlio.storage.engines.pread import calls_under_way
+from dlio.storage.metered_file import MeteredFile
 from dlio.threads import ThreadPool
 from dlio.workload.keys.dataset import FORMATS, DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
@@ -70,8 +71,16 @@ class Scanner:
     ) -> Layouts:
         """Return the layout of the first file alone."""
         collected = _Collected()
-        self._scan(form, keys, paths, sizes, np.arange(1), recipe, collected)
+        self._scan(lambda source: form.scan(source, keys, recipe), paths, sizes, np.arange(1), collected)
         return DeltaEncodedList(self._cluster.first(lambda: collected.finish()[0]))
+
+    def each(self, scan: Callable[[MeteredFile], FileLayout], paths: Paths, sizes: Ints, files: Ints) -> Layouts:
+        """Return what `scan` makes of each of `files`, in their order, with no cache."""
+        collected = _Collected()
+        self._scan(scan, paths, sizes, files, collected)
+        parts, scanned = collected.finish()
+        order = np.argsort(files)
+        return DeltaEncodedList(merged(self._cluster, parts, order[np.searchsorted(files, scanned, sorter=order)]))
 
     def layouts(
         self,
@@ -97,7 +106,8 @@ class Scanner:
             return DeltaEncodedList(self._from_first_rank(whole or collected.finish()[0]), cluster)
         missing = from_first_rank(cluster, missing)
         release_freed()
-        self._scan(format_named(name), keys, paths, sizes, missing, recipe, collected)
+        form = format_named(name)
+        self._scan(lambda source: form.scan(source, keys, recipe), paths, sizes, missing, collected)
         changed = len(missing) > 0
         del missing
         release_freed()
@@ -128,14 +138,7 @@ class Scanner:
         return None, np.flatnonzero(numbers < 0)
 
     def _scan(
-        self,
-        form: Format,
-        keys: DatasetKeys,
-        paths: Paths,
-        sizes: Ints,
-        files: Ints,
-        recipe: Recipe | None,
-        collected: _Collected,
+        self, scan: Callable[[MeteredFile], FileLayout], paths: Paths, sizes: Ints, files: Ints, collected: _Collected
     ) -> None:
         cluster = self._cluster
         mine = files[cluster.rank :: cluster.size]
@@ -151,7 +154,7 @@ class Scanner:
                     opener.open(file, int(sizes[file]), meter, progress) as source,
                     source.watched(),
                 ):
-                    layout = form.scan(source, keys, recipe)
+                    layout = scan(source)
             finally:
                 opener.close_files(np.array([file]))
                 del meters[file]

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from dlio.threads import ThreadPool
 
 _SMALLEST_PART_BYTES = 4 << 20
 _MOST_THREADS = 64
+_MOST_SHARES = 1024  # of one store's files
 _SMALL_FILE_BYTES = 128 << 10
 _SMALL_FILES_AT_ONCE = 64
 
@@ -58,7 +60,6 @@ class DatasetWriter:
         self._writer = writer
         self._engine = engine
         self._cluster = cluster
-        self._companions = format_named(writer.recipe.format).companions
         self._rows = writer.recipe.num_samples_per_file
         self._bytes = expected_bytes(writer)
         self._file_bytes = self._bytes // len(paths)
@@ -72,7 +73,7 @@ class DatasetWriter:
         self._written = 0
         self._lock = threading.Lock()
         self._assembling = threading.Lock()
-        self.sizes = WrittenSizes()
+        self._sizes = WrittenSizes()
 
     @contextmanager
     def _watched(self, what: str) -> Iterator[Wrote]:
@@ -87,10 +88,13 @@ class DatasetWriter:
 
     def _complete_file(self, file: int, size: int, wrote: Wrote) -> None:
         """Note a file's size for the manifest, and write the files that its format keeps beside it."""
-        self.sizes.note(range(file, file + 1), [size])
-        for suffix in self._companions:
-            fill = partial(self._writer.write_companion, file=file, suffix=suffix)
-            self._engine.write_file(Target.of(self._paths[file] + suffix), 8 * self._rows, fill, wrote)
+        self._sizes.note(range(file, file + 1), [size])
+        for number, path in enumerate(self._writer.companions(self._paths[file], file)):
+            self._write_companion(file, number, path, wrote)
+
+    def _write_companion(self, file: int, number: int, path: str, wrote: Wrote) -> int:
+        fill = partial(self._writer.write_companion, file=file, number=number)
+        return self._engine.write_file(Target.of(path), self._writer.companion_bytes(file), fill, wrote)
 
     def _write_whole(self, compressors: ThreadPool | None, file: int) -> None:
         writer = self._writer
@@ -145,11 +149,12 @@ class DatasetWriter:
             bounds = np.cumsum([0, *map(len, contents)])
         with self._watched(f"{self._paths[files[0]]} and the files after it") as wrote:
             self._engine.write_small_files(self._paths, np.array(files), data, bounds, wrote)
-        self.sizes.note(files, list(map(len, contents)))
+        self._sizes.note(files, list(map(len, contents)))
 
     def _write_own(self, mine: range, tick: Callable[[], None]) -> None:
         threads = min(self._threads, len(mine))
-        small = self._writer.splits and not self._companions and self._file_bytes <= _SMALL_FILE_BYTES
+        alone = not self._writer.companion_count(0)
+        small = self._writer.splits and alone and self._file_bytes <= _SMALL_FILE_BYTES
         with ExitStack() as stack:
             has_idle_threads = threads < self._threads and not self._writer.splits
             compressors = stack.enter_context(ThreadPool(self._threads, "compress")) if has_idle_threads else None
@@ -179,3 +184,47 @@ class DatasetWriter:
         if self._parts > 1:
             terms = [term for rank_terms in cluster.gather(self._terms) for term in rank_terms]
             cluster.first(lambda: self._join_parts(terms))
+
+    def file_bytes(self) -> int | list[int]:
+        """Return the size of each file that was written, or one number if all have it. Every rank calls this."""
+        return self._sizes.of_all_ranks(len(self._paths), self._cluster)
+
+
+class StoresWriter(DatasetWriter):
+    """Writes one rank's share of stores, whose data is in their companions. Where stores are few, all share those."""
+
+    def __init__(self, paths: Paths, writer: Writer, engine: WriteEngine, least_threads: int, cluster: Cluster) -> None:
+        super().__init__(paths, writer, engine, least_threads, cluster)
+        self._shares = min(-(-2 * max(cluster.gather(self._threads)) * cluster.size // len(paths)), _MOST_SHARES)
+        self._store_bytes = np.zeros(len(paths), np.int64)
+
+    def _write_share(self, job: int) -> None:
+        store, share = divmod(job, self._shares)
+        path = self._paths[store]
+        size = 0
+        with self._watched(path) as wrote:
+            for number, companion in islice(enumerate(self._writer.companions(path, store)), share, None, self._shares):
+                size += self._write_companion(store, number, companion, wrote)
+            if not share:
+
+                def fill(sink: Sink) -> None:
+                    self._writer.write(sink, store, range(self._rows), None)
+
+                size += self._engine.write_file(Target(self._paths, store), 0, fill, wrote)
+        with self._lock:
+            self._store_bytes[store] += size
+
+    def write(self, progress: Progress) -> None:
+        cluster = self._cluster
+        mine = range(cluster.rank, len(self._paths) * self._shares, cluster.size)
+        with progress.task("Generating", self._bytes, "bytes") as show, ThreadPool(self._threads, "write") as pool:
+
+            def tick() -> None:
+                show(self._written * cluster.size)
+                cluster.check()
+
+            pool.for_each(self._write_share, mine, tick, self._engine.stop)
+
+    def file_bytes(self) -> int | list[int]:
+        sizes: list[int] = np.sum(self._cluster.gather(self._store_bytes), axis=0).tolist()
+        return sizes[0] if len(set(sizes)) == 1 else sizes

@@ -26,6 +26,32 @@ class Description(NamedTuple):
     generating: Mapping[str, Any] = {}  # more `dataset` keys, for a workload that imitates it
 
 
+class ShardList(NamedTuple):
+    """A file that lists the data files in and below its folder, as MDS's index.json does."""
+
+    name: str
+    # Parses the file, given its bytes and its path. A shard has a name for each form that it may be in.
+    shards: Callable[[bytes, str], list[tuple[str, ...]]]
+
+
+class StoreFiles(NamedTuple):
+    """Every file of a dataset whose format keeps its data in folders, as Zarr does."""
+
+    paths: Paths
+    sizes: Ints
+    # Returns what a function makes of each of some files, in their order. Ranks and threads share the work.
+    scan: Callable[[Ints, Callable[[MeteredFile], FileLayout]], Layouts]
+    # Lists a folder again, and returns its files that are not among `paths`. Every rank calls these two.
+    left_out: Callable[[str], list[str]]
+
+
+class Arrangement(NamedTuple):
+    """A new `order` for the files of stores. The first ones stand for the samples, and have the `layouts`."""
+
+    order: Ints
+    layouts: list[FileLayout]
+
+
 @dataclass(frozen=True)
 class Format:
     """A file format. Each format's module has one, named `FORMAT`.
@@ -44,6 +70,11 @@ class Format:
     # Whether the same piece holds every key of a sample, as a record does. It is then read once for all of them.
     keys_share_pieces: bool = field(default=False, kw_only=True)
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
+    # Gives the path of another file on which a data file's layout depends, where that is not one of the `companions`.
+    index_file: Callable[[str], str] | None = field(default=None, kw_only=True)
+    shard_list: ShardList | None = field(default=None, kw_only=True)
+    # For a format whose data is a folder of files, this takes the place of `scan`. Every rank calls it.
+    arrange: Callable[[StoreFiles, DatasetKeys], Arrangement] | None = field(default=None, kw_only=True)
     # Whether it is enough to scan one file, whoever wrote the files and whatever their sizes.
     scans_one: Callable[[DatasetKeys], bool] = lambda _: False
 

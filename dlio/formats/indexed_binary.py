@@ -105,13 +105,17 @@ class _Writer(Writer):
             sink.write(block)
         return 0
 
-    def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
+    def companions(self, path: str, file: int) -> Iterator[str]:
+        yield path + _OFFSETS
+        yield path + _SIZES
+
+    def write_companion(self, sink: Sink, file: int, number: int) -> None:
         size = self.recipe.size_in(file)
         count = self.recipe.num_samples_per_file
         step = BLOCK_BYTES // _ENTRY.itemsize
         for first in range(0, count, step):
             rows = np.arange(first, min(first + step, count), dtype=_ENTRY)
-            sink.write(rows * size if suffix == _OFFSETS else np.full_like(rows, size))
+            sink.write(rows * size if number == 0 else np.full_like(rows, size))
 
 
 FORMAT = Format("Indexed binary", "indexed", (), _scan, _index, _Writer, _describe, (_OFFSETS, _SIZES))

@@ -69,7 +69,7 @@ class Recipe:
     def of(cls, keys: DatasetKeys, seed: int) -> "Recipe":
         """Return the recipe that the `dataset` keys and `train.seed` ask for."""
         name = keys.format or "tfrecord"
-        chunked = name == "hdf5" and (
+        chunked = name in ("hdf5", "zarr") and (
             keys.enable_chunking or bool(keys.chunk_dims or keys.max_shape) or keys.compression != "none"
         )
         recipe = cls(
@@ -91,7 +91,7 @@ class Recipe:
             dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
             seed=seed,
             split=keys.role,
-            max_shape=keys.max_shape if chunked else (),
+            max_shape=keys.max_shape if name == "hdf5" else (),
             num_dset_per_record=keys.num_dset_per_record if name == "hdf5" else 1,
             parquet_row_group_size=keys.parquet.row_group_size if name == "parquet" else None,
         )
@@ -153,7 +153,7 @@ class Recipe:
     @property
     def draws_each_sample(self) -> bool:
         """Whether a size is drawn for each sample. Otherwise one is drawn for each file."""
-        return self.format == "tfrecord"
+        return self.format in ("tfrecord", "megatron", "mds")
 
     def sizes(self, numbers: Ints) -> Ints:
         """Return the sample size for each of `numbers`: sample ids if `draws_each_sample`, and else file numbers."""

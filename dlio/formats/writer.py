@@ -1,16 +1,19 @@
 """What writes the files of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
+from itertools import chain
 
 import numpy as np
 
-from dlio._native.columns import Bytes
+from dlio._native.columns import Bytes, Ints
 from dlio.formats.base import BLOCK_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
+
+_SIZES_AT_ONCE = 1 << 16
 
 
 class Writer(ABC):
@@ -36,8 +39,24 @@ class Writer(ABC):
     def check_limits(self) -> None:  # noqa: B027
         """Refuse a recipe that would take too much memory to write. It is not called for a dataset that exists."""
 
-    def write_companion(self, sink: Sink, file: int, suffix: str) -> None:
-        """Write one of the format's `companions`."""
+    def companions(self, path: str, file: int) -> Iterator[str]:
+        """Yield the paths of the other files that belong to one. They lie in its folder."""
+        return iter(())
+
+    def write_companion(self, sink: Sink, file: int, number: int) -> None:
+        """Write one of a file's `companions`, by its place among them."""
+        raise NotImplementedError
+
+    def companion_count(self, file: int) -> int:
+        """Return the number of a file's `companions`."""
+        return sum(1 for _ in self.companions("", file))
+
+    def companion_bytes(self, file: int) -> int:
+        """Return about how large each of a file's `companions` is."""
+        return 8 * self.recipe.num_samples_per_file
+
+    def shard_list(self, names: Iterable[str], sizes: Ints) -> bytes:
+        """Return the format's `shard_list` for the files, whose `names` are relative to its folder."""
         raise NotImplementedError
 
     def file_bytes(self, record_bytes: float) -> float:
@@ -59,3 +78,41 @@ class Writer(ABC):
             block = scratch[: total - done]
             content.fill(block, first, done, size)
             yield block
+
+    def sample_sizes(self, file: int, rows: range) -> Iterator[Ints]:
+        """Yield the sizes of some rows of a file, a run at a time, in a format that draws one for each sample."""
+        first = file * self.recipe.num_samples_per_file
+        for start in range(rows.start, rows.stop, _SIZES_AT_ONCE):
+            yield self.recipe.sizes(first + np.arange(start, min(start + _SIZES_AT_ONCE, rows.stop)))
+
+    def total_size(self, file: int, rows: range) -> int:
+        """Return the sum of `sample_sizes`."""
+        if not self.recipe.record_length_bytes_stdev:
+            return len(rows) * self.recipe.record_length_bytes
+        return sum(int(sizes.sum()) for sizes in self.sample_sizes(file, rows))
+
+    def records(self, file: int, rows: range, head: Callable[[int], bytes]) -> Iterator[Bytes]:
+        """Yield some rows in blocks, each row after the `head` for its size. Each block overwrites the one before."""
+        content = self.recipe.content
+        scratch = np.empty(BLOCK_BYTES, np.uint8)
+        view = scratch.data
+        used = 0
+        sizes = chain.from_iterable(run.tolist() for run in self.sample_sizes(file, rows))
+        for sample, size in enumerate(sizes, file * self.recipe.num_samples_per_file + rows.start):
+            prefix = head(size)
+            if used and used + len(prefix) + size > BLOCK_BYTES:
+                yield scratch[:used]
+                used = 0
+            view[used : used + len(prefix)] = prefix
+            used += len(prefix)
+            done = 0
+            while True:
+                part = scratch[used : used + size - done]
+                content.fill(part, sample, done, size)
+                used += len(part)
+                done += len(part)
+                if done == size:
+                    break
+                yield scratch
+                used = 0
+        yield scratch[:used]
