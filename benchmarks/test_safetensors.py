@@ -27,14 +27,15 @@ def test_read(beside, samples, size, batch):
     def read(path):
         with safe_open(path, "numpy") as file:
             rows = file.get_slice("records")
-            return sum(len(rows[row : row + 1]) for row in np.random.default_rng(0).permutation(samples).tolist())
+            batches = np.random.default_rng(0).permutation(samples).reshape(-1, batch).tolist()
+            return sum(len(np.concatenate([rows[row : row + 1] for row in ids])) for ids in batches)
 
     def peer():
         with ThreadPoolExecutor(2) as pool:
             return sum(pool.map(read, Path("data/train").iterdir()))
 
     assert ours() == peer() == 4 * samples
-    beside(ours, "get_slice in two threads", peer, 4 * samples, "samples")
+    beside(ours, "get_slice by batch in two threads", peer, 4 * samples, "samples")
 
 
 def write_safetensors(folder, times):

@@ -25,7 +25,7 @@ class ArraySize(NamedTuple):
     bytes: int
 
 
-def _has_label_name(name: str) -> bool:
+def is_label_name(name: str) -> bool:
     return bool(_TARGET_NAME.fullmatch(name) or _IDENTIFIER_NAME.fullmatch(name))
 
 
@@ -37,7 +37,7 @@ def is_label(name: str, size: ArraySize, data: ArraySize) -> bool:
         return True
     if 2 * size.bytes > data.bytes:
         return False
-    return each <= _NAMED_LABEL_BYTES if _has_label_name(name) else each <= _LABEL_BYTES and size.rows in (1, data.rows)
+    return each <= _NAMED_LABEL_BYTES if is_label_name(name) else each <= _LABEL_BYTES and size.rows in (1, data.rows)
 
 
 def _leaves_little(chosen: str, sizes: Mapping[str, ArraySize]) -> bool:
@@ -71,7 +71,7 @@ def choose_array(path: str, sizes: Mapping[str, ArraySize], wanted: str | None) 
         return name
     by_size = sorted(sizes, key=lambda name: -sizes[name].bytes)
     usual = [name for name in USUAL_KEYS if name in sizes]
-    unlabelled = [name for name in by_size if not _has_label_name(name)]
+    unlabelled = [name for name in by_size if not is_label_name(name)]
     for name in (*usual, *unlabelled[:1], by_size[0]):
         if _leaves_little(name, sizes):
             return name

@@ -144,6 +144,15 @@ def test_samples_of_any_rank_of_no_bytes_and_of_strings():
     assert sorted(sample.tolist() for sample in load("b.h5").values()) == [[number] * 3 for number in range(10)]
 
 
+def test_arrays_that_are_different_things_are_not_mixed():
+    save("a.h5", {f"demo_{number}/{group}/camera": noise(2, 3) for number in range(4) for group in ("obs", "next")})
+    with pytest.raises(UsageError, match=r"dataset\.key.*demo_\*/obs/camera"):
+        load("a.h5", dataset={"key": "camera"})
+    save("b.h5", {f"camera_{number}": noise(9, 30) for number in range(4)} | {"label": np.arange(9)})
+    with pytest.raises(UsageError, match=r"dataset\.key.*camera_3"):
+        load("b.h5")
+
+
 def test_the_groups_of_splits_are_not_samples():
     save("a.h5", {"train/x": noise(6, 3), "test/x": noise(2, 3)})
     for key in (None, "x"):

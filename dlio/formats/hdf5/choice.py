@@ -7,7 +7,7 @@ from typing import NamedTuple
 import h5py
 
 from dlio.errors import AmbiguousArrayError, UsageError
-from dlio.formats.choosing import ArraySize, ask_for_key, choose_array
+from dlio.formats.choosing import ArraySize, ask_for_key, choose_array, is_label_name
 from dlio.formats.hdf5.contents import Array, array_at, list_arrays
 from dlio.formats.hdf5.opening import Address, OpenFiles
 from dlio.formats.hdf5.series import find_series, matching, natural_order
@@ -40,19 +40,22 @@ def _candidates(seen: dict[str, Array]) -> dict[str, list[Array]]:
         return {name: [seen[name]] for name in data}
     candidates = {}
     for pattern, names in find_series(data or seen).items():
-        arrays = [seen[name] for name in natural_order(names)]
-        # The many columns of a table are no series, and differ from one in being vectors of one length.
-        is_table = pattern.split("/")[-1] == "*" and _are_columns(names, arrays)
-        if names[1:] and not is_table:
-            candidates[pattern] = arrays
+        if names[1:] and not ("*" in pattern.split("/")[-1] and _are_columns(names, seen)):
+            candidates[pattern] = [seen[name] for name in natural_order(names)]
         else:
             candidates |= {name: [seen[name]] for name in names}
     return candidates
 
 
-def _are_columns(names: Iterable[str], arrays: list[Array]) -> bool:
-    unnumbered = any(not any(map(str.isdigit, name.split("/")[-1])) for name in names)
-    return unnumbered and len(arrays[0].shape) == 1 and len({array.shape for array in arrays}) == 1
+def _are_columns(names: list[str], seen: dict[str, Array]) -> bool:
+    """Return whether datasets of one group are fields of the same samples, as `camera_0` to `camera_3` may be."""
+    shape = seen[names[0]].shape
+    if not shape or any(seen[name].shape[:1] != shape[:1] for name in names):
+        return False
+    if len(shape) == 1 and not all(any(map(str.isdigit, name.split("/")[-1])) for name in names):
+        return True
+    labels = [name for name in seen.keys() - set(names) if seen[name].shape == shape[:1] and is_label_name(name)]
+    return shape[0] != len(names) and len(labels) == 1
 
 
 def _parts(path: str, seen: dict[str, Array], stated: int) -> list[Array]:
@@ -81,10 +84,13 @@ def _named(files: OpenFiles, path: str, key: str) -> Choice:
         array = array_at(address, dataset)
         return Choice(key.strip("/"), [array], list_arrays(files, path, follows_links=False))
     seen = list_arrays(files, path)
+    candidates = _candidates(seen)
+    if len(series := candidates.get(key.strip("/"), [])) > 1:
+        return Choice(key.strip("/"), series, seen, is_series=True)
     names = natural_order(matching(seen, key))
     if not names:
-        sizes = {name: _size(arrays) for name, arrays in _candidates(seen).items()}
-        error = ask_for_key(path, f"nothing named {key}", sizes)
+        sizes = {name: _size(arrays) for name, arrays in candidates.items()}
+        error = ask_for_key(path, f"no array or series named {key}", sizes)
         raise AbsentKeyError(str(error), error.choices)
     # A lone array is one of a series only if its group is numbered, or the key says so.
     is_series = len(names) > 1 or "*" in key or any(map(str.isdigit, names[0].removesuffix(key.strip("/"))))

@@ -57,19 +57,28 @@ def find_series(names: Iterable[str]) -> dict[str, list[str]]:
     return series
 
 
-def matching(names: Iterable[str], key: str) -> list[str]:
-    """Return the names that end in `key`, in which `*` stands for any part of one step.
+def _are_one_series(parents: list[list[str]]) -> bool:
+    """Return whether these groups are samples, and not splits or different things such as `obs` and `next_obs`."""
+    if len(set(map(len, parents))) > 1:
+        return False
+    varied = False
+    for steps in map(set, zip(*parents, strict=True)):
+        if len(steps) > 1 and any(map(SPLIT_NAME.fullmatch, steps)):
+            return False
+        differ_in_words = len({_NUMBER.sub("*", step) for step in steps}) > 1
+        if differ_in_words and (varied or len(parents) < _LEAST_NUMBERED):
+            return False
+        varied = varied or len(steps) > 1
+    return True
 
-    None are returned if they lie in the groups of several splits, which must not be mixed unasked.
-    """
+
+def matching(names: Iterable[str], key: str) -> list[str]:
+    """Return the names that are `key`, or else those of one series that end in it. `*` stands for part of a step."""
     wanted = key.strip("/").replace("[", "[[]").split("/")
-    found = []
-    splits = set()
+    parents = {}
     for name in names:
         path = name.split("/")
-        above = len(path) - len(wanted)
-        if above >= 0 and all(map(fnmatchcase, path[above:], wanted)):
-            found.append((above, name))
-            splits.update(filter(SPLIT_NAME.fullmatch, path[:above]))
-    whole = [name for above, name in found if not above]
-    return whole or ([] if len(splits) > 1 else [name for _, name in found])
+        if len(path) >= len(wanted) and all(map(fnmatchcase, path[-len(wanted) :], wanted)):
+            parents[name] = path[: -len(wanted)]
+    exact = [name for name, parent in parents.items() if not parent]
+    return exact or (list(parents) if _are_one_series(list(parents.values())) else [])
