@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save, save_file
 import dlio
 from dlio.errors import CorruptDataError, UsageError
 from dlio.formats.safetensors import parse_header
-from tests.support import answer, assert_read, assert_samples, flip, generate, load, run
+from tests.support import answer, assert_read, assert_samples, command, flip, generate, load, run, this_process
 
 RANDOM = np.random.default_rng(0)
 
@@ -66,6 +66,14 @@ def test_the_library_reads_what_is_generated(keys):
     flip(paths[1], -1)
     with pytest.raises(dlio.DlioError, match=paths[1].name):
         load(reader={"verify": "content"})
+
+
+def test_an_imitation_reads_as_its_original_does():
+    save_file({"x": RANDOM.random((40, 8, 8)).astype("f2"), "y": np.arange(40)}, "a.safetensors")
+    command("inspect", "a.safetensors", "--write-workload", "like.yaml", via=this_process)
+    original = run("a.safetensors")["io"]
+    imitation = answer("run", "like.yaml", "dataset.data_folder=like", via=this_process)["io"]
+    assert (imitation["bytes_read"], imitation["reads"]) == (original["bytes_read"], original["reads"])
 
 
 def test_ranks_generate_and_read_one_file_together():

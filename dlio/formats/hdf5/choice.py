@@ -90,7 +90,7 @@ def _named(files: OpenFiles, path: str, key: str) -> Choice:
     names = natural_order(matching(seen, key))
     if not names:
         sizes = {name: _size(arrays) for name, arrays in candidates.items()}
-        error = ask_for_key(path, f"no array or series named {key}", sizes)
+        error = ask_for_key(path, f"nothing named {key} that is one array or one series", sizes)
         raise AbsentKeyError(str(error), error.choices)
     # A lone array is one of a series only if its group is numbered, or the key says so.
     is_series = len(names) > 1 or "*" in key or any(map(str.isdigit, names[0].removesuffix(key.strip("/"))))

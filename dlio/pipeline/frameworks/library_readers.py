@@ -11,7 +11,7 @@ import numpy as np
 from dlio._native.columns import Bytes
 from dlio.dataset.discovery import Dataset
 from dlio.errors import DlioError
-from dlio.formats import images, indexed_binary
+from dlio.formats import indexed_binary, pixels
 from dlio.formats.base import FileLayout, examples
 from dlio.pipeline.frameworks.checks import LIBRARIES, refusal
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
@@ -107,7 +107,7 @@ class LibraryReader:
             return _IndexedBinary(path, stack, mapped=self._mapped)
         if self._format in IMAGES:
             with open(path, "rb") as file:
-                return images.rgb_of(images.opened(file)) if self._keys.decode_images else np.fromfile(file, np.uint8)
+                return pixels.rgb_of(pixels.opened(file)) if self._keys.decode_images else np.fromfile(file, np.uint8)
         if self.name == "h5py":
             from dlio.formats.hdf5.library import samples_in
 
