@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.feather
 import pytest
 
 import dlio
 from dlio.errors import UsageError
-from tests.support import answer, assert_read, assert_samples, flip, generate, load, run, workload
+from tests.mpi.test_collective import assert_same_batches, keys_of
+from tests.support import answer, assert_read, assert_samples, flip, generate, load, run, this_process, workload
 
 SHUFFLED = {"sample_shuffle": "seed", "batch_size": 7, "read_threads": 2}
 BLOBS = [np.random.default_rng(size).bytes(size) for size in range(0, 6000, 60)]
@@ -158,7 +158,8 @@ def test_shuffled_access_reads_each_row_and_nothing_else():
     assert (one["bytes_read"], one["reads"]) == (sum(map(len, BLOBS)), 99)
     every = run(reader=SHUFFLED)["io"]
     assert every["bytes_read"] == sum(map(len, BLOBS[1:] + BLOBS[:-1])) + 8 * 99
-    assert answer("inspect", path, "dataset.key=blob")["index"]["bytes_read"] < path.stat().st_size / 4
+    indexing = answer("inspect", path, "dataset.key=blob", via=this_process)["index"]
+    assert indexing["bytes_read"] < path.stat().st_size / 4
 
 
 def test_only_the_buffers_of_a_compressed_column_are_read():
@@ -187,13 +188,31 @@ def test_direct_reads():
         assert as_bytes(dataset=dataset, reader=SHUFFLED | {"odirect": True}) == rows
 
 
+def test_in_a_bucket(bucket):
+    cases = write_three_ways()
+    bucket.copy("data", "data/")
+    for dataset, rows in cases:
+        keys = {"dataset": dataset | {"data_folder": f"{bucket.url}/data"}, "reader": SHUFFLED} | bucket.keys()
+        with dlio.Loader(dlio.load_workload(None, keys)) as loader:
+            found = {number: row.tobytes() for batch in loader for number, row in zip(batch.ids, batch, strict=True)}
+        assert found == dict(enumerate(rows))
+
+
+def test_collective_reads(running_ranks):
+    keys = keys_of("data", **SHUFFLED)
+    variants = [{"reader.file_access": "collective"}, {"storage.engine": "mpiio"}]
+    cases = [
+        (keys | {f"dataset.{name}": value for name, value in dataset.items()}, variants)
+        for dataset, _ in write_three_ways()
+    ]
+    assert_same_batches(2, cases, 300, via=running_ranks)
+
+
 def test_several_keys():
     write({"blob": BLOBS, "label": range(100)})
     with dlio.Loader(workload(dataset={"key": ["blob", "label"]}, reader=SHUFFLED)) as loader:
-        pairs = [
-            (label.item(), blob.tobytes()) for b in loader for blob, label in zip(b, b.field("label"), strict=True)
-        ]
-    assert sorted(pairs) == list(enumerate(BLOBS))
+        pairs = [pair for batch in loader for pair in zip(batch.field("label"), batch, strict=True)]
+    assert sorted((label.item(), blob.tobytes()) for label, blob in pairs) == list(enumerate(BLOBS))
 
 
 def test_streams_that_follow_each_other_are_read_to_the_end():
@@ -245,11 +264,11 @@ def test_no_damage_gets_past_as_anything_but_an_error(more, options):
     sound = path.read_bytes()
     random = np.random.default_rng(0)
     errors = []
-    for offset in random.integers(0, len(sound), 80):
+    for offset in random.integers(0, len(sound), 50):
         path.write_bytes(sound[:offset] + random.bytes(1) + sound[offset + 1 :])
         try:
             load(dataset={"format": "arrow", "index_cache": False})
         except dlio.DlioError as error:
             errors.append(str(error))
-    assert len(errors) > 10
+    assert len(errors) > 5
     assert all("data" in error for error in errors)

@@ -7,11 +7,10 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.formats.arrow.batches import StoredArray, StoredBatch
-from dlio.formats.arrow.messages import CODECS
+from dlio.formats.arrow.buffers import decompressed
 from dlio.formats.arrow.schema import Node, NodePath
 from dlio.formats.tables.leaves import arrow
-
-_PREFIX_BYTES = 8  # A compressed buffer begins with its size when decompressed, or -1 if it was left as it is.
+from dlio.formats.tables.values import NO_BYTES
 
 
 class _Dictionary(NamedTuple):
@@ -57,19 +56,7 @@ class GroupDecoder:
         self._check_size(self._decoded_bytes)
 
     def _buffer(self, offset: int, length: int, codec: int) -> Any:
-        pa = arrow()
-        if not length:
-            return pa.py_buffer(b"")
-        data = self._bytes_at(offset, length)
-        if not codec:
-            return pa.py_buffer(data)
-        size = int.from_bytes(data[:_PREFIX_BYTES].tobytes(), "little", signed=True)
-        if length < _PREFIX_BYTES or size < -1:
-            raise ValueError("a compressed buffer has no valid size")
-        if size <= 0:
-            return pa.py_buffer(data[_PREFIX_BYTES:] if size else b"")
-        self._reserve(size)
-        return pa.Codec(CODECS[codec]).decompress(data[_PREFIX_BYTES:], size)
+        return decompressed(self._bytes_at(offset, length) if length else NO_BYTES, codec, self._reserve)
 
     def _array(self, node: Node, stored: StoredArray, codec: int, child: Any = None) -> Any:
         pa = arrow()

@@ -63,6 +63,8 @@ class IpcFile:
     def read(self, offset: int, length: int) -> bytes:
         if not 0 <= offset <= offset + length <= self.source.size:
             raise damaged(self.source.path, self.source.size, f"it has no {length} bytes from offset {offset} on")
+        if not length:
+            return b""
         start = offset - self._block_offset
         if not 0 <= start <= len(self._block) - length:
             self._block = self.source.read_at(offset, max(length, _READ_AHEAD_BYTES)).tobytes()

@@ -64,11 +64,16 @@ class Measured(NamedTuple):
         return running_total(lengths)
 
 
+def decoded_bytes(groups: Groups, sizes: Sizes) -> int:
+    """Return the bytes of the leaves of fixed size, and of the others as far as they are measured."""
+    fixed = int(groups.first_rows[-1]) * sum(leaf.row_bytes or 0 for leaf in groups.leaves)
+    return fixed + sum(leaf_sizes.total_bytes for leaf_sizes in sizes.values())
+
+
 def by_decoding(source: MeteredFile, groups: Groups) -> Measured:
     """Measure the leaves of varying length, if there are any, by decoding every group."""
     sizes = no_sizes(groups.leaves)
-    row_bytes = sum(leaf.row_bytes or 0 for leaf in groups.leaves)
-    check_expansion(source.path, int(groups.first_rows[-1]) * max(row_bytes, 1), source.size)
+    check_expansion(source.path, decoded_bytes(groups, sizes), source.size)
     for group in range(len(groups.first_rows) - 1 if sizes else 0):
         requests = groups.requests(0, group)
         raw = np.concatenate([source.read_at(offset, length) for _, _, length, offset, *_ in requests.tolist()])
@@ -79,5 +84,5 @@ def by_decoding(source: MeteredFile, groups: Groups) -> Measured:
                 if isinstance(bounds, int) or len(bounds) != groups.rows_in(group) + 1:
                     raise ValueError(f"{groups.leaves[number].name} has another count of rows")
                 leaf_sizes.add(bounds, lists, has_nulls=has_nulls)
-        check_expansion(source.path, sum(leaf_sizes.total_bytes for leaf_sizes in sizes.values()), source.size)
+        check_expansion(source.path, decoded_bytes(groups, sizes), source.size)
     return Measured(groups, sizes)

@@ -1,0 +1,51 @@
+"""Feeds Arrow's scan and decoding what a coverage-guided fuzzer makes up. It is run as fuzz/parsers.py is.
+
+Give it a folder of small Arrow files to start from: random bytes seldom pass for a schema.
+"""
+
+import sys
+from contextlib import suppress
+
+import atheris
+import numpy as np
+
+from dlio._native.columns import LENGTH, OFFSET, Bytes
+from dlio._native.paths import ListedPaths
+from dlio._native.reads import Meter, Reader, Throttle
+from dlio.errors import DlioError
+from dlio.storage.metered_file import MeteredFile
+
+with atheris.instrument_imports(include=["dlio.formats.arrow", "dlio.formats.tables"]):
+    from dlio.formats.arrow.scanning import scan
+    from dlio.workload.keys.dataset import DatasetKeys
+
+KEYS = DatasetKeys()
+
+
+class MemoryFile(MeteredFile):
+    """Its reads reach no storage, and are not counted."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(Reader(ListedPaths(["a.arrow"]), 0, Throttle(0, 0), 0), Meter(), 0, "a.arrow", len(data))
+        self._data = np.frombuffer(data, np.uint8)
+
+    def _read(self, offset: int, out: Bytes) -> None:
+        out[:] = self._data[offset : offset + len(out)]
+
+
+def one_input(data: bytes) -> None:
+    source = MemoryFile(data)
+    with suppress(DlioError):
+        layout = scan(source, KEYS, None)
+        for group in range(len(layout.detail.first_rows) - 1 if layout.count else 0):
+            requests = layout.detail.requests(0, group)
+            raw = np.concatenate([source.read_at(*request) for request in requests[:, [OFFSET, LENGTH]].tolist()])
+            assert len(raw) == requests[:, LENGTH].sum()
+            rows = layout.detail.rows(source.path, group, requests, raw, verify=True)
+            bounds = rows.row_bounds()
+            assert rows.copy(bounds[:-1], bounds[1:], bounds[:-1], np.empty(rows.size, np.uint8))
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, one_input)
+    atheris.Fuzz()
