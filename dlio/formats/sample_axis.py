@@ -82,7 +82,7 @@ def _doubt(arrays: Sequence[FileArray]) -> str | None:
     unlike_shards = len({array.shape[1:] for array in arrays}) > 1 or most(lambda array: len(set(array.shape)) == 1)
     if (many or (len(arrays) > 1 and unlike_shards)) and most(_is_plane_or_volume):
         return "looks like a picture or a volume, as the other files do"
-    if many and 2 * len(set(lengths)) > len(lengths) and max(lengths) >= 1.25 * sorted(lengths)[1]:
+    if many and 2 * len(set(lengths)) > len(lengths) and max(lengths) >= max(1.25 * sorted(lengths)[1], _LEAST_SIDE):
         return "differs in length from the other files, as recordings do"
     if many and most(lambda array: len(array.shape) == 1 and array.shape[0] >= _LEAST_SIDE):
         return "is one vector, as the other files are"
