@@ -20,6 +20,8 @@ from dlio.meters.progress import SILENT, log
 from dlio.phases.discovery import discover
 from dlio.workload import Parameters, load_workload
 
+TOLERANCE = 0.05  # of the bytes that an epoch reads
+
 _CLOSE_ENOUGH = 0.015
 _STEPS = 5
 _TRIAL_BYTES = 1 << 20
@@ -79,8 +81,10 @@ def _with_ratio(keys: Parameters, excess: float) -> Parameters:
 
 def _with_length(keys: Parameters, excess: float) -> Parameters:
     recipe = recipe_of(keys)
-    elements = max(1, round(recipe.record_length_bytes / excess / recipe.dtype.itemsize))
-    return keys | {"record_length_bytes": elements * recipe.dtype.itemsize}
+    least_bytes = _LEAST_COMPRESSED_BYTES * recipe.compress_ratio if recipe.compress_ratio > 1 else 1
+    element_bytes = recipe.dtype.itemsize
+    elements = max(math.ceil(least_bytes / element_bytes), round(recipe.record_length_bytes / excess / element_bytes))
+    return keys | {"record_length_bytes": elements * element_bytes}
 
 
 def _fitted(
@@ -101,12 +105,15 @@ def _fitted(
 def fit(keys: Parameters, target: float) -> tuple[Parameters, float]:
     """Return the keys whose epoch reads nearest to `target` bytes, and those bytes over `target`.
 
-    The ratio of compression is adjusted first, and then the size of a sample that has no shape to keep.
+    The ratio of compression is adjusted first, and then the size of a sample. That keeps its shape if it can.
     """
     recipe = recipe_of(keys)
     excess = epoch_bytes(keys) / target
     if recipe.compression != "none" and recipe.format != "csv":
         keys, excess = _fitted(keys, excess, target, _with_ratio)
-    if not recipe.record_dims and not recipe.parquet_columns:
+    if recipe.record_dims and not recipe.chunk_dims and abs(excess - 1) > TOLERANCE:
+        keys = {name: value for name, value in keys.items() if name != "record_dims"}
+        keys["record_length_bytes"] = recipe.record_length_bytes
+    if not keys.get("record_dims") and not recipe.parquet_columns:
         keys, excess = _fitted(keys, excess, target, _with_length)
     return keys, excess

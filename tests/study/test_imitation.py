@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import dlio
@@ -57,12 +58,22 @@ def write_jsonl(path, draw, rows):
     path.write_bytes(gzip.compress("".join(json.dumps({"text": text}) + "\n" for text in texts).encode()))
 
 
+def write_arrow(path, draw, rows):
+    table = pa.table({"image": [draw.bytes(draw.integers(900, 5000)) for _ in range(rows)], "label": range(rows)})
+    with pa.ipc.new_stream(str(path), table.schema) as stream:
+        stream.write_table(table)
+
+
 def write_csv(path, draw, rows):
     np.savetxt(path, draw.integers(0, 9, (rows, 300)), "%d", ",")
 
 
 def write_npz(path, draw, rows):
     np.savez_compressed(path, x=draw.integers(0, 4, (rows, 32, 32)).astype("f4"), y=np.zeros(rows))
+
+
+def write_masks(path, draw, rows):
+    np.savez_compressed(path, x=(draw.random((rows, 256, 256)) > 0.999).astype("u1"))
 
 
 def write_hdf5(path, draw, rows):
@@ -83,6 +94,8 @@ def write_hdf5(path, draw, rows):
         ("csv", write_csv),
         ("csv.gz", write_csv),
         ("npz", write_npz),
+        ("npz", write_masks),
+        ("arrow", write_arrow),
         ("h5", write_hdf5),
     ],
 )
