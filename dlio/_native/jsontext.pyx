@@ -13,9 +13,7 @@ from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy, memset
 
 from dlio._native.tables cimport AT, LENGTH, OFFSET
-from dlio._native.utf8 cimport (
-    HIGH_BITS, LOW_BITS, REPLACEMENT, character_bytes, check_places, joined_surrogates, put_character,
-)
+from dlio._native.utf8 cimport REPLACEMENT, character_bytes, check_places, joined_surrogates, put_character
 
 cdef extern from "numbers.h" nogil:
     bint number_prepare()
@@ -23,8 +21,8 @@ cdef extern from "numbers.h" nogil:
     const uint8_t* number_quickly(const uint8_t* start, const uint8_t* end, double* out)
     bint number_slowly(const uint8_t* start, const uint8_t* end, double* out)
 
-cdef extern from *:
-    int trailing_zeros "__builtin_ctzll"(uint64_t word) nogil
+cdef extern from "plain_text.h" nogil:
+    const uint8_t* plain_end(const uint8_t* start, const uint8_t* end)
 
 cdef enum:
     DEEPEST = 512
@@ -111,27 +109,12 @@ cdef inline int hex_value(uint8_t byte) noexcept nogil:
     return (byte | 32) - 87 if <uint8_t>((byte | 32) - 97) < 6 else -1
 
 
-cdef inline const uint8_t* past_plain(const uint8_t* at, const uint8_t* end) noexcept nogil:
-    # Pass over printable ASCII other than the quote and the backslash, eight bytes at a time. A byte below another
-    # borrows when that is subtracted, which sets its top bit. Borrows disturb only the bytes after the first such.
-    cdef uint64_t word, special
-    while end - at >= 8:
-        memcpy(&word, at, 8)
-        special = (word ^ 34 * LOW_BITS) - LOW_BITS | (word ^ 92 * LOW_BITS) - LOW_BITS | word - 32 * LOW_BITS | word
-        if special & HIGH_BITS:
-            return at + (trailing_zeros(special & HIGH_BITS) >> 3)
-        at += 8
-    while at < end and 32 <= at[0] < 128 and at[0] != 34 and at[0] != 92:
-        at += 1
-    return at
-
-
 cdef const uint8_t* walk_string(Walk* walk, const uint8_t* at) noexcept nogil:
     cdef const uint8_t* end = walk.end
     cdef int length, _
     at += 1
     while True:
-        at = past_plain(at, end)
+        at = plain_end(at, end)
         if at == end or at[0] < 32:
             return fail(walk, at, UNEXPECTED)
         if at[0] == b'"':
@@ -352,7 +335,9 @@ cdef int64_t put_bytes(Span value, uint8_t* out, int64_t room) noexcept nogil:
             length = put_character(character, take_escape(&value)) - &character[0]
             if length > room - done:
                 return -1
-            memcpy(out + done, character, length)
+            out[done] = character[0]
+            if length > 1:
+                memcpy(out + done, character, length)
         else:
             escape = <const uint8_t*>memchr(value.start, 92, value.end - value.start) if is_string else NULL
             length = (escape if escape else value.end) - value.start

@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from dlio._native.tables cimport AT, LENGTH
 
 cdef extern from *:
-    const uint64_t LOW_BITS "0x0101010101010101ULL"
     const uint64_t HIGH_BITS "0x8080808080808080ULL"
 
 cdef enum:

@@ -93,11 +93,11 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     found = describe_lines(layout, f"JSON Lines; a sample is {'a field' if layout.key else 'a line'}")
-    generating = dict(found.generating)
+    generating = {}
     if layout.key and FieldType.of([layout.detail.field]).delivery != Delivery.BYTES:
         # Generated lines hold text, so it is their length that is imitated, and not the field's type and shape.
         line_bytes = round(layout.stored_bytes / layout.count) - 1
-        generating |= {"record_element_type": "uint8", "record_dims": [], "record_length_bytes": line_bytes}
+        generating = {"record_element_type": "uint8", "record_dims": [], "record_length_bytes": line_bytes}
     return found._replace(key=layout.key, keys=_field_names(source, layout), generating=generating)
 
 

@@ -155,11 +155,11 @@ def test_text_far_down_makes_a_column_text_but_one_word_is_damage():
     assert run("a.csv", reader={"batch_size": 10_000})["train"]["sample_bytes"] == 8 * 300_002
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_with_no_numeric_column_a_sample_is_the_rows_bytes(encoding):
     rows = ["name,city", 'ann,"a\nb"', "bob,zürich"]
     Path("a.csv").write_bytes("\r\n\r\n".join(rows).encode(encoding))
-    expected = [np.frombuffer(row.encode(encoding), np.uint8) for row in rows]
+    expected = [np.frombuffer(row.encode(), np.uint8) for row in rows]
     assert_read("a.csv", expected)
     assert_read("a.csv", expected[1:], csv_header=True)
     assert any("dataset.csv_header=true" in warning for warning in run("a.csv")["warnings"])

@@ -226,6 +226,12 @@ def test_generated_shards_in_zstd():
         assert_samples(load(place), [np.frombuffer(member, np.uint8) for member in members])
 
 
+def test_several_members_must_lie_together():
+    pack_names(["0.jpg", "1.jpg", "0.cls", "1.cls"])
+    with pytest.raises(UsageError, match="do not lie beside each other"):
+        load(dataset={"key": ["jpg", "cls"]})
+
+
 def test_several_members_a_sample():
     pack_names(["0.jpg", "0.cls", "1.jpg", "2.cls", "2.png"])
     sections = {"dataset": {"key": ["jpg;png", "cls"]}, "reader": {"batch_size": 3, "on_error": "skip"}}

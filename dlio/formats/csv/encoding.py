@@ -1,15 +1,17 @@
-"""Asks charset-normalizer for the encoding of a CSV file."""
+"""Asks charset-normalizer for the encoding of a file of text."""
 
 import codecs
+from contextlib import suppress
 from typing import NamedTuple
 
 UTF_8 = "utf_8"
+WINDOWS_1252_NOTE = "Some files are not UTF-8, and are read as Windows-1252. If they are not, save them as UTF-8."
 
 # The encodings that the library may choose from. Given all that it knows, it read short Shift JIS and GBK tables as
 # UTF-16, which turns their numbers into text. A table in UTF-16 has NUL bytes, and a table in any other has none.
 # Latin-1 accepts all bytes, and so serves for the many encodings that agree with ASCII on digits and delimiters.
 _WITH_NUL_BYTES = ["utf_16", "utf_16_le", "utf_16_be"]
-_WITHOUT_NUL_BYTES = [UTF_8, "cp1252", "latin_1"]
+_WITHOUT_NUL_BYTES = ["cp1252", "latin_1"]
 
 
 class DecodedHead(NamedTuple):
@@ -22,8 +24,12 @@ class DecodedHead(NamedTuple):
 
 def detect_encoding(head: bytes, *, whole: bool) -> DecodedHead | None:
     """Decode the first bytes of a file, or return None if they are not text. `whole` says that no bytes follow."""
-    if head.isascii() and 0 not in head:  # the usual case need not wait for the library's import
-        return DecodedHead(UTF_8, 0, head.decode())
+    # The usual case need not wait for the library, which takes 10 ms a file. Valid UTF-8 is hardly ever an accident.
+    if 0 not in head:
+        with suppress(UnicodeDecodeError):
+            start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+            decoder = codecs.getincrementaldecoder(UTF_8)("replace" if start else "strict")
+            return DecodedHead(UTF_8, start, decoder.decode(head[start:], final=whole))
     from charset_normalizer import from_bytes
 
     # The library rejects an encoding in which the bytes end inside a character.
@@ -31,10 +37,10 @@ def detect_encoding(head: bytes, *, whole: bool) -> DecodedHead | None:
     while not whole and end > len(head) // 2 and (end % 2 or not head[end - 2 : end].isascii()):
         end -= 1
     # Its measure of noise is made for prose and would reject many tables, so there is no threshold.
-    candidates = _WITH_NUL_BYTES if 0 in head else _WITHOUT_NUL_BYTES
+    is_wide = 0 in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    candidates = _WITH_NUL_BYTES if is_wide else _WITHOUT_NUL_BYTES
     matches = from_bytes(head[:end], cp_isolation=candidates, threshold=float("inf"), preemptive_behaviour=False)
-    # Valid UTF-8 is hardly ever an accident, though the library ranks Windows-1252 higher for a header like "°C,µm".
-    match = next((match for match in matches if match.encoding == UTF_8), matches.best())
+    match = matches.best()
     if match is None or "\0" in (text := str(match)):
         return None
     # Almost any bytes are valid UTF-16, a damaged ASCII table included, but only a real table comes out mostly ASCII.
@@ -44,3 +50,11 @@ def detect_encoding(head: bytes, *, whole: bool) -> DecodedHead | None:
     if encoding == "utf_16":
         encoding = "utf_16_be" if head.startswith(codecs.BOM_UTF16_BE) else "utf_16_le"
     return DecodedHead(encoding, len("\ufeff".encode(encoding)) if match.bom else 0, text)
+
+
+def is_single_byte(characters: int, strays: int) -> bool:
+    """Return whether a text is not UTF-8, given what `count_utf8` found in all of it.
+
+    A corpus from the web often has a few bytes that are not UTF-8 among many characters that are.
+    """
+    return strays > characters

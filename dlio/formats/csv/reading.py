@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dlio._native import csvtext
+from dlio._native import csvtext, lines
 from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, UsageError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, examples
+from dlio.formats.csv.encoding import UTF_8, WINDOWS_1252_NOTE
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.units import named
@@ -40,6 +41,29 @@ class _RowIndex(Index):
         job.samples[:, AT] = job.pieces[:, AT]
         for rows, text, pieces, width in self._runs(job):
             job.samples[rows, LENGTH] = width * csvtext.row_lengths(text, pieces)
+
+
+class _TranscodedRowIndex(_RowIndex):
+    """The same, where some file is not in UTF-8. The rows are delivered in UTF-8 nonetheless."""
+
+    copies = True
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
+        self._encodings = self.column(lambda layout: layout.detail.row_encoding)
+
+    def decoded_bytes(self) -> float:
+        return lines.MOST_GROWTH * self.stored_bytes()
+
+    def locate(self, samples: Ints) -> Ints:
+        pieces = super().locate(samples)
+        samples[:, LENGTH] = lines.MOST_GROWTH * pieces[:, LENGTH]
+        return pieces
+
+    def decode(self, job: DecodeTask) -> None:
+        rows = job.samples.copy()
+        super().decode(job._replace(samples=rows))
+        lines.copy(*lines.as_utf8(job.raw, rows, self._encodings[rows[:, FILE]]), job.samples, job.out)
 
 
 class _NumberIndex(_RowIndex):
@@ -96,7 +120,11 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
                 is_text |= np.frombuffer(layout.detail.is_text, bool)
     if is_text.all():
         note = "The CSV data has no numeric column, so a sample is its row's bytes."
-        return _RowIndex(paths, file_bytes, _with_note(layouts, note, np.dtype(np.uint8), 0), settings)
+        encodings = {lines.ENCODINGS[layout.detail.row_encoding] for layout in layouts}
+        if "cp1252" in encodings:
+            note += f" {WINDOWS_1252_NOTE}"
+        row_index = _RowIndex if encodings == {UTF_8} else _TranscodedRowIndex
+        return row_index(paths, file_bytes, _with_note(layouts, note, np.dtype(np.uint8), 0), settings)
     names = next(layout for layout in layouts if layout.count).detail.names
     left_out = named([(names and names[i]) or f"column {i + 1}" for i in np.flatnonzero(is_text)])
     note = f"CSV columns of text are left out: {left_out}."

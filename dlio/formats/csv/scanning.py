@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native import csvtext
+from dlio._native import csvtext, lines
 from dlio._native.columns import Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs, zips
 from dlio.formats.base import BLOCK_BYTES, FileLayout
 from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, detect_dialect
+from dlio.formats.csv.encoding import UTF_8, is_single_byte
 from dlio.formats.csv.heading import detect_heading
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.format import Description
@@ -37,6 +38,16 @@ class Table(NamedTuple):
     is_text: bytes = b""  # a flag for each column; empty if no column is text
     names: tuple[str, ...] = ()
     has_heading: bool = False  # whether a title or a header lies above the data
+    row_encoding: int = 0  # of all of the file, as a place in `lines.ENCODINGS`. The dialect's is that of the head.
+
+
+class _Rows(NamedTuple):
+    """What one pass over a file finds."""
+
+    bounds: Ints
+    words_end: int  # the end of the last block that may hold text
+    empty_rows: int
+    encoding: str
 
 
 def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
@@ -51,13 +62,13 @@ def _stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
     return zips.open_member(source, members[0])[0]
 
 
-def _find_rows(data: _Readable, path: str, dialect: Dialect, start: int) -> tuple[Ints, int, int]:
-    """Return the bounds of all rows, the end of the last block that may hold text, and the count of empty rows."""
+def _find_rows(data: _Readable, path: str, dialect: Dialect, start: int) -> _Rows:
     finder = csvtext.RowFinder()
     starts = [np.empty(0, np.int64)]
     at = start
     words_end = 0
     row_start = start
+    utf8_counts = np.zeros(2, np.int64)
     while len(block := data.read_at(at, BLOCK_BYTES)):
         text = dialect.plain(block)
         starts.append(finder.find(text, (at - start) // dialect.width) * dialect.width + start)
@@ -65,6 +76,7 @@ def _find_rows(data: _Readable, path: str, dialect: Dialect, start: int) -> tupl
         at += len(block)
         if text.tobytes().translate(None, NUMERIC_BYTES):
             words_end = at
+            utf8_counts += lines.count_utf8(block)
         if at - row_start > LARGEST_ROW_BYTES:
             raise damaged(
                 path, row_start, f"the row there exceeds {format_bytes(LARGEST_ROW_BYTES)}, or never closes a quote"
@@ -75,7 +87,10 @@ def _find_rows(data: _Readable, path: str, dialect: Dialect, start: int) -> tupl
         raise damaged(path, int(bounds[-2]), "a quote in the row there is never closed", decompressed=decompressed)
     if (at - start) % dialect.width:
         raise damaged(path, at, "it ends inside a UTF-16 character", decompressed=decompressed)
-    return bounds, words_end, finder.empty_rows
+    encoding = dialect.encoding
+    if dialect.width == 1:
+        encoding = "cp1252" if is_single_byte(*utf8_counts.tolist()) else UTF_8
+    return _Rows(bounds, words_end, finder.empty_rows, encoding)
 
 
 def _text_columns(data: _Readable, dialect: Dialect, bounds: Ints, columns: int, trailing: bool) -> bytes:
@@ -121,7 +136,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
 
     head = opened().read_at(0, _HEAD_BYTES).tobytes()
     dialect, start = detect_dialect(source.path, head, len(head) < _HEAD_BYTES, keys)
-    bounds, words_end, empty_rows = _find_rows(opened(), source.path, dialect, start)
+    bounds, words_end, empty_rows, encoding = _find_rows(opened(), source.path, dialect, start)
     if len(bounds) == 1:
         return layout
     fitting = np.searchsorted(bounds, [_HEAD_BYTES, 8 * BLOCK_BYTES])
@@ -143,7 +158,8 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         heading.rows : None if trailing else max(int(np.searchsorted(bounds, words_end)) + 1, len(edges))
     ]
     is_text = b"" if recipe else _text_columns(opened(), dialect, mixed_rows, heading.columns, trailing)
-    layout.detail = Table(dialect, is_text, names if len(names) == heading.columns else (), heading.rows > 0)
+    names = names if len(names) == heading.columns else ()
+    layout.detail = Table(dialect, is_text, names, heading.rows > 0, lines.ENCODINGS.index(encoding))
     if not recipe:
         layout.holds = (plural(heading.columns, "column"), sys.intern(",".join(layout.detail.names)))
     layout.record_bytes = layout.stored_bytes / layout.count

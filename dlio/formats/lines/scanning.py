@@ -11,7 +11,7 @@ from dlio._native.columns import AT, LENGTH, ROW, Bytes, Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import BLOCK_BYTES, FileLayout
-from dlio.formats.csv.encoding import detect_encoding
+from dlio.formats.csv.encoding import WINDOWS_1252_NOTE, detect_encoding, is_single_byte
 from dlio.formats.format import Description
 from dlio.formats.limits import LARGEST_ROW_BYTES
 from dlio.storage.metered_file import MeteredFile
@@ -146,11 +146,10 @@ def scan_lines(
             visit(block)
     layout.place(_joined([*starts, np.array([end])]))
     layout.record_bytes = line_bytes / max(layout.count, 1)
-    # Valid UTF-8 is hardly ever an accident, while a corpus from the web often has a few bytes that are not.
     characters, strays = utf8_counts.tolist()
-    if strays > characters:
+    if is_single_byte(characters, strays):
         encoding = WINDOWS_1252
-        layout.notes = ("Some files are not UTF-8, and are read as Windows-1252. If they are not, save them as UTF-8.",)
+        layout.notes = (WINDOWS_1252_NOTE,)
     elif strays and not numbered:
         layout.notes = ("Some lines have bytes that are not UTF-8, which are delivered as they are.",)
     blanks = _joined(numbers) - np.arange(layout.count if numbered else 0)
@@ -160,11 +159,5 @@ def scan_lines(
 
 
 def describe_lines(layout: FileLayout, words: str) -> Description:
-    """Describe a file, whose imitation is to take as many bytes for each line."""
-    # Sizes are drawn for each file, so any spread would make a few files far larger or smaller than the original.
-    generating = {"record_length_bytes_stdev": 0}
-    stored_bytes = layout.stored_bytes / layout.count - 1
-    if stored_bytes > 1.01 * layout.record_bytes:
-        generating["record_length_bytes"] = round(stored_bytes)
     codec = layout.stream.codec if layout.stream else "none"
-    return Description(f"{words}, in {_ENCODING_TITLES[layout.detail.encoding]}", codec, generating=generating)
+    return Description(f"{words}, in {_ENCODING_TITLES[layout.detail.encoding]}", codec)
