@@ -54,6 +54,7 @@ class GroupReader:
 
     async def read(self, requests: Ints, buffer: Bytes) -> None:
         """Fill `buffer` from `requests`, which ascend in a file."""
+        put_off: list[Callable[[], None]] = []
         for of_file in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
             file = int(of_file[0, FILE])
             starts = of_file[:, OFFSET]
@@ -72,16 +73,29 @@ class GroupReader:
                 stops = np.minimum(ends[inside], high)
                 if wanted := int((stops - begins).sum()):
                     ranges = begins - low, stops - low, places[inside] + begins - starts[inside]
-                    await self._serve(file, number, self._take(file, number, high - low, wanted), ranges, buffer)
+                    group = self._take(file, number, high - low, wanted)
+                    await self._serve(file, number, group, partial(self._copy, file, group, ranges, buffer), put_off)
+        await self._run_all(put_off)
 
-    async def _serve(self, file: int, number: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
-        copy = partial(self._copy, file, group, ranges, buffer)
+    async def _serve(
+        self, file: int, number: int, group: _Group, copy: Callable[[], None], put_off: list[Callable[[], None]]
+    ) -> None:
+        """Copy from a group as it is loaded. Copies from kept groups are `put_off`, to share one hop to a thread."""
         if group.loading is None:
             group.loading = self._range_reader.spawn(self._load(file, number, group, copy))
-            await group.loading
+            # Copies that waited longer would keep alive the groups that have had to make room.
+            await asyncio.gather(group.loading, self._run_all(put_off))
         else:
             await group.loading
-            await self._range_reader.decode(copy)
+            put_off.append(copy)
+
+    async def _run_all(self, copies: list[Callable[[], None]]) -> None:
+        def run() -> None:
+            while copies:
+                copies.pop()()
+
+        if copies:
+            await self._range_reader.decode(run)
 
     def _take(self, file: int, number: int, size: int, wanted: int) -> _Group:
         group = self._kept.pop((file, number), None)
