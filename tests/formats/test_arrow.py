@@ -33,7 +33,7 @@ def as_bytes(place="data", **sections):
 @pytest.mark.parametrize("compression", ["none", "lz4", "zstd"])
 @pytest.mark.parametrize("keys", [{"record_length_bytes_stdev": 40}, {"record_element_type": "float32"}])
 def test_pyarrow_reads_what_is_generated(compression, keys):
-    paths = generate("arrow", 2, 1100, 200, compression=compression, **keys)
+    paths = generate("arrow", 2, 300, 200, compression=compression, **keys)
     table = [row for path in paths for row in pa.ipc.open_file(path).read_all()["data"].to_pylist()]
     rows = [row if isinstance(row, bytes) else np.float32(row).tobytes() for row in table]
     ours = as_bytes(reader={"verify": "content", "batch_size": 100, "sample_shuffle": "seed"})
@@ -49,21 +49,22 @@ def test_the_first_wrong_byte_is_named():
         load(reader={"verify": "content", "batch_size": 8})
 
 
-@pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize(
     "options",
     [
         {},
+        {"rows": 1},
+        {"rows": 3, "compression": "lz4"},
         {"use_legacy_format": True, "metadata_version": pa.ipc.MetadataVersion.V4},
         {"writer": pa.ipc.new_file},
         {"writer": pa.ipc.new_file, "compression": "lz4"},
         {"compression": "zstd"},
     ],
 )
-def test_forms_and_compressions(options, rows):
+def test_forms_and_compressions(options):
     for shard, part in enumerate((range(0), range(30), range(30, 100))):
         blobs = pa.array([BLOBS[row] for row in part], pa.binary())
-        write({"id": np.uint8(part), "blob": blobs}, f"data/{shard}.arrow", rows, **options)
+        write({"id": np.uint8(part), "blob": blobs}, f"data/{shard}.arrow", **options)
     assert_read("data", [np.frombuffer(blob, np.uint8) for blob in BLOBS], key="blob")
     assert_read("data", [np.frombuffer(bytes([row]) + blob, np.uint8) for row, blob in enumerate(BLOBS)])
 

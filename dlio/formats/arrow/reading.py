@@ -14,7 +14,6 @@ from dlio.formats.tables.generated import compare_generated
 from dlio.formats.tables.reading import TableIndex
 from dlio.formats.tables.unifying import unified
 from dlio.workload.loader_settings import LoaderSettings
-from dlio.workload.unused_keys import LOADER_ACCESS
 
 # A row of several columns takes a request for each. Shuffled access pays that if the mean one has this many bytes.
 _SMALLEST_REQUEST_BYTES = 64
@@ -97,8 +96,8 @@ class _ColumnRangesIndex(_RangeIndex):
 
 def _is_scattered(settings: LoaderSettings) -> bool:
     reader = settings.reader
-    access = reader.access or LOADER_ACCESS.get(reader.data_loader or "")
-    return access != "stream" and reader.sample_shuffle != "off"
+    streams = reader.access == "stream" if reader.access else reader.data_loader == "tensorflow"
+    return not streams and reader.sample_shuffle != "off"
 
 
 def index_of(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
