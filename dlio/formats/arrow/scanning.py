@@ -89,4 +89,4 @@ def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Desc
     file = IpcFile(source)
     groups: BatchGroups = layout.detail
     words = f"the {file.form} form, with record batches of {layout.count / groups.batch_count:,.0f} rows on average"
-    return description_of(layout, words, _schema(file).leaves)
+    return description_of(layout, keys, words, _schema(file).leaves)

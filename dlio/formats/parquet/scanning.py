@@ -150,4 +150,4 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
 
 def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     groups: RowGroups = layout.detail
-    return description_of(layout, f"row groups of up to {groups.most_rows:,} rows", _leaves(_footer(source)[1]))
+    return description_of(layout, keys, f"row groups of up to {groups.most_rows:,} rows", _leaves(_footer(source)[1]))

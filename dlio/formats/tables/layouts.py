@@ -120,7 +120,7 @@ def layout_of(
     return layout
 
 
-def description_of(layout: FileLayout, storage: str, stated: list[Leaf]) -> Description:
+def description_of(layout: FileLayout, keys: DatasetKeys, storage: str, stated: list[Leaf]) -> Description:
     """Describe a file whose schema has the leaves `stated`. `storage` says in words how it groups its rows."""
     groups: Groups = layout.detail
     names = tuple(leaf.column for leaf in stated)
@@ -132,4 +132,4 @@ def description_of(layout: FileLayout, storage: str, stated: list[Leaf]) -> Desc
             | {"size": math.prod(leaf.shape or ())}
             for number, leaf in enumerate(groups.leaves)
         ]
-    return Description(words, groups.codec, layout.key, names, generating={"parquet": generating})
+    return Description(words, groups.codec, keys.first_key, names, generating={"parquet": generating})
