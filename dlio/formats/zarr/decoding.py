@@ -78,7 +78,7 @@ def _crc32c(data: Bytes, *, first: bool, verify: bool) -> Bytes:
 
 
 def _filter(codec: Any, limit: int, data: Bytes) -> Any:
-    if len(data) < 4 and codec.codec_id in _CHECKSUMS:
+    if len(data) <= 4 and codec.codec_id in _CHECKSUMS:
         raise ValueError("it is too short for its checksum")
     decoded = codec.decode(data)
     _check_size(memoryview(decoded).nbytes, limit)
