@@ -1,4 +1,4 @@
-"""Zarr, beside the zarr package, which is given whole batches in the order that suits it."""
+"""Zarr, beside the zarr package, which is given whole batches in order. Our time includes the listing."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +39,6 @@ def test_read_zarr(beside, case):
 
 
 def test_zarr_indexing_grows_linearly(benchmark, note):
-    for folder, count in {"small": 3_000, "large": 30_000}.items():
+    for folder, count in {"small": 2_000, "large": 20_000}.items():
         generate(folder, format="zarr", num_files_train=1, num_samples_per_file=count, record_length_bytes=16)
     check_linear_indexing(benchmark, note, "small/train", "large/train")

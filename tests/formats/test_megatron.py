@@ -195,4 +195,4 @@ def test_megatron_reads_what_is_generated():
     dataset = library.IndexedDataset("data/train/img_0_of_1", mmap=False)
     assert dataset.document_indices.tolist() == list(range(10))
     assert_samples({number: dataset[number] for number in range(len(dataset))}, in_order(load()))
-    del dataset  # It keeps its index mapped.
+    type(dataset.index).__getitem__.cache_clear()  # That cache would keep the index mapped.

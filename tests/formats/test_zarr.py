@@ -158,6 +158,15 @@ def test_stores_of_one_array_are_joined_only_if_they_are_alike():
     assert_samples(load(dataset={"key": "masks"}), noise(0, (7, 40)))
 
 
+def test_groups_that_are_splits_are_not_mixed():
+    group = zarr.create_group("data")
+    group.create_array("train/x", data=VALUES)
+    group.create_array("val/x", data=VALUES + 1)
+    for key in (None, "x"):
+        assert "train/x" in refusal(kind=UsageError, key=key)
+    assert_samples(load(dataset={"key": "val/x"}), VALUES + 1)
+
+
 def test_a_group_for_each_picture():
     pictures = [noise(i, (20 + i, 24, 3)) for i in range(3)]
     group = zarr.create_group("data")
