@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -45,9 +46,10 @@ def write(folder, suffix, field, repeats):
         lines.append(value.replace("\n", "") if suffix == ".txt" else line)
     Path(folder).mkdir()
     paths = [f"{folder}/part-{number}{suffix}" for number in range(FILES)]
-    for path in paths:
-        with opened(path, "wt") as file:
-            file.write("\n".join([*lines, ""]) * repeats)
+    with opened(paths[0], "wt") as file:
+        file.write("\n".join([*lines, ""]) * repeats)
+    for path in paths[1:]:
+        shutil.copyfile(paths[0], path)
     return paths, FILES * repeats * DIFFERENT_ROWS
 
 
@@ -84,7 +86,7 @@ def pyarrow_json(paths, key):
 )
 def test_read(beside, case, peer):
     suffix, field, key = CASES[case]
-    paths, samples = write("data", suffix, field, 3 if field == "tokens" else 6)
+    paths, samples = write("data", suffix, field, 25 if field == "text" and suffix in (".jsonl", ".txt") else 8)
     workload = workload_of("data", key)
 
     def ours():

@@ -20,7 +20,8 @@ class FrameDecompressor:
     """Decompresses one frame, which may be a skippable one. Damage raises OSError, as it does in `bz2`."""
 
     def __init__(self) -> None:
-        self._frame = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW_BYTES).decompressobj()
+        context = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW_BYTES)
+        self._frame = context.decompressobj(write_size=_BLOCKS_AT_ONCE * zstandard.BLOCKSIZE_MAX)
         self._input = memoryview(b"")
         self._output = b""
         self._taken = 0  # of `_output`

@@ -233,12 +233,20 @@ def test_a_key_that_no_line_has_lists_the_fields():
         load(dataset={"key": "txt"})
 
 
-@pytest.mark.parametrize("reader", [{"odirect": True}, {"transfer_size": 4096}, {"computation_threads": 2}])
-def test_other_ways_to_read(reader):
+def assert_lists_are_read(reader, **storage):
     values = [list(range(row % 50)) for row in range(300)]
     put_values("a.jsonl", values)
-    found = load(dataset={"key": "v"}, reader=reader | {"batch_size": 16})
+    found = load(dataset={"key": "v"}, reader=reader | {"batch_size": 16}, storage=storage)
     assert_samples(found, [np.array(value, np.int64) for value in values])
+
+
+def test_every_engine_reads_them(engine):
+    assert_lists_are_read({"transfer_size": 4096, "computation_threads": 2}, engine=engine)
+
+
+@pytest.mark.usefixtures("direct_reads")
+def test_direct_reads():
+    assert_lists_are_read({"odirect": True})
 
 
 @pytest.mark.parametrize(("name", "key"), [("a.jsonl", None), ("a.jsonl", "v"), ("a.jsonl.zst", None), ("a.txt", None)])
@@ -249,6 +257,15 @@ def test_an_imitation_reads_as_much(name, key):
     imitation = answer("inspect", "data", *([f"dataset.key={key}"] if key else []), via=this_process)["imitation"]
     dlio.generate(workload("like", dataset=imitation))
     assert run("like")["io"]["bytes_read"] == pytest.approx(run()["io"]["bytes_read"], rel=0.05)
+
+
+@pytest.mark.parametrize("suffix", ["", ".zst"])
+def test_ranks_read_together(running_ranks, suffix):
+    for number in range(2):
+        text = "".join(json.dumps({"v": list(range(row))}) + "\n" for row in range(40))
+        put(f"{number}.jsonl{suffix}", PACKERS.get(suffix, bytes)(text.encode("utf_16" if number else "utf_8")))
+    train = answer("run", "dataset.key=v", "reader.file_access=collective", ranks=2, via=running_ranks)["train"]
+    assert (train["samples"], train["sample_bytes"]) == (80, 2 * 8 * sum(range(40)))
 
 
 def random_value(rng, depth=0):
