@@ -45,7 +45,9 @@ class Manifest:
         return np.broadcast_to(np.array(sizes, np.int64), count)
 
     def text(self) -> str:
-        return json.dumps({"version": VERSION, "recipe": asdict(self.recipe), "file_bytes": self.file_bytes}) + "\n"
+        # A column's `random` came later, and earlier releases refuse a column that has it.
+        recipe = asdict(self.recipe, dict_factory=lambda items: dict(item for item in items if item != ("random", 1)))
+        return json.dumps({"version": VERSION, "recipe": recipe, "file_bytes": self.file_bytes}) + "\n"
 
 
 def parse(text: bytes, path: str) -> Manifest:

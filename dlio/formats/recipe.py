@@ -12,7 +12,7 @@ from dlio._native.content import Content
 from dlio.errors import UsageError
 from dlio.formats.dedup import choose_pattern
 from dlio.formats.limits import MOST_FILES
-from dlio.workload.keys.dataset import IMAGES, WHOLE_FILES, WITHOUT_LEVELS, DatasetKeys
+from dlio.workload.keys.dataset import IMAGES, TABLES, WHOLE_FILES, WITHOUT_LEVELS, DatasetKeys
 from dlio.workload.keys.parquet import expand_columns
 
 SMALLEST_IMAGE_BYTES = 256
@@ -20,11 +20,12 @@ SMALLEST_IMAGE_BYTES = 256
 
 @dataclass(frozen=True)
 class Column:
-    """A column of a generated Parquet file, with `size` values in each row."""
+    """A column of a generated Parquet or Arrow file, with `size` values in each row."""
 
     name: str
     dtype: str
     size: int
+    random: float = 1.0  # the share of its bytes in each group. The rest are zeros.
 
     @property
     def element(self) -> np.dtype[np.generic]:
@@ -93,11 +94,12 @@ class Recipe:
             split=keys.role,
             max_shape=keys.max_shape if name == "hdf5" else (),
             num_dset_per_record=keys.num_dset_per_record if name == "hdf5" else 1,
-            parquet_row_group_size=keys.parquet.row_group_size if name == "parquet" else None,
+            parquet_row_group_size=keys.parquet.row_group_size if name in TABLES else None,
         )
-        if name == "parquet" and keys.parquet.columns:
+        if name in TABLES and keys.parquet.columns:
             columns = tuple(
-                Column(column.name, column.dtype, column.size) for column in expand_columns(keys.parquet.columns)
+                Column(column.name, column.dtype, column.size, column.random)
+                for column in expand_columns(keys.parquet.columns)
             )
             recipe = replace(
                 recipe,

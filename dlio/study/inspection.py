@@ -22,12 +22,12 @@ from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
 from dlio.results.models.io import PassedOver
 from dlio.study.fitting import TOLERANCE, fit, recipe_of
+from dlio.study.table_imitation import imitate_table
 from dlio.workload import Parameters, Workload
 from dlio.workload.keys import completed
-from dlio.workload.keys.dataset import FORMATS, IMAGES
+from dlio.workload.keys.dataset import FORMATS, IMAGES, TABLES
 
 _MOST_PATHS_FOR_FOLDERS = 10**5
-_LABEL_BYTES = 8
 _SAMPLES_SLACK = 0.03
 
 
@@ -202,32 +202,22 @@ def _compression_keys(found: Inspection, index: Index) -> Parameters:
     return keys
 
 
-def _in_two_columns(keys: Parameters) -> Parameters:
-    """Return the keys for rows of the same size in two columns, which Arrow reads by batches and not row by row."""
-    recipe = recipe_of(keys)
-    if recipe.parquet_columns or recipe.record_length_bytes <= _LABEL_BYTES:
-        return keys
-    sizes = {"data": recipe.record_length_bytes - _LABEL_BYTES, "label": _LABEL_BYTES}
-    columns = [{"name": name, "dtype": "binary", "size": size} for name, size in sizes.items()]
-    kept = {name: value for name, value in keys.items() if not name.startswith("record_")}
-    return kept | {"parquet": keys["parquet"] | {"columns": columns}}
-
-
 def _imitation(found: Inspection, description: Description, index: Index) -> Parameters | None:
     """Return the `dataset` keys that generate the like of a dataset, with no name or byte of its own."""
     if found.format not in FORMATS:
         return None
+    counts = {"format": found.format, **_count_keys(index)}
     keys = {
-        "format": found.format,
-        **_count_keys(index),
+        **counts,
         **_sample_keys(found, description, index),
         **_compression_keys(found, index),
         **description.generating,
     }
     try:
-        if found.format == "arrow" and index.stream_compressed and found.compression == "none":
-            keys = _in_two_columns(keys)
-        keys, excess = fit(keys, max(1, index.own_bytes() * index.samples))
+        if found.format in TABLES:
+            keys, excess = imitate_table(index, counts)
+        else:
+            keys, excess = fit(keys, max(1, index.own_bytes() * index.samples))
     except UsageError:  # dlio cannot write such files.
         return None
     if abs(excess - 1) > TOLERANCE:

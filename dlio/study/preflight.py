@@ -9,7 +9,7 @@ from dlio.study.sweep.planning import plan
 from dlio.study.sweep.translators import SweepTranslators
 from dlio.workload.keys.dataset import traits_of
 
-_FORMAT_PACKAGES = {"parquet": "pyarrow", "zarr": "numcodecs"}
+_FORMAT_PACKAGES = {"parquet": "pyarrow", "arrow": "pyarrow", "zarr": "numcodecs"}
 _RUNTIMES = {"pytorch": "torch", "tensorflow": "tensorflow", "onnxruntime": "onnx", "openvino": "openvino"}
 
 

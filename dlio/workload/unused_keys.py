@@ -13,6 +13,7 @@ from dlio.workload.keys import (
     with_defaults,
 )
 from dlio.workload.keys.dataset import SHAPING
+from dlio.workload.keys.reader import LOADER_ACCESS
 from dlio.workload.schema import Workload, declared_keys
 
 _READING = (
@@ -36,7 +37,6 @@ _READING = (
     "storage.mpiio_hints",
 )
 _SLOWING = ("storage.added_latency", "storage.bandwidth_limit")  # These slow a restore too.
-LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed", "native_dali": "stream"}
 
 
 def _restores(workload: Workload) -> bool:

@@ -50,6 +50,10 @@ class BatchGroups(Groups):
     first_words: NDArray[Any]  # of each group, followed by the count of all words
     ranges: RowRanges | None = None
 
+    @property
+    def stored_groups(self) -> int:
+        return self.batch_count
+
     def batches(self, group: int) -> list[StoredBatch]:
         return list(unpacked(self.words[self.first_words[group] : self.first_words[group + 1]]))
 

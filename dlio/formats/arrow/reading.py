@@ -13,6 +13,7 @@ from dlio.formats.recipe import Recipe
 from dlio.formats.tables.generated import compare_generated
 from dlio.formats.tables.reading import TableIndex
 from dlio.formats.tables.unifying import unified
+from dlio.workload.keys.reader import LOADER_ACCESS
 from dlio.workload.loader_settings import LoaderSettings
 
 # A row of several columns takes a request for each. Shuffled access pays that if the mean one has this many bytes.
@@ -96,8 +97,8 @@ class _ColumnRangesIndex(_RangeIndex):
 
 def _is_scattered(settings: LoaderSettings) -> bool:
     reader = settings.reader
-    streams = reader.access == "stream" if reader.access else reader.data_loader == "tensorflow"
-    return not streams and reader.sample_shuffle != "off"
+    access = reader.access or LOADER_ACCESS.get(reader.data_loader or "")
+    return access != "stream" and reader.sample_shuffle != "off"
 
 
 def index_of(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:

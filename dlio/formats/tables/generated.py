@@ -24,6 +24,19 @@ def columns_in(recipe: Recipe, file: int) -> tuple[Column, ...]:
     return recipe.parquet_columns or (Column("data", dtype, recipe.size_in(file) // recipe.dtype.itemsize),)
 
 
+def _keep_random_share(recipe: Recipe, rows: range, values: Bytes, share: float) -> None:
+    """Zero a column's bytes beyond the first `share` of them in each group."""
+    each = group_rows(recipe)
+    width = values.shape[1]
+    for first in range(rows.start - rows.start % each, rows.stop, each):
+        count = min(each, recipe.num_samples_per_file - first)
+        whole_rows, rest = divmod(round(share * count * width), width)
+        row = first + whole_rows - rows.start
+        if whole_rows < count and 0 <= row < len(rows):
+            values[row, rest:] = 0
+        values[max(0, row + 1) : first + count - rows.start] = 0
+
+
 def generated_rows(recipe: Recipe, file: int, rows: range) -> list[Bytes]:
     """Return each column's bytes, in a row for each of `rows`."""
     size = recipe.size_in(file)
@@ -34,6 +47,8 @@ def generated_rows(recipe: Recipe, file: int, rows: range) -> list[Bytes]:
         data[:, start:end] for start, end in pairwise(accumulate((column.row_bytes for column in columns), initial=0))
     ]
     for column, part in zip(columns, parts, strict=True):
+        if column.random < 1:
+            _keep_random_share(recipe, rows, part, column.random)
         if column.dtype == "bool":
             part &= 1
         elif column.dtype == "string":

@@ -55,6 +55,11 @@ class Groups(ABC):
     def most_rows(self) -> int:
         return int(np.diff(self.first_rows).max())
 
+    @property
+    def stored_groups(self) -> int:
+        """The row groups or record batches that the file itself has."""
+        return len(self.first_rows) - 1
+
     def rows_in(self, group: int) -> int:
         return int(self.first_rows[group + 1] - self.first_rows[group])
 

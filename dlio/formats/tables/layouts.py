@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,11 +124,4 @@ def description_of(layout: FileLayout, keys: DatasetKeys, storage: str, stated: 
     groups: Groups = layout.detail
     names = tuple(leaf.column for leaf in stated)
     words = f"{storage}; a sample is a row of {len(groups.leaves)} of the {len(names)} columns"
-    generating: dict[str, Any] = {"row_group_size": groups.most_rows}
-    if len(groups.leaves) > 1 and all(leaf.row_bytes for leaf in groups.leaves):
-        generating["columns"] = [
-            {"name": f"column{number}", "dtype": "binary" if leaf.dtype == np.uint8 else leaf.dtype.name}
-            | {"size": math.prod(leaf.shape or ())}
-            for number, leaf in enumerate(groups.leaves)
-        ]
-    return Description(words, groups.codec, keys.first_key, names, generating={"parquet": generating})
+    return Description(words, groups.codec, keys.first_key, names)

@@ -62,6 +62,7 @@ FORMAT_TRAITS = {
 FORMATS = tuple(FORMAT_TRAITS)
 IMAGES = ("jpeg", "png")
 WHOLE_FILES = (*IMAGES, "files")  # In these formats a file is one sample.
+TABLES = ("parquet", "arrow")  # The `dataset.parquet` keys apply to both.
 INDEXED_BINARY = ("indexed_binary", "mmap_indexed_binary")
 Compression = Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz", "snappy", "lz4", "zstd"]
 WITHOUT_LEVELS = ("none", "lzf", "snappy", "lz4")
@@ -208,8 +209,8 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
         (not traits.holds_arrays, ("dataset.sample_axis",), "this format holds no array"),
         (not traits.has_keys and not isinstance(dataset.key, tuple), ("dataset.key",), "this format names no samples"),
         (dataset.format != "hdf5", ("dataset.num_dset_per_record",), "the format is not HDF5"),
-        (dataset.format != "parquet", parquet, "the format is not Parquet"),
-        (dataset.format == "parquet" and bool(dataset.parquet.columns), lengths, "dataset.parquet.columns is set"),
+        (dataset.format not in TABLES, parquet, "the format is not Parquet or Arrow"),
+        (dataset.format in TABLES and bool(dataset.parquet.columns), lengths, "dataset.parquet.columns is set"),
         (True, ("dataset.parquet.read_mode",), "Parquet is read by row groups"),
         (True, ("dataset.parquet.generation_batch_size",), "a row group is generated at a time"),
         (True, ("dataset.parquet.partition_by",), "generated files are not partitioned"),

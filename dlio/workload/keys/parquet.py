@@ -1,4 +1,4 @@
-"""The `dataset.parquet` keys."""
+"""The `dataset.parquet` keys, which also apply to Arrow."""
 
 from collections import Counter
 from typing import Annotated, Any, Literal
@@ -23,6 +23,7 @@ class Column(Section):
     name: str = Field(min_length=1)
     dtype: Annotated[ColumnType, Word] = "float32"
     size: Count = 1
+    random: float = Field(1.0, ge=0, le=1)
     read: bool = True
     at: tuple[Whole, ...] = ()
 
@@ -61,10 +62,13 @@ class Parquet(Section):
 
     columns: Annotated[tuple[Annotated[Column, BeforeValidator(_named)], ...], AfterValidator(_distinct)] = declare(
         (),
-        "Entries of `{name, dtype, size, read, at}`, or names. Only those with `read: true`, the default, are read. "
+        "Entries of `{name, dtype, size, random, read, at}`, or names. Only those with `read: true`, the default, are "
+        "read. `random`, from 0 to 1, is the share of a generated column that is not zeros. "
         "Unset: all are read, and one is generated.",
     )
-    row_group_size: Count | None = declare(None, "Rows in a generated row group. Unset: 1,024, or what fits 32 MiB.")
+    row_group_size: Count | None = declare(
+        None, "Rows in a generated row group or record batch. Unset: 1,024, or what fits 32 MiB."
+    )
     read_mode: Annotated[Literal["row_group", "default"], Word] = declare("row_group", "Only `row_group` has effect.")
     generation_batch_size: Whole = declare(0, "No effect: a row group is generated at a time.")
     partition_by: str | None = declare(None, "No effect: generated files are not partitioned.")

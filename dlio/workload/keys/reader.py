@@ -16,6 +16,8 @@ from dlio.workload.values import (
     Word,
 )
 
+LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed", "native_dali": "stream"}
+
 
 class ReaderKeys(Section):
     batch_size: Count = declare(1, "Samples a step, for each accelerator.")
