@@ -54,6 +54,15 @@ def _files_wanted(keys: DatasetKeys, found: int, warnings: list[str]) -> int:
     return wanted
 
 
+def _empty_files(index: Index) -> list[int]:
+    """Return the listed files that hold no samples, and no data of another file's either."""
+    indexes = [index, *(field.index for field in index.fields)]
+    linking = [one.layouts for one in indexes if any(layout.linked_files for layout in one.layouts.kinds)]
+    linked = {path for layouts in linking for layout in layouts for path in layout.linked_files}
+    empty = np.flatnonzero(index.counts[: index.listed_files] == 0).tolist()
+    return [file for file in empty if index.paths[file] not in linked]
+
+
 def _check_counts(keys: DatasetKeys, index: Index) -> None:
     stated = keys.num_samples_per_file
     if not index.samples:
@@ -159,7 +168,7 @@ class Discovery:
     def _indexed(self, settings: LoaderSettings) -> tuple[Index, Layouts]:
         if isinstance(self._files, Manifest):
             return self._indexer.generated(self._files, self.files, settings)
-        return self._indexer.listed(self.format, *self._files, settings)
+        return self._indexer.listed(self.format, *self._files, settings, self._settings.dataset.all_keys)
 
     def index(self) -> tuple[Index, Layouts]:
         """Return the index, and the layouts as the format gave them."""
@@ -170,7 +179,7 @@ class Discovery:
         unread = layouts.column("passed_over_bytes")  # It has one number if all files have the same.
         unread_bytes = int(unread[0]) * len(index.paths) if len(unread) == 1 else int(unread.sum())
         self.account = self.account.with_unread(Amount(0, unread_bytes))
-        if not self.recipe and len(empty := np.flatnonzero(index.counts[: index.listed_files] == 0)):
+        if not self.recipe and len(empty := _empty_files(index)):
             example = index.paths[int(empty[0])]
             self.warnings.append(f"No samples are in {plural(len(empty), 'file')}, such as {example}.")
         self.warnings += self.scanner.warnings

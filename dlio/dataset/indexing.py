@@ -29,6 +29,7 @@ class Indexer:
         self._catalog = catalog
         self._scanner = scanner
         self._cluster = cluster
+        self._by_key: dict[str, Layouts] = {}
 
     def _generated_stamps(self, form: Format, paths: Paths, manifest: Manifest) -> Ints:
         """Return stamps that also change when a file's companions or its `index_file` do."""
@@ -68,9 +69,9 @@ class Indexer:
         return form.index(paths, sizes, layouts, settings), layouts
 
     def listed(
-        self, name: str, paths: ListedPaths, stats: FileStats, settings: LoaderSettings
+        self, name: str, paths: ListedPaths, stats: FileStats, settings: LoaderSettings, all_keys: tuple[str, ...]
     ) -> tuple[Index, Layouts]:
-        """Index anyone's files of the format `name`."""
+        """Index anyone's files of the format `name`, for one of `all_keys`."""
         form = format_named(name)
         keys = settings.dataset
         if form.arrange:
@@ -79,11 +80,17 @@ class Indexer:
             self._cluster.first(lambda: refuse_missing_shards(self._backend, shard_list, paths, self._cluster.check))
         listed_files = len(paths)
         self._catalog.expect_listed(paths, stats.sizes, stats.fingerprints, self._cluster)
-        if form.scans_one(keys):
+        if name == "hdf5" and all_keys[1:]:  # Every key's index needs the files that any key links to.
+            for key in all_keys if not self._by_key else ():
+                one = keys.model_copy(update={"key": key})
+                self._by_key[key] = self._scanner.layouts(name, one, paths, stats.sizes, None, stats.stamps.view)
+            layouts = self._by_key[str(keys.first_key)]
+        elif form.scans_one(keys):
             layouts = self._scanner.first_layout(form, keys, paths, stats.sizes, None)
         else:
             layouts = self._scanner.layouts(name, keys, paths, stats.sizes, None, stats.stamps.view)
-        paths, sizes, layouts = with_linked_files(self._catalog, paths, stats, layouts, self._cluster)
+        others = [other for other in self._by_key.values() if other is not layouts]
+        paths, sizes, layouts = with_linked_files(self._catalog, paths, stats, layouts, self._cluster, others)
         index = form.index(paths, sizes, layouts, settings)
         index.listed_files = listed_files
         return index, layouts

@@ -114,9 +114,13 @@ class Scanner:
         parts = merged(cluster, *collected.finish())
         del collected
         release_freed()
+        layouts: Layouts = DeltaEncodedList(parts, cluster)
+        if cache and any(layout.linked_files for layout in layouts.kinds):
+            # A file's stamp does not change with those that it links to, so its layout is never taken from the cache.
+            stamps = np.where([bool(layout.linked_files) for layout in layouts], 0, stamps)
         saves = self._saves and changed
         self.warnings += cluster.first(lambda: cache.save(Cached(parts, stamps)) if cache and saves else [])
-        return DeltaEncodedList(parts, cluster)
+        return layouts
 
     def _from_first_rank(self, parts: DeltaBuffers) -> DeltaBuffers:
         cluster = self._cluster

@@ -1,6 +1,5 @@
 """Fills in the keys that follow from a dataset, and says which of them cannot work with it."""
 
-import glob
 from dataclasses import asdict
 
 from dlio.dataset.manifest import MANIFEST
@@ -9,6 +8,7 @@ from dlio.errors import UsageError
 from dlio.formats import format_named
 from dlio.formats.recipe import Recipe, workload_key
 from dlio.phases.locations import data_backend, store_rules
+from dlio.storage.glob_pattern import is_pattern
 from dlio.storage.options import ReadOptions
 from dlio.units import plural
 from dlio.workload import Workload
@@ -148,7 +148,8 @@ def is_described(workload: Workload) -> bool:
     counted = keys.num_files_train and keys.num_samples_per_file and (keys.record_length_bytes or keys.record_dims)
     if workload.workflow.generate_data or counted:
         return True
-    return not (data_backend(workload).may_exist(keys.data_folder) or glob.has_magic(keys.data_folder))
+    places = (keys.data_folder, f"{keys.data_folder}.bin")  # Megatron names a pair of files by their prefix.
+    return not (any(map(data_backend(workload).may_exist, places)) or is_pattern(keys.data_folder))
 
 
 def with_steps_enough(workload: Workload, ranks: int) -> Workload:

@@ -235,9 +235,11 @@ def size_pipeline(
             window, queue_bytes / batch_bytes, batch, _open_files(settings) * shape.samples_per_chunk
         )
 
+    # Samples of unequal sizes may add up to more than their mean, which would leave a short request at each job's end.
+    spare_samples = 1.5 if shape.even else 1.5 + 4 * math.sqrt(job_samples)
     return Sizing(
         window_batches=window,
-        longest_request=int((job_samples + 1.5) * stored) if job_samples and _reads_in_order(settings) else 0,
+        longest_request=int((job_samples + spare_samples) * stored) if job_samples and _reads_in_order(settings) else 0,
         queue_bytes=queue_bytes,
         queue_batches=None if reader.queue_bytes else _queue_batches(settings, shape, streams, window),
         queue_limits_readers=settings.train.overlap

@@ -1,6 +1,5 @@
 """Times a workload's real step, and gives the workload whose emulated step takes as long."""
 
-import glob
 import os
 import tempfile
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from dlio.meters.progress import Progress
 from dlio.phases.train.real_step import resolve_step
 from dlio.results.models.real_step import Latency, RealStepFigures
 from dlio.runner import Runner
+from dlio.storage.glob_pattern import is_pattern
 from dlio.workload import Parameters, Workload
 from dlio.workload.evaluation import evaluated_epochs
 from dlio.workload.keys import changed, completed, value_of, with_defaults
@@ -54,7 +54,7 @@ class _Timing(NamedTuple):
 
 def _has_files(workload: Workload) -> bool:
     folder = workload.dataset.data_folder
-    found = os.path.isfile(folder) or (os.path.isdir(folder) and os.listdir(folder)) or glob.has_magic(folder)
+    found = os.path.isfile(folder) or (os.path.isdir(folder) and os.listdir(folder)) or is_pattern(folder)
     return bool(found) and workload.reader.data_loader != "synthetic"
 
 

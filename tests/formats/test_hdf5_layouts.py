@@ -229,6 +229,26 @@ def test_a_missing_source_is_named(linked):
             load(dataset={"index_cache": cached})
 
 
+def test_a_changed_source_is_indexed_again(linked):
+    Path("raw/source.h5").unlink()
+    frames = noise(6, 4)
+    save("raw/source.h5", {"data": frames}, compression="gzip")
+    assert_read("data", frames)
+
+
+@pytest.mark.parametrize("place", ["data", "data/master.h5"])
+@pytest.mark.parametrize("keys", [["frames", "label"], ["label", "frames"]])
+def test_a_virtual_key_beside_a_local_one(place, keys):
+    save("data/a.h5", {"data": noise(4, 6)})
+    arrays = {"frames": save_virtual("data/master.h5", (4, 6), [(np.s_[:], "a.h5", None)]), "label": np.arange(4)}
+    save("data/master.h5", {"label": arrays["label"]})
+    with dlio.Loader(workload(place, dataset={"key": keys}, reader={"batch_size": 4})) as loader:
+        (batch,) = loader
+    for key in keys:
+        assert_samples(dict(enumerate(batch.field(key))), arrays[key])
+    assert not [warning for warning in run(place, dataset={"key": keys})["warnings"] if "No samples" in warning]
+
+
 def test_a_source_that_lost_its_data_is_named():
     save("raw/source.h5", {"data": noise(6, 4)})
     Path("data").mkdir()

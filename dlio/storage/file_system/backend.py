@@ -22,6 +22,7 @@ from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.file_system import direct, folders, lock, page_cache
 from dlio.storage.file_system.catalog import FileSystemCatalog
 from dlio.storage.file_system.walking import walk_folder
+from dlio.storage.glob_pattern import is_pattern
 from dlio.storage.lock import Lock
 from dlio.storage.metered_file import FileOpener
 from dlio.storage.options import ReadOptions, WriteOptions
@@ -61,8 +62,8 @@ class FileSystem(Backend):
         if os.path.isabs(place):
             return place
         here = os.getcwd()
-        is_pattern = glob.has_magic(place) and not os.path.exists(place)
-        return os.path.join(glob.escape(here) if is_pattern else here, place)
+        matches = is_pattern(place) and not os.path.exists(place)
+        return os.path.join(glob.escape(here) if matches else here, place)
 
     def normalised(self, path: str) -> str:
         return str(Path(path))
