@@ -31,6 +31,10 @@ class AmbiguousArrayError(UsageError):
         self.choices = choices
 
 
+class DamagedError(DlioError):
+    """A file is truncated or corrupt."""
+
+
 class CheckFailedError(DlioError):
     """All ran, and what was checked does not hold."""
 
@@ -55,7 +59,12 @@ class CorruptDataError(Exception):
 def damaged(path: str, offset: int, reason: str, *, decompressed: bool = False) -> DlioError:
     """Return the error for a truncated or corrupt file."""
     where = f"offset {offset} of its decompressed data" if decompressed else f"offset {offset}"
-    return DlioError(f"{path} is truncated or corrupt at {where}: {reason}. {REMAKE_IT}")
+    return DamagedError(f"{path} is truncated or corrupt at {where}: {reason}. {REMAKE_IT}")
+
+
+def without_remedy(damage: DlioError) -> str:
+    """Return what is wrong with a file, for a list of several."""
+    return str(damage).removesuffix(REMAKE_IT).strip()
 
 
 def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioError:

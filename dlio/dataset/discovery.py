@@ -16,7 +16,7 @@ from dlio.dataset.listing import Wanted, shared_listing
 from dlio.dataset.manifest import MANIFEST, Manifest, read_manifest
 from dlio.dataset.scanning import Scanner
 from dlio.dataset.splits import ALL, TRAIN, VALIDATION, canonical
-from dlio.errors import UsageError
+from dlio.errors import DlioError, UsageError
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Index, Layouts, examples
 from dlio.formats.recipe import Recipe
@@ -56,19 +56,33 @@ def _files_wanted(keys: DatasetKeys, found: int, warnings: list[str]) -> int:
 
 def _empty_files(index: Index) -> list[int]:
     """Return the listed files that hold no samples, and no data of another file's either."""
-    indexes = [index, *(field.index for field in index.fields)]
+    indexes = index.with_fields()
     linking = [one.layouts for one in indexes if any(layout.linked_files for layout in one.layouts.kinds)]
     linked = {path for layouts in linking for layout in layouts for path in layout.linked_files}
     empty = np.flatnonzero(index.counts[: index.listed_files] == 0).tolist()
-    return [file for file in empty if index.paths[file] not in linked]
+    return [file for file in empty if index.paths[file] not in linked and not index.layout(file).damage]
+
+
+def _unread_bytes(index: Index, layouts: Layouts) -> int:
+    """Return the bytes of the files' arrays, columns and members that no key reads."""
+    unread = layouts.column("passed_over_bytes")  # It has one number if all files have the same.
+    by_first_key = int(unread[0]) * len(index.paths) if len(unread) == 1 else int(unread.sum())
+    by_others = (index.own_bytes_of_all_keys() - index.own_bytes()) * index.samples if index.fields else 0
+    return max(0, by_first_key - round(by_others))
 
 
 def _check_counts(keys: DatasetKeys, index: Index) -> None:
     stated = keys.num_samples_per_file
+    counts = index.counts[: index.listed_files]
+    if not index.samples and (skipped := index.skipped_files()):
+        raise DlioError(f"no file of the dataset is sound. {skipped[0]}")
     if not index.samples:
         raise UsageError(f"the files in {keys.data_folder} hold no samples.")
-    if stated and index.count_each != stated and not index.one_a_file:
-        file = int(np.argmax(index.counts != stated))
+    if not stated or index.count_each == stated or index.one_a_file:
+        return
+    for file in np.flatnonzero(counts != stated).tolist():
+        if index.layout(file).damage:
+            continue
         raise UsageError(
             f"dataset.num_samples_per_file (-sf) is {stated}, but {index.paths[file]} holds "
             f"{plural(int(index.counts[file]), 'sample')}. Correct it, or leave it unset."
@@ -172,13 +186,14 @@ class Discovery:
 
     def index(self) -> tuple[Index, Layouts]:
         """Return the index, and the layouts as the format gave them."""
-        index, layouts = with_fields(self._settings, format_named(self.format), self._indexed)
+        index, layouts = with_fields(self._settings, self.format, self._indexed)
         del self._files
         release_freed()
         _check_counts(self._settings.dataset, index)
-        unread = layouts.column("passed_over_bytes")  # It has one number if all files have the same.
-        unread_bytes = int(unread[0]) * len(index.paths) if len(unread) == 1 else int(unread.sum())
-        self.account = self.account.with_unread(Amount(0, unread_bytes))
+        skipped = index.skipped_files()
+        self.account = self.account.with_unread(Amount(len(skipped), _unread_bytes(index, layouts)))
+        if skipped:
+            self.warnings.append(f"Skipped all of {plural(len(skipped), 'damaged file')}. The first: {skipped[0]}")
         if not self.recipe and len(empty := _empty_files(index)):
             example = index.paths[int(empty[0])]
             self.warnings.append(f"No samples are in {plural(len(empty), 'file')}, such as {example}.")

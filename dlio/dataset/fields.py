@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from dlio.errors import UsageError
+from dlio.formats import format_named
 from dlio.formats.base import Field, Index, Layouts
-from dlio.formats.format import Format
 from dlio.units import plural
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import DatasetKeys, traits_of
@@ -15,14 +15,13 @@ from dlio.workload.loader_settings import LoaderSettings
 LABEL = "label"  # In a folder of classes, this key is the number of a file's class.
 
 
-def _stored_keys(keys: DatasetKeys, form: Format) -> tuple[str, ...]:
+def _stored_keys(keys: DatasetKeys, name: str) -> tuple[str, ...]:
     """Return the keys that are read from the files."""
-    name = form.scan.__module__.split(".")[2]
     if traits_of(name).has_keys or not isinstance(keys.key, tuple):
         return keys.all_keys
     if keys.key[0] == LABEL or keys.key[1:] not in ((), (LABEL,)):
         raise UsageError(
-            f"{form.title} files have no keys. In a folder of classes, dataset.key may be a name for the sample and "
+            f"{name} files have no keys. In a folder of classes, dataset.key may be a name for the sample and "
             f"then {LABEL}, as in [image, {LABEL}]."
         )
     return keys.key[:1]
@@ -42,10 +41,11 @@ def _check_counts(first_key: str, first: Index, key: str, other: Index) -> None:
 
 
 def with_fields(
-    settings: LoaderSettings, form: Format, indexed: Callable[[LoaderSettings], tuple[Index, Layouts]]
+    settings: LoaderSettings, name: str, indexed: Callable[[LoaderSettings], tuple[Index, Layouts]]
 ) -> tuple[Index, Layouts]:
-    """Return the index of the first key, which holds those of the others, and its layouts."""
-    keys = _stored_keys(settings.dataset, form)
+    """Return the index of the first key, which holds those of the others, and its layouts. `name` is the format."""
+    keys = _stored_keys(settings.dataset, name)
+    form = format_named(name)
     first, layouts = indexed(completed(settings, {"dataset.key": keys[0]}) if keys else settings)
     for key in keys[1:]:
         values = {"dataset.key": key, "dataset.decode_images": False}

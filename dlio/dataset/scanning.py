@@ -3,6 +3,7 @@
 import threading
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.index_cache import Cached, IndexCache
+from dlio.errors import DamagedError, without_remedy
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Layouts
 from dlio.formats.format import Format
@@ -49,6 +51,11 @@ class _Collected:
     def finish(self) -> tuple[DeltaBuffers, Ints]:
         """Return the layouts, and the file of each."""
         return DeltaBuffers.of(self._packer), np.frombuffer(self._files, np.int64)
+
+
+def _may_be_cached(layout: FileLayout) -> bool:
+    """A file's stamp does not change with the files that it links to, and the next run may not skip damage."""
+    return not layout.linked_files and not layout.damage
 
 
 class Scanner:
@@ -106,8 +113,7 @@ class Scanner:
             return DeltaEncodedList(self._from_first_rank(whole or collected.finish()[0]), cluster)
         missing = from_first_rank(cluster, missing)
         release_freed()
-        form = format_named(name)
-        self._scan(lambda source: form.scan(source, keys, recipe), paths, sizes, missing, collected)
+        self._scan(partial(self._scan_or_skip, format_named(name), keys, recipe), paths, sizes, missing, collected)
         changed = len(missing) > 0
         del missing
         release_freed()
@@ -115,12 +121,19 @@ class Scanner:
         del collected
         release_freed()
         layouts: Layouts = DeltaEncodedList(parts, cluster)
-        if cache and any(layout.linked_files for layout in layouts.kinds):
-            # A file's stamp does not change with those that it links to, so its layout is never taken from the cache.
-            stamps = np.where([bool(layout.linked_files) for layout in layouts], 0, stamps)
+        if cache and not all(map(_may_be_cached, layouts.kinds)):
+            stamps = np.where(list(map(_may_be_cached, layouts)), stamps, 0)
         saves = self._saves and changed
         self.warnings += cluster.first(lambda: cache.save(Cached(parts, stamps)) if cache and saves else [])
         return layouts
+
+    def _scan_or_skip(self, form: Format, keys: DatasetKeys, recipe: Recipe | None, source: MeteredFile) -> FileLayout:
+        try:
+            return form.scan(source, keys, recipe)
+        except DamagedError as error:
+            if self._settings.reader.on_error != "skip":
+                raise
+            return FileLayout(0, damage=without_remedy(error), passed_over_bytes=source.size)
 
     def _from_first_rank(self, parts: DeltaBuffers) -> DeltaBuffers:
         cluster = self._cluster

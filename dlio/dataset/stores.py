@@ -103,6 +103,4 @@ def index_stores(
     layouts = _with_empty_layouts(leading, len(order))
     index = form.index(arranged, sizes, layouts, settings)
     index.listed_files = len(leading)
-    # dataset.num_samples_per_file holds for the arrays, and must not be asked of the files of their chunks.
-    index.one_a_file = all(layout.count == settings.dataset.num_samples_per_file for layout in leading)
     return index, layouts

@@ -50,13 +50,14 @@ class FileLayout:
     notes: tuple[str, ...] = ()  # warnings for the user about this file
     key: str | None = None  # the array, column or member that the samples are in, where the format names them
     linked_files: tuple[str, ...] = ()  # other files that hold this one's data. They follow the listed ones in `paths`.
+    damage: str = ""  # why the file could not be indexed, if `reader.on_error=skip` has passed over all of it
     passed_over_bytes: int = 0  # of the arrays, columns or members that no epoch reads
     detail: Any = None  # whatever else the format's own index needs
 
     @property
-    def traits(self) -> tuple[bool, bool, tuple[str, ...]]:
+    def traits(self) -> tuple[bool, bool, bool, tuple[str, ...]]:
         """Layouts that differ in these are different `kinds` in a list, so a look at the kinds finds every note."""
-        return self.count > 0, bool(self.linked_files), self.notes
+        return self.count > 0, bool(self.linked_files), bool(self.damage), self.notes
 
     def place(self, bounds: Ints) -> None:
         """Set the count and the positions of the samples from their bounds. Evenly spaced bounds become a stride."""
@@ -97,7 +98,8 @@ class DecodeTask(NamedTuple):
     out: Bytes
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True)
+class Field:
     """A further key of each sample."""
 
     name: str
@@ -154,6 +156,17 @@ class Index:
     def read_apart(self) -> list["Index"]:
         """Return the index of every key that makes requests of its own."""
         return [self, *(field.index for field in self.fields if not field.shares_pieces)]
+
+    def own_bytes_of_all_keys(self) -> float:
+        """Return the bytes that the mean sample takes on the storage, with its further keys."""
+        apart = [field.index for field in self.fields if not field.shares_pieces or self.count_each == 1]
+        own = self.own_bytes() + sum(index.own_bytes() for index in apart)
+        return min(own, int(self.file_bytes.sum()) / self.samples) if apart else own
+
+    def skipped_files(self) -> list[str]:
+        """Return what is wrong with each file that could not be indexed."""
+        has_any = any(layout.damage for layout in self.layouts.kinds)
+        return [layout.damage for layout in self.layouts if layout.damage] if has_any else []
 
     def column(self, value: str | Callable[[FileLayout], int], missing: int = 0) -> Ints:
         """Return `layouts.column` with one number for each file. Equal numbers are broadcast, and take no memory."""

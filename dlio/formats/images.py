@@ -6,18 +6,18 @@ from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dlio._native.columns import AT, FILE, LENGTH, SAMPLE, Bytes, Ints, table
+from dlio._native.columns import AT, FILE, LENGTH, Bytes, Ints
 from dlio._native.containers import check_images
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, UsageError, damaged
-from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, first_difference, packed
+from dlio.formats.base import DecodeTask, FileLayout, Layouts, first_difference
+from dlio.formats.files import WholeFileIndex
 from dlio.formats.format import Description, Format
-from dlio.formats.pixels import decode_image, opened, pillow_reason, rgb_of, without_metadata  # noqa: F401
+from dlio.formats.pixels import decode_image, opened, pillow_reason, without_metadata
 from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
@@ -109,11 +109,9 @@ def nearly_square(cells: int, row_overhead: int = 0) -> tuple[int, int]:
     return cells // (width + row_overhead), width
 
 
-class _Index(Index):
-    """The index of images. A sample is a whole file, so one layout can serve files of any sizes."""
+class _Index(WholeFileIndex):
+    """The index of images, which knows the size of each that is to be decoded."""
 
-    one_a_file = True
-    one_range = False
     decodes_images = True
 
     def __init__(
@@ -124,25 +122,15 @@ class _Index(Index):
         layouts: Layouts,
         settings: LoaderSettings,
     ) -> None:
-        if len(layouts) == 1:
-            mean = float(file_bytes.mean())
-            layouts = packed([replace(layouts[0], stride=round(mean), record_bytes=mean)])
         super().__init__(paths, file_bytes, layouts, settings)
         self._writer = writer
         self.copies = settings.dataset.decode_images
         self._decoded_bytes = self.column("decoded_bytes")
 
-    def sample_sizes(self, layout: FileLayout) -> Ints:
-        return self.file_bytes if len(self.layouts) == 1 else super().sample_sizes(layout)
-
     def locate(self, samples: Ints) -> Ints:
-        pieces = table(len(samples))
-        pieces[:, FILE] = samples[:, FILE]
-        pieces[:, SAMPLE] = np.arange(len(samples))
-        pieces[:, LENGTH] = self.file_bytes[samples[:, FILE]]
         if self.copies:
             samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
-        return pieces
+        return super().locate(samples)
 
     def decode(self, job: DecodeTask) -> None:
         check_images(job.raw, job.pieces, self.verify)

@@ -28,7 +28,7 @@ def torch_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) 
 def _tensor_spec(tf: Any, sample_type: SampleType, *, batched: bool, is_first: bool) -> Any:
     """Return what is known in advance of one key's tensors."""
     if sample_type.is_decoded:  # A further key may hold images, or other bytes.
-        return tf.TensorSpec([None] * batched + [None, None, 3] if is_first else None, tf.uint8)
+        return tf.TensorSpec((None,) * batched + (None, None, 3) if is_first else None, tf.uint8)
     layouts = {(layout.dtype, layout.shape) for layout in sample_type.index.layouts if layout.count}
     kinds = {(dtype.newbyteorder("="), 0 if sample_type.shapes_vary else len(shape)) for dtype, shape in layouts}
     if len(kinds) > 1:

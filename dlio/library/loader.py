@@ -73,6 +73,7 @@ class Loader:
                 self, _close, self._epoch, self._pipeline, self._held, self._process, abort=True
             )
         self._cluster = cluster
+        self._skipped_files = 0 if cluster.rank else len(dataset.index.skipped_files())
         self._watchdog = Watchdog(cluster.rank)
         self._watchdog.timeout = workload.storage.stall_timeout
         for warning in dataset.warnings:
@@ -85,7 +86,7 @@ class Loader:
     @property
     def samples_skipped(self) -> int:
         """The damaged samples that `reader.on_error=skip` has passed over so far."""
-        return self._epoch.reading.skipped.count
+        return self._epoch.reading.skipped.count + self._skipped_files
 
     def close(self) -> None:
         """Stop reading, end the threads and close the files. Batches that were taken stay valid."""

@@ -95,7 +95,7 @@ def resolve_buffers(workload: Workload) -> Workload:
 
 def _rereading_row_groups(workload: Workload, rows: int) -> list[str]:
     cost = (
-        f"A row group holds up to {rows:,} samples and is read whole. Once the groups outgrow the room for them, "
+        f"A row group or chunk holds up to {rows:,} samples and is read whole. Once the groups outgrow the room for them, "
         "shuffled indexed access reads each many times. reader.access=stream reads each once."
     )
     return [cost] * (rows > 1)
@@ -106,7 +106,7 @@ def rereading_warnings(workload: Workload, ranks: int, *, stream_compressed: boo
     reader = workload.reader
     dataset = workload.dataset
     scattered = reader.access == "indexed" and reader.sample_shuffle != "off"
-    if dataset.format in TABLES and stream_compressed:
+    if dataset.format in (*TABLES, "zarr") and stream_compressed:
         return _rereading_row_groups(workload, samples_per_chunk) if scattered else []
     if scattered and samples_per_chunk > 1:
         holds = f"A compressed chunk holds {samples_per_chunk} samples"

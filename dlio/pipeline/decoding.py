@@ -37,6 +37,7 @@ class JobDecoder:
         self._index = context.index
         self._pool = context.pool
         self._on_damage = on_damage
+        self._damaged_groups = context.damaged_groups
         self._is_first_key = is_first_key
         self._recipe = context.recipe if context.settings.reader.verify == "content" and is_first_key else None
         self.decodes_images = decodes_after(context.index, context.settings)
@@ -73,8 +74,19 @@ class JobDecoder:
         else:
             self._index.decode(job)
 
+    def _damage_of_groups(self, pieces: Ints) -> DlioError | None:
+        """Return the error of a damaged row group that one of the pieces lies in."""
+        for file, groups in list((self._damaged_groups or {}).items()):
+            offsets = pieces[pieces[:, FILE] == file, OFFSET]
+            for (start, end), error in list(groups.items()):
+                if ((start <= offsets) & (offsets < end)).any():
+                    return error
+        return None
+
     def _damage_in(self, job: DecodeTask) -> DlioError | None:
         """Decode a job. If it is damaged, leave its table as it was, and return the error."""
+        if damage := self._damage_of_groups(job.pieces):
+            return damage
         located = job.samples.copy()
         try:
             self._decode_by_format(job)

@@ -1,7 +1,8 @@
 """What a batch needs to know of its samples, beyond their bytes: their keys, types and shapes."""
 
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ def decodes_after(index: Index, settings: LoaderSettings) -> bool:
     return wanted and not index.decodes_images and holds_bytes(index)
 
 
-class SampleType(NamedTuple):
+@dataclass(frozen=True)
+class SampleType:
     """The type and shape of one key's samples."""
 
     index: Index

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from dlio._native.buffers import Pool
 from dlio.dataset.order import Sampler
+from dlio.errors import DlioError
 from dlio.formats.base import Index
 from dlio.formats.recipe import Recipe
 from dlio.meters.cache_residency import CacheResidency
@@ -36,3 +37,5 @@ class EpochContext:
     residency: CacheResidency
     join: Callable[[RangeReader], "CollectiveReader"] | None  # It is set where ranks read together, in rounds.
     trace: "Trace | None"
+    # For each file, the ranges of its decoded data whose row groups are damaged. None: such damage ends the run.
+    damaged_groups: dict[int, dict[tuple[int, int], DlioError]] | None

@@ -33,7 +33,7 @@ class KeysFetcher:
         self._first = Fetcher(context, range_reader, rounds, JobDecoder(context, on_damage, is_first_key=True), serials)
         self._others: list[tuple[Fetcher, bool]] = []
         for field in context.index.fields:
-            own = replace(context, index=field.index)
+            own = replace(context, index=field.index, damaged_groups=None if context.damaged_groups is None else {})
             decoder = JobDecoder(own, on_damage, is_first_key=False)
             fetcher = Fetcher(own, range_reader.for_another_key(own), None, decoder, serials)
             self._others.append((fetcher, field.shares_pieces))

@@ -179,6 +179,8 @@ class Pipeline:
             residency=residency,
             join=join,
             trace=trace,
+            # A rank that reads for others cannot tell them of damage.
+            damaged_groups={} if settings.reader.on_error == "skip" and not join else None,
         )
         return Epoch(context, produce)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
 from dlio._native.parquet import Rows
-from dlio.errors import DlioError
+from dlio.errors import DamagedError, DlioError
 from dlio.formats.base import GroupedIndex
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class _Group:
     unused_bytes: int  # No request has asked for these yet.
     loading: asyncio.Future[None] | None = None
     rows: Rows | None = None
+    is_damaged: bool = False
 
 
 class GroupReader:
@@ -45,6 +46,7 @@ class GroupReader:
         self._range_reader = range_reader
         self._pool = context.job_pool
         self._block = context.block
+        self._damaged = context.damaged_groups
         self._kept: dict[tuple[int, int], _Group] = {}  # The least recently used comes first.
         self._held_bytes = 0
         self._most_bytes = reader.queue_bytes or _KEPT_BYTES
@@ -117,7 +119,14 @@ class GroupReader:
         raw = self._pool.take(_pad(requests, block) if block else int(requests[:, LENGTH].sum()), block)
 
         def decode() -> None:
-            group.rows = self._index.decode_group(file, number, requests, raw)
+            try:
+                group.rows = self._index.decode_group(file, number, requests, raw)
+            except DamagedError as error:
+                if self._damaged is None:
+                    raise
+                group.is_damaged = True
+                start, end = self._index.group_bounds(file)[number : number + 2].tolist()
+                self._damaged.setdefault(file, {})[start, end] = error
             then()
 
         if len(raw) <= self._job_bytes:
@@ -127,6 +136,8 @@ class GroupReader:
             await self._range_reader.decode(decode)
 
     def _copy(self, file: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
+        if group.is_damaged:
+            return
         assert group.rows
         if group.rows.size != group.size or not group.rows.copy(*ranges, buffer):
             raise DlioError(

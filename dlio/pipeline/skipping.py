@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlio._native.columns import BUFFER, ID, WIDTH, Ints
-from dlio.errors import REMAKE_IT, DlioError
+from dlio.errors import DlioError, without_remedy
 from dlio.meters.skipped import SkippedSamples
 from dlio.pipeline.batch import SampleTable
 
@@ -19,7 +19,7 @@ class Skipper:
 
     def note(self, ids: Ints, error: DlioError) -> None:
         for sample_id in ids.tolist():
-            self._reasons.setdefault(sample_id, str(error).removesuffix(REMAKE_IT).strip())
+            self._reasons.setdefault(sample_id, without_remedy(error))
 
     def without_damaged(self, samples: SampleTable) -> SampleTable:
         if not self._reasons:

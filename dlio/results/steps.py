@@ -72,3 +72,12 @@ def step_figures(epochs: Epochs, *, overlap: bool, counted: bool, drain_seconds:
     first_skipped = [SkippedSample(id=key, reason=skipped[key]) for key in list(skipped)[:MOST_LISTED]]
     train = _steps(epochs, whole).extended(Train, epochs=each, step_histogram=histogram, first_skipped=first_skipped)
     return StepFigures(train, whole)
+
+
+def add_skipped_files(train: Train, reasons: Sequence[str]) -> None:
+    """Count each file that could not be indexed as one sample of each epoch. How many it held is unknown."""
+    for epoch in train.epochs:
+        epoch.samples_skipped += len(reasons)
+        train.samples_skipped += len(reasons)
+    files = [SkippedSample(id=None, reason=reason) for reason in reasons[:MOST_LISTED]]
+    train.first_skipped = [*files, *train.first_skipped][:MOST_LISTED]

@@ -246,7 +246,7 @@ def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspect
         samples=index.samples,
         bytes=int(index.file_bytes.sum()),
         file_bytes=_distribution(index.file_bytes, equal_weights),
-        samples_per_file=_distribution(index.counts, equal_weights),
+        samples_per_file=_distribution(index.counts[: index.listed_files], equal_weights[: index.listed_files]),
         sample_bytes=_sample_sizes(index),
         dtype=str(dtypes.pop()) if len(dtypes) == 1 else None,
         shape=list(shapes.pop()) if len(shapes) == 1 else None,

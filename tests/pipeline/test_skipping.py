@@ -1,7 +1,11 @@
 """`reader.on_error=skip`."""
 
+import os
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dlio
@@ -76,3 +80,30 @@ def test_only_what_is_damaged_is_lost(name, keys, lost, engine):
     left = load(reader=SKIP | {"batch_size": 8}, storage={"engine": engine})
     assert len(whole) - len(left) == lost
     assert_samples(dict(enumerate(left.values())), [whole[number] for number in left])
+
+
+def test_a_file_that_cannot_be_indexed_is_skipped_whole_and_not_remembered():
+    Path("data").mkdir()
+    for number in range(5):
+        np.save(f"data/{number}.npy", np.full((4, 6), number))
+    os.truncate("data/3.npy", 150)
+    os.utime("data/3.npy", (1, 1))
+    keys = {"dataset": {"sample_axis": "file"}, "train": {"epochs": 2}}
+    result = run(reader=SKIP, **keys)
+    assert (result["train"]["samples"], result["train"]["samples_skipped"]) == (8, 2)
+    assert result["dataset"]["passed_over"] == {"files": 1, "bytes": 150}
+    assert "3.npy" in result["train"]["first_skipped"][0]["reason"]
+    with pytest.raises(dlio.DlioError, match=r"3\.npy is truncated"):
+        run(**keys)
+
+
+@pytest.mark.parametrize("access", ["stream", "indexed"])
+def test_a_damaged_row_group_loses_only_its_rows(access):
+    values = np.arange(40) + 0x1122334400
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(pa.table({"value": values}), "table.parquet", row_group_size=10, **options)
+    flip(Path("table.parquet"), Path("table.parquet").read_bytes().index(values[15].tobytes()))
+    left = load("table.parquet", reader=SKIP | {"access": access, "batch_size": 7, "sample_shuffle": "seed"})
+    assert {number: sample.item() for number, sample in left.items()} == {
+        number: values[number] for number in range(40) if not 10 <= number < 20
+    }

@@ -24,7 +24,7 @@ from dlio.pipeline.source import BatchSource
 from dlio.results.io import io_section
 from dlio.results.models.io import DatasetSize, Indexing, Io, PassedOver
 from dlio.results.outages import find_outages
-from dlio.results.steps import StepFigures, step_figures
+from dlio.results.steps import StepFigures, add_skipped_files, step_figures
 from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.keys import completed
@@ -51,6 +51,7 @@ class EpochRunner:
         self.random_seed: int | None = None
         self.own_pipeline: Pipeline | None = None  # None if a framework's loader reads
         self.real_step: RealStep | None = None
+        self._skipped_files: list[str] = []
         self._sample_bytes = 0.0  # that the mean sample takes on the storage
 
     def open(self, found: IndexedDataset, model: "ModelSession | None") -> None:
@@ -82,7 +83,8 @@ class EpochRunner:
         self.indexing = Indexing(
             seconds=found.index_seconds, bytes_read=found.index_bytes_read, retries=found.index_retries
         )
-        self._sample_bytes = index.own_bytes()
+        self._sample_bytes = index.own_bytes_of_all_keys()
+        self._skipped_files = index.skipped_files()
         self.warnings += found.warnings
         log.debug("Indexed %d samples in %s.", index.samples, format_seconds(found.index_seconds or 0))
 
@@ -142,7 +144,8 @@ class EpochRunner:
                 end = Pause(min(profiler.steps, source.steps), "profiler", profiler.close)
                 pauses = heapq.merge([end], pauses, key=lambda pause: pause.step)
             stats = loop.run(source, profiler or self._step, pauses, options, self.epochs)
-        self.index.end_epoch(run.cluster)
+        for index in self.index.with_fields():
+            index.end_epoch(run.cluster)
         if run.cluster.rank == 0:
             run.progress.tell(f"{options.title} took {format_seconds(stats.seconds)}.")
         log.debug("%s: %d samples, %d reads.", options.title, stats.samples, stats.reading.reads.count)
@@ -155,6 +158,7 @@ class EpochRunner:
         epochs = list(zip(*(rank.epochs if split == "train" else rank.evaluations for rank in ranks), strict=False))
         drain = max(rank.checkpointing.drain_seconds or 0 for rank in ranks) if split == "train" else 0
         steps = step_figures(epochs, overlap=workload.train.overlap, counted=counted, drain_seconds=drain)
+        add_skipped_files(steps.train, self._skipped_files)
         file_system = self.size.file_system if self.size else None
         io = io_section(
             epochs,

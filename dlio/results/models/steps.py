@@ -83,7 +83,7 @@ class TrainEpoch(Steps):
 class SkippedSample(Model):
     """A damaged sample."""
 
-    id: int = means("Its number in the dataset.")
+    id: int | None = means("Its number in the dataset, or `null` for a file that could not be indexed.")
     reason: str = means("Its file, the offset, and what is wrong there.")
 
 

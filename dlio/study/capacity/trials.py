@@ -168,7 +168,7 @@ class TrialRunner:
 
     def _bytes_per_sample(self, plan: TrialPlan, io: Io) -> float:
         if not io.bytes_read:  # A framework's loader does not count its reads.
-            return self._dataset.index.own_bytes()
+            return self._dataset.index.own_bytes_of_all_keys()
         return io.bytes_read / (plan.samples_read * plan.workload.train.epochs * self._cluster.size)
 
     def _result(self, plan: TrialPlan, measured: _Measured, trial: Trial, settings: Settings) -> TrialResult:

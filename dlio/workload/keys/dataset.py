@@ -198,9 +198,10 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
     chunked = dataset.enable_chunking or dataset.compression != "none" or bool(dataset.max_shape)
     return [
         (not from_manifest, SHAPING, "it shapes generated files, and these are read as they are"),
-        (dataset.format != "hdf5", chunking, "only HDF5 has chunks"),
+        (dataset.format not in ("hdf5", "zarr"), chunking, "only HDF5 and Zarr have chunks"),
+        (dataset.format != "hdf5", ("dataset.max_shape",), "the format is not HDF5"),
         (bool(dataset.chunk_dims), ("dataset.chunk_size",), "dataset.chunk_dims is set"),
-        (not chunked, ("dataset.chunk_size",), "dataset.enable_chunking is false"),
+        (not chunked and dataset.format != "zarr", ("dataset.chunk_size",), "dataset.enable_chunking is false"),
         (dataset.compression in WITHOUT_LEVELS, ("dataset.compression_level",), "this compression has no levels"),
         (bool(dataset.record_dims), ("dataset.record_length_bytes_stdev",), "dataset.record_dims is set"),
         (dataset.format == "csv", ("dataset.key", "dataset.record_element_type"), "a CSV sample is a row of float64"),
