@@ -55,6 +55,8 @@ cdef object skeleton_of(value, list leaves):
 
 
 cdef bint same(first, second) except -1:
+    if first is second:
+        return True
     if type(first) is not type(second):
         return False
     if type(first) is ndarray:

@@ -95,7 +95,7 @@ def resolve_buffers(workload: Workload) -> Workload:
 
 def _rereading_row_groups(workload: Workload, rows: int) -> list[str]:
     cost = (
-        f"A row group or chunk holds up to {rows:,} samples and is read whole. Once the groups outgrow the room for them, "
+        f"A row group or chunk holds up to {rows:,} samples and is read whole. Once those outgrow the room for them, "
         "shuffled indexed access reads each many times. reader.access=stream reads each once."
     )
     return [cost] * (rows > 1)

@@ -91,7 +91,7 @@ def test_a_tree_of_photographs():
 def test_a_file_is_one_sample_whatever_the_keys_say():
     result = run(workflow={"generate_data": True}, dataset={"format": "png", "num_samples_per_file": 3})
     assert result["train"]["samples"] == 8
-    assert "dataset.num_samples_per_file has no effect: an image file is one sample." in result["warnings"]
+    assert "dataset.num_samples_per_file has no effect: each file is one sample." in result["warnings"]
 
 
 @pytest.mark.parametrize("keys", [{"record_length_bytes": 255}, {"record_dims": [3, 224, 224]}, {"record_dims": [9]}])
