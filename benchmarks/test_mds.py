@@ -3,12 +3,13 @@
 import pytest
 
 from benchmarks.reading import check_linear_indexing, generate, shuffled_epoch, shuffled_in_two_threads
+from tests.oracles import mosaic
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("each", "size", "batch"), [(4000, 4096, 256), (500, 114_660, 64)], ids=["4KiB", "112KiB"])
 def test_read_mds(beside, each, size, batch):
-    streaming = pytest.importorskip("streaming")
+    streaming = mosaic()
     lengths = {"record_length_bytes": size, "record_length_bytes_stdev": size // 4}
     generate("data", format="mds", num_files_train=4, num_samples_per_file=each, **lengths)
     ours = shuffled_epoch("data/train", batch)

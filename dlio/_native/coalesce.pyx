@@ -4,7 +4,7 @@ import numpy as np
 
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport qsort
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, PIECE, WIDTH
 
@@ -82,7 +82,7 @@ def stage(const int64_t[:, ::1] wanted, int64_t[:, ::1] reads, Py_ssize_t first,
 
 
 def move(const uint8_t[::1] source, uint8_t[::1] target, const int64_t[:, ::1] moves):
-    """Copy each (source offset, target offset, length): to pack a send buffer, or to unpack one."""
+    """Copy each (source offset, target offset, length): to pack or unpack a send buffer, or within one buffer."""
     cdef Py_ssize_t i
     for i in range(moves.shape[0]):
         if not (
@@ -92,4 +92,5 @@ def move(const uint8_t[::1] source, uint8_t[::1] target, const int64_t[:, ::1] m
             raise ValueError(f"move {i} does not fit")
     with nogil:
         for i in range(moves.shape[0]):
-            memcpy(&target[moves[i, TARGET]], &source[moves[i, SOURCE]], moves[i, LENGTH])
+            if &target[moves[i, TARGET]] != &source[moves[i, SOURCE]]:
+                memmove(&target[moves[i, TARGET]], &source[moves[i, SOURCE]], moves[i, LENGTH])

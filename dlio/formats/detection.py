@@ -24,6 +24,8 @@ TEXT_KINDS = ("csv", "jsonl", "text", JSON_DOCUMENT)
 _HEAD_BYTES = 4096
 _TEXT_BYTES = 1 << 20  # The most that is examined of a text with long lines.
 _LINES_WANTED = 8
+_ENOUGH_TEXT_BYTES = 32 << 10
+_TWO_LINES = re.compile(rb"[^\n]*+\n[^\n]*+\n")
 _BLOCK_BYTES = 1 << 20  # bzip2 and zstd give nothing before a block is whole.
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _SIGNATURES = {
@@ -71,6 +73,9 @@ def _text_in(head: bytes, *, whole: bool) -> str | None:
 
 
 def _kind_of_text(start: bytes, *, whole: bool) -> str | None:
+    if rest := _TWO_LINES.match(start, _ENOUGH_TEXT_BYTES):
+        start = start[: rest.end()]
+        whole = False
     text = _text_in(start, whole=whole)
     return text and kind_of_text(text, whole=whole)
 

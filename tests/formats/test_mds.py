@@ -25,6 +25,7 @@ from tests.formats.native_reading import (
     noise,
     refusal,
 )
+from tests.oracles import mosaic
 from tests.support import assert_read, assert_samples, flip, generate, load, run, tree, workload
 
 library_warns = pytest.mark.filterwarnings("ignore")
@@ -225,7 +226,7 @@ def test_the_imitation_reads_as_much(kind):
 @library_warns
 @pytest.mark.parametrize("compression", [None, "zstd", "gz", "bz2"])
 def test_what_mosaic_writes_is_read(compression):
-    streaming = pytest.importorskip("streaming")
+    streaming = mosaic()
     columns = {"image": "png", "label": "int", "tokens": "ndarray:uint16", "grid": "ndarray", "text": "str"}
     rows = [
         {
@@ -252,7 +253,7 @@ def test_what_mosaic_writes_is_read(compression):
 @library_warns
 @pytest.mark.parametrize("keys", GENERATED, ids=str)
 def test_mosaic_reads_what_is_generated(keys):
-    streaming = pytest.importorskip("streaming")
+    streaming = mosaic()
     generate("mds", 2, 5, **keys)
     samples = in_order(load())
     dataset = streaming.StreamingDataset(remote="data/train", local="cache", batch_size=1)

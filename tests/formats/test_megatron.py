@@ -21,6 +21,7 @@ from tests.formats.native_reading import (
     noise,
     refusal,
 )
+from tests.oracles import megatron_datasets
 from tests.support import assert_read, assert_samples, flip, generate, load, run, tree
 
 CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float64", 7: "float32", 8: "uint16"}
@@ -174,7 +175,7 @@ def test_the_imitation_reads_as_much():
 @library_warns
 @pytest.mark.parametrize("multimodal", [False, True])
 def test_what_megatron_writes_is_read(multimodal):
-    library = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    library = megatron_datasets()
     import torch
 
     Path("data").mkdir()
@@ -190,7 +191,7 @@ def test_what_megatron_writes_is_read(multimodal):
 
 @library_warns
 def test_megatron_reads_what_is_generated():
-    library = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    library = megatron_datasets()
     generate("megatron", 1, 9, record_length_bytes_stdev=80, record_element_type="uint16")
     dataset = library.IndexedDataset("data/train/img_0_of_1", mmap=False)
     assert dataset.document_indices.tolist() == list(range(10))

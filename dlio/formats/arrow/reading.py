@@ -58,20 +58,20 @@ class _RangeIndex(Index):
 
 
 class _ColumnRangesIndex(_RangeIndex):
-    """A row of several leaves has a range for each, and these are copied end to end."""
-
-    copies = True
+    """A row of several leaves has a range for each, and these are moved end to end."""
 
     def __init__(
         self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings, widths: _Widths
     ) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
+        # Where each range is a request of its own, those of a row follow each other in the buffer, and can stay there.
+        self.copies = not _is_scattered(settings) or bool((self.counts == 1).any())
         self._widths = np.array([width or 0 for width in widths], np.int64)
         self._varying = np.flatnonzero([width is None for width in widths])
         self._first_leaf_bounds = self.column("detail.ranges.bounds", -1)
 
     def decoded_bytes(self) -> float:
-        return self.own_bytes()
+        return self.own_bytes() if self.copies else 0
 
     def locate(self, samples: Ints) -> Ints:
         files = samples[:, FILE, None]
@@ -91,6 +91,8 @@ class _ColumnRangesIndex(_RangeIndex):
 
     def decode(self, job: DecodeTask) -> None:
         lengths = job.pieces[:, LENGTH].reshape(len(job.samples), -1)
+        if not self.copies:
+            job.samples[:, AT] = job.pieces[:: len(self._widths), AT]
         targets = job.samples[:, AT, None] + np.cumsum(lengths, axis=1) - lengths
         move(job.raw, job.out, np.column_stack((job.pieces[:, AT], targets.ravel(), lengths.ravel())))
 
