@@ -13,6 +13,7 @@ from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.account import Account, Role, Roles
+from dlio.dataset.delta import removed_files
 from dlio.dataset.file_names import HUB_SNAPSHOT
 from dlio.dataset.manifest import MANIFEST, MARKER
 from dlio.dataset.recognition import Survey, companions_of, survey_files
@@ -222,6 +223,10 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
     warnings: list[str] = []
     name, roles = _assign_roles(catalog, place, survey, every.sizes, wanted, warnings)
     del survey
+    if name == "parquet":
+        roles[removed_files(catalog, found, np.flatnonzero(roles == Role.DATA))] = Role.LEFTOVER
+        if not (roles == Role.DATA).any():
+            raise UsageError(f"the log of the Delta table in {place.name} holds none of its files.")
     files = np.flatnonzero(roles == Role.DATA)
     refuse_missing(found.paths, files, every.sizes[files])
     if place.is_folder and name != "zarr":

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from dlio.workload.schema import declared_keys
 
@@ -13,6 +14,8 @@ def _values(annotation: Any) -> str:
     origin = get_origin(annotation)
     if origin is Literal:
         return ", ".join(f'"{word}"' if len(word) == 1 else word for word in get_args(annotation))
+    if origin in (Union, UnionType) and len(kinds := [one for one in get_args(annotation) if one is not NoneType]) > 1:
+        return ", ".join(dict.fromkeys(map(_values, kinds)))
     if not origin and annotation not in _KINDS:
         return "text"
     return _KINDS.get(origin or annotation) or _values(get_args(annotation)[0])
