@@ -52,6 +52,17 @@ cdef int64_t jpeg_scan_start(const uint8_t* data, int64_t size) noexcept nogil:
     return size
 
 
+cdef bint is_other_image(const uint8_t* data, int64_t size) noexcept nogil:
+    # Images from the web are often named .jpg, whatever they are.
+    if size < 16:
+        return False
+    if not memcmp(data, b"RIFF", 4):
+        return not memcmp(data + 8, b"WEBP", 4)
+    if not memcmp(data, b"BM", 2):
+        return not memcmp(data + 6, b"\0\0\0\0", 4)
+    return not (memcmp(data, b"GIF8", 4) and memcmp(data, b"II*\0", 4) and memcmp(data, b"MM\0*", 4))
+
+
 cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64_t* at) noexcept nogil:
     cdef int64_t length, end
     at[0] = 0
@@ -62,6 +73,8 @@ cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64
             if data[end] == 0xD9 and data[end - 1] == 0xFF:
                 return SOUND
         return NO_END
+    if is_other_image(data, size):
+        return SOUND
     if size < 8 or memcmp(data, b"\x89PNG\r\n\x1a\n", 8):
         return NO_SIGNATURE
     at[0] = 8

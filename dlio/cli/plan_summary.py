@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dlio.cli.text import columns
+from dlio.cli.text import columns, file_noun
 from dlio.phases.checkpoint.planning import PlannedCheckpoints
 from dlio.planner.models import PlannedEvaluation, PlannedMemory, RunPlan
 from dlio.results.mlperf import reason_of
@@ -52,7 +52,7 @@ def _training_rows(planned: RunPlan) -> Iterator[Row]:
     dataset_keys = planned.workload["dataset"]
     reader_keys = planned.workload["reader"]
 
-    files = plural(dataset.files, f"{dataset_keys['format']} file")
+    files = plural(dataset.files, file_noun(dataset_keys["format"]))
     size = f"{plural(dataset.samples, 'sample')}, {format_bytes(dataset.bytes)}"
     yield "Dataset", f"{files}, {size}, in {dataset_keys['data_folder']}"
     yield "Access", f"{reader_keys['access']}, {reader_keys['file_access']}, on {plural(planned.ranks, 'rank')}"

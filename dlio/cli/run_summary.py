@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from dlio.cli.text import columns
+from dlio.cli.text import columns, file_noun
 from dlio.results.checkpoints import describe_place
 from dlio.results.models.checkpoint import Checkpoints, StepSubset, Transfer
 from dlio.results.models.io import Io
@@ -81,7 +81,7 @@ def _training_rows(result: RunResult, workload: Workload, train: Train, io: Io) 
         rate += f", {format_bytes(io.bytes_per_second or 0)}/s"
         read = f"{format_bytes(io.bytes_read)} in {plural(io.reads or 0, 'request')}"
     if dataset := result.dataset:
-        files = "synthetic" if synthetic else plural(dataset.files, f"{workload.dataset.format} file")
+        files = "synthetic" if synthetic else plural(dataset.files, file_noun(workload.dataset.format))
         yield (
             "Dataset",
             f"{files}, {plural(dataset.samples, 'sample')}, {format_bytes(dataset.bytes)}; {reader.access} access",

@@ -44,7 +44,7 @@ def _files_wanted(keys: DatasetKeys, found: int, warnings: list[str]) -> int:
     key = "dataset.num_files_train (-nf)"
     if keys.role == "valid":
         key = "dataset.num_files_eval"
-        place = f"{place.rstrip('/')}/valid"
+        place = f"the validation split of {place}"
     if wanted > found:
         raise UsageError(
             f"{key} is {wanted}, but {place} holds {plural(found, 'file')}. Correct it, or leave it unset."
@@ -56,7 +56,7 @@ def _files_wanted(keys: DatasetKeys, found: int, warnings: list[str]) -> int:
 
 def _empty_files(index: Index) -> list[int]:
     """Return the listed files that hold no samples, and no data of another file's either."""
-    indexes = index.with_fields()
+    indexes = index.key_indexes()
     linking = [one.layouts for one in indexes if any(layout.linked_files for layout in one.layouts.kinds)]
     linked = {path for layouts in linking for layout in layouts for path in layout.linked_files}
     empty = np.flatnonzero(index.counts[: index.listed_files] == 0).tolist()
@@ -148,6 +148,7 @@ class Discovery:
         self.scanner = Scanner(backend, settings, cluster, progress, saves=saves_index)
         self._indexer = Indexer(backend, catalog, self.scanner, cluster)
         self.warnings: list[str] = []
+        self._class_names: list[str] = []
         if keys.format:
             format_named(keys.format).check_compression(keys.compression)
         manifests = cluster.first(lambda: {split: read_manifest(backend, split) for split in MANIFEST})
@@ -174,6 +175,7 @@ class Discovery:
             self.files = _files_wanted(keys, len(listing.paths), self.warnings)
             stats = FileStats(*(column[: self.files] for column in listing.stats))
             self._files = listing.paths.chosen(slice(self.files)), stats
+            self._class_names = listing.class_names
             self.warnings += listing.warnings
             sizes = listing.stats.sizes
             self.account = listing.account
@@ -187,6 +189,7 @@ class Discovery:
     def index(self) -> tuple[Index, Layouts]:
         """Return the index, and the layouts as the format gave them."""
         index, layouts = with_fields(self._settings, self.format, self._indexed)
+        index.class_names = self._class_names
         del self._files
         release_freed()
         _check_counts(self._settings.dataset, index)

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from dlio.errors import UsageError
+from dlio.errors import DlioError, UsageError
 from dlio.formats import format_named
 from dlio.formats.base import Field, Index, Layouts
 from dlio.units import plural
@@ -32,7 +30,9 @@ def _reads_whole_files(index: Index) -> bool:
 
 
 def _check_counts(first_key: str, first: Index, key: str, other: Index) -> None:
-    for file in np.flatnonzero(first.counts != other.counts)[:1].tolist():
+    unequal = first.counts != other.counts
+    if unequal.any():
+        file = int(unequal.argmax())
         raise UsageError(
             f"the keys of a sample must be equally many, but {first.paths[file]} holds "
             f"{plural(int(first.counts[file]), 'sample')} of {first_key} and {int(other.counts[file]):,} of {key}. "
@@ -52,6 +52,8 @@ def with_fields(
         if form.keys_share_pieces:  # The first key's index has checked these very bytes.
             values["reader.verify"] = "none"
         other, _ = indexed(completed(settings, values))
+        if damage := set(first.skipped_files()) ^ set(other.skipped_files()):
+            raise DlioError(f"{min(damage)} A file cannot be skipped for only some of its keys. Restore or remove it.")
         _check_counts(keys[0], first, key, other)
         shares = form.keys_share_pieces or (_reads_whole_files(first) and _reads_whole_files(other))
         first.fields += (Field(key, other, shares),)

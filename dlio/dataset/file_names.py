@@ -37,7 +37,7 @@ _SIDECAR = re.compile(
 _LABEL_WORD = re.compile(r"(?<![a-z])(y|labels?|targets?)(?![a-z])")
 _SIDECAR_WORD = re.compile(
     r"(?<![a-z])(annotations?|captions?|classes|classnames|transcripts?|trans|meta|metadata|manifest|index|info|stats"
-    r"|vocab|merges|tokenizer|config|submission|requirements|urls)(?![a-z])"
+    r"|vocab|merges|tokenizer|config|submission|requirements|urls|ids|mean|std)(?![a-z])"
 )
 LABEL_FOLDER = re.compile(r"(^|/)(labels?|targets?|annotations?)/", re.IGNORECASE)
 LEFTOVER_FOLDER = re.compile(

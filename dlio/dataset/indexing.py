@@ -11,7 +11,7 @@ from dlio.cluster import Cluster
 from dlio.dataset.linked_files import with_linked_files
 from dlio.dataset.manifest import MANIFEST, Manifest, check_files, paths_of
 from dlio.dataset.scanning import Scanner
-from dlio.dataset.shard_lists import refuse_missing_shards
+from dlio.dataset.shard_lists import check_shard_list
 from dlio.dataset.stores import generated_files, index_stores
 from dlio.formats import format_named
 from dlio.formats.base import Index, Layouts
@@ -77,13 +77,14 @@ class Indexer:
         if form.arrange:
             return self._stores(form, paths, stats, settings)
         if shard_list := form.shard_list:
-            self._cluster.first(lambda: refuse_missing_shards(self._backend, shard_list, paths, self._cluster.check))
+            self._cluster.first(lambda: check_shard_list(self._backend, shard_list, paths, self._cluster.check))
         listed_files = len(paths)
         self._catalog.expect_listed(paths, stats.sizes, stats.fingerprints, self._cluster)
-        if name == "hdf5" and all_keys[1:]:  # Every key's index needs the files that any key links to.
-            for key in all_keys if not self._by_key else ():
-                one = keys.model_copy(update={"key": key})
-                self._by_key[key] = self._scanner.layouts(name, one, paths, stats.sizes, None, stats.stamps.view)
+        if form.links_files and len(all_keys) > 1:  # Every key's index needs the files that any key links to.
+            for key in all_keys:
+                if key not in self._by_key:
+                    one = keys.model_copy(update={"key": key})
+                    self._by_key[key] = self._scanner.layouts(name, one, paths, stats.sizes, None, stats.stamps.view)
             layouts = self._by_key[str(keys.first_key)]
         elif form.scans_one(keys):
             layouts = self._scanner.first_layout(form, keys, paths, stats.sizes, None)

@@ -13,12 +13,13 @@ from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.account import Account, Role, Roles
+from dlio.dataset.classes import class_names
 from dlio.dataset.delta import removed_files
 from dlio.dataset.file_names import HUB_SNAPSHOT
 from dlio.dataset.manifest import MANIFEST, MARKER
 from dlio.dataset.recognition import Survey, companions_of, survey_files
 from dlio.dataset.selection import Choice, Selector, apply_choice
-from dlio.dataset.shards import reading_order, refuse_missing_shard
+from dlio.dataset.shards import check_numbering, reading_order
 from dlio.dataset.splits import ALL, EVALUATED, TRAIN, VALIDATION, Mask, Splits, canonical
 from dlio.errors import UsageError
 from dlio.formats.choosing import LARGE_SHARE
@@ -29,6 +30,8 @@ from dlio.storage.glob_pattern import fixed_folder, is_pattern
 from dlio.units import plural
 from dlio.workload.keys.dataset import WHOLE_FILES
 from dlio.workload.loader_settings import LoaderSettings
+
+_MOST_CLASS_FOLDERS = 50_000  # With more, the classes are numbered only when they are asked for, from the files read.
 
 
 class Wanted(NamedTuple):
@@ -47,6 +50,7 @@ class Listing(NamedTuple):
     stats: FileStats
     warnings: list[str]
     account: Account
+    class_names: list[str]
 
 
 class _Place(NamedTuple):
@@ -111,8 +115,9 @@ def _files_of_split(place: _Place, splits: Splits, wanted: Wanted, warnings: lis
         return None
     if split:
         files = splits.files_of(split)
+        trained = files & splits.files_of(TRAIN)  # A folder such as a language's may have splits of its own.
         if files.any():
-            return files
+            return trained if trained.any() and (files & splits.marked & ~trained).any() else files
         if wanted.evaluates:
             raise UsageError(
                 f"workflow.evaluation reads {os.path.join(place.name, 'valid')}, which is not a folder, and no other "
@@ -133,7 +138,9 @@ def _files_of_split(place: _Place, splits: Splits, wanted: Wanted, warnings: lis
         return None
     if present == [VALIDATION]:
         return ~splits.marked
-    raise UsageError(f"{place.name} marks {seen}, and no train. Set dataset.split to one of them, or to all.")
+    raise UsageError(
+        f"{place.name} marks {seen}, and no train. Set dataset.split to a split, to the name of a folder, or to all."
+    )
 
 
 def _forget_splits_of_labels(selector: Selector, splits: Splits) -> None:
@@ -141,7 +148,9 @@ def _forget_splits_of_labels(selector: Selector, splits: Splits) -> None:
     marked = splits.marked
     if marked.any() and (choice := selector.best(~marked)) and not choice.data.series.is_textual:
         groups = selector.groups(marked)
-        if all(group.series.is_textual for group in groups) and not len(selector.beside(choice.data, groups).doubtful):
+        if all(group.series.is_textual for group in groups) and not len(
+            selector.explain_others(choice.data, groups).doubtful
+        ):
             splits.clear()
 
 
@@ -160,10 +169,18 @@ def _refuse_unmarked(place: _Place, selector: Selector, choice: Choice, unmarked
         )
 
 
+def _class_names(survey: Survey, splits: Splits, data: Ints) -> list[str]:
+    """Return the classes of the training split, or else of the data."""
+    families = survey.families()
+    trained = splits.files_of(TRAIN) & (families == families[data[0]])
+    folders = np.unique(survey.folder_of[trained if trained.any() else data])
+    return class_names(survey.folders.chosen(folders.astype(np.int64))) if len(folders) <= _MOST_CLASS_FOLDERS else []
+
+
 def _assign_roles(
     catalog: Catalog, place: _Place, survey: Survey, sizes: Ints, wanted: Wanted, warnings: list[str]
-) -> tuple[str, Roles]:
-    """Return the format to read, and the role of each file."""
+) -> tuple[str, Roles, list[str]]:
+    """Return the format to read, the role of each file, and the names of any folders of classes."""
     selector = Selector(catalog, place.name, survey, sizes)
     splits = Splits(survey)
     if wanted.format in (None, *WHOLE_FILES):
@@ -174,10 +191,10 @@ def _assign_roles(
     roles = survey.each_file(lambda series: series.name.role or Role.OTHER_SPLIT, np.int8)
     roles[splits.marked & ~among] = Role.OTHER_SPLIT
     apply_choice(choice, roles)
-    unmarked = selector.beside(choice.data, selector.groups(~among & ~splits.marked))
+    unmarked = selector.explain_others(choice.data, selector.groups(~among & ~splits.marked))
     _refuse_unmarked(place, selector, choice, unmarked, wanted)
     apply_choice(unmarked, roles)
-    return name, roles
+    return name, roles, _class_names(survey, splits, choice.data.files)
 
 
 def _once_each(catalog: Catalog, found: FoundFiles, files: Ints) -> Ints:
@@ -221,7 +238,7 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
     every = catalog.stats(found, np.arange(len(found.paths)))
     survey = survey_files(catalog, found, every.sizes, place.root, wanted.format)
     warnings: list[str] = []
-    name, roles = _assign_roles(catalog, place, survey, every.sizes, wanted, warnings)
+    name, roles, classes = _assign_roles(catalog, place, survey, every.sizes, wanted, warnings)
     del survey
     if name == "parquet":
         roles[removed_files(catalog, found, np.flatnonzero(roles == Role.DATA))] = Role.LEFTOVER
@@ -230,7 +247,7 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
     files = np.flatnonzero(roles == Role.DATA)
     refuse_missing(found.paths, files, every.sizes[files])
     if place.is_folder and name != "zarr":
-        refuse_missing_shard(found.paths.chosen(files), only_if_one_series=name in WHOLE_FILES)
+        check_numbering(found.paths.chosen(files), only_if_one_series=name in WHOLE_FILES)
     listed = files[reading_order(found.paths.chosen(files))]
     # Equal chunks of a store, and equal files of a snapshot, may be links to one copy.
     keeps_links = name == "zarr" or HUB_SNAPSHOT.search(place.root or "")
@@ -240,7 +257,8 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
     if len(others):
         unknown = found.paths.chosen(roles == Role.UNKNOWN)
         example = min(unknown if len(unknown) else others)
-        warnings.append(f"Passed over {plural(len(others), 'file')} of no {name} data, such as {example}.")
+        what = "samples" if name == "files" else f"{name} data"
+        warnings.append(f"Passed over {plural(len(others), 'file')} of no {what}, such as {example}.")
     if len(files) < len(listed):
         roles[np.setdiff1d(listed, files)] = Role.LEFTOVER
         links = plural(len(listed) - len(files), "link")
@@ -248,18 +266,20 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
     paths = found.paths.chosen(files)
     if 2 * len(files) <= len(found.paths):  # the other files' names are not worth keeping
         paths = ListedPaths(paths)
-    return Listing(name, paths, stats, warnings, Account.of(roles, every.sizes))
+    return Listing(name, paths, stats, warnings, Account.of(roles, every.sizes), classes)
 
 
 def shared_listing(backend: Backend, catalog: Catalog, wanted: Wanted, cluster: Cluster) -> Listing:
     """List on rank 0, and return that with one copy on each host. Only rank 0 has the stamps."""
     nothing = np.arange(0)
-    listing = Listing("", ListedPaths([]), FileStats(nothing, nothing, nothing), [], Account())
+    listing = Listing("", ListedPaths([]), FileStats(nothing, nothing, nothing), [], Account(), [])
     if cluster.rank == 0:
         listing = list_files(backend, catalog, wanted)
-    name, warnings, account = cluster.first(lambda: (listing.format, listing.warnings, listing.account))
+    name, warnings, account, classes = cluster.first(
+        lambda: (listing.format, listing.warnings, listing.account, listing.class_names)
+    )
     data, starts, sizes, fingerprints = (
         from_first_rank(cluster, values) for values in (listing.paths.data, listing.paths.starts, *listing.stats[:2])
     )
     stats = FileStats(sizes, fingerprints, listing.stats.stamps)
-    return Listing(name, ListedPaths.of(data, starts), stats, warnings, account)
+    return Listing(name, ListedPaths.of(data, starts), stats, warnings, account, classes)

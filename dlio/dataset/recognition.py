@@ -47,7 +47,7 @@ _OFFSETS = ".off.idx"
 _KNOWN_BY_NAME = (*INDEXED_BINARY, *IMAGES, "mds", "zarr", CONTAINER)
 
 
-class Series(NamedTuple):
+class NameGroup(NamedTuple):
     """Files of one suffix, or of names that differ only in their numbers. So a damaged shard stays with its kin."""
 
     name: FileName
@@ -55,7 +55,7 @@ class Series(NamedTuple):
 
     @property
     def family(self) -> str:
-        """Series of one family are read as one dataset."""
+        """Groups of one family are read as one dataset."""
         if self.kind in IMAGES:
             return "image"
         if self.kind in (None, "files", DOCUMENT, CONTAINER):
@@ -77,13 +77,13 @@ class Survey:
     """What is known of each file of a listing before the data is chosen. No array holds Python objects."""
 
     found: FoundFiles
-    series: list[Series]
+    series: list[NameGroup]
     series_of: NDArray[np.int16]  # for each file
     folders: ListedPaths  # below the root, each with a final slash. A Zarr store counts as one folder.
     folder_of: NDArray[np.int32]  # for each file
     stems: Ints  # a hash of each file's `stem_of`
 
-    def each_file(self, trait: Callable[[Series], Any], dtype: type = bool) -> NDArray[Any]:
+    def each_file(self, trait: Callable[[NameGroup], Any], dtype: type = bool) -> NDArray[Any]:
         """Return a trait of each file's series."""
         return np.array([trait(series) for series in self.series], dtype)[self.series_of]
 
@@ -92,7 +92,7 @@ class Survey:
         numbers = {series.family: number for number, series in enumerate(self.series)}
         return self.each_file(lambda series: -1 if series.name.role else numbers[series.family], np.int16)
 
-    def series_at(self, file: int) -> Series:
+    def series_at(self, file: int) -> NameGroup:
         return self.series[int(self.series_of[file])]
 
 
@@ -194,7 +194,7 @@ def _by_names(catalog: Catalog, found: FoundFiles, root: str) -> Survey:
         stems.append(hash(stem_of(name)))
         if len(stems) % 4096 == 0:
             catalog.check()
-    series = [Series(name, name.kind) for name, _ in sorter.numbers]
+    series = [NameGroup(name, name.kind) for name, _ in sorter.numbers]
     return Survey(found, series, np.asarray(series_of), folders.finish(), np.asarray(folder_of), np.asarray(stems))
 
 
@@ -289,7 +289,7 @@ def _alone(catalog: Catalog, found: FoundFiles) -> Survey:
     path = found.paths[0]
     wanted = [path + _OFFSETS, *(companions_of(path, "megatron") if path.endswith(".bin") else ())]
     name = _by_neighbours(path, HashedSet(filter(catalog.exists, wanted))) or parse_name(os.path.basename(path))
-    series = Series(FileName(name.kind, name.suffix), name.kind)
+    series = NameGroup(FileName(name.kind, name.suffix), name.kind)
     return Survey(found, [series], np.zeros(1, np.int16), ListedPaths([""]), np.zeros(1, np.int32), np.arange(1))
 
 

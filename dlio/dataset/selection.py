@@ -14,7 +14,7 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio.dataset.account import Role, Roles
 from dlio.dataset.file_names import CONTAINER, DOCUMENT, stem_of
-from dlio.dataset.recognition import TEXT_FORMATS, Series, Survey
+from dlio.dataset.recognition import TEXT_FORMATS, NameGroup, Survey
 from dlio.dataset.splits import Mask
 from dlio.errors import UsageError
 from dlio.formats.choosing import LARGE_SHARE
@@ -34,7 +34,7 @@ _FRACTION = re.compile(r"\s*-?\d*\.\d+\s*")
 class Group(NamedTuple):
     """The files of one family whose names suggest the same role."""
 
-    series: Series  # of one of them
+    series: NameGroup  # of one of them
     files: Ints
     bytes: int
 
@@ -103,12 +103,12 @@ class Selector:
             few = len(group.files) <= max(count, _FEW_FILES)
             small = group.bytes <= data.bytes or (few and (of_samples or group.bytes <= _DOCUMENTS_BYTES))
             return Role.SIDECAR if small else None
-        if series.is_textual and of_samples and self._lists_files(group, is_data_stem):
+        if series.is_textual and of_samples and _may_be_labels(group, data) and self._lists_files(group, is_data_stem):
             return Role.LABEL
         is_note = series.kind == "text" and group.bytes <= min(_NOTE_BYTES, data.bytes)
         return Role.SIDECAR if is_note and not data.series.is_textual else None
 
-    def beside(self, data: Group, groups: list[Group]) -> Choice:
+    def explain_others(self, data: Group, groups: list[Group]) -> Choice:
         """Return the choice of `data`, with `groups` as the other files."""
         sorted_stems = functools.cache(lambda: np.sort(self._survey.stems[data.files]))
 
@@ -134,7 +134,8 @@ class Selector:
         unexplained_bytes = self.bytes_of(unexplained)
         total = unexplained_bytes + data.bytes
         doubt = unexplained_bytes / total if total else float(len(unexplained) > 0)
-        if has_rival and data.series.is_one_sample and len(data.files) <= _FEW_FILES:  # They may be its plots.
+        # A few images beside a real dataset may be plots of it, so ask.
+        if has_rival and data.series.is_one_sample and len(data.files) <= _FEW_FILES:
             doubt = 1
         return Choice(data, others, unexplained, doubt)
 
@@ -146,7 +147,7 @@ class Selector:
             rest = self._joined(plain)
             labels = [group for group in own if _is_label_of_same_format(group, rest)]
         data = self._joined([group for group in own if not _is_in(group, labels)])
-        choice = self.beside(data, [group for group in groups if not _is_in(group, own)])
+        choice = self.explain_others(data, [group for group in groups if not _is_in(group, own)])
         choice.others.extend((group.files, group.series.name.likely_role or Role.LABEL) for group in labels)
         return choice
 
@@ -170,7 +171,7 @@ class Selector:
 
     def _of_format(self, among: Mask, stated: str, *, drops_labels: bool) -> Choice | None:
         """Return the choice of the files that can be read as the stated format, or None if there are none."""
-        tests: list[Callable[[Series], bool]] = [lambda one: stated in (one.kind, one.name.kind)]
+        tests: list[Callable[[NameGroup], bool]] = [lambda one: stated in (one.kind, one.name.kind)]
         if stated in TEXT_FORMATS:
             tests.append(lambda one: one.kind in TEXT_FORMATS and one.name.kind in (None, "text"))
             tests.append(lambda one: one.is_textual and (stated == "text" or one.name.suffix == ".json"))
@@ -271,11 +272,16 @@ def _rank(choice: Choice) -> tuple[bool, bool, float]:
     return not settled, settled and (bool(series.name.likely_role) or series.kind == DOCUMENT), choice.doubt
 
 
+def _may_be_labels(group: Group, data: Group) -> bool:
+    """Text that outweighs the samples is no label of theirs, but more likely a table that they are plots of."""
+    return group.bytes <= max(data.bytes, _NOTE_BYTES * len(data.files))
+
+
 def _role_by_stem(group: Group, data: Group) -> Role | None:
     """Return the role of those files of a group that share their stem with a data file."""
     kind = group.series.kind
     if data.series.is_one_sample:
-        return Role.LABEL if group.series.is_textual else None
+        return Role.LABEL if group.series.is_textual and (kind == DOCUMENT or _may_be_labels(group, data)) else None
     if kind == DOCUMENT or (kind == "parquet" and data.series.kind == "webdataset" and group.bytes <= data.bytes):
         return Role.SIDECAR
     return Role.LABEL if kind == "text" and 2 * group.bytes <= data.bytes else None

@@ -21,7 +21,7 @@ def _folders(place: str, files: set[str]) -> Iterator[str]:
                 above = os.path.dirname(above)
 
 
-def refuse_missing_shards(backend: Backend, shard_list: ShardList, paths: Paths, check: Callable[[], None]) -> None:
+def check_shard_list(backend: Backend, shard_list: ShardList, paths: Paths, check: Callable[[], None]) -> None:
     """Refuse a folder that lacks a listed shard. One file or a glob is the user's own choice of shards."""
     if not backend.is_folder(backend.place):
         return

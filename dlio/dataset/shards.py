@@ -48,7 +48,7 @@ def _missing_name(path: str, numbers: Ints) -> str:
     return f"{path[: match.start(1)]}{missing:0{width}}{path[match.end(1) :]}"
 
 
-def refuse_missing_shard(paths: ListedPaths, *, only_if_one_series: bool) -> None:
+def check_numbering(paths: ListedPaths, *, only_if_one_series: bool) -> None:
     """Raise if a series lacks a number, both in its own folder and together with its like in other folders."""
     rows = array("q")
     for file, path in enumerate(paths):

@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ _SPELLINGS = {"training": TRAIN, "val": VALIDATION, "valid": VALIDATION, "testin
 _WORDS = (TRAIN, *EVALUATED, "test", *_SPELLINGS)
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?![a-z])")
 _RARE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled", "unsupervised")  # as the whole name of a folder
-_HUGGING_FACE_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # Its first word is a split, whatever that is called.
+_HUGGING_FACE_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # Its first word is a split, or a language or a source.
 _MOST_SPLITS = 100
 _MOST_CLASSES_COUNTED = 1000
 
@@ -41,7 +42,7 @@ def _split_in(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def _split_of_folder(name: str) -> str | None:
+def split_of_folder(name: str) -> str | None:
     return name.lower() if name.lower() in _RARE_SPLITS else _split_in(name)
 
 
@@ -54,7 +55,7 @@ class Splits:
         self._names: list[str] = []
         self._numbers = np.full(len(survey.series_of), UNMARKED, np.int8)
         parts = (enumerate(folder.split("/")) for folder in survey.folders)
-        for depth in sorted({depth for names in parts for depth, name in names if _split_of_folder(name)}):
+        for depth in sorted({depth for names in parts for depth, name in names if split_of_folder(name)}):
             self._mark_folders(depth)
         self._mark_names()
 
@@ -111,7 +112,7 @@ class Splits:
     def _mark_folders(self, depth: int) -> None:
         """Mark the files below the folders of one depth, unless those are classes of which one is called train."""
         survey = self._survey
-        of_folders = np.fromiter((self._number(_split_of_folder(name)) for name in self._names_at(depth)), np.int8)
+        of_folders = np.fromiter((self._number(split_of_folder(name)) for name in self._names_at(depth)), np.int8)
         numbers = np.where(self.marked, UNMARKED, of_folders[survey.folder_of]).astype(np.int8)
         inside = (numbers != UNMARKED) & (self._families >= 0)
         binary = inside & ~survey.each_file(lambda series: series.is_textual)
@@ -146,10 +147,18 @@ class Splits:
             splits = {self._names[number] for number in np.unique(numbers[named])}
             has_pair = TRAIN in splits and (len(splits) > 1 or bool(shards[family]))
             one_sample = survey.series_at(int(named.argmax())).is_one_sample
-            if 2 * named.sum() > members.sum() or (has_pair and not one_sample):
+            names = (paths[file].rpartition("/")[2].lower() for file in map(int, np.flatnonzero(named)))
+            is_held_out = splits == {VALIDATION} and all(map(_WORD.match, names))  # as validation.jsonl is
+            if 2 * named.sum() > members.sum() or ((has_pair or is_held_out) and not one_sample):
                 self._numbers[named] = numbers[named]
                 for file, split in shards[family] if TRAIN in splits else ():
-                    self._numbers[file] = self._number(split)
+                    self._numbers[file] = self._number(split) if split in _RARE_SPLITS else UNMARKED
+
+
+def _are_named_alike(names: set[str]) -> bool:
+    """Return whether folders are named as seg_train and seg_test are, and not as bullet_train and test_tube."""
+    words = [set(re.findall(r"[a-z]+", _WORD.sub(" ", name.lower()))) for name in names]
+    return not all(words) or any(one & other for one, other in combinations(words, 2))
 
 
 def _are_splits(names: set[str], others: int, *, one_sample: bool) -> bool:
@@ -157,10 +166,12 @@ def _are_splits(names: set[str], others: int, *, one_sample: bool) -> bool:
 
     Where one other folder of shards lies beside train/, the run must ask, and it does so if train/ is a split.
     """
-    splits = set(map(_split_of_folder, names))
+    splits = set(map(split_of_folder, names))
     if not splits - set(_RARE_SPLITS):
         return False
     if len(splits) == 1:
         return others == 0 or (others == 1 and not one_sample)
+    if one_sample and not _are_named_alike(names):
+        return False
     plain = {canonical(name) for name in names if name.lower() in _WORDS}
     return len(names) >= others or (TRAIN in plain and len(plain) > 1)

@@ -1,7 +1,7 @@
 """The layout of one file, and the index that finds any sample from the layouts of all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -131,6 +131,7 @@ class Index:
         self.file_bytes = file_bytes
         self.listed_files = len(paths)  # Any later ones are the `linked_files` of these.
         self.layouts = packed(layouts) if isinstance(layouts, list) else layouts
+        self.class_names: Sequence[str] = ()  # the folders of classes in the training split, if it has any
         self.fields: tuple[Field, ...] = ()  # where `dataset.key` is a list, of which this index has the first
         self.verify = settings.reader.verify != "none"
         # In a file that is compressed whole, requests are ranges of the decompressed data.
@@ -149,7 +150,7 @@ class Index:
             self._starts = self.column("start")
             self._strides = self.column("stride")
 
-    def with_fields(self) -> list["Index"]:
+    def key_indexes(self) -> list["Index"]:
         """Return the index of every key."""
         return [self, *(field.index for field in self.fields)]
 

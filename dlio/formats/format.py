@@ -69,6 +69,7 @@ class Format:
     describe: Callable[[MeteredFile, FileLayout, DatasetKeys], Description]
     # Whether the same piece holds every key of a sample, as a record does. It is then read once for all of them.
     keys_share_pieces: bool = field(default=False, kw_only=True)
+    links_files: bool = field(default=False, kw_only=True)  # whether its layouts may have `linked_files`
     companions: tuple[str, ...] = ()  # files that lie beside each data file, named by adding these to its name
     # Gives the path of another file on which a data file's layout depends, where that is not one of the `companions`.
     index_file: Callable[[str], str] | None = field(default=None, kw_only=True)

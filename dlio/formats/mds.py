@@ -152,6 +152,14 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
         layout = layout_of(codecs.Inflated(source, stream) if stream else source, source.path, keys.first_key)
     except CorruptDataError as error:
         raise damaged(source.path, error.offset, error.reason, decompressed=bool(stream)) from None
+    if (
+        keys.decode_images
+        and layout.key
+        and any(one.name == layout.key and one.is_raw_pixels for one in layout.detail.columns)
+    ):
+        raise UsageError(
+            f"{source.path} holds {layout.key} as `pil`, which is raw pixels. Unset dataset.decode_images."
+        )
     layout.stream = stream
     return layout
 

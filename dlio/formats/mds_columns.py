@@ -26,6 +26,7 @@ class Column(NamedTuple):
     size: int | None
     dtype: str | None = "uint8"  # None: each value begins with its type.
     shape: tuple[int, ...] | None = (-1,)  # None: each value has its shape before its data.
+    is_raw_pixels: bool = False
 
 
 def _column(name: Any, encoding: Any, size: Any) -> Column:
@@ -37,7 +38,7 @@ def _column(name: Any, encoding: Any, size: Any) -> Column:
     elif array := _ARRAY.fullmatch(encoding):
         column = Column(name, size, array[1], tuple(map(int, array[2].split(","))) if array[2] else None)
     else:
-        return Column(name, size)
+        return Column(name, size, is_raw_pixels=encoding == "pil")
     if column.dtype not in (None, *ARRAY_TYPES.values()):
         raise ValueError(f"the encoding {encoding} is not known")
     if size != (None if column.shape is None else math.prod(column.shape) * np.dtype(column.dtype).itemsize):

@@ -162,7 +162,8 @@ class _Index(Index):
             with self._lock:
                 np.bitwise_xor.at(self._sums, files, terms)
                 np.add.at(self._seen, files, self._seen.dtype.type(1))
-                terms = self._sums[files] * (self._seen[files] == self.counts[files])
+                of_files = self._sums[files] * (self._seen[files] == self.counts[files])
+            terms = np.where(self.counts[files] == 1, terms, of_files)  # A lone sample's check can be repeated.
         if terms.any():
             raise self._mismatch(int(files[terms != 0][0]))
 
@@ -170,7 +171,7 @@ class _Index(Index):
         if cluster.size > 1 and len(self._sums):
             cluster.reduce(self._sums, "BXOR")
             cluster.reduce(self._seen, "SUM")
-            for file in np.flatnonzero((self._sums != 0) & (self._seen == self.counts)):
+            for file in np.flatnonzero((self._sums != 0) & (self._seen == self.counts) & (self.counts > 1)):
                 raise self._mismatch(int(file))
 
     def _mismatch(self, file: int) -> DlioError:

@@ -12,7 +12,9 @@ from dlio.errors import CorruptDataError
 # Pillow knows more formats, but runs other programs for some, such as Ghostscript for EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
 _SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|GIF8[79]a|II\*\0|MM\0\*|P[56]\s\d|\0\0\0\x0cjP  ", re.DOTALL
+    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0"
+    rb"|GIF8[79]a.{0,6}[\0-\x08]|II\*\0|MM\0\*|P[56]\s\d+\s\d+\s|\0\0\0\x0cjP  ",
+    re.DOTALL,
 )
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")

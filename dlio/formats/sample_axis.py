@@ -21,6 +21,7 @@ _FILES_JUDGED = 256
 _MANY_FILES = 6
 _LEAST_SIDE = 16  # of a picture or a volume
 _MOST_SIDE = 8192
+_FEWEST_POINTS = 256
 _TAKEN_WHOLE = "Each file looks like one picture or volume, and is one sample. dataset.sample_axis=0 would read rows."
 
 
@@ -60,6 +61,14 @@ def _is_plane_or_volume(array: FileArray) -> bool:
     return len(shape) == 2 and _are_sides(shape, 2)
 
 
+def _is_square_with_bands(array: FileArray) -> bool:
+    return len(array.shape) == 3 and array.shape[0] == array.shape[1] >= _LEAST_SIDE
+
+
+def _is_point_cloud(array: FileArray) -> bool:
+    return array.shape[1:] == (3,) and array.dtype.kind == "f" and array.shape[0] >= _FEWEST_POINTS
+
+
 def _lie_in_class_folders(arrays: Sequence[FileArray]) -> bool:
     folders = {os.path.basename(os.path.dirname(array.path)) for array in arrays}
     classes = [name for name in folders if "=" not in name and not SPLIT_NAME.fullmatch(name)]
@@ -76,6 +85,12 @@ def _doubt(arrays: Sequence[FileArray]) -> str | None:
     many = len(arrays) >= _MANY_FILES
     if most(_has_channels_last) or (len(arrays) > 1 and len(set(lengths)) == 1 and most(_has_channels_first)):
         return "looks like a picture or a volume with its channels"
+    if len(arrays) > 1 and most(_is_square_with_bands):
+        return "looks like a square picture with its bands"
+    if len(set(lengths)) == 1 and 2 * len({array.shape for array in arrays}) > len(arrays) > 1:
+        return "differs from the other files in all but its first axis, as spectrograms do"
+    if many and most(_is_point_cloud):
+        return "looks like a point cloud, as the other files do"
     if _lie_in_class_folders(arrays) and most(lambda array: len(array.shape) <= 3 and array.shape[0] <= _MOST_SIDE):
         return "lies in what looks like the folder of a class"
     # Shards agree in all axes but the first, and seldom have as many samples as a sample has rows and columns.

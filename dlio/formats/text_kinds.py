@@ -26,6 +26,7 @@ def _is_table(lines: list[str], delimiter: str | None) -> bool:
     fields = [field.strip() for row in rows for field in row[:_FIELDS_EXAMINED] if field.strip()]
     numbers = sum(len(field) < 100 and bool(_NUMBER.fullmatch(field)) for field in fields)
     enough = 2 * numbers > len(fields) or (delimiter is not None and width > 3 and 3 * numbers >= len(fields))
+    enough |= delimiter == "\t" and width > 8 and 6 * numbers >= len(fields)  # as in Criteo's logs, with many hashes
     return numbers > 0 and enough and 4 * count >= 3 * len(rows)
 
 

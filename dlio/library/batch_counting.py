@@ -89,6 +89,8 @@ def _usual_count(members: Sequence[Any], as_parts: int | None, *, is_whole: bool
     first = members[0]
     if is_whole and isinstance(members, tuple):
         return as_parts if len(members) <= _USUAL_PARTS else None
+    while isinstance(first, list) and first:
+        first = first[0]
     if _is_array(first):  # PyTorch collates the parts of a sample into a list of tensors.
         return None if type(first).__module__.startswith("torch") else len(members)
     return None if is_whole and 1 < len(members) <= _USUAL_PARTS else len(members)
@@ -114,7 +116,9 @@ def _counts(value: Any, *, is_whole: bool) -> _Counts | None:
     if hasattr(value, "num_graphs"):  # a batch of PyTorch Geometric
         return _Counts.exactly(int(value.num_graphs))
     if (parts := _named_parts(value)) is not None:
-        return _of_parts(parts)
+        counts = _of_parts(parts)
+        is_packed = isinstance(value, Mapping) and "position_ids" in value and counts and counts.possible == {1}
+        return None if is_packed else counts  # Hugging Face packs a batch's samples into one row.
     return _of_sequence(value, is_whole=is_whole) if isinstance(value, list | tuple) else None
 
 

@@ -88,6 +88,11 @@ class Loader:
         """The damaged samples that `reader.on_error=skip` has passed over so far."""
         return self._epoch.reading.skipped.count + self._skipped_files
 
+    @property
+    def classes(self) -> list[str]:
+        """In a folder of classes, their names in the order of their labels."""
+        return self._epoch.delivery.classes.names
+
     def close(self) -> None:
         """Stop reading, end the threads and close the files. Batches that were taken stay valid."""
         if self._abort.detach():

@@ -70,7 +70,7 @@ class ShardReader:
 
     def sample_types(self) -> list[SampleType]:
         """Return the type of each key's samples."""
-        delivery = Delivery(self.found.index, self.found.workload.loader_settings)
+        delivery = Delivery.of(self.found.index, self.found.workload.loader_settings)
         labelled = len(self.keys or ()) > len(delivery.types)
         return [*delivery.types, delivery.label_type] if labelled else delivery.types
 

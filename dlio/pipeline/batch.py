@@ -61,7 +61,7 @@ class Batch:
         if name in delivery.names:
             number = delivery.names.index(name)
             table = self._table[:, number * WIDTH : (number + 1) * WIDTH].copy()
-            return Batch(table, self._buffers, delivery.of_one(delivery.types[number]))
+            return Batch(table, self._buffers, delivery.of_one(name, delivery.types[number]))
         if name != LABEL:
             raise delivery.no_such_key(name)
         table = self._table[:, :WIDTH].copy()
@@ -69,7 +69,7 @@ class Batch:
         table[:, AT] = np.arange(len(table)) * labels.itemsize
         table[:, LENGTH] = labels.itemsize
         table[:, BUFFER] = 0
-        return Batch(table, {0: labels.view(np.uint8)}, delivery.of_one(delivery.label_type))
+        return Batch(table, {0: labels.view(np.uint8)}, delivery.of_one(name, delivery.label_type))
 
     def _kinds(self) -> set[tuple[np.dtype[Any], tuple[int, ...]]]:
         """Return the samples' types and shapes."""

@@ -9,9 +9,9 @@ import numpy as np
 from dlio._native.buffers import resize
 from dlio._native.columns import AT, BUFFER, FILE, ID, IMAGE_WIDTH, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints
 from dlio._native.reads import InlineDecoder
-from dlio.errors import CorruptDataError, DlioError, damaged
+from dlio.errors import CorruptDataError, DamagedError, DlioError, damaged
 from dlio.formats.base import DecodeTask
-from dlio.pipeline.delivery import decodes_after
+from dlio.pipeline.delivery import pipeline_decodes_images
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.workload.loader_settings import resized_bytes
 
@@ -40,7 +40,7 @@ class JobDecoder:
         self._damaged_groups = context.damaged_groups
         self._is_first_key = is_first_key
         self._recipe = context.recipe if context.settings.reader.verify == "content" and is_first_key else None
-        self.decodes_images = decodes_after(context.index, context.settings)
+        self.decodes_images = pipeline_decodes_images(context.index, context.settings)
         self.resized_bytes = resized_bytes(context.settings) if is_first_key else 0
         # How many times larger the decoded images were in the latest job. No index knows their sizes.
         self.expansion: float = _ASSUMED_EXPANSION if self.decodes_images and not self.resized_bytes else 0
@@ -92,8 +92,9 @@ class JobDecoder:
             self._decode_by_format(job)
         except CorruptDataError as error:
             damage = self._index.blame(job, error)
-        except DlioError as error:
-            if self._index.count_each != 1:  # A checksum of a whole file does not tell which sample is damaged.
+        except DamagedError as error:
+            # A checksum of a whole file does not tell which of several samples is damaged.
+            if (self._index.counts[job.samples[:, FILE]] != 1).any():
                 raise
             damage = error
         else:

@@ -22,7 +22,7 @@ def holds_bytes(index: Index) -> bool:
     return all(layout.dtype == _BYTE and len(layout.shape) == 1 for layout in index.layouts.kinds if layout.count)
 
 
-def decodes_after(index: Index, settings: LoaderSettings) -> bool:
+def pipeline_decodes_images(index: Index, settings: LoaderSettings) -> bool:
     """Return whether the pipeline decodes images from the bytes that an index delivers."""
     keys = settings.dataset
     wanted = keys.decode_images and traits_of(keys.format).holds_images and settings.reader.data_loader != "synthetic"
@@ -53,34 +53,38 @@ def _uniform(index: Index, settings: LoaderSettings, dtype: np.dtype[Any], shape
     return SampleType(Index(index.paths, index.file_bytes, [layout], settings))
 
 
+@dataclass(eq=False)
 class Delivery:
     """The keys of an epoch's batches. A table has one set of columns for each of `types`, side by side."""
 
-    def __init__(self, index: Index, settings: LoaderSettings, types: list[SampleType] | None = None) -> None:
-        self._index = index
-        self._settings = settings
-        self.types = types or [SampleType(part, decodes_after(part, settings)) for part in index.with_fields()]
-        self.names = (
-            () if types else (settings.dataset.first_key or index.layout(0).key, *(f.name for f in index.fields))
-        )
-        if not types and (resized := Resized.of(settings)):
-            self.types[0] = _uniform(index, settings, resized.dtype, resized.shape)
+    index: Index
+    settings: LoaderSettings
+    names: tuple[str | None, ...]
+    types: list[SampleType]
 
-    def of_one(self, sample_type: SampleType) -> "Delivery":
+    @classmethod
+    def of(cls, index: Index, settings: LoaderSettings) -> "Delivery":
+        names = (settings.dataset.first_key or index.layout(0).key, *(field.name for field in index.fields))
+        types = [SampleType(part, pipeline_decodes_images(part, settings)) for part in index.key_indexes()]
+        if resized := Resized.of(settings):
+            types[0] = _uniform(index, settings, resized.dtype, resized.shape)
+        return cls(index, settings, names, types)
+
+    def of_one(self, name: str, sample_type: SampleType) -> "Delivery":
         """Return the delivery of batches that have only one of these keys."""
-        return Delivery(self._index, self._settings, [sample_type])
+        return Delivery(self.index, self.settings, (name,), [sample_type])
 
     @cached_property
     def classes(self) -> Classes:
         """Raises if the files do not lie in a folder for each class."""
-        classes = classes_of(self._index.paths, self._index.listed_files)
+        classes = classes_of(self.index)
         if classes is None:
             raise self.no_such_key(LABEL)
         return classes
 
     @cached_property
     def label_type(self) -> SampleType:
-        return _uniform(self._index, self._settings, np.dtype(np.int64), ())
+        return _uniform(self.index, self.settings, np.dtype(np.int64), ())
 
     def no_such_key(self, name: str) -> UsageError:
         folders = ", and the files do not lie in a folder for each class" if name == LABEL else ""
@@ -109,5 +113,5 @@ def check_delivery(index: Index, settings: LoaderSettings, *, generated: bool, i
                 "dataset.decode_images is set, but the samples are numbers, and no encoded images. "
                 "Name the images in dataset.key, and first if it is a list."
             )
-    if not traits.has_keys and keys.all_keys[1:] == (LABEL,) and not classes_of(index.paths, index.listed_files):
+    if not traits.has_keys and keys.all_keys[1:] == (LABEL,) and not classes_of(index):
         raise UsageError(f"dataset.key names {LABEL}, but the files do not lie in a folder for each class.")

@@ -41,7 +41,7 @@ class Epoch(BatchSource):
         sampler = context.sampler
         sizing = context.sizing
         self._paths = index.paths
-        self._delivery = Delivery(index, settings)
+        self.delivery = Delivery.of(index, settings)
         self._batch_size = settings.reader.batch_size
         self.samples = sampler.size
         self.batches = -(-sampler.size // self._batch_size)
@@ -52,6 +52,7 @@ class Epoch(BatchSource):
         in_turn = not settings.train.overlap
         self._queue = BoundedQueue[ReadyBatches](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
         self._current = _NOTHING
+        self._spare_samples = 0
         self._position = 0
         self._queued_at = 0.0
         self.prefetched: list[Batch] = []
@@ -93,6 +94,7 @@ class Epoch(BatchSource):
             if context.trace:
                 engine.trace_to(context.trace)
             stages = Stages(context, engine, self._queue, self._stopped, self.reading)
+            self._spare_samples = stages.spare_samples
             stack.push_async_callback(self._close_stages, stages)
             self._set_up.set()
             self._started.wait()
@@ -142,7 +144,8 @@ class Epoch(BatchSource):
 
     @property
     def batches_kept(self) -> int:
-        return -(-(self.samples - self.reading.skipped.count) // self._batch_size)
+        lost = max(0, self.reading.skipped.count - self._spare_samples)
+        return -(-(self.samples - lost) // self._batch_size)
 
     def probe(self) -> Iterator[Call]:
         """For the watchdog: the calls under way. It raises any `failure`."""
@@ -180,7 +183,7 @@ class Epoch(BatchSource):
             self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH::WIDTH].sum())
         (rows, buffers), held_bytes, held_batches = self._current
         size = self._batch_size
-        delivery = self._delivery
+        delivery = self.delivery
         first = self._position
         # The last batch is left out here, because taking it frees the room in the queue.
         if starts := range(first, len(rows) - size, size)[:_PREFETCHED_BATCHES]:

@@ -94,7 +94,7 @@ class Fetcher:
         requests, raw_bytes = to_requests(
             samples, pieces, index.counts, self._file_bytes, self._longest_request_bytes, self._gap_bytes, self._block
         )
-        return self._with_room(samples, order, pieces, requests, raw_bytes)
+        return self._with_output_buffers(samples, order, pieces, requests, raw_bytes)
 
     def plan_within(self, lead: WindowPlan) -> WindowPlan:
         """Plan a window whose bytes the requests of another key bring."""
@@ -102,9 +102,11 @@ class Fetcher:
         pieces = self._index.locate(samples)
         leading = lead.pieces[np.searchsorted(lead.pieces[:, SAMPLE], pieces[:, SAMPLE])]
         pieces[:, AT] = leading[:, AT] + pieces[:, OFFSET] - leading[:, OFFSET]
-        return self._with_room(samples, lead.order, pieces, table(0), 0)
+        return self._with_output_buffers(samples, lead.order, pieces, table(0), 0)
 
-    def _with_room(self, samples: Ints, order: Ints | None, pieces: Ints, requests: Ints, raw_bytes: int) -> WindowPlan:
+    def _with_output_buffers(
+        self, samples: Ints, order: Ints | None, pieces: Ints, requests: Ints, raw_bytes: int
+    ) -> WindowPlan:
         out_bytes = 0
         if self._index.copies:  # Decoded copies lie in the order of delivery, so that a batch of them is one array.
             lengths = _in_window_order(samples[:, LENGTH], order)

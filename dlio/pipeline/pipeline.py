@@ -145,7 +145,7 @@ class Pipeline:
         residency = CacheResidency()
         join = None
         sampler = self._kept_order.sampler if self._kept_order else shard_spec.sampler(index, settings, number)
-        for part in index.with_fields():
+        for part in index.key_indexes():
             part.begin_epoch()
         if self._synthetic:
             produce = partial(

@@ -20,11 +20,11 @@ class ShuffleBuffer:
     Only table rows move. The samples stay in the buffers that they were read into, but for the last few of each.
     """
 
-    def __init__(self, size: int, key: int, pool: Pool, keys: int = 1) -> None:
+    def __init__(self, size: int, seed: int, pool: Pool, key_count: int = 1) -> None:
         self.size = size
-        self._key = key
+        self._seed = seed
         self._pool = pool
-        self._held = np.zeros((size, keys * WIDTH), np.int64)
+        self._held = np.zeros((size, key_count * WIDTH), np.int64)
         self._filled = 0
         self._buffers: dict[int, Bytes] = {}
         self._exchanged = 0
@@ -37,10 +37,10 @@ class ShuffleBuffer:
         self._held[self._filled : self._filled + room] = samples.table[:room]
         self._filled += room
         leaving = samples.table[room:].copy()
-        exchange(self._held, leaving, self._key, self._exchanged)
+        exchange(self._held, leaving, self._seed, self._exchanged)
         self._exchanged += len(leaving)
         if last:
-            rest = self._held[permute(np.arange(self._filled), self._filled, self._key)]
+            rest = self._held[permute(np.arange(self._filled), self._filled, self._seed)]
             buffers = self._buffers
             self._buffers = {}
             return SampleTable(np.concatenate((leaving, rest)), buffers)

@@ -54,7 +54,7 @@ class SizingInputs(NamedTuple):
         # A decoded row group is kept for the windows that follow, so windows need not end where row groups do.
         return cls(
             stored_bytes=stored,
-            decoded_bytes=sum(part.decoded_bytes() for part in index.with_fields()),
+            decoded_bytes=sum(part.decoded_bytes() for part in index.key_indexes()),
             samples_per_file=index.samples / len(index.paths),
             samples=-(-index.samples // ranks),
             samples_per_chunk=1 if index.stream_compressed else index.samples_per_chunk,

@@ -95,9 +95,10 @@ class Stages:
         self._to_read = sampler.size
         if stream and sampler.shuffle_key is not None and sampler.size:
             size = min(reader.shuffle_size, sampler.dealt)
-            self._shuffle = ShuffleBuffer(size, sampler.shuffle_key, pool, len(index.with_fields()))
+            self._shuffle = ShuffleBuffer(size, sampler.shuffle_key, pool, len(index.key_indexes()))
             # An epoch that is cut short still fills the shuffle buffer, as the start of a whole one would.
             self._to_read = min(sampler.size + reader.shuffle_size, sampler.dealt)
+        self.spare_samples = self._to_read - sampler.size  # They take the places of damaged ones.
         self._loading = stats.loading
         if 0 < sampler.size < sampler.dealt:
             stats.useful_share = sampler.size / min(sampler.size + samples_read_ahead(index, settings), sampler.dealt)
@@ -108,7 +109,7 @@ class Stages:
         self._fetcher = KeysFetcher(context, self.range_reader, self.rounds, on_damage)
         # Where the size of a window has no bearing on the requests, it adapts to the storage's speed, and slow
         # storage delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
-        grouped = any(part.stream_compressed or part.samples_per_chunk > 1 for part in index.with_fields())
+        grouped = any(part.stream_compressed or part.samples_per_chunk > 1 for part in index.key_indexes())
         any_size = not join and (index.count_each == 1 or not (stream or grouped))
         self._adapts_windows = any_size and settings.train.overlap
         step_batches = 1 if self._adapts_windows else settings.train.accelerators_per_rank
@@ -168,11 +169,13 @@ class Stages:
             await self._queue.reserve(held_bytes, batches)
             started = time.perf_counter()
             self._loading.begin(started)
-            jobs, finish = self._fetcher.start(plans, ended_files)[:2]
+            fetching = self._fetcher.start(plans, ended_files)
             position += count
-            self._uncollected_jobs += len(jobs)
-            self._windows.put_nowait(_Window(jobs, finish, held_bytes, batches, started, position == size))
-            del jobs, finish  # They would keep the window's buffer for as long as the next one waits.
+            self._uncollected_jobs += len(fetching.jobs)
+            self._windows.put_nowait(
+                _Window(fetching.jobs, fetching.finish, held_bytes, batches, started, position == size)
+            )
+            del fetching  # It would keep the window's buffer for as long as the next one waits.
 
     async def _collect_windows(self, keep: Callable[[SampleTable], None] | None) -> None:
         last = False

@@ -217,9 +217,12 @@ def _imitation(found: Inspection, description: Description, index: Index) -> Par
         if found.format in TABLES:
             keys, excess = imitate_table(index, counts)
         else:
-            keys, excess = fit(keys, max(1, index.own_bytes() * index.samples))
+            keys, excess = fit(keys, max(1, index.own_bytes_of_all_keys() * index.samples))
     except UsageError:  # dlio cannot write such files.
         return None
+    if len(index.read_apart()) > 1:
+        left_out = " and reads only the first" if found.format in TABLES else ""
+        found.warnings.append(f"An imitation has one key{left_out}, so it makes fewer requests than these keys do.")
     if abs(excess - 1) > TOLERANCE:
         found.warnings.append(f"An imitation reads about {excess:.0%} of the bytes that this dataset does.")
     return keys

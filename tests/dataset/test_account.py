@@ -60,7 +60,7 @@ CONTENTS = {
     ".md": PROSE,
     ".csv": b"a,b\n" + b"10,20\n" * 200,
 }
-LIST_OF_IMAGES = b"file,class\n" + b"a.jpg,cat\nb.jpg,dog\n" * 500
+LIST_OF_IMAGES = b"file,class\n" + b"a.jpg,cat\nb.jpg,dog\n" * 100
 
 
 def make(names):

@@ -84,6 +84,11 @@ def test_one_tensor_in_a_list_and_samples_that_were_never_batched():
     assert counted([(np.zeros((3, 8)), "cat")])[0] is None
 
 
+def test_packed_rows_and_collated_nested_lists_are_not_counted():
+    assert counted([{"input_ids": torch.zeros(1, 9), "position_ids": torch.zeros(1, 9)}])[0] is None
+    assert counted([default_collate([{"x": [[1, 2], [3, 4]]}] * 4)])[0] is None
+
+
 def test_ragged_sparse_and_tabular_batches():
     assert counted([tf.ragged.constant([[1, 2], [], [3]])]) == (3, 12)
     assert counted([tf.sparse.eye(8, 1000)]) == (8, None)

@@ -77,12 +77,12 @@ def test_images_of_one_length_and_two_shapes_are_not_stacked():
 
 def test_a_further_key_is_decoded_only_if_it_holds_images():
     Path("data").mkdir()
-    write_tar("data/all", {"jpg": IMAGES[:2], "png": IMAGES[2:4], "cls": [b"7", b"12"]})
+    write_tar("data/all", {"jpg": IMAGES[:2], "png": IMAGES[2:4], "cls": [b"7", b"GIF89a is a format"]})
     keys = workload(dataset={"decode_images": True, "key": ["jpg", "png", "cls"]}, reader={"batch_size": 2})
     with dlio.Loader(keys) as loader:
         batch = next(loader)
     np.testing.assert_array_equal(batch.field("png")[1], pixels(IMAGES[3]), strict=True)
-    assert [label.tobytes() for label in batch.field("cls")] == [b"7", b"12"]
+    assert [label.tobytes() for label in batch.field("cls")] == [b"7", b"GIF89a is a format"]
 
 
 def test_a_damaged_image_is_named_with_its_container():
@@ -138,3 +138,12 @@ def test_a_cut_jpeg_is_found_despite_its_thumbnail():
         Path("cut.jpg").write_bytes(photo[:length])
         with pytest.raises(dlio.DlioError, match=r"cut\.jpg .* has no end"):
             load("cut.jpg")
+
+
+@pytest.mark.parametrize("kind", ["WEBP", "GIF", "BMP", "TIFF"])
+def test_an_image_of_another_kind_that_is_named_jpg(kind):
+    Path("data").mkdir()
+    images = [picture(0), picture(1, kind)]
+    for number, image in enumerate(images):
+        Path(f"data/{number}.jpg").write_bytes(image)
+    assert_read("data", list(map(pixels, images)), decode_images=True)

@@ -161,3 +161,16 @@ def test_a_folder_of_classes_offers_the_label():
         assert sorted(pairs) == [(0, 0), (0, 0), (1, 1), (1, 1), (2, 2), (2, 2)]
     with pytest.raises(dlio.DlioError, match="folder for each class"):
         load("data/cat", dataset={"key": ["image", "label"]})
+
+
+@pytest.mark.parametrize("keys", [{"split": "all"}, {"split": "val"}, {"num_files_train": 2}])
+def test_a_label_does_not_depend_on_which_files_are_read(keys):
+    names = ["1", "10", "2"]
+    for split in ("train2017", "val2017"):
+        for number, name in list(enumerate(names))[0 if split == "train2017" else 2 :]:
+            Path("data", split, name).mkdir(parents=True)
+            Image.new("RGB", (2, 2), (number, 0, 0)).save(f"data/{split}/{name}/0.png")
+    with dlio.Loader(workload(dataset=keys | {"decode_images": True}, reader={"batch_size": 6})) as loader:
+        (batch,) = loader
+    assert batch.field("label").array().tolist() == batch.array()[:, 0, 0, 0].tolist()
+    assert loader.classes == names

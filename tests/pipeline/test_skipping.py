@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlio
+from dlio.workload.keys.dataset import FORMATS, IMAGES
 from tests.pipeline.test_decoding_images import picture
 from tests.support import answer, assert_samples, flip, generate, load, run, workload
 
@@ -107,3 +108,43 @@ def test_a_damaged_row_group_loses_only_its_rows(access):
     assert {number: sample.item() for number, sample in left.items()} == {
         number: values[number] for number in range(40) if not 10 <= number < 20
     }
+
+
+def test_two_kinds_of_damage_in_files_of_one_sample():
+    Path("data").mkdir()
+    for number in range(6):
+        np.savez(f"data/{number}.npz", x=np.full((4, 60), number))
+    flip(Path("data/2.npz"), 500)
+    os.truncate("data/4.npz", 100)
+    assert [sample[0, 0] for sample in load(dataset={"sample_axis": "file"}, reader=SKIP).values()] == [0, 1, 3, 5]
+
+
+def test_a_shortened_stream_fills_its_steps_from_the_shuffle_buffer(images):
+    reader = SKIP | {"access": "stream", "sample_shuffle": "seed", "shuffle_size": 8, "batch_size": 1}
+    with dlio.Loader(workload(reader=reader, train={"total_training_steps": 4})) as loader:
+        first = [next(loader) for _ in range(3)]
+        assert len(first) + len(list(loader)) == 4
+
+
+@pytest.mark.parametrize("name", sorted(set(FORMATS) - {"files", "text", "zarr"}))
+def test_a_cut_file_leaves_the_others_whole(name):
+    each = 1 if name in IMAGES else 4
+    generate(name, files=3, samples=each, size=2000, **({"compression": "gzip"} if name == "csv" else {}))
+    Path("data/dlio-manifest.json").unlink()
+    keys = {"dataset": {"format": name}}
+    whole = [sample.tobytes() for sample in load(reader={"access": "indexed"}, **keys).values()]
+    path = max(Path("data/train").glob("img_1_*"), key=lambda path: path.stat().st_size)
+    os.truncate(path, path.stat().st_size // 2 + 7)
+    with dlio.Loader(workload(reader=SKIP | {"access": "indexed"}, **keys)) as loader:
+        left = [sample.tobytes() for batch in loader for sample in batch]
+    assert left[:each] + left[-each:] == whole[:each] + whole[-each:]
+    assert set(left) < set(whole)
+    assert loader.samples_skipped == 1
+
+
+def test_a_run_in_which_every_sample_is_damaged_fails():
+    Path("data").mkdir()
+    for number in range(3):
+        Path(f"data/{number}.jpg").write_bytes(picture(0)[:100])
+    with pytest.raises(dlio.DlioError, match="every sample is damaged"):
+        run(reader=SKIP)

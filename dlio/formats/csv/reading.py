@@ -24,8 +24,8 @@ class _RowIndex(Index):
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
-        self._dialects = list(dict.fromkeys(layout.detail.dialect for layout in layouts))
-        self._dialect_numbers = self.column(lambda layout: self._dialects.index(layout.detail.dialect))
+        self._dialects = list(dict.fromkeys(layout.detail.dialect for layout in layouts if layout.count))
+        self._dialect_numbers = self.column(lambda layout: layout.count and self._dialects.index(layout.detail.dialect))
 
     def _runs(self, job: DecodeTask) -> Iterator[tuple[slice, Bytes, Ints, int]]:
         """Yield each run of rows that share a dialect, as (rows, normalised text, pieces in it, bytes a character)."""
@@ -112,7 +112,10 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
         is_text = np.ones(1, bool)
     elif len(widths := examples(layouts, lambda layout: layout.decoded_bytes // 8 + sum(layout.detail.is_text))) > 1:
         first, second = widths.values()
-        raise UsageError(f"{paths[first]} and {paths[second]} have different columns, some of text. Read them apart.")
+        raise UsageError(
+            f"{paths[first]} and {paths[second]} have different columns, some of text. "
+            "Name one table in dataset.data_folder, or like ones with a pattern."
+        )
     else:
         is_text = np.frombuffer(next(iter(masks)), bool).copy()
         for layout in layouts if len(masks) > 1 else ():

@@ -9,4 +9,4 @@ from dlio.formats.hdf5.indexing import make_index
 from dlio.formats.hdf5.scanning import scan
 from dlio.formats.hdf5.writing import make_writer
 
-FORMAT = Format("HDF5", "indexed", ("gzip", "lzf"), scan, make_index, make_writer, describe)
+FORMAT = Format("HDF5", "indexed", ("gzip", "lzf"), scan, make_index, make_writer, describe, links_files=True)

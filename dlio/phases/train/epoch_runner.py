@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
+from dlio.cluster import Cluster
 from dlio.compute import Step
 from dlio.compute.emulated import emulated_step
 from dlio.dataset.order import Sampler, ShuffleSeeds
+from dlio.errors import DlioError
 from dlio.meters.binding import binding_warnings
 from dlio.meters.progress import log
 from dlio.meters.stats import EpochStats, RankStats
@@ -35,6 +37,12 @@ if TYPE_CHECKING:
     from dlio.pipeline.frameworks.pipeline import FrameworkPipeline
 
 _ARRIVAL_SECONDS = 0.02  # The progress of a framework's loader is noted so often.
+
+
+def _refuse_all_skipped(stats: EpochStats, cluster: Cluster) -> None:
+    """Raise if no rank took a sample in an epoch, because all were damaged. Every rank calls this."""
+    if not cluster.sync(stats.samples) and (reasons := stats.reading.skipped.first):
+        raise DlioError(f"every sample is damaged. The first: {next(iter(reasons.values()))}")
 
 
 class EpochRunner:
@@ -144,7 +152,9 @@ class EpochRunner:
                 end = Pause(min(profiler.steps, source.steps), "profiler", profiler.close)
                 pauses = heapq.merge([end], pauses, key=lambda pause: pause.step)
             stats = loop.run(source, profiler or self._step, pauses, options, self.epochs)
-        for index in self.index.with_fields():
+        if self.workload.reader.on_error == "skip":
+            _refuse_all_skipped(stats, run.cluster)
+        for index in self.index.key_indexes():
             index.end_epoch(run.cluster)
         if run.cluster.rank == 0:
             run.progress.tell(f"{options.title} took {format_seconds(stats.seconds)}.")

@@ -167,7 +167,7 @@ class DatasetKeys(Section):
     sample_axis: Annotated[Axis | Literal["file"], WrapValidator(_axis_or_file)] | None = declare(
         None,
         "The axis of an array that counts samples, or `file` to make each file one sample. "
-        "Unset: the first, or the last where DLIO wrote it.",
+        "Unset: [judged from the files](formats.md#arrays).",
     )
     index_cache: bool = declare(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
     split: Annotated[str, Field(min_length=1)] | None = declare(
