@@ -2,15 +2,16 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from itertools import zip_longest
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import pytest
 
 import dlio
+
+_Subject: TypeAlias = "dlio.Workload | Callable[[], Any]"
 
 _SAVED = (
     ("train", "samples_per_second"),
@@ -53,18 +54,26 @@ def _dlio_has_benchmark(pytestconfig: pytest.Config) -> None:
 def dlio_benchmark(
     _dlio_has_benchmark: None, benchmark: Any, tmp_path_factory: pytest.TempPathFactory
 ) -> "Callable[..., dlio.Result]":
-    """A function that times a workload, or a function that makes a loader, and returns the median round's result."""
+    """A function that times a workload, or a function that makes a loader, and returns the median round's result.
 
-    def measure(subject: dlio.Workload | Callable[[], Any], *, rounds: int = 3, **options: Any) -> dlio.Result:
+    With `beside`, a second such subject runs in each round too, and the figure is the ratio of their times.
+    """
+
+    def measure(subject: _Subject, *, rounds: int = 3, beside: "_Subject | None" = None, **options: Any) -> dlio.Result:
         if not isinstance(rounds, int) or rounds < 1:
             raise dlio.DlioError(f"rounds must be 1 or more, and not {rounds!r}.")
         once = _round(subject, options, tmp_path_factory)
+        reference = None if beside is None else _round(beside, options, tmp_path_factory)
         results = list[dlio.Result]()
-        setups = list[float]()
-        benchmark.pedantic(lambda: results.append(once(setups.append)), rounds=rounds)
+        seconds = list[float]()
+
+        def take_round() -> None:
+            result, own_seconds = once()
+            results.append(result)
+            seconds.append(own_seconds / reference()[1] if reference else own_seconds)
+
+        benchmark.pedantic(take_round, rounds=rounds)
         documents = [result.to_dict() for result in results]
-        seconds = [run["train"]["seconds"] + run["train"].get("last_stall_seconds", 0) for run in documents]
-        seconds = [sum(parts) for parts in zip_longest(seconds, setups, fillvalue=0)]
         if benchmark.stats:  # the call's own time includes indexing and eviction, which would hide a regression
             benchmark.stats.stats.data[:] = seconds[-rounds:]
         for section, name in _SAVED:
@@ -77,18 +86,23 @@ def dlio_benchmark(
     return measure
 
 
+def _timed(result: "dlio.Result", setup_seconds: float = 0) -> "tuple[dlio.Result, float]":
+    train = result.to_dict()["train"]
+    return result, setup_seconds + train["seconds"] + train.get("last_stall_seconds", 0)
+
+
 def _round(
     subject: object, options: dict[str, Any], folders: pytest.TempPathFactory
-) -> "Callable[[Callable[[float], None]], dlio.Result]":
-    """Return one round, which reports any time that it spends making a loader."""
+) -> "Callable[[], tuple[dlio.Result, float]]":
+    """Return what takes one round, and gives its result and its seconds. Making a loader counts."""
     from dlio.workload.keys import changed, completed
 
-    def stressing(report: Callable[[float], None]) -> dlio.Result:
+    def stressing() -> tuple[dlio.Result, float]:
         assert callable(subject)
         start = perf_counter()
         loader = subject()
-        report(perf_counter() - start)
-        return dlio.stress(loader, **options)
+        setup_seconds = perf_counter() - start
+        return _timed(dlio.stress(loader, **options), setup_seconds)
 
     if callable(subject):
         return stressing
@@ -107,4 +121,4 @@ def _round(
     written = ("output.folder", "checkpoint.checkpoint_folder" if subject.workflow.checkpoint else "")
     moved = {key: str(home / key.split(".")[0]) for key in written if key and not changed(subject, key)}
     workload = completed(subject, moved)
-    return lambda _: dlio.run(workload)
+    return lambda: _timed(dlio.run(workload))

@@ -36,7 +36,7 @@ def test_the_regression_example_saves_its_figures():
     saved = json.loads(Path("saved.json").read_text())["benchmarks"]
     assert len(saved) == 3
     for one in saved:
-        assert one["stats"]["rounds"] == 3
+        assert one["stats"]["rounds"] == (41 if "loader" in one["name"] else 3)
         assert one["extra_info"]["samples_per_second"] * one["stats"]["median"] > 255.99  # with its set-up
         assert {"au_percent", "bytes_per_second", "bound"} < set(one["extra_info"])
     assert not list(Path("base").rglob("*.npz"))
@@ -55,6 +55,24 @@ def test_it(dlio_dataset, dlio_benchmark):
         dlio_benchmark(dlio_dataset(None, keys), steps=2)
     assert dlio_benchmark(dlio_dataset(None, keys), rounds=1).to_dict()["train"]["samples"] == 2
 """
+
+
+RATIO_SUITE = """
+import itertools, dlio
+from dlio.library import pytest_plugin
+
+def test_it(dlio_benchmark, benchmark, monkeypatch):
+    seconds = itertools.cycle([3, 2, 30, 20])  # The machine becomes ten times slower, and then fast again.
+    monkeypatch.setattr(pytest_plugin, "_timed", lambda result, _setup: (result, next(seconds)))
+    dlio_benchmark(lambda: [[1]], beside=lambda: [[1]])
+    assert list(benchmark.stats.stats.data) == [1.5] * 3
+"""
+
+
+def test_beside_a_reference_the_figure_is_their_ratio():
+    Path("test_ratio.py").write_text(RATIO_SUITE)
+    done = pytest_with("test_ratio.py")
+    assert done.returncode == 0, done.stdout
 
 
 def test_compare_fail_catches_slower_storage():
