@@ -28,6 +28,7 @@ _FILTERS = ("delta", "shuffle", "fixedscaleoffset", "quantize", "astype", "packb
 _CHECKSUMS = ("crc32", "adler32", "fletcher32", "jenkins_lookup3")
 _TYPE_OPTIONS = ("dtype", "astype", "encode_dtype", "decode_dtype")
 _MOST_CODECS = 16
+_LZMA_MEMORY_BYTES = 256 << 20  # A header may ask for 4 GiB, and the highest preset needs 65 MiB.
 _WIDEST_NUMBER_BYTES = 16  # A filter may store its values in a wider type than the array's.
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # with the decoded size and the stored one
 _FAILURES = (ValueError, TypeError, RuntimeError, OSError, struct.error, lzma.LZMAError, zstandard.ZstdError)
@@ -91,7 +92,7 @@ def _step(config: dict[str, Any], limit: int, *, verify: bool) -> _Step:
         "gzip": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP),
         "zlib": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB),
         "bz2": bz2.BZ2Decompressor,
-        "lzma": lzma.LZMADecompressor,
+        "lzma": partial(lzma.LZMADecompressor, memlimit=_LZMA_MEMORY_BYTES),
     }
     if name == "zstd":
         return partial(_zstd, limit)
