@@ -5,7 +5,6 @@ import numpy as np
 from libc.stdint cimport int64_t, uint64_t
 
 from dlio._native.prng cimport draw, mix
-from dlio._native.tables cimport WIDTH
 
 
 def permute(const int64_t[:] positions, uint64_t size, uint64_t key):

@@ -210,7 +210,7 @@ class Selector:
             )
         is_series = len(data.files) > 1 and (kind is None or data.series.name.suffix in _SAMPLE_DOCUMENTS)
         if kind in (None, DOCUMENT, CONTAINER) and not is_series:
-            what = "is one JSON document, and not JSON Lines" if path.endswith(".json") else "is one of them"
+            what = "is one JSON document, and not JSON Lines" if path.endswith(".json") else "is an example"
             raise UsageError(
                 f"no file in {self._place} is of a format that dlio knows: {path} {what}. "
                 "Set dataset.format (-f) to files to read each file as one sample. "
