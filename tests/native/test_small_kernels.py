@@ -67,7 +67,7 @@ def test_a_wait_is_never_short_and_releases_the_gil(busy):
 
 
 def test_python_and_cython_agree_on_the_columns():
-    declared = re.findall(r"^    ([A-Z]+) = (\d)", (NATIVE / "tables.pxd").read_text(), re.MULTILINE)
+    declared = re.findall(r"^    ([A-Z_]+) = (\d)", (NATIVE / "tables.pxd").read_text(), re.MULTILINE)
     assert {name: int(value) for name, value in declared} == {k: v for k, v in vars(columns).items() if k.isupper()}
 
 

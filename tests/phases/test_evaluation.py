@@ -55,7 +55,7 @@ def test_valid_is_added_to_a_dataset_reused_and_found_without_a_manifest():
         manifest.unlink()
     result = run(workflow={"evaluation": True})
     assert (result["train"]["samples"], result["evaluation"]["samples"]) == (8, 6)
-    with pytest.raises(dlio.DlioError, match=r"dataset\.num_files_eval is 9, but data/valid holds 3 files"):
+    with pytest.raises(dlio.DlioError, match=r"num_files_eval is 9, but the validation split of data holds 3 files"):
         run(workflow={"evaluation": True}, dataset={"num_files_eval": 9})
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio.workload.keys.dataset import FORMATS
+from dlio.workload.keys.dataset import FORMATS, WHOLE_FILES
 from tests import support
 from tests.support import assert_samples
 
@@ -51,7 +51,7 @@ VARIANTS = [{"format": name} for name in FORMATS] + [
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant.values())))
 def test_every_format_is_written_and_read_as_in_a_folder(on_s3, bucket, variant):
-    each = 1 if variant["format"] in ("jpeg", "png") else 4
+    each = 1 if variant["format"] in WHOLE_FILES else 4
     keys = {"num_files_train": 3, "num_samples_per_file": each, "record_length_bytes": 3000} | variant
     dlio.generate(support.workload(dataset=keys))
     dlio.generate(on_s3(dataset=keys, direct=True))
