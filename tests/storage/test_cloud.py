@@ -119,7 +119,7 @@ def test_a_dataset_is_generated_as_in_a_folder_read_and_reused(cloud, name):
 def test_prefixes_objects_and_globs(cloud):
     cloud.generate_and_run(num_subfolders_train=2)
     cloud.store().put(f"{cloud.url}/data2/a b+é%41.npy", next(iter(cloud.tree("data/train/").values())))
-    expected = {"data/train/1": 6, "data/train/0/img_0_of_4.npy": 3, "data/tr*/*/img_[12]*": 6, "da*/**/*.npy": 15}
+    expected = {"data/train/1/*": 6, "data/train/0/img_0_of_4.npy": 3, "data/tr*/*/img_[12]*": 6, "da*/**/*.npy": 15}
     for place, samples in expected.items():
         assert cloud.run(place=place)["train"]["samples"] == samples, place
     for place, problem in {"dat": "does not exist", "data/*.h5": "matches nothing"}.items():
