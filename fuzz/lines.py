@@ -6,22 +6,11 @@ from contextlib import suppress
 
 import atheris
 import numpy as np
+from kernel_inputs import exact, whole
 
 from dlio._native import jsontext, lines
-from dlio._native.columns import LENGTH, Bytes, Ints, table
 from dlio.errors import CorruptDataError
 from dlio.formats.zstd import FrameDecompressor
-
-
-def whole(length: int) -> Ints:
-    rows = table(1)
-    rows[0, LENGTH] = length
-    return rows
-
-
-def exact(data: bytes) -> Bytes:
-    """A copy with no byte to spare, so that the sanitizer sees any read past its end."""
-    return np.frombuffer(data, np.uint8).copy()
 
 
 def text_lines(data: bytes, option: int) -> None:

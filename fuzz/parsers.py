@@ -5,22 +5,12 @@ from contextlib import suppress
 
 import atheris
 import numpy as np
+from kernel_inputs import exact, whole
 
 from dlio._native import checksum, chunks, containers, csvtext, parquet, parquet_footer, tfrecord
-from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, Bytes, Ints, table
+from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, table
 from dlio._native.content import Content
 from dlio.errors import CorruptDataError
-
-
-def whole(length: int) -> Ints:
-    rows = table(1)
-    rows[0, LENGTH] = length
-    return rows
-
-
-def exact(data: bytes) -> Bytes:
-    """A copy with no byte to spare, so that the sanitizer sees any read past its end."""
-    return np.frombuffer(data, np.uint8).copy()
 
 
 def records(data: bytes, option: int) -> None:

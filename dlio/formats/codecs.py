@@ -27,7 +27,7 @@ R = TypeVar("R")
 INFLATE_ERROR = cast(type[Exception], igzip_lib.IsalError)  # its stub calls the class an instance
 _STEP_BYTES = 1 << 20
 _LOOKAHEAD = 32  # how many blocks may be in compression at once
-_ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # of a frame, or of a skippable one
+ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # of a frame, or a skippable one as pzstd writes
 # What each value of dataset.compression adds to the name of a file that is compressed whole.
 SUFFIXES = {"none": "", "gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 
@@ -79,7 +79,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 def sniff(head: bytes) -> CompressedRange | None:
     """Recognise gzip, bz2, xz and zstd by a file's first ten bytes."""
-    if _ZSTD_MAGIC.match(head):
+    if ZSTD_MAGIC.match(head):
         return CompressedRange("zstd")
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
         return CompressedRange("bz2")

@@ -14,8 +14,10 @@ import zstandard
 from dlio import plugins
 from dlio._native import tfrecord
 from dlio.errors import CorruptDataError
+from dlio.formats.codecs import ZSTD_MAGIC
 from dlio.formats.csv.encoding import detect_encoding
 from dlio.formats.text_kinds import JSON_DOCUMENT, kind_of_text
+from dlio.formats.zstd import LARGEST_WINDOW_BYTES
 
 CLASSIC_NETCDF = "classic NetCDF"  # It is recognised only to be refused.
 MEGATRON_INDEX_MAGIC = b"MMIDIDX\0\0"
@@ -37,7 +39,6 @@ _SIGNATURES = {
     b"CDF\5": CLASSIC_NETCDF,
 }
 _IMAGE_SIGNATURES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg"}
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one to skip, as pzstd begins
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0e-\x19\x1b-\x1f]")  # all but tabs and the ends of lines and pages
 
 
@@ -101,8 +102,8 @@ def _decompressed(head: bytes, file: BinaryIO) -> bytes:
             return lzma.LZMADecompressor().decompress(head, _TEXT_BYTES)
         if head.startswith(b"BZh"):
             return bz2.BZ2Decompressor().decompress(head + file.read(_BLOCK_BYTES), _TEXT_BYTES)
-        if _ZSTD.match(head):
-            decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        if ZSTD_MAGIC.match(head):
+            decompressor = zstandard.ZstdDecompressor(max_window_size=LARGEST_WINDOW_BYTES)
             with decompressor.stream_reader(head + file.read(_BLOCK_BYTES), read_across_frames=True) as reader:
                 return reader.read(_TEXT_BYTES)
     return b""

@@ -1,7 +1,5 @@
 """NumPy's NPY: one array."""
 
-from concurrent.futures import Executor
-
 from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.formats import arrays, codecs
@@ -9,9 +7,8 @@ from dlio.formats.base import FileLayout, Index, Layouts
 from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
 from dlio.formats.sample_axis import with_judged_axis
-from dlio.formats.writer import Writer
+from dlio.formats.writer import ArrayWriter
 from dlio.storage.metered_file import MeteredFile
-from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
@@ -36,20 +33,11 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
     return Description(arrays.describe_array(layout.detail))
 
 
-class _Writer(Writer):
+class _Writer(ArrayWriter):
     """Writes one array a file, with the samples on its first axis."""
 
-    def _header(self, file: int) -> bytes:
+    def header(self, file: int) -> bytes:
         return arrays.header_of((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
-
-    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        sink.seek(len(self._header(file)) + rows.start * self.recipe.size_in(file))
-        for block in self.blocks(file, rows):
-            sink.write(block)
-        return 0
-
-    def finish(self, sink: Sink, file: int, terms: int) -> None:
-        sink.write_at(0, self._header(file))
 
 
 FORMAT = Format("NPY", "indexed", (), _scan, _index, _Writer, _describe)

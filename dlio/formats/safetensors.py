@@ -2,7 +2,6 @@
 
 import json
 import math
-from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +14,8 @@ from dlio.formats.choosing import ArraySize, choose_array
 from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
 from dlio.formats.sample_axis import has_row_labels, with_judged_axis
-from dlio.formats.writer import Writer
+from dlio.formats.writer import ArrayWriter
 from dlio.storage.metered_file import MeteredFile
-from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
@@ -144,7 +142,7 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
     return Description(f"a tensor of {list(tensor.shape)} in {tensor.dtype}", key=layout.key, keys=tuple(tensors))
 
 
-class _Writer(Writer):
+class _Writer(ArrayWriter):
     """Writes one tensor a file, named `records`, with the samples on its first axis."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -154,7 +152,7 @@ class _Writer(Writer):
             raise UsageError(f"safetensors has no type for {recipe.dtype}. Change dataset.record_element_type.")
         self._dtype = names[recipe.dtype]
 
-    def _header(self, file: int) -> bytes:
+    def header(self, file: int) -> bytes:
         count = self.recipe.num_samples_per_file
         size = self.recipe.size_in(file)
         shape = (count, *self.recipe.shape_in(file))
@@ -163,15 +161,6 @@ class _Writer(Writer):
         alignment = _PAGE_BYTES if count > 1 and size % _PAGE_BYTES == 0 else 8
         text += " " * (-(_LENGTH_BYTES + len(text)) % alignment)
         return len(text).to_bytes(_LENGTH_BYTES, "little") + text.encode()
-
-    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        sink.seek(len(self._header(file)) + rows.start * self.recipe.size_in(file))
-        for block in self.blocks(file, rows):
-            sink.write(block)
-        return 0
-
-    def finish(self, sink: Sink, file: int, terms: int) -> None:
-        sink.write_at(0, self._header(file))
 
 
 FORMAT = Format("safetensors", "indexed", (), _scan, _index, _Writer, _describe)

@@ -116,3 +116,20 @@ class Writer(ABC):
                 yield scratch
                 used = 0
         yield scratch[:used]
+
+
+class ArrayWriter(Writer):
+    """Writes files that hold a header and then one array, with the samples on its first axis."""
+
+    @abstractmethod
+    def header(self, file: int) -> bytes:
+        """Return what precedes the array in a file."""
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        sink.seek(len(self.header(file)) + rows.start * self.recipe.size_in(file))
+        for block in self.blocks(file, rows):
+            sink.write(block)
+        return 0
+
+    def finish(self, sink: Sink, file: int, terms: int) -> None:
+        sink.write_at(0, self.header(file))

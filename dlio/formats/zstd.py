@@ -8,7 +8,7 @@ import sys
 
 import zstandard
 
-_LARGEST_WINDOW_BYTES = 2**31  # what `zstd --long=31` writes, and the most that the library reads
+LARGEST_WINDOW_BYTES = 2**31  # what `zstd --long=31` writes, and the most that the library reads
 _FRAME_PREFIX_BYTES = 5  # enough to tell the size of a frame's header
 _BLOCK_HEADER_BYTES = 3
 _CHECKSUM_BYTES = 4
@@ -20,7 +20,7 @@ class FrameDecompressor:
     """Decompresses one frame, which may be a skippable one. Damage raises OSError, as it does in `bz2`."""
 
     def __init__(self) -> None:
-        context = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW_BYTES)
+        context = zstandard.ZstdDecompressor(max_window_size=LARGEST_WINDOW_BYTES)
         self._frame = context.decompressobj(write_size=_BLOCKS_AT_ONCE * zstandard.BLOCKSIZE_MAX)
         self._input = memoryview(b"")
         self._output = b""

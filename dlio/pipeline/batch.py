@@ -23,6 +23,11 @@ class SampleTable(NamedTuple):
     table: Ints
     buffers: dict[int, Bytes]
 
+    @classmethod
+    def of(cls, rows: Ints, buffers: dict[int, Bytes]) -> "SampleTable":
+        """Return the rows with only those of the buffers that they point into."""
+        return cls(rows, {serial: buffers[serial] for serial in np.unique(rows[:, BUFFER::WIDTH]).tolist()})
+
 
 class Batch:
     """One step's samples. They never change, however long the batch or an array from it is kept."""

@@ -40,7 +40,6 @@ class Epoch(BatchSource):
         settings = context.settings
         sampler = context.sampler
         sizing = context.sizing
-        self._paths = index.paths
         self.delivery = Delivery.of(index, settings)
         self._batch_size = settings.reader.batch_size
         self.samples = sampler.size
@@ -155,7 +154,7 @@ class Epoch(BatchSource):
 
     def stalls(self) -> Iterator[Call]:
         """Yield the calls under way."""
-        return calls_under_way(self._paths, self._waiting())
+        return calls_under_way(self.delivery.index.paths, self._waiting())
 
     def progress(self) -> ReadProgress:
         """Any thread may call this."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
 from dlio._native.parquet import Rows
-from dlio.errors import DamagedError, DlioError
+from dlio.errors import REMAKE_IT, DamagedError, DlioError
 from dlio.formats.base import GroupedIndex
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class GroupReader:
         if group.rows.size != group.size or not group.rows.copy(*ranges, buffer):
             raise DlioError(
                 f"{self._index.paths[file]} is corrupt or has changed: its rows are not of their indexed sizes. "
-                "Restore the file or make it again."
+                f"{REMAKE_IT}"
             )
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlio._native.buffers import Pool, gather
-from dlio._native.columns import BUFFER, LENGTH, WIDTH, Bytes, Ints
+from dlio._native.columns import BUFFER, LENGTH, WIDTH, Bytes
 from dlio._native.order import exchange, permute
 from dlio.pipeline.batch import SampleTable
 
@@ -44,13 +44,10 @@ class ShuffleBuffer:
             buffers = self._buffers
             self._buffers = {}
             return SampleTable(np.concatenate((leaving, rest)), buffers)
-        result = SampleTable(leaving, self._buffers_of(leaving))
+        result = SampleTable.of(leaving, self._buffers)
         if self._exchanged - self._compacted_at > self.size // 8:
             self._compact()
         return result
-
-    def _buffers_of(self, rows: Ints) -> dict[int, Bytes]:
-        return {serial: self._buffers[serial] for serial in np.unique(rows[:, BUFFER::WIDTH]).tolist()}
 
     def _compact(self) -> None:
         """Let go of the buffers that are no longer wanted, and move the last samples out of the sparse ones."""
@@ -67,4 +64,4 @@ class ShuffleBuffer:
             rows[:, BUFFER] = serial  # It is negative, so that it cannot be a window's.
             held[moving] = rows
             self._buffers[serial] = compacted
-        self._buffers = self._buffers_of(self._held)
+        self._buffers = SampleTable.of(self._held, self._buffers).buffers

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dlio._native.columns import BUFFER, ID, WIDTH, Ints
+from dlio._native.columns import ID, Ints
 from dlio.errors import DlioError, without_remedy
 from dlio.meters.skipped import SkippedSamples
 from dlio.pipeline.batch import SampleTable
@@ -38,6 +38,5 @@ class Skipper:
             buffers = self._left_over.buffers | buffers
         end = len(table) if last else len(table) - len(table) % self._batch_size
         rest = table[end:]
-        serials = np.unique(rest[:, BUFFER::WIDTH]).tolist()
-        self._left_over = SampleTable(rest, {serial: buffers[serial] for serial in serials}) if len(rest) else None
+        self._left_over = SampleTable.of(rest, buffers) if len(rest) else None
         return SampleTable(table[:end], buffers)

@@ -14,7 +14,7 @@ from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Ints, table
 from dlio._native.paths import Paths
 from dlio._native.ranges import point_at_data
-from dlio.errors import DlioError
+from dlio.errors import REMAKE_IT, DlioError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, differs
 from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.hdf5 import runs
@@ -64,7 +64,7 @@ class Hdf5Index(Index):
             row, within, *values = found
             raise DlioError(
                 f"{self.paths[job.samples[row, FILE]]} is corrupt: byte {within} of its sample {job.samples[row, ROW]} "
-                f"{differs(*values)}. Restore the file or make it again."
+                f"{differs(*values)}. {REMAKE_IT}"
             )
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from dlio._native.columns import AT, FILE, ID, LENGTH, ROW, Bytes
-from dlio.errors import DlioError
+from dlio.errors import REMAKE_IT, DlioError
 from dlio.formats.base import DecodeTask, Index, differs, first_difference
 from dlio.formats.recipe import Column, Recipe
 
@@ -76,5 +76,5 @@ def compare_generated(index: Index, job: DecodeTask, recipe: Recipe) -> None:
             name = kept[np.searchsorted(ends, within, "right")][0].name
             raise DlioError(
                 f"{index.paths[file]} is corrupt: byte {within} of its sample {row + sample}, in the column {name}, "
-                f"{differs(*found[1:])}. Restore the file or make it again."
+                f"{differs(*found[1:])}. {REMAKE_IT}"
             )
