@@ -31,6 +31,12 @@ def test_the_demo_prints_a_summary_and_cleans_up():
     assert sorted(map(str, Path().rglob("*"))) == ["output", "output/result.json", "output/summary.json"]
 
 
+def test_the_version_is_printed_before_any_command_is_imported():
+    code = "import sys, dlio.cli; dlio.cli.main(['--version']); print(*(x for x in sys.modules if x[:5] == 'dlio.'))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert set(done.stdout.splitlines()[1].split()) == {"dlio.cli", "dlio.importing"}
+
+
 def test_workloads_lists_the_presets():
     assert {entry["name"] for entry in answer("workloads", via=this_process)["workloads"]} > {
         "demo",

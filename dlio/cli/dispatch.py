@@ -1,4 +1,4 @@
-"""The `dlio` command: one module for each subcommand, one for the flags of 2020, and one for DLIO's line."""
+"""Sets up the streams, the signals and the ranks, and hands a command line to its command."""
 
 import importlib
 import os
@@ -6,11 +6,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
-import dlio
 from dlio.errors import DlioError, UsageError, exit_status
 from dlio.importing import collector_paused
 from dlio.redaction import redact_text, remember
@@ -88,25 +86,16 @@ def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool
         raise DlioError(f"{str(error) or 'out of memory'}.") from None
 
 
-def benchmark_main() -> int:
-    """The `dlio_benchmark` command."""
-    return main(as_dlio_benchmark=True)
-
-
-def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = False) -> int:
-    """Run a command line, and return the exit status."""
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    if words == ["--version"]:
-        print(f"dlio {dlio.__version__}")
-        return 0
+def execute(words: list[str], *, owns_process: bool, as_dlio_benchmark: bool) -> int:
+    """Run a command line, and return the exit status. Unless it `owns_process`, the caller keeps its own streams."""
     runs = as_dlio_benchmark or "".join(words[:1]).startswith(("run", "-"))
-    if (library := os.environ.get("DLIO_DARSHAN")) and runs and arguments is None:
+    if (library := os.environ.get("DLIO_DARSHAN")) and runs and owns_process:
         importlib.import_module("dlio.cli.preload").preload(library)
     remember(words)
-    # A user's model, a plug-in or a library may print. A caller that gives `arguments` keeps its own streams.
+    # A user's model, a plug-in or a library may print.
     as_json = "--json" in words
-    out = take_over(redact_text, reserve_stdout=as_json) if arguments is None else sys.stdout
-    if arguments is None and (runs or words[:1] in (["capacity"], ["sweep"])):
+    out = take_over(redact_text, reserve_stdout=as_json) if owns_process else sys.stdout
+    if owns_process and (runs or words[:1] in (["capacity"], ["sweep"])):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # hours of measuring should outlive their terminal
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -124,7 +113,7 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     terminal = Terminal(Cluster(), as_json=as_json, out=out)
     terminal.speaks = launched_rank() == 0
     handled = threading.Event()
-    if arguments is None:  # before MPI starts, which never returns if another rank has died in it
+    if owns_process:  # before MPI starts, which never returns if another rank has died in it
         enforce_signals(lambda: terminal.cluster, handled)
     try:
         terminal = Terminal(connect(), as_json=as_json, out=out)
