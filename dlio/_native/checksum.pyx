@@ -18,8 +18,9 @@ crc_prepare(&castagnoli, 1)
 crc_prepare(&ieee, 0)
 cdef int best = crc_best_level()
 
-# The instruction sets: 0 is portable code, 1 uses the CPU's CRC and carry-less multiplication instructions, and 2 and 3
-# use their 256-bit and 512-bit forms.
+# The instruction sets: 0 is portable code. On x86-64, 1 uses the CPU's CRC and carry-less multiplication instructions,
+# 2 and 3 multiply 256 and 512 bits at once, and 4 runs the CRC instruction beside that. On aarch64, 1 is the CRC
+# instructions and 2 adds carry-less multiplication.
 BEST_LEVEL = best
 
 

@@ -14,7 +14,7 @@ DATA = np.random.default_rng(0).bytes(70_000)
 
 @pytest.mark.parametrize("level", range(checksum.BEST_LEVEL + 1))
 def test_every_level_matches_other_libraries_at_every_length_and_alignment(level):
-    for length in [*range(4000), 4095, 65_537]:
+    for length in [*range(4700), 65_537]:
         data = memoryview(DATA)[length % 17 :][:length]
         before = length * 2_654_435_761 % 2**32
         assert checksum.crc32c(data, before, level) == google_crc32c.extend(before, bytes(data))
