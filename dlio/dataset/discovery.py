@@ -15,11 +15,11 @@ from dlio.dataset.indexing import Indexer
 from dlio.dataset.listing import Wanted, shared_listing
 from dlio.dataset.manifest import MANIFEST, Manifest, read_manifest
 from dlio.dataset.scanning import Scanner
-from dlio.dataset.splits import ALL, TRAIN, VALIDATION, canonical
 from dlio.errors import DlioError, UsageError
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Index, Layouts, examples
 from dlio.formats.recipe import Recipe
+from dlio.formats.split_names import ALL, TRAIN, VALIDATION, canonical
 from dlio.meters.progress import Progress
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import FileStats

@@ -40,6 +40,17 @@ def _check_counts(first_key: str, first: Index, key: str, other: Index) -> None:
         )
 
 
+def _check_places(first_key: str, first: Index, key: str, other: Index) -> None:
+    """A further key is taken from the first key's pieces, so refuse one that lies elsewhere, as tar members can."""
+    elsewhere = first.column("start") != other.column("start")
+    if elsewhere.any():
+        file = int(elsewhere.argmax())
+        raise UsageError(
+            f"{first_key} and {key} of dataset.key do not lie beside each other in {first.paths[file]}. "
+            "Name only one, or pack them again with `tar --sort=name`, each sample's in one folder."
+        )
+
+
 def with_fields(
     settings: LoaderSettings, name: str, indexed: Callable[[LoaderSettings], tuple[Index, Layouts]]
 ) -> tuple[Index, Layouts]:
@@ -55,6 +66,8 @@ def with_fields(
         if damage := set(first.skipped_files()) ^ set(other.skipped_files()):
             raise DlioError(f"{min(damage)} A file cannot be skipped for only some of its keys. Restore or remove it.")
         _check_counts(keys[0], first, key, other)
+        if form.keys_share_pieces:
+            _check_places(keys[0], first, key, other)
         shares = form.keys_share_pieces or (_reads_whole_files(first) and _reads_whole_files(other))
         first.fields += (Field(key, other, shares),)
     return first, layouts

@@ -11,7 +11,6 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
-from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.account import Account, Role, Roles
 from dlio.dataset.classes import class_names
 from dlio.dataset.delta import removed_files
@@ -20,9 +19,11 @@ from dlio.dataset.manifest import MANIFEST, MARKER
 from dlio.dataset.recognition import Survey, companions_of, survey_files
 from dlio.dataset.selection import Choice, Selector, apply_choice
 from dlio.dataset.shards import check_numbering, reading_order
-from dlio.dataset.splits import ALL, EVALUATED, TRAIN, VALIDATION, Mask, Splits, canonical
+from dlio.dataset.sharing import shared_files
+from dlio.dataset.splits import Mask, Splits
 from dlio.errors import UsageError
 from dlio.formats.choosing import LARGE_SHARE
+from dlio.formats.split_names import ALL, EVALUATED, TRAIN, VALIDATION, canonical
 from dlio.storage import open_backend
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import LINKED, Catalog, FileStats, FoundFiles, hash_rows, refuse_missing
@@ -271,15 +272,9 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
 
 def shared_listing(backend: Backend, catalog: Catalog, wanted: Wanted, cluster: Cluster) -> Listing:
     """List on rank 0, and return that with one copy on each host. Only rank 0 has the stamps."""
-    nothing = np.arange(0)
-    listing = Listing("", ListedPaths([]), FileStats(nothing, nothing, nothing), [], Account(), [])
-    if cluster.rank == 0:
-        listing = list_files(backend, catalog, wanted)
-    name, warnings, account, classes = cluster.first(
-        lambda: (listing.format, listing.warnings, listing.account, listing.class_names)
-    )
-    data, starts, sizes, fingerprints = (
-        from_first_rank(cluster, values) for values in (listing.paths.data, listing.paths.starts, *listing.stats[:2])
-    )
-    stats = FileStats(sizes, fingerprints, listing.stats.stamps)
-    return Listing(name, ListedPaths.of(data, starts), stats, warnings, account, classes)
+    own = None if cluster.rank else list_files(backend, catalog, wanted)
+    paths, stats = shared_files(cluster, own and (own.paths, own.stats))
+    rest = cluster.first(lambda: own and (own.format, own.warnings, own.account, own.class_names))
+    assert rest
+    name, warnings, account, classes = rest
+    return Listing(name, paths, stats, warnings, account, classes)

@@ -11,28 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.dataset.recognition import Survey
+from dlio.formats.split_names import SPLIT_WORDS, TRAIN, VALIDATION, canonical
 
-ALL = "all"
-TRAIN = "train"
-VALIDATION = "validation"
 UNMARKED = -1
-EVALUATED = (VALIDATION, "dev", "eval")  # An evaluation reads the first of these that there is.
 
-_SPELLINGS = {"training": TRAIN, "val": VALIDATION, "valid": VALIDATION, "testing": "test"}
-_WORDS = (TRAIN, *EVALUATED, "test", *_SPELLINGS)
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?![a-z])")
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?![a-z])")
 _RARE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled", "unsupervised")  # as the whole name of a folder
 _HUGGING_FACE_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # Its first word is a split, or a language or a source.
 _MOST_SPLITS = 100
 _MOST_CLASSES_COUNTED = 1000
 
 Mask = NDArray[np.bool_]
-
-
-def canonical(split: str) -> str:
-    """Return the one name for all spellings of a split."""
-    word = split.lower()
-    return _SPELLINGS.get(word, word) if word in (*_WORDS, ALL) else split
 
 
 @functools.lru_cache(1024)
@@ -79,7 +68,7 @@ class Splits:
         if split in self._names:
             files: Mask = self._numbers == self._names.index(split)
             return files
-        if split in _WORDS:
+        if split in SPLIT_WORDS:
             return np.zeros(len(self._numbers), bool)
         survey = self._survey
         word = re.compile(rf"(?<![A-Za-z0-9]){re.escape(split)}(?![A-Za-z0-9])")
@@ -173,5 +162,5 @@ def _are_splits(names: set[str], others: int, *, one_sample: bool) -> bool:
         return others == 0 or (others == 1 and not one_sample)
     if one_sample and not _are_named_alike(names):
         return False
-    plain = {canonical(name) for name in names if name.lower() in _WORDS}
+    plain = {canonical(name) for name in names if name.lower() in SPLIT_WORDS}
     return len(names) >= others or (TRAIN in plain and len(plain) > 1)

@@ -10,9 +10,9 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
-from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.manifest import Manifest, number_of, paths_of, remedy_for
 from dlio.dataset.scanning import Scanner
+from dlio.dataset.sharing import shared_files
 from dlio.errors import DlioError, resized
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Index, Layouts, packed
@@ -57,13 +57,8 @@ def generated_files(
 
     A chunk that is missing would otherwise pass for one that was never written.
     """
-    nothing = np.arange(0)
-    paths = ListedPaths([])
-    stats = FileStats(nothing, nothing, nothing)
-    if cluster.rank == 0:
-        paths, stats = _list_generated(backend, backend.catalog(cluster.check), manifest, count)
-    data, starts, *columns = (from_first_rank(cluster, values) for values in (paths.data, paths.starts, *stats))
-    return ListedPaths.of(data, starts), FileStats(*columns)
+    own = None if cluster.rank else _list_generated(backend, backend.catalog(cluster.check), manifest, count)
+    return shared_files(cluster, own)
 
 
 def _with_empty_layouts(layouts: list[FileLayout], files: int) -> Layouts:

@@ -11,9 +11,9 @@ import numpy as np
 from dlio._native.paths import Paths
 from dlio.errors import UsageError
 from dlio.formats.base import FileLayout, Layouts
+from dlio.formats.split_names import is_split_name
 from dlio.workload.keys.dataset import DatasetKeys
 
-SPLIT_NAME = re.compile(r"train(ing)?|val(id|idation)?|eval|dev|test(ing)?", re.IGNORECASE)
 _GENERATED_NAME = re.compile(r"_\d+_of_\d+\.\w+$")  # by dlio or by DLIO
 _SHARD_NAME = re.compile(r"(?<![a-z])(shard|part|chunk|batch)s?(?![a-z])|\d-of-\d", re.IGNORECASE)
 _UNET3D_NAME = re.compile(r"case_\d+_[xy]\.np[yz]")  # as MLPerf's preprocessing names the volumes of KiTS19
@@ -71,7 +71,7 @@ def _is_point_cloud(array: FileArray) -> bool:
 
 def _lie_in_class_folders(arrays: Sequence[FileArray]) -> bool:
     folders = {os.path.basename(os.path.dirname(array.path)) for array in arrays}
-    classes = [name for name in folders if "=" not in name and not SPLIT_NAME.fullmatch(name)]
+    classes = [name for name in folders if "=" not in name and not is_split_name(name)]
     return len(classes) > 1 and not any(map(_SHARD_NAME.search, classes))
 
 

@@ -174,16 +174,6 @@ class _Index(Index):
         steps = self.column(lambda layout: layout.count and len(getattr(layout.detail, name)) > 1)
         return self.layouts.words, self.column(f"detail.{name}"), steps
 
-    def key_indexes(self) -> list[Index]:
-        """Further keys are taken from the first key's pieces, so refuse members that lie elsewhere in the file."""
-        for index in (field.index for field in self.fields):
-            if not np.array_equal(index.column("start"), self.column("start")):
-                raise UsageError(
-                    "the members that dataset.key lists do not lie beside each other in the tar files. "
-                    "Name only one, or pack them again with `tar --sort=name`, each sample's in one folder."
-                )
-        return super().key_indexes()
-
     def sample_sizes(self, layout: FileLayout) -> Ints:
         sizes: Ints = layout.detail.sizes
         return sizes

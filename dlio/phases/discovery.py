@@ -21,6 +21,7 @@ from dlio.phases.resolving import (
     is_described,
     rereading_warnings,
     resolve_buffers,
+    resolve_file_access,
     resolve_reader,
     resolve_recipe,
     unused_key_warnings,
@@ -73,6 +74,8 @@ def _index(workload: Workload, cluster: Cluster, progress: Progress, planned_ran
             resolved = resolve_reader(counted, ranks)
             warnings = unused_key_warnings(resolved, from_manifest=False)
         index, layouts = found.index()
+    if index.listed_files < found.files:  # A store has many files, and only its arrays can be dealt.
+        resolved = resolve_file_access(resolved, workload.reader.file_access, ranks, index.listed_files, "array")
     if not found.recipe:
         resolved = _with_measured_sizes(resolved, index, warnings)
     warnings += rereading_warnings(

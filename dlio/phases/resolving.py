@@ -29,19 +29,24 @@ def resolve_reader(workload: Workload, ranks: int) -> Workload:
     assert dataset.format
     assert dataset.num_files_train
     access = reader.access or LOADER_ACCESS.get(reader.data_loader or "", format_named(dataset.format).access)
-    too_few = dataset.num_files_train < ranks
-    if reader.file_access == "multi" and too_few:
-        raise UsageError(
-            f"multi file access gives each rank its own files, but there are {ranks} ranks for "
-            f"{plural(dataset.num_files_train, 'file')}. Use more files, fewer ranks, or reader.file_access=shared."
-        )
     if reader.file_access == "collective" and (reader.collective_groups or 1) > ranks:
         raise UsageError(
             f"reader.collective_groups is {reader.collective_groups}, but there {'is' if ranks == 1 else 'are'} "
             f"only {plural(ranks, 'rank')}. Give at most one group for each rank."
         )
     workload = completed(workload, {"reader.access": access})
-    file_access = reader.file_access or ("multi" if deals_files(workload.loader_settings, ranks) else "shared")
+    return resolve_file_access(workload, reader.file_access, ranks, dataset.num_files_train)
+
+
+def resolve_file_access(workload: Workload, stated: str | None, ranks: int, count: int, noun: str = "file") -> Workload:
+    """Fill in `reader.file_access`, where `count` files, or arrays of a store, can be dealt to the ranks."""
+    if stated == "multi" and count < ranks:
+        raise UsageError(
+            f"multi file access gives each rank its own {noun}s, but there are {ranks} ranks for "
+            f"{plural(count, noun)}. Use more {noun}s, fewer ranks, or reader.file_access=shared."
+        )
+    counted = completed(workload, {"reader.file_access": stated, "dataset.num_files_train": count})
+    file_access = stated or ("multi" if deals_files(counted.loader_settings, ranks) else "shared")
     return completed(workload, {"reader.file_access": file_access})
 
 

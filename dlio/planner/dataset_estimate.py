@@ -7,10 +7,10 @@ from dlio._native.columns import Ints
 from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.order import Sampler, ShuffleSeeds, dealt, delivered, steps_for
-from dlio.dataset.splits import ALL, TRAIN, VALIDATION, canonical
 from dlio.dataset.writing import expected_bytes, writer_for
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
+from dlio.formats.split_names import ALL, TRAIN, VALIDATION, canonical
 from dlio.phases.discovery import discover
 from dlio.phases.locations import data_backend
 from dlio.phases.resolving import is_described, rereading_warnings, resolve_recipe

@@ -12,8 +12,10 @@ import zarr
 from zarr import codecs
 
 import dlio
+from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST, MARKER
 from dlio.errors import UsageError
+from dlio.phases.discovery import discover
 from tests.formats.native_reading import (
     assert_imitated,
     assert_read_directly,
@@ -307,3 +309,13 @@ def test_a_killed_generation_is_redone_unless_another_file_is_in_the_way(name):
 def test_the_imitation_reads_as_much(options):
     write(noise(0, (16, 64, 64), "int16"), **options)
     assert_imitated("data")
+
+
+@pytest.mark.parametrize(("arrays", "file_access"), [(1, "shared"), (2, "multi")])
+def test_the_file_access_follows_from_the_arrays_and_not_their_chunks(arrays, file_access):
+    for number in range(arrays):
+        zarr.create_array(f"data/part-{number}.zarr", data=np.ones((12, 4)), chunks=(2, 4))
+    found = discover(workload(reader={"access": "stream"}), Cluster(), ranks=2)
+    assert found.workload.reader.file_access == file_access
+    with pytest.raises(UsageError, match=f"3 ranks for {arrays} array"):
+        discover(workload(reader={"file_access": "multi"}), Cluster(), ranks=3)

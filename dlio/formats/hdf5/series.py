@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from dlio.formats.sample_axis import SPLIT_NAME
+from dlio.formats.split_names import is_split_name
 
 _NUMBER = re.compile(r"\d+")
 _COUNTER = re.compile(r"^\d+$|(?<!\d)0\d")  # a bare number, or one that is padded with zeros
@@ -63,7 +63,7 @@ def _are_one_series(parents: list[list[str]]) -> bool:
         return False
     varied = False
     for steps in map(set, zip(*parents, strict=True)):
-        if len(steps) > 1 and any(map(SPLIT_NAME.fullmatch, steps)):
+        if len(steps) > 1 and any(map(is_split_name, steps)):
             return False
         differ_in_words = len({_NUMBER.sub("*", step) for step in steps}) > 1
         if differ_in_words and (varied or len(parents) < _LEAST_NUMBERED):

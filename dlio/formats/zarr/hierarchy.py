@@ -16,7 +16,7 @@ from dlio.errors import UsageError, damaged
 from dlio.formats.base import FileLayout
 from dlio.formats.choosing import ArraySize, ask_for_key, choose_array, is_label
 from dlio.formats.format import StoreFiles
-from dlio.formats.sample_axis import SPLIT_NAME
+from dlio.formats.split_names import is_split_name
 from dlio.formats.zarr.metadata import Document, UnsupportedError, lengths, load, parsing, type_of
 from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes
@@ -152,7 +152,7 @@ def _named(nodes: list[Node], key: str, place: str) -> list[Node]:
     if exact := [node for node in nodes if key in (node.name, node.series, _DIGITS.sub("#", node.name))]:
         return exact
     inner = [node for node in nodes if node.name.endswith(f"/{key}")]
-    if any(SPLIT_NAME.fullmatch(group) for node in inner for group in node.name.split("/")[:-1]):
+    if any(is_split_name(group) for node in inner for group in node.name.split("/")[:-1]):
         raise ask_for_key(place, f"{key} in groups that are named as splits", _sizes(_by_series(inner)))
     if inner:
         return inner
