@@ -7,9 +7,11 @@ import numpy as np
 
 from dlio.errors import DlioError, failed
 
+from cpython cimport array as arrays
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from libc.errno cimport EINTR, ENAMETOOLONG, errno
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memchr, memcmp, memcpy, strrchr
 from posix.fcntl cimport O_CREAT, O_EXCL, O_WRONLY, open as open_file
 from posix.stat cimport fstat, stat, struct_stat
 from posix.unistd cimport close, write
@@ -30,6 +32,11 @@ cdef extern from "<string.h>" nogil:
 cdef extern from "<fcntl.h>":
     enum:
         O_CLOEXEC
+        O_DIRECTORY
+        O_PATH
+
+cdef extern from "<sys/stat.h>" nogil:
+    int fstatat(int folder, const char* name, struct_stat* status, int flags)
 
 cdef extern from * nogil:
     """
@@ -73,6 +80,28 @@ cdef inline int64_t fingerprint(const struct_stat* status) noexcept nogil:
     # The device number is left out, because hosts that share a file system number it differently.
     cdef uint64_t content = mix(mix(status.st_size) + modified_ns(status))
     return content << INODE_BITS | mix(status.st_ino) >> (64 - INODE_BITS)
+
+
+cdef struct LastFolder:
+    char[PATH_BYTES] path
+    Py_ssize_t length
+    int fd  # -1 until a second file in a row lies in the folder
+
+
+cdef int stat_near(LastFolder* last, const char* path, struct_stat* status) noexcept nogil:
+    # Do as stat() does, but spare the kernel the walk to a folder that the last file was in too.
+    cdef const char* slash = strrchr(path, b"/")
+    cdef Py_ssize_t length = slash + 1 - path if slash and slash[1] else 0
+    if length != last.length or memcmp(path, last.path, length):
+        if last.fd >= 0:
+            close(last.fd)
+        memcpy(last.path, path, length)
+        last.path[length] = 0
+        last.length = length
+        last.fd = -1
+    elif length and last.fd < 0:
+        last.fd = open_file(last.path, O_PATH | O_DIRECTORY | O_CLOEXEC)
+    return stat(path, status) if last.fd < 0 else fstatat(last.fd, path + length, status, 0)
 
 
 cdef int create_file(const char* path, const uint8_t* data, int64_t length, int64_t* times) noexcept nogil:
@@ -200,11 +229,14 @@ cdef class Paths:
         cdef char[PATH_BYTES] path
         cdef struct_stat status
         cdef Py_ssize_t i
+        cdef LastFolder last
+        last.length = 0
+        last.fd = -1
         with nogil:
             for i in range(files.shape[0]):
                 if not self.spell(files[i], path):
                     out[0, i] = -ENAMETOOLONG
-                elif stat(path, &status):
+                elif stat_near(&last, path, &status):
                     out[0, i] = -errno
                 else:
                     out[0, i] = status.st_size
@@ -212,6 +244,8 @@ cdef class Paths:
                     out[2, i] = changed_ns(&status)
                     out[3, i] = status.st_ino
                     out[4, i] = status.st_dev
+            if last.fd >= 0:
+                close(last.fd)
         return result
 
     def create(self, const int64_t[:] files, const uint8_t[::1] data, const int64_t[:] bounds):
@@ -247,7 +281,7 @@ cdef class PathPacker:
     """
 
     cdef bytearray data
-    cdef object starts
+    cdef arrays.array starts
     cdef bytes model
     cdef Py_ssize_t model_start
     cdef uint16_t[HASH_SLOTS] places  # a hash table: where each run of SHORTEST_COPY bytes first lies in the model
@@ -263,6 +297,8 @@ cdef class PathPacker:
         cdef const uint8_t* model = self.model
         cdef Py_ssize_t count = 0
         cdef Py_ssize_t most = min(length, len(self.model) - offset) if offset >= 0 else 0
+        while count + 8 <= most and not memcmp(text + count, model + offset + count, 8):
+            count += 8
         while count < most and text[count] == model[offset + count]:
             count += 1
         return count
@@ -296,25 +332,51 @@ cdef class PathPacker:
             at += best
             done = at
 
-    def add(self, path):
-        cdef bytes text = PyUnicode_EncodeFSDefault(path) if type(path) is str else os.fsencode(path)
+    cdef int put(self, const uint8_t* record, Py_ssize_t length) except -1:
+        cdef Py_ssize_t start = len(self.data)
+        PyByteArray_Resize(self.data, start + length)
+        memcpy(PyByteArray_AS_STRING(self.data) + start, record, length)
+        return 0
+
+    cdef int append(self, const uint8_t* text, Py_ssize_t length) except -1:
         cdef uint8_t[3 * PATH_BYTES] record
         cdef uint8_t* end
         cdef Py_ssize_t at
-        cdef Py_ssize_t start = len(self.data)
-        cdef Py_ssize_t length = len(text)
-        self.starts.append(start)
+        cdef int64_t start = len(self.data)
         # Keep the model until the records after it have taken twice its size. By then a closer one pays for itself.
-        if self.model and length < PATH_BYTES and start - self.model_start < 3 * len(self.model):
+        cdef bint keeps_model = self.model and length < PATH_BYTES and start - self.model_start < 3 * len(self.model)
+        if keeps_model:
             end = self.put_steps(put_varint(record, start - self.model_start), text, length)
-            self.data += record[:end - record]
-            return
-        end = put_varint(put_varint(record, 0), length)
-        self.data += record[:end - record] + text
-        self.model = text if length < PATH_BYTES else None
+        else:
+            end = put_varint(put_varint(record, 0), length)
+        self.put(record, end - record)  # This raises once `finish` has lent the data, before `starts` can move.
+        arrays.extend_buffer(self.starts, <char*>&start, 1)
+        if keeps_model:
+            return 0
+        self.put(text, length)
+        self.model = text[:length] if length < PATH_BYTES else None
         self.model_start = start
         for at in range(min(length, <Py_ssize_t>PATH_BYTES) - SHORTEST_COPY, -1, -1):
-            self.places[slot(<const uint8_t*>text + at)] = at
+            self.places[slot(text + at)] = at
+        return 0
+
+    def add(self, path):
+        cdef bytes text = PyUnicode_EncodeFSDefault(path) if type(path) is str else os.fsencode(path)
+        self.append(text, len(text))
+
+    def add_names(self, str prefix not None, bytes names not None):
+        """Add `prefix` and a name, for each name that a NUL ends in `names`."""
+        cdef bytes start = PyUnicode_EncodeFSDefault(prefix)
+        cdef bytearray buffer = bytearray(start + names)
+        cdef char* path = buffer
+        cdef const char* name = names
+        cdef const char* names_end = name + len(names)
+        cdef const char* end = <const char*>memchr(name, 0, names_end - name)
+        while end:
+            memcpy(path + len(start), name, end - name)
+            self.append(<const uint8_t*>path, len(start) + end - name)
+            name = end + 1
+            end = <const char*>memchr(name, 0, names_end - name)
 
     def finish(self):
         """Return the paths. Nothing can be added after this."""

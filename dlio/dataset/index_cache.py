@@ -1,5 +1,7 @@
 """The layouts of files that were indexed before, kept in the user's cache folder. It is safe to delete."""
 
+import functools
+import glob
 import hashlib
 import os
 import pickle
@@ -52,19 +54,23 @@ def _folder() -> Path:
     return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "dlio")
 
 
+@functools.cache
+def _code_times() -> list[int]:
+    """Return when each file of the code that makes layouts was changed. A process keeps the code that it began with."""
+    package = os.path.dirname(formats.__file__)
+    files = [f"{folder}/{name}" for folder, _, names in os.walk(package) for name in names if name.endswith(".py")]
+    files += glob.glob(f"{glob.escape(os.path.dirname(package))}/_native/*.so")
+    return [os.stat(file).st_mtime_ns for file in sorted(files)]
+
+
 class IndexCache:
     """The cache file of one dataset. Only a run with the same code, keys and place finds it again."""
 
     def __init__(self, backend: Backend, keys: DatasetKeys, name: str, *, generated: bool) -> None:
-        package = Path(formats.__file__).parent
-        code = [
-            file.stat().st_mtime_ns
-            for file in (*sorted(package.rglob("*.py")), *sorted(package.parent.glob("_native/*.so")))
-        ]
         self._place = backend.resolved(backend.place)
         values = [getattr(keys, key) for key in _SCAN_KEYS]
         digest = hashlib.sha256(
-            repr((self._place, keys.role, name, generated, values, code, np.__version__)).encode()
+            repr((self._place, keys.role, name, generated, values, _code_times(), np.__version__)).encode()
         ).hexdigest()
         self._path = _folder() / f"{digest[:32]}.index"
 

@@ -2,8 +2,6 @@
 
 import functools
 import os
-from collections.abc import Iterable
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +24,7 @@ from dlio.formats.choosing import LARGE_SHARE
 from dlio.formats.split_names import ALL, EVALUATED, TRAIN, VALIDATION, canonical
 from dlio.storage import open_backend
 from dlio.storage.backend import Backend
-from dlio.storage.catalog import LINKED, Catalog, FileStats, FoundFiles, hash_rows, refuse_missing
+from dlio.storage.catalog import LINKED, Catalog, FileStats, FoundFiles, folders_of, hash_rows, refuse_missing
 from dlio.storage.glob_pattern import fixed_folder, is_pattern
 from dlio.units import plural
 from dlio.workload.keys.dataset import WHOLE_FILES
@@ -87,7 +85,7 @@ def _find(catalog: Catalog, place: str) -> _Place:
     )
 
 
-def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: Iterable[str], split: str) -> None:
+def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: ListedPaths, split: str) -> None:
     @functools.lru_cache(256)  # A listing keeps the files of one dataset together.
     def look_in(folder: str) -> None:
         if catalog.exists(os.path.join(folder, MARKER[split])) and not catalog.exists(
@@ -99,7 +97,7 @@ def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: Iterable[str],
             )
 
     look_in(backend.place)
-    for folder, _ in groupby(path[: path.rfind("/") + 1] for path in paths):
+    for folder in folders_of(paths):
         home, in_split, _ = f"{backend.normalised(backend.absolute(folder)).rstrip('/')}/".rpartition(f"/{split}/")
         if in_split and backend.holds(home):
             look_in(home or "/")
@@ -247,9 +245,9 @@ def list_files(backend: Backend, catalog: Catalog, wanted: Wanted) -> Listing:
             raise UsageError(f"the log of the Delta table in {place.name} holds none of its files.")
     files = np.flatnonzero(roles == Role.DATA)
     refuse_missing(found.paths, files, every.sizes[files])
-    if place.is_folder and name != "zarr":
-        check_numbering(found.paths.chosen(files), only_if_one_series=name in WHOLE_FILES)
     listed = files[reading_order(found.paths.chosen(files))]
+    if place.is_folder and name != "zarr":
+        check_numbering(found.paths.chosen(listed), only_if_one_series=name in WHOLE_FILES)
     # Equal chunks of a store, and equal files of a snapshot, may be links to one copy.
     keeps_links = name == "zarr" or HUB_SNAPSHOT.search(place.root or "")
     files = listed if keeps_links else _once_each(catalog, found, listed)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dlio import plugins
 from dlio._native.columns import Ints
+from dlio._native.names import grouped
 from dlio._native.paths import ListedPaths, PathPacker
 from dlio.dataset.account import Role
 from dlio.dataset.file_names import (
@@ -43,6 +44,7 @@ _MOST_SERIES = 1024
 _NUMBER = re.compile(r"\d+")
 _SHORT_SUFFIX = re.compile(r"[A-Za-z]+\d?[A-Za-z]?|7z")
 _OFFSETS = ".off.idx"
+_MARKING_ENDS = (*ZARR_MARKERS, ".idx", ".mds")  # Such a file tells what the files beside it are.
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*INDEXED_BINARY, *IMAGES, "mds", "zarr", CONTAINER)
 
@@ -81,7 +83,14 @@ class Survey:
     series_of: NDArray[np.int16]  # for each file
     folders: ListedPaths  # below the root, each with a final slash. A Zarr store counts as one folder.
     folder_of: NDArray[np.int32]  # for each file
-    stems: Ints  # a hash of each file's `stem_of`
+    # Files of one folder and one series, whose names differ only in their digits, are alike. One stands for them all.
+    examples: Ints
+    example_of: NDArray[np.int32]  # for each file, a place in `examples`
+
+    @functools.cached_property
+    def stems(self) -> Ints:
+        """A hash of each file's `stem_of`."""
+        return np.fromiter((hash(stem_of(path.rpartition("/")[2])) for path in self.found.paths), np.int64)
 
     def each_file(self, trait: Callable[[NameGroup], Any], dtype: type = bool) -> NDArray[Any]:
         """Return a trait of each file's series."""
@@ -161,18 +170,20 @@ def _store_of(folder: str, root: str, stores: HashedSet) -> str | None:
 
 def _by_names(catalog: Catalog, found: FoundFiles, root: str) -> Survey:
     """Return the survey in which each series has the kind that its names give."""
-
-    suffixes = (*ZARR_MARKERS, ".idx", ".mds")
-    marked = ListedPaths(path for path in found.paths if path.endswith(suffixes))
-    beside = HashedSet(marked)
+    examples, example_of = grouped(found.paths, by_name=True)
+    marks = np.fromiter((path.endswith(_MARKING_ENDS) for path in found.paths.chosen(examples)), bool)
+    marked = found.paths.chosen(marks[example_of])
+    beside = HashedSet(path for path in marked if not path.endswith(ZARR_MARKERS))
     stores = HashedSet(path[: path.rfind("/") + 1] for path in marked if os.path.basename(path) in ZARR_MARKERS)
+    if beside:  # Of two files that are named alike, only one may have an index beside it.
+        examples = np.arange(len(found.paths))
+        example_of = examples.astype(np.int32)
     sorter = _Sorter()
     folders = PathPacker()
     series_of = array("h")
     folder_of = array("i")
-    stems = array("q")
     current = None
-    for path in found.paths:
+    for path in found.paths.chosen(examples):
         cut = path.rfind("/") + 1
         name = path[cut:]
         if path[:cut] != current:
@@ -191,11 +202,12 @@ def _by_names(catalog: Catalog, found: FoundFiles, root: str) -> Survey:
             number = sorter.number_of(_pattern_of(name), folder_role)
         series_of.append(number)
         folder_of.append(len(folders) - 1)
-        stems.append(hash(stem_of(name)))
-        if len(stems) % 4096 == 0:
+        if len(series_of) % 4096 == 0:
             catalog.check()
     series = [NameGroup(name, name.kind) for name, _ in sorter.numbers]
-    return Survey(found, series, np.asarray(series_of), folders.finish(), np.asarray(folder_of), np.asarray(stems))
+    series_of_file = np.asarray(series_of)[example_of]
+    folder_of_file = np.asarray(folder_of)[example_of]
+    return Survey(found, series, series_of_file, folders.finish(), folder_of_file, examples, example_of)
 
 
 def _by_neighbours(path: str, beside: HashedSet) -> FileName | None:
@@ -290,7 +302,8 @@ def _alone(catalog: Catalog, found: FoundFiles) -> Survey:
     wanted = [path + _OFFSETS, *(companions_of(path, "megatron") if path.endswith(".bin") else ())]
     name = _by_neighbours(path, HashedSet(filter(catalog.exists, wanted))) or parse_name(os.path.basename(path))
     series = NameGroup(FileName(name.kind, name.suffix), name.kind)
-    return Survey(found, [series], np.zeros(1, np.int16), ListedPaths([""]), np.zeros(1, np.int32), np.arange(1))
+    first = np.zeros(1, np.int32)
+    return Survey(found, [series], np.zeros(1, np.int16), ListedPaths([""]), first, np.arange(1), first)
 
 
 def survey_files(catalog: Catalog, found: FoundFiles, sizes: Ints, root: str | None, stated: str | None) -> Survey:

@@ -2,30 +2,29 @@
 
 import os
 import re
-from array import array
 
 import numpy as np
 
 from dlio._native.columns import Ints
+from dlio._native.names import dealt_names, grouped, shard_numbers
 from dlio._native.paths import ListedPaths
 from dlio._native.sorting import sorted_order
 from dlio.errors import UsageError
 
-_NUMBERED = re.compile(r"(?<!\d)(\d{1,18})[-_]of[-_](\d{1,18})(?!\d)")
+_NUMBERED = re.compile(r"(?<!\d)(\d{1,18})[-_]of[-_](\d{1,18})(?!\d)", re.ASCII)  # as `shard_numbers` reads it
 
 
-def _is_one_series(paths: ListedPaths) -> bool:
-    series = (re.sub(r"_\d+_of_(?=\d)", "/", os.path.basename(path)) for path in paths)
-    first = next(series)
-    if any(name != first for name in series):
+def _is_dealt(paths: ListedPaths) -> bool:
+    """Return whether files were generated as one series, and dealt into subfolders."""
+    if len(grouped(paths, by_name=False)[0]) == 1:
         return False
-    names = np.fromiter(map(hash, map(os.path.basename, paths)), np.int64)
-    return bool(np.diff(np.sort(names)).all())
+    names = dealt_names(paths)
+    return names is not None and bool(np.diff(np.sort(names)).all())
 
 
 def reading_order(paths: ListedPaths) -> Ints:
     """Sort files naturally by path, or by name if they were generated as one series and dealt into subfolders."""
-    return sorted_order(paths, naturally=True, by_name=_is_one_series(paths))
+    return sorted_order(paths, naturally=True, by_name=_is_dealt(paths))
 
 
 def _incomplete(series: Ints, numbers: Ints, totals: Ints) -> Ints:
@@ -50,15 +49,13 @@ def _missing_name(path: str, numbers: Ints) -> str:
 
 def check_numbering(paths: ListedPaths, *, only_if_one_series: bool) -> None:
     """Raise if a series lacks a number, both in its own folder and together with its like in other folders."""
-    rows = array("q")
-    for file, path in enumerate(paths):
-        cut = path.rfind("/") + 1
-        if "of" in path and (match := _NUMBERED.search(path, cut)) and int(match[1]) <= int(match[2]):
-            name = hash((path[cut : match.start()], match[2]))
-            rows.extend((file, name, hash((name, path[:cut])), int(match[1]), int(match[2])))
-        elif only_if_one_series:
-            return
-    files, names, in_folder, numbers, totals = np.frombuffer(rows, np.int64).reshape(-1, 5).T
+    if only_if_one_series and not _NUMBERED.search(os.path.basename(paths[0])):
+        return
+    rows = shard_numbers(paths)
+    files = np.flatnonzero(rows[2] <= rows[3])
+    if only_if_one_series and len(files) < len(paths):
+        return
+    names, in_folder, numbers, totals = rows if len(files) == len(paths) else rows[:, files]
     if not len(files) or (only_if_one_series and (names != names[0]).any()):
         return
     short = _incomplete(in_folder, numbers, totals)

@@ -122,14 +122,16 @@ class Splits:
         survey = self._survey
         paths = survey.found.paths
         open_files = ~self.marked & survey.each_file(lambda series: series.kind != "zarr") & (self._families >= 0)
-        numbers = np.full(len(paths), UNMARKED, np.int8)
+        of_examples = np.full(len(survey.examples), UNMARKED, np.int8)
         shards = defaultdict[int, list[tuple[int, str]]](list)
-        for file in map(int, np.flatnonzero(open_files)):
+        for example in map(int, np.flatnonzero(open_files[survey.examples])):
+            file = survey.examples[example]
             name = paths[file].rpartition("/")[2]
             if _WORD.search(name.lower()):
-                numbers[file] = self._number(_split_in(name))
+                of_examples[example] = self._number(_split_in(name))
             elif shard := _HUGGING_FACE_SHARD.match(name):
-                shards[self._families[file]].append((file, shard[1]))
+                shards[self._families[file]].append((example, shard[1]))
+        numbers = of_examples[survey.example_of]
         for family in np.unique(self._families[numbers != UNMARKED]):
             members = open_files & (self._families == family)
             named = members & (numbers != UNMARKED)
@@ -140,8 +142,9 @@ class Splits:
             is_held_out = splits == {VALIDATION} and all(map(_WORD.match, names))  # as validation.jsonl is
             if 2 * named.sum() > members.sum() or ((has_pair or is_held_out) and not one_sample):
                 self._numbers[named] = numbers[named]
-                for file, split in shards[family] if TRAIN in splits else ():
-                    self._numbers[file] = self._number(split) if split in _RARE_SPLITS else UNMARKED
+                for example, split in shards[family] if TRAIN in splits else ():
+                    if split in _RARE_SPLITS:
+                        self._numbers[survey.example_of == example] = self._number(split)
 
 
 def _are_named_alike(names: set[str]) -> bool:

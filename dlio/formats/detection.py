@@ -81,6 +81,15 @@ def _kind_of_text(start: bytes, *, whole: bool) -> str | None:
     return text and kind_of_text(text, whole=whole)
 
 
+def _kind_of_long_lines(file: BinaryIO) -> str | None:
+    """Return the kind of a text whose head has too few lines to tell. Little more is read than is examined."""
+    file.seek(0)
+    start = file.read(2 * _ENOUGH_TEXT_BYTES)
+    if not _TWO_LINES.match(start, _ENOUGH_TEXT_BYTES):
+        start += file.read(_TEXT_BYTES - len(start))
+    return _kind_of_text(start, whole=len(start) < _TEXT_BYTES)
+
+
 def _in_archive(file: BinaryIO) -> str | None:
     """Return the format of a zip archive, by its members."""
     with suppress(Exception), zipfile.ZipFile(file) as archive:  # zipfile fails in many ways on a damaged one
@@ -150,9 +159,6 @@ def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> st
     if _has_user_block(file):
         return "hdf5"
     whole = len(head) < _HEAD_BYTES
-    kind = _kind_of_text(head, whole=whole)
-    if kind and not whole and head.count(b"\n") < _LINES_WANTED:
-        file.seek(0)
-        start = file.read(_TEXT_BYTES)
-        return _kind_of_text(start, whole=len(start) < _TEXT_BYTES) or kind
-    return kind
+    if not whole and head.count(b"\n") < _LINES_WANTED and _text_in(head, whole=False):
+        return _kind_of_long_lines(file) or _kind_of_text(head, whole=False)
+    return _kind_of_text(head, whole=whole)

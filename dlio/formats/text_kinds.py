@@ -8,7 +8,6 @@ JSON_DOCUMENT = "json"  # It is no format of dlio's: such a file describes data.
 
 _ROWS_EXAMINED = 40
 _FIELDS_EXAMINED = 200  # of a row
-_LINE_END = re.compile(r"\r\n?|\n")
 _NUMBER = re.compile(r'"?([+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?inf|nan?|n/a|null)"?', re.IGNORECASE)
 
 
@@ -23,8 +22,10 @@ def _is_table(lines: list[str], delimiter: str | None) -> bool:
     """Return whether nearly all lines have one count of fields, of which many are numbers. None splits at blanks."""
     rows = [line.split(delimiter) for line in lines]
     width, count = Counter(map(len, rows)).most_common(1)[0]
-    fields = [field.strip() for row in rows for field in row[:_FIELDS_EXAMINED] if field.strip()]
-    numbers = sum(len(field) < 100 and bool(_NUMBER.fullmatch(field)) for field in fields)
+    fields = [field for row in rows for field in map(str.strip, row[:_FIELDS_EXAMINED]) if field]
+    short = [field for field in fields if len(field) < 100]
+    # The plainest numbers are told without the regular expression, which takes five times as long.
+    numbers = len([field for field in short if field.replace(".", "", 1).isdecimal() or _NUMBER.fullmatch(field)])
     enough = 2 * numbers > len(fields) or (delimiter is not None and width > 3 and 3 * numbers >= len(fields))
     enough |= delimiter == "\t" and width > 8 and 6 * numbers >= len(fields)  # as in Criteo's logs, with many hashes
     return numbers > 0 and enough and 4 * count >= 3 * len(rows)
@@ -32,7 +33,7 @@ def _is_table(lines: list[str], delimiter: str | None) -> bool:
 
 def kind_of_text(text: str, *, whole: bool) -> str:
     """Return "csv", "jsonl", "text" or `JSON_DOCUMENT`. `whole` says that nothing follows `text`."""
-    lines = [line.strip() for line in _LINE_END.split(text) if line.strip()]
+    lines = [line.strip() for line in text.replace("\r", "\n").split("\n") if line.strip()]
     if not lines:
         return "text"
     if lines[0].startswith(("{", "[")):

@@ -1,10 +1,8 @@
 """Finds a dataset for a reader, and keeps another run from removing it meanwhile."""
 
-import functools
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from itertools import groupby
 
 from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST
@@ -13,16 +11,15 @@ from dlio.meters.progress import SILENT, Progress
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend, with_shared_folder
 from dlio.storage.backend import Backend
+from dlio.storage.catalog import folders_of
 from dlio.workload import Workload
 
 _IN_A_SPLIT = re.compile(r"(.*)/(train|valid)(/\d+)?")  # a folder that generated files may lie in
 
 
-def _generated_splits(backend: Backend, paths: Iterable[str]) -> set[tuple[str, str]]:
-    """Return the folders and splits in which files may have been generated."""
-    folders = (folder for folder, _ in groupby(path.rpartition("/")[0] for path in paths))
-    resolved = functools.lru_cache(1024)(backend.resolved)  # Files that were dealt into subfolders take turns.
-    places = map(resolved, folders)
+def _generated_splits(backend: Backend, folders: Iterable[str]) -> set[tuple[str, str]]:
+    """Return the datasets and splits to which these folders, each with its final slash, may belong."""
+    places = (backend.resolved(folder[:-1]) for folder in folders)
     matches = filter(None, map(_IN_A_SPLIT.fullmatch, places))
     return {(match[1], match[2]) for match in matches if backend.holds(match[1])}
 
@@ -47,9 +44,10 @@ def discover_and_hold(
 
     # The place may be a dataset's own folder, or lie inside one. Both are held during indexing, which can be long.
     splits = MANIFEST if workload.dataset.split else [workload.dataset.role]
-    named = {(place, split) for split in splits} | _generated_splits(backend, [place, f"{place}/"])
+    above = place[: place.rfind("/") + 1]
+    named = {(place, split) for split in splits} | _generated_splits(backend, [above, f"{place}/"])
     hold(named)
     dataset = discover(workload, cluster, progress)
     if not dataset.recipe:
-        hold(_generated_splits(backend, dataset.index.paths) - named)
+        hold(_generated_splits(backend, folders_of(dataset.index.paths)) - named)
     return dataset

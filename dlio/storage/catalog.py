@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlio._native import folders
 from dlio._native.columns import Bytes, Ints
+from dlio._native.names import grouped
 from dlio._native.paths import ListedPaths, PathPacker, Paths
 from dlio.cluster import Cluster
 from dlio.errors import failed
@@ -18,8 +20,8 @@ from dlio.storage.entries import SmallFile
 FILES_AT_ONCE = 1 << 12  # A pass over all files takes them in runs of this many, so that memory stays flat.
 
 # The flags of a file that was found.
-LINKED = 1  # It may be met by another path too.
-IRREGULAR = 2  # It is a pipe, a device, or a link that leads nowhere.
+LINKED = folders.LINKED  # It may be met by another path too.
+IRREGULAR = folders.IRREGULAR  # It is a pipe, a device, or a link that leads nowhere.
 
 
 class FoundFiles(NamedTuple):
@@ -36,6 +38,33 @@ class FileStats(NamedTuple):
     sizes: Ints
     fingerprints: Ints  # A reader compares these with the files that it opens.
     stamps: Ints  # One changes when its file or a companion does. It is 0 where that cannot be relied on.
+
+
+class FolderFiles(NamedTuple):
+    """Some files of one folder, with no Python object for each."""
+
+    prefix: str  # of their paths
+    names: bytes  # each ended by a NUL
+    flags: bytes
+
+    @classmethod
+    def of(cls, prefix: str, entries: Sequence[tuple[str, int]]) -> "FolderFiles":
+        names = "".join([f"{name}\0" for name, _ in entries])
+        return cls(prefix, os.fsencode(names), bytes([flags for _, flags in entries]))
+
+    def entries(self) -> Iterator[tuple[str, int]]:
+        """Return each file's name and flags."""
+        return zip(os.fsdecode(self.names).split("\0")[:-1], self.flags, strict=True)
+
+    def paths(self) -> list[str]:
+        return [self.prefix + name for name, _ in self.entries()]
+
+
+def folders_of(paths: Paths) -> Iterator[str]:
+    """Yield the folders of the paths, each with its final slash. Among thousands, one may come more than once."""
+    for file in grouped(paths, by_name=False)[0]:
+        path = paths[file]
+        yield path[: path.rfind("/") + 1]
 
 
 def refuse_missing(paths: Paths, files: Ints, sizes: Ints) -> None:

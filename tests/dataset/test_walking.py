@@ -44,7 +44,7 @@ def test_a_glob_matches_what_pythons_does(pattern):
             folders[:] = [name for name in folders if not name.startswith(".")]
             expected |= {os.path.normpath(f"{folder}/{name}") for name in names}
         expected |= {os.path.normpath(match)} if os.path.isfile(match) else set()
-    found = sorted(os.path.normpath(path) for path, _ in walk_glob(pattern))
+    found = sorted(os.path.normpath(path) for files in walk_glob(pattern) for path in files.paths())
     assert [path for path in found if path != "data/b/.z.npy" or path in expected] == sorted(expected)
 
 

@@ -95,7 +95,7 @@ class FileSystem(Backend):
         """A search with `enters` passes over links to folders, and over folders that it may not list."""
         if enters is None:
             if os.path.isdir(folder):
-                yield from (path for path, _ in walk_folder(folder))
+                yield from (path for files in walk_folder(folder) for path in files.paths())
             return
         for place, inner, names in os.walk(folder):
             yield from (os.path.join(place, name) for name in names)

@@ -3,23 +3,25 @@
 import glob
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from dlio._native.columns import Ints
-from dlio._native.paths import ListedPaths, Paths
+from dlio._native.paths import ListedPaths, PathPacker, Paths
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import computed
 from dlio.errors import failed
 from dlio.meters.mounts import most_small_bytes
+from dlio.resources import usable_cores
 from dlio.storage.catalog import (
+    FILES_AT_ONCE,
     IRREGULAR,
-    LINKED,
     Catalog,
     FileStats,
+    FolderFiles,
     FoundFiles,
     each_once,
     hash_rows,
@@ -27,10 +29,12 @@ from dlio.storage.catalog import (
     runs_of,
 )
 from dlio.storage.entries import SmallFile
-from dlio.storage.file_system.walking import walk_folder, walk_glob
+from dlio.storage.file_system.walking import flags_of, walk_folder, walk_glob
 from dlio.storage.glob_pattern import expand_braces, refuse_unmatched
+from dlio.threads import ThreadPool
 
 _FILES_COMPARED = 8  # So many tell whether a host sees the same files as rank 0.
+_MOST_THREADS = 8  # that stat files at once
 
 
 def _stamps(rows: Ints, asked_ns: int) -> Ints:
@@ -44,14 +48,14 @@ def _stamps(rows: Ints, asked_ns: int) -> Ints:
     return np.where(reliable, hash_rows(fingerprints, changed_ns, inodes), 0)
 
 
-def _files_of(pattern: str) -> Iterator[tuple[str, int]]:
+def _files_of(pattern: str) -> Iterator[FolderFiles]:
     """Yield the files of a pattern that has no braces, and perhaps no wildcard."""
     if glob.has_magic(pattern):
         yield from walk_glob(pattern)
     elif os.path.isdir(pattern):
         yield from walk_folder(pattern)
     elif os.path.exists(pattern):
-        yield pattern, (0 if os.path.isfile(pattern) else IRREGULAR) | (LINKED if os.path.islink(pattern) else 0)
+        yield FolderFiles.of("", [(pattern, flags_of(pattern))])
 
 
 class FileSystemCatalog(Catalog):
@@ -59,8 +63,17 @@ class FileSystemCatalog(Catalog):
 
     _most_small_bytes: int | None = None
 
+    def _walked(self, walk: Iterable[FolderFiles]) -> FoundFiles:
+        packer = PathPacker()
+        flags = bytearray()
+        for files in walk:
+            packer.add_names(files.prefix, files.names)
+            flags += files.flags
+            self.check()
+        return FoundFiles(packer.finish(), np.frombuffer(flags, np.uint8))
+
     def below(self, folder: str) -> FoundFiles | None:
-        return self._collected(walk_folder(folder)) if os.path.isdir(folder) else None
+        return self._walked(walk_folder(folder)) if os.path.isdir(folder) else None
 
     def single(self, path: str) -> FoundFiles | None:
         return self._collected([(path, 0 if os.path.isfile(path) else IRREGULAR)]) if os.path.exists(path) else None
@@ -69,13 +82,13 @@ class FileSystemCatalog(Catalog):
         patterns = expand_braces(pattern)
         matched = set()
 
-        def files() -> Iterator[tuple[str, int]]:
+        def files() -> Iterator[FolderFiles]:
             for one in patterns:
-                for file in _files_of(one):
+                for some in _files_of(one):
                     matched.add(one)
-                    yield file
+                    yield some
 
-        found = self._collected(files())
+        found = self._walked(files())
         if not matched:
             return None
         refuse_unmatched(pattern, patterns, matched)
@@ -102,15 +115,26 @@ class FileSystemCatalog(Catalog):
             identities[run] = hash_rows(inodes, devices)
         return identities
 
+    def _for_each_run(self, work: Callable[[Ints], None], count: int) -> None:
+        """Do `work` for all the numbers below `count`, on several cores if they are many."""
+        self.check()
+        if count <= FILES_AT_ONCE:
+            work(np.arange(count))
+            return
+        with ThreadPool(min(usable_cores(), _MOST_THREADS), "stat") as pool:
+            pool.for_each(work, runs_of(count), self.check)
+
     def stats(self, found: FoundFiles, files: Ints) -> FileStats:
         stats = FileStats(*(np.empty(len(files), np.int64) for _ in FileStats._fields))
-        for run in runs_of(len(files)):
-            self.check()
+
+        def describe(run: Ints) -> None:
             asked_ns = time.time_ns()
             rows = found.paths.stat(files[run])
             stats.sizes[run] = rows[0]
             stats.fingerprints[run] = rows[1]
             stats.stamps[run] = _stamps(rows, asked_ns)
+
+        self._for_each_run(describe, len(files))
         return stats
 
     def _run_stamps(self, paths: Paths, files: Ints, companions: Sequence[str]) -> Ints:

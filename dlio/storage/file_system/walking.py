@@ -3,31 +3,22 @@
 import glob
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
+from dlio._native.folders import FOLDER, FolderReader
 from dlio._native.paths import PathPacker
 from dlio._native.sorting import sorted_order
 from dlio.errors import failed
-from dlio.storage.catalog import IRREGULAR, LINKED
+from dlio.storage.catalog import IRREGULAR, LINKED, FolderFiles
 from dlio.storage.glob_pattern import GlobPattern, Positions
 
 
-class _Named(NamedTuple):
-    """As an `os.DirEntry`, for a name that a pattern spells out. Its folder need not be readable."""
-
-    name: str
-    path: str
-
-    def is_dir(self) -> bool:
-        return os.path.isdir(self.path)
-
-    def is_file(self) -> bool:
-        return os.path.isfile(self.path)
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self.path)
+def flags_of(path: str) -> int:
+    """Return the flags that a listing of its folder would give a path. The folder need not be readable."""
+    kind = FOLDER if os.path.isdir(path) else 0 if os.path.isfile(path) else IRREGULAR
+    return kind | (LINKED if os.path.islink(path) else 0)
 
 
 class _Visits:
@@ -60,23 +51,16 @@ class _Walk:
         self._visits = _Visits()
         self._through_links = False
 
-    def _entries(self, folder: str, positions: Positions) -> Iterator[os.DirEntry[str] | _Named]:
-        wanted = [self._parts[position] if position < len(self._parts) else "*" for position in positions]
-        names = {part for part in wanted if not glob.has_magic(part)}
-        for name in names:
-            if os.path.lexists(path := os.path.join(folder, name)):
-                yield _Named(name, path)
-        if names.issuperset(wanted):
-            return
+    def _listed(self, folder: str, positions: Positions) -> Iterator[tuple[bytes, bytes]]:
         try:
-            with os.scandir(folder or ".") as entries:
-                yield from (entry for entry in entries if entry.name not in names)
+            with closing(FolderReader(folder or ".")) as reader:
+                yield from reader
         except OSError as error:
             is_wanted = len(self._parts) in positions and os.path.basename(folder) != "lost+found"
             if is_wanted or not isinstance(error, PermissionError):
                 raise failed("list", folder, error) from None
 
-    def _visit(self, folder: str, positions: Positions, inner: PathPacker) -> Iterator[tuple[str, int]]:
+    def _visit(self, folder: str, positions: Positions, inner: PathPacker) -> Iterator[FolderFiles]:
         """Yield a folder's files, and add its folders' names to `inner`."""
         try:
             status = os.stat(folder or ".")
@@ -88,27 +72,39 @@ class _Walk:
         # A pattern can meet a folder again at another of its parts, and then match the same file.
         linked = LINKED if self._parts and self._through_links else 0
         prefix = os.path.join(folder, "")
-        for entry in self._entries(folder, positions):
-            try:
-                is_folder = entry.is_dir()
-                flags = 0 if entry.is_file() else IRREGULAR
-            except OSError:  # a link to itself
-                is_folder = False
-                flags = IRREGULAR
-            if is_folder and self._pattern.inside(positions, entry.name):
-                inner.add(entry.name)
-                if entry.is_symlink() or entry.name in (".", ".."):
-                    self._through_links = True
-                    self._visits.expect_repeats()
-            elif not is_folder and self._pattern.takes_file(positions, entry.name):
-                yield prefix + entry.name, flags | (LINKED if entry.is_symlink() else linked)
+
+        def sort_out(entries: Iterable[tuple[str, int]]) -> Iterator[FolderFiles]:
+            files = []
+            for name, flags in entries:
+                if flags & FOLDER and self._pattern.inside(positions, name):
+                    inner.add(name)
+                    if flags & LINKED or name in (".", ".."):
+                        self._through_links = True
+                        self._visits.expect_repeats()
+                elif not flags & FOLDER and self._pattern.takes_file(positions, name):
+                    files.append((name, flags | linked))
+            if files:
+                yield FolderFiles.of(prefix, files)
+
+        wanted = [self._parts[position] if position < len(self._parts) else "*" for position in positions]
+        spelled = {part for part in wanted if not glob.has_magic(part)}
+        yield from sort_out((name, flags_of(prefix + name)) for name in spelled if os.path.lexists(prefix + name))
+        if spelled.issuperset(wanted):
+            return
+        takes_all = self._pattern.end in positions and not spelled and not linked
+        for names, flags in self._listed(folder, positions):
+            listed = FolderFiles(prefix, names, flags)
+            if takes_all and FOLDER not in flags and FOLDER | LINKED not in flags:
+                yield listed
+            else:
+                yield from sort_out(entry for entry in listed.entries() if entry[0] not in spelled)
 
     def _inner(self, folder: str, positions: Positions, packer: PathPacker) -> Iterator[tuple[str, Positions]]:
         names = packer.finish()
         for name in names.chosen(sorted_order(names, naturally=False)):
             yield os.path.join(folder, name), self._pattern.inside(positions, name)
 
-    def files(self, top: str) -> Iterator[tuple[str, int]]:
+    def files(self, top: str) -> Iterator[FolderFiles]:
         pending = [iter([(top, self._pattern.start)])]
         while pending:
             if (place := next(pending[-1], None)) is None:
@@ -120,12 +116,12 @@ class _Walk:
                 pending.append(self._inner(*place, inner))
 
 
-def walk_folder(folder: str | Path) -> Iterator[tuple[str, int]]:
-    """Yield the path and flags of every file below a folder, but not in hidden folders."""
+def walk_folder(folder: str | Path) -> Iterator[FolderFiles]:
+    """Yield every file below a folder, but not in hidden folders."""
     return _Walk([]).files(os.fspath(folder))
 
 
-def walk_glob(pattern: str) -> Iterator[tuple[str, int]]:
+def walk_glob(pattern: str) -> Iterator[FolderFiles]:
     """Yield the files that a pattern with wildcards matches, and those below the folders that it does."""
     parts = pattern.split("/")
     fixed = next(number for number, part in enumerate(parts) if glob.has_magic(part))

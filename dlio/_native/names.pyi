@@ -1,0 +1,9 @@
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import Ints
+from dlio._native.paths import Paths
+
+def grouped(paths: Paths, *, by_name: bool) -> tuple[Ints, NDArray[np.int32]]: ...
+def shard_numbers(paths: Paths) -> Ints: ...
+def dealt_names(paths: Paths) -> Ints | None: ...
