@@ -1,4 +1,4 @@
-"""Code that JPEG and PNG share. A file is one sample: its bytes, or the pixels that Pillow decodes from them."""
+"""Code that JPEG and PNG share. A file is one sample: its bytes, or the pixels that are decoded from them."""
 
 import io
 import math
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from dlio.errors import CorruptDataError, UsageError, damaged
 from dlio.formats.base import DecodeTask, FileLayout, Layouts, first_difference
 from dlio.formats.files import WholeFileIndex
 from dlio.formats.format import Description, Format
-from dlio.formats.pixels import decode_image, opened, pillow_reason, without_metadata
+from dlio.formats.pixels import decode_into, jpeg_shape, opened, pillow_reason, without_metadata
 from dlio.formats.recipe import SMALLEST_IMAGE_BYTES, Recipe
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
@@ -25,22 +26,32 @@ from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
+T = TypeVar("T")
+
 _LARGEST_BYTES = 1 << 30  # an image is put together in memory
 _LONGEST_SIDE = 65_500  # the limit of libjpeg
 _HEAD_BYTES = (4 << 10, 128 << 10)  # without and with the metadata of a camera
 
 
-def _dimensions(source: MeteredFile) -> tuple[int, int, str]:
-    """Return an image's height, width and mode. Most images give them in their first bytes."""
+def _from_head(source: MeteredFile, parse: Callable[[Bytes], T]) -> T:
+    """Return what `parse` makes of an image's header. That of most images lies in their first bytes."""
     for length in (*_HEAD_BYTES, source.size):
-        data = without_metadata(source.read_at(0, length).tobytes())
+        head = source.read_at(0, length)
         try:
-            image = opened(io.BytesIO(data))
+            return parse(head)
         except Exception as error:  # Pillow raises errors of many types.
             reason = pillow_reason(error)
-        else:
-            return image.height, image.width, image.mode
     raise CorruptDataError(0, reason)
+
+
+def _dimensions(head: Bytes) -> tuple[int, int, str]:
+    """Return an image's height, width and mode."""
+    image = opened(io.BytesIO(without_metadata(head.tobytes())))
+    return image.height, image.width, image.mode
+
+
+def _shape(head: Bytes) -> tuple[int, int, int]:
+    return jpeg_shape(head) or (*_dimensions(head)[:2], 3)
 
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
@@ -48,14 +59,14 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     if keys.decode_images:
         layout.shape = (0, 0, 3)
         with suppress(CorruptDataError):  # Decoding finds it again, and then stops or skips as reader.on_error says.
-            layout.shape = (*_dimensions(source)[:2], 3)
+            layout.shape = _from_head(source, _shape)
         layout.decoded_bytes = math.prod(layout.shape)
     return layout
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
     try:
-        height, width, mode = _dimensions(source)
+        height, width, mode = _from_head(source, _dimensions)
     except CorruptDataError as error:
         raise damaged(source.path, error.offset, error.reason) from None
     return Description(f"an image a file; the first has {width} x {height} pixels, in mode {mode}")
@@ -126,6 +137,8 @@ class _Index(WholeFileIndex):
         self._writer = writer
         self.copies = settings.dataset.decode_images
         self._decoded_bytes = self.column("decoded_bytes")
+        if self.copies:
+            self._widths = self.column(lambda layout: layout.shape[1])
 
     def locate(self, samples: Ints) -> Ints:
         if self.copies:
@@ -137,14 +150,14 @@ class _Index(WholeFileIndex):
         if not self.copies:
             super().decode(job)
             return
+        widths = self._widths[job.samples[:, FILE]].tolist()
         for row, (sample, piece) in enumerate(zip(job.samples.tolist(), job.pieces.tolist(), strict=True)):
+            encoded = job.raw[piece[AT] : piece[AT] + piece[LENGTH]]
+            pixels = job.out[sample[AT] : sample[AT] + sample[LENGTH]].reshape(-1, max(widths[row], 1), 3)
             try:
-                pixels = decode_image(job.raw[piece[AT] : piece[AT] + piece[LENGTH]])
+                decode_into(encoded, pixels)
             except CorruptDataError as error:
                 raise CorruptDataError(0, error.reason, row) from None
-            if pixels.shape != self.layout(sample[FILE]).shape:
-                raise CorruptDataError(0, "it has other dimensions than it had when it was indexed", row)
-            job.out[sample[AT] : sample[AT] + sample[LENGTH]] = pixels.reshape(-1)
 
     def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         writer = self._writer(recipe)

@@ -1,4 +1,8 @@
-"""Decodes images to RGB with Pillow."""
+"""Decodes images to RGB. The pixels are always those that Pillow gives.
+
+A JPEG goes to simplejpeg, which has the same libjpeg-turbo as Pillow but writes straight into our buffer. Pillow gets
+the other formats, CMYK, and every JPEG that libjpeg-turbo warns of, so it alone decides what is damaged.
+"""
 
 import io
 import re
@@ -21,6 +25,8 @@ _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 # The JPEG segments that hold metadata. APP0 and APP14 are not among them, since they say how colours are stored.
 _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}
 _JPEG_SCAN = 0xDA
+_DIRECT_COLOURS = ("YCbCr", "Gray", "RGB")  # simplejpeg would convert CMYK by another formula than Pillow.
+_MOST_DIRECT_PIXELS = 1 << 26  # A larger image goes to Pillow, which has a limit against decompression bombs.
 
 
 def begins_as_image(encoded: Bytes) -> bool:
@@ -91,3 +97,41 @@ def decode_image(encoded: Bytes) -> Bytes:
         raise
     except Exception as error:  # Pillow raises errors of many types.
         raise CorruptDataError(0, pillow_reason(error)) from None
+
+
+def jpeg_shape(head: Bytes) -> tuple[int, int, int] | None:
+    """Return the shape of the pixels of a JPEG that needs no Pillow, or None. `head` must reach its first scan."""
+    import simplejpeg
+
+    if head[:2].tobytes() != b"\xff\xd8":
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(head)
+    except (ValueError, LookupError):  # It has no name for some rare kinds of subsampling.
+        return None
+    shape = (int(height), int(width), 3)
+    return shape if colours in _DIRECT_COLOURS and 0 < shape[0] * shape[1] <= _MOST_DIRECT_PIXELS else None
+
+
+def decode_jpeg_into(encoded: Bytes, pixels: Bytes) -> None:
+    """Decode a JPEG into `pixels`, which has its `jpeg_shape`, or raise CorruptDataError."""
+    import simplejpeg
+
+    try:
+        simplejpeg.decode_jpeg(encoded, fastdct=False, fastupsample=False, buffer=pixels, strict=True)
+    except ValueError:
+        _copy_pixels(decode_image(encoded), pixels)
+
+
+def decode_into(encoded: Bytes, pixels: Bytes) -> None:
+    """Decode any image into `pixels`, or raise CorruptDataError, as it does for one of another shape."""
+    if jpeg_shape(encoded) == pixels.shape:
+        decode_jpeg_into(encoded, pixels)
+    else:
+        _copy_pixels(decode_image(encoded), pixels)
+
+
+def _copy_pixels(decoded: Bytes, pixels: Bytes) -> None:
+    if decoded.shape != pixels.shape:
+        raise CorruptDataError(0, "it has other dimensions than its header gave before")
+    pixels[...] = decoded

@@ -1,5 +1,6 @@
 """What a thread does with a job's bytes once they have been read: check, decode images, and resize."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -116,36 +117,61 @@ class JobDecoder:
                 part.samples[:, AT] = 0
                 part.samples[:, LENGTH] = 0
 
-    def _pixels(self, job: DecodeTask, number: int) -> Bytes:
+    def _damaged_image(self, job: DecodeTask, number: int, error: CorruptDataError) -> None:
+        """Raise the error of one sample, or give it to `on_damage`."""
+        sample = job.samples[number].tolist()
+        piece = job.pieces[np.searchsorted(job.pieces[:, SAMPLE] - job.pieces[0, SAMPLE], number, "right") - 1]
+        reason = f"its sample {sample[ROW]} is no sound image: {error.reason}"
+        path = self._index.paths[sample[FILE]]
+        damage = damaged(path, int(piece[OFFSET]), reason, decompressed=self._index.stream_compressed)
+        if not self._on_damage:
+            raise damage from None
+        self._on_damage(job.samples[number : number + 1, ID], damage)
+
+    def _pixels(self, job: DecodeTask, number: int, encoded: Bytes) -> Bytes:
         """Return one sample as an image. A further key that holds no image stays bytes."""
         from dlio.formats import pixels
 
-        sample = job.samples[number].tolist()
-        encoded = job.out[sample[AT] : sample[AT] + sample[LENGTH]]
         if not self._is_first_key and not pixels.begins_as_image(encoded):
             return encoded
         try:
             return pixels.decode_image(encoded)
         except CorruptDataError as error:
-            piece = job.pieces[np.searchsorted(job.pieces[:, SAMPLE] - job.pieces[0, SAMPLE], number, "right") - 1]
-            reason = f"its sample {sample[ROW]} is no sound image: {error.reason}"
-            path = self._index.paths[sample[FILE]]
-            damage = damaged(path, int(piece[OFFSET]), reason, decompressed=self._index.stream_compressed)
-        if not self._on_damage:
-            raise damage
-        self._on_damage(job.samples[number : number + 1, ID], damage)
+            self._damaged_image(job, number, error)
         return _NO_PIXELS
 
     def _decode_images(self, job: DecodeTask) -> Bytes:
-        """Return a buffer with the pixels of all the job's samples, and point its table there."""
+        """Return a buffer with the pixels of all the job's samples, and point its table there.
+
+        A JPEG's header gives its size, so it is decoded into that buffer. Any other image is decoded first, and copied.
+        """
+        from dlio.formats import pixels
+
         samples = job.samples
-        images = [self._pixels(job, number) for number in range(len(samples))]
-        lengths = np.array([image.size for image in images], np.int64)
+        encoded = [job.out[at : at + length] for at, length in samples[:, [AT, LENGTH]].tolist()]
+        decoded: dict[int, Bytes] = {}
+        shapes: list[tuple[int, ...]] = []
+        for number, image in enumerate(encoded):
+            shape = pixels.jpeg_shape(image)
+            if not shape:
+                decoded[number] = self._pixels(job, number, image)
+            shapes.append(shape or decoded[number].shape)
+        lengths = np.array(list(map(math.prod, shapes)), np.int64)
+        starts = np.cumsum(lengths) - lengths
         data = self._pool.take(int(lengths.sum()))
-        np.concatenate([image.reshape(-1) for image in images], out=data)
+        for number, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
+            place = data[start : start + length].reshape(shapes[number])
+            if number in decoded:
+                place[...] = decoded.pop(number)
+                continue
+            try:
+                pixels.decode_jpeg_into(encoded[number], place)
+            except CorruptDataError as error:
+                self._damaged_image(job, number, error)
+                lengths[number] = 0
         if self.expansion:
             self.expansion = max(1, len(data) / max(1, int(samples[:, LENGTH].sum())))
-        samples[:, AT] = np.cumsum(lengths) - lengths
+        samples[:, AT] = starts
         samples[:, LENGTH] = lengths
-        samples[:, IMAGE_WIDTH] = [image.shape[1] if image.ndim == 3 else 0 for image in images]
+        samples[:, IMAGE_WIDTH] = [shape[1] if len(shape) == 3 else 0 for shape in shapes]
         return data

@@ -41,7 +41,7 @@ def write(container, images=IMAGES):
             writer.write_table(table, max_chunksize=5)
     elif container == "files":
         for number, image in enumerate(images):
-            Path(f"data/{number}.{Image.open(io.BytesIO(image)).format.lower()}").write_bytes(image)
+            Path(f"data/{number:02}.{Image.open(io.BytesIO(image)).format.lower()}").write_bytes(image)
     else:
         import tensorflow as tf
 
@@ -147,3 +147,74 @@ def test_an_image_of_another_kind_that_is_named_jpg(kind):
     for number, image in enumerate(images):
         Path(f"data/{number}.jpg").write_bytes(image)
     assert_read("data", list(map(pixels, images)), decode_images=True)
+
+
+def converted(mode, **options):
+    Image.open(io.BytesIO(picture(3, "PNG", (37, 53, 3)))).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    return file.getvalue()
+
+
+def with_sampling(factors):
+    """A JPEG whose luma has other sampling factors. With as many blocks in a unit, its scan still decodes."""
+    jpeg = picture(4, shape=(64, 64, 3), subsampling=2 if factors in (0x41, 0x14) else 1)
+    at = jpeg.index(b"\xff\xc0") + 11
+    return jpeg[:at] + bytes([factors]) + jpeg[at + 1 :]
+
+
+SOUND_JPEGS = [
+    *(converted("RGB", subsampling=kind, progressive=in_passes) for kind in range(3) for in_passes in (False, True)),
+    converted("RGB", keep_rgb=True),
+    converted("RGB", restart_marker_blocks=2),
+    converted("L"),
+    converted("L", progressive=True),
+    picture(5, shape=(1, 1, 3)),
+    with_sampling(0x12),
+    with_sampling(0x41),
+]
+ODD_JPEGS = [
+    converted("CMYK"),
+    with_sampling(0x14),
+    IMAGES[0][:20] + b"stray" + IMAGES[0][20:],
+    IMAGES[0][:-40] + IMAGES[0][-2:],  # libjpeg warns that the scan ends early, and Pillow accepts that.
+]
+
+
+@pytest.mark.parametrize("container", ["tar", "files"])
+def test_every_kind_of_jpeg_has_the_pixels_that_pillow_gives(container):
+    images = [*ODD_JPEGS[:2], *SOUND_JPEGS, *ODD_JPEGS[2:]]
+    write(container, images)
+    assert_read("data", list(map(pixels, images)), decode_images=True)
+
+
+@pytest.mark.parametrize("container", ["tar", "files"])
+def test_a_sound_jpeg_is_indexed_and_decoded_without_pillow(container, monkeypatch):
+    write(container, SOUND_JPEGS)
+    wanted = list(map(pixels, SOUND_JPEGS))
+    monkeypatch.delattr(Image, "open")
+    assert_read("data", wanted, decode_images=True)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("missing", [2, 3, 500])
+def test_a_cut_jpeg_is_found_inside_a_container(progressive, missing):
+    photo = picture(1, shape=(96, 96, 3), progressive=progressive)
+    write("tar", [IMAGES[0], photo[:-missing], IMAGES[3]])
+    with pytest.raises(dlio.DlioError, match=r"all\.tar is truncated or corrupt at offset \d+: its sample 1 is no"):
+        load(dataset={"decode_images": True})
+    kept = load(dataset={"decode_images": True}, reader={"on_error": "skip"})
+    assert sorted(kept) == [0, 2]
+    np.testing.assert_array_equal(kept[2], pixels(IMAGES[3]), strict=True)
+
+
+@pytest.mark.parametrize("container", ["tar", "folder"])
+@pytest.mark.parametrize(("within", "claim", "reason"), [(5, b"\xff\0\xff\0", "exceeds limit"), (4, b"\x0c", "Pillow")])
+def test_a_jpeg_that_claims_billions_of_pixels_or_twelve_bits_is_refused(container, within, claim, reason):
+    at = IMAGES[0].index(b"\xff\xc0") + within
+    jpeg = IMAGES[0][:at] + claim + IMAGES[0][at + len(claim) :]
+    if container == "tar":
+        write("tar", [jpeg])
+    else:
+        Path("data").mkdir()
+        Path("data/one.jpg").write_bytes(jpeg)
+    with pytest.raises(dlio.DlioError, match=reason):
+        load(dataset={"decode_images": True})

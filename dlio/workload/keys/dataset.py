@@ -149,7 +149,7 @@ class DatasetKeys(Section):
         1, "An HDF5 sample is cut along its first axis into this many datasets, `records_0` and so on.", le=10_000
     )
     parquet: Parquet = Parquet.model_construct()
-    decode_images: bool = declare(False, "Decode images to RGB with Pillow. False: a sample is its encoded bytes.")
+    decode_images: bool = declare(False, "Decode images to RGB. False: a sample is its encoded bytes.")
     generation_buffer_size: SizeOrZero = declare(0, "No effect: files are generated in small blocks.")
     compress_ratio: Ratio = declare(
         1.0, "How many times smaller a compressor can make generated samples, up to 20.", le=20
