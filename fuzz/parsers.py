@@ -7,7 +7,7 @@ import atheris
 import numpy as np
 from kernel_inputs import exact, whole
 
-from dlio._native import checksum, chunks, containers, csvtext, parquet, parquet_footer, tfrecord
+from dlio._native import checksum, chunks, containers, csvtext, inflate, parquet, parquet_footer, tfrecord
 from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, table
 from dlio._native.content import Content
 from dlio.errors import CorruptDataError
@@ -61,7 +61,11 @@ def chunk(data: bytes, option: int) -> None:
     pieces[0, SKIPPED] = option >> 3 & 3
     samples[0, ROW] = option & 1
     out = np.empty(grid.sample_bytes, np.uint8)
-    chunks.assemble(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64), lambda view, _: bytes(view))
+    chunks.Assembler(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64)).finish()
+
+
+def zlib_stream(data: bytes, option: int) -> None:
+    assert inflate.decompress(exact(b"\x78\x9c" + data), np.empty(8 * option, np.uint8)) <= 8 * option
 
 
 def image(data: bytes, option: int) -> None:
@@ -106,7 +110,7 @@ def copy_out(found: parquet.Rows, cut: int) -> None:
     found.copy(np.array([cut]), bounds[-1:], np.array([cut % 3]), out[cut:].copy())
 
 
-PARSERS = (records, frames, rows, chunk, image, tar_header, footer, pages, leaves)
+PARSERS = (records, frames, rows, chunk, zlib_stream, image, tar_header, footer, pages, leaves)
 
 
 def one_input(data: bytes) -> None:

@@ -1,25 +1,17 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.reads import InlineDecoder
 
 FILTERS: tuple[int, ...]
 
 class ChunkGrid:
-    depth: int
-    tiles: int
-    tile_bytes: int
     sample_bytes: int
-    filtered: bool
     def __init__(
         self, sample: Sequence[int], chunk: Sequence[int], item_bytes: int, filters: Sequence[int]
     ) -> None: ...
 
-def assemble(
-    raw: Bytes,
-    pieces: Ints,
-    samples: Ints,
-    out: Bytes,
-    grids: list[ChunkGrid],
-    grid_numbers: Ints,
-    inflate: Callable[[memoryview, int], bytes],
-) -> None: ...
+class Assembler(InlineDecoder):
+    def __init__(
+        self, raw: Bytes, pieces: Ints, samples: Ints, out: Bytes, grids: list[ChunkGrid], grid_numbers: Ints
+    ) -> None: ...

@@ -1,15 +1,17 @@
 """Decodes HDF5 chunks: undoes their filters, and copies their rows into samples."""
 
-import numpy as np
-
 from dlio.errors import CorruptDataError
 
-from cpython.buffer cimport PyBUF_READ
-from cpython.memoryview cimport PyMemoryView_FromMemory
+cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+from dlio._native.inflate cimport inflate_zlib, work_bytes
+from dlio._native.reads cimport InlineDecoder
 from dlio._native.tables cimport AT, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED
+from dlio._native.utf8 cimport check_places
 
 cdef enum:
     # HDF5's filter numbers.
@@ -18,8 +20,20 @@ cdef enum:
     LZF = 32000
 
     MOST_AXES = 32
+    MOST_FILTERS = 32
+
+    # How the decoding of a piece can end.
+    SOUND = 0
+    DAMAGED = 1
+    NO_MEMORY = 2
 
 FILTERS = (DEFLATE, SHUFFLE, LZF)
+
+
+cdef struct Layer:
+    # The chunks that one sample crosses. They serve the samples from `first` to before `end`.
+    PyObject* grid
+    int64_t first, end
 
 
 cdef int64_t expand_lzf(const uint8_t* data, int64_t size, uint8_t* out, int64_t room) noexcept nogil:
@@ -63,26 +77,31 @@ cdef void unshuffle(const uint8_t* data, int64_t size, uint8_t* out, int64_t ite
     memcpy(out + items * item_bytes, data + items * item_bytes, size - items * item_bytes)
 
 
+@cython.final
 cdef class ChunkGrid:
     """How chunks of shape `chunk` tile samples of shape `sample`. The first axis of `chunk` counts samples."""
 
     cdef int64_t[MOST_AXES] shape, tile, across, sample_stride, tile_stride
     cdef int axes
-    cdef tuple filters
-    cdef int64_t item_bytes
-    cdef readonly int64_t depth, tiles, tile_bytes, sample_bytes
-    cdef readonly bint filtered
+    cdef int[MOST_FILTERS] filters
+    cdef int filter_count
+    cdef int64_t item_bytes, depth, tiles, tile_bytes, chunk_bytes
+    cdef readonly int64_t sample_bytes
+    cdef bint is_one_chunk  # whether a chunk is exactly one sample
 
     def __init__(self, sample, chunk, int64_t item_bytes, filters):
         tile = tuple(chunk[1:]) or (1,)
         sample = tuple(sample) or (1,)
         if len(sample) != len(tile) or len(sample) > MOST_AXES or min(*chunk, *sample, item_bytes) < 1:
             raise ValueError(f"chunks of {chunk} cannot tile samples of {sample}")
+        if len(filters) > MOST_FILTERS or not set(filters) <= set(FILTERS):
+            raise ValueError(f"the filters {filters} cannot be undone")
         self.axes = len(sample)
         self.depth = chunk[0]
         self.item_bytes = item_bytes
-        self.filters = tuple(filters)
-        self.filtered = bool(filters)
+        self.filter_count = len(filters)
+        for step, number in enumerate(filters):
+            self.filters[step] = number
         self.tiles = 1
         self.tile_bytes = item_bytes
         self.sample_bytes = item_bytes
@@ -95,6 +114,30 @@ cdef class ChunkGrid:
             self.tiles *= self.across[axis]
             self.sample_bytes *= self.shape[axis]
             self.tile_bytes *= self.tile[axis]
+        self.chunk_bytes = self.depth * self.tile_bytes
+        self.is_one_chunk = self.depth == 1 and tile == sample
+
+    cdef const uint8_t* unfiltered(
+        self, const uint8_t* data, int64_t size, int64_t skipped, uint8_t* scratch, uint8_t* target
+    ) noexcept nogil:
+        # Return the values of a chunk, or NULL if it is damaged. The last step writes to `target`, unless that is NULL.
+        cdef uint8_t* spare = scratch + work_bytes()
+        cdef uint8_t* out
+        cdef int step
+        for step in range(self.filter_count - 1, -1, -1):
+            if skipped >> step & 1 or size <= 0:
+                continue
+            out = target if target and step == 0 else spare + self.chunk_bytes if data == spare else spare
+            if self.filters[step] == DEFLATE:
+                size = inflate_zlib(data, size, out, self.chunk_bytes, scratch)
+            elif self.filters[step] == LZF:
+                size = expand_lzf(data, size, out, self.chunk_bytes)
+            elif size == self.chunk_bytes:
+                unshuffle(data, size, out, self.item_bytes)
+            else:
+                continue
+            data = out
+        return data if size == self.chunk_bytes else NULL
 
     cdef void copy(self, int axis, const int64_t* extent, const uint8_t* data, uint8_t* out) noexcept nogil:
         cdef int64_t i
@@ -117,60 +160,114 @@ cdef class ChunkGrid:
         self.copy(0, extent, data, sample)
 
 
-def assemble(
-    const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const int64_t[:, ::1] samples, uint8_t[::1] out,
-    list grids, const int64_t[:] grid_numbers, inflate,
-):
-    """Build `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
+cdef class Assembler(InlineDecoder):
+    """Builds `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
 
     With filters, a piece is a whole chunk, and also serves the following samples that have no pieces of their own.
-    `inflate(data, size)` returns b"" on failure.
     """
-    cdef Py_ssize_t first, end, i, tile, step
-    cdef Py_ssize_t piece = 0
-    cdef int64_t size, whole
-    cdef int64_t base = pieces[0, SAMPLE] if pieces.shape[0] else 0
-    cdef const uint8_t* data
-    cdef uint8_t[:, ::1] scratch = np.empty((2, 0), np.uint8)
-    cdef uint8_t* spare
-    cdef ChunkGrid grid
-    cdef bytes inflated
-    while piece < pieces.shape[0]:
-        first = pieces[piece, SAMPLE] - base
-        grid = grids[grid_numbers[first]]
-        end = pieces[piece + grid.tiles, SAMPLE] - base if piece + grid.tiles < pieces.shape[0] else samples.shape[0]
-        if piece + grid.tiles > pieces.shape[0] or samples[end - 1, AT] + grid.sample_bytes > out.shape[0]:
-            raise ValueError(f"sample {first} has too few pieces or no room")
-        if not grid.filtered:
-            with nogil:
-                for tile in range(grid.tiles):
-                    grid.place(tile, &raw[pieces[piece + tile, AT]], &out[samples[first, AT]])
+
+    cdef const uint8_t[::1] raw
+    cdef const int64_t[:, ::1] pieces
+    cdef const int64_t[:, ::1] samples
+    cdef uint8_t[::1] out
+    cdef list grids  # It keeps alive those that the layers point at.
+    cdef Layer* layers
+    cdef Py_ssize_t layer, tile, done  # the next piece is this tile of this layer, and has the row `done`
+    cdef int64_t largest_chunk_bytes  # of those with filters
+    # Room for ISA-L's state and two chunks. A job may wait long, so it has this only while it is being decoded.
+    cdef uint8_t* scratch
+    cdef int outcome
+
+    def __init__(self, raw, pieces, samples, out, list grids, const int64_t[:] grid_numbers):
+        cdef Py_ssize_t piece = 0
+        cdef Layer* layer
+        cdef ChunkGrid grid
+        self.raw = raw
+        self.pieces = pieces
+        self.samples = samples
+        self.out = out
+        self.grids = list(grids)
+        check_places(self.pieces, self.raw.shape[0])
+        if grid_numbers.shape[0] != self.samples.shape[0]:
+            raise ValueError("one grid for each sample")
+        self.layers = <Layer*>malloc((self.pieces.shape[0] + 1) * sizeof(Layer))
+        if not self.layers:
+            raise MemoryError
+        layer = self.layers
+        while piece < self.pieces.shape[0]:
+            layer.first = self.sample_of(piece)
+            if not 0 <= layer.first < grid_numbers.shape[0] or not 0 <= grid_numbers[layer.first] < len(grids):
+                raise ValueError(f"piece {piece} has no sample or no grid")
+            grid = <ChunkGrid?>grids[grid_numbers[layer.first]]
             piece += grid.tiles
-            continue
-        whole = grid.depth * grid.tile_bytes
-        if scratch.shape[1] < whole:
-            scratch = np.empty((2, whole), np.uint8)
-        for tile in range(grid.tiles):
-            data = &raw[pieces[piece, AT]]
-            size = pieces[piece, LENGTH]
-            for step in range(len(grid.filters) - 1, -1, -1):
-                if pieces[piece, SKIPPED] >> step & 1 or size <= 0:
-                    continue
-                spare = &scratch[<int>(data == &scratch[0, 0]), 0]
-                if grid.filters[step] == DEFLATE:
-                    inflated = inflate(PyMemoryView_FromMemory(<char*>data, size, PyBUF_READ), whole)
-                    data = inflated
-                    size = len(inflated)
-                elif grid.filters[step] == LZF:
-                    with nogil:
-                        size = expand_lzf(data, size, spare, whole)
-                        data = spare
-                elif size == whole:
-                    with nogil:
-                        unshuffle(data, size, spare, grid.item_bytes)
-                    data = spare
-            if size != whole:
-                raise CorruptDataError(pieces[piece, OFFSET], "the chunk there does not decompress", piece)
-            for i in range(first, end):
-                grid.place(tile, data + samples[i, ROW] % grid.depth * grid.tile_bytes, &out[samples[i, AT]])
-            piece += 1
+            layer.grid = <PyObject*>grid
+            layer.end = self.sample_of(piece)
+            if piece > self.pieces.shape[0] or not self.have_room(layer.first, layer.end, grid.sample_bytes):
+                raise ValueError(f"sample {layer.first} has too few pieces or no room")
+            if grid.filter_count:
+                self.largest_chunk_bytes = max(self.largest_chunk_bytes, grid.chunk_bytes)
+            layer += 1
+
+    def __dealloc__(self):
+        free(self.layers)
+        free(self.scratch)
+
+    cdef int64_t sample_of(self, Py_ssize_t piece) noexcept:
+        if piece >= self.pieces.shape[0]:
+            return self.samples.shape[0]
+        return self.pieces[piece, SAMPLE] - self.pieces[0, SAMPLE]
+
+    cdef bint have_room(self, int64_t first, int64_t end, int64_t sample_bytes) noexcept:
+        cdef int64_t i
+        if not first < end <= self.samples.shape[0]:
+            return False
+        for i in range(first, end):
+            if self.samples[i, ROW] < 0 or not 0 <= self.samples[i, AT] <= self.out.shape[0] - sample_bytes:
+                return False
+        return True
+
+    cdef int decode_piece(self, ChunkGrid grid, const Layer* layer, const int64_t* piece) noexcept nogil:
+        cdef const uint8_t* data = &self.raw[piece[AT]]
+        cdef uint8_t* sample = &self.out[self.samples[layer.first, AT]]
+        cdef int64_t i, within
+        if not grid.filter_count:
+            if piece[LENGTH] < grid.tile_bytes:
+                return DAMAGED
+            grid.place(self.tile, data, sample)
+            return SOUND
+        if not self.scratch:
+            self.scratch = <uint8_t*>malloc(work_bytes() + 2 * self.largest_chunk_bytes)
+            if not self.scratch:
+                return NO_MEMORY
+        data = grid.unfiltered(data, piece[LENGTH], piece[SKIPPED], self.scratch, sample if grid.is_one_chunk else NULL)
+        if not data:
+            return DAMAGED
+        for i in range(layer.first + (data == sample), layer.end):
+            within = self.samples[i, ROW] % grid.depth * grid.tile_bytes
+            grid.place(self.tile, data + within, &self.out[self.samples[i, AT]])
+        return SOUND
+
+    cdef void follow(self, const uint8_t* end) noexcept nogil:
+        cdef const int64_t* piece
+        cdef const Layer* layer
+        while self.done < self.pieces.shape[0] and self.outcome == SOUND:
+            piece = &self.pieces[self.done, 0]
+            if end and &self.raw[piece[AT]] + piece[LENGTH] > end:
+                return
+            layer = &self.layers[self.layer]
+            self.outcome = self.decode_piece(<ChunkGrid>layer.grid, layer, piece)
+            if self.outcome == SOUND:
+                self.done += 1
+                self.tile = (self.tile + 1) % (<ChunkGrid>layer.grid).tiles
+                self.layer += self.tile == 0
+        free(self.scratch)
+        self.scratch = NULL
+
+    def finish(self):
+        if self.done < self.pieces.shape[0]:  # Keep the GIL if there is no work, since getting it back can take long.
+            with nogil:
+                self.follow(NULL)
+        if self.outcome == NO_MEMORY:
+            raise MemoryError
+        if self.outcome == DAMAGED:
+            raise CorruptDataError(self.pieces[self.done, OFFSET], "the chunk there does not decompress", self.done)

@@ -6,7 +6,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from isal import igzip_lib
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -16,7 +15,6 @@ from dlio._native.paths import Paths
 from dlio._native.ranges import point_at_data
 from dlio.errors import REMAKE_IT, DlioError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, differs
-from dlio.formats.codecs import INFLATE_ERROR
 from dlio.formats.hdf5 import runs
 from dlio.formats.hdf5.runs import Geometry
 from dlio.formats.recipe import Recipe
@@ -27,15 +25,6 @@ _MOST_GRIDS = 512  # a grid takes 1.4 kB; if the files have more geometries than
 # The columns of `RunIndex`'s table. The last four are `Geometry.figures`.
 _FILE, _START, _STEP, _CHUNKS, _GEOMETRY, _SAMPLE_BYTES, _DEPTH, _TILES, _TILE_BYTES, _FILTERED, _WIDTH = range(11)
 _GEOMETRY_BITS = 32  # A geometry is known by its layout's number and, in these low bits, its own.
-
-
-def _inflate(data: memoryview, size: int) -> bytes:
-    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-    try:
-        chunk = inflater.decompress(data, size + 1)
-    except INFLATE_ERROR:
-        return b""
-    return chunk if inflater.eof else b""
 
 
 class Hdf5Index(Index):
@@ -137,12 +126,15 @@ class ChunkIndex(Hdf5Index):
         return _pieces(self.layouts.words, files, samples[:, ROW], self._first_chunks[files], figures, shared=shared)
 
     def decode(self, job: DecodeTask) -> None:
+        self.decoder(job).finish()
+
+    def decoder(self, job: DecodeTask) -> kernel.Assembler:
         if grids := self._grids:
             numbers = self._grid_numbers[job.samples[:, FILE]]
         else:
             files, numbers = np.unique(job.samples[:, FILE], return_inverse=True)
             grids = [kernel.ChunkGrid(*_geometry(self.layout(file))) for file in files.tolist()]
-        kernel.assemble(job.raw, job.pieces, job.samples, job.out, grids, numbers, _inflate)
+        return kernel.Assembler(job.raw, job.pieces, job.samples, job.out, grids, numbers)
 
 
 def _runs_of(layout: FileLayout) -> Ints:
@@ -216,15 +208,20 @@ class RunIndex(Hdf5Index):
         return _pieces(self.layouts.words, found[:, _FILE], rows, found[:, _CHUNKS], found[:, _DEPTH:], shared=shared)
 
     def decode(self, job: DecodeTask) -> None:
-        if not self.copies:
+        if assembler := self.decoder(job):
+            assembler.finish()
+        else:
             point_at_data(job.samples, job.pieces)
-            return
+
+    def decoder(self, job: DecodeTask) -> kernel.Assembler | None:
+        if not self.copies:
+            return None
         found, rows = self._found(job.samples)
         geometries, numbers = np.unique(found[:, _GEOMETRY], return_inverse=True)
         samples = job.samples.copy()
         samples[:, ROW] = rows
         grids = list(map(self._grid, geometries.tolist()))
-        kernel.assemble(job.raw, job.pieces, samples, job.out, grids, numbers, _inflate)
+        return kernel.Assembler(job.raw, job.pieces, samples, job.out, grids, numbers)
 
 
 def _grid(layouts: Layouts, geometry: int) -> kernel.ChunkGrid:
