@@ -34,8 +34,9 @@ def json_line(data: bytes, option: int) -> None:
     for delivery in jsontext.Delivery.__members__.values():
         with suppress(CorruptDataError):
             reader = jsontext.FieldReader(key, delivery, 1, bool(option & 2))
-            reader.read(raw, whole(len(raw)), whole(option), np.empty(option, np.uint8))
-    jsontext.check(raw, whole(len(raw)))
+            room = len(raw) if delivery == jsontext.Delivery.BYTES else option
+            jsontext.LineParser(raw, whole(len(raw)), whole(room), np.empty(room, np.uint8), reader).finish()
+    jsontext.LineParser(raw, whole(len(raw)), whole(0), raw, None).finish()
 
 
 def zstd_frame(data: bytes, option: int) -> None:

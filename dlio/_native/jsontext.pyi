@@ -1,6 +1,8 @@
 from enum import IntFlag
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.reads import InlineDecoder
+from dlio.errors import CorruptDataError
 
 MOST_AXES: int
 
@@ -19,10 +21,13 @@ class Delivery(IntFlag):
     INTEGERS = 1
     FLOATS = 2
 
-def check(text: Bytes, lines: Ints) -> None: ...
 def is_unfinished(line: bytes) -> bool: ...
 def survey(text: Bytes, lines: Ints, key: bytes) -> tuple[Ints, Ints]: ...
 
+class BadLineError(CorruptDataError): ...
+
 class FieldReader:
     def __init__(self, key: bytes, delivery: Delivery, unit_bytes: int, scalars: bool) -> None: ...
-    def read(self, text: Bytes, lines: Ints, samples: Ints, out: Bytes) -> None: ...
+
+class LineParser(InlineDecoder):
+    def __init__(self, text: Bytes, lines: Ints, samples: Ints, out: Bytes, field: FieldReader | None) -> None: ...

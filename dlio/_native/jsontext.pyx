@@ -1,17 +1,21 @@
 """Checks lines of JSON in UTF-8, and takes one field out of each.
 
 The grammar is that of Python's json module: RFC 8259, with NaN and the infinities. A line is first walked whole, which
-checks it and finds the field. The functions that then read the field's value rely on that check.
+checks it and finds the field. The functions that then read the field's value rely on that check. A string is the
+exception: it is written out during the walk, since finding its escapes again would cost as much as the check.
 """
 
 import numpy as np
 
 from dlio.errors import CorruptDataError
 
+cimport cython
 from libc.math cimport NAN
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy, memset
 
+from dlio._native.lines cimport UTF_8, line_end
+from dlio._native.reads cimport InlineDecoder
 from dlio._native.tables cimport AT, LENGTH, OFFSET
 from dlio._native.utf8 cimport REPLACEMENT, character_bytes, check_places, joined_surrogates, put_character
 
@@ -22,7 +26,7 @@ cdef extern from "numbers.h" nogil:
     bint number_slowly(const uint8_t* start, const uint8_t* end, double* out)
 
 cdef extern from "plain_text.h" nogil:
-    const uint8_t* plain_end(const uint8_t* start, const uint8_t* end)
+    const uint8_t* plain_end(const uint8_t* start, const uint8_t* end, uint8_t* copy)
 
 cdef enum:
     DEEPEST = 512
@@ -70,6 +74,14 @@ _PROBLEMS = {
 if not number_prepare():
     raise MemoryError
 
+cdef uint8_t[256] ESCAPED  # the character that a backslash and this letter stand for, or 0
+for _letter, _character in zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t'):
+    ESCAPED[_letter] = _character
+
+
+class BadLineError(CorruptDataError):
+    """Its reason lacks a subject, which is the line."""
+
 
 cdef struct Span:
     const uint8_t* start
@@ -83,6 +95,8 @@ cdef struct Walk:
     int field_depth
     int problem
     const uint8_t* problem_at
+    uint8_t* copy  # NULL, or room as long as the line for the field's characters, if it is a string
+    int64_t copied_bytes
 
 
 # Checking. Each function takes the start of a thing, and returns its end, or NULL after it has noted a problem.
@@ -109,33 +123,70 @@ cdef inline int hex_value(uint8_t byte) noexcept nogil:
     return (byte | 32) - 87 if <uint8_t>((byte | 32) - 97) < 6 else -1
 
 
-cdef const uint8_t* walk_string(Walk* walk, const uint8_t* at) noexcept nogil:
-    cdef const uint8_t* end = walk.end
-    cdef int length, _
+cdef inline const uint8_t* walk_escape(Walk* walk, const uint8_t* at) noexcept nogil:
+    cdef int _
     at += 1
-    while True:
-        at = plain_end(at, end)
-        if at == end or at[0] < 32:
+    if at < walk.end and at[0] == b"u":
+        for _ in range(4):
+            at += 1
+            if at == walk.end or hex_value(at[0]) < 0:
+                return fail(walk, at, UNEXPECTED)
+    elif at == walk.end or not ESCAPED[at[0]]:
+        return fail(walk, at, UNEXPECTED)
+    return at + 1
+
+
+cdef inline const uint8_t* walk_beyond_ascii(Walk* walk, const uint8_t* at) noexcept nogil:
+    cdef const uint8_t* end = walk.end
+    cdef int length
+    while at < end and at[0] >= 128:
+        length = character_bytes(at, end)
+        if not length:
+            # A line that was cut may end inside a character.
+            return fail(walk, at if memchr(at, 34, end - at) else end, NOT_UTF_8)
+        at += length
+    return at
+
+
+cdef const uint8_t* walk_string(Walk* walk, const uint8_t* at) noexcept nogil:
+    at += 1
+    while at:
+        at = plain_end(at, walk.end, NULL)
+        if at == walk.end or at[0] < 32:
             return fail(walk, at, UNEXPECTED)
         if at[0] == b'"':
             return at + 1
-        if at[0] != b"\\":
-            while at < end and at[0] >= 128:
-                length = character_bytes(at, end)
-                if not length:
-                    # A line that was cut may end inside a character.
-                    return fail(walk, at if memchr(at, 34, end - at) else end, NOT_UTF_8)
-                at += length
-            continue
-        at += 1
-        if at < end and at[0] == b"u":
-            for _ in range(4):
-                at += 1
-                if at == end or hex_value(at[0]) < 0:
-                    return fail(walk, at, UNEXPECTED)
-        elif at == end or at[0] not in b'"\\/bfnrt':
+        at = walk_escape(walk, at) if at[0] == b"\\" else walk_beyond_ascii(walk, at)
+    return NULL
+
+
+cdef const uint8_t* copy_string(Walk* walk, const uint8_t* at) noexcept nogil:
+    # Walk a string, and write its characters to `walk.copy`. They never take more bytes there than in the line.
+    cdef const uint8_t* end = walk.end
+    cdef uint8_t* out = walk.copy
+    cdef const uint8_t* stop
+    cdef Span escape
+    at += 1
+    while True:
+        stop = plain_end(at, end, out)
+        out += stop - at
+        at = stop
+        if at == end or at[0] < 32:
             return fail(walk, at, UNEXPECTED)
-        at += 1
+        if at[0] == b'"':
+            walk.copied_bytes = out - walk.copy
+            return at + 1
+        stop = walk_escape(walk, at) if at[0] == b"\\" else walk_beyond_ascii(walk, at)
+        if not stop:
+            return NULL
+        if at[0] == b"\\":
+            escape = Span(at, end)
+            out = put_character(out, take_escape(&escape))
+            stop = escape.start
+        else:
+            memcpy(out, at, stop - at)
+            out += stop - at
+        at = stop
 
 
 cdef const uint8_t* walk_word(Walk* walk, const uint8_t* at, const char* word) noexcept nogil:
@@ -189,13 +240,14 @@ cdef const uint8_t* past_name(Span name, const uint8_t* key, const uint8_t* key_
     while name.start < name.end:
         if name.start[0] == b"\\":
             length = put_character(character, take_escape(&name)) - &character[0]
-        else:
-            character[0] = name.start[0]
+            if key_end - key < length or memcmp(key, character, length):
+                return NULL
+            key += length
+        elif key < key_end and key[0] == name.start[0]:
             name.start += 1
-            length = 1
-        if key_end - key < length or memcmp(key, character, length):
+            key += 1
+        else:
             return NULL
-        key += length
     return key
 
 
@@ -205,7 +257,7 @@ cdef const uint8_t* walk_object(Walk* walk, const uint8_t* at, const uint8_t* ke
     cdef const uint8_t* end = walk.end
     cdef const uint8_t* start
     cdef const uint8_t* rest
-    cdef bint leads_on
+    cdef bint leads_on, is_field
     at = past_space(at + 1, end)
     if at < end and at[0] == b"}":
         return at + 1
@@ -224,10 +276,14 @@ cdef const uint8_t* walk_object(Walk* walk, const uint8_t* at, const uint8_t* ke
         if leads_on and walk.field_depth > depth:
             walk.field.start = NULL
         start = past_space(at, end)
-        at = walk_value(walk, start, rest + 1 if leads_on else NULL, depth)
+        is_field = rest and rest == walk.key_end and (not walk.field.start or depth <= walk.field_depth)
+        if is_field and walk.copy and start < end and start[0] == b'"':
+            at = copy_string(walk, start)
+        else:
+            at = walk_value(walk, start, rest + 1 if leads_on else NULL, depth)
         if not at:
             return NULL
-        if rest and rest == walk.key_end and (not walk.field.start or depth <= walk.field_depth):
+        if is_field:
             walk.field = Span(start, at)
             walk.field_depth = depth
         at = past_space(at, end)
@@ -256,37 +312,15 @@ cdef const uint8_t* walk_value(Walk* walk, const uint8_t* at, const uint8_t* key
     return walk_number(walk, at)
 
 
-cdef Walk walk_line(const uint8_t* start, int64_t length, Span key) noexcept nogil:
+cdef Walk walk_line(const uint8_t* start, int64_t length, Span key, uint8_t* copy=NULL) noexcept nogil:
     # Check a line, and find its field unless `key` starts at NULL.
-    cdef Walk walk = Walk(start + length, key.end, Span(NULL, NULL), 0, SOUND, start)
+    cdef Walk walk = Walk(start + length, key.end, Span(NULL, NULL), 0, SOUND, start, copy, 0)
     cdef const uint8_t* at = walk_value(&walk, past_space(start, walk.end), key.start, 0)
     if at and past_space(at, walk.end) < walk.end:
         fail(&walk, at, SEVERAL_VALUES)
     elif at and key.start and not walk.field.start:
         walk.problem = NO_FIELD
     return walk
-
-
-cdef object damage(Walk walk, const uint8_t[::1] text, const int64_t[:, ::1] lines, Py_ssize_t i, bytes key):
-    rest = walk.problem_at[:min(walk.end - walk.problem_at, 20)].decode(errors="replace")
-    at = walk.problem_at - &text[lines[i, AT]]
-    reason = _PROBLEMS[walk.problem].format(at=at, rest=rest, key=key.decode(errors="replace"))
-    return CorruptDataError(lines[i, OFFSET], reason, i)
-
-
-def check(const uint8_t[::1] text, const int64_t[:, ::1] lines):
-    """Raise CorruptDataError unless each line is one JSON value. Its reason lacks a subject, which is the line."""
-    cdef Walk walk
-    cdef Py_ssize_t i = 0
-    check_places(lines, text.shape[0])
-    walk.problem = SOUND
-    with nogil:
-        for i in range(lines.shape[0]):
-            walk = walk_line(&text[lines[i, AT]], lines[i, LENGTH], Span(NULL, NULL))
-            if walk.problem:
-                break
-    if walk.problem:
-        raise damage(walk, text, lines, i, b"")
 
 
 def is_unfinished(bytes line):
@@ -296,57 +330,26 @@ def is_unfinished(bytes line):
 
 # Reading a value that has been checked.
 
-cdef inline uint32_t four_hex_digits(const uint8_t* at) noexcept nogil:
-    return hex_value(at[0]) << 12 | hex_value(at[1]) << 8 | hex_value(at[2]) << 4 | hex_value(at[3])
+cdef inline int four_hex_digits(const uint8_t* at) noexcept nogil:
+    # The result is negative if one of them is no digit.
+    return hex_value(at[0]) * 4096 | hex_value(at[1]) * 256 | hex_value(at[2]) * 16 | hex_value(at[3])
 
 
-cdef uint32_t take_escape(Span* text) noexcept nogil:
-    # Remove the escape with which `text` starts, and return its character.
+cdef inline uint32_t take_escape(Span* text) noexcept nogil:
+    # Remove the escape with which `text` starts, and return its character. What follows it need not have been checked.
     cdef uint32_t character = text.start[1]
     text.start += 2
     if character != b"u":
-        return (
-            10 if character == b"n" else 9 if character == b"t" else 13 if character == b"r"
-            else 8 if character == b"b" else 12 if character == b"f" else character
-        )
+        return ESCAPED[character]
     character = four_hex_digits(text.start)
     text.start += 4
     if not 0xD800 <= character < 0xE000:
         return character
-    if text.end - text.start < 6 or memcmp(text.start, b"\\u", 2):
+    if text.end - text.start < 6 or text.start[0] != b"\\" or text.start[1] != b"u":
         return REPLACEMENT
     character = joined_surrogates(character, four_hex_digits(text.start + 2))
     text.start += 6 * (character != REPLACEMENT)
     return character
-
-
-cdef int64_t put_bytes(Span value, uint8_t* out, int64_t room) noexcept nogil:
-    # Write a string's characters, nothing for a null, or else the JSON text. Return the length, or -1 for lack of room.
-    cdef uint8_t[4] character
-    cdef const uint8_t* escape
-    cdef int64_t length
-    cdef int64_t done = 0
-    cdef bint is_string = value.start[0] == b'"'
-    if value.start[0] == b"n":
-        return 0
-    value = Span(value.start + is_string, value.end - is_string)
-    while value.start < value.end:
-        if is_string and value.start[0] == b"\\":
-            length = put_character(character, take_escape(&value)) - &character[0]
-            if length > room - done:
-                return -1
-            out[done] = character[0]
-            if length > 1:
-                memcpy(out + done, character, length)
-        else:
-            escape = <const uint8_t*>memchr(value.start, 92, value.end - value.start) if is_string else NULL
-            length = (escape if escape else value.end) - value.start
-            if length > room - done:
-                return -1
-            memcpy(out + done, value.start, length)
-            value.start += length
-        done += length
-    return done
 
 
 cdef inline bint separates(uint8_t byte) noexcept nogil:
@@ -478,54 +481,110 @@ def survey(const uint8_t[::1] text, const int64_t[:, ::1] lines, bytes key):
     return all_flags, all_shapes
 
 
+@cython.final
 cdef class FieldReader:
     """Takes the field `key` out of lines. A sample must come to a multiple of `unit_bytes`.
 
-    A null is NaN where the samples are single floats, as `scalars` says, and is otherwise empty.
+    A null is NaN where the samples are single floats, as `scalars` says, and is otherwise empty. As BYTES, a string is
+    its characters, and any other value its JSON text.
     """
 
     cdef bytes key
+    cdef Span wanted
     cdef Delivery delivery
     cdef int64_t unit_bytes
     cdef bint scalars
 
     def __init__(self, bytes key, Delivery delivery, int64_t unit_bytes, bint scalars):
+        cdef const uint8_t* name = key
         if unit_bytes < 1:
             raise ValueError("a unit has at least one byte")
         self.key = key
+        self.wanted = Span(name, name + len(key))
         self.delivery = delivery
         self.unit_bytes = unit_bytes
         self.scalars = scalars
 
-    def read(self, const uint8_t[::1] text, const int64_t[:, ::1] lines, int64_t[:, ::1] samples, uint8_t[::1] out):
-        """Write each line's field to its sample's place in `out`, and set the sample's LENGTH, which gives its room.
-
-        Damage raises CorruptDataError, as in `check`.
-        """
-        cdef const uint8_t* name = self.key
-        cdef Span wanted = Span(name, name + len(self.key))
-        cdef Walk walk
-        cdef int64_t length
-        cdef Py_ssize_t i = 0
-        check_places(lines, text.shape[0])
-        check_places(samples, out.shape[0])
-        if lines.shape[0] != samples.shape[0]:
-            raise ValueError("one line for each sample")
-        walk.problem = SOUND
-        with nogil:
-            for i in range(lines.shape[0]):
-                walk = walk_line(&text[lines[i, AT]], lines[i, LENGTH], wanted)
-                if walk.problem:
-                    break
-                if self.delivery == BYTES:
-                    length = put_bytes(walk.field, &out[samples[i, AT]], samples[i, LENGTH])
-                elif walk.field.start[0] == b"n" and not self.scalars:
-                    length = 0
-                else:
-                    length = put_numbers(walk.field, &out[samples[i, AT]], samples[i, LENGTH], self.delivery == FLOATS)
-                if length < 0 or length % self.unit_bytes:
-                    walk.problem = CHANGED
-                    break
-                samples[i, LENGTH] = length
+    cdef Walk read(self, const uint8_t* line, int64_t length, uint8_t* out, int64_t* room) noexcept nogil:
+        # Write a line's field to `out`, and replace `room` by its length. For BYTES, that room holds the whole line.
+        cdef Walk walk = walk_line(line, length, self.wanted, out if self.delivery == BYTES else NULL)
         if walk.problem:
-            raise damage(walk, text, lines, i, self.key)
+            return walk
+        if walk.field.start[0] == b"n" and (self.delivery == BYTES or not self.scalars):
+            length = 0
+        elif self.delivery != BYTES:
+            length = put_numbers(walk.field, out, room[0], self.delivery == FLOATS)
+        elif walk.field.start[0] == b'"':
+            length = walk.copied_bytes
+        else:
+            length = walk.field.end - walk.field.start
+            memcpy(out, walk.field.start, length)
+        if length < 0 or length % self.unit_bytes:
+            walk.problem = CHANGED
+        else:
+            room[0] = length
+        return walk
+
+
+cdef class LineParser(InlineDecoder):
+    """Checks that each of `lines` is one JSON value, and makes its sample. Line ends and blank lines may follow it.
+
+    With a `field`, that goes to the sample's place in `out`, where its LENGTH gives the room. Without one, the sample
+    is pointed at the line.
+    """
+
+    cdef const uint8_t[::1] text
+    cdef const int64_t[:, ::1] lines
+    cdef int64_t[:, ::1] samples
+    cdef uint8_t[::1] out
+    cdef FieldReader field
+    cdef Py_ssize_t done
+    cdef Walk walk  # of the latest line
+
+    def __init__(self, text, lines, samples, out, FieldReader field):
+        cdef Py_ssize_t i
+        self.text = text
+        self.lines = lines
+        self.samples = samples
+        self.out = out
+        self.field = field
+        check_places(self.lines, self.text.shape[0])
+        if self.lines.shape[0] != self.samples.shape[0]:
+            raise ValueError("one line for each sample")
+        if field is None:
+            return
+        check_places(self.samples, self.out.shape[0])
+        for i in range(self.lines.shape[0] if field.delivery == BYTES else 0):
+            if self.samples[i, LENGTH] < self.lines[i, LENGTH]:
+                raise ValueError(f"sample {i} has less room than its line")
+
+    cdef void follow(self, const uint8_t* end) noexcept nogil:
+        cdef const uint8_t* line
+        cdef int64_t* sample
+        cdef int64_t length
+        while self.done < self.lines.shape[0] and not self.walk.problem:
+            line = &self.text[self.lines[self.done, AT]]
+            length = self.lines[self.done, LENGTH]
+            if end and line + length > end:
+                return
+            length = line_end(line, line + length, UTF_8) - line
+            sample = &self.samples[self.done, 0]
+            if self.field is None:
+                self.walk = walk_line(line, length, Span(NULL, NULL))
+                sample[AT] = self.lines[self.done, AT]
+                sample[LENGTH] = length
+            else:
+                self.walk = self.field.read(line, length, &self.out[sample[AT]], &sample[LENGTH])
+            self.done += not self.walk.problem
+
+    def finish(self):
+        cdef Walk* walk = &self.walk
+        if self.done < self.lines.shape[0]:  # Keep the GIL if there is no work, since getting it back can take long.
+            with nogil:
+                self.follow(NULL)
+        if walk.problem:
+            rest = walk.problem_at[:min(walk.end - walk.problem_at, 20)].decode(errors="replace")
+            at = walk.problem_at - &self.text[self.lines[self.done, AT]]
+            key = "" if self.field is None else self.field.key.decode(errors="replace")
+            reason = _PROBLEMS[walk.problem].format(at=at, rest=rest, key=key)
+            raise BadLineError(self.lines[self.done, OFFSET], reason, self.done)

@@ -13,12 +13,6 @@ from dlio._native.tables cimport AT, ID, LENGTH, ROW, WIDTH
 from dlio._native.utf8 cimport HIGH_BITS, REPLACEMENT, character_bytes, check_places, joined_surrogates, put_character
 
 cdef enum:
-    # The encodings, in the order of ENCODINGS.
-    UTF_8 = 0
-    WINDOWS_1252 = 1
-    UTF_16_LE = 2
-    UTF_16_BE = 3
-
     GROWTH = 3
     MOST_LINES_AT_ONCE = 1 << 16
     CHECKED_AT_ONCE = 16384

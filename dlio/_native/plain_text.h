@@ -3,6 +3,7 @@
 #define DLIO_PLAIN_TEXT_H
 
 #include <stdint.h>
+#include <string.h>
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -16,15 +17,20 @@ static inline uint32_t plain_special_bits(const uint8_t *at) {
 }
 #endif
 
-/* Return the first quote, backslash, control character or byte beyond ASCII, or else `end`. */
-static inline const uint8_t *plain_end(const uint8_t *at, const uint8_t *end) {
+/* Return the first quote, backslash, control character or byte beyond ASCII, or else `end`.
+ * Unless `copy` is NULL, the bytes before that go there, and perhaps others before `end` too.
+ */
+static inline const uint8_t *plain_end(const uint8_t *at, const uint8_t *end, uint8_t *copy) {
+    const uint8_t *start = at;
 #ifdef __SSE2__
     for (; end - at >= 32; at += 32) {
         uint32_t special = plain_special_bits(at) | plain_special_bits(at + 16) << 16;
+        if (copy) memcpy(copy + (at - start), at, 32);
         if (special) return at + __builtin_ctz(special);
     }
 #endif
-    while (at < end && *at >= ' ' && *at < 128 && *at != '"' && *at != '\\') at++;
+    for (; at < end && *at >= ' ' && *at < 128 && *at != '"' && *at != '\\'; at++)
+        if (copy) copy[at - start] = *at;
     return at;
 }
 #endif

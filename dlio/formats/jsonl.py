@@ -12,7 +12,7 @@ from dlio._native import jsontext
 from dlio._native.columns import AT, FILE, LENGTH, ROW, Bytes, Ints
 from dlio._native.jsontext import Delivery, Holds
 from dlio._native.paths import Paths
-from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError
+from dlio.errors import AmbiguousArrayError, CorruptDataError, DlioError, UsageError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts
 from dlio.formats.format import Description, Format
 from dlio.formats.lines.json_fields import FieldSurvey, FieldType, FieldValues
@@ -104,18 +104,30 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
 class _WholeLineIndex(LineIndex):
     """Delivers lines, once it has checked that each is JSON."""
 
+    _reader: jsontext.FieldReader | None = None
+
+    def decoder(self, job: DecodeTask) -> jsontext.LineParser | None:
+        if self._transcodes or not (self.verify or self._reader):
+            return None
+        return jsontext.LineParser(job.raw, job.pieces, job.samples, job.out, self._reader)
+
     def decode(self, job: DecodeTask) -> None:
-        try:
+        if parser := self.decoder(job):
+            parser.finish()
+        else:
             super().decode(job)
-        except CorruptDataError as damage:
-            file, row = job.samples[damage.piece, [FILE, ROW]].tolist()
-            reason = f"line {self.layout(file).detail.line_number(row)} starts there, and {damage.reason}"
-            raise CorruptDataError(damage.offset, reason, damage.piece) from None
 
     def _deliver(self, job: DecodeTask, text: Bytes, lines: Ints) -> None:
         if self.verify:
-            jsontext.check(text, lines)
+            jsontext.LineParser(text, lines, job.samples.copy(), text, None).finish()
         super()._deliver(job, text, lines)
+
+    def blame(self, job: DecodeTask, damage: CorruptDataError) -> DlioError:
+        if isinstance(damage, jsontext.BadLineError):
+            file, row = job.samples[damage.piece, [FILE, ROW]].tolist()
+            reason = f"line {self.layout(file).detail.line_number(row)} starts there, and {damage.reason}"
+            damage = CorruptDataError(damage.offset, reason, damage.piece)
+        return super().blame(job, damage)
 
 
 class _FieldIndex(_WholeLineIndex):
@@ -147,7 +159,7 @@ class _FieldIndex(_WholeLineIndex):
         return _NUMBER_BYTES * np.minimum(stored_bytes // 2, self._type.most_numbers)
 
     def _deliver(self, job: DecodeTask, text: Bytes, lines: Ints) -> None:
-        self._reader.read(text, lines, job.samples, job.out)
+        jsontext.LineParser(text, lines, job.samples, job.out, self._reader).finish()
 
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:

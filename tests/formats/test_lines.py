@@ -288,7 +288,7 @@ def field_of(text, lines, delivery):
     samples = table(1)
     samples[0, LENGTH] = 4 * len(text)
     out = np.empty(4 * len(text), np.uint8)
-    jsontext.FieldReader(b"v", delivery, 1, True).read(text, lines, samples, out)
+    jsontext.LineParser(text, lines, samples, out, jsontext.FieldReader(b"v", delivery, 1, True)).finish()
     return out[: samples[0, LENGTH]]
 
 
@@ -302,7 +302,7 @@ def test_the_parser_agrees_with_pythons_on_sound_and_changed_lines(seed):
         for _ in range(rng.randrange(3)):
             at = rng.randrange(len(line))
             line[at : at + rng.randrange(2)] = rng.choices(b'{}[]",:\\ 019-+.eEun\x00\xc3\xff', k=rng.randrange(2))
-        text = np.frombuffer(bytes(line), np.uint8)
+        text = np.frombuffer(line, np.uint8)
         lines = table(1)
         lines[0, LENGTH] = len(line)
         assert (line_kernel.count_utf8(text)[1] == 0) == (line.decode(errors="ignore").encode() == line)
@@ -312,9 +312,11 @@ def test_the_parser_agrees_with_pythons_on_sound_and_changed_lines(seed):
         except ValueError:
             assert not holds, line
             with pytest.raises(CorruptDataError):
-                jsontext.check(text, lines)
+                jsontext.LineParser(text, lines, table(1), text, None).finish()
+            with pytest.raises(CorruptDataError):
+                field_of(text, lines, jsontext.Delivery.BYTES)
             continue
-        jsontext.check(text, lines)
+        jsontext.LineParser(text, lines, table(1), text, None).finish()
         assert (holds == jsontext.Holds.NOTHING) == ("v" not in row), line
         if holds == jsontext.Holds.STRING:
             wanted = re.sub("[\ud800-\udfff]", "\ufffd", row["v"])
@@ -326,3 +328,20 @@ def test_the_parser_agrees_with_pythons_on_sound_and_changed_lines(seed):
             np.testing.assert_array_equal(found.view(wanted.dtype).reshape(shape[shape > 0]), wanted, strict=True)
         elif holds in (jsontext.Holds.OTHER, jsontext.Holds.EMPTY_LIST):
             assert repr(json.loads(field_of(text, lines, jsontext.Delivery.BYTES).tobytes())) == repr(row["v"]), line
+
+
+def test_a_long_string_needs_no_more_room_than_its_line():
+    rng = random.Random(0)
+    parts = ["a", "plain " * 7, "é", "語" * 20, "😀", r"\n", r"\"", r"\\", r"\u00e9", r"\ud83d", r"\ude00"]
+    for _ in range(2000):
+        first, last = ("".join(rng.choices(parts, k=rng.randrange(20))) for _ in range(2))
+        line = (f'{{"v":"{first}","v":"{last}"}}' if rng.randrange(2) else f'{{"v":"{last}"}}').encode()
+        lines = table(1)
+        lines[0, LENGTH] = len(line)
+        samples = lines.copy()
+        out = np.zeros(len(line) + 64, np.uint8)
+        reader = jsontext.FieldReader(b"v", jsontext.Delivery.BYTES, 1, False)
+        jsontext.LineParser(np.frombuffer(line, np.uint8), lines, samples, out, reader).finish()
+        wanted = re.sub("[\ud800-\udfff]", "\ufffd", json.loads(line)["v"])
+        assert out[: samples[0, LENGTH]].tobytes() == wanted.encode(), line
+        assert not out[len(line) :].any()
