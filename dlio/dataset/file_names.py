@@ -22,6 +22,8 @@ _MEDIA_FAMILIES = {
 }
 MEDIA = {f".{suffix}": family for family, suffixes in _MEDIA_FAMILIES.items() for suffix in suffixes.split()}
 _SUFFIX = re.compile(r"(\.[a-z0-9]*[a-z][a-z0-9]*)(\.(gz|bz2|xz|zstd?))?$")
+_COMPRESSIONS = frozenset(("gz", "bz2", "xz", "zst", "zstd", "lz4", "br", "snappy", "zip"))
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_A-Za-z\d]+")
 _DOCUMENT = re.compile(r"\.(json|xml|html?|pdf|md|rst|ya?ml|toml|cfg|ini|log|py|sh|ipynb|srt|vtt|textgrid)")
 _CONTAINER = re.compile(r"\.(7z|rar|mdb|ldb|db|sqlite\d?|duckdb|orc|avro|lance|rec|beton|xlsx?|array_record)")
 _LEFTOVER = re.compile(
@@ -55,6 +57,7 @@ class FileName(NamedTuple):
     suffix: str  # in lower case, without that of a compression
     role: Role | None = None  # where the name settles that the file is no data
     likely_role: Role | None = None  # where the name suggests so, as labels.npy does
+    compression: str = ""  # its suffix, such as .gz
 
 
 def parse_name(name: str) -> FileName:
@@ -66,8 +69,11 @@ def parse_name(name: str) -> FileName:
         return FileName(None, "", Role.LEFTOVER)
     if _SIDECAR.search(name):
         return FileName(None, "", Role.SIDECAR)
+    _, dot, ending = name.rpartition(".")
+    compression = dot + ending if ending in _COMPRESSIONS else ""
     if suffix in MEDIA:
-        return FileName(next((image for image in IMAGES if NAME_PATTERNS[image].search(name)), "files"), suffix)
+        media = next((image for image in IMAGES if NAME_PATTERNS[image].search(name)), "files")
+        return FileName(media, suffix, compression=compression)
     kind = next((format_name for format_name, names in NAME_PATTERNS.items() if names.search(name)), None)
     if kind == "megatron":  # Only the index beside a .bin file can tell.
         kind = None
@@ -77,12 +83,17 @@ def parse_name(name: str) -> FileName:
         kind = CONTAINER
     stem = stem_of(name)
     likely_role = Role.LABEL if _LABEL_WORD.search(stem) else Role.SIDECAR if _SIDECAR_WORD.search(name) else None
-    return FileName(kind, suffix, None, likely_role)
+    return FileName(kind, suffix, None, likely_role, compression)
 
 
 def stem_of(name: str) -> str:
     """Return the part of a name that a file shares with its captions and annotations."""
     return name.partition(".")[0]
+
+
+def words_of(name: str) -> str:
+    """Return the words and numbers of a name in lower case, with spaces between: "jpeg images 2" for JPEGImages_2."""
+    return " ".join(_WORD.findall(name)).lower()
 
 
 def format_by_name(path: str) -> str | None:

@@ -11,14 +11,16 @@ from dlio._native.paths import ListedPaths
 from dlio.cluster import Cluster
 from dlio.dataset.account import Account, Role, Roles
 from dlio.dataset.classes import class_names
+from dlio.dataset.copies import compressed_copies
 from dlio.dataset.delta import removed_files
 from dlio.dataset.file_names import HUB_SNAPSHOT
 from dlio.dataset.manifest import MANIFEST, MARKER
+from dlio.dataset.masks import masks_in
 from dlio.dataset.recognition import Survey, companions_of, survey_files
 from dlio.dataset.selection import Choice, Selector, apply_choice
 from dlio.dataset.shards import check_numbering, reading_order
 from dlio.dataset.sharing import shared_files
-from dlio.dataset.splits import Mask, Splits
+from dlio.dataset.splits import HELD_OUT, Mask, Splits
 from dlio.errors import UsageError
 from dlio.formats.choosing import LARGE_SHARE
 from dlio.formats.split_names import ALL, EVALUATED, TRAIN, VALIDATION, canonical
@@ -103,7 +105,7 @@ def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: ListedPaths, s
             look_in(home or "/")
 
 
-def _files_of_split(place: _Place, splits: Splits, wanted: Wanted, warnings: list[str]) -> Mask | None:
+def _files_of_split(place: _Place, splits: Splits, sizes: Ints, wanted: Wanted, warnings: list[str]) -> Mask | None:
     """Return the files of the split to read, or None to read whatever there is."""
     present = splits.present()
     seen = f"the splits {', '.join(present)}" if len(present) > 1 else f"the split {''.join(present)}"
@@ -133,9 +135,10 @@ def _files_of_split(place: _Place, splits: Splits, wanted: Wanted, warnings: lis
         return None
     if TRAIN in present:
         return splits.files_of(TRAIN)
-    if len(present) == 1 and not splits.has_unmarked_data():
+    marked_bytes, unmarked_bytes = splits.bytes_in_and_outside(sizes)
+    if len(present) == 1 and not unmarked_bytes:
         return None
-    if present == [VALIDATION]:
+    if set(present) <= HELD_OUT and unmarked_bytes * len(present) >= marked_bytes:
         return ~splits.marked
     raise UsageError(
         f"{place.name} marks {seen}, and no train. Set dataset.split to a split, to the name of a folder, or to all."
@@ -176,15 +179,28 @@ def _class_names(survey: Survey, splits: Splits, data: Ints) -> list[str]:
     return class_names(survey.folders.chosen(folders.astype(np.int64))) if len(folders) <= _MOST_CLASS_FOLDERS else []
 
 
+def _set_masks_aside(survey: Survey, sizes: Ints, root: str, stated: str | None) -> None:
+    """Make labels of the masks, unless only they have the format that the user asks for."""
+    masks = masks_in(survey, sizes, root)
+    if len(masks) and stated not in (None, "files"):
+        of_format = survey.each_file(lambda series: series.kind == stated)
+        if of_format.sum() == of_format[masks].sum():
+            return
+    survey.set_role(masks, Role.LABEL)
+
+
 def _assign_roles(
     catalog: Catalog, place: _Place, survey: Survey, sizes: Ints, wanted: Wanted, warnings: list[str]
 ) -> tuple[str, Roles, list[str]]:
     """Return the format to read, the role of each file, and the names of any folders of classes."""
+    survey.set_role(compressed_copies(survey), Role.LEFTOVER)
+    if place.is_folder:
+        _set_masks_aside(survey, sizes, os.path.join(place.name, ""), wanted.format)
     selector = Selector(catalog, place.name, survey, sizes)
     splits = Splits(survey)
     if wanted.format in (None, *WHOLE_FILES):
         _forget_splits_of_labels(selector, splits)
-    of_split = _files_of_split(place, splits, wanted, warnings)
+    of_split = _files_of_split(place, splits, sizes, wanted, warnings)
     among = np.ones(len(sizes), bool) if of_split is None else of_split
     name, choice = selector.choose(among, wanted.format, drops_labels=place.is_folder)
     roles = survey.each_file(lambda series: series.name.role or Role.OTHER_SPLIT, np.int8)

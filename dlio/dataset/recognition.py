@@ -44,7 +44,7 @@ _MOST_SERIES = 1024
 _NUMBER = re.compile(r"\d+")
 _SHORT_SUFFIX = re.compile(r"[A-Za-z]+\d?[A-Za-z]?|7z")
 _OFFSETS = ".off.idx"
-_MARKING_ENDS = (*ZARR_MARKERS, ".idx", ".mds")  # Such a file tells what the files beside it are.
+_MARKING_ENDS = (*ZARR_MARKERS, ".idx")  # Such a file tells what the files beside it are.
 # Indexed binary may hold any bytes. Collections of images have some under the wrong suffix, and one reader takes both.
 _KNOWN_BY_NAME = (*INDEXED_BINARY, *IMAGES, "mds", "zarr", CONTAINER)
 
@@ -100,6 +100,12 @@ class Survey:
         """Return a number for each file's family, or -1 where its name says that it is no data."""
         numbers = {series.family: number for number, series in enumerate(self.series)}
         return self.each_file(lambda series: -1 if series.name.role else numbers[series.family], np.int16)
+
+    def set_role(self, files: Ints, role: Role) -> None:
+        """Note that some files are no data."""
+        if len(files):
+            self.series_of[files] = len(self.series)
+            self.series.append(NameGroup(FileName(None, "", role), None))
 
     def series_at(self, file: int) -> NameGroup:
         return self.series[int(self.series_of[file])]
@@ -218,9 +224,6 @@ def _by_neighbours(path: str, beside: HashedSet) -> FileName | None:
         return FileName(INDEXED_BINARY[0], "")
     if path.endswith(".bin") and companions_of(path, "megatron")[0] in beside:
         return FileName("megatron", ".bin")
-    raw = path.rpartition(".")[0]
-    if raw.endswith(".mds") and raw in beside:  # The shard is there decompressed, too.
-        return FileName(None, "", Role.LEFTOVER)
     return None
 
 

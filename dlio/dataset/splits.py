@@ -10,13 +10,19 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
+from dlio._native.columns import Ints
+from dlio.dataset.file_names import DOCUMENT, MEDIA, stem_of, words_of
 from dlio.dataset.recognition import Survey
-from dlio.formats.split_names import SPLIT_WORDS, TRAIN, VALIDATION, canonical
+from dlio.formats.split_names import SPLIT_WORDS, TEST, TRAIN, VALIDATION, canonical
 
 UNMARKED = -1
 
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?![a-z])")
-_RARE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled", "unsupervised")  # as the whole name of a folder
+HELD_OUT = {VALIDATION, TEST}  # Where only these are marked, the other files are the training data.
+
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?:sets?|data)?(?![a-z])")
+_HINT = re.compile("train|val|dev|test|t10k|t[rs]$")  # It spares most names the parting into words.
+_ABBREVIATIONS = {"Tr": TRAIN, "Ts": TEST}  # nnU-Net ends the names of its folders so.
+_RARE_SPLITS = ("extra", "holdout", "trainval", "unlabeled", "unlabelled", "unsupervised")  # as a folder's whole name
 _HUGGING_FACE_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # Its first word is a split, or a language or a source.
 _MOST_SPLITS = 100
 _MOST_CLASSES_COUNTED = 1000
@@ -24,10 +30,26 @@ _MOST_CLASSES_COUNTED = 1000
 Mask = NDArray[np.bool_]
 
 
+def _words(name: str) -> str:
+    """Return the words of a name, with a split's abbreviation spelled out. MNIST calls its test split t10k."""
+    if name[-3:-2].islower() and name[-2:] in _ABBREVIATIONS:
+        name = f"{name[:-2]} {_ABBREVIATIONS[name[-2:]]}"
+    return words_of(name.replace("t10k-", "test-"))
+
+
+def _other_words(name: str) -> set[str]:
+    """Return the words of a name that are neither a split nor a number."""
+    return {word for word in _WORD.sub(" ", _words(name)).split() if not word.isdigit()}
+
+
 @functools.lru_cache(1024)
 def _split_in(name: str) -> str | None:
-    """Return the split that a name has as a word, as val2017 and c4-train.json do."""
+    """Return the split that a name has as a word, as val2017, trainA and c4-train.json do."""
+    if not _HINT.search(name.lower()):
+        return None
     splits = set(map(canonical, _WORD.findall(name.lower())))
+    if not splits:  # Capitals part words too, but HumanEval and WebDev are no splits.
+        splits = set(map(canonical, _WORD.findall(_words(name)))) & {TRAIN, *HELD_OUT}
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -58,10 +80,11 @@ class Splits:
         numbers = np.unique(self._numbers[self.marked & (self._families >= 0)])
         return sorted(self._names[number] for number in numbers)
 
-    def has_unmarked_data(self) -> bool:
-        """Return whether a family of files that is split also has files in no split."""
+    def bytes_in_and_outside(self, sizes: Ints) -> tuple[int, int]:
+        """Return the bytes in the splits, and those in no split, of the families of files that are split."""
         families = self._families
-        return bool(np.isin(families[~self.marked & (families >= 0)], np.unique(families[self.marked])).any())
+        alike = np.isin(families, np.unique(families[self.marked])) & (families >= 0)
+        return int(sizes[alike & self.marked].sum()), int(sizes[alike & ~self.marked].sum())
 
     def files_of(self, split: str) -> Mask:
         """Return the files of a split. One with an unusual name is any folder so named, or a word in files' names."""
@@ -117,6 +140,18 @@ class Splits:
         if _are_splits(names, len(self._distinct_names(alike, depth)), one_sample=one_sample):
             np.copyto(self._numbers, numbers, where=numbers != UNMARKED)
 
+    def _are_held_out(self, splits: set[str], named: Mask, others: Mask) -> bool:
+        """Return whether a few files are set apart from the others, as test_batch is from data_batch_1."""
+        series = self._survey.series_at(int(named.argmax()))
+        paths = self._survey.found.paths
+        names = [os.path.basename(path) for path in paths.chosen(named)]
+        if splits == {VALIDATION} and not series.is_one_sample and all(_WORD.match(name.lower()) for name in names):
+            return True
+        if series.kind == DOCUMENT or MEDIA.get(series.name.suffix, "tensor") != "tensor":  # test.jpg is one picture.
+            return False
+        shared = _other_words(os.path.basename(paths[int(others.argmax())]))
+        return all(_other_words(stem_of(name)) <= shared for name in names)
+
     def _mark_names(self) -> None:
         """Mark the files of each family in which the names that have a split in them are no exception."""
         survey = self._survey
@@ -124,23 +159,24 @@ class Splits:
         open_files = ~self.marked & survey.each_file(lambda series: series.kind != "zarr") & (self._families >= 0)
         of_examples = np.full(len(survey.examples), UNMARKED, np.int8)
         shards = defaultdict[int, list[tuple[int, str]]](list)
-        for example in map(int, np.flatnonzero(open_files[survey.examples])):
+        is_open = np.zeros(len(survey.examples), bool)
+        is_open[survey.example_of[open_files]] = True
+        for example in map(int, np.flatnonzero(is_open)):
             file = survey.examples[example]
             name = paths[file].rpartition("/")[2]
-            if _WORD.search(name.lower()):
-                of_examples[example] = self._number(_split_in(name))
+            if _HINT.search(name.lower()) and (split := _split_in(name)):
+                of_examples[example] = self._number(split)
             elif shard := _HUGGING_FACE_SHARD.match(name):
                 shards[self._families[file]].append((example, shard[1]))
-        numbers = of_examples[survey.example_of]
+        numbers = np.where(open_files, of_examples[survey.example_of], UNMARKED)
         for family in np.unique(self._families[numbers != UNMARKED]):
             members = open_files & (self._families == family)
             named = members & (numbers != UNMARKED)
             splits = {self._names[number] for number in np.unique(numbers[named])}
             has_pair = TRAIN in splits and (len(splits) > 1 or bool(shards[family]))
             one_sample = survey.series_at(int(named.argmax())).is_one_sample
-            names = (paths[file].rpartition("/")[2].lower() for file in map(int, np.flatnonzero(named)))
-            is_held_out = splits == {VALIDATION} and all(map(_WORD.match, names))  # as validation.jsonl is
-            if 2 * named.sum() > members.sum() or ((has_pair or is_held_out) and not one_sample):
+            is_usual = 2 * named.sum() > members.sum() or (has_pair and not one_sample)
+            if is_usual or (splits <= HELD_OUT and self._are_held_out(splits, named, members & ~named)):
                 self._numbers[named] = numbers[named]
                 for example, split in shards[family] if TRAIN in splits else ():
                     if split in _RARE_SPLITS:
@@ -149,7 +185,7 @@ class Splits:
 
 def _are_named_alike(names: set[str]) -> bool:
     """Return whether folders are named as seg_train and seg_test are, and not as bullet_train and test_tube."""
-    words = [set(re.findall(r"[a-z]+", _WORD.sub(" ", name.lower()))) for name in names]
+    words = list(map(_other_words, names))
     return not all(words) or any(one & other for one, other in combinations(words, 2))
 
 

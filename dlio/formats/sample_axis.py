@@ -22,6 +22,9 @@ _MANY_FILES = 6
 _LEAST_SIDE = 16  # of a picture or a volume
 _MOST_SIDE = 8192
 _FEWEST_POINTS = 256
+_MOST_SMALL_SHARDS = 64
+_PICTURE_ASPECTS = (1, 5 / 4, 4 / 3, 3 / 2, 16 / 10, 16 / 9, 2)
+_TAKEN_AS_ROWS = "Each file looks like a small shard of rows. dataset.sample_axis=file would make it one sample."
 _TAKEN_WHOLE = "Each file looks like one picture or volume, and is one sample. dataset.sample_axis=0 would read rows."
 
 
@@ -32,6 +35,13 @@ class FileArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     has_row_labels: bool = False
+
+
+class Judgement(NamedTuple):
+    """Whether each file is one sample, and what to tell the user where shapes alone have decided that."""
+
+    whole: bool
+    notes: tuple[str, ...] = ()
 
 
 def has_row_labels(shape: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> bool:
@@ -67,6 +77,27 @@ def _is_square_with_bands(array: FileArray) -> bool:
 
 def _is_point_cloud(array: FileArray) -> bool:
     return array.shape[1:] == (3,) and array.dtype.kind == "f" and array.shape[0] >= _FEWEST_POINTS
+
+
+def _has_picture_aspect(array: FileArray) -> bool:
+    short, long = sorted(array.shape)
+    return any(abs(long / aspect - short) < 1 for aspect in _PICTURE_ASPECTS)
+
+
+def _are_small_shards(arrays: Sequence[FileArray]) -> bool:
+    """Return whether a few matrices are rows of features, although they have about the sides of a picture.
+
+    Features come in widths such as 128 or 768, and not in the types of pixels. Shards have a round count of rows, or
+    about equal counts, and one of them may hold what was left over.
+    """
+    if len(arrays) > _MOST_SMALL_SHARDS or len({array.shape[1:] for array in arrays}) > 1 or len(arrays[0].shape) != 2:
+        return False
+    dtype = arrays[0].dtype
+    width = arrays[0].shape[1]
+    lengths = sorted(array.shape[0] for array in arrays)[1:]
+    are_features = (dtype.kind == "f" or dtype.itemsize >= 4) and width > 0 and width // (width & -width) in (1, 3)
+    are_counts = lengths[0] % 50 == 0 if lengths[0] == lengths[-1] else lengths[-1] <= 1.6 * lengths[0]
+    return are_features and are_counts and 2 * sum(map(_has_picture_aspect, arrays)) <= len(arrays)
 
 
 def _lie_in_class_folders(arrays: Sequence[FileArray]) -> bool:
@@ -111,30 +142,31 @@ def ask_for_axis(array: FileArray, doubt: str) -> UsageError:
     )
 
 
-def files_are_samples(arrays: Sequence[FileArray]) -> bool:
-    """Return True if each array is plainly one sample, and False if they are shards. Refuse what could be either."""
+def judge(arrays: Sequence[FileArray]) -> Judgement:
+    """Return whether each array is plainly one sample, or they are shards. Refuse what could be either."""
     names = [os.path.basename(array.path) for array in arrays]
     if any(map(_GENERATED_NAME.search, names)) or any(array.has_row_labels for array in arrays):
-        return False
+        return Judgement(whole=False)
     if names and all(map(_UNET3D_NAME.fullmatch, names)):
-        return True
+        return Judgement(whole=True, notes=(_TAKEN_WHOLE,))
     if all(array.shape[:1] in ((), (1,)) for array in arrays):  # Either reading gives one sample a file.
-        return False
+        return Judgement(whole=False)
     arrays = [array for array in arrays if array.shape]
     named_as_shards = all(map(_SHARD_NAME.search, names))
     pictures = [array for array in arrays if _has_channels_last(array) and array.shape[2] > 1]
     if len(pictures) == len(arrays) and not named_as_shards:
         # Floats of this shape may as well be a shard of point clouds.
         if all(array.dtype.kind == "u" for array in arrays) or _lie_in_class_folders(arrays):
-            return True
+            return Judgement(whole=True, notes=(_TAKEN_WHOLE,))
     elif named_as_shards:
-        return False
+        return Judgement(whole=False)
     colour_first = all(_has_channels_first(array) and array.shape[:-2] == (3,) for array in arrays)
     if colour_first and len(arrays) >= _MANY_FILES:
-        return True
-    if doubt := _doubt(arrays):
+        return Judgement(whole=True, notes=(_TAKEN_WHOLE,))
+    doubt = _doubt(arrays)
+    if doubt and (len(arrays) < _MANY_FILES or _lie_in_class_folders(arrays) or not _are_small_shards(arrays)):
         raise ask_for_axis(arrays[0], doubt)
-    return False
+    return Judgement(whole=False, notes=(_TAKEN_AS_ROWS,) if doubt else ())
 
 
 def as_one_sample(layout: FileLayout) -> FileLayout:
@@ -174,6 +206,12 @@ def with_judged_axis(
         for file in files
         if (layout := layouts[file]).count
     ]
-    if not files_are_samples(arrays):
+    judgement = judge(arrays)
+    if not judgement.notes:
         return layouts
-    return layouts.mapped(lambda layout: whole(replace(layout, notes=(*layout.notes, _TAKEN_WHOLE))), unchanged)
+
+    def judged(layout: FileLayout) -> FileLayout:
+        noted = replace(layout, notes=layout.notes + judgement.notes)
+        return whole(noted) if judgement.whole else noted
+
+    return layouts.mapped(judged, unchanged)

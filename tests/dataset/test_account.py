@@ -44,6 +44,7 @@ def arrow(file, writer=pa.ipc.new_stream):
 
 TABLE = pa.table({"a": [1, 2, 3]})
 NOISE = np.random.default_rng(0).bytes(2000)
+MASK = NOISE[:200]
 PROSE = b"It was, they said, the best of times.\nAnd 2 more lines.\nThe end\n"
 LINES = b'{"a": 1, "b": 2}\n{"a": 3, "b": 4}\n'
 NUMBERS = b"1 2.5 3\n4 5 6e-3\n"
@@ -154,6 +155,73 @@ LAYOUTS = {
     "only train": ("train/{1,2}.jpg README.md", "jpeg", "train/{1,2}.jpg", {"sidecar": 1}),
     "only test": ("test-{0,1}.tar", "webdataset", "test-{0,1}.tar", {}),
     "a small stranger": ("{0..9}.tar logo.png", "webdataset", "{0..9}.tar", {"unknown": 1}),
+    "voc": (
+        {
+            "VOC/JPEGImages/2007_{1..4}.jpg VOC/Annotations/2007_{1..4}.xml": None,
+            "VOC/Segmentation{Class,Object}/2007_{1,2}.png": MASK,
+        },
+        "jpeg",
+        "VOC/JPEGImages/2007_{1..4}.jpg",
+        {"label": 8},
+    ),
+    "cityscapes": (
+        {
+            "leftImg8bit/{train,val}/ulm/ulm_{1,2}_leftImg8bit.png": None,
+            "gtFine/{train,val}/ulm/ulm_{1,2}_gtFine_{color.png,labelIds.png,polygons.json}": MASK,
+        },
+        "png",
+        "leftImg8bit/train/ulm/ulm_{1,2}_leftImg8bit.png",
+        {"label": 4, "sidecar": 2, "other_split": 8},
+    ),
+    "nnu-net": (
+        "imagesTr/la_{1,2}_000{0,1}.nii.gz labelsTr/la_{1,2}.nii.gz imagesTs/la_3_000{0,1}.nii.gz dataset.json",
+        "files",
+        "imagesTr/la_{1,2}_000{0,1}.nii.gz",
+        {"label": 2, "other_split": 2, "sidecar": 1},
+    ),
+    "carvana": (
+        "{train,test}/a{1,2}.jpg train_masks/a{1,2}_mask.gif",
+        "jpeg",
+        "train/a{1,2}.jpg",
+        {"label": 2, "other_split": 2},
+    ),
+    "kvasir": ("Kvasir-SEG/{images,masks}/{a,b}.jpg", "jpeg", "Kvasir-SEG/images/{a,b}.jpg", {"label": 2}),
+    "masks of arrays": ("{xray,masks}/{1,2}.npy", "npy", "xray/{1,2}.npy", {"label": 2}),
+    "masks beside": ("{1,2}{,_mask}.png", "png", "{1,2}.png", {"label": 2}),
+    "brats": ("a/a_{t1,t2,seg}.nii b/b_{t1,t2,seg}.nii", "files", "a/a_t{1,2}.nii b/b_t{1,2}.nii", {"label": 2}),
+    "kits": ("case_{1,2}/{imaging,segmentation}.nii.gz", "files", "case_{1,2}/imaging.nii.gz", {"label": 2}),
+    "lits": ("{volume,segmentation}-{1,2}.nii", "files", "volume-{1,2}.nii", {"label": 2}),
+    "a class of masks": ("{cat,dog,mask,Ford_GT}/1.jpg", "jpeg", "{cat,dog,mask,Ford_GT}/1.jpg", {}),
+    "a class in the plural": ("{gloves,hats,masks}/1.jpg", "jpeg", "{gloves,hats,masks}/1.jpg", {}),
+    "nuclei": ("{a,b}/{images,masks}/1.png", "png", "{a,b}/images/1.png", {"label": 2}),
+    "faces": ("with{,out}_mask/1.jpg logo.jpg", "jpeg", "with{,out}_mask/1.jpg logo.jpg", {}),
+    "masks in names": ("{cat,mask}_{1,2}.jpg", "jpeg", "{cat,mask}_{1,2}.jpg", {}),
+    "intel": ("seg_{train,test}/{sea,city}/1.jpg", "jpeg", "seg_train/{sea,city}/1.jpg", {"other_split": 2}),
+    "cyclegan": ("{train,test}{A,B}/1.jpg", "jpeg", "train{A,B}/1.jpg", {"other_split": 2}),
+    "sets": ("{train,test}set/1.jpg", "jpeg", "trainset/1.jpg", {"other_split": 1}),
+    "cifar": (
+        "data_batch_{1..5} test_batch batches.meta readme.html",
+        "files",
+        "data_batch_{1..5}",
+        {"other_split": 1, "sidecar": 2},
+    ),
+    "held out": ("{a,b,test}.jsonl", "jsonl", "{a,b}.jsonl", {"other_split": 1}),
+    "no test": ("{a,b,test_scores}.csv", "csv", "{a,b,test_scores}.csv", {}),
+    "one picture": ("{a,b,test}.jpg", "jpeg", "{a,b,test}.jpg", {}),
+    "benchmarks": ("{Human,Sem}Eval/1.jsonl Math/1.jsonl", "jsonl", "{HumanEval,SemEval,Math}/1.jsonl", {}),
+    "copies": (
+        {"train-0.csv test-0.csv": None, "train-{0,1}.csv.gz": gzip.compress(CONTENTS[".csv"])},
+        "csv",
+        "train-0.csv train-1.csv.gz",
+        {"leftover": 1, "other_split": 1},
+    ),
+    "two compressions": (
+        {"a.jsonl.gz": gzip.compress(LINES), "a.jsonl.zst": zstandard.compress(LINES)},
+        "jsonl",
+        "a.jsonl.gz",
+        {"leftover": 1},
+    ),
+    "copies of any file": ("{a,b}-ubyte{,.gz}", "files", "{a,b}-ubyte", {"leftover": 2}),
     "gaps": ("part-{1,5}.npy", "npy", "part-{1,5}.npy", {}),
     "dealt": ("0/a_{0,2}_of_3.npy 1/a_1_of_3.npy", "npy", "0/a_{0,2}_of_3.npy 1/a_1_of_3.npy", {}),
 }
@@ -185,6 +253,10 @@ def test_every_file_and_byte_has_its_role(layout):
         ({"a.nc": b"CDF\1" + NOISE}, "classic NetCDF", {"format": "files"}, "a.nc"),
         ("{train,more}/1.tar", r"dataset\.split", {"split": "train"}, "train/1.tar"),
         ("train/1.tar 2.tar", r"dataset\.split", {"split": "all"}, "train/1.tar 2.tar"),
+        ("test/{1..3}.tar 1.tar", r"dataset\.split", {"split": "test"}, "test/{1..3}.tar"),
+        ("{trainval,test}/1.jpg", r"dataset\.split", {"split": "trainval"}, "trainval/1.jpg"),
+        ("{face,mask}/{1,2}.png", r"dataset\.data_folder", {"place": "data/*"}, "{face,mask}/{1,2}.png"),
+        ("images/1.png masks/{1,2}.png", r"dataset\.data_folder", {"place": "data/masks"}, "masks/{1,2}.png"),
         ("{val,test}/1.tar", r"dataset\.split", {"split": "validation"}, "val/1.tar"),
     ],
 )
@@ -203,6 +275,11 @@ def test_any_split_can_be_named_and_an_evaluation_reads_the_validation():
     assert len(listed(split="all").paths) == len(listed("data/*").paths) == 4
     with pytest.raises(UsageError, match=r"dataset\.split is tset, .* dev, test, train"):
         listed(split="tset")
+
+
+def test_masks_are_read_where_only_they_have_the_format():
+    make("images/{1,2}.jpg masks/{1,2}.png")
+    assert names_in(listed(format="png")) == ["masks/1.png", "masks/2.png"]
 
 
 def test_a_class_cannot_be_named_as_a_split():

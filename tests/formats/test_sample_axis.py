@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 from dlio.errors import UsageError
 from dlio.formats.choosing import ArraySize, choose_array
-from dlio.formats.sample_axis import FileArray, files_are_samples
-from tests.support import assert_read, assert_samples, load
+from dlio.formats.sample_axis import FileArray, judge
+from tests.support import assert_read, assert_samples, load, run
 
 RANDOM = np.random.default_rng(0)
 
@@ -50,6 +50,17 @@ def test_the_array_is_chosen_only_if_little_else_is_left(bytes_each, chosen):
         ("{}.npy", [(100, 1024, 3)] * 20, "f4", "rows"),
         ("shard_{}.npy", [(512, 768)] * 20, "f4", "rows"),
         ("img_{}_of_20.npy", [(64, 64, 3)] * 20, "u1", "rows"),
+        ("{}.npy", [(100, 128)] * 8, "f4", "rows"),
+        ("{}.npy", [(500, 768)] * 7 + [(31, 768)], "f2", "rows"),
+        ("{}.npy", [(85 + 5 * number, 128) for number in range(8)], "i4", "rows"),
+        ("{}.npy", [(100, 128)] * 200, "f4", "asks"),
+        ("{}.npy", [(100, 128)] * 8, "u1", "asks"),
+        ("{}.npy", [(101, 128)] * 8, "f4", "asks"),
+        ("{}.npy", [(192, 256)] * 8, "f4", "asks"),
+        ("{}.npy", [(300, 400)] * 8, "f4", "asks"),
+        ("{}.npy", [(height, 512) for height in (341, 384, 288, 341, 384, 342, 384, 360)], "f4", "asks"),
+        ("{}.npy", [(100 + 37 * number, 128) for number in range(8)], "f4", "asks"),
+        ("class_{}/a.npy", [(100, 128)] * 8, "f4", "asks"),
         ("{}.npy", [(480, 640, 3)], "u1", "files"),
         ("{}.npy", [(3, 224, 224)] * 20, "f4", "files"),
         ("class_{}/a.npy", [(224, 224, 3)] * 20, "f4", "files"),
@@ -68,9 +79,9 @@ def test_shards_are_told_from_samples(name, shapes, dtype, verdict):
     arrays = [FileArray(f"data/{name.format(number)}", shape, np.dtype(dtype)) for number, shape in enumerate(shapes)]
     if verdict == "asks":
         with pytest.raises(UsageError, match=r"dataset\.sample_axis"):
-            files_are_samples(arrays)
+            judge(arrays)
     else:
-        assert files_are_samples(arrays) == (verdict == "files")
+        assert judge(arrays).whole == (verdict == "files")
 
 
 def save_hdf5(**options):
@@ -122,3 +133,13 @@ def test_a_label_for_each_row_makes_a_shard(name):
     for number, shard in enumerate(shards):
         SAVERS[name](f"data/{number}", shard, np.arange(16))
     assert_samples(load(), np.concatenate(shards))
+
+
+@pytest.mark.parametrize("name", ["npy", "npz", "safetensors", "hdf5"])
+def test_small_shards_are_rows_and_the_run_says_so(name):
+    shards = [RANDOM.random((52 + number, 64)) for number in range(8)]
+    Path("data").mkdir()
+    for number, shard in enumerate(shards):
+        SAVERS[name](f"data/{number}", shard, np.array(number))
+    assert_samples(load(), np.concatenate(shards))
+    assert any("dataset.sample_axis=file" in warning for warning in run()["warnings"])

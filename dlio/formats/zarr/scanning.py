@@ -15,7 +15,7 @@ from dlio.errors import DlioError, UsageError, damaged
 from dlio.formats.base import FileLayout
 from dlio.formats.format import Arrangement, StoreFiles
 from dlio.formats.limits import LARGEST_SCATTERED_BYTES, check_expansion
-from dlio.formats.sample_axis import FileArray, files_are_samples, has_row_labels
+from dlio.formats.sample_axis import FileArray, Judgement, has_row_labels, judge
 from dlio.formats.zarr.decoding import decoder_for
 from dlio.formats.zarr.hierarchy import WHOLE_STORES, Node, choose_arrays, find_arrays, names_of
 from dlio.formats.zarr.metadata import Array, Sharding, array_of, parsing
@@ -128,7 +128,7 @@ def _chunk_table(files: StoreFiles, array: Array, cells: _Cells, indexes: dict[i
     return table
 
 
-def _are_samples(nodes: list[Node], chosen: list[Node], arrays: list[Array]) -> bool:
+def _judged(nodes: list[Node], chosen: list[Node], arrays: list[Array]) -> Judgement:
     """Return whether several arrays are each plainly one picture or volume. Refuse those that may be."""
     shapes = defaultdict(list)
     for node in nodes:
@@ -137,7 +137,7 @@ def _are_samples(nodes: list[Node], chosen: list[Node], arrays: list[Array]) -> 
     for node, array in list(zip(chosen, arrays, strict=True))[:: 1 + len(chosen) // _ARRAYS_JUDGED]:
         labelled = node.root is not None and has_row_labels(node.shape, shapes[os.path.dirname(node.folder)])
         judged.append(FileArray(node.root or node.folder, node.shape, array.dtype, labelled))
-    return len(chosen) > 1 and files_are_samples(judged)
+    return judge(judged) if len(chosen) > 1 else Judgement(whole=False)
 
 
 def _sample_axis(node: Node, stated: int | str | None) -> int | None:
@@ -214,9 +214,9 @@ def arrange(files: StoreFiles, keys: DatasetKeys) -> Arrangement:
     names = names_of(nodes)[:_MOST_NAMES]
     axis = keys.sample_axis
     notes: tuple[str, ...] = ()
-    if axis is None and (keys.num_samples_per_file or 1) == 1 and _are_samples(nodes, chosen, arrays):
-        axis = "file"
-        notes = ("Each array looks like one picture or volume, and is one sample. dataset.sample_axis=0 reads rows.",)
+    if axis is None and (keys.num_samples_per_file or 1) == 1:
+        whole, notes = _judged(nodes, chosen, arrays)
+        axis = "file" if whole else None
     layouts = []
     for node, array, own in zip(chosen, arrays, cells, strict=True):
         table = _chunk_table(files, array, own, indexes)
