@@ -83,7 +83,7 @@ def test_tfrecord_scanning_and_parsing(beside):
     payloads = tf.constant([raw[at + 12 : at + length - 4].tobytes() for at, length in pieces[:, (AT, LENGTH)]])
 
     def ours():
-        tfrecord.Parser(raw, pieces, table(len(tfrecord.scan(raw, 0))), raw, b"image", tfrecord.BYTES, True).finish()
+        tfrecord.Parser(b"image", tfrecord.BYTES, True).decode(table(len(tfrecord.scan(raw, 0))), pieces, raw, raw)
 
     spec = {"image": tf.io.FixedLenFeature([], tf.string)}
     beside(ours, "tf.io.parse_example", lambda: tf.io.parse_example(payloads, spec), 10_000, "records")

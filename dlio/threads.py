@@ -39,10 +39,15 @@ class ThreadPool(Executor):
     def __init__(self, count: int, name: str) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._closing = False
+        self._name = name
         self._threads: list[threading.Thread] = []
+        self.grow(count)
+
+    def grow(self, count: int) -> None:
+        """Start so many more threads. A failure closes the pool."""
         try:
-            for number in range(count):
-                self._threads.append(start_thread(f"{name}-{number}", self._serve))
+            for _ in range(count):
+                self._threads.append(start_thread(f"{self._name}-{len(self._threads)}", self._serve))
         except RuntimeError:
             self.close()
             raise DlioError(

@@ -18,7 +18,7 @@ def records(data: bytes, option: int) -> None:
     tfrecord.features(exact(data))
     out = np.empty(8 * len(raw), np.uint8) if option % 4 == tfrecord.INTEGERS else raw
     tfrecord.compare(Content(1), raw, whole(len(raw)), table(1), np.array([option]))
-    tfrecord.Parser(raw, whole(len(raw)), table(1), out, b"image", option % 4, False).finish()
+    tfrecord.Parser(b"image", option % 4, False).decode(table(1), whole(len(raw)), raw, out)
 
 
 def frames(data: bytes, option: int) -> None:
@@ -30,7 +30,7 @@ def frames(data: bytes, option: int) -> None:
     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
     raw = exact(data[:8] + masked.to_bytes(4, "little") + data[8:])
     tfrecord.scan(raw, 0)
-    tfrecord.Parser(raw, whole(len(raw)), table(1), raw, b"", tfrecord.WHOLE_RECORD, True).finish()
+    tfrecord.Parser(b"", tfrecord.WHOLE_RECORD, True).decode(table(1), whole(len(raw)), raw, raw)
 
 
 def rows(data: bytes, option: int) -> None:
@@ -71,13 +71,20 @@ def zlib_stream(data: bytes, option: int) -> None:
 def image(data: bytes, option: int) -> None:
     raw = exact((b"", b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")[option % 3] + data)
     containers.to_jpeg_scan(exact(data[: len(data) // 64 * 64]), 1 + option % 3)
-    containers.check_images(raw, whole(len(raw)), option > 127)
+    containers.ImageChecker(option > 127).decode(table(1), whole(len(raw)), raw, raw)
 
 
 def tar_header(data: bytes, option: int) -> None:
     pieces = whole(len(data))
     pieces[0, LEAD] = 4 * option
-    containers.check_tar_headers(exact(data), pieces)
+    raw = exact(data)
+    containers.TarChecker("absent", True).decode(table(1), pieces, raw, raw)
+
+
+def zip_member(data: bytes, option: int) -> None:
+    raw = exact(data)
+    checker = containers.ZipChecker(np.array([option >> 1]), np.array([-(option & 1)]))
+    checker.decode(table(1), whole(len(raw)), raw, raw)
 
 
 def footer(data: bytes, option: int) -> None:
@@ -110,7 +117,7 @@ def copy_out(found: parquet.Rows, cut: int) -> None:
     found.copy(np.array([cut]), bounds[-1:], np.array([cut % 3]), out[cut:].copy())
 
 
-PARSERS = (records, frames, rows, chunk, zlib_stream, image, tar_header, footer, pages, leaves)
+PARSERS = (records, frames, rows, chunk, zlib_stream, image, tar_header, zip_member, footer, pages, leaves)
 
 
 def one_input(data: bytes) -> None:

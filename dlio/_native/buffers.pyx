@@ -5,11 +5,16 @@ import numpy as np
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 from posix.mman cimport (
     MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, mremap, munmap,
 )
+from posix.stdlib cimport posix_memalign
 
+from dlio._native.locks cimport (
+    pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
+)
 from dlio._native.tables cimport AT, BUFFER, LENGTH
 
 cdef extern from "<sys/mman.h>":
@@ -41,79 +46,101 @@ cdef extern from *:
 
 cdef enum:
     LONG_SAMPLE = 4096  # from this length on, `resize` copies past the cache
-    MOST_IDLE = 256  # the most idle blocks that a pool keeps
+    CACHE_LINE = 64
     HUGE_PAGE = 2097152
     SMALLEST_POOLED = 131072  # below this malloc recycles memory itself, and mappings are a limited resource
 
+# One lock guards all pools, so that a fork can hold it. A child process frees the batches that it inherited.
+cdef pthread_mutex_t mutex
 
-cdef struct Block:
-    void* start
-    size_t size
+
+cdef void lock() noexcept nogil:
+    pthread_mutex_lock(&mutex)
+
+
+cdef void unlock() noexcept nogil:
+    pthread_mutex_unlock(&mutex)
+
+
+pthread_mutex_init(&mutex, NULL)
+pthread_atfork(lock, unlock, unlock)
+
+cdef object frombuffer = np.frombuffer
+cdef object BYTE = np.dtype(np.uint8)
 
 
 @cython.final
 cdef class Pool:
     """A pool of buffers. It reuses memory, because faulting in fresh pages costs more than reading into them.
 
-    It never blocks, and never holds more bytes than were in use at its peak. The GIL guards its state: the code that
-    changes the state runs no Python, and so cannot lose the GIL halfway.
+    It never waits for a buffer, and never holds more bytes than were in use at its peak. Any thread may use it.
     """
-
-    cdef Block[MOST_IDLE] idle
-    cdef int idle_count
-    cdef size_t leased_bytes, most_bytes
-    cdef bint closed
 
     def take(self, size_t size, size_t alignment=0):
         """Return an uninitialised array of `size` bytes. `alignment` is a power of two, up to the size of a page."""
-        cdef uint8_t[::1] small
-        cdef size_t skip
+        cdef Block block = self.lease(size, alignment)
+        if not block.start:
+            raise MemoryError(f"cannot allocate a buffer of {size} bytes")
+        return self.as_array(&block, size)
+
+    cdef as_array(self, Block* block, size_t size):
+        # Return an array of a leased block's first bytes. The array owns the block from then on.
+        cdef PooledBuffer owner = PooledBuffer.__new__(PooledBuffer)
+        owner.pool = self
+        owner.block = block[0]
+        owner.size = size
+        block.start = NULL
+        return frombuffer(owner, BYTE)
+
+    cdef Block lease(self, size_t size, size_t alignment) noexcept nogil:
+        # Return a block of at least `size` bytes. Its start is NULL if there is no memory.
+        cdef void* start = NULL
         if size < SMALLEST_POOLED:
-            array = np.empty(size + alignment, np.uint8)
-            if not alignment:
-                return array
-            small = array
-            skip = -<size_t>&small[0] & (alignment - 1)
-            return array[skip:skip + size]
-        cdef PooledBuffer lease = PooledBuffer.__new__(PooledBuffer)
+            posix_memalign(&start, max(alignment, <size_t>CACHE_LINE), size or 1)
+            return Block(<uint8_t*>start, size)
+        cdef size_t wanted
+        lock()
+        cdef Block block = self.reuse(size, &wanted)
+        unlock()
+        if block.size == wanted:
+            return block
+        if block.start:
+            start = mremap(block.start, block.size, wanted, MREMAP_MAYMOVE)
+        else:
+            start = mmap(NULL, wanted, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if start != MAP_FAILED:
+            madvise(start, wanted, MADV_HUGEPAGE)
+            return Block(<uint8_t*>start, wanted)
+        if block.start:
+            munmap(block.start, block.size)
+        lock()
+        self.leased_bytes -= wanted
+        unlock()
+        return Block(NULL, 0)
+
+    cdef Block reuse(self, size_t size, size_t* wanted) noexcept nogil:
+        # Return an idle block that fits, or else any, or an empty one. `wanted` is the size that it must be given.
         cdef Block block = Block(NULL, 0)
         cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED
-        cdef size_t wanted = (size + grain - 1) // grain * grain
         cdef int i
         cdef int chosen = self.idle_count - 1
-        cdef void* start
+        wanted[0] = (size + grain - 1) // grain * grain
         for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
-            if size <= self.idle[i].size <= wanted + grain:
+            if size <= self.idle[i].size <= wanted[0] + grain:
                 chosen = i
-                wanted = self.idle[i].size
+                wanted[0] = self.idle[i].size
                 break
         if chosen >= 0:
             block = self.idle[chosen]
             self.idle_count -= 1
             for i in range(chosen, self.idle_count):
                 self.idle[i] = self.idle[i + 1]
-        self.most_bytes = max(self.most_bytes, self.leased_bytes + wanted)
-        self.trim(self.most_bytes - self.leased_bytes - wanted)
-        if block.size != wanted:
-            with nogil:
-                if block.start:
-                    start = mremap(block.start, block.size, wanted, MREMAP_MAYMOVE)
-                else:
-                    start = mmap(NULL, wanted, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                if start != MAP_FAILED:
-                    madvise(start, wanted, MADV_HUGEPAGE)
-                elif block.start:
-                    munmap(block.start, block.size)
-            if start == MAP_FAILED:
-                raise MemoryError(f"cannot allocate a buffer of {size} bytes")
-            block = Block(start, wanted)
-        self.leased_bytes += block.size
-        lease.pool = self
-        lease.block = block
-        lease.size = size
-        return np.frombuffer(lease, np.uint8)
+        self.leased_bytes += wanted[0]
+        self.most_bytes = max(self.most_bytes, self.leased_bytes)
+        self.trim(self.most_bytes - self.leased_bytes)
+        return block
 
-    cdef void trim(self, size_t room) noexcept:
+    cdef void trim(self, size_t room) noexcept nogil:
         # Keep the newest idle blocks that fit in `room`.
         cdef int i
         cdef int kept = 0
@@ -129,17 +156,30 @@ cdef class Pool:
                 kept += 1
         self.idle_count = kept
 
-    cdef void give_back(self, Block block) noexcept:
-        self.leased_bytes -= block.size
-        if self.closed or self.idle_count == MOST_IDLE:
-            munmap(block.start, block.size)
+    cdef void give_back(self, Block* block) noexcept nogil:
+        # End the lease of a block, if it has one.
+        cdef bint kept
+        if not block.start:
+            return
+        if block.size < SMALLEST_POOLED:
+            free(block.start)
         else:
-            self.idle[self.idle_count] = block
-            self.idle_count += 1
+            lock()
+            self.leased_bytes -= block.size
+            kept = not self.closed and self.idle_count < MOST_IDLE
+            if kept:
+                self.idle[self.idle_count] = block[0]
+                self.idle_count += 1
+            unlock()
+            if not kept:
+                munmap(block.start, block.size)
+        block.start = NULL
 
-    cdef void empty(self) noexcept:
+    cdef void empty(self) noexcept nogil:
+        lock()
         self.closed = True
         self.trim(0)
+        unlock()
 
     def close(self):
         """Free the idle blocks now, and each leased block when its last view dies."""
@@ -163,7 +203,7 @@ cdef class PooledBuffer:
 
     def __dealloc__(self):
         if self.block.start:
-            self.pool.give_back(self.block)
+            self.pool.give_back(&self.block)
 
 
 def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alignment):

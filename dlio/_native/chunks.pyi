@@ -1,7 +1,6 @@
 from collections.abc import Sequence
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.reads import InlineDecoder
 
 FILTERS: tuple[int, ...]
 
@@ -11,7 +10,8 @@ class ChunkGrid:
         self, sample: Sequence[int], chunk: Sequence[int], item_bytes: int, filters: Sequence[int]
     ) -> None: ...
 
-class Assembler(InlineDecoder):
+class Assembler:
     def __init__(
         self, raw: Bytes, pieces: Ints, samples: Ints, out: Bytes, grids: list[ChunkGrid], grid_numbers: Ints
     ) -> None: ...
+    def finish(self) -> None: ...

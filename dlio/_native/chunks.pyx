@@ -9,7 +9,6 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from dlio._native.inflate cimport inflate_zlib, work_bytes
-from dlio._native.reads cimport InlineDecoder
 from dlio._native.tables cimport AT, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED
 from dlio._native.utf8 cimport check_places
 
@@ -160,7 +159,7 @@ cdef class ChunkGrid:
         self.copy(0, extent, data, sample)
 
 
-cdef class Assembler(InlineDecoder):
+cdef class Assembler:
     """Builds `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
 
     With filters, a piece is a whole chunk, and also serves the following samples that have no pieces of their own.
@@ -174,8 +173,7 @@ cdef class Assembler(InlineDecoder):
     cdef Layer* layers
     cdef Py_ssize_t layer, tile, done  # the next piece is this tile of this layer, and has the row `done`
     cdef int64_t largest_chunk_bytes  # of those with filters
-    # Room for ISA-L's state and two chunks. A job may wait long, so it has this only while it is being decoded.
-    cdef uint8_t* scratch
+    cdef uint8_t* scratch  # room for ISA-L's state and two chunks
     cdef int outcome
 
     def __init__(self, raw, pieces, samples, out, list grids, const int64_t[:] grid_numbers):
@@ -247,26 +245,21 @@ cdef class Assembler(InlineDecoder):
             grid.place(self.tile, data + within, &self.out[self.samples[i, AT]])
         return SOUND
 
-    cdef void follow(self, const uint8_t* end) noexcept nogil:
+    cdef void decode_all(self) noexcept nogil:
         cdef const int64_t* piece
         cdef const Layer* layer
         while self.done < self.pieces.shape[0] and self.outcome == SOUND:
             piece = &self.pieces[self.done, 0]
-            if end and &self.raw[piece[AT]] + piece[LENGTH] > end:
-                return
             layer = &self.layers[self.layer]
             self.outcome = self.decode_piece(<ChunkGrid>layer.grid, layer, piece)
             if self.outcome == SOUND:
                 self.done += 1
                 self.tile = (self.tile + 1) % (<ChunkGrid>layer.grid).tiles
                 self.layer += self.tile == 0
-        free(self.scratch)
-        self.scratch = NULL
 
     def finish(self):
-        if self.done < self.pieces.shape[0]:  # Keep the GIL if there is no work, since getting it back can take long.
-            with nogil:
-                self.follow(NULL)
+        with nogil:
+            self.decode_all()
         if self.outcome == NO_MEMORY:
             raise MemoryError
         if self.outcome == DAMAGED:

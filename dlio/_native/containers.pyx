@@ -1,36 +1,19 @@
-"""Checks the framing of images and of tar members, and makes the scan data of a generated JPEG."""
-
-from dlio.errors import CorruptDataError
+"""Checks the framing of images and of tar and zip members, and makes the scan data of a generated JPEG."""
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from dlio._native.checksum cimport extend_crc32
-from dlio._native.tables cimport AT, LEAD, LENGTH, OFFSET
+from dlio._native.decoding cimport Decoding, PieceDecoder
+from dlio._native.tables cimport AT, FILE, LEAD, LENGTH
 
 cdef enum:
     TAR_BLOCK = 512
     TAR_SUM_AT = 148
     TAR_SUM_END = 156
+    ZIP_CRC_AT = 14
 
-    # What can be wrong with an image.
-    SOUND = 0
-    NO_SIGNATURE = 1
-    NO_END = 2
-    BAD_CRC = 3
-
-_FAULTS = {
-    NO_SIGNATURE: "it begins as neither a JPEG nor a PNG does",
-    NO_END: "the image has no end",
-    BAD_CRC: "the PNG chunk there fails its CRC-32 checksum",
-}
-
-
-cdef check_fit(const uint8_t[::1] raw, const int64_t[:, ::1] pieces):
-    cdef Py_ssize_t i
-    for i in range(pieces.shape[0]):
-        if not (pieces[i, AT] >= 0 and 0 <= pieces[i, LENGTH] <= raw.shape[0] - pieces[i, AT]):
-            raise ValueError(f"piece {i} is not in the buffer")
+cdef const char* NO_END = "the image has no end"
 
 
 cdef inline uint32_t big_endian(const uint8_t* data) noexcept nogil:
@@ -63,7 +46,7 @@ cdef bint is_other_image(const uint8_t* data, int64_t size) noexcept nogil:
     return not (memcmp(data, b"GIF8", 4) and memcmp(data, b"II*\0", 4) and memcmp(data, b"MM\0*", 4))
 
 
-cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64_t* at) noexcept nogil:
+cdef const char* fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64_t* at) noexcept nogil:
     cdef int64_t length, end
     at[0] = 0
     if size >= 3 and not memcmp(data, b"\xff\xd8\xff", 3):
@@ -71,38 +54,37 @@ cdef int fault_of_image(const uint8_t* data, int64_t size, bint checksums, int64
         # Search backwards, since cameras append data after the end marker.
         for end in range(size - 1, jpeg_scan_start(data, size), -1):
             if data[end] == 0xD9 and data[end - 1] == 0xFF:
-                return SOUND
+                return NULL
         return NO_END
     if is_other_image(data, size):
-        return SOUND
+        return NULL
     if size < 8 or memcmp(data, b"\x89PNG\r\n\x1a\n", 8):
-        return NO_SIGNATURE
+        return "it begins as neither a JPEG nor a PNG does"
     at[0] = 8
     while size - at[0] >= 12:
         length = big_endian(data + at[0])
         if length > size - at[0] - 12:
             break
         if checksums and extend_crc32(0, data + at[0] + 4, length + 4) != big_endian(data + at[0] + 8 + length):
-            return BAD_CRC
+            return "the PNG chunk there fails its CRC-32 checksum"
         if not memcmp(data + at[0] + 4, b"IEND", 4):
-            return SOUND
+            return NULL
         at[0] += length + 12
     return NO_END
 
 
-def check_images(const uint8_t[::1] raw, const int64_t[:, ::1] pieces, bint checksums):
-    """Raise CorruptDataError unless each piece is a JPEG or a PNG with a beginning and an end."""
-    cdef Py_ssize_t i = 0
-    cdef int64_t at = 0
-    cdef int fault = SOUND
-    check_fit(raw, pieces)
-    with nogil:
-        for i in range(pieces.shape[0]):
-            fault = fault_of_image(&raw[pieces[i, AT]], pieces[i, LENGTH], checksums, &at)
-            if fault:
-                break
-    if fault:
-        raise CorruptDataError(at, _FAULTS[fault], i)
+cdef class ImageChecker(PieceDecoder):
+    """Checks that each piece is a JPEG or a PNG with a beginning and an end."""
+
+    cdef bint checksums
+
+    def __init__(self, bint checksums):
+        self.checksums = checksums
+
+    cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+        sample[AT] = piece[AT]
+        sample[LENGTH] = piece[LENGTH]
+        return fault_of_image(job.raw + piece[AT], piece[LENGTH], self.checksums, &job.damage_at)
 
 
 cdef bint header_is_sound(const uint8_t* header) noexcept nogil:
@@ -120,21 +102,55 @@ cdef bint header_is_sound(const uint8_t* header) noexcept nogil:
     return stated == total or stated == total - 256 * high  # some old writers add signed bytes
 
 
-def check_tar_headers(const uint8_t[::1] raw, const int64_t[:, ::1] pieces):
-    """Raise CorruptDataError unless the last tar header in each piece's LEAD has the right checksum."""
-    cdef Py_ssize_t i = 0
-    cdef bint sound = True
-    check_fit(raw, pieces)
-    with nogil:
-        for i in range(pieces.shape[0]):
-            sound = TAR_BLOCK <= pieces[i, LEAD] <= pieces[i, LENGTH] and header_is_sound(
-                &raw[pieces[i, AT] + pieces[i, LEAD] - TAR_BLOCK]
-            )
-            if not sound:
-                break
-    if not sound:
-        offset = pieces[i, OFFSET] + pieces[i, LEAD] - TAR_BLOCK
-        raise CorruptDataError(offset, "the tar header there fails its checksum", i)
+cdef class TarChecker(PieceDecoder):
+    """Points each sample, whose LENGTH is set, at the member after its piece's LEAD, and checks that member's header.
+
+    A LEAD of 0 stands for a sample that lacks the member. `absent` says so in words.
+    """
+
+    cdef bytes absent
+    cdef const char* absent_text
+    cdef bint checksums
+
+    def __init__(self, str absent, bint checksums):
+        self.absent = absent.encode(errors="backslashreplace")
+        self.absent_text = self.absent
+        self.checksums = checksums
+
+    cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+        if not TAR_BLOCK <= piece[LEAD] <= piece[LENGTH]:
+            return self.absent_text
+        sample[AT] = piece[AT] + piece[LEAD]
+        if self.checksums and not header_is_sound(job.raw + sample[AT] - TAR_BLOCK):
+            job.damage_at = piece[LEAD] - TAR_BLOCK
+            return "the tar header there fails its checksum"
+        return NULL
+
+
+cdef class ZipChecker(PieceDecoder):
+    """Checks the CRC-32 of pieces that are each a whole stored zip member, from its zip header on.
+
+    `stated` has each file's CRC, or a negative number where the header has it.
+    """
+
+    cdef const int64_t[:] header_bytes
+    cdef const int64_t[:] stated
+
+    def __init__(self, const int64_t[:] header_bytes not None, const int64_t[:] stated not None):
+        self.header_bytes = header_bytes
+        self.stated = stated
+
+    cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+        cdef const uint8_t* member = job.raw + piece[AT]
+        cdef int64_t skip = self.header_bytes[piece[FILE]]
+        cdef uint32_t expected = <uint32_t>self.stated[piece[FILE]]
+        if not ZIP_CRC_AT + 4 <= skip <= piece[LENGTH]:
+            return "the zip member there is shorter than its header"
+        if self.stated[piece[FILE]] < 0:
+            memcpy(&expected, member + ZIP_CRC_AT, 4)
+        if extend_crc32(0, member + skip, piece[LENGTH] - skip) != expected:
+            return "the zip member there fails its CRC-32 checksum"
+        return PieceDecoder.decode_piece(self, job, piece, sample)
 
 
 def to_jpeg_scan(uint8_t[::1] data, int components):

@@ -1,7 +1,6 @@
 from enum import IntFlag
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.reads import InlineDecoder
 from dlio.errors import CorruptDataError
 
 MOST_AXES: int
@@ -29,5 +28,6 @@ class BadLineError(CorruptDataError): ...
 class FieldReader:
     def __init__(self, key: bytes, delivery: Delivery, unit_bytes: int, scalars: bool) -> None: ...
 
-class LineParser(InlineDecoder):
+class LineParser:
     def __init__(self, text: Bytes, lines: Ints, samples: Ints, out: Bytes, field: FieldReader | None) -> None: ...
+    def finish(self) -> None: ...

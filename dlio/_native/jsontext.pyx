@@ -15,7 +15,6 @@ from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy, memset
 
 from dlio._native.lines cimport UTF_8, line_end
-from dlio._native.reads cimport InlineDecoder
 from dlio._native.tables cimport AT, LENGTH, OFFSET
 from dlio._native.utf8 cimport REPLACEMENT, character_bytes, check_places, joined_surrogates, put_character
 
@@ -526,7 +525,7 @@ cdef class FieldReader:
         return walk
 
 
-cdef class LineParser(InlineDecoder):
+cdef class LineParser:
     """Checks that each of `lines` is one JSON value, and makes its sample. Line ends and blank lines may follow it.
 
     With a `field`, that goes to the sample's place in `out`, where its LENGTH gives the room. Without one, the sample
@@ -558,15 +557,13 @@ cdef class LineParser(InlineDecoder):
             if self.samples[i, LENGTH] < self.lines[i, LENGTH]:
                 raise ValueError(f"sample {i} has less room than its line")
 
-    cdef void follow(self, const uint8_t* end) noexcept nogil:
+    cdef void decode_all(self) noexcept nogil:
         cdef const uint8_t* line
         cdef int64_t* sample
         cdef int64_t length
         while self.done < self.lines.shape[0] and not self.walk.problem:
             line = &self.text[self.lines[self.done, AT]]
             length = self.lines[self.done, LENGTH]
-            if end and line + length > end:
-                return
             length = line_end(line, line + length, UTF_8) - line
             sample = &self.samples[self.done, 0]
             if self.field is None:
@@ -579,9 +576,8 @@ cdef class LineParser(InlineDecoder):
 
     def finish(self):
         cdef Walk* walk = &self.walk
-        if self.done < self.lines.shape[0]:  # Keep the GIL if there is no work, since getting it back can take long.
-            with nogil:
-                self.follow(NULL)
+        with nogil:
+            self.decode_all()
         if walk.problem:
             rest = walk.problem_at[:min(walk.end - walk.problem_at, 20)].decode(errors="replace")
             at = walk.problem_at - &self.text[self.lines[self.done, AT]]

@@ -1,8 +1,6 @@
 from typing import final
 
-from dlio._native.columns import Bytes, Ints
-from dlio._native.reads import InlineDecoder, Meter, Reader
+from dlio._native.reads import Reader
 
 @final
-class MappedReader(Reader):
-    def read(self, requests: Ints, buffer: Bytes, meter: Meter, decoder: InlineDecoder | None = None) -> None: ...
+class MappedReader(Reader): ...

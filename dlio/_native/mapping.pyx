@@ -10,10 +10,9 @@ from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close
 
 from dlio._native.clock cimport nap_until, now_ns
-from dlio._native.reads cimport (
-    DONE, LONGEST_NAP_NS, SHORT, STOPPED, Meter, Reader, shared_load, shared_store, shared_swap,
-)
-from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE
+from dlio._native.decoding cimport PieceDecoder
+from dlio._native.reads cimport DONE, SHORT, STOPPED, Meter, Reader, Reading, shared_load, shared_store, shared_swap
+from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, WIDTH
 
 cdef extern from *:
     void __builtin_prefetch(const void* address) noexcept nogil
@@ -98,61 +97,53 @@ cdef class MappedReader(Reader):
         return DONE
 
     cdef int copy(
-        self, const Map* source, const int64_t* request, uint8_t* out, int64_t* moved, Meter meter
+        self, const Map* source, const int64_t* request, Reading* reading, Meter meter, PieceDecoder decoder
     ) noexcept nogil:
-        cdef int64_t size, began, ended, due
+        cdef uint8_t* out = reading.buffer + request[AT]
+        cdef int64_t size
         if request[LENGTH] > source.size - request[OFFSET] or request[OFFSET] < 0:
-            moved[0] = max(source.size - request[OFFSET], <int64_t>0)
+            reading.moved = max(source.size - request[OFFSET], <int64_t>0)
             return SHORT
-        while moved[0] < request[LENGTH]:
+        while reading.moved < request[LENGTH]:
             if shared_load(&self.stopped):
                 return STOPPED
-            size = min(request[LENGTH] - moved[0], self.transfer_size)
-            began = now_ns()
-            meter.since_ns = began
-            memcpy(out + moved[0], source.start + request[OFFSET] + moved[0], size)
-            ended = now_ns()
-            if self.throttle.active:
-                due = self.throttle.due_ns(began, ended - began, size)
-                while ended < due and not shared_load(&self.stopped):
-                    nap_until(min(due, ended + LONGEST_NAP_NS))
-                    ended = now_ns()
-            meter.moved(0, began, ended, request[FILE], request[OFFSET] + moved[0], size)
-            moved[0] += size
+            size = min(request[LENGTH] - reading.moved, self.transfer_size)
+            meter.since_ns = reading.now_ns or now_ns()
+            memcpy(out + reading.moved, source.start + request[OFFSET] + reading.moved, size)
+            self.count(reading, meter, request[OFFSET] + reading.moved, size)
+            reading.moved += size
+            self.arrived(reading, decoder, out + reading.moved, size)
         return DONE
 
-    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, decoder=None):
-        """Read every request, whole, into `buffer`. `decoder` is not called, so its `finish` does all the decoding."""
-        cdef Py_ssize_t i = 0
-        cdef int64_t moved = 0
-        cdef int fd = 0
-        cdef int outcome = DONE
+    cdef void read_table(self, Reading* reading, Meter meter, PieceDecoder decoder) noexcept nogil:
+        cdef const int64_t* request
+        cdef int fd
         cdef bint once
         cdef Map private_map
         cdef Map* source
-        self.check(requests, buffer)
-        with nogil:
-            for i in range(requests.shape[0]):
-                once = requests[i, FLAGS] & ONCE
-                moved = 0
-                fd = self.descriptor(requests[i, FILE], &once, meter)
-                if fd < 0:
-                    outcome = -fd
-                    break
-                source = &private_map if once else &self.maps[requests[i, FILE]]
-                outcome = make_map(source, fd) if once else self.share_map(source, fd)
-                if outcome == DONE:
-                    if i + 1 < requests.shape[0] and requests[i + 1, FILE] == requests[i, FILE]:
-                        look_ahead(source, requests[i + 1, OFFSET], requests[i + 1, LENGTH])
-                    outcome = self.copy(source, &requests[i, 0], &buffer[requests[i, AT]], &moved, meter)
-                if once:
-                    unmap(source)
-                    close(fd)
-                if outcome != DONE:
-                    break
-            meter.since_ns = 0
-        if outcome != DONE:
-            raise self.error(&requests[i, 0], outcome, moved, fd < 0)
+        while reading.done < reading.count:
+            request = reading.requests + reading.done * WIDTH
+            once = request[FLAGS] & ONCE
+            reading.moved = 0
+            fd = self.descriptor(request[FILE], &once, meter, reading)
+            reading.opening = fd < 0
+            if fd < 0:
+                reading.outcome = -fd
+                break
+            source = &private_map if once else &self.maps[request[FILE]]
+            reading.outcome = make_map(source, fd) if once else self.share_map(source, fd)
+            if reading.outcome == DONE:
+                if reading.done + 1 < reading.count and request[WIDTH + FILE] == request[FILE]:
+                    look_ahead(source, request[WIDTH + OFFSET], request[WIDTH + LENGTH])
+                reading.outcome = self.copy(source, request, reading, meter, decoder)
+            if once:
+                unmap(source)
+                close(fd)
+                reading.now_ns = 0
+            if reading.outcome != DONE:
+                break
+            reading.done += 1
+        meter.since_ns = 0
 
     cdef void close_file(self, int64_t file) noexcept nogil:
         if 0 <= file < self.files and self.maps[file].state == MAPPED:

@@ -6,6 +6,14 @@ from libc.stdint cimport int64_t, uint64_t
 
 from dlio._native.prng cimport draw, mix
 
+cdef enum:
+    # The columns of a run that is being read.
+    RUN_FILE = 0
+    FIRST = 1
+    END = 2
+    NUMBER = 3  # among the runs of the window that is being taken, or -1
+    RUN_WIDTH = 4
+
 
 def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
     """Map positions in range(size) through a keyed permutation of that range, in constant memory.
@@ -62,7 +70,7 @@ cdef class Interleaver:
     def __init__(self, runs, Py_ssize_t width):
         self.source = iter(runs)
         self.waiting = np.empty((0, 3), np.int64)
-        self.active = np.empty((width, 3), np.int64)
+        self.active = np.empty((width, RUN_WIDTH), np.int64)
         while self.width < width and self.refill():
             self.start(self.width)
             self.width += 1
@@ -81,7 +89,29 @@ cdef class Interleaver:
         cdef int column
         for column in range(3):
             self.active[place, column] = self.waiting[self.next_waiting, column]
+        self.active[place, NUMBER] = -1
         self.next_waiting += 1
+
+    cdef int64_t next_id(self, int64_t* ended) except -1 nogil:
+        # Return the next id of the run whose turn it is. If that ends the run, `ended` is its file, and otherwise -1.
+        cdef Py_ssize_t place, column
+        cdef int64_t* run = &self.active[self.turn, 0]
+        cdef int64_t found = run[FIRST]
+        run[FIRST] += 1
+        ended[0] = run[RUN_FILE] if run[FIRST] == run[END] else -1
+        if ended[0] < 0:
+            self.turn += 1
+        elif self.refill():
+            self.start(self.turn)
+            self.turn += 1
+        else:
+            self.width -= 1
+            for place in range(self.turn, self.width):
+                for column in range(RUN_WIDTH):
+                    self.active[place, column] = self.active[place + 1, column]
+        if self.turn >= self.width:
+            self.turn = 0
+        return found
 
     def take(self, Py_ssize_t count):
         """Return the next `count` ids, or all that are left, and the files whose last sample is among them."""
@@ -89,28 +119,61 @@ cdef class Interleaver:
         ended_array = np.empty(count, np.int64)
         cdef int64_t[::1] ids = ids_array
         cdef int64_t[::1] ended = ended_array
-        cdef Py_ssize_t place, column
         cdef Py_ssize_t taken = 0
         cdef Py_ssize_t endings = 0
         with nogil:
             while taken < count and self.width:
-                if self.turn >= self.width:
-                    self.turn = 0
-                ids[taken] = self.active[self.turn, 1]
+                ids[taken] = self.next_id(&ended[endings])
+                endings += ended[endings] >= 0
                 taken += 1
-                self.active[self.turn, 1] += 1
-                if self.active[self.turn, 1] == self.active[self.turn, 2]:
-                    ended[endings] = self.active[self.turn, 0]
-                    endings += 1
-                    if not self.refill():
-                        self.width -= 1
-                        for place in range(self.turn, self.width):
-                            for column in range(3):
-                                self.active[place, column] = self.active[place + 1, column]
-                        continue
-                    self.start(self.turn)
-                self.turn += 1
         return ids_array[:taken], ended_array[:endings]
+
+    def take_windows(self, const int64_t[::1] bounds):
+        """Take the ids of several windows, which lie between `bounds` that begin with 0.
+
+        Return the ids in the order of reading, which within a window is run by run; each id's place in its window; and
+        a table of (window, file) for the files that end.
+        """
+        cdef Py_ssize_t count = bounds[bounds.shape[0] - 1]
+        taken = np.empty((2, count), np.int64)
+        ended_array = np.empty((count, 2), np.int64)
+        cdef int64_t[:, ::1] out = taken
+        cdef int64_t[:, ::1] ended = ended_array
+        cdef int64_t longest = np.diff(bounds).max()
+        cdef int64_t[:, ::1] turns = np.empty((longest, 2), np.int64)  # each id, and the number of its run
+        cdef int64_t[::1] starts = np.empty(longest + 1, np.int64)  # first a count for each run, then its next row
+        cdef int64_t* run
+        cdef Py_ssize_t window, i, size, runs, row
+        cdef Py_ssize_t endings = 0
+        with nogil:
+            for window in range(bounds.shape[0] - 1):
+                size = bounds[window + 1] - bounds[window]
+                runs = 0
+                for i in range(self.width):
+                    self.active[i, NUMBER] = -1
+                for i in range(size):
+                    if not self.width:
+                        with gil:
+                            raise ValueError("the runs have too few ids")
+                    run = &self.active[self.turn, 0]
+                    if run[NUMBER] < 0:
+                        run[NUMBER] = runs
+                        runs += 1
+                        starts[runs] = 0
+                    starts[run[NUMBER] + 1] += 1
+                    turns[i, 1] = run[NUMBER]
+                    turns[i, 0] = self.next_id(&ended[endings, 1])
+                    ended[endings, 0] = window
+                    endings += ended[endings, 1] >= 0
+                starts[0] = bounds[window]
+                for i in range(runs):
+                    starts[i + 1] += starts[i]
+                for i in range(size):
+                    row = starts[turns[i, 1]]
+                    starts[turns[i, 1]] += 1
+                    out[0, row] = turns[i, 0]
+                    out[1, row] = i
+        return taken[0], taken[1], ended_array[:endings].copy()
 
 
 def exchange(int64_t[:, ::1] held, int64_t[:, ::1] samples, uint64_t key, uint64_t counter):

@@ -1,8 +1,23 @@
+from typing import final
+
 from dlio._native.columns import Ints
 
+def samples_of(ids: Ints, count_each: int) -> Ints: ...
 def even_pieces(samples: Ints, starts: Ints, strides: Ints) -> Ints: ...
-def point_at_data(samples: Ints, pieces: Ints) -> None: ...
-def to_requests(
-    samples: Ints, pieces: Ints, counts: Ints, file_bytes: Ints | None, longest: int, widest_gap: int, block: int
-) -> tuple[Ints, int]: ...
-def to_jobs(pieces: Ints, requests: Ints, samples: int, jobs: int) -> list[tuple[int, int, int]]: ...
+
+@final
+class RequestRules:
+    block: int
+    def __init__(
+        self,
+        counts: Ints,
+        file_bytes: Ints | None,
+        *,
+        longest: int,
+        widest_gap: int,
+        block: int,
+        threads: int,
+        streams: bool,
+    ) -> None: ...
+    def to_requests(self, samples: Ints, pieces: Ints) -> tuple[Ints, int]: ...
+    def to_jobs(self, pieces: Ints, requests: Ints, samples: int) -> list[list[int]]: ...

@@ -2,12 +2,39 @@
 
 import numpy as np
 
+cimport cython
 from libc.stdint cimport int64_t
 
-from dlio._native.tables cimport AT, FILE, FLAGS, LEAD, LENGTH, OFFSET, ONCE, PADDED, PIECE, ROW, SAMPLE, WIDTH
+from dlio._native.tables cimport (
+    AT, BUFFER, FILE, FLAGS, ID, LEAD, LENGTH, OFFSET, ONCE, PADDED, PIECE, ROW, SAMPLE, WIDTH,
+)
 
 cdef enum:
     ALIGNMENT = 64
+    FEW_REQUESTS_A_THREAD = 3  # In a stream's window with no more than this, each request is a job of its own.
+
+
+def samples_of(const int64_t[:] ids, int64_t count_each):
+    """Return the table of these samples, where every file has `count_each`."""
+    result = np.empty((ids.shape[0], WIDTH), np.int64)
+    cdef int64_t[:, ::1] samples = result
+    cdef Py_ssize_t i
+    cdef int64_t file = 0
+    cdef int64_t first = 0
+    if count_each <= 0 < ids.shape[0]:
+        raise IndexError("the files have no samples")
+    with nogil:
+        for i in range(ids.shape[0]):
+            if not first <= ids[i] < first + count_each:
+                file = ids[i] // count_each
+                first = file * count_each
+            samples[i, FILE] = file
+            samples[i, AT] = 0
+            samples[i, LENGTH] = 0
+            samples[i, ID] = ids[i]
+            samples[i, ROW] = ids[i] - first
+            samples[i, BUFFER] = 0
+    return result
 
 
 def even_pieces(const int64_t[:, ::1] samples, const int64_t[:] starts, const int64_t[:] strides):
@@ -15,103 +42,143 @@ def even_pieces(const int64_t[:, ::1] samples, const int64_t[:] starts, const in
     result = np.empty((samples.shape[0], WIDTH), np.int64)
     cdef int64_t[:, ::1] pieces = result
     cdef Py_ssize_t i
-    cdef int64_t file
-    for i in range(samples.shape[0]):
-        file = samples[i, FILE]
-        if not 0 <= file < min(starts.shape[0], strides.shape[0]):
-            raise IndexError(f"there is no file {file}")
-        pieces[i, FILE] = file
-        pieces[i, AT] = 0
-        pieces[i, LENGTH] = strides[file]
-        pieces[i, OFFSET] = starts[file] + samples[i, ROW] * strides[file]
-        pieces[i, SAMPLE] = i
-        pieces[i, LEAD] = 0
+    cdef int64_t file = 0
+    cdef bint exists = True
+    with nogil:
+        for i in range(samples.shape[0]):
+            file = samples[i, FILE]
+            exists = 0 <= file < min(starts.shape[0], strides.shape[0])
+            if not exists:
+                break
+            pieces[i, FILE] = file
+            pieces[i, AT] = 0
+            pieces[i, LENGTH] = strides[file]
+            pieces[i, OFFSET] = starts[file] + samples[i, ROW] * strides[file]
+            pieces[i, SAMPLE] = i
+            pieces[i, LEAD] = 0
+    if not exists:
+        raise IndexError(f"there is no file {file}")
     return result
 
 
-def point_at_data(int64_t[:, ::1] samples, const int64_t[:, ::1] pieces):
-    """Give each sample the place and length of its one piece, less the piece's header."""
-    cdef Py_ssize_t i
-    if samples.shape[0] != pieces.shape[0]:
-        raise ValueError("a piece for each sample")
-    for i in range(samples.shape[0]):
-        samples[i, AT] = pieces[i, AT] + pieces[i, LEAD]
-        samples[i, LENGTH] = pieces[i, LENGTH] - pieces[i, LEAD]
-
-
-def to_requests(
-    const int64_t[:, ::1] samples, int64_t[:, ::1] pieces, const int64_t[:] counts, const int64_t[:] file_bytes,
-    int64_t longest, int64_t widest_gap, int64_t block,
-):
-    """Cover `pieces` with requests, and place both in a buffer. Return the requests, and the buffer's size.
+@cython.final
+cdef class RequestRules:
+    """How a window's pieces become requests, and those the jobs of so many `threads`.
 
     A piece joins the previous request if it follows within `widest_gap` and the two span at most `longest`. A file of
     one sample becomes one request for the whole file, unless `file_bytes` is None. If `block` is not 0, requests are
     PADDED to whole blocks, and the buffer must start on a block boundary.
     """
-    result = np.empty((pieces.shape[0], WIDTH), np.int64)
-    cdef int64_t[:, ::1] requests = result
-    cdef int64_t* request = NULL
-    cdef Py_ssize_t i
-    cdef Py_ssize_t made = 0
-    cdef int64_t file, offset, end, row, lead
-    cdef int64_t first_row = 0
-    cdef int64_t used = 0
-    cdef bint whole
-    cdef bint sized = file_bytes is not None
-    with nogil:
-        for i in range(pieces.shape[0]):
-            file = pieces[i, FILE]
-            offset = pieces[i, OFFSET]
-            row = samples[pieces[i, SAMPLE], ROW]
-            end = offset + pieces[i, LENGTH]
-            whole = sized and counts[file] == 1
+
+    def __init__(
+        self, const int64_t[:] counts not None, const int64_t[:] file_bytes, *, int64_t longest, int64_t widest_gap,
+        int64_t block, int64_t threads, bint streams,
+    ):
+        self.counts = counts
+        self.file_bytes = file_bytes
+        self.sized = file_bytes is not None
+        self.longest = longest
+        self.widest_gap = widest_gap
+        self.block = block
+        self.threads = threads
+        self.streams = streams
+
+    cdef int64_t cover(
+        self, const int64_t* samples, int64_t* pieces, int64_t first, int64_t end, int64_t* requests, int64_t* used
+    ) noexcept nogil:
+        # Cover the pieces from `first` to `end`, and place them in a buffer of which they use `used` bytes. Return the
+        # number of requests, or -1 if a piece is not a range of a file.
+        cdef int64_t* request = NULL
+        cdef int64_t* piece
+        cdef int64_t i, file, offset, stop, row, lead
+        cdef int64_t block = self.block
+        cdef int64_t made = 0
+        cdef int64_t first_row = 0
+        cdef int64_t size = 0
+        cdef bint whole
+        for i in range(first, end):
+            piece = pieces + i * WIDTH
+            file = piece[FILE]
+            offset = piece[OFFSET]
+            if not 0 <= file < self.counts.shape[0] or piece[LENGTH] < 0:
+                return -1
+            row = samples[piece[SAMPLE] * WIDTH + ROW]
+            stop = offset + piece[LENGTH]
+            whole = self.sized and self.counts[file] == 1
             if not (
                 request and request[FILE] == file and (
                     whole or (
-                        0 <= offset - request[OFFSET] - request[LENGTH] <= widest_gap
-                        and end - request[OFFSET] <= longest
+                        0 <= offset - request[OFFSET] - request[LENGTH] <= self.widest_gap
+                        and stop - request[OFFSET] <= self.longest
                     )
                 )
             ):
-                request = &requests[made, 0]
+                request = requests + made * WIDTH
                 made += 1
                 request[FILE] = file
                 request[PIECE] = i
                 first_row = row
                 request[OFFSET] = 0 if whole else offset
-                request[LENGTH] = file_bytes[file] if whole else 0
+                request[LENGTH] = self.file_bytes[file] if whole else 0
                 # Align the data that follows a header, so that it can be viewed as any type.
-                lead = offset - request[OFFSET] + pieces[i, LEAD]
-                request[AT] = used + (-(used + lead) & (ALIGNMENT - 1) if lead else 0)
+                lead = offset - request[OFFSET] + piece[LEAD]
+                request[AT] = size + (-(size + lead) & (ALIGNMENT - 1) if lead else 0)
                 if block:
-                    request[AT] = used + (request[OFFSET] & (block - 1))
-            request[LENGTH] = max(request[LENGTH], end - request[OFFSET])
-            request[FLAGS] = ONCE * (first_row == 0 and row == counts[file] - 1) + PADDED * (block != 0)
-            pieces[i, AT] = request[AT] + offset - request[OFFSET]
-            used = request[AT] + request[LENGTH]
+                    request[AT] = size + (request[OFFSET] & (block - 1))
+            request[LENGTH] = max(request[LENGTH], stop - request[OFFSET])
+            request[FLAGS] = ONCE * (first_row == 0 and row == self.counts[file] - 1) + PADDED * (block != 0)
+            piece[AT] = request[AT] + offset - request[OFFSET]
+            size = request[AT] + request[LENGTH]
             if block:
-                used += -used & (block - 1)
-    return result[:made], used
+                size += -size & (block - 1)
+        used[0] = size
+        return made
 
+    cdef int64_t most_jobs(self, int64_t requests) noexcept nogil:
+        # Where a stream's files end together, equal bytes would put all their short last requests in one job. The
+        # windows behind would then wait for it, fill the queue, and leave the storage idle.
+        if self.streams and 1 < self.threads < requests <= FEW_REQUESTS_A_THREAD * self.threads:
+            return requests
+        return min(self.threads, requests)
 
-def to_jobs(const int64_t[:, ::1] pieces, const int64_t[:, ::1] requests, Py_ssize_t samples, Py_ssize_t jobs):
-    """Split requests into at most `jobs` runs of about equal bytes. No sample is split.
+    cdef int64_t most_jobs_of_any(self) noexcept nogil:
+        return self.threads * (FEW_REQUESTS_A_THREAD if self.streams else 1)
 
-    Return the (request, piece, sample) at which each run starts, and finally those at which the last one ends.
-    """
-    cuts = [(0, 0, 0)]
-    cdef Py_ssize_t i, piece
-    cdef Py_ssize_t count = requests.shape[0]
-    cdef Py_ssize_t made = 1
-    cdef double total = requests[count - 1, AT] + requests[count - 1, LENGTH] if count else 0
-    for i in range(1, count):
-        piece = requests[i, PIECE]
-        if (
-            made < jobs and requests[i, AT] + requests[i, LENGTH] / 2.0 >= total * made / jobs
-            and pieces[piece, SAMPLE] != pieces[piece - 1, SAMPLE]
-        ):
-            cuts.append((i, piece, pieces[piece, SAMPLE]))
-            made += 1
-    cuts.append((count, pieces.shape[0], samples))
-    return cuts
+    cdef int64_t cut(self, const int64_t* pieces, const int64_t* requests, int64_t count, Cut* cuts) noexcept nogil:
+        # Split one or more requests into up to `most_jobs` runs of about equal bytes, and return how many. No sample is
+        # split.
+        cdef const int64_t* request = requests + (count - 1) * WIDTH
+        cdef double total = request[AT] + request[LENGTH]
+        cdef int64_t jobs = self.most_jobs(count)
+        cdef int64_t made = 1
+        cdef int64_t i, sample
+        cuts[0] = Cut(0, requests[PIECE], pieces[requests[PIECE] * WIDTH + SAMPLE])
+        for i in range(1, count):
+            if made == jobs:
+                break
+            request = requests + i * WIDTH
+            if jobs > self.threads or (request[AT] + request[LENGTH] / 2.0) * self.threads >= total * made:
+                sample = pieces[request[PIECE] * WIDTH + SAMPLE]
+                if sample != pieces[(request[PIECE] - 1) * WIDTH + SAMPLE]:
+                    cuts[made] = Cut(i, request[PIECE], sample)
+                    made += 1
+        return made
+
+    def to_requests(self, const int64_t[:, ::1] samples, int64_t[:, ::1] pieces):
+        """Cover a window's pieces with requests, and place both in a buffer. Return the requests, and its size."""
+        result = np.empty((pieces.shape[0], WIDTH), np.int64)
+        cdef int64_t[:, ::1] requests = result
+        cdef int64_t made, used
+        with nogil:
+            made = self.cover(&samples[0, 0], &pieces[0, 0], 0, pieces.shape[0], &requests[0, 0], &used)
+        if made < 0:
+            raise ValueError("a piece is not a range of a file")
+        return result[:made], used
+
+    def to_jobs(self, const int64_t[:, ::1] pieces, const int64_t[:, ::1] requests, Py_ssize_t samples):
+        """Return the (request, piece, sample) at which each job starts, and finally those at which the last ends."""
+        cdef int64_t count = requests.shape[0]
+        result = np.zeros((self.most_jobs(count), 3), np.int64)
+        cdef int64_t[:, ::1] cuts = result
+        cdef int64_t made = self.cut(&pieces[0, 0], &requests[0, 0], count, <Cut*>&cuts[0, 0]) if count else 0
+        return [*result[:made].tolist(), [count, pieces.shape[0], samples]]

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
+from dlio._native.decoding cimport Decoding, PieceDecoder
 from dlio._native.histogram cimport Histogram
 from dlio._native.paths cimport Paths
 from dlio._native.spans cimport Track
@@ -45,6 +46,20 @@ cdef struct Move:
     int64_t scratch_bytes
 
 
+cdef struct Reading:
+    # A table of requests in progress. `outcome` is that of the request at `done`.
+    const int64_t* requests
+    int64_t count, done
+    uint8_t* buffer
+    int outcome
+    bint opening  # whether it was the open that failed
+    int64_t moved  # bytes of that request
+    int64_t now_ns  # A clock costs a tenth as much as a small read, so one call's end serves as the next one's start.
+    int64_t late_ns  # how far the last throttled wait overran. The next is that much shorter, so that none add up.
+    Decoding* decoding  # It follows the requests, unless it is NULL.
+    int64_t undecoded_bytes
+
+
 @cython.final
 cdef class Meter:
     cdef public int64_t bytes_read
@@ -77,12 +92,6 @@ cdef class Throttle:
     cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil
 
 
-cdef class InlineDecoder:
-    cdef readonly int64_t busy_ns
-
-    cdef void follow(self, const uint8_t* end) noexcept nogil
-
-
 cdef class Reader:
     cdef Paths paths
     cdef Throttle throttle
@@ -101,8 +110,13 @@ cdef class Reader:
     cdef int land(self, Move* move, int64_t got) noexcept nogil
     cdef check(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer)
     cdef error(self, const int64_t* request, int outcome, int64_t moved, bint opening)
-    cdef int open_path(self, int64_t file, Meter meter) noexcept nogil
-    cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil
-    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, InlineDecoder decoder) noexcept nogil
+    cdef int open_path(self, int64_t file, Meter meter, Reading* reading) noexcept nogil
+    cdef int descriptor(self, int64_t file, bint* once, Meter meter, Reading* reading) noexcept nogil
+    cdef void count(self, Reading* reading, Meter meter, int64_t offset, int64_t size) noexcept nogil
+    cdef void arrived(self, Reading* reading, PieceDecoder decoder, const uint8_t* end, int64_t size) noexcept nogil
+    cdef int finish(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil
+    cdef void read_table(self, Reading* reading, Meter meter, PieceDecoder decoder) noexcept nogil
+    cdef error_of(self, const Reading* reading)
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil
+    cdef bint has_changed(self, int64_t file) noexcept nogil
     cdef void close_file(self, int64_t file) noexcept nogil

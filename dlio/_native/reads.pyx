@@ -17,6 +17,7 @@ from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close, pread
 
 from dlio._native.clock cimport nap_until, now_ns
+from dlio._native.decoding cimport PieceDecoder
 from dlio._native.histogram cimport Histogram
 from dlio._native.paths cimport PATH_BYTES, Paths
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, PADDED, WIDTH
@@ -54,6 +55,7 @@ cdef enum:
 
     LARGEST_READ = 0x7FFFF000  # Linux moves no more in one call
     LARGEST_SCRATCH = 16777216
+    DECODED_AT_ONCE = 32768  # A decoder waits for so many new bytes, since timing it takes a look at the clock.
 
 # A preloaded library, such as Darshan, sees only the calls that go through the C library.
 cdef bint through_libc = getenv("LD_PRELOAD") != NULL
@@ -110,18 +112,6 @@ cdef class Throttle:
     def due(self, double began, double took, int64_t length):
         """Return when a request may end that started at `began` and really took `took`. Times are by time.monotonic."""
         return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
-
-
-cdef class InlineDecoder:
-    """Decodes a buffer as it fills, between system calls, while the new bytes are still in the core's cache."""
-
-    cdef void follow(self, const uint8_t* end) noexcept nogil:
-        # Decode whatever lies before `end`. All requested bytes up to there have arrived.
-        pass
-
-    def finish(self):
-        """Decode what is left of a full buffer, and raise for any damage."""
-        raise NotImplementedError
 
 
 cdef class Reader:
@@ -293,7 +283,7 @@ cdef class Reader:
 
     # A request with blocking system calls.
 
-    cdef int open_path(self, int64_t file, Meter meter) noexcept nogil:
+    cdef int open_path(self, int64_t file, Meter meter, Reading* reading) noexcept nogil:
         # Return a descriptor, or a negated errno or CHANGED.
         cdef char[PATH_BYTES] path
         cdef int fd, outcome
@@ -310,10 +300,11 @@ cdef class Reader:
         if outcome != DONE:
             close(fd)
             return -outcome
-        meter.opened(0, meter.since_ns, now_ns(), file)
+        reading.now_ns = now_ns()
+        meter.opened(0, meter.since_ns, reading.now_ns, file)
         return fd
 
-    cdef int descriptor(self, int64_t file, bint* once, Meter meter) noexcept nogil:
+    cdef int descriptor(self, int64_t file, bint* once, Meter meter, Reading* reading) noexcept nogil:
         cdef int fd
         cdef int claimed = self.claim(file, once[0])
         meter.file = file
@@ -321,24 +312,48 @@ cdef class Reader:
             if shared_load(&self.stopped):
                 return -EINTR
             nap_until(now_ns() + 10000)
+            reading.now_ns = 0
             claimed = self.claim(file, False)
         once[0] = claimed == OPEN_FOR_ONE
-        fd = claimed if claimed >= 0 else self.open_path(file, meter)
+        fd = claimed if claimed >= 0 else self.open_path(file, meter, reading)
         if claimed == OPEN_FOR_ALL:
             self.publish(file, fd)
         return fd
 
-    cdef int finish(self, int fd, Move* move, Meter meter, int64_t* late, InlineDecoder decoder) noexcept nogil:
-        # Read all of a move. `late` is how far the last throttled wait overran: the next wait is that much shorter, so
-        # that overruns do not add up.
-        cdef int64_t got, began, ended, due
+    cdef void count(self, Reading* reading, Meter meter, int64_t offset, int64_t size) noexcept nogil:
+        # Count a read that began at `meter.since_ns` and has just ended, after any wait that the throttle asks for.
+        cdef int64_t began = meter.since_ns
+        cdef int64_t ended = now_ns()
+        cdef int64_t due
+        if self.throttle.active:
+            due = self.throttle.due_ns(began - reading.late_ns, ended - began, size)
+            while ended < due and not shared_load(&self.stopped):
+                nap_until(min(due, ended + LONGEST_NAP_NS))
+                ended = now_ns()
+            reading.late_ns = max(<int64_t>0, ended - due)
+        meter.moved(0, began, ended, meter.file, offset, size)
+        reading.now_ns = ended if meter.track is None else 0  # A trace takes time, which is not the next read's.
+
+    cdef void arrived(self, Reading* reading, PieceDecoder decoder, const uint8_t* end, int64_t size) noexcept nogil:
+        # The last `size` bytes before `end` are new, and all requested bytes before them have arrived.
+        reading.undecoded_bytes += size
+        if not reading.decoding or reading.undecoded_bytes < DECODED_AT_ONCE:
+            return
+        cdef int64_t began = reading.now_ns or now_ns()
+        decoder.follow(reading.decoding, end - reading.buffer)
+        reading.undecoded_bytes = 0
+        reading.now_ns = now_ns()
+        reading.decoding.busy_ns += reading.now_ns - began
+
+    cdef int finish(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil:
+        # Read all of a move.
+        cdef int64_t got
         cdef int outcome = DONE
         while move.moved < move.length and outcome == DONE:
             outcome = self.aim(move)
             if outcome != DONE:
                 break
-            began = now_ns()
-            meter.since_ns = began
+            meter.since_ns = reading.now_ns or now_ns()
             if through_libc:
                 got = pread(fd, move.target, move.size, move.start)
             else:
@@ -347,82 +362,89 @@ cdef class Reader:
                 if errno == EINTR:
                     continue
                 return errno
-            ended = now_ns()
-            if self.throttle.active:
-                due = self.throttle.due_ns(began - late[0], ended - began, got)
-                while ended < due and not shared_load(&self.stopped):
-                    nap_until(min(due, ended + LONGEST_NAP_NS))
-                    ended = now_ns()
-                late[0] = max(<int64_t>0, ended - due)
-            meter.moved(0, began, ended, meter.file, move.start, got)
+            self.count(reading, meter, move.start, got)
             outcome = self.land(move, got)
-            if decoder is not None:
-                decoder.follow(move.out + move.moved)
-                decoder.busy_ns += now_ns() - ended
+            if move.target == move.scratch:
+                reading.now_ns = 0
+            self.arrived(reading, decoder, move.out + move.moved, got)
         return outcome
 
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
         # One read, for kernels that follow offsets through a file. Return whether it worked; `read` gives the reason.
-        cdef int64_t late = 0
-        cdef bint once = False
-        cdef Move move
-        memset(&move, 0, sizeof(Move))
-        move.out = out
-        move.offset = offset
-        move.length = length
-        cdef int fd = self.descriptor(file, &once, meter) if 0 <= file < self.paths.count else -1
-        cdef int outcome = self.finish(fd, &move, meter, &late, None) if fd >= 0 else SHORT
-        if once and fd >= 0:
-            close(fd)
-        free(move.scratch)
-        meter.since_ns = 0
-        return outcome == DONE
+        cdef int64_t[WIDTH] request
+        cdef Reading reading
+        if not 0 <= file < self.paths.count:
+            return False
+        memset(request, 0, sizeof(request))
+        request[FILE] = file
+        request[OFFSET] = offset
+        request[LENGTH] = length
+        memset(&reading, 0, sizeof(Reading))
+        reading.requests = request
+        reading.count = 1
+        reading.buffer = out
+        Reader.read_table(self, &reading, meter, None)
+        return reading.outcome == DONE
 
-    def read(
-        self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None, InlineDecoder decoder=None,
-    ):
-        """Read every request, whole, into `buffer`. For a `decoder`, they must fill it from front to back."""
-        cdef Py_ssize_t i
-        cdef int64_t late = 0
-        cdef int fd = 0
-        cdef int outcome = DONE
+    cdef void read_table(self, Reading* reading, Meter meter, PieceDecoder decoder) noexcept nogil:
+        # Read requests until the last or until one fails. For a decoder, they must fill the buffer from front to back.
+        cdef const int64_t* request
+        cdef int fd
         cdef bint once
         cdef Move move
-        self.check(requests, buffer)
-        with nogil:
-            memset(&move, 0, sizeof(Move))
-            for i in range(requests.shape[0]):
-                self.begin(&move, &requests[i, 0], &buffer[0])
-                once = requests[i, FLAGS] & ONCE
-                if once and i + 2 < requests.shape[0]:
-                    self.paths.prefetch(requests[i + 1, FILE], requests[i + 2, FILE])
-                fd = self.descriptor(requests[i, FILE], &once, meter)
-                if fd < 0:
-                    outcome = -fd
-                    break
-                outcome = self.finish(fd, &move, meter, &late, decoder)
-                if once and through_libc:
+        memset(&move, 0, sizeof(Move))
+        while reading.done < reading.count:
+            request = reading.requests + reading.done * WIDTH
+            self.begin(&move, request, reading.buffer)
+            once = request[FLAGS] & ONCE
+            if once and reading.done + 2 < reading.count:
+                self.paths.prefetch(request[WIDTH + FILE], request[2 * WIDTH + FILE])
+            fd = self.descriptor(request[FILE], &once, meter, reading)
+            reading.opening = fd < 0
+            reading.outcome = -fd if fd < 0 else self.finish(fd, &move, meter, reading, decoder)
+            if once and fd >= 0:
+                if through_libc:
                     close(fd)
-                elif once:
+                else:
                     plain_close(fd)
-                if outcome != DONE:
-                    break
-            free(move.scratch)
-            meter.since_ns = 0
-        if outcome != DONE:
-            raise self.error(&requests[i, 0], outcome, move.moved, fd < 0)
+                reading.now_ns = 0
+            if reading.outcome != DONE:
+                break
+            reading.done += 1
+        reading.moved = move.moved
+        free(move.scratch)
+        meter.since_ns = 0
+
+    cdef error_of(self, const Reading* reading):
+        return self.error(reading.requests + reading.done * WIDTH, reading.outcome, reading.moved, reading.opening)
+
+    def read(self, const int64_t[:, ::1] requests, uint8_t[::1] buffer, Meter meter not None):
+        """Read every request, whole, into `buffer`."""
+        cdef Reading reading
+        self.check(requests, buffer)
+        memset(&reading, 0, sizeof(Reading))
+        reading.requests = &requests[0, 0]
+        reading.count = requests.shape[0]
+        reading.buffer = &buffer[0]
+        with nogil:
+            self.read_table(&reading, meter, None)
+        if reading.outcome != DONE:
+            raise self.error_of(&reading)
+
+    cdef bint has_changed(self, int64_t file) noexcept nogil:
+        # Whether a file is open, and has changed since.
+        cdef int entry = shared_load(&self.descriptors[file]) if 0 <= file < self.paths.count else CLOSED
+        return entry > 0 and self.paths.changed(file, entry - 1)
 
     def check_open(self, const int64_t[:] files=None):
         """Raise if any open file among `files`, or among all, has changed. No thread may be closing those files."""
         cdef int64_t i, file
         cdef int64_t culprit = -1
         cdef int64_t count = self.paths.count if files is None else files.shape[0]
-        cdef int entry
         with nogil:
             for i in range(count if shared_load(&self.open_now) else 0):
                 file = i if files is None else files[i]
-                entry = shared_load(&self.descriptors[file]) if 0 <= file < self.paths.count else CLOSED
-                if entry > 0 and self.paths.changed(file, entry - 1):
+                if self.has_changed(file):
                     culprit = file
                     break
         if culprit >= 0:

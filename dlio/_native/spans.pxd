@@ -1,14 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from dlio._native.locks cimport pthread_mutex_t
 from dlio._native.paths cimport Paths
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t* mutex, void* options)
-    int pthread_mutex_lock(pthread_mutex_t* mutex)
-    int pthread_mutex_unlock(pthread_mutex_t* mutex)
 
 
 cdef struct Span:
@@ -40,5 +34,6 @@ cdef class Track:
     cdef void call(
         self, const char* name, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
     ) noexcept nogil
+    cdef void work(self, const char* name, int64_t began, int64_t ended) noexcept nogil
     cdef Span plain(self, const char* name, double began, double ended) noexcept
     cdef void step(self, double began, double arrived, double met, double stepped, double ended) noexcept

@@ -6,6 +6,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, strlen, strrchr
 
 from dlio._native.clock cimport nap_until, now_ns
+from dlio._native.locks cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_unlock
 from dlio._native.paths cimport PATH_BYTES, Paths
 
 cdef enum:
@@ -161,6 +162,10 @@ cdef class Track:
     ) noexcept nogil:
         # A meter may have several calls in flight. Each has a `slot`, and goes on the track that many after this one.
         cdef Span span = Span(name, <void*>self.paths, self.number + slot, began, ended, file, offset, size)
+        self.spans.add(&span, 1)
+
+    cdef void work(self, const char* name, int64_t began, int64_t ended) noexcept nogil:
+        cdef Span span = Span(name, NULL, self.number, began, ended, 0, 0, -1)
         self.spans.add(&span, 1)
 
     cdef Span plain(self, const char* name, double began, double ended) noexcept:

@@ -1,6 +1,7 @@
 from dlio._native.columns import Bytes, Ints
 from dlio._native.content import Content
-from dlio._native.reads import InlineDecoder, Meter, Reader
+from dlio._native.decoding import PieceDecoder
+from dlio._native.reads import Meter, Reader
 
 WHOLE_RECORD: int
 BYTES: int
@@ -20,8 +21,5 @@ def hop(reader: Reader, meter: Meter, file: int, offset: int, size: int, least: 
 def scan(data: bytes | Bytes, offset: int) -> Ints: ...
 def features(payload: bytes | Bytes) -> dict[str, int]: ...
 
-class Parser(InlineDecoder):
-    def __init__(
-        self, raw: Bytes, pieces: Ints, samples: Ints, out: Bytes, key: bytes, kind: int, verify: bool
-    ) -> None: ...
-    def finish(self) -> None: ...
+class Parser(PieceDecoder):
+    def __init__(self, key: bytes, kind: int, verify: bool) -> None: ...

@@ -12,8 +12,9 @@ from libc.string cimport memcmp, memcpy
 
 from dlio._native.checksum cimport extend_crc32c
 from dlio._native.content cimport Content, first_difference
-from dlio._native.reads cimport InlineDecoder, Meter, Reader
-from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
+from dlio._native.decoding cimport Decoding, PieceDecoder
+from dlio._native.reads cimport Meter, Reader
+from dlio._native.tables cimport AT, ID, LENGTH
 
 cdef enum:
     HEAD = 12
@@ -360,89 +361,67 @@ cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) 
         if number == 0:
             return NULL
         if number != 1:
-            return "its feature is malformed"
+            return "a record starts there, and its feature is malformed"
         fields += 1
         if kind != INT64_LIST:
             if fields > 1:
-                return "its feature holds several values, where a sample must be one (dataset.key names another)"
+                return (
+                    "a record starts there, and its feature holds several values, where a sample must be one "
+                    "(dataset.key names another)"
+                )
             if kind == FLOAT_LIST and (field.end - field.start) % 4:
-                return "its feature is malformed"
+                return "a record starts there, and its feature is malformed"
             sample[0] = field
         while kind == INT64_LIST and field.start < field.end:
             if not get_varint(&field, &integer):
-                return "its feature is malformed"
+                return "a record starts there, and its feature is malformed"
             memcpy(<uint8_t*>sample.end, &integer, 8)
             sample.end += 8
 
 
-cdef class Parser(InlineDecoder):
+cdef class Parser(PieceDecoder):
     """Checks each piece as one record, and points its sample at the feature `key` or, for WHOLE_RECORD, the payload.
 
     Samples stay in `raw`, except that INTEGERS are decoded into `out`, where each needs eight times its record's size.
     """
 
-    cdef const uint8_t[::1] raw
-    cdef const int64_t[:, ::1] pieces
-    cdef int64_t[:, ::1] samples
-    cdef uint8_t[::1] out
     cdef bytes key
     cdef Span wanted
     cdef int kind
     cdef bint verify
-    cdef Py_ssize_t done
-    cdef const char* problem  # what is wrong with the piece at `done`, or NULL
 
-    def __init__(self, raw, pieces, samples, out, bytes key, int kind, bint verify):
+    def __init__(self, bytes key, int kind, bint verify):
         cdef const uint8_t* name = key
-        self.raw = raw
-        self.pieces = pieces
-        self.samples = samples
-        self.out = out
         self.key = key
         self.wanted = Span(name, name + len(key))
         self.kind = kind
         self.verify = verify
-        if self.pieces.shape[0] != self.samples.shape[0]:
-            raise ValueError("one piece for each sample")
 
-    cdef const char* parse(self, const uint8_t* record, int64_t size, int64_t* row) noexcept nogil:
-        # Return what is wrong, if anything.
+    cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* row) noexcept nogil:
+        cdef const uint8_t* record = job.raw + piece[AT]
+        cdef int64_t size = piece[LENGTH]
         cdef uint64_t length = 0
-        cdef const char* problem = NULL
+        cdef const char* damage = NULL
         cdef Span values
         if size >= FRAME:
             memcpy(&length, record, 8)
         if size < FRAME or length != <uint64_t>size - FRAME:
-            return "its length is not the one that was indexed"
+            return "a record starts there, and its length is not the one that was indexed"
         if self.verify and not checks(record, 8):
-            return "its length fails its checksum"
+            return "a record starts there, and its length fails its checksum"
         if self.verify and not checks(record + HEAD, length):
-            return "it fails its CRC-32C checksum"
+            return "a record starts there, and it fails its CRC-32C checksum"
         cdef Span sample = Span(record + HEAD, record + HEAD + length)
         cdef int found = RECORD if self.kind == RECORD else find_feature(sample, self.wanted, &values)
         if found < 0:
-            return "it is not a tf.Example"
+            return "a record starts there, and it is not a tf.Example"
         if found != self.kind:
-            return "it lacks the feature of the first record, or its type (dataset.key names another)"
+            return (
+                "a record starts there, and it lacks the feature of the first record, or its type "
+                "(dataset.key names another)"
+            )
         if found != RECORD:
-            problem = take_values(values, found, &self.out[row[AT]], &sample)
-        row[AT] = sample.start - &self.out[0]
+            damage = take_values(values, found, job.out + row[AT], &sample)
+        row[AT] = sample.start - job.out
         row[LENGTH] = sample.end - sample.start
-        return problem
-
-    cdef void follow(self, const uint8_t* end) noexcept nogil:
-        cdef const int64_t* piece
-        while self.done < self.pieces.shape[0] and not self.problem:
-            piece = &self.pieces[self.done, 0]
-            if end and &self.raw[piece[AT]] + piece[LENGTH] > end:
-                break
-            self.problem = self.parse(&self.raw[piece[AT]], piece[LENGTH], &self.samples[self.done, 0])
-            self.done += not self.problem
-
-    def finish(self):
-        if self.done < self.pieces.shape[0]:  # keep the GIL if there is no work, since getting it back can take long
-            with nogil:
-                self.follow(NULL)
-        if self.problem:
-            reason = f"a record starts there, and {self.problem.decode()}"
-            raise CorruptDataError(self.pieces[self.done, OFFSET], reason, self.done)
+        return damage

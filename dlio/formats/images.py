@@ -12,7 +12,8 @@ from typing import TypeVar
 import numpy as np
 
 from dlio._native.columns import AT, FILE, LENGTH, Bytes, Ints
-from dlio._native.containers import check_images
+from dlio._native.containers import ImageChecker
+from dlio._native.decoding import PieceDecoder
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, UsageError, damaged
 from dlio.formats.base import DecodeTask, FileLayout, Layouts, first_difference
@@ -137,6 +138,7 @@ class _Index(WholeFileIndex):
         self._writer = writer
         self.copies = settings.dataset.decode_images
         self._decoded_bytes = self.column("decoded_bytes")
+        self.piece_decoder = ImageChecker(self.verify)
         if self.copies:
             self._widths = self.column(lambda layout: layout.shape[1])
 
@@ -145,11 +147,14 @@ class _Index(WholeFileIndex):
             samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
         return super().locate(samples)
 
+    def native_decoder(self) -> PieceDecoder | None:
+        return None if self.copies else self.piece_decoder
+
     def decode(self, job: DecodeTask) -> None:
-        check_images(job.raw, job.pieces, self.verify)
         if not self.copies:
             super().decode(job)
             return
+        super().decode(job._replace(samples=job.samples.copy()))
         widths = self._widths[job.samples[:, FILE]].tolist()
         for row, (sample, piece) in enumerate(zip(job.samples.tolist(), job.pieces.tolist(), strict=True)):
             encoded = job.raw[piece[AT] : piece[AT] + piece[LENGTH]]

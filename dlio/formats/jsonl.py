@@ -106,16 +106,11 @@ class _WholeLineIndex(LineIndex):
 
     _reader: jsontext.FieldReader | None = None
 
-    def decoder(self, job: DecodeTask) -> jsontext.LineParser | None:
-        if self._transcodes or not (self.verify or self._reader):
-            return None
-        return jsontext.LineParser(job.raw, job.pieces, job.samples, job.out, self._reader)
-
     def decode(self, job: DecodeTask) -> None:
-        if parser := self.decoder(job):
-            parser.finish()
-        else:
+        if self._transcodes or not (self.verify or self._reader):
             super().decode(job)
+        else:
+            jsontext.LineParser(job.raw, job.pieces, job.samples, job.out, self._reader).finish()
 
     def _deliver(self, job: DecodeTask, text: Bytes, lines: Ints) -> None:
         if self.verify:

@@ -12,6 +12,8 @@ import numpy as np
 
 from dlio._native import checksum
 from dlio._native.columns import FILE, LEAD, LENGTH, OFFSET, ROW, Ints
+from dlio._native.containers import ZipChecker
+from dlio._native.decoding import PieceDecoder
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, damaged
@@ -144,6 +146,11 @@ class _Index(Index):
         pieces[:, OFFSET] -= leads
         pieces[:, LENGTH] += leads
         return pieces
+
+    def native_decoder(self) -> PieceDecoder | None:
+        if not self.verify:
+            return self.piece_decoder
+        return ZipChecker(self._header_bytes, self._crcs) if self.count_each == 1 else None
 
     def decode(self, job: DecodeTask) -> None:
         super().decode(job)

@@ -90,7 +90,7 @@ def _image_feature(record: Bytes, kinds: dict[str, int], path: str) -> str:
     for name in islice((name for name in kinds if kinds[name] == kernel.BYTES), _MOST_FEATURES_TRIED):
         samples = table(1)
         with suppress(CorruptDataError):  # A feature of several values is no image.
-            kernel.Parser(record, pieces, samples, record, name.encode(), kernel.BYTES, False).finish()
+            kernel.Parser(name.encode(), kernel.BYTES, False).decode(samples, pieces, record, record)
             if begins_as_image(record[samples[0, AT] :][: samples[0, LENGTH]]):
                 images.append(name)
     # A damaged first image must not hide a feature whose name leaves no doubt.
@@ -99,7 +99,7 @@ def _image_feature(record: Bytes, kinds: dict[str, int], path: str) -> str:
             return name
     if len(images) == 1:
         return images[0]
-    kernel.Parser(record, pieces, table(1), record, b"", kernel.WHOLE_RECORD, True).finish()
+    kernel.Parser(b"", kernel.WHOLE_RECORD, True).decode(table(1), pieces, record, record)
     names = tuple(sorted(images or kinds))
     raise AmbiguousArrayError(
         f"dataset.decode_images is set, and the first record of {path} has {'several images' if images else 'no image'}"
@@ -120,7 +120,7 @@ def _choose_feature(layout: FileLayout, record: Bytes, path: str, keys: DatasetK
     key = next((name for name in (USUAL_KEYS if wanted is None else (wanted,)) if name in kinds), None)
     if key is None:
         # Damage may be what hides the feature.
-        kernel.Parser(record, pieces, samples, record, b"", kernel.WHOLE_RECORD, True).finish()
+        kernel.Parser(b"", kernel.WHOLE_RECORD, True).decode(samples, pieces, record, record)
         if wanted is not None:
             choices = f"Set dataset.key to one of: {', '.join(sorted(kinds))}" if kinds else "Leave dataset.key unset"
             raise UsageError(f"the first record of {path} has no feature named {wanted}. {choices}.")
@@ -130,7 +130,7 @@ def _choose_feature(layout: FileLayout, record: Bytes, path: str, keys: DatasetK
     layout.dtype = np.dtype(_TYPES[kind])
     out = np.empty(8 * len(record), np.uint8) if kind == kernel.INTEGERS else record
     layout.decoded_bytes = len(out)
-    kernel.Parser(record, pieces, samples, out, (key or "").encode(), kind, False).finish()
+    kernel.Parser((key or "").encode(), kind, False).decode(samples, pieces, record, out)
     return len(record) - int(samples[0, LENGTH])
 
 
@@ -180,20 +180,15 @@ class _Index(Index):
                 f"{paths[first]} and {paths[second]} hold their samples in different features or types. "
                 "Set dataset.key to one that is alike in both, or keep them in different folders."
             )
-        self._key, self._kind = next(iter(choices), (b"", kernel.WHOLE_RECORD))
-        self.copies = self._kind == kernel.INTEGERS
+        key, kind = next(iter(choices), (b"", kernel.WHOLE_RECORD))
+        self.copies = kind == kernel.INTEGERS
+        self.piece_decoder = kernel.Parser(key, kind, self.verify)
 
     def locate(self, samples: Ints) -> Ints:
         pieces = super().locate(samples)
         if self.copies:
             samples[:, LENGTH] = 8 * pieces[:, LENGTH]
         return pieces
-
-    def decoder(self, job: DecodeTask) -> kernel.Parser:
-        return kernel.Parser(job.raw, job.pieces, job.samples, job.out, self._key, self._kind, self.verify)
-
-    def decode(self, job: DecodeTask) -> None:
-        self.decoder(job).finish()
 
     def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         return kernel.compare(recipe.content, job.raw, job.pieces, job.samples, recipe.sizes(job.samples[:, ID]))

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.columns import AT, FILE, LEAD, LENGTH, OFFSET, ROW, Bytes, Ints
-from dlio._native.containers import check_tar_headers
+from dlio._native.columns import FILE, LEAD, LENGTH, ROW, Bytes, Ints
+from dlio._native.containers import TarChecker
 from dlio._native.paths import Paths
-from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError
+from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats import codecs, tar_samples
 from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.format import Description, Format
@@ -162,7 +162,8 @@ class _Index(Index):
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         _check_members(paths, layouts, skips=settings.reader.on_error == "skip")
         super().__init__(paths, file_bytes, layouts, settings)
-        self._some_lack = any(layout.count and layout.detail.lacking for layout in layouts.kinds)
+        lacked = next((layout.key for layout in layouts.kinds if layout.count and layout.detail.lacking), None)
+        self.piece_decoder = TarChecker(f"the sample there has no member .{lacked}", self.verify)
         self._leads = self._joined("leads")
         self._sizes = self._joined("sizes")
 
@@ -185,15 +186,6 @@ class _Index(Index):
         for target, (values, firsts, steps) in ((pieces[:, LEAD], self._leads), (samples[:, LENGTH], self._sizes)):
             target[:] = values[firsts[files] + steps[files] * rows]
         return pieces
-
-    def decode(self, job: DecodeTask) -> None:
-        if self._some_lack and len(absent := np.flatnonzero(job.pieces[:, LEAD] == _ABSENT)):
-            piece = int(absent[0])
-            key = self.layout(int(job.pieces[piece, FILE])).key
-            raise CorruptDataError(int(job.pieces[piece, OFFSET]), f"the sample there has no member .{key}", piece)
-        if self.verify:
-            check_tar_headers(job.raw, job.pieces)
-        job.samples[:, AT] = job.pieces[:, AT] + job.pieces[:, LEAD]
 
     def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         pieces = job.pieces.copy()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from dlio._native.histogram import Histogram
 from dlio._native.steps import StepLoop
 from dlio.meters.batch_arrivals import BatchArrivals
-from dlio.meters.busy_clock import BusyClock
+from dlio.meters.busy_clock import BusyClock, BusyTime
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.checkpoints import CheckpointStats
 from dlio.meters.contention import CoreUse
@@ -44,7 +44,7 @@ class PipelineStats:
     decode_seconds: float = 0
     preprocess_seconds: float = 0
     active_seconds: float = 0  # Wall time in which at least one window was being read or decoded.
-    loading: BusyClock = field(default_factory=BusyClock)  # Wall time of reading, decoding or preprocessing.
+    loading: BusyTime = field(default_factory=BusyClock)  # Wall time of reading, decoding or preprocessing.
     useful_share: float = 1  # The share of the loaded samples that steps took. An epoch cut short has read ahead.
     core_wait_seconds: float | None = None
     queued_seconds: float = 0  # Wall time in which at least one batch lay ready in the queue.

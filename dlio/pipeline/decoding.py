@@ -9,7 +9,7 @@ import numpy as np
 
 from dlio._native.buffers import resize
 from dlio._native.columns import AT, BUFFER, FILE, ID, IMAGE_WIDTH, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints
-from dlio._native.reads import InlineDecoder
+from dlio._native.decoding import PieceDecoder
 from dlio.errors import CorruptDataError, DamagedError, DlioError, damaged
 from dlio.formats.base import DecodeTask
 from dlio.pipeline.delivery import pipeline_decodes_images
@@ -46,16 +46,16 @@ class JobDecoder:
         # How many times larger the decoded images were in the latest job. No index knows their sizes.
         self.expansion: float = _ASSUMED_EXPANSION if self.decodes_images and not self.resized_bytes else 0
 
-    def inline_decoder(self, job: DecodeTask) -> InlineDecoder | None:
-        """Return a kernel that decodes each piece as it arrives, if one can be used."""
-        return None if self._recipe or self._on_damage else self._index.decoder(job)
+    def native_decoder(self) -> PieceDecoder | None:
+        """Return a kernel that does all of `decode` for sound samples, if there is one."""
+        return None if self._recipe or self.resized_bytes or self.decodes_images else self._index.native_decoder()
 
-    def decode(self, job: DecodeTask, output: JobOutput | None, inline: InlineDecoder | None = None) -> None:
+    def decode(self, job: DecodeTask, output: JobOutput | None) -> None:
         if self._on_damage:
             self._decode_past_damage(job, self._on_damage)
         else:
             try:
-                self._decode_by_format(job, inline)
+                self._decode_by_format(job)
             except CorruptDataError as error:
                 raise self._index.blame(job, error) from None
         if output is None:
@@ -67,10 +67,8 @@ class JobDecoder:
             output.buffers[output.serial] = data
             job.samples[:, BUFFER] = output.serial
 
-    def _decode_by_format(self, job: DecodeTask, inline: InlineDecoder | None = None) -> None:
-        if inline:
-            inline.finish()
-        elif self._recipe:
+    def _decode_by_format(self, job: DecodeTask) -> None:
+        if self._recipe:
             self._index.decode_generated(job, self._recipe)
         else:
             self._index.decode(job)

@@ -14,16 +14,16 @@ from dlio.futures import OwnedLoop, settle, settle_from_thread
 from dlio.meters.contention import pipeline_core_wait_seconds
 from dlio.meters.stats import PipelineStats
 from dlio.meters.timeline import ReadProgress
-from dlio.pipeline.batch import Batch, SampleTable
+from dlio.pipeline.batch import Batch
 from dlio.pipeline.delivery import Delivery
 from dlio.pipeline.epoch_context import EpochContext
-from dlio.pipeline.queue import BoundedQueue
+from dlio.pipeline.queue import BatchQueue, BoundedQueue, ReadyBatches, ReadyFields, Room
 from dlio.pipeline.source import BatchSource, Call
-from dlio.pipeline.stages import ReadyBatches, Stages
+from dlio.pipeline.stages import Stages
 from dlio.storage.engines.pread import Engine, calls_under_way
 from dlio.threads import start_thread
 
-_NOTHING = ReadyBatches(SampleTable(table(0), {}), 0, 0)
+_NOTHING = ReadyBatches.of(table(0), {})
 # So many `Batch` objects are made in one go. One at a time, each would cost ten times more, because a step leaves the
 # CPU's caches cold.
 _PREFETCHED_BATCHES = 256
@@ -49,8 +49,10 @@ class Epoch(BatchSource):
         self.serves_others = context.join is not None
         self.reading = PipelineStats(context.residency)  # complete once it is closed
         in_turn = not settings.train.overlap
-        self._queue = BoundedQueue[ReadyBatches](sizing.queue_bytes, sizing.queue_batches, in_turn=in_turn)
-        self._current = _NOTHING
+        queue = BoundedQueue(sizing.queue_bytes, sizing.queue_batches, self._batch_size, in_turn=in_turn)
+        self._queue: BatchQueue = queue  # The stages may put others in place of these two.
+        self._room: Room = queue
+        self._current: ReadyFields = _NOTHING
         self._spare_samples = 0
         self._position = 0
         self._queued_at = 0.0
@@ -65,12 +67,12 @@ class Epoch(BatchSource):
         self._loop.set_exception_handler(lambda _loop, _context: None)
         self._closing: asyncio.Future[None] = self._loop.create_future()
         self._aborting: asyncio.Future[None] = self._loop.create_future()
-        self._thread = start_thread("loop", lambda: self._run(context, produce))
+        self._thread = start_thread("loop", lambda: self._run(self._main(context, queue, produce)))
         self._set_up.wait()
 
-    def _run(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
+    def _run(self, main: Awaitable[None]) -> None:
         try:
-            self._loop.run_until_complete(self._main(context, produce))
+            self._loop.run_until_complete(main)
         except BaseException as error:
             self._end(error)
         finally:
@@ -84,7 +86,9 @@ class Epoch(BatchSource):
             failure = DlioError(f"out of memory ({failure}). Lower reader.batch_size or reader.queue_bytes.")
         self._queue.end(failure)
 
-    async def _main(self, context: EpochContext, produce: Callable[[Stages], Awaitable[None]]) -> None:
+    async def _main(
+        self, context: EpochContext, queue: BoundedQueue, produce: Callable[[Stages], Awaitable[None]]
+    ) -> None:
         async with AsyncExitStack() as stack:
             engine = context.start_engine()
             self._waiting = engine.waiting
@@ -92,7 +96,9 @@ class Epoch(BatchSource):
             stack.push_async_callback(self._close_engine, engine)
             if context.trace:
                 engine.trace_to(context.trace)
-            stages = Stages(context, engine, self._queue, self._stopped, self.reading)
+            stages = Stages(context, engine, queue, self._stopped, self.reading)
+            self._queue = stages.output
+            self._room = stages.room
             self._spare_samples = stages.spare_samples
             stack.push_async_callback(self._close_stages, stages)
             self._set_up.set()
@@ -112,17 +118,8 @@ class Epoch(BatchSource):
 
     async def _close_stages(self, stages: Stages) -> None:
         self._stopped.set()
-        self.reading.loading.stop(time.perf_counter())
         self.reading.core_wait_seconds = pipeline_core_wait_seconds()
-        try:
-            if stages.rounds:
-                self.reading.sharing = stages.rounds.stats
-                await stages.rounds.leave(self._aborting)
-        finally:
-            await stages.range_reader.close()
-        self.reading.decode_seconds = stages.range_reader.decode_seconds
-        self.reading.preprocess_seconds = stages.preprocess_seconds
-        self.reading.active_seconds = stages.active_seconds
+        await stages.close(self._aborting)
 
     async def _close_engine(self, engine: Engine) -> None:
         await engine.close()
@@ -131,9 +128,9 @@ class Epoch(BatchSource):
             reading.bytes_read += meter.bytes_read
             reading.opens.merge(meter.opens)
             reading.reads.merge(meter.reads)
-        reading.queue_peak_bytes = self._queue.peak_bytes
+        reading.queue_peak_bytes = self._room.peak_bytes
         reading.hints = engine.hints
-        reading.queue_full_seconds = self._queue.full_seconds
+        reading.queue_full_seconds = self._room.full_seconds
         reading.retries = engine.retries
 
     @property
@@ -158,9 +155,8 @@ class Epoch(BatchSource):
 
     def progress(self) -> ReadProgress:
         """Any thread may call this."""
-        rows = [len(queued.samples.table) for queued in self._queue.items()]
-        rows.append(max(0, len(self._current.samples.table) - self._position))
-        ready = len(self.prefetched) + sum(-(-count // self._batch_size) for count in rows)
+        rows = max(0, len(self._current[0]) - self._position)
+        ready = len(self.prefetched) + self._queue.ready_batches + -(-rows // self._batch_size)
         meters = list(self._meters)
         bytes_read = sum(meter.bytes_read for meter in meters)
         return ReadProgress(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
@@ -179,8 +175,8 @@ class Epoch(BatchSource):
             self._current = queued[0]
             self._position = 0
             self._queued_at = max(queued[1], self._queued_at)
-            self.reading.sample_bytes += int(self._current.samples.table[:, LENGTH::WIDTH].sum())
-        (rows, buffers), held_bytes, held_batches = self._current
+            self.reading.sample_bytes += queued[0][-1]
+        rows, buffers, held_bytes, held_batches, _ = self._current
         size = self._batch_size
         delivery = self.delivery
         first = self._position
@@ -193,7 +189,7 @@ class Epoch(BatchSource):
         now = time.perf_counter()
         self.reading.queued_seconds += now - self._queued_at
         self._queued_at = now
-        self._queue.release(held_bytes, held_batches)
+        self._room.release(held_bytes, held_batches)
         return Batch(rows[first:], buffers, delivery)
 
     async def ready(self, check: Callable[[], None]) -> None:
@@ -215,7 +211,8 @@ class Epoch(BatchSource):
         if self._thread is not threading.current_thread():
             self._thread.join()
         untaken = self._position - len(self.prefetched) * self._batch_size
-        self.reading.sample_bytes -= int(self._current.samples.table[untaken:, LENGTH::WIDTH].sum())
+        self.reading.sample_bytes -= int(self._current[0][untaken:, LENGTH::WIDTH].sum())
         self._current = _NOTHING
         self.prefetched.clear()
         self._queue.clear()
+        self._room.clear()

@@ -10,6 +10,7 @@ from dlio.errors import DlioError
 from dlio.formats.base import Index
 from dlio.formats.recipe import Recipe
 from dlio.meters.cache_residency import CacheResidency
+from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import Sizing
 from dlio.storage.engines.pread import Engine
@@ -35,6 +36,8 @@ class EpochContext:
     start_engine: Callable[[], Engine]
     block: int  # The block size of O_DIRECT in bytes, or 0 without it.
     residency: CacheResidency
+    reads: bool  # False where the samples are already in memory
+    keep: Callable[[SampleTable], None] | None  # It is given all that is read and delivered.
     join: Callable[[RangeReader], "CollectiveReader"] | None  # It is set where ranks read together, in rounds.
     trace: "Trace | None"
     # For each file, the ranges of its decoded data whose row groups are damaged. None: such damage ends the run.

@@ -1,7 +1,6 @@
 """Turns the sample ids of one window into requests, and those into jobs. `stages.py` explains these terms."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dlio._native.columns import AT, BUFFER, ID, LENGTH, OFFSET, SAMPLE, Bytes, Ints, table
-from dlio._native.ranges import to_jobs, to_requests
+from dlio._native.ranges import RequestRules
 from dlio.formats.base import DecodeTask
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, JobOutput
@@ -22,9 +21,25 @@ if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
 
 _WIDEST_GAP_BYTES = 8 << 10  # `stream` reads through a gap between samples, such as a node of HDF5's index.
-_FEW_REQUESTS_A_THREAD = 3  # In a window with no more than this, each request is a job of its own.
-_ALIGNMENT = 64
 _NO_BYTES = np.empty(0, np.uint8)
+
+
+def _joins_samples(context: EpochContext) -> bool:
+    return context.settings.reader.access == "stream" or context.index.stream_compressed
+
+
+def request_rules(context: EpochContext, block: int, threads: int) -> RequestRules:
+    index = context.index
+    joins = _joins_samples(context)
+    return RequestRules(
+        index.counts,
+        None if index.stream_compressed or index.by_library else index.file_bytes,
+        longest=context.sizing.longest_request if joins else 0,
+        widest_gap=_WIDEST_GAP_BYTES if joins else -1,
+        block=block,
+        threads=threads,
+        streams=joins and not index.stream_compressed,
+    )
 
 
 class WindowPlan(NamedTuple):
@@ -64,7 +79,6 @@ class Fetcher:
     ) -> None:
         index = context.index
         reader = context.settings.reader
-        sizing = context.sizing
         self._index = index
         self._range_reader = range_reader
         self._pool = context.pool
@@ -73,27 +87,17 @@ class Fetcher:
         self._serials = serials
         self._threads = max(range_reader.engine.threads, reader.computation_threads or 1)
         self._resized_bytes = decoder.resized_bytes
-        self._job_pool = context.job_pool
-        self._in_one_call = range_reader.in_one_call and not rounds
-        # Samples that are resized need their stored bytes only until their job ends. The few buffers of running jobs
-        # stay in the CPU's cache, where those of whole windows would not.
-        self._buffer_per_job = bool(self._resized_bytes and self._in_one_call and not index.copies and not index.fields)
         # O_DIRECT reads straight into the window's buffer only if these requests reach the engine unchanged.
         self._block = 0 if rounds or index.stream_compressed or index.by_library else context.block
-        self._streams = reader.access == "stream" and not index.stream_compressed
-        self._sorts = reader.access == "stream" or index.stream_compressed
-        self._longest_request_bytes = sizing.longest_request if self._sorts else 0
-        self._gap_bytes = _WIDEST_GAP_BYTES if self._sorts else -1
-        self._file_bytes = None if index.stream_compressed or index.by_library else index.file_bytes
+        self._sorts = _joins_samples(context)
+        self._rules = request_rules(context, self._block, self._threads)
 
     def plan(self, ids: Ints) -> WindowPlan:
         index = self._index
         order = np.argsort(ids, kind="stable") if self._sorts and len(ids) > 1 else None
         samples = index.find(ids if order is None else ids[order])
         pieces = index.locate(samples)
-        requests, raw_bytes = to_requests(
-            samples, pieces, index.counts, self._file_bytes, self._longest_request_bytes, self._gap_bytes, self._block
-        )
+        requests, raw_bytes = self._rules.to_requests(samples, pieces)
         return self._with_output_buffers(samples, order, pieces, requests, raw_bytes)
 
     def plan_within(self, lead: WindowPlan) -> WindowPlan:
@@ -118,17 +122,13 @@ class Fetcher:
             final_bytes = int(self._decoder.expansion * pieces[:, LENGTH].sum())
         return WindowPlan(samples, order, pieces, requests, raw_bytes, out_bytes, final_bytes)
 
-    def _cuts(self, plan: WindowPlan) -> list[tuple[int, int, int]]:
+    def _cuts(self, plan: WindowPlan) -> list[list[int]]:
         """Return the (request, piece, sample) at which each job starts, and finally those at which the last ends."""
-        requests = len(plan.requests)
-        if not requests:
+        if not len(plan.requests):
             rows = np.unique(np.linspace(0, len(plan.samples), self._threads + 1).astype(np.int64))
             pieces = np.searchsorted(plan.pieces[:, SAMPLE], rows)
-            return [(0, piece, row) for piece, row in zip(pieces.tolist(), rows.tolist(), strict=True)]
-        # Where a stream's files end together, equal bytes would put all their short last requests in one job. The
-        # windows behind would then wait for it, fill the queue, and leave the storage idle.
-        job_per_request = self._streams and 1 < self._threads < requests <= _FEW_REQUESTS_A_THREAD * self._threads
-        return to_jobs(plan.pieces, plan.requests, len(plan.samples), sys.maxsize if job_per_request else self._threads)
+            return [[0, piece, row] for piece, row in zip(pieces.tolist(), rows.tolist(), strict=True)]
+        return self._rules.to_jobs(plan.pieces, plan.requests, len(plan.samples))
 
     def start(self, plan: WindowPlan, ended_files: Ints, lead: StartedWindow | None = None) -> StartedWindow:
         """Start a window's jobs. Its `finish` closes `ended_files`, whose last samples are in it.
@@ -141,7 +141,7 @@ class Fetcher:
             raw = lead.raw
             arrival = asyncio.gather(*lead.jobs)
         else:
-            raw = _NO_BYTES if self._buffer_per_job else self._pool.take(raw_bytes, self._block)
+            raw = self._pool.take(raw_bytes, self._block)
             arrival = self._rounds.fetch(requests, ended_files, raw) if self._rounds else None
         out = self._pool.take(out_bytes) if self._index.copies else raw
         final = self._pool.take(final_bytes) if self._resized_bytes else out
@@ -160,8 +160,6 @@ class Fetcher:
                 output = JobOutput(buffers, next(self._serials), None, _NO_BYTES)
             if arrival:
                 jobs.append(self._range_reader.decode_after(arrival, partial(self._decoder.decode, job, output)))
-            elif self._in_one_call:
-                jobs.append(self._range_reader.engine.run(partial(self._read_and_decode, job, job_requests, output)))
             else:
                 decode = partial(self._decoder.decode, job, output)
                 jobs.append(self._range_reader.read_and_decode(job_requests, raw, decode))
@@ -172,22 +170,6 @@ class Fetcher:
             return SampleTable(_in_window_order(samples, order), buffers)
 
         return StartedWindow(jobs, finish, raw)
-
-    def _with_own_buffer(self, job: DecodeTask, requests: Ints) -> DecodeTask:
-        """Return the job with a small buffer of its own, and move its requests and pieces into that."""
-        alignment = max(self._block, _ALIGNMENT)
-        start = int(requests[0, AT]) & -alignment
-        end = int(requests[-1, AT] + requests[-1, LENGTH])
-        requests[:, AT] -= start
-        job.pieces[:, AT] -= start
-        raw = self._job_pool.take(end + -end % alignment - start, self._block)
-        return job._replace(raw=raw, out=raw)
-
-    def _read_and_decode(self, job: DecodeTask, requests: Ints, output: JobOutput | None) -> None:
-        if self._buffer_per_job:
-            job = self._with_own_buffer(job, requests)
-        inline = self._decoder.inline_decoder(job)
-        self._range_reader.read_here(requests, job.raw, inline, partial(self._decoder.decode, job, output, inline))
 
 
 def _in_window_order(rows: Ints, order: Ints | None) -> Ints:

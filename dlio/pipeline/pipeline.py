@@ -1,7 +1,7 @@
 """A dataset's epochs, and what outlives one: the buffer pool, and the samples that `read_type=memory` keeps."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -144,6 +144,8 @@ class Pipeline:
         seeds = shard_spec.seeds(settings, number)
         residency = CacheResidency()
         join = None
+        keep = None
+        produce: Callable[[Stages], Awaitable[None]] = self._read
         sampler = self._kept_order.sampler if self._kept_order else shard_spec.sampler(index, settings, number)
         for part in index.key_indexes():
             part.begin_epoch()
@@ -155,7 +157,7 @@ class Pipeline:
             rows, buffers = self._reordered(self._kept, self._kept_order.seeds, seeds)
             produce = partial(Stages.replay, rows=lambda start, stop: rows[start:stop], buffers=buffers)
         else:
-            produce = partial(self._read, keep=None if self._kept is None else self._kept.append)
+            keep = None if self._kept is None else self._kept.append
             self._kept_order = None if self._kept is None else _Order(seeds, sampler)
             join = self._joiner(number)
             if self._prepares_cache:
@@ -177,6 +179,8 @@ class Pipeline:
             start_engine=self._start_engine,
             block=self._block,
             residency=residency,
+            reads=produce == self._read,
+            keep=keep,
             join=join,
             trace=trace,
             # A rank that reads for others cannot tell them of damage.
@@ -184,11 +188,11 @@ class Pipeline:
         )
         return Epoch(context, produce)
 
-    async def _read(self, stages: Stages, keep: Callable[[SampleTable], None] | None) -> None:
-        engine = stages.range_reader.engine
+    async def _read(self, stages: Stages) -> None:
+        engine = stages.engine
         if self._evict_bytes:
             engine.evict_at_open(self._evict_bytes)
-        await stages.read(keep)
+        await stages.read()
         engine.check_open(None)
 
     def _joiner(self, number: int) -> Callable[[RangeReader], "CollectiveReader"] | None:

@@ -5,30 +5,72 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import NamedTuple, Protocol
 
+from dlio._native.columns import LENGTH, WIDTH, Bytes, Ints
 from dlio.futures import settle_from_thread
 
-T = TypeVar("T")
-
-_CHECK_SECONDS = 0.05
+CHECK_SECONDS = 0.05
 
 
-class BoundedQueue(Generic[T]):
+class ReadyBatches(NamedTuple):
+    """Whole batches, and the room in the queue that taking the last of them frees."""
+
+    table: Ints
+    buffers: dict[int, Bytes]
+    held_bytes: int
+    held_batches: int
+    sample_bytes: int
+
+    @classmethod
+    def of(cls, table: Ints, buffers: dict[int, Bytes], held_bytes: int = 0, held_batches: int = 0) -> "ReadyBatches":
+        return cls(table, buffers, held_bytes, held_batches, int(table[:, LENGTH::WIDTH].sum()))
+
+
+# The fields of `ReadyBatches`, which a kernel gives as a plain tuple.
+ReadyFields = tuple[Ints, dict[int, Bytes], int, int, int]
+
+
+class Room(Protocol):
+    """What bounds the data that is queued or being read."""
+
+    peak_bytes: int
+
+    @property
+    def full_seconds(self) -> float: ...
+    def release(self, size: int, batches: int) -> None: ...
+    def clear(self) -> None: ...
+
+
+class BatchQueue(Protocol):
+    """The consumer's side of a queue. `BoundedQueue` says what these do."""
+
+    ready_batches: int
+    failure: BaseException | None
+
+    def get(self, check: Callable[[], None]) -> tuple[ReadyFields, float] | None: ...
+    async def ready(self, check: Callable[[], None]) -> None: ...
+    def end(self, failure: BaseException | None = None) -> None: ...
+    def clear(self) -> None: ...
+
+
+class BoundedQueue:
     """A queue that is bounded in bytes and in batches, with producers on an event loop and one consumer.
 
     Room is reserved before a read begins and released when its batches are taken, so the bound covers data that is
     still being read. With `in_turn`, room is given only while nothing is held and the consumer is waiting.
     """
 
-    def __init__(self, most_bytes: int, most_batches: int | None, *, in_turn: bool) -> None:
+    def __init__(self, most_bytes: int, most_batches: int | None, batch_size: int, *, in_turn: bool) -> None:
+        self._batch_size = batch_size
         self._most_bytes = most_bytes
         self._most_batches = most_batches or float("inf")
         self._in_turn = in_turn
         self._bytes = 0
         self._batches = 0
         self.peak_bytes = 0
-        self._items: deque[tuple[T, float]] = deque()
+        self._items: deque[tuple[ReadyBatches, float]] = deque()
+        self.ready_batches = 0
         self.full_seconds = 0.0  # The time that producers have waited for room.
         self.failure: BaseException | None = None
         self._ended = False
@@ -80,8 +122,12 @@ class BoundedQueue(Generic[T]):
             if self._producers:
                 self._wake_producers()
 
-    def put(self, item: T) -> None:
+    def _batches_in(self, item: ReadyBatches) -> int:
+        return -(-len(item.table) // self._batch_size)
+
+    def put(self, item: ReadyBatches) -> None:
         with self._changed:
+            self.ready_batches += self._batches_in(item)
             self._items.append((item, time.perf_counter()))
             self._wake_consumer()
 
@@ -92,13 +138,10 @@ class BoundedQueue(Generic[T]):
             self.failure = self.failure or failure
             self._wake_consumer()
 
-    def items(self) -> list[T]:
-        with self._changed:
-            return [item for item, _ in self._items]
-
     def clear(self) -> None:
         with self._changed:
             self._items.clear()
+            self.ready_batches = 0
 
     def _wake_consumer(self) -> None:
         self._consumer_waits = False
@@ -115,12 +158,13 @@ class BoundedQueue(Generic[T]):
             self._wake_producers()
         return False
 
-    def get(self, check: Callable[[], None]) -> tuple[T, float] | None:
+    def get(self, check: Callable[[], None]) -> tuple[ReadyBatches, float] | None:
         """Take the next item, and when it was put. A long wait calls `check` now and then, which may raise."""
         while True:
             with self._changed:
-                if self._is_ready() or (self._changed.wait(_CHECK_SECONDS) and self._is_ready()):
+                if self._is_ready() or (self._changed.wait(CHECK_SECONDS) and self._is_ready()):
                     if self._items:
+                        self.ready_batches -= self._batches_in(self._items[0][0])
                         return self._items.popleft()
                     if self.failure:
                         raise self.failure
@@ -135,5 +179,5 @@ class BoundedQueue(Generic[T]):
                     return
                 waiter = asyncio.get_running_loop().create_future()
                 self._consumer = waiter
-            await asyncio.wait((waiter,), timeout=_CHECK_SECONDS)
+            await asyncio.wait((waiter,), timeout=CHECK_SECONDS)
             check()

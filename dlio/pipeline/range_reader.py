@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.reads import InlineDecoder
 from dlio.formats.base import GroupedIndex
 from dlio.pipeline.row_groups import GroupReader
 from dlio.pipeline.stream_compressed import CompressedStreamReader
@@ -17,6 +16,21 @@ from dlio.threads import ThreadPool
 
 if TYPE_CHECKING:
     from dlio.pipeline.epoch_context import EpochContext
+
+_Run = Callable[[Callable[[], None]], asyncio.Future[None]]
+
+
+def decodes_apart(context: "EpochContext", engine: Engine) -> bool:
+    """Return whether `computation_threads` do the decoding.
+
+    A checksum alone costs less than handing it to another thread. So the thread that read computes it, unless more than
+    `computation_threads` would then do so at once.
+    """
+    reader = context.settings.reader
+    if not reader.computation_threads:
+        return False
+    checksum_only = not (context.index.copies or context.settings.dataset.decode_images or reader.verify == "content")
+    return not checksum_only or reader.computation_threads < min(engine.threads, usable_cores())
 
 
 class RangeReader:
@@ -30,27 +44,20 @@ class RangeReader:
     ) -> None:
         """The reader of a sample's further key takes its threads from that of the `first`."""
         index = context.index
-        settings = context.settings
-        reader = settings.reader
+        reader = context.settings.reader
         self._index = index
         self.engine = engine
         self._in_order = in_order
         self._of_other_keys: list[RangeReader] = []
-        has_threads = reader.computation_threads and not first
-        self._decoders = ThreadPool(reader.computation_threads or 1, "decode") if has_threads else None
-        # It decodes and preprocesses.
-        self.run: Callable[[Callable[[], None]], asyncio.Future[None]] = (
-            first.run if first else (self._decoders or engine).run
-        )
-        # A checksum alone costs less than handing it to another thread. So the thread that read computes it, unless
-        # more than `computation_threads` would then do so at once.
-        at_once = min(engine.threads, usable_cores())
-        checksum_only = not (index.copies or settings.dataset.decode_images or reader.verify == "content")
-        self._decodes_apart = bool(
-            reader.computation_threads and (not checksum_only or reader.computation_threads < at_once)
-        )
-        # Whether a job can read and decode in one call on one of the engine's threads, with `read_here`.
-        self.in_one_call = engine.blocks and not (self._decodes_apart or index.stream_compressed or index.by_library)
+        self._decodes_apart = decodes_apart(context, engine)
+        threads = reader.computation_threads or 0
+        if context.block and context.reads and not threads and engine.native_reader():
+            # Nothing reads ahead of O_DIRECT, so a reader that decoded would leave the device with less to do.
+            threads = min(engine.threads, usable_cores())
+            self._decodes_apart = True
+        self._decoders = ThreadPool(threads, "decode") if threads and not first else None
+        self._run_decoding: _Run = first._run_decoding if first else (self._decoders or engine).run
+        self.run = self._run_decoding if reader.computation_threads else engine.run  # It preprocesses.
         self.decode_seconds = 0.0
         self._stream_compressed = CompressedStreamReader(
             index, engine, self.decode, reader.transfer_size, in_order=in_order
@@ -84,15 +91,6 @@ class RangeReader:
             return self.decode_after(self.engine.read(requests, buffer), decode)
         return self.engine.read(requests, buffer, partial(self._timed, decode))  # The CPU's cache still has the bytes.
 
-    def read_here(
-        self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None, decode: Callable[[], None]
-    ) -> None:
-        """Where `in_one_call` holds, on one of the engine's threads: read, and then decode what is left."""
-        self.engine.read_here(requests, buffer, decoder)
-        self._timed(decode)
-        if decoder:
-            self.decode_seconds += decoder.busy_ns * 1e-9
-
     def decode_after(self, arrival: asyncio.Future[Any], decode: Callable[[], None]) -> asyncio.Future[None]:
         async def job() -> None:
             await arrival
@@ -101,7 +99,7 @@ class RangeReader:
         return self.spawn(job())
 
     def decode(self, work: Callable[[], None]) -> asyncio.Future[None]:
-        return self.run(partial(self._timed, work))
+        return self._run_decoding(partial(self._timed, work))
 
     def _timed(self, work: Callable[[], None]) -> None:
         start = time.perf_counter()

@@ -9,7 +9,8 @@ import time
 import pytest
 
 import dlio
-from dlio.pipeline.queue import BoundedQueue
+from dlio._native.columns import table
+from dlio.pipeline.queue import BoundedQueue, ReadyBatches
 from dlio.storage.engines.pread import Engine
 from tests.support import FORMATS, answer, generate, run, workload
 
@@ -133,18 +134,18 @@ def test_more_files_than_descriptors(engine):
 
 
 def test_a_failure_reaches_the_consumer_after_what_was_queued():
-    queue = BoundedQueue(10, None, in_turn=False)
+    queue = BoundedQueue(10, None, 1, in_turn=False)
 
     async def produce():
         for item in range(5):
             await queue.reserve(6, 1)
-            queue.put(item)
+            queue.put(ReadyBatches.of(table(item), {}))
         queue.end(dlio.DlioError("broken"))
 
     producer = threading.Thread(target=asyncio.run, args=(produce(),))
     producer.start()
     for item in range(5):
-        assert queue.get(lambda: None)[0] == item
+        assert len(queue.get(lambda: None)[0].table) == item
         queue.release(6, 1)
     with pytest.raises(dlio.DlioError, match="broken"):
         queue.get(lambda: None)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from dlio._native import chunks as kernel
 from dlio._native.columns import FILE, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, Ints, table
 from dlio._native.paths import Paths
-from dlio._native.ranges import point_at_data
 from dlio.errors import REMAKE_IT, DlioError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, differs
 from dlio.formats.hdf5 import runs
@@ -126,15 +125,12 @@ class ChunkIndex(Hdf5Index):
         return _pieces(self.layouts.words, files, samples[:, ROW], self._first_chunks[files], figures, shared=shared)
 
     def decode(self, job: DecodeTask) -> None:
-        self.decoder(job).finish()
-
-    def decoder(self, job: DecodeTask) -> kernel.Assembler:
         if grids := self._grids:
             numbers = self._grid_numbers[job.samples[:, FILE]]
         else:
             files, numbers = np.unique(job.samples[:, FILE], return_inverse=True)
             grids = [kernel.ChunkGrid(*_geometry(self.layout(file))) for file in files.tolist()]
-        return kernel.Assembler(job.raw, job.pieces, job.samples, job.out, grids, numbers)
+        kernel.Assembler(job.raw, job.pieces, job.samples, job.out, grids, numbers).finish()
 
 
 def _runs_of(layout: FileLayout) -> Ints:
@@ -208,20 +204,15 @@ class RunIndex(Hdf5Index):
         return _pieces(self.layouts.words, found[:, _FILE], rows, found[:, _CHUNKS], found[:, _DEPTH:], shared=shared)
 
     def decode(self, job: DecodeTask) -> None:
-        if assembler := self.decoder(job):
-            assembler.finish()
-        else:
-            point_at_data(job.samples, job.pieces)
-
-    def decoder(self, job: DecodeTask) -> kernel.Assembler | None:
         if not self.copies:
-            return None
+            super().decode(job)
+            return
         found, rows = self._found(job.samples)
         geometries, numbers = np.unique(found[:, _GEOMETRY], return_inverse=True)
         samples = job.samples.copy()
         samples[:, ROW] = rows
         grids = list(map(self._grid, geometries.tolist()))
-        return kernel.Assembler(job.raw, job.pieces, samples, job.out, grids, numbers)
+        kernel.Assembler(job.raw, job.pieces, samples, job.out, grids, numbers).finish()
 
 
 def _grid(layouts: Layouts, geometry: int) -> kernel.ChunkGrid:

@@ -25,8 +25,6 @@ def _close(entry: tuple[AsyncFileIO, int]) -> None:
 class AiofilesEngine(HandleEngine):
     """Reads with aiofiles, with `reader.read_threads` requests in flight."""
 
-    blocks = False
-
     def __init__(self, paths: Paths, options: ReadOptions, block: int) -> None:
         super().__init__(paths, options, block)
         self._transfer_size = options.transfer_size

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import InlineDecoder, Meter, Reader, Throttle
+from dlio._native.reads import Meter, Reader, Throttle
 from dlio.errors import DlioError, damaged
 from dlio.storage.metered_file import MeteredFile, most_open_files
 from dlio.storage.options import ReadOptions
@@ -33,7 +33,6 @@ class Engine:
     An event loop calls `read` and `run`, which use the engine's threads. Any thread may call `read_here`.
     """
 
-    blocks = True  # whether a read holds one of the threads, so that `read_here` serves as well as `read`
     maps = False  # whether it copies from memory maps
     hidden_calls: str | None = None  # What to call its reads in a warning, if a tool such as Darshan cannot see them.
 
@@ -79,9 +78,19 @@ class Engine:
             self.meters.append(meter)
         return meter
 
-    def read_here(self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None = None) -> None:
-        """Read on the calling thread. An engine may leave all of the `decoder`'s work for it to finish."""
-        self._reader.read(requests, buffer, self._meter(), decoder)
+    def read_here(self, requests: Ints, buffer: Bytes) -> None:
+        """Read on the calling thread."""
+        self._reader.read(requests, buffer, self._meter())
+
+    def native_reader(self) -> Reader | None:
+        """Return the reader, if all of this engine's reading is the reader's, so that it needs no GIL."""
+        kind = type(self)
+        return self._reader if kind.read is Engine.read and kind.read_here is Engine.read_here else None
+
+    def run_on_every_thread(self, work: Callable[[Callable[[], Meter]], None], more: int) -> list[asyncio.Future[None]]:
+        """Start `more` threads, and give each thread `work`, which must block. It is passed a getter of its meter."""
+        self._workers.grow(more)
+        return [self.run(partial(work, self._meter)) for _ in range(self.threads + more)]
 
     def _open_checked(self, file: int, path: str, flags: int) -> int:
         """Return a descriptor of a file that is still the one indexed, evicted if that is due."""

@@ -10,7 +10,6 @@ from typing import Any
 from dlio import plugins
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import InlineDecoder
 from dlio.errors import DlioError, failed
 from dlio.storage.engines.handles import HandleEngine, Handles
 from dlio.storage.metered_file import most_open_files
@@ -74,7 +73,7 @@ class PythonCallEngine(HandleEngine):
         meter.count_read(file, began, offset, got)
         return got
 
-    def read_here(self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None = None) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes) -> None:
         for file, at, length, offset, _, once in requests.tolist():
             entry = self._handles.borrow(file) or (self._open(file),)  # a handle itself may be 0
             try:

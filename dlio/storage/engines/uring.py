@@ -43,7 +43,6 @@ def _open_ring(reader: Reader, meter: Meter, depth: int) -> Ring:
 class UringEngine(Engine):
     """Submits reads to a ring, and hands what they bring to the threads."""
 
-    blocks = False
     hidden_calls = "io_uring's reads"
 
     @staticmethod

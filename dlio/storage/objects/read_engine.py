@@ -5,7 +5,7 @@ from functools import partial
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import InlineDecoder, Meter
+from dlio._native.reads import Meter
 from dlio.storage.engines.pread import Engine
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.objects.client import ObjectClient
@@ -42,7 +42,7 @@ class ObjectEngine(Engine):
                 meter.end()
             meter.count_read(file, began, offset + done, len(part))
 
-    def read_here(self, requests: Ints, buffer: Bytes, decoder: InlineDecoder | None = None) -> None:
+    def read_here(self, requests: Ints, buffer: Bytes) -> None:
         for file, at, length, offset, *_ in requests.tolist():
             self._get(file, offset, buffer[at : at + length])
 

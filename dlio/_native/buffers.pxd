@@ -1,0 +1,25 @@
+cimport cython
+from libc.stdint cimport uint8_t
+
+cdef enum:
+    MOST_IDLE = 256  # the most idle blocks that a pool keeps
+
+
+cdef struct Block:
+    uint8_t* start
+    size_t size
+
+
+@cython.final
+cdef class Pool:
+    cdef Block[MOST_IDLE] idle
+    cdef int idle_count
+    cdef size_t leased_bytes, most_bytes
+    cdef bint closed
+
+    cdef Block lease(self, size_t size, size_t alignment) noexcept nogil
+    cdef void give_back(self, Block* block) noexcept nogil
+    cdef as_array(self, Block* block, size_t size)
+    cdef Block reuse(self, size_t size, size_t* wanted) noexcept nogil
+    cdef void trim(self, size_t room) noexcept nogil
+    cdef void empty(self) noexcept nogil

@@ -1,0 +1,81 @@
+"""Reads windows with a future for each job. Every engine and every layout can be read so."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dlio.meters.busy_clock import BusyClock
+from dlio.pipeline.batch import SampleTable
+from dlio.pipeline.fetch_keys import KeysFetcher
+from dlio.pipeline.queue import BoundedQueue, ReadyBatches
+from dlio.pipeline.window_order import WindowOrder
+
+JOBS_A_THREAD = 4  # So many may be started and not yet collected.
+
+
+class _Window(NamedTuple):
+    """A window whose jobs have started. Once they are done, `finish` returns its samples."""
+
+    jobs: list[asyncio.Future[None]]
+    finish: Callable[[], SampleTable]
+    held_bytes: int
+    held_batches: int
+    started: float
+
+
+class AsyncWindows:
+    """One epoch's windows, on the event loop's thread. `run` starts them, and `collect` gives them in their order."""
+
+    def __init__(
+        self,
+        order: WindowOrder,
+        fetcher: KeysFetcher,
+        queue: BoundedQueue,
+        loading: BusyClock,
+        *,
+        batch_size: int,
+        threads: int,
+    ) -> None:
+        self._order = order
+        self._fetcher = fetcher
+        self._queue = queue
+        self._loading = loading
+        self._batch_size = batch_size
+        self._most_jobs = JOBS_A_THREAD * threads
+        self._windows: asyncio.Queue[_Window] = asyncio.Queue()
+        self._uncollected_jobs = 0
+        self._collected = asyncio.Event()
+        self._collected_at = 0.0
+        self.active_seconds = 0.0
+
+    async def run(self) -> None:
+        while not self._order.is_done:
+            while self._uncollected_jobs >= self._most_jobs:
+                self._collected.clear()
+                await self._collected.wait()
+            ids, ended_files = self._order.take()
+            plans = self._fetcher.plan(ids)
+            held_bytes = sum(plan.held_bytes for plan in plans)
+            batches = -(-len(ids) // self._batch_size)
+            await self._queue.reserve(held_bytes, batches)
+            started = time.perf_counter()
+            self._loading.begin(started)
+            fetching = self._fetcher.start(plans, ended_files)
+            self._uncollected_jobs += len(fetching.jobs)
+            self._windows.put_nowait(_Window(fetching.jobs, fetching.finish, held_bytes, batches, started))
+            del fetching  # It would keep the window's buffer for as long as the next one waits.
+
+    async def collect(self) -> ReadyBatches:
+        window = await self._windows.get()
+        for job in window.jobs:
+            await job
+        now = time.perf_counter()
+        took = now - max(window.started, self._collected_at)
+        self.active_seconds += took
+        self._loading.end(now)
+        self._order.adapt(window.held_batches, took, self.active_seconds)
+        self._collected_at = now
+        self._uncollected_jobs -= len(window.jobs)
+        self._collected.set()
+        return ReadyBatches.of(*window.finish(), window.held_bytes, window.held_batches)
