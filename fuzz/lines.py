@@ -43,7 +43,7 @@ def zstd_frame(data: bytes, option: int) -> None:
     frame = FrameDecompressor()
     with suppress(OSError):
         for part in (b"\x28\xb5\x2f\xfd" + data[:option], data[option:]):
-            assert frame.eof or len(frame.decompress(part, 1000)) <= 1000
+            assert frame.eof or frame.decompress_into(part, np.empty(1000, np.uint8)) <= 1000
 
 
 PARSERS = (text_lines, json_line, zstd_frame)

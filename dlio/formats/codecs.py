@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 from isal import igzip_lib
@@ -41,6 +41,21 @@ class CompressedRange(NamedTuple):
     crc: int | None = None
 
 
+class _Decompressor(Protocol):
+    """The interface of `bz2.BZ2Decompressor`, but for writing to a given buffer."""
+
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes | memoryview: ...
+
+    def decompress_into(self, data: bytes | memoryview, out: Bytes) -> int: ...
+
+
 class _Stored:
     """A decompressor that changes nothing, for a stored zip member or a plain file among compressed ones."""
 
@@ -48,30 +63,52 @@ class _Stored:
     unused_data = b""
 
     def __init__(self) -> None:
-        self._buffered = b""
+        self._buffered = np.empty(0, np.uint8)
 
     @property
     def needs_input(self) -> bool:
-        return not self._buffered
+        return not len(self._buffered)
 
-    def decompress(self, data: bytes, max_bytes: int) -> bytes:
-        buffered = self._buffered + data
-        self._buffered = buffered[max_bytes:]
-        return buffered[:max_bytes]
+    def decompress_into(self, data: bytes | memoryview, out: Bytes) -> int:
+        if data:
+            self._buffered = np.concatenate((self._buffered, np.frombuffer(data, np.uint8)))
+        written = min(len(out), len(self._buffered))
+        out[:written] = self._buffered[:written]
+        self._buffered = self._buffered[written:]
+        return written
 
 
-def _zstd_decompressor() -> Any:
+class _Copying:
+    """Adapts a library's decompressor that returns new bytes."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._library = make(*arguments)
+        self.eof = False
+        self.needs_input = True
+        self.unused_data = b""
+
+    def decompress_into(self, data: bytes | memoryview, out: Bytes) -> int:
+        library = self._library
+        decompressed = library.decompress(data, len(out))
+        out[: len(decompressed)] = np.frombuffer(decompressed, np.uint8)
+        self.eof = library.eof
+        self.needs_input = library.needs_input
+        self.unused_data = library.unused_data
+        return len(decompressed)
+
+
+def _zstd_decompressor() -> _Decompressor:
     from dlio.formats.zstd import FrameDecompressor
 
     return FrameDecompressor()
 
 
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP),
-    "zlib": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB),
-    "deflate": partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_DEFLATE),
-    "bz2": bz2.BZ2Decompressor,
-    "xz": lzma.LZMADecompressor,
+_DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
+    "gzip": partial(_Copying, igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP),
+    "zlib": partial(_Copying, igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB),
+    "deflate": partial(_Copying, igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_DEFLATE),
+    "bz2": partial(_Copying, bz2.BZ2Decompressor),
+    "xz": partial(_Copying, lzma.LZMADecompressor),
     "zstd": _zstd_decompressor,
     "stored": _Stored,
 }
@@ -91,7 +128,7 @@ def sniff(head: bytes) -> CompressedRange | None:
 class Inflater:
     """Decompresses one stream, and does no I/O.
 
-    When `take` returns nothing and `finished` is false, read the file at `offset` and pass the bytes to `feed`.
+    When `take_into` writes nothing and `finished` is false, read the file at `offset` and pass the bytes to `feed`.
     """
 
     def __init__(self, path: str, stream: CompressedRange, file_bytes: int) -> None:
@@ -102,20 +139,22 @@ class Inflater:
         self.path = path
         self._stream = stream
         self._decompressor = _DECOMPRESSORS[stream.codec]()
-        self._input = b""
+        self._input: bytes | memoryview = b""
         self._crc = 0
         self._input_offset = stream.start
 
     def feed(self, data: Bytes) -> None:
-        self._input = data.tobytes()
+        """`data` must stay unchanged until the inflater needs more."""
+        self._input = data.data
         self._input_offset = self.offset
         self.offset += len(data)
 
-    def take(self, max_bytes: int) -> bytes:
-        """Return up to `max_bytes` decompressed bytes."""
+    def take_into(self, out: Bytes) -> int:
+        """Write the next decompressed bytes to `out`, which is not empty, and return how many. They may not fill it."""
         while not self.finished:
             if self._decompressor.eof:
-                self._input = self._input.lstrip(b"\0")  # zeros may pad the space between two members
+                if self._input[:1] == b"\0":  # Zeros may pad the space between two members.
+                    self._input = bytes(self._input).lstrip(b"\0")
                 if self._input and self._stream.codec != "deflate":
                     self._decompressor = _DECOMPRESSORS[self._stream.codec]()
                     continue
@@ -123,29 +162,32 @@ class Inflater:
                     break
                 self._finish()
                 break
-            data = self._decompress(min(max_bytes, _STEP_BYTES))
-            if data:
-                return data
+            if written := self._decompress(out[:_STEP_BYTES]):
+                return written
             if not self._decompressor.eof and self._decompressor.needs_input:
                 if self.offset < self.end:
                     break
                 if self._stream.codec != "stored":
                     raise damaged(self.path, self.end, f"its {self._stream.codec} data ends too soon")
                 self._finish()
-        return b""
+        return 0
 
-    def _decompress(self, max_bytes: int) -> bytes:
+    def pass_over(self, most_bytes: int) -> int:
+        """Drop the next decompressed bytes, as many as `take_into` would write, and return how many."""
+        return self.take_into(np.empty(min(most_bytes, _STEP_BYTES), np.uint8))
+
+    def _decompress(self, out: Bytes) -> int:
         try:
-            data: bytes = self._decompressor.decompress(self._input, max_bytes)
+            written = self._decompressor.decompress_into(self._input, out)
         except (INFLATE_ERROR, lzma.LZMAError, OSError) as error:
             reason = f"the {self._stream.codec} data up to offset {self.offset} does not decompress ({error})"
             raise damaged(self.path, self._input_offset, reason) from None
         self._input = self._decompressor.unused_data if self._decompressor.eof else b""
-        self.position += len(data)
+        self.position += written
         check_expansion(self.path, self.position, self.end)
         if self._stream.crc is not None:
-            self._crc = crc32(data, self._crc)
-        return data
+            self._crc = crc32(out[:written], self._crc)
+        return written
 
     def _finish(self) -> None:
         self.finished = True
@@ -173,9 +215,10 @@ class Inflated:
             missing = offset + length - inflater.position
             if missing <= 0 or inflater.finished:
                 return np.frombuffer(self._buffered[:length], np.uint8)
-            data = inflater.take(missing)
-            self._buffered += data
-            if not data and not inflater.finished:
+            step = np.empty(min(missing, _STEP_BYTES), np.uint8)
+            written = inflater.take_into(step)
+            self._buffered += step[:written].data
+            if not written and not inflater.finished:
                 wanted = min(max(missing, 1 << 16), _STEP_BYTES, inflater.end - inflater.offset)
                 compressed = self._source.read_at(inflater.offset, wanted)
                 if not len(compressed):

@@ -1,19 +1,67 @@
-"""Decompresses one Zstandard frame in bounded steps, with the interface of `bz2.BZ2Decompressor`.
+"""Decompresses one Zstandard frame straight into the caller's buffers, from bytes that the caller reads.
 
-The zstandard package returns all that its input expands to, which is 32 GiB for a MiB of repeated bytes. A block gives
-128 KiB at most, so this follows the headers of the blocks and passes on only a few at a time.
+Of the zstandard package's interfaces, only the stream reader writes to a given buffer. The others copy their output
+twice, and return all that their input expands to, which is 32 GiB for a MiB of repeated bytes. The reader does not tell
+a frame's end from a cut, so the headers of the blocks are followed here.
 """
-
-import sys
 
 import zstandard
 
+from dlio._native.columns import Bytes
+
 LARGEST_WINDOW_BYTES = 2**31  # what `zstd --long=31` writes, and the most that the library reads
-_FRAME_PREFIX_BYTES = 5  # enough to tell the size of a frame's header
+_SHORTEST_FRAME_BYTES = 8  # a skippable one with no content. That many bytes tell the size of any frame's header.
+_HAS_CHECKSUM = 4  # a flag in a frame's fifth byte
 _BLOCK_HEADER_BYTES = 3
 _CHECKSUM_BYTES = 4
 _REPEATED_BYTE = 1  # the type of block that stores one byte, whatever size it states
-_BLOCKS_AT_ONCE = 8
+
+
+class _NoInputError(Exception):
+    """It passes through the library's reader, which would take an empty read for the end of the file."""
+
+
+class _FrameInput:
+    """The source of the library's reader. It gives the bytes that it was fed, as far as the frame's end."""
+
+    def __init__(self) -> None:
+        self.unread = memoryview(b"")
+        self._next_header: int | None = None  # its place in `unread`, once the frame's own header has been seen
+        self._in_last_block = False  # `_next_header` is then the frame's end
+        self._checksum_bytes = 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self._in_last_block and not self._next_header
+
+    def feed(self, data: bytes | memoryview) -> None:
+        self.unread = memoryview(b"".join((self.unread, data)) if self.unread else data)
+
+    def _begin_frame(self, data: memoryview) -> int:
+        """Return the place of the first block, or the end of a skippable frame."""
+        if len(data) < _SHORTEST_FRAME_BYTES:
+            raise _NoInputError
+        if data[:4] == zstandard.FRAME_HEADER:
+            self._checksum_bytes = _CHECKSUM_BYTES if data[4] & _HAS_CHECKSUM else 0
+            return zstandard.frame_header_size(data)
+        self._in_last_block = True  # If it is no skippable frame either, the library says so.
+        return _SHORTEST_FRAME_BYTES + int.from_bytes(data[4:8], "little")
+
+    def read(self, size: int) -> memoryview:
+        data = self.unread
+        end = self._begin_frame(data) if self._next_header is None else self._next_header
+        while not self._in_last_block and end + _BLOCK_HEADER_BYTES <= len(data):
+            header = int.from_bytes(data[end : end + _BLOCK_HEADER_BYTES], "little")
+            end += _BLOCK_HEADER_BYTES + (1 if header >> 1 & 3 == _REPEATED_BYTE else header >> 3)
+            if header & 1:
+                self._in_last_block = True
+                end += self._checksum_bytes
+        step = data[: min(end, size)]
+        self.unread = data[len(step) :]
+        self._next_header = end - len(step)
+        if not step:
+            raise _NoInputError
+        return step
 
 
 class FrameDecompressor:
@@ -21,55 +69,27 @@ class FrameDecompressor:
 
     def __init__(self) -> None:
         context = zstandard.ZstdDecompressor(max_window_size=LARGEST_WINDOW_BYTES)
-        self._frame = context.decompressobj(write_size=_BLOCKS_AT_ONCE * zstandard.BLOCKSIZE_MAX)
-        self._input = memoryview(b"")
-        self._output = b""
-        self._taken = 0  # of `_output`
-        self._next_header: int | None = None  # its place in `_input`, once the frame's own header has been seen
-        self._in_last_block = False
+        self._input = _FrameInput()
+        self._reader = context.stream_reader(self._input, read_size=1 << 30, closefd=False)  # type: ignore[arg-type]
         self.needs_input = True
+        self.eof = False
 
     @property
-    def eof(self) -> bool:
-        return self._frame.eof and self._taken == len(self._output)
+    def unused_data(self) -> memoryview:
+        return self._input.unread
 
-    @property
-    def unused_data(self) -> bytes:
-        return self._frame.unused_data + self._input
-
-    def decompress(self, data: bytes, max_bytes: int) -> bytes:
+    def decompress_into(self, data: bytes | memoryview, out: Bytes) -> int:
+        """Take more input, if there is any, and return how many bytes were written to `out`, which is not empty."""
         if data:
-            self._input = memoryview(b"".join((self._input, data)) if self._input else data)
+            self._input.feed(data)
         try:
-            while self._taken == len(self._output) and not self._frame.eof and (step := self._next_step()):
-                self._output = self._frame.decompress(step)
-                self._taken = 0
+            # Unlike `readinto`, this asks for input only while it has written nothing, so the error loses no output.
+            written = self._reader.readinto1(out)
+        except _NoInputError:
+            # The library leaves a frame's last byte unread until it has given all of the frame's output.
+            self.eof = self._input.has_ended
+            written = 0
         except zstandard.ZstdError as error:
             raise OSError(str(error)) from None
-        result = self._output[self._taken : self._taken + max_bytes]
-        self._taken += len(result)
-        self.needs_input = not result
-        return result
-
-    def _next_step(self) -> memoryview:
-        """Remove and return the input up to the end of the next few blocks."""
-        data = self._input
-        if self._next_header is None:
-            if len(data) < _FRAME_PREFIX_BYTES:
-                return data[:0]
-            # Anything else is a skippable frame, which gives nothing, or damage, which the library reports.
-            has_blocks = data[:4] == zstandard.FRAME_HEADER
-            self._next_header = zstandard.frame_header_size(data) if has_blocks else sys.maxsize
-        end = self._next_header
-        for _ in range(_BLOCKS_AT_ONCE):
-            if self._in_last_block or end + _BLOCK_HEADER_BYTES > len(data):
-                break
-            header = int.from_bytes(data[end : end + _BLOCK_HEADER_BYTES], "little")
-            end += _BLOCK_HEADER_BYTES + (1 if header >> 1 & 3 == _REPEATED_BYTE else header >> 3)
-            if header & 1:
-                self._in_last_block = True
-                end += _CHECKSUM_BYTES  # If the frame has none, these bytes come back as unused.
-        step = data[:end]
-        self._input = data[end:]
-        self._next_header = end - len(step)
-        return step
+        self.needs_input = not written
+        return written

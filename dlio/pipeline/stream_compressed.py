@@ -95,8 +95,7 @@ def _inflate(inflater: Inflater, wanted: list[tuple[int, int, int]], buffer: Byt
             wanted.pop()
         elif inflater.finished:
             raise damaged(inflater.path, inflater.position, "the data ends before its last sample", decompressed=True)
-        elif data := inflater.take(-within if within < 0 else length - within):
-            if within >= 0:
-                buffer[at + within : at + within + len(data)] = np.frombuffer(data, np.uint8)
-        elif not inflater.finished:
-            return
+        else:
+            done = inflater.pass_over(-within) if within < 0 else inflater.take_into(buffer[at + within : at + length])
+            if not done and not inflater.finished:
+                return

@@ -17,9 +17,10 @@ SKIPPABLE = struct.pack("<II", 0x184D2A53, 7) + b"comment"
 
 def inflate(packed, feed_bytes=1 << 20, take_bytes=1 << 20):
     inflater = codecs.Inflater("data.zst", codecs.sniff(packed[:10]), len(packed))
+    out = np.empty(take_bytes, np.uint8)
     while not inflater.finished:
-        if data := inflater.take(take_bytes):
-            yield data
+        if written := inflater.take_into(out):
+            yield out[:written].tobytes()
         elif not inflater.finished:
             inflater.feed(np.frombuffer(packed[inflater.offset : inflater.offset + feed_bytes], np.uint8))
 
