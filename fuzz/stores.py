@@ -54,7 +54,7 @@ def zarr_metadata(data: bytes, option: int) -> None:
 
 def zarr_shard(data: bytes, option: int) -> None:
     sharding = metadata.Sharding((1,), bool(option & 1), "<i8", bool(option & 2))
-    entries = scanning.read_shard_index(file_of(data), sharding, option // 4 + 1)
+    entries = scanning.read_shard_index(file_of(data), sharding, option // 4 + 1).entries
     assert entries.sum(axis=1).max() <= len(data)
 
 

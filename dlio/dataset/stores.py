@@ -90,7 +90,8 @@ def index_stores(
         found = catalog.below(folder)
         return [path for path in found.paths if hash(path) not in listed()] if found else []
 
-    files = StoreFiles(paths, stats.sizes, scan, lambda folder: cluster.first(lambda: left_out(folder)))
+    skips_damage = settings.reader.on_error == "skip"
+    files = StoreFiles(paths, stats.sizes, scan, lambda folder: cluster.first(lambda: left_out(folder)), skips_damage)
     order, leading = form.arrange(files, settings.dataset)
     arranged = paths.chosen(order)
     sizes = stats.sizes[order]

@@ -43,6 +43,7 @@ class StoreFiles(NamedTuple):
     scan: Callable[[Ints, Callable[[MeteredFile], FileLayout]], Layouts]
     # Lists a folder again, and returns its files that are not among `paths`. Every rank calls these two.
     left_out: Callable[[str], list[str]]
+    skips_damage: bool  # whether a damaged file is left for the reading to pass over, and does not end the indexing
 
 
 class Arrangement(NamedTuple):

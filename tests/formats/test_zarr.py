@@ -1,6 +1,7 @@
 """Zarr, with the zarr package and xarray as the oracles."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -221,6 +222,60 @@ def test_a_shard_s_damaged_index_is_named():
     path = chunk_files()[0]
     flip(path, -10)
     assert f"{path} is truncated or corrupt at offset {path.stat().st_size - 68}" in refusal()
+
+
+def skipping(**reader):
+    """Return the samples that a run with `on_error=skip` delivers, and the reasons for those that it skips."""
+    reader |= {"on_error": "skip", "batch_size": 2}
+    train = run(reader=reader)["train"]
+    kept = load(reader=reader)
+    assert train["samples_skipped"] == len(VALUES) - len(kept)
+    for number, sample in kept.items():
+        np.testing.assert_array_equal(sample, VALUES[number], strict=True)
+    return sorted(kept), str(train["first_skipped"])
+
+
+@pytest.mark.parametrize("access", ["indexed", "stream"])
+@pytest.mark.parametrize("kept_bytes", [0, -5])
+@pytest.mark.parametrize("chunks", [(1, 6, 6), (1, 3, 6), (2, 3, 6)], ids=str)
+def test_the_samples_of_a_cut_shard_are_skipped_and_counted(chunks, kept_bytes, access):
+    write_sharded(chunks=chunks)
+    path = chunk_files()[0]
+    path.write_bytes(path.read_bytes()[:kept_bytes])
+    assert f"{path} is truncated or corrupt at offset" in refusal()
+    kept, reasons = skipping(access=access)
+    assert kept == [4, 5, 6]
+    assert re.search(f"{path} is truncated or corrupt at offset .* index", reasons)
+
+
+@pytest.mark.parametrize(("depth", "kept"), [(1, [0, 1, 2, 4, 5, 6]), (2, [0, 1, 4, 5, 6])])
+def test_a_cut_shard_with_its_index_first_loses_only_its_last_chunks(depth, kept):
+    write_sharded("start", (depth, 6, 6))
+    path = chunk_files()[0]
+    path.write_bytes(path.read_bytes()[:-5])
+    assert skipping()[0] == kept
+
+
+@pytest.mark.parametrize("storage", ["zstd", "plain"])
+@pytest.mark.parametrize(("depth", "kept"), [(1, [0, 2, 3, 4, 5, 6]), (2, [0, 1, 4, 5, 6])])
+def test_the_samples_of_an_empty_chunk_are_skipped_and_counted(storage, depth, kept):
+    write(chunks=(depth, 5, 6), **STORAGE[storage])
+    path = chunk_files()[1]
+    path.write_bytes(b"")
+    message = f"{path} is truncated or corrupt at offset 0: it is empty"
+    assert message in refusal()
+    found, reasons = skipping()
+    assert found == kept
+    assert message in reasons
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_store_whose_shards_are_all_cut_fails(depth):
+    write_sharded(chunks=(depth, 3, 6))
+    for path in chunk_files():
+        path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(dlio.DlioError, match="is truncated or corrupt"):
+        run(reader={"on_error": "skip"})
 
 
 def test_a_pickle_is_never_loaded():

@@ -121,7 +121,14 @@ class _ChunkIndex(_StoreIndex):
         pieces[:, SAMPLE] = owners
         return pieces
 
+    def _refuse_lost_chunks(self, job: DecodeTask) -> None:
+        for piece in np.flatnonzero(job.pieces[:, LENGTH] == 0)[:1].tolist():
+            sample = job.samples[job.pieces[piece, SAMPLE] - job.pieces[0, SAMPLE]]
+            stored: StoredArray = self.layout(int(sample[FILE])).detail
+            raise CorruptDataError(*stored.loss_in(int(job.pieces[piece, FILE])), piece)
+
     def decode(self, job: DecodeTask) -> None:
+        self._refuse_lost_chunks(job)
         files = np.unique(job.samples[:, FILE]).tolist()
         assemblers = {file: _Assembler(self.layout(file), verify=self.verify) for file in files}
         pieces = enumerate(job.pieces[:, [AT, LENGTH, OFFSET]].tolist())
@@ -139,6 +146,7 @@ class _PlainChunkIndex(_ChunkIndex):
     copies = False
 
     def decode(self, job: DecodeTask) -> None:
+        self._refuse_lost_chunks(job)
         sizes = self._sample_bytes[job.samples[:, FILE]]
         for piece in np.flatnonzero(job.pieces[:, LENGTH] != sizes)[:1].tolist():
             reason = wrong_size(int(job.pieces[piece, LENGTH]), int(sizes[piece]))
@@ -181,6 +189,8 @@ class _LayerIndex(_StoreIndex, GroupedIndex):
         if len(tiles) < len(assembler.tiles):
             layer[...] = np.frombuffer(stored.array.fill, layout.dtype)[0]
         for tile, (chunk_file, at, length, offset, *_) in zip(tiles, requests.tolist(), strict=True):
+            if not length:
+                raise damaged(self.paths[chunk_file], *stored.loss_in(chunk_file))
             try:
                 chunk = assembler.chunk(raw[at : at + length], offset, 0)
             except CorruptDataError as error:

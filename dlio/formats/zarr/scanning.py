@@ -31,6 +31,23 @@ _MOST_NAMES = 100
 _ARRAYS_JUDGED = 256
 
 
+class Loss(NamedTuple):
+    """Why some chunks of a file cannot be found. Their offsets and lengths are 0."""
+
+    offset: int
+    reason: str
+
+
+_EMPTY = Loss(0, "it is empty")
+
+
+class ShardIndex(NamedTuple):
+    """The offset and length of each chunk of a shard. Both are -1 for one that is absent."""
+
+    entries: Ints
+    loss: Loss | None = None
+
+
 class StoredArray(NamedTuple):
     """An array that holds samples. A layer is the chunks that one sample crosses, and `depth` samples share it."""
 
@@ -40,10 +57,15 @@ class StoredArray(NamedTuple):
     stored_bytes: int
     absent: int
     names: tuple[str, ...]  # of the dataset's arrays
+    shard_losses: tuple[tuple[int, Loss], ...]  # with the number of each damaged shard's file
 
     @property
     def depth(self) -> int:
         return 1 if self.axis is None else self.array.encoding.chunk[self.axis]
+
+    def loss_in(self, file: int) -> Loss:
+        """Return why a chunk of this file has no length."""
+        return dict(self.shard_losses).get(file, _EMPTY)
 
 
 class _Cells(NamedTuple):
@@ -69,22 +91,25 @@ def _cells(files: StoreFiles, node: Node, array: Array) -> _Cells:
     return _Cells(rows[:, 0], rows[:, 1:])
 
 
-def read_shard_index(source: MeteredFile, sharding: Sharding, chunks: int) -> Ints:
-    """Return the offset and length of each chunk of a shard. Both are -1 for one that is absent."""
+def read_shard_index(source: MeteredFile, sharding: Sharding, chunks: int) -> ShardIndex:
     table_bytes = chunks * _ENTRY_BYTES
     size = table_bytes + 4 * sharding.checksum
+    all_lost = np.zeros((chunks, 2), np.int64)
     if source.size < size:
-        raise damaged(source.path, source.size, f"it is too short for its index of {size} bytes")
+        return ShardIndex(all_lost, Loss(source.size, f"it is too short for its index of {size} bytes"))
     start = 0 if sharding.index_first else source.size - size
     data = source.read_at(start, size)
     if sharding.checksum and crc32c(data[:table_bytes]).to_bytes(4, "little") != data[table_bytes:].tobytes():
-        raise damaged(source.path, start, "the shard's index there fails its CRC-32C checksum")
+        return ShardIndex(all_lost, Loss(start, "the shard's index there fails its CRC-32C checksum"))
     entries = data[:table_bytes].view(sharding.index_type).astype(np.int64).reshape(-1, 2)
     offsets, lengths = entries.T
     sound = ((offsets >= 0) & (lengths > 0) & (lengths <= source.size - offsets)) | (entries == -1).all(axis=1)
-    for entry in np.flatnonzero(~sound)[:1].tolist():
-        raise damaged(source.path, start + entry * _ENTRY_BYTES, "the index there puts a chunk outside the shard")
-    return entries
+    if sound.all():
+        return ShardIndex(entries)
+    loss = Loss(start + int(sound.argmin()) * _ENTRY_BYTES, "the index there puts a chunk outside the shard")
+    entries[~sound] = 0
+    # A cut leaves an index at the start intact. What then lies at the end is no index, however sound parts of it look.
+    return ShardIndex(entries if sharding.index_first else all_lost, loss)
 
 
 def _shard_grid(array: Array) -> tuple[int, ...]:
@@ -92,37 +117,41 @@ def _shard_grid(array: Array) -> tuple[int, ...]:
     return tuple(length // step for length, step in zip(array.sharding.shape, array.encoding.chunk, strict=True))
 
 
-def _scan_shard(arrays: dict[str, Array], source: MeteredFile) -> FileLayout:
+def _scan_shard(arrays: dict[str, Array], source: MeteredFile, *, skips_damage: bool) -> FileLayout:
     array = arrays[source.path]
     assert array.sharding
-    return FileLayout(0, detail=read_shard_index(source, array.sharding, math.prod(_shard_grid(array))))
+    index = read_shard_index(source, array.sharding, math.prod(_shard_grid(array)))
+    if index.loss and not skips_damage:
+        raise damaged(source.path, *index.loss)
+    return FileLayout(0, detail=index)
 
 
-def _shard_indexes(files: StoreFiles, arrays: list[Array], cells: list[_Cells]) -> dict[int, Ints]:
+def _shard_indexes(files: StoreFiles, arrays: list[Array], cells: list[_Cells]) -> dict[int, ShardIndex]:
     """Read the indexes of all shards, and return them by the numbers of their files."""
     shards = {file: array for array, own in zip(arrays, cells, strict=True) if array.sharding for file in own.files}
     if not shards:
         return {}
     by_path = {files.paths[file]: array for file, array in shards.items()}
-    found = files.scan(np.array(list(shards)), partial(_scan_shard, by_path))
+    found = files.scan(np.array(list(shards)), partial(_scan_shard, by_path, skips_damage=files.skips_damage))
     return {int(file): layout.detail for file, layout in zip(shards, found, strict=True)}
 
 
-def _chunk_table(files: StoreFiles, array: Array, cells: _Cells, indexes: dict[int, Ints]) -> Ints:
+def _chunk_table(files: StoreFiles, array: Array, cells: _Cells, indexes: dict[int, ShardIndex]) -> Ints:
     """Return the file, offset and length of each chunk, in the shape of their grid."""
     table = np.zeros((*array.grid(array.encoding.chunk), 3), np.int64)
     table[..., 0] = ABSENT
     if not array.sharding:
         rows = np.column_stack((cells.files, np.zeros_like(cells.files), files.sizes[cells.files]))
-        for file in cells.files[rows[:, 2] == 0][:1].tolist():
-            raise damaged(files.paths[file], 0, "it is empty")
+        empty = cells.files[rows[:, 2] == 0]
+        if len(empty) and not files.skips_damage:
+            raise damaged(files.paths[int(empty[0])], *_EMPTY)
         if len(rows):
             table[tuple(cells.positions.T)] = rows
         return table
     inner = _shard_grid(array)
     for file, corner in zip(cells.files.tolist(), (cells.positions * inner).tolist(), strict=True):
         part = table[tuple(slice(start, start + length) for start, length in zip(corner, inner, strict=True))]
-        entries = indexes[file].reshape(*inner, 2)[tuple(map(slice, part.shape[:-1]))]
+        entries = indexes[file].entries.reshape(*inner, 2)[tuple(map(slice, part.shape[:-1]))]
         part[..., 0] = np.where(entries[..., 0] < 0, ABSENT, file)
         part[..., 1:] = entries.clip(0)
     return table
@@ -159,7 +188,9 @@ def _checked_array(files: StoreFiles, node: Node) -> Array:
     return array
 
 
-def _layout(node: Node, array: Array, table: Ints, axis: int | None, names: tuple[str, ...]) -> FileLayout:
+def _layout(
+    node: Node, array: Array, table: Ints, axis: int | None, names: tuple[str, ...], losses: dict[int, Loss]
+) -> FileLayout:
     shape = list(array.shape)
     count = 1 if axis is None else shape.pop(axis)
     size = math.prod(shape) * array.dtype.itemsize
@@ -170,7 +201,7 @@ def _layout(node: Node, array: Array, table: Ints, axis: int | None, names: tupl
     layers = table[None] if axis is None else np.moveaxis(table, axis, 0)
     chunks = np.ascontiguousarray(layers).reshape(len(layers), -1, 3)
     absent = int((chunks[..., 0] == ABSENT).sum())
-    stored = StoredArray(array, axis, chunks, int(chunks[..., 2].sum()), absent, names)
+    stored = StoredArray(array, axis, chunks, int(chunks[..., 2].sum()), absent, names, tuple(losses.items()))
     if min(stored.depth, count) * size > LARGEST_SCATTERED_BYTES:
         raise UsageError(
             f"the chunks that one sample of {node.folder} crosses hold over {format_bytes(LARGEST_SCATTERED_BYTES)}. "
@@ -221,7 +252,9 @@ def arrange(files: StoreFiles, keys: DatasetKeys) -> Arrangement:
     for node, array, own in zip(chosen, arrays, cells, strict=True):
         table = _chunk_table(files, array, own, indexes)
         table[..., 0] = new_numbers[table[..., 0]]
-        layouts.append(_layout(node, array, table, _sample_axis(node, axis), names))
+        shards = own.files.tolist() if array.sharding else []
+        losses = {int(new_numbers[file]): loss for file in shards if (loss := indexes[file].loss)}
+        layouts.append(_layout(node, array, table, _sample_axis(node, axis), names, losses))
     read_bytes = sum(int(files.sizes[own.files].sum()) for own in cells)
     layouts[0].passed_over_bytes = sum(node.stored_bytes for node in nodes) - read_bytes
     layouts[0].notes = notes + _absence_notes(layouts)
