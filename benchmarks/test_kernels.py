@@ -89,7 +89,7 @@ def test_tfrecord_scanning_and_parsing(beside):
     beside(ours, "tf.io.parse_example", lambda: tf.io.parse_example(payloads, spec), 10_000, "records")
 
 
-@pytest.mark.parametrize("style", ["%.6f", "%.18e"])
+@pytest.mark.parametrize("style", ["%.6f", "%s", "%.18e"])
 def test_csv_numbers(beside, style):
     text = io.BytesIO()
     values = np.random.default_rng(0).normal(size=(2000, 256))
@@ -99,7 +99,8 @@ def test_csv_numbers(beside, style):
     samples = pieces_between(np.arange(len(values) + 1) * values[0].nbytes)
 
     def ours():
-        csvtext.parse(raw, pieces_between(np.append(csvtext.RowFinder().find(raw, 0), len(raw))), samples, out, b"")
+        pieces = pieces_between(np.append(csvtext.RowFinder().find(raw, 0), len(raw)))
+        csvtext.Parser(raw, pieces, samples, out, b"").finish()
 
     beside(ours, "pandas", lambda: pandas.read_csv(io.BytesIO(raw), header=None), values.size, "numbers")
 

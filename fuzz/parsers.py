@@ -50,7 +50,23 @@ def rows(data: bytes, option: int) -> None:
     csvtext.compare(1, text, pieces, samples, np.full(len(pieces), 4 + option))
     size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
     samples[:, LENGTH] = size
-    csvtext.parse(text, pieces, samples, np.empty(size, np.uint8), (words > 0).tobytes() if option & 4 else b"")
+    is_text = (words > 0).tobytes() if option & 4 else b""
+    csvtext.Parser(text, pieces, samples, np.empty(size, np.uint8), is_text).finish()
+
+
+def numbers(data: bytes, option: int) -> None:
+    """Every level of vector instructions gives one row the same values, or the same error."""
+    assert csvtext.has_only_numbers(exact(data)) == (not data.translate(None, b"0123456789.,+-eE\r\n"))
+    size = 8 * (data.count(b",") + 1 + (option > 240))
+    outcomes = set()
+    for level in range(csvtext.BEST_LEVEL + 1):
+        out = np.empty(size, np.uint8)
+        try:
+            csvtext.Parser(exact(data), whole(len(data)), whole(size), out, b"", level).finish()
+            outcomes.add(out.tobytes())
+        except CorruptDataError as error:
+            outcomes.add(error.args)
+    assert len(outcomes) == 1
 
 
 def chunk(data: bytes, option: int) -> None:
@@ -117,7 +133,7 @@ def copy_out(found: parquet.Rows, cut: int) -> None:
     found.copy(np.array([cut]), bounds[-1:], np.array([cut % 3]), out[cut:].copy())
 
 
-PARSERS = (records, frames, rows, chunk, zlib_stream, image, tar_header, zip_member, footer, pages, leaves)
+PARSERS = (records, frames, rows, numbers, chunk, zlib_stream, image, tar_header, zip_member, footer, pages, leaves)
 
 
 def one_input(data: bytes) -> None:

@@ -35,8 +35,9 @@ CRC_SSE static uint32_t crc_short(const crc_kind *kind, uint32_t state, const ui
 
 /* Combine the states of three consecutive stripes into the state after all of them. */
 CRC_SSE static inline uint32_t crc_join(const crc_kind *kind, uint64_t a, uint64_t b, uint64_t c) {
-    __m128i moved = _mm_clmulepi64_si128(_mm_cvtsi64_si128(a), CRC_LOAD16(kind->fold_lines[2 * CRC_STRIPE / 64]), 0x10) ^
-                    _mm_clmulepi64_si128(_mm_cvtsi64_si128(b), CRC_LOAD16(kind->fold_lines[CRC_STRIPE / 64]), 0x10);
+    enum { LINES = CRC_STRIPE / 64 };
+    __m128i moved = _mm_clmulepi64_si128(_mm_cvtsi64_si128(a), CRC_LOAD16(kind->fold_lines[2 * LINES]), 0x10) ^
+                    _mm_clmulepi64_si128(_mm_cvtsi64_si128(b), CRC_LOAD16(kind->fold_lines[LINES]), 0x10);
     return (uint32_t)(_mm_crc32_u64(0, _mm_cvtsi128_si64(moved)) ^ c);
 }
 

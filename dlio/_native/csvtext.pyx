@@ -11,17 +11,21 @@ from libc.string cimport memchr, memcmp, memcpy
 
 from dlio._native.content cimport first_difference
 from dlio._native.prng cimport draw
+from dlio._native.reads cimport InlineDecoder
 from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef extern from "numbers.h" nogil:
     bint number_prepare()
     const uint8_t* number_quickly(const uint8_t* start, const uint8_t* end, double* out)
+    bint number_bytes_only(const uint8_t* start, size_t length)
     bint number_slowly(const uint8_t* start, const uint8_t* end, double* out)
 
 cdef extern from "fields.h" nogil:
-    void fields_prepare()
+    ctypedef bint (*fields_fallback)(const uint8_t* start, const uint8_t* end, double* out) noexcept
+    int fields_prepare()
     Py_ssize_t fields_parse(
-        const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t most
+        int level, const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t most,
+        fields_fallback fallback,
     )
 
 cdef enum:
@@ -39,7 +43,10 @@ FIELD_BYTES = FIELD
 
 if not number_prepare():
     raise MemoryError
-fields_prepare()
+cdef int best = fields_prepare()
+
+# The instruction sets: 0 is portable code, 1 is AVX2 or NEON, and 2 is AVX-512.
+BEST_LEVEL = best
 
 cdef char[1000][4] TRIPLES
 for _number in range(1000):
@@ -174,6 +181,14 @@ def is_number(bytes field):
     return field_value(start, start + len(field), &value)
 
 
+def has_only_numbers(const uint8_t[::1] text):
+    """Whether every byte is one that plain numbers, commas and line ends are written with."""
+    cdef bint found
+    with nogil:
+        found = number_bytes_only(&text[0], text.shape[0])
+    return found
+
+
 cdef const uint8_t* row_end(const uint8_t* start, const uint8_t* end) noexcept nogil:
     # Return the end of a row's text. Its piece also holds its newline, and any blank lines after that.
     cdef const uint8_t* at = end
@@ -239,8 +254,11 @@ def count_kinds(const uint8_t[::1] text, const int64_t[:] bounds, int64_t[::1] w
     cdef const uint8_t* stop
     cdef Py_ssize_t i, column
     cdef double value
-    if words.shape[0] != numbers.shape[0] or (np.diff(bounds, prepend=0, append=text.shape[0]) < 0).any():
-        raise ValueError("the bounds or the columns do not fit")
+    if words.shape[0] != numbers.shape[0]:
+        raise ValueError("one count of each kind for each column")
+    for i in range(bounds.shape[0] - 1):
+        if not 0 <= bounds[i] <= bounds[i + 1] <= text.shape[0]:
+            raise ValueError(f"row {i} is not in the text")
     with nogil:
         for i in range(bounds.shape[0] - 1):
             at = &text[bounds[i]]
@@ -258,7 +276,7 @@ def count_kinds(const uint8_t[::1] text, const int64_t[:] bounds, int64_t[::1] w
 
 cdef int parse_row(
     const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t columns,
-    const uint8_t* is_text,
+    const uint8_t* is_text, int level,
 ) noexcept nogil:
     # Return SOUND or what is wrong. For NOT_A_NUMBER, `cursor` is left at that field.
     cdef const uint8_t* at = cursor[0]
@@ -274,14 +292,15 @@ cdef int parse_row(
         if next_text < column:
             next_text = find(is_text + column, is_text + columns, True) - is_text
         if column >= next_run and next_text - column > SHORTEST_RUN:
-            # The run's last field is left to the code below, because it need not end in a comma.
             cursor[0] = at
-            taken = fields_parse(cursor, end, readable, out, next_text - column - 1)
+            taken = fields_parse(level, cursor, end, readable, out, next_text - column, field_value)
             at = cursor[0]
             out += taken
             column += taken
             if taken < SHORTEST_RUN:
                 next_run = column + RETRY_AFTER
+            if column == columns or at > end:
+                continue
         if column == next_text:
             stop = field_end(at, end)
         else:
@@ -297,48 +316,77 @@ cdef int parse_row(
     return TOO_MANY if at <= end else SOUND
 
 
-def parse(
-    const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const int64_t[:, ::1] samples, uint8_t[::1] out,
-    const uint8_t[::1] is_text,
-):
-    """Parse each piece as one row, into its sample's place in `out`, which it must fill exactly.
+cdef class Parser(InlineDecoder):
+    """Parses each piece as one row, into its sample's place in `out`, which it must fill exactly.
 
     `is_text` marks the columns to pass over; it is empty where every column is a number.
     """
-    cdef Py_ssize_t i
-    cdef Py_ssize_t columns = is_text.shape[0]
-    cdef Py_ssize_t numeric = 0
-    cdef const uint8_t* mask = &is_text[0] if columns else NULL
-    cdef const uint8_t* at = NULL
-    cdef const uint8_t* readable = &raw[0] + raw.shape[0]
-    cdef int outcome = SOUND
-    for i in range(columns):
-        numeric += not is_text[i]
-    check_pieces(pieces, raw.shape[0])
-    for i in range(samples.shape[0]):
-        if (
-            i >= pieces.shape[0] or samples[i, AT] + samples[i, LENGTH] > out.shape[0]
-            or (mask and samples[i, LENGTH] != 8 * numeric)
-        ):
-            raise ValueError(f"sample {i} has no piece or no room")
-    with nogil:
-        for i in range(samples.shape[0]):
-            at = &raw[pieces[i, AT]]
-            if not mask:
-                columns = samples[i, LENGTH] // 8
-            outcome = parse_row(&at, at + pieces[i, LENGTH], readable, <double*>&out[samples[i, AT]], columns, mask)
-            if outcome != SOUND:
+
+    cdef const uint8_t[::1] raw
+    cdef const int64_t[:, ::1] pieces
+    cdef const int64_t[:, ::1] samples
+    cdef uint8_t[::1] out
+    cdef const uint8_t[::1] is_text
+    cdef int level
+    cdef Py_ssize_t done
+    cdef int outcome  # of the piece at `done`
+    cdef const uint8_t* stopped_at  # its field that is NOT_A_NUMBER
+
+    def __init__(self, raw, pieces, samples, out, is_text, int level=best):
+        cdef Py_ssize_t i
+        cdef Py_ssize_t numeric = 0
+        cdef const int64_t* sample
+        if not 0 <= level <= best:
+            raise ValueError(f"this CPU has parser levels 0 to {best}, not {level}")
+        self.raw = raw
+        self.pieces = pieces
+        self.samples = samples
+        self.out = out
+        self.is_text = is_text
+        self.level = level
+        for i in range(self.is_text.shape[0]):
+            numeric += not self.is_text[i]
+        check_pieces(self.pieces, self.raw.shape[0])
+        for i in range(self.samples.shape[0]):
+            sample = &self.samples[i, 0]
+            if (
+                i >= self.pieces.shape[0] or not 0 <= sample[AT] <= sample[AT] + sample[LENGTH] <= self.out.shape[0]
+                or (self.is_text.shape[0] and sample[LENGTH] != 8 * numeric)
+            ):
+                raise ValueError(f"sample {i} has no piece or no room")
+
+    cdef Py_ssize_t columns(self) noexcept nogil:
+        return self.is_text.shape[0] or self.samples[self.done, LENGTH] // 8
+
+    cdef void follow(self, const uint8_t* end) noexcept nogil:
+        cdef const uint8_t* mask = &self.is_text[0] if self.is_text.shape[0] else NULL
+        cdef const uint8_t* readable = &self.raw[0] + self.raw.shape[0]
+        cdef const uint8_t* piece_end
+        cdef double* out
+        while self.done < self.samples.shape[0] and self.outcome == SOUND:
+            self.stopped_at = &self.raw[self.pieces[self.done, AT]]
+            piece_end = self.stopped_at + self.pieces[self.done, LENGTH]
+            if end and piece_end > end:
                 break
-    if outcome == SOUND:
-        return
-    cdef int64_t within = at - &raw[pieces[i, AT]]
-    if outcome == NOT_A_NUMBER:
-        text = at[:min(pieces[i, LENGTH] - within, 40)].split(b",")[0].strip().decode(errors="replace")
-        reason = f"{text!r} is in a column of numbers, where a missing one is empty or NA"
-        raise CorruptDataError(pieces[i, OFFSET] + within, reason, i)
-    comparison = "fewer" if outcome == TOO_FEW else "more"
-    reason = f"the row there has {comparison} than the {columns} fields of the table"
-    raise CorruptDataError(pieces[i, OFFSET], reason, i)
+            out = <double*>&self.out[self.samples[self.done, AT]]
+            self.outcome = parse_row(&self.stopped_at, piece_end, readable, out, self.columns(), mask, self.level)
+            self.done += self.outcome == SOUND
+
+    def finish(self):
+        if self.done < self.samples.shape[0]:  # keep the GIL if there is no work, since getting it back can take long
+            with nogil:
+                self.follow(NULL)
+        if self.outcome == SOUND:
+            return
+        cdef const int64_t* piece = &self.pieces[self.done, 0]
+        cdef int64_t within = self.stopped_at - &self.raw[piece[AT]]
+        if self.outcome == NOT_A_NUMBER:
+            text = self.stopped_at[:min(piece[LENGTH] - within, 40)].split(b",")[0].strip().decode(errors="replace")
+            reason = f"{text!r} is in a column of numbers, where a missing one is empty or NA"
+            raise CorruptDataError(piece[OFFSET] + within, reason, self.done)
+        comparison = "fewer" if self.outcome == TOO_FEW else "more"
+        reason = f"the row there has {comparison} than the {self.columns()} fields of the table"
+        raise CorruptDataError(piece[OFFSET], reason, self.done)
 
 
 cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:

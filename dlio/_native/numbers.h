@@ -2,7 +2,6 @@
 #ifndef DLIO_NUMBERS_H
 #define DLIO_NUMBERS_H
 
-#include <float.h>
 #include <locale.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -35,24 +34,49 @@ static inline const uint8_t *number_digits(const uint8_t *p, const uint8_t *end,
     return p;
 }
 
-/* Compute digits * 10^exponent if one correctly rounded operation on exact operands gives it. Else return 0. */
-static inline int number_exactly(uint64_t digits, int64_t exponent, double *out) {
-    if (exponent < -22 || exponent > 22) return 0;
-    double ten = number_tens[exponent < 0 ? -exponent : exponent];
-    if (digits <= (uint64_t)1 << 53) {
+/* 10^q is mantissa * 2^(exponent - 127), with the mantissa's top bit set. That is too low by under 2^-114 of it. */
+typedef struct {
+    unsigned __int128 mantissa;
+    int exponent;
+} number_power;
+
+enum { NUMBER_RANGE = 256 };
+static number_power number_powers[2 * NUMBER_RANGE + 1]; /* of q, at NUMBER_RANGE + q */
+
+static number_power number_normalised(unsigned __int128 mantissa, int exponent) {
+    int shift = __builtin_clzll((uint64_t)(mantissa >> 64));
+    return (number_power){mantissa << shift, exponent - shift};
+}
+
+static void number_prepare_powers(void) {
+    number_power *power = number_powers + NUMBER_RANGE;
+    power[0] = (number_power){(unsigned __int128)1 << 127, 0};
+    for (int q = 1; q <= NUMBER_RANGE; q++) {
+        power[q] = number_normalised((power[q - 1].mantissa >> 3) * 5, power[q - 1].exponent + 4);
+        power[-q] = number_normalised(power[1 - q].mantissa / 5, power[1 - q].exponent - 1);
+    }
+}
+
+/* Compute the double nearest to digits * 10^exponent. Return 0 if that is out of range, or too near a tie to tell. */
+static inline int number_scaled(uint64_t digits, int64_t exponent, double *out) {
+    if (digits <= (uint64_t)1 << 53 && exponent >= -22 && exponent <= 22) { /* one rounding, of exact operands */
+        double ten = number_tens[exponent < 0 ? -exponent : exponent];
         *out = exponent < 0 ? (double)(int64_t)digits / ten : (double)(int64_t)digits * ten;
         return 1;
     }
-#if LDBL_MANT_DIG == 64
-    /* Rounding to 64 bits and then to 53 is right unless the first lands on a tie of the second. */
-    long double wide = exponent < 0 ? (long double)digits / ten : (long double)digits * ten;
-    uint64_t mantissa;
-    memcpy(&mantissa, &wide, 8);
-    *out = (double)wide;
-    return (mantissa & 0x7FF) != 0x400;
-#else
-    return 0;
-#endif
+    if (!digits || exponent < -NUMBER_RANGE || exponent > NUMBER_RANGE) return 0;
+    const number_power *power = &number_powers[NUMBER_RANGE + exponent];
+    int shift = __builtin_clzll(digits);
+    unsigned __int128 factor = digits << shift;
+    unsigned __int128 product = factor * (uint64_t)(power->mantissa >> 64) + (factor * (uint64_t)power->mantissa >> 64);
+    int top = (int)(product >> 127);
+    product += top ? 0 : product;
+    /* The 64 bits after the 53 that are kept decide the rounding. They are too low by less than 16. */
+    uint64_t rest = (uint64_t)(product >> 11);
+    uint64_t bits = (uint64_t)(power->exponent + 63 + top - shift + 1022) << 52;
+    bits += (uint64_t)(product >> 75) + (rest >> 63);
+    memcpy(out, &bits, 8);
+    return ((uint64_t)1 << 63) - rest > 1024;
 }
 
 /* Parse the plain number at p and return where it ends, or NULL where number_slowly must decide. */
@@ -89,7 +113,7 @@ static inline const uint8_t *number_quickly(const uint8_t *p, const uint8_t *end
         if (p == start || p - start > 4) return NULL;
         exponent += down ? -(int64_t)power : (int64_t)power;
     }
-    if (!number_exactly(digits, exponent, out)) return NULL;
+    if (!number_scaled(digits, exponent, out)) return NULL;
     uint64_t bits;
     memcpy(&bits, out, 8);
     bits |= (uint64_t)negative << 63;
@@ -97,9 +121,32 @@ static inline const uint8_t *number_quickly(const uint8_t *p, const uint8_t *end
     return p;
 }
 
+/* Whether every byte is a digit or one of + , - . e E CR LF, as in a table of numbers alone. */
+static inline int number_bytes_only(const uint8_t *p, size_t length) {
+    typedef uint8_t bytes __attribute__((vector_size(16)));
+    typedef uint64_t words __attribute__((vector_size(16)));
+#define NUMBER_BYTE(c, offset) ((((offset) <= '9' - '+') & (c != '/')) | ((c | 32) == 'e') | (c == '\r') | (c == '\n'))
+    for (; length >= 256; p += 256, length -= 256) {
+        words all = {~0ull, ~0ull};
+#pragma GCC unroll 16
+        for (int at = 0; at < 256; at += 16) {
+            bytes text;
+            memcpy(&text, p + at, 16);
+            all &= (words)NUMBER_BYTE(text, text - '+');
+        }
+        if (~(all[0] & all[1])) return 0;
+    }
+    for (; length; p++, length--)
+        if (!NUMBER_BYTE(*p, (uint8_t)(*p - '+'))) return 0;
+    return 1;
+}
+
 static locale_t number_locale;
 
-static int number_prepare(void) { return (number_locale = newlocale(LC_ALL_MASK, "C", 0)) != 0; }
+static int number_prepare(void) {
+    number_prepare_powers();
+    return (number_locale = newlocale(LC_ALL_MASK, "C", 0)) != 0;
+}
 
 /* Whether all of the text is one decimal number, an infinity or a NaN. */
 static int number_slowly(const uint8_t *p, const uint8_t *end, double *out) {

@@ -103,13 +103,23 @@ def test_a_character_may_straddle_the_end_of_the_bytes_that_decide_the_encoding(
     assert "CSV columns of text are left out: °C µm." in run("a.csv", reader={"batch_size": 2000})["warnings"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-32-le", "utf-32-be"])
+def test_utf_32_is_refused_even_where_damage_is_skipped(encoding):
+    Path("a.csv").write_text("1,2\n3,4\n", encoding)
+    with pytest.raises(dlio.DlioError, match=r"a\.csv is in UTF-32"):
+        load("a.csv", reader={"on_error": "skip"})
+
+
 @pytest.mark.parametrize(
-    "data", ["1,2\n3,4\n".encode("utf-32"), b"1,2\n3,4\n5\0" + b"6\n7,8\n9,10\n", b"1,2\n" + bytes(8)]
+    "data", [b"1,2\n3,4\n5\0" + b"6\n7,8\n", b"1,2\n" + bytes(8), bytes(4096) + b"1,2\n", bytes(64)]
 )
-def test_bytes_that_are_no_text_are_refused_with_the_cause(data):
+def test_nul_characters_at_the_start_are_damage(data):
     Path("a.csv").write_bytes(data)
-    with pytest.raises(dlio.DlioError, match=r"a\.csv is not text .* NUL characters"):
-        load("a.csv")
+    Path("b.csv").write_text("1,2.5\n3,4\n")
+    with pytest.raises(dlio.DlioError, match=rf"a\.csv .* offset {data.find(0)}: it has NUL characters"):
+        load(".")
+    assert_samples(load(".", reader={"on_error": "skip"}), TWO_ROWS)
+    assert run(".", reader={"on_error": "skip"})["train"]["samples_skipped"] == 1
 
 
 def test_ascii_needs_no_library_for_encodings():

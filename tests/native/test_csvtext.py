@@ -1,6 +1,9 @@
 import csv
 import io
+import math
 import random
+from decimal import Decimal
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,20 +16,23 @@ from dlio.errors import CorruptDataError
 
 
 def parse(row, columns, is_text=b""):
-    """Alone, the end of a row is parsed field by field. With more behind it in the buffer, it goes in blocks."""
+    """Alone, the end of a row is parsed field by field. With more behind it in the buffer, it goes in blocks.
+
+    Both, at every level of vector instructions, must have the same outcome.
+    """
     outcomes = []
-    for text in (row, row + b"9," * 50):
+    for text, level in product((row, row + b"-9," * 50), range(csvtext.BEST_LEVEL + 1)):
         pieces = table(1)
         samples = table(1)
         out = np.empty(columns)
         pieces[0, LENGTH] = len(row)
         samples[0, LENGTH] = out.nbytes
         try:
-            csvtext.parse(np.frombuffer(text, np.uint8), pieces, samples, out.view(np.uint8), is_text)
+            csvtext.Parser(np.frombuffer(text, np.uint8), pieces, samples, out.view(np.uint8), is_text, level).finish()
             outcomes.append(out.tobytes())
         except CorruptDataError as error:
             outcomes.append(error.args)
-    assert outcomes[0] == outcomes[1]
+    assert len(set(outcomes)) == 1
     if isinstance(outcomes[0], tuple):
         raise CorruptDataError(*outcomes[0])
     return out
@@ -50,6 +56,53 @@ def test_long_digit_strings_are_rounded_correctly():
         fields.append(f"{draw.choice(['', '-', '+'])}{digits[:point]}.{digits[point:]}e{draw.randint(-12, 12)}")
     ties = [str(2**53 + 1), str(2**53 + 3), str(2**63 + 2**10), "0." + "0" * 30 + "1", "1e-400", "1e400", "-0"]
     assert_parsed_as_python_does(fields + ties)
+
+
+def test_numbers_beside_a_tie_are_rounded_correctly():
+    draw = random.Random(0)
+    fields = []
+    for _ in range(20_000):
+        value = math.ldexp(1 + draw.random(), draw.choice([draw.randint(-1000, 1000), draw.randint(45, 63)]))
+        tie = Decimal(value) + Decimal(math.ulp(value)) / 2
+        fields.append(format(tie, f".{draw.randint(15, 18)}e"))
+    assert_parsed_as_python_does(fields)
+
+
+@pytest.mark.parametrize(
+    "style", ["", " .4f", ".0f", ".2f", ".6f", ".12f", ".6e", ".18e", "+.22E", "g", "8.3f", ".150f"]
+)
+def test_rows_of_any_width_in_one_style(style):
+    rng = np.random.default_rng(0)
+    for columns in [*range(1, 42), 511, 512, 513, 1024, 1100]:
+        values = rng.normal(size=columns) * 10.0 ** rng.integers(-5, 5, columns)
+        assert_parsed_as_python_does([format(value, style) for value in values.tolist()])
+
+
+def test_a_number_with_wrong_characters_is_damage_wherever_python_refuses_it():
+    draw = random.Random(0)
+    for _ in range(10_000):
+        style = draw.choice([".3f", ".9f", ".2e", ".18e", ""])
+        fields = [format(draw.gauss(0, 50), style) for _ in range(draw.randint(5, 18))]
+        place = draw.randrange(len(fields))
+        characters = list(fields[place][: draw.choice([1, 3, 30, 30])])
+        for _ in range(draw.randint(1, 2)):
+            characters.insert(draw.randint(0, len(characters)), draw.choice("..eE+-0/:uU "))
+        fields[place] = "".join(characters)
+        try:
+            float(fields[place])
+        except ValueError:
+            with pytest.raises(CorruptDataError) as caught:
+                parse(",".join(fields).encode(), len(fields))
+            assert caught.value.offset == sum(len(field) + 1 for field in fields[:place])
+        else:
+            assert_parsed_as_python_does(fields)
+
+
+def test_any_other_byte_is_found_among_numbers():
+    for byte, place in product(range(256), [0, 15, 255, 300, 511, 599]):
+        text = bytearray(b"-1.5e+3,9E0\r\n" * 47)[:600]
+        text[place] = byte
+        assert csvtext.has_only_numbers(text) == (byte in b"0123456789.,+-eE\r\n")
 
 
 def test_every_length_and_place_of_the_point():
@@ -85,10 +138,11 @@ def test_other_text_is_damage_at_its_offset(field):
     assert caught.value.offset == 4
 
 
-@pytest.mark.parametrize(("columns", "word"), [(2, "more"), (4, "fewer")])
-def test_the_count_of_fields_is_checked(columns, word):
+@pytest.mark.parametrize("fields", [3, 8, 9, 512, 513])
+@pytest.mark.parametrize(("extra", "word"), [(-1, "more"), (1, "fewer")])
+def test_the_count_of_fields_is_checked(fields, extra, word):
     with pytest.raises(CorruptDataError, match=word):
-        parse(b"1,2,3\n", columns)
+        parse(b",".join([b"1"] * fields) + b"\n", fields + extra)
 
 
 @given(st.text('a,"\n', max_size=40), st.integers(1, 9))

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from dlio._native import csvtext
 from dlio._native.columns import LENGTH, Bytes, Ints, table
-from dlio.errors import UsageError
+from dlio.errors import UsageError, damaged
 from dlio.formats.csv.encoding import UTF_8, detect_encoding
 from dlio.workload.keys.dataset import DatasetKeys
 
-NUMERIC_BYTES = b"0123456789.,+-eE\r\n"
 _ROWS_EXAMINED = 200
 _QUOTED = re.compile(r'"[^"]*"?')  # the closing quote may lie beyond the bytes that are examined
+_UTF_32 = re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff|([^\0]\0\0\0){2}|(\0\0\0[^\0]){2}")
 _WITH_COMMA = re.compile(r"\s*[+-]?\d*,\d+([eE][+-]?\d+)?\s*")
 _WITH_POINT = re.compile(r"\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
@@ -38,9 +38,14 @@ class Dialect(NamedTuple):
         """The bytes that an ASCII character takes."""
         return 2 if self.encoding.startswith("utf_16") else 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the kernels parse it as it is."""
+        return self.width == 1 and self._replace(encoding=UTF_8) == Dialect()
+
     def normalised(self, raw: Bytes, pieces: Ints) -> tuple[Bytes, Ints]:
         """Return the pieces as comma-separated text with decimal points, a byte for each character."""
-        if self.width == 1 and self._replace(encoding=UTF_8) == Dialect():
+        if self.is_plain:
             return raw, pieces
         changes = {",": "?", ".": "?"} | dict.fromkeys(self.decimal, ".") | {self.delimiter: ","}
         if self.lone_returns:
@@ -124,17 +129,19 @@ def _decimal(path: str, text: str, delimiter: str) -> str:
     return ","
 
 
-def detect_dialect(path: str, head: bytes, whole: bool, keys: DatasetKeys) -> tuple[Dialect, int]:
+def detect_dialect(
+    path: str, head: bytes, keys: DatasetKeys, *, whole: bool, decompressed: bool
+) -> tuple[Dialect, int]:
     """Return the dialect of a file that begins with `head`, and the offset of its first line.
 
-    `whole` says that `head` is all of the file.
+    `whole` says that `head` is all of the file, and `decompressed` that the file holds it compressed.
     """
     detected = detect_encoding(head, whole=whole)
     if detected is None:
-        raise UsageError(
-            f"{path} is not text in UTF-8, UTF-16 or an encoding of single bytes: it has NUL characters. "
-            "Save it as UTF-8."
-        )
+        if _UTF_32.match(head):
+            raise UsageError(f"{path} is in UTF-32. Save it as UTF-8.")
+        reason = "it has NUL characters, and is not text in UTF-8, UTF-16 or an encoding of single bytes"
+        raise damaged(path, max(0, head.find(0)), reason, decompressed=decompressed)
     encoding, start, text = detected
     lone_returns = "\r" in text[:-1] and "\n" not in _QUOTED.sub("", text)
     delimiter = keys.csv_delimiter
@@ -144,7 +151,7 @@ def detect_dialect(path: str, head: bytes, whole: bool, keys: DatasetKeys) -> tu
         delimiter = delimiter or stated[1]
         text = text[stated.end() :]
         start += len(stated[0].encode(encoding))
-    if not delimiter and head[start:].translate(None, NUMERIC_BYTES):
+    if not delimiter and not csvtext.has_only_numbers(head[start:]):
         delimiter = _delimiter(text)
     delimiter = delimiter or ","
     # A table of one column has no delimiter, so take any other.

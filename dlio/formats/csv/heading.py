@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +30,16 @@ class Heading(NamedTuple):
 
 def _field_kinds(row: Bytes) -> Bytes:
     """Return the kind of each field of a row: `_TEXT`, `_NUMBER`, or 0 for a missing value."""
-    columns = _QUOTED.sub(b"", row.tobytes()).count(b",") + 1
+    text = row.tobytes()
+    columns = (_QUOTED.sub(b"", text) if b'"' in text else text).count(b",") + 1
     words, numbers = np.zeros((2, columns), np.int64)
     csvtext.count_kinds(row, np.array([0, len(row)]), words, numbers)
     kinds: Bytes = (_TEXT * words + _NUMBER * numbers).astype(np.uint8)
     return kinds
+
+
+def _fields(row: bytes) -> Iterator[bytes]:
+    return (match[1].strip(b'" ') for match in _FIELD.finditer(row + b","))
 
 
 def _advice(what: str, header: bool) -> str:
@@ -50,13 +55,17 @@ def _has_numbers_as_names(rows: Sequence[bytes]) -> tuple[bool, tuple[str, ...]]
     """
     if len(rows) < 2:
         return False, ()
-    first, second = ([field.strip(b'" ') for field in _FIELD.findall(row + b",")] for row in rows)
-    pairs = [(above, below) for above, below in zip(first, second, strict=False) if above and csvtext.is_number(above)]
-    if not pairs or not all(above.isdigit() and len(above) < 10 for above, _ in pairs):
+    pairs = []
+    for above, below in zip(*map(_fields, rows), strict=False):
+        if above and csvtext.is_number(above):
+            if not above.isdigit() or len(above) >= 10:
+                return False, ()
+            pairs.append((above, below))
+    if not pairs:
         return False, ()
     labels = [int(above) for above, _ in pairs]
     if labels == list(range(len(labels))):
-        if not first[0] or any(b"." in below for _, below in pairs):
+        if not next(_fields(rows[0])) or any(b"." in below for _, below in pairs):
             return True, ()
         header = len(labels) > 1 and pairs[0][1] != b"%d" % len(labels)
         return header, (_advice("the row 0,1,2,...", header),)

@@ -77,15 +77,19 @@ class _NumberIndex(_RowIndex):
         super().__init__(paths, file_bytes, layouts, settings)
         self._decoded_bytes = self.column("decoded_bytes")
         self._is_text = is_text
+        self._is_plain = all(dialect.is_plain for dialect in self._dialects)
 
     def locate(self, samples: Ints) -> Ints:
         samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
         return super().locate(samples)
 
+    def decoder(self, job: DecodeTask) -> csvtext.Parser | None:
+        return csvtext.Parser(job.raw, job.pieces, job.samples, job.out, self._is_text) if self._is_plain else None
+
     def decode(self, job: DecodeTask) -> None:
         for rows, text, pieces, width in self._runs(job):
             try:
-                csvtext.parse(text, pieces, job.samples[rows], job.out, self._is_text)
+                csvtext.Parser(text, pieces, job.samples[rows], job.out, self._is_text).finish()
             except CorruptDataError as damage:
                 start = int(pieces[damage.piece, OFFSET])
                 offset = start + width * (damage.offset - start)

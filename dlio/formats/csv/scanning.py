@@ -14,7 +14,7 @@ from dlio._native.columns import Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs, zips
 from dlio.formats.base import BLOCK_BYTES, FileLayout
-from dlio.formats.csv.dialect import NUMERIC_BYTES, Dialect, detect_dialect
+from dlio.formats.csv.dialect import Dialect, detect_dialect
 from dlio.formats.csv.encoding import UTF_8, is_single_byte
 from dlio.formats.csv.heading import detect_heading
 from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
@@ -74,7 +74,7 @@ def _find_rows(data: _Readable, path: str, dialect: Dialect, start: int) -> _Row
         starts.append(finder.find(text, (at - start) // dialect.width) * dialect.width + start)
         row_start = int(starts[-1][-1]) if len(starts[-1]) else row_start
         at += len(block)
-        if text.tobytes().translate(None, NUMERIC_BYTES):
+        if not csvtext.has_only_numbers(text):
             words_end = at
             utf8_counts += lines.count_utf8(block)
         if at - row_start > LARGEST_ROW_BYTES:
@@ -135,7 +135,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         return codecs.Inflated(source, stream) if stream else source
 
     head = opened().read_at(0, _HEAD_BYTES).tobytes()
-    dialect, start = detect_dialect(source.path, head, len(head) < _HEAD_BYTES, keys)
+    dialect, start = detect_dialect(source.path, head, keys, whole=len(head) < _HEAD_BYTES, decompressed=bool(stream))
     bounds, words_end, empty_rows, encoding = _find_rows(opened(), source.path, dialect, start)
     if len(bounds) == 1:
         return layout
