@@ -100,7 +100,7 @@ def test_csv_numbers(beside, style):
 
     def ours():
         pieces = pieces_between(np.append(csvtext.RowFinder().find(raw, 0), len(raw)))
-        csvtext.Parser(raw, pieces, samples, out, b"").finish()
+        csvtext.Parser(b"").decode(samples, pieces, raw, out)
 
     beside(ours, "pandas", lambda: pandas.read_csv(io.BytesIO(raw), header=None), values.size, "numbers")
 

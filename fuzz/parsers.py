@@ -51,7 +51,7 @@ def rows(data: bytes, option: int) -> None:
     size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
     samples[:, LENGTH] = size
     is_text = (words > 0).tobytes() if option & 4 else b""
-    csvtext.Parser(text, pieces, samples, np.empty(size, np.uint8), is_text).finish()
+    csvtext.Parser(is_text).decode(samples, pieces, text, np.empty(size, np.uint8))
 
 
 def numbers(data: bytes, option: int) -> None:
@@ -62,7 +62,7 @@ def numbers(data: bytes, option: int) -> None:
     for level in range(csvtext.BEST_LEVEL + 1):
         out = np.empty(size, np.uint8)
         try:
-            csvtext.Parser(exact(data), whole(len(data)), whole(size), out, b"", level).finish()
+            csvtext.Parser(b"", level).decode(whole(size), whole(len(data)), exact(data), out)
             outcomes.add(out.tobytes())
         except CorruptDataError as error:
             outcomes.add(error.args)

@@ -10,8 +10,8 @@ from libc.stdio cimport snprintf
 from libc.string cimport memchr, memcmp, memcpy
 
 from dlio._native.content cimport first_difference
+from dlio._native.decoding cimport Decoding, PieceDecoder
 from dlio._native.prng cimport draw
-from dlio._native.reads cimport InlineDecoder
 from dlio._native.tables cimport AT, ID, LENGTH, OFFSET
 
 cdef extern from "numbers.h" nogil:
@@ -34,10 +34,10 @@ cdef enum:
     SHORTEST_RUN = 4  # a run of fewer fields is parsed faster one by one than with SIMD
     RETRY_AFTER = 32  # how many fields to parse one by one after a SIMD run came up short
 
-    SOUND = 0
-    NOT_A_NUMBER = 1
-    TOO_FEW = 2
-    TOO_MANY = 3
+# What may be wrong with a row. `Parser.decode` fills in the details.
+cdef const char* NOT_A_NUMBER = "{field!r} is in a column of numbers, where a missing one is empty or NA"
+cdef const char* TOO_FEW = "the row there has fewer than the {columns} fields of the table"
+cdef const char* TOO_MANY = "the row there has more than the {columns} fields of the table"
 
 FIELD_BYTES = FIELD
 
@@ -274,11 +274,11 @@ def count_kinds(const uint8_t[::1] text, const int64_t[:] bounds, int64_t[::1] w
                 at = stop + 1
 
 
-cdef int parse_row(
+cdef const char* parse_row(
     const uint8_t** cursor, const uint8_t* end, const uint8_t* readable, double* out, Py_ssize_t columns,
     const uint8_t* is_text, int level,
 ) noexcept nogil:
-    # Return SOUND or what is wrong. For NOT_A_NUMBER, `cursor` is left at that field.
+    # Return what is wrong, if anything. For NOT_A_NUMBER, `cursor` is left at that field.
     cdef const uint8_t* at = cursor[0]
     cdef const uint8_t* stop
     cdef Py_ssize_t taken
@@ -313,80 +313,55 @@ cdef int parse_row(
             out += 1
         at = stop + 1
         column += 1
-    return TOO_MANY if at <= end else SOUND
+    return TOO_MANY if at <= end else NULL
 
 
-cdef class Parser(InlineDecoder):
+cdef class Parser(PieceDecoder):
     """Parses each piece as one row, into its sample's place in `out`, which it must fill exactly.
 
     `is_text` marks the columns to pass over; it is empty where every column is a number.
     """
 
-    cdef const uint8_t[::1] raw
-    cdef const int64_t[:, ::1] pieces
-    cdef const int64_t[:, ::1] samples
-    cdef uint8_t[::1] out
-    cdef const uint8_t[::1] is_text
+    cdef bytes is_text
+    cdef const uint8_t* mask  # the bytes of `is_text`, or NULL if it is empty
+    cdef Py_ssize_t columns, numeric
     cdef int level
-    cdef Py_ssize_t done
-    cdef int outcome  # of the piece at `done`
-    cdef const uint8_t* stopped_at  # its field that is NOT_A_NUMBER
 
-    def __init__(self, raw, pieces, samples, out, is_text, int level=best):
-        cdef Py_ssize_t i
-        cdef Py_ssize_t numeric = 0
-        cdef const int64_t* sample
+    def __init__(self, bytes is_text not None, int level=best):
         if not 0 <= level <= best:
             raise ValueError(f"this CPU has parser levels 0 to {best}, not {level}")
-        self.raw = raw
-        self.pieces = pieces
-        self.samples = samples
-        self.out = out
         self.is_text = is_text
+        self.mask = <const uint8_t*>is_text if is_text else NULL
+        self.columns = len(is_text)
+        self.numeric = is_text.count(0)
         self.level = level
-        for i in range(self.is_text.shape[0]):
-            numeric += not self.is_text[i]
-        check_pieces(self.pieces, self.raw.shape[0])
-        for i in range(self.samples.shape[0]):
-            sample = &self.samples[i, 0]
-            if (
-                i >= self.pieces.shape[0] or not 0 <= sample[AT] <= sample[AT] + sample[LENGTH] <= self.out.shape[0]
-                or (self.is_text.shape[0] and sample[LENGTH] != 8 * numeric)
-            ):
-                raise ValueError(f"sample {i} has no piece or no room")
 
-    cdef Py_ssize_t columns(self) noexcept nogil:
-        return self.is_text.shape[0] or self.samples[self.done, LENGTH] // 8
+    cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+        cdef const uint8_t* start = job.raw + piece[AT]
+        cdef const uint8_t* at = start
+        if not (sample[AT] >= 0 and 0 <= sample[LENGTH] <= job.out_bytes - sample[AT]):
+            return "its sample is not in the buffer"
+        if self.mask and sample[LENGTH] != 8 * self.numeric:
+            return "its sample has not the size of the table's numbers"
+        cdef const char* damage = parse_row(
+            &at, start + piece[LENGTH], job.raw + job.raw_bytes, <double*>(job.out + sample[AT]),
+            self.columns or sample[LENGTH] // 8, self.mask, self.level,
+        )
+        if damage == NOT_A_NUMBER:
+            job.damage_at = at - start
+        return damage
 
-    cdef void follow(self, const uint8_t* end) noexcept nogil:
-        cdef const uint8_t* mask = &self.is_text[0] if self.is_text.shape[0] else NULL
-        cdef const uint8_t* readable = &self.raw[0] + self.raw.shape[0]
-        cdef const uint8_t* piece_end
-        cdef double* out
-        while self.done < self.samples.shape[0] and self.outcome == SOUND:
-            self.stopped_at = &self.raw[self.pieces[self.done, AT]]
-            piece_end = self.stopped_at + self.pieces[self.done, LENGTH]
-            if end and piece_end > end:
-                break
-            out = <double*>&self.out[self.samples[self.done, AT]]
-            self.outcome = parse_row(&self.stopped_at, piece_end, readable, out, self.columns(), mask, self.level)
-            self.done += self.outcome == SOUND
-
-    def finish(self):
-        if self.done < self.samples.shape[0]:  # keep the GIL if there is no work, since getting it back can take long
-            with nogil:
-                self.follow(NULL)
-        if self.outcome == SOUND:
-            return
-        cdef const int64_t* piece = &self.pieces[self.done, 0]
-        cdef int64_t within = self.stopped_at - &self.raw[piece[AT]]
-        if self.outcome == NOT_A_NUMBER:
-            text = self.stopped_at[:min(piece[LENGTH] - within, 40)].split(b",")[0].strip().decode(errors="replace")
-            reason = f"{text!r} is in a column of numbers, where a missing one is empty or NA"
-            raise CorruptDataError(piece[OFFSET] + within, reason, self.done)
-        comparison = "fewer" if self.outcome == TOO_FEW else "more"
-        reason = f"the row there has {comparison} than the {self.columns()} fields of the table"
-        raise CorruptDataError(piece[OFFSET], reason, self.done)
+    def decode(self, samples, pieces, raw, out):
+        try:
+            PieceDecoder.decode(self, samples, pieces, raw, out)
+        except CorruptDataError as damage:
+            start, length, offset = pieces[damage.piece, [AT, LENGTH, OFFSET]]
+            text = bytes(raw[start + damage.offset - offset : start + length][:40])
+            reason = damage.reason.format(
+                field=text.split(b",")[0].strip().decode(errors="replace"),
+                columns=self.columns or samples[damage.piece, LENGTH] // 8,
+            )
+            raise CorruptDataError(damage.offset, reason, damage.piece) from None
 
 
 cdef uint8_t* put_fields(uint8_t* at, uint8_t* limit, uint64_t key, int64_t* next_column, int64_t size) noexcept nogil:

@@ -28,7 +28,7 @@ def parse(row, columns, is_text=b""):
         pieces[0, LENGTH] = len(row)
         samples[0, LENGTH] = out.nbytes
         try:
-            csvtext.Parser(np.frombuffer(text, np.uint8), pieces, samples, out.view(np.uint8), is_text, level).finish()
+            csvtext.Parser(is_text, level).decode(samples, pieces, np.frombuffer(text, np.uint8), out.view(np.uint8))
             outcomes.append(out.tobytes())
         except CorruptDataError as error:
             outcomes.append(error.args)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dlio._native import csvtext, lines
 from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
+from dlio._native.decoding import PieceDecoder
 from dlio._native.paths import Paths
 from dlio.errors import CorruptDataError, UsageError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, examples
@@ -76,20 +77,20 @@ class _NumberIndex(_RowIndex):
     ) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
         self._decoded_bytes = self.column("decoded_bytes")
-        self._is_text = is_text
+        self.piece_decoder = csvtext.Parser(is_text)
         self._is_plain = all(dialect.is_plain for dialect in self._dialects)
 
     def locate(self, samples: Ints) -> Ints:
         samples[:, LENGTH] = self._decoded_bytes[samples[:, FILE]]
         return super().locate(samples)
 
-    def decoder(self, job: DecodeTask) -> csvtext.Parser | None:
-        return csvtext.Parser(job.raw, job.pieces, job.samples, job.out, self._is_text) if self._is_plain else None
+    def native_decoder(self) -> PieceDecoder | None:
+        return self.piece_decoder if self._is_plain else None
 
     def decode(self, job: DecodeTask) -> None:
         for rows, text, pieces, width in self._runs(job):
             try:
-                csvtext.Parser(text, pieces, job.samples[rows], job.out, self._is_text).finish()
+                self.piece_decoder.decode(job.samples[rows], pieces, text, job.out)
             except CorruptDataError as damage:
                 start = int(pieces[damage.piece, OFFSET])
                 offset = start + width * (damage.offset - start)
