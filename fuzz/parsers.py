@@ -7,7 +7,7 @@ import atheris
 import numpy as np
 from kernel_inputs import exact, whole
 
-from dlio._native import checksum, chunks, containers, csvtext, inflate, parquet, parquet_footer, tfrecord
+from dlio._native import checksum, chunks, containers, csvtext, inflate, parquet_footer, tfrecord
 from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, table
 from dlio._native.content import Content
 from dlio.errors import CorruptDataError
@@ -109,31 +109,7 @@ def footer(data: bytes, option: int) -> None:
     parquet_footer.schema_elements(exact(parquet_footer.without_row_groups(exact(data))))
 
 
-def pages(data: bytes, option: int) -> None:
-    """Two columns, cut apart where the first byte says, of as many rows as the second says."""
-    raw = exact(data[2:])
-    cut = min(data[0], len(data[2:]))
-    shape = [1 + (option & 1), 1 << (option >> 1 & 3), (option >> 3) % 3, 1 << (option >> 1 & 3) >> (option > 200) or 1]
-    table_of_chunks = np.array([[0, cut, *shape], [cut, len(raw) - cut, *shape]])
-    if found := parquet.plain_rows(raw, table_of_chunks[: 1 + (cut < len(raw))], sum(data[1:2]) % 16):
-        copy_out(found, option)
-
-
-def leaves(data: bytes, option: int) -> None:
-    count = option % 8
-    bounds = np.frombuffer(data[: count + 1], np.int8).astype(np.int64)
-    with suppress(ValueError):
-        copy_out(parquet.Rows(count, [(exact(data), option // 8), (exact(data), bounds)]), data[-1])
-
-
-def copy_out(found: parquet.Rows, cut: int) -> None:
-    bounds = found.row_bounds()
-    out = np.empty(found.size, np.uint8)
-    assert found.copy(bounds[:-1], bounds[1:], bounds[:-1], out)
-    found.copy(np.array([cut]), bounds[-1:], np.array([cut % 3]), out[cut:].copy())
-
-
-PARSERS = (records, frames, rows, numbers, chunk, zlib_stream, image, tar_header, zip_member, footer, pages, leaves)
+PARSERS = (records, frames, rows, numbers, chunk, zlib_stream, image, tar_header, zip_member, footer)
 
 
 def one_input(data: bytes) -> None:

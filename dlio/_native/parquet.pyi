@@ -1,12 +1,23 @@
+from collections.abc import Callable
 from typing import final
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.rows import Rows
 
 @final
-class Rows:
-    size: int
-    def __new__(cls, count: int, columns: list[tuple[Bytes, int | Ints]]) -> Rows: ...
-    def row_bounds(self) -> Ints: ...
-    def copy(self, starts: Ints, ends: Ints, places: Ints, out: Bytes) -> bool: ...
-
-def plain_rows(raw: Bytes, chunks: Ints, count: int) -> Rows | None: ...
+class Pages:
+    def __init__(self, raw: Bytes, leaves: Ints, chunks: Ints, counts: Ints) -> None: ...
+    @property
+    def understood(self) -> bool: ...
+    @property
+    def claimed_bytes(self) -> int: ...
+    def rows(
+        self,
+        size: int,
+        alignment: int,
+        take: Callable[[int], Bytes],
+        take_scratch: Callable[[int], Bytes],
+        expand: Callable[[int, Bytes, Bytes], bool],
+        *,
+        verify: bool,
+    ) -> Rows | None: ...

@@ -13,13 +13,13 @@ from dlio._native.thrift cimport (
 
 cdef enum:
     CHUNK_FIELDS = 12
-    CHUNK_FIGURES = 6  # the numbers that `row_groups` returns for each chunk
+    CHUNK_FIGURES = 7  # the numbers that `row_groups` returns for each chunk
 
 
 def schema_elements(const uint8_t[::1] footer):
-    """Return each element of a footer's schema, split around its count of children, as (before, count, after).
+    """Return each element of a footer's schema as (before, count, after, repetition).
 
-    A leaf has the count None, and all of its bytes are in `before`.
+    Its bytes are split around its count of children. A leaf has the count None, and all of its bytes are in `before`.
     """
     cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
     cdef const uint8_t* start
@@ -36,30 +36,49 @@ def schema_elements(const uint8_t[::1] footer):
         left -= 1
         before = None
         children = None
+        repetition = 0
         kind = next_field(&cursor, &number)
         while kind:
             if number == 5 and kind == I32:
                 before = start[:cursor.at - start]
                 children = integer(&cursor)
                 start = cursor.at
+            elif number == 3 and kind == I32:
+                repetition = integer(&cursor)
             else:
                 skip(&cursor, kind, 0)
             kind = next_field(&cursor, &number)
         rest = start[:cursor.at - start]
-        elements.append((rest, None, b"") if before is None else (before, children, rest))
+        elements.append((rest, None, b"", repetition) if before is None else (before, children, rest, repetition))
     if cursor.broken or not elements:
         raise CorruptDataError(cursor.at - &footer[0], "the footer has no schema")
     return elements
 
 
+cdef int64_t read_encodings(Cursor* cursor) noexcept nogil:
+    # Return a bit for each encoding in a list. Bit 62 stands for all that are higher.
+    cdef int kind = STOP
+    cdef int64_t bits = 0
+    cdef uint64_t left = list_length(cursor, &kind)
+    while left and not cursor.broken:
+        if kind == I32:
+            bits |= 1LL << min(<uint64_t>integer(cursor), 62ULL)
+        else:
+            skip(cursor, kind, 1)
+        left -= 1
+    return bits
+
+
 cdef void read_chunk(Cursor* cursor, int64_t* fields, bint inner) noexcept nogil:
     # Store the integers of a ColumnChunk's metadata in `fields`, by Thrift field number. fields[0] gets the length of
-    # its file_path, which is set if the data lies in another file.
+    # its file_path, which is set if the data lies in another file. The list of encodings becomes a set of bits.
     cdef int64_t number = 0
     cdef int kind = next_field(cursor, &number)
     while kind:
         if inner and kind in (I32, I64) and 0 < number < CHUNK_FIELDS:
             fields[number] = integer(cursor)
+        elif inner and kind == LIST and number == 2:
+            fields[number] = read_encodings(cursor)
         elif not inner and kind == STRUCT and number == 3:
             read_chunk(cursor, fields, True)
         elif not inner and kind == BINARY and number == 1:
@@ -96,6 +115,7 @@ cdef int64_t read_group(Cursor* cursor, const uint8_t* wanted, uint64_t leaves, 
                 out[3] = fields[4]
                 out[4] = fields[6]
                 out[5] = fields[0] > 0
+                out[6] = fields[2] & ~(1ULL << 63)
                 out += CHUNK_FIGURES
         elif number == 3 and kind == I64:
             rows = integer(cursor)
@@ -137,8 +157,8 @@ def without_row_groups(const uint8_t[::1] footer):
 def row_groups(const uint8_t[::1] footer, const uint8_t[::1] wanted):
     """Return each row group's count of rows, and a table of chunks by group and `wanted` leaf.
 
-    A chunk's entry has its offset, size, count of values, codec and decoded size, each -1 if absent, and then whether
-    it lies in another file.
+    A chunk's entry has its offset, size, count of values, codec and decoded size, each -1 if absent. Then come whether
+    it lies in another file, and a bit for each of its encodings.
     """
     cdef Cursor cursor = Cursor(&footer[0], &footer[0] + footer.shape[0], False)
     cdef const uint8_t* start = NULL

@@ -10,9 +10,9 @@ import numpy as np
 from dlio._native.columns import AT, FILE, ID, LEAD, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints, table
 from dlio._native.decoding import PieceDecoder
 from dlio._native.delta_encoding import DeltaEncoder
-from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
 from dlio._native.ranges import even_pieces, samples_of
+from dlio._native.rows import Rows
 from dlio.cluster import Cluster
 from dlio.errors import CorruptDataError, DlioError, damaged
 from dlio.formats.codecs import CompressedRange
@@ -305,6 +305,32 @@ class OffsetIndex(Index):
         return pieces
 
 
+class GroupTask(NamedTuple):
+    """Neighbouring groups, whose `requests` have been read into `raw`, perhaps with gaps between them."""
+
+    groups: range
+    requests: Ints
+    raw: Bytes
+    take: Callable[[int], Bytes]  # It gives a buffer of so many bytes, for the decoded samples.
+    take_scratch: Callable[[int], Bytes]  # It gives one that is dropped when the decoding ends.
+
+
+class GroupedFile(ABC):
+    """The groups of one file."""
+
+    first_rows: Ints  # of each group, followed by the count of all rows
+    bounds: Ints  # the offset at which each group begins, followed by the end of the last
+    known_damage: dict[int, DlioError]  # by group, as indexing found it. Such a group is not read.
+
+    @abstractmethod
+    def requests(self, groups: range) -> Ints:
+        """Return the ranges of the file that some groups need, to lie end to end in a buffer."""
+
+    @abstractmethod
+    def decode(self, task: GroupTask) -> list[Rows]:
+        """Return the groups' samples, in at most one part for each. Many threads call this at once."""
+
+
 class GroupedIndex(Index, ABC):
     """Samples are stored in groups, each of which is read and decoded whole. Offsets are into the decoded data."""
 
@@ -313,19 +339,8 @@ class GroupedIndex(Index, ABC):
         self.stream_compressed = True
 
     @abstractmethod
-    def group_bounds(self, file: int) -> Ints:
-        """Return the offset at which each group of a file begins, followed by the end of the last group."""
-
-    @abstractmethod
-    def group_requests(self, file: int, group: int) -> Ints:
-        """Return the ranges of the file that a group needs, to lie end to end in a buffer."""
-
-    @abstractmethod
-    def decode_group(self, file: int, group: int, requests: Ints, raw: Bytes) -> Rows:
-        """Decode a group from the bytes that its `requests` put in `raw`, perhaps with gaps between them.
-
-        Many threads call this at once.
-        """
+    def groups_of(self, file: int) -> GroupedFile:
+        """Return the groups of a file that has samples."""
 
 
 def examples(layouts: Layouts, trait: Callable[[FileLayout], T | None]) -> dict[T, int]:

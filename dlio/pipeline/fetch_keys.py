@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, OnDamage
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import Fetcher, StartedWindow, WindowPlan
+from dlio.pipeline.fetch_groups import GroupFetcher, delivers_views
 from dlio.pipeline.range_reader import RangeReader
 
 if TYPE_CHECKING:
@@ -30,12 +31,18 @@ class KeysFetcher:
         on_damage: OnDamage | None,
     ) -> None:
         serials = itertools.count(1)
-        self._first = Fetcher(context, range_reader, rounds, JobDecoder(context, on_damage, is_first_key=True), serials)
+
+        def fetcher_of(own: EpochContext, reader: RangeReader, *, is_first_key: bool) -> Any:
+            decoder = JobDecoder(own, on_damage, is_first_key=is_first_key)
+            if delivers_views(own, decoder):
+                return GroupFetcher(own, reader, on_damage, serials)
+            return Fetcher(own, reader, rounds if is_first_key else None, decoder, serials)
+
+        self._first: Fetcher = fetcher_of(context, range_reader, is_first_key=True)
         self._others: list[tuple[Fetcher, bool]] = []
         for field in context.index.fields:
             own = replace(context, index=field.index, damaged_groups=None if context.damaged_groups is None else {})
-            decoder = JobDecoder(own, on_damage, is_first_key=False)
-            fetcher = Fetcher(own, range_reader.for_another_key(own), None, decoder, serials)
+            fetcher = fetcher_of(own, range_reader.for_another_key(own), is_first_key=False)
             self._others.append((fetcher, field.shares_pieces))
 
     def plan(self, ids: Ints) -> list[WindowPlan]:

@@ -1,17 +1,19 @@
 """Reads from files that store their samples in groups, whose requests are ranges of the decoded data."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from dlio._native.buffers import Pool
 from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
-from dlio._native.parquet import Rows
+from dlio._native.rows import Rows, copy_ranges
 from dlio.errors import REMAKE_IT, DamagedError, DlioError
-from dlio.formats.base import GroupedIndex
+from dlio.formats.base import GroupedFile, GroupedIndex, GroupTask
 
 if TYPE_CHECKING:
     from dlio.pipeline.epoch_context import EpochContext
@@ -20,18 +22,84 @@ if TYPE_CHECKING:
 _KEPT_BYTES = 1 << 30
 _JOB_BYTES = 16 << 20  # A larger group is read by several threads.
 
-_Ranges = tuple[Ints, Ints, Ints]  # Starts and ends in a group's decoded data, and places in a buffer.
+
+class GroupLoader:
+    """Starts the jobs that read and decode groups, on the event loop's thread. Decoded rows lie in `pool`."""
+
+    def __init__(self, context: "EpochContext", range_reader: "RangeReader", pool: Pool) -> None:
+        self._range_reader = range_reader
+        self._pool = pool
+        self._job_pool = context.job_pool
+        self._block = context.block
+        self.skips_damage = context.damaged_groups is not None
+        transfer = context.settings.reader.transfer_size or _JOB_BYTES
+        self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
+
+    def load(
+        self, file: GroupedFile, groups: range, then: Callable[[list[Rows] | DamagedError], None]
+    ) -> asyncio.Future[None]:
+        """The thread that decodes the groups gives their rows to `then`, or their damage if that is to be skipped."""
+        requests = file.requests(groups)
+        block = self._block
+        size = _pad(requests, block) if block else int(requests[:, LENGTH].sum())
+        task = GroupTask(groups, requests, self._job_pool.take(size, block), self._pool.take, self._job_pool.take)
+
+        def decode() -> None:
+            try:
+                parts = file.decode(task)
+            except DamagedError as error:
+                if not self.skips_damage:
+                    raise
+                then(DamagedError(*error.args))  # The traceback would keep the buffers.
+            else:
+                then(parts)
+
+        if size <= self._job_bytes:
+            return self._range_reader.read_stored(requests, task.raw, decode)
+        reads = [self._range_reader.engine.read(job, task.raw) for job in _cut(requests, self._job_bytes)]
+        return self._range_reader.decode_after(asyncio.gather(*reads), decode)
 
 
 @dataclass
 class _Group:
-    """A row group that is being read, or has been decoded into `rows`."""
+    """A row group that is being read, or has been decoded into `rows`. A damaged one never has any."""
 
     size: int
     unused_bytes: int  # No request has asked for these yet.
     loading: asyncio.Future[None] | None = None
     rows: Rows | None = None
-    is_damaged: bool = False
+
+
+class _Copies(NamedTuple):
+    """What to copy from some groups of a file, as `copy_ranges` takes it."""
+
+    file: int
+    groups: list[tuple[Rows, int, int]]
+    ranges: Ints
+
+
+def _cut_at(bounds: Ints, requests: Ints) -> tuple[Ints, Ints]:
+    """Cut requests at the bounds of groups. Return each part's group, and its start and end there with its place."""
+    starts = requests[:, OFFSET]
+    ends = starts + requests[:, LENGTH]
+    firsts = bounds.searchsorted(starts, "right") - 1
+    counts = (bounds.searchsorted(ends) - firsts) * (ends > starts)
+    owners = np.arange(len(requests)).repeat(counts)
+    groups = np.arange(len(owners)) + (firsts + counts - counts.cumsum())[owners]
+    lows = bounds[groups]
+    begins = np.maximum(starts[owners], lows)
+    stops = np.minimum(ends[owners], bounds[groups + 1])
+    return groups, np.column_stack((begins - lows, stops - lows, begins + (requests[:, AT] - starts)[owners]))
+
+
+def _by_group(groups: Ints, ranges: Ints) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each group, the bytes that are wanted of it, and the first and the end of its ranges."""
+    firsts = np.flatnonzero(np.diff(groups, prepend=-1))
+    wanted = np.add.reduceat(ranges[:, 1] - ranges[:, 0], firsts).tolist()
+    cuts = pairwise((*firsts.tolist(), len(groups)))
+    for group, size, (first, end) in zip(groups[firsts].tolist(), wanted, cuts, strict=True):
+        if size:
+            yield group, size, first, end
 
 
 class GroupReader:
@@ -44,104 +112,85 @@ class GroupReader:
         reader = context.settings.reader
         self._index = index
         self._range_reader = range_reader
-        self._pool = context.job_pool
-        self._block = context.block
+        self._loader = GroupLoader(context, range_reader, context.job_pool)
         self._damaged = context.damaged_groups
         self._kept: dict[tuple[int, int], _Group] = {}  # The least recently used comes first.
         self._held_bytes = 0
         self._most_bytes = reader.queue_bytes or _KEPT_BYTES
         self._fewest_kept = 2 * max(reader.read_threads, reader.interleave_files or 1)
-        transfer = reader.transfer_size or _JOB_BYTES
-        self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
 
     async def read(self, requests: Ints, buffer: Bytes) -> None:
-        """Fill `buffer` from `requests`, which ascend in a file."""
-        put_off: list[Callable[[], None]] = []
+        """Fill `buffer` from `requests`, which ascend in a file.
+
+        The thread that loads a group also copies from it. Copies from kept groups are put off, to share one hop.
+        """
+        put_off: list[_Copies] = []
         for of_file in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
-            file = int(of_file[0, FILE])
-            starts = of_file[:, OFFSET]
-            places = of_file[:, AT]
-            ends = starts + of_file[:, LENGTH]
-            bounds = self._index.group_bounds(file)
-            first = np.searchsorted(bounds, starts[0], "right") - 1
-            end = np.searchsorted(bounds, ends[-1])
-            lows = np.searchsorted(ends, bounds[first:end], "right")
-            highs = np.searchsorted(starts, bounds[first + 1 : end + 1])
-            for step in np.flatnonzero(highs > lows).tolist():
-                number = int(first) + step
-                inside = slice(lows[step], highs[step])
-                low, high = bounds[number : number + 2].tolist()
-                begins = np.maximum(starts[inside], low)
-                stops = np.minimum(ends[inside], high)
-                if wanted := int((stops - begins).sum()):
-                    ranges = begins - low, stops - low, places[inside] + begins - starts[inside]
-                    group = self._take(file, number, high - low, wanted)
-                    await self._serve(file, number, group, partial(self._copy, file, group, ranges, buffer), put_off)
-        await self._run_all(put_off)
+            number = int(of_file[0, FILE])
+            file = self._index.groups_of(number)
+            groups, ranges = _cut_at(file.bounds, of_file)
+            for place, wanted, first, end in _by_group(groups, ranges):
+                if place in file.known_damage:
+                    continue
+                group = self._take(number, file, place, wanted)
+                if group.loading is None:
+                    then = partial(self._keep_and_copy, number, file, place, group, ranges[first:end], buffer)
+                    group.loading = self._loader.load(file, range(place, place + 1), then)
+                    # Copies that waited longer would keep alive the groups that have had to make room.
+                    await asyncio.gather(group.loading, self._copy_all(put_off, buffer))
+                    continue
+                await group.loading
+                if group.rows:
+                    if not put_off or put_off[-1].ranges is not ranges:
+                        put_off.append(_Copies(number, [], ranges))
+                    put_off[-1].groups.append((group.rows, first, end))
+        await self._copy_all(put_off, buffer)
 
-    async def _serve(
-        self, file: int, number: int, group: _Group, copy: Callable[[], None], put_off: list[Callable[[], None]]
-    ) -> None:
-        """Copy from a group as it is loaded. Copies from kept groups are `put_off`, to share one hop to a thread."""
-        if group.loading is None:
-            group.loading = self._range_reader.spawn(self._load(file, number, group, copy))
-            # Copies that waited longer would keep alive the groups that have had to make room.
-            await asyncio.gather(group.loading, self._run_all(put_off))
-        else:
-            await group.loading
-            put_off.append(copy)
-
-    async def _run_all(self, copies: list[Callable[[], None]]) -> None:
-        def run() -> None:
-            while copies:
-                copies.pop()()
-
-        if copies:
-            await self._range_reader.decode(run)
-
-    def _take(self, file: int, number: int, size: int, wanted: int) -> _Group:
-        group = self._kept.pop((file, number), None)
+    def _take(self, number: int, file: GroupedFile, place: int, wanted: int) -> _Group:
+        group = self._kept.pop((number, place), None)
         if group is None:
+            size = int(file.bounds[place + 1] - file.bounds[place])
             group = _Group(size, size)
             self._held_bytes += size
         group.unused_bytes -= wanted
         if group.unused_bytes > 0:
-            self._kept[file, number] = group
+            self._kept[number, place] = group
         else:
-            self._held_bytes -= size
+            self._held_bytes -= group.size
         while self._held_bytes > self._most_bytes and len(self._kept) > self._fewest_kept:
             self._held_bytes -= self._kept.pop(next(iter(self._kept))).size
         return group
 
-    async def _load(self, file: int, number: int, group: _Group, then: Callable[[], None]) -> None:
-        requests = self._index.group_requests(file, number)
-        block = self._block
-        raw = self._pool.take(_pad(requests, block) if block else int(requests[:, LENGTH].sum()), block)
-
-        def decode() -> None:
-            try:
-                group.rows = self._index.decode_group(file, number, requests, raw)
-            except DamagedError as error:
-                if self._damaged is None:
-                    raise
-                group.is_damaged = True
-                start, end = self._index.group_bounds(file)[number : number + 2].tolist()
-                self._damaged.setdefault(file, {})[start, end] = error
-            then()
-
-        if len(raw) <= self._job_bytes:
-            await self._range_reader.read_stored(requests, raw, decode)
+    def _keep_and_copy(
+        self,
+        number: int,
+        file: GroupedFile,
+        place: int,
+        group: _Group,
+        ranges: Ints,
+        buffer: Bytes,
+        found: list[Rows] | DamagedError,
+    ) -> None:
+        if isinstance(found, DamagedError):
+            assert self._damaged is not None
+            start, end = file.bounds[place : place + 2].tolist()
+            self._damaged.setdefault(number, {})[start, end] = found
         else:
-            await asyncio.gather(*(self._range_reader.engine.read(job, raw) for job in _cut(requests, self._job_bytes)))
-            await self._range_reader.decode(decode)
+            group.rows = found[0]
+            self._copy(_Copies(number, [(found[0], 0, len(ranges))], ranges), buffer)
 
-    def _copy(self, file: int, group: _Group, ranges: _Ranges, buffer: Bytes) -> None:
-        if group.is_damaged:
-            return
-        assert group.rows
-        if group.rows.size != group.size or not group.rows.copy(*ranges, buffer):
+    async def _copy_all(self, put_off: list[_Copies], buffer: Bytes) -> None:
+        def run() -> None:
+            while put_off:
+                self._copy(put_off.pop(), buffer)
+
+        if put_off:
+            await self._range_reader.decode(run)
+
+    def _copy(self, copies: _Copies, buffer: Bytes) -> None:
+        if not copy_ranges(copies.groups, copies.ranges, buffer):
             raise DlioError(
-                f"{self._index.paths[file]} is corrupt or has changed: its rows are not of their indexed sizes. "
+                f"{self._index.paths[copies.file]} is corrupt or has changed: its rows are not of their indexed sizes. "
                 f"{REMAKE_IT}"
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import AT, OFFSET, Bytes, Ints
+from dlio._native.columns import AT, LENGTH, OFFSET, Bytes, Ints
 from dlio.formats.arrow.batches import StoredBatch, unpacked
 from dlio.formats.arrow.decoding import GroupDecoder
 from dlio.formats.arrow.schema import NodePath
@@ -24,9 +24,9 @@ def ranges_of(batches: list[StoredBatch]) -> Ints:
     return np.array(ranges or [(batches[0].offset, 1)], np.int64)
 
 
-def requests_for(file: int, ranges: Ints) -> tuple[Ints, Ints]:
-    """Return the requests that cover the buffers, and the request that holds each."""
-    return covering(file, ranges[:, 0], ranges[:, 1], _PADDING_BYTES)
+def requests_for(ranges: Ints, file: int = 0, group: int = 0) -> tuple[Ints, Ints]:
+    """Return the requests that cover the buffers of a group, and the request that holds each."""
+    return covering(file, group, ranges[None, :, 0], ranges[None, :, 1], _PADDING_BYTES)
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,15 @@ class BatchGroups(Groups):
     def batches(self, group: int) -> list[StoredBatch]:
         return list(unpacked(self.words[self.first_words[group] : self.first_words[group + 1]]))
 
-    def requests(self, file: int, group: int) -> Ints:
-        return requests_for(file, ranges_of(self.batches(group)))[0]
+    def requests(self, file: int, groups: range) -> Ints:
+        requests = np.concatenate([requests_for(ranges_of(self.batches(group)), file, group)[0] for group in groups])
+        requests[:, AT] = requests[:, LENGTH].cumsum() - requests[:, LENGTH]
+        return requests
 
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         batches = self.batches(group)
         ranges = ranges_of(batches)
-        holders = requests[requests_for(0, ranges)[1]]
+        holders = requests[requests_for(ranges)[1]]
         starts = holders[:, AT] + ranges[:, 0] - holders[:, OFFSET]
         places = dict(zip(map(tuple, ranges.tolist()), starts.tolist(), strict=True))
 

@@ -13,6 +13,8 @@ from dlio._native.parquet_footer import schema_elements
 MAGIC = b"PAR1"
 TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 CODECS = {"none": 0, "snappy": 1, "gzip": 2, "brotli": 4, "lz4_hadoop": 5, "zstd": 6, "lz4": 7}
+_REQUIRED = 0
+_REPEATED = 2
 
 
 def _varint(value: int) -> bytes:
@@ -38,7 +40,7 @@ def pruned_schema(footer: Bytes, wanted: Iterable[bool]) -> bytes:
     flags = iter(wanted)
 
     def subtree() -> Iterator[bytes]:
-        before, children, after = next(elements)
+        before, children, after, _ = next(elements)
         if not children:
             if next(flags):
                 yield before + (b"" if children is None else _integer(0)) + after
@@ -48,6 +50,23 @@ def pruned_schema(footer: Bytes, wanted: Iterable[bool]) -> bytes:
                 yield from child
 
     return _structs(list(subtree()))
+
+
+def list_levels(footer: Bytes) -> list[int]:
+    """Return for each leaf the definition level from which its innermost list has an element, or 0 outside lists."""
+    elements = iter(schema_elements(footer))
+
+    def subtree(level: int, list_level: int) -> Iterator[int]:
+        _, children, _, repetition = next(elements)
+        level += repetition != _REQUIRED
+        list_level = level if repetition == _REPEATED else list_level
+        if not children:
+            yield list_level
+        for _ in range(children or 0):
+            yield from subtree(level, list_level)
+
+    _, columns, *_ = next(elements)
+    return [found for _ in range(columns or 0) for found in subtree(0, 0)]
 
 
 def chunk_entry(kind: int, codec: int, values: int, at: int, size: int) -> bytes:

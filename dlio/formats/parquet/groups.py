@@ -7,9 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import AT, LENGTH, Bytes, Ints
-from dlio._native.parquet import Rows, plain_rows
+from dlio._native.parquet import Pages
+from dlio._native.rows import Rows
+from dlio.errors import CorruptDataError
+from dlio.formats.base import GroupTask
+from dlio.formats.limits import check_expansion
+from dlio.formats.parquet.compression import expand
 from dlio.formats.parquet.footer import chunk_entry, small_file
-from dlio.formats.tables.groups import Groups, covering
+from dlio.formats.tables.groups import Groups, TableFile, covering
 from dlio.formats.tables.leaves import arrow
 from dlio.formats.tables.values import Values, values_of
 
@@ -24,31 +29,50 @@ class RowGroups(Groups):
     sizes: NDArray[Any]
     value_counts: NDArray[Any]
     codecs: NDArray[Any]
-    plain: Ints | None  # each leaf's arguments for `plain_rows`, or None if some leaf cannot take that fast path
+    kernel_leaves: Ints | None  # the table of leaves for `Pages`, or None if pyarrow decodes this file
 
-    def requests(self, file: int, group: int) -> Ints:
-        return covering(file, self.offsets[group].astype(np.int64), self.sizes[group].astype(np.int64))[0]
+    def requests(self, file: int, groups: range) -> Ints:
+        chosen = slice(groups.start, groups.stop)
+        offsets = self.offsets[chosen].astype(np.int64)
+        return covering(file, groups.start, offsets, self.sizes[chosen].astype(np.int64))[0]
 
-    def _chunks(self, group: int, requests: Ints) -> tuple[Ints, Ints]:
-        """Return the place of each chunk in the buffer, and its size."""
-        sizes = self.sizes[group].astype(np.int64)
-        places = np.cumsum(sizes) - sizes
-        starts = np.cumsum(requests[:, LENGTH]) - requests[:, LENGTH]
-        places += (requests[:, AT] - starts)[np.searchsorted(starts, places, "right") - 1]
-        return places, sizes
+    def _places(self, groups: range, requests: Ints) -> Ints:
+        """Return the place of each chunk in the buffer."""
+        sizes = self.sizes[groups.start : groups.stop].astype(np.int64)
+        places: Ints = sizes.cumsum().reshape(sizes.shape) - sizes
+        starts = requests[:, LENGTH].cumsum() - requests[:, LENGTH]
+        places += (requests[:, AT] - starts)[starts.searchsorted(places, "right") - 1]
+        return places
 
-    def rows(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> Rows:
-        # Try the kernel first: pyarrow spends most of its time on levels and copies that plain values do not need.
-        if self.plain is not None:
-            chunks = np.column_stack((*self._chunks(group, requests), self.plain))
-            if rows := plain_rows(raw, chunks, self.rows_in(group)):
-                return rows
-        return super().rows(path, group, requests, raw, verify=verify)
+    def _pages(self, groups: range, requests: Ints, raw: Bytes, leaves: Ints) -> Pages:
+        chunks = np.empty((len(groups), len(leaves), 5), np.int64)
+        chunks[..., 0] = self._places(groups, requests)
+        for number, figures in enumerate((self.sizes, self.codecs, self.value_counts, self.offsets), 1):
+            chunks[..., number] = figures[groups.start : groups.stop]
+        first_rows = self.first_rows[groups.start : groups.stop + 1]
+        return Pages(raw, leaves, chunks, first_rows[1:] - first_rows[:-1])
+
+    def rows(self, task: GroupTask, file: TableFile) -> list[Rows]:
+        if self.kernel_leaves is None:
+            return super().rows(task, file)
+        groups = task.groups
+        try:
+            pages = self._pages(groups, task.requests, task.raw, self.kernel_leaves)
+            if not pages.understood:  # The footer does not list all that the pages use.
+                return super().rows(task, file)
+            check_expansion(file.path, pages.claimed_bytes, file.size)
+            size = file.decoded_bytes(groups)
+            rows = pages.rows(size, self.alignment, task.take, task.take_scratch, expand, verify=file.verify)
+        except CorruptDataError as error:
+            group = groups[error.piece]
+            raise self.damage_in(range(group, group + 1), error.offset, f": {error.reason}") from None
+        return [self.checked(rows, groups, task.requests)]
 
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         pa = arrow()
         count = self.rows_in(group)
-        figures = (self.codecs[group], self.value_counts[group], *self._chunks(group, requests))
+        (places,) = self._places(range(group, group + 1), requests)
+        figures = (self.codecs[group], self.value_counts[group], places, self.sizes[group])
         chunks = list(map(chunk_entry, self.types, *(figure.tolist() for figure in figures)))
         file = pa.parquet.ParquetFile(
             pa.BufferReader(pa.py_buffer(raw)),

@@ -15,8 +15,9 @@ from dlio.formats.format import Description
 from dlio.formats.limits import check_expansion
 from dlio.formats.parquet.footer import CODECS, MAGIC, TYPES, as_file, pruned_schema, small_file
 from dlio.formats.parquet.groups import RowGroups
+from dlio.formats.parquet.kernel import kernel_leaves
 from dlio.formats.recipe import Recipe
-from dlio.formats.tables.groups import narrowed, pyarrow_reason
+from dlio.formats.tables.groups import Groups, narrowed, pyarrow_reason
 from dlio.formats.tables.layouts import description_of, layout_of
 from dlio.formats.tables.leaves import Leaf, arrow, leaves_of
 from dlio.formats.tables.measuring import Measured, by_decoding
@@ -24,7 +25,6 @@ from dlio.storage.metered_file import MeteredFile
 from dlio.workload.keys.dataset import DatasetKeys
 
 _TAIL_BYTES = 8
-_VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
 def _reason(error: Exception) -> str:
@@ -65,27 +65,10 @@ def _as_decoded(stated: Leaf, decoded: Leaf) -> Leaf:
     return stated if fits else decoded._replace(name=stated.name)
 
 
-def _plain_arguments(columns: list[Any], leaves: list[Leaf]) -> Ints | None:
-    """Return each leaf's arguments for `plain_rows`, or None if some leaf's plain encoding needs converting."""
-    rows = []
-    for column, leaf in zip(columns, leaves, strict=True):
-        stored = column.length if column.physical_type == TYPES[-1] else _VALUE_BYTES.get(column.physical_type)
-        width = leaf.row_bytes
-        listed = column.max_repetition_level > 0
-        if not stored or not width or width >= 2**31 or column.logical_type.type == "DECIMAL" or leaf.permutation:
-            return None
-        if listed and (width % stored or (column.physical_type != TYPES[-1] and stored != leaf.dtype.itemsize)):
-            return None
-        if not listed and width > stored:
-            return None
-        rows.append((width // stored if listed else 1, stored, listed + (column.max_definition_level > 0), width))
-    return np.array(rows, np.int64)
-
-
 def _chunks(source: MeteredFile, footer: Bytes, wanted: list[bool]) -> tuple[Ints, Ints, int]:
     """Return the rows of each group that has any, the figures of its wanted chunks, and the bytes of all other chunks.
 
-    The figures are offsets, sizes, values, codecs and decoded sizes.
+    The figures are those that `row_groups` gives.
     """
     counts, chunks = row_groups(footer, bytes([True] * len(wanted)))
     passed_over = int(chunks[:, np.logical_not(wanted), 1].clip(0, source.size).sum())
@@ -118,11 +101,12 @@ def _measure(
         if not chunks.size:
             return None
         schema = pruned_schema(footer, wanted)
-        columns = list(map(metadata.schema.column, numbers))
+        columns = {number: metadata.schema.column(number) for number in numbers}
         decoded = _leaves(arrow().parquet.read_metadata(arrow().BufferReader(small_file(schema))))
         leaves = [_as_decoded(stated[number], leaf) for number, leaf in zip(numbers, decoded, strict=True)]
-        types = tuple(TYPES.index(column.physical_type) for column in columns)
-    offsets, sizes, values, codecs = chunks[:4]
+        types = tuple(TYPES.index(column.physical_type) for column in columns.values())
+        offsets, sizes, values, codecs, *_, encodings = chunks
+        for_kernel = kernel_leaves(footer, columns, leaves, counts, codecs, encodings)
     groups = RowGroups(
         leaves=tuple(leaves),
         first_rows=running_total(counts),
@@ -130,13 +114,14 @@ def _measure(
         request_count=len(counts) + int(np.count_nonzero(offsets[:, 1:] != (offsets + sizes)[:, :-1])),
         passed_over_bytes=passed_over,
         codec=next(name for name, number in CODECS.items() if number == codecs.max()).removesuffix("_hadoop"),
+        damage=(),
         schema=schema,
         types=types,
         offsets=narrowed(offsets),
         sizes=narrowed(sizes),
         value_counts=narrowed(values),
         codecs=narrowed(codecs),
-        plain=None if codecs.any() else _plain_arguments(columns, leaves),
+        kernel_leaves=for_kernel,
     )
     return by_decoding(source, groups)
 
@@ -149,5 +134,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
 
 
 def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
-    groups: RowGroups = layout.detail
-    return description_of(layout, keys, f"row groups of up to {groups.most_rows:,} rows", _leaves(_footer(source)[1]))
+    groups: Groups = layout.detail
+    decoder = "" if isinstance(groups, RowGroups) and groups.kernel_leaves is not None else ", which pyarrow decodes"
+    storage = f"row groups of up to {groups.most_rows:,} rows{decoder}"
+    return description_of(layout, keys, storage, _leaves(_footer(source)[1]))

@@ -4,14 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints, table
-from dlio._native.parquet import Rows
-from dlio.errors import damaged
+from dlio._native.columns import AT, FILE, LENGTH, OFFSET, PIECE, Bytes, Ints, table
+from dlio._native.rows import Rows, interleaved
+from dlio.errors import CorruptDataError
+from dlio.formats.base import GroupTask
 from dlio.formats.tables.leaves import Leaf, arrow
 from dlio.formats.tables.values import Values
 
@@ -25,19 +26,45 @@ def narrowed(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.min_scalar_type(values.max(initial=0)))
 
 
-def covering(file: int, offsets: Ints, sizes: Ints, widest_gap: int = 0) -> tuple[Ints, Ints]:
-    """Return requests for some ranges, to lie end to end in a buffer, and the request that holds each range."""
+def covering(file: int, first_group: int, offsets: Ints, sizes: Ints, widest_gap: int = 0) -> tuple[Ints, Ints]:
+    """Return requests for some ranges, to lie end to end in a buffer, and the request that holds each range.
+
+    The arrays have a row for each group. No request serves two groups, and each has its group's number as its PIECE.
+    """
     ends = offsets + sizes
-    gaps = offsets[1:] - ends[:-1]
-    begins = np.concatenate(([True], (gaps < 0) | (gaps > widest_gap)))[: len(offsets)]
-    firsts = np.flatnonzero(begins)
+    gaps = offsets[:, 1:] - ends[:, :-1]
+    begins = np.ones(offsets.shape, bool)
+    begins[:, 1:] = (gaps < 0) | (gaps > widest_gap)
+    (firsts,) = begins.ravel().nonzero()
     requests = table(len(firsts))
-    lengths = np.maximum.reduceat(ends, firsts) - offsets[firsts]
+    starts = offsets.take(firsts)
+    lengths = np.maximum.reduceat(ends.ravel(), firsts) - starts
     requests[:, FILE] = file
-    requests[:, OFFSET] = offsets[firsts]
+    requests[:, OFFSET] = starts
     requests[:, LENGTH] = lengths
-    requests[:, AT] = np.cumsum(lengths) - lengths
-    return requests, np.cumsum(begins) - 1
+    requests[:, AT] = lengths.cumsum() - lengths
+    requests[:, PIECE] = first_group + firsts // offsets.shape[1]
+    return requests, begins.cumsum() - 1
+
+
+class TableFile(NamedTuple):
+    """What decoding needs to know of a file, beyond its `Groups`."""
+
+    path: str
+    size: int
+    bounds: Ints  # of its groups, in its decoded rows
+    verify: bool
+
+    def decoded_bytes(self, groups: range) -> int:
+        return int(self.bounds[groups.stop] - self.bounds[groups.start])
+
+
+class GroupDamage(NamedTuple):
+    """Why a group did not decode when its file was indexed."""
+
+    group: int
+    offset: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +77,7 @@ class Groups(ABC):
     request_count: int
     passed_over_bytes: int  # that the other leaves take in the file
     codec: str
+    damage: tuple[GroupDamage, ...]
 
     @property
     def most_rows(self) -> int:
@@ -63,26 +91,47 @@ class Groups(ABC):
     def rows_in(self, group: int) -> int:
         return int(self.first_rows[group + 1] - self.first_rows[group])
 
+    @property
+    def alignment(self) -> int:
+        """What the address of a row must be a multiple of, if it has one leaf."""
+        return self.leaves[0].dtype.itemsize
+
     @abstractmethod
-    def requests(self, file: int, group: int) -> Ints:
-        """Return the ranges that a group needs, to lie end to end in a buffer."""
+    def requests(self, file: int, groups: range) -> Ints:
+        """Return the ranges that some groups need, as `covering` does."""
 
     @abstractmethod
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         """Decode what the group's `requests` have read, wherever they put it in `raw`. Call it within `decoding`."""
 
-    def rows(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> Rows:
-        """Decode a group as `values` does, for its rows to be copied out."""
-        with self.decoding(path, group, requests):
-            found = self.values(path, group, requests, raw, verify=verify)
-            return Rows(self.rows_in(group), [(values.data, values.extent) for values in found])
+    def rows(self, task: GroupTask, file: TableFile) -> list[Rows]:
+        """Decode groups into rows, which may come in several parts. Damage raises `CorruptDataError`."""
+        parts = []
+        for group in task.groups:
+            requests = task.requests[task.requests[:, PIECE] == group]
+            alone = range(group, group + 1)
+            with self.decoding(group, requests):
+                found = self.values(file.path, group, requests, task.raw, verify=file.verify)
+                columns = [(values.data, values.extent) for values in found]
+                rows = interleaved(self.rows_in(group), columns, file.decoded_bytes(alone), self.alignment, task.take)
+            parts.append(self.checked(rows, alone, requests))
+        return parts
+
+    def checked(self, rows: Rows | None, groups: range, requests: Ints) -> Rows:
+        """Return the rows that a kernel gave. It gives none if they are not of the size that it was told."""
+        if rows is None:
+            raise self.damage_in(groups, int(requests[:, OFFSET].min()), " to the sizes that were indexed")
+        return rows
+
+    def damage_in(self, groups: range, offset: int, ending: str) -> CorruptDataError:
+        first = self.first_rows[groups.start]
+        return CorruptDataError(offset, f"its rows {first} to {self.first_rows[groups.stop] - 1} do not decode{ending}")
 
     @contextmanager
-    def decoding(self, path: str, group: int, requests: Ints) -> Iterator[None]:
-        """Report a failure as damage in the group."""
+    def decoding(self, group: int, requests: Ints) -> Iterator[None]:
+        """Raise a failure of pyarrow's as `CorruptDataError`."""
         try:
             yield
         except (arrow().ArrowException, OSError, ValueError, OverflowError) as error:
-            first, end = self.first_rows[group : group + 2].tolist()
-            reason = f"its rows {first} to {end - 1} do not decode. {pyarrow_reason(error)}"
-            raise damaged(path, int(requests[:, OFFSET].min()), reason) from None
+            offset = int(requests[:, OFFSET].min())
+            raise self.damage_in(range(group, group + 1), offset, f". {pyarrow_reason(error)}") from None

@@ -1,14 +1,17 @@
 """Finds the sizes and the shapes of rows whose type leaves them open."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dlio._native.columns import Ints
+from dlio.errors import CorruptDataError, damaged
 from dlio.formats.base import running_total
 from dlio.formats.limits import check_expansion
-from dlio.formats.tables.groups import Groups
+from dlio.formats.tables.groups import GroupDamage, Groups
 from dlio.formats.tables.leaves import Leaf
+from dlio.formats.tables.values import NO_BYTES, Values
 from dlio.storage.metered_file import MeteredFile
 
 
@@ -70,19 +73,39 @@ def decoded_bytes(groups: Groups, sizes: Sizes) -> int:
     return fixed + sum(leaf_sizes.total_bytes for leaf_sizes in sizes.values())
 
 
+def _decoded(source: MeteredFile, groups: Groups, group: int, sizes: Sizes) -> list[Values]:
+    requests = groups.requests(0, range(group, group + 1))
+    raw = np.concatenate([source.read_at(offset, length) for _, _, length, offset, *_ in requests.tolist()])
+    with groups.decoding(group, requests):
+        found = groups.values(source.path, group, requests, raw, verify=False)
+        for number in sizes:
+            bounds = found[number].extent
+            if isinstance(bounds, int) or len(bounds) != groups.rows_in(group) + 1:
+                raise ValueError(f"{groups.leaves[number].name} has another count of rows")
+    return found
+
+
 def by_decoding(source: MeteredFile, groups: Groups) -> Measured:
-    """Measure the leaves of varying length, if there are any, by decoding every group."""
+    """Measure the leaves of varying length, if there are any, by decoding every group.
+
+    A group that does not decode is noted, so that a run may skip it. Each of its rows is given one value in each leaf.
+    """
     sizes = no_sizes(groups.leaves)
+    damage = []
+    count = len(groups.first_rows) - 1
     check_expansion(source.path, decoded_bytes(groups, sizes), source.size)
-    for group in range(len(groups.first_rows) - 1 if sizes else 0):
-        requests = groups.requests(0, group)
-        raw = np.concatenate([source.read_at(offset, length) for _, _, length, offset, *_ in requests.tolist()])
-        with groups.decoding(source.path, group, requests):
-            found = groups.values(source.path, group, requests, raw, verify=False)
-            for number, leaf_sizes in sizes.items():
-                _, bounds, lists, has_nulls = found[number]
-                if isinstance(bounds, int) or len(bounds) != groups.rows_in(group) + 1:
-                    raise ValueError(f"{groups.leaves[number].name} has another count of rows")
-                leaf_sizes.add(bounds, lists, has_nulls=has_nulls)
+    for group in range(count if sizes else 0):
+        try:
+            found = _decoded(source, groups, group, sizes)
+        except CorruptDataError as error:
+            damage.append(GroupDamage(group, error.offset, error.reason))
+            rows = np.arange(groups.rows_in(group) + 1)
+            found = [Values(NO_BYTES, rows * leaf.dtype.itemsize) for leaf in groups.leaves]
+        for number, leaf_sizes in sizes.items():
+            _, bounds, lists, has_nulls = found[number]
+            assert not isinstance(bounds, int)
+            leaf_sizes.add(bounds, lists, has_nulls=has_nulls)
         check_expansion(source.path, decoded_bytes(groups, sizes), source.size)
-    return Measured(groups, sizes)
+    if len(damage) == count:
+        raise damaged(source.path, damage[0].offset, damage[0].reason)
+    return Measured(replace(groups, damage=tuple(damage)), sizes)

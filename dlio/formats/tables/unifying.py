@@ -29,8 +29,8 @@ class _Rearranged(Groups):
     stored: Groups
     sources: tuple[int | None, ...]  # for each leaf, its number among the stored ones, or None if it is all null
 
-    def requests(self, file: int, group: int) -> Ints:
-        return self.stored.requests(file, group)
+    def requests(self, file: int, groups: range) -> Ints:
+        return self.stored.requests(file, groups)
 
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         found = self.stored.values(path, group, requests, raw, verify=verify)
@@ -88,7 +88,7 @@ def _with_leaves(layout: FileLayout, leaves: _Schema) -> FileLayout:
     numbers = {leaf.name: number for number, leaf in enumerate(stored.leaves) if not leaf.is_null}
     sources = tuple(numbers.get(leaf.name) for leaf in leaves)
     totals = stored.read_bytes, stored.request_count, stored.passed_over_bytes
-    layout.detail = _Rearranged(leaves, stored.first_rows, *totals, stored.codec, stored, sources)
+    layout.detail = _Rearranged(leaves, stored.first_rows, *totals, stored.codec, stored.damage, stored, sources)
     added_bytes = sum(leaf.row_bytes or 0 for leaf in leaves if leaf.name not in numbers)
     layout.record_bytes += added_bytes
     if layout.bounds is None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, ROW, SAMPLE, Bytes, Ints, table
-from dlio._native.parquet import Rows
 from dlio._native.paths import Paths
+from dlio._native.rows import Rows, interleaved
 from dlio.errors import CorruptDataError, DlioError, damaged
-from dlio.formats.base import DecodeTask, FileLayout, GroupedIndex, Index, Layouts, differs
+from dlio.formats.base import DecodeTask, FileLayout, GroupedFile, GroupedIndex, GroupTask, Index, Layouts, differs
 from dlio.formats.format import Description
 from dlio.formats.recipe import Recipe
 from dlio.formats.zarr.decoding import COMPRESSORS, decoder_for, wrong_size
@@ -154,53 +155,70 @@ class _PlainChunkIndex(_ChunkIndex):
         Index.decode(self, job)
 
 
-class _LayerIndex(_StoreIndex, GroupedIndex):
-    """The index of arrays whose samples share chunks. A layer is a group, so it is kept until its last sample."""
+class _Layers(GroupedFile):
+    """The layers of one array."""
 
-    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
-        super().__init__(paths, file_bytes, layouts, settings)
-        self._bounds: dict[int, Ints] = {}
+    def __init__(self, index: Index, file: int) -> None:
+        self._paths = index.paths
+        self._verify = index.verify
+        self._layout = index.layout(file)
+        self._stored: StoredArray = self._layout.detail
+        self.first_rows = np.append(np.arange(0, self._layout.count, self._stored.depth), self._layout.count)
+        self.bounds = self.first_rows * self._layout.stride
+        self.known_damage = {}
 
-    def group_bounds(self, file: int) -> Ints:
-        if file not in self._bounds:
-            layout = self.layout(file)
-            rows = np.append(np.arange(0, layout.count, layout.detail.depth), layout.count)
-            self._bounds[file] = rows * layout.stride
-        return self._bounds[file]
-
-    def group_requests(self, file: int, group: int) -> Ints:
-        stored: StoredArray = self.layout(file).detail
-        chunks = stored.chunks[group]
-        chunks = chunks[chunks[:, 0] != ABSENT]
+    def requests(self, groups: range) -> Ints:
+        chunks = self._stored.chunks[groups.start : groups.stop]
+        chunks = chunks[chunks[..., 0] != ABSENT]
         requests = table(len(chunks))
         requests[:, [FILE, OFFSET, LENGTH]] = chunks
         requests[:, AT] = np.cumsum(chunks[:, 2]) - chunks[:, 2]
-        requests[:, FLAGS] = 0 if stored.array.sharding else ONCE
+        requests[:, FLAGS] = 0 if self._stored.array.sharding else ONCE
         return requests
 
-    def decode_group(self, file: int, group: int, requests: Ints, raw: Bytes) -> Rows:
-        layout = self.layout(file)
-        stored: StoredArray = layout.detail
-        assembler = _Assembler(layout, verify=self.verify)
-        count = min(stored.depth, layout.count - group * stored.depth)
-        data = np.empty(count * layout.stride, np.uint8)
+    def decode(self, task: GroupTask) -> list[Rows]:
+        assembler = _Assembler(self._layout, verify=self._verify)
+        requests = iter(task.requests.tolist())
+        return [self._layer(group, assembler, requests, task) for group in task.groups]
+
+    def _layer(self, group: int, assembler: _Assembler, requests: Iterator[list[int]], task: GroupTask) -> Rows:
+        layout = self._layout
+        stored = self._stored
+        count = int(self.first_rows[group + 1] - self.first_rows[group])
+        data = task.take(count * layout.stride)
         layer = assembler.layer_in(data)
         tiles = np.flatnonzero(stored.chunks[group, :, 0] != ABSENT).tolist()
         if len(tiles) < len(assembler.tiles):
             layer[...] = np.frombuffer(stored.array.fill, layout.dtype)[0]
-        for tile, (chunk_file, at, length, offset, *_) in zip(tiles, requests.tolist(), strict=True):
+        for tile in tiles:
+            chunk_file, at, length, offset, *_ = next(requests)
             if not length:
-                raise damaged(self.paths[chunk_file], *stored.loss_in(chunk_file))
+                raise damaged(self._paths[chunk_file], *stored.loss_in(chunk_file))
             try:
-                chunk = assembler.chunk(raw[at : at + length], offset, 0)
+                chunk = assembler.chunk(task.raw[at : at + length], offset, 0)
             except CorruptDataError as error:
-                raise damaged(self.paths[chunk_file], error.offset, error.reason) from None
+                raise damaged(self._paths[chunk_file], error.offset, error.reason) from None
             is_layer = (chunk.shape, chunk.dtype) == (layer.shape, layer.dtype) and len(assembler.tiles) == 1
             if is_layer and chunk.flags.c_contiguous:
                 data = chunk.reshape(-1).view(np.uint8)
             else:
                 assembler.place(layer, tile, chunk)
-        return Rows(count, [(data, layout.stride)])
+        rows = interleaved(count, [(data, layout.stride)], len(data), layout.dtype.alignment, task.take)
+        assert rows
+        return rows
+
+
+class _LayerIndex(_StoreIndex, GroupedIndex):
+    """The index of arrays whose samples share chunks. A layer is a group, so it is kept until its last sample."""
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
+        self._layers: dict[int, _Layers] = {}
+
+    def groups_of(self, file: int) -> GroupedFile:
+        if file not in self._layers:
+            self._layers[file] = _Layers(self, file)
+        return self._layers[file]
 
 
 def _is_plain(layout: FileLayout) -> bool:

@@ -1,0 +1,41 @@
+cimport cython
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+
+
+cdef enum:
+    VARYING = -1
+
+
+cdef struct Piece:
+    uint8_t* data
+    int64_t size
+
+
+cdef struct Column:
+    # The bytes of a column are those of its pieces, end to end. A row may lie in several pieces.
+    Piece* pieces
+    int64_t piece_count
+    int64_t width  # the bytes of each row, or VARYING
+    # If set, row i has the bytes from bounds[i] to bounds[i + 1]. Under a fixed width, a row without any is null.
+    const int64_t* bounds
+    uint64_t null  # eight bytes that are repeated to fill a null row
+
+
+@cython.final
+cdef class Rows:
+    cdef readonly object data
+    cdef readonly int64_t count, size
+    cdef const uint8_t* base  # of `data`
+    cdef int64_t stride  # the bytes of each row, or VARYING
+    cdef const int64_t[::1] bounds  # where the stride varies: those that the rows would have end to end
+    cdef const int64_t[::1] starts  # the place of each row in `data`, or None if they lie end to end
+
+    cdef hold(self, data)
+    cdef int64_t offset_of(self, int64_t row) noexcept nogil
+    cdef int64_t row_at(self, int64_t offset) noexcept nogil
+    cdef bint copy_range(self, int64_t start, int64_t end, uint8_t* out) noexcept nogil
+
+
+cdef Rows rows_of(
+    Column* columns, Py_ssize_t column_count, int64_t count, int64_t size, int64_t alignment, list holders, take
+)

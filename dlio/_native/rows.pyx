@@ -1,0 +1,509 @@
+"""Turns the columns of a table into rows, and finds samples among those."""
+
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+from dlio._native.tables cimport AT, BUFFER, FILE, ID, LENGTH, ROW, WIDTH
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) nogil
+
+cdef enum:
+    TILE_BYTES = 16384  # Rows are filled a tile at a time, which stays in the L1 cache.
+    FEWEST_TILE_ROWS = 32  # With fewer, a column would give only a part of a cache line to each tile.
+    VARYING_TILE_ROWS = 256
+    CACHE_LINE = 64
+    # Shorter rows of one size are copied end to end, which costs less than a table of their places.
+    SHORTEST_SCATTERED_ROW = 1024
+
+
+cdef struct Source:
+    # How far a column has been copied.
+    const Piece* next_piece
+    const uint8_t* at
+    int64_t left  # in the current piece
+
+
+cdef inline void copy_next(Source* source, uint8_t* out, int64_t size) noexcept nogil:
+    while size > source.left:
+        if source.left:
+            memcpy(out, source.at, source.left)
+        out += source.left
+        size -= source.left
+        source.at = source.next_piece.data
+        source.left = source.next_piece.size
+        source.next_piece += 1
+    if size:
+        memcpy(out, source.at, size)
+    source.at += size
+    source.left -= size
+
+
+cdef inline void spread(uint8_t* out, int64_t stride, const uint8_t* data, int64_t count, int64_t width) noexcept nogil:
+    while count >= 4:
+        memcpy(out, data, width)
+        memcpy(out + stride, data + width, width)
+        memcpy(out + 2 * stride, data + 2 * width, width)
+        memcpy(out + 3 * stride, data + 3 * width, width)
+        out += 4 * stride
+        data += 4 * width
+        count -= 4
+    while count:
+        memcpy(out, data, width)
+        out += stride
+        data += width
+        count -= 1
+
+
+cdef void spread_next(Source* source, uint8_t* out, int64_t stride, int64_t count, int64_t width) noexcept nogil:
+    cdef int64_t whole, ahead
+    while count:
+        whole = count if count * width <= source.left else source.left // width
+        if not whole:
+            copy_next(source, out, width)
+            out += stride
+            count -= 1
+            continue
+        if width <= 8:  # The CPU's own prefetcher cannot follow the streams of dozens of columns.
+            ahead = whole * width
+            while ahead < 2 * whole * width:
+                prefetch(source.at + ahead)
+                ahead += CACHE_LINE
+        # A constant width makes each copy one instruction.
+        if width == 4:
+            spread(out, stride, source.at, whole, 4)
+        elif width == 8:
+            spread(out, stride, source.at, whole, 8)
+        elif width == 2:
+            spread(out, stride, source.at, whole, 2)
+        elif width == 1:
+            spread(out, stride, source.at, whole, 1)
+        else:
+            spread(out, stride, source.at, whole, width)
+        source.at += whole * width
+        source.left -= whole * width
+        out += whole * stride
+        count -= whole
+
+
+cdef void interleave_even(
+    const Column* columns, Source* sources, Py_ssize_t column_count, int64_t count, int64_t stride, uint8_t* out
+) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef int64_t rows
+    cdef uint8_t* place
+    cdef int64_t tile_rows = max(TILE_BYTES // stride, <int64_t>FEWEST_TILE_ROWS)
+    while count:
+        rows = min(count, tile_rows)
+        place = out
+        for i in range(column_count):
+            if columns[i].width:
+                spread_next(&sources[i], place, stride, rows, columns[i].width)
+                place += columns[i].width
+        out += rows * stride
+        count -= rows
+
+
+cdef void fill_null(uint8_t* out, int64_t size, uint64_t null) noexcept nogil:
+    while size >= 8:
+        memcpy(out, &null, 8)
+        out += 8
+        size -= 8
+    memcpy(out, &null, size)
+
+
+cdef void append_to_rows(
+    const Column* column, Source* source, int64_t first, int64_t count, uint8_t** places
+) noexcept nogil:
+    cdef int64_t i, size
+    cdef int64_t width = column.width
+    if not column.bounds and width in (4, 8) and count * width <= source.left:
+        for i in range(count):
+            if width == 4:
+                memcpy(places[i], source.at + 4 * i, 4)
+            else:
+                memcpy(places[i], source.at + 8 * i, 8)
+            places[i] += width
+        source.at += count * width
+        source.left -= count * width
+        return
+    for i in range(count):
+        size = column.bounds[first + i + 1] - column.bounds[first + i] if column.bounds else width
+        if size:
+            copy_next(source, places[i], size)
+        elif width > 0:
+            size = width
+            fill_null(places[i], size, column.null)
+        places[i] += size
+
+
+cdef void interleave_varying(
+    const Column* columns, Source* sources, Py_ssize_t column_count, Rows rows, uint8_t* out
+) noexcept nogil:
+    cdef uint8_t* places[VARYING_TILE_ROWS]
+    cdef int64_t i, count
+    cdef int64_t first = 0
+    while first < rows.count:
+        count = min(rows.count - first, <int64_t>VARYING_TILE_ROWS)
+        for i in range(count):
+            places[i] = out + rows.offset_of(first + i)
+        for i in range(column_count):
+            append_to_rows(&columns[i], &sources[i], first, count, places)
+        first += count
+
+
+cdef bint is_sound(Column* column, int64_t count) noexcept nogil:
+    # Return whether the pieces hold just what the rows take. Drop bounds that say no more than the width does.
+    cdef int64_t i, size
+    cdef int64_t total = 0
+    cdef bint has_nulls = False
+    for i in range(column.piece_count):
+        total += column.pieces[i].size
+    if not column.bounds:
+        return column.width >= 0 and total == count * column.width
+    for i in range(count):
+        size = column.bounds[i + 1] - column.bounds[i]
+        if size < 0 or (size and column.width != VARYING and size != column.width):
+            return False
+        has_nulls |= size != column.width
+    if total != column.bounds[count] - column.bounds[0]:
+        return False
+    if not has_nulls and column.width != VARYING:
+        column.bounds = NULL
+    return True
+
+
+cdef bint lies_in(const Column* column, const uint8_t* data, int64_t size) noexcept nogil:
+    # Return whether the pieces ascend within some data. Rows that shared a dictionary's entry would change together.
+    cdef int64_t i
+    cdef uintptr_t at = <uintptr_t>data
+    for i in range(column.piece_count):
+        if column.pieces[i].size:
+            if <uintptr_t>column.pieces[i].data < at:
+                return False
+            at = <uintptr_t>column.pieces[i].data + column.pieces[i].size
+    return at <= <uintptr_t>data + size
+
+
+cdef bint find_starts(const Column* column, Rows rows, const uint8_t* data, int64_t* starts) noexcept nogil:
+    # Note where each row lies in `data`. Return False if one lies in several pieces.
+    cdef int64_t row, size
+    cdef Source source = Source(column.pieces, data, 0)
+    for row in range(rows.count):
+        size = rows.offset_of(row + 1) - rows.offset_of(row)
+        while size and not source.left:
+            source = Source(source.next_piece + 1, source.next_piece.data, source.next_piece.size)
+        if size > source.left:
+            return False
+        starts[row] = source.at - data if size else 0
+        source.at += size
+        source.left -= size
+    return True
+
+
+cdef bint view_in_place(Rows rows, const Column* column, holder, int64_t alignment) except -1:
+    # Let the rows of one column be views of `holder`, if they lie there and make up most of it.
+    cdef const uint8_t[::1] data = holder
+    cdef int64_t[::1] starts
+    cdef int64_t i
+    cdef uintptr_t addresses = 0
+    cdef bint found
+    if not rows.size or 2 * rows.size < data.shape[0] or not holder.flags.writeable:
+        return False
+    with nogil:
+        found = lies_in(column, &data[0], data.shape[0])
+        for i in range(column.piece_count if alignment > 1 else 0):
+            addresses |= <uintptr_t>column.pieces[i].data
+    if not found or addresses % alignment:
+        return False
+    if column.piece_count == 1:
+        rows.hold(holder[column.pieces.data - &data[0]:][:rows.size])
+        return True
+    if 0 <= rows.stride < SHORTEST_SCATTERED_ROW:
+        return False
+    starts = np.empty(rows.count, np.int64)
+    with nogil:
+        found = find_starts(column, rows, &data[0], &starts[0])
+    if found:
+        rows.starts = starts
+        rows.hold(holder)
+    return found
+
+
+cdef void add_up_bounds(const Column* columns, Py_ssize_t column_count, int64_t[::1] bounds) noexcept nogil:
+    cdef int64_t i, row
+    cdef int64_t fixed = 0
+    for i in range(column_count):
+        fixed += max(columns[i].width, 0)
+    for row in range(bounds.shape[0]):
+        bounds[row] = row * fixed
+    for i in range(column_count):
+        for row in range(bounds.shape[0] if columns[i].width == VARYING else 0):
+            bounds[row] += columns[i].bounds[row] - columns[i].bounds[0]
+
+
+cdef Rows measured(Column* columns, Py_ssize_t column_count, int64_t count):
+    # Return rows that have their sizes and no data yet, or None if a column is unsound.
+    cdef Rows rows = Rows.__new__(Rows)
+    cdef int64_t[::1] bounds
+    cdef Py_ssize_t i
+    cdef bint sound = True
+    rows.count = count
+    with nogil:
+        for i in range(column_count):
+            sound = sound and is_sound(&columns[i], count)
+            rows.stride = VARYING if VARYING in (rows.stride, columns[i].width) else rows.stride + columns[i].width
+    if not sound:
+        return None
+    if rows.stride == VARYING:
+        bounds = np.empty(count + 1, np.int64)
+        with nogil:
+            add_up_bounds(columns, column_count, bounds)
+        rows.bounds = bounds
+    rows.size = rows.offset_of(count)
+    return rows
+
+
+cdef Rows rows_of(
+    Column* columns, Py_ssize_t column_count, int64_t count, int64_t size, int64_t alignment, list holders, take
+):
+    # Return the `count` rows of some columns, or None if they do not have `size` bytes. A single column stays where it
+    # is if one of `holders` has it, at a multiple of `alignment`. Otherwise the rows are copied to `take(size)`.
+    cdef Rows rows = measured(columns, column_count, count)
+    cdef Py_ssize_t i
+    cdef bint even = True
+    if rows is None or rows.size != size:
+        return None
+    if column_count == 1 and (columns.width == VARYING or not columns.bounds):
+        for holder in holders:
+            if view_in_place(rows, columns, holder, alignment):
+                return rows
+    rows.hold(take(size))
+    cdef uint8_t[::1] out = rows.data
+    cdef uint8_t[::1] room = np.zeros(column_count * sizeof(Source), np.uint8)
+    cdef Source* sources = <Source*>&room[0]
+    if out.shape[0] < size:
+        raise ValueError("the buffer is too short for the rows")
+    with nogil:
+        for i in range(column_count):
+            sources[i].next_piece = columns[i].pieces
+            even = even and not columns[i].bounds
+        if column_count == 1 and (even or columns.width == VARYING):
+            copy_next(sources, &out[0], size)
+        elif not even:
+            interleave_varying(columns, sources, column_count, rows, &out[0])
+        elif size:
+            interleave_even(columns, sources, column_count, count, rows.stride, &out[0])
+    return rows
+
+
+def interleaved(int64_t count, list columns not None, int64_t size, int64_t alignment, take):
+    """Return the `count` rows of some columns, or None if they do not have `size` bytes.
+
+    Each column is (bytes, extent). The extent is the bytes of one row, or an array of the rows' bounds. One column is
+    not copied if it is writable and lies at a multiple of `alignment`. Otherwise the rows go to `take(size)`.
+    """
+    cdef const uint8_t[::1] data
+    cdef const int64_t[::1] bounds
+    cdef int64_t start, end
+    cdef Py_ssize_t i
+    cdef uint8_t[::1] room = np.zeros(len(columns) * (sizeof(Column) + sizeof(Piece)), np.uint8)
+    cdef Column* described = <Column*>&room[0]
+    cdef Piece* pieces = <Piece*>(described + len(columns))
+    if count < 0 or alignment < 1:
+        raise ValueError("a count of rows and an alignment are needed")
+    for i, (holder, extent) in enumerate(columns):
+        data = holder
+        described[i] = Column(&pieces[i], 1, VARYING, NULL, 0)
+        if isinstance(extent, int):
+            described[i].width = extent
+            start = 0
+            end = extent * count
+        elif len(extent) == count + 1:
+            bounds = extent
+            described[i].bounds = &bounds[0]
+            start = bounds[0]
+            end = bounds[count]
+        else:
+            return None
+        if not 0 <= start <= end <= data.shape[0]:
+            return None
+        pieces[i] = Piece(<uint8_t*>&data[start], end - start)
+    return rows_of(described, len(columns), count, size, alignment, [holder for holder, _ in columns], take)
+
+
+@cython.final
+cdef class Rows:
+    """Decoded rows in one buffer, `data`. Their offsets count through them as if they lay end to end."""
+
+    def __cinit__(self):
+        self.bounds = None
+        self.starts = None
+
+    cdef hold(self, data):
+        cdef const uint8_t[::1] view = data
+        self.data = data
+        self.base = &view[0]
+
+    cdef int64_t offset_of(self, int64_t row) noexcept nogil:
+        return self.bounds[row] if self.stride == VARYING else row * self.stride
+
+    cdef int64_t row_at(self, int64_t offset) noexcept nogil:
+        # Return the first row that begins at `offset`, or -1.
+        cdef int64_t middle
+        cdef int64_t low = 0
+        cdef int64_t high = self.count
+        if not 0 <= offset <= self.size:
+            return -1
+        if self.stride != VARYING:
+            return 0 if not offset else -1 if offset % self.stride else offset // self.stride
+        while low < high:
+            middle = (low + high) // 2
+            if self.bounds[middle] < offset:
+                low = middle + 1
+            else:
+                high = middle
+        return low if self.bounds[low] == offset else -1
+
+    cdef bint copy_range(self, int64_t start, int64_t end, uint8_t* out) noexcept nogil:
+        # Copy the rows from one offset to another. Return False if the range does not consist of whole rows.
+        cdef int64_t row, size
+        cdef int64_t first_row = self.row_at(start)
+        cdef int64_t end_row = self.row_at(end)
+        if not 0 <= first_row <= end_row:
+            return False
+        if self.starts is None:
+            memcpy(out, self.base + start, end - start)
+            return True
+        for row in range(first_row, end_row):
+            size = self.offset_of(row + 1) - self.offset_of(row)
+            memcpy(out, self.base + self.starts[row], size)
+            out += size
+        return True
+
+
+def copy_ranges(list groups not None, const int64_t[:, ::1] ranges, uint8_t[::1] out):
+    """Copy ranges of rows to their places in `out`. Return False if one does not consist of whole rows.
+
+    Each of `groups` is (rows, first, end), and has those of `ranges`. A range is a start, an end and a place.
+    """
+    cdef Py_ssize_t number, i
+    cdef bint whole = True
+    cdef int64_t[:, ::1] table = np.empty((len(groups), 3), np.int64)
+    cdef Rows rows
+    if ranges.shape[1] != 3:
+        raise ValueError("a start, an end and a place for each range")
+    for number, (rows, first, end) in enumerate(groups):
+        if rows is None or not 0 <= first <= end <= ranges.shape[0]:
+            raise ValueError(f"group {number} has no rows or no ranges")
+        table[number, 0] = <int64_t><void*>rows
+        table[number, 1] = first
+        table[number, 2] = end
+    with nogil:
+        for number in range(table.shape[0]):
+            for i in range(table[number, 1], table[number, 2]):
+                whole &= (
+                    0 <= ranges[i, 0] <= ranges[i, 1]
+                    and 0 <= ranges[i, 2] <= out.shape[0] - (ranges[i, 1] - ranges[i, 0])
+                    and (<Rows><void*>table[number, 0]).copy_range(ranges[i, 0], ranges[i, 1], &out[ranges[i, 2]])
+                )
+    return whole
+
+
+def find_runs(const int64_t[::1] ids, Py_ssize_t most_open):
+    """Find the runs of consecutive ids, of which up to `most_open` take turns.
+
+    Return the first id and the end of each run, and the run of each id.
+    """
+    runs_array = np.empty((ids.shape[0], 2), np.int64)
+    numbers_array = np.empty(ids.shape[0], np.int32)
+    cdef int64_t[:, ::1] runs = runs_array
+    cdef int32_t[::1] numbers = numbers_array
+    cdef Py_ssize_t i, reach
+    cdef Py_ssize_t lag = 1  # how far back the previous id of a run was last found
+    cdef int32_t number
+    cdef int32_t count = 0
+    with nogil:
+        for i in range(ids.shape[0]):
+            if lag > i or ids[i - lag] + 1 != ids[i]:
+                reach = min(i, most_open)
+                lag = 1
+                while lag <= reach and ids[i - lag] + 1 != ids[i]:
+                    lag += 1
+                if lag > reach:
+                    lag = max(reach, 1)
+                    runs[count, 0] = ids[i]
+                    runs[count, 1] = ids[i] + 1
+                    numbers[i] = count
+                    count += 1
+                    continue
+            number = numbers[i - lag]
+            numbers[i] = number
+            runs[number, 1] = ids[i] + 1
+    return runs_array[:count].tolist(), numbers_array
+
+
+cdef struct Part:
+    # Some rows of a file, as `point_at_rows` needs them.
+    int64_t first_id, end_id, file, first_id_of_file, serial, stride
+    const int64_t* bounds
+    const int64_t* starts
+
+
+cdef inline void describe_sample(int64_t* sample, const Part* part, int64_t sample_id) noexcept nogil:
+    cdef int64_t row = sample_id - part.first_id
+    cdef int64_t offset = part.bounds[row] if part.bounds else row * part.stride
+    sample[FILE] = part.file
+    sample[AT] = part.starts[row] if part.starts else offset
+    sample[LENGTH] = part.bounds[row + 1] - offset if part.bounds else part.stride
+    sample[ID] = sample_id
+    sample[ROW] = sample_id - part.first_id_of_file
+    sample[BUFFER] = part.serial
+
+
+def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs not None, int64_t[:, ::1] samples):
+    """Fill in the table of `samples`, each of which is a view of a row. `numbers` has the run of each id.
+
+    Each of `runs` lists the parts that hold its ids, in order, as (rows, first id, file, the file's first id, serial).
+    """
+    cdef Py_ssize_t i
+    cdef Py_ssize_t count = 0
+    cdef Py_ssize_t run_count = len(runs)
+    cdef Py_ssize_t most = sum(map(len, runs)) + run_count  # An empty part ends those of each run.
+    cdef uint8_t[::1] room = np.zeros(most * sizeof(Part) + run_count * sizeof(Part*), np.uint8)
+    cdef Part* parts = <Part*>&room[0]
+    cdef Part** current = <Part**>(parts + most)
+    cdef Part* part
+    cdef Rows rows
+    cdef bint found = True
+    if not ids.shape[0] == numbers.shape[0] == samples.shape[0] or samples.shape[1] != WIDTH:
+        raise ValueError("a run and a row of the table for each id")
+    for i, run in enumerate(runs):
+        current[i] = &parts[count]
+        for rows, first_id, file, first_id_of_file, serial in run:
+            end_id = first_id + rows.count
+            parts[count] = Part(first_id, end_id, file, first_id_of_file, serial, rows.stride, NULL, NULL)
+            if rows.bounds is not None:
+                parts[count].bounds = &rows.bounds[0]
+            if rows.starts is not None:
+                parts[count].starts = &rows.starts[0]
+            count += 1
+        count += 1
+    with nogil:
+        for i in range(ids.shape[0]):
+            found = 0 <= numbers[i] < run_count
+            if not found:
+                break
+            part = current[numbers[i]]
+            while part.end_id and ids[i] >= part.end_id:
+                part += 1
+                current[numbers[i]] = part
+            found = part.first_id <= ids[i] < part.end_id
+            if not found:
+                break
+            describe_sample(&samples[i, 0], part, ids[i])
+    if not found:
+        raise ValueError(f"no part holds sample {ids[i]}")

@@ -1,0 +1,74 @@
+"""Fuzzes the kernels that decode Parquet's pages and turn columns into rows. docs/development.md has the command."""
+
+import sys
+from contextlib import suppress
+
+import atheris
+import numpy as np
+from kernel_inputs import exact
+
+from dlio._native import parquet, rows
+from dlio._native.columns import Bytes, table
+from dlio.errors import CorruptDataError
+
+# The physical type, and the bytes of a value as stored and as delivered
+TYPES = ((0, 1, 1), (1, 4, 1), (1, 4, 2), (1, 4, 4), (2, 8, 8), (6, 1, 1), (7, 3, 3), (7, 16, 16))
+STRINGS = 6
+MOST_CLAIMED_BYTES = 1 << 20
+
+
+def take(size: int) -> Bytes:
+    return exact(bytes(size))
+
+
+def leaf(option: int) -> list[int]:
+    kind, stored, delivered = TYPES[option & 7]
+    repetition = option >> 3 & 1
+    definition = repetition + (option >> 4 & 3)
+    slot_definition = definition if kind == STRINGS else min(definition, repetition * (1 + (option >> 6 & 1)))
+    varies = (repetition or kind == STRINGS) and option >> 7
+    row_bytes = -1 if varies else delivered * (1 + repetition)
+    return [kind, stored, delivered, row_bytes, repetition, definition, slot_definition, 0]
+
+
+def pages(data: bytes) -> None:
+    """One or two columns, each of which has all the bytes after the first six."""
+    first, second, codec, count, values, size = data[:6]
+    leaves = np.array([leaf(first), leaf(second)][: 1 + (codec >> 7)])
+    body = data[6:]
+    chunks = np.array([[[number * len(body), len(body), codec % 3, values, 0] for number in range(len(leaves))]])
+    found = parquet.Pages(exact(body * len(leaves)), leaves, chunks, np.array([count]))
+    if found.understood and found.claimed_bytes < MOST_CLAIMED_BYTES:
+        size = size if leaves[:, 3].min() < 0 else count * int(leaves[:, 3].sum())
+        use(found.rows(size, 1, take, take, lambda *_: True, verify=bool(codec & 64)), first)
+
+
+def columns(data: bytes) -> None:
+    count = data[0] % 8
+    bounds = np.frombuffer(data[3 : count + 4], np.int8).astype(np.int64)
+    both = [(exact(data), bounds), (exact(data), data[0] // 8)]
+    use(rows.interleaved(count, both[: 1 + data[1] % 2], data[2], 1, take), data[-1])
+
+
+def use(found: rows.Rows | None, cut: int) -> None:
+    if found is None:
+        return
+    out = take(found.size)
+    assert rows.copy_ranges([(found, 0, 1)], np.array([[0, found.size, 0]]), out)
+    rows.copy_ranges([(found, 0, 1)], np.array([[cut, found.size, cut % 3]]), out[cut:].copy())
+    ids = np.arange(found.count)
+    samples = table(found.count)
+    runs, numbers = rows.find_runs(ids, 1)
+    rows.point_at_rows(ids, numbers, [[(found, 0, 0, 0, 1)]] * len(runs), samples)
+    assert all(0 <= at <= len(found.data) - length for _, at, length, *_ in samples.tolist())
+
+
+def one_input(data: bytes) -> None:
+    if len(data) > 7:
+        with suppress(CorruptDataError):
+            (pages if data[0] % 8 else columns)(data[1:])
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, one_input)
+    atheris.Fuzz()

@@ -1,0 +1,98 @@
+"""Samples as views of row groups, and the kernels that make the rows and find them."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dlio
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW, table
+from dlio._native.order import Interleaver
+from dlio._native.rows import copy_ranges, find_runs, interleaved, point_at_rows
+from tests.support import run, workload
+
+
+def take(size):
+    return np.empty(size, np.uint8)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_columns_become_rows(seed):
+    rng = np.random.default_rng(seed)
+    count = int(rng.integers(1, 700))
+    columns = []
+    wanted = [b""] * count
+    for _ in range(rng.integers(1, 12)):
+        width = int(rng.choice([0, 1, 2, 3, 4, 4, 4, 4, 4, 8, 8, 40]))
+        varies = seed % 2 and rng.random() < 0.3
+        bounds = 5 + rng.integers(0, 9, count + 1).cumsum() if varies else np.arange(count + 1) * width
+        data = rng.integers(0, 256, bounds[-1], np.uint8)
+        columns.append((data, bounds if varies else width))
+        wanted = [row + data[bounds[i] : bounds[i + 1]].tobytes() for i, row in enumerate(wanted)]
+    offsets = np.cumsum([0, *map(len, wanted)])
+    assert interleaved(count, columns, offsets[-1] + 1, 1, take) is None
+    rows = interleaved(count, columns, offsets[-1], 1, take)
+
+    ids = np.arange(count) + 100
+    samples = table(count)
+    point_at_rows(ids, find_runs(ids, 1)[1], [[(rows, 100, 7, 90, 3)]], samples)
+    assert [rows.data[at : at + length].tobytes() for at, length in samples[:, [AT, LENGTH]]] == wanted
+    assert samples[:, [FILE, ID, ROW, BUFFER]].tolist() == [[7, one, one - 90, 3] for one in ids]
+
+    first, end = sorted(rng.integers(0, count + 1, 2))
+    out = take(2 + offsets[end] - offsets[first])
+    assert copy_ranges([(rows, 0, 1)], np.array([[offsets[first], offsets[end], 2]]), out)
+    assert out[2:].tobytes() == b"".join(wanted[first:end])
+    assert not copy_ranges([(rows, 0, 1)], np.array([[offsets[first], offsets[end], 3]]), out)
+
+
+@pytest.mark.parametrize("width", [1, 2, 5])
+def test_the_runs_of_interleaved_files(width):
+    rng = np.random.default_rng(width)
+    firsts = rng.permutation(30) * 100
+    files = np.column_stack((np.arange(30), firsts, firsts + rng.integers(1, 50, 30)))
+    ids, _ = Interleaver([files], width).take(10_000)
+    runs, numbers = find_runs(ids, width)
+    assert sorted(runs) == sorted(files[:, 1:].tolist())
+    assert [runs[number][0] for number in numbers] == (ids // 100 * 100).tolist()
+
+
+def write_files(counts, group):
+    Path("data").mkdir()
+    first = 0
+    for number, count in enumerate(counts):
+        ids = np.arange(first, first + count)
+        columns = {"id": ids, "twice": (2 * ids).astype(np.int32)}
+        pq.write_table(pa.table(columns), f"data/{number}.parquet", row_group_size=group)
+        first += count
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        {"access": "indexed", "read_threads": 3, "file_shuffle": "seed"},
+        {"access": "indexed", "computation_threads": 2, "queue_bytes": 1000},
+        {"access": "stream", "read_threads": 3},
+        {"access": "stream", "read_threads": 2, "sample_shuffle": "seed", "shuffle_size": 100},
+    ],
+)
+@pytest.mark.parametrize(("group", "batch"), [(7, 50), (300, 16)])
+def test_each_group_is_read_once_and_batches_outlast_it(reader, group, batch):
+    counts = [700, 1, 0, 333, 1000, 2]
+    write_files(counts, group)
+    reader = reader | {"batch_size": batch}
+    with dlio.Loader(workload(reader=reader)) as loader:
+        batches = list(loader)
+    rows = np.concatenate([one.array() for one in batches])
+    assert rows["id"].tolist() == np.concatenate([one.ids for one in batches]).tolist()
+    assert sorted(rows["id"]) == list(range(sum(counts)))
+    assert (rows["twice"] == 2 * rows["id"]).all()
+    assert run(reader=reader)["io"]["reads"] == sum(-(-count // group) for count in counts)
+
+
+def test_no_group_is_read_beyond_the_last_step():
+    write_files([1000], 100)
+    reader = {"access": "stream", "batch_size": 50, "read_threads": 2}
+    assert run(reader=reader, train={"total_training_steps": 5})["io"]["reads"] == 3
