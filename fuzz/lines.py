@@ -34,9 +34,8 @@ def json_line(data: bytes, option: int) -> None:
     for delivery in jsontext.Delivery.__members__.values():
         with suppress(CorruptDataError):
             reader = jsontext.FieldReader(key, delivery, 1, bool(option & 2))
-            room = len(raw) if delivery == jsontext.Delivery.BYTES else option
-            jsontext.LineParser(raw, whole(len(raw)), whole(room), np.empty(room, np.uint8), reader).finish()
-    jsontext.LineParser(raw, whole(len(raw)), whole(0), raw, None).finish()
+            reader.decode(whole(option), whole(len(raw)), raw, np.empty(option, np.uint8))
+    jsontext.LineChecker().decode(whole(0), whole(len(raw)), raw, raw)
 
 
 def zstd_frame(data: bytes, option: int) -> None:

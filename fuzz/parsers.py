@@ -77,7 +77,7 @@ def chunk(data: bytes, option: int) -> None:
     pieces[0, SKIPPED] = option >> 3 & 3
     samples[0, ROW] = option & 1
     out = np.empty(grid.sample_bytes, np.uint8)
-    chunks.Assembler(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64)).finish()
+    chunks.assemble(exact(data), pieces, samples, out, [grid], np.zeros(1, np.int64))
 
 
 def zlib_stream(data: bytes, option: int) -> None:

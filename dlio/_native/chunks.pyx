@@ -1,15 +1,15 @@
 """Decodes HDF5 chunks: undoes their filters, and copies their rows into samples."""
 
+import numpy as np
+
 from dlio.errors import CorruptDataError
 
 cimport cython
-from cpython.object cimport PyObject
-from libc.stdint cimport int64_t, uint8_t
-from libc.stdlib cimport free, malloc
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy
 
 from dlio._native.inflate cimport inflate_zlib, work_bytes
-from dlio._native.tables cimport AT, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED
+from dlio._native.tables cimport AT, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, WIDTH
 from dlio._native.utf8 cimport check_places
 
 cdef enum:
@@ -21,18 +21,7 @@ cdef enum:
     MOST_AXES = 32
     MOST_FILTERS = 32
 
-    # How the decoding of a piece can end.
-    SOUND = 0
-    DAMAGED = 1
-    NO_MEMORY = 2
-
 FILTERS = (DEFLATE, SHUFFLE, LZF)
-
-
-cdef struct Layer:
-    # The chunks that one sample crosses. They serve the samples from `first` to before `end`.
-    PyObject* grid
-    int64_t first, end
 
 
 cdef int64_t expand_lzf(const uint8_t* data, int64_t size, uint8_t* out, int64_t room) noexcept nogil:
@@ -120,6 +109,7 @@ cdef class ChunkGrid:
         self, const uint8_t* data, int64_t size, int64_t skipped, uint8_t* scratch, uint8_t* target
     ) noexcept nogil:
         # Return the values of a chunk, or NULL if it is damaged. The last step writes to `target`, unless that is NULL.
+        # `scratch` has room for the inflater's work, and then for two chunks.
         cdef uint8_t* spare = scratch + work_bytes()
         cdef uint8_t* out
         cdef int step
@@ -158,109 +148,84 @@ cdef class ChunkGrid:
             sample += corner * self.sample_stride[axis]
         self.copy(0, extent, data, sample)
 
+    cdef bint decode(
+        self, int64_t number, const uint8_t* raw, const int64_t* piece, const int64_t* samples, int64_t count,
+        uint8_t* out, uint8_t* scratch,
+    ) noexcept nogil:
+        # Put the chunk `number` into `count` samples, and return whether it is sound.
+        cdef const uint8_t* data = raw + piece[AT]
+        cdef uint8_t* first = out + samples[AT]
+        cdef const int64_t* sample
+        cdef int64_t i
+        if not self.filter_count:
+            if piece[LENGTH] < self.tile_bytes:
+                return False
+            self.place(number, data, first)
+            return True
+        data = self.unfiltered(data, piece[LENGTH], piece[SKIPPED], scratch, first if self.is_one_chunk else NULL)
+        if not data:
+            return False
+        for i in range(data == first, count):
+            sample = samples + i * WIDTH
+            self.place(number, data + sample[ROW] % self.depth * self.tile_bytes, out + sample[AT])
+        return True
 
-cdef class Assembler:
-    """Builds `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
+
+cdef int64_t sample_of(const int64_t[:, ::1] pieces, Py_ssize_t piece, int64_t count) noexcept nogil:
+    # Return the row of the first sample that needs a piece, or `count` past the last piece.
+    return pieces[piece, SAMPLE] - pieces[0, SAMPLE] if piece < pieces.shape[0] else count
+
+
+cdef bint have_room(const int64_t* samples, int64_t count, int64_t sample_bytes, int64_t out_bytes) noexcept nogil:
+    cdef int64_t i
+    for i in range(count):
+        if samples[i * WIDTH + ROW] < 0 or not 0 <= samples[i * WIDTH + AT] <= out_bytes - sample_bytes:
+            return False
+    return True
+
+
+def assemble(
+    const uint8_t[::1] raw, const int64_t[:, ::1] pieces, const int64_t[:, ::1] samples, uint8_t[::1] out,
+    list grids, const int64_t[:] grid_numbers,
+):
+    """Build `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
 
     With filters, a piece is a whole chunk, and also serves the following samples that have no pieces of their own.
     """
-
-    cdef const uint8_t[::1] raw
-    cdef const int64_t[:, ::1] pieces
-    cdef const int64_t[:, ::1] samples
-    cdef uint8_t[::1] out
-    cdef list grids  # It keeps alive those that the layers point at.
-    cdef Layer* layers
-    cdef Py_ssize_t layer, tile, done  # the next piece is this tile of this layer, and has the row `done`
-    cdef int64_t largest_chunk_bytes  # of those with filters
-    cdef uint8_t* scratch  # room for ISA-L's state and two chunks
-    cdef int outcome
-
-    def __init__(self, raw, pieces, samples, out, list grids, const int64_t[:] grid_numbers):
-        cdef Py_ssize_t piece = 0
-        cdef Layer* layer
-        cdef ChunkGrid grid
-        self.raw = raw
-        self.pieces = pieces
-        self.samples = samples
-        self.out = out
-        self.grids = list(grids)
-        check_places(self.pieces, self.raw.shape[0])
-        if grid_numbers.shape[0] != self.samples.shape[0]:
-            raise ValueError("one grid for each sample")
-        self.layers = <Layer*>malloc((self.pieces.shape[0] + 1) * sizeof(Layer))
-        if not self.layers:
-            raise MemoryError
-        layer = self.layers
-        while piece < self.pieces.shape[0]:
-            layer.first = self.sample_of(piece)
-            if not 0 <= layer.first < grid_numbers.shape[0] or not 0 <= grid_numbers[layer.first] < len(grids):
-                raise ValueError(f"piece {piece} has no sample or no grid")
-            grid = <ChunkGrid?>grids[grid_numbers[layer.first]]
-            piece += grid.tiles
-            layer.grid = <PyObject*>grid
-            layer.end = self.sample_of(piece)
-            if piece > self.pieces.shape[0] or not self.have_room(layer.first, layer.end, grid.sample_bytes):
-                raise ValueError(f"sample {layer.first} has too few pieces or no room")
-            if grid.filter_count:
-                self.largest_chunk_bytes = max(self.largest_chunk_bytes, grid.chunk_bytes)
-            layer += 1
-
-    def __dealloc__(self):
-        free(self.layers)
-        free(self.scratch)
-
-    cdef int64_t sample_of(self, Py_ssize_t piece) noexcept:
-        if piece >= self.pieces.shape[0]:
-            return self.samples.shape[0]
-        return self.pieces[piece, SAMPLE] - self.pieces[0, SAMPLE]
-
-    cdef bint have_room(self, int64_t first, int64_t end, int64_t sample_bytes) noexcept:
-        cdef int64_t i
-        if not first < end <= self.samples.shape[0]:
-            return False
-        for i in range(first, end):
-            if self.samples[i, ROW] < 0 or not 0 <= self.samples[i, AT] <= self.out.shape[0] - sample_bytes:
-                return False
-        return True
-
-    cdef int decode_piece(self, ChunkGrid grid, const Layer* layer, const int64_t* piece) noexcept nogil:
-        cdef const uint8_t* data = &self.raw[piece[AT]]
-        cdef uint8_t* sample = &self.out[self.samples[layer.first, AT]]
-        cdef int64_t i, within
-        if not grid.filter_count:
-            if piece[LENGTH] < grid.tile_bytes:
-                return DAMAGED
-            grid.place(self.tile, data, sample)
-            return SOUND
-        if not self.scratch:
-            self.scratch = <uint8_t*>malloc(work_bytes() + 2 * self.largest_chunk_bytes)
-            if not self.scratch:
-                return NO_MEMORY
-        data = grid.unfiltered(data, piece[LENGTH], piece[SKIPPED], self.scratch, sample if grid.is_one_chunk else NULL)
-        if not data:
-            return DAMAGED
-        for i in range(layer.first + (data == sample), layer.end):
-            within = self.samples[i, ROW] % grid.depth * grid.tile_bytes
-            grid.place(self.tile, data + within, &self.out[self.samples[i, AT]])
-        return SOUND
-
-    cdef void decode_all(self) noexcept nogil:
-        cdef const int64_t* piece
-        cdef const Layer* layer
-        while self.done < self.pieces.shape[0] and self.outcome == SOUND:
-            piece = &self.pieces[self.done, 0]
-            layer = &self.layers[self.layer]
-            self.outcome = self.decode_piece(<ChunkGrid>layer.grid, layer, piece)
-            if self.outcome == SOUND:
-                self.done += 1
-                self.tile = (self.tile + 1) % (<ChunkGrid>layer.grid).tiles
-                self.layer += self.tile == 0
-
-    def finish(self):
-        with nogil:
-            self.decode_all()
-        if self.outcome == NO_MEMORY:
-            raise MemoryError
-        if self.outcome == DAMAGED:
-            raise CorruptDataError(self.pieces[self.done, OFFSET], "the chunk there does not decompress", self.done)
+    cdef ChunkGrid grid
+    cdef Py_ssize_t piece = 0
+    cdef int64_t first, end, tile
+    cdef int64_t count = samples.shape[0]
+    cdef int64_t chunk_bytes = 0
+    cdef bint sound = True
+    check_places(pieces, raw.shape[0])
+    if grid_numbers.shape[0] != count or samples.shape[1] != WIDTH:
+        raise ValueError("one grid for each sample")
+    cdef uintptr_t[::1] sample_grids = np.empty(count, np.uintp)  # A list cannot be read without the GIL.
+    for first in range(count):
+        if not 0 <= grid_numbers[first] < len(grids) or grids[grid_numbers[first]] is None:
+            raise ValueError(f"sample {first} has no grid")
+        grid = grids[grid_numbers[first]]
+        sample_grids[first] = <uintptr_t><void*>grid
+        chunk_bytes = max(chunk_bytes, grid.chunk_bytes if grid.filter_count else 0)
+    cdef uint8_t[::1] scratch = np.empty(work_bytes() + 2 * chunk_bytes, np.uint8)
+    cdef void* own
+    first = 0
+    with nogil:
+        while sound and first < count:
+            own = <void*>sample_grids[first]
+            end = sample_of(pieces, piece + (<ChunkGrid>own).tiles, count)
+            if piece + (<ChunkGrid>own).tiles > pieces.shape[0] or not first < end <= count:
+                raise ValueError(f"sample {first} has too few pieces")
+            if not have_room(&samples[first, 0], end - first, (<ChunkGrid>own).sample_bytes, out.shape[0]):
+                raise ValueError(f"sample {first} has no room")
+            for tile in range((<ChunkGrid>own).tiles):
+                sound = (<ChunkGrid>own).decode(
+                    tile, &raw[0], &pieces[piece, 0], &samples[first, 0], end - first, &out[0], &scratch[0]
+                )
+                if not sound:
+                    break
+                piece += 1
+            first = end
+    if not sound:
+        raise CorruptDataError(pieces[piece, OFFSET], "the chunk there does not decompress", piece)

@@ -9,11 +9,11 @@ import numpy as np
 
 from dlio.errors import CorruptDataError
 
-cimport cython
 from libc.math cimport NAN
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy, memset
 
+from dlio._native.decoding cimport Decoding, PieceDecoder
 from dlio._native.lines cimport UTF_8, line_end
 from dlio._native.tables cimport AT, LENGTH, OFFSET
 from dlio._native.utf8 cimport REPLACEMENT, character_bytes, check_places, joined_surrogates, put_character
@@ -41,6 +41,7 @@ cdef enum:
     SEVERAL_VALUES = 5
     NO_FIELD = 6
     CHANGED = 7
+    NO_ROOM = 8
 
 cpdef enum Holds:
     # What `survey` finds in a field.
@@ -68,6 +69,7 @@ _PROBLEMS = {
     SEVERAL_VALUES: "is not one JSON value: {rest!r} follows the first, after {at} bytes",
     NO_FIELD: "has no field {key} (dataset.key names another)",
     CHANGED: "has another value in the field {key} than when it was indexed",
+    NO_ROOM: "has no room in the buffer for its field {key}",
 }
 
 if not number_prepare():
@@ -480,15 +482,52 @@ def survey(const uint8_t[::1] text, const int64_t[:, ::1] lines, bytes key):
     return all_flags, all_shapes
 
 
-@cython.final
-cdef class FieldReader:
-    """Takes the field `key` out of lines. A sample must come to a multiple of `unit_bytes`.
-
-    A null is NaN where the samples are single floats, as `scalars` says, and is otherwise empty. As BYTES, a string is
-    its characters, and any other value its JSON text.
-    """
+cdef class LineChecker(PieceDecoder):
+    """Checks that each piece is one JSON value, and points its sample at that line. Blank lines may follow it."""
 
     cdef bytes key
+
+    def __init__(self):
+        self.key = b""
+
+    cdef Walk take(self, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
+        sample[AT] = line - job.raw
+        sample[LENGTH] = length
+        return walk_line(line, length, Span(NULL, NULL))
+
+    cdef inline Walk take_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+        cdef const uint8_t* line = job.raw + piece[AT]
+        return self.take(job, line, line_end(line, line + piece[LENGTH], UTF_8) - line, sample)
+
+    cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+        if self.take_piece(job, piece, sample).problem:
+            return "its line is damaged"
+        return NULL
+
+    def decode(self, int64_t[:, ::1] samples, const int64_t[:, ::1] pieces, const uint8_t[::1] raw, uint8_t[::1] out):
+        """Decode a whole job, or raise BadLineError."""
+        check_places(pieces, raw.shape[0])
+        try:
+            return PieceDecoder.decode(self, samples, pieces, raw, out)
+        except CorruptDataError as error:
+            piece = error.piece
+        cdef Py_ssize_t i = piece
+        cdef Decoding job = Decoding(NULL, NULL, 0, 0, &raw[0], raw.shape[0], &out[0], out.shape[0], NULL, 0, 0)
+        cdef Walk walk = self.take_piece(&job, &pieces[i, 0], &samples[i, 0])
+        rest = walk.problem_at[:min(walk.end - walk.problem_at, 20)].decode(errors="replace")
+        at = walk.problem_at - &raw[pieces[i, AT]]
+        reason = _PROBLEMS[walk.problem].format(at=at, rest=rest, key=self.key.decode(errors="replace"))
+        raise BadLineError(pieces[i, OFFSET], reason, i)
+
+
+cdef class FieldReader(LineChecker):
+    """Writes the field `key` of each line to its sample's place. A sample must come to a multiple of `unit_bytes`.
+
+    As BYTES, a string is its characters and any other value its JSON text, and the place must be as long as the line.
+    For numbers, the sample's LENGTH gives the room. A null is NaN where the samples are single floats, as `scalars`
+    says, and is otherwise empty.
+    """
+
     cdef Span wanted
     cdef Delivery delivery
     cdef int64_t unit_bytes
@@ -504,83 +543,25 @@ cdef class FieldReader:
         self.unit_bytes = unit_bytes
         self.scalars = scalars
 
-    cdef Walk read(self, const uint8_t* line, int64_t length, uint8_t* out, int64_t* room) noexcept nogil:
-        # Write a line's field to `out`, and replace `room` by its length. For BYTES, that room holds the whole line.
+    cdef Walk take(self, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
+        cdef int64_t room = length if self.delivery == BYTES else sample[LENGTH]
+        if not (sample[AT] >= 0 and 0 <= room <= job.out_bytes - sample[AT]):
+            return Walk(line + length, NULL, Span(NULL, NULL), 0, NO_ROOM, line, NULL, 0)
+        cdef uint8_t* out = job.out + sample[AT]
         cdef Walk walk = walk_line(line, length, self.wanted, out if self.delivery == BYTES else NULL)
         if walk.problem:
             return walk
         if walk.field.start[0] == b"n" and (self.delivery == BYTES or not self.scalars):
             length = 0
         elif self.delivery != BYTES:
-            length = put_numbers(walk.field, out, room[0], self.delivery == FLOATS)
+            length = put_numbers(walk.field, out, room, self.delivery == FLOATS)
         elif walk.field.start[0] == b'"':
             length = walk.copied_bytes
         else:
             length = walk.field.end - walk.field.start
             memcpy(out, walk.field.start, length)
-        if length < 0 or length % self.unit_bytes:
+        if length < 0 or (self.unit_bytes > 1 and length % self.unit_bytes):
             walk.problem = CHANGED
         else:
-            room[0] = length
+            sample[LENGTH] = length
         return walk
-
-
-cdef class LineParser:
-    """Checks that each of `lines` is one JSON value, and makes its sample. Line ends and blank lines may follow it.
-
-    With a `field`, that goes to the sample's place in `out`, where its LENGTH gives the room. Without one, the sample
-    is pointed at the line.
-    """
-
-    cdef const uint8_t[::1] text
-    cdef const int64_t[:, ::1] lines
-    cdef int64_t[:, ::1] samples
-    cdef uint8_t[::1] out
-    cdef FieldReader field
-    cdef Py_ssize_t done
-    cdef Walk walk  # of the latest line
-
-    def __init__(self, text, lines, samples, out, FieldReader field):
-        cdef Py_ssize_t i
-        self.text = text
-        self.lines = lines
-        self.samples = samples
-        self.out = out
-        self.field = field
-        check_places(self.lines, self.text.shape[0])
-        if self.lines.shape[0] != self.samples.shape[0]:
-            raise ValueError("one line for each sample")
-        if field is None:
-            return
-        check_places(self.samples, self.out.shape[0])
-        for i in range(self.lines.shape[0] if field.delivery == BYTES else 0):
-            if self.samples[i, LENGTH] < self.lines[i, LENGTH]:
-                raise ValueError(f"sample {i} has less room than its line")
-
-    cdef void decode_all(self) noexcept nogil:
-        cdef const uint8_t* line
-        cdef int64_t* sample
-        cdef int64_t length
-        while self.done < self.lines.shape[0] and not self.walk.problem:
-            line = &self.text[self.lines[self.done, AT]]
-            length = self.lines[self.done, LENGTH]
-            length = line_end(line, line + length, UTF_8) - line
-            sample = &self.samples[self.done, 0]
-            if self.field is None:
-                self.walk = walk_line(line, length, Span(NULL, NULL))
-                sample[AT] = self.lines[self.done, AT]
-                sample[LENGTH] = length
-            else:
-                self.walk = self.field.read(line, length, &self.out[sample[AT]], &sample[LENGTH])
-            self.done += not self.walk.problem
-
-    def finish(self):
-        cdef Walk* walk = &self.walk
-        with nogil:
-            self.decode_all()
-        if walk.problem:
-            rest = walk.problem_at[:min(walk.end - walk.problem_at, 20)].decode(errors="replace")
-            at = walk.problem_at - &self.text[self.lines[self.done, AT]]
-            key = "" if self.field is None else self.field.key.decode(errors="replace")
-            reason = _PROBLEMS[walk.problem].format(at=at, rest=rest, key=key)
-            raise BadLineError(self.lines[self.done, OFFSET], reason, self.done)

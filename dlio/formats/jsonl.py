@@ -10,6 +10,7 @@ import numpy as np
 
 from dlio._native import jsontext
 from dlio._native.columns import AT, FILE, LENGTH, ROW, Bytes, Ints
+from dlio._native.decoding import PieceDecoder
 from dlio._native.jsontext import Delivery, Holds
 from dlio._native.paths import Paths
 from dlio.errors import AmbiguousArrayError, CorruptDataError, DlioError, UsageError
@@ -104,17 +105,20 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
 class _WholeLineIndex(LineIndex):
     """Delivers lines, once it has checked that each is JSON."""
 
-    _reader: jsontext.FieldReader | None = None
+    piece_decoder = jsontext.LineChecker()
+
+    def native_decoder(self) -> PieceDecoder | None:
+        return None if self._transcodes or not (self.verify or self.copies) else self.piece_decoder
 
     def decode(self, job: DecodeTask) -> None:
-        if self._transcodes or not (self.verify or self._reader):
-            super().decode(job)
+        if decoder := self.native_decoder():
+            decoder.decode(*job)
         else:
-            jsontext.LineParser(job.raw, job.pieces, job.samples, job.out, self._reader).finish()
+            super().decode(job)
 
     def _deliver(self, job: DecodeTask, text: Bytes, lines: Ints) -> None:
         if self.verify:
-            jsontext.LineParser(text, lines, job.samples.copy(), text, None).finish()
+            self.piece_decoder.decode(job.samples.copy(), lines, text, text)
         super()._deliver(job, text, lines)
 
     def blame(self, job: DecodeTask, damage: CorruptDataError) -> DlioError:
@@ -142,7 +146,7 @@ class _FieldIndex(_WholeLineIndex):
         unchanged = ("count", "start", "stride", "bounds", "detail.encoding")
         super().__init__(_STYLE, paths, file_bytes, layouts.mapped(typed, unchanged), settings)
         self.copies = True
-        self._reader = self._type.reader(key)
+        self.piece_decoder = self._type.reader(key)
 
     def shape_of(self, file: int, row: int) -> tuple[int, ...]:
         return self._type.shape_in(self.layout(file).detail.field, row) if self.shapes_vary else self._type.shape
@@ -154,7 +158,7 @@ class _FieldIndex(_WholeLineIndex):
         return _NUMBER_BYTES * np.minimum(stored_bytes // 2, self._type.most_numbers)
 
     def _deliver(self, job: DecodeTask, text: Bytes, lines: Ints) -> None:
-        jsontext.LineParser(text, lines, job.samples, job.out, self._reader).finish()
+        self.piece_decoder.decode(job.samples, lines, text, job.out)
 
 
 def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:

@@ -288,7 +288,7 @@ def field_of(text, lines, delivery):
     samples = table(1)
     samples[0, LENGTH] = 4 * len(text)
     out = np.empty(4 * len(text), np.uint8)
-    jsontext.LineParser(text, lines, samples, out, jsontext.FieldReader(b"v", delivery, 1, True)).finish()
+    jsontext.FieldReader(b"v", delivery, 1, True).decode(samples, lines, text, out)
     return out[: samples[0, LENGTH]]
 
 
@@ -312,11 +312,11 @@ def test_the_parser_agrees_with_pythons_on_sound_and_changed_lines(seed):
         except ValueError:
             assert not holds, line
             with pytest.raises(CorruptDataError):
-                jsontext.LineParser(text, lines, table(1), text, None).finish()
+                jsontext.LineChecker().decode(table(1), lines, text, text)
             with pytest.raises(CorruptDataError):
                 field_of(text, lines, jsontext.Delivery.BYTES)
             continue
-        jsontext.LineParser(text, lines, table(1), text, None).finish()
+        jsontext.LineChecker().decode(table(1), lines, text, text)
         assert (holds == jsontext.Holds.NOTHING) == ("v" not in row), line
         if holds == jsontext.Holds.STRING:
             wanted = re.sub("[\ud800-\udfff]", "\ufffd", row["v"])
@@ -341,7 +341,7 @@ def test_a_long_string_needs_no_more_room_than_its_line():
         samples = lines.copy()
         out = np.zeros(len(line) + 64, np.uint8)
         reader = jsontext.FieldReader(b"v", jsontext.Delivery.BYTES, 1, False)
-        jsontext.LineParser(np.frombuffer(line, np.uint8), lines, samples, out, reader).finish()
+        reader.decode(samples, lines, np.frombuffer(line, np.uint8), out)
         wanted = re.sub("[\ud800-\udfff]", "\ufffd", json.loads(line)["v"])
         assert out[: samples[0, LENGTH]].tobytes() == wanted.encode(), line
         assert not out[len(line) :].any()

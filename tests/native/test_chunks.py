@@ -79,12 +79,12 @@ def stored(values, chunk, filters, rng):
     return np.frombuffer(raw, np.uint8).copy(), pieces
 
 
-def assembler_of(values, chunk, filters, raw, pieces, out):
+def assemble(values, chunk, filters, raw, pieces, out):
     grid = chunks.ChunkGrid(values.shape[1:], chunk, values.itemsize, filters)
     samples = table(len(values))
     samples[:, ROW] = np.arange(len(values))
     samples[:, AT] = samples[:, ROW] * grid.sample_bytes
-    return chunks.Assembler(raw, pieces, samples, out, [grid], np.zeros(len(values), np.int64))
+    chunks.assemble(raw, pieces, samples, out, [grid], np.zeros(len(values), np.int64))
 
 
 @pytest.mark.parametrize("filters", [(), (DEFLATE,), (SHUFFLE,), (SHUFFLE, DEFLATE)])
@@ -96,7 +96,7 @@ def test_samples_are_built_from_any_grid(filters):
         tile = shape[1:] if rng.integers(2) else rng.integers(2, 10, len(shape) - 1).tolist()
         chunk = (int(rng.integers(1, 4)) if filters else 1, *tile)
         out = np.zeros(values.nbytes, np.uint8)
-        assembler_of(values, chunk, filters, *stored(values, chunk, filters, rng), out).finish()
+        assemble(values, chunk, filters, *stored(values, chunk, filters, rng), out)
         assert out.tobytes() == values.tobytes()
 
 
@@ -105,9 +105,9 @@ def test_a_damaged_chunk_is_named_and_tables_are_checked():
     raw, pieces = stored(values, (1, 50), (DEFLATE,), np.random.default_rng(3))
     out = np.zeros(values.nbytes, np.uint8)
     for arguments in ((raw[:-1], pieces, out), (raw, pieces[:-1], out), (raw, pieces, out[:-1])):
-        with pytest.raises(ValueError, match=r"not in the buffer|too few pieces or no room"):
-            assembler_of(values, (1, 50), (DEFLATE,), *arguments)
+        with pytest.raises(ValueError, match=r"not in the buffer|too few pieces|no room"):
+            assemble(values, (1, 50), (DEFLATE,), *arguments)
     pieces[7, LENGTH] -= 1
     with pytest.raises(CorruptDataError) as caught:
-        assembler_of(values, (1, 50), (DEFLATE,), raw, pieces, out).finish()
+        assemble(values, (1, 50), (DEFLATE,), raw, pieces, out)
     assert (caught.value.piece, caught.value.offset) == (7, pieces[7, OFFSET])

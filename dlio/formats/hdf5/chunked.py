@@ -130,7 +130,7 @@ class ChunkIndex(Hdf5Index):
         else:
             files, numbers = np.unique(job.samples[:, FILE], return_inverse=True)
             grids = [kernel.ChunkGrid(*_geometry(self.layout(file))) for file in files.tolist()]
-        kernel.Assembler(job.raw, job.pieces, job.samples, job.out, grids, numbers).finish()
+        kernel.assemble(job.raw, job.pieces, job.samples, job.out, grids, numbers)
 
 
 def _runs_of(layout: FileLayout) -> Ints:
@@ -212,7 +212,7 @@ class RunIndex(Hdf5Index):
         samples = job.samples.copy()
         samples[:, ROW] = rows
         grids = list(map(self._grid, geometries.tolist()))
-        kernel.Assembler(job.raw, job.pieces, samples, job.out, grids, numbers).finish()
+        kernel.assemble(job.raw, job.pieces, samples, job.out, grids, numbers)
 
 
 def _grid(layouts: Layouts, geometry: int) -> kernel.ChunkGrid:
