@@ -99,8 +99,8 @@ def _refuse_unfinished(backend: Backend, catalog: Catalog, paths: ListedPaths, s
             )
 
     look_in(backend.place)
-    for folder in folders_of(paths):
-        home, in_split, _ = f"{backend.normalised(backend.absolute(folder)).rstrip('/')}/".rpartition(f"/{split}/")
+    for folder in (place for place in map(backend.absolute, folders_of(paths)) if split in place):
+        home, in_split, _ = f"{backend.normalised(folder).rstrip('/')}/".rpartition(f"/{split}/")
         if in_split and backend.holds(home):
             look_in(home or "/")
 

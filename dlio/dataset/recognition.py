@@ -189,12 +189,14 @@ def _by_names(catalog: Catalog, found: FoundFiles, root: str) -> Survey:
     series_of = array("h")
     folder_of = array("i")
     current = None
+    store = None
     for path in found.paths.chosen(examples):
         cut = path.rfind("/") + 1
         name = path[cut:]
         if path[:cut] != current:
             current = path[:cut]
-            store = _store_of(current, root, stores) if stores else None
+            if stores and (store is None or not current.startswith(store)):  # A store may have a folder a chunk.
+                store = _store_of(current, root, stores)
             below_root = (current if store is None else store)[len(root) :]
             folders.add(below_root)
             folder_role = Role.LABEL if LABEL_FOLDER.search(below_root) else None

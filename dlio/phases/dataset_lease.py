@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dlio.cluster import Cluster
 from dlio.dataset.manifest import MANIFEST
 from dlio.dataset.temporary import TemporaryMarker
+from dlio.formats import format_named
 from dlio.meters.progress import SILENT, Progress
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend, with_shared_folder
@@ -48,6 +49,7 @@ def discover_and_hold(
     named = {(place, split) for split in splits} | _generated_splits(backend, [above, f"{place}/"])
     hold(named)
     dataset = discover(workload, cluster, progress)
-    if not dataset.recipe:
+    # A store's folders are those of its chunks, which may be millions, and none of them is a split.
+    if not dataset.recipe and not format_named(str(dataset.workload.dataset.format)).arrange:
         hold(_generated_splits(backend, folders_of(dataset.index.paths)) - named)
     return dataset

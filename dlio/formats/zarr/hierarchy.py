@@ -67,8 +67,8 @@ def _read_whole(source: MeteredFile) -> FileLayout:
 def _upwards(folder: str) -> Iterator[str]:
     """Yield a folder and all that are above it."""
     yield folder
-    while folder != (parent := os.path.dirname(folder)):
-        folder = parent
+    while folder:
+        folder = folder.rpartition("/")[0]  # Each chunk may have a folder, and os.path.dirname is far slower.
         yield folder
 
 
