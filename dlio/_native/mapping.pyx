@@ -23,7 +23,10 @@ cdef enum:
     BEING_MAPPED = 1
     MAPPED = 2
 
-    AHEAD_BYTES = 1024
+    # A scattered copy waits first for the page tables and then for the bytes, so each is fetched some requests ahead.
+    PAGES_AHEAD = 8
+    BYTES_AHEAD = 2
+    MOST_FETCHED = 2048
     LINE_BYTES = 64
 
 
@@ -47,14 +50,6 @@ cdef int make_map(Map* made, int fd) noexcept nogil:
         made.start = <uint8_t*>start
         made.size = status.st_size
     return DONE
-
-
-cdef inline void look_ahead(const Map* source, int64_t offset, int64_t length) noexcept nogil:
-    # Prefetch the next request's first bytes while this one is copied. A prefetch causes no page fault, and so no I/O.
-    cdef int64_t end = min(offset + min(length, <int64_t>AHEAD_BYTES), source.size)
-    while 0 <= offset < end:
-        __builtin_prefetch(source.start + offset)
-        offset += LINE_BYTES
 
 
 cdef void unmap(Map* made) noexcept nogil:
@@ -96,6 +91,20 @@ cdef class MappedReader(Reader):
             nap_until(now_ns() + 10000)
         return DONE
 
+    cdef void prefetch(self, const Reading* reading, int64_t ahead, int64_t most) noexcept nogil:
+        # Fetch up to `most` bytes of a later request. A prefetch causes no page fault, and so no I/O.
+        if reading.done + ahead >= reading.count:
+            return
+        cdef const int64_t* request = reading.requests + (reading.done + ahead) * WIDTH
+        cdef const Map* source = &self.maps[request[FILE]]
+        if shared_load(<int64_t*>&source.state) != MAPPED:
+            return
+        cdef const uint8_t* line = source.start + request[OFFSET]
+        cdef const uint8_t* end = line + min(request[LENGTH], most)
+        while line < end:
+            __builtin_prefetch(line)
+            line += LINE_BYTES
+
     cdef int copy(
         self, const Map* source, const int64_t* request, Reading* reading, Meter meter, PieceDecoder decoder
     ) noexcept nogil:
@@ -133,8 +142,8 @@ cdef class MappedReader(Reader):
             source = &private_map if once else &self.maps[request[FILE]]
             reading.outcome = make_map(source, fd) if once else self.share_map(source, fd)
             if reading.outcome == DONE:
-                if reading.done + 1 < reading.count and request[WIDTH + FILE] == request[FILE]:
-                    look_ahead(source, request[WIDTH + OFFSET], request[WIDTH + LENGTH])
+                self.prefetch(reading, PAGES_AHEAD, 1)
+                self.prefetch(reading, BYTES_AHEAD, MOST_FETCHED)
                 reading.outcome = self.copy(source, request, reading, meter, decoder)
             if once:
                 unmap(source)

@@ -269,11 +269,26 @@ cdef inline bint get_varint(Span* span, uint64_t* value) noexcept nogil:
     return False
 
 
-cdef int next_field(Span* message, Span* value) noexcept nogil:
+cdef inline int next_field(Span* message, Span* value) noexcept nogil:
     # Return the next field's number and point `value` at its bytes. Return 0 at the end, and -1 for invalid protobuf.
     cdef uint64_t tag, length
     if message.start == message.end:
         return 0
+    # Nearly every field of a tf.Example has a tag of one byte, and a length.
+    if message.start[0] & 0x87 == 2 and message.start[0] >= 8:
+        tag = message.start[0]
+        message.start += 1
+        if not get_varint(message, &length) or length > <uint64_t>(message.end - message.start):
+            return -1
+        value.start = message.start
+        message.start += length
+        value.end = message.start
+        return <int>(tag >> 3)
+    return any_field(message, value)
+
+
+cdef int any_field(Span* message, Span* value) noexcept nogil:
+    cdef uint64_t tag, length
     if not get_varint(message, &tag) or tag < 8 or tag >> 32:
         return -1
     if tag & 7 == 0:
@@ -292,7 +307,7 @@ cdef int next_field(Span* message, Span* value) noexcept nogil:
     return <int>(tag >> 3)
 
 
-cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
+cdef inline int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
     # Split one entry of the feature map. Return the kind of its list, 0 if it has none, or -1 if it is invalid.
     cdef Span field
     cdef Span feature = Span(NULL, NULL)
@@ -308,7 +323,7 @@ cdef int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
             feature = field
 
 
-cdef int find_feature(Span example, Span key, Span* found) noexcept nogil:
+cdef inline int find_feature(Span example, Span key, Span* found) noexcept nogil:
     # Return the kind of the feature `key`, 0 if there is none, or -1 if the example is invalid. As in protobuf, the
     # last feature of a name wins.
     cdef Span features, entry, name, values
@@ -349,7 +364,7 @@ def features(const uint8_t[::1] payload):
     return kinds
 
 
-cdef const char* take_values(Span values, int kind, uint8_t* out, Span* sample) noexcept nogil:
+cdef inline const char* take_values(Span values, int kind, uint8_t* out, Span* sample) noexcept nogil:
     # Point `sample` at a list's values, or decode them to `out` where they are integers. Return what is wrong, if any.
     cdef Span field
     cdef uint64_t integer

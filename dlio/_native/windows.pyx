@@ -1,4 +1,4 @@
-"""Lays out several windows at once: their requests, their jobs and their buffers. `pipeline/stages.py` has the terms."""
+"""Lays out several windows at once: their requests, jobs and buffers. `pipeline/stages.py` has the terms."""
 
 import numpy as np
 
