@@ -255,30 +255,21 @@ cdef class ReaderPool:
 
     # A thread's work. The mutex is not held, unless a comment says so.
 
-    def serve(self, get_meter):
+    def serve(self, Meter meter not None):
         """Read and decode until no job is left. The thread that comes to a failed window raises its error."""
-        self.serving += 1
-        try:
-            self.take_turns(get_meter)
-        finally:
-            self.serving -= 1
-
-    cdef take_turns(self, get_meter):
-        cdef Meter meter
         cdef Turn turn
         cdef Window* failed = NULL
+        self.serving += 1
         with nogil:
             self.lock()
-            turn = self.next_turn()
-            self.unlock()
-        if not turn.job:
-            return
-        meter = get_meter()
-        with nogil:
-            while turn.job:
-                failed = self.take_turn(turn, meter)
-                turn = Turn(NULL, False) if failed else self.next_turn()
+            while not failed:
+                turn = self.next_turn()
+                if not turn.job:
+                    break
                 self.unlock()
+                failed = self.take_turn(turn, meter)
+            self.unlock()
+        self.serving -= 1
         if failed:
             failures = (<PlannedWindows>failed.plan).failures
             raise failures[min(failures)]
@@ -311,10 +302,38 @@ cdef class ReaderPool:
         job.window.unfinished_jobs -= 1
         return self.finish_windows()
 
+    # These take the GIL. A `with gil` block in their callers would make those take it at every return.
+
     cdef void fail(self, Job* job, error) noexcept:
         cdef PlannedWindows plan = <PlannedWindows>job.window.plan
         plan.failures.setdefault(job - plan.jobs, error)
         job.window.failed = True
+
+    cdef void fail_for_memory(self, Job* job) noexcept with gil:
+        size = job.scratch_bytes if job.window.buffer else job.window.buffer_bytes
+        self.fail(job, MemoryError(f"cannot allocate a buffer of {size} bytes"))
+
+    cdef void fail_for_reading(self, Job* job, const Reading* reading) noexcept with gil:
+        try:
+            raise self.reader.error_of(reading)
+        except BaseException as error:
+            self.fail(job, error)
+
+    cdef void fail_for_change(self, Job* job, int64_t file) noexcept with gil:
+        try:
+            raise self.reader.changed_error(file)
+        except BaseException as error:
+            self.fail(job, error)
+
+    cdef bint decode_in_python(self, Job* job) noexcept with gil:
+        try:
+            self.decode(*(<PlannedWindows>job.window.plan).arrays_of(job))
+        except BaseException as error:
+            self.fail(job, error)
+            return False
+        return True
+
+    # These do not.
 
     cdef void begin_decoding(self, const Job* job, Decoding* decoding) noexcept nogil:
         cdef Window* window = job.window
@@ -337,9 +356,7 @@ cdef class ReaderPool:
         if not in_place:
             (<PlannedWindows>window.plan).use_scratch(job)
         if not window.buffer or not (in_place or job.scratch.start):
-            with gil:
-                size = job.scratch_bytes if window.buffer else window.buffer_bytes
-                self.fail(job, MemoryError(f"cannot allocate a buffer of {size} bytes"))
+            self.fail_for_memory(job)
             return False
         self.begin_decoding(job, decoding)
         memset(&reading, 0, sizeof(Reading))
@@ -349,11 +366,7 @@ cdef class ReaderPool:
         reading.decoding = decoding if decodes and self.decoder is not None else NULL
         self.reader.read_table(&reading, meter, self.decoder)
         if reading.outcome != DONE:
-            with gil:
-                try:
-                    raise self.reader.error_of(&reading)
-                except BaseException as error:
-                    self.fail(job, error)
+            self.fail_for_reading(job, &reading)
         return reading.outcome == DONE
 
     cdef bint finish_decoding(self, Job* job, Meter meter, Decoding* decoding) noexcept nogil:
@@ -363,30 +376,13 @@ cdef class ReaderPool:
         if self.decoder is not None:
             self.decoder.follow(decoding, INT64_MAX)
         if self.decoder is None or decoding.damage:
-            with gil:
-                try:
-                    self.decode_in_python(job)
-                except BaseException as error:
-                    self.fail(job, error)
-                    sound = False
+            sound = self.decode_in_python(job)
         cdef int64_t ended = now_ns()
         self.latest_decode_ns = decoding.busy_ns + ended - began
         shared_add(&self.decode_ns, decoding.busy_ns + ended - began)
         if meter.track is not None:
             meter.track.work("decode", began, ended)
         return sound
-
-    cdef decode_in_python(self, Job* job):
-        cdef PlannedWindows plan = <PlannedWindows>job.window.plan
-        cdef int64_t first = job.window.first_sample
-        buffer = plan.buffer_of(job.window)
-        raw = buffer if plan.in_place else plan.job_pool.as_array(&job.scratch, job.scratch_bytes)
-        if plan.reordered:
-            places = plan.place_array[job.first_sample:job.end_sample]
-        else:
-            places = range(job.first_sample - first, job.end_sample - first)
-        samples = plan.sample_table[job.first_sample:job.end_sample]
-        self.decode(samples, plan.piece_table[job.first_piece:job.end_piece], raw, buffer, places)
 
     cdef Window* finish_windows(self) noexcept nogil:
         # Queue the windows at the front whose jobs are done, or return one that failed. The mutex is held.
@@ -421,11 +417,7 @@ cdef class ReaderPool:
         for row in range(window.first_ended, window.end_ended):
             file = (<PlannedWindows>window.plan).ended[row, 1]
             if self.reader.has_changed(file):
-                with gil:
-                    try:
-                        raise self.reader.changed_error(file)
-                    except BaseException as error:
-                        self.fail(&(<PlannedWindows>window.plan).jobs[window.first_job], error)
+                self.fail_for_change(&(<PlannedWindows>window.plan).jobs[window.first_job], file)
                 return
             self.reader.close_file(file)
 

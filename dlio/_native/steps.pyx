@@ -61,7 +61,7 @@ cdef class StepLoop:
                 batch = prefetched.pop() if prefetched else take(check)
                 if batch is not None:  # An epoch ends early if damaged samples were skipped.
                     batches.append(batch)
-                    samples += len(batch._table)
+                    samples += batch._count
             batch = None
             count = len(batches)
             left -= count

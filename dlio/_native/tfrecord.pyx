@@ -8,7 +8,7 @@ import numpy as np
 from dlio.errors import CorruptDataError
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcpy
 
 from dlio._native.checksum cimport extend_crc32c
 from dlio._native.content cimport Content, first_difference
@@ -34,9 +34,14 @@ FLOATS = FLOAT_LIST
 INTEGERS = INT64_LIST
 
 
-cdef struct Span:
-    const uint8_t* start
-    const uint8_t* end
+cdef extern from "tf_example.h" nogil:
+    ctypedef struct Span "span":
+        const uint8_t* start
+        const uint8_t* end
+    bint get_varint(Span* rest, uint64_t* value)
+    int next_field(Span* message, Span* value)
+    int split_entry(Span entry, Span* name, Span* values)
+    int find_feature(Span example, Span key, Span* found)
 
 
 cdef inline uint32_t masked(uint32_t crc) noexcept nogil:
@@ -257,95 +262,6 @@ def scan(const uint8_t[::1] data, int64_t offset):
     return result[:found].copy()
 
 
-cdef inline bint get_varint(Span* span, uint64_t* value) noexcept nogil:
-    cdef int shift = 0
-    value[0] = 0
-    while span.start < span.end and shift < 64:
-        value[0] |= <uint64_t>(span.start[0] & 127) << shift
-        span.start += 1
-        if (span.start - 1)[0] < 128:
-            return True
-        shift += 7
-    return False
-
-
-cdef inline int next_field(Span* message, Span* value) noexcept nogil:
-    # Return the next field's number and point `value` at its bytes. Return 0 at the end, and -1 for invalid protobuf.
-    cdef uint64_t tag, length
-    if message.start == message.end:
-        return 0
-    # Nearly every field of a tf.Example has a tag of one byte, and a length.
-    if message.start[0] & 0x87 == 2 and message.start[0] >= 8:
-        tag = message.start[0]
-        message.start += 1
-        if not get_varint(message, &length) or length > <uint64_t>(message.end - message.start):
-            return -1
-        value.start = message.start
-        message.start += length
-        value.end = message.start
-        return <int>(tag >> 3)
-    return any_field(message, value)
-
-
-cdef int any_field(Span* message, Span* value) noexcept nogil:
-    cdef uint64_t tag, length
-    if not get_varint(message, &tag) or tag < 8 or tag >> 32:
-        return -1
-    if tag & 7 == 0:
-        value.start = message.start
-        if not get_varint(message, &length):
-            return -1
-    else:
-        length = 8 if tag & 7 == 1 else 4
-        if tag & 7 not in (1, 2, 5) or (tag & 7 == 2 and not get_varint(message, &length)):
-            return -1
-        if length > <uint64_t>(message.end - message.start):
-            return -1
-        value.start = message.start
-        message.start += length
-    value.end = message.start
-    return <int>(tag >> 3)
-
-
-cdef inline int split_entry(Span entry, Span* name, Span* values) noexcept nogil:
-    # Split one entry of the feature map. Return the kind of its list, 0 if it has none, or -1 if it is invalid.
-    cdef Span field
-    cdef Span feature = Span(NULL, NULL)
-    cdef int number
-    name[0] = feature
-    while True:
-        number = next_field(&entry, &field)
-        if number <= 0:
-            return number or next_field(&feature, values)
-        if number == 1:
-            name[0] = field
-        elif number == 2:
-            feature = field
-
-
-cdef inline int find_feature(Span example, Span key, Span* found) noexcept nogil:
-    # Return the kind of the feature `key`, 0 if there is none, or -1 if the example is invalid. As in protobuf, the
-    # last feature of a name wins.
-    cdef Span features, entry, name, values
-    cdef int outer, inner, kind
-    cdef int result = 0
-    cdef Py_ssize_t length = key.end - key.start
-    while True:
-        outer = next_field(&example, &features)
-        if outer <= 0:
-            return outer or result
-        while outer == 1:
-            inner = next_field(&features, &entry)
-            if inner == 0:
-                break
-            kind = split_entry(entry, &name, &values) if inner == 1 else min(inner, 0)
-            if kind < 0:
-                return -1
-            if kind and name.end - name.start == length and not memcmp(name.start, key.start, length):
-                result = kind
-                found[0] = values
-
-
 def features(const uint8_t[::1] payload):
     """Return the kind of each feature of a tf.Example, by name. Any other payload gives an empty dict."""
     cdef Span example = Span(&payload[0], &payload[0] + payload.shape[0])
@@ -417,7 +333,7 @@ cdef class Parser(PieceDecoder):
         cdef int64_t size = piece[LENGTH]
         cdef uint64_t length = 0
         cdef const char* damage = NULL
-        cdef Span values
+        cdef Span values = Span(NULL, NULL)
         if size >= FRAME:
             memcpy(&length, record, 8)
         if size < FRAME or length != <uint64_t>size - FRAME:

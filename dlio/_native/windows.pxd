@@ -51,3 +51,4 @@ cdef class PlannedWindows:
     cdef void use_scratch(self, Job* job) noexcept nogil
     cdef int64_t deliver(self, const Job* job) noexcept nogil
     cdef buffer_of(self, Window* window)
+    cdef tuple arrays_of(self, Job* job)

@@ -179,3 +179,15 @@ cdef class PlannedWindows:
         if window.block.start:
             self.arrays[window - self.windows] = self.pool.as_array(&window.block, window.buffer_bytes)
         return self.arrays[window - self.windows]
+
+    cdef tuple arrays_of(self, Job* job):
+        # Return a job's samples, pieces, raw buffer and window's buffer, and the samples' places in the window.
+        cdef int64_t first = job.window.first_sample
+        buffer = self.buffer_of(job.window)
+        raw = buffer if self.in_place else self.job_pool.as_array(&job.scratch, job.scratch_bytes)
+        if self.reordered:
+            places = self.place_array[job.first_sample:job.end_sample]
+        else:
+            places = range(job.first_sample - first, job.end_sample - first)
+        samples = self.sample_table[job.first_sample:job.end_sample]
+        return samples, self.piece_table[job.first_piece:job.end_piece], raw, buffer, places

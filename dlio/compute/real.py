@@ -108,7 +108,7 @@ class RealStep:
             buffer = model.executor.host_buffer(self._batch, model.sample_bytes)
 
         def stage(batch: Batch | FrameworkBatch) -> Any:
-            fill(rows := buffer[: len(batch._table)], batch)
+            fill(rows := buffer[: batch._count], batch)
             with explained(model.options, "making a batch for"):
                 return model.executor.stage(rows)
 

@@ -21,13 +21,13 @@ _CHECK_SECONDS = 0.05
 class Staged:
     """A batch as tensors on the device."""
 
-    __slots__ = ("_table", "last", "samples", "tensors")
+    __slots__ = ("_count", "last", "samples", "tensors")
 
     def __init__(self, tensors: Any, samples: int, last: bool) -> None:
         self.tensors = tensors
         self.samples = samples
         self.last = last  # the last of its epoch
-        self._table = range(samples)  # the native loop counts a batch's samples by the length of this
+        self._count = samples  # as the native loop calls it
 
 
 def fill(rows: Bytes, batch: Batch | FrameworkBatch) -> None:
@@ -83,7 +83,7 @@ class StagedEpoch(BatchSource):
             return None
         self._left -= 1
         is_last = self._left <= self.batches - self._epoch.batches_kept
-        return Staged(self._stage(batch), len(batch._table), is_last)
+        return Staged(self._stage(batch), batch._count, is_last)
 
     def _check_closing(self) -> None:
         if self._closing:
@@ -126,7 +126,7 @@ class SyntheticEpoch(StagedEpoch):
     """Its batches are on the device already, so the native loop is given many at a time."""
 
     def __init__(self, epoch: BatchSource, of_size: Callable[[int], Any]) -> None:
-        super().__init__(epoch, lambda batch: of_size(len(batch._table)), ahead=False)
+        super().__init__(epoch, lambda batch: of_size(batch._count), ahead=False)
 
     def take(self, check: Callable[[], None] = lambda: None) -> Staged | None:
         self._epoch.prefetched.clear()

@@ -40,7 +40,7 @@ def check_arguments(step_seconds: float, steps: int | None, samples_in: Callable
 class StressedLoader(ForeignSource):
     """The loop takes this object for a batch of one sample. The real batch is counted during the step."""
 
-    _table = range(1)
+    _count = 1
 
     def __init__(self, loader: Any, steps: int | None, samples_in: Callable[[Any], int] | None) -> None:
         self.steps = min(int(steps or sys.maxsize), sys.maxsize)
@@ -102,7 +102,7 @@ class StressedLoader(ForeignSource):
         self._arrivals += 1
         self.processes.note_own_memory(now)
         if counts.samples is not None:
-            count = self._count(batch)
+            count = self._tally(batch)
             counts.samples = None if count is None else counts.samples + count
         if counts.sample_bytes is not None:
             size = count_bytes(batch)
@@ -116,7 +116,7 @@ class StressedLoader(ForeignSource):
             self._counts.later_stalls.add(epoch.stall_seconds - self._noted_stall_seconds)
         self._noted_stall_seconds = epoch.stall_seconds
 
-    def _count(self, batch: object) -> int | None:
+    def _tally(self, batch: object) -> int | None:
         if self._samples_in is None:
             return count_samples(batch, self._batch_sizes)
         if not _is(count := self._samples_in(batch), Integral) or count < 0:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dlio._native.batches import BatchRows
 from dlio._native.buffers import gather, resize
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, WIDTH, Bytes, Ints
 from dlio.dataset.fields import LABEL
@@ -29,18 +30,11 @@ class SampleTable(NamedTuple):
         return cls(rows, {serial: buffers[serial] for serial in np.unique(rows[:, BUFFER::WIDTH]).tolist()})
 
 
-class Batch:
+class Batch(BatchRows):
     """One step's samples. They never change, however long the batch or an array from it is kept."""
 
-    __slots__ = ("_buffers", "_delivery", "_table")
-
-    def __init__(self, table: Ints, buffers: dict[int, Bytes], delivery: Delivery) -> None:
-        self._table = table
-        self._buffers = buffers
-        self._delivery = delivery
-
-    def __len__(self) -> int:
-        return len(self._table)
+    __slots__ = ()
+    _delivery: Delivery
 
     def __repr__(self) -> str:
         return f"<dlio.Batch of {len(self)} samples>"

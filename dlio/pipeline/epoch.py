@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 
-from dlio._native.columns import LENGTH, WIDTH, table
+from dlio._native.batches import BatchCutter
+from dlio._native.columns import LENGTH, WIDTH
 from dlio._native.reads import Meter
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
@@ -17,16 +17,11 @@ from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.delivery import Delivery
 from dlio.pipeline.epoch_context import EpochContext
-from dlio.pipeline.queue import BatchQueue, BoundedQueue, ReadyBatches, ReadyFields, Room
+from dlio.pipeline.queue import BatchQueue, BoundedQueue, Room
 from dlio.pipeline.source import BatchSource, Call
 from dlio.pipeline.stages import Stages
 from dlio.storage.engines.pread import Engine, calls_under_way
 from dlio.threads import start_thread
-
-_NOTHING = ReadyBatches.of(table(0), {})
-# So many `Batch` objects are made in one go. One at a time, each would cost ten times more, because a step leaves the
-# CPU's caches cold.
-_PREFETCHED_BATCHES = 256
 
 
 class Epoch(BatchSource):
@@ -52,11 +47,8 @@ class Epoch(BatchSource):
         queue = BoundedQueue(sizing.queue_bytes, sizing.queue_batches, self._batch_size, in_turn=in_turn)
         self._queue: BatchQueue = queue  # The stages may put others in place of these two.
         self._room: Room = queue
-        self._current: ReadyFields = _NOTHING
         self._spare_samples = 0
-        self._position = 0
-        self._queued_at = 0.0
-        self.prefetched: list[Batch] = []
+        self._untaken_bytes = 0
         self._started = threading.Event()
         self._stopped = threading.Event()
         self._set_up = threading.Event()
@@ -69,6 +61,8 @@ class Epoch(BatchSource):
         self._aborting: asyncio.Future[None] = self._loop.create_future()
         self._thread = start_thread("loop", lambda: self._run(self._main(context, queue, produce)))
         self._set_up.wait()
+        self._cutter = BatchCutter(self._queue.get, self._room.release, Batch, self.delivery, self._batch_size)
+        self.prefetched = self._cutter.prefetched
 
     def _run(self, main: Awaitable[None]) -> None:
         try:
@@ -155,8 +149,7 @@ class Epoch(BatchSource):
 
     def progress(self) -> ReadProgress:
         """Any thread may call this."""
-        rows = max(0, len(self._current[0]) - self._position)
-        ready = len(self.prefetched) + self._queue.ready_batches + -(-rows // self._batch_size)
+        ready = self._cutter.batches_left + self._queue.ready_batches
         meters = list(self._meters)
         bytes_read = sum(meter.bytes_read for meter in meters)
         return ReadProgress(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
@@ -166,35 +159,11 @@ class Epoch(BatchSource):
 
     def take(self, check: Callable[[], None] = lambda: None) -> Batch | None:
         """Return the next batch, or None after the last. A long wait calls `check` now and then."""
-        if self.prefetched:
-            return self.prefetched.pop()
-        if self._current is _NOTHING:
-            queued = self._queue.get(check)
-            if queued is None:
-                return None
-            self._current = queued[0]
-            self._position = 0
-            self._queued_at = max(queued[1], self._queued_at)
-            self.reading.sample_bytes += queued[0][-1]
-        rows, buffers, held_bytes, held_batches, _ = self._current
-        size = self._batch_size
-        delivery = self.delivery
-        first = self._position
-        # The last batch is left out here, because taking it frees the room in the queue.
-        if starts := range(first, len(rows) - size, size)[:_PREFETCHED_BATCHES]:
-            self._position = starts[-1] + size
-            self.prefetched += [Batch(rows[start : start + size], buffers, delivery) for start in reversed(starts)]
-            return self.prefetched.pop()
-        self._current = _NOTHING
-        now = time.perf_counter()
-        self.reading.queued_seconds += now - self._queued_at
-        self._queued_at = now
-        self._room.release(held_bytes, held_batches)
-        return Batch(rows[first:], buffers, delivery)
+        return self._cutter.take(check)
 
     async def ready(self, check: Callable[[], None]) -> None:
         """Wait, without blocking the caller's event loop, until `take` would not block."""
-        if self._current is _NOTHING:
+        if not self._cutter.batches_left:
             await self._queue.ready(check)
 
     def close(self, *, abort: bool = False) -> None:
@@ -210,9 +179,9 @@ class Epoch(BatchSource):
         self._started.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
-        untaken = self._position - len(self.prefetched) * self._batch_size
-        self.reading.sample_bytes -= int(self._current[0][untaken:, LENGTH::WIDTH].sum())
-        self._current = _NOTHING
-        self.prefetched.clear()
+        if (rest := self._cutter.drop_rest()) is not None:
+            self._untaken_bytes = int(rest[:, LENGTH::WIDTH].sum())
+        self.reading.sample_bytes = self._cutter.sample_bytes - self._untaken_bytes
+        self.reading.queued_seconds = self._cutter.queued_seconds
         self._queue.clear()
         self._room.clear()

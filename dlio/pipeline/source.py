@@ -15,7 +15,7 @@ Call = tuple[float, Callable[[], str]]
 class BatchSource(ABC):
     """One rank's batches of one epoch: from dlio's reader pool, a framework's loader, or anyone's iterable.
 
-    A batch is anything with a `_table` whose length is its number of samples. The native loop takes that length.
+    A batch is anything with a `_count` of its samples.
     """
 
     batches: int  # that this rank will get

@@ -51,3 +51,20 @@ def test_interleaving_matches_a_plain_reference(lengths, width, at_once):
         assert all(100 * file + lengths[file] - 1 in taken[0] for file in taken[1])
     assert ids == expected
     assert sorted(ended) == list(range(len(lengths)))
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 12))
+def test_several_windows_are_those_taken_one_by_one(lengths, width, size):
+    runs = [np.array([[i, 100 * i, 100 * i + length] for i, length in enumerate(lengths)])]
+    bounds = np.array([*range(0, sum(lengths), size), sum(lengths)])
+    ids, places, ended = Interleaver(runs, width).take_windows(bounds)
+    one_by_one = Interleaver(runs, width)
+    for window, start in enumerate(bounds[:-1]):
+        expected, files = one_by_one.take(size)
+        read = ids[start : start + size]
+        assert read.tolist() == expected[places[start : start + size]].tolist()
+        assert sorted(read) == sorted(expected)
+        assert (np.diff(read) != 1).sum() == len(set(read // 100)) - 1
+        assert ended[ended[:, 0] == window, 1].tolist() == files.tolist()
+    with pytest.raises(ValueError, match="too few"):
+        Interleaver(runs, width).take_windows(np.array([0, sum(lengths) + 1]))

@@ -133,6 +133,7 @@ def test_an_outage_is_named_with_its_time(monkeypatch):
         read_here(engine, *arguments)
 
     monkeypatch.setattr(Engine, "read_here", hanging)
+    monkeypatch.setattr(Engine, "native_reader", lambda _: None)
     generate("npy", files=60, samples=1)
     result = run(train={"computation_time": 0.001})
     (outage,) = result["train"]["outages"]

@@ -20,9 +20,9 @@ class FrameworkBatch(NamedTuple):
     sample_bytes: int
 
     @property
-    def _table(self) -> range:
-        """The native loop counts a batch's samples by the length of this."""
-        return range(self.samples)
+    def _count(self) -> int:
+        """The samples, as the native loop calls them."""
+        return self.samples
 
 
 Batches = Generator[FrameworkBatch, None, None]

@@ -87,10 +87,10 @@ class Engine:
         kind = type(self)
         return self._reader if kind.read is Engine.read and kind.read_here is Engine.read_here else None
 
-    def run_on_every_thread(self, work: Callable[[Callable[[], Meter]], None], more: int) -> list[asyncio.Future[None]]:
-        """Start `more` threads, and give each thread `work`, which must block. It is passed a getter of its meter."""
+    def run_on_every_thread(self, work: Callable[[Meter], None], more: int) -> list[asyncio.Future[None]]:
+        """Start `more` threads, and give each thread `work`, which must block. It is passed the thread's meter."""
         self._workers.grow(more)
-        return [self.run(partial(work, self._meter)) for _ in range(self.threads + more)]
+        return [self.run(lambda: work(self._meter())) for _ in range(self.threads + more)]
 
     def _open_checked(self, file: int, path: str, flags: int) -> int:
         """Return a descriptor of a file that is still the one indexed, evicted if that is due."""

@@ -1,0 +1,80 @@
+/* What benchmarks/probes.py calls: the copy limit, and a sampler of who holds the GIL. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+typedef struct {
+    int64_t file, offset, length;
+} request;
+
+typedef struct {
+    char **paths;
+    const int *descriptors; /* NULL if a file is opened for each request */
+    const request *requests;
+    int64_t count, at_once, ring_bytes;
+    atomic_long *taken;
+    char *ring;
+    int64_t moved;
+    pthread_t thread;
+} copier;
+
+static void *copy(void *argument) {
+    copier *self = argument;
+    int64_t used = 0, moved = 0;
+    for (;;) {
+        int64_t first = atomic_fetch_add(self->taken, self->at_once);
+        if (first >= self->count) break;
+        int64_t end = first + self->at_once < self->count ? first + self->at_once : self->count;
+        for (const request *one = self->requests + first; one < self->requests + end; one++) {
+            int descriptor = self->descriptors ? self->descriptors[one->file] : open(self->paths[one->file], O_RDONLY);
+            if (one->length > self->ring_bytes - used) used = 0;
+            moved += pread(descriptor, self->ring + used, one->length, one->offset);
+            used += (one->length + 63) / 64 * 64;
+            if (!self->descriptors) close(descriptor);
+        }
+    }
+    self->moved = moved;
+    return NULL;
+}
+
+/* Make the requests on so many threads, each into its own ring in `memory`. Return the bytes that arrived. */
+int64_t copy_all(char **paths, const int *descriptors, const request *requests, int64_t count, int64_t at_once,
+                 char *memory, int64_t ring_bytes, int64_t threads) {
+    atomic_long taken = 0;
+    int64_t moved = 0;
+    copier *copiers = calloc(threads, sizeof(copier));
+    for (int64_t i = 0; i < threads; i++) {
+        copiers[i] = (copier){paths, descriptors, requests, count, at_once, ring_bytes, &taken, memory + i * ring_bytes};
+        if (i + 1 < threads) pthread_create(&copiers[i].thread, NULL, copy, &copiers[i]);
+    }
+    copy(&copiers[threads - 1]);
+    for (int64_t i = 0; i < threads; i++) {
+        if (i + 1 < threads) pthread_join(copiers[i].thread, NULL);
+        moved += copiers[i].moved;
+    }
+    free(copiers);
+    return moved;
+}
+
+int PyGILState_Check(void);
+
+atomic_long ticks, ticks_under_gil;
+
+/* The kernel sends this signal to the thread that was running when a tick of the process's CPU time ended. */
+static void on_tick(int signal_number) {
+    ticks++;
+    ticks_under_gil += PyGILState_Check();
+}
+
+void sample_gil(int is_on) {
+    struct sigaction action = {.sa_handler = on_tick, .sa_flags = SA_RESTART};
+    struct itimerval timer = {{0, is_on * 1000}, {0, is_on * 1000}};
+    sigaction(SIGPROF, &action, NULL);
+    setitimer(ITIMER_PROF, &timer, NULL);
+}
