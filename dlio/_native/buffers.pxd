@@ -17,9 +17,12 @@ cdef class Pool:
     cdef size_t leased_bytes, most_bytes
     cdef bint closed
 
-    cdef Block lease(self, size_t size, size_t alignment) noexcept nogil
+    cdef Block lease(self, size_t size, size_t alignment, size_t usual_size) noexcept nogil
     cdef void give_back(self, Block* block) noexcept nogil
     cdef as_array(self, Block* block, size_t size)
-    cdef Block reuse(self, size_t size, size_t* wanted) noexcept nogil
+    cdef Block reuse(self, size_t size, size_t usual_size, size_t* wanted) noexcept nogil
     cdef void trim(self, size_t room) noexcept nogil
     cdef void empty(self) noexcept nogil
+
+
+cdef new_table(Py_ssize_t rows, Py_ssize_t columns)

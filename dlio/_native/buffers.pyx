@@ -69,6 +69,11 @@ cdef object frombuffer = np.frombuffer
 cdef object BYTE = np.dtype(np.uint8)
 
 
+cdef inline size_t in_whole_grains(size_t size) noexcept nogil:
+    cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED
+    return (size + grain - 1) // grain * grain
+
+
 @cython.final
 cdef class Pool:
     """A pool of buffers. It reuses memory, because faulting in fresh pages costs more than reading into them.
@@ -78,7 +83,7 @@ cdef class Pool:
 
     def take(self, size_t size, size_t alignment=0):
         """Return an uninitialised array of `size` bytes. `alignment` is a power of two, up to the size of a page."""
-        cdef Block block = self.lease(size, alignment)
+        cdef Block block = self.lease(size, alignment, size)
         if not block.start:
             raise MemoryError(f"cannot allocate a buffer of {size} bytes")
         return self.as_array(&block, size)
@@ -92,15 +97,16 @@ cdef class Pool:
         block.start = NULL
         return frombuffer(owner, BYTE)
 
-    cdef Block lease(self, size_t size, size_t alignment) noexcept nogil:
-        # Return a block of at least `size` bytes. Its start is NULL if there is no memory.
+    cdef Block lease(self, size_t size, size_t alignment, size_t usual_size) noexcept nogil:
+        # Return a block of at least `size` bytes. Its start is NULL if there is no memory. An idle block of up to
+        # `usual_size` is given as it is, since it would soon have to grow again.
         cdef void* start = NULL
         if size < SMALLEST_POOLED:
             posix_memalign(&start, max(alignment, <size_t>CACHE_LINE), size or 1)
             return Block(<uint8_t*>start, size)
         cdef size_t wanted
         lock()
-        cdef Block block = self.reuse(size, &wanted)
+        cdef Block block = self.reuse(size, usual_size, &wanted)
         unlock()
         if block.size == wanted:
             return block
@@ -118,15 +124,15 @@ cdef class Pool:
         unlock()
         return Block(NULL, 0)
 
-    cdef Block reuse(self, size_t size, size_t* wanted) noexcept nogil:
+    cdef Block reuse(self, size_t size, size_t usual_size, size_t* wanted) noexcept nogil:
         # Return an idle block that fits, or else any, or an empty one. `wanted` is the size that it must be given.
         cdef Block block = Block(NULL, 0)
-        cdef size_t grain = HUGE_PAGE if size >= HUGE_PAGE else SMALLEST_POOLED
+        cdef size_t largest = in_whole_grains(in_whole_grains(max(size, usual_size)) + 1)
         cdef int i
         cdef int chosen = self.idle_count - 1
-        wanted[0] = (size + grain - 1) // grain * grain
+        wanted[0] = in_whole_grains(size)
         for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
-            if size <= self.idle[i].size <= wanted[0] + grain:
+            if size <= self.idle[i].size <= largest:
                 chosen = i
                 wanted[0] = self.idle[i].size
                 break
@@ -204,6 +210,24 @@ cdef class PooledBuffer:
     def __dealloc__(self):
         if self.block.start:
             self.pool.give_back(&self.block)
+
+
+# The tables of small samples have a pool too. malloc would return each to the kernel, and fault the next one in.
+cdef Pool tables = Pool()
+
+
+cdef new_table(Py_ssize_t rows, Py_ssize_t columns):
+    cdef size_t size = rows * columns * sizeof(int64_t)
+    if size < SMALLEST_POOLED:
+        return np.empty((rows, columns), np.int64)
+    return np.ndarray((rows, columns), np.int64, tables.take(size))
+
+
+def free_idle_tables():
+    lock()
+    tables.trim(0)
+    tables.most_bytes = 0
+    unlock()
 
 
 def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alignment):

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
+from dlio._native.buffers cimport new_table
 from dlio._native.prng cimport draw, mix
 
 cdef enum:
@@ -14,6 +16,31 @@ cdef enum:
     NUMBER = 3  # among the runs of the window that is being taken, or -1
     RUN_WIDTH = 4
 
+    ROUNDS = 6
+    BLOCK = 256  # values that go through the network together
+
+
+cdef struct Network:
+    uint64_t[ROUNDS] keys
+    uint64_t low_mask, high_mask
+    int low_bits
+
+
+cdef void encrypt(const Network* network, int64_t* values, const Py_ssize_t* places, Py_ssize_t count) noexcept nogil:
+    # A value's rounds wait for each other, so each round is done for all values before the next.
+    cdef uint64_t[BLOCK] high, low
+    cdef Py_ssize_t i, turn
+    for i in range(count):
+        high[i] = <uint64_t>values[places[i]] >> network.low_bits
+        low[i] = values[places[i]] & network.low_mask
+    for turn in range(0, ROUNDS, 2):
+        for i in range(count):
+            high[i] = (high[i] + mix(network.keys[turn] + low[i])) & network.high_mask
+        for i in range(count):
+            low[i] = (low[i] + mix(network.keys[turn + 1] + high[i])) & network.low_mask
+    for i in range(count):
+        values[places[i]] = high[i] << network.low_bits | low[i]
+
 
 def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
     """Map positions in range(size) through a keyed permutation of that range, in constant memory.
@@ -21,41 +48,38 @@ def permute(const int64_t[:] positions, uint64_t size, uint64_t key):
     A Feistel network permutes the next power of two. A value of `size` or more goes through it again until it is in
     range, which is known as cycle walking.
     """
-    result = np.empty(positions.shape[0], np.int64)
-    cdef int64_t[::1] out = result
+    result = np.array(positions, np.int64)
+    cdef int64_t[::1] values = result
     cdef int bits = 4  # with fewer bits, the network reaches too few of the permutations of a small range
-    cdef Py_ssize_t i, turn
-    cdef uint64_t value, high, low
-    cdef uint64_t[6] keys
-    cdef bint inside = True
+    cdef Py_ssize_t i, turn, block, first, count, outside
+    cdef Py_ssize_t[BLOCK] walking
+    cdef Network network
     while (<uint64_t>1 << bits) < size:
         bits += 1
-    cdef int low_bits = bits // 2
-    cdef uint64_t low_mask = (<uint64_t>1 << low_bits) - 1
-    cdef uint64_t high_mask = (<uint64_t>1 << (bits - low_bits)) - 1
+    network.low_bits = bits // 2
+    network.low_mask = (<uint64_t>1 << network.low_bits) - 1
+    network.high_mask = (<uint64_t>1 << (bits - network.low_bits)) - 1
+    for turn in range(ROUNDS):
+        network.keys[turn] = draw(key, turn)
+    if values.shape[0] and result.view(np.uint64).max() >= size:
+        raise ValueError(f"position {result[result.view(np.uint64).argmax()]} is outside range({size})")
     with nogil:
-        for turn in range(6):
-            keys[turn] = draw(key, turn)
-        for i in range(out.shape[0]):
-            value = positions[i]
-            if value >= size:
-                inside = False
-                break
-            while True:
-                high = value >> low_bits
-                low = value & low_mask
-                for turn in range(0, 6, 2):
-                    high = (high + mix(keys[turn] + low)) & high_mask
-                    low = (low + mix(keys[turn + 1] + high)) & low_mask
-                value = high << low_bits | low
-                if value < size:
-                    break
-            out[i] = value
-    if not inside:
-        raise ValueError(f"position {positions[i]} is outside range({size})")
+        for block in range((values.shape[0] + BLOCK - 1) // BLOCK):
+            first = block * BLOCK
+            count = min(values.shape[0] - first, <Py_ssize_t>BLOCK)
+            for i in range(count):
+                walking[i] = first + i
+            while count:
+                encrypt(&network, &values[0], walking, count)
+                outside = 0
+                for i in range(count):
+                    walking[outside] = walking[i]
+                    outside += <uint64_t>values[walking[i]] >= size
+                count = outside
     return result
 
 
+@cython.final
 cdef class Interleaver:
     """Takes one sample from each of `width` runs of ids in turn. When a run ends, the next run takes its place.
 
@@ -92,7 +116,7 @@ cdef class Interleaver:
         self.active[place, NUMBER] = -1
         self.next_waiting += 1
 
-    cdef int64_t next_id(self, int64_t* ended) except -1 nogil:
+    cdef inline int64_t next_id(self, int64_t* ended) except -1 nogil:
         # Return the next id of the run whose turn it is. If that ends the run, `ended` is its file, and otherwise -1.
         cdef Py_ssize_t place, column
         cdef int64_t* run = &self.active[self.turn, 0]
@@ -135,15 +159,17 @@ cdef class Interleaver:
         a table of (window, file) for the files that end.
         """
         cdef Py_ssize_t count = bounds[bounds.shape[0] - 1]
-        taken = np.empty((2, count), np.int64)
-        ended_array = np.empty((count, 2), np.int64)
+        taken = new_table(2, count)
+        ended_array = new_table(count, 2)
         cdef int64_t[:, ::1] out = taken
         cdef int64_t[:, ::1] ended = ended_array
-        cdef int64_t longest = np.diff(bounds).max()
+        cdef Py_ssize_t window, i, size, runs, row
+        cdef int64_t longest = 0
+        for window in range(bounds.shape[0] - 1):
+            longest = max(longest, bounds[window + 1] - bounds[window])
         cdef int64_t[:, ::1] turns = np.empty((longest, 2), np.int64)  # each id, and the number of its run
         cdef int64_t[::1] starts = np.empty(longest + 1, np.int64)  # first a count for each run, then its next row
         cdef int64_t* run
-        cdef Py_ssize_t window, i, size, runs, row
         cdef Py_ssize_t endings = 0
         with nogil:
             for window in range(bounds.shape[0] - 1):

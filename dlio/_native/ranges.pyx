@@ -5,6 +5,7 @@ import numpy as np
 cimport cython
 from libc.stdint cimport int64_t
 
+from dlio._native.buffers cimport new_table
 from dlio._native.tables cimport (
     AT, BUFFER, FILE, FLAGS, ID, LEAD, LENGTH, OFFSET, ONCE, PADDED, PIECE, ROW, SAMPLE, WIDTH,
 )
@@ -16,7 +17,7 @@ cdef enum:
 
 def samples_of(const int64_t[:] ids, int64_t count_each):
     """Return the table of these samples, where every file has `count_each`."""
-    result = np.empty((ids.shape[0], WIDTH), np.int64)
+    result = new_table(ids.shape[0], WIDTH)
     cdef int64_t[:, ::1] samples = result
     cdef Py_ssize_t i
     cdef int64_t file = 0
@@ -39,7 +40,7 @@ def samples_of(const int64_t[:] ids, int64_t count_each):
 
 def even_pieces(const int64_t[:, ::1] samples, const int64_t[:] starts, const int64_t[:] strides):
     """Return a piece for each sample, where a file's samples are of one size and lie end to end."""
-    result = np.empty((samples.shape[0], WIDTH), np.int64)
+    result = new_table(samples.shape[0], WIDTH)
     cdef int64_t[:, ::1] pieces = result
     cdef Py_ssize_t i
     cdef int64_t file = 0

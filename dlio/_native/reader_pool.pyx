@@ -210,8 +210,7 @@ cdef class ReaderPool:
         self.unstarted -= 1
         if self.unstarted + 1 == self.wake_below:
             self.wake_loop()
-        window.block = (<PlannedWindows>window.plan).pool.lease(window.buffer_bytes, self.reader.block)
-        window.buffer = window.block.start
+        (<PlannedWindows>window.plan).take_buffer(window)
 
     cdef Job* start_job(self) noexcept nogil:
         cdef Window* window = self.to_start

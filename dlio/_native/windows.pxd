@@ -43,11 +43,12 @@ cdef class PlannedWindows:
     cdef list arrays
     cdef dict failures
     cdef Pool pool, job_pool
-    cdef int64_t block
+    cdef int64_t block, most_batches, largest_scratch_bytes
     cdef bint in_place, reordered
 
     cdef bint lay_out(self, RequestRules rules, bint copies, int64_t resized_bytes) noexcept nogil
     cdef int64_t place_copies(self, const Window* window) noexcept nogil
+    cdef void take_buffer(self, Window* window) noexcept nogil
     cdef void use_scratch(self, Job* job) noexcept nogil
     cdef int64_t deliver(self, const Job* job) noexcept nogil
     cdef buffer_of(self, Window* window)

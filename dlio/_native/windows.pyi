@@ -21,6 +21,7 @@ class PlannedWindows:
         copies: bool,
         resized_bytes: int,
         batch_size: int,
+        most_batches: int,
         overhead_bytes: int,
         first_serial: int,
     ) -> None: ...

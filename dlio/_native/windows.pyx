@@ -1,13 +1,11 @@
 """Lays out several windows at once: their requests, jobs and buffers. `pipeline/stages.py` has the terms."""
 
-import numpy as np
-
 cimport cython
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
-from dlio._native.buffers cimport Pool
+from dlio._native.buffers cimport Pool, new_table
 from dlio._native.ranges cimport Cut, RequestRules
 from dlio._native.tables cimport AT, BUFFER, LENGTH, SAMPLE, WIDTH
 
@@ -31,7 +29,7 @@ cdef class PlannedWindows:
     def __cinit__(
         self, RequestRules rules not None, samples, pieces, const int64_t[::1] bounds not None, places,
         const int64_t[:, ::1] ended not None, *, Pool pool not None, Pool job_pool not None, bint copies,
-        int64_t resized_bytes, int64_t batch_size, int64_t overhead_bytes, int64_t first_serial,
+        int64_t resized_bytes, int64_t batch_size, int64_t most_batches, int64_t overhead_bytes, int64_t first_serial,
     ):
         cdef Window* window
         cdef int64_t number, count
@@ -40,18 +38,19 @@ cdef class PlannedWindows:
         self.pool = pool
         self.job_pool = job_pool
         self.block = rules.block
+        self.most_batches = most_batches
         self.in_place = not (copies or resized_bytes)
         self.reordered = places is not None
         self.sample_table = samples
         self.piece_table = pieces
         self.place_array = places
-        self.delivered_table = np.empty_like(samples) if self.reordered else samples
+        self.delivered_table = new_table(len(samples), WIDTH) if self.reordered else samples
         self.samples = samples
         self.pieces = pieces
         self.places = places
         self.delivered = self.delivered_table
         self.ended = ended
-        self.requests = np.empty_like(pieces)
+        self.requests = new_table(len(pieces), WIDTH)
         self.failures = {}
         count = bounds.shape[0] - 1
         if count < 1 or bounds[0] or bounds[count] != len(samples) or (self.reordered and len(places) != len(samples)):
@@ -149,6 +148,12 @@ cdef class PlannedWindows:
                 self.samples[i, AT] = self.delivered[first + self.places[i], AT]
         return used
 
+    cdef void take_buffer(self, Window* window) noexcept nogil:
+        # The buffer stays NULL if there is no memory.
+        cdef int64_t usual_bytes = window.buffer_bytes // window.batches * self.most_batches
+        window.block = self.pool.lease(window.buffer_bytes, self.block, usual_bytes)
+        window.buffer = window.block.start
+
     cdef void use_scratch(self, Job* job) noexcept nogil:
         # Move a job's requests and pieces into a buffer of its own. Its start stays NULL if there is no memory.
         cdef int64_t alignment = max(self.block, <int64_t>ALIGNMENT)
@@ -160,7 +165,8 @@ cdef class PlannedWindows:
         for i in range(job.first_piece, job.end_piece):
             self.pieces[i, AT] -= start
         job.scratch_bytes = ((end + alignment - 1) & -alignment) - start
-        job.scratch = self.job_pool.lease(job.scratch_bytes, self.block)
+        self.largest_scratch_bytes = max(self.largest_scratch_bytes, job.scratch_bytes)
+        job.scratch = self.job_pool.lease(job.scratch_bytes, self.block, self.largest_scratch_bytes)
 
     cdef int64_t deliver(self, const Job* job) noexcept nogil:
         # Enter a job's decoded samples in the table of delivered ones, and return their bytes.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from dlio._native.buffers import Pool
+from dlio._native.buffers import Pool, free_idle_tables
 from dlio._native.columns import FILE, Bytes, table
 from dlio._native.order import permute
 from dlio._native.prng import derive
@@ -236,5 +236,6 @@ class Pipeline:
         self._kept = None
         self._pool.close()
         self._job_pool.close()
+        free_idle_tables()
         if self._communicator:
             self._communicator.Free()
