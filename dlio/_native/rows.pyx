@@ -11,9 +11,20 @@ from dlio._native.tables cimport AT, BUFFER, FILE, ID, LENGTH, ROW, WIDTH
 cdef extern from *:
     void prefetch "__builtin_prefetch"(const void* address) nogil
 
+cdef extern from "transpose.h" nogil:
+    void transpose_four(uint8_t* out, int64_t stride, const uint8_t** columns, int64_t count)
+    void transpose_two(uint8_t* out, int64_t stride, const uint8_t** columns, int64_t count)
+    void transpose_pair(uint8_t* out, int64_t stride, const uint8_t** columns, int64_t count)
+
+cdef extern from "past_cache.h" nogil:
+    void copy_past_cache(uint8_t* target, const uint8_t* source, size_t length)
+    void finish_copies()
+
 cdef enum:
     TILE_BYTES = 16384  # Rows are filled a tile at a time, which stays in the L1 cache.
     FEWEST_TILE_ROWS = 32  # With fewer, a column would give only a part of a cache line to each tile.
+    LARGEST_TILE_BYTES = 65536
+    LARGEST_CACHED_BYTES = 524288  # More rows than these would not stay in the core's cache until they are used.
     VARYING_TILE_ROWS = 256
     CACHE_LINE = 64
     # Shorter rows of one size are copied end to end, which costs less than a table of their places.
@@ -59,7 +70,7 @@ cdef inline void spread(uint8_t* out, int64_t stride, const uint8_t* data, int64
 
 
 cdef void spread_next(Source* source, uint8_t* out, int64_t stride, int64_t count, int64_t width) noexcept nogil:
-    cdef int64_t whole, ahead
+    cdef int64_t whole
     while count:
         whole = count if count * width <= source.left else source.left // width
         if not whole:
@@ -67,11 +78,6 @@ cdef void spread_next(Source* source, uint8_t* out, int64_t stride, int64_t coun
             out += stride
             count -= 1
             continue
-        if width <= 8:  # The CPU's own prefetcher cannot follow the streams of dozens of columns.
-            ahead = whole * width
-            while ahead < 2 * whole * width:
-                prefetch(source.at + ahead)
-                ahead += CACHE_LINE
         # A constant width makes each copy one instruction.
         if width == 4:
             spread(out, stride, source.at, whole, 4)
@@ -89,22 +95,68 @@ cdef void spread_next(Source* source, uint8_t* out, int64_t stride, int64_t coun
         count -= whole
 
 
+cdef inline void prefetch_next(const Source* source, int64_t size) noexcept nogil:
+    # The CPU's own prefetcher cannot follow the streams of dozens of columns.
+    cdef int64_t at = 0
+    while at < min(size, source.left):
+        prefetch(source.at + at)
+        at += CACHE_LINE
+
+
+cdef Py_ssize_t spread_several(
+    const Column* columns, Source* sources, Py_ssize_t most, uint8_t* out, int64_t stride, int64_t count
+) noexcept nogil:
+    # Copy `count` rows of the first column, and of those after it that can share its stores. Return how many it copied.
+    cdef const uint8_t* starts[4]
+    cdef Py_ssize_t i
+    cdef Py_ssize_t alike = 0
+    cdef int64_t width = columns.width
+    if width in (4, 8) and count % 4 == 0:
+        while alike < min(most, 16 // width) and columns[alike].width == width and sources[alike].left >= count * width:
+            starts[alike] = sources[alike].at
+            alike += 1
+    if alike < 2:
+        if width:
+            spread_next(sources, out, stride, count, width)
+        return 1
+    if alike == 4:
+        transpose_four(out, stride, starts, count)
+    elif width == 8:
+        transpose_two(out, stride, starts, count)
+    else:
+        alike = 2
+        transpose_pair(out, stride, starts, count)
+    for i in range(alike):
+        sources[i].at += count * width
+        sources[i].left -= count * width
+    return alike
+
+
 cdef void interleave_even(
     const Column* columns, Source* sources, Py_ssize_t column_count, int64_t count, int64_t stride, uint8_t* out
 ) noexcept nogil:
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, copied, done
     cdef int64_t rows
     cdef uint8_t* place
-    cdef int64_t tile_rows = max(TILE_BYTES // stride, <int64_t>FEWEST_TILE_ROWS)
+    cdef uint8_t[LARGEST_TILE_BYTES] tile
+    # The count is a multiple of 32, so that tiles seldom end within a cache line.
+    cdef int64_t tile_rows = max(TILE_BYTES // stride // FEWEST_TILE_ROWS, 1) * FEWEST_TILE_ROWS
+    cdef bint past_cache = count * stride > LARGEST_CACHED_BYTES and tile_rows * stride <= LARGEST_TILE_BYTES
     while count:
         rows = min(count, tile_rows)
-        place = out
-        for i in range(column_count):
-            if columns[i].width:
-                spread_next(&sources[i], place, stride, rows, columns[i].width)
-                place += columns[i].width
+        place = &tile[0] if past_cache else out
+        i = 0
+        while i < column_count:
+            copied = spread_several(&columns[i], &sources[i], column_count - i, place, stride, rows)
+            place += copied * columns[i].width
+            i += copied
+            for done in range(i - copied, i if columns[i - 1].width <= 8 else 0):
+                prefetch_next(&sources[done], rows * columns[done].width)
+        if past_cache:
+            copy_past_cache(out, tile, rows * stride)
         out += rows * stride
         count -= rows
+    finish_copies()
 
 
 cdef void fill_null(uint8_t* out, int64_t size, uint64_t null) noexcept nogil:

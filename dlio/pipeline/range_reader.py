@@ -91,6 +91,21 @@ class RangeReader:
             return self.decode_after(self.engine.read(requests, buffer), decode)
         return self.engine.read(requests, buffer, partial(self._timed, decode))  # The CPU's cache still has the bytes.
 
+    def read_into_new(
+        self, requests: Ints, take: Callable[[], Bytes], decode: Callable[[Bytes], None]
+    ) -> asyncio.Future[None]:
+        """Do as `read_stored`, but `take` the buffer as late as can be, so that it may be the last job's warm one."""
+        if self._decodes_apart or not self.engine.native_reader():
+            buffer = take()
+            return self.read_stored(requests, buffer, partial(decode, buffer))
+
+        def job() -> None:
+            buffer = take()
+            self.engine.read_here(requests, buffer)
+            self._timed(partial(decode, buffer))
+
+        return self.engine.run(job)
+
     def decode_after(self, arrival: asyncio.Future[Any], decode: Callable[[], None]) -> asyncio.Future[None]:
         async def job() -> None:
             await arrival

@@ -42,11 +42,11 @@ class GroupLoader:
         requests = file.requests(groups)
         block = self._block
         size = _pad(requests, block) if block else int(requests[:, LENGTH].sum())
-        task = GroupTask(groups, requests, self._job_pool.take(size, block), self._pool.take, self._job_pool.take)
+        take = partial(self._job_pool.take, size, block)
 
-        def decode() -> None:
+        def decode(raw: Bytes) -> None:
             try:
-                parts = file.decode(task)
+                parts = file.decode(GroupTask(groups, requests, raw, self._pool.take, self._job_pool.take))
             except DamagedError as error:
                 if not self.skips_damage:
                     raise
@@ -55,9 +55,10 @@ class GroupLoader:
                 then(parts)
 
         if size <= self._job_bytes:
-            return self._range_reader.read_stored(requests, task.raw, decode)
-        reads = [self._range_reader.engine.read(job, task.raw) for job in _cut(requests, self._job_bytes)]
-        return self._range_reader.decode_after(asyncio.gather(*reads), decode)
+            return self._range_reader.read_into_new(requests, take, decode)
+        raw = take()
+        reads = [self._range_reader.engine.read(job, raw) for job in _cut(requests, self._job_bytes)]
+        return self._range_reader.decode_after(asyncio.gather(*reads), partial(decode, raw))
 
 
 @dataclass
