@@ -8,7 +8,7 @@ import numpy as np
 from kernel_inputs import exact
 
 from dlio._native import parquet, rows
-from dlio._native.columns import Bytes, table
+from dlio._native.columns import Bytes
 from dlio.errors import CorruptDataError
 
 # The physical type, and the bytes of a value as stored and as delivered
@@ -57,9 +57,8 @@ def use(found: rows.Rows | None, cut: int) -> None:
     assert rows.copy_ranges([(found, 0, 1)], np.array([[0, found.size, 0]]), out)
     rows.copy_ranges([(found, 0, 1)], np.array([[cut, found.size, cut % 3]]), out[cut:].copy())
     ids = np.arange(found.count)
-    samples = table(found.count)
     runs, numbers = rows.find_runs(ids, 1)
-    rows.point_at_rows(ids, numbers, [[(found, 0, 0, 0, 1)]] * len(runs), samples)
+    samples = rows.point_at_rows(ids, numbers, [[(found, 0, 0, 0, 1)]] * len(runs))
     assert all(0 <= at <= len(found.data) - length for _, at, length, *_ in samples.tolist())
 
 

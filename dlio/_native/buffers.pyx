@@ -27,6 +27,7 @@ cdef extern from "past_cache.h":
 
 cdef enum:
     LONG_SAMPLE = 4096  # from this length on, `resize` copies past the cache
+    MOST_SEEN = 256
     CACHE_LINE = 64
     HUGE_PAGE = 2097152
     SMALLEST_POOLED = 131072  # below this malloc recycles memory itself, and mappings are a limited resource
@@ -211,21 +212,30 @@ def free_idle_tables():
     unlock()
 
 
+cdef struct Seen:
+    int64_t serial
+    const uint8_t* start
+    int64_t size
+
+
 def gather(dict buffers, int64_t[:, ::1] samples, uint8_t[::1] out, int64_t alignment):
     """Copy `samples` from their `buffers` into `out`, each at the next multiple of `alignment`, and update AT."""
     cdef const uint8_t[::1] source = None
     cdef size_t[::1] sources = np.empty(samples.shape[0], np.uintp)
     cdef Py_ssize_t i
     cdef int64_t used = 0
-    cdef int64_t serial = -1
+    cdef Seen[MOST_SEEN] seen  # Samples of a few buffers may take turns, and getting at a buffer is slow.
+    cdef Seen* entry
+    memset(seen, 0, sizeof(seen))
     for i in range(samples.shape[0]):
-        if samples[i, BUFFER] != serial:
-            serial = samples[i, BUFFER]
-            source = buffers[serial]
+        entry = &seen[samples[i, BUFFER] & (MOST_SEEN - 1)]
+        if not entry.start or entry.serial != samples[i, BUFFER]:
+            source = buffers[samples[i, BUFFER]]
+            entry[0] = Seen(samples[i, BUFFER], &source[0], source.shape[0])
         used += -used & (alignment - 1)
-        if samples[i, AT] + samples[i, LENGTH] > source.shape[0] or used + samples[i, LENGTH] > out.shape[0]:
+        if samples[i, AT] + samples[i, LENGTH] > entry.size or used + samples[i, LENGTH] > out.shape[0]:
             raise ValueError(f"sample {i} does not fit")
-        sources[i] = <size_t>&source[samples[i, AT]]
+        sources[i] = <size_t>(entry.start + samples[i, AT])
         samples[i, AT] = used
         used += samples[i, LENGTH]
     with nogil:

@@ -20,4 +20,5 @@ class Pages:
         expand: Callable[[int, Bytes, Bytes], bool],
         *,
         verify: bool,
+        take_later: Callable[[int], Bytes] | None = None,
     ) -> Rows | None: ...

@@ -22,7 +22,7 @@ from dlio._native.parquet_pages cimport (
     ABSENT, BYTE_STREAM_SPLIT, DATA_PAGE, DATA_PAGE_V2, DICTIONARY_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY,
     Page, next_page,
 )
-from dlio._native.rows cimport VARYING, Column, Piece, rows_of
+from dlio._native.rows cimport VARYING, Column, Piece, Rows, fill, measured, put_off
 from dlio._native.thrift cimport Cursor
 
 cdef extern from "snappy.h" nogil:
@@ -373,12 +373,14 @@ cdef class Pages:
 
     # The second pass
 
-    def rows(self, int64_t size, int64_t alignment, take, take_scratch, expand, *, bint verify):
+    def rows(self, int64_t size, int64_t alignment, take, take_scratch, expand, *, bint verify, take_later=None):
         """Decode the pages. Return their rows, or None if those do not have `size` bytes.
 
         The rows lie in the pages' own buffer or in one from `take`, at a multiple of `alignment`. Buffers from
         `take_scratch` are dropped at the end. `expand(codec, data, out)` fills `out` for a codec other than Snappy, and
         returns whether it could. Call this only once.
+
+        With `take_later`, the rows of several columns may be made only when they are looked at, in a buffer from that.
         """
         cdef Py_ssize_t number
         cdef Py_ssize_t count = self.leaves.shape[0]
@@ -395,7 +397,12 @@ cdef class Pages:
             for number in range(count):
                 self.decode_column(number, &columns[number])
         holders = [self.buffer, *self.expanded.holders(), *self.decoded.holders()]
-        return rows_of(columns, count, self.row_count, size, alignment, holders, take)
+        cdef Rows rows = measured(columns, count, self.row_count, size)
+        if rows is None:
+            return None
+        if not (take_later and count > 1 and put_off(rows, columns, count, holders, self.tables.array, take_later)):
+            fill(rows, columns, count, alignment, holders, take)
+        return rows
 
     cdef int decode_column(self, Py_ssize_t number, Column* column) except -1 nogil:
         cdef Py_ssize_t group

@@ -36,6 +36,6 @@ cdef class Rows:
     cdef bint copy_range(self, int64_t start, int64_t end, uint8_t* out) noexcept nogil
 
 
-cdef Rows rows_of(
-    Column* columns, Py_ssize_t column_count, int64_t count, int64_t size, int64_t alignment, list holders, take
-)
+cdef Rows measured(Column* columns, Py_ssize_t column_count, int64_t count, int64_t size)
+cdef bint put_off(Rows rows, const Column* columns, Py_ssize_t column_count, list holders, tables, take) except -1
+cdef int fill(Rows rows, const Column* columns, Py_ssize_t count, int64_t alignment, list holders, take) except -1

@@ -3,9 +3,11 @@
 import numpy as np
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
+from dlio._native.buffers cimport new_table
 from dlio._native.tables cimport AT, BUFFER, FILE, ID, LENGTH, ROW, WIDTH
 
 cdef extern from *:
@@ -297,8 +299,8 @@ cdef void add_up_bounds(const Column* columns, Py_ssize_t column_count, int64_t[
             bounds[row] += columns[i].bounds[row] - columns[i].bounds[0]
 
 
-cdef Rows measured(Column* columns, Py_ssize_t column_count, int64_t count):
-    # Return rows that have their sizes and no data yet, or None if a column is unsound.
+cdef Rows measured(Column* columns, Py_ssize_t column_count, int64_t count, int64_t size):
+    # Return `count` rows that have no data yet, or None if the columns are unsound or do not have `size` bytes.
     cdef Rows rows = Rows.__new__(Rows)
     cdef int64_t[::1] bounds
     cdef Py_ssize_t i
@@ -315,41 +317,106 @@ cdef Rows measured(Column* columns, Py_ssize_t column_count, int64_t count):
         with nogil:
             add_up_bounds(columns, column_count, bounds)
         rows.bounds = bounds
-    rows.size = rows.offset_of(count)
-    return rows
+    rows.size = size
+    return rows if rows.offset_of(count) == size else None
 
 
-cdef Rows rows_of(
-    Column* columns, Py_ssize_t column_count, int64_t count, int64_t size, int64_t alignment, list holders, take
-):
-    # Return the `count` rows of some columns, or None if they do not have `size` bytes. A single column stays where it
-    # is if one of `holders` has it, at a multiple of `alignment`. Otherwise the rows are copied to `take(size)`.
-    cdef Rows rows = measured(columns, column_count, count)
-    cdef Py_ssize_t i
-    cdef bint even = True
-    if rows is None or rows.size != size:
-        return None
-    if column_count == 1 and (columns.width == VARYING or not columns.bounds):
-        for holder in holders:
-            if view_in_place(rows, columns, holder, alignment):
-                return rows
-    rows.hold(take(size))
-    cdef uint8_t[::1] out = rows.data
+cdef interleave(const Column* columns, Py_ssize_t column_count, Rows rows, take):
+    # Return a buffer from `take` with the rows of some sound columns.
+    data = take(rows.size)
+    cdef uint8_t[::1] out = data
     cdef uint8_t[::1] room = np.zeros(column_count * sizeof(Source), np.uint8)
     cdef Source* sources = <Source*>&room[0]
-    if out.shape[0] < size:
+    cdef Py_ssize_t i
+    cdef bint even = True
+    if out.shape[0] < rows.size:
         raise ValueError("the buffer is too short for the rows")
     with nogil:
         for i in range(column_count):
             sources[i].next_piece = columns[i].pieces
             even = even and not columns[i].bounds
         if column_count == 1 and (even or columns.width == VARYING):
-            copy_next(sources, &out[0], size)
+            copy_next(sources, &out[0], rows.size)
         elif not even:
             interleave_varying(columns, sources, column_count, rows, &out[0])
-        elif size:
-            interleave_even(columns, sources, column_count, count, rows.stride, &out[0])
-    return rows
+        elif rows.size:
+            interleave_even(columns, sources, column_count, rows.count, rows.stride, &out[0])
+    return data
+
+
+cdef bint has_a_piece_of(holder, const Column* columns, Py_ssize_t column_count) except -1:
+    cdef const uint8_t[::1] data = holder
+    cdef int64_t i, piece
+    for i in range(column_count):
+        for piece in range(columns[i].piece_count):
+            if <uintptr_t>columns[i].pieces[piece].data - <uintptr_t>&data[0] < <uintptr_t>data.shape[0]:
+                return True
+    return False
+
+
+cdef bint put_off(Rows rows, const Column* columns, Py_ssize_t column_count, list holders, tables, take) except -1:
+    # Let `rows` be made when they are first looked at, unless the columns take much more memory than they would.
+    # `tables` holds the `columns` themselves, with their pieces and bounds.
+    if 4 * len(tables) > rows.size:
+        return False
+    kept = [tables]
+    for holder in holders:
+        if has_a_piece_of(holder, columns, column_count):
+            kept.append(holder)
+    if 4 * sum(map(len, kept)) > 5 * rows.size:
+        return False
+    cdef DeferredRows deferred = DeferredRows.__new__(DeferredRows)
+    deferred.columns = columns
+    deferred.column_count = column_count
+    deferred.holders = kept
+    deferred.take = take
+    deferred.sizes = Rows.__new__(Rows)
+    deferred.sizes.count = rows.count
+    deferred.sizes.size = rows.size
+    deferred.sizes.stride = rows.stride
+    deferred.sizes.bounds = rows.bounds
+    rows.data = deferred
+    return True
+
+
+cdef int fill(Rows rows, const Column* columns, Py_ssize_t count, int64_t alignment, list holders, take) except -1:
+    # Give `rows` their data. A single column stays where it is if one of `holders` has it, at a multiple of
+    # `alignment`. Otherwise the rows are copied to a buffer from `take`.
+    if count == 1 and (columns.width == VARYING or not columns.bounds):
+        for holder in holders:
+            if view_in_place(rows, columns, holder, alignment):
+                return 0
+    rows.hold(interleave(columns, count, rows, take))
+
+
+@cython.final
+cdef class DeferredRows:
+    """Stands for the buffer of some rows, which is made from their decoded columns when it is first looked at."""
+
+    cdef const Column* columns
+    cdef Py_ssize_t column_count
+    cdef list holders
+    cdef Rows sizes
+    cdef object take, data
+
+    cdef made(self):
+        holders = self.holders  # Another thread may end first, and let go of them.
+        if holders is not None:
+            data = interleave(self.columns, self.column_count, self.sizes, self.take)
+            if self.holders is not None:
+                self.data = data
+                self.holders = None
+        return self.data
+
+    def __len__(self):
+        return self.sizes.size
+
+    def __getitem__(self, part):
+        return self.made()[part]
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef uint8_t[::1] data = self.made()
+        PyBuffer_FillInfo(view, self, &data[0], self.sizes.size, 0, flags)
 
 
 def interleaved(int64_t count, list columns not None, int64_t size, int64_t alignment, take):
@@ -384,7 +451,10 @@ def interleaved(int64_t count, list columns not None, int64_t size, int64_t alig
         if not 0 <= start <= end <= data.shape[0]:
             return None
         pieces[i] = Piece(<uint8_t*>&data[start], end - start)
-    return rows_of(described, len(columns), count, size, alignment, [holder for holder, _ in columns], take)
+    rows = measured(described, len(columns), count, size)
+    if rows is not None:
+        fill(rows, described, len(columns), alignment, [holder for holder, _ in columns], take)
+    return rows
 
 
 @cython.final
@@ -449,7 +519,7 @@ def copy_ranges(list groups not None, const int64_t[:, ::1] ranges, uint8_t[::1]
     if ranges.shape[1] != 3:
         raise ValueError("a start, an end and a place for each range")
     for number, (rows, first, end) in enumerate(groups):
-        if rows is None or not 0 <= first <= end <= ranges.shape[0]:
+        if rows is None or type(rows.data) is DeferredRows or not 0 <= first <= end <= ranges.shape[0]:
             raise ValueError(f"group {number} has no rows or no ranges")
         table[number, 0] = <int64_t><void*>rows
         table[number, 1] = first
@@ -470,7 +540,7 @@ def find_runs(const int64_t[::1] ids, Py_ssize_t most_open):
 
     Return the first id and the end of each run, and the run of each id.
     """
-    runs_array = np.empty((ids.shape[0], 2), np.int64)
+    runs_array = new_table(ids.shape[0], 2)
     numbers_array = np.empty(ids.shape[0], np.int32)
     cdef int64_t[:, ::1] runs = runs_array
     cdef int32_t[::1] numbers = numbers_array
@@ -516,8 +586,8 @@ cdef inline void describe_sample(int64_t* sample, const Part* part, int64_t samp
     sample[BUFFER] = part.serial
 
 
-def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs not None, int64_t[:, ::1] samples):
-    """Fill in the table of `samples`, each of which is a view of a row. `numbers` has the run of each id.
+def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs not None):
+    """Return the table of some samples, each of which is a view of a row. `numbers` has the run of each id.
 
     Each of `runs` lists the parts that hold its ids, in order, as (rows, first id, file, the file's first id, serial).
     """
@@ -531,8 +601,10 @@ def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs 
     cdef Part* part
     cdef Rows rows
     cdef bint found = True
-    if not ids.shape[0] == numbers.shape[0] == samples.shape[0] or samples.shape[1] != WIDTH:
-        raise ValueError("a run and a row of the table for each id")
+    if ids.shape[0] != numbers.shape[0]:
+        raise ValueError("a run for each id")
+    table = new_table(ids.shape[0], WIDTH)
+    cdef int64_t[:, ::1] samples = table
     for i, run in enumerate(runs):
         current[i] = &parts[count]
         for rows, first_id, file, first_id_of_file, serial in run:
@@ -559,3 +631,4 @@ def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs 
             describe_sample(&samples[i, 0], part, ids[i])
     if not found:
         raise ValueError(f"no part holds sample {ids[i]}")
+    return table

@@ -313,6 +313,8 @@ class GroupTask(NamedTuple):
     raw: Bytes
     take: Callable[[int], Bytes]  # It gives a buffer of so many bytes, for the decoded samples.
     take_scratch: Callable[[int], Bytes]  # It gives one that is dropped when the decoding ends.
+    # If set, decoded columns may become rows only when those are looked at. It then gives the buffer for them.
+    take_later: Callable[[int], Bytes] | None
 
 
 class GroupedFile(ABC):

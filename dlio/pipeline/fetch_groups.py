@@ -80,8 +80,7 @@ class GroupFetcher:
         assert isinstance(context.index, GroupedIndex)
         self._index = context.index
         self._engine = range_reader.engine
-        self._pool = context.pool
-        self._loader = GroupLoader(context, range_reader, context.pool)
+        self._loader = GroupLoader(context, range_reader, for_views=True)
         self._on_damage = on_damage
         self._serials = serials
         self._open_files = (reader.interleave_files or 1) if reader.access == "stream" else 1
@@ -160,8 +159,7 @@ class GroupFetcher:
     def _samples(self, plan: GroupPlan) -> SampleTable:
         ids = plan.ids
         runs = [[part for span in run for part in span.parts] for run in plan.runs]
-        samples = self._pool.take(len(ids) * _TABLE_ROW_BYTES).view(np.int64).reshape(-1, WIDTH)
-        point_at_rows(ids, plan.run_numbers, runs, samples)
+        samples = point_at_rows(ids, plan.run_numbers, runs)
         if self._on_damage:
             for span in (span for run in plan.runs for span in run):
                 if span.damage:

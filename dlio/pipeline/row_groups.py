@@ -23,17 +23,40 @@ _KEPT_BYTES = 1 << 30
 _JOB_BYTES = 16 << 20  # A larger group is read by several threads.
 
 
-class GroupLoader:
-    """Starts the jobs that read and decode groups, on the event loop's thread. Decoded rows lie in `pool`."""
+class _Demand:
+    """Notes whether anyone has looked at the rows of an epoch.
 
-    def __init__(self, context: "EpochContext", range_reader: "RangeReader", pool: Pool) -> None:
-        self._range_reader = range_reader
+    An emulated step does not, and so the readers stop at decoded columns, as pyarrow does. From the first look on they
+    also make the rows, which would otherwise be the work of the thread that looks.
+    """
+
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self.has_come = False
+
+    def take(self, size: int) -> Bytes:
+        self.has_come = True
+        return self._pool.take(size)
+
+
+class GroupLoader:
+    """Starts the jobs that read and decode groups, on the event loop's thread."""
+
+    def __init__(self, context: "EpochContext", range_reader: "RangeReader", *, for_views: bool) -> None:
+        self._range_reader = range_reader
+        self._pool = context.pool if for_views else context.job_pool
+        # A shuffle buffer moves rows, and `read_type=memory` keeps them for long.
+        passes_through = context.sampler.shuffle_key is None and not context.keep
+        self._demand = _Demand(context.pool) if for_views and passes_through else None
         self._job_pool = context.job_pool
         self._block = context.block
         self.skips_damage = context.damaged_groups is not None
         transfer = context.settings.reader.transfer_size or _JOB_BYTES
         self._job_bytes = max(1, _JOB_BYTES // transfer) * transfer
+
+    def _task(self, groups: range, requests: Ints, raw: Bytes) -> GroupTask:
+        take_later = self._demand.take if self._demand and not self._demand.has_come else None
+        return GroupTask(groups, requests, raw, self._pool.take, self._job_pool.take, take_later)
 
     def load(
         self, file: GroupedFile, groups: range, then: Callable[[list[Rows] | DamagedError], None]
@@ -46,7 +69,7 @@ class GroupLoader:
 
         def decode(raw: Bytes) -> None:
             try:
-                parts = file.decode(GroupTask(groups, requests, raw, self._pool.take, self._job_pool.take))
+                parts = file.decode(self._task(groups, requests, raw))
             except DamagedError as error:
                 if not self.skips_damage:
                     raise
@@ -113,7 +136,7 @@ class GroupReader:
         reader = context.settings.reader
         self._index = index
         self._range_reader = range_reader
-        self._loader = GroupLoader(context, range_reader, context.job_pool)
+        self._loader = GroupLoader(context, range_reader, for_views=False)
         self._damaged = context.damaged_groups
         self._kept: dict[tuple[int, int], _Group] = {}  # The least recently used comes first.
         self._held_bytes = 0

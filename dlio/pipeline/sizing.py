@@ -15,6 +15,8 @@ from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 # Planning a job and handing it to a thread and back costs about 200 us with cold caches, so a job must be large.
 # In `stream` access it is one request, which is decoded fastest while it fits the CPU's cache.
 _JOB_BYTES = {"stream": 2 << 20, "indexed": 4 << 20}
+_GROUP_JOB_BYTES = 6 << 20  # Decoding row groups takes another 100 us of Python for each job.
+_GROUP_BYTES_AHEAD = 16 << 20  # for each thread. A larger group is read by several.
 _SMALLEST_JOB_BYTES = 32 << 10
 _JOB_FILES = 1024  # Opening so many files takes longer than reading a job of the usual size.
 # The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
@@ -156,7 +158,9 @@ def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, tr
     reader = settings.reader
     stored = max(shape.stored_bytes, 1)
     job_bytes: float = _JOB_BYTES["stream" if reader.access == "stream" else "indexed"]
-    if stored < 1024 or resized_bytes(settings) > 2 * stored:  # Such a sample takes far more memory than storage.
+    if _reads_groups_in_order(settings, shape) and not resized_bytes(settings):
+        job_bytes = _GROUP_JOB_BYTES * stored / (stored + SAMPLE_OVERHEAD_BYTES / 3)  # A view is one row of a table.
+    elif stored < 1024 or resized_bytes(settings) > 2 * stored:  # Such a sample takes far more memory than storage.
         job_bytes = job_bytes * stored / held_bytes(settings, shape)
     job_bytes = max(job_bytes, 4 * transfer_bytes)
     step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)
@@ -173,6 +177,10 @@ def _reads_in_order(settings: LoaderSettings) -> bool:
     return settings.reader.access == "stream" or settings.reader.sample_shuffle == "off"
 
 
+def _reads_groups_in_order(settings: LoaderSettings, shape: SizingInputs) -> bool:
+    return _reads_in_order(settings) and shape.row_group_samples > 1
+
+
 def _open_files(settings: LoaderSettings) -> int:
     """Return how many files are read in turns."""
     return (settings.reader.interleave_files or 1) if settings.reader.access == "stream" else 1
@@ -181,12 +189,12 @@ def _open_files(settings: LoaderSettings) -> int:
 def _queue_batches(settings: LoaderSettings, shape: SizingInputs, streams: int, window: int) -> int:
     """Return a depth that keeps every reader busy, and that lasts the steps while the largest piece is read."""
     reader = settings.reader
-    # Interleaved files end their row groups together.
-    group_samples = (
-        _open_files(settings) * shape.row_group_samples
-        if _reads_in_order(settings) and shape.row_group_samples > 1
-        else 0
-    )
+    group_samples = 0
+    if _reads_groups_in_order(settings, shape):
+        # Interleaved files end their row groups together. Of a single file, each thread needs a group to read.
+        fitting = streams * _GROUP_BYTES_AHEAD // max(shape.stored_bytes * shape.row_group_samples, 1)
+        groups = max(_open_files(settings), min(streams, int(fitting)))
+        group_samples = groups * shape.row_group_samples
     piece_batches = int(max(shape.largest, group_samples) // reader.batch_size)
     return max(
         reader.prefetch_size,

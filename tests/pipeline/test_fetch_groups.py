@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlio
-from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW, table
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW
 from dlio._native.order import Interleaver
 from dlio._native.rows import copy_ranges, find_runs, interleaved, point_at_rows
 from tests.support import run, workload
@@ -21,11 +21,11 @@ def take(size):
 @pytest.mark.parametrize("seed", range(30))
 def test_columns_become_rows(seed):
     rng = np.random.default_rng(seed)
-    count = int(rng.integers(1, 700))
+    count = int(rng.integers(1, 700 if seed else 2)) + 20_000 * (seed in (2, 4))  # Many rows bypass the cache.
     columns = []
     wanted = [b""] * count
     for _ in range(rng.integers(1, 12)):
-        width = int(rng.choice([0, 1, 2, 3, 4, 4, 4, 4, 4, 8, 8, 40]))
+        width = int(rng.choice([0, 1, 2, 3, 4, 4, 8, 40] if seed % 3 == 1 else [4] * 6 + [8] * 4 + [1]))
         varies = seed % 2 and rng.random() < 0.3
         bounds = 5 + rng.integers(0, 9, count + 1).cumsum() if varies else np.arange(count + 1) * width
         data = rng.integers(0, 256, bounds[-1], np.uint8)
@@ -36,8 +36,7 @@ def test_columns_become_rows(seed):
     rows = interleaved(count, columns, offsets[-1], 1, take)
 
     ids = np.arange(count) + 100
-    samples = table(count)
-    point_at_rows(ids, find_runs(ids, 1)[1], [[(rows, 100, 7, 90, 3)]], samples)
+    samples = point_at_rows(ids, find_runs(ids, 1)[1], [[(rows, 100, 7, 90, 3)]])
     assert [rows.data[at : at + length].tobytes() for at, length in samples[:, [AT, LENGTH]]] == wanted
     assert samples[:, [FILE, ID, ROW, BUFFER]].tolist() == [[7, one, one - 90, 3] for one in ids]
 
@@ -90,6 +89,29 @@ def test_each_group_is_read_once_and_batches_outlast_it(reader, group, batch):
     assert sorted(rows["id"]) == list(range(sum(counts)))
     assert (rows["twice"] == 2 * rows["id"]).all()
     assert run(reader=reader)["io"]["reads"] == sum(-(-count // group) for count in counts)
+
+
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+def test_rows_are_made_at_the_first_look_and_from_then_on_by_the_readers(compression):
+    values = np.random.default_rng(0).integers(0, 1000, (40_000, 7), np.int32)
+    columns = {f"c{number}": column for number, column in enumerate(values.T)}
+    options = {"row_group_size": 1000, "data_page_size": 1500, "write_batch_size": 100, "use_dictionary": False}
+    pq.write_table(pa.table(columns), "a.parquet", compression=compression, **options)
+    reader = {"batch_size": 300, "read_threads": 2}
+
+    def is_made(batch):
+        return all(isinstance(buffer, np.ndarray) for buffer in batch._buffers.values())
+
+    with dlio.Loader(workload("a.parquet", reader=reader)) as loader:
+        unseen = list(loader)
+    assert not any(map(is_made, unseen))
+    assert unseen[5][7].item() == tuple(values[1507])
+    assert b"".join(batch.array().tobytes() for batch in unseen) == values.tobytes()
+
+    with dlio.Loader(workload("a.parquet", reader=reader)) as loader:
+        seen = [(batch.array().tobytes(), is_made(batch)) for batch in loader]
+    assert b"".join(data for data, _ in seen) == values.tobytes()
+    assert all(made for _, made in seen[len(seen) // 2 :])
 
 
 def test_no_group_is_read_beyond_the_last_step():
