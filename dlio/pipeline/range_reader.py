@@ -56,12 +56,12 @@ class RangeReader:
             threads = min(engine.threads, usable_cores())
             self._decodes_apart = True
         self._decoders = ThreadPool(threads, "decode") if threads and not first else None
-        self._run_decoding: _Run = first._run_decoding if first else (self._decoders or engine).run
-        self.run = self._run_decoding if reader.computation_threads else engine.run  # It preprocesses.
+        self.run_decoding: _Run = first.run_decoding if first else (self._decoders or engine).run
+        self.run = self.run_decoding if reader.computation_threads else engine.run  # It preprocesses.
         self.decode_seconds = 0.0
-        self._stream_compressed = CompressedStreamReader(
-            index, engine, self.decode, reader.transfer_size, in_order=in_order
-        )
+        self.decode_threads = threads or engine.threads
+        self.decoders_read = not threads and bool(engine.native_reader())  # whether they may call `read_here`
+        self._stream_compressed = CompressedStreamReader(index, self, reader.transfer_size, in_order=in_order)
         self._groups = GroupReader(index, context, self) if isinstance(index, GroupedIndex) else None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -81,7 +81,9 @@ class RangeReader:
         return self.engine.read(requests, buffer)
 
     def read_and_decode(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
-        if self._index.stream_compressed or self._index.by_library:
+        if self._index.stream_compressed and not self._groups:
+            return self.spawn(self._stream_compressed.read(requests, buffer, 0, decode))
+        if self._groups or self._index.by_library:
             return self.decode_after(self.read(requests, buffer), decode)
         return self.read_stored(requests, buffer, decode)
 
@@ -89,7 +91,7 @@ class RangeReader:
         """Read ranges of the files as they are stored, and then decode."""
         if self._decodes_apart:
             return self.decode_after(self.engine.read(requests, buffer), decode)
-        return self.engine.read(requests, buffer, partial(self._timed, decode))  # The CPU's cache still has the bytes.
+        return self.engine.read(requests, buffer, partial(self.timed, decode))  # The CPU's cache still has the bytes.
 
     def read_into_new(
         self, requests: Ints, take: Callable[[], Bytes], decode: Callable[[Bytes], None]
@@ -114,9 +116,10 @@ class RangeReader:
         return self.spawn(job())
 
     def decode(self, work: Callable[[], None]) -> asyncio.Future[None]:
-        return self._run_decoding(partial(self._timed, work))
+        return self.run_decoding(partial(self.timed, work))
 
-    def _timed(self, work: Callable[[], None]) -> None:
+    def timed(self, work: Callable[[], None]) -> None:
+        """Do `work` on this thread, and count its time as decoding."""
         start = time.perf_counter()
         work()
         seconds = time.perf_counter() - start

@@ -1,9 +1,15 @@
-"""Reads from files that are compressed whole, whose requests are ranges of the decompressed data."""
+"""Reads from files that are compressed whole, whose requests are ranges of the decompressed data.
+
+A thread stays with one file for as long as that has work. Zstandard looks back through megabytes of its output, and
+an epoch took a third longer when the event loop gave each step to whichever thread was free.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,79 +17,144 @@ from dlio._native.columns import FILE, Bytes, Ints
 from dlio.errors import damaged
 from dlio.formats.base import Index
 from dlio.formats.codecs import CompressedRange, Inflater
-from dlio.storage.engines.pread import Engine
+from dlio.futures import settle, settle_from_thread
+
+if TYPE_CHECKING:
+    from dlio.pipeline.range_reader import RangeReader
 
 _INPUT_BYTES = 1 << 20
 _END_OF_STREAM = 2**62  # An offset past the end of any stream.
 
 
+@dataclass(eq=False)
+class _Turn:
+    """What one job wants of one file."""
+
+    requests: Ints
+    buffer: Bytes
+    done: asyncio.Future[None]
+    may_start: bool = False  # A job reads one file at a time, which bounds the inflaters and the open files.
+    decode: Callable[[], None] | None = None  # of the whole job, in its last turn, until some thread takes that on
+    wanted: list[tuple[int, int, int]] | None = None  # what is left for `_inflate`, once the turn has started
+
+
+@dataclass(eq=False)
+class _Stream:
+    """One rank's position in a file. The event loop adds turns, and the thread that serves the stream removes them."""
+
+    file: int
+    for_rank: int
+    turns: deque[_Turn] = field(default_factory=deque)
+    inflater: Inflater | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.turns) and self.turns[0].may_start
+
+
 class CompressedStreamReader:
     """Keeps an inflater for each file being read, and makes the jobs that use one file take turns in order."""
 
-    def __init__(
-        self,
-        index: Index,
-        engine: Engine,
-        decode: Callable[[Callable[[], None]], Awaitable[None]],
-        transfer_size: int | None,
-        *,
-        in_order: bool,
-    ) -> None:
+    def __init__(self, index: Index, range_reader: "RangeReader", transfer_size: int | None, *, in_order: bool) -> None:
         self._index = index
-        self._engine = engine
-        self._decode = decode
+        self._range_reader = range_reader
         self._in_order = in_order
         transfer = transfer_size or _INPUT_BYTES
         self._input_bytes = max(1, _INPUT_BYTES // transfer) * transfer
-        self._inflaters: dict[tuple[int, int], Inflater] = {}
-        self._last_turns: dict[tuple[int, int], asyncio.Event] = {}
+        self._streams: dict[tuple[int, int], _Stream] = {}
+        self._served: set[_Stream] = set()
 
-    def read(self, requests: Ints, buffer: Bytes, for_rank: int) -> Coroutine[Any, Any, None]:
-        """Return a coroutine that fills `buffer` from `requests`, which ascend in a file.
+    def read(
+        self, requests: Ints, buffer: Bytes, for_rank: int, decode: Callable[[], None] | None = None
+    ) -> Coroutine[Any, Any, None]:
+        """Return a coroutine that fills `buffer` from `requests`, which ascend in a file, and then has it decoded.
 
         Its turn at each file is fixed by this call, so that the order in which tasks start does not matter.
         """
         turns = []
         for file_requests in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
             key = (int(file_requests[0, FILE]), for_rank)
-            mine = asyncio.Event()
-            turns.append((key, file_requests, self._last_turns.get(key), mine))
-            self._last_turns[key] = mine
+            stream = self._streams.setdefault(key, _Stream(*key))
+            turn = _Turn(file_requests, buffer, asyncio.get_running_loop().create_future())
+            stream.turns.append(turn)
+            turns.append((stream, turn))
+        turn.decode = decode
+        return self._take_turns(turns)
 
-        async def job() -> None:
-            for key, file_requests, before, mine in turns:
-                if before:
-                    await before.wait()
-                await self._read_file(key, file_requests, buffer)
-                if self._last_turns[key] is mine:
-                    del self._last_turns[key]
-                    if not self._in_order:
-                        self._inflaters.pop(key, None)
-                mine.set()
+    async def _take_turns(self, turns: list[tuple[_Stream, _Turn]]) -> None:
+        for stream, turn in turns:
+            turn.may_start = True
+            if stream not in self._served:
+                self._served.add(stream)
+                self._range_reader.spawn(self._serve(stream))
+            await turn.done
+        if turn.decode:
+            await self._range_reader.decode(turn.decode)
 
-        return job()
+    async def _serve(self, stream: _Stream) -> None:
+        try:
+            while stream.has_work:
+                if stream.turns[0].wanted:
+                    assert stream.inflater
+                    request, compressed = self._next_input(stream.file, stream.inflater)
+                    await self._range_reader.engine.read(request, compressed)
+                    stream.inflater.feed(compressed)
+                await self._range_reader.run_decoding(partial(self._advance, stream))
+        except Exception as error:  # The stream counts as served from now on, so its later turns never start.
+            settle(stream.turns[0].done, error)
+            return
+        self._served.remove(stream)
+        if not stream.turns and not (self._in_order and stream.inflater):
+            del self._streams[stream.file, stream.for_rank]
 
-    async def _read_file(self, key: tuple[int, int], requests: Ints, buffer: Bytes) -> None:
-        file = key[0]
-        layout = self._index.layout(file)
-        inflater = self._inflaters.get(key)
-        wanted = [(offset, length, at) for _, at, length, offset, *_ in reversed(requests.tolist())]
-        if inflater is None or inflater.position > wanted[-1][0]:
-            stream = layout.stream or CompressedRange("stored")
-            size = int(self._index.file_bytes[file])
-            inflater = Inflater(self._index.paths[file], stream, size)
-            self._inflaters[key] = inflater
-        if wanted[0][0] + wanted[0][1] == layout.start + layout.stored_bytes:
-            wanted.insert(0, (_END_OF_STREAM, 0, 0))  # After the last sample, go on to the stream's checksum.
+    def _next_input(self, file: int, inflater: Inflater) -> tuple[Ints, Bytes]:
+        """Return the request for an inflater's next compressed bytes, and a buffer for them."""
+        length = min(self._input_bytes, inflater.end - inflater.offset)
+        return np.array([[file, 0, length, inflater.offset, 0, 0]]), np.empty(length, np.uint8)
+
+    def _advance(self, stream: _Stream) -> None:
+        """Take a stream's turns on this thread, until the event loop must read, or other streams wait for a thread."""
+        range_reader = self._range_reader
+        while stream.has_work and self._fill(stream, turn := stream.turns[0]):
+            # Where a thread is idle, it decodes while this one inflates. Otherwise this core's cache has the bytes.
+            if turn.decode and len(self._served) >= range_reader.decode_threads:
+                range_reader.timed(turn.decode)
+                turn.decode = None
+            stream.turns.popleft()
+            settle_from_thread(turn.done)
+            if len(self._served) > range_reader.decode_threads:
+                return
+
+    def _fill(self, stream: _Stream, turn: _Turn) -> bool:
+        """Return whether a turn's bytes are in its buffer. If they are not, the inflater needs input."""
+        if turn.wanted is None:
+            turn.wanted = self._start(stream, turn.requests)
+        inflater = stream.inflater
+        assert inflater
         while True:
-            await self._decode(partial(_inflate, inflater, wanted, buffer))
-            if not wanted:
+            self._range_reader.timed(partial(_inflate, inflater, turn.wanted, turn.buffer))
+            if not turn.wanted:
                 break
-            compressed = np.empty(min(self._input_bytes, inflater.end - inflater.offset), np.uint8)
-            await self._engine.read(np.array([[file, 0, len(compressed), inflater.offset, 0, 0]]), compressed)
+            if not self._range_reader.decoders_read:
+                return False
+            request, compressed = self._next_input(stream.file, inflater)
+            self._range_reader.engine.read_here(request, compressed)
             inflater.feed(compressed)
         if inflater.finished:
-            del self._inflaters[key]
+            stream.inflater = None
+        return True
+
+    def _start(self, stream: _Stream, requests: Ints) -> list[tuple[int, int, int]]:
+        """Give the stream an inflater that has not passed the requests, and return those as `_inflate` takes them."""
+        index = self._index
+        layout = index.layout(stream.file)
+        wanted = [(offset, length, at) for _, at, length, offset, *_ in reversed(requests.tolist())]
+        if stream.inflater is None or stream.inflater.position > wanted[-1][0]:
+            compressed = layout.stream or CompressedRange("stored")
+            stream.inflater = Inflater(index.paths[stream.file], compressed, int(index.file_bytes[stream.file]))
+        if wanted[0][0] + wanted[0][1] == layout.start + layout.stored_bytes:
+            wanted.insert(0, (_END_OF_STREAM, 0, 0))  # After the last sample, go on to the stream's checksum.
+        return wanted
 
 
 def _inflate(inflater: Inflater, wanted: list[tuple[int, int, int]], buffer: Bytes) -> None:
