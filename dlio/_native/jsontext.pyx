@@ -313,20 +313,27 @@ cdef const uint8_t* walk_value(Walk* walk, const uint8_t* at, const uint8_t* key
     return walk_number(walk, at)
 
 
-cdef Walk walk_line(const uint8_t* start, int64_t length, Span key, uint8_t* copy=NULL) noexcept nogil:
+cdef void walk_line(Walk* walk, const uint8_t* start, int64_t length, Span key, uint8_t* copy) noexcept nogil:
     # Check a line, and find its field unless `key` starts at NULL.
-    cdef Walk walk = Walk(start + length, key.end, Span(NULL, NULL), 0, SOUND, start, copy, 0)
-    cdef const uint8_t* at = walk_value(&walk, past_space(start, walk.end), key.start, 0)
+    walk.end = start + length
+    walk.key_end = key.end
+    walk.field.start = NULL
+    walk.field_depth = 0
+    walk.problem = SOUND
+    walk.problem_at = start
+    walk.copy = copy
+    cdef const uint8_t* at = walk_value(walk, past_space(start, walk.end), key.start, 0)
     if at and past_space(at, walk.end) < walk.end:
-        fail(&walk, at, SEVERAL_VALUES)
+        fail(walk, at, SEVERAL_VALUES)
     elif at and key.start and not walk.field.start:
         walk.problem = NO_FIELD
-    return walk
 
 
 def is_unfinished(bytes line):
     """Whether a line begins as a JSON value does, and ends before that value."""
-    return walk_line(line, len(line), Span(NULL, NULL)).problem == UNFINISHED
+    cdef Walk walk
+    walk_line(&walk, line, len(line), Span(NULL, NULL), NULL)
+    return walk.problem == UNFINISHED
 
 
 # Reading a value that has been checked.
@@ -468,7 +475,7 @@ def survey(const uint8_t[::1] text, const int64_t[:, ::1] lines, bytes key):
     check_places(lines, text.shape[0])
     with nogil:
         for i in range(lines.shape[0]):
-            walk = walk_line(&text[lines[i, AT]], lines[i, LENGTH], wanted)
+            walk_line(&walk, &text[lines[i, AT]], lines[i, LENGTH], wanted, NULL)
             if walk.problem:
                 flags[i] = NOTHING if walk.problem == NO_FIELD else 0
             elif walk.field.start[0] == b'"':
@@ -490,17 +497,19 @@ cdef class LineChecker(PieceDecoder):
     def __init__(self):
         self.key = b""
 
-    cdef Walk take(self, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
+    cdef void take(self, Walk* walk, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
         sample[AT] = line - job.raw
         sample[LENGTH] = length
-        return walk_line(line, length, Span(NULL, NULL))
+        walk_line(walk, line, length, Span(NULL, NULL), NULL)
 
-    cdef inline Walk take_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
+    cdef inline void take_piece(self, Walk* walk, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
         cdef const uint8_t* line = job.raw + piece[AT]
-        return self.take(job, line, line_end(line, line + piece[LENGTH], UTF_8) - line, sample)
+        self.take(walk, job, line, line_end(line, line + piece[LENGTH], UTF_8) - line, sample)
 
     cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
-        if self.take_piece(job, piece, sample).problem:
+        cdef Walk walk
+        self.take_piece(&walk, job, piece, sample)
+        if walk.problem:
             return "its line is damaged"
         return NULL
 
@@ -513,7 +522,8 @@ cdef class LineChecker(PieceDecoder):
             piece = error.piece
         cdef Py_ssize_t i = piece
         cdef Decoding job = Decoding(NULL, NULL, 0, 0, &raw[0], raw.shape[0], &out[0], out.shape[0], NULL, 0, 0)
-        cdef Walk walk = self.take_piece(&job, &pieces[i, 0], &samples[i, 0])
+        cdef Walk walk
+        self.take_piece(&walk, &job, &pieces[i, 0], &samples[i, 0])
         rest = walk.problem_at[:min(walk.end - walk.problem_at, 20)].decode(errors="replace")
         at = walk.problem_at - &raw[pieces[i, AT]]
         reason = _PROBLEMS[walk.problem].format(at=at, rest=rest, key=self.key.decode(errors="replace"))
@@ -543,14 +553,15 @@ cdef class FieldReader(LineChecker):
         self.unit_bytes = unit_bytes
         self.scalars = scalars
 
-    cdef Walk take(self, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
+    cdef void take(self, Walk* walk, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
         cdef int64_t room = length if self.delivery == BYTES else sample[LENGTH]
         if not (sample[AT] >= 0 and 0 <= room <= job.out_bytes - sample[AT]):
-            return Walk(line + length, NULL, Span(NULL, NULL), 0, NO_ROOM, line, NULL, 0)
+            walk[0] = Walk(line + length, NULL, Span(NULL, NULL), 0, NO_ROOM, line, NULL, 0)
+            return
         cdef uint8_t* out = job.out + sample[AT]
-        cdef Walk walk = walk_line(line, length, self.wanted, out if self.delivery == BYTES else NULL)
+        walk_line(walk, line, length, self.wanted, out if self.delivery == BYTES else NULL)
         if walk.problem:
-            return walk
+            return
         if walk.field.start[0] == b"n" and (self.delivery == BYTES or not self.scalars):
             length = 0
         elif self.delivery != BYTES:
@@ -564,4 +575,3 @@ cdef class FieldReader(LineChecker):
             walk.problem = CHANGED
         else:
             sample[LENGTH] = length
-        return walk
