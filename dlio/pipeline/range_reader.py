@@ -104,7 +104,7 @@ class RangeReader:
         def job() -> None:
             buffer = take()
             self.engine.read_here(requests, buffer)
-            self._timed(partial(decode, buffer))
+            self.timed(partial(decode, buffer))
 
         return self.engine.run(job)
 
