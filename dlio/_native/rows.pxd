@@ -33,6 +33,7 @@ cdef class Rows:
     cdef hold(self, data)
     cdef int64_t offset_of(self, int64_t row) noexcept nogil
     cdef int64_t row_at(self, int64_t offset) noexcept nogil
+    cdef void prefetch_range(self, int64_t start, int64_t end) noexcept nogil
     cdef bint copy_range(self, int64_t start, int64_t end, uint8_t* out) noexcept nogil
 
 

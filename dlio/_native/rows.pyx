@@ -28,7 +28,9 @@ cdef enum:
     LARGEST_TILE_BYTES = 65536
     LARGEST_CACHED_BYTES = 524288  # More rows than these would not stay in the core's cache until they are used.
     VARYING_TILE_ROWS = 256
+    NEAR_ROWS = 4
     CACHE_LINE = 64
+    MOST_PREFETCHED_BYTES = 2048
     # Shorter rows of one size are copied end to end, which costs less than a table of their places.
     SHORTEST_SCATTERED_ROW = 1024
 
@@ -475,26 +477,42 @@ cdef class Rows:
 
     cdef int64_t row_at(self, int64_t offset) noexcept nogil:
         # Return the first row that begins at `offset`, or -1.
-        cdef int64_t middle
-        cdef int64_t low = 0
-        cdef int64_t high = self.count
+        cdef int64_t half
+        cdef int64_t row = 0
+        cdef int64_t left = self.count + 1
         if not 0 <= offset <= self.size:
             return -1
         if self.stride != VARYING:
             return 0 if not offset else -1 if offset % self.stride else offset // self.stride
-        while low < high:
-            middle = (low + high) // 2
-            if self.bounds[middle] < offset:
-                low = middle + 1
-            else:
-                high = middle
-        return low if self.bounds[low] == offset else -1
+        # A search of all bounds would miss the cache at most steps. Two guesses from the mean size mostly come near.
+        cdef double rows_a_byte = self.count / (self.size + 1.0)
+        cdef int64_t guess = min(<int64_t>(offset * rows_a_byte), self.count)
+        guess += <int64_t>((offset - self.bounds[guess]) * rows_a_byte)
+        if NEAR_ROWS <= guess <= self.count - NEAR_ROWS and (
+            self.bounds[guess - NEAR_ROWS] < offset <= self.bounds[guess + NEAR_ROWS]
+        ):
+            row = guess - NEAR_ROWS + 1
+            left = 2 * NEAR_ROWS
+        while left > 1:
+            half = left >> 1
+            row += half & -<int64_t>(self.bounds[row + half - 1] < offset)
+            left -= half
+        return row if self.bounds[row] == offset else -1
+
+    cdef void prefetch_range(self, int64_t start, int64_t end) noexcept nogil:
+        # Shuffled rows are seldom in the cache, and a short one ends before the CPU's own prefetcher has begun.
+        end = min(end, start + MOST_PREFETCHED_BYTES) if self.starts is None else start
+        while start < end:
+            prefetch(self.base + start)
+            start += CACHE_LINE
 
     cdef bint copy_range(self, int64_t start, int64_t end, uint8_t* out) noexcept nogil:
         # Copy the rows from one offset to another. Return False if the range does not consist of whole rows.
         cdef int64_t row, size
         cdef int64_t first_row = self.row_at(start)
-        cdef int64_t end_row = self.row_at(end)
+        cdef int64_t end_row = first_row + 1
+        if not (0 <= first_row < self.count and self.offset_of(end_row) == end):
+            end_row = self.row_at(end)
         if not 0 <= first_row <= end_row:
             return False
         if self.starts is None:
@@ -527,6 +545,8 @@ def copy_ranges(list groups not None, const int64_t[:, ::1] ranges, uint8_t[::1]
     with nogil:
         for number in range(table.shape[0]):
             for i in range(table[number, 1], table[number, 2]):
+                if i + 1 < table[number, 2]:
+                    (<Rows><void*>table[number, 0]).prefetch_range(ranges[i + 1, 0], ranges[i + 1, 1])
                 whole &= (
                     0 <= ranges[i, 0] <= ranges[i, 1]
                     and 0 <= ranges[i, 2] <= out.shape[0] - (ranges[i, 1] - ranges[i, 0])

@@ -81,9 +81,11 @@ class RangeReader:
         return self.engine.read(requests, buffer)
 
     def read_and_decode(self, requests: Ints, buffer: Bytes, decode: Callable[[], None]) -> asyncio.Future[None]:
-        if self._index.stream_compressed and not self._groups:
+        if self._groups:
+            return self.spawn(self._groups.read(requests, buffer, decode))
+        if self._index.stream_compressed:
             return self.spawn(self._stream_compressed.read(requests, buffer, 0, decode))
-        if self._groups or self._index.by_library:
+        if self._index.by_library:
             return self.decode_after(self.read(requests, buffer), decode)
         return self.read_stored(requests, buffer, decode)
 

@@ -143,12 +143,13 @@ class GroupReader:
         self._most_bytes = reader.queue_bytes or _KEPT_BYTES
         self._fewest_kept = 2 * max(reader.read_threads, reader.interleave_files or 1)
 
-    async def read(self, requests: Ints, buffer: Bytes) -> None:
-        """Fill `buffer` from `requests`, which ascend in a file.
+    async def read(self, requests: Ints, buffer: Bytes, then: Callable[[], None] | None = None) -> None:
+        """Fill `buffer` from `requests`, which ascend in a file. Then call `then` on a thread that decodes.
 
         The thread that loads a group also copies from it. Copies from kept groups are put off, to share one hop.
         """
         put_off: list[_Copies] = []
+        loads: list[asyncio.Future[None]] = []
         for of_file in np.split(requests, np.flatnonzero(np.diff(requests[:, FILE])) + 1):
             number = int(of_file[0, FILE])
             file = self._index.groups_of(number)
@@ -158,17 +159,23 @@ class GroupReader:
                     continue
                 group = self._take(number, file, place, wanted)
                 if group.loading is None:
-                    then = partial(self._keep_and_copy, number, file, place, group, ranges[first:end], buffer)
-                    group.loading = self._loader.load(file, range(place, place + 1), then)
+                    keep = partial(self._keep_and_copy, number, file, place, group, ranges[first:end], buffer)
+                    group.loading = self._loader.load(file, range(place, place + 1), keep)
+                    loads.append(group.loading)
                     # Copies that waited longer would keep alive the groups that have had to make room.
-                    await asyncio.gather(group.loading, self._copy_all(put_off, buffer))
+                    await self._copy_all(put_off, buffer)
+                    while len(loads) > (group.size <= _JOB_BYTES):  # A thread finds the next small group waiting.
+                        await loads.pop(0)
                     continue
-                await group.loading
+                if not group.rows:
+                    await group.loading
                 if group.rows:
                     if not put_off or put_off[-1].ranges is not ranges:
                         put_off.append(_Copies(number, [], ranges))
                     put_off[-1].groups.append((group.rows, first, end))
-        await self._copy_all(put_off, buffer)
+        for load in loads:
+            await load
+        await self._copy_all(put_off, buffer, then)
 
     def _take(self, number: int, file: GroupedFile, place: int, wanted: int) -> _Group:
         group = self._kept.pop((number, place), None)
@@ -203,12 +210,14 @@ class GroupReader:
             group.rows = found[0]
             self._copy(_Copies(number, [(found[0], 0, len(ranges))], ranges), buffer)
 
-    async def _copy_all(self, put_off: list[_Copies], buffer: Bytes) -> None:
+    async def _copy_all(self, put_off: list[_Copies], buffer: Bytes, then: Callable[[], None] | None = None) -> None:
         def run() -> None:
             while put_off:
                 self._copy(put_off.pop(), buffer)
+            if then:
+                then()
 
-        if put_off:
+        if put_off or then:
             await self._range_reader.decode(run)
 
     def _copy(self, copies: _Copies, buffer: Bytes) -> None:
