@@ -29,7 +29,7 @@ class FoundFiles(NamedTuple):
 
     paths: ListedPaths
     flags: Bytes
-    listed: Ints | None = None  # A row of sizes and one of fingerprints, where the listing gave them.
+    listed: Ints | None = None  # Where the listing gave them: rows of sizes, of fingerprints and perhaps of stamps.
 
 
 class FileStats(NamedTuple):

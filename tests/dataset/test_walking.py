@@ -69,3 +69,13 @@ def test_a_file_keeps_its_own_name_and_a_link_that_leads_outside_is_read_once():
     listing = listing_of("data")
     assert list(listing.paths) == ["data/b.npy", "data/m.npy", "data/n.npy"]
     assert listing.warnings == ["Passed over 2 links to files that are read by another path."]
+
+
+@pytest.mark.parametrize("count", [1000, 2600])
+def test_files_that_several_threads_stat_keep_their_own_sizes(count):
+    sizes = {f"data/{number // 1300}/{number}.jpg": 1 + number % 97 for number in range(count)}
+    for name, size in sizes.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(bytes(size))
+    listing = listing_of("data")
+    assert list(zip(listing.paths, listing.stats.sizes, strict=True)) == list(sizes.items())

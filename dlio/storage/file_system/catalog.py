@@ -3,21 +3,19 @@
 import glob
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from dlio._native.columns import Ints
-from dlio._native.paths import ListedPaths, PathPacker, Paths
+from dlio._native.paths import ListedPaths, Paths
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import computed
 from dlio.errors import failed
 from dlio.meters.mounts import most_small_bytes
-from dlio.resources import usable_cores
 from dlio.storage.catalog import (
-    FILES_AT_ONCE,
     IRREGULAR,
     Catalog,
     FileStats,
@@ -29,23 +27,11 @@ from dlio.storage.catalog import (
     runs_of,
 )
 from dlio.storage.entries import SmallFile
+from dlio.storage.file_system.describing import describe, described, stamps_of
 from dlio.storage.file_system.walking import flags_of, walk_folder, walk_glob
 from dlio.storage.glob_pattern import expand_braces, refuse_unmatched
-from dlio.threads import ThreadPool
 
 _FILES_COMPARED = 8  # So many tell whether a host sees the same files as rank 0.
-_MOST_THREADS = 8  # that stat files at once
-
-
-def _stamps(rows: Ints, asked_ns: int) -> Ints:
-    """Return the stamps of files, from the rows of `Paths.stat`.
-
-    The times of files move in ticks, so one that has only just changed could change again unnoticed. Its stamp is 0.
-    """
-    sizes, fingerprints, changed_ns, inodes, _ = rows
-    tick_ns = np.where(changed_ns % 10**9, 20_000_000, 2 * 10**9)
-    reliable = (sizes >= 0) & (asked_ns - changed_ns > tick_ns)
-    return np.where(reliable, hash_rows(fingerprints, changed_ns, inodes), 0)
 
 
 def _files_of(pattern: str) -> Iterator[FolderFiles]:
@@ -63,17 +49,8 @@ class FileSystemCatalog(Catalog):
 
     _most_small_bytes: int | None = None
 
-    def _walked(self, walk: Iterable[FolderFiles]) -> FoundFiles:
-        packer = PathPacker()
-        flags = bytearray()
-        for files in walk:
-            packer.add_names(files.prefix, files.names)
-            flags += files.flags
-            self.check()
-        return FoundFiles(packer.finish(), np.frombuffer(flags, np.uint8))
-
     def below(self, folder: str) -> FoundFiles | None:
-        return self._walked(walk_folder(folder)) if os.path.isdir(folder) else None
+        return described(walk_folder(folder), self.check) if os.path.isdir(folder) else None
 
     def single(self, path: str) -> FoundFiles | None:
         return self._collected([(path, 0 if os.path.isfile(path) else IRREGULAR)]) if os.path.exists(path) else None
@@ -88,7 +65,7 @@ class FileSystemCatalog(Catalog):
                     matched.add(one)
                     yield some
 
-        found = self._walked(files())
+        found = described(files(), self.check)
         if not matched:
             return None
         refuse_unmatched(pattern, patterns, matched)
@@ -115,35 +92,19 @@ class FileSystemCatalog(Catalog):
             identities[run] = hash_rows(inodes, devices)
         return identities
 
-    def _for_each_run(self, work: Callable[[Ints], None], count: int) -> None:
-        """Do `work` for all the numbers below `count`, on several cores if they are many."""
-        self.check()
-        if count <= FILES_AT_ONCE:
-            work(np.arange(count))
-            return
-        with ThreadPool(min(usable_cores(), _MOST_THREADS), "stat") as pool:
-            pool.for_each(work, runs_of(count), self.check)
-
     def stats(self, found: FoundFiles, files: Ints) -> FileStats:
-        stats = FileStats(*(np.empty(len(files), np.int64) for _ in FileStats._fields))
-
-        def describe(run: Ints) -> None:
-            asked_ns = time.time_ns()
-            rows = found.paths.stat(files[run])
-            stats.sizes[run] = rows[0]
-            stats.fingerprints[run] = rows[1]
-            stats.stamps[run] = _stamps(rows, asked_ns)
-
-        self._for_each_run(describe, len(files))
-        return stats
+        if found.listed is None:
+            return describe(found.paths, files)
+        is_every_file = len(files) == len(found.paths) and (files[1:] > files[:-1]).all()
+        return FileStats(*(found.listed if is_every_file else found.listed[:, files]))
 
     def _run_stamps(self, paths: Paths, files: Ints, companions: Sequence[str]) -> Ints:
         asked_ns = time.time_ns()
         rows = self._rows(paths, files)
-        stamps = _stamps(rows, asked_ns)
+        stamps = stamps_of(rows, asked_ns)
         for suffix in companions:
             others = ListedPaths(paths[file] + suffix for file in files)
-            beside = _stamps(others.stat(np.arange(len(files))), asked_ns)
+            beside = stamps_of(others.stat(np.arange(len(files))), asked_ns)
             stamps = np.where((stamps != 0) & (beside != 0), hash_rows(stamps, beside), 0)
         return stamps
 
