@@ -17,8 +17,9 @@ from dlio.formats.packed import DeltaBuffers
 from dlio.storage.backend import Backend
 from dlio.workload.keys.dataset import DatasetKeys
 
-# The file holds this line, the SHA-256 of the rest, a pickle of the skeletons, and the four arrays in NumPy's format.
-_VERSION = b"dlio index 3\n"
+# The file holds this line, the SHA-256 of the rest, a pickle of the skeletons and the arrays' types and
+# lengths, and the bytes of the four arrays.
+_VERSION = b"dlio index 4\n"
 # The cache keeps the most recently used indexes, up to this number and this total size.
 _MOST_INDEXES = 64
 _MOST_BYTES = 2 << 30
@@ -86,8 +87,11 @@ class IndexCache:
             with suppress(OSError):
                 os.utime(self._path)
             file.seek(len(head))
-            skeletons = pickle.load(file)
-            data, kinds, starts, stamps = (np.load(file) for _ in range(4))
+            skeletons, forms = pickle.load(file)
+            arrays = [np.empty(length, dtype) for dtype, length in forms]
+            for values in arrays:
+                file.readinto(values)
+            data, kinds, starts, stamps = arrays
             return Cached(DeltaBuffers(data, skeletons, kinds, starts), stamps)
         return None
 
@@ -101,9 +105,10 @@ class IndexCache:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
                 body = file.seek(len(_VERSION) + 32)
-                pickle.dump(parts.skeletons, file)
-                for values in (parts.data, parts.kinds, parts.starts, cached.stamps):
-                    np.save(file, values)
+                arrays = (parts.data, parts.kinds, parts.starts, cached.stamps)
+                pickle.dump((parts.skeletons, [(values.dtype.str, len(values)) for values in arrays]), file)
+                for values in arrays:
+                    file.write(np.ascontiguousarray(values))
                 file.seek(body)
                 digest = hashlib.file_digest(file, "sha256").digest()
                 file.seek(0)

@@ -14,6 +14,7 @@ from dlio.workload.keys import (
 )
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.keys.reader import LOADER_ACCESS
+from dlio.workload.keys.train import EvaluationKeys
 from dlio.workload.schema import Workload, declared_keys
 
 _READING = (
@@ -97,7 +98,7 @@ def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
 def _evaluation_rules(workload: Workload) -> list[UnusedKeyRule]:
     workflow = workload.workflow
     files = workload.dataset.num_files_eval
-    keys = (*(key for key, _ in declared_keys() if key.startswith("evaluation.")), "reader.batch_size_eval")
+    keys = (*(f"evaluation.{name}" for name in EvaluationKeys.model_fields), "reader.batch_size_eval")
     never = workflow.evaluation and not evaluated_epochs(workload)
     late = workload.evaluation.eval_after_epoch > workload.train.epochs
     unused = not workflow.evaluation and not workflow.generate_data
