@@ -90,7 +90,7 @@ class IndexCache:
             skeletons, forms = pickle.load(file)
             arrays = [np.empty(length, dtype) for dtype, length in forms]
             for values in arrays:
-                file.readinto(values)
+                file.readinto(values.data)
             data, kinds, starts, stamps = arrays
             return Cached(DeltaBuffers(data, skeletons, kinds, starts), stamps)
         return None
@@ -108,7 +108,7 @@ class IndexCache:
                 arrays = (parts.data, parts.kinds, parts.starts, cached.stamps)
                 pickle.dump((parts.skeletons, [(values.dtype.str, len(values)) for values in arrays]), file)
                 for values in arrays:
-                    file.write(np.ascontiguousarray(values))
+                    file.write(np.ascontiguousarray(values).data)
                 file.seek(body)
                 digest = hashlib.file_digest(file, "sha256").digest()
                 file.seek(0)
