@@ -1,16 +1,17 @@
-"""Reading from MinIO on loopback, beside bare obstore making the same requests, as many at once."""
+"""MinIO on loopback, with and without TLS, beside bare obstore making the same requests, as many at once."""
 
 import asyncio
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import obstore
 import pytest
 from obstore.store import S3Store
 
 import dlio
-from tests.s3 import KEY_ID, SECRET, bucket, s3_server  # noqa: F401
+from tests.s3 import KEY_ID, SECRET, Bucket, certify, client_of, s3_server, serving  # noqa: F401
 
 ROUNDS = 5
 # format, objects for every four requests at once, samples an object, bytes a sample
@@ -19,6 +20,15 @@ CASES = {
     "objects-315KiB": ("jpeg", 640, 1, 322_957),
     "objects-16KiB": ("jpeg", 1_024, 1, 16 << 10),
 }
+
+
+@pytest.fixture(scope="module")
+def tls_server(s3_server, tmp_path_factory):  # noqa: F811
+    """The URL of a server that speaks TLS, a boto3 client of it, and the file of its certificate."""
+    folder = tmp_path_factory.mktemp("tls")
+    certificate = certify(folder)
+    with serving(folder, "https") as endpoint:
+        yield endpoint, client_of(endpoint, str(certificate)), certificate
 
 
 def in_threads(store, requests, at_once):
@@ -46,7 +56,16 @@ def timed(work, *arguments):
 
 @pytest.mark.parametrize("at_once", [4, 16])
 @pytest.mark.parametrize("case", CASES)
-def test_read(benchmark, note, bucket, case, at_once):  # noqa: F811
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_read(benchmark, note, request, monkeypatch, scheme, case, at_once):
+    options = {"allow_http": True}
+    if scheme == "https":
+        *server, certificate = request.getfixturevalue("tls_server")
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+        options["root_certificate"] = certificate.read_bytes()
+    else:
+        server = request.getfixturevalue("s3_server")
+    bucket = Bucket(*server)
     name, objects, samples, size = CASES[case]
     objects *= at_once // 4
     dataset = {"data_folder": bucket.url, "format": name, "num_files_train": objects}
@@ -56,14 +75,15 @@ def test_read(benchmark, note, bucket, case, at_once):  # noqa: F811
     sizes = bucket.sizes("train/")
     requests = [(key, end - size * left, size) for key, end in sizes.items() for left in range(samples, 0, -1)]
     keys = {"access_key_id": KEY_ID, "secret_access_key": SECRET, "region": "us-east-1"}
-    store = S3Store(bucket.name, endpoint=bucket.endpoint, client_options={"allow_http": True}, **keys)
+    # A run makes its connections on the clock, so each of the peer's rounds does too.
+    new_store = partial(S3Store, bucket.name, endpoint=bucket.endpoint, client_options=options, **keys)
     rounds = []
 
     def alternate():
         result = dlio.run(workload).to_dict()
         assert (result["io"]["reads"], result["io"]["bytes_read"]) == (len(requests), len(requests) * size)
         ours = result["io"]["bytes_read"] / result["train"]["seconds"]
-        rounds.append((ours, *(timed(peer, store, requests, at_once) for peer in (in_threads, in_tasks))))
+        rounds.append((ours, *(timed(peer, new_store(), requests, at_once) for peer in (in_threads, in_tasks))))
 
     benchmark.pedantic(alternate, rounds=ROUNDS)
     rate = statistics.median(ours for ours, *_ in rounds)

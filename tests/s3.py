@@ -61,6 +61,16 @@ def _server_command(folder, scheme, port):
     return [sys.executable, "-c", _MOTO, str(port), *(certificate if scheme == "https" else ())]
 
 
+def certify(folder, authority="FALSE"):
+    """Make the self-signed certificate for loopback that `serving` wants in `folder`, and return its file."""
+    certificates = folder / ".minio/certs"
+    certificates.mkdir(parents=True)
+    line = "openssl req -x509 -nodes -newkey rsa:2048 -keyout private.key -out public.crt -subj /CN=test"
+    line += f" -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:{authority}"
+    subprocess.run(line.split(), cwd=certificates, check=True, capture_output=True)
+    return certificates / "public.crt"
+
+
 @contextmanager
 def serving(folder, scheme="http"):
     """Run the server with its data in `folder`, and yield its URL. https wants a certificate in `.minio/certs`."""

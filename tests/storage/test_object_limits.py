@@ -22,7 +22,7 @@ ALL_BUT_GETTING = r"^(PUT|POST|DELETE)|\?"
 @pytest.fixture(params=["socket", "obstore", "standard library"])
 def client(request, monkeypatch):
     if request.param != "socket":
-        monkeypatch.setattr("dlio.storage.s3.connections.Connections.is_plain", False)
+        monkeypatch.setattr("dlio.storage.s3.client.S3Client._reads_by_socket", lambda *_: False)
     if request.param == "standard library":
         monkeypatch.setattr("dlio.storage.objects.forks.obstore_is_lost", True)
 

@@ -3,7 +3,6 @@
 import gzip
 import json
 import shutil
-import subprocess
 import traceback
 from pathlib import Path
 from urllib.parse import quote
@@ -13,7 +12,7 @@ import pytest
 import dlio
 from dlio import cli
 from tests import support
-from tests.s3 import KEY_ID, SECRET, Bucket, client_of, serving
+from tests.s3 import KEY_ID, SECRET, Bucket, certify, client_of, serving
 
 SMALL = {"format": "npy", "num_files_train": 2, "num_samples_per_file": 3, "record_length_bytes": 500}
 LAST_SAMPLE = r"GET .*img_1_of_2\.npy bytes=\d{4}"
@@ -30,7 +29,7 @@ def dataset(bucket):
 def client(request, monkeypatch):
     """The proxy speaks no TLS, so obstore must be made to read from it."""
     if request.param == "obstore":
-        monkeypatch.setattr("dlio.storage.s3.connections.Connections.is_plain", False)
+        monkeypatch.setattr("dlio.storage.s3.client.S3Client._reads_by_socket", lambda *_: False)
 
 
 @pytest.mark.parametrize("fault", [503, "cut", "reset"])
@@ -72,17 +71,14 @@ def test_a_server_that_stops_answering_ends_the_run(on_s3, dataset, proxy):
 @pytest.mark.usefixtures("s3_server")
 def test_tls_with_a_self_signed_certificate(tmp_path, monkeypatch, caplog, authority, named_in):
     """Objects are written whole and in parts, listed, read and removed."""
-    (certificates := tmp_path / ".minio/certs").mkdir(parents=True)
-    line = "openssl req -x509 -nodes -newkey rsa:2048 -keyout private.key -out public.crt -subj /CN=test"
-    line += f" -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:{authority}"
-    subprocess.run(line.split(), cwd=certificates, check=True, capture_output=True)
-    Path("config").write_text(f"[default]\nca_bundle = {certificates / 'public.crt'}\n")
+    certificate = certify(tmp_path, authority)
+    Path("config").write_text(f"[default]\nca_bundle = {certificate}\n")
     variable = {"variable": "AWS_CA_BUNDLE", "profile": "AWS_CONFIG_FILE"}[named_in]
-    monkeypatch.setenv(variable, str(certificates / "public.crt") if named_in == "variable" else "config")
+    monkeypatch.setenv(variable, str(certificate) if named_in == "variable" else "config")
     monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
     caplog.set_level("INFO", "dlio")
     with serving(tmp_path, "https") as endpoint:
-        secure = Bucket(endpoint, client_of(endpoint, str(certificates / "public.crt")))
+        secure = Bucket(endpoint, client_of(endpoint, str(certificate)))
         keys = {"dataset": SMALL | {"data_folder": f"{secure.url}/d", "keep_files": False}, "reader.verify": "content"}
         keys |= {"workflow.generate_data": True, "workflow.checkpoint": True, "model.model_size_bytes": 6 << 20}
         keys |= {"checkpoint.checkpoint_folder": f"{secure.url}/c", "checkpoint.num_checkpoints_read": 1}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError, damaged
+from dlio.resources import usable_cores
 from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.objects import forks
 from dlio.storage.objects.client import HURRIED_SECONDS, AttemptError, Check, ObjectClient, RefusedError
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _KEYS_A_DELETE = 1000
+# Python's TLS takes less CPU time than obstore, but takes the GIL for every 16 KiB. That matters only for long bodies,
+# and only where many threads run at once.
+_LONG_BODY_BYTES = 1 << 20
+_FEW_CORES = 4
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # which obstore refuses, or takes for another
 _closed_to_obstore: set[str] = set()  # servers whose certificates it has refused
 
@@ -98,6 +103,14 @@ class S3Client(ObjectClient):
                     )
         return otherwise()
 
+    @cached_property
+    def _has_few_cores(self) -> bool:
+        return usable_cores() <= _FEW_CORES
+
+    def _reads_by_socket(self, length: int) -> bool:
+        connections = self.connections
+        return connections.is_plain or (connections.is_direct and (length <= _LONG_BODY_BYTES or self._has_few_cores))
+
     def read_into(
         self,
         path: str,
@@ -120,7 +133,7 @@ class S3Client(ObjectClient):
 
         def attempt() -> int:
             arriving()
-            if self.connections.is_plain:
+            if self._reads_by_socket(len(out)):
                 return by_socket()
             return self.transfer(key, lambda transfers: transfers.read(key, offset, out, arriving, check), by_socket)
 

@@ -73,6 +73,11 @@ class Connections:
         """Whether the sockets carry plain HTTP to the server itself, with no TLS and no proxy."""
         return not (self._context or self._proxy)
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether the sockets lead to the server itself, and not to a proxy."""
+        return not self._proxy
+
     def _connection(self) -> http.client.HTTPConnection:
         with suppress(IndexError):
             while connection := self._idle.pop():

@@ -7,10 +7,7 @@ CPU time on loopback for 16 KiB: 0.54 ms here, 0.79 ms with obstore, 3.5 ms with
 import functools
 import hashlib
 import hmac
-import http.client
 import re
-import socket
-import struct
 import time
 from collections.abc import Callable
 from urllib.parse import quote
@@ -19,11 +16,9 @@ from dlio._native.columns import Bytes
 from dlio.storage.objects.client import Check
 from dlio.storage.objects.versions import seconds_of
 from dlio.storage.s3.connections import Answer, Connections, read_answer
-from dlio.storage.s3.faults import FaultError
 from dlio.storage.s3.profiles import Keys
+from dlio.storage.s3.receiving import receiver_for
 
-_HEAD_BYTES = 4096
-_PIECE_BYTES = 1 << 20  # between two reports of progress
 _UNUSUAL = re.compile(rb"\r\n(transfer-encoding:|connection: *close)")
 
 
@@ -75,25 +70,20 @@ def get_range(
     """Make one attempt to fill `out`, and return how many of its bytes the object has."""
     span = f"{offset}-{offset + len(out) - 1}"
     path, headers = _request(connections, key, {"range": f"bytes={span}"})
-    if not connections.is_plain:
+    if not connections.is_direct:
         return _checked(connections.exchange("GET", path, headers, out=out), check)
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
     with connections.lend() as connection:
-        sock = connection.sock
-        if sock.gettimeout():  # A socket that blocks in the kernel receives a whole piece in one call, without the GIL.
-            sock.settimeout(None)
-            seconds = divmod(max(1, round(connections.stall_seconds * 1e6)), 10**6)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *seconds))
-        sock.sendall(f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode())
-        head, ended, _ = sock.recv(_HEAD_BYTES, socket.MSG_PEEK).partition(b"\r\n\r\n")
+        receiver = receiver_for(connection.sock, connections.stall_seconds)
+        connection.sock.sendall(f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode())
+        head, ended, _ = receiver.peek(len(out)).partition(b"\r\n\r\n")
         lowered = head.lower() + b"\r\n"
         if ended and _is_as_asked(lowered, span, len(out)):
             if check:
                 _report(head, lowered, check)
-            _receive(sock, len(head + ended), out, progress)
+            receiver.receive(len(head + ended), out, progress)
             return len(out)
-        sock.settimeout(connections.stall_seconds or None)  # Any other answer is for the standard library to parse.
-        with http.client.HTTPResponse(sock, method="GET") as response:
+        with receiver.response() as response:  # Any other answer is for the standard library to parse.
             response.begin()
             answer = read_answer(response, out)
         if response.will_close:
@@ -127,14 +117,3 @@ def _is_as_asked(head: bytes, span: str, length: int) -> bool:
         and b"\r\ncontent-range: bytes %b/" % span.encode() in head
         and not _UNUSUAL.search(head)
     )
-
-
-def _receive(sock: socket.socket, head_bytes: int, out: Bytes, progress: Callable[[], None]) -> None:
-    body = out.data
-    filled = sock.recvmsg_into([bytearray(head_bytes), body[:_PIECE_BYTES]], 0, socket.MSG_WAITALL)[0] - head_bytes
-    while filled < len(out):
-        progress()
-        got = filled >= 0 and sock.recv_into(body[filled : filled + _PIECE_BYTES], 0, socket.MSG_WAITALL)
-        if not got:
-            raise FaultError("the body was cut short")
-        filled += got

@@ -1,0 +1,124 @@
+"""Moves the body of an HTTP answer from a socket into the caller's buffer, with or without TLS.
+
+A thread that wakes for each segment or TLS record spends more time on waking than on the bytes. So it sleeps until a
+large piece has arrived. For ranges of 8 MiB on loopback, that halves the CPU time with TLS, and does better without.
+"""
+
+import http.client
+import io
+import select
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from dlio._native.columns import Bytes
+from dlio.storage.s3.faults import FaultError
+
+_HEAD_BYTES = 4096
+_PIECE_BYTES = 512 << 10  # between two reports of progress
+_RECORD_BYTES = 17 << 10  # at least as long as any TLS record
+_PATIENCE_MILLISECONDS = 100
+
+
+def _await_bytes(sock: socket.socket, count: int) -> None:
+    """Sleep until so many bytes have arrived, but not for long. An error's answer is short, and a link may be slow."""
+    if count < _HEAD_BYTES:
+        return
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
+    poll.poll(_PATIENCE_MILLISECONDS)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+
+
+class PlainReceiver:
+    """Receives one answer. The socket blocks in the kernel, so a whole piece arrives in one call, without the GIL."""
+
+    def __init__(self, sock: socket.socket, stall_seconds: float) -> None:
+        self._sock = sock
+        self._stall_seconds = stall_seconds
+        if sock.gettimeout():
+            sock.settimeout(None)
+            seconds = divmod(max(1, round(stall_seconds * 1e6)), 10**6)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *seconds))
+
+    def peek(self, body_bytes: int) -> bytes:
+        """Wait for an answer that should have a body of that length, and return how it begins."""
+        _await_bytes(self._sock, min(body_bytes, _PIECE_BYTES))
+        return self._sock.recv(_HEAD_BYTES, socket.MSG_PEEK)
+
+    def receive(self, head_bytes: int, out: Bytes, progress: Callable[[], None]) -> None:
+        """Pass over the head, which `peek` has shown, and fill `out` with the body."""
+        sock = self._sock
+        body = out.data
+        filled = sock.recvmsg_into([bytearray(head_bytes), body[:_PIECE_BYTES]], 0, socket.MSG_WAITALL)[0] - head_bytes
+        while filled < len(out):
+            progress()
+            _await_bytes(sock, min(len(out) - filled, _PIECE_BYTES))
+            got = filled >= 0 and sock.recv_into(body[filled : filled + _PIECE_BYTES], 0, socket.MSG_WAITALL)
+            if not got:
+                raise FaultError("the body was cut short")
+            filled += got
+
+    def response(self) -> http.client.HTTPResponse:
+        """Return the whole answer, unparsed, in place of `receive`."""
+        self._sock.settimeout(self._stall_seconds or None)
+        return http.client.HTTPResponse(self._sock, method="GET")
+
+
+class _Resumed(io.RawIOBase):
+    """The bytes that were taken from a socket, and then the rest of them."""
+
+    def __init__(self, taken: bytes, sock: socket.socket) -> None:
+        self._taken = io.BytesIO(taken)
+        self._sock = sock
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._taken.readinto(buffer) or self._sock.recv_into(buffer)
+
+
+class TlsReceiver:
+    """Does as `PlainReceiver`. OpenSSL decrypts one record, of up to 16 KiB, in each call."""
+
+    def __init__(self, sock: ssl.SSLSocket) -> None:
+        self._sock = sock
+        self._taken = b""
+
+    def peek(self, body_bytes: int) -> bytes:
+        _await_bytes(self._sock, min(body_bytes, _PIECE_BYTES + _RECORD_BYTES))
+        self._taken = self._sock.read(_HEAD_BYTES)
+        return self._taken
+
+    def receive(self, head_bytes: int, out: Bytes, progress: Callable[[], None]) -> None:
+        body = out.data
+        filled = len(self._taken) - head_bytes
+        if filled > len(out):
+            raise FaultError("the body is longer than the server said")
+        body[:filled] = self._taken[head_bytes:]
+        read: Any = self._sock.read
+        while filled < len(out):
+            end = min(filled + _PIECE_BYTES, len(out))
+            while filled < end:
+                got = read(end - filled, body[filled:])
+                if not got:
+                    raise FaultError("the body was cut short")
+                filled += got
+            if filled < len(out):
+                progress()
+                unreceived = len(out) - filled - self._sock.pending()
+                _await_bytes(self._sock, min(unreceived, _PIECE_BYTES + _RECORD_BYTES))
+
+    def response(self) -> http.client.HTTPResponse:
+        response = http.client.HTTPResponse(self._sock, method="GET")
+        response.fp.close()
+        response.fp = io.BufferedReader(_Resumed(self._taken, self._sock))
+        return response
+
+
+def receiver_for(sock: socket.socket, stall_seconds: float) -> PlainReceiver | TlsReceiver:
+    return TlsReceiver(sock) if isinstance(sock, ssl.SSLSocket) else PlainReceiver(sock, stall_seconds)

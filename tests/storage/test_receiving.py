@@ -1,0 +1,92 @@
+"""Ranged GETs over dlio's own sockets, from a server that sends its answers in awkward ways."""
+
+import shutil
+import socket
+import ssl
+import threading
+from contextlib import closing, contextmanager, suppress
+
+import numpy as np
+import pytest
+
+from dlio.errors import DlioError
+from dlio.storage.s3.client import S3Client
+from tests.s3 import KEY_ID, SECRET, certify
+from tests.support import workload
+
+BODY = np.random.default_rng(0).bytes(1_000_000)
+SLOW_DOWN = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n"
+
+pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="there is no openssl to make a certificate")
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    return certify(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture(params=["http", "https"])
+def answering(request, certificate, monkeypatch):
+    """Make a client of a server with one connection, which sends each answer as a list of writes and then closes."""
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, certificate.with_name("private.key"))
+
+    def serve(listener, answers):
+        accepted = listener.accept()[0]
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock = context.wrap_socket(accepted, server_side=True) if request.param == "https" else accepted
+        with sock, suppress(OSError):
+            for writes in answers:
+                sock.recv(4096)
+                for data in writes:
+                    sock.sendall(data)
+            if not answers[-1]:
+                sock.recv(1)
+
+    @contextmanager
+    def start(*answers, attempts=1, stall_seconds=10):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            threading.Thread(target=serve, args=(listener, answers), daemon=True).start()
+            options = {"endpoint_url": f"{request.param}://127.0.0.1:{listener.getsockname()[1]}"}
+            options |= {"access_key_id": KEY_ID, "secret_access_key": SECRET, "s3_max_attempts": attempts}
+            keys = workload(storage={"storage_options": options, "stall_timeout": stall_seconds}).storage
+            with closing(S3Client("s3://bucket", keys, checkpoints=False)) as client:
+                yield client
+
+    return start
+
+
+def head(size, framing=None):
+    framing = framing or f"Content-Length: {size}"
+    return f"HTTP/1.1 206 Partial\r\nContent-Range: bytes 0-{size - 1}/{len(BODY)}\r\n{framing}\r\n\r\n".encode()
+
+
+def read(client, size):
+    out = np.zeros(size, np.uint8)
+    client.read_into("s3://bucket/key", 0, out)
+    return out.tobytes()
+
+
+@pytest.mark.parametrize("size", [1, 4000, 20_000, (512 << 10) + 1, len(BODY)])
+def test_one_connection_takes_answers_however_they_are_cut_up(answering, size):
+    body = BODY[:size]
+    answers = (
+        [head(size) + body],
+        [head(size), *(body[at : at + 1300] for at in range(0, size, 1300))],
+        [head(size)[:20], head(size)[20:] + body],
+        [head(size, "Transfer-Encoding: chunked"), b"%x\r\n%b\r\n0\r\n\r\n" % (size, body)],
+        [head(size) + body],
+    )
+    with answering(*answers) as client:
+        assert [read(client, size) == body for _ in answers] == [True] * len(answers)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [([SLOW_DOWN], "503"), ([head(len(BODY)), BODY[:700_000]], "cut short|broke"), ([], "stall_timeout")],
+)
+def test_an_answer_that_fails_names_its_cause(answering, answer, message):
+    with answering(answer, stall_seconds=0.3) as client, pytest.raises(DlioError, match=message):
+        read(client, len(BODY))
