@@ -1,5 +1,7 @@
 """Ranged GETs over dlio's own sockets, from a server that sends its answers in awkward ways."""
 
+import http.client
+import io
 import shutil
 import socket
 import ssl
@@ -8,7 +10,10 @@ from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from dlio._native.ranged_get import parse_head
 from dlio.errors import DlioError
 from dlio.storage.s3.client import S3Client
 from tests.s3 import KEY_ID, SECRET, certify
@@ -90,3 +95,26 @@ def test_one_connection_takes_answers_however_they_are_cut_up(answering, size):
 def test_an_answer_that_fails_names_its_cause(answering, answer, message):
     with answering(answer, stall_seconds=0.3) as client, pytest.raises(DlioError, match=message):
         read(client, len(BODY))
+
+
+LINES = [
+    *("Content-Length: 10", "content-length:10", "Content-Length: 11", "Content-Length: 10, 10", "Connection: close"),
+    *(f"Content-Range: bytes {span}" for span in ("5-14/99", "5-14/*", "5-15/99", "6-14/99", f"5-14/{'9' * 19}")),
+    *('ETag: "aB" ', "Last-Modified: Mon", "Transfer-Encoding: chunked", "Connection: keep-alive", "X-ETag: 1"),
+]
+
+
+@given(st.sampled_from([206, 206, 200]), st.lists(st.sampled_from(LINES), max_size=3), st.randoms())
+def test_a_head_is_read_as_the_standard_library_reads_it(status, more, random):
+    by_name = {line.partition(":")[0].lower(): line for line in (LINES[0], LINES[5], *more)}
+    fields = "".join(f"{line}\r\n" for line in random.sample(list(by_name.values()), len(by_name))).encode() + b"\r\n"
+    data = b"HTTP/1.1 %d Words\r\n%b" % (status, fields)
+    oracle = http.client.parse_headers(io.BytesIO(fields))
+    span, size = oracle["content-range"].split("/")
+    usual = oracle["connection"] != "close" and "transfer-encoding" not in oracle
+    wanted = None
+    if usual and (status, oracle["content-length"], span) == (206, "10", "bytes 5-14"):
+        texts = (oracle.get(name, "").strip() for name in ("etag", "last-modified"))
+        wanted = (len(data), 99 if size == "99" else None, *texts)
+    assert parse_head(data + b"\r\n\r\nbody", 5, 10) == wanted
+    assert not any(parse_head(data[:length], 5, 10) for length in range(len(data)))

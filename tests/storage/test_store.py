@@ -15,8 +15,8 @@ from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter
 from dlio.storage import open_backend
 from dlio.storage.objects.upload import RewoundError, UploadHooks
-from dlio.storage.s3.get import signed
 from dlio.storage.s3.profiles import Keys
+from dlio.storage.s3.signing import signed
 from tests.s3 import KEY_ID, SECRET
 
 PART = 5 << 20

@@ -4,7 +4,6 @@ import base64
 import functools
 import http.client
 import os
-import select
 import socket
 import ssl
 import urllib.request
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from dlio._native.columns import Bytes
+from dlio._native.ranged_get import is_quiet
 from dlio.errors import UsageError
 from dlio.storage.s3.access import Access
 from dlio.storage.s3.faults import FaultError, UntrustedError
@@ -81,9 +81,7 @@ class Connections:
     def _connection(self) -> http.client.HTTPConnection:
         with suppress(IndexError):
             while connection := self._idle.pop():
-                poll = select.poll()
-                poll.register(connection.sock, select.POLLIN)
-                if not poll.poll(0):  # or else the server has closed it meanwhile, which is no fault
+                if is_quiet(connection.sock.fileno()):  # or else the server has closed it meanwhile, which is no fault
                     return connection
                 connection.close()
         address = (self._proxy or self.url).netloc.rpartition("@")[2]

@@ -6,7 +6,6 @@ large piece has arrived. For ranges of 8 MiB on loopback, that halves the CPU ti
 
 import http.client
 import io
-import select
 import socket
 import ssl
 import struct
@@ -14,23 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 from dlio._native.columns import Bytes
+from dlio._native.ranged_get import HEAD_BYTES, await_bytes, send_and_peek
 from dlio.storage.s3.faults import FaultError
 
-_HEAD_BYTES = 4096
 _PIECE_BYTES = 512 << 10  # between two reports of progress
 _RECORD_BYTES = 17 << 10  # at least as long as any TLS record
-_PATIENCE_MILLISECONDS = 100
-
-
-def _await_bytes(sock: socket.socket, count: int) -> None:
-    """Sleep until so many bytes have arrived, but not for long. An error's answer is short, and a link may be slow."""
-    if count < _HEAD_BYTES:
-        return
-    poll = select.poll()
-    poll.register(sock, select.POLLIN)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
-    poll.poll(_PATIENCE_MILLISECONDS)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
 
 class PlainReceiver:
@@ -44,19 +31,19 @@ class PlainReceiver:
             seconds = divmod(max(1, round(stall_seconds * 1e6)), 10**6)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *seconds))
 
-    def peek(self, body_bytes: int) -> bytes:
-        """Wait for an answer that should have a body of that length, and return how it begins."""
-        _await_bytes(self._sock, min(body_bytes, _PIECE_BYTES))
-        return self._sock.recv(_HEAD_BYTES, socket.MSG_PEEK)
+    def ask(self, request: bytes, body_bytes: int) -> bytes:
+        """Send a request whose answer should have a body of that length, and return how the answer begins."""
+        start = send_and_peek(self._sock.fileno(), request, min(body_bytes, _PIECE_BYTES))
+        return start or self._sock.recv(HEAD_BYTES, socket.MSG_PEEK)
 
     def receive(self, head_bytes: int, out: Bytes, progress: Callable[[], None]) -> None:
-        """Pass over the head, which `peek` has shown, and fill `out` with the body."""
+        """Pass over the head, which `ask` has shown, and fill `out` with the body."""
         sock = self._sock
         body = out.data
         filled = sock.recvmsg_into([bytearray(head_bytes), body[:_PIECE_BYTES]], 0, socket.MSG_WAITALL)[0] - head_bytes
         while filled < len(out):
             progress()
-            _await_bytes(sock, min(len(out) - filled, _PIECE_BYTES))
+            await_bytes(sock.fileno(), min(len(out) - filled, _PIECE_BYTES))
             got = filled >= 0 and sock.recv_into(body[filled : filled + _PIECE_BYTES], 0, socket.MSG_WAITALL)
             if not got:
                 raise FaultError("the body was cut short")
@@ -89,9 +76,10 @@ class TlsReceiver:
         self._sock = sock
         self._taken = b""
 
-    def peek(self, body_bytes: int) -> bytes:
-        _await_bytes(self._sock, min(body_bytes, _PIECE_BYTES + _RECORD_BYTES))
-        self._taken = self._sock.read(_HEAD_BYTES)
+    def ask(self, request: bytes, body_bytes: int) -> bytes:
+        self._sock.sendall(request)
+        await_bytes(self._sock.fileno(), min(body_bytes, _PIECE_BYTES + _RECORD_BYTES))
+        self._taken = self._sock.read(HEAD_BYTES)
         return self._taken
 
     def receive(self, head_bytes: int, out: Bytes, progress: Callable[[], None]) -> None:
@@ -111,7 +99,7 @@ class TlsReceiver:
             if filled < len(out):
                 progress()
                 unreceived = len(out) - filled - self._sock.pending()
-                _await_bytes(self._sock, min(unreceived, _PIECE_BYTES + _RECORD_BYTES))
+                await_bytes(self._sock.fileno(), min(unreceived, _PIECE_BYTES + _RECORD_BYTES))
 
     def response(self) -> http.client.HTTPResponse:
         response = http.client.HTTPResponse(self._sock, method="GET")
