@@ -15,6 +15,15 @@ import dlio
 
 BIN = Path(sys.executable).parent
 STEP_SECONDS = 375e-6
+# What a run would take if dlio's own code cost nothing.
+ONLY_LIBRARIES = """
+import gc, os
+gc.disable()
+os.environ.update(OPENBLAS_NUM_THREADS="1", PYDANTIC_DISABLE_PLUGINS="1")
+import argparse, asyncio, json, numpy, psutil, pydantic
+pydantic.create_model("Keys", key=(int, pydantic.Field(1)))()
+os._exit(0)
+"""
 
 
 def run(*keys, ranks=1):
@@ -60,16 +69,20 @@ def test_the_monitor_beside_short_steps(benchmark, note, frequency):
 def test_start_up(benchmark, note, name):
     run("workflow.generate_data=true", f"dataset.format={name}")
     compileall.compile_dir(Path(dlio.__file__).parent, quiet=1)  # as an installation does, and NumPy's did
-    peer_seconds = []
+    seconds = {"import numpy": [], ONLY_LIBRARIES: []}
 
-    def peer():
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", "import numpy"], check=True)
-        peer_seconds.append(time.perf_counter() - start)
+    def peers():
+        for code, times in seconds.items():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", code], check=True)
+            times.append(time.perf_counter() - start)
 
-    benchmark.pedantic(run, teardown=peer, rounds=11)
-    ratio = benchmark.stats["median"] / statistics.median(peer_seconds)
-    note(f"{benchmark.stats['median']:12.2f} s {ratio:6.1f}x importing NumPy", ratio=ratio)
+    benchmark.pedantic(run, teardown=peers, rounds=11)
+    numpy, libraries = map(statistics.median, seconds.values())
+    ratio = benchmark.stats["median"] / numpy
+    floor = libraries / numpy
+    text = f"{ratio * numpy:12.2f} s {ratio:6.1f}x importing NumPy; its libraries alone take {floor:.1f}x"
+    note(text, ratio=ratio, floor=floor)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,17 @@ import dlio
 from dlio.importing import collector_paused
 
 
+def script() -> int:
+    """The `dlio` command, as the process's only work."""
+    modules_before = set(sys.modules)
+    status = main()
+    if "dlio.cli.dispatch" in sys.modules:  # Printing the version has loaded nothing that is slow to free.
+        from dlio.cli.leaving import leave_if_safe
+
+        leave_if_safe(status, modules_before)
+    return status
+
+
 def benchmark_main() -> int:
     """The `dlio_benchmark` command."""
     return main(as_dlio_benchmark=True)

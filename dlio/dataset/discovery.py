@@ -12,7 +12,6 @@ from dlio.cluster import Cluster
 from dlio.dataset.account import Account, Amount, Role
 from dlio.dataset.fields import with_fields
 from dlio.dataset.indexing import Indexer
-from dlio.dataset.listing import Wanted, shared_listing
 from dlio.dataset.manifest import MANIFEST, Manifest, read_manifest
 from dlio.dataset.scanning import Scanner
 from dlio.errors import DlioError, UsageError
@@ -170,6 +169,8 @@ class Discovery:
                 {Role.DATA if one is manifest else Role.OTHER_SPLIT: _size(one) for one in manifests.values() if one}
             )
         else:
+            from dlio.dataset.listing import Wanted, shared_listing  # A generated dataset is never listed.
+
             listing = shared_listing(backend, catalog, Wanted(keys.format, keys.split, keys.role == "valid"), cluster)
             self.format = listing.format
             self.files = _files_wanted(keys, len(listing.paths), self.warnings)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dlio.cluster import Cluster
 from dlio.dataset.generation_folder import GenerationFolder
-from dlio.dataset.listing import shared_place
 from dlio.dataset.manifest import Manifest, check_files, paths_of
+from dlio.dataset.sharing import shared_place
 from dlio.dataset.stores import generated_files
 from dlio.dataset.temporary import TemporaryMarker
 from dlio.dataset.writing import DatasetWriter, StoresWriter, expected_bytes, writer_for

@@ -8,10 +8,8 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths, Paths
 from dlio.cluster import Cluster
-from dlio.dataset.linked_files import with_linked_files
 from dlio.dataset.manifest import MANIFEST, Manifest, check_files, paths_of
 from dlio.dataset.scanning import Scanner
-from dlio.dataset.shard_lists import check_shard_list
 from dlio.dataset.stores import generated_files, index_stores
 from dlio.formats import format_named
 from dlio.formats.base import Index, Layouts
@@ -72,6 +70,9 @@ class Indexer:
         self, name: str, paths: ListedPaths, stats: FileStats, settings: LoaderSettings, all_keys: tuple[str, ...]
     ) -> tuple[Index, Layouts]:
         """Index anyone's files of the format `name`, for one of `all_keys`."""
+        from dlio.dataset.linked_files import with_linked_files
+        from dlio.dataset.shard_lists import check_shard_list
+
         form = format_named(name)
         keys = settings.dataset
         if form.arrange:

@@ -24,13 +24,11 @@ from dlio.dataset.splits import HELD_OUT, Mask, Splits
 from dlio.errors import UsageError
 from dlio.formats.choosing import LARGE_SHARE
 from dlio.formats.split_names import ALL, EVALUATED, TRAIN, VALIDATION, canonical
-from dlio.storage import open_backend
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import LINKED, Catalog, FileStats, FoundFiles, folders_of, hash_rows, refuse_missing
 from dlio.storage.glob_pattern import fixed_folder, is_pattern
 from dlio.units import plural
 from dlio.workload.keys.dataset import WHOLE_FILES
-from dlio.workload.loader_settings import LoaderSettings
 
 _MOST_CLASS_FOLDERS = 50_000  # With more, the classes are numbered only when they are asked for, from the files read.
 
@@ -61,13 +59,6 @@ class _Place(NamedTuple):
     found: FoundFiles
     root: str | None  # the folder that all lie below, as their paths begin. None: one file was named.
     is_folder: bool = False
-
-
-def shared_place(settings: LoaderSettings, cluster: Cluster) -> str:
-    """Return the data folder. Where ranks have different working directories, a relative one means rank 0's."""
-    place = settings.dataset.data_folder
-    places = cluster.gather(open_backend(place, settings.storage).absolute(place))
-    return place if len(set(places)) == 1 else places[0]
 
 
 def _find(catalog: Catalog, place: str) -> _Place:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
 from dlio.cluster import Cluster
-from dlio.dataset.listing import shared_place
+from dlio.dataset.sharing import shared_place
 from dlio.results.system import MountInfo
 from dlio.storage import open_backend
 from dlio.storage.backend import Backend

@@ -2,19 +2,27 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dlio._native.columns import FILE, IMAGE_WIDTH, ROW
-from dlio.dataset.classes import Classes, classes_of
 from dlio.dataset.fields import LABEL
 from dlio.errors import UsageError
 from dlio.formats.base import FileLayout, Index
 from dlio.workload.keys.dataset import traits_of
 from dlio.workload.loader_settings import LoaderSettings, Resized
 
+if TYPE_CHECKING:
+    from dlio.dataset.classes import Classes
+
 _BYTE = np.dtype(np.uint8)
+
+
+def _classes_of(index: Index) -> "Classes | None":
+    from dlio.dataset.classes import classes_of  # It imports the rules for names, which most runs do not need.
+
+    return classes_of(index)
 
 
 def holds_bytes(index: Index) -> bool:
@@ -75,9 +83,9 @@ class Delivery:
         return Delivery(self.index, self.settings, (name,), [sample_type])
 
     @cached_property
-    def classes(self) -> Classes:
+    def classes(self) -> "Classes":
         """Raises if the files do not lie in a folder for each class."""
-        classes = classes_of(self.index)
+        classes = _classes_of(self.index)
         if classes is None:
             raise self.no_such_key(LABEL)
         return classes
@@ -113,5 +121,5 @@ def check_delivery(index: Index, settings: LoaderSettings, *, generated: bool, i
                 "dataset.decode_images is set, but the samples are numbers, and no encoded images. "
                 "Name the images in dataset.key, and first if it is a list."
             )
-    if not traits.has_keys and keys.all_keys[1:] == (LABEL,) and not classes_of(index):
+    if not traits.has_keys and keys.all_keys[1:] == (LABEL,) and not _classes_of(index):
         raise UsageError(f"dataset.key names {LABEL}, but the files do not lie in a folder for each class.")

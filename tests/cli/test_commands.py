@@ -192,3 +192,22 @@ def test_sigterm_ends_a_rank_that_is_stuck_while_mpi_starts():
             assert process.wait(60) == 130
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("other_code", ["", "import a_plugin"])
+def test_the_process_ends_at_once_unless_other_code_was_loaded(other_code):
+    """Either way, the exit handlers run and the answer arrives."""
+    Path("a_plugin.py").write_text("unflushed = open('left', 'w'); unflushed.write('kept')")
+    code = f"""
+import atexit, sys, dlio.cli
+atexit.register(print, "handled", end="")
+main = dlio.cli.main
+dlio.cli.main = lambda: exec({other_code!r}) or main()
+status = dlio.cli.script()
+print("orderly", end=" ")
+sys.exit(status)
+"""
+    words = ["run", "workflow.generate_data=true"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("result.json\n" + ("orderly handled" if other_code else "handled"))
+    assert not other_code or Path("left").read_text() == "kept"
