@@ -62,6 +62,13 @@ class GenerationFolder:
         if shard_list := self._shard_list_path(recipe):
             yield shard_list
 
+    def _folders(self, recipe: Recipe, files: int) -> Iterator[str]:
+        """Yield the folders of the first `files`, each before those within it."""
+        writer = format_named(recipe.format).writer(recipe)
+        for path in paths_of(self._backend, recipe, files):
+            yield os.path.dirname(path)
+            yield from writer.subfolders(path)
+
     def _shard_list_path(self, recipe: Recipe) -> str | None:
         shard_list = format_named(recipe.format).shard_list
         return self._path(f"{recipe.split}/{shard_list.name}") if shard_list else None
@@ -172,7 +179,7 @@ class GenerationFolder:
                 log.warning("%s The parts of the earlier run's unfinished uploads may still take up space.", error)
         self._backend.delete(unfinished)
         if format_named(marked.format).arrange:
-            self._backend.remove_empty_folders(map(os.path.dirname, paths_of(self._backend, marked)))
+            self._backend.remove_empty_folders(reversed(list(self._folders(marked, marked.num_files_train))))
 
     def claim(self, needed_bytes: int) -> Manifest | None:
         """Return the manifest of a whole dataset that matches. Or else clear the way for one, and mark it."""
@@ -207,8 +214,8 @@ class GenerationFolder:
         self.ours = True
         paths = paths_of(backend, recipe)
         folders = len(paths) if format_named(recipe.format).arrange else recipe.num_subfolders_train or 1
-        for file in range(min(len(paths), folders)):
-            self._new_folders[:0] = backend.make_folder(os.path.dirname(paths[file]))
+        for folder in self._folders(recipe, min(len(paths), folders)):
+            self._new_folders[:0] = backend.make_folder(folder)
         return None
 
     def _unmark(self) -> None:

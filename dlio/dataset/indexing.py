@@ -59,7 +59,8 @@ class Indexer:
         written_last = [os.path.join(backend.place, name) for name in (MANIFEST[recipe.split], recipe.split)]
         self._catalog.expect_generated(paths, sizes, manifest.source, written_last, self._cluster)
         check_files(backend, manifest, files, self._cluster)
-        files_differ = recipe.record_length_bytes_stdev and not form.scans_one(keys)
+        # A compressed array moves those that follow it.
+        files_differ = recipe.extra_arrays or (recipe.record_length_bytes_stdev and not form.scans_one(keys))
         layouts = None if files_differ else self._scanner.first_layout(form, keys, paths, sizes, recipe)
         if not layouts or (files > 1 and not layouts[0].repeats):
             stamps_of = partial(self._generated_stamps, form, paths, manifest)

@@ -19,15 +19,17 @@ from dlio.formats.recipe import Recipe
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import FILES_AT_ONCE
 from dlio.storage.entries import SmallFile
-from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.keys.dataset import DatasetKeys, ExtraArray
 from dlio.workload.keys.train import TrainKeys
 
 VERSION = 1
 # By split. Each is a dataset of its own.
 MANIFEST = {"train": "dlio-manifest.json", "valid": "dlio-manifest-valid.json"}
 MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.json"}
-_NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.(zarr/)?[\w.]+$")  # in the name of a generated file, or of its store
+_NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.(zarr/(\w+/)?)?[\w.]+$")  # in the name of a generated file, or of its store
 _NOT_STORED = SmallFile(b"")
+# Earlier releases refuse these fields, so they are left out where they have their defaults.
+_UNWRITTEN = (("random", 1), ("pieces", 0), ("empty", 0), ("fortran_order", False), ("extra_arrays", ()))
 _PARQUET_FIELDS = ("columns", "row_group_size")
 
 
@@ -45,9 +47,9 @@ class Manifest:
         return np.broadcast_to(np.array(sizes, np.int64), count)
 
     def text(self) -> str:
-        # A column's `random` came later, and earlier releases refuse a column that has it.
-        recipe = asdict(self.recipe, dict_factory=lambda items: dict(item for item in items if item != ("random", 1)))
-        return json.dumps({"version": VERSION, "recipe": recipe, "file_bytes": self.file_bytes}) + "\n"
+        recipe = asdict(self.recipe, dict_factory=lambda items: dict(item for item in items if item not in _UNWRITTEN))
+        stored = {"version": VERSION, "recipe": recipe, "file_bytes": self.file_bytes}
+        return json.dumps(stored, default=ExtraArray.model_dump) + "\n"
 
 
 def parse(text: bytes, path: str) -> Manifest:

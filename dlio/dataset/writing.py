@@ -34,7 +34,10 @@ def writer_for(recipe: Recipe) -> Writer:
     """Return the writer of a recipe, or refuse a recipe that its format cannot hold."""
     form = format_named(recipe.format)
     form.check_compression(recipe.compression)
-    return form.writer(recipe)
+    writer = form.writer(recipe)
+    for extra in writer.extras.values():
+        form.check_compression(extra.recipe.compression)
+    return writer
 
 
 def expected_bytes(writer: Writer) -> int:
@@ -46,7 +49,7 @@ def expected_bytes(writer: Writer) -> int:
         mean = float(recipe.sizes(np.arange(min(draws, 256 * FILES_AT_ONCE))).mean())
     if recipe.compression != "none" and recipe.compression_level:
         mean = min(mean, 1.1 * mean / recipe.compress_ratio)
-    return round(recipe.num_files_train * writer.file_bytes(mean))
+    return round(recipe.num_files_train * writer.file_bytes(mean)) + sum(map(expected_bytes, writer.extras.values()))
 
 
 class DatasetWriter:
@@ -104,7 +107,8 @@ class DatasetWriter:
 
         target = Target(self._paths, file)
         with self._watched(target.path) as wrote:
-            goes_back = writer.recipe.enable_chunking  # HDF5 returns to all parts of a chunked file.
+            # HDF5 returns to all parts of a chunked file, and a zip archive to the header of each member.
+            goes_back = writer.recipe.enable_chunking or bool(writer.extras)
             size = self._engine.write_file(target, self._file_bytes, fill, wrote, goes_back=goes_back)
             self._complete_file(file, size, wrote)
 

@@ -22,6 +22,7 @@ from dlio.errors import UsageError, damaged
 from dlio.formats import codecs
 from dlio.formats.base import BLOCK_BYTES, FileLayout, Index, Layouts
 from dlio.formats.limits import LARGEST_HEADER_BYTES, LARGEST_SCATTERED_BYTES, check_expansion
+from dlio.formats.recipe import Recipe
 from dlio.formats.sample_axis import as_one_sample
 from dlio.storage.metered_file import MeteredFile
 from dlio.units import format_bytes
@@ -80,10 +81,15 @@ def read_header(source: MeteredFile, stream: codecs.CompressedRange, name: str) 
 
 
 @functools.lru_cache(64)
-def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+def header_of(shape: tuple[int, ...], dtype: np.dtype[Any], *, fortran: bool = False) -> bytes:
     out = io.BytesIO()
-    npy.write_array_header_1_0(out, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    npy.write_array_header_1_0(out, {"descr": dtype.str, "fortran_order": fortran, "shape": shape})
     return out.getvalue()
+
+
+def generated_header(recipe: Recipe, file: int) -> bytes:
+    shape = (recipe.num_samples_per_file, *recipe.shape_in(file))
+    return header_of(shape, recipe.dtype, fortran=recipe.fortran_order)
 
 
 def sample_axis(

@@ -37,7 +37,7 @@ class _Writer(ArrayWriter):
     """Writes one array a file, with the samples on its first axis."""
 
     def header(self, file: int) -> bytes:
-        return arrays.header_of((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
+        return arrays.generated_header(self.recipe, file)
 
 
 FORMAT = Format("NPY", "indexed", (), _scan, _index, _Writer, _describe)

@@ -2,7 +2,7 @@
 
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import chain
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlio._native import checksum
-from dlio._native.columns import FILE, LEAD, LENGTH, OFFSET, ROW, Ints
+from dlio._native.columns import FILE, LEAD, LENGTH, OFFSET, ROW, Bytes, Ints
 from dlio._native.containers import ZipChecker
 from dlio._native.decoding import PieceDecoder
 from dlio._native.paths import Paths
@@ -195,25 +195,35 @@ class _Writer(Writer):
         self._labels_header = arrays.header_of((recipe.num_samples_per_file,), np.dtype("<i8"))
         self._labels_bytes = 8 * recipe.num_samples_per_file
 
-    def _header(self, file: int) -> bytes:
-        return arrays.header_of((self.recipe.num_samples_per_file, *self.recipe.shape_in(file)), self.recipe.dtype)
-
     def _labels(self) -> Iterator[bytes]:
         yield self._labels_header
         for done in range(0, self._labels_bytes, BLOCK_BYTES):
             yield bytes(min(BLOCK_BYTES, self._labels_bytes - done))
 
+    def _write_member(
+        self, sink: Sink, name: str, offset: int, blocks: Iterable[Bytes | bytes], pool: Executor | None
+    ) -> zips.Member:
+        if self.recipe.compression == "none":
+            return zips.write_stored(sink, f"{name}.npy", offset, blocks)
+        return zips.write_deflated(sink, f"{name}.npy", offset, blocks, self.recipe.compression_level, pool)
+
+    def _array(self, file: int, rows: range) -> Iterator[Bytes | bytes]:
+        return chain([arrays.generated_header(self.recipe, file)], self.blocks(file, rows))
+
+    def _write_whole(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> None:
+        members = [self._write_member(sink, "x", 0, self._array(file, rows), pool)]
+        members.append(self._write_member(sink, "y", members[-1].end, self._labels(), pool))
+        for name, extra in self.extras.items():
+            members.append(extra._write_member(sink, name, members[-1].end, extra._array(file, rows), pool))
+        zips.write_directory(sink, members)
+
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
-        header = self._header(file)
+        if not self.splits:
+            self._write_whole(sink, file, rows, pool)
+            return 0
+        header = arrays.generated_header(self.recipe, file)
         size = self.recipe.size_in(file)
         crc = 0
-        if not self.splits:
-            level = self.recipe.compression_level
-            samples = zips.write_deflated(sink, "x.npy", 0, chain([header], self.blocks(file, rows)), level, pool)
-            zips.write_directory(
-                sink, [samples, zips.write_deflated(sink, "y.npy", samples.end, self._labels(), level, pool)]
-            )
-            return 0
         sink.seek(zips.Member("x.npy", 0).start + len(header) + rows.start * size)
         for block in self.blocks(file, rows):
             crc = checksum.crc32(block, crc)
@@ -223,7 +233,7 @@ class _Writer(Writer):
     def finish(self, sink: Sink, file: int, terms: int) -> None:
         if not self.splits:
             return
-        header = self._header(file)
+        header = arrays.generated_header(self.recipe, file)
         data_bytes = self.recipe.num_samples_per_file * self.recipe.size_in(file)
         crc = terms ^ checksum.crc32_term(checksum.crc32(header), data_bytes)
         samples = zips.Member("x.npy", 0, len(header) + data_bytes, crc)

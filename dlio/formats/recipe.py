@@ -12,7 +12,16 @@ from dlio._native.content import Content
 from dlio.errors import UsageError
 from dlio.formats.dedup import choose_pattern
 from dlio.formats.limits import MOST_FILES
-from dlio.workload.keys.dataset import IMAGES, TABLES, WHOLE_FILES, WITHOUT_LEVELS, DatasetKeys
+from dlio.workload.keys.dataset import (
+    IMAGES,
+    NAMED_ARRAYS,
+    NUMPY_FORMATS,
+    TABLES,
+    WHOLE_FILES,
+    WITHOUT_LEVELS,
+    DatasetKeys,
+    ExtraArray,
+)
 from dlio.workload.keys.parquet import expand_columns
 
 SMALLEST_IMAGE_BYTES = 256
@@ -26,6 +35,8 @@ class Column:
     dtype: str
     size: int
     random: float = 1.0  # the share of its bytes in each group. The rest are zeros.
+    pieces: int = 0  # If not 0, a row is a list of so many strings.
+    empty: float = 0.0  # the share of rows whose bytes lie in the row before
 
     @property
     def element(self) -> np.dtype[np.generic]:
@@ -65,6 +76,8 @@ class Recipe:
     num_dset_per_record: int = 1
     parquet_columns: tuple[Column, ...] = ()
     parquet_row_group_size: int | None = None
+    fortran_order: bool = False
+    extra_arrays: tuple[ExtraArray, ...] = ()
 
     @classmethod
     def of(cls, keys: DatasetKeys, seed: int) -> "Recipe":
@@ -95,10 +108,12 @@ class Recipe:
             max_shape=keys.max_shape if name == "hdf5" else (),
             num_dset_per_record=keys.num_dset_per_record if name == "hdf5" else 1,
             parquet_row_group_size=keys.parquet.row_group_size if name in TABLES else None,
+            fortran_order=keys.fortran_order and name in NUMPY_FORMATS,
+            extra_arrays=keys.extra_arrays if name in NAMED_ARRAYS else (),
         )
         if name in TABLES and keys.parquet.columns:
             columns = tuple(
-                Column(column.name, column.dtype, column.size, column.random)
+                Column(column.name, column.dtype, column.size, column.random, column.pieces, column.empty)
                 for column in expand_columns(keys.parquet.columns)
             )
             recipe = replace(
@@ -139,6 +154,21 @@ class Recipe:
     @property
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(self.record_element_type)
+
+    @property
+    def rearranges_samples(self) -> bool:
+        """Whether a sample that is read is not the bytes that were generated for its id."""
+        return self.fortran_order or any(column.empty for column in self.parquet_columns)
+
+    def of_extra_array(self, array: ExtraArray) -> "Recipe":
+        """Return the recipe whose samples are those of one of `extra_arrays`."""
+        shared = ("format", "num_files_train", "num_samples_per_file", "compression_level", "fortran_order")
+        values = {name: getattr(self, name) for name in shared} | array.model_dump(exclude={"name"})
+        keys = DatasetKeys.model_validate(values | {"role": self.split})
+        try:
+            return Recipe.of(keys, prng.derive(self.seed, f"array {array.name}"))
+        except UsageError as error:
+            raise UsageError(f"in {array.name} of dataset.extra_arrays, {error}") from None
 
     def _key_for(self, use: str) -> int:
         return prng.derive(self.seed, use if self.split == "train" else f"{self.split} {use}")

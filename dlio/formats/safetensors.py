@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from dlio.formats.recipe import Recipe
 from dlio.formats.sample_axis import has_row_labels, with_judged_axis
 from dlio.formats.writer import ArrayWriter
 from dlio.storage.metered_file import MeteredFile
+from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
@@ -143,7 +145,7 @@ def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Des
 
 
 class _Writer(ArrayWriter):
-    """Writes one tensor a file, named `records`, with the samples on its first axis."""
+    """Writes the tensor `records` and any extra ones, with the samples on their first axis."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -155,12 +157,25 @@ class _Writer(ArrayWriter):
     def header(self, file: int) -> bytes:
         count = self.recipe.num_samples_per_file
         size = self.recipe.size_in(file)
-        shape = (count, *self.recipe.shape_in(file))
-        text = json.dumps({"records": {"dtype": self._dtype, "shape": shape, "data_offsets": (0, count * size)}})
+        entries = {}
+        start = 0
+        for name, writer in {"records": self, **self.extras}.items():
+            end = start + count * writer.recipe.size_in(file)
+            shape = (count, *writer.recipe.shape_in(file))
+            entries[name] = {"dtype": writer._dtype, "shape": shape, "data_offsets": (start, end)}
+            start = end
+        text = json.dumps(entries)
         # Align samples whose size is a multiple of a page. Otherwise reading each would touch one page more.
         alignment = _PAGE_BYTES if count > 1 and size % _PAGE_BYTES == 0 else 8
         text += " " * (-(_LENGTH_BYTES + len(text)) % alignment)
         return len(text).to_bytes(_LENGTH_BYTES, "little") + text.encode()
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        super().write(sink, file, rows, pool)
+        for extra in self.extras.values():
+            for block in extra.blocks(file, rows):
+                sink.write(block)
+        return 0
 
 
 FORMAT = Format("safetensors", "indexed", (), _scan, _index, _Writer, _describe)

@@ -1,9 +1,11 @@
 """What writes the files of a format."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from itertools import chain
+from typing import Self
 
 import numpy as np
 
@@ -24,7 +26,13 @@ class Writer(ABC):
         self.suffix = f".{recipe.format}"
         self.stream_compressed = recipe.compression != "none"
         self.samples_per_chunk = 1  # the value of `Index.samples_per_chunk` for the files, known before they exist
-        self.splits = recipe.compression == "none"  # whether several workers can each write a part of one file
+        # Whether several workers can each write a part of one file.
+        self.splits = recipe.compression == "none" and not recipe.extra_arrays
+
+    @functools.cached_property
+    def extras(self) -> dict[str, Self]:
+        """A writer for each of the recipe's `extra_arrays`, by its name."""
+        return {array.name: type(self)(self.recipe.of_extra_array(array)) for array in self.recipe.extra_arrays}
 
     @abstractmethod
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
@@ -40,8 +48,12 @@ class Writer(ABC):
         """Refuse a recipe that would take too much memory to write. It is not called for a dataset that exists."""
 
     def companions(self, path: str, file: int) -> Iterator[str]:
-        """Yield the paths of the other files that belong to one. They lie in its folder."""
+        """Yield the paths of the other files that belong to one. They lie in its folder, or in its `subfolders`."""
         return iter(())
+
+    def subfolders(self, path: str) -> list[str]:
+        """Return the folders beside a file in which some of its `companions` lie."""
+        return []
 
     def write_companion(self, sink: Sink, file: int, number: int) -> None:
         """Write one of a file's `companions`, by its place among them."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
+from dlio._native.checksum import crc32
 from dlio._native.columns import Bytes
 from dlio.errors import UsageError, damaged
 from dlio.formats.codecs import CompressedRange, write_compressed
@@ -63,6 +64,16 @@ def write_deflated(
     start = sink.seek(Member(name, offset).start)
     size, crc = write_compressed(sink, blocks, "deflate", level, pool)
     return Member(name, offset, size, crc, sink.tell() - start)
+
+
+def write_stored(sink: Sink, name: str, offset: int, blocks: Iterable[Bytes | bytes]) -> Member:
+    """Write the data of a member that is not compressed, and whose header will be at `offset`."""
+    start = sink.seek(Member(name, offset).start)
+    crc = 0
+    for block in blocks:
+        crc = crc32(block, crc)
+        sink.write(block)
+    return Member(name, offset, sink.tell() - start, crc)
 
 
 def write_directory(sink: Sink, members: Sequence[Member]) -> None:

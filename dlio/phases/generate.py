@@ -23,7 +23,8 @@ def checked_recipe(workload: Workload) -> Recipe:
     from dlio.dataset.writing import writer_for
 
     writer = writer_for(Recipe.of(workload.dataset, workload.train.seed))
-    writer.check_limits()
+    for one in (writer, *writer.extras.values()):
+        one.check_limits()
     return writer.recipe
 
 

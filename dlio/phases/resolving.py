@@ -136,10 +136,15 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
             f"reader.verify=content needs a dataset that dlio generated, and {keys.data_folder} has no "
             f"{MANIFEST[keys.role]}. Name the folder that holds it, or use reader.verify=checksum."
         )
+    if recipe.rearranges_samples:
+        raise UsageError(
+            "reader.verify=content compares the samples as they were generated, and dataset.fortran_order or a "
+            "column's `empty` has rearranged them. Use reader.verify=checksum."
+        )
     generated_key = _GENERATED_KEYS.get(recipe.format)
     other_key = generated_key and (keys.first_key or generated_key).strip("/") != generated_key
     altered = {
-        "key": other_key,
+        "key": other_key or any(array.name == keys.first_key for array in recipe.extra_arrays),
         "csv_header": keys.csv_header and recipe.format == "csv",
         "sample_axis": keys.sample_axis,
     }

@@ -11,10 +11,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from dlio._native.columns import Ints
 from dlio.cluster import Cluster
 from dlio.dataset.generation import generated
 from dlio.dataset.writing import writer_for
 from dlio.errors import UsageError
+from dlio.formats.base import GroupedIndex, Index
+from dlio.formats.codecs import CompressedRange
 from dlio.formats.recipe import Recipe
 from dlio.meters.progress import SILENT, log
 from dlio.phases.discovery import discover
@@ -26,6 +29,7 @@ _CLOSE_ENOUGH = 0.015
 _STEPS = 5
 _TRIAL_BYTES = 1 << 20
 _LARGEST_TRIAL_BYTES = 64 << 20  # Beside a sample or a chunk of this size, the framing is nothing.
+_MANY_CHUNKS = 100  # Among so many, it matters little that one is not full.
 _MOST_DRAWS = 100_000
 _MOST_RATIO = 20
 _LEAST_COMPRESSED_BYTES = 32
@@ -48,18 +52,49 @@ def _unlogged() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _trial_bytes(keys: Parameters, recipe: Recipe) -> float:
-    """Return the bytes that are read for a sample of the mean size."""
-    chunk = min(writer_for(recipe).samples_per_chunk, recipe.num_samples_per_file)
-    chunk_bytes = chunk * recipe.record_length_bytes
-    if chunk_bytes > _LARGEST_TRIAL_BYTES:
-        return recipe.record_length_bytes / recipe.compress_ratio
-    rows = min(recipe.num_samples_per_file, chunk * math.ceil(_TRIAL_BYTES / chunk_bytes))
+def sizes_read_whole(index: Index) -> Ints | None:
+    """Return what is read of each file, if that is one stream or one array from its start to its end."""
+    scattered = any(layout.scattered for layout in index.layouts.kinds)
+    if isinstance(index, GroupedIndex) or not (index.stream_compressed or scattered):
+        return None
+
+    def size(file: int) -> int:
+        layout = index.layout(file)
+        stream = (layout.detail.stream if scattered else layout.stream) or CompressedRange("stored")
+        return (stream.end or int(index.file_bytes[file])) - stream.start
+
+    return np.fromiter(map(size, np.flatnonzero(index.counts).tolist()), np.int64)
+
+
+def read_bytes(index: Index) -> float:
+    """Return the bytes that an epoch reads for the mean sample of one key. A file of one sample is read whole."""
+    if (sizes := sizes_read_whole(index)) is not None:
+        return int(sizes.sum()) / index.samples
+    return index.stored_bytes() if index.count_each == 1 and not index.stream_compressed else index.own_bytes()
+
+
+def _file_bytes(keys: Parameters, rows: int) -> float:
+    """Return the bytes that are read of one file with so many samples of the mean size."""
     small = {"num_files_train": 1, "num_samples_per_file": rows, "record_length_bytes_stdev": 0, "index_cache": False}
     with tempfile.TemporaryDirectory(prefix="dlio-") as folder, _unlogged():
         workload = load_workload(None, {"dataset": keys | small | {"data_folder": folder, "num_subfolders_train": 0}})
         with generated(workload.loader_settings, Cluster(), SILENT, keep=True):
-            return discover(workload, Cluster()).index.own_bytes()
+            return rows * sum(map(read_bytes, discover(workload, Cluster()).index.read_apart()))
+
+
+def _trial_bytes(keys: Parameters, recipe: Recipe) -> float:
+    """Return the bytes that are read for a sample of the mean size."""
+    count = recipe.num_samples_per_file
+    chunk = min(writer_for(recipe).samples_per_chunk, count)
+    chunk_bytes = chunk * recipe.record_length_bytes
+    if chunk_bytes > _LARGEST_TRIAL_BYTES:
+        return recipe.record_length_bytes / recipe.compress_ratio
+    rows = min(count, chunk * math.ceil(_TRIAL_BYTES / chunk_bytes))
+    each = _file_bytes(keys, rows) / rows
+    if rows == count or not count % chunk or count > _MANY_CHUNKS * chunk:
+        return each
+    last_rows = chunk + count % chunk  # A file's last chunk is stored whole, though it is not full.
+    return (each * (count - last_rows) + _file_bytes(keys, last_rows)) / count
 
 
 def epoch_bytes(keys: Parameters) -> float:
@@ -85,6 +120,21 @@ def _with_length(keys: Parameters, excess: float) -> Parameters:
     element_bytes = recipe.dtype.itemsize
     elements = max(math.ceil(least_bytes / element_bytes), round(recipe.record_length_bytes / excess / element_bytes))
     return keys | {"record_length_bytes": elements * element_bytes}
+
+
+def _with_flat_chunks(keys: Parameters, excess: float) -> Parameters:
+    """Make a sample a row of bytes, with as many chunks across it as before. Only its stored size is then right."""
+    recipe = recipe_of(keys)
+    shape = recipe.shape_in(0)
+    depth = writer_for(recipe).samples_per_chunk
+    tiles = math.prod(-(-length // step) for length, step in zip(shape[::-1], recipe.chunk_dims[::-1], strict=False))
+    tile_bytes = max(1, round(recipe.record_length_bytes / excess / tiles))
+    ratio = recipe.compress_ratio
+    if tile_bytes * tiles < _LEAST_COMPRESSED_BYTES * ratio:
+        tile_bytes = max(1, round(tile_bytes / ratio))
+        ratio = 1
+    kept = {name: value for name, value in keys.items() if name not in ("record_length_bytes", "record_element_type")}
+    return kept | {"record_dims": [tiles * tile_bytes], "chunk_dims": [depth, tile_bytes], "compress_ratio": ratio}
 
 
 def _fitted(
@@ -114,6 +164,8 @@ def fit(keys: Parameters, target: float) -> tuple[Parameters, float]:
     if recipe.record_dims and not recipe.chunk_dims and abs(excess - 1) > TOLERANCE:
         keys = {name: value for name, value in keys.items() if name != "record_dims"}
         keys["record_length_bytes"] = recipe.record_length_bytes
+    if recipe.chunk_dims and abs(excess - 1) > TOLERANCE:
+        keys, excess = _fitted(keys, excess, target, _with_flat_chunks)
     if not keys.get("record_dims") and not recipe.parquet_columns:
         keys, excess = _fitted(keys, excess, target, _with_length)
     return keys, excess

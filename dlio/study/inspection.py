@@ -1,6 +1,5 @@
 """A dataset in figures, and the workload that imitates it."""
 
-import os
 from array import array
 from contextlib import closing
 from typing import Any
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.dataset.account import Role
-from dlio.dataset.writing import writer_for
 from dlio.documents import Model, means
 from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats import format_named
@@ -21,14 +19,11 @@ from dlio.meters.progress import Progress
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
 from dlio.results.models.io import PassedOver
-from dlio.study.fitting import TOLERANCE, fit, recipe_of
-from dlio.study.table_imitation import imitate_table
+from dlio.study.imitated_counts import usual_count
+from dlio.study.imitation import Original, imitate
 from dlio.workload import Parameters, Workload
 from dlio.workload.keys import completed
-from dlio.workload.keys.dataset import FORMATS, IMAGES, TABLES
-
-_MOST_PATHS_FOR_FOLDERS = 10**5
-_SAMPLES_SLACK = 0.03
+from dlio.workload.keys.dataset import FORMATS
 
 
 class Distribution(Model):
@@ -135,106 +130,46 @@ def _discover(workload: Workload, cluster: Cluster, progress: Progress) -> Index
         raise
 
 
-def _describe_first_file(dataset: IndexedDataset, format_name: str) -> Description:
+def _describe_file(dataset: IndexedDataset, file: int) -> Description:
     index = dataset.index
     workload = dataset.workload
     assert dataset.scanned
-    file = next(file for file, layout in enumerate(dataset.scanned) if layout.count)
+    assert workload.dataset.format
     with closing(data_backend(workload).file_opener(index.paths, workload.reader.transfer_size)) as opener:
         source = opener.open(file, int(index.file_bytes[file]), Meter())
-        return format_named(format_name).describe(source, dataset.scanned[file], workload.dataset)
+        layout = dataset.scanned[file % len(dataset.scanned)]
+        return format_named(workload.dataset.format).describe(source, layout, workload.dataset)
 
 
-def _count_keys(index: Index) -> Parameters:
-    """Generated files hold equally many samples, so it may take a few more or fewer files to hold the same total."""
-    found = int((index.counts > 0).sum())
-    nearest_first = (found + sign * step for step in range(found // 2 + 1) for sign in (1, -1))
-    fitting = (n for n in nearest_first if abs(n * round(index.samples / n) / index.samples - 1) <= _SAMPLES_SLACK)
-    files = next(fitting, found)
-    keys = {"num_files_train": files, "num_samples_per_file": round(index.samples / files)}
-    folders = {os.path.dirname(index.paths[file]) for file in range(min(len(index.paths), _MOST_PATHS_FOR_FOLDERS))}
-    if len(folders) > 1:
-        keys["num_subfolders_train"] = len(folders)
-    return keys
+def _original(dataset: IndexedDataset, sizes: Distribution | None = None) -> Original:
+    """Describe one key for its imitation. A file of the usual count of samples stands for all."""
+    index = dataset.index
+    file = int(np.argmax(index.counts == usual_count(index)))
+    sizes = sizes or _sample_sizes(index)
+    return Original(index, _describe_file(dataset, file), sizes.mean, sizes.stdev)
 
 
-def _imitated_bytes(found: Inspection, index: Index) -> float:
-    """Return the size of a generated sample. It also stands for the other members that are read with each sample."""
-    if found.format not in ("tfrecord", "webdataset"):
-        return found.sample_bytes.mean
-    framing_bytes = writer_for(recipe_of({"format": found.format})).file_bytes(0)
-    stored_bytes = index.total(lambda layout: layout.stored_bytes) / index.samples
-    return max(found.sample_bytes.mean, stored_bytes - framing_bytes)
-
-
-def _sample_keys(found: Inspection, description: Description, index: Index) -> Parameters:
-    """Return the keys for the samples' type, their shape or size, and their chunks."""
-    keys: Parameters = {}
-    dtype = np.dtype(next(layout.dtype for layout in index.layouts if layout.count))
-    typed = found.format not in ("csv", "tfrecord", *IMAGES) and dtype.kind in "iufc" and found.dtype is not None
-    shaped = typed and found.shape and -1 not in found.shape
-    if typed:
-        keys["record_element_type"] = dtype.name
-    if shaped:
-        keys["record_dims"] = found.shape
-    else:
-        element_bytes = dtype.itemsize if typed else 1
-        keys["record_length_bytes"] = max(1, round(_imitated_bytes(found, index) / element_bytes)) * element_bytes
-        if stdev := round(found.sample_bytes.stdev):
-            keys["record_length_bytes_stdev"] = stdev
-    if description.chunk and shaped:
-        keys["chunk_dims"] = list(description.chunk)
-    elif description.chunk:
-        keys["enable_chunking"] = True
-        keys["chunk_size"] = int(np.prod(description.chunk)) * dtype.itemsize
-    return keys
-
-
-def _compression_keys(found: Inspection, index: Index) -> Parameters:
-    writable = format_named(found.format).compressions
-    if found.compression == "none" or not writable:
-        return {}
-    keys: Parameters = {"compression": found.compression if found.compression in writable else writable[0]}
-    mean_bytes = _imitated_bytes(found, index)
-    ratio = min(mean_bytes / index.own_bytes(), mean_bytes // 32, 20) if index.own_bytes() else 1
-    if ratio > 1.05 and found.format != "csv":
-        keys["compress_ratio"] = round(ratio, 2)
-    return keys
-
-
-def _imitation(found: Inspection, description: Description, index: Index) -> Parameters | None:
-    """Return the `dataset` keys that generate the like of a dataset, with no name or byte of its own."""
+def _imitation(dataset: IndexedDataset, found: Inspection, cluster: Cluster, progress: Progress) -> Parameters | None:
     if found.format not in FORMATS:
         return None
-    counts = {"format": found.format, **_count_keys(index)}
-    keys = {
-        **counts,
-        **_sample_keys(found, description, index),
-        **_compression_keys(found, index),
-        **description.generating,
-    }
+    originals = [_original(dataset, found.sample_bytes)]
+    for field in (field for field in dataset.index.fields if not field.shares_pieces):
+        alone = {"dataset.key": field.name, "dataset.decode_images": False, "dataset.record_length_bytes": None}
+        originals.append(_original(discover(completed(dataset.workload, alone), cluster, progress)))
     try:
-        if found.format in TABLES:
-            keys, excess = imitate_table(index, counts)
-        else:
-            keys, excess = fit(keys, max(1, index.own_bytes_of_all_keys() * index.samples))
+        return imitate(found.format, originals, found.warnings)
     except UsageError:  # dlio cannot write such files.
         return None
-    if len(index.read_apart()) > 1:
-        left_out = " and reads only the first" if found.format in TABLES else ""
-        found.warnings.append(f"An imitation has one key{left_out}, so it makes fewer requests than these keys do.")
-    if abs(excess - 1) > TOLERANCE:
-        found.warnings.append(f"An imitation reads about {excess:.0%} of the bytes that this dataset does.")
-    return keys
 
 
 def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspection:
     """Index a dataset and describe it. `cluster` has only this process."""
-    dataset = _discover(workload, cluster, progress)
+    # Shuffled access may index Arrow otherwise, and an imitation must suit both.
+    dataset = _discover(completed(workload, {"reader.sample_shuffle": "off"}), cluster, progress)
     index = dataset.index
     format_name = dataset.workload.dataset.format
     assert format_name
-    description = _describe_first_file(dataset, format_name)
+    description = _describe_file(dataset, int(np.argmax(index.counts > 0)))
     account = dataset.account
     equal_weights = np.ones(len(index.paths))
     shapes = set(examples(index.layouts, lambda layout: layout.shape))
@@ -260,5 +195,5 @@ def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspect
         index=IndexCost(seconds=dataset.index_seconds, bytes_read=dataset.index_bytes_read),
         warnings=dataset.warnings,
     )
-    found.imitation = _imitation(found, description, index)
+    found.imitation = _imitation(dataset, found, cluster, progress)
     return found

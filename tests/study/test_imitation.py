@@ -8,20 +8,26 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 
 import dlio
 from dlio.workload.keys.dataset import FORMATS, WHOLE_FILES
 from tests.support import answer, generate, run, this_process
 
 
-def assert_imitated():
-    answer("inspect", "data", "--write-workload", "like.yaml", via=this_process)
-    original = run()
-    imitation = dlio.run(dlio.load_workload("like.yaml", {"reader.cache": "keep"})).to_dict()
-    assert imitation["train"]["samples"] == pytest.approx(original["train"]["samples"], rel=0.05)
-    for figure in ("bytes_read", "reads"):
-        assert imitation["io"][figure] == pytest.approx(original["io"][figure], rel=0.05), figure
+def assert_imitated(shuffles=("off",), batch_size=1, **dataset):
+    words = (f"dataset.{key}={value}" for key, value in dataset.items())
+    found = answer("inspect", "data", *words, "--write-workload", "like.yaml", via=this_process)
+    assert not any("imitation" in warning for warning in found["warnings"])
+    for shuffle in shuffles:
+        reader = {"sample_shuffle": shuffle, "batch_size": batch_size, "cache": "keep"}
+        original = run(dataset=dataset, reader=reader)
+        imitation = dlio.run(dlio.load_workload("like.yaml", {"reader": reader})).to_dict()
+        assert imitation["train"]["samples"] == pytest.approx(original["train"]["samples"], rel=0.05)
+        for figure in ("bytes_read", "reads"):
+            assert imitation["io"][figure] == pytest.approx(original["io"][figure], rel=0.05), (figure, shuffle)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -104,4 +110,76 @@ def test_files_of_several_members_or_of_compressible_bytes(suffix, write):
     draw = np.random.default_rng(0)
     for number, rows in enumerate((40, 40, 25)):
         write(Path(f"data/{number}.{suffix}"), draw, rows)
+    assert_imitated()
+
+
+def save_hdf5(path, arrays, depth=None, **options):
+    import h5py
+
+    with h5py.File(f"{path}.h5", "w") as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array, chunks=depth and (depth, *array.shape[1:]), **options)
+
+
+def save_zarr(path, arrays, **options):
+    import zarr
+
+    group = zarr.open_group(f"{path}.zarr", mode="w")
+    for name, array in arrays.items():
+        group.create_array(name, data=array, chunks=(16, *array.shape[1:]), **options)
+
+
+def table_of(arrays):
+    return pa.table({name: list(array.reshape(len(array), -1)) for name, array in arrays.items()})
+
+
+def save_arrow(path, arrays):
+    table = table_of(arrays)
+    table = table.set_column(2, "label", pa.array(arrays["label"]).dictionary_encode())
+    with pa.ipc.new_stream(f"{path}.arrow", table.schema) as stream:
+        stream.write_table(table, 16)
+
+
+SAVERS = {
+    "npz": lambda path, arrays: np.savez(path, **arrays),
+    "deflated": lambda path, arrays: np.savez_compressed(path, **arrays),
+    "fortran": lambda path, arrays: np.savez(path, **{name: np.asfortranarray(one) for name, one in arrays.items()}),
+    "safetensors": lambda path, arrays: safetensors.numpy.save_file(arrays, f"{path}.safetensors"),
+    "hdf5": save_hdf5,
+    "gzip": lambda path, arrays: save_hdf5(path, arrays, 1, compression="gzip"),
+    "zarr": save_zarr,
+    "raw zarr": lambda path, arrays: save_zarr(path, arrays, compressors=None),
+    "parquet": lambda path, arrays: pq.write_table(table_of(arrays), f"{path}.parquet", row_group_size=16),
+    "arrow": save_arrow,
+}
+
+
+def save_shards(name, counts):
+    Path("data").mkdir()
+    draw = np.random.default_rng(0)
+    for number, rows in enumerate(counts):
+        image = draw.integers(0, 16, (rows, 24, 24, 3), "u1")
+        depth = draw.integers(0, 99, (rows, 24, 24)).astype("f4")
+        SAVERS[name](f"data/part-{number}", {"image": image, "depth": depth, "label": draw.integers(0, 9, rows)})
+
+
+@pytest.mark.parametrize("key", ["image", ["image", "depth", "label"]], ids=["one", "several"])
+@pytest.mark.parametrize("name", SAVERS)
+def test_keys_in_shards_of_unequal_sizes(name, key):
+    save_shards(name, (64, 50, 19))
+    shuffles = ("off",) if name == "deflated" else ("off", "seed")  # Each batch inflates those from their start.
+    assert_imitated(shuffles, batch_size=8, key=key)
+
+
+@pytest.mark.parametrize("name", ["npz", "deflated", "safetensors", "hdf5"])
+def test_files_of_one_sample_and_other_arrays(name):
+    save_shards(name, [1] * 10)
+    assert_imitated(key="image")
+
+
+def test_compressed_shards_take_a_request_for_each_block():
+    Path("data").mkdir()
+    draw = np.random.default_rng(0)
+    for number, rows in enumerate((11, 11, 11, 2)):
+        np.savez_compressed(f"data/part-{number}", x=draw.integers(0, 256, (rows, 100_000), "u1"))
     assert_imitated()

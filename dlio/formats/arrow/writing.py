@@ -19,8 +19,9 @@ class ArrowWriter(TableWriter):
             self.samples_per_chunk = 1
 
     def stored_bytes(self, column: Column) -> float:
-        """A bool takes one bit, and a string has an offset."""
-        return column.size / 8 if column.dtype == "bool" else column.row_bytes + 4 * (column.dtype == "string")
+        """A bool takes one bit, and each string and each list of them has an offset."""
+        offsets = 1 + column.pieces if column.dtype == "string" else 0
+        return column.size / 8 if column.dtype == "bool" else column.row_bytes + 4 * offsets
 
     def open(self, out: Any, schema: Any) -> Any:
         pa = arrow()

@@ -174,8 +174,8 @@ def _split_slabs(slabs: Iterator[_Slab], chunk: tuple[int, ...]) -> Iterator[_Sl
             yield tuple(map(operator.add, corner, place)), values[_box(place, tuple(step))]
 
 
-class _ChunkedWriter(Writer):
-    """Writes chunked datasets, compressed or not, through h5py."""
+class _LibraryWriter(Writer):
+    """Writes through h5py: chunked datasets, compressed or not, and all datasets of a file with extra ones."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -282,21 +282,29 @@ class _ChunkedWriter(Writer):
                 records[_box(corner, values.shape)] = values
                 deferring.check()
 
-    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+    def _write_datasets(
+        self, out: Any, names: list[str], file: int, deferring: _DeferringSink, pool: Executor | None
+    ) -> None:
         recipe = self.recipe
-        deferring = _DeferringSink(sink)
         shape = (recipe.num_samples_per_file, *_part_shape(recipe, recipe.shape_in(file)))
         chunk = self._chunk(recipe.shape_in(file))
         options = {
+            "chunks": chunk if recipe.enable_chunking else None,
             "compression": {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression],
             "maxshape": (shape[0], *recipe.max_shape) if recipe.max_shape else None,
         }
+        for number, name in enumerate(names):
+            records = out.create_dataset(name, shape, recipe.dtype, track_times=False, **options)
+            self._fill(records, _split_slabs(self._slabs(file, number, shape, chunk), chunk), deferring, pool)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        deferring = _DeferringSink(sink)
         with h5py.File(deferring, "w") as out:
             with phil:
-                _reserve(out, "labels", shape[:1], np.dtype(np.int64))
-            for number, name in enumerate(_names(recipe.num_dset_per_record)):
-                records = out.create_dataset(name, shape, recipe.dtype, chunks=chunk, track_times=False, **options)
-                self._fill(records, _split_slabs(self._slabs(file, number, shape, chunk), chunk), deferring, pool)
+                _reserve(out, "labels", (len(rows),), np.dtype(np.int64))
+            self._write_datasets(out, _names(self.recipe.num_dset_per_record), file, deferring, pool)
+            for name, extra in self.extras.items():
+                extra._write_datasets(out, [name], file, deferring, pool)
         deferring.check()
         return 0
 
@@ -308,4 +316,4 @@ def make_writer(recipe: Recipe) -> Writer:
             f"dataset.num_dset_per_record is {recipe.num_dset_per_record}, which does not divide the {length} elements "
             "of a sample's first axis. Change it, or dataset.record_dims."
         )
-    return _ChunkedWriter(recipe) if recipe.enable_chunking else _ContiguousWriter(recipe)
+    return _LibraryWriter(recipe) if recipe.enable_chunking or recipe.extra_arrays else _ContiguousWriter(recipe)

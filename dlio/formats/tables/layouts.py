@@ -39,7 +39,7 @@ def set_sample_type(layout: FileLayout, leaves: tuple[Leaf, ...]) -> None:
 
 
 def _with_generated_sizes(leaves: list[Leaf], recipe: Recipe, file: int) -> list[Leaf]:
-    sizes = {column.name: column.size for column in columns_in(recipe, file)}
+    sizes = {column.name: column.size for column in columns_in(recipe, file) if not column.empty}
     return [
         leaf._replace(shape=(sizes[leaf.name],)) if leaf.shape is None and leaf.name in sizes else leaf
         for leaf in leaves

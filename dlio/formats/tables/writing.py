@@ -25,6 +25,20 @@ _BUFFER_BYTES = 1 << 20
 _CHUNK_OVERHEAD_BYTES = 90  # its page's header, and its entry in the footer
 
 
+def _strings(column: Column, rows: int, data: Any) -> Any:
+    """Return the rows of a string column. Its bytes are dealt evenly to the rows that are not empty."""
+    pa = arrow()
+    pieces = column.pieces or 1
+    filled = np.ceil(np.arange(rows + 1) * (1 - column.empty)).astype(np.int64)  # before each row
+    count = int(filled[-1]) * pieces
+    bounds = np.arange(count + 1) * (rows * column.size) // count
+    if not column.pieces:
+        return pa.Array.from_buffers(pa.string(), rows, [None, pa.py_buffer(bounds[filled].astype(np.int32)), data])
+    strings = pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(bounds.astype(np.int32)), data])
+    offsets = pa.py_buffer((filled * pieces).astype(np.int32))
+    return pa.Array.from_buffers(pa.list_(pa.string()), rows, [None, offsets], children=[strings])
+
+
 def _array(column: Column, part: Bytes) -> Any:
     pa = arrow()
     rows = len(part)
@@ -32,8 +46,7 @@ def _array(column: Column, part: Bytes) -> Any:
         data = pa.py_buffer(np.ascontiguousarray(part))
         if column.dtype == "binary":
             return pa.Array.from_buffers(pa.binary(column.size), rows, [None, data])
-        offsets = np.arange(rows + 1, dtype=np.int32) * column.size
-        return pa.Array.from_buffers(pa.string(), rows, [None, pa.py_buffer(offsets), data])
+        return _strings(column, rows, data)
     values = np.ascontiguousarray(part.view(column.element))
     data = pa.py_buffer(np.packbits(values, bitorder="little") if column.dtype == "bool" else values)
     kind = pa.from_numpy_dtype(column.element)
@@ -58,6 +71,9 @@ class TableWriter(Writer):
         self.columns = columns_in(recipe, 0)
         if self.columns[0].dtype not in get_args(ColumnType):
             raise UsageError(f"{self.title} has no {recipe.record_element_type}. Change dataset.record_element_type.")
+        for column in self.columns:
+            if (column.pieces or column.empty) and (recipe.format, column.dtype) != ("arrow", "string"):
+                raise UsageError(f"{column.name} has `pieces` or `empty`, which only strings in Arrow can have.")
         if self._group_rows * max(map(self.stored_bytes, self.columns)) > _LARGEST_CHUNK_BYTES:
             raise UsageError(
                 "a column would take 2 GiB in one row group. Lower its size, or dataset.parquet.row_group_size."

@@ -6,7 +6,7 @@ from dlio.formats.format import Format
 from dlio.formats.recipe import Recipe
 from dlio.formats.zarr.reading import describe, make_index
 from dlio.formats.zarr.scanning import arrange
-from dlio.formats.zarr.writing import StoreWriter
+from dlio.formats.zarr.writing import make_writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.workload.keys.dataset import DatasetKeys
 
@@ -15,4 +15,4 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     raise UsageError(f"{source.path} is only a part of a Zarr store. Set dataset.data_folder to the store's folder.")
 
 
-FORMAT = Format("Zarr", "indexed", ("zstd", "gzip"), _scan, make_index, StoreWriter, describe, arrange=arrange)
+FORMAT = Format("Zarr", "indexed", ("zstd", "gzip"), _scan, make_index, make_writer, describe, arrange=arrange)

@@ -1,4 +1,4 @@
-"""Writes a store of version 3 for each file of a recipe: one array, whose chunks lie beside its zarr.json."""
+"""Writes a store of version 3 for each file of a recipe: one array, or a group of several."""
 
 import gzip
 import itertools
@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 import zstandard
@@ -124,3 +125,52 @@ class StoreWriter(Writer):
             sink.write(gzip.compress(data, level, mtime=0))
         else:
             sink.write(data)
+
+
+class GroupWriter(Writer):
+    """Writes a store of several arrays. A file is its group's zarr.json, and each array has a folder beside that."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._records: StoreWriter = StoreWriter(replace(recipe, extra_arrays=()))
+        self._arrays = {"records": self._records} | {name: extra._records for name, extra in self.extras.items()}
+        self.suffix = self._records.suffix
+        self.samples_per_chunk = self._records.samples_per_chunk
+        self.stream_compressed = self._records.stream_compressed
+
+    def check_limits(self) -> None:
+        self._records.check_limits()
+
+    def file_bytes(self, record_bytes: float) -> float:
+        return self._records.file_bytes(record_bytes)
+
+    def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
+        sink.write(json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
+        return 0
+
+    def subfolders(self, path: str) -> list[str]:
+        return [path.removesuffix(_METADATA) + name for name in self._arrays]
+
+    def companions(self, path: str, file: int) -> Iterator[str]:
+        for folder, array in zip(self.subfolders(path), self._arrays.values(), strict=True):
+            yield f"{folder}/{_METADATA}"
+            yield from array.companions(f"{folder}/{_METADATA}", file)
+
+    def companion_count(self, file: int) -> int:
+        return sum(1 + array.companion_count(file) for array in self._arrays.values())
+
+    def companion_bytes(self, file: int) -> int:
+        return max(array.companion_bytes(file) for array in self._arrays.values())
+
+    def write_companion(self, sink: Sink, file: int, number: int) -> None:
+        for array in self._arrays.values():
+            chunks = array.companion_count(file)
+            if number == 0:
+                array.write(sink, file, range(self.recipe.num_samples_per_file), None)
+            elif 0 < number <= chunks:
+                array.write_companion(sink, file, number - 1)
+            number -= 1 + chunks
+
+
+def make_writer(recipe: Recipe) -> Writer:
+    return GroupWriter(recipe) if recipe.extra_arrays else StoreWriter(recipe)

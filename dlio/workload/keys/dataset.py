@@ -1,9 +1,17 @@
 """The `dataset` keys."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from dlio.workload.keys import Section, UnusedKeyRule, declare
 from dlio.workload.keys.parquet import Parquet
@@ -63,6 +71,8 @@ FORMATS = tuple(FORMAT_TRAITS)
 IMAGES = ("jpeg", "png")
 WHOLE_FILES = (*IMAGES, "files")  # In these formats a file is one sample.
 TABLES = ("parquet", "arrow")  # The `dataset.parquet` keys apply to both.
+NUMPY_FORMATS = ("npy", "npz")
+NAMED_ARRAYS = tuple(name for name, traits in FORMAT_TRAITS.items() if traits.has_keys and traits.holds_arrays)
 INDEXED_BINARY = ("indexed_binary", "mmap_indexed_binary")
 Compression = Literal["none", "gzip", "zlib", "lzf", "zip", "bz2", "xz", "snappy", "lz4", "zstd"]
 WITHOUT_LEVELS = ("none", "lzf", "snappy", "lz4")
@@ -82,6 +92,8 @@ SHAPING = (
     "dataset.compress_ratio",
     "dataset.dedup_ratio",
     "dataset.max_shape",
+    "dataset.fortran_order",
+    "dataset.extra_arrays",
     "dataset.parquet.row_group_size",
 )
 
@@ -109,6 +121,27 @@ def _axis_or_file(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 def traits_of(name: str | None) -> FormatTraits:
     """Return the traits of a format. A plug-in's has none of them."""
     return FORMAT_TRAITS.get(name or "", FormatTraits(None))
+
+
+class ExtraArray(Section):
+    """An entry of `dataset.extra_arrays`. The keys mean what those of `dataset` do."""
+
+    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")  # It may become a folder's.
+    record_length_bytes: Size | None = None
+    record_dims: tuple[Count, ...] = Field((), max_length=31)
+    record_element_type: ElementType = "uint8"
+    compression: Annotated[Compression, Word] = "none"
+    compress_ratio: Ratio = Field(1.0, le=20)
+    enable_chunking: bool = False
+    chunk_size: SizeOrZero = 0
+    chunk_dims: tuple[Count, ...] = ()
+
+
+def _named_apart(arrays: tuple[ExtraArray, ...]) -> tuple[ExtraArray, ...]:
+    names = {array.name.lower() for array in arrays}
+    if len(names) < len(arrays) or any(re.fullmatch(r"x|y|labels|records(_\d+)?", name) for name in names):
+        raise ValueError("should have different names, and not x, y, labels or records, which generated files have")
+    return arrays
 
 
 class DatasetKeys(Section):
@@ -147,6 +180,10 @@ class DatasetKeys(Section):
     )
     num_dset_per_record: Count = declare(
         1, "An HDF5 sample is cut along its first axis into this many datasets, `records_0` and so on.", le=10_000
+    )
+    fortran_order: bool = declare(False, "Generate NPY and NPZ in Fortran order, so that an array is read whole.")
+    extra_arrays: Annotated[tuple[ExtraArray, ...], AfterValidator(_named_apart)] = declare(
+        (), "[Further arrays](generating.md#several-arrays) to generate in HDF5, NPZ, safetensors or Zarr."
     )
     parquet: Parquet = Parquet.model_construct()
     decode_images: bool = declare(False, "Decode images to RGB. False: a sample is its encoded bytes.")
@@ -200,6 +237,8 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
         (not from_manifest, SHAPING, "it shapes generated files, and these are read as they are"),
         (dataset.format not in ("hdf5", "zarr"), chunking, "only HDF5 and Zarr have chunks"),
         (dataset.format != "hdf5", ("dataset.max_shape",), "the format is not HDF5"),
+        (dataset.format not in NUMPY_FORMATS, ("dataset.fortran_order",), "the format is not NPY or NPZ"),
+        (dataset.format not in NAMED_ARRAYS, ("dataset.extra_arrays",), "this format holds no named arrays"),
         (bool(dataset.chunk_dims), ("dataset.chunk_size",), "dataset.chunk_dims is set"),
         (not chunked and dataset.format != "zarr", ("dataset.chunk_size",), "dataset.enable_chunking is false"),
         (dataset.compression in WITHOUT_LEVELS, ("dataset.compression_level",), "this compression has no levels"),

@@ -24,6 +24,8 @@ class Column(Section):
     dtype: Annotated[ColumnType, Word] = "float32"
     size: Count = 1
     random: float = Field(1.0, ge=0, le=1)
+    pieces: Whole = Field(0, le=10**6)
+    empty: float = Field(0.0, ge=0, lt=1)
     read: bool = True
     at: tuple[Whole, ...] = ()
 
@@ -62,8 +64,8 @@ class Parquet(Section):
 
     columns: Annotated[tuple[Annotated[Column, BeforeValidator(_named)], ...], AfterValidator(_distinct)] = declare(
         (),
-        "Entries of `{name, dtype, size, random, read, at}`, or names. Only those with `read: true`, the default, are "
-        "read. `random`, from 0 to 1, is the share of a generated column that is not zeros. "
+        "Entries of `{name, dtype, size, random, pieces, empty, read, at}`, or names. Only those with `read: true`, "
+        "the default, are read. `random`, `pieces` and `empty` [shape generated ones](formats.md#parquet-and-arrow). "
         "Unset: all are read, and one is generated.",
     )
     row_group_size: Count | None = declare(

@@ -1,0 +1,82 @@
+"""Chooses how many files an imitation has, and how many samples each.
+
+Generated files hold equally many samples, and real ones seldom do. A file's last chunk, row group or block takes a
+request however short it is, so it may take more or fewer files to make as many requests as the original does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import Ints
+from dlio.formats.base import Index
+
+_SLACK = 0.03  # of the samples, and of the requests
+_NEAREST_TRIED = 64
+_OTHERS_TRIED = 2000
+_HOPELESS = 0.1  # Counts that miss the requests by more are no better than the nearest.
+
+
+class Requests(NamedTuple):
+    """The requests of one key in an epoch, where they depend on how its samples are divided into files."""
+
+    original: float
+    imitated: Callable[[Ints, Ints], NDArray[Any]]  # for some counts of files, and of the samples in each
+
+
+class Counts(NamedTuple):
+    """`excess` is the requests that they lead to, over the original's."""
+
+    files: int
+    rows: int
+    excess: float
+
+
+def usual_count(index: Index) -> int:
+    """Return the count of samples of the files that together hold the most."""
+    values, files = np.unique(index.counts, return_counts=True)
+    return int(values[np.argmax(values * files)])
+
+
+def _ends_alike(index: Index, counts: Ints, rows: Ints) -> NDArray[np.bool_]:
+    """Return whether files of so many rows would end with a batch or a chunk about as often as the original's do."""
+    usual = usual_count(index)
+    depth = index.samples_per_chunk
+    alike: NDArray[np.bool_] = np.gcd(rows, 10) == 1  # Batches have round sizes.
+    if depth > 1:
+        alike = (rows % depth == 0) == (2 * (counts % depth == 0).sum() >= len(counts))
+    elif 2 * (counts == usual).sum() > len(counts):
+        alike = rows == usual
+    return alike
+
+
+def choose_counts(index: Index, requests: Sequence[Requests], *, joins_samples: bool) -> Counts:
+    """Return the counts nearest to the original's that give its samples and its requests.
+
+    `joins_samples` says that a request holds neighbouring samples, so that one more is needed where a file ends.
+    """
+    counts = index.counts[index.counts > 0]
+    near = len(counts) + np.arange(-_NEAREST_TRIED, _NEAREST_TRIED + 1)
+    far = np.geomspace(1, index.samples, _OTHERS_TRIED).astype(np.int64)
+    tried = np.unique(np.concatenate([near, far]).clip(1, index.samples))
+    even = np.rint(index.samples / tried).astype(np.int64)
+    depth = index.samples_per_chunk
+    whole_chunks = np.rint(even / depth).astype(np.int64) * depth
+    choices = [even, even + 1, even - 1, even + 2, even - 2, whole_chunks, np.full_like(even, usual_count(index))]
+    rows = np.concatenate(choices).clip(1)
+    files = np.tile(tried, len(choices))
+    excess = sample_excess = files * rows / index.samples
+    if requests:
+        excess = sum(one.imitated(files, rows) for one in requests) / sum(one.original for one in requests)
+    error = np.maximum(abs(sample_excess - 1), abs(excess - 1))
+    # What counts is first the samples, then the requests, and then the files.
+    cost = 1e6 * (abs(sample_excess - 1) > _SLACK) + 1e3 * np.where(error > _SLACK, error.clip(0, _HOPELESS), 0)
+    cost += abs(np.log(files / len(counts))) + error.clip(0, _HOPELESS) / 2
+    if joins_samples:
+        # A chunk that two windows share is read twice, which is worse than missing the requests.
+        cost += (1e3 if depth > 1 else _SLACK) * ~_ends_alike(index, counts, rows)
+    cost[(rows == 1) != (index.samples == len(counts))] += 1e3  # A file of one sample is read whole.
+    best = cost.argmin()
+    return Counts(int(files[best]), int(rows[best]), float(excess[best]))
