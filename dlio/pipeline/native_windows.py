@@ -144,6 +144,13 @@ class NativeWindows:
             group.create_task(self._plan_all())
             await asyncio.gather(*self._readers)
 
+    async def run_for_collect(self) -> None:
+        """As `run`, but it is `collect` that raises a failure, after the windows that came before."""
+        try:
+            await self.run()
+        except Exception as failure:
+            self.pool.end(failure)
+
     async def _plan_all(self) -> None:
         while not self._order.is_done:
             self.pool.add(self._plan(), self._order.is_done)
@@ -191,7 +198,7 @@ class NativeWindows:
     async def collect(self) -> ReadyBatches:
         await self.pool.ready(lambda: None)
         queued = self.pool.get(lambda: None)
-        assert queued  # Only a consumer that takes windows straight from the pool ends it.
+        assert queued  # A pool that is collected from ends only with a failure.
         return ReadyBatches(*queued[0])
 
     def close(self) -> None:

@@ -112,7 +112,8 @@ class Stages:
             await self._windows.run()
         elif self._sampler.size:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._windows.run())
+                windows = self._windows
+                group.create_task(windows.run_for_collect() if isinstance(windows, NativeWindows) else windows.run())
                 group.create_task(self._collect_windows())
                 group.create_task(self._finish_preprocessing())
 

@@ -89,6 +89,23 @@ def test_samples_and_requests_are_those_of_the_coroutines(by_coroutines, number)
         assert requests_of(**sections) == by_coroutines(requests_of, **sections), sections
 
 
+@pytest.mark.parametrize("shuffle", ["off", "seed"])
+def test_the_batches_before_a_damaged_one_are_delivered(by_coroutines, shuffle):
+    damaged = generate("tfrecord", 40, 1, 3000)[30]
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    Path("data/train").rename("files")
+
+    def taken(**sections):
+        ids = []
+        with pytest.raises(dlio.DlioError, match="CRC-32C"), dlio.Loader(workload("files", **sections)) as loader:
+            ids.extend(batch.ids[0] for batch in loader)
+        return ids
+
+    reader = {"read_threads": 2, "queue_bytes": 10_000, "sample_shuffle": shuffle, "shuffle_size": 4}
+    assert len(ids := taken(reader=reader)) == (30 if shuffle == "off" else 26)
+    assert ids == by_coroutines(taken, reader=reader)
+
+
 def test_reading_goes_on_while_another_thread_holds_the_gil():
     generate("tfrecord", 40, 1, 100_000)
     slowly = {"reader": {"queue_bytes": "1GiB"}, "storage": {"added_latency": 0.02}}
