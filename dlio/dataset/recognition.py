@@ -250,7 +250,7 @@ class _Examiner:
         with self._catalog.reading(index, 0) as opened:
             return bool(opened.read(len(MEGATRON_INDEX_MAGIC)) == MEGATRON_INDEX_MAGIC)
 
-    def _content(self, files: list[int], added: Mapping[str, plugins.Format]) -> str | None:
+    def _content(self, files: list[int], added: Mapping[str, plugins.Format], *, any_text: bool = False) -> str | None:
         """Return the first signature among the files. Text counts only if most of them are text."""
         from dlio.formats.detection import TEXT_KINDS, format_by_content  # A generated dataset needs no parser.
 
@@ -259,7 +259,7 @@ class _Examiner:
         for file in files:
             self._catalog.check()
             with self._catalog.reading(self._found, file) as opened:
-                content = format_by_content(opened, added)
+                content = format_by_content(opened, added, any_text=any_text)
             if content is None:
                 unknown += 1
             elif content not in TEXT_KINDS:
@@ -291,7 +291,8 @@ class _Examiner:
             return content if content in added else kind
         if kind in _KNOWN_BY_NAME or (kind == DOCUMENT and name.suffix != ".json"):
             return kind
-        content = self._content(files, added)
+        # A name such as a.csv outweighs the kind of text that the file holds.
+        content = self._content(files, added, any_text=kind not in (None, "text", DOCUMENT))
         if content is None:
             return CONTAINER if kind is None and name.suffix == ".zip" else kind
         if content not in (*TEXT_FORMATS, DOCUMENT) or kind is None:

@@ -128,10 +128,10 @@ def _has_user_block(file: BinaryIO) -> bool:
     return False
 
 
-def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> str | None:
+def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format], *, any_text: bool = False) -> str | None:
     """Return the format of an open file, one of `TEXT_KINDS`, `CLASSIC_NETCDF`, or None.
 
-    `added` are the plug-ins' formats.
+    `added` are the plug-ins' formats. With `any_text` an uncompressed text is just "text", which is far quicker.
     """
     head = file.read(_HEAD_BYTES)
     for signature in filter(head.startswith, _SIGNATURES):
@@ -159,6 +159,8 @@ def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format]) -> st
     if _has_user_block(file):
         return "hdf5"
     whole = len(head) < _HEAD_BYTES
+    if any_text:
+        return "text" if _text_in(head, whole=whole) else None
     if not whole and head.count(b"\n") < _LINES_WANTED and _text_in(head, whole=False):
         return _kind_of_long_lines(file) or _kind_of_text(head, whole=False)
     return _kind_of_text(head, whole=whole)

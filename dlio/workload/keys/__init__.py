@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -26,10 +27,7 @@ S = TypeVar("S", bound=Section)
 
 def value_of(settings: Section, key: str) -> Any:
     """Return the value of a dotted key."""
-    value: Any = settings
-    for name in key.split("."):
-        value = getattr(value, name)
-    return value
+    return attrgetter(key)(settings)
 
 
 @functools.cache
