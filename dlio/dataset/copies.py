@@ -6,6 +6,10 @@ import numpy as np
 
 from dlio._native.columns import Ints
 from dlio.dataset.recognition import NameGroup, Survey
+from dlio.errors import UsageError
+
+_MOST_GROWTH = 1.05  # of bytes that do not compress
+_HEADER_BYTES = 512
 
 
 def _in_several_forms(survey: Survey) -> Ints:
@@ -22,7 +26,7 @@ def _in_several_forms(survey: Survey) -> Ints:
     return np.flatnonzero(survey.each_file(has_other_forms))
 
 
-def compressed_copies(survey: Survey) -> Ints:
+def compressed_copies(survey: Survey, sizes: Ints) -> Ints:
     """Return all but one of the files whose paths differ only in a compression's suffix. A plain one is kept."""
     files = _in_several_forms(survey)
     if not len(files):
@@ -32,5 +36,13 @@ def compressed_copies(survey: Survey) -> Ints:
     plain_paths = (path[: len(path) - len(suffix)] for path, suffix in zip(paths, suffixes, strict=True))
     hashes = np.fromiter(map(hash, plain_paths), np.int64)
     order = np.lexsort((suffixes, hashes))
-    copies: Ints = files[order[1:][np.diff(hashes[order]) == 0]]
+    places = np.flatnonzero(np.diff(hashes[order]) == 0)
+    before = files[order[places]]
+    copies: Ints = files[order[places + 1]]
+    too_large = (suffixes[order[places]] == "") & (sizes[copies] > _MOST_GROWTH * sizes[before] + _HEADER_BYTES)
+    for place in np.flatnonzero(too_large)[:1].tolist():
+        raise UsageError(
+            f"{survey.found.paths[copies[place]]} is larger than {survey.found.paths[before[place]]}, so it is no "
+            "compressed copy of it. Remove or rename one, or name the files to read in dataset.data_folder."
+        )
     return copies

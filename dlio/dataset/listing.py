@@ -184,7 +184,7 @@ def _assign_roles(
     catalog: Catalog, place: _Place, survey: Survey, sizes: Ints, wanted: Wanted, warnings: list[str]
 ) -> tuple[str, Roles, list[str]]:
     """Return the format to read, the role of each file, and the names of any folders of classes."""
-    survey.set_role(compressed_copies(survey), Role.LEFTOVER)
+    survey.set_role(compressed_copies(survey, sizes), Role.LEFTOVER)
     if place.is_folder:
         _set_masks_aside(survey, sizes, os.path.join(place.name, ""), wanted.format)
     selector = Selector(catalog, place.name, survey, sizes)

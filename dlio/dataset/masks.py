@@ -55,7 +55,8 @@ def _lies_by_inputs(name: str, folders: set[str]) -> bool:
     splits = set(map(split_of_folder, folders))
     if splits and None not in splits:
         return split_of_folder(name) in (None, *splits)
-    return 0 < len(folders) <= 2 * sum(map(_names_inputs, folders))
+    inputs = sum(map(_names_inputs, folders))
+    return 2 * inputs > len(folders) or bool(inputs and _MASK_WORD.fullmatch(words_of(name)))
 
 
 def _subject(name: str) -> str:

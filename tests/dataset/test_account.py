@@ -194,6 +194,8 @@ LAYOUTS = {
     "a class of masks": ("{cat,dog,mask,Ford_GT}/1.jpg", "jpeg", "{cat,dog,mask,Ford_GT}/1.jpg", {}),
     "a class in the plural": ("{gloves,hats,masks}/1.jpg", "jpeg", "{gloves,hats,masks}/1.jpg", {}),
     "nuclei": ("{a,b}/{images,masks}/1.png", "png", "{a,b}/images/1.png", {"label": 2}),
+    "states": ("{raw,other,mask_on,mask_off}/1.jpg", "jpeg", "{raw,other,mask_on,mask_off}/1.jpg", {}),
+    "modalities": ("{rgb,depth,label}/1.png", "png", "{rgb,depth}/1.png", {"label": 1}),
     "faces": ("with{,out}_mask/1.jpg logo.jpg", "jpeg", "with{,out}_mask/1.jpg logo.jpg", {}),
     "masks in names": ("{cat,mask}_{1,2}.jpg", "jpeg", "{cat,mask}_{1,2}.jpg", {}),
     "intel": ("seg_{train,test}/{sea,city}/1.jpg", "jpeg", "seg_train/{sea,city}/1.jpg", {"other_split": 2}),
@@ -257,6 +259,7 @@ def test_every_file_and_byte_has_its_role(layout):
         ("{trainval,test}/1.jpg", r"dataset\.split", {"split": "trainval"}, "trainval/1.jpg"),
         ("{face,mask}/{1,2}.png", r"dataset\.data_folder", {"place": "data/*"}, "{face,mask}/{1,2}.png"),
         ("images/1.png masks/{1,2}.png", r"dataset\.data_folder", {"place": "data/masks"}, "masks/{1,2}.png"),
+        ({"a.jsonl": None, "a.jsonl.gz": NOISE}, "no compressed copy", {"place": "data/*.jsonl"}, "a.jsonl"),
         ("{val,test}/1.tar", r"dataset\.split", {"split": "validation"}, "val/1.tar"),
     ],
 )

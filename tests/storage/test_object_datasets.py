@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dlio
-from dlio.workload.keys.dataset import FORMATS, WHOLE_FILES
+from dlio.workload.keys.dataset import FORMATS, NAMED_ARRAYS, WHOLE_FILES
 from tests import support
 from tests.support import assert_samples
 
@@ -46,6 +46,7 @@ VARIANTS = [{"format": name} for name in FORMATS] + [
     {"format": "hdf5", "compression": "lzf"},
     {"format": "npz", "compression": "zip"},
     {"format": "csv", "compression": "zip"},
+    *({"format": name, "extra_arrays": [{"name": "id", "record_length_bytes": 8}]} for name in NAMED_ARRAYS),
 ]
 
 
