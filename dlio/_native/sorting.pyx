@@ -181,9 +181,13 @@ cdef class Sorter:
     cdef int sort_codes(self, int64_t start, int64_t end) except -1:
         cdef int64_t at, place, file
         cdef uint64_t code
+        cdef int64_t[::1] moved
         if end - start > FEW:
             codes = self.codes_array[start:end]
-            self.order_array[start:end] = self.order_array[start:end][codes.argsort()]
+            moved = codes.argsort()
+            for at in range(end - start):  # This is done in place, to spare an array as long as the listing.
+                moved[at] = self.order[start + moved[at]]
+            self.order[start:end] = moved
             codes.sort()
             return 0
         for at in range(start + 1, end):
