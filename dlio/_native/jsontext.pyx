@@ -27,6 +27,9 @@ cdef extern from "numbers.h" nogil:
 cdef extern from "plain_text.h" nogil:
     const uint8_t* plain_end(const uint8_t* start, const uint8_t* end, uint8_t* copy)
 
+cdef extern from "long_text.h" nogil:
+    const uint8_t* copy_long_text(const uint8_t* start, const uint8_t* end, uint8_t** copy, const uint8_t* escaped)
+
 cdef enum:
     DEEPEST = 512
     AXES = 8
@@ -169,9 +172,12 @@ cdef const uint8_t* copy_string(Walk* walk, const uint8_t* at) noexcept nogil:
     cdef Span escape
     at += 1
     while True:
-        stop = plain_end(at, end, out)
-        out += stop - at
-        at = stop
+        if at < end and at[0] != b"\\":  # Text in most scripts may be nothing but escapes.
+            at = copy_long_text(at, end, &out, ESCAPED)
+        if at < end and at[0] < 128 and at[0] != b"\\":
+            stop = plain_end(at, end, out)
+            out += stop - at
+            at = stop
         if at == end or at[0] < 32:
             return fail(walk, at, UNEXPECTED)
         if at[0] == b'"':
