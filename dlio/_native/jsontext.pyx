@@ -503,7 +503,9 @@ cdef class LineChecker(PieceDecoder):
     def __init__(self):
         self.key = b""
 
-    cdef void take(self, Walk* walk, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
+    cdef void take(
+        self, Walk* walk, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample
+    ) noexcept nogil:
         sample[AT] = line - job.raw
         sample[LENGTH] = length
         walk_line(walk, line, length, Span(NULL, NULL), NULL)
@@ -559,7 +561,9 @@ cdef class FieldReader(LineChecker):
         self.unit_bytes = unit_bytes
         self.scalars = scalars
 
-    cdef void take(self, Walk* walk, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample) noexcept nogil:
+    cdef void take(
+        self, Walk* walk, Decoding* job, const uint8_t* line, int64_t length, int64_t* sample
+    ) noexcept nogil:
         cdef int64_t room = length if self.delivery == BYTES else sample[LENGTH]
         if not (sample[AT] >= 0 and 0 <= room <= job.out_bytes - sample[AT]):
             walk[0] = Walk(line + length, NULL, Span(NULL, NULL), 0, NO_ROOM, line, NULL, 0)
