@@ -40,7 +40,7 @@ def pages(data: bytes) -> None:
     found = parquet.Pages(exact(body * len(leaves)), leaves, chunks, np.array([count]))
     if found.understood and found.claimed_bytes < MOST_CLAIMED_BYTES:
         size = size if leaves[:, 3].min() < 0 else count * int(leaves[:, 3].sum())
-        use(found.rows(size, 1, take, take, lambda *_: True, verify=bool(codec & 64)), first)
+        use(found.rows(size, 1, take, lambda *_: True, verify=bool(codec & 64), take_later=take), first)
 
 
 def columns(data: bytes) -> None:
@@ -52,6 +52,9 @@ def columns(data: bytes) -> None:
 
 def use(found: rows.Rows | None, cut: int) -> None:
     if found is None:
+        return
+    if not isinstance(found.data, np.ndarray):
+        assert len(found.data[:]) == found.size
         return
     out = take(found.size)
     assert rows.copy_ranges([(found, 0, 1)], np.array([[0, found.size, 0]]), out)

@@ -16,7 +16,6 @@ class Pages:
         size: int,
         alignment: int,
         take: Callable[[int], Bytes],
-        take_scratch: Callable[[int], Bytes],
         expand: Callable[[int, Bytes, Bytes], bool],
         *,
         verify: bool,

@@ -17,13 +17,14 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
 from dlio._native.checksum cimport extend_crc32
-from dlio._native.parquet_hybrid cimport Hybrid, all_zeros, has_values, hybrid_of, unpack
+from dlio._native.parquet_hybrid cimport Hybrid, all_zeros, has_values, hybrid_of, look_up, unpack
 from dlio._native.parquet_pages cimport (
     ABSENT, BYTE_STREAM_SPLIT, DATA_PAGE, DATA_PAGE_V2, DICTIONARY_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY,
     Page, next_page,
 )
 from dlio._native.rows cimport VARYING, Column, Piece, Rows, fill, measured, put_off
 from dlio._native.thrift cimport Cursor
+from dlio._native.unzstd cimport expand_zstd, free_zstd_context, new_zstd_context
 
 cdef extern from "snappy.h" nogil:
     const uint8_t* snappy_as_stored(const uint8_t* data, int64_t data_bytes, int64_t size)
@@ -35,7 +36,10 @@ cdef enum:
     BYTE_ARRAY = 6
     FIXED_LEN_BYTE_ARRAY = 7
 
+    # Codecs
     SNAPPY = 1
+    ZSTD = 6
+
     BLOCK_VALUES = 512  # So many levels or indices are unpacked at a time.
     MOST_LEVELS = 255
 
@@ -138,33 +142,6 @@ cdef void narrow(uint8_t* data, int64_t count, const Leaf* leaf) noexcept nogil:
         narrow_by(data, count, leaf.stored_bytes, leaf.value_bytes)
 
 
-cdef inline bint look_up_by(
-    const uint8_t* entries, int64_t entry_count, const uint32_t* indices, int64_t count, uint8_t* out, int64_t width
-) noexcept nogil:
-    cdef int64_t i
-    for i in range(count):
-        if indices[i] >= entry_count:
-            return False
-        memcpy(out + i * width, entries + indices[i] * width, width)
-    return True
-
-
-cdef bint look_up(
-    const uint8_t* entries, int64_t entry_count, const uint32_t* indices, int64_t count, uint8_t* out, int64_t width
-) noexcept nogil:
-    if width == 4:
-        return look_up_by(entries, entry_count, indices, count, out, 4)
-    if width == 8:
-        return look_up_by(entries, entry_count, indices, count, out, 8)
-    if width == 16:
-        return look_up_by(entries, entry_count, indices, count, out, 16)
-    if width == 2:
-        return look_up_by(entries, entry_count, indices, count, out, 2)
-    if width == 1:
-        return look_up_by(entries, entry_count, indices, count, out, 1)
-    return look_up_by(entries, entry_count, indices, count, out, width)
-
-
 cdef inline void insert_nulls_by(
     uint8_t* data, const uint8_t* valid, int64_t slots, int64_t present, uint64_t null, int64_t width
 ) noexcept nogil:
@@ -251,6 +228,7 @@ cdef class Pages:
     cdef int64_t[::1] most_pieces  # of each column
     cdef int64_t row_count, most_page_values
     cdef bint verify
+    cdef void* zstd_context
     cdef Arena expanded  # for decompressed pages
     cdef Arena decoded  # for values that are not plain, or have nulls among them
     cdef Arena tables  # for pieces and bounds
@@ -289,6 +267,9 @@ cdef class Pages:
             for number in range(leaves.shape[0]):
                 self.survey_column(number)
         self.tables.size += whole_words(self.most_page_values) + leaves.shape[0] * sizeof(Column)
+
+    def __dealloc__(self):
+        free_zstd_context(self.zstd_context)
 
     cdef check_tables(self):
         cdef Py_ssize_t group, number
@@ -373,12 +354,12 @@ cdef class Pages:
 
     # The second pass
 
-    def rows(self, int64_t size, int64_t alignment, take, take_scratch, expand, *, bint verify, take_later=None):
+    def rows(self, int64_t size, int64_t alignment, take, expand, *, bint verify, take_later=None):
         """Decode the pages. Return their rows, or None if those do not have `size` bytes.
 
-        The rows lie in the pages' own buffer or in one from `take`, at a multiple of `alignment`. Buffers from
-        `take_scratch` are dropped at the end. `expand(codec, data, out)` fills `out` for a codec other than Snappy, and
-        returns whether it could. Call this only once.
+        The rows lie in the pages' own buffer or in one from `take`, at a multiple of `alignment`.
+        `expand(codec, data, out)` fills `out` for a codec that is not decoded here, and returns whether it could. Call
+        this only once.
 
         With `take_later`, the rows of several columns may be made only when they are looked at, in a buffer from that.
         """
@@ -388,9 +369,9 @@ cdef class Pages:
             raise ValueError("these pages cannot be decoded here")
         self.expand = expand
         self.verify = verify
-        self.tables.take = take_scratch
-        self.expanded.take = take if count == 1 else take_scratch
-        self.decoded.take = self.expanded.take
+        self.tables.take = take
+        self.expanded.take = take
+        self.decoded.take = take
         cdef Column* columns = <Column*>self.tables.reserve(count * sizeof(Column))
         self.valid = self.tables.reserve(whole_words(self.most_page_values))
         with nogil:
@@ -461,21 +442,27 @@ cdef class Pages:
         source = self.buffer[data.at - &self.raw[0]:][:data.size]
         return self.expand(self.chunk.codec, source, self.expanded.array[out.at - self.expanded.start:][:out.size])
 
+    cdef bint expand_into(self, Span data, Span out) except -1 nogil:
+        if self.chunk.codec == SNAPPY:
+            return snappy_expand(data.at, data.size, out.at, out.size)
+        if self.chunk.codec == ZSTD:
+            self.zstd_context = self.zstd_context or new_zstd_context()
+            if self.zstd_context:
+                return expand_zstd(self.zstd_context, data.at, data.size, out.at, out.size)
+        return self.expand_by_library(data, out)
+
     cdef int decompress(self, const Page* page, Span* out) except -1 nogil:
         # Give the bytes of a page that follow the levels of version 2.
         cdef int64_t levels = page.repetition_bytes + page.definition_bytes
         cdef Span data = Span(page.data + levels, page.size - levels)
-        cdef bint sound
-        cdef bint snappy = self.chunk.codec == SNAPPY
         out[0] = Span(data.at, page.expanded_size - levels)
         if not page.is_compressed or not out.size:
             return 0
-        out.at = <uint8_t*>snappy_as_stored(data.at, data.size, out.size) if snappy else NULL
+        out.at = <uint8_t*>snappy_as_stored(data.at, data.size, out.size) if self.chunk.codec == SNAPPY else NULL
         if out.at:
             return 0
         out.at = self.expanded.reserve(whole_words(out.size))
-        sound = snappy_expand(data.at, data.size, out.at, out.size) if snappy else self.expand_by_library(data, out[0])
-        if not sound:
+        if not self.expand_into(data, out[0]):
             self.fail("the page there does not decompress")
 
     cdef int read_dictionary(self, const Page* page) except -1 nogil:

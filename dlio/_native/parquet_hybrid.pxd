@@ -5,6 +5,13 @@ from libc.string cimport memcpy
 
 from dlio._native.thrift cimport Cursor, advance, varint
 
+cdef extern from "bit_packing.h" nogil:
+    void unpack_eights(const uint8_t* packed, uint32_t* out, int64_t eights, int bits)
+    bint look_up(
+        const uint8_t* entries, uint32_t entry_count, const uint32_t* indices, int64_t count, uint8_t* out,
+        int64_t width,
+    )
+
 
 cdef struct Hybrid:
     Cursor cursor  # at the run that follows the current one
@@ -58,7 +65,7 @@ cdef inline bint has_values(Hybrid* runs) noexcept nogil:
 
 cdef inline void unpack(Hybrid* runs, uint32_t* out, int64_t count) noexcept nogil:
     # Take `count` values, which the current run must have.
-    cdef int64_t i
+    cdef int64_t i, eights
     cdef uint64_t word
     cdef int64_t bits = runs.bits
     cdef int64_t bit = runs.next_bit
@@ -72,14 +79,22 @@ cdef inline void unpack(Hybrid* runs, uint32_t* out, int64_t count) noexcept nog
         return
     cdef int64_t size = runs.cursor.end - packed
     runs.next_bit += count * bits
-    if (runs.next_bit >> 3) + 8 <= size:
-        for i in range(count):
+    while count:
+        if not bit & 7 and count >= 8 and (bit >> 3) + bits + 8 <= size:
+            eights = count >> 3
+            if (runs.next_bit >> 3) + 8 > size:
+                eights = min(eights, (size - 8 - (bit >> 3)) // bits)
+            unpack_eights(packed + (bit >> 3), out, eights, bits)
+            out += 8 * eights
+            count -= 8 * eights
+            bit += 8 * eights * bits
+            continue
+        if (bit >> 3) + 8 <= size:
             memcpy(&word, packed + (bit >> 3), 8)
-            out[i] = word >> (bit & 7) & mask
-            bit += bits
-        return
-    for i in range(count):
-        word = 0
-        memcpy(&word, packed + (bit >> 3), min(8, size - (bit >> 3)))
-        out[i] = word >> (bit & 7) & mask
+        else:
+            word = 0
+            memcpy(&word, packed + (bit >> 3), size - (bit >> 3))
+        out[0] = word >> (bit & 7) & mask
+        out += 1
+        count -= 1
         bit += bits

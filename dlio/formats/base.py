@@ -311,8 +311,7 @@ class GroupTask(NamedTuple):
     groups: range
     requests: Ints
     raw: Bytes
-    take: Callable[[int], Bytes]  # It gives a buffer of so many bytes, for the decoded samples.
-    take_scratch: Callable[[int], Bytes]  # It gives one that is dropped when the decoding ends.
+    take: Callable[[int], Bytes]  # It gives a buffer of so many bytes.
     # If set, decoded columns may become rows only when those are looked at. It then gives the buffer for them.
     take_later: Callable[[int], Bytes] | None
 

@@ -33,9 +33,9 @@ class KeysFetcher:
         serials = itertools.count(1)
 
         def fetcher_of(own: EpochContext, reader: RangeReader, *, is_first_key: bool) -> Any:
-            decoder = JobDecoder(own, on_damage, is_first_key=is_first_key)
-            if delivers_views(own, decoder):
+            if delivers_views(own.index, own.settings, in_rounds=bool(rounds), is_first_key=is_first_key):
                 return GroupFetcher(own, reader, on_damage, serials)
+            decoder = JobDecoder(own, on_damage, is_first_key=is_first_key)
             return Fetcher(own, reader, rounds if is_first_key else None, decoder, serials)
 
         self._first: Fetcher = fetcher_of(context, range_reader, is_first_key=True)

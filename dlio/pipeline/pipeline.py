@@ -21,6 +21,7 @@ from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.delivery import check_delivery
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.fetch_groups import delivers_views
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
@@ -131,8 +132,15 @@ class Pipeline:
         each = resized_bytes(self._settings) or shape.decoded_bytes or shape.stored_bytes
         samples = min((2 * self._settings.train.accelerators_per_rank + window) * batch, shape.samples)
         count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
+        size = int(window * batch * each)
+        if delivers_views(self._index, self._settings, in_rounds=bool(self._communicator)):
+            # The buffers are those of the row groups that the queue reads ahead.
+            rows = max(shape.row_group_samples, window * batch // self._settings.reader.read_threads)
+            samples = min((self.sizing.queue_batches or window) * batch, shape.samples)
+            count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / rows)
+            size = int(rows * each)
         with suppress(MemoryError):  # The epoch will report it, and say what to lower.
-            for buffer in [self._pool.take(int(window * batch * each)) for _ in range(count)]:
+            for buffer in [self._pool.take(size) for _ in range(count)]:
                 buffer[:: mmap.PAGESIZE] = 0
 
     def epoch(self, number: int, trace: "Trace | None" = None) -> Epoch:

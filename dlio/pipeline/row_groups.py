@@ -48,7 +48,6 @@ class GroupLoader:
         # A shuffle buffer moves rows, and `read_type=memory` keeps them for long.
         passes_through = context.sampler.shuffle_key is None and not context.keep
         self._demand = _Demand(context.pool) if for_views and passes_through else None
-        self._job_pool = context.job_pool
         self._block = context.block
         self.skips_damage = context.damaged_groups is not None
         transfer = context.settings.reader.transfer_size or _JOB_BYTES
@@ -56,7 +55,7 @@ class GroupLoader:
 
     def _task(self, groups: range, requests: Ints, raw: Bytes) -> GroupTask:
         take_later = self._demand.take if self._demand and not self._demand.has_come else None
-        return GroupTask(groups, requests, raw, self._pool.take, self._job_pool.take, take_later)
+        return GroupTask(groups, requests, raw, self._pool.take, take_later)
 
     def load(
         self, file: GroupedFile, groups: range, then: Callable[[list[Rows] | DamagedError], None]
@@ -65,7 +64,7 @@ class GroupLoader:
         requests = file.requests(groups)
         block = self._block
         size = _pad(requests, block) if block else int(requests[:, LENGTH].sum())
-        take = partial(self._job_pool.take, size, block)
+        take = partial(self._pool.take, size, block)
 
         def decode(raw: Bytes) -> None:
             try:

@@ -164,7 +164,10 @@ def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, tr
         job_bytes = job_bytes * stored / held_bytes(settings, shape)
     job_bytes = max(job_bytes, 4 * transfer_bytes)
     step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)
-    window_bytes = max(shape.samples / _WINDOWS_AN_EPOCH, step_samples) * stored
+    # A shuffled window costs some Python for each row group that it touches, and the first one reads most of those.
+    shuffles_groups = shape.row_group_samples > 1 and not _reads_in_order(settings)
+    windows = _FEWEST_WINDOWS_AN_EPOCH if shuffles_groups else _WINDOWS_AN_EPOCH
+    window_bytes = max(shape.samples / windows, step_samples) * stored
     job_bytes = min(job_bytes, max(window_bytes / streams, _SMALLEST_JOB_BYTES))
     if transfer_bytes:
         job_bytes = max(1, job_bytes // transfer_bytes) * transfer_bytes

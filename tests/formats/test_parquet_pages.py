@@ -11,13 +11,15 @@ import pytest
 import dlio
 from dlio._native.parquet import Pages
 from dlio.errors import CorruptDataError
+from dlio.formats.parquet import compression as codecs
 from dlio.formats.parquet import kernel
+from dlio.formats.parquet.footer import CODECS as CODEC_NUMBERS
 from dlio.formats.tables.groups import Groups
 from tests.support import flip, load, run, workload
 
 NUMBERS = [pa.type_for_alias(name) for name in ("bool", "int8", "uint16", "int32", "uint32", "int64", "f4", "f8")]
 LEAVES = [*NUMBERS, pa.float16(), pa.binary(), pa.string(), pa.binary(3), pa.binary(1500)]
-CODECS = ("none", "snappy", "snappy", "zstd", "gzip", "lz4", "brotli")
+CODECS = ("none", "snappy", "snappy", "zstd", "gzip")
 READERS = (
     {"access": "stream", "batch_size": 70, "read_threads": 2},
     {"access": "indexed", "batch_size": 900, "read_threads": 1},
@@ -132,7 +134,7 @@ def test_any_table_that_pyarrow_writes(seed, by_pyarrow):
     assert not by_pyarrow
 
 
-@pytest.mark.parametrize("compression", ["uncompressed", "snappy", "zstd", "gzip", "lz4"])
+@pytest.mark.parametrize("compression", ["uncompressed", "snappy", "zstd", "gzip"])
 def test_a_table_that_polars_writes(compression, by_pyarrow):
     rng = np.random.default_rng(len(compression))
     kinds = [*NUMBERS, pa.string(), pa.binary(), pa.list_(pa.int32()), pa.list_(pa.string()), pa.list_(pa.float32(), 5)]
@@ -165,19 +167,25 @@ def varint(number):
     return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
 
 
+def page(kind, data, field, values, encoding, size=None):
+    """Return a page. `field` is the number, in Thrift, of the header for its `kind`."""
+    figures = (kind, size or len(data), len(data))
+    outer, inner = (b"".join(b"\x15" + varint(2 * one) for one in part) for part in (figures, (values, encoding)))
+    return outer + bytes([(field - 3) << 4 | 12]) + inner + b"\0\0" + data
+
+
+def decoded(pages, leaf, codec, count):
+    """Return what the kernel makes of a required column. `leaf` has its physical type and its three widths."""
+    raw = np.frombuffer(bytearray(pages), np.uint8)
+    chunks = np.array([[[0, len(raw), codec, count, 0]]])
+    found = Pages(raw, np.array([[*leaf, 0, 0, 0, 0]]), chunks, np.array([count]))
+    return found.rows(count * leaf[-1], 1, lambda size: np.empty(size, np.uint8), print, verify=True).data.tobytes()
+
+
 def through_snappy(stream, size):
     """Return what the kernel makes of a Snappy stream, as a page of one value."""
-    header = b"\x15\0\x15%b\x15%b\x2c\x15\x02\x15\0\0\0" % (varint(2 * size), varint(2 * len(stream)))
-    raw = np.frombuffer(bytearray(header + stream), np.uint8)
-    pages = Pages(
-        raw, np.array([[7, size, size, size, 0, 0, 0, 0]]), np.array([[[0, len(raw), 1, 1, 0]]]), np.array([1])
-    )
-
-    def take(count):
-        return np.empty(count, np.uint8)
-
     try:
-        return pages.rows(size, 1, take, take, print, verify=True).data.tobytes()
+        return decoded(page(0, stream, 5, 1, 0, size), [7, size, size, size], 1, 1)
     except CorruptDataError:
         return None
 
@@ -225,6 +233,28 @@ def test_damage_in_any_byte_of_the_pages_is_an_error_or_other_values(compression
             errors.append(str(error))
     assert errors
     assert all("a.parquet is truncated or corrupt at offset" in error for error in errors)
+
+
+@pytest.mark.parametrize("name", ["zstd", "gzip"])
+def test_a_library_fills_a_page_exactly_or_fails(name):
+    data = np.random.default_rng(0).integers(0, 9, 3000, np.uint8)
+    frames = (pa.Codec(name).compress(part, asbytes=True) for part in np.split(data, 2))
+    stored = np.frombuffer(b"".join(frames), np.uint8)
+    out = np.zeros(3001, np.uint8)
+    assert codecs.expand(CODEC_NUMBERS[name], stored, out[:3000])
+    assert (out[:3000] == data).all()
+    assert not codecs.expand(CODEC_NUMBERS[name], stored, out[:2999])
+    assert not codecs.expand(CODEC_NUMBERS[name], stored, out)
+    assert not codecs.expand(CODEC_NUMBERS[name], stored[:-20], out[:3000])
+
+
+@pytest.mark.parametrize("bits", range(1, 33))
+def test_indices_of_every_width(bits):
+    entries = np.random.default_rng(bits).integers(0, 2**31, min(2**bits, 5000), np.int32)
+    indices = np.random.default_rng(bits).integers(0, len(entries), 203)
+    packed = sum(int(index) << bits * place for place, index in enumerate(indices)).to_bytes(26 * bits, "little")
+    pages = page(2, entries.tobytes(), 7, len(entries), 0) + page(0, bytes([bits, 2 * 26 + 1]) + packed, 5, 203, 8)
+    assert decoded(pages, [1, 4, 4, 4], 0, 203) == entries[indices].tobytes()
 
 
 def test_rows_that_share_an_entry_of_a_dictionary_do_not_share_memory():

@@ -1,4 +1,4 @@
-"""Decompresses the pages that the kernel does not, which are those of every codec but Snappy. No GIL is held."""
+"""Decompresses for the kernel the pages of gzip, and those of Zstandard where that package hides its C functions."""
 
 import threading
 from typing import Any
@@ -7,10 +7,8 @@ import numpy as np
 
 from dlio._native.columns import Bytes
 from dlio.formats.parquet.footer import CODECS
-from dlio.formats.tables.leaves import arrow
 
-_ARROW_NAMES = {CODECS["brotli"]: "brotli", CODECS["lz4"]: "lz4_raw"}
-_local = threading.local()
+_local = threading.local()  # Making a context of Zstandard takes longer than a small page does.
 
 
 def _expand_zstd(data: Bytes, out: Bytes) -> bool:
@@ -48,15 +46,4 @@ def _expand_gzip(data: Any, out: Bytes) -> bool:
 
 def expand(codec: int, data: Bytes, out: Bytes) -> bool:
     """Fill `out` with a page's `data`, and return whether that decompresses to just so many bytes."""
-    if codec == CODECS["zstd"]:
-        return _expand_zstd(data, out)
-    if codec == CODECS["gzip"]:
-        return _expand_gzip(data, out)
-    pa = arrow()
-    try:
-        found = pa.Codec(_ARROW_NAMES[codec]).decompress(data, len(out))
-    except (pa.ArrowException, OSError):
-        return False
-    if found.size == len(out):
-        out[:] = np.frombuffer(found, np.uint8)
-    return bool(found.size == len(out))
+    return (_expand_zstd if codec == CODECS["zstd"] else _expand_gzip)(data, out)

@@ -62,15 +62,7 @@ class RowGroups(Groups):
                 return super().rows(task, file)
             check_expansion(file.path, pages.claimed_bytes, file.size)
             size = file.decoded_bytes(groups)
-            rows = pages.rows(
-                size,
-                self.alignment,
-                task.take,
-                task.take_scratch,
-                expand,
-                verify=file.verify,
-                take_later=task.take_later,
-            )
+            rows = pages.rows(size, self.alignment, task.take, expand, verify=file.verify, take_later=task.take_later)
         except CorruptDataError as error:
             group = groups[error.piece]
             raise self.damage_in(range(group, group + 1), error.offset, f": {error.reason}") from None

@@ -12,6 +12,8 @@ from dlio.formats.tables.values import nulls
 # PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED, RLE_DICTIONARY and BYTE_STREAM_SPLIT. Many writers list BIT_PACKED for
 # levels that a column does not have.
 _ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8, 9))
+# pyarrow's codecs for LZ4 and Brotli do not say how many bytes they gave, so a damaged page could go unnoticed.
+_CODECS = [CODECS[name] for name in ("none", "snappy", "gzip", "zstd")]
 _STORED_BYTES = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 1}
 _VARYING = -1
 _MOST_LEVELS = 255
@@ -42,7 +44,7 @@ def kernel_leaves(
 
     `columns` has pyarrow's description of each of the `leaves`, by its number in the file.
     """
-    if (encodings & ~_ENCODINGS).any() or (codecs == CODECS["lz4_hadoop"]).any() or counts.max() > _MOST_ROWS:
+    if (encodings & ~_ENCODINGS).any() or not np.isin(codecs, _CODECS).all() or counts.max() > _MOST_ROWS:
         return None
     has_lists = any(column.max_repetition_level for column in columns.values())
     levels = list_levels(footer) if has_lists else None

@@ -1,0 +1,1 @@
+HAS_C_FUNCTIONS: bool
