@@ -5,6 +5,8 @@ OPENMPI := $(abspath $(VENV))/openmpi
 MINIO := $(abspath $(VENV))/minio
 AZURITE := $(abspath $(VENV))/azurite
 GCS := $(abspath $(VENV))/gcs
+WHEEL_TOOLS := $(abspath $(VENV))/wheel
+DIST ?= dist
 ORACLES := megatron-core==0.16.1 mosaicml-streaming==0.13.0
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h)
@@ -12,7 +14,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_nati
 # pip would compile every file of PyTorch and TensorFlow. Python keeps the bytecode of the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo minio emulators test test-slow test-openmpi lint bench docs
+.PHONY: demo minio emulators test test-slow test-openmpi lint bench docs wheel
 
 demo: $(VENV)/installed
 	$(BIN)/dlio run demo
@@ -72,6 +74,27 @@ docs: $(VENV)/installed
 
 bench: $(VENV)/installed-for-tests minio
 	DLIO_TEST_S3=minio $(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+
+# zig's C compiler links to any glibc, so a wheel for old systems needs no container. It switches off every feature that
+# the oldest x86-64 CPU lacks, even in a function that asks for AVX-512. The two that are named again here allow such
+# functions, and change no other code.
+MACHINE := $(shell uname -m)
+ZIG_CC := $(WHEEL_TOOLS)/bin/python -m ziglang cc -target $(MACHINE)-linux-gnu.2.17 \
+	$(if $(filter x86_64,$(MACHINE)),-mcpu=baseline+crc32+evex512)
+
+# It is built from a copy, so that no object file of another compiler gets in. The flags replace those of this Python,
+# which may name a newer CPU or folders of this machine. Debian keeps a part of Python's headers in /usr/include.
+wheel: $(WHEEL_TOOLS)/bin/auditwheel
+	rm -rf $(WHEEL_TOOLS)/source && mkdir $(WHEEL_TOOLS)/source
+	cp -r pyproject.toml setup.py README.md LICENSE dlio workloads $(WHEEL_TOOLS)/source
+	CC="$(ZIG_CC)" CFLAGS="-DNDEBUG -fwrapv -fomit-frame-pointer -idirafter /usr/include" \
+	LDSHARED="$(ZIG_CC) -shared -s" $(WHEEL_TOOLS)/bin/python -m build --quiet --wheel $(WHEEL_TOOLS)/source
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_17_$(MACHINE) --wheel-dir $(DIST) \
+		$(WHEEL_TOOLS)/source/dist/*.whl
+
+$(WHEEL_TOOLS)/bin/auditwheel:
+	$(PYTHON) -m venv $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/pip install --quiet auditwheel 'build>=1.4' patchelf ziglang==0.15.2
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -15,7 +15,7 @@ extensions = [
         include_dirs=[str(NATIVE)],
         depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
         define_macros=[("_GNU_SOURCE", "1")],
-        # No -march: one wheel serves every node of a cluster, and crc.h picks its instructions at run time.
+        # No -march: one wheel serves every node of a cluster, and the kernels pick their instructions at run time.
         extra_compile_args=["-O2", "-g0"],
     )
     for source in sorted(NATIVE.glob("*.pyx"))
