@@ -106,7 +106,7 @@ FIELDS_INLINE __m512d fields_scaled(__m512i digits, __m512i exponents, __mmask8 
     exponents = _mm512_maskz_mov_epi64(in_range, exponents);
     __m512d power = fields_look_up(fields_power_high, exponents);
     __m512d high = _mm512_cvtepu64_pd(digits);
-    __m512d low = _mm512_cvtepi64_pd(digits - _mm512_cvttpd_epu64(high));
+    __m512d low = _mm512_cvtepi64_pd(_mm512_sub_epi64(digits, _mm512_cvttpd_epu64(high)));
     /* With its rounding stated, the compiler cannot fuse this product into the sums below. */
     __m512d product = _mm512_mul_round_pd(high, power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     __m512d rest = _mm512_fmadd_pd(low, power, _mm512_fmsub_pd(high, power, product));
@@ -166,7 +166,7 @@ FIELDS_INLINE __m512d fields_convert_eight(
     if (wide) {
         wrong |= _mm512_cmpgt_epi64_mask(_mm512_sub_epi8(ends, before), FIELDS_BYTES(8 * words + 1));
         wrong |= _mm512_cmpge_epu64_mask(parts[2], _mm512_set1_epi64(1000));
-        digits += _mm512_mullo_epi64(parts[2], _mm512_set1_epi64(10000000000000000));
+        digits = _mm512_add_epi64(digits, _mm512_mullo_epi64(parts[2], _mm512_set1_epi64(10000000000000000)));
         values = fields_scaled(digits, exponents - decimals, &wrong);
     } else { /* 15 digits are an exact double, so this rounds once */
         __m512d tens = _mm512_permutex2var_pd(_mm512_loadu_pd(number_tens), decimals, _mm512_loadu_pd(number_tens + 8));

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import zstandard
 
 from dlio import plugins
-from dlio._native import tfrecord
+from dlio._native import csvtext, tfrecord
 from dlio.errors import CorruptDataError
 from dlio.formats.codecs import ZSTD_MAGIC
 from dlio.formats.csv.encoding import detect_encoding
@@ -69,6 +69,8 @@ def _is_safetensors(head: bytes) -> bool:
 
 
 def _text_in(head: bytes, *, whole: bool) -> str | None:
+    if head and csvtext.has_only_numbers(head):  # spares a table of numbers the slow search below
+        return head.decode()
     decoded = detect_encoding(head, whole=whole)
     return decoded.text if decoded and decoded.text and not _CONTROL_CHARACTER.search(decoded.text) else None
 
