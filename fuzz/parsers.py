@@ -70,7 +70,7 @@ def numbers(data: bytes, option: int) -> None:
 
 
 def chunk(data: bytes, option: int) -> None:
-    filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000)][option % 5]
+    filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000), (3,), (3, 2, 32000)][option % 7]
     grid = chunks.ChunkGrid((3, 5), (2, 4, 6), 1 + option // 64, filters)
     pieces = whole(len(data))
     samples = table(1)

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dlio._native.columns import Bytes, Ints
 
@@ -7,7 +7,12 @@ FILTERS: tuple[int, ...]
 class ChunkGrid:
     sample_bytes: int
     def __init__(
-        self, sample: Sequence[int], chunk: Sequence[int], item_bytes: int, filters: Sequence[int]
+        self,
+        sample: Sequence[int],
+        chunk: Sequence[int],
+        item_bytes: int,
+        filters: Sequence[int],
+        undo: Callable[[memoryview, int, memoryview], bool] | None = None,
     ) -> None: ...
 
 def assemble(

@@ -29,7 +29,15 @@ MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.jso
 _NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.(zarr/(\w+/)?)?[\w.]+$")  # in the name of a generated file, or of its store
 _NOT_STORED = SmallFile(b"")
 # Earlier releases refuse these fields, so they are left out where they have their defaults.
-_UNWRITTEN = (("random", 1), ("pieces", 0), ("empty", 0), ("fortran_order", False), ("extra_arrays", ()))
+_UNWRITTEN = (
+    ("random", 1),
+    ("pieces", 0),
+    ("empty", 0),
+    ("fortran_order", False),
+    ("extra_arrays", ()),
+    ("chunk_dims_by_file", ()),
+    ("absent_chunks", 0),
+)
 _PARQUET_FIELDS = ("columns", "row_group_size")
 
 

@@ -78,13 +78,16 @@ class Recipe:
     parquet_row_group_size: int | None = None
     fortran_order: bool = False
     extra_arrays: tuple[ExtraArray, ...] = ()
+    chunk_dims_by_file: tuple[tuple[int, ...], ...] = ()
+    absent_chunks: float = 0.0
 
     @classmethod
     def of(cls, keys: DatasetKeys, seed: int) -> "Recipe":
         """Return the recipe that the `dataset` keys and `train.seed` ask for."""
         name = keys.format or "tfrecord"
+        by_file = keys.chunk_dims_by_file if name == "hdf5" else ()
         chunked = name in ("hdf5", "zarr") and (
-            keys.enable_chunking or bool(keys.chunk_dims or keys.max_shape) or keys.compression != "none"
+            keys.enable_chunking or bool(keys.chunk_dims or by_file or keys.max_shape) or keys.compression != "none"
         )
         recipe = cls(
             format=name,
@@ -99,8 +102,8 @@ class Recipe:
             compression=keys.compression,
             compression_level=4 if keys.compression in WITHOUT_LEVELS else keys.compression_level,
             enable_chunking=chunked,
-            chunk_size=keys.chunk_size if chunked and not keys.chunk_dims else 0,
-            chunk_dims=keys.chunk_dims if chunked else (),
+            chunk_size=keys.chunk_size if chunked and not (keys.chunk_dims or by_file) else 0,
+            chunk_dims=keys.chunk_dims if chunked and not by_file else (),
             compress_ratio=1.0 if name == "csv" else keys.compress_ratio,
             dedup_ratio=1.0 if name == "csv" else keys.dedup_ratio,
             seed=seed,
@@ -110,6 +113,8 @@ class Recipe:
             parquet_row_group_size=keys.parquet.row_group_size if name in TABLES else None,
             fortran_order=keys.fortran_order and name in NUMPY_FORMATS,
             extra_arrays=keys.extra_arrays if name in NAMED_ARRAYS else (),
+            chunk_dims_by_file=by_file,
+            absent_chunks=keys.absent_chunks if name == "zarr" else 0.0,
         )
         if name in TABLES and keys.parquet.columns:
             columns = tuple(
@@ -158,7 +163,7 @@ class Recipe:
     @property
     def rearranges_samples(self) -> bool:
         """Whether a sample that is read is not the bytes that were generated for its id."""
-        return self.fortran_order or any(column.empty for column in self.parquet_columns)
+        return self.fortran_order or self.absent_chunks > 0 or any(column.empty for column in self.parquet_columns)
 
     def of_extra_array(self, array: ExtraArray) -> "Recipe":
         """Return the recipe whose samples are those of one of `extra_arrays`."""
@@ -205,6 +210,11 @@ class Recipe:
     def size_in(self, file: int) -> int:
         """Return the size of each sample of a file, in a format that draws one size for each file."""
         return int(self.sizes(np.array([file]))[0]) if self.record_length_bytes_stdev else self.record_length_bytes
+
+    def chunk_dims_in(self, file: int) -> tuple[int, ...]:
+        """Return the shape of a file's chunks, if the keys give one."""
+        shapes = self.chunk_dims_by_file or (self.chunk_dims,)
+        return shapes[file * len(shapes) // self.num_files_train]
 
     def shape_in(self, file: int) -> tuple[int, ...]:
         """Return the shape of each sample of a file, in a format that draws one size for each file."""

@@ -114,8 +114,11 @@ def rereading_warnings(workload: Workload, ranks: int, *, stream_compressed: boo
     if dataset.format in (*TABLES, "zarr") and stream_compressed:
         return _rereading_row_groups(workload, samples_per_chunk) if scattered else []
     if scattered and samples_per_chunk > 1:
-        holds = f"A compressed chunk holds {samples_per_chunk} samples"
-        return [f"{holds}, so shuffled indexed access reads it for each of them."]
+        return [
+            f"A chunk holds {samples_per_chunk} samples and is decoded whole, so shuffled indexed access reads it for "
+            f"each of them: an epoch reads the data up to {samples_per_chunk:,} times. Set reader.access=stream, or "
+            "store one sample a chunk, as h5repack -l CHUNK=1x... does."
+        ]
     if not stream_compressed or dataset.num_samples_per_file == 1:
         return []
     cost = "These files can be decompressed only from their start, so"
@@ -138,8 +141,8 @@ def check_comparable(workload: Workload, recipe: Recipe | None) -> None:
         )
     if recipe.rearranges_samples:
         raise UsageError(
-            "reader.verify=content compares the samples as they were generated, and dataset.fortran_order or a "
-            "column's `empty` has rearranged them. Use reader.verify=checksum."
+            "reader.verify=content compares the samples as they were generated, and dataset.fortran_order, "
+            "dataset.absent_chunks or a column's `empty` has rearranged them. Use reader.verify=checksum."
         )
     generated_key = _GENERATED_KEYS.get(recipe.format)
     other_key = generated_key and (keys.first_key or generated_key).strip("/") != generated_key

@@ -22,7 +22,7 @@ from dlio.futures import settle, settle_from_thread
 if TYPE_CHECKING:
     from dlio.pipeline.range_reader import RangeReader
 
-_INPUT_BYTES = 1 << 20
+INPUT_BYTES = 1 << 20  # of one request, unless reader.transfer_size is set
 _END_OF_STREAM = 2**62  # An offset past the end of any stream.
 
 
@@ -59,8 +59,8 @@ class CompressedStreamReader:
         self._index = index
         self._range_reader = range_reader
         self._in_order = in_order
-        transfer = transfer_size or _INPUT_BYTES
-        self._input_bytes = max(1, _INPUT_BYTES // transfer) * transfer
+        transfer = transfer_size or INPUT_BYTES
+        self._input_bytes = max(1, INPUT_BYTES // transfer) * transfer
         self._streams: dict[tuple[int, int], _Stream] = {}
         self._served: set[_Stream] = set()
 

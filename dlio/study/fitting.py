@@ -6,6 +6,7 @@ What framing and compression make of a sample is measured on a small file, which
 import logging
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -30,6 +31,7 @@ _STEPS = 5
 _TRIAL_BYTES = 1 << 20
 _LARGEST_TRIAL_BYTES = 64 << 20  # Beside a sample or a chunk of this size, the framing is nothing.
 _MANY_CHUNKS = 100  # Among so many, it matters little that one is not full.
+_MOST_SHAPES_TRIED = 6
 _MOST_DRAWS = 100_000
 _MOST_RATIO = 20
 _LEAST_COMPRESSED_BYTES = 32
@@ -97,10 +99,26 @@ def _trial_bytes(keys: Parameters, recipe: Recipe) -> float:
     return (each * (count - last_rows) + _file_bytes(keys, last_rows)) / count
 
 
+def _mixed_epoch_bytes(keys: Parameters, recipe: Recipe) -> float:
+    """Return the mean of `epoch_bytes` over the files' shapes of chunks. Of many shapes, only some are tried."""
+    shapes = recipe.chunk_dims_by_file
+    if len(set(shapes)) > _MOST_SHAPES_TRIED:
+        shapes = tuple(shapes[int((at + 0.5) * len(shapes) / _MOST_SHAPES_TRIED)] for at in range(_MOST_SHAPES_TRIED))
+    alike: Parameters = keys | {"chunk_dims_by_file": []}
+    total = sum(count * epoch_bytes(alike | {"chunk_dims": list(shape)}) for shape, count in Counter(shapes).items())
+    return total / len(shapes)
+
+
 def epoch_bytes(keys: Parameters) -> float:
     """Return about how many bytes an epoch reads of the dataset that the keys generate."""
     recipe = recipe_of(keys)
+    if recipe.chunk_dims_by_file:
+        return _mixed_epoch_bytes(keys, recipe)
     writer = writer_for(recipe)
+    if recipe.absent_chunks and recipe.num_samples_per_file * recipe.record_length_bytes > _TRIAL_BYTES:
+        # A trial of part of a file may have too few chunks to leave out just that share.
+        whole = keys | {"absent_chunks": 0}
+        return epoch_bytes(whole) * writer.companion_count(0) / writer_for(recipe_of(whole)).companion_count(0)
     draws = recipe.samples if recipe.draws_each_sample else recipe.num_files_train
     sizes, counts = np.unique(recipe.sizes(np.arange(min(draws, _MOST_DRAWS))), return_counts=True)
     drawn = np.average([writer.file_bytes(size) for size in sizes.tolist()], weights=counts)
@@ -137,6 +155,20 @@ def _with_flat_chunks(keys: Parameters, excess: float) -> Parameters:
     return kept | {"record_dims": [tiles * tile_bytes], "chunk_dims": [depth, tile_bytes], "compress_ratio": ratio}
 
 
+def _with_flat_mixed_chunks(keys: Parameters, excess: float) -> Parameters:
+    """As `_with_flat_chunks`, for files that differ in their chunks. Each count of chunks must divide a sample."""
+    recipe = recipe_of(keys)
+    shapes = recipe.chunk_dims_by_file
+    tiles = [math.prod(-(-np.array(recipe.shape_in(0)) // shape[1:])) for shape in shapes]
+    unit = math.lcm(*map(int, tiles))
+    length = round(recipe.record_length_bytes / excess / unit) * unit
+    if not length:
+        return keys
+    kept = {name: value for name, value in keys.items() if name != "record_element_type"}
+    flat = [[shape[0], length // int(count)] for shape, count in zip(shapes, tiles, strict=True)]
+    return kept | {"record_dims": [length], "chunk_dims_by_file": flat}
+
+
 def _fitted(
     keys: Parameters, excess: float, target: float, step: Callable[[Parameters, float], Parameters]
 ) -> tuple[Parameters, float]:
@@ -161,11 +193,13 @@ def fit(keys: Parameters, target: float) -> tuple[Parameters, float]:
     excess = epoch_bytes(keys) / target
     if recipe.compression != "none" and recipe.format != "csv":
         keys, excess = _fitted(keys, excess, target, _with_ratio)
-    if recipe.record_dims and not recipe.chunk_dims and abs(excess - 1) > TOLERANCE:
+    if recipe.record_dims and not (recipe.chunk_dims or recipe.chunk_dims_by_file) and abs(excess - 1) > TOLERANCE:
         keys = {name: value for name, value in keys.items() if name != "record_dims"}
         keys["record_length_bytes"] = recipe.record_length_bytes
     if recipe.chunk_dims and abs(excess - 1) > TOLERANCE:
         keys, excess = _fitted(keys, excess, target, _with_flat_chunks)
+    if recipe.chunk_dims_by_file and abs(excess - 1) > TOLERANCE:
+        keys, excess = _fitted(keys, excess, target, _with_flat_mixed_chunks)
     if not keys.get("record_dims") and not recipe.parquet_columns:
         keys, excess = _fitted(keys, excess, target, _with_length)
     return keys, excess

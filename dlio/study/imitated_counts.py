@@ -4,7 +4,7 @@ Generated files hold equally many samples, and real ones seldom do. A file's las
 request however short it is, so it may take more or fewer files to make as many requests as the original does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,9 +52,12 @@ def _ends_alike(index: Index, counts: Ints, rows: Ints) -> NDArray[np.bool_]:
     return alike
 
 
-def choose_counts(index: Index, requests: Sequence[Requests], *, joins_samples: bool) -> Counts:
+def choose_counts(
+    index: Index, requests: Sequence[Requests], others: Iterable[Requests], *, joins_samples: bool
+) -> Counts:
     """Return the counts nearest to the original's that give its samples and its requests.
 
+    `others` are more figures to come near.
     `joins_samples` says that a request holds neighbouring samples, so that one more is needed where a file ends.
     """
     counts = index.counts[index.counts > 0]
@@ -71,6 +74,8 @@ def choose_counts(index: Index, requests: Sequence[Requests], *, joins_samples: 
     if requests:
         excess = sum(one.imitated(files, rows) for one in requests) / sum(one.original for one in requests)
     error = np.maximum(abs(sample_excess - 1), abs(excess - 1))
+    for other in others:
+        error = np.maximum(error, abs(other.imitated(files, rows) / other.original - 1))
     # What counts is first the samples, then the requests, and then the files.
     cost = 1e6 * (abs(sample_excess - 1) > _SLACK) + 1e3 * np.where(error > _SLACK, error.clip(0, _HOPELESS), 0)
     cost += abs(np.log(files / len(counts))) + error.clip(0, _HOPELESS) / 2

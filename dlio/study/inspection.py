@@ -146,7 +146,8 @@ def _original(dataset: IndexedDataset, sizes: Distribution | None = None) -> Ori
     index = dataset.index
     file = int(np.argmax(index.counts == usual_count(index)))
     sizes = sizes or _sample_sizes(index)
-    return Original(index, _describe_file(dataset, file), sizes.mean, sizes.stdev)
+    assert dataset.workload.dataset.format
+    return Original(dataset.workload.dataset.format, index, _describe_file(dataset, file), sizes.mean, sizes.stdev)
 
 
 def _imitation(dataset: IndexedDataset, found: Inspection, cluster: Cluster, progress: Progress) -> Parameters | None:
@@ -157,7 +158,7 @@ def _imitation(dataset: IndexedDataset, found: Inspection, cluster: Cluster, pro
         alone = {"dataset.key": field.name, "dataset.decode_images": False, "dataset.record_length_bytes": None}
         originals.append(_original(discover(completed(dataset.workload, alone), cluster, progress)))
     try:
-        return imitate(found.format, originals, found.warnings)
+        return imitate(found.format, originals, found.warnings, streams=dataset.workload.reader.access == "stream")
     except UsageError:  # dlio cannot write such files.
         return None
 

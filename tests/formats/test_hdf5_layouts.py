@@ -18,6 +18,8 @@ STORAGE = {
     "chunked": {"chunks": (2, 3)},
     "gzip": {"chunks": (2, 3), "compression": "gzip", "shuffle": True},
     "fletcher32": {"fletcher32": True},
+    "scaleoffset": {"scaleoffset": 2},
+    "h5py": {"scaleoffset": 2, "fillvalue": 999},
 }
 each_storage = pytest.mark.parametrize("options", STORAGE.values(), ids=STORAGE)
 
@@ -113,7 +115,7 @@ def test_a_group_or_a_dataset_for_each_sample(name, options):
         arrays = {name.format(number % 11): image, f"labels/{number}": np.uint8(1)}
         save(f"{number // 11}.h5", arrays, **options)  # The last file has a single sample.
     assert_read(".", images)
-    assert uses_h5py("*.h5") == ("fletcher32" in options)
+    assert uses_h5py("*.h5") == ("fillvalue" in options)
 
 
 @each_storage
@@ -169,7 +171,7 @@ def test_a_virtual_dataset_of_several_sources_is_read_once(options):
     assert_read("data/master.h5", frames)
     assert_read("data", frames)
     assert_read("data", frames, key="frames")
-    assert uses_h5py("data") == ("fletcher32" in options)
+    assert uses_h5py("data") == ("fillvalue" in options)
 
 
 VIRTUAL = {

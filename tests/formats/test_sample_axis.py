@@ -84,9 +84,9 @@ def test_shards_are_told_from_samples(name, shapes, dtype, verdict):
         assert judge(arrays).whole == (verdict == "files")
 
 
-def save_hdf5(**options):
+def save_hdf5(userblock_size=None, **options):
     def save(stem, array, label):
-        with h5py.File(f"{stem}.h5", "w") as file:
+        with h5py.File(f"{stem}.h5", "w", userblock_size=userblock_size) as file:
             file.create_dataset("x", data=array, **options)
             file["y"] = label
 
@@ -102,7 +102,7 @@ SAVERS = {
     "safetensors": lambda stem, array, label: save_file({"x": array, "y": label}, f"{stem}.safetensors"),
     "hdf5": save_hdf5(),
     "gzip": save_hdf5(compression="gzip", chunks=(5, 7, 2)),
-    "fletcher32": save_hdf5(fletcher32=True),
+    "h5py": save_hdf5(userblock_size=512, chunks=True),
 }
 each_saver = pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
 

@@ -67,7 +67,8 @@ def test_every_engine_compression_and_way_of_reading(engine, running_ranks):
         folders.append(f"{name}-{compression}")
         files = 1 if name == "hdf5" else 2
         generate(name, files, 100 // files, 4000, folders[-1], compression=compression, compression_level=0)
-    for folder, options in {"tall": {"chunks": (8, 500), "compression": "gzip"}, "h5py": {"fletcher32": True}}.items():
+    by_h5py = {"scaleoffset": 0, "fillvalue": 99}
+    for folder, options in {"tall": {"chunks": (8, 500), "compression": "gzip"}, "h5py": by_h5py}.items():
         folders.append(f"{folder}.h5")
         with h5py.File(folders[-1], "w") as file:
             file.create_dataset("x", data=np.random.default_rng(0).integers(0, 9, (100, 900), np.int32), **options)

@@ -13,8 +13,9 @@ import pytest
 import safetensors.numpy
 
 import dlio
+from dlio.errors import UsageError
 from dlio.workload.keys.dataset import FORMATS, WHOLE_FILES
-from tests.support import answer, generate, run, this_process
+from tests.support import answer, assert_read, generate, run, this_process
 
 
 def assert_imitated(shuffles=("off",), batch_size=1, **dataset):
@@ -183,3 +184,89 @@ def test_compressed_shards_take_a_request_for_each_block():
     for number, rows in enumerate((11, 11, 11, 2)):
         np.savez_compressed(f"data/part-{number}", x=draw.integers(0, 256, (rows, 100_000), "u1"))
     assert_imitated()
+
+
+@pytest.mark.parametrize("depth", [1, 8])
+@pytest.mark.parametrize(
+    "options", [{"fletcher32": True}, {"shuffle": True}, {"scaleoffset": 0}, {"compression": "szip"}], ids=str
+)
+def test_hdf5_filters_that_are_not_generated(options, depth):
+    Path("data").mkdir()
+    draw = np.random.default_rng(0)
+    for number, rows in enumerate((64, 64, 40)):
+        save_hdf5(f"data/part-{number}", {"x": draw.integers(0, 99, (rows, 500), "i2")}, depth, **options)
+    assert_imitated(("off", "seed"), batch_size=8)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"fletcher32": True}], ids=str)
+@pytest.mark.parametrize(
+    "files",
+    [
+        [(64, (4, 512)), (64, (16, 512))],
+        [(96, (8, 128)), (64, (1, 512)), (32, (16, 256))],
+        [(64, (2, 256))] * 6 + [(32, (8, 512))],
+    ],
+    ids=["depths", "tiles", "one other"],
+)
+def test_hdf5_files_that_differ_in_their_chunks(files, options):
+    import h5py
+
+    Path("data").mkdir()
+    draw = np.random.default_rng(0)
+    for number, (rows, chunk) in enumerate(files):
+        with h5py.File(f"data/part-{number}.h5", "w") as file:
+            file.create_dataset("x", data=draw.integers(0, 99, (rows, 512), "i2"), chunks=chunk, **options)
+    assert_imitated(("off", "seed"), batch_size=16)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "options", "key"),
+    [
+        ((1, 512), {"compressors": None}, "x"),
+        ((8, 128), {}, "x"),
+        ((8, 512), {"shards": (32, 512)}, "x"),
+        ((8, 512), {}, ["x", "mask"]),
+    ],
+    ids=str,
+)
+def test_zarr_with_absent_chunks(chunks, options, key):
+    import zarr
+
+    values = np.random.default_rng(0).integers(1, 99, (128, 512), "i2")
+    group = zarr.open_group("data/a.zarr", mode="w")
+    for name, written in {"x": 56, "mask": 24}.items():
+        group.create_array(name, shape=values.shape, dtype="i2", chunks=chunks, **options)[:written] = values[:written]
+    assert_imitated(("off", "seed"), batch_size=8, key=key)
+
+
+def test_generated_chunks_that_differ_by_file():
+    import h5py
+
+    paths = generate("hdf5", 4, 6, None, record_dims=[40], chunk_dims_by_file=[[2, 10], [20]])
+    for path, chunk in zip(paths, [(2, 10), (2, 10), (1, 20), (1, 20)], strict=True):
+        with h5py.File(path) as file:
+            assert file["records"].chunks == chunk
+    assert run(reader={"verify": "content"})["train"]["samples"] == 24
+    with pytest.raises(UsageError, match="chunk_dims_by_file has 3 axes"):
+        generate("hdf5", 1, 6, 40, "other", chunk_dims_by_file=[[2, 2, 2]])
+
+
+def test_generated_absent_chunks():
+    import zarr
+
+    generate("zarr", 1, 8, 40, absent_chunks=0.25)
+    values = zarr.open_array(next(Path("data/train").iterdir()))[...]
+    assert values.any(1).tolist() == [True, True, True, False] * 2
+    assert_read("data", values)
+    with pytest.raises(UsageError, match="absent_chunks"):
+        run(reader={"verify": "content"})
+
+
+@pytest.mark.parametrize(("name", "warns"), [("gzip", True), ("hdf5", False), ("zarr", False), ("sharded", True)])
+def test_stream_access_to_chunks_in_their_own_order_is_warned_of(name, warns):
+    if name == "sharded":
+        save_zarr("data/a", {"image": np.ones((64, 500), "u1")}, shards=(32, 500))
+    else:
+        save_shards(name, (32, 32))
+    found = answer("inspect", "data", "dataset.key=image", "reader.access=stream", via=this_process)
+    assert any("in another order" in warning for warning in found["warnings"]) == warns

@@ -15,6 +15,7 @@ from dlio._native.paths import Paths
 from dlio.errors import REMAKE_IT, DlioError
 from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, differs
 from dlio.formats.hdf5 import runs
+from dlio.formats.hdf5.filters import grid_of
 from dlio.formats.hdf5.runs import Geometry
 from dlio.formats.recipe import Recipe
 from dlio.workload.loader_settings import LoaderSettings
@@ -109,7 +110,7 @@ class ChunkIndex(Hdf5Index):
             if numbers.setdefault(geometry, len(numbers)) == _MOST_GRIDS:
                 numbers.clear()
                 break
-        self._grids = [kernel.ChunkGrid(*geometry) for geometry in numbers]
+        self._grids = [grid_of(*geometry) for geometry in numbers]
         if numbers:
             self._grid_numbers = self.column(lambda layout: numbers[_geometry(layout)])
         self._figures = layouts.derived(lambda: _flat_figures(numbers or map(_geometry, layouts))).reshape(-1, 4)
@@ -129,7 +130,7 @@ class ChunkIndex(Hdf5Index):
             numbers = self._grid_numbers[job.samples[:, FILE]]
         else:
             files, numbers = np.unique(job.samples[:, FILE], return_inverse=True)
-            grids = [kernel.ChunkGrid(*_geometry(self.layout(file))) for file in files.tolist()]
+            grids = [grid_of(*_geometry(self.layout(file))) for file in files.tolist()]
         kernel.assemble(job.raw, job.pieces, job.samples, job.out, grids, numbers)
 
 
@@ -145,6 +146,13 @@ def _runs_of(layout: FileLayout) -> Ints:
 
 def _geometry_at(layout: FileLayout, number: int) -> Geometry:
     return _geometry(layout) if layout.detail.runs is None else Geometry.of(layout.detail.geometries[number])
+
+
+def geometries_of(layout: FileLayout) -> list[tuple[Geometry, int]]:
+    """Return each geometry of a layout, with its count of samples."""
+    own = _runs_of(layout)
+    counts = np.bincount(own[:, runs.GEOMETRY], np.diff(own[:, runs.FIRST], append=layout.count))
+    return [(_geometry_at(layout, number), int(count)) for number, count in enumerate(counts) if count]
 
 
 class RunIndex(Hdf5Index):
@@ -217,4 +225,4 @@ class RunIndex(Hdf5Index):
 
 def _grid(layouts: Layouts, geometry: int) -> kernel.ChunkGrid:
     file, number = divmod(geometry, 1 << _GEOMETRY_BITS)
-    return kernel.ChunkGrid(*_geometry_at(layouts[file], number))
+    return grid_of(*_geometry_at(layouts[file], number))

@@ -57,4 +57,6 @@ def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Desc
         generating = {"num_dset_per_record": len(storage.parts)}
     elif storage.runs is not None:
         chunk, generating = _imitating_runs(layout)
+    if filters and compression == "none":  # Such chunks are read whole, as compressed ones are.
+        generating |= {"compression": "gzip", "compression_level": 0}
     return Description(", ".join(words), compression, choice.key, keys_of(choice), chunk, generating)

@@ -60,12 +60,17 @@ class H5pyIndex(Hdf5Index):
         super().__init__(paths, file_bytes, end_to_end, settings)
         self._addresses = functools.lru_cache(_MOST_DECODED)(functools.partial(_addresses, layouts, paths))
 
-    def _values(self, files: OpenFiles, file: int, rows: range) -> Iterator[Any]:
-        """Yield arrays that together are these samples of a file."""
+    def _values(self, files: OpenFiles, file: int, rows: range, held: dict[int, Any]) -> Iterator[Any]:
+        """Yield arrays that together are these samples of a file.
+
+        `held` keeps the file's dataset open between calls, since HDF5 drops its cached chunks when it closes.
+        """
         layout = self.layout(file)
         storage = layout.detail
         if storage.runs is None:
-            dataset = samples_in(files.root(self.paths[file]), layout)
+            if file not in held:
+                held[file] = samples_in(files.root(self.paths[file]), layout)
+            dataset = held[file]
             yield dataset[...] if storage.whole else dataset[rows.start : rows.stop]
             return
         addresses, mappings = self._addresses(file)
@@ -88,10 +93,11 @@ class H5pyIndex(Hdf5Index):
         for file in np.unique(requests[:, FILE]).tolist():
             layout = self.layout(file)
             with opened(metered(file), lambda path: metered(self.linked_numbers[path])) as files:
+                held: dict[int, Any] = {}
                 for _, at, length, offset, *_ in requests[requests[:, FILE] == file].tolist():
                     if not length:
                         continue
                     ends = np.array([offset, offset + length])
                     rows = ends // layout.stride if layout.bounds is None else np.searchsorted(layout.bounds, ends)
-                    data = b"".join(map(bytes_of, self._values(files, file, range(*rows))))
+                    data = b"".join(map(bytes_of, self._values(files, file, range(*rows), held)))
                     buffer[at : at + length] = np.frombuffer(data, np.uint8)

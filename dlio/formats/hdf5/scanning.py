@@ -13,9 +13,10 @@ from dlio.errors import UsageError
 from dlio.formats.base import FileLayout
 from dlio.formats.hdf5.choice import AbsentKeyError, Choice, choose
 from dlio.formats.hdf5.contents import Array, bytes_of
+from dlio.formats.hdf5.filters import need_library
 from dlio.formats.hdf5.opening import OpenFiles, opened
-from dlio.formats.hdf5.runs import RunBuilder, addresses_of
-from dlio.formats.hdf5.storage import h5py_warning, joined_storage, storage_of
+from dlio.formats.hdf5.runs import Geometry, RunBuilder, addresses_of
+from dlio.formats.hdf5.storage import Storage, h5py_warning, joined_storage, storage_of
 from dlio.formats.hdf5.virtual import Mapping, mappings_of
 from dlio.formats.limits import check_expansion
 from dlio.formats.recipe import Recipe
@@ -241,6 +242,16 @@ def _passed_over_bytes(path: str, choice: Choice, layout: FileLayout) -> int:
     return sum(array.stored_bytes for address, array in others.items() if address.path == path)
 
 
+def _filter_notes(storage: Storage) -> tuple[str, ...]:
+    others = () if storage.geometries is None else (Geometry.of(row).filters for row in storage.geometries)
+    if storage.chunks is None or not any(map(need_library, (storage.filters, *others))):
+        return ()
+    return (
+        "The HDF5 data has a filter other than gzip, lzf, shuffle and fletcher32, so h5py decodes it, on one thread "
+        "at a time. The figures may show h5py's limit and not the storage's.",
+    )
+
+
 def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     if keys.sample_axis not in (None, 0, "file"):
         raise UsageError("HDF5 samples lie on the first axis. Set dataset.sample_axis to 0 or file.")
@@ -253,7 +264,10 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         if layout.count:
             labelled = choice.is_series or _marks_rows(files, choice)
             layout.detail = layout.detail._replace(has_row_labels=labelled, is_series=choice.is_series)
+            layout.notes += _filter_notes(layout.detail)
             layout.holds = (f"the dataset {choice.key}",) if not choice.is_series else ("",)
+    if recipe and recipe.chunk_dims_by_file:
+        layout.repeats = False
     layout.key = choice.key
     layout.passed_over_bytes = _passed_over_bytes(source.path, choice, layout)
     return layout

@@ -1,16 +1,14 @@
 """Finds where the bytes of one HDF5 dataset lie."""
 
-import importlib
 import math
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-from dlio._native import chunks as kernel
 from dlio._native.columns import Bytes, Ints
 from dlio.errors import UsageError, damaged
+from dlio.formats.hdf5.filters import INSTALL_IT, can_undo, filters_of, is_installed
 from dlio.formats.limits import check_expansion
 from dlio.storage.metered_file import MeteredFile
 
@@ -20,7 +18,7 @@ class Storage(NamedTuple):
 
     key: str
     chunk: tuple[int, ...]
-    filters: tuple[int, ...]
+    filters: tuple[int, ...]  # as `filters_of` gives them
     chunks: Ints | None  # (offset, size, filters skipped) in C order of the grid; None where only h5py can read it
     contiguous: bool = False
     # The names of the datasets, if a sample is spread over several. `chunk` then has an axis for them.
@@ -45,13 +43,10 @@ def _filters(properties: Any) -> list[Any]:
 def check_filters(dataset: Any, path: str) -> None:
     """Refuse a dataset that needs a filter which is not installed."""
     for number, *_, name in _filters(dataset.id.get_create_plist()):
-        if not h5py.h5z.filter_avail(number):
-            with suppress(ImportError):
-                importlib.import_module("hdf5plugin")  # importing it registers its filters
-        if not h5py.h5z.filter_avail(number):
+        if not is_installed(number):
             raise UsageError(
                 f"{path} needs HDF5 filter {number} ({name.decode(errors='replace')}), which is not installed. "
-                "Run `pip install hdf5plugin`, or set HDF5_PLUGIN_PATH to it."
+                f"{INSTALL_IT}"
             )
 
 
@@ -75,8 +70,8 @@ def _chunk_table(dataset: Any) -> Ints | None:
 def _located(dataset: Any, storage: Storage) -> tuple[Storage, str]:
     if dataset.dtype.hasobject:
         return storage, "values of variable length"
-    if not set(storage.filters) <= set(kernel.FILTERS):
-        return storage, "a filter other than gzip, lzf and shuffle"
+    if not can_undo(dataset, storage.filters):
+        return storage, "a filter whose settings cannot be copied"
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True) or dataset.dtype.subdtype:
         return storage, "a type that must be converted"
     if not dataset.size:
@@ -102,7 +97,7 @@ def storage_of(dataset: Any, source: MeteredFile) -> tuple[Storage, str]:
     check_filters(dataset, source.path)
     elements = max(dataset.size or 0, math.prod(dataset.chunks or ()))
     check_expansion(source.path, int(elements) * dataset.dtype.itemsize, source.size)
-    filters = tuple(number for number, *_ in _filters(dataset.id.get_create_plist()))
+    filters = filters_of(dataset)
     storage, obstacle = _located(dataset, Storage(dataset.name, dataset.chunks or dataset.shape or (), filters, None))
     if storage.chunks is not None:
         offsets, sizes, _ = storage.chunks.T

@@ -182,11 +182,14 @@ class _LibraryWriter(Writer):
         self.splits = False
         self.stream_compressed = False
         axes = len(recipe.shape_in(0))
-        if recipe.chunk_dims and len(recipe.chunk_dims) not in (axes, axes + 1):
-            raise UsageError(
-                f"dataset.chunk_dims has {len(recipe.chunk_dims)} axes, and a sample has {axes}. "
-                "Give one number for each axis of dataset.record_dims, and if you like one for the samples first."
-            )
+        self._all_dims = recipe.chunk_dims_by_file or (recipe.chunk_dims,)
+        for dims in self._all_dims:
+            if dims and len(dims) not in (axes, axes + 1):
+                key = "a shape in dataset.chunk_dims_by_file" if recipe.chunk_dims_by_file else "dataset.chunk_dims"
+                raise UsageError(
+                    f"{key} has {len(dims)} axes, and a sample has {axes}. "
+                    "Give one number for each axis of dataset.record_dims, and if you like one for the samples first."
+                )
         limits = [limit or math.inf for limit in recipe.max_shape]
         widest = _largest_sample_file(recipe) if limits else 0
         largest = _part_shape(recipe, recipe.shape_in(widest))
@@ -195,16 +198,21 @@ class _LibraryWriter(Writer):
                 f"dataset.max_shape is {list(recipe.max_shape)}, and must hold samples of {list(largest)}. "
                 "Give one number, or null, for each of their axes."
             )
-        if math.prod(self._chunk(recipe.shape_in(0))) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
+        chunks = [self._chunk(recipe.shape_in(0), dims) for dims in self._all_dims]
+        if max(map(math.prod, chunks)) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
             raise UsageError("a chunk would exceed 2 GiB. Lower dataset.chunk_size or dataset.chunk_dims.")
         if recipe.compression != "none":
-            self.samples_per_chunk = self._chunk(recipe.shape_in(0))[0]
+            self.samples_per_chunk = max(chunk[0] for chunk in chunks)
 
     def check_limits(self) -> None:
+        for dims in self._all_dims:
+            self._check_chunks(dims)
+
+    def _check_chunks(self, dims: tuple[int, ...]) -> None:
         recipe = self.recipe
         sample = recipe.record_dims or (recipe.record_length_bytes // recipe.dtype.itemsize,)
         shape = (recipe.num_samples_per_file, *_part_shape(recipe, sample))
-        chunk = self._chunk(sample)
+        chunk = self._chunk(sample, dims)
         chunk_bytes = math.prod(chunk) * recipe.dtype.itemsize
         count = recipe.num_dset_per_record * math.prod(_grid(shape, chunk))
         if chunk_bytes < SMALL_CHUNK_BYTES and count > max(MOST_SMALL_HDF5_CHUNKS, recipe.num_samples_per_file):
@@ -220,22 +228,25 @@ class _LibraryWriter(Writer):
             )
 
     def file_bytes(self, record_bytes: float) -> float:
+        return sum(self._file_bytes(record_bytes, dims) for dims in self._all_dims) / len(self._all_dims)
+
+    def _file_bytes(self, record_bytes: float, dims: tuple[int, ...]) -> float:
         recipe = self.recipe
         shape = recipe.record_dims or (max(1, round(record_bytes) // recipe.dtype.itemsize),)
-        chunk = self._chunk(shape)
+        chunk = self._chunk(shape, dims)
         whole = (recipe.num_samples_per_file, *_part_shape(recipe, shape))
         chunks = recipe.num_dset_per_record * math.prod(_grid(whole, chunk))
         if recipe.compression != "none":
             return super().file_bytes(record_bytes) + 64 * chunks
         return super().file_bytes(0) + chunks * (math.prod(chunk) * recipe.dtype.itemsize + 48)
 
-    def _chunk(self, sample: tuple[int, ...]) -> tuple[int, ...]:
-        """Return a chunk's shape: `dataset.chunk_dims`, or else as much of the last axes as fits the chunk size."""
+    def _chunk(self, sample: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
+        """Return a chunk's shape: `dims`, or else as much of the last axes as fits the chunk size."""
         recipe = self.recipe
         sample = _part_shape(self.recipe, sample)
         shape = (recipe.num_samples_per_file, *sample)
-        if recipe.chunk_dims:
-            return tuple(map(min, (1, *recipe.chunk_dims)[-len(shape) :], shape))
+        if dims:
+            return tuple(map(min, (1, *dims)[-len(shape) :], shape))
         size = recipe.chunk_size or min(math.prod(sample) * recipe.dtype.itemsize, _USUAL_CHUNK_BYTES)
         room = size // recipe.dtype.itemsize
         chunk = []
@@ -287,7 +298,7 @@ class _LibraryWriter(Writer):
     ) -> None:
         recipe = self.recipe
         shape = (recipe.num_samples_per_file, *_part_shape(recipe, recipe.shape_in(file)))
-        chunk = self._chunk(recipe.shape_in(file))
+        chunk = self._chunk(recipe.shape_in(file), recipe.chunk_dims_in(file))
         options = {
             "chunks": chunk if recipe.enable_chunking else None,
             "compression": {"gzip": recipe.compression_level, "lzf": "lzf", "none": None}[recipe.compression],

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -35,7 +36,7 @@ class StoreWriter(Writer):
             raise UsageError(f"dataset.chunk_dims has more axes than an array of {list(self._shape(0))}. Correct it.")
         self.splits = False
         self.samples_per_chunk = self._chunk(0)[0]
-        self.stream_compressed = self.samples_per_chunk > 1
+        self.stream_compressed = self.samples_per_chunk > 1 or recipe.absent_chunks > 0
 
     def _shape(self, file: int) -> tuple[int, ...]:
         return self.recipe.num_samples_per_file, *self.recipe.shape_in(file)
@@ -89,10 +90,22 @@ class StoreWriter(Writer):
 
     def companions(self, path: str, file: int) -> Iterator[str]:
         start = path.removesuffix(_METADATA) + "c."
-        return (start + ".".join(map(str, place)) for place in itertools.product(*map(range, self._grid(file))))
+        places: Iterator[tuple[Any, ...]] = itertools.product(*map(range, self._grid(file)))
+        if self.recipe.absent_chunks:
+            numbers = (self._place_of(file, number) for number in range(self.companion_count(file)))
+            places = (np.unravel_index(number, self._grid(file)) for number in numbers)
+        return (start + ".".join(map(str, place)) for place in places)
 
     def companion_count(self, file: int) -> int:
-        return math.prod(self._grid(file))
+        return max(1, round(math.prod(self._grid(file)) * (1 - self.recipe.absent_chunks)))
+
+    def _place_of(self, file: int, number: int) -> int:
+        """Return a stored chunk's number in the grid. Whole layers are absent, at even distances."""
+        layers, *across = self._grid(file)
+        tiles = math.prod(across)
+        layer, tile = divmod(number, tiles)
+        stored_layers = -(-self.companion_count(file) // tiles)
+        return layer * layers // stored_layers * tiles + tile
 
     def companion_bytes(self, file: int) -> int:
         return math.prod(self._chunk(file)) * self.recipe.dtype.itemsize
@@ -117,7 +130,7 @@ class StoreWriter(Writer):
         return values
 
     def write_companion(self, sink: Sink, file: int, number: int) -> None:
-        data = self._values(file, number).reshape(-1).data
+        data = self._values(file, self._place_of(file, number)).reshape(-1).data
         level = self.recipe.compression_level
         if self.recipe.compression == "zstd":
             sink.write(zstandard.ZstdCompressor(level).compress(data))

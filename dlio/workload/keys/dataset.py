@@ -89,6 +89,8 @@ SHAPING = (
     "dataset.enable_chunking",
     "dataset.chunk_size",
     "dataset.chunk_dims",
+    "dataset.chunk_dims_by_file",
+    "dataset.absent_chunks",
     "dataset.compress_ratio",
     "dataset.dedup_ratio",
     "dataset.max_shape",
@@ -123,6 +125,10 @@ def traits_of(name: str | None) -> FormatTraits:
     return FORMAT_TRAITS.get(name or "", FormatTraits(None))
 
 
+_ChunkShape = Annotated[tuple[Count, ...], Field(min_length=1)]
+_Share = Annotated[float, Field(ge=0, lt=1)]
+
+
 class ExtraArray(Section):
     """An entry of `dataset.extra_arrays`. The keys mean what those of `dataset` do."""
 
@@ -135,6 +141,8 @@ class ExtraArray(Section):
     enable_chunking: bool = False
     chunk_size: SizeOrZero = 0
     chunk_dims: tuple[Count, ...] = ()
+    chunk_dims_by_file: tuple[_ChunkShape, ...] = ()
+    absent_chunks: _Share = 0.0
 
 
 def _named_apart(arrays: tuple[ExtraArray, ...]) -> tuple[ExtraArray, ...]:
@@ -175,6 +183,10 @@ class DatasetKeys(Section):
     enable_chunking: bool = declare(False, "Generate chunked HDF5. Compression, `chunk_dims` and `max_shape` imply it.")
     chunk_size: SizeOrZero = declare(0, "Bytes a chunk. 0: one sample, up to 4 MiB.")
     chunk_dims: tuple[Count, ...] = declare((), "The shape of a chunk, with or without the samples' axis first.")
+    chunk_dims_by_file: tuple[_ChunkShape, ...] = declare(
+        (), "Several `chunk_dims` for generated HDF5. Each is for an equal part of the files, in order."
+    )
+    absent_chunks: _Share = declare(0.0, "The share of a generated Zarr array's chunks that are not stored.")
     max_shape: tuple[Annotated[Count | None, BeforeValidator(_unlimited)], ...] = declare(
         (), "The shape that a generated HDF5 sample may grow to; `null` is no limit."
     )
@@ -232,11 +244,14 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
     lengths = ("dataset.record_length_bytes_stdev", "dataset.record_dims", "dataset.record_element_type")
     traits = traits_of(dataset.format)
     csv = ("dataset.csv_header", "dataset.csv_delimiter", "dataset.csv_decimal")
+    by_file = dataset.format == "hdf5" and bool(dataset.chunk_dims_by_file)
     chunked = dataset.enable_chunking or dataset.compression != "none" or bool(dataset.max_shape)
     return [
         (not from_manifest, SHAPING, "it shapes generated files, and these are read as they are"),
         (dataset.format not in ("hdf5", "zarr"), chunking, "only HDF5 and Zarr have chunks"),
-        (dataset.format != "hdf5", ("dataset.max_shape",), "the format is not HDF5"),
+        (dataset.format != "hdf5", ("dataset.max_shape", "dataset.chunk_dims_by_file"), "the format is not HDF5"),
+        (dataset.format != "zarr", ("dataset.absent_chunks",), "the format is not Zarr"),
+        (by_file, ("dataset.chunk_size", "dataset.chunk_dims"), "dataset.chunk_dims_by_file is set"),
         (dataset.format not in NUMPY_FORMATS, ("dataset.fortran_order",), "the format is not NPY or NPZ"),
         (dataset.format not in NAMED_ARRAYS, ("dataset.extra_arrays",), "this format holds no named arrays"),
         (bool(dataset.chunk_dims), ("dataset.chunk_size",), "dataset.chunk_dims is set"),
