@@ -29,6 +29,7 @@ cdef enum:
     LARGEST_CACHED_BYTES = 524288  # More rows than these would not stay in the core's cache until they are used.
     VARYING_TILE_ROWS = 256
     NEAR_ROWS = 4
+    PREFETCHED_SAMPLES = 32
     CACHE_LINE = 64
     MOST_PREFETCHED_BYTES = 2048
     # Shorter rows of one size are copied end to end, which costs less than a table of their places.
@@ -648,6 +649,7 @@ def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs 
             found = part.first_id <= ids[i] < part.end_id
             if not found:
                 break
+            prefetch(&samples[i, 0] + PREFETCHED_SAMPLES * WIDTH)
             describe_sample(&samples[i, 0], part, ids[i])
     if not found:
         raise ValueError(f"no part holds sample {ids[i]}")

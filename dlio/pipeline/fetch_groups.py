@@ -103,7 +103,7 @@ class GroupFetcher:
             while next_id < end_id:
                 if not span or next_id == span.end_id:
                     file = span.file if span and next_id < span.file.end_id else self._open(next_id)
-                    span = self._span(file, next_id, min(end_id, next_id + span_rows))
+                    span = self._span(file, next_id, end_id, span_rows)
                     new_spans.append(span)
                 run.append(span)
                 taken = min(end_id, span.end_id) - next_id
@@ -119,13 +119,15 @@ class GroupFetcher:
         groups = self._index.groups_of(number)
         return _OpenFile(number, groups, sample_id - row, sample_id - row + int(groups.first_rows[-1]))
 
-    def _span(self, file: _OpenFile, first_id: int, end_id: int) -> _Span:
-        """Return the groups of a file that hold some ids. Where damage is skipped, return only the first of them."""
+    def _span(self, file: _OpenFile, first_id: int, end_id: int, rows: int) -> _Span:
+        """Return the first groups of a file that hold a run of ids: about so many `rows`, or one to skip if damaged."""
         first_rows = file.groups.first_rows
         bounds = file.groups.bounds
-        last_id = first_id if self._loader.skips_damage else min(end_id, file.end_id) - 1
-        first = int(first_rows.searchsorted(first_id - file.first_id, "right")) - 1
-        end = int(first_rows.searchsorted(last_id - file.first_id, "right"))
+        end = int(first_rows.searchsorted(first_id - file.first_id, "right"))
+        first = end - 1
+        rows -= int(first_rows[end] - first_rows[first]) // 2  # This rounds to the nearest count of groups.
+        if rows > 0 and not self._loader.skips_damage:
+            end = int(first_rows.searchsorted(min(first_id + rows, end_id, file.end_id) - file.first_id))
         first_row = int(first_rows[first])
         end_row = int(first_rows[end])
         bytes_a_row = int(bounds[end] - bounds[first]) / (end_row - first_row)

@@ -1,5 +1,6 @@
 """A dataset's epochs, and what outlives one: the buffer pool, and the samples that `read_type=memory` keeps."""
 
+import math
 import mmap
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -134,10 +135,14 @@ class Pipeline:
         count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
         size = int(window * batch * each)
         if delivers_views(self._index, self._settings, in_rounds=bool(self._communicator)):
-            # The buffers are those of the row groups that the queue reads ahead.
-            rows = max(shape.row_group_samples, window * batch // self._settings.reader.read_threads)
-            samples = min((self.sizing.queue_batches or window) * batch, shape.samples)
-            count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / rows)
+            # The buffers are those of the row groups that the queue reaches into, in each open file.
+            reader = self._settings.reader
+            rows = max(shape.row_group_samples, window * batch // reader.read_threads)
+            files = min((reader.access == "stream" and reader.interleave_files) or 1, len(self._index.paths))
+            count = files * (1 + math.ceil((self.sizing.queue_batches or window) * batch / rows / files))
+            steps = self._settings.train.total_training_steps or shape.samples
+            samples = min(shape.samples, steps * batch * self._settings.train.accelerators_per_rank)
+            count = min(count, int(min(samples, self.sizing.queue_bytes / max(each, 1)) / rows))
             size = int(rows * each)
         with suppress(MemoryError):  # The epoch will report it, and say what to lower.
             for buffer in [self._pool.take(size) for _ in range(count)]:

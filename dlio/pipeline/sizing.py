@@ -17,6 +17,7 @@ from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 _JOB_BYTES = {"stream": 2 << 20, "indexed": 4 << 20}
 _GROUP_JOB_BYTES = 6 << 20  # Decoding row groups takes another 100 us of Python for each job.
 _GROUP_BYTES_AHEAD = 16 << 20  # for each thread. A larger group is read by several.
+_MOST_VIEWS = 1 << 15  # in a window. A larger table outgrows the core's cache, and takes twice as long a row.
 _SMALLEST_JOB_BYTES = 32 << 10
 _JOB_FILES = 1024  # Opening so many files takes longer than reading a job of the usual size.
 # The last window of an epoch is computed with nothing left to read, so a window must be a small part of an epoch.
@@ -189,21 +190,22 @@ def _open_files(settings: LoaderSettings) -> int:
     return (settings.reader.interleave_files or 1) if settings.reader.access == "stream" else 1
 
 
-def _queue_batches(settings: LoaderSettings, shape: SizingInputs, streams: int, window: int) -> int:
+def _samples_of_groups_at_once(settings: LoaderSettings, shape: SizingInputs, streams: int) -> int:
+    """Interleaved files end their row groups together. Of a single file, each thread needs a group to read."""
+    if not _reads_groups_in_order(settings, shape):
+        return 0
+    fitting = streams * _GROUP_BYTES_AHEAD // max(shape.stored_bytes * shape.row_group_samples, 1)
+    return max(_open_files(settings), min(streams, int(fitting))) * shape.row_group_samples
+
+
+def _queue_batches(settings: LoaderSettings, streams: int, window: int, piece_samples: float) -> int:
     """Return a depth that keeps every reader busy, and that lasts the steps while the largest piece is read."""
     reader = settings.reader
-    group_samples = 0
-    if _reads_groups_in_order(settings, shape):
-        # Interleaved files end their row groups together. Of a single file, each thread needs a group to read.
-        fitting = streams * _GROUP_BYTES_AHEAD // max(shape.stored_bytes * shape.row_group_samples, 1)
-        groups = max(_open_files(settings), min(streams, int(fitting)))
-        group_samples = groups * shape.row_group_samples
-    piece_batches = int(max(shape.largest, group_samples) // reader.batch_size)
     return max(
         reader.prefetch_size,
         2 * max(streams, reader.read_threads),
         _WINDOWS_QUEUED * window,
-        piece_batches + 2 * window,
+        int(piece_samples // reader.batch_size) + 2 * window,
     )
 
 
@@ -245,6 +247,13 @@ def size_pipeline(
         window = _in_whole_chunks(
             window, queue_bytes / batch_bytes, batch, _open_files(settings) * shape.samples_per_chunk
         )
+    group_samples = _samples_of_groups_at_once(settings, shape, streams)
+    queue_batches = _queue_batches(settings, streams, window, max(shape.largest, group_samples))
+    if group_samples and not (in_rounds or resized_bytes(settings) or settings.dataset.decode_images):
+        # Windows of the same groups all wait for the same jobs, so more of them would only cost more Python.
+        fitting = queue_bytes / _WINDOWS_QUEUED // batch_bytes
+        window = max(window, int(min(math.ceil(group_samples / 2 / batch), _MOST_VIEWS // batch, fitting)))
+        queue_batches = max(queue_batches, (math.ceil(group_samples / batch / window) + 1) * window)
 
     # Samples of unequal sizes may add up to more than their mean, which would leave a short request at each job's end.
     spare_samples = 1.5 if shape.even else 1.5 + 4 * math.sqrt(job_samples)
@@ -252,7 +261,7 @@ def size_pipeline(
         window_batches=window,
         longest_request=int((job_samples + spare_samples) * stored) if job_samples and _reads_in_order(settings) else 0,
         queue_bytes=queue_bytes,
-        queue_batches=None if reader.queue_bytes else _queue_batches(settings, shape, streams, window),
+        queue_batches=None if reader.queue_bytes else queue_batches,
         queue_limits_readers=settings.train.overlap
         and max(1, queue_bytes // batch_bytes) * batch < reader.read_threads,
         decode_threads=reader.computation_threads or threads,

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlio
-from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, OFFSET, PIECE, ROW
+from dlio._native.covering import covering, places_of
 from dlio._native.order import Interleaver
 from dlio._native.rows import copy_ranges, find_runs, interleaved, point_at_rows
 from tests.support import run, workload
@@ -56,6 +57,22 @@ def test_the_runs_of_interleaved_files(width):
     runs, numbers = find_runs(ids, width)
     assert sorted(runs) == sorted(files[:, 1:].tolist())
     assert [runs[number][0] for number in numbers] == (ids // 100 * 100).tolist()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_requests_cover_ranges_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(0, 9, (3, 20))
+    offsets = 50 + (sizes + rng.choice([0, 0, 0, 2, 7, -6], sizes.shape)).cumsum().reshape(sizes.shape) - sizes
+    file = rng.bytes(int(offsets.max()) + 9)
+    requests = covering(4, 10, offsets, sizes, 3)
+    gaps = offsets[:, 1:] - (offsets + sizes)[:, :-1]
+    assert np.bincount(requests[:, PIECE])[10:].tolist() == (1 + ((gaps < 0) | (gaps > 3)).sum(axis=1)).tolist()
+    assert requests[:, AT].tolist() == [0, *requests[:-1, LENGTH].cumsum()]
+    buffer = b"".join(file[offset : offset + length] for offset, length in requests[:, [OFFSET, LENGTH]])
+    places = places_of(requests, offsets, sizes)
+    for place, offset, size in zip(places.flat, offsets.flat, sizes.flat, strict=True):
+        assert buffer[place : place + size] == file[offset : offset + size]
 
 
 def write_files(counts, group):

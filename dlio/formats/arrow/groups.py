@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import AT, LENGTH, OFFSET, Bytes, Ints
+from dlio._native.columns import AT, LENGTH, Bytes, Ints
+from dlio._native.covering import covering, places_of
 from dlio.formats.arrow.batches import StoredBatch, unpacked
 from dlio.formats.arrow.decoding import GroupDecoder
 from dlio.formats.arrow.schema import NodePath
 from dlio.formats.limits import check_expansion
-from dlio.formats.tables.groups import Groups, covering
+from dlio.formats.tables.groups import Groups
 from dlio.formats.tables.values import Values, values_of
 
 _PADDING_BYTES = 63  # Writers align buffers to 8 or to 64 bytes.
@@ -24,8 +25,8 @@ def ranges_of(batches: list[StoredBatch]) -> Ints:
     return np.array(ranges or [(batches[0].offset, 1)], np.int64)
 
 
-def requests_for(ranges: Ints, file: int = 0, group: int = 0) -> tuple[Ints, Ints]:
-    """Return the requests that cover the buffers of a group, and the request that holds each."""
+def requests_for(ranges: Ints, file: int = 0, group: int = 0) -> Ints:
+    """Return the requests that cover the buffers of a group."""
     return covering(file, group, ranges[None, :, 0], ranges[None, :, 1], _PADDING_BYTES)
 
 
@@ -58,15 +59,14 @@ class BatchGroups(Groups):
         return list(unpacked(self.words[self.first_words[group] : self.first_words[group + 1]]))
 
     def requests(self, file: int, groups: range) -> Ints:
-        requests = np.concatenate([requests_for(ranges_of(self.batches(group)), file, group)[0] for group in groups])
+        requests = np.concatenate([requests_for(ranges_of(self.batches(group)), file, group) for group in groups])
         requests[:, AT] = requests[:, LENGTH].cumsum() - requests[:, LENGTH]
         return requests
 
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         batches = self.batches(group)
         ranges = ranges_of(batches)
-        holders = requests[requests_for(ranges)[1]]
-        starts = holders[:, AT] + ranges[:, 0] - holders[:, OFFSET]
+        (starts,) = places_of(requests, ranges[None, :, 0], ranges[None, :, 1])
         places = dict(zip(map(tuple, ranges.tolist()), starts.tolist(), strict=True))
 
         def bytes_at(offset: int, length: int) -> Bytes:

@@ -36,7 +36,7 @@ def _groups(file: IpcFile, schema: Schema, leaves: tuple[Leaf, ...], paths: tupl
     first_rows = [0]
     read_bytes = request_count = batch_count = codec = 0
     for group in grouped(batches):
-        requests, _ = requests_for(ranges_of(group))
+        requests = requests_for(ranges_of(group))
         read_bytes += int(requests[:, LENGTH].sum())
         request_count += len(requests)
         rows = [batch.rows for batch in group if batch.dictionary is None]

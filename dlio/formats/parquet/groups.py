@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import AT, LENGTH, Bytes, Ints
+from dlio._native.columns import Bytes, Ints
+from dlio._native.covering import covering, places_of
 from dlio._native.parquet import Pages
 from dlio._native.rows import Rows
 from dlio.errors import CorruptDataError
@@ -14,7 +15,7 @@ from dlio.formats.base import GroupTask
 from dlio.formats.limits import check_expansion
 from dlio.formats.parquet.compression import expand
 from dlio.formats.parquet.footer import chunk_entry, small_file
-from dlio.formats.tables.groups import Groups, TableFile, covering
+from dlio.formats.tables.groups import Groups, TableFile
 from dlio.formats.tables.leaves import arrow
 from dlio.formats.tables.values import Values, values_of
 
@@ -32,23 +33,17 @@ class RowGroups(Groups):
     kernel_leaves: Ints | None  # the table of leaves for `Pages`, or None if pyarrow decodes this file
 
     def requests(self, file: int, groups: range) -> Ints:
-        chosen = slice(groups.start, groups.stop)
-        offsets = self.offsets[chosen].astype(np.int64)
-        return covering(file, groups.start, offsets, self.sizes[chosen].astype(np.int64))[0]
+        return covering(file, groups.start, *self._ranges(groups))
 
-    def _places(self, groups: range, requests: Ints) -> Ints:
-        """Return the place of each chunk in the buffer."""
-        sizes = self.sizes[groups.start : groups.stop].astype(np.int64)
-        places: Ints = sizes.cumsum().reshape(sizes.shape) - sizes
-        starts = requests[:, LENGTH].cumsum() - requests[:, LENGTH]
-        places += (requests[:, AT] - starts)[starts.searchsorted(places, "right") - 1]
-        return places
+    def _ranges(self, groups: range) -> tuple[Ints, Ints]:
+        chosen = slice(groups.start, groups.stop)
+        return self.offsets[chosen].astype(np.int64), self.sizes[chosen].astype(np.int64)
 
     def _pages(self, groups: range, requests: Ints, raw: Bytes, leaves: Ints) -> Pages:
         chunks = np.empty((len(groups), len(leaves), 5), np.int64)
-        chunks[..., 0] = self._places(groups, requests)
         for number, figures in enumerate((self.sizes, self.codecs, self.value_counts, self.offsets), 1):
             chunks[..., number] = figures[groups.start : groups.stop]
+        chunks[..., 0] = places_of(requests, chunks[..., 4], chunks[..., 1])
         first_rows = self.first_rows[groups.start : groups.stop + 1]
         return Pages(raw, leaves, chunks, first_rows[1:] - first_rows[:-1])
 
@@ -71,7 +66,7 @@ class RowGroups(Groups):
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
         pa = arrow()
         count = self.rows_in(group)
-        (places,) = self._places(range(group, group + 1), requests)
+        (places,) = places_of(requests, *self._ranges(range(group, group + 1)))
         figures = (self.codecs[group], self.value_counts[group], places, self.sizes[group])
         chunks = list(map(chunk_entry, self.types, *(figure.tolist() for figure in figures)))
         file = pa.parquet.ParquetFile(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.columns import AT, FILE, LENGTH, OFFSET, PIECE, Bytes, Ints, table
+from dlio._native.columns import OFFSET, PIECE, Bytes, Ints
 from dlio._native.rows import Rows, interleaved
 from dlio.errors import CorruptDataError
 from dlio.formats.base import GroupTask
@@ -24,27 +24,6 @@ def pyarrow_reason(error: Exception) -> str:
 def narrowed(values: NDArray[Any]) -> NDArray[Any]:
     """Return the values in the smallest type that holds them. A dataset may have tens of millions of chunks."""
     return values.astype(np.min_scalar_type(values.max(initial=0)))
-
-
-def covering(file: int, first_group: int, offsets: Ints, sizes: Ints, widest_gap: int = 0) -> tuple[Ints, Ints]:
-    """Return requests for some ranges, to lie end to end in a buffer, and the request that holds each range.
-
-    The arrays have a row for each group. No request serves two groups, and each has its group's number as its PIECE.
-    """
-    ends = offsets + sizes
-    gaps = offsets[:, 1:] - ends[:, :-1]
-    begins = np.ones(offsets.shape, bool)
-    begins[:, 1:] = (gaps < 0) | (gaps > widest_gap)
-    (firsts,) = begins.ravel().nonzero()
-    requests = table(len(firsts))
-    starts = offsets.take(firsts)
-    lengths = np.maximum.reduceat(ends.ravel(), firsts) - starts
-    requests[:, FILE] = file
-    requests[:, OFFSET] = starts
-    requests[:, LENGTH] = lengths
-    requests[:, AT] = lengths.cumsum() - lengths
-    requests[:, PIECE] = first_group + firsts // offsets.shape[1]
-    return requests, begins.cumsum() - 1
 
 
 class TableFile(NamedTuple):
@@ -98,7 +77,7 @@ class Groups(ABC):
 
     @abstractmethod
     def requests(self, file: int, groups: range) -> Ints:
-        """Return the ranges that some groups need, as `covering` does."""
+        """Return the ranges that some groups need, as `_native.covering` does."""
 
     @abstractmethod
     def values(self, path: str, group: int, requests: Ints, raw: Bytes, *, verify: bool) -> list[Values]:
