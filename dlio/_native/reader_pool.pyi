@@ -12,7 +12,7 @@ class ReaderPool:
     failure: BaseException | None
     def __init__(
         self,
-        reader: Reader,
+        reader: Reader | Callable[[Ints, Bytes], None],
         decoder: PieceDecoder | None,
         decode: Callable[[Ints, Ints, Bytes, Bytes, Ints | range], None],
         *,

@@ -54,14 +54,16 @@ cdef class ReaderPool:
     At most `readers` threads read at once. While reads wait for a device, a reader leaves the decoding to any further
     thread, and makes its next request at once.
 
-    `decoder` is tried first. Without one, or where it finds damage, `decode` is called with a job's samples, pieces,
-    raw buffer and window's buffer, and with the samples' places in the window. An event is written to the eventfd
-    `wake_fd` when more windows are wanted, or one that `is_ready` missed has arrived.
+    `reader` is a `Reader`, or a function of requests and a buffer that keeps no file open. With a `Reader`,
+    `decoder` is tried first. Otherwise, or where that finds damage, `decode` is called with a job's samples, pieces,
+    raw buffer and window's buffer, and with the samples' places in the window.
+
+    An event is written to the eventfd `wake_fd` when more windows are wanted, or one that `is_ready` missed has come.
     """
 
     cdef Reader reader
     cdef PieceDecoder decoder
-    cdef object decode
+    cdef object read_in_python, decode
     cdef int wake_fd
     cdef int64_t readers, most_bytes, most_batches
     cdef int64_t serving  # threads
@@ -88,11 +90,12 @@ cdef class ReaderPool:
     cdef readonly object failure
 
     def __init__(
-        self, Reader reader not None, PieceDecoder decoder, decode, *, int wake_fd, int64_t readers, int64_t most_bytes,
+        self, reader, PieceDecoder decoder, decode, *, int wake_fd, int64_t readers, int64_t most_bytes,
         most_batches,
     ):
         cdef pthread_condattr_t options
-        self.reader = reader
+        self.reader = reader if isinstance(reader, Reader) else None
+        self.read_in_python = reader
         self.decoder = decoder
         self.decode = decode
         self.wake_fd = wake_fd
@@ -100,7 +103,7 @@ cdef class ReaderPool:
         self.most_bytes = most_bytes
         self.most_batches = min(most_batches or INT64_MAX, INT64_MAX)
         self.plans = deque()
-        self.reads_wait = reader.block != 0
+        self.reads_wait = self.reader is not None and self.reader.block != 0
         self.latest_decode_ns = INT64_MAX
         pthread_condattr_init(&options)
         pthread_condattr_setclock(&options, CLOCK_MONOTONIC)
@@ -279,20 +282,23 @@ cdef class ReaderPool:
         cdef Decoding decoding
         cdef int64_t waits
         cdef int64_t sample_bytes = 0
-        cdef bint sound = True
         cdef bint overlaps = self.reads_wait and self.latest_decode_ns > SLOW_DECODING_NS
-        if turn.reads:
-            waits = thread_waits()
-            sound = self.read(job, meter, &decoding, not overlaps)
-            self.reads_wait = thread_waits() != waits
-            if sound and overlaps:
-                self.lock()
-                self.reading -= 1
-                self.leave_undecoded(job)
-                return NULL
-        else:
+        cdef bint sound = not turn.reads or self.find_memory(job)
+        if sound and self.reader is None:
+            sound = self.work_in_python(job, meter)
+        elif sound:
             self.begin_decoding(job, &decoding)
-        if sound and self.finish_decoding(job, meter, &decoding):
+            if turn.reads:
+                waits = thread_waits()
+                sound = self.read(job, meter, &decoding, not overlaps)
+                self.reads_wait = thread_waits() != waits
+                if sound and overlaps:
+                    self.lock()
+                    self.reading -= 1
+                    self.leave_undecoded(job)
+                    return NULL
+            sound = sound and self.finish_decoding(job, meter, &decoding)
+        if sound:
             sample_bytes = (<PlannedWindows>job.window.plan).deliver(job)
         (<PlannedWindows>job.window.plan).job_pool.give_back(&job.scratch)
         self.lock()
@@ -332,7 +338,31 @@ cdef class ReaderPool:
             return False
         return True
 
+    cdef bint work_in_python(self, Job* job, Meter meter) noexcept with gil:
+        cdef PlannedWindows plan = <PlannedWindows>job.window.plan
+        cdef int64_t began
+        try:
+            arrays = plan.arrays_of(job)
+            self.read_in_python(plan.request_table[job.first_request:job.end_request], arrays[2])
+            began = now_ns()
+            self.decode(*arrays)
+        except BaseException as error:
+            self.fail(job, error)
+            return False
+        self.count_decoding(meter, began, 0)
+        return True
+
     # These do not.
+
+    cdef bint find_memory(self, Job* job) noexcept nogil:
+        # Return whether a job has its buffers.
+        cdef bint in_place = (<PlannedWindows>job.window.plan).in_place
+        if not in_place:
+            (<PlannedWindows>job.window.plan).use_scratch(job)
+        if job.window.buffer and (in_place or job.scratch.start):
+            return True
+        self.fail_for_memory(job)
+        return False
 
     cdef void begin_decoding(self, const Job* job, Decoding* decoding) noexcept nogil:
         cdef Window* window = job.window
@@ -351,13 +381,6 @@ cdef class ReaderPool:
         # Make a job's requests, and return whether all were read.
         cdef Window* window = job.window
         cdef Reading reading
-        cdef bint in_place = (<PlannedWindows>window.plan).in_place
-        if not in_place:
-            (<PlannedWindows>window.plan).use_scratch(job)
-        if not window.buffer or not (in_place or job.scratch.start):
-            self.fail_for_memory(job)
-            return False
-        self.begin_decoding(job, decoding)
         memset(&reading, 0, sizeof(Reading))
         reading.requests = &(<PlannedWindows>window.plan).requests[job.first_request, 0]
         reading.count = job.end_request - job.first_request
@@ -376,12 +399,15 @@ cdef class ReaderPool:
             self.decoder.follow(decoding, INT64_MAX)
         if self.decoder is None or decoding.damage:
             sound = self.decode_in_python(job)
+        self.count_decoding(meter, began, decoding.busy_ns)
+        return sound
+
+    cdef void count_decoding(self, Meter meter, int64_t began, int64_t earlier_ns) noexcept nogil:
         cdef int64_t ended = now_ns()
-        self.latest_decode_ns = decoding.busy_ns + ended - began
-        shared_add(&self.decode_ns, decoding.busy_ns + ended - began)
+        self.latest_decode_ns = earlier_ns + ended - began
+        shared_add(&self.decode_ns, earlier_ns + ended - began)
         if meter.track is not None:
             meter.track.work("decode", began, ended)
-        return sound
 
     cdef Window* finish_windows(self) noexcept nogil:
         # Queue the windows at the front whose jobs are done, or return one that failed. The mutex is held.
@@ -389,7 +415,7 @@ cdef class ReaderPool:
         while self.to_finish and not (self.to_finish.unfinished_jobs or self.finishing or self.stopped):
             window = self.to_finish
             self.finishing = True
-            if window.end_ended > window.first_ended and not window.failed:
+            if window.end_ended > window.first_ended and not window.failed and self.reader is not None:
                 self.unlock()
                 self.close_ended_files(window)
                 self.lock()
@@ -498,3 +524,4 @@ cdef class ReaderPool:
         if self.stopped and not self.serving:
             self.plans.clear()
             self.decode = None
+            self.read_in_python = None

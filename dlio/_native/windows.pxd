@@ -39,7 +39,7 @@ cdef class PlannedWindows:
     cdef int64_t[:, ::1] samples, pieces, requests, delivered
     cdef const int64_t[::1] places
     cdef const int64_t[:, ::1] ended
-    cdef object sample_table, piece_table, place_array, delivered_table
+    cdef object sample_table, piece_table, request_table, place_array, delivered_table
     cdef list arrays
     cdef dict failures
     cdef Pool pool, job_pool

@@ -50,7 +50,8 @@ cdef class PlannedWindows:
         self.places = places
         self.delivered = self.delivered_table
         self.ended = ended
-        self.requests = new_table(len(pieces), WIDTH)
+        self.request_table = new_table(len(pieces), WIDTH)
+        self.requests = self.request_table
         self.failures = {}
         count = bounds.shape[0] - 1
         if count < 1 or bounds[0] or bounds[count] != len(samples) or (self.reordered and len(places) != len(samples)):

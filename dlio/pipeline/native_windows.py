@@ -9,7 +9,6 @@ import numpy as np
 
 from dlio._native.columns import AT, LENGTH, Bytes, Ints
 from dlio._native.reader_pool import ReaderPool
-from dlio._native.reads import Reader
 from dlio._native.windows import PlannedWindows
 from dlio.formats.base import DecodeTask
 from dlio.futures import settle_from_thread
@@ -22,7 +21,7 @@ from dlio.pipeline.range_reader import decodes_apart
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.pipeline.window_order import WindowOrder
 from dlio.resources import usable_cores
-from dlio.storage.engines.pread import Engine
+from dlio.storage.engines.pread import Engine, PoolReader
 
 # A plan costs the same few calls whatever its size. It is bounded by the memory of its tables, and by how late the
 # windows then follow a change in the storage's speed.
@@ -31,7 +30,7 @@ _PLANNED_WINDOWS = 64
 _FIRST_PLANNED_WINDOWS = 4
 
 
-def native_reader(context: EpochContext, engine: Engine) -> Reader | None:
+def pool_reader(context: EpochContext, engine: Engine) -> PoolReader | None:
     """Return the engine's reader, if the threads that call it have nothing to do but read and decode one key."""
     index = context.index
     settings = context.settings
@@ -45,7 +44,7 @@ def native_reader(context: EpochContext, engine: Engine) -> Reader | None:
         or decodes_apart(context, engine)
         or pipeline_decodes_images(index, settings)  # Their sizes are estimated anew for each window.
     )
-    return engine.native_reader() if context.reads and context.sampler.size and not needs_event_loop else None
+    return engine.pool_reader() if context.reads and context.sampler.size and not needs_event_loop else None
 
 
 class _AwaitablePool(ReaderPool):
@@ -101,7 +100,7 @@ class NativeWindows:
     """
 
     def __init__(
-        self, context: EpochContext, order: WindowOrder, engine: Engine, reader: Reader, decoder: JobDecoder
+        self, context: EpochContext, order: WindowOrder, engine: Engine, reader: PoolReader, decoder: JobDecoder
     ) -> None:
         self._context = context
         self._order = order
@@ -124,7 +123,8 @@ class NativeWindows:
         )
         try:
             self._loop.add_reader(self._wake_fd, self._wake)
-            self._readers = engine.run_on_every_thread(self.pool.serve, more=min(engine.threads, usable_cores()))
+            decoding_threads = min(engine.threads, usable_cores()) if engine.native_reader() else 0
+            self._readers = engine.run_on_every_thread(self.pool.serve, more=decoding_threads)
         except BaseException:
             self.close()
             raise

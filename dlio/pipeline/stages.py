@@ -27,7 +27,7 @@ from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch_keys import KeysFetcher
-from dlio.pipeline.native_windows import NativeWindows, native_reader
+from dlio.pipeline.native_windows import NativeWindows, pool_reader
 from dlio.pipeline.queue import BatchQueue, BoundedQueue, ReadyBatches, Room
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.read_ahead import samples_read_ahead
@@ -87,7 +87,7 @@ class Stages:
         self.rounds = None
         self._windows: AsyncWindows | NativeWindows
         self._range_reader = None
-        if native := native_reader(context, engine):
+        if native := pool_reader(context, engine):
             self._windows = NativeWindows(
                 context, order, engine, native, JobDecoder(context, on_damage, is_first_key=True)
             )

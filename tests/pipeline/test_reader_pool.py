@@ -34,19 +34,19 @@ DATASETS = [
 @pytest.fixture
 def by_coroutines(monkeypatch):
     """Return a function that makes a call with the native pool turned off. Outside it, the pool must be used."""
-    native_reader = stages.native_reader
+    pool_reader = stages.pool_reader
 
     def insist(*arguments):
-        reader = native_reader(*arguments)
+        reader = pool_reader(*arguments)
         assert reader
         return reader
 
     def call(function, **sections):
         with monkeypatch.context() as patch:
-            patch.setattr(stages, "native_reader", lambda *_: None)
+            patch.setattr(stages, "pool_reader", lambda *_: None)
             return function(**sections)
 
-    monkeypatch.setattr(stages, "native_reader", insist)
+    monkeypatch.setattr(stages, "pool_reader", insist)
     return call
 
 

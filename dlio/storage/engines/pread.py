@@ -19,6 +19,8 @@ from dlio.threads import ThreadPool
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
 
+PoolReader = Reader | Callable[[Ints, Bytes], None]
+
 
 def calls_under_way(paths: Paths, waiting: Iterable[tuple[int, float]]) -> Iterator[tuple[float, Callable[[], str]]]:
     """Yield what the watchdog wants to know of each open or read that has not returned, from `Meter.waiting`."""
@@ -86,6 +88,10 @@ class Engine:
         """Return the reader, if all of this engine's reading is the reader's, so that it needs no GIL."""
         kind = type(self)
         return self._reader if kind.read is Engine.read and kind.read_here is Engine.read_here else None
+
+    def pool_reader(self) -> PoolReader | None:
+        """Return what the native pool reads with, or None if reads or closing files need the event loop."""
+        return self.native_reader()
 
     def run_on_every_thread(self, work: Callable[[Meter], None], more: int) -> list[asyncio.Future[None]]:
         """Start `more` threads, and give each thread `work`, which must block. It is passed the thread's meter."""

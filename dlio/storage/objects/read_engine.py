@@ -6,7 +6,7 @@ from functools import partial
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter
-from dlio.storage.engines.pread import Engine
+from dlio.storage.engines.pread import Engine, PoolReader
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.objects.client import ObjectClient
 from dlio.storage.objects.files import ObjectFile, check_of
@@ -45,6 +45,9 @@ class ObjectEngine(Engine):
     def read_here(self, requests: Ints, buffer: Bytes) -> None:
         for file, at, length, offset, *_ in requests.tolist():
             self._get(file, offset, buffer[at : at + length])
+
+    def pool_reader(self) -> PoolReader:
+        return self.read_here
 
     def source(self, file: int, size: int) -> MeteredFile:
         return ObjectFile(partial(self._get, file), self._meter(), file, self._paths[file], size)
