@@ -32,7 +32,7 @@ with (
     mock.patch.object(point_to_point, "MESSAGE_BYTES", 30_001),
     a_tenth(sizing, "_SMALLEST_ROUND_BYTES"),
     a_tenth(sizing, "_SMALLEST_JOB_BYTES"),
-    a_tenth(stream_compressed, "_INPUT_BYTES"),
+    a_tenth(stream_compressed, "INPUT_BYTES"),
 ):
     for keys, variants in json.loads(Path(sys.argv[1]).read_text()):
         expected = batches(keys)
