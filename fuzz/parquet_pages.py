@@ -7,8 +7,8 @@ import atheris
 import numpy as np
 from kernel_inputs import exact
 
-from dlio._native import parquet, rows
-from dlio._native.columns import Bytes
+from dlio._native import covering, parquet, row_views, rows
+from dlio._native.columns import LENGTH, Bytes
 from dlio.errors import CorruptDataError
 
 # The physical type, and the bytes of a value as stored and as delivered
@@ -50,6 +50,12 @@ def columns(data: bytes) -> None:
     use(rows.interleaved(count, both[: 1 + data[1] % 2], data[2], 1, take), data[-1])
 
 
+def chunks(data: bytes) -> None:
+    offsets, sizes = np.frombuffer(data[: len(data) & -4], np.uint8).astype(np.int64).reshape(2, 2, -1)
+    requests = covering.covering(0, 0, offsets, sizes, data[-1])
+    assert (covering.places_of(requests, offsets, sizes) + sizes).max() <= requests[:, LENGTH].sum()
+
+
 def use(found: rows.Rows | None, cut: int) -> None:
     if found is None:
         return
@@ -60,15 +66,15 @@ def use(found: rows.Rows | None, cut: int) -> None:
     assert rows.copy_ranges([(found, 0, 1)], np.array([[0, found.size, 0]]), out)
     rows.copy_ranges([(found, 0, 1)], np.array([[cut, found.size, cut % 3]]), out[cut:].copy())
     ids = np.arange(found.count)
-    runs, numbers = rows.find_runs(ids, 1)
-    samples = rows.point_at_rows(ids, numbers, [[(found, 0, 0, 0, 1)]] * len(runs))
+    runs, numbers = row_views.find_runs(ids, 1)
+    samples = row_views.point_at_rows(ids, numbers, [[(found, 0, 0, 0, 1)]] * len(runs))
     assert all(0 <= at <= len(found.data) - length for _, at, length, *_ in samples.tolist())
 
 
 def one_input(data: bytes) -> None:
     if len(data) > 7:
         with suppress(CorruptDataError):
-            (pages if data[0] % 8 else columns)(data[1:])
+            {0: columns, 1: chunks}.get(data[0] % 16, pages)(data[1:])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 from collections.abc import Callable
 from typing import final
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dlio._native.columns import Bytes, Ints
 
 @final
@@ -20,5 +17,3 @@ def interleaved(
     count: int, columns: list[tuple[Bytes, int | Ints]], size: int, alignment: int, take: Callable[[int], Bytes]
 ) -> Rows | None: ...
 def copy_ranges(groups: list[tuple[Rows, int, int]], ranges: Ints, out: Bytes) -> bool: ...
-def find_runs(ids: Ints, most_open: int) -> tuple[list[list[int]], NDArray[np.int32]]: ...
-def point_at_rows(ids: Ints, numbers: NDArray[np.int32], runs: list[list[tuple[Rows, int, int, int, int]]]) -> Ints: ...

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import FILE, ROW, WIDTH, Bytes, Ints
-from dlio._native.rows import Rows, find_runs, interleaved, point_at_rows
+from dlio._native.row_views import find_runs, point_at_rows
+from dlio._native.rows import Rows, interleaved
 from dlio.errors import DlioError
 from dlio.formats.base import GroupedFile, GroupedIndex, Index
 from dlio.pipeline.batch import SampleTable

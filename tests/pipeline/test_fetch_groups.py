@@ -11,7 +11,8 @@ import dlio
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, OFFSET, PIECE, ROW
 from dlio._native.covering import covering, places_of
 from dlio._native.order import Interleaver
-from dlio._native.rows import copy_ranges, find_runs, interleaved, point_at_rows
+from dlio._native.row_views import find_runs, point_at_rows
+from dlio._native.rows import copy_ranges, interleaved
 from tests.support import run, workload
 
 

@@ -1,0 +1,8 @@
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio._native.columns import Ints
+from dlio._native.rows import Rows
+
+def find_runs(ids: Ints, most_open: int) -> tuple[list[list[int]], NDArray[np.int32]]: ...
+def point_at_rows(ids: Ints, numbers: NDArray[np.int32], runs: list[list[tuple[Rows, int, int, int, int]]]) -> Ints: ...
