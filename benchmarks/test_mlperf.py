@@ -7,10 +7,10 @@ import dlio
 from benchmarks.conftest import ROUNDS
 from tests.support import answer
 
-KEYS = {"dataset.num_files_train": 32, "reader.cache": "keep", "train.accelerators_per_rank": 20}
+KEYS = {"dataset.num_files_train": 52, "reader.cache": "keep", "train.accelerators_per_rank": 40}
 
 
-def test_resnet50_for_20_accelerators(benchmark, note):
+def test_resnet50_for_40_accelerators(benchmark, note):
     dlio.generate(dlio.load_workload("resnet50_h100", KEYS))
     os.sync()  # or writing the files back would share the cores
     words = [f"{key}={value}" for key, value in KEYS.items()]

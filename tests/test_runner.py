@@ -7,6 +7,7 @@ import pytest
 import dlio
 from dlio.phases.checkpoint.no_model import RANK_BYTES
 from dlio.pipeline.epoch import Epoch
+from dlio.resources import usable_cores
 from tests.support import flip, generate, run, tree, workload
 
 
@@ -42,11 +43,12 @@ def test_au_leaves_out_the_first_step_and_checkpoints(monkeypatch):
 
     monkeypatch.setattr("dlio.phases.train.loop.perf_counter", lambda: now[0])
     monkeypatch.setattr(Epoch, "take", slow_take)
-    monkeypatch.setattr("dlio.pipeline.epoch._PREFETCHED_BATCHES", 1)
     monkeypatch.setattr("dlio.phases.train.epoch_runner.emulated_step", lambda *_: lambda batches: passing(3))
     monkeypatch.setattr("dlio.phases.checkpoint.checkpointer.Checkpointer.write", lambda *_: passing(100))
     generate("npz", 1, 5)
-    train = run(workflow={"checkpoint": True}, checkpoint={"steps_between_checkpoints": 2})["train"]
+    train = run(workflow={"checkpoint": True}, checkpoint={"steps_between_checkpoints": 2}, reader={"queue_bytes": 1})[
+        "train"
+    ]
     assert [train[key] for key in ("au_percent", "seconds", "compute_seconds", "stall_seconds")] == [75, 69, 15, 54]
 
 
@@ -153,8 +155,11 @@ def test_a_step_takes_a_batch_for_each_accelerator(name, overlap):
 
 
 def test_readers_scale_with_the_accelerators():
+    """The further threads decode while all the readers wait."""
     generate()
     with dlio.Loader(
         workload(reader={"read_threads": 3}, train={"accelerators_per_rank": 4}, storage={"added_latency": 9})
     ):
-        assert sum(thread.name.startswith("dlio-read") for thread in threading.enumerate()) == 12
+        assert sum(thread.name.startswith("dlio-read") for thread in threading.enumerate()) == 12 + min(
+            12, usable_cores()
+        )

@@ -6,6 +6,21 @@ from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 
 from dlio._native.tables cimport AT, LEAD, LENGTH, OFFSET, WIDTH
 
+cdef extern from *:
+    void __builtin_prefetch(const void* address, ...) noexcept nogil
+
+cdef enum:
+    ROWS_AHEAD = 12
+    PIECES_AHEAD = 3
+
+
+cdef inline void prefetch_later_piece(const Decoding* job) noexcept nogil:
+    # Another core has written the tables, and a small piece would spend most of its time waiting for its rows and head.
+    if job.done + ROWS_AHEAD < job.count:
+        __builtin_prefetch(job.pieces + (job.done + ROWS_AHEAD) * WIDTH)
+        __builtin_prefetch(job.samples + (job.done + ROWS_AHEAD) * WIDTH, 1)
+        __builtin_prefetch(job.raw + job.pieces[(job.done + PIECES_AHEAD) * WIDTH + AT])
+
 
 cdef class PieceDecoder:
     """Checks pieces and points their samples at their data. This base class only passes over a piece's header.
@@ -30,6 +45,7 @@ cdef class PieceDecoder:
             elif piece[AT] + piece[LENGTH] > arrived:
                 break
             else:
+                prefetch_later_piece(job)
                 job.damage = self.decode_piece(job, piece, job.samples + job.done * WIDTH)
                 job.done += not job.damage
 

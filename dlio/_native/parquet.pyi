@@ -7,10 +7,8 @@ from dlio._native.rows import Rows
 @final
 class Pages:
     def __init__(self, raw: Bytes, leaves: Ints, chunks: Ints, counts: Ints) -> None: ...
-    @property
-    def understood(self) -> bool: ...
-    @property
-    def claimed_bytes(self) -> int: ...
+    understood: bool
+    claimed_bytes: int
     def rows(
         self,
         size: int,

@@ -5,13 +5,9 @@ from dlio._native.columns import Bytes, Ints
 
 @final
 class Rows:
-    @property
-    def data(self) -> Bytes:
-        """It may be a `DeferredRows`, which has a length, slices and the buffer protocol."""
-    @property
-    def count(self) -> int: ...
-    @property
-    def size(self) -> int: ...
+    data: Bytes  # It may be a `DeferredRows`, which has a length, slices and the buffer protocol.
+    count: int
+    size: int
 
 def interleaved(
     count: int, columns: list[tuple[Bytes, int | Ints]], size: int, alignment: int, take: Callable[[int], Bytes]

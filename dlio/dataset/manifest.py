@@ -15,7 +15,7 @@ from dlio._native.paths import NumberedPaths, Paths
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError, resized
 from dlio.formats import format_named
-from dlio.formats.recipe import Recipe
+from dlio.formats.recipe import LATER_DEFAULTS, Recipe
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import FILES_AT_ONCE
 from dlio.storage.entries import SmallFile
@@ -28,16 +28,6 @@ MANIFEST = {"train": "dlio-manifest.json", "valid": "dlio-manifest-valid.json"}
 MARKER = {"train": "dlio-in-progress.json", "valid": "dlio-in-progress-valid.json"}
 _NUMBER = re.compile(r"_(\d{1,18})_of_\d+\.(zarr/(\w+/)?)?[\w.]+$")  # in the name of a generated file, or of its store
 _NOT_STORED = SmallFile(b"")
-# Earlier releases refuse these fields, so they are left out where they have their defaults.
-_UNWRITTEN = (
-    ("random", 1),
-    ("pieces", 0),
-    ("empty", 0),
-    ("fortran_order", False),
-    ("extra_arrays", ()),
-    ("chunk_dims_by_file", ()),
-    ("absent_chunks", 0),
-)
 _PARQUET_FIELDS = ("columns", "row_group_size")
 
 
@@ -55,7 +45,9 @@ class Manifest:
         return np.broadcast_to(np.array(sizes, np.int64), count)
 
     def text(self) -> str:
-        recipe = asdict(self.recipe, dict_factory=lambda items: dict(item for item in items if item not in _UNWRITTEN))
+        recipe = asdict(
+            self.recipe, dict_factory=lambda items: dict(item for item in items if item not in LATER_DEFAULTS)
+        )
         stored = {"version": VERSION, "recipe": recipe, "file_bytes": self.file_bytes}
         return json.dumps(stored, default=ExtraArray.model_dump) + "\n"
 

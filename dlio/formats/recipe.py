@@ -25,6 +25,17 @@ from dlio.workload.keys.dataset import (
 from dlio.workload.keys.parquet import expand_columns
 
 SMALLEST_IMAGE_BYTES = 256
+# Fields that came after version 1, with their defaults. At those, they are left out of a manifest, which earlier
+# releases would refuse, and out of `identity`.
+LATER_DEFAULTS = (
+    ("random", 1),
+    ("pieces", 0),
+    ("empty", 0),
+    ("fortran_order", False),
+    ("extra_arrays", ()),
+    ("chunk_dims_by_file", ()),
+    ("absent_chunks", 0),
+)
 
 
 @dataclass(frozen=True)
@@ -159,6 +170,17 @@ class Recipe:
     @property
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(self.record_element_type)
+
+    def identity(self) -> dict[str, object]:
+        """Return the values that a sweep names a dataset's folder after. They must not change between releases."""
+
+        def stated(owner: object) -> dict[str, object]:
+            return dict(item for item in vars(owner).items() if item not in LATER_DEFAULTS)
+
+        columns = [
+            ", ".join(f"{name}={value!r}" for name, value in stated(one).items()) for one in self.parquet_columns
+        ]
+        return stated(self) | {"parquet_columns": [f"Column({column})" for column in columns]}
 
     @property
     def rearranges_samples(self) -> bool:

@@ -28,6 +28,8 @@ from dlio.storage.engines.pread import Engine, PoolReader
 _PLANNED_SAMPLES = 8192
 _PLANNED_WINDOWS = 64
 _FIRST_PLANNED_WINDOWS = 4
+# Jobs cost so little here that they can be small enough for the buffers in use to stay in the CPU's cache.
+_JOB_BYTES = 1 << 20
 
 
 def pool_reader(context: EpochContext, engine: Engine) -> PoolReader | None:
@@ -104,6 +106,7 @@ class NativeWindows:
     ) -> None:
         self._context = context
         self._order = order
+        order.keep_within(int(engine.threads * _JOB_BYTES / max(context.sizing.sample_bytes, 1)))
         self._resized_bytes = decoder.resized_bytes
         self._rules = request_rules(context, context.block, engine.threads)
         self._threads = engine.threads

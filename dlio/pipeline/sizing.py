@@ -84,6 +84,7 @@ class Sizing(NamedTuple):
     queue_batches: int | None  # None where only bytes bound the queue
     queue_limits_readers: bool  # whether the bound leaves some readers nothing to do
     decode_threads: int
+    sample_bytes: float  # that are read for the mean sample
 
 
 def held_bytes(settings: LoaderSettings, shape: SizingInputs) -> float:
@@ -265,4 +266,5 @@ def size_pipeline(
         queue_limits_readers=settings.train.overlap
         and max(1, queue_bytes // batch_bytes) * batch < reader.read_threads,
         decode_threads=reader.computation_threads or threads,
+        sample_bytes=stored,
     )

@@ -77,6 +77,10 @@ class WindowOrder:
         ids, places, ended = self._interleaver.take_windows(bounds)
         return bounds, ids, places if self._open_files > 1 else None, ended
 
+    def keep_within(self, samples: int) -> None:
+        """Let windows that adapt grow no further than so many samples, or one batch."""
+        self._most_batches = max(1, min(self._most_batches, samples // self._batch_size))
+
     def adapt(self, batches: int, seconds: float, active_seconds: float) -> None:
         """Size the next windows, since the latest `batches` took `seconds` of the epoch's `active_seconds` so far."""
         if self.adapts:

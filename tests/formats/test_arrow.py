@@ -273,3 +273,17 @@ def test_no_damage_gets_past_as_anything_but_an_error(more, options):
             errors.append(str(error))
     assert len(errors) > 5
     assert all("data" in error for error in errors)
+
+
+@pytest.mark.parametrize("error", [-1, 1])
+@pytest.mark.parametrize("name", ["lz4", "zstd"])
+def test_a_buffer_that_does_not_have_its_stated_size_is_refused(name, error):
+    from dlio.formats.arrow.buffers import decompressed
+    from dlio.formats.arrow.messages import CODECS
+
+    codec = next(number for number in range(1, 3) if CODECS[number] == name)
+    data = bytes(range(256)) * 9000
+    stored = pa.compress(data, name, asbytes=True)
+    assert decompressed(len(data).to_bytes(8, "little") + stored, codec, print).to_pybytes() == data
+    with pytest.raises((ValueError, OSError)):
+        decompressed((len(data) + error).to_bytes(8, "little") + stored, codec, print)

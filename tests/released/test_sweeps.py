@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import dlio
+from dlio.formats.recipe import Recipe
 from tests.released.stored import copy, document, state
 from tests.support import answer, this_process, tree
 
@@ -42,3 +43,10 @@ def test_a_finished_one_runs_nothing(monkeypatch):
     assert resumed["counts"]["existing"] == 2
     assert state("sweep/runs") == before
     assert not Path("checkpoints").exists()
+
+
+def test_a_table_s_folder_is_named_after_the_fields_that_its_columns_had():
+    keys = {"dataset.format": "parquet", "dataset.num_files_train": 2}
+    workload = dlio.load_workload(None, {"dataset.parquet.columns": [{"name": "a", "size": 3}]} | keys)
+    identity = Recipe.of(workload.dataset, 0).identity()
+    assert identity["parquet_columns"] == ["Column(name='a', dtype='float32', size=3)"]

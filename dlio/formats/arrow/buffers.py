@@ -27,4 +27,11 @@ def decompressed(data: Bytes | bytes, codec: int, check_size: Callable[[int], No
     if size <= 0:
         return buffer[PREFIX_BYTES:] if size else buffer[:0]
     check_size(size)
-    return pa.Codec(CODECS[codec]).decompress(buffer[PREFIX_BYTES:], size)
+    if CODECS[codec] == "zstd":
+        return pa.Codec("zstd").decompress(buffer[PREFIX_BYTES:], size)
+    # LZ4's `decompress` would not tell of a short output, and leave the rest of it uninitialised.
+    out = pa.allocate_buffer(size)
+    stream = pa.CompressedInputStream(buffer[PREFIX_BYTES:], CODECS[codec])
+    if stream.readinto(out) != size or stream.read(1):
+        raise ValueError("a compressed buffer does not have its stated size")
+    return out

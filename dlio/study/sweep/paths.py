@@ -47,7 +47,7 @@ def separate_datasets(experiments: list[Experiment]) -> list[str]:
             except UsageError as error:
                 experiment.fail(str(error))
                 continue
-            name = f"{recipes[0].format}-{digest(*map(vars, recipes))[:8]}"
+            name = f"{recipes[0].format}-{digest(*map(Recipe.identity, recipes))[:8]}"
             folders.setdefault(experiment.workload.dataset.data_folder, {}).setdefault(name, []).append(experiment)
     shared = {folder: datasets for folder, datasets in folders.items() if len(datasets) > 1}
     for folder, datasets in shared.items():
