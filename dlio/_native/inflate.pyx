@@ -5,6 +5,7 @@ looked up in the package's extension. A build that hides them is called through 
 """
 
 import ctypes
+import logging
 
 import numpy as np
 from isal import ISAL_MAJOR_VERSION, igzip_lib
@@ -47,6 +48,8 @@ cdef bint has_c_functions = ISAL_MAJOR_VERSION == 2 and initialise and inflate_w
 cdef int64_t state_bytes = igzip_lib.IgzipDecompressor.__basicsize__
 
 HAS_C_FUNCTIONS = has_c_functions
+if not HAS_C_FUNCTIONS:
+    logging.getLogger("dlio").warning("This build of isal hides its C functions, so decoding is slower.")
 
 
 cdef int64_t work_bytes() noexcept nogil:

@@ -27,6 +27,9 @@ cdef extern from "<sys/resource.h>":
     enum:
         RUSAGE_THREAD
 
+cdef extern from "scheduling.h" nogil:
+    bint set_batch_scheduling(bint is_on)
+
 cdef enum:
     CHECK_NS = 50000000  # how often a consumer that waits calls its check
     SLOW_DECODING_NS = 10000  # A job that decodes in less is not worth waking another thread for.
@@ -37,6 +40,20 @@ cdef int64_t thread_waits() noexcept nogil:
     cdef rusage usage
     getrusage(RUSAGE_THREAD, &usage)
     return usage.ru_nvcsw
+
+
+cdef struct Thread:
+    bint has_read, is_batch
+
+
+cdef void adapt_scheduling(Thread* thread, bint waited) noexcept nogil:
+    # A thread that copies from the page cache never rests, and would keep the consumer from its core until the queue is
+    # full. One that has waited for a device must run at once when that answers, and so stays as it was for good.
+    if not thread.has_read and not waited:
+        thread.is_batch = set_batch_scheduling(True)
+    elif thread.is_batch and waited:
+        thread.is_batch = not set_batch_scheduling(False)
+    thread.has_read = True
 
 
 cdef struct Turn:
@@ -67,6 +84,10 @@ cdef class ReaderPool:
     cdef int wake_fd
     cdef int64_t readers, most_bytes, most_batches
     cdef int64_t serving  # threads
+    # Any thread may overwrite these two hints. They only choose which thread decodes.
+    cdef bint reads_wait
+    cdef int64_t latest_decode_ns
+    cdef int64_t decode_ns  # It is added to atomically.
     cdef object plans  # It owns the windows that have not been taken.
 
     # The mutex guards all that follows. No thread waits for the GIL while it holds the mutex.
@@ -84,8 +105,8 @@ cdef class ReaderPool:
     cdef int64_t wake_below  # unstarted windows
     cdef int64_t reading, idle  # threads
     cdef int64_t held_bytes, held_batches
-    cdef int64_t busy_since_ns, busy_ns, full_since_ns, full_ns, decode_ns, latest_decode_ns
-    cdef bint all_planned, stopped, finishing, reads_wait, ended, wakes_for_window, consumer_waits
+    cdef int64_t busy_since_ns, busy_ns, full_since_ns, full_ns
+    cdef bint all_planned, stopped, finishing, ended, wakes_for_window, consumer_waits
     cdef readonly int64_t peak_bytes, ready_batches, finished_batches
     cdef readonly object failure
 
@@ -259,6 +280,7 @@ cdef class ReaderPool:
 
     def serve(self, Meter meter not None):
         """Read and decode until no job is left. The thread that comes to a failed window raises its error."""
+        cdef Thread thread = Thread(False, False)
         cdef Turn turn
         cdef Window* failed = NULL
         self.serving += 1
@@ -269,18 +291,19 @@ cdef class ReaderPool:
                 if not turn.job:
                     break
                 self.unlock()
-                failed = self.take_turn(turn, meter)
+                failed = self.take_turn(turn, meter, &thread)
             self.unlock()
         self.serving -= 1
         if failed:
             failures = (<PlannedWindows>failed.plan).failures
             raise failures[min(failures)]
 
-    cdef Window* take_turn(self, Turn turn, Meter meter) noexcept nogil:
+    cdef Window* take_turn(self, Turn turn, Meter meter, Thread* thread) noexcept nogil:
         # Return, with the mutex held, the first window that failed if this turn has brought it to the front.
         cdef Job* job = turn.job
         cdef Decoding decoding
         cdef int64_t waits
+        cdef bint waited
         cdef int64_t sample_bytes = 0
         cdef bint overlaps = self.reads_wait and self.latest_decode_ns > SLOW_DECODING_NS
         cdef bint sound = not turn.reads or self.find_memory(job)
@@ -291,7 +314,9 @@ cdef class ReaderPool:
             if turn.reads:
                 waits = thread_waits()
                 sound = self.read(job, meter, &decoding, not overlaps)
-                self.reads_wait = thread_waits() != waits
+                waited = thread_waits() != waits
+                self.reads_wait = waited
+                adapt_scheduling(thread, waited)
                 if sound and overlaps:
                     self.lock()
                     self.reading -= 1
@@ -419,7 +444,7 @@ cdef class ReaderPool:
                 self.unlock()
                 self.close_ended_files(window)
                 self.lock()
-            if window.failed or self.stopped:
+            if window.failed or self.stopped:  # `finishing` stays set, so that no later window is queued.
                 return window if window.failed else NULL
             self.finishing = False
             window.ready_ns = now_ns()

@@ -43,6 +43,7 @@ cdef extern from * nogil:
     #define plain_fstat fstat
     #endif
     """
+    void __builtin_prefetch(const void* address)
     int plain_open(const char* path, long flags)
     int64_t plain_pread(long fd, void* out, int64_t size, int64_t offset)
     int plain_close(long fd)
@@ -55,6 +56,7 @@ cdef enum:
 
     LARGEST_READ = 0x7FFFF000  # Linux moves no more in one call
     LARGEST_SCRATCH = 16777216
+    ROWS_AHEAD = 2
     DECODED_AT_ONCE = 32768  # A decoder waits for so many new bytes, since timing it takes a look at the clock.
 
 # A preloaded library, such as Darshan, sees only the calls that go through the C library.
@@ -395,6 +397,7 @@ cdef class Reader:
         memset(&move, 0, sizeof(Move))
         while reading.done < reading.count:
             request = reading.requests + reading.done * WIDTH
+            __builtin_prefetch(request + ROWS_AHEAD * WIDTH)  # Another core has written the table.
             self.begin(&move, request, reading.buffer)
             once = request[FLAGS] & ONCE
             if once and reading.done + 2 < reading.count:

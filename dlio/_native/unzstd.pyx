@@ -5,6 +5,7 @@ functions are looked up in the package's extension for cffi. If a build hides th
 """
 
 import ctypes
+import logging
 from importlib.util import find_spec
 
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
@@ -27,6 +28,8 @@ cdef Decompress decompress = <Decompress>address_of("ZSTD_decompressDCtx")
 cdef bint has_c_functions = create != NULL and release != NULL and decompress != NULL
 
 HAS_C_FUNCTIONS = has_c_functions
+if not HAS_C_FUNCTIONS:
+    logging.getLogger("dlio").warning("This build of zstandard hides its C functions, so decoding is slower.")
 
 
 cdef void* new_zstd_context() noexcept nogil:

@@ -235,7 +235,7 @@ def _pad(requests: Ints, block: int) -> int:
     leads = requests[:, OFFSET] % block
     rooms = (leads + requests[:, LENGTH] + block - 1) & -block
     requests[:, AT] = np.cumsum(rooms) - rooms + leads
-    requests[:, FLAGS] = PADDED
+    requests[:, FLAGS] |= PADDED
     return int(rooms.sum())
 
 

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from dlio._native import chunks, inflate
+from dlio._native import chunks, inflate, unzstd
 from dlio._native.columns import AT, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, table
 from dlio.errors import CorruptDataError
 
@@ -33,6 +33,7 @@ def streams(rng, count):
 
 def test_the_installed_isal_is_called_without_the_gil():
     assert inflate.HAS_C_FUNCTIONS
+    assert unzstd.HAS_C_FUNCTIONS
 
 
 @pytest.mark.parametrize("through_python", [False, True])

@@ -88,6 +88,12 @@ def test_one_connection_takes_answers_however_they_are_cut_up(answering, size):
         assert [read(client, size) == body for _ in answers] == [True] * len(answers)
 
 
+def test_bytes_from_another_offset_are_refused(answering):
+    answer = head(10).replace(b"bytes 0-9", b"bytes 10-19") + BODY[10:20]
+    with answering([answer]) as client, pytest.raises(DlioError, match="another range"):
+        read(client, 10)
+
+
 @pytest.mark.parametrize(
     ("answer", "message"),
     [([SLOW_DOWN], "503"), ([head(len(BODY)), BODY[:700_000]], "cut short|broke"), ([], "stall_timeout")],

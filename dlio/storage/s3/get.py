@@ -13,6 +13,7 @@ from dlio._native.ranged_get import parse_head
 from dlio.storage.objects.client import Check
 from dlio.storage.objects.versions import seconds_of
 from dlio.storage.s3.connections import Answer, Connections, read_answer
+from dlio.storage.s3.faults import FaultError
 from dlio.storage.s3.receiving import receiver_for
 from dlio.storage.s3.signing import signed
 
@@ -38,7 +39,7 @@ def get_range(
     """Make one attempt to fill `out`, and return how many of its bytes the object has."""
     path, headers = _request(connections, key, {"range": f"bytes={offset}-{offset + len(out) - 1}"})
     if not connections.is_direct:
-        return _checked(connections.exchange("GET", path, headers, out=out), check)
+        return _checked(connections.exchange("GET", path, headers, out=out), offset, check)
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
     with connections.lend() as connection:
         receiver = receiver_for(connection.sock, connections.stall_seconds)
@@ -54,12 +55,14 @@ def get_range(
             answer = read_answer(response, out)
         if response.will_close:
             connection.close()
-    return _checked(answer, check)
+    return _checked(answer, offset, check)
 
 
-def _checked(answer: Answer, check: Check | None) -> int:
+def _checked(answer: Answer, offset: int, check: Check | None) -> int:
+    span, _, size = answer.headers.get("content-range", "").rpartition("/")
+    if not re.match(rf"bytes[ =]+0*{offset}-", span, re.IGNORECASE):
+        raise FaultError("it answered with another range than the one that was asked for", lasting=True)
     if check:
-        size = answer.headers.get("content-range", "").rpartition("/")[2]
         modified = seconds_of(answer.headers.get("last-modified", ""))
         check(int(size) if size.isdigit() else None, answer.headers.get("etag", ""), modified)
     return answer.filled
