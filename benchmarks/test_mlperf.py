@@ -16,6 +16,7 @@ def test_resnet50_for_40_accelerators(benchmark, note):
     words = [f"{key}={value}" for key, value in KEYS.items()]
     results = []
     benchmark.pedantic(lambda: results.append(answer("run", "resnet50_h100", *words)["train"]), rounds=ROUNDS)
-    au, rate = (statistics.median(result[name] for result in results) for name in ("au_percent", "samples_per_second"))
-    least = min(result["au_percent"] for result in results)
-    note(f"{rate:12,.0f} samples/s, AU {au:.1f}% (least {least:.1f}%)", au_percent=au, rate=rate)
+    names = ("au_percent", "sustained_au_percent", "samples_per_second")
+    au, sustained, rate = (statistics.median(result[name] for result in results) for name in names)
+    text = f"{rate:12,.0f} samples/s, AU {au:.1f}%, sustained {sustained:.1f}%"
+    note(text, au_percent=au, sustained_au_percent=sustained, rate=rate)

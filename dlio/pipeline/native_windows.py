@@ -191,7 +191,7 @@ class NativeWindows:
             copies=index.copies,
             resized_bytes=self._resized_bytes,
             batch_size=context.settings.reader.batch_size,
-            most_batches=context.sizing.window_batches,
+            most_batches=self._order.most_batches,
             overhead_bytes=SAMPLE_OVERHEAD_BYTES,
             first_serial=1 + self._planned_windows,
         )

@@ -23,7 +23,7 @@ class WindowOrder:
         sampler = context.sampler
         self._sampler = sampler
         self._batch_size = reader.batch_size
-        self._most_batches = context.sizing.window_batches
+        self.most_batches = context.sizing.window_batches
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
         self.is_in_order = stream or (index.stream_compressed and sampler.shuffle_key is None)
@@ -42,7 +42,7 @@ class WindowOrder:
         any_size = not context.join and (index.count_each == 1 or not (stream or grouped))
         self.adapts = any_size and settings.train.overlap
         step_batches = 1 if self.adapts else settings.train.accelerators_per_rank
-        self._batches = step_batches if any_size else self._most_batches
+        self._batches = step_batches if any_size else self.most_batches
 
     @property
     def is_done(self) -> bool:
@@ -79,11 +79,11 @@ class WindowOrder:
 
     def keep_within(self, samples: int) -> None:
         """Let windows that adapt grow no further than so many samples, or one batch."""
-        self._most_batches = max(1, min(self._most_batches, samples // self._batch_size))
+        self.most_batches = max(1, min(self.most_batches, samples // self._batch_size))
 
     def adapt(self, batches: int, seconds: float, active_seconds: float) -> None:
         """Size the next windows, since the latest `batches` took `seconds` of the epoch's `active_seconds` so far."""
         if self.adapts:
             wanted_seconds = min(max(active_seconds / 16, WINDOW_SECONDS), _LONGEST_WINDOW_SECONDS)
             fitting = batches * wanted_seconds / max(seconds, 1e-6)
-            self._batches = max(1, int(min(fitting, 4 * batches, self._most_batches)))
+            self._batches = max(1, int(min(fitting, 4 * batches, self.most_batches)))
