@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import dlio
+from benchmarks.conftest import ROUNDS
 
-ROUNDS = 5
 # format, files, samples a file, bytes a sample, batch size
 CASES = {
     "jpeg-8k": ("jpeg", 40_000, 1, 8_000, 256),

@@ -24,6 +24,7 @@ from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import StartedWindow
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.row_groups import GroupLoader
+from dlio.pipeline.sizing import files_in_turn
 from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 _TABLE_ROW_BYTES = 8 * WIDTH
@@ -87,7 +88,7 @@ class GroupFetcher:
         self._loader = GroupLoader(context, range_reader, for_views=True)
         self._on_damage = on_damage
         self._serials = serials
-        self._open_files = (reader.interleave_files or 1) if reader.access == "stream" else 1
+        self._open_files = files_in_turn(context.settings)
         self._jobs_a_window = max(self._engine.threads, reader.computation_threads or 1, reader.read_threads)
         self._latest: dict[int, _Span] = {}  # the last span of each open file, by the id that is wanted next
 

@@ -20,7 +20,6 @@ from dlio.pipeline.queue import CHECK_SECONDS, ReadyBatches
 from dlio.pipeline.range_reader import decodes_apart
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.pipeline.window_order import WindowOrder
-from dlio.resources import usable_cores
 from dlio.storage.engines.pread import Engine, PoolReader
 
 # A plan costs the same few calls whatever its size. It is bounded by the memory of its tables, and by how late the
@@ -126,7 +125,7 @@ class NativeWindows:
         )
         try:
             self._loop.add_reader(self._wake_fd, self._wake)
-            decoding_threads = min(engine.threads, usable_cores()) if engine.native_reader() else 0
+            decoding_threads = engine.threads_at_once() if engine.native_reader() else 0
             self._readers = engine.run_on_every_thread(self.pool.serve, more=decoding_threads)
         except BaseException:
             self.close()

@@ -25,7 +25,7 @@ from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch_groups import delivers_views
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.shard_spec import ShardSpec
-from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
+from dlio.pipeline.sizing import SizingInputs, files_in_turn, for_all_accelerators, memory_share, size_pipeline
 from dlio.pipeline.stages import Stages
 from dlio.pipeline.synthetic import SyntheticBatches
 from dlio.storage.backend import Backend
@@ -138,7 +138,7 @@ class Pipeline:
             # The buffers are those of the row groups that the queue reaches into, in each open file.
             reader = self._settings.reader
             rows = max(shape.row_group_samples, window * batch // reader.read_threads)
-            files = min((reader.access == "stream" and reader.interleave_files) or 1, len(self._index.paths))
+            files = min(files_in_turn(self._settings), len(self._index.paths))
             count = files * (1 + math.ceil((self.sizing.queue_batches or window) * batch / rows / files))
             steps = self._settings.train.total_training_steps or shape.samples
             samples = min(shape.samples, steps * batch * self._settings.train.accelerators_per_rank)

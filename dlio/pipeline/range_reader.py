@@ -10,7 +10,6 @@ from dlio._native.columns import Bytes, Ints
 from dlio.formats.base import GroupedIndex
 from dlio.pipeline.row_groups import GroupReader
 from dlio.pipeline.stream_compressed import CompressedStreamReader
-from dlio.resources import usable_cores
 from dlio.storage.engines.pread import Engine
 from dlio.threads import ThreadPool
 
@@ -30,7 +29,7 @@ def decodes_apart(context: "EpochContext", engine: Engine) -> bool:
     if not reader.computation_threads:
         return False
     checksum_only = not (context.index.copies or context.settings.dataset.decode_images or reader.verify == "content")
-    return not checksum_only or reader.computation_threads < min(engine.threads, usable_cores())
+    return not checksum_only or reader.computation_threads < engine.threads_at_once()
 
 
 class RangeReader:
@@ -53,7 +52,7 @@ class RangeReader:
         threads = reader.computation_threads or 0
         if context.block and context.reads and not threads and engine.native_reader():
             # Nothing reads ahead of O_DIRECT, so a reader that decoded would leave the device with less to do.
-            threads = min(engine.threads, usable_cores())
+            threads = engine.threads_at_once()
             self._decodes_apart = True
         self._decoders = ThreadPool(threads, "decode") if threads and not first else None
         self.run_decoding: _Run = first.run_decoding if first else (self._decoders or engine).run

@@ -1,6 +1,7 @@
 """Counts the samples that have been read ahead of the steps and lie outside dlio's own queue."""
 
 from dlio.formats.base import Index
+from dlio.pipeline.sizing import files_in_turn
 from dlio.workload.loader_settings import LoaderSettings
 
 
@@ -9,10 +10,8 @@ def samples_in_open_groups(index: Index, settings: LoaderSettings) -> int:
 
     `settings` is for all of a rank's accelerators.
     """
-    reader = settings.reader
-    open_files = (reader.interleave_files or 1) if reader.access == "stream" else 1
     scattered = any(layout.scattered for layout in index.layouts.kinds)
-    return open_files * ((int(index.counts.max()) if scattered else index.samples_per_chunk) - 1)
+    return files_in_turn(settings) * ((int(index.counts.max()) if scattered else index.samples_per_chunk) - 1)
 
 
 def samples_read_ahead(index: Index, settings: LoaderSettings) -> int:

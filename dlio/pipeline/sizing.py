@@ -186,7 +186,7 @@ def _reads_groups_in_order(settings: LoaderSettings, shape: SizingInputs) -> boo
     return _reads_in_order(settings) and shape.row_group_samples > 1
 
 
-def _open_files(settings: LoaderSettings) -> int:
+def files_in_turn(settings: LoaderSettings) -> int:
     """Return how many files are read in turns."""
     return (settings.reader.interleave_files or 1) if settings.reader.access == "stream" else 1
 
@@ -196,7 +196,7 @@ def _samples_of_groups_at_once(settings: LoaderSettings, shape: SizingInputs, st
     if not _reads_groups_in_order(settings, shape):
         return 0
     fitting = streams * _GROUP_BYTES_AHEAD // max(shape.stored_bytes * shape.row_group_samples, 1)
-    return max(_open_files(settings), min(streams, int(fitting))) * shape.row_group_samples
+    return max(files_in_turn(settings), min(streams, int(fitting))) * shape.row_group_samples
 
 
 def _queue_batches(settings: LoaderSettings, streams: int, window: int, piece_samples: float) -> int:
@@ -226,7 +226,7 @@ def size_pipeline(
     batch = reader.batch_size
     options = ReadOptions.of(settings)
     threads = backend.read_engine_class(options).threads_for(options)
-    streams = max(threads, reader.computation_threads or 1, _open_files(settings))  # jobs that can run at once
+    streams = max(threads, reader.computation_threads or 1, files_in_turn(settings))  # jobs that can run at once
     stored = max(shape.stored_bytes, 1)
     file_bytes = stored * shape.samples_per_file
     transfer_bytes = min(reader.transfer_size or 0, file_bytes) if reader.access == "stream" else 0
@@ -246,7 +246,7 @@ def size_pipeline(
         window = max(window, min(least, int(queue_bytes / batch_bytes)))
     if _reads_in_order(settings) and shape.samples_per_chunk > 1:
         window = _in_whole_chunks(
-            window, queue_bytes / batch_bytes, batch, _open_files(settings) * shape.samples_per_chunk
+            window, queue_bytes / batch_bytes, batch, files_in_turn(settings) * shape.samples_per_chunk
         )
     group_samples = _samples_of_groups_at_once(settings, shape, streams)
     queue_batches = _queue_batches(settings, streams, window, max(shape.largest, group_samples))

@@ -5,6 +5,7 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.order import Interleaver
 from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.sizing import files_in_turn
 
 # Reading a window should take long beside the cost of scheduling it, and less than a wait that a user would notice.
 WINDOW_SECONDS = 0.005
@@ -27,7 +28,7 @@ class WindowOrder:
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
         self.is_in_order = stream or (index.stream_compressed and sampler.shuffle_key is None)
-        self._open_files = (stream and reader.interleave_files) or 1
+        self._open_files = files_in_turn(settings)
         self._interleaver = Interleaver(sampler.runs(), self._open_files) if self.is_in_order else None
         self.position = 0
         self.samples = sampler.size  # that are read

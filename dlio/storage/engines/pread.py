@@ -12,6 +12,7 @@ from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
 from dlio._native.reads import Meter, Reader, Throttle
 from dlio.errors import DlioError, damaged
+from dlio.resources import usable_cores
 from dlio.storage.metered_file import MeteredFile, most_open_files
 from dlio.storage.options import ReadOptions
 from dlio.threads import ThreadPool
@@ -83,6 +84,10 @@ class Engine:
     def read_here(self, requests: Ints, buffer: Bytes) -> None:
         """Read on the calling thread."""
         self._reader.read(requests, buffer, self._meter())
+
+    def threads_at_once(self) -> int:
+        """Return how many of the threads have a core to compute on at the same time."""
+        return min(self.threads, usable_cores())
 
     def native_reader(self) -> Reader | None:
         """Return the reader, if all of this engine's reading is the reader's, so that it needs no GIL."""
