@@ -36,7 +36,8 @@ from dlio.workload.unused_keys import unused_without_training
 def phases_of(run: RunContext) -> list[Phase[Any]]:
     """Return every kind of work that a run may do, in order."""
     checkpoints = CheckpointPhase(run)
-    return [GeneratePhase(run), TrainPhase(run, checkpoints), checkpoints, *plugin_phases(run)]
+    phases: list[Phase[Any]] = [GeneratePhase(run), TrainPhase(run, checkpoints), checkpoints]
+    return phases + plugin_phases(run)
 
 
 class Runner:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dlio.cli.text import columns, file_noun
 from dlio.phases.checkpoint.planning import PlannedCheckpoints
 from dlio.planner.models import PlannedEvaluation, PlannedMemory, RunPlan
+from dlio.report.views import parts_of
 from dlio.results.mlperf import reason_of
 from dlio.results.models.run import SizeRule
 from dlio.units import format_bytes, format_seconds, plural
@@ -14,6 +15,7 @@ Row = tuple[str, str]
 
 def summary(planned: RunPlan) -> str:
     rows = [*_training_rows(planned), *_checkpoint_rows(planned.checkpoint)]
+    rows += [row for view, part in parts_of(planned) for row in view.plan_rows(part)]
     if planned.size_rule:
         rows.append(("MLPerf Storage", _size_rule(planned.size_rule)))
     table = columns(rows) + "\n\n" if rows else ""

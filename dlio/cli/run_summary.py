@@ -16,6 +16,7 @@ from dlio.results.models.timeline import ProfilerOutput
 from dlio.results.time_breakdown import PARTS, share, visible_parts
 from dlio.units import format_bytes, format_seconds, plural
 from dlio.workload import Workload
+from dlio.workload.keys.inference import inference_sections
 
 Row = tuple[str, str]
 
@@ -27,6 +28,10 @@ def summary(result: RunResult, workload: Workload, written: Path | None) -> str:
     rows = list(_training_rows(result, workload, result.train, result.io)) if result.train.samples else []
     if result.checkpoint:
         rows += _checkpoint_rows(result.checkpoint, result.ranks)
+    if inference_sections(workload):
+        from dlio.report.views import parts_of
+
+        rows += [row for view, part in parts_of(result) for row in view.summary_rows(part)]
     for name, part in result.phases.items():
         rows.append((name, ", ".join(f"{field} {value}" for field, value in part.items())))
     if not rows:

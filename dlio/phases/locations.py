@@ -1,4 +1,4 @@
-"""Where a run keeps its dataset and its checkpoints: their backends, servers and mounts."""
+"""Where a run keeps its files: their backends, servers and mounts."""
 
 import os
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from dlio.storage.mount_watch import watching_mounts
 from dlio.storage.unused_keys import unused_in_stores
 from dlio.workload import Workload
 from dlio.workload.keys import UnusedKeyRule, completed
+from dlio.workload.keys.inference import inference_sections
 
 
 def data_backend(workload: Workload) -> Backend:
@@ -39,14 +40,26 @@ def store_rules(workload: Workload) -> list[UnusedKeyRule]:
     workflow = workload.workflow
     data = workload.dataset.data_folder if workflow.train or workflow.generate_data else None
     checkpoints = workload.checkpoint.checkpoint_folder if workflow.checkpoint else None
-    return unused_in_stores(workload.storage, data, checkpoints, generates=workflow.generate_data)
+    rules = unused_in_stores(workload.storage, data, checkpoints, generates=workflow.generate_data)
+    for section in inference_sections(workload).values():
+        own = unused_in_stores(workload.storage, section.folder, checkpoints, generates=section.writes())
+        if data:  # A key is unused only if neither store has a use for it.
+            unused = {key for applies, keys, _ in rules if applies for key in keys}
+            own = [(applies, tuple(key for key in keys if key in unused), why) for applies, keys, why in own]
+        rules = own
+        data = section.folder
+    return rules
 
 
 def with_endpoints(workload: Workload) -> Workload:
     """Return a workload as its result records it, naming the servers that the environment chose."""
-    servers = {}
+    servers: dict[str, str | None] = {}
+    places = [keys.folder for keys in inference_sections(workload).values()]
     if uses_data_folder(workload):
-        servers["storage.storage_options.endpoint_url"] = data_backend(workload).endpoint()
+        places.append(workload.dataset.data_folder)
+    for place in places:
+        if server := open_backend(place, workload.storage).endpoint():
+            servers["storage.storage_options.endpoint_url"] = server
     if workload.workflow.checkpoint:
         servers["storage.checkpoint_options.endpoint_url"] = checkpoint_backend(workload).endpoint()
     return completed(workload, {key: server for key, server in servers.items() if server})
@@ -63,6 +76,8 @@ def used_mounts(workload: Workload) -> tuple[MountInfo | None, MountInfo | None]
     checkpoints = None
     if uses_data_folder(workload):  # The split's folder may be a mount of its own.
         data = mount_info(data_backend(workload), os.path.join(workload.dataset.data_folder, "train"))
+    elif folders := [keys.folder for keys in inference_sections(workload).values()]:
+        data = mount_info(open_backend(folders[0], workload.storage), folders[0])
     if workload.workflow.checkpoint:
         checkpoints = mount_info(checkpoint_backend(workload), workload.checkpoint.checkpoint_folder)
     return data, checkpoints
@@ -79,6 +94,7 @@ def watching_all(
 ) -> AbstractContextManager[None]:
     """Notice a mount that does not answer, under any folder that this rank's part of a run uses."""
     places = dict(other_folders)
+    places |= {f"{name}.folder": keys.folder for name, keys in inference_sections(workload).items()}
     if uses_data_folder(workload):
         places["dataset.data_folder"] = workload.dataset.data_folder
     if workload.workflow.checkpoint:

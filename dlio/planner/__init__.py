@@ -20,6 +20,7 @@ from dlio.workload import Workload
 from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.keys import completed
 from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.inference import inference_sections
 from dlio.workload.keys.real_model import is_real
 from dlio.workload.times import TimeDistribution
 from dlio.workload.unused_keys import unused_without_training
@@ -113,7 +114,7 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     planned = RunPlan(ranks=ranks, hosts=hosts.number, accelerators=ranks * workload.train.accelerators_per_rank)
     unused_keys = [] if workflow.train else unused_without_training(workload, store_rules(workload))
     steps_per_epoch = 0
-    if workflow.train or workflow.generate_data or not runs_alone(workload):
+    if workflow.train or workflow.generate_data or not (runs_alone(workload) or inference_sections(workload)):
         estimate = estimate_dataset(workload, ranks)
         epochs = workload.train.epochs if workflow.train else 0
         steps_per_epoch = estimate.steps_per_epoch if workflow.train else 0

@@ -2,28 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
+from dlio.report.figure import Figure
 from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
+from dlio.report.views import VIEWS
 from dlio.units import parse_bytes
-
-
-class Figure(NamedTuple):
-    """A measured quantity of a run, with the title and the unit that it is shown in."""
-
-    key: str
-    title: str
-    unit: str = ""
-    scale: float = 1  # from the stored unit to that one
-    lower_is_better: bool = False
-
-    @property
-    def heading(self) -> str:
-        return f"{self.title} ({self.unit})" if self.unit else self.title
-
-    def of(self, record: RunRecord) -> float | None:
-        return record.figures[self.key] * self.scale if self.key in record.figures else None
-
 
 _MIB = 2**-20
 _DEPEND_ON_DURABILITY = (
@@ -48,6 +31,7 @@ FIGURES = {
         Figure("io.cached_percent", "Cached", "%", 1, lower_is_better=True),
         Figure("checkpoint.write_bytes_per_second", "Checkpoints", "MiB/s", _MIB),
         Figure("checkpoint.read_bytes_per_second", "Restores", "MiB/s", _MIB),
+        *(figure for view in VIEWS for figure in view.figures),
     )
 }
 # The headings of settings. Where several keys tell the same runs apart, a table shows the first of these.

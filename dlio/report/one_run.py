@@ -7,6 +7,7 @@ from dlio.report import charts
 from dlio.report.formatting import durability, spell
 from dlio.report.record import THROUGHPUT, RunRecord, Value, flatten, number
 from dlio.report.results import default_keys
+from dlio.report.views import VIEWS, parts_of
 from dlio.results.checkpoints import describe_place
 from dlio.results.models.run import RunResult
 from dlio.units import format_bytes, format_seconds, plural
@@ -35,6 +36,7 @@ _TILES: dict[str, tuple[str, Callable[[float], str]]] = {
     "train.seconds": ("Training time", format_seconds),
     "checkpoint.write_bytes_per_second": ("Checkpoints", _rate),
     "checkpoint.read_bytes_per_second": ("Restores", _rate),
+    **{key: tile for view in VIEWS for key, tile in view.tiles.items()},
 }
 _LATENCIES = {
     "A read": "io.read_seconds",
@@ -82,6 +84,10 @@ def _verdict(record: RunRecord) -> Json:
     if record.status != "ok":
         text = record.labels.get("error") or "It left no reason."
         return {"mood": "bad", "headline": f"This run did not end well: {record.status}", "text": text}
+    if THROUGHPUT not in record.figures:
+        for view, part in parts_of(record.result):
+            mood, headline = view.headline(part)
+            return {"mood": mood, "headline": headline, "text": text or ""}
     if str(bound) in _HEADLINES:
         return {
             "mood": "good" if bound == "compute" else "poor",
@@ -96,6 +102,8 @@ def _heading(record: RunRecord) -> Json:
     settings = record.settings
     name = spell(settings.get("model.name") or settings.get("dataset.format") or "A run")
     counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
+    if THROUGHPUT not in record.figures and any(parts_of(record.result)):
+        next(counts)  # Only training stands for accelerators.
     first, *others = [plural(int(count), noun) for count, noun in counts if count] or [""]
     details = filter(None, [*others, record.labels.get("started"), record.path])
     return {"title": f"{name} on {first}" if first else name, "subtitle": " · ".join(map(spell, details))}
@@ -139,6 +147,7 @@ def one_run(record: RunRecord) -> Json:
         "defaults": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) == value],
         "system": _amounts(record.system, "system."),
         "figures": [(key + durability(key, [record]), text) for key, text in _amounts(figures)],
+        "parts": [(view.name, view.title, _latency_rows(record, view.latencies)) for view, _ in parts_of(result)],
         "checkpoint_latencies": _latency_rows(record, _CHECKPOINT_LATENCIES),
         "checkpoint_place": describe_place(checkpoints) if checkpoints and checkpoints.folder else "",
     }

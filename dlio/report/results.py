@@ -9,6 +9,7 @@ from dlio.documents import Json, Model
 from dlio.report.record import DURABLE, RunRecord, Value, flatten, numbers
 from dlio.report.sweep_files import SweepRun
 from dlio.report.translator import RecordTranslator
+from dlio.report.views import parts_of
 from dlio.results.loading import StoredResult
 from dlio.results.models.run import RunResult
 from dlio.results.models.stress import StressResult
@@ -78,6 +79,8 @@ def _figures(result: StoredResult) -> dict[str, float]:
     sections: dict[str, Model | None] = {"train": result.train, "io": result.io}
     if isinstance(result, StressResult):
         return numbers(sections | {"loader": result.loader})
+    if parts := {view.name: part for view, part in parts_of(result)}:
+        sections = sections | parts if result.train and result.train.samples else parts
     sections |= {
         "checkpoint": result.checkpoint,
         "evaluation": result.evaluation,
@@ -99,6 +102,8 @@ def _rate_series(result: RunResult) -> dict[str, list[float | None]]:
     if result.checkpoint:
         series["checkpoint.write_bytes_per_second"] = [write.bytes_per_second for write in result.checkpoint.writes]
         series["checkpoint.read_bytes_per_second"] = [read.bytes_per_second for read in result.checkpoint.reads]
+    for view, part in parts_of(result):
+        series |= view.rate_series(part)
     return series
 
 

@@ -7,17 +7,21 @@ from typing import Literal, NamedTuple
 
 from dlio.documents import Model, means
 from dlio.errors import UsageError
-from dlio.report.formatting import FIGURES, Figure, depends_on_durability
+from dlio.report.figure import Figure
+from dlio.report.formatting import FIGURES, depends_on_durability
 from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
+from dlio.report.views import VIEWS
 from dlio.study.intervals import LogVariance, of_mean, of_ratio, of_sum
 from dlio.study.matching import Differences, Pair, Sides, differences, match
 from dlio.units import plural
 
+# These decide the verdict. A time among them counts as the rate that is its inverse.
 RATES = (
     THROUGHPUT,
     "evaluation.samples_per_second",
     "checkpoint.write_bytes_per_second",
     "checkpoint.read_bytes_per_second",
+    *(key for view in VIEWS for key in view.deciding),
 )
 COMPARED = {key: figure for key, figure in FIGURES.items() if key != "batch_seconds"} | {
     figure.key: figure
@@ -33,6 +37,7 @@ COMPARED = {key: figure for key, figure in FIGURES.items() if key != "batch_seco
         Figure("checkpoint.fsync_seconds.p99", "Checkpoint fsync p99", "ms", 1e3, lower_is_better=True),
         Figure("checkpoint.read_request_seconds.mean", "Restore read", "ms", 1e3, lower_is_better=True),
         Figure("checkpoint.read_request_seconds.p99", "Restore read p99", "ms", 1e3, lower_is_better=True),
+        *(figure for view in VIEWS for figure in view.more_figures),
     )
 }
 NOISE_PERCENT = 2.0
@@ -254,7 +259,7 @@ def _warnings(pairs: Sequence[Pair], figures: Sequence[Changes], noise: float) -
             f"Epochs cannot show how runs differ, so their intervals assume {noise:g}% of noise from run to run. "
             "Shared storage often has more: repeat each side three times or more, or set --noise."
         )
-    cached = [table["io.cached_percent"] for table in figures if "io.cached_percent" in table]
+    cached = [change for table in figures for key, change in table.items() if key.endswith(".cached_percent")]
     if any(abs((change.a or 0) - (change.b or 0)) > 20 for change in cached):
         warnings.append("One side read far more from the page cache, so the change may not be the storage's.")
     marks = [change.durable for table in figures for change in table.values() if isinstance(change, CheckpointChange)]
@@ -317,6 +322,11 @@ def compare(
     return comparison
 
 
+def _of_rate(percent: float, is_time: bool) -> float:
+    """Return the change of a rate, or of the inverse of a time."""
+    return 100 / (1 + percent / 100) - 100 if is_time else percent
+
+
 def regressions(comparison: Comparison, percent: float) -> tuple[list[RateChange], bool]:
     """Return the rates that fell by more than `percent`, and whether others may have.
 
@@ -327,10 +337,11 @@ def regressions(comparison: Comparison, percent: float) -> tuple[list[RateChange
     doubtful = bare
     for rate in comparison.rates():
         change = rate.change
-        interval = change.interval_percent
+        lower_is_better = COMPARED[rate.key].lower_is_better
+        interval = sorted(_of_rate(end, lower_is_better) for end in change.interval_percent or ())
         # A fall that is certain, and so small as to count as the same, still fails a limit that is smaller yet.
         certain = interval[1] < 0 if interval else bare or change.verdict == "worse"
-        if certain and (change.change_percent or 0) < -percent:
+        if certain and _of_rate(change.change_percent or 0, lower_is_better) < -percent:
             fallen.append(rate)
         elif change.verdict != "better":
             doubtful |= not interval or interval[0] < -percent

@@ -13,6 +13,7 @@ from dlio.workload.keys import (
     with_defaults,
 )
 from dlio.workload.keys.dataset import SHAPING
+from dlio.workload.keys.inference import INFERENCE_PHASES, inference_sections
 from dlio.workload.keys.reader import LOADER_ACCESS
 from dlio.workload.keys.train import EvaluationKeys
 from dlio.workload.schema import Workload, declared_keys
@@ -50,15 +51,40 @@ def _write_limit_rule(workload: Workload) -> UnusedKeyRule:
     return not workflow.generate_data and not checkpoints, ("storage.write_bandwidth_limit",), "nothing is written"
 
 
+def _shared_keys(workload: Workload) -> set[str]:
+    """Return the keys that an inference phase heeds, whatever the rest of the run does."""
+    return {key for section in inference_sections(workload).values() for key in section.shared_keys()}
+
+
+def _with_inference(
+    workload: Workload, rules: list[UnusedKeyRule], store_rules: list[UnusedKeyRule]
+) -> list[UnusedKeyRule]:
+    """Add the inference phases' own rules, and take the keys that they heed out of all but the stores' rules."""
+    shared = _shared_keys(workload)
+    rules = [
+        rule if rule in store_rules else (rule[0], tuple(key for key in rule[1] if key not in shared), rule[2])
+        for rule in rules
+    ]
+    for name in INFERENCE_PHASES:
+        section = getattr(workload, name)
+        if getattr(workload.workflow, name):
+            rules += section.unused_key_rules(workload)
+        else:
+            own = tuple(f"{name}.{key}" for key in type(section).model_fields)
+            rules.append((True, own, f"workflow.{name} is false"))
+    return rules
+
+
 def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]) -> list[str]:
-    """Return warnings for a run that only generates or checkpoints. `store_rules` come from its stores."""
+    """Return warnings for a run that does not train. `store_rules` come from its stores."""
     workflow = workload.workflow
     only_checkpoints = checkpoint.runs_alone(workload)
     prefixes = ["reader.", "train.", "evaluation.", "workflow.evaluation", "metric.exclude", "profiling."]
     prefixes += ["dataset.record_length_bytes_resize", *real_model.NETWORK_KEYS]
     prefixes += [key for key in _READING if key.startswith("storage.")]
-    used = ["train.seed"]
-    if only_checkpoints and not workflow.generate_data:
+    serves = bool(inference_sections(workload))
+    used = ["train.seed", *_shared_keys(workload)]
+    if (only_checkpoints or serves) and not workflow.generate_data:
         prefixes.append("dataset.")
     else:
         used += ["reader.read_threads", "reader.file_access", "reader.prefetch_size", "train.seed_change_epoch"]
@@ -68,6 +94,8 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
         used += _SLOWING if _restores(workload) else ()
     else:
         prefixes += ["checkpoint.", "workflow.checkpoint"]
+        rules += checkpoint.model_rules(workload) if serves else []
+    rules = _with_inference(workload, rules, store_rules)
     if workflow.profiling:
         used.append("profiling.logdir")
     keys = (key for key, _ in declared_keys() if key.startswith(tuple(prefixes)) and key not in used)
@@ -153,4 +181,5 @@ def unused_with_dataset(workload: Workload, store_rules: list[UnusedKeyRule], *,
                 (not train.overlap, ("reader.prefetch_size",), "train.overlap is false"),
                 (reader.queue_bytes is not None, ("reader.prefetch_size",), "reader.queue_bytes is set"),
             ]
+        rules = _with_inference(workload, rules, store_rules)
     return warnings_of_rules(workload, rules)

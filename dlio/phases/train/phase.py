@@ -197,4 +197,6 @@ class TrainPhase(Phase[RankStats]):
         residencies = [epoch.reading.residency for rank in ranks for epoch in rank.epochs]
         result.warnings += measured_warnings(evidence, residencies, ended_well=result.status == "ok")
         if result.status == "ok":
-            result.verdict = judge(evidence)
+            verdict = judge(evidence)
+            verdict.add(result.verdict)  # Later phases have reported already.
+            result.verdict = verdict

@@ -87,6 +87,11 @@ class Verdict(Model):
     bound: Bound | None = means("[What limited the run](verdicts.md#the-verdict).", default=None)
     text: str | None = means("The evidence, and what to try.", default=None)
 
+    def add(self, other: "Verdict") -> None:
+        """Take in a further phase's verdict. The first `bound` stands, and the texts are joined."""
+        self.bound = self.bound or other.bound
+        self.text = " ".join(filter(None, (self.text, other.text))) or None
+
 
 class Outcome(Model):
     """How a command ended. Each JSON document begins with this."""
@@ -136,7 +141,7 @@ class RunResult(Outcome):
     per_rank: list[Rank] | None = means("Each rank.", default=None)
     straggler: Straggler | None = means("The rank that the others waited for.", default=None)
     warnings: list[str] = means("What to know before trusting the figures.", factory=list)
-    verdict: Verdict = means("What bound the training.", factory=Verdict)
+    verdict: Verdict = means("What bound the training, or else the inference phases.", factory=Verdict)
 
 
 class GenerateResult(Outcome):

@@ -69,7 +69,7 @@ class HostKind(Model):
     installed_memory_bytes: int | None = means("The host's memory.", default=None)
     gpus: list[Gpu] | None = means("The NVIDIA GPUs, or `null` without a driver that answers.")
     network: list[Interface] = means("The interfaces.")
-    data: Storage | None = means("What lies under the dataset, if the run uses one.")
+    data: Storage | None = means("What lies under the dataset, or else under an inference phase's folder.")
     checkpoints: Storage | None = means("What lies under the checkpoints, if the run has any.")
     software: Software = means("The versions that ran.")
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from dlio.study.launch.keys import Launch
 from dlio.workload import Parameters, Workload
+from dlio.workload.keys.inference import inference_sections
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class Experiment:
     @property
     def keys(self) -> Parameters:
         """The workload, nested, without its defaults and its secrets."""
-        return self.workload.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+        keys = self.workload.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+        if inference_sections(self.workload):  # Beside such a phase, the default is not to train.
+            keys["workflow"]["train"] = self.workload.workflow.train
+        return keys
 
     def fail(self, message: str) -> None:
         self.status = "failed"

@@ -30,6 +30,7 @@ from dlio.study.sweep.output import OutputRelay
 from dlio.study.sweep.resuming import new_run
 from dlio.units import format_seconds
 from dlio.workload import Workload, WorkloadDialect
+from dlio.workload.keys.inference import inference_sections
 
 _SHUTDOWN_SECONDS = supervisor.GRACE_SECONDS + 10
 _KILLED = (9, 15, 130, 137, 143)  # exit statuses after a signal: mpiexec gives its number, a shell adds 128
@@ -44,6 +45,8 @@ def _folders_to_mount(workload: Workload) -> dict[str, bool]:
         folders[workload.dataset.data_folder] = True
     if workflow.checkpoint:
         folders[workload.checkpoint.checkpoint_folder] = True
+    for keys in inference_sections(workload).values():
+        folders |= dict.fromkeys(keys.input_files(), False) | {keys.folder: keys.writes()}
     if workflow.profiling:
         folders[workload.profiling.logdir] = True
     # A path that means the same on every host, such as an object's, also does in a container, and needs no mount.

@@ -12,6 +12,10 @@ from dlio.errors import DlioError, UsageError, failed
 from dlio.meters.logfile import FULL, LogFile, log_warning
 from dlio.meters.progress import log
 from dlio.redaction import holds_secret, redact
+from dlio.report.formatting import digits
+from dlio.report.record import numbers
+from dlio.report.views import parts_of
+from dlio.results.models.run import RunResult
 from dlio.study.launch.url_files import check_destination, shown
 from dlio.study.sweep import process
 from dlio.study.sweep.config import Sweep
@@ -118,7 +122,7 @@ class SweepRunner:
         reported = ReportedRun(**vars(run), existing=bool(existing), samples_per_second=rate)
         self._runs.append(reported)
         self._counts.add(reported)
-        log.info("%s %s", " " * len(position), _progress_line(reported))
+        log.info("%s %s", " " * len(position), _progress_line(reported, result))
 
     def _attempt(self, experiment: Experiment, lock: int) -> StoredRun:
         run_folder = self._run_folder(experiment)
@@ -174,13 +178,17 @@ def _batch_group(experiment: Experiment) -> str:
     return digest(keys, experiment.launch.model_dump(), experiment.environment)
 
 
-def _progress_line(run: ReportedRun) -> str:
+def _progress_line(run: ReportedRun, result: RunResult | None) -> str:
     text: str = run.status
     if run.existing:
         text += " earlier"
     elif run.seconds:
         text += f" in {format_seconds(run.seconds)}"
     detail = f"{run.samples_per_second:,.1f} samples/s" if run.samples_per_second else run.message
+    for view, part in parts_of(result):
+        figure = view.figures[0]
+        if not detail and (value := numbers(part, f"{view.name}.").get(figure.key)) is not None:
+            detail = f"{figure.title} {digits(value * figure.scale)} {figure.unit}"
     return f"{text}: {detail}" if detail else text
 
 

@@ -150,7 +150,8 @@ def runs_alone(workload: "Workload") -> bool:
     return workflow.checkpoint and not workflow.train and bool(asked)
 
 
-def _model_rules(workload: "Workload") -> list[UnusedKeyRule]:
+def model_rules(workload: "Workload") -> list[UnusedKeyRule]:
+    """Return the cases in which `model` keys do not size a checkpoint."""
     model = workload.model
     shape = _keys_of(Transformer, "model.transformer")
     spread = _keys_of(Parallelism, "model.parallelism")
@@ -193,7 +194,7 @@ def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
             _keys_of(CheckpointKeys, "checkpoint") + ksm,
             "workflow.checkpoint is false",
         ),
-        *_model_rules(workload),
+        *model_rules(workload),
         (not training, named(*in_training), "workflow.train is false"),
         (by_steps, named("epochs_between_checkpoints"), "checkpoint.steps_between_checkpoints is set"),
         (training, named("num_checkpoints_write"), "the steps and epochs of the training decide when to write"),

@@ -1,6 +1,11 @@
 """The keys that concern a whole run: `workflow`, `output` and `monitor`."""
 
+from typing import Self
+
+from pydantic import model_validator
+
 from dlio.workload.keys import Section, declare
+from dlio.workload.keys.inference import INFERENCE_PHASES
 from dlio.workload.values import (
     Folder,
     Interval,
@@ -9,11 +14,17 @@ from dlio.workload.values import (
 
 class WorkflowKeys(Section):
     generate_data: bool = declare(False, "Generate the dataset first, or reuse a whole one that matches.")
-    train: bool = declare(True, "Run the training loop.")
+    train: bool = declare(True, "Run the training loop. Beside an inference phase, the default is false.")
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
     profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
+
+    @model_validator(mode="after")
+    def _train_only_if_asked(self) -> Self:
+        if "train" not in self.model_fields_set and any(getattr(self, name) for name in INFERENCE_PHASES):
+            return self.model_copy(update={"train": False})
+        return self
 
 
 class OutputKeys(Section):

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Se
 
 from dlio.errors import UsageError
 from dlio.workload.entry_points import added
-from dlio.workload.keys import Section, declare
+from dlio.workload.keys import Section, completed, declare, value_of
+from dlio.workload.keys.inference import inference_sections
 from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Threads, Word, local_path, own_or_added
 
 if TYPE_CHECKING:
@@ -174,24 +175,21 @@ def root_of(storage: StorageKeys, places: list[str]) -> str | None:
 def rooted(workload: "Workload") -> "Workload":
     """Return a workload that has just been loaded, with its places spelt out in full. A second call changes nothing.
 
-    As in DLIO, a root on a file system holds the dataset alone, and a bucket holds the checkpoints too.
+    As in DLIO, a root on a file system does not hold the checkpoints, and a bucket does.
     """
-    keys = ("dataset.data_folder", "checkpoint.checkpoint_folder")
-    places = list(map(_spelt_out, keys, (workload.dataset.data_folder, workload.checkpoint.checkpoint_folder)))
-    root = root_of(workload.storage, places)
-    for number, place in enumerate(places[: 1 + workload.workflow.checkpoint]):
-        if scheme_of(place) or os.path.isabs(place):
+    inference = [f"{name}.folder" for name in inference_sections(workload)]
+    keys = ("dataset.data_folder", "checkpoint.checkpoint_folder", *inference)
+    places = {key: _spelt_out(key, value_of(workload, key)) for key in keys}
+    root = root_of(workload.storage, list(places.values()))
+    for key, place in places.items():
+        is_unused = key == keys[1] and not workload.workflow.checkpoint
+        if is_unused or scheme_of(place) or os.path.isabs(place):
             continue
-        if root and (scheme_of(root) or number == 0):
-            places[number] = _spelt_out(keys[number], os.path.join(root, place))
+        if root and (scheme_of(root) or key != keys[1]):
+            places[key] = _spelt_out(key, os.path.join(root, place))
         elif workload.storage.storage_type == "s3":
             raise UsageError(
-                f"storage.storage_type is s3, but nothing names the bucket of {keys[number]}. "
+                f"storage.storage_type is s3, but nothing names the bucket of {key}. "
                 "Set storage.storage_root=BUCKET, or write the folder as s3://BUCKET/PREFIX."
             )
-    return workload.model_copy(
-        update={
-            "dataset": workload.dataset.model_copy(update={"data_folder": places[0]}),
-            "checkpoint": workload.checkpoint.model_copy(update={"checkpoint_folder": places[1]}),
-        }
-    )
+    return completed(workload, places)

@@ -1,0 +1,15 @@
+"""How each inference phase is shown: in the terminal, in lists of runs, on a page and in a comparison."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dlio.report.views.base import PhaseView
+
+VIEWS: tuple[PhaseView[Any, Any], ...] = ()
+
+
+def parts_of(document: object) -> Iterator[tuple[PhaseView[Any, Any], Any]]:
+    """Yield each inference phase's part of a result or a plan, after its view."""
+    for view in VIEWS:
+        if part := getattr(document, view.name, None):
+            yield view, part
