@@ -37,6 +37,10 @@ def phases_of(run: RunContext) -> list[Phase[Any]]:
     """Return every kind of work that a run may do, in order."""
     checkpoints = CheckpointPhase(run)
     phases: list[Phase[Any]] = [GeneratePhase(run), TrainPhase(run, checkpoints), checkpoints]
+    if run.workload.workflow.model_load:
+        from dlio.phases.model_load.phase import ModelLoadPhase
+
+        phases.append(ModelLoadPhase(run))
     return phases + plugin_phases(run)
 
 

@@ -3,4 +3,5 @@ from typing import final
 from dlio._native.reads import Reader
 
 @final
-class MappedReader(Reader): ...
+class MappedReader(Reader):
+    sequential: bool

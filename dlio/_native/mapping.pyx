@@ -17,6 +17,11 @@ from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, WIDTH
 cdef extern from *:
     void __builtin_prefetch(const void* address) noexcept nogil
 
+cdef extern from "<fcntl.h>" nogil:
+    enum:
+        POSIX_FADV_SEQUENTIAL
+    int posix_fadvise(int fd, long offset, long length, int advice)
+
 cdef enum:
     # The states of a file's entry in the table of maps.
     UNMAPPED = 0
@@ -35,7 +40,7 @@ cdef struct Map:
     int64_t size, state
 
 
-cdef int make_map(Map* made, int fd) noexcept nogil:
+cdef int make_map(Map* made, int fd, bint sequential) noexcept nogil:
     # Map only what the file holds now, because touching a page beyond its end would kill the process.
     cdef struct_stat status
     cdef void* start
@@ -49,6 +54,8 @@ cdef int make_map(Map* made, int fd) noexcept nogil:
             return errno
         made.start = <uint8_t*>start
         made.size = status.st_size
+        if sequential:  # The kernel then reads further around each page fault.
+            posix_fadvise(fd, 0, status.st_size, POSIX_FADV_SEQUENTIAL)
     return DONE
 
 
@@ -66,6 +73,7 @@ cdef class MappedReader(Reader):
 
     cdef Map* maps
     cdef int64_t files
+    cdef public bint sequential
 
     def __cinit__(self):
         self.maps = <Map*>calloc(self.paths.count + 1, sizeof(Map))
@@ -85,7 +93,7 @@ cdef class MappedReader(Reader):
             if shared_load(&self.stopped):
                 return STOPPED
             if shared_swap(&shared.state, UNMAPPED, BEING_MAPPED):
-                outcome = make_map(shared, fd)
+                outcome = make_map(shared, fd, self.sequential)
                 shared_store(&shared.state, MAPPED if outcome == DONE else UNMAPPED)
                 return outcome
             nap_until(now_ns() + 10000)
@@ -140,7 +148,7 @@ cdef class MappedReader(Reader):
                 reading.outcome = -fd
                 break
             source = &private_map if once else &self.maps[request[FILE]]
-            reading.outcome = make_map(source, fd) if once else self.share_map(source, fd)
+            reading.outcome = make_map(source, fd, self.sequential) if once else self.share_map(source, fd)
             if reading.outcome == DONE:
                 self.prefetch(reading, PAGES_AHEAD, 1)
                 self.prefetch(reading, BYTES_AHEAD, MOST_FETCHED)

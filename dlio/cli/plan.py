@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dlio.cli.arguments import Parser, source_and_overrides, workload_from
 from dlio.cli.plan_summary import summary
 from dlio.cli.terminal import Terminal
-from dlio.phases.checkpoint.planning import ranks_needed, ranks_that_fit
 from dlio.planner import Hosts, least_files_for_mlperf, plan
 from dlio.planner.models import RunPlan
+from dlio.planner.ranks import ranks_needed, ranks_that_fit
 from dlio.resources import usable_memory_bytes
 from dlio.study.launch.binding import suggested_launcher
 from dlio.units import parse_bytes

@@ -32,9 +32,9 @@ _NUMPY_TYPES = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 # The bits of an element, for every type. NumPy lacks those that are added here.
-_BITS = {name: 8 * dtype.itemsize for name, dtype in _NUMPY_TYPES.items()}
-_BITS |= {"BF16": 16, "F6_E2M3": 6, "F6_E3M2": 6, "F4": 4}
-_BITS |= dict.fromkeys(("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0"), 8)
+ELEMENT_BITS = {name: 8 * dtype.itemsize for name, dtype in _NUMPY_TYPES.items()}
+ELEMENT_BITS |= {"BF16": 16, "F6_E2M3": 6, "F6_E3M2": 6, "F4": 4}
+ELEMENT_BITS |= dict.fromkeys(("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0"), 8)
 
 
 class Tensor(NamedTuple):
@@ -57,10 +57,10 @@ def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
     offsets = fields.get("data_offsets", ())
     if not (_are_counts(shape) and len(shape) <= _MOST_AXES and _are_counts(offsets) and len(offsets) == 2):
         raise CorruptDataError(_LENGTH_BYTES, f"the header gives the tensor {name!a} no sound shape and offsets")
-    if not isinstance(dtype, str) or dtype not in _BITS:
+    if not isinstance(dtype, str) or dtype not in ELEMENT_BITS:
         raise CorruptDataError(_LENGTH_BYTES, f"the header gives the tensor {name!a} no known dtype")
     start, end = offsets
-    if math.prod(shape) * _BITS[dtype] != 8 * (end - start):
+    if math.prod(shape) * ELEMENT_BITS[dtype] != 8 * (end - start):
         raise CorruptDataError(_LENGTH_BYTES, f"the offsets of the tensor {name!a} do not fit {dtype} of {shape}")
     return Tensor(dtype, tuple(shape), data_start + start, data_start + end)
 
@@ -69,6 +69,11 @@ def parse_header(text: bytes, file_bytes: int) -> dict[str, Tensor]:
     """Return the tensors that a header names. They must fill the rest of the file, with no gap or overlap."""
     try:
         entries = json.loads(text.decode())
+    except UnicodeDecodeError as error:
+        raise CorruptDataError(_LENGTH_BYTES + error.start, "the header there is not UTF-8") from None
+    except json.JSONDecodeError as error:
+        offset = _LENGTH_BYTES + len(error.doc[: error.pos].encode())
+        raise CorruptDataError(offset, "the header there is not a JSON object") from None
     except (ValueError, RecursionError):
         entries = None
     if not isinstance(entries, dict):
@@ -87,7 +92,8 @@ def parse_header(text: bytes, file_bytes: int) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensors(source: MeteredFile) -> dict[str, Tensor]:
+def read_tensors(source: MeteredFile) -> dict[str, Tensor]:
+    """Read a file's header, and return its tensors."""
     length = int.from_bytes(source.read_at(0, _LENGTH_BYTES).tobytes(), "little")
     if length > min(source.size - _LENGTH_BYTES, _LARGEST_HEADER_BYTES):
         raise damaged(source.path, 0, f"it cannot have a safetensors header of {length:,} bytes")
@@ -105,7 +111,7 @@ def _layout(tensor: Tensor, what: str, *, whole: bool) -> FileLayout:
     if spare or not size:
         raise UsageError(f"{what} has the shape {tensor.shape}, so its samples are empty, or are not whole bytes.")
     layout = FileLayout(count, tensor.start, size, record_bytes=size, shape=tuple(shape))
-    bits = _BITS[tensor.dtype]
+    bits = ELEMENT_BITS[tensor.dtype]
     if tensor.dtype in _NUMPY_TYPES:
         layout.dtype = _NUMPY_TYPES[tensor.dtype]
     elif bits < 8:
@@ -120,7 +126,7 @@ def _layout(tensor: Tensor, what: str, *, whole: bool) -> FileLayout:
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     if keys.sample_axis not in (None, 0, "file"):
         raise UsageError("safetensors samples lie on the first axis. Set dataset.sample_axis to 0 or file.")
-    tensors = _tensors(source)
+    tensors = read_tensors(source)
     sizes = {name: ArraySize((*one.shape, 1)[0], one.end - one.start) for name, one in tensors.items()}
     key = choose_array(source.path, sizes, keys.first_key)
     tensor = tensors[key]
@@ -139,7 +145,7 @@ def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSet
 
 
 def _describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Description:
-    tensors = _tensors(source)
+    tensors = read_tensors(source)
     tensor = tensors[str(layout.key)]
     return Description(f"a tensor of {list(tensor.shape)} in {tensor.dtype}", key=layout.key, keys=tuple(tensors))
 

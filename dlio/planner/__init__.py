@@ -2,7 +2,7 @@
 
 from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
-from dlio.phases.checkpoint.planning import plan_checkpoints, ranks_needed
+from dlio.phases.checkpoint.planning import plan_checkpoints
 from dlio.phases.generate import checked_recipe
 from dlio.phases.locations import data_backend, store_rules
 from dlio.phases.plugin import check_plugin_phases
@@ -13,6 +13,7 @@ from dlio.pipeline.frameworks.checks import check_keys, key_warnings
 from dlio.planner.dataset_estimate import DatasetEstimate, estimate_dataset
 from dlio.planner.memory import Hosts, memory_warnings, plan_memory
 from dlio.planner.models import PlannedEvaluation, PlannedIo, PlannedSteps, RunPlan
+from dlio.planner.ranks import ranks_needed
 from dlio.results.mlperf import size_rule, too_small
 from dlio.results.models.run import SizeRule
 from dlio.storage.options import ReadOptions
@@ -133,6 +134,11 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
         planned.warnings = unused_keys
     planned.checkpoint, checkpoint_warnings = plan_checkpoints(workload, ranks, steps_per_epoch)
     planned.warnings += checkpoint_warnings
+    if workflow.model_load:
+        from dlio.planner.model_load import plan_load
+
+        planned.model_load, load_warnings = plan_load(workload, ranks, hosts.number)
+        planned.warnings += load_warnings
     planned.warnings += [f"The plan leaves out phases.{name}, which a plug-in adds." for name in workload.phases]
     planned.workload = workload.model_dump(mode="json")
     return planned

@@ -53,6 +53,23 @@ class PlannedMemory(Model):
     bytes_per_rank: int = means("Their sum.")
 
 
+class PlannedLoad(Model):
+    """One load of a model by all ranks."""
+
+    folder: str = means("Where the model is.")
+    pattern: str = means("The `model_load.pattern`.")
+    files: int = means("The model's safetensors files.")
+    tensors: int = means("The tensors in them.")
+    model_bytes: int = means("The size of those tensors.")
+    bytes_written: int = means("To generate the model first, or 0 if it is there.")
+    ranks: int = means("That load it.")
+    weight_bytes: int = means("The size of the slices that the ranks need.")
+    bytes_read: int = means("The least that their requests bring.")
+    largest_rank_bytes: int = means("The most that one rank needs, which a GPU would have to hold.")
+    largest_rank_ranges: int = means("The ranges of bytes in that rank's slices.")
+    memory_bytes: int = means("The buffers of one rank, in host memory.")
+
+
 class RunPlan(Model):
     """A run's bytes, steps and memory. The dataset's sections are `null` if the run only checkpoints."""
 
@@ -67,6 +84,7 @@ class RunPlan(Model):
     memory: PlannedMemory | None = means("Of the rank with the most samples.", default=None)
     size_rule: SizeRule | None = means("With `metric.size_rule`.", default=None)
     checkpoint: PlannedCheckpoints = means("The checkpoints.", factory=PlannedCheckpoints)
+    model_load: PlannedLoad | None = means("With `workflow.model_load`.", default=None)
     workload: Json = means("The keys, with all that was found filled in.", factory=dict)
     warnings: list[str] = means("What a run would refuse, or warn of.", factory=list)
     command: str | None = means("The line that does what was planned, without secrets.", default=None)

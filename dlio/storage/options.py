@@ -18,6 +18,7 @@ class ReadOptions:
     bandwidth_limit: float = 0
     direct: bool = False
     mapped: bool = False  # Whether to copy from memory maps, where the engine and the store can.
+    sequential: bool = False  # Whether the kernel is told that the maps are read in order, as PyTorch tells it.
     threads_sleep: bool = False  # Whether the threads also sleep, to emulate preprocessing.
     mpiio_hints: Mapping[str, str] = field(default_factory=dict)
     section: str = "reader"  # The section whose `odirect` and `transfer_size` a message should name.

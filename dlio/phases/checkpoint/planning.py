@@ -24,21 +24,6 @@ _MLPERF_PAUSE_SECONDS = 5
 _MLPERF_BYTES_A_PARAMETER = 14
 
 
-def ranks_needed(workload: Workload, least: int) -> int:
-    """Return the ranks to plan for where no number is given: `least`, unless the model is spread over others."""
-    model = workload.model
-    spread = workload.model.parallelism
-    if not workload.workflow.checkpoint or not model.sized or workload.checkpoint.mode == "subset":
-        return least
-    full = MLPERF.get(model.name or "")
-    return CheckpointLayout(workload, max(least, spread.tensor * spread.pipeline * (full.data if full else 1))).ranks
-
-
-def ranks_that_fit(workload: Workload, ranks: int) -> int:
-    """Return `ranks`, or the nearest number that the model can be spread over."""
-    return CheckpointLayout(workload, ranks).ranks if workload.workflow.checkpoint else ranks
-
-
 def _check_keys(workload: Workload) -> None:
     keys = workload.checkpoint
     writes = keys.num_checkpoints_write

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlio.report.views.base import PhaseView
+from dlio.report.views.model_load import ModelLoadView
 
-VIEWS: tuple[PhaseView[Any, Any], ...] = ()
+VIEWS: tuple[PhaseView[Any, Any], ...] = (ModelLoadView(),)
 
 
 def parts_of(document: object) -> Iterator[tuple[PhaseView[Any, Any], Any]]:

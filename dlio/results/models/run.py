@@ -7,6 +7,7 @@ from dlio.documents import Json, Model, means
 from dlio.results.models.checkpoint import Checkpoints
 from dlio.results.models.generate import Generate
 from dlio.results.models.io import Collective, DatasetSize, Indexing, Io, Mpiio
+from dlio.results.models.model_load import ModelLoad
 from dlio.results.models.real_step import RealStepFigures
 from dlio.results.models.steps import Train, TrainEpoch
 from dlio.results.models.system import HostKind, HostMonitor
@@ -134,6 +135,7 @@ class RunResult(Outcome):
     collective: Collective | None = means("The groups' reads, with `reader.file_access=collective`.", default=None)
     mpiio: Mpiio | None = means("How MPI-IO read, with `storage.engine=mpiio`.", default=None)
     checkpoint: Checkpoints | None = means("The [checkpoints](checkpoints.md).", default=None)
+    model_load: ModelLoad | None = means("The [loading of a model](guides/load-a-model.md).", default=None)
     phases: dict[str, Json] = means("The part of each phase that another package adds, by its name.", factory=dict)
     system: list[HostKind] = means("Each kind of host.", factory=list)
     monitor: list[HostMonitor] | None = means("Each host over time, with `monitor.frequency`.", default=None)

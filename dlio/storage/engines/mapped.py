@@ -18,4 +18,6 @@ class MappedEngine(Engine):
     def __init__(self, paths: Paths, options: ReadOptions, block: int) -> None:
         super().__init__(paths, options, block)
         most_open = min(most_open_files(), _MOST_MAPS)
-        self._reader = MappedReader(paths, options.transfer_size or 0, self._throttle, most_open)
+        reader = MappedReader(paths, options.transfer_size or 0, self._throttle, most_open)
+        reader.sequential = options.sequential
+        self._reader = reader

@@ -132,7 +132,8 @@ class FileSystem(Backend):
     def check_reading(self, options: ReadOptions) -> None:
         if options.direct and options.engine not in ("pread", "io_uring"):
             raise UsageError(
-                f"storage.engine={options.engine} cannot read with reader.odirect=true. Use pread or io_uring."
+                f"storage.engine={options.engine} cannot read with {options.section}.odirect=true. "
+                "Use pread or io_uring."
             )
         if options.direct:
             direct.check_not_in_memory(self.place, options.section)

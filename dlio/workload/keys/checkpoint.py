@@ -96,7 +96,7 @@ class CheckpointKeys(Section):
 
 
 class Parallelism(Section):
-    """How a model is spread over ranks, which decides the files that each one writes."""
+    """How a model is spread over ranks, which decides the files that each one writes, and the slices that it loads."""
 
     tensor: Degree = declare(1, "Ranks that share each layer.")
     pipeline: Degree = declare(1, "Stages that the layers are dealt to.")
@@ -104,6 +104,15 @@ class Parallelism(Section):
     zero_stage: Annotated[Whole, Field(le=3)] = declare(
         0, "0: one replica writes all. 1 and 2: all ranks share the optimiser's state. 3: they share the model too."
     )
+
+    @property
+    def replica_ranks(self) -> int:
+        """The ranks that hold one copy of the model between them."""
+        return self.tensor * self.pipeline
+
+    def ranks_that_fit(self, ranks: int) -> int:
+        """Return `ranks`, or the next number that makes whole replicas, or as many as `data` asks for."""
+        return self.replica_ranks * (self.data or -(-ranks // self.replica_ranks))
 
 
 class Transformer(Section):
@@ -121,7 +130,7 @@ class ModelKeys(RealModelKeys):
 
     type: str | None = declare(None, "A label. With `transformer` and `num_layers`, `model_size_bytes` is not used.")
     model_size_bytes: SizeOrZero = declare(0, "A file of this size from each rank that writes a checkpoint.")
-    num_layers: DegreeOrUnset = declare(None, "Layers. A checkpoint then holds a transformer.")
+    num_layers: DegreeOrUnset = declare(None, "Layers. A checkpoint or a generated model then holds a transformer.")
     model_datatype: Datatype = declare("fp16", "The type of a transformer's parameters.")
     optimizer_datatype: Datatype = declare("fp32", "The type of the optimiser's three values for each parameter.")
     layer_parameters: tuple[SizeOrZero, ...] = declare((), "The bytes of each tensor of a layer, in place of those.")

@@ -17,6 +17,7 @@ class WorkflowKeys(Section):
     train: bool = declare(True, "Run the training loop. Beside an inference phase, the default is false.")
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
+    model_load: bool = declare(False, "[Load a model](guides/load-a-model.md) on all ranks at once.")
     profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 
