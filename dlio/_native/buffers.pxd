@@ -3,11 +3,13 @@ from libc.stdint cimport uint8_t
 
 cdef enum:
     MOST_IDLE = 256  # the most idle blocks that a pool keeps
+    ANY_CORE = -1
 
 
 cdef struct Block:
     uint8_t* start
     size_t size
+    int core  # that it was last leased for, or ANY_CORE
 
 
 @cython.final
@@ -17,10 +19,10 @@ cdef class Pool:
     cdef size_t leased_bytes, most_bytes
     cdef bint closed
 
-    cdef Block lease(self, size_t size, size_t alignment, size_t usual_size) noexcept nogil
+    cdef Block lease(self, size_t size, size_t alignment, size_t usual_size, int core) noexcept nogil
     cdef void give_back(self, Block* block) noexcept nogil
     cdef as_array(self, Block* block, size_t size)
-    cdef Block reuse(self, size_t size, size_t usual_size, size_t* wanted) noexcept nogil
+    cdef Block reuse(self, size_t size, size_t usual_size, int core, size_t* wanted) noexcept nogil
     cdef void trim(self, size_t room) noexcept nogil
     cdef void empty(self) noexcept nogil
 

@@ -65,7 +65,7 @@ cdef class Pool:
 
     def take(self, size_t size, size_t alignment=0):
         """Return an uninitialised array of `size` bytes. `alignment` is a power of two, up to the size of a page."""
-        cdef Block block = self.lease(size, alignment, size)
+        cdef Block block = self.lease(size, alignment, size, ANY_CORE)
         if not block.start:
             raise MemoryError(f"cannot allocate a buffer of {size} bytes")
         return self.as_array(&block, size)
@@ -79,16 +79,17 @@ cdef class Pool:
         block.start = NULL
         return frombuffer(owner, BYTE)
 
-    cdef Block lease(self, size_t size, size_t alignment, size_t usual_size) noexcept nogil:
+    cdef Block lease(self, size_t size, size_t alignment, size_t usual_size, int core) noexcept nogil:
         # Return a block of at least `size` bytes. Its start is NULL if there is no memory. An idle block of up to
-        # `usual_size` is given as it is, since it would soon have to grow again.
+        # `usual_size` is given as it is, since it would soon have to grow again. One that was last leased for the same
+        # `core` comes first: overwriting what lies in another core's cache is up to a third slower.
         cdef void* start = NULL
         if size < SMALLEST_POOLED:
             posix_memalign(&start, max(alignment, <size_t>CACHE_LINE), size or 1)
-            return Block(<uint8_t*>start, size)
+            return Block(<uint8_t*>start, size, core)
         cdef size_t wanted
         lock()
-        cdef Block block = self.reuse(size, usual_size, &wanted)
+        cdef Block block = self.reuse(size, usual_size, core, &wanted)
         unlock()
         if block.size == wanted:
             return block
@@ -98,28 +99,32 @@ cdef class Pool:
             start = mmap(NULL, wanted, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if start != MAP_FAILED:
             madvise(start, wanted, MADV_HUGEPAGE)
-            return Block(<uint8_t*>start, wanted)
+            return Block(<uint8_t*>start, wanted, core)
         if block.start:
             munmap(block.start, block.size)
         lock()
         self.leased_bytes -= wanted
         unlock()
-        return Block(NULL, 0)
+        return Block(NULL, 0, core)
 
-    cdef Block reuse(self, size_t size, size_t usual_size, size_t* wanted) noexcept nogil:
+    cdef Block reuse(self, size_t size, size_t usual_size, int core, size_t* wanted) noexcept nogil:
         # Return an idle block that fits, or else any, or an empty one. `wanted` is the size that it must be given.
-        cdef Block block = Block(NULL, 0)
+        cdef Block block = Block(NULL, 0, core)
         cdef size_t largest = in_whole_grains(in_whole_grains(max(size, usual_size)) + 1)
         cdef int i
         cdef int chosen = self.idle_count - 1
+        cdef bint has_fit = False
         wanted[0] = in_whole_grains(size)
         for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
-            if size <= self.idle[i].size <= largest:
+            if size <= self.idle[i].size <= largest and (not has_fit or self.idle[i].core == core):
+                has_fit = True
                 chosen = i
                 wanted[0] = self.idle[i].size
-                break
+                if core == ANY_CORE or self.idle[i].core == core:
+                    break
         if chosen >= 0:
             block = self.idle[chosen]
+            block.core = core
             self.idle_count -= 1
             for i in range(chosen, self.idle_count):
                 self.idle[i] = self.idle[i + 1]

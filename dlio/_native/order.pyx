@@ -152,6 +152,28 @@ cdef class Interleaver:
                 taken += 1
         return ids_array[:taken], ended_array[:endings]
 
+    cdef bint take_plain_window(self, int64_t size, int64_t* ids, int64_t* places) noexcept nogil:
+        # Take a window in which no run ends, with no bookkeeping for each id. Return False if a run might end.
+        cdef Py_ssize_t width = self.width
+        cdef Py_ssize_t i, row, count
+        cdef int64_t* run
+        if not 0 < width <= size:
+            return False
+        for i in range(width):
+            if self.active[i, END] - self.active[i, FIRST] <= size // width + 1:
+                return False
+        for i in range(width):
+            run = &self.active[(self.turn + i) % width, 0]
+            count = (size - i + width - 1) // width
+            for row in range(count):
+                ids[row] = run[FIRST] + row
+                places[row] = i + row * width
+            run[FIRST] += count
+            ids += count
+            places += count
+        self.turn = (self.turn + size) % width
+        return True
+
     def take_windows(self, const int64_t[::1] bounds):
         """Take the ids of several windows, which lie between `bounds` that begin with 0.
 
@@ -174,6 +196,8 @@ cdef class Interleaver:
         with nogil:
             for window in range(bounds.shape[0] - 1):
                 size = bounds[window + 1] - bounds[window]
+                if self.take_plain_window(size, &out[0, bounds[window]], &out[1, bounds[window]]):
+                    continue
                 runs = 0
                 for i in range(self.width):
                     self.active[i, NUMBER] = -1

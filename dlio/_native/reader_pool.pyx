@@ -29,6 +29,7 @@ cdef extern from "<sys/resource.h>":
 
 cdef extern from "scheduling.h" nogil:
     bint set_batch_scheduling(bint is_on)
+    int sched_getcpu()
 
 cdef enum:
     CHECK_NS = 50000000  # how often a consumer that waits calls its check
@@ -54,6 +55,10 @@ cdef void adapt_scheduling(Thread* thread, bint waited) noexcept nogil:
     elif thread.is_batch and waited:
         thread.is_batch = not set_batch_scheduling(False)
     thread.has_read = True
+
+
+cdef inline bint has_started(const Window* window) noexcept nogil:
+    return window.unstarted_jobs < window.end_job - window.first_job
 
 
 cdef struct Turn:
@@ -98,7 +103,6 @@ cdef class ReaderPool:
     cdef Window* to_finish
     cdef Window* to_take
     cdef Window* last
-    cdef int64_t next_job  # of `to_start`
     cdef Job* first_undecoded
     cdef Job* last_undecoded
     cdef int64_t unstarted, unfinished, untaken  # windows
@@ -153,7 +157,6 @@ cdef class ReaderPool:
             self.last.next = plan.windows
         if not self.to_start:
             self.to_start = plan.windows
-            self.next_job = 0
         if not self.to_finish:
             self.to_finish = plan.windows
         if not self.to_take:
@@ -210,7 +213,7 @@ cdef class ReaderPool:
         cdef Window* window = self.to_start
         if not window or self.reading == self.readers:
             return False
-        if self.next_job > window.first_job:
+        if has_started(window):
             return True
         cdef bint has_room = not self.held_batches or (  # An empty queue has room for anything.
             self.held_bytes + window.held_bytes <= self.most_bytes
@@ -224,7 +227,7 @@ cdef class ReaderPool:
         if self.idle and not self.stopped and (self.can_read() or self.first_undecoded):
             pthread_cond_signal(&self.has_work)
 
-    cdef void start_window(self, Window* window) noexcept nogil:
+    cdef void start_window(self, Window* window, int core) noexcept nogil:
         self.held_bytes += window.held_bytes
         self.held_batches += window.batches
         self.peak_bytes = max(self.peak_bytes, self.held_bytes)
@@ -234,17 +237,19 @@ cdef class ReaderPool:
         self.unstarted -= 1
         if self.unstarted + 1 == self.wake_below:
             self.wake_loop()
-        (<PlannedWindows>window.plan).take_buffer(window)
+        (<PlannedWindows>window.plan).take_buffer(window, core)
 
     cdef Job* start_job(self) noexcept nogil:
+        # A core that copies from the page cache takes the same part of each window, since it has that part of the
+        # buffer in its own cache. A device is asked in the order of the files.
         cdef Window* window = self.to_start
-        cdef Job* job = &(<PlannedWindows>window.plan).jobs[self.next_job]
-        if self.next_job == window.first_job:
-            self.start_window(window)
-        self.next_job += 1
-        if self.next_job == window.end_job:
+        cdef int core = max(0, sched_getcpu())
+        cdef int64_t part = 0 if self.reads_wait else core % self.readers
+        if not has_started(window):
+            self.start_window(window, core)
+        cdef Job* job = (<PlannedWindows>window.plan).take_job(window, part, self.readers)
+        if not window.unstarted_jobs:
             self.to_start = window.next
-            self.next_job = window.next.first_job if window.next else 0
         self.reading += 1
         return job
 
@@ -327,10 +332,20 @@ cdef class ReaderPool:
             sample_bytes = (<PlannedWindows>job.window.plan).deliver(job)
         (<PlannedWindows>job.window.plan).job_pool.give_back(&job.scratch)
         self.lock()
-        self.reading -= turn.reads
         job.window.sample_bytes += sample_bytes
         job.window.unfinished_jobs -= 1
-        return self.finish_windows()
+        cdef Window* failed = self.finish_windows()
+        self.wake_consumer()
+        self.reading -= turn.reads
+        return failed
+
+    cdef void wake_consumer(self) noexcept nogil:
+        # The mutex is held, but not for the call: the consumer may displace this thread at once, and needs the mutex.
+        if self.consumer_waits and self.untaken:
+            self.consumer_waits = False
+            self.unlock()
+            pthread_cond_signal(&self.has_window)
+            self.lock()
 
     # These take the GIL. A `with gil` block in their callers would make those take it at every return.
 
@@ -383,7 +398,7 @@ cdef class ReaderPool:
         # Return whether a job has its buffers.
         cdef bint in_place = (<PlannedWindows>job.window.plan).in_place
         if not in_place:
-            (<PlannedWindows>job.window.plan).use_scratch(job)
+            (<PlannedWindows>job.window.plan).use_scratch(job, sched_getcpu())
         if job.window.buffer and (in_place or job.scratch.start):
             return True
         self.fail_for_memory(job)
@@ -455,8 +470,6 @@ cdef class ReaderPool:
             self.untaken += 1
             self.ready_batches += window.batches
             self.finished_batches += window.batches
-            if self.consumer_waits:
-                pthread_cond_signal(&self.has_window)
             if self.wakes_for_window:
                 self.wakes_for_window = False
                 self.wake_loop()

@@ -30,6 +30,7 @@ cdef enum:
     STOPPED = -2
     CHANGED = 4096  # the file is not the one that was indexed; like an errno, it is positive
 
+    CACHE_LINE = 64
     LONGEST_NAP_NS = 20000000  # how long a throttled wait may take to notice `stop`
 
 
@@ -62,11 +63,13 @@ cdef struct Reading:
 
 @cython.final
 cdef class Meter:
+    cdef uint8_t[CACHE_LINE] before  # The meters of several threads lie side by side, and must share no cache line.
     cdef public int64_t bytes_read
     cdef readonly int64_t moved_at_ns  # when the last read ended
     cdef readonly Histogram opens, reads
     cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
     cdef public Track track  # the trace's track for this thread, or None
+    cdef uint8_t[CACHE_LINE] after
 
     cdef inline void opened(self, int64_t slot, int64_t began, int64_t ended, int64_t file) noexcept nogil:
         self.opens.record(ended - began)

@@ -16,7 +16,7 @@ cdef struct Window:
     # The rest changes as it is read.
     Block block
     uint8_t* buffer  # the block's start, which stays valid once an array has taken over the block
-    int64_t unfinished_jobs, sample_bytes, ready_ns
+    int64_t unstarted_jobs, unfinished_jobs, sample_bytes, ready_ns
     bint failed
 
 
@@ -27,6 +27,7 @@ cdef struct Job:
     int64_t first_sample, end_sample
     Block scratch  # where its requests are read to, unless the samples stay where they are read
     int64_t scratch_bytes
+    bint started
     Job* next  # among those that wait to be decoded
 
 
@@ -48,8 +49,9 @@ cdef class PlannedWindows:
 
     cdef bint lay_out(self, RequestRules rules, bint copies, int64_t resized_bytes) noexcept nogil
     cdef int64_t place_copies(self, const Window* window) noexcept nogil
-    cdef void take_buffer(self, Window* window) noexcept nogil
-    cdef void use_scratch(self, Job* job) noexcept nogil
+    cdef void take_buffer(self, Window* window, int core) noexcept nogil
+    cdef Job* take_job(self, Window* window, int64_t part, int64_t parts) noexcept nogil
+    cdef void use_scratch(self, Job* job, int core) noexcept nogil
     cdef int64_t deliver(self, const Job* job) noexcept nogil
     cdef buffer_of(self, Window* window)
     cdef tuple arrays_of(self, Job* job)

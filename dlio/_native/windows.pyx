@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
-from dlio._native.buffers cimport Pool, new_table
+from dlio._native.buffers cimport ANY_CORE, Pool, new_table
 from dlio._native.ranges cimport Cut, RequestRules
 from dlio._native.tables cimport AT, BUFFER, LENGTH, SAMPLE, WIDTH
 
@@ -121,8 +121,10 @@ cdef class PlannedWindows:
                 job.first_sample = cuts[i].sample
                 job.end_sample = cuts[i + 1].sample
                 job.scratch.start = NULL
+                job.started = False
                 self.job_count += 1
             window.end_job = self.job_count
+            window.unstarted_jobs = jobs
             window.unfinished_jobs = jobs
             request += made
             copied_bytes = self.place_copies(window) if copies else 0
@@ -149,13 +151,24 @@ cdef class PlannedWindows:
                 self.samples[i, AT] = self.delivered[first + self.places[i], AT]
         return used
 
-    cdef void take_buffer(self, Window* window) noexcept nogil:
+    cdef void take_buffer(self, Window* window, int core) noexcept nogil:
         # The buffer stays NULL if there is no memory.
         cdef int64_t usual_bytes = window.buffer_bytes // window.batches * self.most_batches
-        window.block = self.pool.lease(window.buffer_bytes, self.block, usual_bytes)
+        cdef bint is_shared = window.end_job - window.first_job > 1
+        window.block = self.pool.lease(window.buffer_bytes, self.block, usual_bytes, ANY_CORE if is_shared else core)
         window.buffer = window.block.start
 
-    cdef void use_scratch(self, Job* job) noexcept nogil:
+    cdef Job* take_job(self, Window* window, int64_t part, int64_t parts) noexcept nogil:
+        # Return a job that has not started: the first from the start of that `part` of the window, going round.
+        cdef int64_t count = window.end_job - window.first_job
+        cdef int64_t number = part * count // parts
+        while self.jobs[window.first_job + number].started:
+            number = (number + 1) % count
+        window.unstarted_jobs -= 1
+        self.jobs[window.first_job + number].started = True
+        return &self.jobs[window.first_job + number]
+
+    cdef void use_scratch(self, Job* job, int core) noexcept nogil:
         # Move a job's requests and pieces into a buffer of its own. Its start stays NULL if there is no memory.
         cdef int64_t alignment = max(self.block, <int64_t>ALIGNMENT)
         cdef int64_t start = self.requests[job.first_request, AT] & -alignment
@@ -167,7 +180,7 @@ cdef class PlannedWindows:
             self.pieces[i, AT] -= start
         job.scratch_bytes = ((end + alignment - 1) & -alignment) - start
         self.largest_scratch_bytes = max(self.largest_scratch_bytes, job.scratch_bytes)
-        job.scratch = self.job_pool.lease(job.scratch_bytes, self.block, self.largest_scratch_bytes)
+        job.scratch = self.job_pool.lease(job.scratch_bytes, self.block, self.largest_scratch_bytes, core)
 
     cdef int64_t deliver(self, const Job* job) noexcept nogil:
         # Enter a job's decoded samples in the table of delivered ones, and return their bytes.
