@@ -61,7 +61,7 @@ def pyarrow_rows(path):
 
 @pytest.mark.parametrize(
     ("columns", "rows", "batch_rows", "compression"),
-    [(tokens, 65_536, 1000, None), (tokens, 65_536, 1000, "lz4"), (labelled_images, 4096, 100, None)],
+    [(tokens, 65_536, 1000, None), (tokens, 65_536, 1000, "lz4"), (labelled_images, 16_384, 100, None)],
 )
 def test_read_arrow(beside, columns, rows, batch_rows, compression):
     write("a.arrow", columns(rows), batch_rows, compression)

@@ -30,6 +30,7 @@ cdef enum:
     MOST_SEEN = 256
     CACHE_LINE = 64
     HUGE_PAGE = 2097152
+    MOST_SPARE_BYTES = 67108864
     SMALLEST_POOLED = 131072  # below this malloc recycles memory itself, and mappings are a limited resource
 
 # One lock guards all pools, so that a fork can hold it. A child process frees the batches that it inherited.
@@ -89,6 +90,8 @@ cdef class Pool:
             return Block(<uint8_t*>start, size, core)
         cdef size_t wanted
         lock()
+        if not self.idle_count and spare.idle_count:
+            self.adopt_spare(size)
         cdef Block block = self.reuse(size, usual_size, core, &wanted)
         unlock()
         if block.size == wanted:
@@ -106,6 +109,20 @@ cdef class Pool:
         self.leased_bytes -= wanted
         unlock()
         return Block(NULL, 0, core)
+
+    cdef void adopt_spare(self, size_t size) noexcept nogil:
+        # Make the smallest spare block of at least `size` bytes an idle one of this pool, or else the largest.
+        cdef int i
+        cdef int chosen = 0
+        for i in range(1, spare.idle_count):
+            if spare.idle[chosen].size < size:
+                chosen = i if spare.idle[i].size > spare.idle[chosen].size else chosen
+            elif size <= spare.idle[i].size < spare.idle[chosen].size:
+                chosen = i
+        self.idle[0] = spare.idle[chosen]
+        self.idle_count = 1
+        spare.idle_count -= 1
+        spare.idle[chosen] = spare.idle[spare.idle_count]
 
     cdef Block reuse(self, size_t size, size_t usual_size, int core, size_t* wanted) noexcept nogil:
         # Return an idle block that fits, or else any, or an empty one. `wanted` is the size that it must be given.
@@ -149,6 +166,13 @@ cdef class Pool:
                 kept += 1
         self.idle_count = kept
 
+    cdef bint keep(self, Block block) noexcept nogil:
+        if self.idle_count == MOST_IDLE:
+            return False
+        self.idle[self.idle_count] = block
+        self.idle_count += 1
+        return True
+
     cdef void give_back(self, Block* block) noexcept nogil:
         # End the lease of a block, if it has one.
         cdef bint kept
@@ -159,27 +183,46 @@ cdef class Pool:
         else:
             lock()
             self.leased_bytes -= block.size
-            kept = not self.closed and self.idle_count < MOST_IDLE
-            if kept:
-                self.idle[self.idle_count] = block[0]
-                self.idle_count += 1
+            kept = self.keep(block[0]) if not self.closed else self.leaves_spare and keep_spare(block[0])
             unlock()
             if not kept:
                 munmap(block.start, block.size)
         block.start = NULL
 
+    cdef void drop_idle(self, bint leave_spare) noexcept nogil:
+        while leave_spare and self.idle_count and keep_spare(self.idle[self.idle_count - 1]):
+            self.idle_count -= 1
+        self.trim(0)
+
     cdef void empty(self) noexcept nogil:
         lock()
         self.closed = True
-        self.trim(0)
+        self.drop_idle(self.leaves_spare)
         unlock()
 
-    def close(self):
-        """Free the idle blocks now, and each leased block when its last view dies."""
+    def close(self, *, bint leave_spare=False):
+        """Free the idle blocks now, and each leased block when its last view dies.
+
+        With `leave_spare`, up to 64 MiB stay with the process for the next pool. Fresh pages would take a quarter of
+        the time of a short epoch.
+        """
+        self.leaves_spare = leave_spare
         self.empty()
 
     def __dealloc__(self):
         self.empty()
+
+
+cdef Pool spare = Pool()  # It only holds the blocks that closed pools have left.
+
+
+cdef bint keep_spare(Block block) noexcept nogil:
+    # Return whether there was room. The lock is held.
+    cdef size_t size = block.size
+    cdef int i
+    for i in range(spare.idle_count):
+        size += spare.idle[i].size
+    return size <= MOST_SPARE_BYTES and spare.keep(block)
 
 
 @cython.final
@@ -210,9 +253,9 @@ cdef new_table(Py_ssize_t rows, Py_ssize_t columns):
     return np.ndarray((rows, columns), np.int64, tables.take(size))
 
 
-def free_idle_tables():
+def free_idle_tables(*, bint leave_spare=False):
     lock()
-    tables.trim(0)
+    tables.drop_idle(leave_spare)
     tables.most_bytes = 0
     unlock()
 

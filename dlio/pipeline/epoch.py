@@ -155,7 +155,8 @@ class Epoch(BatchSource):
         return ReadProgress(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
 
     def start(self) -> None:
-        self._started.set()
+        if not self._started.is_set():
+            self._started.set()
 
     def take(self, check: Callable[[], None] = lambda: None) -> Batch | None:
         """Return the next batch, or None after the last. A long wait calls `check` now and then."""

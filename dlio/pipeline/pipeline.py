@@ -77,8 +77,8 @@ class _Order(NamedTuple):
 class Pipeline:
     """Makes a dataset's epochs. Every rank has one, and asks it for the same epochs.
 
-    A `single` pipeline serves one epoch of a `Loader`, so it keeps no samples and measures no cache. With a
-    `shard_spec`, a process that cannot call MPI reads that shard, and leaves the page cache alone.
+    A `single` pipeline serves one epoch of a `Loader`, so it keeps no samples, measures no cache, and leaves its
+    buffers to the next. With a `shard_spec`, a process that cannot call MPI reads that shard, and leaves the page cache alone.
     """
 
     def __init__(
@@ -87,6 +87,7 @@ class Pipeline:
         self._index = dataset.index
         self._settings = for_all_accelerators(dataset.settings)
         self._cluster = cluster
+        self._single = single
         index = self._index
         reader = self._settings.reader
         self._prepares_cache = not shard_spec and (not single or reader.cache == "evict")
@@ -247,8 +248,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._kept = None
-        self._pool.close()
-        self._job_pool.close()
-        free_idle_tables()
+        self._pool.close(leave_spare=self._single)
+        self._job_pool.close(leave_spare=self._single)
+        free_idle_tables(leave_spare=self._single)
         if self._communicator:
             self._communicator.Free()

@@ -53,7 +53,7 @@ def test_interleaving_matches_a_plain_reference(lengths, width, at_once):
     assert sorted(ended) == list(range(len(lengths)))
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 12))
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 12))
 def test_several_windows_are_those_taken_one_by_one(lengths, width, size):
     runs = [np.array([[i, 100 * i, 100 * i + length] for i, length in enumerate(lengths)])]
     bounds = np.array([*range(0, sum(lengths), size), sum(lengths)])

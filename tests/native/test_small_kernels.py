@@ -46,6 +46,22 @@ def test_a_buffer_is_reused_only_after_its_last_view_dies():
     assert second.sum() == 1 << 20
 
 
+def test_a_closed_pool_leaves_the_next_no_more_than_64_mib():
+    held = Pool()
+    others = [held.take(1 << 20) for _ in range(256)]  # They use up whatever earlier tests have left.
+    first = Pool()
+    buffers = [first.take(4 << 20) for _ in range(20)]
+    for buffer in buffers:
+        buffer[0] = 7
+    alive = buffers.pop()
+    del buffers, buffer
+    first.close(leave_spare=True)
+    second = Pool()
+    taken = [second.take(4 << 20) for _ in range(20)]
+    assert [buffer[0] for buffer in taken] == [7] * 16 + [0] * 4
+    assert not any(np.shares_memory(alive, buffer) for buffer in taken + others)
+
+
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_wait_is_never_short_and_releases_the_gil(busy):
     go = threading.Event()

@@ -39,6 +39,8 @@ def _defaults(section: type[Section]) -> Section:
 def changed(settings: Section, *keys: str) -> list[str]:
     """Return those of `keys` that are not at their defaults."""
     defaults = _defaults(type(settings))
+    if not keys or attrgetter(*keys)(settings) == attrgetter(*keys)(defaults):
+        return []
     return [key for key in keys if value_of(settings, key) != value_of(defaults, key)]
 
 
