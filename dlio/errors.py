@@ -35,6 +35,10 @@ class DamagedError(DlioError):
     """A file is truncated or corrupt."""
 
 
+class NoRoomError(DlioError):
+    """A cache does not fit the storage or the memory."""
+
+
 class CheckFailedError(DlioError):
     """All ran, and what was checked does not hold."""
 

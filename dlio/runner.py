@@ -41,6 +41,10 @@ def phases_of(run: RunContext) -> list[Phase[Any]]:
         from dlio.phases.model_load.phase import ModelLoadPhase
 
         phases.append(ModelLoadPhase(run))
+    if run.workload.workflow.kv_cache:
+        from dlio.phases.kv_cache.phase import KvCachePhase
+
+        phases.append(KvCachePhase(run))
     return phases + plugin_phases(run)
 
 

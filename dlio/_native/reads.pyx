@@ -156,6 +156,14 @@ cdef class Reader:
             raise MemoryError
         self.evict_bytes = most_bytes
 
+    def evict_again(self, files):
+        """Let the next open of each of `files` evict it, as the first did."""
+        cdef int64_t file
+        for file in files if self.evicted else ():
+            if not 0 <= file < self.paths.count:
+                raise IndexError(file)
+            self.evicted[file] = False
+
     def opened(self, int64_t file, int fd):
         """Check and, if due, evict a file that the caller has opened and will close, as the reader does for its own."""
         cdef int outcome

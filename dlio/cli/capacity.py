@@ -12,24 +12,49 @@ from dlio.study.capacity.models import CapacityResult, TrialResult, Tuning
 from dlio.study.capacity.planning import LONG_TRIAL_FACTOR
 from dlio.study.capacity.trials import as_overrides, au_text
 from dlio.units import format_bytes, format_seconds, plural
+from dlio.workload import Workload
 
+_DESCRIPTION = (
+    "Find the most accelerators that keep AU at or above metric.au, "
+    "or the most users of a KV cache that keep kv_cache.first_token_target."
+)
 _BAR_WIDTH = 20
 _ROW = "{:>12}  {:>6}  {:" + str(_BAR_WIDTH) + "}  {:>12}  {:>12}  {:>8}  {}"
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:
-    parser = Parser("dlio capacity", "Find the most accelerators that keep AU at or above metric.au.", terminal)
+    parser = Parser("dlio capacity", _DESCRIPTION, terminal)
     parser.add_workload()
     parser.add_argument(
         "--tune", action="store_true", help="also find the least read threads, transfer size and prefetch that do it"
     )
     options = parser.parse_intermixed_args(words)
-    search = CapacitySearch(workload_from(options, terminal), terminal.cluster, terminal, tunes=options.tune)
+    workload = workload_from(options, terminal)
+    if workload.workflow.kv_cache:
+        if options.tune:
+            parser.error("--tune is for the readers of a training, and this workload serves a KV cache")
+        _find_users(workload, terminal)
+        return
+    search = CapacitySearch(workload, terminal.cluster, terminal, tunes=options.tune)
     gc.freeze()  # A full collection through all that was imported would stop a trial's steps for 30 ms.
 
     def answer() -> None:
         if search.result:
             terminal.answer(search.result, lambda result: _describe(result, search.written))
+
+    terminal.execute(search.execute, answer)
+
+
+def _find_users(workload: Workload, terminal: Terminal) -> None:
+    from dlio.cli.users_summary import summary
+    from dlio.study.capacity.users.driver import UsersSearch
+
+    search = UsersSearch(workload, terminal.cluster, terminal)
+    gc.freeze()
+
+    def answer() -> None:
+        if search.result:
+            terminal.answer(search.result, lambda result: summary(result, search.written))
 
     terminal.execute(search.execute, answer)
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from dlio.documents import Json, Model, means
 from dlio.phases.checkpoint.planning import PlannedCheckpoints
+from dlio.results.models.kv_cache import PlannedKvCache
 from dlio.results.models.run import SizeRule
 
 
@@ -85,6 +86,7 @@ class RunPlan(Model):
     size_rule: SizeRule | None = means("With `metric.size_rule`.", default=None)
     checkpoint: PlannedCheckpoints = means("The checkpoints.", factory=PlannedCheckpoints)
     model_load: PlannedLoad | None = means("With `workflow.model_load`.", default=None)
+    kv_cache: PlannedKvCache | None = means("With `workflow.kv_cache`.", default=None)
     workload: Json = means("The keys, with all that was found filled in.", factory=dict)
     warnings: list[str] = means("What a run would refuse, or warn of.", factory=list)
     command: str | None = means("The line that does what was planned, without secrets.", default=None)

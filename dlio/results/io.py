@@ -49,7 +49,7 @@ def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | 
     return origin
 
 
-def _origin(
+def origin_of(
     all_stats: Sequence[EpochStats], bytes_read: int | None, needed: float, file_system: str | None, *, direct: bool
 ) -> Origin:
     """Where there is no count of the bytes read, those `needed` by the samples stand in for it."""
@@ -78,13 +78,13 @@ def io_section(
     all_stats = [stats for epoch in epochs for stats in epoch]
     if not counted:
         needed = own_bytes * sum(stats.samples for stats in all_stats)
-        return _origin(all_stats, None, needed, file_system, direct=False).extended(Io)
+        return origin_of(all_stats, None, needed, file_system, direct=False).extended(Io)
     readings = [stats.reading for stats in all_stats]
     bytes_read = sum(reading.bytes_read for reading in readings)
     from_storage = [epoch for epoch in epochs if any(stats.reading.bytes_read for stats in epoch)]
     needed = own_bytes * sum(stats.samples for epoch in from_storage for stats in epoch)
     return Io(
-        **vars(_origin(all_stats, bytes_read, needed, file_system, direct=direct)),
+        **vars(origin_of(all_stats, bytes_read, needed, file_system, direct=direct)),
         bytes_read=bytes_read,
         bytes_per_second=bytes_read / seconds if seconds else None,
         reads=sum(reading.reads.count for reading in readings),

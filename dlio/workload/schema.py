@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 from dlio.workload.keys import Section, declare
 from dlio.workload.keys.checkpoint import CheckpointKeys, ModelKeys
 from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.keys.kv_cache import KvCacheKeys
 from dlio.workload.keys.model_load import ModelLoadKeys
 from dlio.workload.keys.profiling import ProfilingKeys
 from dlio.workload.keys.reader import ReaderKeys
@@ -31,6 +32,7 @@ class Workload(Section):
     evaluation: EvaluationKeys = EvaluationKeys.model_construct()
     checkpoint: CheckpointKeys = CheckpointKeys.model_construct()
     model_load: ModelLoadKeys = ModelLoadKeys.model_construct()
+    kv_cache: KvCacheKeys = KvCacheKeys.model_construct()
     metric: MetricKeys = MetricKeys.model_construct()
     output: OutputKeys = OutputKeys.model_construct()
     profiling: ProfilingKeys = ProfilingKeys.model_construct()

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlio.report.views.base import PhaseView
+from dlio.report.views.kv_cache import KvCacheView
 from dlio.report.views.model_load import ModelLoadView
 
-VIEWS: tuple[PhaseView[Any, Any], ...] = (ModelLoadView(),)
+VIEWS: tuple[PhaseView[Any, Any], ...] = (KvCacheView(), ModelLoadView())
 
 
 def parts_of(document: object) -> Iterator[tuple[PhaseView[Any, Any], Any]]:

@@ -7,6 +7,7 @@ from dlio.documents import Json, Model, means
 from dlio.results.models.checkpoint import Checkpoints
 from dlio.results.models.generate import Generate
 from dlio.results.models.io import Collective, DatasetSize, Indexing, Io, Mpiio
+from dlio.results.models.kv_cache import KvCache
 from dlio.results.models.model_load import ModelLoad
 from dlio.results.models.real_step import RealStepFigures
 from dlio.results.models.steps import Train, TrainEpoch
@@ -136,6 +137,7 @@ class RunResult(Outcome):
     mpiio: Mpiio | None = means("How MPI-IO read, with `storage.engine=mpiio`.", default=None)
     checkpoint: Checkpoints | None = means("The [checkpoints](checkpoints.md).", default=None)
     model_load: ModelLoad | None = means("The [loading of a model](guides/load-a-model.md).", default=None)
+    kv_cache: KvCache | None = means("The requests that a [KV cache](kv-cache.md) served.", default=None)
     phases: dict[str, Json] = means("The part of each phase that another package adds, by its name.", factory=dict)
     system: list[HostKind] = means("Each kind of host.", factory=list)
     monitor: list[HostMonitor] | None = means("Each host over time, with `monitor.frequency`.", default=None)

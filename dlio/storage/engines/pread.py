@@ -147,6 +147,10 @@ class Engine:
         """Drop each file of up to `most_bytes` from the page cache as it is first opened. Call this before any read."""
         self._reader.evict_at_open(most_bytes)
 
+    def evict_again(self, files: list[int]) -> None:
+        """Let the next open of each of `files` evict it, as the first did."""
+        self._reader.evict_again(files)
+
     def check_open(self, files: Ints | None) -> None:
         """Raise if one of `files`, or of all, has been written to since it was opened."""
         self._reader.check_open(files)

@@ -2,11 +2,11 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from dlio._native.columns import Ints
+from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import ListedPaths, Paths
 from dlio._native.reads import Throttle
 from dlio.errors import DlioError
@@ -15,6 +15,7 @@ from dlio.storage.options import WriteOptions
 from dlio.storage.sink import Sink
 
 if TYPE_CHECKING:
+    from dlio._native.blocks import BlockPaths
     from dlio.meters.trace import Trace
 
 # A callback that is told the bytes of each write, or 0 for other progress. It may raise to stop the writer.
@@ -35,6 +36,18 @@ class Target(NamedTuple):
     @property
     def path(self) -> str:
         return self.paths[self.file]
+
+
+class BlockJob(NamedTuple):
+    """Some blocks of a KV cache to write, all of one size."""
+
+    paths: "BlockPaths"
+    files: list[int]
+    size: int
+    tables: Iterable[Ints]  # of their pieces, in order
+    buffer: Bytes  # It holds any piece, and is aligned for O_DIRECT.
+    direct_block: int
+    renames: bool  # Whether a file has a temporary name until it is whole.
 
 
 class WriteEngine(ABC):
@@ -86,6 +99,21 @@ class WriteEngine(ABC):
 
             self.write_file(Target(paths, file), end - start, fill, wrote)
 
+    def write_blocks(self, job: BlockJob, wrote: Wrote) -> int:
+        """Make the blocks' bytes and write them. Return the metadata calls that it took, besides opens."""
+        from dlio._native.blocks import fill_block
+
+        for file in job.files:
+
+            def fill(sink: Sink, block: int = job.paths.hash_of(file)) -> None:
+                for offset in range(0, job.size, len(job.buffer)):
+                    piece = job.buffer[: job.size - offset]
+                    fill_block(piece, block, offset)
+                    sink.write(piece)
+
+            self.write_file(Target(job.paths, file), job.size, fill, wrote)
+        return 0
+
     def flush(self, folder: str) -> None:
         """Wait until all that this host has written below a folder is on the storage."""
         return
@@ -136,9 +164,9 @@ class WriteEngine(ABC):
         if self._trace:
             self._trace.request("open", began, ended or perf_counter(), target.paths, target.file)
 
-    def count_fsync(self, target: Target, began: float) -> None:
-        """Count a flush that has just ended."""
-        ended = perf_counter()
+    def count_fsync(self, target: Target, began: float, ended: float | None = None) -> None:
+        """Count a flush, which by default has just ended."""
+        ended = ended or perf_counter()
         self.stats.fsyncs.add(ended - began)
         if self._trace:
             self._trace.request("fsync", began, ended, target.paths, target.file)

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from time import perf_counter
 
 import numpy as np
 
-from dlio._native.columns import Ints
+from dlio._native.columns import FILE, LENGTH, OFFSET, Ints
 from dlio._native.paths import Paths, sync_file_system
 from dlio.errors import failed
-from dlio.storage.engines.writing import Target, WriteEngine, Wrote
+from dlio.storage.engines.writing import BlockJob, Target, WriteEngine, Wrote
 from dlio.storage.file_system.sink import DirectSink, FileSink
 from dlio.storage.sink import Sink
 
@@ -58,6 +59,34 @@ class FileWriteEngine(WriteEngine):
                 self.stats.requests.add(seconds)
         self.check()
         wrote(len(data))
+
+    def _count_pieces(self, paths: Paths, pieces: Ints, times: Ints) -> None:
+        for piece, (opening, began, ended, synced) in zip(pieces.tolist(), (times / 1e9).tolist(), strict=True):
+            target = Target(paths, piece[FILE])
+            if opening:
+                self.count_open(target, opening, began)
+            self.count_write(target, began, piece[OFFSET], piece[LENGTH], ended)
+            if synced:
+                self.count_fsync(target, ended, synced)
+
+    def write_blocks(self, job: BlockJob, wrote: Wrote) -> int:
+        """Make one native call for each table of pieces."""
+        from dlio._native.blocks import BlockWriter
+
+        options = self.options
+        writer = BlockWriter(
+            job.paths, job.direct_block, renames=job.renames, syncs=options.fsync, evicts=options.drop_behind
+        )
+        with closing(writer):
+            for pieces in job.tables:
+                self.check()
+                try:
+                    times = writer.write(pieces, job.buffer)
+                except OSError as error:
+                    raise failed("write", error.filename, error) from None
+                self._count_pieces(job.paths, pieces, times)
+                wrote(int(pieces[:, LENGTH].sum()))
+        return writer.metadata_calls
 
     def flush(self, folder: str) -> None:
         began = perf_counter()

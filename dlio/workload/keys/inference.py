@@ -10,7 +10,7 @@ from dlio.workload.keys import Section, UnusedKeyRule
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-INFERENCE_PHASES: tuple[str, ...] = ("model_load",)
+INFERENCE_PHASES: tuple[str, ...] = ("kv_cache", "model_load")
 
 
 class InferenceKeys(Section):

@@ -1,0 +1,1 @@
+"""KV-cache offload: requests load the cached blocks of their prompts, and store the new ones."""

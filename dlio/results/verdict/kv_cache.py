@@ -1,0 +1,66 @@
+"""Whether loading cached blocks beat computing them again, and what held the requests up."""
+
+from dlio.results.models.kv_cache import KvCache
+from dlio.results.models.run import Bound, Verdict
+from dlio.units import format_seconds
+from dlio.workload.keys.kv_cache import KvCacheKeys
+
+_BUSY_PERCENT = 85
+
+
+def _against_recomputing(keys: KvCacheKeys, section: KvCache) -> str:
+    if section.speedup is None:
+        return "No request found a cached block, so there was nothing to load."
+    times = (
+        f"{format_seconds(section.loading_seconds)} of loading against {format_seconds(section.recompute_seconds)} "
+        f"of prefill at {keys.prefill_tokens_per_second:,.0f} tokens/s"
+    )
+    if section.speedup >= 1:
+        return f"Loading beat recomputing by a factor of {section.speedup:,.1f}: {times}."
+    factor = f", by a factor of {1 / section.speedup:,.1f}" if section.speedup else ""
+    return f"Loading lost to recomputing{factor}: {times}."
+
+
+def prefill_misses_target(keys: KvCacheKeys, section: KvCache) -> bool:
+    """Return whether the target would have been missed even if loading took no time."""
+    return section.target_met is False and (section.prefill_seconds.p99 or 0) > (keys.first_token_target or 0)
+
+
+def _against_target(keys: KvCacheKeys, section: KvCache) -> str:
+    if section.target_met is None:
+        return ""
+    p99 = format_seconds(section.first_token_seconds.p99 or 0)
+    target = format_seconds(keys.first_token_target or 0)
+    text = f"The p99 to the first token, {p99}, {'kept' if section.target_met else 'missed'} the target of {target}."
+    if prefill_misses_target(keys, section):
+        prefill = format_seconds(section.prefill_seconds.p99 or 0)
+        text += f" Prefill alone takes {prefill}, which no faster storage shortens."
+        if section.blocks_evicted:
+            text += " A larger kv_cache.capacity_bytes leaves less to compute."
+    return text
+
+
+def _bound(keys: KvCacheKeys, section: KvCache) -> Bound:
+    lost = section.speedup is not None and section.speedup < 1
+    missed = section.target_met is False and not prefill_misses_target(keys, section)
+    if keys.computes and not (lost or missed or section.requests_unfinished):
+        return "compute"
+    return "client" if section.client_busy_percent >= _BUSY_PERCENT else "storage"
+
+
+def judge_kv_cache(keys: KvCacheKeys, section: KvCache) -> Verdict:
+    if not section.requests:
+        return Verdict()
+    bound = _bound(keys, section)
+    sentences = [_against_recomputing(keys, section), _against_target(keys, section)]
+    if bound == "client":
+        sentences.append(
+            f"dlio kept its CPU {section.client_busy_percent:.0f}% busy, so the storage may do better: "
+            "spread the users over more ranks and cores."
+        )
+    elif bound == "storage" and keys.computes:
+        sentences.append(
+            "Requests waited for the storage. If its latency is the limit, raise kv_cache.read_threads and "
+            "write_threads; kv_cache.memory_bytes spares it reads."
+        )
+    return Verdict(bound=bound, text=" ".join(filter(None, sentences)))

@@ -1,0 +1,62 @@
+"""Which number of users to try next."""
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+_PRECISION = 1.04  # The search ends once the counts that kept and missed the target are within this factor.
+_STEPS_DOWN = (0.96, 0.93, 0.9, 0.8)  # After each long trial that misses, the next has this share of its users.
+
+
+class Outcome(Enum):
+    EASILY_MET = auto()  # Loading took little of the time that the target leaves for it.
+    MET = auto()
+    MISSED = auto()
+    HOPELESS = auto()  # It missed for a reason that fewer users would not remove.
+    IMPOSSIBLE = auto()  # The trial could not be run with so many.
+
+
+class Attempt(Protocol):
+    def __call__(self, users: int, *, long: bool) -> Outcome:
+        """Run a trial."""
+
+
+class Answer(NamedTuple):
+    users: int  # the most that kept the target
+    confirmed: bool
+    too_many: int | None  # the fewest that did not, if any were found
+
+
+def _bracket(attempt: Attempt, first: int, most: int) -> tuple[int, int | None]:
+    """Return the most users that kept the target in a short trial, or 0, and the fewest that did not."""
+    low = 0
+    high = None
+    users = min(first, most)
+    while True:
+        outcome = attempt(users, long=False)
+        if outcome in (Outcome.EASILY_MET, Outcome.MET):
+            low = users
+        else:
+            high = users
+        if high is None:
+            if low == most:
+                return low, None
+            users = min(most, low * (4 if outcome is Outcome.EASILY_MET else 2))
+        elif high <= max(low + 1, low * _PRECISION) or (outcome is Outcome.HOPELESS and not low):
+            return low, high
+        else:
+            users = min(max(round(math.sqrt(low * high)) if low else high // 3, low + 1), high - 1)
+
+
+def search(attempt: Attempt, first: int, most: int) -> Answer:
+    """Double and then bisect with short trials. Then confirm, since a queue may grow for longer than they last."""
+    users, too_many = _bracket(attempt, first, most)
+    for share in _STEPS_DOWN:
+        if not users:
+            break
+        outcome = attempt(users, long=True)
+        if outcome in (Outcome.EASILY_MET, Outcome.MET, Outcome.IMPOSSIBLE):
+            return Answer(users, outcome is not Outcome.IMPOSSIBLE, too_many)
+        too_many = users
+        users = int(users * share)
+    return Answer(users, False, too_many)
