@@ -1,10 +1,8 @@
 """Training and inference in PyTorch."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import fields, is_dataclass
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,15 +20,13 @@ from dlio.compute.executor import (
     probe_batch,
 )
 from dlio.compute.objective import LEAST_PROBABILITY, Objective
-from dlio.compute.rendezvous import listening, on_one_host
+from dlio.compute.torch_group import default_group
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models.loading import for_torch
 from dlio.units import plural
 
 torch = need("torch", "framework=pytorch")
-
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 
 
 class _Staged(NamedTuple):
@@ -167,18 +163,7 @@ class PyTorch(Trainer):
 
     def _distributed(self) -> Any:
         cluster = self._options.cluster
-        distributed = torch.distributed
-        if not distributed.is_initialized():  # the user's program may have set up a group already
-            if on_one_host(cluster):  # use loopback, so that the host's name need not resolve
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            listener, address, port = listening(cluster)
-            with listener:
-                address, port = cluster.first(lambda: (address, port))
-                serves = {"is_master": True, "master_listen_fd": listener.detach()} if cluster.rank == 0 else {}
-                store = distributed.TCPStore(address, port, cluster.size, timeout=_RENDEZVOUS_TIMEOUT, **serves)
-            backend = "nccl" if self._copy_stream else "gloo"
-            distributed.init_process_group(backend, store=store, rank=cluster.rank, world_size=cluster.size)
-            self._undo.callback(distributed.destroy_process_group)
+        self._undo.enter_context(default_group(cluster, "nccl" if self._copy_stream else "gloo"))
         cluster.sync()
         ddp_options = {
             "gradient_as_bucket_view": True,

@@ -1,6 +1,7 @@
 """The numbers of ranks that a workload's model can be spread over."""
 
-from dlio.phases.checkpoint.layout import MLPERF, CheckpointLayout
+from dlio.phases.checkpoint.dcp_layout import layout_of
+from dlio.phases.checkpoint.layout import MLPERF
 from dlio.workload import Workload
 
 
@@ -8,7 +9,7 @@ def ranks_that_fit(workload: Workload, ranks: int) -> int:
     """Return `ranks`, or the nearest number that the model can be spread over."""
     if workload.workflow.model_load:
         ranks = workload.model.parallelism.ranks_that_fit(ranks)
-    return CheckpointLayout(workload, ranks).ranks if workload.workflow.checkpoint else ranks
+    return layout_of(workload, ranks).ranks if workload.workflow.checkpoint else ranks
 
 
 def ranks_needed(workload: Workload, least: int) -> int:
@@ -19,4 +20,4 @@ def ranks_needed(workload: Workload, least: int) -> int:
     if not workload.workflow.checkpoint or not model.sized or workload.checkpoint.mode == "subset":
         return least
     full = MLPERF.get(model.name or "")
-    return CheckpointLayout(workload, max(least, model.parallelism.replica_ranks * (full.data if full else 1))).ranks
+    return layout_of(workload, max(least, model.parallelism.replica_ranks * (full.data if full else 1))).ranks

@@ -16,13 +16,13 @@ from dlio.meters.checkpoints import TransferStats
 from dlio.meters.progress import Progress, log
 from dlio.meters.stats import RankStats
 from dlio.phases.checkpoint.background import BackgroundWriter
+from dlio.phases.checkpoint.dcp_layout import DcpLayout, layout_of
 from dlio.phases.checkpoint.heartbeat import Heartbeat
-from dlio.phases.checkpoint.layout import CheckpointLayout
 from dlio.phases.checkpoint.leases import check_unread, holding, reader_of
 from dlio.phases.checkpoint.record import NO_MODEL, CheckpointRecord
 from dlio.phases.checkpoint.restore import find_stored, restore, shift_of, writer_name
 from dlio.phases.checkpoint.schedule import name_of
-from dlio.phases.checkpoint.serializers import RawSerializer
+from dlio.phases.checkpoint.serializers import RawSerializer, Serializer
 from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.phases.checkpoint.torch_serializer import TorchSerializer
 from dlio.storage.publisher import Listing
@@ -47,7 +47,7 @@ class Checkpointer:
         self._cluster = cluster
         self._progress = progress
         self._stats = stats.checkpointing
-        self._layout = CheckpointLayout(workload, cluster.size)
+        self._layout = layout_of(workload, cluster.size)
         self._stats.bytes_per_checkpoint = self._layout.written_bytes()
         self._stats.whole_ranks = self._layout.whole_ranks
         self._shards = self._layout.shards(cluster.rank)
@@ -55,12 +55,18 @@ class Checkpointer:
         self._publisher = self._store.publisher
         self._note_place()
         self._writes = workload.workflow.train or bool(self._keys.num_checkpoints_write)
-        self._files: dict[str, int] = {}  # of all ranks, which only a leader needs
+        self._files: dict[str, int] = {}  # of all ranks, which a leader needs, and any rank that restores with dcp
         self._earlier: dict[str, tuple[CheckpointRecord | None, Listing]] = {}  # what a leader found, and may replace
         self._kept: deque[tuple[CheckpointRecord, Listing]] = deque()
         self._background: BackgroundWriter | None = None
+        self._serializer: Serializer = RawSerializer(self._store)
         try:
-            self._serializer = (TorchSerializer if writer_name(workload) == "torch" else RawSerializer)(self._store)
+            if isinstance(self._layout, DcpLayout):
+                from dlio.phases.checkpoint.dcp_serializer import DcpSerializer
+
+                self._serializer = DcpSerializer(self._store, self._layout, cluster)
+            elif writer_name(workload) == "torch":
+                self._serializer = TorchSerializer(self._store)
             if self._writes:
                 self._claim()
             if self._keys.asynchronous and workload.workflow.train:
@@ -87,8 +93,14 @@ class Checkpointer:
                 f"checkpoint.recovery_rank_shift needs a folder that all ranks share, and {store.place} is not one. "
                 "Choose another checkpoint.checkpoint_folder, or restore without the shift."
             )
-        if self._publisher.leader:
+        if not self._publisher.shared and isinstance(self._layout, DcpLayout):
+            raise UsageError(
+                f"checkpoint.writer=dcp needs a folder that all ranks share, and {store.place} is not one. "
+                "Choose another checkpoint.checkpoint_folder, or another writer."
+            )
+        if self._publisher.leader or isinstance(self._layout, DcpLayout):
             self._files = self._layout.files(range(cluster.size))
+        if self._publisher.leader:
             for name in self._publisher.names():
                 with self._publisher.watched(cluster, f"looking at {store.path(name)}"):
                     try:
@@ -157,9 +169,7 @@ class Checkpointer:
             heartbeat = Heartbeat(cluster, check, show)
             agree(0)
             began = perf_counter()
-            for shard in self._shards:
-                with heartbeat.doing(f"writing {store.path(name, shard.name)}"):
-                    serializer.write(record, shard, heartbeat)
+            serializer.write_share(record, self._shards, heartbeat)
             agree(0)
             if self._publisher.leader:
                 with heartbeat.doing(f"completing {store.path(name)}"):
@@ -269,6 +279,7 @@ class Checkpointer:
         if self._background:
             self._background.close()
         self._store.close()
+        self._serializer.close()
         self._stats.retries += self._store.retries
         if self._store.write_engine:
             self._stats.write_requests = self._store.write_engine.stats

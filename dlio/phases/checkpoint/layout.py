@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from dlio.errors import UsageError
 from dlio.phases.checkpoint import no_model
+from dlio.phases.checkpoint.record import CheckpointRecord
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import ModelKeys
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8, "int8": 1, "uint8": 1}
-_OPTIMISER_VALUES = 3  # for each parameter: Adam's two moments, and a copy in full precision
+OPTIMISER_VALUES = 3  # for each parameter: Adam's two moments, and a copy in full precision
 
 
 class MlperfCheckpoint(NamedTuple):
@@ -60,7 +61,7 @@ def _part(count: int, parts: int, number: int) -> int:
     return count * (number + 1) // parts - count * number // parts
 
 
-def _layer_shapes(model: ModelKeys, layer: int) -> list[int]:
+def layer_shapes(model: ModelKeys, layer: int) -> list[int]:
     """Return the elements of each tensor of a layer.
 
     Layer 0 is the embedding. The output layer and the last norm follow the transformer's layers.
@@ -79,8 +80,8 @@ def count_parameters(model: ModelKeys) -> int:
     """Return the parameters of the transformer, or 0 if there is none."""
     if not (layers := model.num_layers):
         return 0
-    ends = (size for layer in (0, layers + 1, layers + 2) for size in _layer_shapes(model, layer))
-    return sum(ends) + layers * sum(_layer_shapes(model, 1))
+    ends = (size for layer in (0, layers + 1, layers + 2) for size in layer_shapes(model, layer))
+    return sum(ends) + layers * sum(layer_shapes(model, 1))
 
 
 def _check_model(model: ModelKeys) -> None:
@@ -160,7 +161,7 @@ class CheckpointLayout:
         if model.layer_parameters:
             return [Tensor("int8", size // spread.tensor) for size in model.layer_parameters]
         parts = self.whole_ranks if spread.zero_stage == 3 else spread.tensor
-        return [Tensor(model.model_datatype, _part(size, parts, rank % parts)) for size in _layer_shapes(model, layer)]
+        return [Tensor(model.model_datatype, _part(size, parts, rank % parts)) for size in layer_shapes(model, layer)]
 
     def _model_shards(self, rank: int, prefix: str) -> list[Shard]:
         spread = self.model.parallelism
@@ -191,7 +192,7 @@ class CheckpointLayout:
     def _optimiser(self, rank: int) -> list[Tensor]:
         if groups := self.model.optimization_groups:
             return [Tensor("int8", size) for size in (*groups, *groups, sum(groups))]
-        return [Tensor(self.model.optimizer_datatype, _part(self.parameters, self._writers, rank))] * _OPTIMISER_VALUES
+        return [Tensor(self.model.optimizer_datatype, _part(self.parameters, self._writers, rank))] * OPTIMISER_VALUES
 
     def shards(self, rank: int) -> list[Shard]:
         """Return the files that a rank writes."""
@@ -211,6 +212,16 @@ class CheckpointLayout:
         """Return the size of each file that `ranks` write."""
         return {shard.name: shard.size for rank in ranks for shard in self.shards(rank)}
 
+    def fits(self, record: CheckpointRecord) -> bool:
+        """Return whether these ranks can restore a checkpoint of their writer's."""
+        if not self.model.sized:
+            return self.files([0]).keys() <= record.files.keys()
+        return self.files(range(self.ranks)) == record.files
+
+    def sources(self, record: CheckpointRecord, rank: int) -> list[Shard]:
+        """Return the files that hold a rank's part of a checkpoint."""
+        return self.shards(rank)
+
     def whole_bytes(self) -> int:
         """Return the bytes of all ranks of the whole run, without going through them."""
         model = self.model
@@ -224,7 +235,7 @@ class CheckpointLayout:
         state = self._writers * sum(model.optimization_groups)
         if not model.optimization_groups:
             state = self.parameters * ELEMENT_BYTES[model.optimizer_datatype]
-        return self._writers * self._plain_bytes + weights + _OPTIMISER_VALUES * state
+        return self._writers * self._plain_bytes + weights + OPTIMISER_VALUES * state
 
     def written_bytes(self) -> int:
         """Return the bytes of the ranks that run."""

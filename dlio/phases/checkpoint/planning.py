@@ -7,6 +7,7 @@ from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.meters.mounts import IN_MEMORY
+from dlio.phases.checkpoint.dcp_layout import layout_of
 from dlio.phases.checkpoint.layout import MLPERF, CheckpointLayout
 from dlio.phases.checkpoint.restore import find_stored
 from dlio.phases.checkpoint.schedule import all_due, moment_of
@@ -15,7 +16,7 @@ from dlio.phases.locations import checkpoint_backend
 from dlio.resources import available_memory_bytes
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
-from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.checkpoint import TORCH_WRITERS, runs_alone
 
 # Each host has its own space on these, so only its ranks' files count against it.
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "overlay", *IN_MEMORY)
@@ -28,9 +29,19 @@ def _check_keys(workload: Workload) -> None:
     keys = workload.checkpoint
     writes = keys.num_checkpoints_write
     reads = keys.num_checkpoints_read
-    if keys.writer == "torch" and not workload.model.sized:
+    if keys.writer in TORCH_WRITERS and not workload.model.sized:
         raise UsageError(
-            "checkpoint.writer=torch needs a model to save. Set model.model_size_bytes, or model.num_layers."
+            f"checkpoint.writer={keys.writer} needs a model to save. Set model.model_size_bytes, or model.num_layers."
+        )
+    if keys.writer == "dcp" and keys.mode == "subset":
+        raise UsageError(
+            "checkpoint.writer=dcp saves whole tensors over all ranks, so it has no checkpoint.mode=subset. "
+            "Shrink the model, or use another writer."
+        )
+    if keys.writer == "dcp" and keys.recovery_rank_shift and reads:
+        raise UsageError(
+            "with checkpoint.writer=dcp, PyTorch decides which files a rank reads. Set "
+            "checkpoint.recovery_rank_shift=false, and restore in a second run with other hosts or ranks."
         )
     if runs_alone(workload) and not writes and not reads:
         raise UsageError(
@@ -103,7 +114,7 @@ def _warnings(workload: Workload, layout: CheckpointLayout, steps: int) -> list[
 
 
 def _host_memory(workload: Workload, layout: CheckpointLayout, ranks: list[int]) -> int:
-    if workload.checkpoint.writer != "torch":
+    if workload.checkpoint.writer not in TORCH_WRITERS:
         return 0
     if workload.workflow.train or workload.checkpoint.num_checkpoints_write:
         return sum(layout.files(ranks).values())
@@ -113,22 +124,23 @@ def _host_memory(workload: Workload, layout: CheckpointLayout, ranks: list[int])
 def check_place(workload: Workload, cluster: Cluster) -> None:
     """Refuse, before any work, checkpoints that cannot be written. Every rank calls this."""
     keys = workload.checkpoint
-    layout = CheckpointLayout(workload, cluster.size)
+    layout = layout_of(workload, cluster.size)
     _check_keys(workload)
     if layout.misfit:
         raise UsageError(layout.misfit)
     if keys.asynchronous and workload.workflow.train and cluster.size > 1:
         load_mpi("checkpoint.asynchronous", threads=True)
-    if keys.writer == "torch":
+    if keys.writer in TORCH_WRITERS:
         needed = _host_memory(workload, layout, cluster.neighbours)
         available = available_memory_bytes()
         if needed > available:
+            smaller = "checkpoint.mode=subset" if keys.writer == "torch" else "a smaller model"
             raise UsageError(
-                f"checkpoint.writer=torch holds {format_bytes(needed)} of tensors on {cluster.hosts[cluster.rank]}, "
-                f"which has {format_bytes(available)} of memory available. Use checkpoint.writer=stream, more hosts, "
-                "or checkpoint.mode=subset."
+                f"checkpoint.writer={keys.writer} holds {format_bytes(needed)} of tensors on "
+                f"{cluster.hosts[cluster.rank]}, which has {format_bytes(available)} of memory available. "
+                f"Use checkpoint.writer=stream, more hosts, or {smaller}."
             )
-        need("torch", "checkpoint.writer=torch")
+        need("torch", f"checkpoint.writer={keys.writer}")
     backend = checkpoint_backend(workload)
     if workload.workflow.train or keys.num_checkpoints_write:
         where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
@@ -159,7 +171,7 @@ def _check_store(store: CheckpointStore, layout: CheckpointLayout, cluster: Clus
 def check_room(workload: Workload, cluster: Cluster, steps: int) -> list[str]:
     """Refuse the checkpoints of epochs of so many steps, or 0 with no training, unless they fit. Return warnings."""
     keys = workload.checkpoint
-    layout = CheckpointLayout(workload, cluster.size)
+    layout = layout_of(workload, cluster.size)
     with closing(CheckpointStore(workload)) as store:
         looks = cluster.rank == 0 if store.backend.same_on_every_host else cluster.is_host_leader
         if _count(workload, steps) and looks:
@@ -186,7 +198,7 @@ class PlannedCheckpoints(Model):
     whole_ranks: int | None = means("The ranks of the run that they are a part of.", default=None)
     whole_bytes: int | None = means("Of one checkpoint of that run.", default=None)
     largest_rank_bytes: int | None = means("The largest part of a checkpoint that one rank writes.", default=None)
-    tensor_memory_bytes: int = means("That `checkpoint.writer=torch` needs on that rank.", default=0)
+    tensor_memory_bytes: int = means("That `checkpoint.writer=torch` or `dcp` needs on that rank.", default=0)
 
 
 def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[PlannedCheckpoints, list[str]]:
@@ -196,7 +208,7 @@ def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[Planne
     if not workload.workflow.checkpoint:
         return PlannedCheckpoints(), []
     _check_keys(workload)
-    layout = CheckpointLayout(workload, ranks)
+    layout = layout_of(workload, ranks)
     each = layout.written_bytes()
     largest = layout.largest_share()
     warnings = _warnings(workload, layout, steps)
@@ -224,5 +236,5 @@ def plan_checkpoints(workload: Workload, ranks: int, steps: int) -> tuple[Planne
         whole_ranks=layout.whole_ranks,
         whole_bytes=layout.whole_bytes(),
         largest_rank_bytes=largest,
-        tensor_memory_bytes=largest if keys.writer == "torch" else 0,
+        tensor_memory_bytes=largest if keys.writer in TORCH_WRITERS else 0,
     ), warnings

@@ -9,6 +9,7 @@ import numpy as np
 from dlio.errors import DlioError
 from dlio.phases.checkpoint import no_model
 from dlio.phases.checkpoint.payload import Payload
+from dlio.workload.keys.checkpoint import TORCH_WRITERS
 
 RECORD = ".dlio-checkpoint.json"
 VERSION = 1
@@ -41,7 +42,7 @@ class CheckpointRecord:
         """Return whether a file with these first bytes is the one that this record names, and no one else's."""
         if self.writer == NO_MODEL:
             return not head or head.startswith(no_model.SIGNATURE)
-        if self.writer == "torch":
+        if self.writer in TORCH_WRITERS:
             return not head or TENSOR_PREFIX.encode() in head
         return self.payload(file).first_wrong(np.frombuffer(head, np.uint8), 0) is None
 
@@ -58,8 +59,9 @@ class CheckpointRecord:
                     f"{path} has version {fields['version']!r}, and this dlio reads version {VERSION}. "
                     "Upgrade dlio, or choose another checkpoint.checkpoint_folder."
                 )
+            least_bytes = 0 if fields["writer"] == "dcp" else 1  # Its metadata holds no tensor.
             if all(type(fields[name]) is kind for name, kind in kinds.items()) and all(
-                "/" not in file and type(size) is int and size > 0 for file, size in fields["files"].items()
+                "/" not in file and type(size) is int and size >= least_bytes for file, size in fields["files"].items()
             ):
                 return cls(**{name: fields[name] for name in kinds})
         raise DlioError(f"{path} is damaged. Remove that checkpoint, or choose another checkpoint.checkpoint_folder.")

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError
 from dlio.meters.checkpoints import CheckpointStats, TransferStats
@@ -44,16 +42,12 @@ def find_stored(store: CheckpointStore, layout: CheckpointLayout) -> list[Checkp
     writer = writer_name(store.workload)
     files = layout.files(range(1 if writer == NO_MODEL else layout.ranks))
     records = [record for name in store.publisher.names() if (record := store.record(name)) and record.name == name]
-    fitting = [
-        record
-        for record in records
-        if record.writer == writer
-        and (files.keys() <= record.files.keys() if writer == NO_MODEL else files == record.files)
-    ]
+    fitting = [record for record in records if record.writer == writer and layout.fits(record)]
     if records and not fitting:
+        same = "the model and the writer" if writer == "dcp" else "the model, the writer and the number of ranks"
         raise UsageError(
             f"{store.path(records[0].name)} has {_described(records[0].writer, records[0].files)}, but this run would "
-            f"restore {_described(writer, files)}. Use the model, the writer and the number of ranks that wrote it."
+            f"restore {_described(writer, files)}. Use {same} that wrote it."
         )
     if len(fitting) < keys.num_checkpoints_read:
         size = format_bytes(layout.written_bytes())
@@ -91,10 +85,11 @@ def restore(
     """Read and verify this rank's part of a checkpoint, and add its requests to `totals`. Every rank calls this."""
     store = serializer.store
     source = (cluster.rank + shift_of(store.workload, cluster.hosts)) % cluster.size
-    shards = layout.shards(source)
+    shards = layout.sources(record, source)
     paths = [store.path(record.name, shard.name) for shard in shards]
     threads = serializer.read_threads
     shifted = f"Rank {source} wrote it, and a shift needs a shared folder."
+    serializer.prepare_restore(cluster.check)
     with heartbeat.doing(f"preparing to read {store.path(record.name)}"):
         sizes = _prepare(store, paths, "Write the checkpoint again." if source == cluster.rank else shifted, heartbeat)
         cached = 0 if store.workload.checkpoint.odirect else store.backend.cached_bytes(sizes)
@@ -102,16 +97,14 @@ def restore(
         engine = store.read_engine([path for path in paths for _ in range(threads)])
     remote = mount if mount and is_remote(mount.kind) else None
     engine.on_progress = heartbeat.moved
-    seconds = 0.0
+    stored = [
+        StoredShard(path, sizes[path], engine, range(number * threads, (number + 1) * threads))
+        for number, path in enumerate(paths)
+    ]
     try:
         with counting_network(remote, cluster) as network:  # It waits for all ranks.
             before = device_bytes_read()
-            for number, (shard, path) in enumerate(zip(shards, paths, strict=True)):
-                files = range(number * threads, (number + 1) * threads)
-                with heartbeat.doing(f"reading {path}"):
-                    stored = StoredShard(path, sizes[path], engine, files)
-                    seconds += serializer.restore(record, shard, stored, heartbeat)
-                    engine.close_files(np.array(files))
+            seconds = serializer.restore_share(record, list(zip(shards, stored, strict=True)), heartbeat)
             after = device_bytes_read()
     finally:
         if not heartbeat.has_running_threads:  # The files of a thread that is stuck in a read close when it returns.

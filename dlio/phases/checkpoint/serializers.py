@@ -64,6 +64,43 @@ class Serializer(ABC):
         """Free what `prepare` made."""
         return
 
+    def prepare_restore(self, check: Callable[[], None]) -> None:
+        """Make, off the clock, what a real training would restore into."""
+        return
+
+    def close(self) -> None:
+        """Let go of what it shares with other ranks."""
+        return
+
+    @abstractmethod
+    def write_share(self, record: CheckpointRecord, shards: Sequence[Shard], heartbeat: Heartbeat) -> None:
+        """Write this rank's files."""
+
+    @abstractmethod
+    def restore_share(
+        self, record: CheckpointRecord, files: Sequence[tuple[Shard, StoredShard]], heartbeat: Heartbeat
+    ) -> float:
+        """Read this rank's part of a checkpoint, and verify every byte of it. Return the seconds on the clock."""
+
+
+class FileSerializer(Serializer):
+    """Each file stands by itself, so a rank takes its own one after another."""
+
+    def write_share(self, record: CheckpointRecord, shards: Sequence[Shard], heartbeat: Heartbeat) -> None:
+        for shard in shards:
+            with heartbeat.doing(f"writing {self.store.path(record.name, shard.name)}"):
+                self.write(record, shard, heartbeat)
+
+    def restore_share(
+        self, record: CheckpointRecord, files: Sequence[tuple[Shard, StoredShard]], heartbeat: Heartbeat
+    ) -> float:
+        seconds = 0.0
+        for shard, stored in files:
+            with heartbeat.doing(f"reading {stored.path}"):
+                seconds += self.restore(record, shard, stored, heartbeat)
+                stored.engine.close_files(np.array(stored.files))
+        return seconds
+
     @abstractmethod
     def write(self, record: CheckpointRecord, shard: Shard, heartbeat: Heartbeat) -> None:
         """Write one file."""
@@ -95,7 +132,7 @@ class _Spans:
                 yield offset, buffer[: self._size - offset]
 
 
-class RawSerializer(Serializer):
+class RawSerializer(FileSerializer):
     """The `stream` writer. A file is its tensors' bytes alone, which are made and verified a piece at a time."""
 
     def __init__(self, store: CheckpointStore) -> None:

@@ -17,7 +17,7 @@ from dlio.storage.options import ReadOptions, WriteOptions
 from dlio.storage.publisher import FolderRules, Listing
 from dlio.storage.sink import Sink
 from dlio.workload import Workload
-from dlio.workload.keys.checkpoint import CheckpointKeys
+from dlio.workload.keys.checkpoint import TORCH_WRITERS, CheckpointKeys
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -39,7 +39,7 @@ def write_options(workload: Workload) -> WriteOptions:
         transfer_size=transfer_bytes(keys),
         direct=keys.odirect,
         fsync=keys.fsync,
-        write_behind=keys.fsync and keys.writer != "torch",  # `torch.save` leaves it to the kernel.
+        write_behind=keys.fsync and keys.writer not in TORCH_WRITERS,  # `torch.save` leaves it to the kernel.
         drop_behind=keys.cache == "evict",
     )
 

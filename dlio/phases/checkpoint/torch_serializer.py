@@ -13,11 +13,20 @@ from dlio.extras import need
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import Shard
 from dlio.phases.checkpoint.record import TENSOR_PREFIX, CheckpointRecord
-from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, SPAN_BYTES, Serializer, StoredShard, whole_requests
+from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, SPAN_BYTES, FileSerializer, StoredShard, whole_requests
 from dlio.phases.checkpoint.store import CheckpointStore, transfer_bytes
 from dlio.storage.sink import Sink
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+
+def torch_dtype(torch: Any, datatype: str) -> Any:
+    return getattr(torch, _DTYPES.get(datatype, datatype))
+
+
+def piece_bytes(store: CheckpointStore) -> int:
+    """Return the size into which PyTorch's requests are cut."""
+    return whole_requests(transfer_bytes(store.workload.checkpoint) or SPAN_BYTES, SPAN_BYTES)
 
 
 class _TorchFile(io.RawIOBase):
@@ -40,12 +49,18 @@ class _TorchFile(io.RawIOBase):
         return len(data)
 
 
-class _SavedFile(_TorchFile):
+class SavedFile(_TorchFile):
     """The file object that `torch.save` writes to."""
 
     def __init__(self, sink: Sink, piece_bytes: int) -> None:
         super().__init__(piece_bytes)
         self._sink = sink
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._sink.tell()
 
     def write(self, data: Any) -> int:
         if self.failure:  # PyTorch goes on to write its index, and ends the process if that fails in a destructor
@@ -53,7 +68,7 @@ class _SavedFile(_TorchFile):
         return self._in_pieces(np.frombuffer(data, np.uint8), self._sink.write)
 
 
-class _LoadedFile(_TorchFile):
+class LoadedFile(_TorchFile):
     """The file object that `torch.load` reads from."""
 
     def __init__(self, stored: StoredShard, piece_bytes: int, heartbeat: Heartbeat) -> None:
@@ -62,6 +77,12 @@ class _LoadedFile(_TorchFile):
         self._size = stored.size
         self._heartbeat = heartbeat
         self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def _read(self, out: Bytes) -> None:
         self._stored.read(0, self._position, out)
@@ -78,13 +99,13 @@ class _LoadedFile(_TorchFile):
         return self._position
 
 
-class TorchSerializer(Serializer):
+class TorchSerializer(FileSerializer):
     """The `torch` writer. A rank holds its whole share in memory to write, and one file's tensors to restore."""
 
     def __init__(self, store: CheckpointStore) -> None:
         super().__init__(store)
         self._torch = need("torch", "checkpoint.writer=torch")
-        self._piece_bytes = whole_requests(transfer_bytes(store.workload.checkpoint) or SPAN_BYTES, SPAN_BYTES)
+        self._piece_bytes = piece_bytes(store)
         self._states: dict[str, dict[str, Any]] = {}
 
     def prepare(self, record: CheckpointRecord, shards: Sequence[Shard], check: Callable[[], None]) -> None:
@@ -98,12 +119,12 @@ class TorchSerializer(Serializer):
                 for at in range(0, len(data), SPAN_BYTES):
                     payload.fill(data[at : at + SPAN_BYTES], at)
                     check()
-                dtype = getattr(torch, _DTYPES.get(tensor.datatype, tensor.datatype))
+                dtype = torch_dtype(torch, tensor.datatype)
                 state[f"{TENSOR_PREFIX}{number}"] = torch.frombuffer(data, dtype=dtype)
 
     def write(self, record: CheckpointRecord, shard: Shard, heartbeat: Heartbeat) -> None:
         def save(sink: Sink) -> None:
-            with _SavedFile(sink, self._piece_bytes) as file:
+            with SavedFile(sink, self._piece_bytes) as file:
                 try:
                     self._torch.save(self._states[shard.name], file)
                 finally:
@@ -117,12 +138,12 @@ class TorchSerializer(Serializer):
         self._states.clear()
 
     def _load(self, stored: StoredShard, heartbeat: Heartbeat) -> Any:
-        with _LoadedFile(stored, self._piece_bytes, heartbeat) as file:
+        with LoadedFile(stored, self._piece_bytes, heartbeat) as file:
             try:
                 return self._torch.load(file, weights_only=True)
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-                raise file.failure or _corrupt(stored.path, f"torch.load says: {reason}") from None
+                raise file.failure or corrupt(stored.path, f"torch.load says: {reason}") from None
 
     def restore(self, record: CheckpointRecord, shard: Shard, stored: StoredShard, heartbeat: Heartbeat) -> float:
         path = stored.path
@@ -137,14 +158,15 @@ class TorchSerializer(Serializer):
             payload = record.payload(shard.name, number)
             found: Any = state.get(name) if isinstance(state, dict) else None
             if not self._torch.is_tensor(found) or found.nbytes != tensor.size or found.dim() != 1:
-                raise _corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")
+                raise corrupt(path, f"it has no tensor {name} of {tensor.size:,} bytes")
             data = found.contiguous().view(self._torch.uint8).numpy()
             for at in range(0, len(data), SPAN_BYTES):
                 if (wrong := payload.first_wrong(data[at : at + SPAN_BYTES], at)) is not None:
-                    raise _corrupt(path, f"at offset {wrong} of {name}, {NOT_AS_WRITTEN}")
+                    raise corrupt(path, f"at offset {wrong} of {name}, {NOT_AS_WRITTEN}")
                 heartbeat.moved()
         return seconds
 
 
-def _corrupt(path: str, reason: str) -> DlioError:
+def corrupt(path: str, reason: str) -> DlioError:
+    """Return the error for a file of PyTorch's whose damage has no known offset."""
     return DlioError(f"{path} is truncated or corrupt: {reason}. Write the checkpoint again.")

@@ -12,6 +12,8 @@ from dlio.workload.values import Count, Limit, Seconds, Size, SizeOrZero, Thread
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
+TORCH_WRITERS = ("torch", "dcp")  # They hold real tensors.
+
 
 def _zero_if_unset(value: Any) -> Any:
     return 0 if str(value).strip() in ("-1", "-1.0") else value  # DLIO writes "none" as -1
@@ -74,14 +76,16 @@ class CheckpointKeys(Section):
     )
     keep_last: Limit = declare(None, "Remove this run's older checkpoints, so that this many stay. Unset: all stay.")
     asynchronous: bool = declare(False, "Write in the background while training goes on.")
-    writer: Annotated[Literal["stream", "torch"], Word] = declare(
-        "stream", "`stream` makes the bytes as it writes them. `torch` holds real tensors and calls `torch.save`."
+    writer: Annotated[Literal["stream", "torch", "dcp"], Word] = declare(
+        "stream",
+        "`stream` makes the bytes as it writes them. `torch` holds real tensors and calls `torch.save`. `dcp` shards "
+        "them over all ranks and calls `torch.distributed.checkpoint`.",
     )
     write_threads: Threads = declare(2, "Threads of each rank that make bytes and write them to a file system.")
     read_threads: Threads = declare(4, "Threads of each rank that read a checkpoint and verify it.")
     transfer_size: RequestSize | None = declare(
         None,
-        "No write or read of a checkpoint is larger. Unset: 1 MiB; 16 MiB for `torch`; in a bucket, `part_bytes`.",
+        "No write or read of a checkpoint is larger. Unset: 1 MiB; 16 MiB with PyTorch; in a bucket, `part_bytes`.",
     )
     odirect: bool = declare(False, "Write and restore checkpoints with O_DIRECT, past the page cache.")
     randomize_tensor: bool = declare(True, "False: every byte is the same, so the storage may compress it away.")
@@ -209,7 +213,12 @@ def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
         (training, named("num_checkpoints_write"), "the steps and epochs of the training decide when to write"),
         (training and not reads, named("time_between_checkpoints"), "training runs between the checkpoints"),
         (keys.odirect, named("cache"), "checkpoint.odirect is true"),
-        (keys.writer == "torch", named("write_threads", "read_threads"), "checkpoint.writer is torch"),
+        (keys.writer in TORCH_WRITERS, named("write_threads", "read_threads"), f"checkpoint.writer is {keys.writer}"),
+        (
+            keys.writer == "dcp",
+            _keys_of(Parallelism, "model.parallelism"),
+            "checkpoint.writer=dcp divides every tensor evenly over all ranks",
+        ),
         (not reads, named("recovery_rank_shift", "read_threads"), "checkpoint.num_checkpoints_read is 0"),
         (not reads and not keys.fsync, named("cache"), "checkpoint.num_checkpoints_read is 0"),
         (not training and not writes, writing, "nothing is written"),
