@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.errors import UsageError
+from dlio.meters.intervals import OwnRates
 from dlio.meters.progress import Progress
 from dlio.phases.base import Phase, RunContext
 from dlio.phases.checkpoint.phase import CheckpointPhase
@@ -20,6 +21,7 @@ from dlio.phases.failures import run_and_report
 from dlio.phases.generate import GeneratePhase
 from dlio.phases.locations import store_rules, used_mounts, watching_data, with_endpoints
 from dlio.phases.plugin import plugin_phases
+from dlio.phases.timer import Cues, Timer
 from dlio.phases.train.phase import TrainPhase
 from dlio.results.models.run import GenerateResult, RunResult
 from dlio.results.models.system import HostMonitor
@@ -30,7 +32,11 @@ from dlio.workload import Workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.profiling import disks, monitor_seconds
 from dlio.workload.keys.real_model import is_real
-from dlio.workload.unused_keys import unused_without_training
+from dlio.workload.keys.run import following_keys
+from dlio.workload.unused_keys import unused_in_any_run, unused_without_training
+
+if TYPE_CHECKING:
+    from dlio.meters.history import History
 
 
 def phases_of(run: RunContext) -> list[Phase[Any]]:
@@ -58,7 +64,9 @@ class Runner:
         progress: Progress,
         warnings: Sequence[str] = (),
         companions: Companions | None = None,
+        cues: Cues | None = None,
     ) -> None:
+        """With `cues`, another process starts and stops the measured work, and it is for that to keep the result."""
         if is_real(workload):
             from dlio.phases.train.real_step import resolve_step
 
@@ -68,6 +76,8 @@ class Runner:
         self._phases = phases_of(self._run)
         self._companions = companions
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._cues = cues
+        self._history: History | None = None
         self._monitored: HostMonitor | None = None
         self.result: RunResult | None = None
         self.written: Path | None = None
@@ -88,10 +98,33 @@ class Runner:
                 run.stack.enter_context(logging_to_file(run.workload.output))
             if monitor_seconds(run.workload):
                 run.stack.enter_context(self._monitoring())
+            self._set_timer()
             for phase in phases:
                 phase.prepare()
             for phase in phases:
                 phase.work()
+                run.timer.end_phase()
+            if self._cues and run.cluster.rank == 0:
+                self._cues.note_end()
+
+    def _set_timer(self) -> None:
+        """Have the live figures begin with the measured work."""
+        run = self._run
+        train = run.workload.train
+        run.timer = Timer(run.cluster, train.duration, train.between_epochs)
+        run.timer.cues = self._cues
+        if following_keys(run.workload):
+            from dlio.meters.history import History
+            from dlio.phases.following import following
+
+            self._history = History()
+            run.stack.enter_context(following(run, self._history))
+            return
+
+        def show_own_rates(began: float) -> None:
+            run.progress.show_rates(OwnRates(run.tally, began, is_one_of_several=run.cluster.size > 1).describe)
+
+        run.timer.on_start.append(show_own_rates)
 
     def _gathered(self, error: BaseException | None) -> RunResult:
         cluster = self._run.cluster
@@ -127,6 +160,11 @@ class Runner:
         # The last phase reports first, so that the verdict on the training can weigh what the checkpoints cost.
         for phase, ranks in reversed(list(zip(self._phases, stats, strict=True))):
             phase.report(result, ranks)
+        if self._history and run.timer.is_set:
+            from dlio.results.steady import steady_section, steady_warnings
+
+            result.steady = steady_section(self._history.until(run.timer.first_phase_seconds), run.cluster.size)
+            result.warnings += [] if error else steady_warnings(result.steady)
         return result
 
     def check(self) -> None:
@@ -138,6 +176,11 @@ class Runner:
         if not phases:
             raise UsageError("there is nothing to do: workflow.generate_data and workflow.train are both false.")
         cluster.first(lambda: check_writable(workload.output.folder, "output.folder"))
+        if live := workload.output.live_path:
+            from dlio.meters.live_file import check_replaceable
+
+            cluster.first(lambda: check_replaceable(live))
+        run.warnings += unused_in_any_run(workload)
         if workload.workflow.profiling:
             where = f"on rank {cluster.rank} ({cluster.hosts[cluster.rank]}), " if cluster.rank else ""
             check_writable(workload.profiling.logdir, f"{where}profiling.logdir")
@@ -164,7 +207,7 @@ class Runner:
             self._monitored = host_monitor(monitor, cluster.hosts[cluster.rank])
 
     def _write(self) -> None:
-        if self._run.cluster.rank == 0 and self.result:
+        if self._run.cluster.rank == 0 and self.result and not self._cues:
             self.written = write_result(self._run.workload.output, self.result, self._companions)
 
     def _report(self, error: BaseException | None) -> None:

@@ -3,6 +3,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+CELLS = BUCKETS + 1  # of a histogram as an array: its buckets, and then the sum of its durations
+
 
 @cython.final
 cdef class Histogram:
@@ -27,6 +29,34 @@ cdef class Histogram:
         self.most_ns = max(self.most_ns, other.most_ns)
         self.count += other.count
         self.total_ns += other.total_ns
+
+    def add_to(self, int64_t[::1] cells):
+        """Add this histogram to an array of `CELLS`. Its own thread may be recording meanwhile."""
+        cdef int i
+        if cells.shape[0] != BUCKETS + 1:
+            raise ValueError("not the cells of a histogram")
+        for i in range(BUCKETS):
+            cells[i] += self.buckets[i]
+        cells[<int>BUCKETS] += self.total_ns
+
+    @staticmethod
+    def of_cells(const int64_t[::1] cells):
+        """Return the histogram of such an array, or of a difference of two. Its extremes are those of its buckets."""
+        cdef Histogram made = Histogram()
+        cdef int i, shift
+        cdef int64_t low
+        if cells.shape[0] != BUCKETS + 1:
+            raise ValueError("not the cells of a histogram")
+        for i in range(BUCKETS):
+            if cells[i] > 0:
+                shift = max(0, (i >> SUB_BITS) - 1)
+                low = (i - (<int64_t>shift << SUB_BITS)) << shift
+                made.least_ns = made.least_ns if made.count else low
+                made.most_ns = low + ((<int64_t>1 << shift) >> 1)
+                made.buckets[i] = cells[i]
+                made.count += cells[i]
+        made.total_ns = cells[<int>BUCKETS]
+        return made
 
     def quantile(self, double share):
         """Return the least duration, in seconds, that `share` of the durations do not exceed."""

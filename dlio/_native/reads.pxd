@@ -103,6 +103,7 @@ cdef class Reader:
     cdef int32_t stopped
     cdef int open_flags
     cdef int64_t evict_bytes
+    cdef readonly int64_t rechecks  # the fstat calls of `check_open`
     cdef uint8_t* evicted  # a flag for each file
 
     cdef int claim(self, int64_t file, bint once) noexcept nogil

@@ -27,6 +27,8 @@ class Throttle:
     def due(self, began: float, took: float, length: int) -> float: ...
 
 class Reader:
+    rechecks: int
+    stats_at_open: bool
     def __init__(
         self, paths: Paths, transfer_size: int, throttle: Throttle, most_open: int, block: int = 0
     ) -> None: ...

@@ -164,6 +164,11 @@ cdef class Reader:
                 raise IndexError(file)
             self.evicted[file] = False
 
+    @property
+    def stats_at_open(self):
+        """Whether each open is followed by an fstat."""
+        return self.paths.checked or self.evict_bytes > 0
+
     def opened(self, int64_t file, int fd):
         """Check and, if due, evict a file that the caller has opened and will close, as the reader does for its own."""
         cdef int outcome
@@ -445,6 +450,8 @@ cdef class Reader:
     cdef bint has_changed(self, int64_t file) noexcept nogil:
         # Whether a file is open, and has changed since.
         cdef int entry = shared_load(&self.descriptors[file]) if 0 <= file < self.paths.count else CLOSED
+        if entry > 0 and self.paths.checked:
+            shared_add(&self.rechecks, 1)
         return entry > 0 and self.paths.changed(file, entry - 1)
 
     def check_open(self, const int64_t[:] files=None):

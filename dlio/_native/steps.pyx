@@ -21,6 +21,7 @@ cdef class StepLoop:
     cdef readonly double longest_stall_seconds  # the sum, over steps, of the longest stall of any rank
     cdef readonly double arrived_seconds  # the time into the epoch at which the latest step had its batches
     cdef public double began  # when the next step's time starts
+    cdef public bint stopped  # `sync` may set this, and `run` then returns after that step
 
     cdef int64_t first_counted, end_counted
 
@@ -52,7 +53,7 @@ cdef class StepLoop:
         cdef double arrived, met, computed, stepped, ended, waited, longest
         cdef double until = self.began + seconds
         take = epoch.take
-        while taken < most and self.began < until:
+        while taken < most and self.began < until and not self.stopped:
             batches = []
             samples = 0
             count = max(<int64_t>0, min(accelerators, left))
@@ -87,6 +88,21 @@ cdef class StepLoop:
             taken += 1
             PyErr_CheckSignals()
         return taken
+
+    def add_counts(self, StepLoop other not None):
+        """Add the counts of another epoch."""
+        self.samples += other.samples
+        self.empty_steps += other.empty_steps
+        self.step_seconds.merge(other.step_seconds)
+        self.seconds += other.seconds
+        self.compute_seconds += other.compute_seconds
+        self.stall_seconds += other.stall_seconds
+        self.sync_seconds += other.sync_seconds
+        self.late_seconds += other.late_seconds
+        self.au_seconds += other.au_seconds
+        self.au_compute_seconds += other.au_compute_seconds
+        self.first_stall_seconds += other.first_stall_seconds
+        self.longest_stall_seconds += other.longest_stall_seconds
 
     def count_step(self, double compute, double stall, double seconds):
         """Count a step that was not taken by `run`, because its batch had to be awaited in an event loop."""

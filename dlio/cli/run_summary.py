@@ -10,6 +10,7 @@ from dlio.results.models.checkpoint import Checkpoints, StepSubset, Transfer
 from dlio.results.models.io import Io
 from dlio.results.models.real_step import RealStepFigures
 from dlio.results.models.run import RunResult
+from dlio.results.models.steady import Steady
 from dlio.results.models.steps import Spread, Train
 from dlio.results.models.system import HostMonitor, Series
 from dlio.results.models.timeline import ProfilerOutput
@@ -36,6 +37,8 @@ def summary(result: RunResult, workload: Workload, written: Path | None) -> str:
         rows.append((name, ", ".join(f"{field} {value}" for field, value in part.items())))
     if not rows:
         return ""
+    if result.steady:
+        rows.append(("Steady" if result.steady.reached else "Not steady", _steady(result.steady)))
     if result.monitor:
         rows.append(("Monitor", _peaks(result.monitor)))
     if result.verdict.text:
@@ -49,6 +52,24 @@ def summary(result: RunResult, workload: Workload, written: Path | None) -> str:
 
 def _typical_and_tail(times: Spread) -> str:
     return f"median {format_seconds(times.p50 or 0)}, 99th percentile {format_seconds(times.p99 or 0)}"
+
+
+def _steady(steady: Steady) -> str:
+    parts = []
+    if steady.samples_per_second:
+        parts.append(f"{steady.samples_per_second:,.1f} samples/s")
+    if steady.requests_per_second:
+        parts.append(f"{steady.requests_per_second:,.1f} requests/s")
+    if steady.bytes_per_second:
+        parts.append(f"{format_bytes(steady.bytes_per_second)}/s")
+    tails = {
+        "a first token": steady.first_token_seconds,
+        "a read": steady.read_seconds,
+        "a write": steady.write_seconds,
+    }
+    parts += [f"p99 of {name} {format_seconds(times.p99)}" for name, times in tails.items() if times.p99 is not None]
+    start = f"after {format_seconds(steady.start_seconds)}" if steady.start_seconds else "from the start"
+    return f"{start}, within {steady.variation_percent:.1f}%: {', '.join(parts)}"
 
 
 def _utilisation(train: Train, *, steps_take_time: bool) -> str:
@@ -91,7 +112,7 @@ def _training_rows(result: RunResult, workload: Workload, train: Train, io: Io) 
             "Dataset",
             f"{files}, {plural(dataset.samples, 'sample')}, {format_bytes(dataset.bytes)}; {reader.access} access",
         )
-    size = f"{plural(result.accelerators, 'accelerator')}, {plural(len(train.epochs), 'epoch')}"
+    size = f"{plural(result.accelerators, 'accelerator')}, {plural(train.epoch_count or len(train.epochs), 'epoch')}"
     steps = f"{plural(train.steps, 'step')} with batches of up to {plural(reader.batch_size, 'sample')}"
     yield "Run", f"{size}, {steps}, in {format_seconds(train.seconds or 0)}"
     if result.model:
@@ -103,8 +124,12 @@ def _training_rows(result: RunResult, workload: Workload, train: Train, io: Io) 
     if io.reads:
         opening = f"; an open, median {format_seconds(io.open_seconds.p50 or 0)}" if io.opens else ""
         yield "Request time", _typical_and_tail(io.read_seconds) + opening
+    if io.opens_per_second:
+        others = f"{io.metadata_calls_per_second or 0:,.1f} other calls/s"
+        yield "Metadata", f"{io.opens_per_second:,.1f} opens/s, {others}"
     if (evaluation := result.evaluation) and evaluation.samples:
-        figures = f"after {plural(len(evaluation.epochs), 'epoch')}, {evaluation.samples_per_second:,.1f} samples/s"
+        evaluated = plural(evaluation.epoch_count or len(evaluation.epochs), "epoch")
+        figures = f"after {evaluated}, {evaluation.samples_per_second:,.1f} samples/s"
         timed = (workload.evaluation.eval_time or result.model) and evaluation.au_percent is not None
         yield "Evaluation", figures + (f", AU {evaluation.au_percent:.1f}%" if timed else "")
     if rule := result.size_rule:
@@ -129,8 +154,9 @@ def model_rows(model: RealStepFigures) -> Iterator[Row]:
 
 
 def _transfers(transfers: Sequence[Transfer], size: int, seconds: float) -> str:
-    text = f"{len(transfers):,}, {format_bytes(size)} in {format_seconds(seconds)}: {format_bytes(size / seconds)}/s"
-    times = [transfer.seconds for transfer in transfers]
+    count = sum(transfer.merged for transfer in transfers)
+    text = f"{count:,}, {format_bytes(size)} in {format_seconds(seconds)}: {format_bytes(size / seconds)}/s"
+    times = [transfer.seconds / transfer.merged for transfer in transfers]
     return text + (f", each {format_seconds(min(times))} to {format_seconds(max(times))}" if times[1:] else "")
 
 

@@ -66,6 +66,7 @@ class Terminal(Progress):
         self.speaks = cluster.rank == 0
         self._answered = False
         self._prints_json = as_json
+        self._rates: Callable[[], str] = str
         self._handler = _LogHandler(cluster)
         log.handlers[:] = [self._handler]
         log.setLevel(logging.INFO)
@@ -117,12 +118,18 @@ class Terminal(Progress):
         if self._prints_json and not self._answered:
             self._print(json.dumps({"schema": 1, "status": status, "error": message or status}) + "\n")
 
+    def show_rates(self, describe: Callable[[], str]) -> None:
+        self._rates = describe
+
+    def _with_rates(self, text: str) -> str:
+        return "; ".join(filter(None, (text, self._rates())))
+
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         if not self.speaks or not log.isEnabledFor(logging.INFO):
             yield lambda done: None
             return
-        with (_bar if sys.stderr.isatty() else _plain_lines)(title, total, unit) as show:
+        with (_bar if sys.stderr.isatty() else _plain_lines)(title, total, unit, self._with_rates) as show:
             yield lambda done: show(min(done, total))
 
 
@@ -131,20 +138,22 @@ def _amount(done: int, total: int, unit: str) -> str:
 
 
 @contextmanager
-def _plain_lines(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+def _plain_lines(
+    title: str, total: int, unit: str, with_rates: Callable[[str], str]
+) -> Iterator[Callable[[int], None]]:
     due = time.monotonic() + _FIRST_LINE_SECONDS
 
     def show(done: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _LINE_SECONDS
-            log.info("%s: %s (%d%%)", title, _amount(done, total, unit), 100 * done // total)
+            log.info("%s", with_rates(f"{title}: {_amount(done, total, unit)} ({100 * done // total}%)"))
 
     yield show
 
 
 @contextmanager
-def _bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+def _bar(title: str, total: int, unit: str, with_rates: Callable[[str], str]) -> Iterator[Callable[[int], None]]:
     from rich import progress
     from rich.console import Console
 
@@ -152,4 +161,4 @@ def _bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
     # rich draws on a thread of its own, so the thread that steps only updates a number.
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
         task = bars.add_task(_amount(0, total, unit), total=total)
-        yield lambda done: bars.update(task, completed=done, description=_amount(done, total, unit))
+        yield lambda done: bars.update(task, completed=done, description=with_rates(_amount(done, total, unit)))

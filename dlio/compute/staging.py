@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlio._native.columns import Bytes
+from dlio.meters.tally import Totals
 from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.frameworks.epoch import FrameworkBatch
@@ -71,6 +72,12 @@ class StagedEpoch(BatchSource):
     def progress(self) -> ReadProgress:
         read = self._epoch.progress()
         return read._replace(ready_batches=read.ready_batches + self._ready.qsize())
+
+    def requests_so_far(self) -> Totals:
+        return self._epoch.requests_so_far()
+
+    def cut_short(self, samples_taken: int) -> None:
+        self._epoch.cut_short(samples_taken)
 
     def start(self) -> None:
         self._epoch.start()

@@ -12,7 +12,7 @@ from dlio.meters.writes import WriteStats
 
 
 class TransferStats(NamedTuple):
-    """One rank's part in one write or restore."""
+    """One rank's part in one write or restore, or in several in a row. `seconds` are those of the slowest rank."""
 
     name: str
     bytes: int
@@ -20,6 +20,7 @@ class TransferStats(NamedTuple):
     cached_bytes: float | None = None  # as the restore began
     device_bytes_read: int | None = None
     network: NetworkCount | None = None
+    merged: int = 1  # how many it stands for. Its name is that of the last.
 
 
 class StepTotals(NamedTuple):
@@ -54,6 +55,7 @@ class CheckpointStats:
     reads: list[TransferStats] = field(default_factory=list)
     write_requests: WriteStats = field(default_factory=WriteStats)
     read_requests: Histogram = field(default_factory=Histogram)
+    restore_opens: int = 0
     folder: str | None = None
     file_system: str | None = None
     durable: bool | None = None

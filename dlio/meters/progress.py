@@ -16,6 +16,9 @@ class Progress:
         """Be told that a part of the work has ended."""
         log.info("%s", text)
 
+    def show_rates(self, describe: Callable[[], str]) -> None:
+        """Be given what puts the current rates in words, to show beside any task. Any thread may call that."""
+
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         """Yield a function that is told how many of `total` are done, up to ten times a second."""

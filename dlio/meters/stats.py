@@ -5,6 +5,7 @@ import resource
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dlio._native.histogram import Histogram
 from dlio._native.steps import StepLoop
@@ -37,6 +38,7 @@ class PipelineStats:
     residency: CacheResidency
     bytes_read: int = 0
     retries: int = 0
+    metadata_calls: int = 0
     opens: Histogram = field(default_factory=Histogram)
     reads: Histogram = field(default_factory=Histogram)
     sample_bytes: int = 0
@@ -53,9 +55,21 @@ class PipelineStats:
     sharing: AggregatorStats | None = None
     hints: dict[str, str] | None = None
 
+    def requests_as_reader(self) -> AggregatorStats:
+        """A rank that is a group by itself makes its requests as they are."""
+        return self.sharing or AggregatorStats(self.reads.count, self.reads.count)
+
+
+class JointStats(NamedTuple):
+    """The figures of an epoch that depend on all ranks, and could not be worked out once epochs have been merged."""
+
+    times: tuple[float, ...]  # the fields of a `TimeBreakdown`
+    steps: int  # of the rank that took the most
+    active_seconds: float  # of the rank that has the most
+
 
 class EpochStats(StepLoop):
-    """One rank's epoch. `seconds` and its parts leave out the pauses for checkpoints."""
+    """One rank's epoch, or several in a row. `seconds` and its parts leave out the pauses for checkpoints."""
 
     def __init__(self, reading: PipelineStats, samples_dropped: int, *, foreign_loader: bool) -> None:
         super().__init__()
@@ -68,6 +82,10 @@ class EpochStats(StepLoop):
         self.core_use = CoreUse()
         self.device_bytes_read: int | None = None
         self.network = NetworkCount()
+        self.merged = 1  # the epochs that it stands for
+        self.joint: JointStats | None = None  # It is set before an epoch may be merged with others.
+        self.is_cut_short = False  # by `train.duration`
+        self.end_seconds: float | None = None  # on the timeline
 
     def note_arrival(self) -> None:
         if self.arrivals:

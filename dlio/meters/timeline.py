@@ -16,6 +16,7 @@ _LONGEST_NAP_SECONDS = 0.25
 
 SILENT_SECONDS = 1.0  # If no request is answered for this long, the storage may have an outage.
 MOST_SILENCES = 1000
+MOST_SPANS = 3000
 
 
 class ReadProgress(NamedTuple):
@@ -97,9 +98,14 @@ class TimelineRecorder:
         self._origin = 0.0
         self._interval = SHORTEST_SECONDS
 
+    def on_timeline(self, moment: float) -> float:
+        """Convert a time by `time.perf_counter`."""
+        return moment - self._origin
+
     def span(self, name: str, start: float, end: float) -> None:
         """Times are by `time.perf_counter`."""
-        self._timeline.spans.append((name, start - self._origin, end - self._origin))
+        if len(self._timeline.spans) < MOST_SPANS:
+            self._timeline.spans.append((name, self.on_timeline(start), self.on_timeline(end)))
 
     def _keep(self) -> None:
         points = self._timeline.points

@@ -7,7 +7,9 @@ from dlio._native.histogram import Histogram
 
 @dataclass
 class WriteStats:
-    """One rank's requests. Any thread may add a time."""
+    """One rank's requests. Any thread may add to them, and read them."""
 
     requests: Histogram = field(default_factory=Histogram)
     fsyncs: Histogram = field(default_factory=Histogram)
+    bytes_written: int = 0
+    opens: int = 0

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from dlio.cluster import Cluster
 from dlio.meters.progress import Progress
 from dlio.meters.stats import RankStats
+from dlio.meters.tally import Tally
+from dlio.phases.timer import Timer
 from dlio.results.models.run import RunResult
 from dlio.results.models.system import HostKind
 from dlio.workload import Workload
@@ -32,6 +34,8 @@ class RunContext:
         self.system: list[HostKind] = []
         self.stats = RankStats()  # Training and checkpoints count into one, since their times interlock.
         self.profilers: Profilers | None = None
+        self.tally = Tally()  # A phase puts its measured work on it, for the live figures.
+        self.timer = Timer(cluster)  # A phase starts it just before that work.
 
     def trace(self) -> "Trace | None":
         """Return the run's trace, if it is to have one. The first call starts it, and every rank makes that call."""

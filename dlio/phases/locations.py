@@ -103,4 +103,6 @@ def watching_all(
         places["profiling.logdir"] = workload.profiling.logdir
     if cluster.rank == 0:
         places["output.folder"] = workload.output.folder
+        if live := workload.output.live_path:
+            places["output.live"] = str(live.parent)
     return watching_mounts(places, cluster, workload.storage.stall_timeout, ends_process=ends_process)

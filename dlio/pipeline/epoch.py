@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
+from functools import partial
 
 from dlio._native.batches import BatchCutter
 from dlio._native.columns import LENGTH, WIDTH
@@ -13,11 +14,13 @@ from dlio.errors import DlioError
 from dlio.futures import OwnedLoop, settle, settle_from_thread
 from dlio.meters.contention import pipeline_core_wait_seconds
 from dlio.meters.stats import PipelineStats
+from dlio.meters.tally import Totals
 from dlio.meters.timeline import ReadProgress
 from dlio.pipeline.batch import Batch
 from dlio.pipeline.delivery import Delivery
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.queue import BatchQueue, BoundedQueue, Room
+from dlio.pipeline.read_ahead import samples_read_ahead
 from dlio.pipeline.source import BatchSource, Call
 from dlio.pipeline.stages import Stages
 from dlio.storage.engines.pread import Engine, calls_under_way
@@ -54,6 +57,8 @@ class Epoch(BatchSource):
         self._set_up = threading.Event()
         self._waiting: Callable[[], list[tuple[int, float]]] = list
         self._meters: list[Meter] = []
+        self._metadata_calls: Callable[[], int] = int
+        self._samples_read_ahead = partial(samples_read_ahead, index, settings)
         self._loop = OwnedLoop()
         # The first failure is reported. Jobs that failed after it, or because of it, have nothing to add.
         self._loop.set_exception_handler(lambda _loop, _context: None)
@@ -87,6 +92,7 @@ class Epoch(BatchSource):
             engine = context.start_engine()
             self._waiting = engine.waiting
             self._meters = engine.meters
+            self._metadata_calls = engine.metadata_calls
             stack.push_async_callback(self._close_engine, engine)
             if context.trace:
                 engine.trace_to(context.trace)
@@ -123,6 +129,7 @@ class Epoch(BatchSource):
             reading.opens.merge(meter.opens)
             reading.reads.merge(meter.reads)
         reading.queue_peak_bytes = self._room.peak_bytes
+        reading.metadata_calls = engine.metadata_calls()
         reading.hints = engine.hints
         reading.queue_full_seconds = self._room.full_seconds
         reading.retries = engine.retries
@@ -153,6 +160,13 @@ class Epoch(BatchSource):
         meters = list(self._meters)
         bytes_read = sum(meter.bytes_read for meter in meters)
         return ReadProgress(bytes_read, max((meter.moved_at_ns for meter in meters), default=0) / 1e9, ready)
+
+    def requests_so_far(self) -> Totals:
+        return Totals.of(self._meters, metadata_calls=self._metadata_calls())
+
+    def cut_short(self, samples_taken: int) -> None:
+        ahead = self.progress().ready_batches * self._batch_size + self._samples_read_ahead()
+        self.reading.useful_share = samples_taken / max(1, min(samples_taken + ahead, self.samples))
 
     def start(self) -> None:
         if not self._started.is_set():

@@ -18,6 +18,7 @@ from dlio.cluster.groups import draw_readers, split_ranks
 from dlio.dataset.discovery import Dataset
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.meters.cache_residency import CacheResidency
+from dlio.meters.folding import MOST_LISTED
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.delivery import check_delivery
 from dlio.pipeline.epoch import Epoch
@@ -223,8 +224,10 @@ class Pipeline:
             return None
         from dlio.pipeline.collective import Aggregator, AggregatorClient
 
-        self.readers.append(draw_readers(self.groups, settings.train.seed, number))
-        group, reader = next(pair for pair in zip(self.groups, self.readers[-1], strict=True) if rank in pair[0])
+        readers = draw_readers(self.groups, settings.train.seed, number)
+        if len(self.readers) < MOST_LISTED:
+            self.readers.append(readers)
+        group, reader = next(pair for pair in zip(self.groups, readers, strict=True) if rank in pair[0])
         if len(group) == 1:
             return None
         if rank != reader:

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from dlio.meters.stats import PipelineStats
+from dlio.meters.tally import Totals
 from dlio.meters.timeline import ReadProgress
 
 # A call that has not returned: its seconds so far, and what gives words for it.
@@ -51,6 +52,14 @@ class BatchSource(ABC):
     def progress(self) -> ReadProgress:
         """Return how far the reading is. Any thread may call this."""
         return ReadProgress()
+
+    def requests_so_far(self) -> Totals:
+        """Return the running totals of its requests, if it shows them. Any thread may call this."""
+        return Totals()
+
+    def cut_short(self, samples_taken: int) -> None:
+        """Be told that no more batches will be taken, because the run's time is up."""
+        return
 
     @abstractmethod
     def close(self, *, abort: bool = False) -> None:

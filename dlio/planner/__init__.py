@@ -1,5 +1,7 @@
 """What a run would do, worked out without writing anything."""
 
+import math
+
 from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
 from dlio.phases.checkpoint.planning import plan_checkpoints
@@ -18,6 +20,7 @@ from dlio.planner.ranks import ranks_needed
 from dlio.results.mlperf import size_rule, too_small
 from dlio.results.models.run import SizeRule
 from dlio.storage.options import ReadOptions
+from dlio.units import format_seconds, plural
 from dlio.workload import Workload
 from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.keys import completed
@@ -25,7 +28,7 @@ from dlio.workload.keys.checkpoint import runs_alone
 from dlio.workload.keys.inference import inference_sections
 from dlio.workload.keys.real_model import is_real
 from dlio.workload.times import TimeDistribution
-from dlio.workload.unused_keys import unused_without_training
+from dlio.workload.unused_keys import unused_in_any_run, unused_without_training
 
 __all__ = ["Hosts", "least_files_for_mlperf", "plan"]
 
@@ -104,6 +107,20 @@ def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
     return -(-files // ranks) * ranks if deals_files(enlarged.loader_settings, ranks) else files
 
 
+def _counted_out(workload: Workload, ranks: int) -> tuple[Workload, list[str]]:
+    """Return the workload with a number of epochs in place of any `train.duration`, and a warning that says so."""
+    duration = workload.train.duration
+    if not duration:
+        return workload, []
+    epochs = 1
+    basis = "one pass of its work, which it repeats"
+    if workload.workflow.train and (step_seconds := _step_seconds(workload)):
+        epochs = math.ceil(duration / (step_seconds * estimate_dataset(workload, ranks).steps_per_epoch))
+        basis = f"the {plural(epochs, 'epoch')} that it begins if it never waits for data"
+    warning = f"The run lasts for the {format_seconds(duration)} of train.duration. The plan is of {basis}."
+    return completed(workload, {"train.duration": None, "train.epochs": epochs}), [warning]
+
+
 def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
     check_counts(workload)
@@ -112,6 +129,8 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
         checked_recipe(workload)
     ranks = ranks or ranks_needed(workload, hosts.number)
     workload = resolve_step(workload)
+    asked = workload
+    workload, duration_warnings = _counted_out(workload, ranks)
     workflow = workload.workflow
     planned = RunPlan(ranks=ranks, hosts=hosts.number, accelerators=ranks * workload.train.accelerators_per_rank)
     unused_keys = [] if workflow.train else unused_without_training(workload, store_rules(workload))
@@ -145,5 +164,7 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
         planned.model_load, load_warnings = plan_load(workload, ranks, hosts.number)
         planned.warnings += load_warnings
     planned.warnings += [f"The plan leaves out phases.{name}, which a plug-in adds." for name in workload.phases]
+    planned.warnings += unused_in_any_run(asked) + duration_warnings
+    workload = completed(workload, {"train.duration": asked.train.duration, "train.epochs": asked.train.epochs})
     planned.workload = workload.model_dump(mode="json")
     return planned

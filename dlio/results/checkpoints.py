@@ -25,7 +25,8 @@ def _ratio(amount: float | None, whole: float | None) -> float | None:
 def _transfer(ranks: Sequence[TransferStats]) -> Transfer:
     size = sum(rank.bytes for rank in ranks)
     seconds = max(rank.seconds for rank in ranks)
-    return Transfer(name=ranks[0].name, bytes=size, seconds=seconds, bytes_per_second=_ratio(size, seconds))
+    rate = _ratio(size, seconds)
+    return Transfer(name=ranks[0].name, bytes=size, seconds=seconds, bytes_per_second=rate, merged=ranks[0].merged)
 
 
 class _Origin(NamedTuple):
@@ -87,13 +88,14 @@ def checkpoint_section(keys: CheckpointKeys, all_stats: Sequence[RankStats], *, 
     read_seconds = sum(read.seconds for read in reads) or None
     in_training = bool(writes) and trains
     blocked = fmean(sum(epoch.checkpoint_seconds for epoch in stats.epochs) for stats in all_stats)
+    opens = sum(rank.write_requests.opens + rank.restore_opens for rank in ranks)
     whole_ranks = ranks[0].whole_ranks
     silences = [silence for rank in ranks for silence in rank.silences]
     return Checkpoints(
         folder=ranks[0].folder,
         file_system=ranks[0].file_system,
         durable=all(rank.durable for rank in ranks) if writes else None,
-        count=len(writes),
+        count=sum(write.merged for write in writes),
         bytes_per_checkpoint=ranks[0].bytes_per_checkpoint,
         whole_ranks=whole_ranks,
         subset=whole_ranks is not None and whole_ranks > len(ranks),
@@ -102,11 +104,13 @@ def checkpoint_section(keys: CheckpointKeys, all_stats: Sequence[RankStats], *, 
         write_bytes_per_second=_ratio(bytes_written, write_seconds),
         write_request_seconds=spread(rank.write_requests.requests for rank in ranks),
         fsync_seconds=spread(rank.write_requests.fsyncs for rank in ranks),
-        read_count=len(reads),
+        read_count=sum(read.merged for read in reads),
         bytes_read=bytes_read,
         read_seconds=read_seconds,
         read_bytes_per_second=_ratio(bytes_read, read_seconds),
         read_request_seconds=spread(rank.read_requests for rank in ranks),
+        opens=opens,
+        opens_per_second=_ratio(opens, (write_seconds or 0) + (read_seconds or 0)),
         cached_percent=origin.cached_percent,
         device_bytes_read=origin.device_bytes_read,
         network_bytes_read=origin.network_bytes_read,

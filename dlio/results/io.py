@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dlio.meters.cache_residency import resident_share, unwritten_share
 from dlio.meters.mounts import IN_MEMORY, OWN_CACHE, is_remote
 from dlio.meters.network import fetched
-from dlio.meters.stats import AggregatorStats, EpochStats
+from dlio.meters.stats import EpochStats
 from dlio.results.models.io import Collective, Io, Origin
 from dlio.results.spread import bins, spread
 from dlio.results.steps import Epochs
@@ -68,6 +68,24 @@ def origin_of(
     return origin
 
 
+def _needed_bytes(epochs: Epochs, own_bytes: float, bytes_read: int) -> float:
+    """Return what the samples that were read take on the storage, or 0 if that is unknown.
+
+    An epoch that was cut short has read samples that no step took, so it is taken to have read as the whole ones did.
+    """
+    whole = [epoch for epoch in epochs if not any(stats.is_cut_short for stats in epoch)]
+    from_storage = [stats for epoch in whole if any(stats.reading.bytes_read for stats in epoch) for stats in epoch]
+    if not from_storage:
+        return 0
+    share = sum(stats.reading.bytes_read for stats in from_storage) / bytes_read
+    return own_bytes * sum(stats.samples for stats in from_storage) / share
+
+
+def _active_seconds(epoch: Sequence[EpochStats]) -> float:
+    joint = epoch[0].joint
+    return joint.active_seconds if joint else max(stats.reading.active_seconds for stats in epoch)
+
+
 def io_section(
     epochs: Epochs, seconds: float, file_system: str | None, own_bytes: float, *, direct: bool, counted: bool
 ) -> Io:
@@ -81,21 +99,25 @@ def io_section(
         return origin_of(all_stats, None, needed, file_system, direct=False).extended(Io)
     readings = [stats.reading for stats in all_stats]
     bytes_read = sum(reading.bytes_read for reading in readings)
-    from_storage = [epoch for epoch in epochs if any(stats.reading.bytes_read for stats in epoch)]
-    needed = own_bytes * sum(stats.samples for epoch in from_storage for stats in epoch)
+    needed = _needed_bytes(epochs, own_bytes, bytes_read)
+    opens = sum(reading.opens.count for reading in readings)
+    metadata_calls = sum(reading.metadata_calls for reading in readings)
     return Io(
         **vars(origin_of(all_stats, bytes_read, needed, file_system, direct=direct)),
         bytes_read=bytes_read,
         bytes_per_second=bytes_read / seconds if seconds else None,
         reads=sum(reading.reads.count for reading in readings),
-        opens=sum(reading.opens.count for reading in readings),
+        opens=opens,
+        opens_per_second=opens / seconds if seconds else None,
+        metadata_calls=metadata_calls,
+        metadata_calls_per_second=metadata_calls / seconds if seconds else None,
         retries=sum(reading.retries for reading in readings),
         read_amplification=bytes_read / needed if needed else None,
         read_seconds=spread(reading.reads for reading in readings),
         open_seconds=spread(reading.opens for reading in readings),
         read_histogram=bins(reading.reads for reading in readings),
         open_histogram=bins(reading.opens for reading in readings),
-        active_seconds=sum(max(stats.reading.active_seconds for stats in epoch) for epoch in epochs),
+        active_seconds=sum(map(_active_seconds, epochs)),
         reading_seconds=sum(reading.reads.total_ns for reading in readings) / 1e9,
         opening_seconds=sum(reading.opens.total_ns for reading in readings) / 1e9,
         decode_seconds=sum(reading.decode_seconds for reading in readings),
@@ -109,8 +131,7 @@ def io_section(
 def collective_section(groups: list[list[int]], readers: list[list[int]], epochs: Sequence[EpochStats]) -> Collective:
     """`epochs` are those of all ranks."""
     readings = [epoch.reading for epoch in epochs]
-    # A rank that is a group by itself makes its requests as they are.
-    shared = [reading.sharing or AggregatorStats(reading.reads.count, reading.reads.count) for reading in readings]
+    shared = [reading.requests_as_reader() for reading in readings]
     return Collective(
         groups=groups,
         readers=readers,

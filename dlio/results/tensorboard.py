@@ -46,12 +46,14 @@ def _scalars(result: RunResult, timeline: Timeline) -> Iterator[tuple[str, float
     for name in _TIMELINE_FIELDS:
         for seconds, value in zip(timeline.seconds, getattr(timeline, name) or (), strict=False):
             yield f"timeline/{name}", seconds, round(seconds * 1000), value
-    for tag, section, span_name in (("train", result.train, "epoch"), ("evaluation", result.evaluation, "evaluation")):
-        ends = (span.end_seconds for span in timeline.spans if span.name == span_name)
-        for number, (epoch, end) in enumerate(zip(section.epochs if section else (), ends, strict=False), 1):
+    for tag, section in (("train", result.train), ("evaluation", result.evaluation)):
+        number = 0
+        for epoch in section.epochs if section else ():
+            number += epoch.merged
             step = epoch.after_epoch if isinstance(epoch, EvaluationEpoch) else number
-            for name in _EPOCH_FIELDS:
-                yield f"{tag}/{name}", end, step, getattr(epoch, name)
+            if epoch.end_seconds is not None:
+                for name in _EPOCH_FIELDS:
+                    yield f"{tag}/{name}", epoch.end_seconds, step, getattr(epoch, name)
 
 
 def write_scalars(folder: Path, result: RunResult) -> Path:

@@ -6,6 +6,7 @@ An epoch's wall time is compute + late + stall + sync + checkpoint. All but the 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 from dlio.meters.stats import EpochStats
 from dlio.results.models.steps import Times
@@ -18,6 +19,27 @@ PARTS = {
     "sync_seconds": "waiting for other ranks",
     "checkpoint_seconds": "waiting for checkpoints",
 }
+
+
+class RankTimes(NamedTuple):
+    """What the account needs of one rank's `EpochStats`, which are too large to send after every epoch."""
+
+    seconds: float
+    compute_seconds: float
+    late_seconds: float
+    stall_seconds: float
+    sync_seconds: float
+    checkpoint_seconds: float
+    first_stall_seconds: float
+    longest_stall_seconds: float
+    off_clock_loading_seconds: float
+    loading_seconds: float
+    au_seconds: float
+    au_compute_seconds: float
+
+    @classmethod
+    def of(cls, stats: EpochStats) -> "RankTimes":
+        return cls(*(getattr(stats, name) for name in cls._fields))
 
 
 @dataclass(frozen=True)
@@ -37,7 +59,7 @@ class TimeBreakdown:
     sustained_seconds: float = 0  # that the same steps would take in the middle of a long run
 
     @classmethod
-    def of_epoch(cls, ranks: Sequence[EpochStats], *, overlap: bool) -> "TimeBreakdown":
+    def of_epoch(cls, ranks: Sequence[EpochStats | RankTimes], *, overlap: bool) -> "TimeBreakdown":
         """Without `overlap`, reading and computing take turns."""
         seconds = max(rank.seconds for rank in ranks)
         compute = fmean(rank.compute_seconds for rank in ranks)
@@ -85,7 +107,7 @@ class TimeBreakdown:
         return amount / self.moving_seconds if self.seconds else None
 
 
-def utilisation_of(epochs: Sequence[Sequence[EpochStats]]) -> float | None:
+def utilisation_of(epochs: Sequence[Sequence[EpochStats | RankTimes]]) -> float | None:
     """Return AU as MLPerf Storage defines it, from 0 to 1. `epochs` holds, for each epoch, the counts of the ranks."""
     shares = []
     for rank in zip(*epochs, strict=True):

@@ -22,7 +22,7 @@ def evaluated_epochs(workload: Workload) -> range:
     files = workload.dataset.num_files_eval
     if not workflow.train or not workflow.evaluation or files == 0 or (files is None and workflow.generate_data):
         return range(0)
-    return range(keys.eval_after_epoch - 1, workload.train.epochs, keys.epochs_between_evals)
+    return range(keys.eval_after_epoch - 1, workload.train.most_epochs, keys.epochs_between_evals)
 
 
 def for_evaluation(workload: Workload) -> Workload:

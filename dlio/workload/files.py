@@ -17,6 +17,19 @@ _MOST_VALUES = 20_000
 _MOST_FILES = 64
 
 
+def _keep_labels_as_text(key: str, node: yaml.Node) -> None:
+    """YAML would read the label `1.10` as 1.1, `007` as 7 and `no` as false."""
+    if isinstance(node, yaml.ScalarNode):
+        if key.startswith("output.labels.") and node.tag != "tag:yaml.org,2002:null":
+            node.tag = "tag:yaml.org,2002:str"
+    elif key.partition(".")[0] == "output" and isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            _keep_labels_as_text(f"{key}.{name.value}", value)
+    elif key.startswith("output.labels."):  # the values that a sweep gives it
+        for value in node.value:
+            _keep_labels_as_text(key, value)
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses duplicate keys, deep nesting, and aliases that would unfold into a huge tree."""
 
@@ -45,8 +58,9 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for name, _ in node.value:
+        for name, value in node.value:
             if isinstance(name, yaml.ScalarNode):
+                _keep_labels_as_text(name.value, value)
                 if name.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{name.value} is set twice", problem_mark=name.start_mark)
                 seen.add(name.value)

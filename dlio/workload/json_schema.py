@@ -37,6 +37,8 @@ _SPELLINGS: dict[str, list[Schema]] = {
     "_zero_if_unset": [{"const": -1}],
     "_unlimited": [{"enum": [-1, "None", "none"]}],
     "_precision": [{"enum": ["fp32", "fp16", "bf16"]}],
+    "_command": [{"type": "boolean"}],
+    "_duration": [{"type": "string"}],
     "_hint": [{"type": "boolean"}],
     "_named": [{"type": "string"}],
     "_one_or_many": [{"type": "string"}],
@@ -130,5 +132,6 @@ def workload_schema(dialect: WorkloadDialect) -> Schema:
         "items": {"type": "string", "examples": preset_names()},
     }
     root["patternProperties"][r"^storage\.mpiio_hints\."] = True
+    root["patternProperties"][r"^output\.labels\."] = True
     root["patternProperties"][r"^phases\."] = True
     return document("A dlio workload", root, defined)

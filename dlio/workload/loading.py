@@ -1,6 +1,7 @@
 """From a preset or a YAML file, and overrides, to a workload or one clear message."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, reduce
@@ -15,6 +16,7 @@ from dlio.redaction import redact, remember
 from dlio.units import parse_bytes
 from dlio.workload import times
 from dlio.workload.keys import storage
+from dlio.workload.keys.checkpoint import with_bounded_room
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.keys.train import TrainKeys
 from dlio.workload.lookup import find
@@ -24,6 +26,9 @@ Parameters = dict[str, Any]  # a user's own names and values, as in a file or on
 
 _KEYS = dict(declared_keys())
 _HINTS = "storage.mpiio_hints"
+_LABELS = "output.labels"
+_LABEL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_LONGEST_LABEL = 1000
 _PHASES = "phases"  # The keys below this are checked by the phase that they belong to.
 
 
@@ -85,6 +90,9 @@ def load_workload(
         if value is not None and key.startswith(f"{_HINTS}."):
             hints = nested.setdefault("storage", {}).setdefault("mpiio_hints", {})
             hints[key.removeprefix(f"{_HINTS}.")] = _hint(key, value)
+        elif value is not None and key.startswith(f"{_LABELS}."):
+            labels = nested.setdefault("output", {}).setdefault("labels", {})
+            labels[key.removeprefix(f"{_LABELS}.")] = _label(key, value)
         elif value is not None:
             *sections, name = key.split(".")
             reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested).setdefault(name, value)
@@ -92,7 +100,7 @@ def load_workload(
     DatasetKeys.model_rebuild()
     TrainKeys.model_rebuild()
     try:
-        return storage.rooted(Workload.model_validate(nested))
+        return with_bounded_room(storage.rooted(Workload.model_validate(nested)))
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], values)) from None
 
@@ -130,6 +138,15 @@ def _hint(key: str, value: Any) -> Any:
     raise UsageError(f"bad value {value!r} for {key}: it should be a size from 1 byte to under 2GiB, such as 4MiB.")
 
 
+def _label(key: str, value: Any) -> str:
+    if not _LABEL_NAME.fullmatch(key.removeprefix(f"{_LABELS}.")):
+        raise UsageError(f"{key!r} is no label. Its name is a letter, and then up to 63 letters, digits, _ and -.")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, Mapping | list | tuple) or not 0 < len(text) <= _LONGEST_LABEL or not text.isprintable():
+        raise UsageError(f"bad value for {key}: it should be one line of text, of 1 to {_LONGEST_LABEL:,} characters.")
+    return text
+
+
 def _flatten(
     tree: Mapping[Any, Any], dialect: WorkloadDialect, where: str, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
@@ -153,12 +170,12 @@ def _flatten(
             else:
                 raise UsageError(f"{key}{where} is no key. Set those of an added phase as {_PHASES}.NAME.KEY=VALUE.")
             continue
-        if key == _HINTS and not isinstance(value, Mapping | None):
+        if key in (_HINTS, _LABELS) and not isinstance(value, Mapping | None):
             raise UsageError(f"{key}{where} holds names and values. Set each as {key}.NAME=VALUE.")
-        if key.startswith(f"{_HINTS}."):
+        if key.startswith((f"{_HINTS}.", f"{_LABELS}.")):
             yield key, value
             continue
-        if (key in sections or key == _HINTS) and (value is None or isinstance(value, Mapping)):
+        if (key in sections or key in (_HINTS, _LABELS)) and (value is None or isinstance(value, Mapping)):
             yield from _flatten(value or {}, dialect, where, f"{key}.")
             continue
         key = dialect.key_aliases.get(key, key)
@@ -188,6 +205,8 @@ def value_from_text(key: str, text: str, dialect: WorkloadDialect = NATIVE) -> A
     is_list = field is not None and isinstance(field.default, tuple)
     if text.lower() == "null":
         return None
+    if key.startswith(f"{_LABELS}."):
+        return text
     if "{" in text.replace("${", "") and (is_list or key in dialect.sections()):
         from dlio.workload.files import parse_brackets
 

@@ -75,6 +75,27 @@ def _with_inference(
     return rules
 
 
+def unused_in_any_run(workload: Workload) -> list[str]:
+    """Return warnings for the keys of long runs, which do not depend on the kind of work."""
+    workflow = workload.workflow
+    train = workload.train
+    keys = workload.checkpoint
+    alone = checkpoint.runs_alone(workload)
+    served = inference_sections(workload)
+    measures = workflow.train or alone or bool(served)
+    has_rounds = workflow.train or alone or "model_load" in served
+    rounds = train.epochs if workflow.train else alone and (keys.num_checkpoints_write or keys.num_checkpoints_read)
+    following = ("train.duration", "output.live", "monitor.prometheus_port")
+    rules: list[UnusedKeyRule] = [
+        (not measures, following, "nothing is trained, checkpointed or served"),
+        (workflow.train and bool(train.duration), ("train.epochs",), "train.duration is set"),
+        (not has_rounds, ("train.between_epochs",), "the run has no epochs, checkpoints or loads"),
+        (not train.duration and rounds < 2, ("train.between_epochs",), "the run has one epoch, checkpoint or load"),
+        (workload.monitor.prometheus_port is None, ("monitor.prometheus_address",), "monitor.prometheus_port is unset"),
+    ]
+    return warnings_of_rules(workload, rules)
+
+
 def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]) -> list[str]:
     """Return warnings for a run that does not train. `store_rules` come from its stores."""
     workflow = workload.workflow
@@ -83,7 +104,7 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
     prefixes += ["dataset.record_length_bytes_resize", *real_model.NETWORK_KEYS]
     prefixes += [key for key in _READING if key.startswith("storage.")]
     serves = bool(inference_sections(workload))
-    used = ["train.seed", *_shared_keys(workload)]
+    used = ["train.seed", "train.duration", "train.between_epochs", *_shared_keys(workload)]
     if (only_checkpoints or serves) and not workflow.generate_data:
         prefixes.append("dataset.")
     else:
@@ -128,7 +149,7 @@ def _evaluation_rules(workload: Workload) -> list[UnusedKeyRule]:
     files = workload.dataset.num_files_eval
     keys = (*(f"evaluation.{name}" for name in EvaluationKeys.model_fields), "reader.batch_size_eval")
     never = workflow.evaluation and not evaluated_epochs(workload)
-    late = workload.evaluation.eval_after_epoch > workload.train.epochs
+    late = workload.evaluation.eval_after_epoch > workload.train.most_epochs
     unused = not workflow.evaluation and not workflow.generate_data
     return [
         (not workflow.evaluation, keys, "workflow.evaluation is false"),

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -9,6 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.units import parse_bytes
 from dlio.workload.entry_points import added
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def _number(value: Any) -> Any:
@@ -81,6 +84,19 @@ def _interval(value: float) -> float:
     return value
 
 
+def _duration(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(s|m|min|h|d)\s*", value)):
+        return float(match[1]) * _SECONDS[match[2]]
+    return _number(value)
+
+
+def _command(value: Any) -> Any:
+    value = str(value).lower() if isinstance(value, bool) else value  # YAML reads the command `true` as a truth value.
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("should be a command for the shell, as one piece of text")
+    return value
+
+
 def _unset_if_negative(value: Any) -> Any:
     return None if str(value).strip() == "-1" else value  # DLIO writes "no limit" as -1
 
@@ -95,6 +111,9 @@ Size = Annotated[int, BeforeValidator(_size), Field(ge=1, le=2**56)]
 SizeOrZero = Annotated[int, BeforeValidator(_size), Field(ge=0, le=2**56)]
 Rate = Annotated[int, BeforeValidator(_rate), Field(ge=1, le=2**56)]
 Seconds = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e6, allow_inf_nan=False)]
+Duration = Annotated[float, BeforeValidator(_duration), Field(gt=0, le=1e8, allow_inf_nan=False)]
+Command = Annotated[str, BeforeValidator(_command)]
+Port = Annotated[int, BeforeValidator(_number), Field(ge=0, le=65535)]
 Interval = Annotated[Seconds, AfterValidator(_interval)]
 Ratio = Annotated[float, BeforeValidator(_number), Field(ge=1, le=1e6, allow_inf_nan=False)]
 Folder = Annotated[str, BeforeValidator(_path)]

@@ -14,6 +14,7 @@ from dlio.compat.dlio_benchmark.result_summary import companions
 from dlio.meters.busy_clock import BusyClock
 from dlio.meters.checkpoints import TransferStats
 from dlio.meters.progress import SILENT
+from dlio.meters.tally import Totals
 from dlio.pipeline.pipeline import Pipeline
 from dlio.runner import Runner
 
@@ -93,6 +94,7 @@ class SimulatedEpoch:
 
     failure = None
     shows_requests = True
+    requests_so_far = Totals
 
     def __init__(self, real, settings, world, clock):
         real.start()

@@ -63,7 +63,9 @@ def _of_checkpoints(section: Checkpoints) -> Json:
         if entries:
             rates = [entry.bytes / _GIB / entry.seconds for entry in entries if entry.seconds]
             metric |= _mean_and_stdev(f"{name}_checkpoint_io_%s_GB_per_second", rates)
-            metric |= _mean_and_stdev(f"{name}_checkpoint_duration_%s_seconds", [entry.seconds for entry in entries])
+            metric |= _mean_and_stdev(
+                f"{name}_checkpoint_duration_%s_seconds", [entry.seconds / entry.merged for entry in entries]
+            )
             metric["checkpoint_size_GB"] = entries[0].bytes / _GIB
     return metric
 
@@ -73,7 +75,7 @@ def dlio_summary(result: RunResult) -> Json:
     keys = result.workload
     evaluation = result.evaluation
     metric = Json()
-    epochs = len(result.train.epochs) if result.train else 0
+    epochs = sum(epoch.merged for epoch in result.train.epochs) if result.train else 0
     if result.status == "ok":
         metric |= (
             _of_phase("train", result.train, result.dataset, keys) if epochs and result.train and result.dataset else {}

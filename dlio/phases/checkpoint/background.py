@@ -53,8 +53,7 @@ class BackgroundWriter:
         """Begin `work`, and count the steps that are taken until it ends."""
         epochs = self._stats.epochs
         counts = self._stats.checkpointing
-        first = max(0, len(epochs) - 1)
-        before = StepTotals.of(epochs[first:])
+        before = StepTotals.of(epochs)
 
         def serve() -> None:
             try:
@@ -62,7 +61,7 @@ class BackgroundWriter:
             except BaseException as error:
                 self._cluster.fail(error)
             finally:
-                counts.overlapped = counts.overlapped.plus(StepTotals.of(epochs[first:]).minus(before))
+                counts.overlapped = counts.overlapped.plus(StepTotals.of(list(epochs)).minus(before))
 
         self._thread = start_thread("checkpoint", serve)
 

@@ -1,20 +1,22 @@
 """One rank's part in a run's checkpoints."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from dlio._native import prng
 from dlio._native.clock import Waiter
-from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError
 from dlio.meters.checkpoints import TransferStats
-from dlio.meters.progress import Progress, log
-from dlio.meters.stats import RankStats
+from dlio.meters.folding import MOST_LISTED, fold
+from dlio.meters.merging import merged_transfers
+from dlio.meters.progress import log
+from dlio.meters.tally import Totals
+from dlio.phases.base import RunContext
 from dlio.phases.checkpoint.background import BackgroundWriter
 from dlio.phases.checkpoint.dcp_layout import DcpLayout, layout_of
 from dlio.phases.checkpoint.heartbeat import Heartbeat
@@ -25,12 +27,10 @@ from dlio.phases.checkpoint.schedule import name_of
 from dlio.phases.checkpoint.serializers import RawSerializer, Serializer
 from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.phases.checkpoint.torch_serializer import TorchSerializer
+from dlio.phases.long_progress import progress_of_rounds
 from dlio.storage.publisher import Listing
+from dlio.threads import TICK_SECONDS
 from dlio.units import format_bytes, format_seconds
-from dlio.workload import Workload
-
-if TYPE_CHECKING:
-    from dlio.meters.trace import Trace
 
 _LINE_SECONDS = 10
 
@@ -38,14 +38,18 @@ _LINE_SECONDS = 10
 class Checkpointer:
     """Every rank makes one, and makes the same calls."""
 
-    def __init__(
-        self, workload: Workload, cluster: Cluster, stats: RankStats, progress: Progress, trace: "Trace | None"
-    ) -> None:
+    def __init__(self, run: RunContext) -> None:
+        workload = run.workload
+        cluster = run.cluster
+        stats = run.stats
+        trace = run.trace()
+        self._timer = run.timer
+        self._tally = run.tally
         self._span = trace.span if trace else lambda _name, _began, _ended: None
         self._workload = workload
         self._keys = workload.checkpoint
         self._cluster = cluster
-        self._progress = progress
+        self._progress = run.progress
         self._stats = stats.checkpointing
         self._layout = layout_of(workload, cluster.size)
         self._stats.bytes_per_checkpoint = self._layout.written_bytes()
@@ -60,6 +64,8 @@ class Checkpointer:
         self._kept: deque[tuple[CheckpointRecord, Listing]] = deque()
         self._background: BackgroundWriter | None = None
         self._serializer: Serializer = RawSerializer(self._store)
+        counts = (self._keys.num_checkpoints_write, self._keys.num_checkpoints_read)
+        self._is_long = run.timer.is_long(max(workload.train.epochs, *counts))
         try:
             if isinstance(self._layout, DcpLayout):
                 from dlio.phases.checkpoint.dcp_serializer import DcpSerializer
@@ -132,7 +138,20 @@ class Checkpointer:
 
     def _tell(self, verb: str, name: str, seconds: float, remark: str = "") -> None:
         if self._cluster.rank == 0 and self._layout.model.sized:
-            log.info("%s %s in %s%s.", verb, name, format_seconds(seconds), remark)
+            level = logging.DEBUG if self._is_long else logging.INFO
+            log.log(level, "%s %s in %s%s.", verb, name, format_seconds(seconds), remark)
+
+    def _note(self, transfers: list[TransferStats], transfer: TransferStats, *, beside: bool) -> None:
+        """Count a write or a restore that all ranks have finished."""
+        transfers.append(transfer)
+        self._tally.add(Totals.of(finished_bytes=transfer.bytes, clock_seconds=transfer.seconds), beside=beside)
+        self._is_long = self._is_long or len(transfers) > MOST_LISTED
+        if self._is_long:
+            fold(transfers, merged_transfers)
+
+    def _writes_so_far(self) -> Totals:
+        engine = self._store.write_engine
+        return Totals.of(writes=engine.stats if engine else None)
 
     def _record(self, name: str, key: int) -> CheckpointRecord:
         writer = writer_name(self._workload)
@@ -165,7 +184,10 @@ class Checkpointer:
         size = sum(shard.size for shard in self._shards)
         training = self._workload.workflow.train
         serializer.prepare(record, self._shards, check)
-        with self._showing(self._title("Writing", name), size, training=training) as show:
+        if not training:
+            self._timer.start()
+        counting = self._tally.counting(self._writes_so_far, beside=training)
+        with self._showing(self._title("Writing", name), size, training=training) as show, counting:
             heartbeat = Heartbeat(cluster, check, show)
             agree(0)
             began = perf_counter()
@@ -179,7 +201,7 @@ class Checkpointer:
             seconds = perf_counter() - began
             slowest_seconds = agree(round(seconds * 1e9)) / 1e9
         self._span("checkpoint write", began, began + seconds)
-        self._stats.writes.append(TransferStats(name, size, seconds))
+        self._note(self._stats.writes, TransferStats(name, size, slowest_seconds), beside=training)
         self._tell("Wrote", name, slowest_seconds, "" if self._stats.durable else " (not durable)")
         serializer.release()
         self._prune(record)
@@ -194,6 +216,8 @@ class Checkpointer:
             self._kept.append(
                 (record, self._publisher.listing(record.name) if limit and self._publisher.leader else {})
             )
+            if not limit and len(self._kept) > self._keys.num_checkpoints_read:
+                self._kept.popleft()  # It stays on the storage, and will not be restored.
             if limit and len(self._kept) > limit:
                 oldest, listing = self._kept.popleft()
                 if self._publisher.leader and (file := self._publisher.intruder(oldest.name, listing)) is not None:
@@ -226,6 +250,15 @@ class Checkpointer:
         if seconds := self._keys.time_between_checkpoints:
             Waiter(False, seconds, self._cluster.check).wait(seconds)
 
+    def _pause_unless_time_is_up(self) -> None:
+        if not self._timer.is_set:
+            self._pause()
+            return
+        due = perf_counter() + self._keys.time_between_checkpoints
+        while (left := due - perf_counter()) > 0 and not self._timer.is_up:
+            time.sleep(min(left, TICK_SECONDS))
+            self._cluster.check()
+
     def _restore(self) -> None:
         cluster = self._cluster
         wanted = self._keys.num_checkpoints_read
@@ -241,35 +274,47 @@ class Checkpointer:
         wanted = self._keys.num_checkpoints_read
         source = (cluster.rank + shift_of(self._workload, cluster.hosts)) % cluster.size
         size = sum(self._layout.files([source]).values())
-        for number in range(wanted if records else 0):
-            record = records[number % len(records)]
-            if number or self._writes:
-                self._pause()
-            with self._showing(self._title("Restoring", record.name), size, training=False) as show:
-                began = perf_counter()
-                moved = restore(
-                    record,
-                    self._layout,
-                    self._serializer,
-                    cluster,
-                    Heartbeat(cluster, cluster.check, show),
-                    self._stats,
-                )
-            self._span("checkpoint restore", began, perf_counter())
-            self._stats.reads.append(moved)
-            self._tell("Restored", record.name, cluster.sync(moved.seconds))
+        if not records:
+            return
+        if not self._writes:  # The restores are then the run's main work.
+            self._in_rounds("Restoring", wanted, lambda done: self._restore_one(records[done % len(records)], size))
+            return
+        for number in range(wanted):
+            self._pause()
+            self._restore_one(records[number % len(records)], size)
 
-    def finish(self) -> None:
-        """Do what follows the training, if there was any: the writes of a run without it, and then the restores."""
+    def _restore_one(self, record: CheckpointRecord, size: int) -> None:
+        cluster = self._cluster
+        self._timer.start()
+        with self._showing(self._title("Restoring", record.name), size, training=False) as show:
+            began = perf_counter()
+            heartbeat = Heartbeat(cluster, cluster.check, show)
+            counting = partial(self._tally.counting, beside=self._writes)
+            moved = restore(record, self._layout, self._serializer, cluster, heartbeat, self._stats, counting)
+        self._span("checkpoint restore", began, perf_counter())
+        self._note(self._stats.reads, moved, beside=self._writes)
+        self._tell("Restored", record.name, moved.seconds)
+
+    def _in_rounds(self, title: str, count: int, work: Callable[[int], None]) -> None:
+        """Do the writes, or the restores, of a run without training. `work` is told how many are done."""
+        usual = self._progress
+        with progress_of_rounds(usual, self._timer, title, count, "checkpoints") as self._progress:
+            for done in self._timer.rounds(count, self._pause_unless_time_is_up):
+                work(done)
+        self._progress = usual
+
+    def drain(self) -> None:
+        """Wait for any asynchronous write, and count that as a wait for checkpoints."""
         if self._background:
             began = perf_counter()
             self._background.wait()
-            self._stats.drain_seconds = perf_counter() - began
-        if not self._workload.workflow.train:
-            for number in range(self._keys.num_checkpoints_write):
-                if number:
-                    self._pause()
-                self.write(0, number + 1)
+            self._stats.drain_seconds = (self._stats.drain_seconds or 0) + perf_counter() - began
+
+    def finish(self) -> None:
+        """Do what follows the training, if there was any: the writes of a run without it, and then the restores."""
+        self.drain()
+        if not self._workload.workflow.train and self._writes:
+            self._in_rounds("Writing", self._keys.num_checkpoints_write, lambda done: self.write(0, done + 1))
         self._cluster.sync()
         if self._keys.num_checkpoints_read:
             self._restore()

@@ -46,7 +46,7 @@ class CheckpointPhase(Phase[RankStats]):
 
         run = self.run
         if not self._checkpointer:
-            checkpointer = Checkpointer(run.workload, run.cluster, run.stats, run.progress, run.trace())
+            checkpointer = Checkpointer(run)
             self._checkpointer = run.stack.enter_context(closing(checkpointer))
         return self._checkpointer
 
@@ -62,6 +62,11 @@ class CheckpointPhase(Phase[RankStats]):
         """Yield the writes that are due in an epoch."""
         for step in due_steps(self.run.workload, epoch, steps):
             yield Pause(step, "checkpoint", partial(self._open().write, epoch, step))
+
+    def wait_for_background(self) -> None:
+        """Wait for any asynchronous write that is under way."""
+        if self._checkpointer:
+            self._checkpointer.drain()
 
     def work(self) -> None:
         self._open().finish()

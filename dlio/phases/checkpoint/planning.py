@@ -84,6 +84,7 @@ def _unlike_mlperf(workload: Workload, layout: CheckpointLayout) -> list[str]:
             (keys.num_checkpoints_write, keys.num_checkpoints_read, keys.time_between_checkpoints)
             != (_MLPERF_TIMES, _MLPERF_TIMES, _MLPERF_PAUSE_SECONDS)
             or workload.workflow.train
+            or workload.train.duration
         ),
         "it has no fsync": not keys.fsync,
     }

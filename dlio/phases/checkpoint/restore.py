@@ -1,6 +1,7 @@
 """Which checkpoints a run restores, whose files each rank reads, and one cold read of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError
@@ -8,6 +9,7 @@ from dlio.meters.checkpoints import CheckpointStats, TransferStats
 from dlio.meters.mounts import is_remote
 from dlio.meters.network import counting_network
 from dlio.meters.stats import device_bytes_read
+from dlio.meters.tally import Probe, Totals
 from dlio.phases.checkpoint.heartbeat import Heartbeat
 from dlio.phases.checkpoint.layout import CheckpointLayout
 from dlio.phases.checkpoint.record import NO_MODEL, CheckpointRecord
@@ -81,8 +83,12 @@ def restore(
     cluster: Cluster,
     heartbeat: Heartbeat,
     totals: CheckpointStats,
+    counting: Callable[[Probe], AbstractContextManager[None]],
 ) -> TransferStats:
-    """Read and verify this rank's part of a checkpoint, and add its requests to `totals`. Every rank calls this."""
+    """Read and verify this rank's part of a checkpoint. Every rank calls this.
+
+    The reads are made in a block of `counting`, and are added to `totals`.
+    """
     store = serializer.store
     source = (cluster.rank + shift_of(store.workload, cluster.hosts)) % cluster.size
     shards = layout.sources(record, source)
@@ -102,7 +108,8 @@ def restore(
         for number, path in enumerate(paths)
     ]
     try:
-        with counting_network(remote, cluster) as network:  # It waits for all ranks.
+        # Counting the network waits for all ranks.
+        with counting(lambda: Totals.of(engine.meters)), counting_network(remote, cluster) as network:
             before = device_bytes_read()
             seconds = serializer.restore_share(record, list(zip(shards, stored, strict=True)), heartbeat)
             after = device_bytes_read()
@@ -112,7 +119,8 @@ def restore(
         totals.retries += engine.retries
         for meter in engine.meters:
             totals.read_requests.merge(meter.reads)
-    cluster.sync()
+            totals.restore_opens += meter.opens.count
+    seconds = cluster.sync(seconds)
     payload = sum(shard.size for shard in shards)
     device = None if before is None or after is None else after - before
     cached_payload = None if cached is None else cached * payload / (sum(sizes.values()) or 1)

@@ -4,6 +4,7 @@ import re
 
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import runs_alone
+from dlio.workload.keys.train import NO_END
 
 NAME_PREFIX = "global_epoch"
 NAME = re.compile(NAME_PREFIX + r"([1-9][0-9]{0,17})_step([1-9][0-9]{0,17})")
@@ -36,7 +37,8 @@ def all_due(workload: Workload, steps: int) -> tuple[range, range]:
     """Return the epochs that write checkpoints, and the steps at which each does. `steps` is 0 with no training."""
     keys = workload.checkpoint
     if runs_alone(workload):
-        return range(1), range(1, keys.num_checkpoints_write + 1)
+        writes = keys.num_checkpoints_write
+        return range(1), range(1, (NO_END if writes and workload.train.duration else writes) + 1)
     stride = 1 if keys.steps_between_checkpoints else keys.epochs_between_checkpoints
-    epochs = range(keys.checkpoint_after_epoch - 1, workload.train.epochs, stride)
+    epochs = range(keys.checkpoint_after_epoch - 1, workload.train.most_epochs, stride)
     return epochs, due_steps(workload, epochs.start, steps)

@@ -16,7 +16,7 @@ from dlio.workload import Workload
 from dlio.workload.loader_settings import LoaderSettings
 from dlio.workload.unused_keys import without_reading
 
-MOST_EPOCHS = 10**6  # The result has figures for each.
+MOST_EPOCHS = 10**6
 
 
 def check_counts(workload: Workload) -> None:
@@ -24,7 +24,7 @@ def check_counts(workload: Workload) -> None:
     if workload.workflow.train and workload.train.epochs > MOST_EPOCHS:
         raise UsageError(
             f"train.epochs is {workload.train.epochs:,}, beyond the limit of {MOST_EPOCHS:,}. "
-            "Ask for fewer epochs of a larger dataset."
+            "Ask for fewer epochs of a larger dataset, or set train.duration."
         )
     for_all_accelerators(workload.loader_settings)  # It refuses too many threads for a rank.
 

@@ -3,6 +3,8 @@
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import astuple
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dlio.cluster import Cluster
@@ -11,8 +13,10 @@ from dlio.compute.emulated import emulated_step
 from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.errors import DlioError
 from dlio.meters.binding import binding_warnings
+from dlio.meters.folding import fold
 from dlio.meters.progress import log
-from dlio.meters.stats import EpochStats, RankStats
+from dlio.meters.stats import EpochStats, JointStats, RankStats
+from dlio.meters.tally import Totals
 from dlio.phases.base import RunContext
 from dlio.phases.discovery import IndexedDataset
 from dlio.phases.locations import data_backend
@@ -27,6 +31,7 @@ from dlio.results.io import io_section
 from dlio.results.models.io import DatasetSize, Indexing, Io, PassedOver
 from dlio.results.outages import find_outages
 from dlio.results.steps import StepFigures, add_skipped_files, step_figures
+from dlio.results.time_breakdown import RankTimes, TimeBreakdown
 from dlio.units import format_seconds
 from dlio.workload import Workload
 from dlio.workload.keys import completed
@@ -45,6 +50,15 @@ def _refuse_all_skipped(stats: EpochStats, cluster: Cluster) -> None:
         raise DlioError(f"every sample is damaged. The first: {next(iter(reasons.values()))}")
 
 
+def _totals(source: BatchSource, epochs: list[EpochStats], place: int) -> Totals:
+    """Return an epoch's running totals. The loop adds its counts to `epochs`, at that place, as it begins."""
+    totals = source.requests_so_far()
+    for stats in epochs[place:]:
+        clock_seconds = stats.seconds + stats.off_clock_loading_seconds
+        totals += Totals.of(samples=stats.samples, clock_seconds=clock_seconds, compute_seconds=stats.compute_seconds)
+    return totals
+
+
 class EpochRunner:
     """Every rank makes one. What it learns is kept as it goes, so that the result of a failed run has that too."""
 
@@ -59,6 +73,7 @@ class EpochRunner:
         self.random_seed: int | None = None
         self.own_pipeline: Pipeline | None = None  # None if a framework's loader reads
         self.real_step: RealStep | None = None
+        self._taken = 0  # epochs
         self._skipped_files: list[str] = []
         self._sample_bytes = 0.0  # that the mean sample takes on the storage
 
@@ -117,8 +132,11 @@ class EpochRunner:
         workload = self.workload
         split = workload.dataset.role
         sends = workload.reader.file_access == "collective" or workload.storage.engine == "mpiio" or self.real_step
+        timer = self._run.timer
+        of_all = "" if timer.is_set else f"/{workload.train.epochs}"
         return EpochOptions(
-            title=f"{'Epoch' if split == 'train' else 'Evaluation'} {number + 1}/{workload.train.epochs}",
+            title=f"{'Epoch' if split == 'train' else 'Evaluation'} {number + 1}{of_all}",
+            timer=timer if timer.is_set and split == "train" else None,
             split=split,
             accelerators=workload.train.accelerators_per_rank,
             exclude_start_steps=workload.metric.exclude_start_steps,
@@ -134,10 +152,11 @@ class EpochRunner:
         loop: Loop,
         pauses_for: Callable[[int, int], Iterable[Pause]] | None = None,
         profiler: "StepProfiler | None" = None,
-    ) -> None:
+    ) -> EpochStats:
         """Take the next epoch. `pauses_for` is given its number and its steps. A `profiler` records its first steps."""
         run = self._run
-        number = len(self.epochs)
+        number = self._taken
+        self._taken += 1
         options = self._options(number)
         trace = run.trace()
         if trace:
@@ -151,14 +170,31 @@ class EpochRunner:
                 stack.enter_context(closing(profiler)).start()
                 end = Pause(min(profiler.steps, source.steps), "profiler", profiler.close)
                 pauses = heapq.merge([end], pauses, key=lambda pause: pause.step)
-            stats = loop.run(source, profiler or self._step, pauses, options, self.epochs)
+            run.timer.start()
+            probe = partial(_totals, source, self.epochs, len(self.epochs))
+            with run.tally.counting(probe, beside=options.split != "train"):
+                stats = loop.run(source, profiler or self._step, pauses, options, self.epochs)
         if self.workload.reader.on_error == "skip":
             _refuse_all_skipped(stats, run.cluster)
         for index in self.index.key_indexes():
             index.end_epoch(run.cluster)
         if run.cluster.rank == 0:
-            run.progress.tell(f"{options.title} took {format_seconds(stats.seconds)}.")
+            loop.progress.tell(f"{options.title} took {format_seconds(stats.seconds)}.")
         log.debug("%s: %d samples, %d reads.", options.title, stats.samples, stats.reading.reads.count)
+        if run.timer.is_long(self.workload.train.epochs) and not stats.is_cut_short:
+            self._fold(stats)
+        return stats
+
+    def _fold(self, stats: EpochStats) -> None:
+        """Work out with the other ranks what needs them all, and merge the epoch with earlier ones if that is due."""
+        from dlio.meters.merging import merged_epochs
+
+        own = (RankTimes.of(stats), stats.step_seconds.count, stats.reading.active_seconds)
+        times, steps, active_seconds = zip(*self._run.cluster.gather(own), strict=True)
+        overlap = self.workload.train.overlap or self.workload.reader.use_framework_loader
+        account = TimeBreakdown.of_epoch(times, overlap=overlap)
+        stats.joint = JointStats(astuple(account), max(steps), max(active_seconds))
+        fold(self.epochs, merged_epochs)
 
     def figures(self, ranks: Sequence[RankStats]) -> tuple[StepFigures, Io]:
         """Return the figures of the steps and of the reading, over the epochs that every rank began."""

@@ -16,10 +16,14 @@ from dlio.meters.progress import Progress
 from dlio.meters.stats import EpochStats, cpu_seconds, device_bytes_read
 from dlio.meters.timeline import RankTimeline, TimelineRecorder
 from dlio.phases.pause import Pause
+from dlio.phases.timer import Timer
 from dlio.pipeline.source import BatchSource
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
+
+_TIME_IS_UP = 1e9  # No wait for data takes so many seconds.
+_SHORTEST_STRETCH_SECONDS = 1e-6
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +39,7 @@ class EpochOptions:
     ranks_talk: bool = False  # whether samples or gradients cross the network, where they would pass for reads
     loader_queue_steps: int = 0  # that someone else's loader reads ahead
     stretch_seconds: float = 0.1  # The native loop returns so often, to notice a failure and to note arrivals.
+    timer: Timer | None = None  # It cuts the epoch short when its time is up.
 
 
 class Loop:
@@ -42,7 +47,7 @@ class Loop:
 
     def __init__(self, cluster: Cluster, progress: Progress, timeline: RankTimeline, trace: "Trace | None") -> None:
         self._cluster = cluster
-        self._progress = progress
+        self.progress = progress
         self._recorder = TimelineRecorder(timeline)
         self._trace = trace
 
@@ -52,28 +57,38 @@ class Loop:
         """Take an epoch's steps, and add its counts to `epochs`. The `pauses` come in the order of their steps."""
         cluster = self._cluster
         syncs = options.split == "train" and cluster.size > 1  # An evaluation has no gradients to reduce.
+        timer = options.timer
         taken = 0
         with self.epoch(source, options, epochs) as stats:
+            sync = partial(_sync_or_stop, cluster, timer, stats) if timer else cluster.sync
             take_steps = partial(
                 stats.run,
                 source,
                 options.accelerators,
                 step,
                 cluster.check,
-                cluster.sync if syncs else None,
+                sync if syncs else None,
                 options.reduces,
                 perf_counter,
                 self._trace.steps if self._trace else None,
             )
             pending = iter(pauses)
             pause = next(pending, None)
-            while taken < source.steps:
+            while taken < source.steps and not stats.stopped:
                 cluster.check()
-                taken += take_steps((pause.step if pause else source.steps) - taken, options.stretch_seconds)
+                stretch = options.stretch_seconds
+                if timer:
+                    stretch = min(stretch, max(timer.seconds_left, _SHORTEST_STRETCH_SECONDS))
+                taken += take_steps((pause.step if pause else source.steps) - taken, stretch)
                 stats.note_arrival()
                 while pause and pause.step == taken:
                     self._pause(pause, stats, options)
                     pause = next(pending, None)
+                if timer and not syncs:
+                    stats.stopped = timer.is_up
+            if taken < source.steps:
+                stats.is_cut_short = True
+                source.cut_short(stats.samples)
         return stats
 
     def _pause(self, pause: Pause, stats: EpochStats, options: EpochOptions) -> None:
@@ -101,6 +116,9 @@ class Loop:
             self._trace.span(name, start, end)
         return end
 
+    def _end(self, stats: EpochStats, name: str, start: float) -> None:
+        stats.end_seconds = self._recorder.on_timeline(self._span(name, start))
+
     @contextmanager
     def epoch(self, source: BatchSource, options: EpochOptions, epochs: list[EpochStats]) -> Iterator[EpochStats]:
         """Start an epoch's clock and its source on all ranks at once, and close the source when the block ends."""
@@ -115,7 +133,8 @@ class Loop:
                 with counting as stats.network, cluster.watchdog.watching(source.probe):
                     with self._on_the_clock(source, stats, options):
                         yield stats
-                    source.take(cluster.check)  # There is no batch left, but there may be an error.
+                    if not stats.is_cut_short:
+                        source.take(cluster.check)  # There is no batch left, but there may be an error.
                     source.close()  # One that was cut short is still reading ahead.
             except BaseException as error:
                 own = source.failure  # Other ranks may have failed because of it, and told this one first.
@@ -127,7 +146,7 @@ class Loop:
 
     @contextmanager
     def _on_the_clock(self, source: BatchSource, stats: EpochStats, options: EpochOptions) -> Iterator[None]:
-        with self._progress.task(options.title, source.steps, "steps") as show, ExitStack() as stack:
+        with self.progress.task(options.title, source.steps, "steps") as show, ExitStack() as stack:
             following = self._recorder.following(
                 stats, source, options.split, show, foreign_loader=not source.shows_requests
             )
@@ -138,9 +157,16 @@ class Loop:
             if self._trace:
                 self._trace.span("sync", ready, stats.began)
             begin_timeline()
-            stack.callback(self._span, "epoch" if options.split == "train" else "evaluation", stats.began)
+            stack.callback(self._end, stats, "epoch" if options.split == "train" else "evaluation", stats.began)
             source.start()
             yield
+
+
+def _sync_or_stop(cluster: Cluster, timer: Timer, stats: EpochStats, stall_seconds: float) -> float:
+    """Sync after a step. A rank whose time is up says so in the same message, so that all stop at this step."""
+    longest = cluster.sync(_TIME_IS_UP if timer.is_up else stall_seconds)
+    stats.stopped = longest == _TIME_IS_UP
+    return stall_seconds if stats.stopped else longest
 
 
 @contextmanager

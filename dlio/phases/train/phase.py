@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from dlio.meters.stats import RankStats, peak_rss_bytes
@@ -9,6 +10,7 @@ from dlio.phases.base import Phase, RunContext
 from dlio.phases.checkpoint.phase import CheckpointPhase
 from dlio.phases.dataset_lease import discover_and_hold
 from dlio.phases.discovery import IndexedDataset
+from dlio.phases.long_progress import progress_of_rounds
 from dlio.phases.train.checks import check_counts, check_dataset_to_come, check_reading
 from dlio.phases.train.epoch_runner import EpochRunner
 from dlio.phases.train.loop import Loop
@@ -117,10 +119,14 @@ class TrainPhase(Phase[RankStats]):
         loop = Loop(run.cluster, run.progress, run.stats.timeline, run.trace())
         profiler = self._start_profilers()
         run.progress.warn(run.warnings)
-        for number in range(run.workload.train.epochs):
-            self._training.epoch(loop, self._checkpoints.pauses, None if number else profiler)
-            if self._evaluation and number in evaluated:
-                self._evaluation.epoch(loop)
+        epochs = run.workload.train.epochs
+        # What a checkpoint wrote in the background during the command would be written for free.
+        before_command = self._checkpoints.wait_for_background if run.timer.has_command else None
+        with progress_of_rounds(run.progress, run.timer, "Training", epochs, "epochs") as loop.progress:
+            for number in run.timer.rounds(epochs, before_command):
+                stats = self._training.epoch(loop, self._checkpoints.pauses, None if number else profiler)
+                if self._evaluation and number in evaluated and not stats.is_cut_short:
+                    self._evaluation.epoch(loop)
         if self._model:
             self._model.finish()
 
@@ -133,8 +139,9 @@ class TrainPhase(Phase[RankStats]):
         if not evaluation:
             return None
         steps, io = evaluation.figures(ranks)
-        numbered = zip(steps.train.epochs, evaluated_epochs(self.run.workload), strict=False)
-        epochs = [epoch.extended(EvaluationEpoch, after_epoch=number + 1) for epoch, number in numbered]
+        evaluated = evaluated_epochs(self.run.workload)
+        counted = zip(steps.train.epochs, accumulate(epoch.merged for epoch in steps.train.epochs), strict=True)
+        epochs = [epoch.extended(EvaluationEpoch, after_epoch=evaluated[count - 1] + 1) for epoch, count in counted]
         return steps.train.extended(
             Evaluation, epochs=epochs, dataset=evaluation.size, index=evaluation.indexing, io=io
         )

@@ -5,12 +5,13 @@ from dlio.results.models.steps import Outage, Spread
 
 
 class Transfer(Model):
-    """One write or restore, timed by its slowest rank."""
+    """One write or restore, timed by its slowest rank; or in a long run several in a row, under the last name."""
 
     name: str = means("The checkpoint's name.")
     bytes: int = means("The size of its tensors.")
     seconds: float = means("How long it took.")
     bytes_per_second: float | None = means("`bytes` over `seconds`.")
+    merged: int = means("The number of writes or restores that this entry stands for.", default=1)
 
 
 class Restore(Transfer):
@@ -37,7 +38,7 @@ class BackgroundWriteCost(Model):
     during_writes: StepSubset = means("The steps that ran beside a write.")
     between_writes: StepSubset = means("The steps that ran while nothing was being written.")
     slowdown_percent: float | None = means("How much lower the samples a second were during writes.")
-    drain_seconds: float | None = means("The wait for the last write after training ended.")
+    drain_seconds: float | None = means("The wait for a write after training ended, and before `train.between_epochs`.")
 
 
 class Checkpoints(Model):
@@ -65,6 +66,8 @@ class Checkpoints(Model):
     read_seconds: float | None = means("The time of all restores.")
     read_bytes_per_second: float | None = means("`bytes_read` over `read_seconds`.")
     read_request_seconds: Spread = means("The time of one read request of a restore.", factory=Spread)
+    opens: int | None = means("The times that a tensors' file was opened, to write or to restore it.", default=None)
+    opens_per_second: float | None = means("`opens` over the time of all writes and restores.", default=None)
     cached_percent: float | None = means("The share of the restores that came from memory. A warning comes above 5%.")
     device_bytes_read: int | None = means("The bytes that the kernel fetched from a device for the restores.")
     network_bytes_read: int | None = means(

@@ -54,6 +54,11 @@ class Io(Origin):
     bytes_per_second: float | None = means("`bytes_read` over all the time in which data could move.", default=None)
     reads: int | None = means("The number of read requests.", default=None)
     opens: int | None = means("The number of times that a file was opened.", default=None)
+    opens_per_second: float | None = means("`opens` over the same time as `bytes_per_second`.", default=None)
+    metadata_calls: int | None = means(
+        "The other [metadata calls](long-runs.md#metadata-rates) on those files: `stat` and `close`.", default=None
+    )
+    metadata_calls_per_second: float | None = means("`metadata_calls` over that time.", default=None)
     retries: int | None = means("Requests to an object store that failed and were made again.", default=None)
     read_amplification: float | None = means(
         "`bytes_read` over what the delivered samples take on the storage. A warning comes at 1.5.", default=None
@@ -86,7 +91,7 @@ class Collective(Model):
     """Reads that one rank made for its group."""
 
     groups: list[list[int]] = means("The ranks of each group.")
-    readers: list[list[int]] = means("For each epoch that read, the rank that read for each group.")
+    readers: list[list[int]] = means("For each of the first 1,000 epochs that read, the rank that read for each group.")
     bytes_read: int = means("The bytes that those ranks read.")
     bytes_sent: int = means("The bytes that they sent to the other ranks.")
     send_seconds: float = means("The time in sending, summed over readers.")

@@ -10,6 +10,7 @@ from dlio.results.models.io import Collective, DatasetSize, Indexing, Io, Mpiio
 from dlio.results.models.kv_cache import KvCache
 from dlio.results.models.model_load import ModelLoad
 from dlio.results.models.real_step import RealStepFigures
+from dlio.results.models.steady import Steady
 from dlio.results.models.steps import Train, TrainEpoch
 from dlio.results.models.system import HostKind, HostMonitor
 from dlio.results.models.timeline import ProfilerOutput, Timeline
@@ -130,6 +131,7 @@ class RunResult(Outcome):
     train: Train | None = means("The steps of training.", default=None)
     io: Io | None = means("The reading for those steps.", default=None)
     timeline: Timeline | None = means("Throughput and the queue's depth over time.", default=None)
+    steady: Steady | None = means("The part in which the rate was steady, with `train.duration`.", default=None)
     model: RealStepFigures | None = means("The figures of a [real step](real-steps.md).", default=None)
     evaluation: Evaluation | None = means("The evaluations, with `workflow.evaluation`.", default=None)
     size_rule: SizeRule | None = means("MLPerf's rule for the dataset's size, with `metric.size_rule`.", default=None)

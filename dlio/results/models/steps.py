@@ -75,9 +75,11 @@ class Steps(Times):
 
 
 class TrainEpoch(Steps):
-    """One epoch."""
+    """One epoch, or in a [long run](long-runs.md#what-the-result-keeps) several in a row."""
 
     bytes_per_second: float | None = means("The rate of reading in this epoch.")
+    merged: int = means("The number of epochs that this entry stands for.", default=1)
+    end_seconds: float | None = means("When it ended, on the timeline.", default=None)
 
 
 class SkippedSample(Model):
@@ -90,7 +92,8 @@ class SkippedSample(Model):
 class Train(Steps):
     """All epochs of training."""
 
-    epochs: Sequence[TrainEpoch] = means("Each epoch by itself.")
+    epoch_count: int | None = means("The epochs that were begun.", default=None)
+    epochs: Sequence[TrainEpoch] = means("Each epoch by itself, unless there are too many.")
     step_histogram: HistogramBins = means(
         "The steps' times as `[from, to, count]` in seconds. A power of two has four bins, and empty ones are left "
         "out.",

@@ -27,7 +27,7 @@ class Timeline(Model):
         "Batches that were ready and not yet taken, as a mean over ranks. The queue is sampled 4 to 40 times a second."
     )
     least_queued_batches: list[float] | None = means("The ready batches of the rank with the fewest.")
-    spans: list[Span] = means("The epochs and pauses, in the order in which they ended.")
+    spans: list[Span] = means("The first 3,000 epochs and pauses, in the order in which they ended.")
 
 
 class DarshanCounts(Model):

@@ -84,7 +84,7 @@ def _short_epochs(run: Evidence) -> str:
     """An epoch that gives each reader one request at most shows the storage's latency, and not its pace."""
     train = run.train
     readers = run.readers_a_rank * len(run.ranks)
-    if run.settings.reader.read_threads == 1 or not 0 < (run.io.reads or 0) < readers * len(train.epochs):
+    if run.settings.reader.read_threads == 1 or not 0 < (run.io.reads or 0) < readers * (train.epoch_count or 1):
         return ""
     return " An epoch has fewer requests than there are readers, so a longer one may well be fed. Take more steps."
 
@@ -122,7 +122,7 @@ def _kept_up(run: Evidence) -> str:
         return f"The loader kept up: {computed}. To find its limit, shorten the step."
     if run.io.reads == 0:
         return f"Nothing was read, and {computed}. That is the most that a run with these steps can reach."
-    if run.settings.reader.read_type == "memory" and run.settings.train.epochs > 1:
+    if run.settings.reader.read_type == "memory" and len(train.epochs) > 1:
         return f"Only the first epoch read, and {computed}. To test the storage, use reader.read_type=on_demand."
     if (cached := run.io.cached_percent or 0) >= MOSTLY_PERCENT and not slowed_by(run):
         advice = past_the_cache(run)

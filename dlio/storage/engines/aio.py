@@ -35,6 +35,9 @@ class AiofilesEngine(HandleEngine):
         self._tasks: set[asyncio.Task[None]] = set()
         self._handles = Handles[tuple[AsyncFileIO, int]](_close, most_open_files())  # each with its position
 
+    def _calls_for_each_open(self) -> int:
+        return super()._calls_for_each_open() + 1  # Python's own `open` makes an fstat.
+
     def read(self, requests: Ints, buffer: Bytes, then: Callable[[], None] | None = None) -> asyncio.Future[None]:
         task = asyncio.create_task(self._read_awaiting(requests, buffer, then))
         self._tasks.add(task)

@@ -53,11 +53,16 @@ class HandleEngine(Engine):
     """Checks and closes the idle handles that a subclass keeps in `_handles`."""
 
     _handles: Handles[Any]
+    _rechecks = 0
+
+    def metadata_calls(self) -> int:
+        return super().metadata_calls() + self._rechecks
 
     def check_open(self, files: Ints | None) -> None:
         super().check_open(files)
         for file in self._handles.idle_files(files):
             self._paths.check(file)
+            self._rechecks += self._paths.checked
 
     def _close_files(self, files: Ints | None) -> None:
         super()._close_files(files)

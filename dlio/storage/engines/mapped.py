@@ -21,3 +21,6 @@ class MappedEngine(Engine):
         reader = MappedReader(paths, options.transfer_size or 0, self._throttle, most_open)
         reader.sequential = options.sequential
         self._reader = reader
+
+    def _calls_for_each_open(self) -> int:
+        return super()._calls_for_each_open() + 1  # An fstat gives the size to map.

@@ -139,6 +139,15 @@ class Engine:
         """Return the file and the seconds so far of calls under way. Any thread may call this."""
         return [meter.waiting() for meter in list(self.meters)]
 
+    def _calls_for_each_open(self) -> int:
+        """Return the metadata calls that each open brings with it: its close, and any fstat."""
+        return 1 + self._reader.stats_at_open
+
+    def metadata_calls(self) -> int:
+        """Return the stat and close calls so far. A close counts from its open on. Any thread may call this."""
+        opens = sum(meter.opens.count for meter in list(self.meters))
+        return opens * self._calls_for_each_open() + self._reader.rechecks
+
     def source(self, file: int, size: int) -> MeteredFile:
         """Return a blocking file object, for the calling thread."""
         return MeteredFile(self._reader, self._meter(), file, self._paths[file], size)

@@ -30,6 +30,10 @@ class PythonCallEngine(HandleEngine):
         super().evict_at_open(most_bytes)
         self._evicts = True
 
+    def _calls_for_each_open(self) -> int:
+        """Eviction takes an open, an fstat and a close of its own. What a library calls inside is not seen."""
+        return 1 + self._paths.checked + 3 * self._evicts
+
     def _open(self, file: int) -> Any:
         raise NotImplementedError
 

@@ -62,6 +62,7 @@ class WriteEngine(ABC):
         self._trace = trace
         self._throttle = Throttle(0, options.bandwidth_limit)
         self._local = threading.local()
+        self._counting = threading.Lock()
 
     @property
     def retries(self) -> int:
@@ -148,6 +149,11 @@ class WriteEngine(ABC):
         self._local.late_seconds = max(0.0, ended - due)
         return ended
 
+    def count(self, *, bytes_written: int = 0, opens: int = 0) -> None:
+        with self._counting:
+            self.stats.bytes_written += bytes_written
+            self.stats.opens += opens
+
     def count_write(self, target: Target, began: float, offset: int, size: int, ended: float | None = None) -> None:
         """Count a write request that has just ended, after holding it back if there is a bandwidth limit."""
         self.count_paced_write(target, began, self.pace(began, ended or perf_counter(), size), offset, size)
@@ -155,12 +161,14 @@ class WriteEngine(ABC):
     def count_paced_write(self, target: Target, began: float, ended: float, offset: int, size: int) -> None:
         """Count a write request that `pace` has already held back."""
         self.stats.requests.add(ended - began)
+        self.count(bytes_written=size)
         if self._trace:
             self._trace.request("write", began, ended, target.paths, target.file, offset, size)
 
     def count_open(self, target: Target, began: float, ended: float | None = None) -> None:
         """Count the open of a file."""
         self._local.late_seconds = 0.0  # An overrun in one checkpoint must not let the next exceed the limit.
+        self.count(opens=1)
         if self._trace:
             self._trace.request("open", began, ended or perf_counter(), target.paths, target.file)
 

@@ -57,6 +57,7 @@ class FileWriteEngine(WriteEngine):
         else:  # The loop above holds the GIL for microseconds a file, which the other writers would wait for.
             for seconds in (times[:, 2] - times[:, 1]).tolist():
                 self.stats.requests.add(seconds)
+            self.count(bytes_written=len(data), opens=len(files))
         self.check()
         wrote(len(data))
 

@@ -32,11 +32,15 @@ _NOT_IN_TRIALS = (
     "workflow.checkpoint",
     "workflow.profiling",
     "train.epochs",
+    "train.duration",
+    "train.between_epochs",
     "train.total_training_steps",
     "train.seed_change_epoch",
     "reader.read_type",
     "metric.size_rule",
     "monitor.frequency",
+    "monitor.prometheus_port",
+    "output.live",
     "phases",
 )
 _SET_BY_TRIALS = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_last")

@@ -21,7 +21,7 @@ from dlio.workload.lookup import preset_names
 def _parameters(leaves: Mapping[str, Schema], translated: Iterable[str]) -> Schema:
     """Offer the keys dotted too, as sweeps usually write them. Outside dlio's own sections, any name is allowed."""
     ours = {key.partition(".")[0] for key in leaves if "." in key} - {name.partition(".")[0] for name in translated}
-    others = rf"^(?!({'|'.join(map(re.escape, sorted(ours)))})\.)|^storage\.mpiio_hints\.|^phases\."
+    others = rf"^(?!({'|'.join(map(re.escape, sorted(ours)))})\.)|^storage\.mpiio_hints\.|^output\.labels\.|^phases\."
     tree = nested(leaves)
     return tree | {"properties": tree["properties"] | leaves, "patternProperties": {others: True}}
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dlio.workload.keys import Section, UnusedKeyRule, declare
+from dlio.workload.keys import Section, UnusedKeyRule, completed, declare
 from dlio.workload.keys.real_model import RealModelKeys
 from dlio.workload.keys.storage import Place
 from dlio.workload.values import Count, Limit, Seconds, Size, SizeOrZero, Threads, Whole, Word
@@ -74,7 +74,10 @@ class CheckpointKeys(Section):
     cache: Annotated[Literal["evict", "keep"], Word] = declare(
         "evict", "Whether to drop a checkpoint from the page cache before it is restored."
     )
-    keep_last: Limit = declare(None, "Remove this run's older checkpoints, so that this many stay. Unset: all stay.")
+    keep_last: Limit = declare(
+        None,
+        "Remove this run's older checkpoints, so that this many stay. Unset: all, but 2 with `train.duration`.",
+    )
     asynchronous: bool = declare(False, "Write in the background while training goes on.")
     writer: Annotated[Literal["stream", "torch", "dcp"], Word] = declare(
         "stream",
@@ -161,6 +164,15 @@ def runs_alone(workload: "Workload") -> bool:
     keys = workload.checkpoint
     asked = keys.num_checkpoints_write or keys.num_checkpoints_read or not workflow.generate_data
     return workflow.checkpoint and not workflow.train and bool(asked)
+
+
+def with_bounded_room(workload: "Workload") -> "Workload":
+    """Return a workload whose checkpoints cannot fill the storage, however many `train.duration` leaves time for."""
+    keys = workload.checkpoint
+    writes = workload.workflow.checkpoint and (workload.workflow.train or keys.num_checkpoints_write)
+    if not writes or not workload.train.duration or keys.keep_last:
+        return workload
+    return completed(workload, {"checkpoint.keep_last": max(2, keys.num_checkpoints_read)})
 
 
 def model_rules(workload: "Workload") -> list[UnusedKeyRule]:

@@ -1,15 +1,20 @@
 """The keys that concern a whole run: `workflow`, `output` and `monitor`."""
 
-from typing import Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from dlio.workload.keys import Section, declare
+from dlio.workload.keys import Section, changed, declare
 from dlio.workload.keys.inference import INFERENCE_PHASES
 from dlio.workload.values import (
     Folder,
     Interval,
+    Port,
 )
+
+if TYPE_CHECKING:
+    from dlio.workload.schema import Workload
 
 
 class WorkflowKeys(Section):
@@ -32,7 +37,22 @@ class WorkflowKeys(Section):
 class OutputKeys(Section):
     folder: Folder = declare("output", "Where `result.json` and `summary.json` go.")
     log_file: Folder | None = declare(None, "A file there, to which rank 0 adds its log.")
+    live: Folder | None = declare(None, "A CSV file there, or at an absolute path, that gains a row each second.")
+    labels: dict[str, str] = declare({}, "Text that marks the run for reports, each set as `output.labels.NAME=VALUE`.")
+
+    @property
+    def live_path(self) -> Path | None:
+        return Path(self.folder, self.live) if self.live else None
 
 
 class MonitorKeys(Section):
     frequency: Interval = declare(0.0, "Seconds between samples of CPU, memory, disks, network and GPUs. 0: none.")
+    prometheus_port: Port | None = declare(None, "Serve the live figures for Prometheus on this port. 0: any free one.")
+    prometheus_address: str = declare(
+        "127.0.0.1", "Where that listens. `0.0.0.0` lets every host read them.", pattern=r"^[A-Za-z0-9_.:%-]{1,253}$"
+    )
+
+
+def following_keys(workload: "Workload") -> list[str]:
+    """Return the keys that ask for the totals of all ranks while the run goes on."""
+    return changed(workload, "train.duration", "output.live", "monitor.prometheus_port")

@@ -6,8 +6,10 @@ from pydantic import Field
 
 from dlio.workload.keys import Section, declare
 from dlio.workload.values import (
+    Command,
     Count,
     Distribution,
+    Duration,
     Limit,
     Seconds,
     Seed,
@@ -16,9 +18,17 @@ from dlio.workload.values import (
     Word,
 )
 
+NO_END = 2**48
+
 
 class TrainKeys(Section):
     epochs: Count = declare(1, "Passes over the dataset.")
+    duration: Duration | None = declare(
+        None, "Go on for so many seconds, in place of `epochs`. Without training: repeat checkpoints or loads so long."
+    )
+    between_epochs: Command | None = declare(
+        None, "A shell command that rank 0 runs off the clock between epochs, or between such checkpoints or loads."
+    )
     computation_time: Seconds = declare(0.0, "Seconds a step.")
     computation_time_stdev: Seconds = declare(0.0, "Standard deviation of that.")
     computation_time_distribution: Distribution = declare("normal", "How it varies.")
@@ -42,6 +52,11 @@ class TrainKeys(Section):
     # Users cannot set this. `dlio capacity` does, so that each trial reads samples that earlier trials left uncached:
     # an epoch begins this many samples into each rank's shard, and wraps around.
     skipped_samples: int = Field(0, exclude=True)
+
+    @property
+    def most_epochs(self) -> int:
+        """The epochs that the run may come to. With a `duration`, no run reaches that."""
+        return NO_END if self.duration else self.epochs
 
 
 class EvaluationKeys(Section):

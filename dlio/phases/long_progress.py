@@ -1,0 +1,34 @@
+"""The display of a run with too many epochs or checkpoints to show each one."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dlio.meters.progress import Progress, log
+from dlio.phases.timer import Timer
+
+
+class _OneTask(Progress):
+    """Turns all news of single rounds into a look at how far the whole run is."""
+
+    def __init__(self, update: Callable[[], None]) -> None:
+        self._update = update
+
+    def tell(self, text: str) -> None:
+        log.debug("%s", text)
+
+    @contextmanager
+    def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+        self._update()
+        yield lambda _done: self._update()
+
+
+@contextmanager
+def progress_of_rounds(progress: Progress, timer: Timer, title: str, count: int, unit: str) -> Iterator[Progress]:
+    """Yield what the timer's rounds report to. A long run shows its seconds, or how many of `count` rounds are done."""
+    if not timer.is_long(count):
+        yield progress
+        return
+    total = math.ceil(timer.seconds) if timer.seconds else count
+    with progress.task(title, total, "seconds" if timer.seconds else unit) as show:
+        yield _OneTask(lambda: show(int(timer.elapsed_seconds) if timer.seconds else timer.rounds_done))
