@@ -18,6 +18,7 @@ class ReaderPool:
         *,
         wake_fd: int,
         readers: int,
+        cores: int,
         most_bytes: int,
         most_batches: int | None,
     ) -> None: ...

@@ -33,6 +33,8 @@ cdef extern from "scheduling.h" nogil:
 
 cdef enum:
     CHECK_NS = 50000000  # how often a consumer that waits calls its check
+    FIRST_PROOF_JOBS = 16  # So many jobs in a row must not wait before readers are held back.
+    PROOF_GROWTH = 8  # A wait after that asks for a longer run, so that a partly cached dataset soon has all readers.
     SLOW_DECODING_NS = 10000  # A job that decodes in less is not worth waking another thread for.
 
 
@@ -74,7 +76,8 @@ cdef class ReaderPool:
     the same few buffers go round, and they stay in the CPU's cache.
 
     At most `readers` threads read at once. While reads wait for a device, a reader leaves the decoding to any further
-    thread, and makes its next request at once.
+    thread, and makes its next request at once. While none waits, only as many read as have `cores`: a thread that lost
+    its core to the others would hold up its window, and with it the consumer, until all had had their turn.
 
     `reader` is a `Reader`, or a function of requests and a buffer that keeps no file open. With a `Reader`,
     `decoder` is tried first. Otherwise, or where that finds damage, `decode` is called with a job's samples, pieces,
@@ -87,7 +90,7 @@ cdef class ReaderPool:
     cdef PieceDecoder decoder
     cdef object read_in_python, decode
     cdef int wake_fd
-    cdef int64_t readers, most_bytes, most_batches
+    cdef int64_t readers, cores, most_bytes, most_batches
     cdef int64_t serving  # threads
     # Any thread may overwrite these two hints. They only choose which thread decodes.
     cdef bint reads_wait
@@ -108,6 +111,7 @@ cdef class ReaderPool:
     cdef int64_t unstarted, unfinished, untaken  # windows
     cdef int64_t wake_below  # unstarted windows
     cdef int64_t reading, idle  # threads
+    cdef int64_t unwaited_jobs, proof_jobs  # the latest run of jobs that did not wait, and how long a run must be
     cdef int64_t held_bytes, held_batches
     cdef int64_t busy_since_ns, busy_ns, full_since_ns, full_ns
     cdef bint all_planned, stopped, finishing, ended, wakes_for_window, consumer_waits
@@ -115,8 +119,8 @@ cdef class ReaderPool:
     cdef readonly object failure
 
     def __init__(
-        self, reader, PieceDecoder decoder, decode, *, int wake_fd, int64_t readers, int64_t most_bytes,
-        most_batches,
+        self, reader, PieceDecoder decoder, decode, *, int wake_fd, int64_t readers, int64_t cores,
+        int64_t most_bytes, most_batches,
     ):
         cdef pthread_condattr_t options
         self.reader = reader if isinstance(reader, Reader) else None
@@ -125,6 +129,8 @@ cdef class ReaderPool:
         self.decode = decode
         self.wake_fd = wake_fd
         self.readers = readers
+        self.cores = cores
+        self.proof_jobs = FIRST_PROOF_JOBS
         self.most_bytes = most_bytes
         self.most_batches = min(most_batches or INT64_MAX, INT64_MAX)
         self.plans = deque()
@@ -209,9 +215,15 @@ cdef class ReaderPool:
         elif not has_room and not self.full_since_ns:
             self.full_since_ns = now_ns()
 
+    cdef void end_reading(self, bint waited) noexcept nogil:
+        if waited and self.unwaited_jobs >= self.proof_jobs:
+            self.proof_jobs *= PROOF_GROWTH
+        self.unwaited_jobs = 0 if waited else self.unwaited_jobs + 1
+        self.reading -= 1
+
     cdef bint can_read(self) noexcept nogil:
         cdef Window* window = self.to_start
-        if not window or self.reading == self.readers:
+        if not window or self.reading >= (self.readers if self.unwaited_jobs < self.proof_jobs else self.cores):
             return False
         if has_started(window):
             return True
@@ -244,10 +256,10 @@ cdef class ReaderPool:
         # buffer in its own cache. A device is asked in the order of the files.
         cdef Window* window = self.to_start
         cdef int core = max(0, sched_getcpu())
-        cdef int64_t part = 0 if self.reads_wait else core % self.readers
+        cdef int64_t part = 0 if self.reads_wait else core % self.cores
         if not has_started(window):
             self.start_window(window, core)
-        cdef Job* job = (<PlannedWindows>window.plan).take_job(window, part, self.readers)
+        cdef Job* job = (<PlannedWindows>window.plan).take_job(window, part, self.cores)
         if not window.unstarted_jobs:
             self.to_start = window.next
         self.reading += 1
@@ -308,7 +320,7 @@ cdef class ReaderPool:
         cdef Job* job = turn.job
         cdef Decoding decoding
         cdef int64_t waits
-        cdef bint waited
+        cdef bint waited = True
         cdef int64_t sample_bytes = 0
         cdef bint overlaps = self.reads_wait and self.latest_decode_ns > SLOW_DECODING_NS
         cdef bint sound = not turn.reads or self.find_memory(job)
@@ -324,7 +336,7 @@ cdef class ReaderPool:
                 adapt_scheduling(thread, waited)
                 if sound and overlaps:
                     self.lock()
-                    self.reading -= 1
+                    self.end_reading(waited)
                     self.leave_undecoded(job)
                     return NULL
             sound = sound and self.finish_decoding(job, meter, &decoding)
@@ -336,7 +348,8 @@ cdef class ReaderPool:
         job.window.unfinished_jobs -= 1
         cdef Window* failed = self.finish_windows()
         self.wake_consumer()
-        self.reading -= turn.reads
+        if turn.reads:
+            self.end_reading(waited)
         return failed
 
     cdef void wake_consumer(self) noexcept nogil:

@@ -120,6 +120,7 @@ class NativeWindows:
             partial(_decode, context, decoder),
             wake_fd=self._wake_fd,
             readers=engine.threads,
+            cores=engine.threads_at_once(),
             most_bytes=context.sizing.queue_bytes,
             most_batches=context.sizing.queue_batches,
         )
