@@ -24,6 +24,7 @@ cdef class Pool:
     cdef bint keep(self, Block block) noexcept nogil
     cdef void give_back(self, Block* block) noexcept nogil
     cdef as_array(self, Block* block, size_t size)
+    cdef int best_idle(self, size_t size, size_t largest, int core) noexcept nogil
     cdef Block reuse(self, size_t size, size_t usual_size, int core, size_t* wanted) noexcept nogil
     cdef void trim(self, size_t room) noexcept nogil
     cdef void drop_idle(self, bint leave_spare) noexcept nogil

@@ -111,37 +111,42 @@ cdef class Pool:
         return Block(NULL, 0, core)
 
     cdef void adopt_spare(self, size_t size) noexcept nogil:
-        # Make the smallest spare block of at least `size` bytes an idle one of this pool, or else the largest.
-        cdef int i
-        cdef int chosen = 0
-        for i in range(1, spare.idle_count):
-            if spare.idle[chosen].size < size:
-                chosen = i if spare.idle[i].size > spare.idle[chosen].size else chosen
-            elif size <= spare.idle[i].size < spare.idle[chosen].size:
-                chosen = i
+        # Make the spare block that suits `size` best an idle one of this pool.
+        cdef int chosen = spare.best_idle(size, in_whole_grains(size), ANY_CORE)
         self.idle[0] = spare.idle[chosen]
         self.idle_count = 1
+        self.most_bytes = max(self.most_bytes, self.leased_bytes + self.idle[0].size)
         spare.idle_count -= 1
         spare.idle[chosen] = spare.idle[spare.idle_count]
 
+    cdef int best_idle(self, size_t size, size_t largest, int core) noexcept nogil:
+        # Return an idle block of `size` to `largest` bytes, or else the next larger, or else the newest. -1 is none.
+        cdef int i
+        cdef int fitting = -1
+        cdef int larger = -1
+        for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
+            if self.idle[i].size > largest:
+                larger = i if larger < 0 or self.idle[i].size < self.idle[larger].size else larger
+            elif self.idle[i].size >= size:
+                if core == ANY_CORE or self.idle[i].core == core:
+                    return i
+                fitting = max(fitting, i)
+        return fitting if fitting >= 0 else larger if larger >= 0 else self.idle_count - 1
+
     cdef Block reuse(self, size_t size, size_t usual_size, int core, size_t* wanted) noexcept nogil:
-        # Return an idle block that fits, or else any, or an empty one. `wanted` is the size that it must be given.
+        # Return an idle block or the front of one, or an empty one. `wanted` is the size that it must be given.
         cdef Block block = Block(NULL, 0, core)
         cdef size_t largest = in_whole_grains(in_whole_grains(max(size, usual_size)) + 1)
         cdef int i
-        cdef int chosen = self.idle_count - 1
-        cdef bint has_fit = False
+        cdef int chosen = self.best_idle(size, largest, core)
         wanted[0] = in_whole_grains(size)
-        for i in range(self.idle_count - 1, -1, -1):  # newest first: it may still be in the CPU's cache
-            if size <= self.idle[i].size <= largest and (not has_fit or self.idle[i].core == core):
-                has_fit = True
-                chosen = i
-                wanted[0] = self.idle[i].size
-                if core == ANY_CORE or self.idle[i].core == core:
-                    break
-        if chosen >= 0:
-            block = self.idle[chosen]
-            block.core = core
+        if chosen >= 0 and self.idle[chosen].size > largest:
+            block = Block(self.idle[chosen].start, wanted[0], core)
+            self.idle[chosen].start += block.size
+            self.idle[chosen].size -= block.size
+        elif chosen >= 0:
+            block = Block(self.idle[chosen].start, self.idle[chosen].size, core)
+            wanted[0] = block.size if block.size >= size else wanted[0]
             self.idle_count -= 1
             for i in range(chosen, self.idle_count):
                 self.idle[i] = self.idle[i + 1]

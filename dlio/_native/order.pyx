@@ -3,7 +3,7 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
 from dlio._native.buffers cimport new_table
 from dlio._native.prng cimport draw, mix
@@ -137,6 +137,26 @@ cdef class Interleaver:
             self.turn = 0
         return found
 
+    cdef int64_t plain_rounds(self) noexcept nogil:
+        # Return how many ids every run can give before one of them ends.
+        cdef int64_t rounds = INT64_MAX if self.width else 0
+        cdef Py_ssize_t i
+        for i in range(self.width):
+            rounds = min(rounds, self.active[i, END] - self.active[i, FIRST] - 1)
+        return rounds
+
+    cdef int64_t take_rounds(self, int64_t most, int64_t* ids) noexcept nogil:
+        # Take up to `most` ids, in whole rounds in which no run ends. Return how many.
+        cdef Py_ssize_t width = self.width
+        cdef int64_t rounds = min(self.plain_rounds(), most // (width or 1))
+        cdef int64_t i, row, first
+        for i in range(width):
+            first = self.active[(self.turn + i) % width, FIRST]
+            self.active[(self.turn + i) % width, FIRST] += rounds
+            for row in range(rounds):
+                ids[row * width + i] = first + row
+        return rounds * width
+
     def take(self, Py_ssize_t count):
         """Return the next `count` ids, or all that are left, and the files whose last sample is among them."""
         ids_array = np.empty(count, np.int64)
@@ -146,6 +166,8 @@ cdef class Interleaver:
         cdef Py_ssize_t taken = 0
         cdef Py_ssize_t endings = 0
         with nogil:
+            if count:
+                taken = self.take_rounds(count, &ids[0])
             while taken < count and self.width:
                 ids[taken] = self.next_id(&ended[endings])
                 endings += ended[endings] >= 0
@@ -157,11 +179,8 @@ cdef class Interleaver:
         cdef Py_ssize_t width = self.width
         cdef Py_ssize_t i, row, count
         cdef int64_t* run
-        if not 0 < width <= size:
+        if not 0 < width <= size or self.plain_rounds() <= size // width:
             return False
-        for i in range(width):
-            if self.active[i, END] - self.active[i, FIRST] <= size // width + 1:
-                return False
         for i in range(width):
             run = &self.active[(self.turn + i) % width, 0]
             count = (size - i + width - 1) // width

@@ -21,6 +21,12 @@ if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
 
 
+class FirstWindow:
+    """The size with which windows that adapt to the storage's speed begin. Each epoch leaves it for the next."""
+
+    batches = 1
+
+
 @dataclass(frozen=True, eq=False)
 class EpochContext:
     """What `Pipeline` hands to the stages of one epoch."""
@@ -30,6 +36,7 @@ class EpochContext:
     settings: LoaderSettings
     sampler: Sampler
     sizing: Sizing
+    first_window: FirstWindow
     pool: Pool
     # Buffers that last for one job or row group have their own pool, or they would use up the windows' large ones.
     job_pool: Pool

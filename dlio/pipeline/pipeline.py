@@ -1,9 +1,6 @@
 """A dataset's epochs, and what outlives one: the buffer pool, and the samples that `read_type=memory` keeps."""
 
-import math
-import mmap
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,16 +19,17 @@ from dlio.meters.folding import MOST_LISTED
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.delivery import check_delivery
 from dlio.pipeline.epoch import Epoch
-from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.epoch_context import EpochContext, FirstWindow
 from dlio.pipeline.fetch_groups import delivers_views
+from dlio.pipeline.first_touch import touch_buffers
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.shard_spec import ShardSpec
-from dlio.pipeline.sizing import SizingInputs, files_in_turn, for_all_accelerators, memory_share, size_pipeline
+from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
 from dlio.pipeline.stages import Stages
 from dlio.pipeline.synthetic import SyntheticBatches
 from dlio.storage.backend import Backend
 from dlio.storage.options import ReadOptions
-from dlio.workload.loader_settings import LoaderSettings, resized_bytes
+from dlio.workload.loader_settings import LoaderSettings
 
 # Only ranks that read together import the code for that.
 if TYPE_CHECKING:
@@ -79,7 +77,8 @@ class Pipeline:
     """Makes a dataset's epochs. Every rank has one, and asks it for the same epochs.
 
     A `single` pipeline serves one epoch of a `Loader`, so it keeps no samples, measures no cache, and leaves its
-    buffers to the next. With a `shard_spec`, a process that cannot call MPI reads that shard, and leaves the page cache alone.
+    buffers to the next. With a `shard_spec`, a process that cannot call MPI reads that shard, and leaves the page
+    cache alone.
     """
 
     def __init__(
@@ -98,6 +97,7 @@ class Pipeline:
         self.random_seed = shard_spec.random_seed
         self._pool = Pool()
         self._job_pool = Pool()
+        self._first_window = FirstWindow()
         self._kept: list[SampleTable] | None = [] if not single and reader.read_type == "memory" else None
         self._kept_order: _Order | None = None  # of the epoch that read the kept samples
 
@@ -126,29 +126,8 @@ class Pipeline:
         shape = SizingInputs.of(index, shard_spec.ranks * shard_spec.workers)
         self.sizing = size_pipeline(backend, self._settings, shape, memory, in_rounds=in_rounds)
         if not single and not self._synthetic and self._settings.train.overlap:
-            self._fill_pool(shape)
-
-    def _fill_pool(self, shape: SizingInputs) -> None:
-        """Touch, off the clock, the memory that two steps and a window are sure to take. A first touch is slow."""
-        batch = self._settings.reader.batch_size
-        window = self.sizing.window_batches
-        each = resized_bytes(self._settings) or shape.decoded_bytes or shape.stored_bytes
-        samples = min((2 * self._settings.train.accelerators_per_rank + window) * batch, shape.samples)
-        count = int(min(samples, self.sizing.queue_bytes / max(each, 1)) / (window * batch))
-        size = int(window * batch * each)
-        if delivers_views(self._index, self._settings, in_rounds=bool(self._communicator)):
-            # The buffers are those of the row groups that the queue reaches into, in each open file.
-            reader = self._settings.reader
-            rows = max(shape.row_group_samples, window * batch // reader.read_threads)
-            files = min(files_in_turn(self._settings), len(self._index.paths))
-            count = files * (1 + math.ceil((self.sizing.queue_batches or window) * batch / rows / files))
-            steps = self._settings.train.total_training_steps or shape.samples
-            samples = min(shape.samples, steps * batch * self._settings.train.accelerators_per_rank)
-            count = min(count, int(min(samples, self.sizing.queue_bytes / max(each, 1)) / rows))
-            size = int(rows * each)
-        with suppress(MemoryError):  # The epoch will report it, and say what to lower.
-            for buffer in [self._pool.take(size) for _ in range(count)]:
-                buffer[:: mmap.PAGESIZE] = 0
+            views = delivers_views(index, self._settings, in_rounds=in_rounds)
+            touch_buffers(self._pool, self._settings, shape, self.sizing, files=len(index.paths), delivers_views=views)
 
     def epoch(self, number: int, trace: "Trace | None" = None) -> Epoch:
         """Evict the dataset if that is asked for, and return an epoch that is ready to start."""
@@ -189,6 +168,7 @@ class Pipeline:
             settings=settings,
             sampler=sampler,
             sizing=self.sizing,
+            first_window=self._first_window,
             pool=self._pool,
             job_pool=self._job_pool,
             start_engine=self._start_engine,

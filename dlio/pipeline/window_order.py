@@ -42,7 +42,8 @@ class WindowOrder:
         grouped = any(part.stream_compressed or part.samples_per_chunk > 1 for part in index.key_indexes())
         any_size = not context.join and (index.count_each == 1 or not (stream or grouped))
         self.adapts = any_size and settings.train.overlap
-        step_batches = 1 if self.adapts else settings.train.accelerators_per_rank
+        self._first_window = context.first_window
+        step_batches = self._first_window.batches if self.adapts else settings.train.accelerators_per_rank
         self._batches = step_batches if any_size else self.most_batches
 
     @property
@@ -86,5 +87,6 @@ class WindowOrder:
         """Size the next windows, since the latest `batches` took `seconds` of the epoch's `active_seconds` so far."""
         if self.adapts:
             wanted_seconds = min(max(active_seconds / 16, WINDOW_SECONDS), _LONGEST_WINDOW_SECONDS)
-            fitting = batches * wanted_seconds / max(seconds, 1e-6)
-            self._batches = max(1, int(min(fitting, 4 * batches, self.most_batches)))
+            batches_per_second = batches / max(seconds, 1e-6)
+            self._batches = max(1, int(min(batches_per_second * wanted_seconds, 4 * batches, self.most_batches)))
+            self._first_window.batches = max(1, int(min(batches_per_second * WINDOW_SECONDS, self._batches)))

@@ -46,6 +46,16 @@ def test_a_buffer_is_reused_only_after_its_last_view_dies():
     assert second.sum() == 1 << 20
 
 
+def test_a_large_idle_block_serves_several_buffers_with_its_own_pages():
+    pool = Pool()
+    pool.take(24 << 20)[:] = 7
+    buffers = [pool.take(size << 20) for size in (2, 6, 4)]
+    for number, buffer in enumerate(buffers):
+        assert (buffer == 7).all()
+        buffer[:] = number
+    assert [set(np.unique(buffer)) for buffer in buffers] == [{0}, {1}, {2}]
+
+
 def test_a_closed_pool_leaves_the_next_no_more_than_64_mib():
     held = Pool()
     others = [held.take(1 << 20) for _ in range(256)]  # They use up whatever earlier tests have left.

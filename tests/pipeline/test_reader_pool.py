@@ -15,6 +15,7 @@ import pytest
 import dlio
 from dlio._native.buffers import Pool
 from dlio.formats.base import Index
+from dlio.meters.mounts import IN_MEMORY, file_system_type
 from dlio.pipeline import stages
 from dlio.storage.engines.pread import Engine
 from tests.support import generate, load, run, workload
@@ -156,6 +157,29 @@ def test_decoding_overlaps_waiting_reads_without_adding_any(monkeypatch, readers
     assert any(overlapped)
     changes = sorted([(read["ts"], 1) for read in traced] + [(read["ts"] + read["dur"] - 0.01, -1) for read in traced])
     assert np.cumsum([change for _, change in changes]).max() == readers
+
+
+def test_all_readers_return_once_the_cached_files_are_through():
+    """While reads come from the page cache, only as many threads read as have a core."""
+    if file_system_type(".") in IN_MEMORY:
+        pytest.skip("needs a disk")
+    generate(name="npy", files=600, samples=1, size=100_000)
+    paths = sorted(Path("data/train").iterdir())
+    for path in paths[:300]:
+        path.read_bytes()
+    for path in paths[300:]:
+        with open(path) as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        _, reads = traced_reads(reader={"read_threads": 8, "batch_size": 8, "cache": "keep", "sample_shuffle": "off"})
+    finally:
+        os.sched_setaffinity(0, cores)
+    last = sorted(reads, key=lambda read: read["ts"])[-200:]
+    changes = sorted([(read["ts"], 1) for read in last] + [(read["ts"] + read["dur"] - 0.01, -1) for read in last])
+    assert np.cumsum([change for _, change in changes]).max() > 1
 
 
 def test_a_bound_rank_keeps_its_threads_on_its_cores():
