@@ -23,6 +23,7 @@ from dlio.phases.locations import store_rules, used_mounts, watching_data, with_
 from dlio.phases.plugin import plugin_phases
 from dlio.phases.timer import Cues, Timer
 from dlio.phases.train.phase import TrainPhase
+from dlio.results.models.generate import Generate
 from dlio.results.models.run import GenerateResult, RunResult
 from dlio.results.models.system import HostMonitor
 from dlio.results.output import Companions, logging_to_file, write_result
@@ -241,12 +242,22 @@ class Runner:
 def generate(
     workload: Workload, cluster: Cluster, progress: Progress, on_fatal: FatalHandler | None = None
 ) -> GenerateResult:
-    """Only generate a workload's dataset, keep it, and write no result."""
-    run = RunContext(completed(workload, {"workflow.train": False, "workflow.generate_data": True}), cluster, progress)
-    phase = GeneratePhase(run)
-    with cluster.guarded(workload.storage.stall_timeout, on_fatal), watching_data(workload, cluster):
+    """Only generate a workload's dataset, or the model of one that only loads. Keep it, and write no result."""
+    only_loads = workload.workflow.model_load and not workload.workflow.train
+    keys = {"workflow.train": False, "workflow.generate_data": not only_loads}
+    run = RunContext(completed(workload, keys), cluster, progress)
+    watching = watching_data(workload, cluster, "model_load.folder" if only_loads else "dataset.data_folder")
+    section: Generate | None
+    with cluster.guarded(workload.storage.stall_timeout, on_fatal), watching:
         with run.stack:
-            phase.check()
-            phase.work()
+            if only_loads:
+                from dlio.phases.model_load.phase import ModelLoadPhase
+
+                section = ModelLoadPhase(run).only_generate()
+            else:
+                phase = GeneratePhase(run)
+                phase.check()
+                phase.work()
+                section = phase.section
         profile = run.profilers.finish_trace(run.warnings) if run.profilers else None
-    return GenerateResult(generate=phase.section, profile=profile, warnings=run.warnings)
+    return GenerateResult(generate=section, profile=profile, warnings=run.warnings)

@@ -9,7 +9,7 @@ from dlio.runner import generate
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:
-    parser = Parser("dlio generate", "Generate a dataset and keep it, or reuse a whole one that matches.", terminal)
+    parser = Parser("dlio generate", "Generate a dataset or a model, or reuse a whole one that matches.", terminal)
     parser.add_workload()
     workload = workload_from(parser.parse_intermixed_args(words), terminal)
     result = generate(workload, terminal.cluster, terminal, terminal.explain)

@@ -6,6 +6,7 @@ from operator import add
 from dlio._native.histogram import Histogram
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.contention import CoreUse
+from dlio.meters.folding import MOST_ENTRIES
 from dlio.meters.network import NetworkCount
 
 
@@ -23,6 +24,7 @@ class LoadStats:
     weight_bytes: int = 0  # of this rank's slices, in one load
     host_bytes: int = 0  # What the ranks of this host need between them in one load. Only the first of them has it.
     load_seconds: Histogram = field(default_factory=Histogram)  # each by the slowest rank
+    each_seconds: list[float] = field(default_factory=list)  # the same, for the first loads
     seconds: float = 0  # this rank's own
     cpu_seconds: float = 0
     copy_seconds: float = 0  # in copies to a GPU, summed over threads
@@ -42,6 +44,7 @@ class LoadStats:
     def add(self, load: "LoadStats") -> None:
         """Add the counts of one more load."""
         self.load_seconds.merge(load.load_seconds)
+        self.each_seconds = (self.each_seconds + load.each_seconds)[:MOST_ENTRIES]
         self.opens.merge(load.opens)
         self.reads.merge(load.reads)
         self.core_use = CoreUse(*map(add, self.core_use, load.core_use))

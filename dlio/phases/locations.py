@@ -12,7 +12,7 @@ from dlio.storage.backend import Backend
 from dlio.storage.mount_watch import watching_mounts
 from dlio.storage.unused_keys import unused_in_stores
 from dlio.workload import Workload
-from dlio.workload.keys import UnusedKeyRule, completed
+from dlio.workload.keys import UnusedKeyRule, completed, value_of
 from dlio.workload.keys.inference import inference_sections
 
 
@@ -83,9 +83,11 @@ def used_mounts(workload: Workload) -> tuple[MountInfo | None, MountInfo | None]
     return data, checkpoints
 
 
-def watching_data(workload: Workload, cluster: Cluster) -> AbstractContextManager[None]:
+def watching_data(
+    workload: Workload, cluster: Cluster, key: str = "dataset.data_folder"
+) -> AbstractContextManager[None]:
     """Notice a data folder whose mount does not answer."""
-    places = {"dataset.data_folder": workload.dataset.data_folder}
+    places = {key: value_of(workload, key)}
     return watching_mounts(places, cluster, workload.storage.stall_timeout)
 
 

@@ -113,6 +113,7 @@ def load_section(
         loads=load_seconds.count,
         seconds=seconds,
         load_seconds=spread([load_seconds]),
+        each_seconds=ranks[0].each_seconds,
         weight_bytes=weight_bytes,
         bytes_read=bytes_read,
         bytes_per_second=bytes_read / seconds,

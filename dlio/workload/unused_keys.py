@@ -85,6 +85,7 @@ def unused_in_any_run(workload: Workload) -> list[str]:
     measures = workflow.train or alone or bool(served)
     has_rounds = workflow.train or alone or "model_load" in served
     rounds = train.epochs if workflow.train else alone and (keys.num_checkpoints_write or keys.num_checkpoints_read)
+    rounds = max(rounds, workload.model_load.repeats if "model_load" in served else 0)
     following = ("train.duration", "output.live", "monitor.prometheus_port")
     rules: list[UnusedKeyRule] = [
         (not measures, following, "nothing is trained, checkpointed or served"),

@@ -6,12 +6,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dlio._native.paths import ListedPaths
-from dlio.cluster import Cluster
 from dlio.futures import OwnedLoop
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.contention import CoreUse
@@ -20,7 +18,9 @@ from dlio.meters.mounts import is_remote
 from dlio.meters.network import counting_network
 from dlio.meters.progress import Progress
 from dlio.meters.stats import device_bytes_read, peak_rss_bytes
+from dlio.meters.tally import Totals
 from dlio.meters.timeline import MOST_INTERVALS
+from dlio.phases.base import RunContext
 from dlio.phases.model_load.destination import Destination
 from dlio.phases.model_load.discovery import StoredModel
 from dlio.phases.model_load.patterns import PATTERNS, Pattern
@@ -29,10 +29,6 @@ from dlio.resources import core_quota
 from dlio.storage.backend import Backend
 from dlio.storage.engines.pread import Engine, calls_under_way
 from dlio.threads import STUCK_SECONDS, ThreadPool
-from dlio.workload import Workload
-
-if TYPE_CHECKING:
-    from dlio.meters.trace import Trace
 
 _EVICTING_THREADS = 8
 _SLOW_CALL_SECONDS = 5
@@ -64,24 +60,20 @@ def _bytes_read(engine: Engine) -> int:
 
 
 class Loader:
-    """Every rank makes one, and makes the same calls. The workload has its `model_load` keys filled in."""
+    """Every rank makes one, and makes the same calls. The resolved workload has its `model_load` keys filled in."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        backend: Backend,
-        model: StoredModel,
-        destination: Destination,
-        cluster: Cluster,
-        trace: "Trace | None",
-    ) -> None:
+    def __init__(self, run: RunContext, backend: Backend, model: StoredModel, destination: Destination) -> None:
+        workload = run.resolved
+        cluster = run.cluster
         self._workload = workload
+        self._timer = run.timer
+        self._tally = run.tally
         self._backend = backend
         self._model = model
         self._partition = Partition(model, workload.model.parallelism)
         self._destination = destination
         self._cluster = cluster
-        self._trace = trace
+        self._trace = run.trace()
         self.stats = LoadStats(
             cores=frozenset(os.sched_getaffinity(0)),
             core_quota=core_quota(),
@@ -163,12 +155,16 @@ class Loader:
             for engine in pattern.engines if self._trace else ():
                 assert self._trace
                 engine.trace_to(self._trace)
+            self._timer.start()
             with (
+                self._tally.counting(lambda: Totals.of(pattern.engines[0].meters)),
                 counting_network(mount if mount and is_remote(mount.kind) else None, cluster) as network,
                 cluster.watchdog.watching(calls, _SLOW_FILE_SECONDS if keys.pattern == "eager" else _SLOW_CALL_SECONDS),
             ):
                 load = self._run(pattern, perform, show)
-        load.load_seconds.add(cluster.sync(load.seconds))
+        slowest_seconds = cluster.sync(load.seconds)
+        load.load_seconds.add(slowest_seconds)
+        load.each_seconds = [slowest_seconds]
         reader, *prefetchers = pattern.engines
         for meter in reader.meters:
             load.opens.merge(meter.opens)
@@ -178,6 +174,7 @@ class Loader:
         load.retries = reader.retries
         load.network = network
         load.residency = residency
+        self._tally.add(Totals.of(finished_bytes=load.bytes_read, clock_seconds=slowest_seconds))
         self.stats.add(load)
         self.stats.copy_seconds = sum(self._destination.copy_seconds)
         self.stats.peak_rss_bytes = peak_rss_bytes()

@@ -5,12 +5,13 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from dlio._native import coalesce
 from dlio._native.buffers import Pool
-from dlio._native.columns import AT, FLAGS, LENGTH, OFFSET, ONCE, PADDED, Bytes, Ints
+from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, PADDED, Bytes, Ints
 from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter
 from dlio.errors import DlioError
@@ -29,10 +30,14 @@ from dlio.workload.keys.model_load import ModelLoadKeys
 
 _JOB_BYTES = 2 << 20
 _SPARE_LANES = 2  # Their jobs wait in the engine's queue, so that no reader waits for the event loop.
+_LONGEST_STRETCH_BYTES = 128 << 20
+
+# Brings a job's bytes into a buffer, and then calls what delivers them.
+Fill = Callable[[Job, Bytes, Callable[[], None]], Awaitable[None]]
 
 
 def _span_bytes(keys: ModelLoadKeys) -> int:
-    """Return the stretch of a file that one job covers, which is a whole number of requests."""
+    """Return how much of a file one job covers, which is a whole number of requests."""
     request = keys.transfer_size if keys.pattern == "parallel" and keys.transfer_size else _JOB_BYTES
     if keys.odirect and request > mmap.PAGESIZE:
         request -= request % mmap.PAGESIZE
@@ -86,6 +91,7 @@ class Pattern(ABC):
         self._rank = rank
         self._neighbours = neighbours
         self._span = _span_bytes(workload.model_load)
+        self._lanes = range(len(destination.buffers))
         self._position = 0
         self.delivered_bytes = 0
         self.paths = ListedPaths(model.paths)
@@ -128,26 +134,34 @@ class Pattern(ABC):
     def _jobs_by_name(self, file: int) -> Iterator[Job]:
         return self._jobs(file, lambda item: item[0])
 
-    async def _work_through(
-        self, jobs: Iterator[Job], fill: Callable[[Job, Bytes, Callable[[], None]], Awaitable[None]]
-    ) -> None:
-        """Have `fill` bring each job into a buffer, and then call what delivers it. Jobs begin in their order."""
+    async def _serve(self, lane: int, jobs: Iterable[Job], fill: Fill) -> None:
+        """Take jobs one after another through one lane's buffer."""
+        buffer = self._destination.buffers[lane]
+        for job in jobs:
+            await fill(job, buffer, partial(self._destination.deliver, lane, job.size, job.position))
+            self.delivered_bytes += job.size
 
-        async def serve(lane: int) -> None:
-            buffer = self._destination.buffers[lane]
-            for job in jobs:
-                await fill(job, buffer, partial(self._destination.deliver, lane, job.size, job.position))
-                self.delivered_bytes += job.size
-
-        await _all(map(serve, range(len(self._destination.buffers))))
+    async def _work_through(self, jobs: Iterator[Job], fill: Fill) -> None:
+        """Have all lanes take jobs, which begin in their order."""
+        await _all(self._serve(lane, jobs, fill) for lane in self._lanes)
 
 
 class Parallel(Pattern):
-    """Ranged reads, many at once and across files, as Run:ai's Model Streamer and fastsafetensors make."""
+    """Ranged reads, many at once and across files, as Run:ai's Model Streamer and fastsafetensors make.
+
+    Through the page cache, each lane has its own descriptors and takes long stretches, since the kernel and a network
+    file system read ahead for each descriptor. With one for all lanes, GlusterFS fetched the model three times.
+    """
+
+    async def open(self) -> None:
+        self._reads_ahead = not self._workload.model_load.odirect and not self._backend.same_on_every_host
+        if self._reads_ahead:
+            self.paths = ListedPaths(self._model.paths * len(self._lanes))
+        await super().open()
 
     def _read(self, job: Job, buffer: Bytes, deliver: Callable[[], None]) -> Awaitable[None]:
-        gap_bytes = self._workload.model_load.gap_bytes or 0 if len(buffer) > self._span else 0
-        reads = coalesce.merge(job.ranges, gap_bytes, self._span)
+        crosses_gaps = len(buffer) > self._span
+        reads = coalesce.merge(job.ranges, (self._workload.model_load.gap_bytes or 0) * crosses_gaps, self._span)
         moves = coalesce.stage(job.ranges, reads, 0, len(reads), self._span)
 
         def pack_and_deliver() -> None:
@@ -156,11 +170,33 @@ class Parallel(Pattern):
 
         return self.engines[0].read(reads, buffer, pack_and_deliver)
 
+    async def _serve_stretches(self, lane: int, jobs: Iterator[Job], count: int) -> None:
+        """Take `count` jobs at a time, with one file open."""
+        engine = self.engines[0]
+        held = None
+
+        async def read(job: Job, buffer: Bytes, deliver: Callable[[], None]) -> None:
+            nonlocal held
+            job.ranges[:, FILE] += lane * len(self._model.paths)
+            if held is not None and held != job.ranges[0, FILE]:
+                await engine.run(partial(engine.close_files, np.array([held])))
+            held = job.ranges[0, FILE]
+            await self._read(job, buffer, deliver)
+
+        while stretch := list(islice(jobs, count)):
+            await self._serve(lane, stretch, read)
+
     async def run(self) -> None:
-        files = range(len(self.paths))
+        files = range(len(self._model.paths))
         await _all(map(self._read_header, files))
         jobs = (job for file in files for job in self._jobs(file, lambda item: item[1].start))
-        await self._work_through(jobs, self._read)
+        if not self._reads_ahead:
+            await self._work_through(jobs, self._read)
+            return
+        stage_bytes = sum(self._model.sizes) // self._workload.model.parallelism.pipeline
+        rounds = -(-stage_bytes // (len(self._lanes) * _LONGEST_STRETCH_BYTES))
+        count = -(-stage_bytes // (rounds * len(self._lanes) * self._span))
+        await _all(self._serve_stretches(lane, jobs, count) for lane in self._lanes)
 
 
 class Mapped(Pattern):

@@ -8,6 +8,7 @@ from dlio.errors import DlioError, UsageError
 from dlio.meters.model_load import LoadStats
 from dlio.meters.progress import log
 from dlio.phases.base import Phase, RunContext
+from dlio.phases.long_progress import progress_of_rounds
 from dlio.phases.model_load.checks import check_memory, expected_model, wanted_model
 from dlio.phases.model_load.destination import CudaDestination, Destination
 from dlio.phases.model_load.discovery import StoredModel
@@ -19,6 +20,7 @@ from dlio.phases.model_load.settings import check_keys, check_store, suits_odire
 from dlio.phases.model_load.slices import Partition, misfit
 from dlio.resources import available_memory_bytes
 from dlio.results.model_load import ModelFacts, load_section, load_warnings
+from dlio.results.models.generate import Generate
 from dlio.results.models.run import RunResult
 from dlio.results.verdict.model_load import judge_load
 from dlio.storage import open_backend
@@ -34,7 +36,10 @@ class ModelLoadPhase(Phase[LoadStats | None]):
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
-        self._workload = run.workload
+        place = run.workload.model_load.folder
+        self._folder = ModelFolder(open_backend(place, run.workload.storage), place)
+        self._workload = with_sizes(run.workload, self._folder.backend)
+        self._wanted_model = wanted_model(run.workload)
         self._state = FolderState()  # of the folder that this rank sees, if it looks for its host
         self._generates = False  # on any host
         self._facts: ModelFacts | None = None
@@ -43,24 +48,18 @@ class ModelLoadPhase(Phase[LoadStats | None]):
     def check(self) -> None:
         run = self.run
         cluster = run.cluster
-        place = run.workload.model_load.folder
-        check_keys(run.workload)
-        if why := misfit(run.workload.model.parallelism, cluster.size):
+        check_keys(self._workload)
+        if why := misfit(self._workload.model.parallelism, cluster.size):
             raise UsageError(why)
-        backend = open_backend(place, run.workload.storage)
-        self._folder = ModelFolder(backend, place)
-        self._workload = with_sizes(run.workload, backend)
-        check_store(self._workload, backend)
-        self._wanted_model = wanted_model(run.workload)
-        with closing(open_backend(place, run.workload.storage)) as looking:
-            self._model = self._survey(ModelFolder(looking, place))
+        check_store(self._workload, self._folder.backend)
+        self._model = self._survey()
         run.warnings += self._model.warnings
-        warnings = check_memory(self._workload, self._model, len(cluster.neighbours), available_memory_bytes())
-        run.warnings += warnings
+        run.warnings += check_memory(self._workload, self._model, len(cluster.neighbours), available_memory_bytes())
 
-    def _survey(self, folder: ModelFolder) -> StoredModel:
+    def _survey(self) -> StoredModel:
         """The same path may be one folder for all hosts, or a different one on each."""
         cluster = self.run.cluster
+        folder = self._folder
         if cluster.rank == 0 if folder.backend.same_on_every_host else cluster.is_host_leader:
             with cluster.watchdog.doing(f"looking at {folder.place}"):
                 self._state = folder.survey(self._wanted_model)
@@ -104,6 +103,24 @@ class ModelLoadPhase(Phase[LoadStats | None]):
             log.info("Generated a model of %s in %s, in %s.", size, self._folder.place, format_seconds(seconds))
         return seconds
 
+    def only_generate(self) -> Generate:
+        """Do what `dlio generate` asks for, in place of all other calls. Any number of ranks may."""
+        with closing(self._folder.backend):
+            model = self._survey()
+            if not model.generated:
+                raise UsageError(f"{self._folder.place} holds a model that dlio did not make. Choose an empty folder.")
+            seconds = self._generate() if self._generates else None
+        if seconds is None and self.run.cluster.rank == 0:
+            log.info("Reusing the model in %s.", self._folder.place)
+        return Generate(
+            folder=self._folder.place,
+            files=len(model.paths),
+            samples=0,
+            bytes=sum(model.sizes),
+            reused=seconds is None,
+            seconds=seconds,
+        )
+
     def _hold_lease(self) -> None:
         """Keep other runs from replacing a generated model while this one reads it."""
         leases = self._folder.leases()
@@ -127,7 +144,6 @@ class ModelLoadPhase(Phase[LoadStats | None]):
         run = self.run
         backend = run.stack.enter_context(closing(self._folder.backend))
         model = self._model
-        trace = run.trace()
         generate_seconds = self._generate() if self._generates else None
         if model.generated and run.cluster.is_host_leader:
             self._hold_lease()
@@ -143,8 +159,11 @@ class ModelLoadPhase(Phase[LoadStats | None]):
         )
         if self._device == "cpu":
             self._destination = Destination(*staging(self._workload))
-        self._loader = Loader(self._workload, backend, model, self._destination, run.cluster, trace)
-        self._loader.load_once(run.progress)
+        self._loader = Loader(run, backend, model, self._destination)
+        repeats = self._workload.model_load.repeats
+        with progress_of_rounds(run.progress, run.timer, "Loading the model", repeats, "loads") as progress:
+            for _ in run.timer.rounds(repeats):
+                self._loader.load_once(progress)
 
     def stats(self) -> LoadStats | None:
         return self._loader.stats if self._loader else None

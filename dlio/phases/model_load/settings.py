@@ -23,7 +23,7 @@ def read_options(workload: Workload) -> ReadOptions:
     maps = keys.pattern in MAPPING_PATTERNS
     return ReadOptions(
         engine=storage.engine,
-        threads=keys.read_threads or 1 if keys.pattern == "parallel" else 1,
+        threads=keys.in_flight,
         transfer_size=None if maps else keys.transfer_size,
         added_latency=storage.added_latency or 0,
         bandwidth_limit=storage.bandwidth_limit or 0,

@@ -106,3 +106,9 @@ class ModelLoadView(PhaseView[ModelLoad, "PlannedLoad"]):
             times = scaled([rank.seconds for rank in ranks], 1 / part.loads)
             bars = bar_trace("Time", list(range(len(ranks))), times, GREEN)
             yield from chart("Time to load (s)", [bars], integer_axis("Rank", len(ranks)))
+        if (count := len(part.each_seconds)) > 1:
+            bars = bar_trace("Time", list(range(1, count + 1)), scaled(part.each_seconds), GREEN)
+            yield from chart("Each load (s)", [bars], integer_axis("Load", count))
+
+    def rate_series(self, part: ModelLoad) -> dict[str, list[float | None]]:
+        return {_LOAD_SECONDS: list(part.each_seconds)}

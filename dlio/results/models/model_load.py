@@ -27,7 +27,7 @@ class LoadTimeline(Model):
 
 
 class ModelLoad(Model):
-    """Bytes and counts are summed over the ranks, and over the loads if `train.duration` repeats them."""
+    """Bytes and counts are summed over the ranks, and over the loads if there are several."""
 
     folder: str = means("Where the model is.")
     file_system: str | None = means("The type of that folder's file system, or an object store's scheme.")
@@ -41,6 +41,7 @@ class ModelLoad(Model):
     loads: int = means("How many times every rank loaded it.")
     seconds: float = means("From the moment that all ranks start until the last has its weights, summed over loads.")
     load_seconds: Spread = means("The time of one load.")
+    each_seconds: list[float] = means("The time of each load, up to the first 128.")
     weight_bytes: int = means("The size of the slices that the ranks need.")
     bytes_read: int = means("What their requests brought, or they copied from memory maps. Headers count.")
     bytes_per_second: float = means("`bytes_read` over `seconds`.")

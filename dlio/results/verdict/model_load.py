@@ -20,14 +20,10 @@ _BINDING = 0.5  # A limit that explains this share of the time is what bound the
 Finding = tuple[Bound, str]
 
 
-def _in_flight(keys: ModelLoadKeys) -> int:
-    return keys.read_threads or 1 if keys.pattern == "parallel" else 1
-
-
 def _throttled(load: ModelLoad, keys: ModelLoadKeys, storage: StorageKeys) -> Finding | None:
     most_bytes = max(rank.bytes_read for rank in load.per_rank)
     link = most_bytes / storage.bandwidth_limit if storage.bandwidth_limit else 0
-    latency = (storage.added_latency or 0) * load.reads / len(load.per_rank) / _in_flight(keys)
+    latency = (storage.added_latency or 0) * load.reads / len(load.per_rank) / keys.in_flight
     if max(link, latency) < _BINDING * load.seconds:
         return None
     return "storage", f"storage.{'bandwidth_limit' if link > latency else 'added_latency'} set that pace."
@@ -54,7 +50,7 @@ def _straggler(load: ModelLoad) -> Finding | None:
 
 
 def _gpu_copies(load: ModelLoad, keys: ModelLoadKeys, slowest: LoadingRank) -> Finding | None:
-    share = (slowest.copy_seconds or 0) / (slowest.seconds * _in_flight(keys))
+    share = (slowest.copy_seconds or 0) / (slowest.seconds * keys.in_flight)
     if share < _BINDING:
         return None
     return "client", f"Copies to the GPU took {share:.0%} of the readers' time, so faster storage would gain little."
@@ -65,7 +61,7 @@ def _cpu(load: ModelLoad, keys: ModelLoadKeys, slowest: LoadingRank) -> Finding 
     cores = f"{slowest.host_cores:g} core{'s' * (slowest.host_cores != 1)}"
     if (share := min(used / (slowest.host_cores * slowest.seconds), 1)) >= SATURATED:
         return "client", f"The ranks on {slowest.host} used {share:.0%} of their {cores}. More cores would be faster."
-    has_one_thread = keys.pattern != "prefetch" and _in_flight(keys) == 1
+    has_one_thread = keys.pattern != "prefetch" and keys.in_flight == 1
     if has_one_thread and (share := min(slowest.cpu_seconds / slowest.seconds, 1)) >= SATURATED:
         return "client", f"The one thread that loads was computing for {share:.0%} of the time, and seldom waited."
     if load.seconds >= BRIEF_SECONDS and (busy := slowest.cores_busy_percent or 0) >= 100 * SATURATED:
@@ -99,7 +95,7 @@ def _advice(load: ModelLoad, keys: ModelLoadKeys, bound: Bound) -> str:
     if load.read_amplification >= _AMPLIFIED:
         return f"They read {amplified}: whole blocks, or the gaps that model_load.gap_bytes allows."
     if bound == "storage":
-        return f"Each had up to {plural(_in_flight(keys), 'request')} in flight, which model_load.read_threads raises."
+        return f"Each had up to {plural(keys.in_flight, 'request')} in flight, which model_load.read_threads raises."
     return ""
 
 

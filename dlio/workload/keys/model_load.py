@@ -6,7 +6,7 @@ from dlio.workload.keys import UnusedKeyRule, declare
 from dlio.workload.keys.checkpoint import Transformer
 from dlio.workload.keys.inference import InferenceKeys
 from dlio.workload.keys.storage import Place, scheme_of
-from dlio.workload.values import Size, SizeOrZero, Threads, Word
+from dlio.workload.values import Count, Size, SizeOrZero, Threads, Word
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
@@ -50,7 +50,13 @@ class ModelLoadKeys(InferenceKeys):
     cache: Annotated[Literal["evict", "keep"], Word] = declare(
         "evict", "Whether to drop the model from the page cache before it is loaded."
     )
+    repeats: Count = declare(1, "How many times the model is loaded. The cache is emptied before each.")
     shard_bytes: Size = declare(5_000_000_000, "The most that a generated file holds, unless one tensor is larger.")
+
+    @property
+    def in_flight(self) -> int:
+        """How many requests for its weights a rank makes at once, when `read_threads` has been filled in."""
+        return (self.read_threads or 1) if self.pattern == "parallel" else 1
 
     def shared_keys(self) -> tuple[str, ...]:
         spread = (f"model.parallelism.{name}" for name in ("tensor", "pipeline", "data"))
@@ -64,6 +70,7 @@ class ModelLoadKeys(InferenceKeys):
             (self.pattern == "mmap", ("model_load.transfer_size",), pattern),
             (self.pattern != "parallel", ("model_load.gap_bytes",), pattern),
             (workload.model.parallelism.tensor == 1, ("model_load.gap_bytes",), "model.parallelism.tensor is 1"),
+            (workload.train.duration is not None, ("model_load.repeats",), "train.duration is set"),
             (bool(self.odirect), ("model_load.cache",), "model_load.odirect is true"),
             (scheme_of(self.folder) is not None, ("model_load.cache",), "objects do not pass through the page cache"),
             (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),

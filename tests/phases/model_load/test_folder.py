@@ -28,8 +28,9 @@ from tests.phases.model_load.support import (
     shards,
     snapshot,
     tensors_of,
+    words,
 )
-from tests.support import tree
+from tests.support import answer, this_process, tree
 
 OTHER = SMALL | {"model.num_layers": 1}
 
@@ -74,6 +75,13 @@ def test_a_generated_model_is_reused_until_its_keys_change():
     assert load(OTHER)["model_load"]["tensors"] == len(tensors_of()) == 12
     load()
     assert tree("model") == first
+
+
+def test_the_generate_command_makes_the_model_and_no_dataset():
+    made = answer("generate", *words(tensor=8), via=this_process)["generate"]
+    assert made["bytes"] == sum(path.stat().st_size for path in shards())
+    assert os.listdir() == ["model"]
+    assert load()["model_load"]["generate_seconds"] is None
 
 
 def test_a_model_that_another_run_reads_is_not_replaced():

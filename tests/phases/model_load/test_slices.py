@@ -13,6 +13,7 @@ from dlio._native import columns
 from dlio.cluster import Cluster
 from dlio.formats.safetensors import Tensor
 from dlio.meters.progress import SILENT
+from dlio.phases.base import RunContext
 from dlio.phases.model_load.destination import CudaDestination, Destination
 from dlio.phases.model_load.discovery import StoredModel, find_model
 from dlio.phases.model_load.jobs import jobs_of
@@ -47,7 +48,7 @@ def weights_of(rank, keys, destination=Kept):
     workload = with_sizes(workload, backend)
     model = find_model(backend, "model", lambda: None, with_config=True)
     kept = destination(*staging(workload), Partition(model, spread).weight_bytes([rank]))
-    Loader(workload, backend, model, kept, cluster, None).load_once(SILENT)
+    Loader(RunContext(workload, cluster, SILENT), backend, model, kept).load_once(SILENT)
     return kept.weights
 
 
