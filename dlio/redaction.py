@@ -31,7 +31,10 @@ _SECRET_VARIABLE = re.compile(
 _NAME_OF_A_SETTING = re.compile(
     r"_(file|path|dir|directory|sock|timeout|type|mode|method|size|length|endpoint|(?<!webhook_)uri)$"
 )
-_COUNT_OF_TOKENS = re.compile(r"(^|_)(max|min|num|n|new|total|batch|block|context|prompt|input|output)_(\w+_)?tokens$")
+_COUNT_OF_TOKENS = re.compile(
+    r"(^|_)(max|min|num|n|new|total|batch|block|context|prompt|input|output)_(\w+_)?tokens$"
+    r"|(^|_)(bytes_per_token|first_token_(p\d+_)?(seconds|target|histogram))$"
+)
 
 _NAMED = re.compile(
     r"""(?<![\w.-])(?:-g?env[ ](?P<variable>\w+)[ ] | (?P<flag>--[\w.-]+)[ ](?!-)

@@ -36,10 +36,17 @@ cdef extern from "<fcntl.h>" nogil:
     int posix_fadvise(int fd, long offset, long length, int advice)
     int sync_file_range(int fd, int64_t offset, int64_t length, unsigned int flags)
 
+cdef extern from "block_bytes.h" nogil:
+    enum:
+        SEGMENT_BYTES
+    void fill_segment(uint8_t* out, const uint8_t* pad, uint64_t mask)
+    bint segment_differs(const uint8_t* data, const uint8_t* pad, uint64_t mask)
+
 cdef enum:
     NAME_BYTES = 48  # what follows the folder: a subfolder, 32 digits, an extension and a zero
-    CHECKED_AT_ONCE = 16384
-    CONTENT_KEY = 0x4B56
+
+cdef uint8_t[SEGMENT_BYTES] pad
+fill_bytes(pad, SEGMENT_BYTES, 0, 0, 0)
 
 
 cdef char* put_hex(char* out, uint64_t number, int digits) noexcept nogil:
@@ -61,23 +68,42 @@ def seal_of(uint64_t key, uint64_t hash):
     return draw(key, hash)
 
 
-def fill_block(uint8_t[::1] out not None, uint64_t hash, uint64_t offset):
+cdef void put_bytes(uint8_t* out, int64_t length, uint64_t hash, int64_t offset) noexcept nogil:
+    cdef uint8_t[SEGMENT_BYTES] segment
+    cdef int64_t take, skip
+    while length > 0:
+        skip = offset % SEGMENT_BYTES
+        take = min(length, SEGMENT_BYTES - skip)
+        fill_segment(out if take == SEGMENT_BYTES else <uint8_t*>segment, pad, draw(hash, offset // SEGMENT_BYTES))
+        if take < SEGMENT_BYTES:
+            memcpy(out, segment + skip, take)
+        out += take
+        offset += take
+        length -= take
+
+
+def fill_block(uint8_t[::1] out not None, uint64_t hash, int64_t offset):
     """Fill `out` with a block's bytes from `offset` on."""
+    if offset < 0:
+        raise ValueError("the offset is negative")
     with nogil:
-        fill_bytes(&out[0], out.shape[0], CONTENT_KEY, hash, offset)
+        put_bytes(&out[0], out.shape[0], hash, offset)
 
 
 cdef int64_t first_wrong(const uint8_t* data, int64_t length, uint64_t hash, int64_t offset) noexcept nogil:
-    cdef uint8_t[CHECKED_AT_ONCE] wanted
+    # Return the offset in the block of the first wrong byte of `data`, or -1.
+    cdef uint8_t[SEGMENT_BYTES] wanted
     cdef int64_t take, wrong
-    cdef int64_t done = 0
-    while done < length:
-        take = min(length - done, <int64_t>CHECKED_AT_ONCE)
-        fill_bytes(wanted, take, CONTENT_KEY, hash, offset + done)
-        wrong = first_difference(data + done, wanted, take)
-        if wrong >= 0:
-            return offset + done + wrong
-        done += take
+    while length > 0:
+        take = min(length, SEGMENT_BYTES - offset % SEGMENT_BYTES)
+        if take < SEGMENT_BYTES or segment_differs(data, pad, draw(hash, offset // SEGMENT_BYTES)):
+            put_bytes(wanted, take, hash, offset)
+            wrong = first_difference(data, wanted, take)
+            if wrong >= 0:
+                return offset + wrong
+        data += take
+        offset += take
+        length -= take
     return -1
 
 
@@ -219,7 +245,7 @@ cdef class BlockWriter:
         slash[0] = 0
         cdef int failure = errno if mkdir(self.path, 0o777) and errno != EEXIST else 0
         slash[0] = b"/"
-        self.metadata_calls += 1
+        self.metadata_calls += 2  # with the open that found no folder
         return failure
 
     cdef int create(self, int64_t file) noexcept nogil:
@@ -295,7 +321,7 @@ cdef class BlockWriter:
         cdef int64_t file = piece[FILE]
         cdef int64_t padded = piece[LENGTH] + (-piece[LENGTH] & (self.block - 1) if self.block else 0)
         cdef int failure
-        fill_bytes(buffer, padded, CONTENT_KEY, self.paths.hashes[file], piece[OFFSET])
+        put_bytes(buffer, padded, self.paths.hashes[file], piece[OFFSET])
         if not piece[OFFSET]:
             times[0] = now_ns()
             failure = self.create(file)

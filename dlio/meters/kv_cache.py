@@ -10,6 +10,7 @@ from dlio.meters.writes import WriteStats
 from dlio.resources import core_quota
 
 _MOST_READINGS = 1000
+_SUSPENDED_SECONDS = 1
 
 
 class Reading(NamedTuple):
@@ -32,6 +33,7 @@ class KvStats:
     page_cache: Literal["bypassed", "evicted", "kept"] | None = None
     capacity_bytes: int = 0
     seconds: float = 0
+    suspended_seconds: float = 0
     requests: int = 0
     requests_finished: int = 0
     output_tokens: int = 0
@@ -63,6 +65,12 @@ class KvStats:
     peak_rss_bytes: int = 0
     readings: list[Reading] = field(default_factory=list)
     _reading_seconds: float = 0.04  # the least time between two readings
+
+    def note_time(self, seconds: float) -> None:
+        """Be told the time since the start, many times a second. A long gap means that the process did not run."""
+        if seconds - self.seconds > _SUSPENDED_SECONDS:
+            self.suspended_seconds += seconds - self.seconds
+        self.seconds = seconds
 
     def is_reading_due(self) -> bool:
         return not self.readings or self.seconds >= self.readings[-1].seconds + self._reading_seconds

@@ -11,7 +11,7 @@ from dlio.results.io import origin_of
 from dlio.results.models.io import Origin
 from dlio.results.models.kv_cache import KvCache, KvTimeline
 from dlio.results.spread import bins, spread
-from dlio.units import plural
+from dlio.units import format_seconds, plural
 from dlio.workload.keys import changed
 from dlio.workload.keys.kv_cache import KvCacheKeys
 from dlio.workload.keys.storage import StorageKeys
@@ -125,6 +125,7 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
         speedup=recompute_seconds / loading_seconds if loading_seconds else None,
         target_met=None if not target or first_token.p99 is None else first_token.p99 <= target,
         client_busy_percent=100 * _client_busy_share(ranks, seconds),
+        suspended_seconds=max(stats.suspended_seconds for stats in ranks),
         peak_rss_bytes=max(stats.peak_rss_bytes for stats in ranks),
         timeline=_timeline(ranks, seconds),
     )
@@ -145,6 +146,11 @@ def kv_cache_warnings(keys: KvCacheKeys, storage: StorageKeys, section: KvCache)
         yield (
             f"{plural(section.requests_unfinished, 'request')} still waited for blocks when the run ended. "
             "Their times count only until then, so the latencies are lower bounds."
+        )
+    if section.suspended_seconds:
+        yield (
+            f"dlio itself did not run for {format_seconds(section.suspended_seconds)}, as when it is stopped or the "
+            "host is swapping. The latencies include that time."
         )
     if not section.requests:
         yield "No request arrived. Raise kv_cache.duration or kv_cache.users."

@@ -150,9 +150,10 @@ class KvCachePhase(Phase[KvStats | None]):
                 cluster.check()
                 show(int(stats.seconds) if duration else stats.requests)
 
+            run.timer.start()
             self._stats = stats
             before = device_bytes_read()
-            serving.serve(stats, trace, tick)
+            serving.serve(stats, trace, run.timer, run.tally, tick)
             after = device_bytes_read()
             stats.device_bytes_read = None if before is None or after is None else after - before
             cluster.sync()  # No rank removes its blocks while another is still being timed.

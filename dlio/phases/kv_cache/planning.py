@@ -14,7 +14,7 @@ from dlio.errors import DlioError, NoRoomError, UsageError
 from dlio.phases.kv_cache.cache import NO_LIMIT
 from dlio.phases.kv_cache.conversations import MLPERF_MOST_TOKENS, requests_of
 from dlio.phases.kv_cache.trace import RequestTrace, read_trace
-from dlio.phases.kv_cache.transfers import TransferOptions
+from dlio.phases.kv_cache.transfers import MOST_BLOCKS_A_JOB, PAGE_BYTES, TransferOptions
 from dlio.results.models.kv_cache import PlannedKvCache
 from dlio.storage import open_backend
 from dlio.storage.backend import Backend
@@ -30,7 +30,7 @@ _USUAL_USERS = 16
 _USUAL_SECONDS = 60.0
 _SAMPLED_REQUESTS = 2000
 _MOST_PROMPT_BLOCKS = 10**6
-_PIECE_BYTES = 4 << 20  # A piece costs a turn of the event loop, which should be small beside reading it.
+_PIECE_BYTES = 2 << 20  # A piece costs a turn of the event loop, which should be small beside reading it.
 _LEAST_PIECE_BYTES = 1 << 20
 _MOST_PIECE_BYTES = 1 << 30
 _USUAL_BUFFER_BYTES = 256 << 20
@@ -50,11 +50,11 @@ class Demand:
     trace_ranks: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # of each request
     warnings: list[str] = field(default_factory=list)
 
-    def trace_requests(self, rank: int) -> NDArray[np.int64]:
-        """Return a rank's requests in the order of their arrival."""
+    def trace_requests(self, rank: int, seconds: float | None = None) -> NDArray[np.int64]:
+        """Return a rank's requests in the order of their arrival: all, or those of the first `seconds`."""
         assert self.trace
         arrivals = self.trace.arrival_seconds(self.keys.speed)
-        own = np.flatnonzero((self.trace_ranks == rank) & (arrivals < (self.keys.duration or math.inf)))
+        own = np.flatnonzero((self.trace_ranks == rank) & (arrivals < (seconds or math.inf)))
         return own[np.argsort(arrivals[own], kind="stable")]
 
 
@@ -82,8 +82,7 @@ def filled_in(workload: Workload, ranks: int) -> KvCacheKeys:
         found["block_tokens"] = keys.block_tokens or (512 if keys.trace else 256)
     if not keys.is_paced:
         found["users"] = keys.users or (ranks if keys.trace else max(_USUAL_USERS, ranks))
-    if not keys.trace:
-        found["duration"] = keys.duration or _USUAL_SECONDS
+    found["duration"] = workload.train.duration or keys.duration or (None if keys.trace else _USUAL_SECONDS)
     return keys.model_copy(update=found)
 
 
@@ -164,7 +163,8 @@ def transfer_options(workload: Workload, demand: Demand, backend: Backend, *, di
         fsync=keys.pattern == "mlperf",
         drop_behind=has_page_cache and not direct and workload.reader.cache == "evict",
     )
-    piece_bytes = min(piece_bytes, _MOST_PIECE_BYTES)
+    largest_job_bytes = MOST_BLOCKS_A_JOB * (demand.block_bytes + -demand.block_bytes % PAGE_BYTES)
+    piece_bytes = min(piece_bytes, largest_job_bytes, _MOST_PIECE_BYTES)
     return TransferOptions(reading, writing, keys.write_threads, piece_bytes, as_blocks=keys.pattern == "blocks")
 
 
@@ -175,7 +175,7 @@ def _plan_trace(planned: PlannedKvCache, demand: Demand) -> None:
     if keys.duration and not keys.speed:
         return
     room_blocks = (keys.capacity_bytes or NO_LIMIT) // demand.serving_ranks // demand.block_bytes
-    shares = [demand.trace_requests(rank) for rank in range(demand.serving_ranks)]
+    shares = [demand.trace_requests(rank, keys.duration) for rank in range(demand.serving_ranks)]
     hits, writes = np.sum([trace.hits_and_writes(share, room_blocks) for share in shares], axis=0).tolist()
     requests = np.concatenate(shares)
     planned.requests = len(requests)

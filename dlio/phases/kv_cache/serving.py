@@ -13,6 +13,7 @@ from dlio._native.lru import LruIndex
 from dlio._native.prng import derive
 from dlio.cluster import Cluster
 from dlio.meters.kv_cache import KvStats
+from dlio.meters.tally import Tally, Totals
 from dlio.phases.kv_cache.cache import BlockCache
 from dlio.phases.kv_cache.clock import ServingClock
 from dlio.phases.kv_cache.conversations import (
@@ -27,6 +28,7 @@ from dlio.phases.kv_cache.memory_tier import MemoryTier
 from dlio.phases.kv_cache.planning import Demand
 from dlio.phases.kv_cache.server import Server
 from dlio.phases.kv_cache.transfers import BlockTransfers, TransferOptions
+from dlio.phases.timer import Timer
 from dlio.threads import TICK_SECONDS, ThreadPool
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ class Serving:
         self._keys = demand.keys
         self._folder = folder
         self._options = options
+        self._buffers = options.new_buffers()
         self._room = room
         self._seed = seed
         self._cluster = cluster
@@ -116,7 +119,7 @@ class Serving:
 
         async def work() -> None:
             options = replace(self._options, writing=replace(self._options.writing, bandwidth_limit=0))
-            transfers = BlockTransfers(self._folder, options, self._cluster, None)
+            transfers = BlockTransfers(self._folder, options, self._buffers, self._cluster, None)
             uncounted = KvStats()
             try:
                 cache = BlockCache(self._index, self._memory, transfers, uncounted, self._room.space_bytes)
@@ -151,37 +154,50 @@ class Serving:
                 for requests in self._conversations:
                     server.tasks.create_task(server.converse(requests))
 
-    async def _serve(self, stats: KvStats, trace: "Trace | None") -> None:
-        transfers = BlockTransfers(self._folder, self._options, self._cluster, trace)
+    async def _serve(self, stats: KvStats, trace: "Trace | None", timer: Timer, tally: Tally) -> None:
+        transfers = BlockTransfers(self._folder, self._options, self._buffers, self._cluster, trace)
         cache = BlockCache(self._index, self._memory, transfers, stats, self._room.space_bytes)
         # A request that is cut off after this has missed the target, whatever would have become of it.
         grace_seconds = max(_LEAST_GRACE_SECONDS, 1.1 * (self._keys.first_token_target or 0))
-        clock = ServingClock(self._keys.duration)
+        clock = ServingClock(None if timer.is_set else self._keys.duration)
         cpu_before = time.process_time()
         loop_before = time.thread_time()
 
+        def totals() -> Totals:
+            return Totals.of(
+                transfers.reader.meters,
+                transfers.writer.stats,
+                requests=stats.requests,
+                first_token=stats.first_tokens,
+                metadata_calls=transfers.metadata_calls(),
+                clock_seconds=time.monotonic() - clock.began,
+            )
+
         def is_over() -> bool:
-            stats.seconds = time.monotonic() - clock.began
+            stats.note_time(time.monotonic() - clock.began)
             if stats.is_reading_due():
                 transfers.count_into(stats)
                 stats.take_reading()
+            if timer.is_up and not clock.has_ended:
+                clock.end()
             return time.monotonic() >= clock.ends + grace_seconds
 
-        try:
-            with self._cluster.watchdog.watching(transfers.reads_under_way):
-                await self._supervise(self._send_requests(Server(self._keys, cache, clock, stats, trace)), is_over)
-        finally:
+        with tally.counting(totals), self._cluster.watchdog.watching(transfers.reads_under_way):
             try:
-                await transfers.close(stats)
+                await self._supervise(self._send_requests(Server(self._keys, cache, clock, stats, trace)), is_over)
             finally:
-                stats.seconds = time.monotonic() - clock.began
+                stats.note_time(time.monotonic() - clock.began)
+                await transfers.close(stats)
+                stats.seconds = time.monotonic() - clock.began  # The calls that were under way have counted too.
                 stats.cpu_seconds = time.process_time() - cpu_before
                 stats.loop_cpu_seconds = time.thread_time() - loop_before
                 stats.take_reading()
 
-    def serve(self, stats: KvStats, trace: "Trace | None", tick: Callable[[], None]) -> None:
+    def serve(
+        self, stats: KvStats, trace: "Trace | None", timer: Timer, tally: Tally, tick: Callable[[], None]
+    ) -> None:
         """Serve until the time is up or the requests run out."""
-        self._on_loop(lambda: self._serve(stats, trace), tick)
+        self._on_loop(lambda: self._serve(stats, trace, timer, tally), tick)
 
     def close(self) -> None:
         self._memory.close()

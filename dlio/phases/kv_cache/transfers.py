@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -26,10 +27,10 @@ from dlio.threads import ThreadPool
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
 
-_MOST_BLOCKS_A_JOB = 64
+MOST_BLOCKS_A_JOB = 64
 _MOST_JOBS_WAITING = 8  # beyond those in flight, so that a reader thread finds its next job without the event loop
 _SPANS_UNWRITTEN = 65536  # the most that a trace holds before it looks up their paths
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -51,26 +52,39 @@ class TransferOptions:
     def buffer_bytes(self) -> int:
         return (self.read_jobs + self.write_threads) * self.piece_bytes
 
+    def new_buffers(self) -> list[Bytes]:
+        """Return the buffers of all jobs. Their pages are there already, as those of a server's pinned memory are."""
+        with closing(Pool()) as pool:
+            buffers = [pool.take(self.piece_bytes, PAGE_BYTES) for _ in range(self.read_jobs + self.write_threads)]
+        for buffer in buffers:
+            buffer[::PAGE_BYTES] = 0
+        return buffers
+
 
 class BlockTransfers:
     """An event loop makes one, calls it, and closes it. Every byte that is read is verified."""
 
-    def __init__(self, folder: BlockFolder, options: TransferOptions, cluster: Cluster, trace: "Trace | None") -> None:
+    def __init__(
+        self,
+        folder: BlockFolder,
+        options: TransferOptions,
+        buffers: list[Bytes],
+        cluster: Cluster,
+        trace: "Trace | None",
+    ) -> None:
         self._folder = folder
         self._options = options
         self._cluster = cluster
         self._trace = trace
         # An engine knows a file by a number, which a block has only while it is in transit. The numbers are reused in
         # turn, and so only after a trace has written the paths that they stood for.
-        in_transit = (options.read_jobs + options.write_threads) * _MOST_BLOCKS_A_JOB
+        in_transit = (options.read_jobs + options.write_threads) * MOST_BLOCKS_A_JOB
         self._free_numbers = deque(range(2 * in_transit + _SPANS_UNWRITTEN if trace else in_transit))
         self._paths = BlockPaths(folder.path, folder.key, len(self._free_numbers), subfolders=options.as_blocks)
         self._read_turns = asyncio.Semaphore(options.read_jobs)
-        self._pool = Pool()
-        self._read_buffers: list[Bytes] = []
-        self._local = threading.local()
+        self._read_buffers = buffers[: options.read_jobs]
+        self._write_buffers = buffers[options.read_jobs :]
         self._lock = threading.Lock()
-        self._bytes_written = 0
         self._blocks_written = 0
         self._blocks_removed = 0
         self._metadata_calls = 0
@@ -93,7 +107,7 @@ class BlockTransfers:
     def _jobs(self, hashes: list[int], size: int, threads: int) -> Iterator[list[int]]:
         """Gather small blocks into jobs, but never so many that a thread would have none."""
         fitting = self._options.piece_bytes // self._padded(size)
-        each = max(1, min(fitting, -(-len(hashes) // threads), _MOST_BLOCKS_A_JOB))
+        each = max(1, min(fitting, -(-len(hashes) // threads), MOST_BLOCKS_A_JOB))
         return (hashes[start : start + each] for start in range(0, len(hashes), each))
 
     def _tables(self, files: list[int], size: int) -> Iterator[Ints]:
@@ -104,9 +118,6 @@ class BlockTransfers:
         for offset in range(0, size, piece_bytes):
             length = min(piece_bytes, size - offset)
             yield np.array([(file, place * stride, length, offset, 0, flags) for place, file in enumerate(files)])
-
-    def _new_buffer(self) -> Bytes:
-        return self._pool.take(self._options.piece_bytes, _PAGE_BYTES)
 
     def _arrived(self, requests: Ints, buffer: Bytes, size: int, copies: Mapping[int, Bytes]) -> None:
         """Verify a table of reads, on a reader thread."""
@@ -120,7 +131,7 @@ class BlockTransfers:
     async def _read_job(self, hashes: list[int], size: int, copies: Mapping[int, Bytes]) -> None:
         # After a failure nothing is given back, since a thread may still be using it.
         async with self._read_turns:
-            buffer = self._read_buffers.pop() if self._read_buffers else self._new_buffer()
+            buffer = self._read_buffers.pop()
             files = self._numbers_for(hashes, size)
             self.reader.evict_again(files)
             for requests in self._tables(files, size):
@@ -134,20 +145,15 @@ class BlockTransfers:
         await asyncio.gather(*(self._read_job(job, size, copies) for job in jobs))
 
     def _write_job(self, hashes: list[int], size: int) -> None:
-        def wrote(length: int) -> None:
-            progress()
-            with self._lock:
-                self._bytes_written += length
-
         options = self._options
-        if not hasattr(self._local, "buffer"):
-            self._local.buffer = self._new_buffer()
+        buffer = self._write_buffers.pop()
         files = self._numbers_for(hashes, size)
         tables = self._tables(files, size)
-        job = BlockJob(self._paths, files, size, tables, self._local.buffer, options.direct_block, options.as_blocks)
+        job = BlockJob(self._paths, files, size, tables, buffer, options.direct_block, options.as_blocks)
         with self._cluster.watchdog.doing(f"writing {self._paths[files[0]]}") as progress:
-            metadata_calls = self.writer.write_blocks(job, wrote)
+            metadata_calls = self.writer.write_blocks(job, lambda _: progress())
         self._free_numbers += files
+        self._write_buffers.append(buffer)
         with self._lock:
             self._blocks_written += len(files)
             self._metadata_calls += metadata_calls
@@ -175,16 +181,19 @@ class BlockTransfers:
         """Yield what the watchdog wants to know."""
         return calls_under_way(self._paths, self.reader.waiting())
 
+    def metadata_calls(self) -> int:
+        """Any thread may call this."""
+        return self.reader.metadata_calls() + self._metadata_calls + self._blocks_removed
+
     def count_into(self, stats: KvStats) -> None:
         """Bring the counts of what has moved up to date."""
         meters = list(self.reader.meters)
         stats.bytes_read = sum(meter.bytes_read for meter in meters)
-        stats.bytes_written = self._bytes_written
+        stats.bytes_written = self.writer.stats.bytes_written
         stats.blocks_written = self._blocks_written
         stats.blocks_evicted = self._blocks_removed
-        read_opens = sum(meter.opens.count for meter in meters)
-        stats.opens = read_opens + self._blocks_written
-        stats.metadata_calls = self._metadata_calls + self._blocks_removed + 2 * read_opens
+        stats.opens = sum(meter.opens.count for meter in meters) + self.writer.stats.opens
+        stats.metadata_calls = self.metadata_calls()
 
     async def close(self, stats: KvStats) -> None:
         """Cut short what is under way, wait for the threads, and complete the counts."""
@@ -196,7 +205,6 @@ class BlockTransfers:
                 self._cluster.check()
         finally:
             self.writer.close()
-            self._pool.close()
             self.count_into(stats)
             stats.reads = merge(meter.reads for meter in self.reader.meters)
             stats.writing = self.writer.stats

@@ -53,7 +53,9 @@ class KvCacheKeys(InferenceKeys):
     users: Annotated[Count, Field(le=MOST_USERS)] | None = declare(
         None, "Conversations over all ranks; unset: 16. With a trace at speed 0, requests in flight; unset: one a rank."
     )
-    duration: Positive | None = declare(None, "Seconds for which requests arrive. Unset: 60, or the whole trace.")
+    duration: Positive | None = declare(
+        None, "Seconds for which requests arrive. Unset: 60, or the whole trace. `train.duration` overrides it."
+    )
     first_token_target: Positive | None = declare(
         None, "The p99 of the seconds to the first token, for the verdict and for `dlio capacity`."
     )
@@ -108,6 +110,7 @@ class KvCacheKeys(InferenceKeys):
             (mlperf, conversation, "kv_cache.pattern=mlperf has users of its own"),
             (mlperf, _named("block_tokens"), "kv_cache.pattern=mlperf has a file for each turn"),
             (self.is_paced, _named("users"), "requests arrive at the trace's times, unless kv_cache.speed is 0"),
+            (workload.train.duration not in (None, self.duration), _named("duration"), "train.duration is set"),
             (not self.speed, _named("think_time"), "kv_cache.speed is 0"),
             (not self.computes or self.is_paced, _named("decode_tokens_per_second"), "no request waits for an answer"),
             (bool(scheme_of(self.folder)), _named("odirect"), "objects do not pass through the page cache"),

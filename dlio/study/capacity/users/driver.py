@@ -34,7 +34,11 @@ _NOT_IN_TRIALS = (
     "workflow.model_load",
     "workflow.profiling",
     "kv_cache.keep_files",
+    "train.duration",
+    "train.between_epochs",
     "monitor.frequency",
+    "monitor.prometheus_port",
+    "output.live",
     "phases",
 )
 
