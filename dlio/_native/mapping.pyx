@@ -33,6 +33,7 @@ cdef enum:
     BYTES_AHEAD = 2
     MOST_FETCHED = 2048
     LINE_BYTES = 64
+    ORDERED_BYTES = 16384
 
 
 cdef struct Map:
@@ -57,6 +58,14 @@ cdef int make_map(Map* made, int fd, bint sequential) noexcept nogil:
         if sequential:  # The kernel then reads further around each page fault.
             posix_fadvise(fd, 0, status.st_size, POSIX_FADV_SEQUENTIAL)
     return DONE
+
+
+cdef void copy_in_order(uint8_t* target, const uint8_t* source, int64_t size) noexcept nogil:
+    # memcpy touches the end of a long range first. That defeats the kernel's read-ahead, and halves a cold copy's rate.
+    cdef int64_t done = 0
+    while done < size:
+        memcpy(target + done, source + done, min(size - done, <int64_t>ORDERED_BYTES))
+        done += ORDERED_BYTES
 
 
 cdef void unmap(Map* made) noexcept nogil:
@@ -126,7 +135,10 @@ cdef class MappedReader(Reader):
                 return STOPPED
             size = min(request[LENGTH] - reading.moved, self.transfer_size)
             meter.since_ns = reading.now_ns or now_ns()
-            memcpy(out + reading.moved, source.start + request[OFFSET] + reading.moved, size)
+            if self.sequential:
+                copy_in_order(out + reading.moved, source.start + request[OFFSET] + reading.moved, size)
+            else:
+                memcpy(out + reading.moved, source.start + request[OFFSET] + reading.moved, size)
             self.count(reading, meter, request[OFFSET] + reading.moved, size)
             reading.moved += size
             self.arrived(reading, decoder, out + reading.moved, size)

@@ -19,7 +19,10 @@ class Destination:
 
     def _allocate(self, lanes: int, buffer_bytes: int) -> list[Bytes]:
         pool = Pool()
-        return [pool.take(buffer_bytes, mmap.PAGESIZE) for _ in range(lanes)]
+        buffers = [pool.take(buffer_bytes, mmap.PAGESIZE) for _ in range(lanes)]
+        for buffer in buffers:
+            buffer[:: mmap.PAGESIZE] = 0  # Their pages are then there before the load, as those of pinned memory are.
+        return buffers
 
     def deliver(self, lane: int, size: int, position: int) -> None:
         """Take the first bytes of a lane's buffer, which may be filled again as soon as this returns.

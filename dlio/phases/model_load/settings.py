@@ -11,7 +11,7 @@ from dlio.workload.keys import completed
 from dlio.workload.keys.model_load import MAPPING_PATTERNS
 
 _THREADS = {"parallel": 16, "prefetch": 8}  # as in fastsafetensors, and in vLLM
-_PARALLEL_REQUEST_BYTES = 2 << 20
+_PARALLEL_REQUEST_BYTES = 4 << 20
 _PREFETCH_REQUEST_BYTES = 16 << 20
 _OBJECT_GAP_BYTES = 1 << 20  # An object store sends about so much in the time that it takes to begin an answer.
 

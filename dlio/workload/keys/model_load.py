@@ -37,7 +37,7 @@ class ModelLoadKeys(InferenceKeys):
     )
     transfer_size: Size | None = declare(
         None,
-        "No read is larger. Unset: 2 MiB for `parallel`, or 16 MiB in a bucket; 16 MiB for `prefetch`; a whole file "
+        "No read is larger. Unset: 4 MiB for `parallel`, or 16 MiB in a bucket; 16 MiB for `prefetch`; a whole file "
         "for `eager`.",
         le=1 << 30,
     )

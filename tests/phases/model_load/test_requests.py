@@ -91,5 +91,5 @@ def test_parallel_makes_direct_ranged_reads_from_many_threads(traced):
     assert len({call.thread for call in calls if call.name == "pread64"}) > 1
     assert not maps(calls)
     for name, lengths in reads(calls).items():
-        assert max(lengths) == 2 * MIB
+        assert max(lengths) == 4 * MIB or max(lengths) <= sizes[name] < 4 * MIB
         assert sizes[name] <= sum(lengths) <= sizes[name] + 3 * 4096
