@@ -5,9 +5,11 @@ The peers are not dependencies: pip install runai-model-streamer fastsafetensors
 
 import json
 import os
+import random
 import shutil
 import statistics
 import time
+from operator import truediv
 from pathlib import Path
 
 import pytest
@@ -85,16 +87,21 @@ def fio_seconds():
 
 
 def ratios(benchmark, timed, peers):
-    """Return our median seconds, and the median of our speed over each peer's. They take turns."""
-    seconds = []
-    each = {name: [] for name in peers}
+    """Return our median seconds, and the median of our speed over each peer's.
 
-    def follow():
-        for name, peer in peers.items():
-            each[name].append(peer() / seconds[-1])
+    Each round has another order, since a loader that frees gigabytes slows the next one on a virtual machine.
+    """
+    loaders = peers | {"dlio": timed}
+    seconds = {name: [] for name in loaders}
+    shuffler = random.Random(0)
 
-    benchmark.pedantic(lambda: seconds.append(timed()), teardown=follow, rounds=ROUNDS)
-    return statistics.median(seconds), {name: statistics.median(found) for name, found in each.items()}
+    def one_round():
+        for name in shuffler.sample(list(loaders), len(loaders)):
+            seconds[name].append(loaders[name]())
+
+    benchmark.pedantic(one_round, rounds=ROUNDS)
+    own = seconds.pop("dlio")
+    return statistics.median(own), {name: statistics.median(map(truediv, each, own)) for name, each in seconds.items()}
 
 
 def described(seconds, found):
