@@ -10,9 +10,10 @@ from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 
 def _samples_in_windows(settings: LoaderSettings, sizing: Sizing) -> int:
-    """Two steps and a window are sure to be in memory. The queue fills too if its samples come from the page cache."""
+    """Two steps, and what the threads read, are sure to be in memory. From the page cache, the queue fills too."""
     reader = settings.reader
-    batches = 2 * settings.train.accelerators_per_rank + sizing.window_batches
+    reading_batches = reader.read_threads // reader.batch_size
+    batches = 2 * settings.train.accelerators_per_rank + max(sizing.window_batches, reading_batches)
     if reader.cache != "keep" or not settings.train.computation_time:
         return batches * reader.batch_size
     shuffled = reader.shuffle_size if reader.access == "stream" and reader.sample_shuffle != "off" else 0

@@ -27,7 +27,7 @@ def dataset(bucket):
 
 @pytest.fixture(params=["socket", "obstore"])
 def client(request, monkeypatch):
-    """The proxy speaks no TLS, so obstore must be made to read from it."""
+    """obstore reads only through an HTTP proxy, which the one that makes faults is not."""
     if request.param == "obstore":
         monkeypatch.setattr("dlio.storage.s3.client.S3Client._reads_by_socket", lambda *_: False)
 

@@ -2,6 +2,7 @@
 
 import http.client
 import io
+import os
 import shutil
 import socket
 import ssl
@@ -14,13 +15,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlio._native.ranged_get import parse_head
+from dlio._native.tls import TlsReader
 from dlio.errors import DlioError
+from dlio.storage.s3 import receiving
 from dlio.storage.s3.client import S3Client
 from tests.s3 import KEY_ID, SECRET, certify
 from tests.support import workload
 
 BODY = np.random.default_rng(0).bytes(1_000_000)
 SLOW_DOWN = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n"
+NOISE = b"\x17\x03\x03\x00\x40" + bytes(64)  # It is sent past TLS, for which it is a damaged record.
+SILENCE = bytearray()
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="there is no openssl to make a certificate")
 
@@ -30,31 +35,37 @@ def certificate(tmp_path_factory):
     return certify(tmp_path_factory.mktemp("tls"))
 
 
-@pytest.fixture(params=["http", "https"])
+@pytest.fixture(params=["http", "https", "https, with OpenSSL hidden"])
 def answering(request, certificate, monkeypatch):
     """Make a client of a server with one connection, which sends each answer as a list of writes and then closes."""
     monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    scheme, _, hidden = request.param.partition(",")
+    if hidden:
+        monkeypatch.setattr(receiving, "HAS_C_FUNCTIONS", False)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, certificate.with_name("private.key"))
 
     def serve(listener, answers):
         accepted = listener.accept()[0]
         accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock = context.wrap_socket(accepted, server_side=True) if request.param == "https" else accepted
+        sock = context.wrap_socket(accepted, server_side=True) if scheme == "https" else accepted
         with sock, suppress(OSError):
             for writes in answers:
                 sock.recv(4096)
                 for data in writes:
-                    sock.sendall(data)
-            if not answers[-1]:
+                    if data is NOISE:
+                        os.write(sock.fileno(), data)
+                    else:
+                        sock.sendall(data)
+            if answers[-1][-1] is SILENCE:
                 sock.recv(1)
 
     @contextmanager
     def start(*answers, attempts=1, stall_seconds=10):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             threading.Thread(target=serve, args=(listener, answers), daemon=True).start()
-            options = {"endpoint_url": f"{request.param}://127.0.0.1:{listener.getsockname()[1]}"}
+            options = {"endpoint_url": f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"}
             options |= {"access_key_id": KEY_ID, "secret_access_key": SECRET, "s3_max_attempts": attempts}
             keys = workload(storage={"storage_options": options, "stall_timeout": stall_seconds}).storage
             with closing(S3Client("s3://bucket", keys, checkpoints=False)) as client:
@@ -88,6 +99,16 @@ def test_one_connection_takes_answers_however_they_are_cut_up(answering, size):
         assert [read(client, size) == body for _ in answers] == [True] * len(answers)
 
 
+def test_a_reader_refuses_any_socket_but_the_latest():
+    context = ssl.create_default_context()
+    pairs = [socket.socketpair() for _ in range(2)]
+    earlier, latest = (context.wrap_socket(one, server_hostname="a", do_handshake_on_connect=False) for one, _ in pairs)
+    with earlier, latest, pairs[0][1], pairs[1][1]:
+        TlsReader(latest)
+        with pytest.raises(ValueError, match="made last"):
+            TlsReader(earlier)
+
+
 def test_bytes_from_another_offset_are_refused(answering):
     answer = head(10).replace(b"bytes 0-9", b"bytes 10-19") + BODY[10:20]
     with answering([answer]) as client, pytest.raises(DlioError, match="another range"):
@@ -96,7 +117,13 @@ def test_bytes_from_another_offset_are_refused(answering):
 
 @pytest.mark.parametrize(
     ("answer", "message"),
-    [([SLOW_DOWN], "503"), ([head(len(BODY)), BODY[:700_000]], "cut short|broke"), ([], "stall_timeout")],
+    [
+        ([SLOW_DOWN], "503"),
+        ([head(len(BODY)), BODY[:700_000]], "cut short|broke"),
+        ([head(len(BODY)), BODY[:700_000], NOISE], "cut short|broke"),
+        ([head(len(BODY)), BODY[:700_000], SILENCE], "stall_timeout"),
+        ([SILENCE], "stall_timeout"),
+    ],
 )
 def test_an_answer_that_fails_names_its_cause(answering, answer, message):
     with answering(answer, stall_seconds=0.3) as client, pytest.raises(DlioError, match=message):

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dlio._native.columns import Bytes
 from dlio.errors import DlioError, damaged
-from dlio.resources import usable_cores
 from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.objects import forks
 from dlio.storage.objects.client import HURRIED_SECONDS, AttemptError, Check, ObjectClient, RefusedError
@@ -31,10 +30,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _KEYS_A_DELETE = 1000
-# Python's TLS takes less CPU time than obstore, but takes the GIL for every 16 KiB. That matters only for long bodies,
-# and only where many threads run at once.
-_LONG_BODY_BYTES = 1 << 20
-_FEW_CORES = 4
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # which obstore refuses, or takes for another
 _closed_to_obstore: set[str] = set()  # servers whose certificates it has refused
 
@@ -60,7 +55,7 @@ class S3Client(ObjectClient):
         return profile_for(self.options).address(self.bucket).server
 
     def connect(self) -> None:
-        if not self.connections.is_plain:
+        if not self.connections.is_direct:
             self.transfers()
 
     def explain(self, error: AttemptError, action: str, attempts: int) -> str:
@@ -103,13 +98,8 @@ class S3Client(ObjectClient):
                     )
         return otherwise()
 
-    @cached_property
-    def _has_few_cores(self) -> bool:
-        return usable_cores() <= _FEW_CORES
-
-    def _reads_by_socket(self, length: int) -> bool:
-        connections = self.connections
-        return connections.is_plain or (connections.is_direct and (length <= _LONG_BODY_BYTES or self._has_few_cores))
+    def _reads_by_socket(self) -> bool:
+        return self.connections.is_direct
 
     def read_into(
         self,
@@ -133,7 +123,7 @@ class S3Client(ObjectClient):
 
         def attempt() -> int:
             arriving()
-            if self._reads_by_socket(len(out)):
+            if self._reads_by_socket():
                 return by_socket()
             return self.transfer(key, lambda transfers: transfers.read(key, offset, out, arriving, check), by_socket)
 

@@ -17,6 +17,7 @@ from dlio._native.ranged_get import is_quiet
 from dlio.errors import UsageError
 from dlio.storage.s3.access import Access
 from dlio.storage.s3.faults import FaultError, UntrustedError
+from dlio.storage.s3.receiving import TlsSocket
 
 CONNECT_SECONDS = 3.1  # just past the time at which Linux sends its third SYN
 _SEND_BYTES = 4 << 20  # a socket's timeout bounds one whole call
@@ -34,6 +35,7 @@ class Answer(NamedTuple):
 @functools.lru_cache(4)
 def _context(bundle: str | None, _modified: float) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    context.sslsocket_class = TlsSocket
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # on since Python 3.13; curl and botocore do without it
     if bundle:
         context.load_verify_locations(bundle)
@@ -67,11 +69,6 @@ class Connections:
         if self._proxy and self._proxy.username:
             login = unquote(f"{self._proxy.username}:{self._proxy.password or ''}").encode()
             self._for_proxy["Proxy-Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the sockets carry plain HTTP to the server itself, with no TLS and no proxy."""
-        return not (self._context or self._proxy)
 
     @property
     def is_direct(self) -> bool:

@@ -1,7 +1,6 @@
-"""Long reads through TLS, reads through a proxy, and objects written whole, by obstore. Each call is one attempt.
+"""Reads through a proxy, and objects written whole, by obstore. Each call is one attempt.
 
-Python's TLS takes the GIL for every 16 KiB, and obstore does not. A PUT of 16 KiB takes 0.6 ms of CPU time with
-obstore, and 3.2 ms with botocore.
+A PUT of 16 KiB takes 0.6 ms of CPU time with obstore, and 3.2 ms with botocore.
 """
 
 import re

@@ -14,6 +14,7 @@ from typing import Any
 
 from dlio._native.columns import Bytes
 from dlio._native.ranged_get import HEAD_BYTES, await_bytes, send_and_peek
+from dlio._native.tls import HAS_C_FUNCTIONS, TlsReader
 from dlio.storage.s3.faults import FaultError
 
 _PIECE_BYTES = 512 << 10  # between two reports of progress
@@ -69,10 +70,30 @@ class _Resumed(io.RawIOBase):
         return self._taken.readinto(buffer) or self._sock.recv_into(buffer)
 
 
-class TlsReceiver:
-    """Does as `PlainReceiver`. OpenSSL decrypts one record, of up to 16 KiB, in each call."""
+class TlsSocket(ssl.SSLSocket):
+    """A socket that can fill a buffer without the GIL."""
 
-    def __init__(self, sock: ssl.SSLSocket) -> None:
+    _reader: TlsReader | None = None
+
+    def do_handshake(self, block: bool = False) -> None:
+        if HAS_C_FUNCTIONS:
+            self._reader = TlsReader(self)
+        super().do_handshake(block)
+
+    def fill(self, out: Bytes) -> int:
+        """Return how many bytes came, which is all unless the server has closed the connection."""
+        if self._reader:
+            return self._reader.read_into(out, self.gettimeout() or 0)
+        filled = 0
+        while filled < len(out) and (got := self.recv_into(out[filled:].data)):
+            filled += got
+        return filled
+
+
+class TlsReceiver:
+    """Does as `PlainReceiver`, over TLS."""
+
+    def __init__(self, sock: TlsSocket) -> None:
         self._sock = sock
         self._taken = b""
 
@@ -83,23 +104,16 @@ class TlsReceiver:
         return self._taken
 
     def receive(self, head_bytes: int, out: Bytes, progress: Callable[[], None]) -> None:
-        body = out.data
         filled = len(self._taken) - head_bytes
         if filled > len(out):
             raise FaultError("the body is longer than the server said")
-        body[:filled] = self._taken[head_bytes:]
-        read: Any = self._sock.read
-        while filled < len(out):
-            end = min(filled + _PIECE_BYTES, len(out))
-            while filled < end:
-                got = read(end - filled, body[filled:])
-                if not got:
-                    raise FaultError("the body was cut short")
-                filled += got
-            if filled < len(out):
+        out.data[:filled] = self._taken[head_bytes:]
+        for start in range(filled, len(out), _PIECE_BYTES):
+            if start > filled:
                 progress()
-                unreceived = len(out) - filled - self._sock.pending()
-                await_bytes(self._sock.fileno(), min(unreceived, _PIECE_BYTES + _RECORD_BYTES))
+            piece = out[start : start + _PIECE_BYTES]
+            if self._sock.fill(piece) < len(piece):
+                raise FaultError("the body was cut short")
 
     def response(self) -> http.client.HTTPResponse:
         response = http.client.HTTPResponse(self._sock, method="GET")
@@ -109,4 +123,4 @@ class TlsReceiver:
 
 
 def receiver_for(sock: socket.socket, stall_seconds: float) -> PlainReceiver | TlsReceiver:
-    return TlsReceiver(sock) if isinstance(sock, ssl.SSLSocket) else PlainReceiver(sock, stall_seconds)
+    return TlsReceiver(sock) if isinstance(sock, TlsSocket) else PlainReceiver(sock, stall_seconds)

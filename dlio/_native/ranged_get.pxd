@@ -1,0 +1,1 @@
+cdef void sleep_until(int fd, int count) noexcept nogil
