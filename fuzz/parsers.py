@@ -70,8 +70,8 @@ def numbers(data: bytes, option: int) -> None:
 
 
 def chunk(data: bytes, option: int) -> None:
-    filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000), (3,), (3, 2, 32000)][option % 7]
-    grid = chunks.ChunkGrid((3, 5), (2, 4, 6), 1 + option // 64, filters)
+    filters = [(32000,), (2, 32000), (32000, 2), (32000, 32000), (1, 32000), (3,), (3, 2, 32000), ()][option % 8]
+    grid = chunks.ChunkGrid((3, 5), (2, 4, 6), 1 + option // 64, filters, fill=bytes(1 + option // 64))
     pieces = whole(len(data))
     samples = table(1)
     pieces[0, SKIPPED] = option >> 3 & 3

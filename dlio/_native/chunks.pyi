@@ -13,6 +13,7 @@ class ChunkGrid:
         item_bytes: int,
         filters: Sequence[int],
         undo: Callable[[memoryview, int, memoryview], bool] | None = None,
+        fill: bytes = ...,
     ) -> None: ...
 
 def assemble(

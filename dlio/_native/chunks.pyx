@@ -124,7 +124,7 @@ cdef class ChunkGrid:
     """How chunks of shape `chunk` tile samples of shape `sample`. The first axis of `chunk` counts samples.
 
     `filters` are HDF5's numbers. In their place, `undo(stored, skipped, out)` may fill `out` with a chunk's values,
-    and return whether it could.
+    and return whether it could. If `fill` has the bytes of a value, an empty piece is a chunk of such values.
     """
 
     cdef int64_t[MOST_AXES] shape, tile, across, sample_stride, tile_stride
@@ -133,18 +133,22 @@ cdef class ChunkGrid:
     cdef int filter_count
     cdef object undo
     cdef bint is_filtered
+    cdef const uint8_t[::1] unwritten  # one sample's part of a chunk that was never written
+    cdef bint has_fill
     cdef int64_t step_bytes  # the most that undoing one filter may give
     cdef int64_t item_bytes, depth, tiles, tile_bytes, chunk_bytes
     cdef readonly int64_t sample_bytes
     cdef bint is_one_chunk  # whether a chunk is exactly one sample
 
-    def __init__(self, sample, chunk, int64_t item_bytes, filters, undo=None):
+    def __init__(self, sample, chunk, int64_t item_bytes, filters, undo=None, bytes fill=b""):
         tile = tuple(chunk[1:]) or (1,)
         sample = tuple(sample) or (1,)
         if len(sample) != len(tile) or len(sample) > MOST_AXES or min(*chunk, *sample, item_bytes) < 1:
             raise ValueError(f"chunks of {chunk} cannot tile samples of {sample}")
         if len(filters) > MOST_FILTERS or not set(filters) <= set(FILTERS):
             raise ValueError(f"the filters {filters} cannot be undone")
+        if len(fill) not in (0, item_bytes):
+            raise ValueError(f"a fill value has {item_bytes} bytes")
         self.axes = len(sample)
         self.depth = chunk[0]
         self.item_bytes = item_bytes
@@ -168,6 +172,8 @@ cdef class ChunkGrid:
         self.chunk_bytes = self.depth * self.tile_bytes
         self.step_bytes = self.chunk_bytes + CHECKSUM_BYTES * list(filters).count(FLETCHER32)
         self.is_one_chunk = self.depth == 1 and tile == sample
+        self.has_fill = bool(fill)
+        self.unwritten = fill * (self.tile_bytes // item_bytes)
 
     cdef const uint8_t* unfiltered(
         self, const uint8_t* data, int64_t size, int64_t skipped, uint8_t* scratch, uint8_t* target
@@ -237,14 +243,18 @@ cdef class ChunkGrid:
         cdef uint8_t* first = out + samples[AT]
         cdef const int64_t* sample
         cdef int64_t i
-        if not self.is_filtered:
+        if self.has_fill and not piece[LENGTH]:
+            for i in range(count):
+                self.place(number, &self.unwritten[0], out + samples[i * WIDTH + AT])
+            return True
+        if not self.is_filtered and piece[LENGTH] != self.chunk_bytes:
             if piece[LENGTH] < self.tile_bytes:
                 return False
             self.place(number, data, first)
             return True
         if self.filter_count:
             data = self.unfiltered(data, piece[LENGTH], piece[SKIPPED], scratch, first if self.is_one_chunk else NULL)
-        else:
+        elif self.is_filtered:
             data = scratch if self.call_undo(data, piece[LENGTH], piece[SKIPPED], scratch) else NULL
         if not data:
             return False
@@ -273,7 +283,7 @@ def assemble(
 ):
     """Build `samples` in `out`. Sample i has the grid `grids[grid_numbers[i]]`, and one piece for each of its tiles.
 
-    With filters, a piece is a whole chunk, and also serves the following samples that have no pieces of their own.
+    A piece that is a whole chunk, as it must be with filters, also serves the following samples that have no pieces.
     """
     cdef ChunkGrid grid
     cdef Py_ssize_t piece = 0

@@ -24,6 +24,7 @@ from dlio.workload.loader_settings import LoaderSettings
 T = TypeVar("T")
 
 BLOCK_BYTES = 1 << 20  # how much a scan reads, or a writer writes, at a time
+WIDEST_GAP_BYTES = 8 << 10  # `stream` reads through a gap between samples, such as a node of HDF5's index.
 
 
 @dataclass(slots=True)

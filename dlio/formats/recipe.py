@@ -35,6 +35,9 @@ LATER_DEFAULTS = (
     ("extra_arrays", ()),
     ("chunk_dims_by_file", ()),
     ("absent_chunks", 0),
+    ("chunk_run_length", 0),
+    ("shard_samples", 0),
+    ("tar_labels", True),
 )
 
 
@@ -91,15 +94,21 @@ class Recipe:
     extra_arrays: tuple[ExtraArray, ...] = ()
     chunk_dims_by_file: tuple[tuple[int, ...], ...] = ()
     absent_chunks: float = 0.0
+    chunk_run_length: float = 0.0
+    shard_samples: int = 0
+    tar_labels: bool = True
 
     @classmethod
     def of(cls, keys: DatasetKeys, seed: int) -> "Recipe":
         """Return the recipe that the `dataset` keys and `train.seed` ask for."""
         name = keys.format or "tfrecord"
         by_file = keys.chunk_dims_by_file if name == "hdf5" else ()
-        chunked = name in ("hdf5", "zarr") and (
+        has_chunks = name in ("hdf5", "zarr")
+        chunked = has_chunks and (
             keys.enable_chunking or bool(keys.chunk_dims or by_file or keys.max_shape) or keys.compression != "none"
         )
+        chunked = chunked or (name == "hdf5" and bool(keys.absent_chunks or keys.chunk_run_length))
+        shard_samples = keys.shard_samples if name == "zarr" else 0
         recipe = cls(
             format=name,
             num_files_train=keys.num_files_train or 8,
@@ -125,7 +134,10 @@ class Recipe:
             fortran_order=keys.fortran_order and name in NUMPY_FORMATS,
             extra_arrays=keys.extra_arrays if name in NAMED_ARRAYS else (),
             chunk_dims_by_file=by_file,
-            absent_chunks=keys.absent_chunks if name == "zarr" else 0.0,
+            absent_chunks=keys.absent_chunks if has_chunks else 0.0,
+            chunk_run_length=keys.chunk_run_length if name == "hdf5" or shard_samples else 0.0,
+            shard_samples=shard_samples,
+            tar_labels=keys.tar_labels or name != "webdataset",
         )
         if name in TABLES and keys.parquet.columns:
             columns = tuple(

@@ -59,8 +59,8 @@ def _collapsed(values: Ints) -> Ints:
     return values[:1].copy() if values.min() == values.max() else values.copy()
 
 
-def _stride(size: int) -> int:
-    return padded(size) + 3 * BLOCK
+def _stride(recipe: Recipe, size: int) -> int:
+    return BLOCK + padded(size) + (2 * BLOCK if recipe.tar_labels else 0)
 
 
 def _place_samples(layout: FileLayout, samples: list[Group], chosen: tuple[str, ...]) -> None:
@@ -87,10 +87,14 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
     stream = None if head[257:262] == b"ustar" else codecs.sniff(head)
     if recipe and key in (None, _DATA):
         size = recipe.size_in(source.file)
-        layout = FileLayout(recipe.num_samples_per_file, 0, _stride(size), record_bytes=size, stream=stream, key=_DATA)
+        layout = FileLayout(
+            recipe.num_samples_per_file, 0, _stride(recipe, size), record_bytes=size, stream=stream, key=_DATA
+        )
         layout.dtype = recipe.dtype
         layout.shape = recipe.record_dims or (-1,)
-        layout.detail = _DeliveredMember((_DATA, _LABEL), np.array([BLOCK]), np.array([size]))
+        layout.detail = _DeliveredMember(
+            (_DATA, _LABEL) if recipe.tar_labels else (_DATA,), np.array([BLOCK]), np.array([size])
+        )
         return layout
     members = list(members_of(source, stream))
     wanted = tar_samples.alternatives(key) if key else ()
@@ -207,7 +211,7 @@ def _headers(ids: Ints, extension: str, size: int) -> Bytes:
 
 
 class _Writer(Writer):
-    """Writes each sample as `<id>.bin`, with a label of 0 in `<id>.cls`."""
+    """Writes each sample as `<id>.bin`, with a label of 0 in `<id>.cls` if the recipe has labels."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -215,21 +219,24 @@ class _Writer(Writer):
 
     def file_bytes(self, record_bytes: float) -> float:
         size = round(record_bytes)
-        return self.recipe.num_samples_per_file * (size + 64 if self.stream_compressed else _stride(size)) + 2 * BLOCK
+        each = size + 64 if self.stream_compressed else _stride(self.recipe, size)
+        return self.recipe.num_samples_per_file * each + 2 * BLOCK
 
     def blocks(self, file: int, rows: range) -> Iterator[Bytes]:
         size = self.recipe.size_in(file)
         first = file * self.recipe.num_samples_per_file
         large = size > BLOCK_BYTES
-        step = max(1, BLOCK_BYTES // _stride(size))
+        stride = _stride(self.recipe, size)
+        step = max(1, BLOCK_BYTES // stride)
         for start in range(rows.start, rows.stop, step):
             part = range(start, min(start + step, rows.stop))
             ids = np.arange(first + part.start, first + part.stop)
             # A large sample is yielded in blocks of its own, between the headers that this block holds.
-            block = np.zeros((len(part), _stride(size) - size if large else _stride(size)), np.uint8)
+            block = np.zeros((len(part), stride - size if large else stride), np.uint8)
             block[:, :BLOCK] = _headers(ids, _DATA, size)
-            block[:, -2 * BLOCK : -BLOCK] = _headers(ids, _LABEL, 1)
-            block[:, -BLOCK] = ord("0")
+            if self.recipe.tar_labels:
+                block[:, -2 * BLOCK : -BLOCK] = _headers(ids, _LABEL, 1)
+                block[:, -BLOCK] = ord("0")
             data = super().blocks(file, part)
             if large:
                 yield from chain((block[0, :BLOCK],), data, (block[0, BLOCK:],))
@@ -244,7 +251,7 @@ class _Writer(Writer):
         if self.stream_compressed:
             codecs.write_compressed(sink, self.blocks(file, rows), recipe.compression, recipe.compression_level, pool)
             return 0
-        sink.seek(rows.start * _stride(recipe.size_in(file)))
+        sink.seek(rows.start * _stride(recipe, recipe.size_in(file)))
         for block in self.blocks(file, rows):
             sink.write(block)
         return 0

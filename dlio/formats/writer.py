@@ -75,6 +75,10 @@ class Writer(ABC):
         """Return about how large a file is whose mean sample has `record_bytes`."""
         return self.recipe.num_samples_per_file * (record_bytes + 8) + 2048
 
+    def chunk_shapes(self) -> list[tuple[int, ...]]:
+        """Return the shape of the chunks in each equal part of the files, with the samples' axis first."""
+        return []
+
     def read_share(self, keys: DatasetKeys) -> float:
         """Return the value of `Index.read_share` for the files, before they exist."""
         return 1.0

@@ -14,7 +14,6 @@ from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.keys import changed, completed, value_of
 from dlio.workload.keys.dataset import TABLES
-from dlio.workload.keys.reader import LOADER_ACCESS
 from dlio.workload.keys.real_model import is_real
 from dlio.workload.unused_keys import unused_with_dataset
 
@@ -28,7 +27,7 @@ def resolve_reader(workload: Workload, ranks: int) -> Workload:
     reader = workload.reader
     assert dataset.format
     assert dataset.num_files_train
-    access = reader.access or LOADER_ACCESS.get(reader.data_loader or "", format_named(dataset.format).access)
+    access = reader.asked_access or format_named(dataset.format).access
     if reader.file_access == "collective" and (reader.collective_groups or 1) > ranks:
         raise UsageError(
             f"reader.collective_groups is {reader.collective_groups}, but there {'is' if ranks == 1 else 'are'} "
@@ -119,7 +118,7 @@ def rereading_warnings(workload: Workload, ranks: int, *, stream_compressed: boo
             f"each of them: an epoch reads the data up to {samples_per_chunk:,} times. Set reader.access=stream, or "
             "store one sample a chunk, as h5repack -l CHUNK=1x... does."
         ]
-    if not stream_compressed or dataset.num_samples_per_file == 1:
+    if not stream_compressed or dataset.num_samples_per_file == 1 or dataset.format == "hdf5":
         return []
     cost = "These files can be decompressed only from their start, so"
     if scattered:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlio._native.columns import AT, BUFFER, ID, LENGTH, OFFSET, SAMPLE, Bytes, Ints, table
 from dlio._native.ranges import RequestRules
-from dlio.formats.base import DecodeTask
+from dlio.formats.base import WIDEST_GAP_BYTES, DecodeTask
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, JobOutput
 from dlio.pipeline.epoch_context import EpochContext
@@ -20,7 +20,6 @@ from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
 
-_WIDEST_GAP_BYTES = 8 << 10  # `stream` reads through a gap between samples, such as a node of HDF5's index.
 _NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -35,7 +34,7 @@ def request_rules(context: EpochContext, block: int, threads: int) -> RequestRul
         index.counts,
         None if index.stream_compressed or index.by_library else index.file_bytes,
         longest=context.sizing.longest_request if joins else 0,
-        widest_gap=_WIDEST_GAP_BYTES if joins else -1,
+        widest_gap=WIDEST_GAP_BYTES if joins else -1,
         block=block,
         threads=threads,
         streams=joins and not index.stream_compressed,

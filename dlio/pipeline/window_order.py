@@ -40,7 +40,8 @@ class WindowOrder:
         # Where the size of a window has no bearing on the requests, it adapts to the storage's speed, and slow
         # storage delivers batch by batch. Elsewhere it is fixed, so that timing never changes the I/O.
         grouped = any(part.stream_compressed or part.samples_per_chunk > 1 for part in index.key_indexes())
-        any_size = not context.join and (index.count_each == 1 or not (stream or grouped))
+        reopens = any(part.by_library for part in index.key_indexes())  # A library reads metadata for each job.
+        any_size = not context.join and (index.count_each == 1 or not (stream or grouped or reopens))
         self.adapts = any_size and settings.train.overlap
         self._first_window = context.first_window
         step_batches = self._first_window.batches if self.adapts else settings.train.accelerators_per_rank

@@ -103,7 +103,7 @@ def test_hdf5_files_of_mixed_layouts_one_sample_and_a_user_block():
     assert_read(".", data)
 
 
-@pytest.mark.parametrize("options", [{"scaleoffset": 0, "fillvalue": 9}, {"chunks": (2, 3), "fillvalue": 9}, None])
+@pytest.mark.parametrize("options", [{"scaleoffset": 0, "fillvalue": 9}, None])
 def test_other_hdf5_layouts_go_through_h5py_with_a_warning(options):
     with h5py.File("a.h5", "w") as file:
         records = file.create_dataset("records", (7, 3), ">i4", **options or {})

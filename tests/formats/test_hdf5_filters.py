@@ -95,8 +95,42 @@ def test_shuffling_tall_chunks_is_warned_of_before_any_is_read():
 
 def test_h5py_keeps_a_chunk_for_its_next_sample():
     with h5py.File("a.h5", "w") as file:
-        dataset = file.create_dataset("x", (128, 4000), "u1", chunks=(32, 4000), compression="gzip")
-        dataset[:96] = np.random.default_rng(0).integers(0, 256, (96, 4000))
+        dataset = file.create_dataset("x", (128, 4000), "u1", chunks=(32, 4000), scaleoffset=0, fillvalue=9)
+        dataset[...] = np.random.default_rng(0).integers(0, 100, (128, 4000))
     result = run("a.h5", reader={"batch_size": 64, "sample_shuffle": "off"})
     assert any("h5py reads it" in warning for warning in result["warnings"])
     assert result["io"]["bytes_read"] < 8 * Path("a.h5").stat().st_size
+
+
+@pytest.mark.parametrize("options", [{"compression": "gzip"}, {}], ids=str)
+@pytest.mark.parametrize("reader", [{"batch_size": 64}, {"batch_size": 7, "read_threads": 3}], ids=str)
+@pytest.mark.parametrize("access", ["indexed", "stream"])
+def test_tall_chunks_are_read_once_in_order(access, reader, options):
+    Path("data").mkdir()
+    stored_bytes = 0
+    for number, rows in enumerate((1000, 700)):
+        with h5py.File(f"data/part-{number}.h5", "w") as file:
+            values = np.random.default_rng(number).integers(0, 99, (rows, 64), "u1")
+            stored_bytes += file.create_dataset("x", data=values, chunks=(125, 16), **options).id.get_storage_size()
+    found = run(reader=reader | {"access": access})["io"]
+    if options or access == "stream":
+        assert found["bytes_read"] == stored_bytes
+        assert found["reads"] == (8 + 6) * (1 if access == "stream" else 4)
+    else:
+        assert found["bytes_read"] == 1700 * 64
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"compression": "szip"}], ids=str)
+@pytest.mark.parametrize("chunks", [(1, 16), (4, 10)], ids=str)
+def test_unwritten_chunks_give_the_fill_value_and_cost_no_request(chunks, options):
+    with h5py.File("a.h5", "w") as file:
+        dataset = file.create_dataset("x", (23, 16), ">i4", chunks=chunks, fillvalue=-9, **options)
+        dataset[5:7] = np.arange(32).reshape(2, 16)
+        dataset[20:, :3] = 1
+        values = dataset[...]
+        stored_bytes = dataset.id.get_storage_size()
+    assert_read("a.h5", values)
+    result = run("a.h5")
+    assert 0 < result["io"]["bytes_read"] <= stored_bytes
+    assert [warning for warning in result["warnings"] if "never written" in warning]
+    assert not [warning for warning in result["warnings"] if "h5py reads it" in warning]

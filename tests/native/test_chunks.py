@@ -95,7 +95,7 @@ def test_samples_are_built_from_any_grid(filters):
         shape = rng.integers(1, 9, rng.integers(1, 5)).tolist()
         values = rng.integers(0, 2**16, shape).astype(rng.choice(["u1", "u2", "f4", "u8", "S3"]))
         tile = shape[1:] if rng.integers(2) else rng.integers(2, 10, len(shape) - 1).tolist()
-        chunk = (int(rng.integers(1, 4)) if filters else 1, *tile)
+        chunk = (int(rng.integers(1, 4)), *tile)
         out = np.zeros(values.nbytes, np.uint8)
         assemble(values, chunk, filters, *stored(values, chunk, filters, rng), out)
         assert out.tobytes() == values.tobytes()

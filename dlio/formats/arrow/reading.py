@@ -13,7 +13,6 @@ from dlio.formats.recipe import Recipe
 from dlio.formats.tables.generated import compare_generated
 from dlio.formats.tables.reading import TableIndex
 from dlio.formats.tables.unifying import unified
-from dlio.workload.keys.reader import LOADER_ACCESS
 from dlio.workload.loader_settings import LoaderSettings
 
 # A row of several columns takes a request for each. Shuffled access pays that if the mean one has this many bytes.
@@ -65,7 +64,7 @@ class _ColumnRangesIndex(_RangeIndex):
     ) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
         # Where each range is a request of its own, those of a row follow each other in the buffer, and can stay there.
-        self.copies = not _is_scattered(settings) or bool((self.counts == 1).any())
+        self.copies = not settings.reader.is_scattered or bool((self.counts == 1).any())
         self._widths = np.array([width or 0 for width in widths], np.int64)
         self._varying = np.flatnonzero([width is None for width in widths])
         self._first_leaf_bounds = self.column("detail.ranges.bounds", -1)
@@ -97,12 +96,6 @@ class _ColumnRangesIndex(_RangeIndex):
         move(job.raw, job.out, np.column_stack((job.pieces[:, AT], targets.ravel(), lengths.ravel())))
 
 
-def _is_scattered(settings: LoaderSettings) -> bool:
-    reader = settings.reader
-    access = reader.access or LOADER_ACCESS.get(reader.data_loader or "")
-    return access != "stream" and reader.sample_shuffle != "off"
-
-
 def index_of(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     layouts = unified(paths, file_bytes, layouts)
     kinds: set[_Widths] = set()
@@ -120,6 +113,6 @@ def index_of(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderS
     if len(kinds) == 1:
         (widths,) = kinds
         large = row_bytes >= rows * len(widths) * _SMALLEST_REQUEST_BYTES
-        if (large and _is_scattered(settings)) or rows < batches * _FEWEST_BATCH_ROWS:
+        if (large and settings.reader.is_scattered) or rows < batches * _FEWEST_BATCH_ROWS:
             return _ColumnRangesIndex(paths, file_bytes, layouts, settings, widths)
     return TableIndex(paths, file_bytes, layouts, settings)

@@ -23,8 +23,15 @@ from dlio.workload.loader_settings import LoaderSettings
 _MOST_GRIDS = 512  # a grid takes 1.4 kB; if the files have more geometries than this, each task builds its own
 
 # The columns of `RunIndex`'s table. The last four are `Geometry.figures`.
-_FILE, _START, _STEP, _CHUNKS, _GEOMETRY, _SAMPLE_BYTES, _DEPTH, _TILES, _TILE_BYTES, _FILTERED, _WIDTH = range(11)
+_FILE, _START, _STEP, _CHUNKS, _GEOMETRY, _SAMPLE_BYTES, _DEPTH, _TILES, _TILE_BYTES, _READ_WHOLE, _WIDTH = range(11)
 _GEOMETRY_BITS = 32  # A geometry is known by its layout's number and, in these low bits, its own.
+
+
+def keeps_layers(settings: LoaderSettings) -> bool:
+    """Return whether a rank reads for itself and wants a file's samples in their order, so that it can keep chunks."""
+    reader = settings.reader
+    reads_together = reader.file_access == "collective" or settings.storage.engine == "mpiio"
+    return not (reader.is_scattered or reads_together or reader.use_framework_loader)
 
 
 class Hdf5Index(Index):
@@ -35,6 +42,7 @@ class Hdf5Index(Index):
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
+        self.streams = keeps_layers(settings) and settings.reader.asked_access == "stream"
         in_runs = any(layout.count and layout.detail.runs is not None for layout in layouts.kinds)
         self.shapes_vary = in_runs and any(layout.count and layout.shape == (-1,) for layout in layouts)
         linked = {path for layout in layouts for path in layout.linked_files} if in_runs else set()
@@ -64,27 +72,27 @@ def _geometry(layout: FileLayout) -> Geometry:
     parts = len(layout.detail.parts)
     chunk = layout.detail.chunk
     shape = (parts, layout.shape[0] // parts, *layout.shape[1:])[: len(chunk) - 1] if parts else layout.shape
-    return Geometry(shape, chunk, layout.dtype.itemsize, layout.detail.filters)
+    return Geometry(shape, chunk, layout.dtype.itemsize, layout.detail.filters, layout.detail.fill)
 
 
-def _flat_figures(geometries: Iterable[Geometry]) -> NDArray[Any]:
-    figures = np.fromiter(chain.from_iterable(geometry.figures() for geometry in geometries), np.int64)
+def _flat_figures(geometries: Iterable[Geometry], *, streams: bool) -> NDArray[Any]:
+    figures = np.fromiter(chain.from_iterable(geometry.figures(streams=streams) for geometry in geometries), np.int64)
     return figures.astype(np.int32) if figures.max() < 2**31 else figures
 
 
 def _pieces(words: Ints, files: Ints, rows: Ints, first_chunks: Ints, figures: Ints, *, shared: bool) -> Ints:
-    """Return a piece for each chunk that a sample crosses: all of it if it is filtered, and else the sample's part.
+    """Return a piece for each chunk that a sample crosses: all of it, or just the sample's part.
 
     For each sample there is its file, its row in its dataset, the place in `words` of that dataset's chunks, and its
-    `Geometry.figures`, which are overwritten. `shared` says that some filtered chunks hold several samples.
+    `Geometry.figures`, which are overwritten. `shared` says that some whole chunks hold several samples.
     """
-    depth, tiles, tile_bytes, filtered = figures.T
+    depth, tiles, tile_bytes, read_whole = figures.T
     layer, within = np.divmod(rows, depth)
     first = first_chunks + 3 * layer * tiles
     if shared:
-        # Neighbours in the same filtered chunks need them only once, so all but the first get no pieces.
+        # Neighbours in the same whole chunks need them only once, so all but the first get no pieces.
         alike = (first[1:] == first[:-1]) & (files[1:] == files[:-1])
-        tiles[1:][(filtered[1:] != 0) & alike] = 0
+        tiles[1:][(read_whole[1:] != 0) & alike] = 0
     owners = np.repeat(np.arange(len(rows)), tiles)
     places = (first + 3 * (tiles - np.cumsum(tiles)))[owners] + 3 * np.arange(len(owners))
     chunks = sliding_window_view(words, 3)[places]
@@ -92,8 +100,9 @@ def _pieces(words: Ints, files: Ints, rows: Ints, first_chunks: Ints, figures: I
     pieces[:, FILE] = files[owners]
     pieces[:, SAMPLE] = owners
     pieces[:, SKIPPED] = chunks[:, 2]
-    pieces[:, OFFSET] = chunks[:, 0] + (within * tile_bytes * (1 - filtered))[owners]
-    pieces[:, LENGTH] = np.where(filtered[owners], chunks[:, 1], tile_bytes[owners])
+    is_whole = (read_whole[owners] != 0) | (chunks[:, 1] == 0)
+    pieces[:, OFFSET] = chunks[:, 0] + np.where(is_whole, 0, (within * tile_bytes)[owners])
+    pieces[:, LENGTH] = np.where(is_whole, chunks[:, 1], tile_bytes[owners])
     return pieces
 
 
@@ -113,7 +122,8 @@ class ChunkIndex(Hdf5Index):
         self._grids = [grid_of(*geometry) for geometry in numbers]
         if numbers:
             self._grid_numbers = self.column(lambda layout: numbers[_geometry(layout)])
-        self._figures = layouts.derived(lambda: _flat_figures(numbers or map(_geometry, layouts))).reshape(-1, 4)
+        figures = layouts.derived(lambda: _flat_figures(numbers or map(_geometry, layouts), streams=self.streams))
+        self._figures = figures.reshape(-1, 4)
         self.samples_per_chunk = int(self._figures[:, 0].max(where=self._figures[:, 3] != 0, initial=1))
         self._sample_bytes = self.column("decoded_bytes")
         self._first_chunks = self.column("detail.chunks")
@@ -134,7 +144,7 @@ class ChunkIndex(Hdf5Index):
         kernel.assemble(job.raw, job.pieces, job.samples, job.out, grids, numbers)
 
 
-def _runs_of(layout: FileLayout) -> Ints:
+def runs_of(layout: FileLayout) -> Ints:
     """Return a layout's runs. The rows of its own dataset are a single one."""
     if layout.detail.runs is not None:
         found: Ints = layout.detail.runs
@@ -144,15 +154,16 @@ def _runs_of(layout: FileLayout) -> Ints:
     return single
 
 
-def _geometry_at(layout: FileLayout, number: int) -> Geometry:
+def geometry_at(layout: FileLayout, number: int) -> Geometry:
+    """Return the geometry that a run of the layout names by its number."""
     return _geometry(layout) if layout.detail.runs is None else Geometry.of(layout.detail.geometries[number])
 
 
 def geometries_of(layout: FileLayout) -> list[tuple[Geometry, int]]:
     """Return each geometry of a layout, with its count of samples."""
-    own = _runs_of(layout)
+    own = runs_of(layout)
     counts = np.bincount(own[:, runs.GEOMETRY], np.diff(own[:, runs.FIRST], append=layout.count))
-    return [(_geometry_at(layout, number), int(count)) for number, count in enumerate(counts) if count]
+    return [(geometry_at(layout, number), int(count)) for number, count in enumerate(counts) if count]
 
 
 class RunIndex(Hdf5Index):
@@ -168,21 +179,23 @@ class RunIndex(Hdf5Index):
 
         def first_ids() -> Ints:
             firsts = zip(files.tolist(), self.first_ids(files), strict=True)
-            return np.concatenate([first + _runs_of(self.layout(file))[:, runs.FIRST] for file, first in firsts])
+            return np.concatenate([first + runs_of(self.layout(file))[:, runs.FIRST] for file, first in firsts])
 
         def rows() -> Ints:
             return np.concatenate([self._rows(file, first_chunks[file]) for file in files.tolist()]).reshape(-1)
 
         self._run_ids = layouts.derived(first_ids)
         self._runs = layouts.derived(rows).reshape(-1, _WIDTH)
-        self.samples_per_chunk = int(self._runs[:, _DEPTH].max(where=self._runs[:, _FILTERED] != 0, initial=1))
+        self.samples_per_chunk = int(self._runs[:, _DEPTH].max(where=self._runs[:, _READ_WHOLE] != 0, initial=1))
         self._grid = functools.lru_cache(_MOST_GRIDS)(functools.partial(_grid, layouts))
 
     def _rows(self, file: int, first_chunks: int) -> Ints:
         layout = self.layout(file)
-        own = _runs_of(layout)
-        geometries = [_geometry_at(layout, number) for number in range(own[:, runs.GEOMETRY].max() + 1)]
-        figures = np.array([(geometry.sample_bytes, *geometry.figures()) for geometry in geometries], np.int64)
+        own = runs_of(layout)
+        geometries = [geometry_at(layout, number) for number in range(own[:, runs.GEOMETRY].max() + 1)]
+        figures = np.array(
+            [(geometry.sample_bytes, *geometry.figures(streams=self.streams)) for geometry in geometries], np.int64
+        )
         rows = np.empty((len(own), _WIDTH), np.int64)
         rows[:, _FILE] = np.array(self.files_of(file))[own[:, runs.SOURCE]]
         rows[:, _START] = own[:, runs.START].clip(0)
@@ -225,4 +238,4 @@ class RunIndex(Hdf5Index):
 
 def _grid(layouts: Layouts, geometry: int) -> kernel.ChunkGrid:
     file, number = divmod(geometry, 1 << _GEOMETRY_BITS)
-    return grid_of(*_geometry_at(layouts[file], number))
+    return grid_of(*geometry_at(layouts[file], number))

@@ -109,11 +109,11 @@ def can_undo(dataset: Any, filters: tuple[int, ...]) -> bool:
 
 
 def grid_of(
-    shape: tuple[int, ...], chunk: tuple[int, ...], item_bytes: int, filters: tuple[int, ...]
+    shape: tuple[int, ...], chunk: tuple[int, ...], item_bytes: int, filters: tuple[int, ...], fill: tuple[int, ...]
 ) -> kernel.ChunkGrid:
     """Return the decoder for a `Geometry`."""
     if not need_library(filters):
-        return kernel.ChunkGrid(shape, chunk, item_bytes, filters)
+        return kernel.ChunkGrid(shape, chunk, item_bytes, filters, fill=bytes(fill))
 
     def undo(stored: memoryview, skipped: int, out: memoryview) -> bool:
         with phil:
@@ -124,4 +124,4 @@ def grid_of(
                 return False
         return True
 
-    return kernel.ChunkGrid(shape, chunk, item_bytes, (), undo)
+    return kernel.ChunkGrid(shape, chunk, item_bytes, (), undo, bytes(fill))

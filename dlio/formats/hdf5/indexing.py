@@ -6,7 +6,8 @@ from dlio._native.columns import Ints
 from dlio._native.paths import Paths
 from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats.base import FileLayout, Index, Layouts
-from dlio.formats.hdf5.chunked import ChunkIndex, RunIndex
+from dlio.formats.hdf5.chunked import ChunkIndex, RunIndex, keeps_layers
+from dlio.formats.hdf5.layers import LayerIndex
 from dlio.formats.hdf5.library import H5pyIndex
 from dlio.formats.hdf5.scanning import AbsentKey, whole
 from dlio.formats.hdf5.series import matching
@@ -57,8 +58,10 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
     stored = [layout.detail for layout in layouts.kinds if layout.count]
     if any(storage.chunks is None for storage in stored):
         return H5pyIndex(paths, file_bytes, layouts, settings)
-    if any(storage.runs is not None for storage in stored):
-        return RunIndex(paths, file_bytes, layouts, settings)
-    if all(storage.contiguous for storage in stored):
+    has_runs = any(storage.runs is not None for storage in stored)
+    if not has_runs and all(storage.contiguous for storage in stored):
         return Index(paths, file_bytes, layouts, settings)
-    return ChunkIndex(paths, file_bytes, layouts, settings)
+    index = (RunIndex if has_runs else ChunkIndex)(paths, file_bytes, layouts, settings)
+    if index.samples_per_chunk > 1 and index.count_each != 1 and keeps_layers(settings):
+        return LayerIndex(index, settings)
+    return index

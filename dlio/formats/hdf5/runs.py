@@ -10,6 +10,7 @@ a run for each member, and a virtual dataset one for each mapping. A layout's `S
 
 import json
 import math
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,32 +31,38 @@ WHOLE = -1
 
 
 class Geometry(NamedTuple):
-    """The shape of a sample, that of a chunk with the samples' axis first, and the filters."""
+    """The shape of a sample, that of a chunk with the samples' axis first, the filters, and `Storage.fill`."""
 
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
     item_bytes: int
     filters: tuple[int, ...]
+    fill: tuple[int, ...] = ()
 
     def numbers(self) -> list[int]:
-        return [len(self.shape), len(self.filters), self.item_bytes, *self.shape, *self.chunk, *self.filters]
+        counts = (len(self.shape), len(self.filters), len(self.fill))
+        return [*counts, self.item_bytes, *self.shape, *self.chunk, *self.filters, *self.fill]
 
     @classmethod
     def of(cls, row: Ints) -> "Geometry":
         """The inverse of `numbers`. The row may be padded."""
-        axes, filters, item_bytes, *rest = row.tolist()
-        chunk_end = 2 * axes + 1
-        return cls(tuple(rest[:axes]), tuple(rest[axes:chunk_end]), item_bytes, tuple(rest[chunk_end:][:filters]))
+        axes, filter_count, fill_bytes, item_bytes, *numbers = row.tolist()
+        rest = iter(numbers)
+        shape, chunk, filters, fill = (tuple(islice(rest, n)) for n in (axes, axes + 1, filter_count, fill_bytes))
+        return cls(shape, chunk, item_bytes, filters, fill)
 
     @property
     def sample_bytes(self) -> int:
         return math.prod(self.shape) * self.item_bytes
 
-    def figures(self) -> tuple[int, int, int, int]:
-        """Return a chunk's samples, a sample's chunks, its bytes in each, and whether they are filtered."""
+    def figures(self, *, streams: bool) -> tuple[int, int, int, int]:
+        """Return a chunk's samples, a sample's chunks, its bytes in each, and whether chunks are read whole.
+
+        Filtered chunks must be. If a rank `streams`, so are those in which one sample's parts would lie far apart.
+        """
         depth, *tile = self.chunk
         tiles = math.prod(-(-length // step) for length, step in zip(self.shape, tile, strict=True))
-        return depth, tiles, math.prod(tile) * self.item_bytes, bool(self.filters)
+        return depth, tiles, math.prod(tile) * self.item_bytes, bool(self.filters) or (streams and tiles > 1)
 
 
 class _Dataset(NamedTuple):
@@ -101,9 +108,9 @@ class RunBuilder:
         number, storage, shape, item_bytes, first_chunk = self.note_dataset(address)
         chunk = storage.chunk or shape
         if rows is None:
-            geometry = Geometry(shape, (1, *chunk), item_bytes, storage.filters)
+            geometry = Geometry(shape, (1, *chunk), item_bytes, storage.filters, storage.fill)
         else:
-            geometry = Geometry(shape[1:], chunk, item_bytes, storage.filters)
+            geometry = Geometry(shape[1:], chunk, item_bytes, storage.filters, storage.fill)
         place = (WHOLE, 0) if rows is None else (rows.start, rows.step)
         geometry_number = self._geometries.setdefault(geometry, len(self._geometries))
         self._runs.append((self.count, self.note_file(address.path), number, *place, first_chunk, geometry_number))

@@ -252,6 +252,12 @@ def _filter_notes(storage: Storage) -> tuple[str, ...]:
     )
 
 
+def _unwritten_notes(storage: Storage) -> tuple[str, ...]:
+    if storage.chunks is None or storage.chunks[:, 1].all():
+        return ()
+    return ("Some chunks of the HDF5 data were never written. They give the fill value, and cost no request.",)
+
+
 def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
     if keys.sample_axis not in (None, 0, "file"):
         raise UsageError("HDF5 samples lie on the first axis. Set dataset.sample_axis to 0 or file.")
@@ -264,9 +270,9 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         if layout.count:
             labelled = choice.is_series or _marks_rows(files, choice)
             layout.detail = layout.detail._replace(has_row_labels=labelled, is_series=choice.is_series)
-            layout.notes += _filter_notes(layout.detail)
+            layout.notes += _filter_notes(layout.detail) + _unwritten_notes(layout.detail)
             layout.holds = (f"the dataset {choice.key}",) if not choice.is_series else ("",)
-    if recipe and recipe.chunk_dims_by_file:
+    if recipe and (recipe.chunk_dims_by_file or recipe.chunk_run_length):
         layout.repeats = False
     layout.key = choice.key
     layout.passed_over_bytes = _passed_over_bytes(source.path, choice, layout)

@@ -12,6 +12,8 @@ from dlio.formats.hdf5.filters import INSTALL_IT, can_undo, filters_of, is_insta
 from dlio.formats.limits import check_expansion
 from dlio.storage.metered_file import MeteredFile
 
+_MOST_CHUNKS_A_WRITTEN_ONE = 1000  # An unwritten chunk takes as much of the index as a written one.
+
 
 class Storage(NamedTuple):
     """How a file's samples are stored: the `detail` of its layout. A contiguous dataset is a single chunk."""
@@ -21,6 +23,7 @@ class Storage(NamedTuple):
     filters: tuple[int, ...]  # as `filters_of` gives them
     chunks: Ints | None  # (offset, size, filters skipped) in C order of the grid; None where only h5py can read it
     contiguous: bool = False
+    fill: tuple[int, ...] = ()  # the bytes of the fill value, if some chunks were never written. Their size is 0.
     # The names of the datasets, if a sample is spread over several. `chunk` then has an axis for them.
     parts: tuple[str, ...] = ()
     whole: bool = False  # whether a whole dataset is a sample. `chunk` then has a first axis of 1.
@@ -50,21 +53,40 @@ def check_filters(dataset: Any, path: str) -> None:
             )
 
 
+def _grid(dataset: Any) -> list[int]:
+    return [-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
+
+
 def _chunk_table(dataset: Any) -> Ints | None:
-    """Return (offset, size, filters skipped) for every chunk, or None if some chunks were never written."""
-    grid = [-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
-    if dataset.id.get_num_chunks() != math.prod(grid):
+    """Return (offset, size, filters skipped) for every chunk, or None if hardly any were written."""
+    grid = _grid(dataset)
+    written = dataset.id.get_num_chunks()
+    if not 0 < written <= math.prod(grid) <= written * _MOST_CHUNKS_A_WRITTEN_ONE:
         return None
-    rows = np.empty((math.prod(grid), 3 + len(grid)), np.int64)
+    rows = np.empty((written, 3 + len(grid)), np.int64)
     places = iter(range(len(rows)))
 
     def note(info: Any) -> None:
         rows[next(places)] = (info.byte_offset, info.size, info.filter_mask, *info.chunk_offset)
 
     dataset.id.chunk_iter(note)
-    found = np.zeros((len(rows), 3), np.int64)
+    found = np.zeros((math.prod(grid), 3), np.int64)
     found[np.ravel_multi_index(tuple((rows[:, 3:] // dataset.chunks).T), grid)] = rows[:, :3]
+    if np.count_nonzero(found[:, 1]) != written:
+        raise ValueError("a chunk is empty, or is listed twice")
+    # An unwritten chunk gets the place where the one before it ends, so that it does not cut a request in two.
+    is_written = found[:, 1] != 0
+    latest = np.maximum.accumulate(np.where(is_written, np.arange(len(found)), is_written.argmax()))
+    found[~is_written, 0] = (found[latest, 0] + found[latest, 1])[~is_written]
     return found
+
+
+def _fill_value(dataset: Any, chunks: Ints) -> tuple[int, ...]:
+    """Return the bytes of a value that h5py gives for an unwritten chunk, if there is one."""
+    if chunks[:, 1].all():
+        return ()
+    corner = np.multiply(np.unravel_index((chunks[:, 1] == 0).argmax(), _grid(dataset)), dataset.chunks).tolist()
+    return tuple(dataset[tuple(slice(at, at + 1) for at in corner)].tobytes())
 
 
 def _located(dataset: Any, storage: Storage) -> tuple[Storage, str]:
@@ -84,7 +106,9 @@ def _located(dataset: Any, storage: Storage) -> tuple[Storage, str]:
     if dataset.file.userblock_size:  # HDF5's versions disagree on whether a chunk's offset includes it
         return storage, "chunks behind a user block"
     found = _chunk_table(dataset)
-    return storage._replace(chunks=found), "unwritten chunks" if found is None else ""
+    if found is None:
+        return storage, "hardly any written chunks"
+    return storage._replace(chunks=found, fill=_fill_value(dataset, found)), ""
 
 
 def storage_of(dataset: Any, source: MeteredFile) -> tuple[Storage, str]:
@@ -101,7 +125,7 @@ def storage_of(dataset: Any, source: MeteredFile) -> tuple[Storage, str]:
     storage, obstacle = _located(dataset, Storage(dataset.name, dataset.chunks or dataset.shape or (), filters, None))
     if storage.chunks is not None:
         offsets, sizes, _ = storage.chunks.T
-        if offsets.min() <= 0 or sizes.min() <= 0 or (offsets + sizes).max() > source.size:
+        if offsets.min() <= 0 or sizes.min() < 0 or (offsets + sizes).max() > source.size:
             raise damaged(source.path, source.size, f"it ends before the data of {storage.key} does")
     return storage, obstacle
 
@@ -114,8 +138,9 @@ def joined_storage(parts: list[Any], source: MeteredFile) -> tuple[Storage, str]
     stored, obstacles = zip(*(storage_of(part, source) for part in parts), strict=True)
     depth, *tile = stored[0].chunk
     names = tuple(part.name for part in parts)
-    storage = Storage(names[0], (depth, 1, *tile), stored[0].filters, None, parts=names)
-    if any(obstacles) or len({(part.chunk, part.filters) for part in stored}) > 1:
+    fills = {part.fill for part in stored if part.fill}
+    storage = Storage(names[0], (depth, 1, *tile), stored[0].filters, None, fill=max(fills, default=()), parts=names)
+    if any(obstacles) or len({(part.chunk, part.filters) for part in stored}) > 1 or len(fills) > 1:
         return storage, max(obstacles) or "datasets that are stored differently"
     layers = -(-len(parts[0]) // depth)
     chunks = np.stack([part.chunks.reshape(layers, -1, 3) for part in stored], 1).reshape(-1, 3)

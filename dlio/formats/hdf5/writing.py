@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from dlio.errors import UsageError
 from dlio.formats.base import BLOCK_BYTES
 from dlio.formats.codecs import in_order
+from dlio.formats.generated_chunks import GeneratedChunks
 from dlio.formats.limits import LARGEST_WRITTEN_WHOLE_BYTES, MOST_SMALL_HDF5_CHUNKS, SMALL_CHUNK_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.formats.writer import Writer
@@ -181,6 +182,7 @@ class _LibraryWriter(Writer):
         super().__init__(recipe)
         self.splits = False
         self.stream_compressed = False
+        self._is_arranged = bool(recipe.absent_chunks or recipe.chunk_run_length)
         axes = len(recipe.shape_in(0))
         self._all_dims = recipe.chunk_dims_by_file or (recipe.chunk_dims,)
         for dims in self._all_dims:
@@ -198,11 +200,14 @@ class _LibraryWriter(Writer):
                 f"dataset.max_shape is {list(recipe.max_shape)}, and must hold samples of {list(largest)}. "
                 "Give one number, or null, for each of their axes."
             )
-        chunks = [self._chunk(recipe.shape_in(0), dims) for dims in self._all_dims]
+        chunks = self.chunk_shapes()
         if max(map(math.prod, chunks)) * recipe.dtype.itemsize > _LARGEST_CHUNK_BYTES:
             raise UsageError("a chunk would exceed 2 GiB. Lower dataset.chunk_size or dataset.chunk_dims.")
         if recipe.compression != "none":
             self.samples_per_chunk = max(chunk[0] for chunk in chunks)
+
+    def chunk_shapes(self) -> list[tuple[int, ...]]:
+        return [self._chunk(self.recipe.shape_in(0), dims) for dims in self._all_dims]
 
     def check_limits(self) -> None:
         for dims in self._all_dims:
@@ -235,9 +240,9 @@ class _LibraryWriter(Writer):
         shape = recipe.record_dims or (max(1, round(record_bytes) // recipe.dtype.itemsize),)
         chunk = self._chunk(shape, dims)
         whole = (recipe.num_samples_per_file, *_part_shape(recipe, shape))
-        chunks = recipe.num_dset_per_record * math.prod(_grid(whole, chunk))
+        chunks = recipe.num_dset_per_record * GeneratedChunks(recipe, 0, whole, chunk).count
         if recipe.compression != "none":
-            return super().file_bytes(record_bytes) + 64 * chunks
+            return super().file_bytes(record_bytes * (1 - recipe.absent_chunks)) + 64 * chunks
         return super().file_bytes(0) + chunks * (math.prod(chunk) * recipe.dtype.itemsize + 48)
 
     def _chunk(self, sample: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
@@ -271,6 +276,14 @@ class _LibraryWriter(Writer):
             for i, part in enumerate(parts):
                 recipe.content.fill(part, first_id + sample + i, number * size + row * row_bytes, whole)
             yield (sample, row, *(0 for _ in shape[2:])), slab
+
+    def _single_chunks(self, file: int, number: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[_Slab]:
+        """Yield the chunks that a dataset stores, in the order in which they are to lie."""
+        recipe = self.recipe
+        chunks = GeneratedChunks(recipe, file, shape, chunk)
+        start = number * recipe.size_in(file) // recipe.num_dset_per_record
+        for stored in chunks.in_stored_order(range(chunks.count)):
+            yield chunks.corner(stored), chunks.values(stored, start).view(recipe.dtype)[..., 0]
 
     def _deflate(self, chunk: tuple[int, ...], slab: _Slab) -> list[tuple[tuple[int, ...], bytes]]:
         corner, values = slab
@@ -306,11 +319,14 @@ class _LibraryWriter(Writer):
         }
         for number, name in enumerate(names):
             records = out.create_dataset(name, shape, recipe.dtype, track_times=False, **options)
-            self._fill(records, _split_slabs(self._slabs(file, number, shape, chunk), chunk), deferring, pool)
+            slabs = (self._single_chunks if self._is_arranged else self._slabs)(file, number, shape, chunk)
+            self._fill(records, _split_slabs(slabs, chunk), deferring, pool)
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:
         deferring = _DeferringSink(sink)
-        with h5py.File(deferring, "w") as out:
+        # HDF5's cache would choose the order in which the chunks are stored.
+        is_arranged = any(writer._is_arranged for writer in (self, *self.extras.values()))
+        with h5py.File(deferring, "w", rdcc_nbytes=0 if is_arranged else None) as out:
             with phil:
                 _reserve(out, "labels", (len(rows),), np.dtype(np.int64))
             self._write_datasets(out, _names(self.recipe.num_dset_per_record), file, deferring, pool)

@@ -248,6 +248,9 @@ def describe(source: MeteredFile, layout: FileLayout, keys: DatasetKeys) -> Desc
     # An imitation has a store for each array, and no subfolders for those of their chunks.
     generating = {"num_subfolders_train": 0, "record_dims": list(layout.shape or (1,))}
     generating["chunk_dims"] = list(chunk if layout.shape else (*chunk, 1))
+    if array.sharding:  # A generated shard has whole samples, and about as many chunks.
+        layers = math.prod(array.sharding.shape) / math.prod(array.encoding.chunk) / stored.chunks.shape[1]
+        generating["shard_samples"] = max(1, round(layers)) * stored.depth
     if layout.dtype.kind not in "iufc":
         generating["record_dims"] = [*layout.shape, layout.dtype.itemsize]
         generating["chunk_dims"] = [*chunk, layout.dtype.itemsize]

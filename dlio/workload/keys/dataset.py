@@ -91,10 +91,13 @@ SHAPING = (
     "dataset.chunk_dims",
     "dataset.chunk_dims_by_file",
     "dataset.absent_chunks",
+    "dataset.chunk_run_length",
+    "dataset.shard_samples",
     "dataset.compress_ratio",
     "dataset.dedup_ratio",
     "dataset.max_shape",
     "dataset.fortran_order",
+    "dataset.tar_labels",
     "dataset.extra_arrays",
     "dataset.parquet.row_group_size",
 )
@@ -127,6 +130,7 @@ def traits_of(name: str | None) -> FormatTraits:
 
 _ChunkShape = Annotated[tuple[Count, ...], Field(min_length=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
+_RunLength = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class ExtraArray(Section):
@@ -143,6 +147,8 @@ class ExtraArray(Section):
     chunk_dims: tuple[Count, ...] = ()
     chunk_dims_by_file: tuple[_ChunkShape, ...] = ()
     absent_chunks: _Share = 0.0
+    chunk_run_length: _RunLength = 0.0
+    shard_samples: Whole = 0
 
 
 def _named_apart(arrays: tuple[ExtraArray, ...]) -> tuple[ExtraArray, ...]:
@@ -186,7 +192,11 @@ class DatasetKeys(Section):
     chunk_dims_by_file: tuple[_ChunkShape, ...] = declare(
         (), "Several `chunk_dims` for generated HDF5. Each is for an equal part of the files, in order."
     )
-    absent_chunks: _Share = declare(0.0, "The share of a generated Zarr array's chunks that are not stored.")
+    absent_chunks: _Share = declare(0.0, "The share of a generated HDF5 or Zarr array's chunks that are not stored.")
+    chunk_run_length: _RunLength = declare(
+        0.0, "Store generated chunks in [runs of so many](generating.md#chunks), with the runs in reverse. 0: in order."
+    )
+    shard_samples: Whole = declare(0, "Generate Zarr in shards of so many samples. 0: a file for each chunk.")
     max_shape: tuple[Annotated[Count | None, BeforeValidator(_unlimited)], ...] = declare(
         (), "The shape that a generated HDF5 sample may grow to; `null` is no limit."
     )
@@ -194,6 +204,7 @@ class DatasetKeys(Section):
         1, "An HDF5 sample is cut along its first axis into this many datasets, `records_0` and so on.", le=10_000
     )
     fortran_order: bool = declare(False, "Generate NPY and NPZ in Fortran order, so that an array is read whole.")
+    tar_labels: bool = declare(True, "Generate a member `.cls` for each WebDataset sample. It takes 1 KiB.")
     extra_arrays: Annotated[tuple[ExtraArray, ...], AfterValidator(_named_apart)] = declare(
         (), "[Further arrays](generating.md#several-arrays) to generate in HDF5, NPZ, safetensors or Zarr."
     )
@@ -240,19 +251,23 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
     """Return the rules for `dataset` keys that have no effect. The dataset's format must already be known."""
     dataset = workload.dataset
     chunking = ("dataset.enable_chunking", "dataset.chunk_size", "dataset.chunk_dims", "dataset.max_shape")
+    arranging = ("dataset.absent_chunks", "dataset.chunk_run_length")
     parquet = ("dataset.parquet.columns", "dataset.parquet.row_group_size")
     lengths = ("dataset.record_length_bytes_stdev", "dataset.record_dims", "dataset.record_element_type")
     traits = traits_of(dataset.format)
     csv = ("dataset.csv_header", "dataset.csv_delimiter", "dataset.csv_decimal")
     by_file = dataset.format == "hdf5" and bool(dataset.chunk_dims_by_file)
     chunked = dataset.enable_chunking or dataset.compression != "none" or bool(dataset.max_shape)
+    chunked = chunked or bool(dataset.absent_chunks or dataset.chunk_run_length)
     return [
         (not from_manifest, SHAPING, "it shapes generated files, and these are read as they are"),
-        (dataset.format not in ("hdf5", "zarr"), chunking, "only HDF5 and Zarr have chunks"),
+        (dataset.format not in ("hdf5", "zarr"), chunking + arranging, "only HDF5 and Zarr have chunks"),
         (dataset.format != "hdf5", ("dataset.max_shape", "dataset.chunk_dims_by_file"), "the format is not HDF5"),
-        (dataset.format != "zarr", ("dataset.absent_chunks",), "the format is not Zarr"),
+        (dataset.format != "zarr", ("dataset.shard_samples",), "the format is not Zarr"),
+        (dataset.format == "zarr" and not dataset.shard_samples, ("dataset.chunk_run_length",), "each chunk is a file"),
         (by_file, ("dataset.chunk_size", "dataset.chunk_dims"), "dataset.chunk_dims_by_file is set"),
         (dataset.format not in NUMPY_FORMATS, ("dataset.fortran_order",), "the format is not NPY or NPZ"),
+        (dataset.format != "webdataset", ("dataset.tar_labels",), "the format is not WebDataset"),
         (dataset.format not in NAMED_ARRAYS, ("dataset.extra_arrays",), "this format holds no named arrays"),
         (bool(dataset.chunk_dims), ("dataset.chunk_size",), "dataset.chunk_dims is set"),
         (not chunked and dataset.format != "zarr", ("dataset.chunk_size",), "dataset.enable_chunking is false"),

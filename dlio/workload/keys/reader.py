@@ -87,3 +87,13 @@ class ReaderKeys(Section):
     on_error: Annotated[Literal["stop", "skip"], Word] = declare(
         "stop", "`skip` [passes over damaged samples](datasets.md#damage), and counts them."
     )
+
+    @property
+    def asked_access(self) -> str | None:
+        """The access that the keys ask for, or None if it is left to the format."""
+        return self.access or LOADER_ACCESS.get(self.data_loader or "")
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether samples are read in a shuffled order. An access that is still unset counts as `indexed`."""
+        return self.asked_access != "stream" and self.sample_shuffle != "off"
