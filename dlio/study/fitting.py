@@ -3,33 +3,23 @@
 What framing and compression make of a sample is measured on a small file, which is generated in a temporary folder.
 """
 
-import logging
 import math
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 
-from dlio._native.columns import Ints
-from dlio.cluster import Cluster
-from dlio.dataset.generation import generated
 from dlio.dataset.writing import writer_for
 from dlio.errors import UsageError
-from dlio.formats.base import GroupedIndex, Index
-from dlio.formats.codecs import CompressedRange
 from dlio.formats.recipe import Recipe
-from dlio.meters.progress import SILENT, log
-from dlio.phases.discovery import discover
-from dlio.workload import Parameters, load_workload
+from dlio.study.epoch_cost import read_bytes
+from dlio.study.trials import TRIAL_BYTES, one_file, recipe_of, trial, trial_rows
+from dlio.workload import Parameters
 
-TOLERANCE = 0.05  # of the bytes that an epoch reads
+TOLERANCE = 0.05  # of an epoch's bytes, and of its requests
 
 _CLOSE_ENOUGH = 0.015
 _STEPS = 5
-_TRIAL_BYTES = 1 << 20
-_LARGEST_TRIAL_BYTES = 64 << 20  # Beside a sample or a chunk of this size, the framing is nothing.
 _MANY_CHUNKS = 100  # Among so many, it matters little that one is not full.
 _MOST_SHAPES_TRIED = 6
 _MOST_DRAWS = 100_000
@@ -37,61 +27,19 @@ _MOST_RATIO = 20
 _LEAST_COMPRESSED_BYTES = 32
 
 
-def recipe_of(keys: Parameters) -> Recipe:
-    """Return the recipe of a workload that has only these `dataset` keys."""
-    workload = load_workload(None, {"dataset": keys})
-    return Recipe.of(workload.dataset, workload.train.seed)
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    """Keep the news of a trial's files from the user."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
-
-
-def sizes_read_whole(index: Index) -> Ints | None:
-    """Return what is read of each file, if that is one stream or one array from its start to its end."""
-    scattered = any(layout.scattered for layout in index.layouts.kinds)
-    if isinstance(index, GroupedIndex) or not (index.stream_compressed or scattered):
-        return None
-
-    def size(file: int) -> int:
-        layout = index.layout(file)
-        stream = (layout.detail.stream if scattered else layout.stream) or CompressedRange("stored")
-        return (stream.end or int(index.file_bytes[file])) - stream.start
-
-    return np.fromiter(map(size, np.flatnonzero(index.counts).tolist()), np.int64)
-
-
-def read_bytes(index: Index) -> float:
-    """Return the bytes that an epoch reads for the mean sample of one key. A file of one sample is read whole."""
-    if (sizes := sizes_read_whole(index)) is not None:
-        return int(sizes.sum()) / index.samples
-    return index.stored_bytes() if index.count_each == 1 and not index.stream_compressed else index.own_bytes()
-
-
 def _file_bytes(keys: Parameters, rows: int) -> float:
     """Return the bytes that are read of one file with so many samples of the mean size."""
-    small = {"num_files_train": 1, "num_samples_per_file": rows, "record_length_bytes_stdev": 0, "index_cache": False}
-    with tempfile.TemporaryDirectory(prefix="dlio-") as folder, _unlogged():
-        workload = load_workload(None, {"dataset": keys | small | {"data_folder": folder, "num_subfolders_train": 0}})
-        with generated(workload.loader_settings, Cluster(), SILENT, keep=True):
-            return rows * sum(map(read_bytes, discover(workload, Cluster()).index.read_apart()))
+    with trial(one_file(keys, rows)) as dataset:
+        return rows * sum(map(read_bytes, dataset.index.read_apart()))
 
 
 def _trial_bytes(keys: Parameters, recipe: Recipe) -> float:
     """Return the bytes that are read for a sample of the mean size."""
     count = recipe.num_samples_per_file
     chunk = min(writer_for(recipe).samples_per_chunk, count)
-    chunk_bytes = chunk * recipe.record_length_bytes
-    if chunk_bytes > _LARGEST_TRIAL_BYTES:
+    rows = trial_rows(recipe)
+    if not rows:
         return recipe.record_length_bytes / recipe.compress_ratio
-    rows = min(count, chunk * math.ceil(_TRIAL_BYTES / chunk_bytes))
     each = _file_bytes(keys, rows) / rows
     if rows == count or not count % chunk or count > _MANY_CHUNKS * chunk:
         return each
@@ -115,10 +63,9 @@ def epoch_bytes(keys: Parameters) -> float:
     if recipe.chunk_dims_by_file:
         return _mixed_epoch_bytes(keys, recipe)
     writer = writer_for(recipe)
-    if recipe.absent_chunks and recipe.num_samples_per_file * recipe.record_length_bytes > _TRIAL_BYTES:
+    if recipe.absent_chunks and recipe.num_samples_per_file * recipe.record_length_bytes > TRIAL_BYTES:
         # A trial of part of a file may have too few chunks to leave out just that share.
-        whole = keys | {"absent_chunks": 0}
-        return epoch_bytes(whole) * writer.companion_count(0) / writer_for(recipe_of(whole)).companion_count(0)
+        return epoch_bytes(keys | {"absent_chunks": 0}) * (1 - recipe.absent_chunks)
     draws = recipe.samples if recipe.draws_each_sample else recipe.num_files_train
     sizes, counts = np.unique(recipe.sizes(np.arange(min(draws, _MOST_DRAWS))), return_counts=True)
     drawn = np.average([writer.file_bytes(size) for size in sizes.tolist()], weights=counts)

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Ints
+from dlio.dataset.writing import writer_for
 from dlio.formats.base import Index
+from dlio.formats.recipe import Recipe
 from dlio.study.imitated_counts import Requests
 
 _MOST_SHAPES = 100  # in dataset.chunk_dims_by_file
@@ -44,6 +46,17 @@ class _Arrays(NamedTuple):
 
     def shuffled_amplification(self) -> Any:
         return (self._shuffled_reads()[1] * self.weight).sum(-1) / (self.copies * self.rows * self.weight).sum(-1)
+
+
+def rereading(recipe: Recipe) -> tuple[float, float]:
+    """Return how many times the bytes, and the requests, of an epoch in order a shuffled one has of generated HDF5."""
+    if recipe.compression == "none":
+        return 1, 1
+    shapes = np.array(writer_for(recipe).chunk_shapes())
+    tiles = (-(-np.array(recipe.shape_in(0)) // shapes[:, 1:])).prod(1)
+    copies = np.full(len(shapes), recipe.num_files_train / len(shapes))
+    arrays = _Arrays(copies, np.array(recipe.num_samples_per_file), shapes[:, 0], tiles, np.ones(1))
+    return float(arrays.shuffled_amplification()), float(arrays.shuffled_requests() / arrays.requests_in_order())
 
 
 class ChunkMix:
@@ -96,12 +109,9 @@ class ChunkMix:
     def in_order(self) -> Requests:
         return self._figure(_Arrays.requests_in_order)
 
-    def shuffled(self) -> dict[str, Requests]:
-        """Return the figures of a shuffled epoch. Its bytes are counted in those of one in order."""
-        return {
-            "requests": self._figure(_Arrays.shuffled_requests),
-            "bytes": self._figure(_Arrays.shuffled_amplification),
-        }
+    def shuffled(self) -> tuple[Requests, Requests]:
+        """Return the requests of a shuffled epoch, and its bytes in those of one in order."""
+        return self._figure(_Arrays.shuffled_requests), self._figure(_Arrays.shuffled_amplification)
 
     def by_file(self, files: int) -> list[list[int]]:
         """Return `dataset.chunk_dims_by_file` for so many files."""

@@ -4,6 +4,7 @@ Generated files hold equally many samples, and real ones seldom do. A file's las
 request however short it is, so it may take more or fewer files to make as many requests as the original does.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from dlio._native.columns import Ints
 from dlio.formats.base import Index
 
 _SLACK = 0.03  # of the samples, and of the requests
+_WIDEST_SLACK = 0.045
+_SHARES_TRIED = (1, 0.97, 1.03)  # of the samples. A window is a whole number of batches, so a few more can change it.
 _NEAREST_TRIED = 64
 _OTHERS_TRIED = 2000
 _HOPELESS = 0.1  # Counts that miss the requests by more are no better than the nearest.
@@ -26,14 +29,6 @@ class Requests(NamedTuple):
     imitated: Callable[[Ints, Ints], NDArray[Any]]  # for some counts of files, and of the samples in each
 
 
-class Counts(NamedTuple):
-    """`excess` is the requests that they lead to, over the original's."""
-
-    files: int
-    rows: int
-    excess: float
-
-
 def usual_count(index: Index) -> int:
     """Return the count of samples of the files that together hold the most."""
     values, files = np.unique(index.counts, return_counts=True)
@@ -41,21 +36,17 @@ def usual_count(index: Index) -> int:
 
 
 def _ends_alike(index: Index, counts: Ints, rows: Ints) -> NDArray[np.bool_]:
-    """Return whether files of so many rows would end with a batch or a chunk about as often as the original's do."""
+    """Return whether files of so many rows would end with a batch about as often as the original's do."""
     usual = usual_count(index)
-    depth = index.samples_per_chunk
-    alike: NDArray[np.bool_] = np.gcd(rows, 10) == 1  # Batches have round sizes.
-    if depth > 1:
-        alike = (rows % depth == 0) == (2 * (counts % depth == 0).sum() >= len(counts))
-    elif 2 * (counts == usual).sum() > len(counts):
-        alike = rows == usual
+    has_usual_count = 2 * (counts == usual).sum() > len(counts)
+    alike: NDArray[np.bool_] = rows == usual if has_usual_count else np.gcd(rows, 10) == 1  # Batches have round sizes.
     return alike
 
 
 def choose_counts(
     index: Index, requests: Sequence[Requests], others: Iterable[Requests], *, joins_samples: bool
-) -> Counts:
-    """Return the counts nearest to the original's that give its samples and its requests.
+) -> tuple[int, int]:
+    """Return the files, and the samples of each, nearest to the original's that give its samples and its requests.
 
     `others` are more figures to come near.
     `joins_samples` says that a request holds neighbouring samples, so that one more is needed where a file ends.
@@ -80,8 +71,16 @@ def choose_counts(
     cost = 1e6 * (abs(sample_excess - 1) > _SLACK) + 1e3 * np.where(error > _SLACK, error.clip(0, _HOPELESS), 0)
     cost += abs(np.log(files / len(counts))) + error.clip(0, _HOPELESS) / 2
     if joins_samples:
-        # A chunk that two windows share is read twice, which is worse than missing the requests.
-        cost += (1e3 if depth > 1 else _SLACK) * ~_ends_alike(index, counts, rows)
+        cost += _SLACK * ~_ends_alike(index, counts, rows)
     cost[(rows == 1) != (index.samples == len(counts))] += 1e3  # A file of one sample is read whole.
     best = cost.argmin()
-    return Counts(int(files[best]), int(rows[best]), float(excess[best]))
+    return int(files[best]), int(rows[best])
+
+
+def nearby_counts(samples: int, files: int, rows: int) -> list[tuple[int, int]]:
+    """Return other counts that give about so many samples, the nearest first."""
+    tried = range(max(1, files - _NEAREST_TRIED), files + _NEAREST_TRIED)
+    pairs = {(count, round(samples / count * share)) for count in tried for share in _SHARES_TRIED}
+    fitting = [pair for pair in pairs - {(files, rows)} if abs(math.prod(pair) / samples - 1) <= _WIDEST_SLACK]
+    alike = [pair for pair in fitting if (pair[1] == 1) == (rows == 1)]
+    return sorted(alike, key=lambda pair: (abs(pair[0] - files), abs(math.prod(pair) - samples), pair))

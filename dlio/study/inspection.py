@@ -20,7 +20,8 @@ from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
 from dlio.results.models.io import PassedOver
 from dlio.study.imitated_counts import usual_count
-from dlio.study.imitation import Original, imitate
+from dlio.study.imitation import imitate
+from dlio.study.original import Original
 from dlio.workload import Parameters, Workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import FORMATS
@@ -147,7 +148,8 @@ def _original(dataset: IndexedDataset, sizes: Distribution | None = None) -> Ori
     file = int(np.argmax(index.counts == usual_count(index)))
     sizes = sizes or _sample_sizes(index)
     assert dataset.workload.dataset.format
-    return Original(dataset.workload.dataset.format, index, _describe_file(dataset, file), sizes.mean, sizes.stdev)
+    by_samples = getattr(index, "by_samples", index)  # HDF5 that keeps its chunks has one, whose layouts are the same.
+    return Original(dataset.workload.dataset.format, by_samples, _describe_file(dataset, file), sizes.mean, sizes.stdev)
 
 
 def _imitation(dataset: IndexedDataset, found: Inspection, cluster: Cluster, progress: Progress) -> Parameters | None:
@@ -158,7 +160,7 @@ def _imitation(dataset: IndexedDataset, found: Inspection, cluster: Cluster, pro
         alone = {"dataset.key": field.name, "dataset.decode_images": False, "dataset.record_length_bytes": None}
         originals.append(_original(discover(completed(dataset.workload, alone), cluster, progress)))
     try:
-        return imitate(found.format, originals, found.warnings, streams=dataset.workload.reader.access == "stream")
+        return imitate(dataset.dataset, originals, found.warnings)
     except UsageError:  # dlio cannot write such files.
         return None
 

@@ -94,23 +94,23 @@ def _runs_and_groups(indexes: list[Index]) -> tuple[int, float]:
     return runs, requests / max(1, runs)
 
 
-def group_requests(indexes: list[Index]) -> list[Requests]:
+def group_requests(indexes: list[Index]) -> Requests | None:
     """Return the requests of the keys, unless each row has its own."""
     if not any(isinstance(index, GroupedIndex) for index in indexes):
-        return []
+        return None
     _, groups = _runs_and_groups(indexes)
-    return [Requests(groups, lambda files, rows: files * np.rint(groups / files).clip(1, rows))]
+    return Requests(groups, lambda files, rows: files * np.rint(groups / files).clip(1, rows))
 
 
 class _Fitter:
-    """Tries candidates against the bytes that are read for the original's mean row."""
+    """Tries candidates against the bytes that are to be read for a row."""
 
-    def __init__(self, indexes: list[Index], counts: Parameters) -> None:
+    def __init__(self, indexes: list[Index], counts: Parameters, row_bytes: float, more_groups: float) -> None:
         self._counts = counts
         self._has_keys = len(indexes) > 1
-        self._target = sum(index.own_bytes() for index in indexes)
+        self._target = row_bytes
         self._runs, groups = _runs_and_groups(indexes)
-        groups_a_file = max(1, round(groups / counts["num_files_train"]))
+        groups_a_file = max(1, round(groups * more_groups / counts["num_files_train"]))
         self._group_rows = math.ceil(counts["num_samples_per_file"] / groups_a_file)
 
     def keys(self, table: _Table) -> Parameters:
@@ -205,13 +205,15 @@ def _with_offsets(table: _Table, lacking_bytes: float) -> _Table:
     return table._replace(columns=columns)
 
 
-def imitate_table(indexes: list[Index], counts: Parameters) -> tuple[Parameters, float]:
-    """Add columns to the keys for the format and the counts. Also return their bytes read, over the original's.
+def imitate_table(
+    indexes: list[Index], counts: Parameters, row_bytes: float, more_groups: float
+) -> tuple[Parameters, float]:
+    """Add columns to the keys for the format and the counts. Also return what is read of a row, over `row_bytes`.
 
-    `indexes` has one for each key.
+    `indexes` has one for each key. The count of groups is multiplied by `more_groups`.
     """
     first = _groups_of(indexes[0])
-    fitter = _Fitter(indexes, counts)
+    fitter = _Fitter(indexes, counts, row_bytes, more_groups)
     by_ranges = any(map(_has_ranges, indexes))
 
     def columns_of(varying_dtype: str, *, by_ranges: bool = False) -> list[_Column]:

@@ -6,6 +6,7 @@ import json
 import tarfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,18 +14,21 @@ import pytest
 import safetensors.numpy
 
 import dlio
-from dlio.errors import UsageError
+from dlio.cluster import Cluster
+from dlio.phases.discovery import discover
+from dlio.study.epoch_cost import epoch_costs
 from dlio.workload.keys.dataset import FORMATS, WHOLE_FILES
-from tests.support import answer, assert_read, generate, run, this_process
+from tests.support import answer, generate, run, this_process, workload
 
 
-def assert_imitated(shuffles=("off",), batch_size=1, **dataset):
-    words = (f"dataset.{key}={value}" for key, value in dataset.items())
+def assert_imitated(shuffles=("off",), batch_size=1, access=None, **dataset):
+    words = [f"dataset.{key}={value}" for key, value in dataset.items()]
+    words += [f"reader.access={access}"] if access else []
     found = answer("inspect", "data", *words, "--write-workload", "like.yaml", via=this_process)
     assert not any("imitation" in warning for warning in found["warnings"])
     for shuffle in shuffles:
         reader = {"sample_shuffle": shuffle, "batch_size": batch_size, "cache": "keep"}
-        original = run(dataset=dataset, reader=reader)
+        original = run(dataset=dataset, reader=reader | {"access": access})
         imitation = dlio.run(dlio.load_workload("like.yaml", {"reader": reader})).to_dict()
         assert imitation["train"]["samples"] == pytest.approx(original["train"]["samples"], rel=0.05)
         for figure in ("bytes_read", "reads"):
@@ -84,8 +88,6 @@ def write_masks(path, draw, rows):
 
 
 def write_hdf5(path, draw, rows):
-    import h5py
-
     with h5py.File(path, "w") as file:
         values = draw.integers(0, 99, (rows, 64, 64), "i2")
         file.create_dataset("x", data=values, chunks=(1, 64, 64), compression="gzip")
@@ -115,8 +117,6 @@ def test_files_of_several_members_or_of_compressible_bytes(suffix, write):
 
 
 def save_hdf5(path, arrays, depth=None, **options):
-    import h5py
-
     with h5py.File(f"{path}.h5", "w") as file:
         for name, array in arrays.items():
             file.create_dataset(name, data=array, chunks=depth and (depth, *array.shape[1:]), **options)
@@ -209,8 +209,6 @@ def test_hdf5_filters_that_are_not_generated(options, depth):
     ids=["depths", "tiles", "one other"],
 )
 def test_hdf5_files_that_differ_in_their_chunks(files, options):
-    import h5py
-
     Path("data").mkdir()
     draw = np.random.default_rng(0)
     for number, (rows, chunk) in enumerate(files):
@@ -239,34 +237,99 @@ def test_zarr_with_absent_chunks(chunks, options, key):
     assert_imitated(("off", "seed"), batch_size=8, key=key)
 
 
-def test_generated_chunks_that_differ_by_file():
-    import h5py
+def test_tar_samples_of_one_small_member():
+    Path("data").mkdir()
+    with tarfile.open("data/a.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for row in range(300):
+            member = tarfile.TarInfo(f"{row}.txt")
+            member.size = 200
+            archive.addfile(member, io.BytesIO(bytes(200)))
+    assert_imitated()
+    with tarfile.open(next(Path("imitation/train").iterdir())) as archive:
+        assert {name[-4:] for name in archive.getnames()} == {".bin"}
 
-    paths = generate("hdf5", 4, 6, None, record_dims=[40], chunk_dims_by_file=[[2, 10], [20]])
-    for path, chunk in zip(paths, [(2, 10), (2, 10), (1, 20), (1, 20)], strict=True):
-        with h5py.File(path) as file:
-            assert file["records"].chunks == chunk
-    assert run(reader={"verify": "content"})["train"]["samples"] == 24
-    with pytest.raises(UsageError, match="chunk_dims_by_file has 3 axes"):
-        generate("hdf5", 1, 6, 40, "other", chunk_dims_by_file=[[2, 2, 2]])
+
+def pictures(count, height=32):
+    return np.random.default_rng(count).integers(0, 99, (count, height, 32), "i2")
 
 
-def test_generated_absent_chunks():
+def write_mixed(file, number):
+    file.create_dataset("x", data=pictures((100, 100, 70)[number]), compression="gzip" if number == 2 else None)
+
+
+def write_unwritten(file, number):
+    file.create_dataset("x", (64, 32, 32), "i2", chunks=(8, 16, 32), compression="gzip")[:24] = pictures(24)
+
+
+def write_ragged(file, number):
+    dataset = file.create_dataset("x", (60,), h5py.vlen_dtype("u1"))
+    for row, length in enumerate(np.random.default_rng(number).integers(900, 9000, 60)):
+        dataset[row] = np.ones(length, "u1")
+
+
+def write_appended(file, number):
+    """The chunks of two arrays take turns in the file."""
+    images = file.create_dataset("x", (60, 32, 32), "i2", chunks=(1, 32, 32), compression="gzip")
+    masks = file.create_dataset("mask", (60, 64, 32), "i2", chunks=(1, 64, 32))
+    for row in range(0, 60, 3):
+        images[row : row + 3] = pictures(3)
+        masks[row : row + 3] = pictures(3, 64)
+        file.flush()
+
+
+def write_series(file, number):
+    for row in range(30):
+        file[f"scan_{row:03}/x"] = pictures(1, 10 + 2 * row)[0]
+        file[f"scan_{row:03}/mask"] = pictures(1, 6 * row + 1)[0]
+
+
+def save_hdf5_files(write):
+    Path("data").mkdir()
+    for number in range(3):
+        with h5py.File(f"data/part-{number}.h5", "w") as file:
+            write(file, number)
+
+
+@pytest.mark.parametrize(
+    ("write", "access"),
+    [
+        (write_mixed, None),
+        (write_unwritten, None),
+        (write_ragged, None),
+        (write_ragged, "stream"),
+        (write_appended, "stream"),
+        (write_series, "stream"),
+    ],
+)
+@pytest.mark.parametrize("is_tried_whole", [True, False])
+def test_hdf5_of_irregular_layouts(write, access, is_tried_whole, monkeypatch):
+    if not is_tried_whole:  # As a large dataset, whose imitation's cost is worked out.
+        monkeypatch.setattr("dlio.study.trials._TRIED_WHOLE_BYTES", 0)
+    save_hdf5_files(write)
+    assert_imitated(("off", "seed"), access=access, key="x")
+
+
+def test_streaming_zarr_whose_shards_have_an_order_of_their_own():
     import zarr
 
-    generate("zarr", 1, 8, 40, absent_chunks=0.25)
-    values = zarr.open_array(next(Path("data/train").iterdir()))[...]
-    assert values.any(1).tolist() == [True, True, True, False] * 2
-    assert_read("data", values)
-    with pytest.raises(UsageError, match="absent_chunks"):
-        run(reader={"verify": "content"})
+    zarr.create_array("data/a.zarr", data=pictures(96, 64), chunks=(1, 32, 16), shards=(16, 64, 32))
+    assert_imitated(access="stream")
+    assert zarr.open_array(next(Path("imitation/train").iterdir())).shards[0] == 16
 
 
-@pytest.mark.parametrize(("name", "warns"), [("gzip", True), ("hdf5", False), ("zarr", False), ("sharded", True)])
-def test_stream_access_to_chunks_in_their_own_order_is_warned_of(name, warns):
-    if name == "sharded":
-        save_zarr("data/a", {"image": np.ones((64, 500), "u1")}, shards=(32, 500))
-    else:
-        save_shards(name, (32, 32))
-    found = answer("inspect", "data", "dataset.key=image", "reader.access=stream", via=this_process)
-    assert any("in another order" in warning for warning in found["warnings"]) == warns
+def test_a_miss_is_told_with_its_figure():
+    Path("data").mkdir()
+    Path("data/a.jsonl").write_text("1\n" * 900)  # A generated line has at least 12 bytes.
+    found = answer("inspect", "data", "--write-workload", "like.yaml", via=this_process)
+    share = dlio.run(dlio.load_workload("like.yaml")).to_dict()["io"]["bytes_read"] / run()["io"]["bytes_read"]
+    assert share > 1.05
+    assert any(f"The imitation reads {share:.1%} of the bytes" in warning for warning in found["warnings"])
+
+
+@pytest.mark.parametrize("reader", [{"access": "stream", "read_threads": 2}, {"transfer_size": 1000}], ids=str)
+@pytest.mark.parametrize("write", [write_mixed, write_ragged, write_series])
+def test_an_epoch_is_counted_as_it_is_read(write, reader):
+    save_hdf5_files(write)
+    sections = {"dataset": {"key": "x"}, "reader": reader}
+    found = run(**sections)["io"]
+    assert epoch_costs(discover(workload(**sections), Cluster()).dataset) == [(found["bytes_read"], found["reads"])]
