@@ -27,6 +27,7 @@ class LoadStats:
     each_seconds: list[float] = field(default_factory=list)  # the same, for the first loads
     seconds: float = 0  # this rank's own
     cpu_seconds: float = 0
+    suspended_seconds: float = 0
     copy_seconds: float = 0  # in copies to a GPU, summed over threads
     core_use: CoreUse = field(default_factory=CoreUse)
     bytes_read: int = 0
@@ -48,7 +49,8 @@ class LoadStats:
         self.opens.merge(load.opens)
         self.reads.merge(load.reads)
         self.core_use = CoreUse(*map(add, self.core_use, load.core_use))
-        _add(self, load, "seconds", "cpu_seconds", "bytes_read", "prefetched_bytes", "retries", "device_bytes_read")
+        _add(self, load, "seconds", "cpu_seconds", "suspended_seconds")
+        _add(self, load, "bytes_read", "prefetched_bytes", "retries", "device_bytes_read")
         # These two keep the last load's description, such as its mount, and any load's doubt.
         _add(load.network, self.network, "received_bytes", "reply_bytes", "requested_bytes")
         _add(load.residency, self.residency, "seen_bytes", "known_bytes", "resident_bytes")

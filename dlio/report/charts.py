@@ -181,6 +181,14 @@ def _monitor(hosts: Sequence[HostMonitor]) -> Iterator[Json]:
         yield from chart(title, traces, "Seconds of the whole run", yaxis=AT_LEAST_ONE)
 
 
+def training_ranks(result: RunResult | None) -> Sequence[Rank]:
+    """Return the ranks' figures of training. Those of a run that only infers are empty, and are not shown."""
+    if not result or not result.per_rank:
+        return []
+    trained = result.train and result.train.samples
+    return result.per_rank if trained or not any(parts_of(result)) else []
+
+
 def of_run(record: RunRecord) -> dict[str, list[Json]]:
     """Return the charts of each section of the page. Another tool's run has only the first two sections."""
     result = record.result if isinstance(record.result, RunResult) else None
@@ -189,7 +197,7 @@ def of_run(record: RunRecord) -> dict[str, list[Json]]:
         "time": list(_time_shares(record)),
         "over_time": list(over_time),
         "latency": list(_latency(result)) if result else [],
-        "ranks": list(_ranks(result.per_rank)) if result and result.per_rank else [],
+        "ranks": list(_ranks(training_ranks(result))),
         "checkpoints": list(_checkpoints(result.checkpoint)) if result and result.checkpoint else [],
         **{view.name: list(view.charts(part)) for view, part in parts_of(result)},
         "monitor": list(_monitor(result.monitor)) if result and result.monitor else [],

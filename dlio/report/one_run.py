@@ -127,7 +127,7 @@ def one_run(record: RunRecord) -> Json:
     result = record.result if isinstance(record.result, RunResult) else None
     defaults = flatten(default_keys()) if result else {}
     workload = flatten(result and result.workload) | record.settings
-    ranks = result.per_rank if result and result.per_rank else []
+    ranks = charts.training_ranks(result)
     checkpoints = result.checkpoint if result else None
     return {
         **_heading(record),

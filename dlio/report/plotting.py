@@ -20,6 +20,7 @@ GREY = "#aab2bd"
 MIB = 2**-20
 GIB = 2**-30
 _MOST_BARS = 64  # beyond this, one area is drawn in place of a shape for each rank
+_MOST_DECADES_NAMED = 5  # More labels would not fit a small chart.
 AT_LEAST_ONE = {"autorangeoptions": {"include": [1]}}  # so that a flicker does not fill a chart
 
 
@@ -95,6 +96,7 @@ def histogram_chart(title: str, bins: HistogramBins | None, colour: str) -> Iter
     least = left.min() - 0.3
     most = right.max() + 0.3
     steps = (1, 2, 5) if most - least < 2.5 else (1,)
-    ticks = [step * 10.0**power for power in range(math.floor(least), math.ceil(most)) for step in steps]
+    powers = range(math.floor(least), math.ceil(most), math.ceil((most - least) / _MOST_DECADES_NAMED))
+    ticks = [step * 10.0**power for power in powers for step in steps]
     axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(format_seconds, ticks)), "range": [least, most]}
     yield from chart(title, [bars], axis, yaxis={"ticksuffix": "%"}, hovermode="x", margin={"b": 30})

@@ -85,6 +85,7 @@ def _per_rank(ranks: Sequence[LoadStats], hosts: Sequence[str], *, on_gpu: bool)
             weight_bytes=rank.weight_bytes * rank.load_seconds.count,
             bytes_read=rank.bytes_read,
             cpu_seconds=rank.cpu_seconds,
+            suspended_seconds=rank.suspended_seconds,
             cores_busy_percent=busy_percent([rank.core_use]),
             copy_seconds=rank.copy_seconds if on_gpu else None,
             peak_rss_bytes=rank.peak_rss_bytes,

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from dlio._native.paths import ListedPaths
@@ -55,11 +56,11 @@ class ModelFolder:
                 return mark_of(read_json(self.backend, self.path(name))) is not None
         return bool(_SHARD_NAME.fullmatch(name)) and self._has_marked_header(self.path(name), unfinished=unfinished)
 
-    def _file_in_a_subfolder(self) -> str | None:
+    def _example_file(self) -> str | None:
         """Return a safetensors file below the folder if one is soon found, or else any file."""
         below = self.backend.paths_below(self.place, lambda inner: os.path.basename(inner) != "lost+found")
         visible = (path for path in below if not os.path.basename(path).startswith("."))
-        some = [path for path, _ in zip(visible, range(1000), strict=False)]
+        some = list(islice(visible, 1000))
         return next((path for path in some if path.endswith(SUFFIX)), some[0] if some else None)
 
     def _no_model(self, example: str) -> UsageError:
@@ -94,7 +95,7 @@ class ModelFolder:
             )
         if holds_a_model(names) and not unfinished and mark is None:
             return FolderState()
-        if example := self.path(foreign) if foreign else None if names else self._file_in_a_subfolder():
+        if (foreign or not names) and (example := self._example_file() or foreign):
             raise self._no_model(example)
         if wanted is None:
             found = "holds a generated model that is not whole" if unfinished else "has no safetensors file"

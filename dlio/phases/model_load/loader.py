@@ -19,7 +19,7 @@ from dlio.meters.network import counting_network
 from dlio.meters.progress import Progress
 from dlio.meters.stats import device_bytes_read, peak_rss_bytes
 from dlio.meters.tally import Totals
-from dlio.meters.timeline import MOST_INTERVALS
+from dlio.meters.timeline import MOST_INTERVALS, SILENT_SECONDS
 from dlio.phases.base import RunContext
 from dlio.phases.model_load.destination import Destination
 from dlio.phases.model_load.discovery import StoredModel
@@ -96,11 +96,15 @@ class Loader:
         """Run a pattern that is open. Return its times and its progress."""
         load = LoadStats(progress=[(0.0, 0)])
         interval = 0.0
+        ticked = 0.0
 
         def tick() -> None:
-            nonlocal interval
+            nonlocal interval, ticked
             self._cluster.check()
             now = perf_counter() - began
+            if now - ticked > SILENT_SECONDS:  # Ticks come twenty times a second, so the process did not run.
+                load.suspended_seconds += now - ticked
+            ticked = now
             if not load.seconds and now - load.progress[-1][0] >= interval:
                 load.progress.append((now, _bytes_read(pattern.engines[0])))
                 show(pattern.delivered_bytes)

@@ -39,7 +39,7 @@ def _bytes_chart(load: ModelLoad) -> Iterator[Json]:
         ("Needed", load.weight_bytes, GREEN),
         ("Read", load.bytes_read, BLUE),
         ("Prefetched", load.prefetched_bytes, GREY),
-        ("From the storage", load.network_bytes_read or load.device_bytes_read, ORANGE),
+        ("Fetched", load.network_bytes_read or load.device_bytes_read, ORANGE),
     ]
     names, sizes, colours = zip(*(part for part in parts if part[1] is not None), strict=True)
     unit, scale = ("GiB", GIB) if load.bytes_read * GIB >= 1 else ("MiB", MIB)

@@ -14,6 +14,7 @@ class LoadingRank(Model):
     weight_bytes: int = means("The size of its slices.")
     bytes_read: int = means("The bytes that it read.")
     cpu_seconds: float = means("Its CPU time while it loaded.")
+    suspended_seconds: float = means("Stretches of over a second in which the process did not run.")
     cores_busy_percent: float | None = means("How busy the cores in its affinity mask were, with any process.")
     copy_seconds: float | None = means("The time of its copies to a GPU, summed over its threads.")
     peak_rss_bytes: int = means("Its peak resident memory, with the pages of files that it mapped.")

@@ -29,6 +29,13 @@ def _throttled(load: ModelLoad, keys: ModelLoadKeys, storage: StorageKeys) -> Fi
     return "storage", f"storage.{'bandwidth_limit' if link > latency else 'added_latency'} set that pace."
 
 
+def _suspended(load: ModelLoad) -> Finding | None:
+    rank = max(load.per_rank, key=lambda rank: rank.suspended_seconds)
+    if rank.suspended_seconds < _BEHIND * load.seconds:
+        return None
+    return "client", f"The process on {rank.host} did not run for {format_seconds(rank.suspended_seconds)}."
+
+
 def _from_memory(load: ModelLoad, keys: ModelLoadKeys) -> Finding | None:
     if (load.cached_percent or 0) < MOSTLY_PERCENT:
         return None
@@ -102,7 +109,7 @@ def _advice(load: ModelLoad, keys: ModelLoadKeys, bound: Bound) -> str:
 def judge_load(load: ModelLoad, keys: ModelLoadKeys, storage: StorageKeys) -> Verdict:
     """`keys` are those that the load ran with, all filled in."""
     slowest = max(load.per_rank, key=lambda rank: rank.seconds)
-    artificial = _throttled(load, keys, storage) or _from_memory(load, keys)
+    artificial = _throttled(load, keys, storage) or _from_memory(load, keys) or _suspended(load)
     bound, evidence = (
         artificial
         or _gpu_copies(load, keys, slowest)

@@ -28,7 +28,7 @@ from tests.phases.model_load.support import (
     words,
 )
 from tests.report.browser import chromium, opened
-from tests.support import answer, command, error_of, summary_of, this_process, tree
+from tests.support import answer, command, error_of, program, summary_of, this_process, tree
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -128,6 +128,7 @@ def test_a_read_that_hangs_ends_the_run():
 def verdict_of(section, ranks, **keys):
     """The verdict on a load of ten seconds by ranks that differ from an idle one as given."""
     idle = section["per_rank"][0] | {"seconds": 10, "cpu_seconds": 1, "host_cores": 8, "cores_busy_percent": 20}
+    idle["suspended_seconds"] = 0
     changed = {"seconds": 10, "cached_percent": 0, "per_rank": [idle | rank for rank in ranks]}
     storage = StorageKeys(bandwidth_limit=keys.pop("limit", None))
     verdict = judge_load(ModelLoad.from_json(section | changed), ModelLoadKeys(read_threads=16, **keys), storage)
@@ -143,6 +144,7 @@ def test_verdicts():
         ([{"cpu_seconds": 38}] * 2, {}, "client", "used 95% of their 8 cores"),
         ([{"cpu_seconds": 9.5}], {"pattern": "mmap"}, "client", "The one thread"),
         ([{"cores_busy_percent": 99}], {}, "client", "other processes"),
+        ([{"suspended_seconds": 6}], {}, "client", "did not run for 6.00 s"),
         ([{"copy_seconds": 120}], {}, "client", "Copies to the GPU took 75%"),
         ([{"seconds": 5}, {"seconds": 5}, {"rank": 2}], {}, "sync", "Rank 2 on"),
     ]:
@@ -174,6 +176,15 @@ def test_replicas_each_read_everything_and_damage_stops_all(running_ranks):
     assert section["weight_bytes"] == 2 * section["model_bytes"]
     os.truncate(shards()[2], 1000)
     assert "at offset 1000" in error_of("run", *words({}), ranks=2, via=running_ranks, status=1)
+
+
+@pytest.mark.slow
+def test_hosts_with_folders_of_their_own_each_get_the_model():
+    done = program("own_hosts.py", "0,0,1", "run", *words(), "--json", ranks=3)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["hosts"] == 2
+    load()
+    assert tree("host0/model") == tree("host1/model") == tree("model")
 
 
 def test_in_a_bucket(bucket, proxy, running_ranks):
@@ -223,8 +234,10 @@ def test_compare_goes_by_the_time_and_a_page_has_the_charts():
     with chromium() as browser, opened(browser, "page.html") as page:
         assert "The model loaded in" in page.inner_text(".verdict")
         assert page.locator("#model_load .js-plotly-plot").count() == 3
+        assert not page.locator("#ranks").count()
 
 
+@pytest.mark.slow
 def test_a_sweep_over_patterns():
     sweep = {"parameters": keys_for(), "variables": {"model_load.pattern": ["parallel", "eager"]}}
     Path("sweep.yaml").write_text(json.dumps(sweep))
