@@ -1,4 +1,4 @@
-/* What benchmarks/probes.py calls: the copy limit, and a sampler of who holds the GIL. */
+/* What benchmarks/probes.py calls: the copy limit, with or without a loader's duties, and a sampler of who holds the GIL. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -6,8 +6,17 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/time.h>
+#include <time.h>
 #include <unistd.h>
+
+#include "crc.h"
+
+/* What a loader must do beside copying. Timing a request and checking a file for a change are the benchmark's part. */
+enum { TIME_REQUESTS = 1, CHECK_FILES = 2, CRC_32C = 4, CRC_32 = 8 };
+
+static crc_kind checksum;
 
 typedef struct {
     int64_t file, offset, length;
@@ -17,40 +26,52 @@ typedef struct {
     char **paths;
     const int *descriptors; /* NULL if a file is opened for each request */
     const request *requests;
-    int64_t count, at_once, ring_bytes;
+    int64_t count, at_once, ring_bytes, duties;
     atomic_long *taken;
     char *ring;
     int64_t moved;
+    uint32_t crc;
     pthread_t thread;
 } copier;
 
 static void *copy(void *argument) {
     copier *self = argument;
     int64_t used = 0, moved = 0;
+    uint32_t crc = 0;
+    const int level = crc_best_level();
+    struct stat status;
+    struct timespec time;
     for (;;) {
         int64_t first = atomic_fetch_add(self->taken, self->at_once);
         if (first >= self->count) break;
         int64_t end = first + self->at_once < self->count ? first + self->at_once : self->count;
         for (const request *one = self->requests + first; one < self->requests + end; one++) {
             int descriptor = self->descriptors ? self->descriptors[one->file] : open(self->paths[one->file], O_RDONLY);
+            if (!self->descriptors && self->duties & CHECK_FILES) fstat(descriptor, &status);
             if (one->length > self->ring_bytes - used) used = 0;
             moved += pread(descriptor, self->ring + used, one->length, one->offset);
+            if (self->duties & TIME_REQUESTS) clock_gettime(CLOCK_MONOTONIC, &time);
+            if (self->duties & (CRC_32C | CRC_32))
+                crc = crc_advance(&checksum, level, crc, (uint8_t *)self->ring + used, one->length);
             used += (one->length + 63) / 64 * 64;
             if (!self->descriptors) close(descriptor);
         }
     }
     self->moved = moved;
+    self->crc = crc;
     return NULL;
 }
 
 /* Make the requests on so many threads, each into its own ring in `memory`. Return the bytes that arrived. */
 int64_t copy_all(char **paths, const int *descriptors, const request *requests, int64_t count, int64_t at_once,
-                 char *memory, int64_t ring_bytes, int64_t threads) {
+                 char *memory, int64_t ring_bytes, int64_t threads, int64_t duties) {
     atomic_long taken = 0;
     int64_t moved = 0;
     copier *copiers = calloc(threads, sizeof(copier));
+    if (duties & (CRC_32C | CRC_32)) crc_prepare(&checksum, !!(duties & CRC_32C));
     for (int64_t i = 0; i < threads; i++) {
-        copiers[i] = (copier){paths, descriptors, requests, count, at_once, ring_bytes, &taken, memory + i * ring_bytes};
+        char *ring = memory + i * ring_bytes;
+        copiers[i] = (copier){paths, descriptors, requests, count, at_once, ring_bytes, duties, &taken, ring};
         if (i + 1 < threads) pthread_create(&copiers[i].thread, NULL, copy, &copiers[i]);
     }
     copy(&copiers[threads - 1]);

@@ -19,31 +19,37 @@ from dlio.phases.train.loop import Loop
 
 _RUN_BYTES = 1 << 20  # of a file that is read in order
 _HUGE_PAGE = 2 << 20
+TIME_REQUESTS = 1
+CHECK_FILES = 2
+CRC_32C = 4
+CRC_32 = 8
 
 
 @functools.cache
 def _library():
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_suffix(".c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-pthread", "-o", f"{folder}/probes.so", source], check=True)
+        options = ["-O2", "-shared", "-fPIC", "-pthread", "-I", Path(dlio.__file__).with_name("_native")]
+        subprocess.run(["cc", *options, "-o", f"{folder}/probes.so", source], check=True)
         library = ctypes.CDLL(f"{folder}/probes.so")
     pointer = ctypes.c_void_p
     number = ctypes.c_int64
-    library.copy_all.argtypes = [pointer, pointer, pointer, number, number, pointer, number, number]
+    library.copy_all.argtypes = [pointer, pointer, pointer, number, number, pointer, number, number, number]
     library.copy_all.restype = number
     return library
 
 
 @contextmanager
-def copy_limit(paths, *, samples_per_file, batch_size, shuffled, threads=2):
+def copy_limit(paths, *, samples_per_file, batch_size, shuffled, sample_bytes=0, threads=2, duties=0, start=0):
     """Yield a function that returns the seconds in which bare threads read the files, as the median of five.
 
-    Each thread reads into a ring of one batch on huge pages, and never looks at the bytes.
+    Each thread reads into a ring of one batch on huge pages, and does nothing else but its `duties`. Requests begin at
+    `start` in each file.
     """
     sizes = [os.path.getsize(path) for path in paths]
-    sample_bytes = sum(sizes) // len(sizes) // samples_per_file
+    sample_bytes = sample_bytes or sum(sizes) // len(sizes) // samples_per_file
     run = max(sizes) if samples_per_file == 1 else sample_bytes if shuffled else _RUN_BYTES
-    rows = [(file, at, min(run, size - at)) for file, size in enumerate(sizes) for at in range(0, size, run)]
+    rows = [(file, at, min(run, size - at)) for file, size in enumerate(sizes) for at in range(start, size, run)]
     requests = np.random.default_rng(0).permutation(rows) if shuffled else np.array(rows)
     ring_bytes = -(-max(batch_size * sample_bytes, run) // _HUGE_PAGE) * _HUGE_PAGE
     memory = Pool().take(threads * ring_bytes)
@@ -56,9 +62,10 @@ def copy_limit(paths, *, samples_per_file, batch_size, shuffled, threads=2):
         arguments = (names, descriptors, requests.ctypes.data, len(requests), max(1, _RUN_BYTES // run))
 
         def once():
-            start = time.perf_counter()
-            assert _library().copy_all(*arguments, memory.ctypes.data, ring_bytes, threads) == sum(sizes)
-            return time.perf_counter() - start
+            began = time.perf_counter()
+            moved = _library().copy_all(*arguments, memory.ctypes.data, ring_bytes, threads, duties)
+            assert moved == sum(sizes) - start * len(sizes)
+            return time.perf_counter() - began
 
         yield lambda: statistics.median(once() for _ in range(5))
 

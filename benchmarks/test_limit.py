@@ -10,7 +10,7 @@ import pytest
 
 import dlio
 from benchmarks.conftest import ROUNDS
-from benchmarks.probes import copy_limit, gil_share
+from benchmarks.probes import CHECK_FILES, CRC_32, CRC_32C, TIME_REQUESTS, copy_limit, gil_share
 
 # format, files, samples a file, bytes a sample, batch
 CASES = {
@@ -80,6 +80,30 @@ def test_share_of_the_limit(benchmark, note, case):
 @pytest.mark.parametrize("case", ["tfrecord-112KiB", "hdf5-4KiB"])
 def test_threads(benchmark, note, case, threads):
     compare(benchmark, note, CASES[case], threads)
+
+
+@pytest.mark.parametrize(
+    ("case", "checksum", "start"),
+    [
+        ("tfrecord-112KiB", CRC_32C, 0),
+        ("tfrecord-2.5KB", CRC_32C, 0),
+        ("tfrecord-2.8MB", CRC_32C, 0),
+        ("npz-16MiB", CRC_32, 0),
+        ("hdf5-4KiB", 0, 2048),  # h5py begins an array there, so each sample lies in two pages.
+        ("jpeg-8KB", 0, 0),
+    ],
+)
+def test_share_of_bare_c_with_the_duties(benchmark, note, case, checksum, start):
+    """What is left of the limit before any sample is found, ordered or handed over."""
+    name, _, samples, size, batch = CASES[case]
+    generated(CASES[case])
+    paths = sorted(map(str, Path("data/train").iterdir()))
+    shape = {"samples_per_file": samples, "sample_bytes": size, "batch_size": batch, "shuffled": name not in STREAMED}
+    duties = checksum | TIME_REQUESTS | CHECK_FILES
+    shares = []
+    with copy_limit(paths, **shape) as bare, copy_limit(paths, **shape, duties=duties, start=start) as dutiful:
+        benchmark.pedantic(lambda: shares.append(bare() / dutiful()), rounds=ROUNDS)
+    note(f"{statistics.median(shares):12.2f} of the limit", share=statistics.median(shares))
 
 
 def note_gil(benchmark, note, workload):
