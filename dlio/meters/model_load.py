@@ -34,6 +34,7 @@ class LoadStats:
     prefetched_bytes: int = 0
     opens: Histogram = field(default_factory=Histogram)
     reads: Histogram = field(default_factory=Histogram)
+    metadata_calls: int = 0
     retries: int = 0
     device_bytes_read: int = 0
     network: NetworkCount = field(default_factory=NetworkCount)
@@ -50,7 +51,7 @@ class LoadStats:
         self.reads.merge(load.reads)
         self.core_use = CoreUse(*map(add, self.core_use, load.core_use))
         _add(self, load, "seconds", "cpu_seconds", "suspended_seconds")
-        _add(self, load, "bytes_read", "prefetched_bytes", "retries", "device_bytes_read")
+        _add(self, load, "bytes_read", "prefetched_bytes", "metadata_calls", "retries", "device_bytes_read")
         # These two keep the last load's description, such as its mount, and any load's doubt.
         _add(load.network, self.network, "received_bytes", "reply_bytes", "requested_bytes")
         _add(load.residency, self.residency, "seen_bytes", "known_bytes", "resident_bytes")

@@ -104,6 +104,7 @@ def load_section(
     bytes_read = sum(rank.bytes_read for rank in ranks)
     weight_bytes = sum(rank.weight_bytes for rank in per_rank)
     opens = sum(rank.opens.count for rank in ranks)
+    metadata_calls = sum(rank.metadata_calls for rank in ranks)
     cached = _cached_percent(facts.file_system, keys, ranks)
     device = sum(rank.device_bytes_read for rank in ranks)
     is_local = not ranks[0].residency.bypassed and not ranks[0].residency.remote
@@ -125,6 +126,8 @@ def load_section(
         network_bytes_read=_network(ranks).bytes,
         opens=opens,
         opens_per_second=opens / seconds,
+        metadata_calls=metadata_calls,
+        metadata_calls_per_second=metadata_calls / seconds,
         open_seconds=spread(rank.opens for rank in ranks),
         reads=sum(rank.reads.count for rank in ranks),
         read_seconds=spread(rank.reads for rank in ranks),

@@ -156,12 +156,13 @@ class Loader:
         ):
             with cluster.watchdog.doing(f"preparing to read {keys.folder}"):
                 perform(pattern.open, cluster.check)
-            for engine in pattern.engines if self._trace else ():
-                assert self._trace
-                engine.trace_to(self._trace)
+            reader, *prefetchers = pattern.engines
+            if self._trace:
+                for engine in pattern.engines:
+                    engine.trace_to(self._trace)
             self._timer.start()
             with (
-                self._tally.counting(lambda: Totals.of(pattern.engines[0].meters)),
+                self._tally.counting(lambda: Totals.of(reader.meters, metadata_calls=reader.metadata_calls())),
                 counting_network(mount if mount and is_remote(mount.kind) else None, cluster) as network,
                 cluster.watchdog.watching(calls, _SLOW_FILE_SECONDS if keys.pattern == "eager" else _SLOW_CALL_SECONDS),
             ):
@@ -169,12 +170,12 @@ class Loader:
         slowest_seconds = cluster.sync(load.seconds)
         load.load_seconds.add(slowest_seconds)
         load.each_seconds = [slowest_seconds]
-        reader, *prefetchers = pattern.engines
         for meter in reader.meters:
             load.opens.merge(meter.opens)
             load.reads.merge(meter.reads)
         load.bytes_read = _bytes_read(reader)
         load.prefetched_bytes = sum(map(_bytes_read, prefetchers))
+        load.metadata_calls = reader.metadata_calls()
         load.retries = reader.retries
         load.network = network
         load.residency = residency

@@ -11,6 +11,7 @@ from dlio.workload.keys import completed
 from dlio.workload.keys.model_load import MAPPING_PATTERNS
 
 _THREADS = {"parallel": 16, "prefetch": 8}  # as in fastsafetensors, and in vLLM
+_MOST_REPLICA_RANKS = 4096
 _PARALLEL_REQUEST_BYTES = 4 << 20
 _PREFETCH_REQUEST_BYTES = 16 << 20
 _OBJECT_GAP_BYTES = 1 << 20  # An object store sends about so much in the time that it takes to begin an answer.
@@ -51,6 +52,10 @@ def check_keys(workload: Workload) -> None:
             raise UsageError(f"{maps}, which need the page cache. Leave model_load.odirect unset, or use parallel.")
         if workload.storage.engine != "pread":
             raise UsageError(f"{maps}, so it cannot use storage.engine={workload.storage.engine}. Use parallel.")
+    if workload.model.parallelism.replica_ranks > _MOST_REPLICA_RANKS:
+        raise UsageError(
+            f"a model is loaded in at most {_MOST_REPLICA_RANKS:,} parts. Lower model.parallelism.tensor or pipeline."
+        )
     kinds = {device.partition(":")[0] for device in workload.model.device}
     if kinds not in ({"cpu"}, {"cuda"}):
         raise UsageError(

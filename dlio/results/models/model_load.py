@@ -57,6 +57,8 @@ class ModelLoad(Model):
     network_bytes_read: int | None = means("The bytes that the hosts fetched from a [network mount](network.md).")
     opens: int = means("Files that were opened.")
     opens_per_second: float = means("`opens` over `seconds`.")
+    metadata_calls: int = means("The other [metadata calls](long-runs.md#metadata-rates) on those files.")
+    metadata_calls_per_second: float = means("`metadata_calls` over `seconds`.")
     open_seconds: Spread = means("The time of one open.")
     reads: int = means("Read requests, or copies from a memory map.")
     read_seconds: Spread = means("The time of one of them.")

@@ -258,6 +258,7 @@ def test_a_git_lfs_pointer_is_named_as_one():
         (keys_for(pattern="mmap", odirect=True), "need the page cache"),
         (keys_for(pattern="prefetch") | {"storage.engine": "io_uring"}, "cannot use storage.engine=io_uring"),
         (keys_for(tensor=4), "needs a multiple of 4 ranks, not 1"),
+        (keys_for(tensor=10**6), "at most 4,096 parts"),
         (keys_for(data=2), "needs 2 ranks, not 1"),
         (keys_for(read_threads=1024, transfer_size="1GiB"), "of memory available"),
         (keys_for() | {"model.device": "npu"}, "cannot be loaded to npu"),

@@ -92,7 +92,7 @@ def test_each_of_several_loads_is_cold_and_follows_the_command():
 def test_a_run_for_a_time_has_live_rows_that_add_up():
     result = load(SMALL | {"train.duration": 0.5, "output.live": "live.csv"}, pattern="prefetch")
     rows = list(csv.DictReader(Path("output/live.csv").read_text().splitlines()))
-    for name in ("bytes_read", "opens"):
+    for name in ("bytes_read", "opens", "metadata_calls"):
         assert sum(int(row[name]) for row in rows) == result["model_load"][name]
 
 
