@@ -14,6 +14,7 @@ from dlio.storage.unused_keys import unused_in_stores
 from dlio.workload import Workload
 from dlio.workload.keys import UnusedKeyRule, completed, value_of
 from dlio.workload.keys.inference import inference_sections
+from dlio.workload.keys.storage import ObjectStoreKeys
 
 
 def data_backend(workload: Workload) -> Backend:
@@ -51,18 +52,22 @@ def store_rules(workload: Workload) -> list[UnusedKeyRule]:
     return rules
 
 
+def _all_or(first: str, options: ObjectStoreKeys) -> str | tuple[str, ...]:
+    return options.endpoints if options.endpoints[1:] else first
+
+
 def with_endpoints(workload: Workload) -> Workload:
     """Return a workload as its result records it, naming the servers that the environment chose."""
-    servers: dict[str, str | None] = {}
+    servers: dict[str, object] = {}
     places = [keys.folder for keys in inference_sections(workload).values()]
     if uses_data_folder(workload):
         places.append(workload.dataset.data_folder)
     for place in places:
         if server := open_backend(place, workload.storage).endpoint():
-            servers["storage.storage_options.endpoint_url"] = server
-    if workload.workflow.checkpoint:
-        servers["storage.checkpoint_options.endpoint_url"] = checkpoint_backend(workload).endpoint()
-    return completed(workload, {key: server for key, server in servers.items() if server})
+            servers["storage.storage_options.endpoint_url"] = _all_or(server, workload.storage.storage_options)
+    if workload.workflow.checkpoint and (server := checkpoint_backend(workload).endpoint()):
+        servers["storage.checkpoint_options.endpoint_url"] = _all_or(server, workload.storage.options(checkpoints=True))
+    return completed(workload, servers)
 
 
 def mount_info(backend: Backend, path: str) -> MountInfo:

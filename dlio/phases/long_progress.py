@@ -31,4 +31,9 @@ def progress_of_rounds(progress: Progress, timer: Timer, title: str, count: int,
         return
     total = math.ceil(timer.seconds) if timer.seconds else count
     with progress.task(title, total, "seconds" if timer.seconds else unit) as show:
-        yield _OneTask(lambda: show(int(timer.elapsed_seconds) if timer.seconds else timer.rounds_done))
+
+        def update() -> None:
+            if timer.elapsed_seconds:
+                show(int(timer.elapsed_seconds) if timer.seconds else timer.rounds_done)
+
+        yield _OneTask(update)

@@ -9,6 +9,7 @@ from dlio.encoding import decode_text
 from dlio.errors import DlioError, UsageError, failed
 from dlio.report import results, sweep_files
 from dlio.report.formatting import printable
+from dlio.report.mixes import from_mix, is_mix
 from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.report.redacting import without_secrets
 from dlio.report.translator import RecordTranslator
@@ -17,7 +18,7 @@ from dlio.units import natural, plural
 
 _HEAD_BYTES = 4096
 _CANDIDATE = re.compile(r"(?!\.|sweep\.json$).+\.(json|log|csv)", re.DOTALL)
-_RESULT_NAME = re.compile(r"result(\.\d+)?\.json")
+_RESULT_NAME = re.compile(r"(result|mix)(\.\d+)?\.json")
 
 
 def read_records(
@@ -49,7 +50,7 @@ class _Reader:
 
     def __init__(self, translator: RecordTranslator) -> None:
         self._translator = translator
-        self._kinds = f"a result or a sweep of dlio's, {translator.kinds}"
+        self._kinds = f"a result, a mix or a sweep of dlio's, {translator.kinds}"
         self.warnings: list[str] = []
         self._found: dict[str, list[RunRecord]] = {}  # by real path
         self._copies: set[str] = set()  # logs and tables that only repeat a sweep's runs
@@ -166,6 +167,8 @@ class _Reader:
         document = read_json(path)
         if is_result(document):
             return [results.from_result(path, parse_result(document, path))]
+        if is_mix(document):
+            return from_mix(path, document)
         if isinstance(document, dict) and {"schema", "trials", "bound"} <= document.keys():
             raise UsageError(f"{path} is the answer of `dlio capacity`, whose trials are not kept as runs.")
         return self._translator.from_json(path, document)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from dlio.report.figure import Figure
-from dlio.report.record import DURABLE, THROUGHPUT, RunRecord, Value, number
+from dlio.report.record import DURABLE, LABELS, THROUGHPUT, RunRecord, Value, number
 from dlio.report.views import VIEWS
 from dlio.units import parse_bytes
 
@@ -32,10 +32,14 @@ FIGURES = {
         Figure("checkpoint.write_bytes_per_second", "Checkpoints", "MiB/s", _MIB),
         Figure("checkpoint.read_bytes_per_second", "Restores", "MiB/s", _MIB),
         *(figure for view in VIEWS for figure in view.figures),
+        Figure("mix.slowdown_percent", "Slowdown", "%", lower_is_better=True),
+        Figure("mix.p99_slowdown_percent", "p99 slowdown", "%", lower_is_better=True),
     )
 }
 # The headings of settings. Where several keys tell the same runs apart, a table shows the first of these.
 TITLES = {
+    "mix.tenant": "Tenant",
+    "mix.stage": "Stage",
     "model.name": "Model",
     "tool": "Tool",
     "system.gpus.name": "GPU",
@@ -65,6 +69,8 @@ _OTHER_TITLES = {
 
 
 def title(key: str) -> str:
+    if key.startswith(LABELS):
+        return key.removeprefix(LABELS)
     return FIGURES[key].heading if key in FIGURES else TITLES.get(key) or _OTHER_TITLES.get(key, key)
 
 

@@ -14,6 +14,7 @@ Value = str | int | float | bool | None
 
 THROUGHPUT = "train.samples_per_second"
 DURABLE = "checkpoint.durable"
+LABELS = "output.labels."  # The key of each label that a user gave a run begins so.
 
 
 @dataclass

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from dlio.documents import Json, Model
-from dlio.report.record import DURABLE, RunRecord, Value, flatten, numbers
+from dlio.report.record import DURABLE, LABELS, RunRecord, Value, flatten, numbers
 from dlio.report.sweep_files import SweepRun
 from dlio.report.translator import RecordTranslator
 from dlio.report.views import parts_of
@@ -16,8 +16,19 @@ from dlio.results.models.stress import StressResult
 from dlio.results.models.system import HostKind
 from dlio.workload import load_workload
 
-# Runs that differ only in keys that begin with one of these are repeats.
-_INCIDENTAL = ("output.", "profiling.logdir", "workflow.debug", "workflow.generate_data", "dataset.keep_files")
+# Runs that differ only in keys that begin with one of these are repeats, unless those keys are users' labels.
+_INCIDENTAL = (
+    "output.",
+    "monitor.prometheus_",
+    "profiling.logdir",
+    "workflow.debug",
+    "workflow.generate_data",
+    "dataset.keep_files",
+)
+
+
+def _is_incidental(key: str) -> bool:
+    return key.startswith(_INCIDENTAL) and not key.startswith(LABELS)
 
 
 @cache
@@ -40,7 +51,7 @@ def split_workload(path: Path, workload: object) -> tuple[dict[str, Value], dict
     keys = flatten(workload)
     if not keys.get("workflow.checkpoint"):
         keys.pop("checkpoint.fsync", None)  # It has no effect then, and releases differ in its default.
-    labels = {key: keys.pop(key) for key in list(keys) if key.startswith(_INCIDENTAL)}
+    labels = {key: keys.pop(key) for key in list(keys) if _is_incidental(key)}
     return keys or {"path": str(path)}, labels
 
 
@@ -87,6 +98,7 @@ def _figures(result: StoredResult) -> dict[str, float]:
         "dataset": result.dataset,
         "index": result.index,
         "collective": result.collective,
+        "steady": result.steady,
     }
     if result.model:
         sections |= {"model.latency_seconds": result.model.latency_seconds, "model.dli": result.model.dli}
@@ -143,7 +155,7 @@ def from_sweep(
 ) -> RunRecord:
     """Return the record of the sweep's run in `folder`. `measured` is the record of its result, if it left one."""
     settings, labels = translator.split_parameters(flatten(run.parameters))
-    labels |= {key: settings.pop(key) for key in list(settings) if key.startswith(_INCIDENTAL)}
+    labels |= {key: settings.pop(key) for key in list(settings) if _is_incidental(key)}
     labels |= flatten({"id": run.id, "repeat": run.repeat, "folder": folder.parent.parent}, "sweep.")
     labels |= flatten({"error": run.message})
     measured = measured or RunRecord(str(folder), "", {"tool": "dlio"})

@@ -10,7 +10,7 @@ from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.report.differing_keys import DifferingKeys
 from dlio.report.formatting import FIGURES, digits, durability, figure_of, printable, spell, title
-from dlio.report.record import DURABLE, RunRecord, Value, number
+from dlio.report.record import DURABLE, LABELS, RunRecord, Value, number
 from dlio.units import named, natural, plural
 
 
@@ -83,7 +83,7 @@ def list_keys(records: Sequence[RunRecord], ignored: Collection[str]) -> tuple[l
     everything = DifferingKeys(records, ignored)
     factors = DifferingKeys(good, ignored) if good[1:] else everything
     needed = {*factors.separating_keys(everything.varied), *everything.varied} - {"path"}
-    keys = [key for key in everything.differing if key in needed]
+    keys = [key for key in everything.differing if key in needed or key.startswith(LABELS)]
     if any(record.labels.get(DURABLE) is False for record in records):
         keys.append(DURABLE)
     figures = [key for key in FIGURES if any(key in record.figures for record in records)]

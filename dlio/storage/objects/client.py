@@ -63,9 +63,14 @@ class ObjectClient(ABC):
         self.stall_seconds = keys.stall_timeout
         self.most_attempts = self.options.s3_max_attempts or 5
         self.parts_in_flight = self.options.parts_in_flight or 4
-        self.retries = 0
+        self._retries = 0
         self.stopped = threading.Event()
         self._lock = threading.Lock()
+
+    @property
+    def retries(self) -> int:
+        """The requests that failed and were made again."""
+        return self._retries
 
     def key(self, path: str) -> str:
         """Return an object's name within the bucket."""
@@ -92,7 +97,7 @@ class ObjectClient(ABC):
             if (stopped or self.stopped).wait(pause * random.uniform(0.5, 1)):  # The jitter keeps ranks apart.
                 raise DlioError(f"cannot {action} {path}: the run was stopped.")
             with self._lock:
-                self.retries += 1
+                self._retries += 1
 
     def unless_absent(self, action: str, path: str, attempt: Callable[[], T], *, optional: bool) -> T | None:
         """As `retrying`, but return None if there is no such object. `optional` is as for `entry`."""

@@ -64,7 +64,7 @@ class PluginClient(ObjectClient):
         options = self.options
         bucket = plugins.Bucket(
             name=self.bucket,
-            endpoint_url=options.endpoint_url,
+            endpoint_url=options.first_endpoint,
             anonymous=bool(options.anonymous),
             parts_in_flight=self.parts_in_flight,
             timeout_seconds=self.stall_seconds or None,

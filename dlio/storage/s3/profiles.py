@@ -185,7 +185,7 @@ def _settings_state() -> Iterator[object]:
             yield status.st_ino, status.st_size, status.st_mtime_ns
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(256)
 def _profile(
     endpoint_url: str | None, region: str | None, path_style: bool | None, *_settings_state: object
 ) -> Profile:
@@ -194,4 +194,4 @@ def _profile(
 
 def profile_for(options: ObjectStoreKeys) -> Profile:
     """Return the same one for every epoch, so that a helper program or a role is asked only when its keys expire."""
-    return _profile(options.endpoint_url, options.region, options.s3_force_path_style, *_settings_state())
+    return _profile(options.first_endpoint, options.region, options.s3_force_path_style, *_settings_state())

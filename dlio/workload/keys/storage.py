@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, SecretStr, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, SecretStr, model_validator
 
 from dlio.errors import UsageError
 from dlio.workload.entry_points import added
@@ -22,6 +22,7 @@ CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
 OPTION_SECTIONS = ("storage.storage_options", "storage.checkpoint_options")
 # No message may show their values. An endpoint is refused for the very reason that it may hold a password.
 SECRET_KEYS = tuple(f"{section}.{name}" for section in OPTION_SECTIONS for name in (*CREDENTIALS, "endpoint_url"))
+_MOST_ENDPOINTS = 128
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://")
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
 
@@ -53,6 +54,18 @@ def endpoint(value: str) -> str:
     return url.geturl().rstrip("/")
 
 
+def _endpoints(value: Any) -> Any:
+    """Return one URL, or several. A command line lists them with commas, in brackets or not."""
+    if isinstance(value, str):
+        text = value.strip()
+        listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        value = [url.strip().strip("'\"") for url in listed.split(",")]
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= _MOST_ENDPOINTS:
+        raise ValueError(f"should be a URL, or a list of 1 to {_MOST_ENDPOINTS}")
+    urls = tuple(endpoint(url if isinstance(url, str) else "") for url in value)
+    return urls if urls[1:] else urls[0]
+
+
 def _secret(value: Any) -> Any:
     value = str(value) if type(value) is int else value
     if isinstance(value, str) and not re.fullmatch(r"[ -~]+", value := value.strip()):
@@ -69,8 +82,10 @@ Secret = Annotated[SecretStr, BeforeValidator(_secret), PlainSerializer(lambda _
 class ObjectStoreKeys(Section):
     """How to reach an object store."""
 
-    endpoint_url: Annotated[str, AfterValidator(endpoint)] | None = declare(
-        None, "The server. Unset: as the provider's variables or the AWS profile say, or else the provider's own."
+    endpoint_url: Annotated[str | tuple[str, ...], BeforeValidator(_endpoints)] | None = declare(
+        None,
+        "The server, or a list of a store's servers, over which reads and uploads are spread. "
+        "Unset: as the provider's variables or the AWS profile say, or else the provider's own.",
     )
     region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")] | None = declare(
         None, "S3 only. Unset: `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile's, or else `us-east-1`."
@@ -89,6 +104,15 @@ class ObjectStoreKeys(Section):
         None, "A larger object is written in parts of this size. Unset: 16 MiB.", ge=5 << 20, le=5 << 30
     )
     parts_in_flight: Threads | None = declare(None, "Parts of one object that are sent at once. Unset: 4.")
+
+    @property
+    def endpoints(self) -> tuple[str, ...]:
+        """The servers that are named."""
+        return (self.endpoint_url,) if isinstance(self.endpoint_url, str) else self.endpoint_url or ()
+
+    @property
+    def first_endpoint(self) -> str | None:
+        return next(iter(self.endpoints), None)
 
     @model_validator(mode="after")
     def _check_keys(self) -> "ObjectStoreKeys":
@@ -136,6 +160,11 @@ class StorageKeys(Section):
         if "access_key_id" in own or own.get("anonymous"):
             own = dict.fromkeys((*CREDENTIALS, "anonymous")) | own
         return self.storage_options.model_copy(update=own)
+
+    def with_endpoint(self, url: str, *, checkpoints: bool) -> "StorageKeys":
+        """Return the keys with one server in place of the list that the dataset's store, or the checkpoints', has."""
+        section = "checkpoint_options" if checkpoints and self.checkpoint_options.endpoint_url else "storage_options"
+        return completed(self, {f"{section}.endpoint_url": url})
 
 
 def _spelt_out(key: str, place: str) -> str:

@@ -1,0 +1,1 @@
+"""`dlio mix`: workloads alone, and then as neighbours."""
