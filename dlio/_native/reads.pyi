@@ -28,7 +28,8 @@ class Throttle:
 
 class Reader:
     rechecks: int
-    stats_at_open: bool
+    @property
+    def stats_at_open(self) -> bool: ...
     def __init__(
         self, paths: Paths, transfer_size: int, throttle: Throttle, most_open: int, block: int = 0
     ) -> None: ...
