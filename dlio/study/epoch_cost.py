@@ -18,7 +18,7 @@ from dlio.dataset.discovery import Dataset
 from dlio.formats.base import GroupedIndex, Index
 from dlio.formats.codecs import CompressedRange
 from dlio.meters.cache_residency import CacheResidency
-from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.epoch_context import EpochContext, FirstWindow
 from dlio.pipeline.fetch import request_rules
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
@@ -114,6 +114,7 @@ class _Planner:
             join=None,
             trace=None,
             damaged_groups=None,
+            first_window=FirstWindow(),
         )
 
     def _of_requests(self, lengths: Ints) -> Cost:
