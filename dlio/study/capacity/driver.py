@@ -47,6 +47,11 @@ _SET_BY_TRIALS = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_l
 
 
 def _check_answerable(workload: Workload) -> None:
+    if workload.workflow.model_load and not workload.workflow.train:
+        raise UsageError(
+            "capacity has no target to search for in the loading of a model. "
+            "To see how its time grows with the ranks, use `dlio sweep` with launch.ranks as a variable."
+        )
     if is_real(workload):
         raise UsageError(
             "capacity emulates its accelerators, and train.compute is model. "

@@ -225,6 +225,10 @@ def test_on_a_network_mount():
     assert not section["odirect"]
 
 
+def test_capacity_points_to_a_sweep():
+    assert "dlio sweep" in error_of("capacity", *words(), status=2, via=this_process)
+
+
 def test_compare_goes_by_the_time_and_a_page_has_the_charts():
     for name, limit in (("fast", "40MB"), ("slow", "1MB")):
         command("run", *words(), f"storage.bandwidth_limit={limit}", f"output.folder={name}", via=this_process)
