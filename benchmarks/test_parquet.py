@@ -47,6 +47,7 @@ CASES = {
     "clicks-small-zstd": (clicks, 4096, 16_384, {"compression": "zstd"}),
     "text": (text, 1000, 64, {}),
     "text-zstd": (text, 1000, 64, {"compression": "zstd"}),
+    "text-lz4": (text, 1000, 64, {"compression": "lz4"}),
     "text-gzip": (text, 1000, 64, {"compression": "gzip"}),
     "tokens": (tokens, 1000, 64, {}),
 }

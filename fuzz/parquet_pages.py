@@ -14,6 +14,7 @@ from dlio.errors import CorruptDataError
 # The physical type, and the bytes of a value as stored and as delivered
 TYPES = ((0, 1, 1), (1, 4, 1), (1, 4, 2), (1, 4, 4), (2, 8, 8), (6, 1, 1), (7, 3, 3), (7, 16, 16))
 STRINGS = 6
+CODECS = (0, 1, 2, 7)  # none, Snappy, one that a library decodes, and LZ4
 MOST_CLAIMED_BYTES = 1 << 20
 
 
@@ -36,7 +37,8 @@ def pages(data: bytes) -> None:
     first, second, codec, count, values, size = data[:6]
     leaves = np.array([leaf(first), leaf(second)][: 1 + (codec >> 7)])
     body = data[6:]
-    chunks = np.array([[[number * len(body), len(body), codec % 3, values, 0] for number in range(len(leaves))]])
+    kind = CODECS[codec & 3]
+    chunks = np.array([[[number * len(body), len(body), kind, values, 0] for number in range(len(leaves))]])
     found = parquet.Pages(exact(body * len(leaves)), leaves, chunks, np.array([count]))
     if found.understood and found.claimed_bytes < MOST_CLAIMED_BYTES:
         size = size if leaves[:, 3].min() < 0 else count * int(leaves[:, 3].sum())

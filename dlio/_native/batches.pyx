@@ -16,11 +16,13 @@ cdef class BatchRows:
 
     cdef object rows
     cdef Py_ssize_t first
+    cdef bint is_cut  # whether `rows` has only these rows, or else those of a whole item
     cdef readonly Py_ssize_t _count
     cdef readonly object _buffers, _delivery
 
     def __init__(self, table, buffers, delivery):
         self.rows = table
+        self.is_cut = True
         self._count = len(table)
         self._buffers = buffers
         self._delivery = delivery
@@ -30,9 +32,9 @@ cdef class BatchRows:
 
     @property
     def _table(self):
-        if len(self.rows) != self._count:
+        if not self.is_cut:
             self.rows = self.rows[self.first:self.first + self._count]
-            self.first = 0
+            self.is_cut = True
         return self.rows
 
 

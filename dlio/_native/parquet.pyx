@@ -13,7 +13,7 @@ import numpy as np
 from dlio.errors import CorruptDataError
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
 from dlio._native.checksum cimport extend_crc32
@@ -30,6 +30,9 @@ cdef extern from "snappy.h" nogil:
     const uint8_t* snappy_as_stored(const uint8_t* data, int64_t data_bytes, int64_t size)
     bint snappy_expand(const uint8_t* data, int64_t data_bytes, uint8_t* out, int64_t size)
 
+cdef extern from "lz4.h" nogil:
+    bint lz4_expand(const uint8_t* data, int64_t data_bytes, uint8_t* out, int64_t size)
+
 cdef enum:
     # Physical types
     BOOLEAN = 0
@@ -39,8 +42,10 @@ cdef enum:
     # Codecs
     SNAPPY = 1
     ZSTD = 6
+    LZ4_RAW = 7
 
     BLOCK_VALUES = 512  # So many levels or indices are unpacked at a time.
+    NARROWED_AT_ONCE = 32
     MOST_LEVELS = 255
 
 
@@ -130,14 +135,32 @@ cdef inline void narrow_by(uint8_t* data, int64_t count, int64_t stored, int64_t
         memmove(data + i * width, data + i * stored, width)
 
 
+cdef inline void narrow_words(uint8_t* data, int64_t count, int64_t width) noexcept nogil:
+    # Blocks pass through arrays of their own, which nothing overlaps, so that the compiler uses vector instructions.
+    cdef uint32_t[NARROWED_AT_ONCE] words
+    cdef uint16_t[NARROWED_AT_ONCE] halves
+    cdef uint8_t[NARROWED_AT_ONCE] quarters
+    cdef int64_t i
+    cdef int64_t done = 0
+    while count - done >= NARROWED_AT_ONCE:
+        memcpy(words, data + 4 * done, sizeof(words))
+        for i in range(NARROWED_AT_ONCE):
+            halves[i] = <uint16_t>words[i]
+            quarters[i] = <uint8_t>words[i]
+        memcpy(data + width * done, <void*>halves if width == 2 else <void*>quarters, width * NARROWED_AT_ONCE)
+        done += NARROWED_AT_ONCE
+    for i in range(done, count):
+        memmove(data + i * width, data + 4 * i, width)
+
+
 cdef void narrow(uint8_t* data, int64_t count, const Leaf* leaf) noexcept nogil:
     # Parquet stores integers of 8 and 16 bits in 32. Here and below, a constant width makes a copy one instruction.
     if leaf.value_bytes == leaf.stored_bytes:
         return
-    if leaf.value_bytes == 1:
-        narrow_by(data, count, leaf.stored_bytes, 1)
-    elif leaf.value_bytes == 2:
-        narrow_by(data, count, leaf.stored_bytes, 2)
+    if leaf.stored_bytes == 4 and leaf.value_bytes == 1:
+        narrow_words(data, count, 1)
+    elif leaf.stored_bytes == 4 and leaf.value_bytes == 2:
+        narrow_words(data, count, 2)
     else:
         narrow_by(data, count, leaf.stored_bytes, leaf.value_bytes)
 
@@ -445,6 +468,8 @@ cdef class Pages:
     cdef bint expand_into(self, Span data, Span out) except -1 nogil:
         if self.chunk.codec == SNAPPY:
             return snappy_expand(data.at, data.size, out.at, out.size)
+        if self.chunk.codec == LZ4_RAW:
+            return lz4_expand(data.at, data.size, out.at, out.size)
         if self.chunk.codec == ZSTD:
             self.zstd_context = self.zstd_context or new_zstd_context()
             if self.zstd_context:

@@ -113,3 +113,35 @@ def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs 
     if not found:
         raise ValueError(f"no part holds sample {ids[i]}")
     return table
+
+
+cdef class ViewTable:
+    """Stands for the table that `point_at_rows` would make, and makes only the slices that are asked for.
+
+    The table takes longer to write than narrow rows take to read, and a step that is emulated never looks at it.
+    `id_runs` has the first id and the end of each run.
+    """
+
+    cdef object ids, numbers
+    cdef list runs
+    cdef readonly int64_t sample_bytes
+
+    def __init__(self, ids, numbers, list runs not None, list id_runs not None):
+        cdef Rows rows
+        cdef int64_t first_id, end_id, first_id_of_part, first_row, end_row
+        self.ids = ids
+        self.numbers = numbers
+        self.runs = runs
+        for run, (first_id, end_id) in zip(runs, id_runs, strict=True):
+            for part in run:
+                rows = part[0]
+                first_id_of_part = part[1]
+                first_row = min(max(first_id - first_id_of_part, <int64_t>0), rows.count)
+                end_row = min(max(end_id - first_id_of_part, <int64_t>0), rows.count)
+                self.sample_bytes += rows.offset_of(end_row) - rows.offset_of(first_row)
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __getitem__(self, slice rows):
+        return point_at_rows(self.ids[rows], self.numbers[rows], self.runs)

@@ -7,13 +7,13 @@ ahead the groups are read.
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import FILE, ROW, WIDTH, Bytes, Ints
-from dlio._native.row_views import find_runs, point_at_rows
+from dlio._native.row_views import ViewTable, find_runs
 from dlio._native.rows import Rows, interleaved
 from dlio.errors import DlioError
 from dlio.formats.base import GroupedFile, GroupedIndex, Index
@@ -70,6 +70,7 @@ class GroupPlan(NamedTuple):
 
     ids: Ints
     run_numbers: NDArray[np.int32]  # of each id
+    id_runs: list[list[int]]  # the first id and the end of each run
     runs: list[list[_Span]]  # the spans that hold each run
     new_spans: list[_Span]  # those that no earlier window needed
     held_bytes: int
@@ -79,7 +80,13 @@ class GroupFetcher:
     """Plans windows and starts their jobs, for one key and one epoch, on the event loop's thread."""
 
     def __init__(
-        self, context: EpochContext, range_reader: RangeReader, on_damage: OnDamage | None, serials: Iterator[int]
+        self,
+        context: EpochContext,
+        range_reader: RangeReader,
+        on_damage: OnDamage | None,
+        serials: Iterator[int],
+        *,
+        is_only_key: bool,
     ) -> None:
         reader = context.settings.reader
         assert isinstance(context.index, GroupedIndex)
@@ -87,6 +94,7 @@ class GroupFetcher:
         self._engine = range_reader.engine
         self._loader = GroupLoader(context, range_reader, for_views=True)
         self._on_damage = on_damage
+        self._goes_to_queue = is_only_key and self._loader.passes_through and not on_damage
         self._serials = serials
         self._open_files = files_in_turn(context.settings)
         self._jobs_a_window = max(self._engine.threads, reader.computation_threads or 1, reader.read_threads)
@@ -114,7 +122,7 @@ class GroupFetcher:
             if span and end_id < span.file.end_id:
                 self._latest[end_id] = span
             runs.append(run)
-        return GroupPlan(ids, run_numbers, runs, new_spans, int(held_bytes))
+        return GroupPlan(ids, run_numbers, id_runs, runs, new_spans, int(held_bytes))
 
     def _open(self, sample_id: int) -> _OpenFile:
         number, row = self._index.find(np.array([sample_id]))[0, [FILE, ROW]].tolist()
@@ -166,13 +174,14 @@ class GroupFetcher:
     def _samples(self, plan: GroupPlan) -> SampleTable:
         ids = plan.ids
         runs = [[part for span in run for part in span.parts] for run in plan.runs]
-        samples = point_at_rows(ids, plan.run_numbers, runs)
+        samples = ViewTable(ids, plan.run_numbers, runs, plan.id_runs)
         if self._on_damage:
             for span in (span for run in plan.runs for span in run):
                 if span.damage:
                     self._on_damage(ids[(span.first_id <= ids) & (ids < span.end_id)], span.damage)
         buffers: dict[int, Bytes] = {part[-1]: part[0].data for run in runs for part in run}
-        return SampleTable(samples, buffers)
+        # On its way straight to the queue, a table is only measured and sliced.
+        return SampleTable(cast(Ints, samples) if self._goes_to_queue else samples[:], buffers)
 
 
 def _empty_rows(count: int) -> Rows:

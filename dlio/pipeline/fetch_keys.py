@@ -34,7 +34,7 @@ class KeysFetcher:
 
         def fetcher_of(own: EpochContext, reader: RangeReader, *, is_first_key: bool) -> Any:
             if delivers_views(own.index, own.settings, in_rounds=bool(rounds), is_first_key=is_first_key):
-                return GroupFetcher(own, reader, on_damage, serials)
+                return GroupFetcher(own, reader, on_damage, serials, is_only_key=not context.index.fields)
             decoder = JobDecoder(own, on_damage, is_first_key=is_first_key)
             return Fetcher(own, reader, rounds if is_first_key else None, decoder, serials)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from dlio._native.columns import LENGTH, WIDTH, Bytes, Ints
+from dlio._native.row_views import ViewTable
 from dlio.futures import settle_from_thread
 
 CHECK_SECONDS = 0.05
@@ -24,7 +25,8 @@ class ReadyBatches(NamedTuple):
 
     @classmethod
     def of(cls, table: Ints, buffers: dict[int, Bytes], held_bytes: int = 0, held_batches: int = 0) -> "ReadyBatches":
-        return cls(table, buffers, held_bytes, held_batches, int(table[:, LENGTH::WIDTH].sum()))
+        size = table.sample_bytes if isinstance(table, ViewTable) else int(table[:, LENGTH::WIDTH].sum())
+        return cls(table, buffers, held_bytes, held_batches, size)
 
 
 # The fields of `ReadyBatches`, which a kernel gives as a plain tuple.

@@ -46,8 +46,8 @@ class GroupLoader:
         self._range_reader = range_reader
         self._pool = context.pool if for_views else context.job_pool
         # A shuffle buffer moves rows, and `read_type=memory` keeps them for long.
-        passes_through = context.sampler.shuffle_key is None and not context.keep
-        self._demand = _Demand(context.pool) if for_views and passes_through else None
+        self.passes_through = context.sampler.shuffle_key is None and not context.keep
+        self._demand = _Demand(context.pool) if for_views and self.passes_through else None
         self._block = context.block
         self.skips_damage = context.damaged_groups is not None
         transfer = context.settings.reader.transfer_size or _JOB_BYTES

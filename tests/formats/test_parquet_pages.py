@@ -1,5 +1,6 @@
 """The kernel that decodes Parquet's pages. The oracle is the Python values that pyarrow reads from the same file."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from tests.support import flip, load, run, workload
 
 NUMBERS = [pa.type_for_alias(name) for name in ("bool", "int8", "uint16", "int32", "uint32", "int64", "f4", "f8")]
 LEAVES = [*NUMBERS, pa.float16(), pa.binary(), pa.string(), pa.binary(3), pa.binary(1500)]
-CODECS = ("none", "snappy", "snappy", "zstd", "gzip")
+CODECS = ("none", "snappy", "lz4", "zstd", "gzip")
 READERS = (
     {"access": "stream", "batch_size": 70, "read_threads": 2},
     {"access": "indexed", "batch_size": 900, "read_threads": 1},
@@ -134,7 +135,7 @@ def test_any_table_that_pyarrow_writes(seed, by_pyarrow):
     assert not by_pyarrow
 
 
-@pytest.mark.parametrize("compression", ["uncompressed", "snappy", "zstd", "gzip"])
+@pytest.mark.parametrize("compression", ["uncompressed", "snappy", "zstd", "gzip", "lz4"])
 def test_a_table_that_polars_writes(compression, by_pyarrow):
     rng = np.random.default_rng(len(compression))
     kinds = [*NUMBERS, pa.string(), pa.binary(), pa.list_(pa.int32()), pa.list_(pa.string()), pa.list_(pa.float32(), 5)]
@@ -182,10 +183,10 @@ def decoded(pages, leaf, codec, count):
     return found.rows(count * leaf[-1], 1, lambda size: np.empty(size, np.uint8), print, verify=True).data.tobytes()
 
 
-def through_snappy(stream, size):
-    """Return what the kernel makes of a Snappy stream, as a page of one value."""
+def through_kernel(stream, size, codec=1):
+    """Return what the kernel makes of a stream of Snappy or another codec, as a page of one value."""
     try:
-        return decoded(page(0, stream, 5, 1, 0, size), [7, size, size, size], 1, 1)
+        return decoded(page(0, stream, 5, 1, 0, size), [7, size, size, size], codec, 1)
     except CorruptDataError:
         return None
 
@@ -197,23 +198,44 @@ def by_the_library(stream, size):
         return None
 
 
+def repetitive(rng):
+    words = [rng.bytes(length) for length in rng.integers(1, pick(rng, (4, 12, 200)), 40)]
+    return b"".join(pick(rng, words) * pick(rng, (1, 1, 1, 30)) for _ in range(pick(rng, (1, 30, 600))))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_lz4_sound_and_damaged(seed):
+    """The library takes a block that gives too few bytes, so it is the oracle only for those that the kernel takes."""
+    rng = np.random.default_rng(seed)
+    data = repetitive(rng)
+    codec = pa.Codec("lz4_raw")
+    block = codec.compress(data, asbytes=True)
+    assert through_kernel(block, len(data), 7) == data
+    assert through_kernel(block, len(data) + 1, 7) is None
+    for place in rng.integers(0, len(block), 50):
+        changed = block[:place] + rng.bytes(1) + block[place + 1 :]
+        if found := through_kernel(changed, len(data), 7):
+            with suppress(OSError):  # It also refuses a copy in a block's last bytes.
+                assert found == codec.decompress(changed, len(data), asbytes=True)
+        assert through_kernel(block[:place], len(data), 7) is None
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_snappy_sound_and_damaged(seed):
     rng = np.random.default_rng(seed)
-    words = [rng.bytes(length) for length in rng.integers(1, pick(rng, (4, 12, 200)), 40)]
-    data = b"".join(pick(rng, words) * pick(rng, (1, 1, 1, 30)) for _ in range(pick(rng, (1, 30, 600))))
+    data = repetitive(rng)
     stream = pa.Codec("snappy").compress(data, asbytes=True)
-    assert through_snappy(stream, len(data)) == data
+    assert through_kernel(stream, len(data)) == data
     for place in rng.integers(len(varint(len(data))), len(stream), 50):
         changed = stream[:place] + rng.bytes(1) + stream[place + 1 :]
-        assert through_snappy(changed, len(data)) == by_the_library(changed, len(data))
-        assert through_snappy(stream[:place], len(data)) is None
+        assert through_kernel(changed, len(data)) == by_the_library(changed, len(data))
+        assert through_kernel(stream[:place], len(data)) is None
 
 
 def test_a_snappy_copy_with_an_offset_of_four_bytes():
     literal = bytes(range(50))
     stream = varint(260) + (b"\xc4" + literal + b"\x3b\x28\0\0\0") * 4
-    assert through_snappy(stream, 260) == (literal + literal[10:25]) * 4
+    assert through_kernel(stream, 260) == (literal + literal[10:25]) * 4
 
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd", "gzip", "lz4"])

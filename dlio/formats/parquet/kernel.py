@@ -12,8 +12,8 @@ from dlio.formats.tables.values import nulls
 # PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED, RLE_DICTIONARY and BYTE_STREAM_SPLIT. Many writers list BIT_PACKED for
 # levels that a column does not have.
 _ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8, 9))
-# pyarrow's codecs for LZ4 and Brotli do not say how many bytes they gave, so a damaged page could go unnoticed.
-_CODECS = [CODECS[name] for name in ("none", "snappy", "gzip", "zstd")]
+# pyarrow's codec for Brotli does not say how many bytes it gave, so a damaged page could go unnoticed.
+_CODECS = [CODECS[name] for name in ("none", "snappy", "gzip", "zstd", "lz4")]
 _STORED_BYTES = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 1}
 _VARYING = -1
 _MOST_LEVELS = 255
