@@ -77,9 +77,11 @@ def compare_reads(by_turns, case, engine, depth):
     workload = dlio.load_workload(None, {"dataset": dataset, "reader": reader, "storage.engine": engine})
     dlio.generate(workload)
     try:
-        io = dlio.run(workload).to_dict()["io"]
+        result = dlio.run(workload).to_dict()
     except dlio.DlioError as error:
         pytest.skip(str(error))
+    io = result["io"]
+    cores = result["per_rank"][0]["cpu_seconds"] / result["train"]["seconds"]
     smallest = min(path.stat().st_size for path in Path("data/train").iterdir())
     request = min(round(io["bytes_read"] / io["reads"] / 512), smallest // 512) * 512
     milliseconds = max(500, round(1000 * io["bytes_read"] / io["bytes_per_second"]))
@@ -94,7 +96,7 @@ def compare_reads(by_turns, case, engine, depth):
         f"--runtime={milliseconds}ms",
     ]
     by_turns(
-        f"requests of {request:,} B at depth {depth}",
+        f"requests of {request:,} B at depth {depth}; {cores:.2f} cores busy",
         lambda: dlio.run(workload).to_dict()["io"]["bytes_per_second"],
         fio=lambda: fio("read", *options),
         fio_on_huge_pages=lambda: fio("read", *options, huge_pages=True),

@@ -11,7 +11,7 @@ import dlio
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, OFFSET, PIECE, ROW
 from dlio._native.covering import covering, places_of
 from dlio._native.order import Interleaver
-from dlio._native.row_views import find_runs, point_at_rows
+from dlio._native.row_views import ViewTable, find_runs, point_at_rows
 from dlio._native.rows import copy_ranges, interleaved
 from tests.support import run, workload
 
@@ -43,6 +43,10 @@ def test_columns_become_rows(seed):
     assert samples[:, [FILE, ID, ROW, BUFFER]].tolist() == [[7, one, one - 90, 3] for one in ids]
 
     first, end = sorted(rng.integers(0, count + 1, 2))
+    id_runs, numbers = find_runs(ids[first:end], 1)
+    later = ViewTable(ids[first:end], numbers, [[(rows, 100, 7, 90, 3)]] * len(id_runs), id_runs)
+    assert (len(later), later.sample_bytes) == (end - first, offsets[end] - offsets[first])
+    assert later[1:].tolist() == samples[first + 1 : end].tolist()
     out = take(2 + offsets[end] - offsets[first])
     assert copy_ranges([(rows, 0, 1)], np.array([[offsets[first], offsets[end], 2]]), out)
     assert out[2:].tobytes() == b"".join(wanted[first:end])
