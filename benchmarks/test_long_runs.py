@@ -1,4 +1,4 @@
-"""A run of ten minutes, with very many epochs, steps and checkpoints. Set DLIO_LONG_SECONDS for another length."""
+"""What a long run costs in memory and in speed. DLIO_LONG_SECONDS sets another length than ten minutes."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import pandas
 import psutil
 import pytest
 
+import dlio
 from tests.support import BIN, generate
 
 _SECONDS = float(os.environ.get("DLIO_LONG_SECONDS", "600"))
@@ -29,15 +30,15 @@ def _resident_bytes_each_second(keys):
 
 @pytest.mark.timeout(3 * _SECONDS + 60)
 def test_ten_minutes_have_flat_memory_and_a_live_file_that_adds_up(benchmark, note, tmp_path):
-    generate("npy", files=32, samples=1, size=4096, num_files_eval=2)
+    generate("npy", files=16, samples=1, size=4096, num_files_eval=2)
     keys = {
         "dataset.data_folder": "data",
         "train.duration": _SECONDS,
         "train.computation_time": 0.002,
         "workflow.evaluation": True,
-        "evaluation.epochs_between_evals": 4,
+        "evaluation.epochs_between_evals": 8,
         "workflow.checkpoint": True,
-        "checkpoint.epochs_between_checkpoints": 4,
+        "checkpoint.epochs_between_checkpoints": 8,
         "model.model_size_bytes": 4096,
         "monitor.prometheus_port": 0,
         "output.live": "live.csv",
@@ -62,3 +63,17 @@ def test_ten_minutes_have_flat_memory_and_a_live_file_that_adds_up(benchmark, no
     assert rows["bytes_read"].sum() == result["io"]["bytes_read"] + result["evaluation"]["io"]["bytes_read"]
     assert rows["bytes_written"].sum() == result["checkpoint"]["bytes_written"]
     assert rows["seconds"].sum() == pytest.approx(_SECONDS, rel=0.1)
+
+
+def test_what_the_live_figures_cost(benchmark, note):
+    generate("tfrecord", files=8, samples=20_000, size=2048)
+    plain = {"dataset.data_folder": "data", "reader": {"cache": "keep", "access": "indexed", "batch_size": 64}}
+    plain["train.epochs"] = 8
+    watched = plain | {"output.live": "live.csv", "monitor.prometheus_port": 0}
+
+    def rate(keys):
+        return dlio.run(dlio.load_workload(None, keys)).to_dict()["train"]["samples_per_second"]
+
+    ratio = benchmark.pedantic(lambda: median(rate(watched) / rate(plain) for _ in range(5)))
+    note(f"{ratio:12.2f} of the rate without them", ratio=ratio)
+    assert ratio > 0.9

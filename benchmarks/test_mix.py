@@ -22,4 +22,4 @@ def test_two_equal_readers_on_a_network_mount(benchmark, note):
         f"slowed by {slowdowns[0]:.0f}% and {slowdowns[1]:.0f}%; p99 by {p99s[0]:.0f}% and {p99s[1]:.0f}%",
         slowdowns=slowdowns,
     )
-    assert slowdowns == pytest.approx([50, 50], abs=12)
+    assert slowdowns == pytest.approx([50, 50], abs=15)

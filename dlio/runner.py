@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.errors import UsageError
-from dlio.meters.intervals import OwnRates
 from dlio.meters.progress import Progress
 from dlio.phases.base import Phase, RunContext
 from dlio.phases.checkpoint.phase import CheckpointPhase
@@ -20,6 +19,7 @@ from dlio.phases.discovery import IndexedDataset
 from dlio.phases.failures import run_and_report
 from dlio.phases.generate import GeneratePhase
 from dlio.phases.locations import store_rules, used_mounts, watching_data, with_endpoints
+from dlio.phases.own_rates import OwnRates
 from dlio.phases.plugin import plugin_phases
 from dlio.phases.timer import Cues, Timer
 from dlio.phases.train.phase import TrainPhase
@@ -120,12 +120,8 @@ class Runner:
 
             self._history = History()
             run.stack.enter_context(following(run, self._history))
-            return
-
-        def show_own_rates(began: float) -> None:
-            run.progress.show_rates(OwnRates(run.tally, began, is_one_of_several=run.cluster.size > 1).describe)
-
-        run.timer.on_start.append(show_own_rates)
+        else:
+            run.timer.on_start.append(lambda began: run.progress.show_rates(OwnRates(run, began).describe))
 
     def _gathered(self, error: BaseException | None) -> RunResult:
         cluster = self._run.cluster

@@ -1,12 +1,10 @@
 """The figures of each second of a run, as the live file, Prometheus and the terminal show them."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dlio._native.histogram import Histogram
-from dlio.meters.tally import Tally
 from dlio.meters.ticker import Tick
 from dlio.units import format_bytes, format_seconds
 
@@ -114,23 +112,3 @@ class EachSecond:
 
     def describe(self) -> str:
         return self._latest.describe() if self._latest else ""
-
-
-class OwnRates:
-    """This rank's rates, for a run without a ticker. They cost nothing until a display asks for them."""
-
-    def __init__(self, tally: Tally, began: float, *, is_one_of_several: bool) -> None:
-        self._tally = tally
-        self._began = began
-        self._prefix = "on rank 0, " if is_one_of_several else ""
-        self._start = Tick.zero()
-        self._words = ""
-
-    def describe(self) -> str:
-        """Return the figures since they were last worked out, which is at most once a second."""
-        seconds = time.perf_counter() - self._began
-        if seconds >= self._start.seconds + 1:
-            tick = Tick(seconds, self._tally.read())
-            self._words = Interval.between(self._start, tick).describe()
-            self._start = tick
-        return self._words and self._prefix + self._words

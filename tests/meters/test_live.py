@@ -4,6 +4,7 @@ import csv
 import shutil
 import socket
 import subprocess
+import sys
 import urllib.request
 from pathlib import Path
 
@@ -190,3 +191,13 @@ def test_the_terminal_shows_the_current_rate_and_p99(length, monkeypatch):
 def test_the_guide_has_every_column():
     guide = (Path(__file__).parents[2] / "docs" / "long-runs.md").read_text()
     assert not [name for name in Interval._fields if f"`{name}`" not in guide]
+
+
+def test_a_run_that_asks_for_none_of_this_imports_none_of_it():
+    generate()
+    script = (
+        "import sys, dlio; dlio.run(dlio.load_workload(None, {'dataset.data_folder': 'data'})); print(*sys.modules)"
+    )
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "dlio.meters.tally" in modules
+    assert not {"dlio.meters.ticker", "dlio.meters.live_file", "prometheus_client"} & set(modules)

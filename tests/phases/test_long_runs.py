@@ -151,3 +151,10 @@ def test_a_command_that_never_runs_is_named():
     generate()
     warning = "train.between_epochs has no effect: the run has one epoch, checkpoint or load."
     assert warning in run(train={"between_epochs": "false"})["warnings"]
+
+
+def test_the_reads_that_outlast_the_last_step_do_not_raise_the_rate():
+    generate(files=4, samples=100, size=10_000)
+    keys = {"train": {"duration": 0.2}, "reader": {"access": "indexed", "read_threads": 1}}
+    result = run(storage={"added_latency": 0.02}, **keys)
+    assert result["io"]["reading_seconds"] <= result["io"]["bytes_read"] / result["io"]["bytes_per_second"]

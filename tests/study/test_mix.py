@@ -68,6 +68,7 @@ def test_tenants_run_alone_and_together_and_a_report_reads_that():
     assert [run.get("mix.slowdown_percent") for run in runs[::3]] == [None, save["slowdown_percent"]]
     assert [run.get("output.labels.team") for run in runs[1:3]] == ["vision", None]
     command("report", "output/mix.json", "--html", "page.html", via=this_process)
+    assert "save" in command("compare", "output/mix.json", "output/mix.json", via=this_process).stdout
     Path("later.json").write_text(json.dumps(mix | {"schema": 2}))
     assert "Upgrade dlio" in error_of("report", "later.json", status=2, via=this_process)
 

@@ -136,6 +136,8 @@ class Loop:
                     if not stats.is_cut_short:
                         source.take(cluster.check)  # There is no batch left, but there may be an error.
                     source.close()  # One that was cut short is still reading ahead.
+                    if stats.is_cut_short:  # The bytes of the reads that were under way count, so their time must.
+                        stats.off_clock_loading_seconds += max(0, source.progress().read_at - stats.began)
             except BaseException as error:
                 own = source.failure  # Other ranks may have failed because of it, and told this one first.
                 cluster.fail(error)  # Closing may wait for ranks that do not know yet.

@@ -54,7 +54,8 @@ class Times(Model):
         default=None,
     )
     off_clock_loading_seconds: float | None = means(
-        "The part of the checkpoints' time in which the readers went on.", default=None
+        "The time in which the readers went on during checkpoints, and after the last step of a timed run.",
+        default=None,
     )
     au_percent: float | None = means(
         "Accelerator utilisation, [as MLPerf Storage defines it](verdicts.md#three-utilisations)."

@@ -1,0 +1,30 @@
+"""The terminal's rates in a run that does not sum its ranks' totals."""
+
+import time
+
+from dlio.meters.tally import RunTotals, Totals
+from dlio.phases.base import RunContext
+
+
+class OwnRates:
+    """This rank's rates. They cost nothing, not even an import, until a display asks for them after a second."""
+
+    def __init__(self, run: RunContext, began: float) -> None:
+        self._tally = run.tally
+        self._prefix = "on rank 0, " if run.cluster.size > 1 else ""
+        self._since = began
+        self._totals = RunTotals(Totals(), Totals())
+        self._words = ""
+
+    def describe(self) -> str:
+        """Return the figures since they were last worked out, which is at most once a second."""
+        now = time.perf_counter()
+        if now >= self._since + 1:
+            from dlio.meters.intervals import Interval
+            from dlio.meters.ticker import Tick
+
+            totals = self._tally.read()
+            self._words = Interval.between(Tick(self._since, self._totals), Tick(now, totals)).describe()
+            self._since = now
+            self._totals = totals
+        return self._words and self._prefix + self._words
