@@ -1,5 +1,7 @@
 """The KV cache beside fio and MLPerf Storage's tool, its memory, and `dlio capacity` under a known limit."""
 
+import bisect
+import heapq
 import json
 import os
 import resource
@@ -8,11 +10,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from benchmarks.test_hardware import HUGE_PAGES
+from dlio.phases.kv_cache.conversations import requests_of
+from dlio.workload.keys.kv_cache import KvCacheKeys
 from tests.support import answer
 
 MIB = 2**20
@@ -96,29 +101,30 @@ def mlperf_bytes(tool, seconds, users):
     with tempfile.TemporaryDirectory(dir=".") as folder:
         line = [sys.executable, tool / "kv-cache.py", "--config", tool / "config.yaml", "--cache-dir", folder]
         subprocess.run([*line, *options.split()], check=True, capture_output=True)
-    stats = json.loads(Path("mlperf.json").read_text())["summary"]["cache_stats"]
+    if not (summary := json.loads(Path("mlperf.json").read_text()).get("summary")):  # No request was finished.
+        assert users == 1
+        return 0
+    stats = summary["cache_stats"]
     return (stats["tier_storage_kv_bytes_read_gb"] + stats["tier_storage_kv_bytes_written_gb"]) * 2**30
 
 
 @pytest.mark.skipif("MLPERF_KV_CACHE" not in os.environ, reason="MLPERF_KV_CACHE names no kv_cache_benchmark folder")
 def test_for_each_core_beside_mlperf(benchmark, note):
-    """Bytes moved for each second of CPU. A run of one second is subtracted, which leaves out each tool's start."""
+    """Bytes moved for each second of CPU. One user's single second is subtracted, which leaves out a tool's start."""
     tool = Path(os.environ["MLPERF_KV_CACHE"])
-    seconds = 7
-    users = 8
 
     def rate(run):
-        first_bytes, first_cpu = cpu_seconds_of(lambda: run(1))
-        moved, cpu = cpu_seconds_of(lambda: run(seconds))
+        first_bytes, first_cpu = cpu_seconds_of(lambda: run(seconds=1, users=1))
+        moved, cpu = cpu_seconds_of(lambda: run(seconds=6, users=8))
         return (moved - first_bytes) / (cpu - first_cpu)
 
-    def ours(duration, **keys):
-        section = served(users=users, duration=duration, bytes_per_token=24576, capacity_bytes="1.5GiB", **keys)
+    def ours(seconds, users, **keys):
+        section = served(users=users, duration=seconds, bytes_per_token=24576, capacity_bytes="1.5GiB", **keys)
         return section["bytes_read"] + section["bytes_written"]
 
-    peer = rate(lambda duration: mlperf_bytes(tool, duration, users))
-    blocks = benchmark.pedantic(rate, (lambda duration: ours(duration, speed=0),))
-    alike = rate(lambda duration: ours(duration, pattern="mlperf"))
+    peer = rate(partial(mlperf_bytes, tool))
+    blocks = benchmark.pedantic(rate, (partial(ours, speed=0),))
+    alike = rate(partial(ours, pattern="mlperf"))
     text = f"{blocks / MIB:12,.0f} MiB a CPU second {blocks / peer:.1f}x MLPerf's {peer / MIB:,.0f}"
     note(f"{text}; with its pattern {alike / MIB:,.0f}, {alike / peer:.1f}x", ratio=blocks / peer, alike=alike / peer)
 
@@ -136,28 +142,50 @@ def test_memory_for_a_million_blocks(benchmark, note):
     assert section["peak_rss_bytes"] < 200 * MIB
 
 
-@pytest.mark.parametrize("known", [100, 400])
-def test_users_under_a_bandwidth_limit(benchmark, note, known):
-    """A link that is never idle serves `limit / prefix` requests a second, and each user sends one a cycle.
-
-    Every request loads one system prompt and nothing else, so both terms are known without dlio. By Little's law the
-    wait is then `users / rate - cycle`, and it reaches the target at `rate * (cycle + target)` users.
-    """
-    prefix_bytes = 4 * 256 * 256
-    cycle_seconds = 1.0
-    target_seconds = 0.25
-    limit = round(known / (cycle_seconds + target_seconds) * prefix_bytes)
-    keys = {
-        "bytes_per_token": 256,
-        "system_prompt_tokens": 1024,
-        "message_tokens": 1,
-        "output_tokens": 1,
-        "think_time": 0,
-        "decode_tokens_per_second": 1 / cycle_seconds,
-        "first_token_target": target_seconds,
-        "duration": 3,
-    }
+def find_users(benchmark, note, known, limit, **keys):
     found = benchmark.pedantic(served, (f"storage.bandwidth_limit={limit}",), keys | {"command": "capacity"})
     note(f"{found['users']:12} of {known} users, in {len(found['trials'])} trials", users=found["users"])
     assert found["users"] == pytest.approx(known, rel=0.1)
     assert (found["bound"], found["confirmed"]) == ("storage", True)
+
+
+def test_like_users_under_a_bandwidth_limit(benchmark, note):
+    """Each request loads one system prompt and nothing else, so a busy link serves `limit / prefix` of them a second.
+
+    By Little's law the wait is `users / rate - cycle`, which reaches the target at `rate * (cycle + target)` users.
+    """
+    known = 100
+    prefix_bytes = 1024 * 256
+    cycle_seconds = 1.0
+    target_seconds = 0.25
+    limit = round(known / (cycle_seconds + target_seconds) * prefix_bytes)
+    sizes = {"bytes_per_token": 256, "system_prompt_tokens": 1024, "message_tokens": 1, "output_tokens": 1}
+    times = {"think_time": 0, "decode_tokens_per_second": 1 / cycle_seconds, "first_token_target": target_seconds}
+    find_users(benchmark, note, known, limit, **sizes, **times, duration=3, users=64)
+
+
+def simulated_p99(users, keys, limit, seconds=300):
+    """Return the p99 to the first token where one link serves whole requests in turn, and nothing else takes time."""
+    streams = [requests_of(user, keys, 0, keys.block_tokens) for user in range(users)]
+    arrivals = sorted((next(stream).think_seconds, user) for user, stream in enumerate(streams))
+    link_free = 0
+    waits = []
+    while link_free < seconds:
+        due, user = heapq.heappop(arrivals)
+        request = next(streams[user])
+        cached_tokens = request.seen_blocks * keys.block_tokens
+        link_free = max(link_free, due) + cached_tokens * keys.bytes_per_token / limit
+        first_token = link_free + (request.input_tokens - cached_tokens) / keys.prefill_tokens_per_second
+        waits.append(first_token - due)
+        answered = first_token + request.output_tokens / keys.decode_tokens_per_second
+        heapq.heappush(arrivals, (answered + request.think_seconds, user))
+    return statistics.quantiles(waits, n=100)[98]
+
+
+def test_conversations_under_a_bandwidth_limit(benchmark, note):
+    """The usual conversations, with less time between turns. A simulation of the queue gives the answer."""
+    limit = 48 * MIB
+    keys = {"bytes_per_token": 64, "block_tokens": 1024, "think_time": 0.8, "first_token_target": 0.5}
+    keys |= {"prefill_tokens_per_second": 100_000, "decode_tokens_per_second": 1000, "duration": 3}
+    known = bisect.bisect(range(1, 500), 0.5, key=lambda users: simulated_p99(users, KvCacheKeys(**keys), limit))
+    find_users(benchmark, note, known, limit, **keys, users=64)

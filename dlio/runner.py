@@ -239,6 +239,9 @@ def generate(
     workload: Workload, cluster: Cluster, progress: Progress, on_fatal: FatalHandler | None = None
 ) -> GenerateResult:
     """Only generate a workload's dataset, or the model of one that only loads. Keep it, and write no result."""
+    workflow = workload.workflow
+    if workflow.kv_cache and not (workflow.train or workflow.generate_data or workflow.model_load):
+        raise UsageError("a KV cache has nothing to generate: its run writes the blocks. Use `dlio run`.")
     only_loads = workload.workflow.model_load and not workload.workflow.train
     keys = {"workflow.train": False, "workflow.generate_data": not only_loads}
     run = RunContext(completed(workload, keys), cluster, progress)

@@ -1,7 +1,4 @@
-"""Which blocks a cache holds, in the order of their last use.
-
-A million blocks take 36 MiB here, and 170 MiB in an OrderedDict.
-"""
+"""Which blocks a cache holds, in the order of their last use. A block takes 36 bytes, and no Python object."""
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t

@@ -100,7 +100,8 @@ def _verdict(record: RunRecord) -> Json:
 
 def _heading(record: RunRecord) -> Json:
     settings = record.settings
-    name = spell(settings.get("model.name") or settings.get("dataset.format") or "A run")
+    titles = (view.title for view, _ in parts_of(record.result))
+    name = spell(settings.get("model.name") or settings.get("dataset.format") or next(titles, "A run"))
     counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
     if THROUGHPUT not in record.figures and any(parts_of(record.result)):
         next(counts)  # Only training stands for accelerators.

@@ -95,7 +95,7 @@ def histogram_chart(title: str, bins: HistogramBins | None, colour: str) -> Iter
     }
     least = left.min() - 0.3
     most = right.max() + 0.3
-    steps = (1, 2, 5) if most - least < 2.5 else (1,)
+    steps = (1, 2, 5) if most - least < 1.8 else (1,)
     powers = range(math.floor(least), math.ceil(most), math.ceil((most - least) / _MOST_DECADES_NAMED))
     ticks = [step * 10.0**power for power in powers for step in steps]
     axis = {"tickvals": np.log10(ticks).tolist(), "ticktext": list(map(format_seconds, ticks)), "range": [least, most]}

@@ -17,6 +17,7 @@ from dlio._native import page_cache
 from dlio.phases.checkpoint.checkpointer import Checkpointer
 from dlio.pipeline.epoch import Epoch
 from tests.network import network_mount
+from tests.phases.kv_cache.support import serve, write_trace
 from tests.support import BIN, answer, generate, run
 
 pytestmark = pytest.mark.timeout(120)
@@ -218,3 +219,12 @@ def test_a_mount_that_does_not_answer_is_named_by_every_command_and_a_signal_is_
             assert line_with("dlio: interrupted", processes[0])
             assert json.loads(Path("output/result.json").read_text())["status"] == "interrupted"
         assert [process.wait() for process in processes[:3]] == [130, 0, 0]
+
+
+@pytest.mark.parametrize("odirect", [None, False])
+def test_a_kv_caches_blocks_come_from_the_server(mounted, folder, odirect):
+    write_trace([[0, 1, 2]] * 4)
+    before = mounted.served_bytes()
+    section = serve(folder=folder, bytes_per_token=2048, odirect=odirect)["kv_cache"]
+    assert mounted.served_bytes() - before >= section["bytes_read"] == 9 << 20
+    assert not list(Path(folder).iterdir())

@@ -25,7 +25,7 @@ def test_the_search_comes_within_four_percent_in_few_trials(limit):
     found = search(storage_for(limit, limit, tried), 16, 100_000)
     assert limit / 1.04 <= found.users <= limit < found.too_many
     assert found.confirmed == bool(limit)
-    assert len(tried) <= 14
+    assert len(tried) <= 15
 
 
 def test_a_queue_that_only_a_long_trial_shows_lowers_the_answer():
@@ -33,6 +33,10 @@ def test_a_queue_that_only_a_long_trial_shows_lowers_the_answer():
     assert 75 <= found.users <= 88
     assert found.confirmed
     assert not search(storage_for(100, 10, []), 16, 100_000).confirmed
+
+
+def test_a_short_trial_that_a_burst_spoilt_does_not_settle_the_answer():
+    assert 104 <= search(storage_for(100, 112, []), 16, 100_000).users <= 112
 
 
 def test_a_trace_that_never_misses_gives_a_lower_bound(running_ranks):

@@ -1,6 +1,7 @@
 """The phase that serves requests from a KV cache. Each rank stands for a server with a cache of its own."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
@@ -11,8 +12,10 @@ from dlio.meters.network import counting_network
 from dlio.meters.stats import device_bytes_read, peak_rss_bytes
 from dlio.phases.base import Phase, RunContext
 from dlio.phases.kv_cache.cache import NO_LIMIT
+from dlio.phases.kv_cache.demand import Demand, demand_of
 from dlio.phases.kv_cache.folder import BlockFolder, remove_leftovers
-from dlio.phases.kv_cache.planning import Demand, check_space, demand_of, planned_cache, transfer_options
+from dlio.phases.kv_cache.options import transfer_options
+from dlio.phases.kv_cache.planning import check_space, planned_cache
 from dlio.phases.kv_cache.serving import Room, Serving
 from dlio.phases.kv_cache.transfers import TransferOptions
 from dlio.resources import usable_memory_bytes
@@ -25,6 +28,7 @@ from dlio.units import format_bytes, plural
 from dlio.workload.keys import completed
 from dlio.workload.keys.storage import scheme_of
 
+_HASTY_SECONDS = 2
 _USABLE_SHARE = 0.95  # of the free space, for a cache with no capacity
 
 
@@ -105,13 +109,34 @@ class KvCachePhase(Phase[KvStats | None]):
                     raise
         return transfer_options(workload, demand, self._backend, direct=False)
 
-    def _tidy_up(self, folder: BlockFolder, blocks: int) -> None:
+    def _tidy_up(self, folder: BlockFolder, stats: KvStats, check: Callable[[], None]) -> None:
         run = self.run
         if run.workload.kv_cache.keep_files:
             folder.keep()
             return
-        with run.progress.task("Removing the blocks", max(blocks, 1), "blocks") as show:
-            folder.remove(run.cluster, show)
+        blocks = max(stats.blocks_written - stats.blocks_evicted, 1)
+        with run.progress.task("Removing the blocks", blocks, "blocks") as show:
+
+            def tick(removed: int) -> None:
+                check()
+                show(removed)
+
+            try:
+                folder.remove(run.cluster, tick)
+            except BaseException:
+                run.warnings.append(f"Blocks may be left in {folder.path}. The next run in that folder removes them.")
+                raise
+
+    def _tidy_up_in_haste(self, folder: BlockFolder, stats: KvStats) -> None:
+        """After a failure, a rank that goes on for long is taken to be stuck, and the figures so far would be lost."""
+        deadline = time.monotonic() + _HASTY_SECONDS
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise DlioError("there is no time left")
+
+        with suppress(DlioError):  # The first failure is the one to raise.
+            self._tidy_up(folder, stats, check)
 
     @contextmanager
     def _own_folder(self, stats: KvStats) -> Iterator[BlockFolder]:
@@ -120,10 +145,9 @@ class KvCachePhase(Phase[KvStats | None]):
             folder.create()
             yield folder
         except BaseException:
-            with suppress(DlioError):  # The first failure is the one to raise, and the next run will tidy up.
-                self._tidy_up(folder, stats.blocks_written - stats.blocks_evicted)
+            self._tidy_up_in_haste(folder, stats)
             raise
-        self._tidy_up(folder, stats.blocks_written - stats.blocks_evicted)
+        self._tidy_up(folder, stats, self.run.cluster.check)
 
     def _warm_up(self, serving: Serving, users: int) -> None:
         with self.run.progress.task("Writing the users' histories", users, "users") as show:

@@ -23,9 +23,9 @@ from dlio.phases.kv_cache.conversations import (
     requests_of,
     system_prompts,
 )
+from dlio.phases.kv_cache.demand import Demand
 from dlio.phases.kv_cache.folder import BlockFolder
 from dlio.phases.kv_cache.memory_tier import MemoryTier
-from dlio.phases.kv_cache.planning import Demand
 from dlio.phases.kv_cache.server import Server
 from dlio.phases.kv_cache.transfers import BlockTransfers, TransferOptions
 from dlio.phases.timer import Timer

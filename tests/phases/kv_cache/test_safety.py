@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -152,6 +153,22 @@ def test_an_interrupt_leaves_a_result_and_no_blocks():
     result = json.loads(Path("output/result.json").read_text())
     assert (process.returncode, result["status"]) == (130, "interrupted")
     assert result["kv_cache"]["requests"] > 0
+    assert not os.listdir("cache")
+
+
+def test_after_a_failure_slow_removal_is_left_to_the_next_run(monkeypatch):
+    write_trace([range(1000), [0]])
+    with monkeypatch.context() as patch:
+        patch.setattr("dlio.phases.kv_cache.phase._HASTY_SECONDS", 0)
+        patch.setattr(FileSystem, "delete", lambda *_: time.sleep(0.2))
+        before_each_read(patch, mock.Mock(side_effect=DlioError("the storage has gone")))
+        with pytest.raises(DlioError, match="the storage has gone"):
+            serve({"reader.cache": "keep"}, bytes_per_token=1)
+    result = json.loads(Path("output/result.json").read_text())
+    assert result["kv_cache"]["blocks_written"] == 1000
+    assert "The next run in that folder removes them." in result["warnings"][0]
+    write_trace()
+    serve()
     assert not os.listdir("cache")
 
 

@@ -15,6 +15,7 @@ from dlio.errors import UsageError
 from dlio.meters.mounts import file_system_type
 from dlio.redaction import MASK, is_secret_name
 from tests.phases.kv_cache.support import PROMPTS, counts_of, files, keys_of, modelled, serve, words_of, write_trace
+from tests.report.browser import chromium, opened
 from tests.support import BIN, answer, command, summary_of, this_process
 
 TALK = {"trace": None, "speed": 1, "users": 4, "duration": 0.4, "think_time": 0.02, "bytes_per_token": 16}
@@ -176,6 +177,10 @@ def test_an_object_store_gets_one_put_a_block_and_is_left_empty(bucket, proxy):
     assert (result["kv_cache"]["file_system"], result["kv_cache"]["cached_percent"]) == ("s3", None)
     assert not result["warnings"]
     assert bucket.tree() == {"kv/theirs.bin": b"theirs"}
+    write_trace([[0], [0]])
+    large = serve(bucket.keys(proxy.endpoint), folder=f"{bucket.url}/kv", bytes_per_token="34KiB")["kv_cache"]
+    assert large["bytes_read"] == large["bytes_written"] == 17 << 20
+    assert not proxy.seen("uploadId")  # A kill could leave the parts of such an upload behind.
     with pytest.raises(UsageError, match=r"reader\.odirect=true cannot work"):
         serve(bucket.keys() | {"reader.odirect": True}, folder=f"{bucket.url}/kv")
 
@@ -228,6 +233,8 @@ def test_it_follows_a_training_only_if_that_is_asked_for():
     training = {"workflow.generate_data": True, "dataset.num_files_train": 2, "dataset.format": "npy"}
     result = serve(training | {"workflow.train": True, "dataset.record_length_bytes": 64})
     assert (result["train"]["samples"], counts_of(result)) == (2, (14, 7, 7, 0))
+    with pytest.raises(UsageError, match="nothing to generate"):
+        dlio.generate(dlio.load_workload("kv_demo"))
     assert not dlio.load_workload(None, {"workflow.kv_cache": "true"}).workflow.train
 
 
@@ -242,3 +249,12 @@ def test_sweeps_reports_and_comparisons_know_its_figures():
     assert "First token p99" in command("sweep", *fixed, "-Vkv_cache.capacity_bytes=[8192]").stderr
     (run,) = answer("report", "sweep", via=this_process)["runs"]
     assert (run["kv_cache.blocks_hit"], run["workflow.train"]) == (modelled(PROMPTS, 1)[0][1], False)
+
+
+def test_the_page_has_the_verdict_and_its_own_charts():
+    serve(prefill_tokens_per_second=1)
+    command("report", "output", "--html", "page.html", via=this_process)
+    with chromium() as browser, opened(browser, "page.html") as page:
+        assert page.locator(".verdict h2").inner_text() == "Loading beat recomputing"
+        assert page.locator("#kv_cache .js-plotly-plot").count() == 7
+        assert "Ranks" not in page.locator("h2").all_inner_texts()

@@ -11,8 +11,8 @@ from dlio.errors import NoRoomError, UsageError
 from dlio.meters.progress import Progress
 from dlio.phases.base import RunContext
 from dlio.phases.failures import run_and_report
+from dlio.phases.kv_cache.demand import filled_in
 from dlio.phases.kv_cache.phase import KvCachePhase
-from dlio.phases.kv_cache.planning import filled_in
 from dlio.phases.kv_cache.trace import read_trace
 from dlio.phases.locations import store_rules, with_endpoints
 from dlio.results.models.run import RunResult
@@ -119,7 +119,11 @@ class UsersSearch:
         return cluster.first(result_of)
 
     def _attempt(self, users: int, *, long: bool) -> Outcome:
-        if not (result := self._served(users, long=long)):
+        result = self._served(users, long=long)
+        if result and result.kv_cache and result.kv_cache.suspended_seconds and not result.kv_cache.target_met:
+            self._so_far.warnings.append(f"A trial of {plural(users, 'user')} was taken again: dlio had been stopped.")
+            result = self._served(users, long=long)
+        if not result:
             return Outcome.IMPOSSIBLE
         section = result.kv_cache
         assert section
@@ -135,7 +139,8 @@ class UsersSearch:
         )
         self._so_far.trials.append(trial)
         p99 = format_seconds(trial.first_token_p99_seconds or 0)
-        self._progress.tell(f"With {plural(users, 'user')}, the p99 to the first token was {p99}.")
+        if self._cluster.rank == 0:
+            self._progress.tell(f"With {plural(users, 'user')}, the p99 to the first token was {p99}.")
         left_seconds = (self._workload.kv_cache.first_token_target or 0) - (trial.prefill_p99_seconds or 0)
         if not trial.target_met:
             return Outcome.HOPELESS if left_seconds < 0 and not trial.blocks_evicted else Outcome.MISSED

@@ -16,6 +16,9 @@ class Outcome(Enum):
     IMPOSSIBLE = auto()  # The trial could not be run with so many.
 
 
+_KEPT = (Outcome.EASILY_MET, Outcome.MET)
+
+
 class Attempt(Protocol):
     def __call__(self, users: int, *, long: bool) -> Outcome:
         """Run a trial."""
@@ -34,7 +37,7 @@ def _bracket(attempt: Attempt, first: int, most: int) -> tuple[int, int | None]:
     users = min(first, most)
     while True:
         outcome = attempt(users, long=False)
-        if outcome in (Outcome.EASILY_MET, Outcome.MET):
+        if outcome in _KEPT:
             low = users
         else:
             high = users
@@ -48,15 +51,29 @@ def _bracket(attempt: Attempt, first: int, most: int) -> tuple[int, int | None]:
             users = min(max(round(math.sqrt(low * high)) if low else high // 3, low + 1), high - 1)
 
 
+def _climb(attempt: Attempt, users: int, too_many: int, most: int) -> Answer:
+    """Go on upwards from a confirmed count until a long trial misses, since one burst may have spoilt a short one."""
+    step = _PRECISION
+    while attempt(too_many, long=True) in _KEPT:
+        users = too_many
+        if users == most:
+            return Answer(users, True, None)
+        too_many = min(most, math.ceil(users * step))
+        step *= _PRECISION
+    return Answer(users, True, too_many)
+
+
 def search(attempt: Attempt, first: int, most: int) -> Answer:
     """Double and then bisect with short trials. Then confirm, since a queue may grow for longer than they last."""
     users, too_many = _bracket(attempt, first, most)
-    for share in _STEPS_DOWN:
+    for misses, share in enumerate(_STEPS_DOWN):
         if not users:
             break
         outcome = attempt(users, long=True)
-        if outcome in (Outcome.EASILY_MET, Outcome.MET, Outcome.IMPOSSIBLE):
-            return Answer(users, outcome is not Outcome.IMPOSSIBLE, too_many)
+        if outcome is Outcome.IMPOSSIBLE:
+            return Answer(users, False, too_many)
+        if outcome in _KEPT:
+            return _climb(attempt, users, too_many, most) if too_many and not misses else Answer(users, True, too_many)
         too_many = users
         users = int(users * share)
     return Answer(users, False, too_many)
