@@ -60,6 +60,14 @@ def crc32_of_zeros(uint32_t value, uint64_t count):
     return <uint32_t>~crc_shift(&ieee, ~value, count)
 
 
+cdef uint32_t stated_crc(const uint8_t* zip_header, int64_t stated) noexcept nogil:
+    # Return the CRC-32 that a zip member must have: `stated` or, if that is negative, the one in its header.
+    cdef uint32_t expected = <uint32_t>stated
+    if stated < 0:
+        memcpy(&expected, zip_header + ZIP_CRC_AT, 4)
+    return expected
+
+
 def member_terms(
     const uint8_t[::1] raw, const int64_t[:, ::1] samples, const int64_t[:, ::1] pieces, const int64_t[:] counts,
     const int64_t[:] zip_header_bytes, const int64_t[:] stated, uint32_t[::1] terms,
@@ -83,9 +91,7 @@ def member_terms(
             expected = 0
             if samples[i, ROW] == 0:
                 skip = zip_header_bytes[file]
-                expected = <uint32_t>stated[file]
-                if stated[file] < 0:
-                    memcpy(&expected, data + 14, 4)
+                expected = stated_crc(data, stated[file])
             after = (counts[file] - 1 - samples[i, ROW]) * (pieces[i, LENGTH] - pieces[i, LEAD])
             terms[i] = expected ^ crc_shift(
                 &ieee, ~crc_advance(&ieee, best, 0xFFFFFFFFU, data + skip, pieces[i, LENGTH] - skip), after

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
-from dlio._native.checksum cimport extend_crc32
+from dlio._native.checksum cimport ZIP_CRC_AT, extend_crc32, stated_crc
 from dlio._native.decoding cimport Decoding, PieceDecoder
 from dlio._native.tables cimport AT, FILE, LEAD, LENGTH
 
@@ -11,7 +11,6 @@ cdef enum:
     TAR_BLOCK = 512
     TAR_SUM_AT = 148
     TAR_SUM_END = 156
-    ZIP_CRC_AT = 14
 
 cdef const char* NO_END = "the image has no end"
 
@@ -74,17 +73,24 @@ cdef const char* fault_of_image(const uint8_t* data, int64_t size, bint checksum
 
 
 cdef class ImageChecker(PieceDecoder):
-    """Checks that each piece is a JPEG or a PNG with a beginning and an end."""
+    """Checks that each piece is a JPEG or a PNG with a beginning and an end.
 
-    cdef bint checksums
+    With `any_file`, a piece that begins as neither is sound.
+    """
 
-    def __init__(self, bint checksums):
+    cdef bint checksums, any_file
+
+    def __init__(self, bint checksums, bint any_file=False):
         self.checksums = checksums
+        self.any_file = any_file
 
     cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
         sample[AT] = piece[AT]
         sample[LENGTH] = piece[LENGTH]
-        return fault_of_image(job.raw + piece[AT], piece[LENGTH], self.checksums, &job.damage_at)
+        cdef const char* fault = fault_of_image(job.raw + piece[AT], piece[LENGTH], self.checksums, &job.damage_at)
+        if self.any_file and not job.damage_at:
+            return NULL
+        return fault
 
 
 cdef bint header_is_sound(const uint8_t* header) noexcept nogil:
@@ -143,12 +149,9 @@ cdef class ZipChecker(PieceDecoder):
     cdef const char* decode_piece(self, Decoding* job, const int64_t* piece, int64_t* sample) noexcept nogil:
         cdef const uint8_t* member = job.raw + piece[AT]
         cdef int64_t skip = self.header_bytes[piece[FILE]]
-        cdef uint32_t expected = <uint32_t>self.stated[piece[FILE]]
         if not ZIP_CRC_AT + 4 <= skip <= piece[LENGTH]:
             return "the zip member there is shorter than its header"
-        if self.stated[piece[FILE]] < 0:
-            memcpy(&expected, member + ZIP_CRC_AT, 4)
-        if extend_crc32(0, member + skip, piece[LENGTH] - skip) != expected:
+        if extend_crc32(0, member + skip, piece[LENGTH] - skip) != stated_crc(member, self.stated[piece[FILE]]):
             return "the zip member there fails its CRC-32 checksum"
         return PieceDecoder.decode_piece(self, job, piece, sample)
 

@@ -35,7 +35,9 @@ cdef enum:
     RETRY_AFTER = 32  # how many fields to parse one by one after a SIMD run came up short
 
 # What may be wrong with a row. `Parser.decode` fills in the details.
-cdef const char* NOT_A_NUMBER = "{field!r} is in a column of numbers, where a missing one is empty or NA"
+cdef const char* NOT_A_NUMBER = (
+    "{field!r} is in a column of numbers, where a missing one is empty or NA, and thousands are not set apart"
+)
 cdef const char* TOO_FEW = "the row there has fewer than the {columns} fields of the table"
 cdef const char* TOO_MANY = "the row there has more than the {columns} fields of the table"
 
@@ -148,8 +150,8 @@ cdef const uint8_t* field_end(const uint8_t* at, const uint8_t* end) noexcept no
 
 
 cdef bint means_missing(const uint8_t* start, Py_ssize_t length) noexcept nogil:
-    cdef const uint8_t* word = b"|NA|N/A|n/a|#N/A|#NA|<NA>|NULL|null|None|"
-    cdef const uint8_t* end = word + 41
+    cdef const uint8_t* word = b"|NA|N/A|n/a|#N/A|#NA|<NA>|NULL|null|None|?|"
+    cdef const uint8_t* end = word + 43
     cdef const uint8_t* bar
     while True:
         bar = find(word, end, b"|")
@@ -357,8 +359,9 @@ cdef class Parser(PieceDecoder):
         except CorruptDataError as damage:
             start, length, offset = pieces[damage.piece, [AT, LENGTH, OFFSET]]
             text = bytes(raw[start + damage.offset - offset : start + length][:40])
+            quoted = text.split(b'"')[1] if text.startswith(b'"') else None
             reason = damage.reason.format(
-                field=text.split(b",")[0].strip().decode(errors="replace"),
+                field=(quoted or text.split(b",")[0]).strip().decode(errors="replace"),
                 columns=self.columns or samples[damage.piece, LENGTH] // 8,
             )
             raise CorruptDataError(damage.offset, reason, damage.piece) from None

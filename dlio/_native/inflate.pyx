@@ -12,8 +12,10 @@ from isal import ISAL_MAJOR_VERSION, igzip_lib
 
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
+
+from dlio._native.symbols cimport address_of
 
 cdef enum:
     HEADER_BYTES = 2
@@ -35,14 +37,9 @@ ctypedef uint32_t (*Adler32)(uint32_t, const uint8_t*, uint64_t) noexcept nogil
 
 _library = ctypes.CDLL(igzip_lib.__file__)
 
-
-cdef uintptr_t address_of(str name) except? 0:
-    return ctypes.cast(getattr(_library, name, None), ctypes.c_void_p).value or 0
-
-
-cdef Initialise initialise = <Initialise>address_of("isal_inflate_init")
-cdef Inflate inflate_whole = <Inflate>address_of("isal_inflate_stateless")
-cdef Adler32 adler32 = <Adler32>address_of("isal_adler32")
+cdef Initialise initialise = <Initialise>address_of(_library, "isal_inflate_init")
+cdef Inflate inflate_whole = <Inflate>address_of(_library, "isal_inflate_stateless")
+cdef Adler32 adler32 = <Adler32>address_of(_library, "isal_adler32")
 cdef bint has_c_functions = ISAL_MAJOR_VERSION == 2 and initialise and inflate_whole and adler32
 # This object holds a whole `struct inflate_state`, so it is at least as large.
 cdef int64_t state_bytes = igzip_lib.IgzipDecompressor.__basicsize__

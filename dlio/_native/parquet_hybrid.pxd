@@ -52,9 +52,9 @@ cdef inline bint has_values(Hybrid* runs) noexcept nogil:
     elif runs.bits:
         size = runs.left * runs.bits
         runs.left *= 8
-        if size > cursor.end - cursor.at:  # Some writers leave out the padding of the last run.
+        if size > cursor.end - cursor.at:  # Some writers leave out the padding of the last eight values, but no more.
+            runs.left = (cursor.end - cursor.at) * 8 // runs.bits * (size - (cursor.end - cursor.at) < runs.bits)
             size = cursor.end - cursor.at
-            runs.left = size * 8 // runs.bits
         runs.packed = cursor.at
         runs.next_bit = 0
         cursor.at += size

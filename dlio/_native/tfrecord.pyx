@@ -266,12 +266,13 @@ def features(const uint8_t[::1] payload):
     """Return the kind of each feature of a tf.Example, by name. Any other payload gives an empty dict."""
     cdef Span example = Span(&payload[0], &payload[0] + payload.shape[0])
     cdef Span inside, entry, name, values
-    cdef int kind
+    cdef int kind, number
     kinds = {}
     while example.start < example.end:
-        if next_field(&example, &inside) < 1:
+        number = next_field(&example, &inside)
+        if number < 1:
             return {}
-        while inside.start < inside.end:
+        while number == 1 and inside.start < inside.end:  # A tf.SequenceExample has its lists in field 2.
             kind = split_entry(entry, &name, &values) if next_field(&inside, &entry) == 1 else -1
             if not 0 <= kind <= INT64_LIST:
                 return {}

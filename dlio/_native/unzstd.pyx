@@ -8,7 +8,9 @@ import ctypes
 import logging
 from importlib.util import find_spec
 
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t
+
+from dlio._native.symbols cimport address_of
 
 ctypedef void* (*Create)() noexcept nogil
 ctypedef size_t (*Free)(void*) noexcept nogil
@@ -17,14 +19,9 @@ ctypedef size_t (*Decompress)(void*, void*, size_t, const void*, size_t) noexcep
 _extension = find_spec("zstandard._cffi")
 _library = ctypes.CDLL(_extension.origin) if _extension else None
 
-
-cdef uintptr_t address_of(str name) except? 0:
-    return ctypes.cast(getattr(_library, name, None), ctypes.c_void_p).value or 0
-
-
-cdef Create create = <Create>address_of("ZSTD_createDCtx")
-cdef Free release = <Free>address_of("ZSTD_freeDCtx")
-cdef Decompress decompress = <Decompress>address_of("ZSTD_decompressDCtx")
+cdef Create create = <Create>address_of(_library, "ZSTD_createDCtx")
+cdef Free release = <Free>address_of(_library, "ZSTD_freeDCtx")
+cdef Decompress decompress = <Decompress>address_of(_library, "ZSTD_decompressDCtx")
 cdef bint has_c_functions = create != NULL and release != NULL and decompress != NULL
 
 HAS_C_FUNCTIONS = has_c_functions

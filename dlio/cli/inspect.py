@@ -95,5 +95,5 @@ def _describe(found: Inspection) -> str:
         ("Layout", found.layout),
     ]
     if found.keys:
-        rows.append(("Keys", _keys(found)))
+        rows.append(("Columns" if found.format == "csv" else "Keys", _keys(found)))
     return columns(rows + _account(found))

@@ -23,7 +23,7 @@ from dlio.meters.progress import Progress
 from dlio.storage.backend import Backend
 from dlio.storage.catalog import FileStats
 from dlio.units import plural
-from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.keys.dataset import TABLES, DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 
@@ -88,8 +88,18 @@ def _check_counts(keys: DatasetKeys, index: Index) -> None:
         )
 
 
+def _check_values(name: str, index: Index) -> None:
+    """Refuse a table of which there is nothing to read. One key may well be empty beside others."""
+    if name in TABLES and not any(layout.stored_bytes for key in index.key_indexes() for layout in key.layouts):
+        raise UsageError(f"the selected columns of {index.paths[0]} hold no values. Select others with dataset.key.")
+
+
 def _content_words(part: int, layout: FileLayout) -> str | None:
     return "".join(layout.holds[part : part + 1]) or None
+
+
+def _shape_of_several_axes(layout: FileLayout) -> tuple[int, ...] | None:
+    return layout.shape if len(layout.shape) > 1 else None
 
 
 def _layout_warnings(keys: DatasetKeys, paths: Paths, layouts: Layouts) -> Iterator[str]:
@@ -100,6 +110,9 @@ def _layout_warnings(keys: DatasetKeys, paths: Paths, layouts: Layouts) -> Itera
                 " They are taken to lie on the last axis, as DLIO writes them; dataset.sample_axis overrules that."
             )
         yield warning
+    if keys.sample_axis == 0 and len(shapes := examples(layouts, _shape_of_several_axes)) > 1:
+        one, other = (f"{paths[file]} has {list(shape)}" for shape, file in shapes.items())
+        yield f"The files' rows differ in shape: {one}, and {other}. A pattern in dataset.data_folder picks some files."
     for part in range(min(2, max(len(layout.holds) for layout in layouts.kinds))):
         kinds = examples(layouts, partial(_content_words, part))
         if len(kinds) > 1:
@@ -148,6 +161,7 @@ class Discovery:
         self._indexer = Indexer(backend, catalog, self.scanner, cluster)
         self.warnings: list[str] = []
         self._class_names: list[str] = []
+        self._split_refusal = ""
         if keys.format:
             format_named(keys.format).check_compression(keys.compression)
         manifests = cluster.first(lambda: {split: read_manifest(backend, split) for split in MANIFEST})
@@ -177,6 +191,7 @@ class Discovery:
             stats = FileStats(*(column[: self.files] for column in listing.stats))
             self._files = listing.paths.chosen(slice(self.files)), stats
             self._class_names = listing.class_names
+            self._split_refusal = listing.split_refusal
             self.warnings += listing.warnings
             sizes = listing.stats.sizes
             self.account = listing.account
@@ -193,7 +208,10 @@ class Discovery:
         index.class_names = self._class_names
         del self._files
         release_freed()
+        if self._split_refusal and not any(layout.has_splits for layout in layouts.kinds):
+            raise UsageError(self._split_refusal)
         _check_counts(self._settings.dataset, index)
+        _check_values(self.format, index)
         skipped = index.skipped_files()
         self.account = self.account.with_unread(Amount(len(skipped), _unread_bytes(index, layouts)))
         if skipped:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dlio.errors import DlioError, UsageError
 from dlio.formats import format_named
 from dlio.formats.base import Field, Index, Layouts
+from dlio.formats.pairing import check_paired
 from dlio.units import plural
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import DatasetKeys, traits_of
@@ -27,6 +28,14 @@ def _stored_keys(keys: DatasetKeys, name: str) -> tuple[str, ...]:
 
 def _reads_whole_files(index: Index) -> bool:
     return index.count_each == 1 and not index.stream_compressed and not index.by_library
+
+
+def _check_series(first: Index, other: Index) -> None:
+    """A key that is one array in a place goes with a series there by position."""
+    of_other = dict(other.series())
+    for place, members in first.series() if of_other else ():
+        if place in of_other:
+            check_paired(place, members, of_other[place])
 
 
 def _check_counts(first_key: str, first: Index, key: str, other: Index) -> None:
@@ -65,6 +74,7 @@ def with_fields(
         other, _ = indexed(completed(settings, values))
         if damage := set(first.skipped_files()) ^ set(other.skipped_files()):
             raise DlioError(f"{min(damage)} A file cannot be skipped for only some of its keys. Restore or remove it.")
+        _check_series(first, other)
         _check_counts(keys[0], first, key, other)
         if form.keys_share_pieces:
             _check_places(keys[0], first, key, other)

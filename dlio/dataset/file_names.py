@@ -28,6 +28,7 @@ _DOCUMENT = re.compile(r"\.(json|xml|html?|pdf|md|rst|ya?ml|toml|cfg|ini|log|py|
 _CONTAINER = re.compile(r"\.(7z|rar|mdb|ldb|db|sqlite\d?|duckdb|orc|avro|lance|rec|beton|xlsx?|array_record)")
 _LEFTOVER = re.compile(
     r"^(\.|~\$|_[^.]*$|thumbs\.db$|desktop\.ini$|cache-.*\.arrow$)"
+    r"|_indexmap_.*\.npy$|-gptdataset-.*\.(npy|txt)$"  # Megatron's caches
     r"|(\.(crc|lock|tmp|partial|incomplete|crdownload|bak|pyc)|~|_\$folder\$)$"
 )
 _SIDECAR = re.compile(

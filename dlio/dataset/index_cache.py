@@ -25,6 +25,7 @@ _MOST_INDEXES = 64
 _MOST_BYTES = 2 << 30
 _SCAN_KEYS = (
     "first_key",
+    "split",
     "sample_axis",
     "num_samples_per_file",
     "csv_header",

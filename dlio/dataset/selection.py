@@ -5,6 +5,7 @@ that leaves the least of that is chosen, and if that is still a large share, the
 """
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +27,9 @@ _FAMILIES_TRIED = 8  # the largest ones
 _NOTE_BYTES = 4096  # So little text beside other data is a note.
 _DOCUMENTS_BYTES = 1 << 20
 _FEW_FILES = 8
+_SHORT_TEXT_BYTES = 32 << 10
 _SAMPLE_DOCUMENTS = (".json", ".xml", ".html", ".htm", ".pdf")  # Each file of a series of these can be a sample.
+_UNKNOWN_FILES = {".json": "is one JSON document, and not JSON Lines", ".zip": "is a zip archive, to be unpacked"}
 _FIELD = re.compile(r"""[^,;|\t"'/\\]+""")
 _FRACTION = re.compile(r"\s*-?\d*\.\d+\s*")
 
@@ -90,6 +93,21 @@ class Selector:
             naming += bool(is_data_stem(np.array(stems, np.int64)).any())
         return 2 * naming >= len(lines)
 
+    def _are_named_as_folders(self, group: Group) -> bool:
+        """Return whether each file has the name of a folder, as img2dataset's table of a shard's pictures does."""
+        folders = {os.path.basename(folder.rstrip("/")) for folder in self._survey.folders}
+        return all(stem_of(os.path.basename(path)) in folders for path in self._survey.found.paths.chosen(group.files))
+
+    def _refuse_documents(self, data: Group) -> None:
+        """Many short texts in several folders are more often a document each, sorted by class, than lists of lines."""
+        count = len(data.files)
+        folders = len(np.unique(self._survey.folder_of[data.files]))
+        if folders > 1 and count >= _FEW_FILES * folders and data.bytes <= _SHORT_TEXT_BYTES * count:
+            raise UsageError(
+                f"{self._place} holds short texts in {folders} folders: {self.describe(data.files)}. Set "
+                "dataset.format (-f) to files if each is one sample, or to text if each line is."
+            )
+
     def _role_of_all(self, group: Group, data: Group, is_data_stem: Callable[[Ints], Mask]) -> Role | None:
         """Return the role of a group beside the data, or None if it may be data too."""
         series = group.series
@@ -103,6 +121,8 @@ class Selector:
             few = len(group.files) <= max(count, _FEW_FILES)
             small = group.bytes <= data.bytes or (few and (of_samples or group.bytes <= _DOCUMENTS_BYTES))
             return Role.SIDECAR if small else None
+        if series.kind == "parquet" and of_samples and group.bytes <= data.bytes and self._are_named_as_folders(group):
+            return Role.SIDECAR
         if series.is_textual and of_samples and _may_be_labels(group, data) and self._lists_files(group, is_data_stem):
             return Role.LABEL
         is_note = series.kind == "text" and group.bytes <= min(_NOTE_BYTES, data.bytes)
@@ -210,7 +230,7 @@ class Selector:
             )
         is_series = len(data.files) > 1 and (kind is None or data.series.name.suffix in _SAMPLE_DOCUMENTS)
         if kind in (None, DOCUMENT, CONTAINER) and not is_series:
-            what = "is one JSON document, and not JSON Lines" if path.endswith(".json") else "is an example"
+            what = _UNKNOWN_FILES.get(os.path.splitext(path)[1], "is an example")
             raise UsageError(
                 f"no file in {self._place} is of a format that dlio knows: {path} {what}. "
                 "Set dataset.format (-f) to files to read each file as one sample. "
@@ -241,6 +261,7 @@ class Selector:
         if choice.data.series.kind == "text":  # Some files of a corpus may look like tables.
             named_as_text = self._survey.each_file(lambda one: one.name.kind == "text" and one.is_textual)
             choice = _with_data(self, choice, named_as_text[choice.doubtful])
+            self._refuse_documents(choice.data)
         if choice.doubt > LARGE_SHARE:
             seen = self._words_for(np.concatenate([choice.data.files, choice.doubtful]))
             raise UsageError(
@@ -290,6 +311,8 @@ def _role_by_stem(group: Group, data: Group) -> Role | None:
 def _is_label_of_same_format(group: Group, rest: Group) -> bool:
     """Return whether files such as y.npy are small enough to be the labels that their names suggest."""
     likely_role = group.series.name.likely_role
+    if likely_role and not rest.bytes:  # The data has been emptied, and its labels must not take its place.
+        return True
     if not likely_role or 2 * group.bytes * len(rest.files) > rest.bytes * len(group.files):
         return False
     return likely_role == Role.LABEL or group.bytes <= max(_NOTE_BYTES, LARGE_SHARE * rest.bytes)

@@ -1,7 +1,9 @@
 """Compares the shards that were found with the list that their format keeps of them."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from dlio._native.paths import Paths
 from dlio.errors import UsageError
@@ -38,3 +40,16 @@ def check_shard_list(backend: Backend, shard_list: ShardList, paths: Paths, chec
                     f"{forms[-1]} is missing, and {list_path} lists it. "
                     "Restore it, or set dataset.data_folder to a glob of the shards to read."
                 )
+
+
+def unlisted_shards(backend: Backend, shard_list: ShardList, paths: Paths) -> list[int]:
+    """Return the files that the list in their folder lacks, as an earlier and longer write leaves them."""
+
+    @functools.lru_cache(1)
+    def listed_in(folder: str) -> set[str]:
+        list_path = os.path.join(folder, shard_list.name)
+        found = backend.find(list_path)
+        return set(chain.from_iterable(shard_list.shards(found.data, list_path))) if found else set()
+
+    places = map(os.path.split, paths)
+    return [file for file, (folder, name) in enumerate(places) if (names := listed_in(folder)) and name not in names]

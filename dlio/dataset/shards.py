@@ -1,7 +1,10 @@
 """Numbered series of files, such as train-00003-of-00008: their order, and that none is missing."""
 
+import functools
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,6 +15,10 @@ from dlio._native.sorting import sorted_order
 from dlio.errors import UsageError
 
 _NUMBERED = re.compile(r"(?<!\d)(\d{1,18})[-_]of[-_](\d{1,18})(?!\d)", re.ASCII)  # as `shard_numbers` reads it
+_COUNTED = re.compile(r"((?:.*\D)?)(\d{3,18})((?:\.[A-Za-z]\w*)*)", re.ASCII)  # The number ends the stem.
+# In the other formats a file is often one sample, whose number is its id.
+_SHARDED_FORMATS = ("webdataset", "tfrecord", "parquet", "arrow", "jsonl")
+_MOST_SPAN = 2  # of a series' numbers, in times their count
 
 
 def _is_dealt(paths: ListedPaths) -> bool:
@@ -72,3 +79,33 @@ def check_numbering(paths: ListedPaths, *, only_if_one_series: bool) -> None:
             f"{len(members)} of {totals[example]} are there. Restore it, or read those with a pattern in "
             f"dataset.data_folder, such as {os.path.join(os.path.dirname(paths[files[example]]), '*')}."
         )
+
+
+def _counted(paths: Iterable[str]) -> dict[tuple[str, int, str], set[int]]:
+    """Return the numbers of each series, by what precedes its counter in a name, the counter's width and the rest."""
+    series = defaultdict(set)
+    for path in paths:
+        if (match := _COUNTED.fullmatch(path, path.rfind("/") + 1)) and not _NUMBERED.search(match[0]):
+            series[match[1], len(match[2]), match[3]].add(int(match[2]))
+    return series
+
+
+def check_counting(every: ListedPaths, files: Ints, name: str) -> None:
+    """Raise if shards of the format `name`, which are counted as in shard-000007.tar, lack a number between two.
+
+    A shard that lies in another folder, or in another split, is not missing. Numbers that are mostly absent are ids.
+    """
+    if name not in _SHARDED_FORMATS:
+        return
+    everywhere = functools.cache(lambda: _counted(every))
+    for (start, width, end), numbers in _counted(every.chosen(files)).items():
+        span = range(min(numbers), max(numbers) + 1)
+        if len(numbers) < len(span) <= _MOST_SPAN * len(numbers) and span.start <= 1:
+            for missing in sorted(set(span) - everywhere()[start, width, end])[:1]:
+                before = f"{start}{missing - 1:0{width}}{end}"
+                folder = next(os.path.dirname(path) for path in every if os.path.basename(path) == before)
+                raise UsageError(
+                    f"{os.path.join(folder, f'{start}{missing:0{width}}{end}')} is missing from its numbered series, "
+                    f"of which {len(numbers)} of {len(span)} are there. Restore it, or read those with a pattern in "
+                    f"dataset.data_folder, such as {os.path.join(folder, '*')}."
+                )

@@ -1,7 +1,7 @@
 """The layout of one file, and the index that finds any sample from the layouts of all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from dlio.cluster import Cluster
 from dlio.errors import CorruptDataError, DlioError, damaged
 from dlio.formats.codecs import CompressedRange
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList
+from dlio.formats.pairing import SeriesMember
 from dlio.formats.recipe import Recipe
 from dlio.storage.metered_file import MeteredFile
 from dlio.workload.loader_settings import LoaderSettings
@@ -52,6 +53,7 @@ class FileLayout:
     key: str | None = None  # the array, column or member that the samples are in, where the format names them
     linked_files: tuple[str, ...] = ()  # other files that hold this one's data. They follow the listed ones in `paths`.
     damage: str = ""  # why the file could not be indexed, if `reader.on_error=skip` has passed over all of it
+    has_splits: bool = False  # whether the file itself marks splits, of which the samples are one. A note says so.
     passed_over_bytes: int = 0  # of the arrays, columns or members that no epoch reads
     detail: Any = None  # whatever else the format's own index needs
 
@@ -185,6 +187,10 @@ class Index:
     def shape_of(self, file: int, row: int) -> tuple[int, ...]:
         """Return the shape of one sample. An axis of -1 follows from its length."""
         return self.layout(file).shape
+
+    def series(self) -> Iterator[tuple[str, list[SeriesMember]]]:
+        """Yield each place in which the samples come from a series of arrays, with those arrays in their order."""
+        return iter(())
 
     def stored_bytes(self) -> float:
         """Return the bytes that are read, or decompressed, for the mean sample."""

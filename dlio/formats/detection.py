@@ -104,19 +104,20 @@ def _in_archive(file: BinaryIO) -> str | None:
     return None
 
 
-def _decompressed(head: bytes, file: BinaryIO) -> bytes:
+def decompressed_start(head: bytes, file: BinaryIO, most_bytes: int) -> bytes:
     """Return how the data of a compressed file begins, or nothing if it is not compressed."""
     with suppress(zlib.error, OSError, lzma.LZMAError, zstandard.ZstdError):
         if head.startswith((b"\x1f\x8b", b"\x78")):
-            return zlib.decompressobj(47).decompress(head, _TEXT_BYTES)  # 47 takes either header
+            return zlib.decompressobj(47).decompress(head, most_bytes)  # 47 takes either header
         if head.startswith(b"\xfd7zXZ"):
-            return lzma.LZMADecompressor().decompress(head, _TEXT_BYTES)
+            return lzma.LZMADecompressor().decompress(head, most_bytes)
         if head.startswith(b"BZh"):
-            return bz2.BZ2Decompressor().decompress(head + file.read(_BLOCK_BYTES), _TEXT_BYTES)
+            return bz2.BZ2Decompressor().decompress(head + file.read(_BLOCK_BYTES), most_bytes)
         if ZSTD_MAGIC.match(head):
             decompressor = zstandard.ZstdDecompressor(max_window_size=LARGEST_WINDOW_BYTES)
-            with decompressor.stream_reader(head + file.read(_BLOCK_BYTES), read_across_frames=True) as reader:
-                return reader.read(_TEXT_BYTES)
+            data = head + file.read(min(_BLOCK_BYTES, most_bytes + zstandard.BLOCKSIZE_MAX))
+            with decompressor.stream_reader(data, read_across_frames=True) as reader:
+                return reader.read(most_bytes)
     return b""
 
 
@@ -133,7 +134,7 @@ def _has_user_block(file: BinaryIO) -> bool:
 def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format], *, any_text: bool = False) -> str | None:
     """Return the format of an open file, one of `TEXT_KINDS`, `CLASSIC_NETCDF`, or None.
 
-    `added` are the plug-ins' formats. With `any_text` an uncompressed text is just "text", which is far quicker.
+    `added` are the plug-ins' formats. With `any_text` a text is just "text", which is far quicker.
     """
     head = file.read(_HEAD_BYTES)
     for signature in filter(head.startswith, _SIGNATURES):
@@ -151,11 +152,13 @@ def format_by_content(file: BinaryIO, added: Mapping[str, plugins.Format], *, an
     for name, test in tests.items():
         if test(head):
             return name
-    if inside := _decompressed(head, file):
+    if inside := decompressed_start(head, file, _HEAD_BYTES if any_text else _TEXT_BYTES):
         if _is_tfrecord(inside):
             return "tfrecord"
         if _is_tar(inside):
             return "webdataset"
+        if any_text and _text_in(inside, whole=len(inside) < _HEAD_BYTES):
+            return "text"
         if kind := _kind_of_text(inside, whole=len(inside) < _HEAD_BYTES):
             return kind
     if _has_user_block(file):

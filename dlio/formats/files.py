@@ -1,4 +1,4 @@
-"""Any files. A file is one sample, and that is its bytes. Nothing is parsed or unpickled."""
+"""Any files. A file is one sample, and that is its bytes. Nothing is unpickled."""
 
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dlio._native.columns import FILE, LENGTH, SAMPLE, Ints, table
+from dlio._native.containers import ImageChecker
 from dlio._native.paths import Paths
 from dlio.formats.base import FileLayout, Index, Layouts, packed
 from dlio.formats.format import Description, Format
@@ -15,6 +16,8 @@ from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
+
+_GENERATED_SUFFIX = ".raw"
 
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
@@ -55,12 +58,20 @@ class WholeFileIndex(Index):
         return pieces
 
 
+def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
+    """Among pictures of several kinds, a JPEG or a PNG is checked as it is among its like."""
+    index = WholeFileIndex(paths, file_bytes, layouts, settings)
+    if index.verify and not paths[0].endswith(_GENERATED_SUFFIX):  # Random bytes may begin as a JPEG does.
+        index.piece_decoder = ImageChecker(checksums=True, any_file=True)
+    return index
+
+
 class _Writer(Writer):
     """Writes each sample as a file, with nothing around it."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.suffix = ".raw"
+        self.suffix = _GENERATED_SUFFIX
 
     def file_bytes(self, record_bytes: float) -> float:
         return record_bytes
@@ -71,4 +82,4 @@ class _Writer(Writer):
         return 0
 
 
-FORMAT = Format("a folder of files", "indexed", (), _scan, WholeFileIndex, _Writer, _describe, scans_one=lambda _: True)
+FORMAT = Format("a folder of files", "indexed", (), _scan, _index, _Writer, _describe, scans_one=lambda _: True)

@@ -133,7 +133,7 @@ class _FieldIndex(_WholeLineIndex):
     """Delivers one field of each line."""
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings, key: str) -> None:
-        self._type = FieldType.of(layout.detail.field for layout in layouts)
+        self._type = FieldType.of(layout.detail.field for layout in layouts if not layout.damage)
         self.shapes_vary = self._type.shape.count(-1) > 1
         shape = (-1,) if self.shapes_vary else self._type.shape
         dtype = self._type.dtype
@@ -165,9 +165,9 @@ def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSet
     key = settings.dataset.first_key
     if not key:
         return _WholeLineIndex(_STYLE, paths, file_bytes, layouts, settings)
-    if all(layout.detail.field.holds <= Holds.NOTHING for layout in layouts):
+    if all(layout.damage or layout.detail.field.holds <= Holds.NOTHING for layout in layouts):
         for layout in layouts:
-            if layout.detail.field.holds:
+            if not layout.damage and layout.detail.field.holds:
                 names = layout.detail.field.names
                 remedy = f"Set dataset.key to one of: {', '.join(names)}" if names else "Leave dataset.key unset"
                 raise AmbiguousArrayError(f"no line of the files has a field {key}. {remedy}.", names)

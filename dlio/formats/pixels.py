@@ -14,10 +14,10 @@ from dlio._native.columns import Bytes
 from dlio.errors import CorruptDataError
 
 # Pillow knows more formats, but runs other programs for some, such as Ghostscript for EPS.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0"
-    rb"|GIF8[79]a.{0,6}[\0-\x08]|II\*\0|MM\0\*|P[56]\s\d+\s\d+\s|\0\0\0\x0cjP  ",
+    rb"|GIF8[79]a.{0,6}[\0-\x08]|II\*\0|MM\0\*|P[56]\s\d+\s\d+\s|\0\0\0\x0cjP  |\0\0\0.ftypavi[fs]",
     re.DOTALL,
 )
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -91,6 +91,8 @@ def pillow_reason(error: Exception) -> str:
 
 def decode_image(encoded: Bytes) -> Bytes:
     """Return an image's pixels as (height, width, 3), or raise CorruptDataError."""
+    if not len(encoded):
+        raise CorruptDataError(0, "it is null or empty, and reader.on_error=skip passes over such samples")
     try:
         return rgb_of(opened(io.BytesIO(without_metadata(encoded.tobytes()))))
     except MemoryError:

@@ -1,5 +1,6 @@
 """Lists the files in a tar archive, or in several that were joined end to end."""
 
+import re
 import tarfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from dlio.storage.metered_file import MeteredFile
 BLOCK = tarfile.BLOCKSIZE
 _AHEAD_BYTES = 8 << 10  # read ahead this far, which covers a header and the small members after it
 _LARGEST_HEADER_BYTES = 1 << 20
+_INTEGER = re.compile(rb"\s*-?\d{1,18}\s*")
+_LONGEST_INTEGER_BYTES = 24
+_USUAL_PADDING_BYTES = tarfile.RECORDSIZE + 2 * BLOCK
+_RECORD_BLOCKS = (32, 64, 126, 128, 256, 512, 1024, 2048)  # what people give to `tar -b`
 
 
 class Member(NamedTuple):
@@ -22,6 +27,7 @@ class Member(NamedTuple):
     data: int  # the offset of its data
     size: int
     is_link: bool
+    is_integer: bool = False  # whether its data is the text of one, as a class's is
 
     @property
     def end(self) -> int:
@@ -66,6 +72,21 @@ class _ForwardReader:
         return False
 
 
+def _is_padding(zeros: int, archive_bytes: int) -> bool:
+    """Return whether so many zeros end an archive, and are not what an interrupted download has yet to fill."""
+    records = (BLOCK * blocks for blocks in _RECORD_BLOCKS)
+    return zeros <= _USUAL_PADDING_BYTES or any(
+        zeros < size + 2 * BLOCK and not archive_bytes % size for size in records
+    )
+
+
+def _member(file: Any, info: tarfile.TarInfo, archive: int) -> Member:
+    size = info.size if info.isreg() else 0
+    file.seek(info.offset_data)
+    is_integer = 0 < size <= _LONGEST_INTEGER_BYTES and bool(_INTEGER.fullmatch(file.read(size)))
+    return Member(info.name, archive, info.offset, info.offset_data, size, not info.isreg(), is_integer)
+
+
 def members_of(source: MeteredFile, stream: codecs.CompressedRange | None) -> Iterator[Member]:
     """Yield the members up to the end of the file, as `tar --ignore-zeros` lists them."""
     file: Any = _ForwardReader(source, stream)
@@ -74,6 +95,7 @@ def members_of(source: MeteredFile, stream: codecs.CompressedRange | None) -> It
     try:
         while number == 0 or file.skip_zeros():
             at = file.tell()
+            start = at
             archive: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
             while member := archive.next():
                 archive.members.clear()  # tarfile would otherwise keep every member in memory
@@ -81,12 +103,13 @@ def members_of(source: MeteredFile, stream: codecs.CompressedRange | None) -> It
                 if member.issparse() or member.size < 0:
                     raise UsageError(f"{source.path} holds {member.name} as a sparse file. Pack it without --sparse.")
                 if member.isreg() or member.islnk() or member.issym():
-                    size = member.size if member.isreg() else 0
-                    yield Member(member.name, number, member.offset, member.offset_data, size, not member.isreg())
+                    yield _member(file, member, number)
             file.seek(at)  # tarfile treats a broken header as the end, so check for the real end marker
             if file.read(BLOCK) != bytes(BLOCK):
                 raise tarfile.ReadError("there is neither a sound header nor the mark of the end")
             number += 1
+        if not _is_padding(file.tell() - at, file.tell() - start):
+            raise tarfile.ReadError("from there on it has only zeros, and far more than pad an archive")
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
         offset = min(at, file.data.size)
         raise damaged(source.path, offset, f"as a tar file: {error}", decompressed=bool(stream)) from None

@@ -6,21 +6,23 @@ All of a sample's members are read with their headers, as WebDataset's own loade
 import tarfile
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.columns import FILE, LEAD, LENGTH, ROW, Bytes, Ints
+from dlio._native.columns import AT, FILE, LEAD, LENGTH, OFFSET, ROW, Bytes, Ints
 from dlio._native.containers import TarChecker
 from dlio._native.paths import Paths
-from dlio.errors import AmbiguousArrayError, UsageError
+from dlio.errors import AmbiguousArrayError, CorruptDataError, UsageError
 from dlio.formats import codecs, tar_samples
 from dlio.formats.base import BLOCK_BYTES, DecodeTask, FileLayout, Index, Layouts, examples
 from dlio.formats.format import Description, Format
 from dlio.formats.recipe import Recipe
 from dlio.formats.tar_members import BLOCK, members_of, padded
 from dlio.formats.tar_samples import MOST_LISTED, Group
+from dlio.formats.tar_splits import of_wanted_split
 from dlio.formats.writer import Writer
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.sink import Sink
@@ -29,7 +31,10 @@ from dlio.workload.loader_settings import LoaderSettings
 
 _DATA = "bin"
 _LABEL = "cls"
+_ARCHIVES = ("tar", "tgz", "tar.gz", "zip")
+_INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}  # WebDataset's own decoder makes integers of these.
 _DIGITS = 16  # in the name of a generated member
+_INTEGER = np.dtype(np.int64)
 _ABSENT = 0  # the lead of a member that a sample lacks
 
 
@@ -52,6 +57,7 @@ class _DeliveredMember(NamedTuple):
     leads: Ints
     sizes: Ints
     lacking: _Lacking | None = None
+    are_integers: bool = False  # whether each is a class or the like, as the text of an integer
 
 
 def _collapsed(values: Ints) -> Ints:
@@ -73,12 +79,14 @@ def _place_samples(layout: FileLayout, samples: list[Group], chosen: tuple[str, 
     starts, leads, sizes = np.array(rows, np.int64).T
     layout.place(np.append(starts, max(member.end for member in samples[-1].members.values())))
     layout.record_bytes = float(sizes.mean())
+    members = filter(None, (sample.member(chosen) for sample in samples))
+    are_integers = _INTEGERS.issuperset(chosen) and all(member.is_integer for member in members)
     lacking = None
     if len(absent := np.flatnonzero(leads == _ABSENT)):
         first = samples[absent[0]]
         lacking = _Lacking(len(absent), first.name, tuple(first.members)[:MOST_LISTED], bool(first.member(chosen)))
     extensions = tar_samples.extensions_in(samples)[: 10 * MOST_LISTED]
-    layout.detail = _DeliveredMember(extensions, _collapsed(leads), _collapsed(sizes), lacking)
+    layout.detail = _DeliveredMember(extensions, _collapsed(leads), _collapsed(sizes), lacking, are_integers)
 
 
 def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
@@ -103,11 +111,21 @@ def _scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> File
         return FileLayout(0, passed_over_bytes=source.size if members else 0)
     chosen = wanted or tar_samples.choose_extensions(source.path, groups)
     samples = tar_samples.without_strays(groups, chosen, by_user=bool(wanted))
+    if not wanted and chosen[0] in _ARCHIVES:
+        raise AmbiguousArrayError(
+            f"{source.path} holds archives, such as {samples[0].name}.{chosen[0]}. Unpack it, or set "
+            f"dataset.key={chosen[0]} to read each archive as one sample.",
+            chosen,
+        )
     layout = FileLayout(0, stream=stream, key=";".join(chosen))
     layout.holds = () if wanted else (f"its samples in {tar_samples.kind_of(chosen[0])}",)
-    _place_samples(layout, samples, chosen)
     if len(samples) < len(groups):
         layout.notes = ("Some tar members, such as lists or labels, lie beside no sample, and are left out.",)
+    if of_split := of_wanted_split(source.path, samples, keys):
+        split, samples = of_split
+        layout.has_splits = True
+        layout.notes += (f"Folders within the tar files mark splits, and only {split} is read.",)
+    _place_samples(layout, samples, chosen)
     # What lies between samples is read with them, and so is all of a compressed file or of a file with one sample.
     if not stream and layout.count > 1:
         read = range(layout.start, layout.start + layout.stored_bytes)
@@ -197,6 +215,43 @@ class _Index(Index):
         return super()._first_difference(job._replace(pieces=pieces), recipe)
 
 
+class _IntegerIndex(_Index):
+    """Delivers the text of an integer as one int64."""
+
+    copies = True
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
+        def typed(layout: FileLayout) -> FileLayout:
+            return replace(layout, dtype=_INTEGER, shape=(), decoded_bytes=_INTEGER.itemsize)
+
+        unchanged = ("count", "start", "stride", "bounds", "detail.leads", "detail.sizes")
+        super().__init__(paths, file_bytes, layouts.mapped(typed, unchanged), settings)
+
+    def locate(self, samples: Ints) -> Ints:
+        pieces = super().locate(samples)
+        samples[:, LENGTH] = _INTEGER.itemsize
+        return pieces
+
+    def decode(self, job: DecodeTask) -> None:
+        texts = job.samples.copy()
+        super().locate(texts)
+        self.piece_decoder.decode(texts, job.pieces, job.raw, job.raw)
+        raw = job.raw.data
+        values: list[int] = []
+        try:
+            values.extend(int(raw[at : at + length]) for at, length in texts[:, [AT, LENGTH]].tolist())
+            data = np.array(values, _INTEGER).view(np.uint8).reshape(len(values), -1)
+        except (ValueError, OverflowError):
+            piece = min(len(values), len(texts) - 1)
+            raise CorruptDataError(int(job.pieces[piece, OFFSET]), "the sample there has no integer", piece) from None
+        job.out[job.samples[:, AT, None] + np.arange(_INTEGER.itemsize)] = data
+
+
+def _index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
+    are_integers = examples(layouts, lambda layout: layout.detail.are_integers).keys() == {True}
+    return (_IntegerIndex if are_integers else _Index)(paths, file_bytes, layouts, settings)
+
+
 def _headers(ids: Ints, extension: str, size: int) -> Bytes:
     """Return a header for each sample. They differ only in the digits of their names, and so in their checksums."""
     member = tarfile.TarInfo(f"{0:0{_DIGITS}}.{extension}")
@@ -257,4 +312,4 @@ class _Writer(Writer):
         return 0
 
 
-FORMAT = Format("WebDataset", "stream", ("gzip", "zstd"), _scan, _Index, _Writer, _describe, keys_share_pieces=True)
+FORMAT = Format("WebDataset", "stream", ("gzip", "zstd"), _scan, _index, _Writer, _describe, keys_share_pieces=True)

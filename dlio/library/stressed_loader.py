@@ -118,7 +118,7 @@ class StressedLoader(ForeignSource):
 
     def _tally(self, batch: object) -> int | None:
         if self._samples_in is None:
-            return count_samples(batch, self._batch_sizes)
+            return count_samples(batch, next(self._batch_sizes))
         if not _is(count := self._samples_in(batch), Integral) or count < 0:
             raise UsageError(f"samples_in must return a count of samples, and returned {count!r}.")
         return int(count)

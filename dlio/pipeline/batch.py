@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from dlio._native.batches import BatchRows
 from dlio._native.buffers import gather, resize
-from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, WIDTH, Bytes, Ints
+from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW, WIDTH, Bytes, Ints
 from dlio.dataset.fields import LABEL
-from dlio.errors import DlioError
+from dlio.errors import REMAKE_IT, DamagedError, DlioError
 from dlio.pipeline.delivery import Delivery
 
 
@@ -49,7 +49,13 @@ class Batch(BatchRows):
         sample = self._table[operator.index(position)].tolist()
         dtype, shape = self._delivery.types[0].of(sample)
         data = self._buffers[sample[BUFFER]][sample[AT] : sample[AT] + sample[LENGTH]]
-        return data.view(dtype).reshape(shape)
+        try:
+            return data.view(dtype).reshape(shape)
+        except ValueError:  # Pages without a checksum may decode to other rows than they did for the index.
+            path = self._delivery.index.paths[sample[FILE]]
+            raise DamagedError(
+                f"{path} is corrupt: its row {sample[ROW]} has not the shape {shape}. {REMAKE_IT}"
+            ) from None
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return map(self.__getitem__, range(len(self)))

@@ -70,7 +70,9 @@ def test_a_file_a_glob_and_strays():
     for stray in ("_SUCCESS", ".DS_Store", "README.md", "._img.npz"):
         Path("data/train", stray).write_text("x")
     assert [len(load(place)) for place in ("data", "data/train", paths[1], "data/*/img_[01]*")] == [6, 6, 2, 4]
-    assert any(warning.startswith("Passed over 4 files") for warning in run()["warnings"])
+    result = run()
+    assert result["dataset"]["passed_over"]["files"] == 4
+    assert not any("Passed over" in warning for warning in result["warnings"])
 
 
 @pytest.mark.parametrize(("name", "compression"), COMPRESSIONS)

@@ -56,3 +56,15 @@ def test_each_feature_is_a_key_of_the_same_batch():
     assert [sample.tobytes() for sample in batch.field("photo")] == list(map(png, PIXELS))
     assert [sample.tolist() for sample in batch.field("boxes")] == [[], [0.5], [0.5, 0.5]]
     assert [sample.tobytes() for sample in batch.field("x")] == [b"row 0", b"row 1", b"row 2"]
+
+
+def test_a_list_of_a_sequence_example_is_no_feature():
+    import tensorflow as tf
+
+    example = tf.train.SequenceExample()
+    example.context.feature["label"].int64_list.value.append(3)
+    example.feature_lists.feature_list["rgb"].feature.add().bytes_list.value.append(b"frame")
+    with tf.io.TFRecordWriter("a.tfrecord") as writer:
+        writer.write(example.SerializeToString())
+    with pytest.raises(dlio.DlioError, match=r"no feature named rgb.*one of: label"):
+        load("a.tfrecord", dataset={"key": "rgb"})

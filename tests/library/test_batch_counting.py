@@ -103,3 +103,8 @@ def test_nothing_in_a_batch_ends_the_run():
     endless = []
     endless.append(endless)
     assert counted([Hostile()]) == counted([endless]) == (None, None)
+
+
+def test_each_batch_is_held_to_its_own_size():
+    assert counted(DataLoader([torch.zeros(3, 8, 8)] * 10, batch_size=3, collate_fn=list))[0] == 10
+    assert counted(DataLoader(CLIPS, batch_sampler=[[0, 1], [2, 3, 4]], collate_fn=pad_sequence))[0] is None

@@ -28,7 +28,7 @@ class _RangeIndex(Index):
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
-        self.read_share = self.total(lambda layout: layout.stored_bytes) / int(file_bytes.sum())
+        self.read_share = self.total(lambda layout: layout.stored_bytes) / max(1, int(file_bytes.sum()))
         self._batch_ids = layouts.derived(lambda: np.concatenate(list(self._first_ids_of_batches())))
         shifts = layouts.derived(lambda: np.concatenate([one.detail.ranges.shifts for one in layouts if one.count]))
         self._shifts = shifts.reshape(len(self._batch_ids), -1)

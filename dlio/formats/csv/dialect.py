@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from dlio._native import csvtext
 from dlio._native.columns import LENGTH, Bytes, Ints, table
-from dlio.errors import UsageError, damaged
-from dlio.formats.csv.encoding import UTF_8, detect_encoding
+from dlio.errors import UsageError
+from dlio.formats.csv.encoding import UTF_8, detect_encoding, not_text
 from dlio.workload.keys.dataset import DatasetKeys
 
 _ROWS_EXAMINED = 200
 _QUOTED = re.compile(r'"[^"]*"?')  # the closing quote may lie beyond the bytes that are examined
-_UTF_32 = re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff|([^\0]\0\0\0){2}|(\0\0\0[^\0]){2}")
 _WITH_COMMA = re.compile(r"\s*[+-]?\d*,\d+([eE][+-]?\d+)?\s*")
 _WITH_POINT = re.compile(r"\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
@@ -109,7 +108,7 @@ def _delimiter(text: str) -> str:
     if not comma or not fits:
         return other
     fit = fits[other]
-    if comma.rectangular != fit.rectangular and (fit.rectangular or comma.numbers > fit.numbers):
+    if comma.rectangular != fit.rectangular and (fit.rectangular or comma.numbers > fit.numbers or other == " "):
         return other if fit.rectangular else ","
     return other if fit.numbers >= comma.numbers or (other == "\t" and fit.numbers) else ","
 
@@ -138,10 +137,7 @@ def detect_dialect(
     """
     detected = detect_encoding(head, whole=whole)
     if detected is None:
-        if _UTF_32.match(head):
-            raise UsageError(f"{path} is in UTF-32. Save it as UTF-8.")
-        reason = "it has NUL characters, and is not text in UTF-8, UTF-16 or an encoding of single bytes"
-        raise damaged(path, max(0, head.find(0)), reason, decompressed=decompressed)
+        raise not_text(path, head, decompressed=decompressed)
     encoding, start, text = detected
     lone_returns = "\r" in text[:-1] and "\n" not in _QUOTED.sub("", text)
     delimiter = keys.csv_delimiter

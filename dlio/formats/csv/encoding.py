@@ -1,8 +1,11 @@
 """Asks charset-normalizer for the encoding of a file of text."""
 
 import codecs
+import re
 from contextlib import suppress
 from typing import NamedTuple
+
+from dlio.errors import DlioError, UsageError, damaged
 
 UTF_8 = "utf_8"
 WINDOWS_1252_NOTE = "Some files are not UTF-8, and are read as Windows-1252. If they are not, save them as UTF-8."
@@ -12,6 +15,7 @@ WINDOWS_1252_NOTE = "Some files are not UTF-8, and are read as Windows-1252. If 
 # Latin-1 accepts all bytes, and so serves for the many encodings that agree with ASCII on digits and delimiters.
 _WITH_NUL_BYTES = ["utf_16", "utf_16_le", "utf_16_be"]
 _WITHOUT_NUL_BYTES = ["cp1252", "latin_1"]
+_UTF_32 = re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff|([^\0]\0\0\0){2}|(\0\0\0[^\0]){2}")
 
 
 class DecodedHead(NamedTuple):
@@ -20,6 +24,14 @@ class DecodedHead(NamedTuple):
     encoding: str  # a codec that decodes any part of the file, and so never the "utf_16" that needs a byte-order mark
     start: int  # the offset of the text, after any byte-order mark
     text: str
+
+
+def not_text(path: str, head: bytes, *, decompressed: bool) -> DlioError:
+    """Return the error for a file whose first bytes are in no encoding that dlio reads."""
+    if _UTF_32.match(head):
+        return UsageError(f"{path} is in UTF-32. Save it as UTF-8.")
+    reason = "it has NUL characters, and is not text in UTF-8, UTF-16 or an encoding of single bytes"
+    return damaged(path, max(0, head.find(0)), reason, decompressed=decompressed)
 
 
 def detect_encoding(head: bytes, *, whole: bool) -> DecodedHead | None:

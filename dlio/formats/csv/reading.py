@@ -21,7 +21,7 @@ from dlio.workload.loader_settings import LoaderSettings
 
 
 class _RowIndex(Index):
-    """The index of a table without a numeric column. A sample is its row's bytes, without the line end."""
+    """The index of a table of text. A sample is its row's bytes, without the line end."""
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
@@ -113,7 +113,8 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
     masks = examples(layouts, lambda layout: layout.detail.is_text or None)
     if not masks:
         return _NumberIndex(paths, file_bytes, layouts, settings, b"")
-    if all(layout.detail.is_text and all(layout.detail.is_text) for layout in layouts if layout.count):
+    is_prose = any(layout.count and layout.detail.is_prose for layout in layouts)
+    if is_prose or all(layout.detail.is_text and all(layout.detail.is_text) for layout in layouts if layout.count):
         is_text = np.ones(1, bool)
     elif len(widths := examples(layouts, lambda layout: layout.decoded_bytes // 8 + sum(layout.detail.is_text))) > 1:
         first, second = widths.values()
@@ -127,7 +128,8 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
             if layout.count and layout.detail.is_text:
                 is_text |= np.frombuffer(layout.detail.is_text, bool)
     if is_text.all():
-        note = "The CSV data has no numeric column, so a sample is its row's bytes."
+        reason = "is mostly prose" if is_prose else "has no numeric column"
+        note = f"The CSV data {reason}, so a sample is its row's bytes."
         encodings = {lines.ENCODINGS[layout.detail.row_encoding] for layout in layouts}
         if "cp1252" in encodings:
             note += f" {WINDOWS_1252_NOTE}"

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import re
 import sys
 from contextlib import suppress
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,12 @@ from dlio.workload.keys.dataset import DatasetKeys
 _HEAD_BYTES = 32 << 10
 _MIN_HEADING_ROWS = 12  # searched for a header even if they exceed the head
 _MAX_HEADING_ROWS = 64
+_PROSE_BYTES = 48  # in the mean field of a column. Names, dates and hashes are shorter.
+_FORMATTED_NUMBER = re.compile(r"[-+(\u2212$€£¥ ]*\d[\d.,' \u00a0\u202f]*[-)]?\s?([%$€£¥]|[A-Za-z°]{1,3})?")
+_FORMATTED_NOTE = (
+    "Some CSV numbers have thousands separators, units, or a minus written otherwise than as a leading -. "
+    "Their columns count as text. Save them as plain numbers."
+)
 _Readable = MeteredFile | codecs.Inflated
 
 
@@ -39,6 +46,7 @@ class Table(NamedTuple):
     names: tuple[str, ...] = ()
     has_heading: bool = False  # whether a title or a header lies above the data
     row_encoding: int = 0  # of all of the file, as a place in `lines.ENCODINGS`. The dialect's is that of the head.
+    is_prose: bool = False  # whether most of the first rows' bytes are running text, so that the numbers are labels
 
 
 class _Rows(NamedTuple):
@@ -112,11 +120,29 @@ def _text_columns(data: _Readable, dialect: Dialect, bounds: Ints, columns: int,
     return is_text.tobytes() if is_text.any() else b""
 
 
-def _names(row: bytes, dialect: Dialect) -> tuple[str, ...]:
+def _fields(row: bytes, dialect: Dialect) -> tuple[str, ...]:
     text = row.decode(dialect.encoding, "replace")
     with suppress(csv.Error):
         return tuple(next(csv.reader(io.StringIO(text, newline=""), delimiter=dialect.delimiter)))
     return ()
+
+
+def _is_prose(columns: list[tuple[str, ...]]) -> bool:
+    lengths = [sum(map(len, column)) for column in columns]
+    prose = (length for length, column in zip(lengths, columns, strict=True) if length >= _PROSE_BYTES * len(column))
+    return 2 * sum(prose) > sum(lengths)
+
+
+def _column_notes(columns: list[tuple[str, ...]], is_text: bytes) -> tuple[str, ...]:
+    """Name what a spreadsheet did to the first rows' columns, where that changes the samples."""
+    notes: tuple[str, ...] = ()
+    for column in compress(columns, is_text):
+        values = list(filter(None, map(str.strip, column)))
+        if values and all(map(_FORMATTED_NUMBER.fullmatch, values)):
+            notes = (_FORMATTED_NOTE,)
+    if len(columns) > 1 and not any(columns[-1]) and not any(is_text[-1:]):
+        notes += ("The first CSV rows end in a delimiter, which counts as a last column of missing values.",)
+    return notes
 
 
 def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileLayout:
@@ -150,7 +176,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
     layout.notes = heading.notes + (("CSV rows with no value at all are passed over.",) if empty_rows else ())
     if not layout.count:
         return layout
-    names = _names(raw_rows[heading.rows - 1].tobytes(), dialect) if heading.named else ()
+    names = _fields(raw_rows[heading.rows - 1].tobytes(), dialect) if heading.named else ()
     # A last column without a name suggests that each row ends in a delimiter.
     trailing = len(names) > 1 and not names[-1]
     # The rows after `words_end` hold only numbers, so they need not be searched for text.
@@ -160,6 +186,11 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
     is_text = b"" if recipe else _text_columns(opened(), dialect, mixed_rows, heading.columns, trailing)
     names = names if len(names) == heading.columns else ()
     layout.detail = Table(dialect, is_text, names, heading.rows > 0, lines.ENCODINGS.index(encoding))
+    if not recipe and (is_text or all(row[-1:].tobytes() == b"," for row in rows)):
+        fields = [_fields(row.tobytes(), dialect) for row in raw_rows[heading.rows :]]
+        columns = list(zip(*filter(None, fields), strict=False))
+        layout.detail = layout.detail._replace(is_prose=bool(is_text) and _is_prose(columns))
+        layout.notes += _column_notes(columns, is_text)
     if not recipe:
         layout.holds = (plural(heading.columns, "column"), sys.intern(",".join(layout.detail.names)))
     layout.record_bytes = layout.stored_bytes / layout.count

@@ -1,7 +1,7 @@
 """The indexes that read HDF5 natively: of one chunked dataset a file, and of runs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -17,6 +17,7 @@ from dlio.formats.base import DecodeTask, FileLayout, Index, Layouts, differs
 from dlio.formats.hdf5 import runs
 from dlio.formats.hdf5.filters import grid_of
 from dlio.formats.hdf5.runs import Geometry
+from dlio.formats.pairing import SeriesMember
 from dlio.formats.recipe import Recipe
 from dlio.workload.loader_settings import LoaderSettings
 
@@ -51,6 +52,15 @@ class Hdf5Index(Index):
     def files_of(self, file: int) -> list[int]:
         """Return the number of a file, and those of its linked files."""
         return [file, *(self.linked_numbers[path] for path in self.layout(file).linked_files)]
+
+    def series(self) -> Iterator[tuple[str, list[SeriesMember]]]:
+        for file, layout in enumerate(self.layouts):
+            if layout.count and layout.detail.is_series and layout.detail.runs is not None:
+                addresses, _ = runs.addresses_of(layout, "")
+                own = layout.detail.runs
+                names = ("".join(addresses[number]) for number in own[:, runs.DATASET].tolist())
+                counts = np.diff(own[:, runs.FIRST], append=layout.count).tolist()
+                yield self.paths[file], list(map(SeriesMember, names, counts))
 
     def shape_of(self, file: int, row: int) -> tuple[int, ...]:
         return runs.shape_in(self.layout(file), row)

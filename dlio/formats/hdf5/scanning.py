@@ -252,6 +252,15 @@ def _filter_notes(storage: Storage) -> tuple[str, ...]:
     )
 
 
+def _time_notes(choice: Choice) -> tuple[str, ...]:
+    """Warn where NetCDF's time is an axis of the samples, and not the one that counts them."""
+    lengths = [one.shape for name, one in choice.seen.items() if one.is_coordinate and name.lower() == "time"]
+    shape = choice.arrays[0].shape
+    if not lengths or lengths[0] == shape[:1] or not set(lengths[0]) & set(shape[1:]):
+        return ()
+    return (f"Time is not the first axis of {choice.key}, so a sample is a slice of another axis, with all times.",)
+
+
 def _unwritten_notes(storage: Storage) -> tuple[str, ...]:
     if storage.chunks is None or storage.chunks[:, 1].all():
         return ()
@@ -271,6 +280,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
             labelled = choice.is_series or _marks_rows(files, choice)
             layout.detail = layout.detail._replace(has_row_labels=labelled, is_series=choice.is_series)
             layout.notes += _filter_notes(layout.detail) + _unwritten_notes(layout.detail)
+            layout.notes += _time_notes(choice) if keys.sample_axis is None else ()
             layout.holds = (f"the dataset {choice.key}",) if not choice.is_series else ("",)
     if recipe and (recipe.chunk_dims_by_file or recipe.chunk_run_length):
         layout.repeats = False

@@ -8,10 +8,10 @@ import numpy as np
 
 from dlio._native import lines as kernel
 from dlio._native.columns import AT, LENGTH, ROW, Bytes, Ints
-from dlio.errors import UsageError, damaged
+from dlio.errors import damaged
 from dlio.formats import codecs
 from dlio.formats.base import BLOCK_BYTES, FileLayout
-from dlio.formats.csv.encoding import WINDOWS_1252_NOTE, detect_encoding, is_single_byte
+from dlio.formats.csv.encoding import WINDOWS_1252_NOTE, detect_encoding, is_single_byte, not_text
 from dlio.formats.format import Description
 from dlio.formats.limits import LARGEST_ROW_BYTES
 from dlio.storage.metered_file import MeteredFile
@@ -65,7 +65,7 @@ def stream_of(source: MeteredFile) -> codecs.CompressedRange | None:
     return stream
 
 
-def _encoding_by_head(path: str, head: bytes) -> int:
+def _encoding_by_head(path: str, head: bytes, *, decompressed: bool) -> int:
     """Tell UTF-16 from the rest. Windows-1252 may show itself only in a later line, so the head counts as UTF-8."""
     if head[:2] in _UTF_16_MARKS and not head.startswith(BOM_UTF32_LE):
         return kernel.ENCODINGS.index(_UTF_16_MARKS[head[:2]])
@@ -74,10 +74,7 @@ def _encoding_by_head(path: str, head: bytes) -> int:
     if detected := detect_encoding(head, whole=len(head) < _HEAD_BYTES):
         return kernel.ENCODINGS.index(detected.encoding)
     if 0 in head.splitlines()[0]:
-        raise UsageError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: it has a NUL character at offset "
-            f"{head.find(0)}. Save it as UTF-8."
-        )
+        raise not_text(path, head, decompressed=decompressed)
     return UTF_8
 
 
@@ -88,7 +85,7 @@ def line_blocks(
     data = codecs.Inflated(source, stream) if stream else source
     rest = data.read_at(0, BLOCK_BYTES)
     if encoding is None:
-        encoding = _encoding_by_head(source.path, rest[:_HEAD_BYTES].tobytes())
+        encoding = _encoding_by_head(source.path, rest[:_HEAD_BYTES].tobytes(), decompressed=bool(stream))
     last = len(rest) < BLOCK_BYTES
     offset = 0
     line_start = 0

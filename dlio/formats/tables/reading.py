@@ -39,7 +39,7 @@ class TableIndex(GroupedIndex):
         super().__init__(paths, file_bytes, layouts, settings)
         self.samples_per_chunk = max(layout.detail.most_rows if layout.count else 1 for layout in layouts)
         self._read_bytes = self.total(lambda layout: layout.detail.read_bytes if layout.count else 0)
-        self.read_share = self._read_bytes / int(file_bytes.sum())
+        self.read_share = self._read_bytes / max(1, int(file_bytes.sum()))
         self._has_damage = any(layout.count and layout.detail.damage for layout in layouts.kinds)
         if self._has_damage and settings.reader.on_error != "skip":
             file = next(file for file, layout in enumerate(layouts) if layout.count and layout.detail.damage)

@@ -10,7 +10,6 @@ import numpy as np
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio.errors import UsageError
 from dlio.formats.base import FileLayout, Layouts, packed
 from dlio.formats.limits import check_expansion
 from dlio.formats.tables.groups import Groups
@@ -101,8 +100,6 @@ def _with_leaves(layout: FileLayout, leaves: _Schema) -> FileLayout:
 def unified(paths: Paths, file_bytes: Ints, layouts: Layouts) -> Layouts:
     """Return the layouts with their leaves in the order of the first file, and with types for the null ones."""
     schemas = list(dict.fromkeys(layout.detail.leaves for layout in layouts if layout.count))
-    if schemas and not any(layout.stored_bytes for layout in layouts):
-        raise UsageError(f"the selected columns of {paths[0]} hold no values. Select others with dataset.key.")
     common = _common_schemas(schemas)
     if all(schema == leaves for schema, leaves in common.items()):
         return layouts

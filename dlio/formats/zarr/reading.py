@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
+from os.path import dirname
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from dlio._native.rows import Rows, interleaved
 from dlio.errors import CorruptDataError, DlioError, damaged
 from dlio.formats.base import DecodeTask, FileLayout, GroupedFile, GroupedIndex, GroupTask, Index, Layouts, differs
 from dlio.formats.format import Description
+from dlio.formats.pairing import SeriesMember
 from dlio.formats.recipe import Recipe
 from dlio.formats.zarr.decoding import COMPRESSORS, decoder_for, wrong_size
 from dlio.formats.zarr.scanning import ABSENT, StoredArray
@@ -82,6 +84,11 @@ class _StoreIndex(Index):
 
     def own_bytes(self) -> float:
         return self._chunk_bytes / self.samples
+
+    def series(self) -> Iterator[tuple[str, list[SeriesMember]]]:
+        files = np.flatnonzero(self.counts).tolist()
+        if len(files) > 1:
+            yield "the Zarr data", [SeriesMember(dirname(self.paths[file]), int(self.counts[file])) for file in files]
 
     def decode_generated(self, job: DecodeTask, recipe: Recipe) -> None:
         self.decode(job)
