@@ -83,12 +83,14 @@ def plan_tenant(name: str, source: str, keys: Parameters, dialect: WorkloadDiale
 
 
 def _places(workload: Workload) -> Iterator[tuple[str, str]]:
-    """Yield the key of each folder that a run uses, with what names that folder from anywhere."""
+    """Yield the key of each folder that a run uses, with what names that folder from anywhere.
+
+    A KV cache's folder is left out, since each run makes its own inside it.
+    """
     workflow = workload.workflow
     used = {
         "dataset.data_folder": uses_data_folder(workload),
         "checkpoint.checkpoint_folder": workflow.checkpoint,
-        "kv_cache.folder": workflow.kv_cache,
         "model_load.folder": workflow.model_load,
     }
     for key in filter(used.get, used):
@@ -98,9 +100,8 @@ def _places(workload: Workload) -> Iterator[tuple[str, str]]:
 
 
 def _writes_to(workload: Workload, key: str) -> bool:
-    if key == "checkpoint.checkpoint_folder":
-        return workload.workflow.train or bool(workload.checkpoint.num_checkpoints_write)
-    return key == "kv_cache.folder"
+    checkpoints = workload.workflow.train or bool(workload.checkpoint.num_checkpoints_write)
+    return key == "checkpoint.checkpoint_folder" and checkpoints
 
 
 def check_neighbours(tenants: Sequence[PlannedTenant]) -> list[str]:
