@@ -1,6 +1,6 @@
 from typing import final
 
-from dlio._native.columns import Bytes, Ints
+from dlio._native.columns import Bytes
 
 @final
 class Pool:
@@ -8,5 +8,3 @@ class Pool:
     def close(self, *, leave_spare: bool = False) -> None: ...
 
 def free_idle_tables(*, leave_spare: bool = False) -> None: ...
-def gather(buffers: dict[int, Bytes], samples: Ints, out: Bytes, alignment: int) -> None: ...
-def resize(source: Bytes, samples: Ints, places: Ints, out: Bytes, size: int) -> None: ...

@@ -9,9 +9,8 @@ from dlio.meters.busy_clock import BusyClock
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.fetch_keys import KeysFetcher
 from dlio.pipeline.queue import BoundedQueue, ReadyBatches
+from dlio.pipeline.sizing import JOBS_A_THREAD
 from dlio.pipeline.window_order import WindowOrder
-
-JOBS_A_THREAD = 4  # So many may be started and not yet collected.
 
 
 class _Window(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.batches import BatchRows
-from dlio._native.buffers import gather, resize
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, ROW, WIDTH, Bytes, Ints
+from dlio._native.copying import gather, resize
 from dlio.dataset.fields import LABEL
 from dlio.errors import REMAKE_IT, DamagedError, DlioError
 from dlio.pipeline.delivery import Delivery

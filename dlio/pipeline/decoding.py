@@ -7,19 +7,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native.buffers import resize
 from dlio._native.columns import AT, BUFFER, FILE, ID, IMAGE_WIDTH, LENGTH, OFFSET, ROW, SAMPLE, Bytes, Ints
+from dlio._native.copying import resize
 from dlio._native.decoding import PieceDecoder
 from dlio.errors import CorruptDataError, DamagedError, DlioError, damaged
 from dlio.formats.base import DecodeTask
 from dlio.pipeline.delivery import pipeline_decodes_images
 from dlio.pipeline.epoch_context import EpochContext
+from dlio.storage.engines.pread import Engine
 from dlio.workload.loader_settings import resized_bytes
 
 OnDamage = Callable[[Ints, DlioError], None]  # It is given the ids of damaged samples.
 
 _ASSUMED_EXPANSION = 10  # A decoded photograph is about so many times as large as its JPEG.
 _NO_PIXELS = np.empty((0, 0, 3), np.uint8)
+
+
+def decodes_apart(context: EpochContext, engine: Engine) -> bool:
+    """Return whether `computation_threads` do the decoding.
+
+    A checksum alone costs less than handing it to another thread. So the thread that read computes it, unless more than
+    `computation_threads` would then do so at once.
+    """
+    reader = context.settings.reader
+    if not reader.computation_threads:
+        return False
+    checksum_only = not (context.index.copies or context.settings.dataset.decode_images or reader.verify == "content")
+    return not checksum_only or reader.computation_threads < engine.threads_at_once()
 
 
 class JobOutput(NamedTuple):

@@ -9,9 +9,9 @@ import numpy as np
 from dlio._native.columns import FILE, IMAGE_WIDTH, ROW
 from dlio.dataset.fields import LABEL
 from dlio.errors import UsageError
-from dlio.formats.base import FileLayout, Index
+from dlio.formats.base import FileLayout, GroupedIndex, Index
 from dlio.workload.keys.dataset import traits_of
-from dlio.workload.loader_settings import LoaderSettings, Resized
+from dlio.workload.loader_settings import LoaderSettings, Resized, resized_bytes
 
 if TYPE_CHECKING:
     from dlio.dataset.classes import Classes
@@ -123,3 +123,15 @@ def check_delivery(index: Index, settings: LoaderSettings, *, generated: bool, i
             )
     if not traits.has_keys and keys.all_keys[1:] == (LABEL,) and not _classes_of(index):
         raise UsageError(f"dataset.key names {LABEL}, but the files do not lie in a folder for each class.")
+
+
+def delivers_views(index: Index, settings: LoaderSettings, *, in_rounds: bool, is_first_key: bool = True) -> bool:
+    """Return whether a key's samples can be views of their groups.
+
+    A few shuffled samples would keep whole groups in memory. Resizing, images and comparing need a window's buffer.
+    """
+    reader = settings.reader
+    in_order = reader.access == "stream" or reader.sample_shuffle == "off"
+    worked_on = is_first_key and (resized_bytes(settings) or reader.verify == "content")
+    as_stored = not (worked_on or pipeline_decodes_images(index, settings))
+    return isinstance(index, GroupedIndex) and in_order and as_stored and not in_rounds

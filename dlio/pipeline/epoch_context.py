@@ -11,7 +11,6 @@ from dlio.formats.base import Index
 from dlio.formats.recipe import Recipe
 from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.batch import SampleTable
-from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.sizing import Sizing
 from dlio.storage.engines.pread import Engine
 from dlio.workload.loader_settings import LoaderSettings
@@ -19,6 +18,7 @@ from dlio.workload.loader_settings import LoaderSettings
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
     from dlio.pipeline.collective_rounds import CollectiveReader
+    from dlio.pipeline.range_reader import RangeReader
 
 
 class FirstWindow:
@@ -45,7 +45,7 @@ class EpochContext:
     residency: CacheResidency
     reads: bool  # False where the samples are already in memory
     keep: Callable[[SampleTable], None] | None  # It is given all that is read and delivered.
-    join: Callable[[RangeReader], "CollectiveReader"] | None  # It is set where ranks read together, in rounds.
+    join: Callable[["RangeReader"], "CollectiveReader"] | None  # It is set where ranks read together, in rounds.
     trace: "Trace | None"
     # For each file, the ranges of its decoded data whose row groups are damaged. None: such damage ends the run.
     damaged_groups: dict[int, dict[tuple[int, int], DlioError]] | None

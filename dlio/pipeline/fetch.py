@@ -9,36 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dlio._native.columns import AT, BUFFER, ID, LENGTH, OFFSET, SAMPLE, Bytes, Ints, table
-from dlio._native.ranges import RequestRules
-from dlio.formats.base import WIDEST_GAP_BYTES, DecodeTask
+from dlio.formats.base import DecodeTask
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, JobOutput
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.range_reader import RangeReader
+from dlio.pipeline.requests import joins_samples, request_rules
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 
 if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
 
 _NO_BYTES = np.empty(0, np.uint8)
-
-
-def _joins_samples(context: EpochContext) -> bool:
-    return context.settings.reader.access == "stream" or context.index.stream_compressed
-
-
-def request_rules(context: EpochContext, block: int, threads: int) -> RequestRules:
-    index = context.index
-    joins = _joins_samples(context)
-    return RequestRules(
-        index.counts,
-        None if index.stream_compressed or index.by_library else index.file_bytes,
-        longest=context.sizing.longest_request if joins else 0,
-        widest_gap=WIDEST_GAP_BYTES if joins else -1,
-        block=block,
-        threads=threads,
-        streams=joins and not index.stream_compressed,
-    )
 
 
 class WindowPlan(NamedTuple):
@@ -88,7 +70,7 @@ class Fetcher:
         self._resized_bytes = decoder.resized_bytes
         # O_DIRECT reads straight into the window's buffer only if these requests reach the engine unchanged.
         self._block = 0 if rounds or index.stream_compressed or index.by_library else context.block
-        self._sorts = _joins_samples(context)
+        self._sorts = joins_samples(context)
         self._rules = request_rules(context, self._block, self._threads)
 
     def plan(self, ids: Ints) -> WindowPlan:

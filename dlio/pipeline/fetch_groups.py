@@ -16,33 +16,19 @@ from dlio._native.columns import FILE, ROW, WIDTH, Bytes, Ints
 from dlio._native.row_views import ViewTable, find_runs
 from dlio._native.rows import Rows, interleaved
 from dlio.errors import DlioError
-from dlio.formats.base import GroupedFile, GroupedIndex, Index
+from dlio.formats.base import GroupedFile, GroupedIndex
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import OnDamage
-from dlio.pipeline.delivery import pipeline_decodes_images
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import StartedWindow
+from dlio.pipeline.group_loading import GroupLoader
 from dlio.pipeline.range_reader import RangeReader
-from dlio.pipeline.row_groups import GroupLoader
 from dlio.pipeline.sizing import files_in_turn
-from dlio.workload.loader_settings import LoaderSettings, resized_bytes
 
 _TABLE_ROW_BYTES = 8 * WIDTH
 _NO_BYTES = np.empty(0, np.uint8)
 
 _Part = tuple[Rows, int, int, int, int]  # as `point_at_rows` takes it
-
-
-def delivers_views(index: Index, settings: LoaderSettings, *, in_rounds: bool, is_first_key: bool = True) -> bool:
-    """Return whether a key's samples can be views of their groups.
-
-    A few shuffled samples would keep whole groups in memory. Resizing, images and comparing need a window's buffer.
-    """
-    reader = settings.reader
-    in_order = reader.access == "stream" or reader.sample_shuffle == "off"
-    worked_on = is_first_key and (resized_bytes(settings) or reader.verify == "content")
-    as_stored = not (worked_on or pipeline_decodes_images(index, settings))
-    return isinstance(index, GroupedIndex) and in_order and as_stored and not in_rounds
 
 
 class _OpenFile(NamedTuple):

@@ -9,9 +9,10 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, OnDamage
+from dlio.pipeline.delivery import delivers_views
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import Fetcher, StartedWindow, WindowPlan
-from dlio.pipeline.fetch_groups import GroupFetcher, delivers_views
+from dlio.pipeline.fetch_groups import GroupFetcher
 from dlio.pipeline.range_reader import RangeReader
 
 if TYPE_CHECKING:

@@ -12,12 +12,11 @@ from dlio._native.reader_pool import ReaderPool
 from dlio._native.windows import PlannedWindows
 from dlio.formats.base import DecodeTask
 from dlio.futures import settle_from_thread
-from dlio.pipeline.decoding import JobDecoder, JobOutput
+from dlio.pipeline.decoding import JobDecoder, JobOutput, decodes_apart
 from dlio.pipeline.delivery import pipeline_decodes_images
 from dlio.pipeline.epoch_context import EpochContext
-from dlio.pipeline.fetch import request_rules
 from dlio.pipeline.queue import CHECK_SECONDS, ReadyBatches
-from dlio.pipeline.range_reader import decodes_apart
+from dlio.pipeline.requests import request_rules
 from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.pipeline.window_order import WindowOrder
 from dlio.storage.engines.pread import Engine, PoolReader

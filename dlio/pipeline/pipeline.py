@@ -17,12 +17,10 @@ from dlio.dataset.order import Sampler, ShuffleSeeds
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.folding import MOST_LISTED
 from dlio.pipeline.batch import SampleTable
-from dlio.pipeline.delivery import check_delivery
+from dlio.pipeline.delivery import check_delivery, delivers_views
 from dlio.pipeline.epoch import Epoch
 from dlio.pipeline.epoch_context import EpochContext, FirstWindow
-from dlio.pipeline.fetch_groups import delivers_views
 from dlio.pipeline.first_touch import touch_buffers
-from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
 from dlio.pipeline.stages import Stages
@@ -35,6 +33,7 @@ from dlio.workload.loader_settings import LoaderSettings
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
     from dlio.pipeline.collective_rounds import CollectiveReader
+    from dlio.pipeline.range_reader import RangeReader
 
 
 def collective_groups(settings: LoaderSettings, hosts: Sequence[str]) -> list[list[int]]:
@@ -190,7 +189,7 @@ class Pipeline:
         await stages.read()
         engine.check_open(None)
 
-    def _joiner(self, number: int) -> Callable[[RangeReader], "CollectiveReader"] | None:
+    def _joiner(self, number: int) -> Callable[["RangeReader"], "CollectiveReader"] | None:
         """Return how this rank takes part in an epoch's rounds."""
         settings = self._settings
         communicator = self._communicator

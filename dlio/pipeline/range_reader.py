@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlio._native.columns import Bytes, Ints
 from dlio.formats.base import GroupedIndex
+from dlio.pipeline.decoding import decodes_apart
 from dlio.pipeline.row_groups import GroupReader
 from dlio.pipeline.stream_compressed import CompressedStreamReader
 from dlio.storage.engines.pread import Engine
@@ -17,19 +18,6 @@ if TYPE_CHECKING:
     from dlio.pipeline.epoch_context import EpochContext
 
 _Run = Callable[[Callable[[], None]], asyncio.Future[None]]
-
-
-def decodes_apart(context: "EpochContext", engine: Engine) -> bool:
-    """Return whether `computation_threads` do the decoding.
-
-    A checksum alone costs less than handing it to another thread. So the thread that read computes it, unless more than
-    `computation_threads` would then do so at once.
-    """
-    reader = context.settings.reader
-    if not reader.computation_threads:
-        return False
-    checksum_only = not (context.index.copies or context.settings.dataset.decode_images or reader.verify == "content")
-    return not checksum_only or reader.computation_threads < engine.threads_at_once()
 
 
 class RangeReader:

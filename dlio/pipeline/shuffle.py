@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from dlio._native.buffers import Pool, gather
+from dlio._native.buffers import Pool
 from dlio._native.columns import BUFFER, LENGTH, WIDTH, Bytes
+from dlio._native.copying import gather
 from dlio._native.order import exchange, permute
 from dlio.pipeline.batch import SampleTable
 

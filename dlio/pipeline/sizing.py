@@ -28,6 +28,7 @@ _FEWEST_WINDOWS_AN_EPOCH = 8  # Windows may grow this far if that saves requests
 _MOST_EXTRA_REQUESTS = 0.05  # compared with tf.data, whose every request is a whole transfer
 _FILES_SAMPLED = 16
 MOST_THREADS = 1 << 14
+JOBS_A_THREAD = 4  # So many may be started and not yet collected.
 ROUNDS_AT_ONCE = 2  # a group's reader reads one while it sends another
 SAMPLE_OVERHEAD_BYTES = 160  # a sample's rows in the tables, which matter where samples are tiny
 

@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,20 +23,21 @@ from dlio._native import prng
 from dlio._native.columns import ID, Bytes, Ints
 from dlio.meters.busy_clock import BusyClock
 from dlio.meters.stats import PipelineStats
-from dlio.pipeline.async_windows import JOBS_A_THREAD, AsyncWindows
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder
 from dlio.pipeline.epoch_context import EpochContext
-from dlio.pipeline.fetch_keys import KeysFetcher
 from dlio.pipeline.native_windows import NativeWindows, pool_reader
 from dlio.pipeline.queue import BatchQueue, BoundedQueue, ReadyBatches, Room
-from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.read_ahead import samples_read_ahead
 from dlio.pipeline.shuffle import ShuffleBuffer
+from dlio.pipeline.sizing import JOBS_A_THREAD
 from dlio.pipeline.skipping import Skipper
 from dlio.pipeline.window_order import WINDOW_SECONDS, WindowOrder
 from dlio.storage.engines.pread import Engine
 from dlio.workload.times import TimeDistribution
+
+if TYPE_CHECKING:
+    from dlio.pipeline.async_windows import AsyncWindows
 
 _REPLAYED_SAMPLES_AT_ONCE = 8192  # Only their table takes memory.
 _PREPROCESS_TIMES = 65521  # So many are drawn. A sample's id picks one, so threads and timing do not change it.
@@ -96,11 +98,14 @@ class Stages:
             if not (self._shuffle or self._skipper or self._keep):
                 self.output = self._windows.pool
         else:
-            self._range_reader = RangeReader(context, engine, in_order=order.is_in_order)
+            # Most runs do not need these, and importing them is a fiftieth of the start-up.
+            from dlio.pipeline import async_windows, fetch_keys, range_reader
+
+            self._range_reader = range_reader.RangeReader(context, engine, in_order=order.is_in_order)
             self.rounds = context.join(self._range_reader) if context.join else None
-            fetcher = KeysFetcher(context, self._range_reader, self.rounds, on_damage)
+            fetcher = fetch_keys.KeysFetcher(context, self._range_reader, self.rounds, on_damage)
             threads = max(self._threads, reader.read_threads)
-            self._windows = AsyncWindows(
+            self._windows = async_windows.AsyncWindows(
                 order, fetcher, queue, self._loading, batch_size=reader.batch_size, threads=threads
             )
             stats.loading = self._loading

@@ -19,7 +19,7 @@ from dlio.formats.base import GroupedIndex, Index
 from dlio.formats.codecs import CompressedRange
 from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.epoch_context import EpochContext, FirstWindow
-from dlio.pipeline.fetch import request_rules
+from dlio.pipeline.requests import request_rules
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
 from dlio.pipeline.stream_compressed import INPUT_BYTES

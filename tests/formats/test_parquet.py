@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlio
-from dlio.pipeline import row_groups
 from tests.support import assert_read, assert_samples, flip, generate, load, run, workload
 
 NUMBERS = ("int8", "uint16", "int32", "uint64", "float16", "float32", "float64", "bool")
@@ -111,7 +110,7 @@ def test_groups_that_outgrow_their_room_are_read_again_with_a_warning():
 
 
 def test_a_large_group_is_read_in_parts(monkeypatch):
-    monkeypatch.setattr(row_groups, "_JOB_BYTES", 1000)
+    monkeypatch.setattr("dlio.pipeline.group_loading._JOB_BYTES", 1000)
     generated([{"name": name, "size": 30, "read": name != "b"} for name in "abc"])
     assert len(load(dataset=only("a", "c"), reader={"verify": "content", "read_threads": 3})) == 100
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlio
-from dlio._native.buffers import resize
 from dlio._native.columns import AT, LENGTH, table
+from dlio._native.copying import resize
 from tests.support import FORMATS, assert_read, assert_samples, generate, load, run, workload
 
 

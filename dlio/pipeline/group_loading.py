@@ -1,0 +1,100 @@
+"""Starts the jobs that read and decode row groups."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlio._native.buffers import Pool
+from dlio._native.columns import AT, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
+from dlio._native.rows import Rows
+from dlio.errors import DamagedError
+from dlio.formats.base import GroupedFile, GroupTask
+
+if TYPE_CHECKING:
+    from dlio.pipeline.epoch_context import EpochContext
+    from dlio.pipeline.range_reader import RangeReader
+
+_JOB_BYTES = 16 << 20  # A larger group is read by several threads.
+
+
+class _Demand:
+    """Notes whether anyone has looked at the rows of an epoch.
+
+    An emulated step does not, and so the readers stop at decoded columns, as pyarrow does. From the first look on they
+    also make the rows, which would otherwise be the work of the thread that looks.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.has_come = False
+
+    def take(self, size: int) -> Bytes:
+        self.has_come = True
+        return self._pool.take(size)
+
+
+class GroupLoader:
+    """Starts the jobs that read and decode groups, on the event loop's thread."""
+
+    def __init__(self, context: "EpochContext", range_reader: "RangeReader", *, for_views: bool) -> None:
+        self._range_reader = range_reader
+        self._pool = context.pool if for_views else context.job_pool
+        # A shuffle buffer moves rows, and `read_type=memory` keeps them for long.
+        self.passes_through = context.sampler.shuffle_key is None and not context.keep
+        self._demand = _Demand(context.pool) if for_views and self.passes_through else None
+        self._block = context.block
+        self.skips_damage = context.damaged_groups is not None
+        transfer = context.settings.reader.transfer_size or _JOB_BYTES
+        self.job_bytes = max(1, _JOB_BYTES // transfer) * transfer
+
+    def _task(self, groups: range, requests: Ints, raw: Bytes) -> GroupTask:
+        take_later = self._demand.take if self._demand and not self._demand.has_come else None
+        return GroupTask(groups, requests, raw, self._pool.take, take_later)
+
+    def load(
+        self, file: GroupedFile, groups: range, then: Callable[[list[Rows] | DamagedError], None]
+    ) -> asyncio.Future[None]:
+        """The thread that decodes the groups gives their rows to `then`, or their damage if that is to be skipped."""
+        requests = file.requests(groups)
+        block = self._block
+        size = _pad(requests, block) if block else int(requests[:, LENGTH].sum())
+        take = partial(self._pool.take, size, block)
+
+        def decode(raw: Bytes) -> None:
+            try:
+                parts = file.decode(self._task(groups, requests, raw))
+            except DamagedError as error:
+                if not self.skips_damage:
+                    raise
+                then(DamagedError(*error.args))  # The traceback would keep the buffers.
+            else:
+                then(parts)
+
+        if size <= self.job_bytes:
+            return self._range_reader.read_into_new(requests, take, decode)
+        raw = take()
+        reads = [self._range_reader.engine.read(job, raw) for job in _cut(requests, self.job_bytes)]
+        return self._range_reader.decode_after(asyncio.gather(*reads), partial(decode, raw))
+
+
+def _pad(requests: Ints, block: int) -> int:
+    """Give each request room for its whole blocks, so that O_DIRECT reads them in place. Return the bytes of all."""
+    leads = requests[:, OFFSET] % block
+    rooms = (leads + requests[:, LENGTH] + block - 1) & -block
+    requests[:, AT] = np.cumsum(rooms) - rooms + leads
+    requests[:, FLAGS] |= PADDED
+    return int(rooms.sum())
+
+
+def _cut(requests: Ints, most: int) -> list[Ints]:
+    """Return tables of about `most` bytes each, with longer requests cut to that."""
+    counts = np.maximum(1, -(-requests[:, LENGTH] // most))
+    parts = np.repeat(requests, counts, axis=0)
+    within = most * (np.arange(len(parts)) - np.repeat(np.cumsum(counts) - counts, counts))
+    parts[:, AT] += within
+    parts[:, OFFSET] += within
+    parts[:, LENGTH] = np.minimum(parts[:, LENGTH] - within, most)
+    return np.split(parts, np.flatnonzero(np.diff(parts[:, AT] // most)) + 1)
