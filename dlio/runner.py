@@ -240,10 +240,15 @@ def generate(
 ) -> GenerateResult:
     """Only generate a workload's dataset, or the model of one that only loads. Keep it, and write no result."""
     workflow = workload.workflow
-    if workflow.kv_cache and not (workflow.train or workflow.generate_data or workflow.model_load):
+    if workflow.kv_cache and not (workflow.train or workflow.model_load):
         raise UsageError("a KV cache has nothing to generate: its run writes the blocks. Use `dlio run`.")
-    only_loads = workload.workflow.model_load and not workload.workflow.train
-    keys = {"workflow.train": False, "workflow.generate_data": not only_loads}
+    only_loads = workflow.model_load and not workflow.train
+    keys = {
+        "workflow.train": False,
+        "workflow.generate_data": not only_loads,
+        "workflow.model_load": only_loads,
+        "workflow.kv_cache": False,
+    }
     run = RunContext(completed(workload, keys), cluster, progress)
     watching = watching_data(workload, cluster, "model_load.folder" if only_loads else "dataset.data_folder")
     section: Generate | None

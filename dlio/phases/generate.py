@@ -59,7 +59,7 @@ class GeneratePhase(Phase[None]):
 
     @property
     def wanted(self) -> bool:
-        return self.run.workload.workflow.generate_data
+        return self.run.workload.workflow.makes_dataset
 
     def check(self) -> None:
         run = self.run

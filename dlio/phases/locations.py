@@ -28,7 +28,7 @@ def checkpoint_backend(workload: Workload) -> Backend:
 def uses_data_folder(workload: Workload) -> bool:
     """Return whether a run reads or writes the dataset's files."""
     workflow = workload.workflow
-    return workflow.generate_data or (workflow.train and workload.reader.data_loader != "synthetic")
+    return workflow.makes_dataset or (workflow.train and workload.reader.data_loader != "synthetic")
 
 
 def with_shared_folder(workload: Workload, cluster: Cluster) -> Workload:
@@ -39,9 +39,9 @@ def with_shared_folder(workload: Workload, cluster: Cluster) -> Workload:
 def store_rules(workload: Workload) -> list[UnusedKeyRule]:
     """Return the cases in which keys have no effect because of where the files are."""
     workflow = workload.workflow
-    data = workload.dataset.data_folder if workflow.train or workflow.generate_data else None
+    data = workload.dataset.data_folder if workflow.train or workflow.makes_dataset else None
     checkpoints = workload.checkpoint.checkpoint_folder if workflow.checkpoint else None
-    rules = unused_in_stores(workload.storage, data, checkpoints, generates=workflow.generate_data)
+    rules = unused_in_stores(workload.storage, data, checkpoints, generates=workflow.makes_dataset)
     for section in inference_sections(workload).values():
         own = unused_in_stores(workload.storage, section.folder, checkpoints, generates=section.writes())
         if data:  # A key is unused only if neither store has a use for it.

@@ -25,7 +25,6 @@ from dlio.workload import Workload
 from dlio.workload.evaluation import evaluated_epochs, evaluating, for_evaluation, of_evaluation
 from dlio.workload.keys import completed
 from dlio.workload.keys.checkpoint import runs_alone
-from dlio.workload.keys.inference import inference_sections
 from dlio.workload.keys.real_model import is_real
 from dlio.workload.times import TimeDistribution
 from dlio.workload.unused_keys import unused_in_any_run, unused_without_training
@@ -96,7 +95,7 @@ def _size_rule(estimate: DatasetEstimate, ranks: int, hosts: Hosts) -> SizeRule:
 
 def least_files_for_mlperf(workload: Workload, ranks: int, hosts: Hosts) -> int:
     """Return the fewest files that meet MLPerf Storage's size rule. Ranks that take whole files get as many each."""
-    if not workload.workflow.train and not workload.workflow.generate_data:
+    if not workload.workflow.train and not workload.workflow.makes_dataset:
         raise UsageError(
             "the size rule is for a dataset, and this workload has none. Leave out --hosts and --host-memory."
         )
@@ -125,7 +124,7 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     """Return the bytes, steps and memory of a run. With no `ranks`, it has one a host, or what its model needs."""
     check_counts(workload)
     check_plugin_phases(workload)
-    if workload.workflow.generate_data:
+    if workload.workflow.makes_dataset:
         checked_recipe(workload)
     ranks = ranks or ranks_needed(workload, hosts.number)
     workload = resolve_step(workload)
@@ -135,7 +134,7 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     planned = RunPlan(ranks=ranks, hosts=hosts.number, accelerators=ranks * workload.train.accelerators_per_rank)
     unused_keys = [] if workflow.train else unused_without_training(workload, store_rules(workload))
     steps_per_epoch = 0
-    if workflow.train or workflow.generate_data or not (runs_alone(workload) or inference_sections(workload)):
+    if workflow.train or workflow.makes_dataset or not (runs_alone(workload) or workflow.has_inference):
         estimate = estimate_dataset(workload, ranks)
         epochs = workload.train.epochs if workflow.train else 0
         steps_per_epoch = estimate.steps_per_epoch if workflow.train else 0

@@ -48,7 +48,7 @@ def _restores(workload: Workload) -> bool:
 def _write_limit_rule(workload: Workload) -> UnusedKeyRule:
     workflow = workload.workflow
     checkpoints = workflow.checkpoint and (workflow.train or workload.checkpoint.num_checkpoints_write)
-    return not workflow.generate_data and not checkpoints, ("storage.write_bandwidth_limit",), "nothing is written"
+    return not workflow.makes_dataset and not checkpoints, ("storage.write_bandwidth_limit",), "nothing is written"
 
 
 def _shared_keys(workload: Workload) -> set[str]:
@@ -106,11 +106,13 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
     prefixes += [key for key in _READING if key.startswith("storage.")]
     serves = bool(inference_sections(workload))
     used = ["train.seed", "train.duration", "train.between_epochs", *_shared_keys(workload)]
-    if (only_checkpoints or serves) and not workflow.generate_data:
+    if (only_checkpoints or serves) and not workflow.makes_dataset:
         prefixes.append("dataset.")
     else:
         used += ["reader.read_threads", "reader.file_access", "reader.prefetch_size", "train.seed_change_epoch"]
     rules = [*store_rules, _write_limit_rule(workload)]
+    if workflow.kv_cache and not workflow.model_load:  # A load does generate its data, which is the model.
+        rules.append((True, ("workflow.generate_data",), "nothing is trained, and a KV cache writes its own blocks"))
     if only_checkpoints:
         rules = checkpoint.unused_key_rules(workload) + rules
         used += _SLOWING if _restores(workload) else ()

@@ -41,7 +41,7 @@ def separate_datasets(experiments: list[Experiment]) -> list[str]:
     """Give subfolders to different datasets with one folder, which generation would refuse. Return warnings."""
     folders: dict[str, dict[str, list[Experiment]]] = {}
     for experiment in experiments:
-        if not experiment.status and experiment.workload.workflow.generate_data:
+        if not experiment.status and experiment.workload.workflow.makes_dataset:
             try:
                 recipes = [Recipe.of(each.dataset, each.train.seed) for each in datasets_of(experiment.workload)]
             except UsageError as error:

@@ -41,7 +41,7 @@ def _folders_to_mount(workload: Workload) -> dict[str, bool]:
     workflow = workload.workflow
     model = os.path.expanduser(workload.model.name or "")
     folders = {os.path.dirname(model): False, re.sub(r"[^/]*[*?[].*", "", workload.dataset.data_folder): False}
-    if workflow.generate_data:
+    if workflow.makes_dataset:
         folders[workload.dataset.data_folder] = True
     if workflow.checkpoint:
         folders[workload.checkpoint.checkpoint_folder] = True

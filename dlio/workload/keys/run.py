@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 class WorkflowKeys(Section):
-    generate_data: bool = declare(False, "Generate the dataset first, or reuse a whole one that matches.")
+    generate_data: bool = declare(
+        False, "Generate the dataset first, or reuse a whole one that matches. Inference with no training needs none."
+    )
     train: bool = declare(True, "Run the training loop. Beside an inference phase, the default is false.")
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
@@ -29,9 +31,18 @@ class WorkflowKeys(Section):
 
     @model_validator(mode="after")
     def _train_only_if_asked(self) -> Self:
-        if "train" not in self.model_fields_set and any(getattr(self, name) for name in INFERENCE_PHASES):
+        if "train" not in self.model_fields_set and self.has_inference:
             return self.model_copy(update={"train": False})
         return self
+
+    @property
+    def makes_dataset(self) -> bool:
+        """Whether a run generates the dataset. One that only loads a model or serves requests would never read it."""
+        return self.generate_data and (self.train or not self.has_inference)
+
+    @property
+    def has_inference(self) -> bool:
+        return any(getattr(self, name) for name in INFERENCE_PHASES)
 
 
 class OutputKeys(Section):

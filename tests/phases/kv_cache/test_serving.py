@@ -238,6 +238,18 @@ def test_it_follows_a_training_only_if_that_is_asked_for():
     assert not dlio.load_workload(None, {"workflow.kv_cache": "true"}).workflow.train
 
 
+def test_no_dataset_is_generated_where_nothing_is_trained():
+    generating = {"workflow.generate_data": True}
+    result = serve(generating)
+    planned = answer("plan", *words_of(generating), via=this_process)
+    warning = "workflow.generate_data has no effect: nothing is trained, and a KV cache writes its own blocks."
+    assert result["warnings"] == planned["warnings"] == [warning]
+    assert (result["generate"], planned["dataset"]) == (None, None)
+    with pytest.raises(UsageError, match="nothing to generate"):
+        dlio.generate(dlio.load_workload("kv_demo", generating))
+    assert {path.name for path in Path().iterdir()} == {"cache", "output", "trace.jsonl"}
+
+
 def test_sweeps_reports_and_comparisons_know_its_figures():
     for folder, latency in (("a", 0.001), ("b", 0.1)):
         command("run", *words_of({"output.folder": folder, "storage.added_latency": latency}), via=this_process)

@@ -156,6 +156,12 @@ def test_a_model_needs_no_index_and_may_be_links_or_one_file():
         load({})
 
 
+def test_generate_data_makes_the_model_and_no_dataset():
+    result = load(SMALL | {"workflow.generate_data": True})
+    assert (result["generate"], result["model_load"]["generated"], result["warnings"]) == (None, True, [])
+    assert set(os.listdir()) == {"model", "output"}
+
+
 def test_files_that_the_index_leaves_out_or_that_repeat_are_named():
     save_file(save_sharded(), "model/consolidated.safetensors")
     assert "does not name consolidated.safetensors" in load({})["warnings"][0]
