@@ -113,8 +113,9 @@ def _check_no_shard_is_missing(folder: str, names: list[str]) -> None:
         (match[1], len(match[2]), match[3], int(match[4])) for match in map(_SHARD_NAME.fullmatch, names) if match
     }
     for start, digits, end, count in sorted(series):
+        # Most models count from 1. Of those that count from 0, some end with the number after "of", and some before.
         first = 0 if f"{start}{0:0{digits}}{end}" in present else 1
-        for number in range(first, first + count - (not first)):
+        for number in range(first, first + count):
             if (name := f"{start}{number:0{digits}}{end}") not in present:
                 raise DlioError(f"{os.path.join(folder, name)} is missing, though other shards are there. {REMAKE_IT}")
 

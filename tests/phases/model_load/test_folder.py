@@ -156,6 +156,18 @@ def test_a_model_needs_no_index_and_may_be_links_or_one_file():
         load({})
 
 
+@pytest.mark.parametrize(("first", "named_count"), [(1, 3), (0, 3), (0, 2)])
+def test_a_missing_shard_is_noticed_however_the_shards_are_numbered(first, named_count):
+    os.mkdir("model")
+    paths = [Path("model", f"model-{number:05}-of-{named_count:05}.safetensors") for number in range(first, first + 3)]
+    for path in paths:
+        save_file({path.stem: np.zeros(4)}, path)
+    assert load({})["model_load"]["files"] == 3
+    paths[named_count - 1].unlink()
+    with pytest.raises(DlioError, match=f"{paths[named_count - 1]} is missing"):
+        load({})
+
+
 def test_generate_data_makes_the_model_and_no_dataset():
     result = load(SMALL | {"workflow.generate_data": True})
     assert (result["generate"], result["model_load"]["generated"], result["warnings"]) == (None, True, [])
