@@ -136,3 +136,10 @@ class StoreReader(dcp.FileSystemReader):  # type: ignore[misc,name-defined]
 
     def read_metadata(self) -> Any:
         return self._metadata
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        """Only tensors are restored. PyTorch would hand anything else to plain pickle."""
+        for item in plan.items:
+            if item.type != dcp.planner.LoadItemType.TENSOR:
+                raise corrupt(self._files[METADATA].path, f"it says that {item.dest_index.fqn} is no tensor")
+        return plan

@@ -116,6 +116,18 @@ def test_damaged_metadata_is_named_and_runs_no_code(content):
     assert not Path("made").exists()
 
 
+def test_metadata_that_calls_a_tensor_an_object_is_refused():
+    from torch.distributed.checkpoint.metadata import BytesStorageMetadata
+
+    alone(1, 0, writer="dcp")
+    path = FOLDER / ".metadata"
+    metadata = pickle.loads(path.read_bytes())
+    metadata.state_dict_metadata["dlio_tensor_0"] = BytesStorageMetadata()
+    path.write_bytes(pickle.dumps(metadata))
+    with pytest.raises(DlioError, match=r"\.metadata is truncated or corrupt: it says that dlio_tensor_0 is no tensor"):
+        alone(0, 1, writer="dcp")
+
+
 def test_another_model_is_not_restored():
     alone(1, 0, writer="dcp")
     with pytest.raises(UsageError, match="Use the model and the writer that wrote it"):
