@@ -1,5 +1,6 @@
 """The display of a run with too many epochs or checkpoints to show each one."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,13 +10,14 @@ from dlio.phases.timer import Timer
 
 
 class _OneTask(Progress):
-    """Turns all news of single rounds into a look at how far the whole run is."""
+    """Turns the news of every round but the first into a look at how far the whole run is."""
 
-    def __init__(self, update: Callable[[], None]) -> None:
+    def __init__(self, timer: Timer, update: Callable[[], None]) -> None:
+        self._timer = timer
         self._update = update
 
     def tell(self, text: str) -> None:
-        log.debug("%s", text)
+        log.log(logging.DEBUG if self._timer.rounds_done else logging.INFO, "%s", text)
 
     @contextmanager
     def task(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
@@ -36,4 +38,4 @@ def progress_of_rounds(progress: Progress, timer: Timer, title: str, count: int,
             if timer.elapsed_seconds:
                 show(int(timer.elapsed_seconds) if timer.seconds else timer.rounds_done)
 
-        yield _OneTask(update)
+        yield _OneTask(timer, update)
