@@ -41,6 +41,7 @@ class KvStats:
     blocks_requested: int = 0
     blocks_hit: int = 0
     blocks_hit_in_memory: int = 0
+    blocks_late: int = 0
     blocks_written: int = 0
     blocks_evicted: int = 0
     peak_stored_bytes: int = 0

@@ -95,6 +95,7 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
         blocks_requested=total("blocks_requested"),
         blocks_hit=total("blocks_hit"),
         blocks_hit_in_memory=total("blocks_hit_in_memory"),
+        blocks_late=total("blocks_late"),
         hit_percent=100 * total("blocks_hit") / total("blocks_requested") if total("blocks_requested") else None,
         blocks_written=total("blocks_written"),
         blocks_evicted=total("blocks_evicted"),

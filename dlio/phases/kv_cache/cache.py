@@ -64,6 +64,7 @@ class BlockCache:
         found = hashes[: self._index.prefix(hashes)]
         for place, block in enumerate(found if self._changing else ()):
             if block in self._changing and block not in self._memory:
+                self._stats.blocks_late += len(found) - place
                 found = found[:place]
                 break
         self._index.use(found)

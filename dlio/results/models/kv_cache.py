@@ -36,6 +36,7 @@ class KvCache(Origin):
     blocks_requested: int = means("The blocks of all prompts.")
     blocks_hit: int = means("Those in a prompt's longest cached prefix.")
     blocks_hit_in_memory: int = means("The hits that the memory tier served.")
+    blocks_late: int = means("Those that would have been hits, had their writes ended in time.", default=0)
     hit_percent: float | None = means("`blocks_hit` as a share of `blocks_requested`.")
     blocks_written: int = means("The blocks that were written whole.")
     blocks_evicted: int = means("The blocks that were removed to make room.")

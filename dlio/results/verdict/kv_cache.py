@@ -6,6 +6,7 @@ from dlio.units import format_seconds
 from dlio.workload.keys.kv_cache import KvCacheKeys
 
 _BUSY_PERCENT = 85
+_MOST_LATE_SHARE = 0.1  # Even on fast storage, some requests come just after another with the same prefix.
 
 
 def _against_recomputing(keys: KvCacheKeys, section: KvCache) -> str:
@@ -40,10 +41,18 @@ def _against_target(keys: KvCacheKeys, section: KvCache) -> str:
     return text
 
 
+def _late_writes(keys: KvCacheKeys, section: KvCache) -> str:
+    """Say whether writes fell behind. A trace's requests do not wait for them, so the latency of loads cannot tell."""
+    share = section.blocks_late / (section.blocks_late + section.blocks_hit or 1)
+    if not keys.is_paced or share <= _MOST_LATE_SHARE:
+        return ""
+    return f"Writes fell behind: {share:.0%} of the possible hits were still being written, and were computed again."
+
+
 def _bound(keys: KvCacheKeys, section: KvCache) -> Bound:
     lost = section.speedup is not None and section.speedup < 1
     missed = section.target_met is False and not prefill_misses_target(keys, section)
-    if keys.computes and not (lost or missed or section.requests_unfinished):
+    if keys.computes and not (lost or missed or section.requests_unfinished or _late_writes(keys, section)):
         return "compute"
     return "client" if section.client_busy_percent >= _BUSY_PERCENT else "storage"
 
@@ -52,7 +61,7 @@ def judge_kv_cache(keys: KvCacheKeys, section: KvCache) -> Verdict:
     if not section.requests:
         return Verdict()
     bound = _bound(keys, section)
-    sentences = [_against_recomputing(keys, section), _against_target(keys, section)]
+    sentences = [_against_recomputing(keys, section), _against_target(keys, section), _late_writes(keys, section)]
     if bound == "client":
         sentences.append(
             f"dlio kept its CPU {section.client_busy_percent:.0f}% busy, so the storage may do better: "
@@ -60,7 +69,7 @@ def judge_kv_cache(keys: KvCacheKeys, section: KvCache) -> Verdict:
         )
     elif bound == "storage" and keys.computes:
         sentences.append(
-            "Requests waited for the storage. If its latency is the limit, raise kv_cache.read_threads and "
+            "The storage held the requests up. If its latency is the limit, raise kv_cache.read_threads and "
             "write_threads; kv_cache.memory_bytes spares it reads."
         )
     return Verdict(bound=bound, text=" ".join(filter(None, sentences)))

@@ -238,6 +238,15 @@ def test_it_follows_a_training_only_if_that_is_asked_for():
     assert not dlio.load_workload(None, {"workflow.kv_cache": "true"}).workflow.train
 
 
+@pytest.mark.parametrize(("limit", "hit", "late", "bound"), [(None, 2, 0, "compute"), ("16KiB", 0, 2, "storage")])
+def test_writes_that_cost_a_trace_its_hits_are_the_storages_fault(limit, hit, late, bound):
+    write_trace([[0, 1], [0, 1]], milliseconds=700)
+    result = serve({"storage.write_bandwidth_limit": limit}, speed=1, prefill_tokens_per_second=5000)
+    assert (result["kv_cache"]["blocks_hit"], result["kv_cache"]["blocks_late"]) == (hit, late)
+    assert result["verdict"]["bound"] == bound
+    assert ("Writes fell behind: 100%" in result["verdict"]["text"]) == bool(late)
+
+
 def test_no_dataset_is_generated_where_nothing_is_trained():
     generating = {"workflow.generate_data": True}
     result = serve(generating)
