@@ -20,7 +20,7 @@ def one_input(data: bytes) -> None:
         file.write(data)
         file.flush()
         trace = read_trace(file.name)
-        assert len(trace.dealt(3)) == len(trace)
+        assert len(trace.routed(3)) == len(trace)
     index = LruIndex(1 + len(data))
     for start in range(0, len(data), 4):
         index.insert(list(data[start : start + 3]), 1 + data[start] % len(data))

@@ -6,7 +6,6 @@ from dlio.dataset.order import deals_files
 from dlio.errors import UsageError
 from dlio.phases.checkpoint.planning import plan_checkpoints
 from dlio.phases.generate import checked_recipe
-from dlio.phases.kv_cache.planning import plan_kv_cache
 from dlio.phases.locations import data_backend, store_rules
 from dlio.phases.plugin import check_plugin_phases
 from dlio.phases.resolving import resolve_reader
@@ -154,7 +153,9 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     planned.checkpoint, checkpoint_warnings = plan_checkpoints(workload, ranks, steps_per_epoch)
     planned.warnings += checkpoint_warnings
     if workflow.kv_cache:
-        planned.kv_cache, cache_keys, cache_warnings = plan_kv_cache(workload, ranks)
+        from dlio.planner.kv_cache import plan_kv_cache
+
+        planned.kv_cache, cache_keys, cache_warnings = plan_kv_cache(workload, ranks, hosts)
         planned.warnings += cache_warnings
         workload = completed(workload, {"kv_cache": cache_keys})
     if workflow.model_load:

@@ -72,7 +72,7 @@ class PlannedLoad(Model):
 
 
 class RunPlan(Model):
-    """A run's bytes, steps and memory. The dataset's sections are `null` if the run only checkpoints."""
+    """A run's bytes, steps and memory. The dataset's sections are `null` if the run has no dataset."""
 
     schema: int = means("The version of this format.", default=1)
     ranks: int = means("Processes.")

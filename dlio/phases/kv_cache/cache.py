@@ -33,9 +33,9 @@ class _Change:
     added: list[int]
     size: int
     earlier: set[asyncio.Event]  # the ends of the earlier changes to the same blocks
-    earlier_room: asyncio.Event  # set once all earlier changes have removed their files
-    room: asyncio.Event
-    ended: asyncio.Event
+    earlier_removed: asyncio.Event  # set once all earlier changes have removed their files
+    removed: asyncio.Event  # set once this one has too
+    ended: asyncio.Event  # set once its files are written
 
 
 class BlockCache:
@@ -56,12 +56,13 @@ class BlockCache:
         self._changing: dict[int, asyncio.Event] = {}  # the end of the last change to each block that has one under way
         self._readers = Counter[int]()
         self._read_ended = asyncio.Event()
-        self._room = asyncio.Event()
-        self._room.set()
+        self._all_removed = asyncio.Event()  # the `removed` of the latest change
+        self._all_removed.set()
 
     def look_up(self, hashes: list[int]) -> list[int]:
         """Return the longest prefix that can be loaded now, and count it as used. Call `load` before any other wait."""
         found = hashes[: self._index.prefix(hashes)]
+        # The prefix ends at a block whose file is still being written, unless the memory tier has it.
         for place, block in enumerate(found if self._changing else ()):
             if block in self._changing and block not in self._memory:
                 self._stats.blocks_late += len(found) - place
@@ -101,9 +102,9 @@ class BlockCache:
             )
         self._stats.peak_stored_bytes = max(self._stats.peak_stored_bytes, self._index.held_bytes)
         earlier = {self._changing[block] for block in added + evicted if block in self._changing}
-        change = _Change(evicted, added, size, earlier, self._room, asyncio.Event(), asyncio.Event())
+        change = _Change(evicted, added, size, earlier, self._all_removed, asyncio.Event(), asyncio.Event())
         self._changing.update(dict.fromkeys(added + evicted, change.ended))
-        self._room = change.room
+        self._all_removed = change.removed
         return change
 
     async def _apply(self, change: _Change) -> None:
@@ -114,8 +115,8 @@ class BlockCache:
             await self._read_ended.wait()
         if change.evicted:
             await self._transfers.remove(change.evicted, change.size)
-        await change.earlier_room.wait()  # A large block that an earlier change evicted may have made the room.
-        change.room.set()
+        await change.earlier_removed.wait()  # A large block that an earlier change evicted may have made the room.
+        change.removed.set()
         writing = self._transfers.write(change.added, change.size)
         copies = self._memory.admit(change.added, change.size)
         await (asyncio.gather(writing, self._memory.fill(copies)) if copies else writing)

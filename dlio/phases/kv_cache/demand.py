@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError
+from dlio.phases.checkpoint.layout import ELEMENT_BYTES
 from dlio.phases.kv_cache.conversations import MLPERF_MOST_TOKENS
 from dlio.phases.kv_cache.trace import RequestTrace, read_trace
 from dlio.units import format_bytes, plural
@@ -16,11 +17,10 @@ from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import ModelKeys
 from dlio.workload.keys.kv_cache import KvCacheKeys
 
-_DATATYPE_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8, "int8": 1, "uint8": 1}
 _USUAL_USERS = 16
 _USUAL_SECONDS = 60.0
 MOST_PROMPT_BLOCKS = 10**6
-_LONGEST_FOLDER = 3900
+_LONGEST_FOLDER = 3900  # bytes, which leaves room for a block's name in a path of 4,096
 
 
 @dataclass
@@ -55,7 +55,7 @@ def _bytes_per_token(model: ModelKeys) -> int:
             "Set kv_cache.bytes_per_token."
         )
     head_width = shape.hidden_size // shape.num_attention_heads
-    return model.num_layers * shape.num_kv_heads * head_width * 2 * _DATATYPE_BYTES[model.model_datatype]
+    return model.num_layers * shape.num_kv_heads * head_width * 2 * ELEMENT_BYTES[model.model_datatype]
 
 
 def filled_in(workload: Workload, ranks: int) -> KvCacheKeys:
@@ -114,10 +114,10 @@ def demand_of(workload: Workload, ranks: int, check: Callable[[], None] = lambda
     _check_sizes(demand)
     if keys.trace:
         demand.trace = read_trace(keys.trace, check)
-        demand.trace_ranks = demand.trace.dealt(demand.serving_ranks)
-        if misfits := demand.trace.misfits(tokens):
+        demand.trace_ranks = demand.trace.routed(demand.serving_ranks)
+        if mismatched := demand.trace.mismatched_requests(tokens):
             demand.warnings.append(
-                f"In {plural(misfits, 'request')} of {keys.trace}, there is not one id for each {tokens:,} tokens. "
+                f"In {plural(mismatched, 'request')} of {keys.trace}, there is not one id for each {tokens:,} tokens. "
                 "Each id counts as one block all the same, so set kv_cache.block_tokens to what the trace used."
             )
     return demand

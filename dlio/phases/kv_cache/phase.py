@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 
-from dlio.errors import DlioError, NoRoomError, UsageError
+from dlio.errors import DlioError, NoRoomError
 from dlio.meters.kv_cache import KvStats
 from dlio.meters.mounts import is_remote
 from dlio.meters.network import counting_network
@@ -14,22 +13,20 @@ from dlio.phases.base import Phase, RunContext
 from dlio.phases.kv_cache.cache import NO_LIMIT
 from dlio.phases.kv_cache.demand import Demand, demand_of
 from dlio.phases.kv_cache.folder import BlockFolder, remove_leftovers
-from dlio.phases.kv_cache.options import transfer_options
-from dlio.phases.kv_cache.planning import check_space, planned_cache
-from dlio.phases.kv_cache.serving import Room, Serving
-from dlio.phases.kv_cache.transfers import TransferOptions
+from dlio.phases.kv_cache.limits import check_memory, check_space, limits_of, ranks_sharing_space
+from dlio.phases.kv_cache.options import insists_on_direct, settled_options, transfer_options
+from dlio.phases.kv_cache.planning import planned_cache
+from dlio.phases.kv_cache.serving import Serving
 from dlio.resources import usable_memory_bytes
 from dlio.results.kv_cache import kv_cache_section, kv_cache_warnings
 from dlio.results.models.kv_cache import PlannedKvCache
 from dlio.results.models.run import RunResult
 from dlio.results.verdict.kv_cache import judge_kv_cache
 from dlio.storage import open_backend
-from dlio.units import format_bytes, plural
 from dlio.workload.keys import completed
 from dlio.workload.keys.storage import scheme_of
 
 _HASTY_SECONDS = 2
-_USABLE_SHARE = 0.95  # of the free space, for a cache with no capacity
 
 
 class KvCachePhase(Phase[KvStats | None]):
@@ -44,31 +41,13 @@ class KvCachePhase(Phase[KvStats | None]):
         demand = demand_of(run.workload, run.cluster.size, run.cluster.check)
         return demand, planned_cache(run.workload, demand, self._backend)
 
-    def _ranks_sharing_space(self, demand: Demand) -> int:
-        cluster = self.run.cluster
-        if is_remote(self._backend.kind(self._backend.place)):
-            return demand.serving_ranks
-        return max(1, sum(rank < demand.serving_ranks for rank in cluster.neighbours))
-
-    def _check_memory(self, planned: PlannedKvCache) -> None:
-        ranks = len(self.run.cluster.neighbours)
-        if (needed := ranks * planned.memory_bytes_per_rank) > usable_memory_bytes():
-            raise NoRoomError(
-                f"the memory tiers and buffers of {plural(ranks, 'rank')} need {format_bytes(needed)}, and this host "
-                f"has {format_bytes(usable_memory_bytes())}. Lower kv_cache.memory_bytes or reader.transfer_size."
-            )
-
-    def _insists_on_direct(self) -> bool:
-        workload = self.run.workload
-        return workload.reader.odirect if workload.kv_cache.odirect is None else workload.kv_cache.odirect
-
     def check(self) -> None:
         run = self.run
         backend = self._backend
         demand, planned = run.cluster.first(self._demand_and_plan)
         self._demand = demand
         run.warnings += demand.warnings
-        reading = transfer_options(run.workload, demand, backend, direct=self._insists_on_direct()).reading
+        reading = transfer_options(run.workload, demand, backend, direct=insists_on_direct(run.workload)).reading
         backend.check_reading(reading)
         backend.read_engine_class(reading).check(reading)
         backend.check_writable(backend.place, "kv_cache.folder")
@@ -77,37 +56,13 @@ class KvCachePhase(Phase[KvStats | None]):
         run.cluster.sync()
         refusal = None
         try:
-            self._check_memory(planned)
-            check_space(backend, planned, self._ranks_sharing_space(demand) / demand.serving_ranks)
+            check_memory(planned, len(run.cluster.neighbours), usable_memory_bytes())
+            check_space(backend, planned, ranks_sharing_space(demand, backend, run.cluster) / demand.serving_ranks)
         except NoRoomError as error:
             refusal = str(error)
-        if refusal := next(filter(None, run.cluster.gather(refusal)), None):  # `dlio capacity` goes on after this.
+        # Every rank raises any rank's refusal, since `dlio capacity` catches it and goes on with fewer users.
+        if refusal := next(filter(None, run.cluster.gather(refusal)), None):
             raise NoRoomError(refusal)
-
-    def _room(self, demand: Demand) -> Room:
-        keys = demand.keys
-        if keys.capacity_bytes:
-            return Room(keys.capacity_bytes // demand.serving_ranks, NO_LIMIT)
-        if not (free_bytes := self._backend.free_bytes(keys.folder)):
-            return Room(NO_LIMIT, NO_LIMIT)
-        usable_bytes = max(int(_USABLE_SHARE * free_bytes) // self._ranks_sharing_space(demand), demand.block_bytes)
-        return Room(usable_bytes if keys.pattern == "mlperf" else NO_LIMIT, usable_bytes)
-
-    def _options(self, demand: Demand, folder: BlockFolder) -> TransferOptions:
-        """Settle whether to use O_DIRECT, which can be tried only once the folder has a file."""
-        workload = self.run.workload
-        keys = demand.keys
-        insists = self._insists_on_direct()
-        if insists or (keys.odirect is None and keys.pattern == "blocks" and workload.reader.cache == "evict"):
-            options = transfer_options(workload, demand, self._backend, direct=True)
-            try:
-                probing = replace(options.reading, transfer_size=options.piece_bytes, section="reader")
-                if block := self._backend.direct_block(folder.lock_path, probing):
-                    return replace(options, direct_block=block, piece_bytes=options.piece_bytes & -block)
-            except UsageError:
-                if insists:
-                    raise
-        return transfer_options(workload, demand, self._backend, direct=False)
 
     def _tidy_up(self, folder: BlockFolder, stats: KvStats, check: Callable[[], None]) -> None:
         run = self.run
@@ -188,18 +143,18 @@ class KvCachePhase(Phase[KvStats | None]):
         assert demand
         keys = demand.keys
         run.resolved = completed(run.resolved, {"kv_cache": keys})
-        room = self._room(demand)
+        limits = limits_of(demand, self._backend, run.cluster)
         run.cluster.sync()  # Each rank has now seen the same free space.
         stats = KvStats(host=run.cluster.hosts[run.cluster.rank])
-        if room.capacity_bytes < NO_LIMIT and run.cluster.rank < demand.serving_ranks:
-            stats.capacity_bytes = room.capacity_bytes
+        if limits.capacity_bytes < NO_LIMIT and run.cluster.rank < demand.serving_ranks:
+            stats.capacity_bytes = limits.capacity_bytes
         with closing(self._backend), self._own_folder(stats) as folder:
-            options = self._options(demand, folder)
+            options = settled_options(run.workload, demand, folder)
             if options.direct_block:
                 stats.page_cache = "bypassed"
             elif not scheme_of(keys.folder):
                 stats.page_cache = "evicted" if options.writing.drop_behind else "kept"
-            with closing(Serving(demand, folder, options, room, run.workload.train.seed, run.cluster)) as serving:
+            with closing(Serving(demand, folder, options, limits, run.workload.train.seed, run.cluster)) as serving:
                 if keys.warm_start and keys.pattern == "blocks" and not keys.trace:
                     self._warm_up(serving, -(-(keys.users or 1) // demand.serving_ranks))
                 self._serve(serving, demand, stats)

@@ -5,16 +5,13 @@ from statistics import fmean
 
 import numpy as np
 
-from dlio.errors import DlioError, NoRoomError
 from dlio.phases.kv_cache.cache import NO_LIMIT
 from dlio.phases.kv_cache.conversations import requests_of
-from dlio.phases.kv_cache.demand import MOST_PROMPT_BLOCKS, Demand, demand_of
+from dlio.phases.kv_cache.demand import MOST_PROMPT_BLOCKS, Demand
 from dlio.phases.kv_cache.options import transfer_options
 from dlio.results.models.kv_cache import PlannedKvCache
-from dlio.storage import open_backend
 from dlio.storage.backend import Backend
 from dlio.workload import Workload
-from dlio.workload.keys.kv_cache import KvCacheKeys
 
 _SAMPLED_REQUESTS = 2000
 
@@ -91,24 +88,3 @@ def planned_cache(workload: Workload, demand: Demand, backend: Backend) -> Plann
         planned.write_bytes_per_second_needed = planned.bytes_written / planned.seconds
     planned.space_bytes = keys.capacity_bytes or warm_bytes + (planned.bytes_written or 0) or None
     return planned
-
-
-def check_space(backend: Backend, planned: PlannedKvCache, share: float = 1) -> None:
-    """Refuse a cache of which this `share` does not fit the folder."""
-    size = max(round((planned.space_bytes or 0) * share), planned.block_bytes)
-    try:
-        backend.check_space(backend.place, "the KV cache", size, size // planned.block_bytes)
-    except DlioError as error:
-        raise NoRoomError(f"{error} kv_cache.capacity_bytes sets the cache's size.") from None
-
-
-def plan_kv_cache(workload: Workload, ranks: int) -> tuple[PlannedKvCache, KvCacheKeys, list[str]]:
-    """Return the plan, the keys with the unset ones filled in, and warnings."""
-    demand = demand_of(workload, ranks)
-    backend = open_backend(demand.keys.folder, workload.storage)
-    planned = planned_cache(workload, demand, backend)
-    try:
-        check_space(backend, planned)
-    except DlioError as refusal:  # This is only a warning, since the run may be meant for another host.
-        demand.warnings.append(f"A run here would be refused: {refusal}")
-    return planned, demand.keys, demand.warnings

@@ -1,9 +1,9 @@
-"""One rank's serving, on an event loop of its own: any warm start, the requests, and their end."""
+"""One rank's event loop: it makes the cache and the server, does any warm start, starts the users and ends them."""
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from random import Random
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ from dlio.phases.kv_cache.conversations import (
 )
 from dlio.phases.kv_cache.demand import Demand
 from dlio.phases.kv_cache.folder import BlockFolder
+from dlio.phases.kv_cache.limits import CacheLimits
 from dlio.phases.kv_cache.memory_tier import MemoryTier
 from dlio.phases.kv_cache.server import Server
 from dlio.phases.kv_cache.transfers import BlockTransfers, TransferOptions
@@ -38,29 +39,27 @@ _LEAST_GRACE_SECONDS = 2.0
 _WARMED_AT_ONCE = 64  # users
 
 
-@dataclass(frozen=True)
-class Room:
-    """What one rank's cache may hold."""
-
-    capacity_bytes: int  # It evicts to keep within this.
-    space_bytes: int  # It fails rather than grow past this.
-
-
 class Serving:
     """The main thread calls it, and stays free to show progress and to notice a failure."""
 
     def __init__(
-        self, demand: Demand, folder: BlockFolder, options: TransferOptions, room: Room, seed: int, cluster: Cluster
+        self,
+        demand: Demand,
+        folder: BlockFolder,
+        options: TransferOptions,
+        limits: CacheLimits,
+        seed: int,
+        cluster: Cluster,
     ) -> None:
         self._demand = demand
         self._keys = demand.keys
         self._folder = folder
         self._options = options
         self._buffers = options.new_buffers()
-        self._room = room
+        self._limits = limits
         self._seed = seed
         self._cluster = cluster
-        self._index = LruIndex(room.capacity_bytes)
+        self._index = LruIndex(limits.capacity_bytes)
         self._memory = MemoryTier(self._keys.memory_bytes)
         self._is_aborted = False
         self._users = range(cluster.rank, self._keys.users or 0, demand.serving_ranks)
@@ -122,7 +121,7 @@ class Serving:
             transfers = BlockTransfers(self._folder, options, self._buffers, self._cluster, None)
             uncounted = KvStats()
             try:
-                cache = BlockCache(self._index, self._memory, transfers, uncounted, self._room.space_bytes)
+                cache = BlockCache(self._index, self._memory, transfers, uncounted, self._limits.space_bytes)
                 await self._supervise(self._write_histories(cache), lambda: False)
             finally:
                 await transfers.close(uncounted)
@@ -156,7 +155,7 @@ class Serving:
 
     async def _serve(self, stats: KvStats, trace: "Trace | None", timer: Timer, tally: Tally) -> None:
         transfers = BlockTransfers(self._folder, self._options, self._buffers, self._cluster, trace)
-        cache = BlockCache(self._index, self._memory, transfers, stats, self._room.space_bytes)
+        cache = BlockCache(self._index, self._memory, transfers, stats, self._limits.space_bytes)
         # A request that is cut off after this has missed the target, whatever would have become of it.
         grace_seconds = max(_LEAST_GRACE_SECONDS, 1.1 * (self._keys.first_token_target or 0))
         clock = ServingClock(None if timer.is_set else self._keys.duration)

@@ -46,13 +46,13 @@ class RequestTrace:
         times = np.array(self.milliseconds)
         return (times - times.min()) / 1000 / speed if speed else np.zeros_like(times)
 
-    def misfits(self, block_tokens: int) -> int:
+    def mismatched_requests(self, block_tokens: int) -> int:
         """Return how many requests have another number of ids than their tokens make blocks."""
         tokens = np.array(self.input_tokens)
         ids = np.diff(self.starts)
         return int(((ids < tokens // block_tokens) | (ids > -(-tokens // block_tokens))).sum())
 
-    def dealt(self, ranks: int) -> NDArray[np.int64]:
+    def routed(self, ranks: int) -> NDArray[np.int64]:
         """Return the rank of each request, as a cache-aware router chooses it.
 
         That is the rank which has seen the longest prefix, if that is over half of the prompt, and else the idlest.

@@ -92,7 +92,7 @@ class BlockTransfers:
         self.writer = folder.backend.write_engine(options.writing, trace)
         self._write_threads = ThreadPool(options.write_threads, "write")
         if options.writing.drop_behind:
-            self.reader.evict_at_open(2**62)
+            self.reader.evict_at_open(2**62)  # files of any size
         if trace:
             self.reader.trace_to(trace)
 

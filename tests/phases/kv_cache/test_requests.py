@@ -76,7 +76,7 @@ def test_an_empty_truncated_or_missing_trace_is_refused(data, words):
 
 def test_a_conversation_stays_on_one_rank_and_the_ranks_get_equal_work():
     write_trace([[0, *range(100 * user, 100 * user + 2 + turn)] for turn in range(3) for user in range(1, 9)])
-    ranks = read_trace("trace.jsonl").dealt(4).reshape(3, 8)
+    ranks = read_trace("trace.jsonl").routed(4).reshape(3, 8)
     assert (ranks == ranks[0]).all()
     assert sorted(ranks[0]) == [0, 0, 1, 1, 2, 2, 3, 3]
 

@@ -17,7 +17,7 @@ from dlio.storage import open_backend
 from dlio.storage.file_system.backend import FileSystem
 from dlio.workload.keys.storage import StorageKeys
 from tests.phases.kv_cache.support import files, serve, words_of, write_trace
-from tests.support import BIN, flip, tree
+from tests.support import BIN, answer, flip, this_process, tree
 
 ENDLESS = {"trace": None, "speed": 1, "duration": 1000, "users": 2, "think_time": 0.01, "capacity_bytes": "1MiB"}
 DAMAGE = {
@@ -89,6 +89,13 @@ def test_a_cache_that_cannot_work_is_refused_before_it_begins(keys, error, words
     with pytest.raises(error, match=words):
         serve(**keys)
     assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize("key", ["capacity_bytes", "memory_bytes"])
+def test_a_plan_warns_of_what_would_not_fit(key):
+    (warning,) = answer("plan", *words_of(**{key: "50PiB"}), via=this_process)["warnings"]
+    assert warning.startswith("A run here would be refused")
+    assert f"kv_cache.{key}" in warning
 
 
 def test_a_cache_of_unknown_growth_stops_short_of_filling_the_storage(monkeypatch):
