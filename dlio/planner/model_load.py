@@ -8,8 +8,8 @@ from dlio.phases.model_load.checks import check_memory, expected_model, wanted_m
 from dlio.phases.model_load.folder import ModelFolder
 from dlio.phases.model_load.generation import check_room
 from dlio.phases.model_load.patterns import host_memory_bytes
-from dlio.phases.model_load.settings import check_keys, check_store, with_sizes
-from dlio.phases.model_load.slices import Partition, misfit
+from dlio.phases.model_load.settings import check_keys, check_store, why_ranks_do_not_fit, with_sizes
+from dlio.phases.model_load.slices import Partition
 from dlio.planner.models import PlannedLoad
 from dlio.resources import available_memory_bytes
 from dlio.storage import open_backend
@@ -21,9 +21,10 @@ def plan_load(workload: Workload, ranks: int, hosts: int) -> tuple[PlannedLoad, 
     """Return a plan's section, and warnings. It reads the headers of a model that exists."""
     check_keys(workload)
     keys = workload.model_load
-    spread = workload.model.parallelism
-    fitting = spread.ranks_that_fit(ranks)
-    warnings = [f"The load is planned for {plural(fitting, 'rank')}: {why}"] if (why := misfit(spread, ranks)) else []
+    parallelism = workload.model.parallelism
+    fitting = parallelism.ranks_that_fit(ranks)
+    why = why_ranks_do_not_fit(parallelism, ranks)
+    warnings = [f"The load is planned for {plural(fitting, 'rank')}: {why}"] if why else []
     with closing(open_backend(keys.folder, workload.storage)) as backend:
         workload = with_sizes(workload, backend)
         folder = ModelFolder(backend, keys.folder)
@@ -36,8 +37,8 @@ def plan_load(workload: Workload, ranks: int, hosts: int) -> tuple[PlannedLoad, 
             warnings += check_memory(workload, model, -(-fitting // hosts), available_memory_bytes())
         except DlioError as refusal:  # This is only a warning, since the run may be meant for another host.
             warnings.append(f"A run here would be refused: {refusal}")
-    partition = Partition(model, spread)
-    shares = [partition.weight_bytes([rank]) for rank in range(spread.replica_ranks)]
+    partition = Partition(model, parallelism)
+    shares = [partition.weight_bytes([rank]) for rank in range(parallelism.replica_ranks)]
     weight_bytes = sum(shares) * (fitting // len(shares))
     return PlannedLoad(
         folder=keys.folder,

@@ -23,7 +23,7 @@ _MOST_HOLES = 0.05
 _SHORTEST_INTERVAL_SECONDS = 0.1
 
 
-class ModelFacts(NamedTuple):
+class ModelDescription(NamedTuple):
     """The fields of the section that describe the model."""
 
     folder: str
@@ -95,7 +95,7 @@ def _per_rank(ranks: Sequence[LoadStats], hosts: Sequence[str], *, on_gpu: bool)
 
 
 def load_section(
-    facts: ModelFacts, keys: ModelLoadKeys, ranks: Sequence[LoadStats], hosts: Sequence[str], *, on_gpu: bool
+    model: ModelDescription, keys: ModelLoadKeys, ranks: Sequence[LoadStats], hosts: Sequence[str], *, on_gpu: bool
 ) -> ModelLoad:
     """Every rank has finished at least one load."""
     per_rank = _per_rank(ranks, hosts, on_gpu=on_gpu)
@@ -105,11 +105,11 @@ def load_section(
     weight_bytes = sum(rank.weight_bytes for rank in per_rank)
     opens = sum(rank.opens.count for rank in ranks)
     metadata_calls = sum(rank.metadata_calls for rank in ranks)
-    cached = _cached_percent(facts.file_system, keys, ranks)
+    cached = _cached_percent(model.file_system, keys, ranks)
     device = sum(rank.device_bytes_read for rank in ranks)
     is_local = not ranks[0].residency.bypassed and not ranks[0].residency.remote
     return ModelLoad(
-        **facts._asdict(),
+        **model._asdict(),
         pattern=keys.pattern,
         odirect=bool(keys.odirect),
         loads=load_seconds.count,

@@ -23,12 +23,12 @@ def expected_model(
     workload: Workload, folder: ModelFolder, state: FolderState, alive: Callable[[], None]
 ) -> StoredModel:
     """Return the model that a run will load, with its warnings."""
-    spread = workload.model.parallelism
+    parallelism = workload.model.parallelism
     if state.generates:
         model = StoredModel.planned(GeneratedModel(workload), folder.place)
     else:
-        model = find_model(folder.backend, folder.place, alive, with_config=spread.tensor > 1)
-    model.warnings += Partition(model, spread).warnings()
+        model = find_model(folder.backend, folder.place, alive, with_config=parallelism.tensor > 1)
+    model.warnings += Partition(model, parallelism).warnings()
     is_described = model.generated and workload.model.num_layers
     if not is_described and (unused := changed(workload, *SHAPE_KEYS)):
         model.warnings.append(f"{folder.place} holds a model already, so these do not shape it: {named(unused)}.")

@@ -11,7 +11,10 @@ from dlio.units import format_bytes
 
 
 class Destination:
-    """Staging buffers in host memory, which are used again and again. So a model of any size loads on any host."""
+    """Staging buffers in host memory, which are used again and again. So a model of any size loads on any host.
+
+    A lane is one such buffer, with the jobs that pass through it one after another.
+    """
 
     def __init__(self, lanes: int, buffer_bytes: int) -> None:
         self.buffers = self._allocate(lanes, buffer_bytes)

@@ -80,7 +80,7 @@ class ModelFolder:
         names = names_in(backend, self.place)
         mark = mark_of(read_json(backend, self.path(INDEX))) if INDEX in names else None
         if INDEX in names and (mark is None or wanted is None or mark == wanted.recipe):
-            return FolderState()
+            return FolderState()  # It is a user's model, or a generated one that suits.
         if mark is not None and mark.get("version") != VERSION:
             raise UsageError(
                 f"{self.path(INDEX)} has version {mark.get('version')!r}, and this dlio writes version {VERSION}. "
@@ -94,7 +94,7 @@ class ModelFolder:
                 "Choose another model_load.folder."
             )
         if holds_a_model(names) and not unfinished and mark is None:
-            return FolderState()
+            return FolderState()  # It is a user's model with no index.
         if (foreign or not names) and (example := self._example_file() or foreign):
             raise self._no_model(example)
         if wanted is None:

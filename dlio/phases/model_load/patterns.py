@@ -153,9 +153,13 @@ class Parallel(Pattern):
     file system read ahead for each descriptor. With one for all lanes, GlusterFS fetched the model three times.
     """
 
+    @property
+    def _reads_ahead(self) -> bool:
+        """Whether the reads pass through the page cache. Those of an object store do not."""
+        return not self._workload.model_load.odirect and not self._backend.same_on_every_host
+
     async def open(self) -> None:
-        self._reads_ahead = not self._workload.model_load.odirect and not self._backend.same_on_every_host
-        if self._reads_ahead:
+        if self._reads_ahead:  # An engine has one descriptor for each path, so each lane gets its own copy of them.
             self.paths = ListedPaths(self._model.paths * len(self._lanes))
         await super().open()
 
@@ -193,6 +197,7 @@ class Parallel(Pattern):
         if not self._reads_ahead:
             await self._work_through(jobs, self._read)
             return
+        # Stretches are of one length, such that all lanes take the same number and end together.
         stage_bytes = sum(self._model.sizes) // self._workload.model.parallelism.pipeline
         rounds = -(-stage_bytes // (len(self._lanes) * _LONGEST_STRETCH_BYTES))
         count = -(-stage_bytes // (rounds * len(self._lanes) * self._span))
@@ -213,10 +218,11 @@ class Mapped(Pattern):
 class Prefetched(Mapped):
     """The same, while the ranks of a host divide the files and read them into the page cache, a file to a thread."""
 
+    _is_loaded = False
+
     async def open(self) -> None:
         await super().open()
         self.engines.append(self._backend.read_engine(self.paths, prefetch_options(self._workload), 0))
-        self._is_loaded = False
 
     def _prefetch(self, file: int) -> None:
         engine = self.engines[1]

@@ -16,10 +16,10 @@ from dlio.phases.model_load.folder import FolderState, ModelFolder
 from dlio.phases.model_load.generation import Generation, check_room
 from dlio.phases.model_load.loader import Loader
 from dlio.phases.model_load.patterns import staging
-from dlio.phases.model_load.settings import check_keys, check_store, suits_odirect, with_sizes
-from dlio.phases.model_load.slices import Partition, misfit
+from dlio.phases.model_load.settings import check_keys, check_store, suits_odirect, why_ranks_do_not_fit, with_sizes
+from dlio.phases.model_load.slices import Partition
 from dlio.resources import available_memory_bytes
-from dlio.results.model_load import ModelFacts, load_section, load_warnings
+from dlio.results.model_load import ModelDescription, load_section, load_warnings
 from dlio.results.models.generate import Generate
 from dlio.results.models.run import RunResult
 from dlio.results.verdict.model_load import judge_load
@@ -32,6 +32,7 @@ class ModelLoadPhase(Phase[LoadStats | None]):
     """Only a run that asks for this phase makes one."""
 
     _model: StoredModel
+    _device: str
     _destination: Destination
 
     def __init__(self, run: RunContext) -> None:
@@ -41,15 +42,15 @@ class ModelLoadPhase(Phase[LoadStats | None]):
         self._workload = with_sizes(run.workload, self._folder.backend)
         self._wanted_model = wanted_model(run.workload)
         self._state = FolderState()  # of the folder that this rank sees, if it looks for its host
-        self._generates = False  # on any host
-        self._facts: ModelFacts | None = None
+        self._generates = False  # whether any host's folder lacks the model
+        self._description: ModelDescription | None = None
         self._loader: Loader | None = None
 
     def check(self) -> None:
         run = self.run
         cluster = run.cluster
         check_keys(self._workload)
-        if why := misfit(self._workload.model.parallelism, cluster.size):
+        if why := why_ranks_do_not_fit(self._workload.model.parallelism, cluster.size):
             raise UsageError(why)
         check_store(self._workload, self._folder.backend)
         self._model = self._survey()
@@ -57,10 +58,11 @@ class ModelLoadPhase(Phase[LoadStats | None]):
         run.warnings += check_memory(self._workload, self._model, len(cluster.neighbours), available_memory_bytes())
 
     def _survey(self) -> StoredModel:
-        """The same path may be one folder for all hosts, or a different one on each."""
+        """Return the model to load. Each host looks for itself, since the path may be a different folder on each."""
         cluster = self.run.cluster
         folder = self._folder
-        if cluster.rank == 0 if folder.backend.same_on_every_host else cluster.is_host_leader:
+        looks = cluster.rank == 0 if folder.backend.same_on_every_host else cluster.is_host_leader
+        if looks:
             with cluster.watchdog.doing(f"looking at {folder.place}"):
                 self._state = folder.survey(self._wanted_model)
                 if self._wanted_model and self._state.generates:
@@ -148,7 +150,7 @@ class ModelLoadPhase(Phase[LoadStats | None]):
         if model.generated and run.cluster.is_host_leader:
             self._hold_lease()
         self._settle_keys()
-        self._facts = ModelFacts(
+        self._description = ModelDescription(
             folder=backend.normalised(backend.absolute(self._folder.place)),
             file_system=backend.kind(model.paths[0]),
             generated=model.generated,
@@ -170,11 +172,11 @@ class ModelLoadPhase(Phase[LoadStats | None]):
 
     def report(self, result: RunResult, ranks: Sequence[LoadStats | None] | None) -> None:
         finished = [rank for rank in ranks or () if rank and rank.load_seconds.count]
-        if not self._facts or len(finished) < result.ranks:
+        if not self._description or len(finished) < result.ranks:
             return
         workload = self._workload
         on_gpu = self._device != "cpu"
-        section = load_section(self._facts, workload.model_load, finished, self.run.cluster.hosts, on_gpu=on_gpu)
+        section = load_section(self._description, workload.model_load, finished, self.run.cluster.hosts, on_gpu=on_gpu)
         result.model_load = section
         result.warnings += load_warnings(section, workload.model_load, workload.storage, finished)
         if result.status == "ok":

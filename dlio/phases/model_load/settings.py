@@ -8,6 +8,7 @@ from dlio.storage.backend import Backend
 from dlio.storage.options import ReadOptions
 from dlio.workload import Workload
 from dlio.workload.keys import completed
+from dlio.workload.keys.checkpoint import Parallelism
 from dlio.workload.keys.model_load import MAPPING_PATTERNS
 
 _THREADS = {"parallel": 16, "prefetch": 8}  # as in fastsafetensors, and in vLLM
@@ -61,6 +62,20 @@ def check_keys(workload: Workload) -> None:
         raise UsageError(
             f"a model cannot be loaded to {','.join(workload.model.device)}. Set model.device to cpu or cuda."
         )
+
+
+def why_ranks_do_not_fit(parallelism: Parallelism, ranks: int) -> str | None:
+    """Say why the model cannot be spread over so many ranks, if it cannot."""
+    fitting = parallelism.ranks_that_fit(ranks)
+    if fitting == ranks:
+        return None
+    degrees = f"tensor {parallelism.tensor} x pipeline {parallelism.pipeline}"
+    degrees += f" x data {parallelism.data}" if parallelism.data else ""
+    needs = f"{fitting:,}" if parallelism.data else f"a multiple of {parallelism.replica_ranks:,}"
+    return (
+        f"model.parallelism ({degrees}) needs {needs} ranks, not {ranks:,}. "
+        f"Start the run with `mpiexec -n {fitting}`, or change those keys."
+    )
 
 
 def check_store(workload: Workload, backend: Backend) -> None:

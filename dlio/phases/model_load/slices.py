@@ -49,19 +49,6 @@ class Slice(NamedTuple):
     stride: int = 0
 
 
-def misfit(spread: Parallelism, ranks: int) -> str | None:
-    """Say why the model cannot be spread over so many ranks, if it cannot."""
-    fitting = spread.ranks_that_fit(ranks)
-    if fitting == ranks:
-        return None
-    degrees = f"tensor {spread.tensor} x pipeline {spread.pipeline}" + f" x data {spread.data}" * bool(spread.data)
-    needs = f"{fitting:,}" if spread.data else f"a multiple of {spread.replica_ranks:,}"
-    return (
-        f"model.parallelism ({degrees}) needs {needs} ranks, not {ranks:,}. "
-        f"Start the run with `mpiexec -n {fitting}`, or change those keys."
-    )
-
-
 def _split_axis(name: str, shape: tuple[int, ...]) -> int | None:
     """Return the axis along which ranks divide a tensor, or None if each takes all of it."""
     by_outputs = _COLUMN_PARALLEL.search(name)
@@ -81,19 +68,19 @@ def _layer_of(name: str) -> int | None:
 class Partition:
     """A model divided among ranks, which are numbered by tensor part, then stage, then replica."""
 
-    def __init__(self, model: StoredModel, spread: Parallelism) -> None:
+    def __init__(self, model: StoredModel, parallelism: Parallelism) -> None:
         self._model = model
-        self._spread = spread
+        self._parallelism = parallelism
         layers = (_layer_of(name) for header in model.headers for name in header)
         self._layers = 1 + max((layer for layer in layers if layer is not None), default=-1)
-        if spread.pipeline > max(self._layers, 1):
+        if parallelism.pipeline > max(self._layers, 1):
             raise UsageError(
-                f"model.parallelism.pipeline is {spread.pipeline}, but the names of the model's tensors show "
+                f"model.parallelism.pipeline is {parallelism.pipeline}, but the names of the model's tensors show "
                 f"{self._layers} layers. Use fewer stages."
             )
 
     def _stage_of(self, name: str) -> int:
-        stages = self._spread.pipeline
+        stages = self._parallelism.pipeline
         if stages == 1:
             return 0
         layer = _layer_of(name)
@@ -103,8 +90,8 @@ class Partition:
 
     def slice_of(self, name: str, tensor: Tensor, rank: int) -> Slice | None:
         """Return a rank's part of a tensor, or None if it has none."""
-        ranks = self._spread.tensor
-        stage, place = divmod(rank % self._spread.replica_ranks, ranks)
+        ranks = self._parallelism.tensor
+        stage, place = divmod(rank % self._parallelism.replica_ranks, ranks)
         if stage != self._stage_of(name) or tensor.start == tensor.end:
             return None
         whole = Slice(tensor.start, tensor.end - tensor.start)
@@ -140,8 +127,8 @@ class Partition:
 
     def weight_bytes(self, ranks: Iterable[int]) -> int:
         """Return the bytes that some ranks need between them. What several need counts once."""
-        places = {rank % self._spread.replica_ranks for rank in ranks}
-        if len(places) == self._spread.replica_ranks:
+        places = {rank % self._parallelism.replica_ranks for rank in ranks}
+        if len(places) == self._parallelism.replica_ranks:
             return self._model.tensor_bytes
         distinct = {found for place in places for found in self._slices(place)}
         return sum(part.length * part.rows for _, part in distinct)
@@ -156,7 +143,7 @@ class Partition:
             name: tensor.end - tensor.start
             for header in self._model.headers
             for name, tensor in header.items()
-            if self._spread.tensor > 1 and _split_axis(name, tensor.shape) is None
+            if self._parallelism.tensor > 1 and _split_axis(name, tensor.shape) is None
         }
         if sum(unsplit.values()) <= _MOST_UNSPLIT_SHARE * self._model.tensor_bytes:
             return []
