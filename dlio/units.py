@@ -34,6 +34,11 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} {prefix}iB"
 
 
+def format_rate(bytes_per_second: float | None) -> str:
+    """Write a rate in binary units. One that was not measured is written as 0."""
+    return f"{format_bytes(bytes_per_second or 0)}/s"
+
+
 def format_seconds(seconds: float) -> str:
     """Write a time with three or more significant digits."""
     if seconds >= 0.9995 or seconds == 0:

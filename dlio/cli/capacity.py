@@ -11,7 +11,7 @@ from dlio.study.capacity.driver import CapacitySearch
 from dlio.study.capacity.models import CapacityResult, TrialResult, Tuning
 from dlio.study.capacity.planning import LONG_TRIAL_FACTOR
 from dlio.study.capacity.trials import as_overrides, au_text
-from dlio.units import format_bytes, format_seconds, plural
+from dlio.units import format_rate, format_seconds, plural
 from dlio.workload import Workload
 
 _DESCRIPTION = (
@@ -59,10 +59,6 @@ def _find_users(workload: Workload, terminal: Terminal) -> None:
     terminal.execute(search.execute, answer)
 
 
-def _rate(bytes_per_second: float | None) -> str:
-    return f"{format_bytes(bytes_per_second or 0)}/s"
-
-
 def _curve(trials: Sequence[TrialResult]) -> str:
     lines = [_ROW.format("Accelerators", "AU", "", "Needed", "Reached", "Took", "")]
     for trial in sorted(trials, key=lambda trial: trial.accelerators):
@@ -71,8 +67,8 @@ def _curve(trials: Sequence[TrialResult]) -> str:
             f"{trial.accelerators:,}",
             au_text(trial.au_percent),
             "#" * round(trial.au_percent / 100 * _BAR_WIDTH),
-            _rate(trial.needed_bytes_per_second),
-            _rate(trial.reached_bytes_per_second),
+            format_rate(trial.needed_bytes_per_second),
+            format_rate(trial.reached_bytes_per_second),
             format_seconds(trial.seconds),
             f"{outcome}, long" if trial.long else outcome,
         )
@@ -105,8 +101,8 @@ def _describe(result: CapacityResult, written: Path | None) -> str:
         return ""
     rows = []
     if result.accelerators is not None:
-        needed = _rate(result.needed_bytes_per_second)
-        reached = _rate(result.reached_bytes_per_second)
+        needed = format_rate(result.needed_bytes_per_second)
+        reached = format_rate(result.reached_bytes_per_second)
         rows += [
             ("Capacity", _capacity(result, result.accelerators)),
             ("Bandwidth", f"{needed} needed, {reached} reached"),

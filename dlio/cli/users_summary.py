@@ -6,11 +6,7 @@ from dlio.cli.text import columns
 from dlio.report.tables import grid
 from dlio.study.capacity.users.driver import LONG_TRIAL_FACTOR
 from dlio.study.capacity.users.models import UsersResult, UsersTrial
-from dlio.units import format_bytes, format_seconds, plural
-
-
-def _rate(bytes_per_second: float | None) -> str:
-    return f"{format_bytes(bytes_per_second or 0)}/s"
+from dlio.units import format_rate, format_seconds, plural
 
 
 def _row(trial: UsersTrial) -> list[str]:
@@ -19,8 +15,8 @@ def _row(trial: UsersTrial) -> list[str]:
         format_seconds(trial.first_token_p99_seconds or 0),
         f"{trial.requests:,}",
         f"{trial.hit_percent or 0:.1f}%",
-        _rate(trial.read_bytes_per_second),
-        _rate(trial.write_bytes_per_second),
+        format_rate(trial.read_bytes_per_second),
+        format_rate(trial.write_bytes_per_second),
         ("kept" if trial.target_met else "missed") + (", long" if trial.long else ""),
     ]
 
@@ -44,12 +40,11 @@ def summary(result: UsersResult, written: Path | None) -> str:
     trials = sorted(result.trials, key=lambda trial: trial.users)
     rows = []
     if result.users is not None:
+        read = format_rate(result.read_bytes_per_second)
+        written_rate = format_rate(result.write_bytes_per_second)
         rows += [
             ("Capacity", _capacity(result, result.users)),
-            (
-                "Bandwidth",
-                f"{_rate(result.read_bytes_per_second)} read, {_rate(result.write_bytes_per_second)} written",
-            ),
+            ("Bandwidth", f"{read} read, {written_rate} written"),
             ("Bound", f"{result.bound or 'unknown'}. {result.text}"),
         ]
     if written:

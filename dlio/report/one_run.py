@@ -10,7 +10,7 @@ from dlio.report.results import default_keys
 from dlio.report.views import VIEWS, parts_of
 from dlio.results.checkpoints import describe_place
 from dlio.results.models.run import RunResult
-from dlio.units import format_bytes, format_seconds, plural
+from dlio.units import format_bytes, format_rate, format_seconds, plural
 
 _HEADLINES = {
     "compute": "The accelerators were kept busy",
@@ -21,21 +21,17 @@ _HEADLINES = {
 }
 
 
-def _rate(count: float) -> str:
-    return f"{format_bytes(count)}/s"
-
-
 _TILES: dict[str, tuple[str, Callable[[float], str]]] = {
     "train.au_percent": ("Utilisation (AU)", "{:.1f}%".format),
     "train.sustained_au_percent": ("Sustained AU", "{:.1f}%".format),
     "train.goodput_percent": ("Goodput", "{:.1f}%".format),
     THROUGHPUT: ("Samples a second", "{:,.1f}".format),
-    "io.bytes_per_second": ("Read", _rate),
+    "io.bytes_per_second": ("Read", format_rate),
     "batch_seconds": ("Batch time", format_seconds),
     "io.cached_percent": ("From memory", "{:.0f}%".format),
     "train.seconds": ("Training time", format_seconds),
-    "checkpoint.write_bytes_per_second": ("Checkpoints", _rate),
-    "checkpoint.read_bytes_per_second": ("Restores", _rate),
+    "checkpoint.write_bytes_per_second": ("Checkpoints", format_rate),
+    "checkpoint.read_bytes_per_second": ("Restores", format_rate),
     **{key: tile for view in VIEWS for key, tile in view.tiles.items()},
 }
 _LATENCIES = {
@@ -68,7 +64,7 @@ def _amount(key: str, value: Value) -> str:
     if (size := number(value)) is None:
         return spell(value)
     if "bytes" in key:
-        return _rate(size) if key.endswith("per_second") else format_bytes(size)
+        return format_rate(size) if key.endswith("per_second") else format_bytes(size)
     if "seconds" in key:
         return format_seconds(size)
     return f"{size:,}" if isinstance(size, int) else f"{size:,.2f}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dlio.study.capacity.users.search import Outcome, search
+from dlio.study.capacity.users.search import TrialOutcome, search
 from tests.phases.kv_cache.support import files, words_of, write_trace
 from tests.support import answer, command, error_of, this_process
 
@@ -14,7 +14,9 @@ def storage_for(short_limit, long_limit, tried):
     def attempt(users, *, long):
         tried.append(users)
         limit = long_limit if long else short_limit
-        return Outcome.MISSED if users > limit else Outcome.EASILY_MET if users < limit / 4 else Outcome.MET
+        return (
+            TrialOutcome.MISSED if users > limit else TrialOutcome.EASILY_MET if users < limit / 4 else TrialOutcome.MET
+        )
 
     return attempt
 

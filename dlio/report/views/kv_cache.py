@@ -20,13 +20,9 @@ from dlio.report.plotting import (
 from dlio.report.views.base import Mood, PhaseView, Row
 from dlio.results.models.kv_cache import KvCache, PlannedKvCache
 from dlio.results.models.steps import Spread
-from dlio.units import format_bytes, format_seconds, plural
+from dlio.units import format_bytes, format_rate, format_seconds, plural
 
 _PAGE_CACHE = {"bypassed": "with O_DIRECT", "evicted": "evicted from the page cache", "kept": "kept in the page cache"}
-
-
-def _rate(bytes_per_second: float | None) -> str:
-    return f"{format_bytes(bytes_per_second or 0)}/s"
 
 
 def _times(times: Spread) -> str:
@@ -58,8 +54,8 @@ class KvCacheView(PhaseView[KvCache, PlannedKvCache]):
         "kv_cache.speedup": ("Loading over recomputing", "{:,.2f}x".format),
         "kv_cache.hit_percent": ("Blocks hit", "{:.1f}%".format),
         "kv_cache.requests_per_second": ("Requests a second", "{:,.1f}".format),
-        "kv_cache.read_bytes_per_second": ("Blocks read", _rate),
-        "kv_cache.write_bytes_per_second": ("Blocks written", _rate),
+        "kv_cache.read_bytes_per_second": ("Blocks read", format_rate),
+        "kv_cache.write_bytes_per_second": ("Blocks written", format_rate),
         "kv_cache.cached_percent": ("From the page cache", "{:.0f}%".format),
     }
     latencies: ClassVar = {
@@ -91,7 +87,10 @@ class KvCacheView(PhaseView[KvCache, PlannedKvCache]):
             ("Written", planned.bytes_written, planned.write_bytes_per_second_needed),
         ):
             if moved is not None:
-                yield name, f"about {format_bytes(moved)}" + (f", at {_rate(needed)} to keep up" if needed else "")
+                yield (
+                    name,
+                    f"about {format_bytes(moved)}" + (f", at {format_rate(needed)} to keep up" if needed else ""),
+                )
         yield "Space", format_bytes(planned.space_bytes) if planned.space_bytes else "up to 95% of what is free"
         yield "Memory a rank", f"up to {format_bytes(planned.memory_bytes_per_rank)} of tier and buffers"
 
@@ -109,8 +108,8 @@ class KvCacheView(PhaseView[KvCache, PlannedKvCache]):
         changes = f"{part.blocks_written:,} written, {part.blocks_evicted:,} evicted"
         yield "Blocks", f"{part.blocks_requested:,} requested, {hits}; {changes}"
         cached = "" if part.cached_percent is None else f", {part.cached_percent:.0f}% from the page cache"
-        yield "Read", f"{format_bytes(part.bytes_read)}, {_rate(part.read_bytes_per_second)}; verified{cached}"
-        yield "Written", f"{format_bytes(part.bytes_written)}, {_rate(part.write_bytes_per_second)}"
+        yield "Read", f"{format_bytes(part.bytes_read)}, {format_rate(part.read_bytes_per_second)}; verified{cached}"
+        yield "Written", f"{format_bytes(part.bytes_written)}, {format_rate(part.write_bytes_per_second)}"
         for name, times in (("Load", part.load_seconds), ("First token", part.first_token_seconds)):
             if times.p50 is not None:
                 yield name, _times(times)

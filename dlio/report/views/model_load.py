@@ -22,7 +22,7 @@ from dlio.report.plotting import (
 )
 from dlio.report.views.base import Mood, PhaseView, Row
 from dlio.results.models.model_load import ModelLoad
-from dlio.units import format_bytes, format_seconds, plural
+from dlio.units import format_bytes, format_rate, format_seconds, plural
 
 if TYPE_CHECKING:
     from dlio.planner.models import PlannedLoad
@@ -63,7 +63,7 @@ class ModelLoadView(PhaseView[ModelLoad, "PlannedLoad"]):
     tiles: ClassVar[Mapping[str, tuple[str, Callable[[float], str]]]] = {
         _LOAD_SECONDS: ("Time to load", format_seconds),
         "model_load.model_bytes": ("Model", format_bytes),
-        "model_load.bytes_per_second": ("Model read", lambda rate: f"{format_bytes(rate)}/s"),
+        "model_load.bytes_per_second": ("Model read", format_rate),
         "model_load.read_amplification": ("Read amplification", "{:.2f}".format),
         "model_load.cached_percent": ("Model in memory before", "{:.0f}%".format),
     }
@@ -88,7 +88,7 @@ class ModelLoadView(PhaseView[ModelLoad, "PlannedLoad"]):
         how = f"{plural(len(part.per_rank), 'rank')}, {part.pattern}{', O_DIRECT' * part.odirect}"
         yield "Load", f"{format_seconds(part.seconds / part.loads)}{mean} ({how})"
         cached = "" if part.cached_percent is None else f", {part.cached_percent:.0f}% cached"
-        read = f"{format_bytes(part.bytes_read)} at {format_bytes(part.bytes_per_second)}/s"
+        read = f"{format_bytes(part.bytes_read)} at {format_rate(part.bytes_per_second)}"
         yield "Read", f"{read}, amplification {part.read_amplification:.2f}{cached}"
         median = format_seconds(part.read_seconds.p50 or 0)
         yield "Requests", f"{part.reads:,}, {median} at the median, p99 {format_seconds(part.read_seconds.p99 or 0)}"

@@ -5,7 +5,6 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dlio.atomic import write_results
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.dataset.generation import generated
@@ -16,9 +15,9 @@ from dlio.phases.failures import run_and_report
 from dlio.phases.locations import with_endpoints
 from dlio.results.output import logging_to_file
 from dlio.runner import Runner
-from dlio.storage.file_system.folders import make_folder
 from dlio.study.capacity.conclusion import conclude
 from dlio.study.capacity.models import CapacityResult, Settings, TrialResult, Tuning
+from dlio.study.capacity.output import write_capacity
 from dlio.study.capacity.search import search
 from dlio.study.capacity.trials import TrialRunner
 from dlio.study.capacity.tuning import PREFETCH, THREADS, TRANSFER, tune
@@ -150,10 +149,7 @@ class CapacitySearch:
         result.workload = with_endpoints(self._workload).model_dump(mode="json")
         self.result = result
         if self._cluster.rank == 0:
-            folder = self._workload.output.folder
-            make_folder(folder)
-            write_results(Path(folder), {"capacity": result.to_json()})
-            self.written = Path(folder, "capacity.json")
+            self.written = write_capacity(self._workload.output.folder, result)
 
     def execute(self, on_fatal: FatalHandler | None = None) -> CapacityResult:
         """Search and write the result. A failure or an interrupt leaves the trials so far."""

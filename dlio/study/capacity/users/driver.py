@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dlio.atomic import write_results
 from dlio.cluster import Cluster
 from dlio.cluster.single_process import FatalHandler
 from dlio.errors import NoRoomError, UsageError
@@ -17,9 +16,10 @@ from dlio.phases.kv_cache.trace import read_trace
 from dlio.phases.locations import store_rules, with_endpoints
 from dlio.results.models.run import RunResult
 from dlio.results.output import logging_to_file
-from dlio.storage.file_system.folders import check_writable, make_folder
+from dlio.storage.file_system.folders import check_writable
+from dlio.study.capacity.output import write_capacity
 from dlio.study.capacity.users.models import UsersResult, UsersTrial
-from dlio.study.capacity.users.search import Answer, Outcome, search
+from dlio.study.capacity.users.search import Answer, TrialOutcome, search
 from dlio.units import format_seconds, plural
 from dlio.workload import Workload
 from dlio.workload.keys import changed, completed, with_defaults
@@ -27,7 +27,7 @@ from dlio.workload.keys.kv_cache import MOST_USERS
 from dlio.workload.unused_keys import unused_without_training
 
 LONG_TRIAL_FACTOR = 3
-_EASY_SHARE = 0.1
+_EASY_SHARE = 0.1  # A trial was easy if loading took under this share of what the prefill leaves of the target.
 _NOT_IN_TRIALS = (
     "workflow.generate_data",
     "workflow.checkpoint",
@@ -118,13 +118,13 @@ class UsersSearch:
 
         return cluster.first(result_of)
 
-    def _attempt(self, users: int, *, long: bool) -> Outcome:
+    def _attempt(self, users: int, *, long: bool) -> TrialOutcome:
         result = self._served(users, long=long)
         if result and result.kv_cache and result.kv_cache.suspended_seconds and not result.kv_cache.target_met:
             self._so_far.warnings.append(f"A trial of {plural(users, 'user')} was taken again: dlio had been stopped.")
             result = self._served(users, long=long)
         if not result:
-            return Outcome.IMPOSSIBLE
+            return TrialOutcome.IMPOSSIBLE
         section = result.kv_cache
         assert section
         trial = section.extended(
@@ -143,8 +143,12 @@ class UsersSearch:
             self._progress.tell(f"With {plural(users, 'user')}, the p99 to the first token was {p99}.")
         left_seconds = (self._workload.kv_cache.first_token_target or 0) - (trial.prefill_p99_seconds or 0)
         if not trial.target_met:
-            return Outcome.HOPELESS if left_seconds < 0 and not trial.blocks_evicted else Outcome.MISSED
-        return Outcome.EASILY_MET if (section.load_seconds.p99 or 0) < _EASY_SHARE * left_seconds else Outcome.MET
+            return TrialOutcome.HOPELESS if left_seconds < 0 and not trial.blocks_evicted else TrialOutcome.MISSED
+        return (
+            TrialOutcome.EASILY_MET
+            if (section.load_seconds.p99 or 0) < _EASY_SHARE * left_seconds
+            else TrialOutcome.MET
+        )
 
     def _last_trial(self, users: int | None) -> UsersTrial | None:
         return next((trial for trial in reversed(self._so_far.trials) if trial.users == users), None)
@@ -192,10 +196,7 @@ class UsersSearch:
         result.workload = with_endpoints(self._workload).model_dump(mode="json")
         self.result = result
         if self._cluster.rank == 0:
-            folder = self._workload.output.folder
-            make_folder(folder)
-            write_results(Path(folder), {"capacity": result.to_json()})
-            self.written = Path(folder, "capacity.json")
+            self.written = write_capacity(self._workload.output.folder, result)
 
     def execute(self, on_fatal: FatalHandler | None = None) -> UsersResult:
         """Search and write the result. A failure or an interrupt leaves the trials so far."""

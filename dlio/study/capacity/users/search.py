@@ -8,7 +8,7 @@ _PRECISION = 1.04  # The search ends once the counts that kept and missed the ta
 _STEPS_DOWN = (0.96, 0.93, 0.9, 0.8)  # After each long trial that misses, the next has this share of its users.
 
 
-class Outcome(Enum):
+class TrialOutcome(Enum):
     EASILY_MET = auto()  # Loading took little of the time that the target leaves for it.
     MET = auto()
     MISSED = auto()
@@ -16,11 +16,11 @@ class Outcome(Enum):
     IMPOSSIBLE = auto()  # The trial could not be run with so many.
 
 
-_KEPT = (Outcome.EASILY_MET, Outcome.MET)
+_KEPT = (TrialOutcome.EASILY_MET, TrialOutcome.MET)
 
 
 class Attempt(Protocol):
-    def __call__(self, users: int, *, long: bool) -> Outcome:
+    def __call__(self, users: int, *, long: bool) -> TrialOutcome:
         """Run a trial."""
 
 
@@ -44,8 +44,8 @@ def _bracket(attempt: Attempt, first: int, most: int) -> tuple[int, int | None]:
         if high is None:
             if low == most:
                 return low, None
-            users = min(most, low * (4 if outcome is Outcome.EASILY_MET else 2))
-        elif high <= max(low + 1, low * _PRECISION) or (outcome is Outcome.HOPELESS and not low):
+            users = min(most, low * (4 if outcome is TrialOutcome.EASILY_MET else 2))
+        elif high <= max(low + 1, low * _PRECISION) or (outcome is TrialOutcome.HOPELESS and not low):
             return low, high
         else:
             users = min(max(round(math.sqrt(low * high)) if low else high // 3, low + 1), high - 1)
@@ -70,7 +70,7 @@ def search(attempt: Attempt, first: int, most: int) -> Answer:
         if not users:
             break
         outcome = attempt(users, long=True)
-        if outcome is Outcome.IMPOSSIBLE:
+        if outcome is TrialOutcome.IMPOSSIBLE:
             return Answer(users, False, too_many)
         if outcome in _KEPT:
             return _climb(attempt, users, too_many, most) if too_many and not misses else Answer(users, True, too_many)
