@@ -1,5 +1,7 @@
 """Finds keys that were set but change nothing, so that none is ignored in silence."""
 
+import os
+
 from dlio.workload import times
 from dlio.workload.evaluation import evaluated_epochs
 from dlio.workload.keys import (
@@ -15,6 +17,7 @@ from dlio.workload.keys import (
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.keys.inference import INFERENCE_PHASES, inference_sections
 from dlio.workload.keys.reader import LOADER_ACCESS
+from dlio.workload.keys.storage import root_of
 from dlio.workload.keys.train import EvaluationKeys
 from dlio.workload.schema import Workload, declared_keys
 
@@ -65,18 +68,13 @@ def _with_inference(
         rule if rule in store_rules else (rule[0], tuple(key for key in rule[1] if key not in shared), rule[2])
         for rule in rules
     ]
-    for name in INFERENCE_PHASES:
-        section = getattr(workload, name)
-        if getattr(workload.workflow, name):
-            rules += section.unused_key_rules(workload)
-        else:
-            own = tuple(f"{name}.{key}" for key in type(section).model_fields)
-            rules.append((True, own, f"workflow.{name} is false"))
+    for section in inference_sections(workload).values():
+        rules += section.unused_key_rules(workload)
     return rules
 
 
 def unused_in_any_run(workload: Workload) -> list[str]:
-    """Return warnings for the keys of long runs, which do not depend on the kind of work."""
+    """Return warnings for the keys of long runs and of phases that are off. These do not depend on the dataset."""
     workflow = workload.workflow
     train = workload.train
     keys = workload.checkpoint
@@ -94,7 +92,29 @@ def unused_in_any_run(workload: Workload) -> list[str]:
         (not train.duration and rounds < 2, ("train.between_epochs",), "the run has one epoch, checkpoint or load"),
         (workload.monitor.prometheus_port is None, ("monitor.prometheus_address",), "monitor.prometheus_port is unset"),
     ]
+    for name in INFERENCE_PHASES:
+        own = tuple(f"{name}.{key}" for key in type(getattr(workload, name)).model_fields)
+        rules.append((name not in served, own, f"workflow.{name} is false"))
     return warnings_of_rules(workload, rules)
+
+
+def _has_default_data_folder(workload: Workload) -> bool:
+    """Return whether the folder differs from its default only in that it was put below a root or in a bucket."""
+    folder = workload.dataset.data_folder
+    default = with_defaults(workload, "dataset.data_folder").dataset.data_folder
+    return folder == os.path.join(root_of(workload.storage, [folder]) or "", default)
+
+
+def _own_keys_instead(workload: Workload, unused: list[str]) -> str:
+    """Name the keys of inference phases that do what some unused `reader` keys do for a training."""
+    names = [key.removeprefix("reader.") for key in unused if key.startswith("reader.")]
+    own = [
+        f"{phase}.{name}"
+        for phase, section in inference_sections(workload).items()
+        for name in names
+        if name in type(section).model_fields
+    ]
+    return f" Did you mean {', '.join(own)}?" if own else ""
 
 
 def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]) -> list[str]:
@@ -108,6 +128,7 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
     used = ["train.seed", "train.duration", "train.between_epochs", *_shared_keys(workload)]
     if (only_checkpoints or serves) and not workflow.makes_dataset:
         prefixes.append("dataset.")
+        used += ["dataset.data_folder"] * _has_default_data_folder(workload)
     else:
         used += ["reader.read_threads", "reader.file_access", "reader.prefetch_size", "train.seed_change_epoch"]
     rules = [*store_rules, _write_limit_rule(workload)]
@@ -128,7 +149,8 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
         workload, [(applies, tuple(key for key in keys if key not in unused), why) for applies, keys, why in rules]
     )
     if unused:
-        warnings.append(f"Nothing is trained, so these have no effect: {', '.join(unused)}.")
+        instead = _own_keys_instead(workload, unused)
+        warnings.append(f"Nothing is trained, so these have no effect: {', '.join(unused)}.{instead}")
     return warnings
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dlio.errors import UsageError
 from dlio.phases.model_load.architecture import GeneratedModel
-from dlio.phases.model_load.discovery import StoredModel, find_model
+from dlio.phases.model_load.discovery import StoredModel, find_model, is_one_file
 from dlio.phases.model_load.folder import FolderState, ModelFolder
 from dlio.phases.model_load.patterns import host_memory_bytes
 from dlio.phases.model_load.slices import Partition
@@ -29,7 +29,7 @@ def expected_model(
     else:
         model = find_model(folder.backend, folder.place, alive, with_config=parallelism.tensor > 1)
     model.warnings += Partition(model, parallelism).warnings()
-    is_described = model.generated and workload.model.num_layers
+    is_described = model.generated and workload.model.num_layers and not is_one_file(folder.backend, folder.place)
     if not is_described and (unused := changed(workload, *SHAPE_KEYS)):
         model.warnings.append(f"{folder.place} holds a model already, so these do not shape it: {named(unused)}.")
     return model

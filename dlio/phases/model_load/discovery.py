@@ -86,7 +86,8 @@ def mark_of(document: Json | None) -> Json | None:
 
 
 def is_one_file(backend: Backend, place: str) -> bool:
-    return place.endswith(SUFFIX) and not backend.is_folder(place)
+    """Return whether a place names one safetensors file, or the index of several."""
+    return place.endswith((SUFFIX, _INDEX_SUFFIX)) and not backend.is_folder(place)
 
 
 def names_in(backend: Backend, folder: str) -> list[str]:
@@ -182,10 +183,13 @@ def _kv_heads(backend: Backend, folder: str) -> int | None:
 
 
 def find_model(backend: Backend, place: str, alive: Callable[[], None], *, with_config: bool) -> StoredModel:
-    """Return the model in a folder, or in one file. `alive` is called as the work goes on."""
+    """Return the model in a folder, in one file, or in an index's files. `alive` is called as the work goes on."""
     if is_one_file(backend, place):
         folder = os.path.dirname(place)
-        model = _open_files(backend, [place], "model_load.folder", alive)
+        if place.endswith(SUFFIX):
+            model = _open_files(backend, [place], "model_load.folder", alive)
+        else:
+            model = _indexed(backend, folder, os.path.basename(place), [], alive)
     else:
         folder = place
         names = names_in(backend, folder)

@@ -37,7 +37,8 @@ class ModelFolder:
 
     def leases(self) -> Leases:
         """Return the readers of a generated model. A user's folder gets no lease, since that is a file."""
-        return Leases(self.backend, self.place, "model", self.path(INDEX))
+        folder = os.path.dirname(self.place) if is_one_file(self.backend, self.place) else self.place
+        return Leases(self.backend, folder or ".", "model", os.path.join(folder, INDEX))
 
     def _has_marked_header(self, path: str, *, unfinished: bool) -> bool:
         size = self.backend.size(path)
@@ -77,6 +78,10 @@ class ModelFolder:
             if backend.size(self.place) is None:
                 raise UsageError(f"model_load.folder is {self.place}, but there is no such file.")
             return FolderState()
+        if not backend.is_folder(self.place) and backend.size(self.place) is not None:
+            raise UsageError(
+                f"model_load.folder is {self.place}, which is not a folder, a safetensors file or an index."
+            )
         names = names_in(backend, self.place)
         mark = mark_of(read_json(backend, self.path(INDEX))) if INDEX in names else None
         if INDEX in names and (mark is None or wanted is None or mark == wanted.recipe):
@@ -98,7 +103,9 @@ class ModelFolder:
         if (foreign or not names) and (example := self._example_file() or foreign):
             raise self._no_model(example)
         if wanted is None:
-            found = "holds a generated model that is not whole" if unfinished else "has no safetensors file"
+            found = "has no safetensors file" if backend.may_exist(self.place) else "does not exist"
+            if unfinished:
+                found = "holds a generated model that is not whole"
             raise UsageError(
                 f"{self.place} {found}. Set model_load.folder to a model's folder, or set model.num_layers to "
                 "generate one, as the preset load_llama3_8b does."

@@ -25,7 +25,7 @@ class ModelLoadKeys(InferenceKeys):
 
     folder: Place = declare(
         "model",
-        "A folder of safetensors files, or one such file. If it is empty or absent, a model is generated there.",
+        "A folder of safetensors files, one such file, or an index. An empty or absent folder gets a generated model.",
     )
     pattern: Annotated[Literal["parallel", "mmap", "eager", "prefetch"], Word] = declare(
         "parallel",

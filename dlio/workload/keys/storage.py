@@ -137,7 +137,8 @@ class StorageKeys(Section):
         "local_fs", "With `s3`, relative data and checkpoint folders are in a bucket. The other two act alike."
     )
     storage_root: Place | None = declare(
-        None, "The folder that holds a relative `dataset.data_folder`. With `s3`, the bucket, and any prefix."
+        None,
+        "The folder that holds a relative one of a dataset, model or KV cache. With `s3`, the bucket and any prefix.",
     )
     storage_options: ObjectStoreKeys = ObjectStoreKeys.model_construct()
     checkpoint_options: CheckpointStoreKeys = CheckpointStoreKeys.model_construct()

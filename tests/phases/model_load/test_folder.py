@@ -168,6 +168,20 @@ def test_a_missing_shard_is_noticed_however_the_shards_are_numbered(first, named
         load({})
 
 
+def test_an_index_may_be_named_and_any_other_file_or_a_typo_is_refused():
+    load()
+    before = tensors_of()
+    result = load(SMALL | {"model.num_layers": 1}, folder=f"model/{INDEX}")
+    assert result["model_load"]["tensors"] == len(before) == len(tensors_of())
+    assert "do not shape it: model.num_layers" in result["warnings"][0]
+    with pytest.raises(UsageError, match="not a folder, a safetensors file or an index"):
+        load(folder="model/config.json")
+    with pytest.raises(UsageError, match="there is no such file"):
+        load(folder=f"modle/{INDEX}")
+    with pytest.raises(UsageError, match="modle does not exist"):
+        load({}, folder="modle")
+
+
 def test_generate_data_makes_the_model_and_no_dataset():
     result = load(SMALL | {"workflow.generate_data": True})
     assert (result["generate"], result["model_load"]["generated"], result["warnings"]) == (None, True, [])
@@ -195,7 +209,7 @@ def test_nothing_is_generated_among_a_users_files(name, message):
 
 
 def test_no_model_and_no_shape_is_refused():
-    with pytest.raises(UsageError, match=r"model has no safetensors file.*model\.num_layers"):
+    with pytest.raises(UsageError, match=r"model does not exist.*model\.num_layers"):
         load({})
     assert not os.listdir()
 

@@ -248,3 +248,21 @@ def test_a_sweep_over_patterns():
     assert command("sweep", "--config", "sweep.yaml", via=this_process).stderr.count("Model load") == 2
     table = command("report", "sweep", via=this_process).stdout
     assert all(word in table for word in ("Model load", "parallel", "eager"))
+
+
+def test_a_readers_key_is_answered_with_the_loads_own():
+    assert load(SMALL | {"reader.odirect": True, "reader.batch_size": 2})["warnings"] == [
+        "Nothing is trained, so these have no effect: reader.batch_size, reader.odirect. "
+        "Did you mean model_load.odirect?"
+    ]
+
+
+def test_a_root_holds_the_model_and_brings_no_warning():
+    assert not load(SMALL | {"storage.storage_root": "root"})["warnings"]
+    assert shards("root/model")
+
+
+@pytest.mark.parametrize("phase", ["model_load", "kv_cache"])
+def test_a_forgotten_switch_is_named_though_the_run_fails(phase):
+    stderr = command("run", f"{phase}.folder=there", status=2, via=this_process).stderr
+    assert f"{phase}.folder has no effect: workflow.{phase} is false" in stderr

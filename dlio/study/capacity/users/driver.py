@@ -24,7 +24,7 @@ from dlio.units import format_seconds, plural
 from dlio.workload import Workload
 from dlio.workload.keys import changed, completed, with_defaults
 from dlio.workload.keys.kv_cache import MOST_USERS
-from dlio.workload.unused_keys import unused_without_training
+from dlio.workload.unused_keys import unused_in_any_run, unused_without_training
 
 LONG_TRIAL_FACTOR = 3
 _EASY_SHARE = 0.1  # A trial was easy if loading took under this share of what the prefill leaves of the target.
@@ -82,7 +82,7 @@ class UsersSearch:
         if unused := changed(workload, *_NOT_IN_TRIALS):
             warnings.append(f"Trials only serve requests, so these have no effect: {', '.join(unused)}.")
         workload = with_defaults(workload, *_NOT_IN_TRIALS)
-        warnings += unused_without_training(workload, store_rules(workload))
+        warnings += unused_in_any_run(workload) + unused_without_training(workload, store_rules(workload))
         self._progress.warn(warnings)
         keys = filled_in(workload, self._cluster.size)
         has_conversations = keys.pattern == "blocks" and not keys.trace
