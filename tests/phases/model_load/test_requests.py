@@ -36,7 +36,8 @@ def traced(tmp_path_factory):
         subprocess.run([*line, sys.executable, Path(__file__).with_name("traced_loaders.py")], check=True)
         cases = defaultdict(list)
         case = None
-        for thread, name, arguments, result in re.findall(r"(\d+) +(\w+)\((.*)\) += (.*)", Path("log").read_text()):
+        log = Path("log").read_text().replace(" <unfinished ...>\n", "")  # A thread's exit may split another's line.
+        for thread, name, arguments, result in re.findall(r"(\d+) +(\w+)\((.*)\) += (.*)", log):
             if name == "chdir":
                 case = arguments.strip('"').partition("case-")[2]
             elif file := re.search(r"model-\d+-of-\d+\.safetensors", arguments):
