@@ -139,7 +139,9 @@ class RunResult(Outcome):
     mpiio: Mpiio | None = means("How MPI-IO read, with `storage.engine=mpiio`.", default=None)
     checkpoint: Checkpoints | None = means("The [checkpoints](checkpoints.md).", default=None)
     model_load: ModelLoad | None = means("The [loading of a model](guides/load-a-model.md).", default=None)
-    kv_cache: KvCache | None = means("The requests that a [KV cache](kv-cache.md) served.", default=None)
+    kv_cache: KvCache | None = means(
+        "The requests that a [KV cache](guides/serve-from-a-kv-cache.md) served.", default=None
+    )
     phases: dict[str, Json] = means("The part of each phase that another package adds, by its name.", factory=dict)
     system: list[HostKind] = means("Each kind of host.", factory=list)
     monitor: list[HostMonitor] | None = means("Each host over time, with `monitor.frequency`.", default=None)

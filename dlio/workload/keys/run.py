@@ -25,7 +25,7 @@ class WorkflowKeys(Section):
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
     model_load: bool = declare(False, "[Load a model](guides/load-a-model.md) on all ranks at once.")
-    kv_cache: bool = declare(False, "Serve requests from a [KV cache](kv-cache.md) on the storage.")
+    kv_cache: bool = declare(False, "Serve requests from a [KV cache](guides/serve-from-a-kv-cache.md) on the storage.")
     profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 
