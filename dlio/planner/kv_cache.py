@@ -20,7 +20,7 @@ def plan_kv_cache(workload: Workload, ranks: int, hosts: Hosts) -> tuple[Planned
         planned = planned_cache(workload, demand, backend)
         try:
             check_memory(planned, -(-ranks // hosts.number), hosts.memory_bytes)
-            check_space(backend, planned)
+            check_space(backend, demand, planned)
         except DlioError as refusal:  # This is only a warning, since the run may be meant for another host.
             demand.warnings.append(f"A run here would be refused: {refusal}")
     return planned, demand.keys, demand.warnings

@@ -97,8 +97,8 @@ class BlockCache:
         added, evicted = self._index.insert(hashes, size)
         if self._index.held_bytes > self._space_bytes:
             raise NoRoomError(
-                f"the cache has no limit, and has grown to {format_bytes(self._space_bytes)}, which is nearly all the "
-                "free space that this rank had. Set kv_cache.capacity_bytes."
+                f"the cache has no limit, and has grown to {format_bytes(self._space_bytes)}. Its files take nearly "
+                "all the free space that this rank had. Set kv_cache.capacity_bytes."
             )
         self._stats.peak_stored_bytes = max(self._stats.peak_stored_bytes, self._index.held_bytes)
         earlier = {self._changing[block] for block in added + evicted if block in self._changing}

@@ -16,7 +16,9 @@ from dlio.units import format_bytes, plural
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import ModelKeys
 from dlio.workload.keys.kv_cache import KvCacheKeys
+from dlio.workload.keys.storage import scheme_of
 
+_ALLOCATED_BYTES = 4096  # the unit in which most file systems give out space
 _USUAL_USERS = 16
 _USUAL_SECONDS = 60.0
 MOST_PROMPT_BLOCKS = 10**6
@@ -33,6 +35,13 @@ class Demand:
     trace: RequestTrace | None = None
     trace_ranks: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # of each request
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def stored_block_bytes(self) -> int:
+        """The space that a block takes. A file system gives a file whole pages, which counts with small blocks."""
+        if scheme_of(self.keys.folder) or self.keys.pattern == "mlperf":
+            return self.block_bytes
+        return self.block_bytes + -self.block_bytes % _ALLOCATED_BYTES
 
     def trace_requests(self, rank: int, seconds: float | None = None) -> NDArray[np.int64]:
         """Return a rank's requests in the order of their arrival: all, or those of the first `seconds`."""

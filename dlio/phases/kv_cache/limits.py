@@ -37,15 +37,16 @@ def limits_of(demand: Demand, backend: Backend, cluster: Cluster) -> CacheLimits
     if not (free_bytes := backend.free_bytes(keys.folder)):
         return CacheLimits(NO_LIMIT, NO_LIMIT)
     share_bytes = int(_USABLE_SHARE * free_bytes) // ranks_sharing_space(demand, backend, cluster)
-    usable_bytes = max(share_bytes, demand.block_bytes)
+    usable_bytes = max(share_bytes * demand.block_bytes // demand.stored_block_bytes, demand.block_bytes)
     return CacheLimits(usable_bytes if keys.pattern == "mlperf" else NO_LIMIT, usable_bytes)
 
 
-def check_space(backend: Backend, planned: PlannedKvCache, share: float = 1) -> None:
+def check_space(backend: Backend, demand: Demand, planned: PlannedKvCache, share: float = 1) -> None:
     """Refuse a cache of which this `share` does not fit the folder."""
-    size = max(round((planned.space_bytes or 0) * share), planned.block_bytes)
-    try:
-        backend.check_space(backend.place, "the KV cache", size, size // planned.block_bytes)
+    size = max(round((planned.space_bytes or 0) * share), demand.stored_block_bytes)
+    try:  # The size has the files' padding in it already, so the space and the inodes are checked apart.
+        backend.check_space(backend.place, "the KV cache", size, files=0)
+        backend.check_space(backend.place, "the KV cache", 0, files=size // demand.stored_block_bytes)
     except DlioError as error:
         raise NoRoomError(f"{error} kv_cache.capacity_bytes sets the cache's size.") from None
 

@@ -57,7 +57,9 @@ class KvCachePhase(Phase[KvStats | None]):
         refusal = None
         try:
             check_memory(planned, len(run.cluster.neighbours), usable_memory_bytes())
-            check_space(backend, planned, ranks_sharing_space(demand, backend, run.cluster) / demand.serving_ranks)
+            check_space(
+                backend, demand, planned, ranks_sharing_space(demand, backend, run.cluster) / demand.serving_ranks
+            )
         except NoRoomError as error:
             refusal = str(error)
         # Every rank raises any rank's refusal, since `dlio capacity` catches it and goes on with fewer users.

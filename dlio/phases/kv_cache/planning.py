@@ -86,5 +86,6 @@ def planned_cache(workload: Workload, demand: Demand, backend: Backend) -> Plann
     if planned.seconds and planned.bytes_read is not None and planned.bytes_written is not None:
         planned.read_bytes_per_second_needed = planned.bytes_read / planned.seconds
         planned.write_bytes_per_second_needed = planned.bytes_written / planned.seconds
-    planned.space_bytes = keys.capacity_bytes or warm_bytes + (planned.bytes_written or 0) or None
+    held_bytes = keys.capacity_bytes or warm_bytes + (planned.bytes_written or 0)
+    planned.space_bytes = held_bytes * demand.stored_block_bytes // demand.block_bytes or None
     return planned

@@ -88,5 +88,5 @@ class PlannedKvCache(Model):
     bytes_written: int | None = means("The size of the new blocks.", default=None)
     read_bytes_per_second_needed: float | None = means("To keep up with the requests.", default=None)
     write_bytes_per_second_needed: float | None = means("The same, for writes.", default=None)
-    space_bytes: int | None = means("The space that the cache needs.", default=None)
+    space_bytes: int | None = means("The space that it needs, with files rounded up to 4 KiB.", default=None)
     memory_bytes_per_rank: int = means("The memory tier and the buffers.")

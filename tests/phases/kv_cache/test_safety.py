@@ -98,6 +98,18 @@ def test_a_plan_warns_of_what_would_not_fit(key):
     assert f"kv_cache.{key}" in warning
 
 
+def test_small_blocks_count_with_the_space_that_their_files_take(monkeypatch):
+    keys = {"bytes_per_token": 1, "capacity_bytes": 5 * 512, "keep_files": True}
+    planned = answer("plan", *words_of(**keys), via=this_process)["kv_cache"]
+    serve(**keys)
+    assert planned["space_bytes"] == 4096 * len(files()) == 4096 * 5
+    with pytest.raises(NoRoomError, match=r"needs 50\.0 PiB"):
+        serve(bytes_per_token=8, capacity_bytes="50PiB")
+    monkeypatch.setattr(FileSystem, "free_bytes", lambda *_: 5 * 4096)
+    with pytest.raises(NoRoomError, match="has no limit"):
+        serve(bytes_per_token=1)
+
+
 def test_a_cache_of_unknown_growth_stops_short_of_filling_the_storage(monkeypatch):
     monkeypatch.setattr(FileSystem, "free_bytes", lambda *_: 400_000)
     with pytest.raises(NoRoomError, match=r"has grown to 371\.1 KiB.*Set kv_cache\.capacity_bytes"):
