@@ -92,6 +92,7 @@ class MpiCluster(Cluster):
         self._allreduce = open_allreduce(mpi, self._comm)
         self._has_synced = False  # Whether `sync` has run since the ranks last agreed on a failure.
         self._agreed_errors: list[BaseException] = []  # An enclosing `together` passes these on as they are.
+        self._owed_call: Callable[[], Any] | None = None
         self._guarded = False
         self._notified = False  # Whether this rank has sent its failure notice.
         self._sends: list[Any] = []
@@ -137,6 +138,7 @@ class MpiCluster(Cluster):
         allreduce = self._allreduce
         self._has_synced = True
         self._lone_failure = None
+        self._owed_call = None
         allreduce.cast(0, value)
         if not allreduce.count(YIELD_SECONDS):
             self._wait_for_allreduce(self.check if self._guarded else None)
@@ -155,28 +157,38 @@ class MpiCluster(Cluster):
                 self._check_exit_notices()
         return bool(self._allreduce.failed)
 
+    def _after_sync(self, blocking_call: Callable[[], Any]) -> Any:
+        """Make a blocking collective call once all ranks have come to it.
+
+        If a failure interrupts the wait, the other ranks may still find no flag and enter the call. This rank then
+        owes them that call, and makes it in `_agree`.
+        """
+        votes = self._allreduce.votes
+        try:
+            self.sync()
+        except BaseException:
+            if self._allreduce.votes > votes:
+                self._owed_call = blocking_call
+            raise
+        return blocking_call()
+
     def gather(self, value: T) -> list[T]:
-        self.sync()
-        values: list[T] = self._comm.allgather(value)
+        values: list[T] = self._after_sync(lambda: self._comm.allgather(value))
         return values
 
     def gather_to_first(self, value: T) -> list[T]:
-        self.sync()
-        return self._comm.gather(value) or []
+        return self._after_sync(lambda: self._comm.gather(value)) or []
 
     def first(self, work: Callable[[], T]) -> T:
         value = work() if self.rank == 0 else None
-        self.sync()
-        shared: T = self._comm.bcast(value)
+        shared: T = self._after_sync(lambda: self._comm.bcast(value))
         return shared
 
     def reduce(self, values: NDArray[Any], operation: Literal["SUM", "BXOR"]) -> None:
-        self.sync()
-        self._comm.Allreduce(self._mpi.IN_PLACE, values, getattr(self._mpi, operation))
+        self._after_sync(lambda: self._comm.Allreduce(self._mpi.IN_PLACE, values, getattr(self._mpi, operation)))
 
     def private_communicator(self) -> Any:
-        self.sync()
-        return self._comm.Dup()
+        return self._after_sync(self._comm.Dup)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -199,8 +211,11 @@ class MpiCluster(Cluster):
             self._exchange_notices()
         # The failure may have interrupted the wait for an allreduce. If that one carries no flag, another must.
         if not self._has_synced or not self._wait_for_allreduce(None):
+            if self._owed_call:
+                self._owed_call()
             self._allreduce.cast(1, 0)
             self._wait_for_allreduce(None)
+        self._owed_call = None
         self._has_synced = False
         self._lone_failure = None
         if isinstance(error, _PeerFailed):

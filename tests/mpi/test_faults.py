@@ -231,3 +231,8 @@ def test_a_reader_names_its_own_damage_and_not_that_its_group_lost_it(running_ra
     flip(path, path.stat().st_size * (4 * READER + 2) // 12 + 100)
     for _ in range(4):
         assert "corrupt" in error_of("run", "reader.file_access=collective", status=1, ranks=3, via=running_ranks)
+
+
+def test_a_rank_that_fails_as_it_waits_in_a_collective_call_leaves_no_other_in_it():
+    done = program("interrupted_wait.py", ranks=2)
+    assert done.stdout.splitlines() == ["rank 1: gather", "rank 1: first", "rank 1: reduce"], done.stderr
