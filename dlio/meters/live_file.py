@@ -24,6 +24,8 @@ def _is_live_file(path: Path) -> bool:
 
 def check_replaceable(path: Path) -> None:
     """Refuse a path at which there is anything but an earlier run's live file."""
+    if path.suffix == ".json":  # Results have such names, and reports take such files for results.
+        raise UsageError(f"output.live is {path}, but it is a CSV file. Give it a name such as live.csv.")
     try:
         if os.path.lexists(path) and not _is_live_file(path):
             raise UsageError(f"output.live is {path}, which is there and is not a live file of dlio's. Name another.")

@@ -32,7 +32,8 @@ def _listeners(run: RunContext, history: History, stack: ExitStack) -> list[List
     if monitor.prometheus_port is not None:
         from dlio.meters.prometheus import PrometheusServer
 
-        server = PrometheusServer(monitor.prometheus_address, monitor.prometheus_port, output.labels)
+        address = monitor.prometheus_address or "127.0.0.1"
+        server = PrometheusServer(address, monitor.prometheus_port, output.labels)
         stack.enter_context(closing(server))
         of_ticks.append(server.note_tick)
         of_intervals.append(server.note_interval)

@@ -201,3 +201,14 @@ def test_a_run_that_asks_for_none_of_this_imports_none_of_it():
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "dlio.meters.tally" in modules
     assert not {"dlio.meters.ticker", "dlio.meters.live_file", "prometheus_client"} & set(modules)
+
+
+def test_a_live_file_cannot_take_a_result_s_name():
+    with pytest.raises(UsageError, match="it is a CSV file"):
+        run(output={"live": "result.json"})
+
+
+def test_an_address_without_a_port_gets_a_warning():
+    generate()
+    warning = "monitor.prometheus_address has no effect: monitor.prometheus_port is unset."
+    assert warning in run(monitor={"prometheus_address": "127.0.0.1"})["warnings"]

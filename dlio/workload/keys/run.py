@@ -59,8 +59,10 @@ class OutputKeys(Section):
 class MonitorKeys(Section):
     frequency: Interval = declare(0.0, "Seconds between samples of CPU, memory, disks, network and GPUs. 0: none.")
     prometheus_port: Port | None = declare(None, "Serve the live figures for Prometheus on this port. 0: any free one.")
-    prometheus_address: str = declare(
-        "127.0.0.1", "Where that listens. `0.0.0.0` lets every host read them.", pattern=r"^[A-Za-z0-9_.:%-]{1,253}$"
+    prometheus_address: str | None = declare(
+        None,
+        "Where that listens. `0.0.0.0` lets every host read them. Unset: `127.0.0.1`.",
+        pattern=r"^[A-Za-z0-9_.:%-]{1,253}$",
     )
 
 
