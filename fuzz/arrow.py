@@ -12,11 +12,13 @@ import numpy as np
 from dlio._native.columns import LENGTH, OFFSET, Bytes
 from dlio._native.paths import ListedPaths
 from dlio._native.reads import Meter, Reader, Throttle
-from dlio.errors import DlioError
+from dlio.errors import CorruptDataError, DlioError
 from dlio.storage.metered_file import MeteredFile
 
 with atheris.instrument_imports(include=["dlio.formats.arrow", "dlio.formats.tables"]):
     from dlio.formats.arrow.scanning import scan
+    from dlio.formats.base import GroupTask
+    from dlio.formats.tables.groups import TableFile
     from dlio.workload.keys.dataset import DatasetKeys
 
 KEYS = DatasetKeys()
@@ -35,15 +37,21 @@ class MemoryFile(MeteredFile):
 
 def one_input(data: bytes) -> None:
     source = MemoryFile(data)
-    with suppress(DlioError):
+    with suppress(DlioError, CorruptDataError):
         layout = scan(source, KEYS, None)
-        for group in range(len(layout.detail.first_rows) - 1 if layout.count else 0):
-            requests = layout.detail.requests(0, group)
+        if not layout.count:
+            return
+        first_rows = layout.detail.first_rows
+        bounds = first_rows * layout.stride if layout.bounds is None else layout.bounds[first_rows]
+        file = TableFile(source.path, source.size, bounds, verify=True)
+        for group in range(len(first_rows) - 1):
+            groups = range(group, group + 1)
+            requests = layout.detail.requests(0, groups)
             raw = np.concatenate([source.read_at(*request) for request in requests[:, [OFFSET, LENGTH]].tolist()])
             assert len(raw) == requests[:, LENGTH].sum()
-            rows = layout.detail.rows(source.path, group, requests, raw, verify=True)
-            bounds = rows.row_bounds()
-            assert rows.copy(bounds[:-1], bounds[1:], bounds[:-1], np.empty(rows.size, np.uint8))
+            task = GroupTask(groups, requests, raw, lambda size: np.empty(size, np.uint8), None)
+            (rows,) = layout.detail.rows(task, file)
+            assert rows.count == layout.detail.rows_in(group)
 
 
 if __name__ == "__main__":

@@ -126,6 +126,7 @@ class Index:
     read_share = 1.0  # the fraction of the files' bytes that an epoch reads
     shapes_vary = False  # whether one file's samples may have several shapes, which `shape_of` then gives
     one_range = True  # whether the layout's start and stride, or its bounds, give a sample's place in the file
+    has_gaps = False  # whether other bytes may lie among the pieces of samples, as an index of chunks does
     piece_decoder = PieceDecoder()  # what `decode` does, unless a subclass replaces that
 
     def __init__(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dlio.pipeline.epoch_context import EpochContext
     from dlio.pipeline.range_reader import RangeReader
 
-_JOB_BYTES = 16 << 20  # A larger group is read by several threads.
+LARGEST_JOB_BYTES = 16 << 20  # A larger group is read by several threads.
 
 
 class _Demand:
@@ -47,8 +47,8 @@ class GroupLoader:
         self._demand = _Demand(context.pool) if for_views and self.passes_through else None
         self._block = context.block
         self.skips_damage = context.damaged_groups is not None
-        transfer = context.settings.reader.transfer_size or _JOB_BYTES
-        self.job_bytes = max(1, _JOB_BYTES // transfer) * transfer
+        transfer = context.settings.reader.transfer_size or LARGEST_JOB_BYTES
+        self.job_bytes = max(1, LARGEST_JOB_BYTES // transfer) * transfer
 
     def _task(self, groups: range, requests: Ints, raw: Bytes) -> GroupTask:
         take_later = self._demand.take if self._demand and not self._demand.has_come else None

@@ -62,7 +62,7 @@ class SizingInputs(NamedTuple):
             samples_per_file=index.samples / len(index.paths),
             samples=-(-index.samples // ranks),
             samples_per_chunk=1 if index.stream_compressed else index.samples_per_chunk,
-            even=even,
+            even=even and not index.has_gaps,
             row_group_samples=index.samples_per_chunk if index.stream_compressed else 1,
             largest=1 if even else _largest_sample_bytes(index) / max(stored, 1),
         )

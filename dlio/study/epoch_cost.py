@@ -19,6 +19,7 @@ from dlio.formats.base import GroupedIndex, Index
 from dlio.formats.codecs import CompressedRange
 from dlio.meters.cache_residency import CacheResidency
 from dlio.pipeline.epoch_context import EpochContext, FirstWindow
+from dlio.pipeline.group_loading import LARGEST_JOB_BYTES
 from dlio.pipeline.requests import request_rules
 from dlio.pipeline.shard_spec import ShardSpec
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_share, size_pipeline
@@ -117,8 +118,8 @@ class _Planner:
             first_window=FirstWindow(),
         )
 
-    def _of_requests(self, lengths: Ints) -> Cost:
-        return Cost(int(lengths.sum()), int((-(-lengths // self._transfer_size)).sum()))
+    def _of_requests(self, lengths: Ints, longest: int = 2**62) -> Cost:
+        return Cost(int(lengths.sum()), int((-(-lengths // min(self._transfer_size, longest))).sum()))
 
     def _windows(self, most_windows: int, most_samples: int) -> Iterator[Ints]:
         """Yield the ids of all windows, or of about so many, in the order of reading."""
@@ -176,7 +177,8 @@ class _Planner:
         for groups in map(index.groups_of, chosen.tolist()):
             numbers = range(len(groups.first_rows) - 1)
             for first in numbers[::_GROUPS_AT_ONCE]:
-                costs.append(self._of_requests(groups.requests(numbers[first : first + _GROUPS_AT_ONCE])[:, LENGTH]))
+                lengths = groups.requests(numbers[first : first + _GROUPS_AT_ONCE])[:, LENGTH]
+                costs.append(self._of_requests(lengths, LARGEST_JOB_BYTES))
         cost = Cost.total(costs).times(index.samples / int(index.counts[chosen].sum()))
         return cost if len(chosen) == len(files) else cost._replace(bytes=index.own_bytes() * index.samples)
 

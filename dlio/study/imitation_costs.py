@@ -3,12 +3,15 @@
 import numpy as np
 
 from dlio.dataset.writing import writer_for
+from dlio.formats.recipe import Recipe
+from dlio.pipeline.group_loading import LARGEST_JOB_BYTES
 from dlio.study.epoch_cost import Cost, epoch_costs, read_bytes
 from dlio.study.imitated_chunks import rereading
 from dlio.study.imitation_keys import Imitation, Subject
 from dlio.study.streamed_requests import stored_chunks, streamed_requests
 from dlio.study.trials import one_file, recipe_of, trial, trial_rows, whole_trials
 from dlio.workload import Parameters
+from dlio.workload.keys.dataset import TABLES
 
 
 def whole_trials_of(imitation: Imitation) -> float:
@@ -41,14 +44,24 @@ def _estimated(subject: Subject, imitation: Imitation, part: int) -> Cost:
         return Cost(size, _transfers(stored_chunks(recipe), size, transfer_size))
     wanted = subject.costs[part]
     if by_counts := subject.requests_by_counts(part):
+        if subject.format in TABLES and wanted.bytes > by_counts.original * LARGEST_JOB_BYTES / 2:
+            return Cost(size, _of_large_groups(recipe, size, transfer_size))
         requests = by_counts.imitated(*map(np.atleast_1d, imitation.counts))[0]
         # The original's own requests, as the counts foresee them, show what `transfer_size` and further keys add.
         more = 1 if subject.format == "hdf5" and not transfer_size else wanted.requests / by_counts.original
         return Cost(size, requests * more)
     each = _in_one_file(subject, keys) or Cost(1, wanted.requests / subject.index.samples)
     if subject.joins_pieces(part):
-        return Cost(size * each.bytes, streamed_requests(subject.dataset, keys, sum(imitation.fitted_bytes)))
+        requests = streamed_requests(subject.dataset, keys, sum(imitation.fitted_bytes), each.bytes)
+        return Cost(size * each.bytes, requests)
     return Cost(size, each.requests * recipe.samples * (1 - recipe.absent_chunks))
+
+
+def _of_large_groups(recipe: Recipe, size: float, transfer_size: int | None) -> float:
+    """Return the requests for a table whose groups may each be read by several jobs. A gap ends a request too."""
+    groups = recipe.num_files_train * -(-recipe.num_samples_per_file // (recipe.parquet_row_group_size or 1))
+    runs = 1 + sum(column.name.startswith("gap") for column in recipe.parquet_columns)
+    return _transfers(groups * runs, size, transfer_size or LARGEST_JOB_BYTES)
 
 
 def _transfers(requests: float, size: float, transfer_size: int | None) -> float:

@@ -20,7 +20,17 @@ from dlio.workload import Parameters
 
 _MOST_FILES = 4096  # that are laid out. Any others have just as many requests each.
 _FEWEST_BREAKS = 0.015  # of the requests
+_CHUNKS_OF_TWO_LEVELS = 3700  # HDF5's B-tree then writes four nodes at once, which is too wide a gap to read through.
 _GAP = "gap"  # the column that makes the breaks in Arrow
+
+
+class _PlainIndex(Index):
+    """Stands for an imitation. Its strides include the gaps that `stream` reads, and `stored_bytes` does not."""
+
+    spread = 1.0
+
+    def stored_bytes(self) -> float:
+        return super().stored_bytes() / self.spread
 
 
 def _chunks_by_file(recipe: Recipe) -> list[tuple[int, GeneratedChunks]]:
@@ -50,20 +60,32 @@ def _layer_groups(recipe: Recipe) -> float:
     return float(recipe.num_files_train * groups) if max(depths) > 1 else 0
 
 
-def _unbroken(original: Dataset, recipe: Recipe, sample_bytes: float) -> float:
-    """Return the requests for one key that has no breaks. An epoch reads `sample_bytes` of all keys for a sample."""
+def _own_breaks(recipe: Recipe) -> int:
+    """Return the breaks that a file has in any case: between its shards, or where HDF5's index gains a level."""
+    if recipe.shard_samples:
+        return (recipe.num_samples_per_file - 1) // recipe.shard_samples
+    is_chunked = recipe.format == "hdf5" and recipe.enable_chunking
+    return int(is_chunked and stored_chunks(recipe) > _CHUNKS_OF_TWO_LEVELS * recipe.num_files_train)
+
+
+def _unbroken(original: Dataset, recipe: Recipe, sample_bytes: float, spread: float = 1) -> float:
+    """Return the requests for one key that has no breaks.
+
+    A sample has `sample_bytes` in all keys, and `spread` times that with the gaps.
+    """
     if recipe.format == "hdf5" and (groups := _layer_groups(recipe)):
         return groups
     files = min(recipe.num_files_train, _MOST_FILES)
     rows = recipe.num_samples_per_file
     sizes = np.ones(1) if recipe.draws_each_sample else recipe.sizes(np.arange(files))
-    strides = np.rint(sizes * (sample_bytes / sizes.mean())).astype(np.int64).clip(1)
+    strides = np.rint(sizes * (sample_bytes * spread / sizes.mean())).astype(np.int64).clip(1)
     layouts = [FileLayout(rows, 0, stride) for stride in (strides if np.ptp(strides) else strides[:1]).tolist()]
-    index = Index(ListedPaths(["file"] * files), np.resize(rows * strides, files), layouts, original.settings)
+    index = _PlainIndex(ListedPaths(["file"] * files), np.resize(rows * strides, files), layouts, original.settings)
+    index.spread = spread
+    index.has_gaps = recipe.enable_chunking or recipe.format == "zarr"
     (cost,) = epoch_costs(replace(original, index=index))
     requests = cost.requests * recipe.num_files_train / files
-    later_shards = recipe.num_files_train * ((rows - 1) // recipe.shard_samples) if recipe.shard_samples else 0
-    return requests + later_shards * max(0, 1 - requests / recipe.samples)
+    return requests + recipe.num_files_train * _own_breaks(recipe) * max(0, 1 - requests / recipe.samples)
 
 
 def _ranges_a_row(recipe: Recipe) -> int:
@@ -88,10 +110,10 @@ def with_breaks(original: Dataset, keys: Parameters, requests: float, sample_byt
     return keys | {"parquet": {"row_group_size": rows, "columns": [*keys["parquet"]["columns"], gap]}}
 
 
-def streamed_requests(original: Dataset, keys: Parameters, sample_bytes: float) -> float:
-    """Return the requests for one part under the original's settings."""
+def streamed_requests(original: Dataset, keys: Parameters, sample_bytes: float, spread: float) -> float:
+    """Return the requests for one part under the original's settings. Gaps make its bytes `spread` times as many."""
     recipe = recipe_of(keys)
-    unbroken = _unbroken(original, recipe, sample_bytes)
+    unbroken = _unbroken(original, recipe, sample_bytes, spread)
     has_gap = any(column.name == _GAP for column in recipe.parquet_columns)
     length = recipe.parquet_row_group_size if has_gap else recipe.chunk_run_length
     breaks = max(0, (stored_chunks(recipe) or recipe.samples) - unbroken) / length if length else 0

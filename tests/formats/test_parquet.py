@@ -110,7 +110,7 @@ def test_groups_that_outgrow_their_room_are_read_again_with_a_warning():
 
 
 def test_a_large_group_is_read_in_parts(monkeypatch):
-    monkeypatch.setattr("dlio.pipeline.group_loading._JOB_BYTES", 1000)
+    monkeypatch.setattr("dlio.pipeline.group_loading.LARGEST_JOB_BYTES", 1000)
     generated([{"name": name, "size": 30, "read": name != "b"} for name in "abc"])
     assert len(load(dataset=only("a", "c"), reader={"verify": "content", "read_threads": 3})) == 100
 

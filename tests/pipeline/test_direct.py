@@ -59,7 +59,7 @@ def test_the_same_samples_come_in_the_same_order(name, files, samples, size, rea
 @pytest.mark.parametrize("compression", ["none", "snappy"])
 @pytest.mark.parametrize("job_bytes", [5000, 1 << 20])
 def test_columns_of_parquet_that_lie_apart(monkeypatch, engine, compression, job_bytes):
-    monkeypatch.setattr("dlio.pipeline.group_loading._JOB_BYTES", job_bytes)
+    monkeypatch.setattr("dlio.pipeline.group_loading.LARGEST_JOB_BYTES", job_bytes)
     columns = [{"name": f"c{n}", "dtype": "int32", "size": 3**n, "read": n % 3 != 1} for n in range(6)]
     dataset = {"format": "parquet", "compression": compression, "num_files_train": 2, "num_samples_per_file": 70}
     dataset["parquet"] = {"columns": columns, "row_group_size": 31}

@@ -121,6 +121,7 @@ class ChunkIndex(Hdf5Index):
 
     copies = True
     one_range = False
+    has_gaps = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
@@ -180,6 +181,7 @@ class RunIndex(Hdf5Index):
     """The index of files of which some have runs. It has one table of the runs of all, in the order of the ids."""
 
     one_range = False
+    has_gaps = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)

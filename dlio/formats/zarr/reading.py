@@ -106,6 +106,7 @@ class _ChunkIndex(_StoreIndex):
 
     copies = True
     one_range = False
+    has_gaps = True
 
     def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> None:
         super().__init__(paths, file_bytes, layouts, settings)
