@@ -44,6 +44,8 @@ VARIANTS = [{"format": name} for name in FORMATS] + [
     {"format": "tfrecord", "compression": "gzip"},
     {"format": "hdf5", "compression": "gzip"},
     {"format": "hdf5", "compression": "lzf"},
+    {"format": "hdf5", "compression": "gzip", "chunk_dims": [2, 1000], "absent_chunks": 0.3},
+    {"format": "zarr", "shard_samples": 2},
     {"format": "npz", "compression": "zip"},
     {"format": "csv", "compression": "zip"},
     *({"format": name, "extra_arrays": [{"name": "id", "record_length_bytes": 8}]} for name in NAMED_ARRAYS),

@@ -7,7 +7,7 @@ from dlio._native.paths import Paths
 from dlio.errors import AmbiguousArrayError, UsageError
 from dlio.formats.base import FileLayout, Index, Layouts
 from dlio.formats.hdf5.chunked import ChunkIndex, RunIndex, keeps_layers
-from dlio.formats.hdf5.layers import LayerIndex
+from dlio.formats.hdf5.layers import LayerIndex, are_worth_keeping
 from dlio.formats.hdf5.library import H5pyIndex
 from dlio.formats.hdf5.scanning import AbsentKey, whole
 from dlio.formats.hdf5.series import matching
@@ -62,6 +62,4 @@ def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: Loade
     if not has_runs and all(storage.contiguous for storage in stored):
         return Index(paths, file_bytes, layouts, settings)
     index = (RunIndex if has_runs else ChunkIndex)(paths, file_bytes, layouts, settings)
-    if index.samples_per_chunk > 1 and index.count_each != 1 and keeps_layers(settings):
-        return LayerIndex(index, settings)
-    return index
+    return LayerIndex(index, settings) if keeps_layers(settings) and are_worth_keeping(index) else index

@@ -16,12 +16,25 @@ from dlio.workload.loader_settings import LoaderSettings
 
 # Small layers are kept in groups of about this size, because a group costs some Python.
 _GROUP_BYTES = 2 << 20
+_VERY_MANY_LAYERS = 50  # in a group. A window holds two groups or more.
 _FEWEST_GROUPS = 64  # in a dataset, so that all threads and ranks have some
 
 
 def layers_a_group(layer_bytes: float, dataset_bytes: float) -> int:
     """Return how many layers are read and kept together. Both sizes are decoded ones."""
     return max(1, int(min(_GROUP_BYTES, dataset_bytes / _FEWEST_GROUPS) / layer_bytes))
+
+
+def are_worth_keeping(index: Hdf5Index) -> bool:
+    """Return whether samples share chunks, and keeping those would save more than it costs.
+
+    Keeping small layers took a fifth longer than reading them with their windows. Where a window holds very many, the
+    one that it shares adds hardly any bytes. A stream's requests are those of the groups in any case.
+    """
+    if index.samples_per_chunk == 1 or index.count_each == 1:
+        return False
+    size = index.total(lambda layout: layout.count * layout.record_bytes)
+    return index.streams or layers_a_group(index.samples_per_chunk * size / index.samples, size) < _VERY_MANY_LAYERS
 
 
 class _Layers(GroupedFile):
