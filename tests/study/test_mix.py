@@ -92,6 +92,12 @@ def test_a_tenant_that_fails_is_named_and_the_runs_so_far_are_kept():
     assert not _processes_here()
 
 
+def test_a_later_tenant_s_mistake_is_found_before_the_first_runs():
+    words = ("save.yaml", "read.yaml", "--duration=1h", "2:dataset.data_folder=absent")
+    assert error_of("mix", *words, status=2, via=this_process).startswith("read: the data folder absent")
+    assert not Path("checkpoints").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", ["1", "2"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

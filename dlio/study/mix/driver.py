@@ -15,7 +15,7 @@ from dlio.meters.progress import Progress
 from dlio.results.models.mix import MixResult, Tenant
 from dlio.storage.file_system.folders import check_writable
 from dlio.study.mix import protocol
-from dlio.study.mix.planning import PlannedTenant, check_neighbours
+from dlio.study.mix.planning import TRIAL, PlannedTenant, check_neighbours
 from dlio.study.mix.process import TenantProcess
 from dlio.study.mix.slowdown import add_slowdowns
 from dlio.units import format_seconds
@@ -77,6 +77,13 @@ class Mix:
         stop(slow)
         stop(processes)
         return [(process.ended_at or math.inf) - began for process in processes]
+
+    def _try_set_ups(self) -> None:
+        """Find what is wrong with a later tenant before the first has spent its time."""
+        for tenant in self._planned[1:]:
+            self._progress.tell(f"Checking that {tenant.name} can run.")
+            with ExitStack() as stack:
+                self._set_up([tenant], TRIAL, [], stack)
 
     def _run(self, tenants: Sequence[PlannedTenant], stage: str) -> None:
         processes: list[TenantProcess] = []
@@ -150,6 +157,7 @@ class Mix:
         self._progress.warn(self._warnings)
         length = format_seconds(self._seconds)
         try:
+            self._try_set_ups()
             for tenant in self._planned:
                 self._progress.tell(f"Running {tenant.name} alone for {length}.")
                 self._run([tenant], "alone")

@@ -18,6 +18,7 @@ from dlio.workload.keys.checkpoint import runs_alone
 
 MOST_TENANTS = 64
 DEFAULT_SECONDS = 30.0
+TRIAL = "trial"  # the stage in which a tenant only sets itself up
 
 Kind = Literal["train", "checkpoint", "kv_cache", "model_load"]
 
@@ -39,7 +40,9 @@ class PlannedTenant(NamedTuple):
     def job_for(self, stage: str, seconds: float) -> Job:
         """Return the job of one run. Each run has a live file of its own."""
         overrides = self.job.overrides | {"train.duration": seconds, "train.epochs": None, "kv_cache.duration": None}
-        if self.workload.output.live:
+        if stage == TRIAL:
+            overrides |= {"output.live": None, "workflow.profiling": False}
+        elif self.workload.output.live:
             live = Path(self.workload.output.live)
             overrides["output.live"] = str(live.with_name(f"{live.stem}-{self.name}-{stage}{live.suffix}"))
         return Job(self.job.source, overrides)
