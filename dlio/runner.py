@@ -121,7 +121,9 @@ class Runner:
             self._history = History()
             run.stack.enter_context(following(run, self._history))
         else:
-            run.timer.on_start.append(lambda began: run.progress.show_rates(OwnRates(run, began).describe))
+            rates = OwnRates(run.tally, run.cluster.size)
+            run.timer.on_start.append(rates.start)
+            run.progress.show_rates(rates.describe)
 
     def _gathered(self, error: BaseException | None) -> RunResult:
         cluster = self._run.cluster

@@ -1,20 +1,23 @@
 """The terminal's rates in a run that does not sum its ranks' totals."""
 
+import math
 import time
 
-from dlio.meters.tally import RunTotals, Totals
-from dlio.phases.base import RunContext
+from dlio.meters.tally import RunTotals, Tally, Totals
 
 
 class OwnRates:
     """This rank's rates. They cost nothing, not even an import, until a display asks for them after a second."""
 
-    def __init__(self, run: RunContext, began: float) -> None:
-        self._tally = run.tally
-        self._prefix = "on rank 0, " if run.cluster.size > 1 else ""
-        self._since = began
+    def __init__(self, tally: Tally, ranks: int) -> None:
+        self._tally = tally
+        self._prefix = "on rank 0, " if ranks > 1 else ""
+        self._since = math.inf
         self._totals = RunTotals(Totals(), Totals())
         self._words = ""
+
+    def start(self, began: float) -> None:
+        self._since = began
 
     def describe(self) -> str:
         """Return the figures since they were last worked out, which is at most once a second."""
