@@ -35,6 +35,7 @@ _MOST_LIBRARY_WINDOWS = 48  # that are read
 _MOST_LIBRARY_SAMPLES = 1 << 14
 _MOST_GROUPED_FILES = 256
 _GROUPS_AT_ONCE = 16
+_WHOLE_EPOCH = {"reader.file_access": "shared", "reader.drop_last": False, "train.total_training_steps": None}
 
 
 class Cost(NamedTuple):
@@ -91,7 +92,7 @@ class _Planner:
 
     def __init__(self, dataset: Dataset) -> None:
         index = dataset.index
-        settings = completed(for_all_accelerators(dataset.settings), {"reader.file_access": "shared"})
+        settings = completed(for_all_accelerators(dataset.settings), _WHOLE_EPOCH)
         options = ReadOptions.of(settings)
         backend = dataset.backend
         self._backend = backend

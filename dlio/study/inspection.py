@@ -167,6 +167,8 @@ def _imitation(dataset: IndexedDataset, found: Inspection, cluster: Cluster, pro
 
 def inspect(workload: Workload, cluster: Cluster, progress: Progress) -> Inspection:
     """Index a dataset and describe it. `cluster` has only this process."""
+    if workload.reader.data_loader == "synthetic":
+        raise UsageError("inspect describes files, and reader.data_loader=synthetic reads none. Leave that unset.")
     # Shuffled access may index Arrow otherwise, and an imitation must suit both.
     dataset = _discover(completed(workload, {"reader.sample_shuffle": "off"}), cluster, progress)
     index = dataset.index

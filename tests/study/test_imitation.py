@@ -333,3 +333,11 @@ def test_an_epoch_is_counted_as_it_is_read(write, reader):
     sections = {"dataset": {"key": "x"}, "reader": reader}
     found = run(**sections)["io"]
     assert epoch_costs(discover(workload(**sections), Cluster()).dataset) == [(found["bytes_read"], found["reads"])]
+
+
+def test_the_imitation_is_of_a_whole_epoch_and_keeps_the_reader_keys():
+    save_hdf5_files(write_appended)
+    keys = ("dataset.key=x", "reader.drop_last=true", "reader.batch_size=1000", "train.total_training_steps=3")
+    found = answer("inspect", "data", *keys, "--write-workload", "like.yaml", via=this_process)
+    assert not any("imitation" in warning for warning in found["warnings"])
+    assert dlio.load_workload("like.yaml").reader.batch_size == 1000
