@@ -4,10 +4,12 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dlio
 from dlio.errors import DlioError, UsageError
+from dlio.storage import open_backend
 from tests.s3 import Proxy
 from tests.support import answer, this_process
 
@@ -83,3 +85,14 @@ def test_servers_of_different_stores_are_refused_before_anything_is_scattered(bu
     with pytest.raises(UsageError, match="must belong to one store"):
         dlio.generate(dlio.load_workload(None, _keys(bucket, proxies)))
     assert not [line for proxy in proxies for line in proxy.seen(r"PUT .*\.npy")]
+
+
+def test_requests_of_two_kinds_that_alternate_are_each_spread(bucket, proxies):
+    storage = dlio.load_workload(None, _keys(bucket, proxies[:2])).storage
+    with closing(open_backend(bucket.url, storage)) as backend:
+        for name in "abcd":
+            bucket.put(name, b"x")
+            backend.client.read_into(f"{bucket.url}/{name}", 0, np.empty(1, np.uint8))
+            backend.delete([f"{bucket.url}/{name}"])
+    assert [(len(proxy.seen("GET")), len(proxy.seen("POST"))) for proxy in proxies[:2]] == [(2, 2), (2, 2)]
+    assert not bucket.sizes()

@@ -13,13 +13,16 @@ from dlio.storage.objects.upload import Upload, UploadHooks
 from dlio.workload.keys.storage import StorageKeys
 
 # Each epoch has a new client, and all take their turns from here. Ranks begin at different servers.
-_turns = count(os.getpid())
+# Each kind of request has its own turns, or a cache that removes a block for each one written would use every second.
+_reads = count(os.getpid())
+_uploads = count(os.getpid())
+_removals = count(os.getpid())
 
 
 class SpreadClient(ObjectClient):
-    """Gives each read, and each upload with all its parts, to the next server in turn.
+    """Gives each read, each removal, and each upload with all its parts to the next server in turn.
 
-    Listings, removals and small files such as locks go to the first server, so that they follow each other in order.
+    Listings and small files such as locks go to the first server, so that they follow each other in order.
     A server that fails is not passed over, since the figures would then be those of fewer servers.
     """
 
@@ -35,8 +38,8 @@ class SpreadClient(ObjectClient):
         self.least_part_bytes = self._first.least_part_bytes
         self.most_parts = self._first.most_parts
 
-    def _next(self) -> ObjectClient:
-        return self._clients[next(_turns) % len(self._clients)]
+    def _next(self, turns: Iterator[int]) -> ObjectClient:
+        return self._clients[next(turns) % len(self._clients)]
 
     def _check_shared(self, path: str) -> None:
         """Refuse, as the first small file is written, servers over which a dataset or a checkpoint would scatter."""
@@ -73,10 +76,10 @@ class SpreadClient(ObjectClient):
         progress: Callable[[], None] = lambda: None,
         check: Check | None = None,
     ) -> None:
-        self._next().read_into(path, offset, out, progress, check)
+        self._next(_reads).read_into(path, offset, out, progress, check)
 
     def upload(self, path: str, part_bytes: int, hooks: UploadHooks) -> Upload:
-        return self._next().upload(path, part_bytes, hooks)
+        return self._next(_uploads).upload(path, part_bytes, hooks)
 
     def entry(self, path: str, *, optional: bool = False) -> Entry | None:
         return self._first.entry(path, optional=optional)
@@ -102,7 +105,7 @@ class SpreadClient(ObjectClient):
         return is_made
 
     def delete(self, paths: Iterable[str]) -> None:
-        self._first.delete(paths)
+        self._next(_removals).delete(paths)
 
     def abandon(self, paths: Iterable[str]) -> None:
         self._first.abandon(paths)
