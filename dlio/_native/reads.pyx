@@ -345,7 +345,9 @@ cdef class Reader:
             while ended < due and not shared_load(&self.stopped):
                 nap_until(min(due, ended + LONGEST_NAP_NS))
                 ended = now_ns()
-            reading.late_ns = max(<int64_t>0, ended - due)
+            if ended < due:  # A stop cut the wait short. The slowed storage would not have delivered these bytes.
+                return
+            reading.late_ns = ended - due
         meter.moved(0, began, ended, meter.file, offset, size)
         reading.now_ns = ended if meter.track is None else 0  # A trace takes time, which is not the next read's.
 

@@ -354,7 +354,8 @@ cdef class Ring:
                 self.nap(slot, AWAIT_THROTTLE, min(slot.due_ns, now + LONGEST_NAP_NS))
                 return
             slot.late_ns = max(<int64_t>0, now - slot.due_ns)
-            self.meter.moved(slot - self.slots, slot.since_ns, now, slot.file, slot.move.start, slot.got)
+            if now >= slot.due_ns:  # As in Reader.count, a read does not count if a stop cut its wait short.
+                self.meter.moved(slot - self.slots, slot.since_ns, now, slot.file, slot.move.start, slot.got)
             outcome = self.reader.land(&slot.move, slot.got)
             if outcome == DONE:
                 self.transfer(slot)

@@ -34,6 +34,7 @@ class KvStats:
     capacity_bytes: int = 0
     seconds: float = 0
     suspended_seconds: float = 0
+    write_wait_seconds: float = 0
     requests: int = 0
     requests_finished: int = 0
     output_tokens: int = 0
@@ -42,6 +43,7 @@ class KvStats:
     blocks_hit: int = 0
     blocks_hit_in_memory: int = 0
     blocks_late: int = 0
+    blocks_added: int = 0  # to the index, after which they are written
     blocks_written: int = 0
     blocks_evicted: int = 0
     peak_stored_bytes: int = 0

@@ -98,6 +98,7 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
         blocks_late=total("blocks_late"),
         hit_percent=100 * total("blocks_hit") / total("blocks_requested") if total("blocks_requested") else None,
         blocks_written=total("blocks_written"),
+        blocks_unwritten=total("blocks_added") - total("blocks_written"),
         blocks_evicted=total("blocks_evicted"),
         peak_stored_bytes=total("peak_stored_bytes"),
         bytes_read=total("bytes_read"),
@@ -122,6 +123,7 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
         load_histogram=bins(stats.loads for stats in ranks),
         first_token_histogram=bins(stats.first_tokens for stats in ranks),
         loading_seconds=loading_seconds,
+        write_wait_seconds=sum(stats.write_wait_seconds for stats in ranks),
         recompute_seconds=recompute_seconds,
         speedup=recompute_seconds / loading_seconds if loading_seconds else None,
         target_met=None if not target or first_token.p99 is None else first_token.p99 <= target,
@@ -147,6 +149,11 @@ def kv_cache_warnings(keys: KvCacheKeys, storage: StorageKeys, section: KvCache)
         yield (
             f"{plural(section.requests_unfinished, 'request')} still waited for blocks when the run ended. "
             "Their times count only until then, so the latencies are lower bounds."
+        )
+    if section.blocks_unwritten and keys.pattern == "blocks":
+        yield (
+            f"The run ended with {plural(section.blocks_unwritten, 'block')} still to be written. "
+            "Only the bytes that had been written count."
         )
     if section.suspended_seconds:
         yield (

@@ -54,6 +54,7 @@ class BlockCache:
         self._stats = stats
         self._space_bytes = space_bytes  # what a cache with no capacity may take of the free space
         self._changing: dict[int, asyncio.Event] = {}  # the end of the last change to each block that has one under way
+        self._unwritten_bytes = 0  # of the blocks that are in the index and not yet on the storage
         self._readers = Counter[int]()
         self._read_ended = asyncio.Event()
         self._all_removed = asyncio.Event()  # the `removed` of the latest change
@@ -100,7 +101,8 @@ class BlockCache:
                 f"the cache has no limit, and has grown to {format_bytes(self._space_bytes)}. Its files take nearly "
                 "all the free space that this rank had. Set kv_cache.capacity_bytes."
             )
-        self._stats.peak_stored_bytes = max(self._stats.peak_stored_bytes, self._index.held_bytes)
+        self._stats.blocks_added += len(added)
+        self._unwritten_bytes += len(added) * size
         earlier = {self._changing[block] for block in added + evicted if block in self._changing}
         change = _Change(evicted, added, size, earlier, self._all_removed, asyncio.Event(), asyncio.Event())
         self._changing.update(dict.fromkeys(added + evicted, change.ended))
@@ -120,6 +122,9 @@ class BlockCache:
         writing = self._transfers.write(change.added, change.size)
         copies = self._memory.admit(change.added, change.size)
         await (asyncio.gather(writing, self._memory.fill(copies)) if copies else writing)
+        self._unwritten_bytes -= len(change.added) * change.size
+        stored_bytes = self._index.held_bytes - self._unwritten_bytes
+        self._stats.peak_stored_bytes = max(self._stats.peak_stored_bytes, stored_bytes)
         for block in change.added + change.evicted:
             if self._changing.get(block) is change.ended:
                 del self._changing[block]

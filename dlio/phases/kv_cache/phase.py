@@ -173,5 +173,6 @@ class KvCachePhase(Phase[KvStats | None]):
         keys = self._demand.keys
         result.kv_cache = kv_cache_section(keys, measured, self._backend.kind(keys.folder))
         if result.status == "ok":
-            result.warnings += kv_cache_warnings(keys, self.run.workload.storage, result.kv_cache)
-            result.verdict.add(judge_kv_cache(keys, result.kv_cache))
+            storage = self.run.workload.storage
+            result.warnings += kv_cache_warnings(keys, storage, result.kv_cache)
+            result.verdict.add(judge_kv_cache(keys, result.kv_cache, storage, self._demand.serving_ranks))

@@ -57,17 +57,30 @@ class Server:
         self._tracks = _RequestTracks(trace)
 
     @contextmanager
-    def _loading(self, due: float) -> Iterator[None]:
-        """Count a request. One that is cut off counts with its wait so far, so that a stall cannot hide at the end."""
+    def _loading(self, due: float) -> Iterator[list[int]]:
+        """Count a request, and the time of its load if the caller puts any hits in the list.
+
+        One that is cut off counts with its wait so far, so that a stall cannot hide at the end.
+        """
         stats = self._stats
         stats.requests += 1
+        hits: list[int] = []
         try:
             with self._tracks.span("load"):
-                yield
+                yield hits
         except asyncio.CancelledError:
             stats.first_tokens.add(monotonic() - due)
-            stats.loads.add(monotonic() - due)
             raise
+        finally:
+            if hits:
+                stats.loads.add(monotonic() - due)
+
+    async def _wait_for_writes(self, storing: asyncio.Task[None]) -> None:
+        began = monotonic()
+        try:
+            await storing
+        finally:
+            self._stats.write_wait_seconds += monotonic() - began
 
     async def _load(self, hashes: list[int], tokens: int, *, promotes: bool) -> None:
         """Load hits of so many tokens each."""
@@ -97,18 +110,17 @@ class Server:
         """Load a request's hits, `after` some task. Return its first token's time, and the task that stores."""
         keys = self._keys
         stats = self._stats
-        with self._loading(due):
+        with self._loading(due) as hits:
             if after:
-                await after
+                await self._wait_for_writes(after)
             stats.blocks_requested += len(request.hashes)
-            if hits := self._cache.look_up(request.hashes):
+            hits += self._cache.look_up(request.hashes)
+            loaded_tokens = min(len(hits) * self._block_tokens, request.input_tokens)
+            stats.loaded_tokens += loaded_tokens
+            if hits:
                 await self._load(hits, self._block_tokens, promotes=True)
         loaded = monotonic()
-        loaded_tokens = min(len(hits) * self._block_tokens, request.input_tokens)
         prefill = (request.input_tokens - loaded_tokens) / keys.prefill_tokens_per_second if keys.computes else 0
-        if hits:
-            stats.loads.add(loaded - due)
-        stats.loaded_tokens += loaded_tokens
         stats.requests_finished += 1
         stats.output_tokens += request.output_tokens
         stats.prefills.add(prefill)
@@ -157,16 +169,13 @@ class Server:
 
     async def _serve_mlperf(self, turn: MlperfTurn, due: float) -> None:
         stats = self._stats
-        loaded_tokens = 0
-        with self._loading(due):
+        with self._loading(due) as hits:
             stats.blocks_requested += len(turn.earlier) + 1
             for earlier in turn.earlier:
                 if self._cache.look_up([earlier.hash]):
+                    hits.append(earlier.hash)
+                    stats.loaded_tokens += earlier.tokens
                     await self._load([earlier.hash], earlier.tokens, promotes=False)
-                    loaded_tokens += earlier.tokens
-        if loaded_tokens:
-            stats.loads.add(monotonic() - due)
-        stats.loaded_tokens += loaded_tokens
         stats.first_tokens.add(monotonic() - due)
         await self._store([turn.own.hash], turn.own.tokens)
         if await self._reread(turn.own, turn.rereads):

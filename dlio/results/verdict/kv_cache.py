@@ -4,8 +4,10 @@ from dlio.results.models.kv_cache import KvCache
 from dlio.results.models.run import Bound, Verdict
 from dlio.units import format_seconds
 from dlio.workload.keys.kv_cache import KvCacheKeys
+from dlio.workload.keys.storage import StorageKeys
 
 _BUSY_PERCENT = 85
+_BINDING_SHARE = 0.5  # A cause that explains this share of the waiting is named.
 _MOST_LATE_SHARE = 0.1  # Even on fast storage, some requests come just after another with the same prefix.
 
 
@@ -16,6 +18,8 @@ def _against_recomputing(keys: KvCacheKeys, section: KvCache) -> str:
         f"{format_seconds(section.loading_seconds)} of loading against {format_seconds(section.recompute_seconds)} "
         f"of prefill at {keys.prefill_tokens_per_second:,.0f} tokens/s"
     )
+    if section.requests_unfinished and keys.pattern == "blocks":
+        times += ", counting the requests that were cut off only until then"
     if section.speedup >= 1:
         return f"Loading beat recomputing by a factor of {section.speedup:,.1f}: {times}."
     factor = f", by a factor of {1 / section.speedup:,.1f}" if section.speedup else ""
@@ -57,7 +61,27 @@ def _bound(keys: KvCacheKeys, section: KvCache) -> Bound:
     return "client" if section.client_busy_percent >= _BUSY_PERCENT else "storage"
 
 
-def judge_kv_cache(keys: KvCacheKeys, section: KvCache) -> Verdict:
+def _advice_on_storage(section: KvCache, storage: StorageKeys, ranks: int) -> str:
+    """Say what held the requests up: a limit that was set, the writes, or else the reads."""
+    waited_for_writes = section.write_wait_seconds > _BINDING_SHARE * section.loading_seconds
+    writes = f"Requests waited {format_seconds(section.write_wait_seconds)} for the writes of their users' last turns. "
+    cause = writes if waited_for_writes else ""
+    for key, limit, rate, was_needed in (
+        ("bandwidth_limit", storage.bandwidth_limit, section.read_bytes_per_second, section.blocks_hit),
+        ("write_bandwidth_limit", storage.write_bandwidth_limit, section.write_bytes_per_second, waited_for_writes),
+    ):
+        # Under a very low limit, not one request ends.
+        if limit and (rate >= _BINDING_SHARE * limit * ranks if rate else was_needed):
+            return f"{cause}storage.{key} set that pace."
+    if waited_for_writes or section.blocks_late > _MOST_LATE_SHARE * section.blocks_hit:
+        return f"{cause}If the storage's latency is the limit, raise kv_cache.write_threads."
+    return (
+        "Requests waited for the storage. If its latency is the limit, raise kv_cache.read_threads; "
+        "kv_cache.memory_bytes spares it reads."
+    )
+
+
+def judge_kv_cache(keys: KvCacheKeys, section: KvCache, storage: StorageKeys, ranks: int) -> Verdict:
     if not section.requests:
         return Verdict()
     bound = _bound(keys, section)
@@ -68,8 +92,5 @@ def judge_kv_cache(keys: KvCacheKeys, section: KvCache) -> Verdict:
             "spread the users over more ranks and cores."
         )
     elif bound == "storage" and keys.computes:
-        sentences.append(
-            "The storage held the requests up. If its latency is the limit, raise kv_cache.read_threads and "
-            "write_threads; kv_cache.memory_bytes spares it reads."
-        )
+        sentences.append(_advice_on_storage(section, storage, ranks))
     return Verdict(bound=bound, text=" ".join(filter(None, sentences)))

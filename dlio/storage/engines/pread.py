@@ -116,7 +116,9 @@ class Engine:
     def _slow_down(self, began: float, length: int) -> None:
         """Hold back a request that began then, by time.monotonic, for as long as the throttle says."""
         if self._throttle.active:
-            self._stopped.wait(self._throttle.due(began, time.monotonic() - began, length) - time.monotonic())
+            seconds = self._throttle.due(began, time.monotonic() - began, length) - time.monotonic()
+            if seconds > 0 and self._stopped.wait(seconds):  # Its bytes must not count, or they would exceed the limit.
+                raise DlioError("reading was stopped")
 
     def _too_short(self, file: int, offset: int, missing: int) -> DlioError:
         return damaged(self._paths[file], offset, f"the file ends {missing} or more bytes too soon")

@@ -145,6 +145,7 @@ class WriteEngine(ABC):
             self._local.late_seconds = min(late, ended - due)
             return ended
         self.stopped.wait(due - ended)
+        self.check()  # A write whose wait was cut short must not count, or the rate would exceed the limit.
         ended = perf_counter()
         self._local.late_seconds = max(0.0, ended - due)
         return ended

@@ -116,6 +116,33 @@ def test_a_stall_at_the_end_shows_and_does_not_hold_the_run(limit, monkeypatch):
     assert not files()
 
 
+@pytest.mark.parametrize("engine", ["pread", "io_uring"], indirect=True)
+def test_requests_that_the_end_cuts_off_do_not_beat_a_limit(engine, monkeypatch):
+    monkeypatch.setattr("dlio.phases.kv_cache.serving._LEAST_GRACE_SECONDS", 0.05)
+    limits = {"storage.bandwidth_limit": 1, "storage.write_bandwidth_limit": 1, "storage.engine": engine}
+    section = serve(limits, **TALK, warm_start=True)["kv_cache"]
+    assert section["blocks_hit"]
+    assert section["bytes_read"] == 0
+    assert section["recompute_seconds"] == pytest.approx(section["blocks_hit"] * 256 / 1e5)
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_writes_that_never_end_are_not_counted_and_are_blamed(in_bucket, request, monkeypatch):
+    monkeypatch.setattr("dlio.phases.kv_cache.serving._LEAST_GRACE_SECONDS", 0.05)
+    keys = {"storage.write_bandwidth_limit": 1}
+    if in_bucket:
+        bucket = request.getfixturevalue("bucket")
+        keys |= bucket.keys() | {"kv_cache.folder": bucket.url}
+    result = serve(keys, **TALK)
+    section = result["kv_cache"]
+    assert (section["bytes_written"], section["blocks_written"], section["peak_stored_bytes"]) == (0, 0, 0)
+    assert section["blocks_unwritten"] > 0
+    assert (section["speedup"], section["load_seconds"]["max"]) == (None, None)
+    assert any("still to be written" in text for text in result["warnings"])
+    assert "for the writes of their users' last turns" in result["verdict"]["text"]
+    assert "read_threads" not in result["verdict"]["text"]
+
+
 def test_the_verdict_weighs_loading_against_the_prefill_that_it_saved():
     result = serve(prefill_tokens_per_second=2, first_token_target=1000)
     section = result["kv_cache"]
