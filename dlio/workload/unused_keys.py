@@ -68,9 +68,8 @@ def _with_inference(
         rule if rule in store_rules else (rule[0], tuple(key for key in rule[1] if key not in shared), rule[2])
         for rule in rules
     ]
-    for section in inference_sections(workload).values():
-        rules += section.unused_key_rules(workload)
-    return rules
+    own = [rule for section in inference_sections(workload).values() for rule in section.unused_key_rules(workload)]
+    return own + rules  # The first rule that applies to a key gives the reason.
 
 
 def unused_in_any_run(workload: Workload) -> list[str]:

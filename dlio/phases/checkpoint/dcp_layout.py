@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 from dlio.phases.checkpoint.layout import (
-    ELEMENT_BYTES,
     OPTIMISER_VALUES,
     CheckpointLayout,
     Shard,
@@ -14,6 +13,7 @@ from dlio.phases.checkpoint.layout import (
 from dlio.phases.checkpoint.record import CheckpointRecord
 from dlio.workload import Workload
 from dlio.workload.keys import with_defaults
+from dlio.workload.keys.checkpoint import ELEMENT_BYTES
 
 METADATA = ".metadata"
 

@@ -17,12 +17,13 @@ from dlio.extras import need
 from dlio.phases.checkpoint.dcp_layout import METADATA, DcpLayout, chunk_of, file_of, writers_of
 from dlio.phases.checkpoint.dcp_storage import StoreReader, StoreWriter, dcp, torch
 from dlio.phases.checkpoint.heartbeat import Heartbeat
-from dlio.phases.checkpoint.layout import ELEMENT_BYTES, Shard, Tensor
+from dlio.phases.checkpoint.layout import Shard, Tensor
 from dlio.phases.checkpoint.payload import Payload
 from dlio.phases.checkpoint.record import TENSOR_PREFIX, CheckpointRecord
 from dlio.phases.checkpoint.serializers import NOT_AS_WRITTEN, SPAN_BYTES, Serializer, StoredShard
 from dlio.phases.checkpoint.store import CheckpointStore
 from dlio.phases.checkpoint.torch_serializer import corrupt, piece_bytes, torch_dtype
+from dlio.workload.keys.checkpoint import ELEMENT_BYTES
 
 _GROUP_TIMEOUT = timedelta(days=1)  # A rank may wait long for a slower one. The watchdog ends a run that has stalled.
 

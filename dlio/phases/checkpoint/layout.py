@@ -8,9 +8,8 @@ from dlio.phases.checkpoint import no_model
 from dlio.phases.checkpoint.record import CheckpointRecord
 from dlio.units import plural
 from dlio.workload import Workload
-from dlio.workload.keys.checkpoint import ModelKeys
+from dlio.workload.keys.checkpoint import ELEMENT_BYTES, ModelKeys
 
-ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8, "int8": 1, "uint8": 1}
 OPTIMISER_VALUES = 3  # for each parameter: Adam's two moments, and a copy in full precision
 
 

@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError
-from dlio.phases.checkpoint.layout import ELEMENT_BYTES
 from dlio.phases.kv_cache.conversations import MLPERF_MOST_TOKENS
 from dlio.phases.kv_cache.trace import RequestTrace, read_trace
 from dlio.units import format_bytes, plural
 from dlio.workload import Workload
 from dlio.workload.keys.checkpoint import ModelKeys
-from dlio.workload.keys.kv_cache import KvCacheKeys
+from dlio.workload.keys.kv_cache import KvCacheKeys, bytes_per_token_of
 from dlio.workload.keys.storage import scheme_of
 
 _ALLOCATED_BYTES = 4096  # the unit in which most file systems give out space
@@ -63,8 +62,7 @@ def _bytes_per_token(model: ModelKeys) -> int:
             "model.transformer.hidden_size is no multiple of num_attention_heads, so a head's width is unknown. "
             "Set kv_cache.bytes_per_token."
         )
-    head_width = shape.hidden_size // shape.num_attention_heads
-    return model.num_layers * shape.num_kv_heads * head_width * 2 * ELEMENT_BYTES[model.model_datatype]
+    return bytes_per_token_of(model)
 
 
 def filled_in(workload: Workload, ranks: int) -> KvCacheKeys:

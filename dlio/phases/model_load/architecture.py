@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from dlio.documents import Json
 from dlio.errors import UsageError
-from dlio.phases.checkpoint.layout import ELEMENT_BYTES
 from dlio.workload import Workload
-from dlio.workload.keys.checkpoint import ModelKeys
+from dlio.workload.keys.checkpoint import ELEMENT_BYTES, ModelKeys
 
 VERSION = 1
 INDEX = "model.safetensors.index.json"

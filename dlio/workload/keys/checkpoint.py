@@ -35,6 +35,7 @@ def _no_class(value: str) -> str:
     raise ValueError("names a subclass of DLIO's own code, which cannot run here. Choose a checkpoint.writer instead")
 
 
+ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8, "int8": 1, "uint8": 1}
 Datatype = Annotated[Literal["fp16", "bf16", "fp32", "fp64", "int8", "uint8"], Word]
 Times = Annotated[Whole, BeforeValidator(_zero_if_unset), AfterValidator(_at_most_a_million)]
 DegreeOrUnset = Annotated[Limit, AfterValidator(_at_most_a_million)]

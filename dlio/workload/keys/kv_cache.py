@@ -5,15 +5,27 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from dlio.workload.keys import UnusedKeyRule, declare
+from dlio.workload.keys.checkpoint import ELEMENT_BYTES, ModelKeys
 from dlio.workload.keys.inference import InferenceKeys
 from dlio.workload.keys.storage import Place, scheme_of
-from dlio.workload.values import Count, Folder, Ratio, Seconds, Size, SizeOrZero, Threads, Whole, Word
+from dlio.workload.values import (
+    Count,
+    Duration,
+    DurationOrZero,
+    Folder,
+    Ratio,
+    Seconds,
+    Size,
+    SizeOrZero,
+    Threads,
+    Whole,
+    Word,
+)
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
 MOST_USERS = 100_000
-Positive = Annotated[Seconds, Field(gt=0)]
 Tokens = Annotated[Count, Field(le=10**6)]
 _MODEL_KEYS = (
     "model.num_layers",
@@ -22,11 +34,19 @@ _MODEL_KEYS = (
     "model.transformer.num_attention_heads",
     "model.transformer.num_kv_heads",
 )
+_PARALLELISM = tuple(f"model.parallelism.{name}" for name in ("tensor", "pipeline", "data"))
 _CONVERSATION = ("system_prompts", "system_prompt_tokens", "message_tokens", "output_tokens", "turns", "think_time")
 
 
 def _named(*names: str) -> tuple[str, ...]:
     return tuple(f"kv_cache.{name}" for name in names)
+
+
+def bytes_per_token_of(model: ModelKeys) -> int:
+    """Return the size of a token's keys and values in all layers."""
+    shape = model.transformer
+    head_width = shape.hidden_size // shape.num_attention_heads
+    return (model.num_layers or 0) * shape.num_kv_heads * head_width * 2 * ELEMENT_BYTES[model.model_datatype]
 
 
 class KvCacheKeys(InferenceKeys):
@@ -53,10 +73,10 @@ class KvCacheKeys(InferenceKeys):
     users: Annotated[Count, Field(le=MOST_USERS)] | None = declare(
         None, "Conversations over all ranks; unset: 16. With a trace at speed 0, requests in flight; unset: one a rank."
     )
-    duration: Positive | None = declare(
+    duration: Duration | None = declare(
         None, "Seconds for which requests arrive. Unset: 60, or the whole trace. `train.duration` overrides it."
     )
-    first_token_target: Positive | None = declare(
+    first_token_target: Duration | None = declare(
         None, "The p99 of the seconds to the first token, for the verdict and for `dlio capacity`."
     )
     prefill_tokens_per_second: Annotated[float, Field(ge=1, le=1e12)] = declare(
@@ -70,7 +90,7 @@ class KvCacheKeys(InferenceKeys):
     message_tokens: Tokens = declare(1024, "The mean length of what a user adds in a turn.")
     output_tokens: Tokens = declare(256, "The mean length of an answer.")
     turns: Annotated[Ratio, Field(le=1000)] = declare(5.0, "The mean turns of a conversation.")
-    think_time: Seconds = declare(10.0, "The mean seconds from an answer's end to the user's next request.")
+    think_time: DurationOrZero = declare(10.0, "The mean seconds from an answer's end to the user's next request.")
     warm_start: bool = declare(
         False, "Begin in mid-conversation, with the history written off the clock. `dlio capacity` always does."
     )
@@ -99,13 +119,17 @@ class KvCacheKeys(InferenceKeys):
     def shared_keys(self) -> tuple[str, ...]:
         reading = ("reader.odirect", "reader.cache", "reader.transfer_size", "storage.engine")
         slowing = ("storage.added_latency", "storage.bandwidth_limit", "storage.write_bandwidth_limit")
-        return (*reading, *slowing, *(() if self.bytes_per_token else _MODEL_KEYS))
+        return (*reading, *slowing, *_MODEL_KEYS)
 
     def unused_key_rules(self, workload: "Workload") -> list[UnusedKeyRule]:
         mlperf = self.pattern == "mlperf"
         conversation = _named(*_CONVERSATION, "warm_start")
         alone = not workload.workflow.train
+        has_model_alone = not workload.workflow.checkpoint and not workload.workflow.model_load
+        is_overridden = self.bytes_per_token not in (None, bytes_per_token_of(workload.model))
         return [
+            (has_model_alone and is_overridden, _MODEL_KEYS, "kv_cache.bytes_per_token is set"),
+            (has_model_alone, _PARALLELISM, "each rank stands for a whole server, with a KV cache of its own"),
             (bool(self.trace), conversation, "kv_cache.trace gives the requests"),
             (mlperf, conversation, "kv_cache.pattern=mlperf has users of its own"),
             (mlperf, _named("block_tokens"), "kv_cache.pattern=mlperf has a file for each turn"),

@@ -256,6 +256,18 @@ def test_keys_with_no_effect_are_named():
     assert planned["warnings"] == ["kv_cache.users has no effect: workflow.kv_cache is false."]
 
 
+def test_model_keys_that_do_not_size_the_cache_are_given_the_right_reason():
+    assert serve({"model.num_layers": 2, "model.parallelism.tensor": 2})["warnings"] == [
+        "model.num_layers has no effect: kv_cache.bytes_per_token is set.",
+        "model.parallelism.tensor has no effect: each rank stands for a whole server, with a KV cache of its own.",
+    ]
+
+
+def test_its_times_take_units():
+    keys = dlio.load_workload(None, keys_of(duration="5m", think_time="0s", first_token_target="1.5s")).kv_cache
+    assert (keys.duration, keys.think_time, keys.first_token_target) == (300, 0, 1.5)
+
+
 def test_it_follows_a_training_only_if_that_is_asked_for():
     training = {"workflow.generate_data": True, "dataset.num_files_train": 2, "dataset.format": "npy"}
     result = serve(training | {"workflow.train": True, "dataset.record_length_bytes": 64})
