@@ -201,8 +201,7 @@ cdef class BlockPaths(Paths):
                     break
         if wrong >= 0:
             raise DamagedError(
-                f"the block {self[file]} is corrupt at offset {wrong}: that byte is not the one that was written. "
-                "Check the storage, and that nothing else writes to the folder."
+                f"the block {self[file]} is corrupt at offset {wrong}: that byte is not the one that was written."
             )
 
 

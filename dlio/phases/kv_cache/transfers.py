@@ -16,6 +16,7 @@ from dlio._native.blocks import BlockPaths
 from dlio._native.buffers import Pool
 from dlio._native.columns import ONCE, PADDED, Bytes, Ints
 from dlio.cluster import Cluster
+from dlio.errors import DamagedError, DlioError, UsageError, without_remedy
 from dlio.meters.kv_cache import KvStats
 from dlio.meters.stats import merge
 from dlio.phases.kv_cache.folder import BlockFolder
@@ -142,7 +143,14 @@ class BlockTransfers:
     async def read(self, hashes: list[int], size: int, copies: Mapping[int, Bytes]) -> None:
         """Read and verify blocks of one size. Those that have an array in `copies` are also copied there."""
         jobs = self._jobs(hashes, size, self._options.reading.threads)
-        await asyncio.gather(*(self._read_job(job, size, copies) for job in jobs))
+        try:
+            await asyncio.gather(*(self._read_job(job, size, copies) for job in jobs))
+        except UsageError:
+            raise
+        except DlioError as error:  # An engine's own advice is for a dataset's files.
+            kind = DamagedError if isinstance(error, DamagedError) else DlioError
+            advice = "Check the storage, and that nothing else writes to the folder."
+            raise kind(f"{without_remedy(error)} {advice}") from None
 
     def _write_job(self, hashes: list[int], size: int) -> None:
         options = self._options

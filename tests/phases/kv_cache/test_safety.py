@@ -57,6 +57,8 @@ def test_a_damaged_block_is_named_with_its_place(words, engine, monkeypatch):
     with pytest.raises(DlioError, match=words) as raised:
         serve({"storage.engine": engine, "reader.transfer_size": 4096})
     assert str(blocks[0]) in str(raised.value)
+    assert str(raised.value).endswith(". Check the storage, and that nothing else writes to the folder.")
+    assert "make it again" not in str(raised.value)
     assert json.loads(Path("output/result.json").read_text())["status"] == "failed"
     assert not os.listdir("cache")
 
