@@ -123,7 +123,7 @@ def test_requests_that_the_end_cuts_off_do_not_beat_a_limit(engine, monkeypatch)
     section = serve(limits, **TALK, warm_start=True)["kv_cache"]
     assert section["blocks_hit"]
     assert section["bytes_read"] == 0
-    assert section["recompute_seconds"] == pytest.approx(section["blocks_hit"] * 256 / 1e5)
+    assert section["recompute_seconds"] == pytest.approx(section["blocks_hit"] * 256 / 1e6)
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
