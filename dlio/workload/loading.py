@@ -18,6 +18,7 @@ from dlio.workload import times
 from dlio.workload.keys import storage
 from dlio.workload.keys.checkpoint import with_bounded_room
 from dlio.workload.keys.dataset import DatasetKeys
+from dlio.workload.keys.inference import without_refused_odirect
 from dlio.workload.keys.train import TrainKeys
 from dlio.workload.lookup import find
 from dlio.workload.schema import Workload, declared_keys
@@ -80,7 +81,8 @@ def load_workload(
                 raise UsageError(f"{key} is set twice in {path}, under two spellings. Remove one.")
             layer[key] = value
         times.override(values, layer)
-    times.override(values, dict(_flatten(overrides or {}, dialect, "")))
+    overridden = dict(_flatten(overrides or {}, dialect, ""))
+    times.override(values, overridden)
     dialect.interpolate(values)
     remember(values)
     times.fold(values)
@@ -100,9 +102,10 @@ def load_workload(
     DatasetKeys.model_rebuild()
     TrainKeys.model_rebuild()
     try:
-        return with_bounded_room(storage.rooted(Workload.model_validate(nested)))
+        workload = with_bounded_room(storage.rooted(Workload.model_validate(nested)))
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], values)) from None
+    return without_refused_odirect(workload, values, overridden)
 
 
 def _layers(source: str | os.PathLike[str]) -> Iterator[tuple[Path, Mapping[Any, Any]]]:

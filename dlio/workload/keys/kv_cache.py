@@ -98,7 +98,7 @@ class KvCacheKeys(InferenceKeys):
     write_threads: Threads = declare(16, "Blocks being written at once, for each rank.")
     odirect: bool | None = declare(
         None,
-        "Whether to use O_DIRECT. Unset: yes with `reader.odirect`; else for `blocks` where the file system has it, "
+        "Whether to use O_DIRECT. Unset: as `reader.odirect` says, if that is written; else for `blocks` where the file system has it, "
         "unless `reader.cache` is `keep`.",
     )
     keep_files: bool = declare(False, "Leave the blocks in the folder at the end. No later run uses or removes them.")
@@ -137,7 +137,11 @@ class KvCacheKeys(InferenceKeys):
             (workload.train.duration not in (None, self.duration), _named("duration"), "train.duration is set"),
             (not self.speed, _named("think_time"), "kv_cache.speed is 0"),
             (not self.computes or self.is_paced, _named("decode_tokens_per_second"), "no request waits for an answer"),
-            (bool(scheme_of(self.folder)), _named("odirect"), "objects do not pass through the page cache"),
+            (
+                bool(scheme_of(self.folder) and self.odirect),
+                _named("odirect"),
+                "objects do not pass through the page cache",
+            ),
             (alone and bool(self.odirect or workload.reader.odirect), ("reader.cache",), "blocks move with O_DIRECT"),
             (alone and self.odirect is False, ("reader.odirect",), "kv_cache.odirect is false"),
         ]

@@ -54,6 +54,19 @@ def test_blocks_that_are_kept_in_the_page_cache_get_a_warning():
         assert any("came from this host's memory" in text for text in result["warnings"])
 
 
+@pytest.mark.parametrize("phase", ["kv_cache", "model_load"])
+def test_a_written_refusal_of_o_direct_holds_and_a_stored_default_is_none(phase):
+    def odirect(source, keys):
+        return getattr(dlio.load_workload(source, keys), phase).odirect
+
+    asked = {f"workflow.{phase}": True}
+    refusal = {"reader.odirect": "false"}
+    Path("stored.json").write_text(dlio.load_workload(None, asked).model_dump_json())
+    assert odirect(None, asked) is odirect("stored.json", {}) is None
+    assert odirect(None, asked | refusal) is odirect("stored.json", refusal) is False
+    assert odirect(None, asked | refusal | {f"{phase}.odirect": True}) is True
+
+
 def test_the_memory_tier_spares_reads_and_changes_no_count():
     write_trace([[0, 1], [2, 3], [0, 1], [0, 1]])
     result = serve(memory_bytes="16KiB")
