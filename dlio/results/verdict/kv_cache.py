@@ -13,7 +13,10 @@ _MOST_LATE_SHARE = 0.1  # Even on fast storage, some requests come just after an
 
 def _against_recomputing(keys: KvCacheKeys, section: KvCache) -> str:
     if section.speedup is None:
-        return "No request found a cached block, so there was nothing to load."
+        text = "No request found a cached block, so there was nothing to load."
+        if section.blocks_evicted:
+            text += " Blocks were evicted before they were wanted again: raise kv_cache.capacity_bytes."
+        return text
     times = (
         f"{format_seconds(section.loading_seconds)} of loading against {format_seconds(section.recompute_seconds)} "
         f"of prefill at {keys.prefill_tokens_per_second:,.0f} tokens/s"
@@ -37,6 +40,8 @@ def _against_target(keys: KvCacheKeys, section: KvCache) -> str:
     p99 = format_seconds(section.first_token_seconds.p99 or 0)
     target = format_seconds(keys.first_token_target or 0)
     text = f"The p99 to the first token, {p99}, {'kept' if section.target_met else 'missed'} the target of {target}."
+    if not keys.computes:
+        text += " That is the wait for the storage alone, since no prefill was emulated."
     if prefill_misses_target(keys, section):
         prefill = format_seconds(section.prefill_seconds.p99 or 0)
         text += f" Prefill alone takes {prefill}, which no faster storage shortens."

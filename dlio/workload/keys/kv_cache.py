@@ -98,8 +98,8 @@ class KvCacheKeys(InferenceKeys):
     write_threads: Threads = declare(16, "Blocks being written at once, for each rank.")
     odirect: bool | None = declare(
         None,
-        "Whether to use O_DIRECT. Unset: as `reader.odirect` says, if that is written; else for `blocks` where the file system has it, "
-        "unless `reader.cache` is `keep`.",
+        "Whether to use O_DIRECT. Unset: as `reader.odirect` says, if that is written; else for `blocks` where the "
+        "file system has it, unless `reader.cache` is `keep`.",
     )
     keep_files: bool = declare(False, "Leave the blocks in the folder at the end. No later run uses or removes them.")
 

@@ -164,7 +164,13 @@ def test_the_verdict_weighs_loading_against_the_prefill_that_it_saved():
     assert section["speedup"] == section["recompute_seconds"] / section["loading_seconds"]
     assert f"Loading beat recomputing by a factor of {section['speedup']:,.1f}" in result["verdict"]["text"]
     assert "kept the target" in result["verdict"]["text"]
+    assert "since no prefill was emulated" in result["verdict"]["text"]
     assert "14 requested, 7 hit (50.0%); 7 written, 0 evicted" in summary_of(result)
+
+
+def test_a_cache_too_small_for_any_hit_is_named():
+    write_trace([[0, 1], [0, 1]])
+    assert "wanted again: raise kv_cache.capacity_bytes" in serve(capacity_bytes=8192)["verdict"]["text"]
 
 
 def test_a_target_that_prefill_alone_misses_is_not_the_storages_fault():
