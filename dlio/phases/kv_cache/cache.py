@@ -60,12 +60,23 @@ class BlockCache:
         self._all_removed = asyncio.Event()  # the `removed` of the latest change
         self._all_removed.set()
 
+    def _is_pending(self, block: int) -> bool:
+        """Whether a block of the index is still being written, and is not in the memory tier either."""
+        return block in self._changing and block not in self._memory
+
+    async def wait_for_prefix(self, hashes: list[int]) -> None:
+        """Wait until no block of the longest prefix in the index is pending."""
+        while self._changing:
+            pending = next(filter(self._is_pending, hashes[: self._index.prefix(hashes)]), None)
+            if pending is None:
+                return
+            await self._changing[pending].wait()
+
     def look_up(self, hashes: list[int]) -> list[int]:
         """Return the longest prefix that can be loaded now, and count it as used. Call `load` before any other wait."""
         found = hashes[: self._index.prefix(hashes)]
-        # The prefix ends at a block whose file is still being written, unless the memory tier has it.
         for place, block in enumerate(found if self._changing else ()):
-            if block in self._changing and block not in self._memory:
+            if self._is_pending(block):
                 self._stats.blocks_late += len(found) - place
                 found = found[:place]
                 break

@@ -1,7 +1,7 @@
 """What happens to one request in each pattern, and how users and traces send requests."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from time import monotonic
@@ -75,10 +75,10 @@ class Server:
             if hits:
                 stats.loads.add(monotonic() - due)
 
-    async def _wait_for_writes(self, storing: asyncio.Task[None]) -> None:
+    async def _wait_for_writes(self, writing: Awaitable[None]) -> None:
         began = monotonic()
         try:
-            await storing
+            await writing
         finally:
             self._stats.write_wait_seconds += monotonic() - began
 
@@ -106,13 +106,15 @@ class Server:
 
     async def _serve(
         self, request: Request, due: float, after: asyncio.Task[None] | None = None
-    ) -> tuple[float, asyncio.Task[None]]:
-        """Load a request's hits, `after` some task. Return its first token's time, and the task that stores."""
+    ) -> tuple[float, asyncio.Task[None] | None]:
+        """Load a request's hits, `after` some task. Return its first token's time, and any task that still stores."""
         keys = self._keys
         stats = self._stats
         with self._loading(due) as hits:
             if after:
                 await self._wait_for_writes(after)
+            if not keys.computes:  # A miss then costs nothing, so missing pending blocks would skip their reads.
+                await self._wait_for_writes(self._cache.wait_for_prefix(request.hashes))
             stats.blocks_requested += len(request.hashes)
             hits += self._cache.look_up(request.hashes)
             loaded_tokens = min(len(hits) * self._block_tokens, request.input_tokens)
@@ -126,7 +128,10 @@ class Server:
         stats.prefills.add(prefill)
         stats.first_tokens.add(loaded + prefill - due)
         storing = self._prefill_and_store(request.hashes[len(hits) :], loaded + prefill, loaded - due)
-        return loaded + prefill, self.tasks.create_task(storing)
+        if keys.computes:
+            return loaded + prefill, self.tasks.create_task(storing)
+        await storing  # Its blocks enter the index before any other request looks for them.
+        return loaded, None
 
     async def converse(self, requests: Iterable[Request]) -> None:
         """Send each request once the last has been answered and thought about.
@@ -144,7 +149,6 @@ class Server:
             if self._keys.computes:
                 answered = first_token + request.output_tokens / self._keys.decode_tokens_per_second
             else:
-                await storing
                 answered = monotonic()
 
     async def replay(self, requests: Iterable[tuple[float, Request]]) -> None:

@@ -62,7 +62,7 @@ class KvCache(Origin):
     load_histogram: HistogramBins = means("`load_seconds` in the form of `train.step_histogram`.")
     first_token_histogram: HistogramBins = means("`first_token_seconds` in that form.")
     loading_seconds: float = means("The sum of `load_seconds` over the requests.")
-    write_wait_seconds: float = means("For how long requests waited for their users' last writes.", default=0)
+    write_wait_seconds: float = means("For how long requests waited for earlier ones' writes.", default=0)
     recompute_seconds: float = means("What the prefill of the tokens that they hit would have taken.")
     speedup: float | None = means("`recompute_seconds` over `loading_seconds`. Above 1, loading beat recomputing.")
     target_met: bool | None = means("Whether the p99 of `first_token_seconds` kept `kv_cache.first_token_target`.")

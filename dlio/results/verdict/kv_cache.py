@@ -69,7 +69,7 @@ def _bound(keys: KvCacheKeys, section: KvCache) -> Bound:
 def _advice_on_storage(section: KvCache, storage: StorageKeys, ranks: int) -> str:
     """Say what held the requests up: a limit that was set, the writes, or else the reads."""
     waited_for_writes = section.write_wait_seconds > _BINDING_SHARE * section.loading_seconds
-    writes = f"Requests waited {format_seconds(section.write_wait_seconds)} for the writes of their users' last turns. "
+    writes = f"Requests waited {format_seconds(section.write_wait_seconds)} for the writes of earlier ones. "
     cause = writes if waited_for_writes else ""
     for key, limit, rate, was_needed in (
         ("bandwidth_limit", storage.bandwidth_limit, section.read_bytes_per_second, section.blocks_hit),

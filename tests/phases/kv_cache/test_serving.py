@@ -152,7 +152,7 @@ def test_writes_that_never_end_are_not_counted_and_are_blamed(in_bucket, request
     assert section["blocks_unwritten"] > 0
     assert (section["speedup"], section["load_seconds"]["max"]) == (None, None)
     assert any("still to be written" in text for text in result["warnings"])
-    assert "for the writes of their users' last turns" in result["verdict"]["text"]
+    assert "for the writes of earlier ones" in result["verdict"]["text"]
     assert "read_threads" not in result["verdict"]["text"]
 
 
@@ -166,6 +166,12 @@ def test_the_verdict_weighs_loading_against_the_prefill_that_it_saved():
     assert "kept the target" in result["verdict"]["text"]
     assert "since no prefill was emulated" in result["verdict"]["text"]
     assert "14 requested, 7 hit (50.0%); 7 written, 0 evicted" in summary_of(result)
+
+
+@pytest.mark.parametrize("users", [1, 8, 40])
+def test_at_speed_0_more_users_skip_no_reads(users):
+    write_trace([[0, 1, 2]] * 40)
+    assert counts_of(serve(users=users)) == (120, 117, 3, 0)
 
 
 def test_a_cache_too_small_for_any_hit_is_named():
