@@ -58,12 +58,18 @@ def _late_writes(keys: KvCacheKeys, section: KvCache) -> str:
     return f"Writes fell behind: {share:.0%} of the possible hits were still being written, and were computed again."
 
 
+def _was_suspended(keys: KvCacheKeys, section: KvCache) -> bool:
+    """Return whether a stop of the process explains the longest load, or with no compute the run's length."""
+    seconds = (section.load_seconds.max or 0) if keys.computes else section.seconds
+    return section.suspended_seconds > _BINDING_SHARE * seconds
+
+
 def _bound(keys: KvCacheKeys, section: KvCache) -> Bound:
     lost = section.speedup is not None and section.speedup < 1
     missed = section.target_met is False and not prefill_misses_target(keys, section)
     if keys.computes and not (lost or missed or section.requests_unfinished or _late_writes(keys, section)):
         return "compute"
-    return "client" if section.client_busy_percent >= _BUSY_PERCENT else "storage"
+    return "client" if section.client_busy_percent >= _BUSY_PERCENT or _was_suspended(keys, section) else "storage"
 
 
 def _advice_on_storage(section: KvCache, storage: StorageKeys, ranks: int) -> str:
@@ -91,7 +97,10 @@ def judge_kv_cache(keys: KvCacheKeys, section: KvCache, storage: StorageKeys, ra
         return Verdict()
     bound = _bound(keys, section)
     sentences = [_against_recomputing(keys, section), _against_target(keys, section), _late_writes(keys, section)]
-    if bound == "client":
+    if bound == "client" and _was_suspended(keys, section):
+        stopped = format_seconds(section.suspended_seconds)
+        sentences.append(f"dlio itself did not run for {stopped}, so this says little of the storage. Run again.")
+    elif bound == "client":
         sentences.append(
             f"dlio kept its CPU {section.client_busy_percent:.0f}% busy, so the storage may do better: "
             "spread the users over more ranks and cores."

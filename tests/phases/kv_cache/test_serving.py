@@ -14,6 +14,10 @@ import dlio
 from dlio.errors import UsageError
 from dlio.meters.mounts import file_system_type
 from dlio.redaction import MASK, is_secret_name
+from dlio.results.models.kv_cache import KvCache
+from dlio.results.verdict.kv_cache import judge_kv_cache
+from dlio.workload.keys.kv_cache import KvCacheKeys
+from dlio.workload.keys.storage import StorageKeys
 from tests.phases.kv_cache.support import PROMPTS, counts_of, files, keys_of, modelled, serve, words_of, write_trace
 from tests.report.browser import chromium, opened
 from tests.support import BIN, answer, command, summary_of, this_process
@@ -172,6 +176,13 @@ def test_the_verdict_weighs_loading_against_the_prefill_that_it_saved():
 def test_at_speed_0_more_users_skip_no_reads(users):
     write_trace([[0, 1, 2]] * 40)
     assert counts_of(serve(users=users)) == (120, 117, 3, 0)
+
+
+def test_a_stopped_process_is_not_the_storages_fault():
+    stopped = KvCache.from_json(serve()["kv_cache"] | {"suspended_seconds": 2, "seconds": 3, "client_busy_percent": 1})
+    verdict = judge_kv_cache(KvCacheKeys(speed=0), stopped, StorageKeys(), 1)
+    assert verdict.bound == "client"
+    assert "did not run for 2.00 s" in verdict.text
 
 
 def test_a_cache_too_small_for_any_hit_is_named():
