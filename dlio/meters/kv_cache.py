@@ -10,7 +10,8 @@ from dlio.meters.writes import WriteStats
 from dlio.resources import core_quota
 
 _MOST_READINGS = 1000
-_SUSPENDED_SECONDS = 1
+_LONG_GAP_SECONDS = 1
+_LEAST_BUSY_SHARE = 0.1  # A thread that has work gets at least so much of a core, even on a crowded host.
 
 
 class Reading(NamedTuple):
@@ -34,6 +35,7 @@ class KvStats:
     capacity_bytes: int = 0
     seconds: float = 0
     suspended_seconds: float = 0
+    overloaded_seconds: float = 0
     write_wait_seconds: float = 0
     requests: int = 0
     requests_finished: int = 0
@@ -69,11 +71,19 @@ class KvStats:
     readings: list[Reading] = field(default_factory=list)
     _reading_seconds: float = 0.04  # the least time between two readings
 
-    def note_time(self, seconds: float) -> None:
-        """Be told the time since the start, many times a second. A long gap means that the process did not run."""
-        if seconds - self.seconds > _SUSPENDED_SECONDS:
-            self.suspended_seconds += seconds - self.seconds
+    def note_time(self, seconds: float, loop_cpu_seconds: float) -> None:
+        """Be told the time since the start, and the event loop's CPU time, many times a second.
+
+        A long gap means that the loop had too much to do, or else that the process did not run.
+        """
+        gap = seconds - self.seconds
+        if gap > _LONG_GAP_SECONDS:
+            if loop_cpu_seconds - self.loop_cpu_seconds > _LEAST_BUSY_SHARE * gap:
+                self.overloaded_seconds += gap
+            else:
+                self.suspended_seconds += gap
         self.seconds = seconds
+        self.loop_cpu_seconds = loop_cpu_seconds
 
     def is_reading_due(self) -> bool:
         return not self.readings or self.seconds >= self.readings[-1].seconds + self._reading_seconds

@@ -129,6 +129,7 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
         target_met=None if not target or first_token.p99 is None else first_token.p99 <= target,
         client_busy_percent=100 * _client_busy_share(ranks, seconds),
         suspended_seconds=max(stats.suspended_seconds for stats in ranks),
+        overloaded_seconds=max(stats.overloaded_seconds for stats in ranks),
         peak_rss_bytes=max(stats.peak_rss_bytes for stats in ranks),
         timeline=_timeline(ranks, seconds),
     )

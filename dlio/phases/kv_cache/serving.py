@@ -68,9 +68,10 @@ class Serving:
         self._conversations: list[Iterator[Request]] = []
         if not demand.trace and self._keys.pattern == "blocks":
             block_tokens = self._keys.block_tokens or 0
-            self._conversations = [
-                requests_of(user, self._keys, seed, block_tokens, cluster.rank) for user in self._users
-            ]
+            for user in self._users:
+                requests = requests_of(user, self._keys, seed, block_tokens, cluster.rank)
+                # The first request is drawn off the clock, where all users would otherwise draw theirs at once.
+                self._conversations.append(chain([next(requests)], requests))
         self.warmed_users = 0
 
     def _abort(self) -> None:
@@ -173,7 +174,7 @@ class Serving:
             )
 
         def is_over() -> bool:
-            stats.note_time(time.monotonic() - clock.began)
+            stats.note_time(time.monotonic() - clock.began, time.thread_time() - loop_before)
             if stats.is_reading_due():
                 transfers.count_into(stats)
                 stats.take_reading()
@@ -185,11 +186,10 @@ class Serving:
             try:
                 await self._supervise(self._send_requests(Server(self._keys, cache, clock, stats, trace)), is_over)
             finally:
-                stats.note_time(time.monotonic() - clock.began)
+                stats.note_time(time.monotonic() - clock.began, time.thread_time() - loop_before)
                 await transfers.close(stats)
                 stats.seconds = time.monotonic() - clock.began  # The calls that were under way have counted too.
                 stats.cpu_seconds = time.process_time() - cpu_before
-                stats.loop_cpu_seconds = time.thread_time() - loop_before
                 stats.take_reading()
 
     def serve(

@@ -68,6 +68,7 @@ class KvCache(Origin):
     target_met: bool | None = means("Whether the p99 of `first_token_seconds` kept `kv_cache.first_token_target`.")
     client_busy_percent: float = means("How busy dlio kept the busiest host's cores, or a rank's scheduling thread.")
     suspended_seconds: float = means("Stretches of over a second in which a rank did not run, on the worst rank.")
+    overloaded_seconds: float = means("Those in which its scheduling thread was too busy to keep time.", default=0)
     peak_rss_bytes: int = means("The peak resident memory of the largest rank.")
     timeline: KvTimeline = means("The rates over time.")
 

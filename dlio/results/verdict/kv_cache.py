@@ -67,6 +67,8 @@ def _was_suspended(keys: KvCacheKeys, section: KvCache) -> bool:
 def _bound(keys: KvCacheKeys, section: KvCache) -> Bound:
     lost = section.speedup is not None and section.speedup < 1
     missed = section.target_met is False and not prefill_misses_target(keys, section)
+    if section.overloaded_seconds:
+        return "client"
     if keys.computes and not (lost or missed or section.requests_unfinished or _late_writes(keys, section)):
         return "compute"
     return "client" if section.client_busy_percent >= _BUSY_PERCENT or _was_suspended(keys, section) else "storage"
@@ -97,7 +99,12 @@ def judge_kv_cache(keys: KvCacheKeys, section: KvCache, storage: StorageKeys, ra
         return Verdict()
     bound = _bound(keys, section)
     sentences = [_against_recomputing(keys, section), _against_target(keys, section), _late_writes(keys, section)]
-    if bound == "client" and _was_suspended(keys, section):
+    if section.overloaded_seconds:
+        sentences.append(
+            f"dlio could not keep up with the requests for {format_seconds(section.overloaded_seconds)}, so this says "
+            "little of the storage: spread the users over more ranks and cores."
+        )
+    elif bound == "client" and _was_suspended(keys, section):
         stopped = format_seconds(section.suspended_seconds)
         sentences.append(f"dlio itself did not run for {stopped}, so this says little of the storage. Run again.")
     elif bound == "client":

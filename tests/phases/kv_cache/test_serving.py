@@ -12,9 +12,10 @@ import pytest
 
 import dlio
 from dlio.errors import UsageError
+from dlio.meters.kv_cache import KvStats
 from dlio.meters.mounts import file_system_type
 from dlio.redaction import MASK, is_secret_name
-from dlio.results.models.kv_cache import KvCache
+from dlio.results.kv_cache import kv_cache_section
 from dlio.results.verdict.kv_cache import judge_kv_cache
 from dlio.workload.keys.kv_cache import KvCacheKeys
 from dlio.workload.keys.storage import StorageKeys
@@ -178,11 +179,14 @@ def test_at_speed_0_more_users_skip_no_reads(users):
     assert counts_of(serve(users=users)) == (120, 117, 3, 0)
 
 
-def test_a_stopped_process_is_not_the_storages_fault():
-    stopped = KvCache.from_json(serve()["kv_cache"] | {"suspended_seconds": 2, "seconds": 3, "client_busy_percent": 1})
-    verdict = judge_kv_cache(KvCacheKeys(speed=0), stopped, StorageKeys(), 1)
+@pytest.mark.parametrize(("cpu_seconds", "words"), [(0.01, "did not run for 2.00 s"), (1, "could not keep up")])
+def test_a_stopped_or_overloaded_process_is_not_the_storages_fault(cpu_seconds, words):
+    stats = KvStats(requests=1)
+    stats.note_time(2, cpu_seconds)
+    keys = KvCacheKeys(speed=0)
+    verdict = judge_kv_cache(keys, kv_cache_section(keys, [stats], None), StorageKeys(), 1)
     assert verdict.bound == "client"
-    assert "did not run for 2.00 s" in verdict.text
+    assert words in verdict.text
 
 
 def test_a_cache_too_small_for_any_hit_is_named():
