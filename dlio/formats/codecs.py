@@ -89,7 +89,7 @@ class _Copying:
 
     def decompress_into(self, data: bytes | memoryview, out: Bytes) -> int:
         library = self._library
-        decompressed = library.decompress(data, len(out))
+        decompressed = library.decompress(data, min(len(out), _STEP_BYTES))
         out[: len(decompressed)] = np.frombuffer(decompressed, np.uint8)
         self.eof = library.eof
         self.needs_input = library.needs_input
@@ -162,7 +162,7 @@ class Inflater:
                     break
                 self._finish()
                 break
-            if written := self._decompress(out[:_STEP_BYTES]):
+            if written := self._decompress(out):
                 return written
             if not self._decompressor.eof and self._decompressor.needs_input:
                 if self.offset < self.end:

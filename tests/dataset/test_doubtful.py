@@ -250,3 +250,15 @@ def test_numbers_as_a_spreadsheet_shows_them_are_named_as_the_cause(cell):
 def test_rows_without_a_header_that_end_in_a_delimiter_are_named():
     put("a.csv", b"1.5,2.5,\n" * 5)
     assert warned("end in a delimiter")
+
+
+def test_a_run_of_levels_that_overruns_its_page_is_damage():
+    Path("data").mkdir()
+    table = pa.table({"x": [True, None, False, True] * 8})
+    pq.write_table(table, "data/a.parquet", compression="none", write_statistics=False)
+    sound = Path("data/a.parquet").read_bytes()
+    levels = b"\x09" + b"\xdd" * 4  # a packed run of four bytes
+    assert sound.count(levels) == 1
+    put("a.parquet", sound.replace(levels, b"\x7f" + levels[1:]))
+    with pytest.raises(DamagedError, match="fewer levels"):
+        load()
