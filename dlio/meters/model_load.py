@@ -37,6 +37,7 @@ class LoadStats:
     metadata_calls: int = 0
     retries: int = 0
     device_bytes_read: int = 0
+    counts_device: bool = False  # whether the kernel has that count at all
     network: NetworkCount = field(default_factory=NetworkCount)
     residency: CacheResidency = field(default_factory=CacheResidency)  # as the loads began
     peak_rss_bytes: int = 0

@@ -11,7 +11,7 @@ from dlio.results.spread import bins, spread
 from dlio.results.steps import Epochs
 
 # Reads from these reach the kernel's count of bytes from storage. On others a count of 0 may be a false "all cached".
-_COUNTED = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "vfat", "exfat", "ntfs3", *IN_MEMORY)
+COUNTED_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "vfat", "exfat", "ntfs3", *IN_MEMORY)
 
 
 def _remote(all_stats: Sequence[EpochStats], bytes_read: int, *, exact: bool) -> Origin:
@@ -29,7 +29,9 @@ def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | 
     # The holes of a sparse file read as zeros, which come from neither a cache nor a device.
     written = 1 - (unwritten_share(residencies) or 0)
     resident = 0 if direct or file_system in OWN_CACHE else resident_share(residencies) or 0
-    if file_system not in _COUNTED:  # On an overlay, say, the count is believed only if it shows the expected misses.
+    if (
+        file_system not in COUNTED_FILE_SYSTEMS
+    ):  # On an overlay, say, the count is believed only if it shows the expected misses.
         missing = bytes_read * (written - resident)
         device = device if device and missing > 0 and device >= missing / 2 else None
     origin = Origin(device_bytes_read=device)

@@ -12,6 +12,7 @@ from dlio.meters.model_load import LoadStats
 from dlio.meters.mounts import IN_MEMORY, OWN_CACHE
 from dlio.meters.network import NetworkReads, fetched
 from dlio.meters.timeline import MOST_INTERVALS
+from dlio.results.io import COUNTED_FILE_SYSTEMS
 from dlio.results.models.model_load import LoadingRank, LoadTimeline, ModelLoad
 from dlio.results.spread import bins, spread
 from dlio.units import plural
@@ -56,6 +57,10 @@ def _cached_percent(file_system: str | None, keys: ModelLoadKeys, ranks: Sequenc
         # A network's client may have a cache of its own, so pages that are absent prove nothing.
         counted = network.cached_percent(_host_bytes(ranks))
         return max(counted or 0, 100 * resident) if resident else counted
+    if resident is None and file_system in COUNTED_FILE_SYSTEMS and all(rank.counts_device for rank in ranks):
+        # The kernel shows a file's pages only to those who own it or may write it. What was not fetched was cached.
+        written = 1 - (unwritten_share(residencies) or 0)
+        return max(0.0, 100 * (written - sum(rank.device_bytes_read for rank in ranks) / _host_bytes(ranks)))
     return None if resident is None or file_system in OWN_CACHE else 100 * resident
 
 
@@ -153,7 +158,7 @@ def load_warnings(
     residencies = [rank.residency for rank in ranks]
     cached = section.cached_percent
     if cached is None and not residencies[0].bypassed:
-        why = _network(ranks).doubt or f"the kernel does not show what {section.file_system} has cached"
+        why = _network(ranks).doubt or f"the kernel does not show this user what {section.file_system} has cached"
         warnings.append(f"It is not known whether the model came from a cache: {why}.")
     if cached is not None and cached > _MOST_CACHED_PERCENT:
         warnings.append(

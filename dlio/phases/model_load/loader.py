@@ -77,6 +77,7 @@ class Loader:
         self.stats = LoadStats(
             cores=frozenset(os.sched_getaffinity(0)),
             core_quota=core_quota(),
+            counts_device=device_bytes_read() is not None,
             weight_bytes=self._partition.weight_bytes([cluster.rank]),
             host_bytes=self._partition.weight_bytes(cluster.neighbours) if cluster.is_host_leader else 0,
         )

@@ -60,6 +60,13 @@ def test_a_warm_load_says_so():
     assert "100% of the model was in memory, as model_load.cache is keep" in result["warnings"][0]
 
 
+@pytest.mark.usefixtures("direct_reads")
+def test_the_devices_count_stands_in_where_the_kernel_hides_another_users_pages(monkeypatch):
+    monkeypatch.setattr("dlio.results.model_load.resident_share", lambda _: None)
+    assert load(pattern="mmap")["model_load"]["cached_percent"] == 0
+    assert load(pattern="mmap", cache="keep")["model_load"]["cached_percent"] > 95
+
+
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
 def test_a_model_in_memory_is_no_storage():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
