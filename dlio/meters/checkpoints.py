@@ -56,6 +56,7 @@ class CheckpointStats:
     write_requests: WriteStats = field(default_factory=WriteStats)
     read_requests: Histogram = field(default_factory=Histogram)
     restore_opens: int = 0
+    restore_request_bytes: int = 0
     folder: str | None = None
     file_system: str | None = None
     durable: bool | None = None

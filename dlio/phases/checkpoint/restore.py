@@ -120,6 +120,7 @@ def restore(
         for meter in engine.meters:
             totals.read_requests.merge(meter.reads)
             totals.restore_opens += meter.opens.count
+            totals.restore_request_bytes += meter.bytes_read
     seconds = cluster.sync(seconds)
     payload = sum(shard.size for shard in shards)
     device = None if before is None or after is None else after - before

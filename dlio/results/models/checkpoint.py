@@ -63,6 +63,10 @@ class Checkpoints(Model):
     fsync_seconds: Spread = means("The time of one file's fsync. An object store has none.", factory=Spread)
     read_count: int = means("The number of restores.")
     bytes_read: int = means("The size of all restores.")
+    read_request_bytes: int | None = means(
+        "What their requests brought, with framing and with what was read twice. The live file adds up to this.",
+        default=None,
+    )
     read_seconds: float | None = means("The time of all restores.")
     read_bytes_per_second: float | None = means("`bytes_read` over `read_seconds`.")
     read_request_seconds: Spread = means("The time of one read request of a restore.", factory=Spread)

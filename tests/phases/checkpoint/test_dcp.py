@@ -72,7 +72,8 @@ def test_a_restore_on_other_numbers_of_ranks():
     assert answer("run", *words(keys_for(1, 1, writer="dcp")), ranks=2)["checkpoint"]["bytes_read"] == 14 * PARAMETERS
     assert contents(FOLDER) == [RECORD, ".metadata", "__0_0.distcp", "__1_0.distcp"]
     assert_pytorch_loads(FOLDER)
-    assert alone(0, 1, writer="dcp")["checkpoint"]["bytes_read"] == 14 * PARAMETERS
+    section = alone(0, 1, writer="dcp")["checkpoint"]
+    assert section["read_request_bytes"] > section["bytes_read"] == 14 * PARAMETERS
     alone(1, 0, writer="dcp")  # It replaces the two ranks' files.
     assert contents(FOLDER) == [RECORD, ".metadata", "__0_0.distcp"]
 
@@ -81,7 +82,9 @@ def test_a_restore_on_other_numbers_of_ranks():
 def test_more_ranks_restore_and_one_that_finds_damage_stops_all():
     answer("run", *words(keys_for(1, 0, writer="dcp")), ranks=2)
     restoring = words(keys_for(0, 1, writer="dcp"))
-    assert answer("run", *restoring, ranks=3)["checkpoint"]["bytes_read"] == 14 * PARAMETERS
+    section = answer("run", *restoring, ranks=3)["checkpoint"]
+    assert section["bytes_read"] == 14 * PARAMETERS
+    assert section["read_request_bytes"] > 1.9 * section["bytes_read"]  # Each half is read by two of the three.
     os.truncate(FOLDER / "__1_0.distcp", 100_000)
     assert "__1_0.distcp is truncated or corrupt" in error_of("run", *restoring, ranks=3, status=1)
 
