@@ -80,11 +80,14 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
     recompute_seconds = total("loaded_tokens") / keys.prefill_tokens_per_second
     first_token = spread(stats.first_tokens for stats in ranks)
     target = keys.first_token_target
+    block_bytes = (keys.block_tokens or 0) * (keys.bytes_per_token or 0) if keys.pattern == "blocks" else None
+    # The cache notes its size when all of a request's blocks are written, and the end may have cut that off.
+    left_bytes = (total("blocks_written") - total("blocks_evicted")) * (block_bytes or 0)
     return _origin(ranks, total("bytes_read"), file_system).extended(
         KvCache,
         file_system=file_system,
         page_cache=ranks[0].page_cache,
-        block_bytes=(keys.block_tokens or 0) * (keys.bytes_per_token or 0) if keys.pattern == "blocks" else None,
+        block_bytes=block_bytes,
         capacity_bytes=total("capacity_bytes") or None,
         users=None if keys.is_paced else keys.users,
         seconds=seconds,
@@ -100,7 +103,7 @@ def kv_cache_section(keys: KvCacheKeys, ranks: Sequence[KvStats], file_system: s
         blocks_written=total("blocks_written"),
         blocks_unwritten=total("blocks_added") - total("blocks_written"),
         blocks_evicted=total("blocks_evicted"),
-        peak_stored_bytes=total("peak_stored_bytes"),
+        peak_stored_bytes=max(total("peak_stored_bytes"), left_bytes),
         bytes_read=total("bytes_read"),
         bytes_written=total("bytes_written"),
         read_bytes_per_second=rate("bytes_read"),

@@ -189,6 +189,12 @@ def test_a_stopped_or_overloaded_process_is_not_the_storages_fault(cpu_seconds, 
     assert words in verdict.text
 
 
+def test_the_written_blocks_of_a_request_that_was_cut_off_count_as_held():
+    keys = KvCacheKeys(block_tokens=2, bytes_per_token=5)
+    section = kv_cache_section(keys, [KvStats(blocks_added=9, blocks_written=3)], None)
+    assert (section.peak_stored_bytes, section.blocks_unwritten) == (30, 6)
+
+
 def test_a_cache_too_small_for_any_hit_is_named():
     write_trace([[0, 1], [0, 1]])
     assert "wanted again: raise kv_cache.capacity_bytes" in serve(capacity_bytes=8192)["verdict"]["text"]
