@@ -1,5 +1,6 @@
 """One file, read with blocking calls that are counted like any other: for indexing, and for libraries."""
 
+import copy
 import io
 import os
 import resource
@@ -33,7 +34,9 @@ class MeteredFile(io.RawIOBase):
         self.file = file
         self.path = path
         self.size = size
-        self.failures: list[DlioError] = []  # An object store notes its failed requests here, for `watched`.
+        # An object store notes its failed requests here, for `watched`. They are copies that are never raised: a
+        # traceback would hold h5py's handle of this file in a cycle, and HDF5 would crash as it freed that at exit.
+        self.failures: list[DlioError] = []
         self._position = 0
 
     @contextmanager
@@ -45,7 +48,7 @@ class MeteredFile(io.RawIOBase):
             if not self.failures:
                 raise
         if self.failures:
-            raise self.failures[0]
+            raise copy.copy(self.failures[0])
 
     def _read(self, offset: int, out: Bytes) -> None:
         self.reader.read(np.array([[self.file, 0, len(out), offset, 0, 0]], np.int64), out, self.meter)

@@ -1,5 +1,6 @@
 """Whole runs against a bucket: faults, where the keys come from, and where they must never go."""
 
+import gc
 import gzip
 import json
 import shutil
@@ -11,6 +12,7 @@ import pytest
 
 import dlio
 from dlio import cli
+from dlio.storage.objects.files import ScannedObject
 from tests import support
 from tests.s3 import KEY_ID, SECRET, Bucket, certify, client_of, serving
 
@@ -57,6 +59,9 @@ def test_a_fault_in_indexing_is_not_taken_for_an_empty_or_damaged_file(on_s3, bu
     proxy.fail("cut", "GET .*img_1_of_2.* bytes=")
     with pytest.raises(dlio.DlioError, match=f"^cannot read {bucket.url}/data/train/img_1_of_2.*attempt 2 of 2"):
         dlio.Loader(workload)
+    if name == "hdf5":  # A traceback would keep h5py's handle until the exit, and HDF5 would crash then.
+        noted = [failure for one in gc.get_objects() if type(one) is ScannedObject for failure in one.failures]
+        assert not any(failure.__traceback__ or failure.__context__ for failure in noted)
 
 
 @pytest.mark.usefixtures("client")

@@ -1,5 +1,6 @@
 """Objects as file objects."""
 
+import copy
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -36,7 +37,7 @@ class ObjectFile(MeteredFile):
         try:
             self._fetch(offset, out)
         except DlioError as error:
-            self.failures.append(error)
+            self.failures.append(copy.copy(error))
             raise
 
 
