@@ -21,6 +21,7 @@ class TransferStats(NamedTuple):
     device_bytes_read: int | None = None
     network: NetworkCount | None = None
     merged: int = 1  # how many it stands for. Its name is that of the last.
+    requested_bytes: int = 0  # by a restore, with the files' framing and with what it read more than once
 
 
 class StepTotals(NamedTuple):
@@ -56,7 +57,6 @@ class CheckpointStats:
     write_requests: WriteStats = field(default_factory=WriteStats)
     read_requests: Histogram = field(default_factory=Histogram)
     restore_opens: int = 0
-    restore_request_bytes: int = 0
     folder: str | None = None
     file_system: str | None = None
     durable: bool | None = None

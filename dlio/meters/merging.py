@@ -76,4 +76,5 @@ def merged_transfers(first: TransferStats, second: TransferStats) -> TransferSta
         _sum_if_known(first.device_bytes_read, second.device_bytes_read),
         first.network and second.network and _summed(first.network, second.network),
         first.merged + second.merged,
+        first.requested_bytes + second.requested_bytes,
     )

@@ -15,6 +15,8 @@ from dlio.workload.keys.checkpoint import CheckpointKeys
 from dlio.workload.keys.storage import StorageKeys
 
 _MOST_CACHED_PERCENT = 5
+_MOST_AMPLIFICATION = 1.2
+_NOTICEABLE_BYTES = 1 << 20  # A small checkpoint is mostly framing.
 _FEWEST_STEPS = 10  # on each side of a comparison
 
 
@@ -37,14 +39,23 @@ class _Origin(NamedTuple):
     network_bytes_read: int | None
 
 
+def _reads_again(size: int, requested: int) -> bool:
+    """Return whether restores asked for much more than their size, as `dcp` does on another number of ranks."""
+    return requested > _MOST_AMPLIFICATION * size + _NOTICEABLE_BYTES
+
+
 def _origin(parts: Sequence[TransferStats]) -> _Origin:
     size = sum(part.bytes for part in parts)
+    requested = sum(part.requested_bytes for part in parts)
+    reads_again = _reads_again(size, requested)
     network = fetched([part.network for part in parts if part.network], size, exact=False)  # A file also has framing.
     if network.source or network.doubt:
-        return _Origin(network.cached_percent(size), None, network.bytes)
+        return _Origin(network.cached_percent(requested if reads_again else size), None, network.bytes)
     cached = [part.cached_bytes for part in parts]
     percent = None if None in cached else _ratio(100 * sum(filter(None, cached)), size)
     device = sum(part.device_bytes_read or 0 for part in parts)  # The kernel counts nothing for an object store.
+    if reads_again and device:
+        percent = 100 * max(0, 1 - device / requested)
     return _Origin(percent, device if device or percent == 100 else None, None)
 
 
@@ -106,7 +117,7 @@ def checkpoint_section(keys: CheckpointKeys, all_stats: Sequence[RankStats], *, 
         fsync_seconds=spread(rank.write_requests.fsyncs for rank in ranks),
         read_count=sum(read.merged for read in reads),
         bytes_read=bytes_read,
-        read_request_bytes=sum(rank.restore_request_bytes for rank in ranks),
+        read_request_bytes=sum(part.requested_bytes for parts in restores for part in parts),
         read_seconds=read_seconds,
         read_bytes_per_second=_ratio(bytes_read, read_seconds),
         read_request_seconds=spread(rank.read_requests for rank in ranks),
@@ -130,8 +141,13 @@ def checkpoint_warnings(keys: CheckpointKeys, storage: StorageKeys, section: Che
     warnings = []
     cached = section.cached_percent
     overlap = section.asynchronous
+    requested = section.read_request_bytes or 0
+    reads_again = _reads_again(section.bytes_read, requested)
+    if reads_again:
+        warnings.append(f"The restores asked for {requested / section.bytes_read:.1f} times their size.")
     if cached is not None and cached > _MOST_CACHED_PERCENT:
-        why = "checkpoint.cache is keep" if keys.cache == "keep" else "they could not be evicted"
+        why = "the ranks read them again" if reads_again else "they could not be evicted"
+        why = "checkpoint.cache is keep" if keys.cache == "keep" else why
         warnings.append(f"{cached:.0f}% of the restored bytes were in memory, as {why}: the rate is not the storage's.")
     if overlap and min(overlap.during_writes.steps, overlap.between_writes.steps) < _FEWEST_STEPS:
         warnings.append(

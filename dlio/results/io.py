@@ -29,9 +29,8 @@ def _local(all_stats: Sequence[EpochStats], bytes_read: int, file_system: str | 
     # The holes of a sparse file read as zeros, which come from neither a cache nor a device.
     written = 1 - (unwritten_share(residencies) or 0)
     resident = 0 if direct or file_system in OWN_CACHE else resident_share(residencies) or 0
-    if (
-        file_system not in COUNTED_FILE_SYSTEMS
-    ):  # On an overlay, say, the count is believed only if it shows the expected misses.
+    # On an overlay, say, the count is believed only if it shows the expected misses.
+    if file_system not in COUNTED_FILE_SYSTEMS:
         missing = bytes_read * (written - resident)
         device = device if device and missing > 0 and device >= missing / 2 else None
     origin = Origin(device_bytes_read=device)

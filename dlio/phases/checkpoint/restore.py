@@ -120,9 +120,9 @@ def restore(
         for meter in engine.meters:
             totals.read_requests.merge(meter.reads)
             totals.restore_opens += meter.opens.count
-            totals.restore_request_bytes += meter.bytes_read
     seconds = cluster.sync(seconds)
     payload = sum(shard.size for shard in shards)
     device = None if before is None or after is None else after - before
     cached_payload = None if cached is None else cached * payload / (sum(sizes.values()) or 1)
-    return TransferStats(record.name, payload, seconds, cached_payload, device, network)
+    requested = sum(meter.bytes_read for meter in engine.meters)
+    return TransferStats(record.name, payload, seconds, cached_payload, device, network, requested_bytes=requested)

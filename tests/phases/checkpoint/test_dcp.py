@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,9 +12,12 @@ from hypothesis import strategies as st
 
 import dlio
 from dlio.errors import DlioError, UsageError
+from dlio.meters.checkpoints import CheckpointStats, TransferStats
+from dlio.meters.timeline import RankTimeline
 from dlio.phases.checkpoint.dcp_layout import DcpLayout
 from dlio.phases.checkpoint.layout import CheckpointLayout
 from dlio.phases.checkpoint.record import CheckpointRecord
+from dlio.results.checkpoints import checkpoint_section, checkpoint_warnings
 from tests.phases.checkpoint.support import PARAMETERS, RECORD, SMALL, alone, contents, keys_for, plain, step, words
 from tests.support import answer, error_of, flip, generate
 
@@ -66,6 +70,17 @@ def test_pytorch_loads_what_one_rank_writes(odirect):
     assert not result["warnings"]
     assert contents(FOLDER) == [RECORD, ".metadata", "__0_0.distcp"]
     assert_pytorch_loads(FOLDER)
+
+
+def test_what_other_ranks_read_again_counts_as_from_memory():
+    part = TransferStats("a", 5 << 20, 1, 0, 5 << 20, requested_bytes=10 << 20)
+    ranks = [SimpleNamespace(checkpointing=CheckpointStats(reads=[part]), epochs=[], timeline=RankTimeline())] * 3
+    workload = dlio.load_workload()
+    section = checkpoint_section(workload.checkpoint, ranks, trains=False)
+    assert (section.bytes_read, section.read_request_bytes, section.cached_percent) == (15 << 20, 30 << 20, 50)
+    amplified, cached = checkpoint_warnings(workload.checkpoint, workload.storage, section)
+    assert "2.0 times their size" in amplified
+    assert "read them again" in cached
 
 
 def test_a_restore_on_other_numbers_of_ranks():
