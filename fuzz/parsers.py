@@ -47,6 +47,8 @@ def rows(data: bytes, option: int) -> None:
     pieces[:, AT] = bounds[:-1]
     pieces[:, LENGTH] = np.diff(bounds)
     assert (csvtext.row_lengths(text, pieces) <= pieces[:, LENGTH]).all()
+    assert (csvtext.field_places(text, pieces, option % 4).sum(axis=1) <= pieces[:, LENGTH]).all()
+    csvtext.unquote(exact(text.tobytes()), pieces.copy())
     csvtext.compare(1, text, pieces, samples, np.full(len(pieces), 4 + option))
     size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
     samples[:, LENGTH] = size

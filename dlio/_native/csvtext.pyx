@@ -215,6 +215,57 @@ def row_lengths(const uint8_t[::1] text, const int64_t[:, ::1] pieces):
     return result
 
 
+def field_places(const uint8_t[::1] text, const int64_t[:, ::1] pieces, Py_ssize_t column):
+    """Return where in each piece a column's field begins, and its length with any quotes, or -1 if it has none."""
+    result = np.full((pieces.shape[0], 2), -1, np.int64)
+    cdef int64_t[:, ::1] places = result
+    cdef const uint8_t* start
+    cdef const uint8_t* at
+    cdef const uint8_t* end
+    cdef Py_ssize_t i, passed
+    check_pieces(pieces, text.shape[0])
+    with nogil:
+        for i in range(pieces.shape[0]):
+            start = &text[pieces[i, AT]]
+            end = row_end(start, start + pieces[i, LENGTH])
+            at = start
+            passed = 0
+            while passed < column and at <= end:
+                at = field_end(at, end) + 1
+                passed += 1
+            if at <= end:
+                places[i, 0] = at - start
+                places[i, 1] = field_end(at, end) - at
+    return result
+
+
+def unquote(uint8_t[::1] text, int64_t[:, ::1] fields):
+    """Take the quotes off the fields that begin with one, in place, and shorten their LENGTH."""
+    cdef uint8_t* field
+    cdef Py_ssize_t i
+    cdef int64_t at, kept
+    cdef bint in_quotes
+    check_pieces(fields, text.shape[0])
+    with nogil:
+        for i in range(fields.shape[0]):
+            field = &text[fields[i, AT]]
+            if not fields[i, LENGTH] or field[0] != b'"':
+                continue
+            in_quotes = True
+            at = 1
+            kept = 0
+            while at < fields[i, LENGTH]:
+                if in_quotes and field[at] == b'"':
+                    at += 1
+                    in_quotes = at < fields[i, LENGTH] and field[at] == b'"'  # Two in a row stand for one.
+                    if not in_quotes:
+                        continue
+                field[kept] = field[at]
+                kept += 1
+                at += 1
+            fields[i, LENGTH] = kept
+
+
 cdef check_pieces(const int64_t[:, ::1] pieces, int64_t size):
     cdef Py_ssize_t i
     for i in range(pieces.shape[0]):

@@ -209,3 +209,43 @@ def test_rows_that_do_not_fit_are_damage(text):
 def test_gzip_files_of_several_members():
     Path("a.csv.gz").write_bytes(gzip.compress(b"1,2\n3,") + gzip.compress(b"") + gzip.compress(b"4\n") + bytes(9))
     assert_read("a.csv.gz", np.array([[1.0, 2], [3, 4]]))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "newline"), [("utf-8", ",", "\n"), ("utf-16", "\t", "\r\n"), ("cp1252", ";", "\r\n")]
+)
+def test_keys_name_columns(encoding, delimiter, newline):
+    rng = np.random.default_rng(0)
+    texts = ["é" + "".join(rng.choice(list('ab "",;\t\né'), length)) for length in rng.integers(0, 30, 60)]
+    table = pandas.DataFrame({"id": range(60), "review": texts, "label": rng.integers(0, 3, 60), "note": "x"})
+    for number, part in enumerate((table[:25], table[25:])):
+        part.to_csv(f"{number}.csv", index=False, sep=delimiter, encoding=encoding, lineterminator=newline)
+    keys = {"dataset": {"data_folder": ".", "key": ["review", "label", "note"], "csv_delimiter": delimiter}}
+    found = {}
+    with dlio.Loader(dlio.load_workload(None, keys | {"reader.batch_size": 7})) as loader:
+        for batch in loader:
+            fields = zip(batch.ids, batch, batch.field("label").array(), batch.field("note"), strict=True)
+            found |= {row: (bytes(text).decode(), label, bytes(note)) for row, text, label, note in fields}
+    assert found == {row: (text, table.label[row], b"x") for row, text in enumerate(texts)}
+
+
+def test_a_key_shows_that_the_first_row_of_text_is_a_header():
+    Path("a.csv").write_text("question,answer\nwhy,because\nwho,\n")
+    assert [bytes(sample) for sample in load("a.csv", dataset={"key": "answer"}).values()] == [b"because", b""]
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["a,b\n1,2\n"], "no column named y. Its columns are a, b"),
+        (["y,y\n1,2\n"], "several columns named y"),
+        (["1.5,2\n3,4\n"], "no header"),
+        (["y,b\n1,2\n", "b,y\n1,2\n"], "different headers"),
+        (["a,y\n1,u\n2,v\n3,w\n4\n"], "offset 16.* no field 2"),
+    ],
+)
+def test_a_key_that_names_no_one_column_is_refused(texts, message):
+    for number, text in enumerate(texts):
+        Path(f"{number}.csv").write_text(text)
+    with pytest.raises(dlio.DlioError, match=message):
+        load(".", dataset={"key": "y"})

@@ -5,4 +5,5 @@ from dlio.formats.csv.scanning import describe, scan
 from dlio.formats.csv.writing import CsvWriter
 from dlio.formats.format import Format
 
-FORMAT = Format("CSV", "stream", ("gzip", "bz2", "zip", "xz"), scan, make_index, CsvWriter, describe)
+_COMPRESSIONS = ("gzip", "bz2", "zip", "xz")
+FORMAT = Format("CSV", "stream", _COMPRESSIONS, scan, make_index, CsvWriter, describe, keys_share_pieces=True)

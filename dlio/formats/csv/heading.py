@@ -116,7 +116,9 @@ def detect_heading(path: str, rows: Sequence[Bytes], stated: bool | None) -> Hea
         if word_above_numbers.any() and not named and not header:
             header = True
             notes = (_advice("a row of words and numbers", True),) if (kinds[above] == _NUMBER).any() else ()
-        if header and not (named and notes):
+        if named and notes:  # The row above names the columns, so this doubtful one is data.
+            notes = ()
+        elif header:
             above += 1
             named = above
     elif stated and not named:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +19,8 @@ from dlio.formats.csv.writing import SHORTEST_ROW_BYTES
 from dlio.formats.recipe import Recipe
 from dlio.units import named
 from dlio.workload.loader_settings import LoaderSettings
+
+_PLACES = ("count", "start", "stride", "bounds")
 
 
 class _RowIndex(Index):
@@ -67,6 +70,27 @@ class _TranscodedRowIndex(_RowIndex):
         lines.copy(*lines.as_utf8(job.raw, rows, self._encodings[rows[:, FILE]]), job.samples, job.out)
 
 
+class _TextColumnIndex(_TranscodedRowIndex):
+    """A sample is one column's field, in UTF-8 and without its quotes."""
+
+    def __init__(self, paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings, column: int) -> None:
+        super().__init__(paths, file_bytes, layouts, settings)
+        self._column = column
+
+    def decode(self, job: DecodeTask) -> None:
+        fields = job.pieces.copy()
+        for rows, text, pieces, width in self._runs(job):
+            starts, lengths = width * csvtext.field_places(text, pieces, self._column).T
+            if starts.min() < 0:
+                piece = rows.start + int(starts.argmin())
+                reason = f"the row there has no field {self._column + 1}"
+                raise CorruptDataError(int(job.pieces[piece, OFFSET]), reason, piece)
+            fields[rows, AT] += starts
+            fields[rows, LENGTH] = lengths
+        lines.copy(*lines.as_utf8(job.raw, fields, self._encodings[fields[:, FILE]]), job.samples, job.out)
+        csvtext.unquote(job.out, job.samples)
+
+
 class _NumberIndex(_RowIndex):
     """The index of a table with numeric columns, which are parsed to float64. `is_text` marks the columns to skip."""
 
@@ -105,11 +129,47 @@ def _with_note(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes:
     def change(layout: FileLayout) -> FileLayout:
         return replace(layout, dtype=dtype, decoded_bytes=decoded_bytes, notes=(*layout.notes, note))
 
-    return layouts.mapped(change, ("count", "start", "stride", "bounds"))
+    return layouts.mapped(change, _PLACES)
+
+
+def _column_named(paths: Paths, layouts: Layouts, key: str) -> tuple[int, int]:
+    """Return the number of the column that the files' headers call `key`, and how many columns they have."""
+    headers = examples(layouts, lambda layout: layout.detail.names)
+    for names, file in headers.items():
+        if not names:
+            raise UsageError(
+                f"{paths[file]} has no header in which to find {key}. "
+                "Leave dataset.key unset, or set dataset.csv_header or dataset.csv_delimiter."
+            )
+        if names.count(key) != 1:
+            fault = "several columns" if key in names else "no column"
+            raise UsageError(f"{paths[file]} has {fault} named {key}. Its columns are {named(names)}.")
+    if len(headers) > 1:
+        first, second = headers.values()
+        raise UsageError(
+            f"{paths[first]} and {paths[second]} have different headers. "
+            "Name one table in dataset.data_folder, or like ones with a pattern."
+        )
+    (names,) = headers
+    return names.index(key), len(names)
+
+
+def _column_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings, key: str) -> Index:
+    """Return the index of one column. It is text if it is so in any file."""
+    column, columns = _column_named(paths, layouts, key)
+    is_text = any(any(layout.detail.is_text[column : column + 1]) for layout in layouts if layout.count)
+    kind = {"dtype": np.dtype(np.uint8), "decoded_bytes": 0} if is_text else {"shape": (), "decoded_bytes": 8}
+    layouts = layouts.mapped(partial(replace, key=key, **kind), _PLACES)
+    if is_text:
+        return _TextColumnIndex(paths, file_bytes, layouts, settings, column)
+    others = bytes(number != column for number in range(columns))
+    return _NumberIndex(paths, file_bytes, layouts, settings, others)
 
 
 def make_index(paths: Paths, file_bytes: Ints, layouts: Layouts, settings: LoaderSettings) -> Index:
     """Return the index of CSV files. A column that is text in any file is left out of all, so that samples agree."""
+    if (key := settings.dataset.first_key) and any(layout.count for layout in layouts.kinds):
+        return _column_index(paths, file_bytes, layouts, settings, key)
     masks = examples(layouts, lambda layout: layout.detail.is_text or None)
     if not masks:
         return _NumberIndex(paths, file_bytes, layouts, settings, b"")
