@@ -63,6 +63,8 @@ def _with_inference(
     workload: Workload, rules: list[UnusedKeyRule], store_rules: list[UnusedKeyRule]
 ) -> list[UnusedKeyRule]:
     """Add the inference phases' own rules, and take the keys that they heed out of all but the stores' rules."""
+    if not inference_sections(workload):
+        return rules
     shared = _shared_keys(workload)
     rules = [
         rule if rule in store_rules else (rule[0], tuple(key for key in rule[1] if key not in shared), rule[2])

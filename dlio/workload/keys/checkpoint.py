@@ -1,5 +1,6 @@
 """The `checkpoint` keys, and the `model` keys, which size a checkpoint."""
 
+import functools
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -154,6 +155,7 @@ class ModelKeys(RealModelKeys):
         return bool(self.model_size_bytes or self.num_layers or any(self.optimization_groups))
 
 
+@functools.cache
 def _keys_of(section: type[Section], prefix: str) -> tuple[str, ...]:
     plain = (name for name, field in section.model_fields.items() if not isinstance(field.default, Section))
     return tuple(f"{prefix}.{name}" for name in plain)
