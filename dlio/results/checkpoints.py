@@ -16,7 +16,7 @@ from dlio.workload.keys.storage import StorageKeys
 
 _MOST_CACHED_PERCENT = 5
 _MOST_AMPLIFICATION = 1.2
-_NOTICEABLE_BYTES = 1 << 20  # A small checkpoint is mostly framing.
+_NOTICEABLE_BYTES = 8 << 20  # Small tensors are mostly framing, which a library reads more than once.
 _FEWEST_STEPS = 10  # on each side of a comparison
 
 
