@@ -10,7 +10,7 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
-from dlio._native.inflate cimport inflate_zlib
+from dlio._native.inflate cimport inflate_zlib, work_bytes
 from dlio._native.tables cimport AT, LENGTH, OFFSET, ROW, SAMPLE, SKIPPED, WIDTH
 from dlio._native.utf8 cimport check_places
 
@@ -179,7 +179,8 @@ cdef class ChunkGrid:
         self, const uint8_t* data, int64_t size, int64_t skipped, uint8_t* scratch, uint8_t* target
     ) noexcept nogil:
         # Return the values of a chunk, or NULL if it is damaged. The last step writes to `target`, unless that is NULL.
-        # `scratch` has room for two chunks.
+        # `scratch` has room for the inflater's work, and then for two chunks.
+        cdef uint8_t* spare = scratch + work_bytes()
         cdef uint8_t* out
         cdef int64_t room
         cdef int step
@@ -191,10 +192,10 @@ cdef class ChunkGrid:
                     return NULL
                 size -= CHECKSUM_BYTES
                 continue
-            out = target if target and step == 0 else scratch + self.step_bytes if data == scratch else scratch
+            out = target if target and step == 0 else spare + self.step_bytes if data == spare else spare
             room = self.step_bytes if step else self.chunk_bytes
             if self.filters[step] == DEFLATE:
-                size = inflate_zlib(data, size, out, room)
+                size = inflate_zlib(data, size, out, room, scratch)
             elif self.filters[step] == LZF:
                 size = expand_lzf(data, size, out, room)
             elif size <= room:
@@ -300,7 +301,7 @@ def assemble(
         grid = grids[grid_numbers[first]]
         sample_grids[first] = <uintptr_t><void*>grid
         chunk_bytes = max(chunk_bytes, grid.step_bytes if grid.is_filtered else 0)
-    cdef uint8_t[::1] scratch = np.empty(2 * chunk_bytes, np.uint8)
+    cdef uint8_t[::1] scratch = np.empty(work_bytes() + 2 * chunk_bytes, np.uint8)
     cdef void* own
     first = 0
     with nogil:

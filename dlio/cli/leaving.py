@@ -9,7 +9,7 @@ from contextlib import suppress
 
 # These hold nothing that must be closed or flushed by then. Other code may, such as MPI, a plug-in or a user's model.
 _TIDY_PACKAGES = {
-    *("dlio", "numpy", "psutil", "yaml", "rich", "h5py", "deflate", "isal", "zstandard", "cython_runtime"),
+    *("dlio", "numpy", "psutil", "yaml", "rich", "h5py", "isal", "zstandard", "cython_runtime"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection"),
 }
 _GENERATED_MODULES = ("_cython_", "_sysconfigdata_")
