@@ -230,7 +230,7 @@ def test_keys_name_columns(encoding, delimiter, newline):
 
 
 def test_a_key_shows_that_the_first_row_of_text_is_a_header():
-    Path("a.csv").write_text("question,answer\nwhy,because\nwho,\n")
+    Path("a.csv").write_text("question, answer \nwhy,because\nwho,\n")
     assert [bytes(sample) for sample in load("a.csv", dataset={"key": "answer"}).values()] == [b"because", b""]
 
 

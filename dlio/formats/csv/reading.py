@@ -134,7 +134,7 @@ def _with_note(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes:
 
 def _column_named(paths: Paths, layouts: Layouts, key: str) -> tuple[int, int]:
     """Return the number of the column that the files' headers call `key`, and how many columns they have."""
-    headers = examples(layouts, lambda layout: layout.detail.names)
+    headers = examples(layouts, lambda layout: tuple(map(str.strip, layout.detail.names)))
     for names, file in headers.items():
         if not names:
             raise UsageError(
