@@ -1,6 +1,7 @@
 """Runs on a real network mount, against what its server did."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -152,7 +153,9 @@ def test_two_runs_on_one_mount_each_say_that_they_cannot_tell(folder):
             theirs = json.loads(other.communicate()[0])
     for io in (ours["io"], theirs["io"]):
         assert (io["cached_percent"], io["network_bytes_read"]) == (None, None)
-        assert "another run" in io["cached_unknown_because"]
+    assert "another run" in ours["io"]["cached_unknown_because"]
+    # The interrupt may end the other run's epoch before it has looked for this one.
+    assert re.search("another run|ended early", theirs["io"]["cached_unknown_because"])
 
 
 @contextmanager
