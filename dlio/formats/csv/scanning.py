@@ -172,8 +172,8 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
     rows = [dialect.plain(row) for row in raw_rows]
     rows = [row[: csvtext.row_lengths(row, np.array([[0, 0, len(row), 0, 0, 0]]))[0]] for row in rows]
     heading = detect_heading(source.path, rows, bool(stated) if recipe else stated)
-    may_be_header = keys.first_key and stated is None and not heading.named
-    if may_be_header and keys.first_key in map(str.strip, _fields(raw_rows[0].tobytes(), dialect)):
+    may_be_header = stated is None and not heading.named
+    if may_be_header and (key := keys.first_key) and key in map(str.strip, _fields(raw_rows[0].tobytes(), dialect)):
         heading = detect_heading(source.path, rows, True)
     layout.place(bounds[heading.rows :])
     layout.notes = heading.notes + (("CSV rows with no value at all are passed over.",) if empty_rows else ())
