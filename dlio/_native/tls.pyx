@@ -11,10 +11,11 @@ import os
 import _ssl
 
 from libc.errno cimport EINTR, errno
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t
 
 from dlio._native.clock cimport now_ns
 from dlio._native.ranged_get cimport sleep_until
+from dlio._native.symbols cimport address_of
 
 cdef extern from *:
     """
@@ -46,25 +47,19 @@ ctypedef void (*SetSize)(void*, size_t) noexcept nogil
 ctypedef void (*ClearErrors)() noexcept nogil
 
 _library = ctypes.CDLL(getattr(_ssl, "__file__", None))
-_missing = []
 
+cdef NewIndex new_index = <NewIndex>address_of(_library, "CRYPTO_get_ex_new_index")
+cdef Read ssl_read = <Read>address_of(_library, "SSL_read_ex")
+cdef GetError get_error = <GetError>address_of(_library, "SSL_get_error")
+cdef GetDescriptor get_descriptor = <GetDescriptor>address_of(_library, "SSL_get_fd")
+cdef SetFlag set_read_ahead = <SetFlag>address_of(_library, "SSL_set_read_ahead")
+cdef SetSize set_read_buffer = <SetSize>address_of(_library, "SSL_set_default_read_buffer_len")
+cdef ClearErrors clear_errors = <ClearErrors>address_of(_library, "ERR_clear_error")
+cdef bint has_all = (
+    new_index and ssl_read and get_error and get_descriptor and set_read_ahead and set_read_buffer and clear_errors
+)
 
-cdef uintptr_t function(str name) except? 0:
-    if not hasattr(_library, name):
-        _missing.append(name)
-        return 0
-    return ctypes.cast(getattr(_library, name), ctypes.c_void_p).value
-
-
-cdef NewIndex new_index = <NewIndex>function("CRYPTO_get_ex_new_index")
-cdef Read ssl_read = <Read>function("SSL_read_ex")
-cdef GetError get_error = <GetError>function("SSL_get_error")
-cdef GetDescriptor get_descriptor = <GetDescriptor>function("SSL_get_fd")
-cdef SetFlag set_read_ahead = <SetFlag>function("SSL_set_read_ahead")
-cdef SetSize set_read_buffer = <SetSize>function("SSL_set_default_read_buffer_len")
-cdef ClearErrors clear_errors = <ClearErrors>function("ERR_clear_error")
-
-HAS_C_FUNCTIONS = not _missing and new_index(EX_INDEX_SSL, 0, NULL, <void*>note_connection, NULL, NULL) >= 0
+HAS_C_FUNCTIONS = has_all and new_index(EX_INDEX_SSL, 0, NULL, <void*>note_connection, NULL, NULL) >= 0
 if not HAS_C_FUNCTIONS:
     logging.getLogger("dlio").warning("This build of Python hides OpenSSL's functions, so reading over TLS is slower.")
 

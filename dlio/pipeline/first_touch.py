@@ -17,9 +17,8 @@ def _samples_in_windows(settings: LoaderSettings, sizing: Sizing) -> int:
     if reader.cache != "keep" or not settings.train.computation_time:
         return batches * reader.batch_size
     shuffled = reader.shuffle_size if reader.access == "stream" and reader.sample_shuffle != "off" else 0
-    return (
-        max(batches, settings.train.accelerators_per_rank + (sizing.queue_batches or 0)) * reader.batch_size + shuffled
-    )
+    with_full_queue = settings.train.accelerators_per_rank + (sizing.queue_batches or 0)
+    return max(batches, with_full_queue) * reader.batch_size + shuffled
 
 
 def _samples_in_groups(settings: LoaderSettings, shape: SizingInputs, sizing: Sizing, files: int) -> int:
