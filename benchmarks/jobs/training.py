@@ -1,0 +1,12 @@
+"""The loop that the jobs share. A step is a sleep, so that they need no accelerator."""
+
+import time
+
+
+def train_epoch(batches, step_seconds):
+    """Take a step for each batch. Print the accelerator utilisation, without the first step, as MLPerf Storage does."""
+    ends = []
+    for _ in batches:
+        time.sleep(step_seconds)
+        ends.append(time.perf_counter())
+    print("AU", 100 * step_seconds * (len(ends) - 1) / (ends[-1] - ends[0]), flush=True)
