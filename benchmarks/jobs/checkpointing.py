@@ -1,7 +1,7 @@
 """A DataLoader on NPY files, with an evaluation and a `torch.save` after each epoch.
 
-    python checkpointing.py make FOLDER
-    python checkpointing.py train FOLDER
+python checkpointing.py make FOLDER
+python checkpointing.py train FOLDER
 """
 
 import sys

@@ -1,7 +1,7 @@
 """A shuffling DataLoader with workers, each of which opens the HDF5 files once an epoch.
 
-    python hdf5_rows.py make FOLDER
-    python hdf5_rows.py train FOLDER
+python hdf5_rows.py make FOLDER
+python hdf5_rows.py train FOLDER
 """
 
 import sys

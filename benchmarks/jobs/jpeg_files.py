@@ -1,7 +1,7 @@
 """A shuffling DataLoader with workers, on a folder of JPEG files for each class.
 
-    python jpeg_files.py make FOLDER
-    python jpeg_files.py train FOLDER
+python jpeg_files.py make FOLDER
+python jpeg_files.py train FOLDER
 """
 
 import sys

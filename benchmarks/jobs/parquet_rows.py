@@ -1,7 +1,7 @@
 """Hugging Face `datasets`, streaming from Parquet files, in a DataLoader with workers.
 
-    python parquet_rows.py make FOLDER
-    python parquet_rows.py train FOLDER
+python parquet_rows.py make FOLDER
+python parquet_rows.py train FOLDER
 """
 
 import sys

@@ -1,7 +1,7 @@
 """`webdataset` on shuffled tar shards, in a DataLoader with workers.
 
-    python tar_shards.py make FOLDER
-    python tar_shards.py train FOLDER
+python tar_shards.py make FOLDER
+python tar_shards.py train FOLDER
 """
 
 import sys

@@ -1,7 +1,7 @@
 """tf.data on TFRecord files: shuffled files, four read at once, a shuffle buffer and a prefetch.
 
-    python tf_records.py make FOLDER
-    python tf_records.py train FOLDER
+python tf_records.py make FOLDER
+python tf_records.py train FOLDER
 """
 
 import sys

@@ -19,9 +19,9 @@ from dlio.meters.progress import Progress
 from dlio.phases.discovery import IndexedDataset, discover
 from dlio.phases.locations import data_backend
 from dlio.results.models.io import PassedOver
-from dlio.study.imitated_counts import usual_count
-from dlio.study.imitation import imitate
-from dlio.study.original import Original
+from dlio.study.dataset_imitation.counts import usual_count
+from dlio.study.dataset_imitation.original import Original
+from dlio.study.dataset_imitation.search import imitate
 from dlio.workload import Parameters, Workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import FORMATS

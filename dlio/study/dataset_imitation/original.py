@@ -9,9 +9,9 @@ import numpy as np
 
 from dlio.formats.base import FileLayout, Index, examples
 from dlio.formats.format import Description
-from dlio.study.epoch_cost import block_bytes, sizes_read_whole
-from dlio.study.imitated_chunks import ChunkMix
-from dlio.study.imitated_counts import Requests
+from dlio.study.dataset_imitation.chunks import ChunkMix
+from dlio.study.dataset_imitation.counts import Requests
+from dlio.study.dataset_imitation.epoch_cost import block_bytes, sizes_read_whole
 
 
 @dataclass(frozen=True)

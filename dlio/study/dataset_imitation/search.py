@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dlio.dataset.discovery import Dataset
-from dlio.study.epoch_cost import Cost
-from dlio.study.fitting import TOLERANCE
-from dlio.study.free_imitation import free_imitation, free_plans
-from dlio.study.imitated_counts import nearby_counts
-from dlio.study.imitation_costs import costs_of, shuffled_cost, whole_trials_of
-from dlio.study.imitation_keys import Imitation, Subject, like_imitation
-from dlio.study.original import Original
+from dlio.study.dataset_imitation.costs import costs_of, shuffled_cost, whole_trials_of
+from dlio.study.dataset_imitation.counts import nearby_counts
+from dlio.study.dataset_imitation.epoch_cost import Cost
+from dlio.study.dataset_imitation.fitting import TOLERANCE
+from dlio.study.dataset_imitation.free_layout import free_imitation, free_plans
+from dlio.study.dataset_imitation.keys import Imitation, Subject, like_imitation
+from dlio.study.dataset_imitation.original import Original
 from dlio.workload import Parameters
 
 _CLOSE_ENOUGH = 0.04

@@ -5,11 +5,11 @@ import numpy as np
 from dlio.dataset.writing import writer_for
 from dlio.formats.recipe import Recipe
 from dlio.pipeline.group_loading import LARGEST_JOB_BYTES
-from dlio.study.epoch_cost import Cost, epoch_costs, read_bytes
-from dlio.study.imitated_chunks import rereading
-from dlio.study.imitation_keys import Imitation, Subject
-from dlio.study.streamed_requests import stored_chunks, streamed_requests
-from dlio.study.trials import one_file, recipe_of, trial, trial_rows, whole_trials
+from dlio.study.dataset_imitation.chunks import rereading
+from dlio.study.dataset_imitation.epoch_cost import Cost, epoch_costs, read_bytes
+from dlio.study.dataset_imitation.keys import Imitation, Subject
+from dlio.study.dataset_imitation.streamed_requests import stored_chunks, streamed_requests
+from dlio.study.dataset_imitation.trials import one_file, recipe_of, trial, trial_rows, whole_trials
 from dlio.workload import Parameters
 from dlio.workload.keys.dataset import TABLES
 

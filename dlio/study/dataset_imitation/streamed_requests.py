@@ -14,8 +14,8 @@ from dlio.dataset.writing import writer_for
 from dlio.formats.base import WIDEST_GAP_BYTES, FileLayout, Index
 from dlio.formats.generated_chunks import GeneratedChunks
 from dlio.formats.recipe import Recipe
-from dlio.study.epoch_cost import epoch_costs
-from dlio.study.trials import recipe_of
+from dlio.study.dataset_imitation.epoch_cost import epoch_costs
+from dlio.study.dataset_imitation.trials import recipe_of
 from dlio.workload import Parameters
 
 _MOST_FILES = 4096  # that are laid out. Any others have just as many requests each.

@@ -7,9 +7,9 @@ import numpy as np
 from dlio.dataset.writing import writer_for
 from dlio.formats import format_named
 from dlio.formats.base import examples
-from dlio.study.epoch_cost import read_bytes
-from dlio.study.original import Original
-from dlio.study.trials import recipe_of
+from dlio.study.dataset_imitation.epoch_cost import read_bytes
+from dlio.study.dataset_imitation.original import Original
+from dlio.study.dataset_imitation.trials import recipe_of
 from dlio.workload import Parameters
 from dlio.workload.keys.dataset import IMAGES
 

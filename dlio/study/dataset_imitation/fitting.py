@@ -12,8 +12,8 @@ import numpy as np
 from dlio.dataset.writing import writer_for
 from dlio.errors import UsageError
 from dlio.formats.recipe import Recipe
-from dlio.study.epoch_cost import read_bytes
-from dlio.study.trials import TRIAL_BYTES, one_file, recipe_of, trial, trial_rows
+from dlio.study.dataset_imitation.epoch_cost import read_bytes
+from dlio.study.dataset_imitation.trials import TRIAL_BYTES, one_file, recipe_of, trial, trial_rows
 from dlio.workload import Parameters
 
 TOLERANCE = 0.05  # of an epoch's bytes, and of its requests

@@ -14,8 +14,8 @@ from dlio.formats.arrow.groups import BatchGroups
 from dlio.formats.base import FileLayout, GroupedIndex, Index
 from dlio.formats.tables.groups import Groups
 from dlio.formats.tables.leaves import Leaf
-from dlio.study.fitting import TOLERANCE, epoch_bytes
-from dlio.study.imitated_counts import Requests
+from dlio.study.dataset_imitation.counts import Requests
+from dlio.study.dataset_imitation.fitting import TOLERANCE, epoch_bytes
 from dlio.workload import Parameters
 
 _CLOSE_ENOUGH = 0.01

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from dlio.dataset.discovery import Dataset
 from dlio.formats.base import Index
-from dlio.study.epoch_cost import Cost, epoch_costs, sizes_read_whole
-from dlio.study.fitting import fit
-from dlio.study.imitated_counts import Requests, choose_counts
-from dlio.study.imitated_samples import like_samples
-from dlio.study.original import Original
-from dlio.study.streamed_requests import with_breaks
-from dlio.study.table_imitation import group_requests, imitate_table
+from dlio.study.dataset_imitation.counts import Requests, choose_counts
+from dlio.study.dataset_imitation.epoch_cost import Cost, epoch_costs, sizes_read_whole
+from dlio.study.dataset_imitation.fitting import fit
+from dlio.study.dataset_imitation.original import Original
+from dlio.study.dataset_imitation.samples import like_samples
+from dlio.study.dataset_imitation.streamed_requests import with_breaks
+from dlio.study.dataset_imitation.tables import group_requests, imitate_table
 from dlio.workload import Parameters
 from dlio.workload.keys import completed
 from dlio.workload.keys.dataset import NUMPY_FORMATS, TABLES, ExtraArray

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio.study.epoch_cost import Cost
-from dlio.study.fitting import fit
-from dlio.study.imitated_counts import Requests, choose_counts
-from dlio.study.imitated_samples import absence_keys
-from dlio.study.imitation_keys import Imitation, Subject, count_keys
+from dlio.study.dataset_imitation.counts import Requests, choose_counts
+from dlio.study.dataset_imitation.epoch_cost import Cost
+from dlio.study.dataset_imitation.fitting import fit
+from dlio.study.dataset_imitation.keys import Imitation, Subject, count_keys
+from dlio.study.dataset_imitation.samples import absence_keys
 from dlio.workload import Parameters
 
 _SAME_COST = 1.03

@@ -16,7 +16,7 @@ import safetensors.numpy
 import dlio
 from dlio.cluster import Cluster
 from dlio.phases.discovery import discover
-from dlio.study.epoch_cost import epoch_costs
+from dlio.study.dataset_imitation.epoch_cost import epoch_costs
 from dlio.workload.keys.dataset import FORMATS, WHOLE_FILES
 from tests.support import answer, generate, run, this_process, workload
 
@@ -304,7 +304,7 @@ def save_hdf5_files(write):
 @pytest.mark.parametrize("is_tried_whole", [True, False])
 def test_hdf5_of_irregular_layouts(write, access, is_tried_whole, monkeypatch):
     if not is_tried_whole:  # As a large dataset, whose imitation's cost is worked out.
-        monkeypatch.setattr("dlio.study.trials._TRIED_WHOLE_BYTES", 0)
+        monkeypatch.setattr("dlio.study.dataset_imitation.trials._TRIED_WHOLE_BYTES", 0)
     save_hdf5_files(write)
     assert_imitated(("off", "seed"), access=access, key="x")
 

@@ -15,7 +15,7 @@ from dlio._native.columns import Ints
 from dlio.dataset.writing import writer_for
 from dlio.formats.base import Index
 from dlio.formats.recipe import Recipe
-from dlio.study.imitated_counts import Requests
+from dlio.study.dataset_imitation.counts import Requests
 
 _MOST_SHAPES = 100  # in dataset.chunk_dims_by_file
 
