@@ -59,4 +59,6 @@ def tf_dataset(workload: Workload, epoch: int = 0, *, batched: bool = False) -> 
         return shard_reader.arrays(next(epochs))
 
     signature = dict(zip(shard_reader.keys, specs, strict=True)) if shard_reader.keys else specs[0]
-    return tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    dataset = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    dataset.batch_size = shard_reader.batch_size  # tells `stress` whether the elements are batches
+    return dataset

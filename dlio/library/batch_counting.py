@@ -7,9 +7,7 @@ one is left.
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, repeat
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -121,32 +119,6 @@ def _counts(value: Any, *, is_whole: bool) -> _Counts | None:
         is_packed = isinstance(value, Mapping) and "position_ids" in value and counts and counts.possible == {1}
         return None if is_packed else counts  # Hugging Face packs a batch's samples into one row.
     return _of_sequence(value, is_whole=is_whole) if isinstance(value, list | tuple) else None
-
-
-def _possible_sizes(loader: Any) -> Iterator[Sequence[int] | None]:
-    batches = getattr(loader, "batch_sampler", None)
-    size = getattr(batches, "batch_size", None)
-    sizes: list[int] = []
-    if isinstance(batches, list | tuple):
-        sizes = list(map(len, batches))
-    elif isinstance(size, int):
-        with suppress(TypeError, AttributeError, NotImplementedError):
-            whole, rest = divmod(len(loader.batch_sampler.sampler), size)
-            if type(batches).__name__ == "BatchSampler" and getattr(loader, "in_order", True):
-                return chain(repeat([size], whole), repeat([rest]))
-            return repeat((size, rest))
-        return repeat(range(1, size + 1))  # Each worker of an IterableDataset may end on a short one.
-    elif hasattr(type(loader), "num_rows") and hasattr(type(loader), "features"):  # Hugging Face's Dataset gives rows.
-        return repeat([1])
-    return repeat(sorted(set(sizes)) or None)
-
-
-def stated_batch_sizes(loader: Any) -> Iterator[Sequence[int] | None]:
-    """Yield the sizes that each batch of one pass can have, or None where the loader does not say."""
-    try:
-        return _possible_sizes(loader)
-    except Exception:  # The loader may be of any library, and its attributes may raise anything.
-        return repeat(None)
 
 
 def count_samples(batch: Any, sizes: Sequence[int] | None = None) -> int | None:

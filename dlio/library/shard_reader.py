@@ -35,6 +35,7 @@ class ShardReader:
                 "storage.engine=mpiio do. Leave those keys unset, or use dlio.Loader."
             )
         self.batched = batched
+        self.batch_size = workload.reader.batch_size if batched else None
         self._cluster = connect()
         with self._cluster.together(), watching_data(workload, self._cluster), ExitStack() as stack:
             self._workload = for_loading(workload, self._cluster)

@@ -8,7 +8,8 @@ from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from dlio.errors import UsageError
-from dlio.library.batch_counting import count_bytes, count_samples, stated_batch_sizes
+from dlio.library.batch_counting import count_bytes, count_samples
+from dlio.library.batch_sizes import stated_batch_sizes
 from dlio.library.result import Result
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.process_tree import ProcessTree

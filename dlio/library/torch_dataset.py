@@ -18,6 +18,7 @@ def _as_tensors(item: Item) -> torch.Tensor | dict[str, torch.Tensor]:
 class TorchDataset(IterableDataset):  # type: ignore[misc]
     def __init__(self, shard_reader: ShardReader, epoch: int) -> None:
         self._shard_reader = shard_reader
+        self.batch_size = shard_reader.batch_size  # None if the items are samples
         # Persistent workers keep their copy of this object, and see a new epoch only through shared memory.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self.set_epoch(epoch)

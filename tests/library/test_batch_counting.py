@@ -10,8 +10,9 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 import torch
+import webdataset
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset, default_collate
 
 import dlio
 
@@ -108,3 +109,36 @@ def test_nothing_in_a_batch_ends_the_run():
 def test_each_batch_is_held_to_its_own_size():
     assert counted(DataLoader([torch.zeros(3, 8, 8)] * 10, batch_size=3, collate_fn=list))[0] == 10
     assert counted(DataLoader(CLIPS, batch_sampler=[[0, 1], [2, 3, 4]], collate_fn=pad_sequence))[0] is None
+
+
+def test_the_first_axis_of_unbatched_tf_data_is_not_counted():
+    images = tf.data.Dataset.from_tensor_slices(tf.zeros((10, 3, 8)))
+    labelled = tf.data.Dataset.zip(images, tf.data.Dataset.range(10))
+    assert counted(images)[0] is None
+    assert counted(images.batch(4).unbatch().prefetch(1))[0] is None
+    assert counted(labelled)[0] == 10
+    assert counted(images.batch(4).map(tf.abs).prefetch(1))[0] == 10
+    assert counted(labelled.padded_batch(4))[0] == 10
+    assert counted(images.bucket_by_sequence_length(tf.size, [5], [4, 4]))[0] == 10
+
+
+def test_the_first_axis_of_a_data_loader_that_does_not_batch_is_not_counted():
+    images = TensorDataset(torch.zeros(10, 3, 8), torch.zeros(10, 3))
+    assert counted(images)[0] is None
+    assert counted(DataLoader(images, batch_size=None))[0] is None
+    assert counted(DataLoader([(torch.zeros(3, 8), 1)] * 10, batch_size=None))[0] == 10
+    assert counted(DataLoader(images, batch_size=None, sampler=BatchSampler(range(10), 4, False)))[0] == 10
+
+
+def test_a_dataset_that_makes_its_own_batches_is_counted(dlio_dataset):
+    def web(*stages):
+        return DataLoader(webdataset.DataPipeline(lambda: iter([(np.zeros((3, 8)), np.zeros(3))] * 10), *stages), batch_size=None)
+
+    assert counted(web(webdataset.batched(4)))[0] == 10
+    assert counted(web(webdataset.batched(4), webdataset.unbatched()))[0] is None
+    dataset = {"format": "npy", "num_files_train": 2, "num_samples_per_file": 6, "record_length_bytes": 64}
+    workload = dlio_dataset(None, {"dataset": dataset, "reader.batch_size": 4})
+    for batched, count in ((True, 12), (False, None)):
+        assert counted(DataLoader(dlio.torch_dataset(workload, batched=batched), batch_size=None))[0] == count
+        assert counted(dlio.torch_dataset(workload, batched=batched))[0] == count
+        assert counted(dlio.tf_dataset(workload, batched=batched).prefetch(1))[0] == count
