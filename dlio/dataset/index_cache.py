@@ -68,11 +68,11 @@ def _code_times() -> list[int]:
 class IndexCache:
     """The cache file of one dataset. Only a run with the same code, keys and place finds it again."""
 
-    def __init__(self, backend: Backend, keys: DatasetKeys, name: str, *, generated: bool) -> None:
+    def __init__(self, backend: Backend, keys: DatasetKeys, name: str, *, generated: bool, skips: bool) -> None:
         self._place = backend.resolved(backend.place)
         values = [getattr(keys, key) for key in _SCAN_KEYS]
         digest = hashlib.sha256(
-            repr((self._place, keys.role, name, generated, values, _code_times(), np.__version__)).encode()
+            repr((self._place, keys.role, name, generated, skips, values, _code_times(), np.__version__)).encode()
         ).hexdigest()
         self._path = _folder() / f"{digest[:32]}.index"
 

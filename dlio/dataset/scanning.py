@@ -18,6 +18,7 @@ from dlio.dataset.index_cache import Cached, IndexCache
 from dlio.errors import DamagedError, without_remedy
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Layouts
+from dlio.formats.codecs import Inflated
 from dlio.formats.format import Format
 from dlio.formats.packed import DeltaBuffers, DeltaEncodedList, merged
 from dlio.formats.recipe import Recipe
@@ -69,6 +70,7 @@ class Scanner:
         self._cluster = cluster
         self._progress = progress
         self._saves = saves
+        self._skips = settings.reader.on_error == "skip"
         self.bytes_read = 0
         self.retries = 0  # of this rank alone
         self.warnings: list[str] = []
@@ -106,7 +108,7 @@ class Scanner:
         stamps = np.arange(0 if cluster.rank else len(paths))
         missing = stamps
         if cluster.rank == 0 and keys.index_cache and name in FORMATS:
-            cache = IndexCache(self._backend, keys, name, generated=bool(recipe))
+            cache = IndexCache(self._backend, keys, name, generated=bool(recipe), skips=self._skips)
             stamps = stamps_of()
             whole, missing = self._recall(cache.load(), stamps, collected)
         if cluster.first(lambda: whole is not None):
@@ -128,11 +130,15 @@ class Scanner:
         return layouts
 
     def _scan_or_skip(self, form: Format, keys: DatasetKeys, recipe: Recipe | None, source: MeteredFile) -> FileLayout:
-        try:
+        if not self._skips:
             return form.scan(source, keys, recipe)
+        try:
+            layout = form.scan(source, keys, recipe)
+            # The samples of a compressed stream cannot be skipped one by one, so its damage must be found now.
+            if layout.stream and layout.count > 1 and source.meter.bytes_read < source.size:
+                Inflated(source, layout.stream).check_rest()
+            return layout
         except DamagedError as error:
-            if self._settings.reader.on_error != "skip":
-                raise
             return FileLayout(0, damage=without_remedy(error), passed_over_bytes=source.size)
 
     def _from_first_rank(self, parts: DeltaBuffers) -> DeltaBuffers:

@@ -25,6 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 INFLATE_ERROR = cast(type[Exception], igzip_lib.IsalError)  # its stub calls the class an instance
+END_OF_STREAM = 2**62  # an offset past the end of any stream
 _STEP_BYTES = 1 << 20
 _LOOKAHEAD = 32  # how many blocks may be in compression at once
 ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # of a frame, or a skippable one as pzstd writes
@@ -224,6 +225,10 @@ class Inflated:
                 if not len(compressed):
                     raise damaged(self._source.path, self._source.size, "its compressed data ends too soon")
                 inflater.feed(compressed)
+
+    def check_rest(self) -> None:
+        """Decompress to the end of the stream, and raise DamagedError if it is cut or fails its checksum."""
+        self.read_at(END_OF_STREAM, 1)
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], pool: Executor | None) -> Iterator[R]:

@@ -16,14 +16,13 @@ import numpy as np
 from dlio._native.columns import FILE, Bytes, Ints
 from dlio.errors import damaged
 from dlio.formats.base import Index
-from dlio.formats.codecs import CompressedRange, Inflater
+from dlio.formats.codecs import END_OF_STREAM, CompressedRange, Inflater
 from dlio.futures import settle, settle_from_thread
 
 if TYPE_CHECKING:
     from dlio.pipeline.range_reader import RangeReader
 
 INPUT_BYTES = 1 << 20  # of one request, unless reader.transfer_size is set
-_END_OF_STREAM = 2**62  # An offset past the end of any stream.
 
 
 @dataclass(eq=False)
@@ -153,7 +152,7 @@ class CompressedStreamReader:
             compressed = layout.stream or CompressedRange("stored")
             stream.inflater = Inflater(index.paths[stream.file], compressed, int(index.file_bytes[stream.file]))
         if wanted[0][0] + wanted[0][1] == layout.start + layout.stored_bytes:
-            wanted.insert(0, (_END_OF_STREAM, 0, 0))  # After the last sample, go on to the stream's checksum.
+            wanted.insert(0, (END_OF_STREAM, 0, 0))  # After the last sample, go on to the stream's checksum.
         return wanted
 
 
@@ -162,7 +161,7 @@ def _inflate(inflater: Inflater, wanted: list[tuple[int, int, int]], buffer: Byt
     while wanted:
         offset, length, at = wanted[-1]
         within = inflater.position - offset
-        if within == length or (inflater.finished and offset == _END_OF_STREAM):
+        if within == length or (inflater.finished and offset == END_OF_STREAM):
             wanted.pop()
         elif inflater.finished:
             raise damaged(inflater.path, inflater.position, "the data ends before its last sample", decompressed=True)

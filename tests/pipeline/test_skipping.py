@@ -142,6 +142,24 @@ def test_a_cut_file_leaves_the_others_whole(name):
     assert loader.samples_skipped == 1
 
 
+@pytest.mark.parametrize("cut", [False, True], ids=["flipped", "cut"])
+@pytest.mark.parametrize(("name", "compression"), [("mds", "zstd"), ("mds", "gzip"), ("npz", "zip")])
+def test_damage_late_in_a_compressed_stream_leaves_the_other_files_whole(name, compression, cut):
+    paths = generate(name, files=3, samples=30, size=100_000, compression=compression)
+    Path("data/dlio-manifest.json").unlink()
+    place = paths[1].stat().st_size - 200_000
+    if cut:
+        os.truncate(paths[1], place)
+    else:
+        flip(paths[1], place)
+    for path in paths:
+        os.utime(path, (1, 1))  # so that the index is cached
+    with pytest.raises(dlio.DlioError, match=paths[1].name):
+        load()
+    result = run(reader=SKIP)
+    assert (result["train"]["samples"], result["train"]["samples_skipped"]) == (60, 1)
+
+
 def test_a_run_in_which_every_sample_is_damaged_fails():
     Path("data").mkdir()
     for number in range(3):
