@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import operator
 import statistics
 import time
 
@@ -33,18 +34,20 @@ def note(request, benchmark):
 
 @pytest.fixture
 def beside(benchmark, note):
-    """Time `ours` and `peer`, which each do `amount` of `unit` a call."""
+    """Time `ours` and `peer`, which each do `amount` of `unit` a call. They take turns, since a host's speed drifts."""
 
     def compare(ours, peer_name, peer, amount, unit):
-        benchmark.pedantic(ours, rounds=ROUNDS, warmup_rounds=1)
-        times = []
-        for _ in range(ROUNDS + 1):
+        peer_seconds = []
+
+        def time_peer():
             start = time.perf_counter()
             peer()
-            times.append(time.perf_counter() - start)
+            peer_seconds.append(time.perf_counter() - start)
+
+        benchmark.pedantic(ours, setup=time_peer, rounds=ROUNDS, warmup_rounds=1)
+        ratio = statistics.median(map(operator.truediv, peer_seconds[1:], benchmark.stats["data"]))
         rate = amount / benchmark.stats["median"]
-        peer_rate = amount / statistics.median(times[1:])
-        note(f"{rate:12,.0f} {unit}/s {rate / peer_rate:6.1f}x {peer_name}", rate=rate, peer_rate=peer_rate)
+        note(f"{rate:12,.0f} {unit}/s {ratio:6.1f}x {peer_name}", rate=rate, peer_rate=rate / ratio)
 
     return compare
 
