@@ -187,6 +187,11 @@ def redact_text(text: str, *, foreign: bool = False) -> str:
     return _masked_text(text, _known_secrets(foreign=foreign))
 
 
+def secret_spans(text: str) -> list[tuple[int, int]]:
+    """Return the start and the end of all that `redact_text` would mask. They may overlap."""
+    return [*(match.span() for match in _known_secrets(foreign=False).finditer(text)), *_spans(text)]
+
+
 def holds_secret(tree: Any) -> bool:
     """Return whether `redact` would change a document."""
     return bool(redact(tree) != tree)

@@ -233,8 +233,18 @@ class Runner:
         training = TrainPhase(run, CheckpointPhase(run), found)
         self._phases = [training]
         with run.stack:
+            follow_trial(run)
             training.work()
         return self._gathered(None)
+
+
+def follow_trial(run: RunContext) -> None:
+    """Give one trial of a search a live file of its own, if `output.live` asks for one. Every rank calls this."""
+    if run.workload.output.live:
+        from dlio.meters.history import History
+        from dlio.phases.following import following
+
+        run.stack.enter_context(following(run, History()))
 
 
 def generate(

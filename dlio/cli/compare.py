@@ -87,11 +87,11 @@ def _failure(comparison: Comparison, percent: float) -> str | None:
     if fallen:
         return f"B is slower than A by more than {percent:g}%: {named([_describe_rate(rate) for rate in fallen])}."
     if (lost := comparison.only_in.a) and comparison.failed_runs.b:
-        return f"B has runs that failed, and no figures for {named(list(map(_experiment_name, lost)))}."
+        return f"B has runs that failed, and no figures for {named(list(map(experiment_name, lost)))}."
     return None
 
 
-def _experiment_name(keys: dict[str, Value] | None) -> str:
+def experiment_name(keys: dict[str, Value] | None) -> str:
     return "all together" if keys is None else " ".join(f"{key}={spell(value)}" for key, value in keys.items())
 
 
@@ -116,11 +116,11 @@ def _durability(change: Change) -> str:
 
 def _describe_rate(rate: RateChange) -> str:
     keys, key, change = rate
-    where = f" ({_experiment_name(keys)})" if _experiment_name(keys) else ""
+    where = f" ({experiment_name(keys)})" if experiment_name(keys) else ""
     return f"{COMPARED[key].title.lower()} {_signed(change.change_percent)}{_durability(change)}{where}"
 
 
-def _row(key: str, change: Change) -> list[str]:
+def figure_row(key: str, change: Change) -> list[str]:
     figure = COMPARED[key]
     interval = change.interval_percent
     return [
@@ -138,16 +138,17 @@ def _figures(comparison: Comparison) -> list[str]:
     heading = ["Figure", "A", "B", "Change", "Interval", "From", "B is"]
     first, *others = comparison.experiments
     if not others:
-        return grid([heading, *(_row(*figure) for figure in first.figures.items())], range(1, 5))
+        return grid([heading, *(figure_row(*figure) for figure in first.figures.items())], range(1, 5))
     names = list(first.keys)
     rates = sorted(comparison.rates(), key=lambda rate: rate.experiment is None)
     rows = [
-        [*(spell(keys[name]) if keys else "all" for name in names), *_row(key, change)] for keys, key, change in rates
+        [*(spell(keys[name]) if keys else "all" for name in names), *figure_row(key, change)]
+        for keys, key, change in rates
     ]
     return grid([names + heading, *rows], range(len(names) + 1, len(names) + 5))
 
 
-def _verdict(comparison: Comparison) -> str:
+def verdict_text(comparison: Comparison) -> str:
     rates = comparison.rates()
     if moved := [_describe_rate(rate) for rate in rates if rate.change.verdict in ("worse", "better")]:
         return f"{_VERDICT_SENTENCES[comparison.verdict]}: {named(moved)}."
@@ -167,13 +168,13 @@ def _sections(comparison: Comparison, options: argparse.Namespace) -> Iterator[s
         of = f" of {len(experiments):,} experiments" if experiments[1:] else ""
         rows.append((side.upper(), f"{getattr(options, side)}: {runs}{of}"))
     if not experiments[1:] and experiments[0].keys:
-        rows.append(("Matched", _experiment_name(experiments[0].keys)))
+        rows.append(("Matched", experiment_name(experiments[0].keys)))
     rows += [
-        (f"Only in {side}", named(list(map(_experiment_name, lone))))
+        (f"Only in {side}", named(list(map(experiment_name, lone))))
         for side, lone in comparison.only_in.items()
         if lone
     ]
-    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict(comparison))]])
+    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", verdict_text(comparison))]])
     for part, keys in vars(comparison.differences).items():
         lines = [
             [key, *(named(list(map(spell, values))) for _, values in sides.items())] for key, sides in keys.items()

@@ -13,11 +13,16 @@ from dlio.units import format_bytes, format_seconds, plural
 Row = tuple[str, str]
 
 
-def summary(planned: RunPlan) -> str:
+def plan_rows(planned: RunPlan) -> list[Row]:
     rows = [*_training_rows(planned), *_checkpoint_rows(planned.checkpoint)]
     rows += [row for view, part in parts_of(planned) for row in view.plan_rows(part)]
     if planned.size_rule:
         rows.append(("MLPerf Storage", _size_rule(planned.size_rule)))
+    return rows
+
+
+def summary(planned: RunPlan) -> str:
+    rows = plan_rows(planned)
     table = columns(rows) + "\n\n" if rows else ""
     return f"{table}{planned.command}"
 

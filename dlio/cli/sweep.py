@@ -60,6 +60,7 @@ def _parser(terminal: Terminal) -> Parser:
     parser.add_argument("--time-limit", metavar="SECONDS", help="for each run; 0 is none (default: a day)")
     parser.add_argument("--output", "-o", metavar="DIR", help="the sweep's folder (default: sweep)")
     parser.add_argument("--table", metavar="FILE", help="also write DLI's table to this path or ftp:// URL")
+    parser.add_argument("--live", action="store_const", const=True, help="give each run a live file, live.csv")
     parser.add_argument("--dry-run", action="store_true", help="list the experiments, and touch nothing")
     add_host_options(parser)
     return parser
@@ -92,6 +93,7 @@ def _runner(parser: Parser, options: argparse.Namespace) -> SweepRunner | MultiH
         time_limit=options.time_limit,
         output=options.output,
         table=options.table,
+        live=options.live,
         parameters=_pairs(options.P, "-P"),
         variables=_pairs(options.V, "-V"),
         extensions=[_json(text, "-E") for text in options.E],

@@ -40,6 +40,7 @@ class Interval(NamedTuple):
     write_p99_seconds: float | None
     first_token_p50_seconds: float | None
     first_token_p99_seconds: float | None
+    compute_percent: float | None
 
     @classmethod
     def between(cls, start: Tick, end: Tick) -> "Interval":
@@ -51,6 +52,8 @@ class Interval(NamedTuple):
         writes = both.writes
         first_tokens = both.first_tokens
         seconds = end.seconds - start.seconds
+        steps = gained.main.counts
+        took_steps = samples and steps.clock_ns
         return cls(
             elapsed_seconds=end.seconds,
             seconds=seconds,
@@ -74,6 +77,7 @@ class Interval(NamedTuple):
             write_p99_seconds=_quantile(writes, 0.99),
             first_token_p50_seconds=_quantile(first_tokens, 0.5),
             first_token_p99_seconds=_quantile(first_tokens, 0.99),
+            compute_percent=min(100 * steps.compute_ns / steps.clock_ns, 100.0) if took_steps else None,
         )
 
     def describe(self) -> str:

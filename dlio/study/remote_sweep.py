@@ -148,6 +148,7 @@ class RemoteSweep:
         plain = {"workload": options.workload, "repeats": options.repeats, "time-limit": options.time_limit}
         line = [f"../{python}", "-c", _WITH_VALUES, "sweep"]
         line += [f"--{flag}={value}" for flag, value in plain.items() if value is not None]
+        line += ["--live"] if options.live else []
         line += [*self._file_arguments, "--output=sweep", "--table=", "--json"]
         with connection.call(folder, *line, good_statuses=(0, 1)) as printed:
             answer = json.loads(printed.read() or "{}")

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import pandas
 import pytest
 
 import dlio
@@ -201,3 +202,11 @@ def test_an_interrupt_leaves_the_trials_so_far_and_no_dataset():
     assert (process.returncode, found["status"], found["accelerators"]) == (130, "interrupted", None)
     assert found["trials"]
     assert tree() == {"output/capacity.json": json.dumps(found, indent=2).encode() + b"\n"}
+
+
+def test_each_trial_has_a_live_file_with_its_samples_and_its_utilisation(short_trials):
+    found = answer("capacity", *KEYS, "storage.bandwidth_limit=5MB", "output.live=live.csv", via=this_process)
+    files = [pandas.read_csv(path) for path in Path("output").glob("live*.csv")]
+    assert sorted(rows["samples"].sum() for rows in files) == sorted(trial["samples"] for trial in found["trials"])
+    assert all(0 < rows["compute_percent"].max() <= 100 for rows in files)
+    assert not [text for text in found["warnings"] if "output.live" in text]

@@ -39,7 +39,6 @@ _NOT_IN_TRIALS = (
     "metric.size_rule",
     "monitor.frequency",
     "monitor.prometheus_port",
-    "output.live",
     "phases",
 )
 _SET_BY_TRIALS = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_last")

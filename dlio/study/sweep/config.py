@@ -87,6 +87,7 @@ class Sweep(Section):
     time_limit: Seconds = declare(86400.0, "Seconds that a run may take. 0 is no limit.")
     output: Folder = declare("sweep", "The sweep's folder.")
     table: str | None = declare(None, "A path or an ftp:// URL for a table with a row for each run.")
+    live: bool = declare(False, "Give each run a live file, live.csv. That changes no run's id.")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class SweepOptions:
     time_limit: str | None = None
     output: str | os.PathLike[str] | None = None
     table: str | None = None
+    live: bool | None = None
     parameters: Parameters = field(default_factory=dict)
     variables: Parameters = field(default_factory=dict)
     extensions: Sequence[Parameters] = ()

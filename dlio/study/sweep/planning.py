@@ -19,6 +19,7 @@ from dlio.study.sweep.paths import separate_datasets, separate_logs
 from dlio.study.sweep.translators import ParameterTranslator, SweepTranslators
 from dlio.units import plural
 from dlio.workload import Parameters
+from dlio.workload.keys import completed
 
 
 @dataclass
@@ -54,6 +55,9 @@ def plan(sweep: Sweep, translators: SweepTranslators) -> SweepPlan:
     warnings += _check_steps(active)
     if any("folder" in experiment.keys.get("output", ()) for experiment in active):
         warnings.append(f"output.folder has no effect: each run has its own in {sweep.output}/runs.")
+    for experiment in active if sweep.live else ():  # after the ids, so that a watched sweep resumes an unwatched one
+        if not experiment.status and not experiment.workload.output.live:
+            experiment.workload = completed(experiment.workload, {"output.live": "live.csv"})
     return SweepPlan(experiments, variables, redact(warnings))
 
 

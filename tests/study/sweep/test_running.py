@@ -245,3 +245,9 @@ def test_a_container_gets_a_mount_for_a_folder_and_none_for_an_object_store():
 
     folders = [os.path.abspath(name) for name in (".", "run", "saved")]
     assert [word for word in line if word.startswith("--volume")] == [f"--volume={path}:{path}" for path in folders]
+
+
+def test_live_files_change_no_id():
+    watched = dlio.sweep({"parameters": QUICK, "live": True})
+    assert Path("sweep/runs", watched["runs"][0]["id"], "live.csv").is_file()
+    assert counts(dlio.sweep({"parameters": QUICK})) == {"existing": 1}

@@ -16,6 +16,7 @@ from dlio.phases.kv_cache.trace import read_trace
 from dlio.phases.locations import store_rules, with_endpoints
 from dlio.results.models.run import RunResult
 from dlio.results.output import logging_to_file
+from dlio.runner import follow_trial
 from dlio.storage.file_system.folders import check_writable
 from dlio.study.capacity.output import write_capacity
 from dlio.study.capacity.users.models import UsersResult, UsersTrial
@@ -38,7 +39,6 @@ _NOT_IN_TRIALS = (
     "train.between_epochs",
     "monitor.frequency",
     "monitor.prometheus_port",
-    "output.live",
     "phases",
 )
 
@@ -106,6 +106,7 @@ class UsersSearch:
             self._refusals[users] = str(refusal)
             return None
         with run.stack:
+            follow_trial(run)
             phase.work()
         ranks = cluster.gather_to_first(phase.stats())
 
