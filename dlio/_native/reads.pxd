@@ -95,6 +95,18 @@ cdef class Throttle:
     cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil
 
 
+@cython.final
+cdef class OpenPattern:
+    cdef double opens_per_file
+    cdef const int64_t[::1] header_reads, leading_reads
+    cdef bint keeps_open
+    cdef int64_t epoch
+    cdef int64_t[::1] requests  # for each file, how often `opens_again` was asked
+    cdef int32_t[::1] kept  # between epochs, a reader's table of descriptors
+
+    cdef bint opens_again(self, int64_t file) noexcept nogil
+
+
 cdef class Reader:
     cdef Paths paths
     cdef Throttle throttle
@@ -105,6 +117,7 @@ cdef class Reader:
     cdef int64_t evict_bytes
     cdef readonly int64_t rechecks  # the fstat calls of `check_open`
     cdef uint8_t* evicted  # a flag for each file
+    cdef OpenPattern pattern  # or None
 
     cdef int claim(self, int64_t file, bint once) noexcept nogil
     cdef int admit(self, int64_t file, int fd) noexcept nogil
@@ -119,6 +132,12 @@ cdef class Reader:
     cdef void count(self, Reading* reading, Meter meter, int64_t offset, int64_t size) noexcept nogil
     cdef void arrived(self, Reading* reading, PieceDecoder decoder, const uint8_t* end, int64_t size) noexcept nogil
     cdef int finish(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil
+    cdef int read_aside(self, int fd, int64_t offset, int64_t length, Meter meter, Reading* reading) noexcept nogil
+    cdef int read_headers(self, int fd, Meter meter, Reading* reading) noexcept nogil
+    cdef int finish_whole(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil
+    cdef int read_in_pattern(
+        self, const int64_t* request, Move* move, Meter meter, Reading* reading, PieceDecoder decoder
+    ) noexcept nogil
     cdef void read_table(self, Reading* reading, Meter meter, PieceDecoder decoder) noexcept nogil
     cdef error_of(self, const Reading* reading)
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil

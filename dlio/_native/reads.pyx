@@ -9,7 +9,7 @@ from dlio.errors import DlioError, damaged, failed
 cimport cython
 from libc.errno cimport EINTR, EINVAL, ENAMETOOLONG, ENOMEM, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t
-from libc.stdlib cimport calloc, free, getenv
+from libc.stdlib cimport calloc, free, getenv, malloc
 from libc.string cimport memcpy, memset
 from posix.fcntl cimport O_RDONLY, open as open_file
 from posix.stat cimport fstat, struct_stat
@@ -116,6 +116,37 @@ cdef class Throttle:
         return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
 
 
+@cython.final
+cdef class OpenPattern:
+    """How a real loader opens its files, and the small reads that come with an open. It lasts for all epochs.
+
+    The arguments are the `reader` keys of the same names.
+    """
+
+    def __init__(self, int64_t files, double opens_per_file, header_reads, leading_reads, bint keeps_open):
+        self.opens_per_file = opens_per_file
+        self.header_reads = np.array(header_reads, np.int64)
+        self.leading_reads = np.array(leading_reads, np.int64)
+        self.keeps_open = keeps_open
+        self.epoch = -1
+        self.requests = np.zeros(files, np.int64)
+        self.kept = np.zeros(files if keeps_open else 0, np.int32)
+
+    cdef bint opens_again(self, int64_t file) noexcept nogil:
+        # Count a request, and return whether the file is due another open after the one for this request. A fraction
+        # of an open is carried from file to file, and from epoch to epoch.
+        cdef int64_t turn = self.epoch * self.requests.shape[0] + file
+        cdef int64_t due = <int64_t>((turn + 1) * self.opens_per_file) - <int64_t>(turn * self.opens_per_file)
+        return shared_add(&self.requests[file], 1) < due
+
+    def close(self):
+        """Close the files that were kept open."""
+        kept = np.asarray(self.kept)
+        for entry in kept[kept > 0]:
+            close(entry - 1)
+        kept[:] = CLOSED
+
+
 cdef class Reader:
     """Reads from a set of files, for any number of threads at once.
 
@@ -148,6 +179,19 @@ cdef class Reader:
             file += 1
         free(self.descriptors)
         free(self.evicted)
+
+    def follow(self, OpenPattern pattern not None):
+        """Begin an epoch of a pattern, and take over the files that it kept open. Call this before any read."""
+        cdef int64_t file
+        if pattern.requests.shape[0] != self.paths.count:
+            raise ValueError("the pattern is for another number of files")
+        self.pattern = pattern
+        if pattern.epoch < 0 or not pattern.keeps_open:
+            pattern.epoch += 1
+            pattern.requests[:] = 0
+        for file in range(pattern.kept.shape[0]):
+            self.publish(file, pattern.kept[file] - 1)
+            pattern.kept[file] = CLOSED
 
     def evict_at_open(self, int64_t most_bytes):
         """Drop each file of up to `most_bytes` from the page cache as it is first opened. Call this before any read."""
@@ -386,6 +430,83 @@ cdef class Reader:
             self.arrived(reading, decoder, move.out + move.moved, got)
         return outcome
 
+    # A request in an `OpenPattern`.
+
+    cdef int read_aside(self, int fd, int64_t offset, int64_t length, Meter meter, Reading* reading) noexcept nogil:
+        # Read bytes that nobody wants. The file may end before them.
+        cdef Move move
+        cdef int outcome = ENOMEM
+        cdef Reading aside
+        memset(&move, 0, sizeof(Move))
+        memset(&aside, 0, sizeof(Reading))
+        move.out = <uint8_t*>malloc(length)
+        move.offset = offset
+        move.length = length
+        if move.out:
+            outcome = self.finish(fd, &move, meter, &aside, None)
+        free(move.out)
+        free(move.scratch)
+        reading.now_ns = 0
+        return DONE if outcome == SHORT else outcome
+
+    cdef int read_headers(self, int fd, Meter meter, Reading* reading) noexcept nogil:
+        cdef int64_t i
+        cdef int64_t offset = 0
+        cdef int outcome = DONE
+        for i in range(self.pattern.header_reads.shape[0]):
+            if outcome == DONE:
+                outcome = self.read_aside(fd, offset, self.pattern.header_reads[i], meter, reading)
+            offset += self.pattern.header_reads[i]
+        return outcome
+
+    cdef int finish_whole(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil:
+        # Read a whole file, beginning with the leading reads. Those of no bytes come last, at its end.
+        cdef int64_t i
+        cdef int64_t length = move.length
+        cdef int outcome = DONE
+        for i in range(self.pattern.leading_reads.shape[0]):
+            move.length = min(move.moved + self.pattern.leading_reads[i], length)
+            if outcome == DONE:
+                outcome = self.finish(fd, move, meter, reading, decoder)
+        move.length = length
+        if outcome == DONE:
+            outcome = self.finish(fd, move, meter, reading, decoder)
+        for i in range(self.pattern.leading_reads.shape[0]):
+            if outcome == DONE and not self.pattern.leading_reads[i]:
+                outcome = self.read_aside(fd, move.offset + length, 1, meter, reading)
+        return outcome
+
+    cdef int read_in_pattern(
+        self, const int64_t* request, Move* move, Meter meter, Reading* reading, PieceDecoder decoder
+    ) noexcept nogil:
+        # Each open of a file but the last serves one request. If that is the file's only one, they read just headers.
+        cdef int64_t file = request[FILE]
+        cdef bint whole = request[FLAGS] & ONCE
+        cdef bint spare = True
+        cdef bint once
+        cdef int64_t opens
+        cdef int fd
+        cdef int outcome = DONE
+        while spare and outcome == DONE:
+            spare = self.pattern.opens_again(file)
+            once = spare or (whole and not self.pattern.keeps_open)
+            spare = spare and whole
+            opens = meter.opens.count
+            fd = self.descriptor(file, &once, meter, reading)
+            reading.opening = fd < 0
+            if fd < 0:
+                return -fd
+            if meter.opens.count > opens:
+                outcome = self.read_headers(fd, meter, reading)
+            if outcome == DONE and not whole:
+                outcome = self.finish(fd, move, meter, reading, decoder)
+            elif outcome == DONE and not spare:
+                outcome = self.finish_whole(fd, move, meter, reading, decoder)
+            if once:
+                close(fd)
+                reading.now_ns = 0
+        return outcome
+
     cdef bint read_one(self, int64_t file, uint8_t* out, int64_t offset, int64_t length, Meter meter) noexcept nogil:
         # One read, for kernels that follow offsets through a file. Return whether it worked; `read` gives the reason.
         cdef int64_t[WIDTH] request
@@ -417,15 +538,18 @@ cdef class Reader:
             once = request[FLAGS] & ONCE
             if once and reading.done + 2 < reading.count:
                 self.paths.prefetch(request[WIDTH + FILE], request[2 * WIDTH + FILE])
-            fd = self.descriptor(request[FILE], &once, meter, reading)
-            reading.opening = fd < 0
-            reading.outcome = -fd if fd < 0 else self.finish(fd, &move, meter, reading, decoder)
-            if once and fd >= 0:
-                if through_libc:
-                    close(fd)
-                else:
-                    plain_close(fd)
-                reading.now_ns = 0
+            if self.pattern is not None:
+                reading.outcome = self.read_in_pattern(request, &move, meter, reading, decoder)
+            else:
+                fd = self.descriptor(request[FILE], &once, meter, reading)
+                reading.opening = fd < 0
+                reading.outcome = -fd if fd < 0 else self.finish(fd, &move, meter, reading, decoder)
+                if once and fd >= 0:
+                    if through_libc:
+                        close(fd)
+                    else:
+                        plain_close(fd)
+                    reading.now_ns = 0
             if reading.outcome != DONE:
                 break
             reading.done += 1
@@ -471,14 +595,20 @@ cdef class Reader:
             raise self.changed_error(culprit)
 
     cdef void close_file(self, int64_t file) noexcept nogil:
+        if self.pattern is not None and self.pattern.keeps_open:
+            return
         if 0 <= file < self.paths.count and self.descriptors[file] > 0:
             close(self.descriptors[file] - 1)
             shared_store(&self.descriptors[file], CLOSED)
             shared_add(&self.open_now, -1)
 
     def close(self, const int64_t[:] files=None):
-        """Close `files`, or all files. No thread may be reading them."""
+        """Close `files`, or all files. No thread may be reading them. A pattern that keeps them open gets them."""
         cdef int64_t i
+        if files is None and self.pattern is not None and self.pattern.keeps_open and self.open_now:
+            memcpy(&self.pattern.kept[0], self.descriptors, self.paths.count * sizeof(int32_t))
+            memset(self.descriptors, CLOSED, self.paths.count * sizeof(int32_t))
+            self.open_now = 0
         with nogil:
             if files is not None:
                 for i in range(files.shape[0]):

@@ -10,6 +10,7 @@ from dlio._native.buffers import Pool, free_idle_tables
 from dlio._native.columns import FILE, Bytes, table
 from dlio._native.order import permute
 from dlio._native.prng import derive
+from dlio._native.reads import OpenPattern
 from dlio.cluster import Cluster, load_mpi
 from dlio.cluster.groups import draw_readers, split_ranks
 from dlio.dataset.discovery import Dataset
@@ -26,7 +27,10 @@ from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, memory_shar
 from dlio.pipeline.stages import Stages
 from dlio.pipeline.synthetic import SyntheticBatches
 from dlio.storage.backend import Backend
+from dlio.storage.engines.pread import Engine
 from dlio.storage.options import ReadOptions
+from dlio.workload.keys import changed
+from dlio.workload.keys.reader import OPEN_PATTERN_KEYS
 from dlio.workload.loader_settings import LoaderSettings
 
 # Only ranks that read together import the code for that.
@@ -110,6 +114,11 @@ class Pipeline:
         self._start_engine = partial(backend.read_engine, index.paths, options, self._block)
         evicts = reader.cache == "evict" and reader.data_loader != "synthetic"
         self._evict_bytes = backend.evicted_at_open(index.paths, index.file_bytes) if evicts else 0
+        self._open_pattern = None
+        if changed(self._settings, *OPEN_PATTERN_KEYS) and backend.read_engine_class(options) is Engine:
+            self._open_pattern = OpenPattern(
+                len(index.paths), reader.opens_per_file, reader.header_reads, reader.leading_reads, reader.keep_open
+            )
         self._synthetic = SyntheticBatches(index, self._settings) if reader.data_loader == "synthetic" else None
         self.shares_a_file = (
             self._settings.storage.engine == "mpiio"
@@ -186,6 +195,8 @@ class Pipeline:
         engine = stages.engine
         if self._evict_bytes:
             engine.evict_at_open(self._evict_bytes)
+        if self._open_pattern:
+            engine.follow(self._open_pattern)
         await stages.read()
         engine.check_open(None)
 
@@ -230,6 +241,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._kept = None
+        if self._open_pattern:
+            self._open_pattern.close()
         self._pool.close(leave_spare=self._single)
         self._job_pool.close(leave_spare=self._single)
         free_idle_tables(leave_spare=self._single)

@@ -16,7 +16,7 @@ from dlio.workload.keys import (
 )
 from dlio.workload.keys.dataset import SHAPING
 from dlio.workload.keys.inference import INFERENCE_PHASES, inference_sections
-from dlio.workload.keys.reader import LOADER_ACCESS
+from dlio.workload.keys.reader import LOADER_ACCESS, OPEN_PATTERN_KEYS
 from dlio.workload.keys.storage import root_of
 from dlio.workload.keys.train import EvaluationKeys
 from dlio.workload.schema import Workload, declared_keys
@@ -26,6 +26,7 @@ _READING = (
     "reader.read_threads",
     "reader.interleave_files",
     "reader.transfer_size",
+    *OPEN_PATTERN_KEYS,
     "reader.odirect",
     "reader.dont_use_mmap",
     "reader.queue_bytes",
@@ -197,6 +198,7 @@ def unused_with_dataset(workload: Workload, store_rules: list[UnusedKeyRule], *,
     buffer = ("reader.shuffle_size", "reader.shuffle_bytes")
     collective = ("reader.collective_groups", "reader.collective_gap_bytes")
     shaped = bool(reader.transformed_record_dims)
+    maps = workload.dataset.format == "mmap_indexed_binary" and not reader.dont_use_mmap
     loader_access = LOADER_ACCESS.get(reader.data_loader or "", reader.access)
     rules = dataset.unused_key_rules(workload, from_manifest=from_manifest)
     if workflow.train:
@@ -219,6 +221,9 @@ def unused_with_dataset(workload: Workload, store_rules: list[UnusedKeyRule], *,
             *checkpoint.unused_key_rules(workload),
             (reader.file_access != "collective", collective, "reader.file_access is not collective"),
             (workload.storage.engine != "mpiio", ("storage.mpiio_hints",), "storage.engine is not mpiio"),
+            (workload.storage.engine != "pread", OPEN_PATTERN_KEYS, "storage.engine is not pread"),
+            (maps, OPEN_PATTERN_KEYS, "the files are mapped"),
+            (workload.dataset.num_samples_per_file != 1, ("reader.leading_reads",), "a file has several samples"),
             *store_rules,
             _write_limit_rule(workload),
             *profiling.unused_key_rules(workload),

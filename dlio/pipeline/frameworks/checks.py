@@ -5,10 +5,12 @@ from dlio.extras import need
 from dlio.storage.backend import Backend
 from dlio.workload.keys import changed
 from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY
+from dlio.workload.keys.reader import OPEN_PATTERN_KEYS
 from dlio.workload.loader_settings import LoaderSettings
 
 # Without one of these, the run would measure something other than what was asked for.
 _ONLY_THE_POOL = (
+    *OPEN_PATTERN_KEYS,
     "reader.odirect",
     "reader.read_type",
     "reader.on_error",

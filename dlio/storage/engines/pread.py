@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Meter, OpenPattern, Reader, Throttle
 from dlio.errors import DlioError, damaged
 from dlio.resources import usable_cores
 from dlio.storage.metered_file import MeteredFile, most_open_files
@@ -153,6 +153,10 @@ class Engine:
     def source(self, file: int, size: int) -> MeteredFile:
         """Return a blocking file object, for the calling thread."""
         return MeteredFile(self._reader, self._meter(), file, self._paths[file], size)
+
+    def follow(self, pattern: OpenPattern) -> None:
+        """Open the files as the pattern says. Call this before any read."""
+        self._reader.follow(pattern)
 
     def evict_at_open(self, most_bytes: int) -> None:
         """Drop each file of up to `most_bytes` from the page cache as it is first opened. Call this before any read."""

@@ -28,6 +28,7 @@ from dlio.storage.options import ReadOptions, WriteOptions, direct_refusal
 from dlio.storage.publisher import FolderRules, Publisher
 from dlio.units import format_bytes
 from dlio.workload.keys import UnusedKeyRule
+from dlio.workload.keys.reader import OPEN_PATTERN_KEYS
 
 if TYPE_CHECKING:
     from dlio.meters.trace import Trace
@@ -56,7 +57,7 @@ class ObjectStore(Backend):
 
     def unused_keys(self, *, checkpoints: bool) -> list[UnusedKeyRule]:
         if not checkpoints:
-            return [(True, ("reader.cache",), _NO_PAGE_CACHE)]
+            return [(True, ("reader.cache",), _NO_PAGE_CACHE), (True, OPEN_PATTERN_KEYS, "an object is not opened")]
         return [
             (True, ("checkpoint.cache",), _NO_PAGE_CACHE),
             (True, ("checkpoint.write_threads",), "an object store's parts_in_flight decides how much is sent at once"),

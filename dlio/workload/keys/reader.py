@@ -7,6 +7,7 @@ from dlio.workload.values import (
     Count,
     Distribution,
     ElementType,
+    Ratio,
     Seconds,
     Shuffle,
     Size,
@@ -17,6 +18,8 @@ from dlio.workload.values import (
 )
 
 LOADER_ACCESS = {"tensorflow": "stream", "pytorch": "indexed", "dali": "indexed", "native_dali": "stream"}
+OPEN_PATTERN_KEYS = ("reader.opens_per_file", "reader.keep_open", "reader.header_reads", "reader.leading_reads")
+MOST_SMALL_READS = 64
 
 
 class ReaderKeys(Section):
@@ -51,6 +54,18 @@ class ReaderKeys(Section):
     )
     interleave_files: Threads | None = declare(None, "Files that `stream` reads at once. Unset: `read_threads`.")
     transfer_size: Size | None = declare(None, "No request is larger.")
+    opens_per_file: Ratio = declare(
+        1.0, "How often a rank [opens each file](reading.md#opens-and-small-reads) in an epoch. It may have a fraction."
+    )
+    keep_open: bool = declare(False, "Keep files open from epoch to epoch. `opens_per_file` is then for the whole run.")
+    header_reads: tuple[Size, ...] = declare(
+        (), "The sizes of further reads after each open, as of a file's metadata.", max_length=MOST_SMALL_READS
+    )
+    leading_reads: tuple[SizeOrZero, ...] = declare(
+        (),
+        "The sizes of the first requests for a file that is read whole. 0 is a read at its end, which finds nothing.",
+        max_length=MOST_SMALL_READS,
+    )
     odirect: bool = declare(False, "Read with O_DIRECT, past the page cache.")
     dont_use_mmap: bool = declare(False, "Read `mmap_indexed_binary` with the engine, as any other format.")
     prefetch_size: Whole = declare(2, "The queue has room for at least this many batches.")
