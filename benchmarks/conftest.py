@@ -1,8 +1,8 @@
 """Each benchmark times dlio, and its peer straight after, so that the ratio comes from one run."""
 
+import operator
 import os
 import shutil
-import operator
 import statistics
 import time
 

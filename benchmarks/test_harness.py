@@ -19,9 +19,8 @@ STEP_SECONDS = 375e-6
 ONLY_LIBRARIES = """
 import gc, os
 gc.disable()
-os.environ.update(OPENBLAS_NUM_THREADS="1", PYDANTIC_DISABLE_PLUGINS="1")
-import argparse, asyncio, json, numpy, psutil, pydantic
-pydantic.create_model("Keys", key=(int, pydantic.Field(1)))()
+os.environ.update(OPENBLAS_NUM_THREADS="1")
+import argparse, asyncio, json, numpy, psutil, pydantic_core
 os._exit(0)
 """
 

@@ -17,7 +17,7 @@ def load_workload(source: str | os.PathLike[str] | None = None, overrides: Mappi
 
     Overrides map dotted keys to values, as in `{"reader.batch_size": 8}`; nested mappings work too.
     """
-    with collector_paused():  # The first call also builds pydantic's validators.
+    with collector_paused():
         from dlio.compat.dlio_benchmark.workloads import DIALECT
 
         return loading.load_workload(source, overrides, DIALECT)

@@ -147,7 +147,7 @@ class Runner:
         run = self._run
         result = RunResult(
             started=self._started,
-            workload=with_endpoints(run.resolved).model_dump(mode="json"),
+            workload=with_endpoints(run.resolved).to_json(),
             ranks=run.cluster.size,
             hosts=len(set(run.cluster.hosts)),
             accelerators=run.cluster.size * run.workload.train.accelerators_per_rank,

@@ -71,7 +71,7 @@ def run(folder="data", **sections):
 
 def summary_of(result):
     """What `dlio run` prints of a result."""
-    return summary(RunResult.from_json(result), dlio.Workload.model_validate(result["workload"]), None)
+    return summary(RunResult.from_json(result), dlio.Workload.validated(result["workload"]), None)
 
 
 def assert_samples(loaded, expected):

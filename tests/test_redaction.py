@@ -151,7 +151,7 @@ def test_a_file_that_must_hold_a_secret_is_private():
     assert all(map(is_private, holders))
     assert not is_private("box/config/config.yaml")
     assert any("holds a secret" in text for text in box["warnings"])
-    assert dlio.load_workload("keys.yaml").storage.storage_options.secret_access_key.get_secret_value() == SECRET
+    assert dlio.load_workload("keys.yaml").storage.storage_options.secret_access_key.text == SECRET
 
 
 def test_a_secret_that_is_typed_without_its_equals_sign_is_not_repeated():

@@ -145,7 +145,7 @@ class _Interview:
 
 def _is_workload_key(key: str) -> bool:
     """Return False for a sweep's own keys: `launch.*`, DLBS's, and labels."""
-    return key.partition(".")[0] in (*Workload.model_fields, *DIALECT.section_aliases)
+    return key.partition(".")[0] in (*Workload.declared, *DIALECT.section_aliases)
 
 
 def _checked_value(key: str, value: Any, context: Parameters) -> Any:
@@ -155,7 +155,7 @@ def _checked_value(key: str, value: Any, context: Parameters) -> Any:
         launch_from(context | {key: value})
         return value
     others = {name: other for name, other in context.items() if _is_workload_key(name)}
-    loaded = dig(load_workload(None, others | {key: value}).model_dump(mode="json"), key)
+    loaded = dig(load_workload(None, others | {key: value}).to_json(), key)
     with suppress(TypeError, ValueError):
         if isinstance(loaded, bool | list) or loaded == str(value).lower() or loaded == float(value):
             return loaded

@@ -28,7 +28,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     def work() -> Inspection:
         found = inspect(workload, terminal.cluster if terminal.cluster.size == 1 else Cluster(), terminal)
         if options.write_workload:
-            _write(options.write_workload, found, workload.reader.model_dump(mode="json", exclude_defaults=True))
+            _write(options.write_workload, found, workload.reader.to_json(with_defaults=False))
         return found
 
     watching = watching_data(workload, terminal.cluster)

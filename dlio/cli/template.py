@@ -12,8 +12,8 @@ from dlio.study.sweep.config import Sweep
 from dlio.workload import Parameters
 from dlio.workload.schema import declared_keys
 
-_MEANINGS = {key: field.description for key, field in (*declared_keys(), *Sweep.model_fields.items())}
-_MEANINGS |= {f"launch.{name}": field.description for name, field in Launch.model_fields.items()}
+_MEANINGS = {key: field.description for key, field in (*declared_keys(), *Sweep.declared.items())}
+_MEANINGS |= {f"launch.{name}": field.description for name, field in Launch.declared.items()}
 _MEANINGS["defaults"] = "The preset to start from. The keys below override it."
 _WIDTH = 100
 

@@ -135,7 +135,7 @@ def _for_other_split(keys: DatasetKeys, trained: Recipe) -> DatasetKeys:
     A count of files that train/ was generated with does not limit those.
     """
     files = None if keys.num_files_train == trained.num_files_train else keys.num_files_train
-    return keys.model_copy(update={"num_files_train": files, "format": keys.format or trained.format})
+    return keys.replaced(num_files_train=files, format=keys.format or trained.format)
 
 
 def _size(manifest: Manifest) -> Amount:

@@ -85,7 +85,7 @@ class Indexer:
         if form.links_files and len(all_keys) > 1:  # Every key's index needs the files that any key links to.
             for key in all_keys:
                 if key not in self._by_key:
-                    one = keys.model_copy(update={"key": key})
+                    one = keys.replaced(key=key)
                     self._by_key[key] = self._scanner.layouts(name, one, paths, stats.sizes, None, stats.stamps.view)
             layouts = self._by_key[str(keys.first_key)]
         elif form.scans_one(keys):

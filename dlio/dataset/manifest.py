@@ -8,7 +8,7 @@ from dataclasses import fields as fields_of
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 from dlio._native.columns import Ints
 from dlio._native.paths import NumberedPaths, Paths
@@ -49,7 +49,7 @@ class Manifest:
             self.recipe, dict_factory=lambda items: dict(item for item in items if item not in LATER_DEFAULTS)
         )
         stored = {"version": VERSION, "recipe": recipe, "file_bytes": self.file_bytes}
-        return json.dumps(stored, default=ExtraArray.model_dump) + "\n"
+        return json.dumps(stored, default=ExtraArray.to_json) + "\n"
 
 
 def parse(text: bytes, path: str) -> Manifest:
@@ -62,10 +62,10 @@ def parse(text: bytes, path: str) -> Manifest:
         # The same checks as for a workload, since the recipe names the files that a later run may remove.
         # A field that a manifest lacks is one that came later, and is at its default.
         fields |= {field.name: fields[field.name] for field in fields_of(Recipe) if field.default is MISSING}
-        seed = TrainKeys.model_validate({"seed": fields.pop("seed")}).seed
+        seed = TrainKeys.validated({"seed": fields.pop("seed")}).seed
         parquet = {name: fields.pop(f"parquet_{name}") for name in _PARQUET_FIELDS if f"parquet_{name}" in fields}
         role = fields.pop("split", "train")
-        keys = DatasetKeys.model_validate(fields | {"parquet": parquet, "role": role})
+        keys = DatasetKeys.validated(fields | {"parquet": parquet, "role": role})
         manifest = Manifest(Recipe.of(keys, seed), stored["file_bytes"])
         manifest.sizes(manifest.recipe.num_files_train)
     except (ValueError, KeyError, TypeError, OverflowError, UsageError) as error:

@@ -202,8 +202,9 @@ class Recipe:
     def of_extra_array(self, array: ExtraArray) -> "Recipe":
         """Return the recipe whose samples are those of one of `extra_arrays`."""
         shared = ("format", "num_files_train", "num_samples_per_file", "compression_level", "fortran_order")
-        values = {name: getattr(self, name) for name in shared} | array.model_dump(exclude={"name"})
-        keys = DatasetKeys.model_validate(values | {"role": self.split})
+        values = {name: getattr(self, name) for name in shared} | array.by_name()
+        del values["name"]
+        keys = DatasetKeys.validated(values | {"role": self.split})
         try:
             return Recipe.of(keys, prng.derive(self.seed, f"array {array.name}"))
         except UsageError as error:

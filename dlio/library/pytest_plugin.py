@@ -32,7 +32,7 @@ def dlio_dataset(tmp_path_factory: pytest.TempPathFactory) -> "Iterator[Callable
         keys: dict[str, Any] = {**(overrides or {}), "workflow.generate_data": False}
         workload = dlio.load_workload(source, keys)
         if "dataset.data_folder" not in keys and "data_folder" not in keys.get("dataset", ()):
-            recipe = workload.dataset.model_dump_json(), workload.train.seed
+            recipe = repr(workload.dataset), workload.train.seed
             if recipe not in folders:
                 folders[recipe] = tmp_path_factory.mktemp("dlio-dataset")
             workload = dlio.load_workload(source, keys | {"dataset.data_folder": str(folders[recipe])})

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 from dlio.documents import Model
 from dlio.errors import UsageError
@@ -12,7 +12,7 @@ from dlio.phases.base import Phase, RunContext, Stats
 from dlio.results.models.run import RunResult
 from dlio.workload import Workload
 from dlio.workload.entry_points import added, plugin_class
-from dlio.workload.keys import Section
+from dlio.workload.section import Section
 
 
 class PluginPhase(Phase[Stats]):
@@ -30,7 +30,7 @@ class PluginPhase(Phase[Stats]):
         """Return this phase's part of the result, from what each rank counted."""
 
     def report(self, result: RunResult, ranks: Sequence[Stats] | None) -> None:
-        result.workload["phases"][self.name] = self.keys.model_dump(mode="json")
+        result.workload["phases"][self.name] = self.keys.to_json()
         if ranks is not None:
             result.phases[self.name] = self.part(ranks).to_json()
 
@@ -41,7 +41,7 @@ def _checked(name: str, values: Mapping[str, object]) -> tuple[type[PluginPhase[
         raise UsageError(f"phases.{name} is set, but no installed package adds a phase of that name.")
     kind: type[PluginPhase[Any]] = plugin_class("phases", name, PluginPhase)
     try:
-        return kind, kind.keys_class.model_validate(values)
+        return kind, kind.keys_class.validated(values)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, ("phases", name, *first["loc"])))

@@ -166,5 +166,5 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
     planned.warnings += [f"The plan leaves out phases.{name}, which a plug-in adds." for name in workload.phases]
     planned.warnings += unused_in_any_run(asked) + duration_warnings
     workload = completed(workload, {"train.duration": asked.train.duration, "train.epochs": asked.train.epochs})
-    planned.workload = workload.model_dump(mode="json")
+    planned.workload = workload.to_json()
     return planned

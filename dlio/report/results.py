@@ -34,7 +34,7 @@ def _is_incidental(key: str) -> bool:
 @cache
 def default_keys() -> Json:
     """Return the workload in which no key is set. The caller must not change it."""
-    return load_workload().model_dump(mode="json")
+    return load_workload().to_json()
 
 
 def _with_defaults(keys: Json, defaults: Json) -> Json:

@@ -51,8 +51,8 @@ def stress_result(stats: RankStats, counts: BatchCounts, cpu: LoaderCpu) -> Stre
     train, time = step_figures([stats.epochs], overlap=True, counted=False)
     train.outages = find_outages([stats.timeline], "train", Io(), train)
     evidence = Evidence(
-        settings=LoaderSettings.model_construct(),
-        metric=MetricKeys.model_construct(),
+        settings=LoaderSettings(),
+        metric=MetricKeys(),
         train=train,
         time=time,
         io=Io(),

@@ -27,7 +27,7 @@ def unused_in_stores(
     checkpoints_in_bucket = bool(checkpoints and scheme_of(checkpoints))
     root = root_of(keys, []) or ""
     below_root = [data, checkpoints] if scheme_of(root) else [data]
-    shared, own = (tuple(f"{section}.{name}" for name in ObjectStoreKeys.model_fields) for section in OPTION_SECTIONS)
+    shared, own = (tuple(f"{section}.{name}" for name in ObjectStoreKeys.declared) for section in OPTION_SECTIONS)
     part_keys = tuple(key for key in shared if ".part" in key)
     storage_type = ("storage.storage_type",) if keys.storage_type == "s3" else ()
     rules: list[UnusedKeyRule] = [

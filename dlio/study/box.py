@@ -30,7 +30,7 @@ class Box(Model):
 def _check_sweep(sweep: Sweep, translators: SweepTranslators, image: ImageOptions) -> list[str]:
     """Return warnings of what would otherwise show only once the image is built."""
     parameters = MOUNT_POINTS | sweep.parameters | translators.parameters.without_container
-    runs, warnings = preflight(sweep.model_copy(update={"parameters": parameters}), translators)
+    runs, warnings = preflight(sweep.replaced(parameters=parameters), translators)
     if missing := missing_extras(runs, image.extras):
         flags = " ".join(f"--extra {name}" for name in missing)
         warnings.append(f"The sweep needs {' and '.join(missing.values())}. If the base image lacks that, add {flags}.")
@@ -43,7 +43,7 @@ def _check_sweep(sweep: Sweep, translators: SweepTranslators, image: ImageOption
 
 
 def _holds_a_secret(name: str, data: bytes, sweep: Sweep) -> bool:
-    tree = parse_yaml(data, name, "workload") if name.startswith("config/workloads/") else sweep.model_dump()
+    tree = parse_yaml(data, name, "workload") if name.startswith("config/workloads/") else sweep.to_json()
     return holds_secret([tree, decode_text(data)])  # A secret may be in a comment, which only the text has.
 
 

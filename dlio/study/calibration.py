@@ -68,7 +68,7 @@ def _on_synthetic_input(workload: Workload, steps: int, ranks: int) -> Workload:
         "dataset.num_samples_per_file": steps * workload.reader.batch_size,
         "dataset.record_length_bytes": 1,
     }
-    return completed(Workload.model_construct(), values)
+    return completed(Workload(), values)
 
 
 def _timed(workload: Workload, cluster: Cluster, progress: Progress) -> _Timing:
@@ -84,7 +84,7 @@ def _timed(workload: Workload, cluster: Cluster, progress: Progress) -> _Timing:
 
 def _changed_keys(workload: Workload) -> Json:
     """Return the keys that are not at their defaults, nested. Secrets are dumped as None, and so left out."""
-    everything = workload.model_dump(mode="json")
+    everything = workload.to_json()
     nested: Json = {}
     for key in changed(workload, *(key for key, _ in declared_keys())):
         *sections, name = key.split(".")

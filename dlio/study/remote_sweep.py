@@ -8,7 +8,6 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 from dlio.errors import DlioError, UsageError, gist
 from dlio.meters.progress import log
@@ -32,6 +31,8 @@ _WITH_VALUES = (
     "import json, pathlib, sys; from dlio.cli import main; "
     f"path = pathlib.Path({_VALUES_FILE!r}); sys.argv += json.loads(path.read_text()); path.unlink(); sys.exit(main())"
 )
+
+_SECTIONS_OF_NO_EXPERIMENT = ("output", "table", "time_limit")
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,10 @@ class RemoteSweep:
         if not (config or options.workload or options.parameters or options.variables or options.extensions):
             raise UsageError(f"there is nothing to run on {host.name}. Name a file, or give values with -P and -V.")
         self._files, self._file_arguments = input_files(config, self.sweep, ".")
-        left_out: dict[str, Any] = dict.fromkeys(("output", "table", "time_limit"), True)
-        left_out["parameters"] = set(policy_names(translators.parameters))
-        self.request = digest(self._files, self.sweep.model_dump(exclude=left_out))  # equal for the same experiments
+        asked = {name: value for name, value in self.sweep.to_json().items() if name not in _SECTIONS_OF_NO_EXPERIMENT}
+        for name in policy_names(translators.parameters):
+            asked["parameters"].pop(name, None)
+        self.request = digest(self._files, asked)  # equal for the same experiments
         self._folder = Path(self.sweep.output)
         self.connection = SshConnection(host, deployment.ssh, self._folder / "hosts" / f"{self._slug}.txt")
         self.result: SweepResult | None = None

@@ -151,7 +151,7 @@ def _new_run(job: Validation, source: ModelSource, metadata: ModelMetadata, fram
         "tensor_cores": not (provider or "cuda").lower().startswith("cuda"),
     }
     batch = metadata.batch or job.batch_size
-    options = ExecutorOptions(source, framework, RealModelKeys.model_validate(keys), batch, device, seed=job.seed)
+    options = ExecutorOptions(source, framework, RealModelKeys.validated(keys), batch, device, seed=job.seed)
     return _Run(options, metadata.precision)
 
 

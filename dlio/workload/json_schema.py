@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import TypeAdapter
-from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from dlio.workload import times
@@ -15,11 +13,12 @@ from dlio.workload.keys.storage import ENGINES
 from dlio.workload.loading import WorkloadDialect
 from dlio.workload.lookup import preset_names
 from dlio.workload.schema import declared_keys
+from dlio.workload.section import REQUIRED, Key
+from dlio.workload.validation import schema_of
 
 Schema = dict[str, Any]
 
 _NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*"  # YAML 1.1 takes 1e-3 for text
-_LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _UNSET_OR_REFERENCE: Schema = {"type": ["null", "string"], "pattern": r"\$[{(]"}
 
 
@@ -28,7 +27,7 @@ def _sizes(ending: str) -> list[Schema]:
     return [with_a_unit, {"type": "number", "minimum": 0, "not": {"multipleOf": 1}}]
 
 
-# The further spellings that each `BeforeValidator` accepts, by its function's name.
+# The further spellings that each `Before` accepts, by its function's name.
 _SPELLINGS: dict[str, list[Schema]] = {
     "_number": [{"type": "string", "pattern": f"{_NUMBER}$"}],
     "_size": _sizes(""),
@@ -56,9 +55,11 @@ class LenientSchema(GenerateJsonSchema):
             others = [{"const": False}]
         return {"anyOf": [plain, *others]} if others else plain
 
-    def generate_inner(self, schema: Any) -> Schema:
-        """Rename `ge` to `minimum` and so on, which Pydantic omits to do for limits that follow a validator."""
-        return {_LIMITS.get(name, name): value for name, value in super().generate_inner(schema).items()}
+    def typed_dict_field_schema(self, schema: Any) -> Schema:
+        key = schema["metadata"]["key"]
+        described = {"description": key.description} if key.description else {}
+        default = {} if key.default is REQUIRED else {"default": self.encode_default(key.default)}
+        return super().typed_dict_field_schema(schema) | described | default
 
     def str_schema(self, schema: Any) -> Schema:
         return super().str_schema(schema) | {"type": ["string", "number"]}
@@ -72,13 +73,15 @@ def _or_unset(*schemas: Schema) -> Schema:
     return {"anyOf": [*schemas, reference("unset_or_later")]}
 
 
-def definitions(fields: Iterable[tuple[str, FieldInfo]]) -> dict[str, Schema]:
-    """Return a schema for each dotted key, and under names without a dot for the models inside them."""
+def lenient_schema(annotation: Any) -> Schema:
+    return LenientSchema().generate(schema_of(annotation))
+
+
+def definitions(fields: Iterable[tuple[str, Key]]) -> dict[str, Schema]:
+    """Return a schema for each dotted key."""
     found = {"unset_or_later": _UNSET_OR_REFERENCE}
     for key, field in fields:
-        kind: Any = Annotated[field.annotation, *field.metadata, key]
-        schema = TypeAdapter(kind).json_schema(schema_generator=LenientSchema)
-        found |= schema.pop("$defs", {})
+        schema = lenient_schema(field.checked_type)
         found[key] = {"description": field.description, "default": field.default, **_or_unset(schema)}
     return found
 

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlio.workload.keys import Section
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.keys.reader import ReaderKeys
 from dlio.workload.keys.storage import StorageKeys
 from dlio.workload.keys.train import TrainKeys
+from dlio.workload.section import Section
 
 
 class LoaderSettings(Section):
     """The files, the readers, the storage and the steps that take the batches. Evaluation has settings of its own."""
 
-    dataset: DatasetKeys = DatasetKeys.model_construct()
-    reader: ReaderKeys = ReaderKeys.model_construct()
-    storage: StorageKeys = StorageKeys.model_construct()
-    train: TrainKeys = TrainKeys.model_construct()
+    dataset: DatasetKeys = DatasetKeys()
+    reader: ReaderKeys = ReaderKeys()
+    storage: StorageKeys = StorageKeys()
+    train: TrainKeys = TrainKeys()
 
     @property
     def batch_size_key(self) -> str:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 from dlio.errors import UnknownKeyError, UsageError
 from dlio.redaction import redact, remember
@@ -17,9 +17,7 @@ from dlio.units import parse_bytes
 from dlio.workload import times
 from dlio.workload.keys import storage
 from dlio.workload.keys.checkpoint import with_bounded_room
-from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.keys.inference import without_refused_odirect
-from dlio.workload.keys.train import TrainKeys
 from dlio.workload.lookup import find
 from dlio.workload.schema import Workload, declared_keys
 
@@ -98,11 +96,8 @@ def load_workload(
         elif value is not None:
             *sections, name = key.split(".")
             reduce(lambda tree, section: tree.setdefault(section, {}), sections, nested).setdefault(name, value)
-    # A manifest is checked with these two sections alone. Built first, their validators serve both, and are built once.
-    DatasetKeys.model_rebuild()
-    TrainKeys.model_rebuild()
     try:
-        workload = with_bounded_room(storage.rooted(Workload.model_validate(nested)))
+        workload = with_bounded_room(storage.rooted(Workload.validated(nested)))
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], values)) from None
     return without_refused_odirect(workload, values, overridden)

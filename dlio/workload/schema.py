@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic.fields import FieldInfo
-
-from dlio.workload.keys import Section, declare
 from dlio.workload.keys.checkpoint import CheckpointKeys, ModelKeys
 from dlio.workload.keys.dataset import DatasetKeys
 from dlio.workload.keys.kv_cache import KvCacheKeys
@@ -16,6 +13,7 @@ from dlio.workload.keys.run import MonitorKeys, OutputKeys, WorkflowKeys
 from dlio.workload.keys.storage import StorageKeys
 from dlio.workload.keys.train import EvaluationKeys, MetricKeys, TrainKeys
 from dlio.workload.loader_settings import LoaderSettings
+from dlio.workload.section import Key, Section, declare
 from dlio.workload.values import (
     Word,
 )
@@ -24,20 +22,20 @@ from dlio.workload.values import (
 class Workload(Section):
     """What to generate, read and emulate. It is frozen; make one with `load_workload`."""
 
-    workflow: WorkflowKeys = WorkflowKeys.model_construct()
-    dataset: DatasetKeys = DatasetKeys.model_construct()
-    reader: ReaderKeys = ReaderKeys.model_construct()
-    storage: StorageKeys = StorageKeys.model_construct()
-    train: TrainKeys = TrainKeys.model_construct()
-    evaluation: EvaluationKeys = EvaluationKeys.model_construct()
-    checkpoint: CheckpointKeys = CheckpointKeys.model_construct()
-    model_load: ModelLoadKeys = ModelLoadKeys.model_construct()
-    kv_cache: KvCacheKeys = KvCacheKeys.model_construct()
-    metric: MetricKeys = MetricKeys.model_construct()
-    output: OutputKeys = OutputKeys.model_construct()
-    profiling: ProfilingKeys = ProfilingKeys.model_construct()
-    monitor: MonitorKeys = MonitorKeys.model_construct()
-    model: ModelKeys = ModelKeys.model_construct()
+    workflow: WorkflowKeys = WorkflowKeys()
+    dataset: DatasetKeys = DatasetKeys()
+    reader: ReaderKeys = ReaderKeys()
+    storage: StorageKeys = StorageKeys()
+    train: TrainKeys = TrainKeys()
+    evaluation: EvaluationKeys = EvaluationKeys()
+    checkpoint: CheckpointKeys = CheckpointKeys()
+    model_load: ModelLoadKeys = ModelLoadKeys()
+    kv_cache: KvCacheKeys = KvCacheKeys()
+    metric: MetricKeys = MetricKeys()
+    output: OutputKeys = OutputKeys()
+    profiling: ProfilingKeys = ProfilingKeys()
+    monitor: MonitorKeys = MonitorKeys()
+    model: ModelKeys = ModelKeys()
     phases: dict[str, dict[str, Any]] = declare({}, "The keys of phases that other packages add, as `phases.NAME.KEY`.")
     framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
         None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."
@@ -46,15 +44,15 @@ class Workload(Section):
     @property
     def loader_settings(self) -> LoaderSettings:
         """The sections that the reading of a dataset depends on."""
-        return LoaderSettings.model_construct(
+        return LoaderSettings().replaced(
             dataset=self.dataset, reader=self.reader, storage=self.storage, train=self.train
         )
 
 
-def declared_keys(section: type[Section] = Workload, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def declared_keys(section: type[Section] = Workload, prefix: str = "") -> Iterator[tuple[str, Key]]:
     """Yield each dotted key with its declaration."""
-    for name, field in section.model_fields.items():
+    for name, field in section.declared.items():
         if isinstance(field.default, Section):
             yield from declared_keys(type(field.default), f"{prefix}{name}.")
-        elif not field.exclude:
+        elif not field.is_internal:
             yield f"{prefix}{name}", field

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError
-from dlio.workload.keys import Section, UnusedKeyRule, value_of
+from dlio.workload.keys import UnusedKeyRule, value_of
+from dlio.workload.section import Section
 
 TIMES = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
 _PARAMETERS = {

@@ -95,7 +95,7 @@ def unused_in_any_run(workload: Workload) -> list[str]:
         (workload.monitor.prometheus_port is None, ("monitor.prometheus_address",), "monitor.prometheus_port is unset"),
     ]
     for name in INFERENCE_PHASES:
-        own = tuple(f"{name}.{key}" for key in type(getattr(workload, name)).model_fields)
+        own = tuple(f"{name}.{key}" for key in type(getattr(workload, name)).declared)
         rules.append((name not in served, own, f"workflow.{name} is false"))
     return warnings_of_rules(workload, rules)
 
@@ -114,7 +114,7 @@ def _own_keys_instead(workload: Workload, unused: list[str]) -> str:
         f"{phase}.{name}"
         for phase, section in inference_sections(workload).items()
         for name in names
-        if name in type(section).model_fields
+        if name in type(section).declared
     ]
     return f" Did you mean {', '.join(own)}?" if own else ""
 
@@ -174,7 +174,7 @@ def without_reading(workload: Workload) -> tuple[Workload, list[str]]:
 def _evaluation_rules(workload: Workload) -> list[UnusedKeyRule]:
     workflow = workload.workflow
     files = workload.dataset.num_files_eval
-    keys = (*(f"evaluation.{name}" for name in EvaluationKeys.model_fields), "reader.batch_size_eval")
+    keys = (*(f"evaluation.{name}" for name in EvaluationKeys.declared), "reader.batch_size_eval")
     never = workflow.evaluation and not evaluated_epochs(workload)
     late = workload.evaluation.eval_after_epoch > workload.train.most_epochs
     unused = not workflow.evaluation and not workflow.generate_data

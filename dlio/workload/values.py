@@ -6,10 +6,10 @@ import re
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field
 
 from dlio.units import parse_bytes
 from dlio.workload.entry_points import added
+from dlio.workload.validation import After, Before, Limits
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -101,37 +101,37 @@ def _unset_if_negative(value: Any) -> Any:
     return None if str(value).strip() == "-1" else value  # DLIO writes "no limit" as -1
 
 
-Word = BeforeValidator(_word)
-Whole = Annotated[int, BeforeValidator(_number), Field(ge=0, le=2**48)]
-Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=2**48)]
-Threads = Annotated[int, BeforeValidator(_number), Field(ge=1, le=1024)]
-Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**64)]
-Limit = Annotated[Count | None, BeforeValidator(_unset_if_negative)]
-Size = Annotated[int, BeforeValidator(_size), Field(ge=1, le=2**56)]
-SizeOrZero = Annotated[int, BeforeValidator(_size), Field(ge=0, le=2**56)]
-Rate = Annotated[int, BeforeValidator(_rate), Field(ge=1, le=2**56)]
-Seconds = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e6, allow_inf_nan=False)]
-Duration = Annotated[float, BeforeValidator(_duration), Field(gt=0, le=1e8, allow_inf_nan=False)]
-DurationOrZero = Annotated[float, BeforeValidator(_duration), Field(ge=0, le=1e8, allow_inf_nan=False)]
-Command = Annotated[str, BeforeValidator(_command)]
-Port = Annotated[int, BeforeValidator(_number), Field(ge=0, le=65535)]
-Interval = Annotated[Seconds, AfterValidator(_interval)]
-Ratio = Annotated[float, BeforeValidator(_number), Field(ge=1, le=1e6, allow_inf_nan=False)]
-Folder = Annotated[str, BeforeValidator(_path)]
-FileName = Annotated[str, AfterValidator(_file_name)]
-ElementType = Annotated[str, AfterValidator(_element_type)]
-HintName = Annotated[str, Field(min_length=1, max_length=35)]  # the least that MPI libraries allow
-Hint = Annotated[str, BeforeValidator(_hint), Field(min_length=1, max_length=255)]
+Word = Before(_word)
+Whole = Annotated[int, Before(_number), Limits(ge=0, le=2**48)]
+Count = Annotated[int, Before(_number), Limits(ge=1, le=2**48)]
+Threads = Annotated[int, Before(_number), Limits(ge=1, le=1024)]
+Seed = Annotated[int, Before(_number), Limits(ge=0, lt=2**64)]
+Limit = Annotated[Count | None, Before(_unset_if_negative)]
+Size = Annotated[int, Before(_size), Limits(ge=1, le=2**56)]
+SizeOrZero = Annotated[int, Before(_size), Limits(ge=0, le=2**56)]
+Rate = Annotated[int, Before(_rate), Limits(ge=1, le=2**56)]
+Seconds = Annotated[float, Before(_number), Limits(ge=0, le=1e6, allow_inf_nan=False)]
+Duration = Annotated[float, Before(_duration), Limits(gt=0, le=1e8, allow_inf_nan=False)]
+DurationOrZero = Annotated[float, Before(_duration), Limits(ge=0, le=1e8, allow_inf_nan=False)]
+Command = Annotated[str, Before(_command)]
+Port = Annotated[int, Before(_number), Limits(ge=0, le=65535)]
+Interval = Annotated[Seconds, After(_interval)]
+Ratio = Annotated[float, Before(_number), Limits(ge=1, le=1e6, allow_inf_nan=False)]
+Folder = Annotated[str, Before(_path)]
+FileName = Annotated[str, After(_file_name)]
+ElementType = Annotated[str, After(_element_type)]
+HintName = Annotated[str, Limits(min_length=1, max_length=35)]  # the least that MPI libraries allow
+Hint = Annotated[str, Before(_hint), Limits(min_length=1, max_length=255)]
 Shuffle = Annotated[Literal["off", "seed", "random"], Word]
 
 
-def own_or_added(kind: str, own: tuple[str, ...]) -> AfterValidator:
+def own_or_added(kind: str, own: tuple[str, ...]) -> After:
     def check(value: str) -> str:
         if value not in own and value not in added(kind):
             raise ValueError(f"should be one of {', '.join((*own, *added(kind)))}")
         return value
 
-    return AfterValidator(check)
+    return After(check)
 
 
 def _delimiter(value: Any) -> Any:
@@ -141,7 +141,7 @@ def _delimiter(value: Any) -> Any:
     return value
 
 
-Delimiter = Annotated[str, BeforeValidator(_delimiter)]
-Axis = Annotated[int, BeforeValidator(_number), Field(ge=-32, lt=32)]
+Delimiter = Annotated[str, Before(_delimiter)]
+Axis = Annotated[int, Before(_number), Limits(ge=-32, lt=32)]
 Distribution = Annotated[Literal["normal", "uniform", "gamma", "exponential", "poisson"], Word]
-OneOrMany = BeforeValidator(_one_or_many)
+OneOrMany = Before(_one_or_many)

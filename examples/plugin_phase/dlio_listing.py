@@ -5,7 +5,7 @@ from time import perf_counter
 from dlio.documents import Model, means
 from dlio.phases.plugin import PluginPhase
 from dlio.storage import open_backend
-from dlio.workload.keys import Section, declare
+from dlio.workload.section import Section, declare
 
 
 class ListingKeys(Section):

@@ -132,7 +132,9 @@ def test_the_first_axis_of_a_data_loader_that_does_not_batch_is_not_counted():
 
 def test_a_dataset_that_makes_its_own_batches_is_counted(dlio_dataset):
     def web(*stages):
-        return DataLoader(webdataset.DataPipeline(lambda: iter([(np.zeros((3, 8)), np.zeros(3))] * 10), *stages), batch_size=None)
+        return DataLoader(
+            webdataset.DataPipeline(lambda: iter([(np.zeros((3, 8)), np.zeros(3))] * 10), *stages), batch_size=None
+        )
 
     assert counted(web(webdataset.batched(4)))[0] == 10
     assert counted(web(webdataset.batched(4), webdataset.unbatched()))[0] is None

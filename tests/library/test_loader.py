@@ -154,7 +154,7 @@ def test_the_library_is_quiet_and_loads_no_mpi_or_framework():
         dlio.generate(workload)
         assert dlio.run(workload).to_dict()["warnings"]
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        assert not {"mpi4py", "tensorflow", "torch", "h5py", "rich"} & set(sys.modules)
+        assert not {"mpi4py", "tensorflow", "torch", "h5py", "rich", "pydantic"} & set(sys.modules)
         left_open = dlio.Loader(workload)
         next(left_open)
     """

@@ -200,7 +200,7 @@ def test_a_run_that_asks_for_none_of_this_imports_none_of_it():
     )
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "dlio.meters.tally" in modules
-    assert not {"dlio.meters.ticker", "dlio.meters.live_file", "prometheus_client"} & set(modules)
+    assert not {"dlio.meters.ticker", "dlio.meters.live_file", "prometheus_client", "pydantic"} & set(modules)
 
 
 def test_a_live_file_cannot_take_a_result_s_name():

@@ -159,7 +159,7 @@ def test_no_secret_is_shown_or_written(dataset, bucket, proxy):
     assert "503 Injected" in shown_and_written(*line, program="dlio_benchmark", status=1)
     assert json.loads(Path("out/result.json").read_text())["status"] == "failed"
     workload = dlio.load_workload(None, bucket.keys())
-    without_secrets(f"{workload!r} {workload} {workload.model_dump()}")
+    without_secrets(f"{workload!r} {workload} {workload.to_json()}")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def validator():
 def test_the_presets_and_a_dumped_workload_are_valid(validator):
     for name in preset_names():
         validator.validate(yaml.safe_load(find(name).read_text()))
-    validator.validate(dlio.load_workload("dlrm_b200").model_dump(mode="json"))
+    validator.validate(dlio.load_workload("dlrm_b200").to_json())
 
 
 def test_dlios_files_are_valid(validator, samples_folder):

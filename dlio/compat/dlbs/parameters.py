@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator
-
 from dlio.compat.dlbs.sys_info import SOURCES
 from dlio.errors import UsageError
 from dlio.study.sweep.experiment import RunPolicy
 from dlio.study.sweep.interpolation import ParameterResolver, as_text
 from dlio.workload import Parameters
 from dlio.workload.json_schema import Schema
+from dlio.workload.validation import After, Before
 from dlio.workload.values import Count, Seconds, Whole, Word
 
 _FRAMEWORKS = {name: name for name in ("tensorflow", "pytorch", "openvino", "onnxruntime")}
@@ -94,7 +93,7 @@ def _matching(pattern: str, wanted: str) -> Any:
             raise ValueError(f"should {wanted}")
         return value
 
-    return Annotated[str, BeforeValidator(as_text), AfterValidator(check)]
+    return Annotated[str, Before(as_text), After(check)]
 
 
 _SERIES = r"\w+:(str|int|float|bool):\d{1,3}(:\d{0,3})?"

@@ -64,7 +64,7 @@ def with_output_folder(line: HydraLine, overrides: Parameters, config_dirs: Sequ
     source = _source(line.name or "default", config_dirs)
     workload = load_workload(source, overrides, DIALECT)
     output = {}
-    if "folder" not in workload.output.model_fields_set:
+    if "folder" not in workload.output.given:
         folder = line.folder or _RUN_FOLDER
         output["output.folder"] = folder if workload.model.name else folder.replace("${workload.model.name}", "default")
     elif line.folder:

@@ -48,7 +48,7 @@ def _interpolate(values: Parameters) -> None:
             raise UsageError(f"{key} refers to itself, through ${{workload.{key}}} in {referrers[-1]}.")
         value = values.get(key)
         if not isinstance(value, str):
-            return value_of(Workload.model_construct(), key) if value is None else value
+            return value_of(Workload(), key) if value is None else value
         if whole := _REFERENCE.fullmatch(value):
             return meaning(whole, (*referrers, key))
         return _REFERENCE.sub(lambda match: str(meaning(match, (*referrers, key))), value)

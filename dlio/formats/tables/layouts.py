@@ -72,7 +72,7 @@ def _mismatch_warning(keys: DatasetKeys, leaves: tuple[Leaf, ...]) -> tuple[str,
     found = {leaf.name: leaf for leaf in leaves if leaf.shape is not None and not leaf.is_null}
     for entry in (entry for entry in expand_columns(keys.parquet.columns) if entry.name in found):
         leaf = found[entry.name]
-        stated = entry.model_fields_set
+        stated = entry.given
         size = math.prod(leaf.shape or ())
         typed = "dtype" in stated and entry.dtype not in ("string", "binary", "list", leaf.dtype.name)
         if typed or ("size" in stated and entry.size != size):

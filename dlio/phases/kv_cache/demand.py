@@ -74,7 +74,7 @@ def filled_in(workload: Workload, ranks: int) -> KvCacheKeys:
     if not keys.is_paced:
         found["users"] = keys.users or (ranks if keys.trace else max(_USUAL_USERS, ranks))
     found["duration"] = workload.train.duration or keys.duration or (None if keys.trace else _USUAL_SECONDS)
-    return keys.model_copy(update=found)
+    return keys.replaced(**found)
 
 
 def _check_sizes(demand: Demand) -> None:

@@ -113,7 +113,7 @@ class GeneratedModel:
             "seed": self.seed,
             "num_layers": model.num_layers,
             "model_datatype": model.model_datatype,
-            **shape.model_dump(),
+            **shape.to_json(),
             "shard_bytes": workload.model_load.shard_bytes,
         }
 

@@ -11,7 +11,7 @@ from dlio._native.columns import Bytes
 from dlio.errors import DlioError
 from dlio.storage.entries import Entry, SmallFile
 from dlio.storage.objects.upload import Upload, UploadHooks
-from dlio.workload.keys.storage import StorageKeys
+from dlio.workload.keys.storage import CheckpointStoreKeys, StorageKeys
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class ObjectClient(ABC):
         self.scheme = self.scheme.removesuffix(":")
         self.root = f"{self.scheme}://{self.bucket}/"
         self.options = keys.options(checkpoints=checkpoints)
-        own_options = checkpoints and any(value is not None for _, value in keys.checkpoint_options)
+        own_options = checkpoints and keys.checkpoint_options != CheckpointStoreKeys()
         self.section = "storage.checkpoint_options" if own_options else "storage.storage_options"
         self.stall_seconds = keys.stall_timeout
         self.most_attempts = self.options.s3_max_attempts or 5

@@ -40,9 +40,9 @@ def _keys(
         return None, f"{section}.anonymous"
     if not options.access_key_id or not options.secret_access_key:
         return profile.keys(bucket, section)
-    key_id = options.access_key_id.get_secret_value()
-    token = options.session_token.get_secret_value() if options.session_token else None
-    keys = checked_keys(key_id, options.secret_access_key.get_secret_value(), token, "the workload")
+    key_id = options.access_key_id.text
+    token = options.session_token.text if options.session_token else None
+    keys = checked_keys(key_id, options.secret_access_key.text, token, "the workload")
     return lambda: keys, "the workload"
 
 

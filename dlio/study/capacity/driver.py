@@ -145,7 +145,7 @@ class CapacitySearch:
         result.trials = [trial for trial in self._trials if not trial.settings]
         if self._tunes:
             result.tuning = Tuning(settings=self._tuned, trials=[trial for trial in self._trials if trial.settings])
-        result.workload = with_endpoints(self._workload).model_dump(mode="json")
+        result.workload = with_endpoints(self._workload).to_json()
         self.result = result
         if self._cluster.rank == 0:
             self.written = write_capacity(self._workload.output.folder, result)

@@ -99,7 +99,7 @@ class Imitation(NamedTuple):
             return keys
         names = [f"array{number}" for number in range(1, len(self.parts))]
         arrays = [
-            {"name": name} | {key: value for key, value in extra.items() if key in ExtraArray.model_fields}
+            {"name": name} | {key: value for key, value in extra.items() if key in ExtraArray.declared}
             for name, extra in zip(names, extras, strict=True)
         ]
         return keys | {"extra_arrays": arrays, "key": ["x" if keys["format"] == "npz" else "records", *names]}

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic_core import ValidationError
 
 from dlio.errors import UnknownKeyError, UsageError
-from dlio.workload.keys import Section, declare
+from dlio.workload.section import Section, declare
+from dlio.workload.validation import Before, Limits
 from dlio.workload.values import Count, OneOrMany, Word
 
 DOCKERS = ("docker", "nvidia-docker", "podman")
@@ -22,8 +23,8 @@ def _words(value: Any) -> Any:
         raise ValueError("should close its quotes") from None
 
 
-Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
-Words = Annotated[tuple[Argument, ...], BeforeValidator(_words)]
+Argument = Annotated[str, Limits(pattern=r"^[^\x00]*$")]
+Words = Annotated[tuple[Argument, ...], Before(_words)]
 
 
 class Launch(Section):
@@ -50,8 +51,7 @@ class Launch(Section):
     def chosen_launcher(self) -> str:
         return self.launcher or ("mpiexec" if self.ranks > 1 or self.launcher_args else "local")
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def checked(self) -> Self:
         if self.launcher == "local" and (self.ranks > 1 or self.launcher_args):
             raise ValueError("launch.launcher=local starts one rank, and takes no arguments. Use mpiexec or srun")
         if self.container and (not self.image or self.image.startswith("-")):
@@ -68,15 +68,15 @@ def launch_from(parameters: Mapping[str, Any]) -> Launch:
     """Return what the `launch.*` keys among `parameters` ask for."""
     keys = {key.removeprefix("launch."): value for key, value in parameters.items() if key.startswith("launch.")}
     try:
-        return Launch.model_validate(keys)
+        return Launch.validated(keys)
     except ValidationError as error:
         problem = error.errors()[0]
     wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
     if not problem["loc"]:
         raise UsageError(f"{wanted}.")
     name = str(problem["loc"][0])
-    if name not in Launch.model_fields:
-        nearest = difflib.get_close_matches(name, Launch.model_fields, 1, 0)[0]
+    if name not in Launch.declared:
+        nearest = difflib.get_close_matches(name, Launch.declared, 1, 0)[0]
         raise UnknownKeyError(f"unknown key launch.{name}. The nearest is launch.{nearest}.")
     if problem["type"].startswith(("string", "tuple")):
         wanted = "should be text" if name in ("image", "python") else "should be text, or a list of words"

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError, ValidationInfo
-from pydantic_core import to_jsonable_python
+from pydantic_core import ValidationError, to_jsonable_python
 
 from dlio.errors import UsageError, gist
 from dlio.redaction import remember
@@ -17,7 +16,8 @@ from dlio.study.launch.url_files import read_text, shown
 from dlio.study.sweep.translators import ParameterTranslator, SweepTranslators
 from dlio.workload import Parameters, Workload
 from dlio.workload.files import is_empty, parse_yaml
-from dlio.workload.keys import Section, declare
+from dlio.workload.section import Section, declare
+from dlio.workload.validation import After, AfterWithContext, Before
 from dlio.workload.values import Count, Folder, Seconds
 
 
@@ -44,21 +44,14 @@ def flatten(tree: Parameters, translator: ParameterTranslator, prefix: str = "")
     return _unique(pairs())
 
 
-def _flattened(tree: Parameters, info: ValidationInfo) -> Parameters:
-    assert info.context
-    return flatten(tree, info.context)
-
-
 def _as_lists(variables: Parameters) -> dict[str, list[Any]]:
     if empty := [name for name, values in variables.items() if values == []]:
         raise ValueError(f"should give {empty[0]} at least one value")
     return {name: values if isinstance(values, list) else [values] for name, values in variables.items()}
 
 
-FlatParameters = Annotated[
-    Parameters, BeforeValidator(lambda tree: {} if tree is None else tree), AfterValidator(_flattened)
-]
-OrEmpty = BeforeValidator(lambda items: () if items in (None, {}) else items)
+FlatParameters = Annotated[Parameters, Before(lambda tree: {} if tree is None else tree), AfterWithContext(flatten)]
+OrEmpty = Before(lambda items: () if items in (None, {}) else items)
 
 
 class Extension(Section):
@@ -76,7 +69,7 @@ class Sweep(Section):
     parameters: FlatParameters = declare(
         {}, "Values for all experiments: workload keys, `launch.*`, other parameters, or labels."
     )
-    variables: Annotated[FlatParameters, AfterValidator(_as_lists)] = declare(
+    variables: Annotated[FlatParameters, After(_as_lists)] = declare(
         {}, "A list of values for each name. Every combination is an experiment."
     )
     experiments: Annotated[tuple[FlatParameters, ...], OrEmpty] = declare(
@@ -130,16 +123,16 @@ def _checked(tree: Any, where: str, translator: ParameterTranslator) -> Sweep:
     if not isinstance(tree, Mapping):
         raise UsageError(f"{where} is not a sweep: it should hold sections, such as `parameters:` and `variables:`.")
     try:
-        return Sweep.model_validate(to_jsonable_python(dict(tree), fallback=list), context=translator)
+        return Sweep.validated(to_jsonable_python(dict(tree), fallback=list), context=translator)
     except ValidationError as error:
         problem = error.errors()[0]
     except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{where} should hold only text, numbers, lists and mappings: {gist(error)}.") from None
     place = ".".join(str(part + 1 if isinstance(part, int) else part) for part in problem["loc"])
-    if place in Workload.model_fields:
+    if place in Workload.declared:
         raise UsageError(f"{where} has the section {place}. Put it under `parameters:`, or name a `workload:`.")
     if problem["type"] == "extra_forbidden":
-        known = (Extension if problem["loc"][1:] else Sweep).model_fields
+        known = (Extension if problem["loc"][1:] else Sweep).declared
         nearest = difflib.get_close_matches(str(problem["loc"][-1]), known, 1, 0)[0]
         raise UsageError(f"unknown section {place} in {where}. The nearest is {nearest}.")
     wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
@@ -166,19 +159,19 @@ def load_sweep(
 
 
 def _overridden(sweep: Sweep, new: Sweep) -> Sweep:
-    remember([sweep.model_dump(), new.model_dump()])
+    remember([sweep.to_json(), new.to_json()])
     options = {"workload": "workload", "time_limit": "sweep.time_limit"}  # a file may set these as parameters
-    given = {key: getattr(new, name) for name, key in options.items() if name in new.model_fields_set} | new.parameters
+    given = {key: getattr(new, name) for name, key in options.items() if name in new.given} | new.parameters
     if both := [name for name in new.variables if name in given]:
         raise UsageError(f"the options give {both[0]} one value, and also vary it. Remove one of the two.")
 
     def without_given(parameters: Parameters) -> Parameters:
         return {name: value for name, value in parameters.items() if name not in given}
 
-    merged = {name: getattr(new, name) for name in new.model_fields_set} | {
+    merged = {name: getattr(new, name) for name in new.given} | {
         "parameters": sweep.parameters | given,
         "variables": without_given(sweep.variables) | new.variables,
         "experiments": tuple(map(without_given, sweep.experiments)),
         "extensions": sweep.extensions + new.extensions,
     }
-    return sweep.model_copy(update=merged)
+    return sweep.replaced(**merged)

@@ -48,7 +48,7 @@ def _workload_keys(experiment: Experiment, dialect: WorkloadDialect, private: di
     for key in SECRET_KEYS:
         if key.endswith(CREDENTIALS) and (secret := value_of(experiment.workload, key)):
             section, options, name = key.split(".")
-            keys[section][options][name] = move_to_environment(key, secret.get_secret_value())
+            keys[section][options][name] = move_to_environment(key, secret.text)
     _replace_secrets(keys, redact(keys), "", move_to_environment)
     return keys
 
@@ -107,4 +107,4 @@ def secret_environment(experiment: Experiment, dialect: WorkloadDialect) -> Secr
     elif private:
         private[_OPEN_MPI_LIST] = ";".join(filter(None, [os.environ.get(_OPEN_MPI_LIST), *private]))
     words = {"prefix": prefix, "launcher_args": launcher_args, "container_args": container_args}
-    return SecretEnvironment(experiment.launch.model_copy(update=words), keys, public, private)
+    return SecretEnvironment(experiment.launch.replaced(**words), keys, public, private)

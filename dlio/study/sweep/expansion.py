@@ -52,9 +52,7 @@ class Expander:
         self._types = {**self._translator.types, "sweep.time_limit": Seconds, "workload": str}
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._characters = 0
-        self._base_workload = cache(
-            lambda source: load_workload(source, None, translators.workload).model_dump(mode="json")
-        )
+        self._base_workload = cache(lambda source: load_workload(source, None, translators.workload).to_json())
         self.usage = NameUsage(referred={name for extension in sweep.extensions for name in extension.condition})
 
     def experiments(self) -> list[Experiment]:
@@ -65,7 +63,7 @@ class Expander:
             base = self._base_workload(resolver["workload"] if "workload" in written else None)
             return reduce(dict.__getitem__, name.split("."), base)
         if name.startswith("launch."):
-            return Launch.model_fields[name.removeprefix("launch.")].default
+            return Launch.declared[name.removeprefix("launch.")].default
         return self._translator.default(name, written)
 
     def _resolver(self, written: Parameters) -> ParameterResolver:

@@ -38,8 +38,8 @@ class Experiment:
     status: Literal["inactive", "skipped", "failed"] | None = None
     message: str | None = None
     log: str | None = None  # where a copy of its log goes
-    workload: Workload = field(default_factory=Workload.model_construct)
-    launch: Launch = field(default_factory=Launch.model_construct)
+    workload: Workload = field(default_factory=Workload)
+    launch: Launch = field(default_factory=Launch)
     environment: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
@@ -49,7 +49,7 @@ class Experiment:
     @property
     def keys(self) -> Parameters:
         """The workload, nested, without its defaults and its secrets."""
-        keys = self.workload.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+        keys = self.workload.to_json(with_defaults=False)
         if inference_sections(self.workload):  # Beside such a phase, the default is not to train.
             keys["workflow"]["train"] = self.workload.workflow.train
         return keys

@@ -9,17 +9,16 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ValidationError
 
 from dlio.errors import UsageError, gist
 from dlio.redaction import remember
 from dlio.study.sweep.expressions import evaluate
+from dlio.workload.validation import validator_of
 
 _MOST_CHARACTERS = 1 << 16
 _MOST_DEPTH = 50
 _EXPRESSION = re.compile(r"\$\((.*?)(\)\$|\Z)", re.DOTALL)
-
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @cache
@@ -84,7 +83,7 @@ class ParameterResolver:
         if self._types[name] is str:
             return "" if value is None else as_text(value)
         try:
-            return _adapter(self._types[name]).validate_python(value)
+            return validator_of(self._types[name]).validate_python(value)
         except ValidationError as error:
             wanted = error.errors()[-1]["msg"].removeprefix("Value error, ").removeprefix("Input ")
             raise UsageError(f"bad value {value!r} for {name}: it {wanted.split(', unable to')[0]}.") from None

@@ -7,10 +7,10 @@ from dlio.study.launch.keys import Launch
 from dlio.study.sweep.config import Sweep
 from dlio.study.sweep.translators import SweepTranslators
 from dlio.workload.json_schema import (
-    LenientSchema,
     Schema,
     definitions,
     document,
+    lenient_schema,
     nested,
     reference,
     workload_definitions,
@@ -29,7 +29,7 @@ def _parameters(leaves: Mapping[str, Schema], translated: Iterable[str]) -> Sche
 def sweep_schema(translators: SweepTranslators) -> Schema:
     defined, keys = workload_definitions(translators.workload)
     translated = translators.parameters.types
-    launch = {f"launch.{name}": field for name, field in Launch.model_fields.items()}
+    launch = {f"launch.{name}": field for name, field in Launch.declared.items()}
     defined |= definitions(launch.items())
     references = {key: reference(key) for key in (*keys, *launch)}
 
@@ -39,13 +39,13 @@ def sweep_schema(translators: SweepTranslators) -> Schema:
             "anyOf": [references[key], translators.parameters.declaration_schema, *others],
         }
 
-    root = Sweep.model_json_schema(schema_generator=LenientSchema)
-    defined |= root.pop("$defs") | {"parameters": _parameters({key: either(key) for key in references}, translated)}
+    root = lenient_schema(Sweep)
+    defined |= {"parameters": _parameters({key: either(key) for key in references}, translated)}
     defined["variables"] = _parameters(
         {key: either(key, {"type": "array", "items": references[key]}) for key in references}, translated
     )
     own = root["properties"]
-    extension = defined["Extension"]["properties"]
+    extension = own["extensions"]["items"]["properties"]
     for properties, name in ((own, "parameters"), (own, "variables"), (extension, "parameters")):
         properties[name] = {"description": properties[name]["description"], **reference(name)}
     own["experiments"]["items"] = reference("parameters")

@@ -11,7 +11,7 @@ from dlio.workload import Workload
 from dlio.workload.schema import declared_keys
 
 WORKLOAD_KEYS = [key for key, _ in declared_keys()]
-KEYS = [*WORKLOAD_KEYS, *(f"launch.{name}" for name in Launch.model_fields), "sweep.time_limit"]
+KEYS = [*WORKLOAD_KEYS, *(f"launch.{name}" for name in Launch.declared), "sweep.time_limit"]
 
 
 @dataclass
@@ -33,7 +33,7 @@ def policy_names(translator: ParameterTranslator) -> tuple[str, ...]:
 def is_workload_key(name: str, translators: SweepTranslators) -> bool:
     """Any name in one of the workload's sections counts, so that the loader gets to refuse a mistyped one."""
     section, dot, _ = name.partition(".")
-    in_a_section = bool(dot) and section in (*Workload.model_fields, *translators.workload.section_aliases)
+    in_a_section = bool(dot) and section in (*Workload.declared, *translators.workload.section_aliases)
     return name in WORKLOAD_KEYS or (in_a_section and name not in translators.parameters.types)
 
 

@@ -105,7 +105,7 @@ def _assign_ids(experiments: list[Experiment]) -> None:
     """A run's id is a hash of all that it would do, so a changed configuration never reuses an old run."""
     seen = Counter[str]()
     for experiment in experiments:
-        launch = experiment.launch.model_dump(exclude_defaults=True)
+        launch = experiment.launch.to_json(with_defaults=False)
         parts = (experiment.identifying, _keys_in_id(experiment), launch, experiment.environment, experiment.repeat)
         content = digest(*parts)
         seen[content] += 1

@@ -175,7 +175,7 @@ def _batch_group(experiment: Experiment) -> str:
     """Return a hash that is equal for experiments that differ only in their batch size."""
     keys = experiment.keys
     keys["reader"] = keys.get("reader", {}) | {"batch_size": None}
-    return digest(keys, experiment.launch.model_dump(), experiment.environment)
+    return digest(keys, experiment.launch.to_json(), experiment.environment)
 
 
 def _progress_line(run: ReportedRun, result: RunResult | None) -> str:

@@ -1,25 +1,13 @@
-"""The sections of a workload, in which each key is declared once, and the functions that take dotted keys."""
+"""The sections of a workload, and the functions that take dotted keys."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from dlio.workload.section import Section
 
 # A case in which keys have no effect: whether it applies, the keys, and the reason.
 UnusedKeyRule = tuple[bool, tuple[str, ...], str]
-
-
-def declare(default: Any, meaning: str, **limits: Any) -> Any:
-    """Declare a key. Its meaning appears in `--help` and in the docs."""
-    return Field(default, description=meaning, **limits)
-
-
-class Section(BaseModel):
-    """Some keys, frozen. An unknown key is an error."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
 
 S = TypeVar("S", bound=Section)
@@ -30,15 +18,9 @@ def value_of(settings: Section, key: str) -> Any:
     return attrgetter(key)(settings)
 
 
-@functools.cache
-def _defaults(section: type[Section]) -> Section:
-    """pydantic copies every default for each new instance, which would be most of a `Loader`'s set-up time."""
-    return section.model_construct()
-
-
 def changed(settings: Section, *keys: str) -> list[str]:
     """Return those of `keys` that are not at their defaults."""
-    defaults = _defaults(type(settings))
+    defaults = type(settings)()
     if not keys or attrgetter(*keys)(settings) == attrgetter(*keys)(defaults):
         return []
     return [key for key in keys if value_of(settings, key) != value_of(defaults, key)]
@@ -49,7 +31,7 @@ def completed(settings: S, values: Mapping[str, object]) -> S:
 
     def put(section: Any, names: list[str], value: object) -> Any:
         inner = put(getattr(section, names[0]), names[1:], value) if names[1:] else value
-        return section.model_copy(update={names[0]: inner})
+        return section.replaced(**{names[0]: inner})
 
     for key, value in values.items():
         settings = put(settings, key.split("."), value)
@@ -58,7 +40,7 @@ def completed(settings: S, values: Mapping[str, object]) -> S:
 
 def with_defaults(settings: S, *keys: str) -> S:
     """Return a copy with `keys` at their defaults."""
-    defaults = _defaults(type(settings))
+    defaults = type(settings)()
     return completed(settings, {key: value_of(defaults, key) for key in keys})
 
 

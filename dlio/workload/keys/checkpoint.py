@@ -3,11 +3,11 @@
 import functools
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
-
-from dlio.workload.keys import Section, UnusedKeyRule, completed, declare
+from dlio.workload.keys import UnusedKeyRule, completed
 from dlio.workload.keys.real_model import RealModelKeys
 from dlio.workload.keys.storage import Place
+from dlio.workload.section import Section, declare
+from dlio.workload.validation import After, Before, Limits
 from dlio.workload.values import Count, Limit, Seconds, Size, SizeOrZero, Threads, Whole, Word
 
 if TYPE_CHECKING:
@@ -38,10 +38,10 @@ def _no_class(value: str) -> str:
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8, "int8": 1, "uint8": 1}
 Datatype = Annotated[Literal["fp16", "bf16", "fp32", "fp64", "int8", "uint8"], Word]
-Times = Annotated[Whole, BeforeValidator(_zero_if_unset), AfterValidator(_at_most_a_million)]
-DegreeOrUnset = Annotated[Limit, AfterValidator(_at_most_a_million)]
-Degree = Annotated[Count, AfterValidator(_at_most_a_million)]
-RequestSize = Annotated[Size, AfterValidator(_at_most_a_gibibyte)]
+Times = Annotated[Whole, Before(_zero_if_unset), After(_at_most_a_million)]
+DegreeOrUnset = Annotated[Limit, After(_at_most_a_million)]
+Degree = Annotated[Count, After(_at_most_a_million)]
+RequestSize = Annotated[Size, After(_at_most_a_gibibyte)]
 _KSM = "No effect: it tunes how DLIO shares the memory of its tensors."
 
 
@@ -63,7 +63,7 @@ class CheckpointKeys(Section):
     epochs_between_checkpoints: Count = declare(1, "From then on, write one every so many epochs.")
     num_checkpoints_write: Times = declare(0, "How many a run without training writes.")
     num_checkpoints_read: Times = declare(0, "How many are restored and verified at the end of the run.")
-    time_between_checkpoints: Annotated[Seconds, BeforeValidator(_zero_if_unset)] = declare(
+    time_between_checkpoints: Annotated[Seconds, Before(_zero_if_unset)] = declare(
         0.0, "Seconds between those writes and restores."
     )
     fsync: bool = declare(
@@ -98,10 +98,10 @@ class CheckpointKeys(Section):
     type: Annotated[Literal["rank_zero", "all_ranks"], Word] | None = declare(
         None, "No effect, as in DLIO: `model.parallelism` decides which ranks write."
     )
-    checkpoint_mechanism_classname: Annotated[str, AfterValidator(_no_class)] | None = declare(
+    checkpoint_mechanism_classname: Annotated[str, After(_no_class)] | None = declare(
         None, "Refused: such a class builds on DLIO's own code."
     )
-    ksm: Ksm = Ksm.model_construct()
+    ksm: Ksm = Ksm()
 
 
 class Parallelism(Section):
@@ -110,7 +110,7 @@ class Parallelism(Section):
     tensor: Degree = declare(1, "Ranks that share each layer.")
     pipeline: Degree = declare(1, "Stages that the layers are dealt to.")
     data: DegreeOrUnset = declare(None, "Replicas of the model. Unset: as many as the ranks make.")
-    zero_stage: Annotated[Whole, Field(le=3)] = declare(
+    zero_stage: Annotated[Whole, Limits(le=3)] = declare(
         0, "0: one replica writes all. 1 and 2: all ranks share the optimiser's state. 3: they share the model too."
     )
 
@@ -146,8 +146,8 @@ class ModelKeys(RealModelKeys):
     optimization_groups: tuple[SizeOrZero, ...] = declare(
         (), "Groups of optimiser state, in place of a transformer's. A rank writes three times each one's bytes."
     )
-    parallelism: Parallelism = Parallelism.model_construct()
-    transformer: Transformer = Transformer.model_construct()
+    parallelism: Parallelism = Parallelism()
+    transformer: Transformer = Transformer()
 
     @property
     def sized(self) -> bool:
@@ -157,7 +157,7 @@ class ModelKeys(RealModelKeys):
 
 @functools.cache
 def _keys_of(section: type[Section], prefix: str) -> tuple[str, ...]:
-    plain = (name for name, field in section.model_fields.items() if not isinstance(field.default, Section))
+    plain = (name for name, field in section.declared.items() if not isinstance(field.default, Section))
     return tuple(f"{prefix}.{name}" for name in plain)
 
 

@@ -1,21 +1,17 @@
 """The `dataset` keys."""
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from pydantic_core import ValidationError
 
-from dlio.workload.keys import Section, UnusedKeyRule, declare
+from dlio.workload.keys import UnusedKeyRule
 from dlio.workload.keys.parquet import Parquet
 from dlio.workload.keys.storage import Place
+from dlio.workload.section import REQUIRED, Section, declare, internal
+from dlio.workload.validation import After, Around, Before, Limits
 from dlio.workload.values import (
     Axis,
     Count,
@@ -116,7 +112,7 @@ def _one_or_several(value: Any) -> Any:
     return names
 
 
-def _axis_or_file(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+def _axis_or_file(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value.strip().lower() if isinstance(value, str) else value)
     except ValidationError:
@@ -128,20 +124,20 @@ def traits_of(name: str | None) -> FormatTraits:
     return FORMAT_TRAITS.get(name or "", FormatTraits(None))
 
 
-_ChunkShape = Annotated[tuple[Count, ...], Field(min_length=1)]
-_Share = Annotated[float, Field(ge=0, lt=1)]
-_RunLength = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_ChunkShape = Annotated[tuple[Count, ...], Limits(min_length=1)]
+_Share = Annotated[float, Limits(ge=0, lt=1)]
+_RunLength = Annotated[float, Limits(ge=0, allow_inf_nan=False)]
 
 
 class ExtraArray(Section):
     """An entry of `dataset.extra_arrays`. The keys mean what those of `dataset` do."""
 
-    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")  # It may become a folder's.
+    name: str = declare(REQUIRED, pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")  # It may become a folder's.
     record_length_bytes: Size | None = None
-    record_dims: tuple[Count, ...] = Field((), max_length=31)
+    record_dims: tuple[Count, ...] = declare((), max_length=31)
     record_element_type: ElementType = "uint8"
     compression: Annotated[Compression, Word] = "none"
-    compress_ratio: Ratio = Field(1.0, le=20)
+    compress_ratio: Ratio = declare(1.0, le=20)
     enable_chunking: bool = False
     chunk_size: SizeOrZero = 0
     chunk_dims: tuple[Count, ...] = ()
@@ -197,7 +193,7 @@ class DatasetKeys(Section):
         0.0, "Store generated chunks in [runs of so many](generating.md#chunks), with the runs in reverse. 0: in order."
     )
     shard_samples: Whole = declare(0, "Generate Zarr in shards of so many samples. 0: a file for each chunk.")
-    max_shape: tuple[Annotated[Count | None, BeforeValidator(_unlimited)], ...] = declare(
+    max_shape: tuple[Annotated[Count | None, Before(_unlimited)], ...] = declare(
         (), "The shape that a generated HDF5 sample may grow to; `null` is no limit."
     )
     num_dset_per_record: Count = declare(
@@ -205,10 +201,10 @@ class DatasetKeys(Section):
     )
     fortran_order: bool = declare(False, "Generate NPY and NPZ in Fortran order, so that an array is read whole.")
     tar_labels: bool = declare(True, "Generate a member `.cls` for each WebDataset sample. It takes 1 KiB.")
-    extra_arrays: Annotated[tuple[ExtraArray, ...], AfterValidator(_named_apart)] = declare(
+    extra_arrays: Annotated[tuple[ExtraArray, ...], After(_named_apart)] = declare(
         (), "[Further arrays](generating.md#several-arrays) to generate in HDF5, NPZ, safetensors or Zarr."
     )
-    parquet: Parquet = Parquet.model_construct()
+    parquet: Parquet = Parquet()
     decode_images: bool = declare(False, "Decode images to RGB. False: a sample is its encoded bytes.")
     generation_buffer_size: SizeOrZero = declare(0, "No effect: files are generated in small blocks.")
     compress_ratio: Ratio = declare(
@@ -216,7 +212,7 @@ class DatasetKeys(Section):
     )
     dedup_ratio: Ratio = declare(1.0, "How many times smaller deduplication can make them.")
     keep_files: bool = declare(True, "False: after training, remove the files that this same run generated.")
-    key: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)] | None = declare(
+    key: Annotated[str | tuple[str, ...], Before(_one_or_several)] | None = declare(
         None,
         "The feature, array, column, field or member that holds the samples, or a list of "
         "[several](datasets.md#several-keys). Unset: [chosen from the files](datasets.md#which-key).",
@@ -224,17 +220,17 @@ class DatasetKeys(Section):
     csv_header: bool | None = declare(None, "Whether a CSV file's first row names its columns. Unset: judged from it.")
     csv_delimiter: Delimiter | None = declare(None, "One mark, or `tab` or `space`. Unset: judged from each file.")
     csv_decimal: Literal[".", ","] | None = declare(None, "The decimal mark. Unset: judged from each file.")
-    sample_axis: Annotated[Axis | Literal["file"], WrapValidator(_axis_or_file)] | None = declare(
+    sample_axis: Annotated[Axis | Literal["file"], Around(_axis_or_file)] | None = declare(
         None,
         "The axis of an array that counts samples, or `file` to make each file one sample. "
         "Unset: [judged from the files](formats.md#arrays).",
     )
     index_cache: bool = declare(True, "Keep the index of a dataset in the user's cache folder, for later runs.")
-    split: Annotated[str, Field(min_length=1)] | None = declare(
+    split: Annotated[str, Limits(min_length=1)] | None = declare(
         None, "The [split](datasets.md#splits) to train on, or `all`. Unset: `train`, where the files mark splits."
     )
     # Not a user's key. An evaluation sets it to `valid`, and puts its own counts in the `*_train` fields.
-    role: Literal["train", "valid"] = Field("train", exclude=True)
+    role: Literal["train", "valid"] = internal("train")
 
     @property
     def all_keys(self) -> tuple[str, ...]:

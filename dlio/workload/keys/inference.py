@@ -6,7 +6,8 @@ Such a phase has one name for its switch in `workflow`, its section of keys and 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from dlio.workload.keys import Section, UnusedKeyRule, completed
+from dlio.workload.keys import UnusedKeyRule, completed
+from dlio.workload.section import Section
 
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload

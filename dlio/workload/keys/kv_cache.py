@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field
-
-from dlio.workload.keys import UnusedKeyRule, declare
+from dlio.workload.keys import UnusedKeyRule
 from dlio.workload.keys.checkpoint import ELEMENT_BYTES, ModelKeys
 from dlio.workload.keys.inference import InferenceKeys
 from dlio.workload.keys.storage import Place, scheme_of
+from dlio.workload.section import declare
+from dlio.workload.validation import Limits
 from dlio.workload.values import (
     Count,
     Duration,
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
 MOST_USERS = 100_000
-Tokens = Annotated[Count, Field(le=10**6)]
+Tokens = Annotated[Count, Limits(le=10**6)]
 _MODEL_KEYS = (
     "model.num_layers",
     "model.model_datatype",
@@ -70,7 +70,7 @@ class KvCacheKeys(InferenceKeys):
         "Requests come at this multiple of the trace's pace, or think times are divided by it. "
         "0: as fast as they are served, with no emulated compute.",
     )
-    users: Annotated[Count, Field(le=MOST_USERS)] | None = declare(
+    users: Annotated[Count, Limits(le=MOST_USERS)] | None = declare(
         None, "Conversations over all ranks; unset: 16. With a trace at speed 0, requests in flight; unset: one a rank."
     )
     duration: Duration | None = declare(
@@ -79,17 +79,17 @@ class KvCacheKeys(InferenceKeys):
     first_token_target: Duration | None = declare(
         None, "The p99 of the seconds to the first token, for the verdict and for `dlio capacity`."
     )
-    prefill_tokens_per_second: Annotated[float, Field(ge=1, le=1e12)] = declare(
+    prefill_tokens_per_second: Annotated[float, Limits(ge=1, le=1e12)] = declare(
         10_000.0, "How fast a request's uncached tokens are computed."
     )
-    decode_tokens_per_second: Annotated[float, Field(ge=0.01, le=1e12)] = declare(
+    decode_tokens_per_second: Annotated[float, Limits(ge=0.01, le=1e12)] = declare(
         50.0, "How fast an answer is produced."
     )
     system_prompts: Tokens = declare(8, "Conversations begin with one of so many shared prompts.")
-    system_prompt_tokens: Annotated[Whole, Field(le=10**6)] = declare(2048, "The length of each.")
+    system_prompt_tokens: Annotated[Whole, Limits(le=10**6)] = declare(2048, "The length of each.")
     message_tokens: Tokens = declare(1024, "The mean length of what a user adds in a turn.")
     output_tokens: Tokens = declare(256, "The mean length of an answer.")
-    turns: Annotated[Ratio, Field(le=1000)] = declare(5.0, "The mean turns of a conversation.")
+    turns: Annotated[Ratio, Limits(le=1000)] = declare(5.0, "The mean turns of a conversation.")
     think_time: DurationOrZero = declare(10.0, "The mean seconds from an answer's end to the user's next request.")
     warm_start: bool = declare(
         False, "Begin in mid-conversation, with the history written off the clock. `dlio capacity` always does."

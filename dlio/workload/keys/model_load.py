@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from dlio.workload.keys import UnusedKeyRule, declare
+from dlio.workload.keys import UnusedKeyRule
 from dlio.workload.keys.checkpoint import Transformer
 from dlio.workload.keys.inference import InferenceKeys
 from dlio.workload.keys.storage import Place, scheme_of
+from dlio.workload.section import declare
 from dlio.workload.values import Count, Size, SizeOrZero, Threads, Word
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ MAPPING_PATTERNS = ("mmap", "prefetch")
 _MODEL_KEYS = (
     "model.num_layers",
     "model.model_datatype",
-    *(f"model.transformer.{name}" for name in Transformer.model_fields),
+    *(f"model.transformer.{name}" for name in Transformer.declared),
 )
 SHAPE_KEYS = (*_MODEL_KEYS, "model_load.shard_bytes")  # They describe the model to generate.
 

@@ -3,9 +3,8 @@
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
-
-from dlio.workload.keys import Section, declare
+from dlio.workload.section import REQUIRED, Section, declare
+from dlio.workload.validation import After, Before
 from dlio.workload.values import Count, Whole, Word
 
 ColumnType = Literal[
@@ -20,12 +19,12 @@ class Column(Section):
     With `at`, it stands for a column at each of those positions in the file, named `<name>_<position>`.
     """
 
-    name: str = Field(min_length=1)
+    name: str = declare(REQUIRED, min_length=1)
     dtype: Annotated[ColumnType, Word] = "float32"
     size: Count = 1
-    random: float = Field(1.0, ge=0, le=1)
-    pieces: Whole = Field(0, le=10**6)
-    empty: float = Field(0.0, ge=0, lt=1)
+    random: float = declare(1.0, ge=0, le=1)
+    pieces: Whole = declare(0, le=10**6)
+    empty: float = declare(0.0, ge=0, lt=1)
     read: bool = True
     at: tuple[Whole, ...] = ()
 
@@ -39,9 +38,7 @@ def expand_columns(entries: tuple[Column, ...]) -> list[Column]:
     if len(placed) + len(others) < total or max(placed, default=-1) >= total:
         raise ValueError(f"should have places in `at` that differ, and are under its count of columns, {total}")
     return [
-        placed[place].model_copy(update={"name": f"{placed[place].name}_{place:0{digits}}"})
-        if place in placed
-        else others.pop()
+        placed[place].replaced(name=f"{placed[place].name}_{place:0{digits}}") if place in placed else others.pop()
         for place in range(total)
     ]
 
@@ -62,7 +59,7 @@ def _distinct(columns: tuple[Column, ...]) -> tuple[Column, ...]:
 class Parquet(Section):
     """The `dataset.parquet` section."""
 
-    columns: Annotated[tuple[Annotated[Column, BeforeValidator(_named)], ...], AfterValidator(_distinct)] = declare(
+    columns: Annotated[tuple[Annotated[Column, Before(_named)], ...], After(_distinct)] = declare(
         (),
         "Entries of `{name, dtype, size, random, pieces, empty, read, at}`, or names. Only those with `read: true`, "
         "the default, are read. `random`, `pieces` and `empty` [shape generated ones](formats.md#parquet-and-arrow). "

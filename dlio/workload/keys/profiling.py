@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from dlio.workload.keys import Section, UnusedKeyRule, declare
+from dlio.workload.keys import UnusedKeyRule
 from dlio.workload.keys.real_model import RUNTIMES, is_real
+from dlio.workload.section import Section, declare
 from dlio.workload.values import Count, Folder, OneOrMany, Word
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def disks(workload: "Workload") -> list[str]:
 
 
 def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
-    keys = tuple(f"profiling.{name}" for name in ProfilingKeys.model_fields)
+    keys = tuple(f"profiling.{name}" for name in ProfilingKeys.declared)
     return [
         (not workload.workflow.profiling, keys, "workflow.profiling is false"),
         (not wants(workload, "iostat"), ("profiling.iostat_devices",), "profiling.profiler is not iostat"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from dlio.workload.keys import Section, declare
+from dlio.workload.section import Section, declare
 from dlio.workload.values import (
     Count,
     Distribution,

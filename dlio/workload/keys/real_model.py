@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator
-
-from dlio.workload.keys import Section, UnusedKeyRule, declare
+from dlio.workload.keys import UnusedKeyRule
+from dlio.workload.section import Section, declare
+from dlio.workload.validation import After, Before
 from dlio.workload.values import Count, OneOrMany, Threads, Word
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ def _precision(value: Any) -> Any:
     return _SHORT_PRECISIONS.get(word, word)
 
 
-Devices = Annotated[tuple[Annotated[str, Word, AfterValidator(_device)], ...], OneOrMany]
-Precision = Annotated[Literal["float32", "float16", "bfloat16", "int8"], BeforeValidator(_precision)]
+Devices = Annotated[tuple[Annotated[str, Word, After(_device)], ...], OneOrMany]
+Precision = Annotated[Literal["float32", "float16", "bfloat16", "int8"], Before(_precision)]
 
 
 class RealModelKeys(Section):
@@ -55,7 +55,7 @@ class RealModelKeys(Section):
     provider: str | None = declare(None, "ONNX Runtime's execution provider, such as `tensorrt`. Unset: the device's.")
 
 
-NETWORK_KEYS = tuple(f"model.{name}" for name in RealModelKeys.model_fields if name != "name")
+NETWORK_KEYS = tuple(f"model.{name}" for name in RealModelKeys.declared if name != "name")
 EMULATION_KEYS = (
     *(
         time + part

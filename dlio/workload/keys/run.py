@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from pydantic import model_validator
-
-from dlio.workload.keys import Section, changed, declare
+from dlio.workload.keys import changed
 from dlio.workload.keys.inference import INFERENCE_PHASES
+from dlio.workload.section import Section, declare
 from dlio.workload.values import (
     Folder,
     Interval,
@@ -29,10 +28,9 @@ class WorkflowKeys(Section):
     profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 
-    @model_validator(mode="after")
-    def _train_only_if_asked(self) -> Self:
-        if "train" not in self.model_fields_set and self.has_inference:
-            return self.model_copy(update={"train": False})
+    def checked(self) -> Self:
+        if "train" not in self.given and self.has_inference:
+            return self.replaced(train=False)
         return self
 
     @property

@@ -2,15 +2,15 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
-
-from pydantic import BeforeValidator, Field, PlainSerializer, SecretStr, model_validator
 
 from dlio.errors import UsageError
 from dlio.workload.entry_points import added
-from dlio.workload.keys import Section, completed, declare, value_of
+from dlio.workload.keys import completed, value_of
 from dlio.workload.keys.inference import inference_sections
+from dlio.workload.section import Secret, Section, declare
+from dlio.workload.validation import Before, Limits
 from dlio.workload.values import Count, Hint, HintName, Rate, Seconds, Size, Threads, Word, local_path, own_or_added
 
 if TYPE_CHECKING:
@@ -74,25 +74,24 @@ def _secret(value: Any) -> Any:
 
 
 EngineName = Annotated[str, Word, own_or_added("engines", ENGINES)]
-Place = Annotated[str, BeforeValidator(_place)]  # where a dataset or checkpoints lie
-# A dump has null in its place, so a result's workload loads again, and then takes its keys from the environment.
-Secret = Annotated[SecretStr, BeforeValidator(_secret), PlainSerializer(lambda _: None, return_type=None)]
+Place = Annotated[str, Before(_place)]  # where a dataset or checkpoints lie
+Credential = Annotated[Secret, Before(_secret)]
 
 
 class ObjectStoreKeys(Section):
     """How to reach an object store."""
 
-    endpoint_url: Annotated[str | tuple[str, ...], BeforeValidator(_endpoints)] | None = declare(
+    endpoint_url: Annotated[str | tuple[str, ...], Before(_endpoints)] | None = declare(
         None,
         "The server, or a list of a store's servers, over which reads and uploads are spread. "
         "Unset: as the provider's variables or the AWS profile say, or else the provider's own.",
     )
-    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")] | None = declare(
+    region: Annotated[str, Limits(pattern=r"^[A-Za-z0-9_.-]+$")] | None = declare(
         None, "S3 only. Unset: `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile's, or else `us-east-1`."
     )
-    access_key_id: Secret | None = declare(None, "S3 only. Unset: `AWS_ACCESS_KEY_ID`, or the profile's.")
-    secret_access_key: Secret | None = declare(None, "S3 only. Unset: `AWS_SECRET_ACCESS_KEY`, or the profile's.")
-    session_token: Secret | None = declare(None, "S3 only, for temporary keys. Unset: it comes from where they do.")
+    access_key_id: Credential | None = declare(None, "S3 only. Unset: `AWS_ACCESS_KEY_ID`, or the profile's.")
+    secret_access_key: Credential | None = declare(None, "S3 only. Unset: `AWS_SECRET_ACCESS_KEY`, or the profile's.")
+    session_token: Credential | None = declare(None, "S3 only, for temporary keys. Unset: it comes from where they do.")
     anonymous: bool | None = declare(None, "True: sign no request, as for a public bucket.")
     s3_force_path_style: bool | None = declare(
         None, "S3 only: put the bucket in a URL's path. Unset: as the profile says, or true with an endpoint."
@@ -114,8 +113,7 @@ class ObjectStoreKeys(Section):
     def first_endpoint(self) -> str | None:
         return next(iter(self.endpoints), None)
 
-    @model_validator(mode="after")
-    def _check_keys(self) -> "ObjectStoreKeys":
+    def checked(self) -> Self:
         given = [getattr(self, name) is not None for name in CREDENTIALS]
         if any(given) and not all(given[:2]):
             raise ValueError("an object store's access_key_id and secret_access_key go together: set both, or neither")
@@ -128,8 +126,10 @@ class CheckpointStoreKeys(ObjectStoreKeys):
     """The same keys, for the store that holds checkpoints."""
 
 
-for _name, _field in CheckpointStoreKeys.model_fields.items():
-    _field.description = f"For checkpoints. Unset: as `storage.storage_options.{_name}`."
+CheckpointStoreKeys.declared = {
+    name: key._replace(description=f"For checkpoints. Unset: as `storage.storage_options.{name}`.")
+    for name, key in ObjectStoreKeys.declared.items()
+}
 
 
 class StorageKeys(Section):
@@ -140,8 +140,8 @@ class StorageKeys(Section):
         None,
         "The folder that holds a relative one of a dataset, model or KV cache. With `s3`, the bucket and any prefix.",
     )
-    storage_options: ObjectStoreKeys = ObjectStoreKeys.model_construct()
-    checkpoint_options: CheckpointStoreKeys = CheckpointStoreKeys.model_construct()
+    storage_options: ObjectStoreKeys = ObjectStoreKeys()
+    checkpoint_options: CheckpointStoreKeys = CheckpointStoreKeys()
     engine: EngineName = declare(
         "pread", "How a dataset is read: `pread`, `aiofiles`, `io_uring`, `mpiio` or a plug-in's."
     )
@@ -157,10 +157,11 @@ class StorageKeys(Section):
 
     def options(self, *, checkpoints: bool) -> ObjectStoreKeys:
         """Return the options for the dataset's store, or the checkpoints'. Credentials are never mixed."""
-        own = {name: value for name, value in self.checkpoint_options if checkpoints and value is not None}
+        options = self.checkpoint_options.by_name() if checkpoints else {}
+        own = {name: value for name, value in options.items() if value is not None}
         if "access_key_id" in own or own.get("anonymous"):
             own = dict.fromkeys((*CREDENTIALS, "anonymous")) | own
-        return self.storage_options.model_copy(update=own)
+        return self.storage_options.replaced(**own)
 
     def with_endpoint(self, url: str, *, checkpoints: bool) -> "StorageKeys":
         """Return the keys with one server in place of the list that the dataset's store, or the checkpoints', has."""

@@ -2,9 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
-
-from dlio.workload.keys import Section, declare
+from dlio.workload.section import Section, declare, internal
 from dlio.workload.values import (
     Command,
     Count,
@@ -51,7 +49,7 @@ class TrainKeys(Section):
     seed_change_epoch: bool = declare(True, "Shuffle anew for each epoch.")
     # Users cannot set this. `dlio capacity` does, so that each trial reads samples that earlier trials left uncached:
     # an epoch begins this many samples into each rank's shard, and wraps around.
-    skipped_samples: int = Field(0, exclude=True)
+    skipped_samples: int = internal(0)
 
     @property
     def most_epochs(self) -> int:

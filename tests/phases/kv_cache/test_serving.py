@@ -66,7 +66,7 @@ def test_a_written_refusal_of_o_direct_holds_and_a_stored_default_is_none(phase)
 
     asked = {f"workflow.{phase}": True}
     refusal = {"reader.odirect": "false"}
-    Path("stored.json").write_text(dlio.load_workload(None, asked).model_dump_json())
+    Path("stored.json").write_text(json.dumps(dlio.load_workload(None, asked).to_json()))
     assert odirect(None, asked) is odirect("stored.json", {}) is None
     assert odirect(None, asked | refusal) is odirect("stored.json", refusal) is False
     assert odirect(None, asked | refusal | {f"{phase}.odirect": True}) is True

@@ -194,7 +194,7 @@ class UsersSearch:
     def _report(self, error: BaseException | None) -> None:
         result = self._so_far
         result.end_with(error)
-        result.workload = with_endpoints(self._workload).model_dump(mode="json")
+        result.workload = with_endpoints(self._workload).to_json()
         self.result = result
         if self._cluster.rank == 0:
             self.written = write_capacity(self._workload.output.folder, result)
