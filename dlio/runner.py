@@ -262,6 +262,7 @@ def generate(
         "workflow.kv_cache": False,
     }
     run = RunContext(completed(workload, keys), cluster, progress)
+    run.warnings += workload.dialect_warnings
     watching = watching_data(workload, cluster, "model_load.folder" if only_loads else "dataset.data_folder")
     section: Generate | None
     with cluster.guarded(workload.storage.stall_timeout, on_fatal), watching:

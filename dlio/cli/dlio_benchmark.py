@@ -1,12 +1,13 @@
 """`dlio_benchmark`: the command line of today's DLIO, which is Hydra's."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from dlio.cli import flags2020
 from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.run import run
 from dlio.cli.terminal import Terminal
-from dlio.compat.dlio_benchmark import hydra
+from dlio.compat.dlio_benchmark import hydra, run_folder
 
 _DESCRIPTION = """Runs a workload, spelt as DLIO's command line spells it:
 
@@ -24,8 +25,19 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     hydra.add_hydra_arguments(parser)
     options = parser.parse_intermixed_args(words)
     line = hydra.HydraLine(options.words)
+    if line.is_mlpstorage:
+        terminal.cluster.first(lambda: run_folder.mark_unfinished(Path(line.folder or "")))
+        line.warnings += run_folder.warnings_under_mlpstorage()
     with terminal.cluster.together():
         source, overrides = terminal.cluster.first(
             lambda: hydra.with_output_folder(line, split_overrides(line.keys), options.config_dir)
         )
-    run(load(source, overrides, options, terminal), terminal, line.warnings)
+    workload = load(source, overrides, options, terminal)
+    if not line.subdir:
+        run(workload, terminal, line.warnings)
+        return
+    result = run(workload, terminal, line.warnings, run_folder.companions)
+    if terminal.cluster.rank == 0:
+        run_folder.write_configuration(Path(workload.output.folder, line.subdir), result, options.words)
+        if line.is_mlpstorage:
+            run_folder.mark_finished(Path(line.folder or ""))

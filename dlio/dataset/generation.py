@@ -100,7 +100,7 @@ class _Generation:
         writer_class = StoresWriter if format_named(self._writer.recipe.format).arrange else DatasetWriter
         options = WriteOptions(bandwidth_limit=settings.storage.write_bandwidth_limit or 0)
         with closing(backend.write_engine(options, trace)) as engine:
-            writer = writer_class(paths, self._writer, engine, settings.reader.read_threads, cluster)
+            writer = writer_class(paths, self._writer, engine, settings, cluster)
             writer.write(progress)
             cluster.sync()  # A host's flush has to follow the writes of all its ranks.
             if cluster.is_host_leader:

@@ -8,7 +8,7 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.paths import ListedPaths, Paths
 from dlio.cluster import Cluster
-from dlio.dataset.manifest import MANIFEST, Manifest, check_files, paths_of
+from dlio.dataset.manifest import MANIFEST, Manifest, check_files, check_some_files, paths_of
 from dlio.dataset.scanning import Scanner
 from dlio.dataset.stores import generated_files, index_stores
 from dlio.formats import format_named
@@ -59,6 +59,8 @@ class Indexer:
         written_last = [os.path.join(backend.place, name) for name in (MANIFEST[recipe.split], recipe.split)]
         self._catalog.expect_generated(paths, sizes, manifest.source, written_last, self._cluster)
         check_files(backend, manifest, files, self._cluster)
+        if interval := keys.listing_validation_interval:
+            check_some_files(backend, manifest, files, interval, self._cluster)
         # A compressed array moves those that follow it.
         files_differ = recipe.extra_arrays or (recipe.record_length_bytes_stdev and not form.scans_one(keys))
         layouts = None if files_differ else self._scanner.first_layout(form, keys, paths, sizes, recipe)

@@ -119,3 +119,22 @@ def check_files(backend: Backend, manifest: Manifest, count: int, cluster: Clust
         for wrong in np.flatnonzero(sizes != expected[files]).tolist():
             raise resized(paths[files[wrong]], int(sizes[wrong]), int(expected[files[wrong]]))
     cluster.sync()
+
+
+def check_some_files(backend: Backend, manifest: Manifest, count: int, interval: int, cluster: Cluster) -> None:
+    """Ask for the last of `count` files and every `interval`th, even where `check_files` leaves them to the reads.
+
+    Every rank calls this, and asks for its share.
+    """
+    paths = paths_of(backend, manifest.recipe, count)
+    expected = manifest.sizes(count)
+    chosen = np.union1d(np.arange(0, count, interval), [count - 1])
+    for file in chosen[cluster.rank :: cluster.size].tolist():
+        with cluster.watchdog.doing(f"looking at {paths[file]}"):
+            size = backend.size(paths[file])
+        if size is None:
+            raise DlioError(f"{paths[file]} is missing.{remedy_for(manifest)}")
+        if size != expected[file]:
+            raise resized(paths[file], size, int(expected[file]))
+        cluster.check()
+    cluster.sync()

@@ -22,6 +22,7 @@ from dlio.storage.catalog import FILES_AT_ONCE
 from dlio.storage.engines.writing import Target, WriteEngine, Wrote
 from dlio.storage.sink import MemorySink, Sink
 from dlio.threads import ThreadPool
+from dlio.workload.loader_settings import LoaderSettings
 
 _SMALLEST_PART_BYTES = 4 << 20
 _MOST_THREADS = 64
@@ -58,7 +59,9 @@ class DatasetWriter:
     Files are dealt to the ranks in turn. Where they are few, and the format and the store allow it, so are their parts.
     """
 
-    def __init__(self, paths: Paths, writer: Writer, engine: WriteEngine, least_threads: int, cluster: Cluster) -> None:
+    def __init__(
+        self, paths: Paths, writer: Writer, engine: WriteEngine, settings: LoaderSettings, cluster: Cluster
+    ) -> None:
         self._paths = paths
         self._writer = writer
         self._engine = engine
@@ -67,7 +70,8 @@ class DatasetWriter:
         self._bytes = expected_bytes(writer)
         self._file_bytes = self._bytes // len(paths)
         cores = min(usable_cores(len(cluster.neighbours)), _MOST_THREADS)
-        self._threads = engine.threads_for(self._file_bytes, max(cores, least_threads))
+        usual = engine.threads_for(self._file_bytes, max(cores, settings.reader.read_threads))
+        self._threads = settings.dataset.generation_threads or usual
         self._parts = 1  # of each file
         if writer.splits and engine.shares_files:
             wanted = -(-2 * sum(cluster.gather(self._threads)) // len(paths))
@@ -197,8 +201,10 @@ class DatasetWriter:
 class StoresWriter(DatasetWriter):
     """Writes one rank's share of stores, whose data is in their companions. Where stores are few, all share those."""
 
-    def __init__(self, paths: Paths, writer: Writer, engine: WriteEngine, least_threads: int, cluster: Cluster) -> None:
-        super().__init__(paths, writer, engine, least_threads, cluster)
+    def __init__(
+        self, paths: Paths, writer: Writer, engine: WriteEngine, settings: LoaderSettings, cluster: Cluster
+    ) -> None:
+        super().__init__(paths, writer, engine, settings, cluster)
         self._shares = min(-(-2 * max(cluster.gather(self._threads)) * cluster.size // len(paths)), _MOST_SHARES)
         self._store_bytes = np.zeros(len(paths), np.int64)
 

@@ -1,5 +1,6 @@
 """The phase that makes the dataset, or reuses a whole one."""
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from dlio.workload.keys import completed
 # Start-up is timed, so only a run that generates imports the code for that.
 if TYPE_CHECKING:
     from dlio.dataset.generation import Generated
+
+_CHECK_SECONDS = 0.1
 
 
 def checked_recipe(workload: Workload) -> Recipe:
@@ -81,6 +84,14 @@ class GeneratePhase(Phase[None]):
             )
             splits.append(_split(run.stack.enter_context(making)))
         self.section = splits[0].extended(Generate, valid=splits[1] if splits[1:] else None)
+        if not all(split.reused for split in splits):
+            self._settle(run.workload.dataset.settle_seconds)
+
+    def _settle(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, _CHECK_SECONDS))
+            self.run.cluster.check()
 
     def stats(self) -> None:
         """The ranks have shared their figures already."""

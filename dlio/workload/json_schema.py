@@ -93,12 +93,13 @@ def workload_definitions(dialect: WorkloadDialect) -> tuple[dict[str, Schema], l
     names = list(keys)
     found["dataset.format"] |= _or_unset({"enum": [*FORMATS, *added("formats")]})
     found["storage.engine"] |= _or_unset({"enum": [*ENGINES, *added("engines")]})
-    for key, value in dialect.special_values.items():
-        found[key]["anyOf"].append({"const": value})
+    for key, values in dialect.special_values.items():
+        found[key]["anyOf"] += [{"const": value} for value in values]
     others = {
         alias: {**reference(key), "description": f"{dialect.name}'s name for `{key}`."}
         for alias, key in dialect.key_aliases.items()
     }
+    others |= {key: {"description": f"A key of {dialect.name}'s."} for key in sorted(dialect.foreign_keys)}
     for key in sorted(times.PART_KEYS):
         time, _, part = key.rpartition(".")
         others[key] = reference(f"{time}_distribution") if part == "type" else _or_unset(*found[time]["anyOf"])

@@ -38,15 +38,16 @@ class WorkloadDialect(NamedTuple):
     key_aliases: Mapping[str, str] = {}  # from its key to ours
     section_aliases: Mapping[str, str] = {}
     refused_keys: Mapping[str, str] = {}  # each with the reason
-    special_values: Mapping[str, str | int] = {}  # for a key, a value outside its type that `translate` replaces
+    foreign_keys: frozenset[str] = frozenset()  # with no key of ours that means the same. Only `translate` sees them.
+    special_values: Mapping[str, tuple[str | int, ...]] = {}  # values outside a key's type, which `translate` replaces
     reference_prefixes: tuple[str, ...] = ()  # how each `${...}` that `interpolate` fills in begins
     environment_reference: str = ""  # a format that makes such a reference from an environment variable's name
     interpolate: Callable[[Parameters], None] = lambda values: None  # both change the values by dotted key, in place
-    translate: Callable[[Parameters], None] = lambda values: None
+    translate: Callable[[Parameters], list[str]] = lambda values: []  # It returns warnings.
 
     def sections(self) -> frozenset[str]:
         """Return the dotted name of every section, ours and the other tool's."""
-        return _sections(tuple(self.key_aliases))
+        return _sections((*self.key_aliases, *self.foreign_keys))
 
 
 NATIVE = WorkloadDialect()
@@ -84,8 +85,9 @@ def load_workload(
     dialect.interpolate(values)
     remember(values)
     times.fold(values)
-    dialect.translate(values)
-    nested: Parameters = {}
+    warnings = dialect.translate(values)
+    values = {key: value for key, value in values.items() if key not in dialect.foreign_keys}
+    nested: Parameters = {"dialect_warnings": warnings} if warnings else {}
     for key, value in values.items():
         if value is not None and key.startswith(f"{_HINTS}."):
             hints = nested.setdefault("storage", {}).setdefault("mpiio_hints", {})
@@ -180,7 +182,7 @@ def _flatten(
         if key in sections:
             example = next(known for known in (*_KEYS, *dialect.key_aliases) if known.startswith(f"{key}."))
             raise UsageError(f"{key}{where} is a section, not a key. Set one of its keys, such as {example}.")
-        if key not in _KEYS:
+        if key not in _KEYS and key not in dialect.foreign_keys:
             if isinstance(value, Mapping) and value:
                 key = f"{key}.{next(iter(value))}"
             raise UnknownKeyError(f"unknown key {key}{where}. The nearest is {_nearest(key)}.")

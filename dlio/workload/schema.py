@@ -13,7 +13,7 @@ from dlio.workload.keys.run import MonitorKeys, OutputKeys, WorkflowKeys
 from dlio.workload.keys.storage import StorageKeys
 from dlio.workload.keys.train import EvaluationKeys, MetricKeys, TrainKeys
 from dlio.workload.loader_settings import LoaderSettings
-from dlio.workload.section import Key, Section, declare
+from dlio.workload.section import Key, Section, declare, internal
 from dlio.workload.values import (
     Word,
 )
@@ -40,6 +40,8 @@ class Workload(Section):
     framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
         None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."
     )
+    # Not a user's key. It holds what the translation of another tool's keys has to say.
+    dialect_warnings: tuple[str, ...] = internal(())
 
     @property
     def loader_settings(self) -> LoaderSettings:

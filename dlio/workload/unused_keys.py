@@ -42,6 +42,7 @@ _READING = (
     "storage.bandwidth_limit",
     "storage.mpiio_hints",
 )
+_GENERATING = ("dataset.generation_threads", "dataset.settle_seconds")
 _SLOWING = ("storage.added_latency", "storage.bandwidth_limit")  # These slow a restore too.
 
 
@@ -93,11 +94,12 @@ def unused_in_any_run(workload: Workload) -> list[str]:
         (not has_rounds, ("train.between_epochs",), "the run has no epochs, checkpoints or loads"),
         (not train.duration and rounds < 2, ("train.between_epochs",), "the run has one epoch, checkpoint or load"),
         (workload.monitor.prometheus_port is None, ("monitor.prometheus_address",), "monitor.prometheus_port is unset"),
+        (not workflow.makes_dataset, _GENERATING, "no dataset is generated"),
     ]
     for name in INFERENCE_PHASES:
         own = tuple(f"{name}.{key}" for key in type(getattr(workload, name)).declared)
         rules.append((name not in served, own, f"workflow.{name} is false"))
-    return warnings_of_rules(workload, rules)
+    return [*workload.dialect_warnings, *warnings_of_rules(workload, rules)]
 
 
 def _has_default_data_folder(workload: Workload) -> bool:
@@ -127,7 +129,7 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
     prefixes += ["dataset.record_length_bytes_resize", *real_model.NETWORK_KEYS]
     prefixes += [key for key in _READING if key.startswith("storage.")]
     serves = bool(inference_sections(workload))
-    used = ["train.seed", "train.duration", "train.between_epochs", *_shared_keys(workload)]
+    used = ["train.seed", "train.duration", "train.between_epochs", *_GENERATING, *_shared_keys(workload)]
     if (only_checkpoints or serves) and not workflow.makes_dataset:
         prefixes.append("dataset.")
         used += ["dataset.data_folder"] * _has_default_data_folder(workload)

@@ -9,6 +9,7 @@ from dlio.compat.dlio_benchmark.flags2020 import FLAGS
 from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import UsageError
 from dlio.workload import Parameters, load_workload, preset_names
+from dlio.workload.keys import value_of
 
 _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
 _OVERRIDE = re.compile(r"(~|\+{0,2})(workload|hydra)([./][^=]*)?(?:=(.*))?", re.DOTALL)
@@ -20,6 +21,7 @@ class HydraLine:
     def __init__(self, words: Sequence[str]) -> None:
         self.name: str | None = None  # of the workload
         self.folder: str | None = None
+        self.subdir: str | None = None  # the folder in it for Hydra's own files
         self.keys: list[str] = []  # as KEY=VALUE
         self.warnings: list[str] = []
         for word in words:
@@ -30,6 +32,11 @@ class HydraLine:
                 raise UsageError(f"{word.partition('=')[0]} is not an override. Write {example}.")
             self._take(match[2], (match[3] or "")[1:], "null" if match[1] == "~" else _unquoted(match[4]))
 
+    @property
+    def is_mlpstorage(self) -> bool:
+        """Whether the line has the two settings of Hydra's with which `mlpstorage` starts every run."""
+        return self.subdir == "dlio_config" and bool(self.folder)
+
     def _take(self, group: str, key: str, value: str) -> None:
         if group == "workload" and key:
             self.keys.append(f"{key}={value}")
@@ -37,6 +44,10 @@ class HydraLine:
             self.name = value
         elif key == "run.dir":
             self.folder = value
+        elif key == "output_subdir":
+            if value in ("", ".", "..") or "/" in value:
+                raise UsageError(f"hydra.output_subdir should be a folder's name or null, not {value!r}.")
+            self.subdir = None if value == "null" else value
         else:
             self.warnings.append(f"hydra.{key} has no effect: dlio does not use Hydra.")
 
@@ -63,7 +74,12 @@ def with_output_folder(line: HydraLine, overrides: Parameters, config_dirs: Sequ
     """Return the source and the overrides, with DLIO's places for the output where the workload names none."""
     source = _source(line.name or "default", config_dirs)
     workload = load_workload(source, overrides, DIALECT)
+    for key in ("storage.storage_root", "dataset.data_folder", "checkpoint.checkpoint_folder"):
+        if "BUCKET_PLACEHOLDER" in str(value_of(workload, key)):
+            raise UsageError(f"{key} is a placeholder in {source}. Set it with ++workload.{key}=VALUE.")
     output = {}
+    if line.is_mlpstorage and workload.workflow.train and not workload.metric.size_rule:
+        output["metric.size_rule"] = "mlperf"
     if "folder" not in workload.output.given:
         folder = line.folder or _RUN_FOLDER
         output["output.folder"] = folder if workload.model.name else folder.replace("${workload.model.name}", "default")
@@ -87,7 +103,7 @@ def as_2020_line(words: Sequence[str]) -> list[str] | None:
         return None
     overrides = [word for word in words if _OVERRIDE.fullmatch(word) and "=" in word]
     line = HydraLine(overrides)
-    if line.name or line.warnings:
+    if line.name or line.subdir or line.warnings:
         raise UsageError(
             "the flags of 2020 start from their own defaults, and cannot be mixed with workload=NAME or Hydra's "
             "settings. Write each as ++workload.KEY=VALUE."

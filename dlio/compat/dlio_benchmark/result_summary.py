@@ -88,6 +88,7 @@ def dlio_summary(result: RunResult) -> Json:
     return {
         "schema": 1,
         "status": result.status,
+        "official": False,  # MLPerf's results must come from MLCommons' own code.
         "verdict": result.verdict.to_json(),
         **{
             f"checkpoint_{name}": getattr(result.checkpoint, name, None)

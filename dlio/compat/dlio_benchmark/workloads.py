@@ -5,6 +5,7 @@ import re
 from datetime import datetime
 from typing import Any
 
+from dlio.compat.dlio_benchmark import mlperf_keys, mlperf_places
 from dlio.errors import UsageError
 from dlio.workload import Parameters, WorkloadDialect
 from dlio.workload.keys import value_of
@@ -28,13 +29,12 @@ _KEY_ALIASES = {
     "checkpoint.pipeline_parallelism": "model.parallelism.pipeline",
     "output.metric.exclude_start_steps": "metric.exclude_start_steps",
     "output.metric.exclude_end_steps": "metric.exclude_end_steps",
+    **mlperf_keys.KEY_ALIASES,
 }
-_OWN_CLASSES = (
-    "DLIO's classes do not load here. Add a format or an engine as a plug-in, or time a loader by dlio.stress"
-)
-_REFUSED_KEYS = dict.fromkeys(
-    ("reader.reader_classname", "reader.data_loader_classname", "reader.data_loader_sampler"), _OWN_CLASSES
-)
+_REFUSED_KEYS = {
+    **dict.fromkeys(("reader.reader_classname", "reader.data_loader_sampler"), mlperf_keys.OWN_CLASSES),
+    **mlperf_keys.REFUSED_KEYS,
+}
 _REFERENCE_PREFIXES = ("workload.", "now:", "oc.env:")
 _REFERENCE = re.compile(r"\$\{(" + "|".join(map(re.escape, _REFERENCE_PREFIXES)) + r")([^{}]*)\}")
 
@@ -70,8 +70,8 @@ def _interpolate(values: Parameters) -> None:
     values |= {key: resolved(key, ()) for key, value in values.items() if isinstance(value, str) and "${" in value}
 
 
-def _translate(values: Parameters) -> None:
-    """Replace the values that stand for other keys."""
+def _translate(values: Parameters) -> list[str]:
+    """Replace the values that stand for other keys, and return warnings."""
     texts = {key: str(value).strip().lower() for key, value in values.items() if isinstance(value, str | int)}
     if texts.get("dataset.format") == "synthetic":
         values |= {"dataset.format": None, "reader.data_loader": "synthetic"}
@@ -81,6 +81,7 @@ def _translate(values: Parameters) -> None:
         values["reader.read_threads"] = 1
         if texts["reader.data_loader"] == "pytorch":  # a DataLoader with no workers reads between the steps
             values.setdefault("train.overlap", False)
+    return mlperf_keys.translate(values) + mlperf_places.translate(values)
 
 
 DIALECT = WorkloadDialect(
@@ -88,7 +89,13 @@ DIALECT = WorkloadDialect(
     key_aliases=_KEY_ALIASES,
     section_aliases={"data_reader": "reader"},
     refused_keys=_REFUSED_KEYS,
-    special_values={"dataset.format": "synthetic", "reader.read_threads": 0, "reader.computation_threads": 0},
+    foreign_keys=mlperf_keys.FOREIGN_KEYS,
+    special_values={
+        "dataset.format": ("synthetic",),
+        "reader.read_threads": (0,),
+        "reader.computation_threads": (0,),
+        "storage.storage_type": mlperf_places.STORAGE_TYPES,
+    },
     reference_prefixes=_REFERENCE_PREFIXES,
     environment_reference="${{oc.env:{}}}",
     interpolate=_interpolate,

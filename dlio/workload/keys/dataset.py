@@ -19,8 +19,10 @@ from dlio.workload.values import (
     ElementType,
     FileName,
     Ratio,
+    Seconds,
     Size,
     SizeOrZero,
+    Threads,
     Whole,
     Word,
     own_or_added,
@@ -207,6 +209,14 @@ class DatasetKeys(Section):
     parquet: Parquet = Parquet()
     decode_images: bool = declare(False, "Decode images to RGB. False: a sample is its encoded bytes.")
     generation_buffer_size: SizeOrZero = declare(0, "No effect: files are generated in small blocks.")
+    generation_threads: Threads | None = declare(
+        None, "Files that each rank generates at once. Unset: its cores, or `reader.read_threads` if that is more."
+    )
+    settle_seconds: Seconds = declare(0.0, "Wait so long after generating, for a store that shows new files late.")
+    skip_listing: bool = declare(False, "Warn if the files have to be listed. A dataset that dlio generated never is.")
+    listing_validation_interval: Whole = declare(
+        0, "Before training, ask the store for the first, the last and every nth generated file. 0: for none."
+    )
     compress_ratio: Ratio = declare(
         1.0, "How many times smaller a compressor can make generated samples, up to 20.", le=20
     )
@@ -250,6 +260,7 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
     arranging = ("dataset.absent_chunks", "dataset.chunk_run_length")
     parquet = ("dataset.parquet.columns", "dataset.parquet.row_group_size")
     lengths = ("dataset.record_length_bytes_stdev", "dataset.record_dims", "dataset.record_element_type")
+    unlisted = ("dataset.skip_listing", "dataset.listing_validation_interval")
     traits = traits_of(dataset.format)
     csv = ("dataset.csv_header", "dataset.csv_delimiter", "dataset.csv_decimal")
     by_file = dataset.format == "hdf5" and bool(dataset.chunk_dims_by_file)
@@ -257,6 +268,7 @@ def unused_key_rules(workload: "Workload", *, from_manifest: bool) -> list[Unuse
     chunked = chunked or bool(dataset.absent_chunks or dataset.chunk_run_length)
     return [
         (not from_manifest, SHAPING, "it shapes generated files, and these are read as they are"),
+        (not from_manifest, unlisted, "dlio did not generate these files, so they are all listed"),
         (dataset.format not in ("hdf5", "zarr"), chunking + arranging, "only HDF5 and Zarr have chunks"),
         (dataset.format != "hdf5", ("dataset.max_shape", "dataset.chunk_dims_by_file"), "the format is not HDF5"),
         (dataset.format != "zarr", ("dataset.shard_samples",), "the format is not Zarr"),

@@ -79,7 +79,7 @@ def test_a_configuration_folder_comes_first_and_hydras_words_work():
     result = json.loads(Path("runs/mine/result.json").read_text())
     assert (result["train"]["steps"], result["train"]["sample_bytes"]) == (8, 48)
     assert result["workload"]["train"]["computation_time"] == 0.001
-    assert "hydra.output_subdir has no effect: dlio does not use Hydra." in result["warnings"]
+    assert Path("runs/mine/kept/config.yaml").is_file()
     assert len(list(Path("a b/train").iterdir())) == 8
 
 

@@ -1,0 +1,131 @@
+"""The keys of MLCommons' fork of DLIO, and of the files that come with its `mlpstorage`, as our keys."""
+
+import math
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic_core import ValidationError
+
+from dlio.errors import UsageError
+from dlio.workload import Parameters
+from dlio.workload.keys import value_of
+from dlio.workload.schema import Workload
+from dlio.workload.validation import validator_of
+from dlio.workload.values import Count, Seconds, Whole, Word
+
+T = TypeVar("T")
+
+OWN_CLASSES = "DLIO's classes do not load here. Add a format or an engine as a plug-in, or time a loader by dlio.stress"
+OPTIONS = "storage.storage_options"
+KEY_ALIASES = {
+    "storage.s3_force_path_style": f"{OPTIONS}.s3_force_path_style",
+    "storage.endpoint_uris": f"{OPTIONS}.endpoint_url",
+    "reader.storage_options.endpoint_url": f"{OPTIONS}.endpoint_url",
+    "reader.storage_options.region": f"{OPTIONS}.region",
+    "reader.seed": "train.seed",
+    "reader.checkpoint_folder": "checkpoint.checkpoint_folder",
+    "generator.num_workers": "dataset.generation_threads",
+    "generator.buffer_size": "dataset.generation_buffer_size",
+}
+REFUSED_KEYS = {f"{OPTIONS}.s3_profile": "name the profile in the variable AWS_PROFILE"}
+
+_OWN_CLIENT = "dlio has a client of its own for each store"
+_OWN_BYTES = "dlio generates the bytes itself"
+_IN_TURN = "each rank's requests go to all of a store's servers in turn"
+_PARQUET_TUNING = ("prefetch", "prefetch_workers", "coalesce_rgs", "max_outstanding", "footer_cap", "footer_batch_size")
+_WITHOUT_EFFECT = {
+    "dataset.data_gen_method": _OWN_BYTES,
+    "dataset.parquet.use_s3dlio_gen": _OWN_BYTES,
+    "dataset.num_files_generated": "the dataset's manifest, or else a listing, gives the files' names",
+    "storage.storage_library": _OWN_CLIENT,
+    "reader.storage_library": _OWN_CLIENT,
+    f"{OPTIONS}.storage_library": _OWN_CLIENT,
+    f"{OPTIONS}.use_full_object_uri": "an object's key is its path in the bucket",
+    f"{OPTIONS}.secure": "the endpoint's URL says whether to use TLS",
+    f"{OPTIONS}.stagger_workers": "the readers begin together",
+    f"{OPTIONS}.sim_log_secs": "dlio shows its own progress",
+    f"{OPTIONS}.decode_output": "the columns that are read are always decoded",
+    "storage.use_mpi_endpoint_distribution": _IN_TURN,
+    **{f"{OPTIONS}.{name}": "reader.read_threads sets the requests in flight" for name in _PARQUET_TUNING},
+}
+# These are no keys of ours. `translate`, here and in `mlperf_places.py`, takes them out.
+FOREIGN_KEYS = frozenset(
+    {
+        *_WITHOUT_EFFECT,
+        "reader.write_threads",
+        "reader.shuffle",
+        "reader.data_loader_classname",
+        "reader.data_loader_root",
+        "storage.load_balance_strategy",
+        "storage.post_generation_settle_seconds",
+        f"{OPTIONS}.uri_scheme",
+        f"{OPTIONS}.prefetch_window",
+        f"{OPTIONS}.simulate_io",
+        f"{OPTIONS}.columns",
+    }
+)
+
+
+def checked(values: Parameters, key: str, kind: Any, default: T) -> T:
+    """Return a key's value as `kind`. The translation needs it before the workload is checked, and may get text."""
+    if values.get(key) is None:
+        return default
+    try:
+        converted: T = validator_of(kind).validate_python(values[key])
+    except ValidationError as error:
+        wanted = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+        raise UsageError(f"bad value {values[key]!r} for {key}: it {wanted}.") from None
+    return converted
+
+
+def ours(values: Parameters, key: str, kind: Any) -> Any:
+    """Return the value of one of our keys, or its default."""
+    return checked(values, key, kind, value_of(Workload(), key))
+
+
+def _translate_prefetch_window(values: Parameters) -> None:
+    """The window is the reads that each worker may be ahead. Our queue is a rank's, and counted in batches."""
+    if window := checked(values, f"{OPTIONS}.prefetch_window", Count, 0):
+        samples = window * ours(values, "reader.read_threads", Count)
+        batches = math.ceil(samples / ours(values, "reader.batch_size", Count))
+        values["reader.prefetch_size"] = max(batches, checked(values, "reader.prefetch_size", Whole, 0))
+
+
+def _translate_reading(values: Parameters) -> list[str]:
+    warnings = []
+
+    def stand_for(theirs: str, key: str, value: object) -> None:
+        if values.get(key) is None:
+            values[key] = value
+        elif values[key] != value:
+            warnings.append(f"{theirs} has no effect: {key} is set.")
+
+    if (name := values.get("reader.data_loader_classname")) is not None:
+        if name != "torch.utils.data.DataLoader":
+            raise UsageError(f"reader.data_loader_classname cannot be honoured: {OWN_CLASSES}.")
+        stand_for("reader.data_loader_classname", "reader.data_loader", "pytorch")
+    if (shuffles := checked(values, "reader.shuffle", bool, None)) is not None:
+        stand_for("reader.shuffle", "reader.sample_shuffle", "seed" if shuffles else "off")
+    if (columns := values.get(f"{OPTIONS}.columns")) is not None:
+        listed = columns.strip("[] ").replace(" ", "").split(",") if isinstance(columns, str) else columns
+        stand_for(f"{OPTIONS}.columns", "dataset.key", listed)
+    if (threads := checked(values, "reader.write_threads", Count, 1)) > 1:  # 1 leaves it to the program
+        stand_for("reader.write_threads", "dataset.generation_threads", threads)
+    if checked(values, f"{OPTIONS}.simulate_io", bool, default=False):
+        values["reader.data_loader"] = "synthetic"
+    _translate_prefetch_window(values)
+    return warnings
+
+
+def translate(values: Parameters) -> list[str]:
+    """Set the keys that the fork's stand for, but for the places of files. Return warnings."""
+    warnings = [f"{key} has no effect: {why}." for key, why in _WITHOUT_EFFECT.items() if values.get(key) is not None]
+    warnings += _translate_reading(values)
+    strategies = Annotated[Literal["round_robin", "random", "least_connections"], Word]
+    if checked(values, "storage.load_balance_strategy", strategies, "round_robin") != "round_robin":
+        warnings.append(f"storage.load_balance_strategy has no effect: {_IN_TURN}.")
+    if seconds := checked(values, "storage.post_generation_settle_seconds", Seconds, 0.0):
+        if str(values.get("storage.storage_type") or "local_fs").lower() == "local_fs":
+            warnings.append("storage.post_generation_settle_seconds has no effect: storage.storage_type is local_fs.")
+        else:
+            values["dataset.settle_seconds"] = seconds
+    return warnings
