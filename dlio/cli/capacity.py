@@ -7,8 +7,8 @@ from pathlib import Path
 from dlio.cli.arguments import Parser, workload_from
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
+from dlio.results.models.capacity import CapacityResult, TrialResult, Tuning
 from dlio.study.capacity.driver import CapacitySearch
-from dlio.study.capacity.models import CapacityResult, TrialResult, Tuning
 from dlio.study.capacity.planning import LONG_TRIAL_FACTOR
 from dlio.study.capacity.trials import as_overrides, au_text
 from dlio.units import format_rate, format_seconds, plural

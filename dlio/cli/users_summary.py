@@ -4,8 +4,8 @@ from pathlib import Path
 
 from dlio.cli.text import columns
 from dlio.report.tables import grid
+from dlio.results.models.users import UsersResult, UsersTrial
 from dlio.study.capacity.users.driver import LONG_TRIAL_FACTOR
-from dlio.study.capacity.users.models import UsersResult, UsersTrial
 from dlio.units import format_rate, format_seconds, plural
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dlio.study.capacity.models import CapacityBound, CapacityResult, TrialResult
+from dlio.results.models.capacity import CapacityBound, CapacityResult, TrialResult
 from dlio.study.capacity.planning import QUEUES_PER_TRIAL, Ceiling
 from dlio.study.capacity.trials import au_text
 from dlio.units import plural

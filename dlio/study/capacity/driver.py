@@ -12,11 +12,12 @@ from dlio.errors import UsageError
 from dlio.meters.progress import Progress
 from dlio.phases.dataset_lease import discover_and_hold
 from dlio.phases.failures import run_and_report
-from dlio.phases.locations import with_endpoints
+from dlio.phases.locations import used_mounts, with_endpoints
+from dlio.results.models.capacity import CapacityResult, Settings, TrialResult, Tuning
 from dlio.results.output import logging_to_file
+from dlio.results.system import describe_system
 from dlio.runner import Runner
 from dlio.study.capacity.conclusion import conclude
-from dlio.study.capacity.models import CapacityResult, Settings, TrialResult, Tuning
 from dlio.study.capacity.output import write_capacity
 from dlio.study.capacity.search import search
 from dlio.study.capacity.trials import TrialRunner
@@ -119,6 +120,7 @@ class CapacitySearch:
         self._so_far.warnings += dataset.warnings
         self._progress.warn(self._so_far.warnings)
         dataset = replace(dataset, workload=with_defaults(dataset.workload, *_SET_BY_TRIALS), warnings=[])
+        self._so_far.system = describe_system(self._cluster, *used_mounts(dataset.workload))
         file_per_thread = dataset.workload.reader.access == "stream" and not asked.reader.interleave_files
         return TrialRunner(dataset, self._cluster, self._progress, file_per_thread=file_per_thread)
 

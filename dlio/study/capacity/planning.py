@@ -9,7 +9,7 @@ from dlio.formats.base import Index
 from dlio.phases.locations import data_backend
 from dlio.pipeline.read_ahead import loader_queue_steps, samples_in_open_groups, samples_read_ahead
 from dlio.pipeline.sizing import SizingInputs, for_all_accelerators, held_bytes, size_pipeline
-from dlio.study.capacity.models import CapacityBound
+from dlio.results.models.capacity import CapacityBound
 from dlio.units import plural
 from dlio.workload import Workload
 from dlio.workload.keys import completed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from dlio.study.capacity.models import Settings
+from dlio.results.models.capacity import Settings
 
 MOST_TRIALS = 12
 _KEPT_FOR_CONFIRMING = 3

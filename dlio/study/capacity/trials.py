@@ -10,6 +10,7 @@ from dlio.cluster import Cluster
 from dlio.meters.progress import Progress, log
 from dlio.phases.discovery import IndexedDataset
 from dlio.pipeline.sizing import memory_share
+from dlio.results.models.capacity import Settings, TrialResult
 from dlio.results.models.io import Io
 from dlio.results.models.run import RunResult, Verdict
 from dlio.results.models.steps import Train
@@ -17,7 +18,6 @@ from dlio.results.outages import describe_outages
 from dlio.results.verdict.evidence import MOSTLY_PERCENT
 from dlio.results.verdict.throttling import throttling_key
 from dlio.runner import Runner
-from dlio.study.capacity.models import Settings, TrialResult
 from dlio.study.capacity.planning import TrialPlan, TrialPlanner
 from dlio.study.capacity.search import Trial
 from dlio.study.capacity.tuning import THREADS

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from dlio.study.capacity.models import Settings
+from dlio.results.models.capacity import Settings
 from dlio.study.capacity.search import Attempt, Trial
 
 THREADS = "reader.read_threads"

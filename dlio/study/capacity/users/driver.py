@@ -13,13 +13,14 @@ from dlio.phases.failures import run_and_report
 from dlio.phases.kv_cache.demand import filled_in
 from dlio.phases.kv_cache.phase import KvCachePhase
 from dlio.phases.kv_cache.trace import read_trace
-from dlio.phases.locations import store_rules, with_endpoints
+from dlio.phases.locations import store_rules, used_mounts, with_endpoints
 from dlio.results.models.run import RunResult
+from dlio.results.models.users import UsersResult, UsersTrial
 from dlio.results.output import logging_to_file
+from dlio.results.system import describe_system
 from dlio.runner import follow_trial
 from dlio.storage.file_system.folders import check_writable
 from dlio.study.capacity.output import write_capacity
-from dlio.study.capacity.users.models import UsersResult, UsersTrial
 from dlio.study.capacity.users.search import Answer, TrialOutcome, search
 from dlio.units import format_seconds, plural
 from dlio.workload import Workload
@@ -87,6 +88,7 @@ class UsersSearch:
         keys = filled_in(workload, self._cluster.size)
         has_conversations = keys.pattern == "blocks" and not keys.trace
         self._workload = completed(workload, {"kv_cache": keys, "kv_cache.warm_start": has_conversations})
+        self._so_far.system = describe_system(self._cluster, *used_mounts(workload))
 
     def _served(self, users: int, *, long: bool) -> RunResult | None:
         """Return a run's result, or None if there is no room for it."""

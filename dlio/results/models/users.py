@@ -4,6 +4,7 @@ from typing import Literal
 
 from dlio.documents import Json, Model, means
 from dlio.results.models.run import Bound, Outcome
+from dlio.results.models.system import HostKind
 
 UsersBound = Literal[Bound, "space", "requests"]
 
@@ -42,4 +43,5 @@ class UsersResult(Outcome):
     write_bytes_per_second: float | None = means("Of the same trial.", default=None)
     trials: list[UsersTrial] = means("In order.", factory=list)
     warnings: list[str] = means("What to know before trusting the answer.", factory=list)
+    system: list[HostKind] = means("Each kind of host.", factory=list)
     workload: Json = means("The keys, with all that was found filled in.", factory=dict)

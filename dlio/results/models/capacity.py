@@ -4,6 +4,7 @@ from typing import Literal
 
 from dlio.documents import Json, Model, means
 from dlio.results.models.run import Bound, Outcome
+from dlio.results.models.system import HostKind
 
 # Values of the keys that tuning tries, by their dotted names. None leaves a key unset.
 Settings = dict[str, int | None]
@@ -56,4 +57,5 @@ class CapacityResult(Outcome):
     trials: list[TrialResult] = means("Those of the search, in order.", factory=list)
     tuning: Tuning | None = means("With `--tune`.", default=None)
     warnings: list[str] = means("What to know before trusting the answer.", factory=list)
+    system: list[HostKind] = means("Each kind of host.", factory=list)
     workload: Json = means("The keys, with all that was found filled in.", factory=dict)
