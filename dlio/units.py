@@ -34,6 +34,17 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} {prefix}iB"
 
 
+def exact_bytes(count: int) -> str:
+    """Write a size as `parse_bytes` reads it and without rounding: `10MiB`, `2GB`, or else `1001`."""
+    spellings = [
+        f"{count // base**power}{prefix}{unit}"
+        for base, unit in ((1024, "iB"), (1000, "B"))
+        for power, prefix in enumerate(_PREFIXES, 1)
+        if count and not count % base**power
+    ]
+    return min(spellings, key=lambda text: len(text.rstrip(f"{_PREFIXES}iB")), default=str(count))
+
+
 def format_rate(bytes_per_second: float | None) -> str:
     """Write a rate in binary units. One that was not measured is written as 0."""
     return f"{format_bytes(bytes_per_second or 0)}/s"

@@ -13,7 +13,7 @@ from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.documents import Model, means
 from dlio.errors import UsageError
 from dlio.meters.progress import log
-from dlio.report.discovery import read_records
+from dlio.report.discovery import read_all
 from dlio.report.formatting import FIGURES, digits, durability, matches, printable, spell
 from dlio.report.key_lookup import full_key
 from dlio.report.record import THROUGHPUT, RunRecord, Value
@@ -38,7 +38,7 @@ def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a result, a sweep, a DLIO summary, a DLBS log, a DLI table or a folder",
+        help="a result, a sweep, a capacity.json, a DLIO summary, a DLBS log, a DLI table or a folder",
     )
     table = parser.add_mutually_exclusive_group().add_argument
     table("--report", choices=REPORTS, help="DLBS's tables: by batch size, or of weak or strong scaling")
@@ -85,8 +85,16 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
     for name, kind in ((options.csv, "CSV"), (options.html, "HTML")):
         if name is not None:
             check_target(name, kind)
-    read, warnings = read_records(options.paths, RECORD_TRANSLATOR)
-    records = _select(read, options.where)
+    found = read_all(options.paths, RECORD_TRANSLATOR, searches=options.html is not None)
+    read = [*found.records, *(search.record for search in found.searches)]
+    selected = set(map(id, _select(read, options.where)))
+    records = [record for record in found.records if id(record) in selected]
+    searches = [search for search in found.searches if id(search.record) in selected]
+    left_out = {printable(text) for record in read if id(record) not in selected for text in record.warnings}
+    left_out -= {printable(text) for record in records for text in record.warnings}
+    warnings = [text for text in found.warnings if text not in left_out]
+    if not records and (options.report or options.pivot or options.csv):
+        raise UsageError("tables and --csv take runs, and there are only answers of `dlio capacity`. Give only --html.")
     ignored = [full_key(name, read) for name in options.ignore]
     tables: list[Table] = []
     notes: list[str] = []
@@ -106,8 +114,9 @@ def _report(options: argparse.Namespace, terminal: Terminal) -> None:
     if options.html:
         from dlio.report.page import page
 
-        notes += save(options.html, "HTML", page(records, warnings, ignored))
-        log.info("Wrote %s, a page of %s.", printable(options.html), plural(len(records), "run"))
+        notes += save(options.html, "HTML", page(records, warnings, ignored, searches))
+        counts = [plural(len(some), noun) for some, noun in ((searches, "capacity answer"), (records, "run")) if some]
+        log.info("Wrote %s, a page of %s.", printable(options.html), " and ".join(counts))
 
     def describe(_: Report) -> str:
         if tables:

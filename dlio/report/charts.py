@@ -1,6 +1,7 @@
 """The charts of one run."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from dlio.documents import Json
 from dlio.report.plotting import (
     AT_LEAST_ONE,
     BLUE,
+    CYAN,
     GIB,
     GREEN,
     GREY,
@@ -33,7 +35,7 @@ from dlio.results.time_breakdown import PARTS
 
 _MOST_SPANS = 200
 _PART_COLOURS = dict(zip(PARTS, (GREEN, GREY, ORANGE, PURPLE, BLUE), strict=True))
-_SPAN_COLOURS = {"evaluation": "#d6e3f7", "checkpoint": "#e4daf4"}
+_SPAN_COLOURS = {"evaluation": "var(--blue-tint)", "checkpoint": "var(--purple-tint)"}
 # The title and the scale of each chart, and the names of its series.
 _MONITOR = (
     ("CPU (% of the host)", 1, {"cpu_percent": "Busy", "iowait_percent": "Waiting for I/O"}),
@@ -62,9 +64,9 @@ def _time_shares(record: RunRecord) -> Iterator[Json]:
     of_steps = [(words.capitalize(), train[name], _PART_COLOURS[name]) for name, words in PARTS.items()]
     yield from share_bars("The steps, as the mean over ranks", of_steps)
     beside_steps = [
-        ("Evaluating", seconds("evaluation."), "#86cdb5"),
+        ("Evaluating", seconds("evaluation."), GREEN),
         ("Writing checkpoints", 0 if seconds("train.") else seconds("checkpoint.write_"), BLUE),
-        ("Restores", seconds("checkpoint.read_"), "#7fb0ee"),
+        ("Restores", seconds("checkpoint.read_"), CYAN),
     ]
     yield from share_bars("Outside the steps", beside_steps)
     of_readers = [
@@ -93,9 +95,9 @@ def _span_shapes(spans: Sequence[Span]) -> list[Json]:
 
 def _by_epoch(record: RunRecord) -> Iterator[Json]:
     epochs = list(range(1, len(record.epochs) + 1))
-    for key, title in ((THROUGHPUT, "Samples a second"), ("train.au_percent", "Utilisation (%)")):
+    for key, title in ((THROUGHPUT, "Throughput (samples/s)"), ("train.au_percent", "Utilisation (%)")):
         bars = bar_trace(title, epochs, [epoch.get(key) for epoch in record.epochs], BLUE)
-        yield from chart(f"{title}, by epoch", [bars], integer_axis("Epoch", len(epochs)))
+        yield from chart(f"{title}, by epoch", [bars], integer_axis("Epoch"))
 
 
 def _over_time(timeline: Timeline, ranks: int) -> Iterator[Json]:
@@ -107,9 +109,9 @@ def _over_time(timeline: Timeline, ranks: int) -> Iterator[Json]:
         queue.append(line("Least", timeline.least_queued_batches, ORANGE))
     shapes = _span_shapes(timeline.spans)
     for title, traces in (
-        ("Samples a second", [line("Samples", timeline.samples_per_second, GREEN)]),
+        ("Throughput (samples/s)", [line("Samples", timeline.samples_per_second, GREEN)]),
         ("Read (MiB/s)", [line("Read", timeline.bytes_per_second, BLUE, MIB)]),
-        ("Queued batches", queue),
+        ("Queue (batches)", queue),
     ):
         yield from chart(title, traces, "Seconds of training", shapes=shapes, yaxis=AT_LEAST_ONE)
 
@@ -135,22 +137,22 @@ def _ranks(ranks: Sequence[Rank]) -> Iterator[Json]:
         bars("Sync", [rank.sync_seconds for rank in ranks], PURPLE),
         bars("Late", [rank.late_seconds for rank in ranks], GREY),
     ]
-    axis = integer_axis("Rank", len(ranks))
+    axis = integer_axis("Rank")
     yield from chart("Time (s)", times, axis)
     yield from chart("Read (MiB)", [bars("Read", [rank.bytes_read for rank in ranks], BLUE, MIB)], axis)
     yield from chart("CPU time (s)", [bars("CPU time", [rank.cpu_seconds for rank in ranks], GREY)], axis)
 
 
-def _transfer_rates(title: str, transfers: Sequence[Transfer], colour: str) -> Iterator[Json]:
+def _transfer_rates(title: str, name: str, transfers: Sequence[Transfer], colour: str) -> Iterator[Json]:
     rates = scaled([transfer.bytes_per_second for transfer in transfers], MIB)
-    bars = bar_trace(title, list(range(1, len(rates) + 1)), rates, colour)
-    yield from chart(title, [bars], integer_axis("Checkpoint", len(rates)))
+    numbers = list(accumulate(transfer.merged for transfer in transfers))  # An entry may stand for several.
+    yield from chart(title, [bar_trace(name, numbers, rates, colour)], integer_axis(name))
 
 
 def _checkpoints(section: Checkpoints) -> Iterator[Json]:
     writes_title = "Writes (MiB/s), not durable" if section.durable is False else "Writes (MiB/s)"
-    yield from _transfer_rates(writes_title, section.writes, BLUE)
-    yield from _transfer_rates("Restores (MiB/s)", section.reads, GREEN)
+    yield from _transfer_rates(writes_title, "Checkpoint", section.writes, BLUE)
+    yield from _transfer_rates("Restores (MiB/s)", "Restore", section.reads, GREEN)
 
 
 def _monitor_lines(hosts: Sequence[HostMonitor], field: str, name: str, scale: float, colour: str) -> list[Json]:

@@ -4,36 +4,54 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from dlio.encoding import decode_text
 from dlio.errors import DlioError, UsageError, failed
 from dlio.report import results, sweep_files
 from dlio.report.formatting import printable
+from dlio.report.key_types import unify_spellings
 from dlio.report.mixes import from_mix, is_mix
 from dlio.report.record import THROUGHPUT, RunRecord
 from dlio.report.redacting import without_secrets
+from dlio.report.searches import Search, from_search, is_search
 from dlio.report.translator import RecordTranslator
 from dlio.results.loading import is_result, parse_result, read_json
 from dlio.units import natural, plural
 
 _HEAD_BYTES = 4096
 _CANDIDATE = re.compile(r"(?!\.|sweep\.json$).+\.(json|log|csv)", re.DOTALL)
-_RESULT_NAME = re.compile(r"(result|mix)(\.\d+)?\.json")
+_RESULT_NAME = re.compile(r"(result|mix|capacity)(\.\d+)?\.json")
 
 
-def read_records(
-    paths: Iterable[str | os.PathLike[str]], translator: RecordTranslator
-) -> tuple[list[RunRecord], list[str]]:
-    """Return the runs, and warnings. A damaged file is an error if it was named, and a warning if it was found."""
-    reader = _Reader(translator)
+class Found(NamedTuple):
+    """What some files and folders hold."""
+
+    records: list[RunRecord]
+    searches: list[Search]
+    warnings: list[str]
+
+
+def read_all(paths: Iterable[str | os.PathLike[str]], translator: RecordTranslator, *, searches: bool = True) -> Found:
+    """A damaged file is an error if it was named, and a warning if it was found. So is a search that is not wanted."""
+    reader = _Reader(translator, takes_searches=searches)
     for path in map(Path, paths):
         try:
             reader.add(path)
         except (DlioError, OSError) as error:
             raise UsageError(printable(_explained(error, path))) from None
     records = without_secrets(reader.records())
-    warnings = [*reader.warnings, *(text for record in records for text in record.warnings)]
-    return records, list(map(printable, warnings))
+    unify_spellings(records)
+    warnings = [*reader.warnings, *dict.fromkeys(text for record in records for text in record.warnings)]
+    return Found(records, list(reader.searches.values()), list(map(printable, warnings)))
+
+
+def read_records(
+    paths: Iterable[str | os.PathLike[str]], translator: RecordTranslator
+) -> tuple[list[RunRecord], list[str]]:
+    """Return only the runs, and warnings."""
+    records, _, warnings = read_all(paths, translator, searches=False)
+    return records, warnings
 
 
 def _explained(error: Exception, path: Path) -> str:
@@ -48,7 +66,9 @@ def _identity(record: RunRecord) -> tuple[object, ...]:
 class _Reader:
     """Collects the records of the files and folders that are added to it."""
 
-    def __init__(self, translator: RecordTranslator) -> None:
+    def __init__(self, translator: RecordTranslator, *, takes_searches: bool) -> None:
+        self._takes_searches = takes_searches
+        self.searches: dict[str, Search] = {}  # by real path
         self._translator = translator
         self._kinds = f"a result, a mix or a sweep of dlio's, {translator.kinds}"
         self.warnings: list[str] = []
@@ -138,7 +158,7 @@ class _Reader:
             return 1
         if real not in self._found and real not in self._copies:
             self._found[real] = self._read(path, head, named=named)
-        return len(self._found.get(real, ())) or real in self._copies
+        return len(self._found.get(real, ())) or real in self._copies or real in self.searches
 
     def _add_sweep_run(self, path: Path, real: Path) -> bool:
         """Read the sweep's run that `path` is a part of, if it is one."""
@@ -169,6 +189,9 @@ class _Reader:
             return [results.from_result(path, parse_result(document, path))]
         if is_mix(document):
             return from_mix(path, document)
-        if isinstance(document, dict) and {"schema", "trials", "bound"} <= document.keys():
-            raise UsageError(f"{path} is the answer of `dlio capacity`, whose trials are not kept as runs.")
+        if is_search(document):
+            if not self._takes_searches:
+                raise UsageError(f"{path} is the answer of `dlio capacity`, which only `dlio report --html` shows.")
+            self.searches[os.path.realpath(path)] = from_search(path, document)
+            return []
         return self._translator.from_json(path, document)

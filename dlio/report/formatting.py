@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from dlio.report.figure import Figure
+from dlio.report.key_types import size_meant
 from dlio.report.record import DURABLE, LABELS, THROUGHPUT, RunRecord, Value, number
 from dlio.report.views import VIEWS
 from dlio.units import parse_bytes
@@ -108,6 +109,8 @@ def matches(text: str, value: Value) -> bool:
     for read in (float, parse_bytes) if number(value) is not None else ():
         with suppress(ValueError):
             return read(text) == value
+    if isinstance(value, str) and value.endswith("B") and (size := size_meant(value)) is not None:
+        return size_meant(text) == size
     return text.casefold() == spell(value).casefold()
 
 

@@ -34,9 +34,7 @@ def from_mix(path: Path, document: object) -> list[RunRecord]:
                 own = ("slowdown_percent", "p99_slowdown_percent", "overlap_percent")
                 record.figures |= numbers({name: getattr(tenant, name) for name in own}, "mix.")
             records.append(record)
-    if records:
-        of_runs = tuple(
-            f"{tenant.name}{mark}" for tenant in mix.tenants for mark in (": ", ", alone: ", ", together: ")
-        )
-        records[0].warnings += [f"{path}: {text}" for text in mix.warnings if not text.startswith(of_runs)]
+    of_runs = tuple(f"{tenant.name}{mark}" for tenant in mix.tenants for mark in (": ", ", alone: ", ", together: "))
+    for record in records:
+        record.warnings += [f"{path}: {text}" for text in mix.warnings if not text.startswith(of_runs)]
     return records

@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 
 from dlio.documents import Json
 from dlio.report import charts
+from dlio.report.amounts import amount, amounts, setting
+from dlio.report.checkpoint_tables import checkpoint_tables
+from dlio.report.commands import repeat_of_run
 from dlio.report.formatting import durability, spell
-from dlio.report.record import THROUGHPUT, RunRecord, Value, flatten, number
+from dlio.report.record import THROUGHPUT, RunRecord, flatten, number
 from dlio.report.results import default_keys
 from dlio.report.views import VIEWS, parts_of
 from dlio.results.checkpoints import describe_place
 from dlio.results.models.run import RunResult
-from dlio.units import format_bytes, format_rate, format_seconds, plural
+from dlio.units import format_rate, format_seconds, plural
 
 _HEADLINES = {
     "compute": "The accelerators were kept busy",
@@ -59,21 +62,6 @@ _RANK_COLUMNS = {
 }
 
 
-def _amount(key: str, value: Value) -> str:
-    """Write a value in the unit that its key names."""
-    if (size := number(value)) is None:
-        return spell(value)
-    if "bytes" in key:
-        return format_rate(size) if key.endswith("per_second") else format_bytes(size)
-    if "seconds" in key:
-        return format_seconds(size)
-    return f"{size:,}" if isinstance(size, int) else f"{size:,.2f}"
-
-
-def _amounts(values: Mapping[str, Value], prefix: str = "") -> list[tuple[str, str]]:
-    return [(key.removeprefix(prefix), _amount(key, value)) for key, value in values.items()]
-
-
 def _verdict(record: RunRecord) -> Json:
     bound = record.labels.get("verdict.bound")
     text = record.labels.get("verdict.text")
@@ -111,7 +99,7 @@ def _latency_rows(record: RunRecord, keys: Mapping[str, str]) -> list[list[str]]
     return [
         [
             name + durability(f"{key}.p50", [record]),
-            *(_amount(key, record.figures.get(f"{key}.{part}")) for part in ("mean", "p50", "p99", "max")),
+            *(amount(key, record.figures.get(f"{key}.{part}")) for part in ("mean", "p50", "p99", "max")),
         ]
         for name, key in keys.items()
         if f"{key}.p50" in record.figures
@@ -138,13 +126,15 @@ def one_run(record: RunRecord) -> Json:
         "data": charts.of_run(record),
         "latencies": _latency_rows(record, _LATENCIES),
         "rank_columns": list(_RANK_COLUMNS),
-        "ranks": [[_amount(key, getattr(rank, key)) for key in _RANK_COLUMNS.values()] for rank in ranks],
-        "straggler": dict(_amounts(flatten(result and result.straggler))),
-        "changed": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) != value],
-        "defaults": [(key, spell(value)) for key, value in workload.items() if defaults.get(key) == value],
-        "system": _amounts(record.system, "system."),
-        "figures": [(key + durability(key, [record]), text) for key, text in _amounts(figures)],
+        "ranks": [[amount(key, getattr(rank, key)) for key in _RANK_COLUMNS.values()] for rank in ranks],
+        "straggler": dict(amounts(flatten(result and result.straggler))),
+        "changed": [(key, setting(key, value)) for key, value in workload.items() if defaults.get(key) != value],
+        "defaults": [(key, setting(key, value)) for key, value in workload.items() if defaults.get(key) == value],
+        "system": amounts(record.system, "system."),
+        "figures": [(key + durability(key, [record]), text) for key, text in amounts(figures)],
         "parts": [(view.name, view.title, _latency_rows(record, view.latencies)) for view, _ in parts_of(result)],
         "checkpoint_latencies": _latency_rows(record, _CHECKPOINT_LATENCIES),
+        "each_checkpoint": checkpoint_tables(result),
+        "repeat": repeat_of_run(record),
         "checkpoint_place": describe_place(checkpoints) if checkpoints and checkpoints.folder else "",
     }

@@ -7,13 +7,20 @@ from plotly.offline import get_plotlyjs
 
 import dlio
 from dlio.redaction import redact
-from dlio.report.many_runs import many_runs
+from dlio.report.capacity_page import capacity_page
+from dlio.report.many_runs import many_runs, warnings_of
 from dlio.report.one_run import one_run
 from dlio.report.record import RunRecord
+from dlio.report.searches import Search
 
 
-def page(records: Sequence[RunRecord], warnings: Sequence[str], ignored: Collection[str] = ()) -> str:
-    """Return the page of one run, or that of many."""
+def page(
+    records: Sequence[RunRecord],
+    warnings: Sequence[str],
+    ignored: Collection[str] = (),
+    searches: Sequence[Search] = (),
+) -> str:
+    """Return the page of one run, that of many, or with `searches` the one that opens with their answers."""
     templates = Environment(
         loader=PackageLoader("dlio.report"),
         autoescape=True,
@@ -21,7 +28,13 @@ def page(records: Sequence[RunRecord], warnings: Sequence[str], ignored: Collect
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    if records[1:]:
+    if searches or records[1:]:  # These pages show a run's warnings only while it passes the filters.
+        of_runs = {text for record in records for text in warnings_of(record)}
+        warnings = [text for text in warnings if text not in of_runs]
+    if searches:
+        name = "capacity"
+        content = capacity_page(searches, records, ignored)
+    elif records[1:]:
         name = "runs"
         content = many_runs(records, ignored)
     else:

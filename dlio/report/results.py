@@ -55,6 +55,11 @@ def split_workload(path: Path, workload: object) -> tuple[dict[str, Value], dict
     return keys or {"path": str(path)}, labels
 
 
+def settings_of(path: Path, workload: Json | None) -> tuple[dict[str, Value], dict[str, Value]]:
+    """Return the settings and the labels of a workload that dlio stored."""
+    return split_workload(path, workload and _with_defaults(workload, default_keys()))
+
+
 def _distinct(values: Iterable[Value]) -> Value:
     """Return the one value that is set, or several as `a / b`."""
     known = [value for value in dict.fromkeys(values) if value is not None]
@@ -79,7 +84,7 @@ def _host_keys(host: HostKind) -> dict[str, Value]:
     return flatten(host.to_json() | summaries, "system.")
 
 
-def _system(hosts: Iterable[HostKind]) -> dict[str, Value]:
+def system_keys(hosts: Iterable[HostKind]) -> dict[str, Value]:
     """Return the `system.*` keys. Where hosts differ, a key has the value of each kind."""
     kinds = list(map(_host_keys, hosts))
     keys = dict.fromkeys(key for kind in kinds for key in kind)
@@ -134,7 +139,7 @@ def _run_labels(result: RunResult, settings: dict[str, Value]) -> dict[str, Valu
 
 def from_result(path: Path, result: StoredResult) -> RunRecord:
     """Return the record of a run, or of `dlio.stress`, whose result is stored at `path`."""
-    settings, labels = split_workload(path, result.workload and _with_defaults(result.workload, default_keys()))
+    settings, labels = settings_of(path, result.workload)
     settings |= {"accelerators": result.accelerators, "ranks": result.ranks, "hosts": result.hosts, "tool": "dlio"}
     labels["device_type"] = "emulated"
     labels |= flatten({"started": result.started, "error": result.error, "verdict": result.verdict})
@@ -146,7 +151,7 @@ def from_result(path: Path, result: StoredResult) -> RunRecord:
             record.epochs = [numbers(epoch, "train.") for epoch in result.train.epochs]
         record.labels |= _run_labels(result, settings)
         record.rate_series = _rate_series(result)
-        record.system = _system(result.system)
+        record.system = system_keys(result.system)
     return record
 
 

@@ -26,7 +26,7 @@ class Table(Model):
     counts: list[list[int]] = means("The number of those repeats.")
 
 
-def _order(value: Value) -> tuple[bool, object]:
+def value_order(value: Value) -> tuple[bool, object]:
     """Return a sort key that puts numbers before text."""
     return (True, natural(spell(value))) if number(value) is None else (False, value)
 
@@ -51,8 +51,8 @@ def pivot(
     cells = defaultdict[tuple[tuple[Value, ...], Value], list[RunRecord]](list)
     for record in good:
         cells[tuple(map(record.flat.get, row_keys)), record.flat.get(column_key)].append(record)
-    rows = sorted({row for row, _ in cells}, key=lambda row: list(map(_order, row)))
-    columns = sorted({column for _, column in cells}, key=_order)
+    rows = sorted({row for row, _ in cells}, key=lambda row: list(map(value_order, row)))
+    columns = sorted({column for _, column in cells}, key=value_order)
     tables = []
     for key in values:
         figure = figure_of(key)

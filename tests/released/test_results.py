@@ -75,8 +75,8 @@ def test_each_run_is_reported_once_with_its_figures():
         assert {key: run.get(key) for key in FIGURES} == {key: field(stored, key) for key in FIGURES}, run["path"]
         assert run.get("reader.batch_size") == field(stored, "workload.reader.batch_size")
         assert run["path"].removeprefix("results/") in page
-    (warning,) = report["warnings"]
-    assert "capacity.json" in warning
+    assert not report["warnings"]
+    assert f"{document('results/capacity/capacity.json')['accelerators']} accelerator" in page
     assert state(folder) == before
 
 

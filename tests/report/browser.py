@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+
 
 @contextmanager
 def chromium():
@@ -20,11 +22,11 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, file):
-    """Yield the page once it is drawn. It may raise no error, log nothing and ask for nothing."""
+def opened(browser, file, **device):
+    """Yield the page once it is drawn. It may raise no error, log nothing and ask for nothing but itself."""
     url = Path(file).absolute().as_uri()
     heard = []
-    with browser.new_page(offline=True) as page:
+    with browser.new_page(offline=True, **device) as page:
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: heard.append(str(what)))
         page.on("request", lambda request: heard.append(request.url))
@@ -32,4 +34,4 @@ def opened(browser, file):
         assert heard == [url], heard
         page.wait_for_selector("body[aria-busy=false]")
         yield page
-        assert heard == [url], heard
+        assert {what.partition("#")[0] for what in heard} <= {url, "about:blank"}, heard

@@ -64,3 +64,35 @@ def with_ranks(result, count):
         result["per_rank"][0] | {"rank": n, "stall_seconds": n % 7 / 100, "host": f"n{n // 8}"} for n in range(count)
     ]
     return result | {"per_rank": ranks, "ranks": count, "accelerators": count, "hosts": -(-count // 8)}
+
+
+def search(result, name, *, accelerators=None, users=None):
+    """Return a `capacity.json` of 8 hosts with GPUs, with the workload of a run's result."""
+    gpu = {"name": "NVIDIA H100", "memory_bytes": 80 << 30, "power_limit_watts": 700, "driver": "570"}
+    mount = {"file_system": "nfs4", "options": ["vers=4.2", "nconnect=16"]}
+    host = result["system"][0] | {"hosts": [f"n{n}" for n in range(8)], "gpus": [gpu] * 8, "data": mount}
+    keys = {"model.name": name, "output.labels": {"firmware": "4.10"}, "kv_cache.first_token_target": 1}
+    found = {"schema": 1, "started": result["started"], "ranks": 8, "hosts": 8, "system": [host]}
+    found |= {"workload": changed(result["workload"], keys), "warnings": ["Mind the gap."]}
+    found |= {"bound": "storage", "lower_bound": False, "confirmed": True, "text": "It was slow."}
+    trial = {"seconds": 5, "bound": None, "text": None, "warnings": []}
+    if users is not None:
+        rates = {"read_bytes_per_second": 1e9, "write_bytes_per_second": 1e8}
+        trial |= rates | {
+            "long": True,
+            "prefill_p99_seconds": 0.1,
+            "requests": 900,
+            "hit_percent": 80,
+            "blocks_evicted": 0,
+        }
+        trials = [
+            trial | {"users": count, "first_token_p99_seconds": seconds, "target_met": seconds < 1}
+            for count, seconds in ((2 * users, 1.5), (users, 0.5))
+        ]
+        return found | rates | {"users": users, "trials": trials}
+    rates = {"needed_bytes_per_second": 2e10, "reached_bytes_per_second": 1.9e10}
+    trial |= rates | dict.fromkeys(("samples", "steps", "epochs", "queue_samples"), 1)
+    trial |= {"fresh": True, "cached_percent": 0, "from_memory": False, "settings": {}}
+    tried = ((8, 99, False), (32, 70, False), (24, 95, True), (24, 97, False))
+    trials = [trial | {"accelerators": n, "au_percent": au, "long": long, "fed": au > 90} for n, au, long in tried]
+    return found | rates | {"accelerators": accelerators, "trials": trials}

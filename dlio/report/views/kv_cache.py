@@ -10,6 +10,7 @@ from dlio.report.plotting import (
     GREEN,
     GREY,
     MIB,
+    NAMES_AXIS,
     ORANGE,
     PURPLE,
     chart,
@@ -136,7 +137,7 @@ class KvCacheView(PhaseView[KvCache, PlannedKvCache]):
         for title, traces in (
             ("Blocks (MiB/s)", moved),
             ("Mean time to the first token (ms)", [line("Mean", timeline.first_token_seconds, PURPLE, 1e3)]),
-            ("Requests a second", [line("Requests", timeline.requests_per_second, GREEN)]),
+            ("Served (requests/s)", [line("Requests", timeline.requests_per_second, GREEN)]),
             ("Blocks hit (%)", [line("Hit", timeline.hit_percent, GREEN)]),
         ):
             yield from chart(title, traces, "Seconds of serving")
@@ -150,4 +151,4 @@ class KvCacheView(PhaseView[KvCache, PlannedKvCache]):
                 "text": [format_seconds(part.loading_seconds), format_seconds(part.recompute_seconds)],
                 "marker": {"color": [BLUE, GREY]},
             }
-            yield from chart("The cached prefixes of all requests (s)", [bars], {}, hovermode=False)
+            yield from chart("The cached prefixes of all requests (s)", [bars], NAMES_AXIS)

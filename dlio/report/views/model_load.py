@@ -8,10 +8,10 @@ from dlio.report.figure import Figure
 from dlio.report.plotting import (
     AT_LEAST_ONE,
     BLUE,
-    GIB,
     GREEN,
     GREY,
     MIB,
+    NAMES_AXIS,
     ORANGE,
     bar_trace,
     chart,
@@ -42,9 +42,8 @@ def _bytes_chart(load: ModelLoad) -> Iterator[Json]:
         ("Fetched", load.network_bytes_read or load.device_bytes_read, ORANGE),
     ]
     names, sizes, colours = zip(*(part for part in parts if part[1] is not None), strict=True)
-    unit, scale = ("GiB", GIB) if load.bytes_read * GIB >= 1 else ("MiB", MIB)
-    bars = bar_trace(unit, names, scaled(sizes, scale), BLUE) | {"marker": {"color": colours}}
-    yield from chart(f"Bytes of all ranks ({unit})", [bars], {})
+    bars = bar_trace("Bytes", names, scaled(sizes, MIB), BLUE) | {"marker": {"color": colours}}
+    yield from chart("Bytes of all ranks (MiB)", [bars], NAMES_AXIS)
 
 
 class ModelLoadView(PhaseView[ModelLoad, "PlannedLoad"]):
@@ -105,10 +104,10 @@ class ModelLoadView(PhaseView[ModelLoad, "PlannedLoad"]):
         if len(ranks := part.per_rank) > 1:
             times = scaled([rank.seconds for rank in ranks], 1 / part.loads)
             bars = bar_trace("Time", list(range(len(ranks))), times, GREEN)
-            yield from chart("Time to load (s)", [bars], integer_axis("Rank", len(ranks)))
+            yield from chart("Time to load (s)", [bars], integer_axis("Rank"))
         if (count := len(part.each_seconds)) > 1:
             bars = bar_trace("Time", list(range(1, count + 1)), scaled(part.each_seconds), GREEN)
-            yield from chart("Each load (s)", [bars], integer_axis("Load", count))
+            yield from chart("Each load (s)", [bars], integer_axis("Load"))
 
     def rate_series(self, part: ModelLoad) -> dict[str, list[float | None]]:
         return {_LOAD_SECONDS: list(part.each_seconds)}
