@@ -9,7 +9,7 @@ WHEEL_TOOLS := $(abspath $(VENV))/wheel
 DIST ?= dist
 ORACLES := megatron-core==0.16.1 mosaicml-streaming==0.13.0
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h dlio/_native/recorder/*)
 
 # pip would compile every file of PyTorch and TensorFlow. Python keeps the bytecode of the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,4 +1,4 @@
-"""Builds the Cython kernels. Everything else is in pyproject.toml."""
+"""Builds the Cython kernels and the recorder. Everything else is in pyproject.toml."""
 
 import os
 from pathlib import Path
@@ -21,11 +21,23 @@ extensions = [
     for source in sorted(NATIVE.glob("*.pyx"))
 ]
 
+kernels = cythonize(
+    extensions,
+    build_dir="build/cython",
+    compiler_directives={"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True},
+)
+
+# This is no module, but the library that `dlio record` preloads into any program. It uses nothing of Python's.
+recorder = Extension(
+    "dlio._native.librecorder",
+    [str(source) for source in sorted(NATIVE.glob("recorder/*.c"))],
+    depends=[str(NATIVE / "recorder/recorder.h")],
+    define_macros=[("_GNU_SOURCE", "1")],
+    libraries=["dl", "pthread"],
+    extra_compile_args=["-O2", "-g0"],
+)
+
 setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        compiler_directives={"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True},
-    ),
+    ext_modules=[*kernels, recorder],
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dlio.errors import DlioError, failed
 from dlio.redaction import redact
@@ -31,19 +31,40 @@ def create(path: str | Path, data: bytes, *, private: bool = False) -> None:
 
 
 @contextmanager
-def _draft(path: Path, content: str | bytes) -> Iterator[Path]:
+def _hidden_name(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with draft.open("xb") as out:
-            out.write(content.encode() if isinstance(content, str) else content)
-            out.flush()
-            os.fsync(out.fileno())
         yield draft
     except OSError as error:
         raise failed("write", path, error) from None
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def _durable(path: Path) -> Iterator[BinaryIO]:
+    with path.open("xb") as out:
+        yield out
+        out.flush()
+        os.fsync(out.fileno())
+
+
+@contextmanager
+def _draft(path: Path, content: str | bytes) -> Iterator[Path]:
+    with _hidden_name(path) as draft:
+        with _durable(draft) as out:
+            out.write(content.encode() if isinstance(content, str) else content)
+        yield draft
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Give a file to write, which takes the place of `path` once the block has ended well."""
+    with _hidden_name(path) as draft:
+        with _durable(draft) as out:
+            yield out
+        draft.replace(path)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

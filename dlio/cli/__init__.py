@@ -29,6 +29,10 @@ def main(arguments: Sequence[str] | None = None, *, as_dlio_benchmark: bool = Fa
     if words == ["--version"]:
         print(f"dlio {dlio.__version__}")
         return 0
+    if words[:1] == ["record"] and not as_dlio_benchmark:
+        from dlio.cli import record
+
+        return record.main(words[1:])
     with collector_paused():
         from dlio.cli.dispatch import execute
 

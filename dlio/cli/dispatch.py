@@ -26,6 +26,7 @@ _COMMANDS = {
     "compare": "show what changed between two results or sweeps, and whether the data can tell",
     "init": "write a commented workload or sweep, from questions or flags",
     "inspect": "describe a dataset, and write a workload that imitates it",
+    "record": "run any command, and record its file calls and its batches",  # `main` starts it, without MPI
     "capacity": "find how many accelerators the storage can feed, and why no more",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "mix": "run workloads alone and then at once, and give each one's slowdown",

@@ -12,7 +12,7 @@ from dlio.cluster.slurm import alone_in_step, step_hidden
 from dlio.errors import UsageError
 from dlio.streams import occupy_standard_descriptors
 
-__all__ = ["Cluster", "connect", "launched_rank", "load_mpi"]
+__all__ = ["Cluster", "connect", "launched_rank", "launched_size", "load_mpi"]
 
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _LAUNCHER_RANKS = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
@@ -90,6 +90,15 @@ def launched_rank() -> int:
     return next((int(rank) for rank in stated if rank.isdigit()), 0)
 
 
+def _launched_sizes() -> list[int]:
+    return [int(os.environ[name]) for name in _LAUNCHER_SIZES if os.environ.get(name, "").isdigit()]
+
+
+def launched_size() -> int:
+    """Return how many processes a launcher started with this one, as it states, for when MPI must not be started."""
+    return 1 if alone_in_step() else next(iter(_launched_sizes()), 1)
+
+
 def connect() -> Cluster:
     """Return the ranks that were launched with this process."""
     occupy_standard_descriptors()  # Every command and library call comes here before it opens a file.
@@ -99,7 +108,7 @@ def connect() -> Cluster:
         return _world()
     if alone_in_step():
         return Cluster()
-    sizes = [int(os.environ[name]) for name in _LAUNCHER_SIZES if os.environ.get(name, "").isdigit()]
+    sizes = _launched_sizes()
     launched = sizes[0] > 1 if sizes else any(name in os.environ for name in _LAUNCHER_RANKS)
     if not launched and not started:
         return Cluster()

@@ -11,6 +11,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dlio.traces.account import Account
+
 UNKNOWN = -1  # in place of a file, an offset, a size, flags or a batch's samples
 
 
@@ -23,9 +25,9 @@ class Op(IntEnum):
     WRITE = 3
     SYNC = 4  # fsync and the like
     DATASYNC = 5
-    STAT = 6  # by name: stat, access, readlink and the like
+    STAT = 6  # by name: stat, access, readlink and the like; `offset` is the size that it found
     FSTAT = 7  # of an open file
-    LIST = 8  # a folder's entries, from the first call to the last; `result` counts them
+    LIST = 8  # a folder's entries, with the time of all its calls; `result` counts them
     MKDIR = 9
     RMDIR = 10
     RENAME = 11  # `offset` is the file of the new name
@@ -37,6 +39,7 @@ class Op(IntEnum):
     # The training loop's events have no file. `offset` numbers their loader within its process.
     EPOCH = 17  # the making of an iterator over a loader
     WAIT = 18  # the wait for a batch; `requested` counts its samples, and is 0 for the wait that finds the epoch's end
+    # In dlio's own traces, a WAIT's `result` is the microseconds of CPU time that its process used meanwhile.
     STEP = 19  # from getting a batch to asking for the next; `requested` counts its samples
 
 
@@ -93,6 +96,12 @@ class Events:
         arrays: dict[str, Any] = {name: np.asarray(given[name], _EVENT_TYPES[name]) for name in given}
         return cls(**{name: array if array.ndim else np.full(count, array) for name, array in arrays.items()})
 
+    @classmethod
+    def joined(cls, parts: "Sequence[Events]") -> Self:
+        """Return the events of `parts`, one after another."""
+        parts = parts or [cls.of(0)]
+        return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in _EVENT_TYPES})
+
     def __len__(self) -> int:
         return len(self.op)
 
@@ -145,6 +154,7 @@ class JobTrace:
     lacks: frozenset[Lack] = frozenset()
     is_cut: bool = False  # the job went on after the trace's end
     notes: list[str] = field(default_factory=list)  # whole sentences, which every command shows as warnings
+    account: Account | None = None  # of a trace that `dlio record` made
 
     def on_data(self) -> NDArray[np.bool_]:
         """Return which events are on a file whose role is DATA."""

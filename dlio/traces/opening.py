@@ -11,7 +11,9 @@ from dlio.traces.model import JobTrace
 _HEAD_BYTES = 64 << 10
 # The module of each kind, and what a message calls it. Each module has `recognises(path, head) -> bool`, where `head`
 # is the file's first bytes, and `read(paths) -> JobTrace`, where the paths are the files of one job.
-_KINDS: dict[str, str] = {}
+_KINDS: dict[str, str] = {
+    "dlio.traces.recorded": "what `dlio record` wrote",
+}
 
 
 def _kind_of(path: Path) -> str | None:

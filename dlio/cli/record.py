@@ -1,0 +1,99 @@
+"""`dlio record`. It starts no MPI and leaves the streams as they are, because both are the job's."""
+
+import argparse
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from dlio.errors import DlioError, UsageError, exit_status, failed
+from dlio.redaction import redact_text
+from dlio.traces.recording.parts import Claim, Ending, Parts
+from dlio.traces.recording.recorder import claim_for, run_recorded
+from dlio.traces.recording.supervisor import end_like
+from dlio.units import format_bytes, plural
+
+# As a shell has them.
+_CANNOT_RUN = 126
+_NOT_FOUND = 127
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `dlio record --help`.")
+
+
+def _options(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        "dlio record",
+        "dlio record --output FILE [--anonymous] [--log-level LEVEL] -- COMMAND ...",
+        "Run a command unchanged, and record its file calls and its batches. Under mpiexec, all ranks share one FILE.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar="FILE", help="the trace, which must not exist yet")
+    add("--anonymous", action="store_true", help="replace the names of files, folders, hosts and programs")
+    levels = ("debug", "info", "warning", "error")
+    add("--log-level", type=str.lower, choices=levels, default="info", help="what to write on stderr (default: info)")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job, with its arguments")
+    options = parser.parse_args(words)
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    if not options.command:
+        parser.error("name the command to record, after --")
+    if options.output in ("", "-"):
+        parser.error("--output takes the name of a file")
+    return options
+
+
+def _tell(text: str) -> None:
+    with suppress(OSError):
+        if sys.stderr:
+            os.write(2, os.fsencode(redact_text(f"dlio: {text}\n")))
+
+
+def _finish(parts: Parts, claim: Claim, ending: Ending, options: argparse.Namespace) -> None:
+    if not parts.end(ending, claim.ranks):
+        return
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from dlio.traces.recording.packing import pack  # The job has not had to wait for NumPy to load.
+
+    account = pack(parts)
+    if options.log_level in ("debug", "info"):
+        read = f"{format_bytes(account.data_bytes_read)} of data from {plural(account.data_files_read, 'file')}"
+        _tell(f"Wrote {options.output} ({format_bytes(parts.output.stat().st_size)}). The job read {read}.")
+        if not account.blind_spots():
+            _tell(account.counts())
+    if options.log_level != "error":
+        for note in account.notes():
+            _tell(f"warning: {note}")
+
+
+def _record(options: argparse.Namespace) -> int:
+    parts = Parts(Path(options.output))
+    claim = claim_for(options.command, is_anonymous=options.anonymous)
+    parts.claim(claim)
+    try:
+        ending = run_recorded(options.command, parts, claim.rank)
+    except OSError as error:
+        _tell(f"error: {failed('run', options.command[0], error)}")
+        parts.withdraw(claim.rank)
+        return _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
+    try:
+        _finish(parts, claim, ending, options)
+    except (DlioError, OSError, MemoryError) as error:
+        _tell(f"error: {str(error).rstrip('.') or 'out of memory'}. What was recorded stays in {parts.folder}.")
+        return end_like(ending.status) or 1
+    return end_like(ending.status)
+
+
+def main(words: Sequence[str]) -> int:
+    """Return the job's exit status, or end by the signal that ended it."""
+    try:
+        return _record(_options(words))
+    except DlioError as error:
+        _tell(f"error: {error}")
+        return exit_status(error)

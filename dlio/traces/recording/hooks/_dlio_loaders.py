@@ -1,0 +1,203 @@
+"""The hooks that `sitecustomize.py` puts on a job's loaders. They log through the library that is preloaded."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+# These are `Op`, `Note` and `Unseen` of dlio.traces, which the job's Python may lack.
+_EPOCH = 17
+_WAIT = 18
+_STEP = 19
+_RANK = 132
+_UNSEEN_TF_GRAPH = 8
+
+_UNKNOWN = -1
+_MOST_CPU_MICROSECONDS = 2**31 - 1
+
+_library = ctypes.PyDLL(None)  # Its calls keep the GIL, which another thread would be slow to give back.
+_is_preloaded = hasattr(_library, "dlio_record_event")
+if _is_preloaded:
+    _log = _library.dlio_record_event
+    _log.argtypes = (ctypes.c_int, *[ctypes.c_int64] * 4, ctypes.c_int32)
+
+_loader_numbers: dict[int, int] = {}  # by the id of the loader's dataset
+
+
+class _ThreadState(threading.local):
+    is_in_loader = False  # A loader that another one draws from feeds no step.
+
+
+_thread = _ThreadState()
+
+
+class _Epoch:
+    """One pass over a loader."""
+
+    def __init__(self, dataset: object, start_ns: int) -> None:
+        self._loader = _loader_numbers.setdefault(id(dataset), len(_loader_numbers))
+        self._step_start_ns = 0
+        self._samples = 0
+        self._is_over = False
+        _log(_EPOCH, start_ns, time.monotonic_ns(), self._loader, 0, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of an iterator makes its own.
+
+    def take(self, next_batch: Callable[[], Any], count: Callable[[Any], int]) -> Any:
+        """Log the step that ends here, and the wait for the next batch. `count` returns 0 for an epoch's end."""
+        start_ns = time.monotonic_ns()
+        cpu_ns = time.process_time_ns()
+        if self._samples:
+            _log(_STEP, self._step_start_ns, start_ns, self._loader, self._samples, 0)
+        self._samples = 0
+        _thread.is_in_loader = True
+        try:
+            batch = next_batch()
+            try:
+                self._samples = count(batch)
+            except Exception:  # A batch may be any object, and the job must not fail for it.
+                self._samples = _UNKNOWN
+            return batch
+        finally:
+            _thread.is_in_loader = False
+            cpu_microseconds = min((time.process_time_ns() - cpu_ns) // 1000, _MOST_CPU_MICROSECONDS)
+            self._step_start_ns = time.monotonic_ns()
+            if self._samples or not self._is_over:
+                _log(_WAIT, start_ns, self._step_start_ns, self._loader, self._samples, cpu_microseconds)
+            self._is_over = not self._samples
+
+
+def _lengths(batch: Any) -> Iterator[int]:
+    """Yield the first dimension of each field of a batch: 0 for a scalar, and a list's length if it has no fields."""
+    if hasattr(batch, "shape"):
+        yield int(batch.shape[0]) if len(batch.shape) else 0
+    elif isinstance(batch, Mapping):
+        for name, value in batch.items():
+            if not (isinstance(name, str) and name.startswith("__")):  # webdataset's keys and URLs
+                yield from _field_lengths(value)
+    elif isinstance(batch, (tuple, list)):
+        for value in batch:
+            yield from _field_lengths(value)
+    else:
+        yield 0
+
+
+def _field_lengths(field: Any) -> Iterator[int]:
+    if isinstance(field, list):
+        yield len(field)
+    else:
+        yield from _lengths(field)
+
+
+def _samples_in(batch: Any) -> int:
+    """Return the first dimension that all of a batch's fields share. Without one, it is a single sample."""
+    lengths = set(_lengths(batch))
+    return max(1, lengths.pop()) if len(lengths) == 1 else 1
+
+
+def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Put a function in a method's place, if this version has it. The function gets that method first."""
+
+    def install(function: Callable[..., Any]) -> None:
+        original = getattr(owner, name, None)
+        if original and _is_preloaded:
+
+            @functools.wraps(original)
+            def method(*arguments: Any, **options: Any) -> Any:
+                return function(original, *arguments, **options)
+
+            setattr(owner, name, method)
+
+    return install
+
+
+def _log_torch_rank() -> None:
+    """Ranks that torch.multiprocessing spawned have no launcher's variables."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        _log(_RANK, 0, 0, distributed.get_rank(), 0, 0)
+
+
+def hook_torch(module: Any) -> None:
+    iterator_class = getattr(module, "_BaseDataLoaderIter", None)
+
+    def feeds_steps() -> bool:
+        return not _thread.is_in_loader and module.get_worker_info() is None
+
+    @_replace(module.DataLoader, "__iter__")
+    def begin(original: Any, loader: Any) -> Any:
+        start_ns = time.monotonic_ns()
+        iterator = original(loader)
+        if feeds_steps() and hasattr(iterator, "__dict__"):
+            iterator._dlio_epoch = _Epoch(loader.dataset, start_ns)
+            _log_torch_rank()
+        return iterator
+
+    # A batch's indices count its samples, whatever `collate_fn` makes of them. Workers are given them ahead of time.
+    @_replace(iterator_class, "_next_index")
+    def next_index(original: Any, iterator: Any) -> Any:
+        indices = original(iterator)
+        if getattr(iterator, "_auto_collation", False) and hasattr(indices, "__len__"):
+            vars(iterator).setdefault("_dlio_sizes", collections.deque(maxlen=1 << 16)).append(len(indices))
+        return indices
+
+    @_replace(iterator_class, "_reset")
+    def reset(original: Any, iterator: Any, *arguments: Any, **options: Any) -> Any:
+        vars(iterator).pop("_dlio_sizes", None)
+        return original(iterator, *arguments, **options)
+
+    def count(iterator: Any, batch: Any) -> int:
+        sizes = vars(iterator).get("_dlio_sizes")
+        if not sizes:
+            return _samples_in(batch)
+        size: int = sizes.popleft()
+        if not isinstance(iterator._dataset, module.IterableDataset):
+            return size
+        # A stream's last batch may be short.
+        lengths = set(_lengths(batch))
+        if len(lengths) == 1 and 0 < min(lengths) <= size:
+            return min(lengths)
+        return min(len(batch), size) if isinstance(batch, list) else size
+
+    @_replace(iterator_class, "__next__")
+    def take(original: Any, iterator: Any) -> Any:
+        if not feeds_steps():
+            return original(iterator)
+        if not vars(iterator).get("_dlio_epoch"):  # A subclass of DataLoader has made it.
+            iterator._dlio_epoch = _Epoch(getattr(iterator, "_dataset", None), time.monotonic_ns())
+        return iterator._dlio_epoch.take(lambda: original(iterator), lambda batch: count(iterator, batch))
+
+
+def hook_tf_data(module: Any) -> None:
+    iterator_class = getattr(module, "OwnedIterator", None)
+
+    @_replace(iterator_class, "__init__")
+    def begin(original: Any, iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
+        start_ns = time.monotonic_ns()
+        original(iterator, dataset, *arguments, **options)
+        if not module.context.executing_eagerly():
+            if dataset is not None:
+                _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
+        elif dataset is not None and not _thread.is_in_loader:
+            iterator._dlio_epoch = _Epoch(dataset, start_ns)
+
+    def take(original: Any, iterator: Any, count: Callable[[Any], int]) -> Any:
+        epoch = vars(iterator).get("_dlio_epoch")
+        if not module.context.executing_eagerly():
+            _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
+        elif epoch and not _thread.is_in_loader:
+            return epoch.take(lambda: original(iterator), count)
+        return original(iterator)
+
+    def count_optional(optional: Any) -> int:
+        return _samples_in(optional.get_value()) if optional.has_value() else 0
+
+    _replace(iterator_class, "_next_internal")(functools.partial(take, count=_samples_in))
+    _replace(iterator_class, "get_next_as_optional")(functools.partial(take, count=count_optional))
