@@ -52,6 +52,10 @@ def phases_of(run: RunContext) -> list[Phase[Any]]:
         from dlio.phases.kv_cache.phase import KvCachePhase
 
         phases.append(KvCachePhase(run))
+    if run.workload.workflow.replay:
+        from dlio.phases.replay.phase import ReplayPhase
+
+        phases.append(ReplayPhase(run))
     return phases + plugin_phases(run)
 
 
@@ -254,12 +258,15 @@ def generate(
     workflow = workload.workflow
     if workflow.kv_cache and not (workflow.train or workflow.model_load):
         raise UsageError("a KV cache has nothing to generate: its run writes the blocks. Use `dlio run`.")
+    if workflow.replay and not (workflow.train or workflow.model_load):
+        raise UsageError("a replay has nothing to generate: each run makes its own files. Use `dlio replay`.")
     only_loads = workflow.model_load and not workflow.train
     keys = {
         "workflow.train": False,
         "workflow.generate_data": not only_loads,
         "workflow.model_load": only_loads,
         "workflow.kv_cache": False,
+        "workflow.replay": False,
     }
     run = RunContext(completed(workload, keys), cluster, progress)
     run.warnings += workload.dialect_warnings

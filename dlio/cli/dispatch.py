@@ -27,6 +27,7 @@ _COMMANDS = {
     "init": "write a commented workload or sweep, from questions or flags",
     "inspect": "describe a dataset, and write a workload that imitates it",
     "record": "run any command, and record its file calls and its batches",  # `main` starts it, without MPI
+    "replay": "repeat the calls in a job's trace on other storage, and say how far they fall behind",
     "capacity": "find how many accelerators the storage can feed, and why no more",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "mix": "run workloads alone and then at once, and give each one's slowdown",
@@ -97,7 +98,7 @@ def execute(words: list[str], *, owns_process: bool, as_dlio_benchmark: bool) ->
     # A user's model, a plug-in or a library may print.
     as_json = "--json" in words
     out = take_over(redact_text, reserve_stdout=as_json) if owns_process else sys.stdout
-    if owns_process and (runs or words[:1] in (["capacity"], ["sweep"], ["mix"])):
+    if owns_process and (runs or words[:1] in (["capacity"], ["sweep"], ["mix"], ["replay"])):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # hours of measuring should outlive their terminal
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -163,6 +163,11 @@ def plan(workload: Workload, ranks: int | None, hosts: Hosts) -> RunPlan:
 
         planned.model_load, load_warnings = plan_load(workload, ranks, hosts.number)
         planned.warnings += load_warnings
+    if workflow.replay:
+        from dlio.planner.replay import plan_replay
+
+        planned.replay, replay_warnings = plan_replay(asked, ranks)
+        planned.warnings += replay_warnings
     planned.warnings += [f"The plan leaves out phases.{name}, which a plug-in adds." for name in workload.phases]
     planned.warnings += unused_in_any_run(asked) + duration_warnings
     workload = completed(workload, {"train.duration": asked.train.duration, "train.epochs": asked.train.epochs})

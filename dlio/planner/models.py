@@ -5,6 +5,7 @@ from typing import Literal
 from dlio.documents import Json, Model, means
 from dlio.phases.checkpoint.planning import PlannedCheckpoints
 from dlio.results.models.kv_cache import PlannedKvCache
+from dlio.results.models.replay import RecordedJob
 from dlio.results.models.run import SizeRule
 
 
@@ -71,6 +72,15 @@ class PlannedLoad(Model):
     memory_bytes: int = means("The buffers of one rank, in host memory.")
 
 
+class PlannedReplay(Model):
+    """The replay of a trace."""
+
+    job: RecordedJob = means("What the trace holds.")
+    folder: str = means("In which the replay makes its own.")
+    space_bytes: int = means("The most that the files take there.")
+    memory_bytes: int = means("The buffers of the rank with the most.")
+
+
 class RunPlan(Model):
     """A run's bytes, steps and memory. The dataset's sections are `null` if the run has no dataset."""
 
@@ -87,6 +97,7 @@ class RunPlan(Model):
     checkpoint: PlannedCheckpoints = means("The checkpoints.", factory=PlannedCheckpoints)
     model_load: PlannedLoad | None = means("With `workflow.model_load`.", default=None)
     kv_cache: PlannedKvCache | None = means("With `workflow.kv_cache`.", default=None)
+    replay: PlannedReplay | None = means("With `workflow.replay`.", default=None)
     workload: Json = means("The keys, with all that was found filled in.", factory=dict)
     warnings: list[str] = means("What a run would refuse, or warn of.", factory=list)
     command: str | None = means("The line that does what was planned, without secrets.", default=None)

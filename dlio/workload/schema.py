@@ -9,6 +9,7 @@ from dlio.workload.keys.kv_cache import KvCacheKeys
 from dlio.workload.keys.model_load import ModelLoadKeys
 from dlio.workload.keys.profiling import ProfilingKeys
 from dlio.workload.keys.reader import ReaderKeys
+from dlio.workload.keys.replay import ReplayKeys
 from dlio.workload.keys.run import MonitorKeys, OutputKeys, WorkflowKeys
 from dlio.workload.keys.storage import StorageKeys
 from dlio.workload.keys.train import EvaluationKeys, MetricKeys, TrainKeys
@@ -31,6 +32,7 @@ class Workload(Section):
     checkpoint: CheckpointKeys = CheckpointKeys()
     model_load: ModelLoadKeys = ModelLoadKeys()
     kv_cache: KvCacheKeys = KvCacheKeys()
+    replay: ReplayKeys = ReplayKeys()
     metric: MetricKeys = MetricKeys()
     output: OutputKeys = OutputKeys()
     profiling: ProfilingKeys = ProfilingKeys()

@@ -138,6 +138,8 @@ def unused_without_training(workload: Workload, store_rules: list[UnusedKeyRule]
     rules = [*store_rules, _write_limit_rule(workload)]
     if workflow.kv_cache and not workflow.model_load:  # A load does generate its data, which is the model.
         rules.append((True, ("workflow.generate_data",), "nothing is trained, and a KV cache writes its own blocks"))
+    if workflow.replay and not workflow.model_load:
+        rules.append((True, ("workflow.generate_data",), "nothing is trained, and a replay makes its own files"))
     if only_checkpoints:
         rules = checkpoint.unused_key_rules(workload) + rules
         used += _SLOWING if _restores(workload) else ()

@@ -6,8 +6,9 @@ from typing import Any
 from dlio.report.views.base import PhaseView
 from dlio.report.views.kv_cache import KvCacheView
 from dlio.report.views.model_load import ModelLoadView
+from dlio.report.views.replay import ReplayView
 
-VIEWS: tuple[PhaseView[Any, Any], ...] = (KvCacheView(), ModelLoadView())
+VIEWS: tuple[PhaseView[Any, Any], ...] = (KvCacheView(), ModelLoadView(), ReplayView())
 
 
 def parts_of(document: object) -> Iterator[tuple[PhaseView[Any, Any], Any]]:

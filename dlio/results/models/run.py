@@ -10,6 +10,7 @@ from dlio.results.models.io import Collective, DatasetSize, Indexing, Io, Mpiio
 from dlio.results.models.kv_cache import KvCache
 from dlio.results.models.model_load import ModelLoad
 from dlio.results.models.real_step import RealStepFigures
+from dlio.results.models.replay import Replay
 from dlio.results.models.steady import Steady
 from dlio.results.models.steps import Train, TrainEpoch
 from dlio.results.models.system import HostKind, HostMonitor
@@ -142,6 +143,7 @@ class RunResult(Outcome):
     kv_cache: KvCache | None = means(
         "The requests that a [KV cache](guides/serve-from-a-kv-cache.md) served.", default=None
     )
+    replay: Replay | None = means("The [replay](replay.md) of a job's trace.", default=None)
     phases: dict[str, Json] = means("The part of each phase that another package adds, by its name.", factory=dict)
     system: list[HostKind] = means("Each kind of host.", factory=list)
     monitor: list[HostMonitor] | None = means("Each host over time, with `monitor.frequency`.", default=None)

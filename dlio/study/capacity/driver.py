@@ -46,6 +46,11 @@ _SET_BY_TRIALS = (*_NOT_IN_TRIALS, "train.accelerators_per_rank", "reader.drop_l
 
 
 def _check_answerable(workload: Workload) -> None:
+    if workload.workflow.replay:
+        raise UsageError(
+            "capacity has no accelerators to add to a replay. Use `dlio sweep` with replay.speed as a variable, or "
+            "make a workload with `dlio imitate`."
+        )
     if workload.workflow.model_load and not workload.workflow.train:
         raise UsageError(
             "capacity has no target to search for in the loading of a model. "

@@ -58,6 +58,8 @@ def tenant_names(sources: Sequence[str]) -> list[str]:
 
 def _kind(workload: Workload) -> Kind:
     workflow = workload.workflow
+    if workflow.replay:
+        raise UsageError("a replay takes as long as its trace does, and is no tenant. `dlio imitate` makes one.")
     asked: dict[Kind, bool] = {
         "train": workflow.train,
         "checkpoint": runs_alone(workload),

@@ -1,4 +1,4 @@
-"""What the keys of the inference phases have in common.
+"""What the keys of the inference phases, and of a replay, have in common.
 
 Such a phase has one name for its switch in `workflow`, its section of keys and its part of the result.
 """
@@ -12,7 +12,7 @@ from dlio.workload.section import Section
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-INFERENCE_PHASES: tuple[str, ...] = ("kv_cache", "model_load")
+INFERENCE_PHASES: tuple[str, ...] = ("kv_cache", "model_load", "replay")
 
 
 class InferenceKeys(Section):

@@ -20,11 +20,12 @@ class WorkflowKeys(Section):
     generate_data: bool = declare(
         False, "Generate the dataset first, or reuse a whole one that matches. Inference with no training needs none."
     )
-    train: bool = declare(True, "Run the training loop. Beside an inference phase, the default is false.")
+    train: bool = declare(True, "Run the training loop. Beside inference or a replay, the default is false.")
     evaluation: bool = declare(False, "After epochs, take steps on the files in `valid/`.")
     checkpoint: bool = declare(False, "Write checkpoints while training, or alone if `train` is false.")
     model_load: bool = declare(False, "[Load a model](guides/load-a-model.md) on all ranks at once.")
     kv_cache: bool = declare(False, "Serve requests from a [KV cache](guides/serve-from-a-kv-cache.md) on the storage.")
+    replay: bool = declare(False, "[Repeat the calls](replay.md) in a real job's trace.")
     profiling: bool = declare(False, "Write a trace and TensorBoard's scalars, and run `profiling.profiler`.")
     debug: bool = declare(False, "Log at the debug level on the command line.")
 

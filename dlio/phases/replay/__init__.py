@@ -1,0 +1,1 @@
+"""Repeats the calls of a real job, from its trace."""
