@@ -29,6 +29,9 @@ from dlio._native.reads cimport LONGEST_NAP_NS, Meter, shared_load, shared_store
 from dlio._native.replay_ops cimport (
     ADVISE,
     ALLOCATE,
+    ARRIVAL_COLUMNS,
+    ARRIVAL_EVENT,
+    ARRIVAL_PATH,
     BEGUN,
     CLOSE,
     DATASYNC,
@@ -36,6 +39,8 @@ from dlio._native.replay_ops cimport (
     FLAGS,
     FSTAT,
     HANDLE_COLUMNS,
+    HAS_ARRIVALS,
+    IS_AWAITED,
     LAST_USE,
     LIST,
     MKDIR,
@@ -116,10 +121,10 @@ cdef inline bint is_about_names(int64_t error) noexcept nogil:
 cdef class Stage:
     """What the lanes of one process share: the script, the open files, and how far each lane of any process is."""
 
-    cdef const uint8_t[::1] op, is_awaited
+    cdef const uint8_t[::1] op, marks
     cdef const int32_t[::1] file, result, lane, handle_of
     cdef const int64_t[::1] start_ns, duration_ns, offset, requested, first_wait, waits
-    cdef const int64_t[:, ::1] handles
+    cdef const int64_t[:, ::1] handles, arrivals
     cdef int64_t[::1] uses_left
     cdef int32_t[::1] descriptors
     cdef int64_t[:, ::1] progress
@@ -134,7 +139,10 @@ cdef class Stage:
     cdef readonly int64_t began_ns
 
     def __init__(self, script, Paths paths not None, int folder, double speed, uint64_t key):
-        """`paths` are relative to the descriptor `folder`. `key` decides the bytes that are written."""
+        """`paths` are relative to the descriptor `folder`, and end with those of the arrivals.
+
+        `key` decides the bytes that are written.
+        """
         events = script.events
         self.op = events.op
         self.file = events.file
@@ -147,10 +155,11 @@ cdef class Stage:
         self.handle_of = script.handle_of
         self.first_wait = script.first_wait
         self.waits = script.waits
-        self.is_awaited = script.is_awaited
+        self.marks = script.marks
         self.handles = script.handles
+        self.arrivals = script.arrivals
         self.has_durations = script.has_durations
-        if self.handles.shape[1] != HANDLE_COLUMNS or len(self.first_wait) != len(self.op) + 1:
+        if self.handles.shape[1] != HANDLE_COLUMNS or self.arrivals.shape[1] != ARRIVAL_COLUMNS:
             raise ValueError("the script is not one that an Ordering made")
         self.uses_left = script.handles[:, USES].copy()
         self.descriptors = np.full(len(script.handles), NONE, np.int32)
@@ -200,7 +209,7 @@ cdef class Stage:
 
     cdef inline void reach(self, int64_t event, int64_t part) noexcept nogil:
         shared_store(&self.progress[self.lane[event], 0], 2 * event + part)
-        if self.is_awaited[event]:
+        if self.marks[event] & IS_AWAITED:
             self.wake()
 
     cdef bint wait_for_others(self, int64_t event) noexcept nogil:
@@ -218,6 +227,27 @@ cdef class Stage:
                     pthread_cond_wait(&self.moved, &self.mutex)
                 pthread_mutex_unlock(&self.mutex)
         return has_waited
+
+    cdef int64_t rename(self, int64_t file, int64_t new_file) noexcept nogil:
+        cdef char[PATH_BYTES] path
+        cdef char[PATH_BYTES] new_path
+        if not self.paths.spell(file, path) or not self.paths.spell(new_file, new_path):
+            return -ENAMETOOLONG
+        return or_errno(renameat(self.folder, path, self.folder, new_path))
+
+    cdef void bring_arrivals(self, int64_t event) noexcept nogil:
+        # If one cannot be moved, the event's own call fails, and that is counted.
+        cdef int64_t count = self.arrivals.shape[0]
+        cdef int64_t row = 0
+        cdef int64_t end = count
+        while row < end:
+            if self.arrivals[(row + end) // 2, ARRIVAL_EVENT] < event:
+                row = (row + end) // 2 + 1
+            else:
+                end = (row + end) // 2
+        while row < count and self.arrivals[row, ARRIVAL_EVENT] == event:
+            self.rename(self.paths.count - count + row, self.arrivals[row, ARRIVAL_PATH])
+            row += 1
 
     cdef void sleep_until(self, int64_t due_ns) noexcept nogil:
         cdef int64_t now = now_ns()
@@ -357,7 +387,6 @@ cdef class Lane:
         cdef int64_t file = self.stage.file[event]
         cdef int folder = self.stage.folder
         cdef char[PATH_BYTES] path
-        cdef char[PATH_BYTES] new_path
         cdef struct_stat status
         cdef int64_t fd, outcome
         if op == OPEN or op == LIST or op == TRUNCATE:  # An open has no handle if the job's failed.
@@ -369,6 +398,8 @@ cdef class Lane:
             outcome = self.call_on(event, fd)
             close(fd)
             return outcome
+        if op == RENAME:
+            return self.stage.rename(file, self.stage.offset[event])
         if not self.stage.paths.spell(file, path):
             return -ENAMETOOLONG
         if op == STAT:
@@ -377,8 +408,6 @@ cdef class Lane:
             return or_errno(mkdirat(folder, path, 0o777))
         if op == UNLINK or op == RMDIR:
             return or_errno(unlinkat(folder, path, AT_REMOVEDIR if op == RMDIR else 0))
-        if op == RENAME and self.stage.paths.spell(self.stage.offset[event], new_path):
-            return or_errno(renameat(folder, path, folder, new_path))
         return -EINVAL
 
     cdef void count(self, int op, int64_t event, int64_t began, int64_t ended, int64_t outcome) noexcept nogil:
@@ -468,6 +497,9 @@ cdef class Lane:
                 began = ready
             if shared_load(&self.stage.is_stopped):
                 return
+            if self.stage.marks[event] & HAS_ARRIVALS:
+                self.stage.bring_arrivals(event)
+                began = now_ns()
             if scale:
                 self.behind_ns = began - self.stage.began_ns - <int64_t>(self.stage.start_ns[event] * scale)
                 self.late_ns = began - due

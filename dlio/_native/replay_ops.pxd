@@ -25,6 +25,17 @@ cdef enum:
     FLAGS = 3
     HANDLE_COLUMNS = 4
 
+    # The columns of the table of arrivals. An arrival is a file that the job found where no event has made one, such as
+    # a link or a socket in a new folder. It is made beforehand under another name, and moved there when it is needed.
+    ARRIVAL_EVENT = 0
+    ARRIVAL_PATH = 1
+    ARRIVAL_NODE = 2
+    ARRIVAL_COLUMNS = 3
+
+    # The bits of an event's marks.
+    IS_AWAITED = 1
+    HAS_ARRIVALS = 2
+
     # A lane's progress is twice the number of its latest event, plus one of these.
     BEGUN = 1
     ENDED = 2

@@ -16,6 +16,9 @@ from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
 
 from dlio._native.replay_ops cimport (
     ALLOCATE,
+    ARRIVAL_COLUMNS,
+    ARRIVAL_NODE,
+    ARRIVAL_PATH,
     BEGUN,
     CLOSE,
     DATASYNC,
@@ -23,6 +26,8 @@ from dlio._native.replay_ops cimport (
     FLAGS,
     FSTAT,
     HANDLE_COLUMNS,
+    HAS_ARRIVALS,
+    IS_AWAITED,
     LAST_USE,
     LIST,
     MKDIR,
@@ -86,7 +91,7 @@ cdef struct Node:
     int64_t newest_handle
     int64_t least_bytes, most_bytes  # what the reads tell of its size before the job
     int64_t written_end, written_bytes, used_bytes
-    uint8_t is_present, existed, is_folder, is_searched, is_opened, has_bytes, is_emptied
+    uint8_t is_present, existed, is_made, is_folder, is_searched, is_opened, has_bytes, is_emptied
 
 
 cdef struct Handle:
@@ -137,14 +142,14 @@ cdef class Ordering:
     cdef const int64_t[:, ::1] moves
     cdef int64_t[::1] offset, first_wait
     cdef int32_t[::1] handle_of
-    cdef uint8_t[::1] is_awaited
-    cdef array.array waits
+    cdef uint8_t[::1] marks
+    cdef array.array waits, arrivals
     cdef array.array members  # pairs of an event and the place of the next pair
     cdef object name_memory, node_memory, handle_memory
     cdef Name* names
     cdef Node* nodes
     cdef Handle* handles
-    cdef int64_t path_count, node_count, handle_count, added_count, used_bytes
+    cdef int64_t path_count, node_count, most_nodes, handle_count, added_count, used_bytes
     cdef readonly int64_t peak_written_bytes
 
     def __init__(self, events, lane, process, parent_process, parent, is_changed, move_bounds, moves):
@@ -205,25 +210,29 @@ cdef class Ordering:
         return 0
 
     cdef int allocate(self, events) except -1:
-        # There is room for a node and a handle for each event. Pages that stay untouched take no memory.
+        # There is room for two nodes and a handle for each event. Pages that stay untouched take no memory.
         cdef int64_t count = len(events.op)
         cdef int64_t path
+        self.most_nodes = 2 * (self.path_count + count)
         self.name_memory = np.zeros(self.path_count * sizeof(Name), np.uint8)
-        self.node_memory = np.zeros((self.path_count + count) * sizeof(Node), np.uint8)
+        self.node_memory = np.zeros(self.most_nodes * sizeof(Node), np.uint8)
         self.handle_memory = np.zeros((count + 1) * sizeof(Handle), np.uint8)
         self.names = <Name*>address(self.name_memory)
         self.nodes = <Node*>address(self.node_memory)
         self.handles = <Handle*>address(self.handle_memory)
         self.handle_of = np.full(count, NONE, np.int32)
         self.first_wait = np.zeros(count + 1, np.int64)
-        self.is_awaited = np.zeros(count, np.uint8)
+        self.marks = np.zeros(count, np.uint8)
         self.waits = array.array("q")
+        self.arrivals = array.array("q")
         self.members = array.array("q", [0])  # No pair is at place 0, which ends a list.
         for path in range(self.path_count):
             self.names[path].node = self.new_node()
         return 0
 
-    cdef int64_t new_node(self) noexcept:
+    cdef int64_t new_node(self) except -1:
+        if self.node_count == self.most_nodes:
+            raise OverflowError("too many nodes")
         self.nodes[self.node_count].newest_handle = NONE
         self.nodes[self.node_count].most_bytes = INT64_MAX
         self.node_count += 1
@@ -239,7 +248,7 @@ cdef class Ordering:
         # Calls that overlapped in the job may overlap again, or a long fsync would hold up every writer.
         may_overlap = may_overlap and self.start_ns[earlier] + self.duration_ns[earlier] > self.start_ns[event]
         append(self.waits, 2 * earlier + (BEGUN if may_overlap else ENDED))
-        self.is_awaited[earlier] = True
+        self.marks[earlier] |= IS_AWAITED
         return 0
 
     cdef int use(self, Order* order, int way, int64_t event) except -1:
@@ -276,7 +285,7 @@ cdef class Ordering:
         cdef int64_t folder = self.parent[path]
         self.use(&self.names[path].order, ALONE, event)
         if folder != NONE:
-            self.require(folder).is_folder = True
+            self.require(folder, event).is_folder = True
             self.use(&self.node_at(folder).order, WRITING, event)
         return 0
 
@@ -300,20 +309,36 @@ cdef class Ordering:
             self.nodes[node].is_present = True
             self.nodes[node].is_folder = True
 
-    cdef Node* require(self, int64_t path) noexcept:
-        # A call has found something at this path. If the job did not make it, it was there before.
-        cdef Node* node = self.node_at(path)
-        if not node.is_present and not self.names[path].is_removed:
-            node.is_present = True
-            self.mark_existed(self.names[path].node)
-        return node
+    cdef inline bint is_there(self, int64_t path) noexcept:
+        return self.node_at(path).is_present and not self.names[path].is_removed
 
-    cdef int create(self, int64_t path, int64_t event) except -1:
-        if self.names[path].is_removed:
+    cdef bint is_too_late(self, int64_t path, int64_t event) except -1:
+        # Return whether nothing that is at this path now can have been there before the job.
+        cdef int64_t folder = self.parent[path]
+        return self.names[path].is_removed or (folder != NONE and self.require(folder, event).is_made)
+
+    cdef Node* create(self, int64_t path, int64_t event) except NULL:
+        if self.is_too_late(path, event):
             self.names[path].node = self.new_node()
             self.names[path].is_removed = False
-        self.node_at(path).is_present = True
-        return self.change_name(path, event)
+        self.change_name(path, event)
+        cdef Node* node = self.node_at(path)
+        node.is_present = True
+        node.is_made = True
+        return node
+
+    cdef Node* require(self, int64_t path, int64_t event) except NULL:
+        # A call has found something at this path. If no event made it, it was there before the job, or is an arrival.
+        if self.is_there(path):
+            return self.node_at(path)
+        if not self.is_too_late(path, event):
+            self.node_at(path).is_present = True
+            self.mark_existed(self.names[path].node)
+            return self.node_at(path)
+        self.create(path, event).existed = True
+        self.arrivals.extend([event, path, self.names[path].node])
+        self.marks[event] |= HAS_ARRIVALS
+        return self.node_at(path)
 
     cdef void release(self, Node* node) noexcept:
         self.used_bytes -= node.used_bytes
@@ -412,11 +437,11 @@ cdef class Ordering:
     cdef int open(self, int64_t event, int64_t flags) except -1:
         cdef int64_t path = self.file[event]
         cdef Node* node
-        if flags & O_CREAT and (self.names[path].is_removed or not self.node_at(path).is_present):
+        if flags & O_CREAT and not self.is_there(path):
             self.create(path, event)
         elif flags & O_TRUNC:
             self.use(&self.names[path].order, ALONE, event)
-        node = self.require(path)
+        node = self.require(path, event)
         if flags & O_TRUNC or (flags & O_CREAT and flags & O_EXCL):
             node.is_emptied = True
             self.release(node)
@@ -492,7 +517,7 @@ cdef class Ordering:
         cdef int op = self.op[event]
         cdef int64_t path = self.file[event]
         cdef int64_t number
-        cdef Node* node = self.require(path)
+        cdef Node* node = self.require(path, event)
         if op == LIST or op == RMDIR:
             node.is_folder = True
         if op == LIST or op == TRUNCATE:  # They may have been by name, or on an open file.
@@ -513,16 +538,17 @@ cdef class Ordering:
             self.rename(event)
         return 0
 
-    cdef void take_failure(self, int64_t event) noexcept:
+    cdef int take_failure(self, int64_t event) except -1:
         cdef int error = -self.result[event]
         cdef int64_t path = self.file[event]
         cdef Node* node
         if error == ENOENT and self.parent[path] != NONE:
             self.node_at(self.parent[path]).is_searched = True
         elif error == EEXIST or error == EISDIR or error == EINVAL:
-            node = self.require(path)
+            node = self.require(path, event)
             if self.op[event] == MKDIR or error == EISDIR:
                 node.is_folder = True
+        return 0
 
     cdef int take(self, int64_t event) except -1:
         cdef int op = self.op[event]
@@ -535,8 +561,7 @@ cdef class Ordering:
         elif op == OPEN:
             self.open(event, self.requested[event])
         elif op == MKDIR:
-            self.create(path, event)
-            self.node_at(path).is_folder = True
+            self.create(path, event).is_folder = True
         elif op == STAT or op == LIST or op == TRUNCATE or op == UNLINK or op == RMDIR or op == RENAME:
             self.take_by_name(event)
         else:
@@ -546,33 +571,40 @@ cdef class Ordering:
     # What was found.
 
     def links(self):
-        """Return each event's handle or -1, where its waits begin, all waits, and which events are waited for."""
+        """Return each event's handle or -1, where its waits begin, all waits, and each event's marks."""
         waits = np.array(self.waits, np.int64)
-        return np.asarray(self.handle_of), np.asarray(self.first_wait), waits, np.asarray(self.is_awaited)
+        return np.asarray(self.handle_of), np.asarray(self.first_wait), waits, np.asarray(self.marks)
 
     def handle_table(self):
         """Return a row for each handle: its opener, its last use, the number of its uses, and its flags."""
         rows = self.handle_memory[: self.handle_count * sizeof(Handle)].view(np.int64)
         return rows.reshape(-1, sizeof(Handle) // 8)[:, :HANDLE_COLUMNS].copy()
 
-    def initial_files(self, const int64_t[::1] largest_bytes not None):
-        """Return for each path whether it was a folder before the job, its size or -1 if no file, and if it is opened.
+    def arrival_table(self):
+        """Return a row for each arrival, in their order: its event, its path and its node."""
+        return np.array(self.arrivals, np.int64).reshape(-1, ARRIVAL_COLUMNS)
 
-        `largest_bytes` are the largest sizes that the trace saw, or -1.
+    def initial_files(self, const int64_t[::1] largest_bytes not None):
+        """Return for each path, and then each arrival: if a folder is to be made, a file's size or -1, if it is opened.
+
+        `largest_bytes` are the largest sizes that the trace saw at each path, or -1.
         """
         if largest_bytes.shape[0] != self.path_count:
             raise ValueError("there is not a size for each path")
-        cdef uint8_t[::1] is_folder = np.zeros(self.path_count, np.uint8)
-        cdef uint8_t[::1] is_opened = np.zeros(self.path_count, np.uint8)
-        cdef int64_t[::1] sizes = np.full(self.path_count, NONE, np.int64)
-        cdef int64_t path, seen
+        arrivals = self.arrival_table()
+        cdef int64_t[::1] paths = np.append(np.arange(self.path_count), arrivals[:, ARRIVAL_PATH])
+        cdef int64_t[::1] nodes = np.append(np.arange(self.path_count), arrivals[:, ARRIVAL_NODE])
+        cdef uint8_t[::1] is_folder = np.zeros(len(paths), np.uint8)
+        cdef uint8_t[::1] is_opened = np.zeros(len(paths), np.uint8)
+        cdef int64_t[::1] sizes = np.full(len(paths), NONE, np.int64)
+        cdef int64_t row, seen
         cdef Node* node
-        for path in range(self.path_count):
-            node = &self.nodes[path]
-            is_opened[path] = node.is_opened
+        for row in range(paths.shape[0]):
+            node = &self.nodes[nodes[row]]
+            seen = largest_bytes[paths[row]]
+            is_opened[row] = node.is_opened
             if node.existed and (node.is_folder or (node.is_searched and not node.has_bytes)):
-                is_folder[path] = True
+                is_folder[row] = True
             elif node.existed:
-                seen = largest_bytes[path] if largest_bytes[path] > node.written_end else 0
-                sizes[path] = max(node.least_bytes, min(seen, node.most_bytes))
+                sizes[row] = max(node.least_bytes, min(seen if seen > node.written_end else 0, node.most_bytes))
         return np.asarray(is_folder).view(bool), np.asarray(sizes), np.asarray(is_opened).view(bool)

@@ -1,7 +1,6 @@
 """The folder of one replay, and the files that are in it when the replay begins."""
 
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -37,8 +36,25 @@ def earlier_folders(place: str) -> list[str]:
     return sorted(map(str, Path(place).glob(f"{_PREFIX}*")))
 
 
+def _remove(folder: str, about_files: int, progress: Progress) -> None:
+    """`fwalk` follows no link. A million files take a while, which is why this is not `shutil.rmtree`."""
+    removed = 0
+    try:
+        with progress.task("Removing the files", about_files, "files") as show:
+            for _, folders, files, descriptor in os.fwalk(folder, topdown=False):
+                for name in files:
+                    os.unlink(name, dir_fd=descriptor)
+                    removed += 1
+                    show(removed)
+                for name in folders:
+                    os.rmdir(name, dir_fd=descriptor)
+        os.rmdir(folder)
+    except OSError as error:
+        log.warning("Some of the replay's files stay: %s", failed("remove", folder, error))
+
+
 @contextmanager
-def own_folder(backend: Backend, cluster: Cluster, *, keep: bool) -> Iterator[str]:
+def own_folder(backend: Backend, script: Script, cluster: Cluster, progress: Progress, *, keep: bool) -> Iterator[str]:
     """Make a new folder that only this user can enter, and remove it at the end. Every rank calls this.
 
     It holds nothing but what the replay makes, and that is never a link. So no path below it can lead elsewhere.
@@ -65,10 +81,7 @@ def own_folder(backend: Backend, cluster: Cluster, *, keep: bool) -> Iterator[st
             yield folder
     finally:
         if made and not keep:
-            try:
-                shutil.rmtree(made)
-            except OSError as error:
-                log.warning("The replay's files stay: %s", failed("remove", made, error))
+            _remove(made, max(script.initial.count, len(script.paths)), progress)
 
 
 class _FileMaker:

@@ -51,7 +51,7 @@ class ReplayPhase(Phase[ReplayStats | None]):
         script = self._script
         with (
             closing(open_backend(keys.folder, run.workload.storage)) as backend,
-            own_folder(backend, cluster, keep=keys.keep_files) as folder,
+            own_folder(backend, script, cluster, run.progress, keep=keys.keep_files) as folder,
         ):
             began = perf_counter()
             self._residency = make_files(backend, folder, script, run.workload.train.seed, cluster, run.progress)

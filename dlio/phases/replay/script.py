@@ -48,18 +48,19 @@ class InitialFiles:
 
 @dataclass
 class Script:
-    """The kernel's `Stage` reads the columns. `replay_order.pyx` says what lanes, handles and waits are."""
+    """The kernel's `Stage` reads the columns. `replay_ops.pxd` says what handles, marks and arrivals are."""
 
     kind: str  # of the trace
     events: Events  # Their files are places in `paths`.
-    paths: list[str]  # relative
+    paths: list[str]  # Relative. The last ones are where the arrivals lie until they are needed.
     lane: NDArray[np.int32]
     lane_ranks: Ints  # counted from 0 over the trace's ranks that have events
     handle_of: NDArray[np.int32]
     handles: Ints
     first_wait: Ints
     waits: Ints
-    is_awaited: Bytes
+    marks: Bytes
+    arrivals: Ints
     has_durations: bool
     initial: InitialFiles
     peak_written_bytes: int  # the most that the job's own writes take at one time
@@ -163,7 +164,7 @@ def script_of(trace: JobTrace, *, odirect: bool = True) -> Script:
     names = Names()
     events, numbers, left_out = select_events(trace, names, odirect=odirect)
     if not len(events):
-        raise UsageError("the trace has no calls on data, so there is nothing to replay.")
+        raise UsageError(" ".join(["the trace has no calls on data, so there is nothing to replay.", *trace.notes]))
     move_bounds, moves = _number_renames(events, names)
     lane, lane_ranks = deal_lanes(events, trace.threads)
     parents = np.array(names.parents, np.int32)
@@ -171,26 +172,28 @@ def script_of(trace: JobTrace, *, odirect: bool = True) -> Script:
     try:
         ordering = Ordering(events, lane, *process_tree(trace.threads), parents, is_changed, move_bounds, moves)
     except OverflowError:
-        raise UsageError("the trace's threads wait for each other too often. Record a part of the job.") from None
-    handle_of, first_wait, waits, is_awaited = ordering.links()
+        raise UsageError("the trace's calls depend on each other in too many ways. Record a part of it.") from None
+    handle_of, first_wait, waits, marks = ordering.links()
+    arrivals = ordering.arrival_table()
     handles = ordering.handle_table()
     is_folder, sizes, is_opened = ordering.initial_files(_largest_sizes(trace, names, numbers))
     is_folder[ROOT] = True
     sizes[ROOT] = -1
-    _excuse_lookups(events, (is_folder | (sizes >= 0)) & (is_changed == 0))
+    _excuse_lookups(events, (is_folder | (sizes >= 0))[: len(names)] & (is_changed == 0))
     return Script(
         kind=trace.kind,
         events=events,
-        paths=names.paths,
+        paths=names.paths + [f"dlio-arrival-{number}" for number in range(len(arrivals))],
         lane=lane,
         lane_ranks=np.unique(lane_ranks, return_inverse=True)[1],
         handle_of=handle_of,
         handles=handles,
         first_wait=first_wait,
         waits=waits,
-        is_awaited=is_awaited,
+        marks=marks,
+        arrivals=arrivals,
         has_durations=Lack.DURATIONS not in trace.lacks,
-        initial=InitialFiles(is_folder, sizes, is_opened, _unnamed_entries(events, parents, is_folder)),
+        initial=InitialFiles(is_folder, sizes, is_opened, _unnamed_entries(events, parents, is_folder[: len(names)])),
         peak_written_bytes=ordering.peak_written_bytes,
         warnings=_warnings(trace, events, left_out, int((events.op[handles[:, OPENER]] != Op.OPEN).sum())),
     )

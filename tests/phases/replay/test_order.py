@@ -135,3 +135,19 @@ def test_a_log_that_is_appended_to_and_a_file_changed_in_place_begin_with_their_
     job.close(table)
     script = script_of(job.trace())
     assert [script.initial.sizes[script.paths.index(f"data/{name}")] for name in ("log", "table")] == [500, 9000]
+
+
+def test_what_appears_in_a_new_folder_or_a_second_time_is_there_when_it_is_needed(monkeypatch):
+    job = Job(2)
+    job.by_name(Op.MKDIR, "new")
+    Path("job/new/deep").mkdir()
+    for size in (5000, 7000):
+        Path("job/new/deep/latest").write_bytes(bytes(size))  # as a link would be made, which no trace has
+        job.get("new/deep/latest", 9000)
+        job.thread = 1 - job.thread
+        job.by_name(Op.UNLINK, "new/deep/latest")
+    job.by_name(Op.RMDIR, "new/deep")
+    job.by_name(Op.RMDIR, "new")
+    section = replay(job.trace(), monkeypatch, keep_files=True)["replay"]
+    assert (section["calls_differed"], section["bytes_read"], section["job"]["file_bytes"]) == (0, 12_000, 12_000)
+    assert sizes_below(section["folder"]) == {"data": None}

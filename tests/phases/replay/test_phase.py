@@ -118,14 +118,12 @@ def test_a_failure_of_the_storage_ends_the_replay_with_a_result(monkeypatch):
 def test_what_the_trace_does_not_explain_is_counted_and_said(monkeypatch):
     job = Job()
     job.put("link", 10)
-    job.by_name(Op.UNLINK, "link")
-    Path("job/link").write_text("made by a call that no trace has")
-    job.get("link", 5)
+    job.note(Op.OPEN, "link", requested=os.O_RDONLY, result=-errno.ENOENT)  # Something else has removed it.
     job.note(Op.UNLINK, "locked", result=-errno.EACCES)
     job.note(Op.MMAP, "mapped", 0, 4096)
     result = replay(job.trace(is_cut=True), monkeypatch)
-    assert (result["replay"]["calls_differed"], result["replay"]["calls_skipped"]) == (1, 2)
-    for words in ('link gave "No such file', "leaves out 1 call", "mapped 4.0 KiB", "as far as it goes"):
+    assert (result["replay"]["calls_differed"], result["replay"]["calls_skipped"]) == (1, 0)
+    for words in ('link gave "success"', "leaves out 1 call", "mapped 4.0 KiB", "as far as it goes"):
         assert any(words in text for text in result["warnings"])
 
 
