@@ -10,6 +10,8 @@ _INSTALLS = {
     "pyarrow": "'dlio[parquet]'",
     "numcodecs": "'dlio[zarr]'",
     "darshan": "'dlio[darshan]'",
+    "flask": "'dlio[web]'",
+    "waitress": "'dlio[web]'",
     "torch": "'dlio[torch]'",
     "tensorflow": "'dlio[tensorflow]'",
     "onnx": "'dlio[onnx]'",

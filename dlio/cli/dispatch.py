@@ -22,6 +22,7 @@ _COMMANDS = {
     "run": "generate a dataset if asked, run the training loop and report",
     "generate": "generate a dataset and keep it",
     "plan": "show the bytes, steps and memory of a run, and touch nothing",
+    "serve": "set up, watch and read a study in the browser",
     "report": "make tables, CSV or a page from results, sweeps and other tools' logs",
     "compare": "show what changed between two results or sweeps, and whether the data can tell",
     "init": "write a commented workload or sweep, from questions or flags",
@@ -67,7 +68,7 @@ def _catch_signals(cluster: "Cluster", handled: threading.Event) -> None:
 
 def _command(name: str) -> ModuleType:
     with collector_paused():
-        return importlib.import_module(f"dlio.cli.{name}")
+        return importlib.import_module("dlio.web.command" if name == "serve" else f"dlio.cli.{name}")
 
 
 def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:

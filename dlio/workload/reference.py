@@ -1,9 +1,11 @@
 """The keys in words, for `--help` and docs/keys.md."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from dlio.workload.schema import declared_keys
 
@@ -23,7 +25,12 @@ def _values(annotation: Any) -> str:
 
 def key_rows() -> Iterator[tuple[str, str, str, str]]:
     """Yield each key with its values, its default and its meaning."""
-    for key, field in declared_keys():
+    return describe_fields(declared_keys())
+
+
+def describe_fields(fields: Iterable[tuple[str, FieldInfo]]) -> Iterator[tuple[str, str, str, str]]:
+    """Yield such a row for each of any keys that were made with `declare`."""
+    for key, field in fields:
         is_size = key.endswith(
             ("bytes", "bytes_stdev", "bytes_resize", "chunk_size", "transfer_size", "bandwidth_limit")
         )

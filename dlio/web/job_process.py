@@ -1,0 +1,72 @@
+"""The process of one job. It waits for the jobs before it, runs the command, and notes what became of it.
+
+It belongs to no server, and imports only the standard library, so that a long queue takes little memory. It inherits
+a descriptor that holds its job's lock, and passes that on, so the lock is free only when all of the job has ended.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+LOCK = ".lock"
+STATE = ".state.json"
+
+
+class _Stopped(Exception):
+    """The job was stopped before its turn came."""
+
+
+def _note(folder: Path, state: dict[str, object]) -> None:
+    with suppress(OSError):  # A full disk must not keep the job from ending.
+        draft = folder / f"{STATE}.new"
+        draft.write_text(json.dumps(state))
+        draft.replace(folder / STATE)
+
+
+def _work(folder: Path, lock: int, earlier: list[str], line: list[str], state: dict[str, object]) -> None:
+    def leave_queue(*_: object) -> None:
+        raise _Stopped
+
+    signal.signal(signal.SIGTERM, leave_queue)
+    _note(folder, state)
+    for path in earlier:
+        with suppress(FileNotFoundError), open(path, "rb") as theirs:
+            fcntl.flock(theirs, fcntl.LOCK_SH)
+    reading, writing = os.pipe()
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        state["stopped"] = True
+        _note(folder, state)
+        os.close(
+            writing
+        )  # The supervisor ends the command when its input closes, as it also does if this process dies.
+
+    signal.signal(signal.SIGTERM, stop)
+    state["started"] = time.time()
+    _note(folder, state)
+    state["status"] = subprocess.run(line, stdin=reading, pass_fds=[lock], check=False).returncode
+
+
+def main(folder: Path, lock: int) -> None:
+    """Standard input has the locks to wait for and the command, which may hold a secret."""
+    order = json.load(sys.stdin)
+    if os.fork():  # The server waits only for the first process, so it is left with no child to reap.
+        os._exit(0)
+    state: dict[str, object] = {"pid": os.getpid(), "host": os.uname().nodename}
+    try:
+        _work(folder, lock, order["earlier"], order["line"], state)
+    except _Stopped:
+        state["stopped"] = True
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _note(folder, state | {"ended": time.time()})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

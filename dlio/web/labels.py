@@ -1,0 +1,55 @@
+"""Labels results after the fact, as if `output.labels` had been set, so that reports and comparisons see them too."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from dlio.api import load_workload
+from dlio.documents import Json
+from dlio.errors import UsageError
+from dlio.report.sweep_files import read_plan
+from dlio.results.loading import read_json
+from dlio.web.drafts import replace_file
+from dlio.web.folder import inside
+
+
+def _files(root: Path, path: Path) -> list[Path]:
+    """Return the results that a row of the list stands for."""
+    if not path.is_dir():
+        return [path]
+    plan = read_plan(path)
+    folders = [path / "runs" / name for name in plan.runs] if plan else [path]
+    return [inside(root, folder / "result.json") for folder in folders if (folder / "result.json").is_file()]
+
+
+def _workloads(document: object) -> Iterator[Json]:
+    if not isinstance(document, dict) or not {"schema", "started"} <= document.keys():
+        return
+    if isinstance(document.get("workload"), dict):
+        yield document["workload"]
+    for tenant in document.get("tenants", ()):
+        yield from _workloads(tenant.get("alone"))
+        yield from _workloads(tenant.get("together"))
+
+
+def set_labels(root: Path, names: list[str], labels: Mapping[str, str]) -> None:
+    """Set some labels on each result. One with no text is removed. If any result cannot take them, none is changed."""
+    load_workload(None, {f"output.labels.{name}": text or "none" for name, text in labels.items()})
+    if any("***" in text for text in labels.values()):
+        raise UsageError("a label cannot hold ***, which stands for a secret.")
+    documents: dict[Path, object] = {}
+    for name in names:
+        found = {file: read_json(file) for file in _files(root, inside(root, name))}
+        if not found or not all(any(True for _ in _workloads(document)) for document in found.values()):
+            raise UsageError(f"{name} cannot be labelled: it holds no workload of dlio's.")
+        documents |= found
+    for file, document in documents.items():
+        for workload in _workloads(document):
+            output = workload.setdefault("output", {})
+            merged = (output.get("labels") or {}) | dict(labels)
+            output["labels"] = {name: text for name, text in merged.items() if text}
+        before = file.stat()
+        replace_file(file, (json.dumps(document, indent=2) + "\n").encode(), stat.S_IMODE(before.st_mode))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))

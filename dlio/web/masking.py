@@ -1,0 +1,102 @@
+"""Shows a file to the page without its secrets, in such a way that an edited copy can be saved with them."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import yaml
+
+from dlio.errors import UsageError
+from dlio.redaction import MASK, holds_secret, is_secret_name, secret_spans
+
+Span = tuple[int, int]
+
+_TAG = re.compile(re.escape(MASK) + "[0-9a-f]{6}")
+# These find a secret in a comment too, and in a file that is too broken to parse.
+_YAML_PAIR = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*:[ \t]+(?=("[^"\n]*"|'[^'\n]*'|[^\s|>{\[#][^\r\n]*))""")
+_XML_ELEMENT = re.compile(r"<([\w.-]+)[^<>/]*>\s*(?=(<!\[CDATA\[.*?\]\]>|[^<]*[^<\s]))", re.DOTALL)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return is_secret_name(name) and holds_secret({"password": value})
+
+
+def _spans_below(node: yaml.Node, name: str, text: str, seen: set[int]) -> Iterator[Span]:
+    if isinstance(node, yaml.ScalarNode):
+        if _is_secret(name, node.value):
+            start = node.start_mark.index
+            yield start, start + len(text[start : node.end_mark.index].rstrip())
+    elif id(node) not in seen:  # An alias leads to a node that has been visited.
+        seen.add(id(node))
+        option = ""  # the word before, as in ["--token", "VALUE"]
+        for item in node.value:
+            if isinstance(item, tuple):
+                key, value = item
+                inner = name if key.value == "val" else f"{name}.{key.value}"  # DLBS's long form
+                yield from _spans_below(value, inner, text, seen)
+            else:
+                yield from _spans_below(item, option if is_secret_name(option) else name, text, seen)
+                option = item.value if re.fullmatch(r"--?[\w.-]+", str(item.value)[:100]) else ""
+
+
+def _file_spans(text: str) -> list[Span]:
+    parsed: list[Span] = []
+    with suppress(yaml.YAMLError, RecursionError):
+        if root := yaml.compose(text, yaml.SafeLoader):
+            parsed = list(_spans_below(root, "", text, set()))
+    starts = {start for start, _ in parsed}
+    matches = (match for pattern in (_YAML_PAIR, _XML_ELEMENT) for match in pattern.finditer(text))
+    named = [match.span(2) for match in matches if match.start(2) not in starts and _is_secret(match[1], _bare(match))]
+    return [*parsed, *named, *secret_spans(text)]
+
+
+def _bare(match: re.Match[str]) -> str:
+    return match[2].partition(" #")[0].strip().rstrip(",").strip("\"'")
+
+
+def has_secret(text: str) -> bool:
+    """Return whether a YAML, JSON or XML file holds a secret."""
+    return bool(_file_spans(text))
+
+
+class Masks:
+    """Puts a tag such as `***3fa9c1` in place of each secret. `secrets` has them by their tags, and gains new ones."""
+
+    def __init__(self, secrets: dict[str, str]) -> None:
+        self._secrets = secrets
+
+    def _tag(self, secret: str) -> str:
+        tag = next((tag for tag, known in self._secrets.items() if known == secret), MASK + os.urandom(3).hex())
+        self._secrets[tag] = secret
+        return tag
+
+    def _hidden(self, text: str, spans: list[Span]) -> str:
+        merged: list[list[int]] = []
+        for start, end in sorted(spans):
+            if merged and start <= merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        for start, end in reversed(merged):
+            text = text[:start] + self._tag(text[start:end]) + text[end:]
+        return text
+
+    def in_file(self, text: str) -> str:
+        return self._hidden(text, _file_spans(text))
+
+    def in_value(self, name: str, text: str) -> str:
+        """Mask the text of one field of a form."""
+        if _is_secret(name, text):
+            return self._tag(text)
+        return self._hidden(text, _file_spans(text))
+
+    def restore(self, text: str) -> str:
+        """Put the secrets back in text that the page has sent."""
+
+        def secret(tag: re.Match[str]) -> str:
+            if tag[0] not in self._secrets:
+                raise UsageError(f"{tag[0]} stands for no secret of this file. Type the secret in its place.")
+            return self._secrets[tag[0]]
+
+        return _TAG.sub(secret, text)

@@ -1,0 +1,91 @@
+"""What a draft would do: a workload's plan, a sweep's experiments, or the hosts of a file of computers."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from dlio.cli.plan_summary import plan_rows
+from dlio.compat.dli.hosts_xml import read_computers
+from dlio.documents import Json
+from dlio.errors import UsageError
+from dlio.planner.models import RunPlan
+from dlio.report.record import dig
+from dlio.storage.file_system.folders import free_bytes
+from dlio.units import format_bytes
+from dlio.web import documents
+from dlio.web.commands import Commands
+from dlio.web.drafts import Draft
+from dlio.web.launching import launch_of
+from dlio.web.yaml_editing import on_one_line
+
+_MOST_EXPERIMENTS_SHOWN = 200
+_TEST_COLUMNS = ("dli.model", "dli.framework", "dli.device", "reader.batch_size", "dli.mode")
+# The folder that each switch of `workflow` has a run use.
+_FOLDERS = {
+    "train": "dataset.data_folder",
+    "generate_data": "dataset.data_folder",
+    "checkpoint": "checkpoint.checkpoint_folder",
+    "kv_cache": "kv_cache.folder",
+    "model_load": "model_load.folder",
+}
+
+
+def _free_space(root: Path, workload: Json) -> Iterator[str]:
+    keys = dict.fromkeys(key for switch, key in _FOLDERS.items() if workload["workflow"][switch])
+    for key in keys:
+        folder = dig(workload, key)
+        if "://" not in folder:
+            yield f"{format_bytes(free_bytes(root / os.path.expanduser(folder)))} in {folder}"
+
+
+def _plan(commands: Commands, draft: Draft) -> Json:
+    sections = documents.portable_workload(commands.root, draft.name, draft.text)
+    ranks = launch_of(draft.options).ranks
+    with documents.temporary_file(draft.name, documents.workload_bytes(sections)) as file:
+        planned = RunPlan.from_json(commands.answer("plan", [f"--ranks={ranks}"], [str(file)]))
+    rows = plan_rows(planned)
+    if free := "; ".join(_free_space(commands.root, planned.workload)):
+        rows.append(("Free space", free))
+    return {"rows": rows, "warnings": planned.warnings}
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else on_one_line(value)
+
+
+def _experiments(commands: Commands, draft: Draft) -> Json:
+    if not draft.is_xml:
+        documents.check_sweep(commands.root, draft.name, draft.text)
+    with documents.temporary_file(draft.name, draft.text.encode(errors="replace")) as file:
+        planned = commands.answer("sweep", ["--dry-run", f"--config={file}"])
+    experiments = planned["experiments"]
+    columns = list(_TEST_COLUMNS if draft.is_xml else planned["variables"])
+    for name in ("workload", "sweep.repeat", "exp.status"):
+        if name not in columns and len({str(one.get(name)) for one in experiments}) > 1:
+            columns.append(name)
+    shown = experiments[:_MOST_EXPERIMENTS_SHOWN]
+    return {
+        "count": len(experiments),
+        "columns": columns,
+        "experiments": [[_cell(experiment.get(name)) for name in columns] for experiment in shown],
+        "warnings": [text.replace(str(file), draft.name) for text in planned["warnings"]],
+    }
+
+
+def _hosts(draft: Draft) -> Json:
+    warnings: list[str] = []
+    hosts = read_computers(draft.text, draft.name, warnings)
+    rows = [(host.name, "in a container" if host.in_container else "on the host itself") for host in hosts]
+    return {"rows": rows, "warnings": warnings}
+
+
+def preview(commands: Commands, draft: Draft) -> Json:
+    """A draft that cannot run is the usual state of an edit, so its error is a part of the answer."""
+    try:
+        if draft.kind == "workload":
+            return _plan(commands, draft)
+        if draft.kind in ("sweep", "tests"):
+            return _experiments(commands, draft)
+        return _hosts(draft) if draft.kind in ("deploy", "remote") else {}
+    except UsageError as error:
+        return {"error": str(error)}

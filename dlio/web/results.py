@@ -1,0 +1,224 @@
+"""The list of the folder's results.
+
+A report checks and flattens every field of a result, which takes 4 s for a thousand. A row needs a dozen fields, so
+they are taken straight from the JSON, and kept for as long as the file stays the same.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dlio.compat.records import RECORD_TRANSLATOR
+from dlio.documents import Json
+from dlio.errors import DlioError
+from dlio.redaction import redact
+from dlio.report.discovery import read_records
+from dlio.report.formatting import FIGURES, spell
+from dlio.report.record import THROUGHPUT, dig, flatten, number
+from dlio.report.results import default_keys
+from dlio.results.loading import is_result
+from dlio.units import plural
+from dlio.web.folder import OUTCOME_NAME, name_in, walk
+
+_HEAD_BYTES = 4096
+_LARGEST_FOREIGN_BYTES = 8 << 20
+_FOREIGN_SUFFIXES = (".json", ".log", ".csv")
+_ACTIVITIES = {"kv_cache": "KV cache", "model_load": "model loading", "checkpoint": "checkpoints"}
+
+
+def _changed_keys(keys: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in keys.items():
+        default = defaults.get(name)
+        if value == default or value is None:
+            continue
+        if isinstance(value, dict):
+            yield from _changed_keys(value, default if isinstance(default, dict) else {}, f"{prefix}{name}.")
+        elif prefix != "output." and not prefix.endswith("_options."):  # An object store's options hold its keys.
+            yield f"{prefix}{name}={spell(value)}"
+
+
+def _subject(workload: Json) -> str:
+    workflow = workload.get("workflow") or {}
+    activities = [title for switch, title in _ACTIVITIES.items() if workflow.get(switch)]
+    data = [dig(workload, "dataset.format")] if workflow.get("train") else []
+    return ", ".join(map(str, filter(None, [dig(workload, "model.name"), *data, *activities]))) or "a loader"
+
+
+def _scale(document: Json) -> list[str]:
+    counts = [(number(document.get(f"{noun}s")), noun) for noun in ("rank", "host")]
+    gpus = [gpu["name"] for host in document.get("system") or () for gpu in host.get("gpus") or ()]
+    device = str(dig(document, "model.device") or "")
+    return [plural(int(count), noun) for count, noun in counts if count and count > 1] + gpus[: "cuda" in device]
+
+
+def _common(document: Json, workload: Json) -> Json:
+    return {
+        "status": document["status"],
+        "started": document["started"],
+        "text": document.get("error"),
+        "labels": dig(workload, "output.labels") or {},
+        "keys": " ".join(_changed_keys(workload, default_keys())),
+    }
+
+
+def _run_row(document: Json) -> Json:
+    workload = document["workload"] or {}
+    figures = {key: value for key in FIGURES if (value := number(dig(document, key))) is not None}
+    accelerators = [plural(document["accelerators"], "accelerator")] if figures.get(THROUGHPUT) else []
+    return _common(document, workload) | {
+        "kind": "run",
+        "about": " · ".join([_subject(workload), *accelerators, *_scale(document)]),
+        "figures": figures,
+        "bound": dig(document, "verdict.bound"),
+        "text": document.get("error") or dig(document, "verdict.text"),
+    }
+
+
+def _capacity_row(document: Json) -> Json:
+    noun = "user" if "users" in document else "accelerator"
+    count = document[f"{noun}s"]
+    at_least = "At least " if count and document["lower_bound"] else ""
+    return _common(document, document["workload"]) | {
+        "kind": "capacity",
+        "about": " · ".join([_subject(document["workload"]), *_scale(document)]),
+        "outcome": None if count is None else at_least + plural(count, noun),
+        "text": document.get("error") or document["text"],
+    }
+
+
+def _mix_row(document: Json) -> Json:
+    tenants = document["tenants"]
+    slowdowns = {one["name"]: one["slowdown_percent"] for one in tenants if one["slowdown_percent"] is not None}
+    each = ", ".join(f"{name} {percent:.1f}%" for name, percent in slowdowns.items())
+    return _common(document, dig(tenants[0], "alone.workload") or {}) | {
+        "kind": "mix",
+        "about": " + ".join(tenant["name"] for tenant in tenants),
+        "outcome": f"Up to {max(0, *slowdowns.values()):.0f}% slower" if slowdowns else None,
+        "text": document.get("error") or (f"The slowdown of each, beside the others: {each}." if each else None),
+    }
+
+
+def _own_row(path: Path) -> Json:
+    document = json.loads(path.read_bytes())
+    if is_result(document):
+        return _run_row(document)
+    return _mix_row(document) if "tenants" in document else _capacity_row(document)
+
+
+def _modified(path: Path) -> str:
+    return datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds")
+
+
+def _sweep_run_row(path: Path, variables: list[str]) -> Json:
+    run = json.loads(path.read_bytes())
+    result = path.with_name("result.json")
+    row = (
+        _own_row(result)
+        if result.is_file() and not result.is_symlink()
+        else {"kind": "run", "started": _modified(path)}
+    )
+    parameters = flatten(run["parameters"])
+    varied = " ".join(f"{name}={spell(parameters.get(name))}" for name in variables if name in parameters)
+    repeat = f"repeat {run['repeat']}" if run.get("repeat", 1) > 1 else None
+    about = " · ".join(filter(None, [varied, repeat, run["parameters"].get("sweep.host"), row.get("about")]))
+    return row | {"status": run["status"], "text": run.get("message") or row.get("text"), "about": about}
+
+
+def _repeats_a_result(path: Path) -> bool:
+    """dlio writes DLIO's summary beside each of its own results."""
+    return path.name.startswith("summary.") and path.with_name(path.name.replace("summary", "result", 1)).exists()
+
+
+def _foreign_row(path: Path) -> Json | None:
+    """Return the row of another tool's file, or of a result of dlio's that has been given another name."""
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if path.suffix == ".json" and b'"started"' in head and b'"schema"' in head:
+        return _own_row(path)
+    might_be = b'"num_accelerators"' in head if path.suffix == ".json" else path.suffix == ".log" or b"Status;" in head
+    if not might_be or path.stat().st_size > _LARGEST_FOREIGN_BYTES:
+        return None
+    try:
+        first, *others = read_records([path], RECORD_TRANSLATOR)[0]
+    except (DlioError, ValueError):
+        return None
+    return {
+        "kind": "other",
+        "status": "ok" if others else first.status,
+        "started": _modified(path),
+        "about": f"{plural(1 + len(others), 'run')} of {spell(first.settings.get('tool'))}",
+        "figures": {} if others else {key: first.figures[key] for key in FIGURES if key in first.figures},
+    }
+
+
+class ResultList:
+    """Lists results. It keeps nothing but the rows of the files that it has read."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._rows: dict[Path, tuple[object, Json | None]] = {}
+
+    def _row(self, path: Path, read: Callable[[Path], Json | None], shown: Path | None = None) -> list[Json]:
+        """Return the file's row, if it has one. A sweep's run is `shown` as its folder."""
+        stamp = []
+        with suppress(OSError):
+            for file in (path, shown / "result.json") if shown else (path,):
+                status = file.stat()
+                stamp.append((status.st_ino, status.st_size, status.st_ctime_ns))
+        if path not in self._rows or self._rows[path][0] != stamp:
+            try:
+                row = read(path)
+            except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                damaged = {"kind": "run", "status": "damaged", "text": "This file cannot be read as a result."}
+                row = damaged if stamp and read is not _foreign_row else None
+            self._rows[path] = stamp, row and redact(row | {"path": name_in(self._root, shown or path)})
+        row = self._rows[path][1]
+        return [row] if row else []
+
+    def _sweep_rows(self, folder: Path) -> list[Json]:
+        """Return a row for the sweep, and one for each finished run of its last plan. A user's own file has none."""
+        try:
+            plan = json.loads((folder / "sweep.json").read_bytes())
+            planned = [folder / "runs" / name for name in plan["runs"] if "/" not in name and name != ".."]
+            read = partial(_sweep_run_row, variables=list(plan.get("variables", ())))
+        except (OSError, ValueError, LookupError, TypeError):
+            return []
+        finished = [run for run in planned if not run.is_symlink() and not (run / "run.json").is_symlink()]
+        runs = [row for run in finished for row in self._row(run / "run.json", read, run)]
+        failed = sum(row["status"] == "failed" for row in runs)
+        counts = (
+            f"{len(runs):,} of {plural(len(planned), 'run')}" if len(runs) < len(planned) else plural(len(runs), "run")
+        )
+        shared = [set(row["labels"].items()) for row in runs if "labels" in row]
+        own = {
+            "kind": "sweep",
+            "path": name_in(self._root, folder),
+            "status": "ok",
+            "started": max(
+                (row["started"] for row in runs if "started" in row), default=_modified(folder / "sweep.json")
+            ),
+            "about": ", ".join(map(str, plan.get("variables", ()))),
+            "outcome": counts + (f", {failed:,} failed" if failed else ""),
+            "labels": dict(sorted(set.intersection(*shared))) if shared else {},
+        }
+        return [redact(own), *(row | {"sweep": own["path"]} for row in runs)]
+
+    def below(self, top: Path) -> list[Json]:
+        """Return the rows, the newest first."""
+        rows = []
+        for folder, folders, files in walk(top):
+            is_sweep = "sweep.json" in files and "runs" in folders
+            if is_sweep and (of_sweep := self._sweep_rows(folder)):
+                rows += of_sweep
+                folders[:] = [name for name in folders if name not in ("runs", "earlier", "hosts")]
+                continue
+            for name in files:
+                if OUTCOME_NAME.fullmatch(name):
+                    rows += self._row(folder / name, _own_row)
+                elif name.endswith(_FOREIGN_SUFFIXES) and not _repeats_a_result(folder / name):
+                    rows += self._row(folder / name, _foreign_row)
+        return sorted(rows, key=lambda row: str(row.get("started", "")), reverse=True)

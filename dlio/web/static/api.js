@@ -1,0 +1,60 @@
+// Calls the server. The page's own address holds the token, so every address here is relative.
+
+async function send(method, path, body, signal) {
+  let response;
+  try {
+    const headers = { "Content-Type": "application/json" };
+    response = await fetch(`api/${path}`, { method, headers, body: body && JSON.stringify(body), signal });
+  } catch (error) {
+    if (error.name === "AbortError") throw error;
+    throw new Error("The server does not answer. Runs go on without it. Start `dlio serve` again, and open the address that it prints.");
+  }
+  if (!response.ok && !isJson(response)) throw new Error(await response.text());
+  return response;
+}
+
+const isJson = (response) => response.headers.get("Content-Type")?.startsWith("application/json");
+
+async function documentOf(response) {
+  const answer = await response.json();
+  if (answer.refused) throw Object.assign(new Error(answer.refused), { isConflict: answer.is_conflict });
+  return answer;
+}
+
+export const get = async (path, signal) => documentOf(await send("GET", path, undefined, signal));
+export const post = async (path, body = {}, signal) => documentOf(await send("POST", path, body, signal));
+export const remove = async (path) => documentOf(await send("DELETE", path));
+
+// Has the browser save the report of some results, as "html" or "csv".
+export async function download(paths, form) {
+  const response = await send("POST", `downloads/${form}`, { paths });
+  if (isJson(response)) await documentOf(response);
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(await response.blob());
+  link.download = `${paths.length > 1 ? "report" : paths[0].replace(/\.json$/, "").replaceAll("/", "-")}.${form}`;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+// The presets, the fields and the figures. app.js fills this in before it shows a screen.
+export const about = {};
+
+export function address(screen, query = []) {
+  const text = String(new URLSearchParams(query));
+  return `#/${screen}${text && "?"}${text}`;
+}
+
+export function go(screen, query) {
+  location.hash = address(screen, query);
+}
+
+// Calls `look` again and again while the page is in view, until it returns false or the screen is left.
+export async function poll(signal, look) {
+  while (!signal.aborted) {
+    const began = performance.now();
+    if (!document.hidden && (await look()) === false) return;
+    // A slow answer lengthens the pause, so that watching takes little from the run.
+    const pause = Math.min(Math.max(1000, 50 * (performance.now() - began)), 3000);
+    await new Promise((resolve) => setTimeout(resolve, pause));
+  }
+}

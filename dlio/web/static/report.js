@@ -1,0 +1,17 @@
+// The page that `dlio report` makes of some results, in a frame that cannot reach this page.
+
+import { download, post } from "./api.js";
+import { button, fill, h, heading, working } from "./dom.js";
+import { shortPath } from "./results.js";
+import { plural } from "./units.js";
+
+export async function reportScreen(main, query, signal) {
+  const paths = query.getAll("path");
+  const title = paths.length === 1 ? shortPath(paths[0]) : plural(paths.length, "result");
+  fill(main, heading(title), working("Making the report"));
+  const { address } = await post("reports", { paths }, signal);
+  const alone = h("a", { class: "button", href: address, target: "_blank", rel: "noopener" }, "Open alone, to print");
+  const downloads = ["html", "csv"].map((form) => button(`Download ${form.toUpperCase()}`, () => download(paths, form)));
+  const frame = h("iframe", { src: address, title: "Report", sandbox: "allow-scripts allow-downloads allow-modals" });
+  fill(main, heading(title, "", alone, downloads), frame);
+}
