@@ -62,7 +62,7 @@ _RANK_COLUMNS = {
 }
 
 
-def _verdict(record: RunRecord) -> Json:
+def verdict_of(record: RunRecord) -> Json:
     bound = record.labels.get("verdict.bound")
     text = record.labels.get("verdict.text")
     if record.status != "ok":
@@ -116,7 +116,7 @@ def one_run(record: RunRecord) -> Json:
     checkpoints = result.checkpoint if result else None
     return {
         **_heading(record),
-        "verdict": _verdict(record),
+        "verdict": verdict_of(record),
         "run_warnings": record.measured_warnings,
         "tiles": [
             (name + durability(key, [record]), write(figures[key]))

@@ -85,7 +85,7 @@ def form(draft: Draft) -> Json:
 def listed_entries(root: Path) -> dict[str, list[Json]]:
     """Return the models and the datasets of the folder's lists, for a test to take."""
     found: dict[str, list[Json]] = {"models": [], "datasets": []}
-    for name, kind in list_documents(root):
+    for name, kind in list_documents(root, []):
         if kind in ("models", "datasets"):
             with suppress(UsageError, OSError):
                 file = DliFile(decode_text(read_document(root / name)), name, cast(Kind, kind))

@@ -31,7 +31,7 @@ _MOST_LISTED = 1000
 _MOST_LAYERS = 64
 _WRITTEN_BY_RUNS = re.compile(r"(summary(\.\d+)?|run|.*\.schema|trace-rank\d+)\.json")
 _SWEEP_SECTIONS = {"parameters", "variables", "experiments", "extensions"}
-_WORKLOAD_SECTIONS = {*Workload.model_fields, *DIALECT.section_aliases, "defaults", "workload"} - {"output"}
+_WORKLOAD_SECTIONS = {*Workload.declared, *DIALECT.section_aliases, "defaults", "workload"} - {"output"}
 
 
 def kind_of(text: str) -> Kind | None:
@@ -42,7 +42,7 @@ def kind_of(text: str) -> Kind | None:
     names = set(re.findall(r"""[{,]\s*["']?(\w+)[\w.]*["']?\s*:""" if is_json else r"(?m)^(\w+)[\w.]*\s*:", text))
     if names & {"schema", "started", "jobs"}:  # a result, or another program's file
         return None
-    if names & _SWEEP_SECTIONS or (names <= Sweep.model_fields.keys() and re.search(r"(?m)^workload: *[^\s#{]", text)):
+    if names & _SWEEP_SECTIONS or (names <= Sweep.declared.keys() and re.search(r"(?m)^workload: *[^\s#{]", text)):
         return "sweep"
     return "workload" if names & _WORKLOAD_SECTIONS else None
 
@@ -57,10 +57,10 @@ def read_document(path: Path) -> bytes:
     return data
 
 
-def list_documents(root: Path) -> list[tuple[str, Kind]]:
+def list_documents(root: Path, warnings: list[str]) -> list[tuple[str, Kind]]:
     """Return the name and the kind of each, but for the copies that runs have kept."""
     found = []
-    for folder, folders, files in walk(root):
+    for folder, folders, files in walk(root, warnings):
         if folder != root and ("job.json" in files or ("sweep.json" in files and "runs" in folders)):
             folders.clear()
             continue
@@ -70,6 +70,7 @@ def list_documents(root: Path) -> list[tuple[str, Kind]]:
                     if kind := kind_of(decode_text(file.read(_HEAD_BYTES))):
                         found.append((name_in(root, folder / name), kind))
         if len(found) >= _MOST_LISTED:
+            warnings.append(f"Only the nearest {len(found):,} files are listed. Serve a smaller folder.")
             break
     return sorted(found, key=lambda entry: natural(entry[0]))
 

@@ -202,7 +202,8 @@ class Drafts:
         elif replace or (is_own and _digest(read_document(path)) == draft.digest):
             if not os.access(path, os.W_OK):
                 raise UsageError(f"{name} is read-only. Save it under another name.")
-            replace_file(path, data, stat.S_IMODE(path.stat().st_mode) & (0o700 if private else 0o777))
+            gains_secret = private and not (is_own and has_secret(draft.original))
+            replace_file(path, data, stat.S_IMODE(path.stat().st_mode) & (0o700 if gains_secret else 0o777))
         else:
             raise ConflictError(f"{name} has changed since you opened it." if is_own else f"{name} exists.")
         draft.name = name

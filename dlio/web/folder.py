@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +12,12 @@ from dlio.errors import UsageError
 
 # The files that dlio leaves for a reader.
 OUTCOME_NAME = re.compile(r"(result|mix|capacity)(\.\d+)?\.json")
-_OWN_NAME = re.compile(r"(result|summary|mix|capacity|run|sweep|live)([.-].+)?\.(json|csv)|.+\.(ya?ml|log)")
-_USUAL_OUTCOMES = ("result.json", "mix.json", "capacity.json")
-_MOST_OTHER_FILES = 200
+_OWN_NAME = re.compile(r"(result|summary|mix|capacity|live)([.-].+)?\.(json|csv)|.+\.(ya?ml|log)")
+_OUTCOMES = ("result.json", "mix.json", "capacity.json")
+_SIGNS_OF_NO_STUDY = {*MANIFEST.values(), "zarr.json", ".zarray", ".zgroup", "pyvenv.cfg", "conda-meta"}
+_PROGRAMS_FOLDERS = {"node_modules", "site-packages", "__pycache__"}
+_MOST_OTHER_FILES = 200  # A folder with so many files that are not dlio's is taken for a dataset.
+_MOST_FOLDERS = 30_000
 
 
 class OutsideError(UsageError):
@@ -37,13 +41,15 @@ def name_in(root: Path, path: Path) -> str:
     return str(path.relative_to(root))
 
 
-def _entries(folder: Path) -> tuple[list[str], list[str]]:
-    """Return the subfolders and the plain files. A folder of many other files is a dataset, and is left early."""
+def _entries(folder: Path, *, is_top: bool) -> tuple[list[str], list[str]]:
+    """Return the subfolders and the plain files, or none if the folder is a dataset's or a program's."""
     folders = []
     files = []
     others = 0
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
+            if entry.name in _SIGNS_OF_NO_STUDY and not is_top:
+                return [], []
             if entry.name.startswith(".") or not entry.name.isprintable():
                 continue
             if entry.is_dir(follow_symlinks=False):
@@ -51,22 +57,19 @@ def _entries(folder: Path) -> tuple[list[str], list[str]]:
             elif entry.is_file(follow_symlinks=False):
                 files.append(entry.name)
                 others += not _OWN_NAME.fullmatch(entry.name)
-            if others > _MOST_OTHER_FILES and not any((folder / name).exists() for name in _USUAL_OUTCOMES):
+            if others == _MOST_OTHER_FILES and not is_top and not any((folder / name).exists() for name in _OUTCOMES):
                 return [], []
-    return ([], []) if any(name in files for name in MANIFEST.values()) else (folders, files)
+    return [name for name in folders if name not in _PROGRAMS_FOLDERS], files
 
 
-def _all_entries(folder: Path) -> tuple[list[str], list[str]]:
-    entries = [entry for entry in folder.iterdir() if entry.name.isprintable() and not entry.name.startswith(".")]
-    own = [entry for entry in entries if not entry.is_symlink()]
-    return [entry.name for entry in own if entry.is_dir()], [entry.name for entry in own if entry.is_file()]
-
-
-def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+def walk(top: Path, warnings: list[str]) -> Iterator[tuple[Path, list[str], list[str]]]:
     """Walk as `os.walk` does, past hidden names, symbolic links and datasets. The caller may remove subfolders."""
-    pending = [root]
-    while pending:
-        folder = pending.pop()
-        folders, files = _all_entries(folder) if folder == root else _entries(folder)
+    pending = deque([top])
+    for _ in range(_MOST_FOLDERS):
+        folder = pending.popleft()
+        folders, files = _entries(folder, is_top=folder == top)
         yield folder, folders, files
         pending += [folder / name for name in folders]
+        if not pending:
+            return
+    warnings.append(f"Only the nearest {_MOST_FOLDERS:,} subfolders were searched. Serve a smaller folder.")

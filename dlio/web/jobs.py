@@ -101,6 +101,11 @@ class Jobs:
         matches = filter(None, map(_NAME.fullmatch, os.listdir(top) if top.is_dir() else ()))
         return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
 
+    def held_locks(self) -> list[str]:
+        """Return the lock of each job that runs or waits."""
+        locks = (self._root / _FOLDER / name / job_process.LOCK for name in reversed(self._ids()))
+        return [str(lock) for lock in locks if lock.is_file() and _is_held(lock)]
+
     @contextmanager
     def adding(self, title: str) -> Iterator[Path]:
         """Yield the folder of a new job, which is removed if the block fails. Servers take turns at this."""
@@ -125,9 +130,7 @@ class Jobs:
         job.id = folder.name
         job.command = shlex.join(redact(list(line)))
         job.queued = time.time()
-        locks = (folder.parent / name / job_process.LOCK for name in reversed(self._ids()))
-        earlier = [str(lock) for lock in locks if lock.is_file() and _is_held(lock)]
-        order = {"earlier": earlier, "line": [sys.executable, "-I", "-S", supervisor.__file__, *line]}
+        order = {"earlier": self.held_locks(), "line": [sys.executable, "-I", "-S", supervisor.__file__, *line]}
         with (folder / job_process.LOCK).open("xb") as lock, (folder / LOG).open("xb") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             write_atomically(folder / "job.json", json_text(job.to_json()))

@@ -20,6 +20,7 @@ from dlio.web.drafts import Draft
 from dlio.workload import Parameters, Workload
 from dlio.workload.files import layers, parse_words
 from dlio.workload.keys.dataset import FORMATS
+from dlio.workload.keys.run import WorkflowKeys
 from dlio.workload.keys.storage import ENGINES
 from dlio.workload.loading import value_from_text
 from dlio.workload.lookup import find
@@ -39,9 +40,11 @@ _FIRST_KEYS = {
         "dataset.data_folder": "Data folder",
         "workflow.generate_data": "Generate the data",
         "reader.batch_size": "Batch size",
-        "train.computation_time": "Seconds a step",
+        "train.computation_time": "Step time",
+        "train.accelerators_per_rank": "Accelerators",
         "reader.read_threads": "Read threads",
         "train.epochs": "Epochs",
+        "reader.sample_shuffle": "Shuffle",
     },
     "generate_data": {
         "dataset.format": "Format",
@@ -88,8 +91,8 @@ def _field(key: str, values: str, default: str, meaning: str) -> Json:
 @cache
 def catalogue() -> dict[str, list[Json]]:
     """Return the fields of a workload, of the launch keys, and of a sweep's own options."""
-    launch = ((f"launch.{name}", field) for name, field in Launch.model_fields.items())
-    sweep = ((name, Sweep.model_fields[name]) for name in _SWEEP_OPTIONS)
+    launch = ((f"launch.{name}", field) for name, field in Launch.declared.items())
+    sweep = ((name, Sweep.declared[name]) for name in _SWEEP_OPTIONS)
     rows = {"workload": key_rows(), "launch": describe_fields(launch), "sweep": describe_fields(sweep)}
     return {group: [_field(*row) for row in of_group] for group, of_group in rows.items()}
 
@@ -183,7 +186,7 @@ def _mistake(key: str, value: Any) -> str | None:
     try:
         if key.startswith("launch."):
             launch_from({key: value})
-        elif key.partition(".")[0] in Workload.model_fields:
+        elif key.partition(".")[0] in Workload.declared:
             load_workload(None, {key: value})
     except UsageError as error:
         return str(error) if str(error).startswith(_MISTAKES) else None
@@ -216,10 +219,10 @@ def _inherited(root: Path, draft: Draft, values: Parameters) -> Parameters:
 
 def _first_keys(values: Parameters) -> list[str]:
     switches = {key.removeprefix("workflow."): value for key, value in values.items() if key.startswith("workflow.")}
-    workflow = Workload.model_construct().workflow
+    workflow = WorkflowKeys()
     with suppress(ValueError):
-        workflow = type(workflow).model_validate(switches)
-    wanted = vars(workflow) | {
+        workflow = WorkflowKeys.validated(switches)
+    wanted = workflow.by_name() | {
         "generate_data": workflow.makes_dataset,
         "train": workflow.train or workflow.makes_dataset,
     }

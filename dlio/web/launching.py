@@ -94,7 +94,7 @@ def _keep(root: Path, path: Path, data: bytes) -> str:
 
 def _output_keys(root: Path, folder: Path, keys: OutputKeys) -> tuple[str, str]:
     """Return a job's `output.folder` and `output.live`. A folder that the workload names gets one for each job."""
-    is_default = keys.folder == OutputKeys.model_construct().folder
+    is_default = keys.folder == OutputKeys().folder
     output = name_in(root, folder) if is_default else os.path.join(keys.folder, folder.name)
     return output, keys.live or ("live.csv" if is_default else str(folder / "live.csv"))
 

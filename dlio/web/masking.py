@@ -8,7 +8,7 @@ from contextlib import suppress
 import yaml
 
 from dlio.errors import UsageError
-from dlio.redaction import MASK, holds_secret, is_secret_name, secret_spans
+from dlio.redaction import MASK, holds_secret, is_secret_name, remember, secret_spans
 
 Span = tuple[int, int]
 
@@ -19,7 +19,11 @@ _XML_ELEMENT = re.compile(r"<([\w.-]+)[^<>/]*>\s*(?=(<!\[CDATA\[.*?\]\]>|[^<]*[^
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return is_secret_name(name) and holds_secret({"password": value})
+    """A secret that is found is also remembered, so that it is masked wherever else it turns up."""
+    if not is_secret_name(name):
+        return False
+    remember({"password": value})
+    return holds_secret({"password": value})
 
 
 def _spans_below(node: yaml.Node, name: str, text: str, seen: set[int]) -> Iterator[Span]:

@@ -57,7 +57,7 @@ def _scale(document: Json) -> list[str]:
 
 def _common(document: Json, workload: Json) -> Json:
     return {
-        "status": document["status"],
+        "status": document.get("status", "ok"),
         "started": document["started"],
         "text": document.get("error"),
         "labels": dig(workload, "output.labels") or {},
@@ -69,11 +69,12 @@ def _run_row(document: Json) -> Json:
     workload = document["workload"] or {}
     figures = {key: value for key in FIGURES if (value := number(dig(document, key))) is not None}
     accelerators = [plural(document["accelerators"], "accelerator")] if figures.get(THROUGHPUT) else []
+    bound = dig(document, "verdict.bound")
     return _common(document, workload) | {
         "kind": "run",
         "about": " · ".join([_subject(workload), *accelerators, *_scale(document)]),
         "figures": figures,
-        "bound": dig(document, "verdict.bound"),
+        "bound": bound if accelerators or bound != "compute" else None,
         "text": document.get("error") or dig(document, "verdict.text"),
     }
 
@@ -207,10 +208,10 @@ class ResultList:
         }
         return [redact(own), *(row | {"sweep": own["path"]} for row in runs)]
 
-    def below(self, top: Path) -> list[Json]:
+    def below(self, top: Path, warnings: list[str]) -> list[Json]:
         """Return the rows, the newest first."""
         rows = []
-        for folder, folders, files in walk(top):
+        for folder, folders, files in walk(top, warnings):
             is_sweep = "sweep.json" in files and "runs" in folders
             if is_sweep and (of_sweep := self._sweep_rows(folder)):
                 rows += of_sweep

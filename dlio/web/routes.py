@@ -19,7 +19,7 @@ from dlio.web import dli_forms, key_forms, launching, previews, reports, startin
 from dlio.web.commands import Commands
 from dlio.web.documents import list_documents
 from dlio.web.drafts import Draft, Drafts
-from dlio.web.folder import inside, is_inside
+from dlio.web.folder import is_inside
 from dlio.web.guards import report_address
 from dlio.web.jobs import Jobs, summary
 from dlio.web.labels import set_labels
@@ -50,7 +50,7 @@ def _study() -> Study:
 
 def _commands() -> Commands:
     is_abandoned: Callable[[], bool] = request.environ.get("waitress.client_disconnected", bool)
-    return Commands(_study().root, is_abandoned)
+    return Commands(_study().root, is_abandoned, bool(_study().jobs.held_locks()))
 
 
 def _body(model: type[_Body]) -> _Body:
@@ -96,10 +96,12 @@ def about() -> Response:
 @blueprint.get("/api/files")
 def files() -> Response:
     study = _study()
+    warnings: list[str] = []
     edited = [draft for draft in study.drafts.all() if draft.is_edited]
     return answer(
         {
-            "files": [{"name": name, "kind": kind} for name, kind in list_documents(study.root)],
+            "files": [{"name": name, "kind": kind} for name, kind in list_documents(study.root, warnings)],
+            "warnings": warnings,
             "drafts": [{"id": draft.id, "name": draft.name, "kind": draft.kind} for draft in edited],
         }
     )
@@ -265,10 +267,8 @@ def job_news(job_id: str) -> Response:
         "log_offset": log_offset,
         "live": watching.live_since(study.root, job, state, offsets.live),
         "is_outside": not is_inside(study.root, job.output),
+        "result": watching.outcome(study.root, job, study.results) if has_ended and state.started else None,
     }
-    if has_ended and state.started and not news["is_outside"] and (study.root / job.output).is_dir():
-        rows = study.results.below(inside(study.root, job.output))
-        news["result"] = next((row for row in rows if row["kind"] == job.kind), None)
     return _already_masked(news)
 
 
@@ -281,7 +281,8 @@ def stop_job(job_id: str) -> Response:
 @blueprint.get("/api/results")
 def list_results() -> Response:
     study = _study()
-    return _already_masked({"results": study.results.below(study.root)})
+    warnings: list[str] = []
+    return _already_masked({"results": study.results.below(study.root, warnings), "warnings": warnings})
 
 
 class _Paths(BaseModel):

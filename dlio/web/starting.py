@@ -82,7 +82,10 @@ def from_imitation(drafts: Drafts, commands: Commands, path: str) -> Draft:
 def from_trace(drafts: Drafts, commands: Commands, path: str) -> Draft:
     text, answer = _written_workload(commands, "imitate", path)
     note = "This workload imitates the job in the trace. Choose a data folder on the storage to test."
-    return drafts.new("workload", f"like-{_stem(path)}", text, [note, *answer.get("warnings", ())])
+    draft = drafts.new("workload", f"like-{_stem(path)}", text, [note, *answer["warnings"]])
+    with drafts.editing(draft.id) as draft:
+        draft.options["launch.ranks"] = str(answer["observed"]["ranks"])
+    return draft
 
 
 def _sweep_text(workload: str | None, parameters: Parameters) -> str:

@@ -1,4 +1,4 @@
-"""What a job has added to its log and its live files since the page last asked.
+"""What a job has added to its log and its live files since the page last asked, and what it ended with.
 
 The page keeps the offsets, so a look costs the same however long the run has lasted.
 """
@@ -11,10 +11,16 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.documents import Json
-from dlio.redaction import redact_text
-from dlio.web.folder import is_inside
+from dlio.redaction import redact, redact_text
+from dlio.report.discovery import read_records
+from dlio.report.one_run import verdict_of
+from dlio.report.record import dig
+from dlio.results.loading import read_json
+from dlio.web.folder import inside, is_inside
 from dlio.web.jobs import LOG, Job, JobState
+from dlio.web.results import ResultList
 
 _MOST_LOG_BYTES = 200_000
 _MOST_ROWS = 1000  # of one file in one answer; a page that opens late gets every n-th row
@@ -73,6 +79,20 @@ def _rows(path: Path, offset: int, state: JobState) -> tuple[list[Json], int]:
         if is_own and not is_sliver:
             rows.append({"seconds": seconds} | {name: float(row[name]) for name in _COLUMNS if row.get(name)})
     return rows, start + len(whole)
+
+
+def outcome(root: Path, job: Job, results: ResultList) -> Json | None:
+    """Return the row of an ended job's result, with its warnings, and for a run with its report's headline."""
+    if not is_inside(root, job.output) or not (root / job.output).is_dir():
+        return None
+    row = next((row for row in results.below(inside(root, job.output), []) if row["kind"] == job.kind), None)
+    if not row or job.kind == "sweep" or row["status"] == "damaged":
+        return row
+    path = root / row["path"]
+    row = row | {"warnings": redact(dig(read_json(path), "warnings"))}
+    if job.kind == "run" and row["status"] == "ok":
+        row["verdict"] = verdict_of(read_records([path], RECORD_TRANSLATOR)[0][0])
+    return row
 
 
 def live_since(root: Path, job: Job, state: JobState, offsets: Mapping[str, int]) -> list[Json]:

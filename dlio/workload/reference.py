@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from pydantic.fields import FieldInfo
-
 from dlio.workload.schema import declared_keys
+from dlio.workload.section import Key
 
 _KINDS = {bool: "true, false", int: "whole number", float: "number", str: "text", tuple: "list", dict: "mapping"}
 
@@ -28,7 +27,7 @@ def key_rows() -> Iterator[tuple[str, str, str, str]]:
     return describe_fields(declared_keys())
 
 
-def describe_fields(fields: Iterable[tuple[str, FieldInfo]]) -> Iterator[tuple[str, str, str, str]]:
+def describe_fields(fields: Iterable[tuple[str, Key]]) -> Iterator[tuple[str, str, str, str]]:
     """Yield such a row for each of any keys that were made with `declare`."""
     for key, field in fields:
         is_size = key.endswith(

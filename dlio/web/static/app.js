@@ -54,7 +54,7 @@ async function show() {
 
 function setTheme(theme) {
   document.documentElement.dataset.theme = theme;
-  document.getElementById("theme").textContent = `Theme: ${theme}`;
+  document.getElementById("theme-name").textContent = theme;
   localStorage.setItem("dlio-theme", theme);
 }
 

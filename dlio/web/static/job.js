@@ -1,7 +1,7 @@
 // One job: its figures and its log as they come, and then its verdict.
 
 import { address, poll, post } from "./api.js";
-import { card, commandLine, fill, h, heading, hint, sentence, withCode } from "./dom.js";
+import { card, commandLine, fill, h, heading, hint, sentence, warningList, withCode } from "./dom.js";
 import { isActive, JOB_KINDS, phaseBadge, stopButton } from "./jobs.js";
 import { LiveChart } from "./live_chart.js";
 import { figureTiles, outcomeOf } from "./outcome.js";
@@ -30,12 +30,12 @@ function verdict({ job, result, is_outside: isOutside }, log) {
     const text = error || outside || WITHOUT_RESULT[job.phase];
     return text && h("p", { class: `note ${error ? "bad" : "info"}` }, sentence(text));
   }
-  const [headline, mood] = outcomeOf(result);
+  const [headline, mood] = result.verdict ? [result.verdict.headline, result.verdict.mood] : outcomeOf(result);
   const isPartial = result.status === "interrupted";
   const text = error ?? (isPartial ? "What it had measured by then is kept." : result.text);
   const open = h("a", { class: "button primary", href: address("report", { path: result.path }) }, "Open the report");
   const words = h("div", {}, h("h2", {}, headline), text && h("p", {}, sentence(text)));
-  return [h("section", { class: `card verdict ${error ? "bad" : mood}` }, words, open), figureTiles(result)];
+  return [h("section", { class: `card verdict ${error ? "bad" : mood}` }, words, open, warningList(result.warnings)), figureTiles(result)];
 }
 
 // A sweep's log counts its runs, as in "[3/12] reader.read_threads=4".

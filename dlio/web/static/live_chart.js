@@ -55,6 +55,7 @@ export class LiveChart {
 
   finish() {
     this.#hasEnded = true;
+    this.element.classList.add("ended");
     this.#draw();
   }
 
@@ -93,6 +94,6 @@ export class LiveChart {
     };
     const needsNames = lines.length > 1 || Object.keys(this.columns).length > 1;
     fill(this.values, lines.map(({ name, points, colour }) => h("span", {}, h("b", {}, this.write(valueOf(points))), needsNames && h("i", { class: colour }, name))));
-    this.when.textContent = seconds === undefined ? (this.#hasEnded ? "median second" : "now") : `at ${duration(seconds)}`;
+    this.when.textContent = seconds === undefined ? (this.#hasEnded ? "median" : "now") : `at ${duration(seconds)}`;
   }
 }

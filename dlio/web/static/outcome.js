@@ -5,7 +5,7 @@ import { capital, h } from "./dom.js";
 import { amount, percent, rate, time } from "./units.js";
 
 const BOUNDS = {
-  compute: ["The storage kept up", "good"],
+  compute: ["Kept busy", "good"],
   storage: ["Bound by the storage", "poor"],
   checkpoint: ["Bound by checkpoints", "poor"],
   client: ["Bound by the client", "poor"],

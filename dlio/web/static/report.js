@@ -11,7 +11,8 @@ export async function reportScreen(main, query, signal) {
   fill(main, heading(title), working("Making the report"));
   const { address } = await post("reports", { paths }, signal);
   const alone = h("a", { class: "button", href: address, target: "_blank", rel: "noopener" }, "Open alone, to print");
-  const downloads = ["html", "csv"].map((form) => button(`Download ${form.toUpperCase()}`, () => download(paths, form)));
+  const hasRuns = !paths.every((path) => /capacity(\.\d+)?\.json$/.test(path));
+  const downloads = (hasRuns ? ["html", "csv"] : ["html"]).map((form) => button(`Download ${form.toUpperCase()}`, () => download(paths, form)));
   const frame = h("iframe", { src: address, title: "Report", sandbox: "allow-scripts allow-downloads allow-modals" });
   fill(main, heading(title, "", alone, downloads), frame);
 }

@@ -1,7 +1,7 @@
 // The list of results: search, sort, choose and label. The search and the order are kept in the address.
 
 import { about, address, download, get, go, post } from "./api.js";
-import { ask, badge, button, card, fill, h, heading, hint, labelled, option, textInput } from "./dom.js";
+import { ask, badge, button, card, fill, h, heading, hint, labelled, option, textInput, warningList } from "./dom.js";
 import { figureText, outcomeOf } from "./outcome.js";
 import { date, plural } from "./units.js";
 
@@ -50,7 +50,7 @@ function askForLabels(rows) {
 }
 
 export async function resultsScreen(main, query, signal) {
-  let { results } = await get("results", signal);
+  let { results, warnings } = await get("results", signal);
   const state = { search: "", kind: "", sort: "Started", order: "descending", ...Object.fromEntries(query) };
   const chosen = new Set(); // It outlives a search, so that two results can be found one after the other.
   let shown = [];
@@ -147,10 +147,10 @@ export async function resultsScreen(main, query, signal) {
   });
   const top = heading("Results", "All that are in this folder, also those that were made at the terminal.");
   if (!results.length) {
-    fill(main, top, card("", "There are none yet. ", h("a", { href: address("") }, "Set up a run.")));
+    fill(main, top, warningList(warnings), card("", "There are none yet. ", h("a", { href: address("") }, "Set up a run.")));
     return;
   }
   const list = h("table", { class: "listing" }, h("thead", {}, h("tr", {}, h("th", {}, all), headings)), body);
-  fill(main, top, card("", h("div", { class: "row" }, search, kind), h("div", { class: "toolbar" }, count, h("div", { class: "actions" }, Object.values(actions))), list, more));
+  fill(main, top, warningList(warnings), card("", h("div", { class: "row" }, search, kind), h("div", { class: "toolbar" }, count, h("div", { class: "actions" }, Object.values(actions))), list, more));
   update();
 }

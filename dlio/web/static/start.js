@@ -1,7 +1,7 @@
 // The first screen: every way to begin.
 
 import { about, address, get, go, post, remove } from "./api.js";
-import { arrange, ask, badge, button, card, fill, h, heading, hint, labelled, sentence, textInput, whileBusy } from "./dom.js";
+import { arrange, ask, badge, button, card, fill, h, heading, hint, labelled, sentence, textInput, warningList, whileBusy } from "./dom.js";
 
 export const KINDS = {
   workload: "Workload",
@@ -55,7 +55,7 @@ function presets() {
   const items = about.presets
     .toSorted((a, b) => rank(a) - rank(b))
     .map(({ name, summary }) => [`${name} ${summary}`, choice(name, h("span", {}, summary), () => begin("preset", name))]);
-  return card("A preset", searchable("Search the presets", items));
+  return card("A preset", searchable(`Search ${items.length} presets`, items));
 }
 
 function fileList(files) {
@@ -77,11 +77,11 @@ function draftList(drafts) {
 }
 
 export async function startScreen(main, _query, signal) {
-  const { files, drafts } = await get("files", signal);
+  const { files, drafts, warnings } = await get("files", signal);
   const own = card(
     "Your own data",
-    hint("Find out whether its storage keeps your accelerators busy. dlio only reads the files. Or test another storage with generated files like them."),
-    pathForm("Folder, file, glob or s3:// URL on the server", "/data/train", { dataset: "Read this data", imitation: "Generate its like" }, signal),
+    hint("Find out whether its storage keeps your accelerators busy. dlio only reads the files. Or imitate them with generated ones, to test another storage."),
+    pathForm("Folder, file, glob or s3:// URL on the server", "/data/train", { dataset: "Read this data", imitation: "Imitate it" }, signal),
   );
   own.querySelector("button").classList.add("primary");
   const trace = card(
@@ -100,6 +100,7 @@ export async function startScreen(main, _query, signal) {
   fill(
     main,
     heading("Set up", "Choose what to start from. You see the plan before anything runs."),
+    warningList(warnings),
     h("div", { class: "columns" }, h("div", {}, own, presets(), trace), h("div", {}, draftList(drafts), fileList(files), several, dli)),
   );
 }

@@ -1,0 +1,100 @@
+import json
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+import dlio
+from tests.web.support import ENDLESS, QUICK, Api, served
+
+
+def has_rows(news):
+    return any(piece["rows"] for piece in news["live"])
+
+
+def state(job):
+    return json.loads(Path("jobs", job, ".state.json").read_text())
+
+
+def post(url, **body):
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)
+
+
+def test_jobs_take_turns_without_a_server_and_a_stopped_one_keeps_its_result(api):
+    endless = api.written("endless.yaml", ENDLESS)
+    api.call(endless, action="options", values={"launch.ranks": "2"})
+    quick = api.written("quick.yaml", QUICK)
+    with served(".") as url:
+        first, cancelled, last = (post(f"{url}api/{draft}/run")["id"] for draft in (endless, quick, quick))
+    api.set(quick, {"train.total_training_steps": "5"})  # too late for the job that waits
+    again = Api()
+    row = again.wait(first, has_rows)["live"][0]["rows"][0]
+    assert row["samples_per_second"] > 0 < row["compute_percent"] <= 100
+    again.call(f"jobs/{cancelled}/stop", now=True)
+    assert again.wait(cancelled)["job"]["phase"] == "cancelled"
+    assert again.news(last)["job"]["phase"] == "waiting"
+    again.call(f"jobs/{first}/stop", now=True)
+    assert again.wait(last)["result"]["status"] == "ok"
+    assert again.news(first)["job"]["phase"] == "stopped"
+    assert state(last)["started"] >= state(first)["ended"]
+    partial, whole = (json.loads(Path("jobs", job, "result.json").read_text()) for job in (first, last))
+    assert (partial["status"], partial["ranks"]) == ("interrupted", 2)
+    assert partial["train"]["samples"] > 0
+    assert whole["train"]["steps"] == 3
+
+
+def test_a_job_whose_process_is_killed_ends_its_run_and_frees_the_queue(api):
+    first = api.run(api.written("endless.yaml", ENDLESS))
+    second = api.run(api.written("wrong.yaml", "dataset: {data_folder: absent}\noutput: {folder: mine}\n"))
+    api.wait(first, has_rows)
+    psutil.Process(state(first)["pid"]).kill()
+    failed = api.wait(second)
+    assert failed["job"]["phase"] == "failed"
+    assert failed["job"]["output"] == f"mine/{second}"
+    assert "absent" in failed["log"]
+    assert api.news(first)["job"]["phase"] == "lost"
+    assert api.news(first)["result"]["status"] == "interrupted"
+
+
+def test_a_look_brings_only_what_is_new(api):
+    job = api.run(api.written("quick.yaml", QUICK))
+    news = api.wait(job)
+    offsets = {piece["file"]: piece["offset"] for piece in news["live"]}
+    assert offsets
+    assert news["log"]
+    later = api.call(f"jobs/{job}/news", log=news["log_offset"], live=offsets)
+    assert (later["log"], later["live"]) == ("", [])
+
+
+def test_what_cannot_run_leaves_no_job(api):
+    draft = api.written("w.yaml", "reader: {batch_size: 0}\n")
+    assert "reader.batch_size" in api.refusal(f"{draft}/run", now=True)
+    api.call(draft, action="options", values={"launch.ranks": "0"})
+    assert "launch.ranks" in api.refusal(f"{draft}/run", now=True)
+    assert "KEY=VALUE" in api.refusal("mixes", sources=["demo"] * 2, ranks=["1"] * 2, duration="1", keys="--help")
+    assert "no file" in api.refusal("mixes", sources=["demo", "absent.yaml"], ranks=["1"] * 2, duration="1")
+    assert not list(Path("jobs").glob("[!.]*"))
+
+
+def test_the_terminal_resumes_a_sweep_that_the_page_ran(api):
+    Path("quick.yaml").write_text(QUICK)
+    draft = api.written("s.yaml", "workload: quick.yaml\nvariables: {reader.batch_size: [2]}\n")
+    news = api.wait(api.run(draft))
+    assert has_rows(news)
+    assert news["result"]["outcome"] == "1 run"
+    assert api.call(draft)["command"] == "dlio sweep s.yaml --output=sweeps/s"
+    assert dlio.sweep("s.yaml", output="sweeps/s")["counts"]["existing"] == 1
+
+
+@pytest.mark.slow
+def test_a_capacity_search_is_watched_and_answered(api):
+    text = "defaults: [demo]\ndataset: {num_files_train: 2, record_length_bytes: 4KiB}\nstorage.bandwidth_limit: 30MB\n"
+    draft = api.written("w.yaml", text)
+    assert api.call(draft, action="options", values={"action": "capacity"})["command"] == "dlio capacity w.yaml"
+    news = api.wait(api.run(draft))
+    assert len(news["live"]) > 1
+    assert "accelerator" in news["result"]["outcome"]
+    assert api.call("reports", paths=[news["result"]["path"]])["address"]
