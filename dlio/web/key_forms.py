@@ -18,7 +18,7 @@ from dlio.study.sweep.config import Sweep
 from dlio.web import documents, yaml_editing
 from dlio.web.drafts import Draft
 from dlio.workload import Parameters, Workload
-from dlio.workload.files import layers, parse_words
+from dlio.workload.files import layers, parse_words, parse_yaml
 from dlio.workload.keys.dataset import FORMATS
 from dlio.workload.keys.run import WorkflowKeys
 from dlio.workload.keys.storage import ENGINES
@@ -136,24 +136,24 @@ def _typed(key: str, text: Any) -> Any:
 
 
 def _parsed(key: str, text: str) -> Any:
+    """Return the value of a field. A variable's has commas between its values, and with quotes or brackets is YAML."""
     if key == "defaults":
         return [word.strip() for word in text.strip("[]").split(",") if word.strip()]
     if not key.startswith("variables."):
         return _typed(_bare(key), text)
-    is_simple = not re.search(r"""[][{}"']""", text)
-    words = [word.strip() for word in text.split(",") if word.strip()] if is_simple else parse_words(key, f"[{text}]")
-    return [_typed(_bare(key), word) for word in words] or None
+    if re.search(r"""[][{}"']""", text):
+        return parse_yaml(f"[{text}]".encode(errors="replace"), "this", "sweep")
+    return [_typed(_bare(key), word.strip()) for word in text.split(",") if word.strip()] or None
 
 
 def _spelled(key: str, value: Any) -> str:
     """Return a value as its field shows it."""
     if key.startswith("variables.") and isinstance(value, list):
-        is_simple = not any(isinstance(one, list | dict) or re.search(r"""[][{}"',]|^$""", str(one)) for one in value)
-        return (
-            ", ".join(_spelled(_bare(key), one) for one in value)
-            if is_simple
-            else yaml_editing.on_one_line(value)[1:-1]
-        )
+        plain = ", ".join(_spelled(_bare(key), one) for one in value)
+        with suppress(UsageError):
+            if _parsed(key, plain) == value:
+                return plain
+        return ", ".join(yaml_editing.on_one_line(one, as_json=True) for one in value)
     if key == "defaults" and isinstance(value, list):
         return ", ".join(map(str, value))
     if value is False and _types().get(_bare(key), "").startswith("off"):  # YAML reads a bare `off` as false.
@@ -172,6 +172,8 @@ def set_value(draft: Draft, key: str, text: str) -> None:
     text = draft.masks.restore(text.strip())
     prefix = _prefix(draft, yaml_editing.read_tree(draft.text, draft.name, draft.kind))
     value = _parsed(key, text) if text else None
+    if text and _bare(key) not in _types() and isinstance(values_of(draft).get(key), str) and "variables." not in key:
+        value = text  # Only the file tells that a label, or a parameter of DLBS's, is text.
     draft.text = yaml_editing.with_value(draft.text, prefix + key, value, draft.kind, _own_spelling)
 
 

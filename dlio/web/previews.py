@@ -19,7 +19,13 @@ from dlio.web.launching import launch_of
 from dlio.web.yaml_editing import on_one_line
 
 _MOST_EXPERIMENTS_SHOWN = 200
-_TEST_COLUMNS = ("dli.model", "dli.framework", "dli.device", "reader.batch_size", "dli.mode")
+_TEST_COLUMNS = {
+    "dli.model": "Model",
+    "dli.framework": "Framework",
+    "dli.device": "Device",
+    "reader.batch_size": "Batch",
+    "dli.mode": "Mode",
+}
 # The folder that each switch of `workflow` has a run use.
 _FOLDERS = {
     "train": "dataset.data_folder",
@@ -66,7 +72,7 @@ def _experiments(commands: Commands, draft: Draft) -> Json:
     shown = experiments[:_MOST_EXPERIMENTS_SHOWN]
     return {
         "count": len(experiments),
-        "columns": columns,
+        "columns": [_TEST_COLUMNS.get(name, name) if draft.is_xml else name for name in columns],
         "experiments": [[_cell(experiment.get(name)) for name in columns] for experiment in shown],
         "warnings": [text.replace(str(file), draft.name) for text in planned["warnings"]],
     }

@@ -178,7 +178,7 @@ def test_a_mix_gives_the_slowdowns(page, width):
     page.get_by_role("link", name="New mix").click()
     for number in (1, 2):
         page.get_by_label(f"Workload {number}").select_option(f"tenant-{width}.yaml")
-    page.get_by_label("Length of each run").fill("soon" if width == "phone" else "0.3")
+    page.get_by_label("Duration").fill("soon" if width == "phone" else "0.3")
     click(page, "Run")
     if width == "phone":  # A mix takes six processes, so only one width runs it.
         expect(page, "main > .error").to_contain_text("'soon'")

@@ -92,7 +92,8 @@ class KeyForm {
     const specs = text ? [...new Set([...byName, ...byMeaning])] : [];
     const mappings = specs.filter(({ type }) => type === "mapping").map(({ key }) => ` To set one of \`${key}\`, search for \`${key}.NAME\`.`);
     const isNamed = all.some(({ key, type }) => type === "mapping" && text.startsWith(`${key}.`) && /^\S+[^.\s]$/.test(text));
-    const keys = isNamed ? [text] : specs.filter(({ type }) => type !== "mapping").map(({ key }) => key);
+    const isOwnName = this.takesAnyName && !specs.length && /^\w+(\.\w+)*$/.test(text);
+    const keys = isNamed || isOwnName ? [text] : specs.filter(({ type }) => type !== "mapping").map(({ key }) => key);
     const more = keys.length > MOST_FOUND ? `, of which these are the first ${MOST_FOUND}` : "";
     fill(this.count, text && withCode(`${plural(keys.length, "key")}${more}.${mappings.join("")}`));
     return keys.slice(0, MOST_FOUND);
@@ -132,6 +133,7 @@ export class WorkloadForm extends KeyForm {
 }
 
 export class SweepForm extends KeyForm {
+  takesAnyName = true; // such as runtime.env.NAME, a parameter of DLBS's, or a label
   options = new Fields(this);
   sections = { variables: new Fields(this), parameters: new Fields(this) };
   matches = h("ul", { class: "lines" });
@@ -161,8 +163,7 @@ export class SweepForm extends KeyForm {
     }
     const spec = { ...this.specs.get(bare(key)), key: bare(key) };
     if (fields === this.sections.variables) {
-      const values = spec.choices ?? spec.suggestions ?? [];
-      spec.help = `${spec.help ?? ""}${values.length && spec.choices ? ` Any of: ${values.join(", ")}.` : ""}`;
+      if (spec.choices) spec.help += ` Any of: ${spec.choices.join(", ")}.`;
       spec.choices = null;
       spec.suggestions = null;
     }
@@ -192,7 +193,7 @@ export class SweepForm extends KeyForm {
 
   match(key) {
     const adder = (text, section) => Object.assign(button(text, () => this.add(section, key)), { ariaLabel: `${text} ${key}` });
-    const described = h("div", {}, h("code", { class: "own" }, key), hint(this.specs.get(key)?.help ?? ""));
+    const described = h("div", {}, h("code", { class: "own" }, key), hint(this.specs.get(key)?.help ?? "No key of dlio's has this name. It may be a label, `runtime.env.NAME`, or a parameter of DLBS's."));
     return h("li", {}, described, adder("Vary", "variables"), adder("Set", "parameters"));
   }
 

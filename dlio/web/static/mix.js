@@ -54,8 +54,8 @@ export async function mixScreen(main, _query, signal) {
   const run = () => post("mixes", mix).then((job) => go("job", job), (failure) => fill(error, sentence(failure.message)));
   const settings = card(
     "For all of them",
-    h("div", { class: "row" }, labelled("Length of each run", bound(mix, "duration", textInput({ class: "short" }))), labelled("Other keys", bound(mix, "keys", textInput({})))),
-    hint("Write `KEY=VALUE` for all workloads, or `2:KEY=VALUE` for the second."),
+    h("div", { class: "row" }, labelled("Duration", bound(mix, "duration", textInput({ class: "short" }))), labelled("Other keys", bound(mix, "keys", textInput({})))),
+    hint("The duration is that of each run. Write `KEY=VALUE` for all workloads, or `2:KEY=VALUE` for the second."),
   );
   showRows();
   fill(
