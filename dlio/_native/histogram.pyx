@@ -18,6 +18,12 @@ cdef class Histogram:
         """Record one duration."""
         self.record(<int64_t>(max(seconds, 0.0) * 1e9 + 0.5))
 
+    def add_all(self, const int64_t[::1] durations_ns not None):
+        """Record many durations."""
+        cdef Py_ssize_t i
+        for i in range(durations_ns.shape[0]):
+            self.record(max(durations_ns[i], <int64_t>0))
+
     def merge(self, Histogram other not None):
         """Add everything that `other` recorded."""
         cdef int i

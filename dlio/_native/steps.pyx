@@ -104,9 +104,9 @@ cdef class StepLoop:
         self.first_stall_seconds += other.first_stall_seconds
         self.longest_stall_seconds += other.longest_stall_seconds
 
-    def count_step(self, double compute, double stall, double seconds):
-        """Count a step that was not taken by `run`, because its batch had to be awaited in an event loop."""
-        self.add(1, compute, stall, 0, 0, seconds)
+    def count_step(self, double compute, double stall, double seconds, int64_t samples=1):
+        """Count a step that was not taken by `run`: one of a recorded job, or one awaited in an event loop."""
+        self.add(samples, compute, stall, 0, 0, seconds)
         self.began += seconds
 
     cdef void add(self, int64_t samples, double compute, double stall, double longest, double sync, double seconds):

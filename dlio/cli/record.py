@@ -2,14 +2,17 @@
 
 import argparse
 import errno
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from dlio.errors import DlioError, UsageError, exit_status, failed
+from dlio.importing import collector_paused
 from dlio.redaction import redact_text
 from dlio.traces.recording.parts import Claim, Ending, Parts
 from dlio.traces.recording.recorder import claim_for, run_recorded
@@ -55,13 +58,17 @@ def _tell(text: str) -> None:
             os.write(2, os.fsencode(redact_text(f"dlio: {text}\n")))
 
 
+def _packing() -> ModuleType:
+    """Load NumPy only once the job has started. Its threads would also take the signals that are the job's."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with collector_paused():
+        return importlib.import_module("dlio.traces.recording.packing")
+
+
 def _finish(parts: Parts, claim: Claim, ending: Ending, options: argparse.Namespace) -> None:
     if not parts.end(ending, claim.ranks):
         return
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from dlio.traces.recording.packing import pack  # The job has not had to wait for NumPy to load.
-
-    account = pack(parts)
+    account = _packing().pack(parts)
     if options.log_level in ("debug", "info"):
         read = f"{format_bytes(account.data_bytes_read)} of data from {plural(account.data_files_read, 'file')}"
         _tell(f"Wrote {options.output} ({format_bytes(parts.output.stat().st_size)}). The job read {read}.")
@@ -77,7 +84,7 @@ def _record(options: argparse.Namespace) -> int:
     claim = claim_for(options.command, is_anonymous=options.anonymous)
     parts.claim(claim)
     try:
-        ending = run_recorded(options.command, parts, claim.rank)
+        ending = run_recorded(options.command, parts, claim.rank, meanwhile=lambda: claim.ranks == 1 and _packing())
     except OSError as error:
         _tell(f"error: {failed('run', options.command[0], error)}")
         parts.withdraw(claim.rank)

@@ -38,7 +38,7 @@ def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a result, a sweep, a capacity.json, a DLIO summary, a DLBS log, a DLI table or a folder",
+        help="a result, a recorded job, a sweep, a capacity.json, a DLIO summary, a DLBS log, a DLI table or a folder",
     )
     table = parser.add_mutually_exclusive_group().add_argument
     table("--report", choices=REPORTS, help="DLBS's tables: by batch size, or of weak or strong scaling")

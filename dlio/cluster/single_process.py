@@ -10,14 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from dlio.cluster.signals import StuckSignals
 from dlio.cluster.watchdog import Watchdog, alert
 from dlio.errors import exit_status
 from dlio.threads import start_thread
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 T = TypeVar("T")
 FatalHandler = Callable[[BaseException], None]
@@ -83,7 +84,7 @@ class Cluster:
         """Do `work` on rank 0 alone, and return its value on every rank."""
         return work()
 
-    def reduce(self, values: NDArray[Any], operation: Literal["SUM", "BXOR"]) -> None:
+    def reduce(self, values: "NDArray[Any]", operation: Literal["SUM", "BXOR"]) -> None:
         """Combine `values` over all ranks, in place."""
 
     def private_communicator(self) -> Any:

@@ -20,7 +20,8 @@ from dlio.results.loading import is_result, parse_result, read_json
 from dlio.units import natural, plural
 
 _HEAD_BYTES = 4096
-_CANDIDATE = re.compile(r"(?!\.|sweep\.json$).+\.(json|log|csv)", re.DOTALL)
+_TRACE_START = "dlio trace "
+_CANDIDATE = re.compile(r"(?!\.|sweep\.json$).+\.(json|log|csv|trace)", re.DOTALL)
 _RESULT_NAME = re.compile(r"(result|mix|capacity)(\.\d+)?\.json")
 
 
@@ -149,7 +150,8 @@ class _Reader:
     def _add_file(self, path: Path, *, named: bool) -> int:
         """Return how many runs the file has. A `named` file was asked for, and not merely found in a folder."""
         with path.open("rb") as file:
-            head = decode_text(file.read(_HEAD_BYTES))
+            start = file.read(_HEAD_BYTES)
+        head = _TRACE_START if start.startswith(_TRACE_START.encode()) else decode_text(start)
         path = self._translator.original(path, head)
         real = os.path.realpath(path)
         run = Path(real).with_name("run.json")
@@ -176,6 +178,10 @@ class _Reader:
         return True
 
     def _read(self, path: Path, head: str, *, named: bool) -> list[RunRecord]:
+        if head == _TRACE_START:
+            from dlio.report.jobs import from_trace  # Other reports need not load the readers of traces.
+
+            return [from_trace(path)]
         if path.suffix == ".json" or (path.suffix != ".log" and head.lstrip().startswith("{")):
             likely = (
                 _RESULT_NAME.fullmatch(path.name) or '"started"' in head or self._translator.may_hold_runs(path, head)

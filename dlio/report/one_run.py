@@ -37,6 +37,7 @@ _TILES: dict[str, tuple[str, Callable[[float], str]]] = {
     "checkpoint.read_bytes_per_second": ("Restores", format_rate),
     **{key: tile for view in VIEWS for key, tile in view.tiles.items()},
 }
+_NAMING_KEYS = ("model.name", "dataset.format", "job.program")
 _LATENCIES = {
     "A read": "io.read_seconds",
     "An open": "io.open_seconds",
@@ -85,7 +86,7 @@ def verdict_of(record: RunRecord) -> Json:
 def _heading(record: RunRecord) -> Json:
     settings = record.settings
     titles = (view.title for view, _ in parts_of(record.result))
-    name = spell(settings.get("model.name") or settings.get("dataset.format") or next(titles, "A run"))
+    name = spell(next(filter(None, [*map(settings.get, _NAMING_KEYS), *titles]), "A run"))
     counts = ((number(settings.get(f"{noun}s")), noun) for noun in ("accelerator", "rank", "host"))
     if THROUGHPUT not in record.figures and any(parts_of(record.result)):
         next(counts)  # Only training stands for accelerators.

@@ -170,7 +170,7 @@ def checkpoint_warnings(keys: CheckpointKeys, storage: StorageKeys, section: Che
 
 
 def describe_place(section: Checkpoints) -> str:
-    return f"{section.folder} ({section.file_system or 'unknown file system'})"
+    return f"{section.folder} ({section.file_system})" if section.file_system else str(section.folder)
 
 
 def describe_writes(section: Checkpoints) -> str:

@@ -66,9 +66,11 @@ class Account(Model):
     programs_run: int = means("How many times a process began, or began another program.")
     processes: list[ProcessUsage] = means("Each process.")
 
+    was_cut_in_storage: bool = means("Whether this is a copy of a file that was cut or damaged.", default=False)
+
     @property
     def is_cut(self) -> bool:
-        return not self.is_finished or bool(self.lost_events or self.lost_logs)
+        return not self.is_finished or self.was_cut_in_storage or bool(self.lost_events or self.lost_logs)
 
     @property
     def ending(self) -> str | None:
@@ -98,6 +100,8 @@ class Account(Model):
             lost = {"event": self.lost_events, "whole log": self.lost_logs}
             what = " and ".join(plural(count, noun) for noun, count in lost.items() if count)
             gaps.append(f"The trace is cut: {what} could not be written, as happens when its disk is nearly full.")
+        if self.was_cut_in_storage:
+            gaps.append("The trace is a copy of one that was cut, and lacks the end of the job.")
         if self.left_processes:
             gaps.append("Some of the job's processes outlived its command. What they did later is not recorded.")
         if self.missing_ranks:

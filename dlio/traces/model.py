@@ -3,7 +3,7 @@
 Events and files are NumPy columns, so that no Python object stands for an event. An event takes 45 bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum, StrEnum
 from typing import Any, Self
@@ -107,6 +107,10 @@ class Events:
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return type(self)(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Yield each event's values as Python's numbers, in the order of the columns. This is for a few at a time."""
+        return zip(*(getattr(self, name).tolist() for name in _EVENT_TYPES), strict=True)
 
     def are(self, *ops: Op) -> NDArray[np.bool_]:
         """Return which events are of these kinds."""

@@ -34,11 +34,11 @@ def read(paths: Sequence[Path]) -> JobTrace:
     account = tables.account
     notes = account.notes()
     if stopped is not None:
+        account.was_cut_in_storage = True
         reach = format_seconds(events.start_ns[-1] / 1e9 if len(events) else 0)
         notes.append(
             f"{path} is cut or damaged at offset {stopped}. It is used as far as it goes: "
             f"{plural(len(events), 'event')}, in the job's first {reach}."
         )
     lacks = frozenset(() if account.has_batches else (Lack.BATCHES,))
-    is_cut = account.is_cut or stopped is not None
-    return JobTrace("dlio", events, tables.files, tables.threads, lacks, is_cut, notes, account=account)
+    return JobTrace("dlio", events, tables.files, tables.threads, lacks, account.is_cut, notes, account=account)

@@ -80,7 +80,7 @@ static char log_folder[PATH_MAX - 128];
 static struct header first_header;
 static int64_t rows_lost_without_a_log;
 static uint64_t recent_names[RECENT_NAMES];
-static __thread __attribute__((tls_model("initial-exec"))) struct {
+static THREAD_LOCAL struct {
     uint32_t tid;
     uint32_t latest_log;
 } self;

@@ -14,6 +14,53 @@ static void note_sharing(void) {
     __atomic_add_fetch(&sharing_generation, 1, __ATOMIC_RELAXED);
 }
 
+/* A child of vfork runs in its parent's memory, and must leave the table of descriptors as it is. Only its pid tells it
+ * from the parent. Asking for that is a fifth of what recording costs, so a thread asks only after it has called vfork,
+ * until it has been found to be the parent several times: a signal handler may run before the child exists. */
+#if defined(__x86_64__) || defined(__aarch64__)
+#define CHECKS_AFTER_VFORK 64
+static THREAD_LOCAL int checks_left;
+static void *next_vfork;
+
+__attribute__((constructor(101))) static void find_vfork(void) {
+    next_vfork = dlsym(RTLD_NEXT, "vfork");
+}
+
+__attribute__((used, visibility("hidden"))) void *before_vfork(void) {
+    if (!next_vfork) find_vfork();
+    checks_left = CHECKS_AFTER_VFORK;
+    return next_vfork;
+}
+
+/* A function in C cannot return twice, so this wrapper leaves no frame. */
+__asm__(".pushsection .text\n.globl vfork\n.type vfork, %function\n.balign 16\nvfork:\n"
+#ifdef __x86_64__
+        "endbr64\n sub $8, %rsp\n call before_vfork\n add $8, %rsp\n jmp *%rax\n"
+#else
+        "hint #34\n stp x29, x30, [sp, #-16]!\n bl before_vfork\n ldp x29, x30, [sp], #16\n mov x16, x0\n br x16\n"
+#endif
+        ".size vfork, .-vfork\n.popsection");
+
+bool owns_memory(void) {
+    if (!checks_left) return true;
+    bool is_parent = syscall(SYS_getpid) == own_pid;
+    if (is_parent && checks_left) checks_left--;
+    return is_parent;
+}
+#else
+bool owns_memory(void) {
+    return syscall(SYS_getpid) == own_pid;
+}
+#endif
+
+/* This is fork without its handlers. */
+WRAP(pid_t, _Fork, void) {
+    note_sharing();
+    pid_t child = NEXT_OR(-1, _Fork);
+    if (child == 0 && recording) forget_logs();
+    return child;
+}
+
 static void note_program(const char *program) {
     int saved_errno = errno;
     uint64_t file = strchr(program, '/') ? log_name(AT_FDCWD, program) : log_name_as_given(program);

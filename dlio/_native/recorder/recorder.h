@@ -25,6 +25,8 @@
 #pragma GCC visibility push(hidden)
 
 #define UNKNOWN (-1)
+/* Any other kind of thread-local variable may be allocated at its first use. */
+#define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
 /* Those up to STEP are `Op` of traces/model.py. The others are `Note` of traces/recording/logs.py. */
 enum op {
@@ -90,6 +92,9 @@ void note_duplicate(int fd, int copy);
 uint64_t before_close(int fd);
 void forget_descriptors(unsigned first, unsigned last);
 
+/* processes.c */
+bool owns_memory(void);
+
 /* stdio.c */
 void follow_stdio(void);
 
@@ -107,11 +112,6 @@ static inline int64_t now_ns(void) {
 static inline struct call returned(int64_t start_ns, int64_t result) {
     int error = errno;
     return (struct call){start_ns, now_ns(), result < 0 ? -error : result, error};
-}
-
-/* A child of vfork runs in its parent's memory, and must leave the table of descriptors as it is. */
-static inline bool owns_memory(void) {
-    return syscall(SYS_getpid) == own_pid;
 }
 
 /* Begins the definition of a wrapper. Its name in C differs from its symbol, so that no header's declaration matters.

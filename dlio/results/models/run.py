@@ -73,7 +73,7 @@ class Rank(Model):
         "which its quota ran out, if that is more.",
         default=None,
     )
-    peak_rss_bytes: int = means("Its peak resident memory, without a `DataLoader`'s workers.")
+    peak_rss_bytes: int | None = means("Its peak resident memory, without a `DataLoader`'s workers.")
 
 
 class Straggler(Model):

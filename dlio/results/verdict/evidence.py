@@ -41,6 +41,17 @@ class LoaderCpu(NamedTuple):
         return max(self.usage.cpu_seconds - self.in_steps_seconds, 0)
 
 
+class JobWaits(NamedTuple):
+    """What the readers of a recorded job did while its steps waited. Each share is of that time, from 0 to 1."""
+
+    readers: int  # of one rank
+    has_workers: bool  # whether the readers are other processes than the one that steps
+    in_reads: float
+    in_metadata: float  # opens, stats and the like
+    on_cpu: float  # with the time in which they waited for a core
+    is_partly_unseen: bool  # whether the job also read in a way that cannot be recorded
+
+
 class IdleTime(NamedTuple):
     """The time in which the accelerators did not compute, by its cause.
 
@@ -56,7 +67,7 @@ class IdleTime(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Evidence:
-    """Steps that were fed by dlio's pool, by a framework's loader, or by anyone's loader under `dlio.stress`."""
+    """Steps that were fed by dlio's pool, a framework's loader, anyone's loader under `stress`, or in a real job."""
 
     settings: LoaderSettings
     metric: MetricKeys
@@ -71,10 +82,11 @@ class Evidence:
     mpiio: Mpiio | None = None
     limits: ReaderLimits = field(default_factory=ReaderLimits)
     stressed: LoaderCpu | None = None
+    recorded: JobWaits | None = None
 
     @property
     def sees_requests(self) -> bool:
-        return not self.settings.reader.use_framework_loader and not self.stressed
+        return not self.settings.reader.use_framework_loader and not self.stressed and not self.recorded
 
     @property
     def readers_a_rank(self) -> int:

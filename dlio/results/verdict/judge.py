@@ -1,4 +1,4 @@
-"""The one verdict, for a run and for `dlio.stress`."""
+"""The one verdict, for a run, for `dlio.stress` and for a recorded job."""
 
 from dlio.results.checkpoints import describe_writes
 from dlio.results.models.checkpoint import Checkpoints
@@ -9,6 +9,7 @@ from dlio.results.verdict.cpu import crowding, late_steps, spinning
 from dlio.results.verdict.evidence import MOSTLY_PERCENT, Evidence
 from dlio.results.verdict.foreign_loader import blame_framework, blame_stressed_loader, own_work
 from dlio.results.verdict.reader_pool import blame_reader_pool
+from dlio.results.verdict.recorded_job import blame_recorded_job, from_memory
 from dlio.results.verdict.throttling import limit_binds, slowed_by
 from dlio.results.verdict.wording import head_start, holes, past_the_cache, waited
 from dlio.units import format_seconds, plural
@@ -19,14 +20,14 @@ _TELLING_AMPLIFICATION = 1.2  # From here on it is worth a sentence, where steps
 def judge(run: Evidence) -> Verdict:
     """Say what bound steps that have ended well, with the evidence and what to try."""
     bound, text = _bound(run)
-    if bound in ("storage", "client"):
+    if bound in ("storage", "client") and not run.recorded:
         text += _short_epochs(run) or head_start(run)
         text += _advice_on_reading(run, bound)
     text += _of_the_evaluation(run)
     if retries := run.io.retries:
         text += f" {plural(retries, 'request')} failed and had to be made again, and the times include that."
     if run.time.seconds < BRIEF_SECONDS:
-        more = "take more steps" if run.stressed else "use more samples"
+        more = "take more steps" if run.stressed or run.recorded else "use more samples"
         text += f" A run of {format_seconds(run.time.seconds)} is too short to rely on: {more}."
     return Verdict(bound=bound, text=text)
 
@@ -40,6 +41,8 @@ def _bound(run: Evidence) -> tuple[Bound, str]:
         return "compute", _kept_up(run)
     if run.checkpoint and (sustained >= wanted or idle.checkpoint_seconds > idle.in_steps_seconds):
         return "checkpoint", _held_by_checkpoints(run, run.checkpoint)
+    if run.recorded:
+        return blame_recorded_job(run, run.recorded)
     if text := _outage(run):
         return "storage", text
     if not limit_binds(run) and (text := spinning(run) or late_steps(run)):
@@ -118,6 +121,8 @@ def _kept_up(run: Evidence) -> str:
         computed += f", and checkpoints took {run.share('checkpoint_seconds')} of the time"
         if run.checkpoint and run.checkpoint.durable is False:
             computed += " (not durable)"
+    if run.recorded:
+        return f"The data kept up: {computed}.{from_memory(run.io)}"
     if run.stressed:
         return f"The loader kept up: {computed}. To find its limit, shorten the step."
     if run.io.reads == 0:
@@ -135,7 +140,8 @@ def _kept_up(run: Evidence) -> str:
 def _held_by_checkpoints(run: Evidence, section: Checkpoints) -> str:
     train = run.train
     goodput = f", which left a goodput of {train.goodput_percent:.1f}%" if run.time.compute_seconds else ""
-    background = "" if section.asynchronous else "checkpoint.asynchronous=true, "
+    remedy = "saving in the background, " if run.recorded else "checkpoint.asynchronous=true, "
+    background = "" if section.asynchronous else remedy
     outside = (section.blocked_seconds or 0) - (section.write_seconds or 0)
     beside = ""
     if outside > run.time.checkpoint_seconds / 4:

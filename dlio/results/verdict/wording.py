@@ -36,7 +36,7 @@ def waited(run: Evidence) -> str:
     text = f"Steps waited for data for {run.share('stall_seconds')} of the time"
     if run.train.au_percent and run.time.first_stall_seconds >= _WORTH_TELLING * run.time.seconds:
         text += f" ({run.share('first_stall_seconds')} for an epoch's first batch, which AU leaves out)"
-    if len(run.ranks) > 1:
+    if len(run.ranks) > 1 and not run.recorded:  # A real job waits for other ranks inside its steps.
         text += f" and for other ranks for {run.share('sync_seconds')}"
     return text
 

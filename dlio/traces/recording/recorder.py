@@ -5,7 +5,7 @@ import shutil
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -68,18 +68,23 @@ def _environment(library: Path, hooks: Path, parts: Parts) -> dict[str, str]:
 
 
 def _kernel_counts() -> dict[str, int]:
-    """Return the I/O of this process and of the descendants that have ended, if the kernel counts it."""
-    with suppress(OSError):
-        lines = Path("/proc/self/io").read_text().splitlines()
+    """Return the I/O of the descendants that have ended, if the kernel counts it."""
+
+    def counts(owner: str) -> dict[str, int]:
+        lines = Path(f"/proc/{owner}/io").read_text().splitlines()
         return {name: int(count) for name, count in (line.split(":") for line in lines)}
+
+    with suppress(OSError):
+        own = counts(f"self/task/{os.getpid()}")
+        return {name: count - own[name] for name, count in counts("self").items()}
     return {}
 
 
-def run_recorded(words: Sequence[str], parts: Parts, rank: int) -> Ending:
-    """Run a command with the recorder in it. Raise OSError if it cannot start."""
+def run_recorded(words: Sequence[str], parts: Parts, rank: int, meanwhile: Callable[[], object]) -> Ending:
+    """Run a command with the recorder in it, and call `meanwhile` once it has started. Raise OSError if it cannot."""
     with _listable(_LIBRARY) as library, _listable(_HOOKS) as hooks:
         environment = _environment(library, hooks, parts)
         before = _kernel_counts()
-        status, left_processes = supervise(words, environment)
-    counts = {name: count - before[name] for name, count in _kernel_counts().items()}
+        status, left_processes = supervise(words, environment, meanwhile)
+    counts = {name: max(0, count - before[name]) for name, count in _kernel_counts().items()}
     return Ending(rank, time.time_ns(), status, left_processes, counts.get("rchar"), counts.get("read_bytes"))

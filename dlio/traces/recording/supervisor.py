@@ -3,11 +3,12 @@
 import ctypes
 import os
 import re
+import resource
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,9 +35,18 @@ class _Witness:
     """
 
     def __init__(self) -> None:
+        self._process = self._start()
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
         # It inherits the blocked signals, which therefore stay pending. It ends when its input closes.
         quiet = subprocess.DEVNULL
-        self._process = subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})
+
+    def clear(self) -> None:
+        fresh = self._start()
+        self.close()
+        self._process = fresh
 
     def has_received(self, number: int) -> bool:
         time.sleep(_SENDER_SECONDS)
@@ -61,25 +71,22 @@ def _reap(command: int) -> tuple[int | None, bool]:
     return status, True
 
 
-def _wait_passing_signals(command: int) -> int:
-    witnesses = [_Witness()]
+def _wait_passing_signals(command: int, witness: _Witness) -> int:
     while (status := _reap(command)[0]) is None:
         number = signal.sigwait(_AWAITED)
         if number == signal.SIGCHLD:
             continue
-        is_for_all = witnesses[0].has_received(number)
+        is_for_all = witness.has_received(number)
         if not is_for_all or os.getpgid(command) != os.getpgrp():
             os.kill(command, number)
         if is_for_all:
             signal.sigtimedwait([number], 0)  # `timeout` sends its signal to this process and then to the group.
-            witnesses.append(_Witness())
-            witnesses.pop(0).close()
-    witnesses[0].close()
+            witness.clear()
     return status
 
 
-def supervise(words: Sequence[str], environment: Mapping[str, str]) -> Exit:
-    """Run a command to its end. Raise OSError if it cannot start.
+def supervise(words: Sequence[str], environment: Mapping[str, str], meanwhile: Callable[[], object]) -> Exit:
+    """Run a command to its end, and call `meanwhile` once it has started. Raise OSError if it cannot start.
 
     Signals stay blocked afterwards, so that none interrupts the packing. The caller must have no other thread.
     """
@@ -93,8 +100,10 @@ def supervise(words: Sequence[str], environment: Mapping[str, str]) -> Exit:
         signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
-    command = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare_command)
-    command.returncode = _wait_passing_signals(command.pid)
+    with closing(_Witness()) as witness:
+        command = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare_command)
+        meanwhile()
+        command.returncode = _wait_passing_signals(command.pid, witness)
     deadline = time.monotonic() + _HELPERS_SECONDS
     while (are_running := _reap(command.pid)[1]) and time.monotonic() < deadline:
         signal.sigtimedwait([signal.SIGCHLD], max(0, deadline - time.monotonic()))
@@ -105,8 +114,6 @@ def end_like(status: int) -> int:
     """Return a command's exit status, or end this process by the signal that ended it."""
     if status >= 0:
         return status
-    import resource
-
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The command has left its own core, if any.
     if -status != signal.SIGKILL:
         signal.signal(-status, signal.SIG_DFL)

@@ -1,0 +1,1 @@
+"""Writes a trace of any kind for other tools."""

@@ -1,0 +1,49 @@
+"""Sets of stretches of time."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dlio.traces.model import Events
+
+Times = NDArray[np.int64]
+
+
+class Intervals(NamedTuple):
+    """Stretches that are in order and do not overlap, in nanoseconds."""
+
+    starts: Times
+    ends: Times
+
+    @classmethod
+    def union(cls, starts: ArrayLike, ends: ArrayLike) -> "Intervals":
+        order = np.argsort(starts, kind="stable")
+        ordered = np.asarray(starts, np.int64)[order]
+        reach = np.maximum.accumulate(np.asarray(ends, np.int64)[order])
+        if not len(order):
+            return cls(ordered, reach)
+        is_first = np.append(True, ordered[1:] > reach[:-1])
+        return cls(ordered[is_first], reach[np.append(is_first[1:], True)])
+
+    @classmethod
+    def of(cls, events: Events) -> "Intervals":
+        return cls.union(events.start_ns, events.start_ns + events.duration_ns)
+
+    @property
+    def total_ns(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def hold(self, times: Times) -> NDArray[np.bool_]:
+        holds: NDArray[np.bool_] = np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times)
+        return holds
+
+    def _covered_before(self, times: Times) -> Times:
+        whole = np.searchsorted(self.ends, times, "right")
+        sums = np.append(0, np.cumsum(self.ends - self.starts))
+        covered: Times = sums[whole] + np.maximum(0, times - np.append(self.starts, np.iinfo(np.int64).max)[whole])
+        return covered
+
+    def overlap_ns(self, starts: Times, ends: Times) -> Times:
+        """Return how much of each of some other stretches lies in these."""
+        return self._covered_before(ends) - self._covered_before(starts)

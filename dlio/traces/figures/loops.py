@@ -1,0 +1,175 @@
+"""Finds a job's training loops among its events: their epochs, their steps, and the checkpoints that held them up."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from dlio.meters.cache_residency import CacheResidency
+from dlio.meters.stats import EpochStats, PipelineStats
+from dlio.traces.figures.intervals import Intervals
+from dlio.traces.model import Events, JobTrace, Op
+
+_LEAST_CHECKPOINT_BYTES = 256 << 10  # Less than this between two batches is taken for a log.
+_LIKE_STEPS = 1.5
+
+
+class Step(NamedTuple):
+    asked_ns: int  # when the wait for its batch began
+    arrived_ns: int
+    ended_ns: int
+    samples: int
+
+
+@dataclass
+class Pass:
+    """One pass over a loader."""
+
+    loader: tuple[int, int]  # the thread that takes its batches, and its number
+    start_ns: int
+    starting_ns: int  # the time to make its iterator
+    steps: list[Step] = field(default_factory=list)
+    cpu_ns: int = 0  # of its process, during the waits
+
+    @property
+    def end_ns(self) -> int:
+        return self.steps[-1].ended_ns
+
+
+class Save(NamedTuple):
+    """A checkpoint, from its first write to its last."""
+
+    start_ns: int
+    end_ns: int
+    writes: Events
+
+
+@dataclass
+class Loop:
+    """What one process, or several in turn, took from their loaders. It stands for a rank."""
+
+    rank: int
+    host: str
+    training: list[Pass]
+    others: list[Pass]  # such as evaluations
+    saves: list[Save] = field(default_factory=list)
+
+    def stats(self, passes: list[Pass]) -> list[EpochStats]:
+        """Count passes as epochs. A step's time leaves out the checkpoints, and the passes of the other kind."""
+        nested = [other for other in self.others if passes is self.training]
+        breaks = Intervals.union(
+            [part.start_ns for part in (*nested, *self.saves)],  # type: ignore[attr-defined]
+            [part.end_ns for part in (*nested, *self.saves)],  # type: ignore[attr-defined]
+        )
+        epochs = []
+        for one in passes:
+            stats = EpochStats(PipelineStats(CacheResidency()), 0, foreign_loader=False)
+            asked, arrived, ended, samples = np.array(one.steps).T
+            stalls = (arrived - asked) / 1e9
+            stalls[0] += one.starting_ns / 1e9
+            computes = (ended - arrived - breaks.overlap_ns(arrived, ended)) / 1e9
+            for compute, stall, count in zip(computes.tolist(), stalls.tolist(), samples.tolist(), strict=True):
+                stats.count_step(compute, stall, compute + stall, max(1, count))
+            epochs.append(stats)
+        if passes is self.training:
+            starts = [one.start_ns for one in passes]
+            for save in self.saves:
+                epochs[max(0, int(np.searchsorted(starts, save.start_ns)) - 1)].checkpoint_seconds += (
+                    save.end_ns - save.start_ns
+                ) / 1e9
+        return epochs
+
+    def waits(self) -> Intervals:
+        """Return when the training waited for data."""
+        spans = [(step.asked_ns, step.arrived_ns) for one in self.training for step in one.steps]
+        spans += [(one.start_ns, one.start_ns + one.starting_ns) for one in self.training]
+        return Intervals.union(*np.array(spans).T)
+
+
+def spans_of(passes: list[Pass]) -> Intervals:
+    return Intervals.union([one.start_ns for one in passes], [one.end_ns for one in passes])
+
+
+def _passes(trace: JobTrace) -> list[Pass]:
+    """Return the passes that have a step. A last batch after which the job left its loop has none."""
+    events = trace.events[trace.events.are(Op.EPOCH, Op.WAIT, Op.STEP)]
+    passes: list[Pass] = []
+    current: dict[tuple[str, int, int], Pass] = {}
+    waits: dict[tuple[str, int, int], tuple[int, int]] = {}
+    for start, duration, op, thread, _, loader, samples, cpu in events.rows():
+        key = (trace.threads[thread].host, trace.threads[thread].pid, loader)
+        if op == Op.EPOCH or key not in current:
+            current[key] = Pass((thread, loader), start, duration if op == Op.EPOCH else 0)
+            passes.append(current[key])
+        if op == Op.WAIT:
+            waits[key] = (start, max(0, cpu) * 1000)
+        elif op == Op.STEP:
+            asked, cpu_ns = waits.pop(key, (start, 0))
+            current[key].steps.append(Step(asked, start, start + duration, samples))
+            current[key].cpu_ns += cpu_ns
+    return [one for one in passes if one.steps]
+
+
+def _split(passes: list[Pass]) -> tuple[list[Pass], list[Pass]]:
+    """Training is the loader whose passes last longest, with those that look like it: a job may make one each epoch."""
+    by_loader: dict[tuple[int, int], list[Pass]] = defaultdict(list)
+    for one in passes:
+        by_loader[one.loader].append(one)
+
+    def shape(own: list[Pass]) -> tuple[int, int, float]:
+        steps = [step for one in own for step in one.steps]
+        seconds = median(step.ended_ns - step.arrived_ns for step in steps)
+        return max(len(one.steps) for one in own), max(step.samples for step in steps), seconds
+
+    main = max(by_loader.values(), key=lambda own: sum(one.end_ns - one.start_ns for one in own))
+    *counts, usual = shape(main)
+    training = set()
+    for loader, own in by_loader.items():
+        *own_counts, seconds = shape(own)
+        if own_counts == counts and usual / _LIKE_STEPS <= seconds <= usual * _LIKE_STEPS:
+            training.add(loader)
+    return [one for one in passes if one.loader in training], [one for one in passes if one.loader not in training]
+
+
+def _saves(writes: Events, loop: Loop) -> list[Save]:
+    """Return the large writes that the stepping threads made between two batches, from the first batch on."""
+    writes = writes[np.isin(writes.thread, [one.loader[0] for one in loop.training])]
+    steps = [step for one in (*loop.training, *loop.others) for step in one.steps]
+    edges = np.sort([edge for step in steps for edge in (step.asked_ns, step.arrived_ns)])
+    places = np.searchsorted(edges, writes.start_ns)
+    bounds = np.flatnonzero(np.diff(places, prepend=-1, append=-1))
+    saves = []
+    for first, end in zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
+        is_in_a_wait = places[first] % 2
+        part = writes[first:end]
+        sizes = np.where(part.op == Op.WRITE, part.result, 0)
+        if places[first] and not is_in_a_wait and sizes.sum() >= _LEAST_CHECKPOINT_BYTES:
+            files, owners = np.unique(part.file, return_inverse=True)
+            totals = np.bincount(owners, sizes, len(files))
+            part = part[(totals >= min(totals.max(), _LEAST_CHECKPOINT_BYTES))[owners]]
+            saves.append(Save(int(part.start_ns[0]), int((part.start_ns + part.duration_ns).max()), part))
+    return saves
+
+
+def find_loops(trace: JobTrace, calls: Events) -> list[Loop]:
+    """`calls` are the trace's events on data that did not fail."""
+    by_process: dict[tuple[int, str, int], list[Pass]] = defaultdict(list)
+    for one in _passes(trace):
+        thread = trace.threads[one.loader[0]]
+        by_process[thread.rank, thread.host, thread.pid].append(one)
+    # Processes of one rank that step at the same time are as several ranks.
+    lanes: list[tuple[int, str, list[Pass]]] = []
+    for (rank, host, _), passes in by_process.items():
+        for lane in lanes:
+            if lane[:2] == (rank, host) and max(one.end_ns for one in lane[2]) <= passes[0].start_ns:
+                lane[2].extend(passes)
+                break
+        else:
+            lanes.append((rank, host, passes))
+    loops = [Loop(rank, host, *_split(passes)) for rank, host, passes in sorted(lanes, key=lambda lane: lane[0])]
+    writes = calls[calls.are(Op.WRITE, Op.SYNC, Op.DATASYNC)]
+    for loop in loops:
+        loop.saves = _saves(writes, loop)
+    return loops
