@@ -20,8 +20,8 @@ _TIMED = """async () => {
   await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
   return performance.now() - start;
 }"""
-_SORT = "sortBy(data.figures[0].key)"
-_FILTER = "filters[0].select.selectedIndex ^= 1; await update()"
+_SORT = "runsHeadings[data.columns.indexOf(data.figures[0].key)].firstChild.click()"
+_FILTER = "filters[0].menu.selectedIndex ^= 1; filters[0].menu.onchange()"
 
 
 def _result():

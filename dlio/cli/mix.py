@@ -11,9 +11,9 @@ from dlio.cli.terminal import Terminal
 from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import UsageError
 from dlio.meters.progress import log
-from dlio.results.models.mix import MixedFigure, MixResult
+from dlio.results.models.mix import MixResult
 from dlio.study.mix.process import TENANT_FLAG
-from dlio.units import format_bytes, format_seconds, named
+from dlio.units import named
 from dlio.workload import Parameters, load_workload
 from dlio.workload.keys.storage import SECRET_KEYS
 
@@ -129,25 +129,13 @@ def _run_as_tenant(options: argparse.Namespace, terminal: Terminal) -> None:
     terminal.execute(runner.execute, answer)
 
 
-def _amount(key: str, value: float) -> str:
-    if key.endswith(".p99"):
-        return format_seconds(value)
-    return f"{format_bytes(value)}/s" if key.endswith("bytes_per_second") else f"{value:,.1f}/s"
-
-
-def _cells(figure: MixedFigure) -> list[str]:
-    return [_amount(figure.key, figure.alone), _amount(figure.key, figure.together), f"{figure.slowdown_percent:,.1f}%"]
-
-
 def _describe(result: MixResult, written: Path | None) -> str:
+    from dlio.report.mixes import slowdown_rows
     from dlio.report.tables import grid
-    from dlio.study.mix.slowdown import P99S, THROUGHPUTS
 
     if result.status != "ok":
         return f"The runs so far are in {written}." if written else ""
-    titles = THROUGHPUTS | P99S
     rows = [["Tenant", "", "Alone", "Together", "Slowdown"]]
     for tenant in result.tenants:
-        for place, figure in enumerate([*tenant.throughputs, *tenant.p99s]):
-            rows.append(["" if place else tenant.name, titles[figure.key], *_cells(figure)])
+        rows += [["" if place else tenant.name, *row] for place, row in enumerate(slowdown_rows(tenant))]
     return "\n".join([*grid(rows, (2, 3, 4)), *([f"\nResult  {written}"] if written else [])])

@@ -52,7 +52,7 @@ def setting(key: str, value: Value) -> str:
         return _size(int(str(value)))
     if type(value) is int and not key.startswith(LABELS) and (suffix := size_suffix(key)) is not None:
         return _size(value) + suffix
-    return spell(value)
+    return spell(value).removesuffix(".0") if isinstance(value, float) else spell(value)
 
 
 def distinct_settings(key: str, values: Iterable[Value]) -> dict[Value, str]:
@@ -60,6 +60,6 @@ def distinct_settings(key: str, values: Iterable[Value]) -> dict[Value, str]:
     texts = {value: setting(key, value) for value in values}
     counts = Counter(texts.values())
     return {
-        value: f"{text} ({value:,})" if counts[text] > 1 and number(value) and text != spell(value) else text
+        value: f"{text} ({value:,})" if counts[text] > 1 and number(value) and text.endswith(("B", "B/s")) else text
         for value, text in texts.items()
     }

@@ -1,17 +1,17 @@
 """The page that a vendor hands to a buyer: the answers of capacity searches, and what it takes to trust them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from dlio.documents import Json
 from dlio.report.amounts import distinct_settings
 from dlio.report.checkpoint_tables import checkpoint_tables
-from dlio.report.commands import Repeat, repeat_of, repeat_of_run
+from dlio.report.commands import Repeat, repeat_of, repeat_of_mix, repeat_of_run
 from dlio.report.differing_keys import DifferingKeys
 from dlio.report.formatting import title
 from dlio.report.many_runs import many_runs
-from dlio.report.record import LABELS, RunRecord
+from dlio.report.record import LABELS, RunRecord, Value
 from dlio.report.search_answers import answer_of
 from dlio.report.searches import Search
 from dlio.report.system_rows import system_rows
@@ -43,11 +43,11 @@ def _workload_name(record: RunRecord) -> str:
     settings = record.settings
     kinds = {"kv_cache": "KV cache", "model_load": "Model load", "train": "Training", "checkpoint": "Checkpoints"}
     kind = next((words for name, words in kinds.items() if settings.get(f"workflow.{name}")), "Workload")
-    return str(settings.get("model.name") or kind)
+    return str(settings.get("mix.tenant") or settings.get("model.name") or kind)
 
 
 def _names(records: Sequence[RunRecord]) -> list[str]:
-    """Name each by its workload. Namesakes also get the settings that tell them apart, and then a number."""
+    """Name each by its workload. Namesakes also get the settings that tell them apart."""
     namesakes = defaultdict(list)
     for place, record in enumerate(records):
         namesakes[_workload_name(record)].append(place)
@@ -61,15 +61,16 @@ def _names(records: Sequence[RunRecord]) -> list[str]:
             flat = records[place].flat
             own = ", ".join(f"{title(key)} {texts[key][flat[key]]}" for key in keys if key in flat)
             names[place] = f"{name} ({own})" if own else name
-    totals = Counter(names)
-    seen = Counter[str]()
-    for place, name in enumerate(list(names)):
-        seen[name] += 1
-        names[place] += f", repeat {seen[name]}" if totals[name] > 1 else ""
     return names
 
 
-def _shared(pairs: Iterable[tuple[str, _Shared]], everyone: int) -> list[tuple[str, _Shared]]:
+def _numbered(names: Sequence[str]) -> Iterator[str]:
+    """Number the names that are still alike."""
+    for place, name in enumerate(names):
+        yield f"{name}, search {names[: place + 1].count(name)}" if names.count(name) > 1 else name
+
+
+def _shared(pairs: Iterable[tuple[str, _Shared]], everyone: int | None = None) -> list[tuple[str, _Shared]]:
     """Return each thing once, after the names of those that have it. There are no names if `everyone` has."""
     owners: dict[_Shared, dict[str, None]] = defaultdict(dict)
     for name, thing in pairs:
@@ -132,7 +133,19 @@ def _search_command(search: Search) -> Repeat:
     return repeat_of("capacity --tune" if tunes else "capacity", result.workload, result.ranks, result.hosts)
 
 
-def _checkpoints(results: dict[str, RunResult]) -> Iterator[tuple[str, str, Sequence[Json]]]:
+def _run_commands(runs: dict[str, RunRecord]) -> Iterator[tuple[str, Repeat]]:
+    mixes = defaultdict(list)
+    for record in runs.values():
+        mixes[record.labels.get("mix.file")].append(record)
+    of_mixes: dict[Value, Repeat | None] = {
+        file: repeat_of_mix(records) for file, records in mixes.items() if file is not None
+    }
+    for name, record in runs.items():
+        if repeat := of_mixes.get(record.labels.get("mix.file")) or repeat_of_run(record):
+            yield name, repeat
+
+
+def _checkpoints(results: dict[str, RunResult], workloads: dict[str, str]) -> Iterator[tuple[str, str, Sequence[Json]]]:
     for name, result in results.items():
         assert result.checkpoint
         place = (
@@ -142,7 +155,7 @@ def _checkpoints(results: dict[str, RunResult]) -> Iterator[tuple[str, str, Sequ
             place += f" They stand for a part of a job of {plural(result.checkpoint.whole_ranks or 0, 'rank')}."
         if result.status != "ok":
             place += f" The run did not end well: {result.status}."
-        yield name, place, checkpoint_tables(result)
+        yield f"{workloads[name]}, {name}", place, checkpoint_tables(result)
 
 
 def capacity_page(searches: Sequence[Search], records: Sequence[RunRecord], ignored: Collection[str]) -> Json:
@@ -150,12 +163,10 @@ def capacity_page(searches: Sequence[Search], records: Sequence[RunRecord], igno
     in_order = sorted(
         searches, key=lambda search: (natural(_workload_name(search.record).casefold()), search.result.started)
     )
-    by_name = dict(zip(_names([search.record for search in in_order]), in_order, strict=True))
-    runs = {f"Run of {name}": record for name, record in zip(_names(records), records, strict=True)}
+    by_name = dict(zip(_numbered(_names([search.record for search in in_order])), in_order, strict=True))
+    runs = {f"run {number}": record for number, record in enumerate(records, 1)}  # as the table of runs numbers them
     own = {name: record.result for name, record in runs.items() if isinstance(record.result, RunResult)}
     checkpointed = {name: result for name, result in own.items() if checkpoint_tables(result)}
-    commands = [(name, _search_command(search)) for name, search in by_name.items()]
-    commands += [(name, repeat) for name, record in runs.items() if (repeat := repeat_of_run(record))]
     systems = {name: search.result.system for name, search in by_name.items()}
     systems |= {name: result.system for name, result in own.items()}
     days = sorted({search.result.started[:10] for search in searches})
@@ -165,9 +176,10 @@ def capacity_page(searches: Sequence[Search], records: Sequence[RunRecord], igno
         "title": "Storage capacity",
         "subtitle": f"{' and '.join(counts)} · {' to '.join(dict.fromkeys((days[0], days[-1])))}",
         "searches": [{"name": name} | answer_of(search) for name, search in by_name.items()],
-        "checkpoints": list(_checkpoints(checkpointed)),
+        "checkpoints": list(_checkpoints(checkpointed, dict(zip(runs, _names(records), strict=True)))),
         "systems": _systems(systems),
         "labels": _labels({name: search.record for name, search in by_name.items()} | runs),
         "limits": list(_limits(by_name, checkpointed)),
-        "commands": _shared(commands, everyone=0),
+        "commands": _shared((name, _search_command(search)) for name, search in by_name.items()),
+        "run_commands": _shared(_run_commands(runs)),
     }

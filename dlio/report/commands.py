@@ -1,8 +1,9 @@
 """The command line that repeats a run or a search, from the workload that it stored."""
 
 import json
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dlio.documents import Json
@@ -27,7 +28,8 @@ class Repeat(NamedTuple):
 def _changed(keys: Json, defaults: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in keys.items():
         default = defaults.get(name)
-        if isinstance(value, dict) and (value or isinstance(default, dict)) and prefix.count(".") < 3:
+        is_section = isinstance(value, dict) and prefix.count(".") < 2  # Deeper, it is the value of a plug-in's key.
+        if is_section and (value or default is not None):
             yield from _changed(value, default if isinstance(default, dict) else {}, f"{prefix}{name}.")
         elif value is not None and value != default:
             yield f"{prefix}{name}", value
@@ -39,59 +41,78 @@ def _typed(key: str, value: Any) -> str:
     return exact_bytes(value) if type(value) is int and size_suffix(key) is not None else spell(value)
 
 
-def _wrapped(words: list[str]) -> str:
-    lines = [words[0]]
-    for word in map(shlex.quote, words[1:]):
-        if len(lines[-1]) + len(word) < _LINE_LETTERS:
-            lines[-1] += f" {word}"
-        else:
-            lines.append(f"    {word}")
-    return " \\\n".join(lines)
-
-
-def _notes(workload: Json, hosts: int, secrets: list[str]) -> Iterator[str]:
-    if hosts > 1:
-        yield f"Its ranks ran on {plural(hosts, 'host')}. Name as many to mpiexec, as with --hosts a,b in MPICH."
+def _data_notes(workload: Json) -> Iterator[str]:
     reads_files = dig(workload, "workflow.train") and dig(workload, "reader.data_loader") != "synthetic"
     if reads_files and not dig(workload, "workflow.generate_data"):
         yield (
             "It reads a dataset that was already there. Without that, add workflow.generate_data=true "
             "and name an empty dataset.data_folder."
         )
+
+
+def _overrides(workload: Json) -> Iterator[str]:
+    """Yield a KEY=VALUE for each key that is not at its default."""
+    keys = dict(_changed(workload, default_keys()))
+    keys.pop("output.folder", None)  # A repeat must not add its result to the original's folder, such as a sweep's.
+    if not keys.get("workflow.checkpoint"):
+        keys.pop("checkpoint.fsync", None)  # It has no effect then, and releases differ in its default.
+    if keys.get("reader.interleave_files") == dig(workload, "reader.read_threads"):
+        keys.pop("reader.interleave_files", None)  # The run filled it in. Left unset, it follows what `--tune` tries.
+    return (f"{key}={_typed(key, value)}" for key, value in keys.items())
+
+
+def _command(start: str, overrides: Iterable[str], notes: Iterable[str]) -> Repeat:
+    """Join the words into lines. Each masked secret is taken from a variable of the environment."""
+    lines = [start]
+    secrets: list[str] = []
+    for word in overrides:
+        while MASK in word:
+            secrets.append(f"DLIO_SECRET_{len(secrets) + 1}")
+            word = word.replace(MASK, f"${{oc.env:{secrets[-1]}}}", 1)
+        quoted = shlex.quote(word)
+        if len(lines[-1]) + len(quoted) < _LINE_LETTERS:
+            lines[-1] += f" {quoted}"
+        else:
+            lines.append(f"    {quoted}")
     if secrets:
-        yield f"Secrets are left out. Set {named(secrets)} in the environment to what they were."
+        notes = [*notes, f"Secrets are left out. Set {', '.join(secrets)} in the environment to what they were."]
+    return Repeat(" \\\n".join(lines), tuple(dict.fromkeys(notes)))
 
 
 def repeat_of(subcommand: str, workload: Json, ranks: int, hosts: int) -> Repeat:
-    """Return the command that sets each key which is not at its default. The `workload` has its secrets masked."""
-    keys = dict(_changed(workload, default_keys()))
-    # A repeat must not add its result to the original's folder, which may be a sweep's.
-    keys = {key: value for key, value in keys.items() if key != "output.folder"}
-    if keys.get("reader.interleave_files") == dig(workload, "reader.read_threads"):
-        keys.pop("reader.interleave_files", None)  # The run filled it in. Left unset, it follows what `--tune` tries.
-    words = [f"mpiexec -n {ranks} dlio {subcommand}" if ranks > 1 else f"dlio {subcommand}"]
-    secrets: list[str] = []
-    for key, value in keys.items():
-        text = _typed(key, value)
-        while MASK in text:
-            secrets.append(f"DLIO_SECRET_{len(secrets) + 1}")
-            text = text.replace(MASK, f"${{oc.env:{secrets[-1]}}}", 1)
-        words.append(f"{key}={text}")
-    return Repeat(_wrapped(words), tuple(_notes(workload, hosts, secrets)))
+    """Return the command for a stored workload, whose secrets are masked."""
+    start = f"mpiexec -n {ranks} dlio {subcommand}" if ranks > 1 else f"dlio {subcommand}"
+    notes = list(_data_notes(workload))
+    if hosts > 1:
+        notes.append(f"It ran on {plural(hosts, 'host')}. Name as many to mpiexec, as with --hosts a,b in MPICH.")
+    return _command(start, _overrides(workload), notes)
 
 
 def repeat_of_run(record: RunRecord) -> Repeat | None:
     """Return None for what `dlio run` did not do, such as another tool's run."""
     result = record.result
-    if not isinstance(result, RunResult) or not result.workload:
+    if not isinstance(result, RunResult) or not result.workload or "mix.neighbours" in record.settings:
         return None
     command, notes = repeat_of("run", result.workload, result.ranks, result.hosts)
-    if neighbours := record.settings.get("mix.neighbours"):
-        notes += (f"This runs it alone. `dlio mix` ran it beside {neighbours}.",)
-    if launch := [f"{key}={spell(value)}" for key, value in record.settings.items() if _shapes_launch(key)]:
-        notes += (f"Its sweep started it with {named(launch)}.",)
+    launch = [key for key in record.settings if key.startswith(("launch.", "runtime.")) and key != "launch.ranks"]
+    if launch:
+        notes += (f"Its sweep started it with {named([f'{key}={spell(record.settings[key])}' for key in launch])}.",)
     return Repeat(command, notes)
 
 
-def _shapes_launch(key: str) -> bool:
-    return key.startswith(("launch.", "runtime.")) and key != "launch.ranks"
+def repeat_of_mix(records: Sequence[RunRecord]) -> Repeat | None:
+    """Return the command for the runs of one mix. It takes files, so it makes an empty workload for each tenant."""
+    tenants = {str(one.settings["mix.tenant"]): one.result for one in records if isinstance(one.result, RunResult)}
+    if len(tenants) < 2:
+        return None
+    names = [re.sub(r"[^\w-]", "_", name, flags=re.ASCII) for name in tenants]
+    files = " ".join(f'"$tenants/{name}.yaml"' for name in names)
+    ranks = ",".join(str(result.ranks) for result in tenants.values())
+    start = f"tenants=$(mktemp -d) && echo {{}} | tee {files} >/dev/null && \\\ndlio mix {files} --ranks {ranks}"
+    overrides = [
+        f"{place}:{word}" for place, result in enumerate(tenants.values(), 1) for word in _overrides(result.workload)
+    ]
+    notes = [text for result in tenants.values() for text in _data_notes(result.workload)]
+    if len({rank.host for result in tenants.values() for rank in result.per_rank or ()}) > 1:
+        notes.append("It ran on several hosts. Give each tenant its own with NUMBER:launch.launcher_args.")
+    return _command(start, overrides, notes)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from dlio.report.figure import Figure
-from dlio.report.key_types import size_meant
+from dlio.report.key_types import has_size_unit, size_meant
 from dlio.report.record import DURABLE, LABELS, THROUGHPUT, RunRecord, Value, number
 from dlio.report.views import VIEWS
 from dlio.units import parse_bytes
@@ -109,8 +109,8 @@ def matches(text: str, value: Value) -> bool:
     for read in (float, parse_bytes) if number(value) is not None else ():
         with suppress(ValueError):
             return read(text) == value
-    if isinstance(value, str) and value.endswith("B") and (size := size_meant(value)) is not None:
-        return size_meant(text) == size
+    if has_size_unit(value):
+        return size_meant(text) == size_meant(value)
     return text.casefold() == spell(value).casefold()
 
 

@@ -9,18 +9,19 @@ from dlio.report.amounts import distinct_settings, setting
 from dlio.report.checkpoint_tables import checkpoint_tables
 from dlio.report.differing_keys import DifferingKeys
 from dlio.report.formatting import FIGURES, depends_on_durability, printable, title
-from dlio.report.key_types import size_meant
+from dlio.report.key_types import has_size_unit, size_meant
 from dlio.report.record import DURABLE, LABELS, RunRecord, Value, flatten, number
 from dlio.report.results import default_keys
 from dlio.report.tables import list_keys, value_order
 from dlio.units import named, plural
 
 _WORKLOAD_KEYS = ("model.name", "mix.tenant")  # These say what was run. They are no choice that could be made better.
+_STAGE_AND_NEIGHBOURS = ("mix.stage", "mix.neighbours")  # The second is what the first means.
 
 
 def _magnitude(key: str, value: Value) -> float | None:
     """Return a setting as a number, if it is one or is a sweep's own size."""
-    is_size = isinstance(value, str) and value.endswith("iB") and not key.startswith(LABELS)
+    is_size = has_size_unit(value) and not key.startswith(LABELS)
     return size_meant(value) if is_size else number(value)
 
 
@@ -50,7 +51,8 @@ def _axes(factors: DifferingKeys, keys: Sequence[str]) -> list[Json]:
     axes = []
     for key in (key for key in keys if key in factors.differing):
         rest = factors.separating_keys([key])
-        axes.append({"key": key, "by": rest, "also": named(factors.confounding_keys(rest, key))})
+        also = [other for other in factors.confounding_keys(rest, key) if (key, other) != _STAGE_AND_NEIGHBOURS]
+        axes.append({"key": key, "by": rest, "also": named(also)})
     return axes
 
 
@@ -88,6 +90,7 @@ def many_runs(records: Sequence[RunRecord], ignored: Collection[str], *, each_ch
             "values": {key: texts[key][place] for key in texts} | {key: FIGURES[key].of(record) for key in figures},
             "durable": record.labels.get(DURABLE),
             "warnings": [warnings.setdefault(text, len(warnings)) for text in warnings_of(record)],
+            "slowdowns": record.slowdowns,
             "checkpoints": checkpoint_tables(record.result) if each_checkpoint else [],
         }
         for place, record in enumerate(records)

@@ -32,6 +32,7 @@ class RunRecord:
     system: dict[str, Value] = field(default_factory=dict)
     varied: list[str] = field(default_factory=list)  # the keys that its sweep varied
     warnings: list[str] = field(default_factory=list)  # about reading it
+    slowdowns: list[list[str]] = field(default_factory=list)  # of a tenant beside its neighbours, as rows of a table
     result: StoredResult | None = None  # if dlio ran it
     scale_keys: frozenset[str] = frozenset()  # keys of another tool's that count its accelerators or ranks
 

@@ -132,6 +132,7 @@ def _of_accelerators(result: CapacityResult, settings: dict[str, Value]) -> Json
         "charts": list(_accelerator_charts(result, target)),
         "trial_columns": ["Accelerators", "AU", "Outcome", "Needed", "Reached", "From memory", "Took"],
         "trials": [_accelerator_row(trial) for trial in sorted(result.trials, key=lambda one: one.accelerators)],
+        "key": "AU is the share of the time in which the accelerators compute. They are fed if it reaches the target.",
         "tuned": _tuned(result.tuning),
     }
 
@@ -153,6 +154,7 @@ def _of_users(result: UsersResult, settings: dict[str, Value]) -> Json:
         "charts": list(_user_charts(result, target)),
         "trial_columns": ["Users", "First token p99", "Target", "Requests", "Hits", "Read", "Written", "Took"],
         "trials": [_user_row(trial) for trial in sorted(result.trials, key=lambda one: one.users)],
+        "key": "The p99 is the time within which 99% of the requests had their first token.",
         "tuned": "",
     }
 

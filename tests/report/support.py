@@ -96,3 +96,12 @@ def search(result, name, *, accelerators=None, users=None):
     tried = ((8, 99, False), (32, 70, False), (24, 95, True), (24, 97, False))
     trials = [trial | {"accelerators": n, "au_percent": au, "long": long, "fed": au > 90} for n, au, long in tried]
     return found | rates | {"accelerators": accelerators, "trials": trials}
+
+
+def mix(result):
+    """Return a `mix.json` of two tenants that both ran as `result` did."""
+    figure = {"key": "train.samples_per_second", "alone": 200, "together": 150, "slowdown_percent": 25}
+    tenant = {"ranks": 1, "throughputs": [figure], "alone": result, "together": result}
+    tenants = [tenant | {"name": name} for name in ("serve", "save")]
+    head = {"schema": 1, "status": "ok", "started": result["started"], "duration_seconds": 1}
+    return head | {"tenants": tenants, "warnings": ["The cores were busy."]}

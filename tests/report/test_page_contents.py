@@ -21,7 +21,7 @@ from dlio.report.many_runs import many_runs
 from dlio.results.loading import parse_result
 from dlio.units import exact_bytes, parse_bytes
 from dlio.workload import preset_names
-from tests.report.support import changed, report, reported, search, write
+from tests.report.support import changed, mix, report, reported, search, write
 from tests.support import answer, this_process
 
 
@@ -41,9 +41,8 @@ def commands_of(*words):
 
 def words_of(command):
     """Return what a shell passes to dlio."""
-    shell = subprocess.run(
-        ["sh", "-c", f'dlio() {{ printf "%s\\0" "$@"; }}; {command}'], capture_output=True, check=True
-    )
+    script = f'export TMPDIR="$PWD"; dlio() {{ printf "%s\\0" "$@"; }}; {command}'
+    shell = subprocess.run(["sh", "-c", script], capture_output=True, check=True)
     return shell.stdout.decode().split("\0")[:-1]
 
 
@@ -135,7 +134,7 @@ def test_searches_of_one_workload_are_told_apart_and_selected(result):
         write(f"offer/capacity.{place}.json", changed(search(result, "net", accelerators=8 + place), fields))
     text = text_of("offer")
     assert "net (firmware 4.1)\n8 accelerators" in text
-    assert "net (firmware 4.10), repeat 2\n10 accelerators" in text
+    assert "net (firmware 4.10), search 2\n10 accelerators" in text
     assert "9 accelerators" not in text_of("offer", "--where", "firmware=4.1")
     with pytest.raises(UsageError, match="only answers of `dlio capacity`"):
         text_of("offer", "--csv", "runs.csv")
@@ -176,6 +175,16 @@ def test_a_command_takes_its_secrets_from_the_environment(result):
         assert "storage.storage_options.endpoint_url=https://${oc.env:DLIO_SECRET_1}@store.example" in words_of(command)
     with pytest.raises(UsageError, match=r"DLIO_SECRET_1.*not set"):
         loaded_by(commands[0])
+
+
+def test_a_mix_has_one_command_with_every_tenant(result):
+    write("offer/capacity.json", search(result, "net", accelerators=1))
+    write("offer/mix.json", mix(result))
+    _, command = commands_of("offer")
+    subcommand, *files, _, ranks = (word for word in words_of(command) if "=" not in word)
+    assert (subcommand, [Path(file).stem for file in files], ranks) == ("mix", ["serve", "save"], "1,1")
+    second = split_overrides([word.removeprefix("2:") for word in words_of(command) if word.startswith("2:")])
+    assert dlio.load_workload(files[1], second).to_json() == changed(result["workload"], {"output.folder": "output"})
 
 
 def test_the_commands_repeat_the_work():

@@ -17,7 +17,7 @@ from dlio.report.one_run import one_run
 from dlio.study import intervals
 from dlio.units import format_rate, format_seconds
 from tests.report.browser import PHONE, chromium, opened
-from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, report, search, with_ranks, write
+from tests.report.support import DLI_HEADING, changed, dlbs_log, dli_row, mix, report, search, with_ranks, write
 
 MARKUP = '</script><!--<img src=x onerror=alert(1)><a href="#">a</a>&lt;%{x}$1$'
 
@@ -467,6 +467,11 @@ def test_the_keyboard_reaches_everything(sweep):
         if name == "chart":
             sweep.keyboard.press("ArrowRight")
             assert re.match(r"[\d,.]+ samples/s", sweep.text_content("#spoken"))
+            whole = sweep.locator("#chart .ytick text").all_text_contents()
+            sweep.keyboard.type("+++")
+            assert "0" not in sweep.locator("#chart .ytick text").all_text_contents()
+            sweep.keyboard.press("Escape")
+            assert sweep.locator("#chart .ytick text").all_text_contents() == whole
     assert {"clear", "axis", "chart"} <= set(reached)
     sweep.keyboard.press("Enter")
     rates = [float(row[5].replace(",", "")) for row in cells(sweep, "runs")]
@@ -505,3 +510,14 @@ def test_the_page_for_a_buyer_opens_with_the_answers(page_of, result):
         page.set_viewport_size(PHONE["viewport"])
         page.wait_for_function("() => [...charts.keys()].every(plot => plot.layout.width < 360)")
         assert_fits(page)
+
+
+def test_a_mix_opens_with_its_slowdowns_which_follow_the_filters(page_of, result):
+    with page_of(write("mix.json", mix(result))) as page:
+        assert cells(page, "neighbours") == [
+            ["serve, run 2", "Samples", "200.0/s", "150.0/s", "25.0%"],
+            ["save, run 4", "Samples", "200.0/s", "150.0/s", "25.0%"],
+        ]
+        page.select_option("[name='mix.tenant']", "save")
+        assert [row[0] for row in cells(page, "neighbours")] == ["save, run 4"]
+        assert "mix.json: The cores were busy. (run 3, 4)" in page.locator("#warnings li").all_inner_texts()

@@ -92,6 +92,9 @@ function redrawAll() {
   for (const place of charts.keys()) if (place.clientWidth) render(place);
 }
 
+// Such a chart gives one point's value at a time, and zooms along its values. Any other zooms along its horizontal axis.
+const hasLoosePoints = (place) => place.layout.hovermode === "closest";
+
 // Show a stretch of the horizontal axis, with its own ticks and height. It keeps two points, so that it has values.
 function zoom(place, low, high) {
   const { xaxis, width } = place.layout;
@@ -115,12 +118,21 @@ function zoom(place, low, high) {
 
 // What the arrow keys step through, in the form that Plotly.Fx.hover takes.
 function stops(place) {
-  const { hovermode, xaxis } = place.layout;
-  if (hovermode === "closest") {
+  const { xaxis } = place.layout;
+  if (hasLoosePoints(place)) {
     return place.data.flatMap((trace, curveNumber) => trace.x.map((_, pointNumber) => [{ curveNumber, pointNumber }]));
   }
   const along = xaxis.type === "category" ? [...place.data[0].x.keys()] : numbersAlong(place.data);
   return along.filter((x) => x >= xaxis.range[0] && x <= xaxis.range[1]).map((xval) => ({ xval }));
+}
+
+function zoomAround(place, stop, factor) {
+  const letter = ["x", "y"].find((name) => !place.layout[`${name}axis`].fixedrange);
+  if (!letter || factor === Infinity) return render(place);
+  const [low, high] = place.layout[`${letter}axis`].range;
+  const pointed = stop && (stop.xval ?? place.data[stop[0].curveNumber][letter][stop[0].pointNumber]);
+  const range = [-1, 1].map((side) => (pointed ?? (low + high) / 2) + (side * factor * (high - low)) / 2);
+  return hasLoosePoints(place) ? Plotly.relayout(place, `${letter}axis.range`, range) : zoom(place, ...range);
 }
 
 function listenToKeys(place) {
@@ -138,11 +150,9 @@ function listenToKeys(place) {
       Plotly.Fx.unhover(place);
       Plotly.Fx.hover(place, each[at]);
       byId("spoken").textContent = all(".hoverlayer text", place).map((text) => text.textContent).join(", ");
-    } else if (factor && !place.layout.xaxis.fixedrange) {
-      const [low, high] = place.layout.xaxis.range;
-      const middle = each[at]?.xval ?? (low + high) / 2;
-      at = -1;
-      zoom(place, middle - (factor * (high - low)) / 2, middle + (factor * (high - low)) / 2);
+    } else if (factor) {
+      zoomAround(place, each[at], factor);
+      if (!hasLoosePoints(place)) at = -1;
     }
   });
 }
@@ -175,7 +185,7 @@ function listen(place) {
   place.on("plotly_doubleclick", () => render(place));
   place.on("plotly_relayout", (changes) => {
     const dragged = "xaxis.range[0]" in changes || "xaxis.range[1]" in changes;
-    if (dragged) zoom(place, ...place.layout.xaxis.range);
+    if (dragged && !hasLoosePoints(place)) zoom(place, ...place.layout.xaxis.range);
   });
   listenToKeys(place);
   resizes.observe(place);

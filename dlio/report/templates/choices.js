@@ -78,5 +78,5 @@ function showBest(runs, figure) {
   const rows = best.map((point) => [...cells(point, first), numberCell(meanOf(point), "best"), ...cells(point, others)]);
   const headings = [...first, figure.key, ...others].map((key) => titleOf(key, runs));
   fill(byId("best").querySelector("table"), headings, rows);
-  byId("best").hidden = !rows.length || !data.unlike.length;
+  byId("best").hidden = !rows.length || data.unlike.every((key) => key.startsWith("mix."));
 }

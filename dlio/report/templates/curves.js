@@ -12,10 +12,12 @@ const swatch = (place) => element("i", { className: "swatch", style: `color: ${C
 
 function chosenAxis(runs, state) {
   const varied = data.axes.filter(({ key }) => valuesOf(runs, key).length > 1);
+  const withCurves = varied.filter(({ key, by }) => grouped(runs, [key, ...by]).length > grouped(runs, by).length);
   const axis =
     varied.find(({ key }) => key === state.get("axis")) ??
-    varied.find(({ key }) => COUNTS.includes(key)) ??
-    varied.find(({ key }) => key in data.numbers) ??
+    withCurves.find(({ key }) => COUNTS.includes(key)) ??
+    withCurves.find(({ key }) => key in data.numbers) ??
+    withCurves[0] ??
     varied[0];
   fillMenu(byId("axis"), varied.map(({ key }) => [key, data.titles[key]]), axis?.key);
   return axis;
@@ -131,7 +133,7 @@ function showCurves(runs, figure, state) {
   const { traces, note, layout, valueAxis } = over(drawn, values, axis, [axis.key, ...by], figure);
   fillLegend(drawn, by);
   layout[valueAxis].title = { text: label(titleOf(figure.key, runs), 32) };
-  layout.xaxis.fixedrange = true;
+  for (const name of ["xaxis", "yaxis"]) layout[name].fixedrange = name !== valueAxis;
   const notes = [
     curves.length > drawn.length && `The best ${drawn.length} of ${curves.length} rows are drawn.`,
     runs.length > curves.flat().length && "Whiskers span the repeats, and (n) marks the mean of n.",

@@ -60,7 +60,8 @@ function update() {
   showFilters(state);
   showCount(runs, state);
   showRuns(runs, state);
-  showWarnings(runs);
+  showNeighbours();
+  showWarnings();
   showCheckpoints();
   showCommon(runs);
   showChoices(measured, figure, state);

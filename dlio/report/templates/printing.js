@@ -1,5 +1,6 @@
 // Makes a page whole on paper: everything is unfolded, charts are drawn to fit, and wide tables are cut into bands.
 
+const LEAST_SCALE = 0.85; // A table shrinks by up to this before it is cut.
 const undoAfterPrinting = [];
 
 function copyOf(table, columns) {
@@ -10,7 +11,7 @@ function copyOf(table, columns) {
     );
     return element(section.tagName, {}, ...copies);
   };
-  return element("table", { className: table.className }, part(table.tHead), part(table.tBodies[0]));
+  return element("table", { className: table.matches(".figures") ? "figures" : "" }, part(table.tHead), part(table.tBodies[0]));
 }
 
 // Return the least width of each column in print's type.
@@ -24,10 +25,7 @@ function columnWidths(table, columns) {
 }
 
 // Return the columns of each band. Each begins with the first column, which tells which row is which.
-function bandsOf(table) {
-  const headings = [...table.tHead.rows[0].cells];
-  const columns = [...headings.keys()].filter((column) => !headings[column].hidden);
-  const widths = columnWidths(table, columns);
+function bandsOf(columns, widths) {
   const bands = [[columns[0]]];
   let used = widths[0];
   for (let place = 1; place < columns.length; place++) {
@@ -41,12 +39,22 @@ function bandsOf(table) {
   return bands;
 }
 
-function cutIfWide(table) {
-  const bands = bandsOf(table);
-  if (bands.length === 1) return;
-  const copies = bands.map((columns) => copyOf(table, columns));
-  copies.forEach((copy, place) => copy.createCaption().append(`Part ${place + 1} of ${copies.length} of the columns`));
-  const holder = element("div", { className: "bands" }, ...copies);
+// Put a smaller copy, or several bands, in the place of a table that is too wide.
+function fitToPaper(table) {
+  const headings = [...table.tHead.rows[0].cells];
+  const columns = [...headings.keys()].filter((column) => !headings[column].hidden);
+  const widths = columnWidths(table, columns);
+  const scale = PAPER_PIXELS / widths.reduce((a, b) => a + b, 0);
+  if (scale >= 1) return;
+  const holder = element("div", { className: "bands" });
+  if (scale >= LEAST_SCALE) {
+    holder.append(copyOf(table, columns));
+    holder.style.zoom = 0.97 * scale; // Small type is a little wider for its size.
+  } else {
+    const copies = bandsOf(columns, widths).map((band) => copyOf(table, band));
+    copies.forEach((copy, place) => copy.createCaption().append(`Part ${place + 1} of ${copies.length} of the columns`));
+    holder.append(...copies);
+  }
   table.parentElement.before(holder);
   undoAfterPrinting.push(() => holder.remove());
 }
@@ -63,7 +71,7 @@ function beforePrinting() {
     details.dispatchEvent(new Event("toggle")); // The browser's own event would come after the printing.
     undoAfterPrinting.push(() => (details.open = false));
   }
-  for (const table of all(".scroll > table")) if (table.tHead && !table.closest("[hidden]")) cutIfWide(table);
+  for (const table of all(".scroll > table")) if (table.tHead && !table.closest("[hidden]")) fitToPaper(table);
   redrawAll();
 }
 

@@ -1,5 +1,7 @@
 // The table of runs, and the sections that list what the shown runs hold.
 
+const MOST_RUNS_NAMED = 4;
+
 // The rows are made once. Filtering hides them, and sorting moves them.
 const lines = data.runs.map((run, place) => {
   const cellOf = (key) => (figureOf(key) ? numberCell(digits(run.values[key])) : textCell(run.values[key]));
@@ -54,11 +56,28 @@ function showRuns(runs, state) {
   byId("no-runs").hidden = runs.length > 0;
 }
 
-function showWarnings(runs) {
-  const counts = new Map();
-  for (const warning of runs.flatMap((run) => run.warnings)) counts.set(warning, (counts.get(warning) ?? 0) + 1);
-  const commonFirst = [...counts].sort((a, b) => b[1] - a[1]);
-  const items = commonFirst.map(([at, count]) => element("li", {}, `${data.warnings[at]} (${plural(count, "run")})`));
+const shownLines = () => lines.filter((line) => !line.row.hidden);
+
+function showNeighbours() {
+  const rows = shownLines().flatMap(({ run, place }) =>
+    run.slowdowns.map(([title, ...figures]) => [
+      textCell(`${run.values["mix.tenant"] ?? "tenant"}, run ${place + 1}`),
+      textCell(title),
+      ...figures.map((text) => numberCell(text)),
+    ]),
+  );
+  fill(byId("neighbours").querySelector("table"), ["Tenant", "Figure", "Alone", "Together", "Slowdown"], rows);
+  byId("neighbours").hidden = !rows.length;
+}
+
+function showWarnings() {
+  const numbers = new Map(); // of the runs that have each warning
+  for (const { run, place } of shownLines()) {
+    for (const at of run.warnings) numbers.set(at, [...(numbers.get(at) ?? []), place + 1]);
+  }
+  const whose = (some) => (some.length > MOST_RUNS_NAMED ? plural(some.length, "run") : `run ${some.join(", ")}`);
+  const commonFirst = [...numbers].sort((a, b) => b[1].length - a[1].length);
+  const items = commonFirst.map(([at, some]) => element("li", {}, `${data.warnings[at]} (${whose(some)})`));
   byId("warnings").querySelector("ul").replaceChildren(...items);
   byId("warnings").hidden = !items.length;
 }
@@ -69,7 +88,7 @@ function checkpointsOf({ run, place }) {
   const details = element("details", {}, summary);
   const unfold = () => {
     for (const { heading, rows, notes } of run.checkpoints) {
-      const table = element("table", { className: "figures" });
+      const table = element("table", { className: "figures cards" });
       fill(table, heading, rows.map((row) => row.map(textCell)));
       details.append(scrolling(table), ...notes.map((text) => element("p", { className: "hint" }, text)));
     }

@@ -2,25 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from dlio.report.mixes import P99S, THROUGHPUTS
 from dlio.report.record import dig, number
 from dlio.results.models.mix import MixedFigure, Tenant
-
-# A tenant is judged by those that its results have. The first of each kind is its headline.
-THROUGHPUTS = {
-    "train.samples_per_second": "Samples",
-    "kv_cache.requests_per_second": "Requests",
-    "model_load.bytes_per_second": "Model read",
-    "checkpoint.write_bytes_per_second": "Checkpoints",
-    "checkpoint.read_bytes_per_second": "Restores",
-}
-P99S = {
-    "io.read_seconds.p99": "Read p99",
-    "kv_cache.first_token_seconds.p99": "First token p99",
-    "kv_cache.load_seconds.p99": "Prefix load p99",
-    "model_load.read_seconds.p99": "Read p99",
-    "checkpoint.write_request_seconds.p99": "Write p99",
-    "checkpoint.read_request_seconds.p99": "Restore read p99",
-}
 
 
 def _figures(tenant: Tenant, keys: Sequence[str], *, are_rates: bool) -> Iterator[MixedFigure]:
