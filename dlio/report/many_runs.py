@@ -90,6 +90,7 @@ def many_runs(records: Sequence[RunRecord], ignored: Collection[str], *, each_ch
             "values": {key: texts[key][place] for key in texts} | {key: FIGURES[key].of(record) for key in figures},
             "durable": record.labels.get(DURABLE),
             "warnings": [warnings.setdefault(text, len(warnings)) for text in warnings_of(record)],
+            "tenant": record.settings.get("mix.tenant"),
             "slowdowns": record.slowdowns,
             "checkpoints": checkpoint_tables(record.result) if each_checkpoint else [],
         }

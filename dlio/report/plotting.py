@@ -47,6 +47,10 @@ def _in_readable_unit(unit: str, traces: list[Json]) -> tuple[str, list[Json]]:
     return _BINARY_UNITS[place] + slash + per, rescaled
 
 
+def _seconds_axis(title: str) -> Json:
+    return {"title": {"text": title}, "rangemode": "nonnegative", "unifiedhovertitle": {"text": "At %{x:,.6~r} s"}}
+
+
 def chart(title: str, traces: list[Json], x: str | Json, unit: str = "", **layout: Any) -> Iterator[Json]:
     """Yield a chart, unless it would be empty.
 
@@ -60,7 +64,7 @@ def chart(title: str, traces: list[Json], x: str | Json, unit: str = "", **layou
         title = title.replace(stated[0], f"({unit}")
     spaced = unit if unit == "%" else f" {unit}"
     pointed = {"hovertemplate": f"%{{y:,.5~r}}{spaced}" + ("" if traces[1:] else "<extra></extra>")}
-    axis = x if isinstance(x, dict) else {"title": {"text": x}, "unifiedhovertitle": {"text": "At %{x:,.6~r} s"}}
+    axis = x if isinstance(x, dict) else _seconds_axis(x)
     # The page writes the legend. Plotly's own squeezes a small chart when it wraps.
     named = [trace for trace in traces if traces[1:] and dig(trace, "line.dash") != "dot"]
     legend = {trace["name"]: dig(trace, "line.color") or trace["marker"]["color"] for trace in named}

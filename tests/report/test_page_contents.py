@@ -184,7 +184,8 @@ def test_a_mix_has_one_command_with_every_tenant(result):
     subcommand, *files, _, ranks = (word for word in words_of(command) if "=" not in word)
     assert (subcommand, [Path(file).stem for file in files], ranks) == ("mix", ["serve", "save"], "1,1")
     second = split_overrides([word.removeprefix("2:") for word in words_of(command) if word.startswith("2:")])
-    assert dlio.load_workload(files[1], second).to_json() == changed(result["workload"], {"output.folder": "output"})
+    left_to_the_run = {"output.folder": "output", "reader.interleave_files": None}
+    assert dlio.load_workload(files[1], second).to_json() == changed(result["workload"], left_to_the_run)
 
 
 def test_the_commands_repeat_the_work():

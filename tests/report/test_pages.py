@@ -520,4 +520,4 @@ def test_a_mix_opens_with_its_slowdowns_which_follow_the_filters(page_of, result
         ]
         page.select_option("[name='mix.tenant']", "save")
         assert [row[0] for row in cells(page, "neighbours")] == ["save, run 4"]
-        assert "mix.json: The cores were busy. (run 3, 4)" in page.locator("#warnings li").all_inner_texts()
+        assert "mix.json: The cores were busy. (runs 3, 4)" in page.locator("#warnings li").all_inner_texts()

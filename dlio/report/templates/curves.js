@@ -7,6 +7,9 @@ const MOST_BARS = 32;
 const MOST_TICKS = 12;
 const TICK_LETTERS = 20;
 
+// On a phone, the table would put the runs many screens further down.
+byId("curves").querySelector("details").open = matchMedia("(min-width: 601px)").matches;
+
 const numbersOf = (key) => data.numbers[key] ?? {};
 const swatch = (place) => element("i", { className: "swatch", style: `color: ${COLOURS[place] ?? "transparent"}` });
 
@@ -112,7 +115,7 @@ function fillCurvesTable(curves, values, axis, by) {
 }
 
 function fillLegend(curves, by) {
-  const keys = by.filter((key) => valuesOf(curves.flat(), key).length > 1);
+  const keys = by.filter((key) => data.workloadKeys.includes(key) || valuesOf(curves.flat(), key).length > 1);
   const name = ([point]) => keys.map((key) => inWords(point.values[key])).join(" \u00b7 ");
   const entries = curves.map((points, place) => element("span", {}, swatch(place), ` ${name(points)}`));
   byId("legend").replaceChildren(element("b", {}, keys.map((key) => data.titles[key]).join(" \u00b7 ")), ...entries);
@@ -125,7 +128,7 @@ function showCurves(runs, figure, state) {
   if (!axis) return;
   const curves = curvesOf(runs, axis, figure).sort((a, b) => figure.sign * (b[0].mean - a[0].mean));
   const values = valuesOf(runs, axis.key);
-  const by = axis.by.filter((key) => valuesOf(runs, key).length > 1);
+  const by = axis.by.filter((key) => data.workloadKeys.includes(key) || valuesOf(runs, key).length > 1);
   fillCurvesTable(curves, values, axis, by);
 
   const over = values.every((value) => Object.hasOwn(numbersOf(axis.key), value)) ? overNumbers : overNames;
@@ -138,7 +141,6 @@ function showCurves(runs, figure, state) {
     curves.length > drawn.length && `The best ${drawn.length} of ${curves.length} rows are drawn.`,
     runs.length > curves.flat().length && "Whiskers span the repeats, and (n) marks the mean of n.",
     note,
-    "Each row's best value is marked.",
   ];
   byId("curves-notes").textContent = notes.filter(Boolean).join(" ");
   byId("also").textContent = axis.also && `Along a curve, this also changes: ${axis.also}.`;

@@ -61,7 +61,7 @@ const shownLines = () => lines.filter((line) => !line.row.hidden);
 function showNeighbours() {
   const rows = shownLines().flatMap(({ run, place }) =>
     run.slowdowns.map(([title, ...figures]) => [
-      textCell(`${run.values["mix.tenant"] ?? "tenant"}, run ${place + 1}`),
+      textCell(`${run.tenant}, run ${place + 1}`),
       textCell(title),
       ...figures.map((text) => numberCell(text)),
     ]),
@@ -75,7 +75,7 @@ function showWarnings() {
   for (const { run, place } of shownLines()) {
     for (const at of run.warnings) numbers.set(at, [...(numbers.get(at) ?? []), place + 1]);
   }
-  const whose = (some) => (some.length > MOST_RUNS_NAMED ? plural(some.length, "run") : `run ${some.join(", ")}`);
+  const whose = (some) => (some.length > MOST_RUNS_NAMED ? plural(some.length, "run") : `run${some.length > 1 ? "s" : ""} ${some.join(", ")}`);
   const commonFirst = [...numbers].sort((a, b) => b[1].length - a[1].length);
   const items = commonFirst.map(([at, some]) => element("li", {}, `${data.warnings[at]} (${whose(some)})`));
   byId("warnings").querySelector("ul").replaceChildren(...items);
