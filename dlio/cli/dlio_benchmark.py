@@ -24,20 +24,21 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio_benchmark", _DESCRIPTION, terminal)
     hydra.add_hydra_arguments(parser)
     options = parser.parse_intermixed_args(words)
+    cluster = terminal.cluster
     line = hydra.HydraLine(options.words)
     if line.is_mlpstorage:
-        terminal.cluster.first(lambda: run_folder.mark_unfinished(Path(line.folder or "")))
+        cluster.first(lambda: run_folder.mark_unfinished(Path(line.folder or "")))
         line.warnings += run_folder.warnings_under_mlpstorage()
-    with terminal.cluster.together():
-        source, overrides = terminal.cluster.first(
-            lambda: hydra.with_output_folder(line, split_overrides(line.keys), options.config_dir)
+    with cluster.together():
+        source, overrides = cluster.first(
+            lambda: hydra.with_output_folder(line, split_overrides(line.keys), options.config_dir, cluster.size)
         )
     workload = load(source, overrides, options, terminal)
     if not line.subdir:
         run(workload, terminal, line.warnings)
         return
     result = run(workload, terminal, line.warnings, run_folder.companions)
-    if terminal.cluster.rank == 0:
+    if cluster.rank == 0:
         run_folder.write_configuration(Path(workload.output.folder, line.subdir), result, options.words)
         if line.is_mlpstorage:
             run_folder.mark_finished(Path(line.folder or ""))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dlio.compat.dlio_benchmark.flags2020 import FLAGS
 from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import UsageError
-from dlio.workload import Parameters, load_workload, preset_names
+from dlio.workload import Parameters, Workload, load_workload, preset_names
 from dlio.workload.keys import value_of
 
 _RUN_FOLDER = "hydra_log/${workload.model.name}/${now:%Y-%m-%d-%H-%M-%S}"
@@ -70,16 +70,28 @@ def _source(name: str, folders: Sequence[str]) -> str:
     return name
 
 
-def with_output_folder(line: HydraLine, overrides: Parameters, config_dirs: Sequence[str]) -> tuple[str, Parameters]:
+def _keys_under_mlpstorage(workload: Workload, ranks: int, warnings: list[str]) -> Parameters:
+    keys: Parameters = {}
+    if workload.workflow.train and not workload.metric.size_rule:
+        keys["metric.size_rule"] = "mlperf"
+    # For llama3-8b on 2 to 7 ranks, mlpstorage asks for a subset of one rank, and reckons with the whole model.
+    spread = workload.model.parallelism
+    if workload.checkpoint.mode == "subset" and spread.data == 1 and spread.replica_ranks == 1 < ranks:
+        keys["model.parallelism.data"] = ranks
+        warnings.append(f"model.parallelism.data is 1, too few for {ranks} ranks. They share the whole model.")
+    return keys
+
+
+def with_output_folder(
+    line: HydraLine, overrides: Parameters, config_dirs: Sequence[str], ranks: int
+) -> tuple[str, Parameters]:
     """Return the source and the overrides, with DLIO's places for the output where the workload names none."""
     source = _source(line.name or "default", config_dirs)
     workload = load_workload(source, overrides, DIALECT)
     for key in ("storage.storage_root", "dataset.data_folder", "checkpoint.checkpoint_folder"):
         if "BUCKET_PLACEHOLDER" in str(value_of(workload, key)):
             raise UsageError(f"{key} is a placeholder in {source}. Set it with ++workload.{key}=VALUE.")
-    output = {}
-    if line.is_mlpstorage and workload.workflow.train and not workload.metric.size_rule:
-        output["metric.size_rule"] = "mlperf"
+    output = _keys_under_mlpstorage(workload, ranks, line.warnings) if line.is_mlpstorage else {}
     if "folder" not in workload.output.given:
         folder = line.folder or _RUN_FOLDER
         output["output.folder"] = folder if workload.model.name else folder.replace("${workload.model.name}", "default")

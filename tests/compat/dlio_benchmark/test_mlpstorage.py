@@ -82,6 +82,12 @@ def test_checkpoints_are_written_in_one_run_and_read_in_another():
     assert json.loads(Path("loaded/summary.json").read_text())["metric"]["checkpoint_size_GB"] == 70000 / 2**30
 
 
+def test_ranks_too_many_for_the_subset_share_the_whole_model():
+    keys = ["checkpoint.mode=subset", "model.parallelism.data=1", "checkpoint.num_checkpoints_write=1"]
+    command(*line("llm", "out", *keys), program="dlio_benchmark", ranks=2)
+    assert read("out/dlio_config/config.yaml")["workload"]["model"]["parallelism"]["data"] == 2
+
+
 @pytest.mark.parametrize(("key", "status"), [("reader.no_such_key=1", 2), ("reader.batch_size=2", 1)])
 def test_a_failed_run_leaves_nothing_that_passes_for_a_good_one(key, status):
     command(*line("net_datagen", "made"), **BENCHMARK)
