@@ -120,6 +120,8 @@ def execute(words: list[str], *, owns_process: bool, as_dlio_benchmark: bool) ->
     handled = threading.Event()
     if owns_process:  # before MPI starts, which never returns if another rank has died in it
         enforce_signals(lambda: terminal.cluster, handled)
+    if as_dlio_benchmark and terminal.speaks:
+        _command("dlio_benchmark").before_mpi(words)
     try:
         terminal = Terminal(connect(), as_json=as_json, out=out)
         _catch_signals(terminal.cluster, handled)

@@ -1,6 +1,7 @@
 """`dlio_benchmark`: the command line of today's DLIO, which is Hydra's."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from dlio.cli import flags2020
@@ -8,12 +9,21 @@ from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.run import run
 from dlio.cli.terminal import Terminal
 from dlio.compat.dlio_benchmark import hydra, run_folder
+from dlio.errors import DlioError
 
 _DESCRIPTION = """Runs a workload, spelt as DLIO's command line spells it:
 
   dlio_benchmark workload=unet3d_h100 ++workload.workflow.generate_data=True hydra.run.dir=out
 
 `dlio workloads` lists the presets. The flags of DLIO's 2020 release work too: see `dlio --help`."""
+
+
+def before_mpi(words: Sequence[str]) -> None:
+    """Mark the run for mlpstorage, in case MPI does not start. `main` does so again, and reports what goes wrong."""
+    with suppress(DlioError):
+        line = hydra.HydraLine([word for word in words if word.lstrip("+").startswith("hydra.")])
+        if line.is_mlpstorage:
+            run_folder.mark_unfinished(Path(line.folder or ""))
 
 
 def main(words: Sequence[str], terminal: Terminal) -> None:

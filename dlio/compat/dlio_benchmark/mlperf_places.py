@@ -76,6 +76,14 @@ def _in_object_store(values: Parameters, scheme: str) -> None:
         values[_CHECKPOINTS] = f"{removed or scheme}://{folder}"
 
 
+def _needs_no_root(values: Parameters) -> bool:
+    """mlpstorage also gives a root where the one folder that is used has it in its own path already."""
+    root = values.get(_ROOT)
+    if ours(values, "workflow.train", bool) or ours(values, "workflow.generate_data", bool):
+        return bool(values.get(_DATA) == root)
+    return str(values.get(_CHECKPOINTS)).startswith(f"{root}/")
+
+
 def _scheme(values: Parameters, kind: str) -> str | None:
     """Return the scheme that the fork would use, or None if the keys mean what they do in DLIO."""
     stated = checked(values, f"{OPTIONS}.uri_scheme", _Scheme, None)
@@ -109,7 +117,7 @@ def translate(values: Parameters) -> list[str]:
     values |= {key: "file://" + values[key].removeprefix(_DIRECT) for key in direct}
     if scheme in _LOCAL_SCHEMES:
         values[_TYPE] = "local_fs" if kind in (*STORAGE_TYPES, "s3") else kind
-        if values.get(_DATA) == values.get(_ROOT) or not _uses_dataset(values):
+        if _needs_no_root(values):
             values[_ROOT] = None
     elif scheme and kind in (*STORAGE_TYPES, "s3"):
         _in_object_store(values, scheme)
@@ -123,7 +131,3 @@ def translate(values: Parameters) -> list[str]:
             values, data=everything or _DATA in direct, checkpoints=everything or _CHECKPOINTS in direct
         )
     return warnings
-
-
-def _uses_dataset(values: Parameters) -> bool:
-    return bool(ours(values, "workflow.train", bool) or ours(values, "workflow.generate_data", bool))

@@ -1,6 +1,8 @@
 """The command lines are shaped as mlpstorage 3.0 makes them."""
 
 import json
+import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import yaml
 
 import dlio
 from dlio.errors import UsageError
-from tests.support import command, data_files, error_of, generate, run, this_process
+from tests.support import BIN, command, data_files, error_of, generate, run, this_process
 
 BENCHMARK = {"program": "dlio_benchmark", "via": this_process}
 DATASET = "dataset: {data_folder: data/net/, format: npz, num_files_train: 8, record_length_bytes: 9000}\n"
@@ -222,3 +224,11 @@ def test_in_a_bucket_the_validation_finds_a_missing_object_before_training(bucke
     bucket.client.delete_object(Bucket=bucket.name, Key=sorted(bucket.sizes("data/net/train/"))[4])
     assert "is missing" in error_of(*line("net_gpu", "out", *keys), status=1, **BENCHMARK)
     assert json.loads(Path("out/result.json").read_text())["train"]["steps"] == 0
+
+
+def test_a_run_whose_mpi_does_not_start_is_marked_too():
+    without_mpi = os.environ | {"MPI4PY_LIBMPI": "absent.so", "PMI_RANK": "0", "PMI_SIZE": "2"}
+    words = [BIN / "dlio_benchmark", *line("llm", "out")]
+    done = subprocess.run(words, env=without_mpi, capture_output=True, check=False)
+    assert done.returncode
+    assert os.listdir("out") == [UNFINISHED]
