@@ -99,7 +99,7 @@ cdef class Throttle:
 cdef class OpenPattern:
     cdef double opens_per_file
     cdef const int64_t[::1] header_reads, leading_reads
-    cdef bint keeps_open
+    cdef bint keeps_open, streams
     cdef int64_t epoch
     cdef int64_t[::1] requests  # for each file, how often `opens_again` was asked
     cdef int32_t[::1] kept  # between epochs, a reader's table of descriptors

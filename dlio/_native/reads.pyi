@@ -35,7 +35,9 @@ class OpenPattern:
         opens_per_file: float,
         header_reads: Sequence[int],
         leading_reads: Sequence[int],
+        *,
         keeps_open: bool,
+        streams: bool,
     ) -> None: ...
     def close(self) -> None: ...
 

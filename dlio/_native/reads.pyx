@@ -120,10 +120,13 @@ cdef class Throttle:
 cdef class OpenPattern:
     """How a real loader opens its files, and the small reads that come with an open. It lasts for all epochs.
 
-    The arguments are the `reader` keys of the same names.
+    The arguments are `reader` keys. `streams` tells whether the access is `stream`.
     """
 
-    def __init__(self, int64_t files, double opens_per_file, header_reads, leading_reads, bint keeps_open):
+    def __init__(
+        self, int64_t files, double opens_per_file, header_reads, leading_reads, *, bint keeps_open, bint streams
+    ):
+        self.streams = streams
         self.opens_per_file = opens_per_file
         self.header_reads = np.array(header_reads, np.int64)
         self.leading_reads = np.array(leading_reads, np.int64)
@@ -451,12 +454,10 @@ cdef class Reader:
 
     cdef int read_headers(self, int fd, Meter meter, Reading* reading) noexcept nogil:
         cdef int64_t i
-        cdef int64_t offset = 0
         cdef int outcome = DONE
         for i in range(self.pattern.header_reads.shape[0]):
             if outcome == DONE:
-                outcome = self.read_aside(fd, offset, self.pattern.header_reads[i], meter, reading)
-            offset += self.pattern.header_reads[i]
+                outcome = self.read_aside(fd, 0, self.pattern.header_reads[i], meter, reading)
         return outcome
 
     cdef int finish_whole(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil:
@@ -479,7 +480,8 @@ cdef class Reader:
     cdef int read_in_pattern(
         self, const int64_t* request, Move* move, Meter meter, Reading* reading, PieceDecoder decoder
     ) noexcept nogil:
-        # Each open of a file but the last serves one request. If that is the file's only one, they read just headers.
+        # Each open of a file but the last serves one request. In a stream, or if that is the file's only one, they
+        # come first and read just headers.
         cdef int64_t file = request[FILE]
         cdef bint whole = request[FLAGS] & ONCE
         cdef bint spare = True
@@ -490,7 +492,7 @@ cdef class Reader:
         while spare and outcome == DONE:
             spare = self.pattern.opens_again(file)
             once = spare or (whole and not self.pattern.keeps_open)
-            spare = spare and whole
+            spare = spare and (whole or self.pattern.streams)
             opens = meter.opens.count
             fd = self.descriptor(file, &once, meter, reading)
             reading.opening = fd < 0
@@ -498,10 +500,10 @@ cdef class Reader:
                 return -fd
             if meter.opens.count > opens:
                 outcome = self.read_headers(fd, meter, reading)
-            if outcome == DONE and not whole:
-                outcome = self.finish(fd, move, meter, reading, decoder)
-            elif outcome == DONE and not spare:
+            if outcome == DONE and not spare and whole:
                 outcome = self.finish_whole(fd, move, meter, reading, decoder)
+            elif outcome == DONE and not spare:
+                outcome = self.finish(fd, move, meter, reading, decoder)
             if once:
                 close(fd)
                 reading.now_ns = 0

@@ -117,7 +117,12 @@ class Pipeline:
         self._open_pattern = None
         if changed(self._settings, *OPEN_PATTERN_KEYS) and backend.read_engine_class(options) is Engine:
             self._open_pattern = OpenPattern(
-                len(index.paths), reader.opens_per_file, reader.header_reads, reader.leading_reads, reader.keep_open
+                len(index.paths),
+                reader.opens_per_file,
+                reader.header_reads,
+                reader.leading_reads,
+                keeps_open=reader.keep_open,
+                streams=reader.access == "stream",
             )
         self._synthetic = SyntheticBatches(index, self._settings) if reader.data_loader == "synthetic" else None
         self.shares_a_file = (

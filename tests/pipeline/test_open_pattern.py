@@ -31,6 +31,11 @@ def test_a_file_that_is_read_whole_keeps_its_bytes(preprocess_time):
     assert io["bytes_read"] == 2 * size + 20 * 64
 
 
+def test_a_stream_makes_its_further_opens_even_with_one_request_a_file():
+    generate("parquet", files=4, samples=20, size=1000)
+    assert _io(access="stream", opens_per_file=2.25)["opens"] == 18
+
+
 def test_small_reads_may_be_longer_than_the_file():
     generate("files", files=3, samples=1, size=50)
     assert _io(1, header_reads=[4096], leading_reads=[4096, 4096])["bytes_read"] == 2 * 150
