@@ -7,7 +7,7 @@ AZURITE := $(abspath $(VENV))/azurite
 GCS := $(abspath $(VENV))/gcs
 WHEEL_TOOLS := $(abspath $(VENV))/wheel
 DIST ?= dist
-ORACLES := megatron-core==0.16.1 mosaicml-streaming==0.13.0
+ORACLES := darshan==3.5.0 megatron-core==0.16.1 mosaicml-streaming==0.13.0
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_native/*.pxd dlio/_native/*.h dlio/_native/recorder/*)
 

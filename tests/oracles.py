@@ -29,6 +29,12 @@ def megatron_datasets():
     return importlib.import_module("megatron.core.datasets.indexed_dataset")
 
 
+def pydarshan():
+    """Return PyDarshan, whose package also holds logs that Darshan wrote."""
+    _find("darshan")
+    return importlib.import_module("darshan")
+
+
 def mosaic():
     """Return the classes of mosaicml-streaming that write and read local shards."""
     _find("streaming")

@@ -138,6 +138,25 @@ class Files:
         return len(self.paths)
 
 
+# What a process did to a file in all. A file may have several such rows.
+TOTALS = np.dtype(
+    [
+        ("file", np.int32),
+        ("thread", np.int32),  # the process's main thread, or UNKNOWN in a sum over all ranks
+        *((name, np.int64) for name in ("opens", "maps", "syncs", "reads", "bytes_read", "writes", "bytes_written")),
+        ("read_extent", np.int64),  # where the furthest read ended
+        ("write_extent", np.int64),
+        ("seeking_reads", np.int64),  # that did not begin where the one before ended
+        ("backward_reads", np.int64),  # that began before that place
+        ("common_sizes", np.int64, 4),  # of reads and writes
+        ("common_counts", np.int64, 4),
+        ("reading_ns", np.int64),
+        ("writing_ns", np.int64),
+        *((name, np.int64) for name in ("first_read_ns", "last_read_ns", "first_write_ns", "last_write_ns")),
+    ]
+)
+
+
 @dataclass(frozen=True)
 class Thread:
     host: str
@@ -159,6 +178,7 @@ class JobTrace:
     is_cut: bool = False  # the job went on after the trace's end
     notes: list[str] = field(default_factory=list)  # whole sentences, which every command shows as warnings
     account: Account | None = None  # of a trace that `dlio record` made
+    totals: NDArray[Any] | None = None  # rows of `TOTALS`, if the tool counted apart from its events, as Darshan does
 
     def on_data(self) -> NDArray[np.bool_]:
         """Return which events are on a file whose role is DATA."""

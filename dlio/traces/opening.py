@@ -13,6 +13,9 @@ _HEAD_BYTES = 64 << 10
 # is the file's first bytes, and `read(paths) -> JobTrace`, where the paths are the files of one job.
 _KINDS: dict[str, str] = {
     "dlio.traces.recorded": "what `dlio record` wrote",
+    "dlio.traces.darshan": "Darshan's logs",
+    "dlio.traces.dftracer": "DFTracer's .pfw files",
+    "dlio.traces.strace": "strace's output",
 }
 
 
