@@ -30,6 +30,7 @@ _COMMANDS = {
     "record": "run any command, and record its file calls and its batches",  # `main` starts it, without MPI
     "replay": "repeat the calls in a job's trace on other storage, and say how far they fall behind",
     "export": "write a job's trace for Perfetto, or as an iolog for fio",
+    "imitate": "write a workload that loads storage as a traced job did, and check the likeness",
     "capacity": "find how many accelerators the storage can feed, and why no more",
     "sweep": "run many workloads, from YAML, DLBS's JSON or DLI's XML, and resume where it stopped",
     "mix": "run workloads alone and then at once, and give each one's slowdown",

@@ -1,6 +1,8 @@
 """Workloads that a command writes, always to a new file."""
 
+import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -10,6 +12,8 @@ from dlio.errors import UsageError, failed
 from dlio.meters.progress import log
 from dlio.redaction import holds_secret, redact_text
 from dlio.workload import Parameters
+
+_COMMENT_COLUMN = 36
 
 
 def _exists_error(path: str) -> UsageError:
@@ -40,6 +44,19 @@ def write_new(path: str, text: str, keys: Parameters | None = None) -> None:
 def write_workload(path: str, heading: str, keys: Parameters) -> None:
     body = yaml.dump(keys, None, _Dumper, sort_keys=False, width=100)
     write_new(path, f"# {redact_text(' '.join(heading.split()))}\n{body}", keys)
+
+
+def commented(keys: Parameters, comments: Mapping[str, str], section: str = "") -> str:
+    """Return nested keys as YAML, each value on one line with the comment for its dotted key."""
+    indent = "  " * section.count(".")
+    lines = []
+    for name, value in keys.items():
+        if section + name in comments:
+            spelt = yaml.safe_dump([value], default_flow_style=True, width=math.inf, sort_keys=False).strip()[1:-1]
+            lines.append(f"{f'{indent}{name}: {spelt}':{_COMMENT_COLUMN}}  # {comments[section + name]}\n")
+        else:
+            lines.append(f"{indent}{name}:\n{commented(value, comments, f'{section}{name}.')}")
+    return "".join(lines)
 
 
 class _Dumper(yaml.SafeDumper):
