@@ -32,7 +32,7 @@ class ReplayStats:
     metadata: Histogram = field(default_factory=Histogram)
     behind: Histogram = field(default_factory=Histogram)
     waited_seconds: float = 0  # for calls of other threads
-    late_seconds: float = 0  # the most by which a thread's last call was late, for no call and no wait
+    late_seconds: float = 0  # the most that a thread lost between its calls, or while the process was stopped
     differed: int = 0
     first_difference: str | None = None
     skipped: int = 0

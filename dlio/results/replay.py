@@ -72,7 +72,7 @@ def replay_section(setup: ReplaySetup, ranks: Sequence[ReplayStats], hosts: Sequ
         seconds=seconds,
         behind_seconds=seconds - setup.job.seconds / setup.speed if setup.speed and is_whole else None,
         call_behind_seconds=spread(rank.behind for rank in ranks),
-        late_seconds=max(0.0, *(rank.late_seconds for rank in ranks)) if setup.speed else None,
+        late_seconds=max(rank.late_seconds for rank in ranks),
         calls=calls,
         calls_per_second=calls / seconds,
         call_seconds=sum(histogram.total_ns for histogram in histograms) / 1e9,

@@ -18,7 +18,7 @@ from dlio.errors import DlioError, failed
 from dlio.meters.replay import Moment, ReplayStats
 from dlio.meters.stats import device_bytes_read, merge, peak_rss_bytes
 from dlio.meters.tally import Totals
-from dlio.meters.timeline import MOST_INTERVALS
+from dlio.meters.timeline import MOST_INTERVALS, SILENT_SECONDS
 from dlio.meters.writes import WriteStats
 from dlio.phases.base import RunContext
 from dlio.phases.replay.checks import largest_by_lane
@@ -122,10 +122,14 @@ class Player:
         """Go on until the lanes of all ranks have ended."""
         cluster = self._run.cluster
         others = np.flatnonzero(~self._is_mine)
+        seconds = 0.0
         while True:
             self._take_finished(self._pause_seconds)
             cluster.check()
+            before = seconds
             seconds = (time.monotonic_ns() - self._began_ns) / 1e9
+            if seconds - before > SILENT_SECONDS:  # The process did not run, perhaps in the middle of a call.
+                self._stats.late_seconds += seconds - before
             if self._running and seconds - self._stats.moments[-1].seconds >= self._interval_seconds:
                 self._note_moment(seconds, self._running)
             counts = [len(self._running), sum(lane.done for lane in self._lanes)]
@@ -217,7 +221,7 @@ class Player:
         stats.metadata = merge(lane.metadata for lane in lanes)
         stats.behind = merge(lane.behind for lane in lanes)
         stats.waited_seconds = sum(lane.waited_ns for lane in lanes) / 1e9
-        stats.late_seconds = max(lane.late_ns for lane in lanes) / 1e9
+        stats.late_seconds = max(stats.late_seconds, *(lane.late_ns / 1e9 for lane in lanes))
         stats.differed = sum(lane.differed for lane in lanes)
         stats.first_difference = self._first_difference()
         stats.skipped = sum(lane.skipped for lane in lanes)

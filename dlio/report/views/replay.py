@@ -9,7 +9,7 @@ from dlio.report.plotting import AT_LEAST_ONE, BLUE, GREEN, MIB, ORANGE, chart, 
 from dlio.report.views.base import Mood, PhaseView, Row
 from dlio.results.models.replay import RecordedJob, Replay
 from dlio.results.models.steps import Spread
-from dlio.results.verdict.replay import kept_pace, pace_text
+from dlio.results.verdict.replay import kept_pace
 from dlio.units import format_bytes, format_rate, format_seconds, plural
 
 if TYPE_CHECKING:
@@ -90,8 +90,9 @@ class ReplayView(PhaseView[Replay, "PlannedReplay"]):
         yield "Metadata", f"{_times(part.opens, 'open', part.open_seconds)}; {others}"
 
     def headline(self, part: Replay) -> tuple[Mood, str]:
-        mood: Mood = "plain" if part.behind_seconds is None else "good" if kept_pace(part) else "poor"
-        return mood, f"The replay {pace_text(part)}"
+        if part.behind_seconds is None:
+            return "plain", f"{plural(part.calls, 'call')} in {format_seconds(part.seconds)}"
+        return ("good", "The replay kept the job's pace") if kept_pace(part) else ("poor", "The replay fell behind")
 
     def charts(self, part: Replay) -> Iterator[Json]:
         timeline = part.timeline

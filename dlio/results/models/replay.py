@@ -55,7 +55,7 @@ class Replay(Model):
         "if the replay did not reach its end."
     )
     call_behind_seconds: Spread = means("How much later than in the job, at that speed, a call began, or 0.")
-    late_seconds: float | None = means("The most that a thread lost to this host, and not to a call or to a wait.")
+    late_seconds: float = means("The most that a thread lost between its calls, or while its process did not run.")
     calls: int = means("The trace's calls that were made.")
     calls_per_second: float = means("`calls` over `seconds`.")
     call_seconds: float = means("The time in them, summed over threads.")

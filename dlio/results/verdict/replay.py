@@ -15,7 +15,7 @@ def kept_pace(replay: Replay) -> bool:
     return replay.behind_seconds <= max(_MOST_BEHIND * replay.job.seconds / replay.speed, _UNNOTICED_SECONDS)
 
 
-def pace_text(replay: Replay) -> str:
+def _pace_text(replay: Replay) -> str:
     """Return how the replay's time compares with the job's, as the end of a sentence."""
     if replay.behind_seconds is None:
         return f"took {format_seconds(replay.seconds)}"
@@ -29,9 +29,9 @@ def _cause(replay: Replay) -> tuple[Bound, str]:
     if kept_pace(replay):
         caveat = "Most of its reads came from memory." if is_from_memory else "The storage kept up."
         return "compute", caveat
-    if replay.behind_seconds and (replay.late_seconds or 0) > replay.behind_seconds / 2:
-        late = format_seconds(replay.late_seconds or 0)
-        return "client", f"A thread lost {late} between its calls, so this host could not keep the pace."
+    if replay.late_seconds > (replay.behind_seconds or replay.seconds) / 2:
+        late = format_seconds(replay.late_seconds)
+        return "client", f"A thread lost {late} to its host, which was busy or stopped, and not to the storage."
     if is_from_memory:
         return "client", "Most of its reads came from memory, so this says little of the storage."
     return "storage", "The calls set the pace."
@@ -42,4 +42,4 @@ def judge_replay(replay: Replay) -> Verdict:
     calls = f"Its calls took {format_seconds(replay.call_seconds)} over all threads"
     if replay.job.call_seconds is not None:
         calls += f", and the job's {format_seconds(replay.job.call_seconds)}"
-    return Verdict(bound=bound, text=f"The replay {pace_text(replay)}. {calls}. {cause}")
+    return Verdict(bound=bound, text=f"The replay {_pace_text(replay)}. {calls}. {cause}")

@@ -9,6 +9,8 @@ import pytest
 
 import dlio
 from dlio.errors import UsageError
+from dlio.results.models.replay import Replay
+from dlio.results.verdict.replay import judge_replay
 from dlio.traces.model import Lack, Op, Role
 from tests.phases.replay.support import CREATE, MILLISECOND, Job, replay, sizes_below
 from tests.support import tree
@@ -147,3 +149,20 @@ def test_what_cannot_be_replayed_is_refused(monkeypatch):
     trace.files.role[:] = Role.CODE
     with pytest.raises(UsageError, match="no calls on data"):
         replay(trace, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("figures", "bound"),
+    [
+        ({"behind_seconds": 0.4}, "compute"),
+        ({"behind_seconds": 4}, "storage"),
+        ({"behind_seconds": 4, "late_seconds": 3}, "client"),
+        ({"behind_seconds": 4, "cached_percent": 95}, "client"),
+        ({"behind_seconds": None, "speed": 0}, "storage"),
+    ],
+)
+def test_the_verdict_names_what_lost_the_time(monkeypatch, figures, bound):
+    section = replay(reading_job(1).trace(), monkeypatch)["replay"]
+    section["job"]["seconds"] = 10
+    usual = {"seconds": 14, "speed": 1, "late_seconds": 0, "cached_percent": 0}
+    assert judge_replay(Replay.from_json(section | usual | figures)).bound == bound

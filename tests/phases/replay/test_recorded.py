@@ -122,6 +122,12 @@ def test_a_rank_waits_for_the_file_that_another_writes():
     )
 
 
+def test_dftracers_sample_is_planned_with_its_own_totals(samples_folder):
+    trace = samples_folder / "traces/dftracer"
+    job = answer("plan", "workflow.replay=true", f"replay.trace={trace}", via=this_process)["replay"]["job"]
+    assert (job["ranks"], job["bytes_read"], job["bytes_written"]) == (2, 2 * 14_658_196_100, 11_420)
+
+
 def test_it_is_planned_followed_reported_and_compared():
     record(JOB)
     here = {"via": this_process}
