@@ -74,6 +74,8 @@ def _finish(parts: Parts, claim: Claim, ending: Ending, options: argparse.Namesp
         _tell(f"Wrote {options.output} ({format_bytes(parts.output.stat().st_size)}). The job read {read}.")
         if not account.blind_spots():
             _tell(account.counts())
+        if not account.data_files_read and not account.blind_spots():
+            _tell("Reads from an object store, or in a container that a daemon starts, cannot be seen.")
     if options.log_level != "error":
         for note in account.notes():
             _tell(f"warning: {note}")

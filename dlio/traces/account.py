@@ -122,8 +122,9 @@ class Account(Model):
         if self.static_programs:
             spots.append(f"The calls of statically linked programs cannot be seen: {named(self.static_programs)}.")
         missed = (self.kernel_bytes_read or 0) - self.seen_bytes_read
-        if missed > _TELLING_SHARE * self.seen_bytes_read + _LOADER_BYTES * (self.programs_run + 4):
-            spots.append(f"{format_bytes(missed)} were read by calls that do not go through the C library's names.")
+        usual = _TELLING_SHARE * self.seen_bytes_read + _LOADER_BYTES * (self.programs_run + 4)
+        if missed > usual and not self.is_cut:
+            spots.append(f"{format_bytes(missed)} were read by calls that bypass the C library, and are missing.")
         if not spots and self.unread_files > self.data_files_read:
             spots.append(f"{plural(self.unread_files, 'file')} of data were opened, and no read of them was seen.")
         return spots

@@ -74,16 +74,28 @@ def _planes(column: NDArray[Any]) -> bytes:
     return np.ascontiguousarray(column).view(np.uint8).reshape(-1, column.itemsize).T.tobytes()
 
 
-def _block(events: Events, files: Files, numbers: NDArray[np.int32]) -> bytes:
-    """`numbers` has the stored number of each file, and then UNKNOWN and the count of the stored files."""
+class _Numbering:
+    """Numbers a trace's files in the order in which the blocks name them."""
+
+    def __init__(self, files: int) -> None:
+        self.numbers = np.full(files + 1, UNKNOWN, np.int32)  # UNKNOWN finds the last, which stays so.
+        self._count = 0
+
+    def add(self, files: NDArray[Any]) -> NDArray[Any]:
+        """Number the files that are new, and return them."""
+        unnumbered = files[(self.numbers[files] == UNKNOWN) & (files != UNKNOWN)]
+        new: NDArray[Any] = unnumbered[np.sort(np.unique(unnumbered, return_index=True)[1])]
+        self.numbers[new] = self._count + np.arange(len(new))
+        self._count += len(new)
+        return new
+
+
+def _block(events: Events, files: Files, numbering: _Numbering) -> bytes:
     is_rename = events.op == Op.RENAME
-    named = np.append(events.file, events.offset[is_rename]) if is_rename.any() else events.file
-    unnumbered = named[(numbers[:-1][named] == UNKNOWN) & (named != UNKNOWN)]
-    new = unnumbered[np.sort(np.unique(unnumbered, return_index=True)[1])]
-    numbers[new] = numbers[-1] + np.arange(len(new))
-    numbers[-1] += len(new)
-    events = replace(_with_flags(events, to_stored=True), file=numbers[:-1][events.file], offset=events.offset.copy())
-    events.offset[is_rename] = numbers[events.offset[is_rename]]
+    new = numbering.add(np.append(events.file, events.offset[is_rename]))
+    offsets = events.offset.copy()
+    offsets[is_rename] = numbering.numbers[offsets[is_rename]]
+    events = replace(_with_flags(events, to_stored=True), file=numbering.numbers[events.file], offset=offsets)
     paths = os.fsencode("".join([f"{files.paths[file]}\0" for file in new.tolist()]))
     file_columns = (files.size[new], _translated(files.flags[new], to_stored=True), files.role[new])
     pieces = [_COUNTS.pack(len(events), len(new), len(paths)), *map(_planes, file_columns), paths]
@@ -105,11 +117,11 @@ def write_trace(out: BinaryIO, tables: Tables, most_events: int, blocks: Iterabl
     out.write(b"dlio trace %d\n" % VERSION)
     heading = _Heading(most_events=most_events, threads=list(map(astuple, tables.threads)), account=tables.account)
     write_frame(json.dumps(heading.to_json()).encode())
-    numbers = np.append(np.full(len(tables.files) + 1, UNKNOWN), 0).astype(np.int32)
+    numbering = _Numbering(len(tables.files))
     size = _FIRST_BLOCK_EVENTS
     for events in blocks:
         while len(events):
-            write_frame(_block(events[:size], tables.files, numbers))
+            write_frame(_block(events[:size], tables.files, numbering))
             events = events[size:]
             size = min(size + size // 4, _MOST_BLOCK_EVENTS)
     write_frame(b"")
@@ -123,7 +135,7 @@ def _frames(file: BinaryIO) -> Iterator[bytes]:
         try:
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
             frame = file.read(min(length, size))
-            if not 0 <= zstandard.frame_content_size(frame) <= _MOST_FRAME_BYTES:
+            if len(frame) < length or not 0 <= zstandard.frame_content_size(frame) <= _MOST_FRAME_BYTES:
                 raise ValueError("a frame's size is out of range")
             data = decompressor.decompress(frame)
         except (struct.error, zstandard.ZstdError) as error:
@@ -203,7 +215,7 @@ def read_trace(path: Path) -> tuple[Tables, Events, int | None]:
         try:
             heading = _Heading.from_json(json.loads(next(frames, b"")))
             reading = _Reading(heading.most_events, len(heading.threads))
-        except ValueError:
+        except (ValueError, MemoryError):
             raise DamagedError(f"{path} is a trace that is cut or damaged before its first event.") from None
         stopped: int | None = file.tell()
         try:

@@ -117,14 +117,13 @@ static size_t room_for_environment(char *const *environment) {
     return bytes;
 }
 
-/* Write a variable with our item in it, and return the end. Python takes the first sitecustomize that it finds, so the
- * hooks come first. A library such as a sanitizer must be the first that is preloaded, so ours comes last. */
+/* Write a variable whose first item is ours, and return the end. Python takes the first sitecustomize that it finds.
+ * Another preloaded library may be a file system's client, which serves calls and does not pass them on. */
 static char *write_variable(char *text, int variable, const char *given) {
     const char *own = own_values[variable];
     text = stpcpy(text, prefixes[variable]);
     if (!given || !*given) return stpcpy(text, own);
-    if (variable == HOOKS && strncmp(given, own, strlen(own))) return stpcpy(stpcpy(stpcpy(text, own), ":"), given);
-    if (variable == LIBRARY && !strstr(given, own)) return stpcpy(stpcpy(stpcpy(text, given), ":"), own);
+    if (variable != FOLDER && strncmp(given, own, strlen(own))) text = stpcpy(stpcpy(text, own), ":");
     return stpcpy(text, given);
 }
 

@@ -245,7 +245,7 @@ class Assembly:
             left_processes=any(ending.left_processes for ending in endings),
             lost_events=sum(log.header["lost_rows"] for log in logs),
             lost_logs=self._unwritten_logs,
-            missing_ranks=max(0, stated_size - max(1, len(set(self._ranks.values())))),
+            missing_ranks=max(0, stated_size - len({*self._ranks.values(), *(claim.rank for claim in self._claims)})),
             has_batches=self._has_batches,
             data_files_read=int(np.count_nonzero(bytes_read)),
             data_bytes_read=int(bytes_read.sum()),

@@ -66,14 +66,15 @@ class Parts:
         except FileExistsError:
             raise UsageError(f"{self.folder} is of another recording. Name another file, or remove it.") from None
         except OSError as error:
+            self.withdraw(claim.rank)
             raise UsageError(str(failed("write", self._name, error))) from None
 
     def withdraw(self, rank: int) -> None:
         """Take back the claim of a rank whose command did not start. The last to do so leaves nothing behind."""
         with suppress(OSError):
-            (self.folder / f"rank-{rank}.claim").unlink()
+            (self.folder / f"rank-{rank}.claim").unlink(missing_ok=True)
             self.folder.rmdir()
-            if self.is_unfinished():
+            if self.is_unfinished() or not self.output.stat().st_size:
                 self.output.unlink()
 
     def end(self, ending: Ending, ranks: int) -> bool:

@@ -59,12 +59,11 @@ def _environment(library: Path, hooks: Path, parts: Parts) -> dict[str, str]:
     with suppress(OSError):  # In the C locale, Python has set this variable for itself.
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             environment.pop("LC_CTYPE", None)
-    # `write_variable` in processes.c says why each list has this order.
-    return environment | {
-        "LD_PRELOAD": ":".join(filter(None, (environment.get("LD_PRELOAD"), str(library)))),
-        "PYTHONPATH": ":".join(filter(None, (str(hooks), environment.get("PYTHONPATH")))),
-        "DLIO_RECORD": f"{library}:{hooks}:{parts.folder}",
-    }
+    # AddressSanitizer would refuse to start a program behind any preloaded library.
+    firsts = {"LD_PRELOAD": library, "PYTHONPATH": hooks, "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    for name, first in firsts.items():
+        environment[name] = f"{first}:{environment[name]}" if environment.get(name) else str(first)
+    return environment | {"DLIO_RECORD": f"{library}:{hooks}:{parts.folder}"}
 
 
 def _kernel_counts() -> dict[str, int]:

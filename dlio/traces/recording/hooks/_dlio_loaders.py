@@ -1,4 +1,4 @@
-"""The hooks that `sitecustomize.py` puts on a job's loaders. They log through the library that is preloaded."""
+"""The hooks that time a job's batches, in any Python from 3.7 on. They log through the library that is preloaded."""
 
 from __future__ import annotations
 
