@@ -67,9 +67,7 @@ def use(found: rows.Rows | None, cut: int) -> None:
     out = take(found.size)
     assert rows.copy_ranges([(found, 0, 1)], np.array([[0, found.size, 0]]), out)
     rows.copy_ranges([(found, 0, 1)], np.array([[cut, found.size, cut % 3]]), out[cut:].copy())
-    ids = np.arange(found.count)
-    runs, numbers = row_views.find_runs(ids, 1)
-    samples = row_views.point_at_rows(ids, numbers, [[(found, 0, 0, 0, 1)]] * len(runs))
+    samples = row_views.ViewTable([[0, 0, found.count]], [(0, 0, found.count, 0, 1)], [[(found, 0, 0, 0, 1)]])[:]
     assert all(0 <= at <= len(found.data) - length for _, at, length, *_ in samples.tolist())
 
 

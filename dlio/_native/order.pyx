@@ -174,6 +174,44 @@ cdef class Interleaver:
                 taken += 1
         return ids_array[:taken], ended_array[:endings]
 
+    cdef note(self, Py_ssize_t turn, int64_t count, int64_t place, list runs, list progressions):
+        # Enter the next `count` ids of one run, which take every `width`th place.
+        cdef int64_t* run = &self.active[turn, 0]
+        if run[NUMBER] < 0:
+            run[NUMBER] = len(runs)
+            runs.append([run[RUN_FILE], run[FIRST], 0])
+        runs[run[NUMBER]][2] = run[FIRST] + count
+        progressions.append((run[NUMBER], run[FIRST], count, place, self.width))
+
+    def take_runs(self, int64_t count):
+        """Do as `take`, but describe the ids and do not list them. That costs nothing for each id.
+
+        Return the runs as [file, first id, end id], the ids' places as progressions of (number of the run, first id,
+        count, first place, step), and the files that end.
+        """
+        cdef list runs = []
+        cdef list progressions = []
+        cdef list ended_files = []
+        cdef int64_t size, own, ended, i
+        cdef int64_t taken = 0
+        for i in range(self.width):
+            self.active[i, NUMBER] = -1
+        while taken < count and self.width:
+            size = min(min(self.plain_rounds(), count) * self.width, count - taken)
+            for i in range(min(self.width, size)):
+                own = (size - i + self.width - 1) // self.width
+                self.note((self.turn + i) % self.width, own, taken + i, runs, progressions)
+                self.active[(self.turn + i) % self.width, FIRST] += own
+            self.turn = (self.turn + size) % self.width
+            taken += size
+            for _ in range(min(self.width, count - taken)):  # In this round, some run ends.
+                self.note(self.turn, 1, taken, runs, progressions)
+                self.next_id(&ended)
+                taken += 1
+                if ended >= 0:
+                    ended_files.append(ended)
+        return runs, progressions, ended_files
+
     cdef bint take_plain_window(self, int64_t size, int64_t* ids, int64_t* places) noexcept nogil:
         # Take a window in which no run ends, with no bookkeeping for each id. Return False if a run might end.
         cdef Py_ssize_t width = self.width

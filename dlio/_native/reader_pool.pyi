@@ -2,8 +2,8 @@ from collections.abc import Callable
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.decoding import PieceDecoder
+from dlio._native.plans import Plan
 from dlio._native.reads import Meter, Reader
-from dlio._native.windows import PlannedWindows
 
 class ReaderPool:
     peak_bytes: int
@@ -14,7 +14,6 @@ class ReaderPool:
         self,
         reader: Reader | Callable[[Ints, Bytes], None],
         decoder: PieceDecoder | None,
-        decode: Callable[[Ints, Ints, Bytes, Bytes, Ints | range], None],
         *,
         wake_fd: int,
         readers: int,
@@ -22,7 +21,7 @@ class ReaderPool:
         most_bytes: int,
         most_batches: int | None,
     ) -> None: ...
-    def add(self, plan: PlannedWindows, last: bool) -> None: ...
+    def add(self, plan: Plan, last: bool) -> None: ...
     @property
     def wants_windows(self) -> bool: ...
     @property

@@ -20,8 +20,8 @@ from dlio._native.locks cimport (
     pthread_cond_wait, pthread_condattr_init, pthread_condattr_setclock, pthread_condattr_t, pthread_mutex_init,
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
 )
+from dlio._native.plans cimport Job, Plan, Window
 from dlio._native.reads cimport DONE, Meter, Reader, Reading, shared_add
-from dlio._native.windows cimport Job, PlannedWindows, Window
 
 cdef extern from "<sys/resource.h>":
     enum:
@@ -80,15 +80,14 @@ cdef class ReaderPool:
     its core to the others would hold up its window, and with it the consumer, until all had had their turn.
 
     `reader` is a `Reader`, or a function of requests and a buffer that keeps no file open. With a `Reader`,
-    `decoder` is tried first. Otherwise, or where that finds damage, `decode` is called with a job's samples, pieces,
-    raw buffer and window's buffer, and with the samples' places in the window.
+    `decoder` is tried first. Otherwise, or where that finds damage, the window's plan decodes, with the GIL.
 
     An event is written to the eventfd `wake_fd` when more windows are wanted, or one that `is_ready` missed has come.
     """
 
     cdef Reader reader
     cdef PieceDecoder decoder
-    cdef object read_in_python, decode
+    cdef object read_in_python
     cdef int wake_fd
     cdef int64_t readers, cores, most_bytes, most_batches
     cdef int64_t serving  # threads
@@ -119,14 +118,13 @@ cdef class ReaderPool:
     cdef readonly object failure
 
     def __init__(
-        self, reader, PieceDecoder decoder, decode, *, int wake_fd, int64_t readers, int64_t cores,
+        self, reader, PieceDecoder decoder, *, int wake_fd, int64_t readers, int64_t cores,
         int64_t most_bytes, most_batches,
     ):
         cdef pthread_condattr_t options
         self.reader = reader if isinstance(reader, Reader) else None
         self.read_in_python = reader
         self.decoder = decoder
-        self.decode = decode
         self.wake_fd = wake_fd
         self.readers = readers
         self.cores = cores
@@ -155,7 +153,7 @@ cdef class ReaderPool:
 
     # The event loop's side.
 
-    def add(self, PlannedWindows plan not None, bint last):
+    def add(self, Plan plan not None, bint last):
         """Append windows. More are wanted once the first of these has started."""
         self.plans.append(plan)
         self.lock()
@@ -249,7 +247,7 @@ cdef class ReaderPool:
         self.unstarted -= 1
         if self.unstarted + 1 == self.wake_below:
             self.wake_loop()
-        (<PlannedWindows>window.plan).take_buffer(window, core)
+        (<Plan>window.plan).take_buffer(window, core)
 
     cdef Job* start_job(self) noexcept nogil:
         # A core that copies from the page cache takes the same part of each window, since it has that part of the
@@ -259,10 +257,10 @@ cdef class ReaderPool:
         cdef int64_t part = 0 if self.reads_wait else core % self.cores
         if not has_started(window):
             self.start_window(window, core)
-        cdef Job* job = (<PlannedWindows>window.plan).take_job(window, part, self.cores)
+        cdef Job* job = (<Plan>window.plan).take_job(window, part, self.cores)
         if not window.unstarted_jobs:
             self.to_start = window.next
-        self.reading += 1
+        self.reading += not job.is_idle
         return job
 
     cdef Turn next_turn(self) noexcept nogil:
@@ -312,12 +310,14 @@ cdef class ReaderPool:
             self.unlock()
         self.serving -= 1
         if failed:
-            failures = (<PlannedWindows>failed.plan).failures
+            failures = (<Plan>failed.plan).failures
             raise failures[min(failures)]
 
     cdef Window* take_turn(self, Turn turn, Meter meter, Thread* thread) noexcept nogil:
         # Return, with the mutex held, the first window that failed if this turn has brought it to the front.
         cdef Job* job = turn.job
+        if job.is_idle:
+            return self.finish_job(job, 0)
         cdef Decoding decoding
         cdef int64_t waits
         cdef bint waited = True
@@ -327,7 +327,7 @@ cdef class ReaderPool:
         if sound and self.reader is None:
             sound = self.work_in_python(job, meter)
         elif sound:
-            self.begin_decoding(job, &decoding)
+            (<Plan>job.window.plan).begin_decoding(job, &decoding)
             if turn.reads:
                 waits = thread_waits()
                 sound = self.read(job, meter, &decoding, not overlaps)
@@ -341,15 +341,20 @@ cdef class ReaderPool:
                     return NULL
             sound = sound and self.finish_decoding(job, meter, &decoding)
         if sound:
-            sample_bytes = (<PlannedWindows>job.window.plan).deliver(job)
-        (<PlannedWindows>job.window.plan).job_pool.give_back(&job.scratch)
+            sample_bytes = (<Plan>job.window.plan).deliver(job)
+        (<Plan>job.window.plan).job_pool.give_back(&job.scratch)
+        cdef Window* failed = self.finish_job(job, sample_bytes)
+        if turn.reads:
+            self.end_reading(waited)
+        return failed
+
+    cdef Window* finish_job(self, Job* job, int64_t sample_bytes) noexcept nogil:
+        # Return as `take_turn` does.
         self.lock()
         job.window.sample_bytes += sample_bytes
         job.window.unfinished_jobs -= 1
         cdef Window* failed = self.finish_windows()
         self.wake_consumer()
-        if turn.reads:
-            self.end_reading(waited)
         return failed
 
     cdef void wake_consumer(self) noexcept nogil:
@@ -363,12 +368,12 @@ cdef class ReaderPool:
     # These take the GIL. A `with gil` block in their callers would make those take it at every return.
 
     cdef void fail(self, Job* job, error) noexcept:
-        cdef PlannedWindows plan = <PlannedWindows>job.window.plan
+        cdef Plan plan = <Plan>job.window.plan
         plan.failures.setdefault(job - plan.jobs, error)
         job.window.failed = True
 
     cdef void fail_for_memory(self, Job* job) noexcept with gil:
-        size = job.scratch_bytes if job.window.buffer else job.window.buffer_bytes
+        size = max(job.scratch_bytes, 0 if job.window.buffer else job.window.buffer_bytes)
         self.fail(job, MemoryError(f"cannot allocate a buffer of {size} bytes"))
 
     cdef void fail_for_reading(self, Job* job, const Reading* reading) noexcept with gil:
@@ -384,21 +389,22 @@ cdef class ReaderPool:
             self.fail(job, error)
 
     cdef bint decode_in_python(self, Job* job) noexcept with gil:
+        cdef Plan plan = <Plan>job.window.plan
         try:
-            self.decode(*(<PlannedWindows>job.window.plan).arrays_of(job))
+            plan.decode(job, plan.raw_of(job))
         except BaseException as error:
             self.fail(job, error)
             return False
         return True
 
     cdef bint work_in_python(self, Job* job, Meter meter) noexcept with gil:
-        cdef PlannedWindows plan = <PlannedWindows>job.window.plan
+        cdef Plan plan = <Plan>job.window.plan
         cdef int64_t began
         try:
-            arrays = plan.arrays_of(job)
-            self.read_in_python(plan.request_table[job.first_request:job.end_request], arrays[2])
+            raw = plan.raw_of(job)
+            self.read_in_python(plan.request_table[job.first_request:job.end_request], raw)
             began = now_ns()
-            self.decode(*arrays)
+            plan.decode(job, raw)
         except BaseException as error:
             self.fail(job, error)
             return False
@@ -409,33 +415,17 @@ cdef class ReaderPool:
 
     cdef bint find_memory(self, Job* job) noexcept nogil:
         # Return whether a job has its buffers.
-        cdef bint in_place = (<PlannedWindows>job.window.plan).in_place
-        if not in_place:
-            (<PlannedWindows>job.window.plan).use_scratch(job, sched_getcpu())
-        if job.window.buffer and (in_place or job.scratch.start):
+        if (<Plan>job.window.plan).find_memory(job, sched_getcpu()):
             return True
         self.fail_for_memory(job)
         return False
-
-    cdef void begin_decoding(self, const Job* job, Decoding* decoding) noexcept nogil:
-        cdef Window* window = job.window
-        memset(decoding, 0, sizeof(Decoding))
-        decoding.samples = &(<PlannedWindows>window.plan).samples[job.first_sample, 0]
-        decoding.pieces = &(<PlannedWindows>window.plan).pieces[job.first_piece, 0]
-        decoding.count = job.end_piece - job.first_piece
-        decoding.raw = job.scratch.start if job.scratch.start else window.buffer
-        decoding.raw_bytes = job.scratch_bytes if job.scratch.start else window.buffer_bytes
-        decoding.out = window.buffer
-        decoding.out_bytes = window.buffer_bytes
-        if decoding.count != job.end_sample - job.first_sample:
-            decoding.damage = "a sample is not one piece"
 
     cdef bint read(self, Job* job, Meter meter, Decoding* decoding, bint decodes) noexcept nogil:
         # Make a job's requests, and return whether all were read.
         cdef Window* window = job.window
         cdef Reading reading
         memset(&reading, 0, sizeof(Reading))
-        reading.requests = &(<PlannedWindows>window.plan).requests[job.first_request, 0]
+        reading.requests = &(<Plan>window.plan).requests[job.first_request, 0]
         reading.count = job.end_request - job.first_request
         reading.buffer = <uint8_t*>decoding.raw
         reading.decoding = decoding if decodes and self.decoder is not None else NULL
@@ -491,9 +481,9 @@ cdef class ReaderPool:
     cdef void close_ended_files(self, Window* window) noexcept nogil:
         cdef int64_t row, file
         for row in range(window.first_ended, window.end_ended):
-            file = (<PlannedWindows>window.plan).ended[row, 1]
+            file = (<Plan>window.plan).ended[row, 1]
             if self.reader.has_changed(file):
-                self.fail_for_change(&(<PlannedWindows>window.plan).jobs[window.first_job], file)
+                self.fail_for_change(&(<Plan>window.plan).jobs[window.first_job], file)
                 return
             self.reader.close_file(file)
 
@@ -543,20 +533,23 @@ cdef class ReaderPool:
             if self.failure:
                 raise self.failure
             return None
-        cdef PlannedWindows plan = <PlannedWindows>window.plan
-        buffers = {window.serial: plan.buffer_of(window)}
-        plan.arrays[window - plan.windows] = None
+        cdef Plan plan = <Plan>window.plan
+        table, buffers, sample_bytes = plan.samples_of(window)
         if window - plan.windows == plan.window_count - 1:
             self.plans.popleft()
-        table = plan.delivered_table[window.first_sample:window.end_sample]
-        return (table, buffers, window.held_bytes, window.batches, window.sample_bytes), window.ready_ns * 1e-9
+        return (table, buffers, window.held_bytes, window.batches, sample_bytes), window.ready_ns * 1e-9
 
     def release(self, int64_t size, int64_t batches):
         self.lock()
         self.held_bytes -= size
         self.held_batches -= batches
-        self.call_a_thread()
+        cdef bint wakes = self.idle
         self.unlock()
+        if wakes:
+            with nogil:  # Waking a thread is a call to the kernel.
+                self.lock()
+                self.call_a_thread()
+                self.unlock()
 
     def end(self, failure=None):
         """Let the consumer take what is queued, and then get None, or `failure`."""
@@ -574,5 +567,4 @@ cdef class ReaderPool:
         self.unlock()
         if self.stopped and not self.serving:
             self.plans.clear()
-            self.decode = None
             self.read_in_python = None

@@ -1,18 +1,17 @@
-from typing import Any
+from typing import final
 
-import numpy as np
-from numpy.typing import NDArray
-
-from dlio._native.columns import Ints
+from dlio._native.columns import Bytes, Ints
 from dlio._native.rows import Rows
 
-def find_runs(ids: Ints, most_open: int) -> tuple[list[list[int]], NDArray[np.int32]]: ...
-def point_at_rows(ids: Ints, numbers: NDArray[np.int32], runs: list[list[tuple[Rows, int, int, int, int]]]) -> Ints: ...
-
+@final
 class ViewTable:
     sample_bytes: int
+    buffers: dict[int, Bytes]
     def __init__(
-        self, ids: Ints, numbers: NDArray[np.int32], runs: list[list[Any]], id_runs: list[list[int]]
+        self,
+        runs: list[list[int]],
+        progressions: list[tuple[int, int, int, int, int]],
+        parts: list[list[tuple[Rows, int, int, int, int]]],
     ) -> None: ...
     def __len__(self) -> int: ...
-    def __getitem__(self, rows: slice) -> Ints: ...
+    def __getitem__(self, places: slice) -> Ints: ...

@@ -2,146 +2,119 @@
 
 import numpy as np
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
+cimport cython
+from libc.stdint cimport int64_t
 
 from dlio._native.buffers cimport new_table
 from dlio._native.rows cimport Rows
 from dlio._native.tables cimport AT, BUFFER, FILE, ID, LENGTH, ROW, WIDTH
 
-cdef extern from *:
-    void prefetch "__builtin_prefetch"(const void* address) nogil
-
 cdef enum:
-    PREFETCHED_SAMPLES = 32
+    PLACES_AT_ONCE = 512  # All runs fill their places among so many before the next, which keeps those in the cache.
 
 
-def find_runs(const int64_t[::1] ids, Py_ssize_t most_open):
-    """Find the runs of consecutive ids, of which up to `most_open` take turns.
-
-    Return the first id and the end of each run, and the run of each id.
-    """
-    runs_array = new_table(ids.shape[0], 2)
-    numbers_array = np.empty(ids.shape[0], np.int32)
-    cdef int64_t[:, ::1] runs = runs_array
-    cdef int32_t[::1] numbers = numbers_array
-    cdef Py_ssize_t i, reach
-    cdef Py_ssize_t lag = 1  # how far back the previous id of a run was last found
-    cdef int32_t number
-    cdef int32_t count = 0
-    with nogil:
-        for i in range(ids.shape[0]):
-            if lag > i or ids[i - lag] + 1 != ids[i]:
-                reach = min(i, most_open)
-                lag = 1
-                while lag <= reach and ids[i - lag] + 1 != ids[i]:
-                    lag += 1
-                if lag > reach:
-                    lag = max(reach, 1)
-                    runs[count, 0] = ids[i]
-                    runs[count, 1] = ids[i] + 1
-                    numbers[i] = count
-                    count += 1
-                    continue
-            number = numbers[i - lag]
-            numbers[i] = number
-            runs[number, 1] = ids[i] + 1
-    return runs_array[:count].tolist(), numbers_array
+cdef struct Stretch:
+    # Consecutive rows of one part, which take every `step`th place of a table.
+    void* rows
+    int64_t row, end_row
+    int64_t place, step
+    int64_t first_id, file, first_id_of_file, serial
 
 
-cdef struct Part:
-    # Some rows of a file, as `point_at_rows` needs them.
-    int64_t first_id, end_id, file, first_id_of_file, serial, stride
-    const int64_t* bounds
-    const int64_t* starts
+cdef inline void describe(Stretch* stretch, Rows rows, int64_t* table, int64_t end_place) noexcept nogil:
+    # Describe a stretch's next samples, as far as a place.
+    cdef int64_t* sample
+    cdef int64_t offset
+    cdef Stretch own = stretch[0]
+    while own.row < own.end_row and own.place < end_place:
+        sample = table + own.place * WIDTH
+        offset = rows.offset_of(own.row)
+        sample[FILE] = own.file
+        sample[AT] = offset if rows.starts is None else rows.starts[own.row]
+        sample[LENGTH] = rows.offset_of(own.row + 1) - offset
+        sample[ID] = own.first_id + own.row
+        sample[ROW] = own.first_id + own.row - own.first_id_of_file
+        sample[BUFFER] = own.serial
+        own.row += 1
+        own.place += own.step
+    stretch[0] = own
 
 
-cdef inline void describe_sample(int64_t* sample, const Part* part, int64_t sample_id) noexcept nogil:
-    cdef int64_t row = sample_id - part.first_id
-    cdef int64_t offset = part.bounds[row] if part.bounds else row * part.stride
-    sample[FILE] = part.file
-    sample[AT] = part.starts[row] if part.starts else offset
-    sample[LENGTH] = part.bounds[row + 1] - offset if part.bounds else part.stride
-    sample[ID] = sample_id
-    sample[ROW] = sample_id - part.first_id_of_file
-    sample[BUFFER] = part.serial
+cdef inline int64_t steps_to(int64_t place, int64_t first_place, int64_t step) noexcept:
+    return (max(place - first_place, <int64_t>0) + step - 1) // step
 
 
-def point_at_rows(const int64_t[::1] ids, const int32_t[::1] numbers, list runs not None):
-    """Return the table of some samples, each of which is a view of a row. `numbers` has the run of each id.
-
-    Each of `runs` lists the parts that hold its ids, in order, as (rows, first id, file, the file's first id, serial).
-    """
-    cdef Py_ssize_t i
-    cdef Py_ssize_t count = 0
-    cdef Py_ssize_t run_count = len(runs)
-    cdef Py_ssize_t most = sum(map(len, runs)) + run_count  # An empty part ends those of each run.
-    cdef uint8_t[::1] room = np.zeros(most * sizeof(Part) + run_count * sizeof(Part*), np.uint8)
-    cdef Part* parts = <Part*>&room[0]
-    cdef Part** current = <Part**>(parts + most)
-    cdef Part* part
-    cdef Rows rows
-    cdef bint found = True
-    if ids.shape[0] != numbers.shape[0]:
-        raise ValueError("a run for each id")
-    table = new_table(ids.shape[0], WIDTH)
-    cdef int64_t[:, ::1] samples = table
-    for i, run in enumerate(runs):
-        current[i] = &parts[count]
-        for rows, first_id, file, first_id_of_file, serial in run:
-            end_id = first_id + rows.count
-            parts[count] = Part(first_id, end_id, file, first_id_of_file, serial, rows.stride, NULL, NULL)
-            if rows.bounds is not None:
-                parts[count].bounds = &rows.bounds[0]
-            if rows.starts is not None:
-                parts[count].starts = &rows.starts[0]
-            count += 1
-        count += 1
-    with nogil:
-        for i in range(ids.shape[0]):
-            found = 0 <= numbers[i] < run_count
-            if not found:
-                break
-            part = current[numbers[i]]
-            while part.end_id and ids[i] >= part.end_id:
-                part += 1
-                current[numbers[i]] = part
-            found = part.first_id <= ids[i] < part.end_id
-            if not found:
-                break
-            prefetch(&samples[i, 0] + PREFETCHED_SAMPLES * WIDTH)
-            describe_sample(&samples[i, 0], part, ids[i])
-    if not found:
-        raise ValueError(f"no part holds sample {ids[i]}")
-    return table
-
-
+@cython.final
 cdef class ViewTable:
-    """Stands for the table that `point_at_rows` would make, and makes only the slices that are asked for.
+    """Stands for the table of a window's samples, each of which is a view of a row, and makes the slices asked for.
 
     The table takes longer to write than narrow rows take to read, and a step that is emulated never looks at it.
-    `id_runs` has the first id and the end of each run.
+
+    `runs` and `progressions` are those of `Interleaver.take_runs`. `parts` lists, for each run, those that hold its
+    ids, as (rows, first id, file, the file's first id, serial).
     """
 
-    cdef object ids, numbers
-    cdef list runs
+    cdef list progressions, parts
+    cdef int64_t count
     cdef readonly int64_t sample_bytes
+    cdef readonly dict buffers  # by serial
 
-    def __init__(self, ids, numbers, list runs not None, list id_runs not None):
+    def __init__(self, list runs not None, list progressions not None, list parts not None):
         cdef Rows rows
         cdef int64_t first_id, end_id, first_id_of_part, first_row, end_row
-        self.ids = ids
-        self.numbers = numbers
-        self.runs = runs
-        for run, (first_id, end_id) in zip(runs, id_runs, strict=True):
-            for part in run:
-                rows = part[0]
-                first_id_of_part = part[1]
+        cdef Py_ssize_t number
+        self.progressions = progressions
+        self.parts = parts
+        self.buffers = {}
+        for number in range(len(runs)):
+            _, first_id, end_id = runs[number]
+            self.count += end_id - first_id
+            for rows, first_id_of_part, _, _, serial in parts[number]:
                 first_row = min(max(first_id - first_id_of_part, <int64_t>0), rows.count)
                 end_row = min(max(end_id - first_id_of_part, <int64_t>0), rows.count)
                 self.sample_bytes += rows.offset_of(end_row) - rows.offset_of(first_row)
+                self.buffers[serial] = rows.data
 
     def __len__(self):
-        return len(self.ids)
+        return self.count
 
-    def __getitem__(self, slice rows):
-        return point_at_rows(self.ids[rows], self.numbers[rows], self.runs)
+    cdef list stretches(self, int64_t start, int64_t stop):
+        # Return the fields of the stretches that fill the places from `start` to `stop`.
+        cdef Rows rows
+        cdef list found = []
+        cdef int64_t first_id, count, place, step, low, high, first_id_of_part, first, end
+        cdef int64_t covered = 0
+        for run, first_id, count, place, step in self.progressions:
+            low = first_id + steps_to(start, place, step)
+            high = first_id + min(count, steps_to(stop, place, step))
+            for rows, first_id_of_part, file, first_id_of_file, serial in self.parts[run] if low < high else ():
+                first = max(low, first_id_of_part)
+                end = min(high, first_id_of_part + rows.count)
+                if first < end:
+                    covered += end - first
+                    found.append((
+                        <Py_ssize_t><void*>rows, first - first_id_of_part, end - first_id_of_part,
+                        place + (first - first_id) * step - start, step,
+                        first_id_of_part, file, first_id_of_file, serial,
+                    ))
+        if covered != stop - start:
+            raise ValueError("the parts do not hold each sample once")
+        return found
+
+    def __getitem__(self, slice places not None):
+        cdef int64_t start, stop, end_place, i
+        start, stop, _ = places.indices(self.count)
+        if stop <= start:
+            return new_table(0, WIDTH)
+        table = new_table(stop - start, WIDTH)
+        cdef int64_t[:, ::1] samples = table
+        cdef int64_t[:, ::1] fields = np.array(self.stretches(start, stop), np.int64)
+        cdef Stretch* stretches = <Stretch*>&fields[0, 0]
+        cdef int64_t at_once = max(<int64_t>PLACES_AT_ONCE, 4 * fields.shape[0])
+        end_place = 0
+        with nogil:
+            while end_place < stop - start:
+                end_place = min(end_place + at_once, stop - start)
+                for i in range(fields.shape[0]):
+                    describe(&stretches[i], <Rows>stretches[i].rows, &samples[0, 0], end_place)
+        return table

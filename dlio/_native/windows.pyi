@@ -1,12 +1,13 @@
+from collections.abc import Callable
 from typing import final
 
 from dlio._native.buffers import Pool
-from dlio._native.columns import Ints
+from dlio._native.columns import Bytes, Ints
+from dlio._native.plans import Plan
 from dlio._native.ranges import RequestRules
 
 @final
-class PlannedWindows:
-    window_count: int
+class PlannedWindows(Plan):
     def __init__(
         self,
         rules: RequestRules,
@@ -16,6 +17,7 @@ class PlannedWindows:
         places: Ints | None,
         ended: Ints,
         *,
+        decode: Callable[[Ints, Ints, Bytes, Bytes, Ints | range], None],
         pool: Pool,
         job_pool: Pool,
         copies: bool,

@@ -2,10 +2,12 @@
 
 cimport cython
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
 
 from dlio._native.buffers cimport ANY_CORE, Pool, new_table
+from dlio._native.decoding cimport Decoding
+from dlio._native.plans cimport Job, Plan, Window
 from dlio._native.ranges cimport Cut, RequestRules
 from dlio._native.tables cimport AT, BUFFER, LENGTH, SAMPLE, WIDTH
 
@@ -15,7 +17,7 @@ cdef enum:
 
 @cython.final
 @cython.no_gc_clear
-cdef class PlannedWindows:
+cdef class PlannedWindows(Plan):
     """Consecutive windows that a `ReaderPool` can read and deliver without Python.
 
     `samples` and `pieces` are in the order of reading, and the windows lie between the rows `bounds` of `samples`.
@@ -24,17 +26,20 @@ cdef class PlannedWindows:
 
     A window has one buffer, for its samples as they are delivered. Where decoding `copies` or resizes them, each job is
     read into a buffer of its own from `job_pool`. The few of those that are in use stay in the CPU's cache.
+
+    Where the pool's own decoder does not serve, `decode` is called with a job's samples, pieces, raw buffer and window's
+    buffer, and with the samples' places in the window.
     """
 
     def __cinit__(
         self, RequestRules rules not None, samples, pieces, const int64_t[::1] bounds not None, places,
-        const int64_t[:, ::1] ended not None, *, Pool pool not None, Pool job_pool not None, bint copies,
+        const int64_t[:, ::1] ended not None, *, decode, Pool pool not None, Pool job_pool not None, bint copies,
         int64_t resized_bytes, int64_t batch_size, int64_t most_batches, int64_t overhead_bytes, int64_t first_serial,
     ):
         cdef Window* window
         cdef int64_t number, count
-        cdef int64_t row = 0
         cdef bint sound
+        self.decode_in_python = decode
         self.pool = pool
         self.job_pool = job_pool
         self.block = rules.block
@@ -49,32 +54,20 @@ cdef class PlannedWindows:
         self.pieces = pieces
         self.places = places
         self.delivered = self.delivered_table
-        self.ended = ended
         self.request_table = new_table(len(pieces), WIDTH)
         self.requests = self.request_table
-        self.failures = {}
         count = bounds.shape[0] - 1
         if count < 1 or bounds[0] or bounds[count] != len(samples) or (self.reordered and len(places) != len(samples)):
             raise ValueError("the windows must cover the samples")
         self.arrays = [None] * count
-        self.windows = <Window*>calloc(count, sizeof(Window))
-        self.jobs = <Job*>malloc(min(len(samples), count * rules.most_jobs_of_any()) * sizeof(Job))
-        if not self.windows or not self.jobs:
-            raise MemoryError
-        self.window_count = count
+        self.allocate(count, min(len(samples), count * rules.most_jobs_of_any()), ended)
         for number in range(count):
             window = &self.windows[number]
-            window.plan = <void*>self
-            window.next = window + 1 if number + 1 < count else NULL
             window.serial = first_serial + number
             window.first_sample = bounds[number]
             window.end_sample = bounds[number + 1]
             window.batches = (window.end_sample - window.first_sample + batch_size - 1) // batch_size
             window.held_bytes = overhead_bytes * (window.end_sample - window.first_sample)
-            window.first_ended = row
-            while row < ended.shape[0] and ended[row, 0] == number:
-                row += 1
-            window.end_ended = row
         with nogil:
             sound = self.lay_out(rules, copies, resized_bytes)
         if not sound:
@@ -84,10 +77,6 @@ cdef class PlannedWindows:
         cdef int64_t i
         for i in range(self.window_count):
             self.pool.give_back(&self.windows[i].block)
-        for i in range(self.job_count):
-            self.job_pool.give_back(&self.jobs[i].scratch)
-        free(self.windows)
-        free(self.jobs)
 
     cdef bint lay_out(self, RequestRules rules, bint copies, int64_t resized_bytes) noexcept nogil:
         cdef Cut* cuts = <Cut*>malloc((rules.most_jobs_of_any() + 1) * sizeof(Cut))
@@ -120,8 +109,6 @@ cdef class PlannedWindows:
                 job.end_piece = cuts[i + 1].piece
                 job.first_sample = cuts[i].sample
                 job.end_sample = cuts[i + 1].sample
-                job.scratch.start = NULL
-                job.started = False
                 self.job_count += 1
             window.end_job = self.job_count
             window.unstarted_jobs = jobs
@@ -158,15 +145,10 @@ cdef class PlannedWindows:
         window.block = self.pool.lease(window.buffer_bytes, self.block, usual_bytes, ANY_CORE if is_shared else core)
         window.buffer = window.block.start
 
-    cdef Job* take_job(self, Window* window, int64_t part, int64_t parts) noexcept nogil:
-        # Return a job that has not started: the first from the start of that `part` of the window, going round.
-        cdef int64_t count = window.end_job - window.first_job
-        cdef int64_t number = part * count // parts
-        while self.jobs[window.first_job + number].started:
-            number = (number + 1) % count
-        window.unstarted_jobs -= 1
-        self.jobs[window.first_job + number].started = True
-        return &self.jobs[window.first_job + number]
+    cdef bint find_memory(self, Job* job, int core) noexcept nogil:
+        if not self.in_place:
+            self.use_scratch(job, core)
+        return job.window.buffer and (self.in_place or job.scratch.start)
 
     cdef void use_scratch(self, Job* job, int core) noexcept nogil:
         # Move a job's requests and pieces into a buffer of its own. Its start stays NULL if there is no memory.
@@ -182,8 +164,21 @@ cdef class PlannedWindows:
         self.largest_scratch_bytes = max(self.largest_scratch_bytes, job.scratch_bytes)
         job.scratch = self.job_pool.lease(job.scratch_bytes, self.block, self.largest_scratch_bytes, core)
 
+    cdef void begin_decoding(self, const Job* job, Decoding* decoding) noexcept nogil:
+        cdef Window* window = job.window
+        memset(decoding, 0, sizeof(Decoding))
+        decoding.samples = &self.samples[job.first_sample, 0]
+        decoding.pieces = &self.pieces[job.first_piece, 0]
+        decoding.count = job.end_piece - job.first_piece
+        decoding.raw = job.scratch.start if job.scratch.start else window.buffer
+        decoding.raw_bytes = job.scratch_bytes if job.scratch.start else window.buffer_bytes
+        decoding.out = window.buffer
+        decoding.out_bytes = window.buffer_bytes
+        if decoding.count != job.end_sample - job.first_sample:
+            decoding.damage = "a sample is not one piece"
+
     cdef int64_t deliver(self, const Job* job) noexcept nogil:
-        # Enter a job's decoded samples in the table of delivered ones, and return their bytes.
+        # Enter a job's decoded samples in the table of delivered ones.
         cdef int64_t i
         cdef int64_t first = job.window.first_sample
         cdef int64_t size = 0
@@ -200,14 +195,20 @@ cdef class PlannedWindows:
             self.arrays[window - self.windows] = self.pool.as_array(&window.block, window.buffer_bytes)
         return self.arrays[window - self.windows]
 
-    cdef tuple arrays_of(self, Job* job):
-        # Return a job's samples, pieces, raw buffer and window's buffer, and the samples' places in the window.
+    cdef raw_of(self, Job* job):
+        return self.buffer_of(job.window) if self.in_place else Plan.raw_of(self, job)
+
+    cdef decode(self, Job* job, raw):
         cdef int64_t first = job.window.first_sample
-        buffer = self.buffer_of(job.window)
-        raw = buffer if self.in_place else self.job_pool.as_array(&job.scratch, job.scratch_bytes)
         if self.reordered:
             places = self.place_array[job.first_sample:job.end_sample]
         else:
             places = range(job.first_sample - first, job.end_sample - first)
         samples = self.sample_table[job.first_sample:job.end_sample]
-        return samples, self.piece_table[job.first_piece:job.end_piece], raw, buffer, places
+        pieces = self.piece_table[job.first_piece:job.end_piece]
+        self.decode_in_python(samples, pieces, raw, self.buffer_of(job.window), places)
+
+    cdef tuple samples_of(self, Window* window):
+        buffers = {window.serial: self.buffer_of(window)}
+        self.arrays[window - self.windows] = None
+        return self.delivered_table[window.first_sample:window.end_sample], buffers, window.sample_bytes

@@ -53,17 +53,15 @@ class AsyncWindows:
             while self._uncollected_jobs >= self._most_jobs:
                 self._collected.clear()
                 await self._collected.wait()
-            ids, ended_files = self._order.take()
-            plans = self._fetcher.plan(ids)
-            held_bytes = sum(plan.held_bytes for plan in plans)
-            batches = -(-len(ids) // self._batch_size)
-            await self._queue.reserve(held_bytes, batches)
+            plan = self._fetcher.plan_next(self._order)
+            batches = -(-plan.samples // self._batch_size)
+            await self._queue.reserve(plan.held_bytes, batches)
             started = time.perf_counter()
             self._loading.begin(started)
-            fetching = self._fetcher.start(plans, ended_files)
+            fetching = plan.start()
             self._uncollected_jobs += len(fetching.jobs)
-            self._windows.put_nowait(_Window(fetching.jobs, fetching.finish, held_bytes, batches, started))
-            del fetching  # It would keep the window's buffer for as long as the next one waits.
+            self._windows.put_nowait(_Window(fetching.jobs, fetching.finish, plan.held_bytes, batches, started))
+            del plan, fetching  # They would keep the window's buffers for as long as the next one waits.
 
     async def collect(self) -> ReadyBatches:
         window = await self._windows.get()

@@ -1,9 +1,9 @@
-"""Starts the jobs that read and decode row groups."""
+"""The jobs that read and decode row groups."""
 
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dlio._native.columns import AT, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
 from dlio._native.rows import Rows
 from dlio.errors import DamagedError
 from dlio.formats.base import GroupedFile, GroupTask
+from dlio.workload.keys.reader import ReaderKeys
 
 if TYPE_CHECKING:
     from dlio.pipeline.epoch_context import EpochContext
@@ -36,36 +37,40 @@ class _Demand:
         return self._pool.take(size)
 
 
-class GroupLoader:
-    """Starts the jobs that read and decode groups, on the event loop's thread."""
+class GroupJob(NamedTuple):
+    """Requests, the size of their buffer, and what decodes that once they have been read."""
 
-    def __init__(self, context: "EpochContext", range_reader: "RangeReader", *, for_views: bool) -> None:
-        self._range_reader = range_reader
+    requests: Ints
+    size: int
+    decode: Callable[[Bytes], None]
+
+
+def largest_job_bytes(reader: ReaderKeys) -> int:
+    transfer = reader.transfer_size or LARGEST_JOB_BYTES
+    return max(1, LARGEST_JOB_BYTES // transfer) * transfer
+
+
+class GroupLoader:
+    """Makes the jobs that read and decode groups, on the event loop's thread."""
+
+    def __init__(self, context: "EpochContext", *, for_views: bool) -> None:
         self._pool = context.pool if for_views else context.job_pool
         # A shuffle buffer moves rows, and `read_type=memory` keeps them for long.
         self.passes_through = context.sampler.shuffle_key is None and not context.keep
         self._demand = _Demand(context.pool) if for_views and self.passes_through else None
         self._block = context.block
         self.skips_damage = context.damaged_groups is not None
-        transfer = context.settings.reader.transfer_size or LARGEST_JOB_BYTES
-        self.job_bytes = max(1, LARGEST_JOB_BYTES // transfer) * transfer
+        self.job_bytes = largest_job_bytes(context.settings.reader)
 
-    def _task(self, groups: range, requests: Ints, raw: Bytes) -> GroupTask:
-        take_later = self._demand.take if self._demand and not self._demand.has_come else None
-        return GroupTask(groups, requests, raw, self._pool.take, take_later)
-
-    def load(
-        self, file: GroupedFile, groups: range, then: Callable[[list[Rows] | DamagedError], None]
-    ) -> asyncio.Future[None]:
+    def job(self, file: GroupedFile, groups: range, then: Callable[[list[Rows] | DamagedError], None]) -> GroupJob:
         """The thread that decodes the groups gives their rows to `then`, or their damage if that is to be skipped."""
         requests = file.requests(groups)
-        block = self._block
-        size = _pad(requests, block) if block else int(requests[:, LENGTH].sum())
-        take = partial(self._pool.take, size, block)
+        size = _pad(requests, self._block) if self._block else _end_of(requests)
 
         def decode(raw: Bytes) -> None:
+            take_later = self._demand.take if self._demand and not self._demand.has_come else None
             try:
-                parts = file.decode(self._task(groups, requests, raw))
+                parts = file.decode(GroupTask(groups, requests, raw, self._pool.take, take_later))
             except DamagedError as error:
                 if not self.skips_damage:
                     raise
@@ -73,11 +78,23 @@ class GroupLoader:
             else:
                 then(parts)
 
+        return GroupJob(requests if size <= self.job_bytes else _cut(requests, self.job_bytes), size, decode)
+
+    def start(self, job: GroupJob, range_reader: "RangeReader") -> asyncio.Future[None]:
+        """Run a job outside the native pool. Several threads read a large one."""
+        requests, size, decode = job
+        take = partial(self._pool.take, size, self._block)
         if size <= self.job_bytes:
-            return self._range_reader.read_into_new(requests, take, decode)
+            return range_reader.read_into_new(requests, take, decode)
         raw = take()
-        reads = [self._range_reader.engine.read(job, raw) for job in _cut(requests, self.job_bytes)]
-        return self._range_reader.decode_after(asyncio.gather(*reads), partial(decode, raw))
+        tables = np.split(requests, np.flatnonzero(np.diff(requests[:, AT] // self.job_bytes)) + 1)
+        reads = [range_reader.engine.read(table, raw) for table in tables]
+        return range_reader.decode_after(asyncio.gather(*reads), partial(decode, raw))
+
+
+def _end_of(requests: Ints) -> int:
+    """Return the size of the buffer in which requests lie end to end."""
+    return requests.item(-1, AT) + requests.item(-1, LENGTH) if len(requests) else 0
 
 
 def _pad(requests: Ints, block: int) -> int:
@@ -89,12 +106,12 @@ def _pad(requests: Ints, block: int) -> int:
     return int(rooms.sum())
 
 
-def _cut(requests: Ints, most: int) -> list[Ints]:
-    """Return tables of about `most` bytes each, with longer requests cut to that."""
+def _cut(requests: Ints, most: int) -> Ints:
+    """Return the requests, with those of over `most` bytes cut to that."""
     counts = np.maximum(1, -(-requests[:, LENGTH] // most))
     parts = np.repeat(requests, counts, axis=0)
     within = most * (np.arange(len(parts)) - np.repeat(np.cumsum(counts) - counts, counts))
     parts[:, AT] += within
     parts[:, OFFSET] += within
     parts[:, LENGTH] = np.minimum(parts[:, LENGTH] - within, most)
-    return np.split(parts, np.flatnonzero(np.diff(parts[:, AT] // most)) + 1)
+    return parts

@@ -3,31 +3,29 @@
 import asyncio
 import os
 from collections.abc import Callable
-from functools import partial
 
-import numpy as np
-
-from dlio._native.columns import AT, LENGTH, Bytes, Ints
+from dlio._native.plans import Plan
 from dlio._native.reader_pool import ReaderPool
-from dlio._native.windows import PlannedWindows
-from dlio.formats.base import DecodeTask
 from dlio.futures import settle_from_thread
-from dlio.pipeline.decoding import JobDecoder, JobOutput, decodes_apart
-from dlio.pipeline.delivery import pipeline_decodes_images
+from dlio.pipeline.decoding import OnDamage, decodes_apart
+from dlio.pipeline.delivery import delivers_views, pipeline_decodes_images
 from dlio.pipeline.epoch_context import EpochContext
+from dlio.pipeline.native_plans import GroupPlans, RangePlans
 from dlio.pipeline.queue import CHECK_SECONDS, ReadyBatches
-from dlio.pipeline.requests import request_rules
-from dlio.pipeline.sizing import SAMPLE_OVERHEAD_BYTES
 from dlio.pipeline.window_order import WindowOrder
 from dlio.storage.engines.pread import Engine, PoolReader
 
-# A plan costs the same few calls whatever its size. It is bounded by the memory of its tables, and by how late the
-# windows then follow a change in the storage's speed.
-_PLANNED_SAMPLES = 8192
-_PLANNED_WINDOWS = 64
-_FIRST_PLANNED_WINDOWS = 4
 # Jobs cost so little here that they can be small enough for the buffers in use to stay in the CPU's cache.
 _JOB_BYTES = 1 << 20
+
+
+def _has_small_groups_in_order(context: EpochContext) -> bool:
+    """Return whether samples are views of row groups, each of which one thread reads."""
+    if not delivers_views(context.index, context.settings, in_rounds=bool(context.join)):
+        return False
+    from dlio.pipeline.group_loading import largest_job_bytes
+
+    return context.sizing.sample_bytes * context.index.samples_per_chunk <= largest_job_bytes(context.settings.reader)
 
 
 def pool_reader(context: EpochContext, engine: Engine) -> PoolReader | None:
@@ -36,7 +34,7 @@ def pool_reader(context: EpochContext, engine: Engine) -> PoolReader | None:
     settings = context.settings
     needs_event_loop = (
         context.join
-        or index.stream_compressed
+        or (index.stream_compressed and not _has_small_groups_in_order(context))
         or index.by_library
         or index.fields
         or settings.reader.preprocess_time
@@ -71,28 +69,6 @@ class _AwaitablePool(ReaderPool):
             check()
 
 
-def _decode(
-    context: EpochContext,
-    decoder: JobDecoder,
-    samples: Ints,
-    pieces: Ints,
-    raw: Bytes,
-    buffer: Bytes,
-    places: Ints | range,
-) -> None:
-    """Decode a job into its window's buffer, on a reader's thread."""
-    if not decoder.resized_bytes:
-        decoder.decode(DecodeTask(samples, pieces, raw, buffer), None)
-        return
-    out = raw
-    if context.index.copies:
-        ends = np.cumsum(samples[:, LENGTH])
-        samples[:, AT] = ends - samples[:, LENGTH]
-        out = context.job_pool.take(int(ends[-1]))
-    rows = np.arange(places.start, places.stop) if isinstance(places, range) else places
-    decoder.decode(DecodeTask(samples, pieces, raw, out), JobOutput({}, 0, rows, buffer))
-
-
 class NativeWindows:
     """One epoch's windows, on the event loop's thread. Its readers wait from the start, for what `run` plans.
 
@@ -100,23 +76,19 @@ class NativeWindows:
     """
 
     def __init__(
-        self, context: EpochContext, order: WindowOrder, engine: Engine, reader: PoolReader, decoder: JobDecoder
+        self, context: EpochContext, order: WindowOrder, engine: Engine, reader: PoolReader, on_damage: OnDamage | None
     ) -> None:
-        self._context = context
         self._order = order
         order.keep_within(int(engine.threads * _JOB_BYTES / max(context.sizing.sample_bytes, 1)))
-        self._resized_bytes = decoder.resized_bytes
-        self._rules = request_rules(context, context.block, engine.threads)
-        self._threads = engine.threads
-        self._planned_windows = 0
+        kind = GroupPlans if context.index.stream_compressed else RangePlans
+        self._plans = kind(context, order, engine.threads, on_damage)
         self._measured = (0, 0.0)  # the batches that were finished at the last plan, and in what time
         self._woken = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.pool = _AwaitablePool(
             reader,
-            decoder.native_decoder(),
-            partial(_decode, context, decoder),
+            self._plans.native_decoder,
             wake_fd=self._wake_fd,
             readers=engine.threads,
             cores=engine.threads_at_once(),
@@ -160,42 +132,13 @@ class NativeWindows:
                 self._woken.clear()
                 await self._woken.wait()
 
-    def _windows_at_once(self) -> int:
-        """Begin with few, so that reading starts early, but with enough for every thread."""
-        if self._context.index.samples_per_chunk > 1:  # Samples share pieces, which must not cross windows.
-            return 1
-        samples = self._order.window_samples
-        wanted = min(_FIRST_PLANNED_WINDOWS + self._planned_windows, _PLANNED_WINDOWS, _PLANNED_SAMPLES // samples)
-        return max(wanted, -(-self._threads // samples))
-
-    def _plan(self) -> PlannedWindows:
-        context = self._context
-        index = context.index
+    def _plan(self) -> Plan:
         batches = self.pool.finished_batches
         if batches > self._measured[0]:
             seconds = self.pool.seconds_at(self._loop.time())
             self._order.adapt(batches - self._measured[0], seconds - self._measured[1], seconds)
             self._measured = (batches, seconds)
-        bounds, ids, places, ended = self._order.take_several(self._windows_at_once())
-        samples = index.find(ids)
-        plan = PlannedWindows(
-            self._rules,
-            samples,
-            index.locate(samples),
-            bounds,
-            places,
-            ended,
-            pool=context.pool,
-            job_pool=context.job_pool,
-            copies=index.copies,
-            resized_bytes=self._resized_bytes,
-            batch_size=context.settings.reader.batch_size,
-            most_batches=self._order.most_batches,
-            overhead_bytes=SAMPLE_OVERHEAD_BYTES,
-            first_serial=1 + self._planned_windows,
-        )
-        self._planned_windows += plan.window_count
-        return plan
+        return self._plans.next_plan()
 
     async def collect(self) -> ReadyBatches:
         await self.pool.ready(lambda: None)

@@ -74,7 +74,7 @@ class GroupReader:
         reader = context.settings.reader
         self._index = index
         self._range_reader = range_reader
-        self._loader = GroupLoader(context, range_reader, for_views=False)
+        self._loader = GroupLoader(context, for_views=False)
         self._damaged = context.damaged_groups
         self._kept: dict[tuple[int, int], _Group] = {}  # The least recently used comes first.
         self._held_bytes = 0
@@ -98,7 +98,8 @@ class GroupReader:
                 group = self._take(number, file, place, wanted)
                 if group.loading is None:
                     keep = partial(self._keep_and_copy, number, file, place, group, ranges[first:end], buffer)
-                    group.loading = self._loader.load(file, range(place, place + 1), keep)
+                    job = self._loader.job(file, range(place, place + 1), keep)
+                    group.loading = self._loader.start(job, self._range_reader)
                     loads.append(group.loading)
                     # Copies that waited longer would keep alive the groups that have had to make room.
                     await self._copy_all(put_off, buffer)

@@ -24,7 +24,6 @@ from dlio._native.columns import ID, Bytes, Ints
 from dlio.meters.busy_clock import BusyClock
 from dlio.meters.stats import PipelineStats
 from dlio.pipeline.batch import SampleTable
-from dlio.pipeline.decoding import JobDecoder
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.native_windows import NativeWindows, pool_reader
 from dlio.pipeline.queue import BatchQueue, BoundedQueue, ReadyBatches, Room
@@ -90,9 +89,7 @@ class Stages:
         self._windows: AsyncWindows | NativeWindows
         self._range_reader = None
         if native := pool_reader(context, engine):
-            self._windows = NativeWindows(
-                context, order, engine, native, JobDecoder(context, on_damage, is_first_key=True)
-            )
+            self._windows = NativeWindows(context, order, engine, native, on_damage)
             self.room = self._windows.pool
             stats.loading = self._windows.pool
             if not (self._shuffle or self._skipper or self._keep):

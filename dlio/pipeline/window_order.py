@@ -1,5 +1,7 @@
 """Cuts an epoch's sample order into windows. `stages.py` explains these terms."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dlio._native.columns import Ints
@@ -12,6 +14,21 @@ WINDOW_SECONDS = 0.005
 _LONGEST_WINDOW_SECONDS = 0.04  # Windows grow to this as an epoch goes on, and waiting for one matters less.
 _NO_FILES = np.empty(0, np.int64)
 _NO_ENDED_FILES = np.empty((0, 2), np.int64)
+
+
+class WindowRuns(NamedTuple):
+    """A window whose samples are in the order of their files, as `Interleaver.take_runs` describes it."""
+
+    runs: list[list[int]]
+    progressions: list[tuple[int, int, int, int, int]]
+    ended_files: list[int]
+    samples: int
+
+    def ids(self) -> Ints:
+        ids = np.empty(self.samples, np.int64)
+        for _, first_id, count, place, step in self.progressions:
+            ids[place : place + count * step : step] = np.arange(first_id, first_id + count)
+        return ids
 
 
 class WindowOrder:
@@ -67,6 +84,13 @@ class WindowOrder:
         if self._interleaver:
             return self._interleaver.take(self.position - start)
         return self._sampler.ids(start, self.position), _NO_FILES
+
+    def take_runs(self) -> WindowRuns:
+        """Return the next window of an epoch that `is_in_order`."""
+        assert self._interleaver
+        count = self._next_count()
+        self.position += count
+        return WindowRuns(*self._interleaver.take_runs(count), count)
 
     def take_several(self, most: int) -> tuple[Ints, Ints, Ints | None, Ints]:
         """Return the `bounds` of up to so many windows, and their ids, `places` and `ended` for `PlannedWindows`."""

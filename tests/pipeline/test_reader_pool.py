@@ -30,6 +30,11 @@ DATASETS = [
     {"name": "png", "files": 70, "samples": 1, "size": 4000},
     {"name": "mmap_indexed_binary", "files": 2, "samples": 300, "size": 700},
 ]
+IN_GROUPS = [
+    {"name": "parquet", "files": 5, "samples": 130, "size": 900, "parquet": {"row_group_size": 20}},
+    {"name": "parquet", "files": 2, "samples": 300, "size": 100, "compression": "zstd"},
+    {"name": "arrow", "files": 3, "samples": 90, "size": 500, "compression": "lz4", "parquet": {"row_group_size": 8}},
+]
 
 
 @pytest.fixture
@@ -62,9 +67,9 @@ def requests_of(**sections):
     return Counter(json.dumps(read["args"]) for read in reads), result["io"]["opens"], result["train"]["sample_bytes"]
 
 
-@pytest.mark.parametrize("number", range(len(DATASETS)))
+@pytest.mark.parametrize("number", range(len(DATASETS + IN_GROUPS)))
 def test_samples_and_requests_are_those_of_the_coroutines(by_coroutines, number):
-    generate(**DATASETS[number])
+    generate(**(DATASETS + IN_GROUPS)[number])
     rng = np.random.default_rng(number)
 
     def any_of(*values):
@@ -82,6 +87,9 @@ def test_samples_and_requests_are_those_of_the_coroutines(by_coroutines, number)
             "on_error": any_of("stop", "skip"),
             "transformed_record_dims": any_of([], [], [1111]),
         }
+        if number >= len(DATASETS):  # The pool reads groups only where samples are views of them.
+            reader["transformed_record_dims"] = []
+            reader["sample_shuffle"] = reader["sample_shuffle"] if reader["access"] == "stream" else "off"
         sections = {"reader": reader, "train": {"total_training_steps": any_of(None, None, 3)}}
         native = load(**sections)
         expected = by_coroutines(load, **sections)

@@ -11,9 +11,15 @@ import dlio
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, OFFSET, PIECE, ROW
 from dlio._native.covering import covering, places_of
 from dlio._native.order import Interleaver
-from dlio._native.row_views import ViewTable, find_runs, point_at_rows
+from dlio._native.row_views import ViewTable
 from dlio._native.rows import copy_ranges, interleaved
+from dlio.pipeline.window_order import WindowRuns
 from tests.support import run, workload
+
+
+def table_of(rows, first_id, end_id):
+    runs, progressions, _ = Interleaver([np.array([[7, first_id, end_id + 1]])], 1).take_runs(end_id - first_id)
+    return ViewTable(runs, progressions, [[(rows, 100, 7, 90, 3)]])
 
 
 def take(size):
@@ -38,13 +44,12 @@ def test_columns_become_rows(seed):
     rows = interleaved(count, columns, offsets[-1], 1, take)
 
     ids = np.arange(count) + 100
-    samples = point_at_rows(ids, find_runs(ids, 1)[1], [[(rows, 100, 7, 90, 3)]])
+    samples = table_of(rows, 100, 100 + count)[:]
     assert [rows.data[at : at + length].tobytes() for at, length in samples[:, [AT, LENGTH]]] == wanted
     assert samples[:, [FILE, ID, ROW, BUFFER]].tolist() == [[7, one, one - 90, 3] for one in ids]
 
     first, end = sorted(rng.integers(0, count + 1, 2))
-    id_runs, numbers = find_runs(ids[first:end], 1)
-    later = ViewTable(ids[first:end], numbers, [[(rows, 100, 7, 90, 3)]] * len(id_runs), id_runs)
+    later = table_of(rows, 100 + first, 100 + end)
     assert (len(later), later.sample_bytes) == (end - first, offsets[end] - offsets[first])
     assert later[1:].tolist() == samples[first + 1 : end].tolist()
     out = take(2 + offsets[end] - offsets[first])
@@ -53,15 +58,29 @@ def test_columns_become_rows(seed):
     assert not copy_ranges([(rows, 0, 1)], np.array([[offsets[first], offsets[end], 3]]), out)
 
 
-@pytest.mark.parametrize("width", [1, 2, 5])
-def test_the_runs_of_interleaved_files(width):
+@pytest.mark.parametrize("size", [1, 7, 60, 3000])
+@pytest.mark.parametrize("width", [1, 2, 5, 40])
+def test_views_of_interleaved_files_are_in_the_order_of_their_ids(width, size):
     rng = np.random.default_rng(width)
     firsts = rng.permutation(30) * 100
-    files = np.column_stack((np.arange(30), firsts, firsts + rng.integers(1, 50, 30)))
-    ids, _ = Interleaver([files], width).take(10_000)
-    runs, numbers = find_runs(ids, width)
-    assert sorted(runs) == sorted(files[:, 1:].tolist())
-    assert [runs[number][0] for number in numbers] == (ids // 100 * 100).tolist()
+    files = np.column_stack((np.arange(30), firsts, firsts + rng.integers(1, 90, 30)))
+    listing = Interleaver([files], width)
+    describing = Interleaver([files], width)
+    rows = interleaved(30, [(take(120), 4)], 120, 1, take)
+    while len((taken := listing.take(size))[0]):
+        ids, ended = taken
+        runs, progressions, ended_files = describing.take_runs(size)
+        assert ended_files == ended.tolist()
+        assert WindowRuns(runs, progressions, ended_files, len(ids)).ids().tolist() == ids.tolist()
+        parts = [[(rows, firsts[file] + row, file, firsts[file], 1) for row in (0, 30, 60)] for file, _, _ in runs]
+        start, stop = sorted(rng.integers(0, len(ids) + 1, 2))
+        for places in (slice(None), slice(start, stop)):
+            table = ViewTable(runs, progressions, parts)[places]
+            assert table[:, ID].tolist() == ids[places].tolist()
+            assert table[:, AT].tolist() == (ids[places] % 100 % 30 * 4).tolist()
+            assert (firsts[table[:, FILE]] + table[:, ROW]).tolist() == ids[places].tolist()
+        with pytest.raises(ValueError, match="do not hold"):
+            ViewTable(runs, progressions, [[]] * len(runs))[:]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,0 +1,2 @@
+class Plan:
+    window_count: int
