@@ -39,7 +39,7 @@ def pages(data: bytes) -> None:
     body = data[6:]
     kind = CODECS[codec & 3]
     chunks = np.array([[[number * len(body), len(body), kind, values, 0] for number in range(len(leaves))]])
-    found = parquet.Pages(exact(body * len(leaves)), leaves, chunks, np.array([count]))
+    found = parquet.Pages(exact(body * len(leaves)), leaves, chunks, np.array([0, count]))
     if found.understood and found.claimed_bytes < MOST_CLAIMED_BYTES:
         size = size if leaves[:, 3].min() < 0 else count * int(leaves[:, 3].sum())
         use(found.rows(size, 1, take, lambda *_: True, verify=bool(codec & 64), take_later=take), first)
@@ -56,6 +56,8 @@ def chunks(data: bytes) -> None:
     offsets, sizes = np.frombuffer(data[: len(data) & -4], np.uint8).astype(np.int64).reshape(2, 2, -1)
     requests = covering.covering(0, 0, offsets, sizes, data[-1])
     assert (covering.places_of(requests, offsets, sizes) + sizes).max() <= requests[:, LENGTH].sum()
+    narrow = [figures.astype(np.uint8) for figures in (offsets, sizes, sizes, sizes)]
+    assert len(covering.chunk_table(requests, 0, 2, *narrow)) == 40 * sizes.size
 
 
 def use(found: rows.Rows | None, cut: int) -> None:

@@ -6,7 +6,7 @@ from dlio._native.rows import Rows
 
 @final
 class Pages:
-    def __init__(self, raw: Bytes, leaves: Ints, chunks: Ints, counts: Ints) -> None: ...
+    def __init__(self, raw: Bytes, leaves: Ints, chunks: Ints | bytes, first_rows: Ints) -> None: ...
     understood: bool
     claimed_bytes: int
     def rows(

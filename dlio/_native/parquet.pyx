@@ -8,12 +8,11 @@ Lists are flattened. A value, or a null in the place of one, takes a *slot*, and
 strings takes none.
 """
 
-import numpy as np
-
 from dlio.errors import CorruptDataError
 
 cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memmove, memset
 
 from dlio._native.checksum cimport extend_crc32
@@ -22,7 +21,7 @@ from dlio._native.parquet_pages cimport (
     ABSENT, BYTE_STREAM_SPLIT, DATA_PAGE, DATA_PAGE_V2, DICTIONARY_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY,
     Page, next_page,
 )
-from dlio._native.rows cimport VARYING, Column, Piece, Rows, fill, measured, put_off
+from dlio._native.rows cimport VARYING, Column, Piece, Rows, bytes_of, fill, measured, put_off
 from dlio._native.thrift cimport Cursor
 from dlio._native.unzstd cimport expand_zstd, free_zstd_context, new_zstd_context
 
@@ -82,10 +81,10 @@ cdef class Arena:
 
     cdef int open(self) except -1 with gil:
         self.array = self.take(self.size + 1)
-        cdef uint8_t[::1] view = self.array
-        if view.shape[0] <= self.size:
+        cdef Piece room = bytes_of(self.array, True)
+        if room.size <= self.size:
             raise ValueError("the buffer is shorter than was asked for")
-        self.start = &view[0]
+        self.start = room.data
 
     cdef uint8_t* reserve(self, int64_t size) except NULL nogil:
         if not self.start:
@@ -236,19 +235,22 @@ cdef bint find_strings(Span data, int64_t count, Piece* out) noexcept nogil:
 cdef class Pages:
     """The pages of some row groups, in a buffer that decoding may change.
 
-    `leaves` has a `Leaf` for each column, `chunks` a `Chunk` for each group and column, and `counts` each group's rows.
-    Making it reads the headers. Damage raises `CorruptDataError`, whose piece is the number of the group.
+    `leaves` has a `Leaf` for each column, `chunks` a `Chunk` for each group and column, and `first_rows` the first row
+    of each group, followed by the end of the last. All are buffers of int64. Making it reads the headers.
+    Damage raises `CorruptDataError`, whose piece is the number of the group.
     """
 
     cdef readonly bint understood  # whether every page has encodings that `rows` decodes
     cdef readonly int64_t claimed_bytes  # a lower bound on the memory that the headers ask for
 
     cdef object buffer, expand
-    cdef uint8_t[::1] raw
-    cdef const int64_t[:, ::1] leaves
-    cdef const int64_t[:, :, ::1] chunks
-    cdef const int64_t[::1] counts
-    cdef int64_t[::1] most_pieces  # of each column
+    cdef tuple table_owners
+    cdef Piece raw
+    cdef const Leaf* leaves
+    cdef const Chunk* chunks
+    cdef const int64_t* first_rows
+    cdef Py_ssize_t leaf_count, group_count
+    cdef int64_t* most_pieces  # of each column
     cdef int64_t row_count, most_page_values
     cdef bint verify
     cdef void* zstd_context
@@ -271,39 +273,44 @@ cdef class Pages:
     cdef uint8_t* valid  # for each slot, if some are null
     cdef int64_t slots, present
 
-    def __init__(
-        self, raw, const int64_t[:, ::1] leaves, const int64_t[:, :, ::1] chunks, const int64_t[::1] counts
-    ):
+    def __cinit__(self, raw, leaves, chunks, first_rows):
         cdef Py_ssize_t number
         self.buffer = raw
-        self.raw = raw
-        self.leaves = leaves
-        self.chunks = chunks
-        self.counts = counts
-        self.check_tables()
-        self.most_pieces = np.zeros(leaves.shape[0], np.int64)
+        self.raw = bytes_of(raw, True)
+        self.table_owners = (leaves, chunks, first_rows)
+        self.take_tables(bytes_of(leaves, False), bytes_of(chunks, False), bytes_of(first_rows, False))
+        self.most_pieces = <int64_t*>calloc(self.leaf_count, sizeof(int64_t))
+        if not self.most_pieces:
+            raise MemoryError
         self.expanded = Arena()
         self.decoded = Arena()
         self.tables = Arena()
         self.understood = True
         with nogil:
-            for number in range(leaves.shape[0]):
+            for number in range(self.leaf_count):
                 self.survey_column(number)
-        self.tables.size += whole_words(self.most_page_values) + leaves.shape[0] * sizeof(Column)
+        self.tables.size += whole_words(self.most_page_values) + self.leaf_count * sizeof(Column)
 
     def __dealloc__(self):
         free_zstd_context(self.zstd_context)
+        free(self.most_pieces)
 
-    cdef check_tables(self):
+    cdef inline int64_t rows_in(self, Py_ssize_t group) noexcept nogil:
+        return self.first_rows[group + 1] - self.first_rows[group]
+
+    cdef take_tables(self, Piece leaves, Piece chunks, Piece first_rows):
         cdef Py_ssize_t group, number
         cdef const Leaf* leaf
         cdef const Chunk* chunk
-        if (self.leaves.shape[1] * 8, self.chunks.shape[2] * 8) != (sizeof(Leaf), sizeof(Chunk)) or (
-            self.chunks.shape[0] != self.counts.shape[0] or self.chunks.shape[1] != self.leaves.shape[0]
-        ):
+        self.leaves = <const Leaf*>leaves.data
+        self.chunks = <const Chunk*>chunks.data
+        self.first_rows = <const int64_t*>first_rows.data
+        self.leaf_count = leaves.size // sizeof(Leaf)
+        self.group_count = first_rows.size // sizeof(int64_t) - 1
+        if self.group_count < 0 or chunks.size != self.group_count * self.leaf_count * <int64_t>sizeof(Chunk):
             raise ValueError("a chunk for each group and leaf")
-        for number in range(self.leaves.shape[0]):
-            leaf = <const Leaf*>&self.leaves[number, 0]
+        for number in range(self.leaf_count):
+            leaf = &self.leaves[number]
             if not (
                 0 <= leaf.physical_type <= FIXED_LEN_BYTE_ARRAY and 0 < leaf.value_bytes <= leaf.stored_bytes < 1 << 30
                 and (leaf.stored_bytes == 1 or leaf.physical_type not in (BOOLEAN, BYTE_ARRAY))
@@ -314,13 +321,13 @@ cdef class Pages:
                 and (has_bounds(leaf) or not leaf.slot_definition)
             ):
                 raise ValueError(f"leaf {number} is not one that the kernel decodes")
-        for group in range(self.counts.shape[0]):
-            if not 0 <= self.counts[group] < 1LL << 31:
+        for group in range(self.group_count):
+            if not 0 <= self.rows_in(group) < 1LL << 31:
                 raise ValueError(f"group {group} has too many rows")
-            self.row_count += self.counts[group]
-            for number in range(self.leaves.shape[0]):
-                chunk = <const Chunk*>&self.chunks[group, number, 0]
-                if not (0 <= chunk.at <= self.raw.shape[0] and 0 <= chunk.size <= self.raw.shape[0] - chunk.at):
+            self.row_count += self.rows_in(group)
+            for number in range(self.leaf_count):
+                chunk = &self.chunks[group * self.leaf_count + number]
+                if not (0 <= chunk.at <= self.raw.size and 0 <= chunk.size <= self.raw.size - chunk.at):
                     raise ValueError(f"a chunk of group {group} is not in the buffer")
 
     cdef int fail(self, const char* reason) except -1 with gil:
@@ -328,12 +335,12 @@ cdef class Pages:
 
     cdef Cursor enter_chunk(self, Py_ssize_t group, Py_ssize_t number) noexcept nogil:
         self.group = group
-        self.chunk = <const Chunk*>&self.chunks[group, number, 0]
+        self.chunk = &self.chunks[group * self.leaf_count + number]
         self.page_offset = self.chunk.offset
-        return Cursor(&self.raw[self.chunk.at], &self.raw[self.chunk.at] + self.chunk.size, False)
+        return Cursor(self.raw.data + self.chunk.at, self.raw.data + self.chunk.at + self.chunk.size, False)
 
     cdef int read_header(self, Cursor* cursor, Page* page) except -1 nogil:
-        self.page_offset = self.chunk.offset + (cursor.at - &self.raw[self.chunk.at])
+        self.page_offset = self.chunk.offset + (cursor.at - self.raw.data - self.chunk.at)
         if cursor.at == cursor.end:
             self.fail("a column chunk ends there, before its last value")
         if not next_page(cursor, page, self.chunk.codec != 0):
@@ -346,8 +353,8 @@ cdef class Pages:
         cdef Cursor cursor
         cdef Page page
         cdef int64_t values
-        self.leaf = <const Leaf*>&self.leaves[number, 0]
-        for group in range(self.counts.shape[0] if self.leaf.row_bytes else 0):
+        self.leaf = &self.leaves[number]
+        for group in range(self.group_count if self.leaf.row_bytes else 0):
             cursor = self.enter_chunk(group, number)
             values = 0
             while values < self.chunk.values:
@@ -387,7 +394,7 @@ cdef class Pages:
         With `take_later`, the rows of several columns may be made only when they are looked at, in a buffer from that.
         """
         cdef Py_ssize_t number
-        cdef Py_ssize_t count = self.leaves.shape[0]
+        cdef Py_ssize_t count = self.leaf_count
         if not self.understood or self.expand or alignment < 1:
             raise ValueError("these pages cannot be decoded here")
         self.expand = expand
@@ -410,7 +417,7 @@ cdef class Pages:
 
     cdef int decode_column(self, Py_ssize_t number, Column* column) except -1 nogil:
         cdef Py_ssize_t group
-        self.leaf = <const Leaf*>&self.leaves[number, 0]
+        self.leaf = &self.leaves[number]
         self.column = column
         column[0] = Column(NULL, 0, self.leaf.row_bytes, NULL, self.leaf.null)
         if not self.leaf.row_bytes:
@@ -419,7 +426,7 @@ cdef class Pages:
         self.bounds = <int64_t*>self.tables.reserve((self.row_count + 1) * 8) if has_bounds(self.leaf) else NULL
         self.row = 0
         self.slot = 0
-        for group in range(self.counts.shape[0]):
+        for group in range(self.group_count):
             self.decode_chunk(group, number)
         if self.bounds:
             self.bounds[self.row_count] = self.slot
@@ -446,7 +453,7 @@ cdef class Pages:
         cdef Page page
         cdef Cursor cursor = self.enter_chunk(group, number)
         cdef int64_t values = 0
-        self.end_row = self.row + self.counts[group]
+        self.end_row = self.row + self.rows_in(group)
         self.entries = NULL
         self.entry_count = 0
         while values < self.chunk.values:
@@ -462,7 +469,7 @@ cdef class Pages:
             self.fail("a column has fewer rows than the footer says")
 
     cdef bint expand_by_library(self, Span data, Span out) except -1 with gil:
-        source = self.buffer[data.at - &self.raw[0]:][:data.size]
+        source = self.buffer[data.at - self.raw.data:][:data.size]
         return self.expand(self.chunk.codec, source, self.expanded.array[out.at - self.expanded.start:][:out.size])
 
     cdef bint expand_into(self, Span data, Span out) except -1 nogil:
@@ -548,7 +555,7 @@ cdef class Pages:
         while left:
             if not (has_values(repetition) and has_values(definition)):
                 self.fail("the page there has fewer levels than values")
-            if self.row == self.end_row - self.counts[self.group]:
+            if self.row == self.end_row - self.rows_in(self.group):
                 self.check_first_level(repetition[0])
             count = min(left, repetition.left, definition.left)
             if repetition.packed or definition.packed:

@@ -30,7 +30,7 @@ cdef inline void describe(Stretch* stretch, Rows rows, int64_t* table, int64_t e
         sample = table + own.place * WIDTH
         offset = rows.offset_of(own.row)
         sample[FILE] = own.file
-        sample[AT] = offset if rows.starts is None else rows.starts[own.row]
+        sample[AT] = rows.starts[own.row] if rows.starts else offset
         sample[LENGTH] = rows.offset_of(own.row + 1) - offset
         sample[ID] = own.first_id + own.row
         sample[ROW] = own.first_id + own.row - own.first_id_of_file

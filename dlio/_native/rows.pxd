@@ -1,4 +1,5 @@
 cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 
@@ -9,6 +10,16 @@ cdef enum:
 cdef struct Piece:
     uint8_t* data
     int64_t size
+
+
+cdef inline Piece bytes_of(holder, bint to_write) except *:
+    # Return the bytes of an array, which stay valid while that lives. After a large copy has emptied the CPU's caches,
+    # a typed memoryview takes several microseconds.
+    cdef Py_buffer view
+    PyObject_GetBuffer(holder, &view, PyBUF_WRITABLE if to_write else PyBUF_SIMPLE)
+    cdef Piece piece = Piece(<uint8_t*>view.buf, view.len)
+    PyBuffer_Release(&view)
+    return piece
 
 
 cdef struct Column:
@@ -27,8 +38,9 @@ cdef class Rows:
     cdef readonly int64_t count, size
     cdef const uint8_t* base  # of `data`
     cdef int64_t stride  # the bytes of each row, or VARYING
-    cdef const int64_t[::1] bounds  # where the stride varies: those that the rows would have end to end
-    cdef const int64_t[::1] starts  # the place of each row in `data`, or None if they lie end to end
+    cdef const int64_t* bounds  # where the stride varies: those that the rows would have end to end
+    cdef const int64_t* starts  # the place of each row in `data`, or NULL if they lie end to end
+    cdef bytes bounds_owner, starts_owner
 
     cdef hold(self, data)
     cdef int64_t offset_of(self, int64_t row) noexcept nogil

@@ -4,6 +4,7 @@ import numpy as np
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
@@ -257,65 +258,68 @@ cdef bint find_starts(const Column* column, Rows rows, const uint8_t* data, int6
     return True
 
 
+cdef inline bytes new_words(int64_t count):
+    return PyBytes_FromStringAndSize(NULL, count * sizeof(int64_t))
+
+
 cdef bint view_in_place(Rows rows, const Column* column, holder, int64_t alignment) except -1:
     # Let the rows of one column be views of `holder`, if they lie there and make up most of it.
-    cdef const uint8_t[::1] data = holder
-    cdef int64_t[::1] starts
+    cdef Piece data = bytes_of(holder, False)
+    cdef int64_t* starts
     cdef int64_t i
     cdef uintptr_t addresses = 0
     cdef bint found
-    if not rows.size or 2 * rows.size < data.shape[0] or not holder.flags.writeable:
+    if not rows.size or 2 * rows.size < data.size or not holder.flags.writeable:
         return False
+    rows.starts_owner = new_words(rows.count if column.piece_count > 1 else 0)
+    starts = <int64_t*><char*>rows.starts_owner
     with nogil:
-        found = lies_in(column, &data[0], data.shape[0])
+        found = lies_in(column, data.data, data.size)
         for i in range(column.piece_count if alignment > 1 else 0):
             addresses |= <uintptr_t>column.pieces[i].data
-    if not found or addresses % alignment:
-        return False
-    if column.piece_count == 1:
-        rows.hold(holder[column.pieces.data - &data[0]:][:rows.size])
-        return True
-    if 0 <= rows.stride < SHORTEST_SCATTERED_ROW:
-        return False
-    starts = np.empty(rows.count, np.int64)
-    with nogil:
-        found = find_starts(column, rows, &data[0], &starts[0])
-    if found:
+        found = found and not addresses % alignment
+        if found and column.piece_count > 1:
+            found = not 0 <= rows.stride < SHORTEST_SCATTERED_ROW and find_starts(column, rows, data.data, starts)
+    if not found:
+        rows.starts_owner = None
+    elif column.piece_count == 1:
+        rows.hold(holder[column.pieces.data - data.data:][:rows.size])
+    else:
         rows.starts = starts
         rows.hold(holder)
     return found
 
 
-cdef void add_up_bounds(const Column* columns, Py_ssize_t column_count, int64_t[::1] bounds) noexcept nogil:
+cdef void add_up_bounds(const Column* columns, Py_ssize_t column_count, int64_t count, int64_t* bounds) noexcept nogil:
     cdef int64_t i, row
     cdef int64_t fixed = 0
     for i in range(column_count):
         fixed += max(columns[i].width, 0)
-    for row in range(bounds.shape[0]):
+    for row in range(count + 1):
         bounds[row] = row * fixed
     for i in range(column_count):
-        for row in range(bounds.shape[0] if columns[i].width == VARYING else 0):
+        for row in range(count + 1 if columns[i].width == VARYING else 0):
             bounds[row] += columns[i].bounds[row] - columns[i].bounds[0]
 
 
 cdef Rows measured(Column* columns, Py_ssize_t column_count, int64_t count, int64_t size):
     # Return `count` rows that have no data yet, or None if the columns are unsound or do not have `size` bytes.
     cdef Rows rows = Rows.__new__(Rows)
-    cdef int64_t[::1] bounds
     cdef Py_ssize_t i
     cdef bint sound = True
     rows.count = count
+    for i in range(column_count):
+        rows.stride = VARYING if VARYING in (rows.stride, columns[i].width) else rows.stride + columns[i].width
+    if rows.stride == VARYING:
+        rows.bounds_owner = new_words(count + 1)
+        rows.bounds = <int64_t*><char*>rows.bounds_owner
     with nogil:
         for i in range(column_count):
             sound = sound and is_sound(&columns[i], count)
-            rows.stride = VARYING if VARYING in (rows.stride, columns[i].width) else rows.stride + columns[i].width
+        if sound and rows.bounds:
+            add_up_bounds(columns, column_count, count, <int64_t*>rows.bounds)
     if not sound:
         return None
-    if rows.stride == VARYING:
-        bounds = np.empty(count + 1, np.int64)
-        with nogil:
-            add_up_bounds(columns, column_count, bounds)
-        rows.bounds = bounds
     rows.size = size
     return rows if rows.offset_of(count) == size else None
 
@@ -344,11 +348,11 @@ cdef interleave(const Column* columns, Py_ssize_t column_count, Rows rows, take)
 
 
 cdef bint has_a_piece_of(holder, const Column* columns, Py_ssize_t column_count) except -1:
-    cdef const uint8_t[::1] data = holder
+    cdef Piece data = bytes_of(holder, False)
     cdef int64_t i, piece
     for i in range(column_count):
         for piece in range(columns[i].piece_count):
-            if <uintptr_t>columns[i].pieces[piece].data - <uintptr_t>&data[0] < <uintptr_t>data.shape[0]:
+            if <uintptr_t>columns[i].pieces[piece].data - <uintptr_t>data.data < <uintptr_t>data.size:
                 return True
     return False
 
@@ -374,6 +378,7 @@ cdef bint put_off(Rows rows, const Column* columns, Py_ssize_t column_count, lis
     deferred.sizes.size = rows.size
     deferred.sizes.stride = rows.stride
     deferred.sizes.bounds = rows.bounds
+    deferred.sizes.bounds_owner = rows.bounds_owner
     rows.data = deferred
     return True
 
@@ -460,14 +465,9 @@ def interleaved(int64_t count, list columns not None, int64_t size, int64_t alig
 cdef class Rows:
     """Decoded rows in one buffer, `data`. Their offsets count through them as if they lay end to end."""
 
-    def __cinit__(self):
-        self.bounds = None
-        self.starts = None
-
     cdef hold(self, data):
-        cdef const uint8_t[::1] view = data
+        self.base = bytes_of(data, False).data
         self.data = data
-        self.base = &view[0]
 
     cdef int64_t offset_of(self, int64_t row) noexcept nogil:
         return self.bounds[row] if self.stride == VARYING else row * self.stride
@@ -498,7 +498,7 @@ cdef class Rows:
 
     cdef void prefetch_range(self, int64_t start, int64_t end) noexcept nogil:
         # Shuffled rows are seldom in the cache, and a short one ends before the CPU's own prefetcher has begun.
-        end = min(end, start + MOST_PREFETCHED_BYTES) if self.starts is None else start
+        end = min(end, start + MOST_PREFETCHED_BYTES) if not self.starts else start
         while start < end:
             prefetch(self.base + start)
             start += CACHE_LINE
@@ -512,7 +512,7 @@ cdef class Rows:
             end_row = self.row_at(end)
         if not 0 <= first_row <= end_row:
             return False
-        if self.starts is None:
+        if not self.starts:
             memcpy(out, self.base + start, end - start)
             return True
         for row in range(first_row, end_row):

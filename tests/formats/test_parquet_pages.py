@@ -179,7 +179,7 @@ def decoded(pages, leaf, codec, count):
     """Return what the kernel makes of a required column. `leaf` has its physical type and its three widths."""
     raw = np.frombuffer(bytearray(pages), np.uint8)
     chunks = np.array([[[0, len(raw), codec, count, 0]]])
-    found = Pages(raw, np.array([[*leaf, 0, 0, 0, 0]]), chunks, np.array([count]))
+    found = Pages(raw, np.array([[*leaf, 0, 0, 0, 0]]), chunks, np.array([0, count]))
     return found.rows(count * leaf[-1], 1, lambda size: np.empty(size, np.uint8), print, verify=True).data.tobytes()
 
 

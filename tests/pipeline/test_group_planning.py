@@ -9,7 +9,7 @@ import pytest
 
 import dlio
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, OFFSET, PIECE, ROW
-from dlio._native.covering import covering, places_of
+from dlio._native.covering import chunk_table, covering, places_of
 from dlio._native.order import Interleaver
 from dlio._native.row_views import ViewTable
 from dlio._native.rows import copy_ranges, interleaved
@@ -97,6 +97,13 @@ def test_requests_cover_ranges_in_any_order(seed):
     places = places_of(requests, offsets, sizes)
     for place, offset, size in zip(places.flat, offsets.flat, sizes.flat, strict=True):
         assert buffer[place : place + size] == file[offset : offset + size]
+    codecs = rng.integers(0, 2**32, sizes.shape, np.uint32)
+    values = rng.integers(0, 2**40, sizes.shape)
+    later = requests[requests[:, PIECE] > 10]
+    chunks = chunk_table(later, 1, 3, offsets.astype(np.uint16), sizes.astype(np.uint8), codecs, values)
+    assert chunks == np.stack((places, sizes, codecs, values, offsets), axis=-1)[1:].tobytes()
+    with pytest.raises(ValueError, match="have these groups"):
+        chunk_table(requests, 1, 4, offsets, sizes, codecs, values)
 
 
 def write_files(counts, group):

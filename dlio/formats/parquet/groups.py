@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.covering import covering, places_of
+from dlio._native.covering import chunk_table, covering, places_of
 from dlio._native.parquet import Pages
 from dlio._native.rows import Rows
 from dlio.errors import CorruptDataError
@@ -39,20 +39,14 @@ class RowGroups(Groups):
         chosen = slice(groups.start, groups.stop)
         return self.offsets[chosen].astype(np.int64), self.sizes[chosen].astype(np.int64)
 
-    def _pages(self, groups: range, requests: Ints, raw: Bytes, leaves: Ints) -> Pages:
-        chunks = np.empty((len(groups), len(leaves), 5), np.int64)
-        for number, figures in enumerate((self.sizes, self.codecs, self.value_counts, self.offsets), 1):
-            chunks[..., number] = figures[groups.start : groups.stop]
-        chunks[..., 0] = places_of(requests, chunks[..., 4], chunks[..., 1])
-        first_rows = self.first_rows[groups.start : groups.stop + 1]
-        return Pages(raw, leaves, chunks, first_rows[1:] - first_rows[:-1])
-
     def rows(self, task: GroupTask, file: TableFile) -> list[Rows]:
         if self.kernel_leaves is None:
             return super().rows(task, file)
         groups = task.groups
         try:
-            pages = self._pages(groups, task.requests, task.raw, self.kernel_leaves)
+            figures = (self.offsets, self.sizes, self.codecs, self.value_counts)
+            chunks = chunk_table(task.requests, groups.start, groups.stop, *figures)
+            pages = Pages(task.raw, self.kernel_leaves, chunks, self.first_rows[groups.start : groups.stop + 1])
             if not pages.understood:  # The footer does not list all that the pages use.
                 return super().rows(task, file)
             check_expansion(file.path, pages.claimed_bytes, file.size)

@@ -23,7 +23,7 @@ def pyarrow_reason(error: Exception) -> str:
 
 def narrowed(values: NDArray[Any]) -> NDArray[Any]:
     """Return the values in the smallest type that holds them. A dataset may have tens of millions of chunks."""
-    return values.astype(np.min_scalar_type(values.max(initial=0)))
+    return values.astype(np.min_scalar_type(values.max(initial=0)), order="C")
 
 
 class TableFile(NamedTuple):
@@ -35,7 +35,7 @@ class TableFile(NamedTuple):
     verify: bool
 
     def decoded_bytes(self, groups: range) -> int:
-        return int(self.bounds[groups.stop] - self.bounds[groups.start])
+        return int(self.bounds.item(groups.stop) - self.bounds.item(groups.start))
 
 
 class GroupDamage(NamedTuple):
