@@ -45,7 +45,8 @@ cdef class BatchCutter:
     It calls `release` with an item's room as its last batch is taken.
     """
 
-    cdef object get, release, kind, delivery
+    cdef object get, release, delivery
+    cdef type kind
     cdef Py_ssize_t batch_size, position, end
     cdef tuple item  # the fields of the `ReadyBatches` that is being cut, or None
     cdef double queued_at
@@ -53,7 +54,7 @@ cdef class BatchCutter:
     cdef readonly int64_t sample_bytes  # of all items so far
     cdef readonly double queued_seconds  # in which at least one batch lay ready
 
-    def __init__(self, get, release, kind, delivery, Py_ssize_t batch_size):
+    def __init__(self, get, release, type kind not None, delivery, Py_ssize_t batch_size):
         self.get = get
         self.release = release
         self.kind = kind
@@ -62,7 +63,8 @@ cdef class BatchCutter:
         self.prefetched = []
 
     cdef BatchRows batch_at(self, Py_ssize_t first):
-        cdef BatchRows batch = BatchRows.__new__(self.kind)
+        cdef type kind = self.kind
+        cdef BatchRows batch = kind.__new__(kind)
         batch.rows = self.item[0]
         batch.first = first
         batch._count = min(self.batch_size, self.end - first)

@@ -2,20 +2,45 @@
 
 import numpy as np
 
-from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
 
+from dlio._native.parquet_pages cimport Chunk
 from dlio._native.rows cimport Piece, bytes_of
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, PIECE, WIDTH
 
-cdef enum:
-    CHUNK_WORDS = 5
+
+cdef struct Figures:
+    # A table of unsigned integers of any width, with a row for each group. It is valid while its array lives.
+    const uint8_t* data
+    Py_ssize_t width, groups, columns, group_stride, column_stride
 
 
-def covering(
-    int64_t file, int64_t first_group, const int64_t[:, :] offsets, const int64_t[:, :] sizes, int64_t widest_gap=0
-):
+cdef Figures figures_of(array, const Figures* like) except *:
+    cdef Py_buffer view
+    cdef Figures figures = Figures(NULL, 0, 0, 0, 0, 0)
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    if view.ndim == 2 and view.itemsize in (1, 2, 4, 8):
+        figures = Figures(
+            <uint8_t*>view.buf, view.itemsize, view.shape[0], view.shape[1], view.strides[0], view.strides[1]
+        )
+    PyBuffer_Release(&view)
+    if not figures.width or (like and (like.groups != figures.groups or like.columns != figures.columns)):
+        raise ValueError("tables of integers, which have one shape")
+    return figures
+
+
+cdef inline int64_t figure(const Figures* figures, Py_ssize_t group, Py_ssize_t column) noexcept:
+    cdef const uint8_t* at = figures.data + group * figures.group_stride + column * figures.column_stride
+    if figures.width == 1:
+        return at[0]
+    if figures.width == 2:
+        return (<const uint16_t*>at)[0]
+    return (<const uint32_t*>at)[0] if figures.width == 4 else (<const int64_t*>at)[0]
+
+
+def covering(int64_t file, int64_t first_group, offset_table, size_table, int64_t widest_gap=0):
     """Return requests for some ranges, to lie end to end in a buffer. The arrays have a row for each group.
 
     No request serves two groups, and each has its group's number as its PIECE.
@@ -24,21 +49,23 @@ def covering(
     cdef Py_ssize_t count = 0
     cdef int64_t used = 0
     cdef int64_t* request = NULL
-    if offsets.shape[0] != sizes.shape[0] or offsets.shape[1] != sizes.shape[1]:
-        raise ValueError("a size for each offset")
-    result = np.empty((offsets.shape[0] * offsets.shape[1], WIDTH), np.int64)
-    cdef int64_t[:, ::1] requests = result
-    for group in range(offsets.shape[0]):
-        for i in range(offsets.shape[1]):
-            if not i or not 0 <= offsets[group, i] - request[OFFSET] - request[LENGTH] <= widest_gap:
-                request = &requests[count, 0]
+    cdef int64_t offset
+    cdef Figures offsets = figures_of(offset_table, NULL)
+    cdef Figures sizes = figures_of(size_table, &offsets)
+    result = np.empty((offsets.groups * offsets.columns, WIDTH), np.int64)
+    cdef int64_t* requests = <int64_t*>bytes_of(result, True).data
+    for group in range(offsets.groups):
+        for i in range(offsets.columns):
+            offset = figure(&offsets, group, i)
+            if not i or not 0 <= offset - request[OFFSET] - request[LENGTH] <= widest_gap:
+                request = requests + count * WIDTH
                 count += 1
                 request[FILE] = file
                 request[AT] = used
-                request[OFFSET] = offsets[group, i]
+                request[OFFSET] = offset
                 request[PIECE] = first_group + group
                 request[FLAGS] = 0
-            request[LENGTH] = offsets[group, i] + sizes[group, i] - request[OFFSET]
+            request[LENGTH] = offset + figure(&sizes, group, i) - request[OFFSET]
             used = request[AT] + request[LENGTH]
     return result[:count]
 
@@ -69,61 +96,41 @@ cdef int64_t place_of_next(Search* search, int64_t offset, int64_t size) except?
     raise ValueError("the requests do not cover the ranges")
 
 
-def places_of(requests, const int64_t[:, :] offsets, const int64_t[:, :] sizes):
+def places_of(requests, offset_table, size_table):
     """Return where in the buffer each of the ranges lies that `covering` made the requests for."""
     cdef Py_ssize_t group, i
     cdef Search search = search_in(requests)
-    if offsets.shape[0] != sizes.shape[0] or offsets.shape[1] != sizes.shape[1]:
-        raise ValueError("a size for each offset")
-    result = np.empty((offsets.shape[0], offsets.shape[1]), np.int64)
+    cdef Figures offsets = figures_of(offset_table, NULL)
+    cdef Figures sizes = figures_of(size_table, &offsets)
+    result = np.empty((offsets.groups, offsets.columns), np.int64)
     cdef int64_t[:, ::1] places = result
-    for group in range(offsets.shape[0]):
-        for i in range(offsets.shape[1]):
-            places[group, i] = place_of_next(&search, offsets[group, i], sizes[group, i])
+    for group in range(offsets.groups):
+        for i in range(offsets.columns):
+            places[group, i] = place_of_next(&search, figure(&offsets, group, i), figure(&sizes, group, i))
     return result
 
 
-cdef struct Figures:
-    # A table of unsigned integers of any width, with a row for each group.
-    const void* data
-    Py_ssize_t width, groups, columns
-
-
-cdef Figures figures_of(array) except *:
-    cdef Py_buffer view
-    cdef Figures figures = Figures(NULL, 0, -1, -1)
-    PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS)
-    if view.ndim == 2 and view.itemsize in (1, 2, 4, 8):
-        figures = Figures(view.buf, view.itemsize, view.shape[0], view.shape[1])
-    PyBuffer_Release(&view)
-    return figures
-
-
-cdef inline int64_t figure(const Figures* figures, Py_ssize_t i) noexcept:
-    if figures.width == 1:
-        return (<const uint8_t*>figures.data)[i]
-    if figures.width == 2:
-        return (<const uint16_t*>figures.data)[i]
-    return (<const uint32_t*>figures.data)[i] if figures.width == 4 else (<const int64_t*>figures.data)[i]
-
-
-def chunk_table(requests, Py_ssize_t first, Py_ssize_t end, offsets, sizes, codecs, value_counts):
+def chunk_table(requests, Py_ssize_t first, Py_ssize_t end, offset_table, size_table, codec_table, value_table):
     """Return the table of chunks that `Pages` takes, for the groups from `first` to `end` of a Parquet file.
 
-    The arrays have a row for each of the file's groups. With NumPy, this was a quarter of a job's time under the GIL.
+    The tables have a row for each of the file's groups. With NumPy, this was a quarter of a job's time under the GIL.
     """
-    cdef Figures[4] tables = [figures_of(sizes), figures_of(codecs), figures_of(value_counts), figures_of(offsets)]
+    cdef Py_ssize_t group, i
     cdef Search search = search_in(requests)
-    cdef Py_ssize_t i, number
-    cdef Py_ssize_t columns = tables[0].columns
-    for number in range(4):
-        if not 0 <= first <= end <= tables[number].groups or tables[number].columns != columns:
-            raise ValueError("tables of one width, which have these groups")
-    cdef bytes result = PyBytes_FromStringAndSize(NULL, (end - first) * columns * CHUNK_WORDS * sizeof(int64_t))
-    cdef int64_t* chunk = <int64_t*><char*>result
-    for i in range(first * columns, end * columns):
-        for number in range(4):
-            chunk[1 + number] = figure(&tables[number], i)
-        chunk[0] = place_of_next(&search, chunk[4], chunk[1])
-        chunk += CHUNK_WORDS
+    cdef Figures offsets = figures_of(offset_table, NULL)
+    cdef Figures sizes = figures_of(size_table, &offsets)
+    cdef Figures codecs = figures_of(codec_table, &offsets)
+    cdef Figures values = figures_of(value_table, &offsets)
+    if not 0 <= first <= end <= offsets.groups:
+        raise ValueError("the tables do not have these groups")
+    cdef bytes result = PyBytes_FromStringAndSize(NULL, (end - first) * offsets.columns * sizeof(Chunk))
+    cdef Chunk* chunk = <Chunk*><char*>result
+    for group in range(first, end):
+        for i in range(offsets.columns):
+            chunk.offset = figure(&offsets, group, i)
+            chunk.size = figure(&sizes, group, i)
+            chunk.codec = figure(&codecs, group, i)
+            chunk.values = figure(&values, group, i)
+            chunk.at = place_of_next(&search, chunk.offset, chunk.size)
+            chunk += 1
     return result

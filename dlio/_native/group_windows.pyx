@@ -13,16 +13,18 @@ from dlio._native.tables cimport WIDTH
 @cython.final
 @cython.no_gc_clear
 cdef class PlannedGroups(Plan):
-    """Each of `windows` is (held bytes, batches, jobs, finish), and each of its jobs (requests, size, decode).
+    """Takes `GroupWindow`s whose jobs are (requests, size, decode).
 
     A job is read into a buffer of that size from `pool`, which is given to its `decode`. A window has no job if earlier
-    ones have read all of its groups. Its `finish` returns its table, its buffers and its samples' bytes. `ended` has
-    rows of (window, file), for the files to close after each.
+    ones have read all of its groups. `ended` has rows of (window, file), for the files to close after each.
     """
 
-    cdef list decodes, finishes
+    cdef list decodes, unfinished
 
-    def __cinit__(self, windows, const int64_t[:, ::1] ended not None, Pool pool not None, int64_t block):
+    def __cinit__(
+        self, list windows not None, const int64_t[:, ::1] ended not None, Pool pool not None, int64_t block,
+        int64_t batch_size,
+    ):
         cdef Window* window
         cdef Job* job
         cdef int64_t number
@@ -33,14 +35,14 @@ cdef class PlannedGroups(Plan):
         self.job_pool = pool
         self.block = block
         self.decodes = []
-        self.finishes = []
-        self.allocate(len(windows), sum([len(one[2]) or 1 for one in windows]), ended)
+        self.unfinished = list(windows)
+        self.allocate(len(windows), sum([len(one.jobs) or 1 for one in windows]), ended)
         for number in range(self.window_count):
             window = &self.windows[number]
-            window.held_bytes, window.batches, jobs, finish = windows[number]
-            self.finishes.append(finish)
+            window.held_bytes = windows[number].held_bytes
+            window.batches = (windows[number].samples + batch_size - 1) // batch_size
             window.first_job = self.job_count
-            for requests, size, decode in jobs or [(tables[0], 0, None)]:
+            for requests, size, decode in windows[number].jobs or [(tables[0], 0, None)]:
                 job = &self.jobs[self.job_count]
                 job.window = window
                 job.is_idle = decode is None
@@ -63,6 +65,6 @@ cdef class PlannedGroups(Plan):
         decode(raw)
 
     cdef tuple samples_of(self, Window* window):
-        finish = self.finishes[window - self.windows]
-        self.finishes[window - self.windows] = None
-        return finish()
+        finished = self.unfinished[window - self.windows]
+        self.unfinished[window - self.windows] = None
+        return finished.finish()

@@ -19,7 +19,7 @@ from dlio._native.checksum cimport extend_crc32
 from dlio._native.parquet_hybrid cimport Hybrid, all_zeros, has_values, hybrid_of, look_up, unpack
 from dlio._native.parquet_pages cimport (
     ABSENT, BYTE_STREAM_SPLIT, DATA_PAGE, DATA_PAGE_V2, DICTIONARY_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY,
-    Page, next_page,
+    Chunk, Page, next_page,
 )
 from dlio._native.rows cimport VARYING, Column, Piece, Rows, bytes_of, fill, measured, put_off
 from dlio._native.thrift cimport Cursor
@@ -57,13 +57,6 @@ cdef struct Leaf:
     int64_t most_repetition, most_definition
     int64_t slot_definition  # the lowest definition level that takes a slot
     uint64_t null  # eight bytes that are repeated to fill a null
-
-
-cdef struct Chunk:
-    # A row of the table of chunks
-    int64_t at  # in the buffer
-    int64_t size, codec, values
-    int64_t offset  # in the file
 
 
 cdef struct Span:

@@ -21,6 +21,13 @@ cdef enum:
     ABSENT = -1
 
 
+cdef struct Chunk:
+    # A row of the table of chunks
+    int64_t at  # in the buffer
+    int64_t size, codec, values
+    int64_t offset  # in the file
+
+
 cdef struct Page:
     int64_t kind, encoding
     int64_t values  # with the nulls, and the lists that are empty

@@ -1,10 +1,17 @@
 """The loop over steps. It is native because a step leaves the caches cold, and Python then costs 3% of a short one."""
 
+from time import perf_counter
+
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport INT64_MAX, int64_t
 
+from dlio._native.clock cimport now_ns
 from dlio._native.histogram cimport Histogram
 from dlio._native.spans cimport Track
+
+
+cdef inline double time_on(clock) except? -1:
+    return now_ns() * 1e-9 if clock is None else clock()
 
 
 cdef class StepLoop:
@@ -53,6 +60,8 @@ cdef class StepLoop:
         cdef double arrived, met, computed, stepped, ended, waited, longest
         cdef double until = self.began + seconds
         take = epoch.take
+        if clock is perf_counter:  # That is the same clock, and calling it is a fifth of a step that takes no time.
+            clock = None
         while taken < most and self.began < until and not self.stopped:
             batches = []
             samples = 0
@@ -66,20 +75,20 @@ cdef class StepLoop:
             batch = None
             count = len(batches)
             left -= count
-            met = clock()
+            met = time_on(clock)
             arrived = met
             if reduces:
                 longest = sync(arrived - self.began)
-                met = clock()
+                met = time_on(clock)
             computed = step(batches) if count or reduces else 0
-            ended = clock()
+            ended = time_on(clock)
             stepped = ended
             try:
                 if sync is not None and not reduces:
                     longest = sync(arrived - self.began)
             finally:  # record the step even if `sync` ends the run
                 if sync is not None:
-                    ended = clock()
+                    ended = time_on(clock)
                 waited = met - arrived + ended - (stepped if count else met)
                 self.add(samples, computed, arrived - self.began, longest, waited, ended - self.began)
             if trace is not None:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dlio._native.columns import Ints
+from dlio._native.group_spans import GroupWindow
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, OnDamage
 from dlio.pipeline.delivery import delivers_views
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import Fetcher, StartedWindow, WindowPlan
-from dlio.pipeline.group_planning import GroupPlanner, GroupWindow
+from dlio.pipeline.group_planning import GroupPlanner
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.window_order import WindowOrder
 
@@ -75,7 +76,7 @@ class KeysFetcher:
         plans: list[WindowPlan | GroupWindow] = []
         for fetcher, _, shares_pieces in self._keys:
             if isinstance(fetcher, GroupPlanner):
-                plans.append(fetcher.plan(runs))
+                plans.append(fetcher.plan(runs.runs, runs.progressions))
             elif shares_pieces:
                 assert isinstance(plans[0], WindowPlan)
                 plans.append(fetcher.plan_within(plans[0]))

@@ -106,7 +106,9 @@ class GroupPlans:
 
         self._order = order
         self._planner = GroupPlanner(context, threads, on_damage, itertools.count(1), is_alone=True)
-        self._as_plan = partial(PlannedGroups, pool=context.pool, block=context.block)
+        self._as_plan = partial(
+            PlannedGroups, pool=context.pool, block=context.block, batch_size=context.settings.reader.batch_size
+        )
         self._most_jobs = max(_PLANNED_GROUP_JOBS, threads)
         self._planned_windows = 0
 
@@ -116,7 +118,7 @@ class GroupPlans:
         jobs = 0
         for number in range(_most_windows(3 * self._planned_windows)):
             runs = self._order.take_runs()
-            windows.append(self._planner.plan(runs))
+            windows.append(self._planner.plan(runs.runs, runs.progressions))
             ended += [(number, file) for file in runs.ended_files]
             jobs += len(windows[-1].jobs)
             if self._order.is_done or jobs >= self._most_jobs:

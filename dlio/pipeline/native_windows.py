@@ -83,8 +83,8 @@ class NativeWindows:
         kind = GroupPlans if context.index.stream_compressed else RangePlans
         self._plans = kind(context, order, engine.threads, on_damage)
         self._measured = (0, 0.0)  # the batches that were finished at the last plan, and in what time
-        self._woken = asyncio.Event()
         self._loop = asyncio.get_running_loop()
+        self._all_planned: asyncio.Future[None] = self._loop.create_future()
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.pool = _AwaitablePool(
             reader,
@@ -105,7 +105,8 @@ class NativeWindows:
 
     def _wake(self) -> None:
         os.eventfd_read(self._wake_fd)
-        self._woken.set()
+        if self.pool.wants_windows:
+            self._supply()
         self.pool.wake_consumer()
 
     @property
@@ -114,9 +115,8 @@ class NativeWindows:
 
     async def run(self) -> None:
         """Return once every window has been read. A reader's failure ends this at once."""
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._plan_all())
-            await asyncio.gather(*self._readers)
+        self._supply()
+        await asyncio.gather(self._all_planned, *self._readers)
 
     async def run_for_collect(self) -> None:
         """As `run`, but it is `collect` that raises a failure, after the windows that came before."""
@@ -125,12 +125,17 @@ class NativeWindows:
         except Exception as failure:
             self.pool.end(failure)
 
-    async def _plan_all(self) -> None:
-        while not self._order.is_done:
-            self.pool.add(self._plan(), self._order.is_done)
-            while not (self.pool.wants_windows or self._order.is_done):
-                self._woken.clear()
-                await self._woken.wait()
+    def _supply(self) -> None:
+        """Give the pool more windows, until it has enough for now."""
+        try:
+            while not self._all_planned.done():
+                self.pool.add(self._plan(), self._order.is_done)
+                if self._order.is_done:
+                    self._all_planned.set_result(None)
+                elif not self.pool.wants_windows:
+                    return
+        except Exception as error:
+            self._all_planned.set_exception(error)
 
     def _plan(self) -> Plan:
         batches = self.pool.finished_batches

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes, Ints
@@ -35,9 +34,9 @@ class RowGroups(Groups):
     def requests(self, file: int, groups: range) -> Ints:
         return covering(file, groups.start, *self._ranges(groups))
 
-    def _ranges(self, groups: range) -> tuple[Ints, Ints]:
+    def _ranges(self, groups: range) -> tuple[NDArray[Any], NDArray[Any]]:
         chosen = slice(groups.start, groups.stop)
-        return self.offsets[chosen].astype(np.int64), self.sizes[chosen].astype(np.int64)
+        return self.offsets[chosen], self.sizes[chosen]
 
     def rows(self, task: GroupTask, file: TableFile) -> list[Rows]:
         if self.kernel_leaves is None:

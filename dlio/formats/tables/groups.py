@@ -23,7 +23,7 @@ def pyarrow_reason(error: Exception) -> str:
 
 def narrowed(values: NDArray[Any]) -> NDArray[Any]:
     """Return the values in the smallest type that holds them. A dataset may have tens of millions of chunks."""
-    return values.astype(np.min_scalar_type(values.max(initial=0)), order="C")
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
 
 
 class TableFile(NamedTuple):
