@@ -2,7 +2,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, final
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.rows import Rows
 from dlio.errors import DlioError
+
+@final
+class Span:
+    def keep(self, found: list[Rows] | DlioError) -> None: ...
 
 @final
 class GroupWindow:

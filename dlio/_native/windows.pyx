@@ -27,8 +27,8 @@ cdef class PlannedWindows(Plan):
     A window has one buffer, for its samples as they are delivered. Where decoding `copies` or resizes them, each job is
     read into a buffer of its own from `job_pool`. The few of those that are in use stay in the CPU's cache.
 
-    Where the pool's own decoder does not serve, `decode` is called with a job's samples, pieces, raw buffer and window's
-    buffer, and with the samples' places in the window.
+    Where the pool's own decoder does not serve, `decode` is called with a job's samples, pieces, raw buffer and
+    window's buffer, and with the samples' places in the window.
     """
 
     def __cinit__(

@@ -10,9 +10,11 @@ from dlio.errors import CorruptDataError, damaged
 from dlio.formats.base import running_total
 from dlio.formats.limits import check_expansion
 from dlio.formats.tables.groups import GroupDamage, Groups
-from dlio.formats.tables.leaves import Leaf
+from dlio.formats.tables.leaves import Leaf, arrow
 from dlio.formats.tables.values import NO_BYTES, Values
 from dlio.storage.metered_file import MeteredFile
+
+_WORTH_RELEASING_BYTES = 32 << 20  # of a file. For a smaller one, taking the memory again would cost too much.
 
 
 class LeafSizes:
@@ -106,6 +108,9 @@ def by_decoding(source: MeteredFile, groups: Groups) -> Measured:
             assert not isinstance(bounds, int)
             leaf_sizes.add(bounds, lists, has_nulls=has_nulls)
         check_expansion(source.path, decoded_bytes(groups, sizes), source.size)
+    if sizes and source.size > _WORTH_RELEASING_BYTES:
+        found.clear()
+        arrow().default_memory_pool().release_unused()  # Only this thread can return what pyarrow kept for it.
     if len(damage) == count:
         raise damaged(source.path, damage[0].offset, damage[0].reason)
     return Measured(replace(groups, damage=tuple(damage)), sizes)
