@@ -32,7 +32,7 @@ _OF_ACCELERATORS = (
 )
 _OF_USERS = ("The users and the model's compute were emulated. Real traffic may reuse its prefixes more, or less.",)
 _OF_ALL = (
-    "Each search ran by itself, so the answers do not add up, and other users of the storage would lower them.",
+    "Each answer is for its workload alone. They do not add up, and other work on the storage would lower them.",
     "Trials are short. They do not show how the storage behaves over hours, when it is full, or while it rebuilds.",
     "dlio sees only the clients. It cannot tell what a server's cache held, or how the servers were set up.",
     "These are not official MLPerf Storage results.",
@@ -41,7 +41,7 @@ _OF_ALL = (
 
 def _workload_name(record: RunRecord) -> str:
     settings = record.settings
-    kinds = {"kv_cache": "KV cache", "model_load": "Model load", "train": "Training", "checkpoint": "Checkpoints"}
+    kinds = {"kv_cache": "KV cache", "model_load": "Model load", "replay": "Replay", "train": "Training", "checkpoint": "Checkpoints"}
     kind = next((words for name, words in kinds.items() if settings.get(f"workflow.{name}")), "Workload")
     return str(settings.get("mix.tenant") or settings.get("model.name") or kind)
 

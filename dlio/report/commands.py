@@ -103,7 +103,8 @@ def repeat_of_run(record: RunRecord) -> Repeat | None:
 def repeat_of_mix(records: Sequence[RunRecord]) -> Repeat | None:
     """Return the command for the runs of one mix. It takes files, so it makes an empty workload for each tenant."""
     tenants = {str(one.settings["mix.tenant"]): one.result for one in records if isinstance(one.result, RunResult)}
-    if len(tenants) < 2:
+    neighbours = {name for one in records for name in str(one.settings.get("mix.neighbours", "")).split(",") if name}
+    if not neighbours or not neighbours <= tenants.keys():  # It was cut short, or `--where` left tenants out.
         return None
     names = [re.sub(r"[^\w-]", "_", name, flags=re.ASCII) for name in tenants]
     files = " ".join(f'"$tenants/{name}.yaml"' for name in names)

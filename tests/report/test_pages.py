@@ -483,6 +483,7 @@ def test_a_sweep_fits_a_phone(browser, sweep_page):
         for axis in ("Format", "reader.transfer_size"):
             page.select_option("#axis", axis)
             assert_fits(page)
+        assert page.eval_on_selector_all(".scroll", "boxes => boxes.every(box => box.scrollWidth <= box.clientWidth)")
         assert page.locator("#chart .xtick text:not(:empty)").all_text_contents() == ["64 KiB", "1 MiB", "10 MiB"]
         assert page.eval_on_selector_all(".scroll", "boxes => boxes.every(box => box.scrollHeight <= box.clientHeight)")
 

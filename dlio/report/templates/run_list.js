@@ -10,7 +10,10 @@ const lines = data.runs.map((run, place) => {
   // A search for 10MiB finds 10 MiB.
   const words = [...texts, ...texts.map((text) => text.replaceAll(" ", ""))].join("\n");
   const className = run.values.status === "ok" ? "" : "unwell";
-  return { run, place, words, cells, row: element("tr", { className }, numberCell(place + 1, "faint"), ...cells) };
+  const number = numberCell(place + 1, "faint");
+  number.dataset.heading = "Run";
+  for (const cell of cells) cell.classList.toggle("unset", cell.textContent === UNSET);
+  return { run, place, words, cells, row: element("tr", { className }, number, ...cells) };
 });
 const runsBody = element("tbody", {}, ...lines.map((line) => line.row));
 const runsHeadings = data.columns.map((key) => {
@@ -47,7 +50,11 @@ function showRuns(runs, state) {
     const heading = runsHeadings[column];
     const isEmpty = runs.every((run) => run.values[key] === null || run.values[key] === UNSET);
     const hidden = isEmpty || (data.more.includes(key) && !state.has("more"));
-    heading.firstChild.textContent = titleOf(key, runs);
+    const title = titleOf(key, runs);
+    if (heading.textContent !== title) {
+      heading.firstChild.textContent = title;
+      for (const line of lines) line.cells[column].dataset.heading = title;
+    }
     if (heading.hidden !== hidden) for (const cell of [heading, ...lines.map((line) => line.cells[column])]) cell.hidden = hidden;
   }
   sortRows(state.get("sort") ?? "");
