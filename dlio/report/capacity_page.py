@@ -41,7 +41,13 @@ _OF_ALL = (
 
 def _workload_name(record: RunRecord) -> str:
     settings = record.settings
-    kinds = {"kv_cache": "KV cache", "model_load": "Model load", "replay": "Replay", "train": "Training", "checkpoint": "Checkpoints"}
+    kinds = {
+        "kv_cache": "KV cache",
+        "model_load": "Model load",
+        "replay": "Replay",
+        "train": "Training",
+        "checkpoint": "Checkpoints",
+    }
     kind = next((words for name, words in kinds.items() if settings.get(f"workflow.{name}")), "Workload")
     return str(settings.get("mix.tenant") or settings.get("model.name") or kind)
 

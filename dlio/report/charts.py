@@ -107,9 +107,10 @@ def _over_time(timeline: Timeline, ranks: int) -> Iterator[Json]:
     queue = [line("Mean", timeline.queued_batches, PURPLE)]
     if ranks > 1:
         queue.append(line("Least", timeline.least_queued_batches, ORANGE))
+    samples = timeline.samples_per_second if any(timeline.samples_per_second) else None  # A recorded job may show none.
     shapes = _span_shapes(timeline.spans)
     for title, traces in (
-        ("Throughput (samples/s)", [line("Samples", timeline.samples_per_second, GREEN)]),
+        ("Throughput (samples/s)", [line("Samples", samples, GREEN)]),
         ("Read (MiB/s)", [line("Read", timeline.bytes_per_second, BLUE, MIB)]),
         ("Queue (batches)", queue),
     ):
