@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlio/_native/*.pyx dlio/_nati
 # pip would compile every file of PyTorch and TensorFlow. Python keeps the bytecode of the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo minio emulators test test-slow test-openmpi lint bench docs wheel
+.PHONY: demo minio emulators environments test test-slow test-openmpi lint bench docs wheel
 
 demo: $(VENV)/installed
 	$(BIN)/dlio run demo
@@ -25,7 +25,7 @@ test: $(VENV)/installed-for-tests
 	$(BIN)/pytest -n 3 --dist worksteal
 
 # One at a time, for the memory that the largest networks take.
-test-slow: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec emulators
+test-slow: $(VENV)/installed-for-tests $(OPENMPI)/bin/mpiexec emulators environments
 	$(BIN)/pytest -m slow
 
 # The tests under mpiexec again, with Open MPI in place of MPICH. Left out are long ones in which the MPI matters little.
@@ -60,6 +60,10 @@ $(AZURITE)/node_modules/.bin/azurite-blob: | $(BIN)/pip
 $(GCS)/bin/gcp-storage-emulator: | $(BIN)/pip
 	$(BIN)/python -m venv $(GCS)
 	$(GCS)/bin/pip install --quiet gcp-storage-emulator
+
+# For the tests of Caffe, Caffe2 and MXNet, which skip without them. They go into the user's cache.
+environments: $(VENV)/installed
+	$(if $(CONDA),$(BIN)/dlio env create caffe caffe2 mxnet)
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """The errors that dlio expects. Each message says what happened, where, and what to do."""
 
+from __future__ import annotations
+
 import os
 import re
 
@@ -68,7 +70,7 @@ def damaged(path: str, offset: int, reason: str, *, decompressed: bool = False) 
 
 def without_remedy(damage: DlioError) -> str:
     """Return what is wrong with a file, for a list of several."""
-    return str(damage).removesuffix(REMAKE_IT).strip()
+    return re.sub(f"{re.escape(REMAKE_IT)}$", "", str(damage)).strip()
 
 
 def failed(action: str, path: str | os.PathLike[str], error: OSError) -> DlioError:

@@ -18,6 +18,8 @@ _INSTALLS = {
     "onnxruntime": "'dlio[onnx]'",
     "onnxscript": "'dlio[onnx]'",
     "openvino": "'dlio[openvino]'",
+    "tensorrt": "'dlio[tensorrt]'",
+    "cuda": "'dlio[tensorrt]'",
 }
 # These runtimes send telemetry as they are imported, unless this is set. Any package here may import one of them.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use: the host's, cut down by its cgroups and its affinity mask."""
+"""What this process may use: the user's cache, and the host's cores and memory within its cgroups and affinity mask."""
 
 import functools
 import math
@@ -10,6 +10,22 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 _PROC = Path("/proc/self")
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "dlio")
+
+
+def prune_cache(pattern: str, most_files: int, most_bytes: int) -> None:
+    """Remove the files of one kind that were used longest ago, beyond those limits. The newest always stays."""
+    with suppress(OSError):
+        files = [(path.stat().st_mtime, path.stat().st_size, path) for path in cache_folder().glob(pattern)]
+        total = 0
+        for number, (_, size, path) in enumerate(sorted(files, reverse=True)):
+            total += size
+            if number >= most_files or (number and total > most_bytes):
+                path.unlink()
 
 
 def _words(path: Path) -> list[str]:

@@ -32,7 +32,7 @@ from dlio.storage.file_system.folders import check_writable
 from dlio.workload import Workload
 from dlio.workload.keys import completed
 from dlio.workload.keys.profiling import disks, monitor_seconds
-from dlio.workload.keys.real_model import is_real
+from dlio.workload.keys.real_model import has_worker, is_real
 from dlio.workload.keys.run import following_keys
 from dlio.workload.unused_keys import unused_in_any_run, unused_without_training
 
@@ -200,9 +200,8 @@ class Runner:
 
         workload = self._run.workload
         cluster = self._run.cluster
-        monitor = Monitor(
-            cluster, monitor_seconds(workload), disks(workload), with_workers=workload.reader.use_framework_loader
-        )
+        with_workers = workload.reader.use_framework_loader or has_worker(workload)
+        monitor = Monitor(cluster, monitor_seconds(workload), disks(workload), with_workers=with_workers)
         try:
             yield
         finally:

@@ -1,5 +1,7 @@
 """Sizes and times as people write and read them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from decimal import Decimal

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from dlio.meters.mounts import IN_MEMORY, file_system_type
+from dlio.resources import cache_folder
 from tests.s3 import bucket, proxy, s3_server  # noqa: F401
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -30,6 +31,7 @@ settings.load_profile("seeded")
 
 
 _LARGE_IMPORT_MODULES = 300
+_USERS_CACHE = cache_folder()
 
 
 @pytest.fixture(scope="session")
@@ -61,6 +63,21 @@ def _own_folder_and_no_leaks(tmp_path, monkeypatch):
         gc.collect()  # other libraries leave theirs to the collector; ours are bare descriptors, which it never closes
     assert not _open_files_below(tmp_path)
     assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("dlio")]
+
+
+@pytest.fixture
+def environments(_own_folder_and_no_leaks):
+    """The user's own environments, which `make test-slow` creates. Return a function that skips without one."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    (cache_folder() / "environments").symlink_to(_USERS_CACHE / "environments")
+
+    def python_of(name):
+        python = cache_folder() / "environments" / name / "prefix" / "bin" / "python"
+        if not python.exists():
+            pytest.skip(f"`dlio env create {name}` has not run")
+        return str(python)
+
+    return python_of
 
 
 @pytest.fixture

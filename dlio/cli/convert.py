@@ -8,7 +8,7 @@ from dlio.cli.model_options import add_model_options, keys_from, several, transf
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.errors import UsageError
-from dlio.models.sources import source_of
+from dlio.models.sources import CONVERTIBLE, source_of
 from dlio.study.conversion import CALIBRATION_SAMPLES, SUFFIXES, Conversion, ConversionResult, convert
 from dlio.units import format_bytes, plural
 
@@ -41,6 +41,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             )
         if options.framework and source.kind != "function":
             raise UsageError(f"--framework is only for a package.module:function, and {source.name} is not one.")
+        if source.kind not in (*CONVERTIBLE, "ir"):
+            raise UsageError(f"dlio cannot convert {source.name}. It runs only with framework={source.frameworks[0]}.")
         job = Conversion(
             source=source,
             framework=options.framework or source.frameworks[0],

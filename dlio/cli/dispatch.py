@@ -38,6 +38,7 @@ _COMMANDS = {
     "calibrate": "time a real step, and write a workload that emulates it",
     "convert": "write a model as ONNX or as OpenVINO IR",
     "validate": "check that runtimes agree on a model, and measure its accuracy",
+    "env": "create, list or remove the environments of Caffe, Caffe2 and MXNet",
     "bandwidth": "time copies to a GPU and back",
     "sysinfo": "describe the hosts, and the storage under a folder",
     "workloads": "list the presets",

@@ -146,6 +146,8 @@ def model_rows(model: RealStepFigures) -> Iterator[Row]:
     device = f"{model.device} ({model.device_name})" if model.device_name else model.device
     framework = f"{model.framework} {model.framework_version}"
     yield "Model", f"{model.name}{size}; {model.phase} in {framework}, {model.precision}, on {device}"
+    if model.python:
+        yield "Worker", "; ".join(filter(None, (model.framework_build, model.python)))
     if model.latency_seconds:
         yield "Latency", _typical_and_tail(model.latency_seconds.extended(Spread))
     if model.first_loss is not None and model.last_loss is not None:

@@ -28,6 +28,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     )
     parser.add_argument("--device", help="of what is compared, as model.device (cpu)")
     parser.add_argument("--provider", help="of what is compared, as model.provider")
+    parser.add_argument("--python", metavar="PATH", help="of what is compared, as model.python")
+    parser.add_argument("--weights", metavar="FILE", help="of a Caffe, Caffe2 or MXNet model, as model.weights")
     parser.add_argument("--batch-size", type=count, default=4, metavar="N", help="for a free batch axis (%(default)s)")
     defaults = ", ".join(f"{value:g} for {name}" for name, value in TOLERANCES.items())
     parser.add_argument(
@@ -56,13 +58,19 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             raise UsageError("--labels is for --images, which is not given.")
         if len(keys.model.device) > 1:
             raise UsageError("--device takes one device.")
+        sources = tuple(source_of(name, options.weights) for name in (options.model, *options.others))
+        if options.weights and len({source.kind for source in sources if source.weights}) != 1:
+            raise UsageError("--weights needs files of just one of Caffe, Caffe2 and MXNet among the models.")
+        if options.python and not options.framework and len(sources[-1].frameworks) > 1:
+            raise UsageError("--python needs --framework, to say what that Python has.")
         least_accuracy = {1: options.min_top1, 5: options.min_top5}
         job = Validation(
-            sources=tuple(map(source_of, (options.model, *options.others))),
+            sources=sources,
             frameworks=tuple(options.framework or ()),
             precision=keys.model.precision if options.precision else None,
             device=keys.model.device[0],
             provider=options.provider,
+            python=options.python,
             input_shape=options.input_shape,
             seed=keys.train.seed,
             batch_size=options.batch_size,

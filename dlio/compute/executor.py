@@ -1,23 +1,29 @@
 """The interface through which a framework or an inference runtime runs a real network."""
 
+from __future__ import annotations
+
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dlio._native.columns import Bytes
-from dlio.cluster import Cluster
 from dlio.errors import DlioError, UsageError, gist
-from dlio.models.sources import ModelSource
-from dlio.workload.keys.real_model import RealModelKeys
 
-Floats: TypeAlias = NDArray[np.float32]
+if TYPE_CHECKING:
+    from typing import TypeAlias
 
+    from numpy.typing import NDArray
+
+    from dlio._native.columns import Bytes
+    from dlio.compute.options import ExecutorOptions
+
+Floats: TypeAlias = "NDArray[np.float32]"
+Mark: TypeAlias = "Callable[[int], AbstractContextManager[Any]]"  # tells a profiler where the step of that number lies
+
+BFLOAT16_FROM = (8, 0)  # the first CUDA compute capability that has it
 MIDDLE_BYTE = 128  # a byte b becomes the input (b - 128) / 128
 _NO_MEMORY = ("out of memory", "allocate memory", "failed to allocate", "bad_alloc", "bad allocation", "oom when")
 # TensorFlow puts a traceback before an error's cause, and Keras puts a layer's arguments after it.
@@ -28,22 +34,6 @@ _NO_KERNEL = re.compile(  # a missing kernel, as TensorFlow's graphs, eager Tens
 )
 
 
-@dataclass(frozen=True)
-class ExecutorOptions:
-    """A network, and how one rank runs it."""
-
-    source: ModelSource
-    framework: str
-    keys: RealModelKeys
-    batch_size: int
-    device: str = "cpu"  # this rank's, with a number if it is a GPU
-    trains: bool = False
-    seed: int = 0  # of the weights
-    threads: int | None = None
-    pins: bool = True  # whether to stage batches in pinned memory
-    cluster: Cluster = field(default_factory=Cluster)
-
-
 class Executor(ABC):
     """Runs one network on one device. All ranks must create theirs together."""
 
@@ -52,6 +42,10 @@ class Executor(ABC):
     input_shape: tuple[int, ...]  # of one sample, in the layout that `outputs` takes
     fixed_batch: int | None = None  # set if a stored graph takes only this batch size
     device_name: str | None = None  # such as the GPU's model, or the runtime's provider
+    build: str | None = None  # which fork it is and what it was compiled for, where the version does not say
+    python: str | None = None  # of a worker
+    warnings: tuple[str, ...] = ()  # for the result
+    has_profiler = False
     took_threads = True  # false if the framework had already started, and could not take `options.threads`
 
     def prepare(self, batch: int) -> None:  # noqa: B027
@@ -76,6 +70,10 @@ class Executor(ABC):
     @abstractmethod
     def outputs(self, inputs: Floats) -> list[Floats]:
         """Return the network's outputs for a batch, in inference mode."""
+
+    def profiled(self, folder: str) -> AbstractContextManager[Mark]:
+        """Record the steps of a block with the framework's own profiler, if it `has_profiler`."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """Release what would outlive the object, such as a process group."""
@@ -154,7 +152,8 @@ def explanation(options: ExecutorOptions, doing: str, error: Exception) -> DlioE
             f"out of memory while {what}, with batches of {options.batch_size}. "
             "Lower reader.batch_size, or use a smaller model or precision."
         )
-    if (missing := _NO_KERNEL.search(str(error))) and options.keys.precision != "float32":
+    missing = _NO_KERNEL.search(str(error))
+    if missing and options.keys.precision != "float32":
         return UsageError(
             f"{options.framework} has no {missing[missing.lastindex or 0]} in {options.keys.precision} "
             f"on {options.device}, which {options.source.name} needs. Choose another model.precision or framework."

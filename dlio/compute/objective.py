@@ -1,17 +1,22 @@
 """The loss and the targets of training. Datasets have no labels, so a sample's first bytes serve as its label."""
 
-import math
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dlio._native.columns import Bytes
 from dlio.compute.executor import Floats, as_inputs
 from dlio.errors import UsageError
-from dlio.models.graph import Graph
+from dlio.models.graph import Graph, size_of
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from dlio._native.columns import Bytes
 
 _FRAMES_A_LABEL = 4  # CTC needs more frames than labels
+SGD_MOMENTUM = 0.9
 LEAST_PROBABILITY = 1e-7  # added before a logarithm
 
 
@@ -24,7 +29,7 @@ class Objective(NamedTuple):
     probabilities: bool = False  # the network ends in a softmax, which the loss must not take again
 
     @classmethod
-    def of(cls, graph: Graph | None, output_shape: tuple[int, ...], *, classes_last: bool) -> "Objective":
+    def of(cls, graph: Graph | None, output_shape: tuple[int, ...], *, classes_last: bool) -> Objective:
         """Return the objective for one sample's `output_shape`.
 
         A user's network, which has no `graph`, counts as a classifier if its class axis is longer than 1.
@@ -39,7 +44,7 @@ class Objective(NamedTuple):
         return cls("classes", output_shape[:-1] if classes_last else output_shape[1:], classes)
 
     @classmethod
-    def from_output(cls, name: str, output: Floats | None, samples: int, *, classes_last: bool) -> "Objective":
+    def from_output(cls, name: str, output: Floats | None, samples: int, *, classes_last: bool) -> Objective:
         """Infer the objective from the `output` that a user's network gave for a batch of `samples`."""
         if output is not None and samples == 1 and output.shape[:1] != (1,):  # the network squeezed the batch axis away
             output = output[np.newaxis]
@@ -54,7 +59,7 @@ class Objective(NamedTuple):
         return objective._replace(probabilities=np.allclose(output.sum(-1 if classes_last else 1), 1, atol=0.02))
 
     def targets(self, data: Bytes) -> NDArray[Any]:
-        wanted = math.prod(self.shape) * (1 if self.loss == "regression" else 2)
+        wanted = size_of(self.shape) * (1 if self.loss == "regression" else 2)
         first = data[:, :wanted] if wanted <= data.shape[1] else data[:, np.arange(wanted) % data.shape[1]]
         if self.loss == "regression":
             return as_inputs(first).reshape(len(data), *self.shape)

@@ -3,21 +3,19 @@
 import os
 import tempfile
 from collections.abc import Callable
-from functools import partial
-from queue import SimpleQueue
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio.compute.executor import ExecutorOptions, Floats, Runtime, as_inputs, padded
+from dlio.compute.executor import Floats, Runtime, as_inputs, padded
 from dlio.compute.onnx_source import as_onnx, padded_size
+from dlio.compute.options import ExecutorOptions
+from dlio.compute.requests import RequestThreads
 from dlio.errors import UsageError, gist
 from dlio.extras import need
 from dlio.models import onnx_graphs
 from dlio.models.precisions import silenced
-from dlio.threads import start_thread
 
 ort = need("onnxruntime", "framework=onnxruntime")
 ort.disable_telemetry_events()  # the environment variable comes too late if the user's program imported it first
@@ -78,53 +76,6 @@ def _providers(options: ExecutorOptions, provider: str) -> list[tuple[str, dict[
     return [cuda if provider == _CUDA else (provider, device if provider in _ON_A_GPU else {})]
 
 
-class _Requests:
-    """Threads that each run one inference at a time.
-
-    The session's own `run_async` is not used: it takes threads from the operators' pool, and fails if that has only
-    one.
-    """
-
-    def __init__(self, count: int, infer: Callable[[Any], None]) -> None:
-        self._jobs: SimpleQueue[tuple[Any, Callable[[float], None]] | None] = SimpleQueue()
-        self._ended: SimpleQueue[Exception | None] = SimpleQueue()
-        self._in_flight = 0
-        self._threads = [start_thread("request", partial(self._serve, infer)) for _ in range(count)]
-
-    def _serve(self, infer: Callable[[Any], None]) -> None:
-        while job := self._jobs.get():
-            staged, done = job
-            try:
-                start = perf_counter()
-                infer(staged)
-                done(perf_counter() - start)
-            except Exception as error:
-                self._ended.put(error)
-            else:
-                self._ended.put(None)
-
-    def _wait_until(self, in_flight: int) -> None:
-        while self._in_flight > in_flight:
-            error = self._ended.get()
-            self._in_flight -= 1
-            if error:
-                raise error
-
-    def submit(self, staged: Any, done: Callable[[float], None]) -> None:
-        self._wait_until(len(self._threads) - 1)
-        self._in_flight += 1
-        self._jobs.put((staged, done))
-
-    def drain(self) -> None:
-        self._wait_until(0)
-
-    def close(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
-
-
 class OnnxRuntime(Runtime):
     """Runs inference in an ONNX Runtime session, on one execution provider."""
 
@@ -146,7 +97,8 @@ class OnnxRuntime(Runtime):
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._gpu = int(options.device.partition(":")[2] or 0) if self._provider in (_CUDA, _TENSORRT) else None
         self._sizes = {self.fixed_batch} if self.fixed_batch else set()
-        self._requests = _Requests(options.keys.requests, self.infer) if options.keys.requests else None
+        # The session's own `run_async` takes threads from the operators' pool, and fails if that has only one.
+        self._requests = RequestThreads(options.keys.requests, self.infer) if options.keys.requests else None
 
     def _open(self, model: str | bytes, stored: str) -> Any:
         options = self._options

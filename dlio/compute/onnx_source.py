@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dlio.compute.executor import ExecutorOptions
+from dlio.compute.options import ExecutorOptions
 from dlio.errors import UsageError
-from dlio.models import in_onnx, onnx_graphs, zoo
+from dlio.models import in_onnx, onnx_graphs
 from dlio.models.precisions import in_precision, random_batches
 
 _CALIBRATION_SAMPLES = 8  # few suffice, since a step's speed does not depend on the quantisation scales
@@ -30,7 +30,7 @@ def as_onnx(options: ExecutorOptions, precision: str | None, *, symmetric: bool 
     source = options.source
     parameters: int | None
     if source.kind == "builtin":
-        graph = zoo.graph_named(source.target)
+        graph = source.graph()
         model = in_onnx.build(graph, options.seed, None)
         parameters = graph.parameters
     else:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlio._native.columns import Bytes
-from dlio.compute.executor import ExecutorOptions, Floats, Runtime, as_inputs, padded
+from dlio.compute.executor import Floats, Runtime, as_inputs, padded
 from dlio.compute.onnx_source import as_onnx, check_quantised, padded_size
+from dlio.compute.options import ExecutorOptions
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.meters.progress import log

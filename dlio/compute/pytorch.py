@@ -1,30 +1,36 @@
 """Training and inference in PyTorch."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
-from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dlio._native.columns import Bytes
 from dlio.compute.executor import (
+    BFLOAT16_FROM,
     MIDDLE_BYTE,
-    ExecutorOptions,
     Floats,
+    Mark,
     Trainer,
     as_inputs,
     main_output,
     padded,
     probe_batch,
 )
-from dlio.compute.objective import LEAST_PROBABILITY, Objective
+from dlio.compute.objective import LEAST_PROBABILITY, SGD_MOMENTUM, Objective
 from dlio.compute.torch_group import default_group
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models.loading import for_torch
 from dlio.units import plural
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from dlio._native.columns import Bytes
+    from dlio.compute.options import ExecutorOptions
 
 torch = need("torch", "framework=pytorch")
 
@@ -55,9 +61,9 @@ def cuda_device(name: str) -> Any:
 def _tensors(output: Any) -> list[Any]:
     if isinstance(output, torch.Tensor):
         return [output]
-    if is_dataclass(output):
-        output = [getattr(output, field.name) for field in fields(output)]
-    parts = output.values() if hasattr(output, "values") else output if isinstance(output, list | tuple) else ()
+    if hasattr(output, "__dataclass_fields__"):
+        output = [getattr(output, name) for name in output.__dataclass_fields__]
+    parts = output.values() if hasattr(output, "values") else output if isinstance(output, (list, tuple)) else ()
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
@@ -67,6 +73,8 @@ def _main_output(output: Any) -> Any:
 
 class PyTorch(Trainer):
     """Trains or infers with a PyTorch module."""
+
+    has_profiler = True
 
     def __init__(self, options: ExecutorOptions) -> None:
         self._options = options
@@ -95,7 +103,7 @@ class PyTorch(Trainer):
             torch.set_num_threads(options.threads)
         if self._device.type == "cuda":
             self._undo.enter_context(torch.cuda.device(self._device))
-            if options.keys.precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+            if options.keys.precision == "bfloat16" and torch.cuda.get_device_capability() < BFLOAT16_FROM:
                 raise UsageError(f"{torch.cuda.get_device_name()} has no bfloat16. Set model.precision=float16.")
             self._set(torch.backends.cuda.matmul, "allow_tf32", options.keys.tensor_cores)
             self._set(torch.backends.cudnn, "allow_tf32", options.keys.tensor_cores)
@@ -120,7 +128,7 @@ class PyTorch(Trainer):
         self._weights = [value for value in self._network.parameters() if value.requires_grad]
         self.parameters = sum(value.numel() for value in self._weights)
         self._in_training = False
-        self._autocast = nullcontext()
+        self._autocast = ExitStack()  # which does nothing
         self._inferring = torch.inference_mode()
         self._objective: Objective | None = None
 
@@ -139,10 +147,16 @@ class PyTorch(Trainer):
         if keys.optimizer == "adam":
             self._optimizer = torch.optim.Adam(weights, keys.learning_rate)
         else:
-            self._optimizer = torch.optim.SGD(weights, keys.learning_rate, momentum=0.9)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=keys.precision == "float16")
+            self._optimizer = torch.optim.SGD(weights, keys.learning_rate, momentum=SGD_MOMENTUM)
+        scales = keys.precision == "float16"
+        if torch.__version__ >= "2.3":
+            self._scaler = torch.amp.GradScaler(device.type, enabled=scales)
+        elif scales and device.type == "cpu":
+            raise UsageError(f"PyTorch {self.version} cannot train in float16 on a CPU. Set model.precision=bfloat16.")
+        else:
+            self._scaler = torch.cuda.amp.GradScaler(enabled=scales)
         if keys.precision != "float32":
-            self._autocast = torch.autocast(device.type, self._precision)
+            self._autocast = torch.autocast(device.type, dtype=self._precision)
         self._replica = self._network if self._options.cluster.size == 1 else self._distributed()
 
     def _seed_dropout(self) -> None:
@@ -262,6 +276,15 @@ class PyTorch(Trainer):
 
     def weights(self) -> Iterator[NDArray[Any]]:
         return (value.detach().cpu().numpy() for value in self._weights)
+
+    @contextmanager
+    def profiled(self, folder: str) -> Iterator[Mark]:
+        profiler = need("torch.profiler", "framework=pytorch")
+        activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * bool(self._copy_stream)
+        save = profiler.tensorboard_trace_handler(folder, f"rank{self._options.cluster.rank}")
+        keeps_events = {"acc_events": True} if torch.__version__ >= "2.5" else {}  # without it, these versions warn
+        with profiler.profile(activities=activities, on_trace_ready=save, record_shapes=True, **keeps_events):
+            yield lambda number: profiler.record_function(f"ProfilerStep#{number}")
 
     def close(self) -> None:
         self._replica = None

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dlio.compute.executor import ExecutorOptions, Runtime, Trainer, explained, explanation
-from dlio.compute.profiler import PROFILERS, StepProfiler
+from dlio.compute.executor import Runtime, Trainer, explained, explanation
+from dlio.compute.options import ExecutorOptions
+from dlio.compute.profiler import StepProfiler
 from dlio.compute.selection import open_executor
 from dlio.compute.staging import Staged, StagedEpoch, SyntheticEpoch, fill
 from dlio.errors import DlioError, UsageError
@@ -40,6 +41,8 @@ class ModelSession:
             options.device,
             executor.device_name,
             threads,
+            executor.build,
+            executor.python,
         )
         self.sample_bytes = math.prod(executor.input_shape)
         self.synthetic = cache(self.random_batch)
@@ -117,8 +120,8 @@ class RealStep:
     def profiler(self, folder: Path, steps: int, warnings: list[str]) -> StepProfiler | None:
         """Return this step under its framework's own profiler, or add to `warnings` that there is none."""
         options = self._model.options
-        if options.framework in PROFILERS:
-            return StepProfiler(self, options, folder, steps)
+        if self._model.executor.has_profiler:
+            return StepProfiler(self, self._model.executor, options, folder, steps)
         warnings.append(f"TensorBoard gets only scalars: dlio runs no profiler of {options.framework}'s.")
         return None
 

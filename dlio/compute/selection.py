@@ -4,23 +4,49 @@ import importlib
 import os
 
 from dlio.cluster import Cluster
-from dlio.compute.executor import Executor, ExecutorOptions, explained
+from dlio.compute.executor import Executor, explained
+from dlio.compute.options import ExecutorOptions
 from dlio.errors import UsageError
 from dlio.meters.gpus import visible_uuids
+from dlio.models.sources import ModelSource
+from dlio.models.support import lacking_layers
 from dlio.resources import core_quota
 from dlio.units import plural
+from dlio.workload.keys.real_model import RUNTIMES, WORKER_FRAMEWORKS, RealModelKeys
 
+# For each framework: its package, and the module and the class of its executor.
 _EXECUTORS = {
-    "pytorch": ("pytorch", "PyTorch"),
-    "tensorflow": ("tensorflow", "TensorFlow"),
-    "onnxruntime": ("onnx_runtime", "OnnxRuntime"),
-    "openvino": ("open_vino", "OpenVino"),
+    "pytorch": ("torch", "pytorch", "PyTorch"),
+    "tensorflow": ("tensorflow", "tensorflow", "TensorFlow"),
+    "onnxruntime": ("onnxruntime", "onnx_runtime", "OnnxRuntime"),
+    "openvino": ("openvino", "open_vino", "OpenVino"),
+    "tensorrt": ("tensorrt", "tensor_rt", "TensorRt"),
+    "mxnet": ("mxnet", "mxnet", "MxNet"),
+    "caffe": ("caffe", "caffe", "Caffe"),
+    "caffe2": ("caffe2.python.workspace", "caffe2", "Caffe2"),
 }
+
+
+def check_support(source: ModelSource, framework: str, keys: RealModelKeys) -> None:
+    """Refuse what a framework cannot do, without loading it."""
+    if keys.python and framework in RUNTIMES:
+        raise UsageError(
+            f"{framework} runs only in dlio's own process. Leave model.python unset, and install dlio in that Python."
+        )
+    if framework not in WORKER_FRAMEWORKS:
+        return
+    if keys.precision != "float32":
+        raise UsageError(f"dlio runs {framework} only in float32. Set model.precision=float32.")
+    if source.kind == "builtin" and (lacking := lacking_layers(framework, source.graph())):
+        raise UsageError(
+            f"{framework} lacks {'a layer' if len(lacking) == 1 else 'layers'} that {source.name} needs: "
+            f"{', '.join(lacking)}. `dlio models` shows which framework runs which network."
+        )
 
 
 def check_devices(devices: tuple[str, ...], framework: str) -> None:
     kinds = {device.partition(":")[0] for device in devices}
-    known = ("cpu", "gpu", "npu") if framework == "openvino" else ("cpu", "cuda")
+    known = {"openvino": ("cpu", "gpu", "npu"), "tensorrt": ("cuda",)}.get(framework, ("cpu", "cuda"))
     if unknown := kinds.difference(known):
         raise UsageError(f"{framework} has no device {min(unknown)}. Set model.device to {' or '.join(known)}.")
     if len(kinds) > 1:
@@ -89,9 +115,14 @@ def share_of_cores(cluster: Cluster) -> int | None:
 
 def load_executor(options: ExecutorOptions) -> Executor:
     """Return the backend, whatever batches it takes."""
-    module, name = _EXECUTORS[options.framework]
+    package, module, name = _EXECUTORS[options.framework]
+    module = f"dlio.compute.{module}"
     with explained(options, "loading"):
-        executor: Executor = getattr(importlib.import_module(f"dlio.compute.{module}"), name)(options)
+        if options.keys.python or options.framework in WORKER_FRAMEWORKS:
+            from dlio.compute.worker.client import WorkerExecutor
+
+            return WorkerExecutor(options, package, module, name)
+        executor: Executor = getattr(importlib.import_module(module), name)(options)
     return executor
 
 

@@ -1,39 +1,44 @@
 """Training and inference in TensorFlow."""
 
+from __future__ import annotations
+
+import logging
 import math
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from functools import cache
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
-
-from dlio._native.columns import Bytes
 from dlio.compute.executor import (
+    BFLOAT16_FROM,
     MIDDLE_BYTE,
-    ExecutorOptions,
     Floats,
+    Mark,
     Trainer,
     as_inputs,
     main_output,
     padded,
     probe_batch,
 )
-from dlio.compute.objective import LEAST_PROBABILITY, Objective
+from dlio.compute.objective import LEAST_PROBABILITY, SGD_MOMENTUM, Objective
 from dlio.compute.rendezvous import listening
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.meters.progress import log
 from dlio.models import in_keras
+from dlio.models.graph import size_of
 from dlio.models.loading import for_tensorflow
 from dlio.units import plural
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from dlio._native.columns import Bytes
+    from dlio.compute.options import ExecutorOptions
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 tf = need("tensorflow", "framework=tensorflow")
-
-_BFLOAT16_FROM = (8, 0)  # the first CUDA compute capability that has it
 
 
 def _too_late(what: str) -> UsageError:
@@ -50,7 +55,7 @@ def _set_threads(options: ExecutorOptions) -> bool:
     except RuntimeError:
         if options.keys.threads or options.cluster.size > 1:
             raise _too_late("take model.threads, or a share of the cores,") from None
-        log.warning(
+        logging.getLogger("dlio").warning(
             "TensorFlow has already run in this process, so it keeps its threads, though only %s may be used. "
             "Start a new process for it to fit them.",
             plural(options.threads or 0, "core"),
@@ -77,7 +82,7 @@ def _select_device(options: ExecutorOptions) -> tuple[str, str | None]:
         return "/CPU:0", None
     details = tf.config.experimental.get_device_details(visible[0])
     # Older GPUs would compute in float32, and cast around each operation.
-    if options.keys.precision == "bfloat16" and details.get("compute_capability", _BFLOAT16_FROM) < _BFLOAT16_FROM:
+    if options.keys.precision == "bfloat16" and details.get("compute_capability", BFLOAT16_FROM) < BFLOAT16_FROM:
         raise UsageError(f"{details.get('device_name', options.device)} has no bfloat16. Set model.precision=float16.")
     return "/GPU:0", details.get("device_name")
 
@@ -115,7 +120,7 @@ def synchronize(device: str) -> None:
 
 def _traced(function: Callable[..., Any], *signature: Any) -> Callable[..., Any]:
     """Trace a function at its first call, for batches of any size. Later calls skip tf.function's dispatch."""
-    graph = cache(lambda: tf.function(function).get_concrete_function(*signature))
+    graph = lru_cache(maxsize=None)(lambda: tf.function(function).get_concrete_function(*signature))
     return lambda *tensors: graph()(*tensors)
 
 
@@ -123,7 +128,7 @@ def _tensors(output: Any) -> list[Any]:
     """Return the tensors in a network's output. tf.nest is not used, because it sorts a dict by its keys."""
     if tf.is_tensor(output):
         return [output]
-    parts = output.values() if hasattr(output, "values") else output if isinstance(output, list | tuple) else ()
+    parts = output.values() if hasattr(output, "values") else output if isinstance(output, (list, tuple)) else ()
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
@@ -133,6 +138,8 @@ def _main_output(output: Any) -> Any:
 
 class TensorFlow(Trainer):
     """Trains or infers with a Keras model, or infers with a saved model."""
+
+    has_profiler = True
 
     def __init__(self, options: ExecutorOptions) -> None:
         self._options = options
@@ -189,7 +196,7 @@ class TensorFlow(Trainer):
                 raise UsageError(f"{options.source.name} computes in {stored}. Set model.precision={stored}.")
             self._input_type = "float32"
             self._weights = self._network.trainable_variables
-        self.parameters = sum(math.prod(value.shape) for value in self._weights)
+        self.parameters = sum(size_of(value.shape) for value in self._weights)
 
     def _prepare_training(self) -> None:
         keys = self._options.keys
@@ -204,7 +211,9 @@ class TensorFlow(Trainer):
             output = None if output is None else tf.cast(output, tf.float32).numpy()
             self._objective = Objective.from_output(self._options.source.name, output, len(inputs), classes_last=True)
         rate = keys.learning_rate
-        self._optimizer = optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=0.9)
+        self._optimizer = (
+            optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=SGD_MOMENTUM)
+        )
         if keys.precision == "float16":
             self._optimizer = optimizers.LossScaleOptimizer(self._optimizer)
         self._optimizer.build(self._weights)
@@ -234,12 +243,12 @@ class TensorFlow(Trainer):
                 loss += tf.cast(tf.reduce_sum(penalty), tf.float32)
             # Divide by the count of ranks, because their gradients are summed.
             scaled = self._optimizer.scale_loss(loss * weight / self._options.cluster.size)
-        pairs = zip(tape.gradient(scaled, self._weights), self._weights, strict=True)
+        pairs = zip(tape.gradient(scaled, self._weights), self._weights)
         # Weights that feed only other outputs have no gradient.
-        gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
+        gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None))
         if self._options.keys.precision == "float16" and self._options.cluster.size > 1:
             gradients = self._share_overflow(gradients)
-        self._optimizer.apply_gradients(zip(gradients, weights, strict=True))
+        self._optimizer.apply_gradients(zip(gradients, weights))
         return loss
 
     def _share_overflow(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -299,6 +308,12 @@ class TensorFlow(Trainer):
 
     def weights(self) -> Iterator[NDArray[Any]]:
         return (value.numpy() for value in self._weights)
+
+    @contextmanager
+    def profiled(self, folder: str) -> Iterator[Mark]:
+        profiler = tf.profiler.experimental
+        with profiler.Profile(f"{folder}/rank{self._options.cluster.rank}"):  # it names its file only by the host
+            yield lambda number: profiler.Trace("train", step_num=number, _r=1)
 
     def close(self) -> None:
         self._undo.close()

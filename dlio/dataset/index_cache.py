@@ -14,6 +14,7 @@ import numpy as np
 from dlio import formats
 from dlio._native.columns import Ints
 from dlio.formats.packed import DeltaBuffers
+from dlio.resources import cache_folder, prune_cache
 from dlio.storage.backend import Backend
 from dlio.workload.keys.dataset import DatasetKeys
 
@@ -51,11 +52,6 @@ class Cached(NamedTuple):
         return numbers
 
 
-def _folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "dlio")
-
-
 @functools.cache
 def _code_times() -> list[int]:
     """Return when each file of the code that makes layouts was changed. A process keeps the code that it began with."""
@@ -74,7 +70,7 @@ class IndexCache:
         digest = hashlib.sha256(
             repr((self._place, keys.role, name, generated, skips, values, _code_times(), np.__version__)).encode()
         ).hexdigest()
-        self._path = _folder() / f"{digest[:32]}.index"
+        self._path = cache_folder() / f"{digest[:32]}.index"
 
     def load(self) -> Cached | None:
         """Return the stored layouts, or None if they are missing, damaged, or open to other users' changes."""
@@ -120,14 +116,5 @@ class IndexCache:
                 draft.unlink()
             reason = error.strerror or error
             return [f"The index is not cached in {self._path.parent} ({reason}), so each run makes it again."]
-        self._prune()
+        prune_cache("*.index", _MOST_INDEXES, _MOST_BYTES)
         return []
-
-    def _prune(self) -> None:
-        with suppress(OSError):
-            kept = sorted(
-                ((path.stat().st_mtime, path.stat().st_size, path) for path in _folder().glob("*.index")), reverse=True
-            )
-            for number, total in enumerate(np.cumsum([size for _, size, _ in kept])):
-                if number >= _MOST_INDEXES or (number and total > _MOST_BYTES):
-                    kept[number][2].unlink()

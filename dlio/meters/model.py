@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,15 @@ class ModelStats:
     device: str
     device_name: str | None
     threads: int | None
+    build: str | None = None
+    python: str | None = None
     latencies: "array[float]" = field(default_factory=lambda: array("d"))  # of full batches, in order
     first_loss: float | None = None
     last_loss: float | None = None
     weights_crc: int | None = None
 
     def blank(self) -> "ModelStats":
-        return ModelStats(self.parameters, self.input_shape, self.version, self.device, self.device_name, self.threads)
+        return replace(self, latencies=array("d"), first_loss=None, last_loss=None, weights_crc=None)
 
     def note_loss(self, loss: float) -> None:
         self.last_loss = loss

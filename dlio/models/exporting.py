@@ -6,7 +6,7 @@ from typing import Any
 
 from dlio.errors import UsageError
 from dlio.extras import need
-from dlio.models import in_onnx, onnx_graphs, zoo
+from dlio.models import in_onnx, onnx_graphs
 from dlio.models.loading import FrameworkModel, for_tensorflow, for_torch
 from dlio.models.precisions import silenced
 from dlio.models.sources import ModelSource
@@ -55,7 +55,7 @@ def exported(source: ModelSource, framework: str, seed: int, stated_shape: tuple
     """Return an onnx.ModelProto. With no `batch`, that axis is free wherever the source lets it be."""
     if source.kind in ("builtin", "onnx"):
         built = source.kind == "builtin"
-        model = in_onnx.build(zoo.graph_named(source.target), seed, batch) if built else onnx_graphs.read(source)
+        model = in_onnx.build(source.graph(), seed, batch) if built else onnx_graphs.read(source)
         onnx_graphs.reshape(source, model, batch, onnx_graphs.input_shape(source, model, stated_shape))
         return model
     load = for_torch if framework == "pytorch" else for_tensorflow

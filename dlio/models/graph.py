@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dlio.models import layers
 from dlio.models.layers import Shape
 
-Arrays = dict[str, NDArray[np.float32]]
-Loss = Literal["classes", "regression", "ctc"]
-Size = int | Shape  # a single number applies to every spatial axis
+if TYPE_CHECKING:
+    from typing import Literal, TypeAlias
+
+    from numpy.typing import NDArray
+
+    Loss = Literal["classes", "regression", "ctc"]
+
+Arrays: TypeAlias = "dict[str, NDArray[np.float32]]"
+Size = Union[int, Shape]  # a single number applies to every spatial axis
 
 _serials = itertools.count()
 
 
-@dataclass(frozen=True)
-class Weight:
+def size_of(shape: Sequence[int]) -> int:
+    """Return the count of values in an array of that shape. Python 3.6 has no `math.prod`."""
+    return int(np.prod(shape, dtype=np.int64))
+
+
+class Weight(NamedTuple):
     """An array in PyTorch's layout, drawn uniformly from `centre` ± `spread`.
 
     No weight starts as a constant, so a runtime that drops one or mixes two up gives other outputs.
@@ -50,21 +59,28 @@ def _affine(channels: int, gain: float = 1.0) -> dict[str, Weight]:
     return {"weight": Weight((channels,), scale, scale / 10), "bias": Weight((channels,), spread=scale / 50)}
 
 
-@dataclass(frozen=True, eq=False)
 class Node:
     """A layer's output for one sample: (channels, *space), or (time, features) if it is a `sequence`.
 
     Each method puts another layer after this one.
     """
 
-    layer: layers.Layer
-    inputs: tuple[Node, ...] = field(repr=False)
-    shape: Shape
-    sequence: bool = False
-    weights: Mapping[str, Weight] = field(default_factory=dict)
-    serial: int = field(default_factory=lambda: next(_serials))
+    def __init__(
+        self,
+        layer: layers.Layer,
+        inputs: tuple[Node, ...],
+        shape: Shape,
+        sequence: bool = False,
+        weights: Mapping[str, Weight] | None = None,
+    ) -> None:
+        self.layer = layer
+        self.inputs = inputs
+        self.shape = shape
+        self.sequence = sequence
+        self.weights = weights or {}
+        self.serial = next(_serials)
 
-    def _then(self, layer: layers.Layer, shape: Shape | None = None, /, **weights: Weight) -> Node:
+    def _then(self, layer: layers.Layer, shape: Shape | None = None, **weights: Weight) -> Node:
         return Node(layer, (self,), shape or self.shape, self.sequence, weights)
 
     def _each_axis(self, size: Size) -> Shape:
@@ -76,13 +92,11 @@ class Node:
         """Return the kernel, stride and padding of each axis, and the spatial shape of the output."""
         kernel = self._each_axis(kernel)
         stride = self._each_axis(stride)
-        padding = tuple(
-            (size - 1) // 2 if pads else 0 for size, pads in zip(kernel, self._each_axis(same), strict=True)
-        )
-        axes = zip(self.shape[1:], kernel, stride, padding, strict=True)
+        padding = tuple((size - 1) // 2 if pads else 0 for size, pads in zip(kernel, self._each_axis(same)))
+        axes = zip(self.shape[1:], kernel, stride, padding)
         space = tuple((length + 2 * pad - size) // step + 1 for length, size, step, pad in axes)
         if self.sequence or min(space, default=0) < 1:
-            raise ValueError(f"a window of {kernel} does not fit {self}")
+            raise ValueError(f"a window of {kernel} does not fit {self.shape}")
         return (kernel, stride, padding), space
 
     def conv(
@@ -98,22 +112,24 @@ class Node:
         """Convolve. An axis that is `same` is padded by half the kernel, so that only the stride shortens it."""
         window, space = self._windows(kernel, stride, same)
         shape = (channels, self.shape[0], *window[0])
-        weights = {"weight": _kernel(shape, math.prod(shape[1:]), gain)} | ({"bias": Weight(shape[:1])} if bias else {})
+        weights = {"weight": _kernel(shape, size_of(shape[1:]), gain)}
+        if bias:
+            weights["bias"] = Weight(shape[:1])
         return self._then(layers.Convolution(*window, depthwise=False), (channels, *space), **weights)
 
     def depthwise(self, kernel: Size, stride: Size = 1) -> Node:
         window, space = self._windows(kernel, stride, same=True)
-        weight = _kernel((self.shape[0], 1, *window[0]), math.prod(window[0]), 2.0)
+        weight = _kernel((self.shape[0], 1, *window[0]), size_of(window[0]), 2.0)
         return self._then(layers.Convolution(*window, depthwise=True), (self.shape[0], *space), weight=weight)
 
     def upsample(self, channels: int, factor: Size) -> Node:
         factor = self._each_axis(factor)
-        space = (length * times for length, times in zip(self.shape[1:], factor, strict=True))
+        space = (length * times for length, times in zip(self.shape[1:], factor))
         weight = _kernel((self.shape[0], channels, *factor), self.shape[0], 1.0)
         return self._then(layers.Upsampling(factor), (channels, *space), weight=weight, bias=Weight((channels,)))
 
     def dense(self, units: int, *, gain: float = 2.0) -> Node:
-        fan_in = self.shape[1] if self.sequence else math.prod(self.shape)
+        fan_in = self.shape[1] if self.sequence else size_of(self.shape)
         shape = (self.shape[0], units) if self.sequence else (units,)
         return self._then(layers.Dense(), shape, weight=_kernel((units, fan_in), fan_in, gain), bias=Weight((units,)))
 
@@ -139,13 +155,13 @@ class Node:
             "running_mean": Weight((channels,), trainable=False),
             "running_var": Weight((channels,), 1.0, 0.1, trainable=False),
         }
-        return self._then(layers.BatchNorm(), **_affine(channels, gain), **statistics)
+        return self._then(layers.BatchNorm(), self.shape, **_affine(channels, gain), **statistics)
 
     def instance_norm(self) -> Node:
-        return self._then(layers.InstanceNorm(), **_affine(self.shape[0]))
+        return self._then(layers.InstanceNorm(), self.shape, **_affine(self.shape[0]))
 
     def layer_norm(self) -> Node:
-        return self._then(layers.LayerNorm(), **_affine(self.shape[1]))
+        return self._then(layers.LayerNorm(), self.shape, **_affine(self.shape[1]))
 
     def response_norm(self) -> Node:
         return self._then(layers.ResponseNorm())
@@ -170,7 +186,7 @@ class Node:
     def steps(self) -> Node:
         """Turn (channels, time, ...) into a sequence of (time, features)."""
         channels, time, *rest = self.shape
-        return Node(layers.ToSequence(), (self,), (time, channels * math.prod(rest)), sequence=True)
+        return Node(layers.ToSequence(), (self,), (time, channels * size_of(rest)), sequence=True)
 
     def positions(self) -> Node:
         return self._then(layers.Positions(), weight=Weight(self.shape, spread=0.1))
@@ -232,7 +248,16 @@ class Graph:
         self.input_shape = self.nodes[0].shape
         self.output_shape = output.shape
         weights = (weight for node in self.nodes for weight in node.weights.values())
-        self.parameters = sum(math.prod(weight.shape) for weight in weights if weight.trainable)
+        self.parameters = sum(size_of(weight.shape) for weight in weights if weight.trainable)
+
+    def overwritable(self) -> set[Node]:
+        """Return the nodes whose value the next layer may overwrite in place.
+
+        Only one layer takes them, and their own layer does not need its output for the backward pass.
+        """
+        uses = Counter(source for node in self.nodes for source in node.inputs)
+        kinds = (layers.Convolution, layers.BatchNorm, layers.Add)
+        return {node for node, count in uses.items() if count == 1 and isinstance(node.layer, kinds)}
 
     def with_weights(self, seed: int) -> Iterator[tuple[str, Node, Arrays]]:
         """Yield each node after the input, with a unique name and its weights. Weights are drawn as they are needed."""

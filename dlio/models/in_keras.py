@@ -1,18 +1,22 @@
 """Builds a graph as a Keras model. Its channels come last, the only layout that TensorFlow has on the CPU."""
 
+from __future__ import annotations
+
 import functools
 import math
 import sys
-from typing import Any, assert_never
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dlio.errors import UsageError
 from dlio.extras import need
 from dlio.models import layers
 from dlio.models.graph import Arrays, Graph, Node
 from dlio.models.layers import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _NEEDED_FOR = "a model in TensorFlow"
 _CHANNELS_LAST = {"data_format": "channels_last"}  # overrides ~/.keras/keras.json
@@ -61,82 +65,79 @@ def _apply(keras: Any, name: str, node: Node, weights: Arrays, inputs: list[Any]
     axes = len(source.shape) - 1
     arrays = list(weights.values())  # already in Keras's order, but most kernels need their axes moved
 
-    match layer:
-        case layers.Convolution(kernel, stride, _, depthwise):
-            x, padding = _padded(keras, x, node, layer)
-            options = {
-                "strides": stride,
-                "padding": padding,
-                "use_bias": "bias" in weights,
-                "name": name,
-                **_CHANNELS_LAST,
-            }
-            if depthwise:
-                native = getattr(keras_layers, f"DepthwiseConv{axes}D")(
-                    kernel, depthwise_initializer="zeros", **options
-                )
-            else:
-                native = getattr(keras_layers, f"Conv{axes}D")(node.shape[0], kernel, **options, **_ZERO_KERNEL)
-            arrays[0] = np.moveaxis(arrays[0], (0, 1), (-2, -1) if depthwise else (-1, -2))
-        case layers.Upsampling(factor):
-            native = getattr(keras_layers, f"Conv{axes}DTranspose")(
-                node.shape[0], factor, factor, name=name, **_CHANNELS_LAST, **_ZERO_KERNEL
+    if isinstance(layer, layers.Convolution):
+        x, padding = _padded(keras, x, node, layer)
+        options = {
+            "strides": layer.stride,
+            "padding": padding,
+            "use_bias": "bias" in weights,
+            "name": name,
+            **_CHANNELS_LAST,
+        }
+        if layer.depthwise:
+            native = getattr(keras_layers, f"DepthwiseConv{axes}D")(
+                layer.kernel, depthwise_initializer="zeros", **options
             )
-            arrays[0] = np.moveaxis(arrays[0], (0, 1), (-1, -2))
-        case layers.Dense():
-            units = node.shape[-1]
-            if axes and not source.sequence:  # reordering the weights once spares a transposition in every step
-                x = keras_layers.Flatten(**_CHANNELS_LAST)(x)
-                arrays[0] = arrays[0].reshape(units, source.shape[0], -1).swapaxes(1, 2).reshape(units, -1)
-            native = keras_layers.Dense(units, name=name, **_ZERO_KERNEL)
-            arrays[0] = arrays[0].T
-        case layers.Pooling(kind, kernel, stride):
-            x, padding = _padded(keras, x, node, layer)
-            native = getattr(keras_layers, f"{kind.title()}Pooling{axes}D")(
-                kernel, stride, padding, name=name, **_CHANNELS_LAST
-            )
-        case layers.Mean():
-            native = getattr(keras_layers, f"GlobalAveragePooling{axes}D")(name=name, **_CHANNELS_LAST)
-        case layers.BatchNorm():
-            native = keras_layers.BatchNormalization(momentum=layers.MOMENTUM, epsilon=layers.EPSILON, name=name)
-        case layers.InstanceNorm():
-            native = keras_layers.GroupNormalization(groups=source.shape[0], epsilon=layers.EPSILON, name=name)
-        case layers.LayerNorm():
-            native = keras_layers.LayerNormalization(epsilon=layers.EPSILON, name=name)
-        case layers.ResponseNorm(size, alpha, beta, k):
-            native = _response_norm(keras)(size // 2, k, alpha / size, beta, name=name)
-        case layers.Activation(function):
-            if function == "leaky_relu":
-                native = keras_layers.LeakyReLU(layers.LEAK, name=name)
-            else:
-                native = keras_layers.Activation(function, name=name)
-        case layers.Dropout(rate):
-            native = keras_layers.Dropout(rate, name=name)
-        case layers.Scale(factor):
-            return x * factor
-        case layers.Add():
-            return keras_layers.Add(name=name)(inputs)
-        case layers.Concatenation():
-            return keras_layers.Concatenate(name=name)(inputs)
-        case layers.ToSequence():
-            native = keras_layers.Reshape(node.shape, name=name)
-        case layers.Positions():
-            native = _positions(keras)(name=name)
-        case layers.Recurrence(units):
-            one_way = keras_layers.SimpleRNN(
-                units, "relu", return_sequences=True, recurrent_initializer="zeros", **_ZERO_KERNEL
-            )
-            native = keras_layers.Bidirectional(one_way, name=name)
-            arrays = [both[way].T for way in (0, 1) for both in arrays]
-        case layers.Attention(heads):
-            native = keras_layers.MultiHeadAttention(heads, node.shape[1] // heads, name=name, **_ZERO_KERNEL)
-            output = native(x, x)
-            native.set_weights(_attention_weights(weights, heads))
-            return output
-        case layers.Input():
-            raise ValueError("a graph has one input")
-        case _:
-            assert_never(layer)
+        else:
+            native = getattr(keras_layers, f"Conv{axes}D")(node.shape[0], layer.kernel, **options, **_ZERO_KERNEL)
+        arrays[0] = np.moveaxis(arrays[0], (0, 1), (-2, -1) if layer.depthwise else (-1, -2))
+    elif isinstance(layer, layers.Upsampling):
+        native = getattr(keras_layers, f"Conv{axes}DTranspose")(
+            node.shape[0], layer.factor, layer.factor, name=name, **_CHANNELS_LAST, **_ZERO_KERNEL
+        )
+        arrays[0] = np.moveaxis(arrays[0], (0, 1), (-1, -2))
+    elif isinstance(layer, layers.Dense):
+        units = node.shape[-1]
+        if axes and not source.sequence:  # reordering the weights once spares a transposition in every step
+            x = keras_layers.Flatten(**_CHANNELS_LAST)(x)
+            arrays[0] = arrays[0].reshape(units, source.shape[0], -1).swapaxes(1, 2).reshape(units, -1)
+        native = keras_layers.Dense(units, name=name, **_ZERO_KERNEL)
+        arrays[0] = arrays[0].T
+    elif isinstance(layer, layers.Pooling):
+        x, padding = _padded(keras, x, node, layer)
+        native = getattr(keras_layers, f"{layer.kind.title()}Pooling{axes}D")(
+            layer.kernel, layer.stride, padding, name=name, **_CHANNELS_LAST
+        )
+    elif isinstance(layer, layers.Mean):
+        native = getattr(keras_layers, f"GlobalAveragePooling{axes}D")(name=name, **_CHANNELS_LAST)
+    elif isinstance(layer, layers.BatchNorm):
+        native = keras_layers.BatchNormalization(momentum=layers.MOMENTUM, epsilon=layers.EPSILON, name=name)
+    elif isinstance(layer, layers.InstanceNorm):
+        native = keras_layers.GroupNormalization(groups=source.shape[0], epsilon=layers.EPSILON, name=name)
+    elif isinstance(layer, layers.LayerNorm):
+        native = keras_layers.LayerNormalization(epsilon=layers.EPSILON, name=name)
+    elif isinstance(layer, layers.ResponseNorm):
+        native = _response_norm(keras)(layer.size // 2, layer.k, layer.alpha / layer.size, layer.beta, name=name)
+    elif isinstance(layer, layers.Activation):
+        if layer.function == "leaky_relu":
+            native = keras_layers.LeakyReLU(layers.LEAK, name=name)
+        else:
+            native = keras_layers.Activation(layer.function, name=name)
+    elif isinstance(layer, layers.Dropout):
+        native = keras_layers.Dropout(layer.rate, name=name)
+    elif isinstance(layer, layers.Scale):
+        return x * layer.factor
+    elif isinstance(layer, layers.Add):
+        return keras_layers.Add(name=name)(inputs)
+    elif isinstance(layer, layers.Concatenation):
+        return keras_layers.Concatenate(name=name)(inputs)
+    elif isinstance(layer, layers.ToSequence):
+        native = keras_layers.Reshape(node.shape, name=name)
+    elif isinstance(layer, layers.Positions):
+        native = _positions(keras)(name=name)
+    elif isinstance(layer, layers.Recurrence):
+        one_way = keras_layers.SimpleRNN(
+            layer.units, "relu", return_sequences=True, recurrent_initializer="zeros", **_ZERO_KERNEL
+        )
+        native = keras_layers.Bidirectional(one_way, name=name)
+        arrays = [both[way].T for way in (0, 1) for both in arrays]
+    elif isinstance(layer, layers.Attention):
+        native = keras_layers.MultiHeadAttention(layer.heads, node.shape[1] // layer.heads, name=name, **_ZERO_KERNEL)
+        output = native(x, x)
+        native.set_weights(_attention_weights(weights, layer.heads))
+        return output
+    else:
+        raise ValueError(f"there is no builder for the layer {type(layer).__name__}")
     output = native(x)
     if arrays:
         native.set_weights(arrays)
@@ -148,7 +149,7 @@ def _padded(keras: Any, x: Any, node: Node, window: layers.Convolution | layers.
     if not any(window.padding):
         return x, "valid"
     # With a stride, Keras's "same" may pad less before an axis than after it. Use it only where it pads as we do.
-    axes = zip(node.inputs[0].shape[1:], node.shape[1:], window.kernel, window.stride, window.padding, strict=True)
+    axes = zip(node.inputs[0].shape[1:], node.shape[1:], window.kernel, window.stride, window.padding)
     if all(
         windows == math.ceil(length / step) and pad == max((windows - 1) * step + size - length, 0) // 2
         for length, windows, size, step, pad in axes
@@ -164,12 +165,12 @@ def _padded(keras: Any, x: Any, node: Node, window: layers.Convolution | layers.
 def _attention_weights(weights: Arrays, heads: int) -> list[NDArray[np.float32]]:
     width = len(weights["out_bias"])
     arrays = []
-    for kernel, bias in zip(np.split(weights["in_weight"], 3), np.split(weights["in_bias"], 3), strict=True):
+    for kernel, bias in zip(np.split(weights["in_weight"], 3), np.split(weights["in_bias"], 3)):
         arrays += [kernel.T.reshape(width, heads, -1), bias.reshape(heads, -1)]
     return [*arrays, weights["out_weight"].T.reshape(heads, -1, width), weights["out_bias"]]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _response_norm(keras: Any) -> Any:
     tf = need("tensorflow", _NEEDED_FOR)
 
@@ -185,7 +186,7 @@ def _response_norm(keras: Any) -> Any:
     return keras.saving.register_keras_serializable("dlio")(ResponseNorm)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _positions(keras: Any) -> Any:
     class Positions(keras.layers.Layer):  # type: ignore[misc]
         def build(self, shape: Shape) -> None:

@@ -1,23 +1,26 @@
 """The kinds of layer. Every framework's builder implements each of them, with the same arithmetic."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
 
-Shape = tuple[int, ...]
-Function = Literal["relu", "relu6", "leaky_relu", "tanh"]
+from typing import TYPE_CHECKING, NamedTuple, Tuple, Union
+
+if TYPE_CHECKING:
+    from typing import Literal
+
+    Function = Literal["relu", "relu6", "leaky_relu", "tanh"]
+
+Shape = Tuple[int, ...]
 
 EPSILON = 1e-5  # of the batch, instance and layer norms
 MOMENTUM = 0.9  # the fraction of a batch norm's running statistics that a step keeps
 LEAK = 0.3  # the slope of a leaky ReLU below zero
 
 
-@dataclass(frozen=True)
 class Input:
     """The network's input: one sample."""
 
 
-@dataclass(frozen=True)
-class Convolution:
+class Convolution(NamedTuple):
     """A convolution with `padding` zeros on both sides of each axis. If `depthwise`, each channel has one filter."""
 
     kernel: Shape
@@ -26,20 +29,17 @@ class Convolution:
     depthwise: bool
 
 
-@dataclass(frozen=True)
-class Upsampling:
+class Upsampling(NamedTuple):
     """A transposed convolution whose kernel and stride are both `factor`."""
 
     factor: Shape
 
 
-@dataclass(frozen=True)
 class Dense:
     """A fully connected layer, applied to each step of a sequence or to any other input flattened channels first."""
 
 
-@dataclass(frozen=True)
-class Pooling:
+class Pooling(NamedTuple):
     """Max or average pooling. The padding counts towards neither."""
 
     kind: Literal["max", "average"]
@@ -48,28 +48,23 @@ class Pooling:
     padding: Shape
 
 
-@dataclass(frozen=True)
 class Mean:
     """The mean over all spatial axes, or over a sequence's time."""
 
 
-@dataclass(frozen=True)
 class BatchNorm:
     """Normalises over the batch and space in training, and with the stored statistics in inference."""
 
 
-@dataclass(frozen=True)
 class InstanceNorm:
     """Normalises each channel of each sample over space."""
 
 
-@dataclass(frozen=True)
 class LayerNorm:
     """Normalises each step of a sequence over its features."""
 
 
-@dataclass(frozen=True)
-class ResponseNorm:
+class ResponseNorm(NamedTuple):
     """Local response normalisation: x / (k + alpha * the mean of x^2 over `size` neighbouring channels) ^ beta."""
 
     size: int = 5
@@ -78,79 +73,70 @@ class ResponseNorm:
     k: float = 2.0
 
 
-@dataclass(frozen=True)
-class Activation:
+class Activation(NamedTuple):
     """An activation function, applied to each element."""
 
     function: Function
 
 
-@dataclass(frozen=True)
-class Dropout:
+class Dropout(NamedTuple):
     """Zeroes the fraction `rate` of the values, in training only."""
 
     rate: float
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(NamedTuple):
     """Multiplies by a constant."""
 
     factor: float
 
 
-@dataclass(frozen=True)
 class Add:
     """The sum of two inputs of one shape."""
 
 
-@dataclass(frozen=True)
 class Concatenation:
     """Joins its inputs along the channels."""
 
 
-@dataclass(frozen=True)
 class ToSequence:
     """Turns (channels, time, ...) into the sequence (time, features), in which the channel varies fastest."""
 
 
-@dataclass(frozen=True)
 class Positions:
     """Adds a learned vector to each step of a sequence."""
 
 
-@dataclass(frozen=True)
-class Recurrence:
+class Recurrence(NamedTuple):
     """A bidirectional ReLU RNN with one bias for each direction. The forward half of the features comes first."""
 
     units: int
 
 
-@dataclass(frozen=True)
-class Attention:
+class Attention(NamedTuple):
     """Self-attention with no mask. Its input projections are stacked as query, key, value."""
 
     heads: int
 
 
-Layer = (
-    Input
-    | Convolution
-    | Upsampling
-    | Dense
-    | Pooling
-    | Mean
-    | BatchNorm
-    | InstanceNorm
-    | LayerNorm
-    | ResponseNorm
-    | Activation
-    | Dropout
-    | Scale
-    | Add
-    | Concatenation
-    | ToSequence
-    | Positions
-    | Recurrence
-    | Attention
-)
+Layer = Union[
+    Input,
+    Convolution,
+    Upsampling,
+    Dense,
+    Pooling,
+    Mean,
+    BatchNorm,
+    InstanceNorm,
+    LayerNorm,
+    ResponseNorm,
+    Activation,
+    Dropout,
+    Scale,
+    Add,
+    Concatenation,
+    ToSequence,
+    Positions,
+    Recurrence,
+    Attention,
+]

@@ -1,5 +1,7 @@
 """Loads a model into PyTorch or TensorFlow."""
 
+from __future__ import annotations
+
 import importlib
 import inspect
 import os
@@ -10,15 +12,16 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dlio.errors import UsageError, gist
 from dlio.extras import need
-from dlio.models import zoo
 from dlio.models.graph import Graph
-from dlio.models.sources import ModelSource
+
+if TYPE_CHECKING:
+    from dlio.models.sources import ModelSource
 
 _TORCHVISION_SHAPES = {"inception_v3": (3, 299, 299)}
 
@@ -59,7 +62,8 @@ def _function(source: ModelSource) -> Any:
 
 def _call(source: ModelSource, seed: Callable[[], object]) -> Any:
     """Call the user's `package.module:function`, and return the network that it builds."""
-    sys.path.append(folder := os.getcwd())  # the function may import modules from the current folder too
+    folder = os.getcwd()
+    sys.path.append(folder)  # the function may import modules from the current folder too
     try:
         function = _function(source)
         seed()  # seed again, because importing the module may have drawn random numbers
@@ -105,7 +109,7 @@ def _exported(source: ModelSource, stated: tuple[int, ...], device: Any) -> Fram
     names = program.graph_signature.user_inputs
     example = one_input(source, [node.meta["val"] for node in program.graph.nodes if node.name in names])
     shape = tuple(example.shape)
-    dtype = str(example.dtype).removeprefix("torch.")
+    dtype = str(example.dtype).rpartition(".")[2]
     return FrameworkModel(program.module(), sample_shape(source, shape, stated), None, _fixed_batch(shape), dtype)
 
 
@@ -142,7 +146,7 @@ def for_torch(source: ModelSource, seed: int, stated_shape: tuple[int, ...], dev
     if source.kind == "builtin":
         from dlio.models import in_torch
 
-        graph = zoo.graph_named(source.target)
+        graph = source.graph()
         return FrameworkModel(in_torch.build(graph, seed), graph.input_shape, graph)
     if source.kind == "exported":
         return _exported(source, stated_shape, device)
@@ -204,7 +208,7 @@ def for_tensorflow(source: ModelSource, seed: int, stated_shape: tuple[int, ...]
     if source.kind == "builtin":
         from dlio.models import in_keras
 
-        graph = zoo.graph_named(source.target)
+        graph = source.graph()
         return FrameworkModel(in_keras.build(graph, seed), in_keras.native_shape(graph), graph)
     if source.kind == "saved_model":
         return _saved_model(source, stated_shape)
@@ -224,7 +228,8 @@ def _keras_model(
             f"{source.name} returned a {type(network).__name__}, and not a keras.Model. "
             "For a PyTorch module, set framework=pytorch."
         )
-    if not (inputs := getattr(network, "inputs", None)):
+    inputs = getattr(network, "inputs", None)
+    if not inputs:
         shape = sample_shape(source, None, stated_shape)
         # The first call creates the weights, and must happen while the seed and the precision are in force.
         network(np.zeros((1, *shape), np.float32))

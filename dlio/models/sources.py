@@ -6,22 +6,30 @@ import re
 from typing import NamedTuple
 
 from dlio.errors import UsageError
-from dlio.models import zoo
+from dlio.models import weight_files, zoo
+from dlio.models.graph import Graph
 
 # The frameworks that can run each kind of model, with the default first. A runtime can run the other kinds once `dlio
 # convert` has converted them.
 FRAMEWORKS = {
-    "builtin": ("pytorch", "tensorflow", "onnxruntime", "openvino"),
+    "builtin": ("pytorch", "tensorflow", "onnxruntime", "openvino", "tensorrt", "mxnet", "caffe", "caffe2"),
     "function": ("pytorch", "tensorflow"),
     "torchvision": ("pytorch",),
     "keras": ("tensorflow",),
-    "onnx": ("onnxruntime", "openvino"),
+    "gluon": ("mxnet",),
+    "onnx": ("onnxruntime", "openvino", "tensorrt"),
+    "engine": ("tensorrt",),
+    "prototxt": ("caffe",),
+    "caffe2_net": ("caffe2",),
+    "mxnet_symbol": ("mxnet",),
     "ir": ("openvino",),
     "keras_file": ("tensorflow",),
     "saved_model": ("tensorflow",),
     "exported": ("pytorch",),
     "torchscript": ("pytorch",),
 }
+# The kinds that can be written as ONNX.
+CONVERTIBLE = tuple(kind for kind, names in FRAMEWORKS.items() if names[0] in ("pytorch", "tensorflow", "onnxruntime"))
 _SUFFIXES = {
     ".onnx": "onnx",
     ".xml": "ir",
@@ -30,8 +38,13 @@ _SUFFIXES = {
     ".pt2": "exported",
     ".pt": "torchscript",
     ".pth": "torchscript",
+    ".engine": "engine",
+    ".plan": "engine",
+    ".prototxt": "prototxt",
+    "predict_net.pb": "caffe2_net",
+    ".json": "mxnet_symbol",
 }
-_ONLY_INFER = ("onnx", "ir", "saved_model", "exported")
+_ONLY_INFER = ("onnx", "ir", "saved_model", "exported", "engine", "gluon", *weight_files.ENDINGS)
 
 
 class ModelSource(NamedTuple):
@@ -39,25 +52,33 @@ class ModelSource(NamedTuple):
 
     name: str  # as the user wrote it
     kind: str
-    target: str  # a path, or what follows `torchvision:` or `keras:`; else the name
+    target: str  # a path, or what follows `torchvision:`, `keras:` or `gluon:`; else the name
+    weights: str | None = None  # the second file, of a model that has two
 
     @property
     def frameworks(self) -> tuple[str, ...]:
         return FRAMEWORKS[self.kind]
+
+    def graph(self) -> Graph:
+        """Return the layers of a built-in network."""
+        return zoo.graph_named(self.target)
 
     @property
     def trains(self) -> bool:
         return self.kind not in _ONLY_INFER
 
 
-def _stored(name: str) -> ModelSource | None:
+def _stored(name: str, weights: str | None) -> ModelSource | None:
     path = os.path.expanduser(name)
     folder = os.path.dirname(path) or "." if os.path.basename(path) == "saved_model.pb" else path
     if os.path.isfile(os.path.join(folder, "saved_model.pb")):
         return ModelSource(name, "saved_model", folder)
-    kind = _SUFFIXES.get(os.path.splitext(path)[1].lower())
+    if os.path.isfile(os.path.join(path, "predict_net.pb")):
+        path = os.path.join(path, "predict_net.pb")
+    kind = next((kind for suffix, kind in _SUFFIXES.items() if path.lower().endswith(suffix)), None)
     if kind and os.path.isfile(path):
-        return ModelSource(name, kind, path)
+        second = weight_files.weights_of(path, kind, weights) if kind in weight_files.ENDINGS else None
+        return ModelSource(name, kind, path, second)
     if os.path.exists(path):
         raise UsageError(
             f"{name} is not a model that dlio knows. It takes a folder with saved_model.pb, "
@@ -68,18 +89,18 @@ def _stored(name: str) -> ModelSource | None:
     return None
 
 
-def source_of(name: str | None) -> ModelSource:
-    """Find out what a name stands for, without loading a framework."""
+def source_of(name: str | None, weights: str | None = None) -> ModelSource:
+    """Find out what a name stands for, without loading a framework. `weights` is for a model of two files."""
     if not name:
         raise UsageError("a real step needs model.name. `dlio models` lists the built-in networks.")
     if name in zoo.names():
         return ModelSource(name, "builtin", name)
     library, _, rest = name.partition(":")
-    if library in ("torchvision", "keras") and rest:
+    if library in ("torchvision", "keras", "gluon") and rest:
         return ModelSource(name, library, rest)
     if re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name):
         return ModelSource(name, "function", name)
-    if source := _stored(name):
+    if source := _stored(name, weights):
         return source
     nearest = "".join(f" The nearest is {match}." for match in difflib.get_close_matches(name.lower(), zoo.names(), 1))
     raise UsageError(f"there is no model {name}.{nearest} `dlio models` lists the built-in networks.")

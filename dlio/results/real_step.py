@@ -45,6 +45,8 @@ def real_step_section(
         name=keys.name,
         framework=framework,
         framework_version=first.version,
+        framework_build=first.build,
+        python=first.python,
         phase=settings.train.phase,
         parameters=first.parameters,
         input_shape=list(first.input_shape),

@@ -8,9 +8,11 @@ from dlio.study.sweep.experiment import Experiment
 from dlio.study.sweep.planning import plan
 from dlio.study.sweep.translators import SweepTranslators
 from dlio.workload.keys.dataset import traits_of
+from dlio.workload.keys.real_model import has_worker
 
 _FORMAT_PACKAGES = {"parquet": "pyarrow", "arrow": "pyarrow", "zarr": "numcodecs"}
 _RUNTIMES = {"pytorch": "torch", "tensorflow": "tensorflow", "onnxruntime": "onnx", "openvino": "openvino"}
+_RUNTIMES |= {"tensorrt": "tensorrt"}
 
 
 def preflight(sweep: Sweep, translators: SweepTranslators) -> tuple[list[Experiment], list[str]]:
@@ -34,6 +36,7 @@ def missing_extras(runs: Sequence[Experiment], chosen: Sequence[str]) -> dict[st
             needed["mpich"] = "MPI"
         if extra := traits_of(experiment.workload.dataset.format).extra:
             needed[extra] = _FORMAT_PACKAGES[extra]
-        if experiment.workload.train.compute == "model" and experiment.workload.framework:
-            needed[_RUNTIMES[experiment.workload.framework]] = experiment.workload.framework
+        workload = experiment.workload
+        if workload.train.compute == "model" and workload.framework and not has_worker(workload):
+            needed[_RUNTIMES[workload.framework]] = workload.framework
     return {name: what for name, what in needed.items() if name not in chosen}

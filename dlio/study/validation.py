@@ -9,8 +9,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio.compute.executor import Executor, ExecutorOptions, Floats, explained
-from dlio.compute.selection import check_devices, load_executor
+from dlio.compute.executor import Executor, Floats, explained
+from dlio.compute.options import ExecutorOptions
+from dlio.compute.selection import check_devices, check_support, load_executor
 from dlio.documents import Model, means
 from dlio.errors import DlioError, UsageError
 from dlio.meters.progress import Progress
@@ -18,7 +19,7 @@ from dlio.models.metadata import ModelMetadata, metadata_of
 from dlio.models.precisions import random_batches
 from dlio.models.sources import ModelSource
 from dlio.study.images import ImageTransform, evenly_spaced, labelled_images
-from dlio.workload.keys.real_model import RUNTIMES, RealModelKeys
+from dlio.workload.keys.real_model import RUNTIMES, WORKER_FRAMEWORKS, RealModelKeys
 
 # A tolerance bounds the largest difference in an output, as a share of the reference's largest value there.
 # In float32, most networks differ by 1e-6, and one that normalises over a whole volume by 3e-4.
@@ -32,6 +33,7 @@ class RunFinding(Model):
     model: str = means("As it was named.")
     framework: str = means("That ran it.")
     framework_version: str | None = means("`null` if the model did not load.")
+    python: str | None = means("The worker's, if one ran it.", default=None)
     device: str = means("Where it ran.")
     precision: str = means("That it ran in.")
     stored_precision: str = means("That its file holds.")
@@ -72,6 +74,7 @@ class Validation:
     precision: str | None = None
     device: str = "cpu"
     provider: str | None = None
+    python: str | None = None  # of the worker that runs what is compared
     input_shape: tuple[int, ...] = ()
     seed: int = 0
     batch_size: int = 4
@@ -146,6 +149,7 @@ def _new_run(job: Validation, source: ModelSource, metadata: ModelMetadata, fram
     keys = {
         "precision": job.precision or (metadata.precision if keeps_precision else "float32"),
         "provider": provider,
+        "python": job.python,
         "input_shape": job.input_shape,
         # Tensor cores round float32, so they are turned off. Providers other than CUDA have no such switch.
         "tensor_cores": not (provider or "cuda").lower().startswith("cuda"),
@@ -160,6 +164,7 @@ def _open(run: _Run, stack: ExitStack) -> _Run:
     check_devices((options.device,), options.framework)
     if options.keys.precision == "int8" and options.framework not in RUNTIMES:
         raise UsageError("int8 is for the inference runtimes. Name a file from `dlio convert` to compare with.")
+    check_support(options.source, options.framework, options.keys)
     run.executor = load_executor(options)
     stack.callback(run.executor.close)
     if options.keys.input_shape not in ((), run.executor.input_shape):
@@ -171,7 +176,11 @@ def _open_reference(job: Validation, stack: ExitStack) -> _Run:
     """Open the first model on the CPU, in the first of its frameworks that is installed."""
     source = job.sources[0]
     metadata = metadata_of(source)
-    on_the_cpu = replace(job, device="cpu", precision=None, provider=None)
+    on_the_cpu = replace(job, device="cpu", precision=None, provider=None, python=None)
+    if source.kind == "engine":  # it runs nowhere else
+        on_the_cpu = replace(on_the_cpu, device=job.device, precision=job.precision)
+    if len(job.sources) == 1 and source.frameworks[0] in WORKER_FRAMEWORKS:  # only its accuracy is asked for
+        on_the_cpu = replace(on_the_cpu, python=job.python)
     errors = []
     for framework in source.frameworks:
         try:
@@ -197,6 +206,7 @@ def _runs_alike(one: ExecutorOptions, other: ExecutorOptions) -> bool:
         and one.device == other.device
         and one.keys.precision == other.keys.precision
         and one.keys.provider == other.keys.provider
+        and one.keys.python == other.keys.python
     )
 
 
@@ -318,6 +328,7 @@ def _finding(job: Validation, run: _Run, reference: _Run, labelled_samples: int)
         model=run.options.source.name,
         framework=run.options.framework,
         framework_version=run.executor.version if run.executor else None,
+        python=run.executor.python if run.executor else None,
         device=run.options.device,
         precision=run.options.keys.precision,
         stored_precision=run.stored_precision,

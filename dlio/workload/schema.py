@@ -1,7 +1,7 @@
 """The whole workload, made of the sections in `keys/`. `make docs` lists its keys in docs/keys.md."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from dlio.workload.keys.checkpoint import CheckpointKeys, ModelKeys
 from dlio.workload.keys.dataset import DatasetKeys
@@ -9,6 +9,7 @@ from dlio.workload.keys.kv_cache import KvCacheKeys
 from dlio.workload.keys.model_load import ModelLoadKeys
 from dlio.workload.keys.profiling import ProfilingKeys
 from dlio.workload.keys.reader import ReaderKeys
+from dlio.workload.keys.real_model import Framework
 from dlio.workload.keys.replay import ReplayKeys
 from dlio.workload.keys.run import MonitorKeys, OutputKeys, WorkflowKeys
 from dlio.workload.keys.storage import StorageKeys
@@ -39,7 +40,7 @@ class Workload(Section):
     monitor: MonitorKeys = MonitorKeys()
     model: ModelKeys = ModelKeys()
     phases: dict[str, dict[str, Any]] = declare({}, "The keys of phases that other packages add, as `phases.NAME.KEY`.")
-    framework: Annotated[Literal["tensorflow", "pytorch", "onnxruntime", "openvino"], Word] | None = declare(
+    framework: Annotated[Framework, Word] | None = declare(
         None, "What runs a real step. Unset: the model's own, or `pytorch`. With an emulated step, a label."
     )
     # Not a user's key. It holds what the translation of another tool's keys has to say.

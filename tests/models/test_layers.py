@@ -1,7 +1,6 @@
 """Every kind of layer gives the same outputs in PyTorch, Keras, ONNX Runtime and OpenVINO."""
 
 import copy
-import dataclasses
 import pickle
 import sys
 import typing
@@ -14,44 +13,7 @@ from dlio.models import in_keras, in_onnx, in_torch, layers
 from dlio.models.graph import Graph, concatenate, sample
 from tests.models import runtimes
 from tests.models.runtimes import RUNTIMES, SEED, assert_close, batch_for, in_pytorch, in_tensorflow
-
-
-def _strong_response_norm(x):
-    return dataclasses.replace(x.response_norm(), layer=layers.ResponseNorm(alpha=3.0))
-
-
-def _branches():
-    x = sample(3, 6, 5).conv(4, 3)  # used again after its ReLU, which must not overwrite it
-    return concatenate(x.relu(), x.batch_norm() + x, x.scale(0.3))
-
-
-def _activations():
-    x = sample(40).scale(5.0)
-    return concatenate(*(x.activation(name) for name in typing.get_args(layers.Function)))
-
-
-GRAPHS = {
-    "convolution": Graph(sample(3, 9, 8).conv(4, 3).conv(5, (1, 5), bias=False).conv(2, 3, same=False)),
-    "stride on even and odd lengths": Graph(sample(3, 18, 18).conv(4, 7, 2).conv(4, 3, 2).conv(3, 1, 2)),
-    "padding on one axis": Graph(sample(1, 9, 7).conv(4, (3, 7), same=(True, False))),
-    "convolution in 1D": Graph(sample(3, 12).conv(4, 3, 2).max_pool(2)),
-    "convolution in 3D": Graph(sample(2, 8, 6, 4).conv(3, 3).conv(4, 3, 2).max_pool(2)),
-    "depthwise": Graph(sample(4, 8, 6).depthwise(3).depthwise(3, 2)),
-    "upsampling": Graph(sample(3, 2, 3, 4).upsample(5, 2)),
-    "flattening": Graph(sample(3, 4, 5).dropout(0.5).dense(7).batch_norm().dense(3)),
-    "max pooling of negatives": Graph(sample(3, 8, 8).activation("tanh").max_pool(3, 2, same=True)),
-    "max pooling": Graph(sample(3, 11, 8).max_pool(3, 1, same=True).max_pool(3, 2)),
-    "average pooling": Graph(sample(3, 7, 6).average_pool(3, same=True).average_pool(2)),
-    "mean": Graph(sample(3, 4, 5).mean()),
-    "batch norm": Graph(sample(3, 4, 5).batch_norm()),
-    "instance norm": Graph(sample(3, 4, 5, 2).scale(0.01).instance_norm()),
-    "response norm": Graph(_strong_response_norm(sample(8, 4, 5))),
-    "activations": Graph(_activations(), "regression"),
-    "branches": Graph(_branches()),
-    "recurrence": Graph(sample(2, 6, 3).steps().recurrence(5).recurrence(4).dense(3), "ctc"),
-    "attention": Graph(sample(12, 5).steps().positions().attention(3).scale(0.01).layer_norm(), "ctc"),
-    "mean over time": Graph(sample(4, 5).steps().mean()),
-}
+from tests.models.small_graphs import GRAPHS
 
 
 def test_the_graphs_have_every_kind_of_layer():

@@ -90,13 +90,17 @@ def test_the_command_needs_no_framework_and_agrees_with_the_docs():
     document = json.loads(_dlio_models("--json"))
     assert document["schema"] == 1
     assert [model["name"] for model in document["models"]] == zoo.names()
-    listed = {name: rest for name, *rest in map(str.split, _dlio_models().splitlines()[1:])}
+    listed = {name: rest for name, *rest in map(str.split, _dlio_models().partition("\n\n")[0].splitlines()[1:])}
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \| ([\dx]+) \| ([\dx]+) \|", page, re.MULTILINE)
     assert {name: rest for name, *rest in rows} == {name: rest[:3] for name, rest in listed.items()}
     for model in document["models"]:
         shapes = ["x".join(map(str, model[end])) for end in ("input_shape", "output_shape")]
-        assert listed[model["name"]] == [f"{model['parameters']:,}", *shapes, model["loss"]]
+        lacking = model["lacking_layers"]
+        runs = ["no" if framework in lacking else "yes" for framework in ("mxnet", "caffe", "caffe2")]
+        assert listed[model["name"]] == [f"{model['parameters']:,}", *shapes, model["loss"], *runs]
+        cells = " | ".join(", ".join(lacking.get(framework, ["Nothing"])) for framework in ("caffe", "caffe2"))
+        assert (f"| `{model['name']}` | {cells} |" in page) == bool(lacking)
     for name, count in DLBS.items():
         extra = count - zoo.graph_named(name).parameters
         assert (f"| `{name}` | {count:,} | {extra:,} |" in page) == bool(extra)

@@ -45,7 +45,8 @@ def test_what_is_not_installed_is_named(cli, monkeypatch):
         monkeypatch.delitem(sys.modules, f"dlio.compute.{module}", raising=False)
     found = cli("validate", "text_cnn")
     assert [run["framework"] for run in found["runs"]] == ["onnxruntime", "openvino"]
-    assert ["pip install" in one["reason"] for one in found["skipped"]] == [True, True]
+    assert ["pip install" in one["reason"] for one in found["skipped"]] == [True, True, False, False, False, False]
+    assert "`dlio env create caffe2`" in found["skipped"][-1]["reason"]
     assert "dlio[torch]" in cli("validate", "text_cnn", "--framework", "pytorch", status=2)["error"]
 
 

@@ -65,7 +65,7 @@ def _outcome(run: StoredRun, result: RunResult | None, timeseries: str) -> Param
         found |= _resource_use(result.monitor[0], result.system[0].memory_bytes, timeseries)
     measured = {
         "exp.model_title": given.get("exp.model"),
-        "exp.framework_title": given.get("exp.framework"),
+        "exp.framework_title": (model and model.framework_build) or given.get("exp.framework"),
         "exp.framework_ver": model and model.framework_version,
         "exp.device_title": model and model.device_name,
     }

@@ -14,8 +14,9 @@ from dlio.workload.json_schema import Schema
 from dlio.workload.validation import After, Before
 from dlio.workload.values import Count, Seconds, Whole, Word
 
-_FRAMEWORKS = {name: name for name in ("tensorflow", "pytorch", "openvino", "onnxruntime")}
-_FRAMEWORKS |= {"nvtfcnn": "tensorflow", "nvcnn": "tensorflow", "tensorrt": "onnxruntime"}
+_FRAMEWORKS = {name: name for name in ("tensorflow", "pytorch", "openvino", "onnxruntime", "tensorrt")}
+_FRAMEWORKS |= {name: name for name in ("mxnet", "caffe", "caffe2")}
+_FRAMEWORKS |= {"nvtfcnn": "tensorflow", "nvcnn": "tensorflow"}
 _LABELS = "cuda cudnn data_store device_title framework framework_commit framework_title framework_ver model"
 _LABELS += " model_title node_id node_nic proj status_msg sys_info"
 _DECLARATION_FIELDS = {"val", "type", "desc", "val_domain", "val_regex", "val_regexp"}
@@ -81,6 +82,9 @@ _KEYS = {
 _FRAMEWORK_KEYS = {
     "pytorch.num_loader_threads": "reader.read_threads",
     "tensorflow.num_intra_threads": "model.threads",
+    "mxnet.preprocess_threads": "reader.read_threads",
+    "caffe2.num_decode_threads": "reader.read_threads",
+    "tensorrt.num_prefetchers": "reader.read_threads",
 }
 # An experiment that sets any of these is a real step with DLBS's defaults. The other parameters serve every sweep.
 _STEP_NAMES = {*_KEYS, "exp.framework", "exp.framework_family", "exp.gpus", "exp.device_type", "exp.data"}
@@ -146,8 +150,6 @@ def _step_keys(resolver: ParameterResolver, written: Parameters) -> Parameters:
     keys["model.precision"] = {"float": "float32"}.get(resolver["exp.dtype"], resolver["exp.dtype"])
     if family:
         keys["framework"] = _FRAMEWORKS[family]
-    if family == "tensorrt":
-        keys["model.provider"] = "tensorrt"
     if resolver["exp.data"].lower() == "synthetic":
         keys["reader.data_loader"] = "synthetic"
     for name, key in _FRAMEWORK_KEYS.items():

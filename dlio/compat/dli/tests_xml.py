@@ -10,7 +10,7 @@ from dlio.models import zoo
 from dlio.workload import Parameters
 
 _FRAMEWORKS = {"openvinodldt": "openvino", "openvino": "openvino", "pytorch": "pytorch", "tensorflow": "tensorflow"}
-_FRAMEWORKS |= {"onnxruntime": "onnxruntime", "onnxruntimepython": "onnxruntime"}
+_FRAMEWORKS |= {"onnxruntime": "onnxruntime", "onnxruntimepython": "onnxruntime", "caffe": "caffe", "mxnet": "mxnet"}
 _LABELS = {
     "Model/Task": "dli.task",
     "Model/Name": "dli.model",
@@ -32,6 +32,7 @@ _KEYS = {  # a later tag overrides an earlier one
     "StreamCount": "model.streams",
     "ExecutionProviders": "model.provider",
 }
+_SUFFIXES = {"caffe": (".prototxt",), "mxnet": ("-symbol.json",)}
 _XLA = {"runtime.env.TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
 
 
@@ -50,16 +51,20 @@ def _tags(test: Element) -> dict[str, str]:
     return tags
 
 
-def _model(tags: dict[str, str], name: str) -> str:
+def _model(tags: dict[str, str], name: str, framework: str) -> str:
     """Return the `model.name` that a test means, and remove the tags that say so."""
     path = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", "")
     module = tags.pop("Model/Module", "")
     if path:
-        inside = [Path(path, name + suffix) for suffix in (".xml", ".onnx")]  # older files name the folder
+        inside = [
+            Path(path, name + suffix) for suffix in _SUFFIXES.get(framework, (".xml", ".onnx"))
+        ]  # older files name the folder
         if tags.get("Model/WeightsPath") in (path, path.removesuffix(".xml") + ".bin"):
             tags.pop("Model/WeightsPath", None)
         return next((str(file) for file in inside if file.is_file()), path)
-    name = re.sub(r"-(pytorch|tf2?|onnx)$", "", name)
+    if framework == "mxnet":  # DLI takes it from Gluon's model zoo
+        return f"gluon:{name}"
+    name = re.sub(r"-(pytorch|tf2?|onnx|caffe)$", "", name)
     if module.startswith("torchvision"):
         return f"torchvision:{name}"
     if module:
@@ -97,8 +102,12 @@ def _experiment(tags: dict[str, str], warnings: list[str]) -> Parameters:
         lacking = f"device {device}" if framework else f"framework {keys['dli.framework']}"
         tags.clear()
         return keys | {"exp.status": "skipped", "exp.status_msg": f"dlio has no {lacking}."}
-    model = _model(tags, keys["dli.model"])
+    model = _model(tags, keys["dli.model"], framework)
+    if framework in _SUFFIXES and "Model/WeightsPath" in tags:
+        keys["model.weights"] = tags.pop("Model/WeightsPath")
     precision = keys.get("dli.precision", "FP32").lower().rpartition("-")[2]
+    if framework == "mxnet" and tags.pop("Quantization", "").lower() == "true":
+        precision = "int8"
     if precision == "fp16" and own_device == "cpu" and framework in ("openvino", "onnxruntime"):
         precision = "fp32"
         warnings.append("On a CPU an FP16 model computes in float32. To change that, set model.precision.")

@@ -69,6 +69,7 @@ class TrainPhase(Phase[RankStats]):
 
             self._model = run.stack.enter_context(closing(ModelSession(executor_options(run.workload, run.cluster))))
             run.stats.model = self._model.stats
+            run.warnings += self._model.executor.warnings
 
     def _discover(self, training: EpochRunner) -> IndexedDataset:
         return discover_and_hold(training.workload, self.run.cluster, self.run.stack, self.run.progress)

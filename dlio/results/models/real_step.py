@@ -46,6 +46,10 @@ class RealStepFigures(Model):
     name: str | None = means("The workload's `model.name`.")
     framework: str | None = means("The framework that ran the network.")
     framework_version: str = means("The framework's version.")
+    framework_build: str | None = means(
+        "For Caffe, Caffe2 and MXNet: the fork that ran, and what it was compiled with.", default=None
+    )
+    python: str | None = means("The worker's Python and its version, or `null` with no worker.", default=None)
     phase: str | None = means("`training` or `inference`.")
     parameters: int | None = means("The number of trainable values.")
     input_shape: list[int] = means("The shape of one sample.")

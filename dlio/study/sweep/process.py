@@ -39,8 +39,9 @@ _KILLED = (9, 15, 130, 137, 143)  # exit statuses after a signal: mpiexec gives 
 def _folders_to_mount(workload: Workload) -> dict[str, bool]:
     """Return the folders that a container must see, each with whether the run writes there."""
     workflow = workload.workflow
-    model = os.path.expanduser(workload.model.name or "")
-    folders = {os.path.dirname(model): False, re.sub(r"[^/]*[*?[].*", "", workload.dataset.data_folder): False}
+    model_files = (os.path.expanduser(name or "") for name in (workload.model.name, workload.model.weights))
+    folders = dict.fromkeys(map(os.path.dirname, model_files), False)
+    folders[re.sub(r"[^/]*[*?[].*", "", workload.dataset.data_folder)] = False
     if workflow.makes_dataset:
         folders[workload.dataset.data_folder] = True
     if workflow.checkpoint:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from dlio.workload.keys import UnusedKeyRule
-from dlio.workload.keys.real_model import RUNTIMES, is_real
+from dlio.workload.keys.real_model import RUNTIMES, WORKER_FRAMEWORKS, is_real
 from dlio.workload.section import Section, declare
 from dlio.workload.values import Count, Folder, OneOrMany, Word
 
@@ -42,5 +42,9 @@ def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
         (not wants(workload, "iostat"), ("profiling.iostat_devices",), "profiling.profiler is not iostat"),
         (not wants(workload, "tensorboard"), ("profiling.steps",), "profiling.profiler is not tensorboard"),
         (not is_real(workload), ("profiling.steps",), "the step is emulated"),
-        (workload.framework in RUNTIMES, ("profiling.steps",), f"{workload.framework}'s own profiler is not run"),
+        (
+            workload.framework in (*RUNTIMES, *WORKER_FRAMEWORKS),
+            ("profiling.steps",),
+            f"{workload.framework}'s own profiler is not run",
+        ),
     ]

@@ -11,7 +11,9 @@ from dlio.workload.values import Count, OneOrMany, Threads, Word
 if TYPE_CHECKING:
     from dlio.workload.schema import Workload
 
-RUNTIMES = ("onnxruntime", "openvino")  # they only infer
+Framework = Literal["tensorflow", "pytorch", "onnxruntime", "openvino", "tensorrt", "mxnet", "caffe", "caffe2"]
+RUNTIMES = ("onnxruntime", "openvino", "tensorrt")  # they only infer
+WORKER_FRAMEWORKS = ("mxnet", "caffe", "caffe2")  # they need an older Python, so they always run in a worker
 _SHORT_PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -34,7 +36,15 @@ class RealModelKeys(Section):
     name: str | None = declare(
         None,
         "With `train.compute=model`: a name from `dlio models`, `package.module:function`, `torchvision:NAME`, "
-        "`keras:NAME` or a model's file. Else a label.",
+        "`keras:NAME`, `gluon:NAME` or a model's file. Else a label.",
+    )
+    weights: str | None = declare(
+        None, "The second file of a Caffe, Caffe2 or MXNet model. Unset: the one that lies beside `model.name`."
+    )
+    python: str | None = declare(
+        None,
+        "Run the step in a worker under this Python, which needs only NumPy and the framework. "
+        "Unset: in dlio's own process, or for Caffe, Caffe2 and MXNet in the environment from `dlio env create`.",
     )
     device: Devices = declare(
         ("cpu",),
@@ -50,7 +60,9 @@ class RealModelKeys(Section):
     threads: Threads | None = declare(
         None, "Threads of a step. Unset: the framework's choice, or a rank's share of the cores."
     )
-    requests: Threads | None = declare(None, "Inferences in flight at once, in a runtime. Unset: each is waited for.")
+    requests: Threads | None = declare(
+        None, "Inferences in flight at once, in a runtime or MXNet. Unset: each is waited for."
+    )
     streams: Threads | None = declare(None, "OpenVINO's streams, or ONNX Runtime's threads between operators.")
     provider: str | None = declare(None, "ONNX Runtime's execution provider, such as `tensorrt`. Unset: the device's.")
 
@@ -70,6 +82,11 @@ def is_real(workload: "Workload") -> bool:
     return workload.workflow.train and workload.train.compute == "model"
 
 
+def has_worker(workload: "Workload") -> bool:
+    """Return whether the step runs in a process of its own."""
+    return is_real(workload) and bool(workload.model.python or workload.framework in WORKER_FRAMEWORKS)
+
+
 def takes_time(workload: "Workload") -> bool:
     """Return whether a step is more than nothing."""
     return is_real(workload) or bool(workload.train.computation_time)
@@ -84,7 +101,9 @@ def unused_key_rules(workload: "Workload") -> list[UnusedKeyRule]:
         (real, EMULATION_KEYS, "the step is a real one"),
         (on_cpu, ("model.tensor_cores", "reader.pin_memory"), "the model is on the CPU"),
         (workload.framework == "openvino", ("model.tensor_cores",), "OpenVINO has no TF32"),
-        (workload.framework in RUNTIMES, ("reader.pin_memory",), "the runtime makes its own copies"),
+        (workload.framework in ("onnxruntime", "openvino"), ("reader.pin_memory",), "the runtime makes its own copies"),
+        (workload.framework in WORKER_FRAMEWORKS, ("reader.pin_memory",), "the framework makes its own copies"),
+        (workload.framework == "tensorrt", ("model.threads",), "TensorRT computes on the GPU alone"),
         (
             workload.reader.data_loader == "synthetic",
             ("reader.pin_memory",),

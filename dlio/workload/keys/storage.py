@@ -21,6 +21,7 @@ ENGINES = ("pread", "aiofiles", "io_uring", "mpiio")
 CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
 OPTION_SECTIONS = ("storage.storage_options", "storage.checkpoint_options")
 # No message may show their values. An endpoint is refused for the very reason that it may hold a password.
+STALL_SECONDS = 300.0
 SECRET_KEYS = tuple(f"{section}.{name}" for section in OPTION_SECTIONS for name in (*CREDENTIALS, "endpoint_url"))
 _MOST_ENDPOINTS = 128
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://")
@@ -152,7 +153,8 @@ class StorageKeys(Section):
     )
     mpiio_hints: dict[HintName, Hint] = declare({}, "Hints for `mpiio`, each set as `storage.mpiio_hints.NAME=VALUE`.")
     stall_timeout: Seconds = declare(
-        300.0, "End the run if an open, a read or a write, or a rank, does not answer for so many seconds. 0: never."
+        STALL_SECONDS,
+        "End the run if an open, a read or a write, a rank or a worker does not answer for so many seconds. 0: never.",
     )
 
     def options(self, *, checkpoints: bool) -> ObjectStoreKeys:

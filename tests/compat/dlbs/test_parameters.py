@@ -15,7 +15,8 @@ def test_the_samples_of_dlbs(samples_folder, cli, monkeypatch):
     enabled = [one for one in advanced if one["exp.status"] != "disabled"]
     assert (len(advanced), len(enabled)) == (540, 204)
     assert enabled[-1]["exp.log_file"] == "/b/mxnet/0.1.2.3_resnet152_256.log"
-    assert {one["exp.framework"] for one in enabled if not one["exp.status_msg"]} == {"tensorflow"}
+    assert {one["exp.framework"] for one in enabled} == {"nvidia_caffe", "tensorflow", "caffe2", "mxnet"}
+    assert {(one["exp.status"], one["exp.status_msg"]) for one in enabled} == {("", "")}
     assert [one["exp.log_file"] for one in scaling] == [f"/b/logs/{n}_resnet50_{128 * n}.log" for n in (1, 2, 4, 8)]
     names = [f"/l/{kind}_resnet50_{batch}.log" for batch in (2, 4, 8, 16) for kind in ("float16", "float32")]
     assert [one["exp.log_file"] for one in box] == names
@@ -41,8 +42,8 @@ def test_the_samples_of_dlbs(samples_folder, cli, monkeypatch):
         ({"reader.batch_size": 3}, {"exp.replica_batch": 3, "exp.effective_batch": 3}),
         ({"nvcnn.data_dir": "/d"}, {"exp.data": "real", "dataset.data_folder": "/d", "reader.data_loader": None}),
         ({"exp.gpus": "0:1,2:3"}, {"exp.num_gpus": 4, "exp.num_replicas": 2, "runtime.visible_gpus": "0,1,2,3"}),
-        ({"exp.framework": "tensorrt"}, {"model.provider": "tensorrt", "train.phase": "inference"}),
-        ({"exp.framework": "bvlc_caffe"}, {"exp.framework_family": "caffe", "framework": None}),
+        ({"exp.framework": "tensorrt"}, {"framework": "tensorrt", "model.provider": None, "train.phase": "inference"}),
+        ({"exp.framework": "bvlc_caffe"}, {"exp.framework_family": "caffe", "framework": "caffe"}),
     ],
 )
 def test_what_follows_from_the_parameters_of_dlbs(given, derived):

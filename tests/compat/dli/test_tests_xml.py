@@ -28,7 +28,7 @@ def rows(path):
 def test_tests_run_and_give_the_table(cli):
     cli("convert", "sensor_net", "--output", "net.onnx")
     asynchronous = {"Mode": "Async", "AsyncRequestCount": 3, "Extension": ""}
-    file = written(("OpenVINO_DLDT", ".", asynchronous), ("ONNX Runtime Python", "net.onnx", {}), ("Caffe", "a", {}))
+    file = written(("OpenVINO_DLDT", ".", asynchronous), ("ONNX Runtime Python", "net.onnx", {}), ("TVM", "a", {}))
     Path("all.csv").write_text("mine")
     document = cli("sweep", "--config", file, "--table", "all.csv")
     table = rows("all.csv")
@@ -45,7 +45,7 @@ def test_tests_run_and_give_the_table(cli):
     assert float(second["FPS"]) == pytest.approx(2 / float(second["Latency"]), rel=0.02)
     assert [run["parameters"]["sweep.time_limit"] for run in document["runs"]] == [180] * 3
     assert cli("sweep", file, "--time-limit", 5, "--dry-run")["experiments"][0]["sweep.time_limit"] == 5
-    assert document["runs"][2]["message"] == "dlio has no framework Caffe."
+    assert document["runs"][2]["message"] == "dlio has no framework TVM."
 
 
 def test_an_emulated_run_is_a_success_with_its_throughput():

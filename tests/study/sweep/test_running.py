@@ -112,7 +112,7 @@ def test_failures_do_not_stop_the_sweep(cli):
         SLOW | {"sweep.time_limit": 1},
         {"launch.prefix": "absent-program"},
         {"exp.model": "vgg11"},
-        {"exp.framework": "mxnet"},
+        {"exp.framework": "chainer"},
         {"exp.status": "disabled"},
         {"exp.status": "simulate"},
         QUICK,
@@ -204,7 +204,7 @@ def test_the_example_of_dlbs(cli, models, batches):
 def test_a_log_of_dlbs_counts_if_it_is_whole_and_agrees():
     def attempt(text):
         Path("a.log").write_text(text)
-        given = {"exp.framework": "mxnet", "exp.model": "vgg11", "exp.log_file": "./a.log"}
+        given = {"exp.framework": "chainer", "exp.model": "vgg11", "exp.log_file": "./a.log"}
         return dlio.sweep({"parameters": given}, output=f"out{len(text)}")["runs"][0]["existing"]
 
     assert attempt('__exp.model__="vgg11"\n__results.time__=6.5\n')

@@ -1,0 +1,47 @@
+"""Chooses a worker's Python, and the variables that it starts with."""
+
+import os
+from typing import NamedTuple
+
+from dlio.compute import environments
+from dlio.compute.options import ExecutorOptions
+from dlio.workload.keys.real_model import WORKER_FRAMEWORKS
+
+# These frameworks take their threads from whichever of these libraries they were built with.
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class Interpreter(NamedTuple):
+    """How to start a worker."""
+
+    python: str
+    environment: dict[str, str]
+    remedy: str  # for a worker that cannot start
+
+
+def _variables(options: ExecutorOptions) -> dict[str, str]:
+    variables = {"TF_CPP_MIN_LOG_LEVEL": "2"} | dict(os.environ)
+    if options.framework not in WORKER_FRAMEWORKS:
+        return variables
+    variables.setdefault("GLOG_minloglevel", "1")  # Caffe would print each layer
+    if options.threads:
+        variables |= dict.fromkeys(_THREAD_VARIABLES, str(options.threads))
+    elif variables.get("OPENBLAS_NUM_THREADS") == "1":  # the `dlio` command sets that, for its own sake
+        del variables["OPENBLAS_NUM_THREADS"]
+    if not options.keys.tensor_cores:
+        variables["NVIDIA_TF32_OVERRIDE"] = "0"
+    return variables
+
+
+def interpreter_for(options: ExecutorOptions) -> Interpreter:
+    """Return `model.python`, or else the framework's own environment."""
+    framework = options.framework
+    variables = _variables(options)
+    if options.keys.python:
+        python = os.path.expanduser(options.keys.python)
+        remedy = f"model.python should be Python 3.6 or later, with NumPy and {framework}."
+        return Interpreter(
+            os.path.join(python, "bin", "python") if os.path.isdir(python) else python, variables, remedy
+        )
+    remedy = f"To make its environment again, run `dlio env remove {framework}` and `dlio env create {framework}`."
+    return Interpreter(str(environments.python_of(framework)), environments.isolated(variables), remedy)
