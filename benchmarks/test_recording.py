@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-PAIRS = 41
+PAIRS = 61
 FILES = {4: 2048, 100: 512}  # by KiB a sample
 MOST_PERCENT = {4: 15, 100: 3}
 
@@ -25,6 +25,7 @@ os._exit(0)
 """
 _FILES = """
 import glob, os, sys, time
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 paths = sorted(glob.glob(os.path.abspath("data/*")))
 def read(path):
     with open(path, "rb") as file:
@@ -53,7 +54,9 @@ JOBS = {
 
 def _start(code, *before):
     line = [*before, sys.executable, "-c", code + _EPOCHS]
-    return subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    # Whether malloc gives a batch's memory back to the kernel differs between processes by chance, and costs more.
+    environment = os.environ | dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(32 << 20))
+    return subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 
 
 def _epoch_seconds(job):

@@ -23,6 +23,7 @@ _PYTHON_FOLDER = re.compile(
 _PYTHON_PREFIX = re.compile(r"(/.+?)/lib(64)?/python\d[\d.]*t?/")
 _PREFIX_FOLDERS = ("bin", "lib", "lib64", "etc", "include", "ssl", "conda-meta")
 _CODE_NAME = re.compile(r".*\.(py[ci]?|so(\.\d+)*|sh|_pth|__path_hook__)|pyvenv\.cfg|python\d+\.zip")
+_FILE_NAME = re.compile(r"[^.].*\.[A-Za-z]\w{1,4}")
 # A dataset may lie among what is installed, as in /usr/share/datasets.
 _DATASET_NAME = re.compile(r".*\.(tfrecords?|h5|hdf5|np[yz]|parquet|arrow|tar|mds|jpe?g|wav|flac)", re.IGNORECASE)
 
@@ -48,6 +49,7 @@ def roles_of(paths: Sequence[str]) -> NDArray[np.uint8]:
             return Role.SYSTEM
         if _CODE_NAME.fullmatch(name):
             return Role.CODE
-        return role_of_folder(folder + slash) or role_of_folder(f"{path}/")
+        may_be_a_folder = not _FILE_NAME.fullmatch(name)
+        return role_of_folder(f"{path}/" if may_be_a_folder else folder + slash)
 
     return np.fromiter(map(role_of, paths), np.uint8, len(paths))

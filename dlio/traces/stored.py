@@ -71,7 +71,7 @@ def _with_flags(events: Events, *, to_stored: bool) -> Events:
 
 
 def _planes(column: NDArray[Any]) -> bytes:
-    return np.ascontiguousarray(column).view(np.uint8).reshape(-1, column.itemsize).T.tobytes()
+    return np.ascontiguousarray(column).view(np.uint8).reshape(-1, column.itemsize).T.copy().tobytes()
 
 
 class _Numbering:

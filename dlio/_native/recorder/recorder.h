@@ -28,7 +28,11 @@
 /* Any other kind of thread-local variable may be allocated at its first use. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
-/* Those up to STEP are `Op` of traces/model.py. The others are `Note` of traces/recording/logs.py. */
+/* Those up to STEP are `Op` of traces/model.py. The others are no events:
+ * NAME: `file` is the hash of a path of `requested` bytes, which the TEXT rows after it hold.
+ * SIZE: `offset` is the size of `file`.
+ * PROGRAM: `file` is about to be run.
+ * RANK: `offset` is the rank that torch.distributed gave this process. */
 enum op {
     OP_OPEN, OP_CLOSE, OP_READ, OP_WRITE, OP_SYNC, OP_DATASYNC, OP_STAT, OP_FSTAT, OP_LIST, OP_MKDIR, OP_RMDIR,
     OP_RENAME, OP_UNLINK, OP_TRUNCATE, OP_ALLOCATE, OP_MMAP, OP_ADVISE, OP_EPOCH, OP_WAIT, OP_STEP,
@@ -36,7 +40,7 @@ enum op {
 };
 
 /* What a process used that cannot be followed: `Unseen` of traces/account.py. */
-enum unseen { UNSEEN_IO_URING = 1, UNSEEN_AIO = 2, UNSEEN_STDIO = 4 };
+enum unseen { UNSEEN_IO_URING = 1, UNSEEN_AIO = 2, UNSEEN_STDIO = 4, UNSEEN_TF_GRAPH = 8 };
 
 /* A call that has returned. */
 struct call {

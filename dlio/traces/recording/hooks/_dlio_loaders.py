@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-# These are `Op`, `Note` and `Unseen` of dlio.traces, which the job's Python may lack.
+# These are `enum op` and `enum unseen` of the library's recorder.h.
 _EPOCH = 17
 _WAIT = 18
 _STEP = 19
