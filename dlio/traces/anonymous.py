@@ -56,7 +56,7 @@ def anonymous_paths(paths: Sequence[str]) -> list[str]:
 def anonymised(tables: Tables) -> Tables:
     """Return the tables without the names of files, folders, hosts and programs."""
     account = copy.deepcopy(tables.account)
-    names = dict.fromkeys(owner.host for owner in (*tables.threads, *account.processes))  # type: ignore[attr-defined]
+    names = dict.fromkeys([thread.host for thread in tables.threads] + [process.host for process in account.processes])
     hosts = {name: f"host-{number}" for number, name in enumerate(names)}
     for process in account.processes:
         process.host = hosts[process.host]

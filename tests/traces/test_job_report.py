@@ -12,20 +12,21 @@ from tests.traces.recordings import made_up, save
 _THREADS = [Thread("node7", 0, 10, 10), Thread("node7", 0, 11, 11, 10), Thread("node7", 0, 12, 12, 10)]
 
 
-def _job(wait, *, op=Op.READ, in_calls=0.9, cpu=0.1, first_wait=0, saving=0, evaluating=0, **account):
+def _job(wait, *, op=Op.READ, size=4096, in_calls=0.9, cpu=0.1, first_wait=0, saving=0, evaluating=0, **account):
     """20 steps of 10 ms, fed by two workers. Times are in milliseconds."""
     rows = [(0, first_wait * MS, Op.EPOCH, 0, None, 0, 0, 0)]
     now = first_wait * MS
     for step in range(20):
         rows.append((now, wait * MS, Op.WAIT, 0, None, 0, 8, 0))
         for worker in (1, 2):
-            rows.append((now, int(wait * MS * in_calls), op, worker, f"/data/{step}-{worker}", 0, 4096, 4096))
+            rows.append((now, int(wait * MS * in_calls), op, worker, f"/data/{step}-{worker}", 0, size, size))
             rows.append((now + wait * MS, 0, Op.READ, worker, f"/data/{step}-{worker}", 4096, 1, 0))
         now += wait * MS
         extra = (saving + evaluating) * MS if step == 10 else 0
         rows.append((now, 10 * MS + extra, Op.STEP, 0, None, 0, 8, 0))
         if extra and saving:
-            rows.append((now + MS, extra, Op.WRITE, 0, "/out/model.pt", 0, 1 << 20, 1 << 20))
+            rows.append((now + MS, MS, Op.WRITE, 0, "/out/model.pt", 0, 1 << 20, 1 << 20))
+            rows.append((now + 2 * MS, extra - MS, Op.CLOSE, 0, "/out/model.pt", 0, 0, 0))  # as on NFS
         elif extra:
             rows += [(now + MS, 0, Op.WAIT, 0, None, 1, 4, 0), (now + MS, extra, Op.STEP, 0, None, 1, 4, 0)]
         now += 10 * MS + extra
@@ -43,9 +44,10 @@ def _report(trace):
     ("job", "bound", "words"),
     [
         ({"wait": 0}, "compute", "The data kept up"),
-        ({"wait": 10}, "storage", "its 2 readers spent 90% of that in calls"),
+        ({"wait": 10}, "storage", "loader's 2 readers spent 90% of that in calls"),
         ({"wait": 10, "op": Op.OPEN}, "storage", "to open and look up files"),
-        ({"wait": 10, "file_system": "tmpfs"}, "client", "came from memory"),
+        ({"wait": 10, "file_system": "tmpfs", "size": 8 << 20}, "client", "came from memory"),
+        ({"wait": 10, "file_system": "tmpfs"}, "storage", "4.5 ms on average"),
         ({"wait": 10, "in_calls": 0.1, "cpu": 0.9}, "client", "had or wanted a core for 90%"),
         ({"wait": 10, "in_calls": 0.1}, "client", "waited for something else"),
         ({"wait": 10, "in_calls": 0, "mapped_files": 40}, "storage", "cannot be seen"),

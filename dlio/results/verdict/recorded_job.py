@@ -4,9 +4,12 @@ from dlio.results.models.io import Io
 from dlio.results.models.run import Bound, Verdict
 from dlio.results.verdict.evidence import MOSTLY_PERCENT, NEARLY_ALL_PERCENT, Evidence, JobWaits
 from dlio.results.verdict.wording import waited
-from dlio.units import format_bytes, format_seconds, plural
+from dlio.units import format_rate, format_seconds, plural
 
 _MOSTLY = 0.5
+# The page cache is well within these, even on a busy host.
+_MEMORY_CALL_SECONDS = 100e-6
+_MEMORY_BYTES_PER_SECOND = 300e6
 
 
 def from_memory(io: Io) -> str:
@@ -17,21 +20,29 @@ def from_memory(io: Io) -> str:
 
 
 def _usual_read(io: Io) -> str:
-    if not io.reads or not io.bytes_read:
+    if not io.reads or not io.bytes_read or not io.reading_seconds:
         return ""
-    seconds = format_seconds((io.reading_seconds or 0) / io.reads)
-    return f" The mean read moved {format_bytes(io.bytes_read / io.reads)} and took {seconds}."
+    rate = format_rate(io.bytes_read / io.reading_seconds)
+    return f" A read took {format_seconds(io.reading_seconds / io.reads)} on average, at {rate}."
+
+
+def _is_copying_memory(io: Io) -> bool:
+    """No device is read under a file system that is a preloaded library either, so the calls must also be quick."""
+    calls = (io.reads or 0) + (io.opens or 0)
+    most_seconds = calls * _MEMORY_CALL_SECONDS + (io.bytes_read or 0) / _MEMORY_BYTES_PER_SECOND
+    is_quick = (io.reading_seconds or 0) + (io.opening_seconds or 0) <= most_seconds
+    return is_quick and (io.cached_percent or 0) >= NEARLY_ALL_PERCENT
 
 
 def blame_recorded_job(run: Evidence, waits: JobWaits) -> tuple[Bound, str]:
     """Judge the loader of a job whose steps waited."""
     wait = waited(run)
-    readers = f"its {plural(waits.readers, 'reader')}" if waits.readers else "its loader"
+    readers = f"the loader's {plural(waits.readers, 'reader')}" if waits.readers else "the loader"
     in_calls = waits.in_reads + waits.in_metadata
     calls = f"{in_calls:.0%} of that in calls on files"
     more = "more workers" if waits.has_workers else "workers that run ahead of the steps"
     if in_calls >= _MOSTLY:
-        if (run.io.cached_percent or 0) >= NEARLY_ALL_PERCENT:
+        if _is_copying_memory(run.io):
             return "client", f"{wait}, and {readers} spent {calls}, though the data came from memory. Try {more}."
         if waits.in_metadata > waits.in_reads:
             return "storage", (
@@ -53,7 +64,7 @@ def blame_recorded_job(run: Evidence, waits: JobWaits) -> tuple[Bound, str]:
         )
     if waits.on_cpu >= _MOSTLY:
         return "client", (
-            f"{wait}, and {readers} spent only {calls}. The loader had or wanted a core for {waits.on_cpu:.0%} of it. "
+            f"{wait}, and {readers} spent only {calls}. It had or wanted a core for {waits.on_cpu:.0%}. "
             f"Try {more}, if there are idle cores for them, or do less for each sample."
         )
     return "client", (

@@ -1,6 +1,8 @@
 """Finds a job's training loops among its events: their epochs, their steps, and the checkpoints that held them up."""
 
+from bisect import bisect
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
@@ -39,7 +41,7 @@ class Pass:
 
 
 class Save(NamedTuple):
-    """A checkpoint, from its first write to its last."""
+    """A checkpoint, from the first call on its files to the last."""
 
     start_ns: int
     end_ns: int
@@ -58,11 +60,8 @@ class Loop:
 
     def stats(self, passes: list[Pass]) -> list[EpochStats]:
         """Count passes as epochs. A step's time leaves out the checkpoints, and the passes of the other kind."""
-        nested = [other for other in self.others if passes is self.training]
-        breaks = Intervals.union(
-            [part.start_ns for part in (*nested, *self.saves)],  # type: ignore[attr-defined]
-            [part.end_ns for part in (*nested, *self.saves)],  # type: ignore[attr-defined]
-        )
+        is_training = passes is self.training
+        breaks = spans_of([*self.saves, *(self.others if is_training else ())])
         epochs = []
         for one in passes:
             stats = EpochStats(PipelineStats(CacheResidency()), 0, foreign_loader=False)
@@ -73,12 +72,10 @@ class Loop:
             for compute, stall, count in zip(computes.tolist(), stalls.tolist(), samples.tolist(), strict=True):
                 stats.count_step(compute, stall, compute + stall, max(1, count))
             epochs.append(stats)
-        if passes is self.training:
-            starts = [one.start_ns for one in passes]
-            for save in self.saves:
-                epochs[max(0, int(np.searchsorted(starts, save.start_ns)) - 1)].checkpoint_seconds += (
-                    save.end_ns - save.start_ns
-                ) / 1e9
+        starts = [one.start_ns for one in passes]
+        for save in self.saves if is_training else ():
+            epoch = epochs[max(0, bisect(starts, save.start_ns) - 1)]
+            epoch.checkpoint_seconds += (save.end_ns - save.start_ns) / 1e9
         return epochs
 
     def waits(self) -> Intervals:
@@ -88,8 +85,8 @@ class Loop:
         return Intervals.union(*np.array(spans).T)
 
 
-def spans_of(passes: list[Pass]) -> Intervals:
-    return Intervals.union([one.start_ns for one in passes], [one.end_ns for one in passes])
+def spans_of(parts: Sequence[Pass | Save]) -> Intervals:
+    return Intervals.union([part.start_ns for part in parts], [part.end_ns for part in parts])
 
 
 def _passes(trace: JobTrace) -> list[Pass]:
@@ -169,7 +166,9 @@ def find_loops(trace: JobTrace, calls: Events) -> list[Loop]:
         else:
             lanes.append((rank, host, passes))
     loops = [Loop(rank, host, *_split(passes)) for rank, host, passes in sorted(lanes, key=lambda lane: lane[0])]
-    writes = calls[calls.are(Op.WRITE, Op.SYNC, Op.DATASYNC)]
+    is_written = np.zeros(len(trace.files), np.bool_)
+    is_written[calls.file[calls.op == Op.WRITE]] = True
+    writes = calls[is_written[calls.file] & ~calls.are(Op.READ, Op.STAT, Op.UNLINK)]  # On NFS, closing is what waits.
     for loop in loops:
         loop.saves = _saves(writes, loop)
     return loops

@@ -130,7 +130,7 @@ def _add_training(result: RunResult, trace: JobTrace, loops: Sequence[Loop], cal
     stats_of = [loop.stats(loop.training) for loop in loops]
     train, time = _steps(stats_of)
     first_ns = min(loop.training[0].start_ns for loop in loops)
-    last_ns = max(part.end_ns for loop in loops for part in (*loop.training, *loop.others, *loop.saves))  # type: ignore[attr-defined]
+    last_ns = max(int(spans_of([*loop.training, *loop.others, *loop.saves]).ends[-1]) for loop in loops)
     result.ranks = len(loops)
     result.accelerators = len(loops)
     result.train = train
