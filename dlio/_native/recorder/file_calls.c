@@ -11,41 +11,41 @@
 
 /* Opening. The names with underscores are those that _FORTIFY_SOURCE calls. */
 
-#define TAKE_MODE(flags)                                                                       \
-    va_list arguments;                                                                         \
-    va_start(arguments, flags);                                                                \
+#define TAKE_MODE(flags)                                                                               \
+    va_list arguments;                                                                                 \
+    va_start(arguments, flags);                                                                        \
     mode_t mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, mode_t) : 0; \
     va_end(arguments)
 
-#define WRAP_OPENS(suffix)                                                                                     \
-    WRAP(int, open##suffix, const char *path, int flags, ...) {                                                \
-        TAKE_MODE(flags);                                                                                      \
-        TIMED(NEXT(open##suffix, path, flags, mode), note_open(&call, AT_FDCWD, path, flags));                 \
-    }                                                                                                          \
-    WRAP(int, openat##suffix, int folder, const char *path, int flags, ...) {                                  \
-        TAKE_MODE(flags);                                                                                      \
-        TIMED(NEXT(openat##suffix, folder, path, flags, mode), note_open(&call, folder, path, flags));         \
-    }                                                                                                          \
-    WRAP(int, __open##suffix##_2, const char *path, int flags) {                                               \
-        TIMED(NEXT(__open##suffix##_2, path, flags), note_open(&call, AT_FDCWD, path, flags));                 \
-    }                                                                                                          \
-    WRAP(int, __openat##suffix##_2, int folder, const char *path, int flags) {                                 \
-        TIMED(NEXT(__openat##suffix##_2, folder, path, flags), note_open(&call, folder, path, flags));         \
-    }                                                                                                          \
-    WRAP(int, creat##suffix, const char *path, mode_t mode) {                                                  \
+#define WRAP_OPENS(suffix)                                                                                      \
+    WRAP(int, open##suffix, const char *path, int flags, ...) {                                                 \
+        TAKE_MODE(flags);                                                                                       \
+        TIMED(NEXT(open##suffix, path, flags, mode), note_open(&call, AT_FDCWD, path, flags));                  \
+    }                                                                                                           \
+    WRAP(int, openat##suffix, int folder, const char *path, int flags, ...) {                                   \
+        TAKE_MODE(flags);                                                                                       \
+        TIMED(NEXT(openat##suffix, folder, path, flags, mode), note_open(&call, folder, path, flags));          \
+    }                                                                                                           \
+    WRAP(int, __open##suffix##_2, const char *path, int flags) {                                                \
+        TIMED(NEXT(__open##suffix##_2, path, flags), note_open(&call, AT_FDCWD, path, flags));                  \
+    }                                                                                                           \
+    WRAP(int, __openat##suffix##_2, int folder, const char *path, int flags) {                                  \
+        TIMED(NEXT(__openat##suffix##_2, folder, path, flags), note_open(&call, folder, path, flags));          \
+    }                                                                                                           \
+    WRAP(int, creat##suffix, const char *path, mode_t mode) {                                                   \
         TIMED(NEXT(creat##suffix, path, mode), note_open(&call, AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC)); \
-    }                                                                                                          \
-    WRAP(int, mkstemp##suffix, char *path) {                                                                   \
-        TIMED(NEXT(mkstemp##suffix, path), note_temporary(&call, path, 0));                                    \
-    }                                                                                                          \
-    WRAP(int, mkstemps##suffix, char *path, int kept) {                                                        \
-        TIMED(NEXT(mkstemps##suffix, path, kept), note_temporary(&call, path, 0));                             \
-    }                                                                                                          \
-    WRAP(int, mkostemp##suffix, char *path, int flags) {                                                       \
-        TIMED(NEXT(mkostemp##suffix, path, flags), note_temporary(&call, path, flags));                        \
-    }                                                                                                          \
-    WRAP(int, mkostemps##suffix, char *path, int kept, int flags) {                                            \
-        TIMED(NEXT(mkostemps##suffix, path, kept, flags), note_temporary(&call, path, flags));                 \
+    }                                                                                                           \
+    WRAP(int, mkstemp##suffix, char *path) {                                                                    \
+        TIMED(NEXT(mkstemp##suffix, path), note_temporary(&call, path, 0));                                     \
+    }                                                                                                           \
+    WRAP(int, mkstemps##suffix, char *path, int kept) {                                                         \
+        TIMED(NEXT(mkstemps##suffix, path, kept), note_temporary(&call, path, 0));                              \
+    }                                                                                                           \
+    WRAP(int, mkostemp##suffix, char *path, int flags) {                                                        \
+        TIMED(NEXT(mkostemp##suffix, path, flags), note_temporary(&call, path, flags));                         \
+    }                                                                                                           \
+    WRAP(int, mkostemps##suffix, char *path, int kept, int flags) {                                             \
+        TIMED(NEXT(mkostemps##suffix, path, kept, flags), note_temporary(&call, path, flags));                  \
     }
 
 static void note_temporary(const struct call *call, const char *path, int flags) {
@@ -149,7 +149,8 @@ WRAP(int, eventfd, unsigned value, int flags) {
 
 /* Reading and writing. */
 
-static void note_vectors(enum op op, const struct call *call, int fd, int64_t offset, const struct iovec *parts, int count) {
+static void note_vectors(
+    enum op op, const struct call *call, int fd, int64_t offset, const struct iovec *parts, int count) {
     int64_t requested = 0;
     for (int part = 0; call->result >= 0 && part < count; part++) requested += parts[part].iov_len;
     note_transfer(op, call, fd, offset, requested);
@@ -175,26 +176,26 @@ WRAP(ssize_t, writev, int fd, const struct iovec *parts, int count) {
     TIMED(NEXT(writev, fd, parts, count), note_vectors(OP_WRITE, &call, fd, UNKNOWN, parts, count));
 }
 
-#define WRAP_POSITIONED(suffix)                                                                                       \
-    WRAP(off_t, lseek##suffix, int fd, off_t offset, int whence) {                                                    \
-        off_t position = NEXT(lseek##suffix, fd, offset, whence);                                                     \
-        if (position >= 0) note_position(fd, position);                                                               \
-        return position;                                                                                              \
-    }                                                                                                                 \
-    WRAP(ssize_t, pread##suffix, int fd, void *data, size_t size, off_t at) {                                         \
-        TIMED(NEXT(pread##suffix, fd, data, size, at), note_transfer(OP_READ, &call, fd, at, size));                  \
-    }                                                                                                                 \
-    WRAP(ssize_t, __pread##suffix##_chk, int fd, void *data, size_t size, off_t at, size_t room) {                    \
-        TIMED(NEXT(__pread##suffix##_chk, fd, data, size, at, room), note_transfer(OP_READ, &call, fd, at, size));    \
-    }                                                                                                                 \
-    WRAP(ssize_t, pwrite##suffix, int fd, const void *data, size_t size, off_t at) {                                  \
-        TIMED(NEXT(pwrite##suffix, fd, data, size, at), note_transfer(OP_WRITE, &call, fd, at, size));                \
-    }                                                                                                                 \
-    WRAP(ssize_t, preadv##suffix, int fd, const struct iovec *parts, int count, off_t at) {                           \
-        TIMED(NEXT(preadv##suffix, fd, parts, count, at), note_vectors(OP_READ, &call, fd, at, parts, count));        \
-    }                                                                                                                 \
-    WRAP(ssize_t, pwritev##suffix, int fd, const struct iovec *parts, int count, off_t at) {                          \
-        TIMED(NEXT(pwritev##suffix, fd, parts, count, at), note_vectors(OP_WRITE, &call, fd, at, parts, count));      \
+#define WRAP_POSITIONED(suffix)                                                                                    \
+    WRAP(off_t, lseek##suffix, int fd, off_t offset, int whence) {                                                 \
+        off_t position = NEXT(lseek##suffix, fd, offset, whence);                                                  \
+        if (position >= 0) note_position(fd, position);                                                            \
+        return position;                                                                                           \
+    }                                                                                                              \
+    WRAP(ssize_t, pread##suffix, int fd, void *data, size_t size, off_t at) {                                      \
+        TIMED(NEXT(pread##suffix, fd, data, size, at), note_transfer(OP_READ, &call, fd, at, size));               \
+    }                                                                                                              \
+    WRAP(ssize_t, __pread##suffix##_chk, int fd, void *data, size_t size, off_t at, size_t room) {                 \
+        TIMED(NEXT(__pread##suffix##_chk, fd, data, size, at, room), note_transfer(OP_READ, &call, fd, at, size)); \
+    }                                                                                                              \
+    WRAP(ssize_t, pwrite##suffix, int fd, const void *data, size_t size, off_t at) {                               \
+        TIMED(NEXT(pwrite##suffix, fd, data, size, at), note_transfer(OP_WRITE, &call, fd, at, size));             \
+    }                                                                                                              \
+    WRAP(ssize_t, preadv##suffix, int fd, const struct iovec *parts, int count, off_t at) {                        \
+        TIMED(NEXT(preadv##suffix, fd, parts, count, at), note_vectors(OP_READ, &call, fd, at, parts, count));     \
+    }                                                                                                              \
+    WRAP(ssize_t, pwritev##suffix, int fd, const struct iovec *parts, int count, off_t at) {                       \
+        TIMED(NEXT(pwritev##suffix, fd, parts, count, at), note_vectors(OP_WRITE, &call, fd, at, parts, count));   \
     }
 
 /* preadv2 and pwritev2 take an offset of -1, which is UNKNOWN, for the descriptor's position. */
@@ -268,25 +269,25 @@ WRAP(ssize_t, readahead, int fd, off_t at, size_t size) {
 }
 
 /* An allocator maps memory before this library has started, and dlsym may allocate. */
-#define WRAP_RANGES(suffix)                                                                                       \
-    WRAP(int, ftruncate##suffix, int fd, off_t size) {                                                            \
-        TIMED(NEXT(ftruncate##suffix, fd, size), note_on_descriptor(OP_TRUNCATE, &call, fd, size, 0));            \
-    }                                                                                                             \
-    WRAP(int, fallocate##suffix, int fd, int mode, off_t at, off_t size) {                                        \
-        TIMED(NEXT(fallocate##suffix, fd, mode, at, size), note_on_descriptor(OP_ALLOCATE, &call, fd, at, size)); \
-    }                                                                                                             \
-    WRAP(int, posix_fallocate##suffix, int fd, off_t at, off_t size) {                                            \
+#define WRAP_RANGES(suffix)                                                                                          \
+    WRAP(int, ftruncate##suffix, int fd, off_t size) {                                                               \
+        TIMED(NEXT(ftruncate##suffix, fd, size), note_on_descriptor(OP_TRUNCATE, &call, fd, size, 0));               \
+    }                                                                                                                \
+    WRAP(int, fallocate##suffix, int fd, int mode, off_t at, off_t size) {                                           \
+        TIMED(NEXT(fallocate##suffix, fd, mode, at, size), note_on_descriptor(OP_ALLOCATE, &call, fd, at, size));    \
+    }                                                                                                                \
+    WRAP(int, posix_fallocate##suffix, int fd, off_t at, off_t size) {                                               \
         TIMED(NEXT(posix_fallocate##suffix, fd, at, size), note_range(OP_ALLOCATE, &call, fd, at, size, result, 0)); \
-    }                                                                                                             \
-    WRAP(int, posix_fadvise##suffix, int fd, off_t at, off_t size, int advice) {                                  \
-        TIMED(NEXT(posix_fadvise##suffix, fd, at, size, advice),                                                  \
-              note_range(OP_ADVISE, &call, fd, at, size, result, advice));                                        \
-    }                                                                                                             \
-    WRAP(intptr_t, mmap##suffix, void *address, size_t size, int protection, int flags, int fd, off_t at) {       \
-        if (!next_mmap##suffix) return syscall(SYS_mmap, address, size, protection, flags, fd, at);               \
-        if (flags & MAP_ANONYMOUS) return next_mmap##suffix(address, size, protection, flags, fd, at);            \
-        TIMED(next_mmap##suffix(address, size, protection, flags, fd, at),                                        \
-              note_range(OP_MMAP, &call, fd, at, size, result == -1 ? call.saved_errno : 0, 0));                  \
+    }                                                                                                                \
+    WRAP(int, posix_fadvise##suffix, int fd, off_t at, off_t size, int advice) {                                     \
+        TIMED(NEXT(posix_fadvise##suffix, fd, at, size, advice),                                                     \
+              note_range(OP_ADVISE, &call, fd, at, size, result, advice));                                           \
+    }                                                                                                                \
+    WRAP(intptr_t, mmap##suffix, void *address, size_t size, int protection, int flags, int fd, off_t at) {          \
+        if (!next_mmap##suffix) return syscall(SYS_mmap, address, size, protection, flags, fd, at);                  \
+        if (flags & MAP_ANONYMOUS) return next_mmap##suffix(address, size, protection, flags, fd, at);               \
+        TIMED(next_mmap##suffix(address, size, protection, flags, fd, at),                                           \
+              note_range(OP_MMAP, &call, fd, at, size, result == -1 ? call.saved_errno : 0, 0));                     \
     }
 
 WRAP_RANGES()

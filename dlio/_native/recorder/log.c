@@ -244,7 +244,7 @@ static void sample_usage(struct log *log, int64_t now) {
     struct header *header = &log->mapped->header;
     header->sampled_ns = now;
     header->cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID);
-    if (rows_lost_without_a_log) header->lost_rows += __atomic_exchange_n(&rows_lost_without_a_log, 0, __ATOMIC_RELAXED);
+    header->lost_rows += __atomic_exchange_n(&rows_lost_without_a_log, 0, __ATOMIC_RELAXED);
     int fd = syscall(SYS_openat, AT_FDCWD, "/proc/self/schedstat", O_RDONLY | O_CLOEXEC);
     if (fd < 0) return;
     long length = syscall(SYS_read, fd, log->scratch, 100);
@@ -347,7 +347,8 @@ static bool find_base(struct log *log, int folder_fd) {
     struct descriptor *folder = descriptor_at(folder_fd);
     uint64_t key = folder_fd == AT_FDCWD ? folder_generation : folder ? folder->file : 0;
     if (key && key == log->base_key) return true;
-    long length = folder_fd == AT_FDCWD ? syscall(SYS_getcwd, log->base, PATH_MAX) - 1 : read_path_of(folder_fd, log->base);
+    long length = folder_fd == AT_FDCWD ? syscall(SYS_getcwd, log->base, PATH_MAX) - 1
+                                        : read_path_of(folder_fd, log->base);
     log->base_key = length > 0 && owns_memory() ? key : 0;
     log->base_length = length > 1 ? length : 0;
     return length > 0;

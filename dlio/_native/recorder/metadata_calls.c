@@ -27,39 +27,39 @@ static void note_stat(const struct call *call, int folder, const char *path, con
 }
 
 /* Before version 2.33 the C library had only the names with an x, and since then dlsym may not find those. */
-#define WRAP_STATS(suffix)                                                                                        \
-    WRAP(int, stat##suffix, const char *path, struct stat *status) {                                              \
-        TIMED(NEXT(stat##suffix, path, status), note_stat(&call, AT_FDCWD, path, status));                        \
-    }                                                                                                             \
-    WRAP(int, lstat##suffix, const char *path, struct stat *status) {                                             \
-        TIMED(NEXT(lstat##suffix, path, status), note_stat(&call, AT_FDCWD, path, status));                       \
-    }                                                                                                             \
-    WRAP(int, fstat##suffix, int fd, struct stat *status) {                                                       \
-        TIMED(NEXT(fstat##suffix, fd, status), note_stat(&call, fd, NULL, status));                               \
-    }                                                                                                             \
-    WRAP(int, fstatat##suffix, int folder, const char *path, struct stat *status, int flags) {                    \
-        TIMED(NEXT(fstatat##suffix, folder, path, status, flags), note_stat(&call, folder, path, status));        \
-    }                                                                                                             \
-    WRAP(int, __xstat##suffix, int version, const char *path, struct stat *status) {                              \
-        if (next_stat##suffix || !HAS_NEXT(__xstat##suffix)) return wrap_stat##suffix(path, status);              \
-        TIMED(next___xstat##suffix(version, path, status), note_stat(&call, AT_FDCWD, path, status));             \
-    }                                                                                                             \
-    WRAP(int, __lxstat##suffix, int version, const char *path, struct stat *status) {                             \
-        if (next_lstat##suffix || !HAS_NEXT(__lxstat##suffix)) return wrap_lstat##suffix(path, status);           \
-        TIMED(next___lxstat##suffix(version, path, status), note_stat(&call, AT_FDCWD, path, status));            \
-    }                                                                                                             \
-    WRAP(int, __fxstat##suffix, int version, int fd, struct stat *status) {                                       \
-        if (next_fstat##suffix || !HAS_NEXT(__fxstat##suffix)) return wrap_fstat##suffix(fd, status);             \
-        TIMED(next___fxstat##suffix(version, fd, status), note_stat(&call, fd, NULL, status));                    \
-    }                                                                                                             \
-    WRAP(int, __fxstatat##suffix, int version, int folder, const char *path, struct stat *status, int flags) {    \
-        if (next_fstatat##suffix || !HAS_NEXT(__fxstatat##suffix)) {                                              \
-            return wrap_fstatat##suffix(folder, path, status, flags);                                             \
-        }                                                                                                         \
+#define WRAP_STATS(suffix)                                                                                            \
+    WRAP(int, stat##suffix, const char *path, struct stat *status) {                                                  \
+        TIMED(NEXT(stat##suffix, path, status), note_stat(&call, AT_FDCWD, path, status));                            \
+    }                                                                                                                 \
+    WRAP(int, lstat##suffix, const char *path, struct stat *status) {                                                 \
+        TIMED(NEXT(lstat##suffix, path, status), note_stat(&call, AT_FDCWD, path, status));                           \
+    }                                                                                                                 \
+    WRAP(int, fstat##suffix, int fd, struct stat *status) {                                                           \
+        TIMED(NEXT(fstat##suffix, fd, status), note_stat(&call, fd, NULL, status));                                   \
+    }                                                                                                                 \
+    WRAP(int, fstatat##suffix, int folder, const char *path, struct stat *status, int flags) {                        \
+        TIMED(NEXT(fstatat##suffix, folder, path, status, flags), note_stat(&call, folder, path, status));            \
+    }                                                                                                                 \
+    WRAP(int, __xstat##suffix, int version, const char *path, struct stat *status) {                                  \
+        if (next_stat##suffix || !HAS_NEXT(__xstat##suffix)) return wrap_stat##suffix(path, status);                  \
+        TIMED(next___xstat##suffix(version, path, status), note_stat(&call, AT_FDCWD, path, status));                 \
+    }                                                                                                                 \
+    WRAP(int, __lxstat##suffix, int version, const char *path, struct stat *status) {                                 \
+        if (next_lstat##suffix || !HAS_NEXT(__lxstat##suffix)) return wrap_lstat##suffix(path, status);               \
+        TIMED(next___lxstat##suffix(version, path, status), note_stat(&call, AT_FDCWD, path, status));                \
+    }                                                                                                                 \
+    WRAP(int, __fxstat##suffix, int version, int fd, struct stat *status) {                                           \
+        if (next_fstat##suffix || !HAS_NEXT(__fxstat##suffix)) return wrap_fstat##suffix(fd, status);                 \
+        TIMED(next___fxstat##suffix(version, fd, status), note_stat(&call, fd, NULL, status));                        \
+    }                                                                                                                 \
+    WRAP(int, __fxstatat##suffix, int version, int folder, const char *path, struct stat *status, int flags) {        \
+        if (next_fstatat##suffix || !HAS_NEXT(__fxstatat##suffix)) {                                                  \
+            return wrap_fstatat##suffix(folder, path, status, flags);                                                 \
+        }                                                                                                             \
         TIMED(next___fxstatat##suffix(version, folder, path, status, flags), note_stat(&call, folder, path, status)); \
-    }                                                                                                             \
-    WRAP(int, truncate##suffix, const char *path, off_t size) {                                                   \
-        TIMED(NEXT(truncate##suffix, path, size), note_on_name(OP_TRUNCATE, &call, AT_FDCWD, path, size));        \
+    }                                                                                                                 \
+    WRAP(int, truncate##suffix, const char *path, off_t size) {                                                       \
+        TIMED(NEXT(truncate##suffix, path, size), note_on_name(OP_TRUNCATE, &call, AT_FDCWD, path, size));            \
     }
 
 WRAP_STATS()
@@ -176,15 +176,16 @@ static void note_entry(DIR *folder, int64_t start_ns, bool is_found) {
     descriptor->is_used = true;
 }
 
-#define WRAP_LISTING(suffix)                                                                                  \
-    WRAP(void *, readdir##suffix, DIR *folder) {                                                              \
-        int64_t start_ns = now_ns();                                                                          \
-        void *entry = NEXT_OR(NULL, readdir##suffix, folder);                                                 \
-        note_entry(folder, start_ns, entry);                                                                  \
-        return entry;                                                                                         \
-    }                                                                                                         \
-    WRAP(int, scandir##suffix, const char *path, void *names, void *keep, void *compare) {                    \
-        TIMED(NEXT(scandir##suffix, path, names, keep, compare), note_on_name(OP_LIST, &call, AT_FDCWD, path, UNKNOWN)); \
+#define WRAP_LISTING(suffix)                                                               \
+    WRAP(void *, readdir##suffix, DIR *folder) {                                           \
+        int64_t start_ns = now_ns();                                                       \
+        void *entry = NEXT_OR(NULL, readdir##suffix, folder);                              \
+        note_entry(folder, start_ns, entry);                                               \
+        return entry;                                                                      \
+    }                                                                                      \
+    WRAP(int, scandir##suffix, const char *path, void *names, void *keep, void *compare) { \
+        TIMED(NEXT(scandir##suffix, path, names, keep, compare),                           \
+              note_on_name(OP_LIST, &call, AT_FDCWD, path, UNKNOWN));                      \
     }
 
 WRAP_LISTING()

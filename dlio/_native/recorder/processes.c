@@ -15,7 +15,7 @@ static void note_sharing(void) {
 }
 
 /* A child of vfork runs in its parent's memory, and must leave the table of descriptors as it is. Only its pid tells it
- * from the parent. Asking for that is a fifth of what recording costs, so a thread asks only after it has called vfork,
+ * from the parent. Asking for that is a system call, so a thread asks only after it has called vfork, and
  * until it has been found to be the parent several times: a signal handler may run before the child exists. */
 #if defined(__x86_64__) || defined(__aarch64__)
 #define CHECKS_AFTER_VFORK 64
@@ -145,11 +145,11 @@ static char *const *with_recorder(char *const *environment, char **entries) {
 }
 
 /* The new environment is on the stack, since a child of vfork must not allocate. */
-#define PREPARE(program, environment)                                                    \
-    if (recording) {                                                                     \
-        if (program) note_program(program);                                              \
-        char **room = alloca(room_for_environment(environment));                         \
-        environment = with_recorder(environment, room);                                  \
+#define PREPARE(program, environment)                            \
+    if (recording) {                                             \
+        if (program) note_program(program);                      \
+        char **room = alloca(room_for_environment(environment)); \
+        environment = with_recorder(environment, room);          \
     }
 
 WRAP(int, execve, const char *path, char *const *words, char *const *environment) {
@@ -168,12 +168,14 @@ WRAP(int, fexecve, int fd, char *const *words, char *const *environment) {
     return NEXT(fexecve, fd, words, environment);
 }
 
-WRAP(int, posix_spawn, pid_t *pid, const char *path, void *actions, void *options, void *words, char *const *environment) {
+WRAP(int, posix_spawn, pid_t *pid, const char *path, void *actions, void *options, void *words,
+     char *const *environment) {
     PREPARE(path, environment);
     return NEXT(posix_spawn, pid, path, actions, options, words, environment);
 }
 
-WRAP(int, posix_spawnp, pid_t *pid, const char *name, void *actions, void *options, void *words, char *const *environment) {
+WRAP(int, posix_spawnp, pid_t *pid, const char *name, void *actions, void *options, void *words,
+     char *const *environment) {
     PREPARE(name, environment);
     return NEXT(posix_spawnp, pid, name, actions, options, words, environment);
 }
@@ -187,15 +189,15 @@ WRAP(int, execvp, const char *name, char *const *words) {
 }
 
 /* Gathers the arguments from `first` up to a null pointer as `words`, and leaves `arguments` just after them. */
-#define TAKE_WORDS(first)                                                       \
-    va_list arguments;                                                          \
-    size_t count = 1;                                                           \
-    va_start(arguments, first);                                                 \
+#define TAKE_WORDS(first)                                                           \
+    va_list arguments;                                                              \
+    size_t count = 1;                                                               \
+    va_start(arguments, first);                                                     \
     for (const char *word = first; word; word = va_arg(arguments, char *)) count++; \
-    va_end(arguments);                                                          \
-    char *words[count];                                                         \
-    words[0] = first;                                                           \
-    va_start(arguments, first);                                                 \
+    va_end(arguments);                                                              \
+    char *words[count];                                                             \
+    words[0] = first;                                                               \
+    va_start(arguments, first);                                                     \
     for (size_t place = 1; place < count; place++) words[place] = va_arg(arguments, char *)
 
 WRAP(int, execl, const char *path, char *first, ...) {

@@ -121,11 +121,11 @@ static inline struct call returned(int64_t start_ns, int64_t result) {
 /* Begins the definition of a wrapper. Its name in C differs from its symbol, so that no header's declaration matters.
  * dlsym is not safe in a signal handler, so the next definition is looked up as the library loads. It finds
  * its caller by the return address, so `volatile` keeps it from becoming a tail call where the result is unused. */
-#define WRAP(type, name, ...)                                                          \
-    static type (*volatile next_##name)(__VA_ARGS__);                                  \
-    __attribute__((constructor(101))) static void find_##name(void) {                  \
-        next_##name = (type (*)(__VA_ARGS__))dlsym(RTLD_NEXT, #name);                  \
-    }                                                                                  \
+#define WRAP(type, name, ...)                                                            \
+    static type (*volatile next_##name)(__VA_ARGS__);                                    \
+    __attribute__((constructor(101))) static void find_##name(void) {                    \
+        next_##name = (type (*)(__VA_ARGS__))dlsym(RTLD_NEXT, #name);                    \
+    }                                                                                    \
     __attribute__((visibility("default"))) type wrap_##name(__VA_ARGS__) __asm__(#name); \
     type wrap_##name(__VA_ARGS__)
 

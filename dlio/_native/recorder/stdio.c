@@ -33,7 +33,8 @@ static off_t stream_seek(FILE *stream, off_t offset, int whence) {
 }
 
 static int stream_stat(FILE *stream, struct stat *status) {
-    TIMED(library_stat(stream, status), if (!result) note_fstat(&call, stream->_fileno, status->st_mode, status->st_size));
+    TIMED(library_stat(stream, status),
+          if (!result) note_fstat(&call, stream->_fileno, status->st_mode, status->st_size));
 }
 
 static int stream_close(FILE *stream) {

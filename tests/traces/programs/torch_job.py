@@ -21,7 +21,7 @@ class Files(Dataset):
 class Stream(IterableDataset):
     def __iter__(self):
         for batch in DataLoader(range(7), batch_size=2):
-            yield from ({"x": torch.zeros(5), "y": int(value)} for value in batch)
+            yield from ((torch.zeros(5), str(value)) for value in batch)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,8 @@ def _lengths(batch: Any) -> Iterator[int]:
 
 
 def _field_lengths(field: Any) -> Iterator[int]:
-    if isinstance(field, list):
+    is_of_strings = isinstance(field, tuple) and all(isinstance(item, (str, bytes)) for item in field)
+    if isinstance(field, list) or is_of_strings:  # A DataLoader collates strings as a tuple.
         yield len(field)
     else:
         yield from _lengths(field)
@@ -164,7 +165,7 @@ def hook_torch(module: Any) -> None:
         lengths = set(_lengths(batch))
         if len(lengths) == 1 and 0 < min(lengths) <= size:
             return min(lengths)
-        return min(len(batch), size) if isinstance(batch, list) else size
+        return min(len(batch), size) if isinstance(batch, list) and lengths == {0} else size
 
     @_replace(iterator_class, "__next__")
     def take(original: Any, iterator: Any) -> Any:
