@@ -1,4 +1,4 @@
-"""Two measures that need a C compiler: the copy limit, and the share of the CPU time under the GIL."""
+"""Measures that need a C compiler: the limits of bare threads, and the share of the CPU time under the GIL."""
 
 import ctypes
 import functools
@@ -68,6 +68,30 @@ def copy_limit(paths, *, samples_per_file, batch_size, shuffled, sample_bytes=0,
             return time.perf_counter() - began
 
         yield lambda: statistics.median(once() for _ in range(5))
+
+
+@contextmanager
+def direct_reads(paths, request_bytes, *, ring_bytes, threads, duties):
+    """Yield a function that returns the bytes a second at which bare threads read the files with O_DIRECT."""
+    ranges = (range(0, os.path.getsize(path) - request_bytes, request_bytes) for path in paths)
+    rows = [(file, at, request_bytes) for file, offsets in enumerate(ranges) for at in offsets]
+    requests = np.random.default_rng(0).permutation(rows)
+    ring_bytes = -(-ring_bytes // _HUGE_PAGE) * _HUGE_PAGE
+    memory = Pool().take(threads * ring_bytes)
+    memory[:] = 0
+    with ExitStack() as stack:
+        descriptors = (ctypes.c_int * len(paths))(*(os.open(path, os.O_RDONLY | os.O_DIRECT) for path in paths))
+        for descriptor in descriptors:
+            stack.callback(os.close, descriptor)
+        arguments = (None, descriptors, requests.ctypes.data, len(requests), 1, memory.ctypes.data, ring_bytes)
+
+        def rate():
+            began = time.perf_counter()
+            moved = _library().copy_all(*arguments, threads, duties)
+            assert moved == len(requests) * request_bytes
+            return moved / (time.perf_counter() - began)
+
+        yield rate
 
 
 def gil_share(workload, ticks=1000):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import dlio
+from benchmarks.probes import CRC_32C, TIME_REQUESTS, direct_reads
 
 pytestmark = pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")
 
@@ -69,6 +70,20 @@ def by_turns(benchmark, note):
     return compare
 
 
+def direct_options(request, engine, depth, milliseconds):
+    jobs = depth if engine == "pread" else 1
+    options = ["--opendir=data/train", "--readonly", "--direct=1", f"--bs={request}", f"--numjobs={jobs}"]
+    options += [f"--ioengine={'psync' if engine == 'pread' else engine}", f"--iodepth={depth // jobs}"]
+    options += [
+        "--rw=randread",
+        "--norandommap",
+        "--file_service_type=random",
+        "--time_based",
+        f"--runtime={milliseconds}ms",
+    ]
+    return options
+
+
 def compare_reads(by_turns, case, engine, depth):
     name, access, files, samples, size, batch = case
     dataset = {"format": name, "num_files_train": files, "num_samples_per_file": samples, "record_length_bytes": size}
@@ -85,16 +100,7 @@ def compare_reads(by_turns, case, engine, depth):
     smallest = min(path.stat().st_size for path in Path("data/train").iterdir())
     request = min(round(io["bytes_read"] / io["reads"] / 512), smallest // 512) * 512
     milliseconds = max(500, round(1000 * io["bytes_read"] / io["bytes_per_second"]))
-    jobs = depth if engine == "pread" else 1
-    options = ["--opendir=data/train", "--readonly", "--direct=1", f"--bs={request}", f"--numjobs={jobs}"]
-    options += [f"--ioengine={'psync' if engine == 'pread' else engine}", f"--iodepth={depth // jobs}"]
-    options += [
-        "--rw=randread",
-        "--norandommap",
-        "--file_service_type=random",
-        "--time_based",
-        f"--runtime={milliseconds}ms",
-    ]
+    options = direct_options(request, engine, depth, milliseconds)
     by_turns(
         f"requests of {request:,} B at depth {depth}; {cores:.2f} cores busy",
         lambda: dlio.run(workload).to_dict()["io"]["bytes_per_second"],
@@ -106,6 +112,18 @@ def compare_reads(by_turns, case, engine, depth):
 @pytest.mark.parametrize("case", DIRECT)
 def test_odirect(by_turns, case):
     compare_reads(by_turns, DIRECT[case], "pread", DEPTH)
+
+
+@pytest.mark.parametrize("request_bytes", [5_632, 150_528, 1_835_520, 2_828_288])
+def test_odirect_of_bare_c(by_turns, request_bytes):
+    """What is left of fio's rate when threads fill a batch of 8 MiB and checksum it. fio reuses one buffer."""
+    samples = 1024 if request_bytes > 100_000 else 256
+    dataset = {"num_files_train": 8, "num_samples_per_file": samples, "record_length_bytes": 114_660}
+    dlio.generate(dlio.load_workload(None, {"dataset": dataset}))
+    paths = sorted(Path("data/train").iterdir())
+    options = direct_options(request_bytes, "pread", DEPTH, 500)
+    with direct_reads(paths, request_bytes, ring_bytes=8 << 20, threads=DEPTH, duties=CRC_32C | TIME_REQUESTS) as bare:
+        by_turns("bare C", bare, fio_on_huge_pages=lambda: fio("read", *options, huge_pages=True))
 
 
 def test_io_uring(by_turns):
