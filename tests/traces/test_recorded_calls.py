@@ -106,6 +106,16 @@ def test_what_cannot_be_seen_is_said(engine, named):
     assert trace.notes[0] in done.stderr
 
 
+def test_a_ring_beside_reads_that_are_all_seen_is_no_blind_spot():
+    Path("sample").write_text("sample")
+    ring = "ctypes.CDLL(None).syscall(425, 8, ctypes.create_string_buffer(120))"  # io_uring_setup
+    code = f"import ctypes, mmap, sys; fd = {ring}; print(fd); fd < 0 or mmap.mmap(fd, 0x100); open('sample').read()"
+    trace, done = record(*python(code))
+    if int(done.stdout) < 0:
+        pytest.skip("io_uring is not available")
+    assert not trace.notes
+
+
 def test_imports_are_set_apart_and_odd_names_are_kept():
     name = os.fsdecode(b"caf\xe9 \n" + b"x" * 200)
     Path(name).write_text("sample")

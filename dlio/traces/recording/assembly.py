@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dlio._native.recorded_rows import LONGEST_NAME_ROWS, ROW_BYTES, RowTally
 from dlio.errors import DamagedError
 from dlio.meters.mounts import file_system_type
-from dlio.traces.account import Account, ProcessUsage
+from dlio.traces.account import Account, ProcessUsage, Unseen
 from dlio.traces.model import Events, Files, Op, Role, Thread
 from dlio.traces.recording.logs import Log
 from dlio.traces.recording.parts import Parts
@@ -164,10 +164,19 @@ class Assembly:
         found: NDArray[np.bool_] = has_op & (self.files.role == Role.DATA)
         return found
 
-    def _unread_files(self) -> int:
+    def _unused_files(self) -> NDArray[np.bool_]:
+        """Return the files of data that were opened and may hold something, and that no call was seen to use."""
         is_unused = self._data_files_with(Op.OPEN) & ~self._data_files_with(Op.READ, Op.WRITE, Op.MMAP, Op.LIST)
-        is_for_reading = self.files.flags & (os.O_WRONLY | os.O_DIRECTORY | os.O_PATH) == 0
-        return int(np.count_nonzero(is_unused & is_for_reading & (self.files.size != 0)))
+        is_unused &= (self.files.flags & (os.O_DIRECTORY | os.O_PATH) == 0) & (self.files.size != 0)
+        return is_unused
+
+    def _unseen(self) -> Unseen:
+        """torch.distributed has a ring for its sockets. So io_uring counts only if data may have gone through it."""
+        unseen = Unseen(int(np.bitwise_or.reduce([0, *(log.header["unseen"] for log in self._logs)])))
+        is_read = self._data_files_with(Op.READ)
+        sizes = self.files.size[is_read]
+        is_mostly_read = 2 * np.minimum(self._tally.columns()["bytes_read"][is_read], sizes).sum() >= sizes.sum()
+        return unseen & ~Unseen.IO_URING if is_mostly_read and not self._unused_files().any() else unseen
 
     def _add_kernel_counts(self, account: Account) -> None:
         """A recorder learns the kernel's counts only of its own descendants, and only when they have ended."""
@@ -208,8 +217,8 @@ class Assembly:
             cores=claim.cores,
             mapped_files=int(is_mapped.sum()),
             mapped_bytes=int(self.files.size[is_mapped].clip(0).sum()),
-            unread_files=self._unread_files(),
-            unseen=int(np.bitwise_or.reduce([0, *(log.header["unseen"] for log in logs)])),
+            unread_files=int(np.count_nonzero(self._unused_files() & (self.files.flags & os.O_WRONLY == 0))),
+            unseen=int(self._unseen()),
             static_programs=self._static_programs(),
             programs_run=len({(log.host, log.pid, log.header["began_ns"]) for log in logs}),
             processes=self._usage(),
