@@ -40,10 +40,12 @@ def kind_of(text: str) -> Kind | None:
         return editing.kind_of(text)
     is_json = text.lstrip().startswith("{")
     names = set(re.findall(r"""[{,]\s*["']?(\w+)[\w.]*["']?\s*:""" if is_json else r"(?m)^(\w+)[\w.]*\s*:", text))
-    if names & {"schema", "started", "jobs"}:  # a result, or another program's file
+    if names & {"schema", "started"}:  # a result
         return None
     if names & _SWEEP_SECTIONS or (names <= Sweep.declared.keys() and re.search(r"(?m)^workload: *[^\s#{]", text)):
         return "sweep"
+    if is_json:  # Its nested names have been counted too, and many JSON files have a "model" somewhere.
+        names = set(re.findall(r"\w+", text)[:1])
     return "workload" if names & _WORKLOAD_SECTIONS else None
 
 
@@ -58,10 +60,10 @@ def read_document(path: Path) -> bytes:
 
 
 def list_documents(root: Path, warnings: list[str]) -> list[tuple[str, Kind]]:
-    """Return the name and the kind of each, but for the copies that runs have kept."""
+    """Return the name and the kind of each, but for the copies that a sweep's runs have kept."""
     found = []
     for folder, folders, files in walk(root, warnings):
-        if folder != root and ("job.json" in files or ("sweep.json" in files and "runs" in folders)):
+        if folder != root and "sweep.json" in files and "runs" in folders:
             folders.clear()
             continue
         for name in files:

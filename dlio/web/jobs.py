@@ -1,4 +1,4 @@
-"""The queue. A job is a folder below `jobs/` and a process of its own, so it needs no server to wait or to run."""
+"""The queue. A job is a folder below `.dlio-jobs/` and a process of its own, so it needs no server."""
 
 import fcntl
 import json
@@ -28,7 +28,7 @@ JobKind = Literal["run", "capacity", "mix", "sweep"]
 Phase = Literal["waiting", "running", "stopping", "done", "failed", "stopped", "cancelled", "lost"]
 
 LOG = "log.txt"
-_FOLDER = "jobs"
+_FOLDER = ".dlio-jobs"  # Hidden, since the served folder may be a dataset's, whose runs would find the logs.
 _NAME = re.compile(r"(\d{4,})-[\w.-]*")
 
 

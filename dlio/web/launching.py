@@ -25,6 +25,8 @@ from dlio.web.yaml_editing import read_tree
 from dlio.workload.keys.run import OutputKeys
 from dlio.workload.lookup import preset_names
 
+# What the page may choose about how a draft is run.
+OPTIONS = ("action", "launch.ranks", "launch.launcher", "launch.launcher_args", "hosts", "host-python", "extras")
 _ACTIONS: dict[str, tuple[JobKind, list[str]]] = {
     "run": ("run", []),
     "capacity": ("capacity", []),
@@ -49,11 +51,21 @@ def _operand(name: str) -> str:
 
 
 def _sweep_folder(draft: Draft) -> tuple[str, list[str]]:
-    """Return a sweep's folder and the options for it. Each file has a folder of its own, in which it resumes."""
-    stated = None if draft.is_xml else read_tree(draft.text, draft.name, "sweep").get("output")
-    folder = os.path.expanduser(str(stated)) if stated else f"{_SWEEPS}/{Path(draft.name).with_suffix('')}"
-    hosts = draft.options.get("hosts")
-    return folder, [*([] if stated else [f"--output={folder}"]), *([f"--hosts={_operand(hosts)}"] if hosts else [])]
+    """Return a sweep's folder and the option for it. Each file has a folder of its own, in which it resumes."""
+    if stated := None if draft.is_xml else read_tree(draft.text, draft.name, "sweep").get("output"):
+        return os.path.expanduser(str(stated)), []
+    folder = f"{_SWEEPS}/{Path(draft.name).with_suffix('')}"
+    return folder, [f"--output={folder}"]
+
+
+def _host_options(draft: Draft, hosts: str | None) -> list[str]:
+    """Return the options that take a sweep to the computers of the file `hosts`."""
+    if not hosts:
+        return []
+    python = draft.options.get("host-python", "").strip()
+    extras = draft.options.get("extras", "").replace(",", " ").split()
+    words = [f"--hosts={os.path.join('.', hosts)}", *(f"--extra={name}" for name in extras)]
+    return [*words, f"--host-python={python}"] if python else words
 
 
 def shown_command(draft: Draft) -> str | None:
@@ -69,10 +81,12 @@ def shown_command(draft: Draft) -> str | None:
         command, options = _action(draft)
         return shlex.join([*launcher, *launch.launcher_args, "dlio", command, name, *options])
     if draft.kind in ("sweep", "tests"):
-        return shlex.join(["dlio", "sweep", name, *_sweep_folder(draft)[1]])
-    if draft.kind == "deploy":
-        return shlex.join(["dlio", "sweep", "tests.xml", f"--hosts={name}"])
-    return shlex.join(["dlio", "sweep", f"--hosts={name}"]) if draft.kind == "remote" else None
+        return shlex.join(
+            ["dlio", "sweep", name, *_sweep_folder(draft)[1], *_host_options(draft, draft.options.get("hosts"))]
+        )
+    if draft.kind == "remote":
+        return shlex.join(["dlio", "sweep", *_sweep_folder(draft)[1], *_host_options(draft, draft.name)])
+    return shlex.join(["dlio", "sweep", "SWEEP", *_host_options(draft, draft.name)]) if draft.kind == "deploy" else None
 
 
 def _line(launch: Launch, arguments: Sequence[str]) -> list[str]:
@@ -92,11 +106,9 @@ def _keep(root: Path, path: Path, data: bytes) -> str:
     return name_in(root, path)
 
 
-def _output_keys(root: Path, folder: Path, keys: OutputKeys) -> tuple[str, str]:
-    """Return a job's `output.folder` and `output.live`. A folder that the workload names gets one for each job."""
-    is_default = keys.folder == OutputKeys().folder
-    output = name_in(root, folder) if is_default else os.path.join(keys.folder, folder.name)
-    return output, keys.live or ("live.csv" if is_default else str(folder / "live.csv"))
+def _output_keys(folder: Path, keys: OutputKeys) -> tuple[str, str]:
+    """Return a job's `output.folder`, which is a subfolder of the workload's, and its `output.live`."""
+    return os.path.join(keys.folder, folder.name), keys.live or str(folder / "live.csv")
 
 
 def _start_workload(root: Path, jobs: Jobs, draft: Draft) -> Job:
@@ -106,7 +118,7 @@ def _start_workload(root: Path, jobs: Jobs, draft: Draft) -> Job:
     with documents.temporary_file(draft.name, data) as file:
         workload = load_workload(file)
     with jobs.adding(Path(draft.name).stem) as folder:
-        output, live = _output_keys(root, folder, workload.output)
+        output, live = _output_keys(folder, workload.output)
         copy = _keep(root, folder / "workload.yaml", data)
         line = _line(launch, [kind, copy, *options, f"output.folder={output}", f"output.live={live}"])
         job = Job(kind=kind, title=draft.name, output=output, live=os.path.join(output, live))
@@ -121,7 +133,7 @@ def _start_sweep(root: Path, jobs: Jobs, draft: Draft) -> Job:
     output, options = _sweep_folder(draft)
     with jobs.adding(Path(draft.name).stem) as folder:
         copy = _keep(root, folder / f"config{Path(draft.name).suffix}", draft.text.encode(errors="replace"))
-        line = _line(Launch(), ["sweep", copy, *options, "--live"])
+        line = _line(Launch(), ["sweep", copy, *options, *(_host_options(draft, hosts) or ["--live"])])
         return jobs.start(folder, Job(kind="sweep", title=draft.name, output=output), line, dict(os.environ))
 
 
@@ -135,7 +147,7 @@ def _start_remote(root: Path, jobs: Jobs, draft: Draft) -> Job:
     output, options = _sweep_folder(draft)
     with jobs.adding(Path(draft.name).stem) as folder:
         copy = _keep(root, folder / "computers.xml", draft.text.encode(errors="replace"))
-        line = _line(Launch(), ["sweep", f"--hosts={copy}", *options])
+        line = _line(Launch(), ["sweep", *options, *_host_options(draft, copy)])
         return jobs.start(folder, Job(kind="sweep", title=draft.name, output=output), line, dict(os.environ))
 
 
@@ -166,10 +178,10 @@ def start_mix(root: Path, jobs: Jobs, sources: Sequence[str], ranks: Sequence[st
                 text = decode_text(documents.read_document(inside(root, name)))
                 data = documents.workload_bytes(documents.portable_workload(root, name, text))
                 copies[place] = _keep(root, folder / f"tenant-{place + 1}" / Path(name).name, data)
-        output = name_in(root, folder)
+        output, live = _output_keys(folder, OutputKeys())
         options = [f"--duration={duration}", f"--ranks={','.join(map(str, counts))}"]
         line = _line(
-            Launch(), ["mix", *copies, *options, f"output.folder={output}", "output.live=live.csv", *assignments]
+            Launch(), ["mix", *copies, *options, f"output.folder={output}", f"output.live={live}", *assignments]
         )
-        job = Job(kind="mix", title=" + ".join(sources), output=output, live=f"{output}/live.csv")
+        job = Job(kind="mix", title=" + ".join(sources), output=output, live=live)
         return jobs.start(folder, job, line, dict(os.environ))

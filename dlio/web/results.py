@@ -20,9 +20,10 @@ from dlio.report.discovery import read_records
 from dlio.report.formatting import FIGURES, spell
 from dlio.report.record import THROUGHPUT, dig, flatten, number
 from dlio.report.results import default_keys
+from dlio.report.sweep_files import PlannedRuns, read_plan
 from dlio.results.loading import is_result
 from dlio.units import plural
-from dlio.web.folder import OUTCOME_NAME, name_in, walk
+from dlio.web.folder import OUTCOME_NAME, is_inside, name_in, walk
 
 _HEAD_BYTES = 4096
 _LARGEST_FOREIGN_BYTES = 8 << 20
@@ -51,7 +52,7 @@ def _subject(workload: Json) -> str:
 def _scale(document: Json) -> list[str]:
     counts = [(number(document.get(f"{noun}s")), noun) for noun in ("rank", "host")]
     gpus = [gpu["name"] for host in document.get("system") or () for gpu in host.get("gpus") or ()]
-    device = str(dig(document, "model.device") or "")
+    device = str(dig(document, "workload.model.device"))
     return [plural(int(count), noun) for count, noun in counts if count and count > 1] + gpus[: "cuda" in device]
 
 
@@ -129,6 +130,23 @@ def _sweep_run_row(path: Path, variables: list[str]) -> Json:
     return row | {"status": run["status"], "text": run.get("message") or row.get("text"), "about": about}
 
 
+def _sweep_row(plan: PlannedRuns, finished: list[Json]) -> Json:
+    outcome = plural(len(plan.runs), "run")
+    if len(finished) < len(plan.runs):
+        outcome = f"{len(finished):,} of {outcome}"
+    if failed := sum(row["status"] == "failed" for row in finished):
+        outcome += f", {failed:,} failed"
+    labels = [set(row["labels"].items()) for row in finished if "labels" in row]
+    return {
+        "kind": "sweep",
+        "status": "ok",
+        "started": max(row.get("started", "") for row in finished),
+        "about": ", ".join(plan.variables),
+        "outcome": outcome,
+        "labels": dict(sorted(set.intersection(*labels))) if labels else {},
+    }
+
+
 def _repeats_a_result(path: Path) -> bool:
     """dlio writes DLIO's summary beside each of its own results."""
     return path.name.startswith("summary.") and path.with_name(path.name.replace("summary", "result", 1)).exists()
@@ -180,40 +198,32 @@ class ResultList:
         row = self._rows[path][1]
         return [row] if row else []
 
-    def _sweep_rows(self, folder: Path) -> list[Json]:
-        """Return a row for the sweep, and one for each finished run of its last plan. A user's own file has none."""
+    def _sweep_rows(self, folder: Path) -> list[Json] | None:
+        """Return a row for a sweep, and one for each run of its last plan. Return None if the folder is no sweep's."""
         try:
-            plan = json.loads((folder / "sweep.json").read_bytes())
-            planned = [folder / "runs" / name for name in plan["runs"] if "/" not in name and name != ".."]
-            read = partial(_sweep_run_row, variables=list(plan.get("variables", ())))
-        except (OSError, ValueError, LookupError, TypeError):
-            return []
-        finished = [run for run in planned if not run.is_symlink() and not (run / "run.json").is_symlink()]
-        runs = [row for run in finished for row in self._row(run / "run.json", read, run)]
-        failed = sum(row["status"] == "failed" for row in runs)
-        counts = (
-            f"{len(runs):,} of {plural(len(planned), 'run')}" if len(runs) < len(planned) else plural(len(runs), "run")
-        )
-        shared = [set(row["labels"].items()) for row in runs if "labels" in row]
-        own = {
-            "kind": "sweep",
-            "path": name_in(self._root, folder),
-            "status": "ok",
-            "started": max(
-                (row["started"] for row in runs if "started" in row), default=_modified(folder / "sweep.json")
-            ),
-            "about": ", ".join(map(str, plan.get("variables", ()))),
-            "outcome": counts + (f", {failed:,} failed" if failed else ""),
-            "labels": dict(sorted(set.intersection(*shared))) if shared else {},
-        }
-        return [redact(own), *(row | {"sweep": own["path"]} for row in runs)]
+            plan = read_plan(folder)
+        except DlioError:
+            return None
+        if not plan:
+            return None
+        read = partial(_sweep_run_row, variables=plan.variables)
+        finished = []
+        cut_short = []
+        for run in (folder / "runs" / name for name in plan.runs if name.isprintable()):
+            if not is_inside(self._root, run / "run.json"):
+                continue
+            rows = self._row(run / "run.json", read, run)
+            finished += rows
+            if not rows and not (run / "result.json").is_symlink():
+                cut_short += self._row(run / "result.json", _own_row)
+        own = [redact(_sweep_row(plan, finished) | {"path": name_in(self._root, folder)})] if finished else []
+        return [*own, *finished, *cut_short]
 
     def below(self, top: Path, warnings: list[str]) -> list[Json]:
         """Return the rows, the newest first."""
         rows = []
         for folder, folders, files in walk(top, warnings):
-            is_sweep = "sweep.json" in files and "runs" in folders
-            if is_sweep and (of_sweep := self._sweep_rows(folder)):
+            if "sweep.json" in files and (of_sweep := self._sweep_rows(folder)) is not None:
                 rows += of_sweep
                 folders[:] = [name for name in folders if name not in ("runs", "earlier", "hosts")]
                 continue

@@ -29,7 +29,6 @@ from dlio.workload.lookup import preset_names, preset_summary
 blueprint = Blueprint("routes", __name__)
 
 _Body = TypeVar("_Body", bound=BaseModel)
-_RUN_OPTIONS = ("action", "hosts", "launch.ranks", "launch.launcher", "launch.launcher_args")
 
 
 class Study:
@@ -177,7 +176,7 @@ def _apply(draft: Draft, edit: _Edit) -> None:
     if edit.action == "text":
         draft.text = draft.masks.restore(edit.text)
     elif edit.action == "options":
-        draft.options |= {key: draft.masks.restore(edit.values[key]) for key in _RUN_OPTIONS if key in edit.values}
+        draft.options |= {key: draft.masks.restore(edit.values[key]) for key in launching.OPTIONS if key in edit.values}
     elif draft.is_xml:
         dli_forms.edit(draft, edit.action, edit.entry, edit.values)
     else:

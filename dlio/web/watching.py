@@ -85,7 +85,9 @@ def outcome(root: Path, job: Job, results: ResultList) -> Json | None:
     """Return the row of an ended job's result, with its warnings, and for a run with its report's headline."""
     if not is_inside(root, job.output) or not (root / job.output).is_dir():
         return None
-    row = next((row for row in results.below(inside(root, job.output), []) if row["kind"] == job.kind), None)
+    rows = results.below(inside(root, job.output), [])
+    # A sweep that was stopped in its first run has only that run's row.
+    row = min(rows, key=lambda row: row["kind"] != job.kind, default=None)
     if not row or job.kind == "sweep" or row["status"] == "damaged":
         return row
     path = root / row["path"]

@@ -134,7 +134,7 @@ def test_a_run_is_watched_while_another_waits_and_stopped_with_its_result_kept(p
     expect(page, ".heading .badge").to_have_text("Cancelled")
     page.get_by_role("link", name="Runs").click()
     page.locator("li:has(.badge.info) a").click()
-    expect(page, ".charts").to_contain_text(re.compile(r"\d samples/s.*Utilisation \(AU\)now[\d.]+%"))
+    expect(page, ".charts").to_contain_text(re.compile(r"\d samples/s.*Utilisation \(AU\).*now[\d.]+%"))
     expect(page, ".log").to_contain_text("A row for each second")
     click(page, "Stop")
     expect(page, ".verdict h2").to_have_text("Stopped early")

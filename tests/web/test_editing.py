@@ -154,6 +154,8 @@ def test_dli_tests_are_copied_split_and_removed_with_nothing_else_changed(api):
         view = api.call(draft, action="remove", entry=1)
     assert view["text"] == TESTS
     assert "no tag's path" in api.call(draft, action="set", values={"a><b": "1"})["refusal"]
+    api.call(draft, action="text", text=TESTS[TESTS.index("<Test>") : TESTS.index("</Tests>")])
+    assert len(ElementTree.fromstring(api.call(draft, action="copy", entry=0)["text"])) == 2
     assert "DOCTYPE" in api.call(draft, action="text", text="<!DOCTYPE a><Tests/>")["error"]
 
 

@@ -1,11 +1,17 @@
 import json
+import os
+import shutil
+import sys
 import urllib.request
 from pathlib import Path
 
 import psutil
 import pytest
+from PIL import Image
 
 import dlio
+from tests.report.support import write
+from tests.study.launch.conftest import ssh  # noqa: F401
 from tests.web.support import ENDLESS, QUICK, Api, served
 
 
@@ -14,7 +20,7 @@ def has_rows(news):
 
 
 def state(job):
-    return json.loads(Path("jobs", job, ".state.json").read_text())
+    return json.loads(Path(".dlio-jobs", job, ".state.json").read_text())
 
 
 def post(url, **body):
@@ -40,7 +46,7 @@ def test_jobs_take_turns_without_a_server_and_a_stopped_one_keeps_its_result(api
     assert again.wait(last)["result"]["status"] == "ok"
     assert again.news(first)["job"]["phase"] == "stopped"
     assert state(last)["started"] >= state(first)["ended"]
-    partial, whole = (json.loads(Path("jobs", job, "result.json").read_text()) for job in (first, last))
+    partial, whole = (json.loads(Path("output", job, "result.json").read_text()) for job in (first, last))
     assert (partial["status"], partial["ranks"]) == ("interrupted", 2)
     assert partial["train"]["samples"] > 0
     assert whole["train"]["steps"] == 3
@@ -69,6 +75,15 @@ def test_a_look_brings_only_what_is_new(api):
     assert (later["log"], later["live"]) == ("", [])
 
 
+def test_a_folder_that_is_itself_the_dataset_stays_one(api):
+    for number in range(3):
+        Image.new("RGB", (9, 9)).save(f"{number}.jpg")
+    draft = api.draft(".", "dataset")
+    api.call(f"{draft}/save", name="mine.yaml")
+    assert api.wait(api.run(draft))["job"]["phase"] == "done"
+    assert dlio.run(dlio.load_workload("mine.yaml")).to_dict()["dataset"]["files"] == 3
+
+
 def test_what_cannot_run_leaves_no_job(api):
     draft = api.written("w.yaml", "reader: {batch_size: 0}\n")
     assert "reader.batch_size" in api.refusal(f"{draft}/run", now=True)
@@ -76,7 +91,7 @@ def test_what_cannot_run_leaves_no_job(api):
     assert "launch.ranks" in api.refusal(f"{draft}/run", now=True)
     assert "KEY=VALUE" in api.refusal("mixes", sources=["demo"] * 2, ranks=["1"] * 2, duration="1", keys="--help")
     assert "no file" in api.refusal("mixes", sources=["demo", "absent.yaml"], ranks=["1"] * 2, duration="1")
-    assert not list(Path("jobs").glob("[!.]*"))
+    assert not list(Path(".dlio-jobs").glob("[!.]*"))
 
 
 def test_the_terminal_resumes_a_sweep_that_the_page_ran(api):
@@ -87,6 +102,40 @@ def test_the_terminal_resumes_a_sweep_that_the_page_ran(api):
     assert news["result"]["outcome"] == "1 run"
     assert api.call(draft)["command"] == "dlio sweep s.yaml --output=sweeps/s"
     assert dlio.sweep("s.yaml", output="sweeps/s")["counts"]["existing"] == 1
+
+
+@pytest.mark.slow
+def test_dli_computers_run_a_sweep_and_their_own_files(api, ssh, tmp_path, monkeypatch):  # noqa: F811
+    client = write(
+        tmp_path / "bin" / "ssh", f'#!/bin/sh\nexec {shutil.which("ssh")} {ssh.client.partition(" ")[2]} "$@"\n'
+    )
+    client.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{client.parent}:{os.environ['PATH']}")
+    sweep = api.written("s.yaml", "parameters: {reader.data_loader: synthetic}\n")
+    computers = api.draft("remote", "nothing")
+    api.set(computers, {"IP": "one", "Benchmark/Config": "s.yaml"})
+    api.call(f"{computers}/save", name="lab.xml")
+    for draft in (sweep, computers):
+        api.call(draft, action="options", values={"hosts": "lab.xml", "host-python": sys.executable})
+        news = api.wait(api.run(draft))
+        assert news["job"]["phase"] == "done", news["log"]
+        assert news["result"]["outcome"] == "1 run"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["capacity", "sweep", "mix"])
+def test_whatever_is_stopped_keeps_what_it_has(api, kind):
+    draft = api.written("w.yaml", "defaults: [demo]\ndataset.num_files_train: 2\ntrain.epochs: 1000\n")
+    api.call(draft, action="options", values={"action": "capacity"})
+    if kind == "mix":
+        job = api.call("mixes", sources=["w.yaml", "kv_demo"], ranks=["1", "1"], duration="100")["id"]
+    else:
+        job = api.run(api.written("s.yaml", "workload: w.yaml\n") if kind == "sweep" else draft)
+    api.wait(job, has_rows)
+    api.call(f"jobs/{job}/stop", now=True)
+    news = api.wait(job)
+    assert news["job"]["phase"] == "stopped"
+    assert api.call("reports", paths=[news["result"]["path"]]).keys() == {"address"}
 
 
 @pytest.mark.slow

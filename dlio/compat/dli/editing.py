@@ -86,7 +86,7 @@ def kind_of(text: str) -> Kind | None:
     kinds = [kind for kind, layout in LAYOUTS.items() if root and layout.root == root[1]]
     if "remote" in kinds and re.search(r"<(FTPClientPath|Benchmark)", text):
         return "remote"
-    return next(iter(kinds), None)
+    return "tests" if root and root[1] == "Test" else next(iter(kinds), None)
 
 
 def new_file(kind: Kind) -> str:
@@ -130,6 +130,13 @@ class DliFile:
         self._document: Document = minidom.parseString(text)
         self._root = cast(Element, self._document.documentElement)
         self._layout = LAYOUTS[kind]
+        if (
+            self._root.tagName == self._layout.entry
+        ):  # Some of DLI's own files are a single test with no list around it.
+            entry = self._root
+            self._root = self._document.createElement(self._layout.root)
+            self._document.replaceChild(self._root, entry)
+            self._insert(self._root, entry, None)
         if self._root.tagName != self._layout.root:
             raise UsageError(f"{place} should begin with <{self._layout.root}>, and not <{self._root.tagName}>.")
 

@@ -1,5 +1,7 @@
 // Calls the server. The page's own address holds the token, so every address here is relative.
 
+import { showTrouble } from "./dom.js";
+
 async function send(method, path, body, signal) {
   let response;
   try {
@@ -7,7 +9,7 @@ async function send(method, path, body, signal) {
     response = await fetch(`api/${path}`, { method, headers, body: body && JSON.stringify(body), signal });
   } catch (error) {
     if (error.name === "AbortError") throw error;
-    throw new Error("The server does not answer. Runs go on without it. Start `dlio serve` again, and open the address that it prints.");
+    throw new Error("The server does not answer, and runs go on without it. If it has ended, start `dlio serve` again and open the address that it prints.");
   }
   if (!response.ok && !isJson(response)) throw new Error(await response.text());
   return response;
@@ -50,9 +52,18 @@ export function go(screen, query) {
 
 // Calls `look` again and again while the page is in view, until it returns false or the screen is left.
 export async function poll(signal, look) {
+  let hasFailed = false;
   while (!signal.aborted) {
     const began = performance.now();
-    if (!document.hidden && (await look()) === false) return;
+    try {
+      if (!document.hidden && (await look()) === false) return;
+      if (hasFailed) showTrouble("");
+      hasFailed = false;
+    } catch (error) {
+      // A tunnel may drop, and come back.
+      if (!signal.aborted) showTrouble(error.message);
+      hasFailed = true;
+    }
     // A slow answer lengthens the pause, so that watching takes little from the run.
     const pause = Math.min(Math.max(1000, 50 * (performance.now() - began)), 3000);
     await new Promise((resolve) => setTimeout(resolve, pause));

@@ -2,7 +2,7 @@
 
 import { about, get } from "./api.js";
 import { compareScreen } from "./compare.js";
-import { card, fill, heading, sentence, working } from "./dom.js";
+import { card, fill, heading, sentence, showTrouble, working } from "./dom.js";
 import { draftScreen } from "./editor.js";
 import { jobScreen } from "./job.js";
 import { jobsScreen } from "./jobs.js";
@@ -24,7 +24,6 @@ const SCREENS = new Map(Object.entries({
 const THEMES = ["auto", "light", "dark"];
 
 const main = document.querySelector("main");
-const trouble = document.getElementById("trouble");
 let current;
 
 async function show() {
@@ -38,7 +37,7 @@ async function show() {
     link.ariaCurrent = link.dataset.screens.split(" ").includes(name) ? "page" : null;
   }
   document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
-  fill(trouble);
+  showTrouble("");
   fill(main, working("Loading"));
   main.ariaBusy = "true";
   main.className = name;
@@ -63,12 +62,12 @@ document.getElementById("theme").addEventListener("click", () => {
 });
 setTheme(localStorage.getItem("dlio-theme") ?? THEMES[0]);
 
-// Whatever fails with no place of its own for the message is shown at the top, until the next click.
+// A failure that nothing has caught is shown until the next click.
 addEventListener("unhandledrejection", (event) => {
   if (event.reason.constructor === Error || event.reason.name === "AbortError") event.preventDefault();
-  if (event.reason.name !== "AbortError") fill(trouble, sentence(event.reason.message));
+  if (event.reason.name !== "AbortError") showTrouble(event.reason.message);
 });
-addEventListener("click", () => fill(trouble), { capture: true });
+addEventListener("click", () => showTrouble(""), { capture: true });
 
 Object.assign(about, await get("about"));
 document.getElementById("folder").textContent = about.folder.split("/").at(-1);

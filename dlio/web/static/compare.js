@@ -1,7 +1,7 @@
 // What `dlio compare` says of two results.
 
 import { address, post } from "./api.js";
-import { badge, card, fill, h, heading, hint, table, warningList, working } from "./dom.js";
+import { badge, capital, card, fill, h, heading, hint, table, warningList, working } from "./dom.js";
 import { shortPath } from "./results.js";
 
 const MOODS = { faster: "good", better: "good", slower: "bad", worse: "bad", mixed: "poor" };
@@ -13,13 +13,16 @@ export async function compareScreen(main, query, signal) {
   const top = heading("Comparison", ["From A, ", link(a), ", to B, ", link(b)], h("a", { class: "button", href: address("compare", { a: b, b: a }) }, "Swap A and B"));
   fill(main, top, working("Comparing"));
   const { verdict, text, figures, differences, warnings } = await post("comparisons", { paths: [a, b] }, signal);
-  const rows = figures.map(({ cells, verdict: own }) => [cells[0], badge(cells.at(-1), MOODS[own] ?? "plain"), ...cells.slice(1, -1)]);
+  const rows = figures.map(({ cells: [figure, inA, inB, change, interval, basis, words], verdict: own }) => [
+    figure, badge(words, MOODS[own] ?? "plain"), change, inA, inB, interval, basis,
+  ]);
+  const differing = h("div", { class: "differences" }, table(["Key", "A", "B"], differences));
   const [headline, ...rest] = text.split(/(?<=^[^:.]*)[:.] /);
   fill(
     main,
     top,
-    h("section", { class: `card verdict ${MOODS[verdict] ?? "plain"}` }, h("div", {}, h("h2", {}, headline), h("p", {}, rest), warningList(warnings))),
-    card("Figures", table(["Figure", "B is", "A", "B", "Change", "Interval", "From"], rows, [2, 3, 4, 5])),
-    card("What differs", differences.length ? table(["Key", "A", "B"], differences) : hint("Nothing differs in the workloads or in the systems.")),
+    h("section", { class: `card verdict ${MOODS[verdict] ?? "plain"}` }, h("div", {}, h("h2", {}, headline), h("p", {}, capital(rest.join(""))), warningList(warnings))),
+    card("Figures", table(["Figure", "B is", "Change", "A", "B", "Interval", "Noise from"], rows, [2, 3, 4, 5])),
+    card("What differs", differences.length ? differing : hint("Nothing differs in the workloads or in the systems.")),
   );
 }

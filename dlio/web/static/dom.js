@@ -41,6 +41,9 @@ export const option = (value, text = value) => h("option", { value }, text);
 export const warningList = (texts) => texts?.length && h("ul", { class: "note" }, texts.map((text) => h("li", {}, withCode(text))));
 export const textInput = (attributes) => h("input", { type: "text", spellcheck: "false", autocapitalize: "off", autocomplete: "off", ...attributes });
 
+// For a failure that has no place of its own for its message.
+export const showTrouble = (text) => fill(document.getElementById("trouble"), sentence(text));
+
 export function heading(title, subtitle, ...actions) {
   document.title = `${title} · dlio`;
   const titles = h("div", {}, h("h1", {}, title), subtitle && h("p", { class: "hint" }, subtitle));

@@ -82,7 +82,13 @@ function runOptions(draft, files) {
     return [h("div", { class: "row" }, action, ranks), h("details", { open: isOpen }, h("summary", {}, "Other hosts"), h("div", { class: "row" }, launcher, words))];
   }
   const computers = files.filter((file) => ["deploy", "remote"].includes(file.kind)).map(({ name }) => option(name, `The computers of ${name}`));
-  return ["sweep", "tests"].includes(kind) && computers.length && bound("hosts", "Where", h("select", {}, option("", "This host"), computers));
+  const python = bound("host-python", "Python there", textInput({ placeholder: "python3" }));
+  const extras = bound("extras", "Extras to install there", textInput({ placeholder: "such as torch, mpich" }));
+  const there = h("div", { class: "row" }, python, extras);
+  if (!["sweep", "tests"].includes(kind)) return kind === "remote" && there;
+  const where = h("select", { oninput: () => (there.hidden = !where.value) }, option("", "This host"), computers);
+  there.hidden = !options.hosts;
+  return (computers.length || options.hosts) && [h("div", { class: "row" }, bound("hosts", "Where", where)), there];
 }
 
 function commandCard(draft, files) {

@@ -11,7 +11,7 @@ const MOST_LOG_PIECES = 2000;
 const charts = () => [
   new LiveChart("Throughput", { samples_per_second: "samples" }, (value) => `${amount(value)} samples/s`),
   new LiveChart("Requests served", { requests_per_second: "requests" }, (value) => `${amount(value)} requests/s`),
-  new LiveChart("Utilisation (AU)", { compute_percent: "AU" }, percent, { top: 100 }),
+  new LiveChart("Utilisation (AU), with first steps", { compute_percent: "AU" }, percent, { top: 100 }),
   new LiveChart("Bandwidth", { read_bytes_per_second: "read", write_bytes_per_second: "written" }, rate, { base: 1024 }),
   new LiveChart("Latency, 99th percentile", { read_p99_seconds: "read", write_p99_seconds: "write" }, time),
   new LiveChart("First token, 99th percentile", { first_token_p99_seconds: "first token" }, time),
@@ -82,7 +82,7 @@ export async function jobScreen(main, query, signal) {
 
   const first = await ask();
   const { job } = first;
-  const command = h("details", { class: "card" }, h("summary", {}, "Command"), commandLine(job.command), hint(`Its files are in \`jobs/${job.id}\`.`));
+  const command = h("details", { class: "card" }, h("summary", {}, "Command"), commandLine(job.command), hint(`Its log and its live file are in \`.dlio-jobs/${job.id}\`.`));
   const top = heading(job.title, [state, ` ${JOB_KINDS[job.kind]} ${Number.parseInt(job.id)}`, elapsed], actions);
   fill(main, top, outcome, steps, h("div", { class: "charts" }, live.map((chart) => chart.element)), card("Log", log), command);
   if (show(first)) poll(signal, async () => show(await ask()));

@@ -92,7 +92,7 @@ export class LiveChart {
       if (seconds !== undefined) return points.reduce((a, b) => (Math.abs(b.x - seconds) < Math.abs(a.x - seconds) ? b : a)).y;
       return this.#hasEnded ? points.map(({ y }) => y).sort((a, b) => a - b)[points.length >> 1] : points.at(-1).y;
     };
-    const needsNames = lines.length > 1 || Object.keys(this.columns).length > 1;
+    const needsNames = lines.length > 1 || lines[0].name !== String(Object.values(this.columns));
     fill(this.values, lines.map(({ name, points, colour }) => h("span", {}, h("b", {}, this.write(valueOf(points))), needsNames && h("i", { class: colour }, name))));
     this.when.textContent = seconds === undefined ? (this.#hasEnded ? "median" : "now") : `at ${duration(seconds)}`;
   }

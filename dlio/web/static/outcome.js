@@ -23,10 +23,11 @@ export function figureText(key, value) {
   const { unit, scale } = about.figures[key];
   if (key.endsWith("bytes_per_second")) return rate(value);
   if (key.includes("seconds")) return time(value);
+  if (key.endsWith("requests_per_second")) return `${amount(value)} requests/s`;
   return unit === "%" ? percent(value) : `${amount(value * scale)} ${unit}`;
 }
 
 export function figureTiles({ figures = {} }) {
-  const tile = ([key, value]) => h("div", { class: "card" }, about.figures[key].title, h("b", {}, figureText(key, value)));
+  const tile = ([key, value]) => h("div", { class: "card" }, h("b", {}, figureText(key, value)), about.figures[key].title);
   return h("div", { class: "tiles" }, Object.entries(figures).map(tile));
 }
