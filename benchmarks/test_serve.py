@@ -1,10 +1,10 @@
 """`dlio serve` in Chromium on the same host: the list of 1,000 results, and what watching takes from a run."""
 
+import json
 import time
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 
-import pandas
 import psutil
 import pytest
 
@@ -13,8 +13,10 @@ from tests.report.support import changed, write
 from tests.support import answer, generate
 from tests.web.support import DESKTOP, end_jobs, served, visited
 
-_TURN_SECONDS = 3
-_TURNS = 8  # with the page in view, and as many without
+_LOOK_SECONDS = 2  # The page looks so often.
+_MOMENT_SECONDS = 0.3  # A look and its drawing take far less.
+_PAIRS = 30
+_SET_HIDDEN = "(value) => void Object.defineProperty(document, 'hidden', {value, configurable: true})"
 # It reads from the page cache as fast as it can, so whatever takes a core from it shows.
 _BUSY_RUN = "reader: {cache: keep, read_threads: 2, batch_size: 64}\ntrain: {duration: 600}\n"
 
@@ -51,45 +53,47 @@ def test_list_of_1000_results(benchmark, note, layout):
     assert first < 2
 
 
-def _cpu_seconds():
-    """Of the server and the browser. A job is no child of theirs."""
-    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+def _run_of(job):
+    """Return the process that reads."""
+    state = json.loads((job / ".state.json").read_text())
+    return psutil.Process(state["pid"]).children(recursive=True)[-1]
 
 
 def test_what_watching_costs(benchmark, note):
+    """A run's rate drifts by more than 2% from second to second. So each look is set beside a moment without one."""
     generate("tfrecord", files=8, samples=20_000, size=2048)
     write("busy.yaml", _BUSY_RUN)
-    turns = {True: [], False: []}  # by whether it was watched: the start, the end and the CPU time of each
 
-    def take_turns(page):
-        for turn in range(2 * _TURNS):
-            watches = turn % 4 in (0, 3)  # In this order, a steady drift cancels.
-            page.evaluate(
-                "(hidden) => Object.defineProperty(document, 'hidden', {value: hidden, configurable: true}) && 0",
-                not watches,
-            )
-            start = pandas.Timestamp.now("UTC")
-            cpu_before = _cpu_seconds()
-            time.sleep(_TURN_SECONDS)
-            turns[watches].append((start, pandas.Timestamp.now("UTC"), _cpu_seconds() - cpu_before))
+    def rate_during_a_look(page, run, *, hidden):
+        page.evaluate(_SET_HIDDEN, hidden)
+        before = run.io_counters().read_chars
+        start = time.perf_counter()
+        page.clock.run_for(1000 * _LOOK_SECONDS)
+        time.sleep(_MOMENT_SECONDS - (time.perf_counter() - start))
+        return (run.io_counters().read_chars - before) / (time.perf_counter() - start)
+
+    def losses(page, run):
+        found = []
+        for pair in range(_PAIRS):
+            order = (True, False) if pair % 2 else (False, True)
+            rates = {hidden: rate_during_a_look(page, run, hidden=hidden) for hidden in order}
+            found.append((rates[True] - rates[False]) / fmean(rates.values()) * _MOMENT_SECONDS / _LOOK_SECONDS)
+            time.sleep(1 - 2 * _MOMENT_SECONDS)  # Each look then has a new row to draw.
+        return found
 
     with chromium() as browser, served(".") as url, visited(browser, url, **DESKTOP) as page:
+        looks = []
         try:
+            page.clock.install()
             page.click(".choice:has-text('busy.yaml')")
             page.click("button:text-is('Run')")
             page.wait_for_selector("figure:not([hidden])")
-            benchmark.pedantic(take_turns, (page,))
+            page.clock.pause_at(time.time() + 5)
+            page.on("request", looks.append)
+            found = benchmark.pedantic(losses, (page, _run_of(next(Path(".dlio-jobs").glob("0*")))))
         finally:
             end_jobs(".")
-    rows = pandas.read_csv(next(Path(".dlio-jobs").glob("*/live.csv")), parse_dates=["time"])
-    second = pandas.Timedelta(seconds=1)
-
-    def rate(start, end, _cpu):
-        return rows[rows["time"].between(start + second, end)]["samples_per_second"].mean()
-
-    ratios = [rate(*watched) / rate(*alone) for watched, alone in zip(turns[True], turns[False], strict=True)]
-    error = pandas.Series(ratios).sem()
-    cores = fmean(cpu for *_, cpu in turns[True]) / _TURN_SECONDS
-    text = f"{fmean(ratios):.3f} +- {error:.3f} of the unwatched rate; server and browser take {cores:.1%} of a core"
-    note(text, ratio=fmean(ratios), cores=cores)
-    assert fmean(ratios) + 2 * error > 0.98
+    loss = fmean(found)
+    note(f"{loss:.2%} of the run's rate, with a standard error of {stdev(found) / len(found) ** 0.5:.2%}", loss=loss)
+    assert len(looks) >= _PAIRS - 1
+    assert loss < 0.02

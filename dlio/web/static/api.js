@@ -53,8 +53,7 @@ export function go(screen, query) {
 // Calls `look` again and again while the page is in view, until it returns false or the screen is left.
 export async function poll(signal, look) {
   let hasFailed = false;
-  while (!signal.aborted) {
-    const began = performance.now();
+  for (let looks = 0; !signal.aborted; looks++) {
     try {
       if (!document.hidden && (await look()) === false) return;
       if (hasFailed) showTrouble("");
@@ -64,8 +63,8 @@ export async function poll(signal, look) {
       if (!signal.aborted) showTrouble(error.message);
       hasFailed = true;
     }
-    // A slow answer lengthens the pause, so that watching takes little from the run.
-    const pause = Math.min(Math.max(1000, 50 * (performance.now() - began)), 3000);
+    // The first looks are quick, for a short run. Later ones take less from a long one.
+    const pause = looks < 10 ? 700 : 2000;
     await new Promise((resolve) => setTimeout(resolve, pause));
   }
 }
