@@ -22,6 +22,8 @@ from dlio.web.masking import Masks, has_secret
 from dlio.workload.lookup import preset_names
 
 _FOLDER = ".dlio-drafts"
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "latin-1")
+_DECLARED_ENCODING = re.compile(r"""\A(<\?xml[^>]*\sencoding\s*=\s*["'])([\w.-]+)""")
 _UNTOUCHED_SECONDS = 7 * 86400  # A draft with no edit in it is removed after so long.
 
 
@@ -39,6 +41,7 @@ class Draft(Model):
     text: str = means("With the edits. Lines end in a line feed.")
     original: str = means("Without them.")
     digest: str | None = means("Of the file's bytes when it was opened or saved, or `null` if never.", default=None)
+    encoding: str = means("In which to save it.", default="utf-8")
     crlf: bool = means("Whether the file's lines end in a carriage return too.", default=False)
     notes: list[str] = means("What the command that made it had to say.", factory=list)
     options: dict[str, str] = means("What the user chose for running it, such as the ranks.", factory=dict)
@@ -59,6 +62,31 @@ class Draft(Model):
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _decoded(data: bytes) -> tuple[str, str]:
+    """Return a file's text, and the encoding in which to save it.
+
+    XML says which encoding it has, and is saved as UTF-8. For other files that is a guess, and the same guess in
+    saving gives back the same bytes.
+    """
+    text = decode_text(data)
+    if declared := _DECLARED_ENCODING.match(text):
+        with suppress(LookupError, ValueError):
+            if not declared[2].lower().startswith("utf"):
+                text = data.decode(declared[2])
+        is_utf8 = declared[2].lower() == "utf-8"
+        return text if is_utf8 else _DECLARED_ENCODING.sub(r"\1utf-8", text), "utf-8"
+    candidates = () if text.lstrip().startswith("<") else _ENCODINGS
+    return text, next((name for name in candidates if text.encode(name, "replace") == data), "utf-8")
+
+
+def _encoded(draft: Draft) -> bytes:
+    text = draft.text.replace("\n", "\r\n") if draft.crlf else draft.text
+    try:
+        return text.encode(draft.encoding)
+    except UnicodeEncodeError:  # An edit has brought a letter that the file's encoding lacks.
+        return text.encode(errors="replace")
 
 
 def replace_file(path: Path, data: bytes, mode: int) -> None:
@@ -136,7 +164,7 @@ class Drafts:
         """Return the draft of a file: the one with edits if there is one, and else the file as it is now."""
         path = inside(self._root, name)
         data = read_document(path) if path.suffix in SUFFIXES else b""
-        text = decode_text(data)
+        text, encoding = _decoded(data)
         kind = kind_of(text)
         if not kind:
             raise UsageError(f"{name} is not a workload, a sweep or one of DLI's files.")
@@ -155,6 +183,7 @@ class Drafts:
                     text=plain,
                     original=plain,
                     digest=_digest(data),
+                    encoding=encoding,
                     crlf=plain != text,
                 )
             )
@@ -190,11 +219,7 @@ class Drafts:
         path = self._target(draft, name)
         name = name_in(self._root, path)
         is_own = draft.digest and name == draft.name
-        if is_own and self.is_saved(draft):
-            return
-        data = draft.text.replace("\n", "\r\n" if draft.crlf else "\n").encode(errors="replace")
-        if draft.is_xml:  # It is written as UTF-8, whatever it was.
-            data = re.sub(rb"""\A(<\?xml[^>]*encoding\s*=\s*["'])(?!(?i:utf-8))[\w.-]+""", rb"\1utf-8", data)
+        data = _encoded(draft)
         private = has_secret(draft.text)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -41,7 +41,7 @@ _FIRST_KEYS = {
         "workflow.generate_data": "Generate the data",
         "reader.batch_size": "Batch size",
         "train.computation_time": "Step time",
-        "train.accelerators_per_rank": "Accelerators",
+        "train.accelerators_per_rank": "Accelerators a rank",
         "reader.read_threads": "Read threads",
         "train.epochs": "Epochs",
         "reader.sample_shuffle": "Shuffle",
@@ -68,6 +68,11 @@ _FIRST_KEYS = {
         "model_load.folder": "Model folder",
         "model_load.pattern": "Loader",
         "model_load.repeats": "Loads",
+    },
+    "replay": {
+        "replay.trace": "Trace",
+        "replay.folder": "Folder",
+        "replay.speed": "Speed",
     },
 }
 _TITLES = {key: title for keys in _FIRST_KEYS.values() for key, title in keys.items()}

@@ -33,6 +33,7 @@ _FOLDERS = {
     "checkpoint": "checkpoint.checkpoint_folder",
     "kv_cache": "kv_cache.folder",
     "model_load": "model_load.folder",
+    "replay": "replay.folder",
 }
 
 

@@ -28,7 +28,7 @@ from dlio.web.folder import OUTCOME_NAME, is_inside, name_in, walk
 _HEAD_BYTES = 4096
 _LARGEST_FOREIGN_BYTES = 8 << 20
 _FOREIGN_SUFFIXES = (".json", ".log", ".csv")
-_ACTIVITIES = {"kv_cache": "KV cache", "model_load": "model loading", "checkpoint": "checkpoints"}
+_ACTIVITIES = {"kv_cache": "KV cache", "model_load": "model loading", "replay": "replay", "checkpoint": "checkpoints"}
 
 
 def _changed_keys(keys: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -288,6 +288,10 @@ class _Paths(BaseModel):
     paths: list[str]
 
 
+class _Page(_Paths):
+    theme: Literal["auto", "light", "dark"] = "auto"
+
+
 class _Labels(_Paths):
     labels: dict[str, str]
 
@@ -301,7 +305,9 @@ def label_results() -> Response:
 
 @blueprint.post("/api/reports")
 def make_page() -> Response:
-    page = reports.report(_commands(), _body(_Paths).paths, "html")
+    body = _body(_Page)
+    page = reports.report(_commands(), body.paths, "html")
+    page = page.replace(b"<html ", f'<html data-theme="{body.theme}" '.encode(), 1)
     return _already_masked({"address": report_address(_study().reports.add(page))})
 
 

@@ -1,6 +1,7 @@
 """The ways to begin a draft: from a preset, a dataset, a trace, a workload to vary, or nothing."""
 
 import os
+import textwrap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,6 @@ from dlio.cli.text import file_noun
 from dlio.compat.dli.editing import LAYOUTS, new_file
 from dlio.documents import Json
 from dlio.errors import UsageError
-from dlio.redaction import redact_text
 from dlio.units import format_bytes, plural
 from dlio.web import key_forms
 from dlio.web.commands import Commands
@@ -22,11 +22,12 @@ from dlio.workload.lookup import preset_names, preset_summary
 
 # What `dlio init` takes if it is not told. The page asks the user to put in their own.
 _USUAL_STEP = {"reader.batch_size": 32, "reader.read_threads": 4, "train.computation_time": 0.01, "train.epochs": 3}
+_COMMENT_WIDTH = 52  # It fits beside the form.
 _FIRST_VARIABLE = "reader.read_threads"
 
 
 def _comment(text: str) -> str:
-    return f"# {redact_text(' '.join(text.split()))}\n"
+    return "".join(f"# {line}\n" for line in textwrap.wrap(text, _COMMENT_WIDTH))
 
 
 def from_preset(drafts: Drafts, name: str) -> Draft:

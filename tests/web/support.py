@@ -3,11 +3,12 @@
 import json
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from werkzeug.test import Client
 
+from dlio.errors import UsageError
 from dlio.web.jobs import Jobs
 from dlio.web.server import create_app
 from tests.support import BIN
@@ -65,7 +66,8 @@ def end_jobs(root):
     jobs = Jobs(Path(root).resolve())
     while jobs.held_locks():
         for job in jobs.summaries():
-            jobs.stop(job["id"])
+            with suppress(UsageError):  # It is only just starting.
+                jobs.stop(job["id"])
         time.sleep(0.1)
 
 
@@ -88,7 +90,7 @@ def visited(browser, url, **device):
     """Yield a page of the application. It may log nothing, open no dialog, and ask only its own server."""
     heard = []
     origin = "/".join(url.split("/")[:3])
-    with browser.new_page(**device) as page:
+    with browser.new_page(reduced_motion="reduce", **device) as page:  # A spinner would keep a core busy.
         page.set_default_timeout(120_000)
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: heard.append(str(what)))

@@ -30,20 +30,27 @@ def server(study):
             yield browser, url
 
 
-@pytest.fixture(params=["desktop", "phone"])
+@pytest.fixture(scope="module", params=["desktop", "phone"])
 def width(request):
     return request.param
 
 
-@pytest.fixture
-def page(server, study, width, monkeypatch):
+@pytest.fixture(scope="module")
+def tab(server, width):
     """The phone also has the dark theme."""
-    monkeypatch.chdir(study)
-    expect_at_once.set_options(timeout=120_000)
     with visited(*server, **(DESKTOP if width == "desktop" else PHONE | {"color_scheme": "dark"})) as page:
         yield page
-        assert_fits(page)
+
+
+@pytest.fixture
+def page(tab, study, monkeypatch):
+    monkeypatch.chdir(study)
+    expect_at_once.set_options(timeout=120_000)
+    tab.evaluate("location.hash = `#/start?${Date.now()}`")
+    expect(tab, "main.start[aria-busy=false]").to_be_visible()
+    yield tab
     end_jobs(study)
+    assert_fits(tab)
 
 
 def expect(page, selector):
@@ -53,13 +60,6 @@ def expect(page, selector):
 def click(page, name):
     dialogs = page.locator("dialog")
     (dialogs.last if dialogs.count() else page).get_by_role("button", name=name, exact=True).click()
-
-
-def open_file(page, name):
-    page.get_by_role("link", name="Set up", exact=True).click()
-    page.reload()
-    page.locator(".choice", has_text=name).click()
-    expect(page, "h1").to_have_text(name)
 
 
 def save_as(page, name):
@@ -84,7 +84,6 @@ def test_a_newcomer_gets_a_verdict_on_their_own_data_with_the_keyboard_alone(pag
                 return
         pytest.fail(f"the keyboard does not reach {text}")
 
-    expect(page, "h1").to_have_text("Set up")
     assert_fits(page)
     tab_to("Folder, file")
     page.keyboard.insert_text(str(tmp_path))
@@ -125,11 +124,13 @@ def test_the_plan_the_yaml_and_the_errors_follow_each_edit_and_a_reload_loses_no
 
 def test_a_run_is_watched_while_another_waits_and_stopped_with_its_result_kept(page, width):
     write(f"endless-{width}.yaml", ENDLESS)
-    for _ in range(2):
-        open_file(page, f"endless-{width}.yaml")
-        click(page, "Run")
-        expect(page, ".log").to_be_visible()
-    expect(page, ".heading .badge").to_have_text("Waiting")
+    page.reload()
+    page.locator(".choice", has_text=f"endless-{width}.yaml").click()
+    click(page, "Run")
+    expect(page, ".log").to_be_visible()
+    page.go_back()
+    click(page, "Run")
+    expect(page, ".job .heading .badge").to_have_text("Waiting")
     click(page, "Cancel")
     expect(page, ".heading .badge").to_have_text("Cancelled")
     page.get_by_role("link", name="Runs").click()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +15,7 @@ from dlio.compat.dli.hosts_xml import read_computers
 from dlio.web.key_forms import catalogue
 from dlio.web.yaml_editing import leaves, with_value
 from dlio.workload.lookup import find, preset_names
+from tests.support import command, generate
 from tests.web.support import Api
 
 SAMPLES = Path("/work/shared/samples")
@@ -62,10 +64,22 @@ def test_an_edit_leaves_comments_spellings_and_line_ends(api, ending):
     api.call(f"{draft}/save", name="w.yaml")
     expected = COMMENTED.replace(": 4 ", ": 16 ").replace('1KiB, format: "npz"', "2KiB")
     expected = expected.replace("off\n", "off\n    sample_shuffle: 'off'\n").replace("yet\n", "yet\n  keep_last: 2\n")
-    assert Path("w.yaml").read_bytes().decode() == f"{expected}output:\n  labels.firmware: '4.10'\n".replace(
+    assert Path("w.yaml").read_bytes().decode() == f"\ufeff{expected}output:\n  labels.firmware: '4.10'\n".replace(
         "\n", ending
     )
     assert dlio.load_workload("w.yaml").output.labels == {"firmware": "4.10"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1251"])
+def test_letters_survive_whatever_the_encoding(api, encoding):
+    draft = api.written("w.yaml", "# Имя\ntrain: {epochs: 2}\n".encode(encoding))
+    api.set(draft, {"train.epochs": "3"})
+    api.call(f"{draft}/save", name="w.yaml")
+    assert Path("w.yaml").read_text(encoding) == "# Имя\ntrain: {epochs: 3}\n"
+    draft = api.written("t.xml", TESTS.replace("utf-8", encoding).encode(encoding))
+    api.set(draft, {"Model/Name": "alexnet"})
+    api.call(f"{draft}/save", name="t.xml")
+    assert Path("t.xml").read_text("utf-8") == TESTS.replace("sensor_net", "alexnet")
 
 
 def test_random_edits_of_every_preset_change_one_key_and_keep_each_comment():
@@ -122,6 +136,17 @@ def test_an_edit_outlives_the_server_and_a_file_with_none_is_read_anew(api):
     again = Api()
     assert again.call(again.draft("w.yaml"))["form"]["values"]["train.seed"] == "5"
     assert [one["name"] for one in again.call("files")["drafts"]] == ["w.yaml"]
+
+
+def test_a_dataset_and_a_trace_give_workloads_that_generate_their_like(api):
+    generate("npy", files=3, samples=4, size=5000, folder="../scans")
+    job = "import glob\nfor name in sorted(glob.glob('../scans/train/*')) * 2:\n    open(name, 'rb').read()"
+    command("record", "--output", "../job.trace", "--", sys.executable, "-c", job)
+    for source, path in (("imitation", "../scans"), ("trace", "../job.trace")):
+        api.call(f"{api.draft(path, source)}/save", name=f"{source}.yaml")
+        workload = dlio.load_workload(f"{source}.yaml")
+        assert (workload.workflow.generate_data, workload.dataset.num_files_train) == (True, 3)
+    assert "absent" in api.refusal("drafts", source="trace", name="absent")
 
 
 def test_a_sweep_from_the_form_is_the_one_that_the_terminal_plans(api):

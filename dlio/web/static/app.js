@@ -59,6 +59,7 @@ function setTheme(theme) {
 
 document.getElementById("theme").addEventListener("click", () => {
   setTheme(THEMES[(THEMES.indexOf(document.documentElement.dataset.theme) + 1) % THEMES.length]);
+  if (main.className === "report") show(); // Its frame is out of this page's reach.
 });
 setTheme(localStorage.getItem("dlio-theme") ?? THEMES[0]);
 

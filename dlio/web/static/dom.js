@@ -27,9 +27,10 @@ export function arrange(element, nodes) {
 let lastId = 0;
 export const newId = () => `element-${++lastId}`;
 
-// dlio's messages put `code` in backquotes, and its errors begin in lower case, to follow "error:".
+// dlio's messages put `code` in backquotes, and its errors begin in lower case, to follow "error:". Some begin with a name.
+const OPENING_WORDS = /^(a|an|bad|cannot|choose|every|expected|give|it|no|that|the|there|these|this|unknown|write) /;
 export const withCode = (text) => text.split("`").map((part, place) => (place % 2 ? h("code", {}, part) : part));
-export const sentence = (text) => withCode(text.replace(/^[a-z]+ /, (word) => (word === "dlio " ? word : capital(word))));
+export const sentence = (text) => withCode(text.replace(OPENING_WORDS, capital));
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export const card = (title, ...children) => h("section", { class: "card" }, title && h("h2", {}, title), children);

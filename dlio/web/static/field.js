@@ -16,7 +16,7 @@ export class Field {
     const names = spec.title ? [spec.title, spec.key !== spec.title && h("code", {}, spec.key)] : h("code", { class: "own" }, spec.key);
     const control = h("div", { class: "control" }, this.control, suggestions, extras);
     const help = h("p", { id: `${id}-help`, class: "hint" }, withCode(spec.help ?? ""));
-    this.element = h("div", { class: "field" }, h("label", { for: id }, names), control, this.message, help);
+    this.element = h("div", { class: "field" }, h("label", { for: id }, names), control, h("div", {}, this.message, help));
   }
 
   // `usual` is what holds while the field is empty. With `keepsText`, the user's own text stays.

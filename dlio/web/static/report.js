@@ -9,7 +9,7 @@ export async function reportScreen(main, query, signal) {
   const paths = query.getAll("path");
   const title = paths.length === 1 ? shortPath(paths[0]) : plural(paths.length, "result");
   fill(main, heading(title), working("Making the report"));
-  const { address } = await post("reports", { paths }, signal);
+  const { address } = await post("reports", { paths, theme: document.documentElement.dataset.theme }, signal);
   const alone = h("a", { class: "button", href: address, target: "_blank", rel: "noopener" }, "Open alone, to print");
   const hasRuns = !paths.every((path) => /capacity(\.\d+)?\.json$/.test(path));
   const downloads = (hasRuns ? ["html", "csv"] : ["html"]).map((form) => button(`Download ${form.toUpperCase()}`, () => download(paths, form)));

@@ -12,7 +12,7 @@ const KIND_NAMES = { sweep: "Sweep", capacity: "Capacity", mix: "Mix" };
 const FIGURE_COLUMNS = {
   Throughput: ["train.samples_per_second", "kv_cache.requests_per_second"],
   AU: ["train.au_percent"],
-  Bandwidth: ["io.bytes_per_second", "kv_cache.read_bytes_per_second", "model_load.bytes_per_second", "checkpoint.write_bytes_per_second", "checkpoint.read_bytes_per_second"],
+  Bandwidth: ["io.bytes_per_second", "kv_cache.read_bytes_per_second", "model_load.bytes_per_second", "replay.read_bytes_per_second", "checkpoint.write_bytes_per_second", "checkpoint.read_bytes_per_second"],
 };
 const NAMES = new Intl.Collator("en", { numeric: true });
 
