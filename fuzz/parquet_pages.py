@@ -1,13 +1,16 @@
 """Fuzzes the kernels that decode Parquet's pages and turn columns into rows. docs/development.md has the command."""
 
+import itertools
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
 
 import atheris
 import numpy as np
 from kernel_inputs import exact
 
-from dlio._native import covering, parquet, row_views, rows
+from dlio._native import covering, group_spans, order, parquet, row_views, rows
 from dlio._native.columns import LENGTH, Bytes
 from dlio.errors import CorruptDataError
 
@@ -60,6 +63,26 @@ def chunks(data: bytes) -> None:
     assert len(covering.chunk_table(requests, 0, 2, *narrow)) == 40 * sizes.size
 
 
+def spans(data: bytes) -> None:
+    """A file of some groups, and a run that may reach beyond it."""
+    first_rows = np.cumsum([0, *data[4:]])
+    file = SimpleNamespace(first_rows=first_rows, bounds=first_rows, known_damage={})
+    index = SimpleNamespace(groups_of=lambda _: file, first_ids=lambda numbers: numbers)
+
+    def decode(_file: object, groups: range, keep: Callable[[list[rows.Rows | None]], None]) -> None:
+        count = int(first_rows[groups.stop] - first_rows[groups.start])
+        keep([rows.interleaved(count, [(take(count), 1)], count, 1, take)])
+
+    planner = group_spans.SpanPlanner(index, decode, None, itertools.count(), jobs_a_window=data[0] % 4, lazy=False)
+    interleaver = order.Interleaver([np.array([[0, data[1], data[1] + data[2] + 1]])], 1)
+    try:
+        samples, _, _ = planner.plan(*interleaver.take_runs(data[3])[:2]).finish()
+    except ValueError:
+        assert data[1] + min(data[2] + 1, data[3]) > first_rows[-1]
+    else:
+        assert len(samples) == min(data[2] + 1, data[3])
+
+
 def use(found: rows.Rows | None, cut: int) -> None:
     if found is None:
         return
@@ -76,7 +99,7 @@ def use(found: rows.Rows | None, cut: int) -> None:
 def one_input(data: bytes) -> None:
     if len(data) > 7:
         with suppress(CorruptDataError):
-            {0: columns, 1: chunks}.get(data[0] % 16, pages)(data[1:])
+            {0: columns, 1: chunks, 2: spans}.get(data[0] % 16, pages)(data[1:])
 
 
 if __name__ == "__main__":

@@ -10,34 +10,36 @@ from dlio._native.parquet_pages cimport Chunk
 from dlio._native.rows cimport Piece, bytes_of
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, PIECE, WIDTH
 
+cdef int64_t BEYOND_ANY_FILE = 1LL << 61
 
-cdef struct Figures:
+
+cdef struct Table:
     # A table of unsigned integers of any width, with a row for each group. It is valid while its array lives.
     const uint8_t* data
     Py_ssize_t width, groups, columns, group_stride, column_stride
 
 
-cdef Figures figures_of(array, const Figures* like) except *:
+cdef Table table_of(array, const Table* like) except *:
     cdef Py_buffer view
-    cdef Figures figures = Figures(NULL, 0, 0, 0, 0, 0)
+    cdef Table table = Table(NULL, 0, 0, 0, 0, 0)
     PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
     if view.ndim == 2 and view.itemsize in (1, 2, 4, 8):
-        figures = Figures(
+        table = Table(
             <uint8_t*>view.buf, view.itemsize, view.shape[0], view.shape[1], view.strides[0], view.strides[1]
         )
     PyBuffer_Release(&view)
-    if not figures.width or (like and (like.groups != figures.groups or like.columns != figures.columns)):
+    if not table.width or (like and (like.groups != table.groups or like.columns != table.columns)):
         raise ValueError("tables of integers, which have one shape")
-    return figures
+    return table
 
 
-cdef inline int64_t figure(const Figures* figures, Py_ssize_t group, Py_ssize_t column) noexcept:
-    cdef const uint8_t* at = figures.data + group * figures.group_stride + column * figures.column_stride
-    if figures.width == 1:
+cdef inline int64_t entry(const Table* table, Py_ssize_t group, Py_ssize_t column) noexcept:
+    cdef const uint8_t* at = table.data + group * table.group_stride + column * table.column_stride
+    if table.width == 1:
         return at[0]
-    if figures.width == 2:
+    if table.width == 2:
         return (<const uint16_t*>at)[0]
-    return (<const uint32_t*>at)[0] if figures.width == 4 else (<const int64_t*>at)[0]
+    return (<const uint32_t*>at)[0] if table.width == 4 else (<const int64_t*>at)[0]
 
 
 def covering(int64_t file, int64_t first_group, offset_table, size_table, int64_t widest_gap=0):
@@ -49,14 +51,17 @@ def covering(int64_t file, int64_t first_group, offset_table, size_table, int64_
     cdef Py_ssize_t count = 0
     cdef int64_t used = 0
     cdef int64_t* request = NULL
-    cdef int64_t offset
-    cdef Figures offsets = figures_of(offset_table, NULL)
-    cdef Figures sizes = figures_of(size_table, &offsets)
+    cdef int64_t offset, size
+    cdef Table offsets = table_of(offset_table, NULL)
+    cdef Table sizes = table_of(size_table, &offsets)
     result = np.empty((offsets.groups * offsets.columns, WIDTH), np.int64)
     cdef int64_t* requests = <int64_t*>bytes_of(result, True).data
     for group in range(offsets.groups):
         for i in range(offsets.columns):
-            offset = figure(&offsets, group, i)
+            offset = entry(&offsets, group, i)
+            size = entry(&sizes, group, i)
+            if not (0 <= offset < BEYOND_ANY_FILE and 0 <= size < BEYOND_ANY_FILE - used):
+                raise ValueError(f"no file has {size} bytes at offset {offset}")
             if not i or not 0 <= offset - request[OFFSET] - request[LENGTH] <= widest_gap:
                 request = requests + count * WIDTH
                 count += 1
@@ -65,7 +70,7 @@ def covering(int64_t file, int64_t first_group, offset_table, size_table, int64_
                 request[OFFSET] = offset
                 request[PIECE] = first_group + group
                 request[FLAGS] = 0
-            request[LENGTH] = offset + figure(&sizes, group, i) - request[OFFSET]
+            request[LENGTH] = offset + size - request[OFFSET]
             used = request[AT] + request[LENGTH]
     return result[:count]
 
@@ -78,9 +83,9 @@ cdef struct Search:
 
 
 cdef Search search_in(requests) except *:
-    cdef Piece table = bytes_of(requests, False)
-    cdef const int64_t* first = <const int64_t*>table.data
-    return Search(first, first + table.size // (WIDTH * sizeof(int64_t)) * WIDTH, 0)
+    cdef Piece rows = bytes_of(requests, False)
+    cdef const int64_t* first = <const int64_t*>rows.data
+    return Search(first, first + rows.size // (WIDTH * sizeof(int64_t)) * WIDTH, 0)
 
 
 cdef int64_t place_of_next(Search* search, int64_t offset, int64_t size) except? -1:
@@ -100,13 +105,13 @@ def places_of(requests, offset_table, size_table):
     """Return where in the buffer each of the ranges lies that `covering` made the requests for."""
     cdef Py_ssize_t group, i
     cdef Search search = search_in(requests)
-    cdef Figures offsets = figures_of(offset_table, NULL)
-    cdef Figures sizes = figures_of(size_table, &offsets)
+    cdef Table offsets = table_of(offset_table, NULL)
+    cdef Table sizes = table_of(size_table, &offsets)
     result = np.empty((offsets.groups, offsets.columns), np.int64)
     cdef int64_t[:, ::1] places = result
     for group in range(offsets.groups):
         for i in range(offsets.columns):
-            places[group, i] = place_of_next(&search, figure(&offsets, group, i), figure(&sizes, group, i))
+            places[group, i] = place_of_next(&search, entry(&offsets, group, i), entry(&sizes, group, i))
     return result
 
 
@@ -117,20 +122,20 @@ def chunk_table(requests, Py_ssize_t first, Py_ssize_t end, offset_table, size_t
     """
     cdef Py_ssize_t group, i
     cdef Search search = search_in(requests)
-    cdef Figures offsets = figures_of(offset_table, NULL)
-    cdef Figures sizes = figures_of(size_table, &offsets)
-    cdef Figures codecs = figures_of(codec_table, &offsets)
-    cdef Figures values = figures_of(value_table, &offsets)
+    cdef Table offsets = table_of(offset_table, NULL)
+    cdef Table sizes = table_of(size_table, &offsets)
+    cdef Table codecs = table_of(codec_table, &offsets)
+    cdef Table values = table_of(value_table, &offsets)
     if not 0 <= first <= end <= offsets.groups:
         raise ValueError("the tables do not have these groups")
     cdef bytes result = PyBytes_FromStringAndSize(NULL, (end - first) * offsets.columns * sizeof(Chunk))
     cdef Chunk* chunk = <Chunk*><char*>result
     for group in range(first, end):
         for i in range(offsets.columns):
-            chunk.offset = figure(&offsets, group, i)
-            chunk.size = figure(&sizes, group, i)
-            chunk.codec = figure(&codecs, group, i)
-            chunk.values = figure(&values, group, i)
+            chunk.offset = entry(&offsets, group, i)
+            chunk.size = entry(&sizes, group, i)
+            chunk.codec = entry(&codecs, group, i)
+            chunk.values = entry(&values, group, i)
             chunk.at = place_of_next(&search, chunk.offset, chunk.size)
             chunk += 1
     return result

@@ -72,6 +72,8 @@ cdef class Span:
         for rows in found:
             self.parts.append((rows, first_id, self.file.number, self.file.first_id, next(self.serials)))
             first_id += rows.count
+        if first_id != self.end_id:
+            raise ValueError(f"the groups gave {first_id - self.first_id} rows, and not {self.end_id - self.first_id}")
 
 
 @cython.final

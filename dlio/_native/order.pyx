@@ -174,7 +174,7 @@ cdef class Interleaver:
                 taken += 1
         return ids_array[:taken], ended_array[:endings]
 
-    cdef note(self, Py_ssize_t turn, int64_t count, int64_t place, list runs, list progressions):
+    cdef add_progression(self, Py_ssize_t turn, int64_t count, int64_t place, list runs, list progressions):
         # Enter the next `count` ids of one run, which take every `width`th place.
         cdef int64_t* run = &self.active[turn, 0]
         if run[NUMBER] < 0:
@@ -184,7 +184,7 @@ cdef class Interleaver:
         progressions.append((run[NUMBER], run[FIRST], count, place, self.width))
 
     def take_runs(self, int64_t count):
-        """Do as `take`, but describe the ids and do not list them. That costs nothing for each id.
+        """Do as `take`, but describe the ids and do not list them. Long runs then cost next to nothing.
 
         Return the runs as [file, first id, end id], the ids' places as progressions of (number of the run, first id,
         count, first place, step), and the files that end.
@@ -200,12 +200,12 @@ cdef class Interleaver:
             size = min(min(self.plain_rounds(), count) * self.width, count - taken)
             for i in range(min(self.width, size)):
                 own = (size - i + self.width - 1) // self.width
-                self.note((self.turn + i) % self.width, own, taken + i, runs, progressions)
+                self.add_progression((self.turn + i) % self.width, own, taken + i, runs, progressions)
                 self.active[(self.turn + i) % self.width, FIRST] += own
             self.turn = (self.turn + size) % self.width
             taken += size
             for _ in range(min(self.width, count - taken)):  # In this round, some run ends.
-                self.note(self.turn, 1, taken, runs, progressions)
+                self.add_progression(self.turn, 1, taken, runs, progressions)
                 self.next_id(&ended)
                 taken += 1
                 if ended >= 0:

@@ -103,7 +103,9 @@ cdef class ViewTable:
 
     def __getitem__(self, slice places not None):
         cdef int64_t start, stop, end_place, i
-        start, stop, _ = places.indices(self.count)
+        start, stop, step = places.indices(self.count)
+        if step != 1:
+            raise ValueError("a slice of consecutive samples")
         if stop <= start:
             return new_table(0, WIDTH)
         table = new_table(stop - start, WIDTH)

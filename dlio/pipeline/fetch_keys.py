@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dlio._native.columns import Ints
-from dlio._native.group_spans import GroupWindow
+from dlio._native.group_spans import GroupWindow, SpanPlanner
 from dlio.pipeline.batch import SampleTable
 from dlio.pipeline.decoding import JobDecoder, OnDamage
 from dlio.pipeline.delivery import delivers_views
 from dlio.pipeline.epoch_context import EpochContext
 from dlio.pipeline.fetch import Fetcher, StartedWindow, WindowPlan
-from dlio.pipeline.group_planning import GroupPlanner
+from dlio.pipeline.group_loading import GroupLoader, span_planner
 from dlio.pipeline.range_reader import RangeReader
 from dlio.pipeline.window_order import WindowOrder
 
@@ -26,8 +26,15 @@ _NO_FILES = np.empty(0, np.int64)
 _NO_BYTES = np.empty(0, np.uint8)
 
 
+class _Views(NamedTuple):
+    """What fetches a key whose samples are views of their groups."""
+
+    planner: SpanPlanner
+    loader: GroupLoader
+
+
 class _Key(NamedTuple):
-    fetcher: Fetcher | GroupPlanner
+    fetcher: Fetcher | _Views
     range_reader: RangeReader
     shares_pieces: bool = False  # with the first key
 
@@ -52,9 +59,12 @@ class KeysFetcher:
     ) -> None:
         serials = itertools.count(1)
 
-        def fetcher_of(own: EpochContext, reader: RangeReader, *, is_first_key: bool) -> Fetcher | GroupPlanner:
+        def fetcher_of(own: EpochContext, reader: RangeReader, *, is_first_key: bool) -> Fetcher | _Views:
             if delivers_views(own.index, own.settings, in_rounds=bool(rounds), is_first_key=is_first_key):
-                return GroupPlanner(own, reader.engine.threads, on_damage, serials, is_alone=not context.index.fields)
+                loader = GroupLoader(own, for_views=True)
+                is_only_key = not context.index.fields
+                planner = span_planner(own, loader, reader.engine.threads, on_damage, serials, is_only_key=is_only_key)
+                return _Views(planner, loader)
             decoder = JobDecoder(own, on_damage, is_first_key=is_first_key)
             return Fetcher(own, reader, rounds if is_first_key else None, decoder, serials)
 
@@ -63,7 +73,7 @@ class KeysFetcher:
             own = replace(context, index=field.index, damaged_groups=None if context.damaged_groups is None else {})
             reader = range_reader.for_another_key(own)
             self._keys.append(_Key(fetcher_of(own, reader, is_first_key=False), reader, field.shares_pieces))
-        self._has_views = any(isinstance(key.fetcher, GroupPlanner) for key in self._keys)
+        self._has_views = any(isinstance(key.fetcher, _Views) for key in self._keys)
 
     def plan_next(self, order: WindowOrder) -> KeysPlan:
         if self._has_views:
@@ -75,8 +85,8 @@ class KeysFetcher:
             samples = len(ids)
         plans: list[WindowPlan | GroupWindow] = []
         for fetcher, _, shares_pieces in self._keys:
-            if isinstance(fetcher, GroupPlanner):
-                plans.append(fetcher.plan(runs.runs, runs.progressions))
+            if isinstance(fetcher, _Views):
+                plans.append(fetcher.planner.plan(runs.runs, runs.progressions))
             elif shares_pieces:
                 assert isinstance(plans[0], WindowPlan)
                 plans.append(fetcher.plan_within(plans[0]))

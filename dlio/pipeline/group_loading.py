@@ -1,7 +1,7 @@
 """The jobs that read and decode row groups."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,9 +9,11 @@ import numpy as np
 
 from dlio._native.buffers import Pool
 from dlio._native.columns import AT, FLAGS, LENGTH, OFFSET, PADDED, Bytes, Ints
+from dlio._native.group_spans import SpanPlanner
 from dlio._native.rows import Rows
 from dlio.errors import DamagedError
 from dlio.formats.base import GroupedFile, GroupTask
+from dlio.pipeline.decoding import OnDamage
 from dlio.workload.keys.reader import ReaderKeys
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 LARGEST_JOB_BYTES = 16 << 20  # A larger group is read by several threads.
 
 
-class _Demand:
+class _RowUse:
     """Notes whether anyone has looked at the rows of an epoch.
 
     An emulated step does not, and so the readers stop at decoded columns, as pyarrow does. From the first look on they
@@ -30,10 +32,10 @@ class _Demand:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self.has_come = False
+        self.has_looked = False
 
     def take(self, size: int) -> Bytes:
-        self.has_come = True
+        self.has_looked = True
         return self._pool.take(size)
 
 
@@ -57,7 +59,7 @@ class GroupLoader:
         self._pool = context.pool if for_views else context.job_pool
         # A shuffle buffer moves rows, and `read_type=memory` keeps them for long.
         self.passes_through = context.sampler.shuffle_key is None and not context.keep
-        self._demand = _Demand(context.pool) if for_views and self.passes_through else None
+        self._row_use = _RowUse(context.pool) if for_views and self.passes_through else None
         self._block = context.block
         self.skips_damage = context.damaged_groups is not None
         self.job_bytes = largest_job_bytes(context.settings.reader)
@@ -68,7 +70,7 @@ class GroupLoader:
         size = _pad(requests, self._block) if self._block else _end_of(requests)
 
         def decode(raw: Bytes) -> None:
-            take_later = self._demand.take if self._demand and not self._demand.has_come else None
+            take_later = self._row_use.take if self._row_use and not self._row_use.has_looked else None
             try:
                 parts = file.decode(GroupTask(groups, requests, raw, self._pool.take, take_later))
             except DamagedError as error:
@@ -90,6 +92,28 @@ class GroupLoader:
         tables = np.split(requests, np.flatnonzero(np.diff(requests[:, AT] // self.job_bytes)) + 1)
         reads = [range_reader.engine.read(table, raw) for table in tables]
         return range_reader.decode_after(asyncio.gather(*reads), partial(decode, raw))
+
+
+def span_planner(
+    context: "EpochContext",
+    loader: GroupLoader,
+    threads: int,
+    on_damage: OnDamage | None,
+    serials: Iterator[int],
+    *,
+    is_only_key: bool,
+) -> SpanPlanner:
+    """Return the planner of one key's windows, where its samples are views of their groups."""
+    reader = context.settings.reader
+    return SpanPlanner(
+        context.index,
+        loader.job,
+        on_damage,
+        serials,
+        jobs_a_window=max(threads, reader.computation_threads or 1, reader.read_threads),
+        # On its way straight to the queue, a table is only measured and sliced.
+        lazy=is_only_key and loader.passes_through and not on_damage,
+    )
 
 
 def _end_of(requests: Ints) -> int:

@@ -23,10 +23,6 @@ _PLANNED_WINDOWS = 64
 _FIRST_PLANNED_WINDOWS = 4  # Few, so that reading starts early.
 
 
-def _most_windows(planned_windows: int) -> int:
-    return min(_FIRST_PLANNED_WINDOWS + planned_windows, _PLANNED_WINDOWS)
-
-
 def _decode(
     context: EpochContext,
     decoder: JobDecoder,
@@ -66,7 +62,8 @@ class RangePlans:
             return 1
         samples = self._order.window_samples
         for_every_thread = -(-self._threads // samples)
-        return max(min(_most_windows(self._planned_windows), _PLANNED_SAMPLES // samples), for_every_thread)
+        wanted = min(_FIRST_PLANNED_WINDOWS + self._planned_windows, _PLANNED_WINDOWS, _PLANNED_SAMPLES // samples)
+        return max(wanted, for_every_thread)
 
     def next_plan(self) -> Plan:
         context = self._context
@@ -102,10 +99,11 @@ class GroupPlans:
     def __init__(self, context: EpochContext, order: WindowOrder, threads: int, on_damage: OnDamage | None) -> None:
         # Most runs do not need these, and the start-up is measured.
         from dlio._native.group_windows import PlannedGroups
-        from dlio.pipeline.group_planning import GroupPlanner
+        from dlio.pipeline.group_loading import GroupLoader, span_planner
 
         self._order = order
-        self._planner = GroupPlanner(context, threads, on_damage, itertools.count(1), is_alone=True)
+        loader = GroupLoader(context, for_views=True)
+        self._planner = span_planner(context, loader, threads, on_damage, itertools.count(1), is_only_key=True)
         self._as_plan = partial(
             PlannedGroups, pool=context.pool, block=context.block, batch_size=context.settings.reader.batch_size
         )
@@ -116,7 +114,8 @@ class GroupPlans:
         windows = []
         ended = []
         jobs = 0
-        for number in range(_most_windows(3 * self._planned_windows)):
+        # These windows have a fixed size and no tables, so nothing is lost by planning far ahead.
+        for number in range(_PLANNED_WINDOWS if self._planned_windows else _FIRST_PLANNED_WINDOWS):
             runs = self._order.take_runs()
             windows.append(self._planner.plan(runs.runs, runs.progressions))
             ended += [(number, file) for file in runs.ended_files]

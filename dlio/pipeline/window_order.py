@@ -44,7 +44,8 @@ class WindowOrder:
         self.most_batches = context.sizing.window_batches
         stream = reader.access == "stream"
         # Unshuffled `indexed` order is that of one file at a time, which lets compressed files be read only once.
-        self.is_in_order = stream or (index.stream_compressed and sampler.shuffle_key is None)
+        compressed = any(part.stream_compressed for part in index.key_indexes())
+        self.is_in_order = stream or (compressed and sampler.shuffle_key is None)
         self._open_files = files_in_turn(settings)
         self._interleaver = Interleaver(sampler.runs(), self._open_files) if self.is_in_order else None
         self.position = 0

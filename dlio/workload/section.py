@@ -21,7 +21,7 @@ class Key(NamedTuple):
     default: Any
     description: str | None = None
     limits: Limits | None = None
-    is_internal: bool = False  # The program sets it, and no document shows it.
+    is_internal: bool = False
     annotation: Any = None
 
     @property
@@ -35,7 +35,7 @@ def declare(default: Any, meaning: str | None = None, **limits: Any) -> Any:
 
 
 def internal(default: Any) -> Any:
-    """Declare a value that lies among the keys, but that users cannot set."""
+    """Declare a value that lies among the keys. A workload's file cannot name it, and no document shows it."""
     return Key(default, is_internal=True)
 
 
@@ -70,6 +70,7 @@ class Section:
     """Some keys, frozen. Values are checked as it is made, and an unknown key is an error."""
 
     declared: ClassVar[dict[str, Key]] = {}
+    _has_required_key: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.declared = dict(cls.declared)
@@ -78,9 +79,10 @@ class Section:
             key = value if isinstance(value, Key) else Key(value)
             cls.declared[name] = key._replace(annotation=annotation)
             setattr(cls, name, key.default)
+        cls._has_required_key = any(key.default is REQUIRED for key in cls.declared.values())
 
     def __init__(self, **values: object) -> None:
-        if values:
+        if values or self._has_required_key:
             vars(self).update(vars(self.validated(values)))
 
     @property
@@ -91,8 +93,10 @@ class Section:
     def by_name(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.declared}
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise ValueError(f"cannot set {name}: a workload is frozen. Load another, with that key overridden.")
+
+    __delattr__ = __setattr__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Section) and type(other) is type(self) and other.by_name() == self.by_name()
@@ -111,7 +115,7 @@ class Section:
     @functools.cache
     def core_schema(cls) -> CoreSchema:
         def make(values: object, validate: Callable[[object], dict[str, Any]]) -> Section:
-            return values if isinstance(values, cls) else cls().replaced(**validate(values)).checked()
+            return values if isinstance(values, cls) else cls.__new__(cls).replaced(**validate(values)).checked()
 
         fields = {
             name: core_schema.typed_dict_field(
@@ -130,6 +134,8 @@ class Section:
 
     def replaced(self, **values: object) -> Self:
         """Return a copy with `values`, which the program itself worked out and so are not checked."""
+        if unknown := values.keys() - self.declared.keys():
+            raise TypeError(f"{type(self).__name__} has no key {min(unknown)}")
         other = copy.copy(self)
         vars(other).update(values)
         return other

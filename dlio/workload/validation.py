@@ -11,6 +11,12 @@ from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 from pydantic_core import CoreSchema, SchemaValidator, core_schema
 
 _PLAIN_TYPES = {bool: "bool", int: "int", float: "float", str: "str", Any: "any"}
+_CONSTRAINTS = {
+    "int": ("ge", "gt", "le", "lt"),
+    "float": ("ge", "gt", "le", "lt", "allow_inf_nan"),
+    "str": ("min_length", "max_length", "pattern"),
+    "tuple": ("min_length", "max_length"),
+}
 
 
 class Converter:
@@ -54,7 +60,7 @@ class Around(Converter):
 
 
 class Limits:
-    """Stands in an `Annotated`, with pydantic's constraints on the type inside, such as `le` or `max_length`."""
+    """Stands in an `Annotated`, with pydantic's constraints on the type inside. They replace any that it has."""
 
     def __init__(self, **constraints: object) -> None:
         self.constraints = constraints
@@ -62,6 +68,8 @@ class Limits:
     def around(self, schema: CoreSchema) -> CoreSchema:
         if inner := schema.get("schema"):
             return cast(CoreSchema, {**schema, "schema": self.around(cast(CoreSchema, inner))})
+        if unknown := self.constraints.keys() - _CONSTRAINTS.get(schema["type"], ()):
+            raise TypeError(f"a value of the type {schema['type']} has no limit {min(unknown)}")
         return cast(CoreSchema, {**schema, **self.constraints})
 
 

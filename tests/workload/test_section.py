@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlio.workload.section import REQUIRED, Secret, Section, declare, internal
-from dlio.workload.validation import Before, Limits
+from dlio.workload.validation import Before, Limits, validator_of
 
 
 def listed(value):
@@ -76,3 +76,15 @@ def test_a_document_shows_no_secret_and_no_internal_value():
     assert account.password.text == "hunter2"
     assert "hunter2" not in f"{account} {account!r} {account.password}"
     assert account.to_json() == {"password": None}
+
+
+def test_mistakes_in_the_program_are_errors():
+    with pytest.raises(ValueError, match="name"):
+        Inner()
+    with pytest.raises(TypeError, match="no key counts"):
+        Keys().replaced(counts=1)
+    with pytest.raises(ValueError, match="frozen"):
+        del Keys(count=2).count
+    for annotation in (Annotated[int, Limits(lte=5)], Annotated[int | Literal["file"], Limits(le=5)]):
+        with pytest.raises(TypeError, match="no limit"):
+            validator_of(annotation)

@@ -1,7 +1,10 @@
 """Samples as views of row groups, and the kernels that make the rows and find them."""
 
+from itertools import count as counting
 from pathlib import Path
+from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +13,7 @@ import pytest
 import dlio
 from dlio._native.columns import AT, BUFFER, FILE, ID, LENGTH, OFFSET, PIECE, ROW
 from dlio._native.covering import chunk_table, covering, places_of
+from dlio._native.group_spans import SpanPlanner
 from dlio._native.order import Interleaver
 from dlio._native.row_views import ViewTable
 from dlio._native.rows import copy_ranges, interleaved
@@ -104,6 +108,58 @@ def test_requests_cover_ranges_in_any_order(seed):
     assert chunks == np.stack((places, sizes, codecs, values, offsets), axis=-1)[1:].tobytes()
     with pytest.raises(ValueError, match="have these groups"):
         chunk_table(requests, 1, 4, offsets, sizes, codecs, values)
+
+
+def test_a_range_that_no_file_can_have_is_refused():
+    for offset, size in ((0, -5), (-1, 5), (2**62, 2**62)):
+        with pytest.raises(ValueError, match="no file has"):
+            covering(0, 0, np.array([[offset]]), np.array([[size]]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_group_that_a_window_needs_gets_one_job_by_then(seed):
+    rng = np.random.default_rng(seed)
+    first_rows = [np.cumsum([0, *rng.integers(1, 30, rng.integers(1, 9))]) for _ in range(6)]
+    first_ids = np.cumsum([0, *(rows[-1] for rows in first_rows)])
+    files = [SimpleNamespace(first_rows=rows, bounds=3 * rows, known_damage={}) for rows in first_rows]
+    index = SimpleNamespace(groups_of=files.__getitem__, first_ids=first_ids.__getitem__)
+    # As a rank's share does, a run may begin and end within a group.
+    shares = [
+        [file, *np.sort(first_ids[file] + rng.choice(rows[-1] + 1, 2, False))] for file, rows in enumerate(first_rows)
+    ]
+    width = int(rng.integers(1, 5))
+    listing = Interleaver([np.array(shares)], width)
+    describing = Interleaver([np.array(shares)], width)
+    loaded = []
+
+    def make_job(file, groups, keep):
+        loaded.extend((id(file), group) for group in groups)
+        rows = int(file.first_rows[groups.stop] - file.first_rows[groups.start])
+        with pytest.raises(ValueError, match="gave 0 rows"):
+            keep([])
+        keep([interleaved(rows, [(take(3 * rows), 3)], 3 * rows, 1, take)])
+
+    planner = SpanPlanner(index, make_job, None, counting(), jobs_a_window=int(rng.integers(1, 4)), lazy=False)
+    needed = set()
+    while len(ids := listing.take(size := int(rng.integers(1, 70)))[0]):
+        table, _, sample_bytes = planner.plan(*describing.take_runs(size)[:2]).finish()
+        assert (table[:, ID].tolist(), sample_bytes) == (ids.tolist(), 3 * len(ids))
+        for file, row in table[:, [FILE, ROW]].tolist():
+            needed.add((id(files[file]), int(first_rows[file].searchsorted(row, "right")) - 1))
+        assert sorted(loaded) == sorted(needed)
+
+
+@pytest.mark.parametrize("access", ["indexed", "stream"])
+@pytest.mark.parametrize("keys", [["label", "image"], ["image", "label"]])
+def test_one_key_in_groups_and_another_that_is_not(keys, access):
+    arrays = {"label": np.arange(90), "image": np.random.default_rng(0).integers(0, 9, (90, 40), np.uint8)}
+    with h5py.File("a.h5", "w") as file:
+        file["label"] = arrays["label"]
+        file.create_dataset("image", data=arrays["image"], chunks=(16, 40), compression="gzip")
+    with dlio.Loader(workload("a.h5", dataset={"key": keys}, reader={"access": access, "batch_size": 7})) as loader:
+        batches = list(loader)
+    for key in keys:
+        assert np.array_equal(np.concatenate([batch.field(key).array() for batch in batches]), arrays[key])
 
 
 def write_files(counts, group):
