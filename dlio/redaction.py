@@ -76,7 +76,8 @@ def _is_open(text: str) -> bool:
     return not _HARMLESS.fullmatch(bare) and not _MASKED.fullmatch(bare)
 
 
-def _is_named_secret(name: str, value: Any) -> bool:
+def is_named_secret(name: str, value: Any) -> bool:
+    """Return whether a value has a secret's name, and is no switch, reference or mask."""
     return type(value) in (str, int, float) and is_secret_name(name) and _is_open(str(value))
 
 
@@ -115,7 +116,7 @@ def _name_of_word(words: list[Any] | tuple[Any, ...], place: int) -> str | None:
 
 def _secrets_in(tree: Any) -> Iterator[str]:
     for name, value in _leaves(tree, ""):
-        if _is_named_secret(name, value):
+        if is_named_secret(name, value):
             yield str(value)
         if isinstance(value, str):
             for start, end in _spans(value):
@@ -172,7 +173,7 @@ def _masked(tree: Any, name: str, known: re.Pattern[str]) -> Any:
         return {key: _masked(value, str(key), known) for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return type(tree)(_masked(one, _name_of_word(tree, place) or name, known) for place, one in enumerate(tree))
-    if _is_named_secret(name, tree):
+    if is_named_secret(name, tree):
         return MASK
     return _masked_text(tree, known) if isinstance(tree, str) else tree
 

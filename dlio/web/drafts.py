@@ -199,7 +199,7 @@ class Drafts:
         return False
 
     def _target(self, draft: Draft, name: str) -> Path:
-        path = inside(self._root, name)
+        path = inside(self._root, os.path.expanduser(name))
         is_json = draft.text.lstrip().startswith("{")
         suffixes = (".xml",) if draft.is_xml else (".yaml", ".yml", ".json") if is_json else (".yaml", ".yml")
         if path.suffix not in suffixes or any(part.startswith(".") for part in path.relative_to(self._root).parts):

@@ -169,7 +169,9 @@ def start_mix(root: Path, jobs: Jobs, sources: Sequence[str], ranks: Sequence[st
         assignments = shlex.split(keys)
     except ValueError:
         raise UsageError("the keys should close their quotes.") from None
-    if any("=" not in word or word.startswith("-") or os.path.lexists(root / word) for word in assignments):
+    if not keys.isprintable() or any(
+        "=" not in word or word.startswith("-") or os.path.lexists(root / word) for word in assignments
+    ):
         raise UsageError("write each key as KEY=VALUE, or as NUMBER:KEY=VALUE for one workload.")
     with jobs.adding("mix") as folder:
         copies = list(sources)

@@ -8,22 +8,27 @@ from contextlib import suppress
 import yaml
 
 from dlio.errors import UsageError
-from dlio.redaction import MASK, holds_secret, is_secret_name, remember, secret_spans
+from dlio.redaction import MASK, is_named_secret, is_secret_name, remember, secret_spans
 
 Span = tuple[int, int]
 
 _TAG = re.compile(re.escape(MASK) + "[0-9a-f]{6}")
-# These find a secret in a comment too, and in a file that is too broken to parse.
-_YAML_PAIR = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*:[ \t]+(?=("[^"\n]*"|'[^'\n]*'|[^\s|>{\[#][^\r\n]*))""")
-_XML_ELEMENT = re.compile(r"<([\w.-]+)[^<>/]*>\s*(?=(<!\[CDATA\[.*?\]\]>|[^<]*[^<\s]))", re.DOTALL)
+# Patterns of a name and of the value after it. They find a secret in a comment too, and in a file that is broken.
+_PAIRS = (
+    (
+        re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*:[ \t]+"""),
+        re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s|>{\[#][^\r\n]*"""),
+    ),
+    (re.compile(r"<([\w.-]+)(?:\s[^<>/]*)?>\s*"), re.compile(r"<!\[CDATA\[.*?\]\]>|[^<]*[^<\s]", re.DOTALL)),
+)
 
 
 def _is_secret(name: str, value: str) -> bool:
     """A secret that is found is also remembered, so that it is masked wherever else it turns up."""
-    if not is_secret_name(name):
-        return False
-    remember({"password": value})
-    return holds_secret({"password": value})
+    is_secret = is_named_secret(name, value)
+    if is_secret:
+        remember({"password": value})
+    return is_secret
 
 
 def _spans_below(node: yaml.Node, name: str, text: str, seen: set[int]) -> Iterator[Span]:
@@ -49,14 +54,20 @@ def _file_spans(text: str) -> list[Span]:
     with suppress(yaml.YAMLError, RecursionError):
         if root := yaml.compose(text, yaml.SafeLoader):
             parsed = list(_spans_below(root, "", text, set()))
-    starts = {start for start, _ in parsed}
-    matches = (match for pattern in (_YAML_PAIR, _XML_ELEMENT) for match in pattern.finditer(text))
-    named = [match.span(2) for match in matches if match.start(2) not in starts and _is_secret(match[1], _bare(match))]
+    named = list(_named_spans(text, {start for start, _ in parsed}))
     return [*parsed, *named, *secret_spans(text)]
 
 
-def _bare(match: re.Match[str]) -> str:
-    return match[2].partition(" #")[0].strip().rstrip(",").strip("\"'")
+def _named_spans(text: str, known_starts: set[int]) -> Iterator[Span]:
+    for name_pattern, value_pattern in _PAIRS:
+        done = 0
+        for name in name_pattern.finditer(text):
+            if name.start() < done or name.end() in known_starts or not is_secret_name(name[1]):
+                continue
+            value = value_pattern.match(text, name.end())
+            if value and _is_secret(name[1], value[0].partition(" #")[0].strip().rstrip(",").strip("\"'")):
+                done = value.end()
+                yield value.span()
 
 
 def has_secret(text: str) -> bool:

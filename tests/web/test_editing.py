@@ -108,6 +108,11 @@ def test_an_edit_that_would_change_another_key_is_refused(api):
     assert not view["is_edited"]
 
 
+def test_a_long_line_of_secrets_is_masked_in_one_pass(api):
+    view = api.call(api.written("w.yaml", f"train: {{epochs: 2}}\n# {'password: ' * 20_000}"))
+    assert view["text"].count("***") == 1
+
+
 def test_each_wrong_key_has_its_own_error(api):
     draft = api.written("w.yaml", "reader: {batch_sise: 2}\n")
     errors = api.set(draft, {"train.epochs": "many", "reader.transfer_size": "1 pint", "train.seed": "1"})["form"][
@@ -181,6 +186,7 @@ def test_dli_tests_are_copied_split_and_removed_with_nothing_else_changed(api):
     assert "no tag's path" in api.call(draft, action="set", values={"a><b": "1"})["refusal"]
     api.call(draft, action="text", text=TESTS[TESTS.index("<Test>") : TESTS.index("</Tests>")])
     assert len(ElementTree.fromstring(api.call(draft, action="copy", entry=0)["text"])) == 2
+    assert "deep" in api.call(draft, action="text", text=f"<Tests>{'<a>' * 3000}{'</a>' * 3000}</Tests>")["error"]
     assert "DOCTYPE" in api.call(draft, action="text", text="<!DOCTYPE a><Tests/>")["error"]
 
 

@@ -22,6 +22,7 @@ _INDENT = "    "
 _PATH = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}(/[A-Za-z_][A-Za-z0-9_.-]{0,63}){0,3}")
 _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MOST_COMBINATIONS = 1000
+_MOST_DEPTH = 32
 
 
 def _below(section: str, tags: Iterable[str]) -> dict[str, str]:
@@ -126,7 +127,9 @@ class DliFile:
     """One file, in memory. Entries are counted from 0."""
 
     def __init__(self, text: str, place: str, kind: Kind) -> None:
-        parse_xml(text, place)  # It refuses entities, and names the line of a mistake.
+        root = parse_xml(text, place)  # It refuses entities, and names the line of a mistake.
+        if root.find("/".join("*" * _MOST_DEPTH)) is not None:
+            raise UsageError(f"{place} nests its tags more than {_MOST_DEPTH} deep.")
         self._document: Document = minidom.parseString(text)
         self._root = cast(Element, self._document.documentElement)
         self._layout = LAYOUTS[kind]
