@@ -22,10 +22,10 @@ NS_A_BYTE = 20
 LATENCIES_MS = {
     "jpeg_files": 2,
     "hdf5_rows": 8,
-    "tf_records": 24,
-    "tar_shards": 24,
-    "parquet_rows": 12,
-    "checkpointing": 2,
+    "tf_records": 60,
+    "tar_shards": 32,
+    "parquet_rows": 40,
+    "checkpointing": 3,
 }
 
 

@@ -23,6 +23,7 @@ _FORMATS = {
     "mapped": ("mmap_indexed_binary",),
 }
 _DRAW_EACH_SAMPLE = ("tfrecord", "mds")  # The other formats have one size of sample in each file.
+_WITH_HEADERS = ("npy", "npz", "safetensors", "tfrecord")  # A few bytes too many would cost a file another request.
 _LEAST_VARIATION = 0.01
 _MOST_SUBFOLDERS = 10**6
 
@@ -93,6 +94,8 @@ def _fitted(job: Observation, shape: Shape, counts: Counts, size: float) -> Para
         with suppress(UsageError):  # The format cannot hold such samples, or its package is missing.
             keys, excess = fit(_keys(job, shape, counts, job.files.format, size), size * counts.samples)
             if abs(excess - 1) <= TOLERANCE / 2:
+                if shape.kind == "whole" and job.files.format in _WITH_HEADERS:
+                    keys["record_length_bytes"] = max(1, keys["record_length_bytes"] - round((excess - 1) * size))
                 return keys
     return fit(_keys(job, shape, counts, plain, size), size * counts.samples)[0]
 
@@ -131,7 +134,7 @@ def dataset_keys(job: Observation, shape: Shape, counts: Counts, sample_bytes: f
         ),
     }
     if shape.kind == "whole":
-        values["dataset.record_length_bytes"] = measured(keys["record_length_bytes"], "what is read of the mean file")
+        values["dataset.record_length_bytes"] = measured(keys["record_length_bytes"], "from the mean of the files' sizes")
     if (subfolders := min(round(job.files.subfolders * counts.files / job.amounts.files), _MOST_SUBFOLDERS)) > 1:
         values["dataset.num_subfolders_train"] = measured(subfolders, "the folders that hold the files")
     if "parquet" in keys:

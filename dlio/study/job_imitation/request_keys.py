@@ -31,7 +31,7 @@ def small_reads_of(job: Observation, shape: Shape) -> SmallReads:
     opens = amounts.opens or visits
     is_whole = shape.kind == "whole"
     if is_whole:
-        is_small = sizes < amounts.requests.bulk
+        is_small = sizes <= amounts.requests.bulk
     else:
         is_per_sample = (counts > shape.samples / 2) & (opens < shape.samples / 2)
         is_small = np.isin(sizes, amounts.incidental_sizes) & (sizes > 0) & ~is_per_sample
@@ -55,6 +55,7 @@ def small_reads_of(job: Observation, shape: Shape) -> SmallReads:
             spare_bytes -= cost
             for _ in range(min(leading.count(size), round(opens / visits))):
                 leading.remove(size)
+    leading = [size for size in leading if size < amounts.requests.bulk]
     return SmallReads(header[::-1], sorted(leading, key=lambda size: not size))
 
 
@@ -85,10 +86,14 @@ def _transfer_size(job: Observation, shape: Shape, small: SmallReads) -> Values:
         return float(np.ceil(lengths / transfer).mean()) * reads / max(requests, 1) - 1
 
     key = "reader.transfer_size"
+    # A buffer's size is the one that brought the most bytes, or the largest, and it keeps recurring.
+    buffers = [int(sizes[at]) for at in ((sizes * counts).argmax(), -1) if counts[at] > 2]
+    buffer = min(buffers, key=lambda transfer: abs(excess(transfer)), default=None)
+    uncut = abs(excess(lengths.max())) if shape.kind != "stream" else math.inf
+    if buffer and abs(excess(buffer)) < min(uncut, _CLOSE_ENOUGH):
+        return {key: measured(buffer, "the size of the job's full requests")}
     if shape.kind != "stream" and excess(lengths.max()) > -_CLOSE_ENOUGH:
         return {key: measured(None, f"a sample comes in one request, of about {format_bytes(bulk)}")}
-    if abs(excess(bulk)) <= _CLOSE_ENOUGH and counts[sizes == bulk].sum() * bulk > amounts.bytes_read / 4:
-        return {key: measured(bulk, "the size of the usual request")}
     if shape.kind == "stream":
         return {key: inferred(max(1, round(size * shape.samples / max(requests, 1))), "the mean of requests that vary")}
     tried = np.unique(np.ceil(np.geomspace(lengths.mean() * reads / max(requests, 1), lengths.max(), 64)))

@@ -5,13 +5,14 @@ import numpy as np
 from dlio.study.job_imitation.models import Value, Values, inferred, measured, rounded, unknown
 from dlio.study.job_imitation.observation import Observation
 from dlio.study.job_imitation.queue_keys import queue_keys
+from dlio.study.job_imitation.readers import Readers
 from dlio.study.job_imitation.shape import Shape
 from dlio.units import plural
 
 _MOST_THREADS = 1024  # that the keys allow
 _UNEVEN = 0.25  # Times that vary by more than this share of their mean are not drawn from a normal distribution.
 _SHAPE_POINTS = 32
-_STARVED_AU = 80  # Below this, readers never wait for room in the queue.
+_STARVED_AU = 50  # Below this, readers never wait for room in the queue.
 _LEAST_PREPROCESSING = 0.02  # of a step's time
 
 
@@ -82,30 +83,36 @@ def files_at_once(job: Observation, shape: Shape) -> int:
     return min(files, _MOST_THREADS, max(1, job.amounts.files // job.ranks))
 
 
-def _preprocess_time(job: Observation, shape: Shape, threads: int, batch: int, step_seconds: float) -> Value:
-    """A reader's time between its calls is preprocessing, but for its longest gaps, in which it waits for the steps."""
-    readers = job.readers
-    if not readers or readers.think_ns is None or not (job.loop or readers.bursts):
-        return unknown(0.0, "it cannot be told from waiting for the steps")
-    if readers.is_serial and not job.loop:
-        return unknown(0.0, "it cannot be told from the step")
-    samples = readers.sampled_bytes * shape.samples / job.amounts.bytes_read
-    if shape.kind == "stream" and job.amounts.requests.bulk * shape.samples / job.amounts.bytes_read > batch / 2:
-        return unknown(0.0, "with such large requests, it cannot be told from waiting for the steps")
+def _seconds_in_gaps(job: Observation, readers: Readers, samples: float, batch: int) -> float | None:
+    """A reader's time between its calls is preprocessing, but for one gap a batch, in which it may wait for the steps.
+
+    The calls that `readers` tells of read so many `samples`. Return the time for one, if it can be told.
+    """
+    assert readers.think_ns is not None
     waits = round(samples / batch * (1 if readers.are_processes else readers.count))
-    is_starved = (job.summary.au_percent or 100) < _STARVED_AU
-    if is_starved and not readers.is_serial:
-        waits = min(waits, shape.epoch_count * readers.count)
-    if samples < 2 * waits:
-        if not (readers.is_serial and job.loop):
-            return unknown(0.0, "with so small a batch, it cannot be told from waiting for the steps")
-        waiting = float(np.median(job.loop.training.wait_ns)) / 1e9 / batch
-        reading = (1 - readers.idle_share) * (readers.seconds_a_byte or 0) * readers.sampled_bytes / samples
-        seconds = waiting - reading if readers.seconds_a_byte else 0
-    else:
-        seconds = int(readers.think_ns[waits:].sum()) / 1e9 / (samples - waits)
-    if not (is_starved or readers.is_serial):  # The readers kept up, so what is beyond that was waiting.
-        seconds = min(seconds, _STARVED_AU / 100 * step_seconds * threads / batch)
+    if samples >= 2 * waits:
+        return int(readers.think_ns[waits:].sum()) / 1e9 / (samples - waits)
+    if not job.loop:
+        return None
+    if readers.is_serial:
+        reading = float(job.reads.duration_ns.sum()) / samples
+        return (float(np.median(job.loop.training.wait_ns)) / batch - reading) / 1e9
+    if (job.summary.au_percent or 100) < _STARVED_AU:
+        return int(readers.think_ns[job.loop.training.whole_passes * readers.count :].sum()) / 1e9 / samples
+    return None
+
+
+def _preprocess_time(job: Observation, shape: Shape, threads: int, batch: int, step_seconds: float) -> Value:
+    readers = job.readers
+    samples_a_byte = shape.samples / job.amounts.bytes_read
+    hides_samples = shape.kind == "stream" and job.amounts.requests.bulk * samples_a_byte > batch / 2
+    seconds = None
+    if readers and (job.loop or (readers.bursts and not readers.is_serial)) and len(job.reads) and not hides_samples:
+        seconds = _seconds_in_gaps(job, readers, readers.sampled_bytes * samples_a_byte, batch)
+    if seconds is None:
+        return unknown(0.0, "it cannot be told from waiting for the steps")
+    if job.summary.au_percent is None:  # The readers kept the pace that the steps were inferred from.
+        seconds = min(seconds, 0.8 * step_seconds * threads / batch)
     if seconds * batch / threads <= _LEAST_PREPROCESSING * step_seconds:
         return inferred(0.0, "readers spend next to no time between their calls")
     return inferred(rounded(seconds), "a reader's time between its calls, for each sample")
