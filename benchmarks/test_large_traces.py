@@ -61,7 +61,7 @@ def _reader():
 def _darshan():
     if "DLIO_DARSHAN" not in os.environ:
         pytest.skip("needs Darshan's library in DLIO_DARSHAN")
-    Path("settings").write_text("MOD_ENABLE DXT_POSIX\nMAX_RECORDS 400000 DXT_POSIX\nMODMEM 2000\n")
+    Path("settings").write_text("MOD_ENABLE DXT_POSIX\nMAX_RECORDS 700000 DXT_POSIX\nMODMEM 2000\n")
     variables = {"DARSHAN_ENABLE_NONMPI": "1", "DARSHAN_LOGFILE": "trace", "DARSHAN_CONFIG_PATH": "settings"}
     subprocess.run(_reader(), env=os.environ | variables | {"LD_PRELOAD": os.environ["DLIO_DARSHAN"]}, check=True)
 

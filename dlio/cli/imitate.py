@@ -12,7 +12,7 @@ from dlio.cli.workload_writer import check_new, commented, write_new
 from dlio.errors import CheckFailedError, UsageError
 from dlio.meters.progress import log
 from dlio.study.job_imitation.check import check
-from dlio.study.job_imitation.models import Check, Imitation, Provenance, Value
+from dlio.study.job_imitation.models import GIVEN, Check, Imitation, Provenance, Value
 from dlio.study.job_imitation.observation import observe
 from dlio.study.job_imitation.workload import draft_of, nested
 from dlio.study.launch.binding import suggested_launcher
@@ -64,7 +64,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
 
     job = observe(open_trace(traces))
     draft = draft_of(job, options.scale)
-    values = draft.values | {key: Value(value, "chosen", "on the command line") for key, value in overrides.items()}
+    values = draft.values
+    values |= {key: Value(value, "chosen", GIVEN) for key, value in overrides.items()}
     load(None, nested(values), options, terminal)
     imitation = Imitation(
         workload=nested(values),
@@ -82,7 +83,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             raise UsageError("--check has nothing to compare with, since the trace does not show the reads of maps.")
         terminal.warn(imitation.warnings)
         log.info("Generating the imitation and running it.")
-        imitation.check, warnings = check(imitation.workload, imitation.observed, draft.scale, set(overrides))
+        imitation.check, warnings = check(draft, imitation.observed)
         imitation.warnings += warnings
         if misses := imitation.check.misses:
             names = " and ".join(_FIGURES[name][0].lower() for name in misses)

@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from dlio.traces.model import UNKNOWN, Events, Files, JobTrace, Lack, Thread
 from dlio.traces.roles import roles_of
 
+LARGEST_TRANSFER = 0x7FFFF000  # Linux moves no more bytes in one call, and an event holds no more.
 _ROWS_AT_ONCE = 1 << 15
 _LAUNCHER = re.compile(
     r"(^|[/ ])(mpiexec[.\w]*|mpirun[.\w]*|hydra_pmi_proxy|orte(d|run)|prte(d|run)|srun|slurmstepd|palsd|flux-shell"
@@ -61,6 +63,34 @@ def _ranks(processes: list[Process]) -> list[int]:
     return [numbers[head] for head in heads]
 
 
+class PackedPaths(Sequence[str]):
+    """Paths without an object each. A million strings would keep the memory of the readers' tables from being freed."""
+
+    def __init__(self) -> None:
+        self._text = bytearray()
+        self._starts = array("q")
+        self._lengths = array("i")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, file: Any) -> Any:
+        if isinstance(file, slice):
+            return [self[one] for one in range(len(self))[file]]
+        start = self._starts[file]
+        return self._text[start : start + self._lengths[file]].decode("utf-8", "surrogatepass")
+
+    def __setitem__(self, file: int, path: str) -> None:
+        self._starts[file] = len(self._text)
+        self._text += path.encode("utf-8", "surrogatepass")
+        self._lengths[file] = len(self._text) - self._starts[file]
+
+    def append(self, path: str) -> None:
+        self._starts.append(0)
+        self._lengths.append(0)
+        self[-1] = path
+
+
 class TraceBuilder:
     """Takes events in any order, with times on any one clock."""
 
@@ -68,7 +98,7 @@ class TraceBuilder:
         empty = Events.of(0)
         self._columns = {field.name: array(getattr(empty, field.name).dtype.char) for field in fields(Events)}
         self._rows: list[tuple[int, ...]] = []
-        self.paths: list[str] = []
+        self.paths = PackedPaths()
         self.sizes = array("q")
         self.flags = array("i")
         self._threads: list[tuple[Process, int]] = []

@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.errors import UsageError, failed
-from dlio.traces.building import Process, TraceBuilder
+from dlio.traces.building import LARGEST_TRANSFER, Process, TraceBuilder
 from dlio.traces.darshan_log import Log, Segments, byte_order
 from dlio.traces.model import TOTALS, UNKNOWN, Events, JobTrace, Lack, Op
 
 _MOST_RANKS = 1 << 22
-_MOST_BYTES = 0x7FFFF000  # that Linux moves in one call
 _MOST_COUNT = 1 << 56
 _LONGEST_SECONDS = 1e9
-_COUNTS = ("reads", "bytes_read", "writes", "bytes_written", "maps", "common_sizes", "common_counts")
+_COUNTS = ("reads", "bytes_read", "writes", "bytes_written", "common_sizes", "common_counts")
 _TIMES = ("first_read", "last_read", "first_write", "last_write")
 
 
@@ -109,7 +108,7 @@ class _Reader:
             pthreads, places = np.unique(table["pthread"], return_inverse=True)
             threads = np.array([self._thread(segments.rank, pthread) for pthread in pthreads.tolist()])[places]
         starts = _nanoseconds(table["start"])
-        lengths = table["length"].clip(0, _MOST_BYTES)
+        lengths = table["length"].clip(0, LARGEST_TRANSFER)
         events = Events.of(
             len(table),
             start_ns=log.start_ns + starts,

@@ -32,7 +32,7 @@ _POSIX = 1
 # The fields of a record, as name:count where there are several. Those from the second line on are floats.
 # Names in capitals came with a later version of the module, and `_` stands for what is not needed.
 _POSIX_FIELDS = (
-    "opens FILENOS DUPS reads writes _:2 maps fsyncs fdsyncs RENAMES:3 _ bytes_read bytes_written last_byte_read "
+    "opens FILENOS DUPS reads writes _:3 fsyncs fdsyncs RENAMES:3 _ bytes_read bytes_written last_byte_read "
     "last_byte_written consecutive_reads _ ascending_reads _:36 common_sizes:4 common_counts:4 _:4",
     "_ first_read first_write CLOSE_OPEN:2 last_read last_write _ read_seconds write_seconds _:7",
 )

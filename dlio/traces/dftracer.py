@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json  # It takes half the time of `json.loads` for such a line.
 
 from dlio.errors import UsageError
-from dlio.traces.building import Process, TraceBuilder
+from dlio.traces.building import LARGEST_TRANSFER, Process, TraceBuilder
 from dlio.traces.dftracer_loop import LoopSpans, mark_of
 from dlio.traces.model import UNKNOWN, JobTrace, Lack, Op
 from dlio.traces.text_lines import TextLines, text_head
@@ -23,7 +23,6 @@ _RANK_IN_NAME = re.compile(r"-(\d{1,9})-of-(\d{1,9})\b")
 _SPAN = ("X", 1)  # Version 2 numbers the phases.
 _METADATA = ("M", 4)
 _NS_A_UNIT = {"NS": 1, "US": 10**3, "MS": 10**6, "SEC": 10**9}
-_MOST_BYTES = 0x7FFFF000  # in one event
 _SEEKS = ("lseek", "fseek", "fseeko")
 _OPS = {
     name: op
@@ -79,6 +78,7 @@ class _Reader:
         self._unended: set[Process] = set()
         self.ops: set[Op] = set()
         self.nameless_reads = 0
+        self.is_cut = False
 
     def read_file(self, path: Path) -> list[str]:
         """Return notes on what could not be read."""
@@ -98,6 +98,7 @@ class _Reader:
             self._first_of_file.rank = int(named[1])
         notes = []
         if bad_lines[-1:] == [number] or lines.ends_early:
+            self.is_cut = True
             bad_lines = [bad for bad in bad_lines if bad != number]
             notes.append(f"{path} is cut at line {number:,}. It is used as far as it goes.")
         if bad_lines:
@@ -123,9 +124,11 @@ class _Reader:
         return self.files[key]
 
     def _name_file(self, key: Any, path: str) -> int:
-        if self.builder.paths[self._file(key)] not in ("", path):  # Early versions have hashes of 16 bits.
-            del self.files[key]
-        self.builder.paths[self._file(key)] = path
+        known = self.builder.paths[self._file(key)]
+        if known != path:
+            if known:  # Early versions have hashes of 16 bits, which two files may share.
+                del self.files[key]
+            self.builder.paths[self._file(key)] = path
         return self.files[key]
 
     def _take(self, event: _Json) -> None:
@@ -196,17 +199,18 @@ class _Reader:
             result = min(result, 0)
             offset, requested = self._details(op, name, arguments, file)
             if op == Op.OPEN:
-                self._offsets[file, thread] = self._offsets[file, process] = [0]
+                self._offsets[file, thread] = [0]
+                self._offsets[file, process] = self._offsets[file, thread]
             elif op == Op.CLOSE:
                 position = self._offsets.pop((file, thread), [])
                 if self._offsets.get((file, process)) is position:
                     del self._offsets[file, process]
         self.ops.add(op)
-        while _MOST_BYTES < result < 1 << 42:  # `fread` may move more than a system call can.
-            self.builder.add(start_ns, 0, op, thread, file, offset, _MOST_BYTES, _MOST_BYTES)
-            offset += _MOST_BYTES
-            result -= _MOST_BYTES
-        result = -errno.EIO if result < 0 else min(result, _MOST_BYTES)
+        while LARGEST_TRANSFER < result < 1 << 42:  # `fread` may move more than a system call can.
+            self.builder.add(start_ns, 0, op, thread, file, offset, LARGEST_TRANSFER, LARGEST_TRANSFER)
+            offset += LARGEST_TRANSFER
+            result -= LARGEST_TRANSFER
+        result = -errno.EIO if result < 0 else min(result, LARGEST_TRANSFER)
         self.builder.add(start_ns, duration_ns, op, thread, file, offset, requested, result)
 
     def _position(self, file: int, thread: int, process: Process) -> list[int]:
@@ -254,9 +258,8 @@ def read(paths: Sequence[Path]) -> JobTrace:
     """Read the files of one job: one for each rank, or for each process."""
     reader = _Reader()
     notes = [note for path in paths for note in reader.read_file(path)]
-    is_cut = any(" is cut at " in note for note in notes)
-    if reader.finish_processes() and not is_cut:
-        is_cut = True
+    if reader.finish_processes() and not reader.is_cut:
+        reader.is_cut = True
         notes.append("The trace is cut: DFTracer did not see every rank's end. It is used as far as it goes.")
     if reader.nameless_reads and Op.READ not in reader.ops:
         raise UsageError(f"{paths[0]} gives no file or size for its reads. Record with DFTRACER_INC_METADATA=1.")
@@ -264,7 +267,8 @@ def read(paths: Sequence[Path]) -> JobTrace:
     if named and (ranks := len({int(found[1]) for found in named})) < int(named[0][2]):
         notes.append(f"These files hold {plural(ranks, 'rank')} of {named[0][2]}. Only what they did is known.")
     for key, file in reader.files.items():
-        reader.builder.paths[file] = reader.builder.paths[file] or f"/unnamed/{key}"
+        if not reader.builder.paths[file]:
+            reader.builder.paths[file] = f"/unnamed/{key}"
     reader.files.clear()
     lacks = {Lack.FILE_SIZES} | (set() if Op.STEP in reader.ops else {Lack.BATCHES})
-    return reader.builder.finish("dftracer", lacks, is_cut=is_cut, notes=notes)
+    return reader.builder.finish("dftracer", lacks, is_cut=reader.is_cut, notes=notes)

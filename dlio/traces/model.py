@@ -143,7 +143,7 @@ TOTALS = np.dtype(
     [
         ("file", np.int32),
         ("thread", np.int32),  # the process's main thread, or UNKNOWN in a sum over all ranks
-        *((name, np.int64) for name in ("opens", "maps", "syncs", "reads", "bytes_read", "writes", "bytes_written")),
+        *((name, np.int64) for name in ("opens", "syncs", "reads", "bytes_read", "writes", "bytes_written")),
         ("read_extent", np.int64),  # where the furthest read ended
         ("write_extent", np.int64),
         ("seeking_reads", np.int64),  # that did not begin where the one before ended

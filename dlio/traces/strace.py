@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dlio.errors import UsageError
-from dlio.traces.building import Process, TraceBuilder
+from dlio.traces.building import LARGEST_TRANSFER, Process, TraceBuilder
 from dlio.traces.model import UNKNOWN, JobTrace, Lack, Op
 from dlio.traces.strace_lines import (
     BEGINS_CLONE,
@@ -33,7 +33,6 @@ _PATH = re.compile(rb"(?:(AT_FDCWD|\d{1,9})(?:<([^>]*)>)?, )?" + _STRING)
 _SIZE = re.compile(rb"S_IFREG.*?\bstx?_size=(\d{1,18})")
 _VECTOR_LENGTH = re.compile(rb"iov_len=(\d{1,12})")
 _MAP = re.compile(rb"[^,]*, (\d{1,18}), [^,]*, [^,]*, (\d.*), (0x[\da-f]{1,15}|\d{1,18})$")
-_MOST_BYTES = 0x7FFFF000  # that Linux moves in one call
 
 
 def recognises(path: Path, head: bytes) -> bool:
@@ -148,7 +147,8 @@ class _Job:
     def _file(self, path: str) -> int:
         number = self._file_numbers.get(path)
         if number is None:
-            number = self._file_numbers[path] = self._builder.add_file(path)
+            number = self._builder.add_file(path)
+            self._file_numbers[path] = number
         return number
 
     def _path(self, task: _Task, found: re.Match[bytes] | None) -> str:
@@ -181,7 +181,7 @@ class _Job:
         return task.descriptors[number]
 
     def _add(self, op: Op, task: _Task, call: Call, file: int, offset: int = 0, requested: int = 0) -> None:
-        result = -getattr(errno, call.error.decode(), errno.EIO) if call.error else min(call.result, _MOST_BYTES)
+        result = -getattr(errno, call.error.decode(), errno.EIO) if call.error else min(call.result, LARGEST_TRANSFER)
         self.has_durations |= call.duration_ns is not None
         self.ops.add(op)
         self._builder.add(call.start_ns, call.duration_ns or 0, op, task.thread, file, offset, requested, result)

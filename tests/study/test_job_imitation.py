@@ -218,6 +218,24 @@ def test_without_steps_the_pauses_give_the_batch_and_its_time():
     assert imitation["sources"]["train.computation_time"]["source"] == "inferred"
 
 
+def test_a_dataset_that_is_converted_and_then_mapped():
+    rank = Rank()
+    rank.call("pread", "/d/source.parquet", offset=0, count=3 << 20, ret=3 << 20)
+    rank.save("/cache/train.arrow", 4 << 20)
+    rank.call("mmap", "/cache/train.arrow", offset=0, length=4 << 20)
+    rank.now += 1000
+    for _ in range(2):
+        rank.epoch(files(64, 0), 8, 100)
+    imitation = imitate(rank.write())
+    assert_keys(
+        imitation,
+        workflow={"checkpoint": False},
+        dataset={"format": "mmap_indexed_binary", "num_samples_per_file": 64, "record_length_bytes": 65536},
+        train={"epochs": 2},
+    )
+    assert "memory maps" in imitation["warnings"][0]
+
+
 def test_weights_and_settings_are_not_the_dataset_but_labels_are():
     rank = Rank()
     for path, size in (("/m/model.safetensors", 10**9), ("/m/resnet.pth", 10**8), ("/home/a/logo.jpg", 300)):
@@ -256,6 +274,31 @@ def test_a_cut_trace_is_used_as_far_as_it_goes():
     assert "cut.pfw.gz is cut" in imitation["warnings"][0]
     assert imitation["observed"]["bytes_read"] == pytest.approx(300 * 5000, rel=0.05)
     assert_reads_alike(imitation)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_small_job_gives_a_workload_that_loads(seed):
+    generator = random.Random(seed)
+    ranks = generator.choice([1, 1, 3])
+    suffix = generator.choice([".jpg", ".h5", ".tar", ".parquet", ".npz", ".csv", ""])
+    samples = rows(
+        generator.choice([1, 2, 9]), generator.choice([1, 2, 30]), generator.choice([70_000, 70_001]), suffix
+    )
+    for number in range(ranks):
+        rank = Rank(number, ranks, workers=generator.choice([0, 1, 4]))
+        for _ in range(generator.choice([1, 3])):
+            order = generator.choice([samples, shuffled(samples, seed), generator.choices(samples, k=5), samples[:1]])
+            rank.epoch(order, generator.choice([1, 7]), generator.choice([0, 900]))
+            if generator.random() < 0.3:
+                rank.epoch(generator.choice([files(2, 900), samples[:2]]), 3, 10, "_eval")
+            if generator.random() < 0.3:
+                rank.save("/secret/model.pt", 10)
+        lines = rank.write().read_text().splitlines()
+        lacking = generator.choice(["compute", "__getitem__", '"open"', "nothing"])
+        rank.path.write_text("\n".join(line for line in lines if lacking not in line))
+    imitation = imitate(".", "--scale", generator.choice(["1", "1", "0.01"]), "-o", "job.yaml")
+    assert answer("plan", "job.yaml", via=this_process)
+    assert imitation["observed"]["ranks"] == ranks
 
 
 def test_bad_input_gets_a_message():

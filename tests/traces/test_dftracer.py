@@ -43,7 +43,7 @@ def test_a_forked_worker_uses_its_parents_names(phases, key, end):
     trace = open_trace(".")
     reads = trace.events[trace.events.op == Op.READ]
     assert list(zip(reads.offset, reads.result, strict=True)) == [(0, 50), (50, 20), (900, 5), (100, 80)]
-    assert trace.files.paths == ["/d/x"]
+    assert list(trace.files.paths) == ["/d/x"]
     assert {thread.rank for thread in trace.threads} == {3}
     assert not trace.notes
 

@@ -15,8 +15,9 @@ from dlio.documents import Json
 from dlio.errors import DlioError, failed
 from dlio.study.job_imitation.amounts import NO_SIZES
 from dlio.study.job_imitation.figures import figures_of
-from dlio.study.job_imitation.models import Check, Figures, Observed
+from dlio.study.job_imitation.models import GIVEN, Check, Figures, Observed
 from dlio.study.job_imitation.scanning import SAMPLED_EVENTS
+from dlio.study.job_imitation.workload import Draft, nested
 from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment
 from dlio.study.launch.keys import launch_from
@@ -24,6 +25,7 @@ from dlio.traces.model import Events, Op
 
 _TOLERANCE = 0.05  # of the bytes and of the opens
 _MEDIAN_FACTOR = 2
+_PLACES = ("dataset.data_folder", "checkpoint.checkpoint_folder")
 
 
 def _read_spans(path: Path) -> Iterator[Json]:
@@ -43,9 +45,8 @@ def _figures(result: Json, trace: Path) -> Figures:
         lengths.append(place["bytes"])
         if len(lengths) <= SAMPLED_EVENTS:
             times = (round(1000 * span["ts"]), round(1000 * span["dur"]))
-            rows.extend(
-                (*times, span["tid"], files.setdefault(place["file"], len(files)), place["offset"], place["bytes"])
-            )
+            file = files.setdefault(place["file"], len(files))
+            rows.extend((*times, span["tid"], file, place["offset"], place["bytes"]))
     names = ("start_ns", "duration_ns", "thread", "file", "offset", "result")
     table = np.array(rows).reshape(-1, len(names))
     reads = Events.of(len(table), op=Op.READ, **dict(zip(names, table.T, strict=True)))
@@ -91,23 +92,22 @@ def _misses(job: Figures, imitation: Figures) -> list[str]:
     return misses + ["median_request_bytes"] * (medians[1] > _MEDIAN_FACTOR * medians[0])
 
 
-def check(keys: Json, observed: Observed, scale: float, given: set[str]) -> tuple[Check, list[str]]:
+def check(draft: Draft, observed: Observed) -> tuple[Check, list[str]]:
     """Run the workload, and return the comparison and the run's warnings.
 
-    Its files go in a temporary folder under the current one, unless their place is among the keys that were `given`.
+    Its files go in a temporary folder under the current one, unless they were given another place.
     """
+    keys = nested(draft.values)
     try:
         folder = tempfile.TemporaryDirectory(prefix="dlio-check-", dir=os.getcwd())
     except OSError as error:
         raise failed("make a folder for the check in", os.getcwd(), error) from None
     with folder as data, tempfile.TemporaryDirectory(prefix="dlio-") as scratch:
-        places = {"dataset.data_folder": "data"} | (
-            {"checkpoint.checkpoint_folder": "saved"} if "checkpoint" in keys else {}
-        )
-        overrides = [f"{key}={data}/{name}" for key, name in places.items() if key not in given]
+        own = [key for key in _PLACES if key in draft.values and draft.values[key].reason != GIVEN]
+        overrides = [f"{key}={data}/{key.partition('.')[0]}" for key in own]
         imitation, warnings = _run(keys, observed.ranks, overrides, Path(scratch))
     job = observed.extended(Figures)
-    job.bytes_read = round(job.bytes_read * scale)
-    job.requests = round(job.requests * scale)
-    job.opens = job.opens and round(job.opens * scale)
+    job.bytes_read = round(job.bytes_read * draft.scale)
+    job.requests = round(job.requests * draft.scale)
+    job.opens = job.opens and round(job.opens * draft.opens_scale)
     return Check(job=job, imitation=imitation, misses=_misses(job, imitation)), warnings

@@ -30,7 +30,7 @@ class Checkpoints:
 
 
 def _written_files(trace: JobTrace, dataset: Mask, began_ns: int) -> Mask:
-    """Return the files that may belong to checkpoints. Those were written after the reading began."""
+    """Return the files that may belong to checkpoints. Those were written after the training began."""
     written = np.zeros(len(trace.files), np.int64)
     writes = np.zeros(len(trace.files), np.int64)
     candidates = (trace.files.role == Role.DATA) & ~dataset

@@ -93,10 +93,17 @@ def _main_kind(kinds: dict[str, Ints], amounts: Ints, usage: Usage, loops: dict[
     else:
         training_ns = int(usage.first_read_ns[most].min()) if len(most) >= _MANY_FILES else 0
 
+    early = {
+        kind
+        for kind in large
+        if usage.last_read_ns[kinds[kind]].max() < training_ns and (loops or len(kinds[kind]) <= 2)
+    }
+    if len(early) == len(large):  # The training reads nothing, unless through maps that it made beforehand.
+        early = {kind for kind in early if not usage.is_mapped[kinds[kind]].any()}
+
     def score(kind: str) -> float:
         files = kinds[kind]
-        is_early = usage.last_read_ns[files].max() < training_ns and (loops or len(files) <= 2)
-        weight = _IF_BEFORE_TRAINING if is_early else 1
+        weight = _IF_BEFORE_TRAINING if kind in early else 1
         weight *= _IF_WEIGHTS if kind in WEIGHTS and len(files) <= 2 else 1
         return weight * float(np.dot(amounts[files], np.where(usage.is_written[files], _IF_WRITTEN, 1)))
 

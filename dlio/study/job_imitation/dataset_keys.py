@@ -10,9 +10,9 @@ from dlio.study.job_imitation.models import Value, Values, inferred, measured, u
 from dlio.study.job_imitation.observation import Observation
 from dlio.study.job_imitation.shape import SHARDED, Shape
 from dlio.workload import Parameters
-from dlio.workload.keys.dataset import IMAGES, INDEXED_BINARY, TABLES
+from dlio.workload.keys.dataset import IMAGES, TABLES
 
-_ARRAYS = ("hdf5", "npy", "safetensors", *INDEXED_BINARY[:1])
+_ARRAYS = ("hdf5", "npy", "safetensors", "indexed_binary")
 _RECORDS = tuple(name for name in SHARDED if name not in TABLES)
 # The formats whose generated files are read in each way, after the one that stands in for any other.
 _FORMATS = {
@@ -38,13 +38,13 @@ class Counts(NamedTuple):
         return self.files * self.samples_per_file
 
 
-def counts_of(job: Observation, shape: Shape, scale: float, batch_size: int, files_at_once: int) -> Counts:
-    """Shrink the count of files while each reader keeps one, and then the files. Each rank keeps two steps."""
+def counts_of(job: Observation, shape: Shape, scale: float, files_at_once: int) -> Counts:
+    """Shrink the count of files while each reader keeps one, and then the files. Each rank keeps a sample."""
     files = job.amounts.files
     each = shape.samples_per_file
     if scale == 1:
         return Counts(files, each, 1)
-    wanted = min(max(scale * files * each, 2 * batch_size * job.ranks), files * each)
+    wanted = min(max(scale * files * each, job.ranks), files * each)
     if each == 1:
         fewer = round(wanted)
     else:  # A whole number of files for each reader keeps the readers equally busy.
@@ -106,7 +106,7 @@ def _format(job: Observation, shape: Shape, name: str) -> Value:
         return measured(name, f"the job maps its {own or 'own'} files")
     if name == own:
         return inferred(
-            name, "from the files' names" + "; generated as large, not compressed" * job.files.is_compressed
+            name, "from the files' names" + "; of their stored size, but not compressed" * job.files.is_compressed
         )
     if own:
         return inferred(name, f"it stands in for {own}, which cannot be generated here so as to be read alike")
@@ -134,7 +134,9 @@ def dataset_keys(job: Observation, shape: Shape, counts: Counts, sample_bytes: f
         ),
     }
     if shape.kind == "whole":
-        values["dataset.record_length_bytes"] = measured(keys["record_length_bytes"], "from the mean of the files' sizes")
+        values["dataset.record_length_bytes"] = measured(
+            keys["record_length_bytes"], "from the mean of the files' sizes"
+        )
     if (subfolders := min(round(job.files.subfolders * counts.files / job.amounts.files), _MOST_SUBFOLDERS)) > 1:
         values["dataset.num_subfolders_train"] = measured(subfolders, "the folders that hold the files")
     if "parquet" in keys:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from dlio.documents import Json, Model, means
 
 Source = Literal["measured", "inferred", "not in this kind of trace", "chosen"]
+GIVEN = "on the command line"  # the reason for a value that the user chose
 
 
 class Value(NamedTuple):

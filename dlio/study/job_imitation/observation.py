@@ -147,7 +147,8 @@ def observe(trace: JobTrace) -> Observation:
     progress_ns = _progress_ns(trace, training, amounts, usage, by_requests=by_requests)
 
     dataset = training | files.evaluation
-    began_ns = int(usage.first_read_ns[training].min())
+    # What is written before the training, such as a converted dataset, is no checkpoint.
+    began_ns = int(loop.training.start_ns[0] if loop else usage.first_read_ns[training].min())
     checkpoints = find_checkpoints(trace, dataset, began_ns, loop.training.start_ns if loop else progress_ns)
     if loop and checkpoints:
         loop.pauses = (np.append(loop.pauses[0], checkpoints.start_ns), np.append(loop.pauses[1], checkpoints.end_ns))

@@ -107,12 +107,16 @@ def _opens_each(opens: float) -> float:
     return int(each) if each == int(each) else each
 
 
+def opens_for_each_sample(job: Observation, shape: Shape) -> bool:
+    return shape.kind in ("scattered", "in_order") and (job.amounts.opens or 0) > 0.9 * shape.samples
+
+
 def _open_keys(job: Observation, shape: Shape, samples_per_file: int) -> Values:
     opens = job.amounts.opens
     key = "reader.opens_per_file"
     if opens is None:
         return {key: unknown(1, "it shows no opens")}
-    if shape.kind in ("scattered", "in_order") and opens > 0.9 * shape.samples:
+    if opens_for_each_sample(job, shape):
         return {key: measured(min(samples_per_file, _MOST_OPENS), "a file is opened for each sample")}
     files = job.amounts.files
     passes = shape.passes

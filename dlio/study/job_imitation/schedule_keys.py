@@ -88,9 +88,8 @@ def checkpoint_keys(job: Observation, shape: Shape, steps_an_epoch: int) -> Valu
         values["checkpoint.asynchronous"] = unknown(False, "it has no steps")
     if count > 1.5 * epochs:
         each = round(count / epochs)
-        between = round(
-            (job.progress(found.start_ns[-1]) - job.progress(found.start_ns[0])) / (count - 1) * epochs * steps_an_epoch
-        )
+        share = job.progress(found.start_ns[-1]) - job.progress(found.start_ns[0])
+        between = round(share * epochs * steps_an_epoch / (count - 1))
         if not between or steps_an_epoch // between != each:
             between = max(1, steps_an_epoch // each)
         return values | {"checkpoint.steps_between_checkpoints": inferred(between, f"{each:,} in an epoch")}

@@ -42,16 +42,22 @@ def _is_kept_in_memory(job: Observation) -> bool:
     return job.progress(int(np.percentile(job.progress_ns, 99))) <= 1.05 / job.loop.training.whole_passes
 
 
+def _requests_are_samples(job: Observation) -> bool:
+    """A buffer has whole pages, and HDF5 uses none for large samples."""
+    return job.files.format == "hdf5" or (job.files.format not in SHARDED and bool(job.amounts.requests.bulk % 4096))
+
+
 def _has_many_samples(job: Observation, file_bytes: float) -> bool:
     """Judge a file that is read from front to back, without knowing how many samples the steps took."""
     bursts = job.readers.bursts if job.readers else None
     bulk = job.amounts.requests.bulk
     if job.files.format in IMAGES:
         return False
+    if job.amounts.files < job.ranks:
+        return True
     if job.loop and job.files.format not in SHARDED:
         return job.amounts.bytes_read / job.loop.steps < file_bytes / 2
-    is_buffer_size = not bulk % 4096
-    has_rows = not is_buffer_size and file_bytes > 8 * bulk
+    has_rows = _requests_are_samples(job) and file_bytes > 8 * bulk
     return job.files.format in SHARDED or has_rows or bool(bursts and bursts.bytes < file_bytes / 2)
 
 
@@ -77,7 +83,7 @@ def _samples(job: Observation, taken: float | None) -> tuple[Kind, float, Value]
         return kind, taken, measured(True, "the bytes read, over the samples")
     if not _has_many_samples(job, file_bytes):
         return "whole", visits, inferred(True, "each file is read as a whole")
-    if job.files.format not in SHARDED and bulk % 4096:
+    if _requests_are_samples(job):
         large = int(amounts.requests.counts[amounts.requests.sizes > bulk / 2].sum())
         return "in_order", large, inferred(True, "a sample is taken to be a request")
     bursts = job.readers.bursts if job.readers else None

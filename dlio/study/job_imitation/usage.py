@@ -50,4 +50,6 @@ def usage_of(trace: JobTrace) -> Usage:
             np.maximum.at(usage.extent, part.file, part.offset + lengths)
             np.minimum.at(usage.first_read_ns, part.file, part.start_ns)
             np.maximum.at(usage.last_read_ns, part.file, part.start_ns)
+    is_sized = usage.is_mapped & (trace.files.size > 0)  # LMDB maps far more than its file holds.
+    usage.extent[is_sized] = np.minimum(usage.extent[is_sized], trace.files.size[is_sized])
     return usage

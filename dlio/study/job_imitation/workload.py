@@ -8,7 +8,13 @@ from typing import NamedTuple
 from dlio.study.job_imitation.dataset_keys import Counts, counts_of, dataset_keys
 from dlio.study.job_imitation.models import Value, Values, inferred, measured, unknown
 from dlio.study.job_imitation.observation import Observation
-from dlio.study.job_imitation.request_keys import SmallReads, request_keys, sample_bytes, small_reads_of
+from dlio.study.job_imitation.request_keys import (
+    SmallReads,
+    opens_for_each_sample,
+    request_keys,
+    sample_bytes,
+    small_reads_of,
+)
 from dlio.study.job_imitation.schedule_keys import checkpoint_keys, evaluation_keys
 from dlio.study.job_imitation.shape import Shape, shape_of
 from dlio.study.job_imitation.step_keys import files_at_once, reader_keys, step_keys
@@ -27,6 +33,7 @@ _ACCESS = {
 class Draft(NamedTuple):
     values: Values
     scale: float  # the imitation's dataset, as a share of the job's
+    opens_scale: float  # the same for its opens, of which shorter files need no fewer
     warnings: list[str]
 
 
@@ -101,10 +108,12 @@ def draft_of(job: Observation, scale: float) -> Draft:
     step_seconds = values["train.computation_time"].value
     assert isinstance(batch, int)
     assert isinstance(step_seconds, float)
-    counts = counts_of(job, shape, scale, batch, files_at_once(job, shape))
+    counts = counts_of(job, shape, scale, files_at_once(job, shape))
     if counts.scale > 1.5 * scale:
-        warnings.append(f"The dataset shrinks only to {counts.scale:.2g}, so that each rank and reader keeps its work.")
+        warnings.append(f"The dataset shrinks only to {counts.scale:.2g}, since samples keep their size.")
     epoch_keys, steps = _epoch_keys(job, shape, counts, batch)
+    if steps < 2 and scale < 1:
+        warnings.append("An epoch of the scaled dataset has only one step, which gives no AU. Use a larger --scale.")
     values |= dataset_keys(job, shape, counts, size)
     values |= _order_keys(job, shape)
     values |= reader_keys(job, shape, size, batch, step_seconds)
@@ -114,4 +123,5 @@ def draft_of(job: Observation, scale: float) -> Draft:
     values |= checkpoint_keys(job, shape, steps)
     values = _place_keys(values) | values
     ordered = sorted(values.items(), key=lambda item: _SECTIONS.index(item[0].partition(".")[0]))
-    return Draft(dict(ordered), counts.scale, warnings)
+    opens_scale = counts.scale if opens_for_each_sample(job, shape) else counts.files / job.amounts.files
+    return Draft(dict(ordered), counts.scale, opens_scale, warnings)
