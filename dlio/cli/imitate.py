@@ -13,11 +13,11 @@ from dlio.errors import CheckFailedError, UsageError
 from dlio.meters.progress import log
 from dlio.study.job_imitation.check import check
 from dlio.study.job_imitation.models import GIVEN, Check, Imitation, Provenance, Value
-from dlio.study.job_imitation.observation import observe
+from dlio.study.job_imitation.observation import Observation, observe
 from dlio.study.job_imitation.workload import draft_of, nested
 from dlio.study.launch.binding import suggested_launcher
 from dlio.traces.opening import open_trace
-from dlio.units import format_bytes, plural
+from dlio.units import format_bytes, named, plural
 
 _DESCRIPTION = """Write a workload that loads storage as a traced job did.
 
@@ -45,6 +45,14 @@ def _share(text: str) -> float:
     return share
 
 
+def _observed(paths: list[str]) -> Observation:
+    trace = open_trace(paths)
+    try:
+        return observe(trace)
+    except UsageError as error:
+        raise UsageError(f"{named(paths)}: {error}") from None
+
+
 def main(words: Sequence[str], terminal: Terminal) -> None:
     parser = Parser("dlio imitate", _DESCRIPTION, terminal, keys=False)
     parser.add_argument("words", nargs="+", metavar="TRACE", help="one job's files; then any KEY=VALUE to set")
@@ -62,7 +70,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     if options.write_workload:
         check_new(options.write_workload)
 
-    job = observe(open_trace(traces))
+    job = _observed(traces)
     draft = draft_of(job, options.scale)
     values = draft.values
     values |= {key: Value(value, "chosen", GIVEN) for key, value in overrides.items()}

@@ -73,7 +73,7 @@ class _Task:
 class _Job:
     """Adds the calls of one run of strace to a trace."""
 
-    def __init__(self, builder: TraceBuilder, file_numbers: dict[str, int]) -> None:
+    def __init__(self, builder: TraceBuilder, file_numbers: dict[int, int]) -> None:
         self._builder = builder
         self._file_numbers = file_numbers
         self._tasks: dict[int, _Task] = {}
@@ -145,10 +145,10 @@ class _Job:
     # Paths and descriptors
 
     def _file(self, path: str) -> int:
-        number = self._file_numbers.get(path)
-        if number is None:
+        number = self._file_numbers.get(hash(path))  # As keys, millions of paths would take too much memory.
+        if number is None or self._builder.paths[number] != path:
             number = self._builder.add_file(path)
-            self._file_numbers[path] = number
+            self._file_numbers[hash(path)] = number
         return number
 
     def _path(self, task: _Task, found: re.Match[bytes] | None) -> str:
@@ -316,7 +316,7 @@ _HANDLERS: dict[bytes, Callable[[_Job, _Task, Call], None]] = {
 def read(paths: Sequence[Path]) -> JobTrace:
     """Read the output of one or more runs of strace. Each run is a rank, or else each child of a launcher in it."""
     builder = TraceBuilder()
-    file_numbers: dict[str, int] = {}
+    file_numbers: dict[int, int] = {}
     ops: set[Op] = set()
     notes = []
     has_durations = False

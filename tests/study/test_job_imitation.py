@@ -307,7 +307,7 @@ def test_bad_input_gets_a_message():
     Path("notes.txt").write_text("Nothing here.\n")
     Path("empty").touch()
     for words, message in (
-        ([rank.write()], "has no dataset in it"),
+        ([rank.write()], "trace-0-of-1.pfw: the trace has no dataset in it"),
         (["notes.txt"], "notes.txt is no trace"),
         (["empty"], "empty is no trace"),
         (["missing"], "cannot read missing"),
