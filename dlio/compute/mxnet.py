@@ -127,6 +127,8 @@ class MxNet(GraphTrainer, Runtime):
                 name: self._values[name] if name in self._values else mx.nd.zeros(shape, self._context)
                 for name, shape in zip(symbol.list_arguments(), symbol.infer_shape(**shapes)[0])
             }
+            # An epoch's short last batch uses the memory of the full ones.
+            options["shared_exec"] = self._bindings.get((self._options.batch_size, use))
             statistics = {name: self._values[name] for name in symbol.list_auxiliary_states()}
             self._bindings[samples, use] = symbol.bind(self._context, arguments, aux_states=statistics, **options)
         return self._bindings[samples, use]

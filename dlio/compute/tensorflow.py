@@ -215,6 +215,8 @@ class TensorFlow(Trainer):
             optimizers.Adam(rate) if keys.optimizer == "adam" else optimizers.SGD(rate, momentum=SGD_MOMENTUM)
         )
         if keys.precision == "float16":
+            if not hasattr(optimizers, "LossScaleOptimizer"):
+                raise UsageError("training in float16 needs Keras 3. Set model.precision=bfloat16.")
             self._optimizer = optimizers.LossScaleOptimizer(self._optimizer)
         self._optimizer.build(self._weights)
 
@@ -242,7 +244,9 @@ class TensorFlow(Trainer):
             for penalty in self._network.losses:  # add the regularisers, as keras.Model.fit does
                 loss += tf.cast(tf.reduce_sum(penalty), tf.float32)
             # Divide by the count of ranks, because their gradients are summed.
-            scaled = self._optimizer.scale_loss(loss * weight / self._options.cluster.size)
+            scaled = loss * weight / self._options.cluster.size
+            if self._options.keys.precision == "float16":
+                scaled = self._optimizer.scale_loss(scaled)
         pairs = zip(tape.gradient(scaled, self._weights), self._weights)
         # Weights that feed only other outputs have no gradient.
         gradients, weights = zip(*(pair for pair in pairs if pair[0] is not None))

@@ -157,7 +157,8 @@ def _padded(keras: Any, x: Any, node: Node, window: layers.Convolution | layers.
         return x, "same"
     sides = tuple((pad, pad) for pad in window.padding)
     if isinstance(window, layers.Pooling):  # this is max pooling: a padded average has no stride, so "same" fits it
-        return keras.ops.pad(x, ((0, 0), *sides, (0, 0)), constant_values=-math.inf), "valid"
+        pad = keras.ops.pad if hasattr(keras, "ops") else need("tensorflow", _NEEDED_FOR).pad  # Keras 2 has no ops
+        return pad(x, ((0, 0), *sides, (0, 0)), constant_values=-math.inf), "valid"
     zeros = getattr(keras.layers, f"ZeroPadding{len(sides)}D")
     return zeros(sides if len(sides) > 1 else sides[0], **_CHANNELS_LAST)(x), "valid"
 

@@ -49,21 +49,19 @@ class _Builder:
 
         if isinstance(layer, layers.Convolution):
             options = {"groups": channels if layer.depthwise else 1, "bias": "bias" in weights, **empty}
-            module = getattr(nn, f"Conv{axes}d")(
-                channels, node.shape[0], layer.kernel, layer.stride, layer.padding, **options
-            )
+            window = (layer.kernel, layer.stride, layer.padding)
+            module = getattr(nn, f"Conv{axes}d")(channels, node.shape[0], *window, **options)
         elif isinstance(layer, layers.Upsampling):
             module = getattr(nn, f"ConvTranspose{axes}d")(channels, node.shape[0], layer.factor, layer.factor, **empty)
         elif isinstance(layer, layers.Dense):
             x = code.call_function(torch.flatten, (x, 1)) if axes and not source.sequence else x
             module = nn.Linear(*reversed(weights["weight"].shape), **empty)
         elif isinstance(layer, layers.Pooling):
+            window = (layer.kernel, layer.stride, layer.padding)
             if layer.kind == "max":
-                module = getattr(nn, f"MaxPool{axes}d")(layer.kernel, layer.stride, layer.padding)
+                module = getattr(nn, f"MaxPool{axes}d")(*window)
             else:
-                module = getattr(nn, f"AvgPool{axes}d")(
-                    layer.kernel, layer.stride, layer.padding, count_include_pad=False
-                )
+                module = getattr(nn, f"AvgPool{axes}d")(*window, count_include_pad=False)
         elif isinstance(layer, layers.Mean):
             return code.call_function(torch.mean, (x, 1 if source.sequence else tuple(range(2, 2 + axes))))
         elif isinstance(layer, layers.BatchNorm):

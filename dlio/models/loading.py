@@ -240,5 +240,5 @@ def _keras_model(
         sample_shape(source, model_input.shape, stated_shape),
         None,
         _fixed_batch(model_input.shape),
-        model_input.dtype,
+        getattr(model_input.dtype, "name", model_input.dtype),  # Keras 2 gives a tf.DType
     )

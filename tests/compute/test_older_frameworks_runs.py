@@ -32,6 +32,10 @@ def model_file(framework, environments):
     return own_files.NAMES[framework]
 
 
+def _weights():
+    return [path for pattern in ("*.caffemodel", "*.params", "init_net.pb") for path in Path().glob(pattern)]
+
+
 def only(name):
     return pytest.mark.parametrize("framework", [name], indirect=True)
 
@@ -82,7 +86,7 @@ def test_its_own_files_run_and_validate(framework, model_file):
 
 @pytest.mark.parametrize("damaged", ["model", "weights"])
 def test_a_file_that_is_cut_short_is_named(model_file, damaged):
-    (path,) = [Path(model_file)] if damaged == "model" else [*Path().glob("*.[cp]a*"), *Path().glob("init*")]
+    (path,) = [Path(model_file)] if damaged == "model" else _weights()
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(DlioError, match=path.name):
         run(model_file, **SYNTHETIC, **SHAPE)
@@ -155,7 +159,7 @@ def _dli_test(framework, name, paths="", dependent=""):
 
 @pytest.mark.parametrize("framework", ["caffe", "mxnet"], indirect=True)
 def test_dlis_tests_run(framework, model_file):
-    (weights,) = Path().glob("*.[cp]a*")
+    (weights,) = _weights()
     Path("elsewhere").mkdir()
     weights = weights.rename(f"elsewhere/{weights}")
     paths = f"<ModelPath>{model_file}</ModelPath><WeightsPath>{weights}</WeightsPath>"

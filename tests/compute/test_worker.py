@@ -1,5 +1,6 @@
 """A step in a worker, with the tests' own Python as the other one."""
 
+import gc
 import json
 import os
 import shutil
@@ -41,6 +42,7 @@ def failure_of(keys):
     assert (done.returncode, result["status"]) == (1, "failed")
     assert done.stderr.endswith(f"dlio: error: {result['error']}\n")
     assert psutil.Process().children() == before
+    gc.collect()  # the error's traceback may hold a batch
     assert not _shared_memory(os.getpid())
     return result["error"]
 
@@ -101,6 +103,15 @@ def test_a_worker_learns_exactly_what_this_process_does(framework):
     assert not _shared_memory(os.getpid())
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_a_worker_copies_from_pinned_memory_and_learns_the_same():
+    generate("npy", size=900)
+    keys = WORKER | {"model.name": "sensor_net", "reader.batch_size": 4, "model.tensor_cores": False}
+    on_gpu, on_cpu = (run(keys | {"model.device": device})["model"] for device in ("cuda", "cpu"))
+    assert on_gpu["device"] == "cuda:0"
+    assert on_gpu["last_loss"] == pytest.approx(on_cpu["last_loss"], rel=1e-3)
+
+
 def test_two_ranks_reduce_through_their_workers(running_ranks):
     generate("npy", files=3, samples=2, size=784)
     keys = WORKER | {"model.name": "sensor_net", "reader.file_access": "multi", "reader.batch_size": 2}
@@ -153,6 +164,16 @@ def test_a_step_that_fails_ends_the_run(unruly, fault, expected):
     unruly(fault)
     message = failure_of(UNRULY | {"storage.stall_timeout": 20 if fault == "hang" else 300})
     assert [text for text in expected if text not in message] == []
+
+
+@slow
+def test_a_worker_that_holds_the_gil_is_reported_as_hung_whichever_thread_notices(unruly):
+    """The thread that makes batches waits for it too."""
+    unruly("stay")
+    generate(samples=20)
+    message = failure_of(UNRULY | {"reader.data_loader": "null", "storage.stall_timeout": 20})
+    assert "has not answered for 20 s, while running the model" in message
+    assert "in hold_the_gil" in message
 
 
 @slow

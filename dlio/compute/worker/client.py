@@ -2,6 +2,7 @@
 
 import logging
 import select
+import threading
 import time
 import weakref
 from collections import deque
@@ -29,7 +30,6 @@ from dlio.workload.keys.real_model import RealModelKeys
 _SLOW_SECONDS = 60  # a call that lasts longer gets a warning
 _PEER_SECONDS = 1  # in which another rank's failure becomes known here
 _ERRORS = {kind.__name__: kind for kind in (UsageError, DlioError, MemoryError)}
-_DOING = {"start": "starting", "load": "loading the model", "prepare": "loading the model", "stage": "making a batch"}
 
 
 class _Staged:
@@ -55,6 +55,7 @@ class WorkerExecutor(Trainer, Runtime):
         self._options = options
         self._unused = deque[int]()  # the numbers of staged batches that nothing here refers to any more
         self._failure: DlioError | None = None
+        self._failing = threading.Lock()
         self._has_warned = False
         self._in_flight = deque[Callable[[float], None]]()
         interpreter = interpreter_for(options)
@@ -76,13 +77,15 @@ class WorkerExecutor(Trainer, Runtime):
 
     def _fail(self, method: str, what: str, remedy: str = "") -> DlioError:
         """End the worker, and return the error. The first one counts, since both channels notice the same end."""
-        self._process.kill()
         if method == "start":
             cause = f"cannot start: it {what}. {self._remedy} "
         else:
-            cause = f"{what}, while {_DOING.get(method, 'running the model')}. {remedy}"
-        self._failure = self._failure or DlioError(f"{self._title} {cause}{self._process.last_words()}")
-        return self._failure
+            cause = f"{what}, while {'loading' if method in ('load', 'prepare') else 'running'} the model. {remedy}"
+        with self._failing:
+            if not self._failure:
+                self._process.kill()
+                self._failure = DlioError(f"{self._title} {cause}{self._process.last_words()}")
+            return self._failure
 
     def _wait(self, channel: Channel, method: str, check: Callable[[], None]) -> None:
         """Wait for the worker's next message. Time is counted in polls, so a job that was suspended has not hung."""

@@ -39,9 +39,9 @@ def interpreter_for(options: ExecutorOptions) -> Interpreter:
     variables = _variables(options)
     if options.keys.python:
         python = os.path.expanduser(options.keys.python)
+        if os.path.isdir(python):
+            python = os.path.join(python, "bin", "python")
         remedy = f"model.python should be Python 3.6 or later, with NumPy and {framework}."
-        return Interpreter(
-            os.path.join(python, "bin", "python") if os.path.isdir(python) else python, variables, remedy
-        )
+        return Interpreter(python, variables, remedy)
     remedy = f"To make its environment again, run `dlio env remove {framework}` and `dlio env create {framework}`."
     return Interpreter(str(environments.python_of(framework)), environments.isolated(variables), remedy)

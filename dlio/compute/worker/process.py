@@ -8,10 +8,12 @@ import signal
 import socket
 import subprocess
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from dlio.compute.worker.channel import Channel
 from dlio.compute.worker.server import STACK_SIGNAL
@@ -25,15 +27,15 @@ _LAST_WORDS_SECONDS = 0.5
 _EXIT_SECONDS = 2
 # Lines that say nothing of the cause: the frames of a native stack, and those of the worker's own loop.
 _OWN_FRAME = rf'  File "({re.escape(str(_SCRIPT.parent))}/|<frozen )[^"]*", line \d+ in '
-_NOISE = re.compile(rf"[\s^~]*$|\s+@ |\*\*\* Check failure|Extension modules: |{_OWN_FRAME}")
+_NOISE = re.compile(rf"[\s^~]*$|\s+@ |\*\*\* Check failure|WARNING: Logging before|Extension modules: |{_OWN_FRAME}")
 
-_lifelines: set[int] = set()
+_lifelines = weakref.WeakSet[BinaryIO]()  # the writing ends of the pipes of `_kill_at_end_of_file`
 
 
 def _drop_lifelines() -> None:
     """A forked process, such as a DataLoader's, would otherwise keep the workers alive after dlio."""
-    while _lifelines:
-        os.close(_lifelines.pop())
+    for lifeline in _lifelines:
+        lifeline.close()
 
 
 os.register_at_fork(after_in_child=_drop_lifelines)
@@ -66,10 +68,10 @@ class WorkerProcess:
                 ours.callback(channels[-1].close)
                 descriptors += [far.fileno(), memory]
             self.steps, self.staging = channels
-            watched, self._lifeline = os.pipe()
+            watched, writing = os.pipe()
             theirs.callback(os.close, watched)
+            self._lifeline = ours.enter_context(os.fdopen(writing, "wb", buffering=0))
             _lifelines.add(self._lifeline)
-            ours.callback(self._cut_lifeline)
             # In a session of its own, the worker does not get the terminal's Ctrl-C, which is dlio's to handle.
             self._process = subprocess.Popen(
                 [python, _SCRIPT, *map(str, descriptors)],
@@ -92,11 +94,6 @@ class WorkerProcess:
                 log.log(self._log_level, "%s", line)
                 if not _NOISE.match(line):
                     self._last_lines.append(line)
-
-    def _cut_lifeline(self) -> None:
-        with suppress(KeyError):
-            _lifelines.remove(self._lifeline)
-            os.close(self._lifeline)
 
     @property
     def is_running(self) -> bool:
@@ -139,6 +136,6 @@ class WorkerProcess:
         """Let the worker end by itself, and then kill whatever is left."""
         self.steps.connection.close()
         self._wait(_EXIT_SECONDS)
-        self._cut_lifeline()
+        self._lifeline.close()
         self.kill()
         self._descriptors.close()
