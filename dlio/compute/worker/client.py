@@ -54,7 +54,7 @@ class WorkerExecutor(Trainer, Runtime):
     def __init__(self, options: ExecutorOptions, package: str, module: str, name: str) -> None:
         self._options = options
         self._unused = deque[int]()  # the numbers of staged batches that nothing here refers to any more
-        self._failure: DlioError | None = None
+        self._failure = ""  # why the worker has ended
         self._failing = threading.Lock()
         self._has_warned = False
         self._in_flight = deque[Callable[[float], None]]()
@@ -84,8 +84,8 @@ class WorkerExecutor(Trainer, Runtime):
         with self._failing:
             if not self._failure:
                 self._process.kill()
-                self._failure = DlioError(f"{self._title} {cause}{self._process.last_words()}")
-            return self._failure
+                self._failure = f"{self._title} {cause}{self._process.last_words()}"
+        return DlioError(self._failure)
 
     def _wait(self, channel: Channel, method: str, check: Callable[[], None]) -> None:
         """Wait for the worker's next message. Time is counted in polls, so a job that was suspended has not hung."""
@@ -110,7 +110,7 @@ class WorkerExecutor(Trainer, Runtime):
         """Make a call, do what the worker asks of the other ranks meanwhile, and return its answer."""
         if self._failure:
             check()
-            raise self._failure
+            raise DlioError(self._failure)
         try:
             channel.send(method, *arguments)
             while True:
