@@ -23,6 +23,7 @@ from dlio.redaction import redact
 from dlio.study.launch import supervisor
 from dlio.web import job_process
 from dlio.web.folder import inside
+from dlio.workload.keys.run import OutputKeys
 
 JobKind = Literal["run", "capacity", "mix", "sweep"]
 Phase = Literal["waiting", "running", "stopping", "done", "failed", "stopped", "cancelled", "lost"]
@@ -117,6 +118,8 @@ class Jobs:
             except OSError as error:
                 raise DlioError(f"the queue needs file locks, and {top} has none: {error.strerror}.") from None
             number = 1 + max((int(name.partition("-")[0]) for name in self._ids()), default=0)
+            while any((self._root / OutputKeys().folder).glob(f"{number:04}-*")):  # Results may outlive their job.
+                number += 1
             folder = top / f"{number:04}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', title)[:60]}"
             folder.mkdir()
             try:

@@ -13,6 +13,7 @@ from dlio.redaction import MASK, is_named_secret, is_secret_name, remember, secr
 Span = tuple[int, int]
 
 _TAG = re.compile(re.escape(MASK) + "[0-9a-f]{6}")
+_LONGEST_REMEMBERED = 4096  # Searching all later text for a longer one would be slow.
 # Patterns of a name and of the value after it. They find a secret in a comment too, and in a file that is broken.
 _PAIRS = (
     (
@@ -26,7 +27,7 @@ _PAIRS = (
 def _is_secret(name: str, value: str) -> bool:
     """A secret that is found is also remembered, so that it is masked wherever else it turns up."""
     is_secret = is_named_secret(name, value)
-    if is_secret:
+    if is_secret and len(value) <= _LONGEST_REMEMBERED:
         remember({"password": value})
     return is_secret
 

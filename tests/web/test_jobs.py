@@ -66,7 +66,9 @@ def test_a_job_whose_process_is_killed_ends_its_run_and_frees_the_queue(api):
 
 
 def test_a_look_brings_only_what_is_new(api):
+    Path("output/0001-quick").mkdir(parents=True)  # of a job that has been removed
     job = api.run(api.written("quick.yaml", QUICK))
+    assert job == "0002-quick"
     news = api.wait(job)
     offsets = {piece["file"]: piece["offset"] for piece in news["live"]}
     assert offsets
