@@ -17,7 +17,7 @@ from dlio.documents import Model, means
 from dlio.encoding import decode_text
 from dlio.errors import UsageError
 from dlio.web.documents import SUFFIXES, Kind, kind_of, read_document
-from dlio.web.folder import inside, name_in
+from dlio.web.folder import SWEEPS, inside, name_in
 from dlio.web.masking import Masks, has_secret
 from dlio.workload.lookup import preset_names
 
@@ -155,8 +155,12 @@ class Drafts:
         """Begin a file that does not exist yet."""
         stem = re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:80] or kind
         suffix = ".xml" if kind in LAYOUTS else ".yaml"
-        names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in range(1, 10**6))
-        name = next(name for name in names if not os.path.lexists(self._root / name))
+        name = stem + suffix
+        number = 1
+        # A sweep that was run and never saved has only its folder, in which a new plan would hide its runs.
+        while os.path.lexists(self._root / name) or os.path.lexists(self._root / SWEEPS / Path(name).stem):
+            number += 1
+            name = f"{stem}-{number}{suffix}"
         draft = Draft(id=os.urandom(8).hex(), kind=kind, name=name, text=text, original=text, notes=notes or [])
         return self._store(draft)
 

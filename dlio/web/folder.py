@@ -10,6 +10,7 @@ from pathlib import Path
 from dlio.dataset.manifest import MANIFEST
 from dlio.errors import UsageError
 
+SWEEPS = "sweeps"  # A sweep whose file names no folder runs in a subfolder of this.
 # The files that dlio leaves for a reader.
 OUTCOME_NAME = re.compile(r"(result|mix|capacity)(\.\d+)?\.json")
 _OWN_NAME = re.compile(r"(result|summary|mix|capacity|live)([.-].+)?\.(json|csv)|.+\.(ya?ml|log)")

@@ -18,7 +18,7 @@ from dlio.study.mix.planning import MOST_TENANTS
 from dlio.web import documents
 from dlio.web.commands import PYTHON_OPTIONS
 from dlio.web.drafts import Draft
-from dlio.web.folder import inside, name_in
+from dlio.web.folder import SWEEPS, inside, name_in
 from dlio.web.jobs import Job, JobKind, Jobs
 from dlio.web.masking import has_secret
 from dlio.web.yaml_editing import read_tree
@@ -32,7 +32,6 @@ _ACTIONS: dict[str, tuple[JobKind, list[str]]] = {
     "capacity": ("capacity", []),
     "tune": ("capacity", ["--tune"]),
 }
-_SWEEPS = "sweeps"
 
 
 def launch_of(options: Mapping[str, str]) -> Launch:
@@ -54,7 +53,7 @@ def _sweep_folder(draft: Draft) -> tuple[str, list[str]]:
     """Return a sweep's folder and the option for it. Each file has a folder of its own, in which it resumes."""
     if stated := None if draft.is_xml else read_tree(draft.text, draft.name, "sweep").get("output"):
         return os.path.expanduser(str(stated)), []
-    folder = f"{_SWEEPS}/{Path(draft.name).with_suffix('')}"
+    folder = f"{SWEEPS}/{Path(draft.name).with_suffix('')}"
     return folder, [f"--output={folder}"]
 
 
@@ -68,35 +67,38 @@ def _host_options(draft: Draft, hosts: str | None) -> list[str]:
     return [*words, f"--host-python={python}"] if python else words
 
 
+def _shown_launcher(launch: Launch) -> list[str]:
+    if launch.launcher == "srun":
+        return ["srun", f"--ntasks={launch.ranks}", *launch.launcher_args]
+    if launch.chosen_launcher == "local":
+        return []
+    return [*(suggested_launcher(launch.ranks) or ["mpiexec", "-n", "1"]), *launch.launcher_args]
+
+
 def shown_command(draft: Draft) -> str | None:
     """Return the line that runs the saved file in the served folder."""
     name = _operand(draft.name)
     if draft.kind == "workload":
-        launch = launch_of(draft.options)
-        launcher = suggested_launcher(launch.ranks) or (
-            ["mpiexec", "-n", "1"] if launch.chosen_launcher == "mpiexec" else []
-        )
-        if launch.launcher == "srun":
-            launcher = ["srun", f"--ntasks={launch.ranks}"]
         command, options = _action(draft)
-        return shlex.join([*launcher, *launch.launcher_args, "dlio", command, name, *options])
+        return shlex.join([*_shown_launcher(launch_of(draft.options)), "dlio", command, name, *options])
     if draft.kind in ("sweep", "tests"):
-        return shlex.join(
-            ["dlio", "sweep", name, *_sweep_folder(draft)[1], *_host_options(draft, draft.options.get("hosts"))]
-        )
-    if draft.kind == "remote":
-        return shlex.join(["dlio", "sweep", *_sweep_folder(draft)[1], *_host_options(draft, draft.name)])
-    return shlex.join(["dlio", "sweep", "SWEEP", *_host_options(draft, draft.name)]) if draft.kind == "deploy" else None
+        words = [name, *_sweep_folder(draft)[1], *_host_options(draft, draft.options.get("hosts"))]
+    elif draft.kind == "remote":
+        words = [*_sweep_folder(draft)[1], *_host_options(draft, draft.name)]
+    elif draft.kind == "deploy":
+        words = ["SWEEP", *_host_options(draft, draft.name)]
+    else:
+        return None
+    return shlex.join(["dlio", "sweep", *words])
 
 
 def _line(launch: Launch, arguments: Sequence[str]) -> list[str]:
     line = command_line(launch, arguments, [], {})
     if not shutil.which(line[0]):
-        remedy = (
-            "Install an MPI, as with `pip install 'dlio[mpich]'`" if line[0] == "mpiexec" else "Choose another launcher"
-        )
+        remedy = "Run `pip install 'dlio[mpich]'`" if line[0] == "mpiexec" else "Choose another launcher"
         raise UsageError(f"{line[0]} is not installed. {remedy}, or use one rank.")
-    return [*line[: -len(arguments) - 2], *PYTHON_OPTIONS, *arguments]
+    up_to_python = line[: -len(["-m", "dlio", *arguments])]
+    return [*up_to_python, *PYTHON_OPTIONS, *arguments]
 
 
 def _keep(root: Path, path: Path, data: bytes) -> str:

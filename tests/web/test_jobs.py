@@ -52,6 +52,7 @@ def test_jobs_take_turns_without_a_server_and_a_stopped_one_keeps_its_result(api
     assert whole["train"]["steps"] == 3
 
 
+@pytest.mark.slow
 def test_a_job_whose_process_is_killed_ends_its_run_and_frees_the_queue(api):
     first = api.run(api.written("endless.yaml", ENDLESS))
     second = api.run(api.written("wrong.yaml", "dataset: {data_folder: absent}\noutput: {folder: mine}\n"))
@@ -103,6 +104,8 @@ def test_the_terminal_resumes_a_sweep_that_the_page_ran(api):
     assert has_rows(news)
     assert news["result"]["outcome"] == "1 run"
     assert api.call(draft)["command"] == "dlio sweep s.yaml --output=sweeps/s"
+    Path("sweeps/my-sweep").mkdir()
+    assert api.call(api.draft("sweep", "nothing"))["name"] == "my-sweep-2.yaml"
     assert dlio.sweep("s.yaml", output="sweeps/s")["counts"]["existing"] == 1
 
 
