@@ -44,6 +44,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             lambda: hydra.with_output_folder(line, split_overrides(line.keys), options.config_dir, cluster.size)
         )
     workload = load(source, overrides, options, terminal)
+    if line.is_mlpstorage and workload.workflow.train:
+        line.warnings.append(run_folder.on_reads_in_flight(workload.reader.read_threads))
     if not line.subdir:
         run(workload, terminal, line.warnings)
         return

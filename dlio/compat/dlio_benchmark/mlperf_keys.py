@@ -111,6 +111,8 @@ def _translate_reading(values: Parameters) -> list[str]:
     if (threads := checked(values, "reader.write_threads", Count, 1)) > 1:  # 1 leaves it to the program
         stand_for("reader.write_threads", "dataset.generation_threads", threads)
     if checked(values, f"{OPTIONS}.simulate_io", bool, default=False):
+        if values.get("reader.data_loader") not in (None, "synthetic"):  # Every file of mlpstorage's names a loader.
+            warnings.append(f"reader.data_loader has no effect: {OPTIONS}.simulate_io is set.")
         values["reader.data_loader"] = "synthetic"
     _translate_prefetch_window(values)
     return warnings

@@ -31,7 +31,9 @@ def _endpoints_in_file(path: str) -> list[str]:
         raise UsageError(f"S3_ENDPOINT_FILE is set, but dlio {failed('read', path, error)}") from None
     except ValueError:
         raise UsageError(f"S3_ENDPOINT_FILE is {path}, which is not text. It should have a URL a line.") from None
-    return [line for line in lines if line and not line.startswith("#")]
+    if not (endpoints := [line for line in lines if line and not line.startswith("#")]):
+        raise UsageError(f"S3_ENDPOINT_FILE is {path}, which names no server. It should have a URL a line.")
+    return endpoints
 
 
 def _endpoints_of_environment() -> str | list[str] | None:
@@ -45,20 +47,27 @@ def _endpoints_of_environment() -> str | list[str] | None:
     if template := variable("S3_ENDPOINT_TEMPLATE"):
         if not (span := _RANGE.search(template)):
             return template
-        return [template.replace(span[0], str(number)) for number in range(int(span[1]), int(span[2]) + 1)]
+        if not (numbers := range(int(span[1]), int(span[2]) + 1)):
+            raise UsageError(f"S3_ENDPOINT_TEMPLATE has the range {span[0]}, which is empty. Put its lower end first.")
+        return [template.replace(span[0], str(number)) for number in numbers]  # unpadded, as in mlpstorage
     if path := variable("S3_ENDPOINT_FILE"):
         return _endpoints_in_file(path)
     return None if variable("AWS_ENDPOINT_URL") else variable("S3_ENDPOINT") or None
 
 
 def _set_direct(values: Parameters, *, data: bool, checkpoints: bool) -> list[str]:
-    if checkpoints and ours(values, "workflow.checkpoint", bool):
-        values["checkpoint.odirect"] = True
-    if data and ours(values, "workflow.train", bool):
-        values["reader.odirect"] = True
+    warnings = []
+    is_direct = {
+        "checkpoint.odirect": checkpoints and ours(values, "workflow.checkpoint", bool),
+        "reader.odirect": data and ours(values, "workflow.train", bool),
+    }
+    for key in filter(is_direct.get, is_direct):
+        if not checked(values, key, bool, default=True):
+            warnings.append(f"{key} has no effect: the storage is named as direct.")
+        values[key] = True
     if data and ours(values, "workflow.generate_data", bool):
-        return ["The dataset is generated through the page cache and then flushed. O_DIRECT is for reading it."]
-    return []
+        warnings.append("The dataset is generated through the page cache and then flushed. O_DIRECT is for reading it.")
+    return warnings
 
 
 def _in_object_store(values: Parameters, scheme: str) -> None:

@@ -232,3 +232,20 @@ def test_a_run_whose_mpi_does_not_start_is_marked_too():
     done = subprocess.run(words, env=without_mpi, capture_output=True, check=False)
     assert done.returncode
     assert os.listdir("out") == [UNFINISHED]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("S3_ENDPOINT_TEMPLATE", "http://h:{5...3}"), ("S3_ENDPOINT_FILE", "x")]
+)
+def test_a_list_of_no_servers_is_refused(monkeypatch, variable, value):
+    Path("x").write_text("# none yet\n")
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(UsageError, match=variable):
+        load(storage__storage_type="s3_torch", storage__storage_root="main")
+
+
+def test_a_key_that_another_overrules_gets_a_warning(cli):
+    keys = ["storage.storage_type=direct_fs", "reader.odirect=false", "reader.data_loader=pytorch"]
+    plan = cli("plan", "dataset.num_files_train=2", "workflow.generate_data=1", f"{OPTIONS}.simulate_io=true", *keys)
+    for key in ("reader.odirect", "reader.data_loader"):
+        assert any(text.startswith(f"{key} has no effect") for text in plan["warnings"])
