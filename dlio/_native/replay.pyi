@@ -29,6 +29,7 @@ class Lane:
     late_ns: int
     ended_ns: int
     waited_ns: int
+    evicting_ns: int
     behind_ns: int
     event: int
     differed: int

@@ -36,6 +36,7 @@ from dlio._native.replay_ops cimport (
     CLOSE,
     DATASYNC,
     ENDED,
+    EVICTS,
     FLAGS,
     FSTAT,
     HANDLE_COLUMNS,
@@ -56,6 +57,7 @@ from dlio._native.replay_ops cimport (
     UNLINK,
     USES,
     WRITE,
+    WRITE_BACK,
 )
 
 cdef extern from *:
@@ -78,6 +80,7 @@ cdef extern from *:
         O_NOFOLLOW
         O_RDONLY
         O_WRONLY
+        POSIX_FADV_DONTNEED
         PR_SET_TIMERSLACK
     int64_t count_down(int64_t* count) nogil
     long read_entries(int fd, void* out, size_t size) nogil
@@ -88,6 +91,7 @@ cdef extern from *:
     int renameat(int folder, const char* path, int new_folder, const char* new_path) nogil
     int fallocate(int fd, int mode, int64_t offset, int64_t length) nogil
     int posix_fadvise(int fd, int64_t offset, int64_t length, int advice) nogil
+    int sync_file_range(int fd, int64_t offset, int64_t length, unsigned flags) nogil
     int prctl(int option, unsigned long value) nogil
 
 cdef enum:
@@ -265,7 +269,7 @@ cdef class Lane:
     cdef uint8_t[::1] buffer
     cdef readonly Meter meter
     cdef readonly Histogram writes, syncs, metadata, behind
-    cdef readonly int64_t done, bytes_written, ended_ns, waited_ns, event
+    cdef readonly int64_t done, bytes_written, ended_ns, waited_ns, evicting_ns, event
     cdef readonly int64_t behind_ns, late_ns  # of its latest call: after the job's, and after it was due
     cdef readonly int64_t differed, first_differed, first_outcome, skipped
     cdef readonly int error  # the errno that ended the lane at `event`, or 0
@@ -350,7 +354,9 @@ cdef class Lane:
         if op == TRUNCATE:
             return or_errno(ftruncate(fd, offset))
         if op == ALLOCATE:
-            return or_errno(fallocate(fd, 0, offset, size))
+            return or_errno(fallocate(fd, self.stage.result[event], offset, size))
+        if op == ADVISE and self.stage.result[event] & WRITE_BACK:
+            return or_errno(sync_file_range(fd, offset, size, self.stage.result[event] & ~WRITE_BACK))
         if op == ADVISE:
             return -posix_fadvise(fd, offset, size, self.stage.result[event])
         if op == MMAP:
@@ -459,6 +465,11 @@ cdef class Lane:
             ended = now_ns()
             self.count(OPEN, event, began, ended, 0)
             began = ended
+        if handle != NONE and self.stage.marks[event] & EVICTS:
+            posix_fadvise(self.stage.descriptors[handle], 0, 0, POSIX_FADV_DONTNEED)
+            ended = now_ns()
+            self.evicting_ns += ended - began
+            began = ended
         if outcome == 0:
             outcome = self.call_by_name(event) if handle == NONE else self.call_with_handle(event, handle)
         if handle != NONE and op == CLOSE:
@@ -479,7 +490,7 @@ cdef class Lane:
         cdef double scale = self.stage.time_scale
         cdef int64_t due = self.stage.began_ns
         cdef int64_t recorded_end = 0
-        cdef int64_t place, event, began, ready
+        cdef int64_t place, event, began, ready, evicted_ns
         for place in range(self.events.shape[0]):
             event = self.events[place]
             self.event = event
@@ -507,12 +518,13 @@ cdef class Lane:
             self.stage.reach(event, BEGUN)
             self.meter.file = self.stage.file[event]
             shared_store(&self.meter.since_ns, began)
+            evicted_ns = self.evicting_ns
             self.ended_ns = self.play(event, began)
             shared_store(&self.meter.since_ns, 0)
             if self.error:
                 return
             if self.stage.has_durations:  # If not, the time between two starts holds the call's own time already.
-                due += self.ended_ns - began
+                due += self.ended_ns - began - (self.evicting_ns - evicted_ns)  # The think time makes up for that.
             self.done += 1
             self.stage.reach(event, ENDED)
 

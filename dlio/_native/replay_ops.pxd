@@ -17,6 +17,7 @@ cdef enum:
     ALLOCATE = 14
     MMAP = 15
     ADVISE = 16
+    WRITE_BACK = 0x100  # of the same module
 
     # The columns of the table of handles. A handle stands for one open file, in all processes that inherit it.
     OPENER = 0  # the event that opens it, which is its first use if the trace has no open for it
@@ -35,6 +36,7 @@ cdef enum:
     # The bits of an event's marks.
     IS_AWAITED = 1
     HAS_ARRIVALS = 2
+    EVICTS = 4
 
     # A lane's progress is twice the number of its latest event, plus one of these.
     BEGUN = 1

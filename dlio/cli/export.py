@@ -79,7 +79,8 @@ def _write_text(out: BinaryIO, pieces: Iterable[str]) -> None:
 
 
 def _export_iolog(trace: JobTrace, options: argparse.Namespace, terminal: Terminal, export: Export) -> None:
-    iolog = Iolog(trace, keeps_paths=options.folder is None)
+    is_anonymous = bool(trace.account and trace.account.is_anonymous)
+    iolog = Iolog(trace, keeps_paths=options.folder is None and not is_anonymous)
     if options.folder is None and iolog.stand_in_bytes > _MOST_UNASKED_BYTES:
         size = format_bytes(iolog.stand_in_bytes)
         raise UsageError(f"fio needs {size} of files that are not here. Say where to make them, with --folder.")
@@ -90,13 +91,17 @@ def _export_iolog(trace: JobTrace, options: argparse.Namespace, terminal: Termin
             export.stand_in_folder = tempfile.mkdtemp(prefix="dlio-fio-", dir=place)
             try:
                 with terminal.task("Making files for fio", max(1, iolog.stand_in_bytes), "bytes") as show:
-                    iolog.make_stand_ins(Path(export.stand_in_folder), show)
+                    iolog.make_stand_ins(Path(export.stand_in_folder), show, names_folder=not is_anonymous)
             except BaseException:
                 shutil.rmtree(export.stand_in_folder)
                 raise
             log.info("Made %s for fio in %s.", plural(len(iolog.stand_ins), "file"), export.stand_in_folder)
         _write_text(out, iolog.lines())
-    export.fio_command = shlex.join(["fio", "--name=job", f"--read_iolog={options.fio}"])
+    if is_anonymous:
+        words = ["env", "-C", str(export.stand_in_folder), "fio", "--name=job"]
+        export.fio_command = shlex.join([*words, f"--read_iolog={os.path.abspath(options.fio)}"])
+    else:
+        export.fio_command = shlex.join(["fio", "--name=job", f"--read_iolog={options.fio}"])
 
 
 def _export(options: argparse.Namespace, terminal: Terminal) -> Export:

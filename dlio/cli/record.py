@@ -5,8 +5,8 @@ import errno
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -14,9 +14,10 @@ from typing import NoReturn
 from dlio.errors import DlioError, UsageError, exit_status, failed
 from dlio.importing import collector_paused
 from dlio.redaction import redact_text
-from dlio.traces.recording.parts import Claim, Ending, Parts
+from dlio.traces.recording.guardian import guarded
+from dlio.traces.recording.parts import Claim, Parts
 from dlio.traces.recording.recorder import claim_for, run_recorded
-from dlio.traces.recording.supervisor import end_like
+from dlio.traces.recording.supervisor import CannotStartError, end_like
 from dlio.units import format_bytes, plural
 
 # As a shell has them.
@@ -65,9 +66,7 @@ def _packing() -> ModuleType:
         return importlib.import_module("dlio.traces.recording.packing")
 
 
-def _finish(parts: Parts, claim: Claim, ending: Ending, options: argparse.Namespace) -> None:
-    if not parts.end(ending, claim.ranks):
-        return
+def _pack(parts: Parts, options: argparse.Namespace) -> None:
     account = _packing().pack(parts)
     if options.log_level in ("debug", "info"):
         read = f"{format_bytes(account.data_bytes_read)} of data from {plural(account.data_files_read, 'file')}"
@@ -81,28 +80,41 @@ def _finish(parts: Parts, claim: Claim, ending: Ending, options: argparse.Namesp
             _tell(f"warning: {note}")
 
 
-def _record(options: argparse.Namespace) -> int:
-    parts = Parts(Path(options.output))
-    claim = claim_for(options.command, is_anonymous=options.anonymous)
-    parts.claim(claim)
+def _run(parts: Parts, claim: Claim, options: argparse.Namespace, before_packing: Callable[[], None]) -> int:
+    """Return the status to end with, or minus a signal."""
     try:
         ending = run_recorded(options.command, parts, claim.rank, meanwhile=lambda: claim.ranks == 1 and _packing())
-    except OSError as error:
+    except DlioError:
+        parts.withdraw(claim.rank)
+        raise
+    except CannotStartError as error:
         _tell(f"error: {failed('run', options.command[0], error)}")
         parts.withdraw(claim.rank)
         return _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
     try:
-        _finish(parts, claim, ending, options)
-    except (DlioError, OSError, MemoryError) as error:
-        _tell(f"error: {str(error).rstrip('.') or 'out of memory'}. What was recorded stays in {parts.folder}.")
-        return end_like(ending.status) or 1
-    return end_like(ending.status)
+        if parts.end(ending, claim.ranks):
+            before_packing()
+            _pack(parts, options)
+    except (DlioError, OSError, MemoryError, ImportError) as error:
+        fate = "stays in" if parts.folder.is_dir() else "was removed by something else, with"
+        _tell(f"error: {str(error).rstrip('.') or 'out of memory'}. What was recorded {fate} {parts.folder}.")
+        return ending.status or 1
+    return ending.status
+
+
+def _record(options: argparse.Namespace) -> int:
+    parts = Parts(Path(options.output))
+    claim = claim_for(options.command, is_anonymous=options.anonymous)
+    parts.claim(claim)
+    with guarded(parts, claim) if options.anonymous else nullcontext(lambda: None) as before_packing:
+        status = _run(parts, claim, options, before_packing)
+    return end_like(status)
 
 
 def main(words: Sequence[str]) -> int:
     """Return the job's exit status, or end by the signal that ended it."""
     try:
         return _record(_options(words))
-    except DlioError as error:
+    except (DlioError, OSError) as error:
         _tell(f"error: {error}")
         return exit_status(error)

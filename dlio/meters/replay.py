@@ -33,6 +33,8 @@ class ReplayStats:
     behind: Histogram = field(default_factory=Histogram)
     waited_seconds: float = 0  # for calls of other threads
     late_seconds: float = 0  # the most that a thread lost between its calls, or while the process was stopped
+    evict_seconds: float = 0
+    flush_seconds: float = 0  # after the last call
     differed: int = 0
     first_difference: str | None = None
     skipped: int = 0

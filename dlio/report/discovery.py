@@ -71,7 +71,7 @@ class _Reader:
         self._takes_searches = takes_searches
         self.searches: dict[str, Search] = {}  # by real path
         self._translator = translator
-        self._kinds = f"a result, a mix or a sweep of dlio's, {translator.kinds}"
+        self._kinds = f"a result, a mix, a sweep or a recording of dlio's, {translator.kinds}"
         self.warnings: list[str] = []
         self._found: dict[str, list[RunRecord]] = {}  # by real path
         self._copies: set[str] = set()  # logs and tables that only repeat a sweep's runs

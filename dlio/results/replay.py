@@ -65,6 +65,7 @@ def replay_section(setup: ReplaySetup, ranks: Sequence[ReplayStats], hosts: Sequ
     opens = sum(rank.opens.count for rank in ranks)
     metadata_calls = sum(rank.metadata.count for rank in ranks)
     histograms = [one for rank in ranks for one in (rank.opens, rank.reads, rank.writes, rank.syncs, rank.metadata)]
+    flush_seconds = max(rank.flush_seconds for rank in ranks)
     device = _device_bytes(setup.file_system, ranks)
     network = fetched([rank.network for rank in ranks], bytes_read, exact=False).bytes
     return Replay(
@@ -73,6 +74,8 @@ def replay_section(setup: ReplaySetup, ranks: Sequence[ReplayStats], hosts: Sequ
         behind_seconds=seconds - setup.job.seconds / setup.speed if setup.speed and is_whole else None,
         call_behind_seconds=spread(rank.behind for rank in ranks),
         late_seconds=max(rank.late_seconds for rank in ranks),
+        evict_seconds=sum(rank.evict_seconds for rank in ranks),
+        flush_seconds=flush_seconds,
         calls=calls,
         calls_per_second=calls / seconds,
         call_seconds=sum(histogram.total_ns for histogram in histograms) / 1e9,
@@ -85,7 +88,7 @@ def replay_section(setup: ReplaySetup, ranks: Sequence[ReplayStats], hosts: Sequ
         read_seconds=spread(rank.reads for rank in ranks),
         read_histogram=bins(rank.reads for rank in ranks),
         bytes_written=bytes_written,
-        write_bytes_per_second=bytes_written / seconds,
+        write_bytes_per_second=bytes_written / (seconds + flush_seconds),
         writes=sum(rank.writes.count for rank in ranks),
         write_seconds=spread(rank.writes for rank in ranks),
         write_histogram=bins(rank.writes for rank in ranks),
@@ -116,7 +119,7 @@ def replay_section(setup: ReplaySetup, ranks: Sequence[ReplayStats], hosts: Sequ
     )
 
 
-def _cache_warnings(section: Replay, ranks: Sequence[ReplayStats]) -> list[str]:
+def _cache_warnings(section: Replay, ranks: Sequence[ReplayStats], *, evicts: bool) -> list[str]:
     if section.file_system in IN_MEMORY:
         return [f"The folder is on {section.file_system}, which is memory: the times are not any storage's."]
     if 100 * (resident := resident_share([rank.residency for rank in ranks]) or 0) > _MOST_CACHED_PERCENT:
@@ -124,16 +127,15 @@ def _cache_warnings(section: Replay, ranks: Sequence[ReplayStats]) -> list[str]:
     if section.cached_percent is None and section.bytes_read:
         return [f"It is not known how much of what was read came from a cache of {section.file_system}."]
     if (section.cached_percent or 0) > _MOST_CACHED_PERCENT:
-        return [
-            f"{section.cached_percent:.0f}% of what was read came from memory. The files were evicted before the "
-            "replay, and the job reads bytes that it has read or written before."
-        ]
+        why = "The job reads files that it writes, or bytes that it has only just read."
+        why = why if evicts else "replay.cache is keep, so nothing was evicted once the replay had begun."
+        return [f"{section.cached_percent:.0f}% of what was read came from memory. {why}"]
     return []
 
 
-def replay_warnings(section: Replay, ranks: Sequence[ReplayStats]) -> list[str]:
+def replay_warnings(section: Replay, ranks: Sequence[ReplayStats], *, evicts: bool) -> list[str]:
     """Return what to know before trusting the section's figures."""
-    warnings = _cache_warnings(section, ranks)
+    warnings = _cache_warnings(section, ranks, evicts=evicts)
     if section.calls_differed:
         first = next(rank.first_difference for rank in ranks if rank.first_difference)
         skipped = f" So {plural(section.calls_skipped, 'call')} could not be made." if section.calls_skipped else ""

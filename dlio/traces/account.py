@@ -4,10 +4,12 @@ import signal
 from enum import IntFlag
 
 from dlio.documents import Model, means
+from dlio.meters.mounts import IN_MEMORY, OWN_CACHE, is_remote
 from dlio.units import format_bytes, named, plural
 
 _LOADER_BYTES = 256 << 10  # The kernel and the dynamic loader read the headers of a program and of each library.
 _TELLING_SHARE = 0.02
+_SMALL_SHARE = 0.1
 
 
 class Unseen(IntFlag):
@@ -80,6 +82,27 @@ class Account(Model):
         if self.exit_status > 0:
             return f"The job ended with exit status {self.exit_status}."
         return f"The job was ended by signal {-self.exit_status} ({signal.strsignal(-self.exit_status)})."
+
+    @property
+    def why_cached_is_unknown(self) -> str | None:
+        """Say why the kernel's count for the whole job cannot tell how much of its data came from memory."""
+        data = self.data_bytes_read
+        device = self.device_bytes_read
+        if self.file_system in IN_MEMORY:
+            return None
+        if device is None or not data or is_remote(self.file_system) or self.file_system in OWN_CACHE:
+            return "the kernel did not count what came from this storage"
+        if min(device, self.seen_bytes_read - data) > _SMALL_SHARE * data or self.blind_spots():
+            return "the kernel's count holds the job's code and its other files too"
+        return None
+
+    @property
+    def cached_percent(self) -> float | None:
+        if self.why_cached_is_unknown:
+            return None
+        if self.file_system in IN_MEMORY:
+            return 100.0
+        return 100 * max(0, 1 - (self.device_bytes_read or 0) / self.data_bytes_read)
 
     def counts(self) -> str:
         """Set the kernel's counts beside the recorder's."""

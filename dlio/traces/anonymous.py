@@ -10,28 +10,33 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dlio.formats.split_names import SPLIT_WORDS
 from dlio.traces.stored import Tables
 
 # Any other ending may be a part of a name, as in `jane.doe`.
 _EXTENSIONS = (
     "arrow|avro|bin|bmp|bz2|ckpt|csv|dcm|distcp|feather|flac|gif|gz|h5|hdf|hdf5|idx|index|jpe?g|jsonl?|keras|lance|lmdb|"
     "log|lz4|mat|md[bs]|metadata|mkv|mp[34]|msgpack|nc|ndjson|nii|np[yz]|ogg|onnx|orc|parquet|pb|pickle|pkl|png|pth?|pyc?|"
-    "raw|rec|safetensors|so|sqlite|tar|tfrec|tfrecords?|tgz|tiff?|tmp|tsv|txt|wav|webp|xml|xz|ya?ml|zarr|zip|zstd?"
+    "raw|rec|safetensors|so|sqlite|tar|tfrec|tfrecords?|tgz|tiff?|tmp|tsv|txt|wav|webp|xml|xz|ya?ml|zarr|zip|zstd?|"
+    "arrows|db|err|gguf|he5|ipc|ldjson|(mmap_)?indexed_binary|model|nc4|out|parq|pq|text|zarray|zattrs|zgroup"
 )
 _ENDING = re.compile(rf"(\.({_EXTENSIONS}))+$", re.IGNORECASE)
 # These tell training from evaluation, and both from checkpoints.
-_TELLING_WORD = re.compile(
-    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|eval(uation)?|test|checkpoints?|ckpt|tfrecords?)(?![a-z])", re.IGNORECASE
+_TELLING_WORDS = (
+    *SPLIT_WORDS,
+    *("evaluation", "checkpoints?", "ckpt", "model", "weights", "optim(?:izer)?", "tokenizer", "vocab"),
+    *("tfevents", "tfrec(?:ords?)?", "zarr"),
 )
+_TELLING_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(_TELLING_WORDS)})(?![a-z])", re.IGNORECASE)
 
 
 def _new_name(name: str, place: int, digits: int) -> str:
     ending = _ENDING.search(name)
     stem = name[: ending.start()] if ending else name
-    word = _TELLING_WORD.search(stem)
-    if word and word[0] == stem:
+    words = _TELLING_WORD.findall(stem)
+    if words == [stem] or not stem:
         return name
-    return f"{place:0{digits}}{f'-{word[0]}' if word else ''}{name[len(stem) :]}"
+    return "-".join([f"{place:0{digits}}", *words]) + name[len(stem) :]
 
 
 def anonymous_paths(paths: Sequence[str]) -> list[str]:

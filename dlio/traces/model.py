@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from dlio.traces.account import Account
 
 UNKNOWN = -1  # in place of a file, an offset, a size, flags or a batch's samples
+WRITE_BACK = 0x100  # With the flags of a sync_file_range added, this is the advice that stands for that call.
 
 
 class Op(IntEnum):
@@ -33,9 +34,9 @@ class Op(IntEnum):
     RENAME = 11  # `offset` is the file of the new name
     UNLINK = 12
     TRUNCATE = 13  # `offset` is the new size
-    ALLOCATE = 14  # `requested` bytes at `offset`
+    ALLOCATE = 14  # `requested` bytes at `offset`; `result` is fallocate's mode
     MMAP = 15  # `requested` bytes at `offset`; what is then read or written through the map is not seen
-    ADVISE = 16  # `requested` bytes at `offset`; `result` is the advice, as `os.POSIX_FADV_*`
+    ADVISE = 16  # `requested` bytes at `offset`; `result` is the advice, as `os.POSIX_FADV_*` or `WRITE_BACK`
     # The training loop's events have no file. `offset` numbers their loader within its process.
     EPOCH = 17  # the making of an iterator over a loader
     WAIT = 18  # the wait for a batch; `requested` counts its samples, and is 0 for the wait that finds the epoch's end
@@ -64,6 +65,7 @@ class Lack(StrEnum):
     BATCHES = "batches"  # WAIT and STEP
 
 
+_BLOCK_EVENTS = 1 << 14
 _EVENT_TYPES: dict[str, type[np.integer[Any]]] = {
     "start_ns": np.int64,
     "duration_ns": np.int64,
@@ -109,8 +111,14 @@ class Events:
         return type(self)(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
-        """Yield each event's values as Python's numbers, in the order of the columns. This is for a few at a time."""
-        return zip(*(getattr(self, name).tolist() for name in _EVENT_TYPES), strict=True)
+        """Yield each event's values as Python's numbers, in the order of the columns."""
+        for block in self.blocks():
+            yield from zip(*(getattr(block, name).tolist() for name in _EVENT_TYPES), strict=True)
+
+    def blocks(self) -> Iterator[Self]:
+        """Yield the events a few at a time, so that what is worked out from them takes little memory."""
+        for first in range(0, len(self), _BLOCK_EVENTS):
+            yield self[first : first + _BLOCK_EVENTS]
 
     def are(self, *ops: Op) -> NDArray[np.bool_]:
         """Return which events are of these kinds."""
@@ -120,9 +128,12 @@ class Events:
 
     def sort(self) -> None:
         """Order the events by their start. It goes column by column, which needs 16 more bytes for each event."""
-        order = np.argsort(self.start_ns, kind="stable")
+        self.keep(np.argsort(self.start_ns, kind="stable"))
+
+    def keep(self, rows: NDArray[Any]) -> None:
+        """Become `self[rows]`, column by column, so that the events are never in memory twice."""
         for column in fields(self):
-            setattr(self, column.name, getattr(self, column.name)[order])
+            setattr(self, column.name, getattr(self, column.name)[rows])
 
 
 @dataclass

@@ -20,6 +20,8 @@ def read(paths: Sequence[Path]) -> JobTrace:
     path, *others = paths
     if others:
         raise UsageError(f"{path} and {others[0]} are two recordings, and each holds a whole job. Name one.")
+    if not path.is_file():  # Its first bytes have been taken from it already.
+        raise UsageError(f"{path} is not a plain file. Save it as one.")
     parts = Parts(path)
     stopped = None
     try:

@@ -41,6 +41,7 @@ def test_fio_runs_the_iolog_and_spares_the_jobs_files(flags):
     before = tree("data")
     export = answer("export", "job.trace", "--fio", "job.iolog", *flags, via=this_process)
     assert (os.path.abspath("data/a") in Path("job.iolog").read_text()) == (not flags)
+    assert ("/" in Path("job.iolog").read_text()) == (flags != ["--anonymous"])
     line = [*shlex.split(export["fio_command"]), "--output-format=json"]
     (job,) = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)["jobs"]
     assert [job[way][key] for way in ("read", "write") for key in ("total_ios", "io_bytes")] == [6, 24000, 1, 4000]

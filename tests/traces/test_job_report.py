@@ -1,10 +1,14 @@
 """The figures and the verdict of jobs whose times are made up, and so are known."""
 
+import os
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from dlio.traces.model import Op, Thread
+from dlio.traces.figures.result import job_result
+from dlio.traces.model import Events, Op, Thread
 from tests.support import answer, this_process
 from tests.traces.recordings import MILLISECOND as MS
 from tests.traces.recordings import made_up, save
@@ -75,3 +79,32 @@ def test_a_job_without_batches_has_its_reads_and_a_page():
     assert run["io.bytes_per_second"] == 4096
     assert "under way for 75%" in run["verdict.text"]
     assert "<script>x" not in Path("job.html").read_text()
+
+
+def test_workers_that_persist_are_not_advised_again():
+    assert "persist" not in _report(_job(0, first_wait=100))["verdict.text"]
+
+
+def test_a_checkpoint_that_is_written_through_is_durable():
+    assert not _report(_job(0, saving=200))["checkpoint.durable"]
+    trace = _job(0, saving=200)
+    trace.files.flags[:] = os.O_SYNC
+    assert _report(trace)["checkpoint.durable"]
+
+
+def test_the_calls_are_never_in_memory_twice():
+    trace = _job(10)
+    tracemalloc.start()
+    try:
+        reads = Events.of(1_000_000, start_ns=np.arange(1_000_000) * 300, duration_ns=400, op=Op.READ, result=9)
+        trace.events = Events.joined([trace.events, reads])
+        del reads
+        trace.events.sort()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
+        result = job_result(trace, trace.account)
+        assert tracemalloc.get_traced_memory()[1] < 1.8 * held
+    finally:
+        tracemalloc.stop()
+    assert result.io.reads == 1_000_080
+    assert result.io.active_seconds == pytest.approx(0.3 + 5 * 0.009)

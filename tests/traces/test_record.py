@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dlio.traces.model import Op
+from dlio.traces.model import WRITE_BACK, Op
 from dlio.traces.opening import open_trace
 from dlio.traces.stored import _frames
 from tests.support import answer, launcher, this_process
@@ -79,7 +79,7 @@ def test_a_killed_job_leaves_a_whole_trace():
 
 
 def test_a_killed_recorder_ends_its_job_and_leaves_a_usable_trace():
-    recorder, job = _start("--anonymous")
+    recorder, job = _start()
     recorder.kill()
     recorder.wait()
     deadline = time.monotonic() + 30
@@ -88,8 +88,54 @@ def test_a_killed_recorder_ends_its_job_and_leaves_a_usable_trace():
     assert "unfinished" in answer("export", "job.trace", "--output", "whole.trace", via=this_process)["warnings"][0]
     for trace in map(open_trace, ("job.trace", "whole.trace")):
         assert trace.is_cut
-        assert trace.events.result[(trace.events.op == Op.READ) & trace.on_data()].sum() == 23
-        assert not [path for path in trace.files.paths if "sample" in path]
+        assert on(trace, "sample", Op.READ).result.sum() == 23
+
+
+def test_a_killed_anonymous_recording_leaves_no_name():
+    recorder, _ = _start("--anonymous")
+    os.killpg(recorder.pid, signal.SIGKILL)
+    recorder.wait()
+    deadline = time.monotonic() + 100
+    while sorted(os.listdir()) != ["job.trace", "sample"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert open_trace("job.trace").account.data_bytes_read == 23
+    assert b"sample" not in _stored_text()
+
+
+def test_a_fault_of_the_recorder_spares_the_job():
+    code = "import sys; sys.modules['numpy'] = None; from dlio.cli.record import main; sys.exit(main(sys.argv[1:]))"
+    line = [sys.executable, "-c", code, "-o", "job.trace", "sh", "-c", "sleep 0.2; cat sample"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "the content of a sample")
+    assert on(open_trace("job.trace"), "sample", Op.READ).result.sum() == 23
+
+
+def test_the_search_for_programs_and_modules_is_no_data():
+    Path("code").mkdir()
+    Path("code/job.py").write_text(
+        "import csv, os; os.path.exists(''); os.path.exists('absent'); os.listdir(); open('sample').read()"
+    )
+    Path("start").write_text(f"PATH=$PWD/tools:$PATH; cat /dev/null; {sys.executable} code/job.py")  # It has no `#!`.
+    Path("start").chmod(0o755)
+    trace, _ = record("./start")
+    calls = trace.events[trace.on_data()]
+    assert {os.path.relpath(trace.files.paths[file]) for file in calls.file} == {".", "absent", "sample", "start"}
+    assert on(trace, ".", Op.STAT).result.min(initial=0) == 0
+
+
+def test_write_back_is_no_sync_and_a_hole_is_no_allocation():
+    code = (
+        "import ctypes, os; libc = ctypes.CDLL(None); size = ctypes.c_int64; fd = os.open('new', os.O_CREAT | 1);"
+        "os.write(fd, bytes(1 << 20)); libc.sync_file_range(fd, size(0), size(4096), 2);"
+        "assert libc.fallocate(fd, 3, size(0), size(1 << 21)) == 0"
+    )
+    trace, _ = record(*python(code))
+    assert not len(on(trace, "new", Op.SYNC, Op.DATASYNC))
+    assert on(trace, "new", Op.ADVISE, Op.ALLOCATE).result.tolist() == [WRITE_BACK | 2, 3]
+    section = answer("replay", "job.trace", "--folder", "there", "--keep-files", via=this_process)["replay"]
+    status = os.stat(section["folder"] + os.path.abspath("new"))
+    assert (status.st_size, status.st_blocks, section["calls_differed"]) == (1 << 20, 0, 0)
 
 
 @pytest.mark.parametrize("taken", ["job.trace", "job.trace.parts"])
@@ -162,7 +208,7 @@ def test_a_dataloaders_batches_and_the_jobs_report():
     for number in range(10):
         Path(f"data/{number}.bin").write_bytes(bytes(1000))
     trace, _ = record(sys.executable, PROGRAMS / "torch_job.py")
-    assert _batches(trace) == [(0, 4), (0, 4), (0, 2), (0, 0)] * 2 + [(1, 3), (1, 3), (1, 1), (1, 0)]
+    assert _batches(trace) == [(0, 4), (0, 4), (0, 2), (0, 0)] * 2 + [(1, 3), (1, 3), (1, 1), (1, 0), (2, 2), (2, 0)]
     steps = trace.events[(trace.events.op == Op.STEP) & (trace.events.offset == 0)]
     assert len(steps) == 6
     assert steps.duration_ns.min() >= 50_000_000
@@ -170,7 +216,7 @@ def test_a_dataloaders_batches_and_the_jobs_report():
 
     (run,) = answer("report", "job.trace", "--html", "job.html", via=this_process)["runs"]
     expected = {"train.samples": 20, "train.steps": 6, "train.epoch_count": 2, "reader.batch_size": 4}
-    expected |= {"io.bytes_read": 20_000, "dataset.files": 10, "checkpoint.count": 2, "evaluation.samples": 7}
+    expected |= {"io.bytes_read": 20_000, "dataset.files": 10, "checkpoint.count": 2, "evaluation.samples": 9}
     assert {key: run[key] for key in expected} == expected
     assert "torch_job.py on 1 accelerator" in Path("job.html").read_text()
 

@@ -2,17 +2,20 @@
 
 import os
 import random
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from dlio.errors import DlioError
+from dlio.formats.split_names import SPLIT_WORDS
 from dlio.traces import stored
 from dlio.traces.anonymous import anonymous_paths
 from dlio.traces.model import UNKNOWN, Op, Role
 from dlio.traces.opening import open_trace
-from dlio.traces.roles import roles_of
+from dlio.traces.roles import find_installed_dataset, roles_of
+from dlio.workload.keys.dataset import FORMAT_TRAITS
 from tests.support import error_of, flip, this_process
 from tests.traces.recordings import made_up, save
 
@@ -127,12 +130,53 @@ def test_roles():
     roles = {
         Role.DATA: [
             "/usr/share/datasets/a.tfrecord",
+            "/usr/share/datasets/a.png",
+            "/run/nfs/train/a.png",
             "/dev/shm/set/a",
             "/opt/conda/data/a",
             "/home/a/.keras/datasets/b",
         ],
         Role.CODE: ["/opt/conda/lib/python3.11/os.py", "/opt/conda/ssl/cert.pem", "/w/train.py", "/usr/lib/locale/C"],
-        Role.SYSTEM: ["/proc", "/etc/hosts", "/dev/shm/torch_1_2", "/tmp/pymp-abc/listener-1"],
+        Role.SYSTEM: [
+            "/run/systemd/resolve/stub",
+            "/proc",
+            "/etc/hosts",
+            "/dev/shm/torch_1_2",
+            "/tmp/pymp-abc/listener-1",
+        ],
     }
     paths = [path for some in roles.values() for path in some]
     assert roles_of(paths).tolist() == [role for role, some in roles.items() for _ in some]
+
+
+@pytest.mark.parametrize(("count", "role"), [(3, Role.CODE), (100, Role.DATA)])
+def test_much_reading_shows_a_dataset_among_what_is_installed(count, role):
+    paths = [f"{folder}/{n}.png" for folder in ("/usr/lib/scans", "/env/site-packages/icons") for n in range(count)]
+    files = made_up([(0, 1, Op.READ, 0, path, 0, 9, 9) for path in paths]).files
+    find_installed_dataset(files, np.full(len(paths), 9))
+    assert files.role.tolist() == [role] * count + [Role.CODE] * count
+
+
+def test_anonymous_names_keep_their_format_and_their_split():
+    endings = [
+        "tfrec-0001",
+        "he5",
+        "nc4",
+        "tsv.gz",
+        "mmap_indexed_binary",
+        "pq",
+        "tar.zst",
+        "ldjson",
+        "text",
+        "arrows",
+        "ipc",
+        "bin",
+        "mds.zstd",
+    ]
+    names = [*(f"jane.{ending}" for ending in endings), "zarr.json", ".zarray"]
+    for name, new_path in zip(names, anonymous_paths([f"/jane/{name}" for name in names]), strict=True):
+        patterns = [traits.names for traits in FORMAT_TRAITS.values() if traits.names]
+        new_name = new_path.rpartition("/")[2]
+        assert [bool(re.search(one, new_name)) for one in patterns] == [bool(re.search(one, name)) for one in patterns]
+    paths = [f"/{word}/jane_model_weights.pt" for word in SPLIT_WORDS]
+    assert anonymous_paths(paths) == [f"/{word}/0-model-weights.pt" for word in SPLIT_WORDS]

@@ -254,14 +254,16 @@ WRAP(int, fdatasync, int fd) {
     TIMED(NEXT(fdatasync, fd), note_on_descriptor(OP_DATASYNC, &call, fd, UNKNOWN, 0));
 }
 
-WRAP(int, sync_file_range, int fd, off_t at, off_t size, unsigned flags) {
-    TIMED(NEXT(sync_file_range, fd, at, size, flags), note_on_descriptor(OP_DATASYNC, &call, fd, at, size));
-}
-
 /* The calls named posix_* return an error's number. */
 static void note_range(enum op op, struct call *call, int fd, off_t at, off_t size, int error, int result) {
     call->result = error ? -error : result;
     note_on_descriptor(op, call, fd, at, size);
+}
+
+/* This makes nothing durable, so it counts as advice and not as a sync. */
+WRAP(int, sync_file_range, int fd, off_t at, off_t size, unsigned flags) {
+    TIMED(NEXT(sync_file_range, fd, at, size, flags),
+          note_range(OP_ADVISE, &call, fd, at, size, -call.result, WRITE_BACK | flags));
 }
 
 WRAP(ssize_t, readahead, int fd, off_t at, size_t size) {
@@ -274,7 +276,8 @@ WRAP(ssize_t, readahead, int fd, off_t at, size_t size) {
         TIMED(NEXT(ftruncate##suffix, fd, size), note_on_descriptor(OP_TRUNCATE, &call, fd, size, 0));               \
     }                                                                                                                \
     WRAP(int, fallocate##suffix, int fd, int mode, off_t at, off_t size) {                                           \
-        TIMED(NEXT(fallocate##suffix, fd, mode, at, size), note_on_descriptor(OP_ALLOCATE, &call, fd, at, size));    \
+        TIMED(NEXT(fallocate##suffix, fd, mode, at, size),                                                           \
+              note_range(OP_ALLOCATE, &call, fd, at, size, -call.result, mode));                                     \
     }                                                                                                                \
     WRAP(int, posix_fallocate##suffix, int fd, off_t at, off_t size) {                                               \
         TIMED(NEXT(posix_fallocate##suffix, fd, at, size), note_range(OP_ALLOCATE, &call, fd, at, size, result, 0)); \

@@ -373,7 +373,7 @@ static size_t append_parts(char *whole, size_t length, const char *path) {
 
 /* Log a path in its absolute form, and return its hash, or 0 if it has no such form. Links are not followed. */
 uint64_t log_name(int folder_fd, const char *path) {
-    if (!path || strnlen(path, PATH_MAX) == PATH_MAX) return 0;
+    if (!path || !*path || strnlen(path, PATH_MAX) == PATH_MAX) return 0;
     struct log *log = hold();
     if (!log) return 0;
     uint64_t hash = 0;

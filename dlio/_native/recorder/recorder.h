@@ -25,6 +25,7 @@
 #pragma GCC visibility push(hidden)
 
 #define UNKNOWN (-1)
+#define WRITE_BACK 0x100 /* as in traces/model.py */
 /* Any other kind of thread-local variable may be allocated at its first use. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
@@ -196,3 +197,12 @@ def make_files(
     return backend.prepare_cache(
         paths.chosen(cached), sizes[cached], cluster, evicts=True, threads=_THREADS, engine_evicts=False
     )
+
+
+def flush_writes(backend: Backend, folder: str, cluster: Cluster) -> float:
+    """Return the seconds until what the replay left in the page cache is on the storage. Every rank calls this."""
+    began = perf_counter()
+    if cluster.is_host_leader:
+        with closing(backend.write_engine(WriteOptions(), None)) as engine:
+            engine.flush(folder)
+    return perf_counter() - began

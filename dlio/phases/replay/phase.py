@@ -10,7 +10,7 @@ from dlio.meters.network import NetworkCount, counting_network
 from dlio.meters.replay import ReplayStats
 from dlio.phases.base import Phase, RunContext
 from dlio.phases.replay.checks import allow_open_files, check_folder, check_memory, check_ranks, load_script
-from dlio.phases.replay.folder import earlier_folders, make_files, own_folder
+from dlio.phases.replay.folder import earlier_folders, flush_writes, make_files, own_folder
 from dlio.phases.replay.player import Player
 from dlio.phases.replay.script import Script
 from dlio.results.models.run import RunResult
@@ -31,6 +31,7 @@ class ReplayPhase(Phase[ReplayStats | None]):
         self._player: Player | None = None
         self._residency = CacheResidency()
         self._network = NetworkCount()
+        self._flush_seconds = 0.0
 
     def check(self) -> None:
         run = self.run
@@ -67,11 +68,14 @@ class ReplayPhase(Phase[ReplayStats | None]):
             remote = mount if mount and is_remote(mount.kind) else None
             with counting_network(remote, cluster, ranks_talk=len(set(cluster.hosts)) > 1) as self._network:
                 self._player.play()
+            if self._setup.job.bytes_written:
+                self._flush_seconds = flush_writes(backend, folder, cluster)
 
     def stats(self) -> ReplayStats | None:
         if stats := self._player.stats() if self._player else None:
             stats.residency = self._residency
             stats.network = self._network
+            stats.flush_seconds = self._flush_seconds
         return stats
 
     def report(self, result: RunResult, ranks: Sequence[ReplayStats | None] | None) -> None:
@@ -79,6 +83,6 @@ class ReplayPhase(Phase[ReplayStats | None]):
         if not self._setup or len(began) < result.ranks:
             return
         result.replay = replay_section(self._setup, began, self.run.cluster.hosts, is_whole=result.status == "ok")
-        result.warnings += replay_warnings(result.replay, began)
+        result.warnings += replay_warnings(result.replay, began, evicts=self.run.workload.replay.cache == "evict")
         if result.status == "ok":
             result.verdict.add(judge_replay(result.replay))

@@ -22,7 +22,8 @@ from dlio.meters.timeline import MOST_INTERVALS, SILENT_SECONDS
 from dlio.meters.writes import WriteStats
 from dlio.phases.base import RunContext
 from dlio.phases.replay.checks import largest_by_lane
-from dlio.phases.replay.script import FLAGS, Script
+from dlio.phases.replay.eviction import evicting_reads
+from dlio.phases.replay.script import EVICTS, FLAGS, Script
 from dlio.threads import TICK_SECONDS, ThreadPool
 from dlio.traces.model import Op
 
@@ -59,6 +60,14 @@ class Player:
         self._interval_seconds = TICK_SECONDS
         self._stats = ReplayStats(moments=[Moment(0, 0, 0, 0)])
         self._began_ns = 0
+
+    def _mark_evictions(self) -> None:
+        """The ranks of a host share its page cache."""
+        script = self._script
+        cluster = self._run.cluster
+        hosts = np.array(cluster.hosts)
+        is_local = hosts[script.lane_ranks % cluster.size] == hosts[cluster.rank]
+        script.marks[evicting_reads(script.events, is_local[script.lane])] |= EVICTS
 
     def _make_lanes(self, stage: Stage) -> None:
         script = self._script
@@ -172,6 +181,8 @@ class Player:
     def play(self) -> None:
         """Every rank calls this."""
         run = self._run
+        if run.workload.replay.cache == "evict":
+            self._mark_evictions()
         try:
             descriptor = os.open(self._folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
@@ -221,6 +232,7 @@ class Player:
         stats.metadata = merge(lane.metadata for lane in lanes)
         stats.behind = merge(lane.behind for lane in lanes)
         stats.waited_seconds = sum(lane.waited_ns for lane in lanes) / 1e9
+        stats.evict_seconds = sum(lane.evicting_ns for lane in lanes) / 1e9
         stats.late_seconds = max(stats.late_seconds, *(lane.late_ns / 1e9 for lane in lanes))
         stats.differed = sum(lane.differed for lane in lanes)
         stats.first_difference = self._first_difference()

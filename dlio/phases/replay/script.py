@@ -21,6 +21,7 @@ from dlio.units import format_bytes, plural
 OPENER = 0
 LAST_USE = 1
 FLAGS = 3
+EVICTS = 4  # a bit of the marks there
 
 _CHANGING = (Op.MKDIR, Op.RMDIR, Op.RENAME, Op.UNLINK, Op.TRUNCATE)
 _LARGEST_FILE_BYTES = 1 << 60
@@ -62,6 +63,7 @@ class Script:
     marks: Bytes
     arrivals: Ints
     has_durations: bool
+    cached_percent: float | None  # of the job's own reads
     initial: InitialFiles
     peak_written_bytes: int  # the most that the job's own writes take at one time
     warnings: list[str]
@@ -82,6 +84,7 @@ class Script:
             call_seconds=float(events.duration_ns.sum(dtype=np.float64)) / 1e9 if self.has_durations else None,
             bytes_read=int(events.result[events.are(Op.READ)].sum(dtype=np.int64)),
             bytes_written=int(events.result[events.are(Op.WRITE)].sum(dtype=np.int64)),
+            cached_percent=self.cached_percent,
             files=self.initial.count,
             file_bytes=self.initial.bytes,
         )
@@ -120,7 +123,7 @@ def _unnamed_entries(events: Events, parents: NDArray[np.int32], is_folder: NDAr
 
 
 def _excuse_lookups(events: Events, is_always_there: NDArray[np.bool_]) -> None:
-    """Keep the lanes from comparing a failed stat of what the trace also finds, such as Python's stat of "" for "."."""
+    """Keep the lanes from comparing a failed stat of what the trace also finds, such as a link that leads nowhere."""
     events.result[events.are(Op.STAT) & (events.result < 0) & is_always_there[events.file]] = -errno.EINVAL
 
 
@@ -193,6 +196,7 @@ def script_of(trace: JobTrace, *, odirect: bool = True) -> Script:
         marks=marks,
         arrivals=arrivals,
         has_durations=Lack.DURATIONS not in trace.lacks,
+        cached_percent=trace.account.cached_percent if trace.account else None,
         initial=InitialFiles(is_folder, sizes, is_opened, _unnamed_entries(events, parents, is_folder[: len(names)])),
         peak_written_bytes=ordering.peak_written_bytes,
         warnings=_warnings(trace, events, left_out, int((events.op[handles[:, OPENER]] != Op.OPEN).sum())),

@@ -16,6 +16,7 @@ class RecordedJob(Model):
     call_seconds: float | None = means("The time in them, summed over threads.")
     bytes_read: int = means("The bytes that they read.")
     bytes_written: int = means("The bytes that they wrote.")
+    cached_percent: float | None = means("The share of its reads that came from memory, where known.", default=None)
     files: int = means("The files that were there before the job, and have to be made.")
     file_bytes: int = means("The bytes written to make them. A file that the job never opened is a hole.")
 
@@ -42,7 +43,7 @@ class ReplayTimeline(Model):
 
 
 class Replay(Model):
-    """Bytes and counts are summed over threads and ranks. Every rate is taken over `seconds`."""
+    """Bytes and counts are summed over threads and ranks."""
 
     job: RecordedJob = means("What the trace holds.")
     folder: str = means("Where the files were.")
@@ -56,6 +57,8 @@ class Replay(Model):
     )
     call_behind_seconds: Spread = means("How much later than in the job, at that speed, a call began, or 0.")
     late_seconds: float = means("The most that a thread lost between its calls, or while its process did not run.")
+    evict_seconds: float = means("The time to evict files that the job came back to, summed over threads.", default=0.0)
+    flush_seconds: float = means("The time after the last call until all writes were on the storage.", default=0.0)
     calls: int = means("The trace's calls that were made.")
     calls_per_second: float = means("`calls` over `seconds`.")
     call_seconds: float = means("The time in them, summed over threads.")
@@ -67,8 +70,8 @@ class Replay(Model):
     reads: int = means("The number of read requests.")
     read_seconds: Spread = means("The time of one.")
     read_histogram: HistogramBins = means("Those times as `[from, to, count]` in seconds.")
-    bytes_written: int = means("The bytes written. They are on the storage only as far as the job synced its own.")
-    write_bytes_per_second: float = means("`bytes_written` over `seconds`.")
+    bytes_written: int = means("The bytes written.")
+    write_bytes_per_second: float = means("`bytes_written` over `seconds` and `flush_seconds` together.")
     writes: int = means("The number of write requests.")
     write_seconds: Spread = means("The time of one.")
     write_histogram: HistogramBins = means("Those times, in the same form.")

@@ -46,6 +46,7 @@ class JobWaits(NamedTuple):
 
     readers: int  # of one rank
     has_workers: bool  # whether the readers are other processes than the one that steps
+    restarts_workers: bool  # whether some began only after others had ended, as for each epoch
     in_reads: float
     in_metadata: float  # opens, stats and the like
     on_cpu: float  # with the time in which they waited for a core

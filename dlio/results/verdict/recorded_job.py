@@ -4,7 +4,7 @@ from dlio.results.models.io import Io
 from dlio.results.models.run import Bound, Verdict
 from dlio.results.verdict.evidence import MOSTLY_PERCENT, NEARLY_ALL_PERCENT, Evidence, JobWaits
 from dlio.results.verdict.wording import waited
-from dlio.units import format_rate, format_seconds, plural
+from dlio.units import format_bytes, format_rate, format_seconds, plural
 
 _MOSTLY = 0.5
 # The page cache is well within these, even on a busy host.
@@ -58,9 +58,10 @@ def blame_recorded_job(run: Evidence, waits: JobWaits) -> tuple[Bound, str]:
             f"cannot be seen, so it most likely waited for those reads. Try {more}, or faster storage."
         )
     if run.time.first_stall_seconds > run.time.stall_seconds * _MOSTLY:
+        persisting = "workers that persist from epoch to epoch, " if waits.restarts_workers else "a longer job, "
         return "client", (
             f"{wait}, mostly while the loader started, and {readers} spent only {calls}. "
-            "Try workers that persist from epoch to epoch, a smaller shuffle buffer, or longer epochs."
+            f"Try {persisting}a smaller shuffle buffer, or longer epochs."
         )
     if waits.on_cpu >= _MOSTLY:
         return "client", (
@@ -73,11 +74,12 @@ def blame_recorded_job(run: Evidence, waits: JobWaits) -> tuple[Bound, str]:
     )
 
 
-def judge_job_without_steps(io: Io, seconds: float) -> Verdict:
+def judge_job_without_steps(io: Io, seconds: float, bytes_written: int) -> Verdict:
     """Say what the calls alone tell of a job whose batches were not seen."""
     active = min(1, (io.active_seconds or 0) / seconds) if seconds else 0
     text = (
         "No batches of a DataLoader or of tf.data were seen, so waits cannot be told from steps. A call on a file of "
         f"data was under way for {active:.0%} of the job's {format_seconds(seconds)}.{_usual_read(io)}"
     )
-    return Verdict(text=text + from_memory(io))
+    written = f" The job also wrote {format_bytes(bytes_written)}." if bytes_written else ""
+    return Verdict(text=text + from_memory(io) + written)

@@ -7,6 +7,7 @@ from dlio.units import format_seconds
 
 _MOST_BEHIND = 0.05  # of the job's time
 _UNNOTICED_SECONDS = 0.01
+_TELLING_PERCENT = 10
 
 
 def kept_pace(replay: Replay) -> bool:
@@ -24,12 +25,31 @@ def _pace_text(replay: Replay) -> str:
     return f"ended {format_seconds(abs(replay.behind_seconds))} {side} the job{at_speed}"
 
 
+def _left_writes(replay: Replay) -> bool:
+    return replay.flush_seconds > max(_MOST_BEHIND * replay.seconds, _UNNOTICED_SECONDS)
+
+
+def _remarks(replay: Replay) -> str:
+    text = ""
+    if _left_writes(replay):
+        text += f" What the job did not sync took another {format_seconds(replay.flush_seconds)} to reach the storage."
+    job_percent = replay.job.cached_percent or 0
+    is_behind = replay.behind_seconds is not None and not kept_pace(replay)
+    if is_behind and job_percent - (replay.cached_percent or 0) > _TELLING_PERCENT:
+        text += f" The job itself had {job_percent:.0f}% of its data from memory."
+    return text
+
+
 def _cause(replay: Replay) -> tuple[Bound, str]:
     is_from_memory = (replay.cached_percent or 0) >= MOSTLY_PERCENT and replay.bytes_read > replay.bytes_written
     if kept_pace(replay):
-        caveat = "Most of its reads came from memory." if is_from_memory else "The storage kept up."
-        return "compute", caveat
-    if replay.late_seconds > (replay.behind_seconds or replay.seconds) / 2:
+        if is_from_memory:
+            return "compute", "Most of its reads came from memory."
+        return "compute", "The page cache took its writes." if _left_writes(replay) else "The storage kept up."
+    lost_seconds = replay.behind_seconds or replay.seconds
+    if replay.evict_seconds > replay.call_seconds and replay.evict_seconds > lost_seconds / 2:
+        return "client", f"Evicting took {format_seconds(replay.evict_seconds)}, which replay.cache=keep leaves out."
+    if replay.late_seconds > lost_seconds / 2:
         late = format_seconds(replay.late_seconds)
         return "client", f"A thread lost {late} to its host, which was busy or stopped, and not to the storage."
     if is_from_memory:
@@ -42,4 +62,4 @@ def judge_replay(replay: Replay) -> Verdict:
     calls = f"Its calls took {format_seconds(replay.call_seconds)} over all threads"
     if replay.job.call_seconds is not None:
         calls += f", and the job's {format_seconds(replay.job.call_seconds)}"
-    return Verdict(bound=bound, text=f"The replay {_pace_text(replay)}. {calls}. {cause}")
+    return Verdict(bound=bound, text=f"The replay {_pace_text(replay)}. {calls}. {cause}{_remarks(replay)}")

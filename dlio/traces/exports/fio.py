@@ -8,7 +8,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,11 @@ import numpy as np
 
 from dlio._native.content import Content
 from dlio.errors import NoRoomError, UsageError
+from dlio.storage import open_backend
+from dlio.storage.options import WriteOptions
 from dlio.traces.model import Events, JobTrace, Lack, Op
 from dlio.units import format_bytes
+from dlio.workload.keys.storage import StorageKeys
 
 _BLOCK_EVENTS = 1 << 14
 _PIECE_BYTES = 1 << 20
@@ -50,7 +53,6 @@ class Iolog:
         reach = np.zeros(len(trace.files), np.int64)
         np.maximum.at(reach, reads.file, reads.offset + reads.result)
         written = set(np.unique(self.events.file[self.events.op == Op.WRITE]).tolist())
-        self.has_writes = bool(written)
         self.names: dict[int, str] = {}
         self.stand_ins: dict[int, StandIn] = {}
         for file in np.flatnonzero(is_used).tolist():
@@ -66,9 +68,9 @@ class Iolog:
     def stand_in_bytes(self) -> int:
         return sum(stand_in.size for stand_in in self.stand_ins.values())
 
-    def make_stand_ins(self, folder: Path, show: Callable[[int], None]) -> None:
-        """Fill a new folder. `show` is told the bytes so far."""
-        if not _NAME_FOR_FIO.fullmatch(os.fsencode(folder / str(max(self.stand_ins)))):
+    def make_stand_ins(self, folder: Path, show: Callable[[int], None], *, names_folder: bool) -> None:
+        """Fill a new folder. `show` is told the bytes so far. Without `names_folder`, fio has to be run in it."""
+        if names_folder and not _NAME_FOR_FIO.fullmatch(os.fsencode(folder / str(max(self.stand_ins)))):
             raise UsageError(f"fio cannot name files in {folder}. Give a short --folder, without blanks or colons.")
         if self.stand_in_bytes > shutil.disk_usage(folder).free:
             raise NoRoomError(f"{folder} has no room for {format_bytes(self.stand_in_bytes)}. Give another --folder.")
@@ -77,7 +79,7 @@ class Iolog:
         done = 0
         for file, (size, target) in self.stand_ins.items():
             path = folder / str(file)
-            self.names[file] = str(path)
+            self.names[file] = str(path) if names_folder else path.name
             if target:
                 path.symlink_to(target)
                 continue
@@ -87,6 +89,8 @@ class Iolog:
                     content.fill(piece, file, offset, size)
                     done += out.write(piece.data)
                     show(done)
+        with closing(open_backend(str(folder), StorageKeys()).write_engine(WriteOptions(), None)) as engine:
+            engine.flush(str(folder))  # fio evicts a file as it opens it, but cannot evict what is not yet written.
 
     def lines(self) -> Iterator[str]:
         """Yield the text in pieces. fio has one descriptor for a file, so opens that overlap become one."""

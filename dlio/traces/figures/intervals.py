@@ -26,17 +26,9 @@ class Intervals(NamedTuple):
         is_first = np.append(True, ordered[1:] > reach[:-1])
         return cls(ordered[is_first], reach[np.append(is_first[1:], True)])
 
-    @classmethod
-    def of(cls, events: Events) -> "Intervals":
-        return cls.union(events.start_ns, events.start_ns + events.duration_ns)
-
     @property
     def total_ns(self) -> int:
         return int((self.ends - self.starts).sum())
-
-    def hold(self, times: Times) -> NDArray[np.bool_]:
-        holds: NDArray[np.bool_] = np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times)
-        return holds
 
     def _covered_before(self, times: Times) -> Times:
         whole = np.searchsorted(self.ends, times, "right")
@@ -47,3 +39,14 @@ class Intervals(NamedTuple):
     def overlap_ns(self, starts: Times, ends: Times) -> Times:
         """Return how much of each of some other stretches lies in these."""
         return self._covered_before(ends) - self._covered_before(starts)
+
+
+def active_ns(events: Events) -> int:
+    """Return the time in which any of some events was under way. They are in the order of their starts."""
+    total = 0
+    reach = np.iinfo(np.int64).min
+    for block in events.blocks():
+        ends = np.maximum(block.start_ns + block.duration_ns, reach)
+        total += Intervals.union(np.maximum(block.start_ns, reach), ends).total_ns
+        reach = int(ends.max())
+    return total

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from dlio._native.histogram import Histogram
-from dlio.meters.mounts import IN_MEMORY, OWN_CACHE, is_remote
+from dlio.meters.mounts import IN_MEMORY
 from dlio.results.models.checkpoint import Checkpoints, Transfer
 from dlio.results.models.io import DatasetSize, Io
 from dlio.results.spread import bins, spread
 from dlio.traces.account import Account
-from dlio.traces.figures.intervals import Intervals
+from dlio.traces.figures.intervals import active_ns
 from dlio.traces.figures.loops import Loop, Save
 from dlio.traces.model import Events, JobTrace, Op
 
-_SMALL_SHARE = 0.1
 _MOST_LISTED_SAVES = 1000
 
 
@@ -48,7 +47,7 @@ def io_figures(calls_of: Sequence[Events], seconds: float | None) -> Io:
         open_seconds=spread(opens),
         read_histogram=bins(reads),
         open_histogram=bins(opens),
-        active_seconds=max((Intervals.of(calls).total_ns for calls in calls_of), default=0) / 1e9,
+        active_seconds=max((active_ns(calls) for calls in calls_of), default=0) / 1e9,
         reading_seconds=sum(histogram.total_ns for histogram in reads) / 1e9,
         opening_seconds=sum(histogram.total_ns for histogram in opens) / 1e9,
     )
@@ -56,19 +55,11 @@ def io_figures(calls_of: Sequence[Events], seconds: float | None) -> Io:
 
 def note_origin(io: Io, account: Account) -> None:
     """Say how much of the data came from memory, where the kernel's count for the whole job can tell."""
-    data = account.data_bytes_read
-    device = account.device_bytes_read
-    io.device_bytes_read = device
-    if account.file_system in IN_MEMORY:
-        io.cached_percent = 100.0
-        io.cached_from = "file system"
-    elif device is None or not data or is_remote(account.file_system) or account.file_system in OWN_CACHE:
-        io.cached_unknown_because = "the kernel did not count what came from this storage"
-    elif min(device, account.seen_bytes_read - data) > _SMALL_SHARE * data or account.blind_spots():
-        io.cached_unknown_because = "the kernel's count holds the job's code and its other files too"
-    else:
-        io.cached_percent = 100 * max(0, 1 - device / data)
-        io.cached_from = "counters"
+    io.device_bytes_read = account.device_bytes_read
+    io.cached_unknown_because = account.why_cached_is_unknown if io.reads else "the trace has no read of data"
+    if not io.cached_unknown_because:
+        io.cached_percent = account.cached_percent
+        io.cached_from = "file system" if account.file_system in IN_MEMORY else "counters"
 
 
 def dataset_size(trace: JobTrace, calls_of: Sequence[Events], samples: int) -> DatasetSize:
@@ -90,6 +81,12 @@ def _transfer(trace: JobTrace, saves: Sequence[Save]) -> Transfer:
     return Transfer(name=name, bytes=size, seconds=seconds, bytes_per_second=size / seconds if seconds else None)
 
 
+def _is_durable(trace: JobTrace, save: Save) -> bool:
+    calls = save.writes
+    writes_through = trace.files.flags[calls.file[calls.op == Op.WRITE]] & os.O_DSYNC  # O_SYNC has this bit too.
+    return bool(calls.are(Op.SYNC, Op.DATASYNC).any() or writes_through.all())
+
+
 def checkpoint_figures(trace: JobTrace, loops: Sequence[Loop], blocked_seconds: float | None) -> Checkpoints | None:
     """The nth saves of all ranks make one checkpoint."""
     count = max(len(loop.saves) for loop in loops)
@@ -102,7 +99,7 @@ def checkpoint_figures(trace: JobTrace, loops: Sequence[Loop], blocked_seconds: 
     syncs = [_histogram(save.writes, Op.SYNC, Op.DATASYNC) for save in saves]
     return Checkpoints(
         folder=os.path.dirname(trace.files.paths[saves[0].writes.file[0]]),
-        durable=all(histogram.count for histogram in syncs),
+        durable=all(_is_durable(trace, save) for save in saves),
         count=count,
         bytes_per_checkpoint=size // count,
         whole_ranks=None,

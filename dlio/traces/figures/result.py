@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dlio.meters.stats import EpochStats
 from dlio.results.models.io import Indexing
@@ -15,7 +18,7 @@ from dlio.results.verdict.evidence import Evidence
 from dlio.results.verdict.judge import judge
 from dlio.results.verdict.recorded_job import judge_job_without_steps
 from dlio.traces.account import Account
-from dlio.traces.figures.intervals import Intervals
+from dlio.traces.figures.intervals import active_ns
 from dlio.traces.figures.loops import Loop, find_loops, spans_of
 from dlio.traces.figures.requests import bytes_moved, checkpoint_figures, dataset_size, io_figures, note_origin
 from dlio.traces.figures.waits import explain_waits
@@ -26,6 +29,7 @@ from dlio.workload.loader_settings import LoaderSettings
 _MOST_INTERVALS = 200
 _SHORTEST_INTERVAL_NS = 50_000_000
 _MOST_SPANS = 3000
+_STAGES = 3  # before the training, in it, and in an evaluation
 
 
 def _steps(stats_of: Sequence[list[EpochStats]]) -> StepFigures:
@@ -42,7 +46,7 @@ def _samples_an_epoch(train: Train) -> int:
     return max(epoch.samples for epoch in train.epochs)
 
 
-def _calls_by_loop(trace: JobTrace, loops: Sequence[Loop], calls: Events) -> list[Events]:
+def _loop_of_each_thread(trace: JobTrace, loops: Sequence[Loop]) -> list[int]:
     """A thread belongs to the loop of its process, or of its nearest ancestor that has one, or else of its rank."""
     owners: dict[tuple[str, int], int] = {}
     for number, loop in enumerate(loops):
@@ -52,10 +56,30 @@ def _calls_by_loop(trace: JobTrace, loops: Sequence[Loop], calls: Events) -> lis
         if (thread.host, thread.parent_pid) in owners:
             owners.setdefault((thread.host, thread.pid), owners[thread.host, thread.parent_pid])
     of_rank = {loop.rank: number for number, loop in enumerate(loops)}
-    of_thread = [owners.get((thread.host, thread.pid), of_rank.get(thread.rank, 0)) for thread in trace.threads]
-    numbers = np.array(of_thread)[calls.thread]
-    order = np.argsort(numbers, kind="stable")
-    return [calls[rows] for rows in np.split(order, np.searchsorted(numbers[order], np.arange(1, len(loops))))]
+    return [owners.get((thread.host, thread.pid), of_rank.get(thread.rank, 0)) for thread in trace.threads]
+
+
+def _grouped(calls: Events, groups: NDArray[Any], count: int) -> list[Events]:
+    """Order the calls by their groups, and return a view of each group."""
+    bounds = np.cumsum([0, *np.bincount(groups, minlength=count)]).tolist()
+    calls.keep(np.argsort(groups, kind="stable"))
+    return [calls[first:end] for first, end in pairwise(bounds)]
+
+
+def _stages(loop: Loop, calls: Events) -> NDArray[np.uint8]:
+    stages = (calls.start_ns >= loop.training[0].start_ns).astype(np.uint8)
+    for first, end in np.searchsorted(calls.start_ns, np.transpose(spans_of(loop.others))).tolist():
+        stages[first:end] = _STAGES - 1
+    return stages
+
+
+def _split_calls(trace: JobTrace, loops: Sequence[Loop], calls: Events) -> list[list[Events]]:
+    """Return each loop's calls before its training, in it and in its evaluations. This reorders `calls`."""
+    count = _STAGES * len(loops)
+    groups = np.array(_loop_of_each_thread(trace, loops), np.min_scalar_type(count))[calls.thread]
+    stages = np.concatenate(list(map(_stages, loops, _grouped(calls, groups, len(loops)))))
+    parts = _grouped(calls, np.sort(groups) * _STAGES + stages, count)
+    return [parts[stage::_STAGES] for stage in range(_STAGES)]
 
 
 def _rank(loop: Loop, epochs: Sequence[EpochStats], calls: Events, account: Account) -> Rank:
@@ -69,7 +93,7 @@ def _rank(loop: Loop, epochs: Sequence[EpochStats], calls: Events, account: Acco
         stall_seconds=sum(epoch.stall_seconds for epoch in epochs),
         sync_seconds=None,
         cpu_seconds=None,
-        active_seconds=Intervals.of(calls).total_ns / 1e9,
+        active_seconds=active_ns(calls) / 1e9,
         peak_rss_bytes=None,
     )
 
@@ -82,8 +106,10 @@ def _timeline(loops: Sequence[Loop], calls: Events, first_ns: int, last_ns: int,
     for one in (one for loop in loops for one in loop.training):
         times = [one.start_ns, *(step.ended_ns for step in one.steps)]
         samples += np.diff(np.interp(edges, times, np.cumsum([0, *(max(1, step.samples) for step in one.steps)])))
-    reads = calls[calls.op == Op.READ]
-    read = np.histogram(reads.start_ns + reads.duration_ns, edges, weights=reads.result.astype(np.float64))[0]
+    read = np.zeros(count)
+    for block in calls.blocks():
+        sizes = np.where(block.op == Op.READ, block.result, 0.0)
+        read += np.histogram(block.start_ns + block.duration_ns, edges, weights=sizes)[0]
     spans = []
     for loop in loops[:1]:
         for name, parts in (("epoch", loop.training), ("evaluation", loop.others), ("checkpoint", loop.saves)):
@@ -118,15 +144,8 @@ def _evaluation(trace: JobTrace, loops: Sequence[Loop], calls_of: Sequence[Event
 
 
 def _add_training(result: RunResult, trace: JobTrace, loops: Sequence[Loop], calls: Events, account: Account) -> None:
-    of_training = []
-    of_evaluation = []
-    bytes_before = 0
-    for loop, own in zip(loops, _calls_by_loop(trace, loops, calls), strict=True):
-        is_evaluating = spans_of(loop.others).hold(own.start_ns)
-        is_early = (own.start_ns < loop.training[0].start_ns) & ~is_evaluating
-        of_training.append(own[~is_evaluating & ~is_early])
-        of_evaluation.append(own[is_evaluating])
-        bytes_before += bytes_moved(own[is_early], Op.READ)
+    before_training, of_training, of_evaluation = _split_calls(trace, loops, calls)
+    bytes_before = sum(bytes_moved(own, Op.READ) for own in before_training)
     stats_of = [loop.stats(loop.training) for loop in loops]
     train, time = _steps(stats_of)
     first_ns = min(loop.training[0].start_ns for loop in loops)
@@ -156,8 +175,15 @@ def _add_training(result: RunResult, trace: JobTrace, loops: Sequence[Loop], cal
 
 
 def job_result(trace: JobTrace, account: Account) -> RunResult:
-    """Return the figures and the verdict of a job that `dlio record` ran."""
-    calls = trace.events[trace.on_data() & (trace.events.result >= 0)]
+    """Return the figures and the verdict of a job that `dlio record` ran.
+
+    The trace is left with only its loops' events, so that its calls are never in memory twice.
+    """
+    last_ns = int((trace.events.start_ns + trace.events.duration_ns).max(initial=0))
+    is_call = trace.on_data() & (trace.events.result >= 0)
+    calls = trace.events
+    trace.events = calls[calls.op >= Op.EPOCH]
+    calls.keep(is_call)
     ranks = len({thread.rank for thread in trace.threads}) or 1
     result = RunResult(
         started=datetime.fromtimestamp(account.started_unix_ns / 1e9, UTC).isoformat(timespec="seconds"),
@@ -170,10 +196,9 @@ def job_result(trace: JobTrace, account: Account) -> RunResult:
     if loops := find_loops(trace, calls):
         _add_training(result, trace, loops, calls, account)
         return result
-    last_ns = int((trace.events.start_ns + trace.events.duration_ns).max(initial=0))
     seconds = account.seconds if account.seconds and not trace.is_cut else last_ns / 1e9
     result.io = io_figures([calls], seconds)
     note_origin(result.io, account)
     result.timeline = _timeline([], calls, 0, last_ns, account)
-    result.verdict = judge_job_without_steps(result.io, seconds)
+    result.verdict = judge_job_without_steps(result.io, seconds, bytes_moved(calls, Op.WRITE))
     return result

@@ -20,7 +20,7 @@ from dlio.traces.model import Events, Files, Op, Role, Thread
 from dlio.traces.recording.logs import Log
 from dlio.traces.recording.parts import Parts
 from dlio.traces.recording.programs import is_static
-from dlio.traces.roles import roles_of
+from dlio.traces.roles import find_installed_dataset, roles_of, set_searches_apart
 
 _PIECE_ROWS = 1 << 14  # A piece and its columns stay in the CPU's cache.
 _NEVER = np.iinfo(np.int64).max
@@ -105,11 +105,15 @@ class Assembly:
         paths = [os.fsdecode(name or b"") for name in names]
         columns = self._tally.columns()
         sizes = columns["size"].copy()
+        ops = columns["ops"].copy()
         for old, new in self._tally.renames:
+            ops[new] |= 1 << Op.RENAME
             sizes[new] = max(sizes[old], sizes[new])
-        roles = roles_of(paths)
-        roles[[name is None for name in names]] = Role.SYSTEM
-        return Files(paths, sizes, columns["flags"].copy(), roles)
+        files = Files(paths, sizes, columns["flags"].copy(), roles_of(paths))
+        files.role[[name is None for name in names]] = Role.SYSTEM
+        find_installed_dataset(files, columns["bytes_read"])
+        set_searches_apart(files, ops, self._tally.programs)
+        return files
 
     def _events_of(self, piece: _Piece) -> Events:
         log = piece.log

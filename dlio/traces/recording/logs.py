@@ -12,6 +12,7 @@ from dlio._native.recorded_rows import ROW_BYTES
 _VERSION = 1
 _BUFFER_START = 272
 _FLUSHED_START = 128 << 10
+_BUFFER_ROWS = (_FLUSHED_START - _BUFFER_START) // ROW_BYTES
 
 _HEADER = np.dtype(
     [
@@ -21,6 +22,10 @@ _HEADER = np.dtype(
         ("host", "S72"),
     ]
 )
+
+
+def _flushed_rows(descriptor: int) -> int:
+    return int(np.frombuffer(os.pread(descriptor, _HEADER.itemsize, 0), _HEADER)["flushed_rows"][0])
 
 
 class Log:
@@ -38,15 +43,19 @@ class Log:
         self.pid: int = self.header["pid"]
         # A host that has crashed may have stored the header and not all the rows.
         stored = (size - _FLUSHED_START) // ROW_BYTES
-        self.is_whole: bool = stored >= self.header["flushed_rows"]
+        buffered = self.header["rows"] - self.header["flushed_rows"]
+        self.is_whole: bool = 0 <= self.header["flushed_rows"] <= stored and 0 <= buffered <= _BUFFER_ROWS
         self.count: int = self.header["rows"] if self.is_whole else stored
 
     def rows(self, start: int, stop: int) -> Bytes:
         stop = min(stop, self.count)
         data = np.zeros((stop - start) * ROW_BYTES, np.uint8)
         with self.path.open("rb", buffering=0) as file:
-            flushed = int(np.frombuffer(file.read(_HEADER.itemsize), _HEADER)["flushed_rows"][0])
-            split = (min(max(flushed, start), stop) - start) * ROW_BYTES
-            os.preadv(file.fileno(), [data[:split].data], _FLUSHED_START + start * ROW_BYTES)
-            os.preadv(file.fileno(), [data[split:].data], _BUFFER_START + max(0, start - flushed) * ROW_BYTES)
-        return data
+            while True:
+                flushed = _flushed_rows(file.fileno()) if self.is_whole else stop
+                split = (min(max(flushed, start), stop) - start) * ROW_BYTES
+                os.preadv(file.fileno(), [data[:split].data], _FLUSHED_START + start * ROW_BYTES)
+                os.preadv(file.fileno(), [data[split:].data], _BUFFER_START + max(0, start - flushed) * ROW_BYTES)
+                # If a living process has flushed its buffer meanwhile, later rows may have taken the place of these.
+                if flushed >= stop or _flushed_rows(file.fileno()) == flushed:
+                    return data

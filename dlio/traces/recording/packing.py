@@ -3,7 +3,6 @@
 from dlio.atomic import replacing
 from dlio.errors import DlioError
 from dlio.traces.account import Account
-from dlio.traces.anonymous import anonymised
 from dlio.traces.recording.assembly import Assembly
 from dlio.traces.recording.parts import Parts
 from dlio.traces.stored import Tables, write_trace
@@ -11,7 +10,11 @@ from dlio.traces.stored import Tables, write_trace
 
 def tables_of(assembly: Assembly) -> Tables:
     tables = Tables(assembly.files, assembly.threads, assembly.account)
-    return anonymised(tables) if assembly.account.is_anonymous else tables
+    if not assembly.account.is_anonymous:
+        return tables
+    from dlio.traces.anonymous import anonymised
+
+    return anonymised(tables)
 
 
 def pack(parts: Parts) -> Account:

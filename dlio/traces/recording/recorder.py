@@ -80,7 +80,7 @@ def _kernel_counts() -> dict[str, int]:
 
 
 def run_recorded(words: Sequence[str], parts: Parts, rank: int, meanwhile: Callable[[], object]) -> Ending:
-    """Run a command with the recorder in it, and call `meanwhile` once it has started. Raise OSError if it cannot."""
+    """Run a command with the recorder in it, and call `meanwhile` once it has started."""
     with _listable(_LIBRARY) as library, _listable(_HOOKS) as hooks:
         environment = _environment(library, hooks, parts)
         before = _kernel_counts()

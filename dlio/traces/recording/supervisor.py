@@ -1,9 +1,11 @@
 """Runs a command as if dlio were not there: with this process's streams and descriptors, and getting its signals."""
 
 import ctypes
+import errno
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -12,6 +14,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from dlio.errors import DlioError, failed
+
+_SHELL = "/bin/sh"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SENDER_SECONDS = 0.05  # for a sender that signals a job's processes one by one, as Slurm does
@@ -27,6 +32,10 @@ class Exit(NamedTuple):
     left_processes: bool
 
 
+class CannotStartError(OSError):
+    """The command itself could not be started."""
+
+
 class _Witness:
     """A process beside the command that only collects signals.
 
@@ -35,13 +44,16 @@ class _Witness:
     """
 
     def __init__(self) -> None:
-        self._process = self._start()
+        self._program = shutil.which("cat", path=os.pathsep.join([os.defpath, *os.get_exec_path()])) or "cat"
+        try:
+            self._process = self._start()
+        except OSError as error:
+            raise DlioError(f"dlio needs `cat` beside the job, but {failed('run', self._program, error)}") from None
 
-    @staticmethod
-    def _start() -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes]:
         # It inherits the blocked signals, which therefore stay pending. It ends when its input closes.
         quiet = subprocess.DEVNULL
-        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})
+        return subprocess.Popen([self._program], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})
 
     def clear(self) -> None:
         fresh = self._start()
@@ -77,17 +89,32 @@ def _wait_passing_signals(command: int, witness: _Witness) -> int:
         if number == signal.SIGCHLD:
             continue
         is_for_all = witness.has_received(number)
-        if not is_for_all or os.getpgid(command) != os.getpgrp():
-            os.kill(command, number)
+        with suppress(OSError):  # The command may have become another user's.
+            if not is_for_all or os.getpgid(command) != os.getpgrp():
+                os.kill(command, number)
         if is_for_all:
             signal.sigtimedwait([number], 0)  # `timeout` sends its signal to this process and then to the group.
-            witness.clear()
+            with suppress(OSError, MemoryError):
+                witness.clear()
     return status
 
 
-def supervise(words: Sequence[str], environment: Mapping[str, str], meanwhile: Callable[[], object]) -> Exit:
-    """Run a command to its end, and call `meanwhile` once it has started. Raise OSError if it cannot start.
+def _start(
+    words: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or words[0] == _SHELL:
+            raise CannotStartError(error.errno, error.strerror) from None
+    # A script without a `#!` line is the shell's, as it is for `env` and `timeout`.
+    return _start([_SHELL, "-c", 'exec "$@"', "sh", *words], environment, prepare)
 
+
+def supervise(words: Sequence[str], environment: Mapping[str, str], meanwhile: Callable[[], object]) -> Exit:
+    """Run a command to its end, and call `meanwhile` once it has started.
+
+    The command dies with this process. So once it runs, no failure here ends the wait for it, even one of `meanwhile`.
     Signals stay blocked afterwards, so that none interrupts the packing. The caller must have no other thread.
     """
     prctl = ctypes.CDLL(None).prctl
@@ -101,8 +128,9 @@ def supervise(words: Sequence[str], environment: Mapping[str, str], meanwhile: C
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
     with closing(_Witness()) as witness:
-        command = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare_command)
-        meanwhile()
+        command = _start(words, environment, prepare_command)
+        with suppress(Exception):
+            meanwhile()
         command.returncode = _wait_passing_signals(command.pid, witness)
     deadline = time.monotonic() + _HELPERS_SECONDS
     while (are_running := _reap(command.pid)[1]) and time.monotonic() < deadline:

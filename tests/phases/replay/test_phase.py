@@ -1,14 +1,17 @@
 import errno
 import json
 import os
+import random
 import resource
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dlio
 from dlio.errors import UsageError
+from dlio.phases.replay.eviction import evicting_reads
 from dlio.results.models.replay import Replay
 from dlio.results.verdict.replay import judge_replay
 from dlio.traces.model import Lack, Op, Role
@@ -43,6 +46,46 @@ def test_the_reads_come_from_the_device_and_nothing_stays(monkeypatch, direct_re
     assert section["device_bytes_read"] >= section["bytes_read"] == 900_000
     assert section["cached_percent"] == 0
     assert not list(Path("replay").iterdir())
+
+
+@pytest.mark.parametrize(("files", "samples"), [(120, 1), (3, 40)])
+def test_each_epoch_comes_from_the_device(monkeypatch, direct_reads, files, samples):
+    job = Job()
+    places = [(f"{file}", sample * 65536) for file in range(files) for sample in range(samples)]
+    for epoch in range(3):
+        for name, offset in random.Random(epoch).sample(places, len(places)):
+            job.note(Op.OPEN, name, requested=os.O_RDONLY)
+            job.note(Op.READ, name, offset, 65536, 65536)
+            job.note(Op.CLOSE, name)
+    result = replay(job.trace(), monkeypatch)
+    assert result["replay"]["cached_percent"] < 2
+    assert not result["warnings"]
+    assert replay(job.trace(), monkeypatch, cache="keep")["replay"]["cached_percent"] > 60
+
+
+def test_a_file_is_evicted_once_an_epoch_and_not_for_what_was_only_just_read_or_written():
+    job = Job()
+    for _ in range(3):
+        for sample in range(200):
+            job.note(Op.READ, "labels", 0, 100, 100)
+            job.note(Op.READ, "set", 0, 8, 8)
+            job.note(Op.READ, "set", 4096 * (sample + 1), 4096, 4096)
+        job.note(Op.WRITE, "scratch", 0, 50_000, 50_000)
+        job.note(Op.READ, "scratch", 0, 50_000, 50_000)
+    events = job.trace().events
+    assert evicting_reads(events, np.ones(len(events), bool)).tolist() == [602 + 2, 2 * 602 + 2]
+    assert not len(evicting_reads(events, np.zeros(len(events), bool)))
+
+
+def test_writes_count_when_they_are_on_the_storage(monkeypatch):
+    job = Job()
+    job.put("model", 1 << 20)
+    section = replay(job.trace(), monkeypatch)["replay"]
+    assert section["flush_seconds"] > 0
+    assert section["write_bytes_per_second"] == (1 << 20) / (section["seconds"] + section["flush_seconds"])
+    text = judge_replay(Replay.from_json(section | {"speed": 1, "behind_seconds": 0, "flush_seconds": 30})).text
+    assert "another 30" in text
+    assert "kept up" not in text
 
 
 @pytest.mark.parametrize("speed", [1, 4])
@@ -135,7 +178,7 @@ def test_direct_opens_stay_direct(monkeypatch, direct_reads):
     for _ in range(4):
         job.note(Op.READ, "set", 0, 1 << 20, 1 << 20)
     assert replay(job.trace(), monkeypatch)["replay"]["cached_percent"] == 0
-    assert replay(job.trace(), monkeypatch, odirect=False)["replay"]["cached_percent"] > 70
+    assert replay(job.trace(), monkeypatch, odirect=False, cache="keep")["replay"]["cached_percent"] > 70
 
 
 def test_what_cannot_be_replayed_is_refused(monkeypatch):

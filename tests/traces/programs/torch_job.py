@@ -32,3 +32,5 @@ if __name__ == "__main__":
         torch.save(torch.zeros(1 << 18), f"model-{epoch}.pt")
     for _ in DataLoader(Stream(), batch_size=3):
         pass
+    for _ in DataLoader(training.dataset, batch_size=4, sampler=[0, 1]):
+        pass

@@ -5,10 +5,13 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
+import itertools
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 # These are `enum op` and `enum unseen` of the library's recorder.h.
@@ -27,7 +30,8 @@ if _is_preloaded:
     _log = _library.dlio_record_event
     _log.argtypes = (ctypes.c_int, *[ctypes.c_int64] * 4, ctypes.c_int32)
 
-_loader_numbers: dict[int, int] = {}  # by the id of the loader's dataset
+_loader_numbers: dict[int, dict[object, int]] = {}  # by the id of the loader's dataset, and by how it is sampled
+_unused_numbers = itertools.count()
 
 
 class _ThreadState(threading.local):
@@ -37,11 +41,34 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
+def _loader_number(dataset: object, sampling: object = None) -> int:
+    """A loader that is made anew for each epoch keeps its number, as long as its dataset lives."""
+    if id(dataset) not in _loader_numbers:
+        with suppress(TypeError):  # A list has no weak references.
+            weakref.finalize(dataset, _loader_numbers.pop, id(dataset), None)
+    numbers = _loader_numbers.setdefault(id(dataset), {})
+    if sampling not in numbers:
+        numbers[sampling] = next(_unused_numbers)
+    return numbers[sampling]
+
+
+def _dataloader_number(loader: Any) -> int:
+    """Training and validation may draw from one dataset, each with a sampler of its own."""
+    if "_dlio_number" not in vars(loader):
+        sampler = getattr(loader, "sampler", None)
+        length = None
+        with suppress(Exception):  # A sampler may be any object.
+            length = len(sampler)  # type: ignore[arg-type]
+        vars(loader)["_dlio_number"] = _loader_number(loader.dataset, (type(sampler), length))
+    number: int = vars(loader)["_dlio_number"]
+    return number
+
+
 class _Epoch:
     """One pass over a loader."""
 
-    def __init__(self, dataset: object, start_ns: int) -> None:
-        self._loader = _loader_numbers.setdefault(id(dataset), len(_loader_numbers))
+    def __init__(self, loader: int, start_ns: int) -> None:
+        self._loader = loader
         self._step_start_ns = 0
         self._samples = 0
         self._is_over = False
@@ -137,7 +164,7 @@ def hook_torch(module: Any) -> None:
         start_ns = time.monotonic_ns()
         iterator = original(loader)
         if feeds_steps() and hasattr(iterator, "__dict__"):
-            iterator._dlio_epoch = _Epoch(loader.dataset, start_ns)
+            iterator._dlio_epoch = _Epoch(_dataloader_number(loader), start_ns)
             _log_torch_rank()
         return iterator
 
@@ -172,7 +199,7 @@ def hook_torch(module: Any) -> None:
         if not feeds_steps():
             return original(iterator)
         if not vars(iterator).get("_dlio_epoch"):  # A subclass of DataLoader has made it.
-            iterator._dlio_epoch = _Epoch(getattr(iterator, "_dataset", None), time.monotonic_ns())
+            iterator._dlio_epoch = _Epoch(_loader_number(getattr(iterator, "_dataset", None)), time.monotonic_ns())
         return iterator._dlio_epoch.take(lambda: original(iterator), lambda batch: count(iterator, batch))
 
 
@@ -187,7 +214,7 @@ def hook_tf_data(module: Any) -> None:
             if dataset is not None:
                 _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
         elif dataset is not None and not _thread.is_in_loader:
-            iterator._dlio_epoch = _Epoch(dataset, start_ns)
+            iterator._dlio_epoch = _Epoch(_loader_number(dataset), start_ns)
 
     def take(original: Any, iterator: Any, count: Callable[[Any], int]) -> Any:
         epoch = vars(iterator).get("_dlio_epoch")
