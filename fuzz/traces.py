@@ -13,6 +13,7 @@ with atheris.instrument_imports(include=["dlio.traces", "dlio.study.job_imitatio
     import dlio.traces.dftracer
     import dlio.traces.strace  # noqa: F401
     from dlio.study.job_imitation.observation import observe
+    from dlio.study.job_imitation.workload import draft_of
     from dlio.traces.opening import open_trace
 
 
@@ -20,7 +21,9 @@ def one_input(data: bytes) -> None:
     with tempfile.NamedTemporaryFile() as file, suppress(UsageError):
         file.write(data)
         file.flush()
-        assert observe(open_trace(file.name)).summary.files
+        job = observe(open_trace(file.name))
+        assert job.summary.files
+        assert draft_of(job, 0.5 if len(data) % 2 else 1).values
 
 
 if __name__ == "__main__":

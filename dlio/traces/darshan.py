@@ -12,7 +12,7 @@ from dlio.traces.building import LARGEST_TRANSFER, Process, TraceBuilder
 from dlio.traces.darshan_log import Log, Segments, byte_order
 from dlio.traces.model import TOTALS, UNKNOWN, Events, JobTrace, Lack, Op
 
-_MOST_RANKS = 1 << 22
+_MOST_RANKS = 1 << 17  # Each takes memory, whether or not it has records.
 _MOST_COUNT = 1 << 56
 _LONGEST_SECONDS = 1e9
 _COUNTS = ("reads", "bytes_read", "writes", "bytes_written", "common_sizes", "common_counts")
@@ -43,7 +43,7 @@ class _Reader:
 
     def read_log(self, log: Log) -> None:
         if not 0 < log.ranks <= _MOST_RANKS:
-            raise UsageError(f"{log.path} is a damaged Darshan log: it tells of {log.ranks} ranks.")
+            raise UsageError(f"{log.path} tells of {log.ranks:,} ranks. dlio reads logs of 1 to {_MOST_RANKS:,}.")
         self.builder.origin_ns = min(self.builder.origin_ns or log.start_ns, log.start_ns)
         if log.ranks == 1:
             # Under a scheduler all processes have the job's id, so the count of logs tells them apart.

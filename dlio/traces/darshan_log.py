@@ -28,6 +28,7 @@ _LONGEST_NAME = 1 << 16
 # For each version of the log: the modules in its header, and the number of STDIO's. DXT_POSIX is the next.
 _VERSIONS = {"3.10": (16, 7), "3.20": (16, 8), "3.21": (16, 8), "3.41": (64, 9)}
 _POSIX = 1
+_ZLIB, _BZIP2, _UNCOMPRESSED = range(3)
 
 # The fields of a record, as name:count where there are several. Those from the second line on are floats.
 # Names in capitals came with a later version of the module, and `_` stands for what is not needed.
@@ -104,6 +105,8 @@ class Log:
         if len(head) < header.size:
             raise UsageError(f"{path} is a Darshan log that is cut within its header, so nothing of it can be used.")
         self._compression, partial, *numbers = header.unpack_from(head)
+        if self._compression not in (_ZLIB, _BZIP2, _UNCOMPRESSED):
+            raise UsageError(f"{path} is a Darshan log with an unknown compression, number {self._compression}.")
         self._names = (numbers[0], numbers[1])
         self.posix, self.stdio, self.dxt = (
             _Module(numbers[2 + 2 * at], numbers[3 + 2 * at], numbers[2 + 2 * count + at], bool(partial >> at & 1))
@@ -135,11 +138,12 @@ class Log:
                         self.is_cut = True
                     offset += len(data)
                     length = length - len(data) if data else 0
-                if self._compression > 1:
+                if self._compression == _UNCOMPRESSED:
                     chunk = data
                     data = b""
                 else:
-                    stream = stream or (bz2.BZ2Decompressor() if self._compression else zlib.decompressobj(wbits=47))
+                    if not stream:
+                        stream = zlib.decompressobj(wbits=47) if self._compression == _ZLIB else bz2.BZ2Decompressor()
                     chunk = stream.decompress(data, _CHUNK_BYTES)
                     if not (chunk or data or stream.eof or length):
                         raise EOFError

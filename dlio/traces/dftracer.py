@@ -83,6 +83,7 @@ class _Reader:
     def read_file(self, path: Path) -> list[str]:
         """Return notes on what could not be read."""
         self._first_of_file = None
+        self._unit_ns = _NS_A_UNIT["US"]
         lines = TextLines(path)
         bad_lines = []
         number = 0

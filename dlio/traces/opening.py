@@ -1,7 +1,9 @@
 """Opens a trace of any kind."""
 
+import hashlib
 import importlib
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +30,23 @@ def _kind_of(path: Path) -> str | None:
     return next((kind for kind in _KINDS if importlib.import_module(kind).recognises(path, head)), None)
 
 
+def _distinct(files: list[Path]) -> list[Path]:
+    """Leave out a file that is named twice, or is a copy of another. It would count as more epochs or more ranks."""
+    real_paths = {os.path.realpath(file) for file in files}
+    sizes = Counter(file.stat().st_size for file in files)
+    distinct: dict[tuple[int, bytes], Path] = {}
+    for file in files:
+        if f"{os.path.realpath(file)}.gz" in real_paths:
+            raise UsageError(f"{file} and {file}.gz seem to be the same trace. Name only one, or move the other away.")
+        size = file.stat().st_size
+        digest = b""
+        if sizes[size] > 1:
+            with file.open("rb") as opened:
+                digest = hashlib.file_digest(opened, "sha256").digest()
+        distinct.setdefault((size, digest), file)
+    return list(distinct.values())
+
+
 def open_trace(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> JobTrace:
     """Read one job's trace from a file, from several, or from those in a folder that are traces."""
     named = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
@@ -43,5 +62,5 @@ def open_trace(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]])
     (kind, files), *others = found.items()
     if others:
         raise UsageError(f"{files[0]} and {others[0][1][0]} are traces of different kinds. Name those of one job.")
-    trace: JobTrace = importlib.import_module(kind).read(files)
+    trace: JobTrace = importlib.import_module(kind).read(_distinct(files))
     return trace

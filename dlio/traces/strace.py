@@ -5,8 +5,8 @@ import errno
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,12 +26,19 @@ from dlio.traces.strace_lines import (
     merged,
 )
 from dlio.traces.text_lines import text_head
+from dlio.units import plural
 
 _DESCRIPTOR = re.compile(rb"(\d{1,9})(?:<([^<>]*))?")
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PATH = re.compile(rb"(?:(AT_FDCWD|\d{1,9})(?:<([^>]*)>)?, )?" + _STRING)
 _SIZE = re.compile(rb"S_IFREG.*?\bstx?_size=(\d{1,18})")
 _VECTOR_LENGTH = re.compile(rb"iov_len=(\d{1,12})")
+_ENTRIES = re.compile(rb"/\* (\d{1,9}) entries \*/")
+_FILE = rb"(\d{1,9}(?:<.*?>)?)"
+_PLACE = rb"(?:NULL|\[(\d{1,18})\](?: => \[\d+\])?)"  # With NULL, the descriptor's own offset is used.
+_SEND = re.compile(rb"%s, %s, %s, (\d+)$" % (_FILE, _FILE, _PLACE))
+_COPY = re.compile(rb"%s, %s, %s, %s, (\d+), [^,]*$" % (_FILE, _PLACE, _FILE, _PLACE))
+_FALLOCATE_MODES = {b"KEEP_SIZE": 1, b"PUNCH_HOLE": 2, b"COLLAPSE_RANGE": 8, b"ZERO_RANGE": 16, b"INSERT_RANGE": 32}
 _MAP = re.compile(rb"[^,]*, (\d{1,18}), [^,]*, [^,]*, (\d.*), (0x[\da-f]{1,15}|\d{1,18})$")
 
 
@@ -57,6 +64,7 @@ class _OpenFile:
     flags: int | None  # None if the trace lacks its open
     offset: int = 0
     is_closed: bool = False
+    entries: int = 0  # of a folder, in its listing so far
 
 
 @dataclass
@@ -85,12 +93,16 @@ class _Job:
         self.has_ended = False
         self.has_cloned = False
         self.has_children = False
+        self.unknown_calls: Counter[str] = Counter()  # whose arguments were not understood
 
     def take(self, call: Call) -> None:
         task = self._tasks.get(call.tid) or self._new_task(call.tid)
         self.has_children |= task is not self._first
-        with suppress(ValueError, IndexError):  # strace shows an address in place of what it cannot read
+        try:
             _HANDLERS[call.name](self, task, call)
+        except (ValueError, IndexError):
+            if not call.error:  # Of a call that failed, strace often shows only addresses.
+                self.unknown_calls[call.name.decode()] += 1
 
     # Threads and processes
 
@@ -130,8 +142,8 @@ class _Job:
 
     def _execute(self, task: _Task, call: Call) -> None:
         if not call.error:
-            program, _, *words = re.findall(_STRING, call.arguments)
-            task.process.command = " ".join(map(_unescaped, (program, *words)))
+            words = re.findall(_STRING, call.arguments)
+            task.process.command = " ".join(map(_unescaped, words[:1] + words[2:]))  # The second repeats the program.
             for number, opened in list(task.descriptors.items()):
                 if (opened.flags or 0) & os.O_CLOEXEC and number > 2:
                     del task.descriptors[number]
@@ -245,6 +257,30 @@ class _Job:
                 opened.offset = 0
         self._add(Op.READ if b"read" in name else Op.WRITE, task, call, opened.file, offset, requested)
 
+    def _copy(self, task: _Task, call: Call) -> None:
+        """A copy within the kernel is a read and a write, which share its time."""
+        if found := _SEND.match(call.arguments):
+            target, source, source_at, count = found.groups()
+            target_at = None
+        elif found := _COPY.match(call.arguments):
+            source, source_at, target, target_at, count = found.groups()
+        else:
+            raise ValueError
+        half = call._replace(duration_ns=call.duration_ns and call.duration_ns // 2)
+        later = half._replace(start_ns=call.start_ns + (half.duration_ns or 0))
+        for op, part, descriptor, at in ((Op.READ, half, source, source_at), (Op.WRITE, later, target, target_at)):
+            if not call.error and (opened := self._opened(task, descriptor)):
+                offset = int(at) if at else opened.offset
+                if not at:
+                    opened.offset = min(offset + max(call.result, 0), 1 << 62)
+                self._add(op, task, part, opened.file, offset, min(int(count[:20]), LARGEST_TRANSFER))
+
+    def _allocate(self, task: _Task, call: Call) -> None:
+        if opened := self._opened(task, call.arguments):
+            _, names, offset, length = call.arguments.rsplit(b", ", 3)
+            mode = sum(bit for name, bit in _FALLOCATE_MODES.items() if name in names)
+            self._add(Op.ALLOCATE, task, call._replace(result=mode), opened.file, int(offset[:18]), int(length[:18]))
+
     def _on_descriptor(self, task: _Task, call: Call) -> None:
         op = _ON_DESCRIPTORS[call.name]
         if opened := self._opened(task, call.arguments):
@@ -253,8 +289,13 @@ class _Job:
 
     def _list(self, task: _Task, call: Call) -> None:
         """A folder's listing is one event, at the call that finds its end."""
-        if not call.result and (opened := self._opened(task, call.arguments)):
-            self._add(Op.LIST, task, call, opened.file)
+        opened = self._opened(task, call.arguments)
+        if opened and call.result > 0:
+            found = _ENTRIES.search(call.arguments)
+            opened.entries += int(found[1]) if found else call.arguments.count(b"d_ino=")
+        elif opened:
+            self._add(Op.LIST, task, call._replace(result=opened.entries), opened.file)
+            opened.entries = 0
 
     def _stat(self, task: _Task, call: Call) -> None:
         found = _PATH.match(call.arguments)
@@ -279,8 +320,12 @@ class _Job:
             self._add(Op.MMAP, task, call, opened.file, int(found[3], 0), int(found[1]))
 
     def _change_folder(self, task: _Task, call: Call) -> None:
-        if not call.error:
+        if call.error:
+            return
+        if call.name == b"chdir":
             task.folder[0] = self._path(task, _PATH.match(call.arguments))
+        elif opened := self._opened(task, call.arguments):
+            task.folder[0] = self._builder.paths[opened.file]
 
 
 _ON_DESCRIPTORS = {b"fsync": Op.SYNC, b"fdatasync": Op.DATASYNC, b"ftruncate": Op.TRUNCATE}
@@ -302,12 +347,14 @@ _HANDLERS: dict[bytes, Callable[[_Job, _Task, Call], None]] = {
         _Job._duplicate: b"dup dup2 dup3 fcntl".split(),
         _Job._seek: [b"lseek"],
         _Job._transfer: b"read pread64 readv preadv preadv2 write pwrite64 writev pwritev pwritev2".split(),
+        _Job._copy: b"sendfile copy_file_range splice".split(),
+        _Job._allocate: [b"fallocate"],
         _Job._on_descriptor: _ON_DESCRIPTORS,
         _Job._list: [b"getdents64"],
         _Job._stat: b"stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat".split(),
         _Job._on_path: _ON_PATHS,
         _Job._map: [b"mmap"],
-        _Job._change_folder: [b"chdir"],
+        _Job._change_folder: [b"chdir", b"fchdir"],
     }.items()
     for name in names
 }
@@ -332,6 +379,9 @@ def read(paths: Sequence[Path]) -> JobTrace:
         if not job.has_ended or any(file.lines.ends_early for file in files):
             is_cut = True
             notes.append(f"{group[0]} is cut: it does not show the job's own exit. It is used as far as it goes.")
+        if unknown := job.unknown_calls:
+            calls = f"{plural(unknown.total(), 'call')} ({', '.join(unknown)})"
+            notes.append(f"{group[0]} has arguments that dlio cannot read in {calls}. Those are left out.")
         if job.has_cloned and not job.has_children:
             notes.append(f"The job started threads or processes, which {group[0]} lacks. Give strace -f.")
         if job.ops and not any(file.has_fractions for file in files):

@@ -17,7 +17,7 @@ KILLED = b"+killed"
 
 CLONES = (b"clone", b"clone3", b"fork", b"vfork")
 _THREAD = rb"(?:\[pid +(\d{1,9})(?:<[^>]*>)?\] +|(\d{1,8})(?:<[^>]*>)? +)?"
-_TIME = rb"(?:(\d{9,10})|(\d\d):(\d\d):(\d\d))(?:\.(\d{1,9}))? +"
+_TIME = rb"(?:([1-3]?\d{9})|(\d\d):(\d\d):(\d\d))(?:\.(\d{1,9}))? +"  # A later time overflows 62 bits of ns.
 _EXTRAS = rb"(?:\(\+ *[\d.]+\) )?(?:\[[ \w?]*\] )*"  # of -r, -n and -i
 _LINE = re.compile(_THREAD + _TIME + _EXTRAS + rb"(?:(\w+)\(|<\.\.\. (\w+) resumed> ?|\+\+\+ (exited|killed))")
 _ANY_CALL = re.compile(rb"^" + _THREAD + rb" *(?:[\d:.]+ +)?" + _EXTRAS + rb"\w+\(.*(\) += [-\d?]|<unfinished)", re.M)
@@ -74,7 +74,7 @@ class CallsOfFile:
         self.has_times = False
         self.has_fractions = False
         named = _OF_ONE_THREAD.search(path.name)
-        self._tid = int(named[1]) if named else 0
+        self.tid = int(named[1]) if named else 0
 
     def __iter__(self) -> Iterator[Call]:
         unfinished: dict[int, tuple[int, bytes]] = {}
@@ -93,7 +93,7 @@ class CallsOfFile:
             marked, plain, unix, hours, minutes, seconds, fraction, name, resumed, ending = found.groups()
             if not ending and (name or resumed) not in self._names:
                 continue
-            tid = int(marked or plain or self._tid)
+            tid = int(marked or plain or self.tid)
             now_ns = _nanoseconds(fraction)
             self.has_fractions |= bool(fraction)
             if unix:
@@ -129,6 +129,32 @@ class CallsOfFile:
             )
 
 
+def _runs(paths: list[Path]) -> list[list[Path]]:
+    """Part files that are named alike but for a number. With -ff that is a thread's, but a user's may be a rank's."""
+    if len(paths) == 1:
+        return [paths]
+    files = [CallsOfFile(path, CLONES) for path in paths]
+    firsts = (_LINE.match(next(iter(file.lines), b"")) for file in files)
+    # A run's first line is its command's start, if that is traced. No thread has the number 0.
+    begin = [bool(first and first[8] == b"execve") for first in firsts]
+    if all(begin) or not all(file.tid for file in files):
+        begin = [True] * len(files)
+    if sum(begin) < 2:
+        return [paths]
+    parents = {call.result: file.tid for file in files for call in file if call.result > 0}
+    if not parents and not all(begin):  # The trace lacks the calls that make threads.
+        return [paths]
+    runs: dict[int, list[Path]] = {}
+    for file in files:
+        first = file.tid
+        ancestors = set()
+        while first in parents and first not in ancestors:  # A number may be used again.
+            ancestors.add(first)
+            first = parents[first]
+        runs.setdefault(first, []).append(file.lines.path)
+    return list(runs.values())
+
+
 def jobs_among(paths: Sequence[Path]) -> list[list[Path]]:
     """Return the files of each run of strace. With -ff there are several, named alike but for the thread."""
     groups: dict[Path, list[Path]] = {}
@@ -137,7 +163,7 @@ def jobs_among(paths: Sequence[Path]) -> list[list[Path]]:
         names_threads = (found := _LINE.match(first)) and (found[1] or found[2])
         common = path if names_threads else path.with_name(_OF_ONE_THREAD.sub(".*", path.name))
         groups.setdefault(common, []).append(path)
-    return list(groups.values())
+    return [run for group in groups.values() for run in _runs(group)]
 
 
 def merged(files: Sequence[CallsOfFile]) -> Iterator[Call]:

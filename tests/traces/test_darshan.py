@@ -63,6 +63,9 @@ def test_a_cut_or_damaged_log_gives_what_it_has_or_a_message():
     Path("cut").write_bytes(data[: len(data) * 2 // 3])
     assert open_trace("cut").is_cut
     assert len(open_trace("cut").totals)
+    Path("unknown").write_bytes(data[:16] + b"\x07" + data[17:])
+    with pytest.raises(UsageError, match="unknown compression"):
+        open_trace("unknown")
     generator = random.Random(0)
     for _ in range(200):
         damaged = bytearray(data[: generator.randrange(17, 2 * len(data))])

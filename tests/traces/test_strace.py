@@ -98,6 +98,58 @@ def test_a_trace_that_was_saved_on_windows_packed_or_cut():
     assert open_trace("cut").is_cut
 
 
+@needs_strace
+@pytest.mark.parametrize(
+    ("flags", "output"), [("", "job.{}"), ("-e trace=openat,read", "job.{}"), ("-ff", "job"), ("-ff", "job.{}")]
+)
+def test_each_run_is_a_rank_however_its_files_are_numbered(flags, output):
+    Path(NAME).write_bytes(bytes(5000))
+    Path("out").mkdir()
+    for rank in range(2):
+        options = ["-ttt", "-y", *flags.split(), "-o", f"out/{output.format(rank)}"]
+        subprocess.run(["strace", *options, sys.executable, "-S", "-c", JOB], check=True)
+    assert {thread.rank for thread in open_trace("out").threads} == {0, 1}
+
+
+@needs_strace
+@pytest.mark.parametrize("flags", ["", "-yy"])
+def test_copies_in_the_kernel_allocations_and_listings(flags):
+    Path("in").mkdir()
+    Path("in", NAME).write_bytes(bytes(5000))
+    job = f"""
+import os
+os.fchdir(os.open("in", os.O_RDONLY))
+source = os.open({NAME!r}, os.O_RDONLY)
+target = os.open("copy", os.O_WRONLY | os.O_CREAT)
+os.posix_fallocate(target, 10, 700)
+os.sendfile(target, source, None, 100)
+os.sendfile(target, source, 1000, 200)
+os.copy_file_range(source, target, 300, None, 50)
+os.splice(source, os.pipe()[1], 400, 2000)
+os.listdir()
+"""
+    subprocess.run(["strace", "-ttt", "-T", *flags.split(), "-o", "job", sys.executable, "-S", "-c", job], check=True)
+    trace = open_trace("job")
+    assert reads_of(trace, f"in/{NAME}") == [(0, 100), (1000, 200), (100, 300), (2000, 400)]
+    writes, allocations, listings = (trace.events[trace.events.op == op] for op in (Op.WRITE, Op.ALLOCATE, Op.LIST))
+    assert (writes.offset.tolist(), writes.result.tolist()) == ([0, 100, 50], [100, 200, 300])
+    assert (allocations.offset.tolist(), allocations.requested.tolist()) == ([10], [700])
+    assert listings.result[-1] == 4  # with . and ..
+    assert not trace.notes
+
+
+def test_calls_that_are_not_understood_are_counted():
+    Path("job").write_text(
+        '1 1700000000.1 read(3</d/x>, "", 9) = 9\n'
+        '1 1700000000.2 pread64(3</d/x>, "", 9, what) = 9\n'
+        '1 9999999999.3 read(3</d/x>, "", 9) = 9\n'
+        "1 1700000000.4 +++ exited with 0 +++\n"
+    )
+    trace = open_trace("job")
+    assert reads_of(trace, "x") == [(0, 9)]
+    assert "1 call (pread64)" in trace.notes[0]
+
+
 def test_each_child_of_a_launcher_is_a_rank_and_time_passes_midnight():
     Path("job").write_text(
         '1 23:59:59.1 execve("/bin/python", ["python", "-m", "torch.distributed.run"], 0x1 /* 1 var */) = 0\n'
