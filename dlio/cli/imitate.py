@@ -9,12 +9,14 @@ from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.terminal import Terminal
 from dlio.cli.text import columns
 from dlio.cli.workload_writer import check_new, commented, write_new
+from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import CheckFailedError, UsageError
 from dlio.meters.progress import log
 from dlio.study.job_imitation.check import check
-from dlio.study.job_imitation.models import GIVEN, Check, Imitation, Provenance, Value
+from dlio.study.job_imitation.models import Check, Imitation, Provenance
 from dlio.study.job_imitation.observation import Observation, observe
-from dlio.study.job_imitation.workload import draft_of, nested
+from dlio.study.job_imitation.overrides import overridden
+from dlio.study.job_imitation.workload import draft_of, nested, placed
 from dlio.study.launch.binding import suggested_launcher
 from dlio.traces.opening import open_trace
 from dlio.units import format_bytes, named, plural
@@ -66,15 +68,14 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         parser.error("name a trace")
     if terminal.cluster.size > 1:
         raise UsageError("`dlio imitate` is one process. Run it without a launcher: --check starts the ranks itself.")
-    load(None, overrides, options, terminal)  # A mistake is found before the long work.
+    given = load(None, overrides, options, terminal)  # A mistake is found before the long work.
     if options.write_workload:
         check_new(options.write_workload)
 
     job = _observed(traces)
     draft = draft_of(job, options.scale)
-    values = draft.values
-    values |= {key: Value(value, "chosen", GIVEN) for key, value in overrides.items()}
-    load(None, nested(values), options, terminal)
+    values = placed(overridden(draft.values, overrides, given, DIALECT))
+    loaded = load(None, nested(values), options, terminal)
     imitation = Imitation(
         workload=nested(values),
         sources={key: Provenance(source=one.source, reason=one.reason) for key, one in values.items()},
@@ -91,7 +92,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             raise UsageError("--check has nothing to compare with, since the trace does not show the reads of maps.")
         terminal.warn(imitation.warnings)
         log.info("Generating the imitation and running it.")
-        imitation.check, warnings = check(draft, imitation.observed)
+        imitation.check, warnings = check(draft._replace(values=values), loaded, imitation.observed)
         imitation.warnings += warnings
         if misses := imitation.check.misses:
             names = " and ".join(_FIGURES[name][0].lower() for name in misses)

@@ -75,12 +75,12 @@ def load_workload(
     values: Parameters = {}
     for path, tree in () if source is None else _layers(source):
         layer: Parameters = {}
-        for key, value in _flatten(tree, dialect, f" in {path}"):
+        for key, value in flatten(tree, dialect, f" in {path}"):
             if key in layer:
                 raise UsageError(f"{key} is set twice in {path}, under two spellings. Remove one.")
             layer[key] = value
         times.override(values, layer)
-    overridden = dict(_flatten(overrides or {}, dialect, ""))
+    overridden = dict(flatten(overrides or {}, dialect, ""))
     times.override(values, overridden)
     dialect.interpolate(values)
     remember(values)
@@ -147,7 +147,7 @@ def _label(key: str, value: Any) -> str:
     return text
 
 
-def _flatten(
+def flatten(
     tree: Mapping[Any, Any], dialect: WorkloadDialect, where: str, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
     """Yield each value under its dotted key. `where` names the file in messages."""
@@ -164,7 +164,7 @@ def _flatten(
             if isinstance(value, Mapping) and key.count(".") < 2:
                 if key != _PHASES and not value:
                     yield key, {}  # A phase that is named runs, even with all its keys at their defaults.
-                yield from _flatten(value, dialect, where, f"{key}.")
+                yield from flatten(value, dialect, where, f"{key}.")
             elif key.count(".") == 2 or value is None:
                 yield key, value
             else:
@@ -176,7 +176,7 @@ def _flatten(
             yield key, value
             continue
         if (key in sections or key in (_HINTS, _LABELS)) and (value is None or isinstance(value, Mapping)):
-            yield from _flatten(value or {}, dialect, where, f"{key}.")
+            yield from flatten(value or {}, dialect, where, f"{key}.")
             continue
         key = dialect.key_aliases.get(key, key)
         if key in sections:

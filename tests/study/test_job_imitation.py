@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from dlio.traces.model import Op, Thread
 from tests.study.simulated_job import Rank, files, rows, shuffled
 from tests.support import answer, command, error_of, this_process
+from tests.traces.recordings import MILLISECOND, made_up, save
 
 SAMPLE = Path(os.environ.get("DLIO_SAMPLES", Path(__file__).parents[3] / "shared/samples")) / "traces/dftracer"
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
@@ -299,6 +301,120 @@ def test_any_small_job_gives_a_workload_that_loads(seed):
     imitation = imitate(".", "--scale", generator.choice(["1", "1", "0.01"]), "-o", "job.yaml")
     assert answer("plan", "job.yaml", via=this_process)
     assert imitation["observed"]["ranks"] == ranks
+
+
+def recording(*passes):
+    """Each pass is a loader's number, its samples, its batch size, its step's milliseconds, and any steps to take."""
+    events = []
+    now = 0
+    for loader, samples, batch, step_ms, *steps in passes:
+        events.append((now, 0, Op.EPOCH, 0, None, loader, 0, 0))
+        for number, first in enumerate(range(0, len(samples), batch)):
+            events.append((now, MILLISECOND, Op.WAIT, 0, None, loader, batch, 0))
+            events += [(now + 1, 1, Op.READ, 0, path, at, size, size) for path, at, size in samples[first:][:batch]]
+            now += MILLISECOND
+            if not steps or number < steps[0]:
+                events.append((now, step_ms * MILLISECOND, Op.STEP, 0, None, loader, batch, 0))
+                now += step_ms * MILLISECOND
+    return save(made_up(events, [Thread("node", 0, 10, 10)]))
+
+
+@pytest.mark.parametrize(("held_count", "is_made_anew"), [(40, False), (80, False), (80, True)])
+def test_a_large_evaluation_is_no_training_here_or_in_the_report(held_count, is_made_anew):
+    training = files(40, 5000, "/d/a")
+    held = files(held_count, 5000, "/d/b")
+    passes = [((1 + epoch * is_made_anew, training, 4, 50), (0, held, 4, 10)) for epoch in range(3)]
+    trace = recording(*(one for epoch in passes for one in epoch))
+    assert_keys(
+        imitate(trace),
+        dataset={"num_files_train": 40, "num_files_eval": held_count},
+        train={"epochs": 3, "computation_time": 0.05},
+        evaluation={"eval_time": 0.01},
+    )
+    assert answer("report", trace, via=this_process)["runs"][0]["train.compute_seconds"] == pytest.approx(1.5)
+
+
+def test_a_trial_of_the_evaluation_before_the_training_adds_no_training_files():
+    held = files(20, 5000, "/d/b")
+    imitation = imitate(recording((0, held[:12], 4, 10, 1), (1, files(40, 5000, "/d/a"), 4, 50), (0, held, 4, 10)))
+    assert (imitation["observed"]["files"], imitation["observed"]["evaluation_files"]) == (60, 20)
+    assert imitation["workload"]["dataset"]["num_files_eval"] == 32
+
+
+@pytest.mark.parametrize("saves", [0, 1])
+def test_pictures_logs_and_small_tensors_are_no_checkpoints(saves):
+    rank = Rank()
+
+    def log(step):
+        rank.save(f"/my_model/preds{step}.png", 400_000)
+        rank.save("/my_model/progress", 20)
+        if saves:
+            rank.save("/my_model/loss.pt", 900)
+
+    for epoch in range(2):
+        rank.epoch(files(40, 5000), 4, 1000, after_step=log)
+        if saves:
+            rank.save(f"/my_model/{epoch}.bin", 100_000)
+    seen = imitate(rank.write())["observed"]
+    assert (seen["checkpoints"], seen["checkpoint_bytes"]) == (2 * saves, 2 * saves * 100_900)
+
+
+def test_checkpoints_that_no_schedule_fits_are_warned_of():
+    rank = Rank()
+    for due in [(6,), (2, 8)]:
+        rank.epoch(files(40, 5000), 4, 1000, after_step=lambda step, due=due: step in due and rank.save("/a.pt", 9000))
+    assert "2 checkpoints where the job wrote 3" in imitate(rank.write())["warnings"][0]
+
+
+def test_a_dataset_that_is_copied_first_counts_once():
+    rank = Rank()
+    for path, _, size in files(40, 5000, "/nfs"):
+        rank.call("pread", path, offset=0, count=size, ret=size)
+        rank.save(path.replace("/nfs", "/local"), size)
+    rank.epoch(files(40, 5000, "/local"), 4, 1000)
+    imitation = imitate(rank.write())
+    assert (imitation["observed"]["files"], imitation["observed"]["bytes_read"]) == (40, 40 * 5000)
+    assert "/nfs/" in imitation["warnings"][0]
+
+
+def test_a_trace_that_is_there_twice_counts_once():
+    rank = Rank()
+    rank.epoch(files(20, 5000), 4, 10)
+    shutil.copy(rank.write(), "copy.pfw")
+    assert imitate(".", rank.path)["observed"]["bytes_read"] == 20 * 5000
+    Path("copy.pfw.gz").write_bytes(gzip.compress(rank.path.read_bytes()))
+    assert "the same trace" in error_of("imitate", ".", status=2, via=this_process)
+
+
+def test_what_was_worked_out_from_a_key_follows_it():
+    samples = rows(2, 1000, 3000)
+    trace = recording(*((0, shuffled(samples, epoch)[:200], 10, 10 + 20 * epoch) for epoch in range(2)))
+    plain = imitate(trace)["workload"]
+    assert (plain["train"]["computation_time_stdev"], plain["train"]["total_training_steps"]) == (0.01, 20)
+    changed = imitate(trace, "train.computation_time=2e-3", "dataset.num_files_train=8", "reader={batch_size: 20}")
+    assert_keys(
+        changed,
+        dataset={"num_files_train": 8},
+        reader=plain["reader"] | {"batch_size": 20},
+        train={"computation_time": 0.002, "computation_time_stdev": 0.001, "total_training_steps": 40},
+    )
+    assert changed["workload"]["dataset"]["data_folder"] != plain["dataset"]["data_folder"]
+    respelt = imitate(trace, "train.computation_time.mean=0.3", "dataset.record_length=500", "output.folder=1")
+    assert_keys(
+        respelt,
+        dataset={"record_length_bytes": 500, "record_length": None},
+        train={"computation_time": 0.3, "computation_time_stdev": 0, "computation_time_shape": None},
+        output={"folder": "1"},
+    )
+
+
+def test_a_check_runs_on_the_storage_that_is_named_and_leaves_no_checkpoints():
+    rank = Rank()
+    rank.epoch(files(20, 5000), 4, 10)
+    Path("trial").mkdir()
+    imitate(rank.write(), "storage.storage_root=trial", "workflow.checkpoint=true", "--check")
+    assert len(list(Path("trial").rglob("*.jp*g"))) == 20
+    assert sorted(os.listdir()) == [rank.path.name, "trial"]
 
 
 def test_bad_input_gets_a_message():

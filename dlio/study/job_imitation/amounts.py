@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio.study.job_imitation.scanning import Ints, Mask, calls, ranks_of_threads, weighted_median
+from dlio._native.columns import Ints
+from dlio.study.job_imitation.scanning import Mask, calls, ranks_of_threads, weighted_median
 from dlio.traces.model import UNKNOWN, JobTrace, Lack, Op
 
 _SMALL = 8  # A request of less than the usual size over this may be of metadata.

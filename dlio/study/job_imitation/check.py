@@ -22,6 +22,8 @@ from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment
 from dlio.study.launch.keys import launch_from
 from dlio.traces.model import Events, Op
+from dlio.workload import Workload
+from dlio.workload.keys import value_of
 
 _TOLERANCE = 0.05  # of the bytes and of the opens
 _MEDIAN_FACTOR = 2
@@ -92,10 +94,10 @@ def _misses(job: Figures, imitation: Figures) -> list[str]:
     return misses + ["median_request_bytes"] * (medians[1] > _MEDIAN_FACTOR * medians[0])
 
 
-def check(draft: Draft, observed: Observed) -> tuple[Check, list[str]]:
+def check(draft: Draft, loaded: Workload, observed: Observed) -> tuple[Check, list[str]]:
     """Run the workload, and return the comparison and the run's warnings.
 
-    Its files go in a temporary folder under the current one, unless they were given another place.
+    Its files go in a temporary folder under the current one, unless they were given a place or a storage root.
     """
     keys = nested(draft.values)
     try:
@@ -103,7 +105,8 @@ def check(draft: Draft, observed: Observed) -> tuple[Check, list[str]]:
     except OSError as error:
         raise failed("make a folder for the check in", os.getcwd(), error) from None
     with folder as data, tempfile.TemporaryDirectory(prefix="dlio-") as scratch:
-        own = [key for key in _PLACES if key in draft.values and draft.values[key].reason != GIVEN]
+        drafted = [key for key in _PLACES if key in draft.values and draft.values[key].reason != GIVEN]
+        own = [key for key in drafted if value_of(loaded, key) == draft.values[key].value]
         overrides = [f"{key}={data}/{key.partition('.')[0]}" for key in own]
         imitation, warnings = _run(keys, observed.ranks, overrides, Path(scratch))
     job = observed.extended(Figures)

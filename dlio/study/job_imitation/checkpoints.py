@@ -1,22 +1,29 @@
 """Finds the checkpoints among a job's writes."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields
 
 import numpy as np
 
+from dlio._native.columns import Ints
 from dlio.study.job_imitation.amounts import NO_SIZES
-from dlio.study.job_imitation.dataset_files import WEIGHTS, suffix_of
-from dlio.study.job_imitation.scanning import Ints, Mask, calls, ranks_of_threads
+from dlio.study.job_imitation.scanning import Mask, calls, ranks_of_threads
+from dlio.traces.checkpoint_files import are_checkpoints, checkpoint_files
 from dlio.traces.model import JobTrace, Op, Role
 
-_NAME = re.compile(r"(ckpt|checkpoint|model|weights)[^/]*(/[^/]*)?$", re.I)  # of the file or of its folder
-_LOG = re.compile(r"\.(log|txt|out|err|csv|jsonl?|ya?ml|pfw(\.gz)?|wandb|db)$|tfevents", re.I)
-_LEAST_BYTES = 1 << 20  # of a file with no telling name
-_LEAST_MEAN_WRITE = 4 << 10
 
-# A *piece* is what one rank wrote to one file from an open on.
-_PIECE = np.dtype([(name, np.int64) for name in ("start_ns", "end_ns", "bytes", "rank", "file", "syncs")])
+@dataclass(slots=True)
+class _Piece:
+    """What one rank wrote to one file from an open on."""
+
+    start_ns: int
+    end_ns: int
+    bytes: int
+    rank: int
+    syncs: int = 0
+
+
+def _table(pieces: list[_Piece]) -> np.ndarray:
+    return np.array(list(map(astuple, pieces)), [(field.name, np.int64) for field in fields(_Piece)])
 
 
 @dataclass
@@ -43,20 +50,14 @@ def _written_files(trace: JobTrace, dataset: Mask, began_ns: int) -> Mask:
             events = events[events.start_ns >= began_ns]
             np.add.at(written, events.file, events.result.astype(np.int64))
             np.add.at(writes, events.file, 1)
-    chosen = np.zeros(len(trace.files), np.bool_)
-    for file in np.flatnonzero(written).tolist():
-        path = trace.files.paths[file]
-        is_named = suffix_of(path) in WEIGHTS or _NAME.search(path)
-        is_large = written[file] >= max(_LEAST_BYTES, _LEAST_MEAN_WRITE * writes[file])
-        chosen[file] = bool(is_named or is_large) and not _LOG.search(path)
-    return chosen
+    return checkpoint_files(trace.files.paths, written, writes)
 
 
 def _pieces_of_events(trace: JobTrace, files: Mask, began_ns: int) -> tuple[np.ndarray, int | None]:
     """Return the pieces, and the size of the write that moved the median byte."""
     ranks = ranks_of_threads(trace)
-    pieces: list[list[int]] = []
-    current: dict[tuple[int, int], list[int]] = {}
+    pieces: list[_Piece] = []
+    current: dict[tuple[int, int], _Piece] = {}
     sizes = NO_SIZES
     for events in calls(trace, files, Op.OPEN, Op.WRITE, Op.SYNC, Op.DATASYNC):
         events = events[events.start_ns >= began_ns]
@@ -67,12 +68,15 @@ def _pieces_of_events(trace: JobTrace, files: Mask, began_ns: int) -> tuple[np.n
                 current.pop((rank, file), None)
             elif op == Op.WRITE or (rank, file) in current:
                 if (rank, file) not in current:
-                    current[rank, file] = [start_ns, start_ns, 0, rank, file, 0]
+                    current[rank, file] = _Piece(start_ns, start_ns, 0, rank)
                     pieces.append(current[rank, file])
                 piece = current[rank, file]
-                piece[1] = start_ns + duration_ns
-                piece[2 if op == Op.WRITE else 5] += result if op == Op.WRITE else 1
-    return np.array(list(map(tuple, pieces)), _PIECE), sizes.bulk if len(sizes.sizes) else None
+                piece.end_ns = start_ns + duration_ns
+                if op == Op.WRITE:
+                    piece.bytes += result
+                else:
+                    piece.syncs += 1
+    return _table(pieces), sizes.bulk if len(sizes.sizes) else None
 
 
 def _pieces_of_totals(trace: JobTrace, files: Mask) -> np.ndarray:
@@ -86,8 +90,8 @@ def _pieces_of_totals(trace: JobTrace, files: Mask) -> np.ndarray:
         for start_ns in np.linspace(row["first_write_ns"], row["last_write_ns"], times).astype(np.int64):
             end_ns = start_ns + row["writing_ns"] // times // len(writers)
             size = row["bytes_written"] // times // len(writers)
-            pieces += [(start_ns, end_ns, size, rank, row["file"], row["syncs"]) for rank in writers]
-    return np.array(pieces, _PIECE)
+            pieces += [_Piece(start_ns, end_ns, size, rank, row["syncs"]) for rank in writers]
+    return _table(pieces)
 
 
 def find_checkpoints(trace: JobTrace, dataset: Mask, began_ns: int, progress_ns: Ints) -> Checkpoints | None:
@@ -107,10 +111,12 @@ def find_checkpoints(trace: JobTrace, dataset: Mask, began_ns: int, progress_ns:
     # Ranks lag a little, and a loader fills its queue meanwhile, so a far shorter gap than the longest does not count.
     longest = max(gaps.max(initial=0), (pieces["start_ns"][0] - began_ns) // 4)
     firsts = np.flatnonzero(np.append(True, (progress > 0) & (gaps > longest / 20)))
+    sizes = np.add.reduceat(pieces["bytes"], firsts)
+    kept = are_checkpoints(sizes)
     return Checkpoints(
-        start_ns=pieces["start_ns"][firsts],
-        end_ns=np.maximum.reduceat(pieces["end_ns"], firsts),
-        bytes=np.add.reduceat(pieces["bytes"], firsts),
+        start_ns=pieces["start_ns"][firsts][kept],
+        end_ns=np.maximum.reduceat(pieces["end_ns"], firsts)[kept],
+        bytes=sizes[kept],
         writers=max(len(np.unique(ranks)) for ranks in np.split(pieces["rank"], firsts[1:])),
         are_synced=bool(pieces["bytes"][pieces["syncs"] > 0].sum() > pieces["bytes"].sum() / 2),
         transfer_bytes=transfer_bytes,

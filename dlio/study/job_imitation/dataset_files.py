@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dlio._native.columns import Ints
 from dlio.errors import UsageError
 from dlio.formats.split_names import SPLIT_WORDS, TRAIN, canonical
 from dlio.study.job_imitation.loop import RankLoop, are_aside
-from dlio.study.job_imitation.scanning import Ints, Mask
+from dlio.study.job_imitation.scanning import Mask
 from dlio.study.job_imitation.usage import Usage
+from dlio.traces.checkpoint_files import WEIGHTS
 from dlio.traces.model import JobTrace, Role
 from dlio.units import format_bytes, plural
 from dlio.workload.keys.dataset import FORMAT_TRAITS
 
-WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".gguf", ".onnx", ".keras", ".msgpack")
 _MODEL_NAME = re.compile(r"(?<![a-z])(model|weights|ckpt|checkpoints?|optim[a-z]*|tokenizer|vocab)(?![a-z])", re.I)
 _OF_MODELS = (*WEIGHTS, ".bin", ".json", ".model")
 _INDEXES = (".idx", ".index")
@@ -29,6 +30,7 @@ _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?![a-z])", re.I)
 _MANY_FILES = 8
 _LEAST_BYTES = 64 << 10  # A dataset has at least so many bytes, or many files.
 _MOST_STRAYS = 16
+_COPIED = 0.8  # Files that a job wrote and then read are copies if they hold this share of what it read before.
 _MOST_NAMES_JUDGED = 4096  # No model has more files.
 # What a kind of file counts for beside its bytes, if it may well be something else than the dataset.
 _IF_WRITTEN = 0.05
@@ -130,6 +132,16 @@ def _without_strays(paths: Sequence[str], files: Ints, amounts: Ints) -> Ints:
     return files[inside] if len(is_split) <= _MOST_STRAYS and not any(is_split) else files
 
 
+def _without_originals(files: Ints, usage: Usage) -> Ints:
+    """A job that first copies its dataset, as to a local disk, trains on the copies."""
+    copies = files[usage.is_written[files]]
+    originals = files[~usage.is_written[files]]
+    if not len(copies) or not len(originals):
+        return files
+    are_earlier = usage.last_read_ns[originals].max() < usage.first_read_ns[copies].min()
+    return copies if are_earlier and usage.extent[copies].sum() >= _COPIED * usage.extent[originals].sum() else files
+
+
 def _companions(paths: Sequence[str], main: Ints, others: list[Ints], usage: Usage) -> list[Ints]:
     """Return the files of other kinds that are read along with many samples, such as labels and masks."""
     near = os.path.dirname(os.path.dirname(_common_folder(paths, main)[:-1]))
@@ -148,7 +160,8 @@ def _evaluated(paths: Sequence[str], files: Ints, usage: Usage, loops: dict[int,
     if loops:
         aside = are_aside(loops, usage.last_read_ns[files])
         if aside.any() and not aside.all():
-            began_ns = min(int(loop.pass_start_ns.min()) for loop in loops.values())
+            # A trial of the evaluation may come first, and read beyond the few steps that it takes.
+            began_ns = min(loop.training_began_ns for loop in loops.values())
             return aside & (are_aside(loops, firsts) | (firsts < began_ns))
     start = len(_common_folder(paths, files))
     words = (_SPLIT.search(paths[file], start) for file in files)
@@ -173,7 +186,7 @@ def find_dataset(trace: JobTrace, usage: Usage, loops: dict[int, RankLoop]) -> D
             f"the trace has no dataset in it. Apart from programs and the system's files, the job read {read}"
             f"{', which are too few or belong to a model' if len(candidates) else ''}. {' '.join(trace.notes)}".strip()
         )
-    main = _without_strays(paths, kinds.pop(kind), amounts)
+    main = _without_strays(paths, _without_originals(kinds.pop(kind), usage), amounts)
     files = np.concatenate([main, *_companions(paths, main, list(kinds.values()), usage)])
     evaluated = _evaluated(paths, files, usage, loops)
     training = np.zeros(len(paths), np.bool_)

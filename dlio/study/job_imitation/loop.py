@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlio.study.job_imitation.scanning import Ints, Mask, ranks_of_threads, under_way
+from dlio._native.columns import Ints
+from dlio.study.job_imitation.scanning import Mask, ranks_of_threads, under_way
+from dlio.traces.loaders import LoaderUse, are_training
 from dlio.traces.model import JobTrace, Op
 
-_ALIKE = 0.8  # Passes whose lengths are closer than this are of one kind, though each has a new loader.
 _WARM_UP = 3  # A first step that takes so many times the usual has compiled or tuned something.
 
 
@@ -74,8 +75,31 @@ class RankLoop:
         return self.steps[~self.is_aside[self.steps.passes]]
 
     @property
+    def training_began_ns(self) -> int:
+        return int(self.pass_start_ns[~self.is_aside].min())
+
+    @property
     def aside(self) -> Steps:
         return self.steps[self.is_aside[self.steps.passes]]
+
+
+def _aside_passes(trace_kind: str, steps: Steps, loaders: Ints, durations_ns: Ints) -> Mask:
+    """Return which passes are no training. `loaders` and `durations_ns` have a value for each pass."""
+    counts = np.bincount(steps.passes, minlength=len(loaders))
+    of_steps = loaders[steps.passes]
+    order = np.argsort(of_steps, kind="stable")
+    numbers, firsts = np.unique(of_steps[order], return_index=True)
+    uses = [
+        LoaderUse(
+            number=number,
+            steps=int(counts[loaders == number].max()),
+            batch_size=int(steps.samples[own].max()),
+            step_ns=float(np.median(steps.duration_ns[own])),
+            total_ns=int(durations_ns[loaders == number].sum()),
+        )
+        for number, own in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=True)
+    ]
+    return ~np.isin(loaders, numbers[are_training(trace_kind, uses)])
 
 
 def _rank_loop(trace: JobTrace, thread: int, rows: Ints) -> RankLoop:
@@ -97,9 +121,7 @@ def _rank_loop(trace: JobTrace, thread: int, rows: Ints) -> RankLoop:
     )
     ends = events.start_ns[firsts]
     np.maximum.at(ends, steps.passes, steps.end_ns)
-    lengths = np.bincount(steps.passes, np.abs(steps.samples), len(firsts))
-    loaders = events.offset[firsts]
-    is_aside = (loaders != loaders[lengths.argmax()]) & (lengths < _ALIKE * lengths.max())
+    is_aside = _aside_passes(trace.kind, steps, events.offset[firsts], ends - events.start_ns[firsts])
     return RankLoop(thread, steps, events.start_ns[firsts], ends, is_aside)
 
 

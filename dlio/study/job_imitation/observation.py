@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dlio._native.columns import Ints
 from dlio.study.job_imitation.amounts import Amounts, amounts_of
 from dlio.study.job_imitation.checkpoints import Checkpoints, find_checkpoints
 from dlio.study.job_imitation.dataset_files import DatasetFiles, find_dataset
@@ -13,7 +14,7 @@ from dlio.study.job_imitation.loop import RankLoop, Steps, loops_of
 from dlio.study.job_imitation.models import Observed
 from dlio.study.job_imitation.order import Order, order_of_requests, order_of_totals
 from dlio.study.job_imitation.readers import Readers, readers_of_requests, readers_of_totals
-from dlio.study.job_imitation.scanning import Ints, Mask, calls, first_calls
+from dlio.study.job_imitation.scanning import Mask, calls, first_calls
 from dlio.study.job_imitation.usage import Usage, usage_of
 from dlio.traces.model import Events, JobTrace, Lack, Op, Role
 from dlio.units import format_bytes, plural

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dlio._native.columns import Ints
 from dlio.study.job_imitation.amounts import Amounts
-from dlio.study.job_imitation.scanning import Ints, Mask, calls, previous_alike, under_way
+from dlio.study.job_imitation.scanning import Mask, calls, previous_alike, under_way
 from dlio.study.job_imitation.usage import Usage
 from dlio.traces.model import Events, JobTrace, Op
 from dlio.units import natural
@@ -21,6 +22,9 @@ _MOST_NAMES = 4000
 _IN_ORDER = 0.85
 _BACKWARD = 0.15  # of the steps from one run to the next in a file
 _BY_CHANCE = 0.25  # Up to this share of scattered samples may follow their neighbours.
+_SLACK = 8  # A run may skip or repeat one part in so many of a request, as for a record's header.
+_FEWEST_SEEKS = 8  # Among fewer, one or two that go back tell nothing.
+_REPEATED = 1.5  # With fewer passes by the offsets, no second pass shows in them.
 _FEW_RUNS = 2.5  # in a pass over a file, which is then still read from front to back
 
 
@@ -107,7 +111,7 @@ def order_of_requests(trace: JobTrace, files: Mask, amounts: Amounts, usage: Usa
     in_thread = previous_alike(reads.thread, reads.file)
     in_file = previous_alike(reads.file)
     ends = reads.offset + reads.result
-    slack = amounts.requests.bulk // 8
+    slack = amounts.requests.bulk // _SLACK
     follows = np.zeros(len(reads), np.bool_)
     for previous in (in_thread, in_file):
         follows |= (previous >= 0) & (np.abs(reads.offset - ends[previous]) <= slack)
@@ -117,10 +121,11 @@ def order_of_requests(trace: JobTrace, files: Mask, amounts: Amounts, usage: Usa
     begins_visit = (reads.offset == lowest[reads.file]) | (in_file < 0)
     seeks = ~follows & ~begins_visit & (in_thread >= 0)
     goes_back = reads.offset[seeks] < reads.offset[in_thread[seeks]]
-    is_scattered = runs > _FEW_RUNS * passes * amounts.files and goes_back.sum() > _BACKWARD * max(len(goes_back), 8)
+    often_goes_back = goes_back.sum() > _BACKWARD * max(len(goes_back), _FEWEST_SEEKS)
+    is_scattered = runs > _FEW_RUNS * passes * amounts.files and often_goes_back
     if is_scattered and follows.mean() < _BY_CHANCE:
         runs = len(reads) / share_sampled
-    if passes < 1.5:  # Crops at random places never begin alike.
+    if passes < _REPEATED:  # Crops at random places never begin alike.
         passes = max(passes, int(reads.result.sum()) / share_sampled / int(usage.extent[files].sum()), 1)
 
     by_thread = np.argsort(reads.thread, kind="stable")

@@ -15,6 +15,7 @@ from dlio.workload.keys.dataset import TABLES
 _FILES_OPENED_AHEAD = 3  # tf.data begins so many times the files that it interleaves.
 _WINDOWS_QUEUED = 3  # A run of `stream` cuts its queue into so many windows, and a window into a run for each file.
 _TRANSFERS_A_RUN = 1.75
+_ROOM = 1.1  # Batches vary in size, and one that does not fit would leave the queue a batch short.
 
 
 class _Stock(NamedTuple):
@@ -75,4 +76,4 @@ def queue_keys(job: Observation, shape: Shape, sample_bytes: float, batch: int, 
     run_bytes = min(_TRANSFERS_A_RUN * job.amounts.requests.bulk, float(job.extents.mean()))
     batches = max(ahead + 1, _WINDOWS_QUEUED * math.ceil(files * run_bytes / batch_bytes))
     reason = f"the readers are {plural(ahead, 'step')} ahead" + ", and whole requests need more" * (batches > ahead + 1)
-    return values | {"reader.queue_bytes": inferred(round(1.1 * batches * batch_bytes), reason)}
+    return values | {"reader.queue_bytes": inferred(round(_ROOM * batches * batch_bytes), reason)}

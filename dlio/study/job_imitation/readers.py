@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dlio._native.columns import Ints
 from dlio.study.job_imitation.amounts import Amounts
 from dlio.study.job_imitation.scanning import (
-    Ints,
     Mask,
     idle_gaps,
     previous_alike,

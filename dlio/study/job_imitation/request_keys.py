@@ -14,6 +14,8 @@ from dlio.workload.keys.reader import MOST_SMALL_READS
 
 _MOST_OPENS = 10**6  # that the key allows
 _MOST_FILES_TRIED = 10_000
+_SHORT_OF_OPENS = 0.96  # A cut trace or a dropped last batch costs a few opens, with no file kept open.
+_NEARLY_ALL = 0.9  # of the samples
 _CLOSE_ENOUGH = 0.1  # of the count of requests
 
 
@@ -108,7 +110,7 @@ def _opens_each(opens: float) -> float:
 
 
 def opens_for_each_sample(job: Observation, shape: Shape) -> bool:
-    return shape.kind in ("scattered", "in_order") and (job.amounts.opens or 0) > 0.9 * shape.samples
+    return shape.kind in ("scattered", "in_order") and (job.amounts.opens or 0) > _NEARLY_ALL * shape.samples
 
 
 def _open_keys(job: Observation, shape: Shape, samples_per_file: int) -> Values:
@@ -127,7 +129,7 @@ def _open_keys(job: Observation, shape: Shape, samples_per_file: int) -> Values:
         files += job.ranks - int(np.gcd(files, job.ranks))  # Two ranks open a file that their shares part.
     if shape.kind != "scattered" and passes < 1:
         passes = 1
-    if opens < 0.96 * files * passes and passes > 1:
+    if opens < _SHORT_OF_OPENS * files * passes and passes > 1:
         return {
             "reader.keep_open": measured(True, "files stay open from epoch to epoch"),
             key: measured(_opens_each(opens / files), "in the whole run, by each rank"),

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dlio._native.columns import Ints
 from dlio.traces.model import Events, JobTrace, Op
 
-Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 SAMPLED_EVENTS = 500_000  # The order of a job's reads is judged from so many.

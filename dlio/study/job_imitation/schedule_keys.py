@@ -2,12 +2,16 @@
 
 import numpy as np
 
+from dlio._native.columns import Ints
 from dlio.study.job_imitation.dataset_keys import Counts
 from dlio.study.job_imitation.models import Values, inferred, measured, unknown
-from dlio.study.job_imitation.observation import Observation
+from dlio.study.job_imitation.observation import Evaluation, Observation
 from dlio.study.job_imitation.shape import Shape
 from dlio.study.job_imitation.step_keys import samples_a_job_sample, time_keys
 from dlio.units import format_bytes, plural
+
+_NEARLY_WHOLE = 0.1
+_TELLING_DIFFERENCE = 0.2  # between what the job did and what the keys can say
 
 
 def _by_epochs(job: Observation, epochs: int, count: int, first_ns: int, last_ns: int) -> range:
@@ -17,6 +21,12 @@ def _by_epochs(job: Observation, epochs: int, count: int, first_ns: int, last_ns
         return range(first, first + 1, max(epochs - first + 1, 1))
     between = round((job.progress(last_ns) * epochs - first) / (count - 1))
     return range(first, epochs + 1, max(min(between, (epochs - first) // (count - 1)), 1))
+
+
+def _visits(job: Observation, evaluation: Evaluation) -> float:
+    """Return how often the mean file of the evaluations was read. A visit reads some bytes twice, as in training."""
+    visits = evaluation.passes * job.order.passes * int(job.extents.sum()) / job.amounts.bytes_read
+    return max(1, round(visits) if abs(visits - round(visits)) <= _NEARLY_WHOLE * visits else visits)
 
 
 def evaluation_keys(job: Observation, shape: Shape, counts: Counts, batch: int, warnings: list[str]) -> Values:
@@ -30,12 +40,12 @@ def evaluation_keys(job: Observation, shape: Shape, counts: Counts, batch: int, 
     if shape.kind == "mapped":
         exact = evaluation.amounts.files * counts.scale
     elif shape.kind == "whole":
-        exact = evaluation.amounts.files * max(1, round(evaluation.passes)) / len(due) * counts.scale
+        exact = evaluation.amounts.files * _visits(job, evaluation) / len(due) * counts.scale
     else:
         file_bytes = job.amounts.bytes_read / shape.passes * counts.scale / counts.files
         exact = evaluation.amounts.bytes_read * counts.scale / len(due) / file_bytes
     files = max(1, round(exact))
-    if abs(files / exact - 1) > 0.2:
+    if abs(files / exact - 1) > _TELLING_DIFFERENCE:
         warnings.append(
             f"Generated files are of one size, so evaluations read {files / exact:.2g} times the job's bytes."
         )
@@ -60,17 +70,35 @@ def evaluation_keys(job: Observation, shape: Shape, counts: Counts, batch: int, 
     return values | time_keys("evaluation.eval_time", steps.duration_ns / 1e9, 1)
 
 
-def checkpoint_keys(job: Observation, shape: Shape, steps_an_epoch: int) -> Values:
+def _checkpoint_schedule(job: Observation, start_ns: Ints, epochs: int, steps_an_epoch: int) -> tuple[Values, int]:
+    """Return the keys, and how many checkpoints they give."""
+    count = len(start_ns)
+    if count > 1.5 * epochs:
+        each = round(count / epochs)
+        share = job.progress(start_ns[-1]) - job.progress(start_ns[0])
+        between = round(share * epochs * steps_an_epoch / (count - 1))
+        if not between or steps_an_epoch // between != each:
+            between = max(1, steps_an_epoch // each)
+        value = inferred(between, f"{each:,} in an epoch")
+        return {"checkpoint.steps_between_checkpoints": value}, epochs * (steps_an_epoch // between)
+    due = _by_epochs(job, epochs, count, start_ns[0], start_ns[-1])
+    values = {
+        "checkpoint.checkpoint_after_epoch": inferred(due.start, "when the first was written"),
+        "checkpoint.epochs_between_checkpoints": inferred(due.step, "how often they were written"),
+    }
+    return values, len(due)
+
+
+def checkpoint_keys(job: Observation, shape: Shape, steps_an_epoch: int, warnings: list[str]) -> Values:
     """`steps_an_epoch` is the imitation's."""
     found = job.checkpoints
     if not found:
         return {"workflow.checkpoint": inferred(False, "nothing like a checkpoint was written")}
     count = len(found.bytes)
-    epochs = shape.epoch_count
     whole = found.bytes[:-1] if job.is_cut and count > 1 else found.bytes
     writers = job.ranks if found.writers > 1 else 1
     values = {
-        "workflow.checkpoint": measured(
+        "workflow.checkpoint": inferred(
             True, f"{plural(count, 'checkpoint')}, {format_bytes(found.bytes.sum())} in all"
         ),
         "model.model_size_bytes": measured(max(1, round(whole.mean() / writers)), "what a rank writes for one"),
@@ -86,15 +114,10 @@ def checkpoint_keys(job: Observation, shape: Shape, steps_an_epoch: int) -> Valu
         values["checkpoint.asynchronous"] = measured(bool(during.max() > 0), "whether steps went on meanwhile")
     else:
         values["checkpoint.asynchronous"] = unknown(False, "it has no steps")
-    if count > 1.5 * epochs:
-        each = round(count / epochs)
-        share = job.progress(found.start_ns[-1]) - job.progress(found.start_ns[0])
-        between = round(share * epochs * steps_an_epoch / (count - 1))
-        if not between or steps_an_epoch // between != each:
-            between = max(1, steps_an_epoch // each)
-        return values | {"checkpoint.steps_between_checkpoints": inferred(between, f"{each:,} in an epoch")}
-    due = _by_epochs(job, epochs, count, found.start_ns[0], found.start_ns[-1])
-    return values | {
-        "checkpoint.checkpoint_after_epoch": inferred(due.start, "when the first was written"),
-        "checkpoint.epochs_between_checkpoints": inferred(due.step, "how often they were written"),
-    }
+    schedule, written = _checkpoint_schedule(job, found.start_ns, shape.epoch_count, steps_an_epoch)
+    if abs(written / count - 1) > _TELLING_DIFFERENCE:
+        warnings.append(
+            f"The imitation writes {plural(written, 'checkpoint')} where the job wrote {count:,}, "
+            "since its epochs and their steps allow no nearer schedule."
+        )
+    return values | schedule

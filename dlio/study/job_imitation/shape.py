@@ -14,6 +14,11 @@ SHARDED = ("tfrecord", "webdataset", "csv", "jsonl", "text", "mds", *TABLES)  # 
 _WHOLE_EPOCHS = 0.04  # Passes that are so near to a whole number are taken for it.
 _LEAST_GUESSED_SAMPLE_BYTES = 16 << 10
 _MOST_EPOCHS = 1_000_000
+_PAGE_BYTES = 4096
+_FEWEST_ROWS = 8  # A file that comes in fewer requests is one sample in pieces.
+_NEARLY_ALL = 0.6  # With fewer than so many of one thing for each of another, the two do not stand for each other.
+_NEARLY_TWO = 1.5  # and with so many or more
+_SAME_SIZE = 0.1  # A request that is so near to a sample's size is one.
 
 # `whole`: a file is a sample. `scattered` and `in_order`: a request or a run is one. `stream`: requests ignore samples.
 Kind = Literal["whole", "scattered", "in_order", "stream", "mapped"]
@@ -44,7 +49,8 @@ def _is_kept_in_memory(job: Observation) -> bool:
 
 def _requests_are_samples(job: Observation) -> bool:
     """A buffer has whole pages, and HDF5 uses none for large samples."""
-    return job.files.format == "hdf5" or (job.files.format not in SHARDED and bool(job.amounts.requests.bulk % 4096))
+    is_unbuffered = bool(job.amounts.requests.bulk % _PAGE_BYTES)
+    return job.files.format == "hdf5" or (job.files.format not in SHARDED and is_unbuffered)
 
 
 def _has_many_samples(job: Observation, file_bytes: float) -> bool:
@@ -57,7 +63,7 @@ def _has_many_samples(job: Observation, file_bytes: float) -> bool:
         return True
     if job.loop and job.files.format not in SHARDED:
         return job.amounts.bytes_read / job.loop.steps < file_bytes / 2
-    has_rows = _requests_are_samples(job) and file_bytes > 8 * bulk
+    has_rows = _requests_are_samples(job) and file_bytes > _FEWEST_ROWS * bulk
     return job.files.format in SHARDED or has_rows or bool(bursts and bursts.bytes < file_bytes / 2)
 
 
@@ -71,15 +77,15 @@ def _samples(job: Observation, taken: float | None) -> tuple[Kind, float, Value]
     if order.is_scattered:
         if not taken:
             return "scattered", order.runs, inferred(True, "a sample is taken to be what is read in one place")
-        if order.runs < 0.6 * taken:
+        if order.runs < _NEARLY_ALL * taken:
             return "scattered", order.runs, inferred(False, "neighbouring samples that are read together count as one")
         # A loader that is left early has read ahead. Samples that happen to be neighbours make one run.
-        read = order.runs if taken < order.runs < 1.5 * taken else taken
+        read = order.runs if taken < order.runs < _NEARLY_TWO * taken else taken
         return "scattered", read, measured(True, "the bytes read, over the samples")
-    if taken and taken < 1.5 * visits:
-        return "whole", visits, measured(taken > 0.6 * visits, "each file is read as a whole")
+    if taken and taken < _NEARLY_TWO * visits:
+        return "whole", visits, measured(taken > _NEARLY_ALL * visits, "each file is read as a whole")
     if taken:
-        kind: Kind = "in_order" if abs(bulk * taken / amounts.bytes_read - 1) < 0.1 else "stream"
+        kind: Kind = "in_order" if abs(bulk * taken / amounts.bytes_read - 1) < _SAME_SIZE else "stream"
         return kind, taken, measured(True, "the bytes read, over the samples")
     if not _has_many_samples(job, file_bytes):
         return "whole", visits, inferred(True, "each file is read as a whole")
@@ -101,13 +107,15 @@ def _epochs(job: Observation, kind: Kind) -> tuple[Value, float]:
     # Where the job did not get through its files, they are still generated in their full size.
     unread_is_data = kind == "scattered" or (job.is_cut and kind != "whole")
     share = job.amounts.bytes_read / int(job.file_bytes.sum())
-    if unread_is_data and passes < max(1.5, 0.9 * (told or 0)) and share < 0.9 * passes:
+    if unread_is_data and passes < max(_NEARLY_TWO, 0.9 * (told or 0)) and share < 0.9 * passes:
         passes = share
     if told and passes <= told * (1 + _WHOLE_EPOCHS):
         return measured(told, "passes over the loader"), told if passes > told * (1 - _WHOLE_EPOCHS) else passes
     if abs(passes - round(passes)) <= _WHOLE_EPOCHS * passes:
         passes = round(passes)
-    return inferred(min(math.ceil(passes), _MOST_EPOCHS), f"the data was read {passes:.3g} times over"), passes
+    times = "once" if passes == 1 else f"{passes:,.0f} times" if passes >= 100 else f"{passes:.3g} times"
+    reason = f"the data was read {times}" if passes >= 1 else f"{100 * passes:.3g}% of the data was read"
+    return inferred(min(math.ceil(passes), _MOST_EPOCHS), reason), passes
 
 
 def _mapped_shape(job: Observation) -> Shape:

@@ -130,7 +130,7 @@ def reader_keys(job: Observation, shape: Shape, sample_bytes: float, batch: int,
         describe = measured if job.order.files_at_once or readers.are_processes else unknown
         values["reader.interleave_files"] = describe(files, "the files that a rank reads side by side")
     if readers.are_processes or job.amounts.has_every_request:
-        who = "worker processes" if readers.are_processes else "threads"
+        who = "worker processes" if readers.are_processes else "threads" if threads > 1 else "threads or workers"
         values["reader.read_threads"] = measured(threads, f"the {who} of a rank that read at the same time")
     else:
         values["reader.read_threads"] = unknown(threads, "it does not tell threads apart; there were at least so many")

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlio.study.job_imitation.scanning import Ints, Mask, calls
+from dlio._native.columns import Ints
+from dlio.study.job_imitation.scanning import Mask, calls
 from dlio.traces.model import JobTrace, Op
 
 NEVER = np.iinfo(np.int64).max

@@ -74,8 +74,8 @@ def _epoch_keys(job: Observation, shape: Shape, counts: Counts, batch: int) -> t
     return values, math.ceil(steps)
 
 
-def _place_keys(values: Values) -> Values:
-    """Each dataset gets a folder of its own, since generation refuses one that holds another."""
+def placed(values: Values) -> Values:
+    """Add the folders, and order the keys. Each dataset gets its own, since generation refuses one with another."""
     recipe = repr([(key, one.value) for key, one in values.items() if key.startswith("dataset.")])
     folder = f"imitation-{hashlib.sha256(recipe.encode()).hexdigest()[:6]}"
     places = {
@@ -84,7 +84,9 @@ def _place_keys(values: Values) -> Values:
     }
     if values["workflow.checkpoint"].value:
         places["checkpoint.checkpoint_folder"] = Value(f"{folder}-checkpoints", "chosen", "put it there too")
-    return places
+    values = places | values
+    sections = list(dict.fromkeys([*_SECTIONS, *(key.partition(".")[0] for key in values)]))
+    return dict(sorted(values.items(), key=lambda item: sections.index(item[0].partition(".")[0])))
 
 
 def nested(values: Values) -> Parameters:
@@ -120,8 +122,6 @@ def draft_of(job: Observation, scale: float) -> Draft:
     values |= {} if is_mapped else request_keys(job, shape, small, counts.samples_per_file)
     values |= epoch_keys
     values |= evaluation_keys(job, shape, counts, batch, warnings)
-    values |= checkpoint_keys(job, shape, steps)
-    values = _place_keys(values) | values
-    ordered = sorted(values.items(), key=lambda item: _SECTIONS.index(item[0].partition(".")[0]))
+    values |= checkpoint_keys(job, shape, steps, warnings)
     opens_scale = counts.scale if opens_for_each_sample(job, shape) else counts.files / job.amounts.files
-    return Draft(dict(ordered), counts.scale, opens_scale, warnings)
+    return Draft(values, counts.scale, opens_scale, warnings)

@@ -4,6 +4,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from statistics import median
 from typing import NamedTuple
 
@@ -11,11 +12,10 @@ import numpy as np
 
 from dlio.meters.cache_residency import CacheResidency
 from dlio.meters.stats import EpochStats, PipelineStats
+from dlio.traces.checkpoint_files import are_checkpoints, checkpoint_files
 from dlio.traces.figures.intervals import Intervals
+from dlio.traces.loaders import LoaderUse, are_training
 from dlio.traces.model import Events, JobTrace, Op
-
-_LEAST_CHECKPOINT_BYTES = 256 << 10  # Less than this between two batches is taken for a log.
-_LIKE_STEPS = 1.5
 
 
 class Step(NamedTuple):
@@ -109,45 +109,41 @@ def _passes(trace: JobTrace) -> list[Pass]:
     return [one for one in passes if one.steps]
 
 
-def _split(passes: list[Pass]) -> tuple[list[Pass], list[Pass]]:
-    """Training is the loader whose passes last longest, with those that look like it: a job may make one each epoch."""
+def _split(trace_kind: str, passes: list[Pass]) -> tuple[list[Pass], list[Pass]]:
+    """Return the passes of the training, and the others."""
     by_loader: dict[tuple[int, int], list[Pass]] = defaultdict(list)
     for one in passes:
         by_loader[one.loader].append(one)
-
-    def shape(own: list[Pass]) -> tuple[int, int, float]:
-        steps = [step for one in own for step in one.steps]
-        seconds = median(step.ended_ns - step.arrived_ns for step in steps)
-        return max(len(one.steps) for one in own), max(step.samples for step in steps), seconds
-
-    main = max(by_loader.values(), key=lambda own: sum(one.end_ns - one.start_ns for one in own))
-    *counts, usual = shape(main)
-    training = set()
-    for loader, own in by_loader.items():
-        *own_counts, seconds = shape(own)
-        if own_counts == counts and usual / _LIKE_STEPS <= seconds <= usual * _LIKE_STEPS:
-            training.add(loader)
+    uses = [
+        LoaderUse(
+            number=number,
+            steps=max(len(one.steps) for one in own),
+            batch_size=max(step.samples for one in own for step in one.steps),
+            step_ns=median(step.ended_ns - step.arrived_ns for one in own for step in one.steps),
+            total_ns=sum(one.end_ns - one.start_ns for one in own),
+        )
+        for (_, number), own in by_loader.items()
+    ]
+    training = set(compress(by_loader, are_training(trace_kind, uses)))
     return [one for one in passes if one.loader in training], [one for one in passes if one.loader not in training]
 
 
 def _saves(writes: Events, loop: Loop) -> list[Save]:
-    """Return the large writes that the stepping threads made between two batches, from the first batch on."""
+    """Return the checkpoints that the stepping threads wrote between two batches, from the first batch on."""
     writes = writes[np.isin(writes.thread, [one.loader[0] for one in loop.training])]
     steps = [step for one in (*loop.training, *loop.others) for step in one.steps]
     edges = np.sort([edge for step in steps for edge in (step.asked_ns, step.arrived_ns)])
     places = np.searchsorted(edges, writes.start_ns)
     bounds = np.flatnonzero(np.diff(places, prepend=-1, append=-1))
     saves = []
+    sizes = []
     for first, end in zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
         is_in_a_wait = places[first] % 2
         part = writes[first:end]
-        sizes = np.where(part.op == Op.WRITE, part.result, 0)
-        if places[first] and not is_in_a_wait and sizes.sum() >= _LEAST_CHECKPOINT_BYTES:
-            files, owners = np.unique(part.file, return_inverse=True)
-            totals = np.bincount(owners, sizes, len(files))
-            part = part[(totals >= min(totals.max(), _LEAST_CHECKPOINT_BYTES))[owners]]
+        if places[first] and not is_in_a_wait:
             saves.append(Save(int(part.start_ns[0]), int((part.start_ns + part.duration_ns).max()), part))
-    return saves
+            sizes.append(int(part.result[part.op == Op.WRITE].sum()))
+    return list(compress(saves, are_checkpoints(np.array(sizes, np.int64))))
 
 
 def find_loops(trace: JobTrace, calls: Events) -> list[Loop]:
@@ -165,10 +161,12 @@ def find_loops(trace: JobTrace, calls: Events) -> list[Loop]:
                 break
         else:
             lanes.append((rank, host, passes))
-    loops = [Loop(rank, host, *_split(passes)) for rank, host, passes in sorted(lanes, key=lambda lane: lane[0])]
-    is_written = np.zeros(len(trace.files), np.bool_)
-    is_written[calls.file[calls.op == Op.WRITE]] = True
-    writes = calls[is_written[calls.file] & ~calls.are(Op.READ, Op.STAT, Op.UNLINK)]  # On NFS, closing is what waits.
+    lanes.sort(key=lambda lane: lane[0])
+    loops = [Loop(rank, host, *_split(trace.kind, passes)) for rank, host, passes in lanes]
+    is_write = calls.op == Op.WRITE
+    written = np.bincount(calls.file[is_write], calls.result[is_write], len(trace.files)).astype(np.int64)
+    is_saved = checkpoint_files(trace.files.paths, written, np.bincount(calls.file[is_write], None, len(trace.files)))
+    writes = calls[is_saved[calls.file] & ~calls.are(Op.READ, Op.STAT, Op.UNLINK)]  # On NFS, closing is what waits.
     for loop in loops:
         loop.saves = _saves(writes, loop)
     return loops
