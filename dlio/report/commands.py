@@ -53,7 +53,9 @@ def _data_notes(workload: Json) -> Iterator[str]:
 def _overrides(workload: Json) -> Iterator[str]:
     """Yield a KEY=VALUE for each key that is not at its default."""
     keys = dict(_changed(workload, default_keys()))
-    keys.pop("output.folder", None)  # A repeat must not add its result to the original's folder, such as a sweep's.
+    # A repeat must not write among the original's files, such as a sweep's, and a reader's host has no such places.
+    for name in ("folder", "live", "log_file"):
+        keys.pop(f"output.{name}", None)
     if not keys.get("workflow.checkpoint"):
         keys.pop("checkpoint.fsync", None)  # It has no effect then, and releases differ in its default.
     if keys.get("reader.interleave_files") == dig(workload, "reader.read_threads"):

@@ -191,14 +191,16 @@ def test_a_mix_has_one_command_with_every_tenant(result):
 def test_the_commands_repeat_the_work():
     small = ["dataset.num_files_train=2", "dataset.num_samples_per_file=4", "dataset.record_length_bytes=4KiB"]
     small += ["reader.batch_size=2", "train.computation_time=0.002", "output.folder=offer", "metric.au=0.999999"]
+    small += [f"output.live={Path('live.csv').absolute()}", "output.log_file=log.txt"]
     found = answer("capacity", "demo", *small, "storage.added_latency=0.01", "reader.read_threads=1", via=this_process)
     ran = answer("run", "demo", *small, "workflow.checkpoint=true", "model.model_size_bytes=1MB", via=this_process)
     assert found["system"][0]["data"] == ran["system"][0]["data"] | {
         "size_bytes": found["system"][0]["data"]["size_bytes"]
     }
     search_again, run_again = (answer(*words_of(command), via=this_process) for command in commands_of("offer"))
+    usual = {"output.folder": "output", "output.log_file": None, "output.live": None}
     for before, again in ((found, search_again), (ran, run_again)):
-        assert again["workload"] == changed(before["workload"], {"output.folder": "output"})
+        assert again["workload"] == changed(before["workload"], usual)
     assert search_again["accelerators"] == found["accelerators"] == 0
     assert run_again["io"]["bytes_read"] == ran["io"]["bytes_read"]
     assert run_again["checkpoint"]["bytes_written"] == ran["checkpoint"]["bytes_written"]

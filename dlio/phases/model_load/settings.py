@@ -94,7 +94,8 @@ def with_sizes(workload: Workload, backend: Backend) -> Workload:
     found = {"read_threads": _THREADS.get(keys.pattern)}
     if keys.pattern == "parallel":
         found["transfer_size"] = max(_PARALLEL_REQUEST_BYTES, backend.request_bytes)
-        found["gap_bytes"] = _OBJECT_GAP_BYTES if backend.same_on_every_host else 0
+        if workload.model.parallelism.tensor > 1:  # Otherwise there are no gaps, and a repeat would warn of the key.
+            found["gap_bytes"] = _OBJECT_GAP_BYTES if backend.same_on_every_host else 0
     elif keys.pattern == "prefetch":
         found["transfer_size"] = _PREFETCH_REQUEST_BYTES
     unset = {f"model_load.{name}": value for name, value in found.items() if getattr(keys, name) is None}
