@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -32,7 +32,7 @@ def create(path: str | Path, data: bytes, *, private: bool = False) -> None:
 
 @contextmanager
 def _hidden_name(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft = path.with_name(f".{path.name[:200]}.{os.urandom(4).hex()}")
     try:
         yield draft
     except OSError as error:
@@ -43,8 +43,8 @@ def _hidden_name(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _durable(path: Path) -> Iterator[BinaryIO]:
-    with path.open("xb") as out:
+def _durable(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as out:
         yield out
         out.flush()
         os.fsync(out.fileno())
@@ -59,12 +59,22 @@ def _draft(path: Path, content: str | bytes) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Give a file to write, which takes the place of `path` once the block has ended well."""
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Give a file to write, which takes the place of `path` once the block has ended well.
+
+    At no moment may more people read it than `mode` and the umask allow.
+    """
     with _hidden_name(path) as draft:
-        with _durable(draft) as out:
+        with _durable(draft, mode) as out:
             yield out
         draft.replace(path)
+
+
+def replace_file(path: Path, data: bytes, mode: int) -> None:
+    """Replace a file at once with one that has just this mode, whatever the umask."""
+    with replacing(path, mode) as out:
+        os.fchmod(out.fileno(), mode)
+        out.write(data)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -111,8 +121,13 @@ def _locked(lock: Path) -> Iterator[None]:
             lock.unlink()
 
 
+def result_lock(path: Path) -> AbstractContextManager[None]:
+    """Keep a run from renaming or replacing a result, such as `result.json` or `result.2.json`."""
+    return _locked(path.with_name(f".{path.name.partition('.')[0]}.lock"))
+
+
 def _publish(folder: Path, drafts: Mapping[str, Path], names: tuple[str, ...]) -> None:
-    with _locked(folder / f".{names[0]}.lock"):
+    with result_lock(folder / names[0]):
         if earlier := [name for name in names if os.path.lexists(folder / f"{name}.json")]:
             numbered = re.compile(rf"(?:{'|'.join(names)})\.(\d+)\.json")
             last = max((int(match[1]) for match in map(numbered.fullmatch, os.listdir(folder)) if match), default=0)

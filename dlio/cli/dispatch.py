@@ -71,7 +71,7 @@ def _catch_signals(cluster: "Cluster", handled: threading.Event) -> None:
 
 def _command(name: str) -> ModuleType:
     with collector_paused():
-        return importlib.import_module("dlio.web.command" if name == "serve" else f"dlio.cli.{name}")
+        return importlib.import_module("dlio.web.serve" if name == "serve" else f"dlio.cli.{name}")
 
 
 def _dispatch(words: list[str], terminal: "Terminal", *, as_dlio_benchmark: bool) -> None:

@@ -50,7 +50,7 @@ def _sources_and_assignments(words: Sequence[str]) -> tuple[list[str], list[str]
     return sources, assignments
 
 
-def _keys_of_each(names: Sequence[str], assignments: Sequence[str], ranks: list[int] | None) -> list[Parameters]:
+def keys_of_each(names: Sequence[str], assignments: Sequence[str], ranks: list[int] | None) -> list[Parameters]:
     """A tenant's own keys override those for all."""
     if ranks and len(ranks) not in (1, len(names)):
         raise UsageError(f"--ranks has {len(ranks)} numbers for {len(names)} workloads. Give one, or one for each.")
@@ -95,7 +95,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
     if not 2 <= len(sources) <= MOST_TENANTS:
         raise UsageError(f"dlio mix takes 2 to {MOST_TENANTS} workloads, as in `dlio mix serve.yaml checkpoint.yaml`.")
     names = tenant_names(sources)
-    keys = _keys_of_each(names, assignments, options.ranks)
+    keys = keys_of_each(names, assignments, options.ranks)
     tenants = [plan_tenant(name, source, own, DIALECT) for name, source, own in zip(names, sources, keys, strict=True)]
     seconds = _seconds(options.duration, (tenant.workload.train.duration for tenant in tenants), DEFAULT_SECONDS)
     mix = Mix(tenants, seconds, terminal)

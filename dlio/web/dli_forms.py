@@ -12,6 +12,7 @@ from dlio.models import zoo
 from dlio.redaction import is_secret_name, redact
 from dlio.web.documents import list_documents, read_document
 from dlio.web.drafts import Draft
+from dlio.web.folder import inside
 
 # By the last part of a tag's path, or by the whole of it.
 _HELP = {
@@ -44,11 +45,31 @@ def _file(draft: Draft) -> DliFile:
     return DliFile(draft.text, draft.name, cast(Kind, draft.kind))
 
 
+def _paths_of(file: DliFile, entry: int) -> list[str]:
+    return [path for values in file.entries()[entry : entry + 1] for path in values]
+
+
+def _listed(root: Path, name: str, kind: Kind) -> list[dict[str, str]]:
+    return DliFile(decode_text(read_document(inside(root, name))), name, kind).entries()
+
+
+def take(root: Path, draft: Draft, entry: int, group: str, name: str, number: int) -> None:
+    """Copy an entry of the list `name` into a test's Model or Dataset. The page has it only without its secrets."""
+    listed = _listed(root, name, "models" if group == "Model" else "datasets")
+    if not 0 <= number < len(listed):
+        raise UsageError(f"{name} has changed. Reload the page.")
+    edit(draft, "set", entry, {f"{group}/{path}": text for path, text in listed[number].items()})
+
+
 def edit(draft: Draft, action: str, entry: int, values: dict[str, str]) -> None:
     file = _file(draft)
     before = file.text()
     if action == "set":
         file.set(entry, {path: draft.masks.restore(text.strip()) for path, text in values.items()})
+    elif action == "add_tag":
+        if taken := values.keys() & _paths_of(file, entry):
+            raise UsageError(f"this entry has {', '.join(taken)} already.")
+        file.set(entry, dict.fromkeys(values, ""))
     elif action == "add":
         file.add()
     elif action in ("copy", "remove", "split"):
@@ -88,6 +109,6 @@ def listed_entries(root: Path) -> dict[str, list[Json]]:
     for name, kind in list_documents(root, []):
         if kind in ("models", "datasets"):
             with suppress(UsageError, OSError):
-                file = DliFile(decode_text(read_document(root / name)), name, cast(Kind, kind))
-                found[kind] += [{"file": name, "values": redact(values)} for values in file.entries()]
+                for number, values in enumerate(_listed(root, name, cast(Kind, kind))):
+                    found[kind].append({"file": name, "number": number, "values": redact(values)})
     return found

@@ -18,7 +18,7 @@ from dlio.errors import UsageError
 from dlio.study.sweep.config import Sweep
 from dlio.units import natural
 from dlio.web.folder import OUTCOME_NAME, inside, name_in, walk
-from dlio.web.yaml_editing import leaves, read_tree
+from dlio.web.yaml_editing import is_blank, leaves, read_tree
 from dlio.workload import Workload
 from dlio.workload.lookup import find, preset_names
 
@@ -120,9 +120,31 @@ def portable_workload(root: Path, name: str, text: str) -> dict[Any, Any]:
     return sections
 
 
-def workload_bytes(sections: Mapping[Any, Any]) -> bytes:
-    is_set = any(section is not None for section in sections.values())
-    return yaml.safe_dump(dict(sections) if is_set else {}, sort_keys=False).encode()
+def _check_not_empty(name: str, text: str) -> None:
+    if is_blank(text, name):
+        raise UsageError(f"{name} is empty: it sets no key. Fill in a field.")
+
+
+def portable_bytes(root: Path, name: str, text: str) -> bytes:
+    """Return a copy of the workload `name` that a command can read from any folder."""
+    _check_not_empty(name, text)
+    return yaml.safe_dump(portable_workload(root, name, text), sort_keys=False).encode()
+
+
+def check_saving(root: Path, name: str, new_name: str, text: str) -> None:
+    """Refuse to save a workload if the file would not mean what the form shows. A broken one may be saved."""
+    try:
+        sections = portable_workload(root, name, text)
+    except UsageError:
+        return
+    _check_not_empty(name, text)
+    with suppress(UsageError):
+        if portable_workload(root, new_name, text).get("defaults") == sections.get("defaults"):
+            return
+    raise UsageError(
+        f"`defaults` names files beside the workload, and {new_name} would not find the same ones. "
+        f"Save it under a new name beside {name}, or give their whole paths."
+    )
 
 
 def _named_workloads(value: Any, key: str = "") -> Iterator[str]:

@@ -11,24 +11,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dlio.atomic import create, write_atomically
+from dlio.atomic import create, replace_file, write_atomically
 from dlio.compat.dli.editing import LAYOUTS
 from dlio.documents import Model, means
-from dlio.encoding import decode_text
 from dlio.errors import UsageError
-from dlio.web.documents import SUFFIXES, Kind, kind_of, read_document
-from dlio.web.folder import SWEEPS, inside, name_in
+from dlio.web.documents import SUFFIXES, Kind, check_saving, kind_of, read_document
+from dlio.web.file_text import decoded
+from dlio.web.folder import inside, name_in, sweep_folder
 from dlio.web.masking import Masks, has_secret
 from dlio.workload.lookup import preset_names
 
 _FOLDER = ".dlio-drafts"
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "latin-1")
-_DECLARED_ENCODING = re.compile(r"""\A(<\?xml[^>]*\sencoding\s*=\s*["'])([\w.-]+)""")
 _UNTOUCHED_SECONDS = 7 * 86400  # A draft with no edit in it is removed after so long.
 
 
 class ConflictError(UsageError):
-    """Saving would replace something that the user has not seen."""
+    """Going on would replace or disturb something that the user may not know of, so the page asks first."""
 
 
 class Draft(Model):
@@ -41,6 +39,8 @@ class Draft(Model):
     text: str = means("With the edits. Lines end in a line feed.")
     original: str = means("Without them.")
     digest: str | None = means("Of the file's bytes when it was opened or saved, or `null` if never.", default=None)
+    revision: str = means("Tells whether the text has changed since a page showed it.", default="")
+    stores: list[str] = means("The object stores that the user has let a plan contact.", factory=list)
     encoding: str = means("In which to save it.", default="utf-8")
     crlf: bool = means("Whether the file's lines end in a carriage return too.", default=False)
     notes: list[str] = means("What the command that made it had to say.", factory=list)
@@ -64,42 +64,27 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _decoded(data: bytes) -> tuple[str, str]:
-    """Return a file's text, and the encoding in which to save it.
-
-    XML says which encoding it has, and is saved as UTF-8. For other files that is a guess, and the same guess in
-    saving gives back the same bytes.
-    """
-    text = decode_text(data)
-    if declared := _DECLARED_ENCODING.match(text):
-        with suppress(LookupError, ValueError):
-            if not declared[2].lower().startswith("utf"):
-                text = data.decode(declared[2])
-        is_utf8 = declared[2].lower() == "utf-8"
-        return text if is_utf8 else _DECLARED_ENCODING.sub(r"\1utf-8", text), "utf-8"
-    candidates = () if text.lstrip().startswith("<") else _ENCODINGS
-    return text, next((name for name in candidates if text.encode(name, "replace") == data), "utf-8")
+def _take_file(draft: Draft, data: bytes) -> None:
+    """Make a draft hold what a file does."""
+    text, draft.encoding = decoded(data)
+    draft.text = text.replace("\r\n", "\n")
+    draft.original = draft.text
+    draft.crlf = draft.text != text
+    draft.digest = _digest(data)
+    draft.revision = os.urandom(8).hex()
 
 
-def _encoded(draft: Draft) -> bytes:
+def _encoded(draft: Draft, *, is_own: bool) -> bytes:
     text = draft.text.replace("\n", "\r\n") if draft.crlf else draft.text
     try:
         return text.encode(draft.encoding)
-    except UnicodeEncodeError:  # An edit has brought a letter that the file's encoding lacks.
+    except UnicodeEncodeError as error:
+        if is_own:
+            raise UsageError(
+                f"{draft.name} is in {draft.encoding}, which has no {text[error.start]!r}. "
+                "Save it under another name, which writes UTF-8."
+            ) from None
         return text.encode(errors="replace")
-
-
-def replace_file(path: Path, data: bytes, mode: int) -> None:
-    """Replace a file at once. At no moment may more people read the new one than `mode` allows."""
-    new = path.with_name(f".{path.name[:200]}.{os.urandom(4).hex()}")
-    try:
-        create(new, data, private=True)
-        with new.open("rb") as file:
-            os.fsync(file.fileno())
-        new.chmod(mode)
-        new.replace(path)
-    finally:
-        new.unlink(missing_ok=True)
 
 
 class Drafts:
@@ -157,8 +142,9 @@ class Drafts:
         suffix = ".xml" if kind in LAYOUTS else ".yaml"
         name = stem + suffix
         number = 1
-        # A sweep that was run and never saved has only its folder, in which a new plan would hide its runs.
-        while os.path.lexists(self._root / name) or os.path.lexists(self._root / SWEEPS / Path(name).stem):
+        # A sweep runs in a folder of its name, saved or not. In another's folder it would hide that one's runs.
+        taken = {draft.name for draft in self.all() if draft.kind != "workload" and kind != "workload"}
+        while name in taken or any(os.path.lexists(self._root / path) for path in (name, sweep_folder(name))):
             number += 1
             name = f"{stem}-{number}{suffix}"
         draft = Draft(id=os.urandom(8).hex(), kind=kind, name=name, text=text, original=text, notes=notes or [])
@@ -168,8 +154,7 @@ class Drafts:
         """Return the draft of a file: the one with edits if there is one, and else the file as it is now."""
         path = inside(self._root, name)
         data = read_document(path) if path.suffix in SUFFIXES else b""
-        text, encoding = _decoded(data)
-        kind = kind_of(text)
+        kind = kind_of(decoded(data)[0])
         if not kind:
             raise UsageError(f"{name} is not a workload, a sweep or one of DLI's files.")
         name = name_in(self._root, path)
@@ -178,19 +163,18 @@ class Drafts:
             if earlier and (earlier.is_edited or earlier.digest == _digest(data)):
                 return earlier
             draft_id = earlier.id if earlier else os.urandom(8).hex()
-            plain = text.replace("\r\n", "\n")
-            return self._store(
-                Draft(
-                    id=draft_id,
-                    kind=kind,
-                    name=name,
-                    text=plain,
-                    original=plain,
-                    digest=_digest(data),
-                    encoding=encoding,
-                    crlf=plain != text,
-                )
-            )
+            options = earlier.options if earlier else {}
+            draft = Draft(id=draft_id, kind=kind, name=name, text="", original="", options=options)
+            _take_file(draft, data)
+            return self._store(draft)
+
+    def catch_up(self, draft: Draft) -> None:
+        """Have a draft with no edits follow its file, if another program has changed that."""
+        if draft.digest and not draft.is_edited:
+            with suppress(UsageError, OSError):
+                data = read_document(inside(self._root, draft.name))
+                if _digest(data) != draft.digest and kind_of(decoded(data)[0]) == draft.kind:
+                    _take_file(draft, data)
 
     def discard(self, draft_id: str) -> None:
         with self._lock:
@@ -222,8 +206,10 @@ class Drafts:
         """Write the file. Unless asked to `replace` it, only the one that the draft was made from is replaced."""
         path = self._target(draft, name)
         name = name_in(self._root, path)
-        is_own = draft.digest and name == draft.name
-        data = _encoded(draft)
+        is_own = bool(draft.digest) and name == draft.name
+        if draft.kind == "workload":
+            check_saving(self._root, draft.name, name, draft.text)
+        data = _encoded(draft, is_own=is_own)
         private = has_secret(draft.text)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -237,4 +223,5 @@ class Drafts:
             raise ConflictError(f"{name} has changed since you opened it." if is_own else f"{name} exists.")
         draft.name = name
         draft.original = draft.text
+        draft.encoding = decoded(data)[1]
         draft.digest = _digest(data)

@@ -38,6 +38,12 @@ def inside(root: Path, name: str | Path) -> Path:
     return Path(os.path.realpath(root / name))
 
 
+def sweep_folder(name: str) -> str:
+    """Return where the file `name` runs as a sweep. `s.yaml` and `s.json` each have a folder of their own."""
+    stem, suffix = os.path.splitext(name)
+    return f"{SWEEPS}/{stem}" if suffix == ".yaml" else f"{SWEEPS}/{stem}-{suffix[1:]}"
+
+
 def name_in(root: Path, path: Path) -> str:
     return str(path.relative_to(root))
 

@@ -1,7 +1,8 @@
 """The process of one job. It waits for the jobs before it, runs the command, and notes what became of it.
 
 It belongs to no server, and imports only the standard library, so that a long queue takes little memory. It inherits
-a descriptor that holds its job's lock, and passes that on, so the lock is free only when all of the job has ended.
+a descriptor that holds its job's lock, and passes that on to the command's supervisor. The lock is free once both
+have ended. The command does not get it, or a daemon that it starts would hold up the queue for good.
 """
 
 import fcntl
@@ -44,9 +45,8 @@ def _work(folder: Path, lock: int, earlier: list[str], line: list[str], state: d
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         state["stopped"] = True
         _note(folder, state)
-        os.close(
-            writing
-        )  # The supervisor ends the command when its input closes, as it also does if this process dies.
+        # The supervisor ends the command when its input closes, as it also does if this process dies.
+        os.close(writing)
 
     signal.signal(signal.SIGTERM, stop)
     state["started"] = time.time()

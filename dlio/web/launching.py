@@ -8,19 +8,20 @@ from pathlib import Path
 
 from dlio.api import load_workload
 from dlio.atomic import create
+from dlio.cli.mix import keys_of_each
 from dlio.compat.dli.hosts_xml import read_computers
 from dlio.encoding import decode_text
 from dlio.errors import UsageError
 from dlio.study.launch.argv import command_line
 from dlio.study.launch.binding import launcher_environment, suggested_launcher
 from dlio.study.launch.keys import Launch, launch_from
-from dlio.study.mix.planning import MOST_TENANTS
+from dlio.study.mix.planning import MOST_TENANTS, tenant_names
 from dlio.web import documents
-from dlio.web.commands import PYTHON_OPTIONS
 from dlio.web.drafts import Draft
-from dlio.web.folder import SWEEPS, inside, name_in
+from dlio.web.folder import inside, name_in, sweep_folder
 from dlio.web.jobs import Job, JobKind, Jobs
 from dlio.web.masking import has_secret
+from dlio.web.subcommands import PYTHON_OPTIONS
 from dlio.web.yaml_editing import read_tree
 from dlio.workload.keys.run import OutputKeys
 from dlio.workload.lookup import preset_names
@@ -53,8 +54,16 @@ def _sweep_folder(draft: Draft) -> tuple[str, list[str]]:
     """Return a sweep's folder and the option for it. Each file has a folder of its own, in which it resumes."""
     if stated := None if draft.is_xml else read_tree(draft.text, draft.name, "sweep").get("output"):
         return os.path.expanduser(str(stated)), []
-    folder = f"{SWEEPS}/{Path(draft.name).with_suffix('')}"
+    folder = sweep_folder(draft.name)
     return folder, [f"--output={folder}"]
+
+
+def _claimed_sweep_folder(root: Path, draft: Draft) -> tuple[str, list[str]]:
+    """Make the usual folder at once, so that no new sweep takes its name while this one waits."""
+    folder, options = _sweep_folder(draft)
+    if options:
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    return folder, options
 
 
 def _host_options(draft: Draft, hosts: str | None) -> list[str]:
@@ -116,7 +125,7 @@ def _output_keys(folder: Path, keys: OutputKeys) -> tuple[str, str]:
 def _start_workload(root: Path, jobs: Jobs, draft: Draft) -> Job:
     launch = launch_of(draft.options)
     kind, options = _action(draft)
-    data = documents.workload_bytes(documents.portable_workload(root, draft.name, draft.text))
+    data = documents.portable_bytes(root, draft.name, draft.text)
     with documents.temporary_file(draft.name, data) as file:
         workload = load_workload(file)
     with jobs.adding(Path(draft.name).stem) as folder:
@@ -132,7 +141,7 @@ def _start_sweep(root: Path, jobs: Jobs, draft: Draft) -> Job:
         documents.check_sweep(root, draft.name, draft.text)
     if hosts := draft.options.get("hosts"):
         inside(root, hosts)
-    output, options = _sweep_folder(draft)
+    output, options = _claimed_sweep_folder(root, draft)
     with jobs.adding(Path(draft.name).stem) as folder:
         copy = _keep(root, folder / f"config{Path(draft.name).suffix}", draft.text.encode(errors="replace"))
         line = _line(Launch(), ["sweep", copy, *options, *(_host_options(draft, hosts) or ["--live"])])
@@ -146,7 +155,7 @@ def _start_remote(root: Path, jobs: Jobs, draft: Draft) -> Job:
             raise UsageError(f"{host.name} has no Benchmark/Config. Name a file of tests there.")
         if "://" not in host.config:
             inside(root, os.path.expanduser(host.config))
-    output, options = _sweep_folder(draft)
+    output, options = _claimed_sweep_folder(root, draft)
     with jobs.adding(Path(draft.name).stem) as folder:
         copy = _keep(root, folder / "computers.xml", draft.text.encode(errors="replace"))
         line = _line(Launch(), ["sweep", *options, *_host_options(draft, copy)])
@@ -180,12 +189,15 @@ def start_mix(root: Path, jobs: Jobs, sources: Sequence[str], ranks: Sequence[st
         for place, name in enumerate(sources):
             if name not in preset_names():
                 text = decode_text(documents.read_document(inside(root, name)))
-                data = documents.workload_bytes(documents.portable_workload(root, name, text))
+                data = documents.portable_bytes(root, name, text)
                 copies[place] = _keep(root, folder / f"tenant-{place + 1}" / Path(name).name, data)
-        output, live = _output_keys(folder, OutputKeys())
+        # A mix keeps its results where its first workload says. That one's own keys override those for all.
+        first = keys_of_each(tenant_names(sources), assignments, None)[0]
+        overrides = {key: value for key, value in first.items() if not key.startswith("launch.")}
+        source = sources[0] if sources[0] in preset_names() else root / copies[0]
+        output, live = _output_keys(folder, load_workload(source, overrides).output)
         options = [f"--duration={duration}", f"--ranks={','.join(map(str, counts))}"]
-        line = _line(
-            Launch(), ["mix", *copies, *options, f"output.folder={output}", f"output.live={live}", *assignments]
-        )
-        job = Job(kind="mix", title=" + ".join(sources), output=output, live=live)
+        places = [f"output.folder={output}", f"1:output.folder={output}", f"output.live={live}"]
+        line = _line(Launch(), ["mix", *copies, *options, *assignments, *places])
+        job = Job(kind="mix", title=" + ".join(sources), output=output, live=os.path.join(output, live))
         return jobs.start(folder, job, line, dict(os.environ))

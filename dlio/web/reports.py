@@ -14,8 +14,8 @@ from dlio.errors import UsageError
 from dlio.report.formatting import spell
 from dlio.study.comparison import Comparison
 from dlio.units import named
-from dlio.web.commands import Commands
 from dlio.web.folder import inside
+from dlio.web.subcommands import Commands
 
 _MOST_PAGES_KEPT = 8
 

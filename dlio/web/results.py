@@ -4,13 +4,12 @@ A report checks and flattens every field of a result, which takes 4 s for a thou
 they are taken straight from the JSON, and kept for as long as the file stays the same.
 """
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.documents import Json
@@ -18,11 +17,14 @@ from dlio.errors import DlioError
 from dlio.redaction import redact
 from dlio.report.discovery import read_records
 from dlio.report.formatting import FIGURES, spell
-from dlio.report.record import THROUGHPUT, dig, flatten, number
+from dlio.report.key_types import size_meant, size_suffix
+from dlio.report.record import THROUGHPUT, Value, dig, flatten, number
 from dlio.report.results import default_keys
+from dlio.report.search_answers import answer_of
+from dlio.report.searches import from_search
 from dlio.report.sweep_files import PlannedRuns, read_plan
-from dlio.results.loading import is_result
-from dlio.units import plural
+from dlio.results.loading import is_result, read_json
+from dlio.units import exact_bytes, plural
 from dlio.web.folder import OUTCOME_NAME, is_inside, name_in, walk
 
 _HEAD_BYTES = 4096
@@ -80,14 +82,15 @@ def _run_row(document: Json) -> Json:
     }
 
 
-def _capacity_row(document: Json) -> Json:
-    noun = "user" if "users" in document else "accelerator"
-    count = document[f"{noun}s"]
-    at_least = "At least " if count and document["lower_bound"] else ""
+def _capacity_row(path: Path, document: Json) -> Json:
+    shown = answer_of(from_search(path, document))
     return _common(document, document["workload"]) | {
         "kind": "capacity",
         "about": " · ".join([_subject(document["workload"]), *_scale(document)]),
-        "outcome": None if count is None else at_least + plural(count, noun),
+        "outcome": shown["answer"],
+        "mood": shown["mood"],
+        "bound_text": shown["bound"],
+        "caution": shown["caution"],
         "text": document.get("error") or document["text"],
     }
 
@@ -105,18 +108,24 @@ def _mix_row(document: Json) -> Json:
 
 
 def _own_row(path: Path) -> Json:
-    document = json.loads(path.read_bytes())
+    document = cast(Json, read_json(path))
     if is_result(document):
         return _run_row(document)
-    return _mix_row(document) if "tenants" in document else _capacity_row(document)
+    return _mix_row(document) if "tenants" in document else _capacity_row(path, document)
 
 
 def _modified(path: Path) -> str:
     return datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds")
 
 
+def _size_or_text(key: str, value: Value) -> str:
+    """Write a size in one way, however the sweep's file spelled it."""
+    size = size_meant(value) if size_suffix(key) == "" else None
+    return spell(value) if size is None else exact_bytes(size)
+
+
 def _sweep_run_row(path: Path, variables: list[str]) -> Json:
-    run = json.loads(path.read_bytes())
+    run = cast(Json, read_json(path))
     result = path.with_name("result.json")
     row = (
         _own_row(result)
@@ -124,7 +133,7 @@ def _sweep_run_row(path: Path, variables: list[str]) -> Json:
         else {"kind": "run", "started": _modified(path)}
     )
     parameters = flatten(run["parameters"])
-    varied = " ".join(f"{name}={spell(parameters.get(name))}" for name in variables if name in parameters)
+    varied = " ".join(f"{name}={_size_or_text(name, parameters[name])}" for name in variables if name in parameters)
     repeat = f"repeat {run['repeat']}" if run.get("repeat", 1) > 1 else None
     about = " · ".join(filter(None, [varied, repeat, run["parameters"].get("sweep.host"), row.get("about")]))
     return row | {"status": run["status"], "text": run.get("message") or row.get("text"), "about": about}
@@ -143,6 +152,7 @@ def _sweep_row(plan: PlannedRuns, finished: list[Json]) -> Json:
         "started": max(row.get("started", "") for row in finished),
         "about": ", ".join(plan.variables),
         "outcome": outcome,
+        "mood": "bad" if failed == len(finished) else "poor" if failed else "info",
         "labels": dict(sorted(set.intersection(*labels))) if labels else {},
     }
 
@@ -191,7 +201,7 @@ class ResultList:
         if path not in self._rows or self._rows[path][0] != stamp:
             try:
                 row = read(path)
-            except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except (DlioError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 damaged = {"kind": "run", "status": "damaged", "text": "This file cannot be read as a result."}
                 row = damaged if stamp and read is not _foreign_row else None
             self._rows[path] = stamp, row and redact(row | {"path": name_in(self._root, shown or path)})

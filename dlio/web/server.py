@@ -32,11 +32,11 @@ def _refusal(error: Exception) -> tuple[Response, int]:
 def create_app(root: Path, token: str) -> Guard:
     """Return the WSGI application that serves `root` below `/TOKEN/`."""
     app = Flask("dlio.web")
-    study = app.extensions["dlio"] = routes.Study(root)
+    served = app.extensions["dlio"] = routes.ServedFolder(root)
     app.register_blueprint(routes.blueprint)
     for kind in (DlioError, OSError, HTTPException):
         app.register_error_handler(kind, _refusal)
-    return Guard(app, token, study.reports.page_of)
+    return Guard(app, token, served.reports.page_of)
 
 
 def create_server(root: Path, token: str, listener: socket.socket) -> Any:

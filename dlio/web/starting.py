@@ -1,5 +1,6 @@
 """The ways to begin a draft: from a preset, a dataset, a trace, a workload to vary, or nothing."""
 
+import glob
 import os
 import textwrap
 from pathlib import Path
@@ -14,8 +15,9 @@ from dlio.documents import Json
 from dlio.errors import UsageError
 from dlio.units import format_bytes, plural
 from dlio.web import key_forms
-from dlio.web.commands import Commands
 from dlio.web.drafts import Draft, Drafts
+from dlio.web.launching import launch_of
+from dlio.web.subcommands import Commands
 from dlio.web.yaml_editing import on_one_line
 from dlio.workload import Parameters
 from dlio.workload.lookup import preset_names, preset_summary
@@ -36,8 +38,16 @@ def from_preset(drafts: Drafts, name: str) -> Draft:
     return drafts.new("workload", f"my-{name}", f"{_comment(preset_summary(name))}defaults: [{name}]\n")
 
 
+def _check_exists(root: Path, path: str) -> None:
+    """The commands' own message would advise keys and flags, for which the first screen has no place."""
+    if "://" not in path and not glob.has_magic(path) and not os.path.lexists(root / os.path.expanduser(path)):
+        beginning = "" if path.startswith(("/", "~")) else f" A relative path begins in {root}."
+        raise UsageError(f"there is no file or folder {path} on the server, {os.uname().nodename}.{beginning}")
+
+
 def _written_workload(commands: Commands, command: str, path: str) -> tuple[str, Json]:
     """Run a command that writes a workload. Return the workload's text, and the command's answer."""
+    _check_exists(commands.root, path)
     with TemporaryDirectory(prefix="dlio-serve-") as folder:
         file = Path(folder, "workload.yaml")
         answer = commands.answer(command, [f"--write-workload={file}"], [os.path.expanduser(path)])
@@ -57,6 +67,7 @@ def _stem(path: str) -> str:
 
 def from_dataset(drafts: Drafts, commands: Commands, path: str) -> Draft:
     """Begin a workload that reads the files themselves."""
+    _check_exists(commands.root, path)
     found = commands.answer("inspect", [], [path])
     keys: Parameters = {"dataset.data_folder": path}
     if any(f"dataset.key={found['key']};" in warning for warning in found["warnings"]):
@@ -64,7 +75,7 @@ def from_dataset(drafts: Drafts, commands: Commands, path: str) -> Draft:
     text = _comment("Reads a dataset that is there already.") + yaml.safe_dump(
         in_sections(keys | _USUAL_STEP), sort_keys=False
     )
-    advice = "The verdict depends on how fast your accelerators take data, so put in your batch size and step time."
+    advice = "The verdict depends on how your training takes data, so put in your batch size, step time and shuffle."
     return drafts.new("workload", f"read-{_stem(path)}", text, [f"{_described(found)} {advice}", *found["warnings"]])
 
 
@@ -89,25 +100,31 @@ def from_trace(drafts: Drafts, commands: Commands, path: str) -> Draft:
     return draft
 
 
-def _sweep_text(workload: str | None, parameters: Parameters) -> str:
+def _sweep_text(workload: str | None, parameters: Parameters, own_threads: str = "") -> str:
     lines = [f"workload: {on_one_line(workload)}"] if workload else []
     fixed = [
         f"  {on_one_line(key)}: {on_one_line(value)}" for key, value in parameters.items() if key != _FIRST_VARIABLE
     ]
     lines += ["parameters:", *fixed] if fixed else []
-    return "\n".join([*lines, "variables:", f"  {_FIRST_VARIABLE}: [1, 4]", ""])
+    threads = sorted({1, 4, int(own_threads) if own_threads.isdecimal() else 1})
+    return "\n".join([*lines, "variables:", f"  {_FIRST_VARIABLE}: {threads}", ""])
 
 
-def sweep_of(drafts: Drafts, workload: Draft) -> Draft:
+def sweep_of(root: Path, drafts: Drafts, workload: Draft) -> Draft:
     """Begin a sweep over a workload: over its file if that is saved, and else over its preset with its keys."""
     stem = f"{Path(workload.name).stem}-sweep"
+    form = key_forms.form(root, workload)
+    threads = (form["inherited"] | form["values"]).get(_FIRST_VARIABLE, "")
+    chosen = launch_of(workload.options).by_name()
+    usual = launch_of({}).by_name()
+    launch: Parameters = {f"launch.{name}": value for name, value in chosen.items() if value != usual[name]}
     if drafts.is_saved(workload):
-        return drafts.new("sweep", stem, _sweep_text(workload.name, {}))
+        return drafts.new("sweep", stem, _sweep_text(workload.name, launch, threads))
     values = key_forms.values_of(workload)
     defaults = values.pop("defaults", None) or [None]
     if defaults[1:] or defaults[0] not in (None, *preset_names()):
         raise UsageError("this workload is built on other files. Save it, and then make a sweep of it.")
-    return drafts.new("sweep", stem, _sweep_text(defaults[0], values))
+    return drafts.new("sweep", stem, _sweep_text(defaults[0], values | launch, threads))
 
 
 def from_nothing(drafts: Drafts, kind: str) -> Draft:

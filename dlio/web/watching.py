@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
+from itertools import product
 from pathlib import Path
 
 from dlio.compat.records import RECORD_TRANSLATOR
@@ -23,7 +24,8 @@ from dlio.web.jobs import LOG, Job, JobState
 from dlio.web.results import ResultList
 
 _MOST_LOG_BYTES = 200_000
-_MOST_ROWS = 1000  # of one file in one answer; a page that opens late gets every n-th row
+_MOST_ROWS = 1000  # of one file in one answer; a page that opens late gets every n-th row, and the extremes
+_EXTREME_STRETCHES = 200  # Each column keeps its least and its greatest value in each of so many.
 _SHORTEST_ROW_SECONDS = 0.2  # The rates of a run's last moments say little.
 _COLUMNS = (
     "samples_per_second",
@@ -62,6 +64,21 @@ def _live_files(root: Path, job: Job) -> Iterator[tuple[Path, str]]:
         yield path, path.stem.removeprefix(f"{live.stem}-").rpartition("-")[0] if job.kind == "mix" else ""
 
 
+def _thinned(rows: list[Json]) -> list[Json]:
+    """Return every n-th row, and those with a stall or a spike. These are marked, since they would skew a median."""
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    kept: dict[int, Json] = {}
+    length = math.ceil(len(rows) / _EXTREME_STRETCHES)
+    for start, name in product(range(0, len(rows), length), _COLUMNS):
+        values = [(row[name], place) for place, row in enumerate(rows[start : start + length], start) if name in row]
+        for _, place in (min(values), max(values)) if values else ():
+            kept[place] = rows[place] | {"is_extreme": True}
+    for place in range(0, len(rows), math.ceil(len(rows) / _MOST_ROWS)):
+        kept[place] = rows[place]
+    return [kept[place] for place in sorted(kept)]
+
+
 def _rows(path: Path, offset: int, state: JobState) -> tuple[list[Json], int]:
     with path.open("rb") as file:
         header = file.readline()
@@ -72,13 +89,13 @@ def _rows(path: Path, offset: int, state: JobState) -> tuple[list[Json], int]:
     whole = data[: data.rfind(b"\n") + 1]
     lines = whole.decode().splitlines()
     rows = []
-    for row in csv.DictReader([header.decode(), *lines[:: math.ceil(len(lines) / _MOST_ROWS) or 1]]):
+    for row in csv.DictReader([header.decode(), *lines]):
         seconds = datetime.fromisoformat(row["time"]).timestamp() - (state.started or 0)
         is_own = seconds >= 0 and seconds + (state.started or 0) <= (state.ended or math.inf)
-        is_sliver = float(row["seconds"]) < _SHORTEST_ROW_SECONDS < 1 < float(row["elapsed_seconds"])
+        is_sliver = float(row["seconds"]) < _SHORTEST_ROW_SECONDS and float(row["elapsed_seconds"]) > 1
         if is_own and not is_sliver:
             rows.append({"seconds": seconds} | {name: float(row[name]) for name in _COLUMNS if row.get(name)})
-    return rows, start + len(whole)
+    return _thinned(rows), start + len(whole)
 
 
 def outcome(root: Path, job: Job, results: ResultList) -> Json | None:

@@ -12,7 +12,7 @@ import yaml
 
 from dlio.errors import UsageError
 from dlio.workload import Parameters
-from dlio.workload.files import parse_yaml
+from dlio.workload.files import is_empty, parse_yaml
 
 # Returns the one spelling of a key or a section that has several.
 Spelling = Callable[[str], str]
@@ -38,12 +38,19 @@ def leaves(tree: Mapping[Any, Any], spelling: Spelling, prefix: str = "") -> Par
     return found
 
 
+def _json_text(value: Any) -> str:
+    """Return JSON that YAML reads alike. To YAML, 1e-05 is text and 1.0e-05 a number."""
+    text = json.dumps(value, default=str)
+    string_or_short_float = r'"(?:\\.|[^"\\])*"|(?<![\d.])(\d+)(?=e)'
+    return re.sub(string_or_short_float, lambda match: f"{match[1]}.0" if match[1] else match[0], text)
+
+
 def on_one_line(value: Any, *, as_json: bool = False) -> str:
     text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**30, sort_keys=False)
     text = text.strip()[1:-1]
     if isinstance(value, str) and re.fullmatch(r"\d+(:\d+)+", value):
         return json.dumps(value)
-    return text if text.isprintable() and not as_json else json.dumps(value, default=str)
+    return text if text.isprintable() and not as_json else _json_text(value)
 
 
 def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[_Entry]:
@@ -154,6 +161,11 @@ def read_tree(text: str, place: str, kind: str) -> Mapping[Any, Any]:
     if not isinstance(tree, Mapping | None):
         raise UsageError(f"{place} is not a {kind}: it should hold sections, each with a name and a colon.")
     return tree or {}
+
+
+def is_blank(text: str, place: str) -> bool:
+    """Return whether the terminal would refuse a workload as empty."""
+    return is_empty(parse_yaml(_untabbed(text).encode(errors="replace"), place, "workload"))
 
 
 def _untabbed(text: str) -> str:

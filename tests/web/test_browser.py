@@ -15,6 +15,7 @@ from tests.support import answer, this_process
 from tests.web.support import DESKTOP, ENDLESS, QUICK, end_jobs, served, visited
 
 MARKUP = "<img src=x onerror=alert(1)>"
+at_one_width = pytest.mark.parametrize("width", ["desktop"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,33 @@ def test_the_plan_the_yaml_and_the_errors_follow_each_edit_and_a_reload_loses_no
     assert Path(f"{width} demo.yaml").read_text() == QUICK
 
 
+@at_one_width
+def test_a_half_typed_folder_is_not_planned_and_the_text_follows_other_tabs(page, width):
+    write(f"typed-{width}.yaml", QUICK)
+    page.reload()
+    page.locator(".choice", has_text=f"typed-{width}.yaml").click()
+    page.get_by_label("Data folder").fill("half")
+    expect(page, ".preview").to_contain_text("once you press Enter")
+    page.keyboard.press("Enter")
+    expect(page, ".preview").to_contain_text("Steps")
+    address, _, draft = page.url.partition("#/draft?id=")
+    page.request.post(f"{address}api/drafts/{draft}", data={"action": "set", "values": {"train.seed": "77"}})
+    page.locator("textarea").focus()
+    expect(page, "textarea").to_have_value(re.compile("seed: 77"))
+
+
+@at_one_width
+def test_the_filters_of_a_report_outlive_a_reload(page, width, result):
+    for name in ("one", "two"):
+        write(f"filtered-{width}/{name}/result.json", result)
+    page.evaluate(f"location.hash = '#/report?path=filtered-{width}'")
+    field = page.frame_locator("iframe").locator("body[aria-busy=false] #search")
+    field.fill("two")
+    expect_at_once(page).to_have_url(re.compile("filters=search"))
+    page.reload()
+    expect_at_once(field).to_have_value("two")
+
+
 def test_a_run_is_watched_while_another_waits_and_stopped_with_its_result_kept(page, width):
     write(f"endless-{width}.yaml", ENDLESS)
     page.reload()
@@ -175,7 +203,7 @@ def test_dli_tests_take_a_model_from_a_list(page, width):
 
 
 def test_a_mix_gives_the_slowdowns(page, width):
-    write(f"tenant-{width}.yaml", ENDLESS)
+    write(f"tenant-{width}.yaml", f"{ENDLESS}output: {{folder: mixes}}\n")
     page.get_by_role("link", name="New mix").click()
     for number in (1, 2):
         page.get_by_label(f"Workload {number}").select_option(f"tenant-{width}.yaml")
@@ -186,6 +214,7 @@ def test_a_mix_gives_the_slowdowns(page, width):
         return
     expect(page, ".verdict").to_contain_text("The slowdown of each")
     expect(page, ".charts").to_contain_text("tenant-desktop-2")
+    assert list(Path("mixes").glob("*/mix.json"))
 
 
 def test_results_are_searched_labelled_compared_opened_and_downloaded(page, width, result):

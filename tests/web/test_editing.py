@@ -15,6 +15,7 @@ from dlio.compat.dli.hosts_xml import read_computers
 from dlio.web.key_forms import catalogue
 from dlio.web.yaml_editing import leaves, with_value
 from dlio.workload.lookup import find, preset_names
+from tests.report.support import write
 from tests.support import command, generate
 from tests.web.support import Api
 
@@ -226,3 +227,81 @@ def test_the_samples_of_dli_lose_nothing(api):
         api.set(draft, {"Model/Name": name})
         api.call(f"{draft}/save", name=f"edited-{sample.name}")
         assert canonical(f"edited-{sample.name}") == canonical(sample)
+
+
+def test_an_emptied_workload_is_not_planned_run_or_saved(api):
+    draft = api.written("w.yaml", "train:\n  epochs: 2\n")
+    api.set(draft, {"train.epochs": ""})
+    assert "is empty" in api.call(f"{draft}/preview")["error"]
+    assert "is empty" in api.refusal(f"{draft}/run", now=True)
+    assert "is empty" in api.refusal(f"{draft}/save", name="w.yaml")
+
+
+def test_a_workload_is_not_saved_where_its_defaults_mean_other_files(api):
+    write("base.yaml", "reader.batch_size: 7\n")
+    write("sub/base.yaml", "reader.batch_size: 99\n")
+    draft = api.written("m.yaml", "defaults: [base]\n")
+    for name in ("sub/m.yaml", "base.yaml"):
+        assert "would not find the same" in api.refusal(f"{draft}/save", name=name, replace=True)
+    assert api.call(f"{draft}/save", name="copy.yaml")["is_saved"]
+
+
+def test_a_letter_that_the_encoding_lacks_does_not_change_the_encoding(api):
+    draft = api.written("w.yaml", "# Größe\ntrain: {epochs: 2}\n".encode("cp1252"))
+    api.set(draft, {"output.labels.site": "東京"})
+    assert "cp1252" in api.refusal(f"{draft}/save", name="w.yaml")
+    for _ in range(2):
+        assert api.call(f"{draft}/save", name="copy.yaml")["is_saved"]
+    assert Path("copy.yaml").read_text("utf-8").startswith("# Größe")
+
+
+def test_a_small_number_can_be_typed_into_json(api):
+    draft = api.written("w.json", '{"train": {"epochs": 2}}')
+    text = api.set(draft, {"train.computation_time": "0.00001", "dataset.file_prefix": "1e-05"})["text"]
+    expected = {"train": {"epochs": 2, "computation_time": 1e-5}, "dataset": {"file_prefix": "1e-05"}}
+    assert json.loads(text) == yaml.safe_load(text) == expected
+
+
+def test_a_text_that_is_out_of_date_undoes_no_edit(api):
+    draft = api.written("w.yaml", "train: {epochs: 2}\n")
+    write("w.yaml", "train: {epochs: 3}\n")
+    view = api.call(draft)
+    assert (view["text"], view["is_saved"]) == ("train: {epochs: 3}\n", True)
+    typed = {"action": "text", "base": view["revision"], "revision": "mine"}
+    for epochs in (4, 5):
+        assert not api.call(draft, text=f"train: {{epochs: {epochs}}}", **typed)["refusal"]
+    api.set(draft, {"train.seed": "1"})
+    view = api.call(draft, text="train: {epochs: 6}", **typed)
+    assert "another tab" in view["refusal"]
+    assert view["text"] == "train: {epochs: 5, seed: 1}"
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_sweep_of_a_workload_keeps_its_ranks_and_its_threads(api, is_saved):
+    workload = api.draft("demo", "preset")
+    api.set(workload, {"reader.read_threads": "16"})
+    api.call(workload, action="options", values={"launch.ranks": "2", "launch.launcher_args": "-hosts a,b"})
+    if is_saved:
+        api.call(f"{workload}/save", name="w.yaml")
+    sweep = yaml.safe_load(api.call(api.draft(workload.removeprefix("drafts/"), "workload"))["text"])
+    assert sweep["parameters"] == {"launch.ranks": 2, "launch.launcher_args": ["-hosts", "a,b"]}
+    assert sweep["variables"] == {"reader.read_threads": [1, 4, 16]}
+
+
+def test_no_two_sweeps_share_a_folder(api):
+    drafts = [api.draft("sweep", "nothing"), api.draft("sweep", "nothing")]
+    drafts += [api.written(name, '{"variables": {}}') for name in ("s.yaml", "s.json")]
+    assert len({api.call(draft)["command"].partition("--output=")[2] for draft in drafts}) == 4
+
+
+def test_adding_a_tag_and_taking_a_model_lose_no_value(api):
+    path = "ftp://ann:Sesame-0pen@nas/m.xml"
+    write("models.xml", f"<Models><Model><ModelPath>{path}</ModelPath></Model></Models>")
+    draft = api.written("t.xml", TESTS)
+    assert "already" in api.call(draft, action="add_tag", values={"Model/Name": ""})["refusal"]
+    api.call(draft, action="add_tag", values={"Model/New": ""})
+    api.call(draft, action="take", listed={"group": "Model", "file": "models.xml", "number": 0})
+    api.call(f"{draft}/save", name="t.xml")
+    model = ElementTree.parse("t.xml").find("Test/Model")
+    assert [model.findtext(tag) for tag in ("Name", "New", "ModelPath")] == ["sensor_net", "", path]
+    assert "Sesame" not in api.heard

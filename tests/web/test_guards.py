@@ -71,7 +71,8 @@ def test_nothing_outside_the_folder_is_read_or_written(api, result):
         assert "lies outside" in api.refusal("mixes", sources=["demo", name], ranks=["1", "1"], duration="1")
     for name in ("../outside/run", "door/run/result.json", "holder"):
         assert "lies outside" in api.refusal("reports", paths=[name])
-        assert api.refusal("labels", paths=[name], labels={"a": "b"})
+        reason = "holds no workload" if name == "holder" else "lies outside"
+        assert reason in api.refusal("labels", paths=[name], labels={"a": "b"})
     write("middle.yaml", "defaults: [link]\n")
     for text in (
         "defaults: [../outside/private]",
@@ -152,6 +153,21 @@ def test_secrets_stay_out_of_broken_files_plans_results_and_logs(api, result, mo
     write("old/result.json", changed(result, {"error": f"cannot reach http://ann:{SECRET}@store", "status": "failed"}))
     assert len(api.call("results")["results"]) == 2
     assert "sesame" not in api.heard.lower()
+
+
+def test_a_plan_contacts_only_a_store_that_the_user_has_agreed_to(api):
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        store.setblocking(False)
+        server = f"http://127.0.0.1:{store.getsockname()[1]}"
+        options = f"{{endpoint_url: '{server}', anonymous: true, s3_max_attempts: 1}}"
+        draft = api.written("w.yaml", f"dataset.data_folder: s3://bucket/a\nstorage.storage_options: {options}\n")
+        assert f"s3://bucket/a, {server}" in api.call(f"{draft}/preview")["held"]
+        with pytest.raises(BlockingIOError):
+            store.accept()
+        store.shutdown(socket.SHUT_RDWR)  # It keeps its port, and refuses.
+        assert "error" in api.call(f"{draft}/preview", now=True)
+        api.set(draft, {"dataset.data_folder": "s3://other/a"})
+        assert "s3://other/a" in api.call(f"{draft}/preview")["held"]
 
 
 def test_the_command_names_what_keeps_it_from_serving():

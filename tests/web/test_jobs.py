@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import urllib.request
+from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,8 @@ import pytest
 from PIL import Image
 
 import dlio
+from dlio.web.jobs import Job, JobState
+from dlio.web.watching import live_since
 from tests.report.support import write
 from tests.study.launch.conftest import ssh  # noqa: F401
 from tests.web.support import ENDLESS, QUICK, Api, served
@@ -39,6 +42,8 @@ def test_jobs_take_turns_without_a_server_and_a_stopped_one_keeps_its_result(api
     again = Api()
     row = again.wait(first, has_rows)["live"][0]["rows"][0]
     assert row["samples_per_second"] > 0 < row["compute_percent"] <= 100
+    assert "being measured" in again.call(f"{quick}/preview")["held"]
+    assert again.call("drafts", source="dataset", name=".")["is_conflict"]
     again.call(f"jobs/{cancelled}/stop", now=True)
     assert again.wait(cancelled)["job"]["phase"] == "cancelled"
     assert again.news(last)["job"]["phase"] == "waiting"
@@ -76,6 +81,16 @@ def test_a_look_brings_only_what_is_new(api):
     assert news["log"]
     later = api.call(f"jobs/{job}/news", log=news["log_offset"], live=offsets)
     assert (later["log"], later["live"]) == ("", [])
+
+
+def test_a_late_look_at_a_long_run_shows_its_one_stall():
+    rates = [0 if second == 1234 else 50 for second in range(1, 5000)]
+    lines = [f"{datetime.fromtimestamp(at, UTC).isoformat()},1,{at},{rate}\n" for at, rate in enumerate(rates, 1)]
+    write("live.csv", "time,seconds,elapsed_seconds,samples_per_second\n" + "".join(lines))
+    job = Job(kind="run", title="", output=".", live="live.csv")
+    (piece,) = live_since(Path.cwd().resolve(), job, JobState(started=1), {})
+    assert len(piece["rows"]) < 1500
+    assert [row["seconds"] for row in piece["rows"] if not row["samples_per_second"]] == [1233]
 
 
 def test_a_folder_that_is_itself_the_dataset_stays_one(api):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -51,9 +52,32 @@ def test_labels_are_those_of_the_terminal_and_change_nothing_else(api, result):
     dlbs_log("one.log", 10)
     rows(api)
     assert "no label" in api.refusal("labels", paths=["a/result.json"], labels={"a b": "1"})
-    assert api.refusal("labels", paths=["a/result.json", "one.log"], labels={"rack": "7"})
+    assert "not whole JSON" in api.refusal("labels", paths=["a/result.json", "one.log"], labels={"rack": "7"})
     api.call("labels", paths=["a/result.json", "sweep"], labels={"firmware": "4.10", "note": "x"})
     api.call("labels", paths=["a/result.json"], labels={"note": ""})
     assert json.loads(file.read_text()) == changed(result, {"workload.output.labels": {"firmware": "4.10"}})
     assert len(reported(".", "--where", "firmware=4.10")["runs"]) == 3
     assert rows(api)["sweep"]["labels"] == {"firmware": "4.10", "note": "x"}
+
+
+def test_a_label_changes_no_other_line_of_a_released_result(api):
+    shutil.copytree(RELEASED / "results", "results")
+    before = {path: Path(path).read_text() for path in rows(api) if "stress" not in path}  # It has no workload.
+    api.call("labels", paths=list(before), labels={"rack": ""})
+    assert {path: Path(path).read_text() for path in before} == before
+    assert api.call("labels", paths=list(before), labels={"rack": "7"}) == {}
+    for path, text in before.items():
+        assert re.subn(r',\s*"labels": \{\s*"rack": "7"\s*\}', "", Path(path).read_text()) == (text, 1)
+    Path(path).chmod(0o444)
+    assert "read-only" in api.refusal("labels", paths=list(before), labels={"rack": "8"})
+    assert {row["labels"]["rack"] for path, row in rows(api).items() if path in before} == {"7"}
+
+
+def test_a_capacity_is_listed_with_its_cautions(api, result):
+    write("sure/capacity.json", search(result, "net", accelerators=8))
+    write("unsure/capacity.json", search(result, "net", accelerators=8) | {"confirmed": False})
+    listed = rows(api)
+    assert listed["sure/capacity.json"]["mood"] == "good"
+    assert (
+        listed["unsure/capacity.json"].items() >= {"mood": "poor", "caution": "No long trial confirmed this."}.items()
+    )

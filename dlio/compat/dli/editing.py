@@ -133,9 +133,8 @@ class DliFile:
         self._document: Document = minidom.parseString(text)
         self._root = cast(Element, self._document.documentElement)
         self._layout = LAYOUTS[kind]
-        if (
-            self._root.tagName == self._layout.entry
-        ):  # Some of DLI's own files are a single test with no list around it.
+        # Some of DLI's own files are a single test with no list around it.
+        if self._root.tagName == self._layout.entry:
             entry = self._root
             self._root = self._document.createElement(self._layout.root)
             self._document.replaceChild(self._root, entry)

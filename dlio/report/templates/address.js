@@ -10,6 +10,9 @@ function go(state, { typing = false } = {}) {
   dispatchEvent(new Event("hashchange"));
 }
 
+// `dlio serve` shows the page in a frame, whose address a reload would lose.
+addEventListener("hashchange", () => parent.postMessage({ dlioFilters: location.hash.slice(1) }, "*"));
+
 function choose(name, value, how) {
   const state = address();
   if (value) state.set(name, value);

@@ -38,6 +38,9 @@ export async function download(paths, form) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
+// Text like this is kept out of the browser's storage.
+export const mayHoldSecret = (text) => /secret|passw|credential|token\b|[_-]key|:\/\/[^/\s]*:[^/\s]*@/i.test(text);
+
 // The presets, the fields and the figures. app.js fills this in before it shows a screen.
 export const about = {};
 

@@ -61,7 +61,7 @@ export class DliForm {
 
   addTag() {
     const path = textInput({ required: true, value: this.noun === "test" ? "FrameworkDependent/" : "" });
-    return ask("Add a tag", labelled("Its path in the entry", path), "Add", () => this.draft.change({ action: "set", entry: this.chosen, values: { [path.value]: "" } }));
+    return ask("Add a tag", labelled("Its path in the entry", path), "Add", () => this.draft.change({ action: "add_tag", entry: this.chosen, values: { [path.value]: "" } }));
   }
 
   // A menu that copies an entry of a list into the test's Model or Dataset.
@@ -71,8 +71,9 @@ export class DliForm {
     const options = listed.map(({ file, values }, place) => option(place, `${summaryOf(values).join(" · ")} (${file})`));
     const menu = h("select", { "aria-label": `Take a ${group.toLowerCase()} from a list` }, option("", "Choose from a list"), options);
     const take = button("Take", () => {
-      const entries = Object.entries(listed[menu.value]?.values ?? {}).map(([path, text]) => [`${group}/${path}`, text]);
-      return this.draft.change({ action: "set", entry: this.chosen, values: Object.fromEntries(entries) });
+      if (!menu.value) throw new Error(`Choose a ${group.toLowerCase()} first.`);
+      const { file, number } = listed[menu.value];
+      return this.draft.change({ action: "take", entry: this.chosen, listed: { group, file, number } });
     });
     take.ariaLabel = `Take the ${group.toLowerCase()}`;
     return h("div", { class: "control" }, menu, take);

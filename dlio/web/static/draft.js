@@ -1,6 +1,6 @@
 // A draft on the server, and the edits that are on their way to it.
 
-import { get, post } from "./api.js";
+import { get, mayHoldSecret, post } from "./api.js";
 
 const TYPING_MILLISECONDS = 250;
 
@@ -29,7 +29,7 @@ export class Draft {
   }
 
   typed(name, edit, { secret = false } = {}) {
-    this.#waiting.set(name, { edit, secret });
+    this.#waiting.set(name, { edit, secret: secret || mayHoldSecret(JSON.stringify(edit)) });
     this.#remember();
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => this.flush(), TYPING_MILLISECONDS);
@@ -51,6 +51,13 @@ export class Draft {
     return this.#sending;
   }
 
+  // Shows what another tab or another program has changed. It takes its turn, so that no older answer follows a newer.
+  refresh() {
+    const fetchView = async () => this.show(await get(this.path));
+    this.#sending = this.flush().then(fetchView);
+    return this.#sending;
+  }
+
   show(view) {
     this.view = view;
     this.listeners.forEach((listener) => listener(view));
@@ -61,7 +68,7 @@ export class Draft {
       const [[name, waiting]] = this.#waiting;
       const view = await post(this.path, waiting.edit);
       if (this.#waiting.get(name) === waiting) this.#waiting.delete(name);
-      if (name === "text") this.refusals.clear();
+      if (name === "text" && !view.refusal) this.refusals.clear();
       if (view.refusal) this.refusals.set(name, view.refusal);
       else this.refusals.delete(name);
       this.#remember();

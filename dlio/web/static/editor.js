@@ -10,6 +10,7 @@ import { plural } from "./units.js";
 
 const PREVIEW_TITLES = { workload: "Plan", sweep: "Experiments", tests: "Experiments", deploy: "Hosts", remote: "Hosts" };
 const RUNS = ["workload", "sweep", "tests", "remote"];
+const PLACE_KEY = /(folder|_root|\.trace)$/;
 const ACTIONS = { run: "One run", capacity: "Capacity search", tune: "Capacity search, with tuning" };
 
 async function formOf(draft, files, signal) {
@@ -29,34 +30,71 @@ function previewContent({ error, rows, experiments, columns, count, warnings }) 
   return [facts, listed, warningList(warnings)];
 }
 
+const placesOf = ({ kind, form }) => JSON.stringify(kind === "workload" ? Object.entries(form?.values ?? {}).filter(([key]) => PLACE_KEY.test(key)) : []);
+
 // Asks again whenever the text or the options have changed, and gives up the question before.
 function previewCard(draft, form, signal) {
   const content = h("div", { class: "preview", "aria-live": "polite" }, hint("Working it out."));
   let asked;
   let question;
-  draft.listeners.push(async ({ text, options }) => {
-    const state = JSON.stringify([text, options["launch.ranks"]]);
-    if (state === asked) return;
-    asked = state;
+  let places = placesOf(draft.view);
+
+  // With `get`, the server may hold a plan back. `post` says that the user wants it all the same.
+  async function show(request) {
     question?.abort();
     question = new AbortController();
     content.ariaBusy = "true";
     form.preview = {};
-    form.preview = await get(`${draft.path}/preview`, AbortSignal.any([signal, question.signal]));
-    fill(content, previewContent(form.preview));
+    form.preview = await request(`${draft.path}/preview`, AbortSignal.any([signal, question.signal]));
+    const { held } = form.preview;
+    const anyway = () => show((path, abort) => post(path, {}, abort));
+    fill(content, held ? [hint(held), button("Plan now", anyway)] : previewContent(form.preview));
     content.ariaBusy = "false";
     if (draft.view.form) form.update();
-  });
+  }
+
+  // A plan lists its folders, and a half-typed one may be all of a file system.
+  function update({ isTyping }) {
+    const { text, options, form: fields } = draft.view;
+    const state = JSON.stringify([text, options["launch.ranks"]]);
+    if (state === asked || signal.aborted) return;
+    if (isTyping && fields && placesOf(draft.view) !== places) {
+      question?.abort();
+      asked = null;
+      content.ariaBusy = "false";
+      fill(content, hint("The plan follows a new folder once you press Enter or leave the field."));
+      return;
+    }
+    if (fields) places = placesOf(draft.view);
+    asked = state;
+    show(get);
+  }
+
+  const isTyping = () => document.activeElement.matches("textarea") || PLACE_KEY.test(document.activeElement.name ?? "");
+  const finish = () => draft.flush().then(() => update({ isTyping: false }));
+  draft.listeners.push(() => update({ isTyping: isTyping() }));
+  for (const event of ["change", "focusout"]) addEventListener(event, finish, { signal });
   return card(PREVIEW_TITLES[draft.view.kind], content);
 }
 
 function textCard(draft) {
   const area = h("textarea", { spellcheck: "false", autocapitalize: "off", wrap: "off", "aria-label": "The file's text" });
-  area.addEventListener("input", () => draft.typed("text", { action: "text", text: area.value }));
+  // The box sends its whole text, so it says which revision that began from. The server refuses one that is out of date.
+  let base;
+  let revision;
+  area.addEventListener("input", () => draft.typed("text", { action: "text", text: area.value, base, revision }));
+  area.addEventListener("focus", () => draft.refresh());
   const error = h("p", { class: "error", role: "alert" });
   const masked = hint("A secret is shown as `***` and six digits. It stays in the file unless you replace that.");
-  draft.listeners.push(({ text, error: message }) => {
-    if (!draft.isBehind("text") && area !== document.activeElement) area.value = text;
+  draft.listeners.push(({ text, revision: latest, error: message }) => {
+    const isBeingTyped = area === document.activeElement && [base, revision].includes(latest);
+    if (base === undefined || !(draft.isBehind("text") || isBeingTyped)) {
+      const { selectionStart, selectionEnd } = area;
+      area.value = text;
+      if (area === document.activeElement) area.setSelectionRange(selectionStart, selectionEnd);
+      base = latest;
+      revision = crypto.randomUUID();
+    }
     area.rows = Math.min(Math.max(area.value.split("\n").length + 1, 4), 18);
     masked.hidden = !text.includes("***");
     fill(error, sentence(draft.refusals.get("text") ?? message ?? ""));
@@ -172,4 +210,5 @@ export async function draftScreen(main, query, signal) {
   const told = notes.length && h("div", { class: "note info" }, notes.map((text) => h("p", {}, withCode(text))));
   fill(main, top, told, h("div", { class: "columns" }, h("div", {}, broken, form.element), side));
   draft.show(draft.view);
+  addEventListener("focus", () => draft.refresh(), { signal });
 }

@@ -34,7 +34,7 @@ function verdict({ job, result, is_outside: isOutside }, log) {
   const isPartial = result.status === "interrupted";
   const text = error ?? (isPartial ? "What it had measured by then is kept." : result.text);
   const open = h("a", { class: "button primary", href: address("report", { path: result.path }) }, "Open the report");
-  const words = h("div", {}, h("h2", {}, headline), text && h("p", {}, sentence(text)));
+  const words = h("div", {}, h("h2", {}, headline), text && h("p", {}, sentence(text)), result.caution && h("p", {}, h("b", {}, result.caution)));
   return [h("section", { class: `card verdict ${error ? "bad" : mood}` }, words, open, warningList(result.warnings)), figureTiles(result)];
 }
 

@@ -21,6 +21,16 @@ function roundUp(value, base) {
   return Math.min([1, 2, 3, 4, 5, 6, 8, 10].find((step) => step * power * unit >= value) * power, base) * unit;
 }
 
+// Returns at most about MOST_POINTS. Each stretch keeps its least and its greatest, so that no stall or spike is lost.
+function thinned(points) {
+  const length = Math.ceil((2 * points.length) / MOST_POINTS);
+  const stretches = Map.groupBy(points, (_, place) => Math.floor(place / length));
+  return [...stretches.values()].flatMap((stretch) => {
+    const byValue = stretch.toSorted((a, b) => a.y - b.y);
+    return stretch.filter((point) => point === byValue[0] || point === byValue.at(-1));
+  });
+}
+
 export class LiveChart {
   #lines = new Map(); // the points of each, by its name
   #hasEnded = false;
@@ -46,7 +56,7 @@ export class LiveChart {
       for (const [column, title] of Object.entries(this.columns)) {
         const isAlone = Object.keys(this.columns).length === 1;
         const name = [series, !(isAlone && series) && title].filter(Boolean).join(", ");
-        const points = rows.filter((row) => column in row).map((row) => ({ file, x: row.seconds, y: row[column] }));
+        const points = rows.filter((row) => column in row).map((row) => ({ file, x: row.seconds, y: row[column], isExtreme: row.is_extreme }));
         this.#lines.set(name, [...(this.#lines.get(name) ?? []), ...points].sort((a, b) => a.x - b.x));
       }
     }
@@ -60,7 +70,8 @@ export class LiveChart {
   }
 
   get #shown() {
-    const lines = [...this.#lines].filter(([, points]) => points.some(({ y }) => y));
+    // A line of zeros is of something that the run does not do. On a fixed scale, as AU has, it is a stall.
+    const lines = [...this.#lines].filter(([, points]) => points.some(({ y }) => y || this.top));
     return lines.map(([name, points], place) => ({ name, points, colour: COLOURS[place % COLOURS.length] }));
   }
 
@@ -72,9 +83,8 @@ export class LiveChart {
     const top = this.top ?? roundUp(lines.flatMap(({ points }) => points).reduce((most, { y }) => Math.max(most, y), 0), this.base);
     this.#end = this.#hasEnded ? Math.ceil(last) : Math.max(last, LEAST_SECONDS);
     fill(this.plot, lines.map(({ points, colour }) => {
-      const stride = Math.ceil(points.length / MOST_POINTS);
       // Each run or trial has a stroke of its own. A stroke begins with a step of no length, so that one point shows.
-      const steps = points.filter((_, place) => place % stride === 0).map(({ file, x, y }, place, kept) => {
+      const steps = thinned(points).map(({ file, x, y }, place, kept) => {
         const at = `${((1000 * x) / this.#end).toFixed(1)} ${(100 - (100 * y) / top).toFixed(1)}`;
         return kept[place - 1]?.file === file ? `L${at}` : `M${at}h0`;
       });
@@ -90,7 +100,10 @@ export class LiveChart {
     const lines = this.#shown;
     const valueOf = (points) => {
       if (seconds !== undefined) return points.reduce((a, b) => (Math.abs(b.x - seconds) < Math.abs(a.x - seconds) ? b : a)).y;
-      return this.#hasEnded ? points.map(({ y }) => y).sort((a, b) => a - b)[points.length >> 1] : points.at(-1).y;
+      if (!this.#hasEnded) return points.at(-1).y;
+      const regular = points.filter(({ isExtreme }) => !isExtreme);
+      const values = (regular.length ? regular : points).map(({ y }) => y);
+      return values.sort((a, b) => a - b)[values.length >> 1];
     };
     const needsNames = lines.length > 1 || lines[0].name !== String(Object.values(this.columns));
     fill(this.values, lines.map(({ name, points, colour }) => h("span", {}, h("b", {}, this.write(valueOf(points))), needsNames && h("i", { class: colour }, name))));

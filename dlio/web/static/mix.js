@@ -1,6 +1,6 @@
 // The form of a mix: workloads that run alone and then at once.
 
-import { about, get, go, post } from "./api.js";
+import { about, get, go, mayHoldSecret, post } from "./api.js";
 import { button, card, commandLine, fill, h, heading, hint, labelled, option, sentence, textInput } from "./dom.js";
 
 const STORED = "dlio-mix";
@@ -15,7 +15,7 @@ export async function mixScreen(main, _query, signal) {
   const error = h("p", { class: "error", role: "alert" });
 
   function changed() {
-    sessionStorage.setItem(STORED, JSON.stringify(mix));
+    sessionStorage.setItem(STORED, JSON.stringify(mayHoldSecret(mix.keys) ? { ...mix, keys: "" } : mix));
     const words = ["dlio", "mix", ...mix.sources, `--duration=${mix.duration}`, `--ranks=${mix.ranks}`];
     fill(command, commandLine(`${words.map(quoted).join(" ")} ${mix.keys}`.trim()));
   }

@@ -13,10 +13,10 @@ const BOUNDS = {
 };
 
 // Returns a headline and its mood.
-export function outcomeOf({ status, outcome, bound }) {
+export function outcomeOf({ status, outcome, mood, bound }) {
   if (status === "interrupted") return ["Stopped early", "poor"];
   if (status !== "ok") return [capital(String(status)), status === "skipped" ? "plain" : "bad"];
-  return outcome ? [outcome, "info"] : Object.hasOwn(BOUNDS, bound) ? BOUNDS[bound] : ["Done", "plain"];
+  return outcome ? [outcome, mood ?? "info"] : Object.hasOwn(BOUNDS, bound) ? BOUNDS[bound] : ["Done", "plain"];
 }
 
 export function figureText(key, value) {

@@ -108,7 +108,7 @@ export async function resultsScreen(main, query, signal) {
       const key = figureKey(row, column);
       return h("td", { class: "number", "data-title": column, title: key && about.figures[key].title }, key && figureText(key, row.figures[key]));
     });
-    const verdict = h("td", { title: row.text }, badge(...outcomeOf(row)));
+    const verdict = h("td", { title: row.text }, badge(...outcomeOf(row)), [row.bound_text, row.caution].filter(Boolean).map(hint));
     return h("tr", {}, h("td", {}, box), h("td", {}, link, details), verdict, figures, h("td", { class: "faint" }, date(row.started)));
   }
 

@@ -1,6 +1,6 @@
 // The first screen: every way to begin.
 
-import { about, address, get, go, post, remove } from "./api.js";
+import { about, address, get, go, mayHoldSecret, post, remove } from "./api.js";
 import { arrange, ask, badge, button, card, fill, h, heading, hint, labelled, sentence, textInput, warningList, whileBusy } from "./dom.js";
 
 export const KINDS = {
@@ -15,15 +15,20 @@ export const KINDS = {
 const FIRST_PRESETS = ["demo", "unet3d_h100", "resnet50_h100", "llama3_8b", "kv_demo", "load_llama3_8b"];
 
 export async function begin(source, name, signal) {
-  const { id } = await post("drafts", { source, name }, signal);
-  go("draft", { id });
+  const open = async (anyway) => go("draft", await post("drafts", { source, name, anyway }, signal));
+  try {
+    await open(false);
+  } catch (error) {
+    if (!error.isConflict) throw error;
+    await ask("Read it now?", h("p", {}, error.message), "Read it now", () => open(true));
+  }
 }
 
 // A path, and a button for each thing that can be made of it. Enter takes the first.
 function pathForm(label, placeholder, sources, signal) {
   const stored = `dlio-path-${Object.keys(sources)[0]}`;
   const path = textInput({ placeholder, required: true, value: sessionStorage.getItem(stored) });
-  path.addEventListener("input", () => sessionStorage.setItem(stored, path.value));
+  path.addEventListener("input", () => sessionStorage.setItem(stored, mayHoldSecret(path.value) ? "" : path.value));
   const error = h("p", { class: "error", role: "alert" });
   const buttons = Object.entries(sources).map(([value, text]) => h("button", { value }, text));
   const onsubmit = (event) => {

@@ -23,14 +23,22 @@ class Commands(NamedTuple):
 
     root: Path
     is_abandoned: Callable[[], bool]
-    yields: bool  # whether a job is being measured, from which a command should take little
+    job_is_running: Callable[[], bool]  # A command should then take little from it.
 
     def answer(self, command: str, options: Sequence[str], operands: Sequence[str] = ()) -> Json:
         """Return what the command prints with `--json`, or raise its error."""
         safe = [f"./{operand}" if operand.startswith("-") else operand for operand in operands]
         if any("\0" in word for word in safe):
             raise UsageError("that is no file's name.")
-        line = [*(["nice"] if self.yields else []), sys.executable, *PYTHON_OPTIONS, command, "--json", *options, *safe]
+        line = [
+            *(["nice"] if self.job_is_running() else []),
+            sys.executable,
+            *PYTHON_OPTIONS,
+            command,
+            "--json",
+            *options,
+            *safe,
+        ]
         pipe = subprocess.PIPE
         with subprocess.Popen(line, cwd=self.root, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as process:
             printed, told = self._wait(process)
