@@ -1,6 +1,5 @@
 """The base of a workload's sections, in which each key is declared once."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -136,8 +135,8 @@ class Section:
         """Return a copy with `values`, which the program itself worked out and so are not checked."""
         if unknown := values.keys() - self.declared.keys():
             raise TypeError(f"{type(self).__name__} has no key {min(unknown)}")
-        other = copy.copy(self)
-        vars(other).update(values)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **values)
         return other
 
     def to_json(self, *, with_defaults: bool = True) -> Json:
