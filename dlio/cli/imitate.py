@@ -12,7 +12,7 @@ from dlio.cli.workload_writer import check_new, commented, write_new
 from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import CheckFailedError, UsageError
 from dlio.meters.progress import log
-from dlio.study.job_imitation.check import check
+from dlio.study.job_imitation.check import check, computing_seconds
 from dlio.study.job_imitation.models import Check, Imitation, Provenance
 from dlio.study.job_imitation.observation import Observation, observe
 from dlio.study.job_imitation.overrides import overridden
@@ -34,6 +34,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "requests_in_flight": ("Requests in flight", "{:.1f}".format),
     "au_percent": ("AU", "{:.1f}%".format),
 }
+_LONG_CHECK_SECONDS = 60
 _TOOLS = {"dlio": "dlio record", "dftracer": "DFTracer", "darshan": "Darshan", "strace": "strace"}
 
 
@@ -92,6 +93,8 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
             raise UsageError("--check has nothing to compare with, since the trace does not show the reads of maps.")
         terminal.warn(imitation.warnings)
         log.info("Generating the imitation and running it.")
+        if (seconds := computing_seconds(loaded, job.ranks)) > _LONG_CHECK_SECONDS:
+            log.info("Its steps take %.0f min. --scale or train.computation_time=0 shortens that.", seconds / 60)
         imitation.check, warnings = check(draft._replace(values=values), loaded, imitation.observed)
         imitation.warnings += warnings
         if misses := imitation.check.misses:

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from dlio.study.job_imitation.check import computing_seconds
 from dlio.traces.model import Op, Thread
+from dlio.workload import load_workload
 from tests.study.simulated_job import Rank, files, rows, shuffled
 from tests.support import answer, command, error_of, this_process
 from tests.traces.recordings import MILLISECOND, made_up, save
@@ -415,6 +417,13 @@ def test_a_check_runs_on_the_storage_that_is_named_and_leaves_no_checkpoints():
     imitate(rank.write(), "storage.storage_root=trial", "workflow.checkpoint=true", "--check")
     assert len(list(Path("trial").rglob("*.jp*g"))) == 20
     assert sorted(os.listdir()) == [rank.path.name, "trial"]
+
+
+def test_the_length_of_a_check_is_known_beforehand():
+    rank = Rank()
+    for _ in range(3):
+        rank.epoch(files(40, 5000), 4, 30_000_000)
+    assert computing_seconds(load_workload(None, imitate(rank.write())["workload"]), 1) == 900
 
 
 def test_bad_input_gets_a_message():

@@ -94,6 +94,15 @@ def _misses(job: Figures, imitation: Figures) -> list[str]:
     return misses + ["median_request_bytes"] * (medians[1] > _MEDIAN_FACTOR * medians[0])
 
 
+def computing_seconds(workload: Workload, ranks: int) -> float:
+    """Return about how long the training's steps take, which a run cannot beat."""
+    dataset = workload.dataset
+    samples = (dataset.num_files_train or 0) * (dataset.num_samples_per_file or 0)
+    steps = samples / ranks / workload.reader.batch_size
+    train = workload.train
+    return train.epochs * min(steps, train.total_training_steps or steps) * train.computation_time
+
+
 def check(draft: Draft, loaded: Workload, observed: Observed) -> tuple[Check, list[str]]:
     """Run the workload, and return the comparison and the run's warnings.
 
