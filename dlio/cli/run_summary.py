@@ -145,7 +145,10 @@ def model_rows(model: RealStepFigures) -> Iterator[Row]:
     size = "" if model.parameters is None else f", {model.parameters:,} parameters"
     device = f"{model.device} ({model.device_name})" if model.device_name else model.device
     framework = f"{model.framework} {model.framework_version}"
-    yield "Model", f"{model.name}{size}; {model.phase} in {framework}, {model.precision}, on {device}"
+    yield (
+        "Model",
+        f"{model.name}{size}; {model.phase} in {framework}, {model.precision or 'as it was built'}, on {device}",
+    )
     if model.python:
         yield "Worker", "; ".join(filter(None, (model.framework_build, model.python)))
     if model.latency_seconds:

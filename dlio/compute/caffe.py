@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -76,10 +78,13 @@ class Caffe(GraphTrainer):
         fields = proto.NetParameter.DESCRIPTOR.fields_by_name
         fork = next((fork for field, fork in _FORKS.items() if field in fields), "BVLC")
         # A build for the CPU has the same functions, and aborts in them.
-        has_cuda = "libcudart" in Path("/proc/self/maps").read_text(errors="replace")
+        runtime = re.search(r"/.*libcudart.*", Path("/proc/self/maps").read_text(errors="replace"))
+        has_cuda = runtime is not None
         self.build = f"{fork} Caffe {self.version}{' with CUDA' if has_cuda else ''}"
         self._check_gpu(has_cuda=has_cuda)
-        if self._gpu is not None:
+        self._cuda: ctypes.CDLL | None = None
+        if runtime and self._gpu is not None:
+            self._cuda = ctypes.CDLL(runtime[0])
             caffe.set_device(self._gpu)
             caffe.set_mode_gpu()
         self._inference: _FedNet | None = None
@@ -165,11 +170,10 @@ class Caffe(GraphTrainer):
         return self._inference
 
     def prepare(self, batch: int) -> None:
-        if not self._options.trains:
-            self._inference_net().reshape((batch, *self.input_shape))
+        self._inference_net().reshape((batch, *self.input_shape))
 
     def _forward(self, batch: HostBatch) -> list[Floats]:
-        """Return the outputs. Reading them is the only way to wait for a GPU."""
+        """Return the outputs. Reading them waits for a GPU."""
         fed = self._inference_net()
         fed.feed(batch)
         outputs = fed.net.forward()
@@ -186,6 +190,12 @@ class Caffe(GraphTrainer):
         for gradient, mean in zip(gradients, self._averaged(gradients, self._gradient_weight)):
             gradient[...] = mean
 
+    def _wait_for_gpu(self) -> None:
+        """The loss is on the host after the forward pass, so reading it does not wait for the rest of a step."""
+        status = self._cuda.cudaDeviceSynchronize() if self._cuda else 0
+        if status:
+            raise RuntimeError(f"cudaDeviceSynchronize reports error {status}")
+
     def _loss(self) -> float:
         return float(self._training.net.blobs[in_caffe.LOSS].data * self._loss_weight)
 
@@ -193,12 +203,14 @@ class Caffe(GraphTrainer):
         self._training.feed(staged)
         self._gradient_weight = weight
         self._solver.step(1)
+        self._wait_for_gpu()
         return self._loss()
 
     def rehearse(self, staged: HostBatch) -> None:
         self._training.feed(staged)
         self._training.net.forward()
         self._training.net.backward()  # the solver clears these gradients before its next step
+        self._wait_for_gpu()
 
     def weights(self) -> Iterator[NDArray[Any]]:
         return (blob.data for blob in self._weights)

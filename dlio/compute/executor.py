@@ -45,11 +45,12 @@ class Executor(ABC):
     build: str | None = None  # which fork it is and what it was compiled for, where the version does not say
     python: str | None = None  # of a worker
     warnings: tuple[str, ...] = ()  # for the result
+    knows_precision = True  # false if the model computes as it was built to, whatever `model.precision` says
     has_profiler = False
     took_threads = True  # false if the framework had already started, and could not take `options.threads`
 
     def prepare(self, batch: int) -> None:  # noqa: B027
-        """Get ready for full batches of this size. It is called before the timing starts."""
+        """Get ready to infer full batches of this size. It is called before the timing starts."""
 
     def host_buffer(self, samples: int, sample_bytes: int) -> Bytes:
         """Return memory of that shape for `stage`, pinned where that speeds up the copy."""
@@ -96,7 +97,7 @@ class Trainer(Executor):
 
 
 class Runtime(Executor):
-    """An executor that only infers, and can keep several requests in flight."""
+    """An executor that can keep several inferences in flight."""
 
     @abstractmethod
     def submit(self, staged: Any, done: Callable[[float], None]) -> None:

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from dlio.compute.executor import Floats, Runtime
-from dlio.compute.graph_trainer import GraphTrainer
+from dlio.compute.graph_trainer import GraphTrainer, HostBatch
 from dlio.compute.objective import SGD_MOMENTUM
 from dlio.errors import UsageError
 from dlio.extras import need
@@ -21,7 +21,6 @@ from dlio.models.loading import one_input, sample_shape
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from dlio._native.columns import Bytes
     from dlio.compute.options import ExecutorOptions
 
 mx = need("mxnet", "framework=mxnet")
@@ -51,6 +50,7 @@ class MxNet(GraphTrainer, Runtime):
         self._trainable = [name for name in self._symbol.list_arguments() if name in self._values]
         self.parameters = sum(int(self._values[name].size) for name in self._trainable)
         self._bindings: dict[tuple[int, int | str], Any] = {}
+        self._held: dict[tuple[int, int | str], HostBatch] = {}  # the batch that each binding's inputs hold
         if options.trains:
             self._prepare_training()
         self._requests = _Requests(options.keys.requests) if options.keys.requests else None
@@ -99,6 +99,7 @@ class MxNet(GraphTrainer, Runtime):
         else:
             optimizer = mx.optimizer.SGD(learning_rate=keys.learning_rate, momentum=SGD_MOMENTUM)
         self._update = mx.optimizer.get_updater(optimizer)
+        self._bound(self._options.batch_size, "training")
 
     def _loss(self) -> Any:
         assert self._objective
@@ -134,41 +135,43 @@ class MxNet(GraphTrainer, Runtime):
         return self._bindings[samples, use]
 
     def prepare(self, batch: int) -> None:
-        if self._options.trains and batch == self._options.batch_size:
-            self._bound(batch, "training")
-        else:
-            for request in range(self._options.keys.requests or 1):
-                self._bound(batch, request)
+        for request in range(self._options.keys.requests or 1):
+            self._bound(batch, request)
 
-    def stage(self, data: Bytes) -> Any:
-        return [
-            None if array is None else mx.nd.array(array, self._context, "float32") for array in super().stage(data)
-        ]
+    def _fed(self, batch: HostBatch, use: int | str) -> Any:
+        """Return the executor that holds a batch. The step copies it, since only one thread may queue MXNet's work."""
+        samples = len(batch.inputs)
+        executor = self._bound(samples, use)
+        if self._held.get((samples, use)) is not batch:  # synthetic input stays on the device
+            executor.arg_dict[self._input][:] = batch.inputs
+            if use == "training":
+                executor.arg_dict[_TARGETS][:] = batch.targets
+            self._held[samples, use] = batch
+        return executor
 
-    def _forward(self, inputs: Any, request: int = 0) -> Any:
+    def _forward(self, batch: HostBatch, request: int = 0) -> Any:
         """Queue an inference, and return its outputs."""
-        return self._bound(len(inputs), request).forward(is_train=False, **{self._input: inputs})
+        return self._fed(batch, request).forward(is_train=False)
 
-    def infer(self, staged: Any) -> None:
-        _wait_for(self._forward(staged[0]))
+    def infer(self, staged: HostBatch) -> None:
+        _wait_for(self._forward(staged))
 
-    def submit(self, staged: Any, done: Callable[[float], None]) -> None:
+    def submit(self, staged: HostBatch, done: Callable[[float], None]) -> None:
         assert self._requests
-        self._requests.submit(lambda request: self._forward(staged[0], request), done)
+        self._requests.submit(lambda request: self._forward(staged, request), done)
 
     def drain(self) -> None:
         if self._requests:
             self._requests.drain()
 
-    def _backward(self, staged: Any) -> Any:
+    def _backward(self, staged: HostBatch) -> Any:
         """Queue the forward and the backward pass, and return the loss."""
-        inputs, targets = staged
-        executor = self._bound(len(inputs), "training")
-        (loss,) = executor.forward(is_train=True, **{self._input: inputs, _TARGETS: targets})
+        executor = self._fed(staged, "training")
+        (loss,) = executor.forward(is_train=True)
         executor.backward()
         return loss
 
-    def train(self, staged: Any, weight: float = 1) -> float:
+    def train(self, staged: HostBatch, weight: float = 1) -> float:
         loss = self._backward(staged)
         gradients = list(self._gradients.values())
         if self._cluster.size > 1:
@@ -178,12 +181,12 @@ class MxNet(GraphTrainer, Runtime):
         mx.nd.waitall()
         return float(loss.asscalar())
 
-    def rehearse(self, staged: Any) -> None:
+    def rehearse(self, staged: HostBatch) -> None:
         self._backward(staged)
         mx.nd.waitall()
 
     def outputs(self, inputs: Floats) -> list[Floats]:
-        return [output.asnumpy() for output in self._forward(mx.nd.array(inputs, self._context))]
+        return [output.asnumpy() for output in self._forward(HostBatch(inputs, None))]
 
     def weights(self) -> Iterator[NDArray[Any]]:
         return (self._values[name].asnumpy() for name in self._trainable)
@@ -195,7 +198,11 @@ def _wait_for(outputs: list[Any]) -> None:
 
 
 class _Requests:
-    """Inferences in MXNet's own queue. Only one thread may add to that, and another notes when each ends."""
+    """Inferences in MXNet's own queue, which only the step's thread adds to.
+
+    Another thread waits for their outputs. The step's thread may be waiting for data when one ends, and would add that
+    wait to its latency.
+    """
 
     def __init__(self, count: int) -> None:
         self._free = deque(range(count))

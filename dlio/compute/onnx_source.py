@@ -1,4 +1,4 @@
-"""Prepares the ONNX model that ONNX Runtime or OpenVINO will run."""
+"""Prepares the ONNX model that ONNX Runtime, OpenVINO or TensorRT will run."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -43,6 +43,7 @@ class ModelSession:
             threads,
             executor.build,
             executor.python,
+            executor.knows_precision,
         )
         self.sample_bytes = math.prod(executor.input_shape)
         self.synthetic = cache(self.random_batch)
@@ -80,8 +81,9 @@ class RealStep:
         self.reduces = self._trainer is not None and options.cluster.size > 1  # Every rank then takes every step.
         if (executor.fixed_batch or self._batch) < self._batch:
             raise UsageError(f"{options.source.name} takes batches of {executor.fixed_batch} at most.")
-        with explained(options, "loading"):
-            executor.prepare(self._batch)
+        if not self._trainer:
+            with explained(options, "loading"):
+                executor.prepare(self._batch)
         self._stats = model.stats.blank()
         self._sizes_seen = {0}
         count = max(settings.train.warmup_steps, bool(settings.train.warmup_steps) * (options.keys.requests or 0))

@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from dlio._native.columns import Bytes
 from dlio.compute.cuda_runtime import Gpu
-from dlio.compute.executor import Floats, Runtime, as_inputs, padded
+from dlio.compute.executor import MIDDLE_BYTE, Floats, Runtime, padded
 from dlio.compute.onnx_source import as_onnx, padded_size
 from dlio.compute.options import ExecutorOptions
 from dlio.compute.requests import RequestThreads
@@ -20,6 +21,10 @@ from dlio.compute.tensor_rt_engines import Engines, checked, trt
 from dlio.errors import UsageError
 from dlio.models import onnx_graphs
 from dlio.models.loading import one_input
+
+# Input buffers beside those of the requests: for the batches that are staged ahead, the step's own, the one before it
+# and the synthetic one.
+_SPARE_INPUTS = 5
 
 
 class _Output(NamedTuple):
@@ -71,7 +76,8 @@ class TensorRt(Runtime):
         self.version = trt.__version__
         self._gpu = Gpu(options.device)
         self.device_name = self._gpu.name
-        self._sizes: dict[int, _Batches] = {}
+        self._sizes: dict[int, _Batches] = {}  # for the steps
+        self._float_sizes: dict[int, _Batches] = {}  # for `outputs`
         self._threads: RequestThreads | None = None
         self._copying = threading.Lock()
         try:
@@ -81,7 +87,6 @@ class TensorRt(Runtime):
                 self._open_engine_file()
             else:
                 self._open_onnx()
-            self.prepare(options.batch_size)
             if options.keys.requests:
                 self._threads = RequestThreads(options.keys.requests, self.infer)
         except BaseException:
@@ -97,7 +102,7 @@ class TensorRt(Runtime):
         self.parameters = stored.parameters
         self.input_shape = stored.input_shape
         self.fixed_batch = onnx_graphs.fixed_batch(source, stored.model)
-        self._engine_for: Callable[[int], Any] = lambda batch: self._engines.from_onnx(stored, batch)
+        self._engine_for: Callable[..., Any] = partial(self._engines.from_onnx, stored)
 
     def _open_engine_file(self) -> None:
         source = self._options.source
@@ -110,19 +115,32 @@ class TensorRt(Runtime):
         self.parameters = None
         self.input_shape = onnx_graphs.resolve_shape(source, axes, stated)
         self.fixed_batch = axes[0]
-        self._engine_for = lambda _batch: engine
-        self.warnings = (f"{source.name} computes as it was built to, so model.precision is only a label.",)
+        self._engine_for = lambda _batch, takes_bytes: engine
+        self.knows_precision = False
+        keys = self._options.keys
+        built = f"{source.name} computes as it was built to"
+        if "precision" in keys.given:
+            self.warnings += (f"{built}, so model.precision is only a label.",)
+        if "tensor_cores" in keys.given:
+            self.warnings += (f"{built}, so model.tensor_cores has no effect.",)
 
     def prepare(self, batch: int) -> None:
+        """An engine that dlio builds makes the floats itself. One CPU thread could not keep up with a fast GPU."""
         batch = self.fixed_batch or batch
-        if batch in self._sizes:
-            return
+        if batch not in self._sizes:
+            batches = self._new_batches(batch, takes_bytes=self._options.source.kind != "engine")
+            for _ in range((self._options.keys.requests or 1) + _SPARE_INPUTS):
+                batches.free_addresses.append(self._gpu.allocate(batches.host.nbytes))
+            self._sizes[batch] = batches
+
+    def _new_batches(self, batch: int, *, takes_bytes: bool) -> _Batches:
         source = self._options.source
-        engine = self._engine_for(batch)
+        engine = self._engine_for(batch, takes_bytes=takes_bytes)
         name = one_input(source, _tensors(engine, trt.TensorIOMode.INPUT))
         stored_type = engine.get_tensor_dtype(name)
         dtype = {trt.float32: "float32", trt.float16: "float16"}.get(stored_type) or stored_type.name.lower()
-        onnx_graphs.checked_type(source, dtype)
+        if not takes_bytes:
+            onnx_graphs.checked_type(source, dtype)
         shape = (batch, *self.input_shape)
         if -1 in tuple(engine.get_tensor_shape(name)):
             least, _, most = map(list, engine.get_tensor_profile_shape(name, 0))
@@ -135,7 +153,7 @@ class TensorRt(Runtime):
         batches = _Batches(engine, name, host)
         for _ in range(self._options.keys.requests or 1):
             batches.idle.put(self._new_request(batches))
-        self._sizes[batch] = batches
+        return batches
 
     def _new_request(self, batches: _Batches) -> _Request:
         engine = batches.engine
@@ -158,18 +176,24 @@ class TensorRt(Runtime):
             checked(context.set_tensor_address(name, outputs[-1].address), f"place {name}")
         return _Request(context, self._gpu.new_stream(), outputs)
 
-    def _upload(self, inputs: Floats) -> _Staged:
-        batches = self._sizes[len(inputs)]
+    def _upload(self, batches: _Batches) -> _Staged:
+        """Copy the batch that has been put together to the GPU."""
         self._gpu.select()
-        with self._copying:
-            batches.host[...] = inputs.reshape(batches.host.shape)
-            free = batches.free_addresses
-            staged = _Staged(batches, free.pop() if free else self._gpu.allocate(batches.host.nbytes))
-            self._gpu.upload(batches.host, staged.address, self._copy_stream)
+        free = batches.free_addresses
+        staged = _Staged(batches, free.pop() if free else self._gpu.allocate(batches.host.nbytes))
+        self._gpu.upload(batches.host, staged.address, self._copy_stream)
         return staged
 
     def stage(self, data: Bytes) -> _Staged:
-        return self._upload(as_inputs(padded(data, padded_size(self._sizes, len(data)))))
+        size = padded_size(self._sizes, len(data))
+        batches = self._sizes[size]
+        host = batches.host
+        with self._copying:
+            host[...] = padded(data, size).reshape(host.shape)
+            if host.dtype != np.uint8:
+                host -= MIDDLE_BYTE
+                host *= 1 / MIDDLE_BYTE
+            return self._upload(batches)
 
     def _run(self, staged: _Staged) -> _Request:
         """Infer, and return the request that holds the outputs until it is next used."""
@@ -196,8 +220,12 @@ class TensorRt(Runtime):
             self._threads.drain()
 
     def outputs(self, inputs: Floats) -> list[Floats]:
-        self.prepare(len(inputs))
-        request = self._run(self._upload(inputs))
+        size = self.fixed_batch or len(inputs)
+        if size not in self._float_sizes:
+            self._float_sizes[size] = self._new_batches(size, takes_bytes=False)
+        batches = self._float_sizes[size]
+        batches.host[...] = inputs.reshape(batches.host.shape)
+        request = self._run(self._upload(batches))
         outputs = []
         for output in request.outputs:
             values = np.empty(output.shape, trt.nptype(output.dtype))
@@ -210,4 +238,5 @@ class TensorRt(Runtime):
             self._threads.close()
             self._threads = None
         self._sizes.clear()
+        self._float_sizes.clear()
         self._gpu.close()

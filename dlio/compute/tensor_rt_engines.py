@@ -9,6 +9,7 @@ from typing import Any
 
 from dlio.atomic import write_atomically
 from dlio.compute.cuda_runtime import Gpu
+from dlio.compute.executor import MIDDLE_BYTE
 from dlio.compute.onnx_source import OnnxModelFile
 from dlio.compute.options import ExecutorOptions
 from dlio.errors import DlioError, UsageError, gist
@@ -81,11 +82,11 @@ class Engines:
             )
         return engine
 
-    def from_onnx(self, stored: OnnxModelFile, batch: int) -> Any:
+    def from_onnx(self, stored: OnnxModelFile, batch: int, *, takes_bytes: bool) -> Any:
         """Return the engine for batches of exactly that size, from the cache if that has a whole one."""
-        data = (
-            Path(self._options.source.target).read_bytes() if stored.is_the_file else stored.model.SerializeToString()
-        )
+        source = self._options.source
+        model = onnx_graphs.with_byte_input(source, stored.model, MIDDLE_BYTE) if takes_bytes else stored.model
+        data = model.SerializeToString()
         shape = (batch, *stored.input_shape)
         path = cache_folder() / f"{self._digest(stored, data, shape)[:32]}.engine"
         with suppress(OSError):
@@ -95,7 +96,7 @@ class Engines:
                 return engine
             log.info("The cached engine %s does not load: %s.", path, logged_cause())
         log.info("TensorRT builds an engine for batches of %d, which may take minutes.", batch)
-        plan = self._build(data, self._options.source.target if stored.is_the_file else None, shape)
+        plan = self._build(data, source.target if stored.is_the_file else None, shape)
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(path, plan)
@@ -120,7 +121,7 @@ class Engines:
         builder = trt.Builder(_LOGGER)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, _LOGGER)
-        if not (parser.parse_from_file(path) if path else parser.parse(data)):
+        if not parser.parse(data, path):  # it looks for external weights beside the path
             cause = parser.get_error(0).desc() if parser.num_errors else logged_cause()
             raise UsageError(f"TensorRT cannot read {self._options.source.name}: {gist(Exception(cause))}.")
         config = builder.create_builder_config()

@@ -21,6 +21,7 @@ class ModelStats:
     threads: int | None
     build: str | None = None
     python: str | None = None
+    knows_precision: bool = True
     latencies: "array[float]" = field(default_factory=lambda: array("d"))  # of full batches, in order
     first_loss: float | None = None
     last_loss: float | None = None

@@ -139,3 +139,35 @@ def reshape(source: ModelSource, model: Any, batch: int | None, shape: tuple[int
         for output in model.graph.output:
             if first_axis(output) == before:
                 output.type.tensor_type.shape.dim[0].dim_value = batch
+
+
+def with_byte_input(source: ModelSource, model: Any, middle: int) -> Any:
+    """Return a copy of a model that takes bytes, and turns a byte b into the input (b - middle) / middle."""
+    onnx = need("onnx", source.name)
+    input_type(source, model)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    value = input_of(source, copy)
+    tensor_type = value.type.tensor_type
+    make_node = onnx.helper.make_node
+
+    def constant(name: str, number: float) -> Any:
+        return make_node(
+            "Constant", [], [name], value=onnx.helper.make_tensor(name, onnx.TensorProto.FLOAT, [], [number])
+        )
+
+    nodes = [
+        make_node(
+            "Cast", ["dlio/bytes"], ["dlio/floats"], to=onnx.TensorProto.FLOAT
+        ),  # all that TensorRT does to bytes
+        constant("dlio/middle", middle),
+        make_node("Sub", ["dlio/floats", "dlio/middle"], ["dlio/centred"]),
+        constant("dlio/scale", 1 / middle),
+        make_node("Mul", ["dlio/centred", "dlio/scale"], ["dlio/scaled"]),
+        make_node("Cast", ["dlio/scaled"], [value.name], to=tensor_type.elem_type),
+    ]
+    for index, node in enumerate(nodes):
+        copy.graph.node.insert(index, node)
+    value.name = "dlio/bytes"
+    tensor_type.elem_type = onnx.TensorProto.UINT8
+    return copy

@@ -50,7 +50,7 @@ def real_step_section(
         phase=settings.train.phase,
         parameters=first.parameters,
         input_shape=list(first.input_shape),
-        precision=keys.precision,
+        precision=keys.precision if first.knows_precision or "precision" in keys.given else None,
         device=first.device,
         device_name=first.device_name,
         threads=first.threads,

@@ -98,6 +98,7 @@ class Cuda:
 class _Type(enum.Enum):
     FLOAT = 4
     HALF = 2
+    UINT8 = 1
 
     @property
     def itemsize(self):
@@ -149,11 +150,12 @@ class _Context:
 
     def _compute(self):
         engine = self._engine
-        inputs, *outputs = (self._trt.cuda.on_device[self._addresses[name]].view("f4") for name in engine.tensors)
-        self._trt.on_input(inputs.reshape(self._shape))
-        results = engine.session.run(None, {engine.get_tensor_name(0): inputs.reshape(self._shape)})
+        inputs, *outputs = (self._trt.cuda.on_device[self._addresses[name]] for name in engine.tensors)
+        inputs = inputs.view("u1" if engine.takes_bytes else "f4").reshape(self._shape)
+        self._trt.on_input(inputs)
+        results = engine.session.run(None, {engine.get_tensor_name(0): inputs})
         for output, result in zip(outputs, results, strict=True):
-            output[:] = result.ravel()
+            output.view("f4")[:] = result.ravel()
         self._busy = False
 
 
@@ -165,6 +167,7 @@ class _Engine:
         self.session = need("onnxruntime", "this test").InferenceSession(data[12:])
         graph = onnx.load_from_string(data[12:]).graph
         self.tensors = {value.name: _axes(value) for value in (*graph.input, *graph.output)}
+        self.takes_bytes = graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.UINT8
         self.num_io_tensors = len(self.tensors)
 
     def get_tensor_name(self, index):
@@ -177,7 +180,7 @@ class _Engine:
         return self.tensors[name]
 
     def get_tensor_dtype(self, name):
-        return _Type.FLOAT
+        return _Type.UINT8 if self.takes_bytes and name == self.get_tensor_name(0) else _Type.FLOAT
 
     def get_tensor_format(self, name):
         return self._trt.TensorFormat.LINEAR
@@ -226,16 +229,15 @@ class TensorRt:
         return SimpleNamespace(deserialize_cuda_engine=deserialize_cuda_engine)
 
     def OnnxParser(self, network, logger):
-        def adopt(model):
-            network.model = model
-            (value,) = model.graph.input
+        def parse(model, path=None):
+            network.model = onnx.load_from_string(model)
+            if path:
+                onnx.load_external_data_for_model(network.model, str(Path(path).parent))
+            (value,) = network.model.graph.input
             network.get_input = lambda index: SimpleNamespace(name=value.name, shape=_axes(value))
             return True
 
-        return SimpleNamespace(
-            parse=lambda model: adopt(onnx.load_from_string(model)),
-            parse_from_file=lambda model: adopt(onnx.load(Path(model))),
-        )
+        return SimpleNamespace(parse=parse)
 
     def Builder(self, logger):
         profile = []

@@ -10,6 +10,7 @@ import pytest
 
 import dlio
 from dlio.errors import DlioError, UsageError
+from dlio.extras import need
 from dlio.models import onnx_graphs
 from dlio.resources import cache_folder
 from tests.compute import fake_tensorrt, graphs
@@ -42,14 +43,36 @@ def run(name="linear.onnx", **keys):
 def test_each_sample_reaches_the_engine_from_pinned_memory_in_buffers_that_are_used_again(trt, requests):
     (path,) = generate("npy", files=1, samples=202, size=48)
     seen = []
-    trt.on_input = lambda inputs: seen.extend(inputs.reshape(4, 48) * 128 + 128)
+    allocations = []
+
+    def note(inputs):
+        seen.extend(inputs.reshape(4, 48).copy())
+        allocations.append(trt.cuda.allocations)
+
+    trt.on_input = note
     result = run(**{"model.requests": requests, "model.device": "cuda:1", "train.warmup_steps": 0})
-    assert {row.astype(np.uint8).tobytes() for row in seen} == {row.tobytes() for row in np.load(path)}
+    assert {row.tobytes() for row in seen} == {row.tobytes() for row in np.load(path)}
     assert (result["model"]["device_name"], result["train"]["samples"]) == ("Fake 1", 202)
     assert {gpu for _, gpu in trt.launches} == {1}
     assert trt.cuda.copied_from_pinned == {True}
-    assert trt.cuda.allocations < 20
+    assert allocations[0] == trt.cuda.allocations < 20
     assert [engine.shape for engine in trt.built] == [(4, 3, 4, 4)]
+
+
+def test_bytes_become_the_same_floats_in_an_engine_of_ours_and_for_a_users(trt):
+    (path,) = generate("npy", files=1, samples=4, size=48)
+    data = np.load(path).reshape(4, 3, 4, 4).view(np.uint8)
+    floats = (data.astype("f4") - 128) / 128
+    run()
+    ours = need("onnxruntime", "this test").InferenceSession(trt.built[0].model.SerializeToString())
+    plain = need("onnxruntime", "this test").InferenceSession("linear.onnx")
+    (expected,) = plain.run(None, {plain.get_inputs()[0].name: floats})
+    assert ours.run(None, {ours.get_inputs()[0].name: data})[0] == pytest.approx(expected, abs=1e-5)
+    Path("net.engine").write_bytes(fake_tensorrt.plan(onnx.load("linear.onnx"), 2, 8))
+    seen = []
+    trt.on_input = lambda inputs: seen.extend(row.tobytes() for row in inputs)
+    run("net.engine", **{"train.warmup_steps": 0})
+    assert set(seen) == {row.tobytes() for row in floats}
 
 
 def test_requests_are_in_flight_together_each_on_its_own_stream(trt):
@@ -97,7 +120,10 @@ def test_an_engine_file_runs_within_its_profile_and_validates(trt):
     Path("net.engine").write_bytes(fake_tensorrt.plan(onnx.load("linear.onnx"), 2, 8))
     result = run("net.engine", **SYNTHETIC, framework=None)
     assert (result["model"]["framework"], result["model"]["input_shape"]) == ("tensorrt", [3, 4, 4])
-    assert any("model.precision is only a label" in warning for warning in result["warnings"])
+    assert result["model"]["precision"] is None
+    result = run("net.engine", **SYNTHETIC, **{"model.precision": "float32", "model.tensor_cores": False})
+    assert result["model"]["precision"] == "float32"
+    assert sum("computes as it was built to" in warning for warning in result["warnings"]) == 2
     found = answer("validate", "linear.onnx", "net.engine", "--device=cuda", "--samples=6", via=this_process)
     assert found["runs"][1]["difference"] < 1e-6
     with pytest.raises(UsageError, match=r"takes batches from \[2, 3, 4, 4\] to \[8, 3, 4, 4\], and not \[9,"):
@@ -135,6 +161,7 @@ def test_on_a_gpu_it_agrees_with_pytorch_and_runs_from_its_own_engine(precision)
     options = ("--framework=tensorrt", "--device=cuda", f"--precision={precision}")
     assert answer("validate", "resnet18", *options)["runs"][1]["framework"] == "tensorrt"
     (engine,) = cache_folder().glob("*.engine")
+    assert run("resnet18", **SYNTHETIC, **{"model.precision": precision})["train"]["samples"] == 24
     generate(samples=21)
     for requests in (None, 3):
         result = run(str(engine), **{"model.requests": requests})

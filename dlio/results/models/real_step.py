@@ -53,7 +53,9 @@ class RealStepFigures(Model):
     phase: str | None = means("`training` or `inference`.")
     parameters: int | None = means("The number of trainable values.")
     input_shape: list[int] = means("The shape of one sample.")
-    precision: str = means("The workload's `model.precision`.")
+    precision: str | None = means(
+        "The workload's `model.precision`. Null for a TensorRT engine's file, unless that was set."
+    )
     device: str = means("Rank 0's device.")
     device_name: str | None = means("That device's model.")
     threads: int | None = means("Rank 0's threads for the step, or `null` where the framework chose.")
