@@ -51,6 +51,8 @@ FRAMEWORK_TAGS = {
         "FrameworkDependent",
         ("InputShape", "InterOpParallelismThreads", "IntraOpParallelismThreads", "KmpAffinity", "UseXLA"),
     ),
+    "Caffe": _below("FrameworkDependent", ("ThreadCount", "KmpAffinity")),
+    "MXNet": _below("FrameworkDependent", ("Mode", "InputShape")),
 }
 _NEW_TEST = {
     **_below("Model", _MODEL),

@@ -56,9 +56,8 @@ def _model(tags: dict[str, str], name: str, framework: str) -> str:
     path = tags.pop("Model/ModelPath", "") or tags.pop("Model/Path", "")
     module = tags.pop("Model/Module", "")
     if path:
-        inside = [
-            Path(path, name + suffix) for suffix in _SUFFIXES.get(framework, (".xml", ".onnx"))
-        ]  # older files name the folder
+        # Older files name the folder.
+        inside = [Path(path, name + suffix) for suffix in _SUFFIXES.get(framework, (".xml", ".onnx"))]
         if tags.get("Model/WeightsPath") in (path, path.removesuffix(".xml") + ".bin"):
             tags.pop("Model/WeightsPath", None)
         return next((str(file) for file in inside if file.is_file()), path)

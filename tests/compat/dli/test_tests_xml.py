@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import dlio
+from dlio.compat.dli import editing, tests_xml
 
 
 def written(*each):
@@ -116,3 +117,8 @@ def test_the_samples_of_dli(samples_folder, cli, name):
     assert list(table[0]) == list(rows(samples_folder / "dli/benchmark_table.csv")[0])
     assert [row["Mode"] for row in table] == ["Sync", "Async"][: text.count("<Test>")]
     assert all(float(row["FPS"]) > 0 for row in table)
+
+
+def test_the_editor_offers_every_framework_that_runs():
+    offered = {tests_xml._FRAMEWORKS[name.replace(" ", "").lower()] for name in editing.FRAMEWORK_TAGS}
+    assert offered == set(tests_xml._FRAMEWORKS.values())
