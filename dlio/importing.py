@@ -5,6 +5,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# The command's own value of OPENBLAS_NUM_THREADS, for NumPy's import. OpenBLAS reads it as 1. The spelling tells it
+# from a user's 1, also in the runs that a sweep starts, so that only the user's reaches a worker.
+ONE_BLAS_THREAD = "01"
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:

@@ -10,7 +10,7 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
 from dlio.errors import DlioError, UsageError, exit_status
-from dlio.importing import collector_paused
+from dlio.importing import ONE_BLAS_THREAD, collector_paused
 from dlio.redaction import redact_text, remember
 from dlio.streams import check_delivered, take_over
 
@@ -105,7 +105,7 @@ def execute(words: list[str], *, owns_process: bool, as_dlio_benchmark: bool) ->
     if owns_process and (runs or words[:1] in (["capacity"], ["sweep"], ["mix"], ["replay"])):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # hours of measuring should outlive their terminal
     # No BLAS is used, and a pool of spinning threads for each rank would only take cores from the readers.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", ONE_BLAS_THREAD)
     # pydantic would search every installed package for plug-ins, which takes time, and show them a workload's secrets.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     early: list[int] = []  # signals are put off until MPI has started, or the other ranks would wait for ever

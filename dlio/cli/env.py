@@ -19,7 +19,7 @@ class _Environment(Model):
     state: environments.State = means("An `incomplete` one was interrupted or failed. `create` builds it again.")
     python: str | None = means("Its interpreter, if it is ready.")
     bytes: int = means("Of its files.")
-    packages: list[str] = means("What is pinned.")
+    packages: list[str] = means("The pins that it was built from, or that `create` would use.")
 
 
 class _Environments(Model):
@@ -62,7 +62,7 @@ def _environment(name: str) -> _Environment:
         state=state,
         python=str(environments.python_path(name)) if state == "ready" else None,
         bytes=0 if state == "absent" else environments.bytes_in(environments.folder_of(name)),
-        packages=[*RECIPES[name].conda, *RECIPES[name].pip],
+        packages=environments.packages_of(name),
     )
 
 

@@ -30,6 +30,7 @@ _LOSS = "loss"
 _RATE = "learning_rate"
 _STEPS = "steps"
 _ADAM_EPSILON = 1e-8  # as in the other frameworks
+_WITH_WEIGHTS = ("Conv", "FC", "SpatialBN", "InstanceNorm", "PRelu")  # all their inputs after the first are weights
 
 
 def _read_net(path: str) -> Any:
@@ -139,6 +140,13 @@ class Caffe2(GraphTrainer):
         for op in net.op:
             unset += [name for name in op.input if name not in made]
             made.update(op.input, op.output)
+        weights = {name for op in net.op if op.type.startswith(_WITH_WEIGHTS) for name in op.input[1:]}
+        lacking = [name for name in unset if name in weights]
+        if lacking:
+            raise UsageError(
+                f"{source.weights} has no value for the weight {lacking[0]} of {source.name}. "
+                "Check that the two files belong together."
+            )
         if len(unset) > 1:
             raise UsageError(
                 f"{source.weights} has no value for {len(unset)} blobs of {source.name}, such as {unset[0]} and "

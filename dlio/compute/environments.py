@@ -7,11 +7,12 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dlio.atomic import write_atomically
+from dlio.compute.lifeline import Lifeline
 from dlio.errors import DlioError, UsageError, failed
 from dlio.meters.progress import Progress
 from dlio.resources import cache_folder
@@ -33,6 +34,10 @@ class Recipe(NamedTuple):
     pip: tuple[str, ...] = ()
     # A package that conflicts with the others, and the names of the shared libraries that are taken from it.
     libraries: tuple[str, tuple[str, ...]] | None = None
+
+    @property
+    def packages(self) -> list[str]:
+        return [*self.conda, *self.pip, *([self.libraries[0]] if self.libraries else [])]
 
 
 RECIPES = {
@@ -62,16 +67,32 @@ def python_path(name: str) -> Path:
     return folder_of(name) / "prefix" / "bin" / "python"
 
 
-def state_of(name: str) -> State:
+def _marker_of(name: str) -> dict[str, Any] | None:
+    """Return what the marker says, which is nothing if it is damaged, or None if there is no marker."""
     try:
-        is_whole = json.loads((folder_of(name) / _MARKER).read_text())["ready"]
+        marker = json.loads((folder_of(name) / _MARKER).read_text())
     except (FileNotFoundError, NotADirectoryError):
-        return "absent"
+        return None
     except OSError as error:
         raise failed("read", folder_of(name) / _MARKER, error) from None
-    except (ValueError, KeyError):
-        return "incomplete"
-    return "ready" if is_whole and python_path(name).exists() else "incomplete"
+    except ValueError:
+        return {}
+    return marker if isinstance(marker, dict) else {}
+
+
+def state_of(name: str) -> State:
+    if (marker := _marker_of(name)) is None:
+        return "absent"
+    return "ready" if marker.get("ready") and python_path(name).exists() else "incomplete"
+
+
+def packages_of(name: str) -> list[str]:
+    """Return the pins that an environment was built from, or those that `create` would use."""
+    return list((_marker_of(name) or {}).get("packages", RECIPES[name].packages))
+
+
+def _is_current(name: str) -> bool:
+    return state_of(name) == "ready" and packages_of(name) == RECIPES[name].packages
 
 
 def python_of(name: str) -> Path:
@@ -123,7 +144,8 @@ def _alone(name: str) -> Iterator[None]:
 
 
 def _mark(name: str, *, ready: bool) -> None:
-    write_atomically(folder_of(name) / _MARKER, json.dumps({"version": 1, "ready": ready}))
+    marker = {"version": 1, "ready": ready, "packages": RECIPES[name].packages}
+    write_atomically(folder_of(name) / _MARKER, json.dumps(marker))
 
 
 def _remove_parts(name: str, *parts: str) -> None:
@@ -139,19 +161,28 @@ def _run_step(name: str, doing: str, command: Sequence[str], progress: Progress)
     variables = {"CONDA_PKGS_DIRS": str(folder / "downloads")} | isolated(os.environ)
     progress.tell(f"{name}: {doing}")
     start = time.monotonic()
-    with log.open("w") as output:
+    # An installer that outlived dlio would write into a folder whose lock is free.
+    with log.open("w") as output, closing(Lifeline()) as lifeline:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables, cwd=folder
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=variables,
+            cwd=folder,
+            pass_fds=[lifeline.watched],
+            start_new_session=True,
         )
-    try:
-        while process.returncode is None:
-            try:
-                process.wait(_PROGRESS_SECONDS)
-            except subprocess.TimeoutExpired:
-                progress.tell(f"{name}: {format_bytes(bytes_in(folder))} on disk, {time.monotonic() - start:.0f} s")
-    finally:
-        process.kill()
-        process.wait()
+        try:
+            lifeline.tie(process.pid)
+            while process.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_PROGRESS_SECONDS)
+                if process.returncode is None:
+                    progress.tell(f"{name}: {format_bytes(bytes_in(folder))} on disk, {time.monotonic() - start:.0f} s")
+        finally:
+            process.kill()
+            process.wait()
     if process.returncode:
         lines = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
         last_words = "".join(f"\n    {line}" for line in lines[-_LAST_LINES:])
@@ -170,8 +201,8 @@ def _conda() -> str:
 
 
 def create(name: str, progress: Progress) -> bool:
-    """Build an environment, and return False if it was there already. What an earlier attempt left is replaced."""
-    if state_of(name) == "ready":
+    """Build an environment, and return False if it was there already. A half-made or outdated one is replaced."""
+    if _is_current(name):
         return False
     recipe = RECIPES[name]
     folder = folder_of(name)
@@ -179,6 +210,8 @@ def create(name: str, progress: Progress) -> bool:
     python = str(python_path(name))
     install = [_conda(), "create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"]
     with _alone(name):
+        if _is_current(name):  # another dlio has just built it
+            return False
         folder.mkdir(exist_ok=True)
         _mark(name, ready=False)
         _remove_parts(name, "prefix", "libraries")

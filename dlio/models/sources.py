@@ -44,6 +44,8 @@ _SUFFIXES = {
     "predict_net.pb": "caffe2_net",
     ".json": "mxnet_symbol",
 }
+# The ending of a file of weights, and that of the file that defines its network.
+_DEFINITIONS = {".caffemodel": ".prototxt", ".params": "-symbol.json", "init_net.pb": "predict_net.pb"}
 _ONLY_INFER = ("onnx", "ir", "saved_model", "exported", "engine", "gluon", *weight_files.ENDINGS)
 
 
@@ -79,6 +81,8 @@ def _stored(name: str, weights: str | None) -> ModelSource | None:
     if kind and os.path.isfile(path):
         second = weight_files.weights_of(path, kind, weights) if kind in weight_files.ENDINGS else None
         return ModelSource(name, kind, path, second)
+    if os.path.isfile(path) and (ending := next(filter(path.endswith, _DEFINITIONS), None)):
+        raise UsageError(f"{name} holds only weights. Name the network's {_DEFINITIONS[ending]} file as the model.")
     if os.path.exists(path):
         raise UsageError(
             f"{name} is not a model that dlio knows. It takes a folder with saved_model.pb, "

@@ -2,13 +2,15 @@
 
 import fcntl
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from dlio.compute import environments
-from tests.support import answer, command, error_of, this_process
+from tests.support import BIN, answer, command, error_of, this_process
 
+ROOT = str(Path(__file__).parents[2])
 CONDA = """#!/bin/sh
 echo "$@" >> "$CALLS"
 while [ "$1" != --prefix ]; do shift; done
@@ -64,6 +66,34 @@ def test_a_failed_one_is_never_used_and_is_built_again(monkeypatch):
     monkeypatch.delenv("FAILS")
     command("env", "create", "caffe2", via=this_process)
     assert states()["caffe2"] == "ready"
+
+
+def test_one_from_other_pins_is_listed_with_them_and_built_again(monkeypatch):
+    command("env", "create", "caffe2", via=this_process)
+    old = environments.RECIPES["caffe2"]
+    monkeypatch.setitem(environments.RECIPES, "caffe2", old._replace(conda=("python=3.8",)))
+
+    def packages(action):
+        return answer("env", action, "caffe2", via=this_process)["environments"][0]["packages"]
+
+    assert packages("list") == list(old.conda)
+    assert packages("create") == ["python=3.8"]
+    assert "python=3.8" in Path("calls").read_text()
+
+
+def test_an_installer_and_its_children_end_with_a_dlio_that_is_killed(tmp_path):
+    os.mkfifo("alive")
+    Path("bin/mamba").write_text(
+        f"#!/bin/sh\nexec > {tmp_path}/alive\n/bin/sleep 100 &\n/bin/sleep 0.2\necho started\nwait\necho survived\n"
+    )
+    with (
+        subprocess.Popen([BIN / "dlio", "env", "create", "mxnet"], env=os.environ | {"PYTHONPATH": ROOT}) as process,
+        Path("alive").open() as alive,
+    ):
+        assert alive.readline() == "started\n"
+        process.kill()
+        assert alive.read() == ""
+    assert states()["mxnet"] == "incomplete"
 
 
 def test_without_conda_it_says_what_to_install(monkeypatch):

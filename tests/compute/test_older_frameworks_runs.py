@@ -108,6 +108,23 @@ def test_a_prototxt_that_caffe_would_abort_on_or_misread_is_refused(model_file, 
         run(model_file, **SYNTHETIC)
 
 
+@only("caffe")
+def test_an_abort_over_weights_of_another_shape_is_one_line(model_file):
+    Path(model_file).write_text(own_files.PROTOTXT.replace("num_output: 5", "num_output: 7"))
+    with pytest.raises(
+        DlioError, match=r"\Aloading deploy.prototxt in caffe on cpu failed: .*'dense'; shape mismatch.*\Z"
+    ):
+        run(model_file, **SYNTHETIC)
+
+
+@only("caffe2")
+def test_a_missing_weight_is_not_taken_for_the_input(model_file):
+    weights = Path("init_net.pb")
+    weights.write_bytes(weights.read_bytes().replace(b"\x12\x02mb", b"\x12\x02xx"))  # an operator's output
+    with pytest.raises(UsageError, match="no value for the weight mb"):
+        run(model_file, **SYNTHETIC, **SHAPE)
+
+
 @pytest.mark.parametrize("framework", ["caffe", "mxnet"], indirect=True)
 def test_a_definition_may_have_a_bom_and_crlf(model_file):
     Path(model_file).write_text("\ufeff" + Path(model_file).read_text(), newline="\r\n")
@@ -178,7 +195,15 @@ def test_dlis_tests_run(framework, model_file):
 @only("mxnet")
 def test_mxnet_keeps_requests_in_flight(framework):
     keys = SYNTHETIC | {"train.phase": "inference", "model.requests": 3, "train.total_training_steps": 30}
+    keys["reader.batch_size"] = 128  # a request outlasts the delays of a busy machine
     result = run("deep_mnist", framework, **keys)
     latencies = result["model"]["dlbs"]["step_seconds"]
     assert len(latencies) == 30
     assert sum(latencies) > 1.5 * result["train"]["seconds"]
+
+
+@only("mxnet")
+def test_mxnet_takes_requests_from_a_dataset(framework):
+    generate("npy", files=1, samples=41, size=784)
+    result = run("sensor_net", framework, **{"train.phase": "inference", "model.requests": 3})
+    assert (result["train"]["samples"], len(result["model"]["dlbs"]["step_seconds"])) == (41, 20)

@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -18,7 +19,9 @@ import pytest
 
 import dlio
 from dlio.compute.worker.channel import Channel
+from dlio.compute.worker.interpreter import interpreter_for
 from dlio.compute.worker.process import WorkerProcess
+from dlio.importing import ONE_BLAS_THREAD
 from tests.support import BIN, answer, error_of, generate, this_process
 
 WORKER = {"train.compute": "model", "model.python": sys.executable, "model.threads": 1}
@@ -228,6 +231,51 @@ def test_a_forked_process_does_not_keep_a_worker_alive():
         process.stdin.write(b"\n")
         _wait_until(lambda: not _is_alive(int(Path("pid").read_text())))
     assert process.returncode == -9
+
+
+@pytest.mark.parametrize("ending", ["exit 0", "kill -SEGV $$"])
+def test_a_workers_children_end_though_it_ended_first(ending):
+    """As in Python's subprocess, the child inherits none of the worker's descriptors."""
+    start = "import subprocess; print(subprocess.Popen(['sleep', '600']).pid)"
+    script(f'{sys.executable} -c "{start}" > pid; {ending}')
+    with closing(WorkerProcess("./python", os.environ)) as worker:
+        _wait_until(lambda: not worker.is_running)
+        child = int(Path("pid").read_text())
+        assert _is_alive(child)
+    _wait_until(lambda: not _is_alive(child))
+
+
+@pytest.mark.parametrize(
+    ("stated", "share", "key", "expected"),
+    [
+        (ONE_BLAS_THREAD, None, None, None),
+        (ONE_BLAS_THREAD, 4, None, "4"),
+        ("1", None, None, "1"),
+        ("1", 4, None, "1"),
+        ("8", 4, None, "4"),
+        ("1", 2, 2, "2"),
+    ],
+)
+def test_only_a_users_own_count_of_blas_threads_reaches_a_worker(monkeypatch, stated, share, key, expected):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", stated)
+    keys = SimpleNamespace(threads=key, python="python", tensor_cores=True)
+    interpreter = interpreter_for(SimpleNamespace(framework="caffe", threads=share, keys=keys))
+    assert interpreter.environment.get("OPENBLAS_NUM_THREADS") == expected
+
+
+def test_a_python_without_numpy_is_told_so_in_a_line():
+    message = failure_of(script(f'exec {sys.executable} -S "$@"'))
+    assert message.endswith("Its last words:\n    No module named 'numpy'")
+
+
+@pytest.mark.parametrize(
+    ("name", "definition"),
+    [("a.caffemodel", ".prototxt"), ("a-0000.params", "-symbol.json"), ("init_net.pb", "predict_net.pb")],
+)
+def test_weights_in_place_of_the_model_are_told_apart(name, definition):
+    Path(name).touch()
+    message = error_of("run", "train.compute=model", f"model.name={name}", status=2, via=this_process)
+    assert f"holds only weights. Name the network's {definition} file" in message
 
 
 def test_a_worker_that_cannot_be_started_leaves_no_descriptor():

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dlio._native.columns import Bytes
 from dlio.cluster import Cluster
 from dlio.cluster.watchdog import alert
-from dlio.compute.executor import Floats, Mark, Runtime, Trainer
+from dlio.compute.executor import Floats, Mark, Runtime, Trainer, explanation
 from dlio.compute.options import ExecutorOptions
 from dlio.compute.worker.channel import Channel
 from dlio.compute.worker.interpreter import interpreter_for
@@ -69,22 +69,27 @@ class WorkerExecutor(Trainer, Runtime):
             raise DlioError(f"{self._title} cannot start: {error.strerror}. {self._remedy}") from None
         try:
             self.python = f"{interpreter.python} ({self._call('start', package)})"
+            self._process.forget_output()  # the warnings of an import that worked would pass for a failure's cause
             graph = options.source.graph() if options.source.kind == "builtin" else None
             vars(self).update(self._call("load", module, name, _plain(options), graph))
+            self._process.forget_output()
         except BaseException:
             self.close()
             raise
 
     def _fail(self, method: str, what: str, remedy: str = "") -> DlioError:
         """End the worker, and return the error. The first one counts, since both channels notice the same end."""
+        doing = "loading" if method in ("load", "prepare") else "running"
         if method == "start":
             cause = f"cannot start: it {what}. {self._remedy} "
         else:
-            cause = f"{what}, while {'loading' if method in ('load', 'prepare') else 'running'} the model. {remedy}"
+            cause = f"{what}, while {doing} the model. {remedy}"
         with self._failing:
             if not self._failure:
                 self._process.kill()
                 self._failure = f"{self._title} {cause}{self._process.last_words()}"
+                if method != "start" and (fatal := self._process.fatal_error()):
+                    self._failure = str(explanation(self._options, doing, RuntimeError(fatal)))
         return DlioError(self._failure)
 
     def _wait(self, channel: Channel, method: str, check: Callable[[], None]) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dlio.compute import environments
 from dlio.compute.options import ExecutorOptions
+from dlio.importing import ONE_BLAS_THREAD
 from dlio.workload.keys.real_model import WORKER_FRAMEWORKS
 
 # These frameworks take their threads from whichever of these libraries they were built with.
@@ -24,10 +25,15 @@ def _variables(options: ExecutorOptions) -> dict[str, str]:
     if options.framework not in WORKER_FRAMEWORKS:
         return variables
     variables.setdefault("GLOG_minloglevel", "1")  # Caffe would print each layer
-    if options.threads:
-        variables |= dict.fromkeys(_THREAD_VARIABLES, str(options.threads))
-    elif variables.get("OPENBLAS_NUM_THREADS") == "1":  # the `dlio` command sets that, for its own sake
+    if variables.get("OPENBLAS_NUM_THREADS") == ONE_BLAS_THREAD:
         del variables["OPENBLAS_NUM_THREADS"]
+    if options.keys.threads:
+        variables |= dict.fromkeys(_THREAD_VARIABLES, str(options.threads))
+    elif options.threads:  # the rank's share of the cores, which a user's variable may lower
+        for name in _THREAD_VARIABLES:
+            stated = variables.get(name, "")
+            if not (stated.isdecimal() and 0 < int(stated) < options.threads):
+                variables[name] = str(options.threads)
     if not options.keys.tensor_cores:
         variables["NVIDIA_TF32_OVERRIDE"] = "0"
     return variables

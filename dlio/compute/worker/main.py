@@ -55,4 +55,8 @@ if __name__ == "__main__":
     descriptors = [int(word) for word in sys.argv[1:]]
     del sys.argv[1:]  # a user's module may read the command line
     mount_dlio()
-    importlib.import_module("dlio.compute.worker.server").serve(descriptors)
+    try:
+        server = importlib.import_module("dlio.compute.worker.server")
+    except ImportError as error:  # it lacks NumPy, and a traceback would only hide that
+        sys.exit(str(error))
+    server.serve(descriptors)

@@ -1,6 +1,5 @@
 """Starts a worker, keeps what it prints, and sees to it that it never outlives dlio."""
 
-import fcntl
 import logging
 import os
 import re
@@ -8,13 +7,12 @@ import signal
 import socket
 import subprocess
 import time
-import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO
 
+from dlio.compute.lifeline import Lifeline
 from dlio.compute.worker.channel import Channel
 from dlio.compute.worker.server import STACK_SIGNAL
 from dlio.meters.progress import log
@@ -28,27 +26,8 @@ _EXIT_SECONDS = 2
 # Lines that say nothing of the cause: the frames of a native stack, and those of the worker's own loop.
 _OWN_FRAME = rf'  File "({re.escape(str(_SCRIPT.parent))}/|<frozen )[^"]*", line \d+ in '
 _NOISE = re.compile(rf"[\s^~]*$|\s+@ |\*\*\* Check failure|WARNING: Logging before|Extension modules: |{_OWN_FRAME}")
-
-_lifelines = weakref.WeakSet[BinaryIO]()  # the writing ends of the pipes of `_kill_at_end_of_file`
-
-
-def _drop_lifelines() -> None:
-    """A forked process, such as a DataLoader's, would otherwise keep the workers alive after dlio."""
-    for lifeline in _lifelines:
-        lifeline.close()
-
-
-os.register_at_fork(after_in_child=_drop_lifelines)
-
-
-def _kill_at_end_of_file(pipe: int, group: int) -> None:
-    """Have the kernel kill a process group when a pipe's writing end closes, as it does when its process dies.
-
-    This needs nothing of the worker, which may be stuck, and also reaches the children of a wrapper script.
-    """
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+# Caffe reports bad input by logging such a line with glog, and aborting.
+_FATAL = re.compile(r"F\d{4,8} [\d:.]+ +\d+ \S+:\d+\] (.*)")
 
 
 class WorkerProcess:
@@ -68,21 +47,19 @@ class WorkerProcess:
                 ours.callback(channels[-1].close)
                 descriptors += [far.fileno(), memory]
             self.steps, self.staging = channels
-            watched, writing = os.pipe()
-            theirs.callback(os.close, watched)
-            self._lifeline = ours.enter_context(os.fdopen(writing, "wb", buffering=0))
-            _lifelines.add(self._lifeline)
+            self._lifeline = Lifeline()
+            ours.callback(self._lifeline.close)
             # In a session of its own, the worker does not get the terminal's Ctrl-C, which is dlio's to handle.
             self._process = subprocess.Popen(
                 [python, _SCRIPT, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[*descriptors, watched],
+                pass_fds=[*descriptors, self._lifeline.watched],
                 env={**environment, "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,
             )
-            _kill_at_end_of_file(watched, self._process.pid)
+            self._lifeline.tie(self._process.pid)
             self._relay = start_thread("worker-output", self._read_output)
             self._descriptors = ours.pop_all()
 
@@ -105,9 +82,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """End the worker and all that it has started. One that is stuck in a driver is not waited for."""
-        if self._process.returncode is None:  # until it is waited for, its number cannot be another's
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self._lifeline.close()
         self._wait(_EXIT_SECONDS)
         self._relay.join(_LAST_WORDS_SECONDS)
 
@@ -127,6 +102,14 @@ class WorkerProcess:
             return "was killed, as the kernel does when memory runs out"
         return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
+    def forget_output(self) -> None:
+        """Leave what the worker has printed so far out of its last words."""
+        self._last_lines.clear()
+
+    def fatal_error(self) -> str | None:
+        """Return the error that the framework logged before it aborted, if it did."""
+        return next((match[1] for line in self._last_lines.copy() if (match := _FATAL.match(line))), None)
+
     def last_words(self) -> str:
         """Return the end of what the worker has printed, to close a message with."""
         lines = "".join(f"\n    {line}" for line in self._last_lines.copy())
@@ -136,6 +119,5 @@ class WorkerProcess:
         """Let the worker end by itself, and then kill whatever is left."""
         self.steps.connection.close()
         self._wait(_EXIT_SECONDS)
-        self._lifeline.close()
         self.kill()
         self._descriptors.close()

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlio.compute.executor import Executor
 from dlio.compute.worker.channel import Channel
 
 if TYPE_CHECKING:
@@ -90,8 +91,9 @@ class _Server:
         """Make the executor. `options` has the fields of `ExecutorOptions`, as plain values."""
         options.source = SimpleNamespace(graph=lambda: graph, **options.source)
         options.cluster = _Cluster(self._steps, *options.cluster)
-        self._copies_to_pinned = options.pins and options.device != "cpu"
         self.executor = getattr(importlib.import_module(module), name)(options)
+        has_own_buffer = type(self.executor).host_buffer is not Executor.host_buffer
+        self._copies_to_pinned = options.pins and options.device != "cpu" and has_own_buffer
         return {field: getattr(self.executor, field) for field in DESCRIPTION}
 
     def prepare(self, batch: int) -> None:

@@ -8,18 +8,25 @@ from dlio.compute.selection import check_devices, check_support, own_device, sha
 from dlio.errors import UsageError
 from dlio.models.sources import CONVERTIBLE, ModelSource, source_of
 from dlio.workload import Parameters, Workload
-from dlio.workload.keys import changed, completed
+from dlio.workload.keys import completed
 from dlio.workload.keys.real_model import RUNTIMES, WORKER_FRAMEWORKS, is_real
 
 
 def _check_keys(workload: Workload, source: ModelSource, framework: str, phase: str) -> None:
     keys = workload.model
-    runtimes_own = changed(workload, "model.requests", "model.streams")
-    if framework == "mxnet" and phase == "inference":
-        runtimes_own = changed(workload, "model.streams")
-    if framework not in RUNTIMES and (runtimes_own or keys.precision == "int8"):
-        key = runtimes_own[0] if runtimes_own else "model.precision=int8"
-        raise UsageError(f"{key} is for the inference runtimes. Set framework to onnxruntime or openvino.")
+    if framework not in RUNTIMES:
+        if keys.requests and (framework, phase) != ("mxnet", "inference"):
+            raise UsageError(
+                "model.requests is for the inference runtimes, and for inference in MXNet. "
+                "Set framework to onnxruntime, openvino or tensorrt, or to mxnet with train.phase=inference."
+            )
+        if keys.streams:
+            raise UsageError("model.streams is for the inference runtimes. Set framework to onnxruntime or openvino.")
+        if keys.precision == "int8":
+            raise UsageError(
+                "model.precision=int8 is for the inference runtimes. "
+                "Set framework to onnxruntime, openvino or tensorrt."
+            )
     if keys.streams and framework == "tensorrt":
         raise UsageError("TensorRT has a stream for each request. Set model.requests in place of model.streams.")
     if keys.weights and not source.weights:
