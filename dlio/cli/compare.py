@@ -30,7 +30,7 @@ from dlio.units import named, plural
 
 _CHANGE_WORDS = {"better": "better", "worse": "worse", "same": "the same", "unclear": "cannot tell"}
 _WHY_NO_INTERVAL = {"no_repeats": "-", "near_zero": "near 0", "too_noisy": "too noisy"}
-_VERDICT_SENTENCES = {
+VERDICT_SENTENCES = {
     "slower": "B is slower",
     "faster": "B is faster",
     "mixed": "B is slower in some respects, and faster in others",
@@ -148,16 +148,23 @@ def _figures(comparison: Comparison) -> list[str]:
     return grid([names + heading, *rows], range(len(names) + 1, len(names) + 5))
 
 
-def verdict_text(comparison: Comparison) -> str:
+def verdict_detail(comparison: Comparison) -> str:
+    """Return the sentence that follows the verdict: what has moved, or how to get a clear answer. It may be empty."""
     rates = comparison.rates()
     if moved := [_describe_rate(rate) for rate in rates if rate.change.verdict in ("worse", "better")]:
-        return f"{_VERDICT_SENTENCES[comparison.verdict]}: {named(moved)}."
-    advice = "More repeats on each side would narrow the intervals."
+        return f"{named(moved)}."
+    if comparison.verdict != "unclear":
+        return ""
     if any(change.why_no_interval == "too_noisy" for *_, change in rates):
-        advice = "The runs are too few for how much they differ. Repeat each side more often."
-    elif not comparison.has_statistics():
-        advice = "An interval takes repeats, or two epochs or more."
-    return f"{_VERDICT_SENTENCES[comparison.verdict]}." + (f" {advice}" if comparison.verdict == "unclear" else "")
+        return "The runs are too few for how much they differ. Repeat each side more often."
+    if not comparison.has_statistics():
+        return "An interval takes repeats, or two epochs or more."
+    return "More repeats on each side would narrow the intervals."
+
+
+def _verdict_text(comparison: Comparison) -> str:
+    has_moved = any(rate.change.verdict in ("worse", "better") for rate in comparison.rates())
+    return f"{VERDICT_SENTENCES[comparison.verdict]}{':' if has_moved else '.'} {verdict_detail(comparison)}".rstrip()
 
 
 def _sections(comparison: Comparison, options: argparse.Namespace) -> Iterator[str]:
@@ -174,7 +181,7 @@ def _sections(comparison: Comparison, options: argparse.Namespace) -> Iterator[s
         for side, lone in comparison.only_in.items()
         if lone
     ]
-    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", verdict_text(comparison))]])
+    yield columns([(name, printable(text)) for name, text in [*rows, ("Verdict", _verdict_text(comparison))]])
     for part, keys in vars(comparison.differences).items():
         lines = [
             [key, *(named(list(map(spell, values))) for _, values in sides.items())] for key, sides in keys.items()

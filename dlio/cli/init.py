@@ -51,7 +51,7 @@ class _Question(NamedTuple):
     default: str
 
 
-_QUESTIONS = {
+QUESTIONS = {
     "dataset.data_folder": _Question(
         "--data-folder", "Which folder, on the storage to test, holds the dataset", "data"
     ),
@@ -89,7 +89,7 @@ def _options(words: Sequence[str], terminal: Terminal) -> argparse.Namespace:
     add("-o", "--output", metavar="FILE", help="another way to name the file")
     add("-y", "--yes", action="store_true", help="ask nothing, and take the usual answers")
     add("--preset", choices=preset_names(), metavar="NAME", help="start from one of `dlio workloads`")
-    for key, question in _QUESTIONS.items():
+    for key, question in QUESTIONS.items():
         add(question.flag, dest=key, metavar="VALUE", help=f"{key} ({question.default})")
     add("--sweep", action="store_true", help="write a sweep; so do --vary and --repeats")
     add("--vary", action="append", default=[], metavar="KEY=A,B", help=f"may be repeated ({_DEFAULT_VARIABLE})")
@@ -179,16 +179,16 @@ def _needs_no_answer(key: str, values: Parameters) -> bool:
 def _answered_keys(given: Parameters, preset: str | None, interview: _Interview) -> Parameters:
     """Check the given keys and ask for the rest. Return them in the order of the questions, and then the others."""
     values = dict(given)
-    for key in _QUESTIONS_WITH_A_PRESET if preset else _QUESTIONS:
+    for key in _QUESTIONS_WITH_A_PRESET if preset else QUESTIONS:
         if key in given:
             values[key] = _checked_value(key, values.pop(key), given)
         elif not _needs_no_answer(key, values):
-            default = _QUESTIONS[key].default
+            default = QUESTIONS[key].default
             if key == "workflow.generate_data" and _has_files(str(values["dataset.data_folder"])):
                 default = "no"
-            values[key] = interview.ask(_QUESTIONS[key].text, default, partial(_checked_value, key, context=values))
+            values[key] = interview.ask(QUESTIONS[key].text, default, partial(_checked_value, key, context=values))
     for key in given:
-        if key not in _QUESTIONS:
+        if key not in QUESTIONS:
             values[key] = _checked_value(key, values.pop(key), given)
     return values
 
@@ -229,7 +229,7 @@ def _repeats(text: str) -> int:
 
 
 def _given_keys(options: argparse.Namespace) -> Parameters:
-    flagged = {key: text for key, text in vars(options).items() if key in _QUESTIONS and text is not None}
+    flagged = {key: text for key, text in vars(options).items() if key in QUESTIONS and text is not None}
     others = split_overrides(options.words)
     if twice := [key for key in others if key in flagged]:
         raise UsageError(f"{twice[0]} is set twice, by a flag and by its name. Leave one out.")

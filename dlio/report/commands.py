@@ -25,13 +25,16 @@ class Repeat(NamedTuple):
     notes: tuple[str, ...]
 
 
-def _changed(keys: Json, defaults: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def changed_keys(keys: Json, defaults: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of a stored workload that is not at its default, with its value."""
     for name, value in keys.items():
         default = defaults.get(name)
+        if value == default:
+            continue
         is_section = isinstance(value, dict) and prefix.count(".") < 2  # Deeper, it is the value of a plug-in's key.
         if is_section and (value or default is not None):
-            yield from _changed(value, default if isinstance(default, dict) else {}, f"{prefix}{name}.")
-        elif value is not None and value != default:
+            yield from changed_keys(value, default if isinstance(default, dict) else {}, f"{prefix}{name}.")
+        elif value is not None:
             yield f"{prefix}{name}", value
 
 
@@ -52,7 +55,7 @@ def _data_notes(workload: Json) -> Iterator[str]:
 
 def _overrides(workload: Json) -> Iterator[str]:
     """Yield a KEY=VALUE for each key that is not at its default."""
-    keys = dict(_changed(workload, default_keys()))
+    keys = dict(changed_keys(workload, default_keys()))
     # A repeat must not write among the original's files, such as a sweep's, and a reader's host has no such places.
     for name in ("folder", "live", "log_file"):
         keys.pop(f"output.{name}", None)

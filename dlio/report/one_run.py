@@ -66,6 +66,9 @@ _RANK_COLUMNS = {
 def verdict_of(record: RunRecord) -> Json:
     bound = record.labels.get("verdict.bound")
     text = record.labels.get("verdict.text")
+    if record.status == "interrupted" and record.labels.get("error") in (None, "interrupted"):
+        text = "The figures are of what it had measured by then." if record.figures else "It had measured nothing yet."
+        return {"mood": "poor", "headline": "This run was stopped early", "text": text}
     if record.status != "ok":
         text = record.labels.get("error") or "It left no reason."
         return {"mood": "bad", "headline": f"This run did not end well: {record.status}", "text": text}

@@ -21,7 +21,7 @@ from dlio.web.drafts import Draft
 from dlio.web.folder import inside, name_in, sweep_folder
 from dlio.web.jobs import Job, JobKind, Jobs
 from dlio.web.masking import has_secret
-from dlio.web.subcommands import PYTHON_OPTIONS
+from dlio.web.subcommands import PYTHON_OPTIONS, as_operand
 from dlio.web.yaml_editing import read_tree
 from dlio.workload.keys.run import OutputKeys
 from dlio.workload.lookup import preset_names
@@ -43,11 +43,6 @@ def launch_of(options: Mapping[str, str]) -> Launch:
 
 def _action(draft: Draft) -> tuple[JobKind, list[str]]:
     return _ACTIONS.get(draft.options.get("action", ""), _ACTIONS["run"])
-
-
-def _operand(name: str) -> str:
-    """Return a file's name in such a form that no command takes it for an option."""
-    return f"./{name}" if name.startswith("-") else name
 
 
 def _sweep_folder(draft: Draft) -> tuple[str, list[str]]:
@@ -86,7 +81,7 @@ def _shown_launcher(launch: Launch) -> list[str]:
 
 def shown_command(draft: Draft) -> str | None:
     """Return the line that runs the saved file in the served folder."""
-    name = _operand(draft.name)
+    name = as_operand(draft.name)
     if draft.kind == "workload":
         command, options = _action(draft)
         return shlex.join([*_shown_launcher(launch_of(draft.options)), "dlio", command, name, *options])
@@ -102,12 +97,11 @@ def shown_command(draft: Draft) -> str | None:
 
 
 def _line(launch: Launch, arguments: Sequence[str]) -> list[str]:
-    line = command_line(launch, arguments, [], {})
+    line = command_line(launch, arguments, [], {}, PYTHON_OPTIONS)
     if not shutil.which(line[0]):
         remedy = "Run `pip install 'dlio[mpich]'`" if line[0] == "mpiexec" else "Choose another launcher"
         raise UsageError(f"{line[0]} is not installed. {remedy}, or use one rank.")
-    up_to_python = line[: -len(["-m", "dlio", *arguments])]
-    return [*up_to_python, *PYTHON_OPTIONS, *arguments]
+    return line
 
 
 def _keep(root: Path, path: Path, data: bytes) -> str:

@@ -73,10 +73,11 @@ def _plan(commands: Commands, draft: Draft) -> Json:
 def _unasked_plan(commands: Commands, draft: Draft) -> Json:
     """Plan only if that disturbs no run, and sends credentials to no server that the user has not agreed to."""
     stores = stores_of(commands.root, draft)
-    if commands.job_is_running():
-        return {"held": _MEASURING}
+    reasons = [_MEASURING] if commands.job_is_running() else []
     if not set(stores) <= set(draft.stores):
-        return {"held": f"Planning contacts {', '.join(stores)}, with your credentials."}
+        reasons.append(f"Planning contacts {', '.join(stores)}, with your credentials.")
+    if reasons:
+        return {"held": " ".join(reasons)}
     yielding = commands._replace(is_abandoned=lambda: commands.is_abandoned() or commands.job_is_running())
     try:
         return _plan(yielding, draft)

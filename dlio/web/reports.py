@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from dlio.cli.compare import experiment_name, figure_row, verdict_text
+from dlio.cli.compare import VERDICT_SENTENCES, experiment_name, figure_row, verdict_detail
 from dlio.documents import Json
 from dlio.errors import UsageError
 from dlio.report.formatting import spell
@@ -82,7 +82,8 @@ def compare(commands: Commands, a: str, b: str) -> Json:
     ]
     return {
         "verdict": comparison.verdict,
-        "text": verdict_text(comparison),
+        "headline": VERDICT_SENTENCES[comparison.verdict],
+        "detail": verdict_detail(comparison),
         "figures": list(_figure_rows(comparison)),
         "differences": differences,
         "warnings": [*lone, *comparison.warnings],

@@ -4,17 +4,18 @@ A report checks and flattens every field of a result, which takes 4 s for a thou
 they are taken straight from the JSON, and kept for as long as the file stays the same.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from dlio.compat.records import RECORD_TRANSLATOR
 from dlio.documents import Json
 from dlio.errors import DlioError
 from dlio.redaction import redact
+from dlio.report.commands import changed_keys
 from dlio.report.discovery import read_records
 from dlio.report.formatting import FIGURES, spell
 from dlio.report.key_types import size_meant, size_suffix
@@ -33,15 +34,11 @@ _FOREIGN_SUFFIXES = (".json", ".log", ".csv")
 _ACTIVITIES = {"kv_cache": "KV cache", "model_load": "model loading", "replay": "replay", "checkpoint": "checkpoints"}
 
 
-def _changed_keys(keys: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in keys.items():
-        default = defaults.get(name)
-        if value == default or value is None:
-            continue
-        if isinstance(value, dict):
-            yield from _changed_keys(value, default if isinstance(default, dict) else {}, f"{prefix}{name}.")
-        elif prefix != "output." and not prefix.endswith("_options."):  # An object store's options hold its keys.
-            yield f"{prefix}{name}={spell(value)}"
+def _searchable_keys(workload: Json) -> Iterator[str]:
+    for key, value in changed_keys(workload, default_keys()):
+        section = key.rpartition(".")[0]
+        if section != "output" and not section.endswith("_options"):  # An object store's options hold its keys.
+            yield f"{key}={spell(value)}"
 
 
 def _subject(workload: Json) -> str:
@@ -64,7 +61,7 @@ def _common(document: Json, workload: Json) -> Json:
         "started": document["started"],
         "text": document.get("error"),
         "labels": dig(workload, "output.labels") or {},
-        "keys": " ".join(_changed_keys(workload, default_keys())),
+        "keys": " ".join(_searchable_keys(workload)),
     }
 
 

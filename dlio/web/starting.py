@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
+from dlio.cli.init import QUESTIONS
 from dlio.cli.template import in_sections
 from dlio.cli.text import file_noun
 from dlio.compat.dli.editing import LAYOUTS, new_file
@@ -23,7 +24,10 @@ from dlio.workload import Parameters
 from dlio.workload.lookup import preset_names, preset_summary
 
 # What `dlio init` takes if it is not told. The page asks the user to put in their own.
-_USUAL_STEP = {"reader.batch_size": 32, "reader.read_threads": 4, "train.computation_time": 0.01, "train.epochs": 3}
+_USUAL_STEP = {
+    key: yaml.safe_load(QUESTIONS[key].default)
+    for key in ("reader.batch_size", "reader.read_threads", "train.computation_time", "train.epochs")
+}
 _COMMENT_WIDTH = 52  # It fits beside the form.
 _FIRST_VARIABLE = "reader.read_threads"
 

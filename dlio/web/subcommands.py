@@ -14,8 +14,13 @@ from dlio.documents import Json
 from dlio.errors import DlioError, UsageError
 
 # -P keeps the served folder off Python's path, where a file of the user's could take the place of a module.
-PYTHON_OPTIONS = ("-P", "-m", "dlio")
+PYTHON_OPTIONS = ("-P",)
 _POLL_SECONDS = 0.1
+
+
+def as_operand(name: str) -> str:
+    """Return a file's name in such a form that no command takes it for an option."""
+    return f"./{name}" if name.startswith("-") else name
 
 
 class Commands(NamedTuple):
@@ -27,13 +32,15 @@ class Commands(NamedTuple):
 
     def answer(self, command: str, options: Sequence[str], operands: Sequence[str] = ()) -> Json:
         """Return what the command prints with `--json`, or raise its error."""
-        safe = [f"./{operand}" if operand.startswith("-") else operand for operand in operands]
+        safe = list(map(as_operand, operands))
         if any("\0" in word for word in safe):
             raise UsageError("that is no file's name.")
         line = [
             *(["nice"] if self.job_is_running() else []),
             sys.executable,
             *PYTHON_OPTIONS,
+            "-m",
+            "dlio",
             command,
             "--json",
             *options,

@@ -54,6 +54,8 @@ def test_jobs_take_turns_without_a_server_and_a_stopped_one_keeps_its_result(api
     partial, whole = (json.loads(Path("output", job, "result.json").read_text()) for job in (first, last))
     assert (partial["status"], partial["ranks"]) == ("interrupted", 2)
     assert partial["train"]["samples"] > 0
+    page = again.client.get(again.call("reports", paths=[f"output/{first}"])["address"])
+    assert "This run was stopped early" in page.text
     assert whole["train"]["steps"] == 3
 
 

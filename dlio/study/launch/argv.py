@@ -13,7 +13,11 @@ _GPUS = {"docker": ["--gpus=all"], "podman": ["--device=nvidia.com/gpu=all"]} | 
 
 
 def command_line(
-    launch: Launch, arguments: Sequence[str], folders: Iterable[str | os.PathLike[str]], environment: Mapping[str, str]
+    launch: Launch,
+    arguments: Sequence[str],
+    folders: Iterable[str | os.PathLike[str]],
+    environment: Mapping[str, str],
+    python_options: Sequence[str] = (),
 ) -> list[str]:
     """Return the command that runs `dlio ARGUMENTS` in the current folder, with `environment` added for each rank.
 
@@ -24,7 +28,7 @@ def command_line(
     python = launch.python or ("python3" if launch.container else sys.executable)
     # `env` passes variables in one way under every launcher and engine, and lets a prefix begin with NAME=VALUE.
     before = [*(f"{name}={value}" for name, value in environment.items()), *launch.prefix]
-    rank = [*(["env", *before] if before else []), python, "-m", "dlio", *arguments]
+    rank = [*(["env", *before] if before else []), python, *python_options, "-m", "dlio", *arguments]
     launcher = _launcher_words(launch)
     if launch.launcher != "srun" and launch.container not in DOCKERS:
         launcher = [*widening_prefix(), *launcher]

@@ -12,16 +12,15 @@ export async function compareScreen(main, query, signal) {
   const link = (path) => h("a", { href: address("report", { path }) }, shortPath(path));
   const top = heading("Comparison", ["From A, ", link(a), ", to B, ", link(b)], h("a", { class: "button", href: address("compare", { a: b, b: a }) }, "Swap A and B"));
   fill(main, top, working("Comparing"));
-  const { verdict, text, figures, differences, warnings } = await post("comparisons", { paths: [a, b] }, signal);
+  const { verdict, headline, detail, figures, differences, warnings } = await post("comparisons", { paths: [a, b] }, signal);
   const rows = figures.map(({ cells: [figure, inA, inB, change, interval, basis, words], verdict: own }) => [
     figure, badge(words, MOODS[own] ?? "plain"), change, inA, inB, interval, basis,
   ]);
   const differing = h("div", { class: "differences" }, table(["Key", "A", "B"], differences));
-  const [headline, ...rest] = text.split(/(?<=^[^:.]*)[:.] /);
   fill(
     main,
     top,
-    h("section", { class: `card verdict ${MOODS[verdict] ?? "plain"}` }, h("div", {}, h("h2", {}, headline), h("p", {}, capital(rest.join(""))), warningList(warnings))),
+    h("section", { class: `card verdict ${MOODS[verdict] ?? "plain"}` }, h("div", {}, h("h2", {}, headline), h("p", {}, capital(detail)), warningList(warnings))),
     card("Figures", table(["Figure", "B is", "Change", "A", "B", "Interval", "Noise from"], rows, [2, 3, 4, 5])),
     card("What differs", differences.length ? differing : hint("Nothing differs in the workloads or in the systems.")),
   );

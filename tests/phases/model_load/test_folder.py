@@ -303,6 +303,12 @@ def test_what_cannot_work_is_refused_before_a_model_is_generated(keys, message):
     assert not Path("model").exists()
 
 
+def test_a_stored_workload_runs_again_with_no_key_that_has_no_effect():
+    load()
+    again = dlio.run(dlio.load_workload("output/result.json")).to_dict()
+    assert not [text for text in again["warnings"] if "no effect" in text]
+
+
 def test_keys_that_have_no_effect_are_named():
     warnings = load(SMALL | {"reader.odirect": True}, pattern="mmap", read_threads=3)["warnings"]
     assert "model_load.read_threads has no effect: model_load.pattern is mmap." in warnings
