@@ -118,10 +118,10 @@ def test_the_summary_the_verdict_and_the_page_give_one_share(monkeypatch):
     result, wall_seconds = simulate(monkeypatch, keys, World(2, 300, 2, 10, 0.1))
 
     share = f"{result['train']['stall_seconds'] / wall_seconds:.1%}"
-    (bars,) = of_run(from_result(Path("result.json"), RunResult.from_json(result)))["time"][0]["data"]
+    bars = of_run(from_result(Path("result.json"), RunResult.from_json(result)))["time"][0]["shares"]
     assert f"{share} waiting for data" in " ".join(summary_of(result).split())
     assert f"waited for data for {share}" in result["verdict"]["text"]
-    assert bars["text"][bars["y"].index("Waiting for data")].startswith(share)
+    assert next(bar["text"] for bar in bars if bar["name"] == "Waiting for data").startswith(share)
 
 
 @pytest.mark.parametrize("stdev", [0, 0.0001])
