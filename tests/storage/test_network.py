@@ -96,12 +96,13 @@ def test_without_root_the_first_epoch_is_cold_and_what_the_client_keeps_is_count
 
 
 @pytest.mark.usefixtures("_not_root")
-def test_reusing_a_dataset_fetches_none_of_its_small_files(mounted, folder, served):
+def test_reusing_a_dataset_fetches_no_small_file_but_the_one_that_is_indexed(mounted, folder, served):
     keys = {"format": "npy", "num_files_train": 2, "num_samples_per_file": 1, "record_length_bytes": 40_000}
     generate("npy", 2, 1, 40_000, folder)
     mounted.mount()
     io = run(folder, workflow={"generate_data": True}, dataset=keys, reader=EVICT)["io"]
-    assert served[0] > 0.95 * io["bytes_read"]
+    # Indexing opens the first file. If its entry has just expired, that is a lookup, with which GlusterFS fetches it.
+    assert served[0] >= io["bytes_read"] / 2
 
 
 @pytest.mark.usefixtures("_not_root")
