@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio.phases.replay.names import ROOT, Names, relative_path
+from dlio.traces.building import LARGEST_TRANSFER
 from dlio.traces.model import UNKNOWN, Events, JobTrace, Op
-
-MOST_REQUEST_BYTES = 0x7FFFF000  # Linux moves no more in one call.
 
 _MOST_OFFSET = 1 << 60
 _MOST_NS = 1 << 55  # over a year
@@ -66,8 +65,8 @@ def _complete(events: Events, paths: int, *, odirect: bool) -> None:
     np.maximum(requested, 0, out=requested)
     np.maximum(events.duration_ns, 0, out=events.duration_ns)
     moves = events.are(Op.READ, Op.WRITE)
-    events.result[moves] = np.minimum(events.result[moves], MOST_REQUEST_BYTES)
-    requested[moves] = np.clip(requested[moves], events.result[moves], MOST_REQUEST_BYTES)
+    events.result[moves] = np.minimum(events.result[moves], LARGEST_TRANSFER)
+    requested[moves] = np.clip(requested[moves], events.result[moves], LARGEST_TRANSFER)
     writes = events.are(Op.WRITE)
     requested[writes] = events.result[writes]  # What a short write left out, the job wrote with its next call.
 
