@@ -24,7 +24,7 @@ def test_step_in_a_worker(benchmark, note, monkeypatch, framework, phase):
     if framework != "pytorch" and environments.state_of(framework) != "ready":
         pytest.skip(f"`dlio env create {framework}` has not run")
     python = sys.executable if framework == "pytorch" else str(environments.python_of(framework))
-    steps = 1 if phase == "training" else 3
+    steps = 3 if phase == "training" else 10  # With fewer, the start and the end of an epoch would weigh in.
     # Whether glibc returns a step's memory to the kernel depends on chance, and changes PyTorch's time by a seventh.
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**31))
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**25))
