@@ -20,6 +20,7 @@ from dlio.workload.keys.checkpoint import with_bounded_room
 from dlio.workload.keys.inference import without_refused_odirect
 from dlio.workload.lookup import find
 from dlio.workload.schema import Workload, declared_keys
+from dlio.workload.validation import requirement
 
 Parameters = dict[str, Any]  # a user's own names and values, as in a file or on a command line
 
@@ -114,7 +115,7 @@ def _layers(source: str | os.PathLike[str]) -> Iterator[tuple[Path, Mapping[Any,
 def _explain(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"]]
     key = next((key for key in accumulate(path, "{}.{}".format) if key in values), None)
-    wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+    wanted = requirement(problem)
     if key is None:  # the error is from a section's check across its keys, and already names them
         return f"{wanted}."
     inside = path[key.count(".") + 1 :]

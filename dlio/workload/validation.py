@@ -4,7 +4,7 @@ pydantic itself does this for its models. Importing it and building those took a
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
@@ -98,3 +98,9 @@ def schema_of(annotation: Any) -> CoreSchema:
 def validator_of(annotation: Any) -> SchemaValidator:
     """Its `validate_python` raises pydantic-core's ValidationError."""
     return SchemaValidator(schema_of(annotation))
+
+
+def requirement(problem: Mapping[str, Any]) -> str:
+    """Return what one of a ValidationError's `errors` asks of a value, such as "should be a valid integer"."""
+    message: str = problem["msg"]
+    return message.removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]

@@ -9,7 +9,7 @@ from dlio.errors import UsageError
 from dlio.workload import Parameters
 from dlio.workload.keys import value_of
 from dlio.workload.schema import Workload
-from dlio.workload.validation import validator_of
+from dlio.workload.validation import requirement, validator_of
 from dlio.workload.values import Count, Seconds, Whole, Word
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def checked(values: Parameters, key: str, kind: Any, default: T) -> T:
     try:
         converted: T = validator_of(kind).validate_python(values[key])
     except ValidationError as error:
-        wanted = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+        wanted = requirement(error.errors()[0])
         raise UsageError(f"bad value {values[key]!r} for {key}: it {wanted}.") from None
     return converted
 

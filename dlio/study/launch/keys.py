@@ -9,7 +9,7 @@ from pydantic_core import ValidationError
 
 from dlio.errors import UnknownKeyError, UsageError
 from dlio.workload.section import Section, declare
-from dlio.workload.validation import Before, Limits
+from dlio.workload.validation import Before, Limits, requirement
 from dlio.workload.values import Count, OneOrMany, Word
 
 DOCKERS = ("docker", "nvidia-docker", "podman")
@@ -71,7 +71,7 @@ def launch_from(parameters: Mapping[str, Any]) -> Launch:
         return Launch.validated(keys)
     except ValidationError as error:
         problem = error.errors()[0]
-    wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+    wanted = requirement(problem)
     if not problem["loc"]:
         raise UsageError(f"{wanted}.")
     name = str(problem["loc"][0])

@@ -17,7 +17,7 @@ from dlio.study.sweep.translators import ParameterTranslator, SweepTranslators
 from dlio.workload import Parameters, Workload
 from dlio.workload.files import is_empty, parse_yaml
 from dlio.workload.section import Section, declare
-from dlio.workload.validation import After, AfterWithContext, Before
+from dlio.workload.validation import After, AfterWithContext, Before, requirement
 from dlio.workload.values import Count, Folder, Seconds
 
 
@@ -135,7 +135,7 @@ def _checked(tree: Any, where: str, translator: ParameterTranslator) -> Sweep:
         known = (Extension if problem["loc"][1:] else Sweep).declared
         nearest = difflib.get_close_matches(str(problem["loc"][-1]), known, 1, 0)[0]
         raise UsageError(f"unknown section {place} in {where}. The nearest is {nearest}.")
-    wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+    wanted = requirement(problem)
     wanted = re.sub("valid dictionary.*", "mapping of names to values", wanted.replace("valid tuple", "list"))
     raise UsageError(f"bad {place} in {where}: it {wanted}.")
 

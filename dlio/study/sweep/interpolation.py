@@ -14,7 +14,7 @@ from pydantic_core import ValidationError
 from dlio.errors import UsageError, gist
 from dlio.redaction import remember
 from dlio.study.sweep.expressions import evaluate
-from dlio.workload.validation import validator_of
+from dlio.workload.validation import requirement, validator_of
 
 _MOST_CHARACTERS = 1 << 16
 _MOST_DEPTH = 50
@@ -85,8 +85,8 @@ class ParameterResolver:
         try:
             return validator_of(self._types[name]).validate_python(value)
         except ValidationError as error:
-            wanted = error.errors()[-1]["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            raise UsageError(f"bad value {value!r} for {name}: it {wanted.split(', unable to')[0]}.") from None
+            wanted = requirement(error.errors()[-1])
+            raise UsageError(f"bad value {value!r} for {name}: it {wanted}.") from None
 
     def _referred(self, name: str) -> Any:
         self.referred.add(name)
