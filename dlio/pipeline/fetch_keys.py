@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dlio.pipeline.collective_rounds import CollectiveReader
 
 _NO_FILES = np.empty(0, np.int64)
+_NO_IDS = np.empty(0, np.int64)
 _NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -74,11 +75,13 @@ class KeysFetcher:
             reader = range_reader.for_another_key(own)
             self._keys.append(_Key(fetcher_of(own, reader, is_first_key=False), reader, field.shares_pieces))
         self._has_views = any(isinstance(key.fetcher, _Views) for key in self._keys)
+        self._has_ranges = any(isinstance(key.fetcher, Fetcher) for key in self._keys)
 
     def plan_next(self, order: WindowOrder) -> KeysPlan:
         if self._has_views:
             runs = order.take_runs()
             samples = runs.samples
+            ids = runs.ids() if self._has_ranges else _NO_IDS
             ended_files = np.array(runs.ended_files, np.int64)
         else:
             ids, ended_files = order.take()
@@ -91,7 +94,7 @@ class KeysFetcher:
                 assert isinstance(plans[0], WindowPlan)
                 plans.append(fetcher.plan_within(plans[0]))
             else:
-                plans.append(fetcher.plan(runs.ids() if self._has_views else ids))
+                plans.append(fetcher.plan(ids))
         return KeysPlan(samples, sum(plan.held_bytes for plan in plans), partial(self._start, plans, ended_files))
 
     def _start(self, plans: list[WindowPlan | GroupWindow], ended_files: Ints) -> StartedWindow:

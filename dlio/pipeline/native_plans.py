@@ -108,19 +108,17 @@ class GroupPlans:
             PlannedGroups, pool=context.pool, block=context.block, batch_size=context.settings.reader.batch_size
         )
         self._most_jobs = max(_PLANNED_GROUP_JOBS, threads)
-        self._planned_windows = 0
 
     def next_plan(self) -> Plan:
         windows = []
         ended = []
         jobs = 0
         # These windows have a fixed size and no tables, so nothing is lost by planning far ahead.
-        for number in range(_PLANNED_WINDOWS if self._planned_windows else _FIRST_PLANNED_WINDOWS):
+        for number in range(_PLANNED_WINDOWS if self._order.position else _FIRST_PLANNED_WINDOWS):
             runs = self._order.take_runs()
             windows.append(self._planner.plan(runs.runs, runs.progressions))
             ended += [(number, file) for file in runs.ended_files]
             jobs += len(windows[-1].jobs)
             if self._order.is_done or jobs >= self._most_jobs:
                 break
-        self._planned_windows += len(windows)
         return self._as_plan(windows, np.array(ended, np.int64).reshape(-1, 2))
