@@ -70,10 +70,10 @@ class _Loader(yaml.SafeLoader):
 class _SweepLoader(_Loader):
     """Reads `1:2`, such as a pair of GPUs, as text. YAML 1.1 would read it as 62, a number in base 60."""
 
-    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and re.fullmatch(r"\d+(:\d+)+", value or ""):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and re.fullmatch(r"\d+(:\d+)+", value):
             return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return super().resolve(kind, value, implicit)
 
 
 def _problem(error: yaml.MarkedYAMLError) -> str | None:
