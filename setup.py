@@ -31,7 +31,7 @@ kernels = cythonize(
 recorder = Extension(
     "dlio._native.librecorder",
     [str(source) for source in sorted(NATIVE.glob("recorder/*.c"))],
-    depends=[str(NATIVE / "recorder/recorder.h")],
+    depends=[str(NATIVE / "recorder/recorder.h"), str(NATIVE / "tick_clock.h")],
     define_macros=[("_GNU_SOURCE", "1")],
     libraries=["dl", "pthread"],
     extra_compile_args=["-O2", "-g0"],

@@ -1,6 +1,7 @@
 """What `dlio record` costs a job whose samples come from the page cache, where it costs most.
 
 Two copies of the job, one of them recorded, take turns at an epoch, so that a host's drifting speed affects both alike.
+Two processes differ by a few percent by chance, so this is done with several pairs of them.
 """
 
 import os
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-PAIRS = 61
+PROCESS_PAIRS = 7
+EPOCHS = 41
 FILES = {4: 2048, 100: 512}  # by KiB a sample
 MOST_PERCENT = {4: 15, 100: 3}
 
@@ -24,7 +26,7 @@ for _ in sys.stdin:
 os._exit(0)
 """
 _FILES = """
-import glob, hashlib, os, sys, time
+import glob, hashlib, os, sys, time, zlib
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 paths = sorted(glob.glob(os.path.abspath("data/*")))
 def read(path):
@@ -48,7 +50,8 @@ def epoch():
 JOBS = {
     "bare": _FILES + "def epoch():\n    for path in paths: read(path)",
     "collating": _FILES + _LOADER + "decode = lambda data: torch.frombuffer(bytearray(data), dtype=torch.uint8)",
-    # A checksum stands for decoding. Unlike a large tensor, it takes the same time in every process.
+    # A checksum is the least that a job can compute from its samples.
+    "checking": _FILES + _LOADER + "decode = zlib.crc32",
     "decoding": _FILES + _LOADER + "decode = lambda data: hashlib.md5(data).digest()",
 }
 
@@ -71,29 +74,30 @@ def _ending_seconds(job):
     return time.perf_counter() - began
 
 
+def _measure(code, trace):
+    """Return the ratio of a recorded epoch to a plain one, the seconds of a plain one, and those of packing."""
+    plain = _start(code)
+    recorded = _start(code, sys.executable, "-m", "dlio", "record", "--output", trace, "--")
+    turns = [{job: _epoch_seconds(job) for job in (plain, recorded)[:: (-1) ** turn]} for turn in range(EPOCHS)]
+    packing = _ending_seconds(recorded) - _ending_seconds(plain)
+    ratio = statistics.median(turn[recorded] / turn[plain] for turn in turns)
+    return ratio, statistics.median(turn[plain] for turn in turns), packing
+
+
 @pytest.mark.parametrize("kib", FILES)
 @pytest.mark.parametrize("name", JOBS)
 def test_recording(benchmark, note, name, kib):
     Path("data").mkdir()
     for number in range(FILES[kib]):
         Path(f"data/{number:05}.bin").write_bytes(os.urandom(kib << 10))
-    plain = _start(JOBS[name])
-    recorded = _start(JOBS[name], sys.executable, "-m", "dlio", "record", "--output", "job.trace", "--")
-
-    def pair(order):
-        seconds = {job: _epoch_seconds(job) for job in order}
-        return seconds[plain], seconds[recorded]
-
-    pair((plain, recorded))
-    pairs = benchmark.pedantic(lambda: [pair((plain, recorded)[:: (-1) ** turn]) for turn in range(PAIRS)])
-    packing = _ending_seconds(recorded) - _ending_seconds(plain)
-    cost = 100 * statistics.median(ours / theirs for theirs, ours in pairs) - 100
-    whole = sum(theirs for theirs, _ in pairs)
-    samples = FILES[kib] * PAIRS
+    pairs = benchmark.pedantic(lambda: [_measure(JOBS[name], f"{pair}.trace") for pair in range(PROCESS_PAIRS)])
+    ratio, epoch_seconds, packing = map(statistics.median, zip(*pairs, strict=True))
+    cost = 100 * ratio - 100
     note(
-        f"{cost:12.1f}% longer, at {1e6 * whole / samples:.0f} us a sample; packing adds {100 * packing / whole:.1f}% "
-        f"({packing:.2f} s), for {Path('job.trace').stat().st_size / samples:.0f} bytes a sample",
+        f"{cost:12.1f}% longer, at {1e6 * epoch_seconds / FILES[kib]:.0f} us a sample; packing took {packing:.2f} s, "
+        f"for {Path('0.trace').stat().st_size / FILES[kib] / EPOCHS:.0f} bytes a sample",
         cost_percent=cost,
         packing_seconds=packing,
     )
-    assert name != "decoding" or cost < MOST_PERCENT[kib]
+    # The bare loop reads 8 GB/s and looks at none of it. Its 12 looks at the clock for a sample are 1% already.
+    assert cost < (5 if (name, kib) == ("bare", 100) else MOST_PERCENT[kib])

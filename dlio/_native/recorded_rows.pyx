@@ -1,7 +1,7 @@
 """Goes through the rows that `recorder/log.c` writes. A job waits for this at its end, and NumPy took twice as long."""
 
 cimport cython
-from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 import numpy as np
@@ -28,6 +28,7 @@ cdef enum:
 
 cdef enum:
     UNKNOWN = -1
+    FIRST_TEXT_BYTES = 32
     TEXT_BYTES = 44
     LONGEST_NAME_BYTES = 8192
 
@@ -38,6 +39,13 @@ cdef packed struct Row:
     int64_t offset
     int64_t requested
     int32_t result
+    uint32_t tag
+
+cdef packed struct NameRow:
+    uint64_t file
+    uint16_t length
+    uint16_t shared
+    char[FIRST_TEXT_BYTES] text
     uint32_t tag
 
 cdef packed struct File:
@@ -65,6 +73,8 @@ cdef class RowTally:
     cdef object table
     cdef File[::1] files
     cdef int32_t[::1] slots  # a hash table of places in `files`, with linear probing, at most half full
+    cdef char[LONGEST_NAME_BYTES + TEXT_BYTES] name  # the last one in the rows so far
+    cdef Py_ssize_t name_length
 
     def __init__(self):
         self.names = []
@@ -104,22 +114,29 @@ cdef class RowTally:
         cdef int32_t file = self.slots[self.slot_of(hash)]
         return UNKNOWN if file == UNKNOWN or self.names[file] is None else file
 
-    cdef void add_name(self, int32_t file, const Row *row, Py_ssize_t rows_left):
-        cdef char[LONGEST_NAME_BYTES + TEXT_BYTES] text
-        cdef Py_ssize_t part
-        cdef int64_t length = row.requested
-        if not 0 <= length <= LONGEST_NAME_BYTES or length > (rows_left - 1) * TEXT_BYTES:
+    cdef void add_name(self, const NameRow *row, Py_ssize_t rows_left):
+        cdef int32_t file = self.add_file(row.file)
+        cdef Py_ssize_t room = row.shared + FIRST_TEXT_BYTES + (rows_left - 1) * TEXT_BYTES
+        cdef Py_ssize_t done = row.shared + FIRST_TEXT_BYTES
+        cdef const NameRow *text_row = row + 1
+        self.name_length = min(self.name_length, <Py_ssize_t>row.shared)
+        if self.name_length < row.shared or not row.shared <= row.length <= min(room, <Py_ssize_t>LONGEST_NAME_BYTES):
             return
-        for part in range((length + TEXT_BYTES - 1) // TEXT_BYTES):
-            memcpy(text + part * TEXT_BYTES, row + 1 + part, TEXT_BYTES)
-        self.names[file] = text[:length]
+        memcpy(self.name + row.shared, row.text, FIRST_TEXT_BYTES)
+        while done < row.length:
+            memcpy(self.name + done, text_row, TEXT_BYTES)
+            text_row += 1
+            done += TEXT_BYTES
+        self.name_length = row.length
+        if self.names[file] is None:
+            self.names[file] = self.name[:row.length]
 
     def columns(self):
         """Return the files as an array of `FILE`."""
         return self.table[:len(self.names)]
 
     def survey(self, const uint8_t[::1] data not None, Py_ssize_t count):
-        """Take in the first `count` rows. Those after them serve only to finish a name.
+        """Take in the first `count` rows. Those after them serve only to finish a name. A log's rows come in order.
 
         Return the earliest start of an event, the threads' ids, the bytes read, and a rank if one was stated.
         """
@@ -146,14 +163,13 @@ cdef class RowTally:
                     tids.add(tid)
             elif op == RANK:
                 rank = row.offset
-            if not (op < EPOCH or op == NAME or op == SIZE or op == PROGRAM):
+            elif op == NAME:
+                self.add_name(<const NameRow *>row, total - place)
+            if not (op < EPOCH or op == SIZE or op == PROGRAM):
                 continue
             file = self.add_file(row.file)
             entry = &self.files[file]
-            if op == NAME:
-                if self.names[file] is None:
-                    self.add_name(file, row, total - place)
-            elif op == PROGRAM:
+            if op == PROGRAM:
                 self.programs.add(file)
             elif row.result >= 0:
                 if op < OPS:

@@ -1,6 +1,7 @@
 """`dlio record` as the job and its user see it."""
 
 import os
+import random
 import resource
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from dlio.traces.model import WRITE_BACK, Op
@@ -157,7 +159,7 @@ def test_a_command_that_is_missing_leaves_nothing():
 def test_a_job_goes_on_when_its_log_cannot_grow():
     code = (
         "import os, resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL);"
-        f"resource.setrlimit({resource.RLIMIT_FSIZE}, (400_000, 400_000)); fd = os.open('sample', 0);"
+        f"resource.setrlimit({resource.RLIMIT_FSIZE}, (500_000, 500_000)); fd = os.open('sample', 0);"
         "print(sum(len(os.pread(fd, 1, 0)) for _ in range(20_000)))"
     )
     trace, done = record(*python(code))
@@ -228,3 +230,34 @@ def test_the_batches_of_tf_data():
     assert on(trace, "data.tfrecord", Op.WRITE).result.sum() == 4160
     assert on(trace, "data.tfrecord", Op.READ).result.sum() == 3 * 4160
     assert "inside a tf.function" in trace.notes[0]
+
+
+def test_calls_lie_between_the_jobs_own_looks_at_the_clock():
+    code = """
+import os, time
+fd = os.open("sample", 0)
+times = [time.monotonic_ns()]
+for number in range(30_000):
+    os.pread(fd, 1, 0)
+    if number % 5000 == 0:
+        time.sleep(0.01)
+    times.append(time.monotonic_ns())
+print(*times)
+"""
+    trace, done = record(*python(code))
+    times = np.array(done.stdout.split(), np.int64)
+    reads = on(trace, "sample", Op.READ)
+    # A trace counts from its own beginning. One shift must fit all calls, within the 0.1% of 1 ms that a rate may err.
+    least_shift = (times[:-1] - reads.start_ns).max()
+    most_shift = (times[1:] - reads.start_ns - reads.duration_ns).min()
+    assert least_shift < most_shift + 2000
+
+
+def test_a_path_is_stored_in_its_normal_form_however_it_was_spelt():
+    chance = random.Random(0)
+    parts = ["a", "b.", ".c", ".", "..", "", "d" * 15, "e" * 33, "f" * 90]
+    paths = ["/missing/" + "/".join(chance.choices(parts, k=chance.randrange(1, 9))) for _ in range(3000)]
+    Path("paths").write_text("\n".join(["/first", *paths]))
+    trace, _ = record(*python("import os\nfor path in open('paths').read().split(): os.access(path, 0)"))
+    recorded = [trace.files.paths[file] for file in trace.events.file[trace.events.are(Op.STAT)]]
+    assert recorded[recorded.index("/first") + 1 :] == list(map(os.path.normpath, paths))

@@ -14,9 +14,13 @@
 
 #define LOG_VERSION 1
 #define MOST_LOGS 256
-#define BUFFER_ROWS 2725 /* With the header, 128 KiB. */
+/* The buffer is flushed only when it is full, to a multiple of 64 KiB in space that has been allocated. The page cache
+ * then takes it in large pieces, and the job waits half as long. */
+#define BUFFER_ROWS 4096
+#define FLUSHED_START (256 << 10)
 #define TEXT_BYTES 44
-#define RECENT_NAMES 4096
+#define FIRST_TEXT_BYTES 32
+#define ROWS_AHEAD 8
 #define USAGE_INTERVAL_NS 50000000
 #define TRIES_BETWEEN_RETRIES 1024
 #define FLUSHES_BETWEEN_SPACE_CHECKS 8
@@ -31,6 +35,17 @@ struct row {
     int32_t result;
     uint32_t tag; /* the op in the low byte, and the thread's id above it */
 };
+
+/* A name begins with `shared` bytes of the name before it in the log. If `text` cannot hold the rest, TEXT rows follow.
+ * A table of the names that have been written would miss the CPU's cache, which takes longer than writing one again. */
+struct name_row {
+    uint64_t file;
+    uint16_t length;
+    uint16_t shared;
+    char text[FIRST_TEXT_BYTES];
+    uint32_t tag;
+};
+_Static_assert(sizeof(struct name_row) == sizeof(struct row), "rows have one size");
 
 struct header {
     int32_t version;
@@ -56,13 +71,15 @@ struct mapped {
     struct header header;
     struct row buffer[BUFFER_ROWS];
 };
-_Static_assert(sizeof(struct mapped) == 128 << 10, "logs.py relies on this layout");
+_Static_assert(sizeof(struct header) == 272, "logs.py relies on this layout");
 
 struct log {
     _Alignas(64) bool is_held;
     struct mapped *mapped;
     uint32_t flushes;
     uint32_t tries_until_retry;
+    size_t name_length;
+    char name[2 * PATH_MAX]; /* the last that was written */
     /* The folder that relative names were last resolved in: the working folder's generation, or an open one's hash. */
     uint64_t base_key;
     size_t base_length;
@@ -73,13 +90,13 @@ struct log {
 
 bool recording;
 pid_t own_pid;
+THREAD_LOCAL TickClock thread_clock;
 uint32_t folder_generation = 1;
 
 static struct log logs[MOST_LOGS];
 static char log_folder[PATH_MAX - 128];
 static struct header first_header;
 static int64_t rows_lost_without_a_log;
-static uint64_t recent_names[RECENT_NAMES];
 static THREAD_LOCAL struct {
     uint32_t tid;
     uint32_t latest_log;
@@ -136,6 +153,7 @@ void forget_logs(void) {
         if (log->mapped) syscall(SYS_munmap, log->mapped, sizeof *log->mapped);
         log->mapped = NULL;
         log->is_held = false;
+        log->flushes = 0;
         log->tries_until_retry = 0;
     }
     self.tid = 0;
@@ -144,17 +162,28 @@ void forget_logs(void) {
     note_process();
 }
 
-/* Writing past the limit on a file's size would kill the job with SIGXFSZ. */
-static bool write_at(int fd, const void *data, size_t size, int64_t offset) {
+/* Going past the limit on a file's size would kill the job with SIGXFSZ. */
+static bool may_reach(uint64_t end) {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + size > limit.rlim_cur) return false;
-    return syscall(SYS_pwrite64, fd, data, size, offset) == (long)size;
+    return getrlimit(RLIMIT_FSIZE, &limit) || end <= limit.rlim_cur;
+}
+
+static bool write_at(int fd, const void *data, size_t size, int64_t offset) {
+    return may_reach(offset + size) && syscall(SYS_pwrite64, fd, data, size, offset) == (long)size;
 }
 
 static bool has_room(int fd) {
     struct statfs space;
     if (fstatfs(fd, &space) || !space.f_blocks) return true;
     return space.f_bavail > space.f_blocks / 2 || space.f_bavail * space.f_bsize > RESERVED_BYTES;
+}
+
+/* Allocating is only for speed, and not every file system can. */
+static bool make_room(int fd, int64_t offset, int64_t flush_bytes) {
+    if (!has_room(fd)) return false;
+    int64_t size = FLUSHES_BETWEEN_SPACE_CHECKS * flush_bytes;
+    if (may_reach(offset + size)) syscall(SYS_fallocate, fd, FALLOC_FL_KEEP_SIZE, offset, size);
+    return true;
 }
 
 /* The buffer is written before it is mapped. Otherwise a full disk would show as SIGBUS. */
@@ -170,6 +199,7 @@ static bool create(struct log *log) {
         void *memory = (void *)syscall(SYS_mmap, NULL, sizeof zeros, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0L);
         if (memory != MAP_FAILED) {
             log->mapped = memory;
+            log->name_length = 0;
             log->mapped->header = first_header;
             log->mapped->header.lost_rows = __atomic_exchange_n(&rows_lost_without_a_log, 0, __ATOMIC_RELAXED);
         }
@@ -182,9 +212,9 @@ static bool flush(struct log *log) {
     struct header *header = &log->mapped->header;
     int fd = syscall(SYS_openat, AT_FDCWD, log->path, O_WRONLY | O_CLOEXEC);
     if (fd < 0) return false;
-    size_t size = (header->rows - header->flushed_rows) * sizeof(struct row);
-    int64_t offset = sizeof(struct mapped) + header->flushed_rows * sizeof(struct row);
-    bool is_written = (log->flushes % FLUSHES_BETWEEN_SPACE_CHECKS || has_room(fd))
+    size_t size = sizeof log->mapped->buffer;
+    int64_t offset = FLUSHED_START + header->flushed_rows * sizeof(struct row);
+    bool is_written = (log->flushes % FLUSHES_BETWEEN_SPACE_CHECKS || make_room(fd, offset, size))
                       && write_at(fd, log->mapped->buffer, size, offset);
     is_written &= syscall(SYS_close, fd) == 0;
     if (is_written) {
@@ -225,18 +255,25 @@ static struct log *hold(void) {
     return NULL;
 }
 
+static void commit(struct log *log, int64_t count) {
+    __atomic_store_n(&log->mapped->header.rows, log->mapped->header.rows + count, __ATOMIC_RELEASE);
+}
+
 /* Return room for some rows, which count only once they are committed. */
 static struct row *reserve(struct log *log, int64_t count) {
     struct header *header = &log->mapped->header;
-    if (header->rows - header->flushed_rows + count > BUFFER_ROWS && !attempt(flush, log)) {
-        header->lost_rows++;
-        return NULL;
+    int64_t used = header->rows - header->flushed_rows;
+    if (used + count > BUFFER_ROWS) {
+        for (int64_t row = used; row < BUFFER_ROWS; row++) log->mapped->buffer[row] = (struct row){.tag = NOTE_TEXT};
+        commit(log, BUFFER_ROWS - used);
+        if (!attempt(flush, log)) {
+            header->lost_rows++;
+            return NULL;
+        }
     }
-    return &log->mapped->buffer[header->rows - header->flushed_rows];
-}
-
-static void commit(struct log *log, int64_t count) {
-    __atomic_store_n(&log->mapped->header.rows, log->mapped->header.rows + count, __ATOMIC_RELEASE);
+    struct row *row = &log->mapped->buffer[header->rows - header->flushed_rows];
+    __builtin_prefetch(row + ROWS_AHEAD, 1); /* The job's own data has pushed the buffer out of the CPU's cache. */
+    return row;
 }
 
 /* A loader's CPU time tells its computing from its waiting. A worker may end at any time, so it is kept up to date. */
@@ -305,35 +342,49 @@ void look_for_rings(void) {
     release(log);
 }
 
+static uint64_t folded_product(uint64_t first, uint64_t second) {
+    __uint128_t product = (__uint128_t)first * second;
+    return product ^ product >> 64;
+}
+
 /* A file is known by the hash of its path, which means the same in every process. It is never 0. */
 static uint64_t hash_of(const char *text, size_t length) {
-    uint64_t hash = length;
-    for (size_t done = 0; done < length; done += 8) {
-        uint64_t word = 0;
-        if (length - done >= 8) memcpy(&word, text + done, 8);
-        else memcpy(&word, text + done, length - done);
-        hash = (hash ^ word) * 0xbf58476d1ce4e5b9;
-        hash = (hash ^ hash >> 31) * 0x94d049bb133111eb;
-        hash ^= hash >> 29;
+    uint64_t words[2] = {0};
+    uint64_t hash = folded_product(length, 0xd6e8feb86659fd93);
+    for (size_t done = 0; done < length; done += sizeof words) {
+        if (length < sizeof words) memcpy(words, text, length);
+        else memcpy(words, text + (done + sizeof words < length ? done : length - sizeof words), sizeof words);
+        hash = folded_product(words[0] ^ 0xbf58476d1ce4e5b9, words[1] ^ 0x94d049bb133111eb ^ hash);
     }
+    hash = folded_product(hash, 0xd6e8feb86659fd93);
     return hash ? hash : 1;
 }
 
-/* A name is a NAME row and then TEXT rows. It is left out if this process has lately written it. */
+/* Return how many bytes two texts begin with, among their first `most`. */
+static size_t common_length(const char *first, const char *second, size_t most) {
+    size_t length = 0;
+    while (length + 8 <= most && !memcmp(first + length, second + length, 8)) length += 8;
+    while (length < most && first[length] == second[length]) length++;
+    return length;
+}
+
 static uint64_t write_name(struct log *log, const char *name, size_t length) {
     uint64_t hash = hash_of(name, length);
-    uint64_t *recent = &recent_names[hash % RECENT_NAMES];
-    if (__atomic_load_n(recent, __ATOMIC_RELAXED) == hash) return hash;
-    int64_t count = 1 + (length + TEXT_BYTES - 1) / TEXT_BYTES;
+    size_t shared = common_length(name, log->name, length < log->name_length ? length : log->name_length);
+    size_t rest = length - shared;
+    int64_t count = 1 + (rest + TEXT_BYTES - 1 - FIRST_TEXT_BYTES) / TEXT_BYTES;
     struct row *row = reserve(log, count);
     if (!row) return hash;
-    *row++ = (struct row){.file = hash, .requested = length, .tag = NOTE_NAME};
-    for (size_t done = 0; done < length; done += TEXT_BYTES) {
-        *row = (struct row){.tag = NOTE_TEXT};
-        memcpy(row++, name + done, length - done < TEXT_BYTES ? length - done : TEXT_BYTES);
+    struct name_row *first = (struct name_row *)row;
+    *first = (struct name_row){.file = hash, .length = length, .shared = shared, .tag = NOTE_NAME};
+    memcpy(first->text, name + shared, rest < FIRST_TEXT_BYTES ? rest : FIRST_TEXT_BYTES);
+    for (size_t done = shared + FIRST_TEXT_BYTES; done < length; done += TEXT_BYTES) {
+        *++row = (struct row){.tag = NOTE_TEXT};
+        memcpy(row, name + done, length - done < TEXT_BYTES ? length - done : TEXT_BYTES);
     }
     commit(log, count);
-    __atomic_store_n(recent, hash, __ATOMIC_RELAXED);
+    memcpy(log->name + shared, name + shared, rest);
+    log->name_length = length;
     return hash;
 }
 
@@ -371,13 +422,32 @@ static size_t append_parts(char *whole, size_t length, const char *path) {
     return length;
 }
 
+typedef char Chars __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Return true for nearly all paths that `append_parts` would leave as they are: no slash is followed by a slash, a dot
+ * or the end. This looks at 16 characters at once. */
+static bool is_plain(const char *path, size_t length) {
+    if (length <= sizeof(Chars) || *path != '/' || path[length - 1] == '/') return false;
+    Chars found = {0};
+    size_t last = length - sizeof(Chars) - 1;
+    for (size_t done = 0; done < length - 1; done += sizeof(Chars)) {
+        const char *at = path + (done < last ? done : last);
+        Chars next = *(const Chars *)(at + 1);
+        found |= (Chars)((*(const Chars *)at == '/') & ((next == '/') | (next == '.')));
+    }
+    return !memcmp(&found, &(Chars){0}, sizeof found);
+}
+
 /* Log a path in its absolute form, and return its hash, or 0 if it has no such form. Links are not followed. */
 uint64_t log_name(int folder_fd, const char *path) {
-    if (!path || !*path || strnlen(path, PATH_MAX) == PATH_MAX) return 0;
+    size_t path_length = path ? strnlen(path, PATH_MAX) : 0;
+    if (!path_length || path_length == PATH_MAX) return 0;
     struct log *log = hold();
     if (!log) return 0;
     uint64_t hash = 0;
-    if (*path == '/' || find_base(log, folder_fd)) {
+    if (is_plain(path, path_length)) {
+        hash = write_name(log, path, path_length);
+    } else if (*path == '/' || find_base(log, folder_fd)) {
         size_t length = *path == '/' ? 0 : log->base_length;
         memcpy(log->scratch, log->base, length);
         hash = write_name(log, log->scratch, append_parts(log->scratch, length, path));

@@ -86,16 +86,24 @@ __attribute__((constructor)) static void start(void) {
         memcpy(own_values[HOOKS], hooks + 1, folder - hooks - 1);
         pthread_atfork(note_sharing, NULL, forget_logs);
         follow_stdio();
+        log_other_bytes(check_ticks(), 0);
         recording = true;
     }
     dlerror(); /* The job must not find the error of a call that this C library lacks. */
     errno = saved_errno;
 }
 
-/* For the hooks in a job's Python, which call this through ctypes. */
-__attribute__((visibility("default"))) void dlio_record_event(
-    int op, int64_t start_ns, int64_t end_ns, int64_t offset, int64_t requested, int32_t result) {
-    if (recording) log_event(op, &(struct call){start_ns, end_ns, result, 0}, 0, offset, requested);
+/* An event of a job's loop, which has no file. */
+struct loop_event {
+    int64_t op, start_ns, end_ns, offset, requested, result;
+};
+
+/* For the hooks in a job's Python, which call this through ctypes. A call costs the more, the more arguments it has. */
+__attribute__((visibility("default"))) void dlio_record_events(const struct loop_event *events, int count) {
+    for (const struct loop_event *event = events; recording && event < events + count; event++) {
+        struct call call = {event->start_ns, event->end_ns, event->result, 0};
+        log_event(event->op, &call, 0, event->offset, event->requested);
+    }
 }
 
 __attribute__((visibility("default"))) void dlio_record_unseen(int what) {

@@ -22,6 +22,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "../tick_clock.h"
+
 #pragma GCC visibility push(hidden)
 
 #define UNKNOWN (-1)
@@ -30,7 +32,7 @@
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
 /* Those up to STEP are `Op` of traces/model.py. The others are no events:
- * NAME: `file` is the hash of a path of `requested` bytes, which the TEXT rows after it hold.
+ * NAME and TEXT: a path and its hash. See `struct name_row` in log.c.
  * SIZE: `offset` is the size of `file`.
  * PROGRAM: `file` is about to be run.
  * RANK: `offset` is the rank that torch.distributed gave this process. */
@@ -54,6 +56,7 @@ struct call {
 /* log.c */
 extern bool recording;
 extern pid_t own_pid;
+extern THREAD_LOCAL TickClock thread_clock;
 extern uint32_t folder_generation; /* Raised when the working folder changes. */
 bool start_logs(const char *folder);
 void forget_logs(void);
@@ -103,14 +106,8 @@ bool owns_memory(void);
 /* stdio.c */
 void follow_stdio(void);
 
-static inline int64_t clock_ns(clockid_t clock) {
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 static inline int64_t now_ns(void) {
-    return clock_ns(CLOCK_MONOTONIC);
+    return tick_clock_ns(&thread_clock);
 }
 
 /* Call this straight after the wrapped call, while errno is still its own. */

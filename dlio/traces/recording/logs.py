@@ -11,8 +11,9 @@ from dlio._native.recorded_rows import ROW_BYTES
 
 _VERSION = 1
 _BUFFER_START = 272
-_FLUSHED_START = 128 << 10
-_BUFFER_ROWS = (_FLUSHED_START - _BUFFER_START) // ROW_BYTES
+_BUFFER_ROWS = 4096
+_BUFFER_END = _BUFFER_START + _BUFFER_ROWS * ROW_BYTES
+_FLUSHED_START = 256 << 10
 
 _HEADER = np.dtype(
     [
@@ -36,13 +37,13 @@ class Log:
         self.path = path
         headers = np.fromfile(path, _HEADER, 1)
         size = path.stat().st_size
-        if size < _FLUSHED_START or not len(headers) or headers["version"][0] != _VERSION:
+        if size < _BUFFER_END or not len(headers) or headers["version"][0] != _VERSION:
             raise ValueError(path)
         self.header: dict[str, Any] = dict(zip(_HEADER.names or (), headers[0].item(), strict=True))
         self.host = os.fsdecode(self.header["host"])
         self.pid: int = self.header["pid"]
         # A host that has crashed may have stored the header and not all the rows.
-        stored = (size - _FLUSHED_START) // ROW_BYTES
+        stored = max(0, size - _FLUSHED_START) // ROW_BYTES
         buffered = self.header["rows"] - self.header["flushed_rows"]
         self.is_whole: bool = 0 <= self.header["flushed_rows"] <= stored and 0 <= buffered <= _BUFFER_ROWS
         self.count: int = self.header["rows"] if self.is_whole else stored

@@ -6,6 +6,7 @@ import collections
 import ctypes
 import functools
 import itertools
+import struct
 import sys
 import threading
 import time
@@ -25,10 +26,8 @@ _UNKNOWN = -1
 _MOST_CPU_MICROSECONDS = 2**31 - 1
 
 _library = ctypes.PyDLL(None)  # Its calls keep the GIL, which another thread would be slow to give back.
-_is_preloaded = hasattr(_library, "dlio_record_event")
-if _is_preloaded:
-    _log = _library.dlio_record_event
-    _log.argtypes = (ctypes.c_int, *[ctypes.c_int64] * 4, ctypes.c_int32)
+_is_preloaded = hasattr(_library, "dlio_record_events")
+_pack_event = struct.Struct("6q").pack  # `struct loop_event` of processes.c: the op, start, end and three numbers
 
 _loader_numbers: dict[int, dict[object, int]] = {}  # by the id of the loader's dataset, and by how it is sampled
 _unused_numbers = itertools.count()
@@ -39,6 +38,10 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+
+
+def _log(*event: int) -> None:
+    _library.dlio_record_events(_pack_event(*event), 1)
 
 
 def _loader_number(dataset: object, sampling: object = None) -> int:
@@ -77,28 +80,33 @@ class _Epoch:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of an iterator makes its own.
 
-    def take(self, next_batch: Callable[[], Any], count: Callable[[Any], int]) -> Any:
+    def take(self, next_batch: Callable[[Any], Any], iterator: Any, count: Callable[[Any, Any], int]) -> Any:
         """Log the step that ends here, and the wait for the next batch. `count` returns 0 for an epoch's end."""
         start_ns = time.monotonic_ns()
         cpu_ns = time.process_time_ns()
-        if self._samples:
-            _log(_STEP, self._step_start_ns, start_ns, self._loader, self._samples, 0)
-        self._samples = 0
+        samples = 0
         _thread.is_in_loader = True
         try:
-            batch = next_batch()
+            batch = next_batch(iterator)
             try:
-                self._samples = count(batch)
+                samples = count(iterator, batch)
             except Exception:  # A batch may be any object, and the job must not fail for it.
-                self._samples = _UNKNOWN
+                samples = _UNKNOWN
             return batch
         finally:
             _thread.is_in_loader = False
             cpu_microseconds = min((time.process_time_ns() - cpu_ns) // 1000, _MOST_CPU_MICROSECONDS)
-            self._step_start_ns = time.monotonic_ns()
-            if self._samples or not self._is_over:
-                _log(_WAIT, start_ns, self._step_start_ns, self._loader, self._samples, cpu_microseconds)
-            self._is_over = not self._samples
+            end_ns = time.monotonic_ns()
+            # The batch has pushed all this code out of the CPU's cache, so both events go in one call.
+            wait = _pack_event(_WAIT, start_ns, end_ns, self._loader, samples, cpu_microseconds)
+            if self._samples:
+                step = _pack_event(_STEP, self._step_start_ns, start_ns, self._loader, self._samples, 0)
+                _library.dlio_record_events(step + wait, 2)
+            elif samples or not self._is_over:
+                _library.dlio_record_events(wait, 1)
+            self._step_start_ns = end_ns
+            self._samples = samples
+            self._is_over = not samples
 
 
 def _lengths(batch: Any) -> Iterator[int]:
@@ -130,20 +138,10 @@ def _samples_in(batch: Any) -> int:
     return max(1, lengths.pop()) if len(lengths) == 1 else 1
 
 
-def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Put a function in a method's place, if this version has it. The function gets that method first."""
-
-    def install(function: Callable[..., Any]) -> None:
-        original = getattr(owner, name, None)
-        if original and _is_preloaded:
-
-            @functools.wraps(original)
-            def method(*arguments: Any, **options: Any) -> Any:
-                return function(original, *arguments, **options)
-
-            setattr(owner, name, method)
-
-    return install
+def _install(owner: Any, name: str, method: Callable[..., Any]) -> None:
+    """Put a function in a method's place, if this version has that method."""
+    if hasattr(owner, name) and _is_preloaded:
+        setattr(owner, name, functools.wraps(getattr(owner, name))(method))
 
 
 def _log_torch_rank() -> None:
@@ -155,38 +153,42 @@ def _log_torch_rank() -> None:
 
 def hook_torch(module: Any) -> None:
     iterator_class = getattr(module, "_BaseDataLoaderIter", None)
+    own_begin = module.DataLoader.__iter__
+    own_next_index: Any = getattr(iterator_class, "_next_index", None)
+    own_reset: Any = getattr(iterator_class, "_reset", None)
+    own_take: Any = getattr(iterator_class, "__next__", None)
 
     def feeds_steps() -> bool:
         return not _thread.is_in_loader and module.get_worker_info() is None
 
-    @_replace(module.DataLoader, "__iter__")
-    def begin(original: Any, loader: Any) -> Any:
+    def begin(loader: Any) -> Any:
         start_ns = time.monotonic_ns()
-        iterator = original(loader)
+        iterator = own_begin(loader)
         if feeds_steps() and hasattr(iterator, "__dict__"):
             iterator._dlio_epoch = _Epoch(_dataloader_number(loader), start_ns)
             _log_torch_rank()
         return iterator
 
     # A batch's indices count its samples, whatever `collate_fn` makes of them. Workers are given them ahead of time.
-    @_replace(iterator_class, "_next_index")
-    def next_index(original: Any, iterator: Any) -> Any:
-        indices = original(iterator)
+    def next_index(iterator: Any) -> Any:
+        indices = own_next_index(iterator)
         if getattr(iterator, "_auto_collation", False) and hasattr(indices, "__len__"):
-            vars(iterator).setdefault("_dlio_sizes", collections.deque(maxlen=1 << 16)).append(len(indices))
+            if getattr(iterator, "_dlio_sizes", None) is None:
+                iterator._dlio_sizes = collections.deque(maxlen=1 << 16)
+                iterator._dlio_is_stream = isinstance(getattr(iterator, "_dataset", None), module.IterableDataset)
+            iterator._dlio_sizes.append(len(indices))
         return indices
 
-    @_replace(iterator_class, "_reset")
-    def reset(original: Any, iterator: Any, *arguments: Any, **options: Any) -> Any:
-        vars(iterator).pop("_dlio_sizes", None)
-        return original(iterator, *arguments, **options)
+    def reset(iterator: Any, *arguments: Any, **options: Any) -> Any:
+        iterator._dlio_sizes = None
+        return own_reset(iterator, *arguments, **options)
 
     def count(iterator: Any, batch: Any) -> int:
-        sizes = vars(iterator).get("_dlio_sizes")
+        sizes = getattr(iterator, "_dlio_sizes", None)
         if not sizes:
             return _samples_in(batch)
         size: int = sizes.popleft()
-        if not isinstance(iterator._dataset, module.IterableDataset):
+        if not iterator._dlio_is_stream:
             return size
         # A stream's last batch may be short.
         lengths = set(_lengths(batch))
@@ -194,38 +196,48 @@ def hook_torch(module: Any) -> None:
             return min(lengths)
         return min(len(batch), size) if isinstance(batch, list) and lengths == {0} else size
 
-    @_replace(iterator_class, "__next__")
-    def take(original: Any, iterator: Any) -> Any:
+    def take(iterator: Any) -> Any:
         if not feeds_steps():
-            return original(iterator)
-        if not vars(iterator).get("_dlio_epoch"):  # A subclass of DataLoader has made it.
+            return own_take(iterator)
+        if getattr(iterator, "_dlio_epoch", None) is None:  # A subclass of DataLoader has made it.
             iterator._dlio_epoch = _Epoch(_loader_number(getattr(iterator, "_dataset", None)), time.monotonic_ns())
-        return iterator._dlio_epoch.take(lambda: original(iterator), lambda batch: count(iterator, batch))
+        return iterator._dlio_epoch.take(own_take, iterator, count)
+
+    _install(module.DataLoader, "__iter__", begin)
+    _install(iterator_class, "_next_index", next_index)
+    _install(iterator_class, "_reset", reset)
+    _install(iterator_class, "__next__", take)
 
 
 def hook_tf_data(module: Any) -> None:
     iterator_class = getattr(module, "OwnedIterator", None)
+    own_begin: Any = getattr(iterator_class, "__init__", None)
 
-    @_replace(iterator_class, "__init__")
-    def begin(original: Any, iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
+    def begin(iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
         start_ns = time.monotonic_ns()
-        original(iterator, dataset, *arguments, **options)
+        own_begin(iterator, dataset, *arguments, **options)
         if not module.context.executing_eagerly():
             if dataset is not None:
                 _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
         elif dataset is not None and not _thread.is_in_loader:
             iterator._dlio_epoch = _Epoch(_loader_number(dataset), start_ns)
 
-    def take(original: Any, iterator: Any, count: Callable[[Any], int]) -> Any:
-        epoch = vars(iterator).get("_dlio_epoch")
-        if not module.context.executing_eagerly():
-            _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
-        elif epoch and not _thread.is_in_loader:
-            return epoch.take(lambda: original(iterator), count)
-        return original(iterator)
+    def time_batches(name: str, count: Callable[[Any, Any], int]) -> None:
+        own_take: Any = getattr(iterator_class, name, None)
 
-    def count_optional(optional: Any) -> int:
+        def take(iterator: Any) -> Any:
+            epoch = vars(iterator).get("_dlio_epoch")
+            if not module.context.executing_eagerly():
+                _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
+            elif epoch and not _thread.is_in_loader:
+                return epoch.take(own_take, iterator, count)
+            return own_take(iterator)
+
+        _install(iterator_class, name, take)
+
+    def count_optional(_: Any, optional: Any) -> int:
         return _samples_in(optional.get_value()) if optional.has_value() else 0
 
-    _replace(iterator_class, "_next_internal")(functools.partial(take, count=_samples_in))
-    _replace(iterator_class, "get_next_as_optional")(functools.partial(take, count=count_optional))
+    _install(iterator_class, "__init__", begin)
+    time_batches("_next_internal", lambda _, batch: _samples_in(batch))
+    time_batches("get_next_as_optional", count_optional)
