@@ -12,7 +12,7 @@ from dlio.compat.dlio_benchmark.workloads import DIALECT
 from dlio.errors import UsageError
 from dlio.importing import collector_paused
 from dlio.meters.progress import log
-from dlio.workload import Parameters, Workload, load_workload
+from dlio.workload import Parameters, Workload, WorkloadDialect, load_workload
 from dlio.workload.keys.storage import SECRET_KEYS
 from dlio.workload.loading import value_from_text
 
@@ -74,10 +74,16 @@ def split_overrides(words: Sequence[str]) -> Parameters:
     return overrides
 
 
-def load(source: str | None, overrides: Parameters, options: argparse.Namespace, terminal: Terminal) -> Workload:
+def load(
+    source: str | None,
+    overrides: Parameters,
+    options: argparse.Namespace,
+    terminal: Terminal,
+    dialect: WorkloadDialect = DIALECT,
+) -> Workload:
     """Load the workload on rank 0, which alone need see its file, and set the log level."""
     with terminal.cluster.together(), collector_paused():
-        workload = terminal.cluster.first(lambda: load_workload(source, overrides, DIALECT))
+        workload = terminal.cluster.first(lambda: load_workload(source, overrides, dialect))
     log.setLevel((options.log_level or "").upper() or (logging.DEBUG if workload.workflow.debug else logging.INFO))
     return workload
 

@@ -9,6 +9,7 @@ from dlio.cli.arguments import Parser, load, split_overrides
 from dlio.cli.run import run
 from dlio.cli.terminal import Terminal
 from dlio.compat.dlio_benchmark import hydra, run_folder
+from dlio.compat.dlio_benchmark.workloads import DIALECT, MLPSTORAGE_DIALECT
 from dlio.errors import DlioError
 
 _DESCRIPTION = """Runs a workload, spelt as DLIO's command line spells it:
@@ -43,9 +44,7 @@ def main(words: Sequence[str], terminal: Terminal) -> None:
         source, overrides = cluster.first(
             lambda: hydra.with_output_folder(line, split_overrides(line.keys), options.config_dir, cluster.size)
         )
-    workload = load(source, overrides, options, terminal)
-    if line.is_mlpstorage and workload.workflow.train:
-        line.warnings.append(run_folder.on_reads_in_flight(workload.reader.read_threads))
+    workload = load(source, overrides, options, terminal, MLPSTORAGE_DIALECT if line.is_mlpstorage else DIALECT)
     if not line.subdir:
         run(workload, terminal, line.warnings)
         return

@@ -104,7 +104,8 @@ def _unset_if_negative(value: Any) -> Any:
 Word = Before(_word)
 Whole = Annotated[int, Before(_number), Limits(ge=0, le=2**48)]
 Count = Annotated[int, Before(_number), Limits(ge=1, le=2**48)]
-Threads = Annotated[int, Before(_number), Limits(ge=1, le=1024)]
+MOST_THREADS = 1024
+Threads = Annotated[int, Before(_number), Limits(ge=1, le=MOST_THREADS)]
 Seed = Annotated[int, Before(_number), Limits(ge=0, lt=2**64)]
 Limit = Annotated[Count | None, Before(_unset_if_negative)]
 Size = Annotated[int, Before(_size), Limits(ge=1, le=2**56)]

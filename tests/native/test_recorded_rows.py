@@ -1,6 +1,5 @@
 """The kernel that goes through a recording's rows, beside plain Python."""
 
-import os
 import random
 import struct
 from collections import Counter
@@ -18,7 +17,7 @@ _TEXT = 129
 
 
 def _name_rows(hashed, name, before=b""):
-    shared = len(os.path.commonprefix([name, before]))
+    shared = max(length for length in range(len(before) + 1) if name.startswith(before[:length]))
     starts = range(shared + 32, len(name), 44)
     parts = (name[start : start + 44].ljust(44, b"\0") + struct.pack("<I", _TEXT) for start in starts)
     return _NAME_ROW.pack(hashed, len(name), shared, name[shared:], _NAME) + b"".join(parts)

@@ -1,6 +1,5 @@
 """The keys of MLCommons' fork of DLIO, and of the files that come with its `mlpstorage`, as our keys."""
 
-import math
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic_core import ValidationError
@@ -10,7 +9,7 @@ from dlio.workload import Parameters
 from dlio.workload.keys import value_of
 from dlio.workload.schema import Workload
 from dlio.workload.validation import requirement, validator_of
-from dlio.workload.values import Count, Seconds, Whole, Word
+from dlio.workload.values import Count, Seconds, Word
 
 T = TypeVar("T")
 
@@ -28,24 +27,22 @@ KEY_ALIASES = {
 }
 REFUSED_KEYS = {f"{OPTIONS}.s3_profile": "name the profile in the variable AWS_PROFILE"}
 
-_OWN_CLIENT = "dlio has a client of its own for each store"
 _OWN_BYTES = "dlio generates the bytes itself"
 _IN_TURN = "each rank's requests go to all of a store's servers in turn"
-_PARQUET_TUNING = ("prefetch", "prefetch_workers", "coalesce_rgs", "max_outstanding", "footer_cap", "footer_batch_size")
+_FOOTERS = "dlio reads the footers while it indexes, off the clock"
 _WITHOUT_EFFECT = {
     "dataset.data_gen_method": _OWN_BYTES,
     "dataset.parquet.use_s3dlio_gen": _OWN_BYTES,
     "dataset.num_files_generated": "the dataset's manifest, or else a listing, gives the files' names",
-    "storage.storage_library": _OWN_CLIENT,
-    "reader.storage_library": _OWN_CLIENT,
-    f"{OPTIONS}.storage_library": _OWN_CLIENT,
     f"{OPTIONS}.use_full_object_uri": "an object's key is its path in the bucket",
     f"{OPTIONS}.secure": "the endpoint's URL says whether to use TLS",
     f"{OPTIONS}.stagger_workers": "the readers begin together",
     f"{OPTIONS}.sim_log_secs": "dlio shows its own progress",
     f"{OPTIONS}.decode_output": "the columns that are read are always decoded",
     "storage.use_mpi_endpoint_distribution": _IN_TURN,
-    **{f"{OPTIONS}.{name}": "reader.read_threads sets the requests in flight" for name in _PARQUET_TUNING},
+    f"{OPTIONS}.coalesce_rgs": "each row group is read on its own",
+    f"{OPTIONS}.footer_cap": _FOOTERS,
+    f"{OPTIONS}.footer_batch_size": _FOOTERS,
 }
 # These are no keys of ours. `translate`, here and in `mlperf_places.py`, takes them out.
 FOREIGN_KEYS = frozenset(
@@ -58,7 +55,6 @@ FOREIGN_KEYS = frozenset(
         "storage.load_balance_strategy",
         "storage.post_generation_settle_seconds",
         f"{OPTIONS}.uri_scheme",
-        f"{OPTIONS}.prefetch_window",
         f"{OPTIONS}.simulate_io",
         f"{OPTIONS}.columns",
     }
@@ -80,14 +76,6 @@ def checked(values: Parameters, key: str, kind: Any, default: T) -> T:
 def ours(values: Parameters, key: str, kind: Any) -> Any:
     """Return the value of one of our keys, or its default."""
     return checked(values, key, kind, value_of(Workload(), key))
-
-
-def _translate_prefetch_window(values: Parameters) -> None:
-    """The window is the reads that each worker may be ahead. Our queue is a rank's, and counted in batches."""
-    if window := checked(values, f"{OPTIONS}.prefetch_window", Count, 0):
-        samples = window * ours(values, "reader.read_threads", Count)
-        batches = math.ceil(samples / ours(values, "reader.batch_size", Count))
-        values["reader.prefetch_size"] = max(batches, checked(values, "reader.prefetch_size", Whole, 0))
 
 
 def _translate_reading(values: Parameters) -> list[str]:
@@ -114,12 +102,11 @@ def _translate_reading(values: Parameters) -> list[str]:
         if values.get("reader.data_loader") not in (None, "synthetic"):  # Every file of mlpstorage's names a loader.
             warnings.append(f"reader.data_loader has no effect: {OPTIONS}.simulate_io is set.")
         values["reader.data_loader"] = "synthetic"
-    _translate_prefetch_window(values)
     return warnings
 
 
 def translate(values: Parameters) -> list[str]:
-    """Set the keys that the fork's stand for, but for the places of files. Return warnings."""
+    """Set the keys that the fork's stand for, but for the places of files and the reads in flight. Return warnings."""
     warnings = [f"{key} has no effect: {why}." for key, why in _WITHOUT_EFFECT.items() if values.get(key) is not None]
     warnings += _translate_reading(values)
     strategies = Annotated[Literal["round_robin", "random", "least_connections"], Word]

@@ -19,14 +19,6 @@ from dlio.results.models.steps import TrainEpoch
 # folder that has two such files.
 _UNFINISHED = "dlio_unfinished_metadata.json"
 _GIB = 2**30
-_THEIR_READS_A_THREAD = 64
-
-
-def on_reads_in_flight(read_threads: int) -> str:
-    return (
-        f"dlio keeps reader.read_threads={read_threads} reads in flight for each accelerator, and MLCommons' DLIO "
-        f"up to {_THEIR_READS_A_THREAD * read_threads}. To compare them on storage of high latency, raise that key."
-    )
 
 
 def warnings_under_mlpstorage() -> list[str]:

@@ -3,9 +3,10 @@
 import os
 import re
 from datetime import datetime
+from functools import partial
 from typing import Any
 
-from dlio.compat.dlio_benchmark import mlperf_keys, mlperf_places
+from dlio.compat.dlio_benchmark import mlperf_keys, mlperf_places, mlperf_readers
 from dlio.errors import UsageError
 from dlio.workload import Parameters, WorkloadDialect
 from dlio.workload.keys import value_of
@@ -70,7 +71,7 @@ def _interpolate(values: Parameters) -> None:
     values |= {key: resolved(key, ()) for key, value in values.items() if isinstance(value, str) and "${" in value}
 
 
-def _translate(values: Parameters) -> list[str]:
+def _translate(values: Parameters, *, under_mlpstorage: bool = False) -> list[str]:
     """Replace the values that stand for other keys, and return warnings."""
     texts = {key: str(value).strip().lower() for key, value in values.items() if isinstance(value, str | int)}
     if texts.get("dataset.format") == "synthetic":
@@ -81,7 +82,9 @@ def _translate(values: Parameters) -> list[str]:
         values["reader.read_threads"] = 1
         if texts["reader.data_loader"] == "pytorch":  # a DataLoader with no workers reads between the steps
             values.setdefault("train.overlap", False)
-    return mlperf_keys.translate(values) + mlperf_places.translate(values)
+    warnings = mlperf_keys.translate(values)
+    warnings += mlperf_readers.translate(values, under_mlpstorage=under_mlpstorage)
+    return warnings + mlperf_places.translate(values)
 
 
 DIALECT = WorkloadDialect(
@@ -89,7 +92,7 @@ DIALECT = WorkloadDialect(
     key_aliases=_KEY_ALIASES,
     section_aliases={"data_reader": "reader"},
     refused_keys=_REFUSED_KEYS,
-    foreign_keys=mlperf_keys.FOREIGN_KEYS,
+    foreign_keys=mlperf_keys.FOREIGN_KEYS | mlperf_readers.FOREIGN_KEYS,
     special_values={
         "dataset.format": ("synthetic",),
         "reader.read_threads": (0,),
@@ -101,3 +104,5 @@ DIALECT = WorkloadDialect(
     interpolate=_interpolate,
     translate=_translate,
 )
+# Under mlpstorage, a workload is the fork's even if it has none of the fork's own keys.
+MLPSTORAGE_DIALECT = DIALECT._replace(translate=partial(_translate, under_mlpstorage=True))

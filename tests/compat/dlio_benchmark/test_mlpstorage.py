@@ -166,8 +166,59 @@ def test_keys_with_a_meaning_get_it():
 
 
 @pytest.mark.parametrize(
+    ("data_format", "storage", "options", "in_flight"),
+    [
+        ("npz", "local_fs", {"prefetch_window": 9}, 1),
+        ("npz", "direct_fs", {"storage_library": "s3dlio"}, 64),
+        ("npy", "direct_fs", {"prefetch_window": 200}, 64),
+        ("png", "direct_fs", {"prefetch_window": 9}, 9),
+        ("jpeg", "s3", {"storage_library": "s3dlio"}, 64),
+        ("jpeg", "s3", {"storage_library": "s3dlio", "prefetch_window": 200}, 200),
+        ("jpeg", "s3", {"storage_library": "s3dlio", "prefetch_window": 2000}, 256),  # 1,024 threads are the most.
+        ("jpeg", "s3", {"storage_library": "minio"}, 16),
+        ("jpeg", "s3", {"storage_library": "s3torchconnector"}, 1),
+        ("hdf5", "s3", {"storage_library": "s3dlio"}, 1),
+        ("parquet", "local_fs", {"prefetch_workers": 5}, 5),
+        ("parquet", "s3", {"storage_library": "s3torchconnector", "prefetch_window": 7}, 7),
+        ("parquet", "s3", {"storage_library": "minio"}, 1),
+        ("parquet", "s3", {"storage_library": "s3dlio"}, 32),
+        ("parquet", "s3", {"storage_library": "s3dlio", "prefetch": 50, "max_outstanding": 40}, 40),
+    ],
+)
+def test_a_worker_has_as_many_reads_in_flight_as_the_forks(data_format, storage, options, in_flight):
+    keys = {"dataset.format": data_format, "storage.storage_type": storage, "storage.storage_root": "main"}
+    keys |= {"reader.read_threads": 4} | {f"{OPTIONS}.{name}": value for name, value in options.items()}
+    assert dlio.load_workload(None, keys | {"reader.data_loader": "pytorch"}).reader.read_threads == 4 * in_flight
+    assert dlio.load_workload(None, keys | {"reader.data_loader": "tensorflow"}).reader.read_threads == 4
+
+
+def test_parquet_is_read_ahead_only_under_mlpstorage_and_preprocessed_by_the_workers_alone():
+    keys = ["dataset.format=parquet", "reader.data_loader=pytorch", "reader.read_threads=2", "dataset.data_folder=d"]
+    keys += ["reader.preprocess_time=0.001", "workflow.generate_data=true"]
+    command(*line("net_gpu", "out", *keys), **BENCHMARK)
+    result = read("out/result.json")
+    assert (result["workload"]["reader"]["read_threads"], result["train"]["samples"]) == (128, 16)
+    assert result["workload"]["reader"]["computation_threads"] == 2
+    assert any("read_threads becomes 128" in warning for warning in result["warnings"])
+    assert (
+        dlio.load_workload("conf/workload/net_gpu.yaml", dict(key.split("=") for key in keys)).reader.read_threads == 2
+    )
+
+
+def test_threads_beyond_64_add_little_to_the_queue(cli):
+    def queue_bytes(threads):
+        keys = ["dataset.num_files_train=1000000", "dataset.record_length_bytes=20000", "dataset.format=jpeg"]
+        plan = cli("plan", *keys, "workflow.generate_data=1", "reader.batch_size=24", f"reader.read_threads={threads}")
+        return plan["memory"]["queue_bytes"]
+
+    assert queue_bytes(32) < 0.6 * queue_bytes(64)
+    assert 2 * 1024 * 20000 < queue_bytes(1024) < 1.2 * queue_bytes(64)
+
+
+@pytest.mark.parametrize(
     "key",
     [
+        f"{OPTIONS}.prefetch_workers=8",
         "dataset.data_gen_method=dgen",
         "dataset.parquet.use_s3dlio_gen=true",
         "dataset.num_files_generated=9",
