@@ -16,8 +16,10 @@ from dlio._native import checksum, csvtext, order, tfrecord
 from dlio._native.clock import Waiter
 from dlio._native.columns import AT, LENGTH, OFFSET, table
 from dlio._native.content import Content
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Reader
+from dlio._native.throttle import Throttle
 from dlio.threads import ThreadPool
 
 BLOCK = np.random.default_rng(0).bytes(1 << 20)

@@ -10,8 +10,10 @@ import atheris
 import numpy as np
 
 from dlio._native.columns import LENGTH, OFFSET, Bytes
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Reader
+from dlio._native.throttle import Throttle
 from dlio.errors import CorruptDataError, DlioError
 from dlio.storage.metered_file import MeteredFile
 

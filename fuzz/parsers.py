@@ -7,7 +7,7 @@ import atheris
 import numpy as np
 from kernel_inputs import exact, whole
 
-from dlio._native import checksum, chunks, containers, csvtext, inflate, parquet_footer, tfrecord
+from dlio._native import checksum, chunks, containers, csv_content, csvtext, inflate, parquet_footer, tfrecord
 from dlio._native.columns import AT, LEAD, LENGTH, ROW, SKIPPED, table
 from dlio._native.content import Content
 from dlio.errors import CorruptDataError
@@ -49,7 +49,7 @@ def rows(data: bytes, option: int) -> None:
     assert (csvtext.row_lengths(text, pieces) <= pieces[:, LENGTH]).all()
     assert (csvtext.field_places(text, pieces, option % 4).sum(axis=1) <= pieces[:, LENGTH]).all()
     csvtext.unquote(exact(text.tobytes()), pieces.copy())
-    csvtext.compare(1, text, pieces, samples, np.full(len(pieces), 4 + option))
+    csv_content.compare(1, text, pieces, samples, np.full(len(pieces), 4 + option))
     size = 8 * int((words == 0).sum()) if option & 4 else 8 * columns
     samples[:, LENGTH] = size
     is_text = (words > 0).tobytes() if option & 4 else b""

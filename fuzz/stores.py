@@ -9,7 +9,7 @@ import numpy as np
 
 with atheris.instrument_imports(include=["dlio.formats"]):
     from dlio._native.columns import Bytes
-    from dlio._native.reads import Meter
+    from dlio._native.meter import Meter
     from dlio.errors import CorruptDataError, DlioError
     from dlio.formats import mds, megatron
     from dlio.formats.zarr import decoding, metadata, scanning

@@ -9,9 +9,11 @@ from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mmap, munmap
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close
 
+from dlio._native.atomics cimport shared_load, shared_store, shared_swap
 from dlio._native.clock cimport nap_until, now_ns
 from dlio._native.decoding cimport PieceDecoder
-from dlio._native.reads cimport DONE, SHORT, STOPPED, Meter, Reader, Reading, shared_load, shared_store, shared_swap
+from dlio._native.meter cimport Meter
+from dlio._native.reads cimport DONE, SHORT, STOPPED, Reader, Reading
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, WIDTH
 
 cdef extern from *:
@@ -134,7 +136,7 @@ cdef class MappedReader(Reader):
             if shared_load(&self.stopped):
                 return STOPPED
             size = min(request[LENGTH] - reading.moved, self.transfer_size)
-            meter.since_ns = reading.now_ns or now_ns()
+            meter.since_ns = reading.now_ns or meter.time_ns()
             if self.sequential:
                 copy_in_order(out + reading.moved, source.start + request[OFFSET] + reading.moved, size)
             else:

@@ -1,4 +1,4 @@
-"""Evicts files from the page cache, measures how much of them it holds, and finds their holes and O_DIRECT alignment.
+"""Flushes and evicts the page cache, measures how much of some files it holds, and finds holes and O_DIRECT alignment.
 """
 
 import os
@@ -19,6 +19,9 @@ cdef extern from "<fcntl.h>" nogil:
         O_CLOEXEC
         POSIX_FADV_DONTNEED
     int posix_fadvise(int fd, long offset, long length, int advice)
+
+cdef extern from "<unistd.h>" nogil:
+    int syncfs(int fd)
 
 cdef extern from "<sys/mman.h>" nogil:
     int mincore(void* start, size_t length, uint8_t* pages)
@@ -243,3 +246,12 @@ def direct_alignment(int fd):
     """Return the alignment that O_DIRECT needs for a file: 0 if it is unsupported, None if the kernel does not say."""
     cdef int stated = stated_alignment(fd)
     return None if stated < 0 else stated
+
+
+def sync_file_system(int fd):
+    """Write out everything that this host has cached for the file system that holds `fd`."""
+    cdef int failure
+    with nogil:
+        failure = errno if syncfs(fd) else 0
+    if failure:
+        raise OSError(failure, os.strerror(failure))

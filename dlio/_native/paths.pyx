@@ -23,9 +23,6 @@ cdef extern from "Python.h":
     str PyUnicode_DecodeFSDefault(const char* text)
     bytes PyUnicode_EncodeFSDefault(str text)
 
-cdef extern from "<unistd.h>" nogil:
-    int syncfs(int fd)
-
 cdef extern from "<string.h>" nogil:
     char* stpcpy(char* out, const char* text)
 
@@ -482,12 +479,3 @@ cdef class NumberedPaths(Paths):
         out = put_digits(stpcpy(out, self.folder), file % max(self.subfolders, 1), self.subfolder_digits)
         stpcpy(put_digits(stpcpy(out, self.prefix), file, self.digits), self.ending)
         return True
-
-
-def sync_file_system(int fd):
-    """Write out everything that this host has cached for the file system that holds `fd`."""
-    cdef int failure
-    with nogil:
-        failure = errno if syncfs(fd) else 0
-    if failure:
-        raise OSError(failure, os.strerror(failure))

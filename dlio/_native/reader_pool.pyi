@@ -2,8 +2,9 @@ from collections.abc import Callable
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.decoding import PieceDecoder
+from dlio._native.meter import Meter
 from dlio._native.plans import Plan
-from dlio._native.reads import Meter, Reader
+from dlio._native.reads import Reader
 
 class ReaderPool:
     peak_bytes: int

@@ -13,6 +13,7 @@ from posix.resource cimport getrusage, rusage
 from posix.time cimport CLOCK_MONOTONIC, timespec
 from posix.unistd cimport write
 
+from dlio._native.atomics cimport shared_add
 from dlio._native.clock cimport now_ns
 from dlio._native.decoding cimport Decoding, PieceDecoder
 from dlio._native.locks cimport (
@@ -20,8 +21,9 @@ from dlio._native.locks cimport (
     pthread_cond_wait, pthread_condattr_init, pthread_condattr_setclock, pthread_condattr_t, pthread_mutex_init,
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
 )
+from dlio._native.meter cimport Meter
 from dlio._native.plans cimport Job, Plan, Window
-from dlio._native.reads cimport DONE, Meter, Reader, Reading, shared_add
+from dlio._native.reads cimport DONE, Reader, Reading
 
 cdef extern from "<sys/resource.h>":
     enum:

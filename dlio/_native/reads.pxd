@@ -1,22 +1,10 @@
-cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from dlio._native.decoding cimport Decoding, PieceDecoder
-from dlio._native.histogram cimport Histogram
+from dlio._native.meter cimport Meter
+from dlio._native.open_pattern cimport OpenPattern
 from dlio._native.paths cimport Paths
-from dlio._native.spans cimport Track
-
-cdef extern from *:
-    """
-    #define shared_load(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
-    #define shared_store(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
-    #define shared_add(p, v) __atomic_add_fetch(p, v, __ATOMIC_RELAXED)
-    #define shared_swap(p, before, after) __sync_bool_compare_and_swap(p, before, after)
-    """
-    int64_t shared_load(void* p) nogil
-    void shared_store(void* p, int64_t value) nogil
-    int64_t shared_add(void* p, int64_t value) nogil
-    bint shared_swap(void* p, int64_t before, int64_t after) nogil
+from dlio._native.throttle cimport Throttle
 
 cdef enum:
     # What `claim` returns if it has no descriptor to give.
@@ -29,9 +17,6 @@ cdef enum:
     SHORT = -1
     STOPPED = -2
     CHANGED = 4096  # the file is not the one that was indexed; like an errno, it is positive
-
-    CACHE_LINE = 64
-    LONGEST_NAP_NS = 20000000  # how long a throttled wait may take to notice `stop`
 
 
 cdef struct Move:
@@ -59,52 +44,6 @@ cdef struct Reading:
     int64_t late_ns  # how far the last throttled wait overran. The next is that much shorter, so that none add up.
     Decoding* decoding  # It follows the requests, unless it is NULL.
     int64_t undecoded_bytes
-
-
-@cython.final
-cdef class Meter:
-    cdef uint8_t[CACHE_LINE] before  # The meters of several threads lie side by side, and must share no cache line.
-    cdef public int64_t bytes_read
-    cdef readonly int64_t moved_at_ns  # when the last read ended
-    cdef readonly Histogram opens, reads
-    cdef int64_t file, since_ns  # of the call under way; since_ns is 0 between calls
-    cdef public Track track  # the trace's track for this thread, or None
-    cdef uint8_t[CACHE_LINE] after
-
-    cdef inline void opened(self, int64_t slot, int64_t began, int64_t ended, int64_t file) noexcept nogil:
-        self.opens.record(ended - began)
-        if self.track is not None:
-            self.track.call("open", slot, began, ended, file, 0, -1)
-
-    cdef inline void moved(
-        self, int64_t slot, int64_t began, int64_t ended, int64_t file, int64_t offset, int64_t size
-    ) noexcept nogil:
-        self.reads.record(ended - began)
-        self.moved_at_ns = ended
-        self.bytes_read += size
-        if self.track is not None:
-            self.track.call("read", slot, began, ended, file, offset, size)
-
-
-@cython.final
-cdef class Throttle:
-    cdef int64_t latency_ns, link_free_ns
-    cdef double ns_per_byte
-    cdef readonly bint active
-
-    cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil
-
-
-@cython.final
-cdef class OpenPattern:
-    cdef double opens_per_file
-    cdef const int64_t[::1] header_reads, leading_reads
-    cdef bint keeps_open, streams
-    cdef int64_t epoch
-    cdef int64_t[::1] requests  # for each file, how often `opens_again` was asked
-    cdef int32_t[::1] kept  # between epochs, a reader's table of descriptors
-
-    cdef bint opens_again(self, int64_t file) noexcept nogil
 
 
 cdef class Reader:

@@ -1,45 +1,9 @@
-from collections.abc import Sequence
-from typing import final
-
 from dlio._native.columns import Bytes, Ints
-from dlio._native.histogram import Histogram
+from dlio._native.meter import Meter
+from dlio._native.open_pattern import OpenPattern
 from dlio._native.paths import Paths
-from dlio._native.spans import Track
+from dlio._native.throttle import Throttle
 from dlio.errors import DlioError
-
-@final
-class Meter:
-    bytes_read: int
-    moved_at_ns: int
-    opens: Histogram
-    reads: Histogram
-    track: Track | None
-    def __init__(self) -> None: ...
-    def begin(self, file: int) -> None: ...
-    def end(self) -> None: ...
-    def count_open(self, file: int, began: float) -> None: ...
-    def count_read(self, file: int, began: float, offset: int, size: int) -> None: ...
-    def waiting(self) -> tuple[int, float]: ...
-
-@final
-class Throttle:
-    active: bool
-    def __init__(self, latency: float, bandwidth: float) -> None: ...
-    def due(self, began: float, took: float, length: int) -> float: ...
-
-@final
-class OpenPattern:
-    def __init__(
-        self,
-        files: int,
-        opens_per_file: float,
-        header_reads: Sequence[int],
-        leading_reads: Sequence[int],
-        *,
-        keeps_open: bool,
-        streams: bool,
-    ) -> None: ...
-    def close(self) -> None: ...
 
 class Reader:
     rechecks: int

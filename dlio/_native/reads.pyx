@@ -6,8 +6,7 @@ import numpy as np
 
 from dlio.errors import DlioError, damaged, failed
 
-cimport cython
-from libc.errno cimport EINTR, EINVAL, ENAMETOOLONG, ENOMEM, errno
+from libc.errno cimport EINTR, EINVAL, ENAMETOOLONG, ENOMEM
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.stdlib cimport calloc, free, getenv, malloc
 from libc.string cimport memcpy, memset
@@ -16,11 +15,14 @@ from posix.stat cimport fstat, struct_stat
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close, pread
 
+from dlio._native.atomics cimport shared_add, shared_load, shared_store, shared_swap
 from dlio._native.clock cimport nap_until, now_ns
 from dlio._native.decoding cimport PieceDecoder
-from dlio._native.histogram cimport Histogram
+from dlio._native.meter cimport Meter
+from dlio._native.open_pattern cimport OpenPattern
 from dlio._native.paths cimport PATH_BYTES, Paths
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, PADDED, WIDTH
+from dlio._native.throttle cimport LONGEST_NAP_NS, Throttle
 
 cdef extern from "<fcntl.h>" nogil:
     enum:
@@ -30,20 +32,10 @@ cdef extern from "<fcntl.h>" nogil:
     int posix_fadvise(int fd, long offset, long length, int advice)
 
 cdef extern from * nogil:
-    """
-    #include <sys/syscall.h>
-    /* The C library's open, pread and close are cancellation points. Each costs two atomic operations. */
-    #define plain_open(path, flags) syscall(SYS_openat, AT_FDCWD, path, flags)
-    #define plain_pread(fd, out, size, offset) syscall(SYS_pread64, fd, out, size, offset)
-    #define plain_close(fd) syscall(SYS_close, fd)
-    /* Its fstat is an fstatat of an empty path, which the kernel has to fetch and look at. */
-    #if defined(__x86_64__) || defined(__aarch64__)
-    #define plain_fstat(fd, status) syscall(SYS_fstat, fd, status)
-    #else
-    #define plain_fstat fstat
-    #endif
-    """
     void __builtin_prefetch(const void* address)
+
+cdef extern from "plain_calls.h" nogil:
+    long negated_errno(long result)
     int plain_open(const char* path, long flags)
     int64_t plain_pread(long fd, void* out, int64_t size, int64_t offset)
     int plain_close(long fd)
@@ -61,93 +53,6 @@ cdef enum:
 
 # A preloaded library, such as Darshan, sees only the calls that go through the C library.
 cdef bint through_libc = getenv("LD_PRELOAD") != NULL
-
-
-@cython.final
-cdef class Meter:
-    """Counts and times the opens and reads of one thread."""
-
-    def __init__(self):
-        self.opens = Histogram()
-        self.reads = Histogram()
-
-    def begin(self, int64_t file):
-        """Note that a call on `file` has begun, so that a stall can be seen. `Reader` does this itself."""
-        self.file = file
-        self.since_ns = now_ns()
-
-    def end(self):
-        self.since_ns = 0
-
-    def count_open(self, int64_t file, double began):
-        """Count an open that has just ended. `began` is by time.monotonic."""
-        self.opened(0, <int64_t>(began * 1e9), now_ns(), file)
-
-    def count_read(self, int64_t file, double began, int64_t offset, int64_t size):
-        self.moved(0, <int64_t>(began * 1e9), now_ns(), file, offset, size)
-
-    def waiting(self):
-        """Return the file and the seconds so far of the call under way. The seconds are 0 if there is none."""
-        cdef int64_t since = shared_load(&self.since_ns)
-        return self.file, (now_ns() - since) * 1e-9 if since else 0.0
-
-
-@cython.final
-cdef class Throttle:
-    """Slows storage on purpose: each request takes `latency` longer, and all threads share one link of `bandwidth`."""
-
-    def __init__(self, double latency, double bandwidth):
-        self.latency_ns = <int64_t>(latency * 1e9)
-        self.ns_per_byte = 1e9 / bandwidth if bandwidth else 0
-        self.active = latency > 0 or bandwidth > 0
-
-    cdef int64_t due_ns(self, int64_t began, int64_t took, int64_t length) noexcept nogil:
-        cdef int64_t before
-        cdef int64_t after = 0
-        while self.ns_per_byte:
-            before = shared_load(&self.link_free_ns)
-            after = max(before, began + self.latency_ns) + <int64_t>(length * self.ns_per_byte)
-            if shared_swap(&self.link_free_ns, before, after):
-                break
-        return max(after, began + took + self.latency_ns)
-
-    def due(self, double began, double took, int64_t length):
-        """Return when a request may end that started at `began` and really took `took`. Times are by time.monotonic."""
-        return self.due_ns(<int64_t>(began * 1e9), <int64_t>(took * 1e9), length) * 1e-9
-
-
-@cython.final
-cdef class OpenPattern:
-    """How a real loader opens its files, and the small reads that come with an open. It lasts for all epochs.
-
-    The arguments are `reader` keys. `streams` tells whether the access is `stream`.
-    """
-
-    def __init__(
-        self, int64_t files, double opens_per_file, header_reads, leading_reads, *, bint keeps_open, bint streams
-    ):
-        self.streams = streams
-        self.opens_per_file = opens_per_file
-        self.header_reads = np.array(header_reads, np.int64)
-        self.leading_reads = np.array(leading_reads, np.int64)
-        self.keeps_open = keeps_open
-        self.epoch = -1
-        self.requests = np.zeros(files, np.int64)
-        self.kept = np.zeros(files if keeps_open else 0, np.int32)
-
-    cdef bint opens_again(self, int64_t file) noexcept nogil:
-        # Count a request, and return whether the file is due another open after the one for this request. A fraction
-        # of an open is carried from file to file, and from epoch to epoch.
-        cdef int64_t turn = self.epoch * self.requests.shape[0] + file
-        cdef int64_t due = <int64_t>((turn + 1) * self.opens_per_file) - <int64_t>(turn * self.opens_per_file)
-        return shared_add(&self.requests[file], 1) < due
-
-    def close(self):
-        """Close the files that were kept open."""
-        kept = np.asarray(self.kept)
-        for entry in kept[kept > 0]:
-            close(entry - 1)
-        kept[:] = CLOSED
 
 
 cdef class Reader:
@@ -248,8 +153,9 @@ cdef class Reader:
         cdef struct_stat status
         if not self.paths.checked and not self.evict_bytes:
             return DONE
-        if fstat(fd, &status) if through_libc else plain_fstat(fd, &status):
-            return errno
+        cdef int result = negated_errno(fstat(fd, &status)) if through_libc else plain_fstat(fd, &status)
+        if result:
+            return -result
         if self.paths.differs(file, &status):
             return CHANGED
         if 0 < status.st_size <= self.evict_bytes and not self.evicted[file]:
@@ -348,21 +254,20 @@ cdef class Reader:
     cdef int open_path(self, int64_t file, Meter meter, Reading* reading) noexcept nogil:
         # Return a descriptor, or a negated errno or CHANGED.
         cdef char[PATH_BYTES] path
-        cdef int fd, outcome
+        cdef int outcome
+        cdef int fd = -EINTR
         if not self.paths.spell(file, path):
             return -ENAMETOOLONG
-        meter.since_ns = now_ns()
-        while True:
-            fd = open_file(path, self.open_flags) if through_libc else plain_open(path, self.open_flags)
-            if fd >= 0:
-                break
-            if errno != EINTR:
-                return -errno
+        meter.since_ns = meter.time_ns()
+        while fd == -EINTR:
+            fd = negated_errno(open_file(path, self.open_flags)) if through_libc else plain_open(path, self.open_flags)
+        if fd < 0:
+            return fd
         outcome = self.admit(file, fd)
         if outcome != DONE:
             close(fd)
             return -outcome
-        reading.now_ns = now_ns()
+        reading.now_ns = max(meter.since_ns, meter.time_ns())
         meter.opened(0, meter.since_ns, reading.now_ns, file)
         return fd
 
@@ -385,13 +290,13 @@ cdef class Reader:
     cdef void count(self, Reading* reading, Meter meter, int64_t offset, int64_t size) noexcept nogil:
         # Count a read that began at `meter.since_ns` and has just ended, after any wait that the throttle asks for.
         cdef int64_t began = meter.since_ns
-        cdef int64_t ended = now_ns()
+        cdef int64_t ended = max(began, meter.time_ns())
         cdef int64_t due
         if self.throttle.active:
             due = self.throttle.due_ns(began - reading.late_ns, ended - began, size)
             while ended < due and not shared_load(&self.stopped):
                 nap_until(min(due, ended + LONGEST_NAP_NS))
-                ended = now_ns()
+                ended = meter.time_ns()
             if ended < due:  # A stop cut the wait short. The slowed storage would not have delivered these bytes.
                 return
             reading.late_ns = ended - due
@@ -417,15 +322,15 @@ cdef class Reader:
             outcome = self.aim(move)
             if outcome != DONE:
                 break
-            meter.since_ns = reading.now_ns or now_ns()
+            meter.since_ns = reading.now_ns or meter.time_ns()
             if through_libc:
-                got = pread(fd, move.target, move.size, move.start)
+                got = negated_errno(pread(fd, move.target, move.size, move.start))
             else:
                 got = plain_pread(fd, move.target, move.size, move.start)
+            if got == -EINTR:
+                continue
             if got < 0:
-                if errno == EINTR:
-                    continue
-                return errno
+                return -got
             self.count(reading, meter, move.start, got)
             outcome = self.land(move, got)
             if move.target == move.scratch:

@@ -2,8 +2,8 @@ from typing import Any, final
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.histogram import Histogram
+from dlio._native.meter import Meter
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter
 
 def op_names() -> list[str]: ...
 

@@ -11,6 +11,7 @@ from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mmap, munmap
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, dup, fdatasync, fsync, ftruncate, lseek, pread, pwrite
 
+from dlio._native.atomics cimport shared_load, shared_store
 from dlio._native.clock cimport nap_until, now_ns
 from dlio._native.histogram cimport Histogram
 from dlio._native.locks cimport (
@@ -23,9 +24,9 @@ from dlio._native.locks cimport (
     pthread_mutex_t,
     pthread_mutex_unlock,
 )
+from dlio._native.meter cimport Meter
 from dlio._native.paths cimport PATH_BYTES, Paths
 from dlio._native.prng cimport fill_bytes
-from dlio._native.reads cimport LONGEST_NAP_NS, Meter, shared_load, shared_store
 from dlio._native.replay_ops cimport (
     ADVISE,
     ALLOCATE,
@@ -59,6 +60,7 @@ from dlio._native.replay_ops cimport (
     WRITE,
     WRITE_BACK,
 )
+from dlio._native.throttle cimport LONGEST_NAP_NS
 
 cdef extern from *:
     """

@@ -1,7 +1,8 @@
 from typing import final
 
 from dlio._native.columns import Bytes, Ints
-from dlio._native.reads import Meter, Reader
+from dlio._native.meter import Meter
+from dlio._native.reads import Reader
 from dlio.errors import DlioError
 
 @final

@@ -12,13 +12,13 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from posix.unistd cimport close, read, write
 
+from dlio._native.atomics cimport shared_load, shared_store
 from dlio._native.clock cimport now_ns
+from dlio._native.meter cimport Meter
 from dlio._native.paths cimport PATH_BYTES
-from dlio._native.reads cimport (
-    BEING_OPENED, DONE, LONGEST_NAP_NS, OPEN_FOR_ALL, OPEN_FOR_ONE, STOPPED, Meter, Move, Reader, shared_load,
-    shared_store,
-)
+from dlio._native.reads cimport BEING_OPENED, DONE, OPEN_FOR_ALL, OPEN_FOR_ONE, STOPPED, Move, Reader
 from dlio._native.tables cimport FILE, FLAGS, ONCE, WIDTH
+from dlio._native.throttle cimport LONGEST_NAP_NS
 
 cdef extern from "<fcntl.h>":
     enum:

@@ -3,8 +3,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint8_t
 
+from dlio._native.atomics cimport shared_load, shared_store
 from dlio._native.clock cimport now_ns
-from dlio._native.reads cimport shared_load, shared_store
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()

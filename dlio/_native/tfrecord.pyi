@@ -1,7 +1,8 @@
 from dlio._native.columns import Bytes, Ints
 from dlio._native.content import Content
 from dlio._native.decoding import PieceDecoder
-from dlio._native.reads import Meter, Reader
+from dlio._native.meter import Meter
+from dlio._native.reads import Reader
 
 WHOLE_RECORD: int
 BYTES: int

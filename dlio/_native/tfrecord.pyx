@@ -13,7 +13,8 @@ from libc.string cimport memcpy
 from dlio._native.checksum cimport extend_crc32c
 from dlio._native.content cimport Content, first_difference
 from dlio._native.decoding cimport Decoding, PieceDecoder
-from dlio._native.reads cimport Meter, Reader
+from dlio._native.meter cimport Meter
+from dlio._native.reads cimport Reader
 from dlio._native.tables cimport AT, ID, LENGTH
 
 cdef enum:

@@ -10,8 +10,8 @@ import numpy as np
 from dlio._native.columns import Ints
 from dlio._native.delta_encoding import DeltaEncoder
 from dlio._native.heap import release_freed
+from dlio._native.meter import Meter
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
 from dlio.dataset.index_cache import Cached, IndexCache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dlio._native import csvtext, prng
+from dlio._native import csv_content, prng
 from dlio._native.columns import Ints
 from dlio._native.content import Content
 from dlio.errors import UsageError
@@ -153,7 +153,7 @@ class Recipe:
                 record_element_type="uint8",
             )
         elif keys.record_dims:
-            element = csvtext.FIELD_BYTES if name == "csv" else recipe.dtype.itemsize
+            element = csv_content.FIELD_BYTES if name == "csv" else recipe.dtype.itemsize
             recipe = replace(recipe, record_length_bytes=math.prod(keys.record_dims) * element)
         if recipe.record_length_bytes % recipe.dtype.itemsize:
             raise UsageError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from dlio._native.columns import Ints
 from dlio._native.histogram import CELLS, Histogram
-from dlio._native.reads import Meter
+from dlio._native.meter import Meter
 from dlio.meters.writes import WriteStats
 
 

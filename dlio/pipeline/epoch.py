@@ -8,7 +8,7 @@ from functools import partial
 
 from dlio._native.batches import BatchCutter
 from dlio._native.columns import LENGTH, WIDTH
-from dlio._native.reads import Meter
+from dlio._native.meter import Meter
 from dlio.dataset.order import steps_for
 from dlio.errors import DlioError
 from dlio.futures import OwnedLoop, settle, settle_from_thread

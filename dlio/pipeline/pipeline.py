@@ -8,9 +8,9 @@ import numpy as np
 
 from dlio._native.buffers import Pool, free_idle_tables
 from dlio._native.columns import FILE, Bytes, table
+from dlio._native.open_pattern import OpenPattern
 from dlio._native.order import permute
 from dlio._native.prng import derive
-from dlio._native.reads import OpenPattern
 from dlio.cluster import Cluster, load_mpi
 from dlio.cluster.groups import draw_readers, split_ranks
 from dlio.dataset.discovery import Dataset

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths, Paths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Reader
+from dlio._native.throttle import Throttle
 from dlio.errors import DlioError, failed
 
 

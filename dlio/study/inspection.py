@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio._native.reads import Meter
+from dlio._native.meter import Meter
 from dlio.cluster import Cluster
 from dlio.dataset.account import Role
 from dlio.documents import Model, means

@@ -16,9 +16,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Reader
 from dlio._native.ring import Ring
+from dlio._native.throttle import Throttle
 from tests.support import BIN, generate
 
 pytestmark = [pytest.mark.usefixtures("io_uring"), pytest.mark.timeout(60)]

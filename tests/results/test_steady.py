@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dlio._native.reads import Meter
+from dlio._native.meter import Meter
 from dlio.meters.history import History
 from dlio.meters.tally import RunTotals, Totals
 from dlio.meters.ticker import Tick

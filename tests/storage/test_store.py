@@ -11,8 +11,8 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 import dlio
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter
 from dlio.storage import open_backend
 from dlio.storage.objects.upload import RewoundError, UploadHooks
 from dlio.storage.s3.profiles import Keys

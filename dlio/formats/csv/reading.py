@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dlio._native import csvtext, lines
+from dlio._native import csv_content, csvtext, lines
 from dlio._native.columns import AT, FILE, LENGTH, OFFSET, Bytes, Ints
 from dlio._native.decoding import PieceDecoder
 from dlio._native.paths import Paths
@@ -122,7 +122,7 @@ class _NumberIndex(_RowIndex):
 
     def _first_difference(self, job: DecodeTask, recipe: Recipe) -> tuple[int, int, int, int] | None:
         row_bytes = np.maximum(recipe.sizes(job.samples[:, FILE]), SHORTEST_ROW_BYTES)
-        return csvtext.compare(recipe.key, job.raw, job.pieces, job.samples, row_bytes)
+        return csv_content.compare(recipe.key, job.raw, job.pieces, job.samples, row_bytes)
 
 
 def _with_note(layouts: Layouts, note: str, dtype: np.dtype[Any], decoded_bytes: int) -> Layouts:

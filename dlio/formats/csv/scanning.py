@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlio._native import csvtext, lines
+from dlio._native import csv_content, csvtext, lines
 from dlio._native.columns import Ints
 from dlio.errors import UsageError, damaged
 from dlio.formats import codecs, zips
@@ -154,7 +154,7 @@ def scan(source: MeteredFile, keys: DatasetKeys, recipe: Recipe | None) -> FileL
         layout.count = recipe.num_samples_per_file
         layout.stride = max(recipe.record_length_bytes, SHORTEST_ROW_BYTES)
         layout.record_bytes = layout.stride
-        layout.decoded_bytes = 8 * max(1, layout.stride // csvtext.FIELD_BYTES)
+        layout.decoded_bytes = 8 * max(1, layout.stride // csv_content.FIELD_BYTES)
         return layout
 
     def opened() -> _Readable:

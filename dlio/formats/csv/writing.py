@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from dlio._native import csvtext
+from dlio._native import csv_content
 from dlio._native.columns import Bytes
 from dlio.formats import codecs, zips
 from dlio.formats.base import BLOCK_BYTES
@@ -40,7 +40,7 @@ class CsvWriter(Writer):
         key = self.recipe.key
         row_bytes = self._row_bytes(file)
         while row < base + rows.stop:
-            length, row, column = csvtext.generate(scratch, key, row, column, base + rows.stop, row_bytes)
+            length, row, column = csv_content.generate(scratch, key, row, column, base + rows.stop, row_bytes)
             yield scratch[:length]
 
     def write(self, sink: Sink, file: int, rows: range, pool: Executor | None) -> int:

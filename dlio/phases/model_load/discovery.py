@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter
 from dlio.documents import Json
 from dlio.encoding import decode_text
 from dlio.errors import REMAKE_IT, DamagedError, DlioError, UsageError

@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter
 from dlio.errors import DamagedError, UsageError
 from dlio.phases.model_load.architecture import CONFIG, HEADER_START, INDEX, VERSION, GeneratedModel
 from dlio.phases.model_load.discovery import SUFFIX, holds_a_model, is_one_file, mark_of, names_in, read_json

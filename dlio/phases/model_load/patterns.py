@@ -12,8 +12,8 @@ import numpy as np
 from dlio._native import coalesce
 from dlio._native.buffers import Pool
 from dlio._native.columns import AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, PADDED, Bytes, Ints
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths
-from dlio._native.reads import Meter
 from dlio.errors import DlioError
 from dlio.formats.safetensors import Tensor, read_tensors
 from dlio.phases.model_load.destination import Destination

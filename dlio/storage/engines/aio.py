@@ -9,8 +9,8 @@ import aiofiles
 from aiofiles.threadpool.binary import AsyncFileIO
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.meter import Meter
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter
 from dlio.errors import DlioError, failed
 from dlio.storage.engines.handles import HandleEngine, Handles
 from dlio.storage.metered_file import most_open_files

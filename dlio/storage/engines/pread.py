@@ -9,8 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.meter import Meter
+from dlio._native.open_pattern import OpenPattern
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter, OpenPattern, Reader, Throttle
+from dlio._native.reads import Reader
+from dlio._native.throttle import Throttle
 from dlio.errors import DlioError, damaged
 from dlio.resources import usable_cores
 from dlio.storage.metered_file import MeteredFile, most_open_files

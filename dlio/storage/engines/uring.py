@@ -7,9 +7,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.meter import Meter
 from dlio._native.paths import ListedPaths, Paths
-from dlio._native.reads import Meter, Reader, Throttle
+from dlio._native.reads import Reader
 from dlio._native.ring import Ring
+from dlio._native.throttle import Throttle
 from dlio.errors import DlioError, UsageError
 from dlio.futures import settle
 from dlio.resources import usable_cores

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dlio._native.columns import Bytes, Ints
 from dlio._native.paths import ListedPaths, Paths
-from dlio._native.reads import Throttle
+from dlio._native.throttle import Throttle
 from dlio.errors import DlioError
 from dlio.meters.writes import WriteStats
 from dlio.storage.options import WriteOptions

@@ -8,7 +8,8 @@ from time import perf_counter
 import numpy as np
 
 from dlio._native.columns import FILE, LENGTH, OFFSET, Ints
-from dlio._native.paths import Paths, sync_file_system
+from dlio._native.page_cache import sync_file_system
+from dlio._native.paths import Paths
 from dlio.errors import failed
 from dlio.storage.engines.writing import BlockJob, Target, WriteEngine, Wrote
 from dlio.storage.file_system.sink import DirectSink, FileSink

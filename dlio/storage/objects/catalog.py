@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from dlio._native.columns import Ints
+from dlio._native.meter import Meter
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter
 from dlio.cluster import Cluster
 from dlio.storage.catalog import Catalog, FileStats, FoundFiles, each_once, hash_rows
 from dlio.storage.entries import Entry, SmallFile

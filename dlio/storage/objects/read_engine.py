@@ -4,8 +4,8 @@ import time
 from functools import partial
 
 from dlio._native.columns import Bytes, Ints
+from dlio._native.meter import Meter
 from dlio._native.paths import Paths
-from dlio._native.reads import Meter
 from dlio.storage.engines.pread import Engine, PoolReader
 from dlio.storage.metered_file import MeteredFile
 from dlio.storage.objects.client import ObjectClient

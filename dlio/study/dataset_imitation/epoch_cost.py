@@ -13,7 +13,7 @@ import numpy as np
 
 from dlio._native.buffers import Pool
 from dlio._native.columns import LENGTH, Ints
-from dlio._native.reads import Meter
+from dlio._native.meter import Meter
 from dlio.dataset.discovery import Dataset
 from dlio.formats.base import GroupedIndex, Index
 from dlio.formats.codecs import CompressedRange

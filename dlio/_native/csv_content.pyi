@@ -1,0 +1,6 @@
+from dlio._native.columns import Bytes, Ints
+
+FIELD_BYTES: int
+
+def generate(out: Bytes, key: int, row: int, column: int, end_row: int, row_bytes: int) -> tuple[int, int, int]: ...
+def compare(key: int, raw: Bytes, pieces: Ints, samples: Ints, row_bytes: Ints) -> tuple[int, int, int, int] | None: ...
