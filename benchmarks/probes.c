@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -14,9 +15,10 @@
 #include "crc.h"
 
 /* What a loader must do beside copying. Timing a request and checking a file for a change are the benchmark's part. */
-enum { TIME_REQUESTS = 1, CHECK_FILES = 2, CRC_32C = 4, CRC_32 = 8 };
+enum { TIME_REQUESTS = 1, CHECK_FILES = 2, CRC_32C = 4, CRC_32 = 8, HAND_OVER = 16 };
 
 static crc_kind checksum;
+static sem_t ready;
 
 typedef struct {
     int64_t file, offset, length;
@@ -55,10 +57,17 @@ static void *copy(void *argument) {
                 crc = crc_advance(&checksum, level, crc, (uint8_t *)self->ring + used, one->length);
             used += (one->length + 63) / 64 * 64;
             if (!self->descriptors) close(descriptor);
+            if (self->duties & HAND_OVER && (one - self->requests + 1) % (2 * self->at_once) == 0) sem_post(&ready);
         }
     }
     self->moved = moved;
     self->crc = crc;
+    return NULL;
+}
+
+/* A consumer is woken once for every two runs of requests, or 2 MiB, and does nothing. */
+static void *consume(void *is_over) {
+    while (!atomic_load((atomic_int *)is_over)) sem_wait(&ready);
     return NULL;
 }
 
@@ -69,6 +78,10 @@ int64_t copy_all(char **paths, const int *descriptors, const request *requests, 
     int64_t moved = 0;
     copier *copiers = calloc(threads, sizeof(copier));
     if (duties & (CRC_32C | CRC_32)) crc_prepare(&checksum, !!(duties & CRC_32C));
+    atomic_int is_over = 0;
+    pthread_t consumer;
+    sem_init(&ready, 0, 0);
+    if (duties & HAND_OVER) pthread_create(&consumer, NULL, consume, &is_over);
     for (int64_t i = 0; i < threads; i++) {
         char *ring = memory + i * ring_bytes;
         copiers[i] = (copier){paths, descriptors, requests, count, at_once, ring_bytes, duties, &taken, ring};
@@ -79,6 +92,9 @@ int64_t copy_all(char **paths, const int *descriptors, const request *requests, 
         if (i + 1 < threads) pthread_join(copiers[i].thread, NULL);
         moved += copiers[i].moved;
     }
+    is_over = 1;
+    sem_post(&ready);
+    if (duties & HAND_OVER) pthread_join(consumer, NULL);
     free(copiers);
     return moved;
 }

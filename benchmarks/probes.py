@@ -23,6 +23,7 @@ TIME_REQUESTS = 1
 CHECK_FILES = 2
 CRC_32C = 4
 CRC_32 = 8
+HAND_OVER = 16
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import pytest
 
 import dlio
 from benchmarks.conftest import ROUNDS
-from benchmarks.probes import CHECK_FILES, CRC_32, CRC_32C, TIME_REQUESTS, copy_limit, gil_share
+from benchmarks.probes import CHECK_FILES, CRC_32, CRC_32C, HAND_OVER, TIME_REQUESTS, copy_limit, gil_share
 
 # format, files, samples a file, bytes a sample, batch
 CASES = {
@@ -94,12 +94,12 @@ def test_threads(benchmark, note, case, threads):
     ],
 )
 def test_share_of_bare_c_with_the_duties(benchmark, note, case, checksum, start):
-    """What is left of the limit before any sample is found, ordered or handed over."""
+    """What is left of the limit before any sample is found or ordered, and with no queue."""
     name, _, samples, size, batch = CASES[case]
     generated(CASES[case])
     paths = sorted(map(str, Path("data/train").iterdir()))
     shape = {"samples_per_file": samples, "sample_bytes": size, "batch_size": batch, "shuffled": name not in STREAMED}
-    duties = checksum | TIME_REQUESTS | CHECK_FILES
+    duties = checksum | TIME_REQUESTS | CHECK_FILES | HAND_OVER
     shares = []
     with copy_limit(paths, **shape) as bare, copy_limit(paths, **shape, duties=duties, start=start) as dutiful:
         benchmark.pedantic(lambda: shares.append(bare() / dutiful()), rounds=ROUNDS)
