@@ -21,8 +21,12 @@ extensions = [
     for source in sorted(NATIVE.glob("*.pyx"))
 ]
 
+# The kernels share one copy of Cython's code for typed memoryviews. Each would otherwise compile and load its own.
+SHARED = "dlio._native.memoryviews"
+
 kernels = cythonize(
-    extensions,
+    [*extensions, Extension(SHARED, [], extra_compile_args=["-O2", "-g0"])],
+    shared_utility_qualified_name=SHARED,
     build_dir="build/cython",
     compiler_directives={"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True},
 )

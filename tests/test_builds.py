@@ -77,7 +77,8 @@ def test_the_wheel_and_its_dependencies_suit_an_old_glibc(wheel_folder):
     (wheel,) = wheel_folder.glob("dist/*.whl")
     assert f"manylinux_2_17_{platform.machine()}" in wheel.name
     install_wheels(sys.executable, platform.machine(), "packages", wheel)
-    assert len(list(Path("packages/dlio/_native").glob("*.so"))) == len(list(ROOT.glob("dlio/_native/*.pyx"))) + 1
+    built = {path.name.partition(".")[0] for path in Path("packages/dlio/_native").glob("*.so")}
+    assert built == {path.stem for path in ROOT.glob("dlio/_native/*.pyx")} | {"librecorder", "memoryviews"}
 
 
 def test_the_wheels_kernels_pass_their_tests_with_this_cpus_instructions(wheel_folder):
