@@ -4,7 +4,6 @@ A secret is recognised in three ways: by the name that it is stored under, by th
 being a value that was recognised before or that the environment holds under a secret's name.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -200,6 +199,8 @@ def holds_secret(tree: Any) -> bool:
 
 @lru_cache(4096)
 def _tag(value: str) -> str:
+    import hashlib
+
     return hashlib.pbkdf2_hmac("sha256", value.encode(errors="replace"), b"dlio secret", 20_000).hex()[:6]
 
 

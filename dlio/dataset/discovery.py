@@ -27,7 +27,7 @@ from dlio.workload.keys.dataset import TABLES, DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """All that a pipeline needs to read a dataset."""
 

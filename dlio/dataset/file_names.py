@@ -5,12 +5,14 @@ import re
 from typing import NamedTuple
 
 from dlio.dataset.account import Role
-from dlio.formats import NAME_PATTERNS
-from dlio.workload.keys.dataset import IMAGES
+from dlio.workload.keys.dataset import FORMAT_TRAITS, IMAGES
 
 DOCUMENT = "document"  # a kind of file that describes data more often than it is data
 CONTAINER = "container"  # a kind of file that holds many samples, in a form that dlio does not read
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_NAME_PATTERNS = {
+    name: re.compile(traits.names, re.IGNORECASE) for name, traits in FORMAT_TRAITS.items() if traits.names
+}
 
 # Files of one family make one dataset, whatever their suffixes.
 _MEDIA_FAMILIES = {
@@ -73,9 +75,9 @@ def parse_name(name: str) -> FileName:
     _, dot, ending = name.rpartition(".")
     compression = dot + ending if ending in _COMPRESSIONS else ""
     if suffix in MEDIA:
-        media = next((image for image in IMAGES if NAME_PATTERNS[image].search(name)), "files")
+        media = next((image for image in IMAGES if _NAME_PATTERNS[image].search(name)), "files")
         return FileName(media, suffix, compression=compression)
-    kind = next((format_name for format_name, names in NAME_PATTERNS.items() if names.search(name)), None)
+    kind = next((format_name for format_name, names in _NAME_PATTERNS.items() if names.search(name)), None)
     if kind == "megatron":  # Only the index beside a .bin file can tell.
         kind = None
     elif kind is None and _DOCUMENT.fullmatch(suffix):

@@ -4,6 +4,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from dlio._native.meter import Meter
 from dlio._native.paths import Paths
 from dlio.cluster import Cluster
 from dlio.cluster.shared_arrays import from_first_rank
-from dlio.dataset.index_cache import Cached, IndexCache
 from dlio.errors import DamagedError, without_remedy
 from dlio.formats import format_named
 from dlio.formats.base import FileLayout, Layouts
@@ -29,6 +29,9 @@ from dlio.storage.metered_file import MeteredFile
 from dlio.threads import ThreadPool
 from dlio.workload.keys.dataset import FORMATS, DatasetKeys
 from dlio.workload.loader_settings import LoaderSettings
+
+if TYPE_CHECKING:
+    from dlio.dataset.index_cache import Cached
 
 
 class _Collected:
@@ -101,6 +104,8 @@ class Scanner:
         stamps_of: Callable[[], Ints],
     ) -> Layouts:
         """Return the layout of every file: from the cache, unless it has changed. Only rank 0 calls `stamps_of`."""
+        from dlio.dataset.index_cache import Cached, IndexCache
+
         cluster = self._cluster
         collected = _Collected()
         cache = None
@@ -146,7 +151,7 @@ class Scanner:
         data, kinds, starts = (from_first_rank(cluster, values) for values in (parts.data, parts.kinds, parts.starts))
         return DeltaBuffers(data, cluster.first(lambda: parts.skeletons), kinds, starts)
 
-    def _recall(self, cached: Cached | None, stamps: Ints, collected: _Collected) -> tuple[DeltaBuffers | None, Ints]:
+    def _recall(self, cached: "Cached | None", stamps: Ints, collected: _Collected) -> tuple[DeltaBuffers | None, Ints]:
         """Return the cached layouts if nothing has changed. Or else collect those that hold, and return the rest."""
         if cached is None:
             return None, np.arange(len(stamps))

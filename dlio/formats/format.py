@@ -53,7 +53,7 @@ class Arrangement(NamedTuple):
     layouts: list[FileLayout]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Format:
     """A file format. Each format's module has one, named `FORMAT`.
 

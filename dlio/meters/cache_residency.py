@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dlio.meters.mounts import Mount
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CacheResidency:
     """The bytes are those of the files that fell to this rank, after any eviction."""
 

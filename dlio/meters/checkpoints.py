@@ -46,7 +46,7 @@ class StepTotals(NamedTuple):
         return StepTotals(*map(sub, self, other))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CheckpointStats:
     """One rank's checkpoints in a whole run."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ModelStats:
     """One rank's network and its steps, without the warm-up."""
 

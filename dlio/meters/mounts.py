@@ -41,10 +41,10 @@ def mount_by_name(path: str) -> Mount | None:
     """Return the mount that holds `path` if that has no links in it. This asks nothing of the mount itself."""
     real = Path(os.path.abspath(path))
     mounts = {
-        Path(entry.mountpoint): Mount(entry.device, entry.mountpoint, entry.fstype, entry.opts)
+        entry.mountpoint: Mount(entry.device, entry.mountpoint, entry.fstype, entry.opts)
         for entry in psutil.disk_partitions(all=True)
     }
-    return next((mounts[place] for place in (real, *real.parents) if place in mounts), None)
+    return next((mounts[place] for place in map(str, (real, *real.parents)) if place in mounts), None)
 
 
 def mount_of(path: str) -> Mount | None:

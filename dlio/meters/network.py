@@ -20,7 +20,7 @@ _MOST_FOREIGN_SHARE = 0.02  # A count is withheld if more than this share of it 
 _PLAUSIBLE_SHARES = (0.9, 1.15)  # of the bytes read, for a count of all of a host's traffic
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class NetworkCount:
     """One host's count, which its first rank holds. It is empty on the other ranks, and on a local file system."""
 

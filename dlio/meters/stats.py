@@ -21,7 +21,7 @@ from dlio.meters.timeline import RankTimeline
 from dlio.resources import core_quota
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class AggregatorStats:
     """A rank's work as its group's reader in one epoch."""
 
@@ -31,7 +31,7 @@ class AggregatorStats:
     send_seconds: float = 0
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class PipelineStats:
     """The pipeline's work in one epoch. Seconds are summed over its threads."""
 
@@ -100,7 +100,7 @@ class EpochStats(StepLoop):
         return self.reading.loading.seconds_at(0) * self.reading.useful_share
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RankStats:
     """What one rank counted in a whole run."""
 

@@ -47,7 +47,7 @@ class Point(NamedTuple):
     read_seconds: float = 0  # When the last request ended, so that a long request's bytes can be spread over it.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RankTimeline:
     """What one rank did over time."""
 

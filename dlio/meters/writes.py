@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from dlio._native.histogram import Histogram
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class WriteStats:
     """One rank's requests. Any thread may add to them, and read them."""
 

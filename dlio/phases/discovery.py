@@ -32,7 +32,7 @@ from dlio.workload.keys import completed
 from dlio.workload.unused_keys import without_reading
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class IndexedDataset:
     """An indexed dataset, and the workload with everything filled in that was left to be found."""
 

@@ -27,7 +27,7 @@ class FirstWindow:
     batches = 1
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class EpochContext:
     """What `Pipeline` hands to the stages of one epoch."""
 

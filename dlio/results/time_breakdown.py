@@ -42,7 +42,7 @@ class RankTimes(NamedTuple):
         return cls(*(getattr(stats, name) for name in cls._fields))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TimeBreakdown:
     """The time of some epochs. Each part is the mean over ranks."""
 

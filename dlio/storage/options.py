@@ -7,7 +7,7 @@ from dlio.errors import UsageError
 from dlio.workload.loader_settings import LoaderSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReadOptions:
     """How an engine reads."""
 
@@ -41,7 +41,7 @@ class ReadOptions:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class WriteOptions:
     """How an engine writes. Only checkpoints set more than the bandwidth limit."""
 

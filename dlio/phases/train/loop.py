@@ -26,7 +26,7 @@ _TIME_IS_UP = 1e9  # No wait for data takes so many seconds.
 _SHORTEST_STRETCH_SECONDS = 1e-6
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EpochOptions:
     """How the steps of one epoch are taken and counted."""
 

@@ -66,7 +66,7 @@ class IdleTime(NamedTuple):
     checkpoint_seconds: float
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Evidence:
     """Steps that were fed by dlio's pool, a framework's loader, anyone's loader under `stress`, or in a real job."""
 
