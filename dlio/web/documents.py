@@ -20,6 +20,7 @@ from dlio.units import natural
 from dlio.web.folder import OUTCOME_NAME, inside, name_in, walk
 from dlio.web.yaml_editing import is_blank, leaves, read_tree
 from dlio.workload import Workload
+from dlio.workload.files import default_names, file_beside
 from dlio.workload.lookup import find, preset_names
 
 Kind = Literal["workload", "sweep", editing.Kind]
@@ -96,19 +97,15 @@ def workload_file(root: Path, name: str, depth: int = 0) -> Path:
 
 
 def _absolute_defaults(root: Path, place: Path, sections: Mapping[Any, Any], depth: int = 0) -> list[str]:
-    names = sections.get("defaults") or []
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise UsageError("`defaults` should list presets, or files beside this one, such as [unet3d_h100].")
     if depth > _MOST_LAYERS:
         raise UsageError(f"the `defaults` of {place} go round in a circle.")
     found = []
-    for name in names:
-        beside = place.parent / f"{name.removesuffix('.yaml')}.yaml"
-        is_beside = beside != place and os.path.isfile(beside)
-        if name == "_self_" or (name in preset_names() and not is_beside):
+    for name in default_names(sections.get("defaults"), place):
+        beside = file_beside(place, name)
+        if name == "_self_" or (name in preset_names() and not beside):
             found.append(name)
         else:
-            found.append(str(workload_file(root, str(beside) if is_beside else name, depth + 1)))
+            found.append(str(workload_file(root, str(beside or name), depth + 1)))
     return found
 
 

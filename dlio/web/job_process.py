@@ -5,6 +5,7 @@ a descriptor that holds its job's lock, and passes that on to the command's supe
 have ended. The command does not get it, or a daemon that it starts would hold up the queue for good.
 """
 
+import ctypes
 import fcntl
 import json
 import os
@@ -14,9 +15,12 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 LOCK = ".lock"
 STATE = ".state.json"
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class _Stopped(Exception):
@@ -30,13 +34,22 @@ def _note(folder: Path, state: dict[str, object]) -> None:
         draft.replace(folder / STATE)
 
 
-def _work(folder: Path, lock: int, earlier: list[str], line: list[str], state: dict[str, object]) -> None:
+def _wait_for_orphans(seconds: float) -> None:
+    """A supervisor that was killed leaves its command to this process. The kernel has told that command to end."""
+    deadline = time.monotonic() + seconds
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            os.waitpid(-1, os.WNOHANG)
+            time.sleep(0.05)
+
+
+def _work(folder: Path, lock: int, order: dict[str, Any], state: dict[str, object]) -> None:
     def leave_queue(*_: object) -> None:
         raise _Stopped
 
     signal.signal(signal.SIGTERM, leave_queue)
     _note(folder, state)
-    for path in earlier:
+    for path in order["earlier"]:
         with suppress(FileNotFoundError), open(path, "rb") as theirs:
             fcntl.flock(theirs, fcntl.LOCK_SH)
     reading, writing = os.pipe()
@@ -51,7 +64,11 @@ def _work(folder: Path, lock: int, earlier: list[str], line: list[str], state: d
     signal.signal(signal.SIGTERM, stop)
     state["started"] = time.time()
     _note(folder, state)
-    state["status"] = subprocess.run(line, stdin=reading, pass_fds=[lock], check=False).returncode
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    status = subprocess.run(order["line"], stdin=reading, pass_fds=[lock], check=False).returncode
+    state["status"] = status
+    if status < 0:
+        _wait_for_orphans(order["grace_seconds"])
 
 
 def main(folder: Path, lock: int) -> None:
@@ -61,7 +78,7 @@ def main(folder: Path, lock: int) -> None:
         os._exit(0)
     state: dict[str, object] = {"pid": os.getpid(), "host": os.uname().nodename}
     try:
-        _work(folder, lock, order["earlier"], order["line"], state)
+        _work(folder, lock, order, state)
     except _Stopped:
         state["stopped"] = True
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -133,7 +133,8 @@ class Jobs:
         job.id = folder.name
         job.command = shlex.join(redact(list(line)))
         job.queued = time.time()
-        order = {"earlier": self.held_locks(), "line": [sys.executable, "-I", "-S", supervisor.__file__, *line]}
+        supervised = [sys.executable, "-I", "-S", supervisor.__file__, *line]
+        order = {"earlier": self.held_locks(), "line": supervised, "grace_seconds": supervisor.GRACE_SECONDS}
         with (folder / job_process.LOCK).open("xb") as lock, (folder / LOG).open("xb") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             write_atomically(folder / "job.json", json_text(job.to_json()))

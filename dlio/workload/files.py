@@ -1,5 +1,6 @@
 """Reads the YAML of workload files. Only a run that has one imports this."""
 
+import os
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
@@ -119,6 +120,20 @@ def _read(path: Path) -> Mapping[Any, Any]:
     return inner if isinstance(inner, Mapping) else tree
 
 
+def default_names(value: Any, place: Path) -> list[str]:
+    """Return the names in the `defaults` of the file at `place`."""
+    names = value or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"`defaults` in {place} should list presets, or files beside it, such as [unet3d_h100].")
+    return names
+
+
+def file_beside(place: Path, name: str) -> Path | None:
+    """Return the file that a name in `defaults` stands for, if it is beside `place`. That comes before a preset."""
+    beside = place.parent / f"{name.removesuffix('.yaml')}.yaml"
+    return beside if beside != place and os.path.isfile(beside) else None
+
+
 def layers(path: Path) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
     """Yield a file's sections, and those of the files that its `defaults` list names. Later ones override."""
     pending: list[tuple[Path, Mapping[Any, Any] | None]] = [(path, None)]
@@ -131,17 +146,12 @@ def layers(path: Path) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
         if (files := files + 1) > _MOST_FILES:
             raise UsageError(f"the `defaults` of {path} go round in a circle, or name over {_MOST_FILES} files.")
         tree = dict(_read(place))
-        names = tree.pop("defaults", None) or []
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise UsageError(f"`defaults` in {place} should list presets, or files beside it, such as [unet3d_h100].")
+        names = default_names(tree.pop("defaults", None), place)
         for name in reversed(names if "_self_" in names else [*names, "_self_"]):
-            beside = place.parent / f"{name.removesuffix('.yaml')}.yaml"
             if name == "_self_":
                 pending.append((place, tree))
-            elif beside != place and beside.is_file():
-                pending.append((beside, None))
             else:
-                pending.append((find(name), None))
+                pending.append((file_beside(place, name) or find(name), None))
 
 
 def parse_brackets(key: str, text: str) -> Any:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from dlio.errors import UsageError
 from dlio.workload.keys import UnusedKeyRule, value_of
 from dlio.workload.section import Section
+from dlio.workload.values import in_seconds
 
 TIMES = ("train.computation_time", "evaluation.eval_time", "reader.preprocess_time")
 _PARAMETERS = {
@@ -108,7 +109,7 @@ def _kind(value: Any) -> str:
 
 def _number(key: str, value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        number = float(in_seconds(value))
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number <= 1e6:

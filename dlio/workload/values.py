@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from dlio.units import parse_bytes
 from dlio.workload.entry_points import added
 from dlio.workload.validation import After, Before, Limits
 
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {"us": "1e-6", "µs": "1e-6", "ms": "1e-3", "s": "1", "m": "60", "min": "60", "h": "3600", "d": "86400"}
 
 
 def _number(value: Any) -> Any:
@@ -84,9 +85,11 @@ def _interval(value: float) -> float:
     return value
 
 
-def _duration(value: Any) -> Any:
-    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(s|m|min|h|d)\s*", value)):
-        return float(match[1]) * _SECONDS[match[2]]
+def in_seconds(value: Any) -> Any:
+    """Return the seconds of a time with a unit, such as `100ms`, and any other value as it is."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\w+)\s*", value) if isinstance(value, str) else None
+    if match and match[2] in _SECONDS:
+        return float(Decimal(match[1]) * Decimal(_SECONDS[match[2]]))
     return _number(value)
 
 
@@ -111,9 +114,9 @@ Limit = Annotated[Count | None, Before(_unset_if_negative)]
 Size = Annotated[int, Before(_size), Limits(ge=1, le=2**56)]
 SizeOrZero = Annotated[int, Before(_size), Limits(ge=0, le=2**56)]
 Rate = Annotated[int, Before(_rate), Limits(ge=1, le=2**56)]
-Seconds = Annotated[float, Before(_number), Limits(ge=0, le=1e6, allow_inf_nan=False)]
-Duration = Annotated[float, Before(_duration), Limits(gt=0, le=1e8, allow_inf_nan=False)]
-DurationOrZero = Annotated[float, Before(_duration), Limits(ge=0, le=1e8, allow_inf_nan=False)]
+Seconds = Annotated[float, Before(in_seconds), Limits(ge=0, le=1e6, allow_inf_nan=False)]
+Duration = Annotated[float, Before(in_seconds), Limits(gt=0, le=1e8, allow_inf_nan=False)]
+DurationOrZero = Annotated[float, Before(in_seconds), Limits(ge=0, le=1e8, allow_inf_nan=False)]
 Command = Annotated[str, Before(_command)]
 Port = Annotated[int, Before(_number), Limits(ge=0, le=65535)]
 Interval = Annotated[Seconds, After(_interval)]

@@ -73,6 +73,17 @@ def test_a_job_whose_process_is_killed_ends_its_run_and_frees_the_queue(api):
     assert api.news(first)["result"]["status"] == "interrupted"
 
 
+def test_the_queue_waits_for_the_run_of_a_supervisor_that_is_killed(api):
+    first = api.run(api.written("endless.yaml", ENDLESS))
+    second = api.run(api.written("quick.yaml", QUICK))
+    api.wait(first, has_rows)
+    (supervisor,) = psutil.Process(state(first)["pid"]).children()
+    supervisor.kill()
+    assert api.wait(second)["result"]["status"] == "ok"
+    assert api.news(first)["result"]["status"] == "interrupted"
+    assert Path("output", first, "result.json").stat().st_mtime < state(second)["started"]
+
+
 def test_a_look_brings_only_what_is_new(api):
     Path("output/0001-quick").mkdir(parents=True)  # of a job that has been removed
     job = api.run(api.written("quick.yaml", QUICK))

@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import norm
 
 import dlio
+from dlio.errors import UsageError
 from dlio.workload.times import TIMES, TimeDistribution
 from tests.support import generate, run
 
@@ -95,3 +96,18 @@ def test_the_drawn_mean_counts_draws_below_0_as_0():
         2 * norm.cdf(1 / 3) + 6 * norm.pdf(1 / 3), rel=0.005
     )
     assert TimeDistribution(2, 0.1, "normal").drawn_mean() == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("7ms", 0.007), ("250 us", 0.00025), (".5s", 0.5), ("1.1m", 66), ("1e3", 1000)]
+)
+def test_a_time_may_have_a_unit(text, seconds):
+    assert timing(None, {"train.computation_time": text}).mean == seconds
+    assert timing(None, {"train.computation_time": {"type": "uniform", "min": 0, "max": text}}).mean == seconds / 2
+    assert dlio.load_workload(None, {"storage.added_latency": text}).storage.added_latency == seconds
+
+
+@pytest.mark.parametrize("text", ["5MS", "5 parsecs", "ms", "-5ms"])
+def test_an_unknown_unit_is_refused(text):
+    with pytest.raises(UsageError, match=r"bad value .* for train\.computation_time"):
+        timing(None, {"train.computation_time": text})
