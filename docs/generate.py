@@ -19,6 +19,7 @@ TYPE_NAMES = {bool: "true, false", int: "whole number", float: "number", str: "t
 def keys_page() -> Iterator[str]:
     yield GENERATED.format("dlio/workload/keys/")
     yield "# Keys\n\nEvery key of a [workload](workloads.md), by section."
+    yield "A number of seconds may have a unit, as in `100ms`."
     section = None
     for key, values, default, meaning in sorted(key_rows(), key=lambda row: "." in row[0]):
         if section != (name := key.partition(".")[0] if "." in key else ""):

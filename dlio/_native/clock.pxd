@@ -4,7 +4,7 @@ from posix.time cimport CLOCK_MONOTONIC, TIMER_ABSTIME, clock_gettime, clock_nan
 cdef extern from "tick_clock.h" nogil:
     ctypedef struct TickClock:
         pass
-    long check_ticks()
+    void check_ticks()
     int64_t tick_clock_ns(TickClock* clock)
 
 

@@ -15,15 +15,16 @@
 
 #define ANCHOR_INTERVAL_NS 1000000
 #define LONGEST_ANCHORING_NS 200 /* A look at the kernel's clock that took longer was interrupted. */
+#define MOST_LEAD_NS 1000        /* over the kernel's clock. It is what a rate that is 0.1% off makes of an interval. */
 
-/* It starts as zeros. */
+/* An anchor is a moment at which both the counter and the kernel's clock were read. A new clock is all zeros. */
 typedef struct {
     volatile uint64_t anchor_ticks;
     volatile uint64_t valid_ticks; /* after the anchor; 0 while the kernel must be asked */
-    volatile uint64_t ns_per_tick; /* times 2^32 */
-    volatile int64_t anchor_ns;
-    volatile int64_t measured_ns; /* the kernel's time at the anchor */
-    volatile int64_t floor_ns;    /* no earlier time may be given */
+    volatile uint64_t rate;        /* nanoseconds a tick, times 2^32 */
+    volatile int64_t kernel_ns;    /* what the kernel said at the anchor */
+    volatile int64_t floor_ns;     /* the latest time that may have been given before the anchor */
+    volatile int64_t anchor_ns;    /* the later of those two, so that time never goes back */
     volatile bool is_anchoring;
 } TickClock;
 
@@ -44,30 +45,34 @@ static inline uint64_t read_ticks(void) {
 #endif
 }
 
-/* The counter is used only where the kernel keeps its own time by it, having found it the same on all cores.
- * Return the bytes that were read to learn that. */
-static inline long check_ticks(void) {
+/* Call this once. The counter is used only if the kernel keeps its own time by it, having found it the same on all
+ * cores. */
+static inline void check_ticks(void) {
     const char *path = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
     char name[8] = {0};
     int fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return 0;
-    long length = syscall(SYS_read, fd, name, sizeof name - 1);
+    if (fd < 0) return;
+    syscall(SYS_read, fd, name, sizeof name - 1);
     syscall(SYS_close, fd);
     ticks_are_steady = !strcmp(name, "tsc\n") && read_ticks();
-    return length > 0 ? length : 0;
 }
 
-/* The counter's rate must be that of the interval before, within 0.1%. It is not after the machine has slept. */
+static inline int64_t ns_after(const TickClock *clock, uint64_t ticks) {
+    return clock->anchor_ns + (ticks * clock->rate >> 32);
+}
+
+/* An anchor is used only if the counter's rate since the last one is the rate before that, within 0.1%. So an interval
+ * in which the machine was suspended is never taken for the rate. */
 static inline void set_anchor(TickClock *clock, int64_t ns, uint64_t ticks_before, uint64_t ticks_after) {
     uint64_t ticks = ticks_before + (ticks_after - ticks_before) / 2;
-    double ns_per_tick = (double)(ns - clock->measured_ns) / ((ticks - clock->anchor_ticks) | 1);
+    double ns_per_tick = (double)(ns - clock->kernel_ns) / (ticks - clock->anchor_ticks);
     bool is_exact = (ticks_after - ticks_before) * ns_per_tick < LONGEST_ANCHORING_NS;
-    uint64_t earlier_rate = clock->ns_per_tick;
+    uint64_t earlier_rate = clock->rate;
     uint64_t rate = is_exact ? ns_per_tick * (1ULL << 32) : 0;
     clock->anchor_ticks = ticks;
     clock->anchor_ns = ns > clock->floor_ns ? ns : clock->floor_ns;
-    clock->measured_ns = ns;
-    clock->ns_per_tick = rate;
+    clock->kernel_ns = ns;
+    clock->rate = rate;
     if (rate > earlier_rate - earlier_rate / 1024 && rate < earlier_rate + earlier_rate / 1024) {
         clock->valid_ticks = ANCHOR_INTERVAL_NS / ns_per_tick;
     }
@@ -76,20 +81,23 @@ static inline void set_anchor(TickClock *clock, int64_t ns, uint64_t ticks_befor
 __attribute__((noinline, unused)) static int64_t ask_kernel(TickClock *clock) {
     if (!ticks_are_steady || clock->is_anchoring) return clock_ns(CLOCK_MONOTONIC);
     clock->is_anchoring = true;
-    if (clock->valid_ticks) clock->floor_ns = clock->anchor_ns + (clock->valid_ticks * clock->ns_per_tick >> 32);
+    int64_t latest_ns = clock->valid_ticks ? ns_after(clock, clock->valid_ticks) : clock->floor_ns;
     clock->valid_ticks = 0;
     uint64_t ticks_before = read_ticks();
     int64_t ns = clock_ns(CLOCK_MONOTONIC);
-    if (ns - clock->measured_ns > ANCHOR_INTERVAL_NS / 2) set_anchor(clock, ns, ticks_before, read_ticks());
+    /* The anchor's interval may be far from over, if a signal handler has just set it. */
+    clock->floor_ns = latest_ns < ns + MOST_LEAD_NS ? latest_ns : ns + MOST_LEAD_NS;
+    if (ns - clock->kernel_ns > ANCHOR_INTERVAL_NS / 2) set_anchor(clock, ns, ticks_before, read_ticks());
+    if (ns < clock->floor_ns) ns = clock->floor_ns;
     clock->is_anchoring = false;
-    return ns > clock->floor_ns ? ns : clock->floor_ns;
+    return ns;
 }
 
 static inline int64_t tick_clock_ns(TickClock *clock) {
     uint64_t anchor_ticks = clock->anchor_ticks;
     uint64_t valid_ticks = clock->valid_ticks;
     uint64_t ticks = valid_ticks ? read_ticks() - anchor_ticks : 0;
-    int64_t ns = clock->anchor_ns + (ticks * clock->ns_per_tick >> 32);
+    int64_t ns = ns_after(clock, ticks);
     /* A signal handler may have set another anchor meanwhile. */
     return ticks < valid_ticks && anchor_ticks == clock->anchor_ticks ? ns : ask_kernel(clock);
 }

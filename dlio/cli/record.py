@@ -73,7 +73,7 @@ def _pack(parts: Parts, options: argparse.Namespace) -> None:
         _tell(f"Wrote {options.output} ({format_bytes(parts.output.stat().st_size)}). The job read {read}.")
         if not account.blind_spots():
             _tell(account.counts())
-        if not account.data_files_read and not account.blind_spots():
+        if not (account.data_files_read or account.blind_spots() or account.lost_events or account.lost_logs):
             _tell("Reads from an object store, or in a container that a daemon starts, cannot be seen.")
     if options.log_level != "error":
         for note in account.notes():

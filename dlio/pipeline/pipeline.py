@@ -28,6 +28,7 @@ from dlio.pipeline.stages import Stages
 from dlio.pipeline.synthetic import SyntheticBatches
 from dlio.storage.backend import Backend
 from dlio.storage.engines.pread import Engine
+from dlio.storage.metered_file import allow_open_files
 from dlio.storage.options import ReadOptions
 from dlio.workload.keys import changed
 from dlio.workload.keys.reader import OPEN_PATTERN_KEYS
@@ -109,6 +110,7 @@ class Pipeline:
         self._dataset = dataset
         backend = dataset.backend
         check_host_support(backend, dataset.settings, cluster.hosts)
+        allow_open_files(reader.read_threads)
         options = ReadOptions.of(self._settings)
         self._block = backend.direct_block(index.paths[0], options)
         self._start_engine = partial(backend.read_engine, index.paths, options, self._block)

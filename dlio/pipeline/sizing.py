@@ -27,8 +27,8 @@ _SMALLEST_ROUND_BYTES = 1 << 20  # for each rank, where ranks read together
 _FEWEST_WINDOWS_AN_EPOCH = 8  # Windows may grow this far if that saves requests.
 _MOST_EXTRA_REQUESTS = 0.05  # compared with tf.data, whose every request is a whole transfer
 _FILES_SAMPLED = 16
-# So many threads of an accelerator get full jobs and two batches each. More only hide latency, and share that memory.
-_FULL_THREADS = 64
+# The queue grows with an accelerator's threads up to this number. More only hide latency, and share that memory.
+_MOST_COUNTED_THREADS = 64
 MOST_THREADS = 1 << 14
 JOBS_A_THREAD = 4  # So many may be started and not yet collected.
 ROUNDS_AT_ONCE = 2  # a group's reader reads one while it sends another
@@ -158,8 +158,8 @@ def _in_whole_chunks(window: int, most: float, batch_size: int, samples_per_chun
     return whole if whole <= min(most, 4 * max(window, samples_per_chunk / batch_size)) else window
 
 
-def _full_threads(settings: LoaderSettings, threads: int) -> int:
-    return min(threads, _FULL_THREADS * settings.train.accelerators_per_rank)
+def _counted_threads(settings: LoaderSettings, threads: int) -> int:
+    return min(threads, _MOST_COUNTED_THREADS * settings.train.accelerators_per_rank)
 
 
 def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, transfer_bytes: float) -> int:
@@ -171,7 +171,7 @@ def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, tr
         job_bytes = _GROUP_JOB_BYTES * stored / (stored + SAMPLE_OVERHEAD_BYTES / 3)  # A view is one row of a table.
     elif stored < 1024 or resized_bytes(settings) > 2 * stored:  # Such a sample takes far more memory than storage.
         job_bytes = job_bytes * stored / held_bytes(settings, shape)
-    job_bytes = max(job_bytes * _full_threads(settings, streams) / streams, 4 * transfer_bytes)
+    job_bytes = max(job_bytes * _counted_threads(settings, streams) / streams, 4 * transfer_bytes)
     step_samples = min(reader.batch_size * settings.train.accelerators_per_rank, shape.samples)
     # A shuffled window costs some Python for each row group that it touches, and the first one reads most of those.
     shuffles_groups = shape.row_group_samples > 1 and not _reads_in_order(settings)
@@ -180,8 +180,6 @@ def _job_samples(settings: LoaderSettings, shape: SizingInputs, streams: int, tr
     job_bytes = min(job_bytes, max(window_bytes / streams, _SMALLEST_JOB_BYTES))
     if transfer_bytes:
         job_bytes = max(1, job_bytes // transfer_bytes) * transfer_bytes
-    if _full_threads(settings, streams) < streams:
-        job_bytes = max(job_bytes, stored)
     samples = int(min(job_bytes / stored, max(1, _JOB_FILES * shape.samples_per_file)))
     return max(samples, 2 * shape.samples_per_chunk - 2) if _reads_in_order(settings) else samples
 
@@ -213,7 +211,7 @@ def _queue_batches(settings: LoaderSettings, streams: int, window: int, piece_sa
     reader = settings.reader
     return max(
         reader.prefetch_size,
-        2 * _full_threads(settings, max(streams, reader.read_threads)),
+        2 * _counted_threads(settings, max(streams, reader.read_threads)),
         math.ceil(2 * reader.read_threads / reader.batch_size),
         _WINDOWS_QUEUED * window,
         int(piece_samples // reader.batch_size) + 2 * window,

@@ -17,10 +17,20 @@ from dlio._native.reads import Reader
 from dlio._native.throttle import Throttle
 from dlio.errors import DlioError, failed
 
+_OTHER_DESCRIPTORS = 16
+
 
 def most_open_files() -> int:
     """Return how many files an engine may keep open: half of what the process may have."""
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**20) // 2
+
+
+def allow_open_files(threads: int) -> None:
+    """Raise the soft limit, as far as the hard one, so that the other half has room for a file or socket a thread."""
+    soft, hard = (limit % 2**63 for limit in resource.getrlimit(resource.RLIMIT_NOFILE))
+    wanted = min(2 * (threads + _OTHER_DESCRIPTORS), hard)
+    if wanted > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class MeteredFile(io.RawIOBase):

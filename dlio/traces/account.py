@@ -122,7 +122,7 @@ class Account(Model):
         if self.lost_events or self.lost_logs:
             lost = {"event": self.lost_events, "whole log": self.lost_logs}
             what = " and ".join(plural(count, noun) for noun, count in lost.items() if count)
-            gaps.append(f"The trace is cut: {what} could not be written, as happens when its disk is nearly full.")
+            gaps.append(f"The trace is cut: {what} could not be written, as on a nearly full disk or past `ulimit -f`.")
         if self.was_cut_in_storage:
             gaps.append("The trace is a copy of one that was cut, and lacks the end of the job.")
         if self.left_processes:

@@ -34,13 +34,24 @@ def _note(folder: Path, state: dict[str, object]) -> None:
         draft.replace(folder / STATE)
 
 
-def _wait_for_orphans(seconds: float) -> None:
-    """A supervisor that was killed leaves its command to this process. The kernel has told that command to end."""
-    deadline = time.monotonic() + seconds
-    with suppress(ChildProcessError):
-        while time.monotonic() < deadline:
-            os.waitpid(-1, os.WNOHANG)
-            time.sleep(0.05)
+def _end_orphans(grace_seconds: float) -> None:
+    """A supervisor that was killed leaves its command to this process, which ends it as the supervisor would have."""
+    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    groups = {os.getpgid(int(child)) for child in children} - {os.getpgrp()}
+
+    def send(number: int) -> None:
+        for group in groups:
+            with suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+    signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))
+    signal.setitimer(signal.ITIMER_REAL, grace_seconds)
+    send(signal.SIGTERM)
+    for group in groups:
+        with suppress(ChildProcessError):
+            while True:
+                os.waitpid(-group, 0)
+    signal.alarm(0)
 
 
 def _work(folder: Path, lock: int, order: dict[str, Any], state: dict[str, object]) -> None:
@@ -68,7 +79,7 @@ def _work(folder: Path, lock: int, order: dict[str, Any], state: dict[str, objec
     status = subprocess.run(order["line"], stdin=reading, pass_fds=[lock], check=False).returncode
     state["status"] = status
     if status < 0:
-        _wait_for_orphans(order["grace_seconds"])
+        _end_orphans(order["grace_seconds"])
 
 
 def main(folder: Path, lock: int) -> None:

@@ -109,7 +109,7 @@ def _kind(value: Any) -> str:
 
 def _number(key: str, value: Any) -> float:
     try:
-        number = float(in_seconds(value))
+        number = float(value if key.endswith(".shape") and isinstance(value, str) else in_seconds(value))
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number <= 1e6:

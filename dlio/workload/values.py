@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -86,11 +85,15 @@ def _interval(value: float) -> float:
 
 
 def in_seconds(value: Any) -> Any:
-    """Return the seconds of a time with a unit, such as `100ms`, and any other value as it is."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\w+)\s*", value) if isinstance(value, str) else None
-    if match and match[2] in _SECONDS:
-        return float(Decimal(match[1]) * Decimal(_SECONDS[match[2]]))
-    return _number(value)
+    """Return the seconds of a time, which may be text with a unit, such as `100ms`."""
+    if not isinstance(value, str):
+        return _number(value)
+    number = value.rstrip().rstrip("".join(_SECONDS))
+    unit = value[len(number) :].strip() or "s"
+    try:
+        return float(Decimal(number) * Decimal(_SECONDS[unit]))
+    except (ArithmeticError, KeyError):
+        raise ValueError("should be a number of seconds, or a time such as 250us, 100ms, 90s or 10m") from None
 
 
 def _command(value: Any) -> Any:
@@ -107,8 +110,8 @@ def _unset_if_negative(value: Any) -> Any:
 Word = Before(_word)
 Whole = Annotated[int, Before(_number), Limits(ge=0, le=2**48)]
 Count = Annotated[int, Before(_number), Limits(ge=1, le=2**48)]
-MOST_THREADS = 1024
-Threads = Annotated[int, Before(_number), Limits(ge=1, le=MOST_THREADS)]
+MOST_THREADS_AN_ACCELERATOR = 1024
+Threads = Annotated[int, Before(_number), Limits(ge=1, le=MOST_THREADS_AN_ACCELERATOR)]
 Seed = Annotated[int, Before(_number), Limits(ge=0, lt=2**64)]
 Limit = Annotated[Count | None, Before(_unset_if_negative)]
 Size = Annotated[int, Before(_size), Limits(ge=1, le=2**56)]

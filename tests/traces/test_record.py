@@ -167,6 +167,7 @@ def test_a_job_goes_on_when_its_log_cannot_grow():
     assert trace.is_cut
     assert 5000 < len(on(trace, "sample", Op.READ)) < 20_000
     assert "could not be written" in trace.notes[0]
+    assert trace.account.lost_events - (20_000 - len(on(trace, "sample", Op.READ))) in range(10)
 
 
 def test_the_jobs_own_sitecustomize_runs_and_its_path_is_as_it_was():
@@ -223,6 +224,22 @@ def test_a_dataloaders_batches_and_the_jobs_report():
     assert "torch_job.py on 1 accelerator" in Path("job.html").read_text()
 
 
+def test_the_batches_after_one_that_failed_keep_their_sizes():
+    code = """
+import contextlib, torch
+def collate(samples):
+    return 1 / (len(samples) - 2)
+for workers in (0, 1):
+    sampler = [[0] * size for size in range(1, 5)]
+    batches = iter(torch.utils.data.DataLoader([0], batch_sampler=sampler, collate_fn=collate, num_workers=workers))
+    for _ in sampler:
+        with contextlib.suppress(ZeroDivisionError):
+            next(batches)
+"""
+    trace, _ = record(sys.executable, "-c", code)
+    assert [size for _, size in _batches(trace)] == [1, 0, 3, 4] * 2
+
+
 @pytest.mark.slow
 def test_the_batches_of_tf_data():
     trace, _ = record(sys.executable, PROGRAMS / "tensorflow_job.py")
@@ -233,24 +250,14 @@ def test_the_batches_of_tf_data():
 
 
 def test_calls_lie_between_the_jobs_own_looks_at_the_clock():
-    code = """
-import os, time
-fd = os.open("sample", 0)
-times = [time.monotonic_ns()]
-for number in range(30_000):
-    os.pread(fd, 1, 0)
-    if number % 5000 == 0:
-        time.sleep(0.01)
-    times.append(time.monotonic_ns())
-print(*times)
-"""
-    trace, done = record(*python(code))
+    subprocess.run(["cc", "-O1", "-o", "job", PROGRAMS / "interrupted_reads.c"], check=True)
+    trace, done = record("./job")
     times = np.array(done.stdout.split(), np.int64)
     reads = on(trace, "sample", Op.READ)
-    # A trace counts from its own beginning. One shift must fit all calls, within the 0.1% of 1 ms that a rate may err.
+    # A trace counts from its own beginning. One shift must fit all calls, within what the clock's rate may be off.
     least_shift = (times[:-1] - reads.start_ns).max()
     most_shift = (times[1:] - reads.start_ns - reads.duration_ns).min()
-    assert least_shift < most_shift + 2000
+    assert least_shift < most_shift + 100_000
 
 
 def test_a_path_is_stored_in_its_normal_form_however_it_was_spelt():

@@ -107,7 +107,12 @@ def test_a_time_may_have_a_unit(text, seconds):
     assert dlio.load_workload(None, {"storage.added_latency": text}).storage.added_latency == seconds
 
 
-@pytest.mark.parametrize("text", ["5MS", "5 parsecs", "ms", "-5ms"])
+@pytest.mark.parametrize("text", ["5MS", "5 parsecs", "ms", "100ns", "1m30s"])
 def test_an_unknown_unit_is_refused(text):
-    with pytest.raises(UsageError, match=r"bad value .* for train\.computation_time"):
+    with pytest.raises(UsageError, match=r"for train\.computation_time: .* a time such as"):
         timing(None, {"train.computation_time": text})
+
+
+def test_a_shape_has_no_unit():
+    with pytest.raises(UsageError, match=r"computation_time\.shape"):
+        timing(None, {"train.computation_time": {"type": "gamma", "shape": "2ms", "scale": "5ms"}})

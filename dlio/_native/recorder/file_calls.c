@@ -178,7 +178,6 @@ WRAP(ssize_t, writev, int fd, const struct iovec *parts, int count) {
 
 #define WRAP_POSITIONED(suffix)                                                                                    \
     WRAP(off_t, lseek##suffix, int fd, off_t offset, int whence) {                                                 \
-        if (!offset && whence == SEEK_CUR) return NEXT(lseek##suffix, fd, offset, whence); /* It moves nothing. */ \
         off_t position = NEXT(lseek##suffix, fd, offset, whence);                                                  \
         if (position >= 0) note_position(fd, position);                                                            \
         return position;                                                                                           \

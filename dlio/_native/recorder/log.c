@@ -14,8 +14,8 @@
 
 #define LOG_VERSION 1
 #define MOST_LOGS 256
-/* The buffer is flushed only when it is full, to a multiple of 64 KiB in space that has been allocated. The page cache
- * then takes it in large pieces, and the job waits half as long. */
+/* The buffer is flushed only when it is full. So each write begins at a multiple of 64 KiB in the file, and its space has
+ * been allocated. The page cache then takes it in large pieces, and the job waits half as long. */
 #define BUFFER_ROWS 4096
 #define FLUSHED_START (256 << 10)
 #define TEXT_BYTES 44
@@ -242,15 +242,11 @@ static void release(struct log *log) {
 static struct log *hold(void) {
     struct log *log = &logs[self.latest_log];
     for (uint32_t next = 0; __atomic_exchange_n(&log->is_held, true, __ATOMIC_ACQUIRE); next++) {
-        if (next == MOST_LOGS) {
-            __atomic_add_fetch(&rows_lost_without_a_log, 1, __ATOMIC_RELAXED);
-            return NULL;
-        }
+        if (next == MOST_LOGS) return NULL;
         log = &logs[next];
         self.latest_log = next;
     }
     if (log->mapped || attempt(create, log)) return log;
-    __atomic_add_fetch(&rows_lost_without_a_log, 1, __ATOMIC_RELAXED);
     release(log);
     return NULL;
 }
@@ -264,12 +260,10 @@ static struct row *reserve(struct log *log, int64_t count) {
     struct header *header = &log->mapped->header;
     int64_t used = header->rows - header->flushed_rows;
     if (used + count > BUFFER_ROWS) {
+        /* A TEXT row that follows no name is passed over, so such rows fill what is left. */
         for (int64_t row = used; row < BUFFER_ROWS; row++) log->mapped->buffer[row] = (struct row){.tag = NOTE_TEXT};
         commit(log, BUFFER_ROWS - used);
-        if (!attempt(flush, log)) {
-            header->lost_rows++;
-            return NULL;
-        }
+        if (!attempt(flush, log)) return NULL;
     }
     struct row *row = &log->mapped->buffer[header->rows - header->flushed_rows];
     __builtin_prefetch(row + ROWS_AHEAD, 1); /* The job's own data has pushed the buffer out of the CPU's cache. */
@@ -295,8 +289,13 @@ static void sample_usage(struct log *log, int64_t now) {
 
 void log_event(enum op op, const struct call *call, uint64_t file, int64_t offset, int64_t requested) {
     struct log *log = hold();
-    if (!log) return;
+    bool is_event = op < NOTE_NAME;
+    if (!log) {
+        __atomic_add_fetch(&rows_lost_without_a_log, is_event, __ATOMIC_RELAXED);
+        return;
+    }
     struct row *row = reserve(log, 1);
+    log->mapped->header.lost_rows += is_event && !row;
     if (row) {
         if (!self.tid && owns_memory()) self.tid = syscall(SYS_gettid);
         uint32_t tag = (self.tid ? self.tid : (uint32_t)own_pid) << 8 | op;
@@ -360,7 +359,7 @@ static uint64_t hash_of(const char *text, size_t length) {
     return hash ? hash : 1;
 }
 
-/* Return how many bytes two texts begin with, among their first `most`. */
+/* Return how many of their first `most` bytes two texts have in common, before the first that differs. */
 static size_t common_length(const char *first, const char *second, size_t most) {
     size_t length = 0;
     while (length + 8 <= most && !memcmp(first + length, second + length, 8)) length += 8;

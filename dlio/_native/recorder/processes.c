@@ -86,7 +86,7 @@ __attribute__((constructor)) static void start(void) {
         memcpy(own_values[HOOKS], hooks + 1, folder - hooks - 1);
         pthread_atfork(note_sharing, NULL, forget_logs);
         follow_stdio();
-        log_other_bytes(check_ticks(), 0);
+        check_ticks();
         recording = true;
     }
     dlerror(); /* The job must not find the error of a call that this C library lacks. */

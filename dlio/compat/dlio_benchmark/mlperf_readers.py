@@ -1,14 +1,16 @@
 """How many reads a worker of MLCommons' fork of DLIO keeps in flight, and how far it reads ahead, as our keys.
 
 A worker of DLIO's has one read in flight, as each of our `reader.read_threads` has. The fork's may have many, depending
-on the format, the type of storage and the client's library.
+on the format, the type of storage and the client's library. The numbers are its defaults and limits, in
+`data_loader/torch_data_loader.py` and in the iterable readers of `reader/`.
 """
 
 import math
 
 from dlio.compat.dlio_benchmark.mlperf_keys import OPTIONS, checked, ours
+from dlio.units import plural
 from dlio.workload import Parameters
-from dlio.workload.values import MOST_THREADS, Count, Seconds, Whole
+from dlio.workload.values import MOST_THREADS_AN_ACCELERATOR, Count, Seconds, Whole
 
 _WINDOW = f"{OPTIONS}.prefetch_window"
 _WORKERS = f"{OPTIONS}.prefetch_workers"
@@ -31,9 +33,13 @@ class _Worker:
 
     def __init__(self, values: Parameters) -> None:
         self._values = values
-        self._library = _word(values, *_LIBRARIES)
         self._storage = _word(values, "storage.storage_type") or "local_fs"
         self.used_keys: set[str] = set()
+
+    @property
+    def _library(self) -> str:
+        self.used_keys.update(_LIBRARIES)
+        return _word(self._values, *_LIBRARIES)
 
     def _count(self, key: str, default: int) -> int:
         self.used_keys.add(key)
@@ -41,11 +47,11 @@ class _Worker:
 
     def _files_in_flight(self) -> int:
         if self._storage == "direct_fs":
-            return min(64, self._count(_WINDOW, 256))
+            return min(64, self._count(_WINDOW, 64))
         if self._storage == "s3" and self._library == "s3dlio":
             return self._count(_WINDOW, 64)
         if self._storage == "s3" and self._library == "minio":
-            return min(16, self._count(_WINDOW, 256))
+            return min(16, self._count(_WINDOW, 16))
         return 1
 
     def _row_groups_in_flight(self) -> int:
@@ -80,13 +86,13 @@ def _read_ahead(values: Parameters, workers: int) -> None:
 
 def _keep_in_flight(values: Parameters, workers: int, depth: int) -> str:
     """Return a warning that says what was set."""
-    threads = max(workers, min(workers * depth, MOST_THREADS))
+    threads = max(workers, min(workers * depth, MOST_THREADS_AN_ACCELERATOR))
     values["reader.read_threads"] = threads
     if ours(values, "reader.preprocess_time", Seconds) and values.get("reader.computation_threads") is None:
         values["reader.computation_threads"] = workers
     limit = ", which is the most" if threads < workers * depth else ""
     return (
-        f"Each of {workers} workers of MLCommons' DLIO would have {depth} reads in flight. "
+        f"MLCommons' DLIO would have {plural(workers, 'worker')} with {depth} reads in flight each. "
         f"So reader.read_threads becomes {threads}{limit}."
     )
 
@@ -102,8 +108,6 @@ def translate(values: Parameters, *, under_mlpstorage: bool) -> list[str]:
     depth = worker.reads_in_flight() if _emulates_workers(values) else 1
     warnings = [_keep_in_flight(values, workers, depth)] if depth > 1 else []
     for key in given:
-        if key in _LIBRARIES and depth == 1:
-            warnings.append(f"{key} has no effect: dlio has a client of its own for each store.")
-        elif key in _PARQUET_KEYS and key not in worker.used_keys:
-            warnings.append(f"{key} has no effect: MLCommons' DLIO would not use it for this format and library.")
+        if key not in worker.used_keys and key != _WINDOW:
+            warnings.append(f"{key} has no effect: it would only set the reads in flight, and here it sets none.")
     return warnings

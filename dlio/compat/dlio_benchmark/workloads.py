@@ -78,12 +78,14 @@ def _translate(values: Parameters, *, under_mlpstorage: bool = False) -> list[st
         values |= {"dataset.format": None, "reader.data_loader": "synthetic"}
     if texts.get("reader.computation_threads") == "0":
         values["reader.computation_threads"] = None
-    if texts.get("reader.read_threads") == "0" and "reader.data_loader" in texts:
+    has_no_workers = texts.get("reader.read_threads") == "0" and "reader.data_loader" in texts
+    if has_no_workers:
         values["reader.read_threads"] = 1
-        if texts["reader.data_loader"] == "pytorch":  # a DataLoader with no workers reads between the steps
-            values.setdefault("train.overlap", False)
     warnings = mlperf_keys.translate(values)
     warnings += mlperf_readers.translate(values, under_mlpstorage=under_mlpstorage)
+    # A DataLoader with no workers reads between the steps, unless the fork's reader has threads of its own.
+    if has_no_workers and texts["reader.data_loader"] == "pytorch" and values["reader.read_threads"] == 1:
+        values.setdefault("train.overlap", False)
     return warnings + mlperf_places.translate(values)
 
 

@@ -9,6 +9,7 @@ from dlio.results.verdict.evidence import NEARLY_ALL_PERCENT, Evidence
 from dlio.results.verdict.throttling import limit_binds, slowed_by
 from dlio.results.verdict.wording import holes, past_the_cache, waited
 from dlio.units import format_bytes, format_seconds
+from dlio.workload.values import MOST_THREADS_AN_ACCELERATOR
 
 
 def _in_step(run: Evidence) -> bool:
@@ -57,6 +58,13 @@ def _own_work(run: Evidence) -> str | None:
     return None
 
 
+def _more_readers(run: Evidence) -> str:
+    if _in_step(run):
+        return "more ranks, or other storage.mpiio_hints"
+    has_most_threads = run.settings.reader.read_threads == MOST_THREADS_AN_ACCELERATOR
+    return "more ranks" if has_most_threads else "more reader.read_threads"
+
+
 def blame_reader_pool(run: Evidence) -> tuple[Bound, str]:
     """Judge from the times of the requests and of the decoding."""
     io = run.io
@@ -68,7 +76,7 @@ def blame_reader_pool(run: Evidence) -> tuple[Bound, str]:
             return "client", wait + own_work
         if starved := starved_readers(run):
             return "client", f"{wait}. {starved}"
-    more = "more ranks, or other storage.mpiio_hints" if _in_step(run) else "more reader.read_threads"
+    more = _more_readers(run)
     reading_seconds = min(io.active_seconds or 0, _call_seconds(io))
     rate = f"{format_bytes((io.bytes_read or 0) / reading_seconds)}/s"
     if key := slowed_by(run):

@@ -8,8 +8,8 @@ from dlio.study.job_imitation.queue_keys import queue_keys
 from dlio.study.job_imitation.readers import Readers
 from dlio.study.job_imitation.shape import Shape
 from dlio.units import plural
+from dlio.workload.values import MOST_THREADS_AN_ACCELERATOR
 
-_MOST_THREADS = 1024  # that the keys allow
 _UNEVEN = 0.25  # Times that vary by more than this share of their mean are not drawn from a normal distribution.
 _SHAPE_POINTS = 32
 _STARVED_AU = 50  # Below this, readers never wait for room in the queue.
@@ -80,7 +80,7 @@ def files_at_once(job: Observation, shape: Shape) -> int:
     if shape.kind != "stream" or not readers:
         return 1
     files = max(job.order.files_at_once or 1, readers.count if readers.are_processes else 1)
-    return min(files, _MOST_THREADS, max(1, job.amounts.files // job.ranks))
+    return min(files, MOST_THREADS_AN_ACCELERATOR, max(1, job.amounts.files // job.ranks))
 
 
 def _seconds_in_gaps(job: Observation, readers: Readers, samples: float, batch: int) -> float | None:
@@ -122,11 +122,11 @@ def reader_keys(job: Observation, shape: Shape, sample_bytes: float, batch: int,
     readers = job.readers
     if not readers:
         return {"reader.read_threads": unknown(1, "maps hide the readers")}
-    threads = min(readers.count, _MOST_THREADS)
+    threads = min(readers.count, MOST_THREADS_AN_ACCELERATOR)
     values = {}
     if shape.kind == "stream":
         files = files_at_once(job, shape)
-        threads = max(min(threads, files), min(readers.in_flight, _MOST_THREADS))
+        threads = max(min(threads, files), min(readers.in_flight, MOST_THREADS_AN_ACCELERATOR))
         describe = measured if job.order.files_at_once or readers.are_processes else unknown
         values["reader.interleave_files"] = describe(files, "the files that a rank reads side by side")
     if readers.are_processes or job.amounts.has_every_request:

@@ -13,25 +13,20 @@ from contextlib import suppress
 
 GRACE_SECONDS = 20  # for an interrupted run to write its result
 BEGINNING = b"\0dlio\n"  # marks where the command's output starts, since a login script may print before it
-_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _prctl(option: int, value: int) -> None:
+def _adopt_orphans() -> None:
     with suppress(ImportError):  # a host's Python may have been built without it
         import ctypes
 
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
-
-
-def _end_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def _supervise(*line: str) -> int:
     """Return the command's exit status, as a shell gives it."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    process = subprocess.Popen(line, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=_end_with_parent)
+    _adopt_orphans()
+    process = subprocess.Popen(line, stdin=subprocess.DEVNULL, start_new_session=True)
     ending = False
 
     def send(number: int) -> None:

@@ -192,6 +192,19 @@ def test_a_worker_has_as_many_reads_in_flight_as_the_forks(data_format, storage,
     assert dlio.load_workload(None, keys | {"reader.data_loader": "tensorflow"}).reader.read_threads == 4
 
 
+def test_the_forks_threads_read_during_the_steps_of_a_loader_with_no_workers():
+    keys = {"dataset.format": "parquet", "reader.data_loader": "pytorch", "reader.read_threads": 0}
+    assert not dlio.load_workload(None, keys).train.overlap
+    assert dlio.load_workload(None, keys | {f"{OPTIONS}.prefetch_workers": 8}).train.overlap
+
+
+def test_a_run_raises_a_soft_limit_on_open_files_that_its_threads_would_pass():
+    generate("npy", 400, 1)
+    keys = "reader.read_threads=400 storage.added_latency=300ms reader.cache=keep"
+    done = subprocess.run(f"ulimit -Sn 100; {BIN}/dlio run {keys} --json", shell=True, capture_output=True, check=True)
+    assert json.loads(done.stdout)["train"]["samples"] == 400
+
+
 def test_parquet_is_read_ahead_only_under_mlpstorage_and_preprocessed_by_the_workers_alone():
     keys = ["dataset.format=parquet", "reader.data_loader=pytorch", "reader.read_threads=2", "dataset.data_folder=d"]
     keys += ["reader.preprocess_time=0.001", "workflow.generate_data=true"]
@@ -205,14 +218,15 @@ def test_parquet_is_read_ahead_only_under_mlpstorage_and_preprocessed_by_the_wor
     )
 
 
-def test_threads_beyond_64_add_little_to_the_queue(cli):
+@pytest.mark.parametrize(("size", "batch", "threads"), [(20_000, 24, 1024), (5_000_000, 1, 65)])
+def test_threads_beyond_64_add_little_to_the_queue(cli, size, batch, threads):
     def queue_bytes(threads):
-        keys = ["dataset.num_files_train=1000000", "dataset.record_length_bytes=20000", "dataset.format=jpeg"]
-        plan = cli("plan", *keys, "workflow.generate_data=1", "reader.batch_size=24", f"reader.read_threads={threads}")
-        return plan["memory"]["queue_bytes"]
+        keys = ["dataset.num_files_train=1000000", f"dataset.record_length_bytes={size}", "dataset.format=jpeg"]
+        keys += ["workflow.generate_data=1", f"reader.batch_size={batch}", f"reader.read_threads={threads}"]
+        return cli("plan", *keys)["memory"]["queue_bytes"]
 
     assert queue_bytes(32) < 0.6 * queue_bytes(64)
-    assert 2 * 1024 * 20000 < queue_bytes(1024) < 1.2 * queue_bytes(64)
+    assert 2 * threads * size <= queue_bytes(threads) < 1.2 * queue_bytes(64)
 
 
 @pytest.mark.parametrize(

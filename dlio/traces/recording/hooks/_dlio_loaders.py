@@ -84,6 +84,9 @@ class _Epoch:
         """Log the step that ends here, and the wait for the next batch. `count` returns 0 for an epoch's end."""
         start_ns = time.monotonic_ns()
         cpu_ns = time.process_time_ns()
+        step_start_ns = self._step_start_ns
+        step_samples = self._samples
+        self._samples = 0  # Another thread may take from this iterator meanwhile.
         samples = 0
         _thread.is_in_loader = True
         try:
@@ -97,10 +100,10 @@ class _Epoch:
             _thread.is_in_loader = False
             cpu_microseconds = min((time.process_time_ns() - cpu_ns) // 1000, _MOST_CPU_MICROSECONDS)
             end_ns = time.monotonic_ns()
-            # The batch has pushed all this code out of the CPU's cache, so both events go in one call.
+            # A call through ctypes is slow once a batch has passed through the CPU's cache, so one logs both events.
             wait = _pack_event(_WAIT, start_ns, end_ns, self._loader, samples, cpu_microseconds)
-            if self._samples:
-                step = _pack_event(_STEP, self._step_start_ns, start_ns, self._loader, self._samples, 0)
+            if step_samples:
+                step = _pack_event(_STEP, step_start_ns, start_ns, self._loader, step_samples, 0)
                 _library.dlio_record_events(step + wait, 2)
             elif samples or not self._is_over:
                 _library.dlio_record_events(wait, 1)
@@ -153,17 +156,17 @@ def _log_torch_rank() -> None:
 
 def hook_torch(module: Any) -> None:
     iterator_class = getattr(module, "_BaseDataLoaderIter", None)
-    own_begin = module.DataLoader.__iter__
-    own_next_index: Any = getattr(iterator_class, "_next_index", None)
-    own_reset: Any = getattr(iterator_class, "_reset", None)
-    own_take: Any = getattr(iterator_class, "__next__", None)
+    original_begin = module.DataLoader.__iter__
+    original_next_index: Any = getattr(iterator_class, "_next_index", None)
+    original_reset: Any = getattr(iterator_class, "_reset", None)
+    original_take: Any = getattr(iterator_class, "__next__", None)
 
     def feeds_steps() -> bool:
         return not _thread.is_in_loader and module.get_worker_info() is None
 
     def begin(loader: Any) -> Any:
         start_ns = time.monotonic_ns()
-        iterator = own_begin(loader)
+        iterator = original_begin(loader)
         if feeds_steps() and hasattr(iterator, "__dict__"):
             iterator._dlio_epoch = _Epoch(_dataloader_number(loader), start_ns)
             _log_torch_rank()
@@ -171,7 +174,7 @@ def hook_torch(module: Any) -> None:
 
     # A batch's indices count its samples, whatever `collate_fn` makes of them. Workers are given them ahead of time.
     def next_index(iterator: Any) -> Any:
-        indices = own_next_index(iterator)
+        indices = original_next_index(iterator)
         if getattr(iterator, "_auto_collation", False) and hasattr(indices, "__len__"):
             if getattr(iterator, "_dlio_sizes", None) is None:
                 iterator._dlio_sizes = collections.deque(maxlen=1 << 16)
@@ -181,7 +184,7 @@ def hook_torch(module: Any) -> None:
 
     def reset(iterator: Any, *arguments: Any, **options: Any) -> Any:
         iterator._dlio_sizes = None
-        return own_reset(iterator, *arguments, **options)
+        return original_reset(iterator, *arguments, **options)
 
     def count(iterator: Any, batch: Any) -> int:
         sizes = getattr(iterator, "_dlio_sizes", None)
@@ -198,10 +201,15 @@ def hook_torch(module: Any) -> None:
 
     def take(iterator: Any) -> Any:
         if not feeds_steps():
-            return own_take(iterator)
+            return original_take(iterator)
         if getattr(iterator, "_dlio_epoch", None) is None:  # A subclass of DataLoader has made it.
             iterator._dlio_epoch = _Epoch(_loader_number(getattr(iterator, "_dataset", None)), time.monotonic_ns())
-        return iterator._dlio_epoch.take(own_take, iterator, count)
+        try:
+            return iterator._dlio_epoch.take(original_take, iterator, count)
+        except Exception:
+            if getattr(iterator, "_dlio_sizes", None):  # The job may go on with the batch after this one.
+                iterator._dlio_sizes.popleft()
+            raise
 
     _install(module.DataLoader, "__iter__", begin)
     _install(iterator_class, "_next_index", next_index)
@@ -211,11 +219,11 @@ def hook_torch(module: Any) -> None:
 
 def hook_tf_data(module: Any) -> None:
     iterator_class = getattr(module, "OwnedIterator", None)
-    own_begin: Any = getattr(iterator_class, "__init__", None)
+    original_begin: Any = getattr(iterator_class, "__init__", None)
 
     def begin(iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
         start_ns = time.monotonic_ns()
-        own_begin(iterator, dataset, *arguments, **options)
+        original_begin(iterator, dataset, *arguments, **options)
         if not module.context.executing_eagerly():
             if dataset is not None:
                 _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
@@ -223,15 +231,15 @@ def hook_tf_data(module: Any) -> None:
             iterator._dlio_epoch = _Epoch(_loader_number(dataset), start_ns)
 
     def time_batches(name: str, count: Callable[[Any, Any], int]) -> None:
-        own_take: Any = getattr(iterator_class, name, None)
+        original_take: Any = getattr(iterator_class, name, None)
 
         def take(iterator: Any) -> Any:
             epoch = vars(iterator).get("_dlio_epoch")
             if not module.context.executing_eagerly():
                 _library.dlio_record_unseen(_UNSEEN_TF_GRAPH)
             elif epoch and not _thread.is_in_loader:
-                return epoch.take(own_take, iterator, count)
-            return own_take(iterator)
+                return epoch.take(original_take, iterator, count)
+            return original_take(iterator)
 
         _install(iterator_class, name, take)
 
