@@ -109,5 +109,6 @@ def translate(values: Parameters, *, under_mlpstorage: bool) -> list[str]:
     warnings = [_keep_in_flight(values, workers, depth)] if depth > 1 else []
     for key in given:
         if key not in worker.used_keys and key != _WINDOW:
-            warnings.append(f"{key} has no effect: it would only set the reads in flight, and here it sets none.")
+            reason = "dlio has a client of its own" if key in _LIBRARIES else "no reader of this workload goes by it"
+            warnings.append(f"{key} has no effect: {reason}.")
     return warnings
