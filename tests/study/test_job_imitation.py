@@ -134,6 +134,29 @@ def test_a_check_that_does_not_hold_says_so():
     assert json.loads(done.stdout)["check"]["misses"] == ["bytes_read", "opens"]
 
 
+@pytest.mark.parametrize("ahead", [1, 2])
+def test_the_time_of_collating_counts_and_that_of_waiting_for_the_steps_does_not(ahead):
+    """Each of two workers is given `ahead` batches of 4. A sample takes 1 ms, collating 8 more, and a step 50."""
+    events = [(0, 1, Op.EPOCH, 0, None, 0, 0, 0)]
+    free = [1, 1]
+    taken = []
+    for batch in range(40):
+        worker = batch % 2
+        now = max(free[worker], taken[batch - 2 * ahead] if batch >= 2 * ahead else 0)
+        for sample in range(4 * batch, 4 * batch + 4):
+            calls = ((Op.OPEN, -1, 0, 3), (Op.READ, 0, 4096, 4096), (Op.CLOSE, -1, 0, 0))
+            events += [(now + at, 1, op, 1 + worker, f"/d/{sample}.jpg", *rest) for at, (op, *rest) in enumerate(calls)]
+            now += MILLISECOND
+        free[worker] = now + 8 * MILLISECOND
+        asked = taken[-1] + 50 * MILLISECOND if taken else 1
+        taken.append(max(asked, free[worker]))
+        events.append((asked, taken[-1] - asked, Op.WAIT, 0, None, 0, 4, 0))
+        events.append((taken[-1], 50 * MILLISECOND, Op.STEP, 0, None, 0, 4, 0))
+    threads = [Thread("node", 0, 10, 10), Thread("node", 0, 11, 11, 10), Thread("node", 0, 12, 12, 10)]
+    imitation = imitate(save(made_up(events, threads)))
+    assert imitation["workload"]["reader"]["preprocess_time"] == pytest.approx(0.003, rel=0.03)
+
+
 def test_steps_evaluations_and_checkpoints_keep_their_times_and_places():
     rank = Rank(workers=3, think_us=400)
     for epoch in range(1, 7):

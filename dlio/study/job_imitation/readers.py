@@ -19,6 +19,7 @@ from dlio.study.job_imitation.scanning import (
 from dlio.traces.model import Events, JobTrace, Op
 
 _FEWEST_BURSTS = 4
+_WORKERS_SAMPLED = 8
 _REGULAR = 0.5  # So many of the bursts must be about as large as the median one.
 _MOSTLY_IDLE = 0.3  # of the time, for a job's pace to be its own and not the storage's
 
@@ -42,6 +43,23 @@ class Readers:
     bursts: Bursts | None = None
     think_ns: Ints | None = None  # between each call and its thread's next, descending
     sampled_bytes: int = 0  # that those calls read
+    calls: Events | None = None  # those calls
+
+    def hand_over_ns(self, batch_bytes: float) -> int | None:
+        """Return the gap in which a worker process ends a batch, collates it and hands it over, without waiting.
+
+        Later gaps may wait for the steps, but the one after the first worker's first batch never does.
+        """
+        if not self.are_processes or self.calls is None:
+            return None
+        longest = []
+        for thread in np.unique(self.calls.thread)[:_WORKERS_SAMPLED]:
+            own = self.calls[self.calls.thread == thread]
+            batches = np.cumsum(own.result * (own.op == Op.READ), dtype=np.int64)[:-1] / batch_bytes
+            gaps = (np.diff(own.start_ns) - own.duration_ns[:-1])[np.abs(batches - 1) < 0.5]
+            if len(gaps):
+                longest.append(int(gaps.max()))
+        return min(longest, default=None)
 
 
 def _at_once(owners: NDArray[Any], starts: Ints, ends: Ints) -> int:
@@ -118,6 +136,7 @@ def readers_of_requests(trace: JobTrace, sample: Events, stepping_thread: int | 
         bursts=_bursts(sample) if idle_share > _MOSTLY_IDLE else None,
         think_ns=-np.sort(-think_ns.clip(0)),
         sampled_bytes=sampled_bytes,
+        calls=sample,
     )
 
 

@@ -91,7 +91,10 @@ def _seconds_in_gaps(job: Observation, readers: Readers, samples: float, batch: 
     assert readers.think_ns is not None
     waits = round(samples / batch * (1 if readers.are_processes else readers.count))
     if samples >= 2 * waits:
-        return int(readers.think_ns[waits:].sum()) / 1e9 / (samples - waits)
+        others_ns = int(readers.think_ns[waits:].sum())
+        hand_over_ns = readers.hand_over_ns(batch * readers.sampled_bytes / samples) if job.loop else None
+        with_hand_overs = (others_ns + waits * (hand_over_ns or 0)) / samples
+        return max(others_ns / (samples - waits), with_hand_overs) / 1e9
     if not job.loop:
         return None
     if readers.is_serial:
