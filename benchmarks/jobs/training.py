@@ -6,7 +6,10 @@ import time
 def train_epoch(batches, step_seconds):
     """Take a step for each batch. Print the accelerator utilisation, without the first step, as MLPerf Storage does."""
     ends = []
+    computing = []
     for _ in batches:
+        began = time.perf_counter()
         time.sleep(step_seconds)
         ends.append(time.perf_counter())
-    print("AU", 100 * step_seconds * (len(ends) - 1) / (ends[-1] - ends[0]), flush=True)
+        computing.append(ends[-1] - began)
+    print("AU", 100 * sum(computing[1:]) / (ends[-1] - ends[0]), flush=True)
