@@ -31,7 +31,8 @@ cdef enum:
     MAPPED = 2
 
     # A scattered copy waits first for the page tables and then for the bytes, so each is fetched some requests ahead.
-    PAGES_AHEAD = 8
+    # The CPU waits for a prefetch's walk through the page tables, but makes several walks side by side.
+    PAGES_AT_ONCE = 16
     BYTES_AHEAD = 2
     MOST_FETCHED = 2048
     LINE_BYTES = 64
@@ -110,7 +111,7 @@ cdef class MappedReader(Reader):
             nap_until(now_ns() + 10000)
         return DONE
 
-    cdef void prefetch(self, const Reading* reading, int64_t ahead, int64_t most) noexcept nogil:
+    cdef inline void prefetch(self, const Reading* reading, int64_t ahead, int64_t most) noexcept nogil:
         # Fetch up to `most` bytes of a later request. A prefetch causes no page fault, and so no I/O.
         if reading.done + ahead >= reading.count:
             return
@@ -143,13 +144,14 @@ cdef class MappedReader(Reader):
                 memcpy(out + reading.moved, source.start + request[OFFSET] + reading.moved, size)
             self.count(reading, meter, request[OFFSET] + reading.moved, size)
             reading.moved += size
-            self.arrived(reading, decoder, out + reading.moved, size)
+            self.arrived(reading, meter, decoder, out + reading.moved, size)
         return DONE
 
     cdef void read_table(self, Reading* reading, Meter meter, PieceDecoder decoder) noexcept nogil:
         cdef const int64_t* request
         cdef int fd
         cdef bint once
+        cdef int64_t ahead
         cdef Map private_map
         cdef Map* source
         while reading.done < reading.count:
@@ -164,7 +166,9 @@ cdef class MappedReader(Reader):
             source = &private_map if once else &self.maps[request[FILE]]
             reading.outcome = make_map(source, fd, self.sequential) if once else self.share_map(source, fd)
             if reading.outcome == DONE:
-                self.prefetch(reading, PAGES_AHEAD, 1)
+                if reading.done % PAGES_AT_ONCE == 0:
+                    for ahead in range(PAGES_AT_ONCE):
+                        self.prefetch(reading, BYTES_AHEAD + 1 + ahead, 1)
                 self.prefetch(reading, BYTES_AHEAD, MOST_FETCHED)
                 reading.outcome = self.copy(source, request, reading, meter, decoder)
             if once:

@@ -6,7 +6,13 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
 from dlio._native.buffers cimport new_table
-from dlio._native.prng cimport draw, mix
+from dlio._native.prng cimport draw
+
+cdef extern from "feistel.h" nogil:
+    void feistel_prepare()
+    void feistel_round(uint64_t* half, const uint64_t* other, size_t count, uint64_t key, uint64_t mask)
+
+feistel_prepare()
 
 cdef enum:
     # The columns of a run that is being read.
@@ -34,10 +40,8 @@ cdef void encrypt(const Network* network, int64_t* values, const Py_ssize_t* pla
         high[i] = <uint64_t>values[places[i]] >> network.low_bits
         low[i] = values[places[i]] & network.low_mask
     for turn in range(0, ROUNDS, 2):
-        for i in range(count):
-            high[i] = (high[i] + mix(network.keys[turn] + low[i])) & network.high_mask
-        for i in range(count):
-            low[i] = (low[i] + mix(network.keys[turn + 1] + high[i])) & network.low_mask
+        feistel_round(high, low, count, network.keys[turn], network.high_mask)
+        feistel_round(low, high, count, network.keys[turn + 1], network.low_mask)
     for i in range(count):
         values[places[i]] = high[i] << network.low_bits | low[i]
 

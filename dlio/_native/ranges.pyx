@@ -91,12 +91,12 @@ cdef class RequestRules:
         # number of requests, or -1 if a piece is not a range of a file.
         cdef int64_t* request = NULL
         cdef int64_t* piece
-        cdef int64_t i, file, offset, stop, row, lead
+        cdef int64_t i, file, offset, stop, row, lead, gap
         cdef int64_t block = self.block
         cdef int64_t made = 0
         cdef int64_t first_row = 0
         cdef int64_t size = 0
-        cdef bint whole
+        cdef bint whole, is_near, joins
         for i in range(first, end):
             piece = pieces + i * WIDTH
             file = piece[FILE]
@@ -106,14 +106,13 @@ cdef class RequestRules:
             row = samples[piece[SAMPLE] * WIDTH + ROW]
             stop = offset + piece[LENGTH]
             whole = self.sized and self.counts[file] == 1
-            if not (
-                request and request[FILE] == file and (
-                    whole or (
-                        0 <= offset - request[OFFSET] - request[LENGTH] <= self.widest_gap
-                        and stop - request[OFFSET] <= self.longest
-                    )
-                )
-            ):
+            joins = False
+            if request:
+                # In shuffled order each of these is as often true as false, so none of them is a branch of its own.
+                gap = offset - request[OFFSET] - request[LENGTH]
+                is_near = <bint>(gap >= 0) & (gap <= self.widest_gap) & (stop - request[OFFSET] <= self.longest)
+                joins = <bint>(request[FILE] == file) & (whole | is_near)
+            if not joins:
                 request = requests + made * WIDTH
                 made += 1
                 request[FILE] = file

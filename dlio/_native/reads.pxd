@@ -69,7 +69,9 @@ cdef class Reader:
     cdef int open_path(self, int64_t file, Meter meter, Reading* reading) noexcept nogil
     cdef int descriptor(self, int64_t file, bint* once, Meter meter, Reading* reading) noexcept nogil
     cdef void count(self, Reading* reading, Meter meter, int64_t offset, int64_t size) noexcept nogil
-    cdef void arrived(self, Reading* reading, PieceDecoder decoder, const uint8_t* end, int64_t size) noexcept nogil
+    cdef void arrived(
+        self, Reading* reading, Meter meter, PieceDecoder decoder, const uint8_t* end, int64_t size
+    ) noexcept nogil
     cdef int finish(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil
     cdef int read_aside(self, int fd, int64_t offset, int64_t length, Meter meter, Reading* reading) noexcept nogil
     cdef int read_headers(self, int fd, Meter meter, Reading* reading) noexcept nogil

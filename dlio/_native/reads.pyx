@@ -303,15 +303,17 @@ cdef class Reader:
         meter.moved(0, began, ended, meter.file, offset, size)
         reading.now_ns = ended if meter.track is None else 0  # A trace takes time, which is not the next read's.
 
-    cdef void arrived(self, Reading* reading, PieceDecoder decoder, const uint8_t* end, int64_t size) noexcept nogil:
+    cdef void arrived(
+        self, Reading* reading, Meter meter, PieceDecoder decoder, const uint8_t* end, int64_t size
+    ) noexcept nogil:
         # The last `size` bytes before `end` are new, and all requested bytes before them have arrived.
         reading.undecoded_bytes += size
         if not reading.decoding or reading.undecoded_bytes < DECODED_AT_ONCE:
             return
-        cdef int64_t began = reading.now_ns or now_ns()
+        cdef int64_t began = reading.now_ns or meter.time_ns()
         decoder.follow(reading.decoding, end - reading.buffer)
         reading.undecoded_bytes = 0
-        reading.now_ns = now_ns()
+        reading.now_ns = max(began, meter.time_ns())
         reading.decoding.busy_ns += reading.now_ns - began
 
     cdef int finish(self, int fd, Move* move, Meter meter, Reading* reading, PieceDecoder decoder) noexcept nogil:
@@ -335,7 +337,7 @@ cdef class Reader:
             outcome = self.land(move, got)
             if move.target == move.scratch:
                 reading.now_ns = 0
-            self.arrived(reading, decoder, move.out + move.moved, got)
+            self.arrived(reading, meter, decoder, move.out + move.moved, got)
         return outcome
 
     # A request in an `OpenPattern`.

@@ -63,7 +63,10 @@ static inline int64_t ns_after(const TickClock *clock, uint64_t ticks) {
 
 /* An anchor is used only if the counter's rate since the last one is the rate before that, within 0.1%. So an interval
  * in which the machine was suspended is never taken for the rate. */
-static inline void set_anchor(TickClock *clock, int64_t ns, uint64_t ticks_before, uint64_t ticks_after) {
+static inline void set_anchor(TickClock *clock) {
+    uint64_t ticks_before = read_ticks();
+    int64_t ns = clock_ns(CLOCK_MONOTONIC);
+    uint64_t ticks_after = read_ticks();
     uint64_t ticks = ticks_before + (ticks_after - ticks_before) / 2;
     double ns_per_tick = (double)(ns - clock->kernel_ns) / (ticks - clock->anchor_ticks);
     bool is_exact = (ticks_after - ticks_before) * ns_per_tick < LONGEST_ANCHORING_NS;
@@ -83,11 +86,10 @@ __attribute__((noinline, unused)) static int64_t ask_kernel(TickClock *clock) {
     clock->is_anchoring = true;
     int64_t latest_ns = clock->valid_ticks ? ns_after(clock, clock->valid_ticks) : clock->floor_ns;
     clock->valid_ticks = 0;
-    uint64_t ticks_before = read_ticks();
-    int64_t ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t ns = clock_ns(CLOCK_MONOTONIC); /* This may wait long for the caller's loads, so it makes no anchor. */
     /* The anchor's interval may be far from over, if a signal handler has just set it. */
     clock->floor_ns = latest_ns < ns + MOST_LEAD_NS ? latest_ns : ns + MOST_LEAD_NS;
-    if (ns - clock->kernel_ns > ANCHOR_INTERVAL_NS / 2) set_anchor(clock, ns, ticks_before, read_ticks());
+    if (ns - clock->kernel_ns > ANCHOR_INTERVAL_NS / 2) set_anchor(clock);
     if (ns < clock->floor_ns) ns = clock->floor_ns;
     clock->is_anchoring = false;
     return ns;

@@ -68,3 +68,9 @@ def test_several_windows_are_those_taken_one_by_one(lengths, width, size):
         assert ended[ended[:, 0] == window, 1].tolist() == files.tolist()
     with pytest.raises(ValueError, match="too few"):
         Interleaver(runs, width).take_windows(np.array([0, sum(lengths) + 1]))
+
+
+def test_a_value_alone_goes_where_it_does_among_many():
+    """Fewer than eight values take the plain code on any CPU."""
+    together = permute(np.arange(1000), 400_000, 7).tolist()
+    assert together == [permute(np.array([value]), 400_000, 7).item() for value in range(1000)]
