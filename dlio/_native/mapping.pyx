@@ -17,7 +17,7 @@ from dlio._native.reads cimport DONE, SHORT, STOPPED, Reader, Reading
 from dlio._native.tables cimport AT, FILE, FLAGS, LENGTH, OFFSET, ONCE, WIDTH
 
 cdef extern from *:
-    void __builtin_prefetch(const void* address) noexcept nogil
+    void __builtin_prefetch(const void* address, int for_writing, int locality) noexcept nogil
 
 cdef extern from "<fcntl.h>" nogil:
     enum:
@@ -122,7 +122,7 @@ cdef class MappedReader(Reader):
         cdef const uint8_t* line = source.start + request[OFFSET]
         cdef const uint8_t* end = line + min(request[LENGTH], most)
         while line < end:
-            __builtin_prefetch(line)
+            __builtin_prefetch(line, False, 0)  # It is read once, and must not push the batch out of the cache.
             line += LINE_BYTES
 
     cdef int copy(
