@@ -99,5 +99,5 @@ def test_recording(benchmark, note, name, kib):
         cost_percent=cost,
         packing_seconds=packing,
     )
-    # The lighter jobs take 13 to 32 us for 100 KiB. 3% of that is within what two plain processes differ by.
+    # The lighter jobs take 13 to 38 us for 100 KiB, and their pairs scatter by more than 3%. The bare loop misses that.
     assert cost < MOST_PERCENT[kib] or (kib == 100 and name != "decoding")
