@@ -22,7 +22,8 @@ extensions = [
 ]
 
 # The kernels share one copy of Cython's code for typed memoryviews. Each would otherwise compile and load its own.
-SHARED = "dlio._native.memoryviews"
+# Cython also enters that module in sys.modules without its package, so its name must be one that nobody else has.
+SHARED = "dlio._native._dlio_memoryviews"
 
 kernels = cythonize(
     [*extensions, Extension(SHARED, [], extra_compile_args=["-O2", "-g0"])],

@@ -78,7 +78,7 @@ def test_the_wheel_and_its_dependencies_suit_an_old_glibc(wheel_folder):
     assert f"manylinux_2_17_{platform.machine()}" in wheel.name
     install_wheels(sys.executable, platform.machine(), "packages", wheel)
     built = {path.name.partition(".")[0] for path in Path("packages/dlio/_native").glob("*.so")}
-    assert built == {path.stem for path in ROOT.glob("dlio/_native/*.pyx")} | {"librecorder", "memoryviews"}
+    assert built == {path.stem for path in ROOT.glob("dlio/_native/*.pyx")} | {"librecorder", "_dlio_memoryviews"}
 
 
 def test_the_wheels_kernels_pass_their_tests_with_this_cpus_instructions(wheel_folder):

@@ -12,7 +12,7 @@ _TIDY_PACKAGES = {
     *("dlio", "numpy", "psutil", "yaml", "rich", "h5py", "isal", "zstandard", "cython_runtime"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection"),
 }
-_GENERATED_MODULES = ("_cython_", "_sysconfigdata_")
+_GENERATED_MODULES = ("_cython_", "_sysconfigdata_", "_dlio_memoryviews")
 
 
 def _has_loaded_other_code(modules_before: Collection[str]) -> bool:

@@ -15,6 +15,7 @@ from dlio.workload.lookup import preset_names
 from dlio.workload.schema import declared_keys
 from dlio.workload.section import REQUIRED, Key
 from dlio.workload.validation import schema_of
+from dlio.workload.values import TIME_UNITS
 
 Schema = dict[str, Any]
 
@@ -37,7 +38,7 @@ _SPELLINGS: dict[str, list[Schema]] = {
     "_unlimited": [{"enum": [-1, "None", "none"]}],
     "_precision": [{"enum": ["fp32", "fp16", "bf16"]}],
     "_command": [{"type": "boolean"}],
-    "_duration": [{"type": "string"}],
+    "in_seconds": [{"type": "string", "pattern": f"{_NUMBER}({'|'.join(TIME_UNITS)})?$"}],
     "_hint": [{"type": "boolean"}],
     "_named": [{"type": "string"}],
     "_one_or_many": [{"type": "string"}],

@@ -11,7 +11,7 @@ from dlio.units import parse_bytes
 from dlio.workload.entry_points import added
 from dlio.workload.validation import After, Before, Limits
 
-_SECONDS = {"us": "1e-6", "µs": "1e-6", "ms": "1e-3", "s": "1", "m": "60", "min": "60", "h": "3600", "d": "86400"}
+TIME_UNITS = {"us": "1e-6", "µs": "1e-6", "ms": "1e-3", "s": "1", "m": "60", "min": "60", "h": "3600", "d": "86400"}
 
 
 def _number(value: Any) -> Any:
@@ -88,10 +88,10 @@ def in_seconds(value: Any) -> Any:
     """Return the seconds of a time, which may be text with a unit, such as `100ms`."""
     if not isinstance(value, str):
         return _number(value)
-    number = value.rstrip().rstrip("".join(_SECONDS))
+    number = value.rstrip().rstrip("".join(TIME_UNITS))
     unit = value[len(number) :].strip() or "s"
     try:
-        return float(Decimal(number) * Decimal(_SECONDS[unit]))
+        return float(Decimal(number) * Decimal(TIME_UNITS[unit]))
     except (ArithmeticError, KeyError):
         raise ValueError("should be a number of seconds, or a time such as 250us, 100ms, 90s or 10m") from None
 

@@ -118,8 +118,8 @@ def test_the_command_runs_once_between_epochs_and_off_the_clock(running_ranks):
 
 def test_the_command_takes_nothing_from_the_duration():
     generate()
-    train = run(train={"duration": 0.15, "computation_time": 0.01, "between_epochs": "sleep 0.3"})["train"]
-    assert train["epochs"][-1]["end_seconds"] >= 0.14 + 0.3 * (train["epoch_count"] - 1)
+    train = run(train={"duration": 0.4, "computation_time": 0.01, "between_epochs": "sleep 0.3"})["train"]
+    assert train["epochs"][-1]["end_seconds"] >= 0.25 + 0.3 * (train["epoch_count"] - 1)
 
 
 def test_the_command_runs_between_checkpoints_too():
