@@ -21,14 +21,15 @@ class RequestThreads:
     def _serve(self, infer: Callable[[Any], None]) -> None:
         while job := self._jobs.get():
             staged, done = job
+            failure = None
             try:
                 start = perf_counter()
                 infer(staged)
                 done(perf_counter() - start)
             except Exception as error:
-                self._ended.put(error)
-            else:
-                self._ended.put(None)
+                failure = error
+            del job, staged  # Or an idle thread would keep the batch's buffer from the next request.
+            self._ended.put(failure)
 
     def _wait_until(self, in_flight: int) -> None:
         while self._in_flight > in_flight:
