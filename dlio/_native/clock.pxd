@@ -1,12 +1,6 @@
 from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_MONOTONIC, TIMER_ABSTIME, clock_gettime, clock_nanosleep, timespec
 
-cdef extern from "tick_clock.h" nogil:
-    ctypedef struct TickClock:
-        pass
-    void check_ticks()
-    int64_t tick_clock_ns(TickClock* clock)
-
 
 cdef inline int64_t now_ns() noexcept nogil:
     cdef timespec time

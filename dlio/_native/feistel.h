@@ -4,18 +4,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* This is `mix` of prng.pxd, for a number or a vector of them. */
-#define FEISTEL_MIX(x)                               \
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ULL;       \
-    x = (x ^ x >> 27) * 0x94D049BB133111EBULL;       \
-    x ^= x >> 31
+#include "splitmix.h"
 
 static void plain_feistel_round(uint64_t *half, const uint64_t *other, size_t count, uint64_t key, uint64_t mask) {
-    for (size_t i = 0; i < count; i++) {
-        uint64_t mixed = key + other[i];
-        FEISTEL_MIX(mixed);
-        half[i] = (half[i] + mixed) & mask;
-    }
+    for (size_t i = 0; i < count; i++) half[i] = (half[i] + splitmix(key + other[i])) & mask;
 }
 
 static void (*feistel_round)(uint64_t *, const uint64_t *, size_t, uint64_t, uint64_t) = plain_feistel_round;
@@ -30,7 +22,7 @@ static void wide_feistel_round(uint64_t *half, const uint64_t *other, size_t cou
     size_t i = 0;
     for (; i + 8 <= count; i += 8) {
         eight_values mixed = key + *(const eight_values *)(other + i);
-        FEISTEL_MIX(mixed);
+        SPLITMIX(mixed);
         *(eight_values *)(half + i) = (*(eight_values *)(half + i) + mixed) & mask;
     }
     plain_feistel_round(half + i, other + i, count - i, key, mask);

@@ -1,9 +1,14 @@
 cimport cython
 from libc.stdint cimport int64_t, uint8_t
 
-from dlio._native.clock cimport TickClock
 from dlio._native.histogram cimport Histogram
 from dlio._native.spans cimport Track
+
+cdef extern from "tick_clock.h" nogil:
+    ctypedef struct TickClock:
+        pass
+    void check_ticks()
+    int64_t tick_clock_ns(TickClock* clock)
 
 cdef enum:
     CACHE_LINE = 64

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from dlio._native.atomics cimport shared_load
-from dlio._native.clock cimport check_ticks, now_ns, tick_clock_ns
+from dlio._native.clock cimport now_ns
 from dlio._native.histogram cimport Histogram
 
 check_ticks()

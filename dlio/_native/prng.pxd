@@ -1,11 +1,7 @@
 from libc.stdint cimport uint8_t, uint64_t
 
-
-cdef inline uint64_t mix(uint64_t x) noexcept nogil:
-    # The SplitMix64 finaliser: a bijection in which every input bit reaches every output bit.
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL
-    return x ^ (x >> 31)
+cdef extern from "splitmix.h" nogil:
+    uint64_t mix "splitmix"(uint64_t x) noexcept
 
 
 cdef inline uint64_t draw(uint64_t key, uint64_t counter) noexcept nogil:

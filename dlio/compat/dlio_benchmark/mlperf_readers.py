@@ -17,8 +17,7 @@ _WORKERS = f"{OPTIONS}.prefetch_workers"
 _PREFETCH = f"{OPTIONS}.prefetch"
 _OUTSTANDING = f"{OPTIONS}.max_outstanding"
 _LIBRARIES = (f"{OPTIONS}.storage_library", "storage.storage_library", "reader.storage_library")
-_PARQUET_KEYS = (_WORKERS, _PREFETCH, _OUTSTANDING)
-FOREIGN_KEYS = frozenset({_WINDOW, *_PARQUET_KEYS, *_LIBRARIES})
+FOREIGN_KEYS = frozenset({_WINDOW, _WORKERS, _PREFETCH, _OUTSTANDING, *_LIBRARIES})
 
 _WHOLE_FILE_FORMATS = ("npz", "npy", "jpeg", "png")
 

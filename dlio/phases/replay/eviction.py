@@ -5,20 +5,12 @@ from numpy.typing import NDArray
 
 from dlio._native.columns import Ints
 from dlio.traces.model import Events, Op
+from dlio.traces.repeats import previous_alike
 
 # What was read within this share of the data stays in memory, as it would with a dataset far larger than that. A file's
 # header and an index are read again so soon.
 _KEPT_SHARE = 0.02
 _BLOCK_READS = 1 << 16
-
-
-def _earlier_reads(files: NDArray[np.int32], offsets: Ints) -> Ints:
-    """Return for each read the latest one before it at the same place, or -1."""
-    order = np.lexsort((offsets, files))
-    is_again = (np.diff(files[order]) == 0) & (np.diff(offsets[order]) == 0)
-    earlier = np.full(len(order), -1)
-    earlier[order[1:][is_again]] = order[:-1][is_again]
-    return earlier
 
 
 def evicting_reads(events: Events, is_local: NDArray[np.bool_]) -> Ints:
@@ -30,7 +22,7 @@ def evicting_reads(events: Events, is_local: NDArray[np.bool_]) -> Ints:
     is_written[events.file[events.are(Op.WRITE)]] = True
     reads = np.flatnonzero(is_local & events.are(Op.READ) & (events.result > 0) & ~is_written[events.file])
     files = events.file[reads]
-    earlier = _earlier_reads(files, events.offset[reads])
+    earlier = previous_alike(events.offset[reads], files)
     sizes = events.result[reads]
     kept_bytes = _KEPT_SHARE * int(sizes[earlier < 0].sum(dtype=np.int64))
     bytes_so_far = np.cumsum(sizes, dtype=np.int64)

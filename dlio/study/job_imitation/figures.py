@@ -4,8 +4,9 @@ import numpy as np
 
 from dlio.study.job_imitation.amounts import Sizes
 from dlio.study.job_imitation.models import Figures
-from dlio.study.job_imitation.scanning import idle_gaps, previous_alike
+from dlio.study.job_imitation.scanning import idle_gaps
 from dlio.traces.model import Events
+from dlio.traces.repeats import previous_alike
 
 
 def _sequential_percent(reads: Events) -> float:

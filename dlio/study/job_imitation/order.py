@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from dlio._native.columns import Ints
 from dlio.study.job_imitation.amounts import Amounts
-from dlio.study.job_imitation.scanning import Mask, calls, previous_alike, under_way
+from dlio.study.job_imitation.scanning import Mask, calls, under_way
 from dlio.study.job_imitation.usage import Usage
 from dlio.traces.model import Events, JobTrace, Op
+from dlio.traces.repeats import previous_alike
 from dlio.units import natural
 
 _FEWEST_FILES = 4

@@ -11,12 +11,12 @@ from dlio.study.job_imitation.amounts import Amounts
 from dlio.study.job_imitation.scanning import (
     Mask,
     idle_gaps,
-    previous_alike,
     ranks_of_threads,
     under_way,
     weighted_median,
 )
 from dlio.traces.model import Events, JobTrace, Op
+from dlio.traces.repeats import previous_alike
 
 _FEWEST_BURSTS = 4
 _WORKERS_SAMPLED = 8

@@ -39,15 +39,6 @@ def first_calls(trace: JobTrace, files: Mask, rank: int) -> Events:
     return Events.joined(parts)[:SAMPLED_EVENTS]
 
 
-def previous_alike(*keys: NDArray[Any]) -> Ints:
-    """Return for each row the last one before it with the same keys, or -1."""
-    order = np.lexsort(keys)
-    is_alike = np.logical_and.reduce([key[order[1:]] == key[order[:-1]] for key in keys])
-    previous = np.full(len(order), -1)
-    previous[order[1:][is_alike]] = order[:-1][is_alike]
-    return previous
-
-
 def under_way(starts: NDArray[Any], ends: NDArray[Any], times: NDArray[Any]) -> Ints:
     """Return how many of some spans include each of the times. A span does not include its end."""
     return np.searchsorted(np.sort(starts), times, "right") - np.searchsorted(np.sort(ends), times, "right")
